@@ -1,0 +1,77 @@
+//! A row-major array that many threads fill at once, each in a part of its own.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::slice;
+
+use crate::Region;
+use crate::strided::{Runs, Strides, offset_of, row_major};
+
+/// Exclusively borrowed memory for one region of an array.
+pub struct Canvas<'a> {
+    start: *mut u8,
+    region: Region,
+    item_size: usize,
+    strides: Strides,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+// SAFETY: a canvas stands for a `&mut [u8]`, which may move between threads.
+unsafe impl Send for Canvas<'_> {}
+// SAFETY: shared access writes only through `paint`, whose callers keep their parts apart.
+unsafe impl Sync for Canvas<'_> {}
+
+impl<'a> Canvas<'a> {
+    /// `None` unless `bytes` is just the size of `region`.
+    pub fn new(bytes: &'a mut [u8], region: Region, item_size: usize) -> Option<Self> {
+        (crate::byte_size(region.shape(), item_size) == Some(bytes.len())).then(|| Self {
+            start: bytes.as_mut_ptr(),
+            strides: row_major(region.shape(), item_size),
+            region,
+            item_size,
+            borrow: PhantomData,
+        })
+    }
+
+    pub fn region(&self) -> &Region {
+        &self.region
+    }
+
+    /// Visits the elements that this canvas shares with the row-major array `source`, run by run.
+    /// `paint` gets each run's position in `source`, in elements, and the canvas's bytes for it.
+    ///
+    /// # Safety
+    ///
+    /// No other call on this canvas may run at the same time with a `source` that overlaps this one.
+    pub unsafe fn paint<'s>(&'s self, source: &Region, mut paint: impl FnMut(usize, &'s mut [u8])) {
+        assert_eq!(source.shape().len(), self.strides.len(), "ranks differ");
+        let Some(part) = self.region.intersect(source) else { return };
+        let strides = row_major(source.shape(), self.item_size);
+        let runs = Runs::new(part.shape(), self.item_size, [&strides, &self.strides]);
+        let at = [offset_of(&part, source, &strides), offset_of(&part, &self.region, &self.strides)];
+        runs.for_each(at, |from, to| {
+            // SAFETY: `part` lies within `region`, whose size `new` checked against the borrowed
+            // bytes. Its runs are disjoint, and the caller keeps other threads out of them.
+            let run = unsafe { slice::from_raw_parts_mut(self.start.add(to), runs.length) };
+            paint(from / self.item_size, run);
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_shared_elements_are_painted() {
+        let (mut bytes, source) = ([0; 6], [1, 2, 3, 4]);
+        let canvas = Canvas::new(&mut bytes, Region::new([0..2, 2..5]), 1).unwrap();
+        // SAFETY: this is the only call.
+        unsafe {
+            canvas.paint(&Region::new([1..3, 3..5]), |at, run| {
+                run.copy_from_slice(&source[at..at + run.len()]);
+            });
+        }
+        assert_eq!(bytes, [0, 0, 0, 0, 1, 2]);
+    }
+}

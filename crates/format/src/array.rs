@@ -1,0 +1,40 @@
+//! What every format says about an array.
+
+use serde::{Deserialize, Serialize};
+use shardkeep_array::{DType, Dims, Region};
+
+/// What an array's elements stood for in the program that saved them.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    #[default]
+    Array,
+    /// A weakly typed JAX array.
+    Weak,
+    /// A NumPy scalar.
+    Scalar,
+    /// A byte string too long for the root.
+    Bytes,
+    /// A string too long for the root, as UTF-8.
+    Text,
+    /// The data of JAX PRNG keys of the named implementation.
+    PrngKey(String),
+}
+
+/// An array, less its elements.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ArrayInfo {
+    pub shape: Dims,
+    pub dtype: DType,
+    pub role: Role,
+}
+
+impl ArrayInfo {
+    pub fn region(&self) -> Region {
+        Region::whole(&self.shape)
+    }
+
+    pub fn nbytes(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.size()
+    }
+}

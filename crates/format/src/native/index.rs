@@ -1,0 +1,209 @@
+//! A process's index: where each of its tiles is stored.
+//!
+//! The root has the hash of the header, and the header that of each page of records. So a reader
+//! can trust a few pages without reading the rest.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::codec::{Codec, OVERHEAD};
+use crate::error::ensure;
+use crate::{FormatError, Hash, limits};
+
+const RECORD: usize = 48;
+const PAGE_ENTRY: usize = 32;
+const RECORDS_PER_PAGE: usize = 512;
+const CODECS: [Codec; 3] = [Codec::Raw, Codec::Repeat, Codec::Planes];
+
+/// What the root says about an index.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct IndexRef {
+    /// Bytes in the file.
+    pub size: u64,
+    /// Bytes in its header.
+    pub header: u64,
+    /// Of the header.
+    pub hash: Hash,
+    /// Bytes in the index and its packs.
+    pub stored: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TileKey {
+    pub array: u32,
+    pub tile: u64,
+}
+
+/// Where one tile is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Record {
+    pub key: TileKey,
+    pub pack: u32,
+    pub offset: u64,
+    pub length: u32,
+    /// Zero bytes after the tile, which align the next write.
+    pub padding: u16,
+    pub codec: Codec,
+    /// Of the decoded bytes.
+    pub hash: Hash,
+}
+
+#[derive(Debug)]
+struct Page {
+    first: TileKey,
+    range: Range<u64>,
+    hash: Hash,
+}
+
+/// The header of an index.
+#[derive(Debug)]
+pub struct Index {
+    /// The size of each pack, by number.
+    pub packs: Vec<u64>,
+    pages: Vec<Page>,
+}
+
+/// Takes little-endian fields off the front of bytes whose length was checked.
+struct Fields<'a>(&'a [u8]);
+
+impl Fields<'_> {
+    fn take<const N: usize>(&mut self) -> [u8; N] {
+        let (field, rest) = self.0.split_first_chunk().unwrap_or((&[0; N], &[]));
+        self.0 = rest;
+        *field
+    }
+
+    fn u32(&mut self) -> u32 {
+        u32::from_le_bytes(self.take())
+    }
+
+    fn u64(&mut self) -> u64 {
+        u64::from_le_bytes(self.take())
+    }
+
+    fn hash(&mut self) -> Hash {
+        Hash(u128::from_le_bytes(self.take()))
+    }
+
+    fn key(&mut self) -> TileKey {
+        TileKey { array: self.u32(), tile: self.u64() }
+    }
+}
+
+fn put_key(out: &mut Vec<u8>, key: TileKey) {
+    out.extend(key.array.to_le_bytes());
+    out.extend(key.tile.to_le_bytes());
+}
+
+impl Index {
+    /// The file that lists `records` in packs of these sizes, and the root's entry for it.
+    pub fn encode(packs: &[u64], records: &mut [Record]) -> (Vec<u8>, IndexRef) {
+        records.sort_unstable_by_key(|record| record.key);
+        let pages = records.chunks(RECORDS_PER_PAGE);
+        let (mut file, mut body) = (Vec::new(), Vec::with_capacity(records.len() * RECORD));
+        file.extend((packs.len() as u32).to_le_bytes());
+        file.extend((pages.len() as u32).to_le_bytes());
+        file.extend(packs.iter().flat_map(|size| size.to_le_bytes()));
+        for page in pages {
+            let start = body.len();
+            for record in page {
+                put_key(&mut body, record.key);
+                body.extend(record.pack.to_le_bytes());
+                body.extend(record.offset.to_le_bytes());
+                body.extend(record.length.to_le_bytes());
+                body.extend(record.padding.to_le_bytes());
+                body.extend((record.codec as u16).to_le_bytes());
+                body.extend(record.hash.0.to_le_bytes());
+            }
+            put_key(&mut file, page[0].key);
+            file.extend((page.len() as u32).to_le_bytes());
+            file.extend(Hash::of(&body[start..]).0.to_le_bytes());
+        }
+        let (header, hash) = (file.len() as u64, Hash::of(&file));
+        file.append(&mut body);
+        let size = file.len() as u64;
+        (file, IndexRef { size, header, hash, stored: size + packs.iter().sum::<u64>() })
+    }
+
+    pub fn decode(header: &[u8], expected: &IndexRef) -> Result<Self, FormatError> {
+        ensure!(Hash::of(header) == expected.hash, "fails its checksum");
+        let mut fields = Fields(header);
+        let (packs, pages) = (fields.u32() as usize, fields.u32() as usize);
+        ensure!(header.len() == 8 + 8 * packs + PAGE_ENTRY * pages, "has a malformed header");
+        let packs = (0..packs).map(|_| fields.u64()).collect();
+        let mut end = header.len() as u64;
+        let page = |_| {
+            let (first, start) = (fields.key(), end);
+            end = end.saturating_add(u64::from(fields.u32()) * RECORD as u64);
+            Page { first, range: start..end, hash: fields.hash() }
+        };
+        let pages: Vec<_> = (0..pages).map(page).collect();
+        let ordered = pages.is_sorted_by(|a, b| a.first < b.first);
+        ensure!(ordered && end == expected.size, "has a malformed header");
+        Ok(Self { packs, pages })
+    }
+
+    pub fn page_count(&self) -> usize {
+        self.pages.len()
+    }
+
+    /// The only page that can list `key`.
+    pub fn page_of(&self, key: TileKey) -> Option<usize> {
+        self.pages.partition_point(|page| page.first <= key).checked_sub(1)
+    }
+
+    /// Where a page lies in the file.
+    pub fn page_range(&self, page: usize) -> Range<u64> {
+        self.pages[page].range.clone()
+    }
+
+    /// The records of a page, by ascending key.
+    pub fn decode_page(&self, page: usize, bytes: &[u8]) -> Result<Vec<Record>, FormatError> {
+        ensure!(Hash::of(bytes) == self.pages[page].hash, "fails its checksum");
+        let records = bytes.as_chunks::<RECORD>().0.iter().map(|bytes| self.record(Fields(bytes)));
+        let records: Vec<_> = records.collect::<Result<_, _>>()?;
+        ensure!(records.is_sorted_by(|a, b| a.key < b.key), "has records out of order");
+        Ok(records)
+    }
+
+    fn record(&self, mut fields: Fields<'_>) -> Result<Record, FormatError> {
+        let (key, pack, offset, length) = (fields.key(), fields.u32(), fields.u64(), fields.u32());
+        let padding = u16::from_le_bytes(fields.take());
+        let Some(&codec) = CODECS.get(usize::from(u16::from_le_bytes(fields.take()))) else {
+            return Err(FormatError::Damaged("names an unknown codec".into()));
+        };
+        let end = offset.checked_add(u64::from(length) + u64::from(padding));
+        let inside = end.zip(self.packs.get(pack as usize)).is_some_and(|(end, &size)| end <= size);
+        ensure!(inside && length as usize <= limits::TILE_BYTES + OVERHEAD, "points outside its packs");
+        Ok(Record { key, pack, offset, length, padding, codec, hash: fields.hash() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_record_is_found_by_reading_one_page() {
+        let record = |i: u64| Record {
+            key: TileKey { array: (i % 7) as u32, tile: i },
+            pack: 1,
+            offset: i * 10,
+            length: 8,
+            padding: 2,
+            codec: CODECS[i as usize % 3],
+            hash: Hash(u128::from(i) << 70),
+        };
+        let mut records: Vec<_> = (0..1500).map(record).collect();
+        let (file, entry) = Index::encode(&[5, 15_000], &mut records);
+        let index = Index::decode(&file[..entry.header as usize], &entry).unwrap();
+        assert_eq!(index.page_count(), 3);
+        for wanted in (0..1500).step_by(37).map(record) {
+            let page = index.page_of(wanted.key).unwrap();
+            let Range { start, end } = index.page_range(page);
+            let found = index.decode_page(page, &file[start as usize..end as usize]).unwrap();
+            assert!(found.contains(&wanted));
+        }
+    }
+}

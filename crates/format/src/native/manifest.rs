@@ -1,0 +1,132 @@
+//! What a checkpoint holds: its tree, its arrays and their layouts.
+
+use serde::{Deserialize, Serialize};
+use shardkeep_array::{DType, Dims, byte_size};
+
+use super::{Layout, Tiling};
+use crate::error::ensure;
+use crate::{ArrayInfo, Entry, FormatError, Role, Tree, limits, printable};
+
+/// An array and how it is cut.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(into = "ArrayJson", try_from = "ArrayJson")]
+pub struct StoredArray {
+    pub info: ArrayInfo,
+    /// The number under which indexes list its tiles.
+    pub key: u32,
+    /// A position in [`Manifest::layouts`].
+    pub layout: usize,
+    pub tile: Dims,
+    /// Pairs `(first, replica)`, ascending: in each shard, the tiles from `first` on were written by
+    /// that one of its holders. Before the first pair it is holder 0.
+    pub writers: Vec<(usize, usize)>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct ArrayJson {
+    key: u32,
+    dtype: String,
+    shape: Dims,
+    #[serde(default, skip_serializing_if = "is_plain")]
+    role: Role,
+    layout: usize,
+    tile: Dims,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    writers: Vec<(usize, usize)>,
+}
+
+fn is_plain(role: &Role) -> bool {
+    *role == Role::Array
+}
+
+impl From<StoredArray> for ArrayJson {
+    fn from(array: StoredArray) -> Self {
+        let StoredArray { info: ArrayInfo { shape, dtype, role }, key, layout, tile, writers } = array;
+        Self { key, dtype: dtype.name().into(), shape, role, layout, tile, writers }
+    }
+}
+
+impl TryFrom<ArrayJson> for StoredArray {
+    type Error = String;
+
+    fn try_from(json: ArrayJson) -> Result<Self, String> {
+        let ArrayJson { key, dtype, shape, role, layout, tile, writers } = json;
+        let dtype =
+            DType::from_name(&dtype).ok_or_else(|| format!("unknown dtype {}", printable(&dtype)))?;
+        Ok(Self { info: ArrayInfo { shape, dtype, role }, key, layout, tile, writers })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    /// Its arrays are positions in `arrays`.
+    #[serde(with = "flat")]
+    pub tree: Tree<usize>,
+    pub arrays: Vec<StoredArray>,
+    pub layouts: Vec<Layout>,
+}
+
+impl Manifest {
+    pub fn tiling(&self, array: usize) -> Tiling<'_> {
+        let array = &self.arrays[array];
+        Tiling::new(array, &self.layouts[array.layout])
+    }
+
+    /// Bytes in all arrays.
+    pub fn nbytes(&self) -> u64 {
+        self.arrays.iter().fold(0, |sum: u64, array| sum.saturating_add(array.info.nbytes() as u64))
+    }
+
+    /// Checks all that the other methods rely on.
+    pub fn validate(&self, processes: usize) -> Result<(), FormatError> {
+        self.tree.validate(self.arrays.len())?;
+        for layout in &self.layouts {
+            let (shards, holders) = (byte_size(&layout.grid, 1).unwrap_or(0), layout.holders.len());
+            let even = shards > 0 && holders > 0 && holders.is_multiple_of(shards);
+            ensure!(even, "has a layout without the same number of holders for each shard");
+            let known = layout.holders.iter().all(|&holder| (holder as usize) < processes);
+            ensure!(known, "has a layout that names a process past the last");
+        }
+        for StoredArray { info, layout, tile, writers, .. } in &self.arrays {
+            let (rank, size) = (info.shape.len(), info.dtype.size());
+            ensure!(rank <= limits::RANK, "has an array of more than {} axes", limits::RANK);
+            let layout = self.layouts.get(*layout).filter(|layout| layout.grid.len() <= rank);
+            let Some(layout) = layout else {
+                return Err(FormatError::Damaged("has an array without a layout of its rank".into()));
+            };
+            let padded = byte_size(&info.shape, size).and_then(|_| {
+                byte_size(&layout.shard_shape(&info.shape), layout.holders.len().checked_mul(size)?)
+            });
+            ensure!(padded.is_some(), "has an array of an impossible size");
+            let tile_bytes = byte_size(tile, size).unwrap_or(0);
+            let sized = tile.len() == rank && (1..=limits::TILE_BYTES).contains(&tile_bytes);
+            ensure!(sized, "has an array with an impossible tile shape");
+            let known = writers.iter().all(|&(_, replica)| replica < layout.replicas());
+            ensure!(known && writers.is_sorted(), "has an array with impossible writers");
+            let fits_role = match info.role {
+                Role::Bytes | Role::Text => rank == 1 && info.dtype == DType::UInt8,
+                Role::Scalar => rank == 0,
+                Role::Array | Role::Weak | Role::PrngKey(_) => true,
+            };
+            ensure!(fits_role, "has an array whose shape does not fit its role");
+        }
+        Ok(())
+    }
+}
+
+/// Trees are stored flat, so that their depth does not depend on a JSON parser's.
+pub(super) mod flat {
+    use serde::de::Error;
+    use serde::{Deserializer, Serializer};
+
+    use super::{Deserialize, Entry, Serialize, Tree};
+
+    pub fn serialize<S: Serializer>(tree: &Tree<usize>, serializer: S) -> Result<S::Ok, S::Error> {
+        tree.flatten().serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Tree<usize>, D::Error> {
+        Tree::unflatten(Vec::<Entry>::deserialize(deserializer)?)
+            .map_err(|error| D::Error::custom(format_args!("it {error}")))
+    }
+}

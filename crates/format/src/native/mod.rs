@@ -1,0 +1,13 @@
+//! Shardkeep's own format, as `docs/format.md` specifies it.
+
+mod files;
+mod index;
+mod manifest;
+mod root;
+mod tiling;
+
+pub use files::{FileName, Owner, ROOT, SaveId};
+pub use index::{Index, IndexRef, Record, TileKey};
+pub use manifest::{Manifest, StoredArray};
+pub use root::{Notes, Root, Summary, VERSION};
+pub use tiling::{Layout, SavedSharding, Tile, Tiling};

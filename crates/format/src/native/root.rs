@@ -1,0 +1,112 @@
+//! The root: one line with a checksum, then JSON.
+
+use std::collections::BTreeMap;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{IndexRef, Manifest, SaveId};
+use crate::error::ensure;
+use crate::{FormatError, Hash, Tree, Value, limits, printable};
+
+/// The newest format version that this code reads, and the one that it writes.
+pub const VERSION: u64 = 1;
+const MAGIC: &str = "shardkeep ";
+const FIRST_LINE: usize = MAGIC.len() + 32 + 1;
+
+/// What the user says about a checkpoint.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Notes {
+    /// A tree without arrays.
+    #[serde(with = "super::manifest::flat")]
+    pub metadata: Tree<usize>,
+    /// The figures by which a training run ranks its steps.
+    pub metrics: BTreeMap<String, Value>,
+}
+
+impl Default for Notes {
+    fn default() -> Self {
+        Self { metadata: Tree::dict::<Value>([]), metrics: BTreeMap::new() }
+    }
+}
+
+impl Notes {
+    pub fn validate(&self) -> Result<(), FormatError> {
+        ensure!(self.metrics.values().all(Value::is_well_formed), "has a malformed metric");
+        self.metadata.validate(0)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Root {
+    pub version: u64,
+    pub id: SaveId,
+    /// Milliseconds from 1970 to the commit.
+    pub created: u64,
+    pub notes: Notes,
+    pub manifest: Manifest,
+    /// One for each process, by rank. A process that wrote no tile has no index.
+    pub indexes: Vec<Option<IndexRef>>,
+}
+
+/// The fields of a root that do not grow with the checkpoint.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Summary {
+    pub id: SaveId,
+    pub created: u64,
+    pub notes: Notes,
+}
+
+impl Root {
+    pub fn encode(&self) -> Result<Vec<u8>, FormatError> {
+        let mut body = serde_json::to_vec(self).map_err(|e| FormatError::Damaged(e.to_string()))?;
+        body.push(b'\n');
+        let fits = FIRST_LINE + body.len() <= limits::ROOT_BYTES;
+        ensure!(fits, "would be larger than {} bytes", limits::ROOT_BYTES);
+        Ok([first_line(&body).as_bytes(), &body].concat())
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
+        let root: Self = decode(bytes)?;
+        root.notes.validate()?;
+        root.manifest.validate(root.indexes.len())?;
+        Ok(root)
+    }
+}
+
+impl Summary {
+    pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
+        let summary: Self = decode(bytes)?;
+        summary.notes.validate()?;
+        Ok(summary)
+    }
+}
+
+fn first_line(body: &[u8]) -> String {
+    format!("{MAGIC}{}\n", Hash::of(body))
+}
+
+/// The checksum comes before the version, so that a flipped bit is never taken for a newer format.
+fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, FormatError> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u64,
+    }
+
+    ensure!(bytes.len() > FIRST_LINE, "is truncated");
+    let (line, body) = bytes.split_at(FIRST_LINE);
+    ensure!(line == first_line(body).as_bytes(), "fails its checksum");
+    let Versioned { version } = parse(body)?;
+    if version > VERSION {
+        return Err(FormatError::Unsupported(format!(
+            "has format version {version}, and this Shardkeep reads up to version {VERSION}. \
+             Upgrade Shardkeep to open it."
+        )));
+    }
+    parse(body)
+}
+
+fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, FormatError> {
+    serde_json::from_slice(body)
+        .map_err(|error| FormatError::Damaged(format!("is malformed: {}", printable(&error.to_string()))))
+}
