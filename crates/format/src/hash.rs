@@ -14,6 +14,13 @@ impl Hash {
     pub fn of(bytes: &[u8]) -> Self {
         Self(XxHash3_128::oneshot(bytes))
     }
+
+    /// The hash of `parts` laid end to end.
+    pub fn of_parts<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Self {
+        let mut hasher = XxHash3_128::new();
+        parts.into_iter().for_each(|part| hasher.write(part));
+        Self(hasher.finish_128())
+    }
 }
 
 impl fmt::Display for Hash {

@@ -1,0 +1,101 @@
+//! Where a checkpoint's files live: one trait, local folders, and a fault injector for tests.
+
+pub mod faulty;
+mod local;
+
+use std::io;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+pub use local::{Features, LocalStore};
+use shardkeep_array::Buffer;
+
+/// How a store likes to be driven.
+#[derive(Clone, Copy, Debug)]
+pub struct Tuning {
+    /// Bytes per write, where memory allows.
+    pub write_size: usize,
+    /// Bytes up to which neighbouring reads are merged.
+    pub read_size: usize,
+    /// Unwanted bytes that cost less to read than another request does.
+    pub read_gap: u64,
+    /// Requests that keep the storage busy. Zero for memory, where a request is CPU work.
+    pub in_flight: usize,
+}
+
+/// One folder of files that are written once.
+///
+/// It needs no locks and no renames of folders, so that object stores can implement it too.
+pub trait Store: Send + Sync {
+    /// The folder, for messages.
+    fn location(&self) -> String;
+
+    fn tuning(&self) -> Tuning;
+
+    /// Where a file is on this machine, if it is.
+    fn local_path(&self, name: &str) -> Option<PathBuf>;
+
+    /// Creates the folder and its parents, durably. Returns whether it was missing.
+    fn create_folder(&self) -> io::Result<bool>;
+
+    /// Removes the folder if it is empty.
+    fn remove_folder(&self) -> io::Result<()>;
+
+    /// Makes the appearance and removal of files so far durable.
+    fn sync_folder(&self) -> io::Result<()>;
+
+    /// The names in the folder, in any order.
+    fn list(&self) -> io::Result<Vec<String>>;
+
+    fn modified(&self, name: &str) -> io::Result<SystemTime>;
+
+    fn open(&self, name: &str) -> io::Result<Box<dyn Reader>>;
+
+    /// A new large file, which will take about `size_hint` bytes.
+    fn create(&self, name: &str, size_hint: u64) -> io::Result<Box<dyn Writer>>;
+
+    /// A new small file. Its contents are durable on return.
+    fn put(&self, name: &str, bytes: &[u8]) -> io::Result<()>;
+
+    /// Sets the modification time of an existing file to now.
+    fn touch(&self, name: &str) -> io::Result<()>;
+
+    /// Makes `name` share the contents of a file in another folder, without copying them.
+    fn link(&self, name: &str, source: &dyn Store, source_name: &str) -> io::Result<()>;
+
+    /// Turns the file `marker` into `name` with these contents, which appear all at once.
+    ///
+    /// Fails with `NotFound` if `marker` is gone: removing it is how another process rules this out.
+    /// Unless `replace` is set, fails with `AlreadyExists` if `name` exists.
+    fn publish(&self, marker: &str, name: &str, bytes: &[u8], replace: bool) -> io::Result<()>;
+
+    /// Removes a file. One that is already gone is no error.
+    fn remove(&self, name: &str) -> io::Result<()>;
+}
+
+/// An open file, used by one thread.
+pub trait Reader: Send {
+    fn size(&self) -> u64;
+
+    /// The bytes of `range`, read into some part of `scratch`.
+    fn read<'a>(&mut self, range: Range<u64>, scratch: &'a mut Buffer) -> io::Result<&'a [u8]>;
+
+    /// Fills `parts` with the bytes from `offset` on, if that is cheaper than [`read`](Self::read)
+    /// and a copy. Returns whether it did.
+    fn read_in_place(&mut self, _offset: u64, _parts: &mut [&mut [u8]]) -> io::Result<bool> {
+        Ok(false)
+    }
+}
+
+/// A file that many threads extend at once.
+pub trait Writer: Send + Sync {
+    /// The number of which each appended length must be a multiple. It divides the page size.
+    fn alignment(&self) -> usize;
+
+    /// Adds `bytes`, which start on a page, and returns their offset in the file.
+    fn append(&self, bytes: &[u8]) -> io::Result<u64>;
+
+    /// Cuts the file to `size`, and makes its contents durable.
+    fn finish(&self, size: u64) -> io::Result<()>;
+}

@@ -58,6 +58,11 @@ pub struct Summary {
 }
 
 impl Root {
+    /// Bytes in all indexes and packs.
+    pub fn data_bytes(&self) -> u64 {
+        self.indexes.iter().flatten().fold(0, |sum, index| index.stored.saturating_add(sum))
+    }
+
     pub fn encode(&self) -> Result<Vec<u8>, FormatError> {
         let mut body = serde_json::to_vec(self).map_err(|e| FormatError::Damaged(e.to_string()))?;
         body.push(b'\n');

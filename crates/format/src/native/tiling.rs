@@ -88,13 +88,20 @@ impl<'a> Tiling<'a> {
     /// The tiles that share an element with `region`, by ascending number.
     pub fn overlapping(&self, region: &Region) -> impl Iterator<Item = Tile> {
         self.shards.overlapping(region).flat_map(move |shard| {
-            let tiles = Grid::new(self.shards.cell(shard), self.array.tile.clone(), self.counts.clone());
+            let tiles = self.tiles_of(shard);
             tiles.overlapping(region).map(move |tile| Tile {
                 number: (shard * self.tiles_per_shard() + tile) as u64,
                 region: tiles.cell(tile),
                 writer: self.holders[shard * self.replicas + self.replica_of(tile)],
             })
         })
+    }
+
+    /// The region of the tile with this number, if there is one.
+    pub fn region_of(&self, number: u64) -> Option<Region> {
+        let shard = (number as usize).checked_div(self.tiles_per_shard())?;
+        (shard < self.holders.len() / self.replicas)
+            .then(|| self.tiles_of(shard).cell(number as usize % self.tiles_per_shard()))
     }
 
     /// The region of one shard.
@@ -111,6 +118,10 @@ impl<'a> Tiling<'a> {
             shards.flat_map(|start| (start..(start + shard).min(n)).step_by(tile)).collect()
         })
         .collect()
+    }
+
+    fn tiles_of(&self, shard: usize) -> Grid {
+        Grid::new(self.shards.cell(shard), self.array.tile.clone(), self.counts.clone())
     }
 
     fn replica_of(&self, tile: usize) -> usize {

@@ -1,0 +1,213 @@
+//! Saving and loading from Rust, in one process.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use shardkeep_array::{Arena, Casting, DType, Region, View};
+use shardkeep_format::native::{Layout, Notes};
+use shardkeep_format::{ArrayInfo, KeyPath, Tree, Value};
+use shardkeep_store::Store;
+
+use crate::commit::Transaction;
+use crate::control::{Budget, Monitor};
+use crate::load::{Reading, Source, Target, select};
+use crate::location::open_store;
+use crate::save::{ArraySpec, Piece, Plan, WriteOptions, assemble, feed, write_share};
+use crate::{Array, Compression, Error, Result};
+
+/// How to [`save`]. Start from the default and set fields.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct SaveOptions {
+    /// Replace a checkpoint that is already there, atomically.
+    pub overwrite: bool,
+    /// Stored beside the tree, as a dict.
+    pub metadata: Vec<(String, Value)>,
+    /// When to compress.
+    pub compression: Compression,
+    /// An earlier checkpoint whose unchanged data is shared, not written again.
+    pub base: Option<PathBuf>,
+    /// Bytes of working memory beyond the arrays themselves.
+    pub memory_limit: Option<usize>,
+}
+
+/// What a [`save`] did.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct SaveReport {
+    /// Bytes in the arrays.
+    pub nbytes: u64,
+    /// Bytes in the checkpoint's files.
+    pub stored_bytes: u64,
+    /// Bytes written, which leaves out what is shared with the base.
+    pub written_bytes: u64,
+}
+
+/// How to load. Start from the default and set fields.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct LoadOptions {
+    /// Globs on leaf names, in which `*` crosses `/`. `None` takes every leaf.
+    pub select: Option<Vec<String>>,
+    /// Regular expressions and their replacements, applied in turn to the selected names.
+    pub rename: Vec<(String, String)>,
+    /// The dtype to which floating-point arrays are cast.
+    pub dtype: Option<DType>,
+    /// What a cast does with a value that does not fit.
+    pub casting: Casting,
+    /// Bytes of working memory beyond the arrays themselves.
+    pub memory_limit: Option<usize>,
+}
+
+/// Saves `tree` in the folder `path`: atomically, durably and with checksums.
+pub fn save(path: impl AsRef<Path>, tree: &Tree<Array>, options: &SaveOptions) -> Result<SaveReport> {
+    save_to(open_store(path.as_ref())?, tree, options)
+}
+
+/// [`save`], to any store.
+pub fn save_to(store: Arc<dyn Store>, tree: &Tree<Array>, options: &SaveOptions) -> Result<SaveReport> {
+    let (mut specs, mut layouts, mut pieces) = (Vec::new(), Vec::<Layout>::new(), Vec::new());
+    let numbered = tree.map(&mut |array| {
+        let spec = specs.len();
+        specs.push(ArraySpec { info: array.info.clone(), layout: spec, compare: false });
+        layouts.push(array.layout.clone());
+        pieces.extend(array.shards().zip(&array.shards).map(|((region, _), bytes)| Piece {
+            spec,
+            view: View::contiguous(region, array.dtype()),
+            bytes: Arc::clone(bytes),
+            charge: 0,
+        }));
+        spec
+    });
+    let plan = Arc::new(Plan::new(&numbered, &specs, &layouts, 0, 1)?);
+    let (feed, intake) = feed(Arc::clone(&plan));
+    feed.push(pieces)?;
+    drop(feed);
+    let metadata = options.metadata.iter().map(|(key, value)| (key.as_str(), Tree::Value(value.clone())));
+    let notes = Notes { metadata: Tree::dict(metadata), ..Notes::default() };
+    let writing = WriteOptions {
+        compression: options.compression,
+        budget: Budget::new(options.memory_limit)?,
+        base: options.base.as_deref().map(open_store).transpose()?,
+        monitor: &Monitor::default(),
+    };
+
+    let transaction = Transaction::begin(Arc::clone(&store), options.overwrite)?;
+    let written = write_share(intake, &*store, transaction.id(), &writing)
+        .and_then(|share| Ok((share.written, assemble(&plan, transaction.id(), notes, &[share])?)));
+    match written {
+        Ok((written, root)) => transaction.commit(&root).map(|root_bytes| SaveReport {
+            nbytes: plan.nbytes(),
+            stored_bytes: root_bytes + root.data_bytes(),
+            written_bytes: root_bytes + written,
+        }),
+        Err(error) => {
+            transaction.abort();
+            Err(error)
+        }
+    }
+}
+
+/// Loads the checkpoint in the folder `path`.
+pub fn load(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Tree<Array>> {
+    Checkpoint::open(path)?.load(options)
+}
+
+/// An array in a [`Checkpoint`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Leaf {
+    /// Its keys, joined by `/`.
+    pub name: String,
+    /// The length of each axis.
+    pub shape: Vec<usize>,
+    /// The type of its elements.
+    pub dtype: DType,
+    position: usize,
+}
+
+/// An open checkpoint. Opening reads only the root.
+pub struct Checkpoint(Source);
+
+impl Checkpoint {
+    /// Opens the checkpoint in the folder `path`.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::in_store(open_store(path.as_ref())?)
+    }
+
+    #[doc(hidden)]
+    pub fn in_store(store: Arc<dyn Store>) -> Result<Self> {
+        Source::open(store).map(Self)
+    }
+
+    /// What was saved beside the tree. It has no arrays.
+    pub fn metadata(&self) -> Tree<()> {
+        self.0.contents().notes.metadata.map(&mut |_| ())
+    }
+
+    /// The arrays, in the order of the tree.
+    pub fn leaves(&self) -> Vec<Leaf> {
+        let (contents, mut leaves) = (self.0.contents(), Vec::new());
+        contents.tree.walk(&mut |path, node| {
+            if let Some(&position) = node.as_array() {
+                let ArrayInfo { shape, dtype, .. } = &contents.arrays[position];
+                leaves.push(Leaf { name: KeyPath(path).name(), shape: shape.to_vec(), dtype: *dtype, position });
+            }
+            true
+        });
+        leaves
+    }
+
+    /// Loads the tree, or the part of it that `options` selects.
+    pub fn load(&self, options: &LoadOptions) -> Result<Tree<Array>> {
+        let contents = self.0.contents();
+        let tree = select(&contents.tree, options.select.as_deref(), &options.rename)?;
+        let mut wanted = Vec::new();
+        let numbered = tree.map(&mut |&array| {
+            wanted.push((array, contents.arrays[array].region()));
+            wanted.len() - 1
+        });
+        let mut arrays = self.fetch(&wanted, options)?;
+        for (array, (position, _)) in arrays.iter_mut().zip(&wanted) {
+            if array.dtype() == contents.arrays[*position].dtype {
+                array.info.role = contents.arrays[*position].role.clone();
+            }
+        }
+        Ok(numbered.map(&mut |&i| arrays[i].clone()))
+    }
+
+    /// Loads regions of this checkpoint's [`leaves`](Self::leaves), each as an array of its own. Only
+    /// the tiles that they touch are read, each once. `select` and `rename` play no part.
+    pub fn read(&self, regions: &[(&Leaf, Region)], options: &LoadOptions) -> Result<Vec<Array>> {
+        let locate = |(leaf, region): &(&Leaf, Region)| match self.0.contents().arrays.get(leaf.position) {
+            Some(info) if info.region().contains(region) => Ok((leaf.position, region.clone())),
+            _ => Err(Error::Mismatch(format!("{region} is not within {:?} {:?}", leaf.name, leaf.shape))),
+        };
+        self.fetch(&regions.iter().map(locate).collect::<Result<Vec<_>>>()?, options)
+    }
+
+    /// Checks every tile against its checksum. The error lists all damage.
+    pub fn verify(&self) -> Result<()> {
+        self.0.verify(&Reading { budget: Budget::new(None)?, monitor: &Monitor::default() })
+    }
+
+    fn fetch(&self, wanted: &[(usize, Region)], options: &LoadOptions) -> Result<Vec<Array>> {
+        let dtype_of = |array: usize| {
+            let stored = self.0.contents().arrays[array].dtype;
+            options.dtype.filter(|_| stored.is_float()).unwrap_or(stored)
+        };
+        let sizes = wanted.iter().map(|(array, region)| region.len().saturating_mul(dtype_of(*array).size()));
+        let mut arena = Arena::new(sizes.clone().fold(0, usize::saturating_add));
+        let mut buffers = sizes.map(|size| arena.allocate(size).map_err(Error::resources)).collect::<Result<Vec<_>>>()?;
+        let targets = wanted.iter().zip(&mut buffers).map(|((array, region), bytes)| Target {
+            array: *array,
+            region: region.clone(),
+            dtype: dtype_of(*array),
+            bytes,
+        });
+        let reading = Reading { budget: Budget::new(options.memory_limit)?, monitor: &Monitor::default() };
+        self.0.read(targets.collect(), options.casting, &reading)?;
+        let arrays = wanted.iter().zip(buffers);
+        arrays.map(|((array, region), bytes)| Array::new(dtype_of(*array), region.shape(), bytes)).collect()
+    }
+}

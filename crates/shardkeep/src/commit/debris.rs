@@ -1,0 +1,128 @@
+//! Removes the files of saves that are not, and can never become, the folder's checkpoint.
+//!
+//! A save can commit only while its marker exists. So everything here first sees the marker gone,
+//! then reads the root, and only then deletes.
+
+use std::collections::HashSet;
+use std::io::ErrorKind;
+
+use shardkeep_format::native::{FileName, ROOT, SaveId};
+use shardkeep_store::Store;
+
+use super::{Folder, owner, read_summary};
+use crate::error::During;
+use crate::{Error, Result};
+
+fn remove(store: &dyn Store, name: &str) -> Result<()> {
+    store.remove(name).during("remove", store, name)
+}
+
+fn remove_where(store: &dyn Store, doomed: impl Fn(FileName) -> bool) -> Result<()> {
+    let files = Folder::list(store)?.into_iter().flat_map(|folder| folder.ours);
+    files.filter(|&file| doomed(file)).try_for_each(|file| remove(store, &file.to_string()))
+}
+
+/// Whether the root may name save `id`. One that cannot be decoded may.
+fn may_be_committed(store: &dyn Store, id: SaveId) -> Result<bool> {
+    match store.open(ROOT) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
+        Ok(root) if root.size() == 0 => return Ok(false),
+        _ => {}
+    }
+    match read_summary(store) {
+        Ok(summary) => Ok(summary.id == id),
+        Err(Error::Corrupt(_) | Error::Unsupported(_)) => Ok(true),
+        Err(error) => Err(error),
+    }
+}
+
+/// Rules out the commit of save `id`, and removes its files unless it has already committed.
+pub(super) fn discard(store: &dyn Store, id: SaveId, marker: Option<&str>) -> Result<()> {
+    let tombstone = FileName::Discarded { id }.to_string();
+    if let Some(marker) = marker {
+        // With this, whoever comes next can finish the job. A full disk must not stop it, though.
+        let _ = store.put(&tombstone, &[]);
+        remove(store, marker)?;
+    }
+    if !may_be_committed(store, id)? {
+        remove_where(store, |file| file.id() == id && file.process().is_some())?;
+    }
+    remove(store, &tombstone)
+}
+
+/// Discards the saves that were killed or half deleted. Returns whether there were any.
+pub(super) fn reclaim_dead(store: &dyn Store, folder: &Folder) -> Result<bool> {
+    let is_empty = |name: &str| store.open(name).is_ok_and(|file| file.size() == 0);
+    let (mut dead, mut pending, mut any_alive) = (Vec::new(), HashSet::new(), false);
+    for &file in &folder.ours {
+        if let FileName::Pending { id, owner } = file {
+            pending.insert(id);
+            let marker = file.to_string();
+            if owner::is_dead(owner, store, &marker) {
+                dead.push((id, Some(marker)));
+            } else {
+                any_alive = true;
+            }
+        }
+    }
+    // An empty root beside a filled marker is a claim, on a file system that has no better means.
+    let mut markers = dead.iter().flat_map(|(_, marker)| marker);
+    if !any_alive && markers.any(|marker| !is_empty(marker)) && is_empty(ROOT) {
+        remove(store, ROOT)?;
+    }
+    for &file in &folder.ours {
+        if matches!(file, FileName::Discarded { id } if !pending.contains(&id)) {
+            dead.push((file.id(), None));
+        }
+    }
+    dead.iter().try_for_each(|(id, marker)| discard(store, *id, marker.as_deref()))?;
+    Ok(!dead.is_empty())
+}
+
+/// After save `winner` has committed: removes the files of every other save that is not running.
+pub(super) fn sweep(store: &dyn Store, winner: SaveId) -> Result<()> {
+    let Some(mut seen) = Folder::list(store)? else { return Ok(()) };
+    seen.ours.retain(|file| file.id() != winner);
+    if seen.ours.is_empty() {
+        return Ok(());
+    }
+    // A listing is no snapshot: it can miss a marker and show files that came after it. A second
+    // listing cannot miss the marker of any save that the first one showed.
+    let Some(folder) = Folder::list(store)? else { return Ok(()) };
+    let markers = folder.ours.iter().filter(|file| matches!(file, FileName::Pending { .. }));
+    let pending: HashSet<_> = markers.map(|file| file.id()).collect();
+    if read_summary(store)?.id != winner {
+        // A later save has replaced this one, and does its own sweeping.
+        return Ok(());
+    }
+    let mut garbage = seen.ours.iter().filter(|file| !pending.contains(&file.id()));
+    garbage.try_for_each(|file| remove(store, &file.to_string()))?;
+    reclaim_dead(store, &folder).map(drop)
+}
+
+/// Removes what one process wrote for a save that cannot commit, having no word from that process.
+pub fn remove_own_files(store: &dyn Store, id: SaveId, process: u32) -> Result<()> {
+    remove_where(store, |file| file.id() == id && file.process() == Some(process))
+}
+
+/// Removes the debris of dead saves from a folder, and the folder if it held nothing else.
+pub fn reclaim(store: &dyn Store) -> Result<()> {
+    if let Some(folder) = Folder::list(store)?
+        && reclaim_dead(store, &folder)?
+    {
+        let _ = store.remove_folder();
+    }
+    Ok(())
+}
+
+/// Deletes a checkpoint, root first. Files that are not its own stay, and then so does the folder.
+pub fn delete(store: &dyn Store) -> Result<()> {
+    let id = read_summary(store)?.id;
+    // Deleting is how a full disk gets room again, so it goes on without the tombstone.
+    let _ = store.put(&FileName::Discarded { id }.to_string(), &[]);
+    remove(store, ROOT)?;
+    store.sync_folder().during("sync", store, "")?;
+    discard(store, id, None)?;
+    let _ = store.remove_folder();
+    Ok(())
+}

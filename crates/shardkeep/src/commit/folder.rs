@@ -1,0 +1,112 @@
+//! What a folder holds: a checkpoint, an unfinished save, or something else.
+
+use std::io::ErrorKind;
+
+use shardkeep_array::Buffer;
+use shardkeep_format::native::{FileName, ROOT, Summary};
+use shardkeep_format::{FormatError, limits, printable};
+use shardkeep_store::Store;
+
+use crate::error::{During, place};
+use crate::{Error, Result};
+
+pub(crate) struct Folder {
+    pub has_root: bool,
+    pub ours: Vec<FileName>,
+    /// Sorted. Hidden files, which file managers and NFS leave about, do not count.
+    pub foreign: Vec<String>,
+}
+
+impl Folder {
+    /// `None` if there is no such folder.
+    pub fn list(store: &dyn Store) -> Result<Option<Self>> {
+        let names = match store.list() {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            result => result.during("list", store, "")?,
+        };
+        let mut folder = Self { has_root: false, ours: Vec::new(), foreign: Vec::new() };
+        for name in names {
+            match FileName::parse(&name) {
+                Some(file) => folder.ours.push(file),
+                None if name == ROOT => folder.has_root = true,
+                None if name.starts_with('.') => {}
+                None => folder.foreign.push(name),
+            }
+        }
+        folder.foreign.sort();
+        Ok(Some(folder))
+    }
+
+    /// As [`list`](Self::list), but a file in the folder's place means that the path is taken.
+    pub fn list_for_writing(store: &dyn Store) -> Result<Option<Self>> {
+        let is_file = || store.local_path("").is_some_and(|path| path.components().as_path().is_file());
+        Self::list(store).map_err(|error| match is_file() {
+            true => Error::AlreadyExists(format!("{} is a file, and a checkpoint is a folder", place(store))),
+            false => error,
+        })
+    }
+
+    /// Fails unless a save without `overwrite` may go here.
+    pub fn ensure_free(&self, store: &dyn Store) -> Result<()> {
+        let why = match self.foreign.first() {
+            _ if self.has_root => "is already a checkpoint. Pass overwrite=True to replace it.".into(),
+            Some(name) => format!(
+                "holds other files, such as {}. Pass overwrite=True to save beside them; they stay.",
+                printable(name)
+            ),
+            None => return Ok(()),
+        };
+        Err(Error::AlreadyExists(format!("{} {why}", place(store))))
+    }
+
+    pub fn has_pending(&self) -> bool {
+        self.ours.iter().any(|file| matches!(file, FileName::Pending { .. }))
+    }
+
+    /// Why a folder without a root is no checkpoint.
+    fn explain(&self, place: &str) -> Error {
+        let why = if self.has_pending() {
+            "is a save that has not finished: it is still running, or was killed".into()
+        } else if self.ours.iter().any(|file| matches!(file, FileName::Discarded { .. })) {
+            "is being deleted".into()
+        } else if !self.ours.is_empty() {
+            return Error::Corrupt(format!("{place}: {ROOT} is missing, though data files are there"));
+        } else if let Some(step) = self.foreign.iter().filter_map(|n| n.parse::<u64>().ok()).max() {
+            format!("is not a checkpoint, but has numbered steps. Pass one, such as {place}/{step}.")
+        } else {
+            format!("is not a checkpoint: it has no {ROOT}")
+        };
+        Error::NotFound(format!("{place} {why}"))
+    }
+}
+
+/// Reads the root and decodes it, or says what the path is instead.
+pub(crate) fn read_root<T>(store: &dyn Store, decode: fn(&[u8]) -> Result<T, FormatError>) -> Result<T> {
+    let place = place(store);
+    let mut reader = match store.open(ROOT) {
+        Err(error) if error.kind() == ErrorKind::NotADirectory => {
+            return Err(Error::NotFound(format!("{place} is not a folder, as a checkpoint is")));
+        }
+        Err(error) if error.kind() == ErrorKind::NotFound => match Folder::list(store)? {
+            None => return Err(Error::NotFound(format!("{place} does not exist"))),
+            // A save committed between the two calls.
+            Some(folder) if folder.has_root => store.open(ROOT).during("open", store, ROOT)?,
+            Some(folder) => return Err(folder.explain(&place)),
+        },
+        result => result.during("open", store, ROOT)?,
+    };
+    let size = reader.size();
+    if size == 0 && let Some(folder) = Folder::list(store)?.filter(Folder::has_pending) {
+        return Err(folder.explain(&place));
+    }
+    if size > limits::ROOT_BYTES as u64 {
+        return Err(Error::Corrupt(format!("{place}: {ROOT} is larger than any root")));
+    }
+    let mut scratch = Buffer::default();
+    let bytes = reader.read(0..size, &mut scratch).during("read", store, ROOT)?;
+    decode(bytes).map_err(|error| Error::decoding(store, ROOT, error))
+}
+
+pub fn read_summary(store: &dyn Store) -> Result<Summary> {
+    read_root(store, Summary::decode)
+}

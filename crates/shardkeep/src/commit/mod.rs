@@ -1,0 +1,132 @@
+//! The commit protocol: a save becomes a checkpoint when its marker turns into the root.
+
+mod debris;
+mod folder;
+mod owner;
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crossbeam_channel::{RecvTimeoutError, Sender};
+pub use debris::{delete, reclaim, remove_own_files};
+pub(crate) use folder::Folder;
+pub use folder::read_summary;
+pub(crate) use folder::read_root;
+use shardkeep_format::Hash;
+use shardkeep_format::native::{FileName, ROOT, Root, SaveId};
+use shardkeep_store::Store;
+
+use crate::error::{During, place};
+use crate::{Error, Result};
+
+const HEARTBEAT: Duration = Duration::from_secs(60);
+
+/// One attempt to put a checkpoint in a folder. The primary process holds it, and ends it with
+/// [`commit`](Self::commit) or [`abort`](Self::abort). Dropping it is like being killed.
+pub struct Transaction {
+    store: Arc<dyn Store>,
+    id: SaveId,
+    marker: String,
+    overwrite: bool,
+    made_folder: bool,
+    _heartbeat: Sender<()>,
+}
+
+impl Transaction {
+    pub fn begin(store: Arc<dyn Store>, overwrite: bool) -> Result<Self> {
+        let mut random = [0; 16];
+        getrandom::fill(&mut random).map_err(|error| Error::resources(std::io::Error::other(error.to_string())))?;
+        let id = SaveId(Hash(u128::from_le_bytes(random)));
+        let marker = FileName::Pending { id, owner: owner::this_process() }.to_string();
+        if let Some(folder) = Folder::list_for_writing(&*store)? {
+            // The room that killed saves hold may be the room that this one needs.
+            let reclaimed = debris::reclaim_dead(&*store, &folder).unwrap_or(true);
+            if !overwrite {
+                let fresh = if reclaimed { Folder::list(&*store)? } else { Some(folder) };
+                fresh.map_or(Ok(()), |folder| folder.ensure_free(&*store))?;
+            }
+        }
+        let (heartbeat, stopped) = crossbeam_channel::bounded(0);
+        let mut this = Self { store, id, marker, overwrite, made_folder: false, _heartbeat: heartbeat };
+        let (store, marker) = (Arc::clone(&this.store), this.marker.clone());
+        let beat = move || {
+            while stopped.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout) {
+                let _ = store.touch(&marker);
+            }
+        };
+        std::thread::Builder::new().name("sk-heartbeat".into()).spawn(beat).map_err(Error::resources)?;
+        match this.put_marker() {
+            Ok(()) => Ok(this),
+            Err(error) => {
+                this.abort();
+                Err(error)
+            }
+        }
+    }
+
+    fn put_marker(&mut self) -> Result<()> {
+        let store = &*self.store;
+        let mut tries = 0;
+        loop {
+            self.made_folder |= store.create_folder().during("create", store, "")?;
+            match store.put(&self.marker, &[]) {
+                // Another process's clean-up removed the folder while it was still empty.
+                Err(error) if error.kind() == ErrorKind::NotFound && tries < 3 => tries += 1,
+                result => return result.during("create", store, &self.marker),
+            }
+        }
+    }
+
+    pub fn id(&self) -> SaveId {
+        self.id
+    }
+
+    /// The file that is in the folder for as long as this save may still commit.
+    pub fn marker(&self) -> &str {
+        &self.marker
+    }
+
+    /// Publishes `root`, whose files are all durable. Returns the size of the root.
+    pub fn commit(self, root: &Root) -> Result<u64> {
+        let size = match self.publish(root) {
+            Ok(size) => size,
+            Err(error) => {
+                self.abort();
+                return Err(error);
+            }
+        };
+        // Until this sync a power cut could bring the old root back, so the old files must stay.
+        self.store.sync_folder().during("sync", &*self.store, "")?;
+        // The checkpoint is safe. What cannot be removed now goes with the next save here.
+        let _ = debris::sweep(&*self.store, self.id);
+        Ok(size)
+    }
+
+    fn publish(&self, root: &Root) -> Result<u64> {
+        let store = &*self.store;
+        let bytes = root.encode().map_err(|why| Error::Unsupported(format!("the root {why}")))?;
+        store.sync_folder().during("sync", store, "")?;
+        match store.publish(&self.marker, ROOT, &bytes, self.overwrite) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                // On a network file system a resent request can collide with its own success.
+                if read_summary(store).is_ok_and(|summary| summary.id == self.id) {
+                    return Ok(bytes.len() as u64);
+                }
+                Err(Error::AlreadyExists(format!(
+                    "another save committed {} first. Pass overwrite=True to replace it.",
+                    place(store)
+                )))
+            }
+            result => result.map(|()| bytes.len() as u64).during("commit", store, ROOT),
+        }
+    }
+
+    /// Removes this save's files, as far as the storage lets it.
+    pub fn abort(self) {
+        let _ = debris::discard(&*self.store, self.id, Some(&self.marker));
+        if self.made_folder {
+            let _ = self.store.remove_folder();
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Everything that can go wrong, by what the user can do about it.
+
+use std::io;
+
+use shardkeep_format::{FormatError, printable};
+use shardkeep_store::Store;
+
+/// A result with Shardkeep's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Each message says what happened, where, and what to do.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// There is no checkpoint at the path.
+    #[error("{0}")]
+    NotFound(String),
+    /// The path is taken.
+    #[error("{0}")]
+    AlreadyExists(String),
+    /// What was asked for does not fit what there is.
+    #[error("{0}")]
+    Mismatch(String),
+    /// The storage or the operating system failed.
+    #[error("{context}: {source}")]
+    Storage {
+        /// What was being done, and to which file.
+        context: String,
+        /// The system's own error.
+        source: io::Error,
+    },
+    /// A file of the checkpoint is damaged or missing.
+    #[error("{0}")]
+    Corrupt(String),
+    /// This version of Shardkeep cannot do it.
+    #[error("{0}")]
+    Unsupported(String),
+    /// The operation was stopped on request.
+    #[error("the operation was cancelled")]
+    Cancelled,
+}
+
+/// A store's folder, fit for a message.
+pub(crate) fn place(store: &dyn Store) -> String {
+    printable(&store.location())
+}
+
+impl Error {
+    /// `file` in `store` could not be decoded.
+    pub(crate) fn decoding(store: &dyn Store, file: &str, error: FormatError) -> Self {
+        match error {
+            FormatError::Damaged(why) => Self::Corrupt(format!("{}: {file} {why}", place(store))),
+            FormatError::Unsupported(why) => Self::Unsupported(format!("{} {why}", place(store))),
+        }
+    }
+
+    pub(crate) fn resources(source: io::Error) -> Self {
+        Self::Storage { context: "out of memory or threads".into(), source }
+    }
+}
+
+pub(crate) trait During<T> {
+    /// Says what failed: `action` on `file` in `store`, or on the folder if `file` is empty.
+    fn during(self, action: &str, store: &dyn Store, file: &str) -> Result<T>;
+}
+
+impl<T> During<T> for io::Result<T> {
+    fn during(self, action: &str, store: &dyn Store, file: &str) -> Result<T> {
+        self.map_err(|source| {
+            let separator = if file.is_empty() { "" } else { "/" };
+            let context = format!("cannot {action} {}{separator}{file}", place(store));
+            Error::Storage { context, source }
+        })
+    }
+}

@@ -1,0 +1,204 @@
+//! The catalog of Shardkeep's own format: from the root to the index pages that a read needs.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::ErrorKind;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+use shardkeep_array::{Buffer, Region};
+use shardkeep_format::native::{FileName, Index, IndexRef, Record, Root, Tile, TileKey};
+use shardkeep_store::{Reader, Store};
+
+use super::catalog::{Block, Blocks, Catalog, Contents, DataFile};
+use crate::commit::{read_root, read_summary};
+use crate::control::{Crew, Monitor};
+use crate::error::{During, place};
+use crate::{Error, Result};
+
+pub(crate) struct Native {
+    store: Arc<dyn Store>,
+    pub root: Root,
+    /// By process: what has been read of its index, so that a load in several passes reads it once.
+    indexes: Vec<Mutex<Option<OpenIndex>>>,
+}
+
+struct OpenIndex {
+    header: Index,
+    pages: HashMap<usize, Vec<Record>>,
+}
+
+impl OpenIndex {
+    fn find(&self, key: TileKey) -> Option<&Record> {
+        let page = self.pages.get(&self.header.page_of(key)?)?;
+        page.binary_search_by_key(&key, |record| record.key).ok().map(|i| &page[i])
+    }
+}
+
+/// Opens a file that a checkpoint must have, at a known size. Damage comes back as a predicate.
+pub(super) fn open_exactly(store: &dyn Store, name: &str, size: u64) -> Result<Result<Box<dyn Reader>, String>> {
+    let reader = match store.open(name) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Err("is missing".into())),
+        result => result.during("open", store, name)?,
+    };
+    Ok(match reader.size() {
+        found if found < size => Err(format!("is truncated to {found} of its {size} bytes")),
+        found if found > size => Err(format!("has {found} bytes and not {size}")),
+        _ => Ok(reader),
+    })
+}
+
+impl Native {
+    pub fn open(store: Arc<dyn Store>) -> Result<Self> {
+        let root = read_root(&*store, Root::decode)?;
+        let indexes = root.indexes.iter().map(|_| Mutex::default()).collect();
+        Ok(Self { store, root, indexes })
+    }
+
+    pub fn contents(&self) -> Contents {
+        Contents {
+            format: "shardkeep",
+            tree: self.root.manifest.tree.clone(),
+            arrays: self.root.manifest.arrays.iter().map(|array| array.info.clone()).collect(),
+            notes: self.root.notes.clone(),
+            identity: self.root.id.to_string(),
+        }
+    }
+
+    fn index_name(&self, process: u32) -> String {
+        FileName::Index { id: self.root.id, process }.to_string()
+    }
+
+    fn damaged_index(&self, process: u32, why: &str) -> Error {
+        Error::Corrupt(format!("{}: {} {why}", place(&*self.store), self.index_name(process)))
+    }
+
+    /// Reads the header of an index and the pages that `choose` picks, unless `cache` has them.
+    fn read_index<'a>(
+        &self,
+        process: u32,
+        entry: &IndexRef,
+        cache: &'a mut Option<OpenIndex>,
+        choose: impl FnOnce(&Index) -> Vec<usize>,
+    ) -> Result<&'a OpenIndex> {
+        let (store, name) = (&*self.store, self.index_name(process));
+        let damaged = |error| Error::decoding(store, &name, error);
+        let (mut reader, mut scratch) = (None, Buffer::default());
+        let mut read = |range| -> Result<Vec<u8>> {
+            let reader = match &mut reader {
+                Some(reader) => reader,
+                None => {
+                    let opened = open_exactly(store, &name, entry.size)?;
+                    reader.insert(opened.map_err(|why| self.damaged_index(process, &why))?)
+                }
+            };
+            Ok(reader.read(range, &mut scratch).during("read", store, &name)?.to_vec())
+        };
+        let index = match cache {
+            Some(index) => index,
+            None => {
+                let header = Index::decode(&read(0..entry.header.min(entry.size))?, entry);
+                cache.insert(OpenIndex { header: header.map_err(damaged)?, pages: HashMap::new() })
+            }
+        };
+        let mut pages = choose(&index.header);
+        pages.retain(|page| !index.pages.contains_key(page));
+        pages.sort_unstable();
+        pages.dedup();
+        for run in pages.chunk_by(|a, b| a + 1 == *b) {
+            let start = index.header.page_range(run[0]).start;
+            let bytes = read(start..index.header.page_range(run[run.len() - 1]).end)?;
+            for &page in run {
+                let range = index.header.page_range(page);
+                let bytes = &bytes[(range.start - start) as usize..(range.end - start) as usize];
+                index.pages.insert(page, index.header.decode_page(page, bytes).map_err(damaged)?);
+            }
+        }
+        Ok(index)
+    }
+
+    /// Looks up tiles that `process` wrote, and adds their blocks to `found`.
+    fn look_up(&self, process: u32, tiles: &[(usize, Tile)], found: &Mutex<Blocks>) -> Result<()> {
+        let arrays = &self.root.manifest.arrays;
+        let key = |(array, tile): &(usize, Tile)| TileKey { array: arrays[*array].key, tile: tile.number };
+        let Some(entry) = &self.root.indexes[process as usize] else {
+            return Err(self.damaged_index(process, "is needed, but the root does not list it"));
+        };
+        let mut cache = self.indexes[process as usize].lock();
+        let pages = |header: &Index| tiles.iter().filter_map(|tile| header.page_of(key(tile))).collect();
+        let index = self.read_index(process, entry, &mut cache, pages)?;
+        let mut found = found.lock();
+        let first_file = found.files.len();
+        found.files.extend((0..).zip(&index.header.packs).map(|(number, &size)| DataFile {
+            name: FileName::Pack { id: self.root.id, process, number }.to_string(),
+            size,
+        }));
+        for wanted in tiles {
+            let record = index.find(key(wanted)).ok_or_else(|| self.damaged_index(process, "lacks a tile"))?;
+            let &Record { pack, offset, length, padding, codec, hash, .. } = record;
+            let (array, region, file) = (wanted.0, wanted.1.region.clone(), first_file + pack as usize);
+            found.blocks.push(Block { array, region, file, offset, length, padding, codec, hash: Some(hash) });
+        }
+        Ok(())
+    }
+
+    /// The sizes of the packs of one process, and each of its tiles with its decoded size.
+    pub fn stored_by(&self, process: u32) -> Result<(Vec<u64>, Vec<(Record, usize)>)> {
+        let Some(Some(entry)) = self.root.indexes.get(process as usize) else {
+            return Ok(Default::default());
+        };
+        let manifest = &self.root.manifest;
+        // Only arrays that different processes hold alone can have one key.
+        let holds: Vec<_> = manifest.layouts.iter().map(|l| l.holders.contains(&process)).collect();
+        let arrays = manifest.arrays.iter().enumerate().filter(|(_, array)| holds[array.layout]);
+        let by_key: HashMap<_, _> = arrays.map(|(position, array)| (array.key, position)).collect();
+        let mut cache = None;
+        let index = self.read_index(process, entry, &mut cache, |header| (0..header.page_count()).collect())?;
+        let sized = index.pages.values().flatten().filter_map(|record| {
+            let &array = by_key.get(&record.key.array)?;
+            let elements = manifest.tiling(array).region_of(record.key.tile)?.len();
+            Some((*record, elements * manifest.arrays[array].info.dtype.size()))
+        });
+        Ok((index.header.packs.clone(), sized.collect()))
+    }
+}
+
+impl Catalog for Native {
+    fn blocks(&self, wanted: &[(usize, &Region)], threads: usize) -> Result<Blocks> {
+        let mut by_writer: BTreeMap<u32, Vec<(usize, Tile)>> = BTreeMap::new();
+        for &(array, region) in wanted {
+            for tile in self.root.manifest.tiling(array).overlapping(region) {
+                by_writer.entry(tile.writer).or_default().push((array, tile));
+            }
+        }
+        for tiles in by_writer.values_mut() {
+            tiles.sort_by_key(|(array, tile)| (*array, tile.number));
+            tiles.dedup_by_key(|(array, tile)| (*array, tile.number));
+        }
+        let work: Vec<_> = by_writer.into_iter().collect();
+        let (found, next) = (Mutex::new(Blocks::default()), AtomicUsize::new(0));
+        Crew::new(&Monitor::default()).run(threads.min(work.len()), "sk-index", |crew| {
+            while let Some((process, tiles)) = work.get(next.fetch_add(1, Relaxed)) {
+                crew.check()?;
+                match self.look_up(*process, tiles, &found) {
+                    Err(error @ Error::Corrupt(_)) => found.lock().damage.push(error),
+                    result => result?,
+                }
+            }
+            Ok(())
+        })?;
+        Ok(found.into_inner())
+    }
+
+    fn edges(&self, array: usize) -> Vec<Vec<usize>> {
+        self.root.manifest.tiling(array).edges()
+    }
+
+    fn is_gone(&self) -> bool {
+        match read_summary(&*self.store) {
+            Ok(summary) => summary.id != self.root.id,
+            Err(error) => matches!(error, Error::NotFound(_)),
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! Merges blocks into the requests that fetch them.
+
+use std::ops::Range;
+
+use super::catalog::Block;
+
+/// One request, and the blocks that it brings.
+#[derive(Debug)]
+pub(super) struct Read<'a> {
+    pub file: usize,
+    pub range: Range<u64>,
+    pub blocks: &'a [Block],
+}
+
+/// Sorts `blocks` by position, and merges neighbours up to `max_size` bytes, across gaps of up to
+/// `max_gap`. Blocks that share their bytes share a read.
+pub(super) fn plan_reads(blocks: &mut [Block], max_size: u64, max_gap: u64) -> Vec<Read<'_>> {
+    blocks.sort_unstable_by_key(|block| (block.file, block.offset));
+    let (mut reads, mut rest) = (Vec::new(), &*blocks);
+    while let Some(first) = rest.first() {
+        let mut range = first.range();
+        let joins = |block: &&Block| {
+            let Range { start, end } = block.range();
+            let near = block.file == first.file && start <= range.end + max_gap;
+            let joins = near && (end <= range.end || end - range.start <= max_size);
+            range.end = range.end.max(if joins { end } else { 0 });
+            joins
+        };
+        let (blocks, later) = rest.split_at(rest.iter().take_while(joins).count());
+        reads.push(Read { file: first.file, range, blocks });
+        rest = later;
+    }
+    reads
+}
+
+#[cfg(test)]
+mod tests {
+    use shardkeep_array::Region;
+    use shardkeep_format::codec::Codec;
+
+    use super::*;
+
+    #[test]
+    fn reads_end_at_files_gaps_and_the_size_limit() {
+        let block = |(file, offset, length)| Block {
+            array: 0,
+            region: Region::whole(&[]),
+            file,
+            offset,
+            length,
+            padding: 0,
+            codec: Codec::Raw,
+            hash: None,
+        };
+        let places = [(1, 0, 500), (0, 12, 8), (0, 0, 10), (0, 30, 60), (0, 90, 60), (1, 0, 500)];
+        let mut blocks = places.map(block);
+        let reads = plan_reads(&mut blocks, 100, 2);
+        let found: Vec<_> = reads.iter().map(|r| (r.file, r.range.clone(), r.blocks.len())).collect();
+        assert_eq!(found, [(0, 0..20, 2), (0, 30..90, 1), (0, 90..150, 1), (1, 0..500, 2)]);
+    }
+}

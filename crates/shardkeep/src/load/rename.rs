@@ -1,0 +1,153 @@
+//! Moves leaves within a tree by regular expressions on their names.
+
+use std::collections::HashMap;
+
+use fancy_regex::{Expander, Regex};
+use shardkeep_format::{Container, KeyPath, Tree, Value, limits, printable};
+
+use super::select::{invalid, unmatched};
+use crate::{Error, Result};
+
+/// Past this index, a renamed item makes its list a dict and not a list of mostly `None`.
+const LONGEST_RENAMED_LIST: i64 = 1 << 16;
+
+/// A key, and the kind of container that it indexes.
+type Step = (Container, Value);
+
+/// Every node without children, with the steps that lead to it.
+fn ends<'a>(tree: &'a Tree<usize>, steps: &mut Vec<Step>, found: &mut Vec<(Vec<Step>, &'a Tree<usize>)>) {
+    let (Tree::Branch(container, _), [_, ..]) = (tree, tree.children()) else {
+        return found.push((steps.clone(), tree));
+    };
+    for (key, child) in tree.children() {
+        steps.push((*container, key.clone()));
+        ends(child, steps, found);
+        steps.pop();
+    }
+}
+
+fn name_of(steps: &[Step]) -> String {
+    KeyPath(&steps.iter().map(|(_, key)| key).collect::<Vec<_>>()).name()
+}
+
+/// Patterns and replacements are spelt as for Python's `re.sub`.
+pub(super) fn rename(tree: &Tree<usize>, renames: &[(String, String)]) -> Result<Tree<usize>> {
+    let mut found = Vec::new();
+    ends(tree, &mut Vec::new(), &mut found);
+    let old: Vec<_> = found.iter().map(|(steps, _)| name_of(steps)).collect();
+    let mut new = old.clone();
+    for (pattern, template) in renames {
+        let regex = Regex::new(pattern).map_err(|error| invalid(pattern, error))?;
+        Expander::python().check(template, &regex).map_err(|error| invalid(template, error))?;
+        let mut used = false;
+        for name in &mut new {
+            let expand = |groups: &fancy_regex::Captures<'_, str>| {
+                used = true;
+                Expander::python().expansion(template, groups)
+            };
+            *name = regex.try_replacen(name, 0, expand).map_err(|error| invalid(pattern, error))?.into_owned();
+        }
+        if !used {
+            return Err(unmatched("rename", pattern, tree));
+        }
+    }
+    let clash = |a: usize, b: usize| {
+        let [a, b, name] = [&old[a], &old[b], &new[b]].map(|name| printable(name));
+        Error::Mismatch(format!("rename puts both {a} and {b} at {name}"))
+    };
+    // Leaves go in first, so that a `None` or an empty container gives way to them.
+    let (mut draft, mut owners) = (Draft::default(), HashMap::new());
+    let (leaves, others): (Vec<_>, Vec<_>) = (0..found.len()).partition(|&i| found[i].1.is_leaf());
+    for i in leaves.into_iter().chain(others) {
+        let (steps, node) = &found[i];
+        let steps = if new[i] == old[i] { steps.clone() } else { retrace(steps, &new[i]) };
+        if steps.len() > limits::DEPTH {
+            return Err(Error::Mismatch(format!("rename nests {} too deep", printable(&old[i]))));
+        }
+        let inserted = draft.insert(&steps, i);
+        if node.is_leaf() {
+            inserted.map_err(|other| clash(other, i))?;
+            match owners.insert(&new[i], i) {
+                Some(other) if new[i] != old[i] || new[other] != old[other] => return Err(clash(other, i)),
+                _ => {}
+            }
+        }
+    }
+    Ok(draft.finish(&|i| found[i].1.clone()))
+}
+
+/// Steps for a new name. Keys that the name kept also keep their type and container.
+fn retrace(old: &[Step], name: &str) -> Vec<Step> {
+    let texts: Vec<_> = old.iter().map(|(_, key)| key.to_string()).collect();
+    let mut parts: Vec<_> = name.split('/').collect();
+    let (mut head, mut tail) = (0, old.len());
+    // A key with a slash in it spans several parts.
+    let split = |text: &'_ String| text.split('/').map(str::to_owned).collect::<Vec<_>>();
+    while head < tail && parts.get(..split(&texts[head]).len()).is_some_and(|p| p == split(&texts[head])) {
+        parts.drain(..split(&texts[head]).len());
+        head += 1;
+    }
+    while head < tail
+        && let Some(at) = parts.len().checked_sub(split(&texts[tail - 1]).len())
+        && parts[at..] == split(&texts[tail - 1])
+    {
+        parts.truncate(at);
+        tail -= 1;
+    }
+    let aligned = parts.len() == tail - head;
+    let mut unused = head;
+    let middle = parts.iter().enumerate().map(|(i, &part)| {
+        if let Some(same) = (unused..tail).find(|&j| texts[j] == part) {
+            unused = same + 1;
+            return old[same].clone();
+        }
+        let index = part.parse().ok().filter(|index: &i64| index.to_string() == part);
+        match (aligned.then(|| &old[head + i]), index) {
+            (Some((container, Value::Int(_))), Some(index)) => (*container, Value::Int(index)),
+            _ => (Container::Dict, part.into()),
+        }
+    });
+    old[..head].iter().cloned().chain(middle).chain(old[tail..].iter().cloned()).collect()
+}
+
+/// A tree under construction, whose ends are numbers.
+#[derive(Default)]
+struct Draft {
+    /// The first end put at or under this node.
+    first: Option<usize>,
+    container: Option<Container>,
+    children: Vec<(Value, Draft)>,
+    positions: HashMap<Value, usize>,
+}
+
+impl Draft {
+    /// Fails with the end that is in the way.
+    fn insert(&mut self, steps: &[Step], end: usize) -> Result<(), usize> {
+        if let Some(first) = self.first.filter(|_| steps.is_empty() || self.children.is_empty()) {
+            return Err(first);
+        }
+        self.first.get_or_insert(end);
+        let Some(((container, key), rest)) = steps.split_first() else { return Ok(()) };
+        let is_index = matches!(key, Value::Int(0..LONGEST_RENAMED_LIST));
+        let agrees = is_index && self.container.is_none_or(|known| known == *container);
+        self.container = Some(if agrees { *container } else { Container::Dict });
+        let position = *self.positions.entry(key.clone()).or_insert_with(|| {
+            self.children.push((key.clone(), Self::default()));
+            self.children.len() - 1
+        });
+        self.children[position].1.insert(rest, end)
+    }
+
+    fn finish(self, end: &impl Fn(usize) -> Tree<usize>) -> Tree<usize> {
+        let Some(container) = self.container else { return end(self.first.unwrap_or(0)) };
+        let mut children: Vec<_> = self.children.into_iter().map(|(key, child)| (key, child.finish(end))).collect();
+        if container != Container::Dict {
+            if let Some(&Value::Int(last)) = self.positions.keys().max() {
+                let holes = (0..last).map(Value::Int).filter(|key| !self.positions.contains_key(key));
+                children.extend(holes.map(|key| (key, Tree::Value(Value::None))));
+            }
+            children.sort_by(|a, b| a.0.cmp(&b.0));
+        }
+        Tree::Branch(container, children)
+    }
+}

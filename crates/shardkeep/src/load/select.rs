@@ -1,0 +1,93 @@
+//! Picks leaves by globs on their names.
+
+use fancy_regex::Regex;
+use shardkeep_format::{Container, KeyPath, Tree, Value, printable};
+
+use super::rename::rename;
+use crate::{Error, Result};
+
+/// The part of `tree` whose names match any of `globs`, with `renames` applied to them in turn.
+/// Items dropped from a list or a tuple leave `None`, so that the others keep their positions.
+pub fn select(tree: &Tree<usize>, globs: Option<&[String]>, renames: &[(String, String)]) -> Result<Tree<usize>> {
+    let picked = globs.map_or_else(|| Ok(tree.clone()), |globs| pick(tree, globs))?;
+    if renames.is_empty() { Ok(picked) } else { rename(&picked, renames) }
+}
+
+pub(super) fn invalid(pattern: &str, error: impl std::fmt::Display) -> Error {
+    Error::Mismatch(format!("the pattern {pattern:?} is not valid: {}", printable(&error.to_string())))
+}
+
+pub(super) fn unmatched(option: &str, pattern: &str, tree: &Tree<usize>) -> Error {
+    let (mut names, mut hint) = (Vec::new(), String::new());
+    tree.walk(&mut |path, node| {
+        if node.is_leaf() && names.len() < 4 {
+            names.push(KeyPath(path).to_string());
+        } else if option == "select" && !path.is_empty() && KeyPath(path).name() == pattern.trim_end_matches('/') {
+            hint = format!(" For all that is under it, pass \"{}/*\".", KeyPath(path));
+        }
+        true
+    });
+    let names = names.join(", ");
+    Error::Mismatch(format!("{option} {pattern:?} matches no leaf. Names look like: {names}.{hint}"))
+}
+
+fn pick(tree: &Tree<usize>, globs: &[String]) -> Result<Tree<usize>> {
+    let compile = |glob: &String| Regex::new(&glob_to_regex(glob)).map_err(|error| invalid(glob, error));
+    let patterns = globs.iter().map(compile).collect::<Result<Vec<_>>>()?;
+    let mut used = vec![false; globs.len()];
+    let picked = prune(tree, &mut Vec::new(), &mut |name| {
+        let mut any = false;
+        for ((glob, pattern), used) in globs.iter().zip(&patterns).zip(&mut used) {
+            let matches = glob == name || pattern.is_match(name).unwrap_or(false);
+            *used |= matches;
+            any |= matches;
+        }
+        any
+    });
+    match used.iter().position(|used| !used) {
+        Some(unused) => Err(unmatched("select", &globs[unused], tree)),
+        None => picked.ok_or_else(|| Error::Mismatch("select is an empty list".into())),
+    }
+}
+
+/// `*` is any text, `?` any character, and `[...]` or `[!...]` a set, as in Python's `fnmatch`.
+fn glob_to_regex(glob: &str) -> String {
+    let (mut regex, mut rest) = (String::from("(?s)^"), glob);
+    while let Some(c) = rest.chars().next() {
+        rest = &rest[c.len_utf8()..];
+        let negated = rest.strip_prefix('!');
+        let members = negated.unwrap_or(rest);
+        let close = members.char_indices().skip(1).find(|&(_, c)| c == ']').map(|(at, _)| at);
+        match (c, close) {
+            ('*', _) => regex.push_str(".*"),
+            ('?', _) => regex.push('.'),
+            ('[', Some(close)) => {
+                regex.push_str(if negated.is_some() { "[^" } else { "[" });
+                let literal = |c: char| if c == '-' { "-".into() } else { format!("\\x{{{:x}}}", c as u32) };
+                regex.extend(members[..close].chars().map(literal));
+                regex.push(']');
+                rest = &members[close + 1..];
+            }
+            _ => regex.push_str(&fancy_regex::escape(c.encode_utf8(&mut [0; 4]))),
+        }
+    }
+    regex + "$"
+}
+
+fn prune<'a>(tree: &'a Tree<usize>, path: &mut Vec<&'a Value>, keep: &mut impl FnMut(&str) -> bool) -> Option<Tree<usize>> {
+    let (Tree::Branch(container, _), [_, ..]) = (tree, tree.children()) else {
+        return keep(&KeyPath(path).name()).then(|| tree.clone());
+    };
+    let (mut children, mut any) = (Vec::new(), false);
+    for (key, child) in tree.children() {
+        path.push(key);
+        let kept = prune(child, path, keep);
+        path.pop();
+        any |= kept.is_some();
+        if kept.is_some() || *container != Container::Dict {
+            children.push((key.clone(), kept.unwrap_or(Tree::Value(Value::None))));
+        }
+    }
+    any.then_some(Tree::Branch(*container, children))
+}
+

@@ -1,0 +1,106 @@
+//! Encodes tiles into the chunks that go to the packs.
+
+use shardkeep_array::{Buffer, DType, PAGE};
+use shardkeep_format::Hash;
+use shardkeep_format::codec::{Codec, Encoder, OVERHEAD};
+use shardkeep_format::native::{Record, TileKey};
+
+use super::plan::TILE_BYTES;
+use crate::{Error, Result};
+
+/// When tiles are compressed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Compression {
+    /// Never.
+    None,
+    /// Always, where the float codec makes them smaller.
+    Float,
+    /// For as long as the storage, and not the CPU, is the bottleneck.
+    #[default]
+    Auto,
+}
+
+/// Encoded tiles on their way to one write. Offsets in `records` count from the chunk's start.
+pub(super) struct Chunk {
+    buffer: Buffer,
+    size: usize,
+    used: usize,
+    pub records: Vec<Record>,
+}
+
+impl Chunk {
+    /// The least `size` that has room for any tile.
+    pub const SMALLEST: usize = TILE_BYTES;
+
+    pub fn new(size: usize) -> Result<Self> {
+        let buffer = Buffer::paged((size + OVERHEAD).next_multiple_of(PAGE)).map_err(Error::resources)?;
+        Ok(Self { buffer, size, used: 0, records: Vec::new() })
+    }
+
+    pub fn has_room(&self, tile_bytes: usize) -> bool {
+        self.used + tile_bytes <= self.size
+    }
+
+    /// Room for the next tile, however it is encoded.
+    pub fn vacancy(&mut self, tile_bytes: usize) -> &mut [u8] {
+        &mut self.buffer[self.used..self.used + tile_bytes + OVERHEAD]
+    }
+
+    /// Takes the first `length` bytes of the vacancy as a tile.
+    pub fn accept(&mut self, key: TileKey, hash: Hash, codec: Codec, length: usize) {
+        let offset = self.used as u64;
+        self.records.push(Record { key, pack: 0, offset, length: length as u32, padding: 0, codec, hash });
+        self.used += length;
+    }
+
+    /// The bytes to write, padded to `alignment`. The chunk's room is free again afterwards.
+    pub fn seal(&mut self, alignment: usize) -> &[u8] {
+        let used = std::mem::take(&mut self.used);
+        let end = used.next_multiple_of(alignment);
+        self.buffer[used..end].fill(0);
+        if let Some(last) = self.records.last_mut() {
+            last.padding = (end - used) as u16;
+        }
+        &self.buffer[..end]
+    }
+}
+
+/// Writes `tile` to `out` in the shortest form that `effort` finds.
+pub(super) fn encode(
+    encoder: &mut Encoder,
+    tile: &[u8],
+    dtype: DType,
+    effort: Effort,
+    out: &mut [u8],
+) -> (Codec, usize) {
+    let element = if effort > Effort::None { Encoder::repeated(tile, dtype) } else { None };
+    if effort == Effort::Full
+        && element.is_none()
+        && let Some(length) = encoder.planes(tile, dtype, out)
+    {
+        return (Codec::Planes, length);
+    }
+    let (codec, bytes) = element.map_or((Codec::Raw, tile), |element| (Codec::Repeat, element));
+    out[..bytes.len()].copy_from_slice(bytes);
+    (codec, bytes.len())
+}
+
+/// How hard to try on one tile.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(super) enum Effort {
+    None,
+    /// Only what takes less time than writing the tile to any storage.
+    Free,
+    Full,
+}
+
+impl Compression {
+    pub(super) fn effort(self, storage_is_behind: bool) -> Effort {
+        match self {
+            Self::None => Effort::None,
+            Self::Auto if !storage_is_behind => Effort::Free,
+            Self::Auto | Self::Float => Effort::Full,
+        }
+    }
+}

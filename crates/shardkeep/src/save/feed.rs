@@ -1,0 +1,115 @@
+//! Hands arrays to a running save piece by piece, and tells when their memory is free again.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, Sender};
+use parking_lot::{Condvar, Mutex};
+use shardkeep_array::View;
+use shardkeep_format::native::Tile;
+
+use super::Plan;
+use crate::{Error, Result};
+
+/// Tiles go to the workers in batches of about this many bytes.
+const BATCH_BYTES: usize = 2 << 20;
+
+pub type Bytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
+/// A region of an array that is made of whole tiles, with its elements.
+pub struct Piece {
+    /// A position in the specs of the plan.
+    pub spec: usize,
+    pub view: View,
+    pub bytes: Bytes,
+    /// What this piece adds to [`Feed::wait_below`]'s count until the save is done with it.
+    pub charge: usize,
+}
+
+#[derive(Default)]
+struct Account {
+    charged: Mutex<usize>,
+    released: Condvar,
+}
+
+/// A piece that the save still needs.
+pub(super) struct Held {
+    pub array: usize,
+    pub piece: Piece,
+    account: Arc<Account>,
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        if self.piece.charge > 0 {
+            *self.account.charged.lock() -= self.piece.charge;
+            self.account.released.notify_all();
+        }
+    }
+}
+
+pub(super) type Batch = Vec<(Arc<Held>, Tile)>;
+
+/// The caller's end. Dropping it says that no more pieces will come.
+pub struct Feed {
+    plan: Arc<Plan>,
+    batches: Sender<Batch>,
+    account: Arc<Account>,
+}
+
+/// The pipeline's end. Dropping it lets go of every piece.
+pub struct Intake {
+    pub(super) plan: Arc<Plan>,
+    pub(super) batches: Receiver<Batch>,
+}
+
+pub fn feed(plan: Arc<Plan>) -> (Feed, Intake) {
+    let (sender, receiver) = crossbeam_channel::unbounded();
+    let feed = Feed { plan: Arc::clone(&plan), batches: sender, account: Arc::default() };
+    (feed, Intake { plan, batches: receiver })
+}
+
+impl Feed {
+    /// Queues the tiles of `pieces` without waiting. Returns whether the save is still running.
+    pub fn push(&self, pieces: impl IntoIterator<Item = Piece>) -> Result<bool> {
+        let (mut batch, mut batch_bytes) = (Batch::new(), 0);
+        for piece in pieces {
+            let (array, tiles) = self.tiles(&piece)?;
+            let item_size = piece.view.dtype().size();
+            if piece.charge > 0 {
+                *self.account.charged.lock() += piece.charge;
+            }
+            let held = Arc::new(Held { array, piece, account: Arc::clone(&self.account) });
+            for tile in tiles {
+                batch_bytes += tile.region.len() * item_size;
+                batch.push((Arc::clone(&held), tile));
+                if batch_bytes >= BATCH_BYTES {
+                    batch_bytes = 0;
+                    if self.batches.send(std::mem::take(&mut batch)).is_err() {
+                        return Ok(false);
+                    }
+                }
+            }
+        }
+        Ok(self.batches.send(batch).is_ok())
+    }
+
+    fn tiles(&self, piece: &Piece) -> Result<(usize, Vec<Tile>)> {
+        let (view, region) = (&piece.view, piece.view.region());
+        let array = self.plan.position(piece.spec).filter(|&array| {
+            let info = &self.plan.manifest.arrays[array].info;
+            let has_bytes = view.span() <= (*piece.bytes).as_ref().len();
+            has_bytes && view.dtype() == info.dtype && info.region().contains(region)
+        });
+        (array.map(|array| (array, self.plan.tiles(array, region))))
+            .filter(|(_, tiles)| tiles.iter().all(|tile| region.contains(&tile.region)))
+            .ok_or_else(|| Error::Mismatch(format!("the piece {region} does not fit its array")))
+    }
+
+    /// Waits up to `timeout` for the charges of the pieces still held to fall to `limit`.
+    pub fn wait_below(&self, limit: usize, timeout: Duration) -> bool {
+        let mut charged = self.account.charged.lock();
+        self.account.released.wait_while_for(&mut charged, |charged| *charged > limit, timeout);
+        *charged <= limit
+    }
+}

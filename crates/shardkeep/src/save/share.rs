@@ -1,0 +1,134 @@
+//! What each process reports when its files are durable, and the root that the reports add up to.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+use shardkeep_format::native::{IndexRef, Manifest, Notes, Root, SaveId, StoredArray, VERSION};
+use shardkeep_format::{Container, Hash, KeyPath, Tree, Value};
+
+use super::Plan;
+use super::plan::LayoutTable;
+use crate::{Error, Result};
+
+/// One process's part in a save. Its size does not grow with the tiles or the shared arrays.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Share {
+    index: Option<IndexRef>,
+    /// Bytes that the process wrote.
+    pub written: u64,
+    /// Of the arrays that must be equal on all processes, in the plan's order.
+    digests: Vec<Hash>,
+    /// A list of what it has under each `PerProcess` node, in the order of their key paths.
+    private: Manifest,
+}
+
+impl Share {
+    pub fn new(plan: &Plan, index: Option<IndexRef>, written: u64, digests: Vec<Hash>) -> Self {
+        let own = per_process_nodes(&plan.manifest.tree).into_iter().flat_map(|(_, node)| node.children());
+        let tree = Tree::list(own.map(|(_, child)| child.map(&mut |position| position - plan.shared)));
+        let mut table = LayoutTable::default();
+        let arrays = adopt(&plan.manifest.arrays[plan.shared..], &plan.manifest, &mut table).collect();
+        Self { index, written, digests, private: Manifest { tree, arrays, layouts: table.layouts } }
+    }
+
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        serde_json::to_vec(self).map_err(|error| Error::Unsupported(error.to_string()))
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        serde_json::from_slice(bytes).map_err(|error| {
+            Error::Mismatch(format!("another process runs a different Shardkeep: {error}"))
+        })
+    }
+}
+
+/// `arrays` of `manifest`, with their layouts moved to `table`.
+fn adopt<'a>(
+    arrays: &'a [StoredArray],
+    manifest: &'a Manifest,
+    table: &'a mut LayoutTable,
+) -> impl Iterator<Item = StoredArray> + 'a {
+    let mut moved = vec![None; manifest.layouts.len()];
+    arrays.iter().map(move |array| {
+        let layout = *moved[array.layout].get_or_insert_with(|| table.add(&manifest.layouts[array.layout]));
+        StoredArray { layout, ..array.clone() }
+    })
+}
+
+fn per_process_nodes(tree: &Tree<usize>) -> Vec<(Vec<&Value>, &Tree<usize>)> {
+    let mut nodes = Vec::new();
+    tree.walk(&mut |path, node| {
+        let found = matches!(node, Tree::Branch(Container::PerProcess, _));
+        nodes.extend(found.then(|| (path.to_vec(), node)));
+        !found
+    });
+    nodes.sort_by(|a, b| a.0.cmp(&b.0));
+    nodes
+}
+
+/// The root of the save that `plan` describes, from the shares of all processes by rank.
+pub fn assemble(plan: &Plan, id: SaveId, notes: Notes, shares: &[Share]) -> Result<Root> {
+    check_agreement(plan, shares)?;
+    let mut table = LayoutTable::default();
+    let own = &plan.manifest;
+    let mut arrays: Vec<_> = adopt(&own.arrays[..plan.shared], own, &mut table).collect();
+    let paths: Vec<_> = per_process_nodes(&own.tree).into_iter().map(|(path, _)| path).collect();
+    let mut by_node = vec![Vec::new(); paths.len()];
+    for (rank, Share { private, .. }) in (0..).zip(shares) {
+        for (children, (_, child)) in by_node.iter_mut().zip(private.tree.children()) {
+            children.push((Value::Int(rank), child.map(&mut |position| arrays.len() + position)));
+        }
+        arrays.extend(adopt(&private.arrays, private, &mut table));
+    }
+    let mut tree = own.tree.clone();
+    for (path, children) in paths.iter().zip(by_node) {
+        graft(&mut tree, path, Tree::Branch(Container::PerProcess, children));
+    }
+    let manifest = Manifest { tree, arrays, layouts: table.layouts };
+    let sound = manifest.validate(shares.len()).and(notes.validate());
+    sound.map_err(|why| Error::Unsupported(format!("cannot save a tree that {why}")))?;
+    let created = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |age| age.as_millis() as u64);
+    let indexes = shares.iter().map(|share| share.index.clone()).collect();
+    Ok(Root { version: VERSION, id, created, notes, manifest, indexes })
+}
+
+fn graft(tree: &mut Tree<usize>, path: &[&Value], scion: Tree<usize>) {
+    match (path, tree) {
+        ([key, rest @ ..], Tree::Branch(_, children)) => {
+            if let Some((_, child)) = children.iter_mut().find(|(other, _)| other == *key) {
+                graft(child, rest, scion);
+            }
+        }
+        (_, tree) => *tree = scion,
+    }
+}
+
+/// Fails, naming the leaves, unless every process had the same values in its host arrays.
+fn check_agreement(plan: &Plan, shares: &[Share]) -> Result<()> {
+    const MOST_NAMED: usize = 8;
+    let is_compared = |&array: &usize| plan.compare[array] && plan.manifest.arrays[array].info.nbytes() > 0;
+    let mut dissenter = vec![None; plan.compare.len()];
+    for (slot, array) in (0..plan.shared).filter(is_compared).enumerate() {
+        let digest = |share: &Share| share.digests.get(slot).copied();
+        dissenter[array] = shares.iter().position(|share| digest(share) != digest(&shares[0]));
+    }
+    let mut lines = Vec::new();
+    plan.manifest.tree.walk(&mut |path, node| {
+        if let Some(rank) = node.as_array().and_then(|&array| dissenter[array]) {
+            lines.push(format!("  {}: process {rank} has other values than process 0", KeyPath(path)));
+        }
+        true
+    });
+    if lines.is_empty() {
+        return Ok(());
+    }
+    if lines.len() > MOST_NAMED {
+        let more = lines.drain(MOST_NAMED..).count();
+        lines.push(format!("  (and {more} more)"));
+    }
+    Err(Error::Mismatch(format!(
+        "host values differ between processes:\n{}\n  Wrap a value in shardkeep.PerProcess if each \
+         process has its own.",
+        lines.join("\n")
+    )))
+}

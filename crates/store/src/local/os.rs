@@ -1,0 +1,112 @@
+//! The system calls that differ between platforms. Elsewhere than on Linux, each declines.
+#![allow(unsafe_code)]
+
+use std::io::{self, ErrorKind};
+
+#[cfg(target_os = "linux")]
+pub use linux::*;
+#[cfg(not(target_os = "linux"))]
+pub use portable::*;
+
+/// Whether the file system lacks the call, as opposed to having failed at it.
+pub fn is_refusal(error: &io::Error) -> bool {
+    use ErrorKind::{InvalidInput, PermissionDenied, Unsupported};
+    matches!(error.kind(), InvalidInput | Unsupported | PermissionDenied)
+        || error.raw_os_error() == Some(libc::ENOTSUP)
+}
+
+#[cfg(target_os = "linux")]
+mod linux {
+    use std::fs::File;
+    use std::io::{self, IoSliceMut};
+    use std::ops::Range;
+    use std::path::Path;
+
+    use memmap2::{MmapOptions, MmapRaw};
+    use rustix::fs::{self, CWD, FallocateFlags, OFlags, RenameFlags};
+
+    pub fn is_in_memory(path: &Path) -> bool {
+        const TMPFS: u32 = 0x0102_1994;
+        let nearest = path.ancestors().find_map(|path| fs::statfs(path).ok());
+        nearest.is_some_and(|info| info.f_type as u32 == TMPFS)
+    }
+
+    pub fn set_direct(file: &File, direct: bool) -> io::Result<()> {
+        let mut flags = fs::fcntl_getfl(file)?;
+        flags.set(OFlags::DIRECT, direct);
+        Ok(fs::fcntl_setfl(file, flags)?)
+    }
+
+    pub fn preallocate(file: &File, size: u64) -> io::Result<()> {
+        Ok(fs::fallocate(file, FallocateFlags::empty(), 0, size)?)
+    }
+
+    pub fn rename_exclusively(from: &Path, to: &Path) -> io::Result<()> {
+        Ok(fs::renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE)?)
+    }
+
+    pub fn read_vectored(file: &File, parts: &mut [IoSliceMut<'_>], at: u64) -> io::Result<usize> {
+        Ok(rustix::io::preadv(file, parts, at)?)
+    }
+
+    /// Tells which parts of a file are in the page cache, without bringing any there.
+    pub struct CacheProbe(MmapRaw);
+
+    impl CacheProbe {
+        pub fn new(file: &File) -> Option<Self> {
+            MmapOptions::new().map_raw_read_only(file).ok().map(Self)
+        }
+
+        /// Judges by the page in the middle of `range`.
+        pub fn is_cached(&self, range: &Range<u64>) -> bool {
+            let page = rustix::param::page_size();
+            let offset = range.start.midpoint(range.end) as usize / page * page;
+            let (address, mut resident) = (self.0.as_mut_ptr().wrapping_add(offset), 0u8);
+            // SAFETY: `mincore` reads no memory, and writes one byte for the one page asked about.
+            let failed = unsafe { libc::mincore(address.cast(), 1, &raw mut resident) } != 0;
+            failed || resident & 1 == 1
+        }
+    }
+}
+
+#[cfg(any(test, not(target_os = "linux")))]
+#[cfg_attr(test, allow(dead_code))]
+mod portable {
+    use std::fs::File;
+    use std::io::{self, ErrorKind, IoSliceMut};
+    use std::ops::Range;
+    use std::os::unix::fs::FileExt;
+    use std::path::Path;
+
+    pub fn is_in_memory(_: &Path) -> bool {
+        false
+    }
+
+    pub fn set_direct(_: &File, _: bool) -> io::Result<()> {
+        Err(ErrorKind::Unsupported.into())
+    }
+
+    pub fn preallocate(_: &File, _: u64) -> io::Result<()> {
+        Err(ErrorKind::Unsupported.into())
+    }
+
+    pub fn rename_exclusively(_: &Path, _: &Path) -> io::Result<()> {
+        Err(ErrorKind::Unsupported.into())
+    }
+
+    pub fn read_vectored(file: &File, parts: &mut [IoSliceMut<'_>], at: u64) -> io::Result<usize> {
+        parts.first_mut().map_or(Ok(0), |part| file.read_at(part, at))
+    }
+
+    pub struct CacheProbe;
+
+    impl CacheProbe {
+        pub fn new(_: &File) -> Option<Self> {
+            None
+        }
+
+        pub fn is_cached(&self, _: &Range<u64>) -> bool {
+            true
+        }
+    }
+}
