@@ -1,0 +1,28 @@
+//! `shardkeep._engine`: the engine, for the Python package. `_engine.pyi` describes each item.
+
+mod buffers;
+mod errors;
+mod folders;
+mod load;
+mod monitor;
+mod save;
+mod trees;
+
+#[pyo3::pymodule]
+mod _engine {
+    #[pymodule_export]
+    use crate::buffers::{allocate, cast, dtype_names};
+    #[pymodule_export]
+    use crate::folders::{delete, reclaim, resolve, summary};
+    #[pymodule_export]
+    use crate::load::Source;
+    #[pymodule_export]
+    use crate::monitor::Monitor;
+    #[pymodule_export]
+    use crate::save::Save;
+    #[pymodule_export]
+    use crate::trees::{leaf_name, printable};
+
+    #[pymodule_export]
+    const MAX_DEPTH: usize = shardkeep::engine::format::limits::DEPTH;
+}

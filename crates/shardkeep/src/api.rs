@@ -8,7 +8,7 @@ use shardkeep_format::native::{Layout, Notes};
 use shardkeep_format::{ArrayInfo, KeyPath, Tree, Value};
 use shardkeep_store::Store;
 
-use crate::commit::Transaction;
+use crate::commit::{Committed, Transaction};
 use crate::control::{Budget, Monitor};
 use crate::load::{Reading, Source, Target, select};
 use crate::location::open_store;
@@ -92,20 +92,14 @@ pub fn save_to(store: Arc<dyn Store>, tree: &Tree<Array>, options: &SaveOptions)
         monitor: &Monitor::default(),
     };
 
-    let transaction = Transaction::begin(Arc::clone(&store), options.overwrite)?;
-    let written = write_share(intake, &*store, transaction.id(), &writing)
-        .and_then(|share| Ok((share.written, assemble(&plan, transaction.id(), notes, &[share])?)));
-    match written {
-        Ok((written, root)) => transaction.commit(&root).map(|root_bytes| SaveReport {
-            nbytes: plan.nbytes(),
-            stored_bytes: root_bytes + root.data_bytes(),
-            written_bytes: root_bytes + written,
-        }),
-        Err(error) => {
-            transaction.abort();
-            Err(error)
-        }
-    }
+    let mut written = 0;
+    let Committed { nbytes, stored_bytes, root_bytes } =
+        Transaction::begin(Arc::clone(&store), options.overwrite)?.finish(|id| {
+            let share = write_share(intake, &*store, id, &writing)?;
+            written = share.written;
+            assemble(&plan, id, notes, &[share])
+        })?;
+    Ok(SaveReport { nbytes, stored_bytes, written_bytes: written + root_bytes })
 }
 
 /// Loads the checkpoint in the folder `path`.

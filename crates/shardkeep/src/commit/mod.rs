@@ -22,8 +22,16 @@ use crate::{Error, Result};
 
 const HEARTBEAT: Duration = Duration::from_secs(60);
 
+/// Bytes in a new checkpoint's arrays, in all its files, and in its root.
+#[derive(Clone, Copy, Debug)]
+pub struct Committed {
+    pub nbytes: u64,
+    pub stored_bytes: u64,
+    pub root_bytes: u64,
+}
+
 /// One attempt to put a checkpoint in a folder. The primary process holds it, and ends it with
-/// [`commit`](Self::commit) or [`abort`](Self::abort). Dropping it is like being killed.
+/// [`finish`](Self::finish) or [`abort`](Self::abort). Dropping it is like being killed.
 pub struct Transaction {
     store: Arc<dyn Store>,
     id: SaveId,
@@ -87,20 +95,23 @@ impl Transaction {
         &self.marker
     }
 
-    /// Publishes `root`, whose files are all durable. Returns the size of the root.
-    pub fn commit(self, root: &Root) -> Result<u64> {
-        let size = match self.publish(root) {
-            Ok(size) => size,
-            Err(error) => {
-                self.abort();
-                return Err(error);
-            }
-        };
+    /// Publishes the root that `write` returns, whose files are all durable. If either step fails,
+    /// the save is aborted.
+    pub fn finish(self, write: impl FnOnce(SaveId) -> Result<Root>) -> Result<Committed> {
+        let published = write(self.id).and_then(|root| {
+            let root_bytes = self.publish(&root)?;
+            let stored_bytes = root_bytes + root.data_bytes();
+            Ok(Committed { nbytes: root.manifest.nbytes(), stored_bytes, root_bytes })
+        });
+        if published.is_err() {
+            self.abort();
+            return published;
+        }
         // Until this sync a power cut could bring the old root back, so the old files must stay.
         self.store.sync_folder().during("sync", &*self.store, "")?;
         // The checkpoint is safe. What cannot be removed now goes with the next save here.
         let _ = debris::sweep(&*self.store, self.id);
-        Ok(size)
+        published
     }
 
     fn publish(&self, root: &Root) -> Result<u64> {
@@ -129,4 +140,18 @@ impl Transaction {
             let _ = self.store.remove_folder();
         }
     }
+}
+
+/// Whether another process's `marker` is in the folder as this process sees it.
+pub fn sees_marker(store: &dyn Store, marker: &str) -> Result<bool> {
+    // Creating the folder gets past a network file system's memory that it did not exist.
+    let made_folder = store.create_folder().during("create", store, "")?;
+    let found = match store.modified(marker) {
+        Err(error) if error.kind() == ErrorKind::NotFound => false,
+        result => result.map(|_| true).during("look for", store, marker)?,
+    };
+    if made_folder && !found {
+        let _ = store.remove_folder();
+    }
+    Ok(found)
 }

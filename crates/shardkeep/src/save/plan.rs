@@ -81,11 +81,6 @@ impl Plan {
         Ok(Self { manifest, shared, compare, process, positions })
     }
 
-    /// Bytes in the arrays of this process's tree.
-    pub fn nbytes(&self) -> u64 {
-        self.manifest.nbytes()
-    }
-
     pub(crate) fn position(&self, spec: usize) -> Option<usize> {
         self.positions.get(spec).copied()
     }
@@ -266,7 +261,7 @@ mod tests {
     fn replicated_bytes_are_written_once_and_spread_evenly() {
         let shapes: Vec<&[usize]> = [&[4096, 1024][..], &[8], &[500, 500], &[2, 0]].repeat(5);
         let loads: Vec<_> = (0..6).map(|process| plan(&shapes, false, process).workload().1).collect();
-        assert_eq!(loads.iter().sum::<u64>(), plan(&shapes, false, 0).nbytes());
+        assert_eq!(loads.iter().sum::<u64>(), plan(&shapes, false, 0).manifest.nbytes());
         let (least, most) = (loads.iter().min().unwrap(), loads.iter().max().unwrap());
         assert!(most - least <= TILE_BYTES as u64, "{loads:?}");
     }

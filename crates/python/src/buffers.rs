@@ -1,0 +1,101 @@
+//! The memory of NumPy arrays, lent to the engine and by it.
+#![allow(unsafe_code)]
+
+use std::slice;
+use std::sync::Arc;
+
+use numpy::ndarray::ArrayView1;
+use numpy::npyffi::NPY_ARRAY_WRITEABLE;
+use numpy::{PyArray1, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::prelude::*;
+use shardkeep::engine::Bytes;
+use shardkeep::engine::array::{Arena, Buffer, Cast, View};
+use shardkeep::{Casting, DType, Error, Region};
+
+use crate::errors::{misuse, raise};
+
+pub fn to_dtype(name: &str) -> PyResult<DType> {
+    DType::from_name(name).ok_or_else(|| misuse("an unknown dtype"))
+}
+
+pub fn to_casting(checked: bool) -> Casting {
+    if checked { Casting::Checked } else { Casting::Unsafe }
+}
+
+#[pyfunction]
+pub fn dtype_names() -> Vec<(&'static str, bool)> {
+    DType::ALL.iter().map(|dtype| (dtype.name(), dtype.is_float())).collect()
+}
+
+/// The region that `array` holds, if its first element is at `start`.
+pub fn region_of(array: &Bound<'_, PyUntypedArray>, start: &[usize], dtype: DType) -> PyResult<Region> {
+    if start.len() != array.ndim() || array.dtype().itemsize() != dtype.size() {
+        return Err(misuse("an array of the wrong rank or dtype"));
+    }
+    Ok(Region::new(start.iter().zip(array.shape()).map(|(&start, &n)| start..start + n)))
+}
+
+/// The bytes of a NumPy array, kept alive.
+struct Lent {
+    _owner: Py<PyUntypedArray>,
+    address: usize,
+    len: usize,
+}
+
+impl AsRef<[u8]> for Lent {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: this is the span of the array's elements, which `_owner` keeps allocated. The
+        // package lends only arrays that nothing changes until the engine lets go of them.
+        unsafe { slice::from_raw_parts(self.address as *const u8, self.len) }
+    }
+}
+
+/// Lends `array`, in any memory order, for reading.
+pub fn lend(array: Bound<'_, PyUntypedArray>, start: &[usize], dtype: DType) -> PyResult<(View, Bytes)> {
+    let big_endian = array.dtype().is_native_byteorder() == Some(false);
+    let view = View::strided(region_of(&array, start, dtype)?, dtype, array.strides(), big_endian);
+    // SAFETY: the pointer is that of a live array object.
+    let first = unsafe { (*array.as_array_ptr()).fields.data };
+    let lent = Lent { address: first as usize - view.origin(), len: view.span(), _owner: array.unbind() };
+    Ok((view, Arc::new(lent)))
+}
+
+/// The bytes of a writable, row-major array.
+///
+/// # Safety
+///
+/// Nothing else may use the array's memory for as long as the result lives.
+pub unsafe fn borrow_mut<'a>(array: &'a Bound<'_, PyUntypedArray>) -> PyResult<&'a mut [u8]> {
+    // SAFETY: the pointer is that of a live array object.
+    let (data, flags) = unsafe { ((*array.as_array_ptr()).fields.data, (*array.as_array_ptr()).fields.flags) };
+    if !array.is_c_contiguous() || flags & NPY_ARRAY_WRITEABLE == 0 {
+        return Err(misuse("an array that is not writable and row-major"));
+    }
+    // SAFETY: a row-major array has just these bytes, and the caller vouches for their sole use.
+    Ok(unsafe { slice::from_raw_parts_mut(data.cast(), array.len() * array.dtype().itemsize()) })
+}
+
+/// The base object of an array from `allocate`.
+#[pyclass(frozen, module = "shardkeep._engine")]
+struct Memory(Buffer);
+
+fn into_array(py: Python<'_>, buffer: Buffer) -> PyResult<Bound<'_, PyArray1<u8>>> {
+    let memory = Bound::new(py, Memory(buffer))?;
+    // SAFETY: `memory` becomes the array's base. It never moves, frees or uses the bytes before then.
+    Ok(unsafe { PyArray1::borrow_from_array(&ArrayView1::from(&memory.get().0[..]), memory.clone().into_any()) })
+}
+
+#[pyfunction]
+pub fn allocate(py: Python<'_>, sizes: Vec<usize>) -> PyResult<Vec<Bound<'_, PyArray1<u8>>>> {
+    let mut arena = Arena::new(sizes.iter().fold(0, |sum, &size| size.saturating_add(sum)));
+    let out_of_memory = |size| pyo3::exceptions::PyMemoryError::new_err(format!("cannot allocate {size} bytes"));
+    sizes.iter().map(|&size| into_array(py, arena.allocate(size).map_err(|_| out_of_memory(size))?)).collect()
+}
+
+#[pyfunction]
+pub fn cast(source: &[u8], from: &str, to: &str, checked: bool) -> PyResult<Vec<u8>> {
+    let (from, to) = (to_dtype(from)?, to_dtype(to)?);
+    let mut target = vec![0; source.len() / from.size() * to.size()];
+    let result = Cast::new(from, to, to_casting(checked)).run(source, &mut target);
+    result.map(|()| target).map_err(|lossy| raise(Error::Mismatch(lossy.to_string())))
+}

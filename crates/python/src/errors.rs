@@ -1,0 +1,32 @@
+//! The engine's errors as the exceptions of `shardkeep._errors`.
+
+use pyo3::prelude::*;
+use shardkeep::Error;
+
+pub fn raise(error: Error) -> PyErr {
+    Python::attach(|py| {
+        let class = |name| py.import("shardkeep._errors")?.getattr(name);
+        let plain = |name| class(name)?.call1((error.to_string(),));
+        let exception = match &error {
+            Error::NotFound(_) => plain("NotFoundError"),
+            Error::AlreadyExists(_) => plain("AlreadyExistsError"),
+            Error::Mismatch(_) => plain("MismatchError"),
+            Error::Corrupt(_) => plain("CorruptError"),
+            Error::Cancelled => plain("CancelledError"),
+            Error::Storage { source, .. } => match source.raw_os_error() {
+                Some(errno) => {
+                    let message = error.to_string().replace(&format!(" (os error {errno})"), "");
+                    class("StorageError").and_then(|class| class.call1((errno, message)))
+                }
+                None => plain("StorageError"),
+            },
+            _ => plain("UnsupportedError"),
+        };
+        exception.map_or_else(|error| error, PyErr::from_value)
+    })
+}
+
+/// A call that breaks the contract between the package and its engine.
+pub fn misuse(what: &str) -> PyErr {
+    pyo3::exceptions::PyValueError::new_err(what.to_owned())
+}

@@ -1,0 +1,58 @@
+//! Long calls that let go of the GIL, and still notice Ctrl-C.
+
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use shardkeep::engine;
+
+use crate::errors::raise;
+
+/// How often a long call takes the GIL: to run signal handlers, and to free finished arrays.
+pub const POLL: Duration = Duration::from_millis(50);
+
+#[pyclass(frozen, module = "shardkeep._engine")]
+pub struct Monitor(pub Arc<engine::Monitor>);
+
+#[pymethods]
+impl Monitor {
+    #[new]
+    fn new() -> Self {
+        Self(Arc::default())
+    }
+
+    fn progress(&self) -> (u64, u64) {
+        self.0.progress()
+    }
+
+    fn cancel(&self) {
+        self.0.cancel();
+    }
+}
+
+/// Runs `work` on another thread. If a signal handler raises, cancels it through `monitor`.
+pub fn interruptible<T: Send>(
+    py: Python<'_>,
+    monitor: &engine::Monitor,
+    work: impl FnOnce() -> shardkeep::Result<T> + Send,
+) -> PyResult<T> {
+    thread::scope(|scope| {
+        let (running, ended) = mpsc::channel::<()>();
+        let ended = Mutex::new(ended);
+        let worker = thread::Builder::new().name("sk-engine".into()).spawn_scoped(scope, move || {
+            let _running = running;
+            work()
+        })?;
+        let mut interruption = Ok(());
+        while py.detach(|| ended.lock().recv_timeout(POLL)) == Err(mpsc::RecvTimeoutError::Timeout) {
+            interruption = interruption.and_then(|()| py.check_signals());
+            if interruption.is_err() {
+                monitor.cancel();
+            }
+        }
+        let result = py.detach(|| worker.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        interruption.and_then(|()| result.map_err(raise))
+    })
+}

@@ -1,0 +1,119 @@
+//! Values and flat trees, between Python and Rust.
+
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyBytes, PyComplex, PyFloat, PyInt, PyString, PyTuple};
+use shardkeep::engine::format::{self, KeyPath, Node, Role};
+use shardkeep::{Error, Tree, Value};
+
+use crate::errors::{misuse, raise};
+
+/// A key, a kind of node, and what that kind needs.
+pub type Entry<'py> = (Bound<'py, PyAny>, Bound<'py, PyString>, Bound<'py, PyAny>);
+
+pub fn to_value(object: &Bound<'_, PyAny>) -> PyResult<Value> {
+    Ok(if let Ok(text) = object.cast::<PyString>() {
+        Value::Str(text.to_str()?.to_owned())
+    } else if object.is_none() {
+        Value::None
+    } else if let Ok(truth) = object.cast::<PyBool>() {
+        Value::Bool(truth.is_true())
+    } else if let Ok(float) = object.cast::<PyFloat>() {
+        Value::Float(float.value())
+    } else if let Ok(complex) = object.cast::<PyComplex>() {
+        Value::Complex(complex.real(), complex.imag())
+    } else if let Ok(bytes) = object.cast::<PyBytes>() {
+        Value::Bytes(bytes.as_bytes().to_vec())
+    } else if let Ok(items) = object.cast::<PyTuple>() {
+        Value::Tuple(items.iter().map(|item| to_value(&item)).collect::<PyResult<_>>()?)
+    } else if let Ok(int) = object.extract() {
+        Value::Int(int)
+    } else {
+        Value::BigInt(object.py().import("builtins")?.call_method1("hex", (object,))?.extract()?)
+    })
+}
+
+pub fn from_value<'py>(py: Python<'py>, value: &Value) -> PyResult<Bound<'py, PyAny>> {
+    match value {
+        Value::None => py.None().into_bound_py_any(py),
+        Value::Bool(truth) => truth.into_bound_py_any(py),
+        Value::Int(int) => int.into_bound_py_any(py),
+        Value::BigInt(digits) => py.get_type::<PyInt>().call1((digits, 16)),
+        Value::Float(float) => float.into_bound_py_any(py),
+        Value::Complex(real, imaginary) => Ok(PyComplex::from_doubles(py, *real, *imaginary).into_any()),
+        Value::Str(text) => text.into_bound_py_any(py),
+        Value::Bytes(bytes) => Ok(PyBytes::new(py, bytes).into_any()),
+        Value::Tuple(items) => {
+            let items = items.iter().map(|item| from_value(py, item)).collect::<PyResult<Vec<_>>>()?;
+            Ok(PyTuple::new(py, items)?.into_any())
+        }
+        _ => Err(misuse("an unknown kind of value")),
+    }
+}
+
+pub fn to_tree(entries: &[Entry<'_>]) -> PyResult<Tree<usize>> {
+    let convert = |(key, kind, content): &Entry<'_>| {
+        let node = match kind.to_str()? {
+            "array" => Node::Array(content.extract()?),
+            "value" => Node::Value(to_value(content)?),
+            "placeholder" => Node::Placeholder,
+            "dict" => Node::Dict(content.extract()?),
+            "list" => Node::List(content.extract()?),
+            "tuple" => Node::Tuple(content.extract()?),
+            "per_process" => Node::PerProcess(content.extract()?),
+            _ => return Err(misuse("an unknown kind of node")),
+        };
+        Ok((to_value(key)?, node))
+    };
+    Tree::unflatten(entries.iter().map(convert).collect::<PyResult<_>>()?)
+        .map_err(|why| raise(Error::Unsupported(format!("cannot save a tree that {why}"))))
+}
+
+pub fn from_tree<'py>(py: Python<'py>, tree: &Tree<usize>) -> PyResult<Vec<Entry<'py>>> {
+    let convert = |(key, node): (Value, Node)| {
+        let (kind, content) = match node {
+            Node::Array(array) => ("array", array.into_bound_py_any(py)),
+            Node::Value(value) => ("value", from_value(py, &value)),
+            Node::Placeholder => ("placeholder", from_value(py, &Value::None)),
+            Node::Dict(count) => ("dict", count.into_bound_py_any(py)),
+            Node::List(count) => ("list", count.into_bound_py_any(py)),
+            Node::Tuple(count) => ("tuple", count.into_bound_py_any(py)),
+            Node::PerProcess(count) => ("per_process", count.into_bound_py_any(py)),
+        };
+        Ok((from_value(py, &key)?, PyString::intern(py, kind), content?))
+    };
+    tree.flatten().into_iter().map(convert).collect()
+}
+
+pub fn to_role(role: &str) -> PyResult<Role> {
+    Ok(match role {
+        "array" => Role::Array,
+        "weak" => Role::Weak,
+        "scalar" => Role::Scalar,
+        "bytes" => Role::Bytes,
+        "text" => Role::Text,
+        _ => Role::PrngKey(role.strip_prefix("key:").ok_or_else(|| misuse("an unknown role"))?.into()),
+    })
+}
+
+pub fn from_role(role: &Role) -> String {
+    match role {
+        Role::Array => "array".into(),
+        Role::Weak => "weak".into(),
+        Role::Scalar => "scalar".into(),
+        Role::Bytes => "bytes".into(),
+        Role::Text => "text".into(),
+        Role::PrngKey(implementation) => format!("key:{implementation}"),
+    }
+}
+
+#[pyfunction]
+pub fn leaf_name(path: Vec<Bound<'_, PyAny>>) -> PyResult<String> {
+    let keys = path.iter().map(to_value).collect::<PyResult<Vec<_>>>()?;
+    Ok(KeyPath(&keys.iter().collect::<Vec<_>>()).name())
+}
+
+#[pyfunction]
+pub fn printable(text: &Bound<'_, PyString>) -> String {
+    format::printable(&text.to_string_lossy())
+}

@@ -1,0 +1,64 @@
+"""`describe` and `verify`: what a checkpoint holds, and whether it is whole."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from shardkeep import _arguments, _dtypes, _engine, _progress, _trees
+from shardkeep._arguments import Path
+
+
+@dataclasses.dataclass(frozen=True)
+class LeafInfo:
+    """One leaf of a checkpoint.
+
+    A Python number, string or byte string has the shape `()` and NumPy's dtype for its type, and a
+    function's placeholder has the dtype None. PRNG keys are described by their `uint32` data.
+    `nbytes` is 0 for the short values that the root holds itself.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any] | None
+    nbytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """A checkpoint's format, the metadata saved with it, its arrays' bytes, and its leaves."""
+
+    format: str
+    metadata: Any
+    nbytes: int
+    leaves: list[LeafInfo]
+
+
+def describe(path: Path, *, storage_options: Mapping[str, Any] | None = None) -> Description:
+    """Says what the checkpoint at `path` holds, without reading its arrays."""
+    source = _engine.Source(_arguments.location(path, storage_options))
+    arrays, leaves = source.arrays(), []
+    for keys, kind, content in _trees.paths(source.tree(None, [])):
+        if kind == "array":
+            shape, name, role = arrays[content]
+            dtype = _dtypes.from_name(name)
+            nbytes = math.prod(shape) * dtype.itemsize
+            if role in ("text", "bytes"):
+                shape, dtype = (), np.dtype(str if role == "text" else bytes)
+            leaves.append(LeafInfo(_engine.leaf_name(keys), shape, dtype, nbytes))
+        elif kind == "placeholder" or (kind == "value" and content is not None):
+            of_value = None if content is None else np.dtype(type(content))
+            leaves.append(LeafInfo(_engine.leaf_name(keys), (), of_value, 0))
+    metadata = _trees.build_plain(source.metadata(), lambda _: None)
+    return Description(source.format, metadata, sum(leaf.nbytes for leaf in leaves), leaves)
+
+
+def verify(
+    path: Path, *, storage_options: Mapping[str, Any] | None = None, progress: bool = False
+) -> None:
+    """Reads the whole checkpoint, and raises a `CorruptError` that lists any damage."""
+    source, monitor = _engine.Source(_arguments.location(path, storage_options)), _engine.Monitor()
+    with _progress.show(progress, "Verifying", monitor):
+        source.verify(monitor)

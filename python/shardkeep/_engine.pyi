@@ -1,0 +1,106 @@
+from collections.abc import Sequence
+from typing import Any, TypeAlias, final
+
+import numpy as np
+from numpy.typing import NDArray
+
+# A node of a tree in pre-order: its key, its kind, and its value, array number or child count.
+_Entry: TypeAlias = tuple[Any, str, Any]
+# Shape, dtype, role, layout number, and whether to compare the values between processes.
+_Spec: TypeAlias = tuple[tuple[int, ...], str, str, int, bool]
+_Spelling: TypeAlias = tuple[tuple[tuple[str, int], ...], tuple[tuple[str, ...], ...]]
+# Shards along each axis, the processes that hold each shard, and the mesh and spec for show.
+_Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], _Spelling | None]
+
+MAX_DEPTH: int
+
+def allocate(sizes: Sequence[int]) -> list[NDArray[np.uint8]]:
+    """Zeroed buffers that JAX can adopt without a copy."""
+
+def cast(source: bytes, source_dtype: str, target_dtype: str, checked: bool, /) -> bytes: ...
+def dtype_names() -> list[tuple[str, bool]]:
+    """Each dtype, and whether it is a real floating-point type."""
+
+def leaf_name(path: Sequence[Any]) -> str: ...
+def printable(text: str) -> str: ...
+def resolve(path: str) -> str:
+    """The absolute form of a path."""
+
+def summary(path: str) -> tuple[float, dict[str, Any]]:
+    """When a checkpoint was committed, and its metrics."""
+
+def delete(path: str) -> None:
+    """Deletes a checkpoint, root first."""
+
+def reclaim(path: str) -> None:
+    """Removes the debris of dead saves from a folder."""
+
+@final
+class Monitor:
+    def progress(self) -> tuple[int, int]:
+        """Bytes done, and bytes known to need doing."""
+    def cancel(self) -> None: ...
+
+@final
+class Source:
+    def __new__(cls, path: str) -> Source: ...
+    @property
+    def format(self) -> str: ...
+    @property
+    def identity(self) -> str: ...
+    @property
+    def place(self) -> str: ...
+    def metadata(self) -> list[_Entry]: ...
+    def arrays(self) -> list[tuple[tuple[int, ...], str, str]]:
+        """Each array's shape, dtype and role."""
+    def tree(
+        self, select: Sequence[str] | None, rename: Sequence[tuple[str, str]]
+    ) -> list[_Entry]: ...
+    def edges(self, array: int) -> list[list[int]]:
+        """For each axis, the indices at which a tile starts."""
+    def read(
+        self,
+        requests: Sequence[tuple[int, Sequence[int], str, NDArray[Any]]],
+        checked: bool,
+        memory_limit: int | None,
+        monitor: Monitor,
+    ) -> None:
+        """For each `(array, start, dtype, memory)`, fills the memory. None may overlap another."""
+    def verify(self, monitor: Monitor) -> None: ...
+
+@final
+class Save:
+    def __new__(
+        cls,
+        path: str,
+        contents: tuple[Sequence[_Entry], Sequence[_Spec], Sequence[_Layout]],
+        notes: tuple[Sequence[_Entry], dict[str, Any]],
+        place_in_job: tuple[int, int],
+        monitor: Monitor,
+        /,
+    ) -> Save: ...
+    def outline(self) -> list[tuple[str, str]]:
+        """The name (up to a tab) and description of each node that processes must agree on."""
+    def fingerprint(self) -> str:
+        """A hash of the outline."""
+    def shards(self, array: int, held: Sequence[int]) -> list[int]:
+        """Those of the held shards that this process must push."""
+    def edges(self, array: int) -> list[list[int]]: ...
+    def push(
+        self, pieces: Sequence[tuple[int, Sequence[int], NDArray[Any]]], charged: bool
+    ) -> bool:
+        """Lends each `(array, start, elements)` to the save. False if the save has ended."""
+    def wait_below(self, limit: int) -> None:
+        """Waits until the charged pieces still in use have at most this many bytes."""
+    def end_feed(self) -> None: ...
+    def begin(self, overwrite: bool) -> tuple[str, str]:
+        """On the primary: starts the transaction, and returns its id and its marker."""
+    def sees(self, marker: str) -> bool: ...
+    def write(
+        self, id: str, compression: str, base: str | None, memory_limit: int | None
+    ) -> tuple[bytes, int]:
+        """Writes until the feed ends. Returns this process's share, and the bytes written."""
+    def commit(self, shares: Sequence[bytes]) -> tuple[int, int, int]:
+        """On the primary. Returns the bytes in the arrays, in all files, and in the root."""
+    def abort(self) -> None:
+        """Lets go of all pieces, and undoes a transaction that has not committed."""

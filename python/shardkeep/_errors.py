@@ -1,0 +1,57 @@
+"""The exceptions that Shardkeep raises."""
+
+
+class CheckpointError(Exception):
+    """The base of all of Shardkeep's errors."""
+
+    __module__ = "shardkeep"
+
+
+class NotFoundError(CheckpointError, FileNotFoundError):
+    """There is no checkpoint at the path."""
+
+    __module__ = "shardkeep"
+
+
+class AlreadyExistsError(CheckpointError, FileExistsError):
+    """The path is taken."""
+
+    __module__ = "shardkeep"
+
+
+class MismatchError(CheckpointError, ValueError):
+    """What was asked for does not fit what there is, or processes disagree."""
+
+    __module__ = "shardkeep"
+
+
+class StorageError(CheckpointError, OSError):
+    """The storage failed. `errno` has the system's code, where there is one."""
+
+    __module__ = "shardkeep"
+
+
+class CorruptError(CheckpointError):
+    """A file of the checkpoint is damaged or missing."""
+
+    __module__ = "shardkeep"
+
+
+class PeerError(CheckpointError):
+    """Another process of the job failed, died or did not come. `rank` says which."""
+
+    __module__ = "shardkeep"
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
+class UnsupportedError(CheckpointError):
+    """This version of Shardkeep cannot store the leaf, or read the checkpoint."""
+
+    __module__ = "shardkeep"
+
+
+class CancelledError(CheckpointError):
+    """The engine stopped on request. Whoever asked for that raises the real cause instead."""

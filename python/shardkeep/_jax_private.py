@@ -1,0 +1,29 @@
+"""Every use of a private JAX name. Each is looked up when needed, so that `import` cannot break."""
+
+import sys
+from typing import Any
+
+
+def distributed_state() -> Any:
+    """The state of `jax.distributed`, or None outside a job. It does not start JAX's backends."""
+    module = sys.modules.get("jax._src.distributed")
+    return module.global_state if module and module.global_state.client is not None else None
+
+
+def weakly_typed(array: Any) -> Any:
+    """The same buffers, weakly typed."""
+    aval = array.aval.update(weak_type=True)
+    return type(array)(aval, array.sharding, array._arrays, committed=array.committed)
+
+
+def key_implementation(dtype: Any) -> tuple[Any, str, tuple[int, ...]]:
+    """For a PRNG key dtype: what `wrap_key_data` takes, its name, and the shape of a key's data."""
+    return dtype._impl, dtype._impl.name, tuple(dtype._impl.key_shape)
+
+
+def concrete_mesh() -> Any:
+    """The mesh of `jax.set_mesh`, or None."""
+    from jax._src.mesh import get_concrete_mesh
+
+    mesh = get_concrete_mesh()
+    return None if mesh.empty else mesh

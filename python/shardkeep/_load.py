@@ -1,0 +1,165 @@
+"""`load`: from the arguments to the arrays that are wanted, and from those to the tree."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from shardkeep import _agreement, _arguments, _broadcast, _dtypes, _engine, _jax_private, _progress, _trees, _wanted
+from shardkeep._arguments import Path
+from shardkeep._errors import MismatchError
+from shardkeep._matching import Matcher, Rules
+from shardkeep._operation import Operation, place_in_job
+from shardkeep._reader import Reader
+from shardkeep._trees import Branch, Flattened
+
+
+def load(
+    path: Path,
+    like: Any = None,
+    *,
+    select: str | Sequence[str] | None = None,
+    rename: Mapping[str, str] | None = None,
+    dtype: Any = None,
+    sharding: Any = None,
+    mesh: Any = None,
+    missing: Literal["error", "keep"] = "error",
+    extra: Literal["error", "ignore"] = "error",
+    resize: bool = False,
+    casting: Literal["checked", "unsafe"] = "checked",
+    broadcast: bool = False,
+    memory_limit: int | None = None,
+    timeout: float | None = 600,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: bool = False,
+) -> Any:
+    """Loads the checkpoint at `path` onto any mesh, or as NumPy arrays.
+
+    In a `jax.distributed` job every process must call this if the result spans processes, if `like`
+    has a `PerProcess`, or with `broadcast`. Any other load is the caller's own affair.
+
+    Args:
+        path: The checkpoint's folder.
+        like: Arrays or `jax.ShapeDtypeStruct`s, which give the result's containers, dtypes,
+            shardings, layouts and memory kinds. Without it the containers are dicts, lists and
+            tuples.
+        select: Globs on leaf names, in which `*` crosses `/`.
+        rename: `{regex: replacement}`, applied in turn to the selected names.
+        dtype: The dtype for all floating-point arrays.
+        sharding: A `Sharding`, or a `PartitionSpec` on `mesh`, for all arrays.
+        mesh: The mesh for a `PartitionSpec`, or for shardings in `like` whose mesh is abstract.
+        missing: "keep" takes leaves that are not stored from `like`.
+        extra: "ignore" skips stored leaves that `like` lacks.
+        resize: Pad arrays with zeros, or crop them, to the shapes in `like`.
+        casting: "checked" refuses a cast that does more than round. "unsafe" does as NumPy does.
+        broadcast: Read replicated data once for the whole job, and spread it between devices.
+        memory_limit: Bytes of working memory beyond the arrays themselves.
+        timeout: Seconds to wait for another process that makes no progress.
+        storage_options: For object stores. A local path takes none.
+        progress: Show a bar on standard error.
+    """
+    options = Options(
+        *(select, rename, dtype, sharding, mesh, missing, extra, resize, casting, broadcast),
+        *(memory_limit, timeout, storage_options, progress),
+    )
+    return run(path, like, options)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    select: str | Sequence[str] | None = None
+    rename: Mapping[str, str] | None = None
+    dtype: Any = None
+    sharding: Any = None
+    mesh: Any = None
+    missing: str = "error"
+    extra: str = "error"
+    resize: bool = False
+    casting: str = "checked"
+    broadcast: bool = False
+    memory_limit: int | None = None
+    timeout: float | None = 600
+    storage_options: Mapping[str, Any] | None = None
+    progress: bool = False
+
+    def rules(self) -> Rules:
+        dtype = None if self.dtype is None else _float_dtype(self.dtype)
+        return Rules(
+            dtype=dtype,
+            sharding=self.sharding,
+            mesh=self.mesh,
+            keep_missing=_arguments.choice("missing", self.missing, "error", "keep") == "keep",
+            ignore_extra=_arguments.choice("extra", self.extra, "error", "ignore") == "ignore",
+            resize=self.resize,
+            checked=_arguments.choice("casting", self.casting, "checked", "unsafe") == "checked",
+            by_name=bool(self.rename),
+        )
+
+
+def _float_dtype(dtype: Any) -> _dtypes.DType:
+    try:
+        found = np.dtype(dtype)
+        if _dtypes.is_float(found):
+            return _dtypes.from_name(found.name)
+    except TypeError:
+        pass
+    raise MismatchError(f"dtype must be a floating-point dtype, not {dtype!r}")
+
+
+def run(path: Path, like: Any, options: Options) -> Any:
+    monitor, (rank, processes) = _engine.Monitor(), place_in_job()
+    flat = None if like is None else Flattened(like)
+    together = processes > 1 and _is_collective(flat, options)
+    with Operation("load", ranks=None if together else [rank], monitor=monitor) as operation:
+        operation.timeout = _arguments.seconds(options.timeout)
+        rules, limit = options.rules(), _arguments.byte_limit(options.memory_limit)
+        source = _engine.Source(_arguments.location(path, options.storage_options))
+        select = [options.select] if isinstance(options.select, str) else options.select
+        renames = [(getattr(k, "pattern", k), v) for k, v in (options.rename or {}).items()]
+        entries = source.tree(None if select is None else list(select), renames)
+        matcher = Matcher(source, entries, rules, rank, processes)
+        leaves = matcher.all_arrays() if flat is None else matcher.match(flat)
+        wanted = matcher.wanted
+
+        operation.decide("begin", f"{source.identity} {source.place}".encode(), _same_checkpoint)
+        operation.phase = "read"
+        reader = Reader(source, rules.checked, limit, monitor)
+        with _progress.show(options.progress, "Loading", monitor, sum(w.nbytes for w in wanted)):
+            if options.broadcast and together:
+                _broadcast.read(reader, wanted, operation)
+            else:
+                reader.read(wanted)
+        operation.barrier("end")
+    results = matcher.results(leaves)
+    return _trees.build_plain(entries, lambda _: next(results)) if flat is None else flat.rebuild(results)
+
+
+def _is_collective(like: Flattened | None, options: Options) -> bool:
+    """Judged by the arguments alone, so that a process which cannot even open the path still joins."""
+    import jax
+
+    def spans(holder: Any) -> bool:
+        sharding = getattr(holder, "sharding", holder)
+        if _wanted.lacks_devices(sharding):
+            sharding = options.mesh or _jax_private.concrete_mesh()
+        if isinstance(sharding, jax.sharding.Mesh):
+            return bool(sharding.is_multi_process)
+        return isinstance(sharding, jax.sharding.Sharding) and not sharding.is_fully_addressable
+
+    nodes = [node for _, node in like.nodes] if like else []
+    return (
+        options.broadcast
+        or any(node.kind == "per_process" for node in nodes if type(node) is Branch)
+        or any(map(spans, [options.sharding, *nodes]))
+    )
+
+
+def _same_checkpoint(claims: list[bytes]) -> bytes:
+    identities, _, places = zip(*(claim.decode().partition(" ") for claim in claims), strict=True)
+    if (other := _agreement.dissenter(identities)) is not None:
+        raise MismatchError(
+            f"processes opened different checkpoints: process 0 has {places[0]},"
+            f" and process {other} has another at {places[other]}"
+        )
+    return b""

@@ -1,0 +1,141 @@
+"""Reads wanted arrays: in one pass for the host, and in bounded waves for accelerators."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkeep import _dtypes, _engine
+from shardkeep._boxes import Box, windows
+from shardkeep._snapshot import DEFAULT_STAGING
+from shardkeep._wanted import Wanted
+
+Part = tuple[Wanted, Box]
+
+
+class Reader:
+    def __init__(
+        self, source: _engine.Source, checked: bool, limit: int | None, monitor: _engine.Monitor
+    ) -> None:
+        self._source, self._checked, self._monitor = source, checked, monitor
+        self._engine_limit = limit and (limit + 1) // 2
+        # One wave is read while the one before travels, and the engine has the other half.
+        self.wave_bytes = max(1, DEFAULT_STAGING // 2 if limit is None else limit // 4)
+
+    def read(self, wanted: Sequence[Wanted]) -> None:
+        """Sets the result of each."""
+        direct, small, large = [], [], []
+        for array in wanted:
+            if not array.is_staged:
+                direct.append(array)
+            elif array.nbytes > self.wave_bytes and _is_in_device_memory(array):
+                large.append(array)
+            else:
+                small.append(array)
+        self._read_whole(direct)
+        travelling: list[Any] = []
+        for wave in waves(small, self.wave_bytes):
+            self._read_whole(wave)
+            _wait_for(travelling)
+            travelling = [array.result for array in wave]
+        _wait_for(travelling)
+        for array in large:
+            self._read_in_windows(array)
+
+    def edges(self, array: Wanted) -> list[list[int]]:
+        return self._source.edges(array.origin) if isinstance(array.origin, int) else []
+
+    def fill(self, parts: Sequence[Part], buffers: Sequence[NDArray[Any]]) -> None:
+        requests = []
+        for (array, box), buffer in zip(parts, buffers, strict=True):
+            if isinstance(array.origin, int):
+                requests.append((array.origin, box.start, _dtypes.name_of(array.dtype), buffer))
+            else:
+                buffer[...] = array.origin
+        self._source.read(requests, self._checked, self._engine_limit, self._monitor)
+
+    def _read_whole(self, wanted: Sequence[Wanted]) -> None:
+        parts = all_parts(wanted)
+        buffers = allocate(parts)
+        self.fill(parts, buffers)
+        assemble(wanted, buffers)
+
+    def _read_in_windows(self, array: Wanted) -> None:
+        """Builds the shards on their devices, from windows that are cut between stored tiles."""
+        import jax
+        import jax.numpy as jnp
+
+        local = array.placement.local if array.placement else {None: 0}
+        bounds, size = Box.around(list(array.boxes.values())), self.wave_bytes // array.dtype.itemsize
+        with jax.set_mesh(None):
+            shards = {
+                device: jnp.zeros(array.boxes[number].shape, array.dtype, device=device)
+                for device, number in local.items()
+            }
+            for window in windows(bounds, self.edges(array), size):
+                cut = {number: box.intersect(window) for number, box in array.boxes.items()}
+                parts = {number: (array, box) for number, box in cut.items() if box.size}
+                buffers = dict(zip(parts, allocate(list(parts.values())), strict=True))
+                self.fill(list(parts.values()), list(buffers.values()))
+                _wait_for(list(shards.values()))
+                for device, number in local.items():
+                    if number in buffers:
+                        piece = jax.device_put(buffers[number], device)
+                        offset = cut[number].offset_in(array.boxes[number])
+                        shards[device] = _paster()(shards[device], piece, offset)
+        pieces = jax.block_until_ready(list(shards.values()))
+        if array.sharding is not None:
+            pieces = [jax.make_array_from_single_device_arrays(array.shape, array.sharding, pieces)]
+        array.finish(pieces[0])
+
+
+def all_parts(wanted: Sequence[Wanted]) -> list[Part]:
+    return [(array, box) for array in wanted for box in array.boxes.values()]
+
+
+def allocate(parts: Sequence[Part]) -> list[NDArray[Any]]:
+    memory = _engine.allocate([box.size * array.dtype.itemsize for array, box in parts])
+    return [
+        np.ndarray(box.shape, array.dtype, raw)
+        for (array, box), raw in zip(parts, memory, strict=True)
+    ]
+
+
+def assemble(wanted: Sequence[Wanted], buffers: Sequence[NDArray[Any]]) -> None:
+    """Makes the results from the buffers of `all_parts`."""
+    rest = iter(buffers)
+    for array in wanted:
+        array.assemble([next(rest) for _ in array.boxes])
+
+
+def waves(wanted: Sequence[Wanted], size: float, shards: int | None = None) -> Iterator[list[Wanted]]:
+    """Runs of arrays of about `size` bytes, counting this process's shards or that many of each."""
+    wave: list[Wanted] = []
+    filled = 0
+    for array in wanted:
+        nbytes = array.nbytes if shards is None else array.shard_bytes * shards
+        if wave and filled + nbytes > size:
+            yield wave
+            wave, filled = [], 0
+        wave.append(array)
+        filled += nbytes
+    if wave:
+        yield wave
+
+
+def _is_in_device_memory(array: Wanted) -> bool:
+    return array.sharding is None or array.sharding.memory_kind in (None, "device")
+
+
+def _wait_for(arrays: list[Any]) -> None:
+    for array in arrays:
+        array.block_until_ready()
+
+
+@functools.cache
+def _paster() -> Any:
+    import jax
+
+    return jax.jit(jax.lax.dynamic_update_slice, donate_argnums=0)
