@@ -1,5 +1,7 @@
 """Fast, atomic, checksummed checkpoints of sharded JAX arrays."""
 
+from shardkeep import multihost
+from shardkeep._checkpointer import Checkpointer
 from shardkeep._describe import Description, LeafInfo, describe, verify
 from shardkeep._errors import (
     AlreadyExistsError,
@@ -12,14 +14,19 @@ from shardkeep._errors import (
     UnsupportedError,
 )
 from shardkeep._load import load
+from shardkeep._retention import Best, Every, Last, Within
 from shardkeep._save import SaveReport, save, save_async
 from shardkeep._trees import PerProcess
 
 __all__ = [
     "AlreadyExistsError",
+    "Best",
     "CheckpointError",
+    "Checkpointer",
     "CorruptError",
     "Description",
+    "Every",
+    "Last",
     "LeafInfo",
     "MismatchError",
     "NotFoundError",
@@ -28,8 +35,10 @@ __all__ = [
     "SaveReport",
     "StorageError",
     "UnsupportedError",
+    "Within",
     "describe",
     "load",
+    "multihost",
     "save",
     "save_async",
     "verify",

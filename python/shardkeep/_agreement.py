@@ -2,12 +2,12 @@
 
 import json
 import time
+from collections.abc import Sequence
 
 from shardkeep import _engine
-from shardkeep._errors import MismatchError
+from shardkeep._errors import MismatchError, abridge
 from shardkeep._operation import Operation
 
-_MOST_NAMED = 8
 # How long a new file may take to show on another host.
 _VISIBILITY_SECONDS = 2.0
 
@@ -26,7 +26,9 @@ def begin(operation: Operation, save: _engine.Save, location: str, overwrite: bo
                     f" and process {other} has {values[other]!r}"
                 )
         other = dissenter(trees)
-        return json.dumps({"dissenter": other} if other else {"begun": save.begin(overwrite)}).encode()
+        return json.dumps(
+            {"dissenter": other} if other else {"begun": save.begin(overwrite)}
+        ).encode()
 
     claim = json.dumps([location, overwrite, save.fingerprint()]).encode()
     verdict = json.loads(operation.decide("begin", claim, admit))
@@ -49,24 +51,29 @@ def begin(operation: Operation, save: _engine.Save, location: str, overwrite: bo
     return str(save_id)
 
 
-def dissenter(values: tuple[object, ...] | list[bytes]) -> int | None:
+def dissenter(values: Sequence[object]) -> int | None:
     """The position of the first value that is not the first."""
     return next((i for i, value in enumerate(values) if value != values[0]), None)
 
 
+def differences(accounts: dict[int, dict[str, str]]) -> list[str]:
+    """Lines on where two processes disagree. Each gives an account by name; names end at a tab."""
+    (first, ours), (other, theirs) = accounts.items()
+
+    def brief(account: str | None) -> str:
+        return "nothing" if account is None else account[:120]
+
+    return abridge(
+        [
+            f"{key.partition(chr(9))[0]}: process {first} has {brief(ours.get(key))},"
+            f" and process {other} has {brief(theirs.get(key))}"
+            for key in ours | theirs
+            if ours.get(key) != theirs.get(key)
+        ]
+    )
+
+
 def _differ(outlines: list[bytes], other: int) -> bytes:
-    ours, theirs = (dict(json.loads(outlines[rank])) for rank in (0, other))
-    lines = [
-        f"{key.rpartition(chr(9))[0]}: process 0 has {_brief(ours.get(key))},"
-        f" and process {other} has {_brief(theirs.get(key))}"
-        for key in ours | theirs
-        if ours.get(key) != theirs.get(key)
-    ]
-    more = len(lines) - _MOST_NAMED
-    lines = lines[:_MOST_NAMED] + [f"(and {more} more)"] * (more > 0)
+    lines = differences({rank: dict(json.loads(outlines[rank])) for rank in (0, other)})
     advice = "Wrap a value in shardkeep.PerProcess if each process has its own."
     raise MismatchError("\n  ".join(["processes passed different trees:", *lines, advice]))
-
-
-def _brief(description: str | None) -> str:
-    return "nothing" if description is None else description[:120]

@@ -39,6 +39,11 @@ class Box(NamedTuple):
     def offset_in(self, outer: "Box") -> tuple[int, ...]:
         return tuple(a - b for a, b in zip(self.start, outer.start, strict=True))
 
+    def slices_in(self, outer: "Box") -> tuple[slice, ...]:
+        return tuple(
+            slice(a, a + n) for a, n in zip(self.offset_in(outer), self.shape, strict=True)
+        )
+
     def along(self, axis: int, start: int, stop: int) -> "Box":
         """The same box, with another range on one axis."""
         return Box(

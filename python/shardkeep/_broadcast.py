@@ -1,8 +1,9 @@
-"""`load(broadcast=True)`: each holder of a replicated shard reads a part, and devices sum the parts.
+"""`load(broadcast=True)`: each holder of a replicated shard reads a part, and devices sum them.
 
 What a process did not read is zero, so a sum of unsigned words puts the bits together exactly.
 """
 
+import collections
 import functools
 import hashlib
 import math
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkeep import _agreement, _reader
-from shardkeep._boxes import Box, windows
+from shardkeep._boxes import windows
 from shardkeep._errors import MismatchError
 from shardkeep._operation import Operation
 from shardkeep._placement import Placement, place
@@ -29,7 +30,7 @@ def read(reader: Reader, wanted: Sequence[Wanted], operation: Operation) -> None
     everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("all",)), jax.P())
     groups: dict[Any, list[Wanted]] = {}
     alone = []
-    # Sorted, since the order of a dict may differ between processes and that of collectives must not.
+    # Sorted: the order of a dict may differ between processes, and that of collectives must not.
     for array in sorted(wanted, key=lambda w: w.origin if isinstance(w.origin, int) else -1):
         placement = array.placement or place(everywhere, ())[0]
         is_read = isinstance(array.origin, int) and not array.is_private and array.shard_bytes
@@ -44,10 +45,12 @@ def read(reader: Reader, wanted: Sequence[Wanted], operation: Operation) -> None
     claim = hashlib.sha256(repr((outline, reader.wave_bytes)).encode()).digest()
     operation.decide("begin", claim, _same_request)
     reader.read(alone)
+    # Waves must be the same everywhere, so they are sized for the process with the most devices.
+    most_shards = max(collections.Counter(d.process_index for d in jax.devices()).values())
     for placement, arrays in groups.items():
         # For accelerators the host holds one wave at a time. Otherwise it holds the result anyway.
         size = reader.wave_bytes if any(array.is_staged for array in arrays) else math.inf
-        for wave in _reader.waves(arrays, size, jax.local_device_count()):
+        for wave in _reader.waves(arrays, size, lambda array: array.shard_bytes * most_shards):
             operation.phase = "read"
             buffers = _read_own_parts(reader, wave, placement, operation.rank)
             # A process that failed would leave the others hanging in the collective.
@@ -72,27 +75,27 @@ def _read_own_parts(
     numbers = [number for array in wave for number in array.boxes]
     buffers = _reader.allocate(_reader.all_parts(wave))
     total, before = sum(array.shard_bytes for array in wave), 0
-    parts, views, rest = [], [], iter(buffers)
+    # Windows much finer than a stretch, so that the stretches come out even.
+    window_bytes = min(reader.wave_bytes // 2, total // (16 * len(placement.holders[0])))
+    own, rest = [], iter(buffers)
     for array in wave:
-        rows = reader.edges(array)[:1]
+        edges, item_size = reader.edges(array), array.dtype.itemsize
         for (number, box), buffer in zip(array.boxes.items(), rest, strict=False):
             holders, done = placement.holders[number], before
-            for slab in windows(box, rows, 0):
-                size = slab.size * array.dtype.itemsize
+            for window in windows(box, edges, window_bytes // item_size):
+                size = window.size * item_size
                 if holders[(done + size // 2) * len(holders) // total] == rank:
-                    parts.append((array, slab))
-                    views.append(_rows(buffer, slab, box))
+                    index: Any = (*window.slices_in(box), ...)
+                    own.append(((array, window), buffer[index]))
                 done += size
         before += array.shard_bytes
-    reader.fill(parts, views)
+    for batch in _reader.waves(own, reader.wave_bytes, lambda item: item[1].nbytes):
+        parts = [part for part, _ in batch]
+        staged = _reader.allocate(parts)
+        reader.fill(parts, staged)
+        for (_, destination), elements in zip(batch, staged, strict=True):
+            destination[...] = elements
     return list(zip(numbers, buffers, strict=True))
-
-
-def _rows(buffer: NDArray[Any], slab: Box, box: Box) -> NDArray[Any]:
-    if slab == box:
-        return buffer
-    first = slab.offset_in(box)[0]
-    return buffer[first : first + slab.shape[0]]
 
 
 def _add_up(
@@ -129,7 +132,9 @@ def _add_up(
         sharding = jax.NamedSharding(mesh, jax.P("shard", "replica"))
         with jax.set_mesh(None):
             shape = (*mesh.devices.shape, words)
-            summed = _summer(mesh)(jax.make_array_from_single_device_arrays(shape, sharding, pieces))
+            summed = _summer(mesh)(
+                jax.make_array_from_single_device_arrays(shape, sharding, pieces)
+            )
         for shard in summed.addressable_shards:
             if shard.device in spoken:
                 heard = np.asarray(shard.data).reshape(-1).view(np.uint8)

@@ -10,13 +10,12 @@ from numpy.typing import NDArray
 
 from shardkeep import _dtypes, _jax_private, _trees
 from shardkeep._boxes import Box
-from shardkeep._errors import UnsupportedError
+from shardkeep._errors import UnsupportedError, abridge
 from shardkeep._placement import Placement, place
 from shardkeep._trees import Branch, Entry, Flattened, KeyPath
 
 # Longer strings and byte strings are stored as arrays, to keep the root small.
 _LONGEST_INLINE = 4096
-_MOST_NAMED = 8
 
 
 class Refusal(Exception):
@@ -93,9 +92,7 @@ class Contents:
         self._private = per_process_paths(flat)
         self.entries = flat.entries(self._store)
         if self._refused:
-            more = len(self._refused) - _MOST_NAMED
-            lines = self._refused[:_MOST_NAMED] + [f"(and {more} more)"] * (more > 0)
-            raise UnsupportedError("\n  ".join(["cannot save the tree:", *lines]))
+            raise UnsupportedError("\n  ".join(["cannot save the tree:", *abridge(self._refused)]))
 
     def _store(self, path: KeyPath, leaf: Any) -> tuple[str, Any]:
         try:
@@ -175,10 +172,14 @@ def plain_value(path: KeyPath, leaf: Any) -> Any:
 def metadata_entries(metadata: Mapping[Any, Any] | None) -> list[Entry]:
     if isinstance(metadata, Mapping | None):
         metadata = dict(metadata or {})
-    return Flattened(metadata).entries(lambda path, x: ("value", plain_value(("metadata", *path), x)))
+    return Flattened(metadata).entries(
+        lambda path, x: ("value", plain_value(("metadata", *path), x))
+    )
 
 
 def metric_values(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
-    if not isinstance(metrics, Mapping | None) or not all(isinstance(k, str) for k in metrics or {}):
+    if not isinstance(metrics, Mapping | None) or not all(
+        isinstance(k, str) for k in metrics or {}
+    ):
         raise UnsupportedError("metrics must be a mapping from names to scalars")
     return {key: plain_value(("metrics", key), value) for key, value in (metrics or {}).items()}

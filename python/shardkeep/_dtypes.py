@@ -1,9 +1,9 @@
 """NumPy's dtypes and the engine's names for them."""
 
 import functools
+import importlib
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from shardkeep import _engine
@@ -22,8 +22,11 @@ def name_of(dtype: DType) -> str:
 
 @functools.cache
 def from_name(name: str) -> DType:
+    if not hasattr(np, name):
+        # Importing it teaches NumPy its names. It can take a second, so it waits until here.
+        importlib.import_module("ml_dtypes")
     try:
-        return np.dtype(getattr(ml_dtypes, name, name))
+        return np.dtype(name)
     except TypeError:
         raise UnsupportedError(f"the dtype {name} needs a newer ml_dtypes") from None
 
@@ -34,3 +37,12 @@ def is_storable(dtype: object) -> bool:
 
 def is_float(dtype: DType) -> bool:
     return _IS_FLOAT.get(name_of(dtype), False)
+
+
+def carrier(dtype: DType) -> DType:
+    """The dtype in which devices move `dtype` unchanged.
+
+    XLA may widen a narrow float even just to move it, and that loses the payloads of NaNs.
+    """
+    is_narrow = name_of(dtype).startswith(("float8", "float16", "bfloat16"))
+    return np.dtype(f"uint{8 * dtype.itemsize}") if is_narrow else dtype

@@ -29,6 +29,9 @@ def resolve(path: str) -> str:
 def summary(path: str) -> tuple[float, dict[str, Any]]:
     """When a checkpoint was committed, and its metrics."""
 
+def steps(run: str) -> list[tuple[int, str]]:
+    """The numbered entries of a folder, ascending, each "committed", "damaged" or "other"."""
+
 def delete(path: str) -> None:
     """Deletes a checkpoint, root first."""
 
@@ -97,7 +100,12 @@ class Save:
         """On the primary: starts the transaction, and returns its id and its marker."""
     def sees(self, marker: str) -> bool: ...
     def write(
-        self, id: str, compression: str, base: str | None, memory_limit: int | None
+        self,
+        id: str,
+        compression: str,
+        base: str | None,
+        base_is_optional: bool,
+        memory_limit: int | None,
     ) -> tuple[bytes, int]:
         """Writes until the feed ends. Returns this process's share, and the bytes written."""
     def commit(self, shares: Sequence[bytes]) -> tuple[int, int, int]:

@@ -55,3 +55,10 @@ class UnsupportedError(CheckpointError):
 
 class CancelledError(CheckpointError):
     """The engine stopped on request. Whoever asked for that raises the real cause instead."""
+
+
+def abridge(lines: list[str], most: int = 10) -> list[str]:
+    """The first few of a message's lines, and how many are left out."""
+    if len(lines) <= most:
+        return lines
+    return [*lines[: most - 1], f"{lines[most - 1]} (and {len(lines) - most} more)"]

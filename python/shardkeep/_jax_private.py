@@ -10,6 +10,13 @@ def distributed_state() -> Any:
     return module.global_state if module and module.global_state.client is not None else None
 
 
+def reached_preemption(step: int) -> bool:
+    """As `multihost_utils.reached_preemption_sync_point`, but False where no notice can come."""
+    state = distributed_state()
+    manager = state and state.preemption_sync_manager
+    return manager is not None and bool(manager.reached_sync_point(step))
+
+
 def weakly_typed(array: Any) -> Any:
     """The same buffers, weakly typed."""
     aval = array.aval.update(weak_type=True)

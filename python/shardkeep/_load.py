@@ -6,9 +6,19 @@ from typing import Any, Literal
 
 import numpy as np
 
-from shardkeep import _agreement, _arguments, _broadcast, _dtypes, _engine, _jax_private, _progress, _trees, _wanted
+from shardkeep import (
+    _agreement,
+    _arguments,
+    _broadcast,
+    _dtypes,
+    _engine,
+    _jax_private,
+    _progress,
+    _trees,
+    _wanted,
+)
 from shardkeep._arguments import Path
-from shardkeep._errors import MismatchError
+from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._matching import Matcher, Rules
 from shardkeep._operation import Operation, place_in_job
 from shardkeep._reader import Reader
@@ -99,18 +109,19 @@ class Options:
 
 def _float_dtype(dtype: Any) -> _dtypes.DType:
     try:
-        found = np.dtype(dtype)
+        found = _dtypes.from_name(dtype) if isinstance(dtype, str) else np.dtype(dtype)
         if _dtypes.is_float(found):
             return _dtypes.from_name(found.name)
-    except TypeError:
+    except (TypeError, UnsupportedError):
         pass
     raise MismatchError(f"dtype must be a floating-point dtype, not {dtype!r}")
 
 
-def run(path: Path, like: Any, options: Options) -> Any:
+def run(path: Path, like: Any, options: Options, *, collective: bool = False) -> Any:
+    """`load`. A `collective` one involves every process, whatever its arguments."""
     monitor, (rank, processes) = _engine.Monitor(), place_in_job()
     flat = None if like is None else Flattened(like)
-    together = processes > 1 and _is_collective(flat, options)
+    together = processes > 1 and (collective or _is_collective(flat, options))
     with Operation("load", ranks=None if together else [rank], monitor=monitor) as operation:
         operation.timeout = _arguments.seconds(options.timeout)
         rules, limit = options.rules(), _arguments.byte_limit(options.memory_limit)
@@ -132,11 +143,15 @@ def run(path: Path, like: Any, options: Options) -> Any:
                 reader.read(wanted)
         operation.barrier("end")
     results = matcher.results(leaves)
-    return _trees.build_plain(entries, lambda _: next(results)) if flat is None else flat.rebuild(results)
+    return (
+        _trees.build_plain(entries, lambda _: next(results))
+        if flat is None
+        else flat.rebuild(results)
+    )
 
 
 def _is_collective(like: Flattened | None, options: Options) -> bool:
-    """Judged by the arguments alone, so that a process which cannot even open the path still joins."""
+    """Judged by the arguments alone, so that a process that cannot open the path still joins."""
     import jax
 
     def spans(holder: Any) -> bool:

@@ -1,14 +1,21 @@
 """A folder of messages in the key-value store of JAX's coordinator."""
 
+import collections
 import contextlib
+import hashlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
+from shardkeep import _jax_private
 from shardkeep._errors import PeerError
 
 # Longer messages go in parts, since one request to the coordinator is limited.
 _PART = 2 << 20
 _HEADER = 8
+
+_opened: collections.Counter[str] = collections.Counter()
+_opened_lock = threading.Lock()
 
 
 class Mailbox:
@@ -60,6 +67,15 @@ class Mailbox:
 
     def _set(self, key: str, value: bytes, allow_overwrite: bool = False) -> None:
         self._client.key_value_set_bytes(f"{self._folder}/{key}", value, allow_overwrite)
+
+
+def next_mailbox(*series: object) -> Mailbox:
+    """The mailbox that every process gets the same number of times into the same series."""
+    name = hashlib.sha256(ascii(series).encode()).hexdigest()[:16]
+    with _opened_lock:
+        _opened[name] += 1
+        folder = f"shardkeep/{name}/{_opened[name]}"
+    return Mailbox(_jax_private.distributed_state().client, folder)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Fits a checkpoint's leaves to what the caller asked for, and lists every way in which they do not."""
+"""Fits a checkpoint's leaves to what the caller asked for, and lists every difference."""
 
 import dataclasses
 import enum
@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 
 from shardkeep import _dtypes, _engine, _jax_private, _trees
 from shardkeep._contents import from_data, is_under, per_process_paths
-from shardkeep._errors import MismatchError, UnsupportedError
+from shardkeep._errors import MismatchError, UnsupportedError, abridge
 from shardkeep._trees import Branch, Entry, Flattened, KeyPath
 from shardkeep._wanted import Wanted, lacks_devices
 
-_MOST_NAMED = 10
 _NUMBERS = bool | int | float | complex
 # Each kind of difference, and the argument that allows it.
 _MISSING, _EXTRA, _SHAPE = "not in the checkpoint", "not in `like`", "other shape"
@@ -192,6 +191,9 @@ class Matcher:
     def _shard_as(self, wanted: Wanted, leaf: Any) -> None:
         sharding = getattr(leaf, "sharding", None)
         if sharding is None:
+            # As JAX does with a new array: replicated on the current mesh, if there is one.
+            if (mesh := self._rules.mesh or _jax_private.concrete_mesh()) is not None:
+                wanted.sharding = _on_devices(sys.modules["jax"].P(), mesh)
             return
         if lacks_devices(sharding):
             wanted.sharding = _on_devices(sharding, self._rules.mesh)
@@ -227,16 +229,16 @@ class Matcher:
         return wanted
 
     def _note(self, path: KeyPath, kind: str, detail: str = "") -> None:
-        self._differences.setdefault(kind, []).append(_trees.name(path) + f": {detail}" * bool(detail))
+        self._differences.setdefault(kind, []).append(
+            _trees.name(path) + f": {detail}" * bool(detail)
+        )
 
     def _raise_differences(self, summary: str) -> None:
         if not self._differences:
             return
         lines = [f"{self._place} {summary}:"]
         for kind, found in self._differences.items():
-            lines += [f"{kind:<22} {line}" for line in found[:_MOST_NAMED]]
-            if len(found) > _MOST_NAMED:
-                lines[-1] += f" (and {len(found) - _MOST_NAMED} more)"
+            lines += [f"{kind:<22} {line}" for line in abridge(found)]
         if remedies := [_REMEDIES[kind] for kind in self._differences if kind in _REMEDIES]:
             lines.append(f"Pass {' and '.join(remedies)} if that is intended.")
         raise MismatchError("\n  ".join(lines))

@@ -5,9 +5,8 @@ may do it. The calls of one kind are matched by their order. In each round every
 message to the primary, and reads one back.
 """
 
-import collections
 import contextlib
-import hashlib
+import errno
 import json
 import logging
 import math
@@ -18,19 +17,18 @@ from types import TracebackType
 
 from shardkeep import _engine, _jax_private
 from shardkeep._errors import AlreadyExistsError, CancelledError, MismatchError, PeerError
-from shardkeep._mailbox import Mailbox
+from shardkeep._mailbox import Mailbox, next_mailbox
 from shardkeep._pulse import Pulses, processes
 
 _log = logging.getLogger("shardkeep")
 
-# Errors of the primary's decisions that are about the whole job, and so keep their class everywhere.
+# Errors that can be about the whole job, and then keep their class in every process.
 _SHARED = {kind.__name__: kind for kind in (AlreadyExistsError, MismatchError)}
+# A file that has vanished may be the primary's clean-up after a failure not yet heard of here.
+_VANISHED = (errno.ENOENT, errno.ESTALE)
 _WATCH_SECONDS = 0.5
 _FIRST_LOG_SECONDS = 10.0
 _LONGEST_CAUSE = 4000
-
-_calls: collections.Counter[str] = collections.Counter()
-_calls_lock = threading.Lock()
 
 
 def place_in_job() -> tuple[int, int]:
@@ -44,13 +42,17 @@ def place_in_job() -> tuple[int, int]:
 
 
 class Operation:
-    """Joins on creation. Ends with `leave`, or as a context manager, in any thread."""
+    """Joins on creation. Ends with `leave`, or as a context manager, in any thread.
+
+    Operations with another `kind`, `ranks` or `series` are counted apart, and may overlap freely.
+    """
 
     def __init__(
         self,
         kind: str,
         *,
         ranks: Sequence[int] | None = None,
+        series: str = "",
         timeout: float = math.inf,
         monitor: _engine.Monitor | None = None,
     ) -> None:
@@ -65,12 +67,7 @@ class Operation:
         self._waiting: tuple[float, Sequence[int]] | None = None
         self._mailbox: Mailbox | None = None
         if len(self.ranks) > 1:
-            members = hashlib.sha256(repr(list(self.ranks)).encode()).hexdigest()[:16]
-            series = f"shardkeep/{kind}-{members}"
-            with _calls_lock:
-                _calls[series] += 1
-                folder = f"{series}/{_calls[series]}"
-            self._mailbox = Mailbox(_jax_private.distributed_state().client, folder)
+            self._mailbox = next_mailbox(kind, series, list(self.ranks))
             self._ended = threading.Event()
             self._watcher = threading.Thread(
                 target=self._watch, args=[self._mailbox], name="shardkeep-watch", daemon=True
@@ -112,6 +109,9 @@ class Operation:
 
     def fail(self, error: BaseException) -> None:
         """Stops this process's work, and tells the others why. Only the first failure counts."""
+        if self._mailbox is not None and getattr(error, "errno", None) in _VANISHED:
+            with contextlib.suppress(PeerError):
+                self._hear(self._mailbox)
         cause = f"{type(error).__name__}: {error}".removesuffix(": ")
         message = f"process {self.rank} failed in this {self.kind}. {cause}"
         self._fail(error, {"rank": self.rank, "message": message})
@@ -163,7 +163,7 @@ class Operation:
                 while (message := mailbox.peek(key)) is None:
                     self._waiting = began, ranks[len(messages) :]
                     self.check()
-                    # A short wait is answered at once, and a long one does not load the coordinator.
+                    # A short wait ends at once, and a long one does not load the coordinator.
                     time.sleep(min(0.25, max(0.0005, (time.monotonic() - began) / 20)))
                 messages.append(message)
         finally:
@@ -183,7 +183,9 @@ class Operation:
                 pulses.listen()
                 waiting = self._waiting
                 behind = pulses.behind(self._round, waiting[1]) if waiting else []
-                pulses.beat(self.phase, self._round, self._monitor.progress()[0], waiting and behind)
+                pulses.beat(
+                    self.phase, self._round, self._monitor.progress()[0], waiting and behind
+                )
                 if dead := pulses.silent():
                     self._blame(dead, f"died or froze in this {self.kind}{pulses.where(dead)}")
                 elif waiting is None:

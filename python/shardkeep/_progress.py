@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Iterator
 
 from shardkeep import _engine
@@ -9,28 +10,32 @@ from shardkeep import _engine
 
 @contextlib.contextmanager
 def show(enabled: bool, verb: str, monitor: _engine.Monitor, expected: int = 0) -> Iterator[None]:
-    """Shows bytes, rate and time left. `expected` is a total for work that comes in several parts."""
+    """Shows bytes, rate and time left. `expected` is the total of work that comes in parts."""
     if not enabled:
         yield
         return
-    from rich import console, progress
+    from rich import console, filesize, progress
 
     bar = progress.Progress(
         progress.TextColumn(verb),
         progress.BarColumn(),
         progress.DownloadColumn(binary_units=True),
-        progress.TransferSpeedColumn(),
+        progress.TextColumn("{task.fields[rate]}/s", style="progress.data.speed"),
         progress.TimeRemainingColumn(),
         console=console.Console(stderr=True),
         auto_refresh=False,
         redirect_stdout=False,
         redirect_stderr=False,
     )
-    task, ended = bar.add_task(verb, total=None), threading.Event()
+    task = bar.add_task(verb, total=None, rate="0 bytes")
+    began, ended = time.perf_counter(), threading.Event()
 
     def draw(at_least: int) -> None:
         done, total = monitor.progress()
-        bar.update(task, completed=done, total=max(total, at_least) or None, refresh=True)
+        rate = filesize.decimal(int(done / (time.perf_counter() - began)))
+        bar.update(
+            task, completed=done, total=max(total, at_least) or None, rate=rate, refresh=True
+        )
 
     def keep_drawing() -> None:
         while not ended.wait(0.1):
@@ -38,11 +43,12 @@ def show(enabled: bool, verb: str, monitor: _engine.Monitor, expected: int = 0) 
 
     painter = threading.Thread(target=keep_drawing, name="shardkeep-progress", daemon=True)
     with bar:
-        bar.update(task, advance=1)  # A first sample, from which even a short run has a rate.
-        painter.start()
+        with contextlib.suppress(RuntimeError):  # An interpreter that is exiting starts no thread.
+            painter.start()
         try:
             yield
         finally:
             ended.set()
-            painter.join()
+            if painter.ident is not None:
+                painter.join()
             draw(0)

@@ -42,7 +42,7 @@ class Pulses:
 
     def beat(self, phase: str, round: int, done: int, awaited: list[int] | None) -> None:
         self._beats += 1
-        note = [self._beats, phase, round, done, awaited and awaited[: _MOST_NAMED]]
+        note = [self._beats, phase, round, done, awaited and awaited[:_MOST_NAMED]]
         self._mailbox.write(f"pulse/{self._rank}", json.dumps(note).encode())
 
     def listen(self) -> None:
@@ -68,7 +68,7 @@ class Pulses:
         return sorted(rank for rank, pulse in self._others.items() if pulse.heard < limit)
 
     def behind(self, round: int, ranks: Sequence[int]) -> list[int]:
-        """Those of `ranks` that are not themselves waiting in this round. The first always counts."""
+        """The first of `ranks`, and the others that are not themselves waiting in this round."""
 
         def has_arrived(pulse: _Pulse | None) -> bool:
             return pulse is not None and pulse.round == round and pulse.awaited is not None

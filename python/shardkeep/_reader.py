@@ -1,8 +1,8 @@
 """Reads wanted arrays: in one pass for the host, and in bounded waves for accelerators."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from shardkeep._boxes import Box, windows
 from shardkeep._snapshot import DEFAULT_STAGING
 from shardkeep._wanted import Wanted
 
+T = TypeVar("T")
 Part = tuple[Wanted, Box]
 
 
@@ -36,7 +37,7 @@ class Reader:
                 small.append(array)
         self._read_whole(direct)
         travelling: list[Any] = []
-        for wave in waves(small, self.wave_bytes):
+        for wave in waves(small, self.wave_bytes, lambda array: array.nbytes):
             self._read_whole(wave)
             _wait_for(travelling)
             travelling = [array.result for array in wave]
@@ -68,10 +69,14 @@ class Reader:
         import jax.numpy as jnp
 
         local = array.placement.local if array.placement else {None: 0}
-        bounds, size = Box.around(list(array.boxes.values())), self.wave_bytes // array.dtype.itemsize
+        bounds, size = (
+            Box.around(list(array.boxes.values())),
+            self.wave_bytes // array.dtype.itemsize,
+        )
+        carrier = _dtypes.carrier(array.dtype)
         with jax.set_mesh(None):
             shards = {
-                device: jnp.zeros(array.boxes[number].shape, array.dtype, device=device)
+                device: jnp.zeros(array.boxes[number].shape, carrier, device=device)
                 for device, number in local.items()
             }
             for window in windows(bounds, self.edges(array), size):
@@ -82,10 +87,11 @@ class Reader:
                 _wait_for(list(shards.values()))
                 for device, number in local.items():
                     if number in buffers:
-                        piece = jax.device_put(buffers[number], device)
+                        piece = jax.device_put(buffers[number].view(carrier), device)
                         offset = cut[number].offset_in(array.boxes[number])
                         shards[device] = _paster()(shards[device], piece, offset)
-        pieces = jax.block_until_ready(list(shards.values()))
+            pieces = [_viewer()(shard, array.dtype) for shard in shards.values()]
+        _wait_for(pieces)
         if array.sharding is not None:
             pieces = [jax.make_array_from_single_device_arrays(array.shape, array.sharding, pieces)]
         array.finish(pieces[0])
@@ -110,17 +116,16 @@ def assemble(wanted: Sequence[Wanted], buffers: Sequence[NDArray[Any]]) -> None:
         array.assemble([next(rest) for _ in array.boxes])
 
 
-def waves(wanted: Sequence[Wanted], size: float, shards: int | None = None) -> Iterator[list[Wanted]]:
-    """Runs of arrays of about `size` bytes, counting this process's shards or that many of each."""
-    wave: list[Wanted] = []
+def waves(items: Sequence[T], size: float, nbytes: Callable[[T], int]) -> Iterator[list[T]]:
+    """Runs of `items` of at most `size` bytes, or of one item."""
+    wave: list[T] = []
     filled = 0
-    for array in wanted:
-        nbytes = array.nbytes if shards is None else array.shard_bytes * shards
-        if wave and filled + nbytes > size:
+    for item in items:
+        if wave and filled + nbytes(item) > size:
             yield wave
             wave, filled = [], 0
-        wave.append(array)
-        filled += nbytes
+        wave.append(item)
+        filled += nbytes(item)
     if wave:
         yield wave
 
@@ -139,3 +144,10 @@ def _paster() -> Any:
     import jax
 
     return jax.jit(jax.lax.dynamic_update_slice, donate_argnums=0)
+
+
+@functools.cache
+def _viewer() -> Any:
+    import jax
+
+    return jax.jit(lambda array, dtype: array.view(dtype), static_argnums=1, donate_argnums=0)

@@ -46,6 +46,9 @@ class Options:
     timeout: float | None = 600
     storage_options: Mapping[str, Any] | None = None
     progress: bool = False
+    # For a `Checkpointer`: its step's metrics, and whether its base is only an offer.
+    metrics: Mapping[str, Any] | None = None
+    base_is_optional: bool = False
 
     def checked(self) -> "Options":
         base = None if self.base is None else _arguments.location(self.base, self.storage_options)
@@ -114,7 +117,7 @@ def save_async(
     return start(path, tree, options, background=True)
 
 
-# The latest unfinished save to each path. Saves that touch one path run in the order of their calls.
+# The latest unfinished save to each path. Saves that touch one path run in call order.
 _latest: dict[str, concurrent.futures.Future[SaveReport]] = {}
 _latest_lock = threading.Lock()
 
@@ -129,12 +132,7 @@ os.register_at_fork(after_in_child=_forget_the_parents_saves)
 
 
 def start(
-    path: Path,
-    tree: Any,
-    options: Options,
-    *,
-    background: bool,
-    metrics: Mapping[str, Any] | None = None,
+    path: Path, tree: Any, options: Options, *, background: bool
 ) -> concurrent.futures.Future[SaveReport]:
     """Takes the snapshot. Unless in the `background`, also waits for the save to end."""
     began, monitor = time.perf_counter(), _engine.Monitor()
@@ -146,7 +144,7 @@ def start(
         engine = _engine.Save(
             location,
             (contents.entries, contents.specs, contents.layouts),
-            (metadata_entries(options.metadata), metric_values(metrics)),
+            (metadata_entries(options.metadata), metric_values(options.metrics)),
             (operation.rank, len(operation.ranks)),
             monitor,
         )
@@ -245,9 +243,13 @@ class _Job:
         begun = time.perf_counter()
         operation.phase = "write"
         base = None if options.base is None else os.fspath(options.base)
-        share, written = engine.write(save_id, options.compression, base, self._half_limit)
+        share, written = engine.write(
+            save_id, options.compression, base, options.base_is_optional, self._half_limit
+        )
         wrote = time.perf_counter()
-        sizes = operation.decide("commit", share, lambda all: json.dumps(engine.commit(all)).encode())
+        sizes = operation.decide(
+            "commit", share, lambda all: json.dumps(engine.commit(all)).encode()
+        )
         nbytes, stored, root = json.loads(sizes)
         ended = time.perf_counter()
         self._fed.wait()

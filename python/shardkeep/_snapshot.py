@@ -1,6 +1,7 @@
 """Hands a tree's elements to a running save, in a form that the caller can no longer change."""
 
 import collections
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkeep import _engine
+from shardkeep import _dtypes, _engine
 from shardkeep._boxes import Box, windows
 from shardkeep._contents import Contents, DeviceArray
 
@@ -17,9 +18,7 @@ DEFAULT_STAGING = 128 << 20
 UNLIMITED = 1 << 60
 
 
-def feed(
-    save: _engine.Save, contents: Contents, *, staging: int | None, background: bool
-) -> None:
+def feed(save: _engine.Save, contents: Contents, *, staging: int | None, background: bool) -> None:
     """Returns once the save has, or is done with, all that it needs of `contents`.
 
     Copies take at most `staging` bytes. For a `background` save without that limit, accelerators'
@@ -40,8 +39,10 @@ def feed(
     save.push(views, False)
 
 
-def _feed_numpy(save: _engine.Save, arrays: list[tuple[int, NDArray[Any]]], room: int | None) -> int:
-    """Copies the arrays that fit `room`, waits until the rest are saved, and returns the bytes copied.
+def _feed_numpy(
+    save: _engine.Save, arrays: list[tuple[int, NDArray[Any]]], room: int | None
+) -> int:
+    """Copies what fits `room`, waits until the rest is saved, and returns the bytes copied.
 
     Without `room`, the caller waits for the whole save, and nothing needs a copy.
     """
@@ -104,7 +105,7 @@ def _start_copy(data: Any, shard: Box, window: Box) -> Any:
     (device,) = data.devices()
     if window != shard:
         with jax.set_mesh(None):
-            data = jax.lax.dynamic_slice(data, window.offset_in(shard), window.shape)
+            data = _slicer()(data, window.offset_in(shard), window.shape)
     if device.platform == "gpu":
         # GPUs copy fastest to pinned memory, which NumPy can then view.
         pinned = jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host")
@@ -113,3 +114,13 @@ def _start_copy(data: Any, shard: Box, window: Box) -> Any:
     alias = jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data])
     alias.copy_to_host_async()
     return alias
+
+
+@functools.cache
+def _slicer() -> Any:
+    jax = sys.modules["jax"]
+
+    def cut(array: Any, start: tuple[int, ...], shape: tuple[int, ...]) -> Any:
+        return jax.lax.dynamic_slice(array.view(_dtypes.carrier(array.dtype)), start, shape)
+
+    return jax.jit(cut, static_argnums=2)

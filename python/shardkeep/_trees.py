@@ -151,18 +151,14 @@ class Flattened:
 
     def rebuild(self, leaves: Iterator[Any]) -> Any:
         """The same containers around other leaves."""
-        nodes = iter(self.nodes)
+        return _rebuild(iter(self.nodes), leaves)
 
-        def build() -> Any:
-            _, node = next(nodes)
-            if type(node) is Branch:
-                return node.rebuild([build() for _ in node.keys])
-            return next(leaves)
 
-        try:
-            return build()
-        finally:
-            del build  # It refers to itself, and would keep the leaves until the next collection.
+def _rebuild(nodes: Iterator[tuple[KeyPath, Any]], leaves: Iterator[Any]) -> Any:
+    _, node = next(nodes)
+    if type(node) is Branch:
+        return node.rebuild([_rebuild(nodes, leaves) for _ in node.keys])
+    return next(leaves)
 
 
 def paths(entries: Sequence[Entry]) -> Iterator[tuple[KeyPath, str, Any]]:

@@ -48,7 +48,8 @@ impl<'a> Canvas<'a> {
         let Some(part) = self.region.intersect(source) else { return };
         let strides = row_major(source.shape(), self.item_size);
         let runs = Runs::new(part.shape(), self.item_size, [&strides, &self.strides]);
-        let at = [offset_of(&part, source, &strides), offset_of(&part, &self.region, &self.strides)];
+        let at =
+            [offset_of(&part, source, &strides), offset_of(&part, &self.region, &self.strides)];
         runs.for_each(at, |from, to| {
             // SAFETY: `part` lies within `region`, whose size `new` checked against the borrowed
             // bytes. Its runs are disjoint, and the caller keeps other threads out of them.

@@ -91,7 +91,11 @@ impl Cast {
         }
     }
 
-    fn run_sized<const FROM: usize, const TO: usize>(&self, source: &[u8], target: &mut [u8]) -> bool {
+    fn run_sized<const FROM: usize, const TO: usize>(
+        &self,
+        source: &[u8],
+        target: &mut [u8],
+    ) -> bool {
         let mut all_faithful = true;
         for (from, to) in source.as_chunks::<FROM>().0.iter().zip(target.as_chunks_mut::<TO>().0) {
             let bits = little_endian(from);

@@ -22,10 +22,12 @@ impl Grid {
         for (slot, &count) in position.iter_mut().zip(&self.counts).rev() {
             (*slot, number) = (number % count, number / count);
         }
-        Region::new(self.bounds.ranges().zip(&self.step).zip(position).map(|((range, &step), i)| {
-            let start = (range.start + i * step).min(range.end);
-            start..(start + step).min(range.end)
-        }))
+        Region::new(self.bounds.ranges().zip(&self.step).zip(position).map(
+            |((range, &step), i)| {
+                let start = (range.start + i * step).min(range.end);
+                start..(start + step).min(range.end)
+            },
+        ))
     }
 
     /// The numbers of the boxes that share an element with `region`, ascending.

@@ -24,7 +24,10 @@ struct Line([u8; ALIGNMENT]);
 enum Backing {
     Heap(Vec<Line>),
     /// Whole pages of a mapping, from `offset` on, that no other buffer has.
-    Pages { slab: Arc<MmapRaw>, offset: usize },
+    Pages {
+        slab: Arc<MmapRaw>,
+        offset: usize,
+    },
 }
 
 /// Bytes that start as zeros, aligned to at least 64.

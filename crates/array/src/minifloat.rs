@@ -111,7 +111,8 @@ impl Minifloat {
         if shift > 53 {
             return 0;
         }
-        let rounded = (significand + (1 << (shift - 1)) - 1 + ((significand >> shift) & 1)) >> shift;
+        let rounded =
+            (significand + (1 << (shift - 1)) - 1 + ((significand >> shift) & 1)) >> shift;
         // The leading one of `rounded` adds one to the field, as does a carry out of the fraction.
         (((field.max(lowest_field) as u64) << self.mantissa) + rounded)
             .saturating_sub(1 << self.mantissa)

@@ -140,7 +140,9 @@ impl View {
         // A constant length turns each copy into one load and one store.
         macro_rules! copy {
             ($n:expr) => {
-                runs.for_each(at, |from, to| out[to..to + $n].copy_from_slice(&bytes[from..from + $n]))
+                runs.for_each(at, |from, to| {
+                    out[to..to + $n].copy_from_slice(&bytes[from..from + $n])
+                })
             };
         }
         match runs.length {

@@ -50,7 +50,11 @@ impl KeyPath<'_> {
 /// The name, fit for a message.
 impl fmt::Display for KeyPath<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.0.is_empty() { f.write_str("(the whole tree)") } else { f.write_str(&printable(&self.name())) }
+        if self.0.is_empty() {
+            f.write_str("(the whole tree)")
+        } else {
+            f.write_str(&printable(&self.name()))
+        }
     }
 }
 
@@ -165,7 +169,10 @@ impl Tree<usize> {
         Ok(tree)
     }
 
-    fn take(entries: &mut std::vec::IntoIter<Entry>, depth: usize) -> Result<(Value, Self), FormatError> {
+    fn take(
+        entries: &mut std::vec::IntoIter<Entry>,
+        depth: usize,
+    ) -> Result<(Value, Self), FormatError> {
         ensure!(depth <= limits::DEPTH, "is nested more than {} deep", limits::DEPTH);
         let Some((key, node)) = entries.next() else {
             return Err(FormatError::Damaged("ends in the middle of its tree".into()));
@@ -202,7 +209,8 @@ impl Tree<usize> {
                         ensure!(distinct == children.len(), "has one key twice in {name}");
                     }
                     Self::Branch(_, children) => {
-                        let counts = (0..children.len() as i64).all(|i| keys.next() == Some(&i.into()));
+                        let counts =
+                            (0..children.len() as i64).all(|i| keys.next() == Some(&i.into()));
                         ensure!(counts, "has a sequence whose keys do not count from 0 at {name}");
                     }
                 }

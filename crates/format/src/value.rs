@@ -141,7 +141,11 @@ pub fn printable(text: &str) -> String {
 }
 
 fn float_to_json(value: f64) -> Json {
-    if value.is_finite() { json!(value) } else { json!({"float": format!("{:016x}", value.to_bits())}) }
+    if value.is_finite() {
+        json!(value)
+    } else {
+        json!({"float": format!("{:016x}", value.to_bits())})
+    }
 }
 
 impl From<Value> for Json {
@@ -177,7 +181,9 @@ fn from_json(json: Json) -> Option<Value> {
         Json::Number(number) if number.is_f64() => Value::Float(number.as_f64()?),
         Json::Number(number) => Value::Int(number.as_i64()?),
         Json::String(text) => Value::Str(text),
-        Json::Array(items) => Value::Tuple(items.into_iter().map(from_json).collect::<Option<_>>()?),
+        Json::Array(items) => {
+            Value::Tuple(items.into_iter().map(from_json).collect::<Option<_>>()?)
+        }
         Json::Object(fields) => {
             let (tag, content) = fields.into_iter().next()?;
             match (tag.as_str(), from_json(content)?) {
@@ -187,7 +193,9 @@ fn from_json(json: Json) -> Option<Value> {
                     Value::Float(f64::from_bits(u64::from_str_radix(&digits, 16).ok()?))
                 }
                 ("complex", Value::Tuple(parts)) => match parts[..] {
-                    [Value::Float(real), Value::Float(imaginary)] => Value::Complex(real, imaginary),
+                    [Value::Float(real), Value::Float(imaginary)] => {
+                        Value::Complex(real, imaginary)
+                    }
                     _ => return None,
                 },
                 _ => return None,

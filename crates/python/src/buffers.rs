@@ -28,7 +28,11 @@ pub fn dtype_names() -> Vec<(&'static str, bool)> {
 }
 
 /// The region that `array` holds, if its first element is at `start`.
-pub fn region_of(array: &Bound<'_, PyUntypedArray>, start: &[usize], dtype: DType) -> PyResult<Region> {
+pub fn region_of(
+    array: &Bound<'_, PyUntypedArray>,
+    start: &[usize],
+    dtype: DType,
+) -> PyResult<Region> {
     if start.len() != array.ndim() || array.dtype().itemsize() != dtype.size() {
         return Err(misuse("an array of the wrong rank or dtype"));
     }
@@ -51,12 +55,17 @@ impl AsRef<[u8]> for Lent {
 }
 
 /// Lends `array`, in any memory order, for reading.
-pub fn lend(array: Bound<'_, PyUntypedArray>, start: &[usize], dtype: DType) -> PyResult<(View, Bytes)> {
+pub fn lend(
+    array: Bound<'_, PyUntypedArray>,
+    start: &[usize],
+    dtype: DType,
+) -> PyResult<(View, Bytes)> {
     let big_endian = array.dtype().is_native_byteorder() == Some(false);
     let view = View::strided(region_of(&array, start, dtype)?, dtype, array.strides(), big_endian);
     // SAFETY: the pointer is that of a live array object.
     let first = unsafe { (*array.as_array_ptr()).fields.data };
-    let lent = Lent { address: first as usize - view.origin(), len: view.span(), _owner: array.unbind() };
+    let lent =
+        Lent { address: first as usize - view.origin(), len: view.span(), _owner: array.unbind() };
     Ok((view, Arc::new(lent)))
 }
 
@@ -67,7 +76,8 @@ pub fn lend(array: Bound<'_, PyUntypedArray>, start: &[usize], dtype: DType) -> 
 /// Nothing else may use the array's memory for as long as the result lives.
 pub unsafe fn borrow_mut<'a>(array: &'a Bound<'_, PyUntypedArray>) -> PyResult<&'a mut [u8]> {
     // SAFETY: the pointer is that of a live array object.
-    let (data, flags) = unsafe { ((*array.as_array_ptr()).fields.data, (*array.as_array_ptr()).fields.flags) };
+    let (data, flags) =
+        unsafe { ((*array.as_array_ptr()).fields.data, (*array.as_array_ptr()).fields.flags) };
     if !array.is_c_contiguous() || flags & NPY_ARRAY_WRITEABLE == 0 {
         return Err(misuse("an array that is not writable and row-major"));
     }
@@ -82,14 +92,23 @@ struct Memory(Buffer);
 fn into_array(py: Python<'_>, buffer: Buffer) -> PyResult<Bound<'_, PyArray1<u8>>> {
     let memory = Bound::new(py, Memory(buffer))?;
     // SAFETY: `memory` becomes the array's base. It never moves, frees or uses the bytes before then.
-    Ok(unsafe { PyArray1::borrow_from_array(&ArrayView1::from(&memory.get().0[..]), memory.clone().into_any()) })
+    Ok(unsafe {
+        PyArray1::borrow_from_array(
+            &ArrayView1::from(&memory.get().0[..]),
+            memory.clone().into_any(),
+        )
+    })
 }
 
 #[pyfunction]
 pub fn allocate(py: Python<'_>, sizes: Vec<usize>) -> PyResult<Vec<Bound<'_, PyArray1<u8>>>> {
     let mut arena = Arena::new(sizes.iter().fold(0, |sum, &size| size.saturating_add(sum)));
-    let out_of_memory = |size| pyo3::exceptions::PyMemoryError::new_err(format!("cannot allocate {size} bytes"));
-    sizes.iter().map(|&size| into_array(py, arena.allocate(size).map_err(|_| out_of_memory(size))?)).collect()
+    let out_of_memory =
+        |size| pyo3::exceptions::PyMemoryError::new_err(format!("cannot allocate {size} bytes"));
+    sizes
+        .iter()
+        .map(|&size| into_array(py, arena.allocate(size).map_err(|_| out_of_memory(size))?))
+        .collect()
 }
 
 #[pyfunction]

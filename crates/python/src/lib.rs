@@ -13,7 +13,7 @@ mod _engine {
     #[pymodule_export]
     use crate::buffers::{allocate, cast, dtype_names};
     #[pymodule_export]
-    use crate::folders::{delete, reclaim, resolve, summary};
+    use crate::folders::{delete, reclaim, resolve, steps, summary};
     #[pymodule_export]
     use crate::load::Source;
     #[pymodule_export]

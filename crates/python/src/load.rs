@@ -46,9 +46,14 @@ impl Source {
         from_tree(py, &self.0.contents().notes.metadata)
     }
 
-    fn arrays<'py>(&self, py: Python<'py>) -> PyResult<Vec<(Bound<'py, PyTuple>, &'static str, String)>> {
+    fn arrays<'py>(
+        &self,
+        py: Python<'py>,
+    ) -> PyResult<Vec<(Bound<'py, PyTuple>, &'static str, String)>> {
         let arrays = self.0.contents().arrays.iter();
-        arrays.map(|a| Ok((PyTuple::new(py, &a.shape)?, a.dtype.name(), from_role(&a.role)))).collect()
+        arrays
+            .map(|a| Ok((PyTuple::new(py, &a.shape)?, a.dtype.name(), from_role(&a.role))))
+            .collect()
     }
 
     fn tree<'py>(
@@ -57,7 +62,8 @@ impl Source {
         select: Option<Vec<String>>,
         rename: Vec<(String, String)>,
     ) -> PyResult<Vec<Entry<'py>>> {
-        let tree = py.detach(|| engine::select(&self.0.contents().tree, select.as_deref(), &rename));
+        let tree =
+            py.detach(|| engine::select(&self.0.contents().tree, select.as_deref(), &rename));
         from_tree(py, &tree.map_err(raise)?)
     }
 
@@ -78,9 +84,15 @@ impl Source {
             let dtype = to_dtype(dtype)?;
             // SAFETY: the package passes distinct parts of fresh arrays that no user has seen yet.
             let bytes = unsafe { borrow_mut(memory)? };
-            targets.push(Target { array: *array, region: region_of(memory, start, dtype)?, dtype, bytes });
+            targets.push(Target {
+                array: *array,
+                region: region_of(memory, start, dtype)?,
+                dtype,
+                bytes,
+            });
         }
-        let reading = Reading { budget: Budget::new(memory_limit).map_err(raise)?, monitor: &monitor.0 };
+        let reading =
+            Reading { budget: Budget::new(memory_limit).map_err(raise)?, monitor: &monitor.0 };
         interruptible(py, &monitor.0, || self.0.read(targets, to_casting(checked), &reading))
     }
 

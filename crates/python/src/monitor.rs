@@ -41,18 +41,21 @@ pub fn interruptible<T: Send>(
     thread::scope(|scope| {
         let (running, ended) = mpsc::channel::<()>();
         let ended = Mutex::new(ended);
-        let worker = thread::Builder::new().name("sk-engine".into()).spawn_scoped(scope, move || {
-            let _running = running;
-            work()
-        })?;
+        let worker =
+            thread::Builder::new().name("sk-engine".into()).spawn_scoped(scope, move || {
+                let _running = running;
+                work()
+            })?;
         let mut interruption = Ok(());
-        while py.detach(|| ended.lock().recv_timeout(POLL)) == Err(mpsc::RecvTimeoutError::Timeout) {
+        while py.detach(|| ended.lock().recv_timeout(POLL)) == Err(mpsc::RecvTimeoutError::Timeout)
+        {
             interruption = interruption.and_then(|()| py.check_signals());
             if interruption.is_err() {
                 monitor.cancel();
             }
         }
-        let result = py.detach(|| worker.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        let result =
+            py.detach(|| worker.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         interruption.and_then(|()| result.map_err(raise))
     })
 }

@@ -11,7 +11,9 @@ use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
 use shardkeep::engine::format::native::{Layout, Notes, SaveId, SavedSharding};
 use shardkeep::engine::format::{ArrayInfo, Hash};
 use shardkeep::engine::store::Store;
-use shardkeep::engine::{self, ArraySpec, Budget, Feed, Intake, Piece, Plan, Share, Transaction, WriteOptions};
+use shardkeep::engine::{
+    self, ArraySpec, Budget, Feed, Intake, Piece, Plan, Share, Transaction, WriteOptions,
+};
 use shardkeep::{Compression, DType};
 
 use crate::buffers::{lend, to_dtype};
@@ -58,7 +60,8 @@ impl Save {
         let ((tree, specs, layouts), (metadata, metrics)) = (contents, notes);
         let (process, processes) = place_in_job;
         let spec = |(shape, dtype, role, layout, compare): Spec| {
-            let info = ArrayInfo { shape: shape.into(), dtype: to_dtype(&dtype)?, role: to_role(&role)? };
+            let info =
+                ArrayInfo { shape: shape.into(), dtype: to_dtype(&dtype)?, role: to_role(&role)? };
             Ok(ArraySpec { info, layout, compare })
         };
         let layout = |(grid, holders, spelling): PyLayout| {
@@ -67,13 +70,18 @@ impl Save {
         };
         let specs = specs.into_iter().map(spec).collect::<PyResult<Vec<_>>>()?;
         let layouts: Vec<_> = layouts.into_iter().map(layout).collect();
-        let plan = Arc::new(Plan::new(&to_tree(&tree)?, &specs, &layouts, process, processes).map_err(raise)?);
+        let plan = Arc::new(
+            Plan::new(&to_tree(&tree)?, &specs, &layouts, process, processes).map_err(raise)?,
+        );
         let metrics = metrics.into_iter().map(|(name, value)| Ok((name, to_value(&value)?)));
         let (feed, intake) = engine::feed(Arc::clone(&plan));
         Ok(Self {
             store: engine::open_store(&path).map_err(raise)?,
             plan,
-            notes: Notes { metadata: to_tree(&metadata)?, metrics: metrics.collect::<PyResult<_>>()? },
+            notes: Notes {
+                metadata: to_tree(&metadata)?,
+                metrics: metrics.collect::<PyResult<_>>()?,
+            },
             dtypes: specs.iter().map(|spec| spec.info.dtype).collect(),
             process,
             monitor: Arc::clone(&monitor.0),
@@ -105,7 +113,8 @@ impl Save {
             let charge = if charged { view.region().len() * view.dtype().size() } else { 0 };
             Ok(Piece { spec, view, bytes, charge })
         };
-        let (pieces, feed) = (pieces.into_iter().map(piece).collect::<PyResult<Vec<_>>>()?, self.feed()?);
+        let (pieces, feed) =
+            (pieces.into_iter().map(piece).collect::<PyResult<Vec<_>>>()?, self.feed()?);
         py.detach(|| feed.push(pieces)).map_err(raise)
     }
 
@@ -122,7 +131,8 @@ impl Save {
     }
 
     fn begin(&self, py: Python<'_>, overwrite: bool) -> PyResult<(String, String)> {
-        let transaction = py.detach(|| Transaction::begin(Arc::clone(&self.store), overwrite)).map_err(raise)?;
+        let transaction =
+            py.detach(|| Transaction::begin(Arc::clone(&self.store), overwrite)).map_err(raise)?;
         let names = (transaction.id().to_string(), transaction.marker().to_owned());
         *self.transaction.lock() = Some(transaction);
         Ok(names)
@@ -138,9 +148,11 @@ impl Save {
         id: &str,
         compression: &str,
         base: Option<PathBuf>,
+        base_is_optional: bool,
         memory_limit: Option<usize>,
     ) -> PyResult<(Vec<u8>, u64)> {
-        let (id, intake) = (to_id(id)?, self.intake.lock().take().ok_or_else(|| misuse("written twice"))?);
+        let (id, intake) =
+            (to_id(id)?, self.intake.lock().take().ok_or_else(|| misuse("written twice"))?);
         let compression = match compression {
             "none" => Compression::None,
             "float" => Compression::Float,
@@ -148,9 +160,16 @@ impl Save {
         };
         interruptible(py, &self.monitor, || {
             let base = base.as_deref().map(engine::open_store).transpose()?;
-            let options = WriteOptions { compression, budget: Budget::new(memory_limit)?, base, monitor: &self.monitor };
+            let options = WriteOptions {
+                compression,
+                budget: Budget::new(memory_limit)?,
+                base,
+                base_is_optional,
+                monitor: &self.monitor,
+            };
             let share = engine::write_share(intake, &*self.store, id, &options);
-            let share = share.inspect_err(|_| drop(engine::remove_own_files(&*self.store, id, self.process)))?;
+            let share = share
+                .inspect_err(|_| drop(engine::remove_own_files(&*self.store, id, self.process)))?;
             Ok((share.encode()?, share.written))
         })
     }
@@ -158,7 +177,8 @@ impl Save {
     fn commit(&self, py: Python<'_>, shares: Vec<PyBackedBytes>) -> PyResult<(u64, u64, u64)> {
         let transaction = self.transaction.lock().take().ok_or_else(|| misuse("no transaction"))?;
         let assemble = |id| {
-            let shares = shares.iter().map(|share| Share::decode(share)).collect::<Result<Vec<_>, _>>()?;
+            let shares =
+                shares.iter().map(|share| Share::decode(share)).collect::<Result<Vec<_>, _>>()?;
             let root = engine::assemble(&self.plan, id, self.notes.clone(), &shares)?;
             self.monitor.check().map(|()| root)
         };

@@ -40,11 +40,14 @@ pub fn from_value<'py>(py: Python<'py>, value: &Value) -> PyResult<Bound<'py, Py
         Value::Int(int) => int.into_bound_py_any(py),
         Value::BigInt(digits) => py.get_type::<PyInt>().call1((digits, 16)),
         Value::Float(float) => float.into_bound_py_any(py),
-        Value::Complex(real, imaginary) => Ok(PyComplex::from_doubles(py, *real, *imaginary).into_any()),
+        Value::Complex(real, imaginary) => {
+            Ok(PyComplex::from_doubles(py, *real, *imaginary).into_any())
+        }
         Value::Str(text) => text.into_bound_py_any(py),
         Value::Bytes(bytes) => Ok(PyBytes::new(py, bytes).into_any()),
         Value::Tuple(items) => {
-            let items = items.iter().map(|item| from_value(py, item)).collect::<PyResult<Vec<_>>>()?;
+            let items =
+                items.iter().map(|item| from_value(py, item)).collect::<PyResult<Vec<_>>>()?;
             Ok(PyTuple::new(py, items)?.into_any())
         }
         _ => Err(misuse("an unknown kind of value")),
@@ -92,7 +95,9 @@ pub fn to_role(role: &str) -> PyResult<Role> {
         "scalar" => Role::Scalar,
         "bytes" => Role::Bytes,
         "text" => Role::Text,
-        _ => Role::PrngKey(role.strip_prefix("key:").ok_or_else(|| misuse("an unknown role"))?.into()),
+        _ => Role::PrngKey(
+            role.strip_prefix("key:").ok_or_else(|| misuse("an unknown role"))?.into(),
+        ),
     })
 }
 

@@ -60,12 +60,20 @@ pub struct LoadOptions {
 }
 
 /// Saves `tree` in the folder `path`: atomically, durably and with checksums.
-pub fn save(path: impl AsRef<Path>, tree: &Tree<Array>, options: &SaveOptions) -> Result<SaveReport> {
+pub fn save(
+    path: impl AsRef<Path>,
+    tree: &Tree<Array>,
+    options: &SaveOptions,
+) -> Result<SaveReport> {
     save_to(open_store(path.as_ref())?, tree, options)
 }
 
 /// [`save`], to any store.
-pub fn save_to(store: Arc<dyn Store>, tree: &Tree<Array>, options: &SaveOptions) -> Result<SaveReport> {
+pub fn save_to(
+    store: Arc<dyn Store>,
+    tree: &Tree<Array>,
+    options: &SaveOptions,
+) -> Result<SaveReport> {
     let (mut specs, mut layouts, mut pieces) = (Vec::new(), Vec::<Layout>::new(), Vec::new());
     let numbered = tree.map(&mut |array| {
         let spec = specs.len();
@@ -83,12 +91,14 @@ pub fn save_to(store: Arc<dyn Store>, tree: &Tree<Array>, options: &SaveOptions)
     let (feed, intake) = feed(Arc::clone(&plan));
     feed.push(pieces)?;
     drop(feed);
-    let metadata = options.metadata.iter().map(|(key, value)| (key.as_str(), Tree::Value(value.clone())));
+    let metadata =
+        options.metadata.iter().map(|(key, value)| (key.as_str(), Tree::Value(value.clone())));
     let notes = Notes { metadata: Tree::dict(metadata), ..Notes::default() };
     let writing = WriteOptions {
         compression: options.compression,
         budget: Budget::new(options.memory_limit)?,
         base: options.base.as_deref().map(open_store).transpose()?,
+        base_is_optional: false,
         monitor: &Monitor::default(),
     };
 
@@ -145,7 +155,12 @@ impl Checkpoint {
         contents.tree.walk(&mut |path, node| {
             if let Some(&position) = node.as_array() {
                 let ArrayInfo { shape, dtype, .. } = &contents.arrays[position];
-                leaves.push(Leaf { name: KeyPath(path).name(), shape: shape.to_vec(), dtype: *dtype, position });
+                leaves.push(Leaf {
+                    name: KeyPath(path).name(),
+                    shape: shape.to_vec(),
+                    dtype: *dtype,
+                    position,
+                });
             }
             true
         });
@@ -173,10 +188,14 @@ impl Checkpoint {
     /// Loads regions of this checkpoint's [`leaves`](Self::leaves), each as an array of its own. Only
     /// the tiles that they touch are read, each once. `select` and `rename` play no part.
     pub fn read(&self, regions: &[(&Leaf, Region)], options: &LoadOptions) -> Result<Vec<Array>> {
-        let locate = |(leaf, region): &(&Leaf, Region)| match self.0.contents().arrays.get(leaf.position) {
-            Some(info) if info.region().contains(region) => Ok((leaf.position, region.clone())),
-            _ => Err(Error::Mismatch(format!("{region} is not within {:?} {:?}", leaf.name, leaf.shape))),
-        };
+        let locate =
+            |(leaf, region): &(&Leaf, Region)| match self.0.contents().arrays.get(leaf.position) {
+                Some(info) if info.region().contains(region) => Ok((leaf.position, region.clone())),
+                _ => Err(Error::Mismatch(format!(
+                    "{region} is not within {:?} {:?}",
+                    leaf.name, leaf.shape
+                ))),
+            };
         self.fetch(&regions.iter().map(locate).collect::<Result<Vec<_>>>()?, options)
     }
 
@@ -190,18 +209,25 @@ impl Checkpoint {
             let stored = self.0.contents().arrays[array].dtype;
             options.dtype.filter(|_| stored.is_float()).unwrap_or(stored)
         };
-        let sizes = wanted.iter().map(|(array, region)| region.len().saturating_mul(dtype_of(*array).size()));
+        let sizes = wanted
+            .iter()
+            .map(|(array, region)| region.len().saturating_mul(dtype_of(*array).size()));
         let mut arena = Arena::new(sizes.clone().fold(0, usize::saturating_add));
-        let mut buffers = sizes.map(|size| arena.allocate(size).map_err(Error::resources)).collect::<Result<Vec<_>>>()?;
+        let mut buffers = sizes
+            .map(|size| arena.allocate(size).map_err(Error::resources))
+            .collect::<Result<Vec<_>>>()?;
         let targets = wanted.iter().zip(&mut buffers).map(|((array, region), bytes)| Target {
             array: *array,
             region: region.clone(),
             dtype: dtype_of(*array),
             bytes,
         });
-        let reading = Reading { budget: Budget::new(options.memory_limit)?, monitor: &Monitor::default() };
+        let reading =
+            Reading { budget: Budget::new(options.memory_limit)?, monitor: &Monitor::default() };
         self.0.read(targets.collect(), options.casting, &reading)?;
         let arrays = wanted.iter().zip(buffers);
-        arrays.map(|((array, region), bytes)| Array::new(dtype_of(*array), region.shape(), bytes)).collect()
+        arrays
+            .map(|((array, region), bytes)| Array::new(dtype_of(*array), region.shape(), bytes))
+            .collect()
     }
 }

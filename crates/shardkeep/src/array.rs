@@ -20,7 +20,11 @@ pub struct Array {
 
 impl Array {
     /// An array in one piece.
-    pub fn new(dtype: DType, shape: &[usize], bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self> {
+    pub fn new(
+        dtype: DType,
+        shape: &[usize],
+        bytes: impl AsRef<[u8]> + Send + Sync + 'static,
+    ) -> Result<Self> {
         Self::sharded(dtype, shape, &[], [bytes])
     }
 
@@ -38,7 +42,11 @@ impl Array {
         let array = Self { info, layout, shards };
         let is_cut = grid.len() <= shape.len() && byte_size(grid, 1) == Some(array.shards.len());
         let fits = |(region, bytes): (Region, &[u8])| region.len() * dtype.size() == bytes.len();
-        if is_cut && !grid.contains(&0) && byte_size(shape, dtype.size()).is_some() && array.shards().all(fits) {
+        if is_cut
+            && !grid.contains(&0)
+            && byte_size(shape, dtype.size()).is_some()
+            && array.shards().all(fits)
+        {
             return Ok(array);
         }
         Err(Error::Mismatch(format!("the bytes do not make a {dtype}{shape:?} cut by {grid:?}")))

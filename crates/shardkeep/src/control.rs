@@ -21,7 +21,9 @@ impl Budget {
     pub fn new(memory_limit: Option<usize>) -> Result<Self> {
         let threads = match std::env::var("SHARDKEEP_THREADS") {
             Ok(text) => text.trim().parse().ok().filter(|&n| n > 0).ok_or_else(|| {
-                Error::Mismatch(format!("SHARDKEEP_THREADS must be a positive number, not {text:?}"))
+                Error::Mismatch(format!(
+                    "SHARDKEEP_THREADS must be a positive number, not {text:?}"
+                ))
             })?,
             Err(_) => thread::available_parallelism().map_or(1, usize::from),
         };
@@ -92,12 +94,18 @@ impl<'a> Crew<'a> {
         name: &str,
         work: impl FnOnce() -> Result<()> + Send + 'scope,
     ) {
-        let spawned = thread::Builder::new().name(name.into()).spawn_scoped(scope, || self.report(work()));
+        let spawned =
+            thread::Builder::new().name(name.into()).spawn_scoped(scope, || self.report(work()));
         self.report(spawned.map(drop).map_err(Error::resources));
     }
 
     /// Runs `work` on `count` threads, this one included, and waits for them.
-    pub fn run(self, count: usize, name: &str, work: impl Fn(&Self) -> Result<()> + Sync) -> Result<()> {
+    pub fn run(
+        self,
+        count: usize,
+        name: &str,
+        work: impl Fn(&Self) -> Result<()> + Sync,
+    ) -> Result<()> {
         thread::scope(|scope| {
             (1..count).for_each(|_| self.spawn(scope, name, || work(&self)));
             self.report(work(&self));

@@ -22,6 +22,7 @@ mod error;
 mod load;
 mod location;
 mod save;
+mod steps;
 
 pub use api::{Checkpoint, Leaf, LoadOptions, SaveOptions, SaveReport, load, save};
 pub use array::Array;
@@ -37,11 +38,15 @@ pub mod engine {
     pub use {shardkeep_array as array, shardkeep_format as format, shardkeep_store as store};
 
     pub use crate::api::save_to;
-    pub use crate::commit::{Transaction, delete, read_summary, reclaim, remove_own_files, sees_marker};
+    pub use crate::commit::{
+        Transaction, delete, read_summary, reclaim, remove_own_files, sees_marker,
+    };
     pub use crate::control::{Budget, Monitor};
     pub use crate::load::{Contents, Reading, Source, Target, select};
     pub use crate::location::{open_store, resolve};
     pub use crate::save::{
-        ArraySpec, Bytes, Feed, Intake, Piece, Plan, Share, WriteOptions, assemble, feed, write_share,
+        ArraySpec, Bytes, Feed, Intake, Piece, Plan, Share, WriteOptions, assemble, feed,
+        write_share,
     };
+    pub use crate::steps::{StepState, list_steps};
 }

@@ -40,11 +40,20 @@ struct Script {
 }
 
 impl Script {
-    fn run<T>(&self, call: &'static str, file: &str, act: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    fn run<T>(
+        &self,
+        call: &'static str,
+        file: &str,
+        act: impl FnOnce() -> io::Result<T>,
+    ) -> io::Result<T> {
         self.run_operation(Operation { call, file: file.to_owned(), range: 0..0 }, act)
     }
 
-    fn run_operation<T>(&self, operation: Operation, act: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    fn run_operation<T>(
+        &self,
+        operation: Operation,
+        act: impl FnOnce() -> io::Result<T>,
+    ) -> io::Result<T> {
         let number = {
             let mut log = self.log.lock();
             log.push(operation.clone());
@@ -66,7 +75,10 @@ pub struct FaultyStore<S> {
 
 impl<S> FaultyStore<S> {
     /// `judge` is asked before each operation, with its number. It may also block, or act on the files.
-    pub fn new(inner: S, judge: impl Fn(usize, &Operation) -> Fate + Send + Sync + 'static) -> Self {
+    pub fn new(
+        inner: S,
+        judge: impl Fn(usize, &Operation) -> Fate + Send + Sync + 'static,
+    ) -> Self {
         Self { inner, script: Arc::new(Script { judge: Box::new(judge), log: Mutex::default() }) }
     }
 

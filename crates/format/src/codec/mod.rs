@@ -45,7 +45,12 @@ pub struct Decoder(planes::Decoder);
 
 impl Decoder {
     /// Fills all of `tile` from `stored`.
-    pub fn decode(&mut self, codec: Codec, stored: &[u8], tile: &mut [u8]) -> Result<(), FormatError> {
+    pub fn decode(
+        &mut self,
+        codec: Codec,
+        stored: &[u8],
+        tile: &mut [u8],
+    ) -> Result<(), FormatError> {
         match codec {
             Codec::Raw => {
                 ensure!(stored.len() == tile.len(), "has the wrong length");

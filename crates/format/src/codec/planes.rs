@@ -110,7 +110,8 @@ impl Decoder {
         let count = tile.len() / width;
         let (header, mut body) = stored.split_at(header_size(width));
         let mut planes: [&[u8]; MAX_WIDTH] = Default::default();
-        let lengths = header[1..].as_chunks::<4>().0.iter().map(|&n| u32::from_le_bytes(n) as usize);
+        let lengths =
+            header[1..].as_chunks::<4>().0.iter().map(|&n| u32::from_le_bytes(n) as usize);
         for ((length, scratch), plane) in lengths.zip(&mut self.planes).zip(&mut planes) {
             ensure!(length <= body.len(), "has a damaged header");
             (*plane, body) = body.split_at(length);

@@ -51,7 +51,8 @@ pub(super) fn merge(planes: &[&[u8]], tile: &mut [u8]) {
         }
         [p0, p1, p2, p3] => {
             let inputs = p0.iter().zip(p1).zip(p2.iter().zip(p3));
-            for (element, ((&p0, &p1), (&p2, &p3))) in tile.as_chunks_mut().0.iter_mut().zip(inputs) {
+            for (element, ((&p0, &p1), (&p2, &p3))) in tile.as_chunks_mut().0.iter_mut().zip(inputs)
+            {
                 let bottom = u32::from(p0) | (u32::from(p1) << 8);
                 *element = (bottom | (u32::from(unrotate(p2, p3)) << 16)).to_le_bytes();
             }

@@ -37,12 +37,24 @@ pub struct Owner {
 /// A file that belongs to one save.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileName {
-    Pack { id: SaveId, process: u32, number: u32 },
-    Index { id: SaveId, process: u32 },
+    Pack {
+        id: SaveId,
+        process: u32,
+        number: u32,
+    },
+    Index {
+        id: SaveId,
+        process: u32,
+    },
     /// Exists from before a save's first byte, and turns into its root.
-    Pending { id: SaveId, owner: Owner },
+    Pending {
+        id: SaveId,
+        owner: Owner,
+    },
     /// Says that the save's files are garbage unless it is pending or the root names it.
-    Discarded { id: SaveId },
+    Discarded {
+        id: SaveId,
+    },
 }
 
 impl FileName {
@@ -53,10 +65,13 @@ impl FileName {
         let id = SaveId::parse(parts[0])?;
         let process = |part: &str| part.strip_prefix('p')?.parse().ok();
         let parsed = match (extension, &parts[1..]) {
-            ("pack", [p, number]) => Self::Pack { id, process: process(p)?, number: number.parse().ok()? },
+            ("pack", [p, number]) => {
+                Self::Pack { id, process: process(p)?, number: number.parse().ok()? }
+            }
             ("index", [p]) => Self::Index { id, process: process(p)? },
             ("pending", [host, pid]) => {
-                let owner = Owner { host: u64::from_str_radix(host, 16).ok()?, pid: pid.parse().ok()? };
+                let owner =
+                    Owner { host: u64::from_str_radix(host, 16).ok()?, pid: pid.parse().ok()? };
                 Self::Pending { id, owner }
             }
             ("discarded", []) => Self::Discarded { id },
@@ -87,7 +102,9 @@ impl fmt::Display for FileName {
         match self {
             Self::Pack { id, process, number } => write!(f, "{id}-p{process}-{number}.pack"),
             Self::Index { id, process } => write!(f, "{id}-p{process}.index"),
-            Self::Pending { id, owner } => write!(f, "{id}-{:016x}-{}.pending", owner.host, owner.pid),
+            Self::Pending { id, owner } => {
+                write!(f, "{id}-{:016x}-{}.pending", owner.host, owner.pid)
+            }
             Self::Discarded { id } => write!(f, "{id}.discarded"),
         }
     }
@@ -103,7 +120,8 @@ mod tests {
         let name = ours.to_string();
         assert_eq!(FileName::parse(&name), Some(ours));
         let upper = name.replace("abc", "ABC");
-        for other in [&name[1..], &format!("{name}.bak"), &name.replace("-7", "-07"), &upper, ROOT] {
+        for other in [&name[1..], &format!("{name}.bak"), &name.replace("-7", "-07"), &upper, ROOT]
+        {
             assert_eq!(FileName::parse(other), None, "{other}");
         }
     }

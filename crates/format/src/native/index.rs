@@ -175,7 +175,10 @@ impl Index {
         };
         let end = offset.checked_add(u64::from(length) + u64::from(padding));
         let inside = end.zip(self.packs.get(pack as usize)).is_some_and(|(end, &size)| end <= size);
-        ensure!(inside && length as usize <= limits::TILE_BYTES + OVERHEAD, "points outside its packs");
+        ensure!(
+            inside && length as usize <= limits::TILE_BYTES + OVERHEAD,
+            "points outside its packs"
+        );
         Ok(Record { key, pack, offset, length, padding, codec, hash: fields.hash() })
     }
 }

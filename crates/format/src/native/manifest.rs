@@ -41,7 +41,8 @@ fn is_plain(role: &Role) -> bool {
 
 impl From<StoredArray> for ArrayJson {
     fn from(array: StoredArray) -> Self {
-        let StoredArray { info: ArrayInfo { shape, dtype, role }, key, layout, tile, writers } = array;
+        let StoredArray { info: ArrayInfo { shape, dtype, role }, key, layout, tile, writers } =
+            array;
         Self { key, dtype: dtype.name().into(), shape, role, layout, tile, writers }
     }
 }
@@ -51,8 +52,8 @@ impl TryFrom<ArrayJson> for StoredArray {
 
     fn try_from(json: ArrayJson) -> Result<Self, String> {
         let ArrayJson { key, dtype, shape, role, layout, tile, writers } = json;
-        let dtype =
-            DType::from_name(&dtype).ok_or_else(|| format!("unknown dtype {}", printable(&dtype)))?;
+        let dtype = DType::from_name(&dtype)
+            .ok_or_else(|| format!("unknown dtype {}", printable(&dtype)))?;
         Ok(Self { info: ArrayInfo { shape, dtype, role }, key, layout, tile, writers })
     }
 }
@@ -92,7 +93,9 @@ impl Manifest {
             ensure!(rank <= limits::RANK, "has an array of more than {} axes", limits::RANK);
             let layout = self.layouts.get(*layout).filter(|layout| layout.grid.len() <= rank);
             let Some(layout) = layout else {
-                return Err(FormatError::Damaged("has an array without a layout of its rank".into()));
+                return Err(FormatError::Damaged(
+                    "has an array without a layout of its rank".into(),
+                ));
             };
             let padded = byte_size(&info.shape, size).and_then(|_| {
                 byte_size(&layout.shard_shape(&info.shape), layout.holders.len().checked_mul(size)?)
@@ -125,7 +128,9 @@ pub(super) mod flat {
         tree.flatten().serialize(serializer)
     }
 
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Tree<usize>, D::Error> {
+    pub fn deserialize<'de, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<Tree<usize>, D::Error> {
         Tree::unflatten(Vec::<Entry>::deserialize(deserializer)?)
             .map_err(|error| D::Error::custom(format_args!("it {error}")))
     }

@@ -112,6 +112,7 @@ fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, FormatError> {
 }
 
 fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, FormatError> {
-    serde_json::from_slice(body)
-        .map_err(|error| FormatError::Damaged(format!("is malformed: {}", printable(&error.to_string()))))
+    serde_json::from_slice(body).map_err(|error| {
+        FormatError::Damaged(format!("is malformed: {}", printable(&error.to_string())))
+    })
 }

@@ -34,6 +34,11 @@ impl Layout {
         self.holders.len() / self.grid.iter().product::<usize>()
     }
 
+    pub fn shards_held_by(&self, process: u32) -> Vec<usize> {
+        let shards = self.holders.chunks(self.replicas()).enumerate();
+        shards.filter(|(_, holders)| holders.contains(&process)).map(|(shard, _)| shard).collect()
+    }
+
     /// The shape of an unclipped shard of an array.
     pub fn shard_shape(&self, shape: &[usize]) -> Dims {
         shape.iter().zip(self.cuts()).map(|(n, cuts)| n.div_ceil(cuts)).collect()
@@ -126,6 +131,8 @@ impl<'a> Tiling<'a> {
 
     fn replica_of(&self, tile: usize) -> usize {
         let writers = &self.array.writers;
-        writers[..writers.partition_point(|&(first, _)| first <= tile)].last().map_or(0, |run| run.1)
+        writers[..writers.partition_point(|&(first, _)| first <= tile)]
+            .last()
+            .map_or(0, |run| run.1)
     }
 }

@@ -39,9 +39,13 @@ impl Folder {
 
     /// As [`list`](Self::list), but a file in the folder's place means that the path is taken.
     pub fn list_for_writing(store: &dyn Store) -> Result<Option<Self>> {
-        let is_file = || store.local_path("").is_some_and(|path| path.components().as_path().is_file());
+        let is_file =
+            || store.local_path("").is_some_and(|path| path.components().as_path().is_file());
         Self::list(store).map_err(|error| match is_file() {
-            true => Error::AlreadyExists(format!("{} is a file, and a checkpoint is a folder", place(store))),
+            true => Error::AlreadyExists(format!(
+                "{} is a file, and a checkpoint is a folder",
+                place(store)
+            )),
             false => error,
         })
     }
@@ -49,7 +53,9 @@ impl Folder {
     /// Fails unless a save without `overwrite` may go here.
     pub fn ensure_free(&self, store: &dyn Store) -> Result<()> {
         let why = match self.foreign.first() {
-            _ if self.has_root => "is already a checkpoint. Pass overwrite=True to replace it.".into(),
+            _ if self.has_root => {
+                "is already a checkpoint. Pass overwrite=True to replace it.".into()
+            }
             Some(name) => format!(
                 "holds other files, such as {}. Pass overwrite=True to save beside them; they stay.",
                 printable(name)
@@ -70,9 +76,13 @@ impl Folder {
         } else if self.ours.iter().any(|file| matches!(file, FileName::Discarded { .. })) {
             "is being deleted".into()
         } else if !self.ours.is_empty() {
-            return Error::Corrupt(format!("{place}: {ROOT} is missing, though data files are there"));
+            return Error::Corrupt(format!(
+                "{place}: {ROOT} is missing, though data files are there"
+            ));
         } else if let Some(step) = self.foreign.iter().filter_map(|n| n.parse::<u64>().ok()).max() {
-            format!("is not a checkpoint, but has numbered steps. Pass one, such as {place}/{step}.")
+            format!(
+                "is not a checkpoint, but has numbered steps. Pass one, such as {place}/{step}."
+            )
         } else {
             format!("is not a checkpoint: it has no {ROOT}")
         };
@@ -81,7 +91,10 @@ impl Folder {
 }
 
 /// Reads the root and decodes it, or says what the path is instead.
-pub(crate) fn read_root<T>(store: &dyn Store, decode: fn(&[u8]) -> Result<T, FormatError>) -> Result<T> {
+pub(crate) fn read_root<T>(
+    store: &dyn Store,
+    decode: fn(&[u8]) -> Result<T, FormatError>,
+) -> Result<T> {
     let place = place(store);
     let mut reader = match store.open(ROOT) {
         Err(error) if error.kind() == ErrorKind::NotADirectory => {
@@ -96,7 +109,9 @@ pub(crate) fn read_root<T>(store: &dyn Store, decode: fn(&[u8]) -> Result<T, For
         result => result.during("open", store, ROOT)?,
     };
     let size = reader.size();
-    if size == 0 && let Some(folder) = Folder::list(store)?.filter(Folder::has_pending) {
+    if size == 0
+        && let Some(folder) = Folder::list(store)?.filter(Folder::has_pending)
+    {
         return Err(folder.explain(&place));
     }
     if size > limits::ROOT_BYTES as u64 {

@@ -11,8 +11,8 @@ use std::time::Duration;
 use crossbeam_channel::{RecvTimeoutError, Sender};
 pub use debris::{delete, reclaim, remove_own_files};
 pub(crate) use folder::Folder;
-pub use folder::read_summary;
 pub(crate) use folder::read_root;
+pub use folder::read_summary;
 use shardkeep_format::Hash;
 use shardkeep_format::native::{FileName, ROOT, Root, SaveId};
 use shardkeep_store::Store;
@@ -44,7 +44,8 @@ pub struct Transaction {
 impl Transaction {
     pub fn begin(store: Arc<dyn Store>, overwrite: bool) -> Result<Self> {
         let mut random = [0; 16];
-        getrandom::fill(&mut random).map_err(|error| Error::resources(std::io::Error::other(error.to_string())))?;
+        getrandom::fill(&mut random)
+            .map_err(|error| Error::resources(std::io::Error::other(error.to_string())))?;
         let id = SaveId(Hash(u128::from_le_bytes(random)));
         let marker = FileName::Pending { id, owner: owner::this_process() }.to_string();
         if let Some(folder) = Folder::list_for_writing(&*store)? {
@@ -56,14 +57,18 @@ impl Transaction {
             }
         }
         let (heartbeat, stopped) = crossbeam_channel::bounded(0);
-        let mut this = Self { store, id, marker, overwrite, made_folder: false, _heartbeat: heartbeat };
+        let mut this =
+            Self { store, id, marker, overwrite, made_folder: false, _heartbeat: heartbeat };
         let (store, marker) = (Arc::clone(&this.store), this.marker.clone());
         let beat = move || {
             while stopped.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout) {
                 let _ = store.touch(&marker);
             }
         };
-        std::thread::Builder::new().name("sk-heartbeat".into()).spawn(beat).map_err(Error::resources)?;
+        std::thread::Builder::new()
+            .name("sk-heartbeat".into())
+            .spawn(beat)
+            .map_err(Error::resources)?;
         match this.put_marker() {
             Ok(()) => Ok(this),
             Err(error) => {

@@ -48,7 +48,12 @@ impl Source {
     }
 
     /// Fills `targets`, reading each block that they need once. After an error they hold garbage.
-    pub fn read(&self, targets: Vec<Target<'_>>, casting: Casting, reading: &Reading<'_>) -> Result<()> {
+    pub fn read(
+        &self,
+        targets: Vec<Target<'_>>,
+        casting: Casting,
+        reading: &Reading<'_>,
+    ) -> Result<()> {
         let read = || {
             let loader = Loader::new(&*self.store, &self.contents, targets, casting)?;
             let mut found = self.catalog.blocks(&loader.wanted(), self.index_threads(reading))?;
@@ -70,7 +75,8 @@ impl Source {
         let wanted: Vec<_> = regions.iter().enumerate().collect();
         let mut found = self.catalog.blocks(&wanted, self.index_threads(reading))?;
         let prefix = format!("{}: ", self.place());
-        let mut lines: Vec<_> = found.damage.drain(..).map(|e| e.to_string().replacen(&prefix, "", 1)).collect();
+        let mut lines: Vec<_> =
+            found.damage.drain(..).map(|e| e.to_string().replacen(&prefix, "", 1)).collect();
         let mut damage = Loader::surveyor(&*self.store, &self.contents).run(found, reading)?;
         damage.sort_by(|a, b| (a.array, &a.message).cmp(&(b.array, &b.message)));
         damage.dedup_by(|a, b| (a.array, &a.message) == (b.array, &b.message));
@@ -79,7 +85,9 @@ impl Source {
             return Ok(());
         }
         let listed = damage.iter().take(MOST_LISTED);
-        lines.extend(listed.map(|found| format!("{} {}", self.contents.name_of(found.array), found.message)));
+        lines.extend(
+            listed.map(|found| format!("{} {}", self.contents.name_of(found.array), found.message)),
+        );
         lines.truncate(MOST_LISTED);
         if count > MOST_LISTED {
             lines.push(format!("(and {} more)", count - MOST_LISTED));
@@ -94,10 +102,9 @@ impl Source {
     /// Files that vanish because the checkpoint was deleted or replaced are no damage.
     fn unless_gone(&self, error: Error) -> Error {
         match error {
-            Error::Corrupt(_) | Error::Storage { .. } if self.catalog.is_gone() => Error::NotFound(format!(
-                "{} was deleted or replaced while it was being read",
-                self.place()
-            )),
+            Error::Corrupt(_) | Error::Storage { .. } if self.catalog.is_gone() => Error::NotFound(
+                format!("{} was deleted or replaced while it was being read", self.place()),
+            ),
             error => error,
         }
     }

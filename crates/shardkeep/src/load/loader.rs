@@ -62,15 +62,26 @@ struct Desk {
 
 impl<'a> Loader<'a> {
     /// A loader that fills `targets`, and stops at the first damage.
-    pub fn new(store: &'a dyn Store, contents: &'a Contents, targets: Vec<Target<'a>>, casting: Casting) -> Result<Self> {
+    pub fn new(
+        store: &'a dyn Store,
+        contents: &'a Contents,
+        targets: Vec<Target<'a>>,
+        casting: Casting,
+    ) -> Result<Self> {
         let (mut canvases, mut casts) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
         for Target { array, region, dtype, bytes } in targets {
-            let info = contents.arrays.get(array).filter(|info| info.shape.len() == region.shape().len());
+            let info =
+                contents.arrays.get(array).filter(|info| info.shape.len() == region.shape().len());
             let Some((info, canvas)) = info.zip(Canvas::new(bytes, region, dtype.size())) else {
-                return Err(Error::Mismatch(format!("a region does not fit {}", contents.name_of(array))));
+                return Err(Error::Mismatch(format!(
+                    "a region does not fit {}",
+                    contents.name_of(array)
+                )));
             };
             if info.dtype != dtype {
-                casts.entry((info.dtype, dtype)).or_insert_with(|| Cast::new(info.dtype, dtype, casting));
+                casts
+                    .entry((info.dtype, dtype))
+                    .or_insert_with(|| Cast::new(info.dtype, dtype, casting));
             }
             canvases.entry(array).or_default().push((canvas, dtype));
         }
@@ -84,7 +95,10 @@ impl<'a> Loader<'a> {
     }
 
     pub fn wanted(&self) -> Vec<(usize, &Region)> {
-        let of_array = self.canvases.iter().map(|(&array, all)| all.iter().map(move |c| (array, c.0.region())));
+        let of_array = self
+            .canvases
+            .iter()
+            .map(|(&array, all)| all.iter().map(move |c| (array, c.0.region())));
         of_array.flatten().collect()
     }
 
@@ -92,8 +106,12 @@ impl<'a> Loader<'a> {
         let (tuning, budget) = (self.store.tuning(), reading.budget);
         let most = (budget.memory / (SCRATCH + SMALLEST_READ)).max(1);
         let threads = (budget.threads + tuning.in_flight).min(most);
-        let read_size = (budget.memory / threads).saturating_sub(SCRATCH).clamp(SMALLEST_READ, tuning.read_size);
-        reading.monitor.expect(found.blocks.iter().map(|block| self.decoded_size(block) as u64).sum());
+        let read_size = (budget.memory / threads)
+            .saturating_sub(SCRATCH)
+            .clamp(SMALLEST_READ, tuning.read_size);
+        reading
+            .monitor
+            .expect(found.blocks.iter().map(|block| self.decoded_size(block) as u64).sum());
         let reads = plan_reads(&mut found.blocks, read_size as u64, tuning.read_gap);
         let next = AtomicUsize::new(0);
         Crew::new(reading.monitor).run(threads.min(reads.len()), "sk-read", |crew| {
@@ -101,7 +119,9 @@ impl<'a> Loader<'a> {
             while let Some(read) = reads.get(next.fetch_add(1, Relaxed)) {
                 crew.check()?;
                 self.read(read, &found.files[read.file], &mut desk)?;
-                reading.monitor.advance(read.blocks.iter().map(|b| self.decoded_size(b) as u64).sum());
+                reading
+                    .monitor
+                    .advance(read.blocks.iter().map(|b| self.decoded_size(b) as u64).sum());
             }
             Ok(())
         })?;
@@ -119,7 +139,10 @@ impl<'a> Loader<'a> {
                 Ok(reader) => &mut slot.insert((read.file, reader)).1,
                 Err(why) => {
                     let message = format!("cannot be read: {} {why}", file.name);
-                    return read.blocks.iter().try_for_each(|block| self.damaged(block, message.clone()));
+                    return read
+                        .blocks
+                        .iter()
+                        .try_for_each(|block| self.damaged(block, message.clone()));
                 }
             },
         };
@@ -130,11 +153,14 @@ impl<'a> Loader<'a> {
             blocks = rest;
         }
         let Some(start) = blocks.first().map(|block| block.offset) else { return Ok(()) };
-        let fetched = reader.read(start..read.range.end, &mut desk.fetched).during("read", self.store, &file.name)?;
+        let fetched = reader
+            .read(start..read.range.end, &mut desk.fetched)
+            .during("read", self.store, &file.name)?;
         for block in blocks {
             let range = block.range();
-            let (stored, padding) =
-                fetched[(range.start - start) as usize..(range.end - start) as usize].split_at(block.length as usize);
+            let (stored, padding) = fetched
+                [(range.start - start) as usize..(range.end - start) as usize]
+                .split_at(block.length as usize);
             let size = self.decoded_size(block);
             let tile = if block.codec == Codec::Raw && stored.len() == size {
                 Some(stored)
@@ -143,7 +169,8 @@ impl<'a> Loader<'a> {
                 desk.decoder.decode(block.codec, stored, tile).ok().map(|()| &*tile)
             };
             let is_intact = |tile: &&[u8]| {
-                block.hash.is_none_or(|hash| hash == Hash::of(tile)) && padding.iter().all(|&byte| byte == 0)
+                block.hash.is_none_or(|hash| hash == Hash::of(tile))
+                    && padding.iter().all(|&byte| byte == 0)
             };
             match tile.filter(is_intact) {
                 Some(tile) => self.paint(block, tile)?,
@@ -154,21 +181,36 @@ impl<'a> Loader<'a> {
     }
 
     /// Reads a raw block straight into the one target that wants all of it, if that is the faster way.
-    fn read_in_place(&self, block: &Block, file: &DataFile, reader: &mut dyn Reader) -> Result<bool> {
-        let is_plain = block.codec == Codec::Raw && block.padding == 0 && block.length >= SMALLEST_IN_PLACE;
+    fn read_in_place(
+        &self,
+        block: &Block,
+        file: &DataFile,
+        reader: &mut dyn Reader,
+    ) -> Result<bool> {
+        let is_plain =
+            block.codec == Codec::Raw && block.padding == 0 && block.length >= SMALLEST_IN_PLACE;
         if !is_plain || block.length as usize != self.decoded_size(block) {
             return Ok(false);
         }
-        let mut wanting = self.canvases_of(block).iter().filter(|c| c.0.region().intersect(&block.region).is_some());
-        let (Some((canvas, dtype)), None) = (wanting.next(), wanting.next()) else { return Ok(false) };
-        if *dtype != self.contents.arrays[block.array].dtype || !canvas.region().contains(&block.region) {
+        let mut wanting = self
+            .canvases_of(block)
+            .iter()
+            .filter(|c| c.0.region().intersect(&block.region).is_some());
+        let (Some((canvas, dtype)), None) = (wanting.next(), wanting.next()) else {
+            return Ok(false);
+        };
+        if *dtype != self.contents.arrays[block.array].dtype
+            || !canvas.region().contains(&block.region)
+        {
             return Ok(false);
         }
         let mut runs = Vec::new();
         // SAFETY: blocks do not overlap, and each belongs to one read, which one thread has taken.
         unsafe { canvas.paint(&block.region, |_, run| runs.push(run)) };
         if runs[0].len() < SHORTEST_RUN_IN_PLACE
-            || !reader.read_in_place(block.offset, &mut runs).during("read", self.store, &file.name)?
+            || !reader
+                .read_in_place(block.offset, &mut runs)
+                .during("read", self.store, &file.name)?
         {
             return Ok(false);
         }
@@ -211,7 +253,10 @@ impl<'a> Loader<'a> {
 
     fn failed_checksum(&self, block: &Block, file: &DataFile) -> Result<()> {
         let Block { region, offset, .. } = block;
-        self.damaged(block, format!("{region} fails its checksum in {} at byte {offset}", file.name))
+        self.damaged(
+            block,
+            format!("{region} fails its checksum in {} at byte {offset}", file.name),
+        )
     }
 
     fn damaged(&self, block: &Block, message: String) -> Result<()> {

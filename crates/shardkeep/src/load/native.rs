@@ -24,6 +24,9 @@ pub(crate) struct Native {
     indexes: Vec<Mutex<Option<OpenIndex>>>,
 }
 
+/// A tile, and its decoded size.
+pub(crate) type SizedRecord = (Record, usize);
+
 struct OpenIndex {
     header: Index,
     pages: HashMap<usize, Vec<Record>>,
@@ -37,7 +40,11 @@ impl OpenIndex {
 }
 
 /// Opens a file that a checkpoint must have, at a known size. Damage comes back as a predicate.
-pub(super) fn open_exactly(store: &dyn Store, name: &str, size: u64) -> Result<Result<Box<dyn Reader>, String>> {
+pub(super) fn open_exactly(
+    store: &dyn Store,
+    name: &str,
+    size: u64,
+) -> Result<Result<Box<dyn Reader>, String>> {
     let reader = match store.open(name) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Err("is missing".into())),
         result => result.during("open", store, name)?,
@@ -121,12 +128,16 @@ impl Native {
     /// Looks up tiles that `process` wrote, and adds their blocks to `found`.
     fn look_up(&self, process: u32, tiles: &[(usize, Tile)], found: &Mutex<Blocks>) -> Result<()> {
         let arrays = &self.root.manifest.arrays;
-        let key = |(array, tile): &(usize, Tile)| TileKey { array: arrays[*array].key, tile: tile.number };
+        let key = |(array, tile): &(usize, Tile)| TileKey {
+            array: arrays[*array].key,
+            tile: tile.number,
+        };
         let Some(entry) = &self.root.indexes[process as usize] else {
             return Err(self.damaged_index(process, "is needed, but the root does not list it"));
         };
         let mut cache = self.indexes[process as usize].lock();
-        let pages = |header: &Index| tiles.iter().filter_map(|tile| header.page_of(key(tile))).collect();
+        let pages =
+            |header: &Index| tiles.iter().filter_map(|tile| header.page_of(key(tile))).collect();
         let index = self.read_index(process, entry, &mut cache, pages)?;
         let mut found = found.lock();
         let first_file = found.files.len();
@@ -135,16 +146,28 @@ impl Native {
             size,
         }));
         for wanted in tiles {
-            let record = index.find(key(wanted)).ok_or_else(|| self.damaged_index(process, "lacks a tile"))?;
+            let record = index
+                .find(key(wanted))
+                .ok_or_else(|| self.damaged_index(process, "lacks a tile"))?;
             let &Record { pack, offset, length, padding, codec, hash, .. } = record;
-            let (array, region, file) = (wanted.0, wanted.1.region.clone(), first_file + pack as usize);
-            found.blocks.push(Block { array, region, file, offset, length, padding, codec, hash: Some(hash) });
+            let (array, region, file) =
+                (wanted.0, wanted.1.region.clone(), first_file + pack as usize);
+            found.blocks.push(Block {
+                array,
+                region,
+                file,
+                offset,
+                length,
+                padding,
+                codec,
+                hash: Some(hash),
+            });
         }
         Ok(())
     }
 
-    /// The sizes of the packs of one process, and each of its tiles with its decoded size.
-    pub fn stored_by(&self, process: u32) -> Result<(Vec<u64>, Vec<(Record, usize)>)> {
+    /// The sizes of the packs of one process, and its tiles.
+    pub fn stored_by(&self, process: u32) -> Result<(Vec<u64>, Vec<SizedRecord>)> {
         let Some(Some(entry)) = self.root.indexes.get(process as usize) else {
             return Ok(Default::default());
         };
@@ -154,7 +177,8 @@ impl Native {
         let arrays = manifest.arrays.iter().enumerate().filter(|(_, array)| holds[array.layout]);
         let by_key: HashMap<_, _> = arrays.map(|(position, array)| (array.key, position)).collect();
         let mut cache = None;
-        let index = self.read_index(process, entry, &mut cache, |header| (0..header.page_count()).collect())?;
+        let index = self
+            .read_index(process, entry, &mut cache, |header| (0..header.page_count()).collect())?;
         let sized = index.pages.values().flatten().filter_map(|record| {
             let &array = by_key.get(&record.key.array)?;
             let elements = manifest.tiling(array).region_of(record.key.tile)?.len();

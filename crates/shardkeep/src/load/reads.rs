@@ -13,16 +13,18 @@ pub(super) struct Read<'a> {
 }
 
 /// Sorts `blocks` by position, and merges neighbours up to `max_size` bytes, across gaps of up to
-/// `max_gap`. Blocks that share their bytes share a read.
+/// `max_gap`. Blocks that share their bytes share a read, as long as it is not too much to decode.
 pub(super) fn plan_reads(blocks: &mut [Block], max_size: u64, max_gap: u64) -> Vec<Read<'_>> {
     blocks.sort_unstable_by_key(|block| (block.file, block.offset));
     let (mut reads, mut rest) = (Vec::new(), &*blocks);
     while let Some(first) = rest.first() {
-        let mut range = first.range();
+        let (mut range, mut elements) = (first.range(), 0);
         let joins = |block: &&Block| {
             let Range { start, end } = block.range();
             let near = block.file == first.file && start <= range.end + max_gap;
-            let joins = near && (end <= range.end || end - range.start <= max_size);
+            let fits = end <= range.end || end - range.start <= max_size;
+            let joins = near && fits && elements <= max_size;
+            elements += block.region.len() as u64;
             range.end = range.end.max(if joins { end } else { 0 });
             joins
         };
@@ -55,7 +57,8 @@ mod tests {
         let places = [(1, 0, 500), (0, 12, 8), (0, 0, 10), (0, 30, 60), (0, 90, 60), (1, 0, 500)];
         let mut blocks = places.map(block);
         let reads = plan_reads(&mut blocks, 100, 2);
-        let found: Vec<_> = reads.iter().map(|r| (r.file, r.range.clone(), r.blocks.len())).collect();
+        let found: Vec<_> =
+            reads.iter().map(|r| (r.file, r.range.clone(), r.blocks.len())).collect();
         assert_eq!(found, [(0, 0..20, 2), (0, 30..90, 1), (0, 90..150, 1), (1, 0..500, 2)]);
     }
 }

@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use fancy_regex::CompileError::NamedBackrefOnly;
+use fancy_regex::Error::CompileError;
 use fancy_regex::{Expander, Regex};
 use shardkeep_format::{Container, KeyPath, Tree, Value, limits, printable};
 
@@ -15,7 +17,11 @@ const LONGEST_RENAMED_LIST: i64 = 1 << 16;
 type Step = (Container, Value);
 
 /// Every node without children, with the steps that lead to it.
-fn ends<'a>(tree: &'a Tree<usize>, steps: &mut Vec<Step>, found: &mut Vec<(Vec<Step>, &'a Tree<usize>)>) {
+fn ends<'a>(
+    tree: &'a Tree<usize>,
+    steps: &mut Vec<Step>,
+    found: &mut Vec<(Vec<Step>, &'a Tree<usize>)>,
+) {
     let (Tree::Branch(container, _), [_, ..]) = (tree, tree.children()) else {
         return found.push((steps.clone(), tree));
     };
@@ -38,14 +44,21 @@ pub(super) fn rename(tree: &Tree<usize>, renames: &[(String, String)]) -> Result
     let mut new = old.clone();
     for (pattern, template) in renames {
         let regex = Regex::new(pattern).map_err(|error| invalid(pattern, error))?;
-        Expander::python().check(template, &regex).map_err(|error| invalid(template, error))?;
+        match Expander::python().check(template, &regex) {
+            // Python lets a replacement refer to a named group by its number.
+            Err(CompileError(why)) if matches!(*why, NamedBackrefOnly) => {}
+            checked => checked.map_err(|error| invalid(template, error))?,
+        }
         let mut used = false;
         for name in &mut new {
             let expand = |groups: &fancy_regex::Captures<'_, str>| {
                 used = true;
                 Expander::python().expansion(template, groups)
             };
-            *name = regex.try_replacen(name, 0, expand).map_err(|error| invalid(pattern, error))?.into_owned();
+            *name = regex
+                .try_replacen(name, 0, expand)
+                .map_err(|error| invalid(pattern, error))?
+                .into_owned();
         }
         if !used {
             return Err(unmatched("rename", pattern, tree));
@@ -68,7 +81,9 @@ pub(super) fn rename(tree: &Tree<usize>, renames: &[(String, String)]) -> Result
         if node.is_leaf() {
             inserted.map_err(|other| clash(other, i))?;
             match owners.insert(&new[i], i) {
-                Some(other) if new[i] != old[i] || new[other] != old[other] => return Err(clash(other, i)),
+                Some(other) if new[i] != old[i] || new[other] != old[other] => {
+                    return Err(clash(other, i));
+                }
                 _ => {}
             }
         }
@@ -83,7 +98,9 @@ fn retrace(old: &[Step], name: &str) -> Vec<Step> {
     let (mut head, mut tail) = (0, old.len());
     // A key with a slash in it spans several parts.
     let split = |text: &'_ String| text.split('/').map(str::to_owned).collect::<Vec<_>>();
-    while head < tail && parts.get(..split(&texts[head]).len()).is_some_and(|p| p == split(&texts[head])) {
+    while head < tail
+        && parts.get(..split(&texts[head]).len()).is_some_and(|p| p == split(&texts[head]))
+    {
         parts.drain(..split(&texts[head]).len());
         head += 1;
     }
@@ -140,10 +157,12 @@ impl Draft {
 
     fn finish(self, end: &impl Fn(usize) -> Tree<usize>) -> Tree<usize> {
         let Some(container) = self.container else { return end(self.first.unwrap_or(0)) };
-        let mut children: Vec<_> = self.children.into_iter().map(|(key, child)| (key, child.finish(end))).collect();
+        let mut children: Vec<_> =
+            self.children.into_iter().map(|(key, child)| (key, child.finish(end))).collect();
         if container != Container::Dict {
             if let Some(&Value::Int(last)) = self.positions.keys().max() {
-                let holes = (0..last).map(Value::Int).filter(|key| !self.positions.contains_key(key));
+                let holes =
+                    (0..last).map(Value::Int).filter(|key| !self.positions.contains_key(key));
                 children.extend(holes.map(|key| (key, Tree::Value(Value::None))));
             }
             children.sort_by(|a, b| a.0.cmp(&b.0));

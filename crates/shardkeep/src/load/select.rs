@@ -8,13 +8,20 @@ use crate::{Error, Result};
 
 /// The part of `tree` whose names match any of `globs`, with `renames` applied to them in turn.
 /// Items dropped from a list or a tuple leave `None`, so that the others keep their positions.
-pub fn select(tree: &Tree<usize>, globs: Option<&[String]>, renames: &[(String, String)]) -> Result<Tree<usize>> {
+pub fn select(
+    tree: &Tree<usize>,
+    globs: Option<&[String]>,
+    renames: &[(String, String)],
+) -> Result<Tree<usize>> {
     let picked = globs.map_or_else(|| Ok(tree.clone()), |globs| pick(tree, globs))?;
     if renames.is_empty() { Ok(picked) } else { rename(&picked, renames) }
 }
 
 pub(super) fn invalid(pattern: &str, error: impl std::fmt::Display) -> Error {
-    Error::Mismatch(format!("the pattern {pattern:?} is not valid: {}", printable(&error.to_string())))
+    Error::Mismatch(format!(
+        "the pattern {pattern:?} is not valid: {}",
+        printable(&error.to_string())
+    ))
 }
 
 pub(super) fn unmatched(option: &str, pattern: &str, tree: &Tree<usize>) -> Error {
@@ -22,17 +29,23 @@ pub(super) fn unmatched(option: &str, pattern: &str, tree: &Tree<usize>) -> Erro
     tree.walk(&mut |path, node| {
         if node.is_leaf() && names.len() < 4 {
             names.push(KeyPath(path).to_string());
-        } else if option == "select" && !path.is_empty() && KeyPath(path).name() == pattern.trim_end_matches('/') {
+        } else if option == "select"
+            && !path.is_empty()
+            && KeyPath(path).name() == pattern.trim_end_matches('/')
+        {
             hint = format!(" For all that is under it, pass \"{}/*\".", KeyPath(path));
         }
         true
     });
     let names = names.join(", ");
-    Error::Mismatch(format!("{option} {pattern:?} matches no leaf. Names look like: {names}.{hint}"))
+    Error::Mismatch(format!(
+        "{option} {pattern:?} matches no leaf. Names look like: {names}.{hint}"
+    ))
 }
 
 fn pick(tree: &Tree<usize>, globs: &[String]) -> Result<Tree<usize>> {
-    let compile = |glob: &String| Regex::new(&glob_to_regex(glob)).map_err(|error| invalid(glob, error));
+    let compile =
+        |glob: &String| Regex::new(&glob_to_regex(glob)).map_err(|error| invalid(glob, error));
     let patterns = globs.iter().map(compile).collect::<Result<Vec<_>>>()?;
     let mut used = vec![false; globs.len()];
     let picked = prune(tree, &mut Vec::new(), &mut |name| {
@@ -63,7 +76,8 @@ fn glob_to_regex(glob: &str) -> String {
             ('?', _) => regex.push('.'),
             ('[', Some(close)) => {
                 regex.push_str(if negated.is_some() { "[^" } else { "[" });
-                let literal = |c: char| if c == '-' { "-".into() } else { format!("\\x{{{:x}}}", c as u32) };
+                let literal =
+                    |c: char| if c == '-' { "-".into() } else { format!("\\x{{{:x}}}", c as u32) };
                 regex.extend(members[..close].chars().map(literal));
                 regex.push(']');
                 rest = &members[close + 1..];
@@ -74,7 +88,11 @@ fn glob_to_regex(glob: &str) -> String {
     regex + "$"
 }
 
-fn prune<'a>(tree: &'a Tree<usize>, path: &mut Vec<&'a Value>, keep: &mut impl FnMut(&str) -> bool) -> Option<Tree<usize>> {
+fn prune<'a>(
+    tree: &'a Tree<usize>,
+    path: &mut Vec<&'a Value>,
+    keep: &mut impl FnMut(&str) -> bool,
+) -> Option<Tree<usize>> {
     let (Tree::Branch(container, _), [_, ..]) = (tree, tree.children()) else {
         return keep(&KeyPath(path).name()).then(|| tree.clone());
     };
@@ -90,4 +108,3 @@ fn prune<'a>(tree: &'a Tree<usize>, path: &mut Vec<&'a Value>, keep: &mut impl F
     }
     any.then_some(Tree::Branch(*container, children))
 }
-

@@ -71,11 +71,14 @@ impl Base {
     ) -> Result<Packed> {
         reused.sort_unstable_by_key(|record| (record.pack, record.offset));
         let keep = self.worth_keeping(&reused);
-        let (records, moving): (Vec<_>, Vec<_>) = reused.iter().partition(|r| keep[r.pack as usize]);
+        let (records, moving): (Vec<_>, Vec<_>) =
+            reused.iter().partition(|r| keep[r.pack as usize]);
         if !moving.is_empty() {
             self.copy(&moving, packs, Chunk::new(chunk_size)?, monitor)?;
         }
-        for (number, size) in (0..).zip(&mut self.sizes).filter(|(number, _)| !keep[*number as usize]) {
+        for (number, size) in
+            (0..).zip(&mut self.sizes).filter(|(number, _)| !keep[*number as usize])
+        {
             let name = packs.name(number);
             packs.store.remove(&name).during("remove", packs.store, &name)?;
             *size = 0;
@@ -98,8 +101,15 @@ impl Base {
         keep
     }
 
-    fn copy(&self, records: &[Record], packs: &Packs<'_>, mut chunk: Chunk, monitor: &Monitor) -> Result<()> {
-        let (mut scratch, mut decoder, mut tile) = (Buffer::default(), Decoder::default(), Vec::new());
+    fn copy(
+        &self,
+        records: &[Record],
+        packs: &Packs<'_>,
+        mut chunk: Chunk,
+        monitor: &Monitor,
+    ) -> Result<()> {
+        let (mut scratch, mut decoder, mut tile) =
+            (Buffer::default(), Decoder::default(), Vec::new());
         for of_pack in records.chunk_by(|a, b| a.pack == b.pack) {
             let name = packs.name(of_pack[0].pack);
             let mut reader = packs.store.open(&name).during("open", packs.store, &name)?;
@@ -108,7 +118,9 @@ impl Base {
                 let range = record.offset..record.offset + u64::from(record.length);
                 let stored = reader.read(range, &mut scratch).during("read", packs.store, &name)?;
                 tile.resize(self.tiles[&record.hash].1, 0);
-                if decoder.decode(record.codec, stored, &mut tile).is_err() || Hash::of(&tile) != record.hash {
+                if decoder.decode(record.codec, stored, &mut tile).is_err()
+                    || Hash::of(&tile) != record.hash
+                {
                     return Err(Error::Corrupt(format!(
                         "the base {} has a tile that fails its checksum. Save again without a base.",
                         self.location

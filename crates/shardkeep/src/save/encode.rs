@@ -34,7 +34,8 @@ impl Chunk {
     pub const SMALLEST: usize = TILE_BYTES;
 
     pub fn new(size: usize) -> Result<Self> {
-        let buffer = Buffer::paged((size + OVERHEAD).next_multiple_of(PAGE)).map_err(Error::resources)?;
+        let buffer =
+            Buffer::paged((size + OVERHEAD).next_multiple_of(PAGE)).map_err(Error::resources)?;
         Ok(Self { buffer, size, used: 0, records: Vec::new() })
     }
 
@@ -50,7 +51,15 @@ impl Chunk {
     /// Takes the first `length` bytes of the vacancy as a tile.
     pub fn accept(&mut self, key: TileKey, hash: Hash, codec: Codec, length: usize) {
         let offset = self.used as u64;
-        self.records.push(Record { key, pack: 0, offset, length: length as u32, padding: 0, codec, hash });
+        self.records.push(Record {
+            key,
+            pack: 0,
+            offset,
+            length: length as u32,
+            padding: 0,
+            codec,
+            hash,
+        });
         self.used += length;
     }
 

@@ -49,7 +49,13 @@ pub(super) struct Packed {
 }
 
 impl<'a> Packs<'a> {
-    pub fn new(store: &'a dyn Store, id: SaveId, process: u32, expected: u64, writers: usize) -> Self {
+    pub fn new(
+        store: &'a dyn Store,
+        id: SaveId,
+        process: u32,
+        expected: u64,
+        writers: usize,
+    ) -> Self {
         let lanes = expected.div_ceil(BYTES_PER_LANE).clamp(1, writers as u64);
         Self {
             store,
@@ -76,7 +82,8 @@ impl<'a> Packs<'a> {
         let pack = self.pack_for(&mut self.lanes[thread % self.lanes.len()].lock(), length)?;
         let written = pack.writer.append(chunk.seal(pack.writer.alignment()));
         let start = written.during("write", self.store, &self.name(pack.number))?;
-        let place = |record: Record| Record { pack: pack.number, offset: start + record.offset, ..record };
+        let place =
+            |record: Record| Record { pack: pack.number, offset: start + record.offset, ..record };
         pack.records.lock().extend(chunk.records.drain(..).map(place));
         Ok(())
     }
@@ -87,7 +94,8 @@ impl<'a> Packs<'a> {
             _ => {
                 let number = self.next_number();
                 let name = self.name(number);
-                let hint = self.expected_per_lane.saturating_sub(lane.total).clamp(length, PACK_BYTES);
+                let hint =
+                    self.expected_per_lane.saturating_sub(lane.total).clamp(length, PACK_BYTES);
                 let writer = self.store.create(&name, hint).during("create", self.store, &name)?;
                 let pack = Arc::new(Pack { number, writer, records: Mutex::default() });
                 lane.packs.push(Arc::clone(&pack));
@@ -102,7 +110,8 @@ impl<'a> Packs<'a> {
 
     /// Makes every pack durable. Numbers that were only set aside get the size 0.
     pub fn finish(&self) -> Result<Packed> {
-        let mut packed = Packed { sizes: vec![0; self.count.load(Relaxed) as usize], records: Vec::new() };
+        let mut packed =
+            Packed { sizes: vec![0; self.count.load(Relaxed) as usize], records: Vec::new() };
         for pack in self.lanes.iter().flat_map(|lane| std::mem::take(&mut lane.lock().packs)) {
             let mut records = pack.records.lock();
             let size = records.iter_mut().max_by_key(|record| record.offset).map_or(0, |last| {

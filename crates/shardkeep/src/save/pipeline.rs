@@ -38,6 +38,8 @@ pub struct WriteOptions<'a> {
     pub budget: Budget,
     /// An earlier checkpoint whose unchanged tiles are shared.
     pub base: Option<std::sync::Arc<dyn Store>>,
+    /// Whether to write everything, and not to fail, if the base cannot be opened.
+    pub base_is_optional: bool,
     pub monitor: &'a Monitor,
 }
 
@@ -57,10 +59,12 @@ impl Shape {
         let workers = budget.threads.min(budget.memory / per_worker).clamp(1, useful);
         let room = budget.memory.saturating_sub(workers * SCRATCH);
         // More workers deserve more requests in flight, and as many chunks again queue behind those.
-        let writers = if tuning.in_flight == 0 { 0 } else { tuning.in_flight.max(workers / 2).min(useful) };
+        let writers =
+            if tuning.in_flight == 0 { 0 } else { tuning.in_flight.max(workers / 2).min(useful) };
         let wanted = workers + 2 * writers;
         let whole_tiles = room / wanted / Chunk::SMALLEST * Chunk::SMALLEST;
-        let chunk_size = whole_tiles.min(tuning.write_size).min(bytes as usize).max(Chunk::SMALLEST);
+        let chunk_size =
+            whole_tiles.min(tuning.write_size).min(bytes as usize).max(Chunk::SMALLEST);
         let chunks = (room / chunk_size).clamp(workers + 1, wanted.max(workers + 1));
         Self { workers, writers: writers.min((chunks - workers).div_ceil(2)), chunks, chunk_size }
     }
@@ -89,14 +93,22 @@ struct Pipeline<'a> {
 
 /// Writes the tiles that arrive at `intake`, and their index. All is durable on return, but for the
 /// folder's own entries.
-pub fn write_share(intake: Intake, store: &dyn Store, id: SaveId, options: &WriteOptions<'_>) -> Result<Share> {
+pub fn write_share(
+    intake: Intake,
+    store: &dyn Store,
+    id: SaveId,
+    options: &WriteOptions<'_>,
+) -> Result<Share> {
     let Intake { plan, batches } = intake;
     let (tiles, bytes) = plan.workload();
     options.monitor.expect(bytes);
     let shape = Shape::new(options.budget, store.tuning(), bytes);
     let lanes = if shape.writers == 0 { shape.workers } else { shape.writers };
     let packs = Packs::new(store, id, plan.process, bytes, lanes);
-    let base = options.base.clone().map(|base| Base::link(base, &packs, plan.process)).transpose()?;
+    let base = match options.base.clone().map(|base| Base::link(base, &packs, plan.process)) {
+        Some(Err(_)) if options.base_is_optional => None,
+        linked => linked.transpose()?,
+    };
     let pipeline = Pipeline {
         plan: &plan,
         options,
@@ -151,7 +163,9 @@ impl Pipeline<'_> {
             }
             for thread in 0..self.shape.workers {
                 let (batches, full) = (batches.clone(), full.clone());
-                self.crew.spawn(scope, "sk-encode", move || Worker::new(this, thread, full).run(&batches));
+                self.crew.spawn(scope, "sk-encode", move || {
+                    Worker::new(this, thread, full).run(&batches)
+                });
             }
             drop((full, batches));
         });
@@ -242,7 +256,8 @@ impl<'a> Worker<'a> {
                 gathered
             }
         };
-        let (key, hash) = (TileKey { array: held.array as u32, tile: tile.number }, Hash::of(bytes));
+        let (key, hash) =
+            (TileKey { array: held.array as u32, tile: tile.number }, Hash::of(bytes));
         self.findings.tiles += 1;
         if plan.compare[held.array] {
             let placed = Hash::of_parts([&tile.number.to_le_bytes()[..], &hash.0.to_le_bytes()]);
@@ -260,7 +275,8 @@ impl<'a> Worker<'a> {
         }
         let mut chunk = self.chunk.take().map_or_else(|| self.pipeline.empty_chunk(), Ok)?;
         let effort = options.compression.effort(self.storage_is_behind);
-        let (codec, length) = encode(&mut self.encoder, bytes, view.dtype(), effort, chunk.vacancy(size));
+        let (codec, length) =
+            encode(&mut self.encoder, bytes, view.dtype(), effort, chunk.vacancy(size));
         chunk.accept(key, hash, codec, length);
         self.chunk = Some(chunk);
         Ok(size)
@@ -286,10 +302,16 @@ mod tests {
         for threads in [1, 2, 16, 200] {
             for memory in [4 << 20, 10 << 20, 64 << 20, 1 << 30] {
                 let shape = Shape::new(Budget { memory, threads }, tuning, 1 << 40);
-                assert!(shape.chunks * shape.chunk_size + shape.workers * SCRATCH <= memory, "{shape:?}");
+                assert!(
+                    shape.chunks * shape.chunk_size + shape.workers * SCRATCH <= memory,
+                    "{shape:?}"
+                );
                 assert!(shape.writers > 0 && shape.chunks > shape.workers, "{shape:?}");
             }
         }
-        assert_eq!(Shape::new(Budget { memory: 512 << 20, threads: 100 }, tuning, 1 << 40).workers, 100);
+        assert_eq!(
+            Shape::new(Budget { memory: 512 << 20, threads: 100 }, tuning, 1 << 40).workers,
+            100
+        );
     }
 }

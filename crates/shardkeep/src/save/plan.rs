@@ -96,7 +96,9 @@ impl Plan {
     pub fn shards(&self, spec: usize, held: impl IntoIterator<Item = usize>) -> Vec<usize> {
         let array = self.positions[spec];
         let tiling = self.manifest.tiling(array);
-        held.into_iter().filter(|&shard| !self.tiles(array, &tiling.shard(shard)).is_empty()).collect()
+        held.into_iter()
+            .filter(|&shard| !self.tiles(array, &tiling.shard(shard)).is_empty())
+            .collect()
     }
 
     /// For each axis of a spec's array, the indices at which it may be cut into pieces.
@@ -104,22 +106,23 @@ impl Plan {
         self.manifest.tiling(self.positions[spec]).edges()
     }
 
-    /// The number of tiles that this process must see, and their bytes.
-    pub(crate) fn workload(&self) -> (usize, u64) {
-        let holds = |layout: &Layout| -> Vec<usize> {
-            let shards = layout.holders.chunks(layout.replicas()).enumerate();
-            shards.filter(|(_, holders)| holders.contains(&self.process)).map(|(i, _)| i).collect()
-        };
-        let held: Vec<_> = self.manifest.layouts.iter().map(holds).collect();
-        let (mut count, mut bytes) = (0, 0);
-        for (position, array) in self.manifest.arrays.iter().enumerate() {
+    /// Every tile that this process must see, with its array and its size.
+    pub fn own_tiles(&self) -> impl Iterator<Item = (usize, Tile, usize)> {
+        let held: Vec<_> =
+            self.manifest.layouts.iter().map(|l| l.shards_held_by(self.process)).collect();
+        self.manifest.arrays.iter().enumerate().flat_map(move |(position, array)| {
             let tiling = self.manifest.tiling(position);
-            for tile in held[array.layout].iter().flat_map(|&i| self.tiles(position, &tiling.shard(i))) {
-                count += 1;
-                bytes += (tile.region.len() * array.info.dtype.size()) as u64;
-            }
-        }
-        (count, bytes)
+            let tiles =
+                held[array.layout].iter().flat_map(|&i| self.tiles(position, &tiling.shard(i)));
+            let sized = tiles.map(|tile| (tile.region.len() * array.info.dtype.size(), tile));
+            sized.map(|(size, tile)| (position, tile, size)).collect::<Vec<_>>()
+        })
+    }
+
+    /// The number of those tiles, and their bytes.
+    pub(crate) fn workload(&self) -> (usize, u64) {
+        self.own_tiles()
+            .fold((0, 0), |(count, bytes), (_, _, size)| (count + 1, bytes + size as u64))
     }
 
     /// For each node that all processes must agree on, its name and what it is. Processes that agree
@@ -138,12 +141,17 @@ impl Plan {
             _ => "a function".into(),
         };
         let name = |path: &[&Value]| {
-            let untyped = path.iter().all(|key| matches!(key, Value::Str(text) if !text.contains('/')));
+            let untyped =
+                path.iter().all(|key| matches!(key, Value::Str(text) if !text.contains('/')));
             let types = if untyped { 0 } else { Hash::of(format!("{path:?}").as_bytes()).0 as u32 };
             // The digits after the tab tell apart paths that have one name.
             format!("{}\t{types}", KeyPath(path))
         };
-        sorted_nodes(&self.manifest.tree).0.iter().map(|(path, node)| (name(path), describe(node))).collect()
+        sorted_nodes(&self.manifest.tree)
+            .0
+            .iter()
+            .map(|(path, node)| (name(path), describe(node)))
+            .collect()
     }
 }
 
@@ -195,7 +203,8 @@ fn tile_shape(mut shape: Dims, item_size: usize) -> Dims {
     shape.iter_mut().for_each(|n| *n = (*n).max(1));
     while shape.iter().product::<usize>() * item_size > TILE_BYTES {
         let last = shape.len() - 1;
-        let axes = (0..=last).rev().filter(|&i| i < last || shape[i] * item_size >= 2 * SHORTEST_ROW);
+        let axes =
+            (0..=last).rev().filter(|&i| i < last || shape[i] * item_size >= 2 * SHORTEST_ROW);
         let longest = axes.max_by_key(|&i| shape[i]).unwrap_or(last);
         shape[longest] = shape[longest].div_ceil(2);
     }
@@ -260,7 +269,8 @@ mod tests {
     #[test]
     fn replicated_bytes_are_written_once_and_spread_evenly() {
         let shapes: Vec<&[usize]> = [&[4096, 1024][..], &[8], &[500, 500], &[2, 0]].repeat(5);
-        let loads: Vec<_> = (0..6).map(|process| plan(&shapes, false, process).workload().1).collect();
+        let loads: Vec<_> =
+            (0..6).map(|process| plan(&shapes, false, process).workload().1).collect();
         assert_eq!(loads.iter().sum::<u64>(), plan(&shapes, false, 0).manifest.nbytes());
         let (least, most) = (loads.iter().min().unwrap(), loads.iter().max().unwrap());
         assert!(most - least <= TILE_BYTES as u64, "{loads:?}");

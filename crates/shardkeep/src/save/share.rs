@@ -24,10 +24,14 @@ pub struct Share {
 
 impl Share {
     pub fn new(plan: &Plan, index: Option<IndexRef>, written: u64, digests: Vec<Hash>) -> Self {
-        let own = per_process_nodes(&plan.manifest.tree).into_iter().flat_map(|(_, node)| node.children());
-        let tree = Tree::list(own.map(|(_, child)| child.map(&mut |position| position - plan.shared)));
+        let own = per_process_nodes(&plan.manifest.tree)
+            .into_iter()
+            .flat_map(|(_, node)| node.children());
+        let tree =
+            Tree::list(own.map(|(_, child)| child.map(&mut |position| position - plan.shared)));
         let mut table = LayoutTable::default();
-        let arrays = adopt(&plan.manifest.arrays[plan.shared..], &plan.manifest, &mut table).collect();
+        let arrays =
+            adopt(&plan.manifest.arrays[plan.shared..], &plan.manifest, &mut table).collect();
         Self { index, written, digests, private: Manifest { tree, arrays, layouts: table.layouts } }
     }
 
@@ -50,7 +54,8 @@ fn adopt<'a>(
 ) -> impl Iterator<Item = StoredArray> + 'a {
     let mut moved = vec![None; manifest.layouts.len()];
     arrays.iter().map(move |array| {
-        let layout = *moved[array.layout].get_or_insert_with(|| table.add(&manifest.layouts[array.layout]));
+        let layout =
+            *moved[array.layout].get_or_insert_with(|| table.add(&manifest.layouts[array.layout]));
         StoredArray { layout, ..array.clone() }
     })
 }
@@ -87,7 +92,8 @@ pub fn assemble(plan: &Plan, id: SaveId, notes: Notes, shares: &[Share]) -> Resu
     let manifest = Manifest { tree, arrays, layouts: table.layouts };
     let sound = manifest.validate(shares.len()).and(notes.validate());
     sound.map_err(|why| Error::Unsupported(format!("cannot save a tree that {why}")))?;
-    let created = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |age| age.as_millis() as u64);
+    let created =
+        SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |age| age.as_millis() as u64);
     let indexes = shares.iter().map(|share| share.index.clone()).collect();
     Ok(Root { version: VERSION, id, created, notes, manifest, indexes })
 }
@@ -106,7 +112,8 @@ fn graft(tree: &mut Tree<usize>, path: &[&Value], scion: Tree<usize>) {
 /// Fails, naming the leaves, unless every process had the same values in its host arrays.
 fn check_agreement(plan: &Plan, shares: &[Share]) -> Result<()> {
     const MOST_NAMED: usize = 8;
-    let is_compared = |&array: &usize| plan.compare[array] && plan.manifest.arrays[array].info.nbytes() > 0;
+    let is_compared =
+        |&array: &usize| plan.compare[array] && plan.manifest.arrays[array].info.nbytes() > 0;
     let mut dissenter = vec![None; plan.compare.len()];
     for (slot, array) in (0..plan.shared).filter(is_compared).enumerate() {
         let digest = |share: &Share| share.digests.get(slot).copied();
@@ -115,7 +122,10 @@ fn check_agreement(plan: &Plan, shares: &[Share]) -> Result<()> {
     let mut lines = Vec::new();
     plan.manifest.tree.walk(&mut |path, node| {
         if let Some(rank) = node.as_array().and_then(|&array| dissenter[array]) {
-            lines.push(format!("  {}: process {rank} has other values than process 0", KeyPath(path)));
+            lines.push(format!(
+                "  {}: process {rank} has other values than process 0",
+                KeyPath(path)
+            ));
         }
         true
     });

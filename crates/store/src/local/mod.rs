@@ -45,7 +45,11 @@ impl LocalStore {
     }
 
     fn hard_link(&self, from: &Path, to: &Path) -> io::Result<()> {
-        if self.features.hard_links { fs::hard_link(from, to) } else { Err(ErrorKind::Unsupported.into()) }
+        if self.features.hard_links {
+            fs::hard_link(from, to)
+        } else {
+            Err(ErrorKind::Unsupported.into())
+        }
     }
 
     /// Renames unless `to` exists, by the best means that the file system has.
@@ -134,7 +138,8 @@ impl Store for LocalStore {
 
     fn link(&self, name: &str, source: &dyn Store, source_name: &str) -> io::Result<()> {
         // A link to a symbolic link would still depend on the other folder.
-        let source = source.local_path(source_name).ok_or(ErrorKind::CrossesDevices)?.canonicalize()?;
+        let source =
+            source.local_path(source_name).ok_or(ErrorKind::CrossesDevices)?.canonicalize()?;
         self.hard_link(&source, &self.path(name))
     }
 

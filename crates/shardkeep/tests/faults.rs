@@ -1,0 +1,231 @@
+//! The commit protocol under a fault at every operation, and the order that a power cut relies on.
+#![allow(clippy::unwrap_used, clippy::panic)]
+
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+
+use shardkeep::engine::format::Hash;
+use shardkeep::engine::format::native::{ROOT, VERSION};
+use shardkeep::engine::store::faulty::{Fate, FaultyStore, Operation};
+use shardkeep::engine::store::{Features, LocalStore};
+use shardkeep::engine::{Transaction, delete, reclaim, save_to};
+use shardkeep::{Array, Compression, DType, Error, LoadOptions, SaveOptions, Tree};
+
+const ALL_FEATURES: Features =
+    Features { direct_io: true, exclusive_rename: true, hard_links: true };
+const FILE_SYSTEMS: [Features; 3] = [
+    ALL_FEATURES,
+    Features { exclusive_rename: false, ..ALL_FEATURES },
+    Features { direct_io: false, exclusive_rename: false, hard_links: false },
+];
+
+fn bytes(seed: u8, length: usize) -> Vec<u8> {
+    (0..length).map(|i| (i % 251) as u8 ^ seed ^ (i >> 18) as u8).collect()
+}
+
+/// A large array that all generations share, and a small one that tells them apart.
+fn tree(generation: u8) -> Tree<Array> {
+    let array = |seed, n| Tree::Array(Array::new(DType::UInt8, &[n], bytes(seed, n)).unwrap());
+    Tree::dict([("frozen", array(0, 2_500_000)), ("w", array(generation, 1000))])
+}
+
+/// The generation that loads whole from `path`, or `None` if no checkpoint is there.
+fn generation(path: &Path) -> Option<u8> {
+    let loaded = match shardkeep::load(path, &LoadOptions::default()) {
+        Err(Error::NotFound(_)) => return None,
+        result => result.unwrap(),
+    };
+    let leaf = |name| loaded.get(name).and_then(Tree::as_array).and_then(Array::bytes).unwrap();
+    assert!(leaf("frozen") == bytes(0, 2_500_000) && leaf("w") == bytes(leaf("w")[0], 1000));
+    Some(leaf("w")[0])
+}
+
+fn options(overwrite: bool, base: Option<&Path>) -> SaveOptions {
+    let mut options = SaveOptions::default();
+    (options.overwrite, options.base) = (overwrite, base.map(Path::to_owned));
+    (options.compression, options.memory_limit) = (Compression::None, Some(4 << 20));
+    options
+}
+
+fn faulty(
+    path: &Path,
+    features: Features,
+    judge: impl Fn(usize, &Operation) -> Fate + Send + Sync + 'static,
+) -> Arc<FaultyStore<LocalStore>> {
+    Arc::new(FaultyStore::new(LocalStore::new(path.to_owned(), features), judge))
+}
+
+fn files(path: &Path) -> Vec<String> {
+    let entries = fs::read_dir(path).into_iter().flatten();
+    entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+}
+
+/// Runs `attempt` with each fault at each operation, until one gets to its end untouched. A crash is
+/// a fault after which every operation fails.
+fn at_every_operation(
+    features: Features,
+    attempt: impl Fn(&Path, Arc<FaultyStore<LocalStore>>, bool),
+) {
+    for (fate, crash) in [(Fate::Fail, false), (Fate::FailAfter, false), (Fate::FailAfter, true)] {
+        for at in 0.. {
+            let folder = tempfile::tempdir().unwrap();
+            let path = folder.path().join("ckpt");
+            let store = faulty(&path, features, move |number, _| match number {
+                _ if number == at => fate,
+                _ if number > at && crash => Fate::Fail,
+                _ => Fate::Succeed,
+            });
+            attempt(&path, Arc::clone(&store), crash);
+            if store.log().len() <= at {
+                assert!(at > 5, "only {at} operations");
+                break;
+            }
+        }
+    }
+}
+
+#[test]
+fn a_fault_anywhere_in_a_first_save_leaves_nothing_or_the_checkpoint() {
+    for features in FILE_SYSTEMS {
+        at_every_operation(features, |path, store, crash| {
+            let result = save_to(store, &tree(1), &options(false, None));
+            match generation(path) {
+                None => assert!(
+                    result.is_err() && (crash || files(path).is_empty()),
+                    "{:?}",
+                    files(path)
+                ),
+                found => assert_eq!(found, Some(1)),
+            }
+        });
+    }
+}
+
+#[test]
+fn a_fault_anywhere_in_an_overwrite_leaves_the_old_or_the_new_checkpoint() {
+    for (features, incremental) in
+        [(ALL_FEATURES, false), (ALL_FEATURES, true), (FILE_SYSTEMS[2], true)]
+    {
+        at_every_operation(features, |path, store, _| {
+            shardkeep::save(path, &tree(1), &options(false, None)).unwrap();
+            let result = save_to(store, &tree(2), &options(true, incremental.then_some(path)));
+            let found = generation(path);
+            assert!(
+                found == Some(2) || (found == Some(1) && result.is_err()),
+                "{found:?}, {result:?}"
+            );
+        });
+    }
+}
+
+#[test]
+fn a_fault_anywhere_in_a_deletion_leaves_the_checkpoint_or_none() {
+    at_every_operation(ALL_FEATURES, |path, store, _| {
+        shardkeep::save(path, &tree(1), &options(false, None)).unwrap();
+        let result = delete(&*store);
+        if generation(path).is_none() {
+            reclaim(&LocalStore::new(path.to_owned(), ALL_FEATURES)).unwrap();
+            assert_eq!(files(path), [""; 0]);
+        } else {
+            assert!(result.is_err());
+        }
+    });
+}
+
+#[test]
+fn data_is_durable_before_the_root_and_the_root_before_old_data_goes() {
+    let folder = tempfile::tempdir().unwrap();
+    shardkeep::save(folder.path(), &tree(1), &options(false, None)).unwrap();
+    let store = faulty(folder.path(), ALL_FEATURES, |_, _| Fate::Succeed);
+    save_to(store.clone(), &tree(2), &options(true, None)).unwrap();
+    let mut calls: Vec<_> = store.log().iter().map(|operation| operation.call).collect();
+    calls.retain(|call| !["list", "open", "read"].contains(call));
+    calls.dedup();
+    let expected =
+        "create_folder put create append finish put sync_folder publish sync_folder remove";
+    assert_eq!(calls.join(" "), expected);
+}
+
+#[test]
+fn the_loser_of_a_race_removes_only_its_own_files() {
+    for features in FILE_SYSTEMS {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().to_owned();
+        let store = faulty(folder.path(), features, move |_, operation| {
+            if operation.call == "publish" {
+                shardkeep::save(&path, &tree(1), &options(false, None)).unwrap();
+            }
+            Fate::Succeed
+        });
+        assert!(matches!(
+            save_to(store, &tree(2), &options(false, None)),
+            Err(Error::AlreadyExists(_))
+        ));
+        assert_eq!((generation(folder.path()), files(folder.path()).len()), (Some(1), 3));
+    }
+}
+
+#[test]
+fn an_overwrite_at_any_point_of_another_harms_neither() {
+    for at in 0..16 {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().to_owned();
+        shardkeep::save(&path, &tree(1), &options(false, None)).unwrap();
+        let store = faulty(folder.path(), ALL_FEATURES, move |number, _| {
+            if number == at {
+                shardkeep::save(&path, &tree(3), &options(true, None)).unwrap();
+            }
+            Fate::Succeed
+        });
+        save_to(store.clone(), &tree(2), &options(true, None)).unwrap();
+        let published = store.log().iter().position(|op| op.call == "publish").unwrap();
+        let last = if at <= published { 2 } else { 3 };
+        assert_eq!((generation(folder.path()), files(folder.path()).len()), (Some(last), 3));
+    }
+}
+
+#[test]
+fn a_save_that_was_taken_for_dead_cannot_commit() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().to_owned();
+    shardkeep::save(&path, &tree(1), &options(false, None)).unwrap();
+    let store = faulty(folder.path(), ALL_FEATURES, move |_, operation| {
+        if operation.call == "publish" {
+            let marker = files(&path).into_iter().find(|name| name.ends_with(".pending")).unwrap();
+            fs::File::open(path.join(marker)).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+            reclaim(&LocalStore::new(path.clone(), ALL_FEATURES)).unwrap();
+        }
+        Fate::Succeed
+    });
+    assert!(save_to(store, &tree(2), &options(true, None)).is_err());
+    assert_eq!((generation(folder.path()), files(folder.path()).len()), (Some(1), 3));
+}
+
+#[test]
+fn a_name_claimed_by_a_save_that_died_becomes_free_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Arc::new(LocalStore::new(folder.path().to_owned(), FILE_SYSTEMS[2]));
+    let marker = folder.path().join(Transaction::begin(store, false).unwrap().marker());
+    fs::write(&marker, "the root to be").unwrap();
+    fs::write(folder.path().join(ROOT), "").unwrap();
+    assert_eq!(generation(folder.path()), None);
+    assert!(shardkeep::save(folder.path(), &tree(1), &options(false, None)).is_err());
+    fs::File::open(&marker).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    shardkeep::save(folder.path(), &tree(1), &options(false, None)).unwrap();
+    assert_eq!((generation(folder.path()), files(folder.path()).len()), (Some(1), 3));
+}
+
+#[test]
+fn a_newer_format_is_unsupported_and_not_corrupt() {
+    let folder = tempfile::tempdir().unwrap();
+    let body = format!("{{\"version\": {}, \"id\": [\"anything\"]}}\n", VERSION + 1);
+    fs::write(folder.path().join(ROOT), format!("shardkeep {}\n{body}", Hash::of(body.as_bytes())))
+        .unwrap();
+    match shardkeep::load(folder.path(), &LoadOptions::default()) {
+        Err(Error::Unsupported(message)) => {
+            assert!(message.contains("format version 2"), "{message}")
+        }
+        other => panic!("{other:?}"),
+    }
+}

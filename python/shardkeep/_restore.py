@@ -1,0 +1,55 @@
+"""Resumes from the newest step that is whole, on all processes together."""
+
+import json
+import warnings
+from typing import Any
+
+from shardkeep import _arguments, _engine, _load
+from shardkeep._errors import CorruptError, PeerError
+from shardkeep._operation import Operation
+from shardkeep._run_folder import RunFolder
+
+
+def restore(run: RunFolder, like: Any, options: _load.Options) -> tuple[Any, int] | None:
+    """The tree and its step, or None if the run has never saved one."""
+    damaged: dict[int, str] = {}
+    with Operation("restore", timeout=_arguments.seconds(options.timeout)) as operation:
+        listed = operation.decide("list", b"", lambda _: json.dumps(run.candidates()).encode())
+        for step in json.loads(listed):
+            operation.phase = f"load step {step}"
+            tree, failure = None, None
+            try:
+                tree = _load.run(run.path(step), like, options, collective=True)
+            except (CorruptError, PeerError) as error:
+                failure = error
+            # One process may see damage that the others only hear of.
+            found = str(failure) if isinstance(failure, CorruptError) else ""
+            if damage := operation.decide("agree", found.encode(), max).decode():
+                damaged[step] = damage
+                continue
+            if failure is not None:
+                raise failure
+            # Only now, so that a run with no good step keeps failing and never looks fresh.
+            fates = operation.decide("set aside", b"", lambda _: _set_aside(run, list(damaged)))
+            break
+        else:
+            fates = None
+    if fates is None and not damaged:
+        return None
+    if fates is None:
+        lines = [f"every step in {_engine.printable(run.location)} is damaged:", *damaged.values()]
+        raise CorruptError("\n  ".join(lines))
+    for (bad, damage), fate in zip(damaged.items(), json.loads(fates), strict=True):
+        message = f"Step {bad} is damaged, so training resumes from step {step}. {fate} {damage}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return tree, step
+
+
+def _set_aside(run: RunFolder, steps: list[int]) -> bytes:
+    fates = []
+    for step in steps:
+        try:
+            fates.append(f"It is now at {_engine.printable(run.set_aside(step))}.")
+        except OSError as error:
+            fates.append(f"It could not be moved aside: {error.strerror}.")
+    return json.dumps(fates).encode()

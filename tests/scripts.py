@@ -1,0 +1,28 @@
+"""Runs Python code in processes of its own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+_SEARCH_PATH = os.pathsep.join([str(Path(__file__).parent), sys.path[0]])
+ENVIRONMENT = os.environ | {"PYTHONPATH": _SEARCH_PATH, "PYTHONUNBUFFERED": "1"}
+PRELUDE = "import os, signal, sys, time\nimport numpy as np\nimport shardkeep as sk\n"
+
+
+def start(code, *arguments, **options):
+    command = [sys.executable, "-c", PRELUDE + textwrap.dedent(code), *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, env=ENVIRONMENT, **pipes | options)
+
+
+def run(code, *arguments, **options):
+    """Standard output and standard error of a script that must succeed."""
+    with start(code, *arguments, **options) as process:
+        try:
+            out, err = process.communicate(timeout=200)
+        finally:
+            process.kill()
+    assert process.returncode == 0, err
+    return out, err

@@ -1,0 +1,101 @@
+"""The code for devices with memory of their own, run on CPU devices that are declared remote."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import shardkeep as sk
+from oracle import abstract, assert_bits, noise, sharded
+from shardkeep import _placement, _reader, _snapshot, _wanted
+
+LIMIT = 16 << 20
+
+
+@pytest.fixture(autouse=True)
+def remote_devices(monkeypatch):
+    for module in (_placement, _wanted):
+        monkeypatch.setattr(module, "is_host", lambda device: False)
+    forget_placements()
+    yield
+    forget_placements()
+
+
+def forget_placements():
+    _placement.place.cache_clear()
+    _placement._place_grid.cache_clear()
+
+
+VALUES = {
+    "one shard": noise((3000, 6001), jnp.float8_e5m2),
+    "eight shards": noise((4096, 2400), jnp.bfloat16),
+    "long row": noise((2, 3_000_000), np.uint32),
+    "scalar": noise((), np.int32),
+    "empty": noise((0, 8)),
+    **{f"small {i}": noise((512, 512), seed=i) for i in range(12)},
+}
+
+
+def on_devices():
+    specs = {"eight shards": ["x"], "long row": [None, "x"]}
+    return {k: jax.device_put(v, sharded(specs.get(k, ()))) for k, v in VALUES.items()}
+
+
+def record_copies(monkeypatch):
+    """Each start of a copy to the host, with its size, and each use of one."""
+    events, start_copy = [], _snapshot._start_copy
+
+    class Copy:
+        def __init__(self, *arguments):
+            self.array = start_copy(*arguments)
+            self.nbytes = self.array.nbytes
+            events.append(self.nbytes)
+
+        def __array__(self, dtype=None, copy=None):
+            events.append(-self.nbytes)
+            return np.asarray(self.array)
+
+    monkeypatch.setattr(_snapshot, "_start_copy", Copy)
+    return events
+
+
+def test_a_background_save_starts_all_copies_before_it_waits_for_one(path, monkeypatch):
+    events, tree = record_copies(monkeypatch), on_devices()
+    pending = sk.save_async(path, tree)
+    sizes = [size for size in events if size]
+    assert sizes == sorted(sizes, key=lambda size: size < 0)
+    assert sum(size for size in sizes if size > 0) == pending.result().nbytes
+    for name, got in sk.load(path).items():
+        assert_bits(got, VALUES[name])
+
+
+@pytest.mark.parametrize("save", [sk.save, lambda *a, **k: sk.save_async(*a, **k).result()])
+def test_a_limited_save_copies_large_shards_in_pieces(path, monkeypatch, save):
+    events = record_copies(monkeypatch)
+    save(path, on_devices(), memory_limit=LIMIT)
+    assert 0 < np.cumsum(events).max() <= LIMIT // 4
+    for name, got in sk.load(path).items():
+        assert_bits(got, VALUES[name])
+
+
+def test_a_load_stages_a_bounded_wave_at_a_time_and_reads_each_tile_once(path, monkeypatch):
+    report = sk.save(path, on_devices())
+    waves, monitors, fill = [], set(), _reader.Reader.fill
+
+    def record(reader, parts, buffers):
+        waves.append(sum(buffer.nbytes for buffer in buffers))
+        monitors.add(reader._monitor)
+        fill(reader, parts, buffers)
+
+    monkeypatch.setattr(_reader.Reader, "fill", record)
+    targets = {
+        "one shard": sharded(["x"], (4, 2)),
+        "eight shards": sharded([None, "x"]),
+        "long row": None,
+    }
+    like = {k: abstract(v, targets.get(k, sharded())) for k, v in VALUES.items()}
+    for name, got in sk.load(path, like, memory_limit=LIMIT).items():
+        assert_bits(got, VALUES[name])
+        assert got.sharding == like[name].sharding or not got.committed
+    assert max(waves) <= LIMIT // 4
+    assert monitors.pop().progress() == (report.nbytes, report.nbytes)

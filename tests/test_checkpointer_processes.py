@@ -1,0 +1,97 @@
+import os
+import resource
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import shardkeep as sk
+from jobs import Job, coordinator_keys, spread
+from oracle import assert_bits, flip, noise
+from shardkeep import _sigterm
+
+
+def state(step):
+    return {"step": step, "w": spread(noise((64, 1024), seed=step), ["x"])}
+
+
+@pytest.mark.parametrize("options", [{"every_seconds": 0.3}, {"max_overhead": 0.05}])
+def test_loops_of_different_speeds_save_the_same_steps(job, path, options):
+    def train(rank, path, options):
+        with sk.Checkpointer(path, keep=sk.Last(2), **options) as ckpt:
+            saved = []
+            for step in range(0, 600, 2):
+                time.sleep(0.004 + 0.002 * rank)
+                if ckpt.should_save(step):
+                    saved.append(step)
+                    ckpt.save(step, state(step))
+            kept = ckpt.steps()
+        assert coordinator_keys() == []
+        return saved, kept
+
+    (saved, kept), *others = job.run(train, path, options)
+    assert others == [(saved, kept)] * 3
+    assert len(saved) >= 2
+    assert kept == saved[-2:]
+
+
+def train_until_preempted(rank, path, catch_sigterm):
+    if not catch_sigterm:
+        _sigterm.listen = lambda _: None  # JAX's own handler then turns the signal into its notice.
+    with sk.Checkpointer(path, every=10**9) as ckpt:
+        for step in range(1, 10**6):
+            time.sleep(0.002 * (1 + rank))
+            if (rank, step) == (1, 20):
+                os.kill(os.getpid(), signal.SIGTERM)
+            ckpt.maybe_save(step, {"step": step})
+            if ckpt.preempted:
+                return sk.load(path / str(step))["step"]
+
+
+def test_sigterm_to_one_process_makes_all_save_one_step(job, path):
+    (step,) = set(job.run(train_until_preempted, path, True))
+    assert os.listdir(path) == [str(step)]
+
+
+def test_jaxs_preemption_notice_makes_all_save_one_step(path):
+    with Job(2) as job:
+        (step,) = set(job.run(train_until_preempted, path, False))
+    assert os.listdir(path) == [str(step)]
+
+
+def test_damage_that_one_process_sees_makes_all_fall_back(job, path):
+    def save(rank, path):
+        with sk.Checkpointer(path, incremental=True) as ckpt:
+            assert ckpt.restore_or(0) == (0, None)
+            for step in (1, 2):
+                ckpt.save(step, state(step))
+
+    def resume(rank, path):
+        with sk.Checkpointer(path) as ckpt:
+            with pytest.warns(RuntimeWarning, match="Step 2 is damaged"):
+                got, step = ckpt.restore_or(state(0))
+            assert_bits(got["w"], noise((64, 1024), seed=1))
+            ckpt.save(2, state(2))
+            return step, ckpt.steps()
+
+    job.run(save, path)
+    flip(next(path.glob("2/*-p3-*.pack")), 100)
+    assert job.run(resume, path) == [(1, [1, 2])] * 4
+
+
+def test_processes_stay_in_step_when_they_learn_of_a_failure_at_different_times(job, path):
+    def train(rank, path):
+        with sk.Checkpointer(path, every=10) as ckpt:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1000 if rank == 1 else -1, -1))
+            ckpt.save(0, state(0)).exception()
+            resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
+            for step in (5, 10, 15, 20, 30) if rank else (10, 20, 30):
+                try:
+                    ckpt.maybe_save(step, {"w": np.ones(3)})
+                    ckpt.wait()
+                except sk.CheckpointError:
+                    pass
+            return ckpt.steps()
+
+    assert job.run(train, path) == [[20, 30]] * 4
