@@ -11,7 +11,6 @@ import traceback
 import types
 
 import numpy as np
-
 from scripts import ENVIRONMENT
 
 

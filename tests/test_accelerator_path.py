@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from oracle import abstract, assert_bits, noise, sharded
 
 import shardkeep as sk
-from oracle import abstract, assert_bits, noise, sharded
 from shardkeep import _placement, _reader, _snapshot, _wanted
 
 LIMIT = 16 << 20

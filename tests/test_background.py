@@ -7,10 +7,10 @@ import signal
 import jax
 import numpy as np
 import pytest
-
 import scripts
-import shardkeep as sk
 from oracle import assert_bits, assert_same, sharded, weights
+
+import shardkeep as sk
 from shardkeep import _save
 
 

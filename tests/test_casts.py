@@ -4,9 +4,9 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
+from oracle import DTYPES, assert_bits, noise, weights, width
 
 import shardkeep as sk
-from oracle import DTYPES, assert_bits, noise, weights, width
 
 
 def inputs(dtype):

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-
 import scripts
-import shardkeep as sk
 from oracle import assert_bits, assert_same, flip, largest_pack, noise, sharded
+
+import shardkeep as sk
 from shardkeep import _checkpointer, _engine, _run_folder, _schedule
 
 

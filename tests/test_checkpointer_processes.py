@@ -5,10 +5,10 @@ import time
 
 import numpy as np
 import pytest
-
-import shardkeep as sk
 from jobs import Job, coordinator_keys, spread
 from oracle import assert_bits, flip, noise
+
+import shardkeep as sk
 from shardkeep import _sigterm
 
 

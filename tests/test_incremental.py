@@ -3,9 +3,9 @@ import shutil
 
 import numpy as np
 import pytest
+from oracle import assert_same, flip, largest_pack, noise, size_of, weights
 
 import shardkeep as sk
-from oracle import assert_same, flip, largest_pack, noise, size_of, weights
 
 
 @pytest.mark.parametrize("compression", ["none", "float"])

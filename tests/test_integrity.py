@@ -7,10 +7,10 @@ import time
 
 import numpy as np
 import pytest
-
 import scripts
-import shardkeep as sk
 from oracle import assert_same, flip, largest_pack, noise, weights
+
+import shardkeep as sk
 
 TREE = {"params": {"embed": weights((600, 600)), "bias": weights((7,))}, "step": 3}
 

@@ -1,9 +1,9 @@
 import jax
 import numpy as np
 import pytest
+from oracle import assert_bits, assert_same, sharded, weights
 
 import shardkeep as sk
-from oracle import assert_bits, assert_same, sharded, weights
 
 TREE = {
     "params": {"embed": np.arange(6).reshape(3, 2), "layers": [{"w": 1, "b": 2}, {"w": 3, "b": 4}]},

@@ -7,10 +7,10 @@ import time
 
 import numpy as np
 import pytest
-
 import scripts
-import shardkeep as sk
 from oracle import assert_same
+
+import shardkeep as sk
 
 MODEL = """
     def tree(step):

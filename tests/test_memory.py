@@ -3,7 +3,6 @@
 import sys
 
 import pytest
-
 import scripts
 
 MEASURE = """

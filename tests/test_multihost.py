@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 import pytest
-
-import shardkeep as sk
 from jobs import Job, coordinator_keys
 from oracle import assert_same, noise
+
+import shardkeep as sk
 from shardkeep import multihost
 
 EXACT = {

@@ -9,10 +9,10 @@ import time
 import jax.numpy as jnp
 import numpy as np
 import pytest
-
-import shardkeep as sk
 from jobs import Job, coordinator_keys, spread
 from oracle import assert_bits, flip, noise
+
+import shardkeep as sk
 from shardkeep import _engine, _pulse, _snapshot
 
 VALUE = noise((2048, 1024))

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-
-import shardkeep as sk
 from jobs import Job, coordinator_keys, spread
 from oracle import assert_bits, assert_same, noise
+
+import shardkeep as sk
 from shardkeep import _placement, _reader, _wanted
 
 VALUES = {
@@ -65,7 +65,7 @@ def test_every_byte_is_written_once_and_the_work_is_even(job, path):
     reports = job.run(save, path)
     written = [report.written_bytes for report in reports]
     assert sum(written) == reports[3].stored_bytes == sum(f.stat().st_size for f in path.iterdir())
-    assert reports[0].nbytes < sum(written) < reports[0].nbytes + 20_000
+    assert reports[0].nbytes < sum(written) < 1.002 * reports[0].nbytes
     assert max(written) - min(written) <= 1 << 20
 
 

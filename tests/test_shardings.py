@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, SingleDeviceSharding
+from oracle import DTYPES, abstract, assert_bits, noise, sharded, size_of, weights
 
 import shardkeep as sk
-from oracle import DTYPES, abstract, assert_bits, noise, sharded, size_of, weights
 
 # JAX cannot place float6 on a CPU.
 JAX_DTYPES = [

@@ -13,9 +13,9 @@ import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
+from oracle import assert_bits, assert_same, noise
 
 import shardkeep as sk
-from oracle import assert_bits, assert_same, noise
 
 PAYLOAD_NAN = struct.unpack("d", struct.pack("Q", 0xFFF8_0000_0000_1234))[0]
 

@@ -74,6 +74,7 @@ pub fn lend(
 /// # Safety
 ///
 /// Nothing else may use the array's memory for as long as the result lives.
+#[allow(clippy::mut_from_ref)]
 pub unsafe fn borrow_mut<'a>(array: &'a Bound<'_, PyUntypedArray>) -> PyResult<&'a mut [u8]> {
     // SAFETY: the pointer is that of a live array object.
     let (data, flags) =

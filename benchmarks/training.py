@@ -1,0 +1,118 @@
+"""What a training loop pays: idle steps, incremental saves, memory, listing, and peers that fail."""
+
+import os
+import re
+import signal
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import workloads
+from jobs import Job
+
+import shardkeep as sk
+from shardkeep.multihost import sync_global_processes
+
+
+def idle_step(rank: int, folder: Path) -> float:
+    with sk.Checkpointer(folder, every_seconds=1e6) as ckpt:
+        began = time.perf_counter()
+        for step in range(100_000):
+            ckpt.maybe_save(step, None)
+        return (time.perf_counter() - began) / 100_000
+
+
+def incremental(rank: int, folder: Path) -> str:
+    state, rows = workloads.train(), []
+    for step in range(5):
+        # 13 MiB, which is 1% of the state.
+        adapter = np.random.default_rng(step).standard_normal((3328, 1024), np.float32)
+        tree = jax.block_until_ready(state | {"adapter": workloads.on_devices(adapter)})
+        full = sk.save(folder / f"full {step}", tree)
+        part = sk.save(folder / str(step), tree, base=folder / str(step - 1) if step else None)
+        rows.append([(report.seconds["total"], report.written_bytes) for report in (full, part)])
+    (full_time, full_bytes), (time_taken, written) = np.median(rows[1:], axis=0)
+    return (
+        f"1% changed: {written / full_bytes:.1%} of the bytes, in {time_taken:.3f} s against"
+        f" {full_time:.3f} s for a full save ({time_taken / full_time:.2f})"
+    )
+
+
+def peak_mib(action: Callable[[], Any]) -> int:
+    def field(name: str) -> int:
+        return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) >> 10
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before, _ = field("VmRSS"), action()
+    return field("VmHWM") - before
+
+
+def memory(rank: int, folder: Path, limit: int | None) -> tuple[int, int]:
+    array = workloads.on_devices(
+        np.random.default_rng(0).standard_normal((16384, 16384), np.float32)
+    )
+    saving = peak_mib(lambda: sk.save(folder, array, memory_limit=limit, overwrite=True))
+    return saving, peak_mib(lambda: sk.load(folder, array, memory_limit=limit)) - 1024
+
+
+def listing(folder: Path) -> float:
+    sk.save(folder / "0", 0)
+    for step in range(1, 10_000):
+        (folder / str(step)).mkdir()
+        os.link(folder / "0/root.shardkeep", folder / f"{step}/root.shardkeep")
+    began = time.perf_counter()
+    assert len(sk.Checkpointer(folder).steps()) == 10_000
+    return time.perf_counter() - began
+
+
+def fault(rank: int, folder: Path, kill: bool) -> float | None:
+    """Seconds until this process hears that process 2 failed, or was killed a second into a save."""
+    endless = np.broadcast_to(np.zeros(1 << 17), (1 << 20, 1 << 17))
+    sync_global_processes("fault")
+    if rank == 2 and kill:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(1)
+    began = time.perf_counter() + kill
+    try:
+        sk.save(folder, sk.PerProcess((endless if kill else object()) if rank == 2 else 0))
+    except sk.PeerError:
+        return time.perf_counter() - began
+    except sk.UnsupportedError:
+        return None
+    raise AssertionError("the save succeeded")
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        with Job(1, 8) as job:
+            print(
+                f"maybe_save that saves nothing: {job.run(idle_step, folder / 'idle')[0] * 1e6:.1f} µs"
+            )
+            print(job.run(incremental, folder / "incremental")[0])
+            for limit in (64 << 20, None):
+                saving, loading = job.run(memory, folder / "memory", limit)[0]
+                print(
+                    f"1 GiB array, memory_limit={limit}: save adds {saving} MiB, load {loading} MiB"
+                )
+        print(f"listing 10,000 steps: {listing(folder / 'steps'):.3f} s")
+        with Job(4, 1) as job:
+            print(
+                f"maybe_save, 4 processes: {max(job.run(idle_step, folder / 'idle')) * 1e6:.1f} µs"
+            )
+            for kill, what in enumerate(["failed", "was killed"]):
+                seconds = [
+                    x for x in job.attempt(fault, folder / "fault", kill) if type(x) is float
+                ]
+                print(f"{len(seconds)} processes heard within {max(seconds):.2f} s that one {what}")
+
+
+if __name__ == "__main__":
+    # The job's processes look functions up by their module's name.
+    import training
+
+    training.main()

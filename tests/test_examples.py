@@ -1,0 +1,23 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import scripts
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_the_demo_resumes_on_another_mesh_with_the_same_losses():
+    demo = subprocess.run(
+        [sys.executable, ROOT / "examples/train.py"], capture_output=True, text=True
+    )
+    assert demo.returncode == 0, demo.stderr
+    assert "mesh (2, 4), resuming after step 30" in demo.stdout
+    assert "The losses of steps 31 to 60 agree" in demo.stdout
+
+
+def test_the_readmes_examples_run(tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    scripts.run("\n".join(blocks), cwd=tmp_path)
+    assert (tmp_path / "run/900/root.shardkeep").exists()
