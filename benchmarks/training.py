@@ -1,4 +1,4 @@
-"""What a training loop pays: idle steps, incremental saves, memory, listing, and peers that fail."""
+"""What a training loop pays: idle steps, incremental saves, memory, listing, failing peers."""
 
 import os
 import re
@@ -70,7 +70,7 @@ def listing(folder: Path) -> float:
 
 
 def fault(rank: int, folder: Path, kill: bool) -> float | None:
-    """Seconds until this process hears that process 2 failed, or was killed a second into a save."""
+    """Seconds until this process hears that process 2 failed, or was killed during a save."""
     endless = np.broadcast_to(np.zeros(1 << 17), (1 << 20, 1 << 17))
     sync_global_processes("fault")
     if rank == 2 and kill:
@@ -96,9 +96,7 @@ def main() -> None:
             print(job.run(incremental, folder / "incremental")[0])
             for limit in (64 << 20, None):
                 saving, loading = job.run(memory, folder / "memory", limit)[0]
-                print(
-                    f"1 GiB array, memory_limit={limit}: save adds {saving} MiB, load {loading} MiB"
-                )
+                print(f"1 GiB, memory_limit={limit}: save adds {saving} MiB, load {loading} MiB")
         print(f"listing 10,000 steps: {listing(folder / 'steps'):.3f} s")
         with Job(4, 1) as job:
             print(

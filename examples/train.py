@@ -1,4 +1,4 @@
-"""Trains a small Flax model while it saves, then resumes on another mesh and compares the losses."""
+"""Trains a small Flax model while it saves, resumes on another mesh, and compares the losses."""
 
 import os
 import sys

@@ -3,6 +3,7 @@ import concurrent.futures
 import os
 import re
 import signal
+import threading
 
 import jax
 import numpy as np
@@ -11,14 +12,14 @@ import scripts
 from oracle import assert_bits, assert_same, sharded, weights
 
 import shardkeep as sk
-from shardkeep import _save
+from shardkeep import _pending, _snapshot
 
 
 @pytest.fixture
-def gate(path, monkeypatch):
+def gate(path):
     """An earlier save to `path`, behind which later ones wait until the test ends it."""
     earlier = concurrent.futures.Future()
-    monkeypatch.setitem(_save._latest, str(path), earlier)
+    _pending.register(str(path), earlier).feeder = None
     yield earlier
     earlier.cancel()
 
@@ -57,6 +58,50 @@ def test_saves_to_one_path_commit_in_the_order_of_their_calls(path):
     assert sk.load(path) == 2
 
 
+def test_an_interrupted_save_does_not_let_a_later_one_jump_the_queue(path, gate, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(_snapshot, "feed", interrupt)
+        sk.save(path, 1)
+    (link := path.with_name("link")).symlink_to(path.parent)
+    later = sk.save_async(link / path.name, 2)
+    assert concurrent.futures.wait([later], 0.2).not_done
+    gate.set_result(None)
+    assert sk.load(path) == 2
+
+
+def test_a_signal_handler_can_save_to_the_path_of_the_save_that_it_interrupts(path, monkeypatch):
+    def handler(*_, **__):
+        monkeypatch.undo()
+        sk.save(path, "from the handler", overwrite=True)
+        raise SystemExit
+
+    monkeypatch.setattr(_snapshot, "feed", handler)
+    with pytest.raises(SystemExit):
+        sk.save(path, np.ones(3), overwrite=True)
+    assert sk.load(path) == "from the handler"
+
+
+@pytest.mark.parametrize("compression", ["none", "float"])
+def test_an_array_that_another_thread_changes_never_makes_a_damaged_checkpoint(path, compression):
+    array, stop = np.arange(4_000_000), threading.Event()
+
+    def churn():
+        while not stop.is_set():
+            np.add(array, 1, out=array)
+
+    (thread := threading.Thread(target=churn)).start()
+    try:
+        for _ in range(10):
+            sk.save(path, array, overwrite=True, compression=compression)
+            sk.verify(path)
+    finally:
+        stop.set()
+        thread.join()
+
+
 def test_paths_are_fixed_at_the_call(tmp_path, path, gate, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -82,7 +127,7 @@ def test_a_failure_raises_from_result(tmp_path):
 def test_exit_waits_for_saves_and_reports_failures_that_nobody_asked_about(tmp_path):
     code = """
         import atexit
-        atexit.register(sk.save, sys.argv[1] + "/at-exit", np.ones(2))
+        atexit.register(sk.save_async, sys.argv[1] + "/at-exit", np.ones(2))
         sk.save_async(sys.argv[1] + "/a", np.arange(8_000_000))
         sk.save_async(sys.argv[1] + "/a", 2)
     """

@@ -2,7 +2,6 @@ import errno
 import os
 import shutil
 import signal
-import threading
 import time
 
 import numpy as np
@@ -11,6 +10,7 @@ import scripts
 from oracle import assert_same, flip, largest_pack, noise, weights
 
 import shardkeep as sk
+from shardkeep import _load, _pending
 
 TREE = {"params": {"embed": weights((600, 600)), "bias": weights((7,))}, "step": 3}
 
@@ -163,26 +163,24 @@ def test_a_reader_that_races_overwrites_gets_one_generation_or_is_told_so(path):
     assert_one_generation(sk.load(path))
 
 
-def test_of_racing_saves_exactly_one_wins(tmp_path):
-    # Two names for one folder, since saves to one name would queue up and not race.
-    (tmp_path / "real").mkdir()
-    (tmp_path / "link").symlink_to("real")
+def test_a_load_starts_again_if_the_checkpoint_is_replaced_under_it(path, monkeypatch):
+    def replace_first(*arguments):
+        monkeypatch.undo()
+        sk.save(path, np.arange(5), overwrite=True)
+        return _load.Reader(*arguments)
 
-    def contend(name, attempt, gate, winners):
-        gate.wait()
-        try:
-            sk.save(tmp_path / name / attempt, {"who": name, "w": TREE["params"]["embed"]})
-            winners.append(name)
-        except sk.AlreadyExistsError:
-            winners.append(None)
+    sk.save(path, np.arange(3))
+    monkeypatch.setattr(_load, "Reader", replace_first)
+    assert_same(sk.load(path), np.arange(5))
 
-    for attempt in map(str, range(20)):
-        gate, winners = threading.Barrier(2), []
-        threads = [
-            threading.Thread(target=contend, args=[name, attempt, gate, winners])
-            for name in ("real", "link")
-        ]
-        for action in (threading.Thread.start, threading.Thread.join):
-            list(map(action, threads))
-        assert set(winners) == {None, sk.load(tmp_path / "real" / attempt)["who"]}
-        assert len(os.listdir(tmp_path / "real" / attempt)) == 3
+
+def test_of_racing_saves_exactly_one_wins(tmp_path, monkeypatch):
+    # Saves of one process would queue up, and not race.
+    monkeypatch.setattr(_pending, "saves_to", lambda *_: [])
+    for attempt in range(20):
+        folder, w = tmp_path / str(attempt), TREE["params"]["embed"]
+        futures = [sk.save_async(folder, {"who": who, "w": w}) for who in range(3)]
+        errors = [type(future.exception()) for future in futures]
+        assert errors.pop(sk.load(folder)["who"]) is type(None)
+        assert errors == [sk.AlreadyExistsError] * 2
+        assert len(os.listdir(folder)) == 3

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -39,6 +41,7 @@ def test_select_keeps_the_nesting(saved, select, expected):
         ({"^params/": "", "w$": "kernel"}, {"layers": [{"kernel": 1}, {"kernel": 3}]}),
         ({r"params/layers/(\d)/(?P<x>w)": r"\g<x>_\1"}, {"w_0": 1, "w_1": 3}),
         ({"/(?=w)": "/dense/"}, {"params": {"layers": [{"dense": {"w": 1}}, {"dense": {"w": 3}}]}}),
+        ({re.compile("^PARAMS/", re.I): ""}, {"layers": [{"w": 1}, {"w": 3}]}),
         ({"/0/": "/2/"}, {"params": {"layers": [None, {"w": 3}, {"w": 1}]}}),
     ],
 )
@@ -65,6 +68,9 @@ def test_renamed_flat_names_match_indices_in_like(path):
         ({"rename": {"embed": "layers"}}, "both params/embed and params/layers/0/w"),
         ({"rename": {"(": ""}}, "not valid"),
         ({"rename": {"w": r"\3"}}, "not valid"),
+        ({"rename": {"w": str.upper}}, "rename must map"),
+        ({"select": re.compile("w")}, "select must be a glob"),
+        ({"mesh": sharded().mesh}, "`mesh` alone"),
         ({"missing": "ignore"}, "missing must be one of 'error', 'keep'"),
         ({"casting": "safe"}, "casting must be"),
         ({"memory_limit": "1GB"}, "memory_limit must be a positive number"),

@@ -1,6 +1,7 @@
 import collections
 import dataclasses
 import enum
+import functools
 import struct
 from typing import Any, NamedTuple
 
@@ -172,6 +173,24 @@ def test_an_equinox_modules_functions_come_from_like(path):
     assert sk.load(path, eqx.filter(make(2), eqx.is_array)).activation is None
 
 
+def test_tied_equinox_weights_and_wrapped_functions_come_from_like(path):
+    def make(seed):
+        pair = [eqx.nn.Linear(2, 2, key=jax.random.key(seed + i)) for i in range(2)]
+        tied = eqx.nn.Shared(pair, lambda p: p[1].weight, lambda p: p[0].weight)
+        return tied, jax.nn.relu, jax.jit(abs), functools.partial(jax.nn.gelu, approximate=False)
+
+    sk.save(path, make(1))
+    assert_bits(sk.load(path, make(5))[0]()[1].weight, make(1)[0]()[0].weight)
+
+
+class Opaque(nnx.Module, pytree=False):
+    def __init__(self):
+        self.layer = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+
+    def __call__(self, x):
+        return self.layer(x)
+
+
 def deleted():
     array = jnp.ones(2)
     array.delete()
@@ -190,6 +209,8 @@ def deleted():
         lambda: np.ma.masked_array([1], [True]),
         lambda: jax.ShapeDtypeStruct((1,), np.float32),
         lambda: {frozenset(): 1},
+        lambda: functools.partial(jnp.dot, jnp.ones(2)),
+        Opaque,
         deleted,
     ],
 )

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardkeep import _arguments, _dtypes, _engine, _progress, _trees
+from shardkeep import _arguments, _dtypes, _engine, _opening, _progress, _trees
 from shardkeep._arguments import Path
 
 
@@ -38,7 +38,10 @@ class Description:
 
 def describe(path: Path, *, storage_options: Mapping[str, Any] | None = None) -> Description:
     """Says what the checkpoint at `path` holds, without reading its arrays."""
-    source = _engine.Source(_arguments.location(path, storage_options))
+    return _opening.read(_arguments.location(path, storage_options), _describe)
+
+
+def _describe(source: _engine.Source) -> Description:
     arrays, leaves = source.arrays(), []
     for keys, kind, content in _trees.paths(source.tree(None, [])):
         if kind == "array":
@@ -59,6 +62,6 @@ def verify(
     path: Path, *, storage_options: Mapping[str, Any] | None = None, progress: bool = False
 ) -> None:
     """Reads the whole checkpoint, and raises a `CorruptError` that lists any damage."""
-    source, monitor = _engine.Source(_arguments.location(path, storage_options)), _engine.Monitor()
+    location, monitor = _arguments.location(path, storage_options), _engine.Monitor()
     with _progress.show(progress, "Verifying", monitor):
-        source.verify(monitor)
+        _opening.read(location, lambda source: source.verify(monitor))

@@ -1,7 +1,9 @@
 """`load`: from the arguments to the arrays that are wanted, and from those to the tree."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +15,7 @@ from shardkeep import (
     _dtypes,
     _engine,
     _jax_private,
+    _opening,
     _progress,
     _trees,
     _wanted,
@@ -120,34 +123,68 @@ def _float_dtype(dtype: Any) -> _dtypes.DType:
 def run(path: Path, like: Any, options: Options, *, collective: bool = False) -> Any:
     """`load`. A `collective` one involves every process, whatever its arguments."""
     monitor, (rank, processes) = _engine.Monitor(), place_in_job()
+    if options.mesh is not None and options.sharding is None and like is None:
+        raise MismatchError("`mesh` alone shards nothing: pass `sharding` or `like` with it")
     flat = None if like is None else Flattened(like)
     together = processes > 1 and (collective or _is_collective(flat, options))
     with Operation("load", ranks=None if together else [rank], monitor=monitor) as operation:
         operation.timeout = _arguments.seconds(options.timeout)
-        rules, limit = options.rules(), _arguments.byte_limit(options.memory_limit)
-        source = _engine.Source(_arguments.location(path, options.storage_options))
-        select = [options.select] if isinstance(options.select, str) else options.select
-        renames = [(getattr(k, "pattern", k), v) for k, v in (options.rename or {}).items()]
-        entries = source.tree(None if select is None else list(select), renames)
-        matcher = Matcher(source, entries, rules, rank, processes)
-        leaves = matcher.all_arrays() if flat is None else matcher.match(flat)
-        wanted = matcher.wanted
+        location = _arguments.location(path, options.storage_options)
+        reader = functools.partial(_load, flat, options, operation, monitor)
+        return _opening.read(location, reader, retry=not together)
 
-        operation.decide("begin", f"{source.identity} {source.place}".encode(), _same_checkpoint)
-        operation.phase = "read"
-        reader = Reader(source, rules.checked, limit, monitor)
-        with _progress.show(options.progress, "Loading", monitor, sum(w.nbytes for w in wanted)):
-            if options.broadcast and together:
-                _broadcast.read(reader, wanted, operation)
-            else:
-                reader.read(wanted)
-        operation.barrier("end")
+
+def _load(
+    like: Flattened | None,
+    options: Options,
+    operation: Operation,
+    monitor: _engine.Monitor,
+    source: _engine.Source,
+) -> Any:
+    rules, limit = options.rules(), _arguments.byte_limit(options.memory_limit)
+    entries = source.tree(_globs(options.select), _renames(options.rename))
+    matcher = Matcher(source, entries, rules, *place_in_job())
+    leaves = matcher.all_arrays() if like is None else matcher.match(like)
+    wanted = matcher.wanted
+
+    operation.decide("begin", f"{source.identity} {source.place}".encode(), _same_checkpoint)
+    operation.phase = "read"
+    reader = Reader(source, rules.checked, limit, monitor)
+    with _progress.show(options.progress, "Loading", monitor, sum(w.nbytes for w in wanted)):
+        if options.broadcast and len(operation.ranks) > 1:
+            _broadcast.read(reader, wanted, operation)
+        else:
+            reader.read(wanted)
+    operation.barrier("end")
     results = matcher.results(leaves)
-    return (
-        _trees.build_plain(entries, lambda _: next(results))
-        if flat is None
-        else flat.rebuild(results)
+    if like is None:
+        return _trees.build_plain(entries, lambda _: next(results))
+    return like.rebuild(results)
+
+
+def _globs(select: Any) -> list[str] | None:
+    if select is None:
+        return None
+    globs = (
+        list(select) if isinstance(select, Iterable) and not isinstance(select, str) else [select]
     )
+    if not all(isinstance(glob, str) for glob in globs):
+        raise MismatchError(f"select must be a glob or a list of globs, not {select!r}")
+    return globs
+
+
+def _renames(rename: Any) -> list[tuple[str, str]]:
+    def spell(pattern: Any) -> Any:
+        if not isinstance(pattern, re.Pattern):
+            return pattern
+        flags = "".join(letter for letter in "imsx" if pattern.flags & getattr(re, letter.upper()))
+        return f"(?{flags}){pattern.pattern}" if flags else pattern.pattern
+
+    if isinstance(rename, Mapping | None):
+        pairs = [(spell(pattern), replacement) for pattern, replacement in (rename or {}).items()]
+        if all(isinstance(part, str) for pair in pairs for part in pair):
+            return pairs
+    raise MismatchError(f"rename must map regular expressions to strings, and is {rename!r}")
 
 
 def _is_collective(like: Flattened | None, options: Options) -> bool:

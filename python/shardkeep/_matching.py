@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkeep import _dtypes, _engine, _jax_private, _trees
-from shardkeep._contents import from_data, is_under, per_process_paths
+from shardkeep._contents import is_under, per_process_paths
 from shardkeep._errors import MismatchError, UnsupportedError, abridge
+from shardkeep._leaves import from_data, is_placeholder
 from shardkeep._trees import Branch, Entry, Flattened, KeyPath
 from shardkeep._wanted import Wanted, lacks_devices
 
@@ -81,7 +82,7 @@ class Matcher:
             try:
                 if match is not None:
                     leaf = self._as_like(leaf, *match, is_under(path, private))
-                elif not (leaf is None or callable(leaf) or self._rules.keep_missing):
+                elif not (leaf is None or is_placeholder(leaf) or self._rules.keep_missing):
                     raise _Difference(_MISSING)
             except _Difference as difference:
                 self._note(path, *difference.args)
@@ -144,7 +145,10 @@ class Matcher:
             _check_kind(leaf, example)
 
             def convert(data: NDArray[Any]) -> Any:
-                return _as_value(leaf, data.item() if example == 0 else from_data(data, role))
+                try:
+                    return _as_value(leaf, data.item() if example == 0 else from_data(data, role))
+                except _Difference as difference:
+                    raise MismatchError(f"{self._place}: {difference.args[1]}") from None
 
             wanted = Wanted(content, shape, _dtypes.from_name(name), on_host=convert)
         wanted.is_private = is_private
@@ -185,8 +189,11 @@ class Matcher:
     def _shard_as_chosen(self, wanted: Wanted, rank: int) -> None:
         """Scalars, which no spec can cut, are replicated."""
         wanted.sharding, wanted.layout = self._sharding, self._layout
-        if rank == 0 and hasattr(self._sharding, "spec"):
+        spec = getattr(self._sharding, "spec", ())
+        if rank == 0 and spec:
             wanted.sharding, wanted.layout = self._sharding.update(spec=()), None
+        elif len(spec) > rank:
+            raise _Difference("cannot be sharded", f"{wanted.shape[:rank]} by {spec}")
 
     def _shard_as(self, wanted: Wanted, leaf: Any) -> None:
         sharding = getattr(leaf, "sharding", None)
@@ -285,7 +292,10 @@ def _check_kind(leaf: Any, value: Any) -> None:
 def _as_value(leaf: Any, value: Any) -> Any:
     """A stored number keeps its own type: turning 0.5 into `like`'s int would lose it."""
     _check_kind(leaf, value)
-    return type(leaf)(value) if isinstance(leaf, enum.Enum) else value
+    try:
+        return type(leaf)(value) if isinstance(leaf, enum.Enum) else value
+    except ValueError as error:
+        raise _Difference("other kind", str(error)) from None
 
 
 def _cast(number: Any, dtype: _dtypes.DType, checked: bool) -> NDArray[Any]:

@@ -10,9 +10,10 @@ import time
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from shardkeep import _agreement, _arguments, _engine, _progress, _snapshot
+from shardkeep import _agreement, _arguments, _engine, _pending, _progress, _snapshot
 from shardkeep._arguments import Path
-from shardkeep._contents import Contents, metadata_entries, metric_values
+from shardkeep._contents import Contents
+from shardkeep._leaves import metadata_entries, metric_values
 from shardkeep._operation import Operation
 
 _log = logging.getLogger("shardkeep")
@@ -117,20 +118,6 @@ def save_async(
     return start(path, tree, options, background=True)
 
 
-# The latest unfinished save to each path. Saves that touch one path run in call order.
-_latest: dict[str, concurrent.futures.Future[SaveReport]] = {}
-_latest_lock = threading.Lock()
-
-
-def _forget_the_parents_saves() -> None:
-    global _latest_lock
-    _latest_lock = threading.Lock()
-    _latest.clear()
-
-
-os.register_at_fork(after_in_child=_forget_the_parents_saves)
-
-
 def start(
     path: Path, tree: Any, options: Options, *, background: bool
 ) -> concurrent.futures.Future[SaveReport]:
@@ -171,36 +158,37 @@ class _Job:
         self._location, self._options, self._engine = location, options, engine
         self._operation, self._monitor, self._began = operation, monitor, began
         self._seconds: dict[str, float] = {}
-        self._fed = threading.Event()
+        self._earlier: list[concurrent.futures.Future[SaveReport]] = []
+        self._fed, self._claimed = threading.Event(), threading.Lock()
         self._unattended = False
         # Copies of arrays and the engine's own buffers share the limit.
         self._half_limit = options.memory_limit and (options.memory_limit + 1) // 2
 
     def run_with(self, contents: Contents, background: bool) -> None:
-        with _latest_lock:
-            touched = (self._location, self._options.base)
-            earlier = [future for path, future in _latest.items() if path in touched]
-            _latest[self._location] = self.future
         # Not a daemon, so that the interpreter waits for it.
-        thread = threading.Thread(target=self._run, args=[earlier], name="shardkeep", daemon=False)
+        thread = threading.Thread(target=self._run, name="shardkeep", daemon=False)
         try:
+            self._earlier = _pending.saves_to(self._location, self._options.base)
+            pending = _pending.register(self._location, self.future)
             try:
                 thread.start()
-            except RuntimeError:  # As in an `atexit` hook of Python 3.12.
+                self._feed(contents, self._half_limit, background)
+            except RuntimeError:
+                if thread.ident is not None:
+                    raise
+                # An interpreter that is exiting may start no thread, so all runs in this one.
                 self._feed(contents, _snapshot.UNLIMITED, background=False)
-                self._fed.set()
-                self._run(earlier)
-                return
-            self._feed(contents, self._half_limit, background)
-            self._unattended = background
+            pending.feeder, self._unattended = None, background
             self._fed.set()
-            if not background:
+            if thread.ident is None:
+                self._run()
+            # In an `atexit` hook, the interpreter has already done its waiting for threads.
+            if not background or not threading.main_thread().is_alive():
                 self.future.exception()
         except BaseException as error:
             self._operation.fail(error)
             self._fed.set()
-            if thread.ident is None:
-                self._run([])
+            self._run()
             self.future.exception()
             raise
 
@@ -209,12 +197,15 @@ class _Job:
         self._engine.end_feed()
         self._seconds["snapshot"] = time.perf_counter() - self._began
 
-    def _run(self, earlier: list[concurrent.futures.Future[SaveReport]]) -> None:
+    def _run(self) -> None:
+        """Takes the save to its end, in the first thread that calls this."""
+        if not self._claimed.acquire(blocking=False):
+            return
         outcome: SaveReport | BaseException
         try:
             with self._operation:
                 try:
-                    while concurrent.futures.wait(earlier, 0.05).not_done:
+                    while concurrent.futures.wait(self._earlier, 0.05).not_done:
                         self._operation.check()
                     with _progress.show(self._options.progress, "Saving", self._monitor):
                         outcome = self._save()
@@ -228,9 +219,6 @@ class _Job:
             if self._unattended:
                 place = _engine.printable(self._location)
                 _log.error("The save to %s failed. %s: %s", place, type(error).__name__, error)
-        with _latest_lock:
-            if _latest.get(self._location) is self.future:
-                del _latest[self._location]
         if isinstance(outcome, BaseException):
             self.future.set_exception(outcome)
         else:

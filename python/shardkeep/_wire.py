@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from shardkeep import _dtypes, _trees
-from shardkeep._contents import Refusal, as_data, from_data
 from shardkeep._errors import UnsupportedError
+from shardkeep._leaves import Refusal, as_data, from_data
 from shardkeep._trees import Branch, Flattened, KeyPath
 
 _HEADER = struct.Struct("<Q")

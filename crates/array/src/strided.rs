@@ -42,10 +42,6 @@ impl<'a> Runs<'a> {
         Self { outer, strides, length }
     }
 
-    pub fn is_single(&self) -> bool {
-        self.outer.is_empty()
-    }
-
     /// Calls `visit` with each run's offset in both arrays, given those of the first element.
     #[inline(always)]
     pub fn for_each(&self, mut at: [isize; 2], mut visit: impl FnMut(usize, usize)) {
@@ -124,19 +120,11 @@ impl View {
         self.span
     }
 
-    /// The little-endian, row-major bytes of `part`, if they lie in `bytes` in just that form.
-    pub fn borrow<'a>(&self, bytes: &'a [u8], part: &Region) -> Option<&'a [u8]> {
-        let dense = row_major(part.shape(), self.dtype.size());
-        let runs = Runs::new(part.shape(), self.dtype.size(), [&self.strides, &dense]);
-        let start = self.start_of(part) as usize;
-        (runs.is_single() && !self.big_endian).then(|| &bytes[start..start + runs.length])
-    }
-
     /// Copies `part`, which is not empty, out of `bytes`: little-endian and row-major.
     pub fn gather(&self, bytes: &[u8], part: &Region, out: &mut [u8]) {
         let dense = row_major(part.shape(), self.dtype.size());
         let runs = Runs::new(part.shape(), self.dtype.size(), [&self.strides, &dense]);
-        let at = [self.start_of(part), 0];
+        let at = [self.origin as isize + offset_of(part, &self.region, &self.strides), 0];
         // A constant length turns each copy into one load and one store.
         macro_rules! copy {
             ($n:expr) => {
@@ -156,10 +144,6 @@ impl View {
             out.chunks_exact_mut(self.dtype.component().size()).for_each(<[u8]>::reverse);
         }
     }
-
-    fn start_of(&self, part: &Region) -> isize {
-        self.origin as isize + offset_of(part, &self.region, &self.strides)
-    }
 }
 
 #[cfg(test)]
@@ -174,14 +158,5 @@ mod tests {
         let (part, mut out) = (Region::new([10..12, 1..3]), [0; 8]);
         view.gather(&bytes, &part, &mut out);
         assert_eq!(out, [2, 0, 0, 0, 3, 0, 1, 0]);
-        assert_eq!(view.borrow(&bytes, &part), None);
-    }
-
-    #[test]
-    fn whole_rows_are_borrowed_and_parts_of_rows_are_not() {
-        let bytes: Vec<u8> = (0..12).collect();
-        let view = View::contiguous(Region::whole(&[3, 4]), DType::UInt8);
-        assert_eq!(view.borrow(&bytes, &Region::new([1..3, 0..4])), Some(&bytes[4..]));
-        assert_eq!(view.borrow(&bytes, &Region::new([1..3, 0..2])), None);
     }
 }

@@ -63,6 +63,23 @@ impl Chunk {
         self.used += length;
     }
 
+    /// Takes the `size` bytes at the start of the vacancy as a tile, as they are or as their one
+    /// element. Returns their hash.
+    pub fn accept_in_place(
+        &mut self,
+        key: TileKey,
+        size: usize,
+        dtype: DType,
+        effort: Effort,
+    ) -> Hash {
+        let tile = &self.vacancy(size)[..size];
+        let hash = Hash::of(tile);
+        let element = if effort > Effort::None { Encoder::repeated(tile, dtype) } else { None };
+        let (codec, length) = element.map_or((Codec::Raw, size), |one| (Codec::Repeat, one.len()));
+        self.accept(key, hash, codec, length);
+        hash
+    }
+
     /// The bytes to write, padded to `alignment`. The chunk's room is free again afterwards.
     pub fn seal(&mut self, alignment: usize) -> &[u8] {
         let used = std::mem::take(&mut self.used);

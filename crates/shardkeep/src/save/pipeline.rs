@@ -19,7 +19,7 @@ use shardkeep_format::native::{FileName, Index, Record, SaveId, Tile, TileKey};
 use shardkeep_store::{Store, Tuning};
 
 use super::base::Base;
-use super::encode::{Chunk, Compression, encode};
+use super::encode::{Chunk, Compression, Effort, encode};
 use super::feed::{Batch, Held, Intake};
 use super::packs::Packs;
 use super::plan::TILE_BYTES;
@@ -244,42 +244,52 @@ impl<'a> Worker<'a> {
     }
 
     /// Deals with one tile, and returns its size.
+    ///
+    /// The source is read just once, into memory of our own. So even an array that its owner changes
+    /// meanwhile is stored with checksums that fit it.
     fn take(&mut self, held: &Held, tile: &Tile, scratch: &mut Buffer) -> Result<usize> {
         let Pipeline { plan, options, base, .. } = self.pipeline;
         let (view, source) = (&held.piece.view, (*held.piece.bytes).as_ref());
-        let size = tile.region.len() * view.dtype().size();
-        let bytes = match view.borrow(source, &tile.region) {
-            Some(bytes) => bytes,
-            None => {
-                let gathered = &mut scratch.reserve(TILE_BYTES).map_err(Error::resources)?[..size];
-                view.gather(source, &tile.region, gathered);
-                gathered
+        let (dtype, size) = (view.dtype(), tile.region.len() * view.dtype().size());
+        let key = TileKey { array: held.array as u32, tile: tile.number };
+        let (is_own, effort) =
+            (tile.writer == plan.process, options.compression.effort(self.storage_is_behind));
+        let hash = if is_own && base.is_none() && effort < Effort::Full {
+            let chunk = self.room(size)?;
+            let chunk = self.chunk.insert(chunk);
+            view.gather(source, &tile.region, &mut chunk.vacancy(size)[..size]);
+            chunk.accept_in_place(key, size, dtype, effort)
+        } else {
+            let bytes = &mut scratch.reserve(TILE_BYTES).map_err(Error::resources)?[..size];
+            view.gather(source, &tile.region, bytes);
+            let hash = Hash::of(bytes);
+            match base.and_then(|base| base.find(hash)) {
+                _ if !is_own => {}
+                Some(record) => self.findings.reused.push(Record { key, ..*record }),
+                None => {
+                    let mut chunk = self.room(size)?;
+                    let (codec, length) =
+                        encode(&mut self.encoder, bytes, dtype, effort, chunk.vacancy(size));
+                    chunk.accept(key, hash, codec, length);
+                    self.chunk = Some(chunk);
+                }
             }
+            hash
         };
-        let (key, hash) =
-            (TileKey { array: held.array as u32, tile: tile.number }, Hash::of(bytes));
         self.findings.tiles += 1;
         if plan.compare[held.array] {
             let placed = Hash::of_parts([&tile.number.to_le_bytes()[..], &hash.0.to_le_bytes()]);
             *self.findings.digests.entry(held.array).or_default() ^= placed.0;
         }
-        if tile.writer != plan.process {
-            return Ok(size);
-        }
-        if let Some(record) = base.and_then(|base| base.find(hash)) {
-            self.findings.reused.push(Record { key, ..*record });
-            return Ok(size);
-        }
+        Ok(size)
+    }
+
+    /// Takes out a chunk with room for a tile of `size` bytes.
+    fn room(&mut self, size: usize) -> Result<Chunk> {
         if self.chunk.as_ref().is_some_and(|chunk| !chunk.has_room(size)) {
             self.flush()?;
         }
-        let mut chunk = self.chunk.take().map_or_else(|| self.pipeline.empty_chunk(), Ok)?;
-        let effort = options.compression.effort(self.storage_is_behind);
-        let (codec, length) =
-            encode(&mut self.encoder, bytes, view.dtype(), effort, chunk.vacancy(size));
-        chunk.accept(key, hash, codec, length);
-        self.chunk = Some(chunk);
-        Ok(size)
+        self.chunk.take().map_or_else(|| self.pipeline.empty_chunk(), Ok)
     }
 
     fn flush(&mut self) -> Result<()> {

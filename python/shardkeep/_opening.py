@@ -1,0 +1,25 @@
+"""Opens a checkpoint for reading, while saves may be replacing it."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from shardkeep import _engine, _pending
+from shardkeep._errors import NotFoundError
+
+T = TypeVar("T")
+_ATTEMPTS = 10
+
+
+def read(location: str, reader: Callable[[_engine.Source], T], *, retry: bool = True) -> T:
+    """What `reader` makes of the checkpoint, once this process's own saves to it have ended.
+
+    If another process replaces the checkpoint meanwhile, `reader` starts again on the new one.
+    """
+    _pending.wait_for(location)
+    for _ in range(_ATTEMPTS - 1 if retry else 0):
+        source = _engine.Source(location)
+        try:
+            return reader(source)
+        except NotFoundError:
+            pass
+    return reader(_engine.Source(location))

@@ -1,0 +1,38 @@
+"""This process's unfinished saves, so that calls on one folder take effect in their order."""
+
+import concurrent.futures
+import dataclasses
+import os
+import threading
+from typing import Any
+
+
+@dataclasses.dataclass(eq=False)
+class Pending:
+    folder: str
+    future: concurrent.futures.Future[Any]
+    # The thread that is still taking its snapshot.
+    feeder: int | None
+
+
+# It has no lock, which a signal handler that saves could find held. Each use is one atomic call.
+_unfinished: list[Pending] = []
+os.register_at_fork(after_in_child=_unfinished.clear)
+
+
+def register(location: str, future: concurrent.futures.Future[Any]) -> Pending:
+    pending = Pending(os.path.realpath(location), future, threading.get_ident())
+    future.add_done_callback(lambda _: pending in _unfinished and _unfinished.remove(pending))
+    _unfinished.append(pending)
+    return pending
+
+
+def saves_to(*locations: Any) -> list[concurrent.futures.Future[Any]]:
+    """Leaves out a save that a signal handler has interrupted: waiting for it would never end."""
+    others = [p for p in _unfinished.copy() if p.feeder != threading.get_ident()]
+    folders = {os.path.realpath(location) for location in locations if others and location}
+    return [pending.future for pending in others if pending.folder in folders]
+
+
+def wait_for(location: str) -> None:
+    concurrent.futures.wait(saves_to(location))
