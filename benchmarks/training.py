@@ -90,9 +90,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         with Job(1, 8) as job:
-            print(
-                f"maybe_save that saves nothing: {job.run(idle_step, folder / 'idle')[0] * 1e6:.1f} µs"
-            )
+            print(f"idle maybe_save: {job.run(idle_step, folder / 'idle')[0] * 1e6:.1f} µs")
             print(job.run(incremental, folder / "incremental")[0])
             for limit in (64 << 20, None):
                 saving, loading = job.run(memory, folder / "memory", limit)[0]

@@ -1,5 +1,6 @@
 """A `jax.distributed` job of real processes on loopback, which run functions on request."""
 
+import builtins
 import importlib
 import marshal
 import multiprocessing.connection
@@ -11,7 +12,11 @@ import traceback
 import types
 
 import numpy as np
+from _pytest.assertion import rewrite
 from scripts import ENVIRONMENT
+
+# What the asserts in a function refer to, once pytest has rewritten them.
+PYTEST_NAMES = {"@pytest_ar": rewrite, "@py_builtins": builtins}
 
 
 class Job:
@@ -114,7 +119,9 @@ def serve(port, processes, rank, descriptor):
             module, code, arguments = pipe.recv()
         except EOFError:
             os._exit(0)
-        function = types.FunctionType(marshal.loads(code), vars(importlib.import_module(module)))
+        function = types.FunctionType(
+            marshal.loads(code), vars(importlib.import_module(module)) | PYTEST_NAMES
+        )
         try:
             pipe.send(function(rank, *arguments))
         except BaseException as error:

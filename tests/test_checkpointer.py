@@ -1,5 +1,4 @@
 import os
-import shutil
 import signal
 import threading
 import time
@@ -175,11 +174,42 @@ def test_a_run_never_restarts_from_scratch_silently(path):
     for _ in range(2):
         with pytest.raises(sk.CorruptError, match="every step"):
             sk.Checkpointer(path).restore_or(state(0))
-    shutil.rmtree(path)
-    (path / "5").mkdir(parents=True)
-    (path / "5/_CHECKPOINT_METADATA").write_text("{}")
-    with pytest.raises(sk.UnsupportedError, match="Orbax"):
-        sk.Checkpointer(path).restore_or(state(0))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("5/_CHECKPOINT_METADATA", "Orbax"),
+        ("step_5", "plain number"),
+        ("005", "plain number"),
+        (".", "is a checkpoint"),
+        ("5", "link"),
+    ],
+)
+def test_a_folder_that_only_looks_fresh_is_refused(path, name, message):
+    (path / name).parent.mkdir(parents=True, exist_ok=True)
+    if message == "link":
+        (path / name).symlink_to("unmounted")
+    elif message == "Orbax":
+        (path / name).write_text("{}")
+    else:
+        sk.save(path / name, 1)
+    with pytest.raises(sk.CheckpointError, match=message):
+        sk.Checkpointer(path).restore_or(0)
+
+
+def test_another_hosts_debris_in_a_saved_step_goes_once_it_is_old(path):
+    (path / "0").mkdir(parents=True)
+    debris = [path / f"0/{'a' * 32}-{rest}" for rest in (f"{1:016x}-1.pending", "p0-0.pack")]
+    for file in debris:
+        file.write_text("from a save that may still be running")
+    with sk.Checkpointer(path) as ckpt:
+        for step, expected in enumerate([True, False]):
+            ckpt.save(step, state(step))
+            ckpt.wait()
+            assert [file.exists() for file in debris] == [expected] * 2
+            expected and os.utime(debris[0], (0, 0))
+        assert_same(ckpt.load(0), state(0))
 
 
 STALLED_SAVE = """
@@ -227,6 +257,20 @@ def test_sigterm_saves_the_next_step_and_waits_for_it(path):
             if ckpt.preempted:
                 break
         assert_same(sk.load(path / "7"), state(step))
+    assert signal.getsignal(signal.SIGTERM) == before
+
+
+def test_sigterm_reaches_chained_handlers_and_outlasts_a_failed_save(path):
+    heard, before = [], signal.getsignal(signal.SIGTERM)
+    with sk.Checkpointer(path, every=100) as ckpt:
+        ours = signal.signal(signal.SIGTERM, lambda *args: [heard.append(1), ours(*args)])
+        ckpt.save(1, 1)
+        signal.raise_signal(signal.SIGTERM)
+        with pytest.raises(sk.UnsupportedError):
+            ckpt.save(2, object())
+        assert (heard, ckpt.preempted) == ([1], False)
+        assert ckpt.maybe_save(3, 3) and ckpt.preempted
+        signal.signal(signal.SIGTERM, ours)
     assert signal.getsignal(signal.SIGTERM) == before
 
 

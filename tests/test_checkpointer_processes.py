@@ -80,18 +80,42 @@ def test_damage_that_one_process_sees_makes_all_fall_back(job, path):
     assert job.run(resume, path) == [(1, [1, 2])] * 4
 
 
-def test_processes_stay_in_step_when_they_learn_of_a_failure_at_different_times(job, path):
+def test_later_saves_commit_after_one_process_fails_alone(job, path):
     def train(rank, path):
-        with sk.Checkpointer(path, every=10) as ckpt:
-            resource.setrlimit(resource.RLIMIT_FSIZE, (1000 if rank == 1 else -1, -1))
-            ckpt.save(0, state(0)).exception()
-            resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
-            for step in (5, 10, 15, 20, 30) if rank else (10, 20, 30):
+        failures = 0
+        with sk.Checkpointer(path) as ckpt:
+            for step in range(5):
                 try:
-                    ckpt.maybe_save(step, {"w": np.ones(3)})
-                    ckpt.wait()
+                    ckpt.save(step, sk.PerProcess(object() if (rank, step) == (1, 1) else 0))
                 except sk.CheckpointError:
-                    pass
-            return ckpt.steps()
+                    failures += 1
+            return failures, ckpt.steps()
 
-    assert job.run(train, path) == [[20, 30]] * 4
+    assert job.run(train, path) == [(1, [0, 2, 3, 4])] * 4
+
+
+def test_a_failed_save_raises_at_the_same_step_everywhere(job, path):
+    def train(rank, path):
+        w = spread(np.ones(8, np.float32), ["x"])
+        with sk.Checkpointer(path, every=10**9) as ckpt:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1000 if rank == 1 else -1, -1))
+            try:
+                for step in range(10**6):
+                    float(w.sum())  # A process that left early would hang the others here.
+                    ckpt.maybe_save(step, state(0))
+            except sk.CheckpointError as error:
+                return step, "File too large" in str(error)
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
+
+    assert [named for _, named in set(job.run(train, path))] == [True]
+
+
+def test_closing_gives_sigterm_back_to_jax(path):
+    def train(rank, path):
+        sk.Checkpointer(path, every=1).close()
+        os.kill(os.getpid(), signal.SIGTERM)
+        return next(step for step in range(10**9) if sk.multihost.reached_preemption(step))
+
+    with Job(2) as job:
+        assert len(set(job.run(train, path))) == 1

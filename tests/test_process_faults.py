@@ -51,6 +51,28 @@ def test_a_full_disk_on_one_process_fails_all(job, path, culprit):
     assert_the_next_save_works(job, path)
 
 
+def test_a_process_that_finishes_after_the_abort_leaves_nothing(job, path):
+    def save(rank, path):
+        def wait_for_the_abort(*arguments, **keywords):
+            while not (path / "began").exists() and not list(path.glob("*.pending")):
+                time.sleep(0.001)
+            (path / "began").touch()
+            time.sleep(0.1)
+            assert rank, "process 0 gives up"
+            while list(path.glob("*.pending")):
+                time.sleep(0.001)
+            feed(*arguments, **keywords)
+
+        feed = _snapshot.feed
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(_snapshot, "feed", wait_for_the_abort)
+            sk.save(path, spread(VALUE[:8], ["x"]), overwrite=True)
+
+    path.mkdir()
+    assert_blamed(job.attempt(save, path), 0, AssertionError, "gives up")
+    assert os.listdir(path) == ["began"]
+
+
 def test_an_unsupported_leaf_on_one_process_fails_all(job, path):
     outcomes = job.attempt(
         lambda rank, path: sk.save(path, {"x": object() if rank == 3 else 1}), path
@@ -152,7 +174,7 @@ def test_a_late_process_is_named_in_the_log_and_at_the_timeout(job, path, culpri
 
     for rank, (error, log) in enumerate(job.run(save, path, culprit)):
         assert error.startswith(
-            f"process {culprit} made no progress for 4 s (it has not made the call)"
+            f"process {culprit} made no progress for 4 s (it has not made the call"
         )
         assert "phase 'begin'" in error
         assert rank == culprit or f"for process {culprit} in phase 'begin'" in log[-1]

@@ -12,10 +12,12 @@ from shardkeep._operation import Operation
 _VISIBILITY_SECONDS = 2.0
 
 
-def begin(operation: Operation, save: _engine.Save, location: str, overwrite: bool) -> str:
-    """Starts the transaction on the primary, and returns its id on every process."""
+def begin(
+    operation: Operation, save: _engine.Save, location: str, overwrite: bool
+) -> tuple[str, str]:
+    """Starts the transaction on the primary, and returns its id and marker on every process."""
     if len(operation.ranks) == 1:
-        return save.begin(overwrite)[0]
+        return save.begin(overwrite)
 
     def admit(claims: list[bytes]) -> bytes:
         paths, flags, trees = zip(*map(json.loads, claims), strict=True)
@@ -48,7 +50,7 @@ def begin(operation: Operation, save: _engine.Save, location: str, overwrite: bo
                 )
             )
         time.sleep(0.1)
-    return str(save_id)
+    return save_id, marker
 
 
 def dissenter(values: Sequence[object]) -> int | None:

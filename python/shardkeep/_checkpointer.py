@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import logging
 import time
 import weakref
@@ -12,13 +13,12 @@ from typing import Any, Self
 
 from shardkeep import _arguments, _engine, _load, _restore, _retention, _save
 from shardkeep._arguments import Path
-from shardkeep._errors import CheckpointError, MismatchError, NotFoundError
-from shardkeep._operation import Operation
+from shardkeep._errors import CheckpointError, MismatchError, NotFoundError, is_absent
 from shardkeep._retention import Best, Policy
 from shardkeep._run_folder import RunFolder
 from shardkeep._save import SaveReport
 from shardkeep._schedule import Schedule
-from shardkeep.multihost import process_index
+from shardkeep.multihost import process_count, process_index
 
 _log = logging.getLogger("shardkeep")
 _SAVE_OPTIONS = {
@@ -85,19 +85,25 @@ class Checkpointer:
 
     @property
     def preempted(self) -> bool:
-        """Whether the job was told to stop, and has saved for that. The loop should then end."""
+        """Whether the job was told to stop, and has saved for that. The loop should then end.
+
+        After `close` it is also true if the signal came too late for any step to answer it.
+        """
         return self._preempted
 
     def should_save(self, step: int) -> bool:
         """Whether `step` is due. All processes get the same answer."""
         self._ensure_open()
         if self._saving is not None and self._saving.done():
-            # At a step that is due, `save` raises it instead, and tells the other processes.
-            if not self._is_due(step):
+            error = self._saving.exception()
+            # Otherwise the processes vote on the step at which all raise it.
+            if error is None or process_count() == 1 or is_absent(error):
                 self._settle()
-                return False
-            return True
-        return self._is_due(step)
+        due = self._is_due(step)
+        # At a step that is due, `save` raises it, once the new save is under way.
+        if self._schedule.take_failure() and not due:
+            self._settle()
+        return due
 
     def maybe_save(
         self,
@@ -130,17 +136,19 @@ class Checkpointer:
             try:
                 self._settle()
             except CheckpointError as error:
-                if not preempting:
-                    # The others may have had this error earlier, and be saving now.
-                    Operation("save").leave(error)
+                # Other processes may have had this error earlier, and be saving now.
+                if not preempting and process_count() == 1:
                     raise
                 earlier_failure = error
             future = self._start(step, tree, metrics, metadata)
+            if preempting:
+                self._settle()
+                self._preempted = True
+        except CheckpointError:
+            self._schedule.has_unanswered_signal |= preempting
+            raise
         finally:
             self._schedule.restart_clock(began, time.monotonic() - began)
-        if preempting:
-            self._settle()
-            self._preempted = True
         if earlier_failure is not None:
             raise earlier_failure
         return future
@@ -254,13 +262,12 @@ class Checkpointer:
                 )
         future = _save.start(self._run.path(step), tree, options, background=True)
         self._saving, self._current, self._trusts_base = future, step, True
-        schedule = self._schedule
-        schedule.is_saving = True
+        self._schedule.is_saving = True
         if process_index() == 0:
             # An interpreter that is exiting takes no new work. The next run then does it.
             with contextlib.suppress(RuntimeError):
                 self._tidying = self._tidier.submit(_tidy, self._run, self._keep, step, future)
-        future.add_done_callback(lambda _: setattr(schedule, "is_saving", False))
+        future.add_done_callback(functools.partial(_note_end, self._schedule))
         for metric in self._unseen_metrics - set(metrics or ()):
             _log.warning("Step %d has no metric %r, so Best ranks it last.", step, metric)
         self._unseen_metrics.clear()
@@ -269,6 +276,13 @@ class Checkpointer:
     def _load_options(self, given: dict[str, Any]) -> _load.Options:
         shared = ("memory_limit", "timeout", "storage_options", "progress")
         return _load.Options(**{name: getattr(self._options, name) for name in shared} | given)
+
+
+def _note_end(schedule: Schedule, saving: concurrent.futures.Future[SaveReport]) -> None:
+    schedule.is_saving = False
+    error = saving.exception()
+    if error is not None and process_count() > 1 and not is_absent(error):
+        schedule.has_unraised_failure = True
 
 
 def _tidy(

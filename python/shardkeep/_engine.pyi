@@ -35,8 +35,8 @@ def steps(run: str) -> list[tuple[int, str]]:
 def delete(path: str) -> None:
     """Deletes a checkpoint, root first."""
 
-def reclaim(path: str) -> None:
-    """Removes the debris of dead saves from a folder."""
+def reclaim(path: str) -> bool:
+    """Removes the debris of dead saves. True if the folder had just a checkpoint and no marker."""
 
 @final
 class Monitor:
@@ -101,7 +101,7 @@ class Save:
     def sees(self, marker: str) -> bool: ...
     def write(
         self,
-        id: str,
+        transaction: tuple[str, str],
         compression: str,
         base: str | None,
         base_is_optional: bool,

@@ -45,6 +45,7 @@ class PeerError(CheckpointError):
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)
         self.rank = rank
+        self._is_absent = False
 
 
 class UnsupportedError(CheckpointError):
@@ -55,6 +56,17 @@ class UnsupportedError(CheckpointError):
 
 class CancelledError(CheckpointError):
     """The engine stopped on request. Whoever asked for that raises the real cause instead."""
+
+
+def absent(message: str, rank: int) -> PeerError:
+    """The error for a process that is dead or stuck, so that nothing more can be agreed with it."""
+    error = PeerError(message, rank)
+    error._is_absent = True
+    return error
+
+
+def is_absent(error: BaseException) -> bool:
+    return isinstance(error, PeerError) and error._is_absent
 
 
 def abridge(lines: list[str], most: int = 10) -> list[str]:

@@ -73,7 +73,7 @@ def _jax_data(array: Any) -> tuple[Any, str]:
 
 
 def is_placeholder(leaf: Any) -> bool:
-    """Whether `leaf` is no data, and so comes from `like`: code, or Equinox's mark for a tied leaf."""
+    """Whether `leaf` is no data and comes from `like`: code, or Equinox's mark of a tied leaf."""
     if callable(leaf):
         return not _holds_arrays(leaf)
     return type(leaf).__name__ == "SharedNode" and type(leaf).__module__.startswith("equinox.")
@@ -81,7 +81,7 @@ def is_placeholder(leaf: Any) -> bool:
 
 def _holds_arrays(owner: Any) -> bool:
     """Whether a callable is really a model. Its attributes are searched, but not its code."""
-    queue, seen = [owner], set()
+    queue, seen = [owner], set[int]()
     while queue and len(seen) < _MOST_INSPECTED:
         item = queue.pop()
         if _trees.is_jax_array(item) or isinstance(item, np.ndarray):

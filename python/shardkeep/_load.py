@@ -24,6 +24,7 @@ from shardkeep._arguments import Path
 from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._matching import Matcher, Rules
 from shardkeep._operation import Operation, place_in_job
+from shardkeep._placement import spans_processes
 from shardkeep._reader import Reader
 from shardkeep._trees import Branch, Flattened
 
@@ -197,7 +198,7 @@ def _is_collective(like: Flattened | None, options: Options) -> bool:
             sharding = options.mesh or _jax_private.concrete_mesh()
         if isinstance(sharding, jax.sharding.Mesh):
             return bool(sharding.is_multi_process)
-        return isinstance(sharding, jax.sharding.Sharding) and not sharding.is_fully_addressable
+        return isinstance(sharding, jax.sharding.Sharding) and spans_processes(sharding)
 
     nodes = [node for _, node in like.nodes] if like else []
     return (

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardkeep import _jax_private
-from shardkeep._errors import PeerError
+from shardkeep._errors import absent
 
 # Longer messages go in parts, since one request to the coordinator is limited.
 _PART = 2 << 20
@@ -85,4 +85,4 @@ def _reaching(tolerate: str | None = None) -> Iterator[None]:
     except RuntimeError as error:
         if tolerate is None or not str(error).startswith(tolerate):
             cause = str(error).partition("\n")[0]
-            raise PeerError(f"JAX's coordinator in process 0 does not answer: {cause}", 0) from None
+            raise absent(f"JAX's coordinator in process 0 does not answer: {cause}", 0) from None

@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 
 from shardkeep import _engine, _jax_private
-from shardkeep._errors import AlreadyExistsError, CancelledError, MismatchError, PeerError
+from shardkeep._errors import AlreadyExistsError, CancelledError, MismatchError, PeerError, absent
 from shardkeep._mailbox import Mailbox, next_mailbox
 from shardkeep._pulse import Pulses, processes
 
@@ -153,7 +153,8 @@ class Operation:
             notice = json.loads(note)
             shared = _SHARED.get(notice.get("class"))
             message = notice["message"]
-            self._fail(shared(message) if shared else PeerError(message, notice["rank"]), None)
+            kind = absent if notice.get("absent") else PeerError
+            self._fail(shared(message) if shared else kind(message, notice["rank"]), None)
 
     def _await(self, mailbox: Mailbox, keys: dict[int, str]) -> list[bytes]:
         """The messages under `keys`, which are by the rank that will post them."""
@@ -210,4 +211,5 @@ class Operation:
 
     def _blame(self, ranks: list[int], what: str) -> None:
         message = f"{processes(ranks)} {what}"
-        self._fail(PeerError(message, ranks[0]), {"rank": ranks[0], "message": message})
+        notice: dict[str, int | str] = {"rank": ranks[0], "message": message, "absent": True}
+        self._fail(absent(message, ranks[0]), notice)

@@ -22,8 +22,8 @@ os.register_at_fork(after_in_child=_unfinished.clear)
 
 def register(location: str, future: concurrent.futures.Future[Any]) -> Pending:
     pending = Pending(os.path.realpath(location), future, threading.get_ident())
-    future.add_done_callback(lambda _: pending in _unfinished and _unfinished.remove(pending))
     _unfinished.append(pending)
+    future.add_done_callback(lambda _: _unfinished.remove(pending))
     return pending
 
 

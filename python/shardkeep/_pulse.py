@@ -84,8 +84,10 @@ class Pulses:
     def root_cause(self, ranks: list[int]) -> list[int]:
         """`ranks`, or whom the primary waits for if they are just the primary."""
         pulse = self._others.get(self._primary)
-        return (pulse and pulse.awaited) or ranks
+        return [rank for rank in (pulse and pulse.awaited) or () if rank != self._rank] or ranks
 
     def where(self, ranks: Sequence[int]) -> str:
         pulse = self._others.get(ranks[0])
-        return f" (in phase {pulse.phase!r})" if pulse else " (it has not made the call)"
+        return (
+            f" (in phase {pulse.phase!r})" if pulse else " (it has not made the call, as all must)"
+        )

@@ -14,7 +14,7 @@ def restore(run: RunFolder, like: Any, options: _load.Options) -> tuple[Any, int
     """The tree and its step, or None if the run has never saved one."""
     damaged: dict[int, str] = {}
     with Operation("restore", timeout=_arguments.seconds(options.timeout)) as operation:
-        listed = operation.decide("list", b"", lambda _: json.dumps(run.candidates()).encode())
+        listed = operation.decide("list", b"", lambda _: _newest_first(run))
         for step in json.loads(listed):
             operation.phase = f"load step {step}"
             tree, failure = None, None
@@ -43,6 +43,12 @@ def restore(run: RunFolder, like: Any, options: _load.Options) -> tuple[Any, int
         message = f"Step {bad} is damaged, so training resumes from step {step}. {fate} {damage}"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
     return tree, step
+
+
+def _newest_first(run: RunFolder) -> bytes:
+    if not (steps := run.steps()):
+        run.ensure_fresh()
+    return json.dumps(steps[::-1]).encode()
 
 
 def _set_aside(run: RunFolder, steps: list[int]) -> bytes:

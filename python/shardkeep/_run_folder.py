@@ -4,14 +4,22 @@ import contextlib
 import itertools
 import logging
 import os
+import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from shardkeep import _engine, _retention
-from shardkeep._errors import CheckpointError, CorruptError, NotFoundError, UnsupportedError
+from shardkeep._errors import (
+    CheckpointError,
+    CorruptError,
+    MismatchError,
+    NotFoundError,
+    UnsupportedError,
+)
 from shardkeep._retention import Policy, Step
 
 _log = logging.getLogger("shardkeep")
+_ROOT = "root.shardkeep"
 
 
 class RunFolder:
@@ -19,22 +27,36 @@ class RunFolder:
         self.location = location
         # What the roots say, so that retention reads each once.
         self._known: dict[int, Step] = {}
+        # Steps that hold a checkpoint and no unfinished save, and so need no second look.
+        self._clean: set[int] = set()
+        self._has_warned = False
 
     def path(self, step: int) -> str:
         return os.path.join(self.location, str(step))
 
     def steps(self) -> list[int]:
-        return [step for step, state in _engine.steps(self.location) if state == "committed"]
+        """The steps that were once saved whole, ascending."""
+        return [step for step, state in _engine.steps(self.location) if state != "other"]
 
-    def candidates(self) -> list[int]:
-        """The steps that were once saved whole, newest first."""
-        found = _engine.steps(self.location)
-        steps = [step for step, state in reversed(found) if state != "other"]
-        for step, _ in found if not steps else ():
-            if os.path.exists(os.path.join(self.path(step), "_CHECKPOINT_METADATA")):
-                place = _engine.printable(self.path(step))
-                raise UnsupportedError(f"{place} was saved by Orbax, which Shardkeep cannot read")
-        return steps
+    def ensure_fresh(self) -> None:
+        """For a folder without steps: raises if it shows signs of a run that would be ignored."""
+        place = _engine.printable(self.location)
+        if os.path.exists(os.path.join(self.location, _ROOT)):
+            raise MismatchError(f"{place} is a checkpoint, and not the folder of a run")
+        for name in sorted(os.listdir(self.location)) if os.path.isdir(self.location) else ():
+            child, shown = os.path.join(self.location, name), f"{place}/{_engine.printable(name)}"
+            if not re.fullmatch(r"(.*_)?\d+", name):
+                continue
+            if not os.path.exists(child):
+                raise NotFoundError(f"{shown} is a link to something that is not there")
+            if os.path.exists(os.path.join(child, "_CHECKPOINT_METADATA")):
+                raise UnsupportedError(f"{shown} was saved by Orbax, which Shardkeep cannot read")
+            if os.path.exists(os.path.join(child, _ROOT)):
+                raise MismatchError(
+                    f"{shown} looks like a step, but a step's name is a plain number"
+                )
+            if os.path.isdir(child) and not os.listdir(child):
+                _log.warning("%s is empty, so the run starts from scratch.", shown)
 
     def set_aside(self, step: int) -> str:
         """Gives a damaged step a name that is no number, and returns its new path."""
@@ -57,17 +79,31 @@ class RunFolder:
 
         What cannot be removed is logged and tried again next time: training must go on.
         """
-        work = []
+        work: list[tuple[Callable[[int], None], int]] = []
         with _logging_failure():
             found = _engine.steps(self.location)
-            work += [
-                (_engine.reclaim, s) for s, state in found if state == "other" and self._is_ours(s)
-            ]
+            self._clean = {step for step, _ in found if step in self._clean and step != saved}
+            work += [(self._reclaim, step) for step, _ in found if step not in self._clean]
+            if found and found[-1][0] > saved and found[-1][1] != "other" and not self._has_warned:
+                self._has_warned = True
+                _log.warning(
+                    "Step %d is below step %d, from which a restart would resume. Remove the later"
+                    " steps if the run was rolled back.",
+                    *(saved, found[-1][0]),
+                )
             committed = [step for step, state in found if state == "committed"]
-            work += [(_engine.delete, step) for step in self.expired(keep, committed, saved)]
+            work += [(self._delete, step) for step in self.expired(keep, committed, saved)]
         for remove, step in work:
             with _logging_failure():
-                remove(self.path(step))
+                remove(step)
+
+    def _reclaim(self, step: int) -> None:
+        if not self._is_ours(step) or _engine.reclaim(self.path(step)):
+            self._clean.add(step)
+
+    def _delete(self, step: int) -> None:
+        self._clean.discard(step)
+        _engine.delete(self.path(step))
 
     def _is_ours(self, step: int) -> bool:
         """What a link leads to belongs to someone else, such as the run that this one continues."""

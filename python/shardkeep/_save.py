@@ -227,12 +227,12 @@ class _Job:
     def _save(self) -> SaveReport:
         engine, operation, options = self._engine, self._operation, self._options
         started = time.perf_counter()
-        save_id = _agreement.begin(operation, engine, self._location, bool(options.overwrite))
+        transaction = _agreement.begin(operation, engine, self._location, bool(options.overwrite))
         begun = time.perf_counter()
         operation.phase = "write"
         base = None if options.base is None else os.fspath(options.base)
         share, written = engine.write(
-            save_id, options.compression, base, options.base_is_optional, self._half_limit
+            transaction, options.compression, base, options.base_is_optional, self._half_limit
         )
         wrote = time.perf_counter()
         sizes = operation.decide(

@@ -6,8 +6,11 @@ votes a loop pays for a lock and a few comparisons.
 """
 
 import contextlib
+import enum
+import functools
 import json
 import math
+import operator
 import os
 import threading
 import time
@@ -16,6 +19,18 @@ from shardkeep import _jax_private, _sigterm
 from shardkeep._errors import CheckpointError, MismatchError, PeerError
 from shardkeep._mailbox import Mailbox, next_mailbox
 from shardkeep._operation import Operation, place_in_job
+
+
+class Reason(enum.Flag):
+    """Why the loops of all processes must act at one step."""
+
+    CLOCK = enum.auto()
+    PREEMPTION = enum.auto()
+    # A background save failed. A process that raised it alone would leave the others waiting.
+    FAILURE = enum.auto()
+
+
+_NOTHING = Reason(0)
 
 
 class Schedule:
@@ -30,7 +45,8 @@ class Schedule:
         self._series, self._timeout = series, timeout
         self._every = every
         self._period, self._max_overhead = every_seconds or math.inf, max_overhead
-        if every or every_seconds or max_overhead:
+        self._is_watching = bool(every or every_seconds or max_overhead)
+        if self._is_watching:
             _sigterm.listen(self._on_signal)
         else:
             # It may be only for reading, so it leaves SIGTERM alone until a loop asks it.
@@ -39,14 +55,15 @@ class Schedule:
         self._next_time = time.monotonic() + (0 if max_overhead else self._period)
         self.is_saving = False
         self.has_unanswered_signal = False
+        self.has_unraised_failure = False
 
         # The vote holds this lock, and with it the loop.
         self._lock = threading.Lock()
         # The latest step asked about, and its place among them: steps may skip or go back.
         self._step: int | None = None
         self._tick = -1
-        # The ticks at which saves are due, each with whether it is for preemption.
-        self._due: list[tuple[int, bool]] = []
+        # What has been agreed, and for which tick.
+        self._due: list[tuple[int, Reason]] = []
         self._failure: CheckpointError | None = None
         self._voter: threading.Thread | None = None
         self._closed, self._pid = threading.Event(), os.getpid()
@@ -61,17 +78,34 @@ class Schedule:
                 raise failure
             if self._every is not None and step % self._every == 0:
                 return True
-            return bool(self._due) and any(tick <= self._tick for tick, _ in self._due)
+            return bool(self._due) and bool(self._reached() & ~Reason.FAILURE)
 
     def take(self, step: int) -> bool:
         """Notes that `step` is being saved, and returns whether that is for preemption."""
         with self._lock:
-            if self._step is not None and step != self._step:
+            if self._is_watching and step != self._step:
                 self._advance(step)
-            preempted = any(flag for tick, flag in self._due if tick <= self._tick)
-            self._due = [(tick, flag) for tick, flag in self._due if tick > self._tick]
             self._next_time = math.inf
-        return preempted
+            return Reason.PREEMPTION in self._take(Reason.CLOCK | Reason.PREEMPTION)
+
+    def take_failure(self) -> bool:
+        """Whether all processes raise a failed save's error at the step last asked about."""
+        if not self._due:
+            return False
+        with self._lock:
+            return bool(self._take(Reason.FAILURE))
+
+    def _reached(self) -> Reason:
+        reached = _NOTHING
+        for tick, reason in self._due:
+            reached |= reason if tick <= self._tick else _NOTHING
+        return reached
+
+    def _take(self, reasons: Reason) -> Reason:
+        taken = self._reached() & reasons
+        left = ((t, reason & ~reasons if t <= self._tick else reason) for t, reason in self._due)
+        self._due = [(tick, reason) for tick, reason in left if reason]
+        return taken
 
     def restart_clock(self, began: float, stall: float) -> None:
         """After a save that held the loop from `began` for `stall` seconds."""
@@ -88,22 +122,31 @@ class Schedule:
     def _on_signal(self) -> None:
         self.has_unanswered_signal = True
 
-    def _is_time(self) -> bool:
-        return time.monotonic() >= self._next_time and not self.is_saving and not self._due
+    def _has_news(self, keeps_time: bool) -> bool:
+        is_time = keeps_time and time.monotonic() >= self._next_time
+        is_time = is_time and not self.is_saving and not self._due
+        return is_time or self.has_unanswered_signal or self.has_unraised_failure
+
+    def _take_news(self, keeps_time: bool) -> Reason:
+        news = _NOTHING
+        if self.has_unanswered_signal:
+            news, self.has_unanswered_signal = news | Reason.PREEMPTION, False
+        if self.has_unraised_failure:
+            news, self.has_unraised_failure = news | Reason.FAILURE, False
+        return news | Reason.CLOCK if self._has_news(keeps_time) else news
 
     def _advance(self, step: int) -> None:
         if self._step is None:
             self._start(step)
         self._step, self._tick = step, self._tick + 1
         if _jax_private.reached_preemption(self._tick):
-            self._due.append((self._tick, True))
-        if self._voter is None and (self.has_unanswered_signal or self._is_time()):
-            self._due.append((self._tick, self.has_unanswered_signal))
-            self.has_unanswered_signal = False
+            self._due.append((self._tick, Reason.PREEMPTION))
+        if self._voter is None and self._has_news(True):
+            self._due.append((self._tick, self._take_news(True)))
 
     def _start(self, step: int) -> None:
         # While steps count up by one they equal the ticks, as callers of JAX's own check expect.
-        self._tick = step - 1
+        self._tick, self._is_watching = step - 1, True
         _sigterm.listen(self._on_signal)
         if place_in_job()[1] > 1:
             mailbox = next_mailbox("schedule", self._series)
@@ -120,7 +163,7 @@ class Schedule:
         with contextlib.suppress(PeerError):
             try:
                 while not self._closed.wait(pause):
-                    if self.has_unanswered_signal or (rank == 0 and self._is_time()):
+                    if self._has_news(rank == 0):
                         mailbox.write("votes", b"%d" % (votes + 1))
                     if int(mailbox.read("votes") or 0) > votes:
                         votes += 1
@@ -139,18 +182,19 @@ class Schedule:
         """Returns False if another process has closed."""
 
         def count(ballots: list[bytes]) -> bytes:
-            ticks, signals = zip(*map(json.loads, ballots), strict=True)
-            return json.dumps([max(ticks) + 1, any(signals)]).encode()
+            ticks, reasons = zip(*map(json.loads, ballots), strict=True)
+            return json.dumps([max(ticks) + 1, functools.reduce(operator.or_, reasons)]).encode()
 
         with self._lock:
-            signalled, self.has_unanswered_signal = self.has_unanswered_signal, False
+            news = self._take_news(place_in_job()[0] == 0)
             try:
                 with self._operation() as operation:
-                    ballot = json.dumps([self._tick, signalled]).encode()
-                    tick, preempted = json.loads(operation.decide("vote", ballot, count))
-                self._due.append((tick, preempted))
+                    ballot = json.dumps([self._tick, news.value]).encode()
+                    tick, reasons = json.loads(operation.decide("vote", ballot, count))
+                if reasons:
+                    self._due.append((tick, Reason(reasons)))
             except (MismatchError, PeerError) as error:
-                self.has_unanswered_signal |= signalled
+                self.has_unanswered_signal |= Reason.PREEMPTION in news
                 if isinstance(error, MismatchError):
                     return False
                 self._failure = error

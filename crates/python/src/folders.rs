@@ -36,7 +36,7 @@ pub fn delete(py: Python<'_>, path: PathBuf) -> PyResult<()> {
 }
 
 #[pyfunction]
-pub fn reclaim(py: Python<'_>, path: PathBuf) -> PyResult<()> {
+pub fn reclaim(py: Python<'_>, path: PathBuf) -> PyResult<bool> {
     py.detach(|| engine::reclaim(&*engine::open_store(&path)?)).map_err(raise)
 }
 

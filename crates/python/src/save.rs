@@ -145,14 +145,16 @@ impl Save {
     fn write(
         &self,
         py: Python<'_>,
-        id: &str,
+        transaction: (String, String),
         compression: &str,
         base: Option<PathBuf>,
         base_is_optional: bool,
         memory_limit: Option<usize>,
     ) -> PyResult<(Vec<u8>, u64)> {
-        let (id, intake) =
-            (to_id(id)?, self.intake.lock().take().ok_or_else(|| misuse("written twice"))?);
+        let (id, intake) = (
+            to_id(&transaction.0)?,
+            self.intake.lock().take().ok_or_else(|| misuse("written twice"))?,
+        );
         let compression = match compression {
             "none" => Compression::None,
             "float" => Compression::Float,
@@ -167,9 +169,8 @@ impl Save {
                 base_is_optional,
                 monitor: &self.monitor,
             };
-            let share = engine::write_share(intake, &*self.store, id, &options);
-            let share = share
-                .inspect_err(|_| drop(engine::remove_own_files(&*self.store, id, self.process)))?;
+            let write = || engine::write_share(intake, &*self.store, id, &options);
+            let share = engine::take_part(&*self.store, (id, &transaction.1), self.process, write)?;
             Ok((share.encode()?, share.written))
         })
     }

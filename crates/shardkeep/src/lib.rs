@@ -38,9 +38,7 @@ pub mod engine {
     pub use {shardkeep_array as array, shardkeep_format as format, shardkeep_store as store};
 
     pub use crate::api::save_to;
-    pub use crate::commit::{
-        Transaction, delete, read_summary, reclaim, remove_own_files, sees_marker,
-    };
+    pub use crate::commit::{Transaction, delete, read_summary, reclaim, sees_marker, take_part};
     pub use crate::control::{Budget, Monitor};
     pub use crate::load::{Contents, Reading, Source, Target, select};
     pub use crate::location::{open_store, resolve};

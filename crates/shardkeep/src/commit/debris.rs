@@ -100,19 +100,28 @@ pub(super) fn sweep(store: &dyn Store, winner: SaveId) -> Result<()> {
     reclaim_dead(store, &folder).map(drop)
 }
 
-/// Removes what one process wrote for a save that cannot commit, having no word from that process.
-pub fn remove_own_files(store: &dyn Store, id: SaveId, process: u32) -> Result<()> {
-    remove_where(store, |file| file.id() == id && file.process() == Some(process))
+/// Runs `write`, which is one process's part in the save whose marker is `marker`. If that fails, or
+/// the save was aborted meanwhile, removes what it wrote: the primary may have finished cleaning up.
+pub fn take_part<T>(
+    store: &dyn Store,
+    (id, marker): (SaveId, &str),
+    process: u32,
+    write: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let still_pending = |share| store.modified(marker).map(|_| share).during("find", store, marker);
+    write().and_then(still_pending).inspect_err(|_| {
+        let _ = remove_where(store, |file| file.id() == id && file.process() == Some(process));
+    })
 }
 
-/// Removes the debris of dead saves from a folder, and the folder if it held nothing else.
-pub fn reclaim(store: &dyn Store) -> Result<()> {
-    if let Some(folder) = Folder::list(store)?
-        && reclaim_dead(store, &folder)?
-    {
+/// Removes the debris of dead saves from a folder, and the folder if it held nothing else. Returns
+/// whether it had a checkpoint and no marker of any kind.
+pub fn reclaim(store: &dyn Store) -> Result<bool> {
+    let Some(folder) = Folder::list(store)? else { return Ok(false) };
+    if reclaim_dead(store, &folder)? {
         let _ = store.remove_folder();
     }
-    Ok(())
+    Ok(folder.has_root && folder.ours.iter().all(|file| file.process().is_some()))
 }
 
 /// Deletes a checkpoint, root first. Files that are not its own stay, and then so does the folder.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam_channel::{RecvTimeoutError, Sender};
-pub use debris::{delete, reclaim, remove_own_files};
+pub use debris::{delete, reclaim, take_part};
 pub(crate) use folder::Folder;
 pub(crate) use folder::read_root;
 pub use folder::read_summary;
