@@ -80,7 +80,6 @@ class Save:
         notes: tuple[Sequence[_Entry], dict[str, Any]],
         place_in_job: tuple[int, int],
         monitor: Monitor,
-        /,
     ) -> Save: ...
     def outline(self) -> list[tuple[str, str]]:
         """The name (up to a tab) and description of each node that processes must agree on."""

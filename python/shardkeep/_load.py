@@ -14,17 +14,15 @@ from shardkeep import (
     _broadcast,
     _dtypes,
     _engine,
-    _jax_private,
     _opening,
     _progress,
     _trees,
-    _wanted,
 )
 from shardkeep._arguments import Path
+from shardkeep._destination import spans_processes
 from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._matching import Matcher, Rules
 from shardkeep._operation import Operation, place_in_job
-from shardkeep._placement import spans_processes
 from shardkeep._reader import Reader
 from shardkeep._trees import Branch, Flattened
 
@@ -190,21 +188,11 @@ def _renames(rename: Any) -> list[tuple[str, str]]:
 
 def _is_collective(like: Flattened | None, options: Options) -> bool:
     """Judged by the arguments alone, so that a process that cannot open the path still joins."""
-    import jax
-
-    def spans(holder: Any) -> bool:
-        sharding = getattr(holder, "sharding", holder)
-        if _wanted.lacks_devices(sharding):
-            sharding = options.mesh or _jax_private.concrete_mesh()
-        if isinstance(sharding, jax.sharding.Mesh):
-            return bool(sharding.is_multi_process)
-        return isinstance(sharding, jax.sharding.Sharding) and spans_processes(sharding)
-
     nodes = [node for _, node in like.nodes] if like else []
     return (
         options.broadcast
         or any(node.kind == "per_process" for node in nodes if type(node) is Branch)
-        or any(map(spans, [options.sharding, *nodes]))
+        or any(spans_processes(holder, options.mesh) for holder in [options.sharding, *nodes])
     )
 
 

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkeep import _dtypes, _engine, _jax_private, _trees
+from shardkeep import _destination, _dtypes, _engine, _jax_private, _trees
 from shardkeep._contents import is_under, per_process_paths
+from shardkeep._destination import Destination
 from shardkeep._errors import MismatchError, UnsupportedError, abridge
 from shardkeep._leaves import from_data, is_placeholder
 from shardkeep._trees import Branch, Entry, Flattened, KeyPath
-from shardkeep._wanted import Wanted, lacks_devices
+from shardkeep._wanted import Wanted
 
 _NUMBERS = bool | int | float | complex
 # Each kind of difference, and the argument that allows it.
@@ -49,7 +50,7 @@ class Matcher:
         self._entries, self._rules = entries, rules
         self._rank, self._processes = rank, processes
         self._differences: dict[str, list[str]] = {}
-        self._sharding, self._layout = _chosen_sharding(rules)
+        self._chosen = _destination.chosen(rules.sharding, rules.mesh)
 
     def all_arrays(self) -> list[Any]:
         """Without `like`: every array, in order."""
@@ -121,14 +122,14 @@ class Matcher:
     def _as_stored(self, number: int, is_private: bool) -> Wanted:
         shape, name, role = self._arrays[number]
         wanted = Wanted(number, shape, self._dtype(_dtypes.from_name(name)))
-        if self._sharding is None or is_private or role in ("text", "bytes", "scalar"):
+        if self._chosen is None or is_private or role in ("text", "bytes", "scalar"):
             wanted.on_host = functools.partial(from_data, role=role)
             return self._add(wanted)
         wanted.is_weak = role == "weak" and _dtypes.name_of(wanted.dtype) == name
         rank = len(shape)
         if role.startswith("key:"):
             wanted.key_implementation, rank = role.removeprefix("key:"), rank - 1
-        self._shard_as_chosen(wanted, rank)
+        _send(wanted, self._chosen, rank)
         return self._add(wanted)
 
     def _as_like(self, leaf: Any, kind: str, content: Any, is_private: bool) -> Any:
@@ -180,38 +181,8 @@ class Matcher:
         # Being weak changes how a value computes, so an exact resume needs the stored flag.
         is_same = name == _dtypes.name_of(dtype)
         wanted.is_weak = role == "weak" if is_same else getattr(leaf, "weak_type", False)
-        if self._sharding is not None:
-            self._shard_as_chosen(wanted, len(leaf.shape))
-        else:
-            self._shard_as(wanted, leaf)
+        _send(wanted, self._chosen or _destination.like(leaf, self._rules.mesh), len(leaf.shape))
         return wanted
-
-    def _shard_as_chosen(self, wanted: Wanted, rank: int) -> None:
-        """Scalars, which no spec can cut, are replicated."""
-        wanted.sharding, wanted.layout = self._sharding, self._layout
-        spec = getattr(self._sharding, "spec", ())
-        if rank == 0 and spec:
-            wanted.sharding, wanted.layout = self._sharding.update(spec=()), None
-        elif len(spec) > rank:
-            raise _Difference("cannot be sharded", f"{wanted.shape[:rank]} by {spec}")
-
-    def _shard_as(self, wanted: Wanted, leaf: Any) -> None:
-        sharding = getattr(leaf, "sharding", None)
-        if sharding is None:
-            # As JAX does with a new array: replicated on the current mesh, if there is one.
-            if (mesh := self._rules.mesh or _jax_private.concrete_mesh()) is not None:
-                wanted.sharding = _on_devices(sys.modules["jax"].P(), mesh)
-            return
-        if lacks_devices(sharding):
-            wanted.sharding = _on_devices(sharding, self._rules.mesh)
-            return
-        is_concrete = _trees.is_jax_array(leaf)
-        if is_concrete and not leaf.committed and sharding.num_devices == 1:
-            return
-        wanted.sharding = sharding
-        if wanted.key_implementation is None and not (is_concrete and leaf.is_deleted()):
-            layout = getattr(getattr(leaf, "format", None), "layout", None)
-            wanted.layout = layout if hasattr(layout, "major_to_minor") else None
 
     def _dtype(self, dtype: _dtypes.DType) -> _dtypes.DType:
         chosen = self._rules.dtype
@@ -251,30 +222,11 @@ class Matcher:
         raise MismatchError("\n  ".join(lines))
 
 
-def _chosen_sharding(rules: Rules) -> tuple[Any, Any]:
-    """The sharding and the layout that the `sharding` argument stands for."""
-    if rules.sharding is None:
-        return None, None
-    import jax
-
-    sharding = getattr(rules.sharding, "sharding", rules.sharding)
-    if lacks_devices(sharding):
-        sharding = _on_devices(sharding, rules.mesh)
-    if not isinstance(sharding, jax.sharding.Sharding):
-        raise MismatchError(f"sharding must be a Sharding or a PartitionSpec, not {sharding!r}")
-    return sharding, getattr(rules.sharding, "layout", None)
-
-
-def _on_devices(sharding: Any, mesh: Any) -> Any:
-    import jax
-
-    spec, mesh = getattr(sharding, "spec", sharding), mesh or _jax_private.concrete_mesh()
-    if not isinstance(mesh, jax.sharding.Mesh):
-        raise MismatchError(f"{spec} names no devices: pass a `mesh` that has them")
-    try:
-        return jax.NamedSharding(mesh, spec, memory_kind=getattr(sharding, "memory_kind", None))
-    except ValueError as error:
-        raise MismatchError(f"{spec} does not fit the mesh: {error}") from None
+def _send(wanted: Wanted, destination: Destination, rank: int) -> None:
+    """`rank` leaves out the axes of a PRNG key's data, which cannot be cut."""
+    wanted.sharding, wanted.layout = destination.for_rank(rank)
+    if len(spec := getattr(wanted.sharding, "spec", ())) > rank:
+        raise _Difference("cannot be sharded", f"{wanted.shape[:rank]} by {spec}")
 
 
 def _kind(leaf: Any) -> str:

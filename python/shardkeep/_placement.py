@@ -66,8 +66,3 @@ def _place_grid(sharding: Any, grid: tuple[int, ...]) -> Placement:
 
 def is_host(device: Any) -> bool:
     return bool(device.platform == "cpu")
-
-
-@functools.lru_cache(maxsize=256)
-def spans_processes(sharding: Any) -> bool:
-    return len({device.process_index for device in sharding.device_set}) > 1

@@ -90,12 +90,3 @@ class Wanted:
         if self.key_implementation is not None:
             array = jax.random.wrap_key_data(array, impl=self.key_implementation)
         self.result = array
-
-
-def lacks_devices(sharding: Any) -> bool:
-    """Whether this is a `PartitionSpec`, or a sharding on an abstract mesh."""
-    import jax
-
-    return isinstance(sharding, jax.sharding.PartitionSpec) or isinstance(
-        getattr(sharding, "mesh", None), jax.sharding.AbstractMesh
-    )

@@ -1,5 +1,6 @@
 //! What bounds, watches and stops the threads of one operation.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread::{self, Scope};
@@ -94,8 +95,13 @@ impl<'a> Crew<'a> {
         name: &str,
         work: impl FnOnce() -> Result<()> + Send + 'scope,
     ) {
-        let spawned =
-            thread::Builder::new().name(name.into()).spawn_scoped(scope, || self.report(work()));
+        let guarded = || {
+            // Were a bug to end this thread unnoticed, the others could wait for it for ever.
+            let result = panic::catch_unwind(AssertUnwindSafe(work));
+            self.failed.fetch_or(result.is_err(), Relaxed);
+            self.report(result.unwrap_or_else(|payload| panic::resume_unwind(payload)));
+        };
+        let spawned = thread::Builder::new().name(name.into()).spawn_scoped(scope, guarded);
         self.report(spawned.map(drop).map_err(Error::resources));
     }
 

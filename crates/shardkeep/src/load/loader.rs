@@ -105,7 +105,8 @@ impl<'a> Loader<'a> {
     pub fn run(self, mut found: Blocks, reading: &Reading<'_>) -> Result<Vec<Damage>> {
         let (tuning, budget) = (self.store.tuning(), reading.budget);
         let most = (budget.memory / (SCRATCH + SMALLEST_READ)).max(1);
-        let threads = (budget.threads + tuning.in_flight).min(most);
+        // Each thread also decodes, so it takes twice as many to keep the requests in flight.
+        let threads = (budget.threads + 2 * tuning.in_flight).min(most);
         let read_size = (budget.memory / threads)
             .saturating_sub(SCRATCH)
             .clamp(SMALLEST_READ, tuning.read_size);
