@@ -14,7 +14,7 @@ import numpy as np
 import workloads
 
 import shardkeep as sk
-from shardkeep.multihost import sync_global_processes
+from shardkeep.multihost import process_count, sync_global_processes
 
 # A function that starts a save and returns one that waits for it; and a function that loads.
 Library = tuple[Callable[[Path, Any], Callable[[], Any]], Callable[[Path, Any], Any]]
@@ -70,6 +70,11 @@ def prepare(workload: str, library: str) -> tuple[Any, Library | None]:
 
 
 def timed(action: Callable[[], Any]) -> tuple[float, Any]:
+    # A virtual machine may hand memory that has been free for a while back to its host. Touching
+    # it again then costs more than a load does, so each contender starts with memory just in use.
+    ballast = np.ones((3 << 30) // process_count(), np.uint8)
+    sync_global_processes("touched")
+    del ballast
     sync_global_processes("start")
     began, result = time.perf_counter(), jax.block_until_ready(action())
     sync_global_processes("end")

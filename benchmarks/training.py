@@ -55,6 +55,7 @@ def memory(rank: int, folder: Path, limit: int | None) -> tuple[int, int]:
     array = workloads.on_devices(
         np.random.default_rng(0).standard_normal((16384, 16384), np.float32)
     )
+    array.block_until_ready()
     saving = peak_mib(lambda: sk.save(folder, array, memory_limit=limit, overwrite=True))
     return saving, peak_mib(lambda: sk.load(folder, array, memory_limit=limit)) - 1024
 

@@ -13,7 +13,7 @@ class Destination(NamedTuple):
 
     def for_rank(self, rank: int) -> "Destination":
         """Scalars, which no spec can cut, are replicated."""
-        if rank == 0 and getattr(self.sharding, "spec", ()):
+        if rank == 0 and getattr(self.sharding, "spec", None):
             return Destination(self.sharding.update(spec=()))
         return self
 
@@ -57,7 +57,7 @@ def spans_processes(holder: Any, mesh: Any) -> bool:
         return bool(getattr(_current(mesh), "is_multi_process", False))
     if isinstance(sharding, jax.NamedSharding):
         return bool(sharding.mesh.is_multi_process)
-    devices = sharding.device_set if isinstance(sharding, jax.sharding.Sharding) else ()
+    devices: Any = sharding.device_set if isinstance(sharding, jax.sharding.Sharding) else ()
     return len({device.process_index for device in devices}) > 1
 
 

@@ -14,6 +14,10 @@ pub(crate) const TILE_BYTES: usize = 1 << 20;
 /// Rows shorter than this are slow to copy one by one, so the last axis is cut no finer.
 const SHORTEST_ROW: usize = 1 << 10;
 
+/// Every reader of a replicated array opens its writer's index. So more replicas than this share the
+/// writing only if each gets a tile's worth.
+const FEW_WRITERS: u128 = 8;
+
 /// An array to save.
 #[derive(Clone, Debug)]
 pub struct ArraySpec {
@@ -226,7 +230,8 @@ fn spread_replicas(manifest: &mut Manifest, shared: usize) {
     for position in 0..shared {
         let array = &manifest.arrays[position];
         let (layout, bytes) = (array.layout, shard_bytes(manifest, array));
-        let replicas = manifest.layouts[layout].replicas() as u128;
+        let useful = (totals[layout] / TILE_BYTES as u128).max(FEW_WRITERS);
+        let replicas = useful.min(manifest.layouts[layout].replicas() as u128);
         if replicas == 1 || bytes == 0 {
             continue;
         }
