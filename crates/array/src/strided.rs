@@ -4,6 +4,8 @@ use smallvec::SmallVec;
 
 use crate::{DType, Region};
 
+const SHORTEST_SLICE: usize = 1 << 10;
+
 pub(crate) type Strides = SmallVec<[isize; 4]>;
 
 /// Byte strides of a row-major array.
@@ -120,11 +122,28 @@ impl View {
         self.span
     }
 
+    /// The little-endian, row-major bytes of `part` as slices of `bytes`, if they are few and long.
+    pub fn slices<'a>(&self, bytes: &'a [u8], part: &Region) -> Option<Vec<&'a [u8]>> {
+        let dense = row_major(part.shape(), self.dtype.size());
+        let runs = Runs::new(part.shape(), self.dtype.size(), [&self.strides, &dense]);
+        (runs.length >= SHORTEST_SLICE && !self.big_endian).then(|| {
+            let mut slices = Vec::new();
+            runs.for_each([self.start_of(part), 0], |at, _| {
+                slices.push(&bytes[at..at + runs.length])
+            });
+            slices
+        })
+    }
+
+    fn start_of(&self, part: &Region) -> isize {
+        self.origin as isize + offset_of(part, &self.region, &self.strides)
+    }
+
     /// Copies `part`, which is not empty, out of `bytes`: little-endian and row-major.
     pub fn gather(&self, bytes: &[u8], part: &Region, out: &mut [u8]) {
         let dense = row_major(part.shape(), self.dtype.size());
         let runs = Runs::new(part.shape(), self.dtype.size(), [&self.strides, &dense]);
-        let at = [self.origin as isize + offset_of(part, &self.region, &self.strides), 0];
+        let at = [self.start_of(part), 0];
         // A constant length turns each copy into one load and one store.
         macro_rules! copy {
             ($n:expr) => {

@@ -49,8 +49,8 @@ struct Lent {
 impl AsRef<[u8]> for Lent {
     fn as_ref(&self) -> &[u8] {
         // SAFETY: this is the span of the array's elements, which `_owner` keeps allocated. The
-        // engine only copies out of it, once, so a user's concurrent write can change no more than
-        // which values are saved.
+        // engine only copies or hashes these bytes, so a user's concurrent write can change no more
+        // than which values are saved.
         unsafe { slice::from_raw_parts(self.address as *const u8, self.len) }
     }
 }

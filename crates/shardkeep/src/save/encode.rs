@@ -92,17 +92,15 @@ impl Chunk {
     }
 }
 
-/// Writes `tile` to `out` in the shortest form that `effort` finds.
-pub(super) fn encode(
+/// Writes `tile` to `out` in its shortest form.
+pub(super) fn compress(
     encoder: &mut Encoder,
     tile: &[u8],
     dtype: DType,
-    effort: Effort,
     out: &mut [u8],
 ) -> (Codec, usize) {
-    let element = if effort > Effort::None { Encoder::repeated(tile, dtype) } else { None };
-    if effort == Effort::Full
-        && element.is_none()
+    let element = Encoder::repeated(tile, dtype);
+    if element.is_none()
         && let Some(length) = encoder.planes(tile, dtype, out)
     {
         return (Codec::Planes, length);

@@ -19,7 +19,7 @@ use shardkeep_format::native::{FileName, Index, Record, SaveId, Tile, TileKey};
 use shardkeep_store::{Store, Tuning};
 
 use super::base::Base;
-use super::encode::{Chunk, Compression, Effort, encode};
+use super::encode::{Chunk, Compression, Effort, compress};
 use super::feed::{Batch, Held, Intake};
 use super::packs::Packs;
 use super::plan::TILE_BYTES;
@@ -245,7 +245,7 @@ impl<'a> Worker<'a> {
 
     /// Deals with one tile, and returns its size.
     ///
-    /// The source is read just once, into memory of our own. So even an array that its owner changes
+    /// What is written is hashed in memory of our own. So even an array that its owner changes
     /// meanwhile is stored with checksums that fit it.
     fn take(&mut self, held: &Held, tile: &Tile, scratch: &mut Buffer) -> Result<usize> {
         let Pipeline { plan, options, base, .. } = self.pipeline;
@@ -254,27 +254,39 @@ impl<'a> Worker<'a> {
         let key = TileKey { array: held.array as u32, tile: tile.number };
         let (is_own, effort) =
             (tile.writer == plan.process, options.compression.effort(self.storage_is_behind));
-        let hash = if is_own && base.is_none() && effort < Effort::Full {
-            let chunk = self.room(size)?;
-            let chunk = self.chunk.insert(chunk);
-            view.gather(source, &tile.region, &mut chunk.vacancy(size)[..size]);
-            chunk.accept_in_place(key, size, dtype, effort)
-        } else {
-            let bytes = &mut scratch.reserve(TILE_BYTES).map_err(Error::resources)?[..size];
-            view.gather(source, &tile.region, bytes);
-            let hash = Hash::of(bytes);
-            match base.and_then(|base| base.find(hash)) {
-                _ if !is_own => {}
-                Some(record) => self.findings.reused.push(Record { key, ..*record }),
-                None => {
-                    let mut chunk = self.room(size)?;
-                    let (codec, length) =
-                        encode(&mut self.encoder, bytes, dtype, effort, chunk.vacancy(size));
-                    chunk.accept(key, hash, codec, length);
-                    self.chunk = Some(chunk);
-                }
+        let mut copy = || -> Result<_> {
+            view.gather(
+                source,
+                &tile.region,
+                &mut scratch.reserve(TILE_BYTES).map_err(Error::resources)?[..size],
+            );
+            Ok(Hash::of(&scratch[..size]))
+        };
+        // A tile that will not be written needs no copy, so look first where that is likely.
+        let seen = match (!is_own || base.is_some()).then(|| view.slices(source, &tile.region)) {
+            Some(Some(slices)) => Some(Hash::of_parts(slices)),
+            Some(None) => Some(copy()?),
+            None => None,
+        };
+        let hash = match (seen, seen.and_then(|hash| (*base)?.find(hash))) {
+            (Some(hash), _) if !is_own => hash,
+            (_, Some(record)) => {
+                self.findings.reused.push(Record { key, ..*record });
+                record.hash
             }
-            hash
+            _ if effort < Effort::Full => {
+                let chunk = self.room(size)?;
+                let chunk = self.chunk.insert(chunk);
+                view.gather(source, &tile.region, &mut chunk.vacancy(size)[..size]);
+                chunk.accept_in_place(key, size, dtype, effort)
+            }
+            _ => {
+                let (hash, mut chunk) = (copy()?, self.room(size)?);
+                let (codec, length) =
+                    compress(&mut self.encoder, &scratch[..size], dtype, chunk.vacancy(size));
+                self.chunk.insert(chunk).accept(key, hash, codec, length);
+                hash
+            }
         };
         self.findings.tiles += 1;
         if plan.compare[held.array] {
