@@ -8,17 +8,38 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from shardkeep import _engine
-from shardkeep._errors import MismatchError, UnsupportedError
+from shardkeep._errors import MismatchError
 
 Path: TypeAlias = str | os.PathLike[str]
 
 
-def location(path: Path, storage_options: Mapping[str, Any] | None = None) -> str:
+class Location(str):
+    """An absolute path or URL, with storage options that the engine reads and nothing shows."""
+
+    options: list[tuple[str, str]]
+
+    def __new__(cls, path: str, options: list[tuple[str, str]] | None = None) -> "Location":
+        self = super().__new__(cls, path)
+        self.options = options or []
+        return self
+
+    def child(self, name: str) -> "Location":
+        return Location(f"{self.rstrip('/')}/{name}", self.options)
+
+
+def location(path: Path, storage_options: Mapping[str, Any] | None = None) -> Location:
     """The absolute path, fixed now so that a later `chdir` cannot move it."""
-    resolved = _engine.resolve(os.path.expanduser(os.fsdecode(path)))
-    if storage_options:
-        raise UnsupportedError("storage_options are for object stores, and this path is local")
-    return resolved
+    if isinstance(path, Location):
+        return path
+    if not isinstance(storage_options, Mapping | None):
+        raise MismatchError("storage_options must be a dict")
+    options = [
+        (str(name), str(value).lower() if isinstance(value, bool) else str(value))
+        for name, value in (storage_options or {}).items()
+        if value is not None
+    ]
+    spelt = Location(os.path.expanduser(os.fsdecode(path)), options)
+    return Location(_engine.resolve(spelt), options)
 
 
 def choice(name: str, value: str, *allowed: str) -> str:

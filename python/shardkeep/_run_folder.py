@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from shardkeep import _engine, _retention
+from shardkeep._arguments import Location
 from shardkeep._errors import (
     CheckpointError,
     CorruptError,
@@ -23,7 +24,7 @@ _ROOT = "root.shardkeep"
 
 
 class RunFolder:
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: Location) -> None:
         self.location = location
         # What the roots say, so that retention reads each once.
         self._known: dict[int, Step] = {}
@@ -31,8 +32,8 @@ class RunFolder:
         self._clean: set[int] = set()
         self._has_warned = False
 
-    def path(self, step: int) -> str:
-        return os.path.join(self.location, str(step))
+    def path(self, step: int) -> Location:
+        return self.location.child(str(step))
 
     def steps(self) -> list[int]:
         """The steps that were once saved whole, ascending."""

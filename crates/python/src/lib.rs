@@ -4,6 +4,7 @@ mod buffers;
 mod errors;
 mod folders;
 mod load;
+mod location;
 mod monitor;
 mod save;
 mod trees;
@@ -13,9 +14,11 @@ mod _engine {
     #[pymodule_export]
     use crate::buffers::{allocate, cast, dtype_names};
     #[pymodule_export]
-    use crate::folders::{delete, reclaim, resolve, steps, summary};
+    use crate::folders::{delete, reclaim, steps, summary};
     #[pymodule_export]
     use crate::load::Source;
+    #[pymodule_export]
+    use crate::location::resolve;
     #[pymodule_export]
     use crate::monitor::Monitor;
     #[pymodule_export]

@@ -1,8 +1,6 @@
 //! An open checkpoint.
 #![allow(unsafe_code)]
 
-use std::path::PathBuf;
-
 use numpy::PyUntypedArray;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
@@ -11,6 +9,7 @@ use shardkeep::engine::{self, Budget, Reading, Target};
 
 use crate::buffers::{borrow_mut, region_of, to_casting, to_dtype};
 use crate::errors::raise;
+use crate::location::Location;
 use crate::monitor::{Monitor, interruptible};
 use crate::trees::{Entry, from_role, from_tree};
 
@@ -23,8 +22,8 @@ pub struct Source(engine::Source);
 #[pymethods]
 impl Source {
     #[new]
-    fn new(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
-        py.detach(|| engine::Source::open(engine::open_store(&path)?)).map(Self).map_err(raise)
+    fn new(py: Python<'_>, path: Location) -> PyResult<Self> {
+        py.detach(|| engine::Source::open(&path.0)).map(Self).map_err(raise)
     }
 
     #[getter]

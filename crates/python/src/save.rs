@@ -1,7 +1,6 @@
 //! One process's part in a save. The caller's thread feeds it while another takes it through its steps.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use numpy::PyUntypedArray;
@@ -18,6 +17,7 @@ use shardkeep::{Compression, DType};
 
 use crate::buffers::{lend, to_dtype};
 use crate::errors::{misuse, raise};
+use crate::location::Location;
 use crate::monitor::{Monitor, POLL, interruptible};
 use crate::trees::{Entry, to_role, to_tree, to_value};
 
@@ -51,7 +51,7 @@ fn to_id(text: &str) -> PyResult<SaveId> {
 impl Save {
     #[new]
     fn new(
-        path: PathBuf,
+        path: Location,
         contents: (Vec<Entry<'_>>, Vec<Spec>, Vec<PyLayout>),
         notes: (Vec<Entry<'_>>, BTreeMap<String, Bound<'_, PyAny>>),
         place_in_job: (u32, u32),
@@ -76,7 +76,7 @@ impl Save {
         let metrics = metrics.into_iter().map(|(name, value)| Ok((name, to_value(&value)?)));
         let (feed, intake) = engine::feed(Arc::clone(&plan));
         Ok(Self {
-            store: engine::open_store(&path).map_err(raise)?,
+            store: path.0.store().map_err(raise)?,
             plan,
             notes: Notes {
                 metadata: to_tree(&metadata)?,
@@ -147,7 +147,7 @@ impl Save {
         py: Python<'_>,
         transaction: (String, String),
         compression: &str,
-        base: Option<PathBuf>,
+        base: Option<Location>,
         base_is_optional: bool,
         memory_limit: Option<usize>,
     ) -> PyResult<(Vec<u8>, u64)> {
@@ -161,7 +161,7 @@ impl Save {
             _ => Compression::Auto,
         };
         interruptible(py, &self.monitor, || {
-            let base = base.as_deref().map(engine::open_store).transpose()?;
+            let base = base.map(|base| base.0.store()).transpose()?;
             let options = WriteOptions {
                 compression,
                 budget: Budget::new(memory_limit)?,

@@ -9,7 +9,7 @@ use std::time::Instant;
 use shardkeep::engine::format::codec::Codec;
 use shardkeep::engine::format::native::{Index, Layout, Notes, ROOT, Record, Root, TileKey};
 use shardkeep::engine::format::{ArrayInfo, Hash, Role};
-use shardkeep::engine::{ArraySpec, Plan, Share, Transaction, assemble, open_store};
+use shardkeep::engine::{ArraySpec, Location, Plan, Share, Transaction, assemble};
 use shardkeep::{DType, Tree};
 
 type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
@@ -119,7 +119,7 @@ fn simulate(mesh: &Mesh) -> Outcome<()> {
     }
 
     let folder = tempfile::tempdir()?;
-    let (primary, store) = (plan(0)?, open_store(folder.path())?);
+    let (primary, store) = (plan(0)?, Location::new(folder.path(), &Vec::new())?.store()?);
     let transaction = Transaction::begin(Arc::clone(&store), false)?;
     let began = Instant::now();
     let committed = transaction.finish(|id| {

@@ -11,7 +11,7 @@ use shardkeep_store::Store;
 use crate::commit::{Committed, Transaction};
 use crate::control::{Budget, Monitor};
 use crate::load::{Reading, Source, Target, select};
-use crate::location::open_store;
+use crate::location::Location;
 use crate::save::{ArraySpec, Piece, Plan, WriteOptions, assemble, feed, write_share};
 use crate::{Array, Compression, Error, Result};
 
@@ -29,6 +29,8 @@ pub struct SaveOptions {
     pub base: Option<PathBuf>,
     /// Bytes of working memory beyond the arrays themselves.
     pub memory_limit: Option<usize>,
+    /// For an object store: its endpoint, credentials and so on, by name.
+    pub storage_options: Vec<(String, String)>,
 }
 
 /// What a [`save`] did.
@@ -57,6 +59,8 @@ pub struct LoadOptions {
     pub casting: Casting,
     /// Bytes of working memory beyond the arrays themselves.
     pub memory_limit: Option<usize>,
+    /// For an object store: its endpoint, credentials and so on, by name.
+    pub storage_options: Vec<(String, String)>,
 }
 
 /// Saves `tree` in the folder `path`: atomically, durably and with checksums.
@@ -65,7 +69,7 @@ pub fn save(
     tree: &Tree<Array>,
     options: &SaveOptions,
 ) -> Result<SaveReport> {
-    save_to(open_store(path.as_ref())?, tree, options)
+    save_to(Location::new(path, &options.storage_options)?.store()?, tree, options)
 }
 
 /// [`save`], to any store.
@@ -94,10 +98,11 @@ pub fn save_to(
     let metadata =
         options.metadata.iter().map(|(key, value)| (key.as_str(), Tree::Value(value.clone())));
     let notes = Notes { metadata: Tree::dict(metadata), ..Notes::default() };
+    let open = |base| Location::new(base, &options.storage_options)?.store();
     let writing = WriteOptions {
         compression: options.compression,
         budget: Budget::new(options.memory_limit)?,
-        base: options.base.as_deref().map(open_store).transpose()?,
+        base: options.base.as_deref().map(open).transpose()?,
         base_is_optional: false,
         monitor: &Monitor::default(),
     };
@@ -114,7 +119,7 @@ pub fn save_to(
 
 /// Loads the checkpoint in the folder `path`.
 pub fn load(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Tree<Array>> {
-    Checkpoint::open(path)?.load(options)
+    Checkpoint::open_with(path, options)?.load(options)
 }
 
 /// An array in a [`Checkpoint`].
@@ -136,12 +141,17 @@ pub struct Checkpoint(Source);
 impl Checkpoint {
     /// Opens the checkpoint in the folder `path`.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Self::in_store(open_store(path.as_ref())?)
+        Self::open_with(path, &LoadOptions::default())
+    }
+
+    /// [`open`](Self::open), with the `storage_options` of `options`.
+    pub fn open_with(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
+        Source::open(&Location::new(path, &options.storage_options)?).map(Self)
     }
 
     #[doc(hidden)]
     pub fn in_store(store: Arc<dyn Store>) -> Result<Self> {
-        Source::open(store).map(Self)
+        Source::in_store(store).map(Self)
     }
 
     /// What was saved beside the tree. It has no arrays.

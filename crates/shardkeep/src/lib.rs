@@ -41,7 +41,7 @@ pub mod engine {
     pub use crate::commit::{Transaction, delete, read_summary, reclaim, sees_marker, take_part};
     pub use crate::control::{Budget, Monitor};
     pub use crate::load::{Contents, Reading, Source, Target, select};
-    pub use crate::location::{open_store, resolve};
+    pub use crate::location::{Location, StorageOptions};
     pub use crate::save::{
         ArraySpec, Bytes, Feed, Intake, Piece, Plan, Share, WriteOptions, assemble, feed,
         write_share,

@@ -1,13 +1,12 @@
 //! The numbered steps in the folder of a training run.
 
 use std::io::ErrorKind;
-use std::path::Path;
 
 use shardkeep_format::native::ROOT;
 
 use crate::commit::read_summary;
 use crate::error::During;
-use crate::location::open_store;
+use crate::location::Location;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,8 +20,8 @@ pub enum StepState {
 }
 
 /// The entries of `run` that are named by a number, ascending.
-pub fn list_steps(run: &Path) -> Result<Vec<(u64, StepState)>> {
-    let store = open_store(run)?;
+pub fn list_steps(run: &Location) -> Result<Vec<(u64, StepState)>> {
+    let store = run.store()?;
     let names = match store.list() {
         Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
         result => result.during("list", &*store, "")?,
@@ -34,7 +33,7 @@ pub fn list_steps(run: &Path) -> Result<Vec<(u64, StepState)>> {
         if store.open(&format!("{step}/{ROOT}")).is_ok_and(|root| root.size() > 0) {
             return Ok((step, StepState::Committed));
         }
-        match read_summary(&*open_store(&run.join(step.to_string()))?) {
+        match read_summary(&*store.child(&step.to_string())) {
             Ok(_) => Ok((step, StepState::Committed)),
             Err(Error::Corrupt(_)) => Ok((step, StepState::Damaged)),
             Err(Error::NotFound(_)) => Ok((step, StepState::Other)),

@@ -52,7 +52,7 @@ fn faulty(
     path: &Path,
     features: Features,
     judge: impl Fn(usize, &Operation) -> Fate + Send + Sync + 'static,
-) -> Arc<FaultyStore<LocalStore>> {
+) -> Arc<FaultyStore> {
     Arc::new(FaultyStore::new(LocalStore::new(path.to_owned(), features), judge))
 }
 
@@ -63,10 +63,7 @@ fn files(path: &Path) -> Vec<String> {
 
 /// Runs `attempt` with each fault at each operation, until one gets to its end untouched. A crash is
 /// a fault after which every operation fails.
-fn at_every_operation(
-    features: Features,
-    attempt: impl Fn(&Path, Arc<FaultyStore<LocalStore>>, bool),
-) {
+fn at_every_operation(features: Features, attempt: impl Fn(&Path, Arc<FaultyStore>, bool)) {
     for (fate, crash) in [(Fate::Fail, false), (Fate::FailAfter, false), (Fate::FailAfter, true)] {
         for at in 0.. {
             let folder = tempfile::tempdir().unwrap();

@@ -36,7 +36,7 @@ fn with(compression: Compression) -> SaveOptions {
     options
 }
 
-fn watched(path: &Path, delay: Duration) -> Arc<FaultyStore<LocalStore>> {
+fn watched(path: &Path, delay: Duration) -> Arc<FaultyStore> {
     Arc::new(FaultyStore::new(
         LocalStore::new(path.to_owned(), Features::default()),
         move |_, _| {
@@ -46,7 +46,7 @@ fn watched(path: &Path, delay: Duration) -> Arc<FaultyStore<LocalStore>> {
     ))
 }
 
-fn bytes_read(store: &FaultyStore<LocalStore>, extension: &str) -> u64 {
+fn bytes_read(store: &FaultyStore, extension: &str) -> u64 {
     let log = store.log();
     log.iter()
         .filter(|op| op.file.ends_with(extension))

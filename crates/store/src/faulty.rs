@@ -68,18 +68,19 @@ impl Script {
     }
 }
 
-pub struct FaultyStore<S> {
-    inner: S,
+pub struct FaultyStore {
+    inner: Arc<dyn Store>,
     script: Arc<Script>,
 }
 
-impl<S> FaultyStore<S> {
+impl FaultyStore {
     /// `judge` is asked before each operation, with its number. It may also block, or act on the files.
     pub fn new(
-        inner: S,
+        inner: impl Store + 'static,
         judge: impl Fn(usize, &Operation) -> Fate + Send + Sync + 'static,
     ) -> Self {
-        Self { inner, script: Arc::new(Script { judge: Box::new(judge), log: Mutex::default() }) }
+        let script = Arc::new(Script { judge: Box::new(judge), log: Mutex::default() });
+        Self { inner: Arc::new(inner), script }
     }
 
     /// The operations so far, in the order in which they began.
@@ -92,13 +93,17 @@ impl<S> FaultyStore<S> {
     }
 }
 
-impl<S: Store> Store for FaultyStore<S> {
+impl Store for FaultyStore {
     fn location(&self) -> String {
         self.inner.location()
     }
 
     fn tuning(&self) -> Tuning {
         self.inner.tuning()
+    }
+
+    fn child(&self, name: &str) -> Arc<dyn Store> {
+        Arc::new(Self { inner: self.inner.child(name), script: Arc::clone(&self.script) })
     }
 
     fn local_path(&self, name: &str) -> Option<PathBuf> {
@@ -131,6 +136,11 @@ impl<S: Store> Store for FaultyStore<S> {
 
     fn create(&self, name: &str, size_hint: u64) -> io::Result<Box<dyn Writer>> {
         Ok(self.wrap(name, self.script.run("create", name, || self.inner.create(name, size_hint))?))
+    }
+
+    fn stage(&self, name: &str, size_hint: u64, replace: bool) -> io::Result<Box<dyn Writer>> {
+        let stage = || self.inner.stage(name, size_hint, replace);
+        Ok(self.wrap(name, self.script.run("stage", name, stage)?))
     }
 
     fn put(&self, name: &str, bytes: &[u8]) -> io::Result<()> {

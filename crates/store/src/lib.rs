@@ -6,6 +6,7 @@ mod local;
 use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 pub use local::{Features, LocalStore};
@@ -33,6 +34,9 @@ pub trait Store: Send + Sync {
 
     fn tuning(&self) -> Tuning;
 
+    /// A folder in this one, which need not exist.
+    fn child(&self, name: &str) -> Arc<dyn Store>;
+
     /// Where a file is on this machine, if it is.
     fn local_path(&self, name: &str) -> Option<PathBuf>;
 
@@ -45,15 +49,21 @@ pub trait Store: Send + Sync {
     /// Makes the appearance and removal of files so far durable.
     fn sync_folder(&self) -> io::Result<()>;
 
-    /// The names in the folder, in any order.
+    /// The names of the files and folders in the folder, in any order.
     fn list(&self) -> io::Result<Vec<String>>;
 
     fn modified(&self, name: &str) -> io::Result<SystemTime>;
 
+    /// `name` may lead into folders, through `/`.
     fn open(&self, name: &str) -> io::Result<Box<dyn Reader>>;
 
     /// A new large file, which will take about `size_hint` bytes.
     fn create(&self, name: &str, size_hint: u64) -> io::Result<Box<dyn Writer>>;
+
+    /// Like [`create`](Self::create), but the file appears all at once, when it is finished, and
+    /// leaves nothing if it is dropped before. Unless `replace` is set, finishing fails with
+    /// `AlreadyExists` if `name` exists.
+    fn stage(&self, name: &str, size_hint: u64, replace: bool) -> io::Result<Box<dyn Writer>>;
 
     /// A new small file. Its contents are durable on return.
     fn put(&self, name: &str, bytes: &[u8]) -> io::Result<()>;

@@ -10,6 +10,7 @@ use super::loader::{Loader, Target};
 use super::native::Native;
 use crate::control::{Budget, Monitor};
 use crate::error::place;
+use crate::location::Location;
 use crate::{Error, Result};
 
 /// Lines of damage that one error lists.
@@ -28,7 +29,12 @@ pub struct Source {
 }
 
 impl Source {
-    pub fn open(store: Arc<dyn Store>) -> Result<Self> {
+    /// Opens the checkpoint at `location`, which is a folder or a file.
+    pub fn open(location: &Location) -> Result<Self> {
+        Self::in_store(location.store()?)
+    }
+
+    pub fn in_store(store: Arc<dyn Store>) -> Result<Self> {
         let native = Native::open(Arc::clone(&store))?;
         Ok(Self { store, contents: native.contents(), catalog: Box::new(native) })
     }

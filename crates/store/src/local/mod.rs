@@ -2,11 +2,13 @@
 
 mod os;
 mod reader;
+mod staged;
 mod writer;
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use crate::{Reader, Store, Tuning, Writer};
@@ -26,6 +28,7 @@ impl Default for Features {
     }
 }
 
+#[derive(Clone)]
 pub struct LocalStore {
     folder: PathBuf,
     features: Features,
@@ -89,6 +92,10 @@ impl Store for LocalStore {
         Tuning { write_size: 4 << 20, read_size: 4 << 20, read_gap: 0, in_flight }
     }
 
+    fn child(&self, name: &str) -> Arc<dyn Store> {
+        Arc::new(Self { folder: self.path(name), ..*self })
+    }
+
     fn local_path(&self, name: &str) -> Option<PathBuf> {
         Some(self.path(name))
     }
@@ -124,6 +131,10 @@ impl Store for LocalStore {
     fn create(&self, name: &str, size_hint: u64) -> io::Result<Box<dyn Writer>> {
         let file = File::create_new(self.path(name))?;
         Ok(Box::new(writer::LocalWriter::new(file, size_hint, self.features.direct_io)))
+    }
+
+    fn stage(&self, name: &str, size_hint: u64, replace: bool) -> io::Result<Box<dyn Writer>> {
+        Ok(Box::new(staged::Staged::new(self, name, size_hint, replace)?))
     }
 
     fn put(&self, name: &str, bytes: &[u8]) -> io::Result<()> {

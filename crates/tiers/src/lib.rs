@@ -1,0 +1,1 @@
+//! Shardkeep's storage tier service.
