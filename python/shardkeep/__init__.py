@@ -1,6 +1,8 @@
 """Fast, atomic, checksummed checkpoints of sharded JAX arrays."""
 
-from shardkeep import multihost
+import importlib as _importlib
+import typing as _typing
+
 from shardkeep._checkpointer import Checkpointer
 from shardkeep._describe import Description, LeafInfo, describe, verify
 from shardkeep._errors import (
@@ -38,8 +40,20 @@ __all__ = [
     "Within",
     "describe",
     "load",
-    "multihost",
     "save",
     "save_async",
     "verify",
 ]
+
+# Imported on first use, since some of them need JAX.
+_MODULES = ("bench", "inspect", "multihost", "serialization", "sharding", "tiers")
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _MODULES:
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_MODULES})
