@@ -1,1 +1,52 @@
-//! The `shardkeep` command.
+//! The `shardkeep` command, for its binary and for the Python package.
+
+mod exit;
+mod session;
+mod text;
+mod verify;
+
+use std::ffi::OsString;
+
+use clap::{Parser, Subcommand};
+
+use crate::exit::Outcome;
+use crate::session::Session;
+
+/// Looks at, checks, compares and converts checkpoints: Shardkeep's, Orbax's, zarr arrays,
+/// safetensors and Flax's msgpack files.
+#[derive(Parser)]
+#[command(name = "shardkeep", version, after_help = exit::CODES)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    session: Session,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Read a whole checkpoint, and list any damage
+    Verify(verify::Verify),
+}
+
+impl Command {
+    fn run(self, session: &Session) -> Outcome {
+        match self {
+            Self::Verify(command) => command.run(session),
+        }
+    }
+}
+
+/// Runs the command with the words that follow its name, and returns its exit code. It is meant to
+/// be all that a process does: it may take over signals.
+pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
+    match Arguments::try_parse_from(["shardkeep".into()].into_iter().chain(words)) {
+        Ok(Arguments { command, session }) => {
+            command.run(&session).unwrap_or_else(|error| exit::report(&error, &session))
+        }
+        Err(error) => {
+            let _ = error.print();
+            if error.use_stderr() { exit::USAGE } else { exit::YES }
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! How a command ends: its exit code, and its error in the words of the command line.
+
+use std::io::ErrorKind;
+
+use serde_json::json;
+use shardkeep::Error;
+
+use crate::session::Session;
+
+/// The exit code of a command that got to its end, or why it did not.
+pub type Outcome = Result<u8, Error>;
+
+pub const YES: u8 = 0;
+pub const NO: u8 = 1;
+pub const USAGE: u8 = 2;
+/// What a shell reports for a process that SIGPIPE ended.
+const CLOSED_PIPE: u8 = 141;
+
+pub const CODES: &str = "\
+Exit codes:
+  0  success
+  1  verify found damage, or diff found differences
+  2  wrong usage
+  3  no checkpoint is there
+  4  the target exists
+  5  a checkpoint is damaged
+  6  what was asked for does not fit the checkpoint or the format
+  7  the storage failed";
+
+/// The engine's advice is spelt for Python.
+const SPELLINGS: [(&str, &str); 5] = [
+    ("Pass overwrite=True", "Pass --overwrite"),
+    ("Pass casting=\"unsafe\"", "Pass --casting unsafe"),
+    ("Pass metadata={}", "Pass --metadata '{}'"),
+    ("shardkeep.verify lists", "`shardkeep verify` lists"),
+    ("storage_options", "--storage-option"),
+];
+
+pub fn message(error: &Error) -> String {
+    SPELLINGS.iter().fold(error.to_string(), |text, (python, shell)| text.replace(python, shell))
+}
+
+/// Prints `error`, and returns its exit code.
+pub fn report(error: &Error, session: &Session) -> u8 {
+    let (code, kind) = match error {
+        Error::Storage { source, .. } if is_closed_output(error, source) => return CLOSED_PIPE,
+        Error::NotFound(_) => (3, "not_found"),
+        Error::AlreadyExists(_) => (4, "already_exists"),
+        Error::Corrupt(_) => (5, "corrupt"),
+        Error::Mismatch(_) => (6, "mismatch"),
+        Error::Storage { .. } => (7, "storage"),
+        Error::Cancelled => (130, "cancelled"),
+        _ => (6, "unsupported"),
+    };
+    let message = message(error);
+    session.tell(&message);
+    let _ = session.print(|| json!({"error": {"kind": kind, "message": message}}), Vec::new);
+    code
+}
+
+fn is_closed_output(error: &Error, source: &std::io::Error) -> bool {
+    source.kind() == ErrorKind::BrokenPipe && error.to_string().starts_with(Session::CANNOT_PRINT)
+}

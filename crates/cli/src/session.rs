@@ -1,0 +1,98 @@
+//! What all subcommands share: their common options, their output and their progress bar.
+
+use std::io::{self, Write};
+use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::Value as Json;
+use shardkeep::engine::{Location, Monitor, Source};
+use shardkeep::{Error, Result};
+
+use crate::text;
+
+const REDRAW: Duration = Duration::from_millis(100);
+const BAR: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta} left";
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Common options")]
+pub struct Session {
+    /// Print one JSON object
+    #[arg(long, global = true)]
+    json: bool,
+    /// A setting of an object store, such as its endpoint; may be repeated
+    #[arg(long = "storage-option", global = true, value_name = "KEY=VALUE")]
+    storage_options: Vec<String>,
+}
+
+impl Session {
+    pub const CANNOT_PRINT: &str = "cannot write to standard output";
+
+    pub fn storage_options(&self) -> Result<Vec<(String, String)>> {
+        // The option may be a secret, so the error does not repeat it.
+        let split = |option: &String| match option.split_once('=') {
+            Some((key, value)) => Ok((key.to_owned(), value.to_owned())),
+            None => Err(Error::Mismatch("--storage-option takes KEY=VALUE".into())),
+        };
+        self.storage_options.iter().map(split).collect()
+    }
+
+    pub fn locate(&self, path: &Path) -> Result<Location> {
+        Location::new(path, &self.storage_options()?)
+    }
+
+    pub fn open(&self, path: &Path) -> Result<Source> {
+        Source::open(&self.locate(path)?)
+    }
+
+    /// Prints the result in the form that was asked for. Names in `lines` must be printable.
+    pub fn print(
+        &self,
+        json: impl FnOnce() -> Json,
+        lines: impl FnOnce() -> Vec<String>,
+    ) -> Result<()> {
+        let lines = if self.json { vec![text::json(&json())] } else { lines() };
+        let mut out = io::BufWriter::new(io::stdout().lock());
+        (lines.iter().try_for_each(|line| writeln!(out, "{line}")).and_then(|()| out.flush()))
+            .map_err(|source| Error::Storage { context: Self::CANNOT_PRINT.into(), source })
+    }
+
+    /// Writes to standard error.
+    pub fn tell(&self, message: &str) {
+        let _ = writeln!(io::stderr(), "shardkeep: {message}");
+    }
+
+    /// Runs `work`, and shows its progress if standard error is a terminal.
+    pub fn watch<T>(&self, verb: &'static str, work: impl FnOnce(&Monitor) -> T) -> T {
+        self.watch_with(verb, |_| (), work)
+    }
+
+    /// As [`watch`](Self::watch), and calls `poll` now and then.
+    pub fn watch_with<T>(
+        &self,
+        verb: &'static str,
+        poll: impl Fn(&Monitor) + Send,
+        work: impl FnOnce(&Monitor) -> T,
+    ) -> T {
+        let style = ProgressStyle::with_template(BAR).unwrap_or(ProgressStyle::default_bar());
+        let bar = ProgressBar::new(0).with_style(style).with_message(verb);
+        let (monitor, (running, ended)) = (&Monitor::default(), mpsc::channel::<()>());
+        thread::scope(|scope| {
+            scope.spawn(move || {
+                let mut wait = Duration::ZERO;
+                while ended.recv_timeout(wait) == Err(RecvTimeoutError::Timeout) {
+                    poll(monitor);
+                    let (done, total) = monitor.progress();
+                    bar.set_length(total);
+                    bar.set_position(done);
+                    wait = REDRAW;
+                }
+                bar.finish_and_clear();
+            });
+            let _running = running;
+            work(monitor)
+        })
+    }
+}
