@@ -34,7 +34,8 @@ impl Verify {
             }
             Err(error @ Error::Corrupt(_)) => {
                 let damage = exit::message(&error);
-                session.print(|| json!({"ok": false, "damage": damage}), || vec![damage.clone()])?;
+                session
+                    .print(|| json!({"ok": false, "damage": damage}), || vec![damage.clone()])?;
                 Ok(exit::NO)
             }
             Err(error) => Err(error),
