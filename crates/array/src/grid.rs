@@ -16,6 +16,32 @@ impl Grid {
         Self { bounds, step, counts }
     }
 
+    /// As many boxes of shape `step`, which has no empty axis, as cover `bounds`.
+    pub fn over(bounds: Region, step: &[usize]) -> Self {
+        let counts = bounds.shape().iter().zip(step).map(|(n, &step)| n.div_ceil(step)).collect();
+        Self::new(bounds, step.into(), counts)
+    }
+
+    /// Boxes of up to `elements` that follow each other in the row-major order of `bounds`.
+    pub fn slabs(bounds: Region, mut elements: usize) -> Self {
+        let mut step: Dims = bounds.shape().into();
+        for n in step.iter_mut().rev() {
+            let whole = (*n).max(1);
+            (*n, elements) = (elements.clamp(1, whole), elements / whole);
+        }
+        Self::over(bounds, &step)
+    }
+
+    /// The shape of a box that is not clipped.
+    pub fn step(&self) -> &[usize] {
+        &self.step
+    }
+
+    /// The number of boxes.
+    pub fn count(&self) -> usize {
+        self.counts.iter().product()
+    }
+
     /// The box with this number, which is empty if it lies past the bounds.
     pub fn cell(&self, mut number: usize) -> Region {
         let mut position: Dims = self.counts.clone();
@@ -57,6 +83,19 @@ mod tests {
     use super::*;
 
     proptest! {
+        #[test]
+        fn slabs_are_small_and_follow_each_other(
+            shape in prop::collection::vec(1..6usize, 0..4), elements in 1..70usize
+        ) {
+            let (slabs, mut next) = (Grid::slabs(Region::whole(&shape), elements), 0);
+            for slab in (0..slabs.count()).map(|i| slabs.cell(i)) {
+                let first = slab.start().iter().zip(&shape).fold(0, |at, (i, n)| at * n + i);
+                prop_assert!(first == next && slab.len() <= elements);
+                next += slab.len();
+            }
+            prop_assert_eq!(next, shape.iter().product::<usize>());
+        }
+
         #[test]
         fn overlapping_finds_what_a_full_search_finds(
             axes in prop::collection::vec((0..4usize, 0..9usize, 1..5usize, 0..12usize, 0..12usize), 0..4)

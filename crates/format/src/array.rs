@@ -1,5 +1,7 @@
 //! What every format says about an array.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 use shardkeep_array::{DType, Dims, Region};
 
@@ -37,4 +39,12 @@ impl ArrayInfo {
     pub fn nbytes(&self) -> usize {
         self.shape.iter().product::<usize>() * self.dtype.size()
     }
+}
+
+/// An array that lies in one file as it lies in memory, though perhaps in several parts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RawArray {
+    pub info: ArrayInfo,
+    /// Each holds whole elements, and together they hold all.
+    pub parts: Vec<Range<u64>>,
 }

@@ -19,3 +19,13 @@ macro_rules! ensure {
     };
 }
 pub(crate) use ensure;
+
+macro_rules! damaged {
+    ($($message:tt)*) => { $crate::FormatError::Damaged(format!($($message)*)) };
+}
+pub(crate) use damaged;
+
+macro_rules! unsupported {
+    ($($message:tt)*) => { $crate::FormatError::Unsupported(format!($($message)*)) };
+}
+pub(crate) use unsupported;

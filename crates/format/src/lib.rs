@@ -3,13 +3,20 @@
 mod array;
 pub mod codec;
 mod error;
+pub mod flax;
 mod hash;
+pub mod json;
 pub mod limits;
 pub mod native;
+pub mod ocdbt;
+pub mod orbax;
+pub mod path;
+pub mod safetensors;
 mod tree;
 mod value;
+pub mod zarr;
 
-pub use array::{ArrayInfo, Role};
+pub use array::{ArrayInfo, RawArray, Role};
 pub use error::FormatError;
 pub use hash::Hash;
 pub use tree::{Container, Entry, KeyPath, Node, Tree};

@@ -10,3 +10,9 @@ pub const KEY_DEPTH: usize = 16;
 pub const RANK: usize = 64;
 /// Decoded bytes in a tile.
 pub const TILE_BYTES: usize = 64 << 20;
+/// Decoded bytes in one file or node of another format's metadata.
+pub const METADATA_BYTES: usize = 256 << 20;
+/// Nodes in another format's tree, and entries in one node of OCDBT.
+pub const NODES: usize = 1 << 22;
+/// Chunks in one zarr array.
+pub const CHUNKS: usize = 1 << 24;

@@ -33,6 +33,10 @@ pub enum Value {
 }
 
 impl Value {
+    pub(crate) fn from_unsigned(value: u64) -> Self {
+        i64::try_from(value).map_or_else(|_| Self::BigInt(format!("{value:#x}")), Self::Int)
+    }
+
     /// What equality, order and hashing look at.
     fn identity(&self) -> (u8, [i64; 2], &[u8], &[Self]) {
         let bits = |value: &f64| value.to_bits() as i64;

@@ -1,0 +1,129 @@
+//! JSON as Python writes it and as editors save it again: with NaN, long integers and any BOM.
+
+use std::borrow::Cow;
+use std::fmt::Write;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value as Json;
+
+use crate::error::damaged;
+use crate::{FormatError, Tree, Value, printable};
+
+/// The one key of an object that stands for a number that strict JSON cannot hold.
+const NUMBER: &str = "\0number";
+/// Python reads no longer integer, since conversion is quadratic.
+const MOST_DIGITS: usize = 4300;
+
+pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, FormatError> {
+    serde_json::from_slice(&strict(&as_utf8(bytes)))
+        .map_err(|error| damaged!("is malformed: {}", printable(&error.to_string())))
+}
+
+fn as_utf8(bytes: &[u8]) -> Cow<'_, [u8]> {
+    let (unit, text): (fn([u8; 2]) -> u16, _) = match bytes {
+        [0xef, 0xbb, 0xbf, text @ ..] => return text.into(),
+        [0xff, 0xfe, text @ ..] => (u16::from_le_bytes, text),
+        [0xfe, 0xff, text @ ..] => (u16::from_be_bytes, text),
+        _ => return bytes.into(),
+    };
+    let units: Vec<_> = text.as_chunks().0.iter().copied().map(unit).collect();
+    String::from_utf16(&units).map_or(bytes.into(), |text| text.into_bytes().into())
+}
+
+/// Wraps each number that a strict parser would refuse or round in a [`NUMBER`] object.
+fn strict(text: &[u8]) -> Cow<'_, [u8]> {
+    let is_word = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'-' | b'.');
+    let (mut out, mut copied, mut at) = (Vec::new(), 0, 0);
+    while at < text.len() {
+        if text[at] == b'"' {
+            at += 1;
+            while at < text.len() && text[at] != b'"' {
+                at += if text[at] == b'\\' { 2 } else { 1 };
+            }
+            at += 1;
+            continue;
+        }
+        let word = &text[at..at + text[at..].iter().take_while(|byte| is_word(byte)).count()];
+        if needs_wrapping(word) {
+            out.extend([&text[copied..at], br#"{"\u0000number":""#, word, br#""}"#].concat());
+            copied = at + word.len();
+        }
+        at += word.len().max(1);
+    }
+    if out.is_empty() { text.into() } else { [&out, &text[copied..]].concat().into() }
+}
+
+fn needs_wrapping(word: &[u8]) -> bool {
+    let digits = word.strip_prefix(b"-").unwrap_or(word);
+    let overflows = || str::from_utf8(word).is_ok_and(|word| word.parse::<i64>().is_err());
+    matches!(digits, b"NaN" | b"Infinity")
+        || (digits.len() > 18 && digits.iter().all(u8::is_ascii_digit) && overflows())
+}
+
+/// The spelling of a number that [`parse`] had to wrap.
+pub(crate) fn wrapped(json: &Json) -> Option<&str> {
+    json.as_object().filter(|fields| fields.len() == 1)?.get(NUMBER)?.as_str()
+}
+
+/// The dicts, lists and values that Python's `json` would make of what [`parse`] returned.
+pub fn to_tree(json: &Json) -> Result<Tree<usize>, FormatError> {
+    if let Some(word) = wrapped(json) {
+        let value = match word {
+            "NaN" | "-NaN" | "Infinity" | "-Infinity" => word.parse().ok().map(Value::Float),
+            _ => hexadecimal(word).map(Value::BigInt),
+        };
+        return value.map(Tree::Value).ok_or_else(|| damaged!("has a number that is too long"));
+    }
+    Ok(match json {
+        Json::Null => Tree::Value(Value::None),
+        Json::Bool(value) => Tree::Value(Value::Bool(*value)),
+        Json::Number(number) => Tree::Value(match number.as_i64() {
+            Some(value) => Value::Int(value),
+            None => Value::Float(number.as_f64().unwrap_or(f64::NAN)),
+        }),
+        Json::String(text) => Tree::Value(text.as_str().into()),
+        Json::Array(items) => Tree::list(items.iter().map(to_tree).collect::<Result<Vec<_>, _>>()?),
+        Json::Object(fields) => {
+            let children = fields.iter().map(|(key, child)| Ok((key.as_str(), to_tree(child)?)));
+            Tree::dict(children.collect::<Result<Vec<_>, FormatError>>()?)
+        }
+    })
+}
+
+fn hexadecimal(decimal: &str) -> Option<String> {
+    let (sign, digits) = decimal.strip_prefix('-').map_or(("", decimal), |digits| ("-", digits));
+    let mut words = vec![0u32];
+    for digit in Some(digits).filter(|digits| digits.len() <= MOST_DIGITS)?.chars() {
+        let mut carry = u64::from(digit.to_digit(10)?);
+        for word in &mut words {
+            carry += u64::from(*word) * 10;
+            (*word, carry) = (carry as u32, carry >> 32);
+        }
+        words.extend((carry > 0).then_some(carry as u32));
+    }
+    let mut text = format!("{sign}0x{:x}", words.pop()?);
+    words.iter().rev().try_for_each(|word| write!(text, "{word:08x}")).ok()?;
+    Some(text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pythons_numbers_are_exact_and_strings_are_left_alone() {
+        let text = "\u{feff}[-Infinity,\r\n1180591620717411303425, \"\\\" NaN\", 1.0, 1]";
+        let values = [
+            Value::Float(f64::NEG_INFINITY),
+            Value::BigInt("0x400000000000000001".into()),
+            "\" NaN".into(),
+            Value::Float(1.0),
+            Value::Int(1),
+        ];
+        let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in [text.as_bytes(), &utf16] {
+            let tree = to_tree(&parse(bytes).unwrap()).unwrap();
+            assert_eq!(tree, Tree::list(values.clone().map(Tree::Value)));
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! The JSON files in which Orbax describes a step, a tree and its arrays.
+
+mod arrays;
+mod step;
+mod tree;
+
+pub use arrays::{decode_key_implementations, decode_shardings};
+pub use step::{Handler, Step, metrics};
+pub use tree::{Leaf, LeafKind, TreeMetadata};
+
+pub const STEP_METADATA: &str = "_CHECKPOINT_METADATA";
+pub const COMMIT_MARKER: &str = "commit_success.txt";
+/// An empty file that only the v1 API's `save` and `save_checkpointables` write.
+pub const V1_MARKER: &str = "orbax.checkpoint";
+/// In the name of a folder that is still being written.
+pub const TEMPORARY: &str = ".orbax-checkpoint-tmp";
+pub const METRICS: &str = "metrics/metrics";
+pub const TREE_METADATA: &str = "_METADATA";
+pub const SHARDINGS: &str = "_sharding";
+pub const STRINGS: &str = "_strings.json";
+pub const ARRAY_METADATA: &str = "array_metadatas";
+/// The msgpack file of older versions.
+pub const AGGREGATE: &str = "checkpoint";

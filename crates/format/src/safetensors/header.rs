@@ -1,0 +1,107 @@
+//! Decodes the header of a file, and the index of several.
+
+use std::ops::Range;
+
+use serde::Deserialize;
+use serde_json::{Map, Value as Json};
+use shardkeep_array::Dims;
+
+use super::DTYPES;
+use crate::error::{damaged, ensure, unsupported};
+use crate::{ArrayInfo, FormatError, RawArray, Role, Tree, Value, json, limits, path, printable};
+
+/// The format's own limit.
+const HEADER_BYTES: u64 = 100_000_000;
+
+#[derive(Deserialize)]
+struct Tensor {
+    dtype: String,
+    shape: Dims,
+    data_offsets: (u64, u64),
+}
+
+#[derive(Debug)]
+pub struct Header {
+    pub tensors: Vec<(String, RawArray)>,
+    pub metadata: Tree<usize>,
+}
+
+impl Header {
+    /// Whether a file that starts with these bytes looks like one of this format.
+    pub fn is_announced_by(start: &[u8]) -> bool {
+        matches!(start, [_, _, _, _, 0, 0, 0, 0, b'{', ..])
+    }
+
+    /// Where the header lies in a file of `size` bytes that has this `start`.
+    pub fn range(start: &[u8], size: u64) -> Result<Range<u64>, FormatError> {
+        let length = start.first_chunk().ok_or_else(|| damaged!("is truncated"))?;
+        let length = u64::from_le_bytes(*length);
+        ensure!(length <= HEADER_BYTES, "does not start as a safetensors file does");
+        ensure!(8 + length <= size, "is truncated within its header");
+        Ok(8..8 + length)
+    }
+
+    /// Decodes the header of a file of `size` bytes.
+    pub fn decode(bytes: &[u8], size: u64) -> Result<Self, FormatError> {
+        let mut fields: Map<String, Json> = json::parse(bytes)?;
+        let metadata = metadata(fields.shift_remove("__metadata__"))?;
+        let start = 8 + bytes.len() as u64;
+        let tensor = |(name, fields): (String, Json)| Ok((tensor(&name, &fields, start)?, name));
+        let tensors = fields.into_iter().map(tensor).collect::<Result<Vec<_>, FormatError>>()?;
+        let mut ranges: Vec<_> = tensors.iter().flat_map(|(array, _)| &array.parts).collect();
+        ranges.sort_unstable_by_key(|range| (range.start, range.end));
+        let end =
+            ranges.iter().try_fold(start, |end, next| (next.start == end).then_some(next.end));
+        let end = end.ok_or_else(|| damaged!("has tensors that overlap or leave a gap"))?;
+        ensure!(end <= size, "is truncated to {size} of its {end} bytes");
+        ensure!(end == size, "has {size} bytes and not {end}");
+        Ok(Self { tensors: tensors.into_iter().map(|(a, name)| (name, a)).collect(), metadata })
+    }
+}
+
+fn metadata(given: Option<Json>) -> Result<Tree<usize>, FormatError> {
+    given.filter(|json| !json.is_null()).map_or(Ok(Tree::dict::<Value>([])), |j| json::to_tree(&j))
+}
+
+fn tensor(name: &str, fields: &Json, start: u64) -> Result<RawArray, FormatError> {
+    let malformed = || damaged!("has a malformed entry for {}", printable(name));
+    let Tensor { dtype, shape, data_offsets: (from, to) } =
+        Tensor::deserialize(fields).map_err(|_| malformed())?;
+    let Some(&(_, dtype)) = DTYPES.iter().find(|known| known.0 == dtype) else {
+        return Err(unsupported!(
+            "has {} as {dtype:?}, which Shardkeep cannot read",
+            printable(name)
+        ));
+    };
+    let size = shardkeep_array::byte_size(&shape, dtype.size()).map(|size| size as u64);
+    let is_sound = size.is_some() && to.checked_sub(from) == size && shape.len() <= limits::RANK;
+    let end = start.checked_add(to).filter(|_| is_sound).ok_or_else(malformed)?;
+    let parts = std::iter::once(start + from..end).collect();
+    Ok(RawArray { info: ArrayInfo { shape, dtype, role: Role::Array }, parts })
+}
+
+/// A `model.safetensors.index.json`.
+#[derive(Debug)]
+pub struct Index {
+    /// Each tensor's name, and the file that has it.
+    pub tensors: Vec<(String, String)>,
+}
+
+impl Index {
+    pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
+        #[derive(Deserialize)]
+        struct Fields {
+            weight_map: Map<String, Json>,
+        }
+
+        let entry = |(name, file): (String, Json)| {
+            let Json::String(file) = file else {
+                return Err(damaged!("names no file for {}", printable(&name)));
+            };
+            ensure!(path::is_inside(&file), "leads outside its folder, to {}", printable(&file));
+            Ok((name, file))
+        };
+        let tensors = json::parse::<Fields>(bytes)?.weight_map.into_iter().map(entry);
+        Ok(Self { tensors: tensors.collect::<Result<_, _>>()? })
+    }
+}

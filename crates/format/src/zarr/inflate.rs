@@ -1,0 +1,123 @@
+//! Decompresses a chunk as a stream, so that one of any size needs little memory.
+#![allow(unsafe_code)]
+
+use std::io::{self, BufRead, Cursor, ErrorKind, Read};
+
+use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
+use serde_json::Value as Json;
+use shardkeep_array::Buffer;
+use zstd_safe::{DCtx, InBuffer, OutBuffer, ResetDirective};
+
+use crate::FormatError;
+use crate::error::unsupported;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Compression {
+    #[default]
+    None,
+    Zstd {
+        checksum: bool,
+    },
+    Gzip,
+    Zlib,
+    Blosc,
+}
+
+impl Compression {
+    pub(super) fn named(name: &str, settings: &Json) -> Result<Self, FormatError> {
+        match (name, settings["cname"].as_str()) {
+            ("zstd", _) => Ok(Self::Zstd { checksum: settings["checksum"] == true }),
+            ("gzip", _) => Ok(Self::Gzip),
+            ("zlib", _) => Ok(Self::Zlib),
+            ("blosc", None | Some("lz4" | "lz4hc" | "blosclz")) => Ok(Self::Blosc),
+            ("blosc", Some(inner)) => {
+                Err(unsupported!("uses blosc with {inner:?}, which Shardkeep cannot read"))
+            }
+            _ => Err(unsupported!("uses the codec {name:?}, which Shardkeep cannot read")),
+        }
+    }
+
+    pub(super) fn has_checksum(self) -> bool {
+        matches!(self, Self::Zstd { checksum: true } | Self::Gzip | Self::Zlib)
+    }
+}
+
+/// It holds scratch memory, so each thread keeps one.
+#[derive(Default)]
+pub struct Inflater {
+    zstd: Option<DCtx<'static>>,
+}
+
+impl Inflater {
+    /// The `size` bytes that `stored` should decompress to. The stream's own checksum, if it has
+    /// one, is checked by reading on to its end.
+    pub fn open<'a>(
+        &'a mut self,
+        compression: Compression,
+        stored: impl BufRead + 'a,
+        size: usize,
+    ) -> io::Result<Box<dyn Read + 'a>> {
+        Ok(match compression {
+            Compression::None => Box::new(stored),
+            Compression::Zstd { .. } => {
+                let context = match &mut self.zstd {
+                    Some(context) => context,
+                    slot => slot.insert(DCtx::try_create().ok_or(ErrorKind::OutOfMemory)?),
+                };
+                context.reset(ResetDirective::SessionOnly).map_err(zstd_error)?;
+                Box::new(Zstd { context, stored, is_between_frames: false })
+            }
+            Compression::Gzip => Box::new(MultiGzDecoder::new(stored)),
+            Compression::Zlib => Box::new(ZlibDecoder::new(stored)),
+            Compression::Blosc => Box::new(Cursor::new(blosc(stored, size)?)),
+        })
+    }
+}
+
+struct Zstd<'a, R> {
+    context: &'a mut DCtx<'static>,
+    stored: R,
+    is_between_frames: bool,
+}
+
+impl<R: BufRead> Read for Zstd<'_, R> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        loop {
+            let stored = self.stored.fill_buf()?;
+            if out.is_empty() || (stored.is_empty() && self.is_between_frames) {
+                return Ok(0);
+            }
+            let (mut input, mut output) = (InBuffer::around(stored), OutBuffer::around(&mut *out));
+            let left = self.context.decompress_stream(&mut output, &mut input);
+            self.is_between_frames = left.map_err(zstd_error)? == 0;
+            let (consumed, produced, is_dry) = (input.pos(), output.pos(), stored.is_empty());
+            self.stored.consume(consumed);
+            if produced > 0 {
+                return Ok(produced);
+            } else if is_dry && !self.is_between_frames {
+                return Err(ErrorKind::UnexpectedEof.into());
+            }
+        }
+    }
+}
+
+fn zstd_error(code: usize) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, zstd_safe::get_error_name(code))
+}
+
+/// Blosc has no streams: a chunk is decompressed whole.
+fn blosc(stored: impl Read, size: usize) -> io::Result<Buffer> {
+    let invalid = || io::Error::new(ErrorKind::InvalidData, "not a blosc frame of its size");
+    let (mut frame, mut declared) = (Vec::new(), 0);
+    stored.take(i32::MAX as u64).read_to_end(&mut frame)?;
+    let source = frame.as_ptr().cast();
+    // SAFETY: it reads no more than the length that it is given.
+    let status = unsafe { blosc_src::blosc_cbuffer_validate(source, frame.len(), &mut declared) };
+    if status != 0 || declared != size {
+        return Err(invalid());
+    }
+    let mut out = Buffer::paged(size)?;
+    // SAFETY: a validated frame may be decompressed, and `out` has the size that is passed.
+    let made = unsafe { blosc_src::blosc_decompress_ctx(source, out.as_mut_ptr().cast(), size, 1) };
+    if usize::try_from(made) == Ok(size) { Ok(out) } else { Err(invalid()) }
+}
