@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardkeep import _arguments, _dtypes, _engine, _opening, _progress, _trees
+from shardkeep import _arguments, _dtypes, _engine, _opening, _progress, _tables, _trees
 from shardkeep._arguments import Path
 
 
@@ -34,6 +34,29 @@ class Description:
     metadata: Any
     nbytes: int
     leaves: list[LeafInfo]
+
+    def __rich__(self) -> Any:
+        return self._table().__rich__()
+
+    def _repr_html_(self) -> str:
+        return self._table().html()
+
+    def _table(self) -> _tables.Table:
+        rows = [
+            _tables.Row([leaf.name, str(leaf.shape), _kind(leaf.dtype), _tables.size(leaf.nbytes)])
+            for leaf in self.leaves
+        ]
+        leaves = _tables.count(len(rows), "leaf", "leaves")
+        return _tables.Table(
+            f"{self.format} checkpoint: {_tables.size(self.nbytes)} in {leaves}",
+            ["leaf", "shape", "dtype", "size"],
+            _tables.fold(rows),
+            [f"metadata: {self.metadata!r}"] if self.metadata else [],
+        )
+
+
+def _kind(dtype: np.dtype[Any] | None) -> str:
+    return "function" if dtype is None else dtype.name
 
 
 def describe(path: Path, *, storage_options: Mapping[str, Any] | None = None) -> Description:

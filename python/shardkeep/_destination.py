@@ -1,9 +1,12 @@
 """Where a loaded JAX array goes: by the `sharding` argument if there is one, or else by `like`."""
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeAlias
 
 from shardkeep import _dtypes, _jax_private, _trees
 from shardkeep._errors import MismatchError
+from shardkeep._trees import KeyPath
 
 
 class Destination(NamedTuple):
@@ -18,15 +21,46 @@ class Destination(NamedTuple):
         return self
 
 
-def chosen(argument: Any, mesh: Any) -> Destination | None:
-    """What the `sharding` argument stands for."""
+class NoRule(Exception):
+    """The rules have no answer for a leaf."""
+
+
+Chooser: TypeAlias = Callable[[KeyPath], Destination | None]
+
+
+def chosen(argument: Any, mesh: Any, tree: Callable[[], Any]) -> Chooser:
+    """Where the `sharding` argument sends each array of `tree()`, if anywhere."""
     if argument is None:
-        return None
+        return lambda _: None
+    if _is_one_sharding(argument):
+        everything = _given(argument, mesh)
+        return lambda _: everything
+    from shardkeep.sharding._assignment import assign
+
+    specs = {found.path: found.choice.spec for found in assign(argument, tree())}
+    destination = functools.cache(lambda spec: _given(spec, mesh))
+
+    def choose(path: KeyPath) -> Destination | None:
+        if path not in specs:
+            return None
+        if (spec := specs[path]) is None:
+            raise NoRule
+        try:
+            return destination(spec) if isinstance(spec, Hashable) else _given(spec, mesh)
+        except MismatchError as error:
+            raise MismatchError(f"{_trees.name(path)}: {error}") from None
+
+    return choose
+
+
+def _is_one_sharding(argument: Any) -> bool:
     import jax
 
+    return isinstance(getattr(argument, "sharding", argument), jax.P | jax.sharding.Sharding)
+
+
+def _given(argument: Any, mesh: Any) -> Destination:
     sharding = _with_devices(getattr(argument, "sharding", argument), mesh)
-    if not isinstance(sharding, jax.sharding.Sharding):
-        raise MismatchError(f"sharding must be a Sharding or a PartitionSpec, not {sharding!r}")
     return Destination(sharding, getattr(argument, "layout", None))
 
 
@@ -48,8 +82,18 @@ def like(leaf: Any, mesh: Any) -> Destination:
     return Destination(_with_devices(sharding, mesh), layout if is_definite else None)
 
 
+def chosen_spans_processes(argument: Any, mesh: Any) -> bool:
+    """Whether the `sharding` argument can put an array in several processes."""
+    if argument is None:
+        return False
+    import jax
+
+    parts = jax.tree.leaves(argument, is_leaf=lambda part: part is None)
+    return any(spans_processes(p if _is_one_sharding(p) else jax.P(), mesh) for p in parts)
+
+
 def spans_processes(holder: Any, mesh: Any) -> bool:
-    """Whether a leaf of `like`, or the `sharding` argument, puts an array in several processes."""
+    """Whether a leaf of `like`, a sharding or a spec puts an array in several processes."""
     import jax
 
     sharding = getattr(holder, "sharding", holder)
@@ -62,7 +106,8 @@ def spans_processes(holder: Any, mesh: Any) -> bool:
 
 
 def _current(mesh: Any) -> Any:
-    return _jax_private.concrete_mesh() if mesh is None else mesh
+    """A `MeshShardingHelper` stands for its mesh."""
+    return _jax_private.concrete_mesh() if mesh is None else getattr(mesh, "mesh", mesh)
 
 
 def _lacks_devices(sharding: Any) -> bool:
@@ -83,5 +128,5 @@ def _with_devices(sharding: Any, mesh: Any) -> Any:
         raise MismatchError(f"{spec} names no devices: pass a `mesh` that has them")
     try:
         return jax.NamedSharding(mesh, spec, memory_kind=getattr(sharding, "memory_kind", None))
-    except ValueError as error:
+    except Exception as error:  # JAX's error for an axis that is used twice has no public base.
         raise MismatchError(f"{spec} does not fit the mesh: {error}") from None

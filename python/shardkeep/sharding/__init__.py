@@ -1,5 +1,40 @@
 """Sharding rules and meshes, under scalax's names. This module needs JAX."""
 
+from shardkeep.sharding._context import (
+    MeshShardingContext,
+    get_global_annotation_shardings,
+    get_global_mesh,
+    get_global_mesh_helper,
+    with_sharding_annotation,
+    with_sharding_constraint,
+)
+from shardkeep.sharding._explain import Explanation, LeafPlan, explain
+from shardkeep.sharding._helper import MeshShardingHelper
 from shardkeep.sharding._mesh import MeshConfig, create_mesh
+from shardkeep.sharding._rules import (
+    FSDPShardingRule,
+    PolicyShardingRule,
+    ShardingRule,
+    TreePathShardingRule,
+)
+from shardkeep.sharding._sjit import SJITCompiledFunction
 
-__all__ = ["MeshConfig", "create_mesh"]
+__all__ = [
+    "Explanation",
+    "FSDPShardingRule",
+    "LeafPlan",
+    "MeshConfig",
+    "MeshShardingContext",
+    "MeshShardingHelper",
+    "PolicyShardingRule",
+    "SJITCompiledFunction",
+    "ShardingRule",
+    "TreePathShardingRule",
+    "create_mesh",
+    "explain",
+    "get_global_annotation_shardings",
+    "get_global_mesh",
+    "get_global_mesh_helper",
+    "with_sharding_annotation",
+    "with_sharding_constraint",
+]

@@ -57,7 +57,7 @@ def create_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> jax
         grid[block] = mesh_utils.create_device_mesh(
             inner, granule, allow_split_physical_axes=config.allow_split_physical_axes
         )
-    return jax.sharding.Mesh(grid, axes)
+    return jax.sharding.Mesh(grid, axes, axis_types=(jax.sharding.AxisType.Auto,) * len(axes))
 
 
 def axis_names(names: Sequence[str]) -> tuple[str, ...]:

@@ -1,0 +1,95 @@
+"""The current mesh and annotations, and the functions that constrain arrays by them."""
+
+import threading
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from shardkeep.sharding._rules import is_rule
+
+if TYPE_CHECKING:
+    from shardkeep.sharding._helper import MeshShardingHelper
+
+# Each thread has its own value, and JAX keys its caches on it. With a plain thread-local, a jitted
+# layer that was traced in one context would keep that context's shardings in every other.
+_current: Any = jax.make_user_context(None)
+
+
+class _Entered(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[Any] = []
+
+
+_entered = _Entered()
+
+
+class MeshShardingContext:
+    """Makes a helper and its annotations current in the thread that enters it. Contexts nest."""
+
+    def __init__(
+        self,
+        mesh_helper: "MeshShardingHelper",
+        annotation_shardings: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.mesh_helper = mesh_helper
+        self.annotation_shardings = (
+            None if annotation_shardings is None else dict(annotation_shardings)
+        )
+        rules, structure = jax.tree.flatten(self.annotation_shardings, is_leaf=is_rule)
+        self._key = (mesh_helper, structure, *rules)
+        self._hash = hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, MeshShardingContext) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __enter__(self) -> "MeshShardingContext":
+        setting = _current(self)
+        setting.__enter__()
+        _entered.stack.append(setting)
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        _entered.stack.pop().__exit__(*failure)
+
+    @staticmethod
+    def get_global_context() -> "MeshShardingContext | None":
+        context: MeshShardingContext | None = _current.value
+        return context
+
+
+def get_global_mesh_helper() -> "MeshShardingHelper | None":
+    """The helper whose `sjit` or `get_context` this thread is in, or None."""
+    context = MeshShardingContext.get_global_context()
+    return None if context is None else context.mesh_helper
+
+
+def get_global_mesh() -> jax.sharding.Mesh | None:
+    """The current helper's mesh, or None."""
+    helper = get_global_mesh_helper()
+    return None if helper is None else helper.mesh
+
+
+def get_global_annotation_shardings() -> Mapping[str, Any] | None:
+    """The current context's `annotation_shardings`, or None."""
+    context = MeshShardingContext.get_global_context()
+    return None if context is None else context.annotation_shardings
+
+
+def with_sharding_constraint(pytree: Any, sharding_rule: Any) -> Any:
+    """Constrains `pytree` by a rule or a spec on the current mesh. With none, it does nothing."""
+    if (helper := get_global_mesh_helper()) is None:
+        return pytree
+    shardings = helper.match_sharding_rule(sharding_rule, pytree)
+    return jax.lax.with_sharding_constraint(pytree, shardings)
+
+
+def with_sharding_annotation(pytree: Any, sharding_name: str) -> Any:
+    """Constrains `pytree` by the current annotation of that name. With none, it does nothing."""
+    annotations = get_global_annotation_shardings() or {}
+    if sharding_name not in annotations:
+        return pytree
+    return with_sharding_constraint(pytree, annotations[sharding_name])

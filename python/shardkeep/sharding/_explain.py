@@ -1,0 +1,184 @@
+"""`explain`: what a rule would do to a tree on a mesh, and what is wrong with that."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+
+from shardkeep import _arguments, _engine, _opening, _specs, _tables, _trees
+from shardkeep._errors import MismatchError, abridge
+from shardkeep.sharding._assignment import Assignment, assign, stored_tree
+from shardkeep.sharding._rules import TreePathShardingRule, leaf_name
+
+
+@dataclasses.dataclass(frozen=True)
+class LeafPlan:
+    """How one array would be sharded.
+
+    Attributes:
+        spec: None if no rule gives one.
+        rule: The pattern, or else the kind of rule, that chose the spec.
+        bytes_per_device: Of the largest shard. A spec that cannot be used counts as replicating.
+        problems: Each in a few words.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: Any
+    spec: jax.sharding.PartitionSpec | None
+    rule: str
+    nbytes: int
+    bytes_per_device: int
+    problems: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation(_tables.Report):
+    """The plan for each array, and the patterns that chose none. It prints as a table."""
+
+    mesh_shape: dict[str, int]
+    leaves: list[LeafPlan]
+    unused_patterns: list[str]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.nbytes for leaf in self.leaves)
+
+    @property
+    def bytes_per_device(self) -> int:
+        return sum(leaf.bytes_per_device for leaf in self.leaves)
+
+    @property
+    def problems(self) -> list[str]:
+        """Everything that was flagged. It is empty for a sound plan."""
+        return [*self._of_leaves(), *self._of_patterns()]
+
+    def _of_leaves(self) -> list[str]:
+        return [f"{leaf.name}: {problem}" for leaf in self.leaves for problem in leaf.problems]
+
+    def _of_patterns(self) -> list[str]:
+        return [f"unused pattern: {pattern}" for pattern in self.unused_patterns]
+
+    def __repr__(self) -> str:
+        each, problems = _tables.size(self.bytes_per_device), len(self.problems)
+        return f"<Explanation: {each} per device, {_tables.count(problems, 'problem')}>"
+
+    def _table(self) -> _tables.Table:
+        rows, flags = [], []
+        for leaf in self.leaves:
+            spec = "" if leaf.spec is None else _specs.spell(leaf.spec)
+            each = _tables.size(leaf.bytes_per_device)
+            cells = [leaf.name, str(leaf.shape), str(leaf.dtype), spec, leaf.rule, each]
+            rows.append(_tables.Row(cells, bool(leaf.problems)))
+            flags += [_tables.Row([leaf.name, problem]) for problem in leaf.problems]
+        mesh = ", ".join(f"{axis}={size}" for axis, size in self.mesh_shape.items())
+        devices = math.prod(self.mesh_shape.values())
+        total = (
+            f"{_tables.size(self.bytes_per_device)} per device, of {_tables.size(self.nbytes)}"
+            f" in {_tables.count(len(self.leaves), 'array')}"
+        )
+        warnings = abridge([": ".join(flag.cells) for flag in _tables.fold(flags)], 100)
+        return _tables.Table(
+            f"plan for {_tables.count(devices, 'device')} ({mesh})",
+            ["leaf", "shape", "dtype", "spec", "chosen by", "per device"],
+            _tables.fold(rows),
+            [total],
+            [*warnings, *self._of_patterns()],
+        )
+
+
+def explain(
+    tree: Any,
+    rule: Any,
+    mesh: Any,
+    *,
+    large: int = 4 << 20,
+    show: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Explanation:
+    """Prints and returns how `rule` would shard `tree` on `mesh`. No array is read or moved.
+
+    It flags leaves with no spec or with one that does not fit, large leaves that every device
+    would hold whole, and patterns that chose nothing.
+
+    Args:
+        tree: A tree of arrays, which may be abstract, or the path of a checkpoint.
+        rule: A rule, a spec, or a tree of those.
+        mesh: A `Mesh`, an `AbstractMesh`, a `MeshShardingHelper`, or `{axis: size}`.
+        large: The bytes from which a replicated leaf is flagged.
+        show: Whether to print.
+        storage_options: As for `load`.
+    """
+    sizes, large = _axis_sizes(mesh), _arguments.whole("large", large, 0)
+    if isinstance(tree, str | os.PathLike):
+        tree = _opening.read(_arguments.location(tree, storage_options), _stored)
+    assignments = list(assign(rule, tree))
+    explanation = Explanation(
+        sizes,
+        [_plan(assignment, sizes, large) for assignment in assignments],
+        list(_unused_patterns(rule, assignments)),
+    )
+    if show:
+        explanation._show()
+    return explanation
+
+
+def _stored(source: _engine.Source) -> Any:
+    return stored_tree(source.tree(None, []), source.arrays())
+
+
+def _axis_sizes(mesh: Any) -> dict[str, int]:
+    mesh = getattr(mesh, "mesh", mesh)
+    if isinstance(mesh, jax.sharding.Mesh | jax.sharding.AbstractMesh):
+        return dict(mesh.shape)
+    if not isinstance(mesh, Mapping):
+        raise MismatchError(f"mesh must be a mesh, or a dict of its axes' sizes, not {mesh!r}")
+    return {axis: _arguments.whole(f"mesh[{axis!r}]", size, 1) for axis, size in mesh.items()}
+
+
+def _plan(assignment: Assignment, sizes: dict[str, int], large: int) -> LeafPlan:
+    path, leaf, (spec, reason, _), _ = assignment
+    name, shape, nbytes = leaf_name(path), tuple(leaf.shape), _specs.shard_bytes(leaf)
+    if not isinstance(spec, jax.P | None):
+        sharding = getattr(spec, "sharding", spec)
+        if not isinstance(sharding, jax.NamedSharding):
+            raise MismatchError(f"{_trees.name(path)} is given {spec!r}, which has no spec")
+        spec = sharding.spec
+    if spec is not None and not shape:
+        spec = jax.P()
+    cuts: tuple[int, ...] = ()
+    if not (problems := _misfits(spec, sizes, shape)):
+        cuts = _specs.cuts(spec, sizes, len(shape))
+        problems = [
+            f"axis {axis} of length {length} does not divide into {parts} shards"
+            for axis, (length, parts) in enumerate(zip(shape, cuts, strict=True))
+            if length % parts
+        ]
+        if nbytes >= large and math.prod(cuts) == 1 and math.prod(sizes.values()) > 1:
+            problems.append(f"{_tables.size(nbytes)} replicated on every device")
+    each = _specs.shard_bytes(leaf, cuts)
+    return LeafPlan(name, shape, leaf.dtype, spec, reason, nbytes, each, tuple(problems))
+
+
+def _misfits(spec: Any, sizes: dict[str, int], shape: tuple[int, ...]) -> list[str]:
+    """Why `spec` makes no sense here."""
+    if spec is None:
+        return ["no rule matches"]
+    names = [name for group in _specs.axes(spec) for name in group]
+    problems = [f"the mesh has no axis {name!r}" for name in names if name not in sizes]
+    problems += [f"the spec uses {name!r} twice" for name in sizes if names.count(name) > 1]
+    if len(spec) > len(shape):
+        problems.append(f"the spec has {len(spec)} entries, and the array only {len(shape)}")
+    return problems
+
+
+def _unused_patterns(rules: Any, assignments: list[Assignment]) -> Iterator[str]:
+    used = {(id(assignment.rule), assignment.choice.pattern) for assignment in assignments}
+    for rule in {id(rule): rule for rule in jax.tree.leaves(rules)}.values():
+        if isinstance(rule, TreePathShardingRule) and type(rule).apply is TreePathShardingRule.apply:
+            for position, (pattern, _) in enumerate(rule.rules):
+                if (id(rule), position) not in used:
+                    yield getattr(pattern, "pattern", str(pattern))
