@@ -19,7 +19,7 @@ from shardkeep import (
     _trees,
 )
 from shardkeep._arguments import Path
-from shardkeep._destination import spans_processes
+from shardkeep._destination import chosen_spans_processes, spans_processes
 from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._matching import Matcher, Rules
 from shardkeep._operation import Operation, place_in_job
@@ -59,8 +59,9 @@ def load(
         select: Globs on leaf names, in which `*` crosses `/`.
         rename: `{regex: replacement}`, applied in turn to the selected names.
         dtype: The dtype for all floating-point arrays.
-        sharding: A `Sharding`, or a `PartitionSpec` on `mesh`, for all arrays.
-        mesh: The mesh for a `PartitionSpec`, or for shardings in `like` whose mesh is abstract.
+        sharding: For all arrays: a `Sharding`, a `PartitionSpec`, a rule from
+            `shardkeep.sharding`, or a tree with one of those for each part.
+        mesh: The mesh for specs and rules, or for shardings in `like` whose mesh is abstract.
         missing: "keep" takes leaves that are not stored from `like`.
         extra: "ignore" skips stored leaves that `like` lacks.
         resize: Pad arrays with zeros, or crop them, to the shapes in `like`.
@@ -192,7 +193,8 @@ def _is_collective(like: Flattened | None, options: Options) -> bool:
     return (
         options.broadcast
         or any(node.kind == "per_process" for node in nodes if type(node) is Branch)
-        or any(spans_processes(holder, options.mesh) for holder in [options.sharding, *nodes])
+        or chosen_spans_processes(options.sharding, options.mesh)
+        or any(spans_processes(node, options.mesh) for node in nodes)
     )
 
 

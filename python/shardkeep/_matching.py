@@ -50,17 +50,18 @@ class Matcher:
         self._entries, self._rules = entries, rules
         self._rank, self._processes = rank, processes
         self._differences: dict[str, list[str]] = {}
-        self._chosen = _destination.chosen(rules.sharding, rules.mesh)
+        self._choose: _destination.Chooser = lambda _: None
 
     def all_arrays(self) -> list[Any]:
         """Without `like`: every array, in order."""
+        self._choose = _destination.chosen(self._rules.sharding, self._rules.mesh, self._abstract)
         leaves, private = [], []
         for path, kind, content in _trees.paths(self._entries):
             if kind == "per_process":
                 private.append(path)
             elif kind == "array":
                 try:
-                    leaves.append(self._as_stored(content, is_under(path, private)))
+                    leaves.append(self._as_stored(path, content, is_under(path, private)))
                 except _Difference as difference:
                     self._note(path, *difference.args)
         self._raise_differences("cannot be loaded that way")
@@ -71,6 +72,9 @@ class Matcher:
         private = per_process_paths(like)
         stored = self._stored_leaves(private)
         wanted = [(path, leaf) for path, leaf in like.nodes if type(leaf) is not Branch]
+        self._choose = _destination.chosen(
+            self._rules.sharding, self._rules.mesh, lambda: like.rebuild(x for _, x in wanted)
+        )
         found = [None if leaf is None else stored.pop(path, None) for path, leaf in wanted]
         if self._rules.by_name:
             unmatched = {_engine.leaf_name(path): path for path in stored}
@@ -82,7 +86,7 @@ class Matcher:
         for (path, leaf), match in zip(wanted, found, strict=True):
             try:
                 if match is not None:
-                    leaf = self._as_like(leaf, *match, is_under(path, private))
+                    leaf = self._as_like(path, leaf, *match, is_under(path, private))
                 elif not (leaf is None or is_placeholder(leaf) or self._rules.keep_missing):
                     raise _Difference(_MISSING)
             except _Difference as difference:
@@ -119,23 +123,33 @@ class Matcher:
                     leaves[(*parent, 0, *path[len(parent) + 1 :])] = kind, content
         return leaves
 
-    def _as_stored(self, number: int, is_private: bool) -> Wanted:
+    def _abstract(self) -> Any:
+        from shardkeep.sharding._assignment import stored_tree
+
+        return stored_tree(self._entries, self._arrays, self._dtype)
+
+    def _chosen(self, path: KeyPath) -> Destination | None:
+        try:
+            return self._choose(path)
+        except _destination.NoRule:
+            raise _Difference("no rule matches") from None
+
+    def _as_stored(self, path: KeyPath, number: int, is_private: bool) -> Wanted:
         shape, name, role = self._arrays[number]
         wanted = Wanted(number, shape, self._dtype(_dtypes.from_name(name)))
-        if self._chosen is None or is_private or role in ("text", "bytes", "scalar"):
+        if is_private or role in ("text", "bytes", "scalar") or not (chosen := self._chosen(path)):
             wanted.on_host = functools.partial(from_data, role=role)
             return self._add(wanted)
         wanted.is_weak = role == "weak" and _dtypes.name_of(wanted.dtype) == name
         rank = len(shape)
         if role.startswith("key:"):
             wanted.key_implementation, rank = role.removeprefix("key:"), rank - 1
-        _send(wanted, self._chosen, rank)
+        _send(wanted, chosen, rank)
         return self._add(wanted)
 
-    def _as_like(self, leaf: Any, kind: str, content: Any, is_private: bool) -> Any:
-        is_array = hasattr(leaf, "shape") and hasattr(leaf, "dtype")
-        if is_array and not isinstance(leaf, str | bytes):
-            wanted = self._as_array(leaf, kind, content)
+    def _as_like(self, path: KeyPath, leaf: Any, kind: str, content: Any, is_private: bool) -> Any:
+        if _trees.is_array(leaf):
+            wanted = self._as_array(path, leaf, kind, content)
         elif kind == "value":
             return _as_value(leaf, content)
         else:
@@ -155,7 +169,7 @@ class Matcher:
         wanted.is_private = is_private
         return self._add(wanted)
 
-    def _as_array(self, leaf: Any, kind: str, content: Any) -> Wanted:
+    def _as_array(self, path: KeyPath, leaf: Any, kind: str, content: Any) -> Wanted:
         shape, dtype, implementation = tuple(leaf.shape), leaf.dtype, None
         stored, name, role = self._arrays[content] if kind == "array" else ((), "", "value")
         if role in ("text", "bytes") or isinstance(content, str | bytes | tuple):
@@ -181,7 +195,8 @@ class Matcher:
         # Being weak changes how a value computes, so an exact resume needs the stored flag.
         is_same = name == _dtypes.name_of(dtype)
         wanted.is_weak = role == "weak" if is_same else getattr(leaf, "weak_type", False)
-        _send(wanted, self._chosen or _destination.like(leaf, self._rules.mesh), len(leaf.shape))
+        destination = self._chosen(path) or _destination.like(leaf, self._rules.mesh)
+        _send(wanted, destination, len(leaf.shape))
         return wanted
 
     def _dtype(self, dtype: _dtypes.DType) -> _dtypes.DType:

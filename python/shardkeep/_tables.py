@@ -19,7 +19,7 @@ _WARNING_COLOUR = "#d9730d"
 
 
 def size(nbytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB", "PiB"):  # noqa: B007
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB", "PiB"):
         if abs(nbytes) < 1023.95 or unit == "PiB":
             break
         nbytes /= 1024

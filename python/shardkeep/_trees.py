@@ -50,6 +50,11 @@ def is_jax_array(leaf: object) -> bool:
     return jax is not None and isinstance(leaf, jax.Array)
 
 
+def is_array(leaf: object) -> bool:
+    """Of NumPy or JAX, or abstract."""
+    return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, str | bytes)
+
+
 def open_node(node: Any) -> Branch | None:
     """The top level of `node`, or None if it is a leaf."""
     kind = type(node)
@@ -96,11 +101,11 @@ def _open_registered(node: Any) -> Branch | None:
     if jax is None or not jax.tree_util.is_tree_node(type(node)):
         return None
     pairs, structure = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda x: x is not node)
-    keys = [_plain_key(path[0]) for path, _ in pairs]
+    keys = [plain_key(path[0]) for path, _ in pairs]
     return Branch("dict", keys, [child for _, child in pairs], structure.unflatten)
 
 
-def _plain_key(entry: Any) -> Any:
+def plain_key(entry: Any) -> Any:
     for attribute in ("key", "name", "idx"):
         if hasattr(entry, attribute):
             return getattr(entry, attribute)

@@ -178,7 +178,10 @@ def _misfits(spec: Any, sizes: dict[str, int], shape: tuple[int, ...]) -> list[s
 def _unused_patterns(rules: Any, assignments: list[Assignment]) -> Iterator[str]:
     used = {(id(assignment.rule), assignment.choice.pattern) for assignment in assignments}
     for rule in {id(rule): rule for rule in jax.tree.leaves(rules)}.values():
-        if isinstance(rule, TreePathShardingRule) and type(rule).apply is TreePathShardingRule.apply:
+        if (
+            isinstance(rule, TreePathShardingRule)
+            and type(rule).apply is TreePathShardingRule.apply
+        ):
             for position, (pattern, _) in enumerate(rule.rules):
                 if (id(rule), position) not in used:
                     yield getattr(pattern, "pattern", str(pattern))

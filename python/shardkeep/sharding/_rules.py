@@ -39,7 +39,9 @@ class LeafRule(ShardingRule):
         pairs, structure = jax.tree.flatten_with_path(pytree)
         names = [leaf_name(map(_trees.plain_key, path)) for path, _ in pairs]
         specs = [self._choose(n, leaf).spec for n, (_, leaf) in zip(names, pairs, strict=True)]
-        if unmatched := [_engine.printable(n) for n, s in zip(names, specs, strict=True) if s is None]:
+        if unmatched := [
+            _engine.printable(n) for n, s in zip(names, specs, strict=True) if s is None
+        ]:
             remedy = "Add a pattern, or pass strict=False to replicate such leaves."
             raise MismatchError("\n  ".join(["no pattern matches:", *abridge(unmatched), remedy]))
         return structure.unflatten(specs)
