@@ -39,6 +39,26 @@ class RunFolder:
         """The steps that were once saved whole, ascending."""
         return [step for step, state in _engine.steps(self.location) if state != "other"]
 
+    def reserve(self, step: int) -> Location:
+        """Where to save a step."""
+        return self.path(step)
+
+    def finalize(self, step: int) -> None:
+        """Follows a step's commit. In a folder nothing is left to do."""
+
+    def base(self, step: int) -> Location | None:
+        """Where a later save can share the step's data."""
+        return self.path(step)
+
+    def copies(self) -> list[tuple[int, bool]]:
+        """What to resume from, best first: steps, and whether each is a spare copy of the last."""
+        return [(step, False) for step in reversed(self.steps())]
+
+    @contextlib.contextmanager
+    def reading(self, step: int, spare: bool = False) -> Iterator[Location]:
+        """Where a step stays for as long as the block runs."""
+        yield self.path(step)
+
     def ensure_fresh(self) -> None:
         """For a folder without steps: raises if it shows signs of a run that would be ignored."""
         place = _engine.printable(self.location)

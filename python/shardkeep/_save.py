@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from shardkeep import _agreement, _arguments, _engine, _pending, _progress, _snapshot
@@ -50,6 +50,8 @@ class Options:
     # For a `Checkpointer`: its step's metrics, and whether its base is only an offer.
     metrics: Mapping[str, Any] | None = None
     base_is_optional: bool = False
+    # The primary calls this once it has committed. If it raises, the save does, in all processes.
+    on_commit: Callable[[], None] | None = None
 
     def checked(self) -> "Options":
         base = None if self.base is None else _arguments.location(self.base, self.storage_options)
@@ -235,12 +237,15 @@ class _Job:
             transaction, options.compression, base, options.base_is_optional, self._half_limit
         )
         wrote = time.perf_counter()
-        sizes = operation.decide(
-            "commit", share, lambda all: json.dumps(engine.commit(all)).encode()
-        )
-        nbytes, stored, root = json.loads(sizes)
+        nbytes, stored, root = json.loads(operation.decide("commit", share, self._commit))
         ended = time.perf_counter()
         self._fed.wait()
         phases = {"begin": begun - started, "write": wrote - begun, "commit": ended - wrote}
         seconds = self._seconds | phases | {"total": ended - self._began}
         return SaveReport(nbytes, stored, written + root * operation.is_primary, seconds)
+
+    def _commit(self, shares: list[bytes]) -> bytes:
+        sizes = self._engine.commit(shares)
+        if self._options.on_commit is not None:
+            self._options.on_commit()
+        return json.dumps(sizes).encode()
