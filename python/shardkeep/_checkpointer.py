@@ -9,16 +9,20 @@ import time
 import weakref
 from collections.abc import Iterable, Mapping
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from shardkeep import _arguments, _engine, _load, _restore, _retention, _save
 from shardkeep._arguments import Path
 from shardkeep._errors import CheckpointError, MismatchError, NotFoundError, is_absent
+from shardkeep._operation import Operation
 from shardkeep._retention import Best, Policy
 from shardkeep._run_folder import RunFolder
 from shardkeep._save import SaveReport
 from shardkeep._schedule import Schedule
 from shardkeep.multihost import process_count, process_index
+
+if TYPE_CHECKING:
+    from shardkeep.tiers import Client
 
 _log = logging.getLogger("shardkeep")
 _SAVE_OPTIONS = {
@@ -34,7 +38,7 @@ class Checkpointer:
     should use it: the main one, if SIGTERM is to be caught.
 
     Args:
-        directory: The run's folder.
+        directory: The run's folder, or with `tiers` its execution id.
         every: `maybe_save` saves the steps that are multiples of this.
         every_seconds: It also saves when this long has passed since the last save.
         max_overhead: It also saves as often as keeps the loop's stalls to this share of wall time.
@@ -42,18 +46,20 @@ class Checkpointer:
         keep: `Last`, `Best`, `Every` or `Within`, or several: a step stays if any keeps it. The
             latest always stays. None keeps all.
         incremental: Write only what changed since the previous step.
+        tiers: Save and resume through the tier service: a `shardkeep.tiers.Client`, or its URL.
         **save_options: As for `save`. `memory_limit`, `timeout` and `progress` serve loads too.
     """
 
     def __init__(
         self,
-        directory: Path,
+        directory: Path | int,
         *,
         every: int | None = None,
         every_seconds: float | None = None,
         max_overhead: float | None = None,
         keep: Policy | Iterable[Policy] | None = None,
         incremental: bool = False,
+        tiers: "Client | str | None" = None,
         **save_options: Any,
     ) -> None:
         if unknown := sorted(save_options.keys() - _SAVE_OPTIONS):
@@ -66,7 +72,7 @@ class Checkpointer:
             raise MismatchError(f"max_overhead is a share of wall time below 1, not {max_overhead}")
         self._options = _save.Options(**save_options).checked()
         self._timeout = _arguments.seconds(self._options.timeout)
-        self._run = RunFolder(_arguments.location(directory, self._options.storage_options))
+        self._run = _open_run(directory, tiers, self._options.storage_options)
         self._keep, self._incremental = _retention.policies(keep), incremental
         self._unseen_metrics = {p.metric for p in self._keep or () if isinstance(p, Best)}
 
@@ -172,7 +178,8 @@ class Checkpointer:
         step = self.latest_step() if step is None else _arguments.whole("step", step, 0)
         if step is None:
             raise NotFoundError(f"{_engine.printable(self._run.location)} has no steps")
-        return _load.run(self._run.path(step), like, self._load_options(load_options))
+        with self._run.reading(step) as path:
+            return _load.run(path, like, self._load_options(load_options))
 
     def steps(self) -> list[int]:
         """The committed steps, ascending, once pending saves and deletions have ended."""
@@ -192,7 +199,8 @@ class Checkpointer:
     def metrics(self, step: int) -> dict[str, Any]:
         """The metrics saved with `step`, as Python values."""
         self._settle()
-        return _engine.summary(self._run.path(_arguments.whole("step", step, 0)))[1]
+        with self._run.reading(_arguments.whole("step", step, 0)) as path:
+            return _engine.summary(path)[1]
 
     def wait(self) -> None:
         """Waits for pending saves and deletions, and raises if a save has failed."""
@@ -251,16 +259,19 @@ class Checkpointer:
     def _start(
         self, step: int, tree: Any, metrics: Any, metadata: Any
     ) -> concurrent.futures.Future[SaveReport]:
-        options = dataclasses.replace(self._options, metrics=metrics)
+        finalize = functools.partial(self._run.finalize, step)
+        options = dataclasses.replace(self._options, metrics=metrics, on_commit=finalize)
         if metadata is not None:
             options = dataclasses.replace(options, metadata=metadata)
-        if self._incremental and self._trusts_base:
-            base = max(self._run.steps(), default=None) if self._current is None else self._current
-            if base is not None:
-                options = dataclasses.replace(
-                    options, base=self._run.path(base), base_is_optional=True
-                )
-        future = _save.start(self._run.path(step), tree, options, background=True)
+        try:
+            path, base = self._run.reserve(step), self._base()
+        except BaseException as error:
+            # The other processes are in this save, and must hear that it is off.
+            Operation("save").leave(error)
+            raise
+        if base is not None:
+            options = dataclasses.replace(options, base=base, base_is_optional=True)
+        future = _save.start(path, tree, options, background=True)
         self._saving, self._current, self._trusts_base = future, step, True
         self._schedule.is_saving = True
         if process_index() == 0:
@@ -273,9 +284,28 @@ class Checkpointer:
         self._unseen_metrics.clear()
         return future
 
+    def _base(self) -> _arguments.Location | None:
+        if not (self._incremental and self._trusts_base):
+            return None
+        step = max(self._run.steps(), default=None) if self._current is None else self._current
+        return None if step is None else self._run.base(step)
+
     def _load_options(self, given: dict[str, Any]) -> _load.Options:
         shared = ("memory_limit", "timeout", "storage_options", "progress")
         return _load.Options(**{name: getattr(self._options, name) for name in shared} | given)
+
+
+def _open_run(
+    directory: Path | int, tiers: "Client | str | None", options: Mapping[str, Any] | None
+) -> RunFolder:
+    if tiers is not None:
+        # Only here, to spare every other program the import of an HTTP client.
+        from shardkeep._tier_run import TierRun
+
+        return TierRun(tiers, directory, options)
+    if isinstance(directory, int):
+        raise MismatchError(f"{directory} is no folder. For an execution id, pass `tiers` too.")
+    return RunFolder(_arguments.location(directory, options))
 
 
 def _note_end(schedule: Schedule, saving: concurrent.futures.Future[SaveReport]) -> None:

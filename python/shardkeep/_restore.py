@@ -15,11 +15,14 @@ def restore(run: RunFolder, like: Any, options: _load.Options) -> tuple[Any, int
     damaged: dict[int, str] = {}
     with Operation("restore", timeout=_arguments.seconds(options.timeout)) as operation:
         listed = operation.decide("list", b"", lambda _: _newest_first(run))
-        for step in json.loads(listed):
+        for step, spare in json.loads(listed):
             operation.phase = f"load step {step}"
             tree, failure = None, None
             try:
-                tree = _load.run(run.path(step), like, options, collective=True)
+                with run.reading(step, spare) as path:
+                    # A process that could not find the step must not be waited for in the load.
+                    operation.barrier(f"load step {step}")
+                    tree = _load.run(path, like, options, collective=True)
             except (CorruptError, PeerError) as error:
                 failure = error
             # One process may see damage that the others only hear of.
@@ -29,6 +32,7 @@ def restore(run: RunFolder, like: Any, options: _load.Options) -> tuple[Any, int
                 continue
             if failure is not None:
                 raise failure
+            first_copy = damaged.pop(step, None)
             # Only now, so that a run with no good step keeps failing and never looks fresh.
             fates = operation.decide("set aside", b"", lambda _: _set_aside(run, list(damaged)))
             break
@@ -42,13 +46,16 @@ def restore(run: RunFolder, like: Any, options: _load.Options) -> tuple[Any, int
     for (bad, damage), fate in zip(damaged.items(), json.loads(fates), strict=True):
         message = f"Step {bad} is damaged, so training resumes from step {step}. {fate} {damage}"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
+    if first_copy:
+        message = f"Step {step} was read from the durable tier. In the fast one, {first_copy}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
     return tree, step
 
 
 def _newest_first(run: RunFolder) -> bytes:
-    if not (steps := run.steps()):
+    if not (copies := run.copies()):
         run.ensure_fresh()
-    return json.dumps(steps[::-1]).encode()
+    return json.dumps(copies).encode()
 
 
 def _set_aside(run: RunFolder, steps: list[int]) -> bytes:
@@ -57,5 +64,5 @@ def _set_aside(run: RunFolder, steps: list[int]) -> bytes:
         try:
             fates.append(f"It is now at {_engine.printable(run.set_aside(step))}.")
         except OSError as error:
-            fates.append(f"It could not be moved aside: {error.strerror}.")
+            fates.append(f"It could not be moved aside: {error.strerror or error}.")
     return json.dumps(fates).encode()

@@ -27,12 +27,17 @@ struct Arguments {
 enum Command {
     /// Read a whole checkpoint, and list any damage
     Verify(verify::Verify),
+    /// Run the service that copies checkpoints from a fast tier to a durable one
+    Serve(shardkeep_tiers::Args),
 }
 
 impl Command {
     fn run(self, session: &Session) -> Outcome {
         match self {
             Self::Verify(command) => command.run(session),
+            Self::Serve(args) => {
+                shardkeep_tiers::run(args, &session.storage_options()?).map(|()| exit::YES)
+            }
         }
     }
 }

@@ -7,7 +7,7 @@ use shardkeep_store::Store;
 
 use super::catalog::{Catalog, Contents};
 use super::loader::{Loader, Target};
-use super::native::Native;
+use super::native::{Native, open_exactly};
 use crate::control::{Budget, Monitor};
 use crate::error::place;
 use crate::location::Location;
@@ -74,6 +74,20 @@ impl Source {
     /// Checks every block, and lists all that are damaged in one error.
     pub fn verify(&self, reading: &Reading<'_>) -> Result<()> {
         self.survey(reading).map_err(|error| self.unless_gone(error))
+    }
+
+    /// Checks that every file is there at its full size, without reading the data.
+    pub fn ensure_complete(&self, reading: &Reading<'_>) -> Result<()> {
+        let regions: Vec<_> = self.contents.arrays.iter().map(|info| info.region()).collect();
+        let wanted: Vec<_> = regions.iter().enumerate().collect();
+        let mut found = self.catalog.blocks(&wanted, self.index_threads(reading))?;
+        for file in &found.files {
+            if let Err(why) = open_exactly(&*self.store, &file.name, file.size)? {
+                let name = shardkeep_format::printable(&file.name);
+                return Err(Error::Corrupt(format!("{}: {name} {why}", self.place())));
+            }
+        }
+        found.damage.pop().map_or(Ok(()), Err)
     }
 
     fn survey(&self, reading: &Reading<'_>) -> Result<()> {

@@ -1,0 +1,145 @@
+//! The durable tier: a folder or a bucket with an ordinary run folder for each execution.
+//!
+//! While a step is copied or deleted, the file `<step>.incomplete` lies beside it. Without the
+//! database, that is what tells a part from the whole in formats that have no commit marker.
+
+use std::io;
+use std::sync::Arc;
+
+use shardkeep::Result;
+use shardkeep::engine::format::native::ROOT;
+use shardkeep::engine::store::Store;
+use shardkeep::engine::{Location, Monitor};
+
+use crate::error::{Doing, if_there, log};
+use crate::fast::{rename_aside, suffixes};
+use crate::files::{self, Files, place};
+use crate::key::Key;
+use crate::transfer::Transfer;
+
+/// Tells the tier from the empty folder that it is mounted on.
+const SIGN: &str = ".shardkeep-tier";
+pub(crate) const INCOMPLETE: &str = ".incomplete";
+
+pub(crate) struct Durable {
+    pub location: Location,
+    pub root: Arc<dyn Store>,
+}
+
+impl Durable {
+    pub fn open(location: Location) -> Result<Self> {
+        Ok(Self { root: location.store()?, location })
+    }
+
+    pub fn step(&self, key: &Key) -> Location {
+        self.location.join(&key.to_string())
+    }
+
+    pub fn store(&self, key: &Key) -> Arc<dyn Store> {
+        self.root.child(&key.to_string())
+    }
+
+    /// Fails unless the tier answers. It is set up first, unless it should already hold steps.
+    pub fn reach(&self, has_steps: bool) -> Result<()> {
+        if has_file(&*self.root, SIGN)? {
+            return Ok(());
+        }
+        if has_steps {
+            let why = format!(
+                "it lacks the file {SIGN}. Is it mounted? For another tier, use another --state"
+            );
+            return Err(io::Error::other(why)).doing("use", &self.location);
+        }
+        put_sign(&*self.root, SIGN)
+    }
+
+    /// Copies `files` from `source` to the step's folder. A checkpoint that is in the way is replaced
+    /// if it `is_ours`, and otherwise kept under another name.
+    pub fn publish(
+        &self,
+        key: &Key,
+        (source, files): (&dyn Store, &Files),
+        is_ours: bool,
+        monitor: &Monitor,
+    ) -> Result<()> {
+        let target = self.store(key);
+        let transfer = Transfer { from: source, to: &*target, monitor };
+        let (old, is_marked) = (Files::list(&*target)?, self.is_marked(key)?);
+        let is_in_the_way = old.is_committed() || !(is_marked || old.files.is_empty());
+        let is_done = is_in_the_way && files.are_in(&old) && transfer.is_done(files)?;
+        if is_in_the_way && !is_done {
+            if !is_ours && !is_marked {
+                log(format!("{key}: the durable tier has another, kept as {key}.replaced"));
+                self.set_aside(key, "replaced", monitor)?;
+            } else if !(old.has(ROOT) && files.has(ROOT)) {
+                // Only native saves never share a file's name, so that the root alone switches them.
+                self.remove(key)?;
+            }
+        }
+        if !is_done {
+            self.mark(key)?;
+            transfer.copy(files)?;
+        } else if !is_marked {
+            return Ok(());
+        }
+        let wanted: std::collections::HashSet<_> = files.files.iter().map(|f| &f.name).collect();
+        for stale in Files::list(&*target)?.files.iter().filter(|f| !wanted.contains(&f.name)) {
+            target.remove(&stale.name).doing("remove", place(&*target, &stale.name))?;
+        }
+        self.unmark(key)
+    }
+
+    /// Removes the step, its commit marker first.
+    pub fn remove(&self, key: &Key) -> Result<()> {
+        let store = self.store(key);
+        let files = Files::list(&*store)?;
+        // Deleting is how a full tier gets room again, so it goes on without the mark.
+        let _ = self.mark(key);
+        files.remove(&*store)?;
+        self.unmark(key)
+    }
+
+    /// Moves the step to `<step>.<why>`.
+    pub fn set_aside(&self, key: &Key, why: &str, monitor: &Monitor) -> Result<()> {
+        if let Some(path) = self.step(key).local() {
+            return rename_aside(path, why).and_then(|()| self.unmark(key));
+        }
+        let source = self.store(key);
+        for suffix in suffixes(why) {
+            let target = self.root.child(&format!("{key}{suffix}"));
+            if files::names(&*target)?.is_empty() {
+                Transfer { from: &*source, to: &*target, monitor }.copy(&Files::list(&*source)?)?;
+                break;
+            }
+        }
+        self.remove(key)
+    }
+
+    pub fn is_marked(&self, key: &Key) -> Result<bool> {
+        has_file(&*self.root, &format!("{key}{INCOMPLETE}"))
+    }
+
+    fn mark(&self, key: &Key) -> Result<()> {
+        put_sign(&*self.root.child(&key.execution), &format!("{}{INCOMPLETE}", key.step))
+    }
+
+    fn unmark(&self, key: &Key) -> Result<()> {
+        let (run, name) = (self.root.child(&key.execution), format!("{}{INCOMPLETE}", key.step));
+        let removed = run.remove(&name).and_then(|()| if_there(run.sync_folder()));
+        removed.map(drop).doing("remove", place(&*run, &name))
+    }
+}
+
+fn has_file(store: &dyn Store, name: &str) -> Result<bool> {
+    Ok(if_there(store.modified(name)).doing("look for", place(store, name))?.is_some())
+}
+
+/// Makes sure, durably, that the folder has an empty file of this name.
+fn put_sign(store: &dyn Store, name: &str) -> Result<()> {
+    store.create_folder().doing("create", store.location())?;
+    match store.put(name, &[]) {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+        _ => store.sync_folder(),
+    }
+    .doing("create", place(store, name))
+}

@@ -1,0 +1,126 @@
+//! The fast tier: a folder in which a step appears and vanishes by one rename.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use shardkeep::engine::store::Store;
+use shardkeep::engine::{Budget, Location, Monitor, Reading, Source};
+use shardkeep::{Error, Result};
+
+use crate::error::{Doing, if_there};
+use crate::files::{self, Files};
+use crate::key::Key;
+use crate::transfer::Transfer;
+
+pub(crate) struct Fast {
+    pub location: Location,
+    pub folder: PathBuf,
+}
+
+impl Fast {
+    pub fn open(path: &Path) -> Result<Self> {
+        let location = Location::new(path, &Vec::new())?;
+        let Some(folder) = location.local().map(Path::to_owned) else {
+            return Err(Error::Mismatch(format!("--fast must be a folder, not {location}")));
+        };
+        location.store()?.create_folder().doing("create", &location)?;
+        Ok(Self { location, folder })
+    }
+
+    pub fn step(&self, key: &Key) -> Location {
+        self.location.join(&key.to_string())
+    }
+
+    fn path(&self, key: &Key, suffix: &str) -> PathBuf {
+        self.folder.join(format!("{key}{suffix}"))
+    }
+
+    /// False only if the step is known not to be there.
+    pub fn may_have(&self, key: &Key) -> bool {
+        !matches!(if_there(fs::symlink_metadata(self.path(key, ""))), Ok(None))
+    }
+
+    pub fn files(&self, key: &Key) -> Result<Files> {
+        let store = self.step(key).store()?;
+        Files::list(&*store)?.without_debris(&*store)
+    }
+
+    /// Fails unless the step is committed, and has all its files at their full sizes.
+    pub fn ensure_complete(&self, key: &Key) -> Result<()> {
+        let reading = Reading { budget: Budget::new(None)?, monitor: &Monitor::default() };
+        Source::open(&self.step(key))?.ensure_complete(&reading)
+    }
+
+    /// The step's folder, and those that Orbax writes to before it renames one into place.
+    fn drafts(&self, key: &Key) -> Result<Vec<Location>> {
+        let run = self.location.join(&key.execution);
+        let prefix = format!("{}.orbax-checkpoint-tmp", key.step);
+        let names = files::names(&*run.store()?)?;
+        let others = names.iter().filter(|name| name.starts_with(&prefix));
+        Ok(others.map(|name| run.join(name)).chain([self.step(key)]).collect())
+    }
+
+    /// When a save of the step last wrote anything, in seconds from 1970.
+    pub fn last_write(&self, key: &Key) -> Result<i64> {
+        let mut latest = 0;
+        for draft in self.drafts(key)? {
+            let found = Files::list(&*draft.store()?)?;
+            latest = found.files.iter().map(|file| file.modified).fold(latest, u128::max);
+        }
+        Ok((latest / 1_000_000_000) as i64)
+    }
+
+    /// Removes the step, with all that a save or a fetch of it may have left.
+    pub fn remove(&self, key: &Key) -> Result<()> {
+        let (path, scrap) = (self.path(key, ""), self.path(key, SCRAP));
+        remove_tree(&scrap)?;
+        if_there(fs::rename(&path, &scrap)).doing("remove", path.display())?;
+        remove_tree(&scrap)?;
+        self.drafts(key)?.iter().filter_map(Location::local).try_for_each(remove_tree)
+    }
+
+    pub fn set_aside(&self, key: &Key) -> Result<()> {
+        rename_aside(&self.path(key, ""), "damaged")
+    }
+
+    /// Brings the step from `source`, checks it, and returns its files.
+    pub fn fetch(&self, key: &Key, source: &dyn Store, monitor: &Monitor) -> Result<Files> {
+        self.remove(key)?;
+        let scrap = self.location.join(&format!("{key}{SCRAP}"));
+        let fetch = || {
+            let transfer = Transfer { from: source, to: &*scrap.store()?, monitor };
+            transfer.copy(&Files::list(source)?)?;
+            verify(&scrap, monitor)?;
+            fs::rename(self.path(key, SCRAP), self.path(key, "")).doing("rename", &scrap)?;
+            let run = self.location.join(&key.execution);
+            run.store()?.sync_folder().doing("sync", run)?;
+            self.files(key)
+        };
+        fetch().inspect_err(|_| drop(self.remove(key)))
+    }
+}
+
+/// Ends the name of a step that is on its way in or out.
+pub(crate) const SCRAP: &str = ".shardkeep-scrap";
+
+/// Reads all of a checkpoint, and checks it as far as its format allows.
+pub(crate) fn verify(location: &Location, monitor: &Monitor) -> Result<()> {
+    Source::open(location)?.verify(&Reading { budget: Budget::new(None)?, monitor })
+}
+
+pub(crate) fn remove_tree(path: &Path) -> Result<()> {
+    let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    if_there(removed).map(drop).doing("remove", path.display())
+}
+
+/// The endings `.damaged`, `.damaged1` and so on, for a step that is moved out of the way.
+pub(crate) fn suffixes(why: &str) -> impl Iterator<Item = String> {
+    [format!(".{why}")].into_iter().chain((1_u64..).map(move |n| format!(".{why}{n}")))
+}
+
+/// Gives a folder, if it is there, a free name that is no step's.
+pub(crate) fn rename_aside(path: &Path, why: &str) -> Result<()> {
+    let mut names = suffixes(why).map(|suffix| path.with_extension(&suffix[1..]));
+    let target = names.find(|name| fs::symlink_metadata(name).is_err()).unwrap_or_default();
+    if_there(fs::rename(path, target)).map(drop).doing("move", path.display())
+}

@@ -1,0 +1,271 @@
+//! The workers: they copy, evict, fetch, expire and delete, and try again after a failure.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use axum::http::StatusCode;
+use shardkeep::engine::Monitor;
+use shardkeep::{Error, Result};
+
+use crate::error::{Doing, log};
+use crate::fast::verify;
+use crate::files::Files;
+use crate::key::Key;
+use crate::plan::{self, Job};
+use crate::service::{Ledger, Refusal, Service, Setback};
+use crate::step::{State, Step, now, term};
+
+/// There are more workers than this, so that long copies never hold up the making of room.
+const MOST_TRANSFERS: usize = 4;
+const WORKERS: usize = MOST_TRANSFERS + 2;
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+
+pub(crate) fn start(service: &Arc<Service>) -> Result<()> {
+    for _ in 0..WORKERS {
+        let service = Arc::clone(service);
+        let work = move || {
+            while let Some(task) = next(&service) {
+                task.finish(task.run());
+            }
+        };
+        thread::Builder::new().name("sk-tiers".into()).spawn(work).doing("start", "a worker")?;
+    }
+    Ok(())
+}
+
+/// Waits for a job that may start, and takes it. `None` once the service stops.
+fn next(service: &Service) -> Option<Task<'_>> {
+    let mut ledger = service.ledger.lock();
+    while !ledger.is_stopping {
+        let Ledger { catalog, busy, setbacks, .. } = &mut *ledger;
+        let due = plan::due(catalog.steps(), service.capacity, now());
+        setbacks.retain(|key, setback| due.contains(&(setback.job, key)));
+        let transfers = busy.values().filter(|(job, _)| job.is_transfer()).count();
+        // One copy at a time for each run, so that its steps become durable in their order.
+        let is_copying = |run: &str| {
+            busy.iter().any(|(key, (job, _))| *job == Job::Copy && key.execution == run)
+        };
+        let may_start = |&(job, key): &(Job, &Key)| {
+            !busy.contains_key(key)
+                && setbacks.get(key).is_none_or(|s| s.job != job || s.retry_at <= Instant::now())
+                && (!job.is_transfer() || transfers < MOST_TRANSFERS)
+                && (job != Job::Copy || !is_copying(&key.execution))
+        };
+        if let Some((job, key)) = due.into_iter().find(may_start) {
+            let (key, step, monitor) = (key.clone(), catalog.get(key)?, Arc::<Monitor>::default());
+            busy.insert(key.clone(), (job, Arc::clone(&monitor)));
+            return Some(Task { service, job, key, step, monitor });
+        }
+        let pause = if setbacks.is_empty() { Duration::from_secs(1) } else { FIRST_PAUSE };
+        service.wake.wait_for(&mut ledger, pause);
+    }
+    None
+}
+
+/// A job under way. Requests may change the record meanwhile, so each change here looks first.
+struct Task<'a> {
+    service: &'a Service,
+    job: Job,
+    key: Key,
+    /// The record as it was at the start.
+    step: Step,
+    monitor: Arc<Monitor>,
+}
+
+impl Task<'_> {
+    fn run(&self) -> Result<()> {
+        match self.job {
+            Job::Remove => self.remove(),
+            Job::Retire => self.retire(),
+            Job::Evict => self.evict(),
+            Job::Expire => self.expire(),
+            Job::Copy => self.copy(),
+            Job::Fetch => self.fetch(),
+        }
+    }
+
+    fn finish(&self, outcome: Result<()>) {
+        let mut ledger = self.service.ledger.lock();
+        ledger.busy.remove(&self.key);
+        let earlier = ledger.setbacks.remove(&self.key);
+        self.service.wake.notify_all();
+        let error = match outcome {
+            Ok(()) | Err(Error::Cancelled) => return,
+            Err(error) => error.to_string(),
+        };
+        let count = earlier.map_or(1, |setback| setback.count + 1);
+        let pause = LONGEST_PAUSE.min(FIRST_PAUSE * (1 << (count - 1).min(8)));
+        let (job, retry_at) = (self.job, Instant::now() + pause);
+        ledger.counters.failures += 1;
+        let line = format!("{}: {error}; will retry (attempt {count})", self.key);
+        ledger.setbacks.insert(self.key.clone(), Setback { job, error, count, retry_at });
+        drop(ledger);
+        if count.is_power_of_two() {
+            log(line);
+        }
+    }
+
+    /// Changes the record if it is still in `state`, and returns the state that it is then in.
+    fn advance(&self, state: State, change: impl FnOnce(&mut Step)) -> Result<Option<State>> {
+        let catalog = &mut self.service.ledger.lock().catalog;
+        if catalog.get(&self.key).is_some_and(|step| step.state == state) {
+            catalog.update(&self.key, change)?;
+        }
+        Ok(catalog.get(&self.key).map(|step| step.state))
+    }
+
+    fn copy(&self) -> Result<()> {
+        let (Service { fast, durable, .. }, key) = (self.service, &self.key);
+        self.service.reach_durable()?;
+        let checked = fast
+            .files(key)
+            .and_then(|files| verify(&fast.step(key), &self.monitor).map(|()| files));
+        let files = match checked {
+            Err(error @ (Error::Storage { .. } | Error::Cancelled)) => return Err(error),
+            Err(error) => return self.give_up_copy(error),
+            Ok(files) => files,
+        };
+        let source = fast.step(key).store()?;
+        durable.publish(key, (&*source, &files), self.step.in_durable, &self.monitor)?;
+        let is_current = fast.files(key).is_ok_and(|now| now.fingerprint() == files.fingerprint());
+        let mut ledger = self.service.ledger.lock();
+        ledger.counters.copied_bytes += files.bytes();
+        ledger.catalog.update(key, |step| {
+            step.in_durable = true;
+            if step.state == State::Copying && is_current && step.finalized == self.step.finalized {
+                (step.state, step.bytes) = (State::Durable, files.bytes());
+                step.fingerprint = files.fingerprint();
+            }
+        })
+    }
+
+    fn give_up_copy(&self, error: Error) -> Result<()> {
+        log(format!("{}: not copied: {error}", self.key));
+        let has_spare = self.step.in_durable
+            && verify(&self.service.durable.step(&self.key), &self.monitor).is_ok();
+        self.advance(State::Copying, |step| {
+            if step.finalized != self.step.finalized {
+                // It was saved anew while it was being read.
+            } else if has_spare && !step.is_leased(now()) {
+                step.state = State::Evicting;
+            } else {
+                (step.state, step.error) = (State::Damaged, Some(error.to_string()));
+            }
+        })
+        .map(drop)
+    }
+
+    fn evict(&self) -> Result<()> {
+        let (Service { fast, durable, .. }, key) = (self.service, &self.key);
+        let mut state = Some(self.step.state);
+        if self.step.state == State::Durable {
+            // The records may be out of date: look at both copies before one of them goes.
+            self.service.reach_durable()?;
+            let kept = Files::list(&*durable.store(key))?;
+            let files = fast.files(key).ok().filter(|f| f.fingerprint() == self.step.fingerprint);
+            let is_changed = files.is_none() && fast.may_have(key);
+            let is_lost = files.is_some_and(|files| !files.are_in(&kept));
+            state = self.advance(State::Durable, |step| {
+                if is_changed || is_lost {
+                    (step.state, step.in_durable) = (State::Copying, !is_lost);
+                } else if step.used == self.step.used && !step.is_leased(now()) {
+                    step.state = State::Evicting;
+                }
+            })?;
+        }
+        if state == Some(State::Evicting) {
+            fast.remove(key)?;
+            self.service.ledger.lock().counters.evictions += 1;
+            self.advance(State::Evicting, |step| step.state = State::Evicted)?;
+        }
+        Ok(())
+    }
+
+    fn fetch(&self) -> Result<()> {
+        let (Service { fast, durable, lease, .. }, key) = (self.service, &self.key);
+        self.service.reach_durable()?;
+        match fast.fetch(key, &*durable.store(key), &self.monitor) {
+            Ok(files) => {
+                self.service.ledger.lock().counters.fetched_bytes += files.bytes();
+                self.advance(State::Fetching, |step| {
+                    (step.state, step.leased_until) = (State::Durable, term(now(), *lease));
+                    (step.bytes, step.fingerprint) = (files.bytes(), files.fingerprint());
+                })
+            }
+            Err(error @ (Error::Storage { .. } | Error::Cancelled)) => Err(error),
+            Err(error) => {
+                let why = format!("the copy in {} is damaged: {error}", durable.step(key));
+                log(format!("{key}: {why}"));
+                self.advance(State::Fetching, |step| {
+                    (step.state, step.error) = (State::Evicted, Some(why));
+                })
+            }
+        }
+        .map(drop)
+    }
+
+    /// A save that is still writing gets more time, and one that ended is kept.
+    fn expire(&self) -> Result<()> {
+        let (service, key) = (self.service, &self.key);
+        let written = match service.fast.last_write(key) {
+            Err(Error::Unsupported(_)) => 0,
+            result => result?,
+        };
+        let until = term(written, service.reservation);
+        if until > now() {
+            return self.advance(State::Reserved, |step| step.leased_until = until).map(drop);
+        }
+        match service.finalize(key) {
+            Ok(()) => return Ok(()),
+            Err(Refusal(StatusCode::SERVICE_UNAVAILABLE, why)) => {
+                return Err(io::Error::other(why)).doing("expire", key);
+            }
+            Err(_) => {}
+        }
+        // What only this version cannot read may be a good checkpoint.
+        let is_debris = !self.step.is_inherited
+            && !matches!(service.fast.ensure_complete(key), Err(Error::Unsupported(_)));
+        let mut ledger = service.ledger.lock();
+        let is_abandoned = |step: Step| step.state == State::Reserved && !step.is_leased(now());
+        if !ledger.catalog.get(key).is_some_and(is_abandoned) {
+            return Ok(());
+        }
+        ledger.counters.expirations += 1;
+        if is_debris {
+            ledger.catalog.update(key, |step| step.state = State::Deleting)
+        } else {
+            ledger.catalog.remove(key)
+        }
+    }
+
+    fn retire(&self) -> Result<()> {
+        let catalog = &mut self.service.ledger.lock().catalog;
+        let is_due = |step: Step| {
+            !step.state.is_leaving() && plan::is_superseded(catalog.steps(), &self.key, &step)
+        };
+        if catalog.get(&self.key).is_some_and(is_due) {
+            catalog.update(&self.key, |step| step.state = State::Deleting)?;
+        }
+        Ok(())
+    }
+
+    fn remove(&self) -> Result<()> {
+        let (Service { fast, durable, .. }, key) = (self.service, &self.key);
+        let keeps_files = self.step.state == State::SettingAside;
+        if keeps_files {
+            fast.set_aside(key)?;
+        }
+        fast.remove(key)?;
+        if self.step.in_durable || self.step.finalized > 0 {
+            self.service.reach_durable()?;
+            if self.step.in_durable && keeps_files {
+                durable.set_aside(key, "damaged", &self.monitor)?;
+            } else if self.step.in_durable || durable.is_marked(key)? {
+                durable.remove(key)?;
+            }
+        }
+        self.service.ledger.lock().catalog.remove(key)
+    }
+}

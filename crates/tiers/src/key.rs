@@ -1,0 +1,53 @@
+//! The name of a step, which is also its path in either tier.
+
+use std::fmt;
+
+use serde_json::Value;
+
+const LONGEST_ID: usize = 128;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Key {
+    pub execution: String,
+    pub step: i64,
+}
+
+impl Key {
+    pub fn from_json(execution: &Value, step: &Value) -> Result<Self, String> {
+        let execution = match execution {
+            Value::String(name) => name.clone(),
+            Value::Number(number) if !number.is_f64() => number.to_string(),
+            _ => String::new(),
+        };
+        Ok(Self { execution: checked_id(execution)?, step: step_number("step", step)? })
+    }
+
+    /// The step that the folder `execution/name` would hold.
+    pub fn from_names(execution: &str, name: &str) -> Option<Self> {
+        let step = name.parse().ok().filter(|step: &i64| *step >= 0 && step.to_string() == name)?;
+        Some(Self { execution: checked_id(execution.into()).ok()?, step })
+    }
+}
+
+/// An id is one plain name, so that it cannot lead out of a tier or to a hidden file in it.
+pub(crate) fn checked_id(id: String) -> Result<String, String> {
+    let is_plain = id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    if is_plain && (1..=LONGEST_ID).contains(&id.len()) && !id.starts_with('.') {
+        return Ok(id);
+    }
+    Err(format!(
+        "execution_id must be an integer, or a name of up to {LONGEST_ID} letters, digits, \
+         '_', '-' and '.' that does not start with '.'"
+    ))
+}
+
+pub(crate) fn step_number(field: &str, value: &Value) -> Result<i64, String> {
+    let number = value.as_i64().filter(|&step| step >= 0);
+    number.ok_or_else(|| format!("{field} must be an integer from 0 to {}", i64::MAX))
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.execution, self.step)
+    }
+}

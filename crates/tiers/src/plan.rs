@@ -1,0 +1,107 @@
+//! Which work is due, as a pure function of the records.
+
+use crate::catalog::{Steps, of_execution};
+use crate::key::Key;
+use crate::step::{State, Step};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Job {
+    Remove,
+    /// Starts a deletion that was waiting for a later step.
+    Retire,
+    Evict,
+    Expire,
+    Copy,
+    Fetch,
+}
+
+impl Job {
+    pub fn is_transfer(self) -> bool {
+        matches!(self, Self::Copy | Self::Fetch)
+    }
+}
+
+/// Everything that is due, most urgent first. Copies go in the order of their finalization.
+pub(crate) fn due(steps: &Steps, capacity: Option<i64>, now: i64) -> Vec<(Job, &Key)> {
+    let job = |key, step: &Step| match step.state {
+        State::Deleting | State::SettingAside => Some(Job::Remove),
+        _ if is_superseded(steps, key, step) => Some(Job::Retire),
+        State::Reserved if !step.is_leased(now) => Some(Job::Expire),
+        State::Copying => Some(Job::Copy),
+        State::Evicting => Some(Job::Evict),
+        State::Fetching => Some(Job::Fetch),
+        _ => None,
+    };
+    let mut jobs: Vec<_> =
+        steps.iter().filter_map(|(key, step)| Some((job(key, step)?, key))).collect();
+    jobs.extend(victims(steps, capacity, now).into_iter().map(|key| (Job::Evict, key)));
+    jobs.sort_by_key(|&(job, key)| (job, steps[key].finalized));
+    jobs
+}
+
+/// Whether a deletion that waits for a later step may go ahead. Until then this step may be all that
+/// the durable tier has of its run.
+pub(crate) fn is_superseded(steps: &Steps, key: &Key, step: &Step) -> bool {
+    let Some(after) = step.delete_after else { return false };
+    let others = || of_execution(steps, &key.execution).filter(|(other, _)| *other != key);
+    let is_safe = |step: &Step| step.in_durable && !step.state.is_leaving();
+    !step.in_durable
+        || others().any(|(key, step)| key.step >= after && is_safe(step))
+            && !others().any(|(key, step)| key.step <= after && step.state == State::Copying)
+}
+
+/// The least recently used steps that must go, and may, for the fast tier to fit its capacity.
+fn victims(steps: &Steps, capacity: Option<i64>, now: i64) -> Vec<&Key> {
+    let Some(capacity) = capacity else { return Vec::new() };
+    let staying = steps.values().filter(|step| step.state != State::Evicting);
+    let mut excess = staying.map(Step::fast_bytes).sum::<i64>() - capacity;
+    let is_free = |step: &Step| step.state == State::Durable && !step.is_leased(now);
+    let mut free: Vec<_> = steps.iter().filter(|(_, step)| is_free(step)).collect();
+    free.sort_by_key(|(_, step)| step.used);
+    let is_needed = |(_, step): &(&Key, &Step)| {
+        let is_over = excess > 0;
+        excess -= step.bytes;
+        is_over
+    };
+    free.into_iter().take_while(is_needed).map(|(key, _)| key).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn step(state: State, used: i64) -> Step {
+        Step { state, used, bytes: 10, in_durable: state == State::Durable, ..Step::default() }
+    }
+
+    fn plan(steps: &[Step], capacity: Option<i64>) -> Vec<(Job, i64)> {
+        let keys = (0..).map(|step| Key { execution: "run".into(), step });
+        let steps = keys.zip(steps.iter().cloned()).collect();
+        due(&steps, capacity, 100).into_iter().map(|(job, key)| (job, key.step)).collect()
+    }
+
+    #[test]
+    fn eviction_takes_the_least_recent_of_what_is_durable_and_free() {
+        let steps = [
+            step(State::Damaged, 1),
+            Step { leased_until: 101, ..step(State::Durable, 2) },
+            Step { held_until: 101, ..step(State::Durable, 3) },
+            step(State::Durable, 5),
+            Step { leased_until: 100, ..step(State::Durable, 4) },
+            step(State::Evicted, 0),
+        ];
+        assert_eq!(plan(&steps, Some(50)), []);
+        assert_eq!(plan(&steps, Some(40)), [(Job::Evict, 4)]);
+        assert_eq!(plan(&steps, Some(0)), [(Job::Evict, 4), (Job::Evict, 3)]);
+    }
+
+    #[test]
+    fn a_durable_step_goes_only_when_what_replaces_it_is_durable() {
+        let old = || Step { delete_after: Some(2), ..step(State::Durable, 0) };
+        let (copying, durable) = (|| step(State::Copying, 0), || step(State::Durable, 0));
+        assert_eq!(plan(&[old(), durable(), copying()], None), [(Job::Copy, 2)]);
+        assert_eq!(plan(&[old(), copying(), durable()], None), [(Job::Copy, 1)]);
+        assert_eq!(plan(&[old(), durable(), step(State::Damaged, 0)], None), []);
+        assert_eq!(plan(&[old(), durable(), durable()], None), [(Job::Retire, 0)]);
+    }
+}

@@ -1,0 +1,134 @@
+//! Finds the steps that the database does not know, and watches the durable tier.
+
+use std::collections::BTreeSet;
+use std::io::ErrorKind;
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use shardkeep::engine::Source;
+use shardkeep::engine::store::Store;
+use shardkeep::{Error, Result};
+use tokio::sync::mpsc::{Sender, channel};
+
+use crate::durable::INCOMPLETE;
+use crate::error::{Doing, log};
+use crate::fast::SCRAP;
+use crate::files::{self, Files};
+use crate::key::{Key, checked_id};
+use crate::plan::Job;
+use crate::service::Service;
+use crate::step::{State, Step};
+
+const SCAN_EVERY: Duration = Duration::from_secs(600);
+const PROBE_EVERY: Duration = Duration::from_secs(10);
+const RETRY_EVERY: Duration = Duration::from_secs(1);
+/// How long the start waits for a search that makes no progress.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Starts the watch. With a new database it also waits for the first search, so that no durable
+/// step is taken for a new one.
+pub(crate) async fn start(service: &Arc<Service>) -> Result<()> {
+    tokio::task::block_in_place(|| scan_fast(service))?;
+    let is_complete = service.ledger.lock().catalog.is_complete();
+    let (progress, mut news) = channel(1);
+    let service = Arc::clone(service);
+    let watcher = thread::Builder::new().name("sk-scan".into());
+    watcher.spawn(move || watch(&service, progress)).doing("start", "a worker")?;
+    while !is_complete && tokio::time::timeout(PATIENCE, news.recv()).await == Ok(Some(())) {}
+    Ok(())
+}
+
+fn watch(service: &Service, progress: Sender<()>) {
+    let (mut progress, mut next_scan, mut complaint) = (Some(progress), Instant::now(), None);
+    while !service.ledger.lock().is_stopping {
+        let is_up = service.reach_durable().is_ok();
+        if is_up && next_scan <= Instant::now() {
+            match scan_durable(service, progress.as_ref()).map_err(|error| error.to_string()) {
+                Ok(()) => next_scan = Instant::now() + SCAN_EVERY,
+                Err(why) if complaint.as_ref() == Some(&why) => {}
+                Err(why) => log(format!("will search again: {}", complaint.insert(why))),
+            }
+        }
+        progress = None;
+        thread::sleep(if is_up && next_scan > Instant::now() { PROBE_EVERY } else { RETRY_EVERY });
+    }
+}
+
+/// The steps that have a folder in a tier, or a file that ends in `suffix`.
+fn keys(tier: &dyn Store, suffix: &str) -> Result<BTreeSet<Key>> {
+    let mut keys = BTreeSet::new();
+    for run in files::names(tier)?.into_iter().filter_map(|name| checked_id(name).ok()) {
+        let names = match files::names(&*tier.child(&run)) {
+            Err(Error::Storage { source, .. }) if source.kind() == ErrorKind::NotADirectory => {
+                continue;
+            }
+            result => result?,
+        };
+        let key = |name: &String| Key::from_names(&run, name.strip_suffix(suffix).unwrap_or(name));
+        keys.extend(names.iter().filter_map(key));
+    }
+    Ok(keys)
+}
+
+/// Takes on the complete steps in the fast tier. All else there may be someone's, and stays.
+fn scan_fast(service: &Service) -> Result<()> {
+    for key in keys(&*service.fast.location.store()?, SCRAP)? {
+        let state = service.ledger.lock().catalog.get(&key).map(|step| step.state);
+        match state {
+            None if !service.fast.may_have(&key) => service.fast.remove(&key)?,
+            // A step may have looked damaged because the tier was not mounted.
+            None | Some(State::Damaged) => {
+                if let Err(refusal) = service.finalize(&key) {
+                    log(format!("left as it is: {}", refusal.1));
+                }
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn scan_durable(service: &Service, progress: Option<&Sender<()>>) -> Result<()> {
+    for key in keys(&*service.durable.root, INCOMPLETE)? {
+        let _ = progress.map(|progress| progress.try_send(()));
+        {
+            let mut ledger = service.ledger.lock();
+            if ledger.catalog.get(&key).is_some() || ledger.busy.contains_key(&key) {
+                continue;
+            }
+            // This keeps the workers off it.
+            ledger.busy.insert(key.clone(), (Job::Expire, Arc::default()));
+        }
+        let adopted = adopt(service, &key);
+        service.ledger.lock().busy.remove(&key);
+        match adopted {
+            Err(Error::Unsupported(why)) => log(format!("left as it is: {why}")),
+            result => result?,
+        }
+    }
+    service.ledger.lock().catalog.mark_complete()
+}
+
+fn adopt(service: &Service, key: &Key) -> Result<()> {
+    let durable = &service.durable;
+    let files = Files::list(&*durable.store(key))?;
+    if !files.is_committed() {
+        if durable.is_marked(key)? {
+            return durable.remove(key);
+        }
+        match Source::open(&durable.step(key)) {
+            Err(Error::NotFound(_)) => return Ok(()),
+            Err(error @ Error::Storage { .. }) => return Err(error),
+            // A damaged step counts too, or its run could pass for a fresh one.
+            _ => {}
+        }
+    }
+    let catalog = &mut service.ledger.lock().catalog;
+    if catalog.get(key).is_some() {
+        // It was reserved meanwhile, and its client has been given a path.
+        return Ok(());
+    }
+    let (state, bytes) = (State::Evicted, files.bytes());
+    catalog.put(key, Step { state, bytes, in_durable: true, ..Step::default() })
+}

@@ -1,0 +1,281 @@
+//! What each request does to a step's record.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::http::StatusCode;
+use parking_lot::{Condvar, Mutex};
+use shardkeep::engine::{Location, Monitor, StorageOptions};
+use shardkeep::{Error, Result};
+
+use crate::Args;
+use crate::catalog::{Catalog, of_execution};
+use crate::durable::Durable;
+use crate::fast::Fast;
+use crate::key::Key;
+use crate::plan::Job;
+use crate::report::Counters;
+use crate::step::{State, Step, now, term};
+
+/// Why a request was not carried out.
+pub(crate) struct Refusal(pub StatusCode, pub String);
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        let is_ours = matches!(error, Error::Storage { .. } | Error::Cancelled);
+        let status = if is_ours { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::CONFLICT };
+        Self(status, error.to_string())
+    }
+}
+
+/// A job that failed, and will be tried again.
+pub(crate) struct Setback {
+    pub job: Job,
+    pub error: String,
+    pub count: u32,
+    pub retry_at: Instant,
+}
+
+/// All that changes. Nothing touches the durable tier while it holds this.
+pub(crate) struct Ledger {
+    pub catalog: Catalog,
+    /// The steps that a worker has to itself, and how to stop it.
+    pub busy: HashMap<Key, (Job, Arc<Monitor>)>,
+    pub setbacks: HashMap<Key, Setback>,
+    /// Why the durable tier could not be reached when it was last tried.
+    pub outage: Option<String>,
+    pub counters: Counters,
+    pub is_stopping: bool,
+}
+
+impl Ledger {
+    /// The record of a step that is there to be used.
+    fn find(&self, key: &Key) -> Result<Step, Refusal> {
+        match self.catalog.get(key) {
+            Some(step) if !step.state.is_leaving() => Ok(step),
+            Some(_) => Err(Refusal(StatusCode::NOT_FOUND, format!("step {key} is being deleted"))),
+            None => Err(self.unknown(key)),
+        }
+    }
+
+    fn unknown(&self, key: &Key) -> Refusal {
+        if self.catalog.is_complete() {
+            return Refusal(StatusCode::NOT_FOUND, format!("there is no step {key}"));
+        }
+        let why = format!("step {key} is not known, but the durable tier is yet to be searched");
+        Refusal(StatusCode::SERVICE_UNAVAILABLE, why)
+    }
+}
+
+pub(crate) struct Service {
+    pub fast: Fast,
+    pub durable: Durable,
+    pub capacity: Option<i64>,
+    pub lease: u32,
+    pub reservation: u32,
+    pub ledger: Mutex<Ledger>,
+    /// Tells the workers that a job may be due.
+    pub wake: Condvar,
+    /// Requests answered, by endpoint and status.
+    pub requests: Mutex<BTreeMap<(&'static str, u16), i64>>,
+}
+
+impl Service {
+    pub fn open(args: &Args, options: &StorageOptions) -> Result<Self> {
+        let durable = Durable::open(Location::new(&args.durable, options)?)?;
+        let fast = Fast::open(&args.fast)?;
+        if let Some(theirs) = durable.location.local().map(real_path) {
+            let ours = real_path(&fast.folder);
+            if ours.starts_with(&theirs) || theirs.starts_with(&ours) {
+                let why = "--fast and --durable must be two folders, neither inside the other";
+                return Err(Error::Mismatch(why.into()));
+            }
+        }
+        let ledger = Mutex::new(Ledger {
+            catalog: Catalog::open(&args.state)?,
+            busy: HashMap::new(),
+            setbacks: HashMap::new(),
+            outage: None,
+            counters: Counters::default(),
+            is_stopping: false,
+        });
+        let &Args { capacity, lease, reservation, .. } = args;
+        let (wake, requests) = Default::default();
+        Ok(Self { fast, durable, capacity, lease, reservation, ledger, wake, requests })
+    }
+
+    pub fn stop(&self) {
+        let mut ledger = self.ledger.lock();
+        ledger.is_stopping = true;
+        ledger.busy.values().for_each(|(_, monitor)| monitor.cancel());
+        self.wake.notify_all();
+    }
+
+    /// Where a step is to be read or written.
+    pub fn path(&self, key: &Key, state: State) -> String {
+        let place = if state.is_cold() { self.durable.step(key) } else { self.fast.step(key) };
+        place.spelling().to_string_lossy().into_owned()
+    }
+
+    /// Leases the step, or with `create` reserves it if it is new.
+    pub fn resolve(&self, key: &Key, create: bool) -> Result<State, Refusal> {
+        self.lease(key, create, |_| Ok(()))
+    }
+
+    pub fn prefetch(&self, key: &Key) -> Result<State, Refusal> {
+        self.lease(key, false, |step| {
+            if step.state == State::Reserved {
+                return Err(Refusal(StatusCode::CONFLICT, format!("step {key} is not finalized")));
+            }
+            if step.state.is_cold() {
+                (step.state, step.error) = (State::Fetching, None);
+            }
+            Ok(())
+        })
+    }
+
+    fn lease(
+        &self,
+        key: &Key,
+        create: bool,
+        change: impl FnOnce(&mut Step) -> Result<(), Refusal>,
+    ) -> Result<State, Refusal> {
+        let is_there = self.fast.may_have(key);
+        let mut ledger = self.ledger.lock();
+        let before = ledger.catalog.get(key).map(|step| step.state);
+        let mut step = match before {
+            None if create => {
+                // Room is made for it while it is written, on the guess that it is like the last.
+                let last = of_execution(ledger.catalog.steps(), &key.execution).next_back();
+                let bytes = last.map_or(0, |(_, step)| step.bytes);
+                Step { bytes, is_inherited: is_there, ..Step::default() }
+            }
+            Some(state) if create && state.is_leaving() => {
+                let why = format!("step {key} is still being deleted");
+                return Err(Refusal(StatusCode::SERVICE_UNAVAILABLE, why));
+            }
+            _ => ledger.find(key)?,
+        };
+        // Someone has purged the fast tier, unless a fetch ended since the first look.
+        if !is_there && !step.state.is_cold() && !self.fast.may_have(key) {
+            if step.in_durable {
+                step.state = State::Evicted;
+            } else if step.state == State::Copying {
+                let why = format!("{} vanished before it was copied", self.fast.step(key));
+                (step.state, step.error) = (State::Damaged, Some(why));
+            }
+        }
+        change(&mut step)?;
+        let length = if step.state == State::Reserved { self.reservation } else { self.lease };
+        step.leased_until = term(now(), length);
+        ledger.catalog.mark_used(&mut step);
+        let state = step.state;
+        ledger.catalog.put(key, step)?;
+        if before != Some(state) {
+            self.wake.notify_all();
+        }
+        Ok(state)
+    }
+
+    /// Accepts the step for copying, if it is complete. A step that is saved anew is copied anew.
+    pub fn finalize(&self, key: &Key) -> Result<(), Refusal> {
+        let known = self.ledger.lock().catalog.get(key);
+        match &known {
+            Some(step) if step.state.is_cold() => return Ok(()),
+            Some(step) if step.in_durable && !self.fast.may_have(key) => return Ok(()),
+            // Its reservation may have been lost with a database.
+            None if self.fast.may_have(key) => {}
+            _ => drop(self.ledger.lock().find(key)?),
+        }
+        let incomplete = |error| {
+            let Refusal(status, why) = Refusal::from(error);
+            Refusal(status, format!("cannot finalize step {key}: {why}"))
+        };
+        let files = self.fast.files(key).map_err(incomplete)?;
+        let fingerprint = files.fingerprint();
+        let is_accepted = |step: &Step| {
+            matches!(step.state, State::Copying | State::Durable) && step.fingerprint == fingerprint
+        };
+        if known.as_ref().is_some_and(is_accepted) {
+            return Ok(());
+        }
+        let checked = self.fast.ensure_complete(key);
+
+        let mut ledger = self.ledger.lock();
+        let mut step = match ledger.catalog.get(key) {
+            None if known.is_none() => Step::default(),
+            _ => ledger.find(key)?,
+        };
+        if step.state.is_cold() || is_accepted(&step) {
+            return Ok(());
+        }
+        checked.map_err(incomplete)?;
+        if step.state == State::Reserved {
+            step.leased_until = 0;
+        }
+        ledger.catalog.mark_used(&mut step);
+        (step.state, step.finalized, step.held_until) =
+            (State::Copying, step.used, term(now(), self.lease));
+        (step.bytes, step.fingerprint) = (files.bytes(), fingerprint);
+        (step.delete_after, step.error) = (None, None);
+        ledger.catalog.put(key, step)?;
+        self.wake.notify_all();
+        let others = of_execution(ledger.catalog.steps(), &key.execution);
+        let held = others.filter(|(other, step)| *other != key && step.held_until > 0);
+        for other in held.map(|(other, _)| other.clone()).collect::<Vec<_>>() {
+            ledger.catalog.update(&other, |step| step.held_until = 0)?;
+        }
+        Ok(())
+    }
+
+    /// Starts to take the step out of both tiers: `how` is `Deleting` or `SettingAside`.
+    pub fn delete(&self, key: &Key, how: State) -> Result<(), Refusal> {
+        let mut ledger = self.ledger.lock();
+        if ledger.catalog.get(key).ok_or_else(|| ledger.unknown(key))?.state.is_leaving() {
+            return Ok(());
+        }
+        ledger.catalog.update(key, |step| step.state = how)?;
+        ledger.busy.get(key).inspect(|(_, monitor)| monitor.cancel());
+        self.wake.notify_all();
+        Ok(())
+    }
+
+    /// Whether a deletion is under way, and not held up by a failure.
+    pub fn is_deleting(&self, key: &Key) -> bool {
+        let ledger = self.ledger.lock();
+        ledger.catalog.get(key).is_some_and(|step| step.state.is_leaving())
+            && ledger.setbacks.get(key).is_none_or(|setback| setback.job != Job::Remove)
+    }
+
+    /// Deletes the step as soon as step `after` of its execution, or a later one, is durable.
+    pub fn retire(&self, key: &Key, after: i64) -> Result<(), Refusal> {
+        let mut ledger = self.ledger.lock();
+        ledger.find(key)?;
+        ledger.catalog.update(key, |step| step.delete_after = step.delete_after.or(Some(after)))?;
+        self.wake.notify_all();
+        Ok(())
+    }
+
+    /// Fails unless the durable tier answers, and keeps the outcome for the health report.
+    pub fn reach_durable(&self) -> Result<()> {
+        let has_steps = self.ledger.lock().catalog.steps().values().any(|step| step.in_durable);
+        let reached = self.durable.reach(has_steps);
+        let outage = reached.as_ref().err().map(Error::to_string);
+        let earlier = std::mem::replace(&mut self.ledger.lock().outage, outage.clone());
+        match (earlier, outage) {
+            (None, Some(why)) => crate::error::log(format!("the durable tier is down: {why}")),
+            (Some(_), None) => crate::error::log("the durable tier is back"),
+            _ => {}
+        }
+        reached
+    }
+}
+
+/// `path` without links, as far as it exists.
+fn real_path(path: &Path) -> PathBuf {
+    let resolve =
+        |start: &Path| Some(start.canonicalize().ok()?.join(path.strip_prefix(start).ok()?));
+    path.ancestors().find_map(resolve).unwrap_or_else(|| path.to_owned())
+}
