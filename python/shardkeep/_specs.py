@@ -19,11 +19,11 @@ def cuts(spec: Any, sizes: Mapping[Any, int], rank: int) -> tuple[int, ...]:
     return (*found, *[1] * rank)[:rank]
 
 
-def shard_bytes(leaf: Any, cuts: tuple[int, ...] = ()) -> int:
+def nbytes(shape: tuple[int, ...], dtype: Any, cuts: tuple[int, ...] = ()) -> int:
     """Of the largest shard, or with no `cuts` of the whole array."""
-    parts = cuts or [1] * len(leaf.shape)
-    elements = math.prod(-(-n // k) for n, k in zip(leaf.shape, parts, strict=True))
-    return int(elements * leaf.dtype.itemsize)
+    parts = cuts or [1] * len(shape)
+    elements = math.prod(-(-n // k) for n, k in zip(shape, parts, strict=True))
+    return int(elements * dtype.itemsize)
 
 
 def spell(spec: Any) -> str:

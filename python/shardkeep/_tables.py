@@ -44,9 +44,9 @@ class Row(NamedTuple):
     is_flagged: bool = False
 
 
-def fold(rows: list[Row]) -> list[Row]:
+def fold(rows: list[Row], most: int = _MOST_UNFOLDED) -> list[Row]:
     """A long table's like rows as one: `layers/{0..31}/kernel`. The first cell is the name."""
-    if len(rows) <= _MOST_UNFOLDED:
+    if len(rows) <= most:
         return rows
     groups: dict[Any, list[list[str]]] = {}
     for (name, *rest), is_flagged in rows:

@@ -80,7 +80,7 @@ class Explanation(_tables.Report):
             f"{_tables.size(self.bytes_per_device)} per device, of {_tables.size(self.nbytes)}"
             f" in {_tables.count(len(self.leaves), 'array')}"
         )
-        warnings = abridge([": ".join(flag.cells) for flag in _tables.fold(flags)], 100)
+        warnings = abridge([": ".join(flag.cells) for flag in _tables.fold(flags, 20)], 100)
         return _tables.Table(
             f"plan for {_tables.count(devices, 'device')} ({mesh})",
             ["leaf", "shape", "dtype", "spec", "chosen by", "per device"],
@@ -141,7 +141,7 @@ def _axis_sizes(mesh: Any) -> dict[str, int]:
 
 def _plan(assignment: Assignment, sizes: dict[str, int], large: int) -> LeafPlan:
     path, leaf, (spec, reason, _), _ = assignment
-    name, shape, nbytes = leaf_name(path), tuple(leaf.shape), _specs.shard_bytes(leaf)
+    name, shape, nbytes = leaf_name(path), tuple(leaf.shape), _specs.nbytes(leaf.shape, leaf.dtype)
     if not isinstance(spec, jax.P | None):
         sharding = getattr(spec, "sharding", spec)
         if not isinstance(sharding, jax.NamedSharding):
@@ -159,7 +159,7 @@ def _plan(assignment: Assignment, sizes: dict[str, int], large: int) -> LeafPlan
         ]
         if nbytes >= large and math.prod(cuts) == 1 and math.prod(sizes.values()) > 1:
             problems.append(f"{_tables.size(nbytes)} replicated on every device")
-    each = _specs.shard_bytes(leaf, cuts)
+    each = _specs.nbytes(shape, leaf.dtype, cuts)
     return LeafPlan(name, shape, leaf.dtype, spec, reason, nbytes, each, tuple(problems))
 
 

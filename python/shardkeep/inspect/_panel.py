@@ -1,0 +1,126 @@
+"""The panel that sums up one array."""
+
+import functools
+import reprlib
+from collections.abc import Iterator, Sized
+from typing import Any
+
+from shardkeep import _specs, _tables, _trees
+from shardkeep._tables import text
+from shardkeep.inspect import _spread
+from shardkeep.inspect._memory import label_array
+
+
+def sharding_info(arr: Any, name: str | None = None) -> None:
+    """Prints an array's shape, dtype, size and sharding, and labels it with `name`.
+
+    Under `jit` it prints when the function is compiled, with the sharding that the compiler chose.
+    """
+    if not _trees.is_array(arr):
+        _show(_of_other(arr), name)
+        return
+    if name is not None:
+        label_array(arr, name)
+    facts = list(_facts(arr))
+    if axes := _spread.manual_axes(arr):
+        facts.append(text(f"one block of a shard_map over {', '.join(map(repr, axes))}", "dim"))
+    _spread.when_known(arr, functools.partial(_report, name, len(arr.shape), arr.dtype, facts))
+
+
+def simple_array_info(arr: Any, name: str | None = None) -> None:
+    """As `sharding_info`, but it prints at once, and adds nothing to a traced computation."""
+    if not _trees.is_array(arr):
+        _show(_of_other(arr), name)
+        return
+    sharding = _spread.known_sharding(arr)
+    _report(name, len(arr.shape), arr.dtype, list(_facts(arr)), tuple(arr.shape), sharding)
+
+
+def _of_other(value: Any) -> list[Any]:
+    is_container = isinstance(value, Sized) and not isinstance(value, str | bytes)
+    if value is None:
+        return [text(None)]
+    if is_container:
+        return [text(f"type: {type(value).__name__}"), text(f"len: {len(value)}")]
+    shown = value if isinstance(value, str | float) else reprlib.repr(value)
+    return [text(f"type: {type(value).__name__}"), text(f"value: {shown}")]
+
+
+def _facts(array: Any) -> Iterator[Any]:
+    """The lines that need no sharding. They are made early, so that no tracer outlives its trace."""
+    is_traced = _spread.is_tracer(array)
+    is_live = _trees.is_jax_array(array) and not is_traced
+    is_deleted = is_live and array.is_deleted()
+    if not array.shape and _spread.is_numpy(array):
+        yield text(f"value: {array}")
+    elif not array.shape and is_live and not is_deleted and _is_number(array):
+        yield from (text(f"value: {shard.data}") for shard in array.addressable_shards[:1])
+    if _spread.is_numpy(array):
+        yield text("numpy array", "bold")
+    elif is_traced:
+        yield text("called in jit", "dim")
+    elif not is_live:
+        yield text(type(array).__name__, "dim")
+    elif not array.sharding.is_fully_addressable:
+        yield text("!is_fully_addressable")
+    if is_deleted:
+        yield text("deleted or donated", "red")
+    if getattr(array, "weak_type", False):
+        yield text("weakly-typed")
+
+
+def _is_number(array: Any) -> bool:
+    import jax
+
+    return not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)
+
+
+def _report(
+    name: str | None, rank: int, dtype: Any, facts: list[Any], shape: tuple[int, ...], sharding: Any
+) -> None:
+    spread = None if sharding is None else _spread.spread(sharding, len(shape))
+    dimensions = [
+        text(length, "bold green" if spread and spread.cuts[axis] > 1 else "bold magenta")
+        for axis, length in enumerate(shape)
+    ]
+    values = [fact for fact in facts if fact.plain.startswith("value: ")]
+    lines = [
+        text("shape: (") + text(", ").join(dimensions) + ("," * (len(shape) == 1) + ")"),
+        text(f"dtype: {dtype}"),
+        *values,
+        text(f"size: {_tables.size(_specs.nbytes(shape, dtype))}"),
+        *facts[len(values) :],
+        *(text(f"axis {axis} is a batch of vmap", "dim") for axis in range(len(shape) - rank)),
+    ]
+    if spread is not None:
+        lines += _of_sharding(shape, sharding, spread)
+    _show(lines, name)
+
+
+def _of_sharding(shape: tuple[int, ...], sharding: Any, spread: _spread.Spread) -> Iterator[Any]:
+    import jax
+
+    if isinstance(sharding, jax.NamedSharding):
+        yield text(f"NamedSharding: {_specs.spell(sharding.spec)}")
+    elif sharding.num_devices > 1:
+        yield text(type(sharding).__name__)
+    elif jax.device_count() > 1:
+        if (device := next(iter(sharding.device_set))) != jax.local_devices()[0]:
+            yield text(f"device: {device}", "dim")
+        yield text("not sharded", "red")
+    if sharding.memory_kind not in (None, "device"):
+        yield text(f"memory_kind: {sharding.memory_kind}")
+    first = f"{spread.platform} {spread.ids[0][0]}"
+    for axis, (length, parts) in enumerate(zip(shape, spread.cuts, strict=True)):
+        if parts > 1:
+            lead = f"axis {axis} is sharded: "
+            yield text(f"{lead}{first} contains {_spread.span(length, parts, 0)} (1/{parts})")
+            yield text(f"{' ' * len(lead)}Total size: {length}")
+
+
+def _show(lines: list[Any], name: str | None) -> None:
+    from rich.console import Group
+    from rich.panel import Panel
+
+    title = None if name is None else text(name, "bold")
+    _tables.show(Panel(Group(*lines), title=title, expand=False))

@@ -1,0 +1,129 @@
+"""Which devices hold which shards of an array, also while it is traced or has no devices."""
+
+import dataclasses
+import functools
+import math
+import sys
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from shardkeep import _specs, _tables
+from shardkeep._placement import place
+
+# Longer lists of devices are written as ranges.
+_MOST_LISTED = 8
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Spread:
+    # The number of shards along each axis.
+    cuts: tuple[int, ...]
+    # "CPU", or "device" on an abstract mesh, whose devices are numbered by position.
+    platform: str
+    # The devices of each shard, in row-major order.
+    ids: tuple[tuple[int, ...], ...]
+
+    @property
+    def is_cut(self) -> bool:
+        return len(self.ids) > 1
+
+    @property
+    def is_replicated(self) -> bool:
+        return not self.is_cut and len(self.ids[0]) > 1
+
+    def holders(self, position: tuple[int, ...]) -> str:
+        number = 0
+        for index, parts in zip(position, self.cuts, strict=True):
+            number = number * parts + index
+        ids = self.ids[number]
+        listed = ",".join(map(str, ids)) if len(ids) <= _MOST_LISTED else shorten(ids)
+        return f"{self.platform} {listed}"
+
+
+def shorten(ids: Collection[int]) -> str:
+    parts = _tables.runs(ids).split(",")
+    if len(parts) > _MOST_LISTED:
+        return f"{parts[0]},{parts[1]},…,{parts[-1]} ({len(ids)} in all)"
+    return ",".join(parts)
+
+
+@functools.lru_cache(maxsize=256)
+def spread(sharding: Any, rank: int) -> Spread:
+    """It holds for any shape, even one that the compiler has to pad."""
+    import jax
+
+    if isinstance(mesh := getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        cuts = _specs.cuts(sharding.spec, mesh.shape, rank)
+        used = [mesh.axis_names.index(n) for names in _specs.axes(sharding.spec) for n in names]
+        numbers = np.arange(mesh.size).reshape(mesh.axis_sizes)
+        table = np.moveaxis(numbers, used, range(len(used))).reshape(math.prod(cuts), -1)
+        return Spread(cuts, "device", tuple(map(tuple, table.tolist())))
+    placement, _ = place(sharding, (sharding.num_devices,) * rank)
+    return Spread(
+        (*placement.grid, *[1] * rank)[:rank],
+        placement.devices[0][0].platform.upper(),
+        tuple(tuple(sorted(device.id for device in group)) for group in placement.devices),
+    )
+
+
+def span(length: int, parts: int, index: int) -> str:
+    """The slice of an axis that one shard has."""
+    step = -(-length // parts)
+    return f"{min(index * step, length)}:{min((index + 1) * step, length)}"
+
+
+def is_tracer(array: Any) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(array, jax.core.Tracer)
+
+
+def is_numpy(array: Any) -> bool:
+    return isinstance(array, np.ndarray | np.generic)
+
+
+def known_sharding(array: Any) -> Any:
+    """The sharding as far as it is known with no compiler, or None."""
+    if is_tracer(array):
+        import jax
+
+        concrete = array.to_concrete_value()
+        array = concrete if isinstance(concrete, jax.Array) else jax.typeof(array)
+    sharding = getattr(array, "sharding", None)
+    if (mesh := getattr(sharding, "mesh", None)) is None:
+        return sharding if hasattr(sharding, "device_set") else None
+    # The type of an array says nothing about the axes that are left to the compiler.
+    is_type = type(array).__name__ == "ShapedArray"
+    return None if mesh.empty or (is_type and not mesh.explicit_axes) else sharding
+
+
+def manual_axes(array: Any) -> tuple[Any, ...]:
+    """The mesh axes of the `shard_map` that `array` is in."""
+    if not is_tracer(array):
+        return ()
+    import jax
+
+    return tuple(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def when_known(array: Any, report: Callable[[tuple[int, ...], Any], None]) -> None:
+    """Calls `report(shape, sharding)`: now, or for a traced array once the compiler has chosen.
+
+    Under `vmap` the shape has the batch axes in front, since the sharding has them too.
+    """
+    if not is_tracer(array) or manual_axes(array) or array.to_concrete_value() is not None:
+        report(tuple(array.shape), known_sharding(array))
+    else:
+        _ask_compiler(array, report)
+
+
+def _ask_compiler(array: Any, report: Callable[[tuple[int, ...], Any], None]) -> None:
+    import jax
+
+    @jax.custom_batching.custom_vmap
+    def probe(value: Any) -> None:
+        jax.debug.inspect_array_sharding(value, callback=functools.partial(report, value.shape))
+
+    probe.def_vmap(lambda _size, _is_batched, batch: (_ask_compiler(batch, report), None))
+    probe(jax.lax.stop_gradient(array))
