@@ -166,7 +166,7 @@ def test_the_grid_of_a_pod_leaves_out_its_middle(printed):
     pod = jax.NamedSharding(jax.sharding.AbstractMesh((32, 32, 16), ("a", "b", "c")), P("a", "b"))
     sharding_vis(jax.ShapeDtypeStruct((64, 64), np.int8, sharding=pod), max_width=60)
     rows = printed()
-    assert len(rows) == 16 and rows[0] == "device 0-15 | … | device 496-511"
+    assert len(rows) == 16 and rows[0] == "device 0-15 | device 16-31 | … | device 496-511"
     assert rows[-1].endswith("device 16368-16383")
     sharding_vis(np.zeros((2, 2, 2, 2)))
     assert printed() == ["host"]
