@@ -15,6 +15,8 @@ import numpy as np
 from _pytest.assertion import rewrite
 from scripts import ENVIRONMENT
 
+from shardkeep._jax_private import bind_collectives_to_loopback
+
 # What the asserts in a function refer to, once pytest has rewritten them.
 PYTEST_NAMES = {"@pytest_ar": rewrite, "@py_builtins": builtins}
 
@@ -89,16 +91,6 @@ def coordinator_keys():
     keys = [key for key, _ in global_state.client.key_value_dir_get_bytes("shardkeep/")]
     global_state.client.wait_at_barrier("after counting", 60_000)
     return keys
-
-
-def bind_collectives_to_loopback():
-    """JAX would bind them to the address of the host's name."""
-    from jax._src import xla_bridge
-
-    jaxlib = importlib.import_module("jaxlib._jax")
-    make = jaxlib.make_gloo_tcp_collectives
-    jaxlib.make_gloo_tcp_collectives = lambda **options: make(**options | {"hostname": "127.0.0.1"})
-    xla_bridge.backends()
 
 
 def serve(port, processes, rank, descriptor):

@@ -1,5 +1,6 @@
 """Every use of a private JAX name. Each is looked up when needed, so that `import` cannot break."""
 
+import importlib
 import sys
 from typing import Any
 
@@ -34,3 +35,13 @@ def concrete_mesh() -> Any:
 
     mesh = get_concrete_mesh()
     return None if mesh.empty else mesh
+
+
+def bind_collectives_to_loopback() -> None:
+    """Starts the backends. JAX would bind CPU collectives to the address of the host's name."""
+    from jax._src import xla_bridge
+
+    jaxlib: Any = importlib.import_module("jaxlib._jax")
+    make = jaxlib.make_gloo_tcp_collectives
+    jaxlib.make_gloo_tcp_collectives = lambda **options: make(**options | {"hostname": "127.0.0.1"})
+    xla_bridge.backends()
