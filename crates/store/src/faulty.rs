@@ -159,6 +159,10 @@ impl Store for FaultyStore {
         self.script.run("publish", name, || self.inner.publish(marker, name, bytes, replace))
     }
 
+    fn revoke(&self, marker: &str, name: &str) -> io::Result<bool> {
+        self.script.run("remove", marker, || self.inner.revoke(marker, name))
+    }
+
     fn remove(&self, name: &str) -> io::Result<()> {
         self.script.run("remove", name, || self.inner.remove(name))
     }

@@ -1,7 +1,9 @@
-//! Where a checkpoint's files live: one trait, local folders, and a fault injector for tests.
+//! Where a checkpoint's files live: one trait, local folders, object stores, and a fault injector.
 
 pub mod faulty;
 mod local;
+mod remote;
+mod stop;
 
 use std::io;
 use std::ops::Range;
@@ -10,7 +12,9 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 pub use local::{Features, LocalStore};
+pub use remote::{Address, Cloud, RemoteStore};
 use shardkeep_array::Buffer;
+pub use stop::Stop;
 
 /// How a store likes to be driven.
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +27,8 @@ pub struct Tuning {
     pub read_gap: u64,
     /// Requests that keep the storage busy. Zero for memory, where a request is CPU work.
     pub in_flight: usize,
+    /// Bytes that an object store holds for each open file, and for each append under way.
+    pub part_size: usize,
 }
 
 /// One folder of files that are written once.
@@ -40,7 +46,12 @@ pub trait Store: Send + Sync {
     /// Where a file is on this machine, if it is.
     fn local_path(&self, name: &str) -> Option<PathBuf>;
 
-    /// Creates the folder and its parents, durably. Returns whether it was missing.
+    fn as_remote(&self) -> Option<&RemoteStore> {
+        None
+    }
+
+    /// Creates the folder and its parents, durably. Returns whether it was missing. In an object
+    /// store a folder exists just as long as it holds something, and this does nothing.
     fn create_folder(&self) -> io::Result<bool>;
 
     /// Removes the folder if it is empty.
@@ -57,31 +68,46 @@ pub trait Store: Send + Sync {
     /// `name` may lead into folders, through `/`.
     fn open(&self, name: &str) -> io::Result<Box<dyn Reader>>;
 
-    /// A new large file, which will take about `size_hint` bytes.
+    /// Like [`open`](Self::open), for a file that is never replaced. Doing it again may cost nothing.
+    fn open_immutable(&self, name: &str) -> io::Result<Box<dyn Reader>> {
+        self.open(name)
+    }
+
+    /// A large file with a name that no other has, which will take about `size_hint` bytes.
     fn create(&self, name: &str, size_hint: u64) -> io::Result<Box<dyn Writer>>;
 
     /// Like [`create`](Self::create), but the file appears all at once, when it is finished, and
     /// leaves nothing if it is dropped before. Unless `replace` is set, finishing fails with
-    /// `AlreadyExists` if `name` exists.
+    /// `AlreadyExists` if `name` exists. An object store looks just before a large file appears.
     fn stage(&self, name: &str, size_hint: u64, replace: bool) -> io::Result<Box<dyn Writer>>;
 
     /// A new small file. Its contents are durable on return.
     fn put(&self, name: &str, bytes: &[u8]) -> io::Result<()>;
 
-    /// Sets the modification time of an existing file to now.
+    /// Sets the modification time of an existing small file to now.
     fn touch(&self, name: &str) -> io::Result<()>;
 
-    /// Makes `name` share the contents of a file in another folder, without copying them.
+    /// Makes `name` share the contents of a file in another folder, without moving them here.
     fn link(&self, name: &str, source: &dyn Store, source_name: &str) -> io::Result<()>;
 
     /// Turns the file `marker` into `name` with these contents, which appear all at once.
     ///
-    /// Fails with `NotFound` if `marker` is gone: removing it is how another process rules this out.
+    /// Fails with `NotFound` if `marker` is gone or [revoked](Self::revoke).
     /// Unless `replace` is set, fails with `AlreadyExists` if `name` exists.
     fn publish(&self, marker: &str, name: &str, bytes: &[u8], replace: bool) -> io::Result<()>;
 
+    /// Removes `marker`, so that it cannot be published as `name` from now on. Returns `false`, and
+    /// leaves it, if it is too late for that: a request that publishes it may be on its way.
+    fn revoke(&self, marker: &str, _name: &str) -> io::Result<bool> {
+        self.remove(marker).map(|()| true)
+    }
+
     /// Removes a file. One that is already gone is no error.
     fn remove(&self, name: &str) -> io::Result<()>;
+
+    fn remove_all(&self, names: &[String]) -> io::Result<()> {
+        names.iter().try_for_each(|name| self.remove(name))
+    }
 }
 
 /// An open file, used by one thread.

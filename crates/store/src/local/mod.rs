@@ -89,7 +89,7 @@ impl Store for LocalStore {
 
     fn tuning(&self) -> Tuning {
         let in_flight = if self.in_memory { 0 } else { 4 };
-        Tuning { write_size: 4 << 20, read_size: 4 << 20, read_gap: 0, in_flight }
+        Tuning { write_size: 4 << 20, read_size: 4 << 20, read_gap: 0, in_flight, part_size: 0 }
     }
 
     fn child(&self, name: &str) -> Arc<dyn Store> {

@@ -1,0 +1,251 @@
+//! A folder in S3, Google Cloud Storage or Azure Blob Storage: the objects under one prefix.
+
+mod address;
+mod client;
+mod credential_process;
+mod failure;
+mod marker;
+mod object;
+mod process;
+mod reader;
+mod retry;
+mod settings;
+mod transport;
+mod upload;
+
+use std::collections::{BTreeSet, HashMap};
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+pub use address::{Address, Cloud};
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use marker::Commit;
+use object::{Object, optional};
+use object_store::list::PaginatedListOptions;
+use object_store::path::Path;
+use object_store::{CopyOptions, GetOptions, PutMode, UpdateVersion};
+use parking_lot::Mutex;
+use process::wait;
+use reader::RemoteReader;
+use retry::Bucket;
+use settings::{Pairs, Settings};
+use upload::{Mode, Upload};
+
+use crate::{Reader, Stop, Store, Tuning, Writer};
+
+const IN_FLIGHT: usize = 32;
+/// A staged file has one writer, which would otherwise use one connection.
+const STAGED_PARTS_AHEAD: usize = 4;
+
+pub struct RemoteStore {
+    address: Address,
+    bucket: Arc<Bucket>,
+    /// By name, the files that [`Store::open_immutable`] has been asked for.
+    opened: Mutex<HashMap<String, Arc<Mutex<Option<RemoteReader>>>>>,
+    /// The last empty file that this made. If it is a marker, its commit need not ask for its version.
+    made: Mutex<Option<(String, UpdateVersion)>>,
+}
+
+impl RemoteStore {
+    /// Reads the environment and the cloud's files, but sends no request.
+    pub fn new(address: Address, options: &Pairs) -> Result<Self, String> {
+        let environment: Vec<_> = std::env::vars_os()
+            .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
+            .collect();
+        let settings = Settings::new(&address, options, &environment)?;
+        Ok(Self::in_bucket(address, Arc::new(Bucket::new(settings))))
+    }
+
+    fn in_bucket(address: Address, bucket: Arc<Bucket>) -> Self {
+        Self { address, bucket, opened: Mutex::default(), made: Mutex::default() }
+    }
+
+    fn object(&self, name: &str) -> io::Result<Object> {
+        let key = self.address.join(name).key;
+        if key.is_empty() {
+            return Err(ErrorKind::IsADirectory.into());
+        }
+        let invalid = |_| io::Error::new(ErrorKind::InvalidInput, "no object can have that name");
+        Ok(Object { bucket: Arc::clone(&self.bucket), path: Path::parse(key).map_err(invalid)? })
+    }
+}
+
+impl Store for RemoteStore {
+    fn location(&self) -> String {
+        self.address.to_string()
+    }
+
+    fn tuning(&self) -> Tuning {
+        Tuning {
+            write_size: 2 << 20,
+            read_size: 8 << 20,
+            read_gap: 1 << 20,
+            in_flight: IN_FLIGHT,
+            part_size: upload::PART,
+        }
+    }
+
+    fn child(&self, name: &str) -> Arc<dyn Store> {
+        Arc::new(Self::in_bucket(self.address.join(name), Arc::clone(&self.bucket)))
+    }
+
+    fn local_path(&self, _: &str) -> Option<PathBuf> {
+        None
+    }
+
+    fn as_remote(&self) -> Option<&Self> {
+        Some(self)
+    }
+
+    fn create_folder(&self) -> io::Result<bool> {
+        Ok(false)
+    }
+
+    fn remove_folder(&self) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn sync_folder(&self) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn list(&self) -> io::Result<Vec<String>> {
+        let key = &self.address.key;
+        let prefix = (!key.is_empty()).then(|| format!("{key}/"));
+        let (prefix, mut names, mut exists) = (prefix.as_deref(), BTreeSet::new(), key.is_empty());
+        let mut options = PaginatedListOptions { delimiter: Some("/".into()), ..Default::default() };
+        loop {
+            let asked = &options;
+            let page = wait(self.bucket.request(|objects| async move {
+                objects.list_paginated(prefix, asked.clone()).await
+            }))?;
+            let files = page.result.objects.iter().map(|meta| &meta.location);
+            for path in files.chain(&page.result.common_prefixes) {
+                exists = true;
+                // Consoles mark a folder with an object of its own name.
+                names.extend(path.as_ref().strip_prefix(prefix.unwrap_or("")).map(str::to_owned));
+            }
+            options.page_token = page.page_token.filter(|token| !token.is_empty());
+            if options.page_token.is_none() {
+                return exists.then(|| names.into_iter().collect()).ok_or(ErrorKind::NotFound.into());
+            }
+        }
+    }
+
+    fn modified(&self, name: &str) -> io::Result<SystemTime> {
+        Ok(self.object(name)?.head()?.last_modified.into())
+    }
+
+    fn open(&self, name: &str) -> io::Result<Box<dyn Reader>> {
+        Ok(Box::new(RemoteReader::open(self.object(name)?)?))
+    }
+
+    fn open_immutable(&self, name: &str) -> io::Result<Box<dyn Reader>> {
+        let slot = Arc::clone(self.opened.lock().entry(name.to_owned()).or_default());
+        let mut known = slot.lock();
+        if let Some(reader) = &*known {
+            return Ok(Box::new(reader.clone()));
+        }
+        let reader = RemoteReader::open(self.object(name)?)?;
+        *known = reader.for_later();
+        Ok(Box::new(reader))
+    }
+
+    fn create(&self, name: &str, size_hint: u64) -> io::Result<Box<dyn Writer>> {
+        Ok(Box::new(Upload::new(self.object(name)?, size_hint, 0, Mode::Unique)))
+    }
+
+    fn stage(&self, name: &str, size_hint: u64, replace: bool) -> io::Result<Box<dyn Writer>> {
+        let mode = if replace { Mode::Replace } else { Mode::Refuse };
+        Ok(Box::new(Upload::new(self.object(name)?, size_hint, STAGED_PARTS_AHEAD, mode)))
+    }
+
+    fn put(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        let version = self.object(name)?.put(&Bytes::copy_from_slice(bytes), &PutMode::Create)?;
+        if bytes.is_empty() {
+            *self.made.lock() = Some((name.to_owned(), version));
+        }
+        Ok(())
+    }
+
+    fn touch(&self, name: &str) -> io::Result<()> {
+        marker::touch(&self.object(name)?)
+    }
+
+    fn link(&self, name: &str, source: &dyn Store, source_name: &str) -> io::Result<()> {
+        let source = source.as_remote().filter(|other| other.bucket.settings == self.bucket.settings);
+        let from = &source.ok_or(ErrorKind::CrossesDevices)?.object(source_name)?.path;
+        let (to, mut tries) = (&self.object(name)?.path, self.bucket.tries());
+        wait(async {
+            tries.until_done(|o| async move { o.copy_opts(from, to, CopyOptions::new()).await }).await?;
+            while tries.last.copy_status.as_deref() == Some("pending") {
+                tries.pause(io::Error::other("the copy has not ended")).await?;
+                let head = || GetOptions { head: true, ..GetOptions::default() };
+                tries.until_done(|o| async move { o.get_opts(to, head()).await }).await?;
+            }
+            match tries.last.copy_status.as_deref() {
+                None | Some("success") => Ok(()),
+                Some(status) => Err(io::Error::other(format!("the copy is {status}"))),
+            }
+        })
+    }
+
+    fn publish(&self, marker: &str, name: &str, bytes: &[u8], replace: bool) -> io::Result<()> {
+        let made = self.made.lock().take().filter(|(made, _)| made == marker);
+        let mut commit = Commit {
+            marker: &self.object(marker)?,
+            root: &self.object(name)?,
+            bytes: Bytes::copy_from_slice(bytes),
+            replace,
+            is_in_doubt: false,
+        };
+        match commit.run(made.map(|(_, version)| (Bytes::new(), version))) {
+            Err(error) if commit.is_in_doubt => Err(io::Error::new(
+                error.kind(),
+                format!("{error}. The commit may still arrive, so the save's files are kept"),
+            )),
+            result => {
+                // A marker that stays does no harm, and goes with the next save here.
+                let _ = Stop::briefly(|| self.remove(marker));
+                result
+            }
+        }
+    }
+
+    fn revoke(&self, marker: &str, name: &str) -> io::Result<bool> {
+        let is_revoked = marker::revoke(&self.object(marker)?, &self.object(name)?)?;
+        if is_revoked { self.remove(marker).map(|()| true) } else { Ok(false) }
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        self.remove_all(&[name.to_owned()])
+    }
+
+    fn remove_all(&self, names: &[String]) -> io::Result<()> {
+        let paths = names.iter().map(|name| self.object(name).map(|object| object.path));
+        let paths = paths.collect::<io::Result<Vec<_>>>()?;
+        self.opened.lock().clear();
+        let per_request = match self.address.cloud {
+            Cloud::S3 if !self.bucket.settings.has("aws_disable_bulk_delete") => 1000,
+            Cloud::Azure => 256,
+            _ => 1,
+        };
+        let remove = async |batch: &[Path]| {
+            let removed = self.bucket.request(|objects| async move {
+                let mut results = objects.delete_stream(stream::iter(batch.to_vec()).map(Ok).boxed());
+                while let Some(result) = results.next().await {
+                    match result {
+                        Ok(_) | Err(object_store::Error::NotFound { .. }) => {}
+                        Err(error) => return Err(error),
+                    }
+                }
+                Ok(())
+            });
+            optional(removed.await).map(drop)
+        };
+        wait(stream::iter(paths.chunks(per_request)).map(Ok).try_for_each_concurrent(IN_FLIGHT, remove))
+    }
+}

@@ -1,0 +1,110 @@
+//! The threads and connections of this process. They start with its first request, and a forked
+//! child starts its own.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::pin::pin;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use tokio::runtime::{Builder, Handle, Runtime};
+
+use super::client::Client;
+use super::settings::Settings;
+use crate::Stop;
+
+/// How often a waiting thread looks whether it should stop.
+const POLL: Duration = Duration::from_millis(25);
+/// A request that is told to stop gets this long to end by itself, so that its outcome is known.
+const GRACE: Duration = Duration::from_secs(1);
+const MOST_CLIENTS: usize = 16;
+const MOST_THREADS: usize = 32;
+
+/// No lock guards this, since a fork could copy one while it is held.
+static CURRENT: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
+
+pub(super) struct Process {
+    pid: u32,
+    runtime: Mutex<Option<Runtime>>,
+    /// The most recently used is last.
+    clients: Mutex<Vec<(Arc<Settings>, Arc<Client>)>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Process {
+    /// What a parent had is never dropped: its threads are not here, and its sockets are still its own.
+    pub fn current() -> &'static Self {
+        let pid = std::process::id();
+        loop {
+            let seen = CURRENT.load(Acquire);
+            // SAFETY: it is null, or comes from a box that is never freed.
+            if let Some(process) = unsafe { seen.as_ref() }.filter(|process| process.pid == pid) {
+                return process;
+            }
+            let fresh = Self { pid, runtime: Mutex::default(), clients: Mutex::default() };
+            let _ = CURRENT.compare_exchange(seen, Box::into_raw(Box::new(fresh)), AcqRel, Acquire);
+        }
+    }
+
+    pub fn runtime(&self) -> io::Result<Handle> {
+        let mut slot = lock(&self.runtime);
+        if let Some(runtime) = &*slot {
+            return Ok(runtime.handle().clone());
+        }
+        let threads = thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
+        let mut builder = Builder::new_multi_thread();
+        builder.worker_threads(threads).thread_name("sk-network").enable_io().enable_time();
+        Ok(slot.insert(builder.build()?).handle().clone())
+    }
+
+    /// Calls with equal settings share connections and tokens.
+    pub fn client(&self, settings: &Arc<Settings>) -> io::Result<Arc<Client>> {
+        let mut clients = lock(&self.clients);
+        let same = |(known, _): &(Arc<_>, _)| Arc::ptr_eq(known, settings) || known == settings;
+        let client = match clients.iter().rposition(same) {
+            Some(position) => clients.remove(position).1,
+            None => Arc::new(Client::new(settings)?),
+        };
+        if clients.len() == MOST_CLIENTS {
+            clients.remove(0);
+        }
+        clients.push((Arc::clone(settings), Arc::clone(&client)));
+        Ok(client)
+    }
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+/// Runs `work` on this thread until it ends or [`Stop`] says so. Unlike the runtime's own
+/// `block_on`, this may be called from a task of another runtime.
+pub(super) fn wait<T, E: From<io::Error>>(work: impl Future<Output = Result<T, E>>) -> Result<T, E> {
+    Stop::check()?;
+    let runtime = Process::current().runtime()?;
+    let _context = runtime.enter();
+    let waker = Waker::from(Arc::new(Unpark(thread::current())));
+    let (mut work, mut stopped) = (pin!(tokio::task::unconstrained(work)), None);
+    loop {
+        if let Poll::Ready(result) = work.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return result;
+        }
+        if let Err(error) = Stop::check()
+            && stopped.get_or_insert_with(Instant::now).elapsed() > GRACE
+        {
+            return Err(error.into());
+        }
+        thread::park_timeout(POLL);
+    }
+}

@@ -1,0 +1,170 @@
+//! Sends a request again, with backoff, for a bounded time.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::client::Objects;
+use super::failure::{Failure, Outlook, is_misplaced};
+use super::process::Process;
+use super::settings::Settings;
+use super::transport::{Exchange, Watch};
+use crate::Stop;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// For a server that has never answered, for a reply that makes no sense, and for clean-up.
+const SHORT_PATIENCE: Duration = Duration::from_secs(5);
+/// For clean-up on a server where clean-up has just failed.
+const LAST_PATIENCE: Duration = Duration::from_secs(1);
+
+/// One bucket, as one operation uses it. It holds no connection, so it survives a fork.
+pub(super) struct Bucket {
+    pub settings: Arc<Settings>,
+    seems_down: AtomicBool,
+}
+
+impl Bucket {
+    pub fn new(settings: Settings) -> Self {
+        Self { settings: Arc::new(settings), seems_down: AtomicBool::new(false) }
+    }
+
+    pub fn tries(&self) -> Tries<'_> {
+        let Settings { retry_timeout, stall_timeout, .. } = *self.settings;
+        let is_brief = Stop::is_brief();
+        let most = match (is_brief, self.seems_down.load(Relaxed)) {
+            (false, _) => Duration::MAX,
+            (true, false) => SHORT_PATIENCE,
+            (true, true) => LAST_PATIENCE,
+        };
+        Tries {
+            bucket: self,
+            patience: retry_timeout.min(most),
+            stall: stall_timeout.min(most),
+            is_brief,
+            began: Instant::now(),
+            failures: 0,
+            is_in_doubt: false,
+            last: Exchange::default(),
+        }
+    }
+
+    /// For a request that does no harm if it takes effect twice.
+    pub async fn request<T, F>(&self, send: impl Fn(Arc<dyn Objects>) -> F) -> io::Result<T>
+    where
+        F: Future<Output = object_store::Result<T>>,
+    {
+        self.tries().until_done(send).await
+    }
+}
+
+/// The attempts at one request.
+pub(super) struct Tries<'a> {
+    bucket: &'a Bucket,
+    patience: Duration,
+    stall: Duration,
+    is_brief: bool,
+    began: Instant,
+    failures: u32,
+    /// Whether an attempt that did not succeed may have taken effect, or may yet.
+    pub is_in_doubt: bool,
+    pub last: Exchange,
+}
+
+impl Tries<'_> {
+    pub async fn until_done<T, F>(&mut self, send: impl Fn(Arc<dyn Objects>) -> F) -> io::Result<T>
+    where
+        F: Future<Output = object_store::Result<T>>,
+    {
+        loop {
+            if let Some(value) = self.attempt(&send).await? {
+                return Ok(value);
+            }
+        }
+    }
+
+    /// Sends one request. `None` means that it failed, and that now is the time to try again.
+    pub async fn attempt<T, F>(
+        &mut self,
+        send: impl FnOnce(Arc<dyn Objects>) -> F,
+    ) -> io::Result<Option<T>>
+    where
+        F: Future<Output = object_store::Result<T>>,
+    {
+        Stop::check()?;
+        let settings = &self.bucket.settings;
+        let client = Process::current().client(settings)?;
+        let (objects, mut has_logged_in) = (client.objects(), false);
+        let work = async {
+            if !settings.is_anonymous() {
+                objects.log_in().await?;
+            }
+            has_logged_in = true;
+            send(Arc::clone(&objects)).await
+        };
+        // Should this future be dropped midway, the doubt remains.
+        let was_in_doubt = std::mem::replace(&mut self.is_in_doubt, true);
+        let (outcome, exchange) = Watch::run(work, self.stall).await;
+        self.is_in_doubt = was_in_doubt;
+        self.last = exchange;
+        if has_logged_in && self.last.status.is_some() {
+            client.has_answered.store(true, Relaxed);
+        }
+        let failure = match outcome {
+            Some(Ok(value)) => {
+                self.bucket.seems_down.store(false, Relaxed);
+                return Ok(Some(value));
+            }
+            Some(Err(error)) if has_logged_in => Failure::of_request(settings, &error, &self.last),
+            Some(Err(error)) => Failure::of_login(settings, &error, &self.last),
+            None => {
+                let failure = Failure::stalled(&self.last, self.stall);
+                // The server may have been at work, on a large copy for one.
+                self.stall = (self.stall * 2).min(self.patience.max(self.stall));
+                failure
+            }
+        };
+        self.is_in_doubt |= failure.is_in_doubt;
+        if let Some(region) = self.last.region.as_ref().filter(|_| is_misplaced(&self.last))
+            && client.move_to(region, &objects, settings)?
+        {
+            return Ok(None);
+        }
+        let patience = match failure.outlook {
+            Outlook::Final => return Err(failure.error),
+            Outlook::Passing => self.patience,
+            Outlook::Unreachable if client.has_answered.load(Relaxed) => self.patience,
+            Outlook::Unreachable | Outlook::Unclear => self.patience.min(SHORT_PATIENCE),
+        };
+        self.pause_within(patience, failure.error).await.map(|()| None)
+    }
+
+    /// Waits before the next attempt, or fails with `error` if the time is up.
+    pub async fn pause(&mut self, error: io::Error) -> io::Result<()> {
+        self.pause_within(self.patience, error).await
+    }
+
+    /// Starts the clock again, after an attempt that got some way.
+    pub fn note_progress(&mut self) {
+        (self.began, self.failures) = (Instant::now(), 0);
+    }
+
+    async fn pause_within(&mut self, patience: Duration, error: io::Error) -> io::Result<()> {
+        let (spent, tries) = (self.began.elapsed(), self.failures + 1);
+        if spent >= patience {
+            self.bucket.seems_down.fetch_or(self.is_brief, Relaxed);
+            let seconds = spent.as_secs_f64();
+            let message = format!("{error}. Gave up on try {tries}, after {seconds:.1} s");
+            return Err(io::Error::new(error.kind(), message));
+        }
+        let longest = (FIRST_PAUSE * (1 << self.failures.min(16))).min(LONGEST_PAUSE);
+        // Processes that were throttled together must not come back together.
+        let share = 0.5 + f64::from(getrandom::u32().unwrap_or(0) % 512) / 1024.0;
+        let pause = longest.mul_f64(share).max(self.last.retry_after.unwrap_or_default());
+        self.failures = tries;
+        tokio::time::sleep(pause.min(patience - spent)).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,1 @@
+//! Settings are resolved here without any request.

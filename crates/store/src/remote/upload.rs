@@ -1,0 +1,217 @@
+//! Streams a large object up in parts of one size. One that fits a part takes a single request.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use object_store::multipart::PartId;
+use object_store::{MultipartId, PutMode};
+use parking_lot::Mutex;
+use shardkeep_array::Buffer;
+use tokio::task::JoinHandle;
+
+use super::object::{Object, optional};
+use super::process::{Process, wait};
+use crate::{Stop, Writer};
+
+/// S3 and GCS take up to 10,000 parts of 5 MiB to 5 GiB, and Azure 50,000 of up to 4,000 MiB.
+pub(super) const PART: usize = 8 << 20;
+const LARGEST_PART: u64 = 4000 << 20;
+const MOST_PARTS: usize = 10_000;
+/// An object as large as its hint takes at most this many parts. Any after those grow.
+const PLANNED_PARTS: usize = 5000;
+
+fn part_size(size_hint: u64, number: usize) -> usize {
+    let planned = size_hint.div_ceil(PLANNED_PARTS as u64).clamp(PART as u64, LARGEST_PART);
+    let doublings = number.saturating_sub(PLANNED_PARTS) / 400;
+    (planned << doublings).min(LARGEST_PART) as usize
+}
+
+/// A part on its way. Dropping this gives it up.
+struct Flight(JoinHandle<io::Result<(usize, PartId)>>);
+
+impl Drop for Flight {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+#[derive(Default)]
+struct State {
+    /// Set from the first part until the upload is complete.
+    id: Option<MultipartId>,
+    filling: Buffer,
+    filled: usize,
+    size: u64,
+    launched: usize,
+    flights: VecDeque<Flight>,
+    /// Once a part is lost, nothing may be finished.
+    has_failed: bool,
+}
+
+pub(super) struct Upload {
+    object: Object,
+    size_hint: u64,
+    /// Parts that may still be on their way when `append` returns.
+    ahead: usize,
+    mode: Mode,
+    state: Mutex<State>,
+    landed: Mutex<Vec<(usize, PartId)>>,
+}
+
+/// What to do about an object of the same name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Mode {
+    /// There is none, as the name is random.
+    Unique,
+    Replace,
+    Refuse,
+}
+
+impl Upload {
+    pub fn new(object: Object, size_hint: u64, ahead: usize, mode: Mode) -> Self {
+        Self { object, size_hint, ahead, mode, state: Mutex::default(), landed: Mutex::default() }
+    }
+
+    fn take_filled(state: &mut State) -> Bytes {
+        let filled = std::mem::take(&mut state.filled);
+        Bytes::from_owner(std::mem::take(&mut state.filling)).slice(..filled)
+    }
+
+    fn launch(&self, state: &mut State) -> io::Result<()> {
+        let (object, number) = (self.object.clone(), state.launched);
+        if number == MOST_PARTS {
+            return Err(ErrorKind::FileTooLarge.into());
+        }
+        let path = &self.object.path;
+        let id = match &state.id {
+            Some(id) => id.clone(),
+            None => wait(object.bucket.request(|o| async move { o.create_multipart(path).await }))?,
+        };
+        (state.id, state.launched) = (Some(id.clone()), number + 1);
+        let bytes = Self::take_filled(state);
+        let send = async move {
+            let (path, id, bytes) = (&object.path, &id, &bytes);
+            let part = object.bucket.request(|objects| async move {
+                objects.put_part(path, id, number, bytes.clone().into()).await
+            });
+            Ok((number, part.await?))
+        };
+        state.flights.push_back(Flight(Process::current().runtime()?.spawn(send)));
+        Ok(())
+    }
+
+    fn land(&self, mut flight: Flight) -> io::Result<()> {
+        let part = wait(async { (&mut flight.0).await.map_err(io::Error::other)? })?;
+        self.landed.lock().push(part);
+        Ok(())
+    }
+
+    /// Takes in `bytes`. Returns their offset, and the part to wait for once others may append again.
+    fn take(&self, state: &mut State, mut bytes: &[u8]) -> io::Result<(u64, Option<Flight>)> {
+        if state.has_failed {
+            return Err(io::Error::other("an earlier part of it could not be written"));
+        }
+        let (offset, mut due) = (state.size, None);
+        while !bytes.is_empty() {
+            // A full part waits for the next byte, since it may be the only one.
+            if state.filled > 0 && state.filled == state.filling.len() {
+                due.take().map_or(Ok(()), |flight| self.land(flight))?;
+                self.launch(state)?;
+                due = (state.flights.len() > self.ahead).then(|| state.flights.pop_front()).flatten();
+            }
+            if state.filled == 0 {
+                state.filling = Buffer::paged(part_size(self.size_hint, state.launched))?;
+            }
+            let (now, later) = bytes.split_at(bytes.len().min(state.filling.len() - state.filled));
+            state.filling[state.filled..][..now.len()].copy_from_slice(now);
+            state.filled += now.len();
+            state.size += now.len() as u64;
+            bytes = later;
+        }
+        Ok((offset, due))
+    }
+
+    fn complete(&self, state: &mut State, size: u64) -> io::Result<()> {
+        if state.filled > 0 {
+            self.launch(state)?;
+        }
+        state.flights.drain(..).try_for_each(|flight| self.land(flight))?;
+        let mut parts = std::mem::take(&mut *self.landed.lock());
+        let Some(id) = state.id.as_ref().filter(|_| parts.len() == state.launched) else {
+            return Err(io::Error::other("a part of it could not be written"));
+        };
+        parts.sort_unstable_by_key(|(number, _)| *number);
+        let parts: Vec<_> = parts.into_iter().map(|(_, part)| part).collect();
+        // Completing takes no condition.
+        if self.mode == Mode::Refuse && optional(self.object.head())?.is_some() {
+            return Err(ErrorKind::AlreadyExists.into());
+        }
+        let (mut tries, path, parts) = (self.object.bucket.tries(), &self.object.path, &parts);
+        let completed = wait(tries.until_done(|objects| async move {
+            objects.complete_multipart(path, id, parts.clone()).await
+        }));
+        match completed {
+            // The upload is gone because an attempt whose reply was lost has completed it.
+            Err(error) if error.kind() == ErrorKind::NotFound && tries.is_in_doubt => {
+                optional(self.object.head())?.filter(|meta| meta.size == size).ok_or(error)?;
+            }
+            result => drop(result?),
+        }
+        state.id = None;
+        Ok(())
+    }
+}
+
+impl Writer for Upload {
+    fn alignment(&self) -> usize {
+        1
+    }
+
+    fn append(&self, bytes: &[u8]) -> io::Result<u64> {
+        let mut state = self.state.lock();
+        let (offset, due) = self.take(&mut state, bytes).inspect_err(|_| state.has_failed = true)?;
+        drop(state);
+        due.map_or(Ok(()), |flight| self.land(flight)).map(|()| offset)
+    }
+
+    fn finish(&self, size: u64) -> io::Result<()> {
+        let state = &mut *self.state.lock();
+        let excess = state.size.checked_sub(size).filter(|&excess| excess <= state.filled as u64);
+        let Some(excess) = excess.filter(|_| !std::mem::replace(&mut state.has_failed, true)) else {
+            return Err(io::Error::other("it was not written as a whole"));
+        };
+        state.filled -= excess as usize;
+        if state.launched > 0 {
+            return self.complete(state, size);
+        }
+        let mode = if self.mode == Mode::Refuse { PutMode::Create } else { PutMode::Overwrite };
+        self.object.put(&Self::take_filled(state), &mode).map(drop)
+    }
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        let State { id: Some(id), flights, .. } = self.state.get_mut() else { return };
+        flights.clear();
+        let (bucket, path, id) = (Arc::clone(&self.object.bucket), &self.object.path, &*id);
+        let _ = Stop::briefly(|| {
+            wait(bucket.request(|objects| async move { objects.abort_multipart(path, id).await }))
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parts_stay_within_the_limits_and_hold_five_tebibytes_whatever_the_hint() {
+        for hint in [0, 1 << 30, 100 << 30, 5 << 40, u64::MAX] {
+            let sizes: Vec<_> = (0..MOST_PARTS).map(|n| part_size(hint, n) as u64).collect();
+            assert!(sizes.iter().all(|size| (5 << 20..=4000 << 20).contains(size)));
+            assert!(sizes.iter().sum::<u64>() >= 5 << 40, "{hint}");
+        }
+    }
+}
