@@ -3,9 +3,11 @@ import os
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=8")
 
+import buckets
 import pytest
 
 pytest.register_assert_rewrite("oracle")
+_nowhere = buckets.keep_off_the_clouds()
 
 
 @pytest.fixture
@@ -21,3 +23,15 @@ def job():
 
     with Job(4) as job:
         yield job
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    with buckets.s3_server() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def s3(s3_endpoint):
+    """An empty folder in a bucket: `s3 / "name"` is a URL, for `s3.options` or `s3.env`."""
+    return buckets.S3Prefix.fresh(s3_endpoint)

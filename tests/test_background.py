@@ -112,8 +112,8 @@ def test_paths_are_fixed_at_the_call(tmp_path, path, gate, monkeypatch):
     sk.save(f"file://{tmp_path}/a%20b", 1)
     for spelling in (path, f"{path}/", "~/ckpt", f"file://{path}", tmp_path / "a b"):
         assert sk.load(spelling) == 1
-    for url in ("s3://bucket/key", "gs:/bucket/key", "file://elsewhere/a"):
-        with pytest.raises(sk.UnsupportedError, match=url):
+    for url in ("hdfs://host/key", "ftp:/host/key", "file://elsewhere/a"):
+        with pytest.raises(sk.UnsupportedError, match=url[:5]):
             sk.save(url, 1)
 
 

@@ -23,6 +23,10 @@ class Location(str):
         self.options = options or []
         return self
 
+    @property
+    def is_local(self) -> bool:
+        return os.path.isabs(self)
+
     def child(self, name: str) -> "Location":
         return Location(f"{self.rstrip('/')}/{name}", self.options)
 

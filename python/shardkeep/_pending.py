@@ -20,8 +20,13 @@ _unfinished: list[Pending] = []
 os.register_at_fork(after_in_child=_unfinished.clear)
 
 
+def _identity(location: str) -> str:
+    """One spelling for a folder. A URL has only one already."""
+    return os.path.realpath(location) if os.path.isabs(location) else str(location)
+
+
 def register(location: str, future: concurrent.futures.Future[Any]) -> Pending:
-    pending = Pending(os.path.realpath(location), future, threading.get_ident())
+    pending = Pending(_identity(location), future, threading.get_ident())
     _unfinished.append(pending)
     future.add_done_callback(lambda _: _unfinished.remove(pending))
     return pending
@@ -30,7 +35,7 @@ def register(location: str, future: concurrent.futures.Future[Any]) -> Pending:
 def saves_to(*locations: Any) -> list[concurrent.futures.Future[Any]]:
     """Leaves out a save that a signal handler has interrupted: waiting for it would never end."""
     others = [p for p in _unfinished.copy() if p.feeder != threading.get_ident()]
-    folders = {os.path.realpath(location) for location in locations if others and location}
+    folders = {_identity(location) for location in locations if others and location}
     return [pending.future for pending in others if pending.folder in folders]
 
 

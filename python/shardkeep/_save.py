@@ -45,7 +45,7 @@ class Options:
     base: Path | None = None
     memory_limit: int | None = None
     timeout: float | None = 600
-    storage_options: Mapping[str, Any] | None = None
+    storage_options: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
     progress: bool = False
     # For a `Checkpointer`: its step's metrics, and whether its base is only an offer.
     metrics: Mapping[str, Any] | None = None
@@ -87,7 +87,7 @@ def save(
         base: An earlier checkpoint whose unchanged data is shared, not written again.
         memory_limit: Bytes of working memory beyond the arrays themselves.
         timeout: Seconds to wait for another process that makes no progress.
-        storage_options: For object stores. A local path takes none.
+        storage_options: The endpoint, credentials and the like for `s3://`, `gs://` or `az://`.
         progress: Show a bar on standard error.
     """
     options = Options(

@@ -1,11 +1,13 @@
 //! What bounds, watches and stops the threads of one operation.
 
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::thread::{self, Scope};
 
 use parking_lot::Mutex;
+use shardkeep_store::{Stop, Tuning};
 
 use crate::{Error, Result};
 
@@ -15,6 +17,8 @@ pub struct Budget {
     pub memory: usize,
     /// Threads that hash, encode and decode. Those that only wait for storage come on top.
     pub threads: usize,
+    /// Whether the user set `memory`.
+    pub is_limited: bool,
 }
 
 impl Budget {
@@ -28,7 +32,14 @@ impl Budget {
             })?,
             Err(_) => thread::available_parallelism().map_or(1, usize::from),
         };
-        Ok(Self { memory: memory_limit.unwrap_or((threads.clamp(16, 64) * 8) << 20), threads })
+        let memory = memory_limit.unwrap_or((threads.clamp(16, 64) * 8) << 20);
+        Ok(Self { memory, threads, is_limited: memory_limit.is_some() })
+    }
+
+    /// Unless it is limited, with the memory for the many large requests that an object store needs.
+    pub(crate) fn suited_to(self, tuning: Tuning) -> Self {
+        let wanted = if self.is_limited { 0 } else { 2 * tuning.in_flight * tuning.part_size };
+        Self { memory: self.memory.max(wanted), ..self }
     }
 }
 
@@ -37,7 +48,7 @@ impl Budget {
 pub struct Monitor {
     done: AtomicU64,
     total: AtomicU64,
-    cancelled: AtomicBool,
+    cancelled: Arc<AtomicBool>,
 }
 
 impl Monitor {
@@ -49,6 +60,11 @@ impl Monitor {
     /// Makes the operation end soon with [`Error::Cancelled`].
     pub fn cancel(&self) {
         self.cancelled.store(true, Relaxed);
+    }
+
+    /// Runs `work` so that cancelling also ends its waits for an object store.
+    pub fn watching<T>(&self, work: impl FnOnce() -> T) -> T {
+        Stop::current().or(&self.cancelled).applied(work)
     }
 
     pub fn check(&self) -> Result<()> {
@@ -67,13 +83,16 @@ impl Monitor {
 /// Threads that stop together at the first error.
 pub(crate) struct Crew<'a> {
     monitor: &'a Monitor,
-    failed: AtomicBool,
+    failed: Arc<AtomicBool>,
+    stop: Stop,
     error: Mutex<Option<Error>>,
 }
 
 impl<'a> Crew<'a> {
     pub fn new(monitor: &'a Monitor) -> Self {
-        Self { monitor, failed: AtomicBool::new(false), error: Mutex::new(None) }
+        let failed = Arc::default();
+        let stop = Stop::current().or(&monitor.cancelled).or(&failed);
+        Self { monitor, failed, stop, error: Mutex::new(None) }
     }
 
     /// Fails if the work should stop.
@@ -97,7 +116,7 @@ impl<'a> Crew<'a> {
     ) {
         let guarded = || {
             // Were a bug to end this thread unnoticed, the others could wait for it for ever.
-            let result = panic::catch_unwind(AssertUnwindSafe(work));
+            let result = panic::catch_unwind(AssertUnwindSafe(|| self.stop.applied(work)));
             self.failed.fetch_or(result.is_err(), Relaxed);
             self.report(result.unwrap_or_else(|payload| panic::resume_unwind(payload)));
         };
@@ -114,7 +133,7 @@ impl<'a> Crew<'a> {
     ) -> Result<()> {
         thread::scope(|scope| {
             (1..count).for_each(|_| self.spawn(scope, name, || work(&self)));
-            self.report(work(&self));
+            self.report(self.stop.applied(|| work(&self)));
         });
         self.finish()
     }
@@ -122,4 +141,26 @@ impl<'a> Crew<'a> {
     pub fn finish(self) -> Result<()> {
         self.error.into_inner().map_or(Ok(()), Err)
     }
+}
+
+/// What `work` makes of each item, in their order, from up to `threads` threads. For requests that
+/// mostly wait.
+pub(crate) fn map_in_parallel<T: Sync, U: Send>(
+    items: &[T],
+    threads: usize,
+    work: impl Fn(&T) -> Result<U> + Sync,
+) -> Result<Vec<U>> {
+    let (next, done) = (AtomicUsize::new(0), Mutex::new(Vec::with_capacity(items.len())));
+    Crew::new(&Monitor::default()).run(threads.min(items.len()), "sk-request", |crew| {
+        loop {
+            let position = next.fetch_add(1, Relaxed);
+            let Some(item) = items.get(position) else { return Ok(()) };
+            crew.check()?;
+            let result = work(item)?;
+            done.lock().push((position, result));
+        }
+    })?;
+    let mut done = done.into_inner();
+    done.sort_unstable_by_key(|(position, _)| *position);
+    Ok(done.into_iter().map(|(_, result)| result).collect())
 }

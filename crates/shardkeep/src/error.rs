@@ -3,7 +3,7 @@
 use std::io;
 
 use shardkeep_format::{FormatError, printable};
-use shardkeep_store::Store;
+use shardkeep_store::{Stop, Store};
 
 /// A result with Shardkeep's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -67,6 +67,9 @@ pub(crate) trait During<T> {
 impl<T> During<T> for io::Result<T> {
     fn during(self, action: &str, store: &dyn Store, file: &str) -> Result<T> {
         self.map_err(|source| {
+            if Stop::caused(&source) {
+                return Error::Cancelled;
+            }
             let separator = if file.is_empty() { "" } else { "/" };
             let context = format!("cannot {action} {}{separator}{file}", place(store));
             Error::Storage { context, source }

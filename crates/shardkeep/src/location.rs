@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use shardkeep_format::printable;
-use shardkeep_store::{Features, LocalStore, Store};
+use shardkeep_store::{Address, Cloud, Features, LocalStore, RemoteStore, Store};
 
 use crate::{Error, Result};
 
@@ -16,39 +16,84 @@ pub type StorageOptions = Vec<(String, String)>;
 
 /// An absolute path or URL, with what it takes to reach it. Making one touches no storage.
 #[derive(Clone)]
-pub struct Location {
-    path: PathBuf,
+pub struct Location(Place);
+
+#[derive(Clone)]
+enum Place {
+    Local(PathBuf),
+    Remote(Address, Arc<StorageOptions>),
 }
 
 impl Location {
-    pub fn new(path: impl AsRef<Path>, _options: &StorageOptions) -> Result<Self> {
-        Ok(Self { path: resolve(path.as_ref())? })
+    pub fn new(path: impl AsRef<Path>, options: &StorageOptions) -> Result<Self> {
+        let path = path.as_ref();
+        let text = path.to_string_lossy();
+        let is_scheme =
+            |word: &str| word.len() > 1 && word.bytes().all(|b| b.is_ascii_alphanumeric());
+        // `pathlib` turns `s3://bucket` into `s3:/bucket`, which must not become a local folder.
+        let scheme = text.split_once(":/").map(|(word, _)| word);
+        let Some(scheme) = scheme.filter(|&word| is_scheme(word) && word != "file") else {
+            return Ok(Self(Place::Local(resolve(path)?)));
+        };
+        // The rest of a URL is not shown, since it may hold a password or a signature.
+        let cloud = Cloud::of_scheme(scheme).ok_or_else(|| {
+            Error::Unsupported(format!(
+                "{scheme}:// is not supported. Use a local path, s3://, gs:// or az://."
+            ))
+        })?;
+        let rest = path.to_str().map(|text| &text[scheme.len() + 1..]).ok_or("must be UTF-8");
+        let address = rest.and_then(|rest| Address::parse(cloud, rest));
+        let address = address.map_err(|why| Error::Mismatch(format!("{scheme}://... {why}")))?;
+        Ok(Self(Place::Remote(address, Arc::new(options.clone()))))
     }
 
     /// The path or URL, from which [`new`](Self::new) makes this location again.
     pub fn spelling(&self) -> OsString {
-        self.path.clone().into()
+        match &self.0 {
+            Place::Local(path) => path.clone().into(),
+            Place::Remote(address, _) => address.to_string().into(),
+        }
     }
 
     /// The path on this machine, unless this is in an object store.
     pub fn local(&self) -> Option<&Path> {
-        Some(&self.path)
+        match &self.0 {
+            Place::Local(path) => Some(path),
+            Place::Remote(..) => None,
+        }
     }
 
     /// `name` is relative, and may have several parts.
     pub fn join(&self, name: &str) -> Self {
-        Self { path: self.path.join(name) }
+        Self(match &self.0 {
+            Place::Local(path) => Place::Local(path.join(name)),
+            Place::Remote(address, options) => Place::Remote(address.join(name), options.clone()),
+        })
     }
 
     /// The folder that this is in, and its name there.
     pub fn split(&self) -> Option<(Self, String)> {
-        let name = self.path.file_name()?.to_str()?.to_owned();
-        Some((Self { path: self.path.parent()?.to_owned() }, name))
+        match &self.0 {
+            Place::Local(path) => {
+                let name = path.file_name()?.to_str()?.to_owned();
+                Some((Self(Place::Local(path.parent()?.to_owned())), name))
+            }
+            Place::Remote(address, options) => {
+                let (parent, name) = address.split()?;
+                Some((Self(Place::Remote(parent, options.clone())), name))
+            }
+        }
     }
 
     /// This location as a folder.
     pub fn store(&self) -> Result<Arc<dyn Store>> {
-        Ok(Arc::new(LocalStore::new(self.path.clone(), Features::default())))
+        Ok(match &self.0 {
+            Place::Local(path) => Arc::new(LocalStore::new(path.clone(), Features::default())),
+            Place::Remote(address, options) => Arc::new(
+                RemoteStore::new(address.clone(), options)
+                    .map_err(|why| Error::Mismatch(format!("{self}: {why}")))?,
+            ),
+        })
     }
 }
 
@@ -63,14 +108,9 @@ impl fmt::Display for Location {
 fn resolve(path: &Path) -> Result<PathBuf> {
     let text = path.to_string_lossy();
     let shown = printable(&text);
-    let is_scheme = |word: &str| word.len() > 1 && word.bytes().all(|b| b.is_ascii_alphanumeric());
     let local = match text.split_once(":/") {
         Some(("file", _)) => file_url(&path.as_os_str().as_bytes()["file:".len()..])
             .ok_or_else(|| Error::Unsupported(format!("{shown} names a file on another host")))?,
-        // `pathlib` turns `s3://bucket` into `s3:/bucket`, which must not become a local folder.
-        Some((scheme, _)) if is_scheme(scheme) => {
-            return Err(Error::Unsupported(format!("{shown}: only local paths are supported")));
-        }
         _ => match (path.strip_prefix("~"), std::env::home_dir()) {
             (Ok(rest), Some(home)) => home.join(rest),
             _ => path.to_owned(),

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::io::ErrorKind;
 
 use shardkeep_format::native::{FileName, ROOT, SaveId};
-use shardkeep_store::Store;
+use shardkeep_store::{Stop, Store};
 
 use super::{Folder, owner, read_summary};
 use crate::error::During;
@@ -17,9 +17,14 @@ fn remove(store: &dyn Store, name: &str) -> Result<()> {
     store.remove(name).during("remove", store, name)
 }
 
+fn remove_all(store: &dyn Store, files: impl Iterator<Item = FileName>) -> Result<()> {
+    let names: Vec<_> = files.map(|file| file.to_string()).collect();
+    store.remove_all(&names).during("remove files from", store, "")
+}
+
 fn remove_where(store: &dyn Store, doomed: impl Fn(FileName) -> bool) -> Result<()> {
     let files = Folder::list(store)?.into_iter().flat_map(|folder| folder.ours);
-    files.filter(|&file| doomed(file)).try_for_each(|file| remove(store, &file.to_string()))
+    remove_all(store, files.filter(|&file| doomed(file)))
 }
 
 /// Whether the root may name save `id`. One that cannot be decoded may.
@@ -36,13 +41,16 @@ fn may_be_committed(store: &dyn Store, id: SaveId) -> Result<bool> {
     }
 }
 
-/// Rules out the commit of save `id`, and removes its files unless it has already committed.
+/// Rules out the commit of save `id`, and removes its files unless it has committed, or is past
+/// being stopped.
 pub(super) fn discard(store: &dyn Store, id: SaveId, marker: Option<&str>) -> Result<()> {
     let tombstone = FileName::Discarded { id }.to_string();
     if let Some(marker) = marker {
         // With this, whoever comes next can finish the job. A full disk must not stop it, though.
         let _ = store.put(&tombstone, &[]);
-        remove(store, marker)?;
+        if !store.revoke(marker, ROOT).during("remove", store, marker)? {
+            return remove(store, &tombstone);
+        }
     }
     if !may_be_committed(store, id)? {
         remove_where(store, |file| file.id() == id && file.process().is_some())?;
@@ -95,8 +103,7 @@ pub(super) fn sweep(store: &dyn Store, winner: SaveId) -> Result<()> {
         // A later save has replaced this one, and does its own sweeping.
         return Ok(());
     }
-    let mut garbage = seen.ours.iter().filter(|file| !pending.contains(&file.id()));
-    garbage.try_for_each(|file| remove(store, &file.to_string()))?;
+    remove_all(store, seen.ours.into_iter().filter(|file| !pending.contains(&file.id())))?;
     reclaim_dead(store, &folder).map(drop)
 }
 
@@ -110,7 +117,8 @@ pub fn take_part<T>(
 ) -> Result<T> {
     let still_pending = |share| store.modified(marker).map(|_| share).during("find", store, marker);
     write().and_then(still_pending).inspect_err(|_| {
-        let _ = remove_where(store, |file| file.id() == id && file.process() == Some(process));
+        let ours = |file: FileName| file.id() == id && file.process() == Some(process);
+        let _ = Stop::briefly(|| remove_where(store, ours));
     })
 }
 
@@ -127,6 +135,8 @@ pub fn reclaim(store: &dyn Store) -> Result<bool> {
 /// Deletes a checkpoint, root first. Files that are not its own stay, and then so does the folder.
 pub fn delete(store: &dyn Store) -> Result<()> {
     let id = read_summary(store)?.id;
+    // A save that has not heard of its own success would try again, once the root is gone.
+    remove_where(store, |file| file.id() == id && matches!(file, FileName::Pending { .. }))?;
     // Deleting is how a full disk gets room again, so it goes on without the tombstone.
     let _ = store.put(&FileName::Discarded { id }.to_string(), &[]);
     remove(store, ROOT)?;

@@ -10,6 +10,9 @@ use shardkeep_store::Store;
 use crate::error::{During, place};
 use crate::{Error, Result};
 
+/// How often to start again on a root that a save replaces midway, as it can across a network.
+const REREADS: usize = 8;
+
 pub(crate) struct Folder {
     pub has_root: bool,
     pub ours: Vec<FileName>,
@@ -95,6 +98,17 @@ pub(crate) fn read_root<T>(
     store: &dyn Store,
     decode: fn(&[u8]) -> Result<T, FormatError>,
 ) -> Result<T> {
+    for _ in 0..REREADS {
+        match read_root_once(store, decode) {
+            Err(Error::Storage { source, .. })
+                if source.kind() == ErrorKind::StaleNetworkFileHandle => {}
+            result => return result,
+        }
+    }
+    read_root_once(store, decode)
+}
+
+fn read_root_once<T>(store: &dyn Store, decode: fn(&[u8]) -> Result<T, FormatError>) -> Result<T> {
     let place = place(store);
     let mut reader = match store.open(ROOT) {
         Err(error) if error.kind() == ErrorKind::NotADirectory => {

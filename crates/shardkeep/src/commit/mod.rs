@@ -15,7 +15,7 @@ pub(crate) use folder::read_root;
 pub use folder::read_summary;
 use shardkeep_format::Hash;
 use shardkeep_format::native::{FileName, ROOT, Root, SaveId};
-use shardkeep_store::Store;
+use shardkeep_store::{Stop, Store};
 
 use crate::error::{During, place};
 use crate::{Error, Result};
@@ -140,7 +140,7 @@ impl Transaction {
 
     /// Removes this save's files, as far as the storage lets it.
     pub fn abort(self) {
-        let _ = debris::discard(&*self.store, self.id, Some(&self.marker));
+        let _ = Stop::briefly(|| debris::discard(&*self.store, self.id, Some(&self.marker)));
         if self.made_folder {
             let _ = self.store.remove_folder();
         }

@@ -103,8 +103,9 @@ impl<'a> Loader<'a> {
     }
 
     pub fn run(self, mut found: Blocks, reading: &Reading<'_>) -> Result<Vec<Damage>> {
-        let (tuning, budget) = (self.store.tuning(), reading.budget);
-        let most = (budget.memory / (SCRATCH + SMALLEST_READ)).max(1);
+        let tuning = self.store.tuning();
+        let budget = reading.budget.suited_to(tuning);
+        let most = (budget.memory / (SCRATCH + SMALLEST_READ.max(tuning.part_size / 2))).max(1);
         // Each thread also decodes, so it takes twice as many to keep the requests in flight.
         let threads = (budget.threads + 2 * tuning.in_flight).min(most);
         let read_size = (budget.memory / threads)

@@ -45,7 +45,7 @@ pub(super) fn open_exactly(
     name: &str,
     size: u64,
 ) -> Result<Result<Box<dyn Reader>, String>> {
-    let reader = match store.open(name) {
+    let reader = match store.open_immutable(name) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Err("is missing".into())),
         result => result.during("open", store, name)?,
     };

@@ -1,9 +1,11 @@
-//! Shares the unchanged tiles of an earlier checkpoint, by linking its packs into the new one.
+//! Shares the unchanged tiles of an earlier checkpoint, by linking its packs into the new one. An
+//! object store copies them, on its own side.
 //!
 //! Packs are linked before the first tile is looked at, so the base may be deleted meanwhile. At the
 //! end, those that turn out mostly dead give up their live tiles and are unlinked again.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use shardkeep_array::Buffer;
@@ -14,7 +16,7 @@ use shardkeep_store::Store;
 
 use super::encode::Chunk;
 use super::packs::{Packed, Packs};
-use crate::control::Monitor;
+use crate::control::{Monitor, map_in_parallel};
 use crate::error::During;
 use crate::load::Native;
 use crate::{Error, Result};
@@ -39,14 +41,19 @@ impl Base {
     pub fn link(store: Arc<dyn Store>, packs: &Packs<'_>, process: u32) -> Result<Self> {
         let native = Native::open(Arc::clone(&store))?;
         let (old_sizes, tiles) = native.stored_by(process)?;
-        let (mut sizes, mut numbers) = (Vec::new(), Vec::new());
-        for (number, &size) in (0..).zip(&old_sizes) {
+        let filled = (0..).zip(old_sizes.iter().copied()).filter(|&(_, size)| size > 0);
+        let links: Vec<_> = filled.map(|(old, size)| (old, size, packs.next_number())).collect();
+        let threads = packs.store.tuning().in_flight;
+        let sizes = map_in_parallel(&links, threads, |&(number, size, new)| {
             let old = FileName::Pack { id: native.root.id, process, number }.to_string();
-            let whole = size > 0 && store.open(&old).is_ok_and(|file| file.size() == size);
-            let name = packs.name(sizes.len() as u32);
-            let linked = whole && packs.store.link(&name, &*store, &old).is_ok();
-            numbers.push(linked.then(|| packs.next_number()));
-            sizes.extend(linked.then_some(size));
+            if !store.open(&old).is_ok_and(|file| file.size() == size) {
+                return Ok(0);
+            }
+            Ok(packs.store.link(&packs.name(new), &*store, &old).map_or(0, |()| size))
+        })?;
+        let mut numbers = vec![None; old_sizes.len()];
+        for (&(old, _, new), &size) in links.iter().zip(&sizes) {
+            numbers[old as usize] = (size > 0).then_some(new);
         }
         let shareable = tiles.into_iter().filter_map(|(record, size)| {
             let pack = numbers[record.pack as usize].filter(|_| record.codec != Codec::Repeat)?;
@@ -76,13 +83,14 @@ impl Base {
         if !moving.is_empty() {
             self.copy(&moving, packs, Chunk::new(chunk_size)?, monitor)?;
         }
-        for (number, size) in
-            (0..).zip(&mut self.sizes).filter(|(number, _)| !keep[*number as usize])
-        {
-            let name = packs.name(number);
-            packs.store.remove(&name).during("remove", packs.store, &name)?;
+        // A link that was reported as failed may exist all the same.
+        let dropped = (0..).zip(&mut self.sizes).filter(|(number, _)| !keep[*number as usize]);
+        let mut names = Vec::new();
+        for (number, size) in dropped {
+            names.push(packs.name(number));
             *size = 0;
         }
+        packs.store.remove_all(&names).during("remove packs from", packs.store, "")?;
         Ok(Packed { sizes: self.sizes, records })
     }
 
@@ -92,7 +100,9 @@ impl Base {
         for same in reused.chunk_by(|a, b| (a.pack, a.offset) == (b.pack, b.offset)) {
             live[same[0].pack as usize] += u64::from(same[0].length) + u64::from(same[0].padding);
         }
-        let mostly_live = |&pack: &usize| live[pack] as f64 >= LEAST_LIVE * self.sizes[pack] as f64;
+        let mostly_live = |&pack: &usize| {
+            live[pack] > 0 && live[pack] as f64 >= LEAST_LIVE * self.sizes[pack] as f64
+        };
         let mut candidates: Vec<_> = (0..live.len()).filter(mostly_live).collect();
         candidates.sort_by_key(|&pack| std::cmp::Reverse(self.sizes[pack]));
         let large = candidates.partition_point(|&pack| self.sizes[pack] >= SMALL_PACK);
@@ -110,13 +120,20 @@ impl Base {
     ) -> Result<()> {
         let (mut scratch, mut decoder, mut tile) =
             (Buffer::default(), Decoder::default(), Vec::new());
+        let tuning = packs.store.tuning();
         for of_pack in records.chunk_by(|a, b| a.pack == b.pack) {
             let name = packs.name(of_pack[0].pack);
             let mut reader = packs.store.open(&name).during("open", packs.store, &name)?;
-            for record in of_pack {
+            let (mut window, mut fetched) = (0..0, &[][..]);
+            for (position, record) in of_pack.iter().enumerate() {
                 monitor.check()?;
-                let range = record.offset..record.offset + u64::from(record.length);
-                let stored = reader.read(range, &mut scratch).during("read", packs.store, &name)?;
+                if end_of(record) > window.end {
+                    window = one_read(&of_pack[position..], tuning.read_gap, chunk.size());
+                    let read = reader.read(window.clone(), &mut scratch);
+                    fetched = read.during("read", packs.store, &name)?;
+                }
+                let stored = &fetched[(record.offset - window.start) as usize..];
+                let stored = &stored[..record.length as usize];
                 tile.resize(self.tiles[&record.hash].1, 0);
                 if decoder.decode(record.codec, stored, &mut tile).is_err()
                     || Hash::of(&tile) != record.hash
@@ -135,4 +152,20 @@ impl Base {
         }
         packs.append(0, &mut chunk)
     }
+}
+
+fn end_of(record: &Record) -> u64 {
+    record.offset + u64::from(record.length)
+}
+
+/// The bytes of the first of `records`, which are sorted, and of its neighbours up to `max_size`.
+fn one_read(records: &[Record], max_gap: u64, max_size: usize) -> Range<u64> {
+    let mut range = records[0].offset..end_of(&records[0]);
+    for record in records {
+        if record.offset > range.end + max_gap || end_of(record) - range.start > max_size as u64 {
+            break;
+        }
+        range.end = range.end.max(end_of(record));
+    }
+    range
 }

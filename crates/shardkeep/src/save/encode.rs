@@ -39,6 +39,10 @@ impl Chunk {
         Ok(Self { buffer, size, used: 0, records: Vec::new() })
     }
 
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
     pub fn has_room(&self, tile_bytes: usize) -> bool {
         self.used + tile_bytes <= self.size
     }

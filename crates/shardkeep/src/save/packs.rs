@@ -10,6 +10,7 @@ use shardkeep_store::{Store, Writer};
 
 use super::encode::Chunk;
 use crate::Result;
+use crate::control::map_in_parallel;
 use crate::error::During;
 
 /// A lane starts a new pack once this much has gone to its last.
@@ -25,8 +26,8 @@ struct Pack {
 
 #[derive(Default)]
 struct Lane {
-    packs: Vec<Arc<Pack>>,
-    /// Bytes sent to the last pack, and to all.
+    open: Option<Arc<Pack>>,
+    /// Bytes sent to the open pack, and to all.
     filled: u64,
     total: u64,
 }
@@ -39,6 +40,7 @@ pub(super) struct Packs<'a> {
     lanes: Vec<Mutex<Lane>>,
     expected_per_lane: u64,
     count: AtomicU32,
+    finished: Mutex<Packed>,
 }
 
 /// The finished packs: their sizes by number, and their tiles.
@@ -64,6 +66,7 @@ impl<'a> Packs<'a> {
             lanes: (0..lanes).map(|_| Mutex::default()).collect(),
             expected_per_lane: expected.div_ceil(lanes),
             count: AtomicU32::new(0),
+            finished: Mutex::default(),
         }
     }
 
@@ -79,18 +82,22 @@ impl<'a> Packs<'a> {
     /// Writes out and empties `chunk`, in the lane of thread `thread`.
     pub fn append(&self, thread: usize, chunk: &mut Chunk) -> Result<()> {
         let length = chunk.records.iter().map(|record| u64::from(record.length)).sum();
-        let pack = self.pack_for(&mut self.lanes[thread % self.lanes.len()].lock(), length)?;
+        let (pack, full) =
+            self.pack_for(&mut self.lanes[thread % self.lanes.len()].lock(), length)?;
         let written = pack.writer.append(chunk.seal(pack.writer.alignment()));
         let start = written.during("write", self.store, &self.name(pack.number))?;
         let place =
             |record: Record| Record { pack: pack.number, offset: start + record.offset, ..record };
         pack.records.lock().extend(chunk.records.drain(..).map(place));
-        Ok(())
+        // The last to let go of a full pack finishes it, since an open upload holds memory.
+        let mut ours = [Some(pack), full].into_iter().flatten().filter_map(Arc::into_inner);
+        ours.try_for_each(|pack| self.finish_pack(&pack))
     }
 
-    fn pack_for(&self, lane: &mut Lane, length: u64) -> Result<Arc<Pack>> {
-        let pack = match lane.packs.last() {
-            Some(pack) if lane.filled + length <= PACK_BYTES => Arc::clone(pack),
+    /// The pack that takes `length` more bytes, and the full one that it replaces.
+    fn pack_for(&self, lane: &mut Lane, length: u64) -> Result<(Arc<Pack>, Option<Arc<Pack>>)> {
+        let packs = match &lane.open {
+            Some(pack) if lane.filled + length <= PACK_BYTES => (Arc::clone(pack), None),
             _ => {
                 let number = self.next_number();
                 let name = self.name(number);
@@ -98,30 +105,35 @@ impl<'a> Packs<'a> {
                     self.expected_per_lane.saturating_sub(lane.total).clamp(length, PACK_BYTES);
                 let writer = self.store.create(&name, hint).during("create", self.store, &name)?;
                 let pack = Arc::new(Pack { number, writer, records: Mutex::default() });
-                lane.packs.push(Arc::clone(&pack));
                 lane.filled = 0;
-                pack
+                (Arc::clone(&pack), lane.open.replace(pack))
             }
         };
         lane.filled += length;
         lane.total += length;
-        Ok(pack)
+        Ok(packs)
+    }
+
+    fn finish_pack(&self, pack: &Pack) -> Result<()> {
+        let mut records = pack.records.lock();
+        let size = records.iter_mut().max_by_key(|record| record.offset).map_or(0, |last| {
+            last.padding = 0;
+            last.offset + u64::from(last.length)
+        });
+        pack.writer.finish(size).during("sync", self.store, &self.name(pack.number))?;
+        let mut finished = self.finished.lock();
+        finished.sizes.resize(self.count.load(Relaxed) as usize, 0);
+        finished.sizes[pack.number as usize] = size;
+        finished.records.append(&mut records);
+        Ok(())
     }
 
     /// Makes every pack durable. Numbers that were only set aside get the size 0.
     pub fn finish(&self) -> Result<Packed> {
-        let mut packed =
-            Packed { sizes: vec![0; self.count.load(Relaxed) as usize], records: Vec::new() };
-        for pack in self.lanes.iter().flat_map(|lane| std::mem::take(&mut lane.lock().packs)) {
-            let mut records = pack.records.lock();
-            let size = records.iter_mut().max_by_key(|record| record.offset).map_or(0, |last| {
-                last.padding = 0;
-                last.offset + u64::from(last.length)
-            });
-            pack.writer.finish(size).during("sync", self.store, &self.name(pack.number))?;
-            packed.sizes[pack.number as usize] = size;
-            packed.records.append(&mut records);
-        }
+        let open: Vec<_> = self.lanes.iter().filter_map(|lane| lane.lock().open.take()).collect();
+        map_in_parallel(&open, self.store.tuning().in_flight, |pack| self.finish_pack(pack))?;
+        let mut packed = std::mem::take(&mut *self.finished.lock());
+        packed.sizes.resize(self.count.load(Relaxed) as usize, 0);
         Ok(packed)
     }
 }

@@ -32,6 +32,8 @@ use crate::{Error, Result};
 const POLL: Duration = Duration::from_millis(20);
 /// A worker's gathered tile, and the codec's frame.
 const SCRATCH: usize = 2 * TILE_BYTES;
+/// Each open pack in an object store holds a part, so many writers share one.
+const WRITERS_PER_UPLOAD: usize = 8;
 
 pub struct WriteOptions<'a> {
     pub compression: Compression,
@@ -48,12 +50,28 @@ pub struct WriteOptions<'a> {
 struct Shape {
     workers: usize,
     writers: usize,
+    /// The most packs that may be open at once.
+    lanes: usize,
     chunks: usize,
     chunk_size: usize,
 }
 
 impl Shape {
     fn new(budget: Budget, tuning: Tuning, bytes: u64) -> Self {
+        if tuning.part_size == 0 {
+            return Self::within(budget, tuning, bytes);
+        }
+        // Up to two thirds of the memory go to the parts that an object store holds.
+        let budget = budget.suited_to(tuning);
+        let parts = (budget.memory / 3 * 2 / tuning.part_size).max(2);
+        let in_flight = (parts - parts.div_ceil(WRITERS_PER_UPLOAD + 1)).min(tuning.in_flight);
+        let lanes = in_flight.div_ceil(WRITERS_PER_UPLOAD);
+        let memory = budget.memory.saturating_sub((in_flight + lanes) * tuning.part_size);
+        let rest = Self::within(Budget { memory, ..budget }, Tuning { in_flight, ..tuning }, bytes);
+        Self { writers: rest.writers.min(in_flight), lanes, ..rest }
+    }
+
+    fn within(budget: Budget, tuning: Tuning, bytes: u64) -> Self {
         let useful = (bytes as usize).div_ceil(tuning.write_size).max(1);
         let per_worker = SCRATCH + 2 * Chunk::SMALLEST;
         let workers = budget.threads.min(budget.memory / per_worker).clamp(1, useful);
@@ -66,7 +84,9 @@ impl Shape {
         let chunk_size =
             whole_tiles.min(tuning.write_size).min(bytes as usize).max(Chunk::SMALLEST);
         let chunks = (room / chunk_size).clamp(workers + 1, wanted.max(workers + 1));
-        Self { workers, writers: writers.min((chunks - workers).div_ceil(2)), chunks, chunk_size }
+        let writers = writers.min((chunks - workers).div_ceil(2));
+        let lanes = if writers == 0 { workers } else { writers };
+        Self { workers, writers, lanes, chunks, chunk_size }
     }
 }
 
@@ -103,8 +123,7 @@ pub fn write_share(
     let (tiles, bytes) = plan.workload();
     options.monitor.expect(bytes);
     let shape = Shape::new(options.budget, store.tuning(), bytes);
-    let lanes = if shape.writers == 0 { shape.workers } else { shape.writers };
-    let packs = Packs::new(store, id, plan.process, bytes, lanes);
+    let packs = Packs::new(store, id, plan.process, bytes, shape.lanes);
     let base = match options.base.clone().map(|base| Base::link(base, &packs, plan.process)) {
         Some(Err(_)) if options.base_is_optional => None,
         linked => linked.transpose()?,
@@ -320,20 +339,24 @@ mod tests {
 
     #[test]
     fn the_pipeline_fits_its_budget_on_any_host() {
-        let tuning = Tuning { write_size: 4 << 20, read_size: 0, read_gap: 0, in_flight: 4 };
+        let disk =
+            Tuning { write_size: 4 << 20, read_size: 0, read_gap: 0, in_flight: 4, part_size: 0 };
+        let bucket = Tuning { write_size: 2 << 20, in_flight: 32, part_size: 8 << 20, ..disk };
+        let shape = |memory, threads, tuning| {
+            Shape::new(Budget { memory, threads, is_limited: true }, tuning, 1 << 40)
+        };
         for threads in [1, 2, 16, 200] {
-            for memory in [4 << 20, 10 << 20, 64 << 20, 1 << 30] {
-                let shape = Shape::new(Budget { memory, threads }, tuning, 1 << 40);
-                assert!(
-                    shape.chunks * shape.chunk_size + shape.workers * SCRATCH <= memory,
-                    "{shape:?}"
-                );
-                assert!(shape.writers > 0 && shape.chunks > shape.workers, "{shape:?}");
+            for (tuning, least) in [(disk, 4 << 20), (bucket, 20 << 20)] {
+                for memory in [least, least + (6 << 20), 64 << 20, 1 << 30] {
+                    let shape = shape(memory, threads, tuning);
+                    let parts = (shape.writers + shape.lanes) * tuning.part_size;
+                    let own = shape.chunks * shape.chunk_size + shape.workers * SCRATCH;
+                    assert!(own + parts <= memory, "{shape:?}");
+                    assert!(shape.writers > 0 && shape.chunks > shape.workers, "{shape:?}");
+                }
             }
         }
-        assert_eq!(
-            Shape::new(Budget { memory: 512 << 20, threads: 100 }, tuning, 1 << 40).workers,
-            100
-        );
+        assert_eq!(shape(512 << 20, 100, disk).workers, 100);
+        assert_eq!(shape(512 << 20, 16, bucket).writers, 32);
     }
 }

@@ -81,8 +81,10 @@ fn build(settings: &Settings, region: Option<&str>) -> io::Result<Arc<dyn Object
     let retry = RetryConfig { max_retries: 0, ..RetryConfig::default() };
     macro_rules! configured {
         ($builder:expr) => {{
-            let mut builder =
-                $builder.with_client_options(options).with_retry(retry).with_http_connector(Connector);
+            let mut builder = $builder
+                .with_client_options(options)
+                .with_retry(retry)
+                .with_http_connector(Connector);
             for (key, value) in &settings.values {
                 builder = builder.with_config(key.parse()?, value);
             }
@@ -118,7 +120,8 @@ fn build(settings: &Settings, region: Option<&str>) -> io::Result<Arc<dyn Object
             object_store::Error::Generic { source, .. } => source.to_string(),
             error => error.to_string(),
         };
-        let message = format!("the credentials or options are unusable: {}", settings.redact(&cause));
+        let message =
+            format!("the credentials or options are unusable: {}", settings.redact(&cause));
         io::Error::new(ErrorKind::InvalidInput, message)
     })
 }

@@ -48,7 +48,8 @@ fn swap(
         let (old, version) = current.ok_or_else(gone)?;
         let Some(new) = change(old)? else { return Ok(false) };
         match marker.put(&new, &PutMode::Update(version)) {
-            Err(error) if matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::NotFound) => {}
+            Err(error)
+                if matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::NotFound) => {}
             result => return result.map(|_| true),
         }
     }
@@ -94,15 +95,18 @@ impl Commit<'_> {
             })?;
             let mode = expected.clone().map_or(PutMode::Create, PutMode::Update);
             let (path, payload) = (&self.root.path, self.bytes.clone().into());
-            let put = wait(tries.attempt(|o| async move { o.put_opts(path, payload, mode.into()).await }));
+            let put = wait(
+                tries.attempt(|o| async move { o.put_opts(path, payload, mode.into()).await }),
+            );
             self.is_in_doubt = tries.is_in_doubt;
             let refusal = match put {
                 Ok(Some(_)) => return Ok(()),
                 Ok(None) => None,
                 Err(error) => Some(error),
             };
-            let is_conflict =
-                |error: &io::Error| matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::NotFound);
+            let is_conflict = |error: &io::Error| {
+                matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::NotFound)
+            };
             let current = match refusal {
                 Some(error) if !is_conflict(&error) => return self.unless_landed(error),
                 _ => look_at(self.root)?,

@@ -116,7 +116,8 @@ impl Store for RemoteStore {
         let key = &self.address.key;
         let prefix = (!key.is_empty()).then(|| format!("{key}/"));
         let (prefix, mut names, mut exists) = (prefix.as_deref(), BTreeSet::new(), key.is_empty());
-        let mut options = PaginatedListOptions { delimiter: Some("/".into()), ..Default::default() };
+        let mut options =
+            PaginatedListOptions { delimiter: Some("/".into()), ..Default::default() };
         loop {
             let asked = &options;
             let page = wait(self.bucket.request(|objects| async move {
@@ -130,7 +131,9 @@ impl Store for RemoteStore {
             }
             options.page_token = page.page_token.filter(|token| !token.is_empty());
             if options.page_token.is_none() {
-                return exists.then(|| names.into_iter().collect()).ok_or(ErrorKind::NotFound.into());
+                return exists
+                    .then(|| names.into_iter().collect())
+                    .ok_or(ErrorKind::NotFound.into());
             }
         }
     }
@@ -176,11 +179,14 @@ impl Store for RemoteStore {
     }
 
     fn link(&self, name: &str, source: &dyn Store, source_name: &str) -> io::Result<()> {
-        let source = source.as_remote().filter(|other| other.bucket.settings == self.bucket.settings);
+        let source =
+            source.as_remote().filter(|other| other.bucket.settings == self.bucket.settings);
         let from = &source.ok_or(ErrorKind::CrossesDevices)?.object(source_name)?.path;
         let (to, mut tries) = (&self.object(name)?.path, self.bucket.tries());
         wait(async {
-            tries.until_done(|o| async move { o.copy_opts(from, to, CopyOptions::new()).await }).await?;
+            tries
+                .until_done(|o| async move { o.copy_opts(from, to, CopyOptions::new()).await })
+                .await?;
             while tries.last.copy_status.as_deref() == Some("pending") {
                 tries.pause(io::Error::other("the copy has not ended")).await?;
                 let head = || GetOptions { head: true, ..GetOptions::default() };
@@ -235,7 +241,8 @@ impl Store for RemoteStore {
         };
         let remove = async |batch: &[Path]| {
             let removed = self.bucket.request(|objects| async move {
-                let mut results = objects.delete_stream(stream::iter(batch.to_vec()).map(Ok).boxed());
+                let mut results =
+                    objects.delete_stream(stream::iter(batch.to_vec()).map(Ok).boxed());
                 while let Some(result) = results.next().await {
                     match result {
                         Ok(_) | Err(object_store::Error::NotFound { .. }) => {}
@@ -246,6 +253,10 @@ impl Store for RemoteStore {
             });
             optional(removed.await).map(drop)
         };
-        wait(stream::iter(paths.chunks(per_request)).map(Ok).try_for_each_concurrent(IN_FLIGHT, remove))
+        wait(
+            stream::iter(paths.chunks(per_request))
+                .map(Ok)
+                .try_for_each_concurrent(IN_FLIGHT, remove),
+        )
     }
 }

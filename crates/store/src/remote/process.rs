@@ -90,7 +90,9 @@ impl Wake for Unpark {
 
 /// Runs `work` on this thread until it ends or [`Stop`] says so. Unlike the runtime's own
 /// `block_on`, this may be called from a task of another runtime.
-pub(super) fn wait<T, E: From<io::Error>>(work: impl Future<Output = Result<T, E>>) -> Result<T, E> {
+pub(super) fn wait<T, E: From<io::Error>>(
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T, E> {
     Stop::check()?;
     let runtime = Process::current().runtime()?;
     let _context = runtime.enter();

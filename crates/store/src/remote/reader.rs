@@ -30,7 +30,9 @@ impl RemoteReader {
     pub fn open(object: Object) -> io::Result<Self> {
         let (first, meta) = match object.get(&ranged(0..FIRST_BYTES)) {
             // An empty object has no range.
-            Err(error) if error.kind() == ErrorKind::UnexpectedEof => (Bytes::new(), object.head()?),
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+                (Bytes::new(), object.head()?)
+            }
             result => result?,
         };
         Ok(Self { object, meta, first })
@@ -43,11 +45,12 @@ impl RemoteReader {
 
     async fn fetch(&self, start: u64, out: &mut [u8]) -> io::Result<()> {
         let (mut tries, mut filled) = (self.object.bucket.tries(), 0);
-        let replaced =
-            || io::Error::new(ErrorKind::StaleNetworkFileHandle, "it was replaced while it was read");
+        let replaced = || {
+            io::Error::new(ErrorKind::StaleNetworkFileHandle, "it was replaced while it was read")
+        };
         while filled < out.len() {
             let (before, range) = (filled, start + filled as u64..start + out.len() as u64);
-            let (out, count) = (&mut *out, &mut filled);
+            let (room, count) = (&mut *out, &mut filled);
             let attempt = tries.attempt(|objects| async move {
                 let found = objects.get_opts(&self.object.path, ranged(range)).await?;
                 if (&found.meta.e_tag, found.meta.size) != (&self.meta.e_tag, self.meta.size) {
@@ -55,8 +58,8 @@ impl RemoteReader {
                 }
                 let mut body = found.into_stream();
                 while let Some(bytes) = body.try_next().await? {
-                    let length = bytes.len().min(out.len() - *count);
-                    out[*count..][..length].copy_from_slice(&bytes[..length]);
+                    let length = bytes.len().min(room.len() - *count);
+                    room[*count..][..length].copy_from_slice(&bytes[..length]);
                     *count += length;
                 }
                 Ok(true)

@@ -48,8 +48,12 @@ pub(super) struct Watch {
 
 impl Watch {
     /// The outcome of `work`, unless no byte moved for `patience`.
-    pub async fn run<T>(work: impl Future<Output = T>, patience: Duration) -> (Option<T>, Exchange) {
-        let watch = Arc::new(Self { moved: Mutex::new(Instant::now()), exchange: Mutex::default() });
+    pub async fn run<T>(
+        work: impl Future<Output = T>,
+        patience: Duration,
+    ) -> (Option<T>, Exchange) {
+        let watch =
+            Arc::new(Self { moved: Mutex::new(Instant::now()), exchange: Mutex::default() });
         let mut work = Box::pin(WATCH.scope(Arc::clone(&watch), work));
         let outcome = loop {
             let left = patience.saturating_sub(watch.moved.lock().elapsed());

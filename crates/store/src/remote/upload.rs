@@ -119,7 +119,8 @@ impl Upload {
             if state.filled > 0 && state.filled == state.filling.len() {
                 due.take().map_or(Ok(()), |flight| self.land(flight))?;
                 self.launch(state)?;
-                due = (state.flights.len() > self.ahead).then(|| state.flights.pop_front()).flatten();
+                due =
+                    (state.flights.len() > self.ahead).then(|| state.flights.pop_front()).flatten();
             }
             if state.filled == 0 {
                 state.filling = Buffer::paged(part_size(self.size_hint, state.launched))?;
@@ -171,7 +172,8 @@ impl Writer for Upload {
 
     fn append(&self, bytes: &[u8]) -> io::Result<u64> {
         let mut state = self.state.lock();
-        let (offset, due) = self.take(&mut state, bytes).inspect_err(|_| state.has_failed = true)?;
+        let (offset, due) =
+            self.take(&mut state, bytes).inspect_err(|_| state.has_failed = true)?;
         drop(state);
         due.map_or(Ok(()), |flight| self.land(flight)).map(|()| offset)
     }
@@ -179,7 +181,8 @@ impl Writer for Upload {
     fn finish(&self, size: u64) -> io::Result<()> {
         let state = &mut *self.state.lock();
         let excess = state.size.checked_sub(size).filter(|&excess| excess <= state.filled as u64);
-        let Some(excess) = excess.filter(|_| !std::mem::replace(&mut state.has_failed, true)) else {
+        let Some(excess) = excess.filter(|_| !std::mem::replace(&mut state.has_failed, true))
+        else {
             return Err(io::Error::other("it was not written as a whole"));
         };
         state.filled -= excess as usize;

@@ -66,7 +66,8 @@ fn complete(settings: &mut Settings, environment: &Pairs) -> Result<(), String> 
     if let Some(endpoint) = entry(&["s3.endpoint_url", "endpoint_url"]) {
         settings.set_default(ENDPOINT, endpoint);
     }
-    let bundle = variable(environment, "AWS_CA_BUNDLE").or(entry(&["ca_bundle"]).map(|path| &**path));
+    let bundle =
+        variable(environment, "AWS_CA_BUNDLE").or(entry(&["ca_bundle"]).map(|path| &**path));
     settings.ca_bundle = settings.ca_bundle.take().or(bundle.map(PathBuf::from));
     if !has_credentials {
         log_in_by_profile(settings, name, &profile)?;

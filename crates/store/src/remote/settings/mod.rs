@@ -110,7 +110,9 @@ impl Settings {
             }) => {}
             None => {
                 let (name, scheme) = (name.escape_debug(), self.cloud.scheme());
-                return Err(format!("storage_options has \"{name}\", which {scheme}:// does not take"));
+                return Err(format!(
+                    "storage_options has \"{name}\", which {scheme}:// does not take"
+                ));
             }
         }
         Ok(())
@@ -158,7 +160,8 @@ impl Settings {
     pub fn redact(&self, text: &str) -> String {
         let mut values: Vec<_> = self.values.iter().filter(|(_, value)| value.len() > 5).collect();
         values.sort_by_key(|(_, value)| std::cmp::Reverse(value.len()));
-        let hide = |text: String, (key, value): (_, &String)| text.replace(value, &format!("<{key}>"));
+        let hide =
+            |text: String, (key, value): (_, &String)| text.replace(value, &format!("<{key}>"));
         let text = values.into_iter().fold(text.to_owned(), hide);
         match (text.find('"'), text.rfind('"')) {
             (Some(first), Some(last)) => format!("{}...{}", &text[..first], &text[last + 1..]),

@@ -1,0 +1,182 @@
+"""Object stores on loopback, which the tests and benchmarks start and stop."""
+
+import contextlib
+import dataclasses
+import os
+import pathlib
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+import warnings
+from xml.etree import ElementTree
+
+from s3_client import S3Client
+
+TOOLS = pathlib.Path(__file__).parent.parent / ".tools"
+KEY, SECRET, BUCKET = "shardkeep-test-key", "shardkeep-test-secret", "bucket"
+
+
+@dataclasses.dataclass(frozen=True)
+class Prefix:
+    """A folder in a bucket. Reach it with `options` as `storage_options`, or with `env`."""
+
+    url: str
+    options: dict
+    env: dict
+
+    def __truediv__(self, name):
+        return f"{self.url}/{name}"
+
+    @property
+    def endpoint(self):
+        return self.options["endpoint"]
+
+    @property
+    def key(self):
+        return self.url.split("/", 3)[3]
+
+
+class S3Prefix(Prefix):
+    """With a client of its own, to look at what is stored and to put files there."""
+
+    @classmethod
+    def fresh(cls, endpoint):
+        options = {"endpoint": endpoint, "access_key_id": KEY, "secret_access_key": SECRET}
+        env = {
+            "AWS_ENDPOINT_URL": endpoint,
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+        }
+        return cls(f"s3://{BUCKET}/{uuid.uuid4().hex}", options, env)
+
+    def request(self, method, name, body=b"", **query):
+        path = f"/{BUCKET}" if name is None else f"/{BUCKET}/{self.key}/{name}"
+        with S3Client(self.endpoint, KEY, SECRET) as client:
+            return client.request(method, path, body, query)
+
+    def _keys(self, folder, tag, **query):
+        prefix = f"{self.key}/{folder}/".replace("//", "/")
+        reply = ElementTree.fromstring(self.request("GET", None, prefix=prefix, **query))
+        assert reply.findtext("{*}IsTruncated") != "true"
+        keys = (entry.findtext("{*}Key") for entry in reply.findall(f"{{*}}{tag}"))
+        return sorted(key.removeprefix(prefix) for key in keys if key.startswith(prefix))
+
+    def names(self, folder=""):
+        """All objects under `folder`, by their path from there."""
+        return self._keys(folder, "Contents", **{"list-type": "2"})
+
+    def unfinished_uploads(self):
+        return self._keys("", "Upload", uploads="")
+
+    def upload(self, path, name):
+        """Copies a local file or folder to `name`, and returns its URL."""
+        path = pathlib.Path(path)
+        for file in filter(pathlib.Path.is_file, [path, *path.rglob("*")]):
+            self.request("PUT", (name / file.relative_to(path)).as_posix(), file.read_bytes())
+        return self / name
+
+    def download(self, folder, path):
+        for name in self.names(folder):
+            (path / name).parent.mkdir(parents=True, exist_ok=True)
+            (path / name).write_bytes(self.request("GET", f"{folder}/{name}"))
+        return path
+
+
+def keep_off_the_clouds():
+    """Gives every cloud static credentials, and an endpoint of ours that refuses connections.
+
+    So a test that forgets its options fails without looking for a cloud or its metadata server.
+    """
+    reserved = socket.socket()
+    reserved.bind(("127.0.0.1", 0))
+    nowhere = f"http://127.0.0.1:{reserved.getsockname()[1]}"
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "GOOGLE_", "AZURE_")):
+            del os.environ[name]
+    os.environ.update(
+        AWS_ENDPOINT_URL=nowhere,
+        AWS_ACCESS_KEY_ID="nobody",
+        AWS_SECRET_ACCESS_KEY="nothing",
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        GOOGLE_BASE_URL=nowhere,
+        GOOGLE_BEARER_TOKEN="nothing",
+        AZURE_STORAGE_ENDPOINT=nowhere,
+        AZURE_STORAGE_ACCOUNT_NAME="nobody",
+        AZURE_STORAGE_ACCOUNT_KEY="bm90aGluZw==",
+        no_proxy="127.0.0.1",
+        NO_PROXY="127.0.0.1",
+    )
+    return reserved
+
+
+def find_tool(name):
+    folders = [TOOLS / "seaweedfs/bin", TOOLS / "node_modules/.bin", os.environ["PATH"]]
+    return shutil.which(name, path=os.pathsep.join(map(str, folders)))
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for one in sockets:
+            one.bind(("127.0.0.1", 0))
+        return [one.getsockname()[1] for one in sockets]
+
+
+@contextlib.contextmanager
+def running(command, prepare, env=None):
+    """A server in a folder of its own, once `prepare` has got through to it."""
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
+        env = os.environ | (env or {})
+        process = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
+        try:
+            deadline = time.monotonic() + 180
+            while True:
+                try:
+                    prepare()
+                    break
+                except OSError as error:
+                    if process.poll() is not None or time.monotonic() > deadline:
+                        log.seek(0)
+                        output = log.read()[-3000:].decode(errors="replace")
+                        raise RuntimeError(f"{command[0]} did not start:\n{output}") from error
+                    time.sleep(0.2)
+            yield
+        finally:
+            process.kill()
+            process.wait()
+
+
+@contextlib.contextmanager
+def s3_server():
+    """The endpoint of SeaweedFS, or of moto where that is not installed."""
+    port, *others = free_ports(8)
+    if weed := find_tool("weed"):
+        roles = [
+            f"{role}.port{kind}" for role in ("master", "volume", "filer") for kind in ("", ".grpc")
+        ]
+        command = [
+            *(weed, "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"),
+            *(f"-{role}={n}" for role, n in zip([*roles, "s3.port.grpc"], others, strict=True)),
+            *(f"-s3.port={port}", "-s3.port.iceberg=0", "-master.telemetry=false"),
+            *("-volume.max=64", "-master.volumeSizeLimitMB=512"),
+        ]
+    else:
+        warnings.warn("SeaweedFS is not installed, so moto stands in for S3", stacklevel=1)
+        command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    endpoint = f"http://127.0.0.1:{port}"
+
+    def prepare():
+        with S3Client(endpoint, KEY, SECRET) as client:
+            if f"<Name>{BUCKET}<".encode() not in client.request("GET", "/"):
+                client.request("PUT", f"/{BUCKET}")
+            # The first write waits for the volumes.
+            client.request("PUT", f"/{BUCKET}/ready", b"ready" * 1000)
+
+    with running(command, prepare, {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}):
+        yield endpoint
