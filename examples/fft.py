@@ -1,4 +1,4 @@
-"""A real 3-D FFT of an array that is spread over 8 processes, none of which ever has all of it."""
+"""A real 3-D FFT of an array that is spread over 8 processes, computed with no all-gather."""
 
 import functools
 import multiprocessing
@@ -9,16 +9,19 @@ import sys
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=1"
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxlib import _jax
+
+from shardkeep.inspect import sharding_info
+from shardkeep.sharding import MeshShardingHelper
 
 PROCESSES, SHAPE = 8, (128, 128, 128)
 
 
 def join_job(rank: int, address: str) -> None:
-    """All on this machine, and on loopback. On a cluster, `jax.distributed.initialize()` will do."""
-    import jax
-    from jaxlib import _jax
-
+    """On this machine's loopback. On a cluster, `jax.distributed.initialize()` will do."""
     jax.distributed.initialize(
         address,
         PROCESSES,
@@ -32,12 +35,6 @@ def join_job(rank: int, address: str) -> None:
 
 def work(rank: int, address: str) -> None:
     join_job(rank, address)
-    import jax
-    import jax.numpy as jnp
-
-    from shardkeep.inspect import sharding_info
-    from shardkeep.sharding import MeshShardingHelper
-
     helper = MeshShardingHelper([-1], ["gpus"])
     slabs = jax.P(None, "gpus")
 
@@ -77,7 +74,8 @@ if __name__ == "__main__":
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    spawn = multiprocessing.get_context("spawn")
+    spawn = multiprocessing.get_context("forkserver")
+    spawn.set_forkserver_preload(["shardkeep.sharding"])  # JAX is imported once, not eight times.
     workers = [spawn.Process(target=work, args=(i, address), daemon=True) for i in range(PROCESSES)]
     for worker in workers:
         worker.start()

@@ -1,6 +1,8 @@
 """Rules on checkpoints: `load(sharding=rule)` and `explain`."""
 
 import dataclasses
+import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -188,3 +190,14 @@ def test_a_long_plan_prints_like_layers_once():
     assert len(plan.leaves) == 120 and len(str(plan).splitlines()) == 10
     for line in ["{0..6,8..59}/w1 \xd759", "│ 7/w1 ", "! {0..59}/b \xd760: no rule matches"]:
         assert line in str(plan)
+
+
+@pytest.mark.parametrize("page", ["sharding.md", "inspect.md"])
+def test_the_manuals_examples_run_and_print_what_it_shows(page, tmp_path, monkeypatch, capsys):
+    source = (Path(__file__).parent.parent / "docs" / page).read_text()
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", source, re.DOTALL)), {})
+    out = " ".join(capsys.readouterr().out.split())
+    assert "per device" in out
+    for shown in re.findall(r"```text\n(.*?)```", source, re.DOTALL):
+        assert " ".join(shown.split()) in out

@@ -16,7 +16,7 @@ _LINES = 10
 _CHARACTER_ASPECT = 2.5
 # Beyond so many rows, or grids, the middle ones are left out.
 _MOST_ROWS, _MOST_GRIDS = 16, 8
-_PALETTE = ["#4c6ef5", "#f59f00", "#37b24d", "#d6336c", "#1098ad", "#ae3ec9", "#f76707", "#74b816"]
+_PALETTE = ["#364fc7", "#a35200", "#237032", "#a61e4d", "#0b7285", "#862e9c", "#7a6500", "#495057"]
 
 
 def sharding_vis(
@@ -146,10 +146,11 @@ class _Canvas:
         if not self.use_color:
             return ""
         if self.color_map is None:
-            return f"white on {_PALETTE[(3 * row + column) % len(_PALETTE)]}"
+            step = columns % len(_PALETTE) or 3  # No cell has the colour of the one above it.
+            return f"#ffffff on {_PALETTE[(row * step + column) % len(_PALETTE)]}"
         mix = self.color_map((row * columns + column) / (rows * columns))[:3]
         red, green, blue = (round(255 * part) for part in mix)
-        return f"{'black' if sum(mix) > 1.5 else 'white'} on rgb({red},{green},{blue})"
+        return f"{'#000000' if sum(mix) > 1.5 else '#ffffff'} on rgb({red},{green},{blue})"
 
 
 def _ends(count: int, most: int) -> list[int | None]:

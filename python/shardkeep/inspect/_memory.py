@@ -52,7 +52,7 @@ def _live_arrays() -> list[_Live]:
             cuts = _spread.spread(array.sharding, array.ndim).cuts
             label = _labels.get(id(array), ("",))[0]
             found.append(_Live(array, label, _specs.nbytes(array.shape, array.dtype, cuts)))
-    return sorted(found, key=lambda live: -live.array.nbytes)
+    return sorted(found, key=lambda live: (-live.per_device, -live.array.nbytes))
 
 
 def print_array_stats(hide_small_arrays: bool = False) -> None:
