@@ -6,7 +6,9 @@ import sys
 import textwrap
 from pathlib import Path
 
-_SEARCH_PATH = os.pathsep.join([str(Path(__file__).parent), sys.path[0]])
+_SEARCH_PATH = os.pathsep.join(
+    [str(Path(__file__).parent), os.environ.get("PYTHONPATH", sys.path[0])]
+)
 ENVIRONMENT = os.environ | {"PYTHONPATH": _SEARCH_PATH, "PYTHONUNBUFFERED": "1"}
 PRELUDE = "import os, signal, sys, time\nimport numpy as np\nimport shardkeep as sk\n"
 
