@@ -39,12 +39,12 @@ format: $(VENV)/.installed
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 
-# The figures of docs/performance.md. Run it on a quiet machine.
+# The figures of docs/performance.md, and the README's chart. Run it on a quiet machine.
 bench: export PYTHONPATH := tests
 bench: build
-	$(BIN)/python benchmarks/compare.py train
-	$(BIN)/python benchmarks/compare.py train --dir /dev/shm --who shardkeep orbax safetensors
-	$(BIN)/python benchmarks/compare.py many --who shardkeep orbax --rounds 1
-	$(BIN)/python benchmarks/compare.py train --processes 4 --who shardkeep orbax
+	$(BIN)/python -m shardkeep.bench benchmarks/train.yaml --chart docs/benchmark.svg
+	for suite in many tmpfs processes serializer loop tiers; do \
+	  $(BIN)/python -m shardkeep.bench benchmarks/$$suite.yaml || exit; \
+	done
 	$(BIN)/python benchmarks/training.py
 	cargo bench --quiet --bench scale

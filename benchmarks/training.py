@@ -1,4 +1,4 @@
-"""What a training loop pays: idle steps, incremental saves, memory, listing, failing peers."""
+"""What a training loop pays: idle steps, memory, listing a long run, and failing peers."""
 
 import os
 import re
@@ -9,10 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
-import workloads
-from jobs import Job
+from jobs import Job, spread
 
 import shardkeep as sk
 from shardkeep.multihost import sync_global_processes
@@ -26,22 +24,6 @@ def idle_step(rank: int, folder: Path) -> float:
         return (time.perf_counter() - began) / 100_000
 
 
-def incremental(rank: int, folder: Path) -> str:
-    state, rows = workloads.train(), []
-    for step in range(5):
-        # 13 MiB, which is 1% of the state.
-        adapter = np.random.default_rng(step).standard_normal((3328, 1024), np.float32)
-        tree = jax.block_until_ready(state | {"adapter": workloads.on_devices(adapter)})
-        full = sk.save(folder / f"full {step}", tree)
-        part = sk.save(folder / str(step), tree, base=folder / str(step - 1) if step else None)
-        rows.append([(report.seconds["total"], report.written_bytes) for report in (full, part)])
-    (full_time, full_bytes), (time_taken, written) = np.median(rows[1:], axis=0)
-    return (
-        f"1% changed: {written / full_bytes:.1%} of the bytes, in {time_taken:.3f} s against"
-        f" {full_time:.3f} s for a full save ({time_taken / full_time:.2f})"
-    )
-
-
 def peak_mib(action: Callable[[], Any]) -> int:
     def field(name: str) -> int:
         return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) >> 10
@@ -52,10 +34,8 @@ def peak_mib(action: Callable[[], Any]) -> int:
 
 
 def memory(rank: int, folder: Path, limit: int | None) -> tuple[int, int]:
-    array = workloads.on_devices(
-        np.random.default_rng(0).standard_normal((16384, 16384), np.float32)
-    )
-    array.block_until_ready()
+    values = np.random.default_rng(0).standard_normal((16384, 16384), np.float32)
+    array = spread(values, ["x"]).block_until_ready()
     saving = peak_mib(lambda: sk.save(folder, array, memory_limit=limit, overwrite=True))
     return saving, peak_mib(lambda: sk.load(folder, array, memory_limit=limit)) - 1024
 
@@ -92,7 +72,6 @@ def main() -> None:
         folder = Path(name)
         with Job(1, 8) as job:
             print(f"idle maybe_save: {job.run(idle_step, folder / 'idle')[0] * 1e6:.1f} µs")
-            print(job.run(incremental, folder / "incremental")[0])
             for limit in (64 << 20, None):
                 saving, loading = job.run(memory, folder / "memory", limit)[0]
                 print(f"1 GiB, memory_limit={limit}: save adds {saving} MiB, load {loading} MiB")

@@ -38,6 +38,12 @@ def delete(path: str) -> None:
 def reclaim(path: str) -> bool:
     """Removes the debris of dead saves. True if the folder had just a checkpoint and no marker."""
 
+def total_size(folder: str) -> int:
+    """The bytes in all objects under a folder of a bucket."""
+
+def remove_all(folder: str) -> None:
+    """Removes all objects under a folder of a bucket."""
+
 @final
 class Monitor:
     def progress(self) -> tuple[int, int]:

@@ -7,6 +7,7 @@ mod load;
 mod location;
 mod monitor;
 mod save;
+mod scratch;
 mod trees;
 
 #[pyo3::pymodule]
@@ -23,6 +24,8 @@ mod _engine {
     use crate::monitor::Monitor;
     #[pymodule_export]
     use crate::save::Save;
+    #[pymodule_export]
+    use crate::scratch::{remove_all, total_size};
     #[pymodule_export]
     use crate::trees::{leaf_name, printable};
 

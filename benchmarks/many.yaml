@@ -1,0 +1,12 @@
+# 2,000 float32 arrays of 16 KiB, where the cost is per leaf and not per byte.
+cpu_devices: 8
+isolate: true
+prime_memory: 2.4
+checkpoint:
+  spec:
+    w: {shape: [64, 64], sharding: [devices], count: 2000, scale: 1}
+benchmarks:
+  - benchmark: save_load
+  - benchmark: save_load
+    repeats: 1
+    options: {contender: orbax, cross_load: true}

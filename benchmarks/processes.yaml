@@ -1,0 +1,8 @@
+# Four processes with two devices each.
+extends: states/train.yaml
+processes: 4
+benchmarks:
+  - benchmark: save_load
+    options:
+      contender: [shardkeep, orbax]
+      warm: false

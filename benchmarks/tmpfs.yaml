@@ -1,0 +1,9 @@
+# Memory stands in for storage so fast that only the library's own work counts.
+extends: states/train.yaml
+folder: /dev/shm
+benchmarks:
+  - benchmark: save_load
+    options:
+      contender: [shardkeep, orbax, safetensors]
+      cold: false
+      reshard: false

@@ -1,0 +1,10 @@
+# Saves and loads on disk, beside other libraries and the disk itself. Shardkeep also loads
+# their files.
+extends: states/train.yaml
+chart: [stall, save, cold load, reshard]
+benchmarks:
+  - benchmark: save_load
+    name: save and load
+    options:
+      contender: [shardkeep, shardkeep-float, orbax, safetensors, storage]
+      cross_load: true

@@ -1,0 +1,11 @@
+"""`python -m shardkeep.bench`."""
+
+import importlib.util
+import sys
+
+if __name__ == "__main__":
+    if not all(map(importlib.util.find_spec, ["jax", "yaml"])):
+        sys.exit("error: benchmarks need JAX and PyYAML. Install Shardkeep with its extra `bench`.")
+    from shardkeep.bench._command import main
+
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,88 @@
+"""Results as an SVG: for each figure, a panel with a bar for each case."""
+
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+from shardkeep import _engine
+from shardkeep.bench import _results, _table
+from shardkeep.bench._results import Outcome, Results
+
+_MARGIN, _ROW, _BAR, _PANEL, _PANELS_ACROSS = 20, 24, 170, 250, 3
+# A generous mean width of a character, since the reader's font is unknown.
+_CHARACTER = 7.2
+_INK, _FAINT, _OURS, _OTHERS, _LIMIT = "#1f2328", "#59636e", "#0b6bcb", "#9aa4af", "#d8dee4"
+
+
+def draw(results: Results) -> str:
+    svg = Element("svg", {"xmlns": "http://www.w3.org/2000/svg", "role": "img"})
+    svg.attrib |= {"font-family": "Helvetica, Arial, sans-serif", "font-size": "13"}
+    _add(svg, "title", f"{results.suite}: benchmark results")
+    _add(svg, "rect", width="100%", height="100%", fill="white")
+    notes = [_table.setting(results), "Bars are medians, and lines span the repeats."]
+    width, top = max(map(len, notes)) * _CHARACTER * 0.85, _MARGIN
+    for title, cases in results.tables().items():
+        names = _results.figure_names(cases)
+        names = [name for name in results.chart or names if name in names]
+        cases = [case for case in cases if any(map(case.headline, names))]
+        if not cases:
+            continue
+        top += 14
+        heading = f"{results.suite}: {title}"
+        _add(svg, "text", heading, x=_MARGIN, y=top, fill=_INK, font_size=16, font_weight="bold")
+        left = _MARGIN + max(len(case.label) for case in cases) * _CHARACTER + 10
+        # Four panels look better as two and two.
+        across = 2 if len(names) == 4 else min(len(names), _PANELS_ACROSS)
+        pitch = max(_PANEL, max(map(len, names)) * _CHARACTER + 20)
+        width = max(width, left + across * pitch - _MARGIN, len(heading) * _CHARACTER * 1.3)
+        for first in range(0, len(names), across):
+            top += 30
+            for row, case in enumerate(cases):
+                y = top + 22 + row * _ROW
+                _add(svg, "text", case.label, x=left - 10, y=y, fill=_INK, text_anchor="end")
+            for column, name in enumerate(names[first : first + across]):
+                _panel(svg, name, cases, left + column * pitch, top)
+            top += len(cases) * _ROW + 10
+        top += 16
+    for note in notes:
+        top += 16
+        _add(svg, "text", note, x=_MARGIN, y=top, fill=_FAINT, font_size=12)
+    size = {"width": str(round(width + 2 * _MARGIN)), "height": str(top + _MARGIN)}
+    svg.attrib |= size | {"viewBox": f"0 0 {size['width']} {size['height']}"}
+    ElementTree.indent(svg)
+    return ElementTree.tostring(svg, "unicode") + "\n"
+
+
+def _panel(svg: Element, name: str, cases: list[Outcome], left: float, top: float) -> None:
+    """Its scale is linear and starts at zero."""
+    _add(svg, "text", name, x=left, y=top, fill=_INK, font_weight="bold")
+    quantities = [case.headline(name) for case in cases]
+    most = max((max(quantity.repeats) for quantity in quantities if quantity), default=0)
+    scale = _BAR / most if most > 0 else 0
+    _add(svg, "line", x1=left, x2=left, y1=top + 7, y2=top + 5 + len(cases) * _ROW, stroke=_LIMIT)
+    for row, (case, quantity) in enumerate(zip(cases, quantities, strict=True)):
+        if quantity is None:
+            continue
+        y = top + 18 + row * _ROW
+        length, low, high = (
+            max(0, value) * scale
+            for value in (quantity.median, min(quantity.repeats), max(quantity.repeats))
+        )
+        _add(svg, "rect", x=left, y=y - 8, width=length, height=16, fill=_colour(case))
+        _add(svg, "line", x1=left + low, x2=left + high, y1=y, y2=y, stroke=_INK)
+        value = _table.spell(quantity.median, quantity.unit)
+        _add(svg, "text", value, x=left + high + 6, y=y + 4, fill=_INK, font_size=12)
+
+
+def _colour(case: Outcome) -> str:
+    contender = str(case.options.get("contender", "shardkeep"))
+    if contender == "storage":
+        return _LIMIT
+    return _OURS if contender.startswith("shardkeep") else _OTHERS
+
+
+def _add(svg: Element, tag: str, text: str | None = None, **attributes: str | float) -> None:
+    spelt = {
+        name.replace("_", "-"): value if isinstance(value, str) else f"{round(value, 1):g}"
+        for name, value in attributes.items()
+    }
+    ElementTree.SubElement(svg, tag, spelt).text = text and _engine.printable(text)

@@ -1,0 +1,143 @@
+"""The libraries that the built-in benchmarks race, each with its defaults, behind one interface."""
+
+import functools
+import importlib
+import os
+from collections.abc import Callable
+from typing import Any, Literal, Protocol, TypeAlias
+
+import jax
+import numpy as np
+
+import shardkeep as sk
+from shardkeep.bench import _folder
+from shardkeep.bench._definition import Skip
+from shardkeep.bench._folder import Folder
+
+Name: TypeAlias = Literal[
+    "shardkeep",
+    "shardkeep-none",
+    "shardkeep-float",
+    "shardkeep-serialization",
+    "orbax",
+    "jax",
+    "safetensors",
+]
+Wait: TypeAlias = Callable[[], object]
+
+
+class Contender(Protocol):
+    def start_save(self, path: Folder, tree: Any) -> Wait:
+        """Returns when training could go on, with a function that waits for the rest."""
+
+    def load(self, path: Folder, like: Any) -> Any: ...
+
+    def load_by_shardkeep(self, path: Folder, like: Any) -> Any: ...
+
+
+@functools.cache
+def get(name: Name) -> Contender:
+    match name:
+        case "shardkeep":
+            return _Shardkeep("auto")
+        case "shardkeep-none":
+            return _Shardkeep("none")
+        case "shardkeep-float":
+            return _Shardkeep("float")
+        case "shardkeep-serialization":
+            return _Serializer(_import("shardkeep.serialization"))
+        case "orbax":
+            return _Orbax()
+        case "jax":
+            return _Serializer(_import("jax.experimental.array_serialization.serialization"))
+        case "safetensors":
+            return _Safetensors()
+
+
+def _import(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise Skip(f"{error.name} is not installed") from None
+
+
+def _flatten(like: Any) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(like)
+
+
+class _Shardkeep:
+    def __init__(self, compression: Literal["auto", "float", "none"]) -> None:
+        self._compression = compression
+
+    def start_save(self, path: Folder, tree: Any) -> Wait:
+        return sk.save_async(path, tree, compression=self._compression).result
+
+    def load(self, path: Folder, like: Any) -> Any:
+        return sk.load(path, like)
+
+    load_by_shardkeep = load
+
+
+class _Orbax:
+    def __init__(self) -> None:
+        self._checkpointer = _import("orbax.checkpoint").StandardCheckpointer()
+
+    def start_save(self, path: Folder, tree: Any) -> Wait:
+        self._checkpointer.save(str(path), tree)
+        wait: Wait = self._checkpointer.wait_until_finished
+        return wait
+
+    def load(self, path: Folder, like: Any) -> Any:
+        return self._checkpointer.restore(str(path), like)
+
+    def load_by_shardkeep(self, path: Folder, like: Any) -> Any:
+        return sk.load(path, like)
+
+
+class _Serializer:
+    """JAX's serializer, or Shardkeep's replacement for it: a zarr folder for each leaf."""
+
+    def __init__(self, module: Any) -> None:
+        self._manager = module.GlobalAsyncCheckpointManager()
+
+    def start_save(self, path: Folder, tree: Any) -> Wait:
+        leaves = jax.tree.leaves(tree)
+        self._manager.serialize_with_paths(leaves, [f"{path}/{n}" for n in range(len(leaves))])
+        wait: Wait = self._manager.wait_until_finished
+        return wait
+
+    def load(self, path: Folder, like: Any) -> Any:
+        leaves, structure = _flatten(like)
+        shardings, paths = [x.sharding for x in leaves], [f"{path}/{n}" for n in range(len(leaves))]
+        return structure.unflatten(self._manager.deserialize_with_paths(shardings, paths))
+
+    def load_by_shardkeep(self, path: Folder, like: Any) -> Any:
+        return get("shardkeep-serialization").load(path, like)
+
+
+class _Safetensors:
+    """Gathers the arrays on the host, and blocks until it has written them to one file."""
+
+    def __init__(self) -> None:
+        self._open = _import("safetensors").safe_open
+        self._save = _import("safetensors.numpy").save_file
+
+    def start_save(self, path: Folder, tree: Any) -> Wait:
+        if jax.process_count() > 1 or not _folder.is_local(path):
+            raise Skip("safetensors needs a single process and a local folder")
+        os.mkdir(path)
+        leaves = jax.device_get(jax.tree.leaves(tree))
+        self._save({str(n): np.asarray(x) for n, x in enumerate(leaves)}, f"{path}/all.safetensors")
+        return lambda: None
+
+    def load(self, path: Folder, like: Any) -> Any:
+        leaves, structure = _flatten(like)
+        with self._open(f"{path}/all.safetensors", "np") as file:
+            return structure.unflatten(
+                jax.device_put(file.get_tensor(str(n)), x.sharding) for n, x in enumerate(leaves)
+            )
+
+    def load_by_shardkeep(self, path: Folder, like: Any) -> Any:
+        leaves, structure = _flatten(like)
+        loaded = sk.load(path / "all.safetensors", {str(n): x for n, x in enumerate(leaves)})
+        return structure.unflatten(loaded[str(n)] for n in range(len(leaves)))

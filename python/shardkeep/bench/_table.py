@@ -1,0 +1,143 @@
+"""Results in the terminal, as tables that are also Markdown."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from shardkeep import _engine
+from shardkeep.bench import _results
+from shardkeep.bench._results import Outcome, Quantity, Results
+
+_DETAILS = {
+    "cpu": "CPU",
+    "peak_rss": "peak RSS",
+    "added_rss": "added RSS",
+    "read": "read",
+    "written": "written",
+    "disk_read": "disk read",
+    "disk_written": "disk written",
+}
+
+
+def spell(value: float, unit: str) -> str:
+    """About three digits, in a unit that needs few more."""
+    if unit == "bytes":
+        power = min(4, max(0, (int(abs(value)).bit_length() - 1) // 10))
+        value, unit = value / 1024**power, ["B", "KiB", "MiB", "GiB", "TiB"][power]
+    elif unit == "s" and 0 < abs(value) < 0.1:
+        value, unit = value * 1000, "ms"
+    return f"{value:{',.0f' if abs(value) >= 100 else '.3g'}} {unit}".strip()
+
+
+def setting(results: Results) -> str:
+    """What was saved, and on what."""
+    parts, hardware = [], results.hardware
+    if case := next((case for case in results.cases if case.leaves), None):
+        parts.append(f"{spell(case.nbytes, 'bytes')} in {case.leaves:,} leaves")
+    if {"devices", "device_kind", "processes", "cores", "cpu", "storage"} <= hardware.keys():
+        processes = "1 process" if hardware["processes"] == 1 else "{processes} processes"
+        machine = "{devices} {device_kind} devices in " + processes + "; {cores} cores of {cpu}"
+        parts.append(f"{machine}; {{storage}}".format_map(hardware))
+    return "; ".join(parts)
+
+
+def show(results: Results, earlier: Results | None, details: bool, console: Console) -> None:
+    def say(text: str, style: str = "") -> None:
+        console.print(_text(text, style), soft_wrap=True)
+
+    say(f"{results.suite}: {setting(results)}", "bold")
+    for title, cases in results.tables().items():
+        if measured := [case for case in cases if case.status == "ok"]:
+            for make in (_overview, _details) if details else (_overview,):
+                _print(console, make(title, measured, earlier))
+        for case in cases:
+            if case.status != "ok":
+                heading = f"{title}, {case.label} {case.status}: {case.reason}"
+                for line in heading.splitlines():
+                    say(line, "red" if case.status == "failed" else "dim")
+    if earlier is not None:
+        say(f"Changes are from the run of {earlier.started}. With ~, the repeats overlap.")
+        for difference in _differences(results, earlier):
+            say(f"  {difference}")
+
+
+def _overview(title: str, cases: list[Outcome], earlier: Results | None) -> Table:
+    names = _results.figure_names(cases)
+    table = _table([title], names)
+    for case in cases:
+        old = earlier.counterpart(case) if earlier else None
+        cells = (_cell(case.headline(name), old.headline(name) if old else None) for name in names)
+        table.add_row(_text(case.label), *cells)
+    return table
+
+
+def _details(title: str, cases: list[Outcome], earlier: Results | None) -> Table:
+    table = _table([title, "figure"], ["median", "least", "most", *_DETAILS.values()])
+    for case in cases:
+        old = earlier.counterpart(case) if earlier else None
+        for name, quantities in case.figures.items():
+            if main := case.headline(name):
+                before = old.figures.get(name, {}) if old else {}
+                table.add_row(
+                    _text(case.label),
+                    _text(name),
+                    _cell(main, old.headline(name) if old else None),
+                    *(_text(spell(pick(main.repeats), main.unit)) for pick in (min, max)),
+                    *(_cell(quantities.get(key), before.get(key)) for key in _DETAILS),
+                )
+    return table
+
+
+def _cell(now: Quantity | None, before: Quantity | None) -> Text:
+    if now is None:
+        return Text()
+    cell = _text(spell(now.median, now.unit))
+    if before is not None and before.unit == now.unit and before.median:
+        overlap = min(now.repeats) <= max(before.repeats) and min(before.repeats) <= max(
+            now.repeats
+        )
+        change = (now.median - before.median) / abs(before.median)
+        cell.append(f" ({'~' * overlap}{change:+.0%})", "dim" if overlap else "bold")
+    return cell
+
+
+def _differences(now: Results, before: Results) -> list[str]:
+    """Whatever else changed, and so may explain a change in the figures."""
+
+    def facts(results: Results) -> dict[str, object]:
+        sizes = {(case.leaves, case.nbytes) for case in results.cases if case.leaves}
+        checkpoint = ", ".join(f"{nbytes:,} bytes in {n:,} leaves" for n, nbytes in sorted(sizes))
+        return {"checkpoint": checkpoint, **results.versions, **results.hardware}
+
+    new, old = facts(now), facts(before)
+    lines = [
+        f"{name} was {old.get(name, 'absent')}, and is {new.get(name, 'absent')}"
+        for name in old | new
+        if old.get(name) != new.get(name)
+    ]
+    return lines + [
+        f"{case.benchmark}, {case.label} was not measured with these options and this mesh"
+        for case in now.cases
+        if case.status == "ok" and before.counterpart(case) is None
+    ]
+
+
+def _table(names: list[str], figures: list[str]) -> Table:
+    table = Table(box=box.MARKDOWN)
+    for name in names:
+        table.add_column(_text(name), overflow="fold")
+    for figure in figures:
+        table.add_column(_text(figure), justify="right", overflow="fold")
+    return table
+
+
+def _print(console: Console, table: Table) -> None:
+    """A file or a pipe has no edge, so nothing in it is folded."""
+    if not console.is_terminal:
+        console.width = 10_000
+    console.print(table)
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(_engine.printable(text), style)
