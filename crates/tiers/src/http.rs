@@ -140,6 +140,7 @@ impl Front {
         let (lease, owned) = (self.service.lease, key.clone());
         match (name, body.after) {
             ("resolve", _) => {
+                self.await_deletion(&key).await?;
                 let state = self.call(move |service| service.resolve(&owned, true)).await?;
                 return Ok(json!({"path": self.service.path(&key, state)}));
             }

@@ -1,5 +1,6 @@
 //! The workers: they copy, evict, fetch, expire and delete, and try again after a failure.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, thread};
@@ -41,7 +42,8 @@ fn next(service: &Service) -> Option<Task<'_>> {
     while !ledger.is_stopping {
         let Ledger { catalog, busy, setbacks, .. } = &mut *ledger;
         let due = plan::due(catalog.steps(), service.capacity, now());
-        setbacks.retain(|key, setback| due.contains(&(setback.job, key)));
+        let jobs: HashMap<_, _> = due.iter().map(|&(job, key)| (key, job)).collect();
+        setbacks.retain(|key, setback| jobs.get(key) == Some(&setback.job));
         let transfers = busy.values().filter(|(job, _)| job.is_transfer()).count();
         // One copy at a time for each run, so that its steps become durable in their order.
         let is_copying = |run: &str| {
@@ -49,7 +51,7 @@ fn next(service: &Service) -> Option<Task<'_>> {
         };
         let may_start = |&(job, key): &(Job, &Key)| {
             !busy.contains_key(key)
-                && setbacks.get(key).is_none_or(|s| s.job != job || s.retry_at <= Instant::now())
+                && setbacks.get(key).is_none_or(|setback| setback.retry_at <= Instant::now())
                 && (!job.is_transfer() || transfers < MOST_TRANSFERS)
                 && (job != Job::Copy || !is_copying(&key.execution))
         };
@@ -141,17 +143,24 @@ impl Task<'_> {
         })
     }
 
+    /// The fast copy is damaged or gone. Readers are sent to the durable one, if that is good.
     fn give_up_copy(&self, error: Error) -> Result<()> {
-        log(format!("{}: not copied: {error}", self.key));
-        let has_spare = self.step.in_durable
-            && verify(&self.service.durable.step(&self.key), &self.monitor).is_ok();
+        let (Service { fast, durable, .. }, key) = (self.service, &self.key);
+        let is_gone = !fast.may_have(key);
+        let has_spare = (self.step.in_durable || is_gone)
+            && Files::list(&*durable.store(key))?.is_committed()
+            && verify(&durable.step(key), &self.monitor).is_ok();
+        let is_leased = |step: Step| step.is_leased(now());
+        if has_spare && self.service.ledger.lock().catalog.get(key).is_some_and(is_leased) {
+            // Someone may be in the middle of saving it anew.
+            return Err(error);
+        }
+        log(format!("{key}: not copied: {error}"));
         self.advance(State::Copying, |step| {
-            if step.finalized != self.step.finalized {
-                // It was saved anew while it was being read.
-            } else if has_spare && !step.is_leased(now()) {
-                step.state = State::Evicting;
-            } else {
-                (step.state, step.error) = (State::Damaged, Some(error.to_string()));
+            if step.finalized == self.step.finalized {
+                step.state = if has_spare { State::Evicting } else { State::Damaged };
+                step.in_durable |= has_spare;
+                step.error = (!has_spare || !is_gone).then(|| error.to_string());
             }
         })
         .map(drop)
@@ -260,10 +269,10 @@ impl Task<'_> {
         fast.remove(key)?;
         if self.step.in_durable || self.step.finalized > 0 {
             self.service.reach_durable()?;
-            if self.step.in_durable && keeps_files {
-                durable.set_aside(key, "damaged", &self.monitor)?;
-            } else if self.step.in_durable || durable.is_marked(key)? {
-                durable.remove(key)?;
+            match (self.step.in_durable || durable.is_marked(key)?, keeps_files) {
+                (true, true) => durable.set_aside(key, "damaged", &self.monitor)?,
+                (true, false) => durable.remove(key)?,
+                (false, _) => {}
             }
         }
         self.service.ledger.lock().catalog.remove(key)

@@ -21,7 +21,7 @@ impl Job {
     }
 }
 
-/// Everything that is due, most urgent first. Copies go in the order of their finalization.
+/// At most one job a step, most urgent first. Copies go in the order of their finalization.
 pub(crate) fn due(steps: &Steps, capacity: Option<i64>, now: i64) -> Vec<(Job, &Key)> {
     let job = |key, step: &Step| match step.state {
         State::Deleting | State::SettingAside => Some(Job::Remove),
@@ -34,7 +34,8 @@ pub(crate) fn due(steps: &Steps, capacity: Option<i64>, now: i64) -> Vec<(Job, &
     };
     let mut jobs: Vec<_> =
         steps.iter().filter_map(|(key, step)| Some((job(key, step)?, key))).collect();
-    jobs.extend(victims(steps, capacity, now).into_iter().map(|key| (Job::Evict, key)));
+    let victims = victims(steps, capacity, now).into_iter();
+    jobs.extend(victims.filter(|key| job(key, &steps[key]).is_none()).map(|key| (Job::Evict, key)));
     jobs.sort_by_key(|&(job, key)| (job, steps[key].finalized));
     jobs
 }

@@ -1,5 +1,6 @@
 //! An open checkpoint of any format.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use shardkeep_array::Casting;
@@ -81,7 +82,9 @@ impl Source {
         let regions: Vec<_> = self.contents.arrays.iter().map(|info| info.region()).collect();
         let wanted: Vec<_> = regions.iter().enumerate().collect();
         let mut found = self.catalog.blocks(&wanted, self.index_threads(reading))?;
-        for file in &found.files {
+        // An index also lists the packs of its base that it had no use for.
+        let used: BTreeSet<_> = found.blocks.iter().map(|block| block.file).collect();
+        for file in used.into_iter().filter_map(|file| found.files.get(file)) {
             if let Err(why) = open_exactly(&*self.store, &file.name, file.size)? {
                 let name = shardkeep_format::printable(&file.name);
                 return Err(Error::Corrupt(format!("{}: {name} {why}", self.place())));

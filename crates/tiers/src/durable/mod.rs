@@ -143,3 +143,6 @@ fn put_sign(store: &dyn Store, name: &str) -> Result<()> {
     }
     .doing("create", place(store, name))
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,134 @@
+//! Copies and deletions on a store that fails.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use shardkeep::engine::store::faulty::{Fate, FaultyStore, Operation};
+use shardkeep::engine::store::{Features, LocalStore};
+
+use super::*;
+
+type Contents = BTreeMap<String, Vec<u8>>;
+
+const ORBAX: [&str; 5] = [
+    "commit_success.txt",
+    "_CHECKPOINT_METADATA",
+    "state/_METADATA",
+    "state/manifest.ocdbt",
+    "state/d/0a",
+];
+
+fn contents(names: &[&str], fill: u8) -> Contents {
+    names.iter().map(|name| (name.to_string(), vec![fill; 5000])).collect()
+}
+
+/// In memory if it can be, as these tests sync thousands of times.
+fn scratch() -> tempfile::TempDir {
+    tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap()
+}
+
+fn local(folder: &Path) -> LocalStore {
+    LocalStore::new(folder.into(), Features::default())
+}
+
+fn write(folder: &Path, contents: &Contents) {
+    for (name, bytes) in contents {
+        fs::create_dir_all(folder.join(name).parent().unwrap()).unwrap();
+        fs::write(folder.join(name), bytes).unwrap();
+    }
+}
+
+fn read(folder: &Path) -> Contents {
+    let files = Files::list(&local(folder)).unwrap().files.into_iter();
+    files.map(|file| (file.name.clone(), fs::read(folder.join(file.name)).unwrap())).collect()
+}
+
+fn tier(
+    folder: &Path,
+    judge: impl Fn(usize, &Operation) -> Fate + Send + Sync + 'static,
+) -> Durable {
+    let root = Arc::new(FaultyStore::new(local(folder), judge));
+    Durable { location: Location::new(folder, &Vec::new()).unwrap(), root }
+}
+
+fn key() -> Key {
+    Key { execution: "run".into(), step: 1 }
+}
+
+fn publish(durable: &Durable, source: &Path, is_ours: bool) -> Result<()> {
+    let (source, monitor) = (local(source), Monitor::default());
+    durable.publish(&key(), (&source, &Files::list(&source)?), is_ours, &monitor)
+}
+
+/// Takes the step from `old` to `new`, with a crash at each operation in turn, and then again.
+fn crash_everywhere(old: &Contents, new: &Contents) {
+    let source = scratch();
+    write(source.path(), new);
+    let change = |durable: &Durable| match new.is_empty() {
+        true => durable.remove(&key()),
+        false => publish(durable, source.path(), !old.is_empty()),
+    };
+    for crash in 0.. {
+        let folder = scratch();
+        let step = folder.path().join("run/1");
+        write(&step, old);
+        let fate = move |n, _: &Operation| if n < crash { Fate::Succeed } else { Fate::Fail };
+        let has_ended = change(&tier(folder.path(), fate)).is_ok();
+
+        let (healthy, left) = (tier(folder.path(), |_, _| Fate::Succeed), read(&step));
+        let is_there = |all: &Contents| {
+            !all.is_empty() && all.iter().all(|(name, bytes)| left.get(name) == Some(bytes))
+        };
+        let is_whole = is_there(old) || is_there(new);
+        let is_committed = left.keys().any(|name| files::is_commit_marker(name));
+        let is_disowned = !is_committed && healthy.is_marked(&key()).unwrap();
+        assert!(is_whole || is_disowned || left.is_empty(), "crash at {crash}");
+        assert!(is_whole || !(old.contains_key(ROOT) && new.contains_key(ROOT)));
+
+        change(&healthy).unwrap();
+        assert!(read(&step) == *new, "crash at {crash}");
+        assert_eq!(read(folder.path()).len(), new.len(), "crash at {crash}");
+        if has_ended {
+            return;
+        }
+    }
+}
+
+#[test]
+fn a_crash_at_any_operation_leaves_nothing_that_passes_for_a_whole_step() {
+    let (none, zarr) = (Contents::new(), contents(&["w/.zarray", "w/0", "b/.zarray"], 1));
+    crash_everywhere(&none, &contents(&ORBAX, 1));
+    crash_everywhere(&contents(&ORBAX[..3], 1), &contents(&ORBAX[..3], 2));
+    crash_everywhere(&contents(&ORBAX, 1), &none);
+    crash_everywhere(&none, &zarr);
+    crash_everywhere(&zarr, &none);
+    crash_everywhere(&contents(&[ROOT, "a.pack"], 1), &contents(&[ROOT, "b.pack"], 2));
+}
+
+#[test]
+fn data_goes_first_and_the_commit_marker_last() {
+    let [source, folder] = [scratch(), scratch()];
+    write(source.path(), &contents(&ORBAX, 1));
+    let root = Arc::new(FaultyStore::new(local(folder.path()), |_, _| Fate::Succeed));
+    let durable = Durable { root: root.clone(), ..tier(folder.path(), |_, _| Fate::Succeed) };
+    publish(&durable, source.path(), false).unwrap();
+    let staged = root.log().into_iter().filter(|operation| operation.call == "stage");
+    assert_eq!(staged.map(|operation| operation.file).rev().collect::<Vec<_>>(), ORBAX);
+}
+
+#[test]
+fn a_file_that_reads_back_wrong_stops_the_copy() {
+    let [source, folder] = [scratch(), scratch()];
+    write(source.path(), &contents(&[ROOT, "a.pack"], 1));
+    let pack = folder.path().join("run/1/a.pack");
+    let rot = move |_, operation: &Operation| {
+        if operation.call == "open" && pack.exists() {
+            fs::write(&pack, [2; 5000]).unwrap();
+        }
+        Fate::Succeed
+    };
+    let error = publish(&tier(folder.path(), rot), source.path(), false).unwrap_err();
+    assert!(error.to_string().contains("reads back with other bytes"), "{error}");
+    assert!(read(&folder.path().join("run/1")).is_empty());
+}
