@@ -12,8 +12,8 @@ os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=1"
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxlib import _jax
 
+from shardkeep._jax_private import bind_collectives_to_loopback
 from shardkeep.inspect import sharding_info
 from shardkeep.sharding import MeshShardingHelper
 
@@ -29,8 +29,7 @@ def join_job(rank: int, address: str) -> None:
         coordinator_bind_address=address,
         cluster_detection_method="deactivate",
     )
-    collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
-    _jax.make_gloo_tcp_collectives = collectives
+    bind_collectives_to_loopback()
 
 
 def work(rank: int, address: str) -> None:

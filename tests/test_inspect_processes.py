@@ -81,9 +81,13 @@ def test_device_put(job):
 
 def test_closure_error_and_local_shards(job):
     def scenario(rank):
-        array = jax.device_put(np.zeros((32, 32, 32), np.complex64), on_gpus(None, "gpus"))
-        with pytest.raises(RuntimeError, match=r"Closing over jax\.Array that spans"):
-            jax.jit(lambda: array * 5)()
+        array = jax.device_put(np.ones((32, 32, 32), np.complex64), on_gpus(None, "gpus"))
+        try:
+            product = jax.jit(lambda: array * 5)()
+        except RuntimeError as error:
+            assert "Closing over jax.Array that spans non-addressable" in str(error)
+        else:  # Later versions of JAX allow the closure.
+            assert jax.__version_info__ >= (0, 11) and (product.addressable_data(0) == 5).all()
         with pytest.raises(RuntimeError, match=r"Fetching value for `jax\.Array` that spans"):
             np.asarray(array)
         with prints("""

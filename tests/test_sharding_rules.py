@@ -35,6 +35,14 @@ class Layer:
     bias: object
 
 
+@dataclasses.dataclass
+class Same(ours.ShardingRule):
+    spec: object
+
+    def apply(self, pytree):
+        return jax.tree.map(lambda _: self.spec, pytree)
+
+
 def shaped(*shape, dtype=np.float32):
     return jax.ShapeDtypeStruct(shape, dtype)
 
@@ -256,6 +264,7 @@ def test_a_jitted_layer_follows_the_annotations_of_each_caller(helper):
     for spec in (P("x"), P(None, "y"), P("x")):
         assert is_on(helper.sjit(layer, annotation_shardings={"out": spec})(x), helper, spec)
     assert len(traces) == 3
+    assert is_on(helper.sjit(layer, annotation_shardings={"out": Same(P("y"))})(x), helper, P("y"))
 
 
 def test_each_thread_has_its_own_context(helper):

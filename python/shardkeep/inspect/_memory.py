@@ -18,9 +18,9 @@ def label_array(arr: Any, name: str) -> None:
     """Names a JAX array for `print_array_stats`. The label does not keep the array alive."""
     if not _trees.is_jax_array(arr) or _spread.is_tracer(arr) or arr.is_deleted():
         return
-    import jax
+    if _spread.is_key(arr):
+        import jax
 
-    if jax.dtypes.issubdtype(arr.dtype, jax.dtypes.prng_key):
         arr = jax.random.key_data(arr)
     key, forget = id(arr), _labels.pop
     _labels[key] = str(name), weakref.ref(arr, lambda _: forget(key, None))
@@ -33,7 +33,7 @@ class _Live(NamedTuple):
 
 
 def _live_arrays() -> list[_Live]:
-    """Largest first. JAX also lists each shard that was ever looked at, which is the same memory."""
+    """Largest first. JAX also lists each shard that was looked at, which is the same memory."""
     import jax
 
     arrays = sorted(

@@ -47,13 +47,13 @@ def _of_other(value: Any) -> list[Any]:
 
 
 def _facts(array: Any) -> Iterator[Any]:
-    """The lines that need no sharding. They are made early, so that no tracer outlives its trace."""
+    """The lines that need no sharding. They are made early, so no tracer outlives its trace."""
     is_traced = _spread.is_tracer(array)
     is_live = _trees.is_jax_array(array) and not is_traced
     is_deleted = is_live and array.is_deleted()
     if not array.shape and _spread.is_numpy(array):
         yield text(f"value: {array}")
-    elif not array.shape and is_live and not is_deleted and _is_number(array):
+    elif not array.shape and is_live and not is_deleted and not _spread.is_key(array):
         yield from (text(f"value: {shard.data}") for shard in array.addressable_shards[:1])
     if _spread.is_numpy(array):
         yield text("numpy array", "bold")
@@ -67,12 +67,6 @@ def _facts(array: Any) -> Iterator[Any]:
         yield text("deleted or donated", "red")
     if getattr(array, "weak_type", False):
         yield text("weakly-typed")
-
-
-def _is_number(array: Any) -> bool:
-    import jax
-
-    return not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)
 
 
 def _report(

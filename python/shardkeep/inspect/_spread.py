@@ -83,6 +83,12 @@ def is_numpy(array: Any) -> bool:
     return isinstance(array, np.ndarray | np.generic)
 
 
+def is_key(array: Any) -> bool:
+    import jax
+
+    return jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
 def known_sharding(array: Any) -> Any:
     """The sharding as far as it is known with no compiler, or None."""
     if is_tracer(array):
@@ -125,5 +131,9 @@ def _ask_compiler(array: Any, report: Callable[[tuple[int, ...], Any], None]) ->
     def probe(value: Any) -> None:
         jax.debug.inspect_array_sharding(value, callback=functools.partial(report, value.shape))
 
-    probe.def_vmap(lambda _size, _is_batched, batch: (_ask_compiler(batch, report), None))
+    @probe.def_vmap
+    def probe_batch(_size: int, _is_batched: Any, batch: Any) -> Any:
+        _ask_compiler(batch, report)
+        return None, None
+
     probe(jax.lax.stop_gradient(array))

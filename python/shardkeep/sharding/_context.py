@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from shardkeep.sharding._rules import is_rule
+from shardkeep.sharding._rules import ShardingRule, is_rule
 
 if TYPE_CHECKING:
     from shardkeep.sharding._helper import MeshShardingHelper
@@ -37,7 +37,9 @@ class MeshShardingContext:
             None if annotation_shardings is None else dict(annotation_shardings)
         )
         rules, structure = jax.tree.flatten(self.annotation_shardings, is_leaf=is_rule)
-        self._key = (mesh_helper, structure, *rules)
+        # A rule need not have a hash.
+        parts = [id(rule) if isinstance(rule, ShardingRule) else rule for rule in rules]
+        self._key = (mesh_helper, structure, *parts)
         self._hash = hash(self._key)
 
     def __eq__(self, other: object) -> bool:

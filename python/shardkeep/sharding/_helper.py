@@ -104,7 +104,7 @@ class MeshShardingHelper:
             annotation_shardings: By name, for `with_sharding_annotation`.
             kwargs: For `jax.jit`, such as `donate_argnums`.
         """
-        options = kwargs | {"static_argnums": static_argnums}
+        options: dict[str, Any] = kwargs | {"static_argnums": static_argnums}
         for name, single in [("static_argnums", int), ("static_argnames", str)]:
             if (value := options.get(name)) is not None:
                 options[name] = (value,) if isinstance(value, single) else tuple(value)

@@ -86,13 +86,13 @@ def fit_shape(
 def _sizes(argument: str, by_axis: Mapping[str, int], axes: Sequence[str]) -> list[int]:
     if unknown := [axis for axis in by_axis if axis not in axes]:
         raise MismatchError(f"{argument} names {unknown}, and mesh_axes has only {list(axes)}")
-    named = {axis: size for axis, size in by_axis.items() if size != -1}
-    for axis, size in named.items():
-        _arguments.whole(f"{argument}[{axis!r}]", size, 1)
+    for axis, size in by_axis.items():
+        if size != -1:
+            _arguments.whole(f"{argument}[{axis!r}]", size, 1)
     return [by_axis.get(axis, 1) for axis in axes]
 
 
-def _granules(devices: Sequence[Any], unit: str, asked: int) -> list[Sequence[Any]]:
+def _granules(devices: list[Any], unit: str, asked: int) -> list[list[Any]]:
     """The groups of devices that the slow network joins."""
     if unit == "slice" and asked > 0 and all(device.platform == "cpu" for device in devices):
         size, rest = divmod(len(devices), asked)

@@ -44,7 +44,7 @@ class LeafRule(ShardingRule):
         ]:
             remedy = "Add a pattern, or pass strict=False to replicate such leaves."
             raise MismatchError("\n  ".join(["no pattern matches:", *abridge(unmatched), remedy]))
-        return structure.unflatten(specs)
+        return jax.tree.unflatten(structure, specs)
 
 
 def leaf_name(keys: Iterable[Any]) -> str:

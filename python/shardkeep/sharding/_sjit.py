@@ -74,7 +74,9 @@ class SJITCompiledFunction:
     def _match(self, rules: Any, tree: Callable[[], Any]) -> Any:
         if self._has_rules:
             return self.mesh.match_sharding_rule(rules, tree())
-        return self.mesh.match_sharding_rule(rules, jax.tree.map(id, rules, is_leaf=is_rule))
+        # `jax.jit` itself spreads one sharding over a whole subtree.
+        outline = jax.tree.map(lambda _: 0, rules, is_leaf=is_rule)
+        return self.mesh.match_sharding_rule(rules, outline)
 
 
 def _as_tuple(rules: Any) -> Any:
