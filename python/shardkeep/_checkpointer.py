@@ -200,7 +200,7 @@ class Checkpointer:
         """The metrics saved with `step`, as Python values."""
         self._settle()
         with self._run.reading(_arguments.whole("step", step, 0)) as path:
-            return _engine.summary(path)[1]
+            return _engine.Source(path).metrics()
 
     def wait(self) -> None:
         """Waits for pending saves and deletions, and raises if a save has failed."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from shardkeep import _arguments, _dtypes, _engine, _opening, _progress, _tables, _trees
 from shardkeep._arguments import Path
+from shardkeep._errors import warn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +85,16 @@ def _describe(source: _engine.Source) -> Description:
 def verify(
     path: Path, *, storage_options: Mapping[str, Any] | None = None, progress: bool = False
 ) -> None:
-    """Reads the whole checkpoint, and raises a `CorruptError` that lists any damage."""
+    """Reads the whole checkpoint, and raises a `CorruptError` that lists any damage.
+
+    It warns if the format has no checksums, so that some damage would not show.
+    """
     location, monitor = _arguments.location(path, storage_options), _engine.Monitor()
     with _progress.show(progress, "Verifying", monitor):
-        _opening.read(location, lambda source: source.verify(monitor))
+        _opening.read(location, lambda source: _verify(source, monitor))
+
+
+def _verify(source: _engine.Source, monitor: _engine.Monitor) -> None:
+    source.verify(monitor)
+    if source.unchecked:
+        warn(f"{source.place}: {source.unchecked}")

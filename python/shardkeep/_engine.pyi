@@ -29,8 +29,9 @@ def resolve(path: str) -> str:
 def summary(path: str) -> tuple[float, dict[str, Any]]:
     """When a checkpoint was committed, and its metrics."""
 
+def step_name(run: str, step: int) -> str: ...
 def steps(run: str) -> list[tuple[int, str]]:
-    """The numbered entries of a folder, ascending, each "committed", "damaged" or "other"."""
+    """A folder's steps, ascending, each "committed", "damaged", "foreign" or "other"."""
 
 def delete(path: str) -> None:
     """Deletes a checkpoint, root first."""
@@ -59,12 +60,22 @@ class Source:
     def identity(self) -> str: ...
     @property
     def place(self) -> str: ...
+    @property
+    def unchecked(self) -> str | None:
+        """What `verify` cannot vouch for in this format."""
+    def take_warnings(self) -> list[str]:
+        """What the reads so far had to guess."""
+    def metrics(self) -> dict[str, Any]: ...
     def metadata(self) -> list[_Entry]: ...
     def arrays(self) -> list[tuple[tuple[int, ...], str, str]]:
         """Each array's shape, dtype and role."""
     def tree(
         self, select: Sequence[str] | None, rename: Sequence[tuple[str, str]]
     ) -> list[_Entry]: ...
+    def other_tree(
+        self, select: Sequence[str] | None, rename: Sequence[tuple[str, str]]
+    ) -> list[_Entry] | None:
+        """An Orbax step's only tree, or the step around such a tree, if the patterns fit it."""
     def edges(self, array: int) -> list[list[int]]:
         """For each axis, the indices at which a tile starts."""
     def read(

@@ -1,4 +1,8 @@
-"""The exceptions that Shardkeep raises."""
+"""The exceptions that Shardkeep raises, and its warnings."""
+
+import inspect
+import os
+import warnings
 
 
 class CheckpointError(Exception):
@@ -74,3 +78,11 @@ def abridge(lines: list[str], most: int = 10) -> list[str]:
     if len(lines) <= most:
         return lines
     return [*lines[: most - 1], f"{lines[most - 1]} (and {len(lines) - most} more)"]
+
+
+def warn(message: str) -> None:
+    """Warns in the name of the line that called into this package."""
+    level, frame, package = 1, inspect.currentframe(), os.path.dirname(__file__)
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, RuntimeWarning, stacklevel=level)

@@ -24,7 +24,7 @@ from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._matching import Matcher, Rules
 from shardkeep._operation import Operation, place_in_job
 from shardkeep._reader import Reader
-from shardkeep._trees import Branch, Flattened
+from shardkeep._trees import Branch, Entry, Flattened
 
 
 def load(
@@ -52,7 +52,7 @@ def load(
     has a `PerProcess`, or with `broadcast`. Any other load is the caller's own affair.
 
     Args:
-        path: The checkpoint's folder.
+        path: A checkpoint of Shardkeep, Orbax, zarr, safetensors or Flax.
         like: Arrays or `jax.ShapeDtypeStruct`s, which give the result's containers, dtypes,
             shardings, layouts and memory kinds. Without it the containers are dicts, lists and
             tuples.
@@ -142,7 +142,10 @@ def _load(
     source: _engine.Source,
 ) -> Any:
     rules, limit = options.rules(), _arguments.byte_limit(options.memory_limit)
-    entries = source.tree(_globs(options.select), _renames(options.rename))
+    if source.format != "shardkeep":
+        # Other formats turn the keys of sequences, and numbers as keys, into strings.
+        rules = dataclasses.replace(rules, by_name=True)
+    entries = _entries(source, like, options)
     matcher = Matcher(source, entries, rules, *place_in_job())
     leaves = matcher.all_arrays() if like is None else matcher.match(like)
     wanted = matcher.wanted
@@ -160,6 +163,27 @@ def _load(
     if like is None:
         return _trees.build_plain(entries, lambda _: next(results))
     return like.rebuild(results)
+
+
+def _entries(source: _engine.Source, like: Flattened | None, options: Options) -> list[Entry]:
+    """The stored tree. Of an Orbax step and its only tree item, the one that is more like `like`."""
+    patterns = _globs(options.select), _renames(options.rename)
+    other = source.other_tree(*patterns) if like is not None else None
+    try:
+        entries = source.tree(*patterns)
+    except MismatchError:
+        if other is None:
+            raise
+        return other
+    if other is None or like is None:
+        return entries
+    names = {_engine.leaf_name(path) for path, node in like.nodes if type(node) is not Branch}
+
+    def fit(tree: list[Entry]) -> int:
+        leaves = (path for path, kind, _ in _trees.paths(tree) if kind in ("array", "value"))
+        return sum(_engine.leaf_name(path) in names for path in leaves)
+
+    return max(entries, other, key=fit)
 
 
 def _globs(select: Any) -> list[str] | None:

@@ -1,10 +1,11 @@
 """Opens a checkpoint for reading, while saves may be replacing it."""
 
+import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
 from shardkeep import _engine, _pending
-from shardkeep._errors import NotFoundError
+from shardkeep._errors import NotFoundError, warn
 
 T = TypeVar("T")
 _ATTEMPTS = 10
@@ -18,8 +19,13 @@ def read(location: str, reader: Callable[[_engine.Source], T], *, retry: bool = 
     _pending.wait_for(location)
     for _ in range(_ATTEMPTS - 1 if retry else 0):
         source = _engine.Source(location)
-        try:
-            return reader(source)
-        except NotFoundError:
-            pass
-    return reader(_engine.Source(location))
+        with contextlib.suppress(NotFoundError):
+            return _with_warnings(source, reader)
+    return _with_warnings(_engine.Source(location), reader)
+
+
+def _with_warnings(source: _engine.Source, reader: Callable[[_engine.Source], T]) -> T:
+    result = reader(source)
+    for message in dict.fromkeys(source.take_warnings()):
+        warn(message)
+    return result

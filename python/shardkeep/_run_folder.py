@@ -57,7 +57,11 @@ class RunFolder:
     @contextlib.contextmanager
     def reading(self, step: int, spare: bool = False) -> Iterator[Location]:
         """Where a step stays for as long as the block runs."""
-        yield self.path(step)
+        yield self._find(step)
+
+    def _find(self, step: int) -> Location:
+        """Orbax's steps may have other names than ours."""
+        return self.location.child(_engine.step_name(self.location, step))
 
     def ensure_fresh(self) -> None:
         """For a folder without steps: raises if it shows signs of a run that would be ignored."""
@@ -70,8 +74,8 @@ class RunFolder:
                 continue
             if not os.path.exists(child):
                 raise NotFoundError(f"{shown} is a link to something that is not there")
-            if os.path.exists(os.path.join(child, "_CHECKPOINT_METADATA")):
-                raise UnsupportedError(f"{shown} was saved by Orbax, which Shardkeep cannot read")
+            if not name.isdigit() and os.path.exists(os.path.join(child, "commit_success.txt")):
+                raise MismatchError(f"{place} has Orbax's steps under several prefixes: keep one")
             if os.path.exists(os.path.join(child, _ROOT)):
                 raise MismatchError(
                     f"{shown} looks like a step, but a step's name is a plain number"
@@ -81,9 +85,10 @@ class RunFolder:
 
     def set_aside(self, step: int) -> str:
         """Gives a damaged step a name that is no number, and returns its new path."""
-        names = (f"{self.path(step)}.damaged{n or ''}" for n in itertools.count())
+        path = self._find(step)
+        names = (f"{path}.damaged{n or ''}" for n in itertools.count())
         target = next(name for name in names if not os.path.lexists(name))
-        os.rename(self.path(step), target)
+        os.rename(path, target)
         return target
 
     def expired(self, keep: Sequence[Policy] | None, steps: list[int], saved: int) -> list[int]:

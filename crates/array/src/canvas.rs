@@ -37,15 +37,31 @@ impl<'a> Canvas<'a> {
         &self.region
     }
 
-    /// Visits the elements that this canvas shares with the row-major array `source`, run by run.
-    /// `paint` gets each run's position in `source`, in elements, and the canvas's bytes for it.
+    /// Bytes in each run of `part`, which lies within this canvas.
+    pub fn run_length(&self, part: &Region) -> usize {
+        let strides = row_major(part.shape(), self.item_size);
+        Runs::new(part.shape(), self.item_size, [&strides, &self.strides]).length
+    }
+
+    /// Visits the elements within `bounds` that this canvas shares with the row-major array `source`,
+    /// run by run. `paint` gets each run's position in `source`, in elements, and the canvas's bytes
+    /// for it.
     ///
     /// # Safety
     ///
     /// No other call on this canvas may run at the same time with a `source` that overlaps this one.
-    pub unsafe fn paint<'s>(&'s self, source: &Region, mut paint: impl FnMut(usize, &'s mut [u8])) {
-        assert_eq!(source.shape().len(), self.strides.len(), "ranks differ");
-        let Some(part) = self.region.intersect(source) else { return };
+    pub unsafe fn paint<'s>(
+        &'s self,
+        source: &Region,
+        bounds: &Region,
+        mut paint: impl FnMut(usize, &'s mut [u8]),
+    ) {
+        let ranks = [source, bounds].map(|region| region.shape().len());
+        assert_eq!(ranks, [self.strides.len(); 2], "ranks differ");
+        let Some(part) = self.region.intersect(source).and_then(|part| part.intersect(bounds))
+        else {
+            return;
+        };
         let strides = row_major(source.shape(), self.item_size);
         let runs = Runs::new(part.shape(), self.item_size, [&strides, &self.strides]);
         let at =
@@ -69,7 +85,7 @@ mod tests {
         let canvas = Canvas::new(&mut bytes, Region::new([0..2, 2..5]), 1).unwrap();
         // SAFETY: this is the only call.
         unsafe {
-            canvas.paint(&Region::new([1..3, 3..5]), |at, run| {
+            canvas.paint(&Region::new([1..3, 3..5]), &Region::whole(&[3, 5]), |at, run| {
                 run.copy_from_slice(&source[at..at + run.len()]);
             });
         }

@@ -38,8 +38,15 @@ pub fn steps(py: Python<'_>, run: Location) -> PyResult<Vec<(u64, &'static str)>
     let name = |state| match state {
         StepState::Committed => "committed",
         StepState::Damaged => "damaged",
+        StepState::Foreign => "foreign",
         StepState::Other => "other",
     };
     let steps = py.detach(|| engine::list_steps(&run.0)).map_err(raise)?;
     Ok(steps.into_iter().map(|(step, state)| (step, name(state))).collect())
+}
+
+#[pyfunction]
+pub fn step_name(py: Python<'_>, run: Location, step: u64) -> PyResult<String> {
+    let found = py.detach(|| engine::locate_step(&run.0, step)).map_err(raise)?;
+    Ok(found.split().map_or_else(|| step.to_string(), |(_, name)| name))
 }

@@ -1,6 +1,8 @@
 //! An open checkpoint.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
+
 use numpy::PyUntypedArray;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
@@ -11,7 +13,7 @@ use crate::buffers::{borrow_mut, region_of, to_casting, to_dtype};
 use crate::errors::raise;
 use crate::location::Location;
 use crate::monitor::{Monitor, interruptible};
-use crate::trees::{Entry, from_role, from_tree};
+use crate::trees::{Entry, from_role, from_tree, from_value};
 
 /// An array's number, and the start, the dtype and the memory of the region that is wanted.
 type Request<'py> = (usize, Vec<usize>, PyBackedStr, Bound<'py, PyUntypedArray>);
@@ -41,6 +43,20 @@ impl Source {
         self.0.place()
     }
 
+    #[getter]
+    fn unchecked(&self) -> Option<&str> {
+        self.0.contents().unchecked.as_deref()
+    }
+
+    fn take_warnings(&self) -> Vec<String> {
+        self.0.take_warnings()
+    }
+
+    fn metrics<'py>(&self, py: Python<'py>) -> PyResult<BTreeMap<&str, Bound<'py, PyAny>>> {
+        let metrics = self.0.contents().notes.metrics.iter();
+        metrics.map(|(name, value)| Ok((name.as_str(), from_value(py, value)?))).collect()
+    }
+
     fn metadata<'py>(&self, py: Python<'py>) -> PyResult<Vec<Entry<'py>>> {
         from_tree(py, &self.0.contents().notes.metadata)
     }
@@ -64,6 +80,17 @@ impl Source {
         let tree =
             py.detach(|| engine::select(&self.0.contents().tree, select.as_deref(), &rename));
         from_tree(py, &tree.map_err(raise)?)
+    }
+
+    fn other_tree<'py>(
+        &self,
+        py: Python<'py>,
+        select: Option<Vec<String>>,
+        rename: Vec<(String, String)>,
+    ) -> PyResult<Option<Vec<Entry<'py>>>> {
+        let select = |tree| engine::select(&tree, select.as_deref(), &rename).ok();
+        let tree = py.detach(|| self.0.contents().other_tree().and_then(select));
+        tree.map(|tree| from_tree(py, &tree)).transpose()
     }
 
     fn edges(&self, array: usize) -> Vec<Vec<usize>> {

@@ -19,6 +19,7 @@ mod array;
 mod commit;
 mod control;
 mod error;
+mod foreign;
 mod load;
 mod location;
 mod save;
@@ -40,11 +41,12 @@ pub mod engine {
     pub use crate::api::save_to;
     pub use crate::commit::{Transaction, delete, read_summary, reclaim, sees_marker, take_part};
     pub use crate::control::{Budget, Monitor};
-    pub use crate::load::{Contents, Reading, Source, Target, select};
+    pub use crate::foreign::Keys;
+    pub use crate::load::{Contents, Reading, Source, Split, Target, select};
     pub use crate::location::{Location, StorageOptions};
     pub use crate::save::{
         ArraySpec, Bytes, Feed, Intake, Piece, Plan, Share, WriteOptions, assemble, feed,
         write_share,
     };
-    pub use crate::steps::{StepState, list_steps};
+    pub use crate::steps::{StepState, list_steps, locate_step};
 }

@@ -3,11 +3,13 @@
 
 use std::io::{self, BufRead, Cursor, ErrorKind, Read};
 
+use crc_fast::{CrcAlgorithm, Digest};
 use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
 use serde_json::Value as Json;
 use shardkeep_array::Buffer;
 use zstd_safe::{DCtx, InBuffer, OutBuffer, ResetDirective};
 
+use super::Encoding;
 use crate::FormatError;
 use crate::error::unsupported;
 
@@ -49,9 +51,40 @@ pub struct Inflater {
 }
 
 impl Inflater {
+    /// Lets `consume` read the `size` bytes of a chunk that is stored in `length`, then checks that
+    /// the chunk ends there, and any checksum that it has.
+    pub fn chunk(
+        &mut self,
+        encoding: &Encoding,
+        stored: impl BufRead,
+        length: u64,
+        size: usize,
+        consume: impl FnOnce(&mut dyn Read) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let invalid = |why| Err(io::Error::new(ErrorKind::InvalidData, why));
+        let trailer = if encoding.crc32c { 4 } else { 0 };
+        let length = length.checked_sub(trailer).ok_or(ErrorKind::UnexpectedEof)?;
+        let digest = encoding.crc32c.then(|| Digest::new(CrcAlgorithm::Crc32Iscsi));
+        let mut stored = Summed { inner: stored.take(length), digest };
+        let mut stream = self.open(encoding.compression, &mut stored, size)?;
+        consume(&mut *stream)?;
+        if stream.read(&mut [0])? > 0 {
+            return invalid("it holds more than its elements");
+        }
+        drop(stream);
+        let (mut rest, mut sum) = (stored.inner.into_inner(), [0; 4]);
+        rest.read_exact(&mut sum[..trailer as usize])?;
+        match stored.digest {
+            Some(digest) if digest.finalize() != u64::from(u32::from_le_bytes(sum)) => {
+                invalid("it fails its checksum")
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// The `size` bytes that `stored` should decompress to. The stream's own checksum, if it has
     /// one, is checked by reading on to its end.
-    pub fn open<'a>(
+    pub(crate) fn open<'a>(
         &'a mut self,
         compression: Compression,
         stored: impl BufRead + 'a,
@@ -71,6 +104,33 @@ impl Inflater {
             Compression::Zlib => Box::new(ZlibDecoder::new(stored)),
             Compression::Blosc => Box::new(Cursor::new(blosc(stored, size)?)),
         })
+    }
+}
+
+/// Keeps a checksum of the bytes that are consumed.
+struct Summed<R> {
+    inner: R,
+    digest: Option<Digest>,
+}
+
+impl<R: BufRead> BufRead for Summed<R> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        self.inner.fill_buf()
+    }
+
+    fn consume(&mut self, count: usize) {
+        if let Some(digest) = self.digest.as_mut().filter(|_| count > 0)
+            && let Ok(bytes) = self.inner.fill_buf()
+        {
+            digest.update(&bytes[..count]);
+        }
+        self.inner.consume(count);
+    }
+}
+
+impl<R: BufRead> Read for Summed<R> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        self.fill_buf()?.read(out).inspect(|&count| self.consume(count))
     }
 }
 

@@ -1,64 +1,65 @@
 //! What every format resolves to.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use shardkeep_array::Region;
+use shardkeep_array::{Dims, Region};
 use shardkeep_format::codec::Codec;
-use shardkeep_format::native::Notes;
-use shardkeep_format::{ArrayInfo, Hash, KeyPath, Tree};
+use shardkeep_format::native::SavedSharding;
+use shardkeep_format::{Hash, zarr};
 
 use crate::{Error, Result};
 
-/// What a checkpoint holds, less the elements of its arrays.
-pub struct Contents {
-    pub format: &'static str,
-    /// Its arrays are positions in `arrays`.
-    pub tree: Tree<usize>,
-    pub arrays: Vec<ArrayInfo>,
-    pub notes: Notes,
-    /// Changes whenever the checkpoint at a path is replaced.
-    pub identity: String,
-}
-
-impl Contents {
-    /// The name of an array, fit for a message.
-    pub(crate) fn name_of(&self, array: usize) -> String {
-        let mut name = String::new();
-        self.tree.walk(&mut |path, node| {
-            if node.as_array() == Some(&array) {
-                name = KeyPath(path).to_string();
-            }
-            name.is_empty()
-        });
-        name
-    }
+/// How an array was split when it was saved.
+#[derive(Clone, Debug)]
+pub struct Split {
+    /// The shape of a shard. Those at the far edges may be smaller.
+    pub shard: Dims,
+    /// The processes that held each shard, in row-major order. Empty if the format does not say.
+    pub holders: Vec<Vec<u32>>,
+    pub sharding: Option<SavedSharding>,
 }
 
 /// A file with blocks in it.
 pub(crate) struct DataFile {
     pub name: String,
-    pub size: u64,
+    /// Where the format says.
+    pub size: Option<u64>,
+    /// Set if the blocks are not in the file, but in these bytes that were decoded from it.
+    pub content: Option<Arc<Vec<u8>>>,
+}
+
+/// How a block's bytes become its elements.
+#[derive(Clone, Debug)]
+pub(crate) enum Coding {
+    /// It is small enough to decode at once.
+    Tile(Codec),
+    /// It is a chunk of this array, of any size.
+    Chunk(Arc<zarr::Metadata>),
+    /// It is one element, which fills a region of any size.
+    Fill,
 }
 
 /// A region of an array, stored as a range of a file.
 #[derive(Clone, Debug)]
 pub(crate) struct Block {
     pub array: usize,
+    /// It may reach past the array's end.
     pub region: Region,
     /// A position in [`Blocks::files`].
     pub file: usize,
     pub offset: u64,
-    pub length: u32,
+    pub length: u64,
     /// Zero bytes that follow.
     pub padding: u16,
-    pub codec: Codec,
+    pub coding: Coding,
     /// Of the decoded bytes, where the format has one.
     pub hash: Option<Hash>,
 }
 
 impl Block {
     pub fn range(&self) -> Range<u64> {
-        self.offset..self.offset + u64::from(self.length) + u64::from(self.padding)
+        self.offset..self.offset + self.length + u64::from(self.padding)
     }
 }
 
@@ -69,6 +70,7 @@ pub(crate) struct Blocks {
     pub blocks: Vec<Block>,
     /// What kept the other wanted blocks from being found.
     pub damage: Vec<Error>,
+    pub warnings: Vec<String>,
 }
 
 /// A format's knowledge of where the elements of its arrays are.
@@ -78,6 +80,11 @@ pub(crate) trait Catalog: Send + Sync {
 
     /// For each axis of an array, the indices at which a block starts.
     fn edges(&self, array: usize) -> Vec<Vec<usize>>;
+
+    fn split(&self, array: usize) -> Split;
+
+    /// Bytes in the files of array data.
+    fn stored_bytes(&self, threads: usize) -> Result<u64>;
 
     /// Whether the checkpoint has been deleted or replaced since it was opened.
     fn is_gone(&self) -> bool;

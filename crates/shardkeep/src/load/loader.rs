@@ -1,39 +1,32 @@
-//! Reads blocks on all cores, checks them, and paints them into the arrays that want them.
-#![allow(unsafe_code)]
+//! Reads blocks on all cores, checks them, and has them painted into the arrays that want them.
 
-use std::collections::HashMap;
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-use shardkeep_array::{Buffer, Canvas, Cast, Casting, DType, Region};
-use shardkeep_format::Hash;
+use shardkeep_array::Buffer;
 use shardkeep_format::codec::{Codec, Decoder};
+use shardkeep_format::{Hash, printable};
 use shardkeep_store::{Reader, Store};
 
-use super::catalog::{Block, Blocks, Contents, DataFile};
+use super::catalog::{Block, Blocks, Coding, DataFile};
 use super::checkpoint::Reading;
-use super::native::open_exactly;
+use super::chunks::{Chunk, Unpacker};
+use super::contents::Contents;
+use super::fetch::{InMemory, Stream, open_exactly, unless_pointer};
+use super::painter::Painter;
 use super::reads::{Read, plan_reads};
 use crate::control::Crew;
-use crate::error::{During, place};
+use crate::error::During;
 use crate::{Error, Result};
 
-/// A thread's decoded tile and the codec's planes.
+/// A thread's decoded tile and the codec's planes, or its window on a zstd stream.
 const SCRATCH: usize = 2 << 20;
 const SMALLEST_READ: usize = 1 << 20;
-/// A smaller block, or one in shorter runs, is cheaper to read with its neighbours and copy.
-const SMALLEST_IN_PLACE: u32 = 128 << 10;
-const SHORTEST_RUN_IN_PLACE: usize = 1 << 10;
-
-/// Memory to fill with a region of an array, row-major. The part of `region` past the array's end
-/// is left as it is.
-pub struct Target<'a> {
-    pub array: usize,
-    pub region: Region,
-    pub dtype: DType,
-    pub bytes: &'a mut [u8],
-}
+/// A smaller block is cheaper to read with its neighbours and copy.
+const SMALLEST_IN_PLACE: u64 = 128 << 10;
 
 /// Something wrong with the data in a file.
 pub(super) struct Damage {
@@ -42,66 +35,30 @@ pub(super) struct Damage {
 }
 
 pub(super) struct Loader<'a> {
-    store: &'a dyn Store,
-    contents: &'a Contents,
-    /// By array.
-    canvases: HashMap<usize, Vec<(Canvas<'a>, DType)>>,
-    casts: HashMap<(DType, DType), Cast>,
+    pub store: &'a dyn Store,
+    pub place: &'a str,
+    pub contents: &'a Contents,
+    pub painter: Painter<'a>,
     /// Set to go on past damage.
-    survey: Option<Mutex<Vec<Damage>>>,
+    pub survey: Option<Mutex<Vec<Damage>>>,
 }
 
 /// What one thread keeps between reads.
 #[derive(Default)]
 struct Desk {
-    open: Option<(usize, Box<dyn Reader>)>,
     fetched: Buffer,
     decoded: Buffer,
     decoder: Decoder,
+    unpacker: Unpacker,
 }
 
-impl<'a> Loader<'a> {
-    /// A loader that fills `targets`, and stops at the first damage.
-    pub fn new(
-        store: &'a dyn Store,
-        contents: &'a Contents,
-        targets: Vec<Target<'a>>,
-        casting: Casting,
-    ) -> Result<Self> {
-        let (mut canvases, mut casts) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
-        for Target { array, region, dtype, bytes } in targets {
-            let info =
-                contents.arrays.get(array).filter(|info| info.shape.len() == region.shape().len());
-            let Some((info, canvas)) = info.zip(Canvas::new(bytes, region, dtype.size())) else {
-                return Err(Error::Mismatch(format!(
-                    "a region does not fit {}",
-                    contents.name_of(array)
-                )));
-            };
-            if info.dtype != dtype {
-                casts
-                    .entry((info.dtype, dtype))
-                    .or_insert_with(|| Cast::new(info.dtype, dtype, casting));
-            }
-            canvases.entry(array).or_default().push((canvas, dtype));
-        }
-        Ok(Self { store, contents, canvases, casts, survey: None })
-    }
+/// The file that a thread is at.
+struct Open<'a> {
+    file: &'a DataFile,
+    reader: Box<dyn Reader>,
+}
 
-    /// A loader that only checks, and lists all damage.
-    pub fn surveyor(store: &'a dyn Store, contents: &'a Contents) -> Self {
-        let (canvases, casts) = Default::default();
-        Self { store, contents, canvases, casts, survey: Some(Mutex::default()) }
-    }
-
-    pub fn wanted(&self) -> Vec<(usize, &Region)> {
-        let of_array = self
-            .canvases
-            .iter()
-            .map(|(&array, all)| all.iter().map(move |c| (array, c.0.region())));
-        of_array.flatten().collect()
-    }
-
+impl Loader<'_> {
     pub fn run(self, mut found: Blocks, reading: &Reading<'_>) -> Result<Vec<Damage>> {
         let tuning = self.store.tuning();
         let budget = reading.budget.suited_to(tuning);
@@ -111,19 +68,21 @@ impl<'a> Loader<'a> {
         let read_size = (budget.memory / threads)
             .saturating_sub(SCRATCH)
             .clamp(SMALLEST_READ, tuning.read_size);
-        reading
-            .monitor
-            .expect(found.blocks.iter().map(|block| self.decoded_size(block) as u64).sum());
+        reading.monitor.expect(self.decoded_sizes(&found.blocks));
         let reads = plan_reads(&mut found.blocks, read_size as u64, tuning.read_gap);
         let next = AtomicUsize::new(0);
         Crew::new(reading.monitor).run(threads.min(reads.len()), "sk-read", |crew| {
-            let mut desk = Desk::default();
+            let (mut desk, mut open) = (Desk::default(), None::<Open<'_>>);
             while let Some(read) = reads.get(next.fetch_add(1, Relaxed)) {
                 crew.check()?;
-                self.read(read, &found.files[read.file], &mut desk)?;
-                reading
-                    .monitor
-                    .advance(read.blocks.iter().map(|b| self.decoded_size(b) as u64).sum());
+                let file = &found.files[read.file];
+                if open.as_ref().is_none_or(|open| !std::ptr::eq(open.file, file)) {
+                    open = self.open(file, read)?;
+                }
+                if let Some(open) = &mut open {
+                    self.read(read, open, &mut desk, read_size, crew)?;
+                }
+                reading.monitor.advance(self.decoded_sizes(read.blocks));
             }
             Ok(())
         })?;
@@ -134,123 +93,138 @@ impl<'a> Loader<'a> {
         block.region.len() * self.contents.arrays[block.array].dtype.size()
     }
 
-    fn read(&self, read: &Read<'_>, file: &DataFile, desk: &mut Desk) -> Result<()> {
-        let reader = match &mut desk.open {
-            Some((open, reader)) if *open == read.file => reader,
-            slot => match open_exactly(self.store, &file.name, file.size)? {
-                Ok(reader) => &mut slot.insert((read.file, reader)).1,
-                Err(why) => {
-                    let message = format!("cannot be read: {} {why}", file.name);
-                    return read
-                        .blocks
-                        .iter()
-                        .try_for_each(|block| self.damaged(block, message.clone()));
-                }
+    fn decoded_sizes(&self, blocks: &[Block]) -> u64 {
+        blocks.iter().fold(0, |sum, block| sum.saturating_add(self.decoded_size(block) as u64))
+    }
+
+    fn open<'f>(&self, file: &'f DataFile, read: &Read<'_>) -> Result<Option<Open<'f>>> {
+        let reader: Box<dyn Reader> = match &file.content {
+            Some(bytes) => Box::new(InMemory(Arc::clone(bytes))),
+            None => match open_exactly(self.store, &file.name, file.size)? {
+                Ok(reader) => reader,
+                Err(why) => return self.unreadable(read.blocks, file, &why).map(|()| None),
             },
         };
-        let mut blocks = read.blocks;
+        Ok(Some(Open { file, reader }))
+    }
+
+    fn read(
+        &self,
+        read: &Read<'_>,
+        open: &mut Open<'_>,
+        desk: &mut Desk,
+        read_size: usize,
+        crew: &Crew<'_>,
+    ) -> Result<()> {
+        let (file, size) = (open.file, open.reader.size());
+        let there = read.blocks.iter().take_while(|block| block.range().end <= size).count();
+        let (mut blocks, lost) = read.blocks.split_at(there);
+        if !lost.is_empty() {
+            let why = unless_pointer(&mut *open.reader, format!("is truncated to {size} bytes"));
+            self.unreadable(lost, file, &why)?;
+        }
         while let [block, rest @ ..] = blocks
-            && self.read_in_place(block, file, &mut **reader)?
+            && (self.read_in_place(block, open)?
+                || self.stream(block, open, desk, read_size, crew)?)
         {
             blocks = rest;
         }
-        let Some(start) = blocks.first().map(|block| block.offset) else { return Ok(()) };
-        let fetched = reader
-            .read(start..read.range.end, &mut desk.fetched)
+        let Some(end) = blocks.iter().map(|block| block.range().end).max() else { return Ok(()) };
+        let start = blocks[0].offset;
+        let fetched = open
+            .reader
+            .read(start..end, &mut desk.fetched)
             .during("read", self.store, &file.name)?;
         for block in blocks {
             let range = block.range();
             let (stored, padding) = fetched
                 [(range.start - start) as usize..(range.end - start) as usize]
                 .split_at(block.length as usize);
-            let size = self.decoded_size(block);
-            let tile = if block.codec == Codec::Raw && stored.len() == size {
-                Some(stored)
-            } else {
-                let tile = desk.decoded.reserve(size).map_err(Error::resources)?;
-                desk.decoder.decode(block.codec, stored, tile).ok().map(|()| &*tile)
-            };
-            let is_intact = |tile: &&[u8]| {
-                block.hash.is_none_or(|hash| hash == Hash::of(tile))
-                    && padding.iter().all(|&byte| byte == 0)
-            };
-            match tile.filter(is_intact) {
-                Some(tile) => self.paint(block, tile)?,
-                None => self.failed_checksum(block, file)?,
+            match &block.coding {
+                Coding::Fill => self.painter.fill(block.array, &block.region, stored)?,
+                Coding::Chunk(metadata) => {
+                    let chunk = Chunk { block, metadata, painter: &self.painter, crew };
+                    let decoded = desk.unpacker.unpack(&chunk, stored)?;
+                    decoded.or_else(|error| self.undecodable(block, open, &error))?;
+                }
+                &Coding::Tile(codec) => {
+                    let size = self.decoded_size(block);
+                    let tile = if codec == Codec::Raw && stored.len() == size {
+                        Some(stored)
+                    } else {
+                        let tile = desk.decoded.reserve(size).map_err(Error::resources)?;
+                        desk.decoder.decode(codec, stored, tile).ok().map(|()| &*tile)
+                    };
+                    let is_intact = |tile: &&[u8]| {
+                        block.hash.is_none_or(|hash| hash == Hash::of(tile))
+                            && padding.iter().all(|&byte| byte == 0)
+                    };
+                    match tile.filter(is_intact) {
+                        Some(tile) => self.painter.paint(block.array, &block.region, tile)?,
+                        None => self.failed_checksum(block, file)?,
+                    }
+                }
             }
         }
         Ok(())
     }
 
     /// Reads a raw block straight into the one target that wants all of it, if that is the faster way.
-    fn read_in_place(
-        &self,
-        block: &Block,
-        file: &DataFile,
-        reader: &mut dyn Reader,
-    ) -> Result<bool> {
-        let is_plain =
-            block.codec == Codec::Raw && block.padding == 0 && block.length >= SMALLEST_IN_PLACE;
-        if !is_plain || block.length as usize != self.decoded_size(block) {
-            return Ok(false);
-        }
-        let mut wanting = self
-            .canvases_of(block)
-            .iter()
-            .filter(|c| c.0.region().intersect(&block.region).is_some());
-        let (Some((canvas, dtype)), None) = (wanting.next(), wanting.next()) else {
+    fn read_in_place(&self, block: &Block, open: &mut Open<'_>) -> Result<bool> {
+        let is_plain = matches!(block.coding, Coding::Tile(Codec::Raw))
+            && block.padding == 0
+            && block.length >= SMALLEST_IN_PLACE
+            && block.length == self.decoded_size(block) as u64;
+        let Some(sole) = is_plain.then(|| self.painter.sole(block.array, &block.region)).flatten()
+        else {
             return Ok(false);
         };
-        if *dtype != self.contents.arrays[block.array].dtype
-            || !canvas.region().contains(&block.region)
-        {
-            return Ok(false);
-        }
         let mut runs = Vec::new();
-        // SAFETY: blocks do not overlap, and each belongs to one read, which one thread has taken.
-        unsafe { canvas.paint(&block.region, |_, run| runs.push(run)) };
-        if runs[0].len() < SHORTEST_RUN_IN_PLACE
-            || !reader
-                .read_in_place(block.offset, &mut runs)
-                .during("read", self.store, &file.name)?
-        {
+        sole.runs(&block.region, |run| runs.push(run));
+        let is_read = open.reader.read_in_place(block.offset, &mut runs);
+        if !is_read.during("read", self.store, &open.file.name)? {
             return Ok(false);
         }
         if block.hash.is_some_and(|hash| hash != Hash::of_parts(runs.iter().map(|run| &**run))) {
-            self.failed_checksum(block, file)?;
+            self.failed_checksum(block, open.file)?;
         }
         Ok(true)
     }
 
-    fn canvases_of(&self, block: &Block) -> &[(Canvas<'a>, DType)] {
-        self.canvases.get(&block.array).map_or(&[], Vec::as_slice)
+    /// Decodes a chunk while reading it, if it is too large to read at once.
+    fn stream(
+        &self,
+        block: &Block,
+        open: &mut Open<'_>,
+        desk: &mut Desk,
+        read_size: usize,
+        crew: &Crew<'_>,
+    ) -> Result<bool> {
+        let (Coding::Chunk(metadata), true) = (&block.coding, block.length > read_size as u64)
+        else {
+            return Ok(false);
+        };
+        let chunk = Chunk { block, metadata, painter: &self.painter, crew };
+        let mut stored =
+            Stream::new(&mut *open.reader, &mut desk.fetched, block.range(), read_size);
+        let decoded = desk.unpacker.unpack(&chunk, &mut stored)?;
+        stored.finish().during("read", self.store, &open.file.name)?;
+        decoded.or_else(|error| self.undecodable(block, open, &error)).map(|()| true)
     }
 
-    fn paint(&self, block: &Block, tile: &[u8]) -> Result<()> {
-        let from = self.contents.arrays[block.array].dtype;
-        let mut result = Ok(());
-        for (canvas, to) in self.canvases_of(block) {
-            let cast = if from == *to { None } else { self.casts.get(&(from, *to)) };
-            let paint = |at: usize, run: &mut [u8]| {
-                let source = &tile[at * from.size()..];
-                match cast {
-                    None => run.copy_from_slice(&source[..run.len()]),
-                    Some(cast) if result.is_ok() => {
-                        result = cast.run(&source[..run.len() / to.size() * from.size()], run);
-                    }
-                    Some(_) => {}
-                }
-            };
-            // SAFETY: as in `read_in_place`.
-            unsafe { canvas.paint(&block.region, paint) };
-        }
-        result.map_err(|lossy| {
-            Error::Mismatch(format!(
-                "{}: cannot cast {}: {lossy}.\n  Pass casting=\"unsafe\" if that is intended.",
-                place(self.store),
-                self.contents.name_of(block.array)
-            ))
-        })
+    fn unreadable(&self, blocks: &[Block], file: &DataFile, why: &str) -> Result<()> {
+        let message = format!("cannot be read: {} {why}", printable(&file.name));
+        blocks.iter().try_for_each(|block| self.damaged(block, message.clone()))
+    }
+
+    fn undecodable(&self, block: &Block, open: &mut Open<'_>, error: &io::Error) -> Result<()> {
+        let why = match error.kind() {
+            ErrorKind::OutOfMemory => return Err(Error::resources(error.kind().into())),
+            ErrorKind::UnexpectedEof => format!("has a truncated chunk for {}", block.region),
+            _ => format!("has a damaged chunk for {}: {error}", block.region),
+        };
+        let why = unless_pointer(&mut *open.reader, why);
+        self.unreadable(std::slice::from_ref(block), open.file, &why)
     }
 
     fn failed_checksum(&self, block: &Block, file: &DataFile) -> Result<()> {
@@ -265,7 +239,7 @@ impl<'a> Loader<'a> {
         let Some(survey) = &self.survey else {
             return Err(Error::Corrupt(format!(
                 "{}: {} {message}.\n  shardkeep.verify lists all damage.",
-                place(self.store),
+                self.place,
                 self.contents.name_of(block.array)
             )));
         };

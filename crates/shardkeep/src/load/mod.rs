@@ -2,14 +2,20 @@
 
 mod catalog;
 mod checkpoint;
+mod chunks;
+mod contents;
+pub(crate) mod fetch;
 mod loader;
 mod native;
+mod painter;
 mod reads;
 mod rename;
 mod select;
 
-pub use catalog::Contents;
+pub use catalog::Split;
+pub(crate) use catalog::{Block, Blocks, Catalog, Coding, DataFile};
 pub use checkpoint::{Reading, Source};
-pub use loader::Target;
+pub use contents::{Contents, Item};
 pub(crate) use native::Native;
+pub use painter::Target;
 pub use select::select;

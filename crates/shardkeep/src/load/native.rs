@@ -1,7 +1,6 @@
 //! The catalog of Shardkeep's own format: from the root to the index pages that a read needs.
 
-use std::collections::{BTreeMap, HashMap};
-use std::io::ErrorKind;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,9 +8,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 use shardkeep_array::{Buffer, Region};
 use shardkeep_format::native::{FileName, Index, IndexRef, Record, Root, Tile, TileKey};
-use shardkeep_store::{Reader, Store};
+use shardkeep_store::Store;
 
-use super::catalog::{Block, Blocks, Catalog, Contents, DataFile};
+use super::catalog::{Block, Blocks, Catalog, Coding, DataFile, Split};
+use super::contents::Contents;
+use super::fetch::open_exactly;
 use crate::commit::{read_root, read_summary};
 use crate::control::{Crew, Monitor};
 use crate::error::{During, place};
@@ -39,23 +40,6 @@ impl OpenIndex {
     }
 }
 
-/// Opens a file that a checkpoint must have, at a known size. Damage comes back as a predicate.
-pub(super) fn open_exactly(
-    store: &dyn Store,
-    name: &str,
-    size: u64,
-) -> Result<Result<Box<dyn Reader>, String>> {
-    let reader = match store.open_immutable(name) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Err("is missing".into())),
-        result => result.during("open", store, name)?,
-    };
-    Ok(match reader.size() {
-        found if found < size => Err(format!("is truncated to {found} of its {size} bytes")),
-        found if found > size => Err(format!("has {found} bytes and not {size}")),
-        _ => Ok(reader),
-    })
-}
-
 impl Native {
     pub fn open(store: Arc<dyn Store>) -> Result<Self> {
         let root = read_root(&*store, Root::decode)?;
@@ -70,6 +54,9 @@ impl Native {
             arrays: self.root.manifest.arrays.iter().map(|array| array.info.clone()).collect(),
             notes: self.root.notes.clone(),
             identity: self.root.id.to_string(),
+            created: Some(self.root.created),
+            unchecked: None,
+            item: None,
         }
     }
 
@@ -96,7 +83,7 @@ impl Native {
             let reader = match &mut reader {
                 Some(reader) => reader,
                 None => {
-                    let opened = open_exactly(store, &name, entry.size)?;
+                    let opened = open_exactly(store, &name, Some(entry.size))?;
                     reader.insert(opened.map_err(|why| self.damaged_index(process, &why))?)
                 }
             };
@@ -143,7 +130,8 @@ impl Native {
         let first_file = found.files.len();
         found.files.extend((0..).zip(&index.header.packs).map(|(number, &size)| DataFile {
             name: FileName::Pack { id: self.root.id, process, number }.to_string(),
-            size,
+            size: Some(size),
+            content: None,
         }));
         for wanted in tiles {
             let record = index
@@ -157,9 +145,9 @@ impl Native {
                 region,
                 file,
                 offset,
-                length,
+                length: length.into(),
                 padding,
-                codec,
+                coding: Coding::Tile(codec),
                 hash: Some(hash),
             });
         }
@@ -217,6 +205,25 @@ impl Catalog for Native {
 
     fn edges(&self, array: usize) -> Vec<Vec<usize>> {
         self.root.manifest.tiling(array).edges()
+    }
+
+    fn split(&self, array: usize) -> Split {
+        let stored = &self.root.manifest.arrays[array];
+        let layout = &self.root.manifest.layouts[stored.layout];
+        let distinct = |holders: &[u32]| BTreeSet::from_iter(holders.iter().copied()).into_iter();
+        Split {
+            shard: layout.shard_shape(&stored.info.shape),
+            holders: layout
+                .holders
+                .chunks(layout.replicas())
+                .map(|h| distinct(h).collect())
+                .collect(),
+            sharding: layout.sharding.clone(),
+        }
+    }
+
+    fn stored_bytes(&self, _threads: usize) -> Result<u64> {
+        Ok(self.root.data_bytes())
     }
 
     fn is_gone(&self) -> bool {

@@ -8,7 +8,6 @@ use super::catalog::Block;
 #[derive(Debug)]
 pub(super) struct Read<'a> {
     pub file: usize,
-    pub range: Range<u64>,
     pub blocks: &'a [Block],
 }
 
@@ -18,18 +17,18 @@ pub(super) fn plan_reads(blocks: &mut [Block], max_size: u64, max_gap: u64) -> V
     blocks.sort_unstable_by_key(|block| (block.file, block.offset));
     let (mut reads, mut rest) = (Vec::new(), &*blocks);
     while let Some(first) = rest.first() {
-        let (mut range, mut elements) = (first.range(), 0);
+        let (mut range, mut elements) = (first.range(), 0u64);
         let joins = |block: &&Block| {
             let Range { start, end } = block.range();
             let near = block.file == first.file && start <= range.end + max_gap;
             let fits = end <= range.end || end - range.start <= max_size;
             let joins = near && fits && elements <= max_size;
-            elements += block.region.len() as u64;
+            elements = elements.saturating_add(block.region.len() as u64);
             range.end = range.end.max(if joins { end } else { 0 });
             joins
         };
         let (blocks, later) = rest.split_at(rest.iter().take_while(joins).count());
-        reads.push(Read { file: first.file, range, blocks });
+        reads.push(Read { file: first.file, blocks });
         rest = later;
     }
     reads
@@ -41,6 +40,7 @@ mod tests {
     use shardkeep_format::codec::Codec;
 
     use super::*;
+    use crate::load::Coding;
 
     #[test]
     fn reads_end_at_files_gaps_and_the_size_limit() {
@@ -51,14 +51,14 @@ mod tests {
             offset,
             length,
             padding: 0,
-            codec: Codec::Raw,
+            coding: Coding::Tile(Codec::Raw),
             hash: None,
         };
         let places = [(1, 0, 500), (0, 12, 8), (0, 0, 10), (0, 30, 60), (0, 90, 60), (1, 0, 500)];
         let mut blocks = places.map(block);
         let reads = plan_reads(&mut blocks, 100, 2);
-        let found: Vec<_> =
-            reads.iter().map(|r| (r.file, r.range.clone(), r.blocks.len())).collect();
+        let range = |r: &Read<'_>| r.blocks[0].offset..r.blocks[r.blocks.len() - 1].range().end;
+        let found: Vec<_> = reads.iter().map(|r| (r.file, range(r), r.blocks.len())).collect();
         assert_eq!(found, [(0, 0..20, 2), (0, 30..90, 1), (0, 90..150, 1), (1, 0..500, 2)]);
     }
 }

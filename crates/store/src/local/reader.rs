@@ -24,6 +24,10 @@ pub(super) struct LocalReader {
 
 impl LocalReader {
     pub fn open(path: &Path, direct_io: bool) -> io::Result<Self> {
+        // Opening a named pipe would wait for a writer.
+        if !path.metadata()?.is_file() {
+            return Err(io::Error::new(ErrorKind::IsADirectory, "not a regular file"));
+        }
         let file = File::open(path)?;
         let size = file.metadata()?.len();
         let probe = (direct_io && size >= SHORTEST_DIRECT).then(|| os::CacheProbe::new(&file));

@@ -1,0 +1,55 @@
+//! What a checkpoint of any format holds.
+
+use shardkeep_format::native::Notes;
+use shardkeep_format::{ArrayInfo, KeyPath, Tree, Value};
+
+/// What a checkpoint holds, less the elements of its arrays.
+pub struct Contents {
+    pub format: &'static str,
+    /// Its arrays are positions in `arrays`.
+    pub tree: Tree<usize>,
+    pub arrays: Vec<ArrayInfo>,
+    pub notes: Notes,
+    /// The same for copies of one checkpoint, and as a rule not for others.
+    pub identity: String,
+    /// Milliseconds from 1970 to the commit, or to the last change of a file that says no time.
+    pub created: Option<u64>,
+    /// What `verify` cannot vouch for in this format, as a clause.
+    pub unchecked: Option<String>,
+    pub item: Option<Item>,
+}
+
+/// The name of the one item of an Orbax step that is a tree.
+pub enum Item {
+    /// It is a child of [`Contents::tree`].
+    Only(Value),
+    /// It is [`Contents::tree`].
+    Opened(Value),
+}
+
+impl Contents {
+    pub(crate) fn bare(tree: Tree<usize>, arrays: Vec<ArrayInfo>) -> Self {
+        let (notes, identity, created, unchecked, item) = Default::default();
+        Self { format: "", tree, arrays, notes, identity, created, unchecked, item }
+    }
+
+    /// The other tree that a caller may have in mind: a step's item, or an item's step.
+    pub fn other_tree(&self) -> Option<Tree<usize>> {
+        match self.item.as_ref()? {
+            Item::Only(name) => self.tree.get(name.clone()).cloned(),
+            Item::Opened(name) => Some(Tree::dict([(name.clone(), self.tree.clone())])),
+        }
+    }
+
+    /// The name of an array, fit for a message.
+    pub(crate) fn name_of(&self, array: usize) -> String {
+        let mut name = String::new();
+        self.tree.walk(&mut |path, node| {
+            if node.as_array() == Some(&array) {
+                name = KeyPath(path).to_string();
+            }
+            name.is_empty()
+        });
+        name
+    }
+}
