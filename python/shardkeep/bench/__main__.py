@@ -1,6 +1,7 @@
 """`python -m shardkeep.bench`."""
 
 import importlib.util
+import io
 import sys
 
 if __name__ == "__main__":
@@ -8,4 +9,6 @@ if __name__ == "__main__":
         sys.exit("error: benchmarks need JAX and PyYAML. Install Shardkeep with its extra `bench`.")
     from shardkeep.bench._command import main
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(main(sys.argv[1:]))

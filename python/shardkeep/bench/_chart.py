@@ -1,16 +1,23 @@
 """Results as an SVG: for each figure, a panel with a bar for each case."""
 
+from typing import NamedTuple
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from shardkeep import _engine
 from shardkeep.bench import _results, _table
-from shardkeep.bench._results import Outcome, Results
+from shardkeep.bench._results import Outcome, Quantity, Results
 
-_MARGIN, _ROW, _BAR, _PANEL, _PANELS_ACROSS = 20, 24, 170, 250, 3
+_MARGIN, _ROW, _BAR, _PANEL = 20, 24, 170, 250
 # A generous mean width of a character, since the reader's font is unknown.
 _CHARACTER = 7.2
 _INK, _FAINT, _OURS, _OTHERS, _LIMIT = "#1f2328", "#59636e", "#0b6bcb", "#9aa4af", "#d8dee4"
+
+
+class _Bar(NamedTuple):
+    label: str
+    quantity: Quantity | None
+    colour: str
 
 
 def draw(results: Results) -> str:
@@ -21,27 +28,25 @@ def draw(results: Results) -> str:
     notes = [_table.setting(results), "Bars are medians, and lines span the repeats."]
     width, top = max(map(len, notes)) * _CHARACTER * 0.85, _MARGIN
     for title, cases in results.tables().items():
-        names = _results.figure_names(cases)
-        names = [name for name in results.chart or names if name in names]
-        cases = [case for case in cases if any(map(case.headline, names))]
-        if not cases:
+        if not (panels := _panels(cases, results.chart)):
             continue
         top += 14
         heading = f"{results.suite}: {title}"
         _add(svg, "text", heading, x=_MARGIN, y=top, fill=_INK, font_size=16, font_weight="bold")
-        left = _MARGIN + max(len(case.label) for case in cases) * _CHARACTER + 10
-        # Four panels look better as two and two.
-        across = 2 if len(names) == 4 else min(len(names), _PANELS_ACROSS)
-        pitch = max(_PANEL, max(map(len, names)) * _CHARACTER + 20)
+        longest = max(len(bar.label) for bars in panels.values() for bar in bars)
+        left = _MARGIN + longest * _CHARACTER + 10
+        # Panels side by side share their labels. Four look better as two and two.
+        across = 1 if len(cases) == 1 else 2 if len(panels) == 4 else min(len(panels), 3)
+        pitch = max(_PANEL, max(map(len, panels)) * _CHARACTER + 20)
         width = max(width, left + across * pitch - _MARGIN, len(heading) * _CHARACTER * 1.3)
-        for first in range(0, len(names), across):
+        for first in range(0, len(panels), across):
             top += 30
-            for row, case in enumerate(cases):
+            for column, (name, bars) in enumerate(list(panels.items())[first : first + across]):
+                _panel(svg, name, bars, left + column * pitch, top)
+            for row, bar in enumerate(bars):
                 y = top + 22 + row * _ROW
-                _add(svg, "text", case.label, x=left - 10, y=y, fill=_INK, text_anchor="end")
-            for column, name in enumerate(names[first : first + across]):
-                _panel(svg, name, cases, left + column * pitch, top)
-            top += len(cases) * _ROW + 10
+                _add(svg, "text", bar.label, x=left - 10, y=y, fill=_INK, text_anchor="end")
+            top += len(bars) * _ROW + 10
         top += 16
     for note in notes:
         top += 16
@@ -52,14 +57,28 @@ def draw(results: Results) -> str:
     return ElementTree.tostring(svg, "unicode") + "\n"
 
 
-def _panel(svg: Element, name: str, cases: list[Outcome], left: float, top: float) -> None:
+def _panels(cases: list[Outcome], wanted: list[str] | None) -> dict[str, list[_Bar]]:
+    """A lone case has no rival, so its figures stand beside each other, in a panel a unit."""
+    measured = _results.figure_names(cases)
+    names = [name for name in wanted or measured if name in measured]
+    if len(cases) > 1:
+        drawn = [case for case in cases if any(map(case.headline, names))]
+        return {n: [_Bar(c.label, c.headline(n), _colour(c)) for c in drawn] for n in names}
+    panels: dict[str, list[_Bar]] = {}
+    for name in names:
+        if quantity := cases[0].headline(name):
+            unit = "seconds" if quantity.unit == "s" else quantity.unit
+            panels.setdefault(unit, []).append(_Bar(name, quantity, _colour(cases[0])))
+    return panels
+
+
+def _panel(svg: Element, name: str, bars: list[_Bar], left: float, top: float) -> None:
     """Its scale is linear and starts at zero."""
     _add(svg, "text", name, x=left, y=top, fill=_INK, font_weight="bold")
-    quantities = [case.headline(name) for case in cases]
-    most = max((max(quantity.repeats) for quantity in quantities if quantity), default=0)
+    most = max((max(bar.quantity.repeats) for bar in bars if bar.quantity), default=0)
     scale = _BAR / most if most > 0 else 0
-    _add(svg, "line", x1=left, x2=left, y1=top + 7, y2=top + 5 + len(cases) * _ROW, stroke=_LIMIT)
-    for row, (case, quantity) in enumerate(zip(cases, quantities, strict=True)):
+    _add(svg, "line", x1=left, x2=left, y1=top + 7, y2=top + 5 + len(bars) * _ROW, stroke=_LIMIT)
+    for row, (_, quantity, colour) in enumerate(bars):
         if quantity is None:
             continue
         y = top + 18 + row * _ROW
@@ -67,7 +86,7 @@ def _panel(svg: Element, name: str, cases: list[Outcome], left: float, top: floa
             max(0, value) * scale
             for value in (quantity.median, min(quantity.repeats), max(quantity.repeats))
         )
-        _add(svg, "rect", x=left, y=y - 8, width=length, height=16, fill=_colour(case))
+        _add(svg, "rect", x=left, y=y - 8, width=length, height=16, fill=colour)
         _add(svg, "line", x1=left + low, x2=left + high, y1=y, y2=y, stroke=_INK)
         value = _table.spell(quantity.median, quantity.unit)
         _add(svg, "text", value, x=left + high + 6, y=y + 4, fill=_INK, font_size=12)

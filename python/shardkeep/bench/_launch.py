@@ -18,6 +18,13 @@ _RESOURCES = {"tpu": "google.com/tpu", "gpu": "nvidia.com/gpu"}
 _INDEX = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
 
 
+class _Dumper(yaml.SafeDumper):
+    """Writes the ConfigMap's files as blocks that a person can read."""
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     many: dict[str, Any] = {"action": "append", "default": []}
@@ -64,11 +71,12 @@ def launch(options: argparse.Namespace) -> int:
 
     name = _name(options, suite.name)
     metadata = _present(name=name, namespace=options.namespace)
-    manifest = yaml.safe_dump_all(
+    manifest = yaml.dump_all(
         [
             {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": _files(data)},
             _job_set(options, metadata, _pod(options, name, mounts)),
         ],
+        Dumper=_Dumper,
         sort_keys=False,
     )
     if options.dry_run:
@@ -118,7 +126,7 @@ def _files(data: dict[str, Any]) -> dict[str, str]:
             while files.setdefault(name, text) != text:
                 name = f"_{name}"
             entry["benchmark"] = f"{name}:{entry['benchmark'].rpartition(':')[2]}"
-    return {"suite.yaml": yaml.safe_dump(data, sort_keys=False)} | files
+    return {"suite.yaml": yaml.safe_dump(data, sort_keys=False, default_flow_style=None)} | files
 
 
 def _job_set(

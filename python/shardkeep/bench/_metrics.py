@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import math
+import mmap
 import re
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
 
@@ -94,9 +96,12 @@ class Metrics:
         if self._prime_bytes:
             # A virtual machine may hand memory that has been free for a while back to its host.
             # Touching it again costs more than a load does, so start with memory just in use.
-            ballast = np.ones(self._prime_bytes, np.uint8)
+            ballast = np.empty(self._prime_bytes, np.uint8)
+            with ThreadPoolExecutor() as pool:
+                pages = np.array_split(ballast[:: mmap.PAGESIZE], 64)
+                list(pool.map(lambda part: part.fill(1), pages))
             multihost.sync_global_processes(f"prime {name}")
-            del ballast
+            del ballast, pages
         multihost.sync_global_processes(f"measure {name}")
 
     def _restart_peak(self) -> int | None:

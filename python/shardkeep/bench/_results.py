@@ -140,7 +140,7 @@ def read(path: Path) -> Results:
         if not isinstance(data, dict) or data.pop("format", None) != _HEADER["format"]:
             raise MismatchError('it lacks "format": "shardkeep-bench"')
         if (version := data.pop("version", None)) != _HEADER["version"]:
-            raise MismatchError(f"their version is {version!r}, which needs a newer Shardkeep")
+            raise MismatchError(f"their version is {version!r}, and this Shardkeep reads only 1")
         return _fields.build(Results, data, "")
     except ValueError as error:
         raise MismatchError(f"cannot read the results in {path}: {error}") from None

@@ -25,8 +25,10 @@ def spell(value: float, unit: str) -> str:
     if unit == "bytes":
         power = min(4, max(0, (int(abs(value)).bit_length() - 1) // 10))
         value, unit = value / 1024**power, ["B", "KiB", "MiB", "GiB", "TiB"][power]
-    elif unit == "s" and 0 < abs(value) < 0.1:
-        value, unit = value * 1000, "ms"
+    elif unit == "s" and 0 < abs(value) < 0.001:
+        value, unit = value * 1e6, "µs"
+    elif unit == "s":
+        return f"{value:,.{3 if abs(value) < 1 else 2}f} s"
     return f"{value:{',.0f' if abs(value) >= 100 else '.3g'}} {unit}".strip()
 
 

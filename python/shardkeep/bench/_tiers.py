@@ -41,10 +41,12 @@ def tiers(context: Context[TierOptions], metrics: Metrics) -> None:
     step = f"bench-{context.run_id}-{os.path.basename(context.path)}", context.repeat_index
     with _service(context) as url:
         client = Client(url)
-        with metrics.measure("resolve"):
+        # A save ends with a barrier too. Calls to the service need no memory primed.
+        multihost.sync_global_processes("resolve")
+        with metrics.measure("resolve", together=False):
             path = Folder(client.resolve(*step))
         trial.save("save", path)
-        with metrics.measure("finalize"):
+        with metrics.measure("finalize", together=False):
             client.finalize(*step)
         with metrics.measure("until durable", together=False):
             client.wait(*step, timeout=None)
