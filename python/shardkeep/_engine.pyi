@@ -128,3 +128,34 @@ class Save:
         """On the primary. Returns the bytes in the arrays, in all files, and in the root."""
     def abort(self) -> None:
         """Lets go of all pieces, and undoes a transaction that has not committed."""
+
+# A folder, and in an OCDBT database what the array's keys start with.
+_ZarrPlace: TypeAlias = tuple[str, str | None]
+_Pieces: TypeAlias = Sequence[tuple[Sequence[int], NDArray[Any]]]
+
+def zarr_document(
+    version: int, shape: Sequence[int], chunks: Sequence[int], dtype: str, compressed: bool
+) -> str:
+    """The `.zarray` or `zarr.json` of a row-major array."""
+
+def zarr_outline(version: int, document: str) -> tuple[list[int], list[int], str]:
+    """The shape, the chunks and the dtype in a document that can be written and read."""
+
+def stored_zarr_document(place: _ZarrPlace, version: int) -> bytes | None: ...
+def open_zarr(arrays: Sequence[tuple[_ZarrPlace, int]]) -> list[Source | None]:
+    """For each place and version, a source of the one array there, if there is one."""
+
+@final
+class Export:
+    def __new__(
+        cls,
+        arrays: Sequence[tuple[_ZarrPlace, str, int, str]],
+        elements: Sequence[tuple[str, bool, bool, _Pieces]],
+        monitor: Monitor,
+    ) -> Export:
+        """Takes `(place, config, version, document)` and `(dtype, checked, with_document, pieces)`."""
+    def write(self) -> bytes:
+        """Makes the chunks durable, and returns this process's share."""
+    def publish(self, shares: Sequence[bytes]) -> bytes:
+        """On the primary. Returns which shares their own processes must publish."""
+    def publish_rest(self, rest: bytes, rank: int) -> None: ...

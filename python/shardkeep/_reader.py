@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +14,28 @@ from shardkeep._wanted import Wanted
 
 T = TypeVar("T")
 Part = tuple[Wanted, Box]
+# An array's number, and the start, the dtype and the memory of a box of it.
+Request = tuple[int, Sequence[int], str, NDArray[Any]]
+
+
+class Readable(Protocol):
+    """What a `Reader` uses of an `_engine.Source`."""
+
+    def edges(self, array: int, /) -> list[list[int]]: ...
+
+    def read(
+        self,
+        requests: Sequence[Request],
+        checked: bool,
+        memory_limit: int | None,
+        monitor: _engine.Monitor,
+        /,
+    ) -> None: ...
 
 
 class Reader:
     def __init__(
-        self, source: _engine.Source, checked: bool, limit: int | None, monitor: _engine.Monitor
+        self, source: Readable, checked: bool, limit: int | None, monitor: _engine.Monitor
     ) -> None:
         self._source, self._checked, self._monitor = source, checked, monitor
         self._engine_limit = limit and (limit + 1) // 2

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkeep import _dtypes, _engine
+from shardkeep import _dtypes, _engine, _placement
 from shardkeep._boxes import Box, windows
 from shardkeep._contents import Contents, DeviceArray
 
@@ -37,6 +37,16 @@ def feed(save: _engine.Save, contents: Contents, *, staging: int | None, backgro
         for box, data in _shards(save, array)
     ]
     save.push(views, False)
+
+
+def on_host(shards: list[Any]) -> list[NDArray[Any]]:
+    """A snapshot of each single-device array. All copies start before the first is waited for."""
+    copies = []
+    for data in shards:
+        whole = Box.whole(data.shape)
+        is_here = _placement.is_host(next(iter(data.devices())))
+        copies.append(data if is_here else _start_copy(data, whole, whole))
+    return [np.asarray(copy) for copy in copies]
 
 
 def _feed_numpy(

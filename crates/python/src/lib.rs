@@ -9,6 +9,7 @@ mod monitor;
 mod save;
 mod scratch;
 mod trees;
+mod zarr;
 
 #[pyo3::pymodule]
 mod _engine {
@@ -28,6 +29,8 @@ mod _engine {
     use crate::scratch::{remove_all, total_size};
     #[pymodule_export]
     use crate::trees::{leaf_name, printable};
+    #[pymodule_export]
+    use crate::zarr::{Export, open_zarr, stored_zarr_document, zarr_document, zarr_outline};
 
     #[pymodule_export]
     const MAX_DEPTH: usize = shardkeep::engine::format::limits::DEPTH;

@@ -19,7 +19,7 @@ use crate::trees::{Entry, from_role, from_tree, from_value};
 type Request<'py> = (usize, Vec<usize>, PyBackedStr, Bound<'py, PyUntypedArray>);
 
 #[pyclass(frozen, module = "shardkeep._engine")]
-pub struct Source(engine::Source);
+pub struct Source(pub engine::Source);
 
 #[pymethods]
 impl Source {

@@ -19,6 +19,7 @@ mod array;
 mod commit;
 mod control;
 mod error;
+mod export;
 mod foreign;
 mod load;
 mod location;
@@ -41,6 +42,7 @@ pub mod engine {
     pub use crate::api::save_to;
     pub use crate::commit::{Transaction, delete, read_summary, reclaim, sees_marker, take_part};
     pub use crate::control::{Budget, Monitor};
+    pub use crate::export::{Export, ZarrArray, ZarrPiece, ZarrPlace};
     pub use crate::foreign::Keys;
     pub use crate::load::{Contents, Reading, Source, Split, Target, select};
     pub use crate::location::{Location, StorageOptions};

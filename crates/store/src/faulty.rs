@@ -163,6 +163,10 @@ impl Store for FaultyStore {
         self.script.run("remove", marker, || self.inner.revoke(marker, name))
     }
 
+    fn swap(&self, name: &str, expected: Option<&[u8]>, bytes: &[u8]) -> io::Result<bool> {
+        self.script.run("swap", name, || self.inner.swap(name, expected, bytes))
+    }
+
     fn remove(&self, name: &str) -> io::Result<()> {
         self.script.run("remove", name, || self.inner.remove(name))
     }

@@ -102,6 +102,10 @@ pub trait Store: Send + Sync {
         self.remove(marker).map(|()| true)
     }
 
+    /// Gives a small file these contents, all at once, if it holds `expected` or, for `None`, does
+    /// not exist. Returns whether it did.
+    fn swap(&self, name: &str, expected: Option<&[u8]>, bytes: &[u8]) -> io::Result<bool>;
+
     /// Removes a file. One that is already gone is no error.
     fn remove(&self, name: &str) -> io::Result<()>;
 

@@ -47,7 +47,7 @@ impl Manifest {
     }
 }
 
-fn config(fields: &mut Fields<'_>) -> Result<Config, FormatError> {
+pub(super) fn config(fields: &mut Fields<'_>) -> Result<Config, FormatError> {
     let newer = || unsupported!("is of a newer version of OCDBT");
     Ok(Config {
         uuid: fields.array()?,
@@ -66,7 +66,7 @@ fn config(fields: &mut Fields<'_>) -> Result<Config, FormatError> {
     })
 }
 
-fn versions(fields: &mut Fields<'_>) -> Result<Vec<Version>, FormatError> {
+pub(super) fn versions(fields: &mut Fields<'_>) -> Result<Vec<Version>, FormatError> {
     let (table, count) = (fields.file_table("")?, fields.count()?);
     ensure!((1..=1 << 16).contains(&count), "has an impossible number of versions");
     let (generations, heights) = (fields.column(count)?, fields.take(count as u64)?);

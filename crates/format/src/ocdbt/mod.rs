@@ -2,12 +2,18 @@
 //!
 //! Its specification is `tensorstore/kvstore/ocdbt/index.rst` in TensorStore's source.
 
+mod encode_fields;
+mod encode_manifest;
+mod encode_tree;
 mod fields;
 mod manifest;
 mod node;
 
 use std::sync::Arc;
 
+pub use encode_fields::NewFile;
+pub use encode_manifest::History;
+pub use encode_tree::{Value, encode_tree};
 pub use manifest::{Config, Manifest, Version};
 pub use node::{Entry, Node};
 

@@ -1,11 +1,16 @@
 //! Zarr arrays, versions 2 and 3: what their metadata says, and how their chunks decode.
 
 mod element;
+mod encode;
+mod encode_document;
+mod encode_stream;
 mod inflate;
 mod shard;
 mod v2;
 mod v3;
 
+pub use encode::{ChunkEncoder, Elements};
+pub use encode_document::{Effort, document};
 pub use inflate::{Compression, Inflater};
 pub use shard::Sharding;
 use shardkeep_array::{DType, Dims, Grid, Region, byte_size};

@@ -3,6 +3,7 @@
 mod os;
 mod reader;
 mod staged;
+mod swap;
 mod writer;
 
 use std::fs::{self, File};
@@ -161,6 +162,10 @@ impl Store for LocalStore {
         file.sync_all()?;
         drop(file);
         if replace { fs::rename(from, to) } else { self.rename_exclusively(&from, &to) }
+    }
+
+    fn swap(&self, name: &str, expected: Option<&[u8]>, bytes: &[u8]) -> io::Result<bool> {
+        swap::swap(&self.path(name), expected, bytes)
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {

@@ -45,6 +45,17 @@ mod linux {
         Ok(fs::renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE)?)
     }
 
+    /// Waits for sole use of `file`, until it is closed. The lock is of the kind that TensorStore takes.
+    pub fn lock(file: &File) -> io::Result<()> {
+        // SAFETY: zeros are a valid `flock`, which covers the whole file.
+        let mut lock: libc::flock = unsafe { std::mem::zeroed() };
+        lock.l_type = libc::F_WRLCK as _;
+        let descriptor = std::os::fd::AsRawFd::as_raw_fd(file);
+        // SAFETY: the descriptor is open, and this command takes a pointer to a `flock`.
+        let status = unsafe { libc::fcntl(descriptor, libc::F_OFD_SETLKW, &raw const lock) };
+        if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    }
+
     pub fn read_vectored(file: &File, parts: &mut [IoSliceMut<'_>], at: u64) -> io::Result<usize> {
         Ok(rustix::io::preadv(file, parts, at)?)
     }
@@ -92,6 +103,10 @@ mod portable {
 
     pub fn rename_exclusively(_: &Path, _: &Path) -> io::Result<()> {
         Err(ErrorKind::Unsupported.into())
+    }
+
+    pub fn lock(file: &File) -> io::Result<()> {
+        file.lock()
     }
 
     pub fn read_vectored(file: &File, parts: &mut [IoSliceMut<'_>], at: u64) -> io::Result<usize> {

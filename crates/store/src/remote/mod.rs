@@ -226,6 +226,21 @@ impl Store for RemoteStore {
         if is_revoked { self.remove(marker).map(|()| true) } else { Ok(false) }
     }
 
+    fn swap(&self, name: &str, expected: Option<&[u8]>, bytes: &[u8]) -> io::Result<bool> {
+        let object = self.object(name)?;
+        let mode = match optional(object.get(&GetOptions::default()))? {
+            None if expected.is_none() => PutMode::Create,
+            Some((found, meta)) if expected == Some(&found) => {
+                PutMode::Update(object::version_of(meta))
+            }
+            _ => return Ok(false),
+        };
+        match object.put(&Bytes::copy_from_slice(bytes), &mode) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
+            result => result.map(|_| true),
+        }
+    }
+
     fn remove(&self, name: &str) -> io::Result<()> {
         self.remove_all(&[name.to_owned()])
     }

@@ -1,0 +1,119 @@
+"""`GlobalAsyncCheckpointManager`: one write at a time, in the background."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from shardkeep import _arguments
+from shardkeep.serialization import _reading, _transactions, _writing
+from shardkeep.serialization._capture import capture
+from shardkeep.serialization._specs import get_tensorstore_spec
+
+Paths = Sequence[str | os.PathLike[str]]
+
+
+class GlobalAsyncCheckpointManager:
+    """Writes arrays in the background. In a `jax.distributed` job every process makes each call.
+
+    Args:
+        timeout_secs: How long to wait for another process that makes no progress.
+    """
+
+    __module__ = "shardkeep.serialization"
+
+    def __init__(self, timeout_secs: float = 300) -> None:
+        self._timeout = _arguments.positive("timeout_secs", timeout_secs)
+        self._commit: _writing.Commit | None = None
+        self._transactions: dict[Any, _transactions.Deferred] = {}
+
+    def serialize(
+        self,
+        arrays: Any,
+        tensorstore_specs: Any,
+        *,
+        on_commit_callback: Callable[[], object] | None = None,
+        transaction: Any = None,
+    ) -> None:
+        """Waits for the write before, and returns once `arrays` may be donated or deleted.
+
+        Args:
+            arrays: The `jax.Array`s.
+            tensorstore_specs: A spec for each.
+            on_commit_callback: Called in process 0, once every process's data is durable.
+            transaction: A `tensorstore.Transaction`. The arrays are written when it commits.
+        """
+        self.wait_until_finished()
+        if transaction is not None:
+            deferred = _transactions.join(transaction, self._timeout)
+            self._transactions[transaction] = deferred
+            deferred.add(lambda: capture(arrays, tensorstore_specs), on_commit_callback)
+            return
+        job, commit = _writing.Job(self._timeout), _writing.Commit()
+        with job.preparing():
+            job.writes = capture(arrays, tensorstore_specs)
+            job.callbacks += [on_commit_callback] if on_commit_callback else []
+            _writing.start(lambda: commit.follow(job.run))
+        self._commit = commit
+
+    def serialize_with_paths(
+        self,
+        arrays: Any,
+        paths: Paths,
+        *,
+        on_commit_callback: Callable[[], object] | None = None,
+        transaction: Any = None,
+    ) -> None:
+        """As `serialize`, with a folder for each array."""
+        specs = jax.tree.map(get_tensorstore_spec, paths)
+        self.serialize(
+            arrays, specs, on_commit_callback=on_commit_callback, transaction=transaction
+        )
+
+    def deserialize(
+        self,
+        shardings: Sequence[Any],
+        tensorstore_specs: Sequence[Any],
+        global_shapes: Sequence[Sequence[int] | None] | None = None,
+        dtypes: Sequence[Any] | None = None,
+        concurrent_gb: float = 32,
+    ) -> list[jax.Array]:
+        """As `run_deserialization`, once this manager's write has finished."""
+        self.wait_until_finished()
+        return _reading.run_deserialization(
+            shardings, tensorstore_specs, global_shapes, dtypes, concurrent_gb
+        )
+
+    def deserialize_with_paths(
+        self,
+        shardings: Sequence[Any],
+        paths: Paths,
+        global_shapes: Sequence[Sequence[int] | None] | None = None,
+        dtypes: Sequence[Any] | None = None,
+        concurrent_gb: float = 32,
+    ) -> list[jax.Array]:
+        """As `deserialize`, with a folder for each array."""
+        specs = [get_tensorstore_spec(path) for path in paths]
+        return self.deserialize(shardings, specs, global_shapes, dtypes, concurrent_gb)
+
+    def wait_until_finished(self) -> None:
+        """Waits for the write and its callback, in all processes, and raises their error once.
+
+        It does not wait for a transaction that has not begun to commit.
+        """
+        if self._commit is not None:
+            self._commit.exception()
+        for transaction in self._transactions:
+            _transactions.wait_if_committing(transaction)
+        self.check_for_errors()
+
+    def check_for_errors(self) -> None:
+        """Raises, once, the error of a write that has failed. It does not wait."""
+        if self._commit is not None and self._commit.done():
+            commit, self._commit = self._commit, None
+            commit.result()
+        for transaction in [t for t in self._transactions if t.future.done()]:
+            commit = self._transactions.pop(transaction).commit
+            if commit.done():
+                commit.result()

@@ -1,0 +1,241 @@
+"""Reads arrays by their specs, through the reader that `shardkeep.load` uses."""
+
+import asyncio
+import concurrent.futures
+import itertools
+import math
+import operator
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from shardkeep import _arguments, _dtypes, _engine
+from shardkeep._boxes import Box
+from shardkeep._errors import MismatchError, NotFoundError
+from shardkeep._reader import Reader, Request
+from shardkeep._wanted import Wanted
+from shardkeep.serialization import _specs
+from shardkeep.serialization._specs import Place, Spec
+
+# Arrays that are read side by side: one alone may have too few chunks to keep the storage busy.
+_SIDE_BY_SIDE = 4
+# The reader's own default stays well within this, for any store.
+_AMPLE = 4 << 30
+
+
+class _NoArrayError(NotFoundError, ValueError):
+    """Programs that were written for TensorStore expect a ValueError."""
+
+
+class LimitInFlightBytes:
+    """Bytes of host memory that concurrent calls of `async_deserialize` share."""
+
+    def __init__(self, host_memory_bytes_limit: int) -> None:
+        self._max_bytes = self._available_bytes = host_memory_bytes_limit
+        self._released = asyncio.Condition()
+
+    async def wait_for_bytes(self, requested_bytes: int) -> None:
+        """A request for more than the limit raises the limit, or it would wait for ever."""
+        growth = max(0, requested_bytes - self._max_bytes)
+        self._max_bytes += growth
+        self._available_bytes += growth
+        async with self._released:
+            await self._released.wait_for(lambda: requested_bytes <= self._available_bytes)
+            self._available_bytes -= requested_bytes
+
+    async def release_bytes(self, requested_bytes: int) -> None:
+        async with self._released:
+            self._available_bytes += requested_bytes
+            self._released.notify_all()
+
+
+def run_deserialization(
+    shardings: Sequence[Any],
+    tensorstore_specs: Sequence[Any],
+    global_shapes: Sequence[Sequence[int] | None] | None = None,
+    dtypes: Sequence[Any] | None = None,
+    concurrent_gb: float = 32,
+) -> list[jax.Array]:
+    """Reads an array for each spec.
+
+    Args:
+        shardings: For each, a `Sharding`, a `Format` or a `ShapeDtypeStruct`.
+        tensorstore_specs: Dicts, or objects with `to_json()`.
+        global_shapes: Shapes to pad the arrays to, with zeros, or to crop them to.
+        dtypes: Dtypes to cast them to, as NumPy would.
+        concurrent_gb: Gigabytes of working memory, at most.
+    """
+    limit = _engine_limit(_arguments.positive("concurrent_gb", concurrent_gb) * 1e9)
+    specs = [_specs.parse(spec) for spec in tensorstore_specs]
+    unset = [None] * len(specs)
+    columns = [unset if c is None else list(c) for c in (shardings, global_shapes, dtypes)]
+    for name, column in zip(("shardings", "global_shapes", "dtypes"), columns, strict=True):
+        if len(column) != len(specs):
+            raise MismatchError(f"there are {len(specs)} specs and {len(column)} {name}")
+    origins = _open(specs)
+    wanted = [origin.want(i, *(c[i] for c in columns)) for i, origin in enumerate(origins)]
+    Reader(origins, False, limit, _engine.Monitor()).read(wanted)
+    origins.warn()
+    return [array.result for array in wanted]
+
+
+async def async_deserialize(
+    in_type: Any,
+    tensorstore_spec: Any,
+    global_shape: Sequence[int] | None = None,
+    dtype: Any = None,
+    byte_limiter: LimitInFlightBytes | None = None,
+    context: Any = None,
+    chunk_layout: Any = None,
+    assume_metadata: bool = False,
+) -> jax.Array:
+    """Reads one array as `run_deserialization` does, within the memory of `byte_limiter`.
+
+    The last three arguments tune TensorStore, and change nothing here.
+    """
+    origins = await asyncio.to_thread(_open, [_specs.parse(tensorstore_spec)])
+    wanted = origins[0].want(0, in_type, global_shape, dtype)
+    allowed = getattr(byte_limiter, "_max_bytes", _AMPLE)
+    limit, claim = _engine_limit(allowed), min(allowed, wanted.nbytes)
+    monitor, is_x64 = _engine.Monitor(), wanted.dtype.itemsize > 4
+
+    def read() -> None:
+        # The caller may have enabled 64-bit dtypes for its own thread alone.
+        with jax.enable_x64(is_x64):
+            Reader(origins, False, limit, monitor).read([wanted])
+
+    if byte_limiter is not None:
+        await byte_limiter.wait_for_bytes(claim)
+    try:
+        await asyncio.to_thread(read)
+    finally:
+        monitor.cancel()
+        if byte_limiter is not None:
+            await byte_limiter.release_bytes(claim)
+    origins.warn()
+    result: jax.Array = wanted.result
+    return result
+
+
+class _Origin:
+    """The array that a spec stands for."""
+
+    def __init__(self, spec: Spec, source: _engine.Source | None) -> None:
+        self.source, self._spec = source, spec
+        if isinstance(spec.origin, np.ndarray):
+            self._name, self.shape, stored = "an inline array", spec.origin.shape, spec.origin.dtype
+        elif source is None:
+            document = ".zarray" if spec.version == 2 else "zarr.json"
+            raise _NoArrayError(f"NOT_FOUND: no array is at {spec.origin}: it has no {document}")
+        else:
+            ((self.shape, name, _),) = source.arrays()
+            self._name, stored = str(spec.origin), _dtypes.from_name(name)
+        shape = tuple((spec.metadata or {}).get("shape", self.shape))
+        dtype = stored if spec.dtype is None else spec.dtype
+        if (shape, dtype) != (self.shape, stored):
+            raise MismatchError(
+                f"{self._name} holds {stored}{list(self.shape)}, and its spec says"
+                f" {dtype}{list(map(int, shape))}"
+            )
+        if spec.bounds is not None:
+            self._check_rank(spec.bounds)
+            cut = zip(self.shape, spec.bounds, strict=True)
+            self.shape = tuple(n if bound is None else min(n, bound) for n, bound in cut)
+        self._dtypes, self._is_cut = (stored, *spec.casts), self.shape != shape
+
+    def want(self, number: int, target: Any, shape: Sequence[int] | None, dtype: Any) -> Wanted:
+        if isinstance(target, jax.ShapeDtypeStruct):
+            dtype, target = target.dtype if dtype is None else dtype, target.format
+        # A `Format`, or what older releases called a `Layout`.
+        sharding = getattr(target, "sharding", target)
+        layout = getattr(target, "layout", None) or getattr(target, "device_local_layout", None)
+        if not isinstance(sharding, jax.sharding.Sharding):
+            raise TypeError(f"{self._name} needs a concrete Sharding, not {target!r}")
+        shape = self.shape if shape is None else tuple(map(operator.index, shape))
+        self._check_rank(shape)
+        dtype = self._dtypes[-1] if dtype is None else _specs.as_dtype(dtype)
+        dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+        wanted = Wanted(number, shape, dtype, sharding=sharding, layout=layout)
+        try:
+            wanted.locate()
+        except ValueError as error:
+            raise MismatchError(f"the sharding does not fit {self._name}: {error}") from None
+        return wanted
+
+    def fill(self, requests: list[Request], limit: int | None, monitor: _engine.Monitor) -> None:
+        """Each request's memory is zeroed, and stays so where the array does not reach."""
+        wanted = requests[0][3].dtype
+        stored, *steps = (dtype for dtype, _ in itertools.groupby([*self._dtypes, wanted]))
+        if self.source is not None and len(steps) <= 1 and not self._is_cut:
+            self.source.read([(0, *request[1:]) for request in requests], False, limit, monitor)
+            return
+        whole = Box.whole(self.shape)
+        for _, start, _, memory in requests:
+            box = Box(tuple(start), memory.shape)
+            inside = box.intersect(whole)
+            values = np.zeros(inside.shape, stored)
+            if isinstance(self._spec.origin, np.ndarray):
+                values[...] = self._spec.origin[inside.slices_in(whole)]
+            elif self.source is not None:
+                self.source.read([(0, inside.start, stored.name, values)], False, limit, monitor)
+            for dtype in steps:
+                values = values.astype(dtype)
+            memory[inside.slices_in(box)] = values
+
+    def _check_rank(self, shape: Sequence[int | None]) -> None:
+        if len(shape) != len(self.shape):
+            raise MismatchError(f"{self._name} has the shape {self.shape}, and so not {shape}")
+
+
+class _Origins(list[_Origin]):
+    """Arrays that each have a source of their own, as one source for a `Reader`."""
+
+    def edges(self, array: int) -> list[list[int]]:
+        source = self[array].source
+        return source.edges(0) if source else []
+
+    def read(
+        self,
+        requests: Sequence[Request],
+        checked: bool,
+        memory_limit: int | None,
+        monitor: _engine.Monitor,
+    ) -> None:
+        groups: dict[int, list[Request]] = {}
+        for request in requests:
+            groups.setdefault(request[0], []).append(request)
+        threads = max(1, min(len(groups), _SIDE_BY_SIDE))
+        limit = memory_limit and max(1, memory_limit // threads)
+
+        def fill(array: int) -> None:
+            self[array].fill(groups[array], limit, monitor)
+
+        if threads == 1:
+            list(map(fill, groups))
+            return
+        with concurrent.futures.ThreadPoolExecutor(threads, "shardkeep") as pool:
+            try:
+                list(pool.map(fill, groups))
+            except BaseException:
+                monitor.cancel()
+                raise
+
+    def warn(self) -> None:
+        for origin in self:
+            for message in origin.source.take_warnings() if origin.source else ():
+                warnings.warn(message, stacklevel=3)
+
+
+def _open(specs: list[Spec]) -> _Origins:
+    stored = [(s.origin, s.version) for s in specs if isinstance(s.origin, Place)]
+    sources = iter(_engine.open_zarr([((p.location, p.prefix), version) for p, version in stored]))
+    return _Origins(
+        _Origin(spec, next(sources) if isinstance(spec.origin, Place) else None) for spec in specs
+    )
+
+
+def _engine_limit(allowed: float) -> int | None:
+    return None if allowed >= _AMPLE else max(1, math.ceil(allowed))

@@ -1,0 +1,86 @@
+"""Writes in a TensorStore transaction, which wait in host memory and run as part of its commit."""
+
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from shardkeep._errors import MismatchError
+from shardkeep.serialization._capture import Write
+from shardkeep.serialization._writing import Commit, Job
+
+_POLL_SECONDS = 0.05
+# A program may let go of a transaction whose commit it has only just started.
+_GRACE_SECONDS = 30
+
+_deferred: "weakref.WeakKeyDictionary[Any, Deferred]" = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
+
+
+class Deferred:
+    """All that was written in one transaction."""
+
+    def __init__(self, transaction: Any, timeout: float | None) -> None:
+        self.commit = Commit()
+        self._writes: dict[Any, Write] = {}
+        self._job, self._ended = Job(timeout), threading.Lock()
+        with self._job.preparing():
+            # A transaction has no hook for its commit, and waiting for its future would start it.
+            # But it does call the writer of a virtual array, and waits for it and fails with it.
+            virtual = sys.modules["tensorstore"].virtual_chunked
+            self._hook = virtual(write_function=self._run, dtype="bool", shape=[1])
+            self._hook.with_transaction(transaction).write([True]).result()
+        arguments = [weakref.ref(transaction)]
+        threading.Thread(target=self._watch, args=arguments, name="shardkeep", daemon=True).start()
+
+    def add(
+        self, capture: Callable[[], list[Write]], callback: Callable[[], object] | None
+    ) -> None:
+        try:
+            self._writes |= {write.place: write for write in capture()}
+        except BaseException as error:
+            # The other processes must not publish arrays that lack this one's shards.
+            if self._job.is_collective:
+                self._abandon(error)
+            raise
+        self._job.callbacks += [callback] if callback else []
+
+    def _run(self, *_: object) -> None:
+        if not self._ended.acquire(blocking=False):
+            raise MismatchError("an earlier write in this transaction has failed")
+        self._job.writes, self._writes = list(self._writes.values()), {}
+        self.commit.follow(self._job.run)
+        self.commit.result()
+
+    def _watch(self, transaction: Callable[[], Any]) -> None:
+        """After an abort, frees the arrays and tells the other processes."""
+        while not self._ended.locked() and not getattr(transaction(), "aborted", True):
+            time.sleep(_POLL_SECONDS)
+        if transaction() is None and not self._ended.locked():
+            time.sleep(_GRACE_SECONDS)
+        self._abandon(MismatchError("its transaction was aborted"))
+
+    def _abandon(self, error: BaseException) -> None:
+        if self._ended.acquire(blocking=False):
+            self._writes.clear()
+            self._job.abandon(error)
+
+
+def join(transaction: Any, timeout: float | None) -> Deferred:
+    """With a `timeout`, the processes publish together, and only if all of them commit."""
+    tensorstore = sys.modules.get("tensorstore")
+    if tensorstore is None or not isinstance(transaction, tensorstore.Transaction):
+        raise TypeError(f"transaction must be TensorStore's, not a {type(transaction).__name__}")
+    if not transaction.open:
+        raise MismatchError("the transaction has already been committed or aborted")
+    with _lock:
+        if transaction not in _deferred:
+            _deferred[transaction] = Deferred(transaction, timeout)
+        return _deferred[transaction]
+
+
+def wait_if_committing(transaction: Any) -> None:
+    if transaction.commit_started:
+        transaction.future.exception()
