@@ -48,6 +48,11 @@ class State:
     step: object
 
 
+def by_name(tree, separator="/"):
+    pairs = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(k, simple=True, separator=separator): x for k, x in pairs}
+
+
 def specs(tree):
     return jax.tree.map(lambda x: x.sharding.spec, tree)
 
@@ -76,14 +81,11 @@ def test_load_explain_and_match_agree(path, rule):
     ):
         assert jax.tree.map(lambda x: x.sharding, got) == want
         jax.tree.map(assert_bits, got, PARAMS)
-    flat = {
-        jax.tree_util.keystr(k, simple=True, separator="/"): x
-        for k, x in jax.tree.leaves_with_path(got)
-    }
     for source in (path, str(path), PARAMS, like):
         plan = explain(source, rule, MESH, show=False)
         assert {leaf.name: (leaf.spec, leaf.bytes_per_device) for leaf in plan.leaves} == {
-            name: (x.sharding.spec, x.addressable_data(0).nbytes) for name, x in flat.items()
+            name: (x.sharding.spec, x.addressable_data(0).nbytes)
+            for name, x in by_name(got).items()
         }
         assert plan.problems == []
 
@@ -201,3 +203,38 @@ def test_the_manuals_examples_run_and_print_what_it_shows(page, tmp_path, monkey
     assert "per device" in out
     for shown in re.findall(r"```text\n(.*?)```", source, re.DOTALL):
         assert " ".join(shown.split()) in out
+
+
+def write_orbax(path, tree):
+    import orbax.checkpoint as ocp
+
+    ocp.PyTreeCheckpointer().save(path, {**tree, "step": 3})
+    return path
+
+
+def write_safetensors(path, tree):
+    from safetensors.numpy import save_file
+
+    save_file(by_name(tree, "."), path.with_suffix(".safetensors"))
+    return path.with_suffix(".safetensors")
+
+
+def write_flax(path, tree):
+    from flax import serialization
+
+    path.with_suffix(".msgpack").write_bytes(serialization.to_bytes({**tree, "step": 3}))
+    return path.with_suffix(".msgpack")
+
+
+@pytest.mark.parametrize("write", [write_orbax, write_safetensors, write_flax])
+def test_rules_shard_the_checkpoints_of_other_libraries(path, write):
+    path = write(path, PARAMS)
+    got = {
+        k.replace(".", "/"): x for k, x in by_name(sk.load(path, sharding=RULE, mesh=MESH)).items()
+    }
+    assert got.pop("step", 3) == 3
+    assert specs(got) == by_name(RULE.apply(PARAMS))
+    jax.tree.map(assert_bits, got, by_name(PARAMS))
+    plan = explain(path, RULE, MESH, show=False)
+    assert not plan.problems and plan.bytes_per_device == 4 * (8 * 8 + 2 * (4 * 4 + 16))
+    assert "<td" in sk.describe(path)._repr_html_()
