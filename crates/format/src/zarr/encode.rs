@@ -190,8 +190,9 @@ impl Slabs {
             }
             // SAFETY: no other thread has this canvas.
             unsafe {
-                canvas
-                    .paint(&part, |at, run| run.copy_from_slice(&source[at * size..][..run.len()]));
+                canvas.paint(&part, slab, |at, run| {
+                    run.copy_from_slice(&source[at * size..][..run.len()])
+                });
             }
         }
         Ok(())
