@@ -1,7 +1,10 @@
 """Object stores on loopback, which the tests and benchmarks start and stop."""
 
+import base64
 import contextlib
 import dataclasses
+import email.utils
+import hmac
 import os
 import pathlib
 import shutil
@@ -10,14 +13,17 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 import uuid
 import warnings
 from xml.etree import ElementTree
 
+from gcs_mock import GcsMock
 from s3_client import S3Client
 
 TOOLS = pathlib.Path(__file__).parent.parent / ".tools"
 KEY, SECRET, BUCKET = "shardkeep-test-key", "shardkeep-test-secret", "bucket"
+ACCOUNT, ACCOUNT_KEY = "shardkeep", base64.b64encode(SECRET.encode()).decode()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +40,15 @@ class Prefix:
     @property
     def endpoint(self):
         return self.options["endpoint"]
+
+    def behind(self, proxy):
+        """The same folder, reached through `proxy`."""
+
+        def moved(values):
+            server = "/".join(self.endpoint.split("/")[:3])
+            return {name: value.replace(server, proxy.endpoint) for name, value in values.items()}
+
+        return dataclasses.replace(self, options=moved(self.options), env=moved(self.env))
 
     @property
     def key(self):
@@ -84,6 +99,21 @@ class S3Prefix(Prefix):
             (path / name).parent.mkdir(parents=True, exist_ok=True)
             (path / name).write_bytes(self.request("GET", f"{folder}/{name}"))
         return path
+
+
+def gcs_prefix(endpoint):
+    env = {"GOOGLE_BASE_URL": endpoint, "GOOGLE_BEARER_TOKEN": SECRET}
+    return Prefix(f"gs://{BUCKET}/{uuid.uuid4().hex}", {"endpoint": endpoint, "token": SECRET}, env)
+
+
+def azure_prefix(endpoint):
+    options = {"endpoint": endpoint, "account_name": ACCOUNT, "account_key": ACCOUNT_KEY}
+    env = {
+        "AZURE_STORAGE_ENDPOINT": endpoint,
+        "AZURE_STORAGE_ACCOUNT_NAME": ACCOUNT,
+        "AZURE_STORAGE_ACCOUNT_KEY": ACCOUNT_KEY,
+    }
+    return Prefix(f"az://{BUCKET}/{uuid.uuid4().hex}", options, env)
 
 
 def keep_off_the_clouds():
@@ -179,4 +209,33 @@ def s3_server():
             client.request("PUT", f"/{BUCKET}/ready", b"ready" * 1000)
 
     with running(command, prepare, {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}):
+        yield endpoint
+
+
+@contextlib.contextmanager
+def gcs_server():
+    with GcsMock(BUCKET, SECRET) as mock:
+        yield mock.endpoint
+
+
+@contextlib.contextmanager
+def azure_server():
+    """The endpoint of Azurite, which must be installed."""
+    (port,) = free_ports(1)
+    command = [
+        *(find_tool("azurite-blob"), "--blobHost", "127.0.0.1", "--blobPort", str(port)),
+        *("--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck", "--silent"),
+    ]
+    endpoint = f"http://127.0.0.1:{port}/{ACCOUNT}"
+
+    def create_container():
+        headers = {"x-ms-date": email.utils.formatdate(usegmt=True), "x-ms-version": "2021-08-06"}
+        lines = ["PUT", *[""] * 11, *(f"{name}:{value}" for name, value in headers.items())]
+        lines += [f"/{ACCOUNT}/{ACCOUNT}/{BUCKET}", "restype:container"]
+        signature = hmac.digest(SECRET.encode(), "\n".join(lines).encode(), "sha256")
+        headers["authorization"] = f"SharedKey {ACCOUNT}:{base64.b64encode(signature).decode()}"
+        url = f"{endpoint}/{BUCKET}?restype=container"
+        urllib.request.urlopen(urllib.request.Request(url, None, headers, method="PUT")).close()
+
+    with running(command, create_container, {"AZURITE_ACCOUNTS": f"{ACCOUNT}:{ACCOUNT_KEY}"}):
         yield endpoint
