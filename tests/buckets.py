@@ -21,6 +21,8 @@ from xml.etree import ElementTree
 from gcs_mock import GcsMock
 from s3_client import S3Client
 
+import shardkeep as sk
+
 TOOLS = pathlib.Path(__file__).parent.parent / ".tools"
 KEY, SECRET, BUCKET = "shardkeep-test-key", "shardkeep-test-secret", "bucket"
 ACCOUNT, ACCOUNT_KEY = "shardkeep", base64.b64encode(SECRET.encode()).decode()
@@ -40,6 +42,15 @@ class Prefix:
     @property
     def endpoint(self):
         return self.options["endpoint"]
+
+    def save(self, name, tree, **options):
+        return sk.save(self / name, tree, storage_options=self.options, **options)
+
+    def load(self, name, like=None, **options):
+        return sk.load(self / name, like, storage_options=self.options, **options)
+
+    def using(self, **options):
+        return dataclasses.replace(self, options=self.options | options)
 
     def behind(self, proxy):
         """The same folder, reached through `proxy`."""
@@ -208,8 +219,16 @@ def s3_server():
             # The first write waits for the volumes.
             client.request("PUT", f"/{BUCKET}/ready", b"ready" * 1000)
 
-    with running(command, prepare, {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}):
-        yield endpoint
+    env = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+    # By default it adds volumes seven at a time, and holds writes back for 15 s while it does.
+    env["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"
+    try:
+        with running(command, prepare, env):
+            yield endpoint
+    finally:
+        for number in (port, *others):
+            for left in pathlib.Path("/tmp").glob(f"seaweedfs-*-{number}.sock"):
+                left.unlink()
 
 
 @contextlib.contextmanager

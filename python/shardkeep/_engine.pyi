@@ -33,6 +33,12 @@ def step_name(run: str, step: int) -> str: ...
 def steps(run: str) -> list[tuple[int, str]]:
     """A folder's steps, ascending, each "committed", "damaged", "foreign" or "other"."""
 
+def names(path: str) -> list[str]:
+    """The files and folders in a folder, sorted. None of them if it is no folder."""
+
+def relocate(source: str, target: str, /) -> None:
+    """Moves a folder within a bucket."""
+
 def delete(path: str) -> None:
     """Deletes a checkpoint, root first."""
 

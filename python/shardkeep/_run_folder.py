@@ -66,29 +66,32 @@ class RunFolder:
     def ensure_fresh(self) -> None:
         """For a folder without steps: raises if it shows signs of a run that would be ignored."""
         place = _engine.printable(self.location)
-        if os.path.exists(os.path.join(self.location, _ROOT)):
+        names = _engine.names(self.location)
+        if _ROOT in names:
             raise MismatchError(f"{place} is a checkpoint, and not the folder of a run")
-        for name in sorted(os.listdir(self.location)) if os.path.isdir(self.location) else ():
-            child, shown = os.path.join(self.location, name), f"{place}/{_engine.printable(name)}"
+        for name in names:
+            child, shown = self.location.child(name), f"{place}/{_engine.printable(name)}"
             if not re.fullmatch(r"(.*_)?\d+", name):
                 continue
-            if not os.path.exists(child):
+            if child.is_local and not os.path.exists(child):
                 raise NotFoundError(f"{shown} is a link to something that is not there")
-            if not name.isdigit() and os.path.exists(os.path.join(child, "commit_success.txt")):
+            inside = _engine.names(child)
+            if not name.isdigit() and "commit_success.txt" in inside:
                 raise MismatchError(f"{place} has Orbax's steps under several prefixes: keep one")
-            if os.path.exists(os.path.join(child, _ROOT)):
+            if _ROOT in inside:
                 raise MismatchError(
                     f"{shown} looks like a step, but a step's name is a plain number"
                 )
-            if os.path.isdir(child) and not os.listdir(child):
+            if child.is_local and os.path.isdir(child) and not inside:
                 _log.warning("%s is empty, so the run starts from scratch.", shown)
 
     def set_aside(self, step: int) -> str:
         """Gives a damaged step a name that is no number, and returns its new path."""
         path = self._find(step)
-        names = (f"{path}.damaged{n or ''}" for n in itertools.count())
-        target = next(name for name in names if not os.path.lexists(name))
-        os.rename(path, target)
+        names = (Location(f"{path}.damaged{n or ''}", path.options) for n in itertools.count())
+        is_taken = os.path.lexists if path.is_local else _engine.names
+        target = next(name for name in names if not is_taken(name))
+        (os.rename if path.is_local else _engine.relocate)(path, target)
         return target
 
     def expired(self, keep: Sequence[Policy] | None, steps: list[int], saved: int) -> list[int]:
@@ -133,7 +136,8 @@ class RunFolder:
 
     def _is_ours(self, step: int) -> bool:
         """What a link leads to belongs to someone else, such as the run that this one continues."""
-        return os.path.isdir(self.path(step)) and not os.path.islink(self.path(step))
+        path = self.path(step)
+        return not path.is_local or (os.path.isdir(path) and not os.path.islink(path))
 
     def _read(self, step: int) -> Step | None:
         """None for a step whose root cannot be decoded. It is neither counted nor deleted."""

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use pyo3::prelude::*;
 use shardkeep::engine::{self, StepState};
 
-use crate::errors::raise;
 use crate::location::Location;
+use crate::monitor::waiting;
 use crate::trees::from_value;
 
 #[pyfunction]
@@ -14,7 +14,7 @@ pub fn summary(
     py: Python<'_>,
     path: Location,
 ) -> PyResult<(f64, BTreeMap<String, Bound<'_, PyAny>>)> {
-    let summary = py.detach(|| engine::read_summary(&*path.0.store()?)).map_err(raise)?;
+    let summary = waiting(py, || engine::read_summary(&*path.0.store()?))?;
     let metrics = summary
         .notes
         .metrics
@@ -25,12 +25,12 @@ pub fn summary(
 
 #[pyfunction]
 pub fn delete(py: Python<'_>, path: Location) -> PyResult<()> {
-    py.detach(|| engine::delete(&*path.0.store()?)).map_err(raise)
+    waiting(py, || engine::delete(&*path.0.store()?))
 }
 
 #[pyfunction]
 pub fn reclaim(py: Python<'_>, path: Location) -> PyResult<bool> {
-    py.detach(|| engine::reclaim(&*path.0.store()?)).map_err(raise)
+    waiting(py, || engine::reclaim(&*path.0.store()?))
 }
 
 #[pyfunction]
@@ -41,12 +41,22 @@ pub fn steps(py: Python<'_>, run: Location) -> PyResult<Vec<(u64, &'static str)>
         StepState::Foreign => "foreign",
         StepState::Other => "other",
     };
-    let steps = py.detach(|| engine::list_steps(&run.0)).map_err(raise)?;
+    let steps = waiting(py, || engine::list_steps(&run.0))?;
     Ok(steps.into_iter().map(|(step, state)| (step, name(state))).collect())
 }
 
 #[pyfunction]
 pub fn step_name(py: Python<'_>, run: Location, step: u64) -> PyResult<String> {
-    let found = py.detach(|| engine::locate_step(&run.0, step)).map_err(raise)?;
+    let found = waiting(py, || engine::locate_step(&run.0, step))?;
     Ok(found.split().map_or_else(|| step.to_string(), |(_, name)| name))
+}
+
+#[pyfunction]
+pub fn names(py: Python<'_>, path: Location) -> PyResult<Vec<String>> {
+    waiting(py, || engine::names(&*path.0.store()?))
+}
+
+#[pyfunction]
+pub fn relocate(py: Python<'_>, from: Location, to: Location) -> PyResult<()> {
+    waiting(py, || engine::relocate(&*from.0.store()?, &*to.0.store()?))
 }

@@ -16,7 +16,7 @@ mod _engine {
     #[pymodule_export]
     use crate::buffers::{allocate, cast, dtype_names};
     #[pymodule_export]
-    use crate::folders::{delete, reclaim, step_name, steps, summary};
+    use crate::folders::{delete, names, reclaim, relocate, step_name, steps, summary};
     #[pymodule_export]
     use crate::load::Source;
     #[pymodule_export]

@@ -12,7 +12,7 @@ use shardkeep::engine::{self, Budget, Reading, Target};
 use crate::buffers::{borrow_mut, region_of, to_casting, to_dtype};
 use crate::errors::raise;
 use crate::location::Location;
-use crate::monitor::{Monitor, interruptible};
+use crate::monitor::{Monitor, interruptible, waiting};
 use crate::trees::{Entry, from_role, from_tree, from_value};
 
 /// An array's number, and the start, the dtype and the memory of the region that is wanted.
@@ -25,7 +25,7 @@ pub struct Source(pub engine::Source);
 impl Source {
     #[new]
     fn new(py: Python<'_>, path: Location) -> PyResult<Self> {
-        py.detach(|| engine::Source::open(&path.0)).map(Self).map_err(raise)
+        waiting(py, || engine::Source::open(&path.0)).map(Self)
     }
 
     #[getter]

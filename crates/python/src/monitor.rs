@@ -44,7 +44,7 @@ pub fn interruptible<T: Send>(
         let worker =
             thread::Builder::new().name("sk-engine".into()).spawn_scoped(scope, move || {
                 let _running = running;
-                work()
+                monitor.watching(work)
             })?;
         let mut interruption = Ok(());
         while py.detach(|| ended.lock().recv_timeout(POLL)) == Err(mpsc::RecvTimeoutError::Timeout)
@@ -58,4 +58,12 @@ pub fn interruptible<T: Send>(
             py.detach(|| worker.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         interruption.and_then(|()| result.map_err(raise))
     })
+}
+
+/// For a call that has no monitor, but may wait on an object store.
+pub fn waiting<T: Send>(
+    py: Python<'_>,
+    work: impl FnOnce() -> shardkeep::Result<T> + Send,
+) -> PyResult<T> {
+    interruptible(py, &engine::Monitor::default(), work)
 }

@@ -132,14 +132,14 @@ impl Save {
 
     fn begin(&self, py: Python<'_>, overwrite: bool) -> PyResult<(String, String)> {
         let transaction =
-            py.detach(|| Transaction::begin(Arc::clone(&self.store), overwrite)).map_err(raise)?;
+            self.watched(py, || Transaction::begin(Arc::clone(&self.store), overwrite))?;
         let names = (transaction.id().to_string(), transaction.marker().to_owned());
         *self.transaction.lock() = Some(transaction);
         Ok(names)
     }
 
     fn sees(&self, py: Python<'_>, marker: &str) -> PyResult<bool> {
-        py.detach(|| engine::sees_marker(&*self.store, marker)).map_err(raise)
+        self.watched(py, || engine::sees_marker(&*self.store, marker))
     }
 
     fn write(
@@ -183,7 +183,7 @@ impl Save {
             let root = engine::assemble(&self.plan, id, self.notes.clone(), &shares)?;
             self.monitor.check().map(|()| root)
         };
-        let committed = py.detach(|| transaction.finish(assemble)).map_err(raise)?;
+        let committed = self.watched(py, || transaction.finish(assemble))?;
         Ok((committed.nbytes, committed.stored_bytes, committed.root_bytes))
     }
 
@@ -197,6 +197,15 @@ impl Save {
 }
 
 impl Save {
+    /// Runs `work` without the GIL. Cancelling the save ends its waits for an object store.
+    fn watched<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce() -> shardkeep::Result<T> + Send,
+    ) -> PyResult<T> {
+        py.detach(|| self.monitor.watching(work)).map_err(raise)
+    }
+
     fn feed(&self) -> PyResult<Arc<Feed>> {
         self.feed.lock().clone().ok_or_else(|| misuse("the feed has ended"))
     }

@@ -40,7 +40,9 @@ pub mod engine {
     pub use {shardkeep_array as array, shardkeep_format as format, shardkeep_store as store};
 
     pub use crate::api::save_to;
-    pub use crate::commit::{Transaction, delete, read_summary, reclaim, sees_marker, take_part};
+    pub use crate::commit::{
+        Transaction, delete, names, read_summary, reclaim, relocate, sees_marker, take_part,
+    };
     pub use crate::control::{Budget, Monitor};
     pub use crate::export::{Export, ZarrArray, ZarrPiece, ZarrPlace};
     pub use crate::foreign::Keys;

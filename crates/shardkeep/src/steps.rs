@@ -7,6 +7,7 @@ use shardkeep_format::native::ROOT;
 use shardkeep_store::Store;
 
 use crate::commit::read_summary;
+use crate::control::map_in_parallel;
 use crate::error::During;
 use crate::foreign::{is_finished_step, step_number};
 use crate::location::Location;
@@ -47,20 +48,21 @@ fn named_steps(run: &Location) -> Result<BTreeMap<u64, (StepState, String)>> {
     let numbered = names.iter().filter_map(|name| Some((step_number(name)?, name)));
     let (plain, mut others): (Vec<_>, Vec<_>) =
         numbered.partition(|((_, step), name)| step.to_string() == **name);
-    let state = |((_, step), name): ((&str, u64), &String)| {
+    let threads = store.as_remote().map_or(1, |store| store.tuning().in_flight);
+    let states = map_in_parallel(&plain, threads, |&((_, step), name)| {
         Ok((step, (classify(&*store, name)?, name.clone())))
-    };
-    let mut steps = plain.into_iter().map(state).collect::<Result<BTreeMap<_, _>>>()?;
+    })?;
+    let mut steps = BTreeMap::from_iter(states);
 
     // Orbax can name steps `000100` or `checkpoint_100`. They are this run's if all have one prefix,
     // and come before its plain steps: `export_500` in a run of plain steps is something else.
     let first =
         steps.iter().find(|(_, (state, _))| *state != StepState::Other).map(|(&step, _)| step);
     others.retain(|((_, step), _)| first.is_none_or(|first| *step < first));
-    let mut finished = Vec::new();
-    for (number, name) in others {
-        finished.extend(is_finished_step(store.child(name))?.then_some((number, name)));
-    }
+    let finished = map_in_parallel(&others, threads, |&(number, name)| {
+        Ok(is_finished_step(store.child(name))?.then_some((number, name)))
+    })?;
+    let finished: Vec<_> = finished.into_iter().flatten().collect();
     if finished.windows(2).all(|pair| pair[0].0.0 == pair[1].0.0) {
         let entry =
             |((_, step), name): ((&str, u64), &String)| (step, (StepState::Foreign, name.clone()));
@@ -70,8 +72,14 @@ fn named_steps(run: &Location) -> Result<BTreeMap<u64, (StepState, String)>> {
 }
 
 fn classify(run: &dyn Store, name: &str) -> Result<StepState> {
-    if run.open(&format!("{name}/{ROOT}")).is_ok_and(|root| root.size() > 0) {
-        return Ok(StepState::Committed);
+    let root = format!("{name}/{ROOT}");
+    match run.open(&root) {
+        Ok(root) if root.size() > 0 => return Ok(StepState::Committed),
+        // An object store has been asked for long enough.
+        Err(error) if run.as_remote().is_some() && error.kind() != ErrorKind::NotFound => {
+            return Err(error).during("open", run, &root);
+        }
+        _ => {}
     }
     match read_summary(&*run.child(name)) {
         Ok(_) => Ok(StepState::Committed),

@@ -166,7 +166,7 @@ fn appends_from_many_threads_land_at_their_offsets(store: &dyn Store) {
     pieces.push((end, pattern(9, 100)));
     assert_eq!(padded[..100], pieces[4].1[..]);
     let (mut reader, mut scratch) = (store.open("large").unwrap(), Buffer::default());
-    assert_eq!(reader.size(), pieces.iter().map(|(_, bytes)| bytes.len() as u64).sum());
+    assert_eq!(reader.size(), pieces.iter().map(|(_, bytes)| bytes.len() as u64).sum::<u64>());
     for (offset, bytes) in pieces {
         let read = reader.read(offset..offset + bytes.len() as u64, &mut scratch).unwrap();
         assert!(read == &bytes[..], "at {offset}");

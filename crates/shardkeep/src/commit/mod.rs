@@ -3,6 +3,7 @@
 mod debris;
 mod folder;
 mod owner;
+mod relocate;
 
 use std::io::ErrorKind;
 use std::sync::Arc;
@@ -13,6 +14,7 @@ pub use debris::{delete, reclaim, take_part};
 pub(crate) use folder::Folder;
 pub(crate) use folder::read_root;
 pub use folder::read_summary;
+pub use relocate::{names, relocate};
 use shardkeep_format::Hash;
 use shardkeep_format::native::{FileName, ROOT, Root, SaveId};
 use shardkeep_store::{Stop, Store};

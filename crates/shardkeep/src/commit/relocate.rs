@@ -1,0 +1,47 @@
+//! Moves a folder in an object store, which cannot rename.
+
+use std::io::ErrorKind;
+
+use shardkeep_format::native::ROOT;
+use shardkeep_store::Store;
+
+use crate::Result;
+use crate::control::map_in_parallel;
+use crate::error::During;
+
+/// The names of the files and folders in a folder, sorted. None if there is no such folder.
+pub fn names(store: &dyn Store) -> Result<Vec<String>> {
+    let mut names = match store.list() {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            Vec::new()
+        }
+        result => result.during("list", store, "")?,
+    };
+    names.sort();
+    Ok(names)
+}
+
+/// The files in a folder and in those below it, by their path from it.
+fn files(store: &dyn Store) -> Result<Vec<String>> {
+    let inside = map_in_parallel(&names(store)?, store.tuning().in_flight, |name| {
+        let below = files(&*store.child(name))?.into_iter().map(|file| format!("{name}/{file}"));
+        match store.open(name) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(below.collect::<Vec<_>>()),
+            found => {
+                found.map(|_| below.chain([name.clone()]).collect()).during("open", store, name)
+            }
+        }
+    })?;
+    Ok(inside.concat())
+}
+
+/// Copies every file before it removes any. The root arrives last, and goes first.
+pub fn relocate(from: &dyn Store, to: &dyn Store) -> Result<()> {
+    let (root, rest): (Vec<_>, Vec<_>) = files(from)?.into_iter().partition(|name| name == ROOT);
+    for names in [&rest, &root] {
+        let copy = |name: &String| to.link(name, from, name).during("copy", from, name);
+        map_in_parallel(names, to.tuning().in_flight, copy)?;
+    }
+    let remove = |names: &Vec<_>| from.remove_all(names).during("remove files from", from, "");
+    remove(&root).and_then(|()| remove(&rest))
+}
