@@ -13,6 +13,8 @@ from shardkeep.bench import _folder, _machine, _results, _run
 from shardkeep.bench._results import Outcome
 from shardkeep.bench._suite import Case, Suite
 
+_FAILED = "the case failed with"
+
 
 def join(suite: Suite, coordinator: str | None, rank: int | None, run_id: int) -> int:
     """Returns the run id of process 0."""
@@ -45,10 +47,19 @@ def run(
                 outcome = runner.run(number, cases[number])
             except Exception as error:
                 traceback.print_exc()
-                yield _results.failed(cases[number], f"{type(error).__name__}: {error}"), hardware
+                reason = f"{type(error).__name__}: {error}"
+                _tell_the_others(reason)
+                yield _results.failed(cases[number], reason), hardware
                 return
             yield outcome, hardware
     finally:
         if multihost.process_index() == 0:
             with contextlib.suppress(CheckpointError, OSError):
                 _folder.remove(scratch)
+
+
+def _tell_the_others(reason: str) -> None:
+    """A barrier of another name fails the one that they wait at, and its name gives the reason."""
+    if _FAILED not in reason:
+        with contextlib.suppress(CheckpointError):
+            multihost.sync_global_processes(f"{_FAILED} {reason[:500]}", timeout=30)

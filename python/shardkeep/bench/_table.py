@@ -1,11 +1,13 @@
 """Results in the terminal, as tables that are also Markdown."""
 
+import contextlib
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from shardkeep import _engine
+from shardkeep import _tables
 from shardkeep.bench import _results
 from shardkeep.bench._results import Outcome, Quantity, Results
 
@@ -23,9 +25,8 @@ _DETAILS = {
 def spell(value: float, unit: str) -> str:
     """About three digits, in a unit that needs few more."""
     if unit == "bytes":
-        power = min(4, max(0, (int(abs(value)).bit_length() - 1) // 10))
-        value, unit = value / 1024**power, ["B", "KiB", "MiB", "GiB", "TiB"][power]
-    elif unit == "s" and 0 < abs(value) < 0.001:
+        return _tables.size(value)
+    if unit == "s" and 0 < abs(value) < 0.001:
         value, unit = value * 1e6, "µs"
     elif unit == "s":
         return f"{value:,.{3 if abs(value) < 1 else 2}f} s"
@@ -34,19 +35,25 @@ def spell(value: float, unit: str) -> str:
 
 def setting(results: Results) -> str:
     """What was saved, and on what."""
-    parts, hardware = [], results.hardware
+    parts = []
     if case := next((case for case in results.cases if case.leaves), None):
-        parts.append(f"{spell(case.nbytes, 'bytes')} in {case.leaves:,} leaves")
-    if {"devices", "device_kind", "processes", "cores", "cpu", "storage"} <= hardware.keys():
-        processes = "1 process" if hardware["processes"] == 1 else "{processes} processes"
-        machine = "{devices} {device_kind} devices in " + processes + "; {cores} cores of {cpu}"
-        parts.append(f"{machine}; {{storage}}".format_map(hardware))
+        leaves = _tables.count(case.leaves, "leaf", "leaves")
+        parts.append(f"{_tables.size(case.nbytes)} in {leaves}")
+    # A run in which every case failed has no hardware.
+    with contextlib.suppress(KeyError):
+        hardware = results.hardware
+        devices = _tables.count(hardware["devices"], f"{hardware['device_kind']} device")
+        parts += [
+            f"{devices} in {_tables.count(hardware['processes'], 'process', 'processes')}",
+            f"{_tables.count(hardware['cores'], 'core')} of {hardware['cpu']}",
+            str(hardware["storage"]),
+        ]
     return "; ".join(parts)
 
 
 def show(results: Results, earlier: Results | None, details: bool, console: Console) -> None:
     def say(text: str, style: str = "") -> None:
-        console.print(_text(text, style), soft_wrap=True)
+        console.print(_tables.text(text, style), soft_wrap=True)
 
     say(f"{results.suite}: {setting(results)}", "bold")
     for title, cases in results.tables().items():
@@ -70,7 +77,7 @@ def _overview(title: str, cases: list[Outcome], earlier: Results | None) -> Tabl
     for case in cases:
         old = earlier.counterpart(case) if earlier else None
         cells = (_cell(case.headline(name), old.headline(name) if old else None) for name in names)
-        table.add_row(_text(case.label), *cells)
+        table.add_row(_tables.text(case.label), *cells)
     return table
 
 
@@ -82,10 +89,10 @@ def _details(title: str, cases: list[Outcome], earlier: Results | None) -> Table
             if main := case.headline(name):
                 before = old.figures.get(name, {}) if old else {}
                 table.add_row(
-                    _text(case.label),
-                    _text(name),
+                    _tables.text(case.label),
+                    _tables.text(name),
                     _cell(main, old.headline(name) if old else None),
-                    *(_text(spell(pick(main.repeats), main.unit)) for pick in (min, max)),
+                    *(_tables.text(spell(pick(main.repeats), main.unit)) for pick in (min, max)),
                     *(_cell(quantities.get(key), before.get(key)) for key in _DETAILS),
                 )
     return table
@@ -94,7 +101,7 @@ def _details(title: str, cases: list[Outcome], earlier: Results | None) -> Table
 def _cell(now: Quantity | None, before: Quantity | None) -> Text:
     if now is None:
         return Text()
-    cell = _text(spell(now.median, now.unit))
+    cell = _tables.text(spell(now.median, now.unit))
     if before is not None and before.unit == now.unit and before.median:
         overlap = min(now.repeats) <= max(before.repeats) and min(before.repeats) <= max(
             now.repeats
@@ -128,9 +135,9 @@ def _differences(now: Results, before: Results) -> list[str]:
 def _table(names: list[str], figures: list[str]) -> Table:
     table = Table(box=box.MARKDOWN)
     for name in names:
-        table.add_column(_text(name), overflow="fold")
+        table.add_column(_tables.text(name), overflow="fold")
     for figure in figures:
-        table.add_column(_text(figure), justify="right", overflow="fold")
+        table.add_column(_tables.text(figure), justify="right", overflow="fold")
     return table
 
 
@@ -139,7 +146,3 @@ def _print(console: Console, table: Table) -> None:
     if not console.is_terminal:
         console.width = 10_000
     console.print(table)
-
-
-def _text(text: str, style: str = "") -> Text:
-    return Text(_engine.printable(text), style)
