@@ -102,6 +102,8 @@ class GlobalAsyncCheckpointManager:
 
         It does not wait for a transaction that has not begun to commit.
         """
+        if _writing.is_calling_back():
+            return
         if self._commit is not None:
             self._commit.exception()
         for transaction in self._transactions:

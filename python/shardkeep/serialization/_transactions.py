@@ -32,7 +32,7 @@ class Deferred:
             virtual = sys.modules["tensorstore"].virtual_chunked
             self._hook = virtual(write_function=self._run, dtype="bool", shape=[1])
             self._hook.with_transaction(transaction).write([True]).result()
-        arguments = [weakref.ref(transaction)]
+        arguments = [weakref.ref(transaction), transaction.future]
         threading.Thread(target=self._watch, args=arguments, name="shardkeep", daemon=True).start()
 
     def add(
@@ -54,12 +54,12 @@ class Deferred:
         self.commit.follow(self._job.run)
         self.commit.result()
 
-    def _watch(self, transaction: Callable[[], Any]) -> None:
+    def _watch(self, transaction: Callable[[], Any], ended: Any) -> None:
         """After an abort, frees the arrays and tells the other processes."""
-        while not self._ended.locked() and not getattr(transaction(), "aborted", True):
+        forgotten = 0.0
+        while not self._ended.locked() and not ended.done() and forgotten < _GRACE_SECONDS:
             time.sleep(_POLL_SECONDS)
-        if transaction() is None and not self._ended.locked():
-            time.sleep(_GRACE_SECONDS)
+            forgotten += _POLL_SECONDS * (transaction() is None)
         self._abandon(MismatchError("its transaction was aborted"))
 
     def _abandon(self, error: BaseException) -> None:

@@ -15,6 +15,7 @@ from shardkeep._operation import Operation, place_in_job
 from shardkeep.serialization._capture import Write
 
 _log = logging.getLogger("shardkeep")
+_thread = threading.local()
 
 
 class BarrierTimeoutError(PeerError):
@@ -105,9 +106,18 @@ class Job:
         return _engine.Export(arrays, elements, self._monitor)
 
     def _call_back(self, _: list[bytes]) -> bytes:
-        for callback in self.callbacks:
-            callback()
+        _thread.is_calling_back = True
+        try:
+            for callback in self.callbacks:
+                callback()
+        finally:
+            _thread.is_calling_back = False
         return b""
+
+
+def is_calling_back() -> bool:
+    """Whether this thread is in an `on_commit_callback`, which must not wait for its own write."""
+    return getattr(_thread, "is_calling_back", False)
 
 
 def start(work: Callable[[], None]) -> None:

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
+use shardkeep_format::limits;
 use shardkeep_format::ocdbt::{
-    Config, Entry, History, MANIFEST, NewFile, Node, Reference, Value, encode_tree,
+    Config, Entry, History, MANIFEST, NewFile, Node, Reference, Value, Version, encode_tree,
 };
-use shardkeep_format::{limits, printable};
-use shardkeep_store::Store;
 
-use super::{random, read_file, read_range};
-use crate::error::{During, place};
-use crate::{Error, Result};
+use super::random;
+use crate::Result;
+use crate::error::During;
+use crate::foreign::Files;
 
 const DATA: &str = "d";
 
@@ -19,39 +19,29 @@ pub(super) fn new_file_name() -> Result<String> {
     Ok(format!("{DATA}/{:032x}", u128::from_le_bytes(random()?)))
 }
 
-pub(super) struct Database<'a> {
-    store: &'a dyn Store,
+pub(super) struct Database {
+    files: Files,
     /// The bytes of the manifest, and what they say.
     manifest: Option<(Vec<u8>, History)>,
     pub values: BTreeMap<Vec<u8>, Value>,
 }
 
-impl<'a> Database<'a> {
+impl Database {
     /// One that does not exist is empty.
-    pub fn open(store: &'a dyn Store) -> Result<Self> {
-        let mut database = Self { store, manifest: None, values: BTreeMap::new() };
-        if let Some(bytes) = read_file(store, MANIFEST)? {
-            let history =
-                History::decode(&bytes).map_err(|e| Error::decoding(store, MANIFEST, e))?;
-            if let Some(newest) = history.manifest.versions.last()
-                && let Some(root) = &newest.root
-            {
-                database.collect(root, newest.height, &[])?;
-            }
-            database.manifest = Some((bytes, history));
-        }
-        Ok(database)
+    pub fn open(files: Files) -> Result<Self> {
+        let manifest =
+            files.decode(MANIFEST, |bytes| Ok((bytes.into(), History::decode(bytes)?)))?;
+        let newest = manifest.as_ref().and_then(|(_, history)| history.manifest.versions.last());
+        let Version { root, height, .. } = newest.cloned().unwrap_or_default();
+        let mut database = Self { files, manifest, values: BTreeMap::new() };
+        root.map_or(Ok(()), |root| database.collect(&root, height, &[])).map(|()| database)
     }
 
-    fn collect(&mut self, node: &Reference, height: u8, prefix: &[u8]) -> Result<()> {
-        let file = printable(&node.file);
-        let node = Node::decode(&self.fetch(node)?, node)
-            .map_err(|e| Error::decoding(self.store, &file, e))?;
-        if node.height != height || node.entries.is_empty() || self.values.len() > limits::CHUNKS {
-            return Err(Error::Corrupt(format!(
-                "{}: {file} has an impossible node",
-                place(self.store)
-            )));
+    fn collect(&mut self, place: &Reference, height: u8, prefix: &[u8]) -> Result<()> {
+        let node = Node::decode(&self.fetch(place)?, place);
+        let node = node.map_err(|error| self.files.undecodable(&place.file, error))?;
+        if node.height != height || node.entries.is_empty() {
+            return Err(self.files.damaged(&place.file, "has an impossible node"));
         }
         for (i, entry) in node.entries.iter().enumerate() {
             let value = match entry {
@@ -62,18 +52,16 @@ impl<'a> Database<'a> {
                     continue;
                 }
             };
-            if self.values.insert([prefix, node.key(i)].concat(), value).is_some() {
-                return Err(Error::Corrupt(format!("{}: {file} repeats a key", place(self.store))));
+            let is_repeated = self.values.insert([prefix, node.key(i)].concat(), value).is_some();
+            if is_repeated || self.values.len() > limits::CHUNKS {
+                return Err(self.files.damaged(&place.file, "repeats a key, or has too many"));
             }
         }
         Ok(())
     }
 
-    fn fetch(&self, at: &Reference) -> Result<Vec<u8>> {
-        let missing =
-            || Error::Corrupt(format!("{}: {} is missing", place(self.store), printable(&at.file)));
-        read_range(self.store, &at.file, Some(at.offset..at.offset + at.length))?
-            .ok_or_else(missing)
+    fn fetch(&self, Reference { file, offset, length, .. }: &Reference) -> Result<Vec<u8>> {
+        self.files.read_range(file, &mut *self.files.open_needed(file)?, *offset..offset + length)
     }
 
     pub fn has(&self, key: &str) -> bool {
@@ -91,14 +79,14 @@ impl<'a> Database<'a> {
     /// Makes `values` the next version, unless another writer has made one since this was opened.
     /// Returns whether it did. `config` is for a database that does not exist.
     pub fn commit(mut self, config: &Config) -> Result<bool> {
-        let (store, (before, history)) = (self.store, self.manifest.take().unzip());
+        let (store, (before, history)) = (&*self.files.store, self.manifest.take().unzip());
         let history = history.unwrap_or_else(|| History::new(config.clone()));
         let fetched = history.wanted().map(|node| self.fetch(node)).collect::<Result<_>>()?;
         let mut file = NewFile { name: new_file_name()?.into(), bytes: Vec::new() };
         let version = encode_tree(self.values, &history.manifest.config, &mut file);
         let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as u64);
         let manifest = history.add(version, now, fetched, &mut file);
-        let manifest = manifest.map_err(|error| Error::decoding(store, MANIFEST, error))?;
+        let manifest = manifest.map_err(|error| self.files.undecodable(MANIFEST, error))?;
 
         let data = store.child(DATA);
         let stored = data.create_folder().and_then(|_| store.put(&file.name, &file.bytes));

@@ -16,21 +16,19 @@ mod publish;
 mod spool;
 
 use std::collections::{HashMap, HashSet};
-use std::io::ErrorKind;
-use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use shardkeep_array::{Buffer, Cast, Casting, DType, View};
+use shardkeep_array::{Cast, Casting, DType, View};
 use shardkeep_format::zarr::{Effort, Metadata, Version};
-use shardkeep_format::{FormatError, limits, ocdbt, printable};
+use shardkeep_format::{FormatError, ocdbt, printable};
 use shardkeep_store::Store;
 
 use self::chunks::Desk;
 use self::database::Database;
 pub use self::place::ZarrPlace;
 use crate::control::{Budget, Monitor, map_in_parallel};
-use crate::error::{During, place};
+use crate::foreign::Files;
 use crate::save::Bytes;
 use crate::{Error, Result};
 
@@ -66,6 +64,12 @@ struct Shelf {
     folders: Mutex<HashSet<String>>,
     /// Of a database, the data files and the values in them.
     written: Mutex<publish::Written>,
+}
+
+impl Shelf {
+    fn files(&self) -> Files {
+        Files { store: Arc::clone(&self.store) }
+    }
 }
 
 struct Array {
@@ -163,7 +167,7 @@ impl Export {
         let monitor = Arc::clone(monitor);
         let export = Self { arrays, shelves, budget, monitor, desks: Mutex::default() };
         export.each(&export.shelves, |shelf| match shelf.config {
-            Some(_) => export.undescribed(shelf, &Database::open(&*shelf.store)?).map(drop),
+            Some(_) => export.undescribed(shelf, &Database::open(shelf.files())?).map(drop),
             None => export.is_described(shelf).map(drop),
         })?;
         Ok(export)
@@ -176,12 +180,12 @@ impl Export {
     /// Whether a folder has its array's document. One that does not fit is an error.
     fn is_described(&self, shelf: &Shelf) -> Result<bool> {
         let (array, store) = (&self.arrays[shelf.arrays[0]], &*shelf.store);
-        let stored = read_file(store, array.metadata.version.file())?;
+        let stored = shelf.files().read(array.metadata.version.file())?;
         stored.map_or(Ok(false), |stored| array.fits(&stored, store).map(|()| true))
     }
 
     /// The arrays whose documents a database lacks. One that does not fit is an error.
-    fn undescribed(&self, shelf: &Shelf, database: &Database<'_>) -> Result<Vec<&Array>> {
+    fn undescribed(&self, shelf: &Shelf, database: &Database) -> Result<Vec<&Array>> {
         let key = |array: &Array| array.key(array.metadata.version.file());
         let arrays = shelf.arrays.iter().map(|&array| &self.arrays[array]);
         let (described, rest): (Vec<_>, _) = arrays.partition(|array| database.has(&key(array)));
@@ -206,25 +210,4 @@ fn random() -> Result<[u8; 16]> {
     filled
         .map(|()| bytes)
         .map_err(|error| Error::resources(std::io::Error::other(error.to_string())))
-}
-
-/// A small file, unless it does not exist.
-fn read_file(store: &dyn Store, name: &str) -> Result<Option<Vec<u8>>> {
-    read_range(store, name, None)
-}
-
-fn read_range(store: &dyn Store, name: &str, range: Option<Range<u64>>) -> Result<Option<Vec<u8>>> {
-    let shown = &printable(name);
-    let mut reader = match store.open(name) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        result => result.during("open", store, shown)?,
-    };
-    let range = range.unwrap_or(0..reader.size());
-    if range.end > reader.size() || range.end - range.start > limits::METADATA_BYTES as u64 {
-        return Err(Error::Corrupt(format!("{}: {shown} has the wrong size", place(store))));
-    }
-    reader
-        .read(range, &mut Buffer::default())
-        .map(|bytes| Some(bytes.to_vec()))
-        .during("read", store, shown)
 }

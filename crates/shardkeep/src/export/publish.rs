@@ -37,7 +37,7 @@ impl Written {
         self.values.push((key, number, range));
     }
 
-    fn add_to(&self, database: &mut Database<'_>) {
+    fn add_to(&self, database: &mut Database) {
         let files: Vec<Arc<str>> = self.files.iter().map(|file| file[..].into()).collect();
         database.values.extend(self.values.iter().map(|(key, file, range)| {
             let (file, offset, length) =
@@ -160,7 +160,7 @@ impl Export {
 
     fn publish_database(&self, shelf: &Shelf, config: &Config, written: &[&Written]) -> Result<()> {
         loop {
-            let mut database = Database::open(&*shelf.store)?;
+            let mut database = Database::open(shelf.files())?;
             for array in self.undescribed(shelf, &database)? {
                 if array.given.with_document {
                     let key = array.key(array.metadata.version.file()).into_bytes();

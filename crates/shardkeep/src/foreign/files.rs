@@ -13,13 +13,13 @@ use crate::load::fetch::{POINTER, is_pointer, open_file, unless_pointer};
 use crate::{Error, Result};
 
 #[derive(Clone)]
-pub(super) struct Files {
+pub(crate) struct Files {
     pub store: Arc<dyn Store>,
 }
 
 /// The names in a folder, sorted.
 #[derive(Default)]
-pub(super) struct Listing(pub Vec<String>);
+pub(crate) struct Listing(pub Vec<String>);
 
 impl Listing {
     pub fn has(&self, name: &str) -> bool {

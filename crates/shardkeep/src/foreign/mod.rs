@@ -17,5 +17,6 @@ mod zarr;
 mod zarr_folder;
 
 pub(crate) use detect::{open, open_array, step_number};
+pub(crate) use files::Files;
 pub use keys::Keys;
 pub(crate) use orbax_step::is_finished_step;
