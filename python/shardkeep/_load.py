@@ -166,7 +166,7 @@ def _load(
 
 
 def _entries(source: _engine.Source, like: Flattened | None, options: Options) -> list[Entry]:
-    """The stored tree. Of an Orbax step and its only tree item, the one that is more like `like`."""
+    """The stored tree: an Orbax step or its only tree item, whichever is more like `like`."""
     patterns = _globs(options.select), _renames(options.rename)
     other = source.other_tree(*patterns) if like is not None else None
     try:

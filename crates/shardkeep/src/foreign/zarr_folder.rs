@@ -28,6 +28,7 @@ pub(super) fn open_database(
         let (prefix, name) = key.rsplit_once('/').unwrap_or(("", &key));
         found.extend(VERSIONS.iter().find(|v| v.file() == name).map(|&v| (prefix.to_owned(), v)));
     })?;
+    found.sort_by(|a, b| a.0.cmp(&b.0));
     found.dedup_by(|a, b| a.0 == b.0);
     let arrays =
         draft.in_parallel(&found, |(prefix, version)| Zarr::open(keys, prefix, *version))?;
