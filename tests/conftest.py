@@ -35,3 +35,13 @@ def s3_endpoint():
 def s3(s3_endpoint):
     """An empty folder in a bucket: `s3 / "name"` is a URL, for `s3.options` or `s3.env`."""
     return buckets.S3Prefix.fresh(s3_endpoint)
+
+
+@pytest.fixture
+def service(tmp_path):
+    """The tier service, not yet started."""
+    from tier_service import Service
+
+    service = Service(tmp_path)
+    yield service
+    service.kill()

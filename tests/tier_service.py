@@ -1,5 +1,6 @@
 """A real `shardkeep serve` on loopback, with its tiers in a test's folder."""
 
+import contextlib
 import subprocess
 import sys
 import time
@@ -79,3 +80,13 @@ def until(condition, explain=lambda: ""):
     while not condition():
         assert time.monotonic() < deadline, explain()
         time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def out_of_reach(folder):
+    """As when a file system is unmounted: an empty folder stands in its place."""
+    folder.rename(away := folder.with_name("away"))
+    folder.mkdir()
+    yield
+    folder.rmdir()
+    away.rename(folder)
