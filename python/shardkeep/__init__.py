@@ -1,59 +1,34 @@
 """Fast, atomic, checksummed checkpoints of sharded JAX arrays."""
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
-
-from shardkeep._checkpointer import Checkpointer
-from shardkeep._describe import Description, LeafInfo, describe, verify
-from shardkeep._errors import (
-    AlreadyExistsError,
-    CheckpointError,
-    CorruptError,
-    MismatchError,
-    NotFoundError,
-    PeerError,
-    StorageError,
-    UnsupportedError,
-)
-from shardkeep._load import load
-from shardkeep._retention import Best, Every, Last, Within
-from shardkeep._save import SaveReport, save, save_async
-from shardkeep._trees import PerProcess
-
-__all__ = [
-    "AlreadyExistsError",
-    "Best",
-    "CheckpointError",
-    "Checkpointer",
-    "CorruptError",
-    "Description",
-    "Every",
-    "Last",
-    "LeafInfo",
-    "MismatchError",
-    "NotFoundError",
-    "PeerError",
-    "PerProcess",
-    "SaveReport",
-    "StorageError",
-    "UnsupportedError",
-    "Within",
-    "describe",
-    "load",
-    "save",
-    "save_async",
-    "verify",
-]
 
 # Imported on first use, since some of them need JAX.
 _MODULES = ("bench", "inspect", "multihost", "serialization", "sharding", "tiers")
 
 
+def _import_public() -> dict[str, _typing.Any]:
+    public = _importlib.import_module(f"{__name__}._public")
+    globals().update({name: getattr(public, name) for name in [*public.__all__, "__all__"]})
+    return globals()
+
+
 def __getattr__(name: str) -> _typing.Any:
     if name in _MODULES:
         return _importlib.import_module(f"{__name__}.{name}")
+    if (name == "__all__" or not name.startswith("_")) and name in _import_public():
+        return globals()[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_MODULES})
+    return sorted({*_import_public(), *_MODULES})
+
+
+# The command starts in this package too, and must not wait for NumPy. So a program that has not
+# imported NumPy gets the names on first use, and any other now: not in the middle of its first save.
+if _typing.TYPE_CHECKING:
+    from shardkeep._public import *  # noqa: F403
+elif "numpy" in _sys.modules:
+    _import_public()

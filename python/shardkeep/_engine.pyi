@@ -22,6 +22,14 @@ def dtype_names() -> list[tuple[str, bool]]:
     """Each dtype, and whether it is a real floating-point type."""
 
 def leaf_name(path: Sequence[Any]) -> str: ...
+def command(words: Sequence[str]) -> int:
+    """Runs the `shardkeep` command, and returns its exit code."""
+
+def convert(
+    source: Source, target: str, given: dict[str, Any], monitor: Monitor
+) -> tuple[int, int]:
+    """Returns the bytes in the new checkpoint's arrays, and in its files."""
+
 def printable(text: str) -> str: ...
 def resolve(path: str) -> str:
     """The absolute form of a path."""

@@ -40,10 +40,9 @@ pub fn message(error: &Error) -> String {
     SPELLINGS.iter().fold(error.to_string(), |text, (python, shell)| text.replace(python, shell))
 }
 
-/// Prints `error`, and returns its exit code.
-pub fn report(error: &Error, session: &Session) -> u8 {
-    let (code, kind) = match error {
-        Error::Storage { source, .. } if is_closed_output(error, source) => return CLOSED_PIPE,
+/// The exit code of an error, and its name in JSON.
+pub fn classify(error: &Error) -> (u8, &'static str) {
+    match error {
         Error::NotFound(_) => (3, "not_found"),
         Error::AlreadyExists(_) => (4, "already_exists"),
         Error::Corrupt(_) => (5, "corrupt"),
@@ -51,13 +50,19 @@ pub fn report(error: &Error, session: &Session) -> u8 {
         Error::Storage { .. } => (7, "storage"),
         Error::Cancelled => (130, "cancelled"),
         _ => (6, "unsupported"),
-    };
-    let message = message(error);
+    }
+}
+
+/// Prints `error`, and returns its exit code.
+pub fn report(error: &Error, session: &Session) -> u8 {
+    if let Error::Storage { context, source } = error
+        && context == Session::CANNOT_PRINT
+        && source.kind() == ErrorKind::BrokenPipe
+    {
+        return CLOSED_PIPE;
+    }
+    let ((code, kind), message) = (classify(error), message(error));
     session.tell(&message);
     let _ = session.print(|| json!({"error": {"kind": kind, "message": message}}), Vec::new);
     code
-}
-
-fn is_closed_output(error: &Error, source: &std::io::Error) -> bool {
-    source.kind() == ErrorKind::BrokenPipe && error.to_string().starts_with(Session::CANNOT_PRINT)
 }

@@ -1,7 +1,18 @@
 //! The `shardkeep` command, for its binary and for the Python package.
 
+mod clean;
+mod convert;
+mod diff;
+mod distance;
 mod exit;
+mod grid;
+mod leaves;
+mod ls;
+mod numbers;
+mod options;
 mod session;
+mod show;
+mod stats;
 mod text;
 mod verify;
 
@@ -25,8 +36,18 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// List the steps of a run, with their sizes, dates and metrics
+    Ls(ls::Ls),
+    /// List the leaves of a checkpoint, with their dtypes, shapes, sizes and saved shardings
+    Show(show::Show),
     /// Read a whole checkpoint, and list any damage
     Verify(verify::Verify),
+    /// List the leaves in which two checkpoints differ, and by how much
+    Diff(diff::Diff),
+    /// Write a checkpoint in another format, atomically and within bounded memory
+    Convert(convert::Convert),
+    /// Remove what killed saves, deletions and conversions left
+    Clean(clean::Clean),
     /// Run the service that copies checkpoints from a fast tier to a durable one
     Serve(shardkeep_tiers::Args),
 }
@@ -34,7 +55,12 @@ enum Command {
 impl Command {
     fn run(self, session: &Session) -> Outcome {
         match self {
+            Self::Ls(command) => command.run(session),
+            Self::Show(command) => command.run(session),
             Self::Verify(command) => command.run(session),
+            Self::Diff(command) => command.run(session),
+            Self::Convert(command) => command.run(session),
+            Self::Clean(command) => command.run(session),
             Self::Serve(args) => {
                 shardkeep_tiers::run(args, &session.storage_options()?).map(|()| exit::YES)
             }

@@ -64,6 +64,11 @@ impl Session {
         let _ = writeln!(io::stderr(), "shardkeep: {message}");
     }
 
+    /// Passes on what reading `source` has found amiss.
+    pub fn warn(&self, source: &Source) {
+        source.take_warnings().iter().for_each(|warning| self.tell(&format!("warning: {warning}")));
+    }
+
     /// Runs `work`, and shows its progress if standard error is a terminal.
     pub fn watch<T>(&self, verb: &'static str, work: impl FnOnce(&Monitor) -> T) -> T {
         self.watch_with(verb, |_| (), work)

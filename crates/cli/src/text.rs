@@ -1,10 +1,106 @@
-//! Figures, values and tables as text for a terminal.
+//! Figures, values and tables as text for a terminal, and as JSON.
 
-use serde_json::Value as Json;
+use std::time::{Duration, UNIX_EPOCH};
+
+use serde_json::{Value as Json, json};
 use shardkeep::engine::format::printable;
+use shardkeep::{Container, Tree, Value};
+use unicode_width::UnicodeWidthStr;
+
+/// Characters of a value that a line shows.
+const LONGEST_VALUE: usize = 60;
+/// Milliseconds from 1970 to the year 10000.
+const END_OF_DATES: u64 = 253_402_300_800_000;
 
 pub fn size(bytes: u64) -> String {
     indicatif::HumanBytes(bytes).to_string()
+}
+
+/// The moment so many milliseconds after 1970, in UTC.
+pub fn date(milliseconds: u64) -> Option<String> {
+    let time = UNIX_EPOCH + Duration::from_millis(milliseconds);
+    (milliseconds < END_OF_DATES).then(|| humantime::format_rfc3339_seconds(time).to_string())
+}
+
+pub fn count(number: usize, one: &str, many: &str) -> String {
+    format!("{number} {}", if number == 1 { one } else { many })
+}
+
+/// Six significant digits.
+pub fn float(value: f64) -> String {
+    let rounded = format!("{value:.5e}").parse().unwrap_or(value);
+    format!("{rounded:?}").to_lowercase()
+}
+
+/// Short, printable, and spelt much as Python does.
+pub fn value(value: &Value) -> String {
+    let text = match value {
+        Value::Str(text) => format!("\"{text}\""),
+        Value::Float(value) => float(*value),
+        other => other.to_string(),
+    };
+    match text.char_indices().nth(LONGEST_VALUE) {
+        Some((end, _)) => printable(&text[..end]) + "...",
+        None => printable(&text),
+    }
+}
+
+/// `name=value` for each of `entries`.
+pub fn assignments<'a>(entries: impl IntoIterator<Item = (&'a String, &'a Value)>) -> String {
+    let spell = |(name, entry): (&String, _)| format!("{}={}", printable(name), value(entry));
+    entries.into_iter().map(spell).collect::<Vec<_>>().join(" ")
+}
+
+/// `cell` with spaces up to `width` columns, before it if it is to stand at the `right`.
+pub fn pad(cell: &str, width: usize, right: bool) -> String {
+    let spaces = " ".repeat(width.saturating_sub(cell.width()));
+    if right { spaces + cell } else { cell.to_owned() + &spaces }
+}
+
+/// Rows in columns, under headings. A column whose heading starts with `>` is aligned to the right,
+/// and one with nothing in it is left out.
+pub fn table(headings: &[&str], rows: &[Vec<String>]) -> Vec<String> {
+    let mut lines = vec![String::new(); rows.len() + 1];
+    for (column, heading) in headings.iter().enumerate() {
+        let cells = rows.iter().map(|row| row.get(column).map_or("", String::as_str));
+        let Some(width) = cells.clone().map(str::width).max().filter(|&width| width > 0) else {
+            continue;
+        };
+        let title = heading.trim_start_matches('>');
+        for (line, cell) in lines.iter_mut().zip([title].into_iter().chain(cells)) {
+            *line += &(pad(cell, width.max(title.len()), title != *heading) + "  ");
+        }
+    }
+    lines.iter().map(|line| line.trim_end().to_owned()).filter(|line| !line.is_empty()).collect()
+}
+
+/// A number, or else `"nan"`, `"inf"` or `"-inf"`, which JSON lacks.
+pub fn float_json(value: f64) -> Json {
+    if value.is_finite() { json!(value) } else { json!(float(value)) }
+}
+
+/// What JSON lacks becomes a string.
+pub fn value_json(value: &Value) -> Json {
+    match value {
+        Value::Float(value) => float_json(*value),
+        Value::None | Value::Bool(_) | Value::Int(_) | Value::Str(_) => value.clone().into(),
+        other => other.to_string().into(),
+    }
+}
+
+pub fn entries_json<'a>(entries: impl IntoIterator<Item = (&'a String, &'a Value)>) -> Json {
+    entries.into_iter().map(|(name, value)| (name.clone(), value_json(value))).collect()
+}
+
+pub fn tree_json(tree: &Tree<usize>) -> Json {
+    match tree {
+        Tree::Value(value) => value_json(value),
+        Tree::Branch(Container::Dict, children) => {
+            children.iter().map(|(key, child)| (key.to_string(), tree_json(child))).collect()
+        }
+        Tree::Branch(_, children) => children.iter().map(|(_, child)| tree_json(child)).collect(),
+        _ => Json::Null,
+    }
 }
 
 /// JSON that a terminal can show: it escapes more than JSON demands.

@@ -25,11 +25,18 @@ impl Verify {
         });
         match checked {
             Ok(source) => {
-                let nbytes = source.contents().arrays.iter().map(|a| a.nbytes() as u64).sum();
-                session.print(
-                    || json!({"ok": true, "nbytes": nbytes}),
-                    || vec![format!("{} is whole: {} read", source.place(), text::size(nbytes))],
-                )?;
+                session.warn(&source);
+                let contents = source.contents();
+                let nbytes = contents.arrays.iter().map(|a| a.nbytes() as u64).sum();
+                let json = || json!({"ok": true, "format": contents.format, "nbytes": nbytes, "unchecked": contents.unchecked});
+                session.print(json, || {
+                    let found =
+                        format!("{}: no damage found in {}", source.place(), text::size(nbytes));
+                    [found]
+                        .into_iter()
+                        .chain(contents.unchecked.iter().map(|gap| format!("Note: {gap}")))
+                        .collect()
+                })?;
                 Ok(exit::YES)
             }
             Err(error @ Error::Corrupt(_)) => {

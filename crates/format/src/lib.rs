@@ -11,6 +11,7 @@ pub mod native;
 pub mod ocdbt;
 pub mod orbax;
 pub mod path;
+pub mod python_json;
 pub mod safetensors;
 mod tree;
 mod value;

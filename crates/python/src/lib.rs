@@ -1,6 +1,7 @@
 //! `shardkeep._engine`: the engine, for the Python package. `_engine.pyi` describes each item.
 
 mod buffers;
+mod convert;
 mod errors;
 mod folders;
 mod load;
@@ -15,6 +16,8 @@ mod zarr;
 mod _engine {
     #[pymodule_export]
     use crate::buffers::{allocate, cast, dtype_names};
+    #[pymodule_export]
+    use crate::convert::{command, convert};
     #[pymodule_export]
     use crate::folders::{delete, names, reclaim, relocate, step_name, steps, summary};
     #[pymodule_export]

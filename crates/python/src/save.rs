@@ -155,11 +155,7 @@ impl Save {
             to_id(&transaction.0)?,
             self.intake.lock().take().ok_or_else(|| misuse("written twice"))?,
         );
-        let compression = match compression {
-            "none" => Compression::None,
-            "float" => Compression::Float,
-            _ => Compression::Auto,
-        };
+        let compression = Compression::from_name(compression);
         interruptible(py, &self.monitor, || {
             let base = base.map(|base| base.0.store()).transpose()?;
             let options = WriteOptions {

@@ -18,6 +18,7 @@ mod api;
 mod array;
 mod commit;
 mod control;
+mod convert;
 mod error;
 mod export;
 mod foreign;
@@ -28,6 +29,7 @@ mod steps;
 
 pub use api::{Checkpoint, Leaf, LoadOptions, SaveOptions, SaveReport, load, save};
 pub use array::Array;
+pub use convert::{ConvertOptions, Format, convert};
 pub use error::{Error, Result};
 pub use save::Compression;
 pub use shardkeep_array::{Casting, DType, Region};
@@ -41,9 +43,11 @@ pub mod engine {
 
     pub use crate::api::save_to;
     pub use crate::commit::{
-        Transaction, delete, names, read_summary, reclaim, relocate, sees_marker, take_part,
+        Cleaning, Transaction, clean, delete, names, read_summary, reclaim, relocate, sees_marker,
+        take_part,
     };
     pub use crate::control::{Budget, Monitor};
+    pub use crate::convert::{Destination, Part, convert_to, read_whole, scan};
     pub use crate::export::{Export, ZarrArray, ZarrPiece, ZarrPlace};
     pub use crate::foreign::Keys;
     pub use crate::load::{Contents, Reading, Source, Split, Target, select};

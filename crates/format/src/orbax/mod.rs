@@ -1,6 +1,7 @@
 //! The JSON files in which Orbax describes a step, a tree and its arrays.
 
 mod arrays;
+pub mod encode;
 mod step;
 mod tree;
 

@@ -11,7 +11,7 @@ use crate::error::{damaged, ensure, unsupported};
 use crate::{ArrayInfo, FormatError, RawArray, Role, Tree, Value, json, limits, path, printable};
 
 /// The format's own limit.
-const HEADER_BYTES: u64 = 100_000_000;
+pub(super) const HEADER_BYTES: u64 = 100_000_000;
 
 #[derive(Deserialize)]
 struct Tensor {

@@ -1,5 +1,6 @@
 //! safetensors: the length of a JSON header, the header, then the tensors back to back.
 
+pub mod encode;
 mod header;
 
 pub use header::{Header, Index};

@@ -28,7 +28,7 @@ fn remove_where(store: &dyn Store, doomed: impl Fn(FileName) -> bool) -> Result<
 }
 
 /// Whether the root may name save `id`. One that cannot be decoded may.
-fn may_be_committed(store: &dyn Store, id: SaveId) -> Result<bool> {
+pub(super) fn may_be_committed(store: &dyn Store, id: SaveId) -> Result<bool> {
     match store.open(ROOT) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
         Ok(root) if root.size() == 0 => return Ok(false),

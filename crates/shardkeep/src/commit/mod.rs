@@ -1,5 +1,6 @@
 //! The commit protocol: a save becomes a checkpoint when its marker turns into the root.
 
+mod clean;
 mod debris;
 mod folder;
 mod owner;
@@ -9,6 +10,7 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use clean::{Cleaning, clean};
 use crossbeam_channel::{RecvTimeoutError, Sender};
 pub use debris::{delete, reclaim, take_part};
 pub(crate) use folder::Folder;

@@ -27,6 +27,11 @@ pub(super) fn is_dead(owner: Owner, store: &dyn Store, marker: &str) -> bool {
     if is_local && pid.is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH)) {
         return true;
     }
-    let age = store.modified(marker).ok().and_then(|time| time.elapsed().ok());
+    is_silent(store, marker)
+}
+
+/// Whether a file has not changed for so long that nobody can be working on it.
+pub(super) fn is_silent(store: &dyn Store, name: &str) -> bool {
+    let age = store.modified(name).ok().and_then(|time| time.elapsed().ok());
     age.is_some_and(|age| age > SILENCE_OF_THE_DEAD)
 }

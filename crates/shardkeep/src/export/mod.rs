@@ -29,6 +29,7 @@ use self::database::Database;
 pub use self::place::ZarrPlace;
 use crate::control::{Budget, Monitor, map_in_parallel};
 use crate::foreign::Files;
+use crate::location::Location;
 use crate::save::Bytes;
 use crate::{Error, Result};
 
@@ -122,6 +123,16 @@ pub struct Export {
 impl Export {
     /// Checks the arrays against what is stored, and writes nothing.
     pub fn begin(given: Vec<ZarrArray>, budget: Budget, monitor: &Arc<Monitor>) -> Result<Self> {
+        Self::begin_in(given, Location::store, budget, monitor)
+    }
+
+    /// As [`begin`](Self::begin), in the stores that `open` gives.
+    pub(crate) fn begin_in(
+        given: Vec<ZarrArray>,
+        open: impl Fn(&Location) -> Result<Arc<dyn Store>>,
+        budget: Budget,
+        monitor: &Arc<Monitor>,
+    ) -> Result<Self> {
         let (mut arrays, mut shelves) = (Vec::new(), Vec::<Shelf>::new());
         let (mut numbers, mut casts, mut taken) = (HashMap::new(), HashMap::new(), HashSet::new());
         for given in given {
@@ -142,7 +153,7 @@ impl Export {
                 let config = prefix.as_ref().map(|_| config).transpose();
                 shelves.push(Shelf {
                     config: config.map_err(|error| malformed("config", error))?,
-                    store: location.store()?,
+                    store: open(location)?,
                     arrays: Vec::new(),
                     folders: Mutex::default(),
                     written: Mutex::default(),

@@ -124,6 +124,16 @@ pub(super) enum Effort {
 }
 
 impl Compression {
+    /// `none`, `float` or `auto`, for callers that have checked the name.
+    #[doc(hidden)]
+    pub fn from_name(name: &str) -> Self {
+        match name {
+            "none" => Self::None,
+            "float" => Self::Float,
+            _ => Self::Auto,
+        }
+    }
+
     pub(super) fn effort(self, storage_is_behind: bool) -> Effort {
         match self {
             Self::None => Effort::None,

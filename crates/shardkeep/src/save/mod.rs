@@ -11,5 +11,6 @@ mod share;
 pub use encode::Compression;
 pub use feed::{Bytes, Feed, Intake, Piece, feed};
 pub use pipeline::{WriteOptions, write_share};
+pub(crate) use plan::tile_shape;
 pub use plan::{ArraySpec, Plan};
 pub use share::{Share, assemble};

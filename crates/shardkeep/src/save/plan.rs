@@ -203,7 +203,7 @@ impl LayoutTable {
 
 /// Halves the longest axis of a shard until it fits a tile. Near-cubes keep a load along any axis
 /// from reading much that it does not want.
-fn tile_shape(mut shape: Dims, item_size: usize) -> Dims {
+pub(crate) fn tile_shape(mut shape: Dims, item_size: usize) -> Dims {
     shape.iter_mut().for_each(|n| *n = (*n).max(1));
     while shape.iter().product::<usize>() * item_size > TILE_BYTES {
         let last = shape.len() - 1;

@@ -1,0 +1,139 @@
+//! `shardkeep convert`.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use serde_json::{Value as Json, json};
+use shardkeep::engine::{Destination, Monitor, convert_to};
+use shardkeep::{Casting, Compression, ConvertOptions, DType, Error, Format, Tree, Value};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::{flag, low_level};
+
+use crate::exit::{self, Outcome};
+use crate::options::{self, Memory, Selection};
+use crate::session::Session;
+use crate::text;
+
+#[derive(clap::Args)]
+pub struct Convert {
+    /// A checkpoint of any format
+    source: PathBuf,
+    /// A folder, or a file whose name ends in .safetensors
+    target: PathBuf,
+    /// The format to write [default: shardkeep, or safetensors for a name that ends so]
+    #[arg(long, value_name = "FORMAT")]
+    #[arg(value_parser = PossibleValuesParser::new(["shardkeep", "orbax", "safetensors"])
+        .try_map(|name| name.parse::<Format>()))]
+    to: Option<Format>,
+    #[command(flatten)]
+    selection: Selection,
+    /// Replace matches in the selected names, as Python's re.sub does; may be repeated
+    #[arg(long, num_args = 2, value_names = ["REGEX", "REPLACEMENT"], allow_hyphen_values = true)]
+    rename: Vec<String>,
+    /// Cast floating-point arrays, such as to bfloat16
+    #[arg(long, value_parser = float_dtype)]
+    dtype: Option<DType>,
+    /// Whether a cast that overflows is an error
+    #[arg(long, default_value = "checked", value_parser = ["checked", "unsafe"])]
+    casting: String,
+    /// A JSON object that takes the place of the source's metadata and metrics
+    #[arg(long, value_name = "JSON", value_parser = metadata)]
+    metadata: Option<Tree<()>>,
+    /// Replace a checkpoint that is at the target, atomically
+    #[arg(long)]
+    overwrite: bool,
+    /// When to compress; safetensors never does
+    #[arg(long, default_value = "auto", value_parser = ["auto", "float", "none"])]
+    compression: String,
+    /// Start another file of a safetensors folder past this size [default: 5GB]
+    #[arg(long, value_name = "SIZE", value_parser = options::size)]
+    max_shard_size: Option<u64>,
+    #[command(flatten)]
+    memory: Memory,
+}
+
+impl Convert {
+    pub fn run(self, session: &Session) -> Outcome {
+        let options = self.options();
+        let (source, location) = (session.open(&self.source)?, session.locate(&self.target)?);
+        let target = Destination::new(&location, options.to)?;
+        let signal = catch_signals();
+        let poll = |monitor: &Monitor| {
+            if signal.load(SeqCst) != 0 {
+                monitor.cancel();
+            }
+        };
+        let result = session.watch_with("Converting", poll, |monitor| {
+            convert_to(&source, target, &options, monitor)
+        });
+        if let Err(Error::Cancelled) = result {
+            // A shell's loop stops only for a command that the signal itself has ended.
+            let _ = low_level::emulate_default_handler(signal.load(SeqCst) as i32);
+        }
+        let report = result?;
+        session.warn(&source);
+        let (format, stored) = (options.to.to_string(), report.stored_bytes);
+        session.print(
+            || json!({"format": format, "nbytes": report.nbytes, "stored_bytes": stored}),
+            || vec![format!("Wrote {location}: {format}, {}", text::size(stored))],
+        )?;
+        Ok(exit::YES)
+    }
+
+    fn options(&self) -> ConvertOptions {
+        let mut options = ConvertOptions::default();
+        let is_one_file = Format::is_one_file(&self.target.to_string_lossy());
+        options.to = self.to.unwrap_or(if is_one_file { Format::Safetensors } else { options.to });
+        options.select = self.selection.globs().map(<[_]>::to_vec);
+        options.rename =
+            self.rename.as_chunks().0.iter().map(|pair: &[_; 2]| pair.clone().into()).collect();
+        options.dtype = self.dtype;
+        options.casting = if self.casting == "unsafe" { Casting::Unsafe } else { Casting::Checked };
+        options.metadata = self.metadata.clone();
+        options.overwrite = self.overwrite;
+        options.compression = Compression::from_name(&self.compression);
+        options.max_shard_size = self.max_shard_size;
+        options.memory_limit = self.memory.limit();
+        options
+    }
+}
+
+/// Notes the first Ctrl-C or SIGTERM, so that the conversion can remove its files. The second ends
+/// the process at once.
+fn catch_signals() -> Arc<AtomicUsize> {
+    let (caught, is_stopping) = (Arc::<AtomicUsize>::default(), Arc::<AtomicBool>::default());
+    for signal in [SIGINT, SIGTERM] {
+        // Without a handler the signal kills, which leaves debris but harms nothing.
+        let _ = flag::register_conditional_default(signal, Arc::clone(&is_stopping))
+            .and_then(|_| flag::register(signal, Arc::clone(&is_stopping)))
+            .and_then(|_| flag::register_usize(signal, Arc::clone(&caught), signal as usize));
+    }
+    caught
+}
+
+fn float_dtype(name: &str) -> Result<DType, String> {
+    DType::from_name(name).filter(|dtype| dtype.is_float()).ok_or_else(|| {
+        let floats = DType::ALL.iter().filter(|dtype| dtype.is_float()).map(|dtype| dtype.name());
+        format!("it must be one of {}", floats.rev().collect::<Vec<_>>().join(", "))
+    })
+}
+
+fn metadata(text: &str) -> Result<Tree<()>, String> {
+    fn tree(json: Json) -> Tree<()> {
+        match json {
+            Json::Object(fields) => {
+                Tree::dict(fields.into_iter().map(|(k, v)| (Value::Str(k), tree(v))))
+            }
+            Json::Array(items) => Tree::list(items.into_iter().map(tree)),
+            Json::Number(number) if number.is_u64() && !number.is_i64() => {
+                Tree::Value(Value::BigInt(format!("{:#x}", number.as_u64().unwrap_or_default())))
+            }
+            plain => Tree::Value(plain.try_into().unwrap_or(Value::None)),
+        }
+    }
+    let fields = serde_json::from_str(text).map_err(|error| error.to_string())?;
+    Ok(tree(Json::Object(fields)))
+}

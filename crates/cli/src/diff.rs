@@ -1,0 +1,216 @@
+//! `shardkeep diff`.
+
+use std::collections::{HashMap, VecDeque};
+use std::path::PathBuf;
+
+use serde_json::{Value as Json, json};
+use shardkeep::engine::format::Role;
+use shardkeep::engine::{Source, read_whole, select};
+use shardkeep::{DType, Result, Tree, Value};
+
+use crate::distance::{self, Distance};
+use crate::exit::{self, Outcome};
+use crate::leaves::{End, ends};
+use crate::numbers::Number;
+use crate::options::{Memory, Selection};
+use crate::session::Session;
+use crate::text;
+
+#[derive(clap::Args)]
+pub struct Diff {
+    /// A checkpoint of any format
+    a: PathBuf,
+    /// Another, of any format
+    b: PathBuf,
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    memory: Memory,
+}
+
+/// What each side has under one name.
+struct Pair<'a> {
+    sides: [Option<&'a End<'a>>; 2],
+    /// The first way in which they differ, if any.
+    change: Option<&'static str>,
+    distance: Distance,
+}
+
+impl Diff {
+    pub fn run(self, session: &Session) -> Outcome {
+        let sources = [&session.open(&self.a)?, &session.open(&self.b)?];
+        let trees = self.select(sources)?;
+        // Formats differ in the containers and the kinds of keys that they keep.
+        let is_strict = sources[0].contents().format == sources[1].contents().format;
+        let mut ends =
+            [0, 1].map(|side| trees[side].as_ref().map_or(Vec::new(), |t| ends(sources[side], t)));
+        ends.iter_mut().for_each(|ends| ends.retain(|end| is_strict || end.node.is_leaf()));
+        let mut pairs = pair_up(&ends);
+        let mut measured = Vec::new();
+        for pair in &mut pairs {
+            pair.compare(sources, is_strict)?;
+            measured.extend(pair.arrays().map(|arrays| (arrays, pair)));
+        }
+        let arrays: Vec<_> = measured.iter().map(|(arrays, _)| *arrays).collect();
+        let (distances, read) = session.watch("Comparing", |monitor| {
+            (
+                distance::measure(sources, &arrays, self.memory.limit(), monitor),
+                monitor.progress().0,
+            )
+        });
+        for ((_, pair), distance) in measured.into_iter().zip(distances?) {
+            pair.change = pair.change.or((distance.differing > 0).then_some("values"));
+            pair.distance = distance;
+        }
+        sources.into_iter().for_each(|source| session.warn(source));
+
+        let compared = pairs.len();
+        pairs.retain(|pair| pair.change.is_some());
+        let json = || {
+            let differences: Vec<_> = pairs.iter().map(Pair::json).collect();
+            json!({"equal": pairs.is_empty(), "compared": compared, "bytes_read": read, "differences": differences})
+        };
+        session.print(json, || {
+            let headings = ["name", "differs in", "A", "B", ">elements", ">largest difference"];
+            let mut lines =
+                text::table(&headings, &pairs.iter().map(Pair::row).collect::<Vec<_>>());
+            let all = text::count(compared, "leaf", "leaves");
+            lines.push(format!(
+                "{} in {all}",
+                text::count(pairs.len(), "difference", "differences")
+            ));
+            lines
+        })?;
+        Ok(if pairs.is_empty() { exit::YES } else { exit::NO })
+    }
+
+    /// A glob need only match on one side. A side on which none matches has no tree.
+    fn select(&self, sources: [&Source; 2]) -> Result<[Option<Tree<usize>>; 2]> {
+        let trees = sources.map(|source| &source.contents().tree);
+        let Some(globs) = self.selection.globs() else { return Ok(trees.map(|t| Some(t.clone()))) };
+        let mut useful = [Vec::new(), Vec::new()];
+        for glob in globs {
+            match trees.map(|tree| select(tree, Some(std::slice::from_ref(glob)), &[])) {
+                [Err(error), Err(_)] => return Err(error),
+                found => {
+                    (0..2).filter(|&i| found[i].is_ok()).for_each(|i| useful[i].push(glob.clone()))
+                }
+            }
+        }
+        Ok([0, 1].map(|side| select(trees[side], Some(&useful[side]), &[]).ok()))
+    }
+}
+
+/// Matches ends by their keys, and then by their names.
+fn pair_up<'a>([ours, theirs]: &'a [Vec<End<'a>>; 2]) -> Vec<Pair<'a>> {
+    let keys = |end: &End<'a>| end.route.iter().map(|step| step.1).collect::<Vec<_>>();
+    let by_keys: HashMap<_, _> = theirs.iter().enumerate().map(|(i, end)| (keys(end), i)).collect();
+    let mut free: Vec<_> = theirs.iter().map(Some).collect();
+    let same_keys = |end| [Some(end), by_keys.get(&keys(end)).and_then(|&i| free[i].take())];
+    let mut pairs: Vec<_> = ours.iter().map(same_keys).collect();
+    let mut by_name = HashMap::<_, VecDeque<_>>::new();
+    for (i, end) in theirs.iter().enumerate().filter(|&(i, _)| free[i].is_some()) {
+        by_name.entry(&end.name).or_default().push_back(i);
+    }
+    for (end, [_, other]) in ours.iter().zip(&mut pairs) {
+        *other = other.or_else(|| free[by_name.get_mut(&end.name)?.pop_front()?].take());
+    }
+    pairs.extend(free.into_iter().flatten().map(|end| [None, Some(end)]));
+    let pair = |sides| Pair { sides, change: None, distance: Distance::default() };
+    pairs.into_iter().map(pair).collect()
+}
+
+impl Pair<'_> {
+    /// Finds all that does not need the elements of two arrays.
+    fn compare(&mut self, sources: [&Source; 2], is_strict: bool) -> Result<()> {
+        let [Some(a), Some(b)] = self.sides else {
+            self.change = Some(if self.sides[0].is_some() { "only_in_a" } else { "only_in_b" });
+            return Ok(());
+        };
+        let change = match (a.array, b.array) {
+            (Some(_), Some(_))
+                if a.kind() != b.kind() && a.numbers().and(b.numbers()).is_none() =>
+            {
+                Some("type")
+            }
+            (Some((_, x)), Some((_, y))) if x.shape != y.shape => {
+                Some(if a.numbers().is_some() { "shape" } else { "values" })
+            }
+            (Some((_, x)), Some((_, y))) if x.dtype != y.dtype => Some("dtype"),
+            (Some(_), Some(_)) => (is_strict && a.prng() != b.prng()).then_some("type"),
+            _ if is_strict && a.kind() != b.kind() => Some("type"),
+            _ => match (plain(sources[0], a)?, plain(sources[1], b)?) {
+                (x, y) if x == y => None,
+                (Tree::Value(x), Tree::Value(y)) => {
+                    let largest = match (&x, &y) {
+                        (Value::Int(x), Value::Int(y)) => {
+                            Some(Number::Integer(x.abs_diff(*y).into()))
+                        }
+                        (Value::Float(x), Value::Float(y)) => Some(Number::Float((x - y).abs())),
+                        _ => None,
+                    };
+                    self.distance = Distance { differing: largest.iter().count(), largest };
+                    Some(if same_kind(&x, &y) { "values" } else { "type" })
+                }
+                _ => Some("type"),
+            },
+        };
+        self.change = change.or((is_strict && a.route != b.route).then_some("nesting"));
+        Ok(())
+    }
+
+    /// The two arrays, if their elements can be held against each other.
+    fn arrays(&self) -> Option<[usize; 2]> {
+        let [(a, x), (b, y)] = [self.sides[0]?.array?, self.sides[1]?.array?];
+        (x.shape == y.shape && self.change != Some("type")).then_some([a, b])
+    }
+
+    fn any(&self) -> impl Iterator<Item = &End<'_>> {
+        self.sides.into_iter().flatten().take(1)
+    }
+
+    fn json(&self) -> Json {
+        let [a, b] = self.sides.map(|end| end.map(End::summary));
+        json!({
+            "name": self.any().map(|end| end.name.as_str()).collect::<String>(),
+            "change": self.change,
+            "a": a,
+            "b": b,
+            "elements": self.distance.differing,
+            "largest_difference": self.distance.largest.map(Number::json),
+        })
+    }
+
+    fn row(&self) -> Vec<String> {
+        let [a, b] = self.sides.map(|end| end.map_or("(absent)".into(), End::summary));
+        let change =
+            if self.sides.iter().all(Option::is_some) { self.change } else { Some("presence") };
+        let mut row = vec![self.any().map(End::label).collect(), change.unwrap_or("").into(), a, b];
+        if let Some(largest) = self.distance.largest {
+            row.extend([self.distance.differing.to_string(), largest.text()]);
+        }
+        row
+    }
+}
+
+fn same_kind(a: &Value, b: &Value) -> bool {
+    let is_int = |value| matches!(value, &Value::Int(_) | &Value::BigInt(_));
+    std::mem::discriminant(a) == std::mem::discriminant(b) || (is_int(a) && is_int(b))
+}
+
+/// An end, with an array turned into the Python value that some formats store as one.
+fn plain(source: &Source, end: &End<'_>) -> Result<Tree<usize>> {
+    let Some((array, info)) = end.array else { return Ok(end.node.clone()) };
+    if end.numbers().is_some() && !info.shape.is_empty() {
+        return Ok(end.node.clone());
+    }
+    let bytes = read_whole(source, array)?;
+    Ok(Tree::Value(match (&info.role, info.dtype, <[u8; 8]>::try_from(&bytes[..])) {
+        (Role::Text, ..) => Value::Str(String::from_utf8_lossy(&bytes).into_owned()),
+        (Role::Bytes, ..) => Value::Bytes(bytes),
+        (_, DType::Bool, _) => Value::Bool(bytes != [0]),
+        (_, DType::Int64, Ok(word)) => Value::Int(i64::from_le_bytes(word)),
+        (_, DType::Float64, Ok(word)) => Value::Float(f64::from_le_bytes(word)),
+        _ => return Ok(end.node.clone()),
+    }))
+}

@@ -1,0 +1,189 @@
+//! `shardkeep show`.
+
+use std::path::PathBuf;
+
+use serde_json::{Value as Json, json};
+use shardkeep::engine::format::printable;
+use shardkeep::engine::{Source, select};
+use shardkeep::{Error, Result, Tree};
+
+use crate::exit::{self, Outcome};
+use crate::grid::Grid;
+use crate::leaves::{End, ends};
+use crate::options::{Memory, Selection};
+use crate::session::Session;
+use crate::stats::{self, Stats};
+use crate::text;
+
+#[derive(clap::Args)]
+pub struct Show {
+    /// A checkpoint of any format
+    path: PathBuf,
+    #[command(flatten)]
+    selection: Selection,
+    /// Read the arrays, for their least and greatest finite elements and their NaNs and infinities
+    #[arg(long)]
+    stats: bool,
+    /// Draw how the array of this name was split when it was saved
+    #[arg(long, value_name = "LEAF", conflicts_with_all = ["select", "stats"])]
+    grid: Option<String>,
+    #[command(flatten)]
+    memory: Memory,
+}
+
+struct Leaf<'a> {
+    end: End<'a>,
+    grid: Option<Grid>,
+    stats: Option<Stats>,
+}
+
+impl Show {
+    pub fn run(self, session: &Session) -> Outcome {
+        let source = session.open(&self.path)?;
+        let tree = select(&source.contents().tree, self.selection.globs(), &[])?;
+        let mut ends = ends(&source, &tree);
+        ends.retain(|end| end.node.is_leaf());
+        if let Some(name) = &self.grid {
+            return draw(session, &source, find(&ends, name)?);
+        }
+        let mut stats = Vec::new().into_iter();
+        if self.stats {
+            let arrays: Vec<_> = ends.iter().filter_map(|end| Some(end.numbers()?.0)).collect();
+            let gather =
+                |monitor: &_| stats::gather(&source, &arrays, self.memory.limit(), monitor);
+            stats = session.watch("Reading", gather)?.into_iter();
+        }
+        let mut leaves = Vec::new();
+        for end in ends {
+            let array = end.numbers().map(|(array, _)| array);
+            let grid = array.map(|array| Grid::of(&source, array));
+            leaves.push(Leaf { end, grid, stats: array.and_then(|_| stats.next()) });
+        }
+        session.warn(&source);
+        session.print(|| json(&source, &leaves), || lines(&source, &leaves))?;
+        Ok(exit::YES)
+    }
+}
+
+fn nbytes(leaves: &[Leaf<'_>]) -> u64 {
+    leaves.iter().map(|leaf| leaf.end.nbytes()).sum()
+}
+
+/// Only our own root says so. Of other formats it would take a look at every chunk.
+fn stored_bytes(source: &Source) -> Option<u64> {
+    (source.contents().format == "shardkeep").then(|| source.stored_bytes().ok())?
+}
+
+fn json(source: &Source, leaves: &[Leaf<'_>]) -> Json {
+    let contents = source.contents();
+    json!({
+        "format": contents.format,
+        "created": source.created().and_then(text::date),
+        "nbytes": nbytes(leaves),
+        "stored_bytes": stored_bytes(source),
+        "metadata": text::tree_json(&contents.notes.metadata),
+        "metrics": text::entries_json(&contents.notes.metrics),
+        "leaves": Vec::from_iter(leaves.iter().map(Leaf::json)),
+    })
+}
+
+fn lines(source: &Source, leaves: &[Leaf<'_>]) -> Vec<String> {
+    let contents = source.contents();
+    let (count, size) = (text::count(leaves.len(), "leaf", "leaves"), text::size(nbytes(leaves)));
+    let mut summary = format!("{}: {}, {count}, {size}", source.place(), contents.format);
+    summary.extend(stored_bytes(source).map(|bytes| format!(" ({} stored)", text::size(bytes))));
+    summary.extend(source.created().and_then(text::date).map(|date| format!(", saved {date}")));
+    let mut lines = vec![summary];
+    if !contents.notes.metadata.children().is_empty() {
+        lines.push(format!("metadata: {}", text::json(&text::tree_json(&contents.notes.metadata))));
+    }
+    if !contents.notes.metrics.is_empty() {
+        lines.push(format!("metrics: {}", text::assignments(&contents.notes.metrics)));
+    }
+    let headings = ["name", "type", ">size", ">min", ">max", ">nan", ">inf", "sharding"];
+    lines.push(String::new());
+    lines.extend(text::table(&headings, &leaves.iter().map(Leaf::row).collect::<Vec<_>>()));
+    lines
+}
+
+impl Leaf<'_> {
+    fn json(&self) -> Json {
+        let mut fields = json!({
+            "name": self.end.name,
+            "dtype": self.end.kind(),
+            "shape": self.end.numbers().map_or(&[][..], |(_, info)| &info.shape),
+            "nbytes": self.end.nbytes(),
+        });
+        if let Tree::Value(value) = self.end.node {
+            fields["value"] = text::value_json(value);
+        }
+        if let Some(implementation) = self.end.prng() {
+            fields["prng"] = implementation.into();
+        }
+        if let Some(grid) = &self.grid {
+            fields["grid"] = grid.counts().into();
+            fields["sharding"] = grid.sharding().into();
+        }
+        if let Some(Stats { range, nan, inf }) = self.stats {
+            fields["min"] = range.map(|range| range.0.json()).into();
+            fields["max"] = range.map(|range| range.1.json()).into();
+            (fields["nan"], fields["inf"]) = (nan.into(), inf.into());
+        }
+        fields
+    }
+
+    fn row(&self) -> Vec<String> {
+        let range = self.stats.and_then(|stats| stats.range);
+        let cells = [
+            Some(self.end.label()),
+            Some(self.end.summary()),
+            self.end.array.map(|_| text::size(self.end.nbytes())),
+            range.map(|range| range.0.text()),
+            range.map(|range| range.1.text()),
+            self.stats.map(|stats| stats.nan.to_string()),
+            self.stats.map(|stats| stats.inf.to_string()),
+            self.grid.as_ref().and_then(Grid::summary),
+        ];
+        cells.map(Option::unwrap_or_default).into()
+    }
+}
+
+/// The leaf that has `name`, as it is or as a terminal shows it.
+fn find<'a>(ends: &'a [End<'a>], name: &str) -> Result<&'a End<'a>> {
+    let named: Vec<_> = ends.iter().filter(|end| end.name == name || end.label() == name).collect();
+    let why = match named[..] {
+        [end] => return Ok(end),
+        [] => match ends.iter().find(|end| end.name.contains(name)) {
+            Some(near) => format!("names no leaf. One that is like it: {}", near.label()),
+            None => "names no leaf. `shardkeep show` lists them.".into(),
+        },
+        _ => format!("is the name of {} leaves", named.len()),
+    };
+    Err(Error::Mismatch(format!("{} {why}", printable(name))))
+}
+
+fn draw(session: &Session, source: &Source, end: &End<'_>) -> Outcome {
+    let Some((array, info)) = end.numbers() else {
+        return Err(Error::Mismatch(format!("{} is no array: {}", end.label(), end.summary())));
+    };
+    let grid = Grid::of(source, array);
+    let json = || {
+        json!({
+            "name": end.name,
+            "dtype": end.kind(),
+            "shape": info.shape[..],
+            "sharding": grid.sharding(),
+            "parts": grid.json(),
+        })
+    };
+    session.print(json, || {
+        let parts = text::count(grid.parts(), "part", "parts");
+        let title = format!("{}: {} in {parts}", end.label(), end.summary());
+        [title]
+            .into_iter()
+            .chain(grid.sharding().as_deref().map(printable))
+            .chain(grid.draw())
+            .collect()
+    })?;
+    Ok(exit::YES)
+}

@@ -1,0 +1,63 @@
+//! Conversion, and the command.
+
+use std::ffi::OsString;
+
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+use shardkeep::engine::{Destination, convert_to};
+use shardkeep::{Compression, ConvertOptions};
+
+use crate::buffers::{to_casting, to_dtype};
+use crate::errors::raise;
+use crate::load::Source;
+use crate::location::Location;
+use crate::monitor::{Monitor, interruptible};
+use crate::trees::{Entry, to_tree};
+
+/// The items of a dict, each already checked.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct Options<'py> {
+    to: PyBackedStr,
+    select: Option<Vec<String>>,
+    rename: Vec<(String, String)>,
+    dtype: Option<PyBackedStr>,
+    checked: bool,
+    metadata: Option<Vec<Entry<'py>>>,
+    overwrite: bool,
+    compression: PyBackedStr,
+    max_shard_size: Option<u64>,
+    memory_limit: Option<usize>,
+}
+
+/// Returns the bytes in the new checkpoint's arrays, and in its files.
+#[pyfunction]
+pub fn convert(
+    py: Python<'_>,
+    source: &Source,
+    target: Location,
+    given: Options<'_>,
+    monitor: &Monitor,
+) -> PyResult<(u64, u64)> {
+    let mut options = ConvertOptions::default();
+    options.to = given.to.parse().map_err(raise)?;
+    options.select = given.select;
+    options.rename = given.rename;
+    options.dtype = given.dtype.as_deref().map(to_dtype).transpose()?;
+    options.casting = to_casting(given.checked);
+    options.metadata =
+        given.metadata.as_deref().map(to_tree).transpose()?.map(|tree| tree.map(&mut |_| ()));
+    options.overwrite = given.overwrite;
+    options.compression = Compression::from_name(&given.compression);
+    options.max_shard_size = given.max_shard_size;
+    options.memory_limit = given.memory_limit;
+    let report = interruptible(py, &monitor.0, || {
+        convert_to(&source.0, Destination::new(&target.0, options.to)?, &options, &monitor.0)
+    })?;
+    Ok((report.nbytes, report.stored_bytes))
+}
+
+#[pyfunction]
+pub fn command(py: Python<'_>, words: Vec<OsString>) -> u8 {
+    py.detach(|| shardkeep_cli::run(words))
+}

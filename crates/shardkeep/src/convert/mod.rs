@@ -1,0 +1,194 @@
+//! Converting: a checkpoint of any format streams through bounded memory into another.
+
+mod claim;
+mod cut;
+mod file;
+mod leaves;
+mod native;
+mod orbax;
+mod safetensors;
+mod stream;
+
+use std::fmt;
+use std::path::Path;
+use std::str::FromStr;
+use std::sync::Arc;
+
+pub(crate) use claim::{is_partial, leftovers, names, remove_leftovers};
+use shardkeep_array::{Casting, DType};
+use shardkeep_format::native::Notes;
+use shardkeep_format::{ArrayInfo, Role, Tree, Value};
+use shardkeep_store::Store;
+use stream::Shares;
+pub use stream::{Part, read_whole, scan};
+
+use crate::control::Monitor;
+use crate::load::{Source, select};
+use crate::location::Location;
+use crate::{Compression, Error, Result, SaveReport};
+
+/// A format that [`convert`] writes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Format {
+    /// Shardkeep's own.
+    #[default]
+    Shardkeep,
+    /// One Orbax pytree, as zarr arrays in OCDBT.
+    Orbax,
+    /// One file if the target ends in `.safetensors`, and otherwise a Hugging Face folder.
+    Safetensors,
+}
+
+impl Format {
+    /// Whether the name of `target` asks for a single safetensors file.
+    #[doc(hidden)]
+    pub fn is_one_file(target: &str) -> bool {
+        target.ends_with(".safetensors")
+    }
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Shardkeep => "shardkeep",
+            Self::Orbax => "orbax",
+            Self::Safetensors => "safetensors",
+        })
+    }
+}
+
+impl FromStr for Format {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let all = [Self::Shardkeep, Self::Orbax, Self::Safetensors];
+        all.into_iter().find(|format| format.to_string() == name).ok_or_else(|| {
+            Error::Mismatch(format!("convert writes shardkeep, orbax or safetensors, not {name:?}"))
+        })
+    }
+}
+
+/// How to [`convert`]. Start from the default and set fields.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ConvertOptions {
+    /// The format to write.
+    pub to: Format,
+    /// Globs on leaf names, in which `*` crosses `/`. `None` takes every leaf.
+    pub select: Option<Vec<String>>,
+    /// Regular expressions and their replacements, applied in turn to the selected names.
+    pub rename: Vec<(String, String)>,
+    /// The dtype to which floating-point arrays are cast.
+    pub dtype: Option<DType>,
+    /// What a cast does with a value that does not fit.
+    pub casting: Casting,
+    /// A tree without arrays, which takes the place of the source's metadata and metrics.
+    pub metadata: Option<Tree<()>>,
+    /// Replace a checkpoint that is at the target, atomically. Orbax's format does not allow that.
+    pub overwrite: bool,
+    /// When to compress. safetensors never does, and Orbax's format does unless this is `None`.
+    pub compression: Compression,
+    /// Bytes of tensors in each file of a safetensors folder: 5 GB by default.
+    pub max_shard_size: Option<u64>,
+    /// Bytes of working memory, the arrays in transit included.
+    pub memory_limit: Option<usize>,
+    /// For object stores: their endpoint, credentials and so on, by name.
+    pub storage_options: Vec<(String, String)>,
+}
+
+/// Writes the checkpoint at `source`, whatever its format, to `target`: atomically, durably and
+/// within a bounded amount of memory. What the new format cannot hold is an error that names it.
+pub fn convert(
+    source: impl AsRef<Path>,
+    target: impl AsRef<Path>,
+    options: &ConvertOptions,
+) -> Result<SaveReport> {
+    let source = Source::open(&Location::new(source, &options.storage_options)?)?;
+    let target = Destination::new(&Location::new(target, &options.storage_options)?, options.to)?;
+    convert_to(&source, target, options, &Monitor::default())
+}
+
+/// A folder to write in, and the name of the one file to write there, if that is all.
+pub struct Destination {
+    pub location: Location,
+    pub folder: Arc<dyn Store>,
+    pub file: Option<String>,
+}
+
+impl Destination {
+    pub fn new(location: &Location, format: Format) -> Result<Self> {
+        let is_file = |name: &str| format == Format::Safetensors && Format::is_one_file(name);
+        let (location, file) = match location.split() {
+            Some((folder, name)) if is_file(&name) => (folder, Some(name)),
+            _ => (location.clone(), None),
+        };
+        Ok(Self { folder: location.store()?, location, file })
+    }
+}
+
+/// [`convert`], from an open checkpoint to any store.
+pub fn convert_to(
+    source: &Source,
+    target: Destination,
+    options: &ConvertOptions,
+    monitor: &Monitor,
+) -> Result<SaveReport> {
+    if let Some(dtype) = options.dtype.filter(|dtype| !dtype.is_float()) {
+        return Err(Error::Mismatch(format!("dtype must be a floating-point dtype, not {dtype}")));
+    }
+    if options.max_shard_size.is_some() && options.to != Format::Safetensors {
+        return Err(Error::Mismatch("a shard size applies only to safetensors".into()));
+    }
+    let contents = source.contents();
+    let notes = match &options.metadata {
+        Some(metadata) => Notes { metadata: metadata.map(&mut |()| 0), ..Notes::default() },
+        None => contents.notes.clone(),
+    };
+    notes.validate().map_err(|why| Error::Mismatch(format!("the metadata {why}")))?;
+    let tree = select(&contents.tree, options.select.as_deref(), &options.rename)?;
+    let shares = Shares::new(options.memory_limit)?;
+    let job = Job { source, tree, notes, options, shares, monitor };
+    let stored_bytes = monitor.watching(|| match options.to {
+        Format::Shardkeep => native::write(&job, target.folder),
+        Format::Orbax => orbax::write(&job, target),
+        Format::Safetensors => safetensors::write(&job, target),
+    })?;
+    let mut nbytes = 0;
+    job.tree.map(&mut |&array| nbytes += job.info(array).nbytes() as u64);
+    Ok(SaveReport { nbytes, stored_bytes, written_bytes: stored_bytes })
+}
+
+/// One conversion. Each format's `write` does it, and returns the bytes in the new files.
+struct Job<'a> {
+    source: &'a Source,
+    /// What to write. Its arrays are the source's.
+    tree: Tree<usize>,
+    notes: Notes,
+    options: &'a ConvertOptions,
+    shares: Shares,
+    monitor: &'a Monitor,
+}
+
+impl Job<'_> {
+    /// An array of the source, as it is to be written.
+    fn info(&self, array: usize) -> ArrayInfo {
+        let mut info = self.source.contents().arrays[array].clone();
+        if let Some(dtype) =
+            self.options.dtype.filter(|&d| info.dtype.is_float() && d != info.dtype)
+        {
+            info.dtype = dtype;
+            if info.role == Role::Weak {
+                info.role = Role::Array;
+            }
+        }
+        info
+    }
+
+    /// The metrics as a dict.
+    fn metrics(&self) -> Tree<usize> {
+        let entry =
+            |(name, value): (&String, &Value)| (name.as_str().into(), Tree::Value(value.clone()));
+        Tree::dict::<Value>(self.notes.metrics.iter().map(entry))
+    }
+}
