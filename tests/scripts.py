@@ -1,6 +1,7 @@
 """Runs Python code in processes of its own."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -28,3 +29,14 @@ def run(code, *arguments, **options):
             process.kill()
     assert process.returncode == 0, err
     return out, err
+
+
+def growth(action):
+    """In a script on Linux: MiB by which resident memory peaks above its start during `action`."""
+
+    def mib(field):
+        return int(re.search(field + r":\s+(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before, _result = mib("VmRSS"), action()
+    return mib("VmHWM") - before

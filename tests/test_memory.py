@@ -6,16 +6,9 @@ import pytest
 import scripts
 
 MEASURE = """
-    import jax, re
+    import jax
     from oracle import sharded
-
-    def mib(field):
-        return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) >> 10
-
-    def growth(action):
-        open("/proc/self/clear_refs", "w").write("5")
-        before, result = mib("VmRSS"), action()
-        return mib("VmHWM") - before
+    from scripts import growth
 
     path, kind, limit = sys.argv[1], sys.argv[2], eval(sys.argv[3])
     array = np.arange(1 << 28, dtype=np.uint32).reshape(1 << 14, 1 << 14)

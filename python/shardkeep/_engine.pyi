@@ -167,7 +167,7 @@ class Export:
         elements: Sequence[tuple[str, bool, bool, _Pieces]],
         monitor: Monitor,
     ) -> Export:
-        """Takes `(place, config, version, document)` and `(dtype, checked, with_document, pieces)`."""
+        """`(place, config, version, document)` and `(dtype, checked, with_document, pieces)`."""
     def write(self) -> bytes:
         """Makes the chunks durable, and returns this process's share."""
     def publish(self, shares: Sequence[bytes]) -> bytes:
