@@ -40,10 +40,11 @@ def capture(
         if len(arrays) != len(specs):
             raise MismatchError(f"there are {len(arrays)} arrays and {len(specs)} specs")
         arrays, specs = list(arrays), list(specs)
-    leaves, structure = jax.tree.flatten(arrays)
+    pairs: list[tuple[Any, Any]] = []
+    jax.tree.map(lambda *pair: pairs.append(pair), arrays, specs)
     rank, processes = place_in_job()
     writes, shards = [], []
-    for array, given in zip(leaves, structure.flatten_up_to(specs), strict=True):
+    for array, given in pairs:
         spec = _specs.parse(given)
         if not isinstance(spec.origin, Place):
             raise UnsupportedError("what is written to the array driver would be stored nowhere")

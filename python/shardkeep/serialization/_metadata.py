@@ -64,7 +64,9 @@ def complete(
 def _complete(
     version: int, given: str, shape: tuple[int, ...], shard: tuple[int, ...], dtype: _dtypes.DType
 ) -> Document:
-    chunks, wishes = _default_chunks(version, shard, dtype.itemsize), json.loads(given)
+    chunks = _default_chunks(version, shard, dtype.itemsize)
+    # Zarr spells NaN and the infinities as strings.
+    wishes = json.loads(given, parse_constant=str)
     try:
         if version == 3:
             dtype = _dtypes.from_name(wishes.get("data_type", dtype.name))
@@ -89,7 +91,8 @@ def _plain(value: Any) -> Any:
 
 def _codecs(given: list[Any], rank: int, item_size: int) -> list[dict[str, Any]]:
     codecs = []
-    for codec in ({"name": codec} if isinstance(codec, str) else codec for codec in given):
+    for entry in given:
+        codec: Any = {"name": entry} if isinstance(entry, str) else entry
         name = codec["name"]
         options = _DEFAULTS.get((3, name), {}) | codec.get("configuration", {})
         if name == "transpose" and options["order"] in ("C", "F"):

@@ -14,7 +14,7 @@ import numpy as np
 
 from shardkeep import _arguments, _dtypes, _engine
 from shardkeep._boxes import Box
-from shardkeep._errors import MismatchError, NotFoundError
+from shardkeep._errors import CorruptError, MismatchError, NotFoundError
 from shardkeep._reader import Reader, Request
 from shardkeep._wanted import Wanted
 from shardkeep.serialization import _specs
@@ -78,7 +78,8 @@ def run_deserialization(
     origins = _open(specs)
     wanted = [origin.want(i, *(c[i] for c in columns)) for i, origin in enumerate(origins)]
     Reader(origins, False, limit, _engine.Monitor()).read(wanted)
-    origins.warn()
+    for origin in origins:
+        origin.report_missing_chunks()
     return [array.result for array in wanted]
 
 
@@ -115,7 +116,7 @@ async def async_deserialize(
         monitor.cancel()
         if byte_limiter is not None:
             await byte_limiter.release_bytes(claim)
-    origins.warn()
+    origins[0].report_missing_chunks()
     result: jax.Array = wanted.result
     return result
 
@@ -185,6 +186,12 @@ class _Origin:
                 values = values.astype(dtype)
             memory[inside.slices_in(box)] = values
 
+    def report_missing_chunks(self) -> None:
+        for message in self.source.take_warnings() if self.source else ():
+            if not self._spec.fills_missing_chunks:
+                raise CorruptError(f"{message} (`fill_missing_data_reads` forbids that)")
+            warnings.warn(message, stacklevel=3)
+
     def _check_rank(self, shape: Sequence[int | None]) -> None:
         if len(shape) != len(self.shape):
             raise MismatchError(f"{self._name} has the shape {self.shape}, and so not {shape}")
@@ -222,11 +229,6 @@ class _Origins(list[_Origin]):
             except BaseException:
                 monitor.cancel()
                 raise
-
-    def warn(self) -> None:
-        for origin in self:
-            for message in origin.source.take_warnings() if origin.source else ():
-                warnings.warn(message, stacklevel=3)
 
 
 def _open(specs: list[Spec]) -> _Origins:

@@ -115,6 +115,7 @@ class Spec:
     casts: tuple[_dtypes.DType, ...] = ()
     # Where a transform cuts each axis short.
     bounds: tuple[int | None, ...] | None = None
+    fills_missing_chunks: bool = True
 
 
 def parse(spec: Any) -> Spec:
@@ -138,7 +139,8 @@ def parse(spec: Any) -> Spec:
         raise UnsupportedError(f"the driver {driver!r} is not one of zarr, zarr3, cast and array")
     _refuse(spec, _REFUSED)
     place = _place(_member(spec, "kvstore")).child(str(spec.get("path", "")))
-    return Spec(place, _VERSIONS[driver], spec.get("metadata"), dtype, (), bounds)
+    fills = spec.get("fill_missing_data_reads", True)
+    return Spec(place, _VERSIONS[driver], spec.get("metadata"), dtype, (), bounds, fills)
 
 
 def as_dtype(dtype: Any) -> _dtypes.DType:
@@ -250,7 +252,7 @@ def _inline(spec: Mapping[str, Any], dtype: _dtypes.DType) -> NDArray[Any]:
     if 0 in shape:
         return np.zeros(shape, dtype)
     if "output" not in transform:
-        return values[(*map(slice, shape), ...)]
+        return np.asarray(values[tuple(map(slice, shape))])
     axes, index = np.indices(shape, sparse=True), []
     for rule in transform["output"]:
         steps = axes[rule["input_dimension"]] if "input_dimension" in rule else 0
