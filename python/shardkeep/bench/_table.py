@@ -101,7 +101,7 @@ def _details(title: str, cases: list[Outcome], earlier: Results | None) -> Table
 def _cell(now: Quantity | None, before: Quantity | None) -> Text:
     if now is None:
         return Text()
-    cell = _tables.text(spell(now.median, now.unit))
+    cell: Text = _tables.text(spell(now.median, now.unit))
     if before is not None and before.unit == now.unit and before.median:
         overlap = min(now.repeats) <= max(before.repeats) and min(before.repeats) <= max(
             now.repeats
