@@ -16,10 +16,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-
 import scripts
-import shardkeep as sk
 from oracle import DTYPES, assert_bits, flip, largest_pack, noise, sharded, size_of, weights
+
+import shardkeep as sk
 
 COMMAND = [sys.executable, "-m", "shardkeep"]
 GOLDEN = Path(__file__).parent / "golden/v1/0"
@@ -263,6 +263,19 @@ def test_convert_passes_on_its_options(path, tmp_path):
     assert "500MB" in run("convert", path, hub, "--memory-limit", "much", code=2)
 
 
+def test_storage_options_reach_a_bucket(path, s3):
+    options = [f"--storage-option={name}={value}" for name, value in s3.options.items()]
+    sk.save(path, {"w": weights((30, 20))})
+    run("convert", path, s3 / "run/4", *options)
+    assert [step["step"] for step in ask("ls", s3 / "run", *options)["steps"]] == [4]
+    assert ask("diff", path, s3 / "run/4", *options)["equal"]
+    kept = s3.names("run")
+    for name in (f"{'a' * 32}.discarded", f"{'a' * 32}-p0-0.pack"):
+        s3.request("PUT", f"run/3/{name}", b"old")
+    assert (ask("clean", s3 / "run", *options)["bytes"], s3.names("run")) == (6, kept)
+    assert "secret" not in run("ls", path, "--storage-option", "secret", code=6)
+
+
 @pytest.fixture(scope="module")
 def endless(tmp_path_factory):
     """A sparse file of 64 GiB, which no command gets to the end of while a test looks on."""
@@ -294,7 +307,7 @@ def interrupt(source, target, to, number, pattern):
     assert process.returncode == -number
 
 
-DATA = {"shardkeep": "*.pack", "orbax": "d/*", "safetensors": "model-*"}
+DATA = {"shardkeep": "*.pack", "orbax": "d/*", "safetensors": "*.partial"}
 
 
 @pytest.mark.parametrize("to", DATA)

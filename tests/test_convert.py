@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 from pathlib import Path
 
@@ -10,10 +11,10 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-
 import scripts
-import shardkeep as sk
 from oracle import DTYPES, assert_bits, assert_same, flip, largest_pack, noise, sharded, weights
+
+import shardkeep as sk
 
 TARGETS = ["shardkeep", "orbax", "safetensors"]
 SAFETENSORS_DTYPES = {
@@ -136,7 +137,8 @@ def test_memory_stays_within_the_limit(path, out):
 
         convert, before = sk.convert, peak()
         for to in sys.argv[3:]:
-            convert(sys.argv[1], f"{sys.argv[2]}/{to}", to=to, memory_limit=48 << 20, compression="none")
+            target = f"{sys.argv[2]}/{to}"
+            convert(sys.argv[1], target, to=to, memory_limit=48 << 20, compression="none")
         print(peak() - before)
     """
     # The libraries' own pages count too.
@@ -290,7 +292,8 @@ def test_orbax_opens_the_output_through_both_its_apis(path, out, compression):
         [],
         (),
     ]
-    for got in (restore(out, like), v1.load(out, like)):
+    arguments = ocp.args.PyTreeRestore(like, ocp.checkpoint_utils.construct_restore_args(like))
+    for got in (ocp.PyTreeCheckpointer().restore(out, arguments), v1.load(out, like)):
         assert got["layers"][0]["w"].sharding == sharded(("x",))
         assert_bits(got["layers"][0]["w"], host["layers"][0]["w"])
     back = sk.load(out)
@@ -321,6 +324,41 @@ def test_orbax_restores_a_train_state_onto_its_own_types(path, out):
     sk.save(path, state)
     sk.convert(path, out, to="orbax")
     jax.tree.map(assert_bits, restore(out, state), state)
+
+
+def test_metrics_go_through_orbax_and_into_safetensors(path, out):
+    with sk.Checkpointer(path) as run:
+        run.save(1, {"w": np.ones(2)}, metrics={"loss": math.inf})
+    sk.convert(path / "1", out / "orbax", to="orbax")
+    sk.convert(out / "orbax", out / "w.safetensors", to="safetensors")
+    with safetensors.safe_open(out / "w.safetensors", "np") as file:
+        assert json.loads(file.metadata()["metrics"]) == {"loss": math.inf}
+
+
+def test_a_bucket_can_be_at_either_end(path, out, s3):
+    tree = {"a": noise((2_500_000,), np.uint32), "b": np.arange(3)}
+    sk.save(path, tree)
+    options, source = {"storage_options": s3.options}, path
+    for name, more in [
+        ("ours", {}),
+        ("orbax", {"to": "orbax"}),
+        ("one.safetensors", {"to": "safetensors"}),
+        ("hub", {"to": "safetensors", "max_shard_size": 100}),
+        ("hub", {"to": "safetensors", "max_shard_size": 100, "overwrite": True}),
+    ]:
+        sk.convert(source, s3 / name, **options, **more)
+        source = s3 / name
+    assert_tensors(tensors_in(s3.download("hub", out / "hub")), tree)
+    assert_tensors(restore(s3.download("orbax", out / "orbax")), tree)
+    assert (len(s3.names("hub")), s3.unfinished_uploads()) == (3, [])
+    assert not [name for name in s3.names() if "unfinished" in name or "pending" in name]
+
+
+def test_the_manuals_example_runs(tmp_path):
+    page = (Path(__file__).parent.parent / "docs/command.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    scripts.run(example, cwd=tmp_path)
+    assert (tmp_path / "for_orbax/_METADATA").exists()
 
 
 def test_other_formats_convert_to_each_other(tmp_path):

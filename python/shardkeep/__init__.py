@@ -27,7 +27,7 @@ def __dir__() -> list[str]:
 
 
 # The command starts in this package too, and must not wait for NumPy. So a program that has not
-# imported NumPy gets the names on first use, and any other now: not in the middle of its first save.
+# imported NumPy gets the names on first use, and any other now, and not within its first save.
 if _typing.TYPE_CHECKING:
     from shardkeep._public import *  # noqa: F403
 elif "numpy" in _sys.modules:

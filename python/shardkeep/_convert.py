@@ -27,7 +27,7 @@ def convert(
     storage_options: Mapping[str, Any] | None = None,
     progress: bool = False,
 ) -> SaveReport:
-    """Writes the checkpoint at `source`, whatever its format, to `target`: atomically, and streaming.
+    """Writes the checkpoint at `source`, whatever its format, to `target`, atomically.
 
     What the new format cannot hold is an `UnsupportedError` that names it, before a byte is
     written. It needs no JAX, and in a `jax.distributed` job only one process should call it.

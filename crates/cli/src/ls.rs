@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::thread;
 
 use serde_json::{Value as Json, json};
-use shardkeep::engine::{Location, Source, StepState, list_steps, locate_step};
+use shardkeep::engine::{Location, Source, map_in_parallel, named_steps};
 use shardkeep::{Error, Result, Value};
 
 use crate::exit::{self, Outcome};
@@ -36,21 +35,13 @@ struct Step {
 impl Ls {
     pub fn run(self, session: &Session) -> Outcome {
         let run = session.locate(&self.run)?;
-        let found = list_steps(&run).or_else(|error| ensure_is_run(&run).and(Err(error)))?;
+        let found = named_steps(&run).or_else(|error| ensure_is_run(&run).and(Err(error)))?;
         if found.is_empty() {
             ensure_is_run(&run)?;
         }
-        let steps: Vec<_> = thread::scope(|scope| {
-            let read = |some: &[(u64, StepState)]| {
-                Vec::from_iter(some.iter().map(|step| Step::read(&run, step.0)))
-            };
-            let shares = found.chunks(found.len().div_ceil(READERS).max(1));
-            let readers: Vec<_> = shares.map(|some| scope.spawn(move || read(some))).collect();
-            let join = |reader: thread::ScopedJoinHandle<'_, _>| {
-                reader.join().unwrap_or_else(|payload| std::panic::resume_unwind(payload))
-            };
-            readers.into_iter().flat_map(join).collect()
-        });
+        let read =
+            |(number, (_, name)): &(u64, (_, String))| Ok(Step::read(*number, &run.join(name)));
+        let steps = map_in_parallel(&Vec::from_iter(found), READERS, read)?;
         let json = || json!({"steps": Vec::from_iter(steps.iter().map(Step::json))});
         session.print(json, || match &steps[..] {
             [] => vec![format!("{run} has no steps")],
@@ -74,8 +65,8 @@ fn ensure_is_run(run: &Location) -> Result<()> {
 }
 
 impl Step {
-    fn read(run: &Location, number: u64) -> Self {
-        match locate_step(run, number).and_then(|step| Source::open(&step)) {
+    fn read(number: u64, location: &Location) -> Self {
+        match Source::open(location) {
             Ok(source) => Self {
                 number,
                 state: "committed",

@@ -145,7 +145,7 @@ impl<'a> Crew<'a> {
 
 /// What `work` makes of each item, in their order, from up to `threads` threads. For requests that
 /// mostly wait.
-pub(crate) fn map_in_parallel<T: Sync, U: Send>(
+pub fn map_in_parallel<T: Sync, U: Send>(
     items: &[T],
     threads: usize,
     work: impl Fn(&T) -> Result<U> + Sync,

@@ -46,7 +46,7 @@ pub mod engine {
         Cleaning, Transaction, clean, delete, names, read_summary, reclaim, relocate, sees_marker,
         take_part,
     };
-    pub use crate::control::{Budget, Monitor};
+    pub use crate::control::{Budget, Monitor, map_in_parallel};
     pub use crate::convert::{Destination, Part, convert_to, read_whole, scan};
     pub use crate::export::{Export, ZarrArray, ZarrPiece, ZarrPlace};
     pub use crate::foreign::Keys;
@@ -56,5 +56,5 @@ pub mod engine {
         ArraySpec, Bytes, Feed, Intake, Piece, Plan, Share, WriteOptions, assemble, feed,
         write_share,
     };
-    pub use crate::steps::{StepState, list_steps, locate_step};
+    pub use crate::steps::{StepState, list_steps, locate_step, named_steps};
 }

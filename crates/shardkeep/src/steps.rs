@@ -39,7 +39,8 @@ pub fn locate_step(run: &Location, step: u64) -> Result<Location> {
     Ok(run.join(&named_steps(run)?.remove(&step).map_or(plain, |(_, name)| name)))
 }
 
-fn named_steps(run: &Location) -> Result<BTreeMap<u64, (StepState, String)>> {
+/// Those steps, each with the name of its folder.
+pub fn named_steps(run: &Location) -> Result<BTreeMap<u64, (StepState, String)>> {
     let store = run.store()?;
     let names = match store.list() {
         Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),

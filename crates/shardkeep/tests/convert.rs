@@ -141,7 +141,7 @@ fn at_every_operation(bench: &Bench, old: Option<Kind>, kind: Kind) {
             let found = generation(&target, kind);
             assert!(found == Some(2) || (found == old.map(|_| 1) && result.is_err()), "{case}");
             if found.is_none() && !crash {
-                assert_eq!(files(&target), [Path::new(""); 0], "{case}");
+                assert!(files(&target).is_empty(), "{case}: {:?}", files(&target));
             }
 
             let_time_pass(&target);

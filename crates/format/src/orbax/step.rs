@@ -46,6 +46,7 @@ pub struct Step {
     /// Whether it says that the save began, and not that it ended.
     pub is_open: bool,
     pub metadata: Option<Tree<usize>>,
+    pub metrics: BTreeMap<String, Value>,
 }
 
 impl Step {
@@ -54,6 +55,8 @@ impl Step {
         struct Fields {
             #[serde(default)]
             item_handlers: Json,
+            #[serde(default)]
+            metrics: Json,
             init_timestamp_nsecs: Option<u64>,
             commit_timestamp_nsecs: Option<u64>,
             #[serde(alias = "custom")]
@@ -69,14 +72,19 @@ impl Step {
             committed: committed.map(|nanoseconds| nanoseconds / 1_000_000),
             is_open: fields.init_timestamp_nsecs.is_some() && committed.is_none(),
             metadata: fields.custom_metadata.as_ref().map(json::to_tree).transpose()?,
+            metrics: by_name(&fields.metrics)?,
         })
     }
 }
 
 /// The leaves of a step's metrics, by name.
 pub fn metrics(bytes: &[u8]) -> Result<BTreeMap<String, Value>, FormatError> {
+    by_name(&json::parse(bytes)?)
+}
+
+fn by_name(nested: &Json) -> Result<BTreeMap<String, Value>, FormatError> {
     let mut metrics = BTreeMap::new();
-    json::to_tree(&json::parse(bytes)?)?.walk(&mut |path, node| {
+    json::to_tree(nested)?.walk(&mut |path, node| {
         if let Tree::Value(value) = node
             && node.is_leaf()
         {

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use shardkeep_format::native::FileName;
 use shardkeep_store::Store;
 
-use super::{Folder, debris, owner, read_summary};
+use super::{Folder, debris, names, owner, read_summary};
 use crate::Result;
-use crate::convert::{is_partial, leftovers, names, remove_leftovers};
+use crate::convert::{is_partial, leftovers, remove_leftovers};
 use crate::error::During;
 
 #[derive(Debug, Default)]
@@ -25,7 +25,7 @@ pub fn clean(store: &Arc<dyn Store>, dry_run: bool) -> Result<Cleaning> {
     let Some(folder) = Folder::list(&**store)? else { return Ok(Cleaning::default()) };
     let (mut doomed, is_busy) = of_saves(&**store, &folder)?;
     let all = names(&**store)?;
-    let converted = if is_busy { Vec::new() } else { leftovers(&**store, &all)? };
+    let converted = if is_busy { Vec::new() } else { leftovers(store, &all)? };
     let has_ended = |name: &String| !converted.is_empty() || owner::is_silent(&**store, name);
     let partial: Vec<_> = all.iter().filter(|name| is_partial(name) && has_ended(name)).collect();
     let is_unfinished = !doomed.is_empty() || !converted.is_empty();

@@ -5,7 +5,6 @@
 //! its files, and commits with the one that readers start from. While the flag is there, every file
 //! of the format that no such commit needs is garbage, which the holder of any later claim removes.
 
-use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +13,7 @@ use shardkeep_format::printable;
 use shardkeep_store::{Stop, Store};
 
 use super::{Format, orbax, safetensors};
-use crate::commit::Transaction;
+use crate::commit::{Transaction, names};
 use crate::error::{During, place};
 use crate::{Error, Result};
 
@@ -31,18 +30,8 @@ pub(crate) fn is_partial(name: &str) -> bool {
     id.is_some_and(|id| id.len() == 16 && id.bytes().all(|digit| digit.is_ascii_hexdigit()))
 }
 
-/// The names in a folder, sorted. One that does not exist has none.
-pub(crate) fn names(store: &dyn Store) -> Result<Vec<String>> {
-    let mut names = match store.list() {
-        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
-        result => result.during("list", store, "")?,
-    };
-    names.sort();
-    Ok(names)
-}
-
 /// What conversions that have ended left among `names`, in the order in which to remove it.
-pub(crate) fn leftovers(store: &dyn Store, names: &[String]) -> Result<Vec<String>> {
+pub(crate) fn leftovers(store: &Arc<dyn Store>, names: &[String]) -> Result<Vec<String>> {
     let mut found = Vec::new();
     if names.contains(&flag(Format::Safetensors)) {
         found.extend(safetensors::unlisted_shards(store, names)?.unwrap_or_default());
@@ -79,7 +68,7 @@ impl Claim {
     pub fn run<T>(
         store: Arc<dyn Store>,
         format: Format,
-        admit: impl FnOnce(&dyn Store, Vec<String>) -> Result<T>,
+        admit: impl FnOnce(&Arc<dyn Store>, Vec<String>) -> Result<T>,
         write: impl FnOnce(&Self, T) -> Result<u64>,
     ) -> Result<u64> {
         let claim = Self::take(store)?;
@@ -87,7 +76,7 @@ impl Claim {
         let result = claim.remove_abandoned().and_then(|()| {
             let mut found = names(store)?;
             found.retain(|name| !name.starts_with('.') && FileName::parse(name).is_none());
-            let admitted = admit(store, found)?;
+            let admitted = admit(&claim.store, found)?;
             let flag = flag(format);
             let written = (store.put(&flag, &[]).during("create", store, &flag))
                 .and_then(|()| write(&claim, admitted))
@@ -151,7 +140,7 @@ impl Claim {
     /// If there are leftovers, removes them and the files that `also` picks.
     fn remove_all(&self, also: fn(&str) -> bool) -> Result<()> {
         let names = names(self.store())?;
-        let doomed = leftovers(self.store(), &names)?;
+        let doomed = leftovers(&self.store, &names)?;
         if doomed.is_empty() {
             return Ok(());
         }

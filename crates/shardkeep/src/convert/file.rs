@@ -11,23 +11,7 @@ use crate::{Error, Result};
 /// Writes are made one at a time, so each is that many times what the store likes.
 const WIDTH: usize = 4;
 
-/// A small file, unless it does not exist.
-pub(super) fn read_small(store: &dyn Store, name: &str) -> Result<Option<Vec<u8>>> {
-    let mut file = match store.open(name) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        result => result.during("open", store, name)?,
-    };
-    let read = file.read(0..file.size(), &mut Buffer::default()).map(<[u8]>::to_vec);
-    read.map(Some).during("read", store, name)
-}
-
-/// When a file takes its name.
-#[derive(Clone, Copy)]
-pub(super) enum Appears {
-    AtOnce,
-    WhenWhole { replace: bool },
-}
-
+/// It appears when it is finished, and leaves nothing if it is dropped before.
 pub(super) struct NewFile<'a> {
     store: &'a dyn Store,
     name: &'a str,
@@ -42,25 +26,20 @@ impl<'a> NewFile<'a> {
     pub fn new(
         store: &'a dyn Store,
         name: &'a str,
-        appears: Appears,
+        replace: bool,
         size: u64,
         memory: usize,
     ) -> Result<Self> {
         let length = memory.min(WIDTH * store.tuning().write_size).min(size as usize);
         let buffer =
             Buffer::paged(length.max(1).next_multiple_of(PAGE)).map_err(Error::resources)?;
-        let writer = match appears {
-            Appears::AtOnce => store.create(name, size),
-            Appears::WhenWhole { replace } => store.stage(name, size, replace),
-        };
-        let writer = writer.during("create", store, name)?;
+        let writer = store.stage(name, size, replace).during("create", store, name)?;
         Ok(Self { store, name, writer, buffer, used: 0, size: 0 })
     }
 
     /// Makes `bytes` appear as `name`, all at once.
     pub fn publish(store: &dyn Store, name: &str, bytes: &[u8], replace: bool) -> Result<u64> {
-        let appears = Appears::WhenWhole { replace };
-        let mut file = NewFile::new(store, name, appears, bytes.len() as u64, bytes.len())?;
+        let mut file = NewFile::new(store, name, replace, bytes.len() as u64, bytes.len())?;
         file.write(bytes)?;
         file.finish()
     }

@@ -14,7 +14,7 @@ use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
 
-pub(crate) use claim::{is_partial, leftovers, names, remove_leftovers};
+pub(crate) use claim::{is_partial, leftovers, remove_leftovers};
 use shardkeep_array::{Casting, DType};
 use shardkeep_format::native::Notes;
 use shardkeep_format::{ArrayInfo, Role, Tree, Value};

@@ -17,12 +17,14 @@ use shardkeep_format::zarr::{self, Version};
 use shardkeep_format::{ArrayInfo, Container, KeyPath, Role, Tree, Value, printable};
 use shardkeep_store::Store;
 
-use super::claim::{Claim, names};
-use super::file::{NewFile, read_small};
+use super::claim::Claim;
+use super::file::NewFile;
 use super::leaves::{self, Elements, Refusals};
 use super::{Destination, Format, Job, read_whole};
+use crate::commit::names;
 use crate::error::{During, place};
 use crate::export::{Export, ZarrArray, ZarrPiece, ZarrPlace};
+use crate::foreign::Files;
 use crate::save::tile_shape;
 use crate::{Compression, Error, Result};
 
@@ -84,7 +86,7 @@ fn now() -> u128 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |age| age.as_nanos())
 }
 
-fn admit(store: &dyn Store, names: Vec<String>) -> Result<()> {
+fn admit(store: &Arc<dyn Store>, names: Vec<String>) -> Result<()> {
     let why = match names.first() {
         None => return Ok(()),
         _ if names.iter().any(|name| name == TREE_METADATA || name == STEP_METADATA) => {
@@ -92,7 +94,7 @@ fn admit(store: &dyn Store, names: Vec<String>) -> Result<()> {
         }
         Some(name) => format!("is not empty: it has {}", printable(name)),
     };
-    Err(Error::AlreadyExists(format!("{} {why}. Choose another folder.", place(store))))
+    Err(Error::AlreadyExists(format!("{} {why}. Choose another folder.", place(&**store))))
 }
 
 fn put(store: &dyn Store, name: &str, bytes: &[u8]) -> Result<()> {
@@ -123,10 +125,11 @@ fn files(store: &dyn Store) -> Result<Vec<String>> {
 }
 
 /// The [`files`] of a conversion that began and did not commit.
-pub(super) fn uncommitted(store: &dyn Store, names: &[String]) -> Result<Vec<String>> {
-    let step = read_small(store, STEP_METADATA)?.and_then(|bytes| Step::decode(&bytes).ok());
+pub(super) fn uncommitted(store: &Arc<dyn Store>, names: &[String]) -> Result<Vec<String>> {
+    let step = Files { store: Arc::clone(store) }.read(STEP_METADATA)?;
+    let step = step.and_then(|bytes| Step::decode(&bytes).ok());
     match step.is_some_and(|step| step.is_open) && !names.iter().any(|name| name == COMMIT_MARKER) {
-        true => files(store),
+        true => files(&**store),
         false => Ok(Vec::new()),
     }
 }

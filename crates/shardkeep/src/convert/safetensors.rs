@@ -1,6 +1,7 @@
 //! safetensors as a target: one file, or the shards and the index of a Hugging Face folder.
 
 use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 
 use shardkeep_format::native::ROOT;
 use shardkeep_format::safetensors::Index;
@@ -9,10 +10,11 @@ use shardkeep_format::{ArrayInfo, Container, KeyPath, Role, Tree, Value, orbax, 
 use shardkeep_store::Store;
 
 use super::claim::Claim;
-use super::file::{Appears, NewFile, read_small};
+use super::file::NewFile;
 use super::leaves::{self, Elements, Refusals};
 use super::{Destination, Format, Job};
 use crate::error::{During, place};
+use crate::foreign::Files;
 use crate::{Error, Result};
 
 const DEFAULT_SHARD_SIZE: u64 = 5_000_000_000;
@@ -42,7 +44,7 @@ pub(super) fn write(job: &Job<'_>, target: Destination) -> Result<u64> {
     let default = if target.file.is_some() { u64::MAX } else { DEFAULT_SHARD_SIZE };
     let shards = shards(tensors, &metadata, job.options.max_shard_size.unwrap_or(default))?;
     let Some(name) = &target.file else {
-        let admit = |store: &dyn Store, names| admit(job, store, names);
+        let admit = |store: &_, names| admit(job, store, names);
         return Claim::run(target.folder, Format::Safetensors, admit, |claim, taken| {
             write_folder(job, claim, &shards, &taken)
         });
@@ -59,8 +61,7 @@ pub(super) fn write(job: &Job<'_>, target: Destination) -> Result<u64> {
         return Err(exists(store, name));
     }
     let made_folder = store.create_folder().during("create", store, "")?;
-    let appears = Appears::WhenWhole { replace: job.options.overwrite };
-    let written = write_files(job, store, &shards, std::slice::from_ref(name), appears);
+    let written = write_files(job, store, &shards, std::slice::from_ref(name));
     if written.is_err() && made_folder {
         let _ = store.remove_folder();
     }
@@ -159,14 +160,14 @@ fn exists(store: &dyn Store, name: &str) -> Error {
 }
 
 /// A model's configuration and tokenizer may be in the folder, but nothing that hides the tensors.
-fn admit(job: &Job<'_>, store: &dyn Store, names: Vec<String>) -> Result<Vec<String>> {
+fn admit(job: &Job<'_>, store: &Arc<dyn Store>, names: Vec<String>) -> Result<Vec<String>> {
     let find = |wanted: &[&str]| names.iter().find(|name| wanted.contains(&name.as_str()));
-    let refuse = |why: &str| Err(Error::AlreadyExists(format!("{} {why}", place(store))));
+    let refuse = |why: &str| Err(Error::AlreadyExists(format!("{} {why}", place(&**store))));
     if find(&[ROOT, orbax::TREE_METADATA, orbax::STEP_METADATA]).is_some() {
         return refuse("is a checkpoint of another format. Choose another folder.");
     }
     if let Some(name) = find(&[INDEX, WHOLE]).filter(|_| !job.options.overwrite) {
-        return Err(exists(store, name));
+        return Err(exists(&**store, name));
     }
     match unlisted_shards(store, &names)?.as_deref() {
         Some([]) => Ok(names),
@@ -177,9 +178,12 @@ fn admit(job: &Job<'_>, store: &dyn Store, names: Vec<String>) -> Result<Vec<Str
 
 /// Those of `names` that are named as our shards are, and that the index does not list. `None` if
 /// the index is malformed.
-pub(super) fn unlisted_shards(store: &dyn Store, names: &[String]) -> Result<Option<Vec<String>>> {
+pub(super) fn unlisted_shards(
+    store: &Arc<dyn Store>,
+    names: &[String],
+) -> Result<Option<Vec<String>>> {
     let file = |(_, file): (_, String)| file.trim_start_matches("./").to_owned();
-    let listed = match read_small(store, INDEX)? {
+    let listed = match (Files { store: Arc::clone(store) }).read(INDEX)? {
         None => Some(HashSet::new()),
         Some(bytes) => {
             Index::decode(&bytes).ok().map(|i| i.tensors.into_iter().map(file).collect())
@@ -192,7 +196,7 @@ pub(super) fn unlisted_shards(store: &dyn Store, names: &[String]) -> Result<Opt
 fn write_folder(job: &Job<'_>, claim: &Claim, shards: &[Shard], taken: &[String]) -> Result<u64> {
     let (store, replace) = (claim.store(), job.options.overwrite);
     let (written, outdated) = if shards.len() == 1 {
-        (write_files(job, store, shards, &[WHOLE.into()], Appears::WhenWhole { replace })?, INDEX)
+        (write_files(job, store, shards, &[WHOLE.into()])?, INDEX)
     } else {
         let named =
             |suffix| (0..shards.len()).map(move |i| encode::shard_name(i, shards.len(), suffix));
@@ -200,7 +204,7 @@ fn write_folder(job: &Job<'_>, claim: &Claim, shards: &[Shard], taken: &[String]
         let id = claim.id();
         let suffix = named(None).any(|name| taken.contains(&name)).then(|| &id[..8]);
         let names: Vec<_> = named(suffix).collect();
-        let written = write_files(job, store, shards, &names, Appears::AtOnce)?;
+        let written = write_files(job, store, shards, &names)?;
         let homes = shards.iter().zip(&names).flat_map(|(shard, file)| {
             shard.tensors.iter().map(move |tensor| (&*tensor.name, file.as_str()))
         });
@@ -228,7 +232,6 @@ fn write_files(
     store: &dyn Store,
     shards: &[Shard],
     names: &[String],
-    appears: Appears,
 ) -> Result<u64> {
     let (mut steps, mut parts) = (Vec::new(), Vec::new());
     for (shard, name) in shards.iter().zip(names) {
@@ -254,8 +257,13 @@ fn write_files(
                 (Step::Open(shard, name), _) => {
                     written += file.take().map_or(Ok(0), NewFile::finish)?;
                     let size = shard.header.len() as u64 + shard.nbytes();
-                    file =
-                        Some(NewFile::new(store, name, appears, size, job.shares.quarter.memory)?);
+                    file = Some(NewFile::new(
+                        store,
+                        name,
+                        job.options.overwrite,
+                        size,
+                        job.shares.quarter.memory,
+                    )?);
                 }
                 _ => {}
             }

@@ -22,6 +22,8 @@ const USUAL_BATCH: usize = 128 << 20;
 const SMALLEST_BATCH: usize = 1 << 20;
 /// Elements that a thread of [`scan`] takes at a time.
 const RUN: usize = 1 << 16;
+/// What such a thread may need to widen them.
+const RUN_SCRATCH: usize = 4 << 20;
 
 /// A memory limit in quarters: the batch being read, the batch in use, the reader's buffers and
 /// the writer's.
@@ -202,7 +204,8 @@ pub fn scan<const N: usize>(
         let starts = |part: &Part<N>| (0..part.region.len()).step_by(RUN);
         let runs = batch.iter().flat_map(|item| starts(item.0).map(move |start| (item, start)));
         let (runs, next) = (runs.collect::<Vec<_>>(), AtomicUsize::new(0));
-        Crew::new(monitor).run(shares.quarter.threads.min(runs.len()), "sk-scan", |crew| {
+        let threads = shares.quarter.threads.min(shares.quarter.memory / RUN_SCRATCH);
+        Crew::new(monitor).run(threads.min(runs.len()), "sk-scan", |crew| {
             while let Some(&((part, buffers), start)) = runs.get(next.fetch_add(1, Relaxed)) {
                 crew.check()?;
                 let end = part.region.len().min(start + RUN);

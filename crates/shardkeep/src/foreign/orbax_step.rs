@@ -127,6 +127,9 @@ pub(super) fn open(
         None => items(draft, names, &step)?,
     };
     draft.created = step.committed;
+    if draft.notes.metrics.is_empty() {
+        draft.notes.metrics = step.metrics;
+    }
     if let Some(metadata) = step.metadata.filter(|metadata| !metadata.children().is_empty()) {
         draft.notes.metadata = metadata;
     }
