@@ -111,4 +111,4 @@ class TierRun(RunFolder):
         return saved
 
     def _locate(self, path: str) -> Location:
-        return _arguments.location(path, self._options if "://" in path else None)
+        return _arguments.location(path, None if path.startswith("/") else self._options)

@@ -4,11 +4,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use shardkeep::engine::store::Store;
-use shardkeep::engine::{Budget, Location, Monitor, Reading, Source};
+use shardkeep::engine::{self, Budget, Location, Monitor, Reading, Source};
 use shardkeep::{Error, Result};
 
 use crate::error::{Doing, if_there};
-use crate::files::{self, Files};
+use crate::files::Files;
 use crate::key::Key;
 use crate::transfer::Transfer;
 
@@ -54,8 +54,8 @@ impl Fast {
     /// The step's folder, and those that Orbax writes to before it renames one into place.
     fn drafts(&self, key: &Key) -> Result<Vec<Location>> {
         let run = self.location.join(&key.execution);
-        let prefix = format!("{}.orbax-checkpoint-tmp", key.step);
-        let names = files::names(&*run.store()?)?;
+        let prefix = format!("{}{}", key.step, engine::format::orbax::TEMPORARY);
+        let names = engine::names(&*run.store()?)?;
         let others = names.iter().filter(|name| name.starts_with(&prefix));
         Ok(others.map(|name| run.join(name)).chain([self.step(key)]).collect())
     }

@@ -4,13 +4,13 @@ use std::fs;
 use std::time::UNIX_EPOCH;
 
 use shardkeep::engine::format::native::{FileName, ROOT};
+use shardkeep::engine::format::orbax::{AGGREGATE, COMMIT_MARKER, STEP_METADATA, TREE_METADATA};
 use shardkeep::engine::format::{Hash, printable};
+use shardkeep::engine::names;
 use shardkeep::engine::store::Store;
 use shardkeep::{Error, Result};
 
 use crate::error::{Doing, if_there};
-
-const ORBAX_MARKER: &str = "commit_success.txt";
 
 #[derive(Clone, Debug)]
 pub(crate) struct File {
@@ -26,9 +26,9 @@ impl File {
     pub fn rank(&self) -> u8 {
         match self.name.rsplit('/').next().unwrap_or_default() {
             _ if is_commit_marker(&self.name) => 6,
-            ROOT | ORBAX_MARKER => 5,
-            "_CHECKPOINT_METADATA" => 4,
-            "_METADATA" | "checkpoint" => 3,
+            ROOT | COMMIT_MARKER => 5,
+            STEP_METADATA => 4,
+            TREE_METADATA | AGGREGATE => 3,
             _ if self.name == "manifest.ocdbt" => 2,
             "manifest.ocdbt" | ".zarray" | ".zgroup" | "zarr.json" => 1,
             name if name.ends_with(".index.json") => 1,
@@ -38,17 +38,12 @@ impl File {
 }
 
 pub(crate) fn is_commit_marker(name: &str) -> bool {
-    name == ROOT || name == ORBAX_MARKER
+    name == ROOT || name == COMMIT_MARKER
 }
 
 /// `name` in `store`, for a message.
 pub(crate) fn place(store: &dyn Store, name: &str) -> String {
     format!("{}/{name}", store.location())
-}
-
-/// The names in a folder, which need not exist.
-pub(crate) fn names(store: &dyn Store) -> Result<Vec<String>> {
-    Ok(if_there(store.list()).doing("list", store.location())?.unwrap_or_default())
 }
 
 /// Everything under one folder.
@@ -125,9 +120,8 @@ impl Files {
     /// Removes them all from `store`, and then the folder itself.
     pub fn remove(&self, store: &dyn Store) -> Result<()> {
         for rank in self.files.chunk_by(|a, b| a.rank() == b.rank()).rev() {
-            for File { name, .. } in rank {
-                store.remove(name).doing("remove", place(store, name))?;
-            }
+            let names: Vec<_> = rank.iter().map(|file| file.name.clone()).collect();
+            store.remove_all(&names).doing("remove files from", store.location())?;
             store.sync_folder().doing("sync", store.location())?;
         }
         for folder in self.folders.iter().rev() {

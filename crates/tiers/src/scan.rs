@@ -1,20 +1,19 @@
 //! Finds the steps that the database does not know, and watches the durable tier.
 
 use std::collections::BTreeSet;
-use std::io::ErrorKind;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use shardkeep::engine::Source;
 use shardkeep::engine::store::Store;
+use shardkeep::engine::{Source, names};
 use shardkeep::{Error, Result};
 use tokio::sync::mpsc::{Sender, channel};
 
 use crate::durable::INCOMPLETE;
 use crate::error::{Doing, log};
 use crate::fast::SCRAP;
-use crate::files::{self, Files};
+use crate::files::Files;
 use crate::key::{Key, checked_id};
 use crate::plan::Job;
 use crate::service::Service;
@@ -58,15 +57,9 @@ fn watch(service: &Service, progress: Sender<()>) {
 /// The steps that have a folder in a tier, or a file that ends in `suffix`.
 fn keys(tier: &dyn Store, suffix: &str) -> Result<BTreeSet<Key>> {
     let mut keys = BTreeSet::new();
-    for run in files::names(tier)?.into_iter().filter_map(|name| checked_id(name).ok()) {
-        let names = match files::names(&*tier.child(&run)) {
-            Err(Error::Storage { source, .. }) if source.kind() == ErrorKind::NotADirectory => {
-                continue;
-            }
-            result => result?,
-        };
+    for run in names(tier)?.into_iter().filter_map(|name| checked_id(name).ok()) {
         let key = |name: &String| Key::from_names(&run, name.strip_suffix(suffix).unwrap_or(name));
-        keys.extend(names.iter().filter_map(key));
+        keys.extend(names(&*tier.child(&run))?.iter().filter_map(key));
     }
     Ok(keys)
 }
@@ -116,6 +109,9 @@ fn adopt(service: &Service, key: &Key) -> Result<()> {
     if !files.is_committed() {
         if durable.is_marked(key)? {
             return durable.remove(key);
+        }
+        if files.files.is_empty() {
+            return Ok(());
         }
         match Source::open(&durable.step(key)) {
             Err(Error::NotFound(_)) => return Ok(()),

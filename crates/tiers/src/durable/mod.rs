@@ -3,17 +3,18 @@
 //! While a step is copied or deleted, the file `<step>.incomplete` lies beside it. Without the
 //! database, that is what tells a part from the whole in formats that have no commit marker.
 
+use std::collections::HashSet;
 use std::io;
 use std::sync::Arc;
 
 use shardkeep::Result;
 use shardkeep::engine::format::native::ROOT;
-use shardkeep::engine::store::Store;
-use shardkeep::engine::{Location, Monitor};
+use shardkeep::engine::store::{Stop, Store};
+use shardkeep::engine::{Location, Monitor, names};
 
 use crate::error::{Doing, if_there, log};
 use crate::fast::{rename_aside, suffixes};
-use crate::files::{self, Files, place};
+use crate::files::{Files, place};
 use crate::key::Key;
 use crate::transfer::Transfer;
 
@@ -41,7 +42,8 @@ impl Durable {
 
     /// Fails unless the tier answers. It is set up first, unless it should already hold steps.
     pub fn reach(&self, has_steps: bool) -> Result<()> {
-        if has_file(&*self.root, SIGN)? {
+        // Briefly, or an outage would go unreported for as long as the store retries.
+        if Stop::briefly(|| has_file(&*self.root, SIGN))? {
             return Ok(());
         }
         if has_steps {
@@ -82,7 +84,7 @@ impl Durable {
         } else if !is_marked {
             return Ok(());
         }
-        let wanted: std::collections::HashSet<_> = files.files.iter().map(|f| &f.name).collect();
+        let wanted: HashSet<_> = files.files.iter().map(|f| &f.name).collect();
         for stale in Files::list(&*target)?.files.iter().filter(|f| !wanted.contains(&f.name)) {
             target.remove(&stale.name).doing("remove", place(&*target, &stale.name))?;
         }
@@ -107,7 +109,7 @@ impl Durable {
         let source = self.store(key);
         for suffix in suffixes(why) {
             let target = self.root.child(&format!("{key}{suffix}"));
-            if files::names(&*target)?.is_empty() {
+            if names(&*target)?.is_empty() {
                 Transfer { from: &*source, to: &*target, monitor }.copy(&Files::list(&*source)?)?;
                 break;
             }

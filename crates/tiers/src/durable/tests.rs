@@ -8,6 +8,7 @@ use shardkeep::engine::store::faulty::{Fate, FaultyStore, Operation};
 use shardkeep::engine::store::{Features, LocalStore};
 
 use super::*;
+use crate::files::is_commit_marker;
 
 type Contents = BTreeMap<String, Vec<u8>>;
 
@@ -81,7 +82,7 @@ fn crash_everywhere(old: &Contents, new: &Contents) {
             !all.is_empty() && all.iter().all(|(name, bytes)| left.get(name) == Some(bytes))
         };
         let is_whole = is_there(old) || is_there(new);
-        let is_committed = left.keys().any(|name| files::is_commit_marker(name));
+        let is_committed = left.keys().any(|name| is_commit_marker(name));
         let is_disowned = !is_committed && healthy.is_marked(&key()).unwrap();
         assert!(is_whole || is_disowned || left.is_empty(), "crash at {crash}");
         assert!(is_whole || !(old.contains_key(ROOT) && new.contains_key(ROOT)));
