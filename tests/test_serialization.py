@@ -198,6 +198,18 @@ def test_other_shapes_and_dtypes_load_as_in_jax(path, source, target):
         assert_bits(*(read(module, spec, sharding, shape, target) for module in (ours, theirs)))
 
 
+def test_shardings_without_a_mesh_will_do(path):
+    from jax._src.sharding_impls import GSPMDSharding
+
+    spec, value = ours.get_tensorstore_spec(path), noise((8, 2))
+    replicated = GSPMDSharding.get_replicated(jax.devices())
+    write(ours, value, spec, replicated)
+    for sharding in (replicated, jax.sharding.SingleDeviceSharding(jax.devices()[3])):
+        array = read(ours, spec, sharding)
+        assert_bits(array, value)
+        assert array.sharding.is_equivalent_to(sharding, 2)
+
+
 def test_an_int4_array_that_was_loaded_computes(path):
     spec, value = ours.get_tensorstore_spec(path), np.arange(-8, 8).astype(jnp.int4)
     write(ours, value, spec, EVERYWHERE)

@@ -122,6 +122,19 @@ def test_a_transaction_publishes_when_it_commits(path, atomic):
     manager.wait_until_finished()
 
 
+def test_a_transaction_may_be_let_go_of_while_it_commits(path):
+    async def start():
+        commits, transaction = [], ts.Transaction(atomic=True)
+        for name in "ab":
+            spec = spec_of(path, name)
+            await ours.async_serialize(jnp.ones(3), spec, commits, transaction=transaction)
+        return [*commits, transaction.commit_async()]
+
+    for commit in asyncio.run(start()):
+        commit.result()
+    assert arrays_in(path) == ["a", "b"]
+
+
 def test_an_aborted_transaction_publishes_nothing(path):
     manager, transaction, calls = ours.GlobalAsyncCheckpointManager(), ts.Transaction(), [1]
     arguments = [jnp.ones(3)], [spec_of(path, "a")]
