@@ -195,6 +195,22 @@ def test_what_a_format_cannot_hold_is_refused_by_name(path, out, to, leaves):
     assert sk.describe(out).metadata == {"a": "b"}
 
 
+@pytest.mark.parametrize(
+    ("tree", "why"),
+    [
+        ({"d": {1: {"a": 1}, "1": {"b": 1}}}, "d: two keys that are the same as text"),
+        ({1.5: 1}, "1.5: a key that is no string"),
+        ({"../up": 1}, "../up: a name that it would take for a path"),
+        ({"s": "\ud800"}, "s: a string that is not Unicode"),
+        (np.ones(2), "a tree without keys"),
+    ],
+)
+def test_keys_that_orbax_would_misread_are_refused(path, out, tree, why):
+    sk.save(path, tree)
+    with pytest.raises(sk.UnsupportedError, match=why):
+        sk.convert(path, out, to="orbax")
+
+
 def test_a_safetensors_folder_is_sharded_and_replaced_beside_the_models_other_files(path, out):
     sizes = {"a": 600, "b": 400, "c": 5000, "d": 1, "e": 999}
     out.mkdir()
@@ -318,12 +334,17 @@ def test_orbax_reads_every_dtype_that_is_not_refused(path, out):
 def test_orbax_restores_a_train_state_onto_its_own_types(path, out):
     import jax
     import optax
+    import orbax.checkpoint as ocp
 
     params = {"layers": {0: jax.numpy.ones((4, 2)), 1: jax.numpy.arange(3.0)}}
     state = (params, optax.adamw(0.1).init(params))
     sk.save(path, state)
     sk.convert(path, out, to="orbax")
     jax.tree.map(assert_bits, restore(out, state), state)
+    sk.convert(path, out.parent / "run/5/default", to="orbax")
+    with ocp.CheckpointManager(out.parent / "run") as manager:
+        got = manager.restore(manager.latest_step(), args=ocp.args.StandardRestore(state))
+    jax.tree.map(assert_bits, got, state)
 
 
 def test_metrics_go_through_orbax_and_into_safetensors(path, out):

@@ -43,8 +43,8 @@ pub fn stored_name(route: &[(Container, String)]) -> String {
 }
 
 impl Description {
-    /// `route` has each key with the container that it indexes. Returns whether its keys are new.
-    pub fn add(&mut self, route: &[(Container, String)], tip: Tip) -> bool {
+    /// `route` has each key with the container that it indexes.
+    pub fn add(&mut self, route: &[(Container, String)], tip: Tip) {
         let name = stored_name(route);
         let is_stored = !matches!(tip, Tip::None | Tip::Empty(_));
         let value_type = match tip {
@@ -74,7 +74,7 @@ impl Description {
             "key_metadata": Vec::from_iter(route.iter().map(key)),
             "value_metadata": {"value_type": value_type, "skip_deserialize": !is_stored},
         });
-        self.tips.insert(python_tuple(route), entry).is_none()
+        self.tips.insert(python_tuple(route), entry);
     }
 
     /// The contents of `_METADATA`.

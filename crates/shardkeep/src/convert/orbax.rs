@@ -151,6 +151,9 @@ impl Outline {
             {
                 Some("a key that is no string or integer".into())
             }
+            Tree::Branch(_, children) if !are_distinct(children) => {
+                Some("two keys that are the same as text".into())
+            }
             Tree::Branch(container, children) if !children.is_empty() => {
                 for (key, child) in children {
                     route.push((*container, key));
@@ -200,11 +203,11 @@ impl Outline {
             if is_misread {
                 return Err("a name that it would take for a path".into());
             }
-            let is_new = !node.is_leaf() || self.names.insert(name.clone());
-            match is_new && self.description.add(route, tip) {
-                true => Ok(()),
-                false => Err(format!("two leaves that it would both call {}", printable(&name))),
+            if node.is_leaf() && !self.names.insert(name.clone()) {
+                return Err(format!("two leaves that it would both call {}", printable(&name)));
             }
+            self.description.add(route, tip);
+            Ok(())
         }))
     }
 
@@ -230,6 +233,10 @@ impl Outline {
         self.arrays.push(Array { name: name.into(), info, chunks, elements });
         Ok(tip)
     }
+}
+
+fn are_distinct(children: &[(Value, Tree<usize>)]) -> bool {
+    children.iter().map(|(key, _)| key.to_string()).collect::<HashSet<_>>().len() == children.len()
 }
 
 /// Whether TensorStore, which reads for Orbax, has the dtype.
