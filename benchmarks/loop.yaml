@@ -1,8 +1,9 @@
-# What saving costs a training loop: in the background, and when little has changed.
+# What saving costs a training loop: when little has changed, and in the background.
 extends: states/train.yaml
+isolate: false
 benchmarks:
+  - benchmark: incremental
+    options: {changed: 0.01}
   - benchmark: background
     options:
       contender: [shardkeep, orbax]
-  - benchmark: incremental
-    options: {changed: 0.01}

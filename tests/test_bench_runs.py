@@ -70,7 +70,8 @@ def test_the_manuals_example_runs(tmp_path, monkeypatch, capfd):
     assert re.search(
         r"\| compression=float +\| +[\d.]+ µ?s \| +[\d.]+ [KM]iB", capfd.readouterr()[0]
     )
-    chart, file = sorted(tmp_path.glob("bench-results/*"), reverse=True)
+    ignore, file, chart = sorted(tmp_path.glob("bench-results/*"))
+    assert ignore.read_text() == "*\n"
     results = json.loads(file.read_text())
     assert [case["status"] for case in results["cases"]] == ["ok"] * 5
     assert results["versions"]["jax"] == sys.modules["jax"].__version__

@@ -77,7 +77,13 @@ def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add("--folder", metavar="PATH_OR_URL", help="the storage to measure")
     add("--repeats", type=int, metavar="N", help="repeat every case N times")
     add("--only", action="append", metavar="TEXT", help="run the cases with this in their names")
-    add("--out", type=Path, default="bench-results", metavar="DIR", help="default: %(default)s")
+    add(
+        "--out",
+        type=Path,
+        default=_results.DEFAULT_FOLDER,
+        metavar="DIR",
+        help="default: %(default)s",
+    )
     add("--dry-run", action="store_true", help="check the suite, and list its cases")
     _add_output_arguments(parser)
     add = parser.add_argument_group("as one process of a job on a cluster").add_argument
@@ -123,7 +129,7 @@ def _run_suite(options: argparse.Namespace) -> int:
     started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     results = Results(suite.name, run_id, started, _machine.versions(), {}, suite.chart, [])
     file = options.out / f"{re.sub(r'[^a-zA-Z0-9_-]+', '-', suite.name)[:100]}-{run_id}.json"
-    options.out.mkdir(parents=True, exist_ok=True)
+    _results.make_folder(options.out)
     _collect(outcomes, len(chosen), results, file)
     _present(results, earlier, options)
     _results.write(file.with_suffix(".svg"), _chart.draw(results))

@@ -43,7 +43,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--priority", metavar="CLASS", help="the pods' priority class")
     add("--namespace", metavar="NAME")
     add("--name", help="of the JobSet (the suite's, with a random end)")
-    add("--out", type=Path, default="bench-results", metavar="DIR", help="default: %(default)s")
+    add(
+        "--out",
+        type=Path,
+        default=_results.DEFAULT_FOLDER,
+        metavar="DIR",
+        help="default: %(default)s",
+    )
     add("--dry-run", action="store_true", help="print the manifest, and submit nothing")
 
 
@@ -83,6 +89,7 @@ def launch(options: argparse.Namespace) -> int:
         print(manifest, end="")
         return 0
     file = options.out.resolve() / f"{name}.yaml"
+    _results.make_folder(options.out)
     _results.write(file, manifest)
     return _image.run_tools([["kubectl", "create", "--filename", str(file)]], dry_run=False)
 

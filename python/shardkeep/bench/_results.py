@@ -14,6 +14,7 @@ from shardkeep.bench import _fields
 if TYPE_CHECKING:
     from shardkeep.bench._suite import Case
 
+DEFAULT_FOLDER = Path("bench-results")
 _HEADER = {"format": "shardkeep-bench", "version": 1}
 _COMBINE: dict[str, Callable[[list[float]], float]] = {
     "max": max,
@@ -124,6 +125,14 @@ def _quantity(readings: list[tuple[int, int, Any]], processes: int) -> Quantity:
     combined = list(map(_COMBINE[first["combine"]], by_repeat.values()))
     medians = [statistics.median(values) if values else None for values in by_process]
     return Quantity(first["unit"], statistics.median(combined), combined, medians)
+
+
+def make_folder(folder: Path) -> None:
+    """The default one appears unasked, so it keeps itself out of Git."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    if is_new and folder == DEFAULT_FOLDER:
+        (folder / ".gitignore").write_text("*\n")
 
 
 def write(path: Path, text: str) -> None:

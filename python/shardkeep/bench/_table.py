@@ -25,7 +25,7 @@ _DETAILS = {
 def spell(value: float, unit: str) -> str:
     """About three digits, in a unit that needs few more."""
     if unit == "bytes":
-        return _tables.size(value)
+        return f"{value / 2**20:,.0f} MiB" if 100 << 20 <= value < 10 << 30 else _tables.size(value)
     if unit == "s" and 0 < abs(value) < 0.001:
         value, unit = value * 1e6, "µs"
     elif unit == "s":
@@ -38,7 +38,7 @@ def setting(results: Results) -> str:
     parts = []
     if case := next((case for case in results.cases if case.leaves), None):
         leaves = _tables.count(case.leaves, "leaf", "leaves")
-        parts.append(f"{_tables.size(case.nbytes)} in {leaves}")
+        parts.append(f"{spell(case.nbytes, 'bytes')} in {leaves}")
     # A run in which every case failed has no hardware.
     with contextlib.suppress(KeyError):
         hardware = results.hardware
