@@ -47,4 +47,5 @@ bench: build
 	  $(BIN)/python -m shardkeep.bench benchmarks/$$suite.yaml || exit; \
 	done
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/tier_clients.py
 	cargo bench --quiet --bench scale

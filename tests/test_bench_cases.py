@@ -1,6 +1,7 @@
 """The built-in benchmarks, their check of loads, and `Metrics`, all in this process."""
 
 import os
+import subprocess
 import sys
 
 import jax
@@ -180,3 +181,16 @@ def test_processes_combine_before_repeats_do():
     figure = _results.summarise(repeats)["f"]
     assert figure["time"] == _results.Quantity("s", 5, [9, 5, 4], [3, 4, None])
     assert figure["read"].median == 3
+
+
+def test_a_running_tier_service_is_used_and_left_without_steps(tmp_path):
+    command = [sys.executable, "-m", "shardkeep", "serve", "--listen=127.0.0.1:0"]
+    command += [f"--{name}={tmp_path / name}" for name in ("fast", "durable", "state")]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as service:
+        try:
+            url = service.stdout.readline().split()[-1]
+            assert run(tmp_path, "tiers", url=url).status == "ok"
+            assert 'endpoint="finalize"' in sk.tiers.Client(url).metrics()
+            assert all(step.state == "deleting" for step in sk.tiers.Client(url).steps())
+        finally:
+            service.kill()
