@@ -216,12 +216,11 @@ def s3_server():
         with S3Client(endpoint, KEY, SECRET) as client:
             if f"<Name>{BUCKET}<".encode() not in client.request("GET", "/"):
                 client.request("PUT", f"/{BUCKET}")
-            # The first write waits for the volumes.
-            client.request("PUT", f"/{BUCKET}/ready", b"ready" * 1000)
+            # From the second write on, a new SeaweedFS holds writes back until it is 15 s old.
+            for _ in range(2):
+                client.request("PUT", f"/{BUCKET}/ready", b"ready" * 1000)
 
     env = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
-    # By default it adds volumes seven at a time, and holds writes back for 15 s while it does.
-    env["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"
     try:
         with running(command, prepare, env):
             yield endpoint

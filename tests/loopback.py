@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import http.server
+import os
 import socket
 import struct
 import threading
@@ -96,11 +97,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         reply = None
         if not self.server.closing.is_set():
             reply = self.server.answer(Request(self.command, self.path, headers, body))
-        if reply is not None:
-            self._send(reply)
-        if reply is None or reply.mishap:
+        if reply is None:
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            raise ConnectionError
+            os.close(self.connection.detach())
+        else:
+            self._send(reply)
+        self.close_connection = reply is None or reply.mishap is not None
 
     def _send(self, reply):
         self.send_response_only(reply.status)
@@ -113,4 +115,4 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if reply.mishap == "stall":
             self.server.closing.wait()
 
-    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _serve  # noqa: N815
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _serve

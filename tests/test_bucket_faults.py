@@ -14,7 +14,7 @@ from oracle import assert_bits, noise
 from proxy import when
 
 import shardkeep as sk
-from shardkeep import _arguments, _engine
+from shardkeep import _arguments, _engine, _pending
 
 SMALL, OLD = noise((200, 200)), noise((100,), seed=1)
 # It takes two parts.
@@ -109,8 +109,8 @@ def test_a_stalled_transfer_is_tried_again(flaky, proxy, fault):
 
 def test_a_broken_read_goes_on_from_where_it_ended(s3, flaky, proxy):
     s3.save("a", LARGE, compression="none")
-    proxy.rule = when(is_pack_read, faults.stall, times=1)
-    assert_bits(flaky.using(stall_timeout=1).load("a"), LARGE)
+    proxy.rule = when(is_pack_read, faults.cut, times=1)
+    assert_bits(flaky.load("a"), LARGE)
     first, last = proxy.rule.hits[0].headers["range"].split("-")
     starts = [r.headers["range"].split("-")[0] for r in proxy.log if last in r.headers["range"]]
     assert starts[0] == first != starts[-1]
@@ -166,7 +166,9 @@ def test_a_commit_is_one_conditional_put(flaky, proxy):
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
-def test_of_two_saves_that_race_one_is_whole(s3, flaky, proxy, overwrite):
+def test_of_two_saves_that_race_one_is_whole(s3, flaky, proxy, overwrite, monkeypatch):
+    # As in two processes, which do not wait for each other.
+    monkeypatch.setattr(_pending, "saves_to", lambda *_: [])
     proxy.rule = paused_at(is_commit, lambda: s3.save("a", OLD))
     if overwrite:
         flaky.save("a", SMALL, overwrite=True)

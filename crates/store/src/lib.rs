@@ -27,7 +27,8 @@ pub struct Tuning {
     pub read_gap: u64,
     /// Requests that keep the storage busy. Zero for memory, where a request is CPU work.
     pub in_flight: usize,
-    /// Bytes that an object store holds for each open file, and for each append under way.
+    /// Bytes that an object store holds for each file that is being written, and for each request
+    /// that is on its way.
     pub part_size: usize,
 }
 

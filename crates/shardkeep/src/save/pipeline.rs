@@ -32,8 +32,8 @@ use crate::{Error, Result};
 const POLL: Duration = Duration::from_millis(20);
 /// A worker's gathered tile, and the codec's frame.
 const SCRATCH: usize = 2 * TILE_BYTES;
-/// Each open pack in an object store holds a part, so many writers share one.
-const WRITERS_PER_UPLOAD: usize = 8;
+/// Each open pack in an object store holds a part, so few are open.
+const PARTS_PER_LANE: usize = 8;
 
 pub struct WriteOptions<'a> {
     pub compression: Compression,
@@ -52,6 +52,8 @@ struct Shape {
     writers: usize,
     /// The most packs that may be open at once.
     lanes: usize,
+    /// On their way to an object store.
+    parts: usize,
     chunks: usize,
     chunk_size: usize,
 }
@@ -63,12 +65,13 @@ impl Shape {
         }
         // Up to two thirds of the memory go to the parts that an object store holds.
         let budget = budget.suited_to(tuning);
-        let parts = (budget.memory / 3 * 2 / tuning.part_size).max(2);
-        let in_flight = (parts - parts.div_ceil(WRITERS_PER_UPLOAD + 1)).min(tuning.in_flight);
-        let lanes = in_flight.div_ceil(WRITERS_PER_UPLOAD);
-        let memory = budget.memory.saturating_sub((in_flight + lanes) * tuning.part_size);
-        let rest = Self::within(Budget { memory, ..budget }, Tuning { in_flight, ..tuning }, bytes);
-        Self { writers: rest.writers.min(in_flight), lanes, ..rest }
+        let held = (budget.memory / 3 * 2 / tuning.part_size).max(2);
+        let parts = (held - held.div_ceil(PARTS_PER_LANE + 1)).min(tuning.in_flight);
+        let lanes = parts.div_ceil(PARTS_PER_LANE);
+        let memory = budget.memory.saturating_sub((parts + lanes) * tuning.part_size);
+        // Writers only copy into parts. A lane's second one goes on while the first finishes a pack.
+        let tuning = Tuning { in_flight: 2 * lanes, ..tuning };
+        Self { lanes, parts, ..Self::within(Budget { memory, ..budget }, tuning, bytes) }
     }
 
     fn within(budget: Budget, tuning: Tuning, bytes: u64) -> Self {
@@ -86,7 +89,7 @@ impl Shape {
         let chunks = (room / chunk_size).clamp(workers + 1, wanted.max(workers + 1));
         let writers = writers.min((chunks - workers).div_ceil(2));
         let lanes = if writers == 0 { workers } else { writers };
-        Self { workers, writers, lanes, chunks, chunk_size }
+        Self { workers, writers, lanes, parts: 0, chunks, chunk_size }
     }
 }
 
@@ -123,6 +126,9 @@ pub fn write_share(
     let (tiles, bytes) = plan.workload();
     options.monitor.expect(bytes);
     let shape = Shape::new(options.budget, store.tuning(), bytes);
+    if let Some(store) = store.as_remote() {
+        store.set_parts_in_flight(shape.parts);
+    }
     let packs = Packs::new(store, id, plan.process, bytes, shape.lanes);
     let base = match options.base.clone().map(|base| Base::link(base, &packs, plan.process)) {
         Some(Err(_)) if options.base_is_optional => None,
@@ -349,7 +355,7 @@ mod tests {
             for (tuning, least) in [(disk, 4 << 20), (bucket, 20 << 20)] {
                 for memory in [least, least + (6 << 20), 64 << 20, 1 << 30] {
                     let shape = shape(memory, threads, tuning);
-                    let parts = (shape.writers + shape.lanes) * tuning.part_size;
+                    let parts = (shape.parts + shape.lanes) * tuning.part_size;
                     let own = shape.chunks * shape.chunk_size + shape.workers * SCRATCH;
                     assert!(own + parts <= memory, "{shape:?}");
                     assert!(shape.writers > 0 && shape.chunks > shape.workers, "{shape:?}");
@@ -357,6 +363,6 @@ mod tests {
             }
         }
         assert_eq!(shape(512 << 20, 100, disk).workers, 100);
-        assert_eq!(shape(512 << 20, 16, bucket).writers, 32);
+        assert_eq!(shape(512 << 20, 16, bucket).parts, 32);
     }
 }

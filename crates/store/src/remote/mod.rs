@@ -32,17 +32,18 @@ use process::wait;
 use reader::RemoteReader;
 use retry::Bucket;
 use settings::{Pairs, Settings};
-use upload::{Mode, Upload};
+use tokio::sync::Semaphore;
+use upload::Upload;
 
 use crate::{Reader, Stop, Store, Tuning, Writer};
 
 const IN_FLIGHT: usize = 32;
-/// A staged file has one writer, which would otherwise use one connection.
-const STAGED_PARTS_AHEAD: usize = 4;
+const DEFAULT_PARTS_IN_FLIGHT: usize = 8;
 
 pub struct RemoteStore {
     address: Address,
     bucket: Arc<Bucket>,
+    slots: Mutex<Arc<Semaphore>>,
     /// By name, the files that [`Store::open_immutable`] has been asked for.
     opened: Mutex<HashMap<String, Arc<Mutex<Option<RemoteReader>>>>>,
     /// The last empty file that this made. If it is a marker, its commit need not ask for its version.
@@ -60,7 +61,13 @@ impl RemoteStore {
     }
 
     fn in_bucket(address: Address, bucket: Arc<Bucket>) -> Self {
-        Self { address, bucket, opened: Mutex::default(), made: Mutex::default() }
+        let slots = Mutex::new(Arc::new(Semaphore::new(DEFAULT_PARTS_IN_FLIGHT)));
+        Self { address, bucket, slots, opened: Mutex::default(), made: Mutex::default() }
+    }
+
+    /// Lets the files that are created from now on have `count` parts on their way, together.
+    pub fn set_parts_in_flight(&self, count: usize) {
+        *self.slots.lock() = Arc::new(Semaphore::new(count.max(1)));
     }
 
     fn object(&self, name: &str) -> io::Result<Object> {
@@ -158,12 +165,12 @@ impl Store for RemoteStore {
     }
 
     fn create(&self, name: &str, size_hint: u64) -> io::Result<Box<dyn Writer>> {
-        Ok(Box::new(Upload::new(self.object(name)?, size_hint, 0, Mode::Unique)))
+        self.stage(name, size_hint, true)
     }
 
     fn stage(&self, name: &str, size_hint: u64, replace: bool) -> io::Result<Box<dyn Writer>> {
-        let mode = if replace { Mode::Replace } else { Mode::Refuse };
-        Ok(Box::new(Upload::new(self.object(name)?, size_hint, STAGED_PARTS_AHEAD, mode)))
+        let slots = Arc::clone(&self.slots.lock());
+        Ok(Box::new(Upload::new(self.object(name)?, size_hint, slots, replace)))
     }
 
     fn put(&self, name: &str, bytes: &[u8]) -> io::Result<()> {

@@ -1,14 +1,16 @@
 //! Streams a large object up in parts of one size. One that fits a part takes a single request.
 
-use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::TryStreamExt;
+use futures_util::stream::FuturesUnordered;
 use object_store::multipart::PartId;
 use object_store::{MultipartId, PutMode};
 use parking_lot::Mutex;
 use shardkeep_array::Buffer;
+use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 
 use super::object::{Object, optional};
@@ -45,7 +47,8 @@ struct State {
     filled: usize,
     size: u64,
     launched: usize,
-    flights: VecDeque<Flight>,
+    flights: Vec<Flight>,
+    landed: Vec<(usize, PartId)>,
     /// Once a part is lost, nothing may be finished.
     has_failed: bool,
 }
@@ -53,25 +56,16 @@ struct State {
 pub(super) struct Upload {
     object: Object,
     size_hint: u64,
-    /// Parts that may still be on their way when `append` returns.
-    ahead: usize,
-    mode: Mode,
+    /// One for each part that may be on its way, shared with other uploads.
+    slots: Arc<Semaphore>,
+    /// Whether an object of the same name gives way.
+    replace: bool,
     state: Mutex<State>,
-    landed: Mutex<Vec<(usize, PartId)>>,
-}
-
-/// What to do about an object of the same name.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Mode {
-    /// There is none, as the name is random.
-    Unique,
-    Replace,
-    Refuse,
 }
 
 impl Upload {
-    pub fn new(object: Object, size_hint: u64, ahead: usize, mode: Mode) -> Self {
-        Self { object, size_hint, ahead, mode, state: Mutex::default(), landed: Mutex::default() }
+    pub fn new(object: Object, size_hint: u64, slots: Arc<Semaphore>, replace: bool) -> Self {
+        Self { object, size_hint, slots, replace, state: Mutex::default() }
     }
 
     fn take_filled(state: &mut State) -> Bytes {
@@ -90,37 +84,39 @@ impl Upload {
             None => wait(object.bucket.request(|o| async move { o.create_multipart(path).await }))?,
         };
         (state.id, state.launched) = (Some(id.clone()), number + 1);
+        let slot = wait(async { self.slots.clone().acquire_owned().await.map_err(io::Error::other) })?;
+        Self::land(state, |flight| flight.0.is_finished())?;
         let bytes = Self::take_filled(state);
         let send = async move {
+            let _slot = slot;
             let (path, id, bytes) = (&object.path, &id, &bytes);
             let part = object.bucket.request(|objects| async move {
                 objects.put_part(path, id, number, bytes.clone().into()).await
             });
             Ok((number, part.await?))
         };
-        state.flights.push_back(Flight(Process::current().runtime()?.spawn(send)));
+        state.flights.push(Flight(Process::current().runtime()?.spawn(send)));
         Ok(())
     }
 
-    fn land(&self, mut flight: Flight) -> io::Result<()> {
-        let part = wait(async { (&mut flight.0).await.map_err(io::Error::other)? })?;
-        self.landed.lock().push(part);
+    /// Waits for the chosen parts.
+    fn land(state: &mut State, chosen: impl Fn(&Flight) -> bool) -> io::Result<()> {
+        let flights = state.flights.extract_if(.., |flight| chosen(flight));
+        let arrival = async |mut flight: Flight| (&mut flight.0).await.map_err(io::Error::other)?;
+        let arrivals: FuturesUnordered<_> = flights.map(arrival).collect();
+        state.landed.append(&mut wait(arrivals.try_collect())?);
         Ok(())
     }
 
-    /// Takes in `bytes`. Returns their offset, and the part to wait for once others may append again.
-    fn take(&self, state: &mut State, mut bytes: &[u8]) -> io::Result<(u64, Option<Flight>)> {
+    fn take(&self, state: &mut State, mut bytes: &[u8]) -> io::Result<u64> {
         if state.has_failed {
             return Err(io::Error::other("an earlier part of it could not be written"));
         }
-        let (offset, mut due) = (state.size, None);
+        let offset = state.size;
         while !bytes.is_empty() {
             // A full part waits for the next byte, since it may be the only one.
             if state.filled > 0 && state.filled == state.filling.len() {
-                due.take().map_or(Ok(()), |flight| self.land(flight))?;
                 self.launch(state)?;
-                due =
-                    (state.flights.len() > self.ahead).then(|| state.flights.pop_front()).flatten();
             }
             if state.filled == 0 {
                 state.filling = Buffer::paged(part_size(self.size_hint, state.launched))?;
@@ -131,22 +127,19 @@ impl Upload {
             state.size += now.len() as u64;
             bytes = later;
         }
-        Ok((offset, due))
+        Ok(offset)
     }
 
     fn complete(&self, state: &mut State, size: u64) -> io::Result<()> {
         if state.filled > 0 {
             self.launch(state)?;
         }
-        state.flights.drain(..).try_for_each(|flight| self.land(flight))?;
-        let mut parts = std::mem::take(&mut *self.landed.lock());
-        let Some(id) = state.id.as_ref().filter(|_| parts.len() == state.launched) else {
-            return Err(io::Error::other("a part of it could not be written"));
-        };
+        Self::land(state, |_| true)?;
+        let (mut parts, id) = (std::mem::take(&mut state.landed), &state.id.clone().unwrap_or_default());
         parts.sort_unstable_by_key(|(number, _)| *number);
         let parts: Vec<_> = parts.into_iter().map(|(_, part)| part).collect();
         // Completing takes no condition.
-        if self.mode == Mode::Refuse && optional(self.object.head())?.is_some() {
+        if !self.replace && optional(self.object.head())?.is_some() {
             return Err(ErrorKind::AlreadyExists.into());
         }
         let (mut tries, path, parts) = (self.object.bucket.tries(), &self.object.path, &parts);
@@ -172,10 +165,7 @@ impl Writer for Upload {
 
     fn append(&self, bytes: &[u8]) -> io::Result<u64> {
         let mut state = self.state.lock();
-        let (offset, due) =
-            self.take(&mut state, bytes).inspect_err(|_| state.has_failed = true)?;
-        drop(state);
-        due.map_or(Ok(()), |flight| self.land(flight)).map(|()| offset)
+        self.take(&mut state, bytes).inspect_err(|_| state.has_failed = true)
     }
 
     fn finish(&self, size: u64) -> io::Result<()> {
@@ -189,7 +179,7 @@ impl Writer for Upload {
         if state.launched > 0 {
             return self.complete(state, size);
         }
-        let mode = if self.mode == Mode::Refuse { PutMode::Create } else { PutMode::Overwrite };
+        let mode = if self.replace { PutMode::Overwrite } else { PutMode::Create };
         self.object.put(&Self::take_filled(state), &mode).map(drop)
     }
 }

@@ -1,0 +1,163 @@
+"""Throughput to an S3 server, through a proxy that delays each request and caps each connection.
+
+Run it with `tests` on PYTHONPATH. All contenders sign their bodies, as they must over plain HTTP.
+"""
+
+import argparse
+import concurrent.futures
+import contextlib
+import multiprocessing
+import os
+import queue
+import statistics
+import time
+
+import buckets
+import numpy as np
+import tensorstore as ts
+from proxy import Proxy
+from s3_client import S3Client
+
+PIECE = 8 << 20
+
+
+class Plain:
+    """PUTs and GETs of pieces of the array, with no checksum, index or commit."""
+
+    def __init__(self, connections):
+        self._connections = connections
+
+    def _each_piece(self, prefix, array, send):
+        starts, data = queue.SimpleQueue(), memoryview(array).cast("B")
+        for start in range(0, len(data), PIECE):
+            starts.put(start)
+
+        def work(_):
+            with S3Client(prefix.endpoint, buckets.KEY, buckets.SECRET) as client:
+                with contextlib.suppress(queue.Empty):
+                    while True:
+                        start = starts.get_nowait()
+                        path = f"/{buckets.BUCKET}/{prefix.key}/{start}"
+                        send(client, path, data[start : start + PIECE])
+
+        with concurrent.futures.ThreadPoolExecutor(self._connections) as pool:
+            list(pool.map(work, range(self._connections)))
+
+    def save(self, prefix, array):
+        self._each_piece(prefix, array, lambda c, path, piece: c.request("PUT", path, piece))
+
+    def load(self, prefix, like):
+        array = np.empty_like(like)
+        self._each_piece(prefix, array, lambda c, path, piece: c.request("GET", path, into=piece))
+        return array
+
+
+class Shardkeep:
+    def __init__(self, compression):
+        self._compression = compression
+
+    def save(self, prefix, array):
+        prefix.save("ckpt", array, compression=self._compression)
+
+    def load(self, prefix, like):
+        return prefix.load("ckpt")
+
+
+class TensorStore:
+    """An uncompressed zarr array, in chunks of the size of the plain pieces."""
+
+    def _open(self, prefix, **options):
+        kvstore = {
+            "driver": "s3",
+            "bucket": buckets.BUCKET,
+            "path": f"{prefix.key}/",
+            "endpoint": prefix.endpoint,
+            "aws_region": "us-east-1",
+            "aws_credentials": {"type": "environment"},
+        }
+        return ts.open({"driver": "zarr3", "kvstore": kvstore}, **options).result()
+
+    def save(self, prefix, array):
+        layout = ts.ChunkLayout(chunk_shape=[PIECE // array[0].nbytes, array.shape[1]])
+        options = {"dtype": array.dtype, "shape": array.shape, "chunk_layout": layout}
+        self._open(prefix, create=True, **options).write(array).result()
+
+    def load(self, prefix, like):
+        return self._open(prefix).read().result()
+
+
+def serve(pipe, *settings):
+    with Proxy(*settings) as proxy:
+        pipe.send(proxy.endpoint)
+        while pipe.recv():
+            pipe.send(len(proxy.log))
+            proxy.log.clear()
+
+
+@contextlib.contextmanager
+def slow_proxy(*settings):
+    """Its endpoint, and a count of the requests since the last count. It has a GIL of its own."""
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(target=serve, args=(theirs, *settings))
+    process.start()
+    try:
+        yield ours.recv(), lambda: (ours.send(True), ours.recv())[1]
+    finally:
+        process.kill()
+
+
+def measure(contender, array, direct, endpoint, count):
+    """MB/s and requests of a save, and of a load."""
+    prefix, began = buckets.S3Prefix.fresh(endpoint), time.perf_counter()
+    contender.save(prefix, array)
+    saving = array.nbytes / 1e6 / (time.perf_counter() - began), count()
+    began = time.perf_counter()
+    loaded = contender.load(prefix, array)
+    loading = array.nbytes / 1e6 / (time.perf_counter() - began), count()
+    assert np.array_equal(loaded, array)
+    prefix = buckets.S3Prefix(prefix.url, prefix.options | {"endpoint": direct}, {})
+    for name in prefix.names():
+        prefix.request("DELETE", name)
+    return *saving, *loading
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mib", type=int, default=1024, help="size of the array")
+    parser.add_argument("--delay", type=float, default=0.03, help="seconds added to each request")
+    parser.add_argument("--rate", type=float, default=10, help="MB/s of each connection")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    array = np.random.default_rng(0).standard_normal((options.mib * 64, 4096), np.float32)
+    contenders = {
+        "plain, 32 connections": Plain(32),
+        "plain, 64 connections": Plain(64),
+        "shardkeep, uncompressed": Shardkeep("none"),
+        "shardkeep": Shardkeep("auto"),
+        "tensorstore": TensorStore(),
+    }
+    rounds = {name: [] for name in contenders}
+    with (
+        buckets.keep_off_the_clouds(),
+        buckets.s3_server() as direct,
+        slow_proxy(direct, options.delay, options.rate * 1e6) as (endpoint, count),
+    ):
+        os.environ.update(buckets.S3Prefix.fresh(endpoint).env)
+        for _ in range(options.rounds):
+            for name, contender in contenders.items():
+                rounds[name].append(measure(contender, array, direct, endpoint, count))
+    medians = {name: list(map(statistics.median, zip(*r, strict=True))) for name, r in rounds.items()}
+    plain = [row for name, row in medians.items() if name.startswith("plain")]
+    puts, gets = max(row[0] for row in plain), max(row[2] for row in plain)
+    print(f"{options.mib} MiB, {options.delay * 1e3:g} ms a request, {options.rate:g} MB/s a connection")
+    print("| | Save, MB/s | x best plain | Requests | Load, MB/s | x best plain | Requests |")
+    print("|---|---|---|---|---|---|---|")
+    for name, (save, writes, load, reads) in medians.items():
+        print(
+            f"| {name} | {save:.0f} | {save / puts:.2f} | {writes:.0f}"
+            f" | {load:.0f} | {load / gets:.2f} | {reads:.0f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()
