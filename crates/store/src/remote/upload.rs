@@ -84,7 +84,8 @@ impl Upload {
             None => wait(object.bucket.request(|o| async move { o.create_multipart(path).await }))?,
         };
         (state.id, state.launched) = (Some(id.clone()), number + 1);
-        let slot = wait(async { self.slots.clone().acquire_owned().await.map_err(io::Error::other) })?;
+        let slot =
+            wait(async { self.slots.clone().acquire_owned().await.map_err(io::Error::other) })?;
         Self::land(state, |flight| flight.0.is_finished())?;
         let bytes = Self::take_filled(state);
         let send = async move {
@@ -135,7 +136,8 @@ impl Upload {
             self.launch(state)?;
         }
         Self::land(state, |_| true)?;
-        let (mut parts, id) = (std::mem::take(&mut state.landed), &state.id.clone().unwrap_or_default());
+        let (mut parts, id) =
+            (std::mem::take(&mut state.landed), &state.id.clone().unwrap_or_default());
         parts.sort_unstable_by_key(|(number, _)| *number);
         let parts: Vec<_> = parts.into_iter().map(|(_, part)| part).collect();
         // Completing takes no condition.
