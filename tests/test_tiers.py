@@ -1,6 +1,7 @@
 """The tier service and its client, when nothing fails."""
 
 import concurrent.futures
+import contextlib
 import http.client
 import http.server
 import json
@@ -8,6 +9,7 @@ import os
 import re
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -164,14 +166,15 @@ def test_abandoned_reservations_expire_and_take_only_their_debris(service):
         os.utime(folder / "d/0", (written, written))
 
     half_written(service.fast / "run/4")
-    client = service.start("--reservation", "1")
-    # It is stopped, so that no reservation ends before its files are in place.
+    client = service.start()
     paths = [Path(client.resolve("run", step)) for step in range(5)]
     service.kill()
     half_written(paths[1].with_name("1.orbax-checkpoint-tmp"))
     half_written(paths[2], written=time.time() + 3600)
     sk.save(paths[3], tree(3))
-    service.start()
+    with contextlib.closing(sqlite3.connect(service.state)) as database, database:
+        database.execute("UPDATE steps SET leased_until = leased_until - 3600")
+    service.start("--reservation", "1").resolve("run", 5)
     service.settles({2: "reserved", 3: "durable"})
     assert sorted(os.listdir(service.fast / "run")) == ["2", "3", "4"]
 

@@ -68,7 +68,8 @@ class TierRun(RunFolder):
         copies = []
         # Also those that retention has let go, which stay for the day that the fast tier is lost.
         for step, found in reversed(self._saved().items()):
-            copies.append((step, False))
+            if found.delete_after is None or found.durable_path:
+                copies.append((step, False))
             if found.durable_path not in (None, found.path):
                 copies.append((step, True))
         return copies
