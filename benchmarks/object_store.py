@@ -73,6 +73,7 @@ class TensorStore:
             "path": f"{prefix.key}/",
             "endpoint": prefix.endpoint,
             "aws_region": "us-east-1",
+            "use_conditional_write": True,
             "aws_credentials": {"type": "environment"},
         }
         return ts.open({"driver": "zarr3", "kvstore": kvstore}, **options).result()
