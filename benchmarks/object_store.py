@@ -147,10 +147,14 @@ def main():
         for _ in range(options.rounds):
             for name, contender in contenders.items():
                 rounds[name].append(measure(contender, array, direct, endpoint, count))
-    medians = {name: list(map(statistics.median, zip(*r, strict=True))) for name, r in rounds.items()}
+    medians = {
+        name: list(map(statistics.median, zip(*r, strict=True))) for name, r in rounds.items()
+    }
     plain = [row for name, row in medians.items() if name.startswith("plain")]
     puts, gets = max(row[0] for row in plain), max(row[2] for row in plain)
-    print(f"{options.mib} MiB, {options.delay * 1e3:g} ms a request, {options.rate:g} MB/s a connection")
+    print(
+        f"{options.mib} MiB, {options.delay * 1e3:g} ms a request, {options.rate:g} MB/s a connection"
+    )
     print("| | Save, MB/s | x best plain | Requests | Load, MB/s | x best plain | Requests |")
     print("|---|---|---|---|---|---|---|")
     for name, (save, writes, load, reads) in medians.items():

@@ -5,6 +5,7 @@ import dataclasses
 import http.server
 import os
 import socket
+import ssl
 import struct
 import threading
 import time
@@ -60,6 +61,12 @@ class Server(http.server.ThreadingHTTPServer):
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.closing = threading.Event()
 
+    def secure(self, context):
+        """Speaks TLS from now on."""
+        self.socket = context.wrap_socket(self.socket, True, do_handshake_on_connect=False)
+        self.endpoint = self.endpoint.replace("http:", "https:")
+        return self
+
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
         return self
@@ -75,7 +82,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def handle(self):
-        with contextlib.suppress(ConnectionError):
+        with contextlib.suppress(ConnectionError, ssl.SSLError):
             super().handle()
 
     def log_message(self, *_):

@@ -1,14 +1,19 @@
 """Where credentials and endpoints come from, and that they never show."""
 
+import base64
 import json
 import logging
 import shlex
+import ssl
 import sys
 
+import buckets
 import proxy as faults
 import pytest
+import trustme
 from buckets import KEY, SECRET
 from loopback import Reply, refusal
+from oracle import assert_bits, noise
 
 import shardkeep as sk
 
@@ -71,6 +76,40 @@ def test_no_credentials_is_a_clear_error(s3, profile, tmp_path):
         with pytest.raises(sk.StorageError, match=f"found no credentials .*{cause}") as caught:
             sk.load(s3 / "a")
         assert "hunter2" not in str(caught.value)
+
+
+def test_googles_default_credentials_sign_a_token(tmp_path, monkeypatch):
+    key = trustme.CA(key_type=trustme.KeyType.RSA).private_key_pem.bytes().decode()
+    account = {"private_key": key, "private_key_id": "1", "client_email": "me@example.test"}
+    (tmp_path / "account.json").write_text(json.dumps(account | {"type": "service_account"}))
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "account.json"))
+    monkeypatch.delenv("GOOGLE_BEARER_TOKEN")
+
+    def admit(proxy, request):
+        claims = request.headers["authorization"].split(".")[1]
+        assert json.loads(base64.urlsafe_b64decode(f"{claims}=="))["iss"] == "me@example.test"
+        request.headers["authorization"] = f"Bearer {SECRET}"
+        return proxy.forward(request)
+
+    with buckets.gcs_server() as endpoint, faults.Proxy(endpoint) as proxy:
+        proxy.rule, folder = admit, buckets.gcs_prefix(endpoint)
+        sk.save(folder / "a", 1, storage_options={"endpoint": proxy.endpoint, "retry_timeout": 1})
+        assert folder.load("a") == 1
+
+
+def test_tls_needs_a_trusted_certificate(s3, tmp_path):
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    array = noise((2200, 1024))
+    with faults.Proxy(s3.endpoint).secure(context) as proxy:
+        with pytest.raises(sk.StorageError, match=r"cannot reach .*certificate"):
+            s3.behind(proxy).using(retry_timeout=0.01).save("a", array)
+        trusting = s3.behind(proxy).using(ca_bundle=tmp_path / "ca.pem")
+        trusting.save("a", array, compression="none")
+        assert_bits(trusting.load("a"), array)
+    parts = [request.headers for request in proxy.log if "partNumber" in request.query]
+    assert [part["x-amz-content-sha256"] for part in parts] == ["UNSIGNED-PAYLOAD"] * 2
 
 
 def in_ireland(proxy, request):

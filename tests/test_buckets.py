@@ -9,9 +9,12 @@ import subprocess
 import sys
 
 import buckets
+import flax.serialization
 import numpy as np
+import old_orbax
 import proxy as faults
 import pytest
+import safetensors.numpy
 import scripts
 from jobs import Job, spread
 from oracle import abstract, assert_bits, assert_same, flip, largest_pack, noise, sharded
@@ -164,6 +167,50 @@ def test_a_run_does_not_start_afresh_over_what_it_would_ignore(s3):
         ckpt = sk.Checkpointer(s3 / name, storage_options=s3.options)
         with ckpt, pytest.raises(sk.MismatchError, match=message):
             ckpt.restore_or(0)
+
+
+def test_other_formats_load_from_a_bucket(s3, tmp_path):
+    want, flat = old_orbax.state(), {"w": noise((300, 300))}
+    s3.upload(old_orbax.GOLDEN / "0.11.5", "orbax")
+    assert_same(s3.load("orbax/files"), want)
+    assert_bits(s3.load("orbax/files/params.w"), want["params"]["w"])
+    before = s3.names("orbax/run/7")
+    with sk.Checkpointer(s3 / "orbax/run", keep=sk.Last(1), storage_options=s3.options) as ckpt:
+        assert_same(ckpt.restore_or(want), (want, 7))
+        ckpt.save(8, want)
+        assert ckpt.steps() == [7, 8]
+    assert s3.names("orbax/run/7") == before
+    with pytest.raises(sk.NotFoundError, match="Pass one, such as"):
+        s3.load("orbax/run")
+
+    for folder in ("hub", "flax"):
+        (tmp_path / folder).mkdir()
+    safetensors.numpy.save_file(flat, tmp_path / "hub/model.safetensors")
+    (tmp_path / "flax/state.msgpack").write_bytes(flax.serialization.to_bytes(flat))
+    s3.upload(tmp_path, "files")
+    for name in ("hub", "hub/model.safetensors", "flax", "flax/state.msgpack"):
+        assert_same(s3.load(f"files/{name}"), flat)
+
+
+def test_a_conversion_goes_from_one_cloud_to_another(s3, cloud, monkeypatch):
+    for name, value in (s3.env | cloud.env).items():
+        monkeypatch.setenv(name, value)
+    tree = {"w": noise((100, 100)), "b": noise((3,))}
+    source = s3 / "source"
+    sk.save(source, tree)
+    for to in ("orbax", "safetensors", "shardkeep"):
+        sk.convert(source, cloud / to, to=to)
+        source = cloud / to
+    loaded = sk.load(source)
+    assert_same({name: loaded[name] for name in tree}, tree)
+
+
+def test_the_manuals_example_runs(s3, monkeypatch):
+    for name, value in s3.env.items():
+        monkeypatch.setenv(name, value)
+    page = (ROOT / "docs/object-stores.md").read_text().replace("s3://my-bucket", s3.url)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    assert "run/2/root.shardkeep" in s3.names()
 
 
 def test_requests_follow_bytes_and_not_leaves(s3):

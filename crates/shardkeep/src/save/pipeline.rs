@@ -63,9 +63,10 @@ impl Shape {
         if tuning.part_size == 0 {
             return Self::within(budget, tuning, bytes);
         }
-        // Up to two thirds of the memory go to the parts that an object store holds.
+        // Up to two thirds of the memory go to the parts that an object store holds. One is spare, for
+        // the end of a pack.
         let budget = budget.suited_to(tuning);
-        let held = (budget.memory / 3 * 2 / tuning.part_size).max(2);
+        let held = (budget.memory / 3 * 2 / tuning.part_size).max(3) - 1;
         let parts = (held - held.div_ceil(PARTS_PER_LANE + 1)).min(tuning.in_flight);
         let lanes = parts.div_ceil(PARTS_PER_LANE);
         let memory = budget.memory.saturating_sub((parts + lanes) * tuning.part_size);
