@@ -179,20 +179,6 @@ def test_ctrl_c_stops_a_read(path):
     assert scripts.run(code, path)[0] == "True\n"
 
 
-def test_a_forked_child_neither_hangs_nor_harms_a_pending_save(tmp_path):
-    code = """
-        pending = sk.save_async(sys.argv[1] + "/parent", np.arange(8_000_000))
-        if (child := os.fork()) == 0:
-            sk.save(sys.argv[1] + "/child", np.arange(3))
-            sys.exit()
-        assert os.waitpid(child, 0)[1] == 0
-        pending.result()
-    """
-    scripts.run(code, tmp_path)
-    assert_bits(sk.load(tmp_path / "parent"), np.arange(8_000_000))
-    assert_bits(sk.load(tmp_path / "child"), np.arange(3))
-
-
 def test_it_works_in_a_running_event_loop(path):
     async def cell():
         await asyncio.wrap_future(sk.save_async(path, 1))

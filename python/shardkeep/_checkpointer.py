@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import os
 import time
 import weakref
 from collections.abc import Iterable, Mapping
@@ -76,6 +77,7 @@ class Checkpointer:
         self._keep, self._incremental = _retention.policies(keep), incremental
         self._unseen_metrics = {p.metric for p in self._keep or () if isinstance(p, Best)}
 
+        self._pid = os.getpid()
         self._saving: concurrent.futures.Future[SaveReport] | None = None
         self._tidying: concurrent.futures.Future[None] | None = None
         self._tidier = concurrent.futures.ThreadPoolExecutor(1, "shardkeep-tidy")
@@ -204,7 +206,7 @@ class Checkpointer:
 
     def wait(self) -> None:
         """Waits for pending saves and deletions, and raises if a save has failed."""
-        if self._tidying is not None:
+        if self._tidying is not None and not self._is_inherited():
             self._tidying.result()
         self._settle()
 
@@ -214,7 +216,8 @@ class Checkpointer:
             self.wait()
         finally:
             self._release()
-            self._tidier.shutdown(wait=False)
+            if not self._is_inherited():
+                self._tidier.shutdown(wait=False)
             self._preempted |= self._schedule.has_unanswered_signal
 
     def __enter__(self) -> Self:
@@ -230,7 +233,13 @@ class Checkpointer:
             if error is None:
                 raise
 
+    def _is_inherited(self) -> bool:
+        """Whether this is a forked child's copy, whose saves and threads are still the parent's."""
+        return os.getpid() != self._pid
+
     def _ensure_open(self) -> None:
+        if self._is_inherited():
+            raise MismatchError("a forked process must make a Checkpointer of its own to save")
         if not self._release.alive:
             raise MismatchError("this Checkpointer is closed")
 
@@ -249,7 +258,7 @@ class Checkpointer:
 
     def _settle(self) -> None:
         """Waits for the pending save, and raises its error once."""
-        if self._saving is not None:
+        if self._saving is not None and not self._is_inherited():
             error, self._saving = self._saving.exception(), None
             if error is not None:
                 self._current, self._trusts_base = None, False

@@ -1,14 +1,28 @@
 """Every use of a private JAX name. Each is looked up when needed, so that `import` cannot break."""
 
 import importlib
+import os
 import sys
 from typing import Any
+
+# In a forked child: its parent's connection to the coordinator, which is not its own to use.
+_inherited: Any = None
 
 
 def distributed_state() -> Any:
     """The state of `jax.distributed`, or None outside a job. It does not start JAX's backends."""
     module = sys.modules.get("jax._src.distributed")
-    return module.global_state if module and module.global_state.client is not None else None
+    client = module and module.global_state.client
+    return module.global_state if module and client not in (None, _inherited) else None
+
+
+def _leave_the_job() -> None:
+    global _inherited
+    if state := distributed_state():
+        _inherited = state.client
+
+
+os.register_at_fork(after_in_child=_leave_the_job)
 
 
 def reached_preemption(step: int) -> bool:

@@ -4,7 +4,32 @@ import concurrent.futures
 import dataclasses
 import os
 import threading
-from typing import Any
+from typing import Any, TypeVar
+
+from shardkeep._errors import MismatchError
+
+T = TypeVar("T")
+
+
+class Future(concurrent.futures.Future[T]):
+    """Work that cannot be called off. A forked child that waits for it gets an error."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+        self._pid = os.getpid()
+
+    def result(self, timeout: float | None = None) -> T:
+        self._ensure_it_can_end()
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._ensure_it_can_end()
+        return super().exception(timeout)
+
+    def _ensure_it_can_end(self) -> None:
+        if os.getpid() != self._pid and not self.done():
+            raise MismatchError("a forked process cannot wait for a save that its parent started")
 
 
 @dataclasses.dataclass(eq=False)

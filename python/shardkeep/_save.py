@@ -155,8 +155,7 @@ class _Job:
         monitor: _engine.Monitor,
         began: float,
     ) -> None:
-        self.future: concurrent.futures.Future[SaveReport] = concurrent.futures.Future()
-        self.future.set_running_or_notify_cancel()
+        self.future: concurrent.futures.Future[SaveReport] = _pending.Future()
         self._location, self._options, self._engine = location, options, engine
         self._operation, self._monitor, self._began = operation, monitor, began
         self._seconds: dict[str, float] = {}

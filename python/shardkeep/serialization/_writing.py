@@ -1,7 +1,6 @@
 """Takes captured arrays to storage: with the other processes, or in this one's own queue."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import logging
 import os
@@ -9,7 +8,7 @@ import threading
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from shardkeep import _engine
+from shardkeep import _engine, _pending
 from shardkeep._errors import PeerError, is_absent
 from shardkeep._operation import Operation, place_in_job
 from shardkeep.serialization._capture import Write
@@ -24,12 +23,8 @@ class BarrierTimeoutError(PeerError):
     __module__ = "shardkeep.serialization"
 
 
-class Commit(concurrent.futures.Future[None]):
+class Commit(_pending.Future[None]):
     """A write that cannot be called off. Like TensorStore's futures, it can be awaited."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.set_running_or_notify_cancel()
 
     def __await__(self) -> Generator[Any, None, None]:
         return asyncio.wrap_future(self).__await__()
