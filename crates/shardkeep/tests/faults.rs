@@ -102,7 +102,7 @@ fn a_fault_anywhere_in_a_first_save_leaves_nothing_or_the_checkpoint() {
 #[test]
 fn a_fault_anywhere_in_an_overwrite_leaves_the_old_or_the_new_checkpoint() {
     for (features, incremental) in
-        [(ALL_FEATURES, false), (ALL_FEATURES, true), (FILE_SYSTEMS[2], true)]
+        [0, 2].into_iter().flat_map(|i| [false, true].map(|b| (FILE_SYSTEMS[i], b)))
     {
         at_every_operation(features, |path, store, _| {
             shardkeep::save(path, &tree(1), &options(false, None)).unwrap();
@@ -114,6 +114,35 @@ fn a_fault_anywhere_in_an_overwrite_leaves_the_old_or_the_new_checkpoint() {
             );
         });
     }
+}
+
+#[test]
+fn a_fault_anywhere_in_an_incremental_step_leaves_its_base_whole() {
+    let base = tempfile::tempdir().unwrap();
+    shardkeep::save(base.path(), &tree(1), &options(false, None)).unwrap();
+    for features in FILE_SYSTEMS {
+        at_every_operation(features, |path, store, _| {
+            let result = save_to(store, &tree(2), &options(false, Some(base.path())));
+            let found = generation(path);
+            assert!(found == Some(2) || (found.is_none() && result.is_err()), "{result:?}");
+        });
+        assert_eq!((generation(base.path()), files(base.path()).len()), (Some(1), 3));
+    }
+}
+
+#[test]
+fn a_deletion_that_is_killed_on_a_full_disk_can_still_be_finished() {
+    let folder = tempfile::tempdir().unwrap();
+    let root = folder.path().join(ROOT);
+    shardkeep::save(folder.path(), &tree(1), &options(false, None)).unwrap();
+    let store = faulty(folder.path(), ALL_FEATURES, move |_, operation| match operation.call {
+        "put" if root.exists() => Fate::Fail,
+        "sync_folder" => Fate::Fail,
+        _ => Fate::Succeed,
+    });
+    assert!(delete(&*store).is_err());
+    reclaim(&LocalStore::new(folder.path().to_owned(), ALL_FEATURES)).unwrap();
+    assert_eq!(files(folder.path()), [""; 0]);
 }
 
 #[test]

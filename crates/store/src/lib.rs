@@ -79,7 +79,8 @@ pub trait Store: Send + Sync {
 
     /// Like [`create`](Self::create), but the file appears all at once, when it is finished, and
     /// leaves nothing if it is dropped before. Unless `replace` is set, finishing fails with
-    /// `AlreadyExists` if `name` exists. An object store looks just before a large file appears.
+    /// `AlreadyExists` if `name` exists. An object store looks just before a large file appears,
+    /// and so does a file system with neither exclusive renames nor hard links.
     fn stage(&self, name: &str, size_hint: u64, replace: bool) -> io::Result<Box<dyn Writer>>;
 
     /// A new small file. Its contents are durable on return.

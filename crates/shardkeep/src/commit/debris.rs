@@ -137,9 +137,17 @@ pub fn delete(store: &dyn Store) -> Result<()> {
     let id = read_summary(store)?.id;
     // A save that has not heard of its own success would try again, once the root is gone.
     remove_where(store, |file| file.id() == id && matches!(file, FileName::Pending { .. }))?;
-    // Deleting is how a full disk gets room again, so it goes on without the tombstone.
-    let _ = store.put(&FileName::Discarded { id }.to_string(), &[]);
+    let tombstone = FileName::Discarded { id }.to_string();
+    let is_full = match store.put(&tombstone, &[]).map_err(|error| (error.kind(), error)) {
+        Ok(()) | Err((ErrorKind::AlreadyExists, _)) => false,
+        Err((ErrorKind::StorageFull | ErrorKind::QuotaExceeded, _)) => true,
+        Err((_, error)) => return Err(error).during("create", store, &tombstone),
+    };
     remove(store, ROOT)?;
+    // Deleting is how a full disk gets room again, so the tombstone may have to take the root's.
+    if is_full {
+        let _ = store.put(&tombstone, &[]);
+    }
     store.sync_folder().during("sync", store, "")?;
     discard(store, id, None)?;
     let _ = store.remove_folder();

@@ -110,6 +110,9 @@ fn put(store: &dyn Store, name: &str, bytes: &[u8]) -> Result<()> {
 fn files(store: &dyn Store) -> Result<Vec<String>> {
     let (present, mut found) = (names(store)?, Vec::new());
     let all = [TREE_METADATA, ARRAY_METADATA, SHARDINGS, STRINGS, MANIFEST, DATA, STEP_METADATA];
+    // A local store writes the manifest under such a name first.
+    let lock = format!("{MANIFEST}.__lock");
+    found.extend(present.iter().filter(|name| name.starts_with(&lock)).cloned());
     for name in all.into_iter().filter(|name| present.iter().any(|other| other == name)) {
         if ![ARRAY_METADATA, DATA].contains(&name) {
             found.push(name.to_owned());

@@ -56,8 +56,13 @@ impl LocalStore {
         }
     }
 
-    /// Renames unless `to` exists, by the best means that the file system has.
-    fn rename_exclusively(&self, from: &Path, to: &Path) -> io::Result<()> {
+    /// Renames unless `to` exists, by the best means that the file system has, or by `last_resort`.
+    fn rename_exclusively(
+        &self,
+        from: &Path,
+        to: &Path,
+        last_resort: impl FnOnce() -> io::Result<()>,
+    ) -> io::Result<()> {
         if self.features.exclusive_rename {
             match os::rename_exclusively(from, to) {
                 Err(error) if os::is_refusal(&error) => {}
@@ -69,9 +74,7 @@ impl LocalStore {
             // The new name is there, so failing to drop the old one is not a failure to publish.
             result => return result.map(|()| drop(fs::remove_file(from))),
         }
-        // An empty file claims the name. Readers take it for an unfinished save.
-        File::create_new(to)?;
-        fs::rename(from, to).inspect_err(|_| drop(fs::remove_file(to)))
+        last_resort()
     }
 }
 
@@ -161,7 +164,14 @@ impl Store for LocalStore {
         file.write_all(bytes)?;
         file.sync_all()?;
         drop(file);
-        if replace { fs::rename(from, to) } else { self.rename_exclusively(&from, &to) }
+        if replace {
+            return fs::rename(from, to);
+        }
+        self.rename_exclusively(&from, &to, || {
+            // An empty file claims the name. Readers take it for an unfinished save.
+            File::create_new(&to)?;
+            fs::rename(&from, &to).inspect_err(|_| drop(fs::remove_file(&to)))
+        })
     }
 
     fn swap(&self, name: &str, expected: Option<&[u8]>, bytes: &[u8]) -> io::Result<bool> {

@@ -43,7 +43,14 @@ impl Writer for Staged {
         if self.replace {
             fs::rename(&self.hidden, &self.target)
         } else {
-            self.store.rename_exclusively(&self.hidden, &self.target)
+            // An empty file that claimed the name would, after a crash, pass for a damaged one.
+            self.store.rename_exclusively(&self.hidden, &self.target, || {
+                match self.target.symlink_metadata() {
+                    Ok(_) => Err(io::ErrorKind::AlreadyExists.into()),
+                    Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+                    Err(_) => fs::rename(&self.hidden, &self.target),
+                }
+            })
         }
     }
 }

@@ -1,0 +1,253 @@
+//! Saves, deletions and conversions on a real folder, with a power cut or a failure at every system
+//! call, with short reads and writes, and on file systems that lack what the store would like.
+#![cfg(all(target_os = "linux", target_env = "gnu"))]
+#![allow(clippy::unwrap_used, clippy::panic)]
+
+mod calls;
+mod disk;
+mod scenarios;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use calls::Feature::{DirectIo, ExclusiveRename, HardLinks, Locks};
+use calls::{Call, Feature, Outcome, lacking, watching};
+use disk::{Cuts, Disk, Image, paths};
+use scenarios::{OVERWRITE, SAVE, SCENARIOS, Scenario, State, generation};
+use shardkeep::Error;
+use shardkeep::engine::store::{Features, LocalStore, Store};
+use shardkeep::engine::{Location, clean};
+use tempfile::TempDir;
+
+const FILE_SYSTEMS: [&[Feature]; 3] =
+    [&[], &[ExclusiveRename], &[ExclusiveRename, HardLinks, DirectIo, Locks]];
+
+/// The sources of conversions, and room for a scenario.
+struct Bench(TempDir);
+
+/// What one run of a scenario did.
+#[derive(Default)]
+struct Trace {
+    calls: Vec<&'static str>,
+    is_ok: bool,
+    during: Cuts,
+    after: Cuts,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let bench = Self(tempfile::tempdir().unwrap());
+        for number in [1, 2] {
+            scenarios::save(&bench.0.path().join(number.to_string()), number, None).unwrap();
+        }
+        bench
+    }
+
+    fn root(&self) -> PathBuf {
+        self.0.path().canonicalize().unwrap().join("root")
+    }
+
+    fn empty_root(&self) -> PathBuf {
+        let _ = fs::remove_dir_all(self.root());
+        fs::create_dir(self.root()).unwrap();
+        self.root()
+    }
+
+    /// `judge` decides each call, by its number, and whether a sync really reaches the disk.
+    fn run(
+        &self,
+        scenario: &Scenario,
+        cuts_during: bool,
+        judge: impl Fn(usize, &Call) -> (Outcome, bool) + Send + 'static,
+    ) -> Trace {
+        let root = self.empty_root();
+        (scenario.prepare)(&root, self.0.path()).unwrap();
+        let shared = Arc::new(Mutex::new((Disk::new(&root), Trace::default())));
+        let recorder = Arc::clone(&shared);
+        let record = move |call: &Call| {
+            let (disk, trace) = &mut *recorder.lock().unwrap();
+            let (outcome, reaches_disk) = judge(trace.calls.len(), call);
+            trace.calls.push(call.name);
+            if cuts_during {
+                disk.cut(&mut trace.during);
+            }
+            if call.name == "sync" && outcome == Outcome::Done && reaches_disk {
+                disk.sync(&call.path);
+            }
+            outcome
+        };
+        let is_ok = watching(&root, record, || (scenario.act)(&root, self.0.path()).is_ok());
+        let (disk, trace) = &mut *shared.lock().unwrap();
+        disk.cut(&mut trace.after);
+        Trace { is_ok, ..std::mem::take(trace) }
+    }
+
+    /// Which of the `allowed` states the root is in. If `is_reordered`, data may have got to the
+    /// disk without the marker that explains it: that is reported as damage, and never loads.
+    fn state(
+        &self,
+        scenario: &Scenario,
+        allowed: &[State],
+        is_reordered: bool,
+    ) -> Result<State, String> {
+        let look = |path: &&str| match generation(&self.root().join(path)) {
+            Err(Error::Corrupt(why))
+                if is_reordered && why.contains("root.shardkeep is missing") =>
+            {
+                Ok(None)
+            }
+            result => result.map_err(|error| error.to_string()),
+        };
+        let found = scenario.paths.iter().map(look).collect::<Result<Vec<_>, _>>()?;
+        let state = allowed.iter().find(|&&state| state == found);
+        state.copied().ok_or_else(|| format!("it holds {found:?}"))
+    }
+
+    /// Checks that clean-up harms nothing, and that an operation that left no trace can be repeated.
+    fn recover(&self, scenario: &Scenario, state: State) -> Result<(), String> {
+        let root = self.root();
+        for marker in
+            paths(&root).iter().filter(|path| path.extension() == Some("pending".as_ref()))
+        {
+            fs::File::open(marker).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+        }
+        let state = if state == scenario.states[0] {
+            (scenario.act)(&root, self.0.path()).map_err(|error| format!("again: {error}"))?;
+            scenario.states[scenario.states.len() - 1]
+        } else {
+            state
+        };
+        for folder in scenario.paths.iter().map(|path| root.join(path)).filter(|path| path.is_dir())
+        {
+            let store = Location::new(folder, &Vec::new()).unwrap().store().unwrap();
+            clean(&store, false).map_err(|error| format!("cleaning: {error}"))?;
+        }
+        self.state(scenario, &[state], false).map(drop)
+    }
+
+    fn check(&self, scenario: &Scenario, cuts: &Cuts, allowed: &[State]) -> Result<(), String> {
+        let check = |image: &Image, is_reordered: bool| {
+            image.restore(&self.empty_root());
+            let state = self.state(scenario, allowed, is_reordered);
+            let result = state.and_then(|state| match is_reordered {
+                true => Ok(()),
+                false => self.recover(scenario, state),
+            });
+            result.map_err(|why| format!("{}: {why}\n  in {:?}", scenario.name, image.listing()))
+        };
+        cuts.in_order.iter().try_for_each(|image| check(image, false))?;
+        cuts.reordered.difference(&cuts.in_order).try_for_each(|image| check(image, true))
+    }
+
+    /// What has been reported as done must survive any cut.
+    fn check_trace(&self, scenario: &Scenario, trace: &Trace) -> Result<(), String> {
+        let reported = if trace.is_ok { scenario.states.len() - 1 } else { 0 };
+        self.check(scenario, &trace.during, scenario.states)?;
+        self.check(scenario, &trace.after, &scenario.states[reported..])
+    }
+}
+
+/// Runs every scenario on each file system, and reports all that fail.
+fn everywhere(
+    systems: &[&[Feature]],
+    test: impl Fn(&Bench, &Scenario) -> Result<(), String> + Sync,
+) {
+    let (bench, mut failures) = (Bench::new(), Vec::new());
+    for (missing, scenario) in systems.iter().flat_map(|m| SCENARIOS.iter().map(move |s| (m, s))) {
+        let failure = lacking(missing, || test(&bench, scenario)).err();
+        failures.extend(failure.map(|why| format!("without {missing:?}: {why}")));
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+fn a_power_cut_at_any_call_leaves_the_old_or_the_new_checkpoint() {
+    everywhere(&FILE_SYSTEMS, |bench, scenario| {
+        let trace = bench.run(scenario, true, |_, _| (Outcome::Done, true));
+        assert!(trace.is_ok && trace.during.in_order.len() > 3, "{}", scenario.name);
+        bench.check_trace(scenario, &trace)
+    });
+}
+
+#[test]
+fn without_any_one_sync_a_power_cut_would_do_harm() {
+    let bench = Bench::new();
+    for scenario in [SAVE, OVERWRITE] {
+        let calls = bench.run(&scenario, false, |_, _| (Outcome::Done, true)).calls;
+        let syncs: Vec<_> = (0..calls.len()).filter(|&number| calls[number] == "sync").collect();
+        assert!(syncs.len() >= 5);
+        for lost in syncs {
+            let trace =
+                bench.run(&scenario, true, move |number, _| (Outcome::Done, number != lost));
+            assert!(bench.check_trace(&scenario, &trace).is_err(), "call {lost} of {calls:?}");
+        }
+    }
+}
+
+#[test]
+fn a_failure_of_any_call_leaves_the_old_or_the_new_checkpoint_through_a_power_cut() {
+    everywhere(&[FILE_SYSTEMS[0], FILE_SYSTEMS[2]], |bench, scenario| {
+        for at in 0.. {
+            let outcome = move |number| match number == at {
+                true => Outcome::Failed(libc::EIO),
+                false => Outcome::Done,
+            };
+            let mut trace = bench.run(scenario, false, move |number, _| (outcome(number), true));
+            trace.after.reordered.clear();
+            let Some(call) = trace.calls.get(at) else { break };
+            bench
+                .check_trace(scenario, &trace)
+                .map_err(|why| format!("{call} {at} failed: {why}"))?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn short_and_interrupted_reads_and_writes_change_nothing() {
+    // Direct I/O goes on after whole pages, and gives way after any other length.
+    for unit in [4096, 777] {
+        let shorten = move |number: usize, call: &Call| match call.length {
+            1.. if number.is_multiple_of(3) => Outcome::Failed(libc::EINTR),
+            2.. => {
+                Outcome::Short((call.length / 2 / unit * unit).max(call.length.min(unit) / 2 + 1))
+            }
+            _ => Outcome::Done,
+        };
+        everywhere(&[FILE_SYSTEMS[0], FILE_SYSTEMS[2]], |bench, scenario| {
+            let trace = bench.run(scenario, false, move |n, call| (shorten(n, call), true));
+            assert!(trace.is_ok && trace.calls.contains(&"write"), "{}", scenario.name);
+            let (mut numbers, last) = (0.., &scenario.states[scenario.states.len() - 1..]);
+            let judge = move |call: &Call| shorten(numbers.next().unwrap(), call);
+            watching(&bench.root(), judge, || bench.state(scenario, last, false))?;
+            bench.check_trace(scenario, &trace)
+        });
+    }
+}
+
+/// The kernel takes 1,024 parts at most, so this read falls short by itself.
+#[test]
+fn a_read_into_many_parts_goes_on_where_it_fell_short() {
+    let (folder, bytes) = (tempfile::tempdir().unwrap(), Vec::from_iter(0..251).repeat(50));
+    let store = LocalStore::new(folder.path().to_owned(), Features::default());
+    store.put("file", &bytes).unwrap();
+    let mut found = vec![0; bytes.len() - 7];
+    let mut parts: Vec<_> = found.chunks_mut(3).collect();
+    assert!(store.open("file").unwrap().read_in_place(7, &mut parts).unwrap());
+    assert_eq!(found, bytes[7..]);
+}
+
+#[test]
+fn missing_features_are_really_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let (from, to) = (folder.path().join("a"), folder.path().join("b"));
+    let file = fs::File::create(&from).unwrap();
+    let attempt = |path: &Path| {
+        use rustix::fs::{CWD, OFlags, RenameFlags, fcntl_setfl, renameat_with};
+        let renamed = renameat_with(CWD, &from, CWD, path, RenameFlags::NOREPLACE).is_ok();
+        [renamed, fs::hard_link(&from, path).is_ok(), fcntl_setfl(&file, OFlags::DIRECT).is_ok()]
+    };
+    assert_eq!(lacking(FILE_SYSTEMS[2], || attempt(&to)), [false; 3]);
+    assert_eq!(lacking(FILE_SYSTEMS[1], || attempt(&to))[..2], [false, true]);
+}

@@ -1,0 +1,136 @@
+//! The operations that change checkpoints, each with the states that it may pass through.
+
+use std::path::Path;
+
+use shardkeep::engine::{Location, delete};
+use shardkeep::{
+    Array, Compression, ConvertOptions, DType, Error, Format, LoadOptions, Result, SaveOptions,
+    Tree,
+};
+
+/// Long enough for direct I/O.
+const FROZEN: usize = 140_000;
+const FILE: &str = "run/model.safetensors";
+
+/// For each path, the generation of the checkpoint that is there.
+pub type State = &'static [Option<u8>];
+/// It is given the folder to work in, and a checkpoint of each generation elsewhere.
+type Action = fn(&Path, &Path) -> Result<()>;
+
+pub struct Scenario {
+    pub name: &'static str,
+    pub paths: &'static [&'static str],
+    /// From the first to the last.
+    pub states: &'static [State],
+    pub prepare: Action,
+    pub act: Action,
+}
+
+fn contents(generation: u8) -> [(&'static str, Vec<u8>); 2] {
+    let pattern = Vec::from_iter(0..251).repeat(FROZEN / 251);
+    [("frozen", pattern), ("w", vec![generation, 1, 2, 3, 4])]
+}
+
+pub fn save(path: &Path, generation: u8, base: Option<&Path>) -> Result<()> {
+    let array = |(name, bytes): (_, Vec<u8>)| {
+        (name, Tree::Array(Array::new(DType::UInt8, &[bytes.len()], bytes).unwrap()))
+    };
+    let mut options = SaveOptions::default();
+    options.overwrite = matches!(self::generation(path), Ok(Some(_)));
+    (options.compression, options.base) = (Compression::None, base.map(Path::to_owned));
+    shardkeep::save(path, &Tree::dict(contents(generation).map(array)), &options).map(drop)
+}
+
+/// The generation that loads from `path`, or `None` if no checkpoint is there. Wrong values panic.
+pub fn generation(path: &Path) -> Result<Option<u8>> {
+    let loaded = match shardkeep::load(path, &LoadOptions::default()) {
+        Err(Error::NotFound(_)) => return Ok(None),
+        result => result?,
+    };
+    let leaf = |name| loaded.get(name).and_then(Tree::as_array).and_then(Array::bytes).unwrap();
+    assert!(contents(leaf("w")[0]).iter().all(|(name, bytes)| leaf(name) == bytes));
+    Ok(Some(leaf("w")[0]))
+}
+
+fn convert(
+    source: &Path,
+    target: &Path,
+    to: Format,
+    in_shards: bool,
+    overwrite: bool,
+) -> Result<()> {
+    let mut options = ConvertOptions::default();
+    (options.to, options.overwrite) = (to, overwrite);
+    options.max_shard_size = in_shards.then_some(1000);
+    shardkeep::convert(source, target, &options).map(drop)
+}
+
+/// Generation `G` as safetensors, in one file or in several.
+fn export<const G: u8, const IN_SHARDS: bool>(root: &Path, sources: &Path) -> Result<()> {
+    convert(
+        &sources.join(G.to_string()),
+        &root.join("run/1"),
+        Format::Safetensors,
+        IN_SHARDS,
+        G > 1,
+    )
+}
+
+fn export_file<const G: u8>(root: &Path, sources: &Path) -> Result<()> {
+    convert(&sources.join(G.to_string()), &root.join(FILE), Format::Safetensors, false, G > 1)
+}
+
+fn first_step(root: &Path, _: &Path) -> Result<()> {
+    save(&root.join("run/1"), 1, None)
+}
+
+const fn creation(name: &'static str, act: Action) -> Scenario {
+    Scenario {
+        name,
+        paths: &["run/1"],
+        states: &[&[None], &[Some(1)]],
+        prepare: |_, _| Ok(()),
+        act,
+    }
+}
+
+const fn replacement(name: &'static str, prepare: Action, act: Action) -> Scenario {
+    Scenario { name, paths: &["run/1"], states: &[&[Some(1)], &[Some(2)]], prepare, act }
+}
+
+pub const SAVE: Scenario = creation("save", first_step);
+pub const OVERWRITE: Scenario =
+    replacement("overwrite", first_step, |root, _| save(&root.join("run/1"), 2, None));
+
+pub const SCENARIOS: [Scenario; 12] = [
+    SAVE,
+    OVERWRITE,
+    replacement("incremental overwrite", first_step, |root, _| {
+        save(&root.join("run/1"), 2, Some(&root.join("run/1")))
+    }),
+    Scenario {
+        name: "incremental step, and deletion of its base",
+        paths: &["run/1", "run/2"],
+        states: &[&[Some(1), None], &[Some(1), Some(2)], &[None, Some(2)]],
+        prepare: first_step,
+        act: |root, _| {
+            save(&root.join("run/2"), 2, Some(&root.join("run/1")))?;
+            delete(&*Location::new(root.join("run/1"), &Vec::new())?.store()?)
+        },
+    },
+    creation("conversion", |root, sources| {
+        convert(&sources.join("1"), &root.join("run/1"), Format::Shardkeep, false, false)
+    }),
+    creation("conversion to Orbax", |root, sources| {
+        convert(&sources.join("1"), &root.join("run/1"), Format::Orbax, false, false)
+    }),
+    creation("conversion to shards", export::<1, true>),
+    Scenario { paths: &[FILE], ..creation("conversion to a file", export_file::<1>) },
+    Scenario {
+        paths: &[FILE],
+        ..replacement("file over file", export_file::<1>, export_file::<2>)
+    },
+    replacement("shards over shards", export::<1, true>, export::<2, true>),
+    replacement("shards over one", export::<1, false>, export::<2, true>),
+    replacement("one over shards", export::<1, true>, export::<2, false>),
+];
