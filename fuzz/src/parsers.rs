@@ -1,0 +1,208 @@
+//! Each parser alone, and the use of what it accepts. The first byte of an input picks the parser.
+
+use std::io::Cursor;
+
+use shardkeep::engine::array::{DType, byte_size};
+use shardkeep::engine::format::codec::{Codec, Decoder, Encoder, OVERHEAD};
+use shardkeep::engine::format::native::{FileName, Index, Root, Summary};
+use shardkeep::engine::format::ocdbt::{self, History, Manifest, Node, Reference};
+use shardkeep::engine::format::zarr::{Inflater, Metadata, Version};
+use shardkeep::engine::format::{RawArray, flax, json, orbax, safetensors};
+
+use super::seal;
+
+type Parser = fn(&[u8]) -> Option<()>;
+
+pub const PARSERS: [(&str, Parser); 14] = [
+    ("root", root),
+    ("index", index),
+    ("tile", tile),
+    ("manifest", manifest),
+    ("node", node),
+    ("zarr", |bytes| zarr(bytes).map(drop)),
+    ("chunk", chunk),
+    ("orbax tree", orbax_tree),
+    ("orbax notes", orbax_notes),
+    ("safetensors", safetensors),
+    ("safetensors index", |bytes| safetensors::Index::decode(bytes).ok().map(drop)),
+    ("msgpack", msgpack),
+    ("json", lenient_json),
+    ("file name", |bytes| FileName::parse(str::from_utf8(bytes).ok()?).map(drop)),
+];
+
+pub fn run(input: &[u8]) -> bool {
+    let Some((&which, bytes)) = input.split_first() else { return false };
+    PARSERS[usize::from(which) % PARSERS.len()].1(bytes).is_some()
+}
+
+fn root(body: &[u8]) -> Option<()> {
+    let bytes = seal::root(body);
+    let summary = Summary::decode(&bytes);
+    let root = Root::decode(&bytes).ok()?;
+    assert_eq!(summary.unwrap().notes, root.notes);
+    assert_eq!(Root::decode(&root.encode().unwrap()).unwrap(), root);
+    for (position, array) in root.manifest.arrays.iter().enumerate() {
+        let (tiling, whole) = (root.manifest.tiling(position), array.info.region());
+        let tiles: Vec<_> = tiling.overlapping(&whole).take(50).collect();
+        for tile in &tiles {
+            assert!(whole.contains(&tile.region) && (tile.writer as usize) < root.indexes.len());
+            assert_eq!(tiling.region_of(tile.number).as_ref(), Some(&tile.region));
+        }
+        if tiles.len() < 50 {
+            assert_eq!(tiles.iter().map(|tile| tile.region.len()).sum::<usize>(), whole.len());
+            assert_eq!(tiling.edges().len(), array.info.shape.len());
+        }
+    }
+    Some(())
+}
+
+fn index(bytes: &[u8]) -> Option<()> {
+    let mut file = bytes.to_vec();
+    let entry = seal::index(&mut file)?;
+    let index = Index::decode(&file[..entry.header as usize], &entry).ok()?;
+    for page in 0..index.page_count() {
+        let range = index.page_range(page);
+        for record in
+            index.decode_page(page, &file[range.start as usize..range.end as usize]).ok()?
+        {
+            assert!(record.offset + u64::from(record.length) <= index.packs[record.pack as usize]);
+            assert!(index.page_of(record.key).is_none_or(|page| page < index.page_count()));
+        }
+    }
+    Some(())
+}
+
+/// A codec, the decoded length in two bytes, and the stored bytes.
+fn tile(bytes: &[u8]) -> Option<()> {
+    let (&[codec, low, high], stored) = bytes.split_first_chunk()?;
+    let codec = [Codec::Raw, Codec::Repeat, Codec::Planes][usize::from(codec) % 3];
+    let mut decoder = Decoder::default();
+    let [mut tile, mut again] = [0, 255].map(|x| vec![x; u16::from_le_bytes([low, high]).into()]);
+    decoder.decode(codec, stored, &mut tile).ok()?;
+    decoder.decode(codec, stored, &mut again).unwrap();
+    assert!(tile == again, "a byte of the tile was left as it was");
+
+    let dtype = DType::ALL[stored.len() % DType::ALL.len()];
+    tile.truncate(tile.len() / dtype.size() * dtype.size());
+    let mut stored = vec![0; tile.len() + OVERHEAD];
+    if let Some(length) = Encoder::default().planes(&tile, dtype, &mut stored) {
+        again.truncate(tile.len());
+        decoder.decode(Codec::Planes, &stored[..length], &mut again).unwrap();
+        assert!(tile == again);
+    }
+    Some(())
+}
+
+fn manifest(body: &[u8]) -> Option<()> {
+    let bytes = seal::envelope(ocdbt::MANIFEST_MAGIC, body);
+    let (history, manifest) = (History::decode(&bytes), Manifest::decode(&bytes).ok()?);
+    assert!(history.is_err() || history.unwrap().manifest == manifest);
+    Some(())
+}
+
+fn node(body: &[u8]) -> Option<()> {
+    let place = Reference { file: "p/d/0".into(), base: 2, offset: 0, length: 0 };
+    let node = Node::decode(&seal::envelope(ocdbt::NODE_MAGIC, body), &place).ok()?;
+    for (number, entry) in node.entries.iter().enumerate() {
+        assert_eq!(node.locate(node.key(number)), Some(number));
+        match entry {
+            ocdbt::Entry::Inline(range) => assert!(range.end <= node.body.len()),
+            ocdbt::Entry::Indirect(place) | ocdbt::Entry::Child { node: place, .. } => {
+                assert!(place.file.starts_with("p/") && place.file.is_char_boundary(place.base));
+                assert!(place.file.split('/').all(|part| part != ".."));
+            }
+        }
+    }
+    Some(())
+}
+
+fn zarr(bytes: &[u8]) -> Option<Metadata> {
+    let decode = |version| Metadata::decode(version, bytes).ok();
+    let metadata = decode(Version::V2).or_else(|| decode(Version::V3))?;
+    let grid = metadata.grid();
+    if let Some(last) = grid.count().checked_sub(1) {
+        assert_eq!(grid.cell(last).shape(), &metadata.chunks[..]);
+        assert!(!metadata.chunk_key(grid.cell(last).start()).is_empty());
+    }
+    assert!(metadata.fill_value.iter().all(|fill| fill.len() == metadata.dtype.size()));
+    Some(metadata)
+}
+
+/// An array's metadata, a zero byte, and what one of its keys holds: a chunk, or a shard of them.
+fn chunk(bytes: &[u8]) -> Option<()> {
+    let (document, rest) = bytes.split_at(bytes.iter().position(|&byte| byte == 0)?);
+    let (metadata, mut value) = (zarr(document)?, rest[1..].to_vec());
+    let (length, inner) = (value.len() as u64, metadata.inner_chunks());
+    let size = byte_size(inner, metadata.dtype.size()).filter(|&size| size <= 1 << 16)?;
+    let ranges = match &metadata.sharding {
+        None => vec![Some(0..length)],
+        Some(sharding) => {
+            let count = metadata.chunks.iter().zip(inner).map(|(a, b)| a / b).product();
+            let range = sharding.index_range(count, length).ok()?;
+            let index = &mut value[range.start as usize..range.end as usize];
+            if sharding.index_crc32c {
+                seal::crc32c(index);
+            }
+            let ranges = sharding.decode_index(index, length).ok()?;
+            assert_eq!(ranges.len(), count);
+            ranges
+        }
+    };
+    let mut inflater = Inflater::default();
+    ranges.into_iter().flatten().try_for_each(|range| {
+        let stored = &value[range.start as usize..range.end as usize];
+        let read = |stream: &mut dyn std::io::Read| stream.read_exact(&mut vec![0; size]);
+        inflater.chunk(&metadata.encoding, stored, stored.len() as u64, size, read).ok()
+    })
+}
+
+fn orbax_tree(bytes: &[u8]) -> Option<()> {
+    let described = orbax::TreeMetadata::decode(bytes).ok()?;
+    described.tree.validate(described.leaves.len()).unwrap();
+    let mut count = 0;
+    described.tree.map(&mut |_| count += 1);
+    assert_eq!(count, described.leaves.len());
+    Some(())
+}
+
+fn orbax_notes(bytes: &[u8]) -> Option<()> {
+    let accepted = [
+        orbax::Step::decode(bytes).is_ok(),
+        orbax::metrics(bytes).is_ok(),
+        orbax::decode_key_implementations(bytes).is_ok(),
+        !orbax::decode_shardings(bytes).is_empty(),
+    ];
+    accepted.contains(&true).then_some(())
+}
+
+fn assert_inside(array: &RawArray, file: &[u8]) {
+    let parts = array.parts.iter().map(|part| file[part.start as usize..part.end as usize].len());
+    assert_eq!(parts.sum::<usize>(), array.info.nbytes());
+}
+
+fn safetensors(file: &[u8]) -> Option<()> {
+    let size = file.len() as u64;
+    let range = safetensors::Header::range(file, size).ok()?;
+    let header = safetensors::Header::decode(&file[8..range.end as usize], size).ok()?;
+    header.tensors.iter().for_each(|(_, array)| assert_inside(array, file));
+    Some(())
+}
+
+fn msgpack(file: &[u8]) -> Option<()> {
+    let document = flax::Document::decode(Cursor::new(file), file.len() as u64).ok()?;
+    document.arrays.iter().for_each(|array| assert_inside(array, file));
+    Some(())
+}
+
+/// What is strict JSON, and has no long number, must mean the same.
+fn lenient_json(bytes: &[u8]) -> Option<()> {
+    let lenient = json::parse::<serde_json::Value>(bytes);
+    let has_long_number = bytes.windows(19).any(|run| run.iter().all(u8::is_ascii_digit));
+    if let (Ok(strict), false) =
+        (serde_json::from_slice::<serde_json::Value>(bytes), has_long_number)
+    {
+        assert_eq!(lenient.as_ref().unwrap(), &strict);
+    }
+    json::to_tree(&lenient.ok()?).ok()?.validate(0).unwrap();
+    Some(())
+}

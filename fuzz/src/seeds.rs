@@ -1,0 +1,163 @@
+//! Sound inputs to mutate: the golden checkpoints, and small ones in the other formats.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use serde_json::json;
+use shardkeep::engine::array::{DType, Region, View};
+use shardkeep::engine::format::codec::{Encoder, OVERHEAD};
+use shardkeep::engine::format::native::ROOT;
+use shardkeep::engine::format::ocdbt::{self, Config, History, NewFile, Value, encode_tree};
+use shardkeep::engine::format::zarr::{ChunkEncoder, Effort, Elements, Metadata, Version};
+
+use super::folder::{Files, pack, unpack};
+use super::parsers::{PARSERS, run};
+use super::seal;
+
+/// Inputs of the target `folder`.
+pub fn folders(golden: &Path) -> Vec<Vec<u8>> {
+    let paths = ["v1/0", "orbax/0.4.8/aggregated", "orbax/0.6.4/files", "orbax/0.11.5/run/7"];
+    let mut folders = Vec::from(paths.map(|path| files_in(&golden.join(path), "")));
+    folders.extend(zarr_documents().map(zarr));
+    folders.push(database(zarr(zarr_documents().next().unwrap())));
+    folders.push(vec![("model.msgpack".into(), msgpack())]);
+    let index = json!({"weight_map": {"a": "1.safetensors", "b": "1.safetensors"}}).to_string();
+    folders.push(vec![
+        ("model.safetensors.index.json".into(), index.into()),
+        ("1.safetensors".into(), safetensors()),
+    ]);
+    folders.iter().map(pack).collect()
+}
+
+/// Inputs of the target `parsers`: the parts of `folders`, each for the parsers that accept it.
+pub fn parsers(folders: &[Vec<u8>]) -> Vec<Vec<u8>> {
+    let mut parts =
+        vec![tile(), br#"[NaN, -Infinity, 1180591620717411303425, {"\"": 1e3}]"#.into()];
+    for files in folders.iter().map(|folder| unpack(folder)) {
+        parts.push([&files[0].1[..], &[0], &files.get(1).unwrap_or(&files[0]).1].concat());
+        for (name, bytes) in files {
+            let bodies = seal::envelopes(&bytes).into_iter();
+            parts.extend(bodies.map(|range| bytes[range.start + 12..range.end - 4].to_vec()));
+            parts.extend([name.into(), bytes]);
+        }
+    }
+    parts.sort();
+    parts.dedup();
+    let for_each_parser =
+        |part| (0..PARSERS.len() as u8).map(move |which| [&[which][..], part].concat());
+    parts.iter().map(Vec::as_slice).flat_map(for_each_parser).filter(|input| run(input)).collect()
+}
+
+fn files_in(folder: &Path, prefix: &str) -> Files {
+    let mut files = Files::new();
+    for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
+        let name = format!("{prefix}{}", entry.file_name().display());
+        match fs::read(entry.path()) {
+            Ok(bytes) if name == ROOT => files.push((name, bytes[seal::root(b"").len()..].into())),
+            Ok(bytes) => files.push((name, bytes)),
+            Err(_) => files.extend(files_in(&entry.path(), &format!("{name}/"))),
+        }
+    }
+    files.sort();
+    files
+}
+
+fn tile() -> Vec<u8> {
+    let tile: Vec<_> = (0..300u32).flat_map(|i| (i * i % 7 * 0x0100_0001).to_le_bytes()).collect();
+    let mut stored = vec![0; tile.len() + OVERHEAD];
+    let length = Encoder::default().planes(&tile, DType::Float32, &mut stored).unwrap();
+    [&[2][..], &(tile.len() as u16).to_le_bytes(), &stored[..length]].concat()
+}
+
+fn zarr_documents() -> impl Iterator<Item = (Version, serde_json::Value)> {
+    let v2 = |(compressor, order, dtype)| {
+        let document = json!({"zarr_format": 2, "shape": [5, 30], "chunks": [4, 20], "dtype": dtype,
+            "compressor": compressor, "fill_value": 7, "order": order, "filters": null});
+        (Version::V2, document)
+    };
+    let v3 = |codecs| {
+        let document = json!({"zarr_format": 3, "node_type": "array", "shape": [5, 30],
+            "data_type": "float16", "fill_value": "NaN", "codecs": codecs,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [4, 20]}},
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}}});
+        (Version::V3, document)
+    };
+    let bytes = json!({"name": "bytes", "configuration": {"endian": "little"}});
+    let shards = |codecs, location| {
+        json!([{"name": "sharding_indexed", "configuration": {"chunk_shape": [2, 10],
+            "codecs": codecs, "index_codecs": [bytes, "crc32c"], "index_location": location}}])
+    };
+    let transpose = json!({"name": "transpose", "configuration": {"order": [1, 0]}});
+    let old = [
+        (json!(null), "C", "<u2"),
+        (json!({"id": "zlib"}), "F", ">i2"),
+        (json!({"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 1}), "C", "<f2"),
+    ];
+    let new = [
+        json!([transpose, bytes, "gzip", "crc32c"]),
+        shards(json!([bytes, "zstd"]), "end"),
+        shards(json!([bytes]), "start"),
+    ];
+    old.map(v2).into_iter().chain(new.map(v3))
+}
+
+/// The metadata, then all chunks but the last.
+fn zarr((version, document): (Version, serde_json::Value)) -> Files {
+    let document = document.to_string().into_bytes();
+    let metadata = Metadata::decode(version, &document).unwrap();
+    let (effort, grid) = (Effort::of(&document, metadata.dtype).unwrap(), metadata.grid());
+    let bytes: Vec<_> = (0..300).map(|i| (i / 16) as u8).collect();
+    let view = View::contiguous(Region::whole(&metadata.shape), metadata.dtype);
+    let mut files = vec![(version.file().to_owned(), document)];
+    for chunk in (0..grid.count() - 1).map(|number| grid.cell(number)) {
+        let (pieces, mut stored) = (&[(&view, &bytes[..])], Vec::new());
+        let elements = Elements { metadata: &metadata, effort: &effort, pieces, cast: None };
+        ChunkEncoder::default().encode(elements, &chunk, &mut stored).unwrap();
+        files.push((metadata.chunk_key(chunk.start()), stored));
+    }
+    files
+}
+
+/// `files` under two prefixes, in small nodes that are not compressed.
+fn database(files: Files) -> Files {
+    let settings =
+        r#"{"compression": null, "max_decoded_node_bytes": 300, "max_inline_value_bytes": 150}"#;
+    let config = Config::from_json(settings, [1; 16]).unwrap();
+    let mut values = BTreeMap::new();
+    for (prefix, (name, bytes)) in
+        ["a", "a.b"].iter().flat_map(|p| files.iter().map(move |f| (p, f)))
+    {
+        values.insert(format!("{prefix}/{name}").into_bytes(), Value::Bytes(bytes.clone()));
+    }
+    let mut file = NewFile { name: "d/0".into(), bytes: Vec::new() };
+    let version = encode_tree(values, &config, &mut file);
+    let manifest = History::new(config).add(version, 1, Vec::new(), &mut file).unwrap();
+    vec![(ocdbt::MANIFEST.into(), manifest), ("d/0".into(), file.bytes)]
+}
+
+/// An array in two chunks, a scalar, a complex number, a tuple and plain values.
+fn msgpack() -> Vec<u8> {
+    let array = b"\xc7\x0e\x01\x93\x91\x03\xa5uint8\xc4\x03abc";
+    let parts: [&[u8]; 8] = [
+        b"\x85\xa1a\x83\xb9__msgpack_chunked_array__\xc3\xa5shape\x82\xa10\x02\xa11\x03",
+        b"\xa6chunks\x82\xa10",
+        array,
+        b"\xa11",
+        array,
+        b"\xa1s\xc7\x0b\x03\x93\x90\xa5uint8\xc4\x01x\xa1t\xd5\x04\x91\xc0",
+        b"\xa1c\xc7\x0b\x02\x92\xca\x3f\x80\0\0\xca\x40\0\0\0",
+        b"\x07\x94\xd1\xff\0\xcf\xff\0\0\0\0\0\0\0\xc4\x01b\xd9\x01s",
+    ];
+    parts.concat()
+}
+
+fn safetensors() -> Vec<u8> {
+    let header = json!({
+        "__metadata__": {"format": "flax"},
+        "a": {"dtype": "BF16", "shape": [2, 3], "data_offsets": [0, 12]},
+        "b": {"dtype": "I32", "shape": [], "data_offsets": [12, 16]},
+    });
+    let header = header.to_string();
+    [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[1; 16]].concat()
+}
