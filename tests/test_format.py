@@ -15,7 +15,7 @@ from oracle import assert_same, noise, sharded, weights
 
 import shardkeep as sk
 
-RUNS = sorted((Path(__file__).parent / "golden").iterdir())
+RUNS = sorted((Path(__file__).parent / "golden").glob("v*"))
 
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: run.name)

@@ -1,9 +1,10 @@
-//! Dtypes, casts, regions, strided copies and the memory that they work on. No I/O.
+//! Dtypes, casts, regions, strided copies and the memory that they work on.
 
 #[cfg(not(all(target_endian = "little", target_pointer_width = "64")))]
 compile_error!("Shardkeep needs a 64-bit, little-endian target");
 
 mod canvas;
+mod capacity;
 mod cast;
 mod dtype;
 mod grid;
@@ -13,6 +14,7 @@ mod region;
 mod strided;
 
 pub use canvas::Canvas;
+pub use capacity::ensure_capacity;
 pub use cast::{Cast, Casting, LossyCast};
 pub use dtype::DType;
 pub use grid::Grid;

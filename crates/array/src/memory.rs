@@ -125,7 +125,9 @@ impl Arena {
             return self.carve(len);
         }
         self.expected = self.expected.saturating_sub(len);
-        let lines = vec![Line([0; ALIGNMENT]); len.div_ceil(ALIGNMENT)];
+        let (mut lines, count) = (Vec::new(), len.div_ceil(ALIGNMENT));
+        lines.try_reserve_exact(count)?;
+        lines.resize(count, Line([0; ALIGNMENT]));
         Ok(Buffer { backing: Backing::Heap(lines), len })
     }
 

@@ -131,7 +131,7 @@ fn metadata(text: &str) -> Result<Tree<()>, String> {
             Json::Number(number) if number.is_u64() && !number.is_i64() => {
                 Tree::Value(Value::BigInt(format!("{:#x}", number.as_u64().unwrap_or_default())))
             }
-            plain => Tree::Value(plain.try_into().unwrap_or(Value::None)),
+            plain => Tree::Value(serde_json::from_value(plain).unwrap_or(Value::None)),
         }
     }
     let fields = serde_json::from_str(text).map_err(|error| error.to_string())?;

@@ -56,6 +56,10 @@ fn malformed() -> FormatError {
     damaged!("has a malformed array")
 }
 
+fn too_many() -> FormatError {
+    damaged!("has more than {} nodes", limits::NODES)
+}
+
 fn unreadable(error: io::Error) -> FormatError {
     damaged!("cannot be read: {error}")
 }
@@ -122,13 +126,18 @@ impl<R: Read + Seek> Parser<R> {
     fn tree(&mut self, depth: usize) -> Result<Tree<usize>, FormatError> {
         ensure!(depth <= limits::DEPTH, "is nested more than {} deep", limits::DEPTH);
         self.nodes += 1;
-        ensure!(self.nodes <= limits::NODES, "has more than {} nodes", limits::NODES);
+        if self.nodes > limits::NODES {
+            return Err(too_many());
+        }
         match self.token()? {
             Token::Value(value) => Ok(Tree::Value(value)),
             Token::Bytes(length) => self.bytes(length).map(Value::Bytes).map(Tree::Value),
+            Token::List(count) | Token::Map(count) if count > limits::NODES as u64 => {
+                Err(too_many())
+            }
             Token::List(count) => {
-                let items = (0..count).map(|_| self.tree(depth + 1));
-                items.collect::<Result<Vec<_>, _>>().map(Tree::list)
+                let items = (0..count as i64).map(|i| Ok((i.into(), self.tree(depth + 1)?)));
+                Ok(Tree::Branch(Container::List, items.collect::<Result<_, FormatError>>()?))
             }
             Token::Map(count) => self.map(count, depth),
             Token::Extension(length) => {

@@ -6,8 +6,8 @@ use std::fmt::Write;
 use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 
-use crate::error::damaged;
-use crate::{FormatError, Tree, Value, printable};
+use crate::error::{damaged, unsupported};
+use crate::{FormatError, Tree, Value, limits, printable};
 
 /// The one key of an object that stands for a number that strict JSON cannot hold.
 const NUMBER: &str = "\0number";
@@ -15,8 +15,42 @@ const NUMBER: &str = "\0number";
 const MOST_DIGITS: usize = 4300;
 
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, FormatError> {
-    serde_json::from_slice(&strict(&as_utf8(bytes)))
+    parse_up_to(bytes, limits::NODES)
+}
+
+/// A value takes two bytes in a file and about a hundred in memory, so they are counted first.
+pub(crate) fn parse_up_to<T: DeserializeOwned>(
+    bytes: &[u8],
+    most: usize,
+) -> Result<T, FormatError> {
+    let text = as_utf8(bytes);
+    if has_more_values(&text, most) {
+        return Err(unsupported!("has more than {most} values"));
+    }
+    serde_json::from_slice(&strict(&text))
         .map_err(|error| damaged!("is malformed: {}", printable(&error.to_string())))
+}
+
+/// Counts each item of a list and each field of an object, and one for a container that has none.
+pub(crate) fn has_more_values(text: &[u8], most: usize) -> bool {
+    if text.len() <= most {
+        return false;
+    }
+    let (mut count, mut at) = (0, 0);
+    while at < text.len() && count <= most {
+        count += usize::from(matches!(text[at], b',' | b'[' | b'{'));
+        at = if text[at] == b'"' { past_string(text, at) } else { at + 1 };
+    }
+    count > most
+}
+
+/// Where the string that opens at `at` has ended.
+fn past_string(text: &[u8], mut at: usize) -> usize {
+    at += 1;
+    while at < text.len() && text[at] != b'"' {
+        at += if text[at] == b'\\' { 2 } else { 1 };
+    }
+    at + 1
 }
 
 fn as_utf8(bytes: &[u8]) -> Cow<'_, [u8]> {
@@ -36,11 +70,7 @@ fn strict(text: &[u8]) -> Cow<'_, [u8]> {
     let (mut out, mut copied, mut at) = (Vec::new(), 0, 0);
     while at < text.len() {
         if text[at] == b'"' {
-            at += 1;
-            while at < text.len() && text[at] != b'"' {
-                at += if text[at] == b'\\' { 2 } else { 1 };
-            }
-            at += 1;
+            at = past_string(text, at);
             continue;
         }
         let word = &text[at..at + text[at..].iter().take_while(|byte| is_word(byte)).count()];
@@ -93,10 +123,10 @@ pub fn to_tree(json: &Json) -> Result<Tree<usize>, FormatError> {
 fn hexadecimal(decimal: &str) -> Option<String> {
     let (sign, digits) = decimal.strip_prefix('-').map_or(("", decimal), |digits| ("-", digits));
     let mut words = vec![0u32];
-    for digit in Some(digits).filter(|digits| digits.len() <= MOST_DIGITS)?.chars() {
-        let mut carry = u64::from(digit.to_digit(10)?);
+    for group in Some(digits).filter(|digits| digits.len() <= MOST_DIGITS)?.as_bytes().chunks(9) {
+        let mut carry = u64::from(str::from_utf8(group).ok()?.parse::<u32>().ok()?);
         for word in &mut words {
-            carry += u64::from(*word) * 10;
+            carry += u64::from(*word) * 10u64.pow(group.len() as u32);
             (*word, carry) = (carry as u32, carry >> 32);
         }
         words.extend((carry > 0).then_some(carry as u32));
@@ -109,6 +139,13 @@ fn hexadecimal(decimal: &str) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn values_are_counted_and_what_is_in_strings_is_not() {
+        let text = br#"{"a,[{": [1, 2, "\",,,"], "b": null}"#;
+        assert!(parse_up_to::<Json>(text, 5).is_ok());
+        assert!(matches!(parse_up_to::<Json>(text, 4), Err(FormatError::Unsupported(_))));
+    }
 
     #[test]
     fn pythons_numbers_are_exact_and_strings_are_left_alone() {

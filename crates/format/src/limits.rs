@@ -1,7 +1,15 @@
 //! Bounds on what a checkpoint may declare. Writers keep to them, and readers refuse what is past them.
+//!
+//! `docs/format.md` states them for users.
 
 /// Bytes in a root.
 pub const ROOT_BYTES: usize = 1 << 30;
+/// JSON values in a root.
+pub const ROOT_VALUES: usize = 1 << 26;
+/// Nodes in a tree, values in most JSON files, and entries in one node of OCDBT.
+pub const NODES: usize = 1 << 22;
+/// Bytes in the names of all nodes of a tree. A name repeats the keys of its parents.
+pub const NAME_BYTES: usize = 512 << 20;
 /// Containers around a leaf.
 pub const DEPTH: usize = 200;
 /// Tuples nested in one key.
@@ -10,9 +18,24 @@ pub const KEY_DEPTH: usize = 16;
 pub const RANK: usize = 64;
 /// Decoded bytes in a tile.
 pub const TILE_BYTES: usize = 64 << 20;
+/// Tiles in one array.
+pub const TILES: usize = 1 << 26;
+/// Bytes in any file, as in POSIX. Sums of a few offsets then cannot overflow.
+pub const FILE_BYTES: u64 = i64::MAX as u64;
+
 /// Decoded bytes in one file or node of another format's metadata.
 pub const METADATA_BYTES: usize = 256 << 20;
-/// Nodes in another format's tree, and entries in one node of OCDBT.
-pub const NODES: usize = 1 << 22;
+/// Values in a JSON file of Orbax's that spends dozens on each leaf.
+pub const LEAF_LIST_VALUES: usize = 1 << 24;
+/// Places in the sequences of an Orbax tree that its metadata leaves out.
+pub const GAPS: usize = 1 << 16;
+/// Decoded bytes in the nodes that are read of one OCDBT database.
+pub const DATABASE_BYTES: usize = 2 << 30;
+/// Bytes in the chunks of one zarr array.
+pub const ZARR_BYTES: usize = 1 << 46;
 /// Chunks in one zarr array.
 pub const CHUNKS: usize = 1 << 24;
+/// Chunks that one read looks for.
+pub const WANTED_CHUNKS: usize = 1 << 26;
+/// Those of them that may be missing, and so cost their checkpoint nothing.
+pub const MISSING_CHUNKS: usize = 1 << 21;

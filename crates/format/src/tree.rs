@@ -163,6 +163,7 @@ impl Tree<usize> {
 
     /// The inverse of [`flatten`](Self::flatten).
     pub fn unflatten(entries: Vec<Entry>) -> Result<Self, FormatError> {
+        ensure!(entries.len() <= limits::NODES, "has more than {} nodes", limits::NODES);
         let mut entries = entries.into_iter();
         let (_, tree) = Self::take(&mut entries, 0)?;
         ensure!(entries.len() == 0, "has nodes past the end of its tree");
@@ -190,14 +191,39 @@ impl Tree<usize> {
         Ok((key, Self::Branch(container, children.collect::<Result<_, _>>()?)))
     }
 
+    /// Checks the limits on nodes, names and depth.
+    pub fn check_size(&self) -> Result<(), FormatError> {
+        self.measure(0, 0, &mut (0, 0))
+    }
+
+    /// Adds this node, whose name takes `name` bytes, and all below it to the count and the bytes.
+    fn measure(
+        &self,
+        depth: usize,
+        name: usize,
+        sums: &mut (usize, usize),
+    ) -> Result<(), FormatError> {
+        *sums = (sums.0 + 1, sums.1 + name);
+        ensure!(depth <= limits::DEPTH, "is nested more than {} deep", limits::DEPTH);
+        ensure!(sums.0 <= limits::NODES, "has more than {} nodes", limits::NODES);
+        ensure!(
+            sums.1 <= limits::NAME_BYTES,
+            "has more than {} bytes of names",
+            limits::NAME_BYTES
+        );
+        let mut children = self.children().iter();
+        children
+            .try_for_each(|(key, child)| child.measure(depth + 1, name + key.name_bytes(), sums))
+    }
+
     /// Checks that keys are sound and distinct, and that arrays are numbered below `arrays`.
     pub fn validate(&self, arrays: usize) -> Result<(), FormatError> {
+        self.check_size()?;
         let sound = |value: &Value| value.depth() <= limits::KEY_DEPTH && value.is_well_formed();
         let mut result = Ok(());
         self.walk(&mut |path, tree| {
             let check = || {
                 let name = KeyPath(path);
-                ensure!(path.len() <= limits::DEPTH, "is nested more than {} deep", limits::DEPTH);
                 ensure!(path.last().is_none_or(|key| sound(key)), "has a malformed key at {name}");
                 let mut keys = tree.children().iter().map(|(key, _)| key);
                 match tree {

@@ -4,12 +4,13 @@ use std::cmp::Ordering;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
-use serde::{Deserialize, Serialize};
+use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value as Json, json};
 
 /// A key, or a leaf that is no array. Floats are compared by their bits.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(into = "Json", try_from = "Json")]
+#[derive(Clone, Debug, Serialize)]
+#[serde(into = "Json")]
 #[non_exhaustive]
 pub enum Value {
     /// Python's `None`.
@@ -59,6 +60,12 @@ impl Value {
             Self::Tuple(items) => 1 + items.iter().map(Self::depth).max().unwrap_or(0),
             _ => 0,
         }
+    }
+
+    /// About how many bytes this adds to a name.
+    pub(crate) fn name_bytes(&self) -> usize {
+        let (_, _, bytes, items) = self.identity();
+        1 + bytes.len().max(1) + items.iter().map(Self::name_bytes).sum::<usize>()
     }
 
     /// Whether a `BigInt` in here is spelt as the format demands.
@@ -170,41 +177,74 @@ impl From<Value> for Json {
     }
 }
 
-impl TryFrom<Json> for Value {
-    type Error = &'static str;
-
-    fn try_from(json: Json) -> Result<Self, Self::Error> {
-        from_json(json).ok_or("a malformed value")
+/// By hand, since a detour through generic JSON would take several times the memory.
+impl<'de> Deserialize<'de> for Value {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(ValueVisitor)
     }
 }
 
-fn from_json(json: Json) -> Option<Value> {
-    Some(match json {
-        Json::Null => Value::None,
-        Json::Bool(value) => Value::Bool(value),
-        Json::Number(number) if number.is_f64() => Value::Float(number.as_f64()?),
-        Json::Number(number) => Value::Int(number.as_i64()?),
-        Json::String(text) => Value::Str(text),
-        Json::Array(items) => {
-            Value::Tuple(items.into_iter().map(from_json).collect::<Option<_>>()?)
+struct ValueVisitor;
+
+fn malformed<E: de::Error>() -> E {
+    E::custom("a malformed value")
+}
+
+impl<'de> Visitor<'de> for ValueVisitor {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a value")
+    }
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::None)
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<Value, E> {
+        Ok(Value::Bool(value))
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Value, E> {
+        Ok(Value::Int(value))
+    }
+
+    fn visit_u64<E: de::Error>(self, value: u64) -> Result<Value, E> {
+        value.try_into().map(Value::Int).map_err(|_| malformed())
+    }
+
+    fn visit_f64<E>(self, value: f64) -> Result<Value, E> {
+        Ok(Value::Float(value))
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Value, E> {
+        Ok(text.into())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Value, A::Error> {
+        let items = std::iter::from_fn(|| items.next_element().transpose());
+        items.collect::<Result<_, _>>().map(Value::Tuple)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Value, A::Error> {
+        let (tag, content) = fields.next_entry::<String, _>()?.ok_or_else(malformed)?;
+        while fields.next_entry::<IgnoredAny, IgnoredAny>()?.is_some() {}
+        tagged(&tag, content).ok_or_else(malformed)
+    }
+}
+
+fn tagged(tag: &str, content: Value) -> Option<Value> {
+    Some(match (tag, content) {
+        ("int", Value::Str(digits)) => Value::BigInt(digits),
+        ("bytes", Value::Str(digits)) => Value::Bytes(hex::decode(digits).ok()?),
+        ("float", Value::Str(digits)) => {
+            Value::Float(f64::from_bits(u64::from_str_radix(&digits, 16).ok()?))
         }
-        Json::Object(fields) => {
-            let (tag, content) = fields.into_iter().next()?;
-            match (tag.as_str(), from_json(content)?) {
-                ("int", Value::Str(digits)) => Value::BigInt(digits),
-                ("bytes", Value::Str(digits)) => Value::Bytes(hex::decode(digits).ok()?),
-                ("float", Value::Str(digits)) => {
-                    Value::Float(f64::from_bits(u64::from_str_radix(&digits, 16).ok()?))
-                }
-                ("complex", Value::Tuple(parts)) => match parts[..] {
-                    [Value::Float(real), Value::Float(imaginary)] => {
-                        Value::Complex(real, imaginary)
-                    }
-                    _ => return None,
-                },
-                _ => return None,
-            }
-        }
+        ("complex", Value::Tuple(parts)) => match parts[..] {
+            [Value::Float(real), Value::Float(imaginary)] => Value::Complex(real, imaginary),
+            _ => return None,
+        },
+        _ => return None,
     })
 }
 

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use numpy::ndarray::ArrayView1;
 use numpy::npyffi::NPY_ARRAY_WRITEABLE;
 use numpy::{PyArray1, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use shardkeep::engine::Bytes;
-use shardkeep::engine::array::{Arena, Buffer, Cast, View};
+use shardkeep::engine::array::{Arena, Buffer, Cast, View, ensure_capacity};
 use shardkeep::{Casting, DType, Error, Region};
 
 use crate::errors::{misuse, raise};
@@ -104,9 +105,10 @@ fn into_array(py: Python<'_>, buffer: Buffer) -> PyResult<Bound<'_, PyArray1<u8>
 
 #[pyfunction]
 pub fn allocate(py: Python<'_>, sizes: Vec<usize>) -> PyResult<Vec<Bound<'_, PyArray1<u8>>>> {
-    let mut arena = Arena::new(sizes.iter().fold(0, |sum, &size| size.saturating_add(sum)));
-    let out_of_memory =
-        |size| pyo3::exceptions::PyMemoryError::new_err(format!("cannot allocate {size} bytes"));
+    let total = sizes.iter().fold(0, |sum, &size| size.saturating_add(sum));
+    ensure_capacity(total).map_err(|error| PyMemoryError::new_err(error.to_string()))?;
+    let mut arena = Arena::new(total);
+    let out_of_memory = |size| PyMemoryError::new_err(format!("cannot allocate {size} bytes"));
     sizes
         .iter()
         .map(|&size| into_array(py, arena.allocate(size).map_err(|_| out_of_memory(size))?))

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use shardkeep_array::{Arena, Casting, DType, Region, View};
+use shardkeep_array::{Arena, Casting, DType, Region, View, ensure_capacity};
 use shardkeep_format::native::{Layout, Notes};
 use shardkeep_format::{ArrayInfo, KeyPath, Tree, Value};
 use shardkeep_store::Store;
@@ -222,7 +222,9 @@ impl Checkpoint {
         let sizes = wanted
             .iter()
             .map(|(array, region)| region.len().saturating_mul(dtype_of(*array).size()));
-        let mut arena = Arena::new(sizes.clone().fold(0, usize::saturating_add));
+        let total = sizes.clone().fold(0, usize::saturating_add);
+        ensure_capacity(total).map_err(Error::resources)?;
+        let mut arena = Arena::new(total);
         let mut buffers = sizes
             .map(|size| arena.allocate(size).map_err(Error::resources))
             .collect::<Result<Vec<_>>>()?;

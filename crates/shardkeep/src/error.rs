@@ -71,7 +71,7 @@ impl<T> During<T> for io::Result<T> {
                 return Error::Cancelled;
             }
             let separator = if file.is_empty() { "" } else { "/" };
-            let context = format!("cannot {action} {}{separator}{file}", place(store));
+            let context = format!("cannot {action} {}{separator}{}", place(store), printable(file));
             Error::Storage { context, source }
         })
     }

@@ -131,7 +131,8 @@ impl Index {
         let mut fields = Fields(header);
         let (packs, pages) = (fields.u32() as usize, fields.u32() as usize);
         ensure!(header.len() == 8 + 8 * packs + PAGE_ENTRY * pages, "has a malformed header");
-        let packs = (0..packs).map(|_| fields.u64()).collect();
+        let packs: Vec<_> = (0..packs).map(|_| fields.u64()).collect();
+        ensure!(packs.iter().all(|&size| size <= limits::FILE_BYTES), "has a malformed header");
         let mut end = header.len() as u64;
         let page = |_| {
             let (first, start) = (fields.key(), end);

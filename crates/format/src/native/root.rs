@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{IndexRef, Manifest, SaveId};
 use crate::error::ensure;
-use crate::{FormatError, Hash, Tree, Value, limits, printable};
+use crate::{FormatError, Hash, Tree, Value, json, limits, printable};
 
 /// The newest format version that this code reads, and the one that it writes.
 pub const VERSION: u64 = 1;
@@ -64,10 +64,13 @@ impl Root {
     }
 
     pub fn encode(&self) -> Result<Vec<u8>, FormatError> {
+        self.manifest.tree.check_size()?;
+        self.check_tile_counts()?;
         let mut body = serde_json::to_vec(self).map_err(|e| FormatError::Damaged(e.to_string()))?;
         body.push(b'\n');
         let fits = FIRST_LINE + body.len() <= limits::ROOT_BYTES;
         ensure!(fits, "would be larger than {} bytes", limits::ROOT_BYTES);
+        check_values(&body)?;
         Ok([first_line(&body).as_bytes(), &body].concat())
     }
 
@@ -75,7 +78,17 @@ impl Root {
         let root: Self = decode(bytes)?;
         root.notes.validate()?;
         root.manifest.validate(root.indexes.len())?;
+        root.check_tile_counts()?;
         Ok(root)
+    }
+
+    fn check_tile_counts(&self) -> Result<(), FormatError> {
+        // Most arrays have fewer elements than the limit, and need no closer look.
+        let arrays = self.manifest.arrays.iter().enumerate();
+        let mut large = arrays.filter(|(_, array)| array.info.nbytes() > limits::TILES);
+        let fit = large.all(|(array, _)| self.manifest.tiling(array).count() <= limits::TILES);
+        ensure!(fit, "has an array of more than {} tiles", limits::TILES);
+        Ok(())
     }
 }
 
@@ -85,6 +98,12 @@ impl Summary {
         summary.notes.validate()?;
         Ok(summary)
     }
+}
+
+fn check_values(body: &[u8]) -> Result<(), FormatError> {
+    let most = limits::ROOT_VALUES;
+    ensure!(!json::has_more_values(body, most), "has more than {most} values");
+    Ok(())
 }
 
 fn first_line(body: &[u8]) -> String {
@@ -108,6 +127,7 @@ fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, FormatError> {
              Upgrade Shardkeep to open it."
         )));
     }
+    check_values(body)?;
     parse(body)
 }
 

@@ -65,6 +65,7 @@ pub struct Tile {
 }
 
 /// The tiles of one array.
+#[derive(Clone)]
 pub struct Tiling<'a> {
     array: &'a StoredArray,
     holders: &'a [u32],
@@ -90,14 +91,25 @@ impl<'a> Tiling<'a> {
         self.counts.iter().product()
     }
 
+    /// The tiles in all shards, with those that are clipped to nothing.
+    pub fn count(&self) -> usize {
+        self.tiles_per_shard() * self.shards.count()
+    }
+
     /// The tiles that share an element with `region`, by ascending number.
     pub fn overlapping(&self, region: &Region) -> impl Iterator<Item = Tile> {
+        self.clone().into_overlapping(region)
+    }
+
+    pub fn into_overlapping(self, region: &Region) -> impl Iterator<Item = Tile> {
         self.shards.overlapping(region).flat_map(move |shard| {
-            let tiles = self.tiles_of(shard);
+            let (array, tiles) = (self.array, self.tiles_of(shard));
+            let (first, holders) =
+                (shard * self.tiles_per_shard(), &self.holders[shard * self.replicas..]);
             tiles.overlapping(region).map(move |tile| Tile {
-                number: (shard * self.tiles_per_shard() + tile) as u64,
+                number: (first + tile) as u64,
                 region: tiles.cell(tile),
-                writer: self.holders[shard * self.replicas + self.replica_of(tile)],
+                writer: holders[replica_of(array, tile)],
             })
         })
     }
@@ -116,6 +128,9 @@ impl<'a> Tiling<'a> {
 
     /// For each axis, the indices at which a tile starts.
     pub fn edges(&self) -> Vec<Vec<usize>> {
+        if self.array.info.nbytes() == 0 {
+            return vec![Vec::new(); self.array.info.shape.len()];
+        }
         let shard = self.shards.cell(0);
         let axes = self.array.info.shape.iter().zip(shard.shape()).zip(&self.array.tile);
         axes.map(|((&n, &shard), &tile)| {
@@ -128,11 +143,8 @@ impl<'a> Tiling<'a> {
     fn tiles_of(&self, shard: usize) -> Grid {
         Grid::new(self.shards.cell(shard), self.array.tile.clone(), self.counts.clone())
     }
+}
 
-    fn replica_of(&self, tile: usize) -> usize {
-        let writers = &self.array.writers;
-        writers[..writers.partition_point(|&(first, _)| first <= tile)]
-            .last()
-            .map_or(0, |run| run.1)
-    }
+fn replica_of(StoredArray { writers, .. }: &StoredArray, tile: usize) -> usize {
+    writers[..writers.partition_point(|&(first, _)| first <= tile)].last().map_or(0, |run| run.1)
 }

@@ -44,6 +44,10 @@ impl Strings {
         self.ends.len()
     }
 
+    pub fn footprint(&self) -> usize {
+        self.bytes.len() + size_of_val(&self.ends[..])
+    }
+
     fn range(&self, i: usize) -> Range<usize> {
         i.checked_sub(1).map_or(0, |before| self.ends[before] as usize)..self.ends[i] as usize
     }
@@ -58,8 +62,13 @@ impl Strings {
 pub(super) struct FileTable(Vec<(Arc<str>, usize)>);
 
 impl FileTable {
+    pub fn footprint(&self) -> usize {
+        self.0.iter().map(|entry| size_of_val(entry) + entry.0.len()).sum()
+    }
+
     pub fn refer(&self, file: u64, offset: u64, length: u64) -> Result<Reference, FormatError> {
-        let found = self.0.get(file as usize).filter(|_| offset.checked_add(length).is_some());
+        let is_possible = offset.saturating_add(length) <= limits::FILE_BYTES;
+        let found = self.0.get(file as usize).filter(|_| is_possible);
         let (file, base) = found.ok_or_else(|| damaged!("refers to an impossible place"))?;
         Ok(Reference { file: Arc::clone(file), base: *base, offset, length })
     }
@@ -88,6 +97,9 @@ impl<'a> Fields<'a> {
         let mut value = 0;
         for shift in (0..64).step_by(7) {
             let [byte] = self.array()?;
+            if shift == 63 && byte > 1 {
+                break;
+            }
             value |= u64::from(byte & 0x7f) << shift;
             if byte < 0x80 {
                 return Ok(value);

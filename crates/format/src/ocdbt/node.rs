@@ -26,6 +26,8 @@ pub struct Node {
     pub body: Arc<Vec<u8>>,
     /// One for each key.
     pub entries: Vec<Entry>,
+    /// About how many bytes of memory it took to decode.
+    pub footprint: usize,
     keys: Strings,
 }
 
@@ -59,7 +61,9 @@ impl Node {
                 });
             }
         }
-        Ok(Self { height, body: Arc::new(body), entries, keys })
+        let footprint =
+            body.len() + table.footprint() + keys.footprint() + size_of_val(&entries[..]);
+        Ok(Self { height, body: Arc::new(body), entries, footprint, keys })
     }
 
     /// The key of an entry, less the start that the node's parents supply.

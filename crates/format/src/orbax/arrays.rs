@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 
 use crate::native::SavedSharding;
-use crate::{FormatError, json};
+use crate::{FormatError, json, limits};
 
 /// The named shardings in `_sharding`, by leaf. They are only shown, so what is unclear is left out.
 pub fn decode_shardings(bytes: &[u8]) -> HashMap<String, SavedSharding> {
@@ -25,10 +25,15 @@ pub fn decode_shardings(bytes: &[u8]) -> HashMap<String, SavedSharding> {
     };
     let entry = |(name, text): (String, String)| {
         let named: Named = json::parse(text.as_bytes()).ok()?;
+        let lengths = [named.axis_names.len(), named.partition_spec.len()];
+        let spec: Vec<Vec<_>> = named.partition_spec.iter().map(axes).collect();
+        if lengths.into_iter().chain(spec.iter().map(Vec::len)).any(|n| n > limits::RANK) {
+            return None;
+        }
         let mesh = named.axis_names.into_iter().zip(named.shape).collect();
         let decoded = BASE64_URL_SAFE.decode(&name).or_else(|_| BASE64_STANDARD.decode(&name));
         let name = decoded.ok().and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or(name);
-        Some((name, SavedSharding { mesh, spec: named.partition_spec.iter().map(axes).collect() }))
+        Some((name, SavedSharding { mesh, spec }))
     };
     let texts: HashMap<String, String> = json::parse(bytes).unwrap_or_default();
     texts.into_iter().filter_map(entry).collect()
@@ -53,7 +58,8 @@ pub fn decode_key_implementations(
         ext_metadata: Json,
     }
 
-    let entries = json::parse::<File>(bytes)?.array_metadatas.into_iter();
+    let entries =
+        json::parse_up_to::<File>(bytes, limits::LEAF_LIST_VALUES)?.array_metadatas.into_iter();
     let entry = |Entry { array_metadata: Array { param_name, ext_metadata } }| {
         // Some versions of JAX spell it `PRNGSpec('rbg')`.
         let spelling = ext_metadata["random_key_impl"].as_str();

@@ -84,7 +84,9 @@ pub fn metrics(bytes: &[u8]) -> Result<BTreeMap<String, Value>, FormatError> {
 
 fn by_name(nested: &Json) -> Result<BTreeMap<String, Value>, FormatError> {
     let mut metrics = BTreeMap::new();
-    json::to_tree(nested)?.walk(&mut |path, node| {
+    let tree = json::to_tree(nested)?;
+    tree.check_size()?;
+    tree.walk(&mut |path, node| {
         if let Tree::Value(value) = node
             && node.is_leaf()
         {

@@ -101,7 +101,7 @@ type Tip = (Vec<Value>, Tree<usize>);
 
 impl TreeMetadata {
     pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
-        let fields: Fields = json::parse(bytes)?;
+        let fields: Fields = json::parse_up_to(bytes, limits::LEAF_LIST_VALUES)?;
         let (mut leaves, mut tips) = (Vec::new(), Vec::new());
         for Entry { key_metadata, value_metadata } in fields.tree_metadata {
             ensure!(
@@ -116,7 +116,7 @@ impl TreeMetadata {
             });
             tips.push((path, node));
         }
-        let mut gaps = limits::NODES;
+        let mut gaps = limits::GAPS;
         Ok(Self {
             tree: grow(tips.iter().collect(), 0, &mut gaps)?,
             leaves,
@@ -176,7 +176,7 @@ fn grow(tips: Vec<&Tip>, depth: usize, gaps: &mut usize) -> Result<Tree<usize>, 
         return Ok(Tree::Branch(Container::Dict, children));
     };
     *gaps = (gaps.checked_sub(last + 1 - indices.len()))
-        .ok_or_else(|| damaged!("has more than {} nodes", limits::NODES))?;
+        .ok_or_else(|| damaged!("leaves out more than {} items of sequences", limits::GAPS))?;
     let mut items = vec![Tree::Value(Value::None); last + 1];
     indices.iter().zip(children).for_each(|(&i, (_, child))| items[i] = child);
     Ok(Tree::list(items))

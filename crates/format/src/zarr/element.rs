@@ -57,5 +57,7 @@ fn number(spelling: &Json, dtype: DType) -> Option<Vec<u8>> {
         (DType::Float64, spelling.as_f64().or_else(|| text?.parse().ok())?.to_le_bytes())
     };
     let mut bytes = vec![0; dtype.size()];
-    Cast::new(from, dtype, Casting::Unsafe).run(&source, &mut bytes).ok().map(|()| bytes)
+    // Floats are rounded, but no writer means 44 by the fill value 300.
+    let casting = if dtype.name().contains("int") { Casting::Checked } else { Casting::Unsafe };
+    Cast::new(from, dtype, casting).run(&source, &mut bytes).ok().map(|()| bytes)
 }

@@ -90,12 +90,17 @@ impl Metadata {
 
     /// Whether this is the `zarr.json` of a group, and not of an array.
     pub fn is_group(bytes: &[u8]) -> bool {
-        json::parse::<serde_json::Value>(bytes).is_ok_and(|json| json["node_type"] == "group")
+        #[derive(serde::Deserialize)]
+        struct Node {
+            node_type: String,
+        }
+
+        json::parse::<Node>(bytes).is_ok_and(|node| node.node_type == "group")
     }
 
     fn validate(&self) -> Result<(), FormatError> {
         let (rank, size) = (self.shape.len(), self.dtype.size());
-        ensure!(rank <= limits::RANK, "has an array of more than {} axes", limits::RANK);
+        check_rank(rank)?;
         let sound = |chunks: &[usize]| chunks.len() == rank && !chunks.contains(&0);
         ensure!(sound(&self.chunks) && sound(self.inner_chunks()), "has an impossible chunk shape");
         let inner = || self.chunks.iter().zip(self.inner_chunks());
@@ -106,6 +111,9 @@ impl Metadata {
         let Some(padded) = padded.filter(|padded| byte_size(padded, size).is_some()) else {
             return Err(FormatError::Damaged("has an array of an impossible size".into()));
         };
+        if padded.iter().product::<usize>() * size > limits::ZARR_BYTES {
+            return Err(unsupported!("has an array of more than {} bytes", limits::ZARR_BYTES));
+        }
         let count: usize = padded.iter().zip(self.inner_chunks()).map(|(n, c)| n / c).product();
         if count > limits::CHUNKS {
             return Err(unsupported!("has an array of more than {} chunks", limits::CHUNKS));
@@ -133,6 +141,11 @@ impl Metadata {
         }
         if key.is_empty() { "0".into() } else { key }
     }
+}
+
+fn check_rank(rank: usize) -> Result<(), FormatError> {
+    ensure!(rank <= limits::RANK, "has an array of more than {} axes", limits::RANK);
+    Ok(())
 }
 
 fn separator(given: Option<char>, default: char) -> Result<char, FormatError> {

@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 use shardkeep_array::Dims;
 
-use super::{Compression, Encoding, Metadata, Sharding, Version, element, separator};
+use super::{Compression, Encoding, Metadata, Sharding, Version, check_rank, element, separator};
 use crate::error::{damaged, ensure, unsupported};
 use crate::{FormatError, printable};
 
@@ -39,6 +39,7 @@ fn unknown(what: &str, extension: &Json) -> FormatError {
 impl Array {
     pub fn resolve(self) -> Result<Metadata, FormatError> {
         ensure!(self.zarr_format == 3, "is not of zarr version 3");
+        check_rank(self.shape.len())?;
         if let Some(transformer) = self.storage_transformers.first() {
             return Err(unknown("storage transformer", transformer));
         }
@@ -74,8 +75,9 @@ impl Array {
 }
 
 fn sharding(codec: &Json) -> Result<Sharding, FormatError> {
-    let index = encoding(&setting::<Vec<Json>>(codec, "index_codecs")?, 0)?;
-    if index.big_endian || index.compression != Compression::None {
+    let codecs: Vec<Json> = setting(codec, "index_codecs")?;
+    let index = encoding(&codecs, 0)?;
+    if name(&codecs[0]) != "bytes" || index.big_endian || index.compression != Compression::None {
         return Err(unknown("codec", codec));
     }
     let location: Option<String> = setting(codec, "index_location")?;
@@ -110,7 +112,11 @@ fn encoding(mut codecs: &[Json], rank: usize) -> Result<Encoding, FormatError> {
     if name(bytes) != "bytes" {
         return Err(unknown("codec", bytes));
     }
-    encoding.big_endian = setting::<Option<String>>(bytes, "endian")?.as_deref() == Some("big");
+    encoding.big_endian = match setting::<Option<String>>(bytes, "endian")?.as_deref() {
+        None | Some("little") => false,
+        Some("big") => true,
+        Some(_) => return Err(damaged!("has an unknown byte order")),
+    };
     encoding.crc32c = rest.last().is_some_and(|codec| name(codec) == "crc32c");
     match &rest[..rest.len() - usize::from(encoding.crc32c)] {
         [] => {}

@@ -1,20 +1,18 @@
 //! The catalog of every foreign format: each array is a zarr array, or raw bytes in a file.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
-use shardkeep_array::{Dims, Region};
-use shardkeep_format::ArrayInfo;
+use shardkeep_array::{Dims, Grid, Region};
 use shardkeep_format::native::SavedSharding;
+use shardkeep_format::{ArrayInfo, limits, printable};
 
 use super::files::Files;
 use super::keys::Extent;
 use super::raw::{self, Raw};
-use super::zarr::Zarr;
+use super::zarr::{Missing, Zarr};
 use crate::control::{Crew, Monitor};
 use crate::load::{Block, Blocks, Catalog, Coding, DataFile, Split};
 use crate::{Error, Result};
@@ -56,7 +54,10 @@ struct Found {
     all: Blocks,
     /// By name, and by the address of the content.
     numbers: HashMap<(Arc<str>, usize), usize>,
-    guessed: Vec<String>,
+    missing: usize,
+    guessed: usize,
+    /// The first few of the guessed chunks.
+    named: BTreeSet<String>,
 }
 
 impl Found {
@@ -72,16 +73,24 @@ impl Found {
         self.all.blocks.push(block);
     }
 
+    fn note(&mut self, Missing { guessed }: Missing) {
+        self.missing += 1;
+        self.guessed += usize::from(guessed.is_some());
+        self.named.extend(guessed);
+        if self.named.len() > MOST_NAMED {
+            self.named.pop_last();
+        }
+    }
+
     fn finish(mut self, place: &str) -> Blocks {
-        if !self.guessed.is_empty() {
-            self.guessed.sort_unstable();
-            let more = self.guessed.len().saturating_sub(MOST_NAMED);
-            self.guessed.truncate(MOST_NAMED);
-            self.guessed.extend((more > 0).then(|| format!("{more} more")));
+        if self.guessed > 0 {
+            let (mut names, more) =
+                (Vec::from_iter(self.named), self.guessed.saturating_sub(MOST_NAMED));
+            names.extend((more > 0).then(|| format!("{more} more")));
             self.all.warnings.push(format!(
                 "{place}: the fill value stands in for the missing chunks {}. Their writer may have \
                  left them out for holding nothing else, or they may be lost.",
-                self.guessed.join(", ")
+                printable(&names.join(", "))
             ));
         }
         self.all
@@ -89,13 +98,28 @@ impl Found {
 }
 
 impl Foreign {
-    /// Returns the chunk's name if it was filled in on a guess.
+    /// The chunks of an array. One that has none counts as a single chunk.
+    fn grid(&self, array: usize) -> Grid {
+        let Stored { info, elements, .. } = &self.arrays[array];
+        match elements {
+            Elements::Zarr(zarr) => zarr.metadata.grid(),
+            _ => Grid::over(info.region(), &info.shape),
+        }
+    }
+
+    fn too_many(&self, most: usize, what: &str) -> Error {
+        Error::Unsupported(format!(
+            "{}: this read needs more than {most} {what}. Select fewer leaves at a time.",
+            self.files.place()
+        ))
+    }
+
     fn pieces(
         &self,
         (array, chunk): (usize, usize),
         wanted: &[&Region],
         out: &mut Vec<Piece>,
-    ) -> Result<Option<String>> {
+    ) -> Result<Option<Missing>> {
         match &self.arrays[array].elements {
             Elements::Zarr(zarr) => {
                 return zarr.pieces(zarr.metadata.grid().cell(chunk), wanted, out);
@@ -123,18 +147,26 @@ impl Catalog for Foreign {
         let inside: Vec<_> = wanted.iter().filter_map(inside).collect();
         let mut by_array: BTreeMap<usize, Vec<&Region>> = BTreeMap::new();
         inside.iter().for_each(|(array, region)| by_array.entry(*array).or_default().push(region));
-        let chunks = |(&array, regions): (&usize, &Vec<&Region>)| {
-            let numbers = match &self.arrays[array].elements {
-                Elements::Zarr(zarr) => raw::overlapping(&zarr.metadata.grid(), regions),
-                _ => vec![0],
-            };
-            numbers.into_iter().map(move |number| (array, number))
-        };
-        let work: Vec<_> = by_array.iter().flat_map(chunks).collect();
-        let (found, next) = (Mutex::new(Found::default()), AtomicUsize::new(0));
-        Crew::new(&Monitor::default()).run(threads.min(work.len()), "sk-index", |crew| {
+        // A few bytes can declare any number of chunks, so they are never listed ahead of their use.
+        let counts = by_array.iter().map(|(&array, regions)| {
+            let grid = self.grid(array);
+            let counts = regions.iter().flat_map(|region| grid.overlapping(region).size_hint().1);
+            counts.sum::<usize>().min(grid.count())
+        });
+        let count: usize = counts.sum();
+        if count > limits::WANTED_CHUNKS {
+            return Err(self.too_many(limits::WANTED_CHUNKS, "chunks"));
+        }
+        let work = Mutex::new(by_array.iter().flat_map(|(&array, regions)| {
+            let (grid, mut seen) = (self.grid(array), HashSet::new());
+            let numbers = regions.iter().flat_map(move |region| grid.overlapping(region));
+            let distinct = numbers.filter(move |&number| regions.len() == 1 || seen.insert(number));
+            distinct.map(move |number| (array, number))
+        }));
+        let (found, next) = (Mutex::new(Found::default()), || work.lock().next());
+        Crew::new(&Monitor::default()).run(threads.min(count), "sk-index", |crew| {
             let mut pieces = Vec::new();
-            while let Some(&chunk) = work.get(next.fetch_add(1, Relaxed)) {
+            while let Some(chunk) = next() {
                 crew.check()?;
                 let result = self.pieces(chunk, &by_array[&chunk.0], &mut pieces);
                 let mut found = found.lock();
@@ -142,7 +174,10 @@ impl Catalog for Foreign {
                 match result {
                     Err(Error::Corrupt(_)) if found.all.damage.len() >= MOST_DAMAGE => break,
                     Err(error @ Error::Corrupt(_)) => found.all.damage.push(error),
-                    result => found.guessed.extend(result?),
+                    result => result?.into_iter().for_each(|missing| found.note(missing)),
+                }
+                if found.missing > limits::MISSING_CHUNKS {
+                    return Err(self.too_many(limits::MISSING_CHUNKS, "chunks that are not there"));
                 }
             }
             Ok(())

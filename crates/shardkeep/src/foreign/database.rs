@@ -2,20 +2,24 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use shardkeep_format::ocdbt::{Entry, MANIFEST, Manifest, Node, Reference, Version};
-use shardkeep_format::{limits, path};
+use shardkeep_format::{limits, path, printable};
 
 use super::files::Files;
 use super::keys::Extent;
-use crate::Result;
+use crate::{Error, Result};
 
 pub(super) struct Database {
     files: Files,
     folder: String,
     pub version: Version,
     root: Slot,
+    /// Bytes in the nodes under `root`.
+    held: AtomicUsize,
 }
 
 /// Threads that want one node wait for the first, and leave the other nodes free.
@@ -48,20 +52,40 @@ impl Database {
             folder: folder.into(),
             version,
             root: Slot::default(),
+            held: AtomicUsize::new(0),
         }))
     }
 
     fn root(&self) -> Result<Option<Arc<Loaded>>> {
-        let load = |place| self.load(&self.root, place, self.version.height);
+        let load = |place| self.load(&self.root, place, self.version.height, &self.held);
         self.version.root.as_ref().map(load).transpose()
     }
 
     fn child(&self, parent: &Loaded, entry: usize, place: &Reference) -> Result<Arc<Loaded>> {
         let slot = Arc::clone(parent.children.lock().entry(entry).or_default());
-        self.load(&slot, place, parent.node.height - 1)
+        self.load(&slot, place, parent.node.height - 1, &self.held)
     }
 
-    fn load(&self, slot: &Slot, place: &Reference, height: u8) -> Result<Arc<Loaded>> {
+    /// Nodes are compressed, and many entries may lead to one, so a small file can decode to any size.
+    fn charge(&self, spent: &AtomicUsize, bytes: usize) -> Result<()> {
+        if spent.fetch_add(bytes, Relaxed) + bytes <= limits::DATABASE_BYTES {
+            return Ok(());
+        }
+        Err(Error::Unsupported(format!(
+            "{}: {} has more than {} bytes of nodes and keys",
+            self.files.place(),
+            printable(&path::join(&self.folder, MANIFEST)),
+            limits::DATABASE_BYTES
+        )))
+    }
+
+    fn load(
+        &self,
+        slot: &Slot,
+        place: &Reference,
+        height: u8,
+        spent: &AtomicUsize,
+    ) -> Result<Arc<Loaded>> {
         let mut slot = slot.lock();
         if let Some(loaded) = &*slot {
             return Ok(Arc::clone(loaded));
@@ -69,6 +93,7 @@ impl Database {
         let (files, Extent { file, range, .. }) = (&self.files, self.extent(place));
         let bytes = files.read_range(&file, &mut *files.open_needed(&file)?, range)?;
         let node = Node::decode(&bytes, place).map_err(|error| files.undecodable(&file, error))?;
+        self.charge(spent, bytes.len().max(node.footprint))?;
         // Heights that fall also rule out cycles.
         if node.height != height {
             return Err(files.damaged(&file, "has a node at the wrong height"));
@@ -106,8 +131,8 @@ impl Database {
 
     /// Visits every key, ascending.
     pub fn walk(&self, visit: &mut impl FnMut(&[u8])) -> Result<()> {
-        let mut nodes = limits::NODES;
-        self.root()?.map_or(Ok(()), |root| self.walk_from(&root, &[], &mut nodes, visit))
+        let (mut nodes, spent) = (limits::NODES, AtomicUsize::new(0));
+        self.root()?.map_or(Ok(()), |root| self.walk_from(&root, &[], &mut nodes, &spent, visit))
     }
 
     fn walk_from(
@@ -115,6 +140,7 @@ impl Database {
         at: &Loaded,
         prefix: &[u8],
         nodes: &mut usize,
+        spent: &AtomicUsize,
         visit: &mut impl FnMut(&[u8]),
     ) -> Result<()> {
         // A few nodes that all point to the next can make a tree of any size.
@@ -122,9 +148,10 @@ impl Database {
         *nodes = nodes.checked_sub(at.node.entries.len()).ok_or_else(too_many)?;
         for (number, entry) in at.node.entries.iter().enumerate() {
             let key = [prefix, at.node.key(number)].concat();
+            self.charge(spent, key.len())?;
             if let Entry::Child { node, shared } = entry {
-                let child = self.load(&Slot::default(), node, at.node.height - 1)?;
-                self.walk_from(&child, &key[..prefix.len() + shared], nodes, visit)?;
+                let child = self.load(&Slot::default(), node, at.node.height - 1, spent)?;
+                self.walk_from(&child, &key[..prefix.len() + shared], nodes, spent, visit)?;
             } else {
                 visit(&key);
             }

@@ -2,22 +2,19 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use parking_lot::Mutex;
 use shardkeep_array::{Casting, DType};
 use shardkeep_format::native::Notes;
-use shardkeep_format::{FormatError, Hash, RawArray, Role, Tree, Value};
+use shardkeep_format::{FormatError, Hash, RawArray, Role, Tree, Value, limits};
 
 use super::catalog::{Elements, Foreign, Stored};
 use super::files::Files;
 use super::raw::Raw;
 use super::zarr::Zarr;
-use crate::Result;
-use crate::control::{Budget, Crew, Monitor};
+use crate::control::{Budget, Monitor, map_in_parallel};
 use crate::load::{Contents, Item, Reading, Source, Target};
+use crate::{Error, Result};
 
 pub(super) struct Draft {
     pub files: Files,
@@ -29,6 +26,7 @@ pub(super) struct Draft {
     pub item: Option<Item>,
     witnesses: Vec<(String, SystemTime)>,
     digest: Vec<u8>,
+    entries: usize,
 }
 
 impl Draft {
@@ -42,12 +40,23 @@ impl Draft {
             item: None,
             witnesses: Vec::new(),
             digest: Vec::new(),
+            entries: 0,
         }
     }
 
     pub fn add(&mut self, stored: Stored) -> Tree<usize> {
         self.arrays.push(stored);
         Tree::Array(self.arrays.len() - 1)
+    }
+
+    /// Counts an entry of a folder. Links can make a few folders look like any number.
+    pub fn count_entry(&mut self) -> Result<()> {
+        self.entries += 1;
+        if self.entries <= limits::NODES {
+            return Ok(());
+        }
+        let place = self.files.place();
+        Err(Error::Unsupported(format!("{place} has more than {} entries", limits::NODES)))
     }
 
     pub fn add_zarr(&mut self, zarr: Zarr) -> Tree<usize> {
@@ -85,19 +94,7 @@ impl Draft {
         work: impl Fn(&I) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
         let threads = Budget::new(None)?.threads + self.files.store.tuning().in_flight;
-        let (next, done) = (AtomicUsize::new(0), Mutex::new(Vec::with_capacity(items.len())));
-        Crew::new(&Monitor::default()).run(threads.min(items.len()), "sk-index", |crew| {
-            loop {
-                let position = next.fetch_add(1, Relaxed);
-                let Some(item) = items.get(position) else { return Ok(()) };
-                crew.check()?;
-                let result = work(item)?;
-                done.lock().push((position, result));
-            }
-        })?;
-        let mut done = done.into_inner();
-        done.sort_unstable_by_key(|(position, _)| *position);
-        Ok(done.into_iter().map(|(_, result)| result).collect())
+        map_in_parallel(items, threads, work)
     }
 
     pub fn finish(
@@ -106,13 +103,18 @@ impl Draft {
         place: String,
         tree: Tree<usize>,
     ) -> Result<Source> {
+        let too_large = |why| Error::Unsupported(format!("{place} {why}"));
+        tree.check_size().and(self.notes.metadata.check_size()).map_err(too_large)?;
         let tree = self.with_numbers(&place, tree)?;
         // Arrays are numbered in the order of the tree, and those that are not in it are dropped.
         let mut all: Vec<_> = self.arrays.into_iter().map(Some).collect();
-        let mut arrays = Vec::new();
+        let (mut arrays, mut positions) = (Vec::new(), vec![0; all.len()]);
         let tree = tree.map(&mut |&array| {
-            arrays.extend(all[array].take());
-            arrays.len() - 1
+            if let Some(stored) = all[array].take() {
+                positions[array] = arrays.len();
+                arrays.push(stored);
+            }
+            positions[array]
         });
         for Stored { info, .. } in &arrays {
             self.digest.extend(info.shape.iter().flat_map(|n| n.to_le_bytes()));

@@ -257,6 +257,7 @@ fn unknown(draft: &mut Draft, folder: &str, names: &Listing, depth: usize) -> Re
         return Err(Error::Unsupported(format!("{place}: {folder} is nested too deep")));
     }
     for name in content(names) {
+        draft.count_entry()?;
         let path = path::join(folder, name);
         let child = if let Some(size) = files.open(&path)?.map(|reader| reader.size()) {
             let shape = std::iter::once(size as usize).collect();

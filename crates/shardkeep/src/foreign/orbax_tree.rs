@@ -62,8 +62,10 @@ impl Opener<'_> {
         let aggregate = has(LeafKind::Aggregated).then(|| self.aggregate()).transpose()?;
         let mut aggregated = HashMap::new();
         if let Some(tree) = &aggregate {
+            let wanted: HashSet<_> = described.leaves.iter().map(|leaf| &leaf.keys).collect();
             tree.walk(&mut |keys, node| {
-                aggregated.insert(keys.iter().map(ToString::to_string).collect::<Vec<_>>(), node);
+                let keys: Vec<_> = keys.iter().map(ToString::to_string).collect();
+                aggregated.extend(wanted.contains(&keys).then_some((keys, node)));
                 true
             });
         }

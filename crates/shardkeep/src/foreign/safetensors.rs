@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use shardkeep_format::safetensors::{Header, Index};
-use shardkeep_format::{Tree, printable};
+use shardkeep_format::{Tree, limits, printable};
 
 use super::draft::Draft;
 use super::files::Files;
@@ -36,7 +38,19 @@ pub(super) fn open_index(draft: &mut Draft, name: &str) -> Result<Tree<usize>> {
     let index = draft.decode(name, Index::decode)?.ok_or_else(|| draft.files.missing(name))?;
     let shards = BTreeSet::from_iter(index.tensors.iter().map(|(_, file)| file.as_str()));
     let shards = Vec::from_iter(shards);
-    let headers = draft.in_parallel(&shards, |file| header(&draft.files, file))?;
+    // An index can name one file in many ways.
+    let (files, tensors) = (&draft.files, AtomicUsize::new(0));
+    let headers = draft.in_parallel(&shards, |file| {
+        let mut header = header(files, file)?;
+        if tensors.fetch_add(header.tensors.len(), Relaxed) > limits::NODES {
+            let why = format!("lists files with more than {} tensors", limits::NODES);
+            return Err(files.damaged(name, &why));
+        }
+        if *file != shards[0] {
+            header.metadata = Tree::Placeholder;
+        }
+        Ok(header)
+    })?;
     if let Some(first) = headers.first() {
         draft.notes.metadata = first.metadata.clone();
     }

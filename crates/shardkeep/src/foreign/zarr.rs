@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use shardkeep_array::{Grid, Region};
 use shardkeep_format::zarr::{Metadata, Version};
-use shardkeep_format::{ArrayInfo, Role, path, printable};
+use shardkeep_format::{ArrayInfo, Role, path};
 
 use super::catalog::Piece;
 use super::keys::{Extent, Keys};
@@ -29,6 +29,14 @@ pub(super) struct Zarr {
     pub prefix: String,
     pub metadata: Arc<Metadata>,
     pub absent: Absent,
+    /// The one element of a chunk that is not there.
+    fill: Extent,
+}
+
+/// A chunk that is not there, and so holds the fill value.
+pub(super) struct Missing {
+    /// Its name, if that is a guess.
+    pub guessed: Option<String>,
 }
 
 impl Zarr {
@@ -46,8 +54,12 @@ impl Zarr {
             (Some(_), Some(_)) => Absent::Fill,
             (Some(_), None) => Absent::Unclear,
         };
+        let size = metadata.dtype.size();
+        let element = metadata.fill_value.clone().unwrap_or_else(|| vec![0; size]);
+        let fill =
+            Extent { file: key.into(), range: 0..size as u64, content: Some(element.into()) };
         let (keys, prefix) = (keys.clone(), prefix.into());
-        Ok(Some(Self { keys, prefix, metadata: Arc::new(metadata), absent }))
+        Ok(Some(Self { keys, prefix, metadata: Arc::new(metadata), absent, fill }))
     }
 
     pub fn info(&self) -> ArrayInfo {
@@ -55,17 +67,18 @@ impl Zarr {
         ArrayInfo { shape: shape.clone(), dtype: *dtype, role: Role::Array }
     }
 
-    /// Adds the `wanted` pieces of one chunk. Returns its name if it was filled in on a guess.
+    /// Adds the `wanted` pieces of one chunk.
     pub fn pieces(
         &self,
         chunk: Region,
         wanted: &[&Region],
         out: &mut Vec<Piece>,
-    ) -> Result<Option<String>> {
+    ) -> Result<Option<Missing>> {
         let key = path::join(&self.prefix, &self.metadata.chunk_key(chunk.start()));
         let Some(extent) = self.keys.find(&key)? else {
             self.fill(chunk, &key, out)?;
-            return Ok((self.absent == Absent::Unclear).then(|| printable(&self.keys.name(&key))));
+            let guessed = (self.absent == Absent::Unclear).then(|| self.keys.name(&key));
+            return Ok(Some(Missing { guessed }));
         };
         let Some(sharding) = &self.metadata.sharding else {
             return self.add(chunk, &key, extent, wanted, out).map(|()| None);
@@ -115,11 +128,7 @@ impl Zarr {
         if self.absent == Absent::Lost {
             return Err(self.keys.files.missing(&self.keys.name(key)));
         }
-        let size = self.metadata.dtype.size();
-        let element = self.metadata.fill_value.clone().unwrap_or_else(|| vec![0; size]);
-        let extent =
-            Extent { file: key.into(), range: 0..size as u64, content: Some(element.into()) };
-        out.push(Piece { region, extent, coding: Coding::Fill });
+        out.push(Piece { region, extent: self.fill.clone(), coding: Coding::Fill });
         Ok(())
     }
 

@@ -2,14 +2,14 @@
 
 use shardkeep_format::native::ROOT;
 use shardkeep_format::zarr::Version;
-use shardkeep_format::{Container, Tree, Value, orbax, path};
+use shardkeep_format::{Container, Tree, Value, orbax, path, printable};
 
 use super::database::Database;
 use super::draft::Draft;
 use super::files::Listing;
 use super::keys::Keys;
 use super::zarr::Zarr;
-use crate::Result;
+use crate::{Error, Result};
 
 const VERSIONS: [Version; 2] = [Version::V3, Version::V2];
 const DEEPEST: usize = 32;
@@ -85,9 +85,15 @@ impl Search<'_> {
         for name in names.visible() {
             self.patience = self.patience.saturating_sub(1);
             self.is_off |= self.patience == 0 && self.draft.arrays.is_empty();
-            if self.is_off || depth == DEEPEST {
+            self.is_off |= depth == DEEPEST && self.draft.arrays.is_empty();
+            if self.is_off {
                 break;
             }
+            if depth == DEEPEST {
+                let (place, folder) = (self.draft.files.place(), printable(folder));
+                return Err(Error::Unsupported(format!("{place}: {folder} is nested too deep")));
+            }
+            self.draft.count_entry()?;
             let child = path::join(folder, name);
             match self.draft.files.list(&child)? {
                 Some(inner) => {

@@ -2,8 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use shardkeep_array::{Buffer, Region};
@@ -14,9 +12,12 @@ use super::catalog::{Block, Blocks, Catalog, Coding, DataFile, Split};
 use super::contents::Contents;
 use super::fetch::open_exactly;
 use crate::commit::{read_root, read_summary};
-use crate::control::{Crew, Monitor};
+use crate::control::map_in_parallel;
 use crate::error::{During, place};
 use crate::{Error, Result};
+
+/// Tiles that are looked up at a time.
+const BATCH: usize = 1 << 17;
 
 pub(crate) struct Native {
     store: Arc<dyn Store>,
@@ -154,6 +155,26 @@ impl Native {
         Ok(())
     }
 
+    /// Returns how many `tiles` there were.
+    fn look_up_all(
+        &self,
+        tiles: impl Iterator<Item = (usize, Tile)>,
+        threads: usize,
+        found: &Mutex<Blocks>,
+    ) -> Result<usize> {
+        let mut by_writer: BTreeMap<u32, Vec<(usize, Tile)>> = BTreeMap::new();
+        tiles.for_each(|tile| by_writer.entry(tile.1.writer).or_default().push(tile));
+        let work: Vec<_> = by_writer.into_iter().collect();
+        let counts = map_in_parallel(&work, threads, |(process, tiles)| {
+            match self.look_up(*process, tiles, found) {
+                Err(error @ Error::Corrupt(_)) => found.lock().damage.push(error),
+                result => result?,
+            }
+            Ok(tiles.len())
+        })?;
+        Ok(counts.iter().sum())
+    }
+
     /// The sizes of the packs of one process, and its tiles.
     pub fn stored_by(&self, process: u32) -> Result<(Vec<u64>, Vec<SizedRecord>)> {
         let Some(Some(entry)) = self.root.indexes.get(process as usize) else {
@@ -178,29 +199,30 @@ impl Native {
 
 impl Catalog for Native {
     fn blocks(&self, wanted: &[(usize, &Region)], threads: usize) -> Result<Blocks> {
-        let mut by_writer: BTreeMap<u32, Vec<(usize, Tile)>> = BTreeMap::new();
-        for &(array, region) in wanted {
-            for tile in self.root.manifest.tiling(array).overlapping(region) {
-                by_writer.entry(tile.writer).or_default().push((array, tile));
+        let (manifest, found) = (&self.root.manifest, Mutex::new(Blocks::default()));
+        // By record, the array that it serves. Were it to serve several, indexes would bound nothing.
+        let (mut users, mut misused) = (HashMap::with_capacity(wanted.len()), None);
+        let mut tiles = wanted.iter().flat_map(|&(array, region)| {
+            manifest.tiling(array).into_overlapping(region).map(move |tile| (array, tile))
+        });
+        let mut asked = 0;
+        // Only the indexes prove that tiles exist, so the search ends once most turn out not to.
+        while misused.is_none() && asked <= 2 * found.lock().blocks.len() + BATCH {
+            let is_new = |(array, tile): &(usize, Tile)| {
+                let user =
+                    users.insert((tile.writer, manifest.arrays[*array].key, tile.number), *array);
+                misused = misused.or(user.filter(|user| user != array).map(|_| tile.writer));
+                user.is_none() || misused.is_some()
+            };
+            match self.look_up_all(tiles.by_ref().filter(is_new).take(BATCH), threads, &found)? {
+                BATCH => asked += BATCH,
+                _ => break,
             }
         }
-        for tiles in by_writer.values_mut() {
-            tiles.sort_by_key(|(array, tile)| (*array, tile.number));
-            tiles.dedup_by_key(|(array, tile)| (*array, tile.number));
-        }
-        let work: Vec<_> = by_writer.into_iter().collect();
-        let (found, next) = (Mutex::new(Blocks::default()), AtomicUsize::new(0));
-        Crew::new(&Monitor::default()).run(threads.min(work.len()), "sk-index", |crew| {
-            while let Some((process, tiles)) = work.get(next.fetch_add(1, Relaxed)) {
-                crew.check()?;
-                match self.look_up(*process, tiles, &found) {
-                    Err(error @ Error::Corrupt(_)) => found.lock().damage.push(error),
-                    result => result?,
-                }
-            }
-            Ok(())
-        })?;
-        Ok(found.into_inner())
+        let mut found = found.into_inner();
+        let why = "cannot tell apart two arrays to which the root gives one key";
+        found.damage.extend(misused.map(|process| self.damaged_index(process, why)));
+        Ok(found)
     }
 
     fn edges(&self, array: usize) -> Vec<Vec<usize>> {
