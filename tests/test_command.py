@@ -263,6 +263,14 @@ def test_convert_passes_on_its_options(path, tmp_path):
     assert "500MB" in run("convert", path, hub, "--memory-limit", "much", code=2)
 
 
+def test_metadata_for_a_conversion_keeps_its_numbers_exact(path, tmp_path):
+    metadata = {"seed": 3**70, "best": -math.inf}
+    sk.save(path, {"step": 1})
+    run("convert", path, tmp_path / "new", "--metadata", json.dumps(metadata))
+    assert sk.describe(tmp_path / "new").metadata == metadata
+    assert "an object" in run("convert", path, tmp_path / "no", "--metadata", "[1]", code=2)
+
+
 def test_storage_options_reach_a_bucket(path, s3):
     options = [f"--storage-option={name}={value}" for name, value in s3.options.items()]
     sk.save(path, {"w": weights((30, 20))})

@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use serde_json::{Value as Json, json};
+use serde_json::json;
+use shardkeep::engine::format::json::{parse, to_tree};
 use shardkeep::engine::{Destination, Monitor, convert_to};
-use shardkeep::{Casting, Compression, ConvertOptions, DType, Error, Format, Tree, Value};
+use shardkeep::{Casting, Compression, Container, ConvertOptions, DType, Error, Format, Tree};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::{flag, low_level};
 
@@ -122,18 +123,9 @@ fn float_dtype(name: &str) -> Result<DType, String> {
 }
 
 fn metadata(text: &str) -> Result<Tree<()>, String> {
-    fn tree(json: Json) -> Tree<()> {
-        match json {
-            Json::Object(fields) => {
-                Tree::dict(fields.into_iter().map(|(k, v)| (Value::Str(k), tree(v))))
-            }
-            Json::Array(items) => Tree::list(items.into_iter().map(tree)),
-            Json::Number(number) if number.is_u64() && !number.is_i64() => {
-                Tree::Value(Value::BigInt(format!("{:#x}", number.as_u64().unwrap_or_default())))
-            }
-            plain => Tree::Value(serde_json::from_value(plain).unwrap_or(Value::None)),
-        }
+    match parse(text.as_bytes()).and_then(|json| to_tree(&json)) {
+        Ok(tree @ Tree::Branch(Container::Dict, _)) => Ok(tree.map(&mut |_| ())),
+        Ok(_) => Err("it must be an object, such as {}".into()),
+        Err(error) => Err(format!("it {error}")),
     }
-    let fields = serde_json::from_str(text).map_err(|error| error.to_string())?;
-    Ok(tree(Json::Object(fields)))
 }

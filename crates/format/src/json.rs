@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 
 use crate::error::{damaged, unsupported};
-use crate::{FormatError, Tree, Value, limits, printable};
+use crate::{Container, FormatError, Tree, Value, limits, printable};
 
 /// The one key of an object that stands for a number that strict JSON cannot hold.
 const NUMBER: &str = "\0number";
@@ -134,6 +134,41 @@ fn hexadecimal(decimal: &str) -> Option<String> {
     let mut text = format!("{sign}0x{:x}", words.pop()?);
     words.iter().rev().try_for_each(|word| write!(text, "{word:08x}")).ok()?;
     Some(text)
+}
+
+/// The reverse of [`to_tree`]. Fails with the keys, each after a `/`, that lead to what JSON lacks.
+pub fn encode(tree: &Tree<usize>) -> Result<String, String> {
+    let Tree::Branch(container, children) = tree else {
+        return if let Tree::Value(value) = tree { plain(value) } else { None }
+            .ok_or_else(String::new);
+    };
+    let item = |(key, child): &(Value, Tree<usize>)| {
+        let item = match (container, key) {
+            (Container::Dict, Value::Str(key)) => {
+                encode(child).map(|child| format!("{}: {child}", Json::from(key.as_str())))
+            }
+            (Container::Dict, _) => Err(String::new()),
+            _ => encode(child),
+        };
+        item.map_err(|under| format!("/{}{under}", printable(&key.to_string())))
+    };
+    let items = children.iter().map(item).collect::<Result<Vec<_>, _>>()?.join(", ");
+    Ok(if *container == Container::Dict { format!("{{{items}}}") } else { format!("[{items}]") })
+}
+
+fn plain(value: &Value) -> Option<String> {
+    Some(match value {
+        Value::Float(value) if value.is_nan() => "NaN".into(),
+        Value::Float(f64::INFINITY) => "Infinity".into(),
+        Value::Float(f64::NEG_INFINITY) => "-Infinity".into(),
+        Value::None | Value::Bool(_) | Value::Int(_) | Value::Float(_) | Value::Str(_) => {
+            Json::from(value.clone()).to_string()
+        }
+        Value::BigInt(hex) => {
+            i128::from_str_radix(&hex.replacen("0x", "", 1), 16).ok()?.to_string()
+        }
+        _ => return None,
+    })
 }
 
 #[cfg(test)]

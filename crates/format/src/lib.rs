@@ -11,7 +11,6 @@ pub mod native;
 pub mod ocdbt;
 pub mod orbax;
 pub mod path;
-pub mod python_json;
 pub mod safetensors;
 mod tree;
 mod value;

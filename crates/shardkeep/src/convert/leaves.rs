@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use shardkeep_array::DType;
-use shardkeep_format::{ArrayInfo, Role, Tree, Value, python_json};
+use shardkeep_format::{ArrayInfo, Role, Tree, Value, json};
 
 use super::{Format, Job};
 use crate::{Error, Result};
@@ -63,7 +63,7 @@ impl Refusals {
 
     /// The metadata or the metrics that are called `name`, as JSON.
     pub fn json(&mut self, name: &str, tree: &Tree<usize>) -> String {
-        python_json::encode(tree).unwrap_or_else(|under| {
+        json::encode(tree).unwrap_or_else(|under| {
             self.metadata(format!("{name}{under}"), "a key or a value that JSON lacks");
             String::new()
         })
