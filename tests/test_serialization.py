@@ -279,9 +279,7 @@ def test_layouts_are_kept_on_the_way_in_and_out(path):
         assert_bits(array, value)
 
 
-@pytest.mark.parametrize(
-    "path", ["/a/b/c/", "gs://bucket/a/b", "s3://bucket/a//b", "a/b", "gs://b/a"]
-)
+@pytest.mark.parametrize("path", ["/a/b/c/", "gs://bucket/a/b", "s3://bucket/a//b", "a/b"])
 @pytest.mark.parametrize("ocdbt", [False, True])
 def test_specs_are_jaxs(path, ocdbt):
     array = jax.device_put(np.zeros((8, 4), np.float32), GRID)
@@ -289,12 +287,21 @@ def test_specs_are_jaxs(path, ocdbt):
         try:
             expected = theirs.get_tensorstore_spec(path, ocdbt=ocdbt, **options)
         except ValueError:
-            with pytest.raises(ValueError, match=r"path should be absolute|must have a bucket"):
+            with pytest.raises(ValueError, match="path should be absolute"):
                 ours.get_tensorstore_spec(path, ocdbt=ocdbt, **options)
         else:
             assert ours.get_tensorstore_spec(path, ocdbt=ocdbt, **options) == expected
             for spec in (path, expected, {"driver": "cast", "base": expected}):
                 assert ours.is_remote_storage(spec) == ("://" in path)
+
+
+def test_a_database_may_be_at_the_top_of_a_bucket():
+    spec = ours.get_tensorstore_spec("gs://bucket/array", ocdbt=True)
+    base = {"driver": "gcs", "bucket": "bucket", "path": ""}
+    assert spec["kvstore"] == {"driver": "ocdbt", "base": base, "path": "array"}
+    assert ours.is_remote_storage(spec)
+    with pytest.raises(ValueError, match="a bucket and a path"):
+        ours.get_tensorstore_spec("gs://bucket", process_idx=1)
 
 
 def test_a_huge_zarr3_shard_is_cut_as_jax_cuts_it():
@@ -321,6 +328,10 @@ def test_arguments_have_jaxs_names_and_order():
     names = ["run_serialization", "run_deserialization", "async_serialize", "async_deserialize"]
     pairs = [(ours, theirs, name) for name in [*names, "GlobalAsyncCheckpointManager"]]
     pairs += [(*(m.GlobalAsyncCheckpointManager for m in (ours, theirs)), n) for n in methods]
+    pairs.append((ours, theirs, "AsyncManager"))
+    bases = [m.GlobalAsyncCheckpointManagerBase for m in (ours, theirs)]
+    pairs += [(*bases, name) for name in bases[1].__abstractmethods__]
+    assert issubclass(ours.GlobalAsyncCheckpointManager, bases[0])
     for *owners, name in pairs:
         mine, jaxs = (list(inspect.signature(getattr(o, name)).parameters) for o in owners)
         assert mine == jaxs

@@ -1,6 +1,7 @@
 """`shardkeep.serialization` in a job of four processes."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import os
 import sys
@@ -158,3 +159,23 @@ def test_a_transaction_publishes_only_if_every_process_commits(job, path, aborti
     else:
         assert ["was aborted" in str(error) for error in outcomes] == [True, True, False, True]
         assert arrays_in(path) == []
+
+
+def test_a_manager_commits_the_writes_that_a_program_started_itself(job, path):
+    def work(rank, path):
+        manager, futures, seen = ours.AsyncManager(), [], []
+        spec = ours.get_tensorstore_spec(path)
+        asyncio.run(ours.async_serialize(arrays()[0], spec, futures))
+        manager._add_futures(futures)
+        manager._start_async_commit(lambda: seen.append(stored(spec).tobytes() == VALUE.tobytes()))
+        manager.wait_until_finished()
+
+        failed = concurrent.futures.Future()
+        failed.set_exception(OSError("the disk is full"))
+        manager._add_futures([failed] if rank == 2 else [])
+        manager._start_async_commit(lambda: seen.append("too soon"))
+        with pytest.raises(OSError if rank == 2 else sk.PeerError, match="disk is full"):
+            manager.wait_until_finished()
+        return seen
+
+    assert job.run(work, path) == [[True], [], [], []]

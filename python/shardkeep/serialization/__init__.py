@@ -11,15 +11,21 @@ from numpy.typing import NDArray
 from shardkeep import _snapshot
 from shardkeep.serialization import _metadata, _reading, _specs, _transactions, _writing
 from shardkeep.serialization._capture import capture as _capture_arrays
-from shardkeep.serialization._manager import GlobalAsyncCheckpointManager
+from shardkeep.serialization._manager import (
+    AsyncManager,
+    GlobalAsyncCheckpointManager,
+    GlobalAsyncCheckpointManagerBase,
+)
 from shardkeep.serialization._reading import async_deserialize, run_deserialization
 from shardkeep.serialization._specs import get_tensorstore_spec, is_remote_storage
 from shardkeep.serialization._writing import BarrierTimeoutError
 
 __all__ = [
     "TS_CONTEXT",
+    "AsyncManager",
     "BarrierTimeoutError",
     "GlobalAsyncCheckpointManager",
+    "GlobalAsyncCheckpointManagerBase",
     "async_deserialize",
     "async_serialize",
     "get_tensorstore_spec",

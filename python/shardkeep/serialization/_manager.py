@@ -1,5 +1,6 @@
-"""`GlobalAsyncCheckpointManager`: one write at a time, in the background."""
+"""The managers: one write at a time, in the background."""
 
+import abc
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,8 +15,37 @@ from shardkeep.serialization._specs import get_tensorstore_spec
 Paths = Sequence[str | os.PathLike[str]]
 
 
-class GlobalAsyncCheckpointManager:
-    """Writes arrays in the background. In a `jax.distributed` job every process makes each call.
+class GlobalAsyncCheckpointManagerBase(abc.ABC):
+    """What a manager offers, for annotations and for managers of a program's own."""
+
+    __module__ = "shardkeep.serialization"
+
+    @abc.abstractmethod
+    def serialize(
+        self, arrays: Any, tensorstore_specs: Any, *, on_commit_callback: Callable[[], object]
+    ) -> None: ...
+
+    @abc.abstractmethod
+    def deserialize(
+        self,
+        shardings: Sequence[Any],
+        tensorstore_specs: Sequence[Any],
+        global_shapes: Sequence[Sequence[int] | None] | None = None,
+        dtypes: Sequence[Any] | None = None,
+    ) -> list[jax.Array]: ...
+
+    @abc.abstractmethod
+    def wait_until_finished(self) -> None: ...
+
+    @abc.abstractmethod
+    def check_for_errors(self) -> None: ...
+
+
+class AsyncManager:
+    """Sees one write at a time to its end, in all processes.
+
+    A subclass that starts its own writes passes their futures to `_add_futures`, and then calls
+    `_start_async_commit`, as with JAX's class.
 
     Args:
         timeout_secs: How long to wait for another process that makes no progress.
@@ -26,7 +56,57 @@ class GlobalAsyncCheckpointManager:
     def __init__(self, timeout_secs: float = 300) -> None:
         self._timeout = _arguments.positive("timeout_secs", timeout_secs)
         self._commit: _writing.Commit | None = None
+        self._commit_futures: Sequence[Any] = ()
         self._transactions: dict[Any, _transactions.Deferred] = {}
+
+    def wait_until_finished(self) -> None:
+        """Waits for the write and its callback, in all processes, and raises their error once.
+
+        It does not wait for a transaction that has not begun to commit.
+        """
+        if _writing.is_calling_back():
+            return
+        if self._commit is not None:
+            self._commit.exception()
+        for transaction in self._transactions:
+            _transactions.wait_if_committing(transaction)
+        self.check_for_errors()
+
+    def check_for_errors(self) -> None:
+        """Raises, once, the error of a write that has failed. It does not wait."""
+        if self._commit is not None and self._commit.done():
+            commit, self._commit = self._commit, None
+            commit.result()
+        for transaction in [t for t in self._transactions if t.future.done()]:
+            commit = self._transactions.pop(transaction).commit
+            if commit.done():
+                commit.result()
+
+    def _add_futures(self, futures: Sequence[Any]) -> None:
+        self._commit_futures = futures
+
+    def _start_async_commit(self, on_commit_callback: Callable[[], object] | None) -> None:
+        self.wait_until_finished()
+        job = _writing.Job(self._timeout)
+        job.futures, self._commit_futures = self._commit_futures, ()
+        self._start_job(job, on_commit_callback)
+
+    def _start_job(self, job: _writing.Job, callback: Callable[[], object] | None) -> None:
+        commit = _writing.Commit()
+        job.callbacks += [callback] if callback else []
+        with job.preparing():
+            _writing.start(lambda: commit.follow(job.run))
+        self._commit = commit
+
+
+class GlobalAsyncCheckpointManager(AsyncManager, GlobalAsyncCheckpointManagerBase):
+    """Writes arrays in the background. In a `jax.distributed` job every process makes each call.
+
+    Args:
+        timeout_secs: How long to wait for another process that makes no progress.
+    """
+
+    __module__ = "shardkeep.serialization"
 
     def serialize(
         self,
@@ -50,12 +130,10 @@ class GlobalAsyncCheckpointManager:
             self._transactions[transaction] = deferred
             deferred.add(lambda: capture(arrays, tensorstore_specs), on_commit_callback)
             return
-        job, commit = _writing.Job(self._timeout), _writing.Commit()
+        job = _writing.Job(self._timeout)
         with job.preparing():
             job.writes = capture(arrays, tensorstore_specs)
-            job.callbacks += [on_commit_callback] if on_commit_callback else []
-            _writing.start(lambda: commit.follow(job.run))
-        self._commit = commit
+        self._start_job(job, on_commit_callback)
 
     def serialize_with_paths(
         self,
@@ -96,26 +174,3 @@ class GlobalAsyncCheckpointManager:
         """As `deserialize`, with a folder for each array."""
         specs = [get_tensorstore_spec(path) for path in paths]
         return self.deserialize(shardings, specs, global_shapes, dtypes, concurrent_gb)
-
-    def wait_until_finished(self) -> None:
-        """Waits for the write and its callback, in all processes, and raises their error once.
-
-        It does not wait for a transaction that has not begun to commit.
-        """
-        if _writing.is_calling_back():
-            return
-        if self._commit is not None:
-            self._commit.exception()
-        for transaction in self._transactions:
-            _transactions.wait_if_committing(transaction)
-        self.check_for_errors()
-
-    def check_for_errors(self) -> None:
-        """Raises, once, the error of a write that has failed. It does not wait."""
-        if self._commit is not None and self._commit.done():
-            commit, self._commit = self._commit, None
-            commit.result()
-        for transaction in [t for t in self._transactions if t.future.done()]:
-            commit = self._transactions.pop(transaction).commit
-            if commit.done():
-                commit.result()

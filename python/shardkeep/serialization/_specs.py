@@ -42,6 +42,8 @@ def get_tensorstore_spec(
     scheme, path = None, os.path.normpath(str(ckpt_path))
     if url := re.fullmatch(r"(gs|s3):/(.*)", path, re.DOTALL):
         scheme, path = url.groups()
+        if "/" not in path:
+            raise MismatchError(f"{str(ckpt_path)!r} must have a bucket and a path")
     if process_idx is not None:
         parent, name = os.path.split(path)
         path = os.path.join(parent, f"process_{process_idx}", name)
@@ -49,9 +51,6 @@ def get_tensorstore_spec(
     kvstore: dict[str, Any]
     if scheme is not None:
         bucket, _, inside = folder.partition("/")
-        if not inside:
-            needed = "a bucket, a folder and the array's name" if ocdbt else "a bucket and a path"
-            raise MismatchError(f"{str(ckpt_path)!r} must have {needed}")
         kvstore = {"driver": "gcs" if scheme == "gs" else "s3", "bucket": bucket, "path": inside}
     elif ocdbt and not os.path.isabs(folder):
         raise MismatchError(f"Checkpoint path should be absolute with OCDBT, and {path!r} is not")

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import os
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 from shardkeep import _engine, _pending
@@ -44,6 +44,8 @@ class Job:
 
     def __init__(self, timeout: float | None) -> None:
         self.writes: list[Write] = []
+        # Of writes that the caller has started itself.
+        self.futures: Sequence[Any] = ()
         # Process 0 calls them once all is stored.
         self.callbacks: list[Callable[[], object]] = []
         self._monitor = _engine.Monitor()
@@ -83,6 +85,8 @@ class Job:
     def _run(self) -> None:
         operation, export = self._operation, self._export()
         operation.phase = "write"
+        for future in self.futures:
+            future.result()
         share = export.write()
         # Process 0 publishes for all that write where it does. The others publish for themselves.
         served = operation.decide("publish", share, export.publish)
