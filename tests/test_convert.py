@@ -396,3 +396,21 @@ def test_other_formats_convert_to_each_other(tmp_path):
         for to, read in zip(TARGETS, [sk.load, restore, tensors_in], strict=True):
             sk.convert(source, tmp_path / f"{source.stem}-to-{to}", to=to)
             assert_tensors(read(tmp_path / f"{source.stem}-to-{to}"), tree)
+
+
+def test_a_tree_that_fits_the_source_fits_its_conversions(path, tmp_path):
+    tree = {"layers": {0: weights((2, 3)), 1: weights((4,))}, "pair": (np.arange(3), np.arange(2))}
+    sk.save(path, tree)
+    for to in ("orbax", "safetensors"):
+        other, back, copy = (tmp_path / f"{to}{number}" for number in range(3))
+        sk.convert(path, other, to=to)
+        sk.convert(other, back)
+        sk.convert(back, copy, metadata={})
+        for folder in (other, back, copy):
+            assert_same(sk.load(folder, tree), tree)
+    sk.convert(path, tmp_path / "renamed", select="layers/*", rename={"layers": "blocks"})
+    blocks = {"blocks": tree["layers"]}
+    assert_same(sk.load(tmp_path / "renamed", blocks), blocks)
+    sk.convert(path, tmp_path / "exact", select="layers/0")
+    with pytest.raises(sk.MismatchError, match="layers/0"):
+        sk.load(tmp_path / "exact", {"layers": {"0": tree["layers"][0]}})

@@ -71,6 +71,9 @@ class Source:
     @property
     def format(self) -> str: ...
     @property
+    def matches_by_name(self) -> bool:
+        """Whether the stored keys may have lost their kinds or their nesting."""
+    @property
     def identity(self) -> str: ...
     @property
     def place(self) -> str: ...

@@ -142,8 +142,7 @@ def _load(
     source: _engine.Source,
 ) -> Any:
     rules, limit = options.rules(), _arguments.byte_limit(options.memory_limit)
-    if source.format != "shardkeep":
-        # Other formats turn the keys of sequences, and numbers as keys, into strings.
+    if source.matches_by_name:
         rules = dataclasses.replace(rules, by_name=True)
     entries = _entries(source, like, options)
     matcher = Matcher(source, entries, rules, *place_in_job())

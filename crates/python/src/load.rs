@@ -34,6 +34,11 @@ impl Source {
     }
 
     #[getter]
+    fn matches_by_name(&self) -> bool {
+        self.0.contents().matches_by_name()
+    }
+
+    #[getter]
     fn identity(&self) -> &str {
         &self.0.contents().identity
     }

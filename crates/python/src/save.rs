@@ -81,6 +81,7 @@ impl Save {
             notes: Notes {
                 metadata: to_tree(&metadata)?,
                 metrics: metrics.collect::<PyResult<_>>()?,
+                by_name: false,
             },
             dtypes: specs.iter().map(|spec| spec.info.dtype).collect(),
             process,

@@ -22,11 +22,15 @@ pub struct Notes {
     pub metadata: Tree<usize>,
     /// The figures by which a training run ranks its steps.
     pub metrics: BTreeMap<String, Value>,
+    /// Set if the keys may differ in kind or in nesting from those of the program that saved the
+    /// tree, so that only the names of leaves can be trusted.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub by_name: bool,
 }
 
 impl Default for Notes {
     fn default() -> Self {
-        Self { metadata: Tree::dict::<Value>([]), metrics: BTreeMap::new() }
+        Self { metadata: Tree::dict::<Value>([]), metrics: BTreeMap::new(), by_name: false }
     }
 }
 

@@ -141,10 +141,11 @@ pub fn convert_to(
         return Err(Error::Mismatch("a shard size applies only to safetensors".into()));
     }
     let contents = source.contents();
-    let notes = match &options.metadata {
+    let mut notes = match &options.metadata {
         Some(metadata) => Notes { metadata: metadata.map(&mut |()| 0), ..Notes::default() },
         None => contents.notes.clone(),
     };
+    notes.by_name = contents.matches_by_name() || !options.rename.is_empty();
     notes.validate().map_err(|why| Error::Mismatch(format!("the metadata {why}")))?;
     let tree = select(&contents.tree, options.select.as_deref(), &options.rename)?;
     let shares = Shares::new(options.memory_limit)?;

@@ -33,6 +33,12 @@ impl Contents {
         Self { format: "", tree, arrays, notes, identity, created, unchecked, item }
     }
 
+    /// Whether a caller's leaf may match a stored one by its name alone. Other formats turn the keys
+    /// of sequences, and numbers as keys, into strings, and a conversion cannot undo that.
+    pub fn matches_by_name(&self) -> bool {
+        self.format != "shardkeep" || self.notes.by_name
+    }
+
     /// The other tree that a caller may have in mind: a step's item, or an item's step.
     pub fn other_tree(&self) -> Option<Tree<usize>> {
         match self.item.as_ref()? {
