@@ -33,12 +33,12 @@ class Plain:
             starts.put(start)
 
         def work(_):
-            with S3Client(prefix.endpoint, buckets.KEY, buckets.SECRET) as client:
-                with contextlib.suppress(queue.Empty):
-                    while True:
-                        start = starts.get_nowait()
-                        path = f"/{buckets.BUCKET}/{prefix.key}/{start}"
-                        send(client, path, data[start : start + PIECE])
+            client = S3Client(prefix.endpoint, buckets.KEY, buckets.SECRET)
+            with client, contextlib.suppress(queue.Empty):
+                while True:
+                    start = starts.get_nowait()
+                    path = f"/{buckets.BUCKET}/{prefix.key}/{start}"
+                    send(client, path, data[start : start + PIECE])
 
         with concurrent.futures.ThreadPoolExecutor(self._connections) as pool:
             list(pool.map(work, range(self._connections)))
@@ -152,9 +152,7 @@ def main():
     }
     plain = [row for name, row in medians.items() if name.startswith("plain")]
     puts, gets = max(row[0] for row in plain), max(row[2] for row in plain)
-    print(
-        f"{options.mib} MiB, {options.delay * 1e3:g} ms a request, {options.rate:g} MB/s a connection"
-    )
+    print(f"{options.mib} MiB, {options.delay} s a request, {options.rate} MB/s a connection")
     print("| | Save, MB/s | x best plain | Requests | Load, MB/s | x best plain | Requests |")
     print("|---|---|---|---|---|---|---|")
     for name, (save, writes, load, reads) in medians.items():

@@ -1,5 +1,6 @@
 """Object stores on loopback, which the tests and benchmarks start and stop."""
 
+import atexit
 import base64
 import contextlib
 import dataclasses
@@ -133,6 +134,7 @@ def keep_off_the_clouds():
     So a test that forgets its options fails without looking for a cloud or its metadata server.
     """
     reserved = socket.socket()
+    atexit.register(reserved.close)
     reserved.bind(("127.0.0.1", 0))
     nowhere = f"http://127.0.0.1:{reserved.getsockname()[1]}"
     for name in list(os.environ):
