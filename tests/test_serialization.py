@@ -295,6 +295,16 @@ def test_specs_are_jaxs(path, ocdbt):
                 assert ours.is_remote_storage(spec) == ("://" in path)
 
 
+@pytest.mark.parametrize("module", [ours, theirs])
+def test_a_spec_cannot_have_an_array_deleted(path, module):
+    spec = ours.get_tensorstore_spec(path) | {"create": True, "delete_existing": True}
+    for value in (noise((8, 8)), weights((8, 8))):
+        write(module, value, spec)
+    with pytest.raises(ValueError, match=r"already holds|Expected .shape"):
+        write(module, noise((16, 8)), spec)
+    assert stored(ours.get_tensorstore_spec(path)).shape == (8, 8)
+
+
 def test_a_database_may_be_at_the_top_of_a_bucket():
     spec = ours.get_tensorstore_spec("gs://bucket/array", ocdbt=True)
     base = {"driver": "gcs", "bucket": "bucket", "path": ""}

@@ -19,7 +19,7 @@ DEFAULT_DRIVER = "file"
 _VERSIONS = {"zarr": 2, "zarr2": 2, "zarr3": 3}
 _SCHEMES = {"gcs": "gs", "s3": "s3"}
 # Members that change which bytes a spec means. The others only tune TensorStore's caches.
-_REFUSED = ("field", "metadata_key", "open_as_void", "delete_existing")
+_REFUSED = ("field", "metadata_key", "open_as_void")
 _REFUSED_FOR_OCDBT = ("manifest", "version")
 
 

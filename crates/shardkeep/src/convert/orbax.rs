@@ -23,13 +23,11 @@ use super::leaves::{self, Elements, Refusals};
 use super::{Destination, Format, Job, read_whole};
 use crate::commit::names;
 use crate::error::{During, place};
-use crate::export::{Export, ZarrArray, ZarrPiece, ZarrPlace};
+use crate::export::{DATA, Export, ZarrArray, ZarrPiece, ZarrPlace};
 use crate::foreign::Files;
 use crate::save::tile_shape;
 use crate::{Compression, Error, Result};
 
-/// The folder of an OCDBT database's data files.
-const DATA: &str = "d";
 /// As Orbax sets them, so that reading a leaf's metadata takes few requests.
 const OCDBT_CONFIG: &str =
     r#"{"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 100000000}"#;

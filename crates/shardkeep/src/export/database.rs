@@ -9,11 +9,12 @@ use shardkeep_format::ocdbt::{
 };
 
 use super::random;
-use crate::Result;
 use crate::error::During;
 use crate::foreign::Files;
+use crate::{Error, Result};
 
-const DATA: &str = "d";
+/// The folder of a database's data files.
+pub(crate) const DATA: &str = "d";
 
 pub(super) fn new_file_name() -> Result<String> {
     Ok(format!("{DATA}/{:032x}", u128::from_le_bytes(random()?)))
@@ -34,21 +35,35 @@ impl Database {
         let newest = manifest.as_ref().and_then(|(_, history)| history.manifest.versions.last());
         let Version { root, height, .. } = newest.cloned().unwrap_or_default();
         let mut database = Self { files, manifest, values: BTreeMap::new() };
-        root.map_or(Ok(()), |root| database.collect(&root, height, &[])).map(|()| database)
+        root.map_or(Ok(()), |root| database.collect(&root, height, &[], &mut 0)).map(|()| database)
     }
 
-    fn collect(&mut self, place: &Reference, height: u8, prefix: &[u8]) -> Result<()> {
+    /// `spent` counts bytes: nodes are compressed, so a small file can decode to any size.
+    fn collect(
+        &mut self,
+        place: &Reference,
+        height: u8,
+        prefix: &[u8],
+        spent: &mut usize,
+    ) -> Result<()> {
         let node = Node::decode(&self.fetch(place)?, place);
         let node = node.map_err(|error| self.files.undecodable(&place.file, error))?;
         if node.height != height || node.entries.is_empty() {
             return Err(self.files.damaged(&place.file, "has an impossible node"));
+        }
+        *spent += node.footprint + node.entries.len() * prefix.len();
+        if *spent > limits::DATABASE_BYTES {
+            let (place, most) = (self.files.place(), limits::DATABASE_BYTES);
+            let why = format!("{place}: {MANIFEST} has more than {most} bytes of nodes and keys");
+            return Err(Error::Unsupported(why));
         }
         for (i, entry) in node.entries.iter().enumerate() {
             let value = match entry {
                 Entry::Inline(range) => Value::Bytes(node.body[range.clone()].into()),
                 Entry::Indirect(place) => Value::Stored(place.clone()),
                 Entry::Child { node: child, shared } => {
-                    self.collect(child, height - 1, &[prefix, &node.key(i)[..*shared]].concat())?;
+                    let prefix = [prefix, &node.key(i)[..*shared]].concat();
+                    self.collect(child, height - 1, &prefix, spent)?;
                     continue;
                 }
             };

@@ -25,6 +25,7 @@ use shardkeep_format::{FormatError, ocdbt, printable};
 use shardkeep_store::Store;
 
 use self::chunks::Desk;
+pub(crate) use self::database::DATA;
 use self::database::Database;
 pub use self::place::ZarrPlace;
 use crate::control::{Budget, Monitor, map_in_parallel};
