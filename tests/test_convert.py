@@ -414,3 +414,17 @@ def test_a_tree_that_fits_the_source_fits_its_conversions(path, tmp_path):
     sk.convert(path, tmp_path / "exact", select="layers/0")
     with pytest.raises(sk.MismatchError, match="layers/0"):
         sk.load(tmp_path / "exact", {"layers": {"0": tree["layers"][0]}})
+
+
+def test_a_run_resumes_from_a_converted_orbax_step(path, out):
+    import orbax.checkpoint as ocp
+
+    state = {"w": weights((4, 3))}
+    with ocp.CheckpointManager(path) as manager:
+        manager.save(7, args=ocp.args.StandardSave(state))
+    sk.convert(path / "7", out / "7")
+    assert_same(sk.load(out / "7"), {"default": state})
+    with sk.Checkpointer(out) as run:
+        restored, last = run.restore_or({"w": np.zeros_like(state["w"])})
+    assert last == 7
+    assert_same(restored, state)

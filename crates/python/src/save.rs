@@ -81,7 +81,7 @@ impl Save {
             notes: Notes {
                 metadata: to_tree(&metadata)?,
                 metrics: metrics.collect::<PyResult<_>>()?,
-                by_name: false,
+                ..Notes::default()
             },
             dtypes: specs.iter().map(|spec| spec.info.dtype).collect(),
             process,

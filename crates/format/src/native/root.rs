@@ -14,7 +14,7 @@ pub const VERSION: u64 = 1;
 const MAGIC: &str = "shardkeep ";
 const FIRST_LINE: usize = MAGIC.len() + 32 + 1;
 
-/// What the user says about a checkpoint.
+/// What the user, or a conversion, says about a checkpoint.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Notes {
     /// A tree without arrays.
@@ -26,11 +26,15 @@ pub struct Notes {
     /// tree, so that only the names of leaves can be trusted.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub by_name: bool,
+    /// If the tree was an Orbax step, the name of its one item that is a tree.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub item: Option<Value>,
 }
 
 impl Default for Notes {
     fn default() -> Self {
-        Self { metadata: Tree::dict::<Value>([]), metrics: BTreeMap::new(), by_name: false }
+        let (metrics, by_name, item) = Default::default();
+        Self { metadata: Tree::dict::<Value>([]), metrics, by_name, item }
     }
 }
 

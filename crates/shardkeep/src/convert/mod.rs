@@ -23,7 +23,7 @@ use stream::Shares;
 pub use stream::{Part, read_whole, scan};
 
 use crate::control::Monitor;
-use crate::load::{Source, select};
+use crate::load::{Item, Source, select};
 use crate::location::Location;
 use crate::{Compression, Error, Result, SaveReport};
 
@@ -146,6 +146,9 @@ pub fn convert_to(
         None => contents.notes.clone(),
     };
     notes.by_name = contents.matches_by_name() || !options.rename.is_empty();
+    if let Some(Item::Only(name)) = &contents.item {
+        notes.item = Some(name.clone());
+    }
     notes.validate().map_err(|why| Error::Mismatch(format!("the metadata {why}")))?;
     let tree = select(&contents.tree, options.select.as_deref(), &options.rename)?;
     let shares = Shares::new(options.memory_limit)?;

@@ -57,7 +57,7 @@ impl Native {
             identity: self.root.id.to_string(),
             created: Some(self.root.created),
             unchecked: None,
-            item: None,
+            item: self.root.notes.item.clone().map(super::Item::Only),
         }
     }
 
