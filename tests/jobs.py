@@ -5,6 +5,7 @@ import importlib
 import marshal
 import multiprocessing.connection
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -93,6 +94,16 @@ def coordinator_keys():
     return keys
 
 
+def portable(error):
+    """`error`, or a stand-in if it would not survive the pipe, as pytest's own failures do not."""
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        stand_in = AssertionError(f"{type(error).__name__}: {error}")
+        stand_in.__notes__ = error.__notes__
+        return stand_in
+
+
 def serve(port, processes, rank, descriptor):
     import jax
 
@@ -118,7 +129,7 @@ def serve(port, processes, rank, descriptor):
             pipe.send(function(rank, *arguments))
         except BaseException as error:
             error.add_note(traceback.format_exc())
-            pipe.send(error)
+            pipe.send(portable(error))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use shardkeep::engine::format::Hash;
 use shardkeep::engine::store::Store;
 use shardkeep::engine::{self, Budget, Location, Monitor, Reading, Source};
 use shardkeep::{Error, Result};
@@ -60,14 +61,32 @@ impl Fast {
         Ok(others.map(|name| run.join(name)).chain([self.step(key)]).collect())
     }
 
-    /// When a save of the step last wrote anything, in seconds from 1970.
-    pub fn last_write(&self, key: &Key) -> Result<i64> {
+    /// When a save of the step last wrote anything, in seconds from 1970. Zero unless that is
+    /// later than all of `known`.
+    pub fn last_write(&self, key: &Key, known: &Files) -> Result<i64> {
         let mut latest = 0;
         for draft in self.drafts(key)? {
-            let found = Files::list(&*draft.store()?)?;
-            latest = found.files.iter().map(|file| file.modified).fold(latest, u128::max);
+            match Files::list(&*draft.store()?) {
+                Err(Error::Unsupported(_)) => {}
+                found => latest = latest.max(found?.modified()),
+            }
         }
-        Ok((latest / 1_000_000_000) as i64)
+        Ok(if latest > known.modified() { (latest / 1_000_000_000) as i64 } else { 0 })
+    }
+
+    /// Whether steps have gone from here to `durable`. It outlives the database, so that an empty
+    /// mount point is not then taken for a new tier.
+    pub fn has_fed(&self, durable: &Location) -> bool {
+        self.receipt(durable).exists()
+    }
+
+    pub fn note_fed(&self, durable: &Location) {
+        // A full fast tier must not hold up the copies that will empty it.
+        let _ = fs::File::create_new(self.receipt(durable));
+    }
+
+    fn receipt(&self, durable: &Location) -> PathBuf {
+        self.folder.join(format!(".shardkeep-fed-{}", Hash::of(durable.to_string().as_bytes())))
     }
 
     /// Removes the step, with all that a save or a fetch of it may have left.

@@ -94,6 +94,11 @@ impl Files {
         self.files.iter().map(|file| file.size as i64).sum()
     }
 
+    /// When the newest was written, as `File::modified`.
+    pub fn modified(&self) -> u128 {
+        self.files.iter().map(|file| file.modified).max().unwrap_or(0)
+    }
+
     /// Whether `other` has each of these files, at the same size.
     pub fn are_in(&self, other: &Self) -> bool {
         // Both are in one order, so one pass will do.

@@ -131,6 +131,7 @@ impl Task<'_> {
         };
         let source = fast.step(key).store()?;
         durable.publish(key, (&*source, &files), self.step.in_durable, &self.monitor)?;
+        fast.note_fed(&durable.location);
         let is_current = fast.files(key).is_ok_and(|now| now.fingerprint() == files.fingerprint());
         let mut ledger = self.service.ledger.lock();
         ledger.counters.copied_bytes += files.bytes();
@@ -147,43 +148,62 @@ impl Task<'_> {
     fn give_up_copy(&self, error: Error) -> Result<()> {
         let (Service { fast, durable, .. }, key) = (self.service, &self.key);
         let is_gone = !fast.may_have(key);
-        let has_spare = (self.step.in_durable || is_gone)
-            && Files::list(&*durable.store(key))?.is_committed()
-            && verify(&durable.step(key), &self.monitor).is_ok();
-        let is_leased = |step: Step| step.is_leased(now());
-        if has_spare && self.service.ledger.lock().catalog.get(key).is_some_and(is_leased) {
-            // Someone may be in the middle of saving it anew.
+        let is_copied = self.step.in_durable
+            || is_gone
+            || fast.files(key).map_or(Ok(false), |files| durable.holds(key, &files))?;
+        // What only this version cannot read may be a good checkpoint, and must stay.
+        let has_spare = is_copied
+            && !matches!(error, Error::Unsupported(_))
+            && durable.is_sound(key, &self.monitor)?;
+        let state = self.advance(State::Copying, |step| {
+            step.in_durable |= has_spare;
+            // Under a lease, someone may be in the middle of saving it anew.
+            if step.finalized == self.step.finalized && !(has_spare && step.is_leased(now())) {
+                step.state = if has_spare { State::Evicting } else { State::Damaged };
+                step.error = (!has_spare || !is_gone).then(|| error.to_string());
+                if is_gone {
+                    step.fingerprint.clear();
+                }
+            }
+        })?;
+        if state == Some(State::Copying) {
             return Err(error);
         }
         log(format!("{key}: not copied: {error}"));
-        self.advance(State::Copying, |step| {
-            if step.finalized == self.step.finalized {
-                step.state = if has_spare { State::Evicting } else { State::Damaged };
-                step.in_durable |= has_spare;
-                step.error = (!has_spare || !is_gone).then(|| error.to_string());
+        Ok(())
+    }
+
+    /// The records may be out of date: looks at both copies, and starts the eviction if it is safe.
+    fn clear_for_eviction(&self) -> Result<Option<State>> {
+        let (Service { fast, durable, lease, .. }, key) = (self.service, &self.key);
+        self.service.reach_durable()?;
+        let kept = Files::list(&*durable.store(key))?;
+        let files = fast.files(key).unwrap_or_default();
+        let is_same = files.fingerprint() == self.step.fingerprint;
+        let is_changed = !is_same && fast.may_have(key);
+        // A sound copy with files of its own is a later save, made while the step was evicted.
+        let is_other = || kept.files.iter().any(|file| !files.has(&file.name));
+        let is_lost = is_same
+            && !files.are_in(&kept)
+            && !(is_other() && durable.is_sound(key, &self.monitor)?);
+        // A save over it may outlast the lease that it began with.
+        let busy_until = term(fast.last_write(key, &files)?, *lease);
+        self.advance(State::Durable, |step| {
+            step.leased_until = step.leased_until.max(busy_until);
+            if is_changed || is_lost {
+                (step.state, step.in_durable) = (State::Copying, !is_lost);
+            } else if step.used == self.step.used && !step.is_leased(now()) {
+                step.state = State::Evicting;
             }
         })
-        .map(drop)
     }
 
     fn evict(&self) -> Result<()> {
-        let (Service { fast, durable, .. }, key) = (self.service, &self.key);
-        let mut state = Some(self.step.state);
-        if self.step.state == State::Durable {
-            // The records may be out of date: look at both copies before one of them goes.
-            self.service.reach_durable()?;
-            let kept = Files::list(&*durable.store(key))?;
-            let files = fast.files(key).ok().filter(|f| f.fingerprint() == self.step.fingerprint);
-            let is_changed = files.is_none() && fast.may_have(key);
-            let is_lost = files.is_some_and(|files| !files.are_in(&kept));
-            state = self.advance(State::Durable, |step| {
-                if is_changed || is_lost {
-                    (step.state, step.in_durable) = (State::Copying, !is_lost);
-                } else if step.used == self.step.used && !step.is_leased(now()) {
-                    step.state = State::Evicting;
-                }
-            })?;
-        }
+        let (fast, key) = (&self.service.fast, &self.key);
+        let state = match self.step.state {
+            State::Durable => self.clear_for_eviction()?,
+            state => Some(state),
+        };
         if state == Some(State::Evicting) {
             fast.remove(key)?;
             self.service.ledger.lock().counters.evictions += 1;
@@ -218,11 +238,7 @@ impl Task<'_> {
     /// A save that is still writing gets more time, and one that ended is kept.
     fn expire(&self) -> Result<()> {
         let (service, key) = (self.service, &self.key);
-        let written = match service.fast.last_write(key) {
-            Err(Error::Unsupported(_)) => 0,
-            result => result?,
-        };
-        let until = term(written, service.reservation);
+        let until = term(service.fast.last_write(key, &Files::default())?, service.reservation);
         if until > now() {
             return self.advance(State::Reserved, |step| step.leased_until = until).map(drop);
         }
@@ -233,9 +249,11 @@ impl Task<'_> {
             }
             Err(_) => {}
         }
-        // What only this version cannot read may be a good checkpoint.
-        let is_debris = !self.step.is_inherited
-            && !matches!(service.fast.ensure_complete(key), Err(Error::Unsupported(_)));
+        // What cannot be copied, or read by this version, may still be a good checkpoint.
+        let is_debris = match service.fast.ensure_complete(key) {
+            Ok(()) | Err(Error::Unsupported(_) | Error::Storage { .. }) => false,
+            Err(_) => !self.step.is_inherited,
+        };
         let mut ledger = service.ledger.lock();
         let is_abandoned = |step: Step| step.state == State::Reserved && !step.is_leased(now());
         if !ledger.catalog.get(key).is_some_and(is_abandoned) {

@@ -45,10 +45,16 @@ pub(crate) fn due(steps: &Steps, capacity: Option<i64>, now: i64) -> Vec<(Job, &
 pub(crate) fn is_superseded(steps: &Steps, key: &Key, step: &Step) -> bool {
     let Some(after) = step.delete_after else { return false };
     let others = || of_execution(steps, &key.execution).filter(|(other, _)| *other != key);
-    let is_safe = |step: &Step| step.in_durable && !step.state.is_leaving();
-    !step.in_durable
-        || others().any(|(key, step)| key.step >= after && is_safe(step))
-            && !others().any(|(key, step)| key.step <= after && step.state == State::Copying)
+    let successors = || others().filter(|(key, _)| key.step >= after).map(|(_, step)| step);
+    let is_safe = |step: &Step| {
+        (step.state == State::Durable || step.state.is_cold()) && step.error.is_none()
+    };
+    if !step.in_durable {
+        // It need not wait for its own copy, or a slow durable tier would never catch up.
+        return successors().any(|step| is_safe(step) || step.state == State::Copying);
+    }
+    successors().any(is_safe)
+        && !others().any(|(key, step)| key.step <= after && step.state == State::Copying)
 }
 
 /// The least recently used steps that must go, and may, for the fast tier to fit its capacity.
@@ -104,5 +110,16 @@ mod tests {
         assert_eq!(plan(&[old(), copying(), durable()], None), [(Job::Copy, 1)]);
         assert_eq!(plan(&[old(), durable(), step(State::Damaged, 0)], None), []);
         assert_eq!(plan(&[old(), durable(), durable()], None), [(Job::Retire, 0)]);
+        let rewritten = Step { in_durable: true, ..copying() };
+        assert_eq!(plan(&[old(), durable(), durable(), rewritten.clone()], None)[0].0, Job::Retire);
+        assert_eq!(plan(&[old(), durable(), step(State::Damaged, 0), rewritten], None).len(), 1);
+    }
+
+    #[test]
+    fn a_step_that_is_not_copied_yet_goes_only_when_what_replaces_it_is_finalized() {
+        let old = || Step { delete_after: Some(1), ..step(State::Copying, 0) };
+        assert_eq!(plan(&[old()], None), [(Job::Copy, 0)]);
+        assert_eq!(plan(&[old(), step(State::Damaged, 0)], None), [(Job::Copy, 0)]);
+        assert_eq!(plan(&[old(), step(State::Copying, 0)], None)[0], (Job::Retire, 0));
     }
 }

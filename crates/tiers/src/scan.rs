@@ -41,6 +41,7 @@ pub(crate) async fn start(service: &Arc<Service>) -> Result<()> {
 fn watch(service: &Service, progress: Sender<()>) {
     let (mut progress, mut next_scan, mut complaint) = (Some(progress), Instant::now(), None);
     while !service.ledger.lock().is_stopping {
+        recover_vanished(service);
         let is_up = service.reach_durable().is_ok();
         if is_up && next_scan <= Instant::now() {
             match scan_durable(service, progress.as_ref()).map_err(|error| error.to_string()) {
@@ -51,6 +52,17 @@ fn watch(service: &Service, progress: Sender<()>) {
         }
         progress = None;
         thread::sleep(if is_up && next_scan > Instant::now() { PROBE_EVERY } else { RETRY_EVERY });
+    }
+}
+
+/// Takes back the steps that were missed while the fast tier was not mounted.
+fn recover_vanished(service: &Service) {
+    let vanished = |(key, step): (&Key, &Step)| {
+        (step.state == State::Damaged && step.fingerprint.is_empty()).then(|| key.clone())
+    };
+    let keys: Vec<_> = service.ledger.lock().catalog.steps().iter().filter_map(vanished).collect();
+    for key in keys.iter().filter(|key| service.fast.may_have(key)) {
+        let _ = service.finalize(key);
     }
 }
 
@@ -85,15 +97,18 @@ fn scan_fast(service: &Service) -> Result<()> {
 fn scan_durable(service: &Service, progress: Option<&Sender<()>>) -> Result<()> {
     for key in keys(&*service.durable.root, INCOMPLETE)? {
         let _ = progress.map(|progress| progress.try_send(()));
-        {
+        let is_known = {
             let mut ledger = service.ledger.lock();
-            if ledger.catalog.get(&key).is_some() || ledger.busy.contains_key(&key) {
+            let known = ledger.catalog.get(&key);
+            let may_be_copied = |step: &Step| step.state == State::Copying && !step.in_durable;
+            if !known.as_ref().is_none_or(may_be_copied) || ledger.busy.contains_key(&key) {
                 continue;
             }
             // This keeps the workers off it.
             ledger.busy.insert(key.clone(), (Job::Expire, Arc::default()));
-        }
-        let adopted = adopt(service, &key);
+            known.is_some()
+        };
+        let adopted = if is_known { recognize(service, &key) } else { adopt(service, &key) };
         service.ledger.lock().busy.remove(&key);
         match adopted {
             Err(Error::Unsupported(why)) => log(format!("left as it is: {why}")),
@@ -101,6 +116,14 @@ fn scan_durable(service: &Service, progress: Option<&Sender<()>>) -> Result<()> 
         }
     }
     service.ledger.lock().catalog.mark_complete()
+}
+
+/// Notes a copy that was made before the record was, so that deletion and retention count it.
+fn recognize(service: &Service, key: &Key) -> Result<()> {
+    if service.fast.files(key).map_or(Ok(false), |files| service.durable.holds(key, &files))? {
+        service.ledger.lock().catalog.update(key, |step| step.in_durable = true)?;
+    }
+    Ok(())
 }
 
 fn adopt(service: &Service, key: &Key) -> Result<()> {

@@ -143,6 +143,7 @@ impl Service {
         change: impl FnOnce(&mut Step) -> Result<(), Refusal>,
     ) -> Result<State, Refusal> {
         let is_there = self.fast.may_have(key);
+        let worn = self.worn(key);
         let mut ledger = self.ledger.lock();
         let before = ledger.catalog.get(key).map(|step| step.state);
         let mut step = match before {
@@ -165,7 +166,10 @@ impl Service {
             } else if step.state == State::Copying {
                 let why = format!("{} vanished before it was copied", self.fast.step(key));
                 (step.state, step.error) = (State::Damaged, Some(why));
+                step.fingerprint.clear();
             }
+        } else if step.state == State::Durable && worn.as_ref() == Some(&step.fingerprint) {
+            step.state = State::Evicted;
         }
         change(&mut step)?;
         let length = if step.state == State::Reserved { self.reservation } else { self.lease };
@@ -179,11 +183,24 @@ impl Service {
         Ok(state)
     }
 
+    /// The fingerprint on record, if the fast copy of a durable step has since lost files, as it
+    /// does to a purge. Only the request that starts a lease pays for the look.
+    fn worn(&self, key: &Key) -> Option<String> {
+        let step = self.ledger.lock().catalog.get(key)?;
+        let is_worn = step.state == State::Durable
+            && step.leased_until <= now()
+            && !self.fast.files(key).is_ok_and(|files| files.fingerprint() == step.fingerprint)
+            && self.fast.ensure_complete(key).is_err_and(|error| {
+                !matches!(error, Error::Storage { .. } | Error::Unsupported(_))
+            });
+        is_worn.then_some(step.fingerprint)
+    }
+
     /// Accepts the step for copying, if it is complete. A step that is saved anew is copied anew.
     pub fn finalize(&self, key: &Key) -> Result<(), Refusal> {
         let known = self.ledger.lock().catalog.get(key);
         match &known {
-            Some(step) if step.state.is_cold() => return Ok(()),
+            Some(step) if step.state.is_moving() => return Ok(()),
             Some(step) if step.in_durable && !self.fast.may_have(key) => return Ok(()),
             // Its reservation may have been lost with a database.
             None if self.fast.may_have(key) => {}
@@ -195,8 +212,10 @@ impl Service {
         };
         let files = self.fast.files(key).map_err(incomplete)?;
         let fingerprint = files.fingerprint();
+        // An evicted step with other files was saved by someone who had its path from before.
         let is_accepted = |step: &Step| {
-            matches!(step.state, State::Copying | State::Durable) && step.fingerprint == fingerprint
+            matches!(step.state, State::Copying | State::Durable | State::Evicted)
+                && step.fingerprint == fingerprint
         };
         if known.as_ref().is_some_and(is_accepted) {
             return Ok(());
@@ -208,7 +227,7 @@ impl Service {
             None if known.is_none() => Step::default(),
             _ => ledger.find(key)?,
         };
-        if step.state.is_cold() || is_accepted(&step) {
+        if step.state.is_moving() || is_accepted(&step) {
             return Ok(());
         }
         checked.map_err(incomplete)?;
@@ -261,7 +280,7 @@ impl Service {
     /// Fails unless the durable tier answers, and keeps the outcome for the health report.
     pub fn reach_durable(&self) -> Result<()> {
         let has_steps = self.ledger.lock().catalog.steps().values().any(|step| step.in_durable);
-        let reached = self.durable.reach(has_steps);
+        let reached = self.durable.reach(has_steps || self.fast.has_fed(&self.durable.location));
         let outage = reached.as_ref().err().map(Error::to_string);
         let earlier = std::mem::replace(&mut self.ledger.lock().outage, outage.clone());
         match (earlier, outage) {

@@ -49,6 +49,11 @@ impl State {
         matches!(self, Self::Evicting | Self::Evicted | Self::Fetching)
     }
 
+    /// Whether what it has in the fast tier is the work of an eviction or a fetch.
+    pub fn is_moving(self) -> bool {
+        matches!(self, Self::Evicting | Self::Fetching)
+    }
+
     pub fn is_leaving(self) -> bool {
         matches!(self, Self::Deleting | Self::SettingAside)
     }
@@ -59,7 +64,7 @@ impl State {
 pub(crate) struct Step {
     pub state: State,
     pub bytes: i64,
-    /// Of its files in the fast tier, when they were last found complete.
+    /// Of its files in the fast tier, when they were last found complete. Empty if they vanished.
     pub fingerprint: String,
     /// Whether the durable tier has it, or an earlier save of it.
     pub in_durable: bool,

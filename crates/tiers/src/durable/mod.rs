@@ -7,13 +7,13 @@ use std::collections::HashSet;
 use std::io;
 use std::sync::Arc;
 
-use shardkeep::Result;
 use shardkeep::engine::format::native::ROOT;
 use shardkeep::engine::store::{Stop, Store};
 use shardkeep::engine::{Location, Monitor, names};
+use shardkeep::{Error, Result};
 
 use crate::error::{Doing, if_there, log};
-use crate::fast::{rename_aside, suffixes};
+use crate::fast::{rename_aside, suffixes, verify};
 use crate::files::{Files, place};
 use crate::key::Key;
 use crate::transfer::Transfer;
@@ -48,7 +48,7 @@ impl Durable {
         }
         if has_steps {
             let why = format!(
-                "it lacks the file {SIGN}. Is it mounted? For another tier, use another --state"
+                "it lacks the file {SIGN}. Is it mounted? If it is meant to be empty, create that file"
             );
             return Err(io::Error::other(why)).doing("use", &self.location);
         }
@@ -115,6 +115,22 @@ impl Durable {
             }
         }
         self.remove(key)
+    }
+
+    /// Whether the step is there whole, and passes its checks.
+    pub fn is_sound(&self, key: &Key, monitor: &Monitor) -> Result<bool> {
+        if !Files::list(&*self.store(key))?.is_committed() && self.is_marked(key)? {
+            return Ok(false);
+        }
+        match verify(&self.step(key), monitor) {
+            Err(error @ (Error::Storage { .. } | Error::Cancelled)) => Err(error),
+            outcome => Ok(outcome.is_ok()),
+        }
+    }
+
+    /// Whether the step is committed, with files of these names and sizes.
+    pub fn holds(&self, key: &Key, files: &Files) -> Result<bool> {
+        Ok(files.is_committed() && files.are_in(&Files::list(&*self.store(key))?))
     }
 
     pub fn is_marked(&self, key: &Key) -> Result<bool> {
