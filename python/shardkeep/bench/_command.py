@@ -77,13 +77,7 @@ def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add("--folder", metavar="PATH_OR_URL", help="the storage to measure")
     add("--repeats", type=int, metavar="N", help="repeat every case N times")
     add("--only", action="append", metavar="TEXT", help="run the cases with this in their names")
-    add(
-        "--out",
-        type=Path,
-        default=_results.DEFAULT_FOLDER,
-        metavar="DIR",
-        help="default: %(default)s",
-    )
+    _results.add_folder_argument(parser)
     add("--dry-run", action="store_true", help="check the suite, and list its cases")
     _add_output_arguments(parser)
     add = parser.add_argument_group("as one process of a job on a cluster").add_argument

@@ -43,13 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--priority", metavar="CLASS", help="the pods' priority class")
     add("--namespace", metavar="NAME")
     add("--name", help="of the JobSet (the suite's, with a random end)")
-    add(
-        "--out",
-        type=Path,
-        default=_results.DEFAULT_FOLDER,
-        metavar="DIR",
-        help="default: %(default)s",
-    )
+    _results.add_folder_argument(parser)
     add("--dry-run", action="store_true", help="print the manifest, and submit nothing")
 
 

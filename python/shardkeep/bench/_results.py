@@ -1,5 +1,6 @@
 """The results of a run: how readings become figures, and their JSON file."""
 
+import argparse
 import dataclasses
 import json
 import os
@@ -125,6 +126,12 @@ def _quantity(readings: list[tuple[int, int, Any]], processes: int) -> Quantity:
     combined = list(map(_COMBINE[first["combine"]], by_repeat.values()))
     medians = [statistics.median(values) if values else None for values in by_process]
     return Quantity(first["unit"], statistics.median(combined), combined, medians)
+
+
+def add_folder_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--out", type=Path, default=DEFAULT_FOLDER, metavar="DIR", help="default: %(default)s"
+    )
 
 
 def make_folder(folder: Path) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from shardkeep import multihost
 from shardkeep._errors import MismatchError, StorageError
-from shardkeep.bench import _contenders
+from shardkeep.bench import _checkpoint, _contenders
 from shardkeep.bench._definition import Context, Options, benchmark
 from shardkeep.bench._folder import Folder
 from shardkeep.bench._metrics import Metrics
@@ -53,6 +53,8 @@ def tiers(context: Context[TierOptions], metrics: Metrics) -> None:
         trial.load("restore", path, cached=False)
         if multihost.process_index() == 0:
             client.delete(*step)
+    # Arrays remember their copies on the host, which the first save had to make.
+    trial = Trial(context.options.contender, _checkpoint.fresh_copy(context.pytree), metrics)
     trial.save("direct save", context.path / "direct")
     trial.load("direct restore", context.path / "direct", cached=False)
 
