@@ -21,7 +21,10 @@ const FILE_SYSTEMS: [Features; 3] = [
 ];
 
 fn bytes(seed: u8, length: usize) -> Vec<u8> {
-    (0..length).map(|i| (i % 251) as u8 ^ seed ^ (i >> 18) as u8).collect()
+    let stretch = |n: usize| Vec::from_iter((0..251).map(|i| i ^ seed ^ n as u8)).repeat(1000);
+    let mut bytes = Vec::from_iter((0..length.div_ceil(251_000)).map(stretch)).concat();
+    bytes.truncate(length);
+    bytes
 }
 
 /// A large array that all generations share, and a small one that tells them apart.
