@@ -26,6 +26,7 @@ CAGE = """
         call, path, seconds, mib = json.loads(line)
         if (child := os.fork()) == 0:
             resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
+            signal.alarm(300)
             used = int(open("/proc/self/statm").read().split()[5]) * resource.getpagesize()
             resource.setrlimit(resource.RLIMIT_DATA, (used + (mib << 20),) * 2)
             try:
@@ -69,7 +70,7 @@ def write(path, files):
 
 def forge(path, change):
     """Saves one byte, and changes the root under a valid checksum."""
-    sk.save(path, {"w": np.ones(1, np.uint8)})
+    sk.save(path, {"w": np.full(1, 255, np.uint8)})
     root = json.loads((path / "root.shardkeep").read_bytes().split(b"\n", 1)[1])
     body = change(root, root["manifest"]) or json.dumps(root).encode()
     line = f"shardkeep {xxhash.xxh3_128_hexdigest(body)}\n".encode()
@@ -124,6 +125,23 @@ def test_tiles_that_no_index_lists_are_not_all_looked_for(caged, path):
     forge(path, with_arrays(1000, shape=[2**26], tile=[1]))
     for call in (VERIFY, "sk.load(path, select='0')"):
         assert_refused(caged(call, path), "lacks a tile")
+
+
+@pytest.mark.parametrize("to", ["shardkeep", "orbax", "safetensors"])
+def test_a_conversion_makes_no_plan_for_tiles_that_no_index_lists(caged, path, to):
+    forge(path, with_arrays(100, shape=[2**45], tile=[2**20]))
+    assert_refused(caged(f"sk.convert(path, path + '2', to='{to}')", path), "more tiles than")
+
+
+def test_an_empty_array_with_an_endless_axis_costs_nothing(caged, path):
+    header = {"a": {"dtype": "U8", "shape": [0, 2**60], "data_offsets": [0, 0]}}
+    write(path, safetensors(json.dumps(header).encode()))
+    assert caged("sk.convert(path, path + '2'), sk.load(path + '2')", path) == "accepted"
+
+
+def test_text_that_is_not_utf8_is_damage(path):
+    with pytest.raises(sk.CorruptError, match="not UTF-8"):
+        sk.load(forge(path, with_arrays(1, role="text")))
 
 
 def test_arrays_cannot_share_the_records_of_an_index(caged, path):

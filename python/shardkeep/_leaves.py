@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkeep import _dtypes, _jax_private, _trees
-from shardkeep._errors import UnsupportedError
+from shardkeep._errors import CorruptError, UnsupportedError
 from shardkeep._trees import Entry, Flattened, KeyPath
 
 # Longer strings and byte strings are stored as arrays, to keep the root small.
@@ -51,7 +51,10 @@ def as_data(leaf: Any) -> tuple[Any, str] | None:
 def from_data(data: NDArray[Any], role: str) -> Any:
     """The host leaf that `as_data` turned into `data`."""
     if role == "text":
-        return str(data.data, "utf-8", "surrogatepass")
+        try:
+            return str(data.data, "utf-8", "surrogatepass")
+        except UnicodeDecodeError as error:
+            raise CorruptError(f"the checkpoint has a string that is not UTF-8: {error}") from None
     if role == "bytes":
         return data.tobytes()
     return data[()] if role == "scalar" else data

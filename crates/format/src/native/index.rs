@@ -29,6 +29,12 @@ pub struct IndexRef {
     pub stored: u64,
 }
 
+impl IndexRef {
+    pub fn most_records(&self) -> u64 {
+        self.size / RECORD as u64
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TileKey {
     pub array: u32,

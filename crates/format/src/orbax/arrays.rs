@@ -1,6 +1,6 @@
 //! What Orbax notes beside its arrays: how each was sharded, and which are PRNG keys.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE};
@@ -9,6 +9,9 @@ use serde_json::Value as Json;
 
 use crate::native::SavedSharding;
 use crate::{FormatError, json, limits};
+
+/// A conversion lists a holder for each shard.
+const MOST_DEVICES: usize = 1 << 20;
 
 /// The named shardings in `_sharding`, by leaf. They are only shown, so what is unclear is left out.
 pub fn decode_shardings(bytes: &[u8]) -> HashMap<String, SavedSharding> {
@@ -25,9 +28,12 @@ pub fn decode_shardings(bytes: &[u8]) -> HashMap<String, SavedSharding> {
     };
     let entry = |(name, text): (String, String)| {
         let named: Named = json::parse(text.as_bytes()).ok()?;
-        let lengths = [named.axis_names.len(), named.partition_spec.len()];
         let spec: Vec<Vec<_>> = named.partition_spec.iter().map(axes).collect();
-        if lengths.into_iter().chain(spec.iter().map(Vec::len)).any(|n| n > limits::RANK) {
+        let (used, distinct) =
+            (spec.iter().flatten(), HashSet::<_>::from_iter(spec.iter().flatten()));
+        let is_small = named.shape.len().max(distinct.len()) <= limits::RANK
+            && named.shape.iter().fold(1, |n, size| size.max(&1).saturating_mul(n)) <= MOST_DEVICES;
+        if !is_small || used.count() != distinct.len() {
             return None;
         }
         let mesh = named.axis_names.into_iter().zip(named.shape).collect();

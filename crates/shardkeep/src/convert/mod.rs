@@ -151,6 +151,9 @@ pub fn convert_to(
     }
     notes.validate().map_err(|why| Error::Mismatch(format!("the metadata {why}")))?;
     let tree = select(&contents.tree, options.select.as_deref(), &options.rename)?;
+    let mut arrays = Vec::new();
+    tree.map(&mut |&array| arrays.push(array));
+    source.ensure_plausible(&arrays)?;
     let shares = Shares::new(options.memory_limit)?;
     let job = Job { source, tree, notes, options, shares, monitor };
     let stored_bytes = monitor.watching(|| match options.to {

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use crossbeam_channel::RecvTimeoutError;
-use shardkeep_array::{Arena, Buffer, Casting, DType, Region};
+use shardkeep_array::{Arena, Buffer, Casting, DType, Region, ensure_capacity};
 
 use super::Job;
 use super::cut::{self, Sizes};
@@ -174,6 +174,8 @@ impl Job<'_> {
 /// The elements of a small array.
 pub fn read_whole(source: &Source, array: usize) -> Result<Vec<u8>> {
     let info = &source.contents().arrays[array];
+    source.ensure_plausible(&[array])?;
+    ensure_capacity(info.nbytes()).map_err(Error::resources)?;
     let mut bytes = vec![0; info.nbytes()];
     let target = Target { array, region: info.region(), dtype: info.dtype, bytes: &mut bytes };
     let reading = Reading { budget: Budget::new(None)?, monitor: &Monitor::default() };
@@ -190,6 +192,9 @@ pub fn scan<const N: usize>(
     visit: impl Fn(usize, [&[u8]; N]) + Sync,
 ) -> Result<()> {
     let (shares, mut parts) = (Shares::new(memory_limit)?, Vec::new());
+    for (side, source) in sources.iter().enumerate() {
+        source.ensure_plausible(&Vec::from_iter(wanted.iter().map(|part| part.arrays[side].0)))?;
+    }
     for same_arrays in wanted.chunk_by(|a, b| a.arrays == b.arrays) {
         // The source with the larger blocks has more to lose from a cut through them.
         let edges = sources.iter().zip(same_arrays[0].arrays).map(|(s, (array, _))| s.edges(array));

@@ -187,6 +187,9 @@ impl Catalog for Foreign {
 
     fn edges(&self, array: usize) -> Vec<Vec<usize>> {
         let Stored { info, elements, .. } = &self.arrays[array];
+        if info.nbytes() == 0 {
+            return vec![Vec::new(); info.shape.len()];
+        }
         let (chunks, is_plain) = match elements {
             Elements::Zarr(Zarr { metadata, .. }) => {
                 (metadata.inner_chunks(), metadata.encoding.is_plain())

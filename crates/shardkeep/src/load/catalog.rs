@@ -78,6 +78,11 @@ pub(crate) trait Catalog: Send + Sync {
     /// The blocks that cover the `wanted` regions of arrays, each once.
     fn blocks(&self, wanted: &[(usize, &Region)], threads: usize) -> Result<Blocks>;
 
+    /// Fails if the files are too small for these arrays, without looking for each block.
+    fn ensure_plausible(&self, _arrays: &[usize]) -> Result<()> {
+        Ok(())
+    }
+
     /// For each axis of an array, the indices at which a block starts.
     fn edges(&self, array: usize) -> Vec<Vec<usize>>;
 

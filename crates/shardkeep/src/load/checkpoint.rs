@@ -75,6 +75,11 @@ impl Source {
         self.place.clone()
     }
 
+    /// For a caller that is about to plan by the sizes of these arrays, which are only a file's word.
+    pub(crate) fn ensure_plausible(&self, arrays: &[usize]) -> Result<()> {
+        self.catalog.ensure_plausible(arrays)
+    }
+
     /// For each axis of an array, the indices at which a read can be cut without reading a block twice.
     pub fn edges(&self, array: usize) -> Vec<Vec<usize>> {
         self.catalog.edges(array)

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use shardkeep_array::{Buffer, Region};
-use shardkeep_format::native::{FileName, Index, IndexRef, Record, Root, Tile, TileKey};
+use shardkeep_format::native::{
+    FileName, Index, IndexRef, Record, Root, StoredArray, Tile, TileKey,
+};
 use shardkeep_store::Store;
 
 use super::catalog::{Block, Blocks, Catalog, Coding, DataFile, Split};
@@ -18,6 +20,8 @@ use crate::{Error, Result};
 
 /// Tiles that are looked up at a time.
 const BATCH: usize = 1 << 17;
+/// Planning for this many costs too little to be worth opening indexes first.
+const FEW_TILES: u64 = 1 << 12;
 
 pub(crate) struct Native {
     store: Arc<dyn Store>,
@@ -223,6 +227,28 @@ impl Catalog for Native {
         let why = "cannot tell apart two arrays to which the root gives one key";
         found.damage.extend(misused.map(|process| self.damaged_index(process, why)));
         Ok(found)
+    }
+
+    fn ensure_plausible(&self, arrays: &[usize]) -> Result<()> {
+        let fewest_records = |&array: &usize| {
+            let StoredArray { info, tile, .. } = &self.root.manifest.arrays[array];
+            (info.region().len() / tile.iter().product::<usize>()) as u64
+        };
+        let distinct = BTreeSet::from_iter(arrays).into_iter();
+        let mut unlisted = distinct.map(fewest_records).fold(0, u64::saturating_add);
+        if unlisted <= FEW_TILES {
+            return Ok(());
+        }
+        let mut why =
+            format!("{}: the root declares more tiles than its indexes list", place(&*self.store));
+        for (process, entry) in (0..).zip(&self.root.indexes) {
+            let Some(entry) = entry.as_ref().filter(|_| unlisted > 0) else { continue };
+            match open_exactly(&*self.store, &self.index_name(process), Some(entry.size))? {
+                Ok(_) => unlisted = unlisted.saturating_sub(entry.most_records()),
+                Err(damage) => why = self.damaged_index(process, &damage).to_string(),
+            }
+        }
+        if unlisted == 0 { Ok(()) } else { Err(Error::Corrupt(why)) }
     }
 
     fn edges(&self, array: usize) -> Vec<Vec<usize>> {
