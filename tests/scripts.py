@@ -14,6 +14,12 @@ ENVIRONMENT = os.environ | {"PYTHONPATH": _SEARCH_PATH, "PYTHONUNBUFFERED": "1"}
 PRELUDE = "import os, signal, sys, time\nimport numpy as np\nimport shardkeep as sk\n"
 
 
+def examples(page):
+    """The Python blocks of a page of the manual, as one program."""
+    text = (Path(__file__).parent.parent / page).read_text()
+    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+
+
 def start(code, *arguments, **options):
     command = [sys.executable, "-c", PRELUDE + textwrap.dedent(code), *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

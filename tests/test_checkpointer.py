@@ -179,7 +179,7 @@ def test_a_run_never_restarts_from_scratch_silently(path):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("5/_CHECKPOINT_METADATA", "Orbax"),
+        ("5/_CHECKPOINT_METADATA", "_METADATA is missing"),
         ("step_5", "plain number"),
         ("005", "plain number"),
         (".", "is a checkpoint"),
@@ -190,7 +190,7 @@ def test_a_folder_that_only_looks_fresh_is_refused(path, name, message):
     (path / name).parent.mkdir(parents=True, exist_ok=True)
     if message == "link":
         (path / name).symlink_to("unmounted")
-    elif message == "Orbax":
+    elif name.endswith("_METADATA"):
         (path / name).write_text("{}")
     else:
         sk.save(path / name, 1)

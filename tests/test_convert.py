@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import shutil
 from pathlib import Path
 
@@ -373,13 +372,6 @@ def test_a_bucket_can_be_at_either_end(path, out, s3):
     assert_tensors(restore(s3.download("orbax", out / "orbax")), tree)
     assert (len(s3.names("hub")), s3.unfinished_uploads()) == (3, [])
     assert not [name for name in s3.names() if "unfinished" in name or "pending" in name]
-
-
-def test_the_manuals_example_runs(tmp_path):
-    page = (Path(__file__).parent.parent / "docs/command.md").read_text()
-    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    scripts.run(example, cwd=tmp_path)
-    assert (tmp_path / "for_orbax/_METADATA").exists()
 
 
 def test_other_formats_convert_to_each_other(tmp_path):

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import scripts
 
 ROOT = Path(__file__).parent.parent
@@ -17,7 +18,25 @@ def test_the_demo_resumes_on_another_mesh_with_the_same_losses():
     assert "The losses of steps 31 to 60 agree" in demo.stdout
 
 
-def test_the_readmes_examples_run(tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    scripts.run("\n".join(blocks), cwd=tmp_path)
-    assert (tmp_path / "run/900/root.shardkeep").exists()
+@pytest.mark.parametrize(
+    ("page", "made"),
+    [
+        ("README.md", "run/900/root.shardkeep"),
+        ("docs/multihost.md", "final/root.shardkeep"),
+        ("docs/command.md", "for_orbax/_METADATA"),
+        ("docs/serialization.md", "final/weights/.zarray"),
+    ],
+)
+def test_a_pages_examples_run(tmp_path, page, made):
+    scripts.run(scripts.examples(page), cwd=tmp_path)
+    assert (tmp_path / made).exists()
+
+
+def test_links_in_the_manual_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+            assert anchor in anchors, f"{page.name} links to {file}#{anchor}"

@@ -5,8 +5,6 @@ import copy
 import inspect
 import json
 import os
-import pathlib
-import re
 import sys
 import threading
 import types
@@ -324,13 +322,6 @@ def test_metadata_is_found_at_any_depth_of_a_spec():
     assert ours._spec_has_metadata({"a": 1, "b": {"c": {"metadata": 3}}})
     assert not ours._spec_has_metadata({"a": "metadata", "b": {"c": 1}})
     assert not ours._spec_has_metadata({})
-
-
-def test_the_manuals_example_runs(tmp_path, monkeypatch):
-    page = (pathlib.Path(__file__).parent.parent / "docs/serialization.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
-    assert (tmp_path / "final/weights/.zarray").exists()
 
 
 def test_arguments_have_jaxs_names_and_order():
