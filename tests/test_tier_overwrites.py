@@ -24,7 +24,8 @@ def test_a_save_that_lands_after_an_eviction_is_copied(service):
     assert_same(sk.load(client.wait("run", 0).durable_path), tree(1))
 
 
-def test_a_prefetched_copy_never_replaces_a_later_save(service):
+@pytest.mark.parametrize("finalizes", [True, False])
+def test_a_prefetched_copy_never_replaces_a_later_save(service, finalizes):
     service.start("--capacity", "0", "--lease", "0")
     service.save(0)
     service.settles({0: "evicted"})
@@ -33,7 +34,9 @@ def test_a_prefetched_copy_never_replaces_a_later_save(service):
     client.prefetch("run", 0)
     client.wait("run", 0)
     sk.save(path, tree(1), overwrite=True)
-    client.finalize("run", 0)
+    if finalizes:
+        client.finalize("run", 0)
+        assert_same(sk.load(client.resolve("run", 0)), tree(1))
     client = service.start("--capacity", "0", "--lease", "0")
     service.settles({0: "evicted"})
     assert_same(sk.load(client.resolve("run", 0)), tree(1))

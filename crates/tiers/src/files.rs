@@ -86,6 +86,11 @@ impl Files {
         self.files.iter().any(|file| file.name == name)
     }
 
+    /// Whether one of these has a name that `other` lacks.
+    pub fn has_more_than(&self, other: &Self) -> bool {
+        self.files.iter().any(|file| !other.has(&file.name))
+    }
+
     pub fn is_committed(&self) -> bool {
         self.files.last().is_some_and(|file| is_commit_marker(&file.name))
     }

@@ -182,10 +182,9 @@ impl Task<'_> {
         let is_same = files.fingerprint() == self.step.fingerprint;
         let is_changed = !is_same && fast.may_have(key);
         // A sound copy with files of its own is a later save, made while the step was evicted.
-        let is_other = || kept.files.iter().any(|file| !files.has(&file.name));
         let is_lost = is_same
             && !files.are_in(&kept)
-            && !(is_other() && durable.is_sound(key, &self.monitor)?);
+            && !(kept.has_more_than(&files) && durable.is_sound(key, &self.monitor)?);
         // A save over it may outlast the lease that it began with.
         let busy_until = term(fast.last_write(key, &files)?, *lease);
         self.advance(State::Durable, |step| {
@@ -221,6 +220,7 @@ impl Task<'_> {
                 self.advance(State::Fetching, |step| {
                     (step.state, step.leased_until) = (State::Durable, term(now(), *lease));
                     (step.bytes, step.fingerprint) = (files.bytes(), files.fingerprint());
+                    step.finalized = 0;
                 })
             }
             Err(error @ (Error::Storage { .. } | Error::Cancelled)) => Err(error),

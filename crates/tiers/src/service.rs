@@ -14,6 +14,7 @@ use crate::Args;
 use crate::catalog::{Catalog, of_execution};
 use crate::durable::Durable;
 use crate::fast::Fast;
+use crate::files::Files;
 use crate::key::Key;
 use crate::plan::Job;
 use crate::report::Counters;
@@ -196,8 +197,34 @@ impl Service {
         is_worn.then_some(step.fingerprint)
     }
 
+    /// Whoever saves over an evicted step writes to the durable tier, and outdates a fetch of it.
+    fn drop_stale_fetch(&self, key: &Key) -> Result<()> {
+        let Some(seen) = self.ledger.lock().catalog.get(key) else { return Ok(()) };
+        let is_stale = match seen.state {
+            State::Fetching => true,
+            State::Durable if seen.finalized == 0 => {
+                let files = self.fast.files(key).unwrap_or_default();
+                files.fingerprint() == seen.fingerprint
+                    && Files::list(&*self.durable.store(key))?.has_more_than(&files)
+                    && self.durable.is_sound(key, &Monitor::default())?
+            }
+            _ => false,
+        };
+        if !is_stale {
+            return Ok(());
+        }
+        self.ledger.lock().catalog.update(key, |step| {
+            if matches!(step.state, State::Fetching | State::Durable) {
+                step.state = State::Evicting;
+            }
+        })?;
+        self.wake.notify_all();
+        Ok(())
+    }
+
     /// Accepts the step for copying, if it is complete. A step that is saved anew is copied anew.
     pub fn finalize(&self, key: &Key) -> Result<(), Refusal> {
+        self.drop_stale_fetch(key)?;
         let known = self.ledger.lock().catalog.get(key);
         match &known {
             Some(step) if step.state.is_moving() => return Ok(()),

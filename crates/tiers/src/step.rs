@@ -70,7 +70,8 @@ pub(crate) struct Step {
     pub in_durable: bool,
     /// Its folder was there before its reservation, so expiry must leave the files alone.
     pub is_inherited: bool,
-    /// When it was finalized and last used, on a clock that ticks at each use. Zero for never.
+    /// When it was finalized and last used, on a clock that ticks at each use. Zero for never,
+    /// and `finalized` also for a copy that was fetched.
     pub finalized: i64,
     pub used: i64,
     /// The end of its readers' lease, or of its reservation.
