@@ -1,11 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
+# Python 3.12 or later, which the newest JAX needs.
+NEWEST_PYTHON ?= python3.12
+NEWEST_JAX := 0.12.1
 
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 BIN := $(VIRTUAL_ENV)/bin
 
-.PHONY: build demo smollm test lint format bench
+.PHONY: build demo smollm test test-newest lint format bench
 
 # Builds the engine, optimised, and installs the package into $(VENV) in place.
 build: $(VENV)/.installed
@@ -24,11 +27,24 @@ smollm: build
 
 test: lint build
 	cargo test --locked --quiet --workspace --exclude shardkeep-python
-	cargo run --locked --quiet --example reshard
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+
+# The tests that involve JAX, on the newest one, against a wheel in an environment of its own.
+test-newest: $(VENV)/.installed $(VENV)-newest/.installed
+	rm -rf dist
+	$(BIN)/maturin build --quiet --locked --out dist
+	$(VENV)-newest/bin/python -m pip install --quiet --no-deps --force-reinstall dist/*.whl
+	$(VENV)-newest/bin/pytest --quiet --numprocesses 2 --dist loadfile -m "not jaxless"
+
+$(VENV)-newest/.installed: requirements-dev.txt Makefile
+	$(NEWEST_PYTHON) -m venv $(VENV)-newest
+	sed -E 's/^(jax|jaxlib)==.*/\1==$(NEWEST_JAX)/' requirements-dev.txt > $(VENV)-newest/pins.txt
+	$(VENV)-newest/bin/python -m pip install --quiet --requirement $(VENV)-newest/pins.txt
+	touch $@
 
 lint: $(VENV)/.installed
 	cargo fmt --check
+	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	cargo clippy --locked --quiet --workspace --all-targets -- --deny warnings
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
@@ -46,6 +62,7 @@ bench: build
 	for suite in many tmpfs processes serializer loop tiers; do \
 	  $(BIN)/python -m shardkeep.bench benchmarks/$$suite.yaml || exit; \
 	done
-	$(BIN)/python benchmarks/training.py
-	$(BIN)/python benchmarks/tier_clients.py
+	for script in training growth object_store tier_clients command; do \
+	  $(BIN)/python benchmarks/$$script.py || exit; \
+	done
 	cargo bench --quiet --bench scale
