@@ -133,6 +133,12 @@ def test_a_conversion_makes_no_plan_for_tiles_that_no_index_lists(caged, path, t
     assert_refused(caged(f"sk.convert(path, path + '2', to='{to}')", path), "more tiles than")
 
 
+def test_a_conversion_of_many_tiles_that_are_there_goes_ahead(path, tmp_path):
+    sk.save(path, [np.full(1, i) for i in range(5000)])
+    sk.convert(path, tmp_path / "copy")
+    assert np.concatenate(sk.load(tmp_path / "copy")).tolist() == list(range(5000))
+
+
 def test_an_empty_array_with_an_endless_axis_costs_nothing(caged, path):
     header = {"a": {"dtype": "U8", "shape": [0, 2**60], "data_offsets": [0, 0]}}
     write(path, safetensors(json.dumps(header).encode()))
