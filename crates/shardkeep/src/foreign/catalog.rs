@@ -12,6 +12,7 @@ use shardkeep_format::{ArrayInfo, limits, printable};
 use super::files::Files;
 use super::keys::Extent;
 use super::raw::{self, Raw};
+use super::shard_indexes::ShardIndexes;
 use super::zarr::{Missing, Zarr};
 use crate::control::{Crew, Monitor};
 use crate::load::{Block, Blocks, Catalog, Coding, DataFile, Split};
@@ -118,11 +119,12 @@ impl Foreign {
         &self,
         (array, chunk): (usize, usize),
         wanted: &[&Region],
+        indexes: &ShardIndexes,
         out: &mut Vec<Piece>,
     ) -> Result<Option<Missing>> {
         match &self.arrays[array].elements {
             Elements::Zarr(zarr) => {
-                return zarr.pieces(zarr.metadata.grid().cell(chunk), wanted, out);
+                return zarr.pieces(zarr.metadata.grid().cell(chunk), wanted, indexes, out);
             }
             Elements::Raw(raw) => raw.pieces(&self.arrays[array].info, wanted, out),
             Elements::Lost(why) => return Err(Error::Corrupt(why.clone())),
@@ -157,18 +159,30 @@ impl Catalog for Foreign {
         if count > limits::WANTED_CHUNKS {
             return Err(self.too_many(limits::WANTED_CHUNKS, "chunks"));
         }
-        let work = Mutex::new(by_array.iter().flat_map(|(&array, regions)| {
-            let (grid, mut seen) = (self.grid(array), HashSet::new());
-            let numbers = regions.iter().flat_map(move |region| grid.overlapping(region));
-            let distinct = numbers.filter(move |&number| regions.len() == 1 || seen.insert(number));
-            distinct.map(move |number| (array, number))
-        }));
+        let chunks = || {
+            by_array.iter().flat_map(|(&array, regions)| {
+                let (grid, mut seen) = (self.grid(array), HashSet::new());
+                let numbers = regions.iter().flat_map(move |region| grid.overlapping(region));
+                let distinct =
+                    numbers.filter(move |&number| regions.len() == 1 || seen.insert(number));
+                distinct.map(move |number| (array, number))
+            })
+        };
+        let mut indexes = ShardIndexes::default();
+        if self.files.store.as_remote().is_some() {
+            let places = chunks().map(|(array, chunk)| match &self.arrays[array].elements {
+                Elements::Zarr(zarr) => zarr.shard_index(chunk),
+                _ => Ok(None),
+            });
+            indexes = ShardIndexes::fetch(&self.files, places, threads)?;
+        }
+        let work = Mutex::new(chunks());
         let (found, next) = (Mutex::new(Found::default()), || work.lock().next());
         Crew::new(&Monitor::default()).run(threads.min(count), "sk-index", |crew| {
             let mut pieces = Vec::new();
             while let Some(chunk) = next() {
                 crew.check()?;
-                let result = self.pieces(chunk, &by_array[&chunk.0], &mut pieces);
+                let result = self.pieces(chunk, &by_array[&chunk.0], &indexes, &mut pieces);
                 let mut found = found.lock();
                 pieces.drain(..).for_each(|piece| found.add(chunk.0, piece));
                 match result {

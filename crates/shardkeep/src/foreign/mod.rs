@@ -13,6 +13,7 @@ mod orbax_step;
 mod orbax_tree;
 mod raw;
 mod safetensors;
+mod shard_indexes;
 mod zarr;
 mod zarr_folder;
 

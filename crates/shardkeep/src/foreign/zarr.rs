@@ -9,6 +9,7 @@ use shardkeep_format::{ArrayInfo, Role, path};
 use super::catalog::Piece;
 use super::keys::{Extent, Keys};
 use super::raw;
+use super::shard_indexes::ShardIndexes;
 use crate::Result;
 use crate::load::Coding;
 use crate::load::fetch::unless_pointer;
@@ -67,11 +68,25 @@ impl Zarr {
         ArrayInfo { shape: shape.clone(), dtype: *dtype, role: Role::Array }
     }
 
+    /// Where the index of a chunk is, if it is a shard in a database.
+    pub fn shard_index(&self, number: usize) -> Result<Option<Extent>> {
+        let (Some(sharding), Some(_)) = (&self.metadata.sharding, &self.keys.database) else {
+            return Ok(None);
+        };
+        let chunk = self.metadata.grid().cell(number);
+        let key = path::join(&self.prefix, &self.metadata.chunk_key(chunk.start()));
+        let count = Grid::over(chunk, &sharding.chunks).count();
+        Ok(self.keys.find(&key)?.and_then(|extent| {
+            sharding.index_range(count, extent.length()).ok().map(|range| extent.part(range))
+        }))
+    }
+
     /// Adds the `wanted` pieces of one chunk.
     pub fn pieces(
         &self,
         chunk: Region,
         wanted: &[&Region],
+        indexes: &ShardIndexes,
         out: &mut Vec<Piece>,
     ) -> Result<Option<Missing>> {
         let key = path::join(&self.prefix, &self.metadata.chunk_key(chunk.start()));
@@ -86,7 +101,8 @@ impl Zarr {
         let (inner, length) = (Grid::over(chunk, &sharding.chunks), extent.length());
         let damaged = |error: shardkeep_format::FormatError| self.damaged(&key, &extent, error);
         let range = sharding.index_range(inner.count(), length).map_err(damaged)?;
-        let index = self.keys.read(&extent.part(range))?;
+        let place = extent.part(range);
+        let index = indexes.get(&place).map_or_else(|| self.keys.read(&place), Ok)?;
         let index = sharding.decode_index(&index, length).map_err(damaged)?;
         for number in raw::overlapping(&inner, wanted) {
             match index[number].clone() {
