@@ -1,5 +1,6 @@
 """The folder of a training run: its steps, and the removal of those that are not needed."""
 
+import concurrent.futures
 import contextlib
 import itertools
 import logging
@@ -7,6 +8,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from shardkeep import _engine, _retention
 from shardkeep._arguments import Location
@@ -21,6 +23,8 @@ from shardkeep._retention import Policy, Step
 
 _log = logging.getLogger("shardkeep")
 _ROOT = "root.shardkeep"
+_IN_FLIGHT = 32
+T = TypeVar("T")
 
 
 class RunFolder:
@@ -99,7 +103,9 @@ class RunFolder:
         if keep is None:
             return []
         self._known.pop(saved, None)
-        self._known = {step.number: step for step in map(self._read, steps) if step}
+        unread = [step for step in steps if step not in self._known]
+        known = self._known | dict(zip(unread, self._map(self._read, unread), strict=True))
+        self._known = {number: step for number in steps if (step := known[number])}
         expired = _retention.expired(keep, list(self._known.values()), time.time())
         return [step for step in expired if step != saved and self._is_ours(step)]
 
@@ -108,11 +114,11 @@ class RunFolder:
 
         What cannot be removed is logged and tried again next time: training must go on.
         """
-        work: list[tuple[Callable[[int], None], int]] = []
+        unclean, expired = [], []
         with _logging_failure():
             found = _engine.steps(self.location)
             self._clean = {step for step, _ in found if step in self._clean and step != saved}
-            work += [(self._reclaim, step) for step, _ in found if step not in self._clean]
+            unclean = [step for step, _ in found if step not in self._clean]
             if found and found[-1][0] > saved and found[-1][1] != "other" and not self._has_warned:
                 self._has_warned = True
                 _log.warning(
@@ -121,14 +127,29 @@ class RunFolder:
                     *(saved, found[-1][0]),
                 )
             committed = [step for step, state in found if state == "committed"]
-            work += [(self._delete, step) for step in self.expired(keep, committed, saved)]
-        for remove, step in work:
+            expired = self.expired(keep, committed, saved)
+        self._map(self._reclaim, unclean)
+        for step in expired:
             with _logging_failure():
-                remove(step)
+                self._delete(step)
+
+    def _map(self, work: Callable[[int], T], steps: list[int]) -> list[T]:
+        """In an object store the steps go side by side, since each waits for its own requests."""
+        started: list[concurrent.futures.Future[T]] = []
+        if not self.location.is_local and len(steps) > 1:
+            # Once the interpreter is exiting it starts no threads, and this one does the rest.
+            with (
+                contextlib.suppress(RuntimeError),
+                concurrent.futures.ThreadPoolExecutor(_IN_FLIGHT, "sk-steps") as pool,
+            ):
+                for step in steps:
+                    started.append(pool.submit(work, step))
+        return [future.result() for future in started] + [*map(work, steps[len(started) :])]
 
     def _reclaim(self, step: int) -> None:
-        if not self._is_ours(step) or _engine.reclaim(self.path(step)):
-            self._clean.add(step)
+        with _logging_failure():
+            if not self._is_ours(step) or _engine.reclaim(self.path(step)):
+                self._clean.add(step)
 
     def _delete(self, step: int) -> None:
         self._clean.discard(step)
@@ -142,7 +163,7 @@ class RunFolder:
     def _read(self, step: int) -> Step | None:
         """None for a step whose root cannot be decoded. It is neither counted nor deleted."""
         try:
-            return self._known.get(step) or Step(step, *_engine.summary(self.path(step)))
+            return Step(step, *_engine.summary(self.path(step)))
         except (CorruptError, NotFoundError, UnsupportedError):
             return None
 
