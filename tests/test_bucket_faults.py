@@ -3,10 +3,14 @@
 import concurrent.futures
 import dataclasses
 import email.utils
+import json
 import signal
+import subprocess
+import sys
 import threading
 import time
 
+import old_orbax
 import proxy as faults
 import pytest
 import scripts
@@ -64,14 +68,14 @@ def kinds(s3):
     return sorted(name.rpartition(".")[2] for name in s3.names())
 
 
+def age(proxy, request):
+    reply = proxy.forward(request)
+    reply.headers["last-modified"] = email.utils.formatdate(time.time() - 86400, usegmt=True)
+    return reply
+
+
 def reclaim_after_a_day(s3, name):
     """Cleans up as a process would to which every marker looks a day old."""
-
-    def age(proxy, request):
-        reply = proxy.forward(request)
-        reply.headers["last-modified"] = email.utils.formatdate(time.time() - 86400, usegmt=True)
-        return reply
-
     with faults.Proxy(s3.endpoint) as proxy:
         proxy.rule = age
         _engine.reclaim(_arguments.location(s3 / name, s3.behind(proxy).options))
@@ -224,6 +228,32 @@ def test_a_commit_that_arrives_after_its_save_gave_up_finds_its_data_or_fails(
         assert_bits(s3.load("a"), SMALL)
 
 
+def test_a_dry_run_does_not_list_a_save_whose_commit_may_arrive(s3, flaky, proxy):
+    proxy.rule = when(is_commit, faults.reset)
+    with pytest.raises(sk.StorageError, match="may still arrive"):
+        flaky.using(retry_timeout=0.1).save("a", SMALL)
+    proxy.rule = age
+    command = [sys.executable, "-m", "shardkeep", "clean", s3 / "a", "--dry-run", "--json"]
+    answer = subprocess.check_output(command, env=scripts.ENVIRONMENT | flaky.env)
+    assert json.loads(answer)["bytes"] == 0
+
+
+def test_a_slow_request_that_fails_is_tried_again(s3, flaky, proxy):
+    proxy.rule = when(is_commit, lambda *_: time.sleep(0.3), times=1)
+    flaky.using(retry_timeout=0.2).save("a", SMALL)
+    assert_bits(s3.load("a"), SMALL)
+
+
+def test_a_failing_server_does_not_hide_that_an_orbax_save_is_unfinished(s3, flaky, proxy):
+    s3.upload(old_orbax.GOLDEN / "0.11.5/run/7", "7")
+    s3.request("PUT", "7/_CHECKPOINT_METADATA", b'{"init_timestamp_nsecs": 1}')
+    with pytest.raises(sk.NotFoundError, match="has not finished"):
+        flaky.load("7/default")
+    proxy.rule = when(lambda request: request.path.endswith("7/_CHECKPOINT_METADATA"), faults.fail)
+    with pytest.raises(sk.StorageError, match="InternalError"):
+        flaky.using(retry_timeout=0.1).load("7/default")
+
+
 def test_a_load_starts_again_if_the_checkpoint_is_replaced(s3, flaky, proxy):
     s3.save("a", SMALL)
     proxy.rule = paused_at(is_pack_read, lambda: s3.save("a", OLD, overwrite=True))
@@ -242,6 +272,30 @@ def test_the_steps_of_a_run_are_looked_at_side_by_side(s3, flaky, proxy):
     with sk.Checkpointer(s3 / "run", storage_options=flaky.options) as ckpt:
         assert ckpt.steps() == list(range(6))
     assert not together.broken
+
+
+def test_the_first_retention_pass_looks_at_steps_side_by_side(s3, flaky, proxy):
+    for step in range(4):
+        s3.save(f"run/{step}", step)
+    together = threading.Barrier(4, timeout=60)
+    proxy.rule = when(
+        lambda request: any(f"run%2F{step}%2F" in request.target for step in range(4)),
+        lambda proxy, request: (together.wait(), proxy.forward(request))[1],
+        times=4,
+    )
+    with sk.Checkpointer(s3 / "run", keep=sk.Last(2), storage_options=flaky.options) as ckpt:
+        ckpt.save(4, 4)
+        assert ckpt.steps() == [3, 4]
+    assert len(proxy.rule.hits) == 4
+    assert not together.broken
+
+
+def test_retention_still_runs_when_the_program_ends_during_a_save(s3, monkeypatch):
+    for step in range(3):
+        s3.save(f"run/{step}", step)
+    monkeypatch.setattr(scripts, "ENVIRONMENT", scripts.ENVIRONMENT | s3.env)
+    scripts.run("sk.Checkpointer(sys.argv[1], keep=sk.Last(1)).save(3, 3)", s3 / "run")
+    assert s3.names("run") == ["3/root.shardkeep"]
 
 
 def test_ctrl_c_ends_any_wait_and_aborts_the_upload(s3, flaky, proxy, monkeypatch):

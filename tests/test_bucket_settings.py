@@ -162,6 +162,7 @@ def test_an_endpoint_that_refuses_connections_is_named():
         ("s3://me:hunter2@bucket/a", {}, "only a bucket and a path"),
         ("az://bucket/a?sv=1&sig=hunter2", {}, "only a bucket and a path"),
         ("s3://bucket/a/../b", {}, r"cannot hold `\.\.`"),
+        ("s3://bucket/a\\b", {}, "cannot hold a backslash"),
         ("https://host/a?token=hunter2", {}, "https:// is not supported"),
         ("s3://bucket/a", {"secert": "hunter2"}, '"secert", which s3:// does not take'),
         ("s3://bucket/a", {"endpoint": "hunter2"}, "endpoint must look like"),

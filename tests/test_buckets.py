@@ -104,6 +104,18 @@ def test_a_run_keeps_what_its_policy_says_and_resumes(cloud, monkeypatch):
     assert_same(state, {"frozen": frozen, "step": 5})
 
 
+def test_a_key_is_taken_as_it_is_written(cloud):
+    name, tree = " a%20#b?c+d&<e>'\"é日本=;[f]{g}*~^|` ", {"w": noise((256, 256))}
+    options = {"keep": sk.Last(1), "incremental": True, "storage_options": cloud.options}
+    with sk.Checkpointer(cloud / name, **options) as ckpt:
+        for step in (1, 2):
+            ckpt.save(step, tree)
+        assert ckpt.steps() == [2]
+    assert_same(cloud.load(f"{name}/2"), tree)
+    with pytest.raises(sk.NotFoundError, match="does not exist"):
+        cloud.load(f"{name}/1")
+
+
 def test_a_missing_bucket_is_named(cloud):
     url = cloud.url.replace(buckets.BUCKET, "absent")
     for call in (lambda **o: sk.save(url, 1, **o), lambda **o: sk.load(url, **o)):
@@ -158,6 +170,22 @@ def test_a_damaged_step_is_set_aside(s3, tmp_path):
         assert (last, ckpt.steps()) == (1, [1])
         ckpt.save(2, state)
     assert s3.names("run/2.damaged") == sorted(os.listdir(tmp_path / "2"))
+
+
+@pytest.mark.parametrize("prefix", ["", "checkpoint_"])
+def test_a_damaged_orbax_step_makes_way(s3, prefix):
+    want = old_orbax.state()
+    for step in (5, 7):
+        s3.upload(old_orbax.GOLDEN / "0.11.5/run/7", f"run/{prefix}{step}")
+    s3.request("PUT", f"run/{prefix}7/default/manifest.ocdbt", b"damaged")
+    before = s3.names(f"run/{prefix}7")
+    with sk.Checkpointer(s3 / "run", storage_options=s3.options) as ckpt:
+        with pytest.warns(RuntimeWarning, match="Step 7 is damaged"):
+            assert_same(ckpt.restore_or(want), (want, 5))
+        assert ckpt.steps() == [5]
+        ckpt.save(7, want)
+        assert ckpt.steps() == [5, 7]
+    assert s3.names(f"run/{prefix}7.damaged") == before
 
 
 def test_a_run_does_not_start_afresh_over_what_it_would_ignore(s3):
@@ -227,6 +255,19 @@ def test_requests_follow_bytes_and_not_leaves(s3):
         assert_bits(s3.behind(proxy).load("many", select="leaf5000")["leaf5000"], values[5000])
     spans = [re.findall(r"\d+", request.headers["range"]) for request in proxy.log]
     assert sum(int(last) - int(first) for first, last in spans) < 2 * MIB
+
+
+@pytest.mark.parametrize("use_zarr3", [False, True])
+def test_requests_for_an_orbax_checkpoint_follow_its_files(s3, tmp_path, use_zarr3):
+    import orbax.checkpoint as ocp
+
+    tree = {f"leaf{i}": noise((1024,), seed=i) for i in range(60)}
+    ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_zarr3=use_zarr3)).save(tmp_path / "a", tree)
+    s3.upload(tmp_path / "a", "a")
+    with faults.Proxy(s3.endpoint) as proxy:
+        loaded = s3.behind(proxy).load("a")
+    assert_same({name: loaded[name] for name in tree}, tree)
+    assert len(proxy.log) < 12 + 4 * len({request.path for request in proxy.log})
 
 
 def test_many_processes_save_and_load(s3):

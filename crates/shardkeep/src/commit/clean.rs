@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use shardkeep_format::native::FileName;
+use shardkeep_format::native::{FileName, Owner, ROOT};
 use shardkeep_store::Store;
 
 use super::{Folder, debris, names, owner, read_summary};
@@ -56,12 +56,21 @@ pub fn clean(store: &Arc<dyn Store>, dry_run: bool) -> Result<Cleaning> {
     Ok(Cleaning { debris, is_busy })
 }
 
+/// A dead save's commit may still be on its way to an object store.
+fn may_commit(store: &dyn Store, owner: Owner, marker: &str) -> Result<bool> {
+    if !owner::is_dead(owner, store, marker) {
+        return Ok(true);
+    }
+    let is_sealed = store.as_remote().map_or(Ok(false), |store| store.is_sealed(marker, ROOT));
+    is_sealed.during("read", store, marker)
+}
+
 /// The files of saves that have ended without being the checkpoint, and whether any has not ended.
 fn of_saves(store: &dyn Store, folder: &Folder) -> Result<(Vec<String>, bool)> {
     let (mut alive, mut marked) = (HashSet::new(), HashSet::new());
     for &file in &folder.ours {
         match file {
-            FileName::Pending { id, owner } if !owner::is_dead(owner, store, &file.to_string()) => {
+            FileName::Pending { id, owner } if may_commit(store, owner, &file.to_string())? => {
                 alive.insert(id);
             }
             _ => marked.extend(file.process().is_none().then_some(file.id())),

@@ -1,5 +1,6 @@
 //! Moves a folder in an object store, which cannot rename.
 
+use std::collections::BTreeSet;
 use std::io::ErrorKind;
 
 use shardkeep_format::native::ROOT;
@@ -43,5 +44,13 @@ pub fn relocate(from: &dyn Store, to: &dyn Store) -> Result<()> {
         map_in_parallel(names, to.tuning().in_flight, copy)?;
     }
     let remove = |names: &Vec<_>| from.remove_all(names).during("remove files from", from, "");
-    remove(&root).and_then(|()| remove(&rest))
+    remove(&root).and_then(|()| remove(&rest))?;
+    // A server with real folders would go on listing them, so that the path would look taken.
+    let folders = rest.iter().flat_map(|name| name.match_indices('/').map(|(at, _)| &name[..at]));
+    let mut folders = Vec::from_iter(folders.collect::<BTreeSet<_>>());
+    while let Some(depth) = folders.iter().map(|name| name.matches('/').count()).max() {
+        let deepest = folders.extract_if(.., |name| name.matches('/').count() == depth);
+        let _ = remove(&deepest.map(String::from).collect());
+    }
+    Ok(())
 }

@@ -37,7 +37,8 @@ pub(crate) fn open(location: &Location) -> Result<Option<Source>> {
         location.split().and_then(|(p, name)| Some((Files { store: p.store().ok()? }, name)));
     match (files.list("")?.filter(|names| !names.0.is_empty()), parent) {
         (Some(names), parent) => {
-            let around = parent.map(|(parent, name)| Surroundings::of(&parent, &name));
+            let around =
+                parent.map(|(parent, name)| Surroundings::of(&parent, &name)).transpose()?;
             let found = open_folder(&files, &names, &around.unwrap_or_default())?;
             if found.is_some() || names.0.iter().any(|name| FileName::parse(name).is_some()) {
                 return Ok(found);
@@ -115,7 +116,9 @@ fn model_file<'a>(files: &Files, names: &'a Listing) -> Result<Option<&'a str>> 
 
 fn open_file(files: &Files, name: &str, place: String) -> Result<Option<Source>> {
     let Some(mut reader) = files.open(name)? else {
-        let is_listed = files.list("").ok().flatten().is_some_and(|names| names.has(name));
+        // An object store has no links, and may go on listing a folder that has been emptied.
+        let is_listed = files.store.as_remote().is_none()
+            && files.list("").ok().flatten().is_some_and(|names| names.has(name));
         return match is_listed && files.list(name)?.is_none() {
             true => Err(files.damaged(name, "is a link to something that is not there")),
             false => Ok(None),

@@ -1,5 +1,6 @@
 //! Opens a step of Orbax's, which is a folder of items, or one item.
 
+use std::io::ErrorKind;
 use std::sync::Arc;
 
 use shardkeep_array::DType;
@@ -29,19 +30,31 @@ pub(super) struct Surroundings {
 }
 
 impl Surroundings {
-    /// A parent that cannot be read says nothing.
-    pub fn of(parent: &Files, name: &str) -> Self {
-        let step =
-            parent.decode(orbax::STEP_METADATA, Step::decode).ok().flatten().unwrap_or_default();
-        let is_open = step.is_open && matches!(parent.open(orbax::COMMIT_MARKER), Ok(None));
+    /// A parent that cannot be read says nothing. But an object store that fails may be hiding
+    /// that the save has not finished.
+    pub fn of(parent: &Files, name: &str) -> Result<Self> {
+        let is_outage = |error: &Error| match error {
+            Error::Storage { source, .. } => {
+                parent.store.as_remote().is_some() && source.kind() != ErrorKind::PermissionDenied
+            }
+            error => matches!(error, Error::Cancelled),
+        };
+        let step = match parent.decode(orbax::STEP_METADATA, Step::decode) {
+            Err(error) if is_outage(&error) => return Err(error),
+            found => found.ok().flatten().unwrap_or_default(),
+        };
+        let is_open = match step.is_open.then(|| parent.open(orbax::COMMIT_MARKER)) {
+            Some(Err(error)) if is_outage(&error) => return Err(error),
+            marker => matches!(marker, Some(Ok(None))),
+        };
         let is_temporary = |name: &str| name.contains(orbax::TEMPORARY);
         let folder = parent.store.location();
-        Self {
+        Ok(Self {
             is_unfinished: is_open
                 || is_temporary(name)
                 || folder.rsplit('/').take(1).any(is_temporary),
             handler: step.items.get(name).copied(),
-        }
+        })
     }
 }
 

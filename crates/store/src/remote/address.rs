@@ -53,6 +53,10 @@ impl Address {
         if key.split('/').any(|part| part == "..") || key.contains(|c: char| c.is_ascii_control()) {
             return Err("cannot hold `..` or control characters");
         }
+        // Saves would succeed, but no listing would show them, and a run would start from scratch.
+        if key.contains('\\') {
+            return Err("cannot hold a backslash, which some servers store as a slash");
+        }
         Ok(Self { cloud, bucket: bucket.to_owned(), key: String::new() }.join(key))
     }
 

@@ -64,12 +64,18 @@ pub(super) fn touch(marker: &Object) -> io::Result<()> {
     swap(marker, None, |contents| Ok(Some(contents))).map(drop)
 }
 
+fn may_land(contents: &Bytes, root: &Object) -> io::Result<bool> {
+    Ok(!contents.is_empty() && *contents == seal_for(version(root)?.as_ref()))
+}
+
+pub(super) fn is_sealed(marker: &Object, root: &Object) -> io::Result<bool> {
+    look_at(marker)?.map_or(Ok(false), |(contents, _)| may_land(&contents, root))
+}
+
 /// Returns whether the marker's save can no longer commit.
 pub(super) fn revoke(marker: &Object, root: &Object) -> io::Result<bool> {
-    let revoked = swap(marker, None, |contents| {
-        let may_land = !contents.is_empty() && contents == seal_for(version(root)?.as_ref());
-        Ok((!may_land).then_some(REVOKED.into()))
-    });
+    let revoked =
+        swap(marker, None, |contents| Ok((!may_land(&contents, root)?).then_some(REVOKED.into())));
     Ok(optional(revoked)?.unwrap_or(true))
 }
 

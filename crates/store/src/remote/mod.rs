@@ -70,6 +70,11 @@ impl RemoteStore {
         *self.slots.lock() = Arc::new(Semaphore::new(count.max(1)));
     }
 
+    /// Whether it is too late to [revoke](Store::revoke) `marker`.
+    pub fn is_sealed(&self, marker: &str, name: &str) -> io::Result<bool> {
+        marker::is_sealed(&self.object(marker)?, &self.object(name)?)
+    }
+
     fn object(&self, name: &str) -> io::Result<Object> {
         let key = self.address.join(name).key;
         if key.is_empty() {

@@ -112,6 +112,7 @@ impl Tries<'_> {
         if has_logged_in && self.last.status.is_some() {
             client.has_answered.store(true, Relaxed);
         }
+        let has_stalled = outcome.is_none();
         let failure = match outcome {
             Some(Ok(value)) => {
                 self.bucket.seems_down.store(false, Relaxed);
@@ -134,6 +135,11 @@ impl Tries<'_> {
         }
         let patience = match failure.outlook {
             Outlook::Final => return Err(failure.error),
+            // On a slow link a first attempt can be under way for longer than all our patience.
+            Outlook::Passing if self.failures == 0 && !has_stalled && !self.is_brief => {
+                self.note_progress();
+                self.patience
+            }
             Outlook::Passing => self.patience,
             Outlook::Unreachable if client.has_answered.load(Relaxed) => self.patience,
             Outlook::Unreachable | Outlook::Unclear => self.patience.min(SHORT_PATIENCE),

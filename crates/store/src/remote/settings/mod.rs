@@ -51,6 +51,10 @@ fn is_true(value: &str) -> bool {
     ["1", "true", "on", "yes", "y"].iter().any(|word| word.eq_ignore_ascii_case(value))
 }
 
+fn is_switch(key: &str) -> bool {
+    key.ends_with("skip_signature") || key.ends_with("use_azure_cli")
+}
+
 fn seconds(name: &str, value: &str) -> Result<Duration, String> {
     let number = value.parse().ok().filter(|seconds| (1e-3..=1e6).contains(seconds));
     let wrong = || format!("{name} in storage_options must be seconds, from 0.001 to 1000000");
@@ -102,7 +106,8 @@ impl Settings {
             name => name,
         };
         match (dialect.canonical)(name) {
-            Some(key) if key.ends_with("skip_signature") && !is_true(value) => {}
+            // A way to log in that is switched off must not displace the environment's.
+            Some(key) if is_switch(&key) && !is_true(value) => {}
             Some(key) => drop(self.values.insert(key, value.to_owned())),
             // One call may read from one cloud and write to another.
             None if DIALECTS.iter().any(|other| {

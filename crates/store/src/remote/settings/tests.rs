@@ -75,3 +75,11 @@ fn googles_emulator_needs_no_token() {
     assert_eq!(values(&settings, ["google_base_url"]), ["http://127.0.0.1:4443"]);
     assert!(settings.is_anonymous() && settings.has("google_bearer_token"));
 }
+
+#[test]
+fn a_login_that_is_switched_off_leaves_the_environments() {
+    let environment = [("AZURE_STORAGE_ACCOUNT_NAME", "me"), ("AZURE_STORAGE_ACCOUNT_KEY", "a==")];
+    let options = [("use_azure_cli", "false"), ("anonymous", "false")];
+    let settings = resolve(Cloud::Azure, &options, &environment);
+    assert_eq!(values(&settings, ["azure_storage_account_key"]), ["a=="]);
+}
