@@ -56,6 +56,13 @@ def test_every_contender_saves_and_loads_and_shardkeep_reads_its_files(tmp_path,
     assert not list(tmp_path.glob("*/*"))
 
 
+def test_jaxs_serializer_loads_from_its_files_and_not_from_its_own_cache(tmp_path):
+    checkpoint = {"spec": {"w": {"shape": [1024, 1024], "sharding": ["devices"]}}}
+    outcome = run(tmp_path, "save_load", checkpoint, contender="jax")
+    for load in LOADS:
+        assert outcome.figures[load]["read"].median > 0.99 * outcome.headline("size").median
+
+
 def test_the_storage_limit_moves_as_many_bytes_as_the_tree_has(tmp_path):
     size = (9 << 20) + 4096
     checkpoint = {"spec": {"w": {"shape": [size // 4], "values": "zeros"}}}

@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import time
 from pathlib import Path
 
 from shardkeep import _engine, multihost
@@ -50,6 +51,8 @@ def set_cached(folder: Folder, cached: bool) -> None:
         return
     buffer = bytearray(4 << 20)
     for file in _files(folder):
+        # JAX's serializer serves decoded chunks from its own cache while a file's date stands.
+        os.utime(file, ns=(time.time_ns(),) * 2)
         with file.open("rb", buffering=0) as stream:
             if not cached:
                 os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
