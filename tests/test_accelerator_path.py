@@ -7,7 +7,7 @@ import pytest
 from oracle import abstract, assert_bits, noise, sharded
 
 import shardkeep as sk
-from shardkeep import _placement, _reader, _snapshot, _wanted
+from shardkeep import _engine, _placement, _reader, _snapshot, _wanted
 
 LIMIT = 16 << 20
 
@@ -80,14 +80,14 @@ def test_a_limited_save_copies_large_shards_in_pieces(path, monkeypatch, save):
 
 def test_a_load_stages_a_bounded_wave_at_a_time_and_reads_each_tile_once(path, monkeypatch):
     report = sk.save(path, on_devices())
-    waves, monitors, fill = [], set(), _reader.Reader.fill
+    waves, monitors, fill, reads = [], set(), _reader.Reader.fill, _engine.Reads
 
     def record(reader, parts, buffers):
         waves.append(sum(buffer.nbytes for buffer in buffers))
-        monitors.add(reader._monitor)
         fill(reader, parts, buffers)
 
     monkeypatch.setattr(_reader.Reader, "fill", record)
+    monkeypatch.setattr(_engine, "Reads", lambda monitor: monitors.add(monitor) or reads(monitor))
     targets = {
         "one shard": sharded(["x"], (4, 2)),
         "eight shards": sharded([None, "x"]),

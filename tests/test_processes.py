@@ -10,7 +10,7 @@ from jobs import Job, coordinator_keys, spread
 from oracle import assert_bits, assert_same, noise
 
 import shardkeep as sk
-from shardkeep import _placement, _reader, _wanted
+from shardkeep import _engine, _placement, _wanted
 
 VALUES = {
     "rows": noise((2048, 1024), jnp.bfloat16),
@@ -90,11 +90,9 @@ def test_broadcast_reads_replicated_data_once_for_the_job(job, path, remote):
     nbytes = job.run(save, path)[0].nbytes
 
     def load(rank, path, broadcast, remote):
-        monitors, fill = set(), _reader.Reader.fill
+        monitors, reads = set(), _engine.Reads
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(
-                _reader.Reader, "fill", lambda r, *a: [monitors.add(r._monitor), fill(r, *a)]
-            )
+            patch.setattr(_engine, "Reads", lambda monitor: monitors.add(monitor) or reads(monitor))
             for module in (_placement, _wanted) if remote else ():
                 patch.setattr(module, "is_host", lambda device: False)
             like = state(SAVED) | {"host": np.zeros(5, int), "local": jnp.zeros(3, int), "step": 0}

@@ -66,6 +66,13 @@ class Monitor:
     def cancel(self) -> None: ...
 
 @final
+class Reads:
+    """What the reads of one load share: its monitor, and scratch memory."""
+
+    def __new__(cls, monitor: Monitor) -> Reads: ...
+    def cancel(self) -> None: ...
+
+@final
 class Source:
     def __new__(cls, path: str) -> Source: ...
     @property
@@ -100,7 +107,7 @@ class Source:
         requests: Sequence[tuple[int, Sequence[int], str, NDArray[Any]]],
         checked: bool,
         memory_limit: int | None,
-        monitor: Monitor,
+        reads: Reads,
     ) -> None:
         """For each `(array, start, dtype, memory)`, fills the memory. None may overlap another."""
     def verify(self, monitor: Monitor) -> None: ...

@@ -28,7 +28,7 @@ class Readable(Protocol):
         requests: Sequence[Request],
         checked: bool,
         memory_limit: int | None,
-        monitor: _engine.Monitor,
+        reads: _engine.Reads,
         /,
     ) -> None: ...
 
@@ -37,7 +37,7 @@ class Reader:
     def __init__(
         self, source: Readable, checked: bool, limit: int | None, monitor: _engine.Monitor
     ) -> None:
-        self._source, self._checked, self._monitor = source, checked, monitor
+        self._source, self._checked, self._reads = source, checked, _engine.Reads(monitor)
         self._engine_limit = limit and (limit + 1) // 2
         # One wave is read while the one before travels, and the engine has the other half.
         self.wave_bytes = max(1, DEFAULT_STAGING // 2 if limit is None else limit // 4)
@@ -72,7 +72,7 @@ class Reader:
                 requests.append((array.origin, box.start, _dtypes.name_of(array.dtype), buffer))
             else:
                 buffer[...] = array.origin
-        self._source.read(requests, self._checked, self._engine_limit, self._monitor)
+        self._source.read(requests, self._checked, self._engine_limit, self._reads)
 
     def _read_whole(self, wanted: Sequence[Wanted]) -> None:
         parts = all_parts(wanted)

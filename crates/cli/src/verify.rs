@@ -20,7 +20,7 @@ impl Verify {
     pub fn run(self, session: &Session) -> Outcome {
         let budget = Budget::new(None)?;
         let checked = session.open(&self.path).and_then(|source| {
-            session.watch("Verifying", |monitor| source.verify(&Reading { budget, monitor }))?;
+            session.watch("Verifying", |monitor| source.verify(&Reading::new(budget, monitor)))?;
             Ok(source)
         });
         match checked {

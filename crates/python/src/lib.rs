@@ -21,7 +21,7 @@ mod _engine {
     #[pymodule_export]
     use crate::folders::{delete, names, reclaim, relocate, step_name, steps, summary};
     #[pymodule_export]
-    use crate::load::Source;
+    use crate::load::{Reads, Source};
     #[pymodule_export]
     use crate::location::resolve;
     #[pymodule_export]

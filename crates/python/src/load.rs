@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use numpy::PyUntypedArray;
 use pyo3::prelude::*;
@@ -17,6 +18,25 @@ use crate::trees::{Entry, from_role, from_tree, from_value};
 
 /// An array's number, and the start, the dtype and the memory of the region that is wanted.
 type Request<'py> = (usize, Vec<usize>, PyBackedStr, Bound<'py, PyUntypedArray>);
+
+/// What the reads of one load share, whichever sources they are from.
+#[pyclass(frozen, module = "shardkeep._engine")]
+pub struct Reads {
+    monitor: Arc<engine::Monitor>,
+    desks: engine::Desks,
+}
+
+#[pymethods]
+impl Reads {
+    #[new]
+    fn new(monitor: &Monitor) -> Self {
+        Self { monitor: Arc::clone(&monitor.0), desks: engine::Desks::default() }
+    }
+
+    fn cancel(&self) {
+        self.monitor.cancel();
+    }
+}
 
 #[pyclass(frozen, module = "shardkeep._engine")]
 pub struct Source(pub engine::Source);
@@ -108,7 +128,7 @@ impl Source {
         requests: Vec<Request<'_>>,
         checked: bool,
         memory_limit: Option<usize>,
-        monitor: &Monitor,
+        reads: &Reads,
     ) -> PyResult<()> {
         let mut targets = Vec::with_capacity(requests.len());
         for (array, start, dtype, memory) in &requests {
@@ -122,13 +142,13 @@ impl Source {
                 bytes,
             });
         }
-        let reading =
-            Reading { budget: Budget::new(memory_limit).map_err(raise)?, monitor: &monitor.0 };
-        interruptible(py, &monitor.0, || self.0.read(targets, to_casting(checked), &reading))
+        let budget = Budget::new(memory_limit).map_err(raise)?;
+        let reading = Reading { budget, monitor: &reads.monitor, desks: reads.desks.clone() };
+        interruptible(py, reading.monitor, || self.0.read(targets, to_casting(checked), &reading))
     }
 
     fn verify(&self, py: Python<'_>, monitor: &Monitor) -> PyResult<()> {
-        let reading = Reading { budget: Budget::new(None).map_err(raise)?, monitor: &monitor.0 };
+        let reading = Reading::new(Budget::new(None).map_err(raise)?, &monitor.0);
         interruptible(py, &monitor.0, || self.0.verify(&reading))
     }
 }

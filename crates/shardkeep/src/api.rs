@@ -211,7 +211,7 @@ impl Checkpoint {
 
     /// Checks every tile against its checksum. The error lists all damage.
     pub fn verify(&self) -> Result<()> {
-        self.0.verify(&Reading { budget: Budget::new(None)?, monitor: &Monitor::default() })
+        self.0.verify(&Reading::new(Budget::new(None)?, &Monitor::default()))
     }
 
     fn fetch(&self, wanted: &[(usize, Region)], options: &LoadOptions) -> Result<Vec<Array>> {
@@ -234,8 +234,8 @@ impl Checkpoint {
             dtype: dtype_of(*array),
             bytes,
         });
-        let reading =
-            Reading { budget: Budget::new(options.memory_limit)?, monitor: &Monitor::default() };
+        let unwatched = Monitor::default();
+        let reading = Reading::new(Budget::new(options.memory_limit)?, &unwatched);
         self.0.read(targets.collect(), options.casting, &reading)?;
         let arrays = wanted.iter().zip(buffers);
         arrays

@@ -50,7 +50,7 @@ pub mod engine {
     pub use crate::convert::{Destination, Part, convert_to, read_whole, scan};
     pub use crate::export::{Export, ZarrArray, ZarrPiece, ZarrPlace};
     pub use crate::foreign::Keys;
-    pub use crate::load::{Contents, Reading, Source, Split, Target, select};
+    pub use crate::load::{Contents, Desks, Reading, Source, Split, Target, select};
     pub use crate::location::{Location, StorageOptions};
     pub use crate::save::{
         ArraySpec, Bytes, Feed, Intake, Piece, Plan, Share, WriteOptions, assemble, feed,

@@ -48,7 +48,8 @@ impl Fast {
 
     /// Fails unless the step is committed, and has all its files at their full sizes.
     pub fn ensure_complete(&self, key: &Key) -> Result<()> {
-        let reading = Reading { budget: Budget::new(None)?, monitor: &Monitor::default() };
+        let unwatched = Monitor::default();
+        let reading = Reading::new(Budget::new(None)?, &unwatched);
         Source::open(&self.step(key))?.ensure_complete(&reading)
     }
 
@@ -124,7 +125,7 @@ pub(crate) const SCRAP: &str = ".shardkeep-scrap";
 
 /// Reads all of a checkpoint, and checks it as far as its format allows.
 pub(crate) fn verify(location: &Location, monitor: &Monitor) -> Result<()> {
-    Source::open(location)?.verify(&Reading { budget: Budget::new(None)?, monitor })
+    Source::open(location)?.verify(&Reading::new(Budget::new(None)?, monitor))
 }
 
 pub(crate) fn remove_tree(path: &Path) -> Result<()> {

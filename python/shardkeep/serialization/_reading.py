@@ -166,12 +166,12 @@ class _Origin:
             raise MismatchError(f"the sharding does not fit {self._name}: {error}") from None
         return wanted
 
-    def fill(self, requests: list[Request], limit: int | None, monitor: _engine.Monitor) -> None:
+    def fill(self, requests: list[Request], limit: int | None, reads: _engine.Reads) -> None:
         """Each request's memory is zeroed, and stays so where the array does not reach."""
         wanted = requests[0][3].dtype
         stored, *steps = (dtype for dtype, _ in itertools.groupby([*self._dtypes, wanted]))
         if self.source is not None and len(steps) <= 1 and not self._is_cut:
-            self.source.read([(0, *request[1:]) for request in requests], False, limit, monitor)
+            self.source.read([(0, *request[1:]) for request in requests], False, limit, reads)
             return
         whole = Box.whole(self.shape)
         for _, start, _, memory in requests:
@@ -181,7 +181,7 @@ class _Origin:
             if isinstance(self._spec.origin, np.ndarray):
                 values[...] = self._spec.origin[inside.slices_in(whole)]
             elif self.source is not None:
-                self.source.read([(0, inside.start, stored.name, values)], False, limit, monitor)
+                self.source.read([(0, inside.start, stored.name, values)], False, limit, reads)
             for dtype in steps:
                 values = values.astype(dtype)
             memory[inside.slices_in(box)] = values
@@ -209,7 +209,7 @@ class _Origins(list[_Origin]):
         requests: Sequence[Request],
         checked: bool,
         memory_limit: int | None,
-        monitor: _engine.Monitor,
+        reads: _engine.Reads,
     ) -> None:
         groups: dict[int, list[Request]] = {}
         for request in requests:
@@ -218,7 +218,7 @@ class _Origins(list[_Origin]):
         limit = memory_limit and max(1, memory_limit // threads)
 
         def fill(array: int) -> None:
-            self[array].fill(groups[array], limit, monitor)
+            self[array].fill(groups[array], limit, reads)
 
         if threads == 1:
             list(map(fill, groups))
@@ -227,7 +227,7 @@ class _Origins(list[_Origin]):
             try:
                 list(pool.map(fill, groups))
             except BaseException:
-                monitor.cancel()
+                reads.cancel()
                 raise
 
 

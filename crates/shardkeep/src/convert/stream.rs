@@ -84,7 +84,8 @@ impl<const N: usize> Stream<'_, N> {
         let nbytes =
             |batch: &Batch<'_, N>| batch.iter().map(|(part, _)| part.nbytes() as u64).sum();
         self.monitor.expect(parts.iter().map(|part| part.nbytes() as u64).sum());
-        let reading = &Reading { budget: self.shares.quarter, monitor: &Monitor::default() };
+        let unwatched = Monitor::default();
+        let reading = &Reading::new(self.shares.quarter, &unwatched);
         thread::scope(|scope| {
             let (sender, batches) = crossbeam_channel::bounded(0);
             let read_ahead = move || {
@@ -178,7 +179,8 @@ pub fn read_whole(source: &Source, array: usize) -> Result<Vec<u8>> {
     ensure_capacity(info.nbytes()).map_err(Error::resources)?;
     let mut bytes = vec![0; info.nbytes()];
     let target = Target { array, region: info.region(), dtype: info.dtype, bytes: &mut bytes };
-    let reading = Reading { budget: Budget::new(None)?, monitor: &Monitor::default() };
+    let unwatched = Monitor::default();
+    let reading = Reading::new(Budget::new(None)?, &unwatched);
     source.read(vec![target], Casting::Checked, &reading).map(|()| bytes)
 }
 

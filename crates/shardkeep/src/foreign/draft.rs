@@ -163,7 +163,8 @@ impl Draft {
             dtype: info.dtype,
             bytes: &mut bytes[..info.dtype.size()],
         });
-        let reading = Reading { budget: Budget::new(None)?, monitor: &Monitor::default() };
+        let unwatched = Monitor::default();
+        let reading = Reading::new(Budget::new(None)?, &unwatched);
         Source::new(Arc::clone(&self.files.store), place.into(), contents, catalog.clone()).read(
             targets.collect(),
             Casting::Checked,

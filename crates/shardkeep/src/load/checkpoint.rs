@@ -14,7 +14,8 @@ use super::fetch::open_exactly;
 use super::loader::Loader;
 use super::native::Native;
 use super::painter::{Painter, Target};
-use crate::control::{Budget, Monitor};
+use super::reading::Reading;
+use crate::control::Budget;
 use crate::error::place;
 use crate::foreign::{self, Keys};
 use crate::location::Location;
@@ -22,12 +23,6 @@ use crate::{Error, Result};
 
 /// Lines of damage that one error lists.
 const MOST_LISTED: usize = 50;
-
-/// What bounds and watches one read.
-pub struct Reading<'a> {
-    pub budget: Budget,
-    pub monitor: &'a Monitor,
-}
 
 pub struct Source {
     store: Arc<dyn Store>,

@@ -6,17 +6,16 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-use shardkeep_array::Buffer;
-use shardkeep_format::codec::{Codec, Decoder};
+use shardkeep_format::codec::Codec;
 use shardkeep_format::{Hash, printable};
 use shardkeep_store::{Reader, Store};
 
 use super::catalog::{Block, Blocks, Coding, DataFile};
-use super::checkpoint::Reading;
-use super::chunks::{Chunk, Unpacker};
+use super::chunks::Chunk;
 use super::contents::Contents;
 use super::fetch::{InMemory, Stream, open_exactly, unless_pointer};
 use super::painter::Painter;
+use super::reading::{Desk, Reading};
 use super::reads::{Read, plan_reads};
 use crate::control::Crew;
 use crate::error::During;
@@ -43,15 +42,6 @@ pub(super) struct Loader<'a> {
     pub survey: Option<Mutex<Vec<Damage>>>,
 }
 
-/// What one thread keeps between reads.
-#[derive(Default)]
-struct Desk {
-    fetched: Buffer,
-    decoded: Buffer,
-    decoder: Decoder,
-    unpacker: Unpacker,
-}
-
 /// The file that a thread is at.
 struct Open<'a> {
     file: &'a DataFile,
@@ -71,8 +61,8 @@ impl Loader<'_> {
         reading.monitor.expect(self.decoded_sizes(&found.blocks));
         let reads = plan_reads(&mut found.blocks, read_size as u64, tuning.read_gap);
         let next = AtomicUsize::new(0);
-        Crew::new(reading.monitor).run(threads.min(reads.len()), "sk-read", |crew| {
-            let (mut desk, mut open) = (Desk::default(), None::<Open<'_>>);
+        let work = |crew: &Crew<'_>, desk: &mut Desk| {
+            let mut open = None::<Open<'_>>;
             while let Some(read) = reads.get(next.fetch_add(1, Relaxed)) {
                 crew.check()?;
                 let file = &found.files[read.file];
@@ -80,11 +70,14 @@ impl Loader<'_> {
                     open = self.open(file, read)?;
                 }
                 if let Some(open) = &mut open {
-                    self.read(read, open, &mut desk, read_size, crew)?;
+                    self.read(read, open, desk, read_size, crew)?;
                 }
                 reading.monitor.advance(self.decoded_sizes(read.blocks));
             }
             Ok(())
+        };
+        Crew::new(reading.monitor).run(threads.min(reads.len()), "sk-read", |crew| {
+            reading.at_desk(|desk| work(crew, desk))
         })?;
         Ok(self.survey.map(Mutex::into_inner).unwrap_or_default())
     }
