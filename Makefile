@@ -3,12 +3,19 @@ VENV ?= .venv
 # Python 3.12 or later, which the newest JAX needs.
 NEWEST_PYTHON ?= python3.12
 NEWEST_JAX := 0.12.1
+# The Cargo profile that the Python tests run on. `dev` builds in half the time, and checks overflows.
+PROFILE ?= dev
 
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 BIN := $(VIRTUAL_ENV)/bin
+SITE := $(abspath target/site)
+PIP := python -m pip install --quiet --disable-pip-version-check
+PYTEST := pytest --quiet --numprocesses 2 --dist loadfile
+ENGINE_TESTS := bench_cluster bench_runs bucket* command convert integrity limits long_runs \
+  read_files read_zarr serialization_buckets tier*
 
-.PHONY: build demo smollm test test-newest lint format bench
+.PHONY: build demo smollm test test-newest wheel lint format bench
 
 # Builds the engine, optimised, and installs the package into $(VENV) in place.
 build: $(VENV)/.installed
@@ -16,7 +23,7 @@ build: $(VENV)/.installed
 
 $(VENV)/.installed: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/$(PIP) --requirement requirements-dev.txt
 	touch $@
 
 demo: build
@@ -25,21 +32,24 @@ demo: build
 smollm: build
 	$(BIN)/python examples/smollm.py
 
-test: lint build
+test: lint wheel
 	cargo test --locked --quiet --workspace --exclude shardkeep-python
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+	PYTHONPATH=$(SITE) $(BIN)/$(PYTEST)
 
-# The tests that involve JAX, on the newest one, against a wheel in an environment of its own.
-test-newest: $(VENV)/.installed $(VENV)-newest/.installed
-	rm -rf dist
-	$(BIN)/maturin build --quiet --locked --out dist
-	$(VENV)-newest/bin/python -m pip install --quiet --no-deps --force-reinstall dist/*.whl
-	$(VENV)-newest/bin/pytest --quiet --numprocesses 2 --dist loadfile -m "not jaxless"
+# Leaves out the files that test the engine's storage and formats, which no version of JAX changes.
+test-newest: wheel $(VENV)-newest/.installed
+	PYTHONPATH=$(SITE) $(VENV)-newest/bin/$(PYTEST) $(ENGINE_TESTS:%=--ignore-glob='tests/test_%.py')
+
+# Tests run on an installed wheel. It is apart from `make build`'s, and serves every Python.
+wheel: $(VENV)/.installed
+	rm -rf target/wheel $(SITE)
+	$(BIN)/maturin build --quiet --locked --profile $(PROFILE) --out target/wheel
+	$(BIN)/$(PIP) --no-deps --target $(SITE) target/wheel/*.whl
 
 $(VENV)-newest/.installed: requirements-dev.txt Makefile
 	$(NEWEST_PYTHON) -m venv $(VENV)-newest
 	sed -E 's/^(jax|jaxlib)==.*/\1==$(NEWEST_JAX)/' requirements-dev.txt > $(VENV)-newest/pins.txt
-	$(VENV)-newest/bin/python -m pip install --quiet --requirement $(VENV)-newest/pins.txt
+	$(VENV)-newest/bin/$(PIP) --requirement $(VENV)-newest/pins.txt
 	touch $@
 
 lint: $(VENV)/.installed
