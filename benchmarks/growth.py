@@ -4,6 +4,7 @@ It needs 12 GiB of memory, and 8 GiB in the temporary folder.
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -43,6 +44,11 @@ def measure(action: Callable[[], Any]) -> tuple[float, float, int]:
     return time.perf_counter() - began, time.process_time() - cpu, peak
 
 
+def prime(mib: int) -> None:
+    """As a suite's `prime_memory`. A virtual machine is slow to hand out idle memory."""
+    np.ones((mib + mib // 4) << 20, np.uint8)
+
+
 def row(name: str, scale: int) -> str:
     count, shape = WORKLOADS[name](scale)
     rng, sharding, part = np.random.default_rng(0), sharded(["x"]), (shape[0] // 8, shape[1])
@@ -50,12 +56,14 @@ def row(name: str, scale: int) -> str:
     def leaf() -> jax.Array:
         return jax.make_array_from_callback(shape, sharding, lambda _: rng.random(part, np.float32))
 
-    tree = {f"w{i}": leaf() for i in range(count)}
+    tree = jax.block_until_ready({f"w{i}": leaf() for i in range(count)})
     mib, loaded = count * shape[0] * shape[1] * 4 >> 20, []
     with tempfile.TemporaryDirectory() as folder:
         save = measure(lambda: sk.save(f"{folder}/a", tree))
         like, saved = jax.tree.map(lambda x: abstract(x, sharding), tree), fingerprint(tree)
         tree.clear()
+        gc.collect()  # JAX frees buffers that came from NumPy only now.
+        prime(mib)
         load = measure(lambda: loaded.append(jax.block_until_ready(sk.load(f"{folder}/a", like))))
     assert fingerprint(loaded) == saved, "the load differs from what was saved"
     cells = [name, f"{count:,}", f"{mib:,}"]

@@ -7,8 +7,9 @@ import sys
 import textwrap
 from pathlib import Path
 
+# The tests, the benchmark that uses this module if one does, and the wheel under test.
 _SEARCH_PATH = os.pathsep.join(
-    [str(Path(__file__).parent), os.environ.get("PYTHONPATH", sys.path[0])]
+    filter(None, [str(Path(__file__).parent), sys.path[0], os.environ.get("PYTHONPATH")])
 )
 ENVIRONMENT = os.environ | {"PYTHONPATH": _SEARCH_PATH, "PYTHONUNBUFFERED": "1"}
 PRELUDE = "import os, signal, sys, time\nimport numpy as np\nimport shardkeep as sk\n"
