@@ -3,6 +3,7 @@ VENV ?= .venv
 # Python 3.12 or later, which the newest JAX needs.
 NEWEST_PYTHON ?= python3.12
 NEWEST_JAX := 0.12.1
+NEWEST_FLAX := 0.12.12
 # The Cargo profile that the Python tests run on. `dev` builds in half the time, and checks overflows.
 PROFILE ?= dev
 
@@ -48,7 +49,8 @@ wheel: $(VENV)/.installed
 
 $(VENV)-newest/.installed: requirements-dev.txt Makefile
 	$(NEWEST_PYTHON) -m venv $(VENV)-newest
-	sed -E 's/^(jax|jaxlib)==.*/\1==$(NEWEST_JAX)/' requirements-dev.txt > $(VENV)-newest/pins.txt
+	sed -E 's/^(jax|jaxlib)==.*/\1==$(NEWEST_JAX)/; s/^flax==.*/flax==$(NEWEST_FLAX)/' \
+	  requirements-dev.txt > $(VENV)-newest/pins.txt
 	$(VENV)-newest/bin/$(PIP) --requirement $(VENV)-newest/pins.txt
 	touch $@
 

@@ -1,5 +1,6 @@
 """Runs Python code in processes of its own."""
 
+import gc
 import os
 import re
 import subprocess
@@ -44,6 +45,7 @@ def growth(action):
     def mib(field):
         return int(re.search(field + r":\s+(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
 
+    gc.collect()  # JAX may still hold a NumPy array that it has copied.
     Path("/proc/self/clear_refs").write_text("5")
     before, _result = mib("VmRSS"), action()
     return mib("VmHWM") - before

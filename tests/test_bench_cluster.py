@@ -7,14 +7,16 @@ import shlex
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
 from test_examples import ROOT
 
+from shardkeep import bench
 from shardkeep.bench._command import main
 
-DOCKERFILE = ROOT / "python/shardkeep/bench/Dockerfile"
+DOCKERFILE = Path(bench.__file__).with_name("Dockerfile")
 MINE = """
 from shardkeep import bench, multihost
 

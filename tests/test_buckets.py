@@ -290,18 +290,15 @@ def test_many_processes_save_and_load(s3):
 def test_threads_start_late_and_survive_a_fork_and_memory_stays_within_its_limit(s3, monkeypatch):
     monkeypatch.setattr(scripts, "ENVIRONMENT", scripts.ENVIRONMENT | s3.env)
     script = """
-        import re
-        def status(field):
-            return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
-
-        def growth(action):
-            open("/proc/self/clear_refs", "w").write("5")
-            before, result = status("VmRSS"), action()
-            return (status("VmHWM") - before) >> 10
+        import contextlib, pathlib
+        from scripts import growth
 
         def threads():
-            tasks = os.listdir("/proc/self/task")
-            return "".join(open(f"/proc/self/task/{task}/comm").read() for task in tasks)
+            names = ""
+            for task in pathlib.Path("/proc/self/task").iterdir():
+                with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                    names += (task / "comm").read_text()
+            return names
 
         url = sys.argv[1]
         assert "sk-" not in threads()

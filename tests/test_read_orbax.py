@@ -30,8 +30,10 @@ def save(path, tree, save_args=None, **options):
 
 
 def values(array):
-    """The high bits of a narrow integer's byte mean nothing."""
+    """The high bits of a narrow integer's byte mean nothing, and Orbax may store another NaN."""
     array = np.asarray(array)
+    if array.dtype == ml_dtypes.float8_e5m2:
+        return np.where(np.isnan(array), 0x7F, array.view(np.uint8))
     return array.astype(np.int8) if array.dtype == ml_dtypes.int4 else array
 
 

@@ -202,7 +202,7 @@ def test_shardings_without_a_mesh_will_do(path):
     spec, value = ours.get_tensorstore_spec(path), noise((8, 2))
     replicated = GSPMDSharding.get_replicated(jax.devices())
     write(ours, value, spec, replicated)
-    for sharding in (replicated, jax.sharding.SingleDeviceSharding(jax.devices()[3])):
+    for sharding in (replicated, jax.sharding.make_single_device_sharding(jax.devices()[3])):
         array = read(ours, spec, sharding)
         assert_bits(array, value)
         assert array.sharding.is_equivalent_to(sharding, 2)

@@ -3,17 +3,22 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.layout import Format, Layout
-from jax.sharding import AxisType, SingleDeviceSharding
+from jax.sharding import AxisType, make_single_device_sharding
 from oracle import DTYPES, abstract, assert_bits, noise, sharded, size_of, weights
 
 import shardkeep as sk
 
-# JAX cannot place float6 on a CPU.
-JAX_DTYPES = [
-    dtype
-    for dtype in DTYPES
-    if (hasattr(jnp, dtype.name) and "float6" not in dtype.name) or dtype.kind == "b"
-]
+
+def is_placeable(dtype):
+    """Each version of JAX names some dtypes that it cannot put on a CPU."""
+    try:
+        jax.device_put(np.zeros(1, dtype))
+    except (TypeError, jax.errors.JaxRuntimeError):
+        return False
+    return True
+
+
+JAX_DTYPES = list(filter(is_placeable, DTYPES))
 MESHES = [(1,), (2,), (3,), (8,), (2, 2), (2, 3), (4, 2), (2, 2, 2)]
 
 
@@ -132,7 +137,7 @@ def test_an_abstract_state_from_an_explicit_mesh_loads_on_that_mesh(path):
 
 def test_an_uncommitted_array_stays_free_to_join_any_mesh(path):
     state = {"count": jnp.int32(2), "w": jax.device_put(np.ones(8, np.float32), sharded(["x"]))}
-    pinned = jax.device_put(1, SingleDeviceSharding(jax.devices()[5]))
+    pinned = jax.device_put(1, make_single_device_sharding(jax.devices()[5]))
     sk.save(path, [state, pinned])
     got, got_pinned = sk.load(path, [state, pinned])
     assert not got["count"].committed

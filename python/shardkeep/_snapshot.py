@@ -118,7 +118,7 @@ def _start_copy(data: Any, shard: Box, window: Box) -> Any:
             data = _slicer()(data, window.offset_in(shard), window.shape)
     if device.platform == "gpu":
         # GPUs copy fastest to pinned memory, which NumPy can then view.
-        pinned = jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host")
+        pinned = jax.sharding.make_single_device_sharding(device, memory_kind="pinned_host")
         return jax.device_put(data, pinned)
     # JAX keeps a host copy for as long as the array that asked for it, so ask through a new one.
     alias = jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data])
