@@ -8,11 +8,15 @@ NEWEST_FLAX := 0.12.12
 PROFILE ?= dev
 
 export VIRTUAL_ENV := $(abspath $(VENV))
+# Python compiles the modules that are imported, once. pip would take a minute to compile them all.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 BIN := $(VIRTUAL_ENV)/bin
 SITE := $(abspath target/site)
-PIP := python -m pip install --quiet --disable-pip-version-check
-PYTEST := pytest --quiet --numprocesses 2 --dist loadfile
+PIP := python -m pip install --quiet --disable-pip-version-check --no-compile
+# Three workers fill two cores, since tests wait for servers and timeouts. Sorted by their number of
+# tests, the slowest files would come last.
+PYTEST := pytest --quiet --numprocesses 3 --dist loadfile --no-loadscope-reorder
 ENGINE_TESTS := bench_cluster bench_runs bucket* command convert integrity limits long_runs \
   read_files read_zarr serialization_buckets tier*
 

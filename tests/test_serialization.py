@@ -484,9 +484,11 @@ def test_memory_is_bounded_and_a_pending_write_ends_without_tensorstore(path):
         cut["metadata"] = {"chunks": [128, 1 << 13]}
         print(growth(lambda: s.run_serialization([array, array], [whole, cut])))
         limiter, sharding = s._LimitInFlightBytes(4_200_000), sharded(["x"])
+        # Some Pythons' `asyncio.run` takes the result's repr, for which JAX gathers the array.
+        loop = asyncio.new_event_loop()
         for spec in (whole, cut):
             reading = s.async_deserialize(sharding, spec, byte_limiter=limiter)
-            print(growth(lambda: asyncio.run(reading)) - 256)
+            print(growth(lambda: loop.run_until_complete(reading)) - 256)
         s.GlobalAsyncCheckpointManager().serialize_with_paths([array[:4]], [f"{sys.argv[1]}/last"])
     """
     saving, *loading = map(int, scripts.run(script, path)[0].split())
