@@ -20,7 +20,7 @@ import jax
 import numpy as np
 import xxhash
 from oracle import abstract, sharded
-from training import peak_mib
+from scripts import growth
 
 import shardkeep as sk
 
@@ -39,9 +39,16 @@ def fingerprint(tree: Any) -> list[int]:
 
 def measure(action: Callable[[], Any]) -> tuple[float, float, int]:
     """Wall seconds, CPU seconds, and MiB of peak memory added."""
-    began, cpu = time.perf_counter(), time.process_time()
-    peak = peak_mib(action)
-    return time.perf_counter() - began, time.process_time() - cpu, peak
+    wall = cpu = 0.0
+
+    def timed() -> None:
+        nonlocal wall, cpu
+        began, began_cpu = time.perf_counter(), time.process_time()
+        action()
+        wall, cpu = time.perf_counter() - began, time.process_time() - began_cpu
+
+    peak = growth(timed)
+    return wall, cpu, peak
 
 
 def prime(mib: int) -> None:

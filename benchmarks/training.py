@@ -1,16 +1,14 @@
 """What a training loop pays: idle steps, memory, listing a long run, and failing peers."""
 
 import os
-import re
 import signal
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from jobs import Job, spread
+from scripts import growth
 
 import shardkeep as sk
 from shardkeep.multihost import sync_global_processes
@@ -24,20 +22,11 @@ def idle_step(rank: int, folder: Path) -> float:
         return (time.perf_counter() - began) / 100_000
 
 
-def peak_mib(action: Callable[[], Any]) -> int:
-    def field(name: str) -> int:
-        return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) >> 10
-
-    Path("/proc/self/clear_refs").write_text("5")
-    before, _ = field("VmRSS"), action()
-    return field("VmHWM") - before
-
-
 def memory(rank: int, folder: Path, limit: int | None) -> tuple[int, int]:
     values = np.random.default_rng(0).standard_normal((16384, 16384), np.float32)
     array = spread(values, ["x"]).block_until_ready()
-    saving = peak_mib(lambda: sk.save(folder, array, memory_limit=limit, overwrite=True))
-    return saving, peak_mib(lambda: sk.load(folder, array, memory_limit=limit)) - 1024
+    saving = growth(lambda: sk.save(folder, array, memory_limit=limit, overwrite=True))
+    return saving, growth(lambda: sk.load(folder, array, memory_limit=limit)) - 1024
 
 
 def listing(folder: Path) -> float:
