@@ -51,10 +51,14 @@ def test_random_trees_load_onto_any_mesh(path, seed):
 
     assert sk.describe(path).format == "orbax"
     like = {k: abstract(v, sharded(choose(SPECS), (2, 4))) for k, v in plain.items()}
+    as_numpy = dict.fromkeys(plain, ocp.RestoreArgs(restore_type=np.ndarray))
+    stored = ocp.PyTreeCheckpointer().restore(path, restore_args=as_numpy)
     for loaded in sk.load(path), sk.load(path, like, memory_limit=1 << 20):
         for name, want in plain.items():
             assert loaded[name].dtype == want.dtype
             assert_bits(values(loaded[name]), values(want))
+            if want.dtype == ml_dtypes.float8_e5m2:
+                assert_bits(loaded[name], stored[name])
     assert all(loaded[name].sharding == like[name].sharding for name in like)
 
 
