@@ -41,7 +41,7 @@ test: lint wheel
 	cargo test --locked --quiet --workspace --exclude shardkeep-python
 	PYTHONPATH=$(SITE) $(BIN)/$(PYTEST)
 
-# Leaves out the files that test the engine's storage and formats, which no version of JAX changes.
+# To save time, leaves out the files that mainly test the engine's storage and formats.
 test-newest: wheel $(VENV)-newest/.installed
 	PYTHONPATH=$(SITE) $(VENV)-newest/bin/$(PYTEST) $(ENGINE_TESTS:%=--ignore-glob='tests/test_%.py')
 
