@@ -1,5 +1,6 @@
 //! Where a checkpoint's files live: one trait, local folders, object stores, and a fault injector.
 
+#[cfg(feature = "faulty")]
 pub mod faulty;
 mod local;
 mod remote;
