@@ -17,8 +17,8 @@ PIP := python -m pip install --quiet --disable-pip-version-check --no-compile
 # Three workers fill two cores, since tests wait for servers and timeouts. Sorted by their number of
 # tests, the slowest files would come last.
 PYTEST := pytest --quiet --numprocesses 3 --dist loadfile --no-loadscope-reorder
-ENGINE_TESTS := bench_cluster bench_runs bucket* command convert integrity limits long_runs \
-  read_files read_zarr serialization_buckets tier*
+ENGINE_TESTS := formats storage tiers bench/test_cluster.py bench/test_runs.py core/test_integrity.py \
+  project/test_command.py serialization/test_buckets.py training/test_long_runs.py
 
 .PHONY: build demo smollm test test-newest wheel lint format bench
 
@@ -43,7 +43,7 @@ test: lint wheel
 
 # To save time, leaves out the files that mainly test the engine's storage and formats.
 test-newest: wheel $(VENV)-newest/.installed
-	PYTHONPATH=$(SITE) $(VENV)-newest/bin/$(PYTEST) $(ENGINE_TESTS:%=--ignore-glob='tests/test_%.py')
+	PYTHONPATH=$(SITE) $(VENV)-newest/bin/$(PYTEST) $(ENGINE_TESTS:%=--ignore=tests/%)
 
 # Tests run on an installed wheel. It is apart from `make build`'s, and serves every Python.
 wheel: $(VENV)/.installed
@@ -65,6 +65,7 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+	PYTHONPATH=python $(BIN)/lint-imports --no-cache --no-logo
 
 format: $(VENV)/.installed
 	cargo fmt
@@ -72,7 +73,7 @@ format: $(VENV)/.installed
 	$(BIN)/ruff format
 
 # The figures of docs/performance.md, and the README's chart. Run it on a quiet machine.
-bench: export PYTHONPATH := tests
+bench: export PYTHONPATH := .
 bench: build
 	$(BIN)/python -m shardkeep.bench benchmarks/train.yaml --chart docs/benchmark.svg
 	for suite in many tmpfs processes serializer loop tiers; do \

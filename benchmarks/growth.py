@@ -19,10 +19,10 @@ os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=8")
 import jax
 import numpy as np
 import xxhash
-from oracle import abstract, sharded
-from scripts import growth
 
 import shardkeep as sk
+from tests.support.oracle import abstract, sharded
+from tests.support.scripts import growth
 
 # At a scale of 10: the number of float32 leaves, and their shape.
 WORKLOADS: dict[str, Callable[[int], tuple[int, tuple[int, int]]]] = {

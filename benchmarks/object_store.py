@@ -1,6 +1,6 @@
 """Throughput to an S3 server, through a proxy that delays each request and caps each connection.
 
-Run it with `tests` on PYTHONPATH. All contenders sign their bodies, as they must over plain HTTP.
+Run it with `PYTHONPATH=.`. All contenders sign their bodies, as they must over plain HTTP.
 """
 
 import argparse
@@ -12,11 +12,12 @@ import queue
 import statistics
 import time
 
-import buckets
 import numpy as np
 import tensorstore as ts
-from proxy import Proxy
-from s3_client import S3Client
+
+from tests.support import buckets
+from tests.support.proxy import Proxy
+from tests.support.s3_client import S3Client
 
 PIECE = 8 << 20
 

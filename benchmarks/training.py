@@ -7,11 +7,11 @@ import time
 from pathlib import Path
 
 import numpy as np
-from jobs import Job, spread
-from scripts import growth
 
 import shardkeep as sk
 from shardkeep.multihost import sync_global_processes
+from tests.support.jobs import Job, spread
+from tests.support.scripts import growth
 
 
 def idle_step(rank: int, folder: Path) -> float:

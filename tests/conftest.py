@@ -4,10 +4,11 @@ import signal
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=8")
 
-import buckets
 import pytest
 
-pytest.register_assert_rewrite("oracle")
+from tests.support import buckets
+
+pytest.register_assert_rewrite("tests.support.oracle")
 _nowhere = buckets.keep_off_the_clouds()
 # A shell's background jobs ignore SIGINT, and so would the processes that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -22,7 +23,7 @@ def path(tmp_path):
 @pytest.fixture(scope="module")
 def job():
     """Four processes with two devices each, shared by the tests of a module."""
-    from jobs import Job
+    from tests.support.jobs import Job
 
     with Job(4) as job:
         yield job
@@ -43,7 +44,7 @@ def s3(s3_endpoint):
 @pytest.fixture
 def service(tmp_path):
     """The tier service, not yet started."""
-    from tier_service import Service
+    from tests.support.tier_service import Service
 
     service = Service(tmp_path)
     yield service

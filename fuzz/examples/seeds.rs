@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 fn main() -> std::io::Result<()> {
-    let golden = Path::new("../tests/golden");
+    let golden = Path::new("../tests/data/golden");
     let folders = shardkeep_fuzz::seeds::folders(golden);
     let parsers = shardkeep_fuzz::seeds::parsers(&folders);
     for (target, seeds) in [("parsers", parsers), ("folder", folders)] {

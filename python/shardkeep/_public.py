@@ -1,8 +1,5 @@
 """The names that the package itself offers."""
 
-from shardkeep._checkpointer import Checkpointer
-from shardkeep._convert import convert
-from shardkeep._describe import Description, LeafInfo, describe, verify
 from shardkeep._errors import (
     AlreadyExistsError,
     CheckpointError,
@@ -13,10 +10,13 @@ from shardkeep._errors import (
     StorageError,
     UnsupportedError,
 )
-from shardkeep._load import load
-from shardkeep._retention import Best, Every, Last, Within
-from shardkeep._save import SaveReport, save, save_async
-from shardkeep._trees import PerProcess
+from shardkeep._load.api import load
+from shardkeep._load.convert import convert
+from shardkeep._load.describe import Description, LeafInfo, describe, verify
+from shardkeep._save.api import SaveReport, save, save_async
+from shardkeep._training.checkpointer import Checkpointer
+from shardkeep._training.retention import Best, Every, Last, Within
+from shardkeep._tree.pytrees import PerProcess
 
 __all__ = [
     "AlreadyExistsError",

@@ -10,10 +10,12 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
-from shardkeep import _agreement, _arguments, _jax_private, _wire
+from shardkeep import _arguments, _jax_private
+from shardkeep._distributed import encoding
+from shardkeep._distributed.compare import differences, dissenter
+from shardkeep._distributed.operation import Operation, place_in_job
 from shardkeep._errors import MismatchError
-from shardkeep._operation import Operation, place_in_job
-from shardkeep._trees import Flattened
+from shardkeep._tree.pytrees import Flattened
 
 __all__ = [
     "all_gather",
@@ -91,9 +93,9 @@ def broadcast_one_to_some(
         return messages[ranks.index(sources[0])]
 
     message = _exchange(
-        "a broadcast", ranks, timeout, lambda: _wire.encode(ours) if sends else b"", pick
+        "a broadcast", ranks, timeout, lambda: encoding.encode(ours) if sends else b"", pick
     )
-    return _wire.decode(message, ours)
+    return encoding.decode(message, ours)
 
 
 def broadcast_one_to_all(
@@ -108,8 +110,10 @@ def all_gather(
 ) -> list[Any]:
     """The `in_tree` of each of `processes`, in a list by rank. Their shapes may differ."""
     ours = Flattened(in_tree)
-    gathered = _exchange("all_gather", processes, timeout, lambda: _wire.encode(ours), _wire.pack)
-    return [_wire.decode(message, ours) for message in _wire.unpack(gathered)]
+    gathered = _exchange(
+        "all_gather", processes, timeout, lambda: encoding.encode(ours), encoding.pack
+    )
+    return [encoding.decode(message, ours) for message in encoding.unpack(gathered)]
 
 
 def assert_equal(
@@ -126,14 +130,16 @@ def assert_equal(
     ranks = _members(processes)
 
     def digest() -> bytes:
-        return json.dumps(_wire.digests(_wire.encode(Flattened(in_tree))), sort_keys=True).encode()
+        return json.dumps(
+            encoding.digests(encoding.encode(Flattened(in_tree))), sort_keys=True
+        ).encode()
 
     def compare(digests: list[bytes]) -> bytes:
-        if (other := _agreement.dissenter(digests)) is None:
+        if (other := dissenter(digests)) is None:
             return b""
         accounts = {ranks[i]: json.loads(digests[i]) for i in (0, other)}
         heading = f"{fail_message} Values differ between processes:".strip()
-        return "\n  ".join([heading, *_agreement.differences(accounts)]).encode()
+        return "\n  ".join([heading, *differences(accounts)]).encode()
 
     if complaint := _exchange("assert_equal", ranks, timeout, digest, compare):
         raise _UnequalError(complaint.decode())
@@ -160,19 +166,19 @@ def _exchange(
     ranks = _members(processes)
 
     def judge(messages: list[bytes]) -> bytes:
-        calls, bodies = zip(*map(_wire.unpack, messages), strict=True)
-        if (other := _agreement.dissenter(calls)) is None:
-            return _wire.pack([b"", rule(list(bodies))])
+        calls, bodies = zip(*map(encoding.unpack, messages), strict=True)
+        if (other := dissenter(calls)) is None:
+            return encoding.pack([b"", rule(list(bodies))])
         complaint = (
             f"name mismatch: process {ranks[0]} is in {calls[0].decode()},"
             f" and process {ranks[other]} is in {calls[other].decode()}"
         )
-        return _wire.pack([complaint.encode(), b""])
+        return encoding.pack([complaint.encode(), b""])
 
     with Operation("exchange", ranks=ranks) as operation:
         operation.timeout = _arguments.seconds(timeout)
-        verdict = operation.decide(call, _wire.pack([call.encode(), message()]), judge)
-    complaint, answer = _wire.unpack(verdict)
+        verdict = operation.decide(call, encoding.pack([call.encode(), message()]), judge)
+    complaint, answer = encoding.unpack(verdict)
     if complaint:
         raise _UnequalError(complaint.decode())
     return answer

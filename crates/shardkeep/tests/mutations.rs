@@ -64,7 +64,7 @@ fn survive(name: &str, run: fn(&[u8]) -> bool, seeds: &[&Vec<u8>], kept: usize, 
 }
 
 fn folders() -> Vec<Vec<u8>> {
-    fuzz::seeds::folders(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/golden"))
+    fuzz::seeds::folders(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/golden"))
 }
 
 #[test]

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
-from shardkeep import _engine, _tables, multihost
+from shardkeep import _engine, multihost
+from shardkeep._display import tables
 from shardkeep._errors import CheckpointError, MismatchError
 from shardkeep.bench import _chart, _fields, _image, _launch, _results, _suite_file, _table
 from shardkeep.bench._results import Outcome, Results
@@ -146,7 +147,7 @@ def _collect(
     outcomes: Generator[tuple[Outcome, dict[str, Any]]], count: int, results: Results, file: Path
 ) -> None:
     began = time.monotonic()
-    _note(f"Running {_tables.count(count, 'case')} of {results.suite}, as run {results.run_id}")
+    _note(f"Running {tables.count(count, 'case')} of {results.suite}, as run {results.run_id}")
     with contextlib.closing(outcomes):
         for outcome, hardware in outcomes:
             results.cases.append(outcome)

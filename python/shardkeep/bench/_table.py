@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from shardkeep import _tables
+from shardkeep._display import tables
 from shardkeep.bench import _results
 from shardkeep.bench._results import Outcome, Quantity, Results
 
@@ -25,7 +25,7 @@ _DETAILS = {
 def spell(value: float, unit: str) -> str:
     """About three digits, in a unit that needs few more."""
     if unit == "bytes":
-        return f"{value / 2**20:,.0f} MiB" if 100 << 20 <= value < 10 << 30 else _tables.size(value)
+        return f"{value / 2**20:,.0f} MiB" if 100 << 20 <= value < 10 << 30 else tables.size(value)
     if unit == "s" and 0 < abs(value) < 0.001:
         value, unit = value * 1e6, "µs"
     elif unit == "s":
@@ -37,15 +37,15 @@ def setting(results: Results) -> str:
     """What was saved, and on what."""
     parts = []
     if case := next((case for case in results.cases if case.leaves), None):
-        leaves = _tables.count(case.leaves, "leaf", "leaves")
+        leaves = tables.count(case.leaves, "leaf", "leaves")
         parts.append(f"{spell(case.nbytes, 'bytes')} in {leaves}")
     # A run in which every case failed has no hardware.
     with contextlib.suppress(KeyError):
         hardware = results.hardware
-        devices = _tables.count(hardware["devices"], f"{hardware['device_kind']} device")
+        devices = tables.count(hardware["devices"], f"{hardware['device_kind']} device")
         parts += [
-            f"{devices} in {_tables.count(hardware['processes'], 'process', 'processes')}",
-            f"{_tables.count(hardware['cores'], 'core')} of {hardware['cpu']}",
+            f"{devices} in {tables.count(hardware['processes'], 'process', 'processes')}",
+            f"{tables.count(hardware['cores'], 'core')} of {hardware['cpu']}",
             str(hardware["storage"]),
         ]
     return "; ".join(parts)
@@ -53,7 +53,7 @@ def setting(results: Results) -> str:
 
 def show(results: Results, earlier: Results | None, details: bool, console: Console) -> None:
     def say(text: str, style: str = "") -> None:
-        console.print(_tables.text(text, style), soft_wrap=True)
+        console.print(tables.text(text, style), soft_wrap=True)
 
     say(f"{results.suite}: {setting(results)}", "bold")
     for title, cases in results.tables().items():
@@ -77,7 +77,7 @@ def _overview(title: str, cases: list[Outcome], earlier: Results | None) -> Tabl
     for case in cases:
         old = earlier.counterpart(case) if earlier else None
         cells = (_cell(case.headline(name), old.headline(name) if old else None) for name in names)
-        table.add_row(_tables.text(case.label), *cells)
+        table.add_row(tables.text(case.label), *cells)
     return table
 
 
@@ -89,10 +89,10 @@ def _details(title: str, cases: list[Outcome], earlier: Results | None) -> Table
             if main := case.headline(name):
                 before = old.figures.get(name, {}) if old else {}
                 table.add_row(
-                    _tables.text(case.label),
-                    _tables.text(name),
+                    tables.text(case.label),
+                    tables.text(name),
                     _cell(main, old.headline(name) if old else None),
-                    *(_tables.text(spell(pick(main.repeats), main.unit)) for pick in (min, max)),
+                    *(tables.text(spell(pick(main.repeats), main.unit)) for pick in (min, max)),
                     *(_cell(quantities.get(key), before.get(key)) for key in _DETAILS),
                 )
     return table
@@ -101,7 +101,7 @@ def _details(title: str, cases: list[Outcome], earlier: Results | None) -> Table
 def _cell(now: Quantity | None, before: Quantity | None) -> Text:
     if now is None:
         return Text()
-    cell: Text = _tables.text(spell(now.median, now.unit))
+    cell: Text = tables.text(spell(now.median, now.unit))
     if before is not None and before.unit == now.unit and before.median:
         overlap = min(now.repeats) <= max(before.repeats) and min(before.repeats) <= max(
             now.repeats
@@ -135,9 +135,9 @@ def _differences(now: Results, before: Results) -> list[str]:
 def _table(names: list[str], figures: list[str]) -> Table:
     table = Table(box=box.MARKDOWN)
     for name in names:
-        table.add_column(_tables.text(name), overflow="fold")
+        table.add_column(tables.text(name), overflow="fold")
     for figure in figures:
-        table.add_column(_tables.text(figure), justify="right", overflow="fold")
+        table.add_column(tables.text(figure), justify="right", overflow="fold")
     return table
 
 

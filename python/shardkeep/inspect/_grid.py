@@ -6,9 +6,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from shardkeep import _arguments, _tables, _trees
+from shardkeep import _arguments
+from shardkeep._display import tables
+from shardkeep._display.tables import text
 from shardkeep._errors import MismatchError
-from shardkeep._tables import text
+from shardkeep._tree import pytrees
 from shardkeep.inspect import _spread
 
 _LINES = 10
@@ -40,7 +42,7 @@ def sharding_vis(
         max_width: Of the picture. Columns that do not fit are left out from the middle.
         color_map: From [0, 1] to red, green and blue in [0, 1], as Matplotlib's do.
     """
-    if not _trees.is_array(arr):
+    if not pytrees.is_array(arr):
         raise MismatchError(f"is not a jax array, got {type(arr)}")
     canvas = _Canvas(
         _LINES * _arguments.positive("scale", scale),
@@ -60,7 +62,7 @@ def sharding_vis(
         else:
             spread = _spread.spread(sharding, len(shape))
             pictures = canvas.pictures(shape, spread.cuts, spread.holders)
-        _tables.show(*pictures)
+        tables.show(*pictures)
 
     _spread.when_known(arr, draw)
 

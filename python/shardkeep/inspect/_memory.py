@@ -5,8 +5,10 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from shardkeep import _specs, _tables, _trees
-from shardkeep._tables import size, text
+from shardkeep._devices import partition_specs
+from shardkeep._display import tables
+from shardkeep._display.tables import size, text
+from shardkeep._tree import pytrees
 from shardkeep.inspect import _spread
 
 _SMALL = 3 << 10
@@ -16,7 +18,7 @@ _labels: dict[int, tuple[str, Any]] = {}
 
 def label_array(arr: Any, name: str) -> None:
     """Names a JAX array for `print_array_stats`. The label does not keep the array alive."""
-    if not _trees.is_jax_array(arr) or _spread.is_tracer(arr) or arr.is_deleted():
+    if not pytrees.is_jax_array(arr) or _spread.is_tracer(arr) or arr.is_deleted():
         return
     if _spread.is_key(arr):
         import jax
@@ -51,7 +53,9 @@ def _live_arrays() -> list[_Live]:
             seen |= buffers
             cuts = _spread.spread(array.sharding, array.ndim).cuts
             label = _labels.get(id(array), ("",))[0]
-            found.append(_Live(array, label, _specs.nbytes(array.shape, array.dtype, cuts)))
+            found.append(
+                _Live(array, label, partition_specs.nbytes(array.shape, array.dtype, cuts))
+            )
     return sorted(found, key=lambda live: (-live.per_device, -live.array.nbytes))
 
 
@@ -95,7 +99,7 @@ def print_array_stats(hide_small_arrays: bool = False) -> None:
         for row in section:
             table.add_row(*(text(row[i]) for i in columns if i < len(row)))
         table.add_section()
-    _tables.show(table)
+    tables.show(table)
 
 
 def pretty_memory_stats(device: Any = None, override: Mapping[str, int] | None = None) -> None:
@@ -108,17 +112,17 @@ def pretty_memory_stats(device: Any = None, override: Mapping[str, int] | None =
 
     device = jax.local_devices()[0] if device is None else device
     if override is None and device.process_index != jax.process_index():
-        _tables.show(text(f"No memory stats for {device}: it is process {device.process_index}'s"))
+        tables.show(text(f"No memory stats for {device}: it is process {device.process_index}'s"))
         return
     if (stats := device.memory_stats() if override is None else override) is None:
         held = sum(x.per_device for x in _live_arrays() if device in x.array.sharding.device_set)
-        _tables.show(text(f"No memory stats for {device}. Live arrays take {size(held)} of it."))
+        tables.show(text(f"No memory stats for {device}. Live arrays take {size(held)} of it."))
         return
     rows = [
-        _tables.Row([name, size(value), str(value)])
+        tables.Row([name, size(value), str(value)])
         for name, value in stats.items()
         if name != "num_allocs"
     ]
     allocations = f": {stats['num_allocs']} allocs" if "num_allocs" in stats else ""
     title = f"Memory Stats of {device}{allocations}"
-    _tables.show(_tables.Table(title, ["name", "size", "size (raw)"], rows))
+    tables.show(tables.Table(title, ["name", "size", "size (raw)"], rows))

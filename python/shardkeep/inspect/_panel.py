@@ -5,8 +5,10 @@ import reprlib
 from collections.abc import Iterator, Sized
 from typing import Any
 
-from shardkeep import _specs, _tables, _trees
-from shardkeep._tables import text
+from shardkeep._devices import partition_specs
+from shardkeep._display import tables
+from shardkeep._display.tables import text
+from shardkeep._tree import pytrees
 from shardkeep.inspect import _spread
 from shardkeep.inspect._memory import label_array
 
@@ -16,7 +18,7 @@ def sharding_info(arr: Any, name: str | None = None) -> None:
 
     Under `jit` it prints when the function is compiled, with the sharding that the compiler chose.
     """
-    if not _trees.is_array(arr):
+    if not pytrees.is_array(arr):
         _show(_of_other(arr), name)
         return
     if name is not None:
@@ -29,7 +31,7 @@ def sharding_info(arr: Any, name: str | None = None) -> None:
 
 def simple_array_info(arr: Any, name: str | None = None) -> None:
     """As `sharding_info`, but it prints at once, and adds nothing to a traced computation."""
-    if not _trees.is_array(arr):
+    if not pytrees.is_array(arr):
         _show(_of_other(arr), name)
         return
     sharding = _spread.known_sharding(arr)
@@ -49,7 +51,7 @@ def _of_other(value: Any) -> list[Any]:
 def _facts(array: Any) -> Iterator[Any]:
     """The lines that need no sharding. They are made early, so no tracer outlives its trace."""
     is_traced = _spread.is_tracer(array)
-    is_live = _trees.is_jax_array(array) and not is_traced
+    is_live = pytrees.is_jax_array(array) and not is_traced
     is_deleted = is_live and array.is_deleted()
     if not array.shape and _spread.is_numpy(array):
         yield text(f"value: {array}")
@@ -82,7 +84,7 @@ def _report(
         text("shape: (") + text(", ").join(dimensions) + ("," * (len(shape) == 1) + ")"),
         text(f"dtype: {dtype}"),
         *values,
-        text(f"size: {_tables.size(_specs.nbytes(shape, dtype))}"),
+        text(f"size: {tables.size(partition_specs.nbytes(shape, dtype))}"),
         *facts[len(values) :],
         *(text(f"axis {axis} is a batch of vmap", "dim") for axis in range(len(shape) - rank)),
     ]
@@ -95,7 +97,7 @@ def _of_sharding(shape: tuple[int, ...], sharding: Any, spread: _spread.Spread) 
     import jax
 
     if isinstance(sharding, jax.NamedSharding):
-        yield text(f"NamedSharding: {_specs.spell(sharding.spec)}")
+        yield text(f"NamedSharding: {partition_specs.spell(sharding.spec)}")
     elif sharding.num_devices > 1:
         yield text(type(sharding).__name__)
     elif jax.device_count() > 1:
@@ -117,4 +119,4 @@ def _show(lines: list[Any], name: str | None) -> None:
     from rich.panel import Panel
 
     title = None if name is None else text(name, "bold")
-    _tables.show(Panel(Group(*lines), title=title, expand=False))
+    tables.show(Panel(Group(*lines), title=title, expand=False))

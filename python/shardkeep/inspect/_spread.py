@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from shardkeep import _specs, _tables
-from shardkeep._placement import place
+from shardkeep._devices import partition_specs
+from shardkeep._devices.placement import place
+from shardkeep._display import tables
 
 # Longer lists of devices are written as ranges.
 _MOST_LISTED = 8
@@ -43,7 +44,7 @@ class Spread:
 
 
 def shorten(ids: Collection[int]) -> str:
-    parts = _tables.runs(ids).split(",")
+    parts = tables.runs(ids).split(",")
     if len(parts) > _MOST_LISTED:
         return f"{parts[0]},{parts[1]},…,{parts[-1]} ({len(ids)} in all)"
     return ",".join(parts)
@@ -55,8 +56,10 @@ def spread(sharding: Any, rank: int) -> Spread:
     import jax
 
     if isinstance(mesh := getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
-        cuts = _specs.cuts(sharding.spec, mesh.shape, rank)
-        used = [mesh.axis_names.index(n) for names in _specs.axes(sharding.spec) for n in names]
+        cuts = partition_specs.cuts(sharding.spec, mesh.shape, rank)
+        used = [
+            mesh.axis_names.index(n) for names in partition_specs.axes(sharding.spec) for n in names
+        ]
         numbers = np.arange(mesh.size).reshape(mesh.axis_sizes)
         table = np.moveaxis(numbers, used, range(len(used))).reshape(math.prod(cuts), -1)
         return Spread(cuts, "device", tuple(map(tuple, table.tolist())))

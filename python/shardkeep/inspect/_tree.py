@@ -4,8 +4,11 @@ import collections
 import dataclasses
 from typing import Any
 
-from shardkeep import _engine, _specs, _tables, _trees
-from shardkeep._tables import size
+from shardkeep import _engine
+from shardkeep._devices import partition_specs
+from shardkeep._display import tables
+from shardkeep._display.tables import size
+from shardkeep._tree import pytrees
 from shardkeep.inspect import _spread
 
 _BAR = 24
@@ -27,7 +30,7 @@ class LeafView:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class TreeInfo(_tables.Report):
+class TreeInfo(tables.Report):
     """A tree's arrays. It prints as a table.
 
     Attributes:
@@ -46,16 +49,16 @@ class TreeInfo(_tables.Report):
         return f"<TreeInfo: {self._summary()}>"
 
     def _summary(self) -> str:
-        return f"{size(self.nbytes)} in {_tables.count(len(self.leaves), 'array')}"
+        return f"{size(self.nbytes)} in {tables.count(len(self.leaves), 'array')}"
 
-    def _table(self) -> _tables.Table:
+    def _table(self) -> tables.Table:
         rows = []
         for leaf in self.leaves:
             each = size(leaf.bytes_per_device) if leaf.bytes_per_device else ""
             form = [str(leaf.shape), str(leaf.dtype)]
-            rows.append(_tables.Row([leaf.name, *form, leaf.where, size(leaf.nbytes), each]))
+            rows.append(tables.Row([leaf.name, *form, leaf.where, size(leaf.nbytes), each]))
         columns = ["leaf", "shape", "dtype", "sharding", "size", "per device"]
-        return _tables.Table(self._summary(), columns, _tables.fold(rows), self._bars())
+        return tables.Table(self._summary(), columns, tables.fold(rows), self._bars())
 
     def _bars(self) -> list[str]:
         by_load = collections.defaultdict(list)
@@ -85,20 +88,23 @@ def tree_info(tree: Any, *, show: bool = True) -> TreeInfo:
     """
     leaves, seen, nbytes, host_bytes = [], set(), 0, 0
     loads: collections.Counter[_spread.Spread] = collections.Counter()
-    for path, leaf in _trees.Flattened(tree).nodes:
-        if not _trees.is_array(leaf):
+    for path, leaf in pytrees.Flattened(tree).nodes:
+        if not pytrees.is_array(leaf):
             continue
         shape, sharding = tuple(leaf.shape), _spread.known_sharding(leaf)
         spread = None if sharding is None else _spread.spread(sharding, len(shape))
-        whole = _specs.nbytes(shape, leaf.dtype)
-        is_live = _trees.is_jax_array(leaf) and not _spread.is_tracer(leaf)
+        whole = partition_specs.nbytes(shape, leaf.dtype)
+        is_live = pytrees.is_jax_array(leaf) and not _spread.is_tracer(leaf)
         each, on_host = 0, 0
         if spread is None:
             where, on_host = ("host", whole) if _spread.is_numpy(leaf) else ("unknown", 0)
         elif is_live and leaf.is_deleted():
             where = "deleted"
         else:
-            where, each = _where(sharding, spread), _specs.nbytes(shape, leaf.dtype, spread.cuts)
+            where, each = (
+                _where(sharding, spread),
+                partition_specs.nbytes(shape, leaf.dtype, spread.cuts),
+            )
             if "host" in (sharding.memory_kind or ""):
                 local = len(sharding.addressable_devices) if spread.platform != "device" else 0
                 where, each, on_host = f"{where} in {sharding.memory_kind}", 0, each * local
@@ -131,4 +137,6 @@ def _where(sharding: Any, spread: _spread.Spread) -> str:
         return "replicated"
     if not spread.is_cut:
         return f"{spread.platform} {spread.ids[0][0]}"
-    return _specs.spell(sharding.spec) if hasattr(sharding, "spec") else f"cut {spread.cuts}"
+    return (
+        partition_specs.spell(sharding.spec) if hasattr(sharding, "spec") else f"cut {spread.cuts}"
+    )

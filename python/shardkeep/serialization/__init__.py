@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from shardkeep import _snapshot
+from shardkeep._devices import transfer
 from shardkeep.serialization import _metadata, _reading, _specs, _transactions, _writing
 from shardkeep.serialization._capture import capture as _capture_arrays
 from shardkeep.serialization._manager import (
@@ -93,5 +93,5 @@ async def async_serialize(
 
 async def transfer_shard_to_host(shard: Any) -> NDArray[Any]:
     """The elements of one of an array's `addressable_shards`. On the CPU they are not copied."""
-    (elements,) = _snapshot.on_host([shard.data])
+    (elements,) = transfer.to_host([shard.data])
     return elements

@@ -9,10 +9,12 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkeep import _dtypes, _engine, _leaves, _snapshot
+from shardkeep import _engine
+from shardkeep._devices import transfer
+from shardkeep._devices.placement import place
+from shardkeep._distributed.operation import place_in_job
 from shardkeep._errors import MismatchError, UnsupportedError
-from shardkeep._operation import place_in_job
-from shardkeep._placement import place
+from shardkeep._tree import dtypes, leaves
 from shardkeep.serialization import _metadata, _specs
 from shardkeep.serialization._specs import Place, Spec
 
@@ -55,13 +57,13 @@ def capture(
         if processes > 1:
             array = _with_whole_chunks(array, document.chunks, replica_id)
         write = Write(
-            *(spec.origin, spec.version, document.text, _dtypes.name_of(array.dtype)),
+            *(spec.origin, spec.version, document.text, dtypes.name_of(array.dtype)),
             checked=not spec.casts,
             with_metadata=primary_host in (None, rank),
         )
         writes.append(write)
         shards += [(write, start, data) for start, data in _own_shards(array, replica_id)]
-    copies = _snapshot.on_host([data for _, _, data in shards])
+    copies = transfer.to_host([data for _, _, data in shards])
     for (write, start, _), copy in zip(shards, copies, strict=True):
         write.pieces.append((start, copy))
     return writes
@@ -71,10 +73,10 @@ def _check(array: Any, where: Place, processes: int) -> None:
     if not isinstance(array, jax.Array):
         raise TypeError(f"only a jax.Array can be written to {where}, not a {type(array).__name__}")
     try:
-        if not _dtypes.is_storable(array.dtype):
-            raise _leaves.Refusal(f"zarr has no dtype {array.dtype}")
-        _leaves.as_data(array)
-    except _leaves.Refusal as refusal:
+        if not dtypes.is_storable(array.dtype):
+            raise leaves.Refusal(f"zarr has no dtype {array.dtype}")
+        leaves.as_data(array)
+    except leaves.Refusal as refusal:
         raise UnsupportedError(f"cannot write the array for {where}: {refusal}") from None
     if processes > 1 and array.is_fully_addressable:
         raise MismatchError(

@@ -6,8 +6,9 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from shardkeep import _dtypes, _engine
+from shardkeep import _engine
 from shardkeep._errors import MismatchError
+from shardkeep._tree import dtypes
 
 # JAX cuts a zarr v3 shard that is larger.
 _LARGEST_CHUNK = 1.1 * (2 << 30)
@@ -54,7 +55,7 @@ def complete(
     given: Mapping[str, Any],
     shape: tuple[int, ...],
     shard: tuple[int, ...],
-    dtype: _dtypes.DType,
+    dtype: dtypes.DType,
 ) -> Document:
     """The document for an array with shards of shape `shard`. What is `given` comes first."""
     return _complete(version, json.dumps(dict(given), default=_plain), shape, shard, dtype)
@@ -62,14 +63,14 @@ def complete(
 
 @functools.lru_cache(maxsize=1024)
 def _complete(
-    version: int, given: str, shape: tuple[int, ...], shard: tuple[int, ...], dtype: _dtypes.DType
+    version: int, given: str, shape: tuple[int, ...], shard: tuple[int, ...], dtype: dtypes.DType
 ) -> Document:
     chunks = _default_chunks(version, shard, dtype.itemsize)
     # Zarr spells NaN and the infinities as strings.
     wishes = json.loads(given, parse_constant=str)
     try:
         if version == 3:
-            dtype = _dtypes.from_name(wishes.get("data_type", dtype.name))
+            dtype = dtypes.from_name(wishes.get("data_type", dtype.name))
         plain = _engine.zarr_document(version, shape, chunks, dtype.name, version == 2)
         document = json.loads(plain) | wishes
         if version == 3:

@@ -12,11 +12,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from shardkeep import _arguments, _dtypes, _engine
-from shardkeep._boxes import Box
+from shardkeep import _arguments, _engine
+from shardkeep._devices.boxes import Box
 from shardkeep._errors import CorruptError, MismatchError, NotFoundError
-from shardkeep._reader import Reader, Request
-from shardkeep._wanted import Wanted
+from shardkeep._load.reader import Reader, Request
+from shardkeep._load.wanted import Wanted
+from shardkeep._tree.dtypes import from_name
 from shardkeep.serialization import _specs
 from shardkeep.serialization._specs import Place, Spec
 
@@ -133,7 +134,7 @@ class _Origin:
             raise _NoArrayError(f"NOT_FOUND: no array is at {spec.origin}: it has no {document}")
         else:
             ((self.shape, name, _),) = source.arrays()
-            self._name, stored = str(spec.origin), _dtypes.from_name(name)
+            self._name, stored = str(spec.origin), from_name(name)
         shape = tuple((spec.metadata or {}).get("shape", self.shape))
         dtype = stored if spec.dtype is None else spec.dtype
         if (shape, dtype) != (self.shape, stored):

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkeep import _arguments, _dtypes
+from shardkeep import _arguments
 from shardkeep._errors import MismatchError, UnsupportedError
+from shardkeep._tree import dtypes
 from shardkeep.serialization import _metadata
 
 DEFAULT_DRIVER = "file"
@@ -110,8 +111,8 @@ class Spec:
     version: int = 2
     metadata: Mapping[str, Any] | None = None
     # The stored dtype, where the spec gives it, and those of the `cast` drivers from there up.
-    dtype: _dtypes.DType | None = None
-    casts: tuple[_dtypes.DType, ...] = ()
+    dtype: dtypes.DType | None = None
+    casts: tuple[dtypes.DType, ...] = ()
     # Where a transform cuts each axis short.
     bounds: tuple[int | None, ...] | None = None
     fills_missing_chunks: bool = True
@@ -142,12 +143,12 @@ def parse(spec: Any) -> Spec:
     return Spec(place, _VERSIONS[driver], spec.get("metadata"), dtype, (), bounds, fills)
 
 
-def as_dtype(dtype: Any) -> _dtypes.DType:
+def as_dtype(dtype: Any) -> dtypes.DType:
     """Takes names, and the dtypes of NumPy, JAX and TensorStore."""
     try:
         found = np.dtype(getattr(dtype, "numpy_dtype", dtype))
-        if _dtypes.is_storable(found):
-            return _dtypes.from_name(_dtypes.name_of(found))
+        if dtypes.is_storable(found):
+            return dtypes.from_name(dtypes.name_of(found))
     except TypeError:
         pass
     raise UnsupportedError(f"{dtype!r} is not a dtype of JAX arrays")
@@ -238,7 +239,7 @@ def _bounds(transform: Mapping[str, Any]) -> tuple[int | None, ...] | None:
     return domain or None
 
 
-def _inline(spec: Mapping[str, Any], dtype: _dtypes.DType) -> NDArray[Any]:
+def _inline(spec: Mapping[str, Any], dtype: dtypes.DType) -> NDArray[Any]:
     """The elements in an `array` spec, from which TensorStore drops broadcast and single axes."""
     elements = _member(spec, "array")
     if dtype.kind == "c":

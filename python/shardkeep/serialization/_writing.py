@@ -8,9 +8,10 @@ import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
-from shardkeep import _engine, _pending
+from shardkeep import _engine
+from shardkeep._distributed.operation import Operation, place_in_job
 from shardkeep._errors import PeerError, is_absent
-from shardkeep._operation import Operation, place_in_job
+from shardkeep._save import pending
 from shardkeep.serialization._capture import Write
 
 _log = logging.getLogger("shardkeep")
@@ -23,7 +24,7 @@ class BarrierTimeoutError(PeerError):
     __module__ = "shardkeep.serialization"
 
 
-class Commit(_pending.Future[None]):
+class Commit(pending.Future[None]):
     """A write that cannot be called off. Like TensorStore's futures, it can be awaited."""
 
     def __await__(self) -> Generator[Any, None, None]:

@@ -1,5 +1,6 @@
 """Sharding rules and meshes, under scalax's names. This module needs JAX."""
 
+from shardkeep._load.rules import ShardingRule
 from shardkeep.sharding._context import (
     MeshShardingContext,
     get_global_annotation_shardings,
@@ -14,7 +15,6 @@ from shardkeep.sharding._mesh import MeshConfig, create_mesh
 from shardkeep.sharding._rules import (
     FSDPShardingRule,
     PolicyShardingRule,
-    ShardingRule,
     TreePathShardingRule,
 )
 from shardkeep.sharding._sjit import SJITCompiledFunction

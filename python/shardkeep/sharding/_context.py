@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from shardkeep.sharding._rules import ShardingRule, is_rule
+from shardkeep._load.rules import ShardingRule, is_rule
 
 if TYPE_CHECKING:
     from shardkeep.sharding._helper import MeshShardingHelper

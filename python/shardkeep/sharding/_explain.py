@@ -8,10 +8,14 @@ from typing import Any
 
 import jax
 
-from shardkeep import _arguments, _engine, _opening, _specs, _tables, _trees
+from shardkeep import _arguments, _engine
+from shardkeep._devices import partition_specs
+from shardkeep._display import tables
 from shardkeep._errors import MismatchError, abridge
-from shardkeep.sharding._assignment import Assignment, assign, stored_tree
-from shardkeep.sharding._rules import TreePathShardingRule, leaf_name
+from shardkeep._load import opening
+from shardkeep._load.rules import Assignment, assign, leaf_name, stored_tree
+from shardkeep._tree import pytrees
+from shardkeep.sharding._rules import TreePathShardingRule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +40,7 @@ class LeafPlan:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Explanation(_tables.Report):
+class Explanation(tables.Report):
     """The plan for each array, and the patterns that chose none. It prints as a table."""
 
     mesh_shape: dict[str, int]
@@ -63,28 +67,28 @@ class Explanation(_tables.Report):
         return [f"unused pattern: {pattern}" for pattern in self.unused_patterns]
 
     def __repr__(self) -> str:
-        each, problems = _tables.size(self.bytes_per_device), len(self.problems)
-        return f"<Explanation: {each} per device, {_tables.count(problems, 'problem')}>"
+        each, problems = tables.size(self.bytes_per_device), len(self.problems)
+        return f"<Explanation: {each} per device, {tables.count(problems, 'problem')}>"
 
-    def _table(self) -> _tables.Table:
+    def _table(self) -> tables.Table:
         rows, flags = [], []
         for leaf in self.leaves:
-            spec = "" if leaf.spec is None else _specs.spell(leaf.spec)
-            each = _tables.size(leaf.bytes_per_device)
+            spec = "" if leaf.spec is None else partition_specs.spell(leaf.spec)
+            each = tables.size(leaf.bytes_per_device)
             cells = [leaf.name, str(leaf.shape), str(leaf.dtype), spec, leaf.rule, each]
-            rows.append(_tables.Row(cells, bool(leaf.problems)))
-            flags += [_tables.Row([leaf.name, problem]) for problem in leaf.problems]
+            rows.append(tables.Row(cells, bool(leaf.problems)))
+            flags += [tables.Row([leaf.name, problem]) for problem in leaf.problems]
         mesh = ", ".join(f"{axis}={size}" for axis, size in self.mesh_shape.items())
         devices = math.prod(self.mesh_shape.values())
         total = (
-            f"{_tables.size(self.bytes_per_device)} per device, of {_tables.size(self.nbytes)}"
-            f" in {_tables.count(len(self.leaves), 'array')}"
+            f"{tables.size(self.bytes_per_device)} per device, of {tables.size(self.nbytes)}"
+            f" in {tables.count(len(self.leaves), 'array')}"
         )
-        warnings = abridge([": ".join(flag.cells) for flag in _tables.fold(flags, 20)], 100)
-        return _tables.Table(
-            f"plan for {_tables.count(devices, 'device')} ({mesh})",
+        warnings = abridge([": ".join(flag.cells) for flag in tables.fold(flags, 20)], 100)
+        return tables.Table(
+            f"plan for {tables.count(devices, 'device')} ({mesh})",
             ["leaf", "shape", "dtype", "spec", "chosen by", "per device"],
-            _tables.fold(rows),
+            tables.fold(rows),
             [total],
             [*warnings, *self._of_patterns()],
         )
@@ -114,7 +118,7 @@ def explain(
     """
     sizes, large = _axis_sizes(mesh), _arguments.whole("large", large, 0)
     if isinstance(tree, str | os.PathLike):
-        tree = _opening.read(_arguments.location(tree, storage_options), _stored)
+        tree = opening.read(_arguments.location(tree, storage_options), _stored)
     assignments = list(assign(rule, tree))
     explanation = Explanation(
         sizes,
@@ -141,25 +145,29 @@ def _axis_sizes(mesh: Any) -> dict[str, int]:
 
 def _plan(assignment: Assignment, sizes: dict[str, int], large: int) -> LeafPlan:
     path, leaf, (spec, reason, _), _ = assignment
-    name, shape, nbytes = leaf_name(path), tuple(leaf.shape), _specs.nbytes(leaf.shape, leaf.dtype)
+    name, shape, nbytes = (
+        leaf_name(path),
+        tuple(leaf.shape),
+        partition_specs.nbytes(leaf.shape, leaf.dtype),
+    )
     if not isinstance(spec, jax.P | None):
         sharding = getattr(spec, "sharding", spec)
         if not isinstance(sharding, jax.NamedSharding):
-            raise MismatchError(f"{_trees.name(path)} is given {spec!r}, which has no spec")
+            raise MismatchError(f"{pytrees.name(path)} is given {spec!r}, which has no spec")
         spec = sharding.spec
     if spec is not None and not shape:
         spec = jax.P()
     cuts: tuple[int, ...] = ()
     if not (problems := _misfits(spec, sizes, shape)):
-        cuts = _specs.cuts(spec, sizes, len(shape))
+        cuts = partition_specs.cuts(spec, sizes, len(shape))
         problems = [
             f"axis {axis} of length {length} does not divide into {parts} shards"
             for axis, (length, parts) in enumerate(zip(shape, cuts, strict=True))
             if length % parts
         ]
         if nbytes >= large and math.prod(cuts) == 1 and math.prod(sizes.values()) > 1:
-            problems.append(f"{_tables.size(nbytes)} replicated on every device")
-    each = _specs.nbytes(shape, leaf.dtype, cuts)
+            problems.append(f"{tables.size(nbytes)} replicated on every device")
+    each = partition_specs.nbytes(shape, leaf.dtype, cuts)
     return LeafPlan(name, shape, leaf.dtype, spec, reason, nbytes, each, tuple(problems))
 
 
@@ -167,7 +175,7 @@ def _misfits(spec: Any, sizes: dict[str, int], shape: tuple[int, ...]) -> list[s
     """Why `spec` makes no sense here."""
     if spec is None:
         return ["no rule matches"]
-    names = [name for group in _specs.axes(spec) for name in group]
+    names = [name for group in partition_specs.axes(spec) for name in group]
     problems = [f"the mesh has no axis {name!r}" for name in names if name not in sizes]
     problems += [f"the spec uses {name!r} twice" for name in sizes if names.count(name) > 1]
     if len(spec) > len(shape):

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from shardkeep._devices.placement import place
 from shardkeep._errors import MismatchError
-from shardkeep._placement import place
+from shardkeep._load.rules import ShardingRule, is_rule
 from shardkeep.sharding import _context, _mesh
 from shardkeep.sharding._context import MeshShardingContext
-from shardkeep.sharding._rules import ShardingRule, is_rule
 from shardkeep.sharding._sjit import SJITCompiledFunction
 
 

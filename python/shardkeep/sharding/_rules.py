@@ -1,55 +1,15 @@
 """Rules that give each array of a tree a `PartitionSpec`."""
 
-import abc
 import math
 import re
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-import jax
 from jax.sharding import PartitionSpec
 
-from shardkeep import _arguments, _engine, _trees
-from shardkeep._errors import MismatchError, abridge
-
-
-class ShardingRule(abc.ABC):
-    """The base of all rules. A subclass needs only `apply`."""
-
-    @abc.abstractmethod
-    def apply(self, pytree: Any) -> Any:
-        """A tree of the same form, with a `PartitionSpec` for each leaf."""
-
-
-class Choice(NamedTuple):
-    # None where a strict rule has no answer.
-    spec: Any
-    reason: str
-    # The position of the pattern that matched, if one did.
-    pattern: int | None = None
-
-
-class LeafRule(ShardingRule):
-    """A rule that looks at one leaf at a time, and can say why it chose as it did."""
-
-    @abc.abstractmethod
-    def _choose(self, name: str, leaf: Any) -> Choice: ...
-
-    def apply(self, pytree: Any) -> Any:
-        pairs, structure = jax.tree.flatten_with_path(pytree)
-        names = [leaf_name(map(_trees.plain_key, path)) for path, _ in pairs]
-        specs = [self._choose(n, leaf).spec for n, (_, leaf) in zip(names, pairs, strict=True)]
-        if unmatched := [
-            _engine.printable(n) for n, s in zip(names, specs, strict=True) if s is None
-        ]:
-            remedy = "Add a pattern, or pass strict=False to replicate such leaves."
-            raise MismatchError("\n  ".join(["no pattern matches:", *abridge(unmatched), remedy]))
-        return jax.tree.unflatten(structure, specs)
-
-
-def leaf_name(keys: Iterable[Any]) -> str:
-    """As in a checkpoint. JAX allows more kinds of key than a checkpoint does."""
-    return _engine.leaf_name([key if _trees.is_storable_key(key) else str(key) for key in keys])
+from shardkeep import _arguments
+from shardkeep._errors import MismatchError
+from shardkeep._load.rules import Choice, LeafRule
 
 
 class FSDPShardingRule(LeafRule):
@@ -140,8 +100,3 @@ def _as_spec(spec: Any, origin: str) -> PartitionSpec:
     if not isinstance(spec, PartitionSpec | None):
         raise MismatchError(f"{origin} {spec!r}, which is not a PartitionSpec")
     return PartitionSpec() if spec is None else spec
-
-
-def is_rule(node: Any) -> bool:
-    """Whether `node` says how to shard a whole subtree. None replicates it."""
-    return isinstance(node, ShardingRule | PartitionSpec | jax.sharding.Sharding | None)

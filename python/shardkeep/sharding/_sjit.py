@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
+from shardkeep._load.rules import ShardingRule, is_rule
 from shardkeep.sharding._context import MeshShardingContext, with_sharding_constraint
-from shardkeep.sharding._rules import ShardingRule, is_rule
 
 
 class SJITCompiledFunction:

@@ -1,0 +1,1 @@
+"""Rounds of messages and heartbeats between processes, through JAX's coordinator."""

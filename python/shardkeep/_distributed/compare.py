@@ -1,0 +1,27 @@
+"""Finds where processes disagree."""
+
+from collections.abc import Sequence
+
+from shardkeep._errors import abridge
+
+
+def dissenter(values: Sequence[object]) -> int | None:
+    """The position of the first value that is not the first."""
+    return next((i for i, value in enumerate(values) if value != values[0]), None)
+
+
+def differences(accounts: dict[int, dict[str, str]]) -> list[str]:
+    """Lines on where two processes disagree. Each gives an account by name; names end at a tab."""
+    (first, ours), (other, theirs) = accounts.items()
+
+    def brief(account: str | None) -> str:
+        return "nothing" if account is None else account[:120]
+
+    return abridge(
+        [
+            f"{key.partition(chr(9))[0]}: process {first} has {brief(ours.get(key))},"
+            f" and process {other} has {brief(theirs.get(key))}"
+            for key in ours | theirs
+            if ours.get(key) != theirs.get(key)
+        ]
+    )

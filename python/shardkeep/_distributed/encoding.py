@@ -1,0 +1,133 @@
+"""Host trees as bytes, exactly and without pickle."""
+
+import hashlib
+import json
+import struct
+from typing import Any
+
+import numpy as np
+
+from shardkeep._errors import UnsupportedError
+from shardkeep._tree import dtypes, pytrees
+from shardkeep._tree.leaves import Refusal, as_data, from_data
+from shardkeep._tree.pytrees import Branch, Flattened, KeyPath
+
+_HEADER = struct.Struct("<Q")
+
+
+def encode(tree: Flattened) -> bytes:
+    """JAX arrays travel as NumPy arrays, and PRNG keys as their data."""
+    specs, buffers = [], []
+
+    def store(path: KeyPath, leaf: Any) -> tuple[str, Any]:
+        try:
+            if callable(leaf):
+                raise Refusal("a function cannot be sent")
+            if (data := as_data(leaf)) is None:
+                return "value", _to_json(leaf)
+            array, role = data
+            if not (
+                isinstance(array, np.ndarray)
+                or array.is_fully_addressable
+                or array.is_fully_replicated
+            ):
+                raise Refusal("its shards are in several processes")
+        except Refusal as refusal:
+            raise UnsupportedError(f"cannot send {pytrees.name(path)}: {refusal}") from None
+        specs.append((array.shape, array.dtype.name, "array" if role == "weak" else role))
+        buffers.append(np.asarray(array, dtypes.from_name(array.dtype.name)).tobytes())
+        return "array", len(specs) - 1
+
+    entries = [(_to_json(key), kind, content) for key, kind, content in tree.entries(store)]
+    return pack([json.dumps([entries, specs]).encode(), *buffers])
+
+
+def decode(message: bytes, like: Flattened) -> Any:
+    """The tree, in the containers of `like` if it has the same leaves, or else in plain ones."""
+    entries, arrays = _open(message)
+    leaves = {
+        path: arrays[content] if kind == "array" else content
+        for path, kind, content in pytrees.paths(entries)
+        if kind not in pytrees.CONTAINERS
+    }
+    ours = [path for path, node in like.nodes if type(node) is not Branch]
+    if len(entries) == len(like.nodes) and leaves.keys() == set(ours):
+        return like.rebuild(leaves[path] for path in ours)
+    return pytrees.build_plain(entries, arrays.__getitem__)
+
+
+def digests(message: bytes) -> dict[str, str]:
+    """By name, a short account of each node that differs whenever its type or its bits do."""
+    entries, arrays = _open(message)
+    found = {}
+    for path, kind, content in pytrees.paths(entries):
+        value = arrays[content] if kind == "array" else content
+        if kind in pytrees.CONTAINERS:
+            account = f"a {kind}"
+        elif isinstance(value, np.ndarray | np.generic):
+            account = f"{value.dtype}{list(value.shape)} with hash {_hash(value.tobytes())}"
+        elif len(exact := json.dumps(_to_json(value))) < 80:
+            account = ascii(value)
+        else:
+            account = f"a {type(value).__name__} with hash {_hash(exact.encode())}"
+        found[f"{pytrees.name(path)}\t{json.dumps(_to_json(path))}"] = account
+    return found
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def pack(parts: list[bytes]) -> bytes:
+    return b"".join(piece for part in parts for piece in (_HEADER.pack(len(part)), part))
+
+
+def unpack(message: bytes) -> list[bytes]:
+    parts, at = [], 0
+    while at < len(message):
+        start = at + _HEADER.size
+        at = start + _HEADER.unpack_from(message, at)[0]
+        parts.append(message[start:at])
+    return parts
+
+
+def _open(message: bytes) -> tuple[list[pytrees.Entry], list[Any]]:
+    header, *buffers = unpack(message)
+    entries, specs = json.loads(header)
+    arrays = [
+        from_data(np.frombuffer(bytearray(buffer), dtypes.from_name(dtype)).reshape(shape), role)
+        for (shape, dtype, role), buffer in zip(specs, buffers, strict=True)
+    ]
+    return [
+        (_from_json(key), kind, _from_json(content) if kind == "value" else content)
+        for key, kind, content in entries
+    ], arrays
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return ["tuple", [_to_json(item) for item in value]]
+    if isinstance(value, bytes):
+        return ["bytes", value.hex()]
+    if isinstance(value, float):
+        return ["float", struct.pack("<d", value).hex()]
+    if isinstance(value, complex):
+        return ["complex", struct.pack("<dd", value.real, value.imag).hex()]
+    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        return ["int", hex(value)]
+    return value
+
+
+def _from_json(value: Any) -> Any:
+    match value:
+        case ["tuple", items]:
+            return tuple(map(_from_json, items))
+        case ["bytes", digits]:
+            return bytes.fromhex(digits)
+        case ["float", digits]:
+            return struct.unpack("<d", bytes.fromhex(digits))[0]
+        case ["complex", digits]:
+            return complex(*struct.unpack("<dd", bytes.fromhex(digits)))
+        case ["int", digits]:
+            return int(digits, 16)
+    return value

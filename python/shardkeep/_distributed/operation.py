@@ -1,0 +1,215 @@
+"""One call that several processes make together, and in which they fail together.
+
+Processes talk through the coordinator's key-value store and never through devices, so any thread
+may do it. The calls of one kind are matched by their order. In each round every process sends one
+message to the primary, and reads one back.
+"""
+
+import contextlib
+import errno
+import json
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from types import TracebackType
+
+from shardkeep import _engine, _jax_private
+from shardkeep._distributed.heartbeat import Pulses, processes
+from shardkeep._distributed.kv_store import Mailbox, next_mailbox
+from shardkeep._errors import AlreadyExistsError, CancelledError, MismatchError, PeerError, absent
+
+_log = logging.getLogger("shardkeep")
+
+# Errors that can be about the whole job, and then keep their class in every process.
+_SHARED = {kind.__name__: kind for kind in (AlreadyExistsError, MismatchError)}
+# A file that has vanished may be the primary's clean-up after a failure not yet heard of here.
+_VANISHED = (errno.ENOENT, errno.ESTALE)
+_WATCH_SECONDS = 0.5
+_FIRST_LOG_SECONDS = 10.0
+_LONGEST_CAUSE = 4000
+
+
+def place_in_job() -> tuple[int, int]:
+    """This process's index, as `jax.process_index` has it, and the number of processes."""
+    state = _jax_private.distributed_state()
+    if state is None or state.num_processes == 1:
+        return 0, 1
+    import jax
+
+    return jax.process_index(), jax.process_count()
+
+
+class Operation:
+    """Joins on creation. Ends with `leave`, or as a context manager, in any thread.
+
+    Operations with another `kind`, `ranks` or `series` are counted apart, and may overlap freely.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        *,
+        ranks: Sequence[int] | None = None,
+        series: str = "",
+        timeout: float = math.inf,
+        monitor: _engine.Monitor | None = None,
+    ) -> None:
+        self.rank, count = place_in_job()
+        self.ranks = range(count) if ranks is None else ranks
+        self.is_primary = self.rank == self.ranks[0]
+        self.kind, self.timeout, self.phase = kind, timeout, "start"
+        self._monitor = monitor or _engine.Monitor()
+        self._failure: BaseException | None = None
+        self._round = 0
+        # While this process waits: since when, and for whom.
+        self._waiting: tuple[float, Sequence[int]] | None = None
+        self._mailbox: Mailbox | None = None
+        if len(self.ranks) > 1:
+            self._mailbox = next_mailbox(kind, series, list(self.ranks))
+            self._ended = threading.Event()
+            self._watcher = threading.Thread(
+                target=self._watch, args=[self._mailbox], name="shardkeep-watch", daemon=True
+            )
+            self._watcher.start()
+
+    def decide(self, phase: str, message: bytes, rule: Callable[[list[bytes]], bytes]) -> bytes:
+        """Sends `message` to the primary, and returns what `rule` makes there of all, by rank."""
+        self.phase, self._round = phase, self._round + 1
+        self.check()
+        if self._mailbox is None:
+            return rule([message])
+        inbox, outbox = f"{self._round}/from", f"{self._round}/verdict"
+        if not self.is_primary:
+            self._mailbox.post(f"{inbox}/{self.rank}", message)
+            return self._await(self._mailbox, {self.ranks[0]: outbox})[0]
+        others = self._await(self._mailbox, {rank: f"{inbox}/{rank}" for rank in self.ranks[1:]})
+        self._hear(self._mailbox)
+        self.check()
+        try:
+            verdict = rule([message, *others])
+        except (AlreadyExistsError, MismatchError) as error:
+            raise self.shared(error) from None
+        self._mailbox.post(outbox, verdict)
+        return verdict
+
+    def barrier(self, phase: str) -> None:
+        self.decide(phase, b"", lambda _: b"")
+
+    def check(self) -> None:
+        """Raises if this or another process has failed."""
+        if self._failure is not None:
+            raise CancelledError
+
+    def shared(self, error: AlreadyExistsError | MismatchError) -> Exception:
+        """Fails with an error that every process raises as it is."""
+        self._fail(error, {"class": type(error).__name__, "message": str(error)})
+        return error
+
+    def fail(self, error: BaseException) -> None:
+        """Stops this process's work, and tells the others why. Only the first failure counts."""
+        if self._mailbox is not None and getattr(error, "errno", None) in _VANISHED:
+            with contextlib.suppress(PeerError):
+                self._hear(self._mailbox)
+        cause = f"{type(error).__name__}: {error}".removesuffix(": ")
+        message = f"process {self.rank} failed in this {self.kind}. {cause}"
+        self._fail(error, {"rank": self.rank, "message": message})
+
+    def leave(self, error: BaseException | None = None) -> None:
+        if error is not None:
+            self.fail(error)
+        if self._mailbox is not None:
+            self._ended.set()
+            self._watcher.join()
+            with contextlib.suppress(PeerError):
+                self._mailbox.leave(len(self.ranks))
+
+    def __enter__(self) -> "Operation":
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.leave(error)
+        failure, self._failure = self._failure, CancelledError()
+        # Whatever went wrong here after the first failure is only its consequence.
+        if isinstance(error, Exception) and failure is not None and failure is not error:
+            raise failure from None
+
+    def _fail(self, error: BaseException, notice: dict[str, int | str] | None) -> None:
+        if self._failure is not None:
+            return
+        self._failure = error
+        self._monitor.cancel()
+        if notice is not None and self._mailbox is not None:
+            notice["message"] = str(notice["message"])[:_LONGEST_CAUSE]
+            with contextlib.suppress(PeerError):
+                self._mailbox.claim("failure", json.dumps(notice).encode())
+
+    def _hear(self, mailbox: Mailbox) -> None:
+        """Takes on a failure that another process has announced."""
+        if self._failure is None and (note := mailbox.read("failure")):
+            notice = json.loads(note)
+            shared = _SHARED.get(notice.get("class"))
+            message = notice["message"]
+            kind = absent if notice.get("absent") else PeerError
+            self._fail(shared(message) if shared else kind(message, notice["rank"]), None)
+
+    def _await(self, mailbox: Mailbox, keys: dict[int, str]) -> list[bytes]:
+        """The messages under `keys`, which are by the rank that will post them."""
+        began, ranks, messages = time.monotonic(), list(keys), list[bytes]()
+        try:
+            for key in keys.values():
+                while (message := mailbox.peek(key)) is None:
+                    self._waiting = began, ranks[len(messages) :]
+                    self.check()
+                    # A short wait ends at once, and a long one does not load the coordinator.
+                    time.sleep(min(0.25, max(0.0005, (time.monotonic() - began) / 20)))
+                messages.append(message)
+        finally:
+            self._waiting = None
+        return messages
+
+    def _watch(self, mailbox: Mailbox) -> None:
+        """Gives signs of life, and looks for failures and for silence, until the operation ends."""
+        pulses = Pulses(mailbox, self.rank, self.ranks)
+        logged_after = 0.0
+        try:
+            pulses.beat(self.phase, self._round, 0, None)
+            pause = 0.05
+            while not self._ended.wait(pause) and self._failure is None:
+                pause = min(2 * pause, _WATCH_SECONDS)
+                self._hear(mailbox)
+                pulses.listen()
+                waiting = self._waiting
+                behind = pulses.behind(self._round, waiting[1]) if waiting else []
+                pulses.beat(
+                    self.phase, self._round, self._monitor.progress()[0], waiting and behind
+                )
+                if dead := pulses.silent():
+                    self._blame(dead, f"died or froze in this {self.kind}{pulses.where(dead)}")
+                elif waiting is None:
+                    logged_after = 0.0
+                elif stuck := pulses.stuck(behind, waiting[0], self.timeout):
+                    self._blame(
+                        stuck,
+                        f"made no progress for {self.timeout:g} s{pulses.where(stuck)}, and this"
+                        f" {self.kind} timed out in phase {self.phase!r}",
+                    )
+                elif (waited := time.monotonic() - waiting[0]) > max(
+                    2 * logged_after, min(_FIRST_LOG_SECONDS, self.timeout / 3)
+                ):
+                    logged_after = waited
+                    _log.warning(
+                        "Process %d has waited %.0f s for %s in phase %r of a %s.",
+                        *(self.rank, waited, processes(pulses.root_cause(behind)), self.phase),
+                        self.kind,
+                    )
+        except PeerError as error:
+            self._fail(error, None)
+
+    def _blame(self, ranks: list[int], what: str) -> None:
+        message = f"{processes(ranks)} {what}"
+        notice: dict[str, int | str] = {"rank": ranks[0], "message": message, "absent": True}
+        self._fail(absent(message, ranks[0]), notice)

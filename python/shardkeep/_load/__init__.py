@@ -1,0 +1,1 @@
+"""Loading, describing and converting checkpoints of any format."""

@@ -1,0 +1,190 @@
+"""`load`: from the arguments to the arrays that are wanted, and from those to the tree."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from shardkeep import _arguments, _engine
+from shardkeep._arguments import Path
+from shardkeep._display import progress_bar
+from shardkeep._distributed import compare
+from shardkeep._distributed.operation import Operation, place_in_job
+from shardkeep._errors import MismatchError
+from shardkeep._load import opening
+from shardkeep._load.broadcast import read_and_broadcast
+from shardkeep._load.matching import Matcher, Rules
+from shardkeep._load.options import float_dtype, globs, renames
+from shardkeep._load.reader import Reader
+from shardkeep._load.target_sharding import chosen_spans_processes, spans_processes
+from shardkeep._tree import pytrees
+from shardkeep._tree.pytrees import Branch, Entry, Flattened
+
+
+def load(
+    path: Path,
+    like: Any = None,
+    *,
+    select: str | Sequence[str] | None = None,
+    rename: Mapping[str, str] | None = None,
+    dtype: Any = None,
+    sharding: Any = None,
+    mesh: Any = None,
+    missing: Literal["error", "keep"] = "error",
+    extra: Literal["error", "ignore"] = "error",
+    resize: bool = False,
+    casting: Literal["checked", "unsafe"] = "checked",
+    broadcast: bool = False,
+    memory_limit: int | None = None,
+    timeout: float | None = 600,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: bool = False,
+) -> Any:
+    """Loads the checkpoint at `path` onto any mesh, or as NumPy arrays.
+
+    In a `jax.distributed` job every process must call this if the result spans processes, if `like`
+    has a `PerProcess`, or with `broadcast`. Any other load is the caller's own affair.
+
+    Args:
+        path: A checkpoint of Shardkeep, Orbax, zarr, safetensors or Flax.
+        like: Arrays or `jax.ShapeDtypeStruct`s, which give the result's containers, dtypes,
+            shardings, layouts and memory kinds. Without it the containers are dicts, lists and
+            tuples.
+        select: Globs on leaf names, in which `*` crosses `/`.
+        rename: `{regex: replacement}`, applied in turn to the selected names.
+        dtype: The dtype for all floating-point arrays.
+        sharding: For all arrays: a `Sharding`, a `PartitionSpec`, a rule from
+            `shardkeep.sharding`, or a tree with one of those for each part.
+        mesh: The mesh for specs and rules, or for shardings in `like` whose mesh is abstract.
+        missing: "keep" takes leaves that are not stored from `like`.
+        extra: "ignore" skips stored leaves that `like` lacks.
+        resize: Pad arrays with zeros, or crop them, to the shapes in `like`.
+        casting: "checked" refuses a cast that does more than round. "unsafe" does as NumPy does.
+        broadcast: Read replicated data once for the whole job, and spread it between devices.
+        memory_limit: Bytes of working memory beyond the arrays themselves.
+        timeout: Seconds to wait for another process that makes no progress.
+        storage_options: For object stores. A local path takes none.
+        progress: Show a bar on standard error.
+    """
+    options = Options(
+        *(select, rename, dtype, sharding, mesh, missing, extra, resize, casting, broadcast),
+        *(memory_limit, timeout, storage_options, progress),
+    )
+    return run(path, like, options)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    select: str | Sequence[str] | None = None
+    rename: Mapping[str, str] | None = None
+    dtype: Any = None
+    sharding: Any = None
+    mesh: Any = None
+    missing: str = "error"
+    extra: str = "error"
+    resize: bool = False
+    casting: str = "checked"
+    broadcast: bool = False
+    memory_limit: int | None = None
+    timeout: float | None = 600
+    storage_options: Mapping[str, Any] | None = None
+    progress: bool = False
+
+    def rules(self) -> Rules:
+        dtype = None if self.dtype is None else float_dtype(self.dtype)
+        return Rules(
+            dtype=dtype,
+            sharding=self.sharding,
+            mesh=self.mesh,
+            keep_missing=_arguments.choice("missing", self.missing, "error", "keep") == "keep",
+            ignore_extra=_arguments.choice("extra", self.extra, "error", "ignore") == "ignore",
+            resize=self.resize,
+            checked=_arguments.choice("casting", self.casting, "checked", "unsafe") == "checked",
+            by_name=bool(self.rename),
+        )
+
+
+def run(path: Path, like: Any, options: Options, *, collective: bool = False) -> Any:
+    """`load`. A `collective` one involves every process, whatever its arguments."""
+    monitor, (rank, processes) = _engine.Monitor(), place_in_job()
+    if options.mesh is not None and options.sharding is None and like is None:
+        raise MismatchError("`mesh` alone shards nothing: pass `sharding` or `like` with it")
+    flat = None if like is None else Flattened(like)
+    together = processes > 1 and (collective or _is_collective(flat, options))
+    with Operation("load", ranks=None if together else [rank], monitor=monitor) as operation:
+        operation.timeout = _arguments.seconds(options.timeout)
+        location = _arguments.location(path, options.storage_options)
+        reader = functools.partial(_load, flat, options, operation, monitor)
+        return opening.read(location, reader, retry=not together)
+
+
+def _load(
+    like: Flattened | None,
+    options: Options,
+    operation: Operation,
+    monitor: _engine.Monitor,
+    source: _engine.Source,
+) -> Any:
+    rules, limit = options.rules(), _arguments.byte_limit(options.memory_limit)
+    if source.matches_by_name:
+        rules = dataclasses.replace(rules, by_name=True)
+    entries = _entries(source, like, options)
+    matcher = Matcher(source, entries, rules, *place_in_job())
+    leaves = matcher.all_arrays() if like is None else matcher.match(like)
+    wanted = matcher.wanted
+
+    operation.decide("begin", f"{source.identity} {source.place}".encode(), _same_checkpoint)
+    operation.phase = "read"
+    reader = Reader(source, rules.checked, limit, monitor)
+    with progress_bar.show(options.progress, "Loading", monitor, sum(w.nbytes for w in wanted)):
+        if options.broadcast and len(operation.ranks) > 1:
+            read_and_broadcast(reader, wanted, operation)
+        else:
+            reader.read(wanted)
+    operation.barrier("end")
+    results = matcher.results(leaves)
+    if like is None:
+        return pytrees.build_plain(entries, lambda _: next(results))
+    return like.rebuild(results)
+
+
+def _entries(source: _engine.Source, like: Flattened | None, options: Options) -> list[Entry]:
+    """The stored tree: an Orbax step or its only tree item, whichever is more like `like`."""
+    patterns = globs(options.select), renames(options.rename)
+    other = source.other_tree(*patterns) if like is not None else None
+    try:
+        entries = source.tree(*patterns)
+    except MismatchError:
+        if other is None:
+            raise
+        return other
+    if other is None or like is None:
+        return entries
+    names = {_engine.leaf_name(path) for path, node in like.nodes if type(node) is not Branch}
+
+    def fit(tree: list[Entry]) -> int:
+        leaves = (path for path, kind, _ in pytrees.paths(tree) if kind in ("array", "value"))
+        return sum(_engine.leaf_name(path) in names for path in leaves)
+
+    return max(entries, other, key=fit)
+
+
+def _is_collective(like: Flattened | None, options: Options) -> bool:
+    """Judged by the arguments alone, so that a process that cannot open the path still joins."""
+    nodes = [node for _, node in like.nodes] if like else []
+    return (
+        options.broadcast
+        or any(node.kind == "per_process" for node in nodes if type(node) is Branch)
+        or chosen_spans_processes(options.sharding, options.mesh)
+        or any(spans_processes(node, options.mesh) for node in nodes)
+    )
+
+
+def _same_checkpoint(claims: list[bytes]) -> bytes:
+    identities, _, places = zip(*(claim.decode().partition(" ") for claim in claims), strict=True)
+    if (other := compare.dissenter(identities)) is not None:
+        raise MismatchError(
+            f"processes opened different checkpoints: process 0 has {places[0]},"
+            f" and process {other} has another at {places[other]}"
+        )
+    return b""

@@ -1,0 +1,78 @@
+"""`convert`: from any format that can be read to one that can be written."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from shardkeep import _arguments, _engine
+from shardkeep._arguments import Path
+from shardkeep._display import progress_bar
+from shardkeep._load import opening
+from shardkeep._load.options import float_dtype, globs, renames
+from shardkeep._save import pending
+from shardkeep._save.api import SaveReport
+from shardkeep._tree.leaves import metadata_entries
+
+
+def convert(
+    source: Path,
+    target: Path,
+    *,
+    to: Literal["shardkeep", "orbax", "safetensors"] = "shardkeep",
+    select: str | Sequence[str] | None = None,
+    rename: Mapping[str, str] | None = None,
+    dtype: Any = None,
+    casting: Literal["checked", "unsafe"] = "checked",
+    metadata: Mapping[Any, Any] | None = None,
+    overwrite: bool = False,
+    compression: Literal["auto", "float", "none"] = "auto",
+    max_shard_size: int | None = None,
+    memory_limit: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: bool = False,
+) -> SaveReport:
+    """Writes the checkpoint at `source`, whatever its format, to `target`, atomically.
+
+    What the new format cannot hold is an `UnsupportedError` that names it, before a byte is
+    written. It needs no JAX, and in a `jax.distributed` job only one process should call it.
+
+    Args:
+        source: A checkpoint of any format that `load` reads.
+        target: A folder. For safetensors, a name that ends in `.safetensors` is a single file.
+        to: The format to write.
+        select: Globs on leaf names, in which `*` crosses `/`.
+        rename: `{regex: replacement}`, applied in turn to the selected names.
+        dtype: The dtype for all floating-point arrays.
+        casting: "checked" refuses a cast that does more than round. "unsafe" does as NumPy does.
+        metadata: Plain values that take the place of the source's metadata and metrics.
+        overwrite: Replace a checkpoint that is there. It stays whole until the new one is, which
+            Orbax's format does not allow.
+        compression: As for `save`. safetensors never compresses, and Orbax's format does unless
+            this is "none".
+        max_shard_size: Bytes of tensors in each file of a safetensors folder: 5 GB by default.
+        memory_limit: Bytes of working memory, the arrays in transit included: 1 GiB by default.
+        storage_options: For object stores, at either end.
+        progress: Show a bar on standard error.
+    """
+    began, monitor = time.perf_counter(), _engine.Monitor()
+    if max_shard_size is not None:
+        _arguments.positive("max_shard_size", max_shard_size)
+    options = {
+        "to": _arguments.choice("to", to, "shardkeep", "orbax", "safetensors"),
+        "select": globs(select),
+        "rename": renames(rename),
+        "dtype": None if dtype is None else float_dtype(dtype).name,
+        "checked": _arguments.choice("casting", casting, "checked", "unsafe") == "checked",
+        "metadata": None if metadata is None else metadata_entries(metadata),
+        "overwrite": bool(overwrite),
+        "compression": _arguments.choice("compression", compression, "auto", "float", "none"),
+        "max_shard_size": _arguments.byte_limit(max_shard_size),
+        "memory_limit": _arguments.byte_limit(memory_limit),
+    }
+    origin, destination = (_arguments.location(path, storage_options) for path in (source, target))
+    pending.wait_for(destination)
+    with progress_bar.show(progress, "Converting", monitor):
+        nbytes, stored_bytes = opening.read(
+            origin, lambda opened: _engine.convert(opened, destination, options, monitor)
+        )
+    return SaveReport(nbytes, stored_bytes, stored_bytes, {"total": time.perf_counter() - began})

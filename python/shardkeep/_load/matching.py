@@ -1,0 +1,278 @@
+"""Fits a checkpoint's leaves to what the caller asked for, and lists every difference."""
+
+import dataclasses
+import enum
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkeep import _engine, _jax_private
+from shardkeep._errors import MismatchError, UnsupportedError, abridge
+from shardkeep._load import target_sharding
+from shardkeep._load.rules import stored_tree
+from shardkeep._load.target_sharding import Destination
+from shardkeep._load.wanted import Wanted
+from shardkeep._tree import dtypes, pytrees
+from shardkeep._tree.leaves import from_data, is_placeholder
+from shardkeep._tree.pytrees import Branch, Entry, Flattened, KeyPath, is_under, per_process_paths
+
+_NUMBERS = bool | int | float | complex
+# Each kind of difference, and the argument that allows it.
+_MISSING, _EXTRA, _SHAPE = "not in the checkpoint", "not in `like`", "other shape"
+_REMEDIES = {_MISSING: 'missing="keep"', _EXTRA: 'extra="ignore"', _SHAPE: "resize=True"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    dtype: dtypes.DType | None
+    sharding: Any
+    mesh: Any
+    keep_missing: bool
+    ignore_extra: bool
+    resize: bool
+    checked: bool
+    # Whether a leaf that has no match by its keys may match by its name, as renamed leaves must.
+    by_name: bool
+
+
+class _Difference(Exception):
+    """Its arguments are the kind of difference, and the details."""
+
+
+class Matcher:
+    def __init__(
+        self, source: _engine.Source, entries: list[Entry], rules: Rules, rank: int, processes: int
+    ) -> None:
+        self.wanted: list[Wanted] = []
+        self._place, self._arrays = source.place, source.arrays()
+        self._entries, self._rules = entries, rules
+        self._rank, self._processes = rank, processes
+        self._differences: dict[str, list[str]] = {}
+        self._choose: target_sharding.Chooser = lambda _: None
+
+    def all_arrays(self) -> list[Any]:
+        """Without `like`: every array, in order."""
+        self._choose = target_sharding.chosen(
+            self._rules.sharding, self._rules.mesh, self._abstract
+        )
+        leaves, private = [], []
+        for path, kind, content in pytrees.paths(self._entries):
+            if kind == "per_process":
+                private.append(path)
+            elif kind == "array":
+                try:
+                    leaves.append(self._as_stored(path, content, is_under(path, private)))
+                except _Difference as difference:
+                    self._note(path, *difference.args)
+        self._raise_differences("cannot be loaded that way")
+        return leaves
+
+    def match(self, like: Flattened) -> list[Any]:
+        """For each leaf of `like`, its value or the `Wanted` that will have it."""
+        private = per_process_paths(like)
+        stored = self._stored_leaves(private)
+        wanted = [(path, leaf) for path, leaf in like.nodes if type(leaf) is not Branch]
+        self._choose = target_sharding.chosen(
+            self._rules.sharding, self._rules.mesh, lambda: like.rebuild(x for _, x in wanted)
+        )
+        found = [None if leaf is None else stored.pop(path, None) for path, leaf in wanted]
+        if self._rules.by_name:
+            unmatched = {_engine.leaf_name(path): path for path in stored}
+            for i, (path, leaf) in enumerate(wanted):
+                if found[i] is None and leaf is not None:
+                    other = unmatched.pop(_engine.leaf_name(path), None)
+                    found[i] = None if other is None else stored.pop(other)
+        leaves = []
+        for (path, leaf), match in zip(wanted, found, strict=True):
+            try:
+                if match is not None:
+                    leaf = self._as_like(path, leaf, *match, is_under(path, private))
+                elif not (leaf is None or is_placeholder(leaf) or self._rules.keep_missing):
+                    raise _Difference(_MISSING)
+            except _Difference as difference:
+                self._note(path, *difference.args)
+            leaves.append(leaf)
+        if not self._rules.ignore_extra:
+            for path in stored:
+                self._note(path, _EXTRA)
+        self._raise_differences("does not fit `like`")
+        return leaves
+
+    @staticmethod
+    def results(leaves: list[Any]) -> Iterator[Any]:
+        return (leaf.result if type(leaf) is Wanted else leaf for leaf in leaves)
+
+    def _stored_leaves(self, private: list[KeyPath]) -> dict[KeyPath, tuple[str, Any]]:
+        """The leaves that are data. Under each `private` path, this process's stand at index 0."""
+        leaves: dict[KeyPath, tuple[str, Any]] = {}
+        parent: KeyPath | None = None
+        usable = False
+        for path, kind, content in pytrees.paths(self._entries):
+            if parent is not None and path[: len(parent)] != parent:
+                parent = None
+            if path in private:
+                parent, usable = path, kind == "per_process" and content == self._processes
+                if not usable:
+                    saved = f"saved by {content} processes, and loaded by {self._processes}"
+                    why = saved if kind == "per_process" else "not saved as PerProcess"
+                    self._note(path, "other PerProcess", why)
+            elif kind == "array" or (kind == "value" and content is not None):
+                if parent is None:
+                    leaves[path] = kind, content
+                elif path[len(parent)] == (self._rank if usable else 0):
+                    leaves[(*parent, 0, *path[len(parent) + 1 :])] = kind, content
+        return leaves
+
+    def _abstract(self) -> Any:
+        return stored_tree(self._entries, self._arrays, self._dtype)
+
+    def _chosen(self, path: KeyPath) -> Destination | None:
+        try:
+            return self._choose(path)
+        except target_sharding.NoRule:
+            raise _Difference("no rule matches") from None
+
+    def _as_stored(self, path: KeyPath, number: int, is_private: bool) -> Wanted:
+        shape, name, role = self._arrays[number]
+        wanted = Wanted(number, shape, self._dtype(dtypes.from_name(name)))
+        if is_private or role in ("text", "bytes", "scalar") or not (chosen := self._chosen(path)):
+            wanted.on_host = functools.partial(from_data, role=role)
+            return self._add(wanted)
+        wanted.is_weak = role == "weak" and dtypes.name_of(wanted.dtype) == name
+        rank = len(shape)
+        if role.startswith("key:"):
+            wanted.key_implementation, rank = role.removeprefix("key:"), rank - 1
+        _send(wanted, chosen, rank)
+        return self._add(wanted)
+
+    def _as_like(self, path: KeyPath, leaf: Any, kind: str, content: Any, is_private: bool) -> Any:
+        if pytrees.is_array(leaf):
+            wanted = self._as_array(path, leaf, kind, content)
+        elif kind == "value":
+            return _as_value(leaf, content)
+        else:
+            shape, name, role = self._arrays[content]
+            example = {"text": "", "bytes": b""}.get(role, 0)
+            if shape and example == 0:
+                raise _Difference("other kind", f"stored {name}{list(shape)}, wanted {_kind(leaf)}")
+            _check_kind(leaf, example)
+
+            def convert(data: NDArray[Any]) -> Any:
+                try:
+                    return _as_value(leaf, data.item() if example == 0 else from_data(data, role))
+                except _Difference as difference:
+                    raise MismatchError(f"{self._place}: {difference.args[1]}") from None
+
+            wanted = Wanted(content, shape, dtypes.from_name(name), on_host=convert)
+        wanted.is_private = is_private
+        return self._add(wanted)
+
+    def _as_array(self, path: KeyPath, leaf: Any, kind: str, content: Any) -> Wanted:
+        shape, dtype, implementation = tuple(leaf.shape), leaf.dtype, None
+        stored, name, role = self._arrays[content] if kind == "array" else ((), "", "value")
+        if role in ("text", "bytes") or isinstance(content, str | bytes | tuple):
+            raise _Difference("other kind", "stored a string, wanted an array")
+        if dtypes.is_storable(dtype):
+            dtype = self._dtype(dtypes.from_name(dtypes.name_of(dtype)))
+        elif (jax := sys.modules.get("jax")) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+            implementation, label, data_shape = _jax_private.key_implementation(dtype)
+            if name != "uint32" or role not in ("array", f"key:{label}"):
+                found = role if role.startswith("key:") else name or "a number"
+                raise _Difference("other kind", f"stored {found}, wanted key:{label}")
+            shape, dtype = shape + data_shape, dtypes.from_name(name)
+        else:
+            raise UnsupportedError(f"`like` has the dtype {dtype}, which no checkpoint holds")
+        if shape != stored and not (self._rules.resize and len(shape) == len(stored)):
+            raise _Difference(_SHAPE, f"stored {stored}, wanted {shape}")
+        origin = content if kind == "array" else _cast(content, dtype, self._rules.checked)
+        wanted = Wanted(origin, shape, dtype, key_implementation=implementation)
+        if isinstance(leaf, np.ndarray | np.generic):
+            as_scalar = isinstance(leaf, np.generic)
+            wanted.on_host = functools.partial(from_data, role="scalar" if as_scalar else "array")
+            return wanted
+        # Being weak changes how a value computes, so an exact resume needs the stored flag.
+        is_same = name == dtypes.name_of(dtype)
+        wanted.is_weak = role == "weak" if is_same else getattr(leaf, "weak_type", False)
+        destination = self._chosen(path) or target_sharding.like(leaf, self._rules.mesh)
+        _send(wanted, destination, len(leaf.shape))
+        return wanted
+
+    def _dtype(self, dtype: dtypes.DType) -> dtypes.DType:
+        chosen = self._rules.dtype
+        return chosen if chosen is not None and dtypes.is_float(dtype) else dtype
+
+    def _add(self, wanted: Wanted) -> Wanted:
+        if wanted.on_host is None and wanted.dtype.itemsize >= 8:
+            import jax
+
+            if (narrow := jax.dtypes.canonicalize_dtype(wanted.dtype)) != wanted.dtype:
+                raise _Difference(
+                    "needs x64",
+                    f"JAX would narrow {wanted.dtype} to {narrow}. Set jax_enable_x64, or ask for"
+                    f" {narrow} or for NumPy in `like`.",
+                )
+        try:
+            wanted.locate()
+        except (ValueError, IndexError, AssertionError) as error:
+            spec = getattr(wanted.sharding, "spec", wanted.sharding)
+            raise _Difference("cannot be sharded", f"{wanted.shape} by {spec}") from error
+        self.wanted.append(wanted)
+        return wanted
+
+    def _note(self, path: KeyPath, kind: str, detail: str = "") -> None:
+        self._differences.setdefault(kind, []).append(
+            pytrees.name(path) + f": {detail}" * bool(detail)
+        )
+
+    def _raise_differences(self, summary: str) -> None:
+        if not self._differences:
+            return
+        lines = [f"{self._place} {summary}:"]
+        for kind, found in self._differences.items():
+            lines += [f"{kind:<22} {line}" for line in abridge(found)]
+        if remedies := [_REMEDIES[kind] for kind in self._differences if kind in _REMEDIES]:
+            lines.append(f"Pass {' and '.join(remedies)} if that is intended.")
+        raise MismatchError("\n  ".join(lines))
+
+
+def _send(wanted: Wanted, destination: Destination, rank: int) -> None:
+    """`rank` leaves out the axes of a PRNG key's data, which cannot be cut."""
+    wanted.sharding, wanted.layout = destination.for_rank(rank)
+    if len(spec := getattr(wanted.sharding, "spec", ())) > rank:
+        raise _Difference("cannot be sharded", f"{wanted.shape[:rank]} by {spec}")
+
+
+def _kind(leaf: Any) -> str:
+    if isinstance(leaf, _NUMBERS):
+        return "a number"
+    plain = next((kind for kind in (str, bytes) if isinstance(leaf, kind)), type(leaf))
+    return f"a {plain.__name__}"
+
+
+def _check_kind(leaf: Any, value: Any) -> None:
+    if _kind(leaf) != _kind(value):
+        raise _Difference("other kind", f"stored {_kind(value)}, wanted {_kind(leaf)}")
+
+
+def _as_value(leaf: Any, value: Any) -> Any:
+    """A stored number keeps its own type: turning 0.5 into `like`'s int would lose it."""
+    _check_kind(leaf, value)
+    try:
+        return type(leaf)(value) if isinstance(leaf, enum.Enum) else value
+    except ValueError as error:
+        raise _Difference("other kind", str(error)) from None
+
+
+def _cast(number: Any, dtype: dtypes.DType, checked: bool) -> NDArray[Any]:
+    source = np.asarray(number)
+    try:
+        if source.dtype == object:
+            raise MismatchError(f"an integer of {number.bit_length()} bits does not fit {dtype}")
+        cast = _engine.cast(source.tobytes(), source.dtype.name, dtypes.name_of(dtype), checked)
+    except MismatchError as error:
+        raise _Difference("cannot be cast", str(error)) from None
+    return np.frombuffer(cast, dtype).reshape(())

@@ -1,0 +1,45 @@
+"""Checks of the options that `load` and `convert` share."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from shardkeep._errors import MismatchError, UnsupportedError
+from shardkeep._tree import dtypes
+
+
+def float_dtype(dtype: Any) -> dtypes.DType:
+    try:
+        found = dtypes.from_name(dtype) if isinstance(dtype, str) else np.dtype(dtype)
+        if dtypes.is_float(found):
+            return dtypes.from_name(found.name)
+    except (TypeError, UnsupportedError):
+        pass
+    raise MismatchError(f"dtype must be a floating-point dtype, not {dtype!r}")
+
+
+def globs(select: Any) -> list[str] | None:
+    if select is None:
+        return None
+    globs = (
+        list(select) if isinstance(select, Iterable) and not isinstance(select, str) else [select]
+    )
+    if not all(isinstance(glob, str) for glob in globs):
+        raise MismatchError(f"select must be a glob or a list of globs, not {select!r}")
+    return globs
+
+
+def renames(rename: Any) -> list[tuple[str, str]]:
+    def spell(pattern: Any) -> Any:
+        if not isinstance(pattern, re.Pattern):
+            return pattern
+        flags = "".join(letter for letter in "imsx" if pattern.flags & getattr(re, letter.upper()))
+        return f"(?{flags}){pattern.pattern}" if flags else pattern.pattern
+
+    if isinstance(rename, Mapping | None):
+        pairs = [(spell(pattern), replacement) for pattern, replacement in (rename or {}).items()]
+        if all(isinstance(part, str) for pair in pairs for part in pair):
+            return pairs
+    raise MismatchError(f"rename must map regular expressions to strings, and is {rename!r}")

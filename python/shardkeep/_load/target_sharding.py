@@ -1,0 +1,132 @@
+"""Where a loaded JAX array goes: by the `sharding` argument if there is one, or else by `like`."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeAlias
+
+from shardkeep import _jax_private
+from shardkeep._errors import MismatchError
+from shardkeep._load.rules import assign
+from shardkeep._tree import dtypes, pytrees
+from shardkeep._tree.pytrees import KeyPath
+
+
+class Destination(NamedTuple):
+    # None leaves the array uncommitted, on the default device.
+    sharding: Any = None
+    layout: Any = None
+
+    def for_rank(self, rank: int) -> "Destination":
+        """Scalars, which no spec can cut, are replicated."""
+        if rank == 0 and getattr(self.sharding, "spec", None):
+            return Destination(self.sharding.update(spec=()))
+        return self
+
+
+class NoRule(Exception):
+    """The rules have no answer for a leaf."""
+
+
+Chooser: TypeAlias = Callable[[KeyPath], Destination | None]
+
+
+def chosen(argument: Any, mesh: Any, tree: Callable[[], Any]) -> Chooser:
+    """Where the `sharding` argument sends each array of `tree()`, if anywhere."""
+    if argument is None:
+        return lambda _: None
+    if _is_one_sharding(argument):
+        everything = _given(argument, mesh)
+        return lambda _: everything
+    specs = {found.path: found.choice.spec for found in assign(argument, tree())}
+    destination = functools.cache(lambda spec: _given(spec, mesh))
+
+    def choose(path: KeyPath) -> Destination | None:
+        if path not in specs:
+            return None
+        if (spec := specs[path]) is None:
+            raise NoRule
+        try:
+            return destination(spec) if isinstance(spec, Hashable) else _given(spec, mesh)
+        except MismatchError as error:
+            raise MismatchError(f"{pytrees.name(path)}: {error}") from None
+
+    return choose
+
+
+def _is_one_sharding(argument: Any) -> bool:
+    import jax
+
+    return isinstance(getattr(argument, "sharding", argument), jax.P | jax.sharding.Sharding)
+
+
+def _given(argument: Any, mesh: Any) -> Destination:
+    sharding = _with_devices(getattr(argument, "sharding", argument), mesh)
+    return Destination(sharding, getattr(argument, "layout", None))
+
+
+def like(leaf: Any, mesh: Any) -> Destination:
+    import jax
+
+    sharding = getattr(leaf, "sharding", None)
+    if sharding is None:
+        # As JAX does with a new array: replicated on the current mesh, if there is one.
+        has_mesh = _current(mesh) is not None
+        return Destination(_with_devices(jax.P(), mesh) if has_mesh else None)
+    is_concrete = pytrees.is_jax_array(leaf)
+    if is_concrete and not leaf.committed and sharding.num_devices == 1:
+        return Destination()
+    layout = None
+    if dtypes.is_storable(leaf.dtype) and not (is_concrete and leaf.is_deleted()):
+        layout = getattr(getattr(leaf, "format", None), "layout", None)
+    is_definite = hasattr(layout, "major_to_minor")
+    return Destination(_with_devices(sharding, mesh), layout if is_definite else None)
+
+
+def chosen_spans_processes(argument: Any, mesh: Any) -> bool:
+    """Whether the `sharding` argument can put an array in several processes."""
+    if argument is None:
+        return False
+    import jax
+
+    parts = jax.tree.leaves(argument, is_leaf=lambda part: part is None)
+    return any(spans_processes(p if _is_one_sharding(p) else jax.P(), mesh) for p in parts)
+
+
+def spans_processes(holder: Any, mesh: Any) -> bool:
+    """Whether a leaf of `like`, a sharding or a spec puts an array in several processes."""
+    import jax
+
+    sharding = getattr(holder, "sharding", holder)
+    if _lacks_devices(sharding):
+        return bool(getattr(_current(mesh), "is_multi_process", False))
+    if isinstance(sharding, jax.NamedSharding):
+        return bool(sharding.mesh.is_multi_process)
+    devices: Any = sharding.device_set if isinstance(sharding, jax.sharding.Sharding) else ()
+    return len({device.process_index for device in devices}) > 1
+
+
+def _current(mesh: Any) -> Any:
+    """A `MeshShardingHelper` stands for its mesh."""
+    return _jax_private.concrete_mesh() if mesh is None else getattr(mesh, "mesh", mesh)
+
+
+def _lacks_devices(sharding: Any) -> bool:
+    import jax
+
+    is_abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
+    return is_abstract or isinstance(sharding, jax.P)
+
+
+def _with_devices(sharding: Any, mesh: Any) -> Any:
+    """Puts a `PartitionSpec`, or a sharding on an abstract mesh, on `mesh` or the current one."""
+    import jax
+
+    if not _lacks_devices(sharding):
+        return sharding
+    spec, mesh = getattr(sharding, "spec", sharding), _current(mesh)
+    if not isinstance(mesh, jax.sharding.Mesh):
+        raise MismatchError(f"{spec} names no devices: pass a `mesh` that has them")
+    try:
+        return jax.NamedSharding(mesh, spec, memory_kind=getattr(sharding, "memory_kind", None))
+    except Exception as error:  # JAX's error for an axis that is used twice has no public base.
+        raise MismatchError(f"{spec} does not fit the mesh: {error}") from None

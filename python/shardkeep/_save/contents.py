@@ -1,0 +1,85 @@
+"""One process's tree in the engine's terms: its nodes, its arrays, and their layouts."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkeep._devices.boxes import Box
+from shardkeep._devices.placement import Placement, place
+from shardkeep._errors import UnsupportedError, abridge
+from shardkeep._tree import dtypes, pytrees
+from shardkeep._tree.leaves import Refusal, as_data, is_placeholder
+from shardkeep._tree.pytrees import Flattened, KeyPath, is_under, per_process_paths
+
+
+@dataclasses.dataclass(slots=True)
+class DeviceArray:
+    number: int
+    array: Any
+    placement: Placement
+    boxes: dict[int, Box]
+    # Whether other processes may write some of the shards that this one has.
+    is_shared: bool
+
+
+class Contents:
+    def __init__(self, tree: Any, rank: int, processes: int) -> None:
+        self.specs: list[tuple[tuple[int, ...], str, str, int, bool]] = []
+        self.layouts: list[Any] = []
+        self.host_arrays: list[tuple[int, NDArray[Any]]] = []
+        self.device_arrays: list[DeviceArray] = []
+        self._rank, self._processes = rank, processes
+        self._layout_numbers: dict[Any, int] = {}
+        self._refused: list[str] = []
+        flat = Flattened(tree)
+        self._private = per_process_paths(flat)
+        self.entries = flat.entries(self._store)
+        if self._refused:
+            raise UnsupportedError("\n  ".join(["cannot save the tree:", *abridge(self._refused)]))
+
+    def _store(self, path: KeyPath, leaf: Any) -> tuple[str, Any]:
+        try:
+            if data := as_data(leaf):
+                self._add(*data, is_under(path, self._private))
+                return "array", len(self.specs) - 1
+        except Refusal as refusal:
+            self._refused.append(f"{pytrees.name(path)}: {refusal}")
+        return ("placeholder", None) if is_placeholder(leaf) else ("value", leaf)
+
+    def _add(self, array: Any, role: str, private: bool) -> None:
+        number, owners = len(self.specs), (self._rank,) if private else range(self._processes)
+        if isinstance(array, np.ndarray):
+            self.host_arrays.append((number, array))
+            layout, is_local = self._layout(None, None, owners), True
+        else:
+            sharding, is_local = array.sharding, array.is_fully_addressable
+            if private and not is_local:
+                raise Refusal("it spans processes, so it cannot be PerProcess")
+            placement, boxes = place(sharding, array.shape)
+            layout = self._layout(sharding, placement, owners if is_local else None)
+
+            self.device_arrays.append(DeviceArray(number, array, placement, boxes, not is_local))
+        dtype = dtypes.name_of(array.dtype)
+        self.specs.append((array.shape, dtype, role, layout, is_local and not private))
+
+    def _layout(self, sharding: Any, placement: Placement | None, owners: Any) -> int:
+        """The number of a layout. `owners` hold every shard, unless that is None."""
+        number = self._layout_numbers.setdefault((placement, owners), len(self.layouts))
+        if number == len(self.layouts):
+            groups = placement.holders if placement else ((),)
+            groups = groups if owners is None else (tuple(owners),) * len(groups)
+            # Every shard needs the same number of holders, so short lists repeat theirs.
+            most = max(map(len, groups))
+            holders = tuple(group[i * len(group) // most] for group in groups for i in range(most))
+            self.layouts.append((placement.grid if placement else (), holders, _spell(sharding)))
+        return number
+
+
+def _spell(sharding: Any) -> Any:
+    if not hasattr(sharding, "spec"):
+        return None
+    axes = (() if p is None else p if isinstance(p, tuple) else (p,) for p in sharding.spec)
+    mesh = tuple((str(axis), size) for axis, size in sharding.mesh.shape.items())
+    return mesh, tuple(tuple(map(str, names)) for names in axes)

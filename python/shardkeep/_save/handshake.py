@@ -1,0 +1,59 @@
+"""Before a save writes a byte: do all processes mean the same path, tree and storage?"""
+
+import json
+import time
+
+from shardkeep import _engine
+from shardkeep._distributed.compare import differences, dissenter
+from shardkeep._distributed.operation import Operation
+from shardkeep._errors import MismatchError
+
+# How long a new file may take to show on another host.
+_VISIBILITY_SECONDS = 2.0
+
+
+def begin(
+    operation: Operation, save: _engine.Save, location: str, overwrite: bool
+) -> tuple[str, str]:
+    """Starts the transaction on the primary, and returns its id and marker on every process."""
+    if len(operation.ranks) == 1:
+        return save.begin(overwrite)
+
+    def admit(claims: list[bytes]) -> bytes:
+        paths, flags, trees = zip(*map(json.loads, claims), strict=True)
+        for what, values in (("paths", paths), ("values of overwrite", flags)):
+            if (other := dissenter(values)) is not None:
+                raise MismatchError(
+                    f"processes passed different {what}: process 0 has {values[0]!r},"
+                    f" and process {other} has {values[other]!r}"
+                )
+        other = dissenter(trees)
+        return json.dumps(
+            {"dissenter": other} if other else {"begun": save.begin(overwrite)}
+        ).encode()
+
+    claim = json.dumps([location, overwrite, save.fingerprint()]).encode()
+    verdict = json.loads(operation.decide("begin", claim, admit))
+    if other := verdict.get("dissenter"):
+        outline = json.dumps(save.outline()).encode() if operation.rank in (0, other) else b""
+        operation.decide("begin", outline, lambda outlines: _differ(outlines, other))
+    save_id, marker = verdict["begun"]
+    deadline = time.monotonic() + _VISIBILITY_SECONDS
+    while not operation.is_primary and not save.sees(marker):
+        operation.check()
+        if time.monotonic() > deadline:
+            raise operation.shared(
+                MismatchError(
+                    f"processes do not see the same storage: process {operation.rank} does not see"
+                    f" the file that process 0 made in {_engine.printable(location)}."
+                    " Save to a file system that all hosts share."
+                )
+            )
+        time.sleep(0.1)
+    return save_id, marker
+
+
+def _differ(outlines: list[bytes], other: int) -> bytes:
+    lines = differences({rank: dict(json.loads(outlines[rank])) for rank in (0, other)})
+    advice = "Wrap a value in shardkeep.PerProcess if each process has its own."
+    raise MismatchError("\n  ".join(["processes passed different trees:", *lines, advice]))

@@ -1,0 +1,202 @@
+"""When a training loop saves, decided so that all processes pick the same step.
+
+Saves by step count need no talk. For those by the clock or by a signal, a process asks for a vote:
+each says how far its loop is and holds it there, and all save one step past the furthest. Between
+votes a loop pays for a lock and a few comparisons.
+"""
+
+import contextlib
+import enum
+import functools
+import json
+import math
+import operator
+import os
+import threading
+import time
+
+from shardkeep import _jax_private
+from shardkeep._distributed.kv_store import Mailbox, next_mailbox
+from shardkeep._distributed.operation import Operation, place_in_job
+from shardkeep._errors import CheckpointError, MismatchError, PeerError
+from shardkeep._training import sigterm
+
+
+class Reason(enum.Flag):
+    """Why the loops of all processes must act at one step."""
+
+    CLOCK = enum.auto()
+    PREEMPTION = enum.auto()
+    # A background save failed. A process that raised it alone would leave the others waiting.
+    FAILURE = enum.auto()
+
+
+_NOTHING = Reason(0)
+
+
+class Schedule:
+    def __init__(
+        self,
+        series: str,
+        every: int | None,
+        every_seconds: float | None,
+        max_overhead: float | None,
+        timeout: float,
+    ) -> None:
+        self._series, self._timeout = series, timeout
+        self._every = every
+        self._period, self._max_overhead = every_seconds or math.inf, max_overhead
+        self._is_watching = bool(every or every_seconds or max_overhead)
+        if self._is_watching:
+            sigterm.listen(self._on_signal)
+        else:
+            # It may be only for reading, so it leaves SIGTERM alone until a loop asks it.
+            self._every = 1
+        # By the monotonic clock. With `max_overhead` the first save is what measures the stall.
+        self._next_time = time.monotonic() + (0 if max_overhead else self._period)
+        self.is_saving = False
+        self.has_unanswered_signal = False
+        self.has_unraised_failure = False
+
+        # The vote holds this lock, and with it the loop.
+        self._lock = threading.Lock()
+        # The latest step asked about, and its place among them: steps may skip or go back.
+        self._step: int | None = None
+        self._tick = -1
+        # What has been agreed, and for which tick.
+        self._due: list[tuple[int, Reason]] = []
+        self._failure: CheckpointError | None = None
+        self._voter: threading.Thread | None = None
+        self._closed, self._pid = threading.Event(), os.getpid()
+
+    def wants(self, step: int) -> bool:
+        """Whether `step` is to be saved. Asking again gives the same answer, until it is."""
+        with self._lock:
+            if step != self._step:
+                self._advance(step)
+            if self._failure is not None:
+                failure, self._failure = self._failure, None
+                raise failure
+            if self._every is not None and step % self._every == 0:
+                return True
+            return bool(self._due) and bool(self._reached() & ~Reason.FAILURE)
+
+    def take(self, step: int) -> bool:
+        """Notes that `step` is being saved, and returns whether that is for preemption."""
+        with self._lock:
+            if self._is_watching and step != self._step:
+                self._advance(step)
+            self._next_time = math.inf
+            return Reason.PREEMPTION in self._take(Reason.CLOCK | Reason.PREEMPTION)
+
+    def take_failure(self) -> bool:
+        """Whether all processes raise a failed save's error at the step last asked about."""
+        if not self._due:
+            return False
+        with self._lock:
+            return bool(self._take(Reason.FAILURE))
+
+    def _reached(self) -> Reason:
+        reached = _NOTHING
+        for tick, reason in self._due:
+            reached |= reason if tick <= self._tick else _NOTHING
+        return reached
+
+    def _take(self, reasons: Reason) -> Reason:
+        taken = self._reached() & reasons
+        left = ((t, reason & ~reasons if t <= self._tick else reason) for t, reason in self._due)
+        self._due = [(tick, reason) for tick, reason in left if reason]
+        return taken
+
+    def restart_clock(self, began: float, stall: float) -> None:
+        """After a save that held the loop from `began` for `stall` seconds."""
+        share = stall / self._max_overhead if self._max_overhead else math.inf
+        self._next_time = began + min(self._period, share)
+
+    def close(self) -> None:
+        sigterm.ignore(self._on_signal)
+        if os.getpid() == self._pid:
+            self._closed.set()
+            if self._voter and self._voter is not threading.current_thread():
+                self._voter.join()
+
+    def _on_signal(self) -> None:
+        self.has_unanswered_signal = True
+
+    def _has_news(self, keeps_time: bool) -> bool:
+        is_time = keeps_time and time.monotonic() >= self._next_time
+        is_time = is_time and not self.is_saving and not self._due
+        return is_time or self.has_unanswered_signal or self.has_unraised_failure
+
+    def _take_news(self, keeps_time: bool) -> Reason:
+        news = _NOTHING
+        if self.has_unanswered_signal:
+            news, self.has_unanswered_signal = news | Reason.PREEMPTION, False
+        if self.has_unraised_failure:
+            news, self.has_unraised_failure = news | Reason.FAILURE, False
+        return news | Reason.CLOCK if self._has_news(keeps_time) else news
+
+    def _advance(self, step: int) -> None:
+        if self._step is None:
+            self._start(step)
+        self._step, self._tick = step, self._tick + 1
+        if _jax_private.reached_preemption(self._tick):
+            self._due.append((self._tick, Reason.PREEMPTION))
+        if self._voter is None and self._has_news(True):
+            self._due.append((self._tick, self._take_news(True)))
+
+    def _start(self, step: int) -> None:
+        # While steps count up by one they equal the ticks, as callers of JAX's own check expect.
+        self._tick, self._is_watching = step - 1, True
+        sigterm.listen(self._on_signal)
+        if place_in_job()[1] > 1:
+            mailbox = next_mailbox("schedule", self._series)
+            self._voter = threading.Thread(
+                target=self._serve, args=[mailbox], name="shardkeep-schedule", daemon=True
+            )
+            self._voter.start()
+
+    def _serve(self, mailbox: Mailbox) -> None:
+        """Calls and attends votes, until this or another process closes."""
+        (rank, processes), votes = place_in_job(), 0
+        # The coordinator gets no more than a few thousand of these requests a second.
+        pause = max(0.05, processes / 2000)
+        with contextlib.suppress(PeerError):
+            try:
+                while not self._closed.wait(pause):
+                    if self._has_news(rank == 0):
+                        mailbox.write("votes", b"%d" % (votes + 1))
+                    if int(mailbox.read("votes") or 0) > votes:
+                        votes += 1
+                        if not self._vote():
+                            return
+                # The others' loops have no step left that this one could still save with them.
+                with self._operation() as last:
+                    last.shared(MismatchError("closed"))
+            finally:
+                mailbox.leave(processes)
+
+    def _operation(self) -> Operation:
+        return Operation("vote on the next save", series=self._series, timeout=self._timeout)
+
+    def _vote(self) -> bool:
+        """Returns False if another process has closed."""
+
+        def count(ballots: list[bytes]) -> bytes:
+            ticks, reasons = zip(*map(json.loads, ballots), strict=True)
+            return json.dumps([max(ticks) + 1, functools.reduce(operator.or_, reasons)]).encode()
+
+        with self._lock:
+            news = self._take_news(place_in_job()[0] == 0)
+            try:
+                with self._operation() as operation:
+                    ballot = json.dumps([self._tick, news.value]).encode()
+                    tick, reasons = json.loads(operation.decide("vote", ballot, count))
+                if reasons:
+                    self._due.append((tick, Reason(reasons)))
+            except (MismatchError, PeerError) as error:
+                self.has_unanswered_signal |= Reason.PREEMPTION in news
+                if isinstance(error, MismatchError):
+                    return False
+                self._failure = error
+        return True

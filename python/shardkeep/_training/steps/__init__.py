@@ -1,0 +1,1 @@
+"""The places where a run's steps can live."""

@@ -1,0 +1,1 @@
+"""Pytrees, and how each kind of leaf is stored."""

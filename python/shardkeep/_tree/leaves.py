@@ -1,0 +1,135 @@
+"""How each kind of leaf is stored, and why some cannot be."""
+
+import functools
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkeep import _jax_private
+from shardkeep._errors import CorruptError, UnsupportedError
+from shardkeep._tree import dtypes, pytrees
+from shardkeep._tree.pytrees import Entry, Flattened, KeyPath
+
+# Longer strings and byte strings are stored as arrays, to keep the root small.
+_LONGEST_INLINE = 4096
+_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
+_MOST_INSPECTED = 10_000
+
+
+class Refusal(Exception):
+    """Why one leaf cannot be stored."""
+
+
+def as_data(leaf: Any) -> tuple[Any, str] | None:
+    """The array that stores `leaf` and its role, or None for a leaf that is not stored as one."""
+    if pytrees.is_jax_array(leaf):
+        return _jax_data(leaf)
+    if isinstance(leaf, str):
+        if len(leaf) <= _LONGEST_INLINE and pytrees.is_storable_key(leaf):
+            return None
+        return np.frombuffer(leaf.encode("utf-8", "surrogatepass"), np.uint8), "text"
+    if isinstance(leaf, bytes):
+        return (np.frombuffer(leaf, np.uint8), "bytes") if len(leaf) > _LONGEST_INLINE else None
+    if isinstance(leaf, np.ndarray | np.generic):
+        if not dtypes.is_storable(leaf.dtype):
+            raise Refusal(f"the dtype {leaf.dtype} cannot be stored")
+        if hasattr(leaf, "mask"):
+            raise Refusal("a masked array would lose its mask")
+        return np.asarray(leaf), "array" if isinstance(leaf, np.ndarray) else "scalar"
+    if leaf is None or isinstance(leaf, int | float | complex) or is_placeholder(leaf):
+        return None
+    if callable(leaf):
+        raise Refusal(
+            f"a {type(leaf).__name__} is callable but no pytree, so its arrays would be lost"
+        )
+    raise Refusal(f"a {type(leaf).__name__} is not an array, a number, a string or a pytree")
+
+
+def from_data(data: NDArray[Any], role: str) -> Any:
+    """The host leaf that `as_data` turned into `data`."""
+    if role == "text":
+        try:
+            return str(data.data, "utf-8", "surrogatepass")
+        except UnicodeDecodeError as error:
+            raise CorruptError(f"the checkpoint has a string that is not UTF-8: {error}") from None
+    if role == "bytes":
+        return data.tobytes()
+    return data[()] if role == "scalar" else data
+
+
+def _jax_data(array: Any) -> tuple[Any, str]:
+    jax = sys.modules["jax"]
+    if isinstance(array, jax.core.Tracer):
+        raise Refusal("it is a tracer: save outside jit")
+    if array.is_deleted():
+        raise Refusal("it has been deleted or donated")
+    if getattr(getattr(array.sharding, "spec", None), "unreduced", None):
+        raise Refusal("it holds partial sums: reduce it first")
+    if dtypes.is_storable(array.dtype):
+        return array, "weak" if array.weak_type else "array"
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return jax.random.key_data(array), f"key:{_jax_private.key_implementation(array.dtype)[1]}"
+    raise Refusal(f"the dtype {array.dtype} cannot be stored")
+
+
+def is_placeholder(leaf: Any) -> bool:
+    """Whether `leaf` is no data and comes from `like`: code, or Equinox's mark of a tied leaf."""
+    if callable(leaf):
+        return not _holds_arrays(leaf)
+    return type(leaf).__name__ == "SharedNode" and type(leaf).__module__.startswith("equinox.")
+
+
+def _holds_arrays(owner: Any) -> bool:
+    """Whether a callable is really a model. Its attributes are searched, but not its code."""
+    queue, seen = [owner], set[int]()
+    while queue and len(seen) < _MOST_INSPECTED:
+        item = queue.pop()
+        if pytrees.is_jax_array(item) or isinstance(item, np.ndarray):
+            return True
+        if id(item) in seen or isinstance(item, _CODE) or type(item).__module__.startswith("jax"):
+            continue
+        seen.add(id(item))
+        if isinstance(item, functools.partial):
+            queue += [item.func, item.args, item.keywords]
+        elif isinstance(item, dict | list | tuple):
+            queue += item.values() if isinstance(item, dict) else item
+        else:
+            slots = [name for kind in type(item).__mro__ for name in getattr(kind, "__slots__", ())]
+            queue += [getattr(item, name, None) for name in slots if not name.startswith("__")]
+            queue += getattr(item, "__dict__", {}).values()
+    return False
+
+
+def plain_value(path: KeyPath, leaf: Any) -> Any:
+    """A leaf of `metadata` or `metrics` as a Python value."""
+    if isinstance(leaf, np.ndarray | np.generic) or pytrees.is_jax_array(leaf):
+        if leaf.ndim == 0 and (dtypes.is_storable(leaf.dtype) or isinstance(leaf, str | bytes)):
+            leaf = leaf.item()
+        else:
+            raise UnsupportedError(f"{pytrees.name(path)} is not a scalar: put arrays in the tree")
+    if isinstance(leaf, tuple) or not pytrees.is_storable_key(leaf):
+        raise UnsupportedError(
+            f"{pytrees.name(path)} is a {type(leaf).__name__} that cannot be stored:"
+            " use numbers, strings, bytes and None"
+        )
+    return leaf
+
+
+def metadata_entries(metadata: Mapping[Any, Any] | None) -> list[Entry]:
+    if isinstance(metadata, Mapping | None):
+        metadata = dict(metadata or {})
+    return Flattened(metadata).entries(
+        lambda path, x: ("value", plain_value(("metadata", *path), x))
+    )
+
+
+def metric_values(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(metrics, Mapping | None) or not all(
+        isinstance(k, str) for k in metrics or {}
+    ):
+        raise UnsupportedError("metrics must be a mapping from names to scalars")
+    return {key: plain_value(("metrics", key), value) for key, value in (metrics or {}).items()}

@@ -1,0 +1,206 @@
+"""Takes pytrees apart and puts them together, with or without JAX.
+
+`jax.tree.flatten` would not do: it sorts dicts, fails on keys of mixed types, and needs JAX.
+"""
+
+import collections
+import copy
+import dataclasses
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from shardkeep import _engine
+from shardkeep._errors import UnsupportedError
+
+T = TypeVar("T")
+KeyPath: TypeAlias = tuple[Any, ...]
+# A node in pre-order: its key, its kind, and its value, array number or child count.
+Entry: TypeAlias = tuple[Any, str, Any]
+
+CONTAINERS = frozenset({"dict", "list", "tuple", "per_process"})
+_NEVER_NODES = frozenset({np.ndarray, type(None), bool, int, float, complex, str, bytes})
+
+
+@dataclasses.dataclass
+class PerProcess(Generic[T]):
+    """Marks a subtree of which each process has its own, such as a data loader's position."""
+
+    value: T
+
+
+class Branch(NamedTuple):
+    """One level of a tree."""
+
+    kind: str
+    keys: Sequence[Any]
+    children: Sequence[Any]
+    rebuild: Callable[[list[Any]], Any]
+
+
+def name(path: KeyPath) -> str:
+    """A leaf's name, fit for a message."""
+    return _engine.printable(_engine.leaf_name(path)) if path else "(the whole tree)"
+
+
+def is_jax_array(leaf: object) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(leaf, jax.Array)
+
+
+def is_array(leaf: object) -> bool:
+    """Of NumPy or JAX, or abstract."""
+    return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, str | bytes)
+
+
+def open_node(node: Any) -> Branch | None:
+    """The top level of `node`, or None if it is a leaf."""
+    kind = type(node)
+    if kind is dict:
+        return Branch("dict", list(node), list(node.values()), lambda new: _paired(node, new))
+    if kind is list or kind is tuple:
+        return Branch(kind.__name__, range(len(node)), node, kind)
+    if kind in _NEVER_NODES or is_jax_array(node):
+        return None
+    if kind is PerProcess:
+        return Branch("per_process", [0], [node.value], lambda new: PerProcess(new[0]))
+    if kind not in (collections.OrderedDict, collections.defaultdict) and (
+        registered := _open_registered(node)
+    ):
+        return registered
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return Branch("dict", node._fields, node, lambda new: kind(*new))
+    if isinstance(node, dict):
+        return _open_copyable(node, list(node), list(node.values()), kind.__setitem__)
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        fields = [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
+        return _open_copyable(node, fields, [getattr(node, f) for f in fields], object.__setattr__)
+    return None
+
+
+def _paired(keys: Any, values: list[Any]) -> dict[Any, Any]:
+    return dict(zip(keys, values, strict=True))
+
+
+def _open_copyable(
+    node: Any, keys: list[Any], children: list[Any], assign: Callable[[Any, Any, Any], None]
+) -> Branch:
+    def rebuild(new: list[Any]) -> Any:
+        result = copy.copy(node)
+        for key, child in zip(keys, new, strict=True):
+            assign(result, key, child)
+        return result
+
+    return Branch("dict", keys, children, rebuild)
+
+
+def _open_registered(node: Any) -> Branch | None:
+    jax = sys.modules.get("jax")
+    if jax is None or not jax.tree_util.is_tree_node(type(node)):
+        return None
+    pairs, structure = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda x: x is not node)
+    keys = [plain_key(path[0]) for path, _ in pairs]
+    return Branch("dict", keys, [child for _, child in pairs], structure.unflatten)
+
+
+def plain_key(entry: Any) -> Any:
+    for attribute in ("key", "name", "idx"):
+        if hasattr(entry, attribute):
+            return getattr(entry, attribute)
+    return entry if isinstance(entry, int) else str(entry)
+
+
+def is_storable_key(key: object) -> bool:
+    if isinstance(key, str):
+        return key.isascii() or not any("\ud800" <= c <= "\udfff" for c in key)
+    if isinstance(key, tuple):
+        return all(map(is_storable_key, key))
+    return key is None or isinstance(key, int | float | complex | bytes | np.integer)
+
+
+class Flattened:
+    """A tree as a list of nodes, parents first, from which a tree of the same form can be built."""
+
+    def __init__(self, tree: Any) -> None:
+        # Each node's key path, and the node: a `Branch`, or a leaf.
+        self.nodes: list[tuple[KeyPath, Any]] = []
+        self._add((), tree)
+
+    def _add(self, path: KeyPath, node: Any) -> None:
+        if len(path) > _engine.MAX_DEPTH:
+            raise UnsupportedError(
+                f"{name(path[:5])}/... is nested more than {_engine.MAX_DEPTH} deep,"
+                " or contains itself"
+            )
+        branch = open_node(node)
+        self.nodes.append((path, node if branch is None else branch))
+        if branch is not None:
+            for key, child in zip(branch.keys, branch.children, strict=True):
+                if not is_storable_key(key):
+                    raise UnsupportedError(
+                        f"{name(path)} has the key {key!a}. Keys can be strings, numbers, bytes,"
+                        " None, and tuples of those."
+                    )
+                self._add((*path, key), child)
+
+    def entries(self, store_leaf: Callable[[KeyPath, Any], tuple[str, Any]]) -> list[Entry]:
+        """The engine's form of the tree. `store_leaf` gives each leaf's kind and content."""
+        return [
+            (path[-1] if path else None, node.kind, len(node.keys))
+            if type(node) is Branch
+            else (path[-1] if path else None, *store_leaf(path, node))
+            for path, node in self.nodes
+        ]
+
+    def rebuild(self, leaves: Iterator[Any]) -> Any:
+        """The same containers around other leaves."""
+        return _rebuild(iter(self.nodes), leaves)
+
+
+def _rebuild(nodes: Iterator[tuple[KeyPath, Any]], leaves: Iterator[Any]) -> Any:
+    _, node = next(nodes)
+    if type(node) is Branch:
+        return node.rebuild([_rebuild(nodes, leaves) for _ in node.keys])
+    return next(leaves)
+
+
+def paths(entries: Sequence[Entry]) -> Iterator[tuple[KeyPath, str, Any]]:
+    """Each entry, with its whole key path in place of its key."""
+    open_parents: list[KeyPath] = []
+    for key, kind, content in entries:
+        path = (*open_parents.pop(), key) if open_parents else ()
+        if kind in CONTAINERS:
+            open_parents.extend([path] * content)
+        yield path, kind, content
+
+
+def build_plain(entries: Sequence[Entry], array: Callable[[int], Any]) -> Any:
+    """The tree of dicts, lists and tuples that `entries` describe. `array` gives each array."""
+    return _build_plain(iter(entries), array)[1]
+
+
+def _build_plain(entries: Iterator[Entry], array: Callable[[int], Any]) -> tuple[Any, Any]:
+    key, kind, content = next(entries)
+    if kind not in CONTAINERS:
+        return key, array(content) if kind == "array" else content
+    children = [_build_plain(entries, array) for _ in range(content)]
+    if kind == "dict":
+        return key, dict(children)
+    values = [child for _, child in children]
+    return key, tuple(values) if kind == "tuple" else values
+
+
+def per_process_paths(flat: Flattened) -> list[KeyPath]:
+    found: list[KeyPath] = []
+    for path, node in flat.nodes:
+        if type(node) is Branch and node.kind == "per_process":
+            if is_under(path, found):
+                raise UnsupportedError(f"{name(path)} is a PerProcess inside a PerProcess")
+            found.append(path)
+    return found
+
+
+def is_under(path: KeyPath, parents: list[KeyPath]) -> bool:
+    return bool(parents) and any(path[: len(parent)] == parent for parent in parents)

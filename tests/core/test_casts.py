@@ -1,0 +1,107 @@
+import warnings
+
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+
+import shardkeep as sk
+from tests.support.oracle import DTYPES, assert_bits, noise, weights, width
+
+
+def inputs(dtype):
+    """Every value of a narrow dtype. Of a wide one: noise, and values around narrow types' ties."""
+    if dtype.itemsize <= 2:
+        return np.arange(1 << width(dtype)).astype(f"u{dtype.itemsize}").view(dtype)
+    ties = np.arange(0, 1 << 16, 3, np.uint16).view(np.float16).astype(float)
+    ties = ties[np.isfinite(ties)]
+    near = np.concatenate([ties, ties * (1 + 2**-11), ties * (1 + 2**-20), ties * (1 - 2**-40)])
+    return np.concatenate([noise((5000,), dtype), reference(near, dtype)])
+
+
+def reference(values, dtype):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            return values.astype(dtype)
+        except TypeError:  # ml_dtypes has no direct cast between some of its own types.
+            return values.astype(np.float32).astype(dtype)
+
+
+def is_defined(values, target):
+    """NumPy leaves it to the processor what a float becomes if no integer holds it."""
+    if values.dtype.kind not in "fc" and "complex" not in values.dtype.name:
+        return np.ones(values.shape, bool)
+    if target.kind not in "iu" or values.dtype.name.startswith(("float8", "bfloat")):
+        return np.ones(values.shape, bool)
+    with np.errstate(invalid="ignore"):
+        whole, limits = np.trunc(reference(values, float)), np.iinfo(target)
+    return (whole >= limits.min) & (whole < limits.max + 1)
+
+
+@pytest.mark.parametrize("source", DTYPES, ids=str)
+def test_unsafe_casts_agree_with_numpy_and_ml_dtypes(path, source):
+    values = inputs(source)
+    sk.save(path, values)
+    wrong = {}
+    for target in DTYPES:
+        got, want = (
+            sk.load(path, np.empty(values.shape, target), casting="unsafe"),
+            reference(values, target),
+        )
+        bits = [array.view(np.uint8).reshape(len(values), -1) for array in (got, want)]
+        wide = [reference(array, complex) for array in (got, want)]
+        both_nan = np.isnan(wide[0]) & np.isnan(wide[1])
+        differs = (bits[0] != bits[1]).any(1) & ~both_nan & is_defined(values, target)
+        if differs.any():
+            wrong[target.name] = [array[differs][:3].tolist() for array in (values, got, want)]
+    assert not wrong
+
+
+@pytest.mark.parametrize(
+    ("value", "target"),
+    [
+        (np.float32(-1e6), np.float16),
+        (np.float32(3.4e38), ml_dtypes.bfloat16),
+        (np.float64(1e39), np.float32),
+        (np.float32("nan"), np.int8),
+        (np.float32("inf"), np.int64),
+        (np.float32(128), np.int8),
+        (np.float16(465), ml_dtypes.float8_e4m3fn),
+        (np.float32("inf"), ml_dtypes.float8_e4m3fn),
+        (np.float32(7), ml_dtypes.float4_e2m1fn),
+        (np.float32("nan"), ml_dtypes.float4_e2m1fn),
+        (np.int32(-1), np.uint32),
+        (np.int8(8), ml_dtypes.int4),
+        (np.int32(70_000), np.float16),
+        (np.int8(2), np.bool_),
+        (np.complex64(1j), np.float32),
+    ],
+    ids=str,
+)
+def test_a_checked_cast_refuses_to_lose_a_value(path, value, target):
+    values = np.zeros(1000, value.dtype)
+    values[777] = value
+    sk.save(path, {"w": values})
+    with pytest.raises(
+        sk.MismatchError, match=f'(?s)cannot cast w: .*{np.dtype(target)}.*"unsafe"'
+    ):
+        sk.load(path, {"w": np.empty(1000, target)})
+
+
+@pytest.mark.parametrize("target", [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e5m2])
+def test_a_checked_cast_rounds_and_keeps_infinities_and_nans(path, target):
+    values = np.array([0.1, -0.0, 1e-44, 57000, np.inf, -np.inf, np.nan], np.float32)
+    sk.save(path, values)
+    assert_bits(sk.load(path, dtype=target), values.astype(target))
+
+
+def test_dtype_casts_only_floating_point_arrays(path):
+    tree = {"w": weights((700, 900)), "n": np.arange(3), "z": np.ones(2, np.complex64), "lr": 0.1}
+    sk.save(path, tree, compression="float")
+    for like in (None, tree):
+        got = sk.load(path, like, dtype=jnp.bfloat16)
+        assert_bits(got["w"], tree["w"].astype(jnp.bfloat16))
+        assert (got["n"].dtype, got["z"].dtype, got["lr"]) == (np.int64, np.complex64, 0.1)
+    with pytest.raises(sk.MismatchError, match="floating-point"):
+        sk.load(path, dtype=np.int8)

@@ -1,0 +1,131 @@
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import shardkeep as sk
+from tests.support.oracle import assert_bits, assert_same, sharded, weights
+
+TREE = {
+    "params": {"embed": np.arange(6).reshape(3, 2), "layers": [{"w": 1, "b": 2}, {"w": 3, "b": 4}]},
+    "opt": ({"count": 5}, None, {}),
+    "a[0]": 6,
+}
+
+
+@pytest.fixture
+def saved(path):
+    sk.save(path, TREE)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("select", "expected"),
+    [
+        ("params/*", {"params": TREE["params"]}),
+        ("*/w", {"params": {"layers": [{"w": 1}, {"w": 3}]}}),
+        (["*/1/?", "opt/*"], {"params": {"layers": [None, {"w": 3, "b": 4}]}, "opt": TREE["opt"]}),
+        ("*/[!1-9]/[bc]", {"params": {"layers": [{"b": 2}, None]}}),
+        ("a[0]", {"a[0]": 6}),
+    ],
+)
+def test_select_keeps_the_nesting(saved, select, expected):
+    assert_same(sk.load(saved, select=select), expected)
+
+
+@pytest.mark.parametrize(
+    ("rename", "expected"),
+    [
+        ({"^params/": "model/"}, {"model": {"layers": [{"w": 1}, {"w": 3}]}}),
+        ({"^params/": "", "w$": "kernel"}, {"layers": [{"kernel": 1}, {"kernel": 3}]}),
+        ({r"params/layers/(\d)/(?P<x>w)": r"\g<x>_\1"}, {"w_0": 1, "w_1": 3}),
+        ({"/(?=w)": "/dense/"}, {"params": {"layers": [{"dense": {"w": 1}}, {"dense": {"w": 3}}]}}),
+        ({re.compile("^PARAMS/", re.I): ""}, {"layers": [{"w": 1}, {"w": 3}]}),
+        ({"/0/": "/2/"}, {"params": {"layers": [None, {"w": 3}, {"w": 1}]}}),
+    ],
+)
+def test_rename_moves_leaves_and_keeps_lists(saved, rename, expected):
+    assert_same(sk.load(saved, select="*/w", rename=rename), expected)
+    like = jax.tree.map(lambda _: 0, expected)
+    assert sk.load(saved, like, select="*/w", rename=rename) == expected
+
+
+def test_renamed_flat_names_match_indices_in_like(path):
+    sk.save(path, {"h.0.w": 1, "h.1.w": 2})
+    like = {"h": [{"w": 0}, {"w": 0}]}
+    assert sk.load(path, like, rename={r"\.": "/"}) == {"h": [{"w": 1}, {"w": 2}]}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"select": ["params/*", "parms/*"]}, 'select "parms/\\*" matches no leaf'),
+        ({"select": "params"}, 'pass "params/\\*"'),
+        ({"select": []}, "empty"),
+        ({"select": "opt/*", "rename": {"params": "p"}}, 'rename "params" matches no leaf'),
+        ({"rename": {"/b$": "/w"}}, "both params/layers/0/w and params/layers/0/b"),
+        ({"rename": {"embed": "layers"}}, "both params/embed and params/layers/0/w"),
+        ({"rename": {"(": ""}}, "not valid"),
+        ({"rename": {"w": r"\3"}}, "not valid"),
+        ({"rename": {"w": str.upper}}, "rename must map"),
+        ({"select": re.compile("w")}, "select must be a glob"),
+        ({"mesh": sharded().mesh}, "`mesh` alone"),
+        ({"missing": "ignore"}, "missing must be one of 'error', 'keep'"),
+        ({"casting": "safe"}, "casting must be"),
+        ({"memory_limit": "1GB"}, "memory_limit must be a positive number"),
+        ({"sharding": "x"}, "sharding must be"),
+    ],
+)
+def test_bad_options_say_what_is_wrong(saved, options, message):
+    with pytest.raises(sk.MismatchError, match=message):
+        sk.load(saved, **options)
+
+
+def test_one_error_lists_every_difference(saved):
+    like = {"params": {"embed": np.zeros((4, 2), int), "layers": [{"w": "", "bias": 0}]}, "a[0]": 0}
+    with pytest.raises(sk.MismatchError) as caught:
+        sk.load(saved, like)
+    lines = [" ".join(line.split()) for line in str(caught.value).splitlines()]
+    assert lines == [
+        f"{saved} does not fit `like`:",
+        "other shape params/embed: stored (3, 2), wanted (4, 2)",
+        "other kind params/layers/0/w: stored a number, wanted a str",
+        "not in the checkpoint params/layers/0/bias",
+        "not in `like` params/layers/0/b",
+        "not in `like` params/layers/1/w",
+        "not in `like` params/layers/1/b",
+        "not in `like` opt/0/count",
+        'Pass resize=True and missing="keep" and extra="ignore" if that is intended.',
+    ]
+
+
+def test_missing_and_extra_leaves_are_allowed_on_request(saved):
+    head = np.ones(2)
+    got = sk.load(saved, {"a[0]": 0, "head": head}, missing="keep", extra="ignore")
+    assert got["a[0]"] == 6
+    assert got["head"] is head
+
+
+def test_keys_of_one_name_but_another_type_do_not_match(path):
+    sk.save(path, {"a/b": 1, "c": {"0": 2}})
+    with pytest.raises(sk.MismatchError, match=r"(?s)checkpoint +a/b.*checkpoint +c/0"):
+        sk.load(path, {"a": {"b": 0}, "c": [0]})
+
+
+@pytest.mark.parametrize("shape", [(1600, 904), (400, 16), (3200, 8), (8, 0)])
+def test_resize_pads_with_zeros_and_crops(path, shape):
+    value = weights((1000, 600))
+    sk.save(path, jax.device_put(value, sharded([None, "x"])))
+    expected = np.pad(value, [(0, 3000), (0, 3000)])[: shape[0], : shape[1]]
+    like = jax.ShapeDtypeStruct(shape, np.float32, sharding=sharded(["x"]))
+    assert_bits(sk.load(path, like, resize=True), expected)
+    with pytest.raises(sk.MismatchError, match="other shape"):
+        sk.load(path, np.zeros(5, np.float32), resize=True)
+
+
+def test_names_reach_the_terminal_as_text(path):
+    sk.save(path, {"\x1b[2Jw": 1})
+    for options in ({"like": {}}, {"select": "x"}):
+        with pytest.raises(sk.MismatchError, match=r"\\u\{1b\}\[2Jw"):
+            sk.load(path, **options)

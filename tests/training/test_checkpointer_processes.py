@@ -1,0 +1,121 @@
+import os
+import resource
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import shardkeep as sk
+from shardkeep._training import sigterm
+from tests.support.jobs import Job, coordinator_keys, spread
+from tests.support.oracle import assert_bits, flip, noise
+
+
+def state(step):
+    return {"step": step, "w": spread(noise((64, 1024), seed=step), ["x"])}
+
+
+@pytest.mark.parametrize("options", [{"every_seconds": 0.3}, {"max_overhead": 0.05}])
+def test_loops_of_different_speeds_save_the_same_steps(job, path, options):
+    def train(rank, path, options):
+        with sk.Checkpointer(path, keep=sk.Last(2), **options) as ckpt:
+            saved = []
+            for step in range(0, 600, 2):
+                time.sleep(0.004 + 0.002 * rank)
+                if ckpt.should_save(step):
+                    saved.append(step)
+                    ckpt.save(step, state(step))
+            kept = ckpt.steps()
+        assert coordinator_keys() == []
+        return saved, kept
+
+    (saved, kept), *others = job.run(train, path, options)
+    assert others == [(saved, kept)] * 3
+    assert len(saved) >= 2
+    assert kept == saved[-2:]
+
+
+def train_until_preempted(rank, path, catch_sigterm):
+    if not catch_sigterm:
+        sigterm.listen = lambda _: None  # JAX's own handler then turns the signal into its notice.
+    with sk.Checkpointer(path, every=10**9) as ckpt:
+        for step in range(1, 10**6):
+            time.sleep(0.002 * (1 + rank))
+            if (rank, step) == (1, 20):
+                os.kill(os.getpid(), signal.SIGTERM)
+            ckpt.maybe_save(step, {"step": step})
+            if ckpt.preempted:
+                return sk.load(path / str(step))["step"]
+
+
+def test_sigterm_to_one_process_makes_all_save_one_step(job, path):
+    (step,) = set(job.run(train_until_preempted, path, True))
+    assert os.listdir(path) == [str(step)]
+
+
+def test_jaxs_preemption_notice_makes_all_save_one_step(path):
+    with Job(2) as job:
+        (step,) = set(job.run(train_until_preempted, path, False))
+    assert os.listdir(path) == [str(step)]
+
+
+def test_damage_that_one_process_sees_makes_all_fall_back(job, path):
+    def save(rank, path):
+        with sk.Checkpointer(path, incremental=True) as ckpt:
+            assert ckpt.restore_or(0) == (0, None)
+            for step in (1, 2):
+                ckpt.save(step, state(step))
+
+    def resume(rank, path):
+        with sk.Checkpointer(path) as ckpt:
+            with pytest.warns(RuntimeWarning, match="Step 2 is damaged"):
+                got, step = ckpt.restore_or(state(0))
+            assert_bits(got["w"], noise((64, 1024), seed=1))
+            ckpt.save(2, state(2))
+            return step, ckpt.steps()
+
+    job.run(save, path)
+    flip(next(path.glob("2/*-p3-*.pack")), 100)
+    assert job.run(resume, path) == [(1, [1, 2])] * 4
+
+
+def test_later_saves_commit_after_one_process_fails_alone(job, path):
+    def train(rank, path):
+        failures = 0
+        with sk.Checkpointer(path) as ckpt:
+            for step in range(5):
+                try:
+                    ckpt.save(step, sk.PerProcess(object() if (rank, step) == (1, 1) else 0))
+                except sk.CheckpointError:
+                    failures += 1
+            return failures, ckpt.steps()
+
+    assert job.run(train, path) == [(1, [0, 2, 3, 4])] * 4
+
+
+def test_a_failed_save_raises_at_the_same_step_everywhere(job, path):
+    def train(rank, path):
+        w = spread(np.ones(8, np.float32), ["x"])
+        with sk.Checkpointer(path, every=10**9) as ckpt:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1000 if rank == 1 else -1, -1))
+            try:
+                for step in range(10**6):
+                    float(w.sum())  # A process that left early would hang the others here.
+                    ckpt.maybe_save(step, state(0))
+            except sk.CheckpointError as error:
+                return step, "File too large" in str(error)
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
+
+    assert [named for _, named in set(job.run(train, path))] == [True]
+
+
+def test_closing_gives_sigterm_back_to_jax(path):
+    def train(rank, path):
+        sk.Checkpointer(path, every=1).close()
+        os.kill(os.getpid(), signal.SIGTERM)
+        return next(step for step in range(10**9) if sk.multihost.reached_preemption(step))
+
+    with Job(2) as job:
+        assert len(set(job.run(train, path))) == 1
