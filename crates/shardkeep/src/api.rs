@@ -9,10 +9,12 @@ use shardkeep_format::{ArrayInfo, KeyPath, Tree, Value};
 use shardkeep_store::Store;
 
 use crate::commit::{Committed, Transaction};
-use crate::control::{Budget, Monitor};
-use crate::load::{Reading, Source, Target, select};
-use crate::location::Location;
-use crate::save::{ArraySpec, Piece, Plan, WriteOptions, assemble, feed, write_share};
+use crate::formats::native::write::{
+    ArraySpec, Piece, Plan, WriteOptions, assemble, feed, write_share,
+};
+use crate::read::{Reading, Source, Target};
+use crate::runtime::{Budget, Location, Monitor};
+use crate::view::select;
 use crate::{Array, Compression, Error, Result};
 
 /// How to [`save`]. Start from the default and set fields.

@@ -7,7 +7,7 @@ use shardkeep_array::{DType, Region, byte_size};
 use shardkeep_format::native::Layout;
 use shardkeep_format::{ArrayInfo, Role};
 
-use crate::save::Bytes;
+use crate::formats::native::write::Bytes;
 use crate::{Error, Result};
 
 /// An array in one or more shards, each little-endian and row-major. Clones share the bytes.

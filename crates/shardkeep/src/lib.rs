@@ -17,21 +17,19 @@
 mod api;
 mod array;
 mod commit;
-mod control;
-mod convert;
 mod error;
-mod export;
-mod foreign;
-mod load;
-mod location;
-mod save;
-mod steps;
+mod formats;
+mod ops;
+mod read;
+mod runtime;
+mod view;
 
 pub use api::{Checkpoint, Leaf, LoadOptions, SaveOptions, SaveReport, load, save};
 pub use array::Array;
-pub use convert::{ConvertOptions, Format, convert};
 pub use error::{Error, Result};
-pub use save::Compression;
+pub use formats::conversion::{ConvertOptions, Format};
+pub use formats::native::write::Compression;
+pub use ops::convert::convert;
 pub use shardkeep_array::{Casting, DType, Region};
 pub use shardkeep_format::{Container, Tree, Value};
 
@@ -42,19 +40,19 @@ pub mod engine {
     pub use {shardkeep_array as array, shardkeep_format as format, shardkeep_store as store};
 
     pub use crate::api::save_to;
-    pub use crate::commit::{
-        Cleaning, Transaction, clean, delete, names, read_summary, reclaim, relocate, sees_marker,
-        take_part,
-    };
-    pub use crate::control::{Budget, Monitor, map_in_parallel};
-    pub use crate::convert::{Destination, Part, convert_to, read_whole, scan};
-    pub use crate::export::{Export, ZarrArray, ZarrPiece, ZarrPlace};
-    pub use crate::foreign::Keys;
-    pub use crate::load::{Contents, Desks, Reading, Source, Split, Target, select};
-    pub use crate::location::{Location, StorageOptions};
-    pub use crate::save::{
+    pub use crate::commit::{Transaction, delete, read_summary, reclaim, sees_marker, take_part};
+    pub use crate::formats::conversion::{Destination, Part, read_whole, scan};
+    pub use crate::formats::native::write::{
         ArraySpec, Bytes, Feed, Intake, Piece, Plan, Share, WriteOptions, assemble, feed,
         write_share,
     };
-    pub use crate::steps::{StepState, list_steps, locate_step, named_steps};
+    pub use crate::formats::ocdbt::keys::Keys;
+    pub use crate::formats::zarr::write::{Export, ZarrArray, ZarrPiece, ZarrPlace};
+    pub use crate::ops::clean::{Cleaning, clean};
+    pub use crate::ops::convert::convert_to;
+    pub use crate::ops::copy::relocate;
+    pub use crate::ops::steps::{StepState, list_steps, locate_step, named_steps};
+    pub use crate::read::{Contents, Desks, Reading, Source, Split, Target};
+    pub use crate::runtime::{Budget, Location, Monitor, StorageOptions, map_in_parallel, names};
+    pub use crate::view::select;
 }

@@ -28,7 +28,7 @@ fn remove_where(store: &dyn Store, doomed: impl Fn(FileName) -> bool) -> Result<
 }
 
 /// Whether the root may name save `id`. One that cannot be decoded may.
-pub(super) fn may_be_committed(store: &dyn Store, id: SaveId) -> Result<bool> {
+pub(crate) fn may_be_committed(store: &dyn Store, id: SaveId) -> Result<bool> {
     match store.open(ROOT) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
         Ok(root) if root.size() == 0 => return Ok(false),
@@ -43,7 +43,7 @@ pub(super) fn may_be_committed(store: &dyn Store, id: SaveId) -> Result<bool> {
 
 /// Rules out the commit of save `id`, and removes its files unless it has committed, or is past
 /// being stopped.
-pub(super) fn discard(store: &dyn Store, id: SaveId, marker: Option<&str>) -> Result<()> {
+pub(crate) fn discard(store: &dyn Store, id: SaveId, marker: Option<&str>) -> Result<()> {
     let tombstone = FileName::Discarded { id }.to_string();
     if let Some(marker) = marker {
         // With this, whoever comes next can finish the job. A full disk must not stop it, though.
@@ -59,7 +59,7 @@ pub(super) fn discard(store: &dyn Store, id: SaveId, marker: Option<&str>) -> Re
 }
 
 /// Discards the saves that were killed or half deleted. Returns whether there were any.
-pub(super) fn reclaim_dead(store: &dyn Store, folder: &Folder) -> Result<bool> {
+pub(crate) fn reclaim_dead(store: &dyn Store, folder: &Folder) -> Result<bool> {
     let is_empty = |name: &str| store.open(name).is_ok_and(|file| file.size() == 0);
     let (mut dead, mut pending, mut any_alive) = (Vec::new(), HashSet::new(), false);
     for &file in &folder.ours {
@@ -88,7 +88,7 @@ pub(super) fn reclaim_dead(store: &dyn Store, folder: &Folder) -> Result<bool> {
 }
 
 /// After save `winner` has committed: removes the files of every other save that is not running.
-pub(super) fn sweep(store: &dyn Store, winner: SaveId) -> Result<()> {
+pub(crate) fn sweep(store: &dyn Store, winner: SaveId) -> Result<()> {
     let Some(mut seen) = Folder::list(store)? else { return Ok(()) };
     seen.ours.retain(|file| file.id() != winner);
     if seen.ours.is_empty() {

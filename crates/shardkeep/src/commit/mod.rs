@@ -1,22 +1,19 @@
 //! The commit protocol: a save becomes a checkpoint when its marker turns into the root.
 
-mod clean;
-mod debris;
+pub(crate) mod claim;
+pub(crate) mod debris;
 mod folder;
-mod owner;
-mod relocate;
+pub(crate) mod owner;
 
 use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use clean::{Cleaning, clean};
 use crossbeam_channel::{RecvTimeoutError, Sender};
 pub use debris::{delete, reclaim, take_part};
 pub(crate) use folder::Folder;
 pub(crate) use folder::read_root;
 pub use folder::read_summary;
-pub use relocate::{names, relocate};
 use shardkeep_format::Hash;
 use shardkeep_format::native::{FileName, ROOT, Root, SaveId};
 use shardkeep_store::{Stop, Store};

@@ -12,7 +12,7 @@ use shardkeep_store::Store;
 /// A live save touches its marker every minute.
 const SILENCE_OF_THE_DEAD: Duration = Duration::from_secs(3600);
 
-pub(super) fn this_process() -> Owner {
+pub(crate) fn this_process() -> Owner {
     let boot = fs::read("/proc/sys/kernel/random/boot_id").ok();
     let namespace = fs::read_link("/proc/self/ns/pid").ok();
     let host = boot.zip(namespace).map_or(0, |(boot, namespace)| {
@@ -21,7 +21,7 @@ pub(super) fn this_process() -> Owner {
     Owner { host, pid: std::process::id() }
 }
 
-pub(super) fn is_dead(owner: Owner, store: &dyn Store, marker: &str) -> bool {
+pub(crate) fn is_dead(owner: Owner, store: &dyn Store, marker: &str) -> bool {
     let is_local = owner.host != 0 && owner.host == this_process().host;
     let pid = i32::try_from(owner.pid).ok().and_then(Pid::from_raw);
     if is_local && pid.is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH)) {
@@ -31,7 +31,7 @@ pub(super) fn is_dead(owner: Owner, store: &dyn Store, marker: &str) -> bool {
 }
 
 /// Whether a file has not changed for so long that nobody can be working on it.
-pub(super) fn is_silent(store: &dyn Store, name: &str) -> bool {
+pub(crate) fn is_silent(store: &dyn Store, name: &str) -> bool {
     let age = store.modified(name).ok().and_then(|time| time.elapsed().ok());
     age.is_some_and(|age| age > SILENCE_OF_THE_DEAD)
 }

@@ -1,0 +1,159 @@
+//! Sole use of a folder for a format whose files have fixed names, and the removal of what a
+//! conversion leaves there.
+//!
+//! A claim is a save's marker that has no other beside it. Under it a conversion puts a flag, writes
+//! its files, and commits with the one that readers start from. While the flag is there, every file
+//! of the format that no such commit needs is garbage, which the holder of any later claim removes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use shardkeep_format::native::FileName;
+use shardkeep_format::printable;
+use shardkeep_store::{Stop, Store};
+
+use super::Transaction;
+use crate::error::{During, place};
+use crate::formats::conversion::Format;
+use crate::formats::{orbax, safetensors};
+use crate::runtime::names;
+use crate::{Error, Result};
+
+/// Two that claim a folder at once both step back, each for a random time.
+const ATTEMPTS: u32 = 4;
+
+fn flag(format: Format) -> String {
+    format!(".shardkeep-{format}.unfinished")
+}
+
+/// Whether this is the name under which a local store stages a file.
+pub(crate) fn is_partial(name: &str) -> bool {
+    let id = name.strip_prefix(".shardkeep-").and_then(|rest| rest.strip_suffix(".partial"));
+    id.is_some_and(|id| id.len() == 16 && id.bytes().all(|digit| digit.is_ascii_hexdigit()))
+}
+
+/// What conversions that have ended left among `names`, in the order in which to remove it.
+pub(crate) fn leftovers(store: &Arc<dyn Store>, names: &[String]) -> Result<Vec<String>> {
+    let mut found = Vec::new();
+    if names.contains(&flag(Format::Safetensors)) {
+        found.extend(safetensors::write::unlisted_shards(store, names)?.unwrap_or_default());
+        found.push(flag(Format::Safetensors));
+    }
+    if names.contains(&flag(Format::Orbax)) {
+        found.extend(orbax::write::uncommitted(store, names)?);
+        found.push(flag(Format::Orbax));
+    }
+    Ok(found)
+}
+
+/// Removes the [`leftovers`], unless a save or a conversion is running in the folder.
+pub(crate) fn remove_leftovers(store: Arc<dyn Store>) -> Result<()> {
+    match Claim::take(store) {
+        Ok(claim) => {
+            let removed = claim.remove_abandoned();
+            claim.transaction.abort();
+            removed
+        }
+        Err(Error::AlreadyExists(_)) => Ok(()),
+        Err(error) => Err(error),
+    }
+}
+
+pub(crate) struct Claim {
+    store: Arc<dyn Store>,
+    transaction: Transaction,
+}
+
+impl Claim {
+    /// Runs `write` with the folder to itself, if `admit` accepts the visible names that are there.
+    /// Whatever comes of it, only a committed checkpoint stays.
+    pub fn run<T>(
+        store: Arc<dyn Store>,
+        format: Format,
+        admit: impl FnOnce(&Arc<dyn Store>, Vec<String>) -> Result<T>,
+        write: impl FnOnce(&Self, T) -> Result<u64>,
+    ) -> Result<u64> {
+        let claim = Self::take(store)?;
+        let store = claim.store();
+        let result = claim.remove_abandoned().and_then(|()| {
+            let mut found = names(store)?;
+            found.retain(|name| !name.starts_with('.') && FileName::parse(name).is_none());
+            let admitted = admit(&claim.store, found)?;
+            let flag = flag(format);
+            let written = (store.put(&flag, &[]).during("create", store, &flag))
+                .and_then(|()| write(&claim, admitted))
+                .and_then(|bytes| claim.sync().map(|()| bytes));
+            // What cannot be removed now goes with the next conversion here.
+            let _ = Stop::briefly(|| claim.remove_all(|_| false));
+            written
+        });
+        claim.transaction.abort();
+        result
+    }
+
+    fn take(store: Arc<dyn Store>) -> Result<Self> {
+        for _ in 0..ATTEMPTS {
+            let transaction = Transaction::begin(Arc::clone(&store), true)?;
+            let is_rival = |name: &String| {
+                matches!(FileName::parse(name), Some(FileName::Pending { .. }))
+                    && name != transaction.marker()
+            };
+            let is_contested = names(&*store).map(|names| names.iter().any(is_rival));
+            if matches!(is_contested, Ok(false)) {
+                return Ok(Self { store, transaction });
+            }
+            let pause = Duration::from_millis((transaction.id().0.0 % 100) as u64);
+            transaction.abort();
+            is_contested?;
+            std::thread::sleep(pause);
+        }
+        Err(Error::AlreadyExists(format!(
+            "another save or conversion is writing to {}",
+            place(&*store)
+        )))
+    }
+
+    pub fn store(&self) -> &dyn Store {
+        &*self.store
+    }
+
+    /// Random digits, for names that must be new.
+    pub fn id(&self) -> String {
+        self.transaction.id().to_string()
+    }
+
+    /// Makes the folder's entries durable. Fails if the claim has been taken for dead, since the
+    /// files written under it may then be gone.
+    pub fn sync(&self) -> Result<()> {
+        let (store, marker) = (self.store(), self.transaction.marker());
+        store.sync_folder().during("sync", store, "")?;
+        store.modified(marker).map(drop).during("find", store, marker)
+    }
+
+    pub fn remove(&self, name: &str) -> Result<()> {
+        self.store.remove(name).during("remove", self.store(), &printable(name))
+    }
+
+    /// Clears up after a conversion that was killed.
+    fn remove_abandoned(&self) -> Result<()> {
+        self.remove_all(is_partial)
+    }
+
+    /// If there are leftovers, removes them and the files that `also` picks.
+    fn remove_all(&self, also: fn(&str) -> bool) -> Result<()> {
+        let names = names(self.store())?;
+        let doomed = leftovers(&self.store, &names)?;
+        if doomed.is_empty() {
+            return Ok(());
+        }
+        // Until this sync a power cut could bring back the commit that needs these files.
+        self.sync()?;
+        for name in names.iter().filter(|name| also(name)).chain(&doomed) {
+            match name.strip_suffix('/') {
+                Some(folder) => drop(self.store.child(folder).remove_folder()),
+                None => self.remove(name)?,
+            }
+        }
+        Ok(())
+    }
+}

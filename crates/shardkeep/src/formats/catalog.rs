@@ -1,0 +1,265 @@
+//! The catalog of every foreign format: each array is a zarr array, or raw bytes in a file.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use parking_lot::Mutex;
+use shardkeep_array::{Dims, Grid, Region};
+use shardkeep_format::native::SavedSharding;
+use shardkeep_format::{ArrayInfo, limits, printable};
+
+use super::ocdbt::keys::Extent;
+use super::raw::{self, Raw};
+use super::zarr::read::{Missing, Zarr};
+use super::zarr::shard_indexes::ShardIndexes;
+use crate::read::{Block, Blocks, Catalog, Coding, DataFile, Split};
+use crate::runtime::{Crew, Files, Monitor};
+use crate::{Error, Result};
+
+/// Past this much damage, the search for more ends.
+const MOST_DAMAGE: usize = 1000;
+/// Chunks that one warning names.
+const MOST_NAMED: usize = 5;
+
+pub(crate) enum Elements {
+    Zarr(Zarr),
+    Raw(Raw),
+    /// Why they cannot be had.
+    Lost(String),
+}
+
+pub(crate) struct Stored {
+    pub info: ArrayInfo,
+    pub elements: Elements,
+    pub sharding: Option<SavedSharding>,
+}
+
+/// A block, less its array's and its file's numbers.
+pub(crate) struct Piece {
+    pub region: Region,
+    pub extent: Extent,
+    pub coding: Coding,
+}
+
+pub(crate) struct Foreign {
+    pub files: Files,
+    pub arrays: Vec<Stored>,
+    /// Files that change whenever the checkpoint does, and their times when it was opened.
+    pub witnesses: Vec<(String, SystemTime)>,
+}
+
+#[derive(Default)]
+struct Found {
+    all: Blocks,
+    /// By name, and by the address of the content.
+    numbers: HashMap<(Arc<str>, usize), usize>,
+    missing: usize,
+    guessed: usize,
+    /// The first few of the guessed chunks.
+    named: BTreeSet<String>,
+}
+
+impl Found {
+    fn add(&mut self, array: usize, Piece { region, extent, coding }: Piece) {
+        let (length, Extent { file, range, content }) = (extent.length(), extent);
+        let address = content.as_ref().map_or(0, |bytes| Arc::as_ptr(bytes).addr());
+        let file = *self.numbers.entry((file, address)).or_insert_with_key(|(name, _)| {
+            self.all.files.push(DataFile { name: name.to_string(), size: None, content });
+            self.all.files.len() - 1
+        });
+        let offset = range.start;
+        let block = Block { array, region, file, offset, length, padding: 0, coding, hash: None };
+        self.all.blocks.push(block);
+    }
+
+    fn note(&mut self, Missing { guessed }: Missing) {
+        self.missing += 1;
+        self.guessed += usize::from(guessed.is_some());
+        self.named.extend(guessed);
+        if self.named.len() > MOST_NAMED {
+            self.named.pop_last();
+        }
+    }
+
+    fn finish(mut self, place: &str) -> Blocks {
+        if self.guessed > 0 {
+            let (mut names, more) =
+                (Vec::from_iter(self.named), self.guessed.saturating_sub(MOST_NAMED));
+            names.extend((more > 0).then(|| format!("{more} more")));
+            self.all.warnings.push(format!(
+                "{place}: the fill value stands in for the missing chunks {}. Their writer may have \
+                 left them out for holding nothing else, or they may be lost.",
+                printable(&names.join(", "))
+            ));
+        }
+        self.all
+    }
+}
+
+impl Foreign {
+    /// The chunks of an array. One that has none counts as a single chunk.
+    fn grid(&self, array: usize) -> Grid {
+        let Stored { info, elements, .. } = &self.arrays[array];
+        match elements {
+            Elements::Zarr(zarr) => zarr.metadata.grid(),
+            _ => Grid::over(info.region(), &info.shape),
+        }
+    }
+
+    fn too_many(&self, most: usize, what: &str) -> Error {
+        Error::Unsupported(format!(
+            "{}: this read needs more than {most} {what}. Select fewer leaves at a time.",
+            self.files.place()
+        ))
+    }
+
+    fn pieces(
+        &self,
+        (array, chunk): (usize, usize),
+        wanted: &[&Region],
+        indexes: &ShardIndexes,
+        out: &mut Vec<Piece>,
+    ) -> Result<Option<Missing>> {
+        match &self.arrays[array].elements {
+            Elements::Zarr(zarr) => {
+                return zarr.pieces(zarr.metadata.grid().cell(chunk), wanted, indexes, out);
+            }
+            Elements::Raw(raw) => raw.pieces(&self.arrays[array].info, wanted, out),
+            Elements::Lost(why) => return Err(Error::Corrupt(why.clone())),
+        }
+        Ok(None)
+    }
+
+    /// The shape of the parts in which an array was written.
+    fn chunks(&self, array: usize) -> &Dims {
+        match &self.arrays[array].elements {
+            Elements::Zarr(zarr) => &zarr.metadata.chunks,
+            _ => &self.arrays[array].info.shape,
+        }
+    }
+}
+
+impl Catalog for Foreign {
+    fn blocks(&self, wanted: &[(usize, &Region)], threads: usize) -> Result<Blocks> {
+        let inside = |&(array, region): &(usize, &Region)| {
+            Some((array, self.arrays[array].info.region().intersect(region)?))
+        };
+        let inside: Vec<_> = wanted.iter().filter_map(inside).collect();
+        let mut by_array: BTreeMap<usize, Vec<&Region>> = BTreeMap::new();
+        inside.iter().for_each(|(array, region)| by_array.entry(*array).or_default().push(region));
+        // A few bytes can declare any number of chunks, so they are never listed ahead of their use.
+        let counts = by_array.iter().map(|(&array, regions)| {
+            let grid = self.grid(array);
+            let counts = regions.iter().flat_map(|region| grid.overlapping(region).size_hint().1);
+            counts.sum::<usize>().min(grid.count())
+        });
+        let count: usize = counts.sum();
+        if count > limits::WANTED_CHUNKS {
+            return Err(self.too_many(limits::WANTED_CHUNKS, "chunks"));
+        }
+        let chunks = || {
+            by_array.iter().flat_map(|(&array, regions)| {
+                let (grid, mut seen) = (self.grid(array), HashSet::new());
+                let numbers = regions.iter().flat_map(move |region| grid.overlapping(region));
+                let distinct =
+                    numbers.filter(move |&number| regions.len() == 1 || seen.insert(number));
+                distinct.map(move |number| (array, number))
+            })
+        };
+        let mut indexes = ShardIndexes::default();
+        if self.files.store.as_remote().is_some() {
+            let places = chunks().map(|(array, chunk)| match &self.arrays[array].elements {
+                Elements::Zarr(zarr) => zarr.shard_index(chunk),
+                _ => Ok(None),
+            });
+            indexes = ShardIndexes::fetch(&self.files, places, threads)?;
+        }
+        let work = Mutex::new(chunks());
+        let (found, next) = (Mutex::new(Found::default()), || work.lock().next());
+        Crew::new(&Monitor::default()).run(threads.min(count), "sk-index", |crew| {
+            let mut pieces = Vec::new();
+            while let Some(chunk) = next() {
+                crew.check()?;
+                let result = self.pieces(chunk, &by_array[&chunk.0], &indexes, &mut pieces);
+                let mut found = found.lock();
+                pieces.drain(..).for_each(|piece| found.add(chunk.0, piece));
+                match result {
+                    Err(Error::Corrupt(_)) if found.all.damage.len() >= MOST_DAMAGE => break,
+                    Err(error @ Error::Corrupt(_)) => found.all.damage.push(error),
+                    result => result?.into_iter().for_each(|missing| found.note(missing)),
+                }
+                if found.missing > limits::MISSING_CHUNKS {
+                    return Err(self.too_many(limits::MISSING_CHUNKS, "chunks that are not there"));
+                }
+            }
+            Ok(())
+        })?;
+        Ok(found.into_inner().finish(&self.files.place()))
+    }
+
+    fn edges(&self, array: usize) -> Vec<Vec<usize>> {
+        let Stored { info, elements, .. } = &self.arrays[array];
+        if info.nbytes() == 0 {
+            return vec![Vec::new(); info.shape.len()];
+        }
+        let (chunks, is_plain) = match elements {
+            Elements::Zarr(Zarr { metadata, .. }) => {
+                (metadata.inner_chunks(), metadata.encoding.is_plain())
+            }
+            _ => (&info.shape[..], true),
+        };
+        let slabs = raw::slabs(&Region::whole(chunks), info.dtype.size());
+        let axes = info.shape.iter().zip(chunks).zip(if is_plain { slabs.step() } else { chunks });
+        axes.map(|((&n, &chunk), &step)| {
+            let starts = (0..n).step_by(chunk.max(1));
+            starts.flat_map(|start| (start..(start + chunk).min(n)).step_by(step)).collect()
+        })
+        .collect()
+    }
+
+    fn split(&self, array: usize) -> Split {
+        let Stored { info, sharding, .. } = &self.arrays[array];
+        let parts = |names: &Vec<String>| {
+            let mesh = sharding.iter().flat_map(|sharding| &sharding.mesh);
+            mesh.filter(|axis| names.contains(&axis.0)).fold(1, |n, axis| axis.1.saturating_mul(n))
+        };
+        // Orbax cuts a shard further when its replicas share the writing.
+        let shard = match sharding {
+            Some(sharding) => (info.shape.iter().enumerate())
+                .map(|(axis, n)| n.div_ceil(sharding.spec.get(axis).map_or(1, parts).max(1)))
+                .collect(),
+            None => self.chunks(array).iter().zip(&info.shape).map(|(a, b)| *a.min(b)).collect(),
+        };
+        Split { shard, holders: Vec::new(), sharding: sharding.clone() }
+    }
+
+    fn stored_bytes(&self, threads: usize) -> Result<u64> {
+        let (mut databases, mut bytes, mut others) = (HashSet::new(), 0u64, Vec::new());
+        for (array, Stored { info, elements, .. }) in self.arrays.iter().enumerate() {
+            match elements {
+                Elements::Zarr(Zarr { keys, .. }) => match &keys.database {
+                    Some(database) if databases.insert(Arc::as_ptr(database)) => {
+                        let version = &database.version;
+                        bytes = bytes.saturating_add(version.tree_bytes);
+                        bytes = bytes.saturating_add(version.indirect_value_bytes);
+                    }
+                    Some(_) => {}
+                    None => others.push((array, info.region())),
+                },
+                _ => bytes = bytes.saturating_add(info.nbytes() as u64),
+            }
+        }
+        let wanted: Vec<_> = others.iter().map(|(array, region)| (*array, region)).collect();
+        let blocks = self.blocks(&wanted, threads)?.blocks;
+        let stored = blocks.iter().filter(|block| !matches!(block.coding, Coding::Fill));
+        Ok(stored.fold(bytes, |sum, block| sum.saturating_add(block.length)))
+    }
+
+    fn is_gone(&self) -> bool {
+        self.witnesses.iter().any(|(file, time)| match self.files.store.modified(file) {
+            Ok(now) => now != *time,
+            Err(error) => error.kind() == std::io::ErrorKind::NotFound,
+        })
+    }
+}

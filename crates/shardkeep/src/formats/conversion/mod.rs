@@ -1,0 +1,143 @@
+//! What the writers of a conversion share: its options, and the stream of the source's arrays.
+
+mod cut;
+pub(crate) mod file;
+pub(crate) mod leaves;
+pub(crate) mod stream;
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use shardkeep_array::{Casting, DType};
+use shardkeep_format::native::Notes;
+use shardkeep_format::{ArrayInfo, Role, Tree, Value};
+use shardkeep_store::Store;
+pub(crate) use stream::Shares;
+pub use stream::{Part, read_whole, scan};
+
+use crate::read::Source;
+use crate::runtime::{Location, Monitor};
+use crate::{Compression, Error, Result};
+
+/// A format that [`convert`](crate::convert) writes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Format {
+    /// Shardkeep's own.
+    #[default]
+    Shardkeep,
+    /// One Orbax pytree, as zarr arrays in OCDBT.
+    Orbax,
+    /// One file if the target ends in `.safetensors`, and otherwise a Hugging Face folder.
+    Safetensors,
+}
+
+impl Format {
+    /// Whether the name of `target` asks for a single safetensors file.
+    #[doc(hidden)]
+    pub fn is_one_file(target: &str) -> bool {
+        target.ends_with(".safetensors")
+    }
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Shardkeep => "shardkeep",
+            Self::Orbax => "orbax",
+            Self::Safetensors => "safetensors",
+        })
+    }
+}
+
+impl FromStr for Format {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let all = [Self::Shardkeep, Self::Orbax, Self::Safetensors];
+        all.into_iter().find(|format| format.to_string() == name).ok_or_else(|| {
+            Error::Mismatch(format!("convert writes shardkeep, orbax or safetensors, not {name:?}"))
+        })
+    }
+}
+
+/// How to [`convert`](crate::convert). Start from the default and set fields.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ConvertOptions {
+    /// The format to write.
+    pub to: Format,
+    /// Globs on leaf names, in which `*` crosses `/`. `None` takes every leaf.
+    pub select: Option<Vec<String>>,
+    /// Regular expressions and their replacements, applied in turn to the selected names.
+    pub rename: Vec<(String, String)>,
+    /// The dtype to which floating-point arrays are cast.
+    pub dtype: Option<DType>,
+    /// What a cast does with a value that does not fit.
+    pub casting: Casting,
+    /// A tree without arrays, which takes the place of the source's metadata and metrics.
+    pub metadata: Option<Tree<()>>,
+    /// Replace a checkpoint that is at the target, atomically. Orbax's format does not allow that.
+    pub overwrite: bool,
+    /// When to compress. safetensors never does, and Orbax's format does unless this is `None`.
+    pub compression: Compression,
+    /// Bytes of tensors in each file of a safetensors folder: 5 GB by default.
+    pub max_shard_size: Option<u64>,
+    /// Bytes of working memory, the arrays in transit included.
+    pub memory_limit: Option<usize>,
+    /// For object stores: their endpoint, credentials and so on, by name.
+    pub storage_options: Vec<(String, String)>,
+}
+
+/// A folder to write in, and the name of the one file to write there, if that is all.
+pub struct Destination {
+    pub location: Location,
+    pub folder: Arc<dyn Store>,
+    pub file: Option<String>,
+}
+
+impl Destination {
+    pub fn new(location: &Location, format: Format) -> Result<Self> {
+        let is_file = |name: &str| format == Format::Safetensors && Format::is_one_file(name);
+        let (location, file) = match location.split() {
+            Some((folder, name)) if is_file(&name) => (folder, Some(name)),
+            _ => (location.clone(), None),
+        };
+        Ok(Self { folder: location.store()?, location, file })
+    }
+}
+
+/// One conversion. Each format's `write` does it, and returns the bytes in the new files.
+pub(crate) struct Job<'a> {
+    pub source: &'a Source,
+    /// What to write. Its arrays are the source's.
+    pub tree: Tree<usize>,
+    pub notes: Notes,
+    pub options: &'a ConvertOptions,
+    pub shares: Shares,
+    pub monitor: &'a Monitor,
+}
+
+impl Job<'_> {
+    /// An array of the source, as it is to be written.
+    pub fn info(&self, array: usize) -> ArrayInfo {
+        let mut info = self.source.contents().arrays[array].clone();
+        if let Some(dtype) =
+            self.options.dtype.filter(|&d| info.dtype.is_float() && d != info.dtype)
+        {
+            info.dtype = dtype;
+            if info.role == Role::Weak {
+                info.role = Role::Array;
+            }
+        }
+        info
+    }
+
+    /// The metrics as a dict.
+    pub fn metrics(&self) -> Tree<usize> {
+        let entry =
+            |(name, value): (&String, &Value)| (name.as_str().into(), Tree::Value(value.clone()));
+        Tree::dict::<Value>(self.notes.metrics.iter().map(entry))
+    }
+}

@@ -1,0 +1,228 @@
+//! Reads arrays batch by batch, one batch ahead of whoever uses them.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::Duration;
+
+use crossbeam_channel::RecvTimeoutError;
+use shardkeep_array::{Arena, Buffer, Casting, DType, Region, ensure_capacity};
+
+use super::Job;
+use super::cut::{self, Sizes};
+use crate::read::{Reading, Source, Target};
+use crate::runtime::{Budget, Crew, Monitor};
+use crate::{Error, Result};
+
+/// How often a waiting thread looks whether it should stop.
+pub(crate) const POLL: Duration = Duration::from_millis(20);
+const DEFAULT_LIMIT: usize = 1 << 30;
+/// Enough to keep an object store's requests in flight.
+const USUAL_BATCH: usize = 128 << 20;
+const SMALLEST_BATCH: usize = 1 << 20;
+/// Elements that a thread of [`scan`] takes at a time.
+const RUN: usize = 1 << 16;
+/// What such a thread may need to widen them.
+const RUN_SCRATCH: usize = 4 << 20;
+
+/// A memory limit in quarters: the batch being read, the batch in use, the reader's buffers and
+/// the writer's.
+#[derive(Clone, Copy)]
+pub(crate) struct Shares {
+    pub quarter: Budget,
+}
+
+impl Shares {
+    pub fn new(memory_limit: Option<usize>) -> Result<Self> {
+        let quarter = (memory_limit.unwrap_or(DEFAULT_LIMIT) / 4).max(SMALLEST_BATCH);
+        Ok(Self { quarter: Budget { memory: quarter, ..Budget::new(memory_limit)? } })
+    }
+
+    /// For elements of `item_size` bytes.
+    pub fn sizes(self, item_size: usize) -> Sizes {
+        let most = self.quarter.memory;
+        Sizes { usual: most.min(USUAL_BATCH) / item_size, most: most / item_size }
+    }
+}
+
+/// One region of an array in each of `N` checkpoints.
+#[derive(Clone, Debug)]
+pub struct Part<const N: usize> {
+    /// The caller's number for what this is a part of.
+    pub leaf: usize,
+    pub region: Region,
+    /// Each array, and the dtype to read it as.
+    pub arrays: [(usize, DType); N],
+}
+
+impl<const N: usize> Part<N> {
+    fn item_size(&self) -> usize {
+        self.arrays.iter().map(|(_, dtype)| dtype.size()).sum()
+    }
+
+    fn nbytes(&self) -> usize {
+        self.region.len() * self.item_size()
+    }
+}
+
+/// Parts with their elements, row-major.
+pub(crate) type Batch<'a, const N: usize> = Vec<(&'a Part<N>, [Buffer; N])>;
+
+struct Stream<'a, const N: usize> {
+    sources: [&'a Source; N],
+    casting: Casting,
+    shares: Shares,
+    monitor: &'a Monitor,
+}
+
+impl<const N: usize> Stream<'_, N> {
+    fn run(
+        &self,
+        parts: &[Part<N>],
+        mut consume: impl FnMut(Batch<'_, N>) -> Result<()>,
+    ) -> Result<()> {
+        let nbytes =
+            |batch: &Batch<'_, N>| batch.iter().map(|(part, _)| part.nbytes() as u64).sum();
+        self.monitor.expect(parts.iter().map(|part| part.nbytes() as u64).sum());
+        let unwatched = Monitor::default();
+        let reading = &Reading::new(self.shares.quarter, &unwatched);
+        thread::scope(|scope| {
+            let (sender, batches) = crossbeam_channel::bounded(0);
+            let read_ahead = move || {
+                let _ = self.batches(parts).try_for_each(|parts| {
+                    reading.monitor.check().ok()?;
+                    let batch = reading.monitor.watching(|| self.read(parts, reading));
+                    let is_whole = batch.is_ok();
+                    sender.send(batch).ok().filter(|()| is_whole)
+                });
+            };
+            let reader = thread::Builder::new().name("sk-read-ahead".into());
+            reader.spawn_scoped(scope, read_ahead).map_err(Error::resources)?;
+            let mut drain = || loop {
+                self.monitor.check()?;
+                match batches.recv_timeout(POLL) {
+                    Ok(batch) => {
+                        let (bytes, batch) = batch.map(|batch| (nbytes(&batch), batch))?;
+                        consume(batch)?;
+                        self.monitor.advance(bytes);
+                    }
+                    Err(RecvTimeoutError::Timeout) => {}
+                    Err(RecvTimeoutError::Disconnected) => return Ok(()),
+                }
+            };
+            drain().inspect_err(|_| reading.monitor.cancel())
+        })
+    }
+
+    fn batches<'p>(&self, parts: &'p [Part<N>]) -> impl Iterator<Item = &'p [Part<N>]> {
+        let (usual, mut rest) = (self.shares.sizes(1).usual, parts);
+        std::iter::from_fn(move || {
+            let mut bytes = 0;
+            let fitting = rest.iter().take_while(|part| {
+                bytes += part.nbytes();
+                bytes <= usual
+            });
+            rest.split_off(..fitting.count().max(1))
+        })
+    }
+
+    fn read<'p>(&self, parts: &'p [Part<N>], reading: &Reading<'_>) -> Result<Batch<'p, N>> {
+        let mut arena = Arena::new(parts.iter().map(Part::nbytes).sum());
+        let mut batch: Batch<'_, N> =
+            parts.iter().map(|part| (part, std::array::from_fn(|_| Buffer::default()))).collect();
+        for (side, source) in self.sources.iter().enumerate() {
+            let targets = batch.iter_mut().map(|(part, buffers)| {
+                let ((array, dtype), bytes) = (part.arrays[side], &mut buffers[side]);
+                *bytes =
+                    arena.allocate(part.region.len() * dtype.size()).map_err(Error::resources)?;
+                Ok(Target { array, region: part.region.clone(), dtype, bytes })
+            });
+            source.read(targets.collect::<Result<_>>()?, self.casting, reading)?;
+        }
+        Ok(batch)
+    }
+}
+
+impl Job<'_> {
+    /// The parts of an array of the source: in row-major order, or else cut only at `allowed` edges.
+    pub(crate) fn parts(
+        &self,
+        leaf: usize,
+        array: usize,
+        allowed: Option<&cut::Edges>,
+    ) -> impl Iterator<Item = Part<1>> + use<> {
+        let (info, edges) = (self.info(array), self.source.edges(array));
+        let sizes = self.shares.sizes(info.dtype.size());
+        let regions = match allowed {
+            None => cut::in_order(&info.region(), &edges, sizes),
+            allowed => cut::in_boxes(&info.region(), &edges, allowed, sizes),
+        };
+        regions.into_iter().map(move |region| Part { leaf, region, arrays: [(array, info.dtype)] })
+    }
+
+    /// Hands `parts` to `consume` in their order. It must be done with a batch when it returns.
+    pub(crate) fn stream(
+        &self,
+        parts: &[Part<1>],
+        consume: impl FnMut(Batch<'_, 1>) -> Result<()>,
+    ) -> Result<()> {
+        let Self { source, shares, monitor, .. } = *self;
+        Stream { sources: [source], casting: self.options.casting, shares, monitor }
+            .run(parts, consume)
+    }
+}
+
+/// The elements of a small array.
+pub fn read_whole(source: &Source, array: usize) -> Result<Vec<u8>> {
+    let info = &source.contents().arrays[array];
+    source.ensure_plausible(&[array])?;
+    ensure_capacity(info.nbytes()).map_err(Error::resources)?;
+    let mut bytes = vec![0; info.nbytes()];
+    let target = Target { array, region: info.region(), dtype: info.dtype, bytes: &mut bytes };
+    let unwatched = Monitor::default();
+    let reading = Reading::new(Budget::new(None)?, &unwatched);
+    source.read(vec![target], Casting::Checked, &reading).map(|()| bytes)
+}
+
+/// Shows `visit` all elements of `wanted`, in runs, on all cores and in no order. It gets the
+/// part's `leaf`, and the same elements of each source.
+pub fn scan<const N: usize>(
+    sources: [&Source; N],
+    wanted: &[Part<N>],
+    memory_limit: Option<usize>,
+    monitor: &Monitor,
+    visit: impl Fn(usize, [&[u8]; N]) + Sync,
+) -> Result<()> {
+    let (shares, mut parts) = (Shares::new(memory_limit)?, Vec::new());
+    for (side, source) in sources.iter().enumerate() {
+        source.ensure_plausible(&Vec::from_iter(wanted.iter().map(|part| part.arrays[side].0)))?;
+    }
+    for same_arrays in wanted.chunk_by(|a, b| a.arrays == b.arrays) {
+        // The source with the larger blocks has more to lose from a cut through them.
+        let edges = sources.iter().zip(same_arrays[0].arrays).map(|(s, (array, _))| s.edges(array));
+        let edges = edges.min_by_key(|edges| edges.iter().map(Vec::len).product::<usize>());
+        let edges = edges.unwrap_or_default();
+        for part in same_arrays {
+            let regions = cut::in_boxes(&part.region, &edges, None, shares.sizes(part.item_size()));
+            parts.extend(regions.into_iter().map(|region| Part { region, ..*part }));
+        }
+    }
+    Stream { sources, casting: Casting::Checked, shares, monitor }.run(&parts, |batch| {
+        let starts = |part: &Part<N>| (0..part.region.len()).step_by(RUN);
+        let runs = batch.iter().flat_map(|item| starts(item.0).map(move |start| (item, start)));
+        let (runs, next) = (runs.collect::<Vec<_>>(), AtomicUsize::new(0));
+        let threads = shares.quarter.threads.min(shares.quarter.memory / RUN_SCRATCH);
+        Crew::new(monitor).run(threads.min(runs.len()), "sk-scan", |crew| {
+            while let Some(&((part, buffers), start)) = runs.get(next.fetch_add(1, Relaxed)) {
+                crew.check()?;
+                let end = part.region.len().min(start + RUN);
+                let run = |side: usize| {
+                    let size = part.arrays[side].1.size();
+                    &buffers[side][start * size..end * size]
+                };
+                visit(part.leaf, std::array::from_fn(run));
+            }
+            Ok(())
+        })
+    })
+}

@@ -1,0 +1,216 @@
+//! A foreign checkpoint while it is being opened.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use shardkeep_array::{Casting, DType};
+use shardkeep_format::native::Notes;
+use shardkeep_format::{FormatError, Hash, RawArray, Role, Tree, Value, limits};
+
+use super::catalog::{Elements, Foreign, Stored};
+use super::raw::Raw;
+use super::zarr::read::Zarr;
+use crate::read::{Contents, Item, Reading, Source, Target};
+use crate::runtime::{Budget, Files, Monitor, map_in_parallel};
+use crate::{Error, Result};
+
+pub(crate) struct Draft {
+    pub files: Files,
+    pub arrays: Vec<Stored>,
+    /// Arrays of no axes that stand for Python numbers.
+    pub numbers: Vec<usize>,
+    pub notes: Notes,
+    pub created: Option<u64>,
+    pub item: Option<Item>,
+    witnesses: Vec<(String, SystemTime)>,
+    digest: Vec<u8>,
+    entries: usize,
+}
+
+impl Draft {
+    pub fn new(files: &Files) -> Self {
+        Self {
+            files: files.clone(),
+            arrays: Vec::new(),
+            numbers: Vec::new(),
+            notes: Notes::default(),
+            created: None,
+            item: None,
+            witnesses: Vec::new(),
+            digest: Vec::new(),
+            entries: 0,
+        }
+    }
+
+    pub fn add(&mut self, stored: Stored) -> Tree<usize> {
+        self.arrays.push(stored);
+        Tree::Array(self.arrays.len() - 1)
+    }
+
+    /// Counts an entry of a folder. Links can make a few folders look like any number.
+    pub fn count_entry(&mut self) -> Result<()> {
+        self.entries += 1;
+        if self.entries <= limits::NODES {
+            return Ok(());
+        }
+        let place = self.files.place();
+        Err(Error::Unsupported(format!("{place} has more than {} entries", limits::NODES)))
+    }
+
+    pub fn add_zarr(&mut self, zarr: Zarr) -> Tree<usize> {
+        self.add(Stored { info: zarr.info(), elements: Elements::Zarr(zarr), sharding: None })
+    }
+
+    pub fn add_raw(&mut self, file: &Arc<str>, RawArray { info, parts }: RawArray) -> Tree<usize> {
+        let elements = Elements::Raw(Raw { file: Arc::clone(file), parts });
+        self.add(Stored { info, elements, sharding: None })
+    }
+
+    /// Notes the time of a file, before it is read. With no checksums, only this shows that the
+    /// checkpoint was replaced during a load.
+    pub fn watch(&mut self, file: &str) {
+        self.witnesses.extend(self.files.store.modified(file).map(|time| (file.to_owned(), time)));
+    }
+
+    /// Decodes a file that sets this checkpoint apart from others, if it is there.
+    pub fn decode<T>(
+        &mut self,
+        file: &str,
+        decode: impl FnOnce(&[u8]) -> Result<T, FormatError>,
+    ) -> Result<Option<T>> {
+        self.watch(file);
+        self.files.decode(file, |bytes| {
+            self.digest.extend(Hash::of(bytes).0.to_le_bytes());
+            decode(bytes)
+        })
+    }
+
+    /// `work` on each of `items`, on as many threads as keep the storage busy.
+    pub fn in_parallel<I: Sync, T: Send>(
+        &self,
+        items: &[I],
+        work: impl Fn(&I) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        let threads = Budget::new(None)?.threads + self.files.store.tuning().in_flight;
+        map_in_parallel(items, threads, work)
+    }
+
+    pub fn finish(
+        mut self,
+        format: &'static str,
+        place: String,
+        tree: Tree<usize>,
+    ) -> Result<Source> {
+        let too_large = |why| Error::Unsupported(format!("{place} {why}"));
+        tree.check_size().and(self.notes.metadata.check_size()).map_err(too_large)?;
+        let tree = self.with_numbers(&place, tree)?;
+        // Arrays are numbered in the order of the tree, and those that are not in it are dropped.
+        let mut all: Vec<_> = self.arrays.into_iter().map(Some).collect();
+        let (mut arrays, mut positions) = (Vec::new(), vec![0; all.len()]);
+        let tree = tree.map(&mut |&array| {
+            if let Some(stored) = all[array].take() {
+                positions[array] = arrays.len();
+                arrays.push(stored);
+            }
+            positions[array]
+        });
+        for Stored { info, .. } in &arrays {
+            self.digest.extend(info.shape.iter().flat_map(|n| n.to_le_bytes()));
+            self.digest.extend(info.dtype.name().bytes());
+        }
+        let modified = self.witnesses.iter().filter_map(|w| w.1.duration_since(UNIX_EPOCH).ok());
+        let contents = Contents {
+            format,
+            tree,
+            arrays: arrays.iter().map(|stored| stored.info.clone()).collect(),
+            notes: self.notes,
+            identity: Hash::of(&self.digest).to_string(),
+            created: self.created.or(modified.max().map(|time| time.as_millis() as u64)),
+            unchecked: unchecked(format, &arrays),
+            item: self.item,
+        };
+        let store = Arc::clone(&self.files.store);
+        let catalog = Foreign { files: self.files, arrays, witnesses: self.witnesses };
+        Ok(Source::new(store, place, contents, Arc::new(catalog)))
+    }
+
+    /// Reads the arrays that stand for numbers, and puts the numbers in their places.
+    fn with_numbers(&mut self, place: &str, tree: Tree<usize>) -> Result<Tree<usize>> {
+        use DType::{Bool, Complex128, Float64, Int64};
+
+        let mut wanted = Vec::new();
+        for &array in &self.numbers {
+            let info = &mut self.arrays[array].info;
+            if info.shape.is_empty() {
+                info.role = Role::Scalar;
+                let is_pythons = matches!(info.dtype, Bool | Int64 | Float64 | Complex128);
+                wanted.extend(is_pythons.then_some((array, info.clone(), [0; 16])));
+            }
+        }
+        if wanted.is_empty() {
+            return Ok(tree);
+        }
+        let arrays = std::mem::take(&mut self.arrays);
+        let contents =
+            Contents::bare(tree.clone(), arrays.iter().map(|a| a.info.clone()).collect());
+        let catalog =
+            Arc::new(Foreign { files: self.files.clone(), arrays, witnesses: Vec::new() });
+        let targets = wanted.iter_mut().map(|(array, info, bytes)| Target {
+            array: *array,
+            region: info.region(),
+            dtype: info.dtype,
+            bytes: &mut bytes[..info.dtype.size()],
+        });
+        let unwatched = Monitor::default();
+        let reading = Reading::new(Budget::new(None)?, &unwatched);
+        Source::new(Arc::clone(&self.files.store), place.into(), contents, catalog.clone()).read(
+            targets.collect(),
+            Casting::Checked,
+            &reading,
+        )?;
+        self.arrays = Arc::into_inner(catalog).map(|catalog| catalog.arrays).unwrap_or_default();
+        let numbers = wanted.into_iter().map(|(array, info, bytes)| {
+            let bits = u128::from_le_bytes(bytes);
+            let (low, high) = (bits as u64, (bits >> 64) as u64);
+            let value = match info.dtype {
+                Bool => Value::Bool(low != 0),
+                Int64 => Value::Int(low as i64),
+                Float64 => Value::Float(f64::from_bits(low)),
+                _ => Value::Complex(f64::from_bits(low), f64::from_bits(high)),
+            };
+            (array, value)
+        });
+        let mut numbers: HashMap<_, _> = numbers.collect();
+        graft(tree, &mut |array| Ok(numbers.remove(&array).map_or(Tree::Array(array), Tree::Value)))
+    }
+}
+
+/// `tree` with each array replaced by a tree.
+pub(crate) fn graft(
+    tree: Tree<usize>,
+    replace: &mut impl FnMut(usize) -> Result<Tree<usize>>,
+) -> Result<Tree<usize>> {
+    match tree {
+        Tree::Array(array) => replace(array),
+        Tree::Branch(container, children) => {
+            let children =
+                children.into_iter().map(|(key, child)| Ok((key, graft(child, replace)?)));
+            Ok(Tree::Branch(container, children.collect::<Result<_>>()?))
+        }
+        other => Ok(other),
+    }
+}
+
+fn unchecked(format: &str, arrays: &[Stored]) -> Option<String> {
+    let is_checked = |stored: &&Stored| matches!(&stored.elements, Elements::Zarr(zarr) if zarr.metadata.encoding.is_checked());
+    let (all, count) = (arrays.len(), arrays.len() - arrays.iter().filter(is_checked).count());
+    let which =
+        if count == all { "its arrays".into() } else { format!("{count} of its {all} arrays") };
+    (count > 0).then(|| {
+        format!(
+            "this {format} checkpoint has no checksums for {which}: their data is all there and \
+             decodes, but a flipped bit in it would not show"
+        )
+    })
+}

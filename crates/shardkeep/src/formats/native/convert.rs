@@ -1,0 +1,111 @@
+//! Shardkeep's own format as a target: an ordinary save, fed as the source is read.
+
+use std::sync::Arc;
+use std::{panic, thread};
+
+use shardkeep_array::{Dims, View};
+use shardkeep_format::native::{Layout, SaveId};
+use shardkeep_format::{Container, Tree};
+use shardkeep_store::Store;
+
+use super::write::{
+    ArraySpec, Feed, Piece, Plan, Share, WriteOptions, assemble, feed, write_share,
+};
+use crate::commit::Transaction;
+use crate::formats::conversion::Job;
+use crate::formats::conversion::stream::{POLL, Part};
+use crate::runtime::Monitor;
+use crate::{Error, Result};
+
+pub(crate) fn write(job: &Job<'_>, store: Arc<dyn Store>) -> Result<u64> {
+    let (mut specs, mut layouts, mut arrays) = (Vec::new(), Vec::new(), Vec::new());
+    let numbered = job.tree.map(&mut |&array| {
+        specs.push(ArraySpec { info: job.info(array), layout: arrays.len(), compare: false });
+        layouts.push(layout(job, array));
+        arrays.push(array);
+        arrays.len() - 1
+    });
+    // This one process writes what every process had, so the plan must not take any of it for private.
+    let plan = Arc::new(Plan::new(&all_shared(numbered.clone()), &specs, &layouts, 0, 1)?);
+    let parts_of = |(spec, &array)| job.parts(spec, array, Some(&plan.edges(spec)));
+    let parts: Vec<_> = arrays.iter().enumerate().flat_map(parts_of).collect();
+    let committed =
+        Transaction::begin(Arc::clone(&store), job.options.overwrite)?.finish(|id| {
+            let share = write_parts(job, &plan, &parts, &*store, id)?;
+            let mut root = assemble(&plan, id, job.notes.clone(), &[share])?;
+            root.manifest.tree = numbered.map(&mut |&spec| plan.position(spec).unwrap_or(spec));
+            Ok(root)
+        })?;
+    Ok(committed.stored_bytes)
+}
+
+/// The source's shards and sharding, so that equal data has equal tiles, and `show` still tells.
+fn layout(job: &Job<'_>, array: usize) -> Layout {
+    let (shape, split) = (&job.source.contents().arrays[array].shape, job.source.layout(array));
+    let mut grid = Dims::new();
+    // Without either, the parts are chunks that may be tiny.
+    if split.sharding.is_some() || !split.holders.is_empty() {
+        grid.extend(
+            shape.iter().zip(split.shard).map(|(n, shard)| n.div_ceil(shard.max(1)).max(1)),
+        );
+    }
+    grid.truncate(grid.iter().rposition(|&count| count > 1).map_or(0, |last| last + 1));
+    Layout { holders: vec![0; grid.iter().product()], grid, sharding: split.sharding }
+}
+
+fn all_shared(tree: Tree<usize>) -> Tree<usize> {
+    let Tree::Branch(container, children) = tree else { return tree };
+    Tree::Branch(
+        if container == Container::PerProcess { Container::List } else { container },
+        children.into_iter().map(|(key, child)| (key, all_shared(child))).collect(),
+    )
+}
+
+fn write_parts(
+    job: &Job<'_>,
+    plan: &Arc<Plan>,
+    parts: &[Part<1>],
+    store: &dyn Store,
+    id: SaveId,
+) -> Result<Share> {
+    let (feed, intake) = feed(Arc::clone(plan));
+    let writing = WriteOptions {
+        compression: job.options.compression,
+        budget: job.shares.quarter,
+        base: None,
+        base_is_optional: false,
+        monitor: &Monitor::default(),
+    };
+    thread::scope(|scope| {
+        let writer = (thread::Builder::new().name("sk-save".into()))
+            .spawn_scoped(scope, || {
+                writing.monitor.watching(|| write_share(intake, store, id, &writing))
+            })
+            .map_err(Error::resources)?;
+        let fed = feed_all(job, feed, parts).inspect_err(|_| writing.monitor.cancel());
+        let share = writer.join().unwrap_or_else(|payload| panic::resume_unwind(payload));
+        match fed {
+            // The writer knows why, if it was the one that stopped.
+            Err(Error::Cancelled) => share.and(Err(Error::Cancelled)),
+            fed => fed.and(share),
+        }
+    })
+}
+
+fn feed_all(job: &Job<'_>, feed: Feed, parts: &[Part<1>]) -> Result<()> {
+    job.stream(parts, |batch| {
+        let pieces = batch.into_iter().map(|(part, [bytes])| Piece {
+            spec: part.leaf,
+            view: View::contiguous(part.region.clone(), part.arrays[0].1),
+            charge: bytes.len(),
+            bytes: Arc::new(bytes),
+        });
+        if !feed.push(pieces)? {
+            return Err(Error::Cancelled);
+        }
+        while !feed.wait_below(0, POLL) {
+            job.monitor.check()?;
+        }
+        Ok(())
+    })
+}

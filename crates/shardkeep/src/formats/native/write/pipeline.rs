@@ -1,0 +1,369 @@
+//! The bounded pipeline that writes one process's share of a save.
+//!
+//! Workers hash and encode tiles into chunks of their own. Full chunks queue for the threads that
+//! wait on storage, and come back empty. The number of chunks bounds the memory, and the length of
+//! the queue tells whether storage is the bottleneck.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use parking_lot::Mutex;
+use shardkeep_array::Buffer;
+use shardkeep_format::Hash;
+use shardkeep_format::codec::Encoder;
+use shardkeep_format::native::{FileName, Index, Record, SaveId, Tile, TileKey};
+use shardkeep_store::{Store, Tuning};
+
+use super::base::Base;
+use super::encode::{Chunk, Compression, Effort, compress};
+use super::feed::{Batch, Held, Intake};
+use super::packs::Packs;
+use super::plan::TILE_BYTES;
+use super::{Plan, Share};
+use crate::error::During;
+use crate::runtime::{Budget, Crew, Monitor};
+use crate::{Error, Result};
+
+/// How often a waiting thread looks whether it should stop.
+const POLL: Duration = Duration::from_millis(20);
+/// A worker's gathered tile, and the codec's frame.
+const SCRATCH: usize = 2 * TILE_BYTES;
+/// Each open pack in an object store holds a part, so few are open.
+const PARTS_PER_LANE: usize = 8;
+
+pub struct WriteOptions<'a> {
+    pub compression: Compression,
+    pub budget: Budget,
+    /// An earlier checkpoint whose unchanged tiles are shared.
+    pub base: Option<std::sync::Arc<dyn Store>>,
+    /// Whether to write everything, and not to fail, if the base cannot be opened.
+    pub base_is_optional: bool,
+    pub monitor: &'a Monitor,
+}
+
+/// How many threads and chunks fit a budget.
+#[derive(Debug)]
+struct Shape {
+    workers: usize,
+    writers: usize,
+    /// The most packs that may be open at once.
+    lanes: usize,
+    /// On their way to an object store.
+    parts: usize,
+    chunks: usize,
+    chunk_size: usize,
+}
+
+impl Shape {
+    fn new(budget: Budget, tuning: Tuning, bytes: u64) -> Self {
+        if tuning.part_size == 0 {
+            return Self::within(budget, tuning, bytes);
+        }
+        // Up to two thirds of the memory go to the parts that an object store holds. One is spare, for
+        // the end of a pack.
+        let budget = budget.suited_to(tuning);
+        let held = (budget.memory / 3 * 2 / tuning.part_size).max(3) - 1;
+        let parts = (held - held.div_ceil(PARTS_PER_LANE + 1)).min(tuning.in_flight);
+        let lanes = parts.div_ceil(PARTS_PER_LANE);
+        let memory = budget.memory.saturating_sub((parts + lanes) * tuning.part_size);
+        // Writers only copy into parts. A lane's second one goes on while the first finishes a pack.
+        let tuning = Tuning { in_flight: 2 * lanes, ..tuning };
+        Self { lanes, parts, ..Self::within(Budget { memory, ..budget }, tuning, bytes) }
+    }
+
+    fn within(budget: Budget, tuning: Tuning, bytes: u64) -> Self {
+        let useful = (bytes as usize).div_ceil(tuning.write_size).max(1);
+        let per_worker = SCRATCH + 2 * Chunk::SMALLEST;
+        let workers = budget.threads.min(budget.memory / per_worker).clamp(1, useful);
+        let room = budget.memory.saturating_sub(workers * SCRATCH);
+        // More workers deserve more requests in flight, and as many chunks again queue behind those.
+        let writers =
+            if tuning.in_flight == 0 { 0 } else { tuning.in_flight.max(workers / 2).min(useful) };
+        let wanted = workers + 2 * writers;
+        let whole_tiles = room / wanted / Chunk::SMALLEST * Chunk::SMALLEST;
+        let chunk_size =
+            whole_tiles.min(tuning.write_size).min(bytes as usize).max(Chunk::SMALLEST);
+        let chunks = (room / chunk_size).clamp(workers + 1, wanted.max(workers + 1));
+        let writers = writers.min((chunks - workers).div_ceil(2));
+        let lanes = if writers == 0 { workers } else { writers };
+        Self { workers, writers, lanes, parts: 0, chunks, chunk_size }
+    }
+}
+
+/// What the workers found, apart from the tiles that they wrote.
+#[derive(Default)]
+struct Findings {
+    tiles: usize,
+    reused: Vec<Record>,
+    /// For each compared array, a sum over its tiles that does not depend on their order.
+    digests: BTreeMap<usize, u128>,
+}
+
+struct Pipeline<'a> {
+    plan: &'a Plan,
+    options: &'a WriteOptions<'a>,
+    shape: Shape,
+    crew: Crew<'a>,
+    packs: &'a Packs<'a>,
+    base: Option<&'a Base>,
+    empty: (Sender<Chunk>, Receiver<Chunk>),
+    chunks_made: AtomicUsize,
+    findings: Mutex<Findings>,
+}
+
+/// Writes the tiles that arrive at `intake`, and their index. All is durable on return, but for the
+/// folder's own entries.
+pub fn write_share(
+    intake: Intake,
+    store: &dyn Store,
+    id: SaveId,
+    options: &WriteOptions<'_>,
+) -> Result<Share> {
+    let Intake { plan, batches } = intake;
+    let (tiles, bytes) = plan.workload();
+    options.monitor.expect(bytes);
+    let shape = Shape::new(options.budget, store.tuning(), bytes);
+    if let Some(store) = store.as_remote() {
+        store.set_parts_in_flight(shape.parts);
+    }
+    let packs = Packs::new(store, id, plan.process, bytes, shape.lanes);
+    let base = match options.base.clone().map(|base| Base::link(base, &packs, plan.process)) {
+        Some(Err(_)) if options.base_is_optional => None,
+        linked => linked.transpose()?,
+    };
+    let pipeline = Pipeline {
+        plan: &plan,
+        options,
+        shape,
+        crew: Crew::new(options.monitor),
+        packs: &packs,
+        base: base.as_ref(),
+        empty: crossbeam_channel::unbounded(),
+        chunks_made: AtomicUsize::new(0),
+        findings: Mutex::default(),
+    };
+    let chunk_size = pipeline.shape.chunk_size;
+    let findings = pipeline.run(batches)?;
+    options.monitor.check()?;
+    let incomplete = || Error::Mismatch("the save was not given each tile exactly once".into());
+    if findings.tiles != tiles {
+        return Err(incomplete());
+    }
+    let shared = base.map(|base| base.settle(findings.reused, &packs, chunk_size, options.monitor));
+    let shared = shared.transpose()?.unwrap_or_default();
+    let mut packed = packs.finish()?;
+    let mut written = packed.sizes.iter().sum();
+    packed.sizes.iter_mut().zip(shared.sizes).for_each(|(size, linked)| *size += linked);
+    packed.records.extend(shared.records);
+
+    let mut index = None;
+    if !packed.records.is_empty() {
+        let (file, entry) = Index::encode(&packed.sizes, &mut packed.records);
+        if packed.records.windows(2).any(|pair| pair[0].key == pair[1].key) {
+            return Err(incomplete());
+        }
+        let name = FileName::Index { id, process: plan.process }.to_string();
+        store.put(&name, &file).during("write", store, &name)?;
+        written += entry.size;
+        index = Some(entry);
+    }
+    // The primary's sync of the folder does not cover what another host's client has cached.
+    if plan.process != 0 {
+        store.sync_folder().during("sync", store, "")?;
+    }
+    Ok(Share::new(&plan, index, written, findings.digests.into_values().map(Hash).collect()))
+}
+
+impl Pipeline<'_> {
+    fn run(self, batches: Receiver<Batch>) -> Result<Findings> {
+        let (full, queue) = crossbeam_channel::unbounded();
+        thread::scope(|scope| {
+            let this = &self;
+            for thread in 0..self.shape.writers {
+                let queue = queue.clone();
+                self.crew.spawn(scope, "sk-write", move || this.write(thread, &queue));
+            }
+            for thread in 0..self.shape.workers {
+                let (batches, full) = (batches.clone(), full.clone());
+                self.crew.spawn(scope, "sk-encode", move || {
+                    Worker::new(this, thread, full).run(&batches)
+                });
+            }
+            drop((full, batches));
+        });
+        self.crew.finish().map(|()| self.findings.into_inner())
+    }
+
+    /// The next item, or `None` once its senders are gone.
+    fn receive<T>(&self, channel: &Receiver<T>) -> Result<Option<T>> {
+        loop {
+            self.crew.check()?;
+            match channel.recv_timeout(POLL) {
+                Ok(item) => return Ok(Some(item)),
+                Err(RecvTimeoutError::Disconnected) => return Ok(None),
+                Err(RecvTimeoutError::Timeout) => {}
+            }
+        }
+    }
+
+    fn write(&self, thread: usize, queue: &Receiver<Chunk>) -> Result<()> {
+        while let Some(chunk) = self.receive(queue)? {
+            self.store_chunk(thread, chunk)?;
+        }
+        Ok(())
+    }
+
+    fn store_chunk(&self, thread: usize, mut chunk: Chunk) -> Result<()> {
+        self.packs.append(thread, &mut chunk)?;
+        self.empty.0.send(chunk).map_err(|_| Error::Cancelled)
+    }
+
+    fn empty_chunk(&self) -> Result<Chunk> {
+        match self.empty.1.try_recv() {
+            Ok(chunk) => Ok(chunk),
+            Err(_) if self.chunks_made.fetch_add(1, Relaxed) < self.shape.chunks => {
+                Chunk::new(self.shape.chunk_size)
+            }
+            Err(_) => self.receive(&self.empty.1)?.ok_or(Error::Cancelled),
+        }
+    }
+}
+
+struct Worker<'a> {
+    pipeline: &'a Pipeline<'a>,
+    thread: usize,
+    full: Sender<Chunk>,
+    chunk: Option<Chunk>,
+    encoder: Encoder,
+    findings: Findings,
+    /// Whether this worker's last chunk found all writers busy.
+    storage_is_behind: bool,
+}
+
+impl<'a> Worker<'a> {
+    fn new(pipeline: &'a Pipeline<'a>, thread: usize, full: Sender<Chunk>) -> Self {
+        let (encoder, findings) = Default::default();
+        Self { pipeline, thread, full, chunk: None, encoder, findings, storage_is_behind: false }
+    }
+
+    fn run(mut self, batches: &Receiver<Batch>) -> Result<()> {
+        let mut scratch = Buffer::default();
+        while let Some(batch) = self.pipeline.receive(batches)? {
+            let mut bytes = 0;
+            for (held, tile) in batch {
+                bytes += self.take(&held, &tile, &mut scratch)? as u64;
+            }
+            self.pipeline.options.monitor.advance(bytes);
+        }
+        self.flush()?;
+        let mut all = self.pipeline.findings.lock();
+        all.tiles += self.findings.tiles;
+        all.reused.append(&mut self.findings.reused);
+        for (array, digest) in self.findings.digests {
+            *all.digests.entry(array).or_default() ^= digest;
+        }
+        Ok(())
+    }
+
+    /// Deals with one tile, and returns its size.
+    ///
+    /// What is written is hashed in memory of our own. So even an array that its owner changes
+    /// meanwhile is stored with checksums that fit it.
+    fn take(&mut self, held: &Held, tile: &Tile, scratch: &mut Buffer) -> Result<usize> {
+        let Pipeline { plan, options, base, .. } = self.pipeline;
+        let (view, source) = (&held.piece.view, (*held.piece.bytes).as_ref());
+        let (dtype, size) = (view.dtype(), tile.region.len() * view.dtype().size());
+        let key = TileKey { array: held.array as u32, tile: tile.number };
+        let (is_own, effort) =
+            (tile.writer == plan.process, options.compression.effort(self.storage_is_behind));
+        let mut copy = || -> Result<_> {
+            view.gather(
+                source,
+                &tile.region,
+                &mut scratch.reserve(TILE_BYTES).map_err(Error::resources)?[..size],
+            );
+            Ok(Hash::of(&scratch[..size]))
+        };
+        // A tile that will not be written needs no copy, so look first where that is likely.
+        let seen = match (!is_own || base.is_some()).then(|| view.slices(source, &tile.region)) {
+            Some(Some(slices)) => Some(Hash::of_parts(slices)),
+            Some(None) => Some(copy()?),
+            None => None,
+        };
+        let hash = match (seen, seen.and_then(|hash| (*base)?.find(hash))) {
+            (Some(hash), _) if !is_own => hash,
+            (_, Some(record)) => {
+                self.findings.reused.push(Record { key, ..*record });
+                record.hash
+            }
+            _ if effort < Effort::Full => {
+                let chunk = self.room(size)?;
+                let chunk = self.chunk.insert(chunk);
+                view.gather(source, &tile.region, &mut chunk.vacancy(size)[..size]);
+                chunk.accept_in_place(key, size, dtype, effort)
+            }
+            _ => {
+                let (hash, mut chunk) = (copy()?, self.room(size)?);
+                let (codec, length) =
+                    compress(&mut self.encoder, &scratch[..size], dtype, chunk.vacancy(size));
+                self.chunk.insert(chunk).accept(key, hash, codec, length);
+                hash
+            }
+        };
+        self.findings.tiles += 1;
+        if plan.compare[held.array] {
+            let placed = Hash::of_parts([&tile.number.to_le_bytes()[..], &hash.0.to_le_bytes()]);
+            *self.findings.digests.entry(held.array).or_default() ^= placed.0;
+        }
+        Ok(size)
+    }
+
+    /// Takes out a chunk with room for a tile of `size` bytes.
+    fn room(&mut self, size: usize) -> Result<Chunk> {
+        if self.chunk.as_ref().is_some_and(|chunk| !chunk.has_room(size)) {
+            self.flush()?;
+        }
+        self.chunk.take().map_or_else(|| self.pipeline.empty_chunk(), Ok)
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        let Some(chunk) = self.chunk.take() else { return Ok(()) };
+        if self.pipeline.shape.writers == 0 {
+            return self.pipeline.store_chunk(self.thread, chunk);
+        }
+        self.storage_is_behind = !self.full.is_empty();
+        self.full.send(chunk).map_err(|_| Error::Cancelled)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_pipeline_fits_its_budget_on_any_host() {
+        let disk =
+            Tuning { write_size: 4 << 20, read_size: 0, read_gap: 0, in_flight: 4, part_size: 0 };
+        let bucket = Tuning { write_size: 2 << 20, in_flight: 32, part_size: 8 << 20, ..disk };
+        let shape = |memory, threads, tuning| {
+            Shape::new(Budget { memory, threads, is_limited: true }, tuning, 1 << 40)
+        };
+        for threads in [1, 2, 16, 200] {
+            for (tuning, least) in [(disk, 4 << 20), (bucket, 20 << 20)] {
+                for memory in [least, least + (6 << 20), 64 << 20, 1 << 30] {
+                    let shape = shape(memory, threads, tuning);
+                    let parts = (shape.parts + shape.lanes) * tuning.part_size;
+                    let own = shape.chunks * shape.chunk_size + shape.workers * SCRATCH;
+                    assert!(own + parts <= memory, "{shape:?}");
+                    assert!(shape.writers > 0 && shape.chunks > shape.workers, "{shape:?}");
+                }
+            }
+        }
+        assert_eq!(shape(512 << 20, 100, disk).workers, 100);
+        assert_eq!(shape(512 << 20, 16, bucket).parts, 32);
+    }
+}

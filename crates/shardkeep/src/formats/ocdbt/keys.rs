@@ -1,0 +1,102 @@
+//! Keys and their values, whether each is a file or all are in one OCDBT database.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use shardkeep_format::ocdbt::MANIFEST;
+use shardkeep_format::{path, printable};
+use shardkeep_store::Store;
+
+use super::read::Database;
+use crate::runtime::Files;
+use crate::{Error, Result};
+
+/// Where a value is.
+#[derive(Clone)]
+pub(crate) struct Extent {
+    pub file: Arc<str>,
+    pub range: Range<u64>,
+    /// Set if `range` is not of the file, but of these bytes that were decoded from it.
+    pub content: Option<Arc<Vec<u8>>>,
+}
+
+impl Extent {
+    pub fn length(&self) -> u64 {
+        self.range.end - self.range.start
+    }
+
+    /// The bytes of `part`, which counts from this extent's start.
+    pub fn part(&self, part: Range<u64>) -> Self {
+        Self { range: self.range.start + part.start..self.range.start + part.end, ..self.clone() }
+    }
+}
+
+/// What zarr calls a store. Clones share what has been read of a database.
+#[derive(Clone)]
+pub struct Keys {
+    pub(crate) files: Files,
+    folder: Arc<str>,
+    pub(crate) database: Option<Arc<Database>>,
+}
+
+impl Keys {
+    /// Each key is a file under this folder.
+    pub fn files(store: Arc<dyn Store>) -> Self {
+        Self::under(&Files { store }, "")
+    }
+
+    /// The database in this folder, as it is now, or `None` if it has no manifest.
+    pub fn ocdbt(store: Arc<dyn Store>) -> Result<Option<Self>> {
+        Self::database_in(&Files { store }, "")
+    }
+
+    pub(crate) fn under(files: &Files, folder: &str) -> Self {
+        Self { files: files.clone(), folder: folder.into(), database: None }
+    }
+
+    pub(crate) fn database_in(files: &Files, folder: &str) -> Result<Option<Self>> {
+        let keys =
+            |database| Self { database: Some(Arc::new(database)), ..Self::under(files, folder) };
+        Ok(Database::open(files, folder)?.map(keys))
+    }
+
+    /// The value of a key that holds metadata.
+    pub fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        match &self.database {
+            None => self.files.read(&self.file(key)?),
+            Some(_) => self.find(key)?.map(|extent| self.read(&extent)).transpose(),
+        }
+    }
+
+    fn file(&self, key: &str) -> Result<String> {
+        if !path::is_inside(key) {
+            let (place, key) = (self.files.place(), printable(key));
+            return Err(Error::Corrupt(format!("{place} refers to {key}, which is outside it")));
+        }
+        Ok(path::join(&self.folder, key))
+    }
+
+    pub(crate) fn find(&self, key: &str) -> Result<Option<Extent>> {
+        if let Some(database) = &self.database {
+            return database.find(key.as_bytes());
+        }
+        let file = self.file(key)?;
+        let size = self.files.open(&file)?.map(|reader| reader.size());
+        Ok(size.map(|size| Extent { file: file.into(), range: 0..size, content: None }))
+    }
+
+    pub(crate) fn read(&self, Extent { file, range, content }: &Extent) -> Result<Vec<u8>> {
+        match content {
+            Some(bytes) => Ok(bytes[range.start as usize..range.end as usize].into()),
+            None => self.files.read_range(file, &mut *self.files.open_needed(file)?, range.clone()),
+        }
+    }
+
+    /// What a message calls a key.
+    pub(crate) fn name(&self, key: &str) -> String {
+        match &self.database {
+            Some(_) => format!("{key} in {}", path::join(&self.folder, MANIFEST)),
+            None => path::join(&self.folder, key),
+        }
+    }
+}

@@ -1,0 +1,4 @@
+//! safetensors files, and Hugging Face's folders of them.
+
+pub(crate) mod read;
+pub(crate) mod write;

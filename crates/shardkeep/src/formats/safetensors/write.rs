@@ -1,0 +1,277 @@
+//! safetensors as a target: one file, or the shards and the index of a Hugging Face folder.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use shardkeep_format::native::ROOT;
+use shardkeep_format::safetensors::Index;
+use shardkeep_format::safetensors::encode::{self, INDEX, WHOLE};
+use shardkeep_format::{ArrayInfo, Container, KeyPath, Role, Tree, Value, orbax, printable};
+use shardkeep_store::Store;
+
+use crate::commit::claim::Claim;
+use crate::error::{During, place};
+use crate::formats::conversion::file::NewFile;
+use crate::formats::conversion::leaves::{self, Elements, Refusals};
+use crate::formats::conversion::{Destination, Format, Job};
+use crate::runtime::Files;
+use crate::{Error, Result};
+
+const DEFAULT_SHARD_SIZE: u64 = 5_000_000_000;
+
+struct Tensor {
+    name: String,
+    info: ArrayInfo,
+    elements: Elements,
+}
+
+/// One file to be.
+struct Shard {
+    header: Vec<u8>,
+    tensors: Vec<Tensor>,
+}
+
+impl Shard {
+    fn nbytes(&self) -> u64 {
+        self.tensors.iter().map(|tensor| tensor.info.nbytes() as u64).sum()
+    }
+}
+
+pub(crate) fn write(job: &Job<'_>, target: Destination) -> Result<u64> {
+    let mut refusals = Refusals::default();
+    let (tensors, metadata) = (tensors(job, &mut refusals), metadata(job, &mut refusals));
+    refusals.check(Format::Safetensors)?;
+    let default = if target.file.is_some() { u64::MAX } else { DEFAULT_SHARD_SIZE };
+    let shards = shards(tensors, &metadata, job.options.max_shard_size.unwrap_or(default))?;
+    let Some(name) = &target.file else {
+        let admit = |store: &_, names| admit(job, store, names);
+        return Claim::run(target.folder, Format::Safetensors, admit, |claim, taken| {
+            write_folder(job, claim, &shards, &taken)
+        });
+    };
+    if shards.len() > 1 {
+        return Err(Error::Mismatch(format!(
+            "the tensors need {} files of that size, and {} is one. Name a folder instead.",
+            shards.len(),
+            printable(name)
+        )));
+    }
+    let store = &*target.folder;
+    if !job.options.overwrite && store.modified(name).is_ok() {
+        return Err(exists(store, name));
+    }
+    let made_folder = store.create_folder().during("create", store, "")?;
+    let written = write_files(job, store, &shards, std::slice::from_ref(name));
+    if written.is_err() && made_folder {
+        let _ = store.remove_folder();
+    }
+    written.and_then(|bytes| store.sync_folder().map(|()| bytes).during("sync", store, ""))
+}
+
+fn tensors(job: &Job<'_>, refusals: &mut Refusals) -> Vec<Tensor> {
+    let (mut tensors, mut names) = (Vec::new(), HashSet::new());
+    job.tree.walk(&mut |path, node| {
+        let (path, mut refuse) = (KeyPath(path), |path, what: &str| refusals.leaf(path, what));
+        if !node.is_leaf() {
+            return true;
+        }
+        let name = path.name();
+        match leaves::as_array(job, node) {
+            None => refuse(path, leaves::kind(node)),
+            Some((info, _)) if info.role == Role::Text => refuse(path, "a string"),
+            Some((info, _)) if info.role == Role::Bytes => refuse(path, "a byte string"),
+            Some((info, _)) if encode::dtype_name(info.dtype).is_none() => {
+                refuse(path, &format!("the dtype {}", info.dtype));
+            }
+            _ if path.0.is_empty() => refuse(path, "a tensor without a name"),
+            _ if name == encode::METADATA => {
+                refuse(path, "a name that the format keeps for itself")
+            }
+            _ if !names.insert(name.clone()) => refuse(path, "two leaves of this name"),
+            Some((info, elements)) => tensors.push(Tensor { name, info, elements }),
+        }
+        true
+    });
+    tensors
+}
+
+/// The format has only strings, so other values are written as JSON.
+fn metadata(job: &Job<'_>, refusals: &mut Refusals) -> BTreeMap<String, String> {
+    let mut strings = BTreeMap::new();
+    match &job.notes.metadata {
+        Tree::Branch(Container::Dict, entries) => {
+            for (key, value) in entries {
+                let name = format!("metadata/{}", printable(&key.to_string()));
+                match (key, value) {
+                    (Value::Str(key), Tree::Value(Value::Str(text))) => {
+                        strings.insert(key.clone(), text.clone());
+                    }
+                    (Value::Str(key), _) => {
+                        drop(strings.insert(key.clone(), refusals.json(&name, value)))
+                    }
+                    _ => refusals.metadata(name, "a key that is no string"),
+                }
+            }
+        }
+        Tree::Value(Value::None) => {}
+        other => drop(strings.insert("metadata".into(), refusals.json("metadata", other))),
+    }
+    if !job.notes.metrics.is_empty()
+        && strings.insert("metrics".into(), refusals.json("metrics", &job.metrics())).is_some()
+    {
+        refusals.metadata("metadata/metrics", "a key that the metrics need");
+    }
+    strings
+}
+
+/// Fills files in the order of the tree. A tensor larger than `size` gets one of its own.
+fn shards(
+    tensors: Vec<Tensor>,
+    metadata: &BTreeMap<String, String>,
+    size: u64,
+) -> Result<Vec<Shard>> {
+    let (mut groups, mut group, mut used) = (Vec::new(), Vec::new(), 0u64);
+    for tensor in tensors {
+        let nbytes = tensor.info.nbytes() as u64;
+        if used > 0 && used.saturating_add(nbytes) > size {
+            groups.push(std::mem::take(&mut group));
+            used = 0;
+        }
+        used += nbytes;
+        group.push(tensor);
+    }
+    let shard = |mut tensors: Vec<Tensor>| {
+        // With the widest elements first, every tensor is aligned and there are no gaps.
+        tensors.sort_by_key(|tensor| std::cmp::Reverse(tensor.info.dtype.size()));
+        let header = encode::header(tensors.iter().map(|t| (&*t.name, &t.info)), metadata);
+        let header =
+            header.map_err(|why| Error::Unsupported(format!("a safetensors file {why}")))?;
+        Ok(Shard { header, tensors })
+    };
+    groups.into_iter().chain([group]).map(shard).collect()
+}
+
+fn exists(store: &dyn Store, name: &str) -> Error {
+    let name = printable(name);
+    Error::AlreadyExists(format!(
+        "{}/{name} exists. Pass overwrite=True to replace it.",
+        place(store)
+    ))
+}
+
+/// A model's configuration and tokenizer may be in the folder, but nothing that hides the tensors.
+fn admit(job: &Job<'_>, store: &Arc<dyn Store>, names: Vec<String>) -> Result<Vec<String>> {
+    let find = |wanted: &[&str]| names.iter().find(|name| wanted.contains(&name.as_str()));
+    let refuse = |why: &str| Err(Error::AlreadyExists(format!("{} {why}", place(&**store))));
+    if find(&[ROOT, orbax::TREE_METADATA, orbax::STEP_METADATA]).is_some() {
+        return refuse("is a checkpoint of another format. Choose another folder.");
+    }
+    if let Some(name) = find(&[INDEX, WHOLE]).filter(|_| !job.options.overwrite) {
+        return Err(exists(&**store, name));
+    }
+    match unlisted_shards(store, &names)?.as_deref() {
+        Some([]) => Ok(names),
+        Some([name, ..]) => refuse(&format!("has {name}, which no index lists. Remove it first.")),
+        None => refuse(&format!("has a {INDEX} that cannot be read. Remove it first.")),
+    }
+}
+
+/// Those of `names` that are named as our shards are, and that the index does not list. `None` if
+/// the index is malformed.
+pub(crate) fn unlisted_shards(
+    store: &Arc<dyn Store>,
+    names: &[String],
+) -> Result<Option<Vec<String>>> {
+    let file = |(_, file): (_, String)| file.trim_start_matches("./").to_owned();
+    let listed = match (Files { store: Arc::clone(store) }).read(INDEX)? {
+        None => Some(HashSet::new()),
+        Some(bytes) => {
+            Index::decode(&bytes).ok().map(|i| i.tensors.into_iter().map(file).collect())
+        }
+    };
+    let shards = names.iter().filter(|name| encode::is_shard_name(name));
+    Ok(listed.map(|listed| shards.filter(|name| !listed.contains(*name)).cloned().collect()))
+}
+
+fn write_folder(job: &Job<'_>, claim: &Claim, shards: &[Shard], taken: &[String]) -> Result<u64> {
+    let (store, replace) = (claim.store(), job.options.overwrite);
+    let (written, outdated) = if shards.len() == 1 {
+        (write_files(job, store, shards, &[WHOLE.into()])?, INDEX)
+    } else {
+        let named =
+            |suffix| (0..shards.len()).map(move |i| encode::shard_name(i, shards.len(), suffix));
+        // The files of the model that is being replaced must stay until the index changes.
+        let id = claim.id();
+        let suffix = named(None).any(|name| taken.contains(&name)).then(|| &id[..8]);
+        let names: Vec<_> = named(suffix).collect();
+        let written = write_files(job, store, shards, &names)?;
+        let homes = shards.iter().zip(&names).flat_map(|(shard, file)| {
+            shard.tensors.iter().map(move |tensor| (&*tensor.name, file.as_str()))
+        });
+        let index = encode::index(homes, shards.iter().map(Shard::nbytes).sum());
+        claim.sync()?;
+        (written + NewFile::publish(store, INDEX, &index, replace)?, WHOLE)
+    };
+    if taken.iter().any(|name| name == outdated) {
+        claim.sync()?;
+        claim.remove(outdated)?;
+    }
+    Ok(written)
+}
+
+/// Bytes that go into the files, in order.
+enum Step<'a> {
+    Open(&'a Shard, &'a str),
+    Write(&'a [u8]),
+    /// The next part from the source.
+    Copy,
+}
+
+fn write_files(
+    job: &Job<'_>,
+    store: &dyn Store,
+    shards: &[Shard],
+    names: &[String],
+) -> Result<u64> {
+    let (mut steps, mut parts) = (Vec::new(), Vec::new());
+    for (shard, name) in shards.iter().zip(names) {
+        steps.extend([Step::Open(shard, name), Step::Write(&shard.header)]);
+        for tensor in &shard.tensors {
+            match &tensor.elements {
+                Elements::Given(bytes) => steps.push(Step::Write(bytes)),
+                Elements::Stored(array) => job.parts(0, *array, None).for_each(|part| {
+                    parts.push(part);
+                    steps.push(Step::Copy);
+                }),
+            }
+        }
+    }
+    let (mut steps, mut file, mut written) = (steps.into_iter(), None::<NewFile<'_>>, 0);
+    // Takes the steps up to the next copy, and makes that of `copied`.
+    let mut proceed = |copied: &[u8]| {
+        for step in steps.by_ref() {
+            job.monitor.check()?;
+            match (step, &mut file) {
+                (Step::Write(bytes), Some(file)) => file.write(bytes)?,
+                (Step::Copy, Some(file)) => return file.write(copied),
+                (Step::Open(shard, name), _) => {
+                    written += file.take().map_or(Ok(0), NewFile::finish)?;
+                    let size = shard.header.len() as u64 + shard.nbytes();
+                    file = Some(NewFile::new(
+                        store,
+                        name,
+                        job.options.overwrite,
+                        size,
+                        job.shares.quarter.memory,
+                    )?);
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    };
+    job.stream(&parts, |batch| batch.into_iter().try_for_each(|(_, [bytes])| proceed(&bytes)))?;
+    proceed(&[])?;
+    job.monitor.check()?;
+    Ok(written + file.map_or(Ok(0), NewFile::finish)?)
+}

@@ -1,0 +1,221 @@
+//! Writes zarr arrays, in folders or in OCDBT databases, as TensorStore reads them.
+//!
+//! ```text
+//! let mut export = Export::begin(arrays, budget, &monitor)?;
+//! export.write(pieces)?; // As often as it takes.
+//! export.commit()?;
+//! ```
+//!
+//! Chunks are written and synced first. An array in a folder then gets its metadata, and a database
+//! gets one new version with all of its arrays.
+
+mod chunks;
+mod place;
+mod publish;
+mod spool;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use shardkeep_array::{Cast, Casting, DType, View};
+use shardkeep_format::zarr::{Effort, Metadata, Version};
+use shardkeep_format::{FormatError, ocdbt, printable};
+use shardkeep_store::Store;
+
+use self::chunks::Desk;
+pub use self::place::ZarrPlace;
+use crate::formats::native::write::Bytes;
+use crate::formats::ocdbt::write::Database;
+use crate::runtime::{Budget, Files, Location, Monitor, map_in_parallel};
+use crate::{Error, Result};
+
+/// An array to write. If one is there already, it must have the same shape, dtype, chunks and codecs.
+pub struct ZarrArray {
+    pub place: ZarrPlace,
+    /// For a database that does not exist yet, the `config` of a TensorStore spec: `{}` will do.
+    pub config: String,
+    pub version: Version,
+    /// The `.zarray` or `zarr.json`, such as `format::zarr::document` makes.
+    pub document: String,
+    /// The dtype of the pieces, and how it is cast if the document has another.
+    pub elements: (DType, Casting),
+    /// Unset if another process writes the document.
+    pub with_document: bool,
+}
+
+/// A region of an array, with its elements.
+pub struct ZarrPiece {
+    /// A position in what [`Export::begin`] was given.
+    pub array: usize,
+    pub view: View,
+    pub bytes: Bytes,
+}
+
+/// A folder that holds one array, or a database.
+struct Shelf {
+    store: Arc<dyn Store>,
+    /// Set for a database.
+    config: Option<ocdbt::Config>,
+    arrays: Vec<usize>,
+    /// Of a folder, itself as "" and those within it, where they have been written to.
+    folders: Mutex<HashSet<String>>,
+    /// Of a database, the data files and the values in them.
+    written: Mutex<publish::Written>,
+}
+
+impl Shelf {
+    fn files(&self) -> Files {
+        Files { store: Arc::clone(&self.store) }
+    }
+}
+
+struct Array {
+    given: ZarrArray,
+    shelf: usize,
+    metadata: Metadata,
+    effort: Effort,
+    cast: Option<Arc<Cast>>,
+}
+
+impl Array {
+    fn key(&self, name: &str) -> String {
+        self.given.place.key(name)
+    }
+
+    fn name(&self) -> String {
+        let name = format!("{}/{}", self.given.place.location, printable(&self.key("")));
+        name.trim_end_matches('/').into()
+    }
+
+    /// Fails unless this array's chunks will be read rightly under the `stored` document.
+    fn fits(&self, stored: &[u8], store: &dyn Store) -> Result<()> {
+        let (ours, file) = (&self.metadata, self.metadata.version.file());
+        let found = Metadata::decode(ours.version, stored)
+            .map_err(|error| Error::decoding(store, &printable(&self.key(file)), error))?;
+        // Every chunk is written, so the fill value makes no difference.
+        if (Metadata { fill_value: ours.fill_value.clone(), ..found.clone() }) == *ours {
+            return Ok(());
+        }
+        let [found, ours] =
+            [&found, ours].map(|m| format!("{}{:?} in chunks of {:?}", m.dtype, m.shape, m.chunks));
+        let difference = if found == ours { "other codecs".into() } else { ours };
+        Err(Error::Mismatch(format!(
+            "{} already holds {found}, and cannot take {difference}. Delete it, or write elsewhere.",
+            self.name()
+        )))
+    }
+}
+
+/// One process's part in writing some arrays. Dropping it unfinished publishes nothing.
+pub struct Export {
+    arrays: Vec<Array>,
+    shelves: Vec<Shelf>,
+    budget: Budget,
+    monitor: Arc<Monitor>,
+    /// Those that no thread is using.
+    desks: Mutex<Vec<Desk>>,
+}
+
+impl Export {
+    /// Checks the arrays against what is stored, and writes nothing.
+    pub fn begin(given: Vec<ZarrArray>, budget: Budget, monitor: &Arc<Monitor>) -> Result<Self> {
+        Self::begin_in(given, Location::store, budget, monitor)
+    }
+
+    /// As [`begin`](Self::begin), in the stores that `open` gives.
+    pub(crate) fn begin_in(
+        given: Vec<ZarrArray>,
+        open: impl Fn(&Location) -> Result<Arc<dyn Store>>,
+        budget: Budget,
+        monitor: &Arc<Monitor>,
+    ) -> Result<Self> {
+        let (mut arrays, mut shelves) = (Vec::new(), Vec::<Shelf>::new());
+        let (mut numbers, mut casts, mut taken) = (HashMap::new(), HashMap::new(), HashSet::new());
+        for given in given {
+            let (ZarrPlace { location, prefix }, document) =
+                (&given.place, given.document.as_bytes());
+            let malformed = |what: &str, error| match error {
+                FormatError::Damaged(why) => {
+                    Error::Mismatch(format!("the {what} for {location} {why}"))
+                }
+                FormatError::Unsupported(why) => {
+                    Error::Unsupported(format!("the {what} for {location} {why}"))
+                }
+            };
+            let shelf =
+                *numbers.entry((location.spelling(), prefix.is_some())).or_insert(shelves.len());
+            if shelf == shelves.len() {
+                let config = ocdbt::Config::from_json(&given.config, random()?);
+                let config = prefix.as_ref().map(|_| config).transpose();
+                shelves.push(Shelf {
+                    config: config.map_err(|error| malformed("config", error))?,
+                    store: open(location)?,
+                    arrays: Vec::new(),
+                    folders: Mutex::default(),
+                    written: Mutex::default(),
+                });
+            }
+            let metadata =
+                Metadata::decode(given.version, document).map_err(|e| malformed("metadata", e))?;
+            let effort =
+                Effort::of(document, metadata.dtype).map_err(|e| malformed("metadata", e))?;
+            let ((from, casting), to) = (given.elements, metadata.dtype);
+            let cast = (from != to).then(|| {
+                let slot = casts.entry((from, to, casting == Casting::Checked));
+                Arc::clone(slot.or_insert_with(|| Arc::new(Cast::new(from, to, casting))))
+            });
+            let array = Array { given, shelf, metadata, effort, cast };
+            if !taken.insert((shelf, array.key(""))) {
+                return Err(Error::Mismatch(format!("{} would be written twice", array.name())));
+            }
+            shelves[shelf].arrays.push(arrays.len());
+            arrays.push(array);
+        }
+        let monitor = Arc::clone(monitor);
+        let export = Self { arrays, shelves, budget, monitor, desks: Mutex::default() };
+        export.each(&export.shelves, |shelf| match shelf.config {
+            Some(_) => export.undescribed(shelf, &Database::open(shelf.files())?).map(drop),
+            None => export.is_described(shelf).map(drop),
+        })?;
+        Ok(export)
+    }
+
+    pub fn metadata(&self, array: usize) -> &Metadata {
+        &self.arrays[array].metadata
+    }
+
+    /// Whether a folder has its array's document. One that does not fit is an error.
+    fn is_described(&self, shelf: &Shelf) -> Result<bool> {
+        let (array, store) = (&self.arrays[shelf.arrays[0]], &*shelf.store);
+        let stored = shelf.files().read(array.metadata.version.file())?;
+        stored.map_or(Ok(false), |stored| array.fits(&stored, store).map(|()| true))
+    }
+
+    /// The arrays whose documents a database lacks. One that does not fit is an error.
+    fn undescribed(&self, shelf: &Shelf, database: &Database) -> Result<Vec<&Array>> {
+        let key = |array: &Array| array.key(array.metadata.version.file());
+        let arrays = shelf.arrays.iter().map(|&array| &self.arrays[array]);
+        let (described, rest): (Vec<_>, _) = arrays.partition(|array| database.has(&key(array)));
+        self.each(&described, |array| {
+            array.fits(&database.get(&key(array))?.unwrap_or_default(), &*shelf.store)
+        })?;
+        Ok(rest)
+    }
+
+    /// Runs `work`, which mostly waits for storage, on several items at a time.
+    fn each<T: Sync>(&self, items: &[T], work: impl Fn(&T) -> Result<()> + Sync) -> Result<()> {
+        let in_flight = self.shelves.first().map_or(0, |shelf| shelf.store.tuning().in_flight);
+        let threads = self.budget.threads + 3 * in_flight;
+        let work = |item: &T| self.monitor.check().and_then(|()| work(item));
+        self.monitor.watching(|| map_in_parallel(items, threads, work)).map(drop)
+    }
+}
+
+pub(crate) fn random() -> Result<[u8; 16]> {
+    let mut bytes = [0; 16];
+    let filled = getrandom::fill(&mut bytes);
+    filled
+        .map(|()| bytes)
+        .map_err(|error| Error::resources(std::io::Error::other(error.to_string())))
+}

@@ -1,0 +1,59 @@
+//! Where a zarr array is, and what is there already.
+
+use std::collections::hash_map::{Entry, HashMap};
+
+use shardkeep_format::zarr::Version;
+
+use crate::formats::ocdbt::keys::Keys;
+use crate::read::Source;
+use crate::runtime::{Location, map_in_parallel};
+use crate::{Error, Result};
+
+/// Arrays that are opened at a time.
+const OPENING: usize = 16;
+
+#[derive(Clone)]
+pub struct ZarrPlace {
+    /// The array's folder, or that of its database.
+    pub location: Location,
+    /// In an OCDBT database, what its keys start with: nothing, or a path that ends with a slash.
+    pub prefix: Option<String>,
+}
+
+impl ZarrPlace {
+    /// The metadata that is there, if any.
+    pub fn document(&self, version: Version) -> Result<Option<Vec<u8>>> {
+        self.keys()?.map_or(Ok(None), |keys| keys.get(&self.key(version.file())))
+    }
+
+    /// The array at each place, if there is one. Those in one database see the same version of it.
+    pub fn open_all(places: &[(Self, Version)]) -> Result<Vec<Option<Source>>> {
+        let mut databases = HashMap::new();
+        for (place, _) in places.iter().filter(|(place, _)| place.prefix.is_some()) {
+            if let Entry::Vacant(slot) = databases.entry(place.location.spelling()) {
+                slot.insert(place.keys()?);
+            }
+        }
+        map_in_parallel(places, OPENING, |(place, version)| {
+            let keys = match place.prefix {
+                Some(_) => databases[&place.location.spelling()].clone(),
+                None => place.keys()?,
+            };
+            let prefix = place.key("");
+            match keys.map(|keys| Source::zarr(&keys, prefix.trim_end_matches('/'), *version)) {
+                Some(Err(Error::NotFound(_))) => Ok(None),
+                found => found.transpose(),
+            }
+        })
+    }
+
+    /// The key of one of the array's files.
+    pub(super) fn key(&self, name: &str) -> String {
+        [self.prefix.as_deref().unwrap_or(""), name].concat()
+    }
+
+    fn keys(&self) -> Result<Option<Keys>> {
+        let store = self.location.store()?;
+        if self.prefix.is_some() { Keys::ocdbt(store) } else { Ok(Some(Keys::files(store))) }
+    }
+}

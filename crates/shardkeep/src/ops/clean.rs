@@ -1,0 +1,90 @@
+//! Lists all that is provably garbage in a folder, and removes it on request.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use shardkeep_format::native::{FileName, Owner, ROOT};
+use shardkeep_store::Store;
+
+use crate::Result;
+use crate::commit::claim::{is_partial, leftovers, remove_leftovers};
+use crate::commit::{Folder, debris, owner, read_summary};
+use crate::error::During;
+use crate::runtime::names;
+
+#[derive(Debug, Default)]
+pub struct Cleaning {
+    /// Files, with their sizes.
+    pub debris: Vec<(String, u64)>,
+    /// Whether a save or a conversion may still be running here. Its files stay.
+    pub is_busy: bool,
+}
+
+/// Removes what killed saves, deletions and conversions left in a folder, and the folder if it held
+/// nothing else. A `dry_run` only lists it.
+pub fn clean(store: &Arc<dyn Store>, dry_run: bool) -> Result<Cleaning> {
+    let Some(folder) = Folder::list(&**store)? else { return Ok(Cleaning::default()) };
+    let (mut doomed, is_busy) = of_saves(&**store, &folder)?;
+    let all = names(&**store)?;
+    let converted = if is_busy { Vec::new() } else { leftovers(store, &all)? };
+    let has_ended = |name: &String| !converted.is_empty() || owner::is_silent(&**store, name);
+    let partial: Vec<_> = all.iter().filter(|name| is_partial(name) && has_ended(name)).collect();
+    let is_unfinished = !doomed.is_empty() || !converted.is_empty();
+    doomed.extend(converted.iter().chain(partial.iter().copied()).cloned());
+    doomed.retain(|name| !name.ends_with('/'));
+    doomed.sort();
+    let size = |name: &String| store.open(name).map_or(0, |file| file.size());
+    let mut debris: Vec<_> = doomed.iter().map(|name| (name.clone(), size(name))).collect();
+    if dry_run || debris.is_empty() {
+        return Ok(Cleaning { debris, is_busy });
+    }
+
+    // The list may be out of date by now. Each of these calls proves its case again.
+    debris::reclaim_dead(&**store, &folder)?;
+    if let Ok(summary) = read_summary(&**store) {
+        store.sync_folder().during("sync", &**store, "")?;
+        debris::sweep(&**store, summary.id)?;
+    }
+    if converted.is_empty() {
+        partial.iter().try_for_each(|name| store.remove(name).during("remove", &**store, name))?;
+    } else {
+        remove_leftovers(Arc::clone(store))?;
+    }
+    debris.retain(|(name, _)| store.modified(name).is_err());
+    if is_unfinished {
+        let _ = store.remove_folder();
+    }
+    Ok(Cleaning { debris, is_busy })
+}
+
+/// A dead save's commit may still be on its way to an object store.
+fn may_commit(store: &dyn Store, owner: Owner, marker: &str) -> Result<bool> {
+    if !owner::is_dead(owner, store, marker) {
+        return Ok(true);
+    }
+    let is_sealed = store.as_remote().map_or(Ok(false), |store| store.is_sealed(marker, ROOT));
+    is_sealed.during("read", store, marker)
+}
+
+/// The files of saves that have ended without being the checkpoint, and whether any has not ended.
+fn of_saves(store: &dyn Store, folder: &Folder) -> Result<(Vec<String>, bool)> {
+    let (mut alive, mut marked) = (HashSet::new(), HashSet::new());
+    for &file in &folder.ours {
+        match file {
+            FileName::Pending { id, owner } if may_commit(store, owner, &file.to_string())? => {
+                alive.insert(id);
+            }
+            _ => marked.extend(file.process().is_none().then_some(file.id())),
+        }
+    }
+    let has_checkpoint = folder.has_root && read_summary(store).is_ok();
+    let mut is_garbage = HashMap::new();
+    for id in folder.ours.iter().map(|file| file.id()).collect::<HashSet<_>>() {
+        let has_ended = has_checkpoint || marked.contains(&id);
+        is_garbage.insert(id, has_ended && !debris::may_be_committed(store, id)?);
+    }
+    let doomed = folder.ours.iter().filter(|file| {
+        !alive.contains(&file.id()) && (file.process().is_none() || is_garbage[&file.id()])
+    });
+    Ok((doomed.map(ToString::to_string).collect(), !alive.is_empty()))
+}

@@ -1,0 +1,63 @@
+//! Converting: a checkpoint of any format streams through bounded memory into another.
+
+use std::path::Path;
+
+use shardkeep_format::native::Notes;
+
+use crate::formats::conversion::{ConvertOptions, Destination, Format, Job, Shares};
+use crate::formats::{native, orbax, safetensors};
+use crate::read::{Item, Source};
+use crate::runtime::{Location, Monitor};
+use crate::view::select;
+use crate::{Error, Result, SaveReport};
+
+/// Writes the checkpoint at `source`, whatever its format, to `target`: atomically, durably and
+/// within a bounded amount of memory. What the new format cannot hold is an error that names it.
+pub fn convert(
+    source: impl AsRef<Path>,
+    target: impl AsRef<Path>,
+    options: &ConvertOptions,
+) -> Result<SaveReport> {
+    let source = Source::open(&Location::new(source, &options.storage_options)?)?;
+    let target = Destination::new(&Location::new(target, &options.storage_options)?, options.to)?;
+    convert_to(&source, target, options, &Monitor::default())
+}
+
+/// [`convert`], from an open checkpoint to any store.
+pub fn convert_to(
+    source: &Source,
+    target: Destination,
+    options: &ConvertOptions,
+    monitor: &Monitor,
+) -> Result<SaveReport> {
+    if let Some(dtype) = options.dtype.filter(|dtype| !dtype.is_float()) {
+        return Err(Error::Mismatch(format!("dtype must be a floating-point dtype, not {dtype}")));
+    }
+    if options.max_shard_size.is_some() && options.to != Format::Safetensors {
+        return Err(Error::Mismatch("a shard size applies only to safetensors".into()));
+    }
+    let contents = source.contents();
+    let mut notes = match &options.metadata {
+        Some(metadata) => Notes { metadata: metadata.map(&mut |()| 0), ..Notes::default() },
+        None => contents.notes.clone(),
+    };
+    notes.by_name = contents.matches_by_name() || !options.rename.is_empty();
+    if let Some(Item::Only(name)) = &contents.item {
+        notes.item = Some(name.clone());
+    }
+    notes.validate().map_err(|why| Error::Mismatch(format!("the metadata {why}")))?;
+    let tree = select(&contents.tree, options.select.as_deref(), &options.rename)?;
+    let mut arrays = Vec::new();
+    tree.map(&mut |&array| arrays.push(array));
+    source.ensure_plausible(&arrays)?;
+    let shares = Shares::new(options.memory_limit)?;
+    let job = Job { source, tree, notes, options, shares, monitor };
+    let stored_bytes = monitor.watching(|| match options.to {
+        Format::Shardkeep => native::convert::write(&job, target.folder),
+        Format::Orbax => orbax::write::write(&job, target),
+        Format::Safetensors => safetensors::write::write(&job, target),
+    })?;
+    let mut nbytes = 0;
+    job.tree.map(&mut |&array| nbytes += job.info(array).nbytes() as u64);
+    Ok(SaveReport { nbytes, stored_bytes, written_bytes: stored_bytes })
+}

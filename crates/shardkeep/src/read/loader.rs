@@ -1,0 +1,242 @@
+//! Reads blocks on all cores, checks them, and has them painted into the arrays that want them.
+
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+use shardkeep_format::codec::Codec;
+use shardkeep_format::{Hash, printable};
+use shardkeep_store::{Reader, Store};
+
+use super::catalog::{Block, Blocks, Coding, DataFile};
+use super::chunks::Chunk;
+use super::contents::Contents;
+use super::painter::Painter;
+use super::reading::{Desk, Reading};
+use super::reads::{Read, plan_reads};
+use crate::error::During;
+use crate::runtime::Crew;
+use crate::runtime::fetch::{InMemory, Stream, open_exactly, unless_pointer};
+use crate::{Error, Result};
+
+/// A thread's decoded tile and the codec's planes, or its window on a zstd stream.
+const SCRATCH: usize = 2 << 20;
+const SMALLEST_READ: usize = 1 << 20;
+/// A smaller block is cheaper to read with its neighbours and copy.
+const SMALLEST_IN_PLACE: u64 = 128 << 10;
+
+/// Something wrong with the data in a file.
+pub(super) struct Damage {
+    pub array: usize,
+    pub message: String,
+}
+
+pub(super) struct Loader<'a> {
+    pub store: &'a dyn Store,
+    pub place: &'a str,
+    pub contents: &'a Contents,
+    pub painter: Painter<'a>,
+    /// Set to go on past damage.
+    pub survey: Option<Mutex<Vec<Damage>>>,
+}
+
+/// The file that a thread is at.
+struct Open<'a> {
+    file: &'a DataFile,
+    reader: Box<dyn Reader>,
+}
+
+impl Loader<'_> {
+    pub fn run(self, mut found: Blocks, reading: &Reading<'_>) -> Result<Vec<Damage>> {
+        let tuning = self.store.tuning();
+        let budget = reading.budget.suited_to(tuning);
+        let most = (budget.memory / (SCRATCH + SMALLEST_READ.max(tuning.part_size / 2))).max(1);
+        // Each thread also decodes, so it takes twice as many to keep the requests in flight.
+        let threads = (budget.threads + 2 * tuning.in_flight).min(most);
+        let read_size = (budget.memory / threads)
+            .saturating_sub(SCRATCH)
+            .clamp(SMALLEST_READ, tuning.read_size);
+        reading.monitor.expect(self.decoded_sizes(&found.blocks));
+        let reads = plan_reads(&mut found.blocks, read_size as u64, tuning.read_gap);
+        let next = AtomicUsize::new(0);
+        let work = |crew: &Crew<'_>, desk: &mut Desk| {
+            let mut open = None::<Open<'_>>;
+            while let Some(read) = reads.get(next.fetch_add(1, Relaxed)) {
+                crew.check()?;
+                let file = &found.files[read.file];
+                if open.as_ref().is_none_or(|open| !std::ptr::eq(open.file, file)) {
+                    open = self.open(file, read)?;
+                }
+                if let Some(open) = &mut open {
+                    self.read(read, open, desk, read_size, crew)?;
+                }
+                reading.monitor.advance(self.decoded_sizes(read.blocks));
+            }
+            Ok(())
+        };
+        Crew::new(reading.monitor).run(threads.min(reads.len()), "sk-read", |crew| {
+            reading.at_desk(|desk| work(crew, desk))
+        })?;
+        Ok(self.survey.map(Mutex::into_inner).unwrap_or_default())
+    }
+
+    fn decoded_size(&self, block: &Block) -> usize {
+        block.region.len() * self.contents.arrays[block.array].dtype.size()
+    }
+
+    fn decoded_sizes(&self, blocks: &[Block]) -> u64 {
+        blocks.iter().fold(0, |sum, block| sum.saturating_add(self.decoded_size(block) as u64))
+    }
+
+    fn open<'f>(&self, file: &'f DataFile, read: &Read<'_>) -> Result<Option<Open<'f>>> {
+        let reader: Box<dyn Reader> = match &file.content {
+            Some(bytes) => Box::new(InMemory(Arc::clone(bytes))),
+            None => match open_exactly(self.store, &file.name, file.size)? {
+                Ok(reader) => reader,
+                Err(why) => return self.unreadable(read.blocks, file, &why).map(|()| None),
+            },
+        };
+        Ok(Some(Open { file, reader }))
+    }
+
+    fn read(
+        &self,
+        read: &Read<'_>,
+        open: &mut Open<'_>,
+        desk: &mut Desk,
+        read_size: usize,
+        crew: &Crew<'_>,
+    ) -> Result<()> {
+        let (file, size) = (open.file, open.reader.size());
+        let there = read.blocks.iter().take_while(|block| block.range().end <= size).count();
+        let (mut blocks, lost) = read.blocks.split_at(there);
+        if !lost.is_empty() {
+            let why = unless_pointer(&mut *open.reader, format!("is truncated to {size} bytes"));
+            self.unreadable(lost, file, &why)?;
+        }
+        while let [block, rest @ ..] = blocks
+            && (self.read_in_place(block, open)?
+                || self.stream(block, open, desk, read_size, crew)?)
+        {
+            blocks = rest;
+        }
+        let Some(end) = blocks.iter().map(|block| block.range().end).max() else { return Ok(()) };
+        let start = blocks[0].offset;
+        let fetched = open
+            .reader
+            .read(start..end, &mut desk.fetched)
+            .during("read", self.store, &file.name)?;
+        for block in blocks {
+            let range = block.range();
+            let (stored, padding) = fetched
+                [(range.start - start) as usize..(range.end - start) as usize]
+                .split_at(block.length as usize);
+            match &block.coding {
+                Coding::Fill => self.painter.fill(block.array, &block.region, stored)?,
+                Coding::Chunk(metadata) => {
+                    let chunk = Chunk { block, metadata, painter: &self.painter, crew };
+                    let decoded = desk.unpacker.unpack(&chunk, stored)?;
+                    decoded.or_else(|error| self.undecodable(block, open, &error))?;
+                }
+                &Coding::Tile(codec) => {
+                    let size = self.decoded_size(block);
+                    let tile = if codec == Codec::Raw && stored.len() == size {
+                        Some(stored)
+                    } else {
+                        let tile = desk.decoded.reserve(size).map_err(Error::resources)?;
+                        desk.decoder.decode(codec, stored, tile).ok().map(|()| &*tile)
+                    };
+                    let is_intact = |tile: &&[u8]| {
+                        block.hash.is_none_or(|hash| hash == Hash::of(tile))
+                            && padding.iter().all(|&byte| byte == 0)
+                    };
+                    match tile.filter(is_intact) {
+                        Some(tile) => self.painter.paint(block.array, &block.region, tile)?,
+                        None => self.failed_checksum(block, file)?,
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads a raw block straight into the one target that wants all of it, if that is the faster way.
+    fn read_in_place(&self, block: &Block, open: &mut Open<'_>) -> Result<bool> {
+        let is_plain = matches!(block.coding, Coding::Tile(Codec::Raw))
+            && block.padding == 0
+            && block.length >= SMALLEST_IN_PLACE
+            && block.length == self.decoded_size(block) as u64;
+        let Some(sole) = is_plain.then(|| self.painter.sole(block.array, &block.region)).flatten()
+        else {
+            return Ok(false);
+        };
+        let mut runs = Vec::new();
+        sole.runs(&block.region, |run| runs.push(run));
+        let is_read = open.reader.read_in_place(block.offset, &mut runs);
+        if !is_read.during("read", self.store, &open.file.name)? {
+            return Ok(false);
+        }
+        if block.hash.is_some_and(|hash| hash != Hash::of_parts(runs.iter().map(|run| &**run))) {
+            self.failed_checksum(block, open.file)?;
+        }
+        Ok(true)
+    }
+
+    /// Decodes a chunk while reading it, if it is too large to read at once.
+    fn stream(
+        &self,
+        block: &Block,
+        open: &mut Open<'_>,
+        desk: &mut Desk,
+        read_size: usize,
+        crew: &Crew<'_>,
+    ) -> Result<bool> {
+        let (Coding::Chunk(metadata), true) = (&block.coding, block.length > read_size as u64)
+        else {
+            return Ok(false);
+        };
+        let chunk = Chunk { block, metadata, painter: &self.painter, crew };
+        let mut stored =
+            Stream::new(&mut *open.reader, &mut desk.fetched, block.range(), read_size);
+        let decoded = desk.unpacker.unpack(&chunk, &mut stored)?;
+        stored.finish().during("read", self.store, &open.file.name)?;
+        decoded.or_else(|error| self.undecodable(block, open, &error)).map(|()| true)
+    }
+
+    fn unreadable(&self, blocks: &[Block], file: &DataFile, why: &str) -> Result<()> {
+        let message = format!("cannot be read: {} {why}", printable(&file.name));
+        blocks.iter().try_for_each(|block| self.damaged(block, message.clone()))
+    }
+
+    fn undecodable(&self, block: &Block, open: &mut Open<'_>, error: &io::Error) -> Result<()> {
+        let why = match error.kind() {
+            ErrorKind::OutOfMemory => return Err(Error::resources(error.kind().into())),
+            ErrorKind::UnexpectedEof => format!("has a truncated chunk for {}", block.region),
+            _ => format!("has a damaged chunk for {}: {error}", block.region),
+        };
+        let why = unless_pointer(&mut *open.reader, why);
+        self.unreadable(std::slice::from_ref(block), open.file, &why)
+    }
+
+    fn failed_checksum(&self, block: &Block, file: &DataFile) -> Result<()> {
+        let Block { region, offset, .. } = block;
+        self.damaged(
+            block,
+            format!("{region} fails its checksum in {} at byte {offset}", file.name),
+        )
+    }
+
+    fn damaged(&self, block: &Block, message: String) -> Result<()> {
+        let Some(survey) = &self.survey else {
+            return Err(Error::Corrupt(format!(
+                "{}: {} {message}.\n  shardkeep.verify lists all damage.",
+                self.place,
+                self.contents.name_of(block.array)
+            )));
+        };
+        survey.lock().push(Damage { array: block.array, message });
+        Ok(())
+    }
+}

@@ -1,0 +1,17 @@
+//! Loading: a format's catalog turns wanted regions into blocks, and one loader reads them all.
+
+mod catalog;
+mod chunks;
+mod contents;
+mod loader;
+mod painter;
+mod reading;
+mod reads;
+mod source;
+
+pub use catalog::Split;
+pub(crate) use catalog::{Block, Blocks, Catalog, Coding, DataFile};
+pub use contents::{Contents, Item};
+pub use painter::Target;
+pub use reading::{Desks, Reading};
+pub use source::Source;

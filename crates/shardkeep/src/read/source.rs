@@ -1,0 +1,215 @@
+//! An open checkpoint of any format.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use shardkeep_array::{Casting, Region};
+use shardkeep_format::zarr::Version;
+use shardkeep_format::{Hash, printable};
+use shardkeep_store::Store;
+
+use super::catalog::{Blocks, Catalog, Split};
+use super::contents::Contents;
+use super::loader::Loader;
+use super::painter::{Painter, Target};
+use super::reading::Reading;
+use crate::error::place;
+use crate::formats::detect;
+use crate::formats::native::read::Native;
+use crate::formats::ocdbt::keys::Keys;
+use crate::runtime::fetch::open_exactly;
+use crate::runtime::{Budget, Location};
+use crate::{Error, Result};
+
+/// Lines of damage that one error lists.
+const MOST_LISTED: usize = 50;
+
+pub struct Source {
+    store: Arc<dyn Store>,
+    place: String,
+    catalog: Arc<dyn Catalog>,
+    contents: Contents,
+    warnings: Mutex<Vec<String>>,
+}
+
+impl Source {
+    /// Opens the checkpoint at `location`, which is a folder or a file of any format.
+    pub fn open(location: &Location) -> Result<Self> {
+        match Self::in_store(location.store()?) {
+            Err(error @ Error::NotFound(_)) => detect::open(location)?.ok_or(error),
+            result => result,
+        }
+    }
+
+    /// Opens a checkpoint of our own format.
+    pub fn in_store(store: Arc<dyn Store>) -> Result<Self> {
+        let (native, place) = (Native::open(Arc::clone(&store))?, place(&*store));
+        Ok(Self::new(store, place, native.contents(), Arc::new(native)))
+    }
+
+    /// Opens the zarr array under `prefix`. A missing chunk reads as the fill value, with a warning.
+    pub fn zarr(keys: &Keys, prefix: &str, version: Version) -> Result<Self> {
+        detect::open_array(keys, prefix, version)
+    }
+
+    pub(crate) fn new(
+        store: Arc<dyn Store>,
+        place: String,
+        contents: Contents,
+        catalog: Arc<dyn Catalog>,
+    ) -> Self {
+        Self { store, place, catalog, contents, warnings: Mutex::default() }
+    }
+
+    pub fn contents(&self) -> &Contents {
+        &self.contents
+    }
+
+    /// Where the checkpoint is, fit for a message.
+    pub fn place(&self) -> String {
+        self.place.clone()
+    }
+
+    /// For a caller that is about to plan by the sizes of these arrays, which are only a file's word.
+    pub(crate) fn ensure_plausible(&self, arrays: &[usize]) -> Result<()> {
+        self.catalog.ensure_plausible(arrays)
+    }
+
+    /// For each axis of an array, the indices at which a read can be cut without reading a block twice.
+    pub fn edges(&self, array: usize) -> Vec<Vec<usize>> {
+        self.catalog.edges(array)
+    }
+
+    pub fn layout(&self, array: usize) -> Split {
+        self.catalog.split(array)
+    }
+
+    /// Milliseconds from 1970.
+    pub fn created(&self) -> Option<u64> {
+        self.contents.created
+    }
+
+    /// Bytes in the files of array data.
+    pub fn stored_bytes(&self) -> Result<u64> {
+        self.catalog.stored_bytes(self.index_threads(Budget::new(None)?))
+    }
+
+    /// The regions of an array for whose elements the format has a hash.
+    pub fn hashes(&self, array: usize) -> Result<Vec<(Region, Hash)>> {
+        if self.contents.format != "shardkeep" {
+            return Ok(Vec::new());
+        }
+        let mut found =
+            self.find(&[(array, &self.contents.arrays[array].region())], Budget::new(None)?)?;
+        let hashes = found.blocks.into_iter().filter_map(|block| Some((block.region, block.hash?)));
+        found.damage.pop().map_or_else(|| Ok(hashes.collect()), Err)
+    }
+
+    /// What the reads so far had to guess, which their caller should pass on.
+    pub fn take_warnings(&self) -> Vec<String> {
+        std::mem::take(&mut self.warnings.lock())
+    }
+
+    /// Fills `targets`, reading each block that they need once. After an error they hold garbage.
+    pub fn read(
+        &self,
+        targets: Vec<Target<'_>>,
+        casting: Casting,
+        reading: &Reading<'_>,
+    ) -> Result<()> {
+        let read = || {
+            let loader = self.loader(targets, casting)?;
+            let mut found = self.find(&loader.painter.wanted(), reading.budget)?;
+            match found.damage.pop() {
+                Some(damage) => Err(damage),
+                None => loader.run(found, reading).map(drop),
+            }
+        };
+        self.unless_gone(read())
+    }
+
+    /// Checks every block, and lists all that are damaged in one error.
+    pub fn verify(&self, reading: &Reading<'_>) -> Result<()> {
+        self.unless_gone(self.survey(reading))
+    }
+
+    /// Checks that every file is there at its full size, without reading the data.
+    pub fn ensure_complete(&self, reading: &Reading<'_>) -> Result<()> {
+        let mut found = self.find_all(reading.budget)?;
+        let mut ends = vec![0; found.files.len()];
+        found.blocks.iter().for_each(|b| ends[b.file] = b.range().end.max(ends[b.file]));
+        // An index also lists the packs of its base that it had no use for.
+        let used = found.files.iter().zip(ends).filter(|(f, end)| *end > 0 && f.content.is_none());
+        for (file, end) in used {
+            let why = match open_exactly(&*self.store, &file.name, file.size)? {
+                Ok(reader) if reader.size() >= end => continue,
+                Ok(reader) => format!("is truncated to {} bytes", reader.size()),
+                Err(why) => why,
+            };
+            return Err(Error::Corrupt(format!("{}: {} {why}", self.place, printable(&file.name))));
+        }
+        found.damage.pop().map_or(Ok(()), Err)
+    }
+
+    fn loader<'a>(&'a self, targets: Vec<Target<'a>>, casting: Casting) -> Result<Loader<'a>> {
+        let (store, place, contents) = (&*self.store, &*self.place, &self.contents);
+        let painter = Painter::new(place, contents, targets, casting)?;
+        Ok(Loader { store, place, contents, painter, survey: None })
+    }
+
+    fn find(&self, wanted: &[(usize, &Region)], budget: Budget) -> Result<Blocks> {
+        let mut found = self.catalog.blocks(wanted, self.index_threads(budget))?;
+        self.warnings.lock().append(&mut found.warnings);
+        Ok(found)
+    }
+
+    fn find_all(&self, budget: Budget) -> Result<Blocks> {
+        let regions: Vec<_> = self.contents.arrays.iter().map(|info| info.region()).collect();
+        self.find(&regions.iter().enumerate().collect::<Vec<_>>(), budget)
+    }
+
+    fn survey(&self, reading: &Reading<'_>) -> Result<()> {
+        let mut found = self.find_all(reading.budget)?;
+        let prefix = format!("{}: ", self.place);
+        let mut lines: Vec<_> =
+            found.damage.drain(..).map(|e| e.to_string().replacen(&prefix, "", 1)).collect();
+        lines.sort_unstable();
+        lines.dedup();
+        let survey = Some(Mutex::default());
+        let mut damage =
+            Loader { survey, ..self.loader(Vec::new(), Casting::Checked)? }.run(found, reading)?;
+        damage.sort_by(|a, b| (a.array, &a.message).cmp(&(b.array, &b.message)));
+        damage.dedup_by(|a, b| (a.array, &a.message) == (b.array, &b.message));
+        let count = lines.len() + damage.len();
+        if count == 0 {
+            return Ok(());
+        }
+        let listed = damage.iter().take(MOST_LISTED);
+        lines.extend(
+            listed.map(|found| format!("{} {}", self.contents.name_of(found.array), found.message)),
+        );
+        lines.truncate(MOST_LISTED);
+        if count > MOST_LISTED {
+            lines.push(format!("(and {} more)", count - MOST_LISTED));
+        }
+        Err(Error::Corrupt(format!("{} is damaged:\n  {}", self.place(), lines.join("\n  "))))
+    }
+
+    fn index_threads(&self, budget: Budget) -> usize {
+        budget.threads + self.store.tuning().in_flight
+    }
+
+    /// Files that vanish because the checkpoint was deleted or replaced are no damage. And without
+    /// checksums, a read that went well may have mixed the old checkpoint with the new.
+    fn unless_gone(&self, result: Result<()>) -> Result<()> {
+        let is_doubtful = match result {
+            Ok(()) => self.contents.format != "shardkeep",
+            Err(ref error) => matches!(error, Error::Corrupt(_) | Error::Storage { .. }),
+        };
+        if is_doubtful && self.catalog.is_gone() {
+            let why = "was deleted or replaced while it was being read";
+            return Err(Error::NotFound(format!("{} {why}", self.place)));
+        }
+        result
+    }
+}

@@ -1,0 +1,12 @@
+//! What every operation stands on: threads, memory budgets, locations and access to files.
+
+mod control;
+pub(crate) mod fetch;
+mod files;
+mod location;
+
+pub(crate) use control::Crew;
+pub use control::{Budget, Monitor, map_in_parallel};
+pub use files::names;
+pub(crate) use files::{Files, Listing};
+pub use location::{Location, StorageOptions};
