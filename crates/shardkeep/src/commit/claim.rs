@@ -1,10 +1,11 @@
-//! Sole use of a folder for a format whose files have fixed names, and the removal of what a
+//! Exclusive use of a folder for a format whose files have fixed names, and the removal of what a
 //! conversion leaves there.
 //!
 //! A claim is a save's marker that has no other beside it. Under it a conversion puts a flag, writes
 //! its files, and commits with the one that readers start from. While the flag is there, every file
 //! of the format that no such commit needs is garbage, which the holder of any later claim removes.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,15 +15,14 @@ use shardkeep_store::{Stop, Store};
 
 use super::Transaction;
 use crate::error::{During, place};
-use crate::formats::conversion::Format;
-use crate::formats::{orbax, safetensors};
 use crate::runtime::names;
 use crate::{Error, Result};
 
 /// Two that claim a folder at once both step back, each for a random time.
 const ATTEMPTS: u32 = 4;
 
-fn flag(format: Format) -> String {
+/// The file that says that a conversion to `format` has not finished.
+pub(crate) fn flag(format: impl Display) -> String {
     format!(".shardkeep-{format}.unfinished")
 }
 
@@ -32,23 +32,13 @@ pub(crate) fn is_partial(name: &str) -> bool {
     id.is_some_and(|id| id.len() == 16 && id.bytes().all(|digit| digit.is_ascii_hexdigit()))
 }
 
-/// What conversions that have ended left among `names`, in the order in which to remove it.
-pub(crate) fn leftovers(store: &Arc<dyn Store>, names: &[String]) -> Result<Vec<String>> {
-    let mut found = Vec::new();
-    if names.contains(&flag(Format::Safetensors)) {
-        found.extend(safetensors::write::unlisted_shards(store, names)?.unwrap_or_default());
-        found.push(flag(Format::Safetensors));
-    }
-    if names.contains(&flag(Format::Orbax)) {
-        found.extend(orbax::write::uncommitted(store, names)?);
-        found.push(flag(Format::Orbax));
-    }
-    Ok(found)
-}
+/// Lists what conversions that have ended left among the names in a folder, in the order in which
+/// to remove it. A name that ends in `/` is an empty folder.
+pub(crate) type FindLeftovers = fn(&Arc<dyn Store>, &[String]) -> Result<Vec<String>>;
 
-/// Removes the [`leftovers`], unless a save or a conversion is running in the folder.
-pub(crate) fn remove_leftovers(store: Arc<dyn Store>) -> Result<()> {
-    match Claim::take(store) {
+/// Removes the leftovers, unless a save or a conversion is running in the folder.
+pub(crate) fn remove_leftovers(store: Arc<dyn Store>, leftovers: FindLeftovers) -> Result<()> {
+    match Claim::take(store, leftovers) {
         Ok(claim) => {
             let removed = claim.remove_abandoned();
             claim.transaction.abort();
@@ -62,6 +52,7 @@ pub(crate) fn remove_leftovers(store: Arc<dyn Store>) -> Result<()> {
 pub(crate) struct Claim {
     store: Arc<dyn Store>,
     transaction: Transaction,
+    leftovers: FindLeftovers,
 }
 
 impl Claim {
@@ -69,11 +60,12 @@ impl Claim {
     /// Whatever comes of it, only a committed checkpoint stays.
     pub fn run<T>(
         store: Arc<dyn Store>,
-        format: Format,
+        format: impl Display,
+        leftovers: FindLeftovers,
         admit: impl FnOnce(&Arc<dyn Store>, Vec<String>) -> Result<T>,
         write: impl FnOnce(&Self, T) -> Result<u64>,
     ) -> Result<u64> {
-        let claim = Self::take(store)?;
+        let claim = Self::take(store, leftovers)?;
         let store = claim.store();
         let result = claim.remove_abandoned().and_then(|()| {
             let mut found = names(store)?;
@@ -91,7 +83,7 @@ impl Claim {
         result
     }
 
-    fn take(store: Arc<dyn Store>) -> Result<Self> {
+    fn take(store: Arc<dyn Store>, leftovers: FindLeftovers) -> Result<Self> {
         for _ in 0..ATTEMPTS {
             let transaction = Transaction::begin(Arc::clone(&store), true)?;
             let is_rival = |name: &String| {
@@ -100,7 +92,7 @@ impl Claim {
             };
             let is_contested = names(&*store).map(|names| names.iter().any(is_rival));
             if matches!(is_contested, Ok(false)) {
-                return Ok(Self { store, transaction });
+                return Ok(Self { store, transaction, leftovers });
             }
             let pause = Duration::from_millis((transaction.id().0.0 % 100) as u64);
             transaction.abort();
@@ -142,7 +134,7 @@ impl Claim {
     /// If there are leftovers, removes them and the files that `also` picks.
     fn remove_all(&self, also: fn(&str) -> bool) -> Result<()> {
         let names = names(self.store())?;
-        let doomed = leftovers(&self.store, &names)?;
+        let doomed = (self.leftovers)(&self.store, &names)?;
         if doomed.is_empty() {
             return Ok(());
         }

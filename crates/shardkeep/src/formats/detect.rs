@@ -9,11 +9,9 @@ use shardkeep_format::{orbax, path, printable};
 
 use super::draft::Draft;
 use super::ocdbt::keys::Keys;
-use super::orbax::step::{self, Surroundings};
+use super::orbax::step::{self, ParentInfo, step_number};
 use super::safetensors::read::{INDEX_SUFFIX, SUFFIX};
-use super::zarr::read::{Absent, Zarr};
 use super::{flax, safetensors, zarr};
-use crate::ops::steps::{StepState, list_steps, locate_step};
 use crate::read::Source;
 use crate::runtime::{Files, Listing, Location};
 use crate::{Error, Result};
@@ -21,54 +19,35 @@ use crate::{Error, Result};
 const FORMATS: &str = "Shardkeep, Orbax, zarr, safetensors or Flax";
 const MSGPACK_SUFFIX: &str = ".msgpack";
 
-/// The prefix and the number in a name such as `100`, `000100` or `checkpoint_100`.
-pub(crate) fn step_number(name: &str) -> Option<(&str, u64)> {
-    let prefix = name.trim_end_matches(|c: char| c.is_ascii_digit());
-    let number = name[prefix.len()..].parse().ok()?;
-    (prefix.is_empty() || prefix.ends_with('_')).then_some((prefix, number))
-}
+/// Finds the latest step of a training run, to suggest it in an error.
+type LatestStep = fn(&Location) -> Result<Option<Location>>;
 
 /// `None` if there is nothing to add to what the native format's reader says of the path.
-pub(crate) fn open(location: &Location) -> Result<Option<Source>> {
+pub(crate) fn open(location: &Location, latest_step: LatestStep) -> Result<Option<Source>> {
     let files = Files { store: location.store()? };
     // The root of a bucket has no parent.
     let parent =
         location.split().and_then(|(p, name)| Some((Files { store: p.store().ok()? }, name)));
     match (files.list("")?.filter(|names| !names.0.is_empty()), parent) {
         (Some(names), parent) => {
-            let around =
-                parent.map(|(parent, name)| Surroundings::of(&parent, &name)).transpose()?;
-            let found = open_folder(&files, &names, &around.unwrap_or_default())?;
+            let parent_info =
+                parent.map(|(parent, name)| ParentInfo::of(&parent, &name)).transpose()?;
+            let found = open_folder(&files, &names, &parent_info.unwrap_or_default())?;
             if found.is_some() || names.0.iter().any(|name| FileName::parse(name).is_some()) {
                 return Ok(found);
             }
-            Err(near_miss(location, &files, &names)?)
+            Err(near_miss(location, &files, &names, latest_step(location)?)?)
         }
         (None, Some((parent, name))) => open_file(&parent, &name, location.to_string()),
         (None, None) => Ok(None),
     }
 }
 
-/// One zarr array as TensorStore reads it: any missing chunk is the fill value, with a warning.
-pub(crate) fn open_array(keys: &Keys, prefix: &str, version: Version) -> Result<Source> {
-    let place = path::join(&keys.files.place(), &printable(prefix));
-    let Some(mut zarr) = Zarr::open(keys, prefix, version)? else {
-        return Err(Error::NotFound(format!(
-            "{place} is no zarr array: it has no {}",
-            version.file()
-        )));
-    };
-    zarr.absent = Absent::Unclear;
-    let mut draft = Draft::new(&keys.files);
-    let tree = draft.add_zarr(zarr);
-    draft.finish("zarr", place, tree)
-}
-
-fn open_folder(files: &Files, names: &Listing, around: &Surroundings) -> Result<Option<Source>> {
+fn open_folder(files: &Files, names: &Listing, parent_info: &ParentInfo) -> Result<Option<Source>> {
     let (mut draft, place) = (Draft::new(files), files.place());
     let (format, tree) = if let Some(file) = model_file(files, names)? {
         return open_file(files, file, place);
-    } else if let Some(tree) = step::open(&mut draft, names, around)? {
+    } else if let Some(tree) = step::open(&mut draft, names, parent_info)? {
         ("orbax", tree)
     } else if let Some(keys) = Keys::database_in(files, "")?
         && let Some(database) = &keys.database
@@ -155,11 +134,14 @@ fn open_file(files: &Files, name: &str, place: String) -> Result<Option<Source>>
 }
 
 /// What a folder that is no checkpoint holds instead.
-fn near_miss(location: &Location, files: &Files, names: &Listing) -> Result<Error> {
+fn near_miss(
+    location: &Location,
+    files: &Files,
+    names: &Listing,
+    latest_step: Option<Location>,
+) -> Result<Error> {
     let not = |why: String| Ok(Error::NotFound(format!("{location} is not a checkpoint{why}")));
-    let steps = list_steps(location)?;
-    if let Some((step, _)) = steps.iter().rfind(|(_, state)| *state != StepState::Other) {
-        let latest = locate_step(location, *step)?;
+    if let Some(latest) = latest_step {
         return not(format!(", but has numbered steps. Pass one, such as {latest}."));
     }
     if let Some(name) = names.visible().find(|name| name.contains(orbax::TEMPORARY)) {

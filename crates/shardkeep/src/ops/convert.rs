@@ -4,6 +4,7 @@ use std::path::Path;
 
 use shardkeep_format::native::Notes;
 
+use super::clean::leftovers;
 use crate::formats::conversion::{ConvertOptions, Destination, Format, Job, Shares};
 use crate::formats::{native, orbax, safetensors};
 use crate::read::{Item, Source};
@@ -51,7 +52,7 @@ pub fn convert_to(
     tree.map(&mut |&array| arrays.push(array));
     source.ensure_plausible(&arrays)?;
     let shares = Shares::new(options.memory_limit)?;
-    let job = Job { source, tree, notes, options, shares, monitor };
+    let job = Job { source, tree, notes, options, shares, monitor, leftovers };
     let stored_bytes = monitor.watching(|| match options.to {
         Format::Shardkeep => native::convert::write(&job, target.folder),
         Format::Orbax => orbax::write::write(&job, target),

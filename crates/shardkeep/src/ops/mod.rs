@@ -3,4 +3,5 @@
 pub(crate) mod clean;
 pub(crate) mod convert;
 pub(crate) mod copy;
+mod open;
 pub(crate) mod steps;

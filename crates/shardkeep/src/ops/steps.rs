@@ -8,8 +8,7 @@ use shardkeep_store::Store;
 
 use crate::commit::read_summary;
 use crate::error::During;
-use crate::formats::detect::step_number;
-use crate::formats::orbax::step::is_finished_step;
+use crate::formats::orbax::step::{is_finished_step, step_number};
 use crate::runtime::{Location, map_in_parallel};
 use crate::{Error, Result};
 

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use shardkeep_array::{Casting, Region};
-use shardkeep_format::zarr::Version;
 use shardkeep_format::{Hash, printable};
 use shardkeep_store::Store;
 
@@ -13,12 +12,8 @@ use super::contents::Contents;
 use super::loader::Loader;
 use super::painter::{Painter, Target};
 use super::reading::Reading;
-use crate::error::place;
-use crate::formats::detect;
-use crate::formats::native::read::Native;
-use crate::formats::ocdbt::keys::Keys;
+use crate::runtime::Budget;
 use crate::runtime::fetch::open_exactly;
-use crate::runtime::{Budget, Location};
 use crate::{Error, Result};
 
 /// Lines of damage that one error lists.
@@ -33,25 +28,6 @@ pub struct Source {
 }
 
 impl Source {
-    /// Opens the checkpoint at `location`, which is a folder or a file of any format.
-    pub fn open(location: &Location) -> Result<Self> {
-        match Self::in_store(location.store()?) {
-            Err(error @ Error::NotFound(_)) => detect::open(location)?.ok_or(error),
-            result => result,
-        }
-    }
-
-    /// Opens a checkpoint of our own format.
-    pub fn in_store(store: Arc<dyn Store>) -> Result<Self> {
-        let (native, place) = (Native::open(Arc::clone(&store))?, place(&*store));
-        Ok(Self::new(store, place, native.contents(), Arc::new(native)))
-    }
-
-    /// Opens the zarr array under `prefix`. A missing chunk reads as the fill value, with a warning.
-    pub fn zarr(keys: &Keys, prefix: &str, version: Version) -> Result<Self> {
-        detect::open_array(keys, prefix, version)
-    }
-
     pub(crate) fn new(
         store: Arc<dyn Store>,
         place: String,

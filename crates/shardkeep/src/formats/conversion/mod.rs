@@ -16,9 +16,11 @@ use shardkeep_store::Store;
 pub(crate) use stream::Shares;
 pub use stream::{Part, read_whole, scan};
 
+use crate::commit::claim::FindLeftovers;
+use crate::formats::native::write::Compression;
 use crate::read::Source;
 use crate::runtime::{Location, Monitor};
-use crate::{Compression, Error, Result};
+use crate::{Error, Result};
 
 /// A format that [`convert`](crate::convert) writes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -117,6 +119,8 @@ pub(crate) struct Job<'a> {
     pub options: &'a ConvertOptions,
     pub shares: Shares,
     pub monitor: &'a Monitor,
+    /// For a writer that claims its folder: an earlier conversion may have been to any format.
+    pub leftovers: FindLeftovers,
 }
 
 impl Job<'_> {

@@ -10,7 +10,6 @@ use shardkeep_format::{ArrayInfo, RawArray, Role, Tree, json, path, printable};
 use shardkeep_store::Store;
 
 use super::tree;
-use crate::formats::detect::step_number;
 use crate::formats::draft::Draft;
 use crate::read::Item;
 use crate::runtime::{Files, Listing};
@@ -22,14 +21,14 @@ const DEEPEST: usize = 16;
 const PLAIN_ITEMS: [&str; 2] = ["state", "pytree"];
 const JSON_FILES: [&str; 3] = ["metadata", "data.json", "metrics"];
 
-/// What the folder around a path says about it.
+/// What a path's parent folder says about it.
 #[derive(Default)]
-pub(crate) struct Surroundings {
+pub(crate) struct ParentInfo {
     pub is_unfinished: bool,
     pub handler: Option<Handler>,
 }
 
-impl Surroundings {
+impl ParentInfo {
     /// A parent that cannot be read says nothing. But an object store that fails may be hiding
     /// that the save has not finished.
     pub fn of(parent: &Files, name: &str) -> Result<Self> {
@@ -117,23 +116,23 @@ pub(crate) fn is_finished_step(store: Arc<dyn Store>) -> Result<bool> {
 pub(crate) fn open(
     draft: &mut Draft,
     names: &Listing,
-    around: &Surroundings,
+    parent_info: &ParentInfo,
 ) -> Result<Option<Tree<usize>>> {
     let files = draft.files.clone();
     let is_tree = holds_tree(&files, "", names)?;
-    let is_known = is_tree || is_marked(names) || around.handler.is_some();
-    if !is_known && !around.is_unfinished && !holds_bare_items(&files, names)? {
+    let is_known = is_tree || is_marked(names) || parent_info.handler.is_some();
+    if !is_known && !parent_info.is_unfinished && !holds_bare_items(&files, names)? {
         return Ok(None);
     }
     let step = draft.decode(orbax::STEP_METADATA, Step::decode)?.unwrap_or_default();
-    if around.is_unfinished || is_unfinished(&step, names) {
+    if parent_info.is_unfinished || is_unfinished(&step, names) {
         return Err(Error::NotFound(format!(
             "{} is an Orbax save that has not finished: it is still running, or was killed. Pass an \
              earlier step.",
             files.place()
         )));
     }
-    let handler = step.handler.or(around.handler).or(is_tree.then_some(Handler::Tree));
+    let handler = step.handler.or(parent_info.handler).or(is_tree.then_some(Handler::Tree));
     let handler = handler.or(json_file(&files, "", names, false)?.map(|_| Handler::Json));
     let tree = match handler.filter(|_| step.items.is_empty()) {
         Some(handler) => item(draft, "", names, handler, 0)?,
@@ -289,4 +288,11 @@ fn unknown(draft: &mut Draft, folder: &str, names: &Listing, depth: usize) -> Re
         children.push((name, child));
     }
     Ok(Tree::dict(children))
+}
+
+/// The prefix and the number in a name such as `100`, `000100` or `checkpoint_100`.
+pub(crate) fn step_number(name: &str) -> Option<(&str, u64)> {
+    let prefix = name.trim_end_matches(|c: char| c.is_ascii_digit());
+    let number = name[prefix.len()..].parse().ok()?;
+    (prefix.is_empty() || prefix.ends_with('_')).then_some((prefix, number))
 }

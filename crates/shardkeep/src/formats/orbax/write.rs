@@ -22,11 +22,11 @@ use crate::error::{During, place};
 use crate::formats::conversion::file::NewFile;
 use crate::formats::conversion::leaves::{self, Elements, Refusals};
 use crate::formats::conversion::{Destination, Format, Job, read_whole};
-use crate::formats::native::write::tile_shape;
+use crate::formats::native::write::{Compression, tile_shape};
 use crate::formats::ocdbt::write::DATA;
 use crate::formats::zarr::write::{Export, ZarrArray, ZarrPiece, ZarrPlace};
 use crate::runtime::{Files, names};
-use crate::{Compression, Error, Result};
+use crate::{Error, Result};
 
 /// As Orbax sets them, so that reading a leaf's metadata takes few requests.
 const OCDBT_CONFIG: &str =
@@ -56,7 +56,7 @@ pub(crate) fn write(job: &Job<'_>, target: Destination) -> Result<u64> {
     refusals.check(Format::Orbax)?;
     let began = now();
     let step = |ended| encode::step(&metadata, &metrics, began, ended);
-    Claim::run(Arc::clone(&target.folder), Format::Orbax, admit, |claim, ()| {
+    Claim::run(Arc::clone(&target.folder), Format::Orbax, job.leftovers, admit, |claim, ()| {
         let store = claim.store();
         NewFile::publish(store, STEP_METADATA, &step(None), false)?;
         claim.sync()?;

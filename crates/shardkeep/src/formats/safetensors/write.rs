@@ -45,9 +45,13 @@ pub(crate) fn write(job: &Job<'_>, target: Destination) -> Result<u64> {
     let shards = shards(tensors, &metadata, job.options.max_shard_size.unwrap_or(default))?;
     let Some(name) = &target.file else {
         let admit = |store: &_, names| admit(job, store, names);
-        return Claim::run(target.folder, Format::Safetensors, admit, |claim, taken| {
-            write_folder(job, claim, &shards, &taken)
-        });
+        return Claim::run(
+            target.folder,
+            Format::Safetensors,
+            job.leftovers,
+            admit,
+            |claim, taken| write_folder(job, claim, &shards, &taken),
+        );
     };
     if shards.len() > 1 {
         return Err(Error::Mismatch(format!(

@@ -4,10 +4,11 @@ use shardkeep_format::native::ROOT;
 use shardkeep_format::zarr::Version;
 use shardkeep_format::{Container, Tree, Value, orbax, path, printable};
 
-use super::read::Zarr;
+use super::read::{Absent, Zarr};
 use crate::formats::draft::Draft;
 use crate::formats::ocdbt::keys::Keys;
 use crate::formats::ocdbt::read::Database;
+use crate::read::Source;
 use crate::runtime::Listing;
 use crate::{Error, Result};
 
@@ -109,4 +110,20 @@ impl Search<'_> {
         }
         Ok((!children.is_empty()).then(|| Tree::dict(children)))
     }
+}
+
+/// Opens the zarr array under `prefix` as TensorStore does: a missing chunk reads as the fill
+/// value, with a warning.
+pub(crate) fn open_array(keys: &Keys, prefix: &str, version: Version) -> Result<Source> {
+    let place = path::join(&keys.files.place(), &printable(prefix));
+    let Some(mut zarr) = Zarr::open(keys, prefix, version)? else {
+        return Err(Error::NotFound(format!(
+            "{place} is no zarr array: it has no {}",
+            version.file()
+        )));
+    };
+    zarr.absent = Absent::Unclear;
+    let mut draft = Draft::new(&keys.files);
+    let tree = draft.add_zarr(zarr);
+    draft.finish("zarr", place, tree)
 }

@@ -5,6 +5,7 @@ use std::collections::hash_map::{Entry, HashMap};
 use shardkeep_format::zarr::Version;
 
 use crate::formats::ocdbt::keys::Keys;
+use crate::formats::zarr::folder::open_array;
 use crate::read::Source;
 use crate::runtime::{Location, map_in_parallel};
 use crate::{Error, Result};
@@ -40,7 +41,7 @@ impl ZarrPlace {
                 None => place.keys()?,
             };
             let prefix = place.key("");
-            match keys.map(|keys| Source::zarr(&keys, prefix.trim_end_matches('/'), *version)) {
+            match keys.map(|keys| open_array(&keys, prefix.trim_end_matches('/'), *version)) {
                 Some(Err(Error::NotFound(_))) => Ok(None),
                 found => found.transpose(),
             }

@@ -1,0 +1,35 @@
+//! Opens a checkpoint of any format.
+
+use std::sync::Arc;
+
+use shardkeep_store::Store;
+
+use super::steps::{StepState, list_steps, locate_step};
+use crate::error::place;
+use crate::formats::detect;
+use crate::formats::native::read::Native;
+use crate::read::Source;
+use crate::runtime::Location;
+use crate::{Error, Result};
+
+impl Source {
+    /// Opens the checkpoint at `location`, which is a folder or a file of any format.
+    pub fn open(location: &Location) -> Result<Self> {
+        match Self::in_store(location.store()?) {
+            Err(error @ Error::NotFound(_)) => detect::open(location, latest_step)?.ok_or(error),
+            result => result,
+        }
+    }
+
+    /// Opens a checkpoint of our own format.
+    pub fn in_store(store: Arc<dyn Store>) -> Result<Self> {
+        let (native, place) = (Native::open(Arc::clone(&store))?, place(&*store));
+        Ok(Self::new(store, place, native.contents(), Arc::new(native)))
+    }
+}
+
+/// Where the latest step is, if `run` is the folder of a training run.
+fn latest_step(run: &Location) -> Result<Option<Location>> {
+    let latest = list_steps(run)?.into_iter().rfind(|(_, state)| *state != StepState::Other);
+    latest.map(|(step, _)| locate_step(run, step)).transpose()
+}
