@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use parking_lot::Mutex;
+use shardkeep::engine::store::sync::Mutex;
 use shardkeep::engine::{Monitor, Part, Source, scan};
 use shardkeep::{DType, Region, Result};
 

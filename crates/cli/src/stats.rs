@@ -1,6 +1,6 @@
 //! The extremes of arrays, and how many of their elements are not finite.
 
-use parking_lot::Mutex;
+use shardkeep::engine::store::sync::Mutex;
 use shardkeep::engine::{Monitor, Part, Source, scan};
 use shardkeep::{DType, Result};
 

@@ -4,9 +4,9 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use pyo3::prelude::*;
 use shardkeep::engine;
+use shardkeep::engine::store::sync::Mutex;
 
 use crate::errors::raise;
 

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use numpy::PyUntypedArray;
-use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
 use shardkeep::engine::format::native::{Layout, Notes, SaveId, SavedSharding};
 use shardkeep::engine::format::{ArrayInfo, Hash};
 use shardkeep::engine::store::Store;
+use shardkeep::engine::store::sync::Mutex;
 use shardkeep::engine::{
     self, ArraySpec, Budget, Feed, Intake, Piece, Plan, Share, Transaction, WriteOptions,
 };

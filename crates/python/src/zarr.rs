@@ -3,12 +3,12 @@
 use std::sync::{Arc, OnceLock};
 
 use numpy::PyUntypedArray;
-use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
 use shardkeep::Error;
 use shardkeep::engine::format::FormatError;
 use shardkeep::engine::format::zarr::{self, Metadata, Version};
+use shardkeep::engine::store::sync::Mutex;
 use shardkeep::engine::{self, Budget, ZarrArray, ZarrPiece, ZarrPlace};
 
 use crate::buffers::{lend, to_casting, to_dtype};

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use parking_lot::Mutex;
 use shardkeep_array::Buffer;
 
+use crate::sync::Mutex;
 use crate::{Reader, Store, Tuning, Writer};
 
 /// One call on a store.

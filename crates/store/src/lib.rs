@@ -5,6 +5,7 @@ pub mod faulty;
 mod local;
 mod remote;
 mod stop;
+pub mod sync;
 
 use std::io;
 use std::ops::Range;

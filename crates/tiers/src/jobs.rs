@@ -61,7 +61,7 @@ fn next(service: &Service) -> Option<Task<'_>> {
             return Some(Task { service, job, key, step, monitor });
         }
         let pause = if setbacks.is_empty() { Duration::from_secs(1) } else { FIRST_PAUSE };
-        service.wake.wait_for(&mut ledger, pause);
+        ledger = service.wake.wait_for(ledger, pause);
     }
     None
 }

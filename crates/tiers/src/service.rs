@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use axum::http::StatusCode;
-use parking_lot::{Condvar, Mutex};
+use shardkeep::engine::store::sync::{Condvar, Mutex};
 use shardkeep::engine::{Location, Monitor, StorageOptions};
 use shardkeep::{Error, Result};
 

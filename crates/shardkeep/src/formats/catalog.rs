@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use parking_lot::Mutex;
 use shardkeep_array::{Dims, Grid, Region};
 use shardkeep_format::native::SavedSharding;
 use shardkeep_format::{ArrayInfo, limits, printable};
+use shardkeep_store::sync::Mutex;
 
 use super::ocdbt::keys::Extent;
 use super::raw::{self, Raw};

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::Mutex;
 use shardkeep_format::codec::Codec;
 use shardkeep_format::{Hash, printable};
+use shardkeep_store::sync::Mutex;
 use shardkeep_store::{Reader, Store};
 
 use super::catalog::{Block, Blocks, Coding, DataFile};

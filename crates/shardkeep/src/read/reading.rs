@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use shardkeep_array::Buffer;
 use shardkeep_format::codec::Decoder;
+use shardkeep_store::sync::Mutex;
 
 use super::chunks::Unpacker;
 use crate::runtime::{Budget, Monitor};

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use shardkeep_array::{Casting, Region};
 use shardkeep_format::{Hash, printable};
 use shardkeep_store::Store;
+use shardkeep_store::sync::Mutex;
 
 use super::catalog::{Blocks, Catalog, Split};
 use super::contents::Contents;

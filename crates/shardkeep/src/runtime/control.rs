@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::thread::{self, Scope};
 
-use parking_lot::Mutex;
+use shardkeep_store::sync::Mutex;
 use shardkeep_store::{Stop, Tuning};
 
 use crate::{Error, Result};

@@ -11,12 +11,12 @@ use object_store::gcp::{GoogleCloudStorage, GoogleCloudStorageBuilder};
 use object_store::list::PaginatedListStore;
 use object_store::multipart::MultipartStore;
 use object_store::{Certificate, ClientOptions, ObjectStore, Result, RetryConfig};
-use parking_lot::Mutex;
 
 use super::address::Cloud;
 use super::credential_process::CredentialProcess;
 use super::settings::Settings;
 use super::transport::Connector;
+use crate::sync::Mutex;
 
 /// The calls that all three clouds have.
 #[async_trait]

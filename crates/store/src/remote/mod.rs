@@ -27,7 +27,6 @@ use object::{Object, optional};
 use object_store::list::PaginatedListOptions;
 use object_store::path::Path;
 use object_store::{CopyOptions, GetOptions, PutMode, UpdateVersion};
-use parking_lot::Mutex;
 use process::wait;
 use reader::RemoteReader;
 use retry::Bucket;
@@ -35,6 +34,7 @@ use settings::{Pairs, Settings};
 use tokio::sync::Semaphore;
 use upload::Upload;
 
+use crate::sync::Mutex;
 use crate::{Reader, Stop, Store, Tuning, Writer};
 
 const IN_FLIGHT: usize = 32;

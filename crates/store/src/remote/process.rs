@@ -4,9 +4,9 @@
 
 use std::io;
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -16,6 +16,7 @@ use tokio::runtime::{Builder, Handle, Runtime};
 use super::client::Client;
 use super::settings::Settings;
 use crate::Stop;
+use crate::sync::Mutex;
 
 /// How often a waiting thread looks whether it should stop.
 const POLL: Duration = Duration::from_millis(25);
@@ -34,10 +35,6 @@ pub(super) struct Process {
     clients: Mutex<Vec<(Arc<Settings>, Arc<Client>)>>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Process {
     /// What a parent had is never dropped: its threads are not here, and its sockets are still its own.
     pub fn current() -> &'static Self {
@@ -54,7 +51,7 @@ impl Process {
     }
 
     pub fn runtime(&self) -> io::Result<Handle> {
-        let mut slot = lock(&self.runtime);
+        let mut slot = self.runtime.lock();
         if let Some(runtime) = &*slot {
             return Ok(runtime.handle().clone());
         }
@@ -66,7 +63,7 @@ impl Process {
 
     /// Calls with equal settings share connections and tokens.
     pub fn client(&self, settings: &Arc<Settings>) -> io::Result<Arc<Client>> {
-        let mut clients = lock(&self.clients);
+        let mut clients = self.clients.lock();
         let same = |(known, _): &(Arc<_>, _)| Arc::ptr_eq(known, settings) || known == settings;
         let client = match clients.iter().rposition(same) {
             Some(position) => clients.remove(position).1,

@@ -15,7 +15,8 @@ use object_store::client::{
     HttpResponseBody, HttpService, ReqwestConnector,
 };
 use object_store::{ClientOptions, PutPayload};
-use parking_lot::Mutex;
+
+use crate::sync::Mutex;
 
 /// An upload shows progress each time that this much has gone to the socket.
 const PIECE: usize = 256 << 10;

@@ -8,13 +8,13 @@ use futures_util::TryStreamExt;
 use futures_util::stream::FuturesUnordered;
 use object_store::multipart::PartId;
 use object_store::{MultipartId, PutMode};
-use parking_lot::Mutex;
 use shardkeep_array::Buffer;
 use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 
 use super::object::{Object, optional};
 use super::process::{Process, wait};
+use crate::sync::Mutex;
 use crate::{Stop, Writer};
 
 /// S3 and GCS take up to 10,000 parts of 5 MiB to 5 GiB, and Azure 50,000 of up to 4,000 MiB.

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use shardkeep_array::{Buffer, Region};
 use shardkeep_format::native::{
     FileName, Index, IndexRef, Record, Root, StoredArray, Tile, TileKey,
 };
 use shardkeep_store::Store;
+use shardkeep_store::sync::Mutex;
 
 use crate::commit::{read_root, read_summary};
 use crate::error::{During, place};

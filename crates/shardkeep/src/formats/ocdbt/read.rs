@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::Mutex;
 use shardkeep_format::ocdbt::{Entry, MANIFEST, Manifest, Node, Reference, Version};
 use shardkeep_format::{limits, path, printable};
+use shardkeep_store::sync::Mutex;
 
 use super::keys::Extent;
 use crate::runtime::Files;

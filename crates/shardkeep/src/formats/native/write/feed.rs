@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
-use parking_lot::{Condvar, Mutex};
 use shardkeep_array::View;
 use shardkeep_format::native::Tile;
+use shardkeep_store::sync::{Condvar, Mutex};
 
 use super::Plan;
 use crate::{Error, Result};
@@ -108,8 +108,7 @@ impl Feed {
 
     /// Waits up to `timeout` for the charges of the pieces still held to fall to `limit`.
     pub fn wait_below(&self, limit: usize, timeout: Duration) -> bool {
-        let mut charged = self.account.charged.lock();
-        self.account.released.wait_while_for(&mut charged, |charged| *charged > limit, timeout);
-        *charged <= limit
+        let Account { charged, released } = &*self.account;
+        *released.wait_while(charged.lock(), timeout, |charged| *charged > limit) <= limit
     }
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::Mutex;
 use shardkeep_format::native::{FileName, Record, SaveId};
+use shardkeep_store::sync::Mutex;
 use shardkeep_store::{Store, Writer};
 
 use super::encode::Chunk;

@@ -11,11 +11,11 @@ use std::thread;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
-use parking_lot::Mutex;
 use shardkeep_array::Buffer;
 use shardkeep_format::Hash;
 use shardkeep_format::codec::Encoder;
 use shardkeep_format::native::{FileName, Index, Record, SaveId, Tile, TileKey};
+use shardkeep_store::sync::Mutex;
 use shardkeep_store::{Store, Tuning};
 
 use super::base::Base;

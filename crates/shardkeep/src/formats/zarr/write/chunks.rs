@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use shardkeep_array::{Buffer, LossyCast, PAGE, Region};
 use shardkeep_format::zarr::{ChunkEncoder, Elements};
+use shardkeep_store::sync::Mutex;
 
 use super::spool::{Cores, Spool};
 use super::{Array, Export, Shelf, ZarrPiece};

@@ -17,11 +17,11 @@ mod spool;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use shardkeep_array::{Cast, Casting, DType, View};
 use shardkeep_format::zarr::{Effort, Metadata, Version};
 use shardkeep_format::{FormatError, ocdbt, printable};
 use shardkeep_store::Store;
+use shardkeep_store::sync::Mutex;
 
 use self::chunks::Desk;
 pub use self::place::ZarrPlace;

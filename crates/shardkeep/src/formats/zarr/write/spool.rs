@@ -2,9 +2,10 @@
 
 use std::io::{self, Write};
 use std::sync::Arc;
+use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
 use shardkeep_array::Buffer;
+use shardkeep_store::sync::{Condvar, Mutex};
 use shardkeep_store::{Store, Writer};
 
 use crate::Result;
@@ -25,8 +26,7 @@ impl Cores {
     }
 
     fn take(&self) -> Core<'_> {
-        let mut free = self.free.lock();
-        self.released.wait_while(&mut free, |free| *free == 0);
+        let mut free = self.released.wait_while(self.free.lock(), Duration::MAX, |free| *free == 0);
         *free -= 1;
         Core(self)
     }
