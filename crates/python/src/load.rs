@@ -23,14 +23,14 @@ type Request<'py> = (usize, Vec<usize>, PyBackedStr, Bound<'py, PyUntypedArray>)
 #[pyclass(frozen, module = "shardkeep._engine")]
 pub struct Reads {
     monitor: Arc<engine::Monitor>,
-    desks: engine::Desks,
+    pool: engine::BufferPool,
 }
 
 #[pymethods]
 impl Reads {
     #[new]
     fn new(monitor: &Monitor) -> Self {
-        Self { monitor: Arc::clone(&monitor.0), desks: engine::Desks::default() }
+        Self { monitor: Arc::clone(&monitor.0), pool: engine::BufferPool::default() }
     }
 
     fn cancel(&self) {
@@ -143,7 +143,7 @@ impl Source {
             });
         }
         let budget = Budget::new(memory_limit).map_err(raise)?;
-        let reading = Reading { budget, monitor: &reads.monitor, desks: reads.desks.clone() };
+        let reading = Reading { budget, monitor: &reads.monitor, pool: reads.pool.clone() };
         interruptible(py, reading.monitor, || self.0.read(targets, to_casting(checked), &reading))
     }
 

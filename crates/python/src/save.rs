@@ -11,7 +11,7 @@ use shardkeep::engine::format::{ArrayInfo, Hash};
 use shardkeep::engine::store::Store;
 use shardkeep::engine::store::sync::Mutex;
 use shardkeep::engine::{
-    self, ArraySpec, Budget, Feed, Intake, Piece, Plan, Share, Transaction, WriteOptions,
+    self, ArraySpec, Budget, Feed, Intake, Piece, Plan, ProcessReport, Transaction, WriteOptions,
 };
 use shardkeep::{Compression, DType};
 
@@ -166,18 +166,21 @@ impl Save {
                 base_is_optional,
                 monitor: &self.monitor,
             };
-            let write = || engine::write_share(intake, &*self.store, id, &options);
-            let share = engine::take_part(&*self.store, (id, &transaction.1), self.process, write)?;
-            Ok((share.encode()?, share.written))
+            let write = || engine::write_tiles(intake, &*self.store, id, &options);
+            let report =
+                engine::take_part(&*self.store, (id, &transaction.1), self.process, write)?;
+            Ok((report.encode()?, report.written))
         })
     }
 
-    fn commit(&self, py: Python<'_>, shares: Vec<PyBackedBytes>) -> PyResult<(u64, u64, u64)> {
+    fn commit(&self, py: Python<'_>, reports: Vec<PyBackedBytes>) -> PyResult<(u64, u64, u64)> {
         let transaction = self.transaction.lock().take().ok_or_else(|| misuse("no transaction"))?;
         let assemble = |id| {
-            let shares =
-                shares.iter().map(|share| Share::decode(share)).collect::<Result<Vec<_>, _>>()?;
-            let root = engine::assemble(&self.plan, id, self.notes.clone(), &shares)?;
+            let reports = reports
+                .iter()
+                .map(|report| ProcessReport::decode(report))
+                .collect::<Result<Vec<_>, _>>()?;
+            let root = engine::assemble(&self.plan, id, self.notes.clone(), &reports)?;
             self.monitor.check().map(|()| root)
         };
         let committed = self.watched(py, || transaction.finish(assemble))?;

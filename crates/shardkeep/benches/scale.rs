@@ -9,7 +9,7 @@ use std::time::Instant;
 use shardkeep::engine::format::codec::Codec;
 use shardkeep::engine::format::native::{Index, Layout, Notes, ROOT, Record, Root, TileKey};
 use shardkeep::engine::format::{ArrayInfo, Hash, Role};
-use shardkeep::engine::{ArraySpec, Location, Plan, Share, Transaction, assemble};
+use shardkeep::engine::{ArraySpec, Location, Plan, ProcessReport, Transaction, assemble};
 use shardkeep::{DType, Tree};
 
 type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
@@ -85,7 +85,7 @@ fn plan_and_index(plan: &Plan) -> Outcome<(Vec<u8>, u64)> {
         offset += u64::from(length);
     }
     let (_, index) = Index::encode(&[offset], &mut records);
-    Ok((Share::new(plan, Some(index), offset, Vec::new()).encode()?, offset))
+    Ok((ProcessReport::new(plan, Some(index), offset, Vec::new()).encode()?, offset))
 }
 
 /// The indexes that `process` opens to load, on the same mesh, the arrays of the given layouts.
@@ -123,8 +123,9 @@ fn simulate(mesh: &Mesh) -> Outcome<()> {
     let transaction = Transaction::begin(Arc::clone(&store), false)?;
     let began = Instant::now();
     let committed = transaction.finish(|id| {
-        let shares = messages.iter().cycle().take(processes).map(|message| Share::decode(message));
-        assemble(&primary, id, Notes::default(), &shares.collect::<Result<Vec<_>, _>>()?)
+        let reports =
+            messages.iter().cycle().take(processes).map(|message| ProcessReport::decode(message));
+        assemble(&primary, id, Notes::default(), &reports.collect::<Result<Vec<_>, _>>()?)
     })?;
     let commit = began.elapsed().as_secs_f64();
     let root = Root::decode(&std::fs::read(folder.path().join(ROOT))?)?;

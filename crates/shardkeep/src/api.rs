@@ -10,7 +10,7 @@ use shardkeep_store::Store;
 
 use crate::commit::{Committed, Transaction};
 use crate::formats::native::write::{
-    ArraySpec, Piece, Plan, WriteOptions, assemble, feed, write_share,
+    ArraySpec, Piece, Plan, WriteOptions, assemble, feed, write_tiles,
 };
 use crate::read::{Reading, Source, Target};
 use crate::runtime::{Budget, Location, Monitor};
@@ -112,9 +112,9 @@ pub fn save_to(
     let mut written = 0;
     let Committed { nbytes, stored_bytes, root_bytes } =
         Transaction::begin(Arc::clone(&store), options.overwrite)?.finish(|id| {
-            let share = write_share(intake, &*store, id, &writing)?;
-            written = share.written;
-            assemble(&plan, id, notes, &[share])
+            let report = write_tiles(intake, &*store, id, &writing)?;
+            written = report.written;
+            assemble(&plan, id, notes, &[report])
         })?;
     Ok(SaveReport { nbytes, stored_bytes, written_bytes: written + root_bytes })
 }

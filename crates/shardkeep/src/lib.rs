@@ -43,8 +43,8 @@ pub mod engine {
     pub use crate::commit::{Transaction, delete, read_summary, reclaim, sees_marker, take_part};
     pub use crate::formats::conversion::{Destination, Part, read_whole, scan};
     pub use crate::formats::native::write::{
-        ArraySpec, Bytes, Feed, Intake, Piece, Plan, Share, WriteOptions, assemble, feed,
-        write_share,
+        ArraySpec, Bytes, Feed, Intake, Piece, Plan, ProcessReport, WriteOptions, assemble, feed,
+        write_tiles,
     };
     pub use crate::formats::ocdbt::keys::Keys;
     pub use crate::formats::zarr::write::{Export, ZarrArray, ZarrPiece, ZarrPlace};
@@ -52,7 +52,7 @@ pub mod engine {
     pub use crate::ops::convert::convert_to;
     pub use crate::ops::copy::relocate;
     pub use crate::ops::steps::{StepState, list_steps, locate_step, named_steps};
-    pub use crate::read::{Contents, Desks, Reading, Source, Split, Target};
+    pub use crate::read::{BufferPool, Contents, Reading, Source, Split, Target};
     pub use crate::runtime::{Budget, Location, Monitor, StorageOptions, map_in_parallel, names};
     pub use crate::view::select;
 }

@@ -14,7 +14,7 @@ use super::raw::{self, Raw};
 use super::zarr::read::{Missing, Zarr};
 use super::zarr::shard_indexes::ShardIndexes;
 use crate::read::{Block, Blocks, Catalog, Coding, DataFile, Split};
-use crate::runtime::{Crew, Files, Monitor};
+use crate::runtime::{Files, Monitor, ThreadGroup};
 use crate::{Error, Result};
 
 /// Past this much damage, the search for more ends.
@@ -36,7 +36,7 @@ pub(crate) struct Stored {
 }
 
 /// A block, less its array's and its file's numbers.
-pub(crate) struct Piece {
+pub(crate) struct StoredRegion {
     pub region: Region,
     pub extent: Extent,
     pub coding: Coding,
@@ -61,7 +61,7 @@ struct Found {
 }
 
 impl Found {
-    fn add(&mut self, array: usize, Piece { region, extent, coding }: Piece) {
+    fn add(&mut self, array: usize, StoredRegion { region, extent, coding }: StoredRegion) {
         let (length, Extent { file, range, content }) = (extent.length(), extent);
         let address = content.as_ref().map_or(0, |bytes| Arc::as_ptr(bytes).addr());
         let file = *self.numbers.entry((file, address)).or_insert_with_key(|(name, _)| {
@@ -114,18 +114,18 @@ impl Foreign {
         ))
     }
 
-    fn pieces(
+    fn regions(
         &self,
         (array, chunk): (usize, usize),
         wanted: &[&Region],
         indexes: &ShardIndexes,
-        out: &mut Vec<Piece>,
+        out: &mut Vec<StoredRegion>,
     ) -> Result<Option<Missing>> {
         match &self.arrays[array].elements {
             Elements::Zarr(zarr) => {
-                return zarr.pieces(zarr.metadata.grid().cell(chunk), wanted, indexes, out);
+                return zarr.regions(zarr.metadata.grid().cell(chunk), wanted, indexes, out);
             }
-            Elements::Raw(raw) => raw.pieces(&self.arrays[array].info, wanted, out),
+            Elements::Raw(raw) => raw.regions(&self.arrays[array].info, wanted, out),
             Elements::Lost(why) => return Err(Error::Corrupt(why.clone())),
         }
         Ok(None)
@@ -177,13 +177,13 @@ impl Catalog for Foreign {
         }
         let work = Mutex::new(chunks());
         let (found, next) = (Mutex::new(Found::default()), || work.lock().next());
-        Crew::new(&Monitor::default()).run(threads.min(count), "sk-index", |crew| {
-            let mut pieces = Vec::new();
+        ThreadGroup::new(&Monitor::default()).run(threads.min(count), "sk-index", |group| {
+            let mut regions = Vec::new();
             while let Some(chunk) = next() {
-                crew.check()?;
-                let result = self.pieces(chunk, &by_array[&chunk.0], &indexes, &mut pieces);
+                group.check()?;
+                let result = self.regions(chunk, &by_array[&chunk.0], &indexes, &mut regions);
                 let mut found = found.lock();
-                pieces.drain(..).for_each(|piece| found.add(chunk.0, piece));
+                regions.drain(..).for_each(|stored| found.add(chunk.0, stored));
                 match result {
                     Err(Error::Corrupt(_)) if found.all.damage.len() >= MOST_DAMAGE => break,
                     Err(error @ Error::Corrupt(_)) => found.all.damage.push(error),

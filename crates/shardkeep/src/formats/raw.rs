@@ -7,7 +7,7 @@ use shardkeep_array::{Grid, Region};
 use shardkeep_format::ArrayInfo;
 use shardkeep_format::codec::Codec;
 
-use super::catalog::Piece;
+use super::catalog::StoredRegion;
 use super::ocdbt::keys::Extent;
 use crate::read::Coding;
 
@@ -20,7 +20,7 @@ pub(crate) struct Raw {
 }
 
 impl Raw {
-    pub fn pieces(&self, info: &ArrayInfo, wanted: &[&Region], out: &mut Vec<Piece>) {
+    pub fn regions(&self, info: &ArrayInfo, wanted: &[&Region], out: &mut Vec<StoredRegion>) {
         let (size, mut first) = (info.dtype.size(), 0);
         for part in &self.parts {
             let (end, mut offset) = (first + (part.end - part.start) as usize / size, part.start);
@@ -53,14 +53,14 @@ pub(crate) fn cut(
     item_size: usize,
     extent: &Extent,
     wanted: &[&Region],
-    out: &mut Vec<Piece>,
+    out: &mut Vec<StoredRegion>,
 ) {
     let slabs = slabs(region, item_size);
     for slab in overlapping(&slabs, wanted).into_iter().map(|number| slabs.cell(number)) {
         let axes = slab.start().iter().zip(region.ranges());
         let first = axes.fold(0, |at, (start, range)| at * range.len() + start - range.start);
         let bytes = (first * item_size) as u64..((first + slab.len()) * item_size) as u64;
-        out.push(Piece {
+        out.push(StoredRegion {
             region: slab,
             extent: extent.part(bytes),
             coding: Coding::Tile(Codec::Raw),

@@ -5,7 +5,7 @@ use std::path::Path;
 use shardkeep_format::native::Notes;
 
 use super::clean::leftovers;
-use crate::formats::conversion::{ConvertOptions, Destination, Format, Job, Shares};
+use crate::formats::conversion::{ConvertOptions, Destination, Format, Job, MemorySplit};
 use crate::formats::{native, orbax, safetensors};
 use crate::read::{Item, Source};
 use crate::runtime::{Location, Monitor};
@@ -51,8 +51,8 @@ pub fn convert_to(
     let mut arrays = Vec::new();
     tree.map(&mut |&array| arrays.push(array));
     source.ensure_plausible(&arrays)?;
-    let shares = Shares::new(options.memory_limit)?;
-    let job = Job { source, tree, notes, options, shares, monitor, leftovers };
+    let memory = MemorySplit::new(options.memory_limit)?;
+    let job = Job { source, tree, notes, options, memory, monitor, leftovers };
     let stored_bytes = monitor.watching(|| match options.to {
         Format::Shardkeep => native::convert::write(&job, target.folder),
         Format::Orbax => orbax::write::write(&job, target),

@@ -7,7 +7,7 @@ use shardkeep_format::zarr::{Inflater, Metadata};
 
 use super::catalog::Block;
 use super::painter::Painter;
-use crate::runtime::Crew;
+use crate::runtime::ThreadGroup;
 use crate::{Error, Result};
 
 /// Bytes that are decoded and then copied while they are still in the cache.
@@ -29,21 +29,21 @@ struct Slabs {
 }
 
 /// One chunk, and where it goes.
-pub(super) struct Chunk<'j, 'a> {
+pub(super) struct ChunkRead<'j, 'a> {
     pub block: &'j Block,
     pub metadata: &'j Metadata,
     pub painter: &'j Painter<'a>,
-    pub crew: &'j Crew<'j>,
+    pub group: &'j ThreadGroup<'j>,
 }
 
 impl Unpacker {
     /// The inner error says that the `stored` bytes are damaged.
     pub fn unpack(
         &mut self,
-        chunk: &Chunk<'_, '_>,
+        chunk: &ChunkRead<'_, '_>,
         stored: impl BufRead,
     ) -> Result<io::Result<()>> {
-        let Chunk { block, metadata, .. } = chunk;
+        let ChunkRead { block, metadata, .. } = chunk;
         let (size, mut failure) = (block.region.len() * metadata.dtype.size(), None);
         let decoded =
             self.inflater.chunk(&metadata.encoding, stored, block.length, size, |stream| {
@@ -57,15 +57,20 @@ impl Unpacker {
 }
 
 impl Slabs {
-    fn paint(&mut self, chunk: &Chunk<'_, '_>, stream: &mut dyn Read) -> Result<io::Result<()>> {
-        let &Chunk { block, metadata: Metadata { dtype, encoding, .. }, painter, crew } = chunk;
+    fn paint(
+        &mut self,
+        chunk: &ChunkRead<'_, '_>,
+        stream: &mut dyn Read,
+    ) -> Result<io::Result<()>> {
+        let &ChunkRead { block, metadata: Metadata { dtype, encoding, .. }, painter, group } =
+            chunk;
         let sole = painter.sole(block.array, &block.region).filter(|_| encoding.is_row_major());
         let ranges: Vec<_> = block.region.ranges().collect();
         let as_stored = Region::new(encoding.order.iter().map(|&axis| ranges[axis].clone()));
         let size = if sole.is_some() { SLAB_IN_PLACE } else { SLAB };
         let slabs = Grid::slabs(as_stored, size / dtype.size());
         for slab in (0..slabs.count()).map(|number| slabs.cell(number)) {
-            crew.check()?;
+            group.check()?;
             let mut result = Ok(());
             if let Some(sole) = &sole {
                 sole.runs(&slab, |run| {

@@ -11,13 +11,13 @@ use shardkeep_store::sync::Mutex;
 use shardkeep_store::{Reader, Store};
 
 use super::catalog::{Block, Blocks, Coding, DataFile};
-use super::chunks::Chunk;
+use super::chunks::ChunkRead;
 use super::contents::Contents;
 use super::painter::Painter;
-use super::reading::{Desk, Reading};
+use super::reading::{ReadBuffers, Reading};
 use super::reads::{Read, plan_reads};
 use crate::error::During;
-use crate::runtime::Crew;
+use crate::runtime::ThreadGroup;
 use crate::runtime::fetch::{InMemory, Stream, open_exactly, unless_pointer};
 use crate::{Error, Result};
 
@@ -61,23 +61,23 @@ impl Loader<'_> {
         reading.monitor.expect(self.decoded_sizes(&found.blocks));
         let reads = plan_reads(&mut found.blocks, read_size as u64, tuning.read_gap);
         let next = AtomicUsize::new(0);
-        let work = |crew: &Crew<'_>, desk: &mut Desk| {
+        let work = |group: &ThreadGroup<'_>, buffers: &mut ReadBuffers| {
             let mut open = None::<Open<'_>>;
             while let Some(read) = reads.get(next.fetch_add(1, Relaxed)) {
-                crew.check()?;
+                group.check()?;
                 let file = &found.files[read.file];
                 if open.as_ref().is_none_or(|open| !std::ptr::eq(open.file, file)) {
                     open = self.open(file, read)?;
                 }
                 if let Some(open) = &mut open {
-                    self.read(read, open, desk, read_size, crew)?;
+                    self.read(read, open, buffers, read_size, group)?;
                 }
                 reading.monitor.advance(self.decoded_sizes(read.blocks));
             }
             Ok(())
         };
-        Crew::new(reading.monitor).run(threads.min(reads.len()), "sk-read", |crew| {
-            reading.at_desk(|desk| work(crew, desk))
+        ThreadGroup::new(reading.monitor).run(threads.min(reads.len()), "sk-read", |group| {
+            reading.with_buffers(|buffers| work(group, buffers))
         })?;
         Ok(self.survey.map(Mutex::into_inner).unwrap_or_default())
     }
@@ -105,9 +105,9 @@ impl Loader<'_> {
         &self,
         read: &Read<'_>,
         open: &mut Open<'_>,
-        desk: &mut Desk,
+        buffers: &mut ReadBuffers,
         read_size: usize,
-        crew: &Crew<'_>,
+        group: &ThreadGroup<'_>,
     ) -> Result<()> {
         let (file, size) = (open.file, open.reader.size());
         let there = read.blocks.iter().take_while(|block| block.range().end <= size).count();
@@ -118,7 +118,7 @@ impl Loader<'_> {
         }
         while let [block, rest @ ..] = blocks
             && (self.read_in_place(block, open)?
-                || self.stream(block, open, desk, read_size, crew)?)
+                || self.stream(block, open, buffers, read_size, group)?)
         {
             blocks = rest;
         }
@@ -126,7 +126,7 @@ impl Loader<'_> {
         let start = blocks[0].offset;
         let fetched = open
             .reader
-            .read(start..end, &mut desk.fetched)
+            .read(start..end, &mut buffers.fetched)
             .during("read", self.store, &file.name)?;
         for block in blocks {
             let range = block.range();
@@ -136,8 +136,8 @@ impl Loader<'_> {
             match &block.coding {
                 Coding::Fill => self.painter.fill(block.array, &block.region, stored)?,
                 Coding::Chunk(metadata) => {
-                    let chunk = Chunk { block, metadata, painter: &self.painter, crew };
-                    let decoded = desk.unpacker.unpack(&chunk, stored)?;
+                    let chunk = ChunkRead { block, metadata, painter: &self.painter, group };
+                    let decoded = buffers.unpacker.unpack(&chunk, stored)?;
                     decoded.or_else(|error| self.undecodable(block, open, &error))?;
                 }
                 &Coding::Tile(codec) => {
@@ -145,8 +145,8 @@ impl Loader<'_> {
                     let tile = if codec == Codec::Raw && stored.len() == size {
                         Some(stored)
                     } else {
-                        let tile = desk.decoded.reserve(size).map_err(Error::resources)?;
-                        desk.decoder.decode(codec, stored, tile).ok().map(|()| &*tile)
+                        let tile = buffers.decoded.reserve(size).map_err(Error::resources)?;
+                        buffers.decoder.decode(codec, stored, tile).ok().map(|()| &*tile)
                     };
                     let is_intact = |tile: &&[u8]| {
                         block.hash.is_none_or(|hash| hash == Hash::of(tile))
@@ -189,18 +189,18 @@ impl Loader<'_> {
         &self,
         block: &Block,
         open: &mut Open<'_>,
-        desk: &mut Desk,
+        buffers: &mut ReadBuffers,
         read_size: usize,
-        crew: &Crew<'_>,
+        group: &ThreadGroup<'_>,
     ) -> Result<bool> {
         let (Coding::Chunk(metadata), true) = (&block.coding, block.length > read_size as u64)
         else {
             return Ok(false);
         };
-        let chunk = Chunk { block, metadata, painter: &self.painter, crew };
+        let chunk = ChunkRead { block, metadata, painter: &self.painter, group };
         let mut stored =
-            Stream::new(&mut *open.reader, &mut desk.fetched, block.range(), read_size);
-        let decoded = desk.unpacker.unpack(&chunk, &mut stored)?;
+            Stream::new(&mut *open.reader, &mut buffers.fetched, block.range(), read_size);
+        let decoded = buffers.unpacker.unpack(&chunk, &mut stored)?;
         stored.finish().during("read", self.store, &open.file.name)?;
         decoded.or_else(|error| self.undecodable(block, open, &error)).map(|()| true)
     }

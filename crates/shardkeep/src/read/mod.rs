@@ -13,5 +13,5 @@ pub use catalog::Split;
 pub(crate) use catalog::{Block, Blocks, Catalog, Coding, DataFile};
 pub use contents::{Contents, Item};
 pub use painter::Target;
-pub use reading::{Desks, Reading};
+pub use reading::{BufferPool, Reading};
 pub use source::Source;

@@ -11,35 +11,35 @@ use crate::runtime::{Budget, Monitor};
 
 /// What one thread keeps between requests.
 #[derive(Default)]
-pub(super) struct Desk {
+pub(super) struct ReadBuffers {
     pub fetched: Buffer,
     pub decoded: Buffer,
     pub decoder: Decoder,
     pub unpacker: Unpacker,
 }
 
-/// The desks of threads that have ended. In a run of short reads, the page faults of new ones would
+/// The buffers of threads that have ended. In a run of short reads, the page faults of new ones would
 /// cost as much as the reading.
 #[derive(Clone, Default)]
-pub struct Desks(Arc<Mutex<Vec<Desk>>>);
+pub struct BufferPool(Arc<Mutex<Vec<ReadBuffers>>>);
 
 pub struct Reading<'a> {
     pub budget: Budget,
     pub monitor: &'a Monitor,
-    pub desks: Desks,
+    pub pool: BufferPool,
 }
 
 impl<'a> Reading<'a> {
     pub fn new(budget: Budget, monitor: &'a Monitor) -> Self {
-        Self { budget, monitor, desks: Desks::default() }
+        Self { budget, monitor, pool: BufferPool::default() }
     }
 
-    /// Under a memory limit no desk is kept: the next read may have a smaller share of it.
-    pub(super) fn at_desk<T>(&self, work: impl FnOnce(&mut Desk) -> T) -> T {
-        let mut desk = self.desks.0.lock().pop().unwrap_or_default();
-        let result = work(&mut desk);
+    /// Under a memory limit no buffers are kept: the next read may have a smaller share of it.
+    pub(super) fn with_buffers<T>(&self, work: impl FnOnce(&mut ReadBuffers) -> T) -> T {
+        let mut buffers = self.pool.0.lock().pop().unwrap_or_default();
+        let result = work(&mut buffers);
         if !self.budget.is_limited {
-            self.desks.0.lock().push(desk);
+            self.pool.0.lock().push(buffers);
         }
         result
     }
@@ -54,8 +54,8 @@ mod tests {
         for (limit, kept) in [(None, 4096), (Some(1 << 30), 0)] {
             let monitor = Monitor::default();
             let reading = Reading::new(Budget::new(limit).unwrap(), &monitor);
-            reading.at_desk(|desk| desk.fetched.reserve(4096).map(drop)).unwrap();
-            assert_eq!(reading.at_desk(|desk| desk.fetched.len()), kept);
+            reading.with_buffers(|buffers| buffers.fetched.reserve(4096).map(drop)).unwrap();
+            assert_eq!(reading.with_buffers(|buffers| buffers.fetched.len()), kept);
         }
     }
 }

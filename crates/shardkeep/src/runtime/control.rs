@@ -81,14 +81,14 @@ impl Monitor {
 }
 
 /// Threads that stop together at the first error.
-pub(crate) struct Crew<'a> {
+pub(crate) struct ThreadGroup<'a> {
     monitor: &'a Monitor,
     failed: Arc<AtomicBool>,
     stop: Stop,
     error: Mutex<Option<Error>>,
 }
 
-impl<'a> Crew<'a> {
+impl<'a> ThreadGroup<'a> {
     pub fn new(monitor: &'a Monitor) -> Self {
         let failed = Arc::default();
         let stop = Stop::current().or(&monitor.cancelled).or(&failed);
@@ -151,11 +151,11 @@ pub fn map_in_parallel<T: Sync, U: Send>(
     work: impl Fn(&T) -> Result<U> + Sync,
 ) -> Result<Vec<U>> {
     let (next, done) = (AtomicUsize::new(0), Mutex::new(Vec::with_capacity(items.len())));
-    Crew::new(&Monitor::default()).run(threads.min(items.len()), "sk-request", |crew| {
+    ThreadGroup::new(&Monitor::default()).run(threads.min(items.len()), "sk-request", |group| {
         loop {
             let position = next.fetch_add(1, Relaxed);
             let Some(item) = items.get(position) else { return Ok(()) };
-            crew.check()?;
+            group.check()?;
             let result = work(item)?;
             done.lock().push((position, result));
         }

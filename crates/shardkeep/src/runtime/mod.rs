@@ -5,7 +5,7 @@ pub(crate) mod fetch;
 mod files;
 mod location;
 
-pub(crate) use control::Crew;
+pub(crate) use control::ThreadGroup;
 pub use control::{Budget, Monitor, map_in_parallel};
 pub use files::names;
 pub(crate) use files::{Files, Listing};

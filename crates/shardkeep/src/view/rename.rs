@@ -14,13 +14,13 @@ use crate::{Error, Result};
 const LONGEST_RENAMED_LIST: i64 = 1 << 16;
 
 /// A key, and the kind of container that it indexes.
-type Step = (Container, Value);
+type PathKey = (Container, Value);
 
 /// Every node without children, with the steps that lead to it.
 fn ends<'a>(
     tree: &'a Tree<usize>,
-    steps: &mut Vec<Step>,
-    found: &mut Vec<(Vec<Step>, &'a Tree<usize>)>,
+    steps: &mut Vec<PathKey>,
+    found: &mut Vec<(Vec<PathKey>, &'a Tree<usize>)>,
 ) {
     let (Tree::Branch(container, _), [_, ..]) = (tree, tree.children()) else {
         return found.push((steps.clone(), tree));
@@ -32,7 +32,7 @@ fn ends<'a>(
     }
 }
 
-fn name_of(steps: &[Step]) -> String {
+fn name_of(steps: &[PathKey]) -> String {
     KeyPath(&steps.iter().map(|(_, key)| key).collect::<Vec<_>>()).name()
 }
 
@@ -69,7 +69,7 @@ pub(super) fn rename(tree: &Tree<usize>, renames: &[(String, String)]) -> Result
         Error::Mismatch(format!("rename puts both {a} and {b} at {name}"))
     };
     // Leaves go in first, so that a `None` or an empty container gives way to them.
-    let (mut draft, mut owners) = (Draft::default(), HashMap::new());
+    let (mut draft, mut owners) = (PartialTree::default(), HashMap::new());
     let (leaves, others): (Vec<_>, Vec<_>) = (0..found.len()).partition(|&i| found[i].1.is_leaf());
     for i in leaves.into_iter().chain(others) {
         let (steps, node) = &found[i];
@@ -92,7 +92,7 @@ pub(super) fn rename(tree: &Tree<usize>, renames: &[(String, String)]) -> Result
 }
 
 /// Steps for a new name. Keys that the name kept also keep their type and container.
-fn retrace(old: &[Step], name: &str) -> Vec<Step> {
+fn retrace(old: &[PathKey], name: &str) -> Vec<PathKey> {
     let texts: Vec<_> = old.iter().map(|(_, key)| key.to_string()).collect();
     let mut parts: Vec<_> = name.split('/').collect();
     let (mut head, mut tail) = (0, old.len());
@@ -129,17 +129,17 @@ fn retrace(old: &[Step], name: &str) -> Vec<Step> {
 
 /// A tree under construction, whose ends are numbers.
 #[derive(Default)]
-struct Draft {
+struct PartialTree {
     /// The first end put at or under this node.
     first: Option<usize>,
     container: Option<Container>,
-    children: Vec<(Value, Draft)>,
+    children: Vec<(Value, PartialTree)>,
     positions: HashMap<Value, usize>,
 }
 
-impl Draft {
+impl PartialTree {
     /// Fails with the end that is in the way.
-    fn insert(&mut self, steps: &[Step], end: usize) -> Result<(), usize> {
+    fn insert(&mut self, steps: &[PathKey], end: usize) -> Result<(), usize> {
         if let Some(first) = self.first.filter(|_| steps.is_empty() || self.children.is_empty()) {
             return Err(first);
         }

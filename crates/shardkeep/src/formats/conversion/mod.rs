@@ -13,7 +13,7 @@ use shardkeep_array::{Casting, DType};
 use shardkeep_format::native::Notes;
 use shardkeep_format::{ArrayInfo, Role, Tree, Value};
 use shardkeep_store::Store;
-pub(crate) use stream::Shares;
+pub(crate) use stream::MemorySplit;
 pub use stream::{Part, read_whole, scan};
 
 use crate::commit::claim::FindLeftovers;
@@ -117,7 +117,7 @@ pub(crate) struct Job<'a> {
     pub tree: Tree<usize>,
     pub notes: Notes,
     pub options: &'a ConvertOptions,
-    pub shares: Shares,
+    pub memory: MemorySplit,
     pub monitor: &'a Monitor,
     /// For a writer that claims its folder: an earlier conversion may have been to any format.
     pub leftovers: FindLeftovers,

@@ -11,7 +11,7 @@ use shardkeep_array::{Arena, Buffer, Casting, DType, Region, ensure_capacity};
 use super::Job;
 use super::cut::{self, Sizes};
 use crate::read::{Reading, Source, Target};
-use crate::runtime::{Budget, Crew, Monitor};
+use crate::runtime::{Budget, Monitor, ThreadGroup};
 use crate::{Error, Result};
 
 /// How often a waiting thread looks whether it should stop.
@@ -28,11 +28,11 @@ const RUN_SCRATCH: usize = 4 << 20;
 /// A memory limit in quarters: the batch being read, the batch in use, the reader's buffers and
 /// the writer's.
 #[derive(Clone, Copy)]
-pub(crate) struct Shares {
+pub(crate) struct MemorySplit {
     pub quarter: Budget,
 }
 
-impl Shares {
+impl MemorySplit {
     pub fn new(memory_limit: Option<usize>) -> Result<Self> {
         let quarter = (memory_limit.unwrap_or(DEFAULT_LIMIT) / 4).max(SMALLEST_BATCH);
         Ok(Self { quarter: Budget { memory: quarter, ..Budget::new(memory_limit)? } })
@@ -71,7 +71,7 @@ pub(crate) type Batch<'a, const N: usize> = Vec<(&'a Part<N>, [Buffer; N])>;
 struct Stream<'a, const N: usize> {
     sources: [&'a Source; N],
     casting: Casting,
-    shares: Shares,
+    memory: MemorySplit,
     monitor: &'a Monitor,
 }
 
@@ -85,7 +85,7 @@ impl<const N: usize> Stream<'_, N> {
             |batch: &Batch<'_, N>| batch.iter().map(|(part, _)| part.nbytes() as u64).sum();
         self.monitor.expect(parts.iter().map(|part| part.nbytes() as u64).sum());
         let unwatched = Monitor::default();
-        let reading = &Reading::new(self.shares.quarter, &unwatched);
+        let reading = &Reading::new(self.memory.quarter, &unwatched);
         thread::scope(|scope| {
             let (sender, batches) = crossbeam_channel::bounded(0);
             let read_ahead = move || {
@@ -115,7 +115,7 @@ impl<const N: usize> Stream<'_, N> {
     }
 
     fn batches<'p>(&self, parts: &'p [Part<N>]) -> impl Iterator<Item = &'p [Part<N>]> {
-        let (usual, mut rest) = (self.shares.sizes(1).usual, parts);
+        let (usual, mut rest) = (self.memory.sizes(1).usual, parts);
         std::iter::from_fn(move || {
             let mut bytes = 0;
             let fitting = rest.iter().take_while(|part| {
@@ -152,7 +152,7 @@ impl Job<'_> {
         allowed: Option<&cut::Edges>,
     ) -> impl Iterator<Item = Part<1>> + use<> {
         let (info, edges) = (self.info(array), self.source.edges(array));
-        let sizes = self.shares.sizes(info.dtype.size());
+        let sizes = self.memory.sizes(info.dtype.size());
         let regions = match allowed {
             None => cut::in_order(&info.region(), &edges, sizes),
             allowed => cut::in_boxes(&info.region(), &edges, allowed, sizes),
@@ -166,8 +166,8 @@ impl Job<'_> {
         parts: &[Part<1>],
         consume: impl FnMut(Batch<'_, 1>) -> Result<()>,
     ) -> Result<()> {
-        let Self { source, shares, monitor, .. } = *self;
-        Stream { sources: [source], casting: self.options.casting, shares, monitor }
+        let Self { source, memory, monitor, .. } = *self;
+        Stream { sources: [source], casting: self.options.casting, memory, monitor }
             .run(parts, consume)
     }
 }
@@ -193,7 +193,7 @@ pub fn scan<const N: usize>(
     monitor: &Monitor,
     visit: impl Fn(usize, [&[u8]; N]) + Sync,
 ) -> Result<()> {
-    let (shares, mut parts) = (Shares::new(memory_limit)?, Vec::new());
+    let (memory, mut parts) = (MemorySplit::new(memory_limit)?, Vec::new());
     for (side, source) in sources.iter().enumerate() {
         source.ensure_plausible(&Vec::from_iter(wanted.iter().map(|part| part.arrays[side].0)))?;
     }
@@ -203,18 +203,18 @@ pub fn scan<const N: usize>(
         let edges = edges.min_by_key(|edges| edges.iter().map(Vec::len).product::<usize>());
         let edges = edges.unwrap_or_default();
         for part in same_arrays {
-            let regions = cut::in_boxes(&part.region, &edges, None, shares.sizes(part.item_size()));
+            let regions = cut::in_boxes(&part.region, &edges, None, memory.sizes(part.item_size()));
             parts.extend(regions.into_iter().map(|region| Part { region, ..*part }));
         }
     }
-    Stream { sources, casting: Casting::Checked, shares, monitor }.run(&parts, |batch| {
+    Stream { sources, casting: Casting::Checked, memory, monitor }.run(&parts, |batch| {
         let starts = |part: &Part<N>| (0..part.region.len()).step_by(RUN);
         let runs = batch.iter().flat_map(|item| starts(item.0).map(move |start| (item, start)));
         let (runs, next) = (runs.collect::<Vec<_>>(), AtomicUsize::new(0));
-        let threads = shares.quarter.threads.min(shares.quarter.memory / RUN_SCRATCH);
-        Crew::new(monitor).run(threads.min(runs.len()), "sk-scan", |crew| {
+        let threads = memory.quarter.threads.min(memory.quarter.memory / RUN_SCRATCH);
+        ThreadGroup::new(monitor).run(threads.min(runs.len()), "sk-scan", |group| {
             while let Some(&((part, buffers), start)) = runs.get(next.fetch_add(1, Relaxed)) {
-                crew.check()?;
+                group.check()?;
                 let end = part.region.len().min(start + RUN);
                 let run = |side: usize| {
                     let size = part.arrays[side].1.size();

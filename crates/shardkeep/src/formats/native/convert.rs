@@ -9,7 +9,7 @@ use shardkeep_format::{Container, Tree};
 use shardkeep_store::Store;
 
 use super::write::{
-    ArraySpec, Feed, Piece, Plan, Share, WriteOptions, assemble, feed, write_share,
+    ArraySpec, Feed, Piece, Plan, ProcessReport, WriteOptions, assemble, feed, write_tiles,
 };
 use crate::commit::Transaction;
 use crate::formats::conversion::Job;
@@ -31,8 +31,8 @@ pub(crate) fn write(job: &Job<'_>, store: Arc<dyn Store>) -> Result<u64> {
     let parts: Vec<_> = arrays.iter().enumerate().flat_map(parts_of).collect();
     let committed =
         Transaction::begin(Arc::clone(&store), job.options.overwrite)?.finish(|id| {
-            let share = write_parts(job, &plan, &parts, &*store, id)?;
-            let mut root = assemble(&plan, id, job.notes.clone(), &[share])?;
+            let report = write_parts(job, &plan, &parts, &*store, id)?;
+            let mut root = assemble(&plan, id, job.notes.clone(), &[report])?;
             root.manifest.tree = numbered.map(&mut |&spec| plan.position(spec).unwrap_or(spec));
             Ok(root)
         })?;
@@ -67,11 +67,11 @@ fn write_parts(
     parts: &[Part<1>],
     store: &dyn Store,
     id: SaveId,
-) -> Result<Share> {
+) -> Result<ProcessReport> {
     let (feed, intake) = feed(Arc::clone(plan));
     let writing = WriteOptions {
         compression: job.options.compression,
-        budget: job.shares.quarter,
+        budget: job.memory.quarter,
         base: None,
         base_is_optional: false,
         monitor: &Monitor::default(),
@@ -79,15 +79,15 @@ fn write_parts(
     thread::scope(|scope| {
         let writer = (thread::Builder::new().name("sk-save".into()))
             .spawn_scoped(scope, || {
-                writing.monitor.watching(|| write_share(intake, store, id, &writing))
+                writing.monitor.watching(|| write_tiles(intake, store, id, &writing))
             })
             .map_err(Error::resources)?;
         let fed = feed_all(job, feed, parts).inspect_err(|_| writing.monitor.cancel());
-        let share = writer.join().unwrap_or_else(|payload| panic::resume_unwind(payload));
+        let report = writer.join().unwrap_or_else(|payload| panic::resume_unwind(payload));
         match fed {
             // The writer knows why, if it was the one that stopped.
-            Err(Error::Cancelled) => share.and(Err(Error::Cancelled)),
-            fed => fed.and(share),
+            Err(Error::Cancelled) => report.and(Err(Error::Cancelled)),
+            fed => fed.and(report),
         }
     })
 }

@@ -269,7 +269,7 @@ fn write_arrays(job: &Job<'_>, target: &Destination, arrays: &[Array]) -> Result
     };
     let (given, open) =
         (arrays.iter().map(describe).collect(), |_: &_| Ok(Arc::clone(&target.folder)));
-    let export = Export::begin_in(given, open, job.shares.quarter, &Arc::default())?;
+    let export = Export::begin_in(given, open, job.memory.quarter, &Arc::default())?;
     let (mut parts, mut numbers) = (Vec::new(), Vec::new());
     for (array, Array { info, chunks, elements, .. }) in arrays.iter().enumerate() {
         match elements {

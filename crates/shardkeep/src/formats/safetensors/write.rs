@@ -266,7 +266,7 @@ fn write_files(
                         name,
                         job.options.overwrite,
                         size,
-                        job.shares.quarter.memory,
+                        job.memory.quarter.memory,
                     )?);
                 }
                 _ => {}

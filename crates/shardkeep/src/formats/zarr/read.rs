@@ -8,7 +8,7 @@ use shardkeep_format::{ArrayInfo, Role, path};
 
 use super::shard_indexes::ShardIndexes;
 use crate::Result;
-use crate::formats::catalog::Piece;
+use crate::formats::catalog::StoredRegion;
 use crate::formats::ocdbt::keys::{Extent, Keys};
 use crate::formats::raw;
 use crate::read::Coding;
@@ -81,13 +81,13 @@ impl Zarr {
         }))
     }
 
-    /// Adds the `wanted` pieces of one chunk.
-    pub fn pieces(
+    /// Adds the `wanted` regions of one chunk.
+    pub fn regions(
         &self,
         chunk: Region,
         wanted: &[&Region],
         indexes: &ShardIndexes,
-        out: &mut Vec<Piece>,
+        out: &mut Vec<StoredRegion>,
     ) -> Result<Option<Missing>> {
         let key = path::join(&self.prefix, &self.metadata.chunk_key(chunk.start()));
         let Some(extent) = self.keys.find(&key)? else {
@@ -121,10 +121,14 @@ impl Zarr {
         key: &str,
         extent: Extent,
         wanted: &[&Region],
-        out: &mut Vec<Piece>,
+        out: &mut Vec<StoredRegion>,
     ) -> Result<()> {
         if !self.metadata.encoding.is_plain() {
-            out.push(Piece { region, extent, coding: Coding::Chunk(Arc::clone(&self.metadata)) });
+            out.push(StoredRegion {
+                region,
+                extent,
+                coding: Coding::Chunk(Arc::clone(&self.metadata)),
+            });
             return Ok(());
         }
         let (item_size, found) = (self.metadata.dtype.size(), extent.length());
@@ -140,11 +144,11 @@ impl Zarr {
         Ok(())
     }
 
-    fn fill(&self, region: Region, key: &str, out: &mut Vec<Piece>) -> Result<()> {
+    fn fill(&self, region: Region, key: &str, out: &mut Vec<StoredRegion>) -> Result<()> {
         if self.absent == Absent::Lost {
             return Err(self.keys.files.missing(&self.keys.name(key)));
         }
-        out.push(Piece { region, extent: self.fill.clone(), coding: Coding::Fill });
+        out.push(StoredRegion { region, extent: self.fill.clone(), coding: Coding::Fill });
         Ok(())
     }
 

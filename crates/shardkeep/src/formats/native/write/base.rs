@@ -14,7 +14,7 @@ use shardkeep_format::native::{FileName, Record};
 use shardkeep_format::{Hash, printable};
 use shardkeep_store::Store;
 
-use super::encode::Chunk;
+use super::encode::WriteBuffer;
 use super::packs::{Packed, Packs};
 use crate::error::During;
 use crate::formats::native::read::Native;
@@ -57,7 +57,7 @@ impl Base {
         }
         let shareable = tiles.into_iter().filter_map(|(record, size)| {
             let pack = numbers[record.pack as usize].filter(|_| record.codec != Codec::Repeat)?;
-            let fits = size.max(record.length as usize) <= Chunk::SMALLEST;
+            let fits = size.max(record.length as usize) <= WriteBuffer::SMALLEST;
             fits.then_some((record.hash, (Record { pack, ..record }, size)))
         });
         Ok(Self { location: printable(&store.location()), sizes, tiles: shareable.collect() })
@@ -73,7 +73,7 @@ impl Base {
         mut self,
         mut reused: Vec<Record>,
         packs: &Packs<'_>,
-        chunk_size: usize,
+        buffer_size: usize,
         monitor: &Monitor,
     ) -> Result<Packed> {
         reused.sort_unstable_by_key(|record| (record.pack, record.offset));
@@ -81,7 +81,7 @@ impl Base {
         let (records, moving): (Vec<_>, Vec<_>) =
             reused.iter().partition(|r| keep[r.pack as usize]);
         if !moving.is_empty() {
-            self.copy(&moving, packs, Chunk::new(chunk_size)?, monitor)?;
+            self.copy(&moving, packs, WriteBuffer::new(buffer_size)?, monitor)?;
         }
         // A link that was reported as failed may exist all the same.
         let dropped = (0..).zip(&mut self.sizes).filter(|(number, _)| !keep[*number as usize]);
@@ -115,7 +115,7 @@ impl Base {
         &self,
         records: &[Record],
         packs: &Packs<'_>,
-        mut chunk: Chunk,
+        mut buffer: WriteBuffer,
         monitor: &Monitor,
     ) -> Result<()> {
         let (mut scratch, mut decoder, mut tile) =
@@ -128,7 +128,7 @@ impl Base {
             for (position, record) in of_pack.iter().enumerate() {
                 monitor.check()?;
                 if end_of(record) > window.end {
-                    window = one_read(&of_pack[position..], tuning.read_gap, chunk.size());
+                    window = one_read(&of_pack[position..], tuning.read_gap, buffer.size());
                     let read = reader.read(window.clone(), &mut scratch);
                     fetched = read.during("read", packs.store, &name)?;
                 }
@@ -143,14 +143,14 @@ impl Base {
                         self.location
                     )));
                 }
-                if !chunk.has_room(stored.len()) {
-                    packs.append(0, &mut chunk)?;
+                if !buffer.has_room(stored.len()) {
+                    packs.append(0, &mut buffer)?;
                 }
-                chunk.vacancy(stored.len())[..stored.len()].copy_from_slice(stored);
-                chunk.accept(record.key, record.hash, record.codec, stored.len());
+                buffer.vacancy(stored.len())[..stored.len()].copy_from_slice(stored);
+                buffer.accept(record.key, record.hash, record.codec, stored.len());
             }
         }
-        packs.append(0, &mut chunk)
+        packs.append(0, &mut buffer)
     }
 }
 

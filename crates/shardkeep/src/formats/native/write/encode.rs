@@ -1,4 +1,4 @@
-//! Encodes tiles into the chunks that go to the packs.
+//! Encodes tiles into the buffers that go to the packs.
 
 use shardkeep_array::{Buffer, DType, PAGE};
 use shardkeep_format::Hash;
@@ -21,22 +21,22 @@ pub enum Compression {
     Auto,
 }
 
-/// Encoded tiles on their way to one write. Offsets in `records` count from the chunk's start.
-pub(super) struct Chunk {
-    buffer: Buffer,
+/// Encoded tiles on their way to one write. Offsets in `records` count from the buffer's start.
+pub(super) struct WriteBuffer {
+    bytes: Buffer,
     size: usize,
     used: usize,
     pub records: Vec<Record>,
 }
 
-impl Chunk {
+impl WriteBuffer {
     /// The least `size` that has room for any tile.
     pub const SMALLEST: usize = TILE_BYTES;
 
     pub fn new(size: usize) -> Result<Self> {
-        let buffer =
+        let bytes =
             Buffer::paged((size + OVERHEAD).next_multiple_of(PAGE)).map_err(Error::resources)?;
-        Ok(Self { buffer, size, used: 0, records: Vec::new() })
+        Ok(Self { bytes, size, used: 0, records: Vec::new() })
     }
 
     pub fn size(&self) -> usize {
@@ -49,7 +49,7 @@ impl Chunk {
 
     /// Room for the next tile, however it is encoded.
     pub fn vacancy(&mut self, tile_bytes: usize) -> &mut [u8] {
-        &mut self.buffer[self.used..self.used + tile_bytes + OVERHEAD]
+        &mut self.bytes[self.used..self.used + tile_bytes + OVERHEAD]
     }
 
     /// Takes the first `length` bytes of the vacancy as a tile.
@@ -84,15 +84,15 @@ impl Chunk {
         hash
     }
 
-    /// The bytes to write, padded to `alignment`. The chunk's room is free again afterwards.
+    /// The bytes to write, padded to `alignment`. The buffer's room is free again afterwards.
     pub fn seal(&mut self, alignment: usize) -> &[u8] {
         let used = std::mem::take(&mut self.used);
         let end = used.next_multiple_of(alignment);
-        self.buffer[used..end].fill(0);
+        self.bytes[used..end].fill(0);
         if let Some(last) = self.records.last_mut() {
             last.padding = (end - used) as u16;
         }
-        &self.buffer[..end]
+        &self.bytes[..end]
     }
 }
 

@@ -27,34 +27,34 @@ pub struct Piece {
 }
 
 #[derive(Default)]
-struct Account {
+struct HeldBytes {
     charged: Mutex<usize>,
     released: Condvar,
 }
 
 /// A piece that the save still needs.
-pub(super) struct Held {
+pub(super) struct HeldPiece {
     pub array: usize,
     pub piece: Piece,
-    account: Arc<Account>,
+    held_bytes: Arc<HeldBytes>,
 }
 
-impl Drop for Held {
+impl Drop for HeldPiece {
     fn drop(&mut self) {
         if self.piece.charge > 0 {
-            *self.account.charged.lock() -= self.piece.charge;
-            self.account.released.notify_all();
+            *self.held_bytes.charged.lock() -= self.piece.charge;
+            self.held_bytes.released.notify_all();
         }
     }
 }
 
-pub(super) type Batch = Vec<(Arc<Held>, Tile)>;
+pub(super) type Batch = Vec<(Arc<HeldPiece>, Tile)>;
 
 /// The caller's end. Dropping it says that no more pieces will come.
 pub struct Feed {
     plan: Arc<Plan>,
     batches: Sender<Batch>,
-    account: Arc<Account>,
+    held_bytes: Arc<HeldBytes>,
 }
 
 /// The pipeline's end. Dropping it lets go of every piece.
@@ -65,7 +65,7 @@ pub struct Intake {
 
 pub fn feed(plan: Arc<Plan>) -> (Feed, Intake) {
     let (sender, receiver) = crossbeam_channel::unbounded();
-    let feed = Feed { plan: Arc::clone(&plan), batches: sender, account: Arc::default() };
+    let feed = Feed { plan: Arc::clone(&plan), batches: sender, held_bytes: Arc::default() };
     (feed, Intake { plan, batches: receiver })
 }
 
@@ -77,9 +77,10 @@ impl Feed {
             let (array, tiles) = self.tiles(&piece)?;
             let item_size = piece.view.dtype().size();
             if piece.charge > 0 {
-                *self.account.charged.lock() += piece.charge;
+                *self.held_bytes.charged.lock() += piece.charge;
             }
-            let held = Arc::new(Held { array, piece, account: Arc::clone(&self.account) });
+            let held =
+                Arc::new(HeldPiece { array, piece, held_bytes: Arc::clone(&self.held_bytes) });
             for tile in tiles {
                 batch_bytes += tile.region.len() * item_size;
                 batch.push((Arc::clone(&held), tile));
@@ -108,7 +109,7 @@ impl Feed {
 
     /// Waits up to `timeout` for the charges of the pieces still held to fall to `limit`.
     pub fn wait_below(&self, limit: usize, timeout: Duration) -> bool {
-        let Account { charged, released } = &*self.account;
+        let HeldBytes { charged, released } = &*self.held_bytes;
         *released.wait_while(charged.lock(), timeout, |charged| *charged > limit) <= limit
     }
 }

@@ -1,4 +1,4 @@
-//! Saving: plan, feed the arrays to the pipeline, gather each process's share, commit.
+//! Saving: plan, feed the arrays to the pipeline, gather each process's report, commit.
 
 mod base;
 mod encode;
@@ -6,11 +6,11 @@ mod feed;
 mod packs;
 mod pipeline;
 mod plan;
-mod share;
+mod report;
 
 pub use encode::Compression;
 pub use feed::{Bytes, Feed, Intake, Piece, feed};
-pub use pipeline::{WriteOptions, write_share};
+pub use pipeline::{WriteOptions, write_tiles};
 pub(crate) use plan::tile_shape;
 pub use plan::{ArraySpec, Plan};
-pub use share::{Share, assemble};
+pub use report::{ProcessReport, assemble};

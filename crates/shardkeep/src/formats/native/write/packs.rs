@@ -8,7 +8,7 @@ use shardkeep_format::native::{FileName, Record, SaveId};
 use shardkeep_store::sync::Mutex;
 use shardkeep_store::{Store, Writer};
 
-use super::encode::Chunk;
+use super::encode::WriteBuffer;
 use crate::Result;
 use crate::error::During;
 use crate::runtime::map_in_parallel;
@@ -79,16 +79,16 @@ impl<'a> Packs<'a> {
         self.count.fetch_add(1, Relaxed)
     }
 
-    /// Writes out and empties `chunk`, in the lane of thread `thread`.
-    pub fn append(&self, thread: usize, chunk: &mut Chunk) -> Result<()> {
-        let length = chunk.records.iter().map(|record| u64::from(record.length)).sum();
+    /// Writes out and empties `buffer`, in the lane of thread `thread`.
+    pub fn append(&self, thread: usize, buffer: &mut WriteBuffer) -> Result<()> {
+        let length = buffer.records.iter().map(|record| u64::from(record.length)).sum();
         let (pack, full) =
             self.pack_for(&mut self.lanes[thread % self.lanes.len()].lock(), length)?;
-        let written = pack.writer.append(chunk.seal(pack.writer.alignment()));
+        let written = pack.writer.append(buffer.seal(pack.writer.alignment()));
         let start = written.during("write", self.store, &self.name(pack.number))?;
         let place =
             |record: Record| Record { pack: pack.number, offset: start + record.offset, ..record };
-        pack.records.lock().extend(chunk.records.drain(..).map(place));
+        pack.records.lock().extend(buffer.records.drain(..).map(place));
         // The last to let go of a full pack finishes it, since an open upload holds memory.
         let mut ours = [Some(pack), full].into_iter().flatten().filter_map(Arc::into_inner);
         ours.try_for_each(|pack| self.finish_pack(&pack))

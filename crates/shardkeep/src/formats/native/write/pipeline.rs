@@ -1,7 +1,7 @@
-//! The bounded pipeline that writes one process's share of a save.
+//! The bounded pipeline that writes one process's tiles.
 //!
-//! Workers hash and encode tiles into chunks of their own. Full chunks queue for the threads that
-//! wait on storage, and come back empty. The number of chunks bounds the memory, and the length of
+//! Workers hash and encode tiles into buffers of their own. Full buffers queue for the threads that
+//! wait on storage, and come back empty. The number of buffers bounds the memory, and the length of
 //! the queue tells whether storage is the bottleneck.
 
 use std::collections::BTreeMap;
@@ -19,13 +19,13 @@ use shardkeep_store::sync::Mutex;
 use shardkeep_store::{Store, Tuning};
 
 use super::base::Base;
-use super::encode::{Chunk, Compression, Effort, compress};
-use super::feed::{Batch, Held, Intake};
+use super::encode::{Compression, Effort, WriteBuffer, compress};
+use super::feed::{Batch, HeldPiece, Intake};
 use super::packs::Packs;
 use super::plan::TILE_BYTES;
-use super::{Plan, Share};
+use super::{Plan, ProcessReport};
 use crate::error::During;
-use crate::runtime::{Budget, Crew, Monitor};
+use crate::runtime::{Budget, Monitor, ThreadGroup};
 use crate::{Error, Result};
 
 /// How often a waiting thread looks whether it should stop.
@@ -45,20 +45,20 @@ pub struct WriteOptions<'a> {
     pub monitor: &'a Monitor,
 }
 
-/// How many threads and chunks fit a budget.
+/// How many threads and buffers fit a budget.
 #[derive(Debug)]
-struct Shape {
+struct Sizing {
     workers: usize,
     writers: usize,
     /// The most packs that may be open at once.
     lanes: usize,
     /// On their way to an object store.
     parts: usize,
-    chunks: usize,
-    chunk_size: usize,
+    buffers: usize,
+    buffer_size: usize,
 }
 
-impl Shape {
+impl Sizing {
     fn new(budget: Budget, tuning: Tuning, bytes: u64) -> Self {
         if tuning.part_size == 0 {
             return Self::within(budget, tuning, bytes);
@@ -77,20 +77,20 @@ impl Shape {
 
     fn within(budget: Budget, tuning: Tuning, bytes: u64) -> Self {
         let useful = (bytes as usize).div_ceil(tuning.write_size).max(1);
-        let per_worker = SCRATCH + 2 * Chunk::SMALLEST;
+        let per_worker = SCRATCH + 2 * WriteBuffer::SMALLEST;
         let workers = budget.threads.min(budget.memory / per_worker).clamp(1, useful);
         let room = budget.memory.saturating_sub(workers * SCRATCH);
-        // More workers deserve more requests in flight, and as many chunks again queue behind those.
+        // More workers deserve more requests in flight, and as many buffers again queue behind those.
         let writers =
             if tuning.in_flight == 0 { 0 } else { tuning.in_flight.max(workers / 2).min(useful) };
         let wanted = workers + 2 * writers;
-        let whole_tiles = room / wanted / Chunk::SMALLEST * Chunk::SMALLEST;
-        let chunk_size =
-            whole_tiles.min(tuning.write_size).min(bytes as usize).max(Chunk::SMALLEST);
-        let chunks = (room / chunk_size).clamp(workers + 1, wanted.max(workers + 1));
-        let writers = writers.min((chunks - workers).div_ceil(2));
+        let whole_tiles = room / wanted / WriteBuffer::SMALLEST * WriteBuffer::SMALLEST;
+        let buffer_size =
+            whole_tiles.min(tuning.write_size).min(bytes as usize).max(WriteBuffer::SMALLEST);
+        let buffers = (room / buffer_size).clamp(workers + 1, wanted.max(workers + 1));
+        let writers = writers.min((buffers - workers).div_ceil(2));
         let lanes = if writers == 0 { workers } else { writers };
-        Self { workers, writers, lanes, parts: 0, chunks, chunk_size }
+        Self { workers, writers, lanes, parts: 0, buffers, buffer_size }
     }
 }
 
@@ -106,31 +106,31 @@ struct Findings {
 struct Pipeline<'a> {
     plan: &'a Plan,
     options: &'a WriteOptions<'a>,
-    shape: Shape,
-    crew: Crew<'a>,
+    sizing: Sizing,
+    group: ThreadGroup<'a>,
     packs: &'a Packs<'a>,
     base: Option<&'a Base>,
-    empty: (Sender<Chunk>, Receiver<Chunk>),
-    chunks_made: AtomicUsize,
+    empty: (Sender<WriteBuffer>, Receiver<WriteBuffer>),
+    buffers_made: AtomicUsize,
     findings: Mutex<Findings>,
 }
 
 /// Writes the tiles that arrive at `intake`, and their index. All is durable on return, but for the
 /// folder's own entries.
-pub fn write_share(
+pub fn write_tiles(
     intake: Intake,
     store: &dyn Store,
     id: SaveId,
     options: &WriteOptions<'_>,
-) -> Result<Share> {
+) -> Result<ProcessReport> {
     let Intake { plan, batches } = intake;
     let (tiles, bytes) = plan.workload();
     options.monitor.expect(bytes);
-    let shape = Shape::new(options.budget, store.tuning(), bytes);
+    let sizing = Sizing::new(options.budget, store.tuning(), bytes);
     if let Some(store) = store.as_remote() {
-        store.set_parts_in_flight(shape.parts);
+        store.set_parts_in_flight(sizing.parts);
     }
-    let packs = Packs::new(store, id, plan.process, bytes, shape.lanes);
+    let packs = Packs::new(store, id, plan.process, bytes, sizing.lanes);
     let base = match options.base.clone().map(|base| Base::link(base, &packs, plan.process)) {
         Some(Err(_)) if options.base_is_optional => None,
         linked => linked.transpose()?,
@@ -138,22 +138,23 @@ pub fn write_share(
     let pipeline = Pipeline {
         plan: &plan,
         options,
-        shape,
-        crew: Crew::new(options.monitor),
+        sizing,
+        group: ThreadGroup::new(options.monitor),
         packs: &packs,
         base: base.as_ref(),
         empty: crossbeam_channel::unbounded(),
-        chunks_made: AtomicUsize::new(0),
+        buffers_made: AtomicUsize::new(0),
         findings: Mutex::default(),
     };
-    let chunk_size = pipeline.shape.chunk_size;
+    let buffer_size = pipeline.sizing.buffer_size;
     let findings = pipeline.run(batches)?;
     options.monitor.check()?;
     let incomplete = || Error::Mismatch("the save was not given each tile exactly once".into());
     if findings.tiles != tiles {
         return Err(incomplete());
     }
-    let shared = base.map(|base| base.settle(findings.reused, &packs, chunk_size, options.monitor));
+    let shared =
+        base.map(|base| base.settle(findings.reused, &packs, buffer_size, options.monitor));
     let shared = shared.transpose()?.unwrap_or_default();
     let mut packed = packs.finish()?;
     let mut written = packed.sizes.iter().sum();
@@ -175,7 +176,12 @@ pub fn write_share(
     if plan.process != 0 {
         store.sync_folder().during("sync", store, "")?;
     }
-    Ok(Share::new(&plan, index, written, findings.digests.into_values().map(Hash).collect()))
+    Ok(ProcessReport::new(
+        &plan,
+        index,
+        written,
+        findings.digests.into_values().map(Hash).collect(),
+    ))
 }
 
 impl Pipeline<'_> {
@@ -183,25 +189,25 @@ impl Pipeline<'_> {
         let (full, queue) = crossbeam_channel::unbounded();
         thread::scope(|scope| {
             let this = &self;
-            for thread in 0..self.shape.writers {
+            for thread in 0..self.sizing.writers {
                 let queue = queue.clone();
-                self.crew.spawn(scope, "sk-write", move || this.write(thread, &queue));
+                self.group.spawn(scope, "sk-write", move || this.write(thread, &queue));
             }
-            for thread in 0..self.shape.workers {
+            for thread in 0..self.sizing.workers {
                 let (batches, full) = (batches.clone(), full.clone());
-                self.crew.spawn(scope, "sk-encode", move || {
+                self.group.spawn(scope, "sk-encode", move || {
                     Worker::new(this, thread, full).run(&batches)
                 });
             }
             drop((full, batches));
         });
-        self.crew.finish().map(|()| self.findings.into_inner())
+        self.group.finish().map(|()| self.findings.into_inner())
     }
 
     /// The next item, or `None` once its senders are gone.
     fn receive<T>(&self, channel: &Receiver<T>) -> Result<Option<T>> {
         loop {
-            self.crew.check()?;
+            self.group.check()?;
             match channel.recv_timeout(POLL) {
                 Ok(item) => return Ok(Some(item)),
                 Err(RecvTimeoutError::Disconnected) => return Ok(None),
@@ -210,23 +216,23 @@ impl Pipeline<'_> {
         }
     }
 
-    fn write(&self, thread: usize, queue: &Receiver<Chunk>) -> Result<()> {
-        while let Some(chunk) = self.receive(queue)? {
-            self.store_chunk(thread, chunk)?;
+    fn write(&self, thread: usize, queue: &Receiver<WriteBuffer>) -> Result<()> {
+        while let Some(buffer) = self.receive(queue)? {
+            self.store_buffer(thread, buffer)?;
         }
         Ok(())
     }
 
-    fn store_chunk(&self, thread: usize, mut chunk: Chunk) -> Result<()> {
-        self.packs.append(thread, &mut chunk)?;
-        self.empty.0.send(chunk).map_err(|_| Error::Cancelled)
+    fn store_buffer(&self, thread: usize, mut buffer: WriteBuffer) -> Result<()> {
+        self.packs.append(thread, &mut buffer)?;
+        self.empty.0.send(buffer).map_err(|_| Error::Cancelled)
     }
 
-    fn empty_chunk(&self) -> Result<Chunk> {
+    fn empty_buffer(&self) -> Result<WriteBuffer> {
         match self.empty.1.try_recv() {
-            Ok(chunk) => Ok(chunk),
-            Err(_) if self.chunks_made.fetch_add(1, Relaxed) < self.shape.chunks => {
-                Chunk::new(self.shape.chunk_size)
+            Ok(buffer) => Ok(buffer),
+            Err(_) if self.buffers_made.fetch_add(1, Relaxed) < self.sizing.buffers => {
+                WriteBuffer::new(self.sizing.buffer_size)
             }
             Err(_) => self.receive(&self.empty.1)?.ok_or(Error::Cancelled),
         }
@@ -236,18 +242,18 @@ impl Pipeline<'_> {
 struct Worker<'a> {
     pipeline: &'a Pipeline<'a>,
     thread: usize,
-    full: Sender<Chunk>,
-    chunk: Option<Chunk>,
+    full: Sender<WriteBuffer>,
+    buffer: Option<WriteBuffer>,
     encoder: Encoder,
     findings: Findings,
-    /// Whether this worker's last chunk found all writers busy.
+    /// Whether this worker's last buffer found all writers busy.
     storage_is_behind: bool,
 }
 
 impl<'a> Worker<'a> {
-    fn new(pipeline: &'a Pipeline<'a>, thread: usize, full: Sender<Chunk>) -> Self {
+    fn new(pipeline: &'a Pipeline<'a>, thread: usize, full: Sender<WriteBuffer>) -> Self {
         let (encoder, findings) = Default::default();
-        Self { pipeline, thread, full, chunk: None, encoder, findings, storage_is_behind: false }
+        Self { pipeline, thread, full, buffer: None, encoder, findings, storage_is_behind: false }
     }
 
     fn run(mut self, batches: &Receiver<Batch>) -> Result<()> {
@@ -273,7 +279,7 @@ impl<'a> Worker<'a> {
     ///
     /// What is written is hashed in memory of our own. So even an array that its owner changes
     /// meanwhile is stored with checksums that fit it.
-    fn take(&mut self, held: &Held, tile: &Tile, scratch: &mut Buffer) -> Result<usize> {
+    fn take(&mut self, held: &HeldPiece, tile: &Tile, scratch: &mut Buffer) -> Result<usize> {
         let Pipeline { plan, options, base, .. } = self.pipeline;
         let (view, source) = (&held.piece.view, (*held.piece.bytes).as_ref());
         let (dtype, size) = (view.dtype(), tile.region.len() * view.dtype().size());
@@ -301,16 +307,16 @@ impl<'a> Worker<'a> {
                 record.hash
             }
             _ if effort < Effort::Full => {
-                let chunk = self.room(size)?;
-                let chunk = self.chunk.insert(chunk);
-                view.gather(source, &tile.region, &mut chunk.vacancy(size)[..size]);
-                chunk.accept_in_place(key, size, dtype, effort)
+                let buffer = self.room(size)?;
+                let buffer = self.buffer.insert(buffer);
+                view.gather(source, &tile.region, &mut buffer.vacancy(size)[..size]);
+                buffer.accept_in_place(key, size, dtype, effort)
             }
             _ => {
-                let (hash, mut chunk) = (copy()?, self.room(size)?);
+                let (hash, mut buffer) = (copy()?, self.room(size)?);
                 let (codec, length) =
-                    compress(&mut self.encoder, &scratch[..size], dtype, chunk.vacancy(size));
-                self.chunk.insert(chunk).accept(key, hash, codec, length);
+                    compress(&mut self.encoder, &scratch[..size], dtype, buffer.vacancy(size));
+                self.buffer.insert(buffer).accept(key, hash, codec, length);
                 hash
             }
         };
@@ -322,21 +328,21 @@ impl<'a> Worker<'a> {
         Ok(size)
     }
 
-    /// Takes out a chunk with room for a tile of `size` bytes.
-    fn room(&mut self, size: usize) -> Result<Chunk> {
-        if self.chunk.as_ref().is_some_and(|chunk| !chunk.has_room(size)) {
+    /// Takes out a buffer with room for a tile of `size` bytes.
+    fn room(&mut self, size: usize) -> Result<WriteBuffer> {
+        if self.buffer.as_ref().is_some_and(|buffer| !buffer.has_room(size)) {
             self.flush()?;
         }
-        self.chunk.take().map_or_else(|| self.pipeline.empty_chunk(), Ok)
+        self.buffer.take().map_or_else(|| self.pipeline.empty_buffer(), Ok)
     }
 
     fn flush(&mut self) -> Result<()> {
-        let Some(chunk) = self.chunk.take() else { return Ok(()) };
-        if self.pipeline.shape.writers == 0 {
-            return self.pipeline.store_chunk(self.thread, chunk);
+        let Some(buffer) = self.buffer.take() else { return Ok(()) };
+        if self.pipeline.sizing.writers == 0 {
+            return self.pipeline.store_buffer(self.thread, buffer);
         }
         self.storage_is_behind = !self.full.is_empty();
-        self.full.send(chunk).map_err(|_| Error::Cancelled)
+        self.full.send(buffer).map_err(|_| Error::Cancelled)
     }
 }
 
@@ -349,21 +355,21 @@ mod tests {
         let disk =
             Tuning { write_size: 4 << 20, read_size: 0, read_gap: 0, in_flight: 4, part_size: 0 };
         let bucket = Tuning { write_size: 2 << 20, in_flight: 32, part_size: 8 << 20, ..disk };
-        let shape = |memory, threads, tuning| {
-            Shape::new(Budget { memory, threads, is_limited: true }, tuning, 1 << 40)
+        let sizing = |memory, threads, tuning| {
+            Sizing::new(Budget { memory, threads, is_limited: true }, tuning, 1 << 40)
         };
         for threads in [1, 2, 16, 200] {
             for (tuning, least) in [(disk, 4 << 20), (bucket, 20 << 20)] {
                 for memory in [least, least + (6 << 20), 64 << 20, 1 << 30] {
-                    let shape = shape(memory, threads, tuning);
-                    let parts = (shape.parts + shape.lanes) * tuning.part_size;
-                    let own = shape.chunks * shape.chunk_size + shape.workers * SCRATCH;
-                    assert!(own + parts <= memory, "{shape:?}");
-                    assert!(shape.writers > 0 && shape.chunks > shape.workers, "{shape:?}");
+                    let sizing = sizing(memory, threads, tuning);
+                    let parts = (sizing.parts + sizing.lanes) * tuning.part_size;
+                    let own = sizing.buffers * sizing.buffer_size + sizing.workers * SCRATCH;
+                    assert!(own + parts <= memory, "{sizing:?}");
+                    assert!(sizing.writers > 0 && sizing.buffers > sizing.workers, "{sizing:?}");
                 }
             }
         }
-        assert_eq!(shape(512 << 20, 100, disk).workers, 100);
-        assert_eq!(shape(512 << 20, 16, bucket).parts, 32);
+        assert_eq!(sizing(512 << 20, 100, disk).workers, 100);
+        assert_eq!(sizing(512 << 20, 16, bucket).parts, 32);
     }
 }

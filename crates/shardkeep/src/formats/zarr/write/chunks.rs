@@ -9,10 +9,10 @@ use shardkeep_format::zarr::{ChunkEncoder, Elements};
 use shardkeep_store::sync::Mutex;
 
 use super::spool::{Cores, Spool};
-use super::{Array, Export, Shelf, ZarrPiece};
+use super::{Export, KvStore, PlannedArray, ZarrPiece};
 use crate::error::During;
 use crate::formats::ocdbt::write::new_file_name;
-use crate::runtime::Crew;
+use crate::runtime::ThreadGroup;
 use crate::{Error, Result};
 
 /// A thread's slabs, and its compressor.
@@ -23,7 +23,7 @@ const UPLOADING_PARTS: usize = 6;
 const BYTES_PER_DATA_FILE: usize = 16 << 20;
 const LARGEST_DATA_FILE: u64 = 2 << 30;
 
-struct Chunk {
+struct PendingChunk {
     array: usize,
     region: Region,
     pieces: Vec<Arc<ZarrPiece>>,
@@ -31,18 +31,18 @@ struct Chunk {
 
 /// What one thread keeps between chunks.
 #[derive(Default)]
-pub(super) struct Desk {
+pub(super) struct WorkerState {
     encoder: ChunkEncoder,
     /// Unless the data file has it.
     buffer: Option<Buffer>,
-    /// With the number of its shelf.
+    /// With the number of its kvstore.
     data_file: Option<(usize, Spool)>,
 }
 
 /// What the threads of one call share.
-struct Shift<'a> {
+struct WriteContext<'a> {
     cores: &'a Cores,
-    crew: &'a Crew<'a>,
+    group: &'a ThreadGroup<'a>,
     buffer_size: usize,
     data_file_size: u64,
 }
@@ -55,14 +55,14 @@ impl Export {
         let (mut files, mut database_bytes, mut largest, mut total) = (0, 0, 0, 0);
         for chunk in &chunks {
             let (array, size) = (&self.arrays[chunk.array], self.size(chunk));
-            match self.shelves[array.shelf].config {
+            match self.kvstores[array.kvstore].config {
                 Some(_) => database_bytes += size,
                 None => files += 1,
             }
             (largest, total) = (size.max(largest), total + size as u64);
         }
         let Some(first) = chunks.first() else { return Ok(()) };
-        let tuning = self.shelves[self.arrays[first.array].shelf].store.tuning();
+        let tuning = self.kvstores[self.arrays[first.array].kvstore].store.tuning();
         let memory = self.budget.suited_to(tuning).memory;
         let uploading = (UPLOADING_PARTS * tuning.part_size).min(largest.max(database_bytes));
         let buffer_size = tuning.write_size.min(memory / 2).max(1).next_multiple_of(PAGE);
@@ -72,31 +72,31 @@ impl Export {
             .clamp(1, chunks.len());
         self.monitor.expect(total);
         let (cores, queue) = (&Cores::new(self.budget.threads), Mutex::new(chunks.into_iter()));
-        Crew::new(&self.monitor).run(threads, "sk-export", |crew| {
+        ThreadGroup::new(&self.monitor).run(threads, "sk-export", |group| {
             let data_file_size = ((database_bytes / threads) as u64).min(LARGEST_DATA_FILE);
-            let shift = Shift { cores, crew, buffer_size, data_file_size };
-            let mut desk = self.desks.lock().pop().unwrap_or_default();
+            let context = WriteContext { cores, group, buffer_size, data_file_size };
+            let mut worker = self.idle_workers.lock().pop().unwrap_or_default();
             for chunk in std::iter::from_fn(|| queue.lock().next()) {
-                crew.check()?;
-                self.write_chunk(&chunk, &mut desk, &shift)?;
+                group.check()?;
+                self.write_chunk(&chunk, &mut worker, &context)?;
                 self.monitor.advance(self.size(&chunk) as u64);
             }
-            self.desks.lock().push(desk);
+            self.idle_workers.lock().push(worker);
             Ok(())
         })
     }
 
     /// Ends the data files that are still open.
-    pub(super) fn clear_desks(&self) -> Result<()> {
-        let desks: Vec<_> = self.desks.lock().drain(..).map(Mutex::new).collect();
-        self.each(&desks, |desk| self.close_data_file(&mut desk.lock()))
+    pub(super) fn close_data_files(&self) -> Result<()> {
+        let idle_workers: Vec<_> = self.idle_workers.lock().drain(..).map(Mutex::new).collect();
+        self.each(&idle_workers, |worker| self.close_data_file(&mut worker.lock()))
     }
 
-    fn size(&self, chunk: &Chunk) -> usize {
+    fn size(&self, chunk: &PendingChunk) -> usize {
         chunk.region.len() * self.arrays[chunk.array].metadata.dtype.size()
     }
 
-    fn chunks(&self, pieces: Vec<ZarrPiece>) -> Result<Vec<Chunk>> {
+    fn chunks(&self, pieces: Vec<ZarrPiece>) -> Result<Vec<PendingChunk>> {
         let mut chunks = BTreeMap::new();
         for piece in pieces.into_iter().map(Arc::new) {
             let (view, region) = (&piece.view, piece.view.region());
@@ -110,9 +110,12 @@ impl Export {
             let array = array.ok_or_else(misfit)?;
             let grid = array.metadata.grid();
             for number in grid.overlapping(region) {
-                let new =
-                    || Chunk { array: piece.array, region: grid.cell(number), pieces: Vec::new() };
-                let chunk = chunks.entry((array.shelf, piece.array, number)).or_insert_with(new);
+                let new = || PendingChunk {
+                    array: piece.array,
+                    region: grid.cell(number),
+                    pieces: Vec::new(),
+                };
+                let chunk = chunks.entry((array.kvstore, piece.array, number)).or_insert_with(new);
                 chunk.pieces.push(Arc::clone(&piece));
             }
         }
@@ -130,55 +133,62 @@ impl Export {
         Ok(chunks.into_values().collect())
     }
 
-    fn write_chunk(&self, chunk: &Chunk, desk: &mut Desk, shift: &Shift<'_>) -> Result<()> {
+    fn write_chunk(
+        &self,
+        chunk: &PendingChunk,
+        worker: &mut WorkerState,
+        context: &WriteContext<'_>,
+    ) -> Result<()> {
         let array = &self.arrays[chunk.array];
-        let Array { shelf: number, metadata, effort, cast, .. } = array;
-        let (shelf, key) =
-            (&self.shelves[*number], array.key(&metadata.chunk_key(chunk.region.start())));
-        if desk
+        let PlannedArray { kvstore: number, metadata, effort, cast, .. } = array;
+        let (kvstore, key) =
+            (&self.kvstores[*number], array.key(&metadata.chunk_key(chunk.region.start())));
+        if worker
             .data_file
             .as_ref()
             .is_some_and(|(open, spool)| open != number || spool.length >= LARGEST_DATA_FILE)
         {
-            self.close_data_file(desk)?;
+            self.close_data_file(worker)?;
         }
-        let mut spool = match desk.data_file.take() {
+        let mut spool = match worker.data_file.take() {
             Some((_, spool)) => spool,
             None => {
-                let (name, size_hint) = match shelf.config {
-                    Some(_) => (new_file_name()?, shift.data_file_size),
+                let (name, size_hint) = match kvstore.config {
+                    Some(_) => (new_file_name()?, context.data_file_size),
                     None => (key.clone(), self.size(chunk) as u64),
                 };
-                shelf.make_folder_of(&name)?;
+                kvstore.make_folder_of(&name)?;
                 let buffer =
-                    desk.buffer.take().map_or_else(|| Buffer::paged(shift.buffer_size), Ok);
-                Spool::new(&shelf.store, &name, size_hint, buffer.map_err(Error::resources)?)
+                    worker.buffer.take().map_or_else(|| Buffer::paged(context.buffer_size), Ok);
+                Spool::new(&kvstore.store, &name, size_hint, buffer.map_err(Error::resources)?)
             }
         };
         let pieces: Vec<_> =
             chunk.pieces.iter().map(|piece| (&piece.view, (*piece.bytes).as_ref())).collect();
         let (elements, offset) =
             (Elements { metadata, effort, pieces: &pieces, cast: cast.as_deref() }, spool.length);
-        let encode = |out: &mut dyn Write| desk.encoder.encode(elements, &chunk.region, out);
-        spool.append(shift.cores, shift.crew, encode).map_err(|error| explain(error, array))?;
-        if shelf.config.is_some() {
-            shelf.written.lock().add(key, &spool.name, offset..spool.length);
-            desk.data_file = Some((*number, spool));
+        let encode = |out: &mut dyn Write| worker.encoder.encode(elements, &chunk.region, out);
+        spool
+            .append(context.cores, context.group, encode)
+            .map_err(|error| explain(error, array))?;
+        if kvstore.config.is_some() {
+            kvstore.written.lock().add(key, &spool.name, offset..spool.length);
+            worker.data_file = Some((*number, spool));
         } else {
-            desk.buffer = Some(spool.finish()?);
+            worker.buffer = Some(spool.finish()?);
         }
         Ok(())
     }
 
-    fn close_data_file(&self, desk: &mut Desk) -> Result<()> {
-        if let Some((_, spool)) = desk.data_file.take() {
-            desk.buffer = Some(spool.finish()?);
+    fn close_data_file(&self, worker: &mut WorkerState) -> Result<()> {
+        if let Some((_, spool)) = worker.data_file.take() {
+            worker.buffer = Some(spool.finish()?);
         }
         Ok(())
     }
 }
 
-impl Shelf {
+impl KvStore {
     /// Makes the folder that the file `name` goes in, and notes that it needs a sync.
     pub(super) fn make_folder_of(&self, name: &str) -> Result<()> {
         let folder = name.rsplit_once('/').map_or("", |(folder, _)| folder);
@@ -194,7 +204,7 @@ impl Shelf {
     }
 }
 
-fn explain(error: io::Error, array: &Array) -> Error {
+fn explain(error: io::Error, array: &PlannedArray) -> Error {
     match error.downcast::<Error>().map_err(io::Error::downcast::<LossyCast>) {
         Ok(error) => error,
         Err(Ok(lossy)) => Error::Mismatch(format!("{}: {lossy}", array.name())),

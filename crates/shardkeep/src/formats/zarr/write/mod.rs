@@ -23,7 +23,7 @@ use shardkeep_format::{FormatError, ocdbt, printable};
 use shardkeep_store::Store;
 use shardkeep_store::sync::Mutex;
 
-use self::chunks::Desk;
+use self::chunks::WorkerState;
 pub use self::place::ZarrPlace;
 use crate::formats::native::write::Bytes;
 use crate::formats::ocdbt::write::Database;
@@ -53,7 +53,7 @@ pub struct ZarrPiece {
 }
 
 /// A folder that holds one array, or a database.
-struct Shelf {
+struct KvStore {
     store: Arc<dyn Store>,
     /// Set for a database.
     config: Option<ocdbt::Config>,
@@ -64,21 +64,21 @@ struct Shelf {
     written: Mutex<publish::Written>,
 }
 
-impl Shelf {
+impl KvStore {
     fn files(&self) -> Files {
         Files { store: Arc::clone(&self.store) }
     }
 }
 
-struct Array {
+struct PlannedArray {
     given: ZarrArray,
-    shelf: usize,
+    kvstore: usize,
     metadata: Metadata,
     effort: Effort,
     cast: Option<Arc<Cast>>,
 }
 
-impl Array {
+impl PlannedArray {
     fn key(&self, name: &str) -> String {
         self.given.place.key(name)
     }
@@ -109,12 +109,12 @@ impl Array {
 
 /// One process's part in writing some arrays. Dropping it unfinished publishes nothing.
 pub struct Export {
-    arrays: Vec<Array>,
-    shelves: Vec<Shelf>,
+    arrays: Vec<PlannedArray>,
+    kvstores: Vec<KvStore>,
     budget: Budget,
     monitor: Arc<Monitor>,
     /// Those that no thread is using.
-    desks: Mutex<Vec<Desk>>,
+    idle_workers: Mutex<Vec<WorkerState>>,
 }
 
 impl Export {
@@ -130,7 +130,7 @@ impl Export {
         budget: Budget,
         monitor: &Arc<Monitor>,
     ) -> Result<Self> {
-        let (mut arrays, mut shelves) = (Vec::new(), Vec::<Shelf>::new());
+        let (mut arrays, mut kvstores) = (Vec::new(), Vec::<KvStore>::new());
         let (mut numbers, mut casts, mut taken) = (HashMap::new(), HashMap::new(), HashSet::new());
         for given in given {
             let (ZarrPlace { location, prefix }, document) =
@@ -143,12 +143,12 @@ impl Export {
                     Error::Unsupported(format!("the {what} for {location} {why}"))
                 }
             };
-            let shelf =
-                *numbers.entry((location.spelling(), prefix.is_some())).or_insert(shelves.len());
-            if shelf == shelves.len() {
+            let kvstore =
+                *numbers.entry((location.spelling(), prefix.is_some())).or_insert(kvstores.len());
+            if kvstore == kvstores.len() {
                 let config = ocdbt::Config::from_json(&given.config, random()?);
                 let config = prefix.as_ref().map(|_| config).transpose();
-                shelves.push(Shelf {
+                kvstores.push(KvStore {
                     config: config.map_err(|error| malformed("config", error))?,
                     store: open(location)?,
                     arrays: Vec::new(),
@@ -165,18 +165,18 @@ impl Export {
                 let slot = casts.entry((from, to, casting == Casting::Checked));
                 Arc::clone(slot.or_insert_with(|| Arc::new(Cast::new(from, to, casting))))
             });
-            let array = Array { given, shelf, metadata, effort, cast };
-            if !taken.insert((shelf, array.key(""))) {
+            let array = PlannedArray { given, kvstore, metadata, effort, cast };
+            if !taken.insert((kvstore, array.key(""))) {
                 return Err(Error::Mismatch(format!("{} would be written twice", array.name())));
             }
-            shelves[shelf].arrays.push(arrays.len());
+            kvstores[kvstore].arrays.push(arrays.len());
             arrays.push(array);
         }
         let monitor = Arc::clone(monitor);
-        let export = Self { arrays, shelves, budget, monitor, desks: Mutex::default() };
-        export.each(&export.shelves, |shelf| match shelf.config {
-            Some(_) => export.undescribed(shelf, &Database::open(shelf.files())?).map(drop),
-            None => export.is_described(shelf).map(drop),
+        let export = Self { arrays, kvstores, budget, monitor, idle_workers: Mutex::default() };
+        export.each(&export.kvstores, |kvstore| match kvstore.config {
+            Some(_) => export.undescribed(kvstore, &Database::open(kvstore.files())?).map(drop),
+            None => export.is_described(kvstore).map(drop),
         })?;
         Ok(export)
     }
@@ -186,26 +186,26 @@ impl Export {
     }
 
     /// Whether a folder has its array's document. One that does not fit is an error.
-    fn is_described(&self, shelf: &Shelf) -> Result<bool> {
-        let (array, store) = (&self.arrays[shelf.arrays[0]], &*shelf.store);
-        let stored = shelf.files().read(array.metadata.version.file())?;
+    fn is_described(&self, kvstore: &KvStore) -> Result<bool> {
+        let (array, store) = (&self.arrays[kvstore.arrays[0]], &*kvstore.store);
+        let stored = kvstore.files().read(array.metadata.version.file())?;
         stored.map_or(Ok(false), |stored| array.fits(&stored, store).map(|()| true))
     }
 
     /// The arrays whose documents a database lacks. One that does not fit is an error.
-    fn undescribed(&self, shelf: &Shelf, database: &Database) -> Result<Vec<&Array>> {
-        let key = |array: &Array| array.key(array.metadata.version.file());
-        let arrays = shelf.arrays.iter().map(|&array| &self.arrays[array]);
+    fn undescribed(&self, kvstore: &KvStore, database: &Database) -> Result<Vec<&PlannedArray>> {
+        let key = |array: &PlannedArray| array.key(array.metadata.version.file());
+        let arrays = kvstore.arrays.iter().map(|&array| &self.arrays[array]);
         let (described, rest): (Vec<_>, _) = arrays.partition(|array| database.has(&key(array)));
         self.each(&described, |array| {
-            array.fits(&database.get(&key(array))?.unwrap_or_default(), &*shelf.store)
+            array.fits(&database.get(&key(array))?.unwrap_or_default(), &*kvstore.store)
         })?;
         Ok(rest)
     }
 
     /// Runs `work`, which mostly waits for storage, on several items at a time.
     fn each<T: Sync>(&self, items: &[T], work: impl Fn(&T) -> Result<()> + Sync) -> Result<()> {
-        let in_flight = self.shelves.first().map_or(0, |shelf| shelf.store.tuning().in_flight);
+        let in_flight = self.kvstores.first().map_or(0, |kvstore| kvstore.store.tuning().in_flight);
         let threads = self.budget.threads + 3 * in_flight;
         let work = |item: &T| self.monitor.check().and_then(|()| work(item));
         self.monitor.watching(|| map_in_parallel(items, threads, work)).map(drop)

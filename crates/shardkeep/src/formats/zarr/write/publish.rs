@@ -12,7 +12,7 @@ use shardkeep_format::Hash;
 use shardkeep_format::ocdbt::{Config, Reference, Value};
 use shardkeep_store::Store;
 
-use super::{Export, Shelf};
+use super::{Export, KvStore};
 use crate::error::During;
 use crate::formats::ocdbt::write::Database;
 use crate::{Error, Result};
@@ -47,7 +47,7 @@ impl Written {
     }
 }
 
-impl Drop for Shelf {
+impl Drop for KvStore {
     fn drop(&mut self) {
         let written = self.written.get_mut();
         for file in written.files.iter().filter(|_| !written.is_handed_over) {
@@ -56,7 +56,7 @@ impl Drop for Shelf {
     }
 }
 
-impl Shelf {
+impl KvStore {
     pub(super) fn in_folder<T>(&self, folder: &str, action: impl FnOnce(&dyn Store) -> T) -> T {
         if folder.is_empty() { action(&*self.store) } else { action(&*self.store.child(folder)) }
     }
@@ -68,62 +68,63 @@ impl Export {
         self.publish(&[self.finish()?]).map(drop)
     }
 
-    /// Makes all chunks durable, and returns this process's share for [`publish`](Self::publish).
+    /// Makes all chunks durable, and returns this process's report for [`publish`](Self::publish).
     pub fn finish(&self) -> Result<Vec<u8>> {
-        self.clear_desks()?;
-        let of_shelf = |(number, shelf): (usize, &Shelf)| {
-            std::mem::take(&mut *shelf.folders.lock())
+        self.close_data_files()?;
+        let of_kvstore = |(number, kvstore): (usize, &KvStore)| {
+            std::mem::take(&mut *kvstore.folders.lock())
                 .into_iter()
                 .map(move |folder| (number, folder))
         };
-        let folders: Vec<_> = self.shelves.iter().enumerate().flat_map(of_shelf).collect();
+        let folders: Vec<_> = self.kvstores.iter().enumerate().flat_map(of_kvstore).collect();
         self.each(&folders, |(number, folder)| {
-            let shelf = &self.shelves[*number];
-            shelf.in_folder(folder, |store| store.sync_folder()).during(
+            let kvstore = &self.kvstores[*number];
+            kvstore.in_folder(folder, |store| store.sync_folder()).during(
                 "sync",
-                &*shelf.store,
+                &*kvstore.store,
                 folder,
             )
         })?;
         let mut written: Vec<_> =
             self.databases().map(|s| (self.identity(s), s.written.lock())).collect();
         written.iter_mut().for_each(|(_, written)| written.is_handed_over = true);
-        let share: Vec<_> =
+        let report: Vec<_> =
             written.iter().map(|(identity, written)| (identity, &**written)).collect();
-        serde_json::to_vec(&share).map_err(|error| Error::resources(error.into()))
+        serde_json::to_vec(&report).map_err(|error| Error::resources(error.into()))
     }
 
-    /// Publishes this process's arrays, given the `shares` of all processes by rank.
+    /// Publishes this process's arrays, given the `reports` of all processes by rank.
     ///
-    /// A share is left out if it is for other arrays, or if its files are not to be seen here, as
+    /// A report is left out if it is for other arrays, or if its files are not to be seen here, as
     /// when each host has a disk of its own. Returns a list of those for [`publish_rest`](Self::publish_rest).
-    pub fn publish(&self, shares: &[impl AsRef<[u8]>]) -> Result<Vec<u8>> {
+    pub fn publish(&self, reports: &[impl AsRef<[u8]>]) -> Result<Vec<u8>> {
         let databases: Vec<_> =
-            self.databases().map(|shelf| (self.identity(shelf), shelf)).collect();
+            self.databases().map(|kvstore| (self.identity(kvstore), kvstore)).collect();
         let mut parts = Vec::new();
-        for (rank, share) in shares.iter().enumerate() {
-            let share: Vec<(String, Written)> = decode(share.as_ref())?;
-            for (identity, written) in share {
-                let shelf = databases.iter().find(|(ours, _)| *ours == identity).map(|pair| pair.1);
-                parts.push((rank, identity, written, shelf, AtomicBool::new(shelf.is_some())));
+        for (rank, report) in reports.iter().enumerate() {
+            let report: Vec<(String, Written)> = decode(report.as_ref())?;
+            for (identity, written) in report {
+                let kvstore =
+                    databases.iter().find(|(ours, _)| *ours == identity).map(|pair| pair.1);
+                parts.push((rank, identity, written, kvstore, AtomicBool::new(kvstore.is_some())));
             }
         }
-        self.each(&parts, |(rank, _, written, shelf, is_here)| {
-            if let (1.., Some(shelf), Some(file)) = (rank, shelf, written.files.first()) {
-                match shelf.store.open(file) {
+        self.each(&parts, |(rank, _, written, kvstore, is_here)| {
+            if let (1.., Some(kvstore), Some(file)) = (rank, kvstore, written.files.first()) {
+                match kvstore.store.open(file) {
                     Err(error) if error.kind() == ErrorKind::NotFound => {
                         is_here.store(false, Relaxed)
                     }
-                    result => drop(result.during("open", &*shelf.store, file)?),
+                    result => drop(result.during("open", &*kvstore.store, file)?),
                 }
             }
             Ok(())
         })?;
         let (here, rest): (Vec<_>, Vec<_>) = parts.iter().partition(|part| part.4.load(Relaxed));
-        self.each(&self.shelves, |shelf| {
+        self.each(&self.kvstores, |kvstore| {
             let ours =
-                here.iter().filter(|part| part.3.is_some_and(|other| std::ptr::eq(other, shelf)));
-            self.publish_shelf(shelf, &ours.map(|part| &part.2).collect::<Vec<_>>())
+                here.iter().filter(|part| part.3.is_some_and(|other| std::ptr::eq(other, kvstore)));
+            self.publish_kvstore(kvstore, &ours.map(|part| &part.2).collect::<Vec<_>>())
         })?;
         let rest: Vec<_> = rest.iter().map(|(rank, identity, ..)| (rank, identity)).collect();
         serde_json::to_vec(&rest).map_err(|error| Error::resources(error.into()))
@@ -132,36 +133,41 @@ impl Export {
     /// In the other processes, publishes what [`publish`](Self::publish) could not.
     pub fn publish_rest(&self, rest: &[u8], rank: usize) -> Result<()> {
         let rest: Vec<(usize, String)> = decode(rest)?;
-        self.each(&self.shelves, |shelf| {
-            if shelf.config.is_some() && !rest.contains(&(rank, self.identity(shelf))) {
+        self.each(&self.kvstores, |kvstore| {
+            if kvstore.config.is_some() && !rest.contains(&(rank, self.identity(kvstore))) {
                 return Ok(());
             }
-            self.publish_shelf(shelf, &[&shelf.written.lock()])
+            self.publish_kvstore(kvstore, &[&kvstore.written.lock()])
         })
     }
 
-    fn databases(&self) -> impl Iterator<Item = &Shelf> {
-        self.shelves.iter().filter(|shelf| shelf.config.is_some())
+    fn databases(&self) -> impl Iterator<Item = &KvStore> {
+        self.kvstores.iter().filter(|kvstore| kvstore.config.is_some())
     }
 
     /// The same in processes that write the same arrays to the same place.
-    fn identity(&self, shelf: &Shelf) -> String {
-        let arrays = shelf.arrays.iter().map(|&array| &self.arrays[array].given);
+    fn identity(&self, kvstore: &KvStore) -> String {
+        let arrays = kvstore.arrays.iter().map(|&array| &self.arrays[array].given);
         let arrays: Vec<_> = arrays.map(|array| (&array.place.prefix, &array.document)).collect();
-        Hash::of(format!("{:?}", (shelf.store.location(), arrays)).as_bytes()).to_string()
+        Hash::of(format!("{:?}", (kvstore.store.location(), arrays)).as_bytes()).to_string()
     }
 
-    fn publish_shelf(&self, shelf: &Shelf, written: &[&Written]) -> Result<()> {
-        match &shelf.config {
-            Some(config) => self.publish_database(shelf, config, written),
-            None => self.publish_folder(shelf),
+    fn publish_kvstore(&self, kvstore: &KvStore, written: &[&Written]) -> Result<()> {
+        match &kvstore.config {
+            Some(config) => self.publish_database(kvstore, config, written),
+            None => self.publish_folder(kvstore),
         }
     }
 
-    fn publish_database(&self, shelf: &Shelf, config: &Config, written: &[&Written]) -> Result<()> {
+    fn publish_database(
+        &self,
+        kvstore: &KvStore,
+        config: &Config,
+        written: &[&Written],
+    ) -> Result<()> {
         loop {
-            let mut database = Database::open(shelf.files())?;
-            for array in self.undescribed(shelf, &database)? {
+            let mut database = Database::open(kvstore.files())?;
+            for array in self.undescribed(kvstore, &database)? {
                 if array.given.with_document {
                     let key = array.key(array.metadata.version.file()).into_bytes();
                     database.values.insert(key, Value::Bytes(array.given.document.clone().into()));
@@ -175,16 +181,16 @@ impl Export {
         }
     }
 
-    fn publish_folder(&self, shelf: &Shelf) -> Result<()> {
-        let (array, store) = (&self.arrays[shelf.arrays[0]].given, &*shelf.store);
-        if !array.with_document || self.is_described(shelf)? {
+    fn publish_folder(&self, kvstore: &KvStore) -> Result<()> {
+        let (array, store) = (&self.arrays[kvstore.arrays[0]].given, &*kvstore.store);
+        if !array.with_document || self.is_described(kvstore)? {
             return Ok(());
         }
         let name = array.version.file();
         store.create_folder().during("create", store, "")?;
         match put_whole(store, name, array.document.as_bytes()) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                self.is_described(shelf).map(drop)?
+                self.is_described(kvstore).map(drop)?
             }
             result => result.during("write", store, name)?,
         }

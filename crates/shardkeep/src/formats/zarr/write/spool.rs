@@ -10,7 +10,7 @@ use shardkeep_store::{Store, Writer};
 
 use crate::Result;
 use crate::error::During;
-use crate::runtime::Crew;
+use crate::runtime::ThreadGroup;
 
 /// There are more threads than cores, so that some can wait for storage. Those that encode hold a core.
 pub(super) struct Cores {
@@ -63,10 +63,10 @@ impl Spool {
     pub fn append(
         &mut self,
         cores: &Cores,
-        crew: &Crew<'_>,
+        group: &ThreadGroup<'_>,
         encode: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> io::Result<()> {
-        encode(&mut Sink { spool: self, core: Some(cores.take()), cores, crew })
+        encode(&mut Sink { spool: self, core: Some(cores.take()), cores, group })
     }
 
     /// Makes the file durable, but not yet its name. Gives the buffer back.
@@ -92,7 +92,7 @@ struct Sink<'a> {
     spool: &'a mut Spool,
     core: Option<Core<'a>>,
     cores: &'a Cores,
-    crew: &'a Crew<'a>,
+    group: &'a ThreadGroup<'a>,
 }
 
 impl Write for Sink<'_> {
@@ -101,7 +101,7 @@ impl Write for Sink<'_> {
         if spool.filled == spool.buffer.len() {
             self.core = None;
             let drained = spool.drain().map(drop).during("write", &*spool.store, &spool.name);
-            drained.and_then(|()| self.crew.check()).map_err(io::Error::other)?;
+            drained.and_then(|()| self.group.check()).map_err(io::Error::other)?;
             self.core = Some(self.cores.take());
         }
         let count = bytes.len().min(spool.buffer.len() - spool.filled);

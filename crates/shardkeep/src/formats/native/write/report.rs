@@ -12,7 +12,7 @@ use crate::{Error, Result};
 
 /// One process's part in a save. Its size does not grow with the tiles or the shared arrays.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Share {
+pub struct ProcessReport {
     index: Option<IndexRef>,
     /// Bytes that the process wrote.
     pub written: u64,
@@ -22,7 +22,7 @@ pub struct Share {
     private: Manifest,
 }
 
-impl Share {
+impl ProcessReport {
     pub fn new(plan: &Plan, index: Option<IndexRef>, written: u64, digests: Vec<Hash>) -> Self {
         let own = per_process_nodes(&plan.manifest.tree)
             .into_iter()
@@ -71,15 +71,15 @@ fn per_process_nodes(tree: &Tree<usize>) -> Vec<(Vec<&Value>, &Tree<usize>)> {
     nodes
 }
 
-/// The root of the save that `plan` describes, from the shares of all processes by rank.
-pub fn assemble(plan: &Plan, id: SaveId, notes: Notes, shares: &[Share]) -> Result<Root> {
-    check_agreement(plan, shares)?;
+/// The root of the save that `plan` describes, from the reports of all processes by rank.
+pub fn assemble(plan: &Plan, id: SaveId, notes: Notes, reports: &[ProcessReport]) -> Result<Root> {
+    check_agreement(plan, reports)?;
     let mut table = LayoutTable::default();
     let own = &plan.manifest;
     let mut arrays: Vec<_> = adopt(&own.arrays[..plan.shared], own, &mut table).collect();
     let paths: Vec<_> = per_process_nodes(&own.tree).into_iter().map(|(path, _)| path).collect();
     let mut by_node = vec![Vec::new(); paths.len()];
-    for (rank, Share { private, .. }) in (0..).zip(shares) {
+    for (rank, ProcessReport { private, .. }) in (0..).zip(reports) {
         for (children, (_, child)) in by_node.iter_mut().zip(private.tree.children()) {
             children.push((Value::Int(rank), child.map(&mut |position| arrays.len() + position)));
         }
@@ -90,34 +90,34 @@ pub fn assemble(plan: &Plan, id: SaveId, notes: Notes, shares: &[Share]) -> Resu
         graft(&mut tree, path, Tree::Branch(Container::PerProcess, children));
     }
     let manifest = Manifest { tree, arrays, layouts: table.layouts };
-    let sound = manifest.validate(shares.len()).and(notes.validate());
+    let sound = manifest.validate(reports.len()).and(notes.validate());
     sound.map_err(|why| Error::Unsupported(format!("cannot save a tree that {why}")))?;
     let created =
         SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |age| age.as_millis() as u64);
-    let indexes = shares.iter().map(|share| share.index.clone()).collect();
+    let indexes = reports.iter().map(|report| report.index.clone()).collect();
     Ok(Root { version: VERSION, id, created, notes, manifest, indexes })
 }
 
-fn graft(tree: &mut Tree<usize>, path: &[&Value], scion: Tree<usize>) {
+fn graft(tree: &mut Tree<usize>, path: &[&Value], subtree: Tree<usize>) {
     match (path, tree) {
         ([key, rest @ ..], Tree::Branch(_, children)) => {
             if let Some((_, child)) = children.iter_mut().find(|(other, _)| other == *key) {
-                graft(child, rest, scion);
+                graft(child, rest, subtree);
             }
         }
-        (_, tree) => *tree = scion,
+        (_, tree) => *tree = subtree,
     }
 }
 
 /// Fails, naming the leaves, unless every process had the same values in its host arrays.
-fn check_agreement(plan: &Plan, shares: &[Share]) -> Result<()> {
+fn check_agreement(plan: &Plan, reports: &[ProcessReport]) -> Result<()> {
     const MOST_NAMED: usize = 8;
     let is_compared =
         |&array: &usize| plan.compare[array] && plan.manifest.arrays[array].info.nbytes() > 0;
     let mut dissenter = vec![None; plan.compare.len()];
     for (slot, array) in (0..plan.shared).filter(is_compared).enumerate() {
-        let digest = |share: &Share| share.digests.get(slot).copied();
-        dissenter[array] = shares.iter().position(|share| digest(share) != digest(&shares[0]));
+        let digest = |report: &ProcessReport| report.digests.get(slot).copied();
+        dissenter[array] = reports.iter().position(|report| digest(report) != digest(&reports[0]));
     }
     let mut lines = Vec::new();
     plan.manifest.tree.walk(&mut |path, node| {
