@@ -8,10 +8,16 @@ from numpy.typing import NDArray
 
 from shardkeep._devices.boxes import Box
 from shardkeep._devices.placement import Placement, place
-from shardkeep._errors import UnsupportedError, abridge
+from shardkeep._errors import UnsupportedError, abridge, warn
 from shardkeep._tree import dtypes, pytrees
+from shardkeep._tree.hidden_arrays import HiddenArrays
 from shardkeep._tree.leaves import Refusal, as_data, is_placeholder
 from shardkeep._tree.pytrees import Flattened, KeyPath, is_under, per_process_paths
+
+_HOLDS_ARRAYS = (
+    "it is callable and holds arrays that are not leaves of the tree, so they would be lost."
+    " Make it a pytree, put its arrays in the tree, or leave it out."
+)
 
 
 @dataclasses.dataclass(slots=True)
@@ -35,15 +41,26 @@ class Contents:
         self._refused: list[str] = []
         flat = Flattened(tree)
         self._private = per_process_paths(flat)
+        self._hidden = HiddenArrays(flat)
         self.entries = flat.entries(self._store)
+        self._refused += [
+            f"{pytrees.name(path)}: {_HOLDS_ARRAYS}" for path in self._hidden.partials()
+        ]
         if self._refused:
             raise UnsupportedError("\n  ".join(["cannot save the tree:", *abridge(self._refused)]))
+        if stray := [pytrees.name(path) for path in self._hidden.attributes()]:
+            warn(
+                f"these attributes hold arrays, and are not saved: {', '.join(abridge(stray))}."
+                " Make each a field or an item of its owner, or a load will take it from `like`."
+            )
 
     def _store(self, path: KeyPath, leaf: Any) -> tuple[str, Any]:
         try:
             if data := as_data(leaf):
                 self._add(*data, is_under(path, self._private))
                 return "array", len(self.specs) - 1
+            if callable(leaf) and self._hidden.are_in(leaf):
+                raise Refusal(_HOLDS_ARRAYS)
         except Refusal as refusal:
             self._refused.append(f"{pytrees.name(path)}: {refusal}")
         return ("placeholder", None) if is_placeholder(leaf) else ("value", leaf)

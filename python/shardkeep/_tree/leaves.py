@@ -1,8 +1,6 @@
 """How each kind of leaf is stored, and why some cannot be."""
 
-import functools
 import sys
-import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,8 +14,6 @@ from shardkeep._tree.pytrees import Entry, Flattened, KeyPath
 
 # Longer strings and byte strings are stored as arrays, to keep the root small.
 _LONGEST_INLINE = 4096
-_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
-_MOST_INSPECTED = 10_000
 
 
 class Refusal(Exception):
@@ -42,10 +38,6 @@ def as_data(leaf: Any) -> tuple[Any, str] | None:
         return np.asarray(leaf), "array" if isinstance(leaf, np.ndarray) else "scalar"
     if leaf is None or isinstance(leaf, int | float | complex) or is_placeholder(leaf):
         return None
-    if callable(leaf):
-        raise Refusal(
-            f"a {type(leaf).__name__} is callable but no pytree, so its arrays would be lost"
-        )
     raise Refusal(f"a {type(leaf).__name__} is not an array, a number, a string or a pytree")
 
 
@@ -77,31 +69,13 @@ def _jax_data(array: Any) -> tuple[Any, str]:
 
 
 def is_placeholder(leaf: Any) -> bool:
-    """Whether `leaf` is no data and comes from `like`: code, or Equinox's mark of a tied leaf."""
+    """Whether `leaf` is no data and comes from `like`: code, or Equinox's mark of a tied leaf.
+
+    A callable is only code if `HiddenArrays` finds nothing in it, which the caller must check.
+    """
     if callable(leaf):
-        return not _holds_arrays(leaf)
+        return True
     return type(leaf).__name__ == "SharedNode" and type(leaf).__module__.startswith("equinox.")
-
-
-def _holds_arrays(owner: Any) -> bool:
-    """Whether a callable is really a model. Its attributes are searched, but not its code."""
-    queue, seen = [owner], set[int]()
-    while queue and len(seen) < _MOST_INSPECTED:
-        item = queue.pop()
-        if pytrees.is_jax_array(item) or isinstance(item, np.ndarray):
-            return True
-        if id(item) in seen or isinstance(item, _CODE) or type(item).__module__.startswith("jax"):
-            continue
-        seen.add(id(item))
-        if isinstance(item, functools.partial):
-            queue += [item.func, item.args, item.keywords]
-        elif isinstance(item, dict | list | tuple):
-            queue += item.values() if isinstance(item, dict) else item
-        else:
-            slots = [name for kind in type(item).__mro__ for name in getattr(kind, "__slots__", ())]
-            queue += [getattr(item, name, None) for name in slots if not name.startswith("__")]
-            queue += getattr(item, "__dict__", {}).values()
-    return False
 
 
 def plain_value(path: KeyPath, leaf: Any) -> Any:

@@ -26,7 +26,16 @@ _NEVER_NODES = frozenset({np.ndarray, type(None), bool, int, float, complex, str
 
 @dataclasses.dataclass
 class PerProcess(Generic[T]):
-    """Marks a subtree of which each process has its own, such as a data loader's position."""
+    """Marks a subtree of which each process has its own, such as a data loader's position.
+
+    Attributes:
+        value: This process's subtree.
+
+    Example:
+        ```python
+        sk.save(path, {"params": params, "data": sk.PerProcess({"position": 1200})})
+        ```
+    """
 
     value: T
 
@@ -38,6 +47,8 @@ class Branch(NamedTuple):
     keys: Sequence[Any]
     children: Sequence[Any]
     rebuild: Callable[[list[Any]], Any]
+    # The node itself, if it is of a class that may hold more than its children.
+    owner: Any = None
 
 
 def name(path: KeyPath) -> str:
@@ -71,7 +82,7 @@ def open_node(node: Any) -> Branch | None:
     ):
         return registered
     if isinstance(node, tuple) and hasattr(node, "_fields"):
-        return Branch("dict", node._fields, node, lambda new: kind(*new))
+        return Branch("dict", node._fields, node, lambda new: kind(*new), node)
     if isinstance(node, dict):
         return _open_copyable(node, list(node), list(node.values()), kind.__setitem__)
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
@@ -93,7 +104,7 @@ def _open_copyable(
             assign(result, key, child)
         return result
 
-    return Branch("dict", keys, children, rebuild)
+    return Branch("dict", keys, children, rebuild, node)
 
 
 def _open_registered(node: Any) -> Branch | None:
@@ -102,7 +113,7 @@ def _open_registered(node: Any) -> Branch | None:
         return None
     pairs, structure = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda x: x is not node)
     keys = [plain_key(path[0]) for path, _ in pairs]
-    return Branch("dict", keys, [child for _, child in pairs], structure.unflatten)
+    return Branch("dict", keys, [child for _, child in pairs], structure.unflatten, node)
 
 
 def plain_key(entry: Any) -> Any:
