@@ -1,3 +1,4 @@
+import ast
 import re
 
 import jax
@@ -102,9 +103,69 @@ def test_one_error_lists_every_difference(saved):
 
 def test_missing_and_extra_leaves_are_allowed_on_request(saved):
     head = np.ones(2)
-    got = sk.load(saved, {"a[0]": 0, "head": head}, missing="keep", extra="ignore")
+    like = {"a[0]": 0, "params": {"embed": np.zeros((3, 2), int)}, "head": head}
+    got = sk.load(saved, like, missing="keep", extra="ignore")
+    assert_same(got["params"]["embed"], TREE["params"]["embed"])
     assert got["a[0]"] == 6
     assert got["head"] is head
+
+
+def test_plain_values_can_be_loaded_alone(saved):
+    assert sk.load(saved, {"a[0]": 0, "new": 1}, missing="keep", extra="ignore")["a[0]"] == 6
+    assert sk.load(saved, {"a[0]": 0, "w": np.ones(2)}, select="a*", missing="keep")["a[0]"] == 6
+
+
+@pytest.mark.parametrize("options", [{}, {"missing": "keep", "extra": "ignore"}])
+@pytest.mark.parametrize("step", [7, np.int32(7), np.array(7)])
+def test_a_load_that_takes_no_weights_is_an_error_and_is_never_advised(path, step, options):
+    sk.save(path, {"step": step, "encoder": np.ones(3)})
+    with pytest.raises(sk.MismatchError, match="No stored array matches") as caught:
+        sk.load(path, {"step": step * 0, "decoder": np.zeros(4)}, **options)
+    assert "missing=" not in str(caught.value)
+    assert "rename=" not in str(caught.value)
+
+
+def layers(fill, wrap=lambda x: x):
+    return {f"l{i}": {"w": wrap(np.full((2, 3), fill)), "b": wrap(np.full(3, fill))} for i in "012"}
+
+
+def boxed(x):
+    return {"value": x}
+
+
+def dotted(tree):
+    return {f"model.{a}.{b}": x for a, layer in tree.items() for b, x in layer.items()}
+
+
+@pytest.mark.parametrize(
+    ("stored", "like", "cause"),
+    [
+        ({"params": layers(1)}, layers(0), "a prefix"),
+        (layers(1), {"params": layers(0)}, "a prefix"),
+        ({"a+(": layers(1), "step": 1}, {"b\\1": layers(0), "step": 0}, "a prefix"),
+        (layers(1, boxed), layers(0), "the suffix /value"),
+        ({"p": layers(1), "step": 1}, {"p": layers(0, boxed), "step": 0}, "the suffix /value"),
+        ({"params": layers(1)}, layers(0, boxed), "a prefix and the suffix /value"),
+        (dotted(layers(1)), layers(0), "a prefix and their separator"),
+    ],
+)
+def test_the_error_names_a_rename_that_works(path, stored, like, cause):
+    sk.save(path, stored)
+    with pytest.raises(sk.MismatchError, match=f"differ by {cause}: ") as caught:
+        sk.load(path, like)
+    assert "missing=" not in str(caught.value)
+    rename = ast.literal_eval(re.search(r"rename=(.*) would", str(caught.value))[1])
+    assert all(np.all(leaf == 1) for leaf in jax.tree.leaves(sk.load(path, like, rename=rename)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind"), [((3, 2), "transposed"), ((6,), "other shape and rank")]
+)
+def test_resize_is_not_advised_where_it_would_scramble_or_fail(path, shape, kind):
+    sk.save(path, {"w": np.ones((2, 3))})
+    with pytest.raises(sk.MismatchError, match=f"{kind} +w: stored") as caught:
+        sk.load(path, {"w": np.zeros(shape)})
+    assert "resize=" not in str(caught.value)
 
 
 def test_keys_of_one_name_but_another_type_do_not_match(path):

@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, overload
+
+from numpy.typing import DTypeLike
 
 from shardkeep import _arguments, _engine
 from shardkeep._arguments import Path
@@ -20,16 +22,58 @@ from shardkeep._load.target_sharding import chosen_spans_processes, spans_proces
 from shardkeep._tree import pytrees
 from shardkeep._tree.pytrees import Branch, Entry, Flattened
 
+T = TypeVar("T")
 
+
+@overload
+def load(
+    path: Path,
+    like: None = ...,
+    *,
+    select: str | Sequence[str] | None = ...,
+    rename: Mapping[str, str] | None = ...,
+    dtype: DTypeLike | None = ...,
+    sharding: object = ...,
+    mesh: object = ...,
+    missing: Literal["error", "keep"] = ...,
+    extra: Literal["error", "ignore"] = ...,
+    resize: bool = ...,
+    casting: Literal["checked", "unsafe"] = ...,
+    broadcast: bool = ...,
+    memory_limit: int | None = ...,
+    timeout: float | None = ...,
+    storage_options: Mapping[str, Any] | None = ...,
+    progress: bool = ...,
+) -> Any: ...
+@overload
+def load(
+    path: Path,
+    like: T,
+    *,
+    select: str | Sequence[str] | None = ...,
+    rename: Mapping[str, str] | None = ...,
+    dtype: DTypeLike | None = ...,
+    sharding: object = ...,
+    mesh: object = ...,
+    missing: Literal["error", "keep"] = ...,
+    extra: Literal["error", "ignore"] = ...,
+    resize: bool = ...,
+    casting: Literal["checked", "unsafe"] = ...,
+    broadcast: bool = ...,
+    memory_limit: int | None = ...,
+    timeout: float | None = ...,
+    storage_options: Mapping[str, Any] | None = ...,
+    progress: bool = ...,
+) -> T: ...
 def load(
     path: Path,
     like: Any = None,
     *,
     select: str | Sequence[str] | None = None,
     rename: Mapping[str, str] | None = None,
-    dtype: Any = None,
-    sharding: Any = None,
-    mesh: Any = None,
+    dtype: DTypeLike | None = None,
+    sharding: object = None,
+    mesh: object = None,
     missing: Literal["error", "keep"] = "error",
     extra: Literal["error", "ignore"] = "error",
     resize: bool = False,
@@ -56,7 +100,8 @@ def load(
         sharding: For all arrays: a `Sharding`, a `PartitionSpec`, a rule from
             `shardkeep.sharding`, or a tree with one of those for each part.
         mesh: The mesh for specs and rules, or for shardings in `like` whose mesh is abstract.
-        missing: "keep" takes leaves that are not stored from `like`.
+        missing: "keep" takes leaves that are not stored from `like`. It is still an error if no
+            stored array matches one in `like`.
         extra: "ignore" skips stored leaves that `like` lacks.
         resize: Pad arrays with zeros, or crop them, to the shapes in `like`.
         casting: "checked" refuses a cast that does more than round. "unsafe" does as NumPy does.
@@ -65,16 +110,50 @@ def load(
         timeout: Seconds to wait for another process that makes no progress.
         storage_options: For object stores. A local path takes none.
         progress: Show a bar on standard error.
+
+    Returns:
+        A tree of the type of `like`, with the stored values. Without `like` or `sharding`, its
+        arrays are NumPy's.
+
+    Raises:
+        NotFoundError: There is no checkpoint at `path`.
+        MismatchError: The checkpoint does not fit `like`, a cast would change a value, or an
+            argument is not valid. The message lists every difference.
+        CorruptError: A file is damaged or missing.
+        UnsupportedError: The checkpoint is of a format that this version cannot read.
+        StorageError: The storage failed.
+        PeerError: Another process failed, died or did not come.
+
+    Example:
+        ```python
+        like = jax.eval_shape(make_state)
+        state = sk.load("run/final", like, sharding=jax.P("data"), mesh=mesh)
+        params = sk.load("run/final", select="params/*", dtype=jnp.bfloat16)
+        ```
     """
     options = Options(
-        *(select, rename, dtype, sharding, mesh, missing, extra, resize, casting, broadcast),
-        *(memory_limit, timeout, storage_options, progress),
+        select=select,
+        rename=rename,
+        dtype=dtype,
+        sharding=sharding,
+        mesh=mesh,
+        missing=missing,
+        extra=extra,
+        resize=resize,
+        casting=casting,
+        broadcast=broadcast,
+        memory_limit=memory_limit,
+        timeout=timeout,
+        storage_options=storage_options,
+        progress=progress,
     )
     return run(path, like, options)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
+    """The keyword arguments of `load`."""
+
     select: str | Sequence[str] | None = None
     rename: Mapping[str, str] | None = None
     dtype: Any = None

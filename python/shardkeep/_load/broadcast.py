@@ -111,24 +111,26 @@ def _add_up(
     if not placement.local:
         return
     mesh = jax.sharding.Mesh(np.array(placement.devices), ("shard", "replica"))
-    # Of a shard's devices in this process, one speaks for it and the others add zeros.
-    speakers = {number: device for device, number in placement.local.items()}
-    streams: dict[int, list[NDArray[np.uint8]]] = {number: [] for number in speakers}
+    # Of a shard's devices in this process, one contributes its bytes and the others add zeros.
+    contributors = {number: device for device, number in placement.local.items()}
+    streams: dict[int, list[NDArray[np.uint8]]] = {number: [] for number in contributors}
     for number, buffer in buffers:
         streams[number].append(buffer.reshape(-1).view(np.uint8))
     total = sum(array.shard_bytes for array in wave)
     # A power of two, so that few sizes are ever compiled.
     per_device = min(2 * total, room * len(operation.ranks) // mesh.size)
     words = 1 << max(10, (per_device // _WORD.itemsize).bit_length() - 1)
-    silence = np.zeros((1, 1, words), _WORD)
-    for start in range(0, total, silence.nbytes):
+    zeros = np.zeros((1, 1, words), _WORD)
+    for start in range(0, total, zeros.nbytes):
         operation.phase = f"broadcast from byte {start}"
-        spans = {n: _span(stream, start, silence.nbytes) for n, stream in streams.items()}
-        spoken = {speakers[n]: np.zeros_like(silence) for n in streams}
+        spans = {n: _span(stream, start, zeros.nbytes) for n, stream in streams.items()}
+        contributions = {contributors[n]: np.zeros_like(zeros) for n in streams}
         for number, span in spans.items():
-            filled = spoken[speakers[number]].reshape(-1).view(np.uint8)
+            filled = contributions[contributors[number]].reshape(-1).view(np.uint8)
             np.concatenate(span, out=filled[: sum(map(len, span))])
-        pieces = [jax.device_put(spoken.get(device, silence), device) for device in placement.local]
+        pieces = [
+            jax.device_put(contributions.get(device, zeros), device) for device in placement.local
+        ]
         sharding = jax.NamedSharding(mesh, jax.P("shard", "replica"))
         with jax.set_mesh(None):
             shape = (*mesh.devices.shape, words)
@@ -136,10 +138,10 @@ def _add_up(
                 jax.make_array_from_single_device_arrays(shape, sharding, pieces)
             )
         for shard in summed.addressable_shards:
-            if shard.device in spoken:
-                heard = np.asarray(shard.data).reshape(-1).view(np.uint8)
+            if shard.device in contributions:
+                result = np.asarray(shard.data).reshape(-1).view(np.uint8)
                 for part in spans[placement.local[shard.device]]:
-                    part[:], heard = heard[: len(part)], heard[len(part) :]
+                    part[:], result = result[: len(part)], result[len(part) :]
 
 
 def _span(stream: list[NDArray[np.uint8]], start: int, size: int) -> list[NDArray[np.uint8]]:

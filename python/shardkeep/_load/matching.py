@@ -4,26 +4,25 @@ import dataclasses
 import enum
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardkeep import _engine, _jax_private
-from shardkeep._errors import MismatchError, UnsupportedError, abridge
+from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._load import target_sharding
+from shardkeep._load.differences import Difference, Differences, Kind
 from shardkeep._load.rules import stored_tree
 from shardkeep._load.target_sharding import Destination
 from shardkeep._load.wanted import Wanted
 from shardkeep._tree import dtypes, pytrees
+from shardkeep._tree.hidden_arrays import HiddenArrays
 from shardkeep._tree.leaves import from_data, is_placeholder
 from shardkeep._tree.pytrees import Branch, Entry, Flattened, KeyPath, is_under, per_process_paths
 
 _NUMBERS = bool | int | float | complex
-# Each kind of difference, and the argument that allows it.
-_MISSING, _EXTRA, _SHAPE = "not in the checkpoint", "not in `like`", "other shape"
-_REMEDIES = {_MISSING: 'missing="keep"', _EXTRA: 'extra="ignore"', _SHAPE: "resize=True"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,11 +38,9 @@ class Rules:
     by_name: bool
 
 
-class _Difference(Exception):
-    """Its arguments are the kind of difference, and the details."""
-
-
 class Matcher:
+    """Pairs stored leaves with those asked for. `wanted` then lists the arrays to read."""
+
     def __init__(
         self, source: _engine.Source, entries: list[Entry], rules: Rules, rank: int, processes: int
     ) -> None:
@@ -51,7 +48,7 @@ class Matcher:
         self._place, self._arrays = source.place, source.arrays()
         self._entries, self._rules = entries, rules
         self._rank, self._processes = rank, processes
-        self._differences: dict[str, list[str]] = {}
+        self._differences = Differences(source.place)
         self._choose: target_sharding.Chooser = lambda _: None
 
     def all_arrays(self) -> list[Any]:
@@ -66,15 +63,18 @@ class Matcher:
             elif kind == "array":
                 try:
                     leaves.append(self._as_stored(path, content, is_under(path, private)))
-                except _Difference as difference:
-                    self._note(path, *difference.args)
-        self._raise_differences("cannot be loaded that way")
+                except Difference as difference:
+                    self._differences.add(path, difference)
+        if self._differences:
+            raise self._differences.error("cannot be loaded that way", [])
         return leaves
 
     def match(self, like: Flattened) -> list[Any]:
         """For each leaf of `like`, its value or the `Wanted` that will have it."""
         private = per_process_paths(like)
-        stored = self._stored_leaves(private)
+        all_stored = self._stored_leaves(private)
+        # Those that no leaf of `like` has taken so far.
+        stored = dict(all_stored)
         wanted = [(path, leaf) for path, leaf in like.nodes if type(leaf) is not Branch]
         self._choose = target_sharding.chosen(
             self._rules.sharding, self._rules.mesh, lambda: like.rebuild(x for _, x in wanted)
@@ -86,20 +86,40 @@ class Matcher:
                 if found[i] is None and leaf is not None:
                     other = unmatched.pop(_engine.leaf_name(path), None)
                     found[i] = None if other is None else stored.pop(other)
-        leaves = []
+        leaves, missing, hidden = [], {}, HiddenArrays(like)
         for (path, leaf), match in zip(wanted, found, strict=True):
             try:
                 if match is not None:
-                    leaf = self._as_like(path, leaf, *match, is_under(path, private))
-                elif not (leaf is None or is_placeholder(leaf) or self._rules.keep_missing):
-                    raise _Difference(_MISSING)
-            except _Difference as difference:
-                self._note(path, *difference.args)
+                    kind, content = match
+                    leaf = self._as_like(path, leaf, kind, content, is_under(path, private))
+                elif leaf is not None and (not is_placeholder(leaf) or hidden.are_in(leaf)):
+                    missing[path] = leaf
+            except Difference as difference:
+                self._differences.add(path, difference)
             leaves.append(leaf)
-        if not self._rules.ignore_extra:
+
+        matched = (leaf for (_, leaf), match in zip(wanted, found, strict=True) if match)
+        extra_shapes = [self._arrays[n][0] for kind, n in stored.values() if kind == "array"]
+        loads_no_array = _loads_no_array(matched, missing.values(), extra_shapes)
+        if loads_no_array or not self._rules.keep_missing:
+            for path in missing:
+                self._differences.add(path, Difference(Kind.MISSING))
+        if loads_no_array or not self._rules.ignore_extra:
             for path in stored:
-                self._note(path, _EXTRA)
-        self._raise_differences("does not fit `like`")
+                self._differences.add(path, Difference(Kind.EXTRA))
+        if self._differences:
+            stored_shapes = {
+                _engine.leaf_name(path): self._arrays[content][0] if kind == "array" else ()
+                for path, (kind, content) in all_stored.items()
+            }
+            wanted_shapes = {
+                _engine.leaf_name(path): _shape(leaf)
+                for (path, leaf), match in zip(wanted, found, strict=True)
+                if match or path in missing
+            }
+            raise self._differences.misfit(
+                stored_shapes, wanted_shapes, loads_no_array=loads_no_array
+            )
         return leaves
 
     @staticmethod
@@ -119,7 +139,7 @@ class Matcher:
                 if not usable:
                     saved = f"saved by {content} processes, and loaded by {self._processes}"
                     why = saved if kind == "per_process" else "not saved as PerProcess"
-                    self._note(path, "other PerProcess", why)
+                    self._differences.add(path, Difference(Kind.PER_PROCESS, why))
             elif kind == "array" or (kind == "value" and content is not None):
                 if parent is None:
                     leaves[path] = kind, content
@@ -134,7 +154,7 @@ class Matcher:
         try:
             return self._choose(path)
         except target_sharding.NoRule:
-            raise _Difference("no rule matches") from None
+            raise Difference(Kind.NO_RULE) from None
 
     def _as_stored(self, path: KeyPath, number: int, is_private: bool) -> Wanted:
         shape, name, role = self._arrays[number]
@@ -158,14 +178,14 @@ class Matcher:
             shape, name, role = self._arrays[content]
             example = {"text": "", "bytes": b""}.get(role, 0)
             if shape and example == 0:
-                raise _Difference("other kind", f"stored {name}{list(shape)}, wanted {_kind(leaf)}")
+                raise Difference(Kind.TYPE, f"stored {name}{list(shape)}, wanted {_kind(leaf)}")
             _check_kind(leaf, example)
 
             def convert(data: NDArray[Any]) -> Any:
                 try:
                     return _as_value(leaf, data.item() if example == 0 else from_data(data, role))
-                except _Difference as difference:
-                    raise MismatchError(f"{self._place}: {difference.args[1]}") from None
+                except Difference as difference:
+                    raise MismatchError(f"{self._place}: {difference.detail}") from None
 
             wanted = Wanted(content, shape, dtypes.from_name(name), on_host=convert)
         wanted.is_private = is_private
@@ -175,19 +195,19 @@ class Matcher:
         shape, dtype, implementation = tuple(leaf.shape), leaf.dtype, None
         stored, name, role = self._arrays[content] if kind == "array" else ((), "", "value")
         if role in ("text", "bytes") or isinstance(content, str | bytes | tuple):
-            raise _Difference("other kind", "stored a string, wanted an array")
+            raise Difference(Kind.TYPE, "stored a string, wanted an array")
         if dtypes.is_storable(dtype):
             dtype = self._dtype(dtypes.from_name(dtypes.name_of(dtype)))
         elif (jax := sys.modules.get("jax")) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
             implementation, label, data_shape = _jax_private.key_implementation(dtype)
             if name != "uint32" or role not in ("array", f"key:{label}"):
                 found = role if role.startswith("key:") else name or "a number"
-                raise _Difference("other kind", f"stored {found}, wanted key:{label}")
+                raise Difference(Kind.TYPE, f"stored {found}, wanted key:{label}")
             shape, dtype = shape + data_shape, dtypes.from_name(name)
         else:
             raise UnsupportedError(f"`like` has the dtype {dtype}, which no checkpoint holds")
         if shape != stored and not (self._rules.resize and len(shape) == len(stored)):
-            raise _Difference(_SHAPE, f"stored {stored}, wanted {shape}")
+            raise Difference.of_shapes(stored, shape)
         origin = content if kind == "array" else _cast(content, dtype, self._rules.checked)
         wanted = Wanted(origin, shape, dtype, key_implementation=implementation)
         if isinstance(leaf, np.ndarray | np.generic):
@@ -210,8 +230,8 @@ class Matcher:
             import jax
 
             if (narrow := jax.dtypes.canonicalize_dtype(wanted.dtype)) != wanted.dtype:
-                raise _Difference(
-                    "needs x64",
+                raise Difference(
+                    Kind.NEEDS_X64,
                     f"JAX would narrow {wanted.dtype} to {narrow}. Set jax_enable_x64, or ask for"
                     f" {narrow} or for NumPy in `like`.",
                 )
@@ -219,31 +239,31 @@ class Matcher:
             wanted.locate()
         except (ValueError, IndexError, AssertionError) as error:
             spec = getattr(wanted.sharding, "spec", wanted.sharding)
-            raise _Difference("cannot be sharded", f"{wanted.shape} by {spec}") from error
+            raise Difference(Kind.UNSHARDABLE, f"{wanted.shape} by {spec}") from error
         self.wanted.append(wanted)
         return wanted
 
-    def _note(self, path: KeyPath, kind: str, detail: str = "") -> None:
-        self._differences.setdefault(kind, []).append(
-            pytrees.name(path) + f": {detail}" * bool(detail)
-        )
 
-    def _raise_differences(self, summary: str) -> None:
-        if not self._differences:
-            return
-        lines = [f"{self._place} {summary}:"]
-        for kind, found in self._differences.items():
-            lines += [f"{kind:<22} {line}" for line in abridge(found)]
-        if remedies := [_REMEDIES[kind] for kind in self._differences if kind in _REMEDIES]:
-            lines.append(f"Pass {' and '.join(remedies)} if that is intended.")
-        raise MismatchError("\n  ".join(lines))
+def _loads_no_array(
+    matched: Iterable[Any], missing: Iterable[Any], extra_shapes: list[tuple[int, ...]]
+) -> bool:
+    """Whether both sides have arrays, and share none. A step counter does not count as one."""
+    absent = [leaf for leaf in missing if pytrees.is_array(leaf)]
+    if not (absent and extra_shapes):
+        return False
+    has_weights = any(map(_shape, absent)) and any(extra_shapes)
+    return not any(_shape(leaf) if has_weights else pytrees.is_array(leaf) for leaf in matched)
+
+
+def _shape(leaf: Any) -> tuple[int, ...]:
+    return tuple(leaf.shape) if pytrees.is_array(leaf) else ()
 
 
 def _send(wanted: Wanted, destination: Destination, rank: int) -> None:
     """`rank` leaves out the axes of a PRNG key's data, which cannot be cut."""
     wanted.sharding, wanted.layout = destination.for_rank(rank)
     if len(spec := getattr(wanted.sharding, "spec", ())) > rank:
-        raise _Difference("cannot be sharded", f"{wanted.shape[:rank]} by {spec}")
+        raise Difference(Kind.UNSHARDABLE, f"{wanted.shape[:rank]} by {spec}")
 
 
 def _kind(leaf: Any) -> str:
@@ -255,7 +275,7 @@ def _kind(leaf: Any) -> str:
 
 def _check_kind(leaf: Any, value: Any) -> None:
     if _kind(leaf) != _kind(value):
-        raise _Difference("other kind", f"stored {_kind(value)}, wanted {_kind(leaf)}")
+        raise Difference(Kind.TYPE, f"stored {_kind(value)}, wanted {_kind(leaf)}")
 
 
 def _as_value(leaf: Any, value: Any) -> Any:
@@ -264,7 +284,7 @@ def _as_value(leaf: Any, value: Any) -> Any:
     try:
         return type(leaf)(value) if isinstance(leaf, enum.Enum) else value
     except ValueError as error:
-        raise _Difference("other kind", str(error)) from None
+        raise Difference(Kind.TYPE, str(error)) from None
 
 
 def _cast(number: Any, dtype: dtypes.DType, checked: bool) -> NDArray[Any]:
@@ -274,5 +294,5 @@ def _cast(number: Any, dtype: dtypes.DType, checked: bool) -> NDArray[Any]:
             raise MismatchError(f"an integer of {number.bit_length()} bits does not fit {dtype}")
         cast = _engine.cast(source.tobytes(), source.dtype.name, dtypes.name_of(dtype), checked)
     except MismatchError as error:
-        raise _Difference("cannot be cast", str(error)) from None
+        raise Difference(Kind.UNCASTABLE, str(error)) from None
     return np.frombuffer(cast, dtype).reshape(())

@@ -35,6 +35,8 @@ class Readable(Protocol):
 
 
 class Reader:
+    """Reads the arrays of one load, and puts them on their devices within a memory limit."""
+
     def __init__(
         self, source: Readable, checked: bool, limit: int | None, monitor: _engine.Monitor
     ) -> None:

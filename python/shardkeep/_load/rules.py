@@ -19,7 +19,17 @@ class ShardingRule(abc.ABC):
 
     @abc.abstractmethod
     def apply(self, pytree: Any) -> Any:
-        """A tree of the same form, with a `PartitionSpec` for each leaf."""
+        """A tree of the same form, with a `PartitionSpec` for each leaf.
+
+        Args:
+            pytree: Arrays, which may be abstract.
+
+        Returns:
+            The specs.
+
+        Raises:
+            MismatchError: The rule has no spec for a leaf.
+        """
 
 
 class Choice(NamedTuple):
