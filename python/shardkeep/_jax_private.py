@@ -25,6 +25,12 @@ def _leave_the_job() -> None:
 os.register_at_fork(after_in_child=_leave_the_job)
 
 
+def has_started_backends() -> bool:
+    """Whether JAX has looked for its devices, which it does before it compiles anything."""
+    module = sys.modules.get("jax._src.xla_bridge")
+    return module is not None and bool(module.backends_are_initialized())
+
+
 def reached_preemption(step: int) -> bool:
     """As `multihost_utils.reached_preemption_sync_point`, but False where no notice can come."""
     state = distributed_state()

@@ -18,6 +18,7 @@ from shardkeep.sharding import (
     TreePathShardingRule,
     explain,
 )
+from tests.support import scripts
 from tests.support.oracle import abstract, assert_bits, weights
 from tests.support.paths import ROOT
 
@@ -238,3 +239,27 @@ def test_rules_shard_the_checkpoints_of_other_libraries(path, write):
     plan = explain(path, RULE, MESH, show=False)
     assert not plan.problems and plan.bytes_per_device == 4 * (8 * 8 + 2 * (4 * 4 + 16))
     assert "<td" in sk.describe(path)._repr_html_()
+
+
+def test_loading_by_rules_compiles_nothing_again(path):
+    code = """
+        import jax
+        traces = []
+        step = jax.jit(lambda x: traces.append(1) or x + 1)
+        step(1)
+        mesh = jax.sharding.Mesh(jax.devices(), ("x",))
+        sk.save(sys.argv[1], {"w": np.ones(8, np.float32)})
+        sk.load(sys.argv[1], sharding={"w": jax.P("x")}, mesh=mesh)
+        from shardkeep import sharding
+        helper = sharding.MeshShardingHelper([8], ["x"])
+        sk.load(sys.argv[1], sharding=sharding.FSDPShardingRule("x", 8, 1), mesh=helper)
+        step(1)
+        assert len(traces) == 1
+
+        layer = jax.jit(lambda x: sharding.with_sharding_annotation(x + 1, "out"))
+        assert layer(np.ones(8)).sharding.num_devices == 1
+        for spec in (jax.P("x"), jax.P()):
+            got = helper.sjit(layer, annotation_shardings={"out": spec})(np.ones(8))
+            assert got.sharding.is_equivalent_to(jax.NamedSharding(mesh, spec), 1)
+    """
+    scripts.run(code, path)
