@@ -76,6 +76,9 @@ def test_a_load_stages_a_bounded_wave_at_a_time_and_reads_each_tile_once(path, m
     like = {k: abstract(v, targets.get(k, sharded())) for k, v in VALUES.items()}
     for name, got in sk.load(path, like, memory_limit=LIMIT).items():
         assert_bits(got, VALUES[name])
-        assert got.sharding == like[name].sharding or not got.committed
+        if like[name].sharding is None:
+            assert (got.devices(), got.committed) == ({jax.devices()[0]}, False)
+        else:
+            assert (got.sharding, got.committed) == (like[name].sharding, True)
     assert max(waves) <= LIMIT // 4
     assert monitors.pop().progress() == (report.nbytes, report.nbytes)

@@ -24,10 +24,13 @@ MEASURE = """
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 @pytest.mark.parametrize(
-    ("kind", "limit"), [("jax", 64 << 20), ("numpy", 64 << 20), ("numpy", None)]
+    ("kind", "limit", "most"), [("jax", 16, 32), ("numpy", 16, 32), ("numpy", None, 128)]
 )
-def test_one_gibibyte_array_takes_little_working_memory(path, kind, limit, monkeypatch):
+def test_a_large_array_takes_little_working_memory(path, kind, limit, most, monkeypatch):
+    """All sizes are in MiB. Threads' stacks and the libraries' own pages come on top of a limit."""
     monkeypatch.setitem(scripts.ENVIRONMENT, "SHARDKEEP_THREADS", "8")
-    saving, loading = map(int, scripts.run(MEASURE, path, kind, limit)[0].split())
-    assert 0 < saving <= 128
-    assert -16 <= loading <= 128
+    saving, loading = map(int, scripts.run(MEASURE, path, kind, limit and limit << 20)[0].split())
+    assert 0 < saving <= most
+    assert -16 <= loading <= most
+    if limit is None:
+        assert saving > 32, "the cases with a limit would pass without it"
