@@ -91,7 +91,8 @@ class Table:
 
     def html(self) -> str:
         def tag(name: str, content: str, style: str, is_flagged: bool = False) -> str:
-            style += f";color:{_WARNING_COLOUR}" * is_flagged
+            if is_flagged:
+                style += f";color:{_WARNING_COLOUR}"
             return f'<{name} style="{style}">{html.escape(_engine.printable(content))}</{name}>'
 
         def line(name: str, row: Row) -> str:

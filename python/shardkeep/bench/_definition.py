@@ -59,7 +59,17 @@ class Benchmark:
 def benchmark(
     options: type[OptionsT],
 ) -> Callable[[Callable[[Context[OptionsT], Metrics], None]], Benchmark]:
-    """Makes `function(context, metrics)` a benchmark, which suites name as `file.py:function`."""
+    """Makes `function(context, metrics)` a benchmark, which suites name as `file.py:function`.
+
+    Args:
+        options: `Options`, or a dataclass derived from it.
+
+    Returns:
+        The decorator.
+
+    Raises:
+        MismatchError: `options` is no such class, as when the decorator is used without one.
+    """
     if not (isinstance(options, type) and issubclass(options, Options)):
         raise MismatchError(
             "write @benchmark(Options), with Options or a dataclass derived from it"

@@ -63,7 +63,9 @@ def _build_arguments(options: argparse.Namespace) -> dict[str, str | None]:
         raise MismatchError("nightly needs --jax-index, with the URL in JAX's installation guide")
     if index and not re.fullmatch(r"https?://\S+", index):
         raise MismatchError(f"--jax-index takes a URL, not {index!r}")
-    pip_options = ["--pre"] * (version == "nightly") + [f"--index-url={index}"] * bool(index)
+    pip_options = ["--pre"] if version == "nightly" else []
+    if index:
+        pip_options.append(f"--index-url={index}")
     return {
         "BASE_IMAGE": options.base_image,
         "JAX_REQUIREMENT": requirement,

@@ -49,6 +49,16 @@ class Metrics:
 
         All processes start it at once, unless `together` is False or it is inside another. JAX
         works in the background, so end the block with `jax.block_until_ready`.
+
+        Args:
+            name: The figure's name.
+            together: Whether to wait for the other processes first.
+
+        Returns:
+            A context manager for the block.
+
+        Raises:
+            MismatchError: This repeat already has a figure of that name.
         """
         figure = self._new(name)
         if together and not self._peaks:
@@ -81,7 +91,17 @@ class Metrics:
         *,
         combine: Literal["max", "min", "sum", "mean"] = "max",
     ) -> None:
-        """Adds a figure of your own. Tables scale the units "s" and "bytes"."""
+        """Adds a figure of your own. Tables scale the units "s" and "bytes".
+
+        Args:
+            name: The figure's name.
+            value: This process's reading.
+            unit: What it counts.
+            combine: How the readings of all processes become one.
+
+        Raises:
+            MismatchError: The name is taken, or an argument is not valid.
+        """
         _arguments.choice("combine", combine, "max", "min", "sum", "mean")
         if not math.isfinite(value):
             raise MismatchError(f"the figure {name!r} must be a finite number, not {value!r}")

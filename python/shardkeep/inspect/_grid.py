@@ -41,6 +41,9 @@ def sharding_vis(
         min_width: Of a cell, in characters.
         max_width: Of the picture. Columns that do not fit are left out from the middle.
         color_map: From [0, 1] to red, green and blue in [0, 1], as Matplotlib's do.
+
+    Raises:
+        MismatchError: `arr` is no array, or a size is not valid.
     """
     if not pytrees.is_array(arr):
         raise MismatchError(f"is not a jax array, got {type(arr)}")

@@ -17,7 +17,12 @@ _labels: dict[int, tuple[str, Any]] = {}
 
 
 def label_array(arr: Any, name: str) -> None:
-    """Names a JAX array for `print_array_stats`. The label does not keep the array alive."""
+    """Names a JAX array for `print_array_stats`. The label does not keep the array alive.
+
+    Args:
+        arr: The array. Anything but a live JAX array is passed over.
+        name: Its label.
+    """
     if not pytrees.is_jax_array(arr) or _spread.is_tracer(arr) or arr.is_deleted():
         return
     if _spread.is_key(arr):
@@ -45,7 +50,9 @@ def _live_arrays() -> list[_Live]:
     for array in arrays:
         try:
             shards = array.addressable_shards if array.sharding.num_devices > 1 else ()
-            parts = [shard.data for shard in shards] or [array] * array.is_fully_addressable
+            parts = [shard.data for shard in shards]
+            if not parts and array.is_fully_addressable:
+                parts = [array]
             buffers = {(part.device, part.unsafe_buffer_pointer()) for part in parts}
         except RuntimeError:  # Another thread has donated it, or its computation failed.
             continue
@@ -62,8 +69,10 @@ def _live_arrays() -> list[_Live]:
 def print_array_stats(hide_small_arrays: bool = False) -> None:
     """Prints this process's live JAX arrays, each with the bytes that it takes on one device.
 
-    Scalars are counted by dtype. `hide_small_arrays` sums up those below 3 KiB. An array with a
-    label always has its own row.
+    Scalars are counted by dtype. An array with a label always has its own row.
+
+    Args:
+        hide_small_arrays: Sum up the arrays below 3 KiB in one row.
     """
     import jax
     from rich.table import Table
@@ -107,6 +116,10 @@ def pretty_memory_stats(device: Any = None, override: Mapping[str, int] | None =
 
     The default device is this process's first. A CPU keeps no such figures, so for it the bytes of
     its live arrays are printed.
+
+    Args:
+        device: The device to ask.
+        override: Figures to print, by the names that `memory_stats` uses.
     """
     import jax
 

@@ -17,6 +17,10 @@ def sharding_info(arr: Any, name: str | None = None) -> None:
     """Prints an array's shape, dtype, size and sharding, and labels it with `name`.
 
     Under `jit` it prints when the function is compiled, with the sharding that the compiler chose.
+
+    Args:
+        arr: An array: of JAX or NumPy, traced or abstract. Any other value is summed up briefly.
+        name: The panel's title, and the array's label in `print_array_stats`.
     """
     if not pytrees.is_array(arr):
         _show(_of_other(arr), name)
@@ -30,7 +34,12 @@ def sharding_info(arr: Any, name: str | None = None) -> None:
 
 
 def simple_array_info(arr: Any, name: str | None = None) -> None:
-    """As `sharding_info`, but it prints at once, and adds nothing to a traced computation."""
+    """As `sharding_info`, but it prints at once, and adds nothing to a traced computation.
+
+    Args:
+        arr: As for `sharding_info`.
+        name: The panel's title.
+    """
     if not pytrees.is_array(arr):
         _show(_of_other(arr), name)
         return
@@ -81,7 +90,7 @@ def _report(
     ]
     values = [fact for fact in facts if fact.plain.startswith("value: ")]
     lines = [
-        text("shape: (") + text(", ").join(dimensions) + ("," * (len(shape) == 1) + ")"),
+        text("shape: (") + text(", ").join(dimensions) + (",)" if len(shape) == 1 else ")"),
         text(f"dtype: {dtype}"),
         *values,
         text(f"size: {tables.size(partition_specs.nbytes(shape, dtype))}"),

@@ -66,7 +66,7 @@ class TreeInfo(tables.Report):
             by_load[load].append(device)
         groups = sorted(by_load.items(), reverse=True)
         bars = [
-            (f"{self._platform} {_spread.shorten(ids)}", load, " each" * (len(ids) > 1))
+            (f"{self._platform} {_spread.shorten(ids)}", load, " each" if len(ids) > 1 else "")
             for load, ids in groups[:_MOST_GROUPS]
         ]
         if rest := groups[_MOST_GROUPS:]:
@@ -85,6 +85,18 @@ def tree_info(tree: Any, *, show: bool = True) -> TreeInfo:
     """Prints and returns a tree's arrays, with the memory on each device, remote ones included.
 
     The arrays may be of NumPy, abstract or traced. Other leaves are passed over.
+
+    Args:
+        tree: Any pytree.
+        show: Whether to print.
+
+    Returns:
+        The arrays, and their bytes on each device.
+
+    Example:
+        ```python
+        fullest = max(tree_info(state, show=False).device_bytes.values())
+        ```
     """
     leaves, seen, nbytes, host_bytes = [], set(), 0, 0
     loads: collections.Counter[_spread.Spread] = collections.Counter()

@@ -115,6 +115,19 @@ def explain(
         large: The bytes from which a replicated leaf is flagged.
         show: Whether to print.
         storage_options: As for `load`.
+
+    Returns:
+        The plan for each array, and its problems.
+
+    Raises:
+        MismatchError: `rule` or `mesh` is not one.
+        CheckpointError: `tree` is a path, and cannot be read, as for `load`.
+
+    Example:
+        ```python
+        plan = explain("run/final", FSDPShardingRule("fsdp", 256), {"fsdp": 256})
+        assert not plan.problems
+        ```
     """
     sizes, large = _axis_sizes(mesh), _arguments.whole("large", large, 0)
     if isinstance(tree, str | os.PathLike):

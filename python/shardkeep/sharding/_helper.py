@@ -23,6 +23,16 @@ class MeshShardingHelper:
         axis_dims: The mesh's shape. One size may be -1, for all that remains.
         axis_names: The names of its axes.
         mesh_axis_splitting: Whether a mesh axis may take only part of an axis of a TPU torus.
+
+    Raises:
+        MismatchError: The shape does not fit the names, or the number of devices.
+
+    Example:
+        ```python
+        helper = MeshShardingHelper([-1, 4], ["data", "fsdp"])
+        rule = FSDPShardingRule("fsdp", 4)
+        params = helper.sjit(init_params, out_shardings=rule)(jax.random.key(0))
+        ```
     """
 
     get_global_mesh_helper = staticmethod(_context.get_global_mesh_helper)
@@ -45,7 +55,14 @@ class MeshShardingHelper:
 
     @classmethod
     def from_mesh(cls, mesh: Mesh) -> "MeshShardingHelper":
-        """A helper for a mesh that exists, such as a hybrid one from `create_mesh`."""
+        """A helper for a mesh that exists, such as a hybrid one from `create_mesh`.
+
+        Args:
+            mesh: The mesh, which need not have all devices.
+
+        Returns:
+            The helper.
+        """
         helper = cls.__new__(cls)
         helper.axis_dims, helper.axis_names, helper._mesh = mesh.axis_sizes, mesh.axis_names, mesh
         return helper
@@ -57,14 +74,29 @@ class MeshShardingHelper:
     def get_context(
         self, annotation_shardings: Mapping[str, Any] | None = None
     ) -> MeshShardingContext:
-        """A context manager that makes this helper current in one thread."""
+        """A context manager that makes this helper current in one thread.
+
+        Args:
+            annotation_shardings: Rules or specs by name, for `with_sharding_annotation`.
+
+        Returns:
+            The context, which may be entered many times and by several threads.
+        """
         return MeshShardingContext(self, annotation_shardings)
 
     def match_sharding_rule(self, sharding_rules: Any, pytree: Any) -> Any:
         """A `NamedSharding` for each leaf of `pytree`.
 
-        `sharding_rules` is a rule, a spec, None to replicate, or a prefix of `pytree` with those
-        for leaves. Each rule sees only its own subtree.
+        Args:
+            sharding_rules: A rule, a spec, None to replicate, or a prefix of `pytree` with those
+                for leaves. Each rule sees only its own subtree.
+            pytree: Arrays, which may be abstract.
+
+        Returns:
+            A tree of the same form as `pytree`.
+
+        Raises:
+            MismatchError: A strict rule has no spec for a leaf, or a rule is of another kind.
         """
 
         def match(rule: Any, subtree: Any) -> Any:
@@ -103,6 +135,9 @@ class MeshShardingHelper:
             args_sharding_constraint: For the same tuple, as the function's first step.
             annotation_shardings: By name, for `with_sharding_annotation`.
             kwargs: For `jax.jit`, such as `donate_argnums`.
+
+        Returns:
+            The compiled function. A call raises the errors of `match_sharding_rule`.
         """
         options: dict[str, Any] = kwargs | {"static_argnums": static_argnums}
         for name, single in [("static_argnums", int), ("static_argnames", str)]:
@@ -115,6 +150,13 @@ class MeshShardingHelper:
         """Two trees of functions: to put each leaf on the mesh, and to fetch it whole as NumPy.
 
         With many processes, all must call each function, and shard equal values.
+
+        Args:
+            pytree: Arrays, which may be abstract.
+            sharding_rule: As for `match_sharding_rule`, whose errors this raises.
+
+        Returns:
+            The functions that shard and those that gather, each in the form of `pytree`.
         """
         shardings = self.match_sharding_rule(sharding_rule, pytree)
         return (
@@ -124,7 +166,15 @@ class MeshShardingHelper:
 
     @staticmethod
     def apply_shard_and_gather_fns(fns: Any, pytree: Any) -> Any:
-        """Calls each function of `fns` on its leaf of `pytree`."""
+        """Calls each function of `fns` on its leaf of `pytree`.
+
+        Args:
+            fns: One of the trees from `make_shard_and_gather_fns`.
+            pytree: Arrays, in a tree of the same form.
+
+        Returns:
+            The tree of the functions' results.
+        """
         return jax.tree.map(lambda function, leaf: function(leaf), fns, pytree)
 
     def _gather(self, leaf: Any) -> Any:
@@ -141,6 +191,12 @@ class MeshShardingHelper:
             pytree: This process's arrays. Their shapes are the same in all processes.
             batch_axis: The axis along which they are joined and sharded.
             mesh_axis_subset: The mesh axes to shard it over. The default is all.
+
+        Returns:
+            The same tree, of arrays on the mesh.
+
+        Raises:
+            MismatchError: An array or the mesh has no such axis.
         """
         axes = self.axis_names if mesh_axis_subset is None else mesh_axis_subset
         axes = (axes,) if isinstance(axes, str) else tuple(axes)

@@ -37,6 +37,21 @@ def create_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> jax
     """The mesh that `config` describes, on `devices` or on all devices of the job.
 
     CPUs have no slices. For a hybrid mesh, equal runs of them stand in for as many as it asks for.
+
+    Args:
+        config: The mesh's axes and their sizes.
+        devices: The devices to arrange.
+
+    Returns:
+        A mesh whose axes are all `Auto`.
+
+    Raises:
+        MismatchError: The sizes do not fit the axes, the devices or the slices.
+
+    Example:
+        ```python
+        mesh = create_mesh(MeshConfig(["data", "fsdp"], {"fsdp": -1}, {"data": 2}))
+        ```
     """
     axes = axis_names(config.mesh_axes)
     devices = jax.devices() if devices is None else list(devices)

@@ -84,7 +84,11 @@ class TreePathShardingRule(LeafRule):
 
 
 class PolicyShardingRule(LeafRule):
-    """Asks `policy(name, leaf)` for each leaf's spec. The leaf may be abstract."""
+    """Asks `policy(name, leaf)` for each leaf's spec. The leaf may be abstract.
+
+    Args:
+        policy: Returns a `PartitionSpec`, or None to replicate.
+    """
 
     def __init__(self, policy: Callable[[str, Any], PartitionSpec | None]) -> None:
         if not callable(policy):

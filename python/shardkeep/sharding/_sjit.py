@@ -47,12 +47,28 @@ class SJITCompiledFunction:
             return self._jit(args, kwargs)(*args, **kwargs)
 
     def lower(self, *args: Any, **kwargs: Any) -> Any:
-        """As `jax.jit(...).lower`. The arguments may be abstract."""
+        """As `jax.jit(...).lower`. The arguments may be abstract.
+
+        Args:
+            args: As for a call.
+            kwargs: Likewise.
+
+        Returns:
+            JAX's `Lowered`.
+        """
         with self._context:
             return self._jit(args, kwargs).lower(*args, **kwargs)
 
     def get_jitted_function_by_args(self, *args: Any, **kwargs: Any) -> Any:
-        """The `jax.jit` function for such arguments. Call it in the helper's `get_context`."""
+        """The `jax.jit` function for such arguments. Call it in the helper's `get_context`.
+
+        Args:
+            args: As for a call.
+            kwargs: Likewise.
+
+        Returns:
+            The function, with the shardings that the rules give for those arguments.
+        """
         with self._context:
             return self._jit(args, kwargs)
 
