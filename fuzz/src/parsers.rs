@@ -7,13 +7,15 @@ use shardkeep::engine::format::codec::{Codec, Decoder, Encoder, OVERHEAD};
 use shardkeep::engine::format::native::{FileName, Index, Root, Summary};
 use shardkeep::engine::format::ocdbt::{self, History, Manifest, Node, Reference};
 use shardkeep::engine::format::zarr::{Inflater, Metadata, Version};
-use shardkeep::engine::format::{RawArray, flax, json, orbax, safetensors};
+use shardkeep::engine::format::{
+    RawArray, UnreadFormat, flax, json, orbax, path, safetensors, t5x,
+};
 
 use super::seal;
 
 type Parser = fn(&[u8]) -> Option<()>;
 
-pub const PARSERS: [(&str, Parser); 14] = [
+pub const PARSERS: [(&str, Parser); 15] = [
     ("root", root),
     ("index", index),
     ("tile", tile),
@@ -28,6 +30,7 @@ pub const PARSERS: [(&str, Parser); 14] = [
     ("msgpack", msgpack),
     ("json", lenient_json),
     ("file name", |bytes| FileName::parse(str::from_utf8(bytes).ok()?).map(drop)),
+    ("signature", |bytes| UnreadFormat::of("file", bytes).map(drop)),
 ];
 
 pub fn run(input: &[u8]) -> bool {
@@ -191,6 +194,12 @@ fn safetensors(file: &[u8]) -> Option<()> {
 fn msgpack(file: &[u8]) -> Option<()> {
     let document = flax::Document::decode(Cursor::new(file), file.len() as u64).ok()?;
     document.arrays.iter().for_each(|array| assert_inside(array, file));
+    document.tree.walk(&mut |_, node| {
+        if let Ok(spec) = t5x::Spec::decode(node) {
+            assert!(t5x::Spec::is_one(node) && path::is_inside(&spec.path));
+        }
+        true
+    });
     Some(())
 }
 

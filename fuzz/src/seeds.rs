@@ -22,6 +22,7 @@ pub fn folders(golden: &Path) -> Vec<Vec<u8>> {
     folders.extend(zarr_documents().map(zarr));
     folders.push(database(zarr(zarr_documents().next().unwrap())));
     folders.push(vec![("model.msgpack".into(), msgpack())]);
+    folders.push(t5x());
     let index = json!({"weight_map": {"a": "1.safetensors", "b": "1.safetensors"}}).to_string();
     folders.push(vec![
         ("model.safetensors.index.json".into(), index.into()),
@@ -32,8 +33,8 @@ pub fn folders(golden: &Path) -> Vec<Vec<u8>> {
 
 /// Inputs of the target `parsers`: the parts of `folders`, each for the parsers that accept it.
 pub fn parsers(folders: &[Vec<u8>]) -> Vec<Vec<u8>> {
-    let mut parts =
-        vec![tile(), br#"[NaN, -Infinity, 1180591620717411303425, {"\"": 1e3}]"#.into()];
+    let lenient_json = br#"[NaN, -Infinity, 1180591620717411303425, {"\"": 1e3}]"#;
+    let mut parts = vec![tile(), lenient_json.into(), b"\x93NUMPY\x01\0".into()];
     for files in folders.iter().map(|folder| unpack(folder)) {
         parts.push([&files[0].1[..], &[0], &files.get(1).unwrap_or(&files[0]).1].concat());
         for (name, bytes) in files {
@@ -150,6 +151,18 @@ fn msgpack() -> Vec<u8> {
         b"\x07\x94\xd1\xff\0\xcf\xff\0\0\0\0\0\0\0\xc4\x01b\xd9\x01s",
     ];
     parts.concat()
+}
+
+fn t5x() -> Files {
+    let parts: [&[u8]; 4] = [
+        b"\x82\xa7version\x03\xa9optimizer\x81\xa1w\x83\xa6driver\xa4zarr",
+        b"\xa7kvstore\x82\xa6driver\xa4file\xa4path\xa2w/",
+        b"\xa8metadata\x81",
+        b"\xa5shape\x92\x05\x1e",
+    ];
+    let array = zarr(zarr_documents().next().unwrap()).into_iter();
+    let array = array.map(|(name, bytes)| (format!("w/{name}"), bytes));
+    array.chain([("checkpoint".into(), parts.concat())]).collect()
 }
 
 fn safetensors() -> Vec<u8> {

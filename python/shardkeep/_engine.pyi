@@ -30,6 +30,18 @@ def convert(
 ) -> tuple[int, int]:
     """Returns the bytes in the new checkpoint's arrays, and in its files."""
 
+def implied_format(target: str) -> str:
+    """The format to convert to if the user names none."""
+
+class ListedLeaf:
+    name: str
+    shape: list[int]
+    kind: str
+    """The dtype of an array of numbers, "function", or else the leaf's Python type."""
+    is_numeric_array: bool
+    nbytes: int
+
+def list_leaves(source: Source) -> list[ListedLeaf]: ...
 def printable(text: str) -> str: ...
 def resolve(path: str) -> str:
     """The absolute form of a path."""

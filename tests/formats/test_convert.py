@@ -182,6 +182,27 @@ def test_safetensors_gets_numbers_as_tensors_and_metadata_as_strings(path, out):
         }
 
 
+@pytest.mark.parametrize("metrics", [None, {"loss": 0.5}])
+def test_every_exported_file_names_a_format_for_transformers(path, out, metrics):
+    with sk.Checkpointer(path) as ckpt:
+        ckpt.save(1, {"a": np.ones(4), "b": np.ones(4)}, metrics)
+    sk.convert(path / "1", out, to="safetensors", max_shard_size=32)
+    files = list(out.glob("*.safetensors"))
+    assert len(files) == 2
+    for file in files:
+        with safetensors.safe_open(file, "np") as opened:
+            assert opened.metadata()["format"] == "pt"
+
+
+def test_the_format_follows_the_targets_suffix_unless_it_is_given(path, tmp_path):
+    sk.save(path, {"w": np.ones(4)})
+    sk.convert(path, tmp_path / "a.safetensors")
+    assert list(safetensors.numpy.load_file(tmp_path / "a.safetensors")) == ["w"]
+    sk.convert(path, tmp_path / "b.safetensors", to="shardkeep")
+    sk.convert(path, tmp_path / "c")
+    assert [sk.describe(tmp_path / n).format for n in ("b.safetensors", "c")] == ["shardkeep"] * 2
+
+
 @pytest.mark.parametrize(
     ("to", "leaves"),
     [
@@ -200,7 +221,7 @@ def test_what_a_format_cannot_hold_is_refused_by_name(path, out, to, leaves):
     assert sorted(named) == sorted([*leaves, "metadata/blob/0"])
     assert not out.exists()
     sk.convert(path, out, to=to, select="fit", metadata={"a": "b"})
-    assert sk.describe(out).metadata == {"a": "b"}
+    assert sk.describe(out).metadata.items() - {("format", "pt")} == {("a", "b")}
 
 
 @pytest.mark.parametrize(

@@ -104,6 +104,17 @@ def test_a_header_that_lies_allocates_nothing(tmp_path, entry):
         sk.load(tmp_path)
 
 
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_the_whole_model_wins_over_an_index_beside_it(tmp_path, is_stale):
+    part = "model-00001-of-00001.safetensors"
+    save_file({"w": np.ones(2)}, tmp_path / "model.safetensors")
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"w": part}}))
+    if not is_stale:
+        save_file({"w": np.zeros(2)}, tmp_path / part)
+        assert_same(sk.load(tmp_path / INDEX), {"w": np.zeros(2)})
+    assert_same(sk.load(tmp_path), {"w": np.ones(2)})
+
+
 @pytest.mark.parametrize("chunk_bytes", [2**30, 52])
 def test_flax_files(tmp_path, monkeypatch, chunk_bytes):
     monkeypatch.setattr(flax.serialization, "MAX_CHUNK_SIZE", chunk_bytes)

@@ -272,6 +272,27 @@ def test_convert_passes_on_its_options(path, tmp_path):
     assert "500MB" in run("convert", path, hub, "--memory-limit", "much", code=2)
 
 
+def test_advice_is_spelt_as_flags_and_names_are_left_alone(path, tmp_path):
+    target = tmp_path / "Pass overwrite=True"
+    sk.save(path, {"text": "a"}, metadata={"blob": b"a"})
+    sk.save(target, 1)
+    message = run("convert", path, target, code=4)
+    assert f"{target} is already a checkpoint. Pass --overwrite to replace it." in message
+    message = run("convert", path, tmp_path / "m.safetensors", code=6)
+    assert "Use --select" in message
+    assert "Pass --metadata '{}'" in message
+
+
+def test_verbose_logs_to_standard_error(path, tmp_path):
+    sk.save(path, {"w": np.ones(2)})
+    with start("convert", path, tmp_path / "m.safetensors", "--verbose", "--json") as process:
+        out, err = process.communicate()
+    assert json.loads(out)["format"] == "safetensors"
+    assert "opened a checkpoint" in err
+    assert "converting" in err
+    assert "opened" not in run("show", path)
+
+
 def test_metadata_for_a_conversion_keeps_its_numbers_exact(path, tmp_path):
     metadata = {"seed": 3**70, "best": -math.inf}
     sk.save(path, {"step": 1})

@@ -1,7 +1,7 @@
 """Everything that programs may rely on is listed in `public_api.txt`, whose lines never go.
 
 After adding to the API, run this file to list the additions too. A line may then differ only by
-gaining an optional argument.
+gaining an optional argument, or by a default of None that picks the value from other arguments.
 """
 
 import dataclasses

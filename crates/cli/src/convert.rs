@@ -26,7 +26,7 @@ pub struct Convert {
     target: PathBuf,
     /// The format to write [default: shardkeep, or safetensors for a name that ends so]
     #[arg(long, value_name = "FORMAT")]
-    #[arg(value_parser = PossibleValuesParser::new(["shardkeep", "orbax", "safetensors"])
+    #[arg(value_parser = PossibleValuesParser::new(Format::WRITTEN.map(Format::name))
         .try_map(|name| name.parse::<Format>()))]
     to: Option<Format>,
     #[command(flatten)]
@@ -86,8 +86,7 @@ impl Convert {
 
     fn options(&self) -> ConvertOptions {
         let mut options = ConvertOptions::default();
-        let is_one_file = Format::is_one_file(&self.target.to_string_lossy());
-        options.to = self.to.unwrap_or(if is_one_file { Format::Safetensors } else { options.to });
+        options.to = self.to.unwrap_or(Format::implied_by(&self.target.to_string_lossy()));
         options.select = self.selection.globs().map(<[_]>::to_vec);
         options.rename =
             self.rename.as_chunks().0.iter().map(|pair: &[_; 2]| pair.clone().into()).collect();

@@ -4,13 +4,12 @@ use std::collections::{HashMap, VecDeque};
 use std::path::PathBuf;
 
 use serde_json::{Value as Json, json};
-use shardkeep::engine::format::Role;
+use shardkeep::engine::format::{ListedLeaf, Role, list_leaves};
 use shardkeep::engine::{Source, read_whole, select};
 use shardkeep::{DType, Result, Tree, Value};
 
 use crate::distance::{self, Distance};
 use crate::exit::{self, Outcome};
-use crate::leaves::{End, ends};
 use crate::numbers::Number;
 use crate::options::{Memory, Selection};
 use crate::session::Session;
@@ -30,7 +29,7 @@ pub struct Diff {
 
 /// What each side has under one name.
 struct Pair<'a> {
-    sides: [Option<&'a End<'a>>; 2],
+    sides: [Option<&'a ListedLeaf<'a>>; 2],
     /// The first way in which they differ, if any.
     change: Option<&'static str>,
     distance: Distance,
@@ -42,10 +41,13 @@ impl Diff {
         let trees = self.select(sources)?;
         // Formats differ in the containers and the kinds of keys that they keep.
         let is_strict = sources[0].contents().format == sources[1].contents().format;
-        let mut ends =
-            [0, 1].map(|side| trees[side].as_ref().map_or(Vec::new(), |t| ends(sources[side], t)));
-        ends.iter_mut().for_each(|ends| ends.retain(|end| is_strict || end.node.is_leaf()));
-        let mut pairs = pair_up(&ends);
+        let mut leaves = [0, 1].map(|side| {
+            trees[side]
+                .as_ref()
+                .map_or(Vec::new(), |t| list_leaves(t, &sources[side].contents().arrays))
+        });
+        leaves.iter_mut().for_each(|leaves| leaves.retain(|leaf| is_strict || leaf.node.is_leaf()));
+        let mut pairs = pair_up(&leaves);
         let mut measured = Vec::new();
         for pair in &mut pairs {
             pair.compare(sources, is_strict)?;
@@ -101,21 +103,22 @@ impl Diff {
     }
 }
 
-/// Matches ends by their keys, and then by their names.
-fn pair_up<'a>([ours, theirs]: &'a [Vec<End<'a>>; 2]) -> Vec<Pair<'a>> {
-    let keys = |end: &End<'a>| end.route.iter().map(|step| step.1).collect::<Vec<_>>();
-    let by_keys: HashMap<_, _> = theirs.iter().enumerate().map(|(i, end)| (keys(end), i)).collect();
+/// Matches leaves by their keys, and then by their names.
+fn pair_up<'a>([ours, theirs]: &'a [Vec<ListedLeaf<'a>>; 2]) -> Vec<Pair<'a>> {
+    let keys = |leaf: &ListedLeaf<'a>| leaf.route.iter().map(|step| step.1).collect::<Vec<_>>();
+    let by_keys: HashMap<_, _> =
+        theirs.iter().enumerate().map(|(i, leaf)| (keys(leaf), i)).collect();
     let mut free: Vec<_> = theirs.iter().map(Some).collect();
-    let same_keys = |end| [Some(end), by_keys.get(&keys(end)).and_then(|&i| free[i].take())];
+    let same_keys = |leaf| [Some(leaf), by_keys.get(&keys(leaf)).and_then(|&i| free[i].take())];
     let mut pairs: Vec<_> = ours.iter().map(same_keys).collect();
     let mut by_name = HashMap::<_, VecDeque<_>>::new();
-    for (i, end) in theirs.iter().enumerate().filter(|&(i, _)| free[i].is_some()) {
-        by_name.entry(&end.name).or_default().push_back(i);
+    for (i, leaf) in theirs.iter().enumerate().filter(|&(i, _)| free[i].is_some()) {
+        by_name.entry(&leaf.name).or_default().push_back(i);
     }
-    for (end, [_, other]) in ours.iter().zip(&mut pairs) {
-        *other = other.or_else(|| free[by_name.get_mut(&end.name)?.pop_front()?].take());
+    for (leaf, [_, other]) in ours.iter().zip(&mut pairs) {
+        *other = other.or_else(|| free[by_name.get_mut(&leaf.name)?.pop_front()?].take());
     }
-    pairs.extend(free.into_iter().flatten().map(|end| [None, Some(end)]));
+    pairs.extend(free.into_iter().flatten().map(|leaf| [None, Some(leaf)]));
     let pair = |sides| Pair { sides, change: None, distance: Distance::default() };
     pairs.into_iter().map(pair).collect()
 }
@@ -149,7 +152,8 @@ impl Pair<'_> {
                         (Value::Float(x), Value::Float(y)) => Some(Number::Float((x - y).abs())),
                         _ => None,
                     };
-                    self.distance = Distance { differing: largest.iter().count(), largest };
+                    self.distance =
+                        Distance { differing: if largest.is_some() { 1 } else { 0 }, largest };
                     Some(if same_kind(&x, &y) { "values" } else { "type" })
                 }
                 _ => Some("type"),
@@ -165,14 +169,14 @@ impl Pair<'_> {
         (x.shape == y.shape && self.change != Some("type")).then_some([a, b])
     }
 
-    fn any(&self) -> impl Iterator<Item = &End<'_>> {
+    fn any(&self) -> impl Iterator<Item = &ListedLeaf<'_>> {
         self.sides.into_iter().flatten().take(1)
     }
 
     fn json(&self) -> Json {
-        let [a, b] = self.sides.map(|end| end.map(End::summary));
+        let [a, b] = self.sides.map(|leaf| leaf.map(text::leaf));
         json!({
-            "name": self.any().map(|end| end.name.as_str()).collect::<String>(),
+            "name": self.any().map(|leaf| leaf.name.as_str()).collect::<String>(),
             "change": self.change,
             "a": a,
             "b": b,
@@ -182,10 +186,11 @@ impl Pair<'_> {
     }
 
     fn row(&self) -> Vec<String> {
-        let [a, b] = self.sides.map(|end| end.map_or("(absent)".into(), End::summary));
+        let [a, b] = self.sides.map(|leaf| leaf.map_or("(absent)".into(), text::leaf));
         let change =
             if self.sides.iter().all(Option::is_some) { self.change } else { Some("presence") };
-        let mut row = vec![self.any().map(End::label).collect(), change.unwrap_or("").into(), a, b];
+        let mut row =
+            vec![self.any().map(ListedLeaf::label).collect(), change.unwrap_or("").into(), a, b];
         if let Some(largest) = self.distance.largest {
             row.extend([self.distance.differing.to_string(), largest.text()]);
         }
@@ -198,11 +203,11 @@ fn same_kind(a: &Value, b: &Value) -> bool {
     std::mem::discriminant(a) == std::mem::discriminant(b) || (is_int(a) && is_int(b))
 }
 
-/// An end, with an array turned into the Python value that some formats store as one.
-fn plain(source: &Source, end: &End<'_>) -> Result<Tree<usize>> {
-    let Some((array, info)) = end.array else { return Ok(end.node.clone()) };
-    if end.numbers().is_some() && !info.shape.is_empty() {
-        return Ok(end.node.clone());
+/// A leaf, with an array turned into the Python value that some formats store as one.
+fn plain(source: &Source, leaf: &ListedLeaf<'_>) -> Result<Tree<usize>> {
+    let Some((array, info)) = leaf.array else { return Ok(leaf.node.clone()) };
+    if leaf.numbers().is_some() && !info.shape.is_empty() {
+        return Ok(leaf.node.clone());
     }
     let bytes = read_whole(source, array)?;
     Ok(Tree::Value(match (&info.role, info.dtype, <[u8; 8]>::try_from(&bytes[..])) {
@@ -211,6 +216,6 @@ fn plain(source: &Source, end: &End<'_>) -> Result<Tree<usize>> {
         (_, DType::Bool, _) => Value::Bool(bytes != [0]),
         (_, DType::Int64, Ok(word)) => Value::Int(i64::from_le_bytes(word)),
         (_, DType::Float64, Ok(word)) => Value::Float(f64::from_le_bytes(word)),
-        _ => return Ok(end.node.clone()),
+        _ => return Ok(leaf.node.clone()),
     }))
 }

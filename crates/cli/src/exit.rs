@@ -4,6 +4,7 @@ use std::io::ErrorKind;
 
 use serde_json::json;
 use shardkeep::Error;
+use shardkeep::engine::Hint;
 
 use crate::session::Session;
 
@@ -27,17 +28,26 @@ Exit codes:
   6  what was asked for does not fit the checkpoint or the format
   7  the storage failed";
 
-/// The engine's advice is spelt for Python.
-const SPELLINGS: [(&str, &str); 5] = [
-    ("Pass overwrite=True", "Pass --overwrite"),
-    ("Pass casting=\"unsafe\"", "Pass --casting unsafe"),
-    ("Pass metadata={}", "Pass --metadata '{}'"),
-    ("shardkeep.verify lists", "`shardkeep verify` lists"),
-    ("storage_options", "--storage-option"),
-];
+fn spell(hint: Hint) -> &'static str {
+    match hint {
+        Hint::Overwrite => "Pass --overwrite to replace it.",
+        Hint::SaveBeside => "Pass --overwrite to save beside them; they stay.",
+        Hint::UnsafeCast => "Pass --casting unsafe if that is intended.",
+        Hint::ChangeLeaves => {
+            "Use --select to leave a leaf out, --rename to move it, or --dtype to cast it."
+        }
+        Hint::DropMetadata => "Pass --metadata '{}' to leave out the metadata and the metrics.",
+        Hint::Verify => "`shardkeep verify` lists all damage.",
+    }
+}
 
 pub fn message(error: &Error) -> String {
-    SPELLINGS.iter().fold(error.to_string(), |text, (python, shell)| text.replace(python, shell))
+    let mut message = error.message(spell);
+    // The object stores' errors call their settings what Rust and Python do.
+    if message.contains("storage_options") {
+        message.push_str("\n  Pass each of the storage_options as --storage-option KEY=VALUE.");
+    }
+    message
 }
 
 /// The exit code of an error, and its name in JSON.

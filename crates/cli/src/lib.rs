@@ -6,7 +6,6 @@ mod diff;
 mod distance;
 mod exit;
 mod grid;
-mod leaves;
 mod ls;
 mod numbers;
 mod options;
@@ -24,7 +23,7 @@ use crate::exit::Outcome;
 use crate::session::Session;
 
 /// Looks at, checks, compares and converts checkpoints: Shardkeep's, Orbax's, zarr arrays,
-/// safetensors and Flax's msgpack files.
+/// safetensors, Flax's msgpack files and T5X's.
 #[derive(Parser)]
 #[command(name = "shardkeep", version, after_help = exit::CODES)]
 struct Arguments {
@@ -73,6 +72,7 @@ impl Command {
 pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
     match Arguments::try_parse_from(["shardkeep".into()].into_iter().chain(words)) {
         Ok(Arguments { command, session }) => {
+            session.start_logging();
             command.run(&session).unwrap_or_else(|error| exit::report(&error, &session))
         }
         Err(error) => {

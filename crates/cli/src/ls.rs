@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde_json::{Value as Json, json};
 use shardkeep::engine::{Location, Source, map_in_parallel, named_steps};
-use shardkeep::{Error, Result, Value};
+use shardkeep::{Error, Format, Result, Value};
 
 use crate::exit::{self, Outcome};
 use crate::session::Session;
@@ -24,7 +24,7 @@ pub struct Ls {
 struct Step {
     number: u64,
     state: &'static str,
-    format: Option<&'static str>,
+    format: Option<Format>,
     nbytes: Option<u64>,
     stored_bytes: Option<u64>,
     created: Option<String>,
@@ -92,7 +92,7 @@ impl Step {
         json!({
             "step": self.number,
             "state": self.state,
-            "format": self.format,
+            "format": self.format.map(Format::name),
             "nbytes": self.nbytes,
             "stored_bytes": self.stored_bytes,
             "created": self.created,
@@ -107,7 +107,7 @@ impl Step {
             self.nbytes.map(text::size),
             self.stored_bytes.map(text::size),
             self.created.clone(),
-            self.format.map(String::from),
+            self.format.map(|format| format.to_string()),
             self.problem.as_ref().map(|_| self.state.into()),
             Some(text::assignments(&self.metrics)),
         ];

@@ -4,11 +4,11 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::Value as Json;
-use shardkeep::engine::{Location, Monitor, Source};
+use shardkeep::engine::{Location, LogSink, Monitor, Source, log_to};
 use shardkeep::{Error, Result};
 
 use crate::text;
@@ -25,10 +25,32 @@ pub struct Session {
     /// A setting of an object store, such as its endpoint; may be repeated
     #[arg(long = "storage-option", global = true, value_name = "KEY=VALUE")]
     storage_options: Vec<String>,
+    /// Log what the engine does, such as retries, to standard error
+    #[arg(long, short, global = true)]
+    verbose: bool,
+}
+
+/// Writes each event to standard error, after the seconds since this instant.
+struct Verbose(Instant);
+
+impl LogSink for Verbose {
+    fn wants(&self, _is_detail: bool) -> bool {
+        true
+    }
+
+    fn write(&self, _is_detail: bool, line: String) {
+        let _ = writeln!(io::stderr(), "shardkeep: [{:.3}] {line}", self.0.elapsed().as_secs_f64());
+    }
 }
 
 impl Session {
     pub const CANNOT_PRINT: &str = "cannot write to standard output";
+
+    pub fn start_logging(&self) {
+        if self.verbose {
+            log_to(Verbose(Instant::now()));
+        }
+    }
 
     pub fn storage_options(&self) -> Result<Vec<(String, String)>> {
         // The option may be a secret, so the error does not repeat it.

@@ -3,13 +3,12 @@
 use std::path::PathBuf;
 
 use serde_json::{Value as Json, json};
-use shardkeep::engine::format::printable;
+use shardkeep::engine::format::{ListedLeaf, list_leaves, printable};
 use shardkeep::engine::{Source, select};
-use shardkeep::{Error, Result, Tree};
+use shardkeep::{Error, Format, Result, Tree};
 
 use crate::exit::{self, Outcome};
 use crate::grid::Grid;
-use crate::leaves::{End, ends};
 use crate::options::{Memory, Selection};
 use crate::session::Session;
 use crate::stats::{self, Stats};
@@ -31,8 +30,8 @@ pub struct Show {
     memory: Memory,
 }
 
-struct Leaf<'a> {
-    end: End<'a>,
+struct Row<'a> {
+    leaf: ListedLeaf<'a>,
     grid: Option<Grid>,
     stats: Option<Stats>,
 }
@@ -41,23 +40,23 @@ impl Show {
     pub fn run(self, session: &Session) -> Outcome {
         let source = session.open(&self.path)?;
         let tree = select(&source.contents().tree, self.selection.globs(), &[])?;
-        let mut ends = ends(&source, &tree);
-        ends.retain(|end| end.node.is_leaf());
+        let mut listed = list_leaves(&tree, &source.contents().arrays);
+        listed.retain(|leaf| leaf.node.is_leaf());
         if let Some(name) = &self.grid {
-            return draw(session, &source, find(&ends, name)?);
+            return draw(session, &source, find(&listed, name)?);
         }
         let mut stats = Vec::new().into_iter();
         if self.stats {
-            let arrays: Vec<_> = ends.iter().filter_map(|end| Some(end.numbers()?.0)).collect();
+            let arrays: Vec<_> = listed.iter().filter_map(|leaf| Some(leaf.numbers()?.0)).collect();
             let gather =
                 |monitor: &_| stats::gather(&source, &arrays, self.memory.limit(), monitor);
             stats = session.watch("Reading", gather)?.into_iter();
         }
         let mut leaves = Vec::new();
-        for end in ends {
-            let array = end.numbers().map(|(array, _)| array);
+        for leaf in listed {
+            let array = leaf.numbers().map(|(array, _)| array);
             let grid = array.map(|array| Grid::of(&source, array));
-            leaves.push(Leaf { end, grid, stats: array.and_then(|_| stats.next()) });
+            leaves.push(Row { leaf, grid, stats: array.and_then(|_| stats.next()) });
         }
         session.warn(&source);
         session.print(|| json(&source, &leaves), || lines(&source, &leaves))?;
@@ -65,29 +64,29 @@ impl Show {
     }
 }
 
-fn nbytes(leaves: &[Leaf<'_>]) -> u64 {
-    leaves.iter().map(|leaf| leaf.end.nbytes()).sum()
+fn nbytes(leaves: &[Row<'_>]) -> u64 {
+    leaves.iter().map(|row| row.leaf.nbytes()).sum()
 }
 
 /// Only our own root says so. Of other formats it would take a look at every chunk.
 fn stored_bytes(source: &Source) -> Option<u64> {
-    (source.contents().format == "shardkeep").then(|| source.stored_bytes().ok())?
+    (source.contents().format == Format::Shardkeep).then(|| source.stored_bytes().ok())?
 }
 
-fn json(source: &Source, leaves: &[Leaf<'_>]) -> Json {
+fn json(source: &Source, leaves: &[Row<'_>]) -> Json {
     let contents = source.contents();
     json!({
-        "format": contents.format,
+        "format": contents.format.name(),
         "created": source.created().and_then(text::date),
         "nbytes": nbytes(leaves),
         "stored_bytes": stored_bytes(source),
         "metadata": text::tree_json(&contents.notes.metadata),
         "metrics": text::entries_json(&contents.notes.metrics),
-        "leaves": Vec::from_iter(leaves.iter().map(Leaf::json)),
+        "leaves": Vec::from_iter(leaves.iter().map(Row::json)),
     })
 }
 
-fn lines(source: &Source, leaves: &[Leaf<'_>]) -> Vec<String> {
+fn lines(source: &Source, leaves: &[Row<'_>]) -> Vec<String> {
     let contents = source.contents();
     let (count, size) = (text::count(leaves.len(), "leaf", "leaves"), text::size(nbytes(leaves)));
     let mut summary = format!("{}: {}, {count}, {size}", source.place(), contents.format);
@@ -102,22 +101,22 @@ fn lines(source: &Source, leaves: &[Leaf<'_>]) -> Vec<String> {
     }
     let headings = ["name", "type", ">size", ">min", ">max", ">nan", ">inf", "sharding"];
     lines.push(String::new());
-    lines.extend(text::table(&headings, &leaves.iter().map(Leaf::row).collect::<Vec<_>>()));
+    lines.extend(text::table(&headings, &leaves.iter().map(Row::cells).collect::<Vec<_>>()));
     lines
 }
 
-impl Leaf<'_> {
+impl Row<'_> {
     fn json(&self) -> Json {
         let mut fields = json!({
-            "name": self.end.name,
-            "dtype": self.end.kind(),
-            "shape": self.end.numbers().map_or(&[][..], |(_, info)| &info.shape),
-            "nbytes": self.end.nbytes(),
+            "name": self.leaf.name,
+            "dtype": self.leaf.kind(),
+            "shape": self.leaf.shape(),
+            "nbytes": self.leaf.nbytes(),
         });
-        if let Tree::Value(value) = self.end.node {
+        if let Tree::Value(value) = self.leaf.node {
             fields["value"] = text::value_json(value);
         }
-        if let Some(implementation) = self.end.prng() {
+        if let Some(implementation) = self.leaf.prng() {
             fields["prng"] = implementation.into();
         }
         if let Some(grid) = &self.grid {
@@ -132,12 +131,12 @@ impl Leaf<'_> {
         fields
     }
 
-    fn row(&self) -> Vec<String> {
+    fn cells(&self) -> Vec<String> {
         let range = self.stats.and_then(|stats| stats.range);
         let cells = [
-            Some(self.end.label()),
-            Some(self.end.summary()),
-            self.end.array.map(|_| text::size(self.end.nbytes())),
+            Some(self.leaf.label()),
+            Some(text::leaf(&self.leaf)),
+            self.leaf.array.map(|_| text::size(self.leaf.nbytes())),
             range.map(|range| range.0.text()),
             range.map(|range| range.1.text()),
             self.stats.map(|stats| stats.nan.to_string()),
@@ -149,11 +148,12 @@ impl Leaf<'_> {
 }
 
 /// The leaf that has `name`, as it is or as a terminal shows it.
-fn find<'a>(ends: &'a [End<'a>], name: &str) -> Result<&'a End<'a>> {
-    let named: Vec<_> = ends.iter().filter(|end| end.name == name || end.label() == name).collect();
+fn find<'a>(listed: &'a [ListedLeaf<'a>], name: &str) -> Result<&'a ListedLeaf<'a>> {
+    let named: Vec<_> =
+        listed.iter().filter(|leaf| leaf.name == name || leaf.label() == name).collect();
     let why = match named[..] {
-        [end] => return Ok(end),
-        [] => match ends.iter().find(|end| end.name.contains(name)) {
+        [leaf] => return Ok(leaf),
+        [] => match listed.iter().find(|leaf| leaf.name.contains(name)) {
             Some(near) => format!("names no leaf. One that is like it: {}", near.label()),
             None => "names no leaf. `shardkeep show` lists them.".into(),
         },
@@ -162,15 +162,15 @@ fn find<'a>(ends: &'a [End<'a>], name: &str) -> Result<&'a End<'a>> {
     Err(Error::Mismatch(format!("{} {why}", printable(name))))
 }
 
-fn draw(session: &Session, source: &Source, end: &End<'_>) -> Outcome {
-    let Some((array, info)) = end.numbers() else {
-        return Err(Error::Mismatch(format!("{} is no array: {}", end.label(), end.summary())));
+fn draw(session: &Session, source: &Source, leaf: &ListedLeaf<'_>) -> Outcome {
+    let Some((array, info)) = leaf.numbers() else {
+        return Err(Error::Mismatch(format!("{} is no array: {}", leaf.label(), text::leaf(leaf))));
     };
     let grid = Grid::of(source, array);
     let json = || {
         json!({
-            "name": end.name,
-            "dtype": end.kind(),
+            "name": leaf.name,
+            "dtype": leaf.kind(),
             "shape": info.shape[..],
             "sharding": grid.sharding(),
             "parts": grid.json(),
@@ -178,7 +178,7 @@ fn draw(session: &Session, source: &Source, end: &End<'_>) -> Outcome {
     };
     session.print(json, || {
         let parts = text::count(grid.parts(), "part", "parts");
-        let title = format!("{}: {} in {parts}", end.label(), end.summary());
+        let title = format!("{}: {} in {parts}", leaf.label(), text::leaf(leaf));
         [title]
             .into_iter()
             .chain(grid.sharding().as_deref().map(printable))

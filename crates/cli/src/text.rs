@@ -3,7 +3,7 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use serde_json::{Value as Json, json};
-use shardkeep::engine::format::printable;
+use shardkeep::engine::format::{ListedLeaf, printable};
 use shardkeep::{Container, Tree, Value};
 use unicode_width::UnicodeWidthStr;
 
@@ -42,6 +42,21 @@ pub fn value(value: &Value) -> String {
     match text.char_indices().nth(LONGEST_VALUE) {
         Some((end, _)) => printable(&text[..end]) + "...",
         None => printable(&text),
+    }
+}
+
+/// Such as `float32[8, 128]` or `int 100`.
+pub fn leaf(leaf: &ListedLeaf<'_>) -> String {
+    match (leaf.node, leaf.numbers()) {
+        (_, Some((_, info))) => {
+            let keys = leaf.prng().map(|name| format!(" ({} keys)", printable(name)));
+            format!("{}{:?}{}", info.dtype, info.shape, keys.unwrap_or_default())
+        }
+        (Tree::Value(plain), _) if leaf.node.is_leaf() => {
+            format!("{} {}", leaf.kind(), value(plain))
+        }
+        (Tree::Branch(..), _) => format!("empty {}", leaf.kind()),
+        _ => leaf.kind().into(),
     }
 }
 

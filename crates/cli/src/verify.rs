@@ -28,7 +28,7 @@ impl Verify {
                 session.warn(&source);
                 let contents = source.contents();
                 let nbytes = contents.arrays.iter().map(|a| a.nbytes() as u64).sum();
-                let json = || json!({"ok": true, "format": contents.format, "nbytes": nbytes, "unchecked": contents.unchecked});
+                let json = || json!({"ok": true, "format": contents.format.name(), "nbytes": nbytes, "unchecked": contents.unchecked});
                 session.print(json, || {
                     let found =
                         format!("{}: no damage found in {}", source.place(), text::size(nbytes));

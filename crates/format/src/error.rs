@@ -1,4 +1,4 @@
-//! Why bytes could not be read as a structure.
+//! Why bytes could not be read as a structure, and how messages list things.
 
 #[derive(Debug, thiserror::Error)]
 pub enum FormatError {
@@ -29,3 +29,12 @@ macro_rules! unsupported {
     ($($message:tt)*) => { $crate::FormatError::Unsupported(format!($($message)*)) };
 }
 pub(crate) use unsupported;
+
+/// For a message that lists `count` things: the first `most` of `items`, and then "(and N more)".
+pub fn abridge(items: impl IntoIterator<Item = String>, count: usize, most: usize) -> Vec<String> {
+    let mut shown: Vec<_> = items.into_iter().take(most).collect();
+    if count > shown.len() {
+        shown.push(format!("(and {} more)", count - shown.len()));
+    }
+    shown
+}

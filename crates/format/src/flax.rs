@@ -25,6 +25,17 @@ impl Document {
         matches!(start, [0x80] | [0x81..=0x9f | 0xc7..=0xc9 | 0xdc..=0xdf, ..])
     }
 
+    /// Whether it starts as a state dict does, with a key that is a string. Files of many other
+    /// kinds start like a list or a map, but not like that.
+    pub fn starts_as_state_dict(start: &[u8]) -> bool {
+        matches!(
+            start,
+            [0x81..=0x8f]
+                | [0x81..=0x8f, 0xa0..=0xbf | 0xd9, ..]
+                | [0xde, _, _, 0xa0..=0xbf | 0xd9, ..]
+        )
+    }
+
     /// Decodes a file of `size` bytes. To tell a failure of `file` from damage is the caller's job.
     pub fn decode(file: impl Read + Seek, size: u64) -> Result<Self, FormatError> {
         let mut parser = Parser { file, at: 0, size, nodes: 0, arrays: Vec::new() };

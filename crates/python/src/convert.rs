@@ -1,11 +1,11 @@
-//! Conversion, and the command.
+//! Conversion, the listing of leaves, and the command.
 
 use std::ffi::OsString;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use shardkeep::engine::{Destination, convert_to};
-use shardkeep::{Compression, ConvertOptions};
+use shardkeep::engine::{Destination, convert_to, format};
+use shardkeep::{Compression, ConvertOptions, Format};
 
 use crate::buffers::{to_casting, to_dtype};
 use crate::errors::raise;
@@ -55,6 +55,34 @@ pub fn convert(
         convert_to(&source.0, Destination::new(&target.0, options.to)?, &options, &monitor.0)
     })?;
     Ok((report.nbytes, report.stored_bytes))
+}
+
+#[pyfunction]
+pub fn implied_format(target: Location) -> &'static str {
+    Format::implied_by(&target.0.to_string()).name()
+}
+
+#[pyclass(frozen, get_all, module = "shardkeep._engine")]
+pub struct ListedLeaf {
+    name: String,
+    shape: Vec<usize>,
+    kind: &'static str,
+    is_numeric_array: bool,
+    nbytes: u64,
+}
+
+#[pyfunction]
+pub fn list_leaves(source: &Source) -> Vec<ListedLeaf> {
+    let contents = source.0.contents();
+    let listed = format::list_leaves(&contents.tree, &contents.arrays);
+    let describe = |leaf: format::ListedLeaf<'_>| ListedLeaf {
+        shape: leaf.shape().into(),
+        kind: leaf.kind(),
+        is_numeric_array: leaf.numbers().is_some(),
+        nbytes: leaf.nbytes(),
+        name: leaf.name,
+    };
+    listed.into_iter().filter(|leaf| leaf.node.is_leaf()).map(describe).collect()
 }
 
 #[pyfunction]

@@ -2,11 +2,25 @@
 
 use pyo3::prelude::*;
 use shardkeep::Error;
+use shardkeep::engine::Hint;
+
+fn spell(hint: Hint) -> &'static str {
+    match hint {
+        Hint::Overwrite => "Pass overwrite=True to replace it.",
+        Hint::SaveBeside => "Pass overwrite=True to save beside them; they stay.",
+        Hint::UnsafeCast => "Pass casting=\"unsafe\" if that is intended.",
+        Hint::ChangeLeaves => {
+            "Use select to leave a leaf out, rename to move it, or dtype to cast it."
+        }
+        Hint::DropMetadata => "Pass metadata={} to leave out the metadata and the metrics.",
+        Hint::Verify => "shardkeep.verify lists all damage.",
+    }
+}
 
 pub fn raise(error: Error) -> PyErr {
     Python::attach(|py| {
         let class = |name| py.import("shardkeep._errors")?.getattr(name);
-        let plain = |name| class(name)?.call1((error.to_string(),));
+        let plain = |name| class(name)?.call1((error.message(spell),));
         let exception = match &error {
             Error::NotFound(_) => plain("NotFoundError"),
             Error::AlreadyExists(_) => plain("AlreadyExistsError"),

@@ -6,6 +6,7 @@ mod errors;
 mod folders;
 mod load;
 mod location;
+mod logging;
 mod monitor;
 mod save;
 mod scratch;
@@ -17,7 +18,7 @@ mod _engine {
     #[pymodule_export]
     use crate::buffers::{allocate, cast, dtype_names};
     #[pymodule_export]
-    use crate::convert::{command, convert};
+    use crate::convert::{ListedLeaf, command, convert, implied_format, list_leaves};
     #[pymodule_export]
     use crate::folders::{delete, names, reclaim, relocate, step_name, steps, summary};
     #[pymodule_export]

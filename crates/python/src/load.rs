@@ -50,7 +50,7 @@ impl Source {
 
     #[getter]
     fn format(&self) -> &'static str {
-        self.0.contents().format
+        self.0.contents().format.name()
     }
 
     #[getter]

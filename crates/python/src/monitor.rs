@@ -9,6 +9,7 @@ use shardkeep::engine;
 use shardkeep::engine::store::sync::Mutex;
 
 use crate::errors::raise;
+use crate::logging;
 
 /// How often a long call takes the GIL: to run signal handlers, and to free finished arrays.
 pub const POLL: Duration = Duration::from_millis(50);
@@ -38,6 +39,7 @@ pub fn interruptible<T: Send>(
     monitor: &engine::Monitor,
     work: impl FnOnce() -> shardkeep::Result<T> + Send,
 ) -> PyResult<T> {
+    logging::forward(py)?;
     thread::scope(|scope| {
         let (running, ended) = mpsc::channel::<()>();
         let ended = Mutex::new(ended);
@@ -49,14 +51,15 @@ pub fn interruptible<T: Send>(
         let mut interruption = Ok(());
         while py.detach(|| ended.lock().recv_timeout(POLL)) == Err(mpsc::RecvTimeoutError::Timeout)
         {
-            interruption = interruption.and_then(|()| py.check_signals());
+            interruption =
+                interruption.and_then(|()| py.check_signals()).and_then(|()| logging::forward(py));
             if interruption.is_err() {
                 monitor.cancel();
             }
         }
         let result =
             py.detach(|| worker.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        interruption.and_then(|()| result.map_err(raise))
+        interruption.and_then(|()| logging::forward(py)).and_then(|()| result.map_err(raise))
     })
 }
 

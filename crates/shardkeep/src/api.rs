@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use shardkeep_array::{Arena, Casting, DType, Region, View, ensure_capacity};
 use shardkeep_format::native::{Layout, Notes};
-use shardkeep_format::{ArrayInfo, KeyPath, Tree, Value};
+use shardkeep_format::{ArrayInfo, ListedLeaf, Tree, Value, list_leaves};
 use shardkeep_store::Store;
 
 use crate::commit::{Committed, Transaction};
@@ -163,20 +163,12 @@ impl Checkpoint {
 
     /// The arrays, in the order of the tree.
     pub fn leaves(&self) -> Vec<Leaf> {
-        let (contents, mut leaves) = (self.0.contents(), Vec::new());
-        contents.tree.walk(&mut |path, node| {
-            if let Some(&position) = node.as_array() {
-                let ArrayInfo { shape, dtype, .. } = &contents.arrays[position];
-                leaves.push(Leaf {
-                    name: KeyPath(path).name(),
-                    shape: shape.to_vec(),
-                    dtype: *dtype,
-                    position,
-                });
-            }
-            true
-        });
-        leaves
+        let contents = self.0.contents();
+        let of_array = |ListedLeaf { name, array, .. }| {
+            let (position, ArrayInfo { shape, dtype, .. }) = array?;
+            Some(Leaf { name, shape: shape.to_vec(), dtype: *dtype, position })
+        };
+        list_leaves(&contents.tree, &contents.arrays).into_iter().filter_map(of_array).collect()
     }
 
     /// Loads the tree, or the part of it that `options` selects.

@@ -1,7 +1,10 @@
 //! Everything that can go wrong, by what the user can do about it.
 
+mod hint;
+
 use std::io;
 
+pub use hint::Hint;
 use shardkeep_format::{FormatError, printable};
 use shardkeep_store::{Stop, Store};
 

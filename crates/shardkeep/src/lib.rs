@@ -27,9 +27,10 @@ mod view;
 pub use api::{Checkpoint, Leaf, LoadOptions, SaveOptions, SaveReport, load, save};
 pub use array::Array;
 pub use error::{Error, Result};
-pub use formats::conversion::{ConvertOptions, Format};
+pub use formats::conversion::ConvertOptions;
 pub use formats::native::write::Compression;
 pub use ops::convert::convert;
+pub use read::Format;
 pub use shardkeep_array::{Casting, DType, Region};
 pub use shardkeep_format::{Container, Tree, Value};
 
@@ -41,6 +42,7 @@ pub mod engine {
 
     pub use crate::api::save_to;
     pub use crate::commit::{Transaction, delete, read_summary, reclaim, sees_marker, take_part};
+    pub use crate::error::Hint;
     pub use crate::formats::conversion::{Destination, Part, read_whole, scan};
     pub use crate::formats::native::write::{
         ArraySpec, Bytes, Feed, Intake, Piece, Plan, ProcessReport, WriteOptions, assemble, feed,
@@ -54,5 +56,6 @@ pub mod engine {
     pub use crate::ops::steps::{StepState, list_steps, locate_step, named_steps};
     pub use crate::read::{BufferPool, Contents, Reading, Source, Split, Target};
     pub use crate::runtime::{Budget, Location, Monitor, StorageOptions, map_in_parallel, names};
+    pub use crate::runtime::{LogSink, log_to};
     pub use crate::view::select;
 }

@@ -18,7 +18,7 @@ def convert(
     source: Path,
     target: Path,
     *,
-    to: Literal["shardkeep", "orbax", "safetensors"] = "shardkeep",
+    to: Literal["shardkeep", "orbax", "safetensors"] | None = None,
     select: str | Sequence[str] | None = None,
     rename: Mapping[str, str] | None = None,
     dtype: Any = None,
@@ -39,7 +39,8 @@ def convert(
     Args:
         source: A checkpoint of any format that `load` reads.
         target: A folder. For safetensors, a name that ends in `.safetensors` is a single file.
-        to: The format to write.
+        to: The format to write. By default it is safetensors if `target` ends in `.safetensors`,
+            and otherwise Shardkeep's own.
         select: Globs on leaf names, in which `*` crosses `/`.
         rename: `{regex: replacement}`, applied in turn to the selected names.
         dtype: The dtype for all floating-point arrays.
@@ -53,12 +54,31 @@ def convert(
         memory_limit: Bytes of working memory, the arrays in transit included: 1 GiB by default.
         storage_options: For object stores, at either end.
         progress: Show a bar on standard error.
+
+    Returns:
+        The bytes in the new checkpoint's arrays and in its files, and the time taken.
+
+    Raises:
+        NotFoundError: There is no checkpoint at `source`.
+        AlreadyExistsError: `target` is taken, and `overwrite` is not set or cannot apply.
+        UnsupportedError: The source is of a format that Shardkeep does not read, or has leaves or
+            metadata that the new format cannot hold.
+        MismatchError: An option is invalid, `select` matches nothing, or a cast would lose a value.
+        CorruptError: The source is damaged.
+        StorageError: The storage failed at either end.
+
+    Example:
+        Export a training state's parameters for Hugging Face::
+
+            sk.convert("run/9000", "model.safetensors", select="params/*", dtype="bfloat16")
     """
     began, monitor = time.perf_counter(), _engine.Monitor()
     if max_shard_size is not None:
         _arguments.positive("max_shard_size", max_shard_size)
+    origin, destination = (_arguments.location(path, storage_options) for path in (source, target))
+    to_format = _engine.implied_format(destination) if to is None else to
     options = {
-        "to": _arguments.choice("to", to, "shardkeep", "orbax", "safetensors"),
+        "to": _arguments.choice("to", to_format, "shardkeep", "orbax", "safetensors"),
         "select": globs(select),
         "rename": renames(rename),
         "dtype": None if dtype is None else float_dtype(dtype).name,
@@ -69,7 +89,6 @@ def convert(
         "max_shard_size": _arguments.byte_limit(max_shard_size),
         "memory_limit": _arguments.byte_limit(memory_limit),
     }
-    origin, destination = (_arguments.location(path, storage_options) for path in (source, target))
     pending.wait_for(destination)
     with progress_bar.show(progress, "Converting", monitor):
         nbytes, stored_bytes = opening.read(

@@ -1,7 +1,6 @@
 """`describe` and `verify`: what a checkpoint holds, and whether it is whole."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -64,25 +63,43 @@ def _kind(dtype: np.dtype[Any] | None) -> str:
 
 
 def describe(path: Path, *, storage_options: Mapping[str, Any] | None = None) -> Description:
-    """Says what the checkpoint at `path` holds, without reading its arrays."""
+    """Says what the checkpoint at `path` holds, without reading its arrays.
+
+    Args:
+        path: A checkpoint of any format that `load` reads.
+        storage_options: For an object store.
+
+    Returns:
+        The checkpoint's format and metadata, and each leaf's name, shape, dtype and size.
+
+    Raises:
+        NotFoundError: There is no checkpoint at `path`.
+        UnsupportedError: It is of a format that Shardkeep does not read.
+        CorruptError: Its metadata is damaged. Damage to its arrays takes `verify` to find.
+        StorageError: The storage failed.
+
+    Example:
+        List the leaves::
+
+            for leaf in sk.describe("run/9000").leaves:
+                print(leaf.name, leaf.shape, leaf.dtype)
+    """
     return opening.read(_arguments.location(path, storage_options), _describe)
 
 
 def _describe(source: _engine.Source) -> Description:
-    arrays, leaves = source.arrays(), []
-    for keys, kind, content in pytrees.paths(source.tree(None, [])):
-        if kind == "array":
-            shape, name, role = arrays[content]
-            dtype = dtypes.from_name(name)
-            nbytes = math.prod(shape) * dtype.itemsize
-            if role in ("text", "bytes"):
-                shape, dtype = (), np.dtype(str if role == "text" else bytes)
-            leaves.append(LeafInfo(_engine.leaf_name(keys), shape, dtype, nbytes))
-        elif kind == "placeholder" or (kind == "value" and content is not None):
-            of_value = None if content is None else np.dtype(type(content))
-            leaves.append(LeafInfo(_engine.leaf_name(keys), (), of_value, 0))
+    leaves = [
+        LeafInfo(leaf.name, tuple(leaf.shape), _dtype(leaf), leaf.nbytes)
+        for leaf in _engine.list_leaves(source)
+    ]
     metadata = pytrees.build_plain(source.metadata(), lambda _: None)
     return Description(source.format, metadata, sum(leaf.nbytes for leaf in leaves), leaves)
+
+
+def _dtype(leaf: _engine.ListedLeaf) -> np.dtype[Any] | None:
+    if leaf.is_numeric_array:
+        return dtypes.from_name(leaf.kind)
+    return None if leaf.kind == "function" else np.dtype(leaf.kind)
 
 
 def verify(
@@ -90,7 +107,25 @@ def verify(
 ) -> None:
     """Reads the whole checkpoint, and raises a `CorruptError` that lists any damage.
 
-    It warns if the format has no checksums, so that some damage would not show.
+    It warns if the format has no checksums, so that some damage would not show. It returns
+    nothing: a checkpoint is whole if this does not raise.
+
+    Args:
+        path: A checkpoint of any format that `load` reads.
+        storage_options: For an object store.
+        progress: Show a bar on standard error.
+
+    Raises:
+        CorruptError: A file is damaged or missing. The message names the leaves that are affected.
+        NotFoundError: There is no checkpoint at `path`.
+        UnsupportedError: It is of a format that Shardkeep does not read.
+        StorageError: The storage failed.
+
+    Example:
+        Check a copy before deleting the original::
+
+            sk.verify("s3://bucket/run/9000", progress=True)
+            shutil.rmtree("run/9000")
     """
     location, monitor = _arguments.location(path, storage_options), _engine.Monitor()
     with progress_bar.show(progress, "Verifying", monitor):

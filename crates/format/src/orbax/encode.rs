@@ -13,7 +13,7 @@ const HANDLER: &str =
 const EVERYWHERE: &str = r#"{"sharding_type": "NamedSharding", "shape": [-1], "axis_names": ["all"], "partition_spec": []}"#;
 
 /// A node without children.
-pub enum Tip {
+pub enum StoredLeaf {
     /// Orbax loads it to NumPy unless it is told a sharding, and so on any machine.
     Array,
     /// The data of PRNG keys, which Orbax makes keys again only as a `jax.Array`.
@@ -28,10 +28,10 @@ pub enum Tip {
     Empty(Container),
 }
 
-/// The files that describe a tree, built up tip by tip.
+/// The files that describe a tree, built up leaf by leaf.
 #[derive(Default)]
 pub struct Description {
-    tips: Map<String, Json>,
+    leaves: Map<String, Json>,
     strings: Map<String, Json>,
     shardings: Map<String, Json>,
     arrays: Vec<Json>,
@@ -44,12 +44,12 @@ pub fn stored_name(route: &[(Container, String)]) -> String {
 
 impl Description {
     /// `route` has each key with the container that it indexes.
-    pub fn add(&mut self, route: &[(Container, String)], tip: Tip) {
+    pub fn add(&mut self, route: &[(Container, String)], leaf: StoredLeaf) {
         let name = stored_name(route);
-        let is_stored = !matches!(tip, Tip::None | Tip::Empty(_));
-        let value_type = match tip {
-            Tip::Array => "np.ndarray",
-            Tip::Keys { implementation, shape, chunks } => {
+        let is_stored = !matches!(leaf, StoredLeaf::None | StoredLeaf::Empty(_));
+        let value_type = match leaf {
+            StoredLeaf::Array => "np.ndarray",
+            StoredLeaf::Keys { implementation, shape, chunks } => {
                 self.shardings.insert(BASE64_URL_SAFE.encode(&name), EVERYWHERE.into());
                 self.arrays.push(json!({"array_metadata": {
                     "param_name": name,
@@ -59,28 +59,28 @@ impl Description {
                 }}));
                 "jax.Array"
             }
-            Tip::Number => "scalar",
-            Tip::Text(text) => {
+            StoredLeaf::Number => "scalar",
+            StoredLeaf::Text(text) => {
                 self.strings.insert(name, text.into());
                 "string"
             }
-            Tip::None => "None",
-            Tip::Empty(Container::Dict) => "Dict",
-            Tip::Empty(Container::Tuple) => "Tuple",
-            Tip::Empty(_) => "List",
+            StoredLeaf::None => "None",
+            StoredLeaf::Empty(Container::Dict) => "Dict",
+            StoredLeaf::Empty(Container::Tuple) => "Tuple",
+            StoredLeaf::Empty(_) => "List",
         };
         let key = |(container, key): &(Container, String)| json!({"key": key, "key_type": if *container == Container::Dict { 2 } else { 1 }});
         let entry = json!({
             "key_metadata": Vec::from_iter(route.iter().map(key)),
             "value_metadata": {"value_type": value_type, "skip_deserialize": !is_stored},
         });
-        self.tips.insert(python_tuple(route), entry);
+        self.leaves.insert(python_tuple(route), entry);
     }
 
     /// The contents of `_METADATA`.
     pub fn tree(&self) -> Vec<u8> {
         let fields = json!({
-            "tree_metadata": self.tips,
+            "tree_metadata": self.leaves,
             "use_ocdbt": true,
             "use_zarr3": false,
             "store_array_data_equal_to_fill_value": true,

@@ -62,9 +62,11 @@ pub fn is_shard_name(name: &str) -> bool {
 }
 
 /// The index of a folder, from each tensor's name and file, and the bytes in all of them.
-pub fn index<'a>(homes: impl Iterator<Item = (&'a str, &'a str)>, nbytes: u64) -> Vec<u8> {
-    let homes: Map<_, _> = homes.map(|(tensor, file)| (tensor.into(), file.into())).collect();
-    format!("{:#}\n", json!({"metadata": {"total_size": nbytes}, "weight_map": homes})).into_bytes()
+pub fn index<'a>(weight_map: impl Iterator<Item = (&'a str, &'a str)>, nbytes: u64) -> Vec<u8> {
+    let weight_map: Map<_, _> =
+        weight_map.map(|(tensor, file)| (tensor.into(), file.into())).collect();
+    format!("{:#}\n", json!({"metadata": {"total_size": nbytes}, "weight_map": weight_map}))
+        .into_bytes()
 }
 
 #[cfg(test)]

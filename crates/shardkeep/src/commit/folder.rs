@@ -7,7 +7,7 @@ use shardkeep_format::native::{FileName, ROOT, Summary};
 use shardkeep_format::{FormatError, limits, printable};
 use shardkeep_store::Store;
 
-use crate::error::{During, place};
+use crate::error::{During, Hint, place};
 use crate::{Error, Result};
 
 /// How often to start again on a root that a save replaces midway, as it can across a network.
@@ -55,17 +55,14 @@ impl Folder {
 
     /// Fails unless a save without `overwrite` may go here.
     pub fn ensure_free(&self, store: &dyn Store) -> Result<()> {
-        let why = match self.foreign.first() {
-            _ if self.has_root => {
-                "is already a checkpoint. Pass overwrite=True to replace it.".into()
+        let (why, hint) = match self.foreign.first() {
+            _ if self.has_root => ("is already a checkpoint".into(), Hint::Overwrite),
+            Some(name) => {
+                (format!("holds other files, such as {}", printable(name)), Hint::SaveBeside)
             }
-            Some(name) => format!(
-                "holds other files, such as {}. Pass overwrite=True to save beside them; they stay.",
-                printable(name)
-            ),
             None => return Ok(()),
         };
-        Err(Error::AlreadyExists(format!("{} {why}", place(store))))
+        Err(Error::AlreadyExists(format!("{} {why}.", place(store))).with_hint(hint))
     }
 
     pub fn has_pending(&self) -> bool {

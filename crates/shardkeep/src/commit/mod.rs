@@ -18,7 +18,7 @@ use shardkeep_format::Hash;
 use shardkeep_format::native::{FileName, ROOT, Root, SaveId};
 use shardkeep_store::{Stop, Store};
 
-use crate::error::{During, place};
+use crate::error::{During, Hint, place};
 use crate::{Error, Result};
 
 const HEARTBEAT: Duration = Duration::from_secs(60);
@@ -130,10 +130,8 @@ impl Transaction {
                 if read_summary(store).is_ok_and(|summary| summary.id == self.id) {
                     return Ok(bytes.len() as u64);
                 }
-                Err(Error::AlreadyExists(format!(
-                    "another save committed {} first. Pass overwrite=True to replace it.",
-                    place(store)
-                )))
+                Err(Error::AlreadyExists(format!("another save committed {} first.", place(store)))
+                    .with_hint(Hint::Overwrite))
             }
             result => result.map(|()| bytes.len() as u64).during("commit", store, ROOT),
         }

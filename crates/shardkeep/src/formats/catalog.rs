@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use shardkeep_array::{Dims, Grid, Region};
 use shardkeep_format::native::SavedSharding;
-use shardkeep_format::{ArrayInfo, limits, printable};
+use shardkeep_format::{ArrayInfo, abridge, limits, printable};
 use shardkeep_store::sync::Mutex;
 
 use super::ocdbt::keys::Extent;
@@ -46,7 +46,7 @@ pub(crate) struct Foreign {
     pub files: Files,
     pub arrays: Vec<Stored>,
     /// Files that change whenever the checkpoint does, and their times when it was opened.
-    pub witnesses: Vec<(String, SystemTime)>,
+    pub watched: Vec<(String, SystemTime)>,
 }
 
 #[derive(Default)]
@@ -75,8 +75,9 @@ impl Found {
 
     fn note(&mut self, Missing { guessed }: Missing) {
         self.missing += 1;
-        self.guessed += usize::from(guessed.is_some());
-        self.named.extend(guessed);
+        let Some(name) = guessed else { return };
+        self.guessed += 1;
+        self.named.insert(name);
         if self.named.len() > MOST_NAMED {
             self.named.pop_last();
         }
@@ -84,9 +85,7 @@ impl Found {
 
     fn finish(mut self, place: &str) -> Blocks {
         if self.guessed > 0 {
-            let (mut names, more) =
-                (Vec::from_iter(self.named), self.guessed.saturating_sub(MOST_NAMED));
-            names.extend((more > 0).then(|| format!("{more} more")));
+            let names = abridge(self.named, self.guessed, MOST_NAMED);
             self.all.warnings.push(format!(
                 "{place}: the fill value stands in for the missing chunks {}. Their writer may have \
                  left them out for holding nothing else, or they may be lost.",
@@ -257,7 +256,7 @@ impl Catalog for Foreign {
     }
 
     fn is_gone(&self) -> bool {
-        self.witnesses.iter().any(|(file, time)| match self.files.store.modified(file) {
+        self.watched.iter().any(|(file, time)| match self.files.store.modified(file) {
             Ok(now) => now != *time,
             Err(error) => error.kind() == std::io::ErrorKind::NotFound,
         })

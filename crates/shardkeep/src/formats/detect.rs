@@ -1,23 +1,21 @@
 //! Tells the format of what is at a path, or what to pass instead.
 
-use shardkeep_format::flax::Document;
 use shardkeep_format::native::{FileName, ROOT};
 use shardkeep_format::ocdbt::MANIFEST;
-use shardkeep_format::safetensors::Header;
-use shardkeep_format::zarr::Version;
+use shardkeep_format::safetensors::encode::INDEX;
 use shardkeep_format::{orbax, path, printable};
+use tracing::debug;
 
-use super::draft::Draft;
-use super::ocdbt::keys::Keys;
-use super::orbax::step::{self, ParentInfo, step_number};
-use super::safetensors::read::{INDEX_SUFFIX, SUFFIX};
-use super::{flax, safetensors, zarr};
+use super::ADAPTERS;
+use super::adapter::Folder;
+use super::builder::Builder;
+use super::orbax::step::step_number;
+use super::unread;
 use crate::read::Source;
 use crate::runtime::{Files, Listing, Location};
 use crate::{Error, Result};
 
 const FORMATS: &str = "Shardkeep, Orbax, zarr, safetensors or Flax";
-const MSGPACK_SUFFIX: &str = ".msgpack";
 
 /// Finds the latest step of a training run, to suggest it in an error.
 type LatestStep = fn(&Location) -> Result<Option<Location>>;
@@ -25,71 +23,70 @@ type LatestStep = fn(&Location) -> Result<Option<Location>>;
 /// `None` if there is nothing to add to what the native format's reader says of the path.
 pub(crate) fn open(location: &Location, latest_step: LatestStep) -> Result<Option<Source>> {
     let files = Files { store: location.store()? };
-    // The root of a bucket has no parent.
     let parent =
         location.split().and_then(|(p, name)| Some((Files { store: p.store().ok()? }, name)));
     match (files.list("")?.filter(|names| !names.0.is_empty()), parent) {
         (Some(names), parent) => {
-            let parent_info =
-                parent.map(|(parent, name)| ParentInfo::of(&parent, &name)).transpose()?;
-            let found = open_folder(&files, &names, &parent_info.unwrap_or_default())?;
-            if found.is_some() || names.0.iter().any(|name| FileName::parse(name).is_some()) {
+            let folder = Folder { names, parent };
+            let found = open_folder(&files, &folder)?;
+            if found.is_some() || folder.names.0.iter().any(|name| FileName::parse(name).is_some())
+            {
                 return Ok(found);
             }
-            Err(near_miss(location, &files, &names, latest_step(location)?)?)
+            Err(near_miss(location, &files, &folder.names, latest_step(location)?)?)
         }
         (None, Some((parent, name))) => open_file(&parent, &name, location.to_string()),
         (None, None) => Ok(None),
     }
 }
 
-fn open_folder(files: &Files, names: &Listing, parent_info: &ParentInfo) -> Result<Option<Source>> {
-    let (mut draft, place) = (Draft::new(files), files.place());
-    let (format, tree) = if let Some(file) = model_file(files, names)? {
-        return open_file(files, file, place);
-    } else if let Some(tree) = step::open(&mut draft, names, parent_info)? {
-        ("orbax", tree)
-    } else if let Some(keys) = Keys::database_in(files, "")?
-        && let Some(database) = &keys.database
-    {
-        ("zarr", zarr::folder::open_database(&mut draft, &keys, database)?)
-    } else if let Some(tree) = zarr::folder::open(&mut draft, names)? {
-        ("zarr", tree)
-    } else {
-        return Ok(None);
-    };
-    draft.finish(format, place, tree).map(Some)
+fn is_metadata(name: &str) -> bool {
+    ADAPTERS.iter().any(|adapter| adapter.metadata_files().contains(&name))
+}
+
+fn open_folder(files: &Files, folder: &Folder) -> Result<Option<Source>> {
+    if let Some(file) = model_file(files, &folder.names)? {
+        debug!(place = files.place(), file, "one file stands for the folder");
+        return open_file(files, file, files.place());
+    }
+    for adapter in ADAPTERS {
+        let mut builder = Builder::new(files);
+        if let Some(tree) = adapter.open_folder(&mut builder, folder)? {
+            debug!(place = files.place(), format = %adapter.format(), "recognised a folder");
+            return builder.finish(adapter.format(), files.place(), tree).map(Some);
+        }
+    }
+    Ok(None)
+}
+
+/// The files that may stand for a folder, of the first format that has any.
+fn model_files(names: &Listing) -> Vec<&str> {
+    let mut by_format = ADAPTERS.iter().map(|adapter| adapter.model_files(names));
+    by_format.find(|files| !files.is_empty()).unwrap_or_default()
 }
 
 /// The file that stands for a folder such as Hugging Face's, if there is no doubt which.
 fn model_file<'a>(files: &Files, names: &'a Listing) -> Result<Option<&'a str>> {
-    let is_orbaxs = [orbax::STEP_METADATA, orbax::TREE_METADATA].iter().any(|name| names.has(name));
-    if is_orbaxs || names.has(Version::V2.file()) || names.has(Version::V3.file()) {
+    if names.0.iter().any(|name| is_metadata(name)) {
         return Ok(None);
     }
-    for suffix in [INDEX_SUFFIX, SUFFIX, MSGPACK_SUFFIX] {
-        let all: Vec<_> = names.visible().filter(|name| name.ends_with(suffix)).collect();
-        if let Some(usual) = all.iter().find(|name| name.strip_suffix(suffix) == Some("model")) {
-            return Ok(Some(usual));
+    match model_files(names)[..] {
+        [first, ..] if first.contains("-of-0") && !first.ends_with(".json") => {
+            Err(Error::NotFound(format!(
+                "{0} has parts of a model, but no {INDEX} that lists them. To load one part, pass \
+                 it: {0}/{1}",
+                files.place(),
+                printable(first)
+            )))
         }
-        match all[..] {
-            [] => {}
-            [first, ..] if suffix != INDEX_SUFFIX && first.contains("-of-0") => {
-                return Err(Error::NotFound(format!(
-                    "{0} has parts of a model, but no model{INDEX_SUFFIX} that lists them. To load \
-                     one part, pass it: {0}/{1}",
-                    files.place(),
-                    printable(first)
-                )));
-            }
-            // A run's folder may also hold an export.
-            [only] if !names.visible().any(|name| name.parse::<u64>().is_ok()) => {
-                return Ok(Some(only));
-            }
-            _ => break,
-        }
+        // A run's folder may also hold an export.
+        [only] if only.starts_with("model.") || !has_numbers(names) => Ok(Some(only)),
+        _ => Ok(None),
     }
-    Ok(None)
+}
+
+fn has_numbers(names: &Listing) -> bool {
+    names.visible().any(|name| name.parse::<u64>().is_ok())
 }
 
 fn open_file(files: &Files, name: &str, place: String) -> Result<Option<Source>> {
@@ -102,35 +99,21 @@ fn open_file(files: &Files, name: &str, place: String) -> Result<Option<Source>>
             false => Ok(None),
         };
     };
-    let (start, mut draft) = (files.start(name, &mut *reader)?, Draft::new(files));
-    let members =
-        [ROOT, MANIFEST, orbax::STEP_METADATA, orbax::TREE_METADATA, ".zarray", "zarr.json"];
-    let (format, tree) = match start[..] {
-        _ if members.contains(&name) || FileName::parse(name).is_some() => {
-            let why = format!("is one file of a checkpoint. Pass its folder, {}.", files.place());
-            return Err(Error::NotFound(format!("{place} {why}")));
+    let start = files.start(name, &mut *reader)?;
+    if is_metadata(name) || [ROOT, MANIFEST].contains(&name) || FileName::parse(name).is_some() {
+        let why = format!("is one file of a checkpoint. Pass its folder, {}.", files.place());
+        return Err(Error::NotFound(format!("{place} {why}")));
+    }
+    for adapter in ADAPTERS {
+        let mut builder = Builder::new(files);
+        if let Some(tree) = adapter.open_file(&mut builder, name, &start)? {
+            debug!(place, format = %adapter.format(), "recognised a file");
+            return builder.finish(adapter.format(), place, tree).map(Some);
         }
-        _ if name.ends_with(INDEX_SUFFIX) => {
-            ("safetensors", safetensors::read::open_index(&mut draft, name)?)
-        }
-        _ if name.ends_with(SUFFIX) || Header::is_announced_by(&start) => {
-            ("safetensors", safetensors::read::open(&mut draft, name)?)
-        }
-        [0x80, 2..=5, ..] | [b'P', b'K', 3, 4, ..] => {
-            return Err(Error::Unsupported(format!(
-                "{place} is a pickle or a zip file, as PyTorch and NumPy write. Shardkeep never \
-                 unpickles: export it as safetensors."
-            )));
-        }
-        _ if name.ends_with(MSGPACK_SUFFIX) || Document::is_announced_by(&start) => {
-            ("flax", flax::open(&mut draft, name)?)
-        }
-        _ => {
-            let why = format!("is not a folder, and not a checkpoint of {FORMATS}");
-            return Err(Error::NotFound(format!("{place} {why}")));
-        }
-    };
-    draft.finish(format, place, tree).map(Some)
+    }
+    Err(unread::refuse(files, name, &start).unwrap_or_else(|| {
+        Error::NotFound(format!("{place} is not a folder, and not a checkpoint of {FORMATS}"))
+    }))
 }
 
 /// What a folder that is no checkpoint holds instead.
@@ -141,30 +124,40 @@ fn near_miss(
     latest_step: Option<Location>,
 ) -> Result<Error> {
     let not = |why: String| Ok(Error::NotFound(format!("{location} is not a checkpoint{why}")));
+    let has_steps = |step| not(format!(", but has numbered steps. Pass one, such as {step}."));
     if let Some(latest) = latest_step {
-        return not(format!(", but has numbered steps. Pass one, such as {latest}."));
+        return has_steps(latest);
     }
     if let Some(name) = names.visible().find(|name| name.contains(orbax::TEMPORARY)) {
         return not(format!(": its {} is an Orbax save that has not finished", printable(name)));
     }
     let numbered = names.visible().filter_map(|name| Some((step_number(name)?.1, name))).max();
     if let Some((_, name)) = numbered {
-        return not(format!(
-            ", but has numbered steps. Pass one, such as {}.",
-            location.join(name)
-        ));
+        return has_steps(location.join(name));
     }
+    if let Some(name) = checkpoint_within(files, names)? {
+        return not(format!(", but holds some. Pass one, such as {}.", location.join(&name)));
+    }
+    if let Some((name, format)) = unread::find_unread(files, names)? {
+        return Ok(unread::refusal(files, name, format));
+    }
+    not(format!(" of {FORMATS}: it has no {ROOT}, {}, .zarray or zarr.json", orbax::TREE_METADATA))
+}
+
+/// A file or a folder under this one that looks like a checkpoint.
+fn checkpoint_within(files: &Files, names: &Listing) -> Result<Option<String>> {
+    let is_checkpoint = |inner: Listing| {
+        inner.visible().any(|name| name == ROOT || is_metadata(name))
+            || !model_files(&inner).is_empty()
+    };
     // The Hugging Face cache keeps a model's files two levels down.
     let snapshots = files.list("snapshots")?.unwrap_or_default();
     let snapshots = snapshots.visible().map(|name| path::join("snapshots", name));
+    let models = model_files(names);
     for name in snapshots.chain(names.visible().take(64).map(String::from)) {
-        let is_sign = |name: &str| {
-            [ROOT, orbax::STEP_METADATA, orbax::TREE_METADATA].contains(&name)
-                || [SUFFIX, MSGPACK_SUFFIX].iter().any(|suffix| name.ends_with(suffix))
-        };
-        if is_sign(&name) || files.list(&name)?.is_some_and(|inner| inner.visible().any(is_sign)) {
-            return not(format!(", but holds some. Pass one, such as {}.", location.join(&name)));
+        if models.contains(&&*name) || files.list(&name)?.is_some_and(is_checkpoint) {
+            return Ok(Some(name));
         }
     }
-    not(format!(" of {FORMATS}: it has no {ROOT}, {}, .zarray or zarr.json", orbax::TREE_METADATA))
+    Ok(None)
 }

@@ -1,16 +1,46 @@
 //! The formats that are read and written.
 //!
-//! The reader of each format but our own fills a [`draft::Draft`], which becomes the one catalog
-//! that they share.
+//! Our own is in [`native`]. Each of the others has a module here with an [`Adapter`], and its
+//! parser, which does no I/O, in the crate `shardkeep-format`. To add a format, write those two,
+//! name it in [`Format`](crate::Format), and list it in [`ADAPTERS`].
 
+mod adapter;
+mod builder;
 mod catalog;
 pub(crate) mod conversion;
 pub(crate) mod detect;
-mod draft;
 mod flax;
 pub(crate) mod native;
 pub(crate) mod ocdbt;
 pub(crate) mod orbax;
 mod raw;
-pub(crate) mod safetensors;
+mod safetensors;
+mod t5x;
+pub(crate) mod unread;
 pub(crate) mod zarr;
+
+use std::sync::Arc;
+
+use adapter::Adapter;
+use shardkeep_store::Store;
+
+use crate::Result;
+use crate::commit::claim::flag;
+
+/// In the order in which they are tried. T5X's folders look like early Orbax's, and both hold zarr
+/// arrays.
+pub(crate) static ADAPTERS: [&dyn Adapter; 5] =
+    [&safetensors::Safetensors, &t5x::T5x, &flax::Flax, &orbax::Orbax, &zarr::folder::Arrays];
+
+/// What conversions that have ended left among `names`, in the order in which to remove it.
+pub(crate) fn leftovers(store: &Arc<dyn Store>, names: &[String]) -> Result<Vec<String>> {
+    let mut found = Vec::new();
+    for adapter in ADAPTERS {
+        let flag = flag(adapter.format());
+        if names.contains(&flag) {
+            found.extend(adapter.leftovers(store, names)?);
+            found.push(flag);
+        }
+    }
+    Ok(found)
+}

@@ -7,11 +7,10 @@ use shardkeep_format::native::{FileName, Owner, ROOT};
 use shardkeep_store::Store;
 
 use crate::Result;
-use crate::commit::claim::{flag, is_partial, remove_leftovers};
+use crate::commit::claim::{is_partial, remove_leftovers};
 use crate::commit::{Folder, debris, owner, read_summary};
 use crate::error::During;
-use crate::formats::conversion::Format;
-use crate::formats::{orbax, safetensors};
+use crate::formats::leftovers;
 use crate::runtime::names;
 
 #[derive(Debug, Default)]
@@ -57,20 +56,6 @@ pub fn clean(store: &Arc<dyn Store>, dry_run: bool) -> Result<Cleaning> {
         let _ = store.remove_folder();
     }
     Ok(Cleaning { debris, is_busy })
-}
-
-/// What conversions that have ended left among `names`, in the order in which to remove it.
-pub(super) fn leftovers(store: &Arc<dyn Store>, names: &[String]) -> Result<Vec<String>> {
-    let mut found = Vec::new();
-    if names.contains(&flag(Format::Safetensors)) {
-        found.extend(safetensors::write::unlisted_shards(store, names)?.unwrap_or_default());
-        found.push(flag(Format::Safetensors));
-    }
-    if names.contains(&flag(Format::Orbax)) {
-        found.extend(orbax::write::uncommitted(store, names)?);
-        found.push(flag(Format::Orbax));
-    }
-    Ok(found)
 }
 
 /// A dead save's commit may still be on its way to an object store.

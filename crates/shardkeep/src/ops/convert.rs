@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use shardkeep_format::native::Notes;
+use tracing::debug;
 
-use super::clean::leftovers;
-use crate::formats::conversion::{ConvertOptions, Destination, Format, Job, MemorySplit};
-use crate::formats::{native, orbax, safetensors};
-use crate::read::{Item, Source};
+use crate::formats::conversion::{ConvertOptions, Destination, Job, MemorySplit};
+use crate::formats::{ADAPTERS, leftovers, native};
+use crate::read::{Format, Item, Source};
 use crate::runtime::{Location, Monitor};
 use crate::view::select;
 use crate::{Error, Result, SaveReport};
@@ -53,11 +53,19 @@ pub fn convert_to(
     source.ensure_plausible(&arrays)?;
     let memory = MemorySplit::new(options.memory_limit)?;
     let job = Job { source, tree, notes, options, memory, monitor, leftovers };
-    let stored_bytes = monitor.watching(|| match options.to {
-        Format::Shardkeep => native::convert::write(&job, target.folder),
-        Format::Orbax => orbax::write::write(&job, target),
-        Format::Safetensors => safetensors::write::write(&job, target),
+    debug!(
+        source = source.place(),
+        target = %target.location,
+        to = %options.to,
+        arrays = arrays.len(),
+        "converting"
+    );
+    let adapter = ADAPTERS.iter().find(|adapter| adapter.format() == options.to);
+    let stored_bytes = monitor.watching(|| match adapter {
+        Some(adapter) => adapter.write(&job, target),
+        None => native::convert::write(&job, target.folder),
     })?;
+    debug!(stored_bytes, "converted");
     let mut nbytes = 0;
     job.tree.map(&mut |&array| nbytes += job.info(array).nbytes() as u64);
     Ok(SaveReport { nbytes, stored_bytes, written_bytes: stored_bytes })

@@ -15,10 +15,13 @@ use crate::{Error, Result};
 impl Source {
     /// Opens the checkpoint at `location`, which is a folder or a file of any format.
     pub fn open(location: &Location) -> Result<Self> {
-        match Self::in_store(location.store()?) {
+        let source = match Self::in_store(location.store()?) {
             Err(error @ Error::NotFound(_)) => detect::open(location, latest_step)?.ok_or(error),
             result => result,
-        }
+        }?;
+        let (format, arrays) = (source.contents().format, source.contents().arrays.len());
+        tracing::debug!(place = source.place(), %format, arrays, "opened a checkpoint");
+        Ok(source)
     }
 
     /// Opens a checkpoint of our own format.

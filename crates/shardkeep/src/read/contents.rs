@@ -3,9 +3,11 @@
 use shardkeep_format::native::Notes;
 use shardkeep_format::{ArrayInfo, KeyPath, Tree, Value};
 
+use super::Format;
+
 /// What a checkpoint holds, less the elements of its arrays.
 pub struct Contents {
-    pub format: &'static str,
+    pub format: Format,
     /// Its arrays are positions in `arrays`.
     pub tree: Tree<usize>,
     pub arrays: Vec<ArrayInfo>,
@@ -30,13 +32,13 @@ pub enum Item {
 impl Contents {
     pub(crate) fn bare(tree: Tree<usize>, arrays: Vec<ArrayInfo>) -> Self {
         let (notes, identity, created, unchecked, item) = Default::default();
-        Self { format: "", tree, arrays, notes, identity, created, unchecked, item }
+        Self { format: Format::default(), tree, arrays, notes, identity, created, unchecked, item }
     }
 
     /// Whether a caller's leaf may match a stored one by its name alone. Other formats turn the keys
     /// of sequences, and numbers as keys, into strings, and a conversion cannot undo that.
     pub fn matches_by_name(&self) -> bool {
-        self.format != "shardkeep" || self.notes.by_name
+        self.format != Format::Shardkeep || self.notes.by_name
     }
 
     /// The other tree that a caller may have in mind: a step's item, or an item's step.

@@ -16,7 +16,7 @@ use super::contents::Contents;
 use super::painter::Painter;
 use super::reading::{ReadBuffers, Reading};
 use super::reads::{Read, plan_reads};
-use crate::error::During;
+use crate::error::{During, Hint};
 use crate::runtime::ThreadGroup;
 use crate::runtime::fetch::{InMemory, Stream, open_exactly, unless_pointer};
 use crate::{Error, Result};
@@ -231,10 +231,11 @@ impl Loader<'_> {
     fn damaged(&self, block: &Block, message: String) -> Result<()> {
         let Some(survey) = &self.survey else {
             return Err(Error::Corrupt(format!(
-                "{}: {} {message}.\n  shardkeep.verify lists all damage.",
+                "{}: {} {message}.",
                 self.place,
                 self.contents.name_of(block.array)
-            )));
+            ))
+            .with_hint(Hint::Verify));
         };
         survey.lock().push(Damage { array: block.array, message });
         Ok(())

@@ -3,6 +3,7 @@
 mod catalog;
 mod chunks;
 mod contents;
+mod format;
 mod loader;
 mod painter;
 mod reading;
@@ -12,6 +13,8 @@ mod source;
 pub use catalog::Split;
 pub(crate) use catalog::{Block, Blocks, Catalog, Coding, DataFile};
 pub use contents::{Contents, Item};
+pub use format::Format;
+pub(crate) use format::not_written;
 pub use painter::Target;
 pub use reading::{BufferPool, Reading};
 pub use source::Source;

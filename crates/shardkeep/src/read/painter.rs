@@ -9,6 +9,7 @@ use std::collections::HashMap;
 use shardkeep_array::{Canvas, Cast, Casting, DType, LossyCast, Region};
 
 use super::contents::Contents;
+use crate::error::Hint;
 use crate::{Error, Result};
 
 /// Shorter runs are cheaper to decode together and copy.
@@ -133,9 +134,10 @@ impl<'a> Painter<'a> {
 
     fn cannot_cast(&self, array: usize, lossy: &LossyCast) -> Error {
         Error::Mismatch(format!(
-            "{}: cannot cast {}: {lossy}.\n  Pass casting=\"unsafe\" if that is intended.",
+            "{}: cannot cast {}: {lossy}.",
             self.place,
             self.contents.name_of(array)
         ))
+        .with_hint(Hint::UnsafeCast)
     }
 }

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use shardkeep_array::{Casting, Region};
-use shardkeep_format::{Hash, printable};
+use shardkeep_format::{Hash, abridge, printable};
 use shardkeep_store::Store;
 use shardkeep_store::sync::Mutex;
 
+use super::Format;
 use super::catalog::{Blocks, Catalog, Split};
 use super::contents::Contents;
 use super::loader::Loader;
@@ -72,7 +73,7 @@ impl Source {
 
     /// The regions of an array for whose elements the format has a hash.
     pub fn hashes(&self, array: usize) -> Result<Vec<(Region, Hash)>> {
-        if self.contents.format != "shardkeep" {
+        if self.contents.format != Format::Shardkeep {
             return Ok(Vec::new());
         }
         let mut found =
@@ -160,14 +161,10 @@ impl Source {
         if count == 0 {
             return Ok(());
         }
-        let listed = damage.iter().take(MOST_LISTED);
-        lines.extend(
-            listed.map(|found| format!("{} {}", self.contents.name_of(found.array), found.message)),
-        );
-        lines.truncate(MOST_LISTED);
-        if count > MOST_LISTED {
-            lines.push(format!("(and {} more)", count - MOST_LISTED));
-        }
+        let in_arrays = damage
+            .iter()
+            .map(|found| format!("{} {}", self.contents.name_of(found.array), found.message));
+        let lines = abridge(lines.into_iter().chain(in_arrays), count, MOST_LISTED);
         Err(Error::Corrupt(format!("{} is damaged:\n  {}", self.place(), lines.join("\n  "))))
     }
 
@@ -179,7 +176,7 @@ impl Source {
     /// checksums, a read that went well may have mixed the old checkpoint with the new.
     fn unless_gone(&self, result: Result<()>) -> Result<()> {
         let is_doubtful = match result {
-            Ok(()) => self.contents.format != "shardkeep",
+            Ok(()) => self.contents.format != Format::Shardkeep,
             Err(ref error) => matches!(error, Error::Corrupt(_) | Error::Storage { .. }),
         };
         if is_doubtful && self.catalog.is_gone() {

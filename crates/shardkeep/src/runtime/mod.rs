@@ -4,9 +4,11 @@ mod control;
 pub(crate) mod fetch;
 mod files;
 mod location;
+mod logging;
 
 pub(crate) use control::ThreadGroup;
 pub use control::{Budget, Monitor, map_in_parallel};
 pub use files::names;
 pub(crate) use files::{Files, Listing};
 pub use location::{Location, StorageOptions};
+pub use logging::{LogSink, log_to};

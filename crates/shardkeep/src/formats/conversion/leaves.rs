@@ -3,9 +3,11 @@
 use std::fmt::Display;
 
 use shardkeep_array::DType;
-use shardkeep_format::{ArrayInfo, Role, Tree, Value, json};
+use shardkeep_format::{ArrayInfo, Role, Tree, Value, abridge, json};
 
-use super::{Format, Job};
+use super::Job;
+use crate::error::Hint;
+use crate::read::Format;
 use crate::{Error, Result};
 
 const MOST_NAMED: usize = 10;
@@ -69,22 +71,19 @@ impl Refusals {
         })
     }
 
-    pub fn check(mut self, format: Format) -> Result<()> {
+    pub fn check(self, format: Format) -> Result<()> {
         if self.lines.is_empty() {
             return Ok(());
         }
-        if self.lines.len() > MOST_NAMED {
-            let more = self.lines.drain(MOST_NAMED..).count();
-            self.lines.push(format!("(and {more} more)"));
-        }
+        let count = self.lines.len();
+        let lines = abridge(self.lines, count, MOST_NAMED).join("\n  ");
+        let mut error = Error::Unsupported(format!("{format} cannot hold:\n  {lines}"));
         if self.of_leaves {
-            self.lines.push(
-                "Use select to leave a leaf out, rename to move it, or dtype to cast it.".into(),
-            );
+            error = error.with_hint(Hint::ChangeLeaves);
         }
         if self.of_metadata {
-            self.lines.push("Pass metadata={} to leave out the metadata and the metrics.".into());
+            error = error.with_hint(Hint::DropMetadata);
         }
-        Err(Error::Unsupported(format!("{format} cannot hold:\n  {}", self.lines.join("\n  "))))
+        Err(error)
     }
 }

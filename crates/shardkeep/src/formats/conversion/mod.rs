@@ -5,8 +5,6 @@ pub(crate) mod file;
 pub(crate) mod leaves;
 pub(crate) mod stream;
 
-use std::fmt;
-use std::str::FromStr;
 use std::sync::Arc;
 
 use shardkeep_array::{Casting, DType};
@@ -16,53 +14,11 @@ use shardkeep_store::Store;
 pub(crate) use stream::MemorySplit;
 pub use stream::{Part, read_whole, scan};
 
+use crate::Result;
 use crate::commit::claim::FindLeftovers;
 use crate::formats::native::write::Compression;
-use crate::read::Source;
+use crate::read::{Format, Source};
 use crate::runtime::{Location, Monitor};
-use crate::{Error, Result};
-
-/// A format that [`convert`](crate::convert) writes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Format {
-    /// Shardkeep's own.
-    #[default]
-    Shardkeep,
-    /// One Orbax pytree, as zarr arrays in OCDBT.
-    Orbax,
-    /// One file if the target ends in `.safetensors`, and otherwise a Hugging Face folder.
-    Safetensors,
-}
-
-impl Format {
-    /// Whether the name of `target` asks for a single safetensors file.
-    #[doc(hidden)]
-    pub fn is_one_file(target: &str) -> bool {
-        target.ends_with(".safetensors")
-    }
-}
-
-impl fmt::Display for Format {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Shardkeep => "shardkeep",
-            Self::Orbax => "orbax",
-            Self::Safetensors => "safetensors",
-        })
-    }
-}
-
-impl FromStr for Format {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        let all = [Self::Shardkeep, Self::Orbax, Self::Safetensors];
-        all.into_iter().find(|format| format.to_string() == name).ok_or_else(|| {
-            Error::Mismatch(format!("convert writes shardkeep, orbax or safetensors, not {name:?}"))
-        })
-    }
-}
 
 /// How to [`convert`](crate::convert). Start from the default and set fields.
 #[derive(Clone, Debug, Default)]
@@ -101,7 +57,8 @@ pub struct Destination {
 
 impl Destination {
     pub fn new(location: &Location, format: Format) -> Result<Self> {
-        let is_file = |name: &str| format == Format::Safetensors && Format::is_one_file(name);
+        let is_file =
+            |name: &str| format == Format::Safetensors && Format::implied_by(name) == format;
         let (location, file) = match location.split() {
             Some((folder, name)) if is_file(&name) => (folder, Some(name)),
             _ => (location.clone(), None),

@@ -12,7 +12,7 @@ use shardkeep_store::sync::Mutex;
 
 use crate::commit::{read_root, read_summary};
 use crate::error::{During, place};
-use crate::read::{Block, Blocks, Catalog, Coding, Contents, DataFile, Item, Split};
+use crate::read::{Block, Blocks, Catalog, Coding, Contents, DataFile, Format, Item, Split};
 use crate::runtime::fetch::open_exactly;
 use crate::runtime::map_in_parallel;
 use crate::{Error, Result};
@@ -53,7 +53,7 @@ impl Native {
 
     pub fn contents(&self) -> Contents {
         Contents {
-            format: "shardkeep",
+            format: Format::Shardkeep,
             tree: self.root.manifest.tree.clone(),
             arrays: self.root.manifest.arrays.iter().map(|array| array.info.clone()).collect(),
             notes: self.root.notes.clone(),

@@ -1,5 +1,43 @@
 //! Orbax's pytrees and steps.
 
+mod read;
 pub(crate) mod step;
-pub(crate) mod tree;
-pub(crate) mod write;
+mod tree;
+mod write;
+
+use std::sync::Arc;
+
+use shardkeep_format::Tree;
+use shardkeep_format::orbax::{STEP_METADATA, TREE_METADATA};
+use shardkeep_store::Store;
+
+use super::adapter::{Adapter, Folder};
+use super::builder::Builder;
+use super::conversion::{Destination, Job};
+use crate::Result;
+use crate::read::Format;
+
+pub(super) struct Orbax;
+
+impl Adapter for Orbax {
+    fn format(&self) -> Format {
+        Format::Orbax
+    }
+
+    fn metadata_files(&self) -> &'static [&'static str] {
+        &[STEP_METADATA, TREE_METADATA]
+    }
+
+    fn open_folder(&self, builder: &mut Builder, folder: &Folder) -> Result<Option<Tree<usize>>> {
+        let parent = folder.parent.as_ref().map(|(files, name)| step::ParentInfo::of(files, name));
+        read::open(builder, &folder.names, &parent.transpose()?.unwrap_or_default())
+    }
+
+    fn write(&self, job: &Job<'_>, target: Destination) -> Result<u64> {
+        write::write(job, target)
+    }
+
+    fn leftovers(&self, store: &Arc<dyn Store>, names: &[String]) -> Result<Vec<String>> {
+        write::uncommitted(store, names)
+    }
+}

@@ -8,9 +8,9 @@ use shardkeep_format::orbax::{self, Leaf, LeafKind, TreeMetadata};
 use shardkeep_format::zarr::Version;
 use shardkeep_format::{Role, Tree, Value, json, path, printable};
 
+use crate::formats::builder::{Builder, replace_arrays};
 use crate::formats::catalog::{Elements, Stored};
-use crate::formats::draft::{Draft, graft};
-use crate::formats::flax;
+use crate::formats::flax::read::{ORBAX_PLACEHOLDER, document};
 use crate::formats::ocdbt::keys::Keys;
 use crate::formats::zarr::read::{Absent, Zarr};
 use crate::runtime::Listing;
@@ -18,30 +18,30 @@ use crate::{Error, Result};
 
 /// The tree in `folder`, which has these `names`, and the metadata that was saved with it.
 pub(crate) fn open(
-    draft: &mut Draft,
+    builder: &mut Builder,
     folder: &str,
     names: &Listing,
 ) -> Result<(Tree<usize>, Option<Tree<usize>>)> {
-    let mut item = Opener { draft, folder, names, strings: HashMap::new() };
+    let mut item = Opener { builder, folder, names, strings: HashMap::new() };
     if names.has(orbax::STRINGS) {
-        let strings = item.draft.files.decode(&item.file(orbax::STRINGS), json::parse)?;
+        let strings = item.builder.files.decode(&item.file(orbax::STRINGS), json::parse)?;
         item.strings = strings.unwrap_or_default();
     }
     let file = item.file(orbax::TREE_METADATA);
-    match item.draft.decode(&file, TreeMetadata::decode)? {
+    match item.builder.decode(&file, TreeMetadata::decode)? {
         Some(described) => {
             let mut leaves = item.leaves(&described)?;
             let take =
                 &mut |leaf: usize| Ok(std::mem::replace(&mut leaves[leaf], Tree::Placeholder));
-            Ok((graft(described.tree, take)?, described.metadata))
+            Ok((replace_arrays(described.tree, take)?, described.metadata))
         }
         None if names.has(orbax::AGGREGATE) => Ok((item.undescribed()?, None)),
-        None => Err(item.draft.files.missing(&file)),
+        None => Err(item.builder.files.missing(&file)),
     }
 }
 
 struct Opener<'a> {
-    draft: &'a mut Draft,
+    builder: &'a mut Builder,
     folder: &'a str,
     names: &'a Listing,
     strings: HashMap<String, String>,
@@ -54,7 +54,7 @@ impl Opener<'_> {
 
     fn aggregate(&mut self) -> Result<Tree<usize>> {
         let file = self.file(orbax::AGGREGATE);
-        flax::document(self.draft, &file)
+        document(self.builder, &file)
     }
 
     fn leaves(&mut self, described: &TreeMetadata) -> Result<Vec<Tree<usize>>> {
@@ -85,9 +85,9 @@ impl Opener<'_> {
             found.ok_or_else(|| match self.names.has(file) {
                 true => {
                     let why = format!("lacks {}", printable(&leaf.keys.join("/")));
-                    self.draft.files.damaged(&self.file(file), &why)
+                    self.builder.files.damaged(&self.file(file), &why)
                 }
-                false => self.draft.files.missing(&self.file(file)),
+                false => self.builder.files.missing(&self.file(file)),
             })
         };
         described.leaves.iter().map(leaf).collect()
@@ -100,7 +100,7 @@ impl Opener<'_> {
     fn collision(&self, name: &str) -> String {
         format!(
             "{}: Orbax stored two leaves under the one name {}, so the value of one is lost",
-            self.draft.files.place(),
+            self.builder.files.place(),
             printable(&self.file(name))
         )
     }
@@ -129,7 +129,7 @@ impl Opener<'_> {
     }
 
     fn keys(&self, use_ocdbt: Option<bool>) -> Result<Keys> {
-        let files = &self.draft.files;
+        let files = &self.builder.files;
         let is_ocdbts = |name: &str| name == MANIFEST || name.starts_with("ocdbt.process_");
         if !use_ocdbt.unwrap_or_else(|| self.names.visible().any(is_ocdbts)) {
             return Ok(Keys::under(files, self.folder));
@@ -141,9 +141,9 @@ impl Opener<'_> {
         if leaves.is_empty() {
             return Ok(Vec::new());
         }
-        let (keys, files) = (self.keys(described.use_ocdbt)?, self.draft.files.clone());
+        let (keys, files) = (self.keys(described.use_ocdbt)?, self.builder.files.clone());
         let version = if described.use_zarr3 { Version::V3 } else { Version::V2 };
-        let zarrs = self.draft.in_parallel(leaves, |leaf| {
+        let zarrs = self.builder.in_parallel(leaves, |leaf| {
             let name = leaf.name();
             Zarr::open(&keys, &name, version)?.ok_or_else(|| match &leaf.kind {
                 LeafKind::Custom(kind) => Error::Unsupported(format!(
@@ -168,13 +168,13 @@ impl Opener<'_> {
                 zarr.absent = Absent::Lost;
             }
             if leaf.kind == LeafKind::Scalar {
-                self.draft.numbers.push(self.draft.arrays.len());
+                self.builder.numbers.push(self.builder.arrays.len());
             }
             let elements = match uses[&zarr.prefix] {
                 1 => Elements::Zarr(zarr),
                 _ => Elements::Lost(self.collision(&zarr.prefix)),
             };
-            self.draft.add(Stored { info, elements, sharding })
+            self.builder.add(Stored { info, elements, sharding })
         };
         Ok(leaves.iter().zip(zarrs).map(add).collect())
     }
@@ -184,7 +184,7 @@ impl Opener<'_> {
         let could_be =
             |z: &&Zarr| z.metadata.dtype == DType::UInt32 && !z.metadata.shape.is_empty();
         let mut open: HashSet<_> = zarrs.iter().filter(could_be).map(|z| &z.prefix).collect();
-        let (files, folder) = (&self.draft.files, self.file(orbax::ARRAY_METADATA));
+        let (files, folder) = (&self.builder.files, self.file(orbax::ARRAY_METADATA));
         let mut found = HashMap::new();
         let names = if open.is_empty() { None } else { files.list(&folder)? }.unwrap_or_default();
         let is_list =
@@ -210,8 +210,8 @@ fn placeholders<'a>(tree: &'a mut Tree<usize>, found: &mut Vec<(String, &'a mut 
         Tree::Branch(_, children) => {
             children.iter_mut().for_each(|c| placeholders(&mut c.1, found))
         }
-        Tree::Value(Value::Str(text)) if text.starts_with(flax::ELSEWHERE) => {
-            found.push((text[flax::ELSEWHERE.len()..].to_owned(), tree));
+        Tree::Value(Value::Str(text)) if text.starts_with(ORBAX_PLACEHOLDER) => {
+            found.push((text[ORBAX_PLACEHOLDER.len()..].to_owned(), tree));
         }
         _ => {}
     }

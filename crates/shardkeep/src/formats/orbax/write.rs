@@ -9,7 +9,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use shardkeep_array::{Casting, DType, Dims, View};
 use shardkeep_format::ocdbt::MANIFEST;
-use shardkeep_format::orbax::encode::{self, Description, Tip};
+use shardkeep_format::orbax::encode::{self, Description, StoredLeaf};
 use shardkeep_format::orbax::{
     ARRAY_METADATA, COMMIT_MARKER, SHARDINGS, STEP_METADATA, STRINGS, Step, TREE_METADATA,
 };
@@ -21,10 +21,11 @@ use crate::commit::claim::Claim;
 use crate::error::{During, place};
 use crate::formats::conversion::file::NewFile;
 use crate::formats::conversion::leaves::{self, Elements, Refusals};
-use crate::formats::conversion::{Destination, Format, Job, read_whole};
+use crate::formats::conversion::{Destination, Job, read_whole};
 use crate::formats::native::write::{Compression, tile_shape};
 use crate::formats::ocdbt::write::DATA;
 use crate::formats::zarr::write::{Export, ZarrArray, ZarrPiece, ZarrPlace};
+use crate::read::Format;
 use crate::runtime::{Files, names};
 use crate::{Error, Result};
 
@@ -167,7 +168,7 @@ impl Outline {
             _ => {
                 let route: Vec<_> =
                     route.iter().map(|(kind, key)| (*kind, key.to_string())).collect();
-                self.add_tip(job, node, &route)?.err()
+                self.add_leaf(job, node, &route)?.err()
             }
         };
         if let Some(what) = refusal {
@@ -177,28 +178,28 @@ impl Outline {
     }
 
     /// The inner error says what Orbax cannot hold.
-    fn add_tip(
+    fn add_leaf(
         &mut self,
         job: &Job<'_>,
         node: &Tree<usize>,
         route: &[(Container, String)],
     ) -> Result<Result<(), String>> {
         let name = encode::stored_name(route);
-        let tip = match (node, leaves::as_array(job, node)) {
-            (Tree::Branch(container, _), _) => Ok(Tip::Empty(*container)),
-            (Tree::Value(Value::None), _) => Ok(Tip::None),
-            (Tree::Value(Value::Str(text)), _) => Ok(Tip::Text(text.clone())),
+        let leaf = match (node, leaves::as_array(job, node)) {
+            (Tree::Branch(container, _), _) => Ok(StoredLeaf::Empty(*container)),
+            (Tree::Value(Value::None), _) => Ok(StoredLeaf::None),
+            (Tree::Value(Value::Str(text)), _) => Ok(StoredLeaf::Text(text.clone())),
             (&Tree::Array(array), Some((info, _))) if info.role == Role::Text => {
                 let text = String::from_utf8(read_whole(job.source, array)?);
-                text.map(Tip::Text).map_err(|_| "a string that is not Unicode".into())
+                text.map(StoredLeaf::Text).map_err(|_| "a string that is not Unicode".into())
             }
             (_, Some((info, elements))) => self.add_array(&name, info, elements),
             (_, None) => Err(leaves::kind(node).into()),
         };
-        Ok(tip.and_then(|tip| {
+        Ok(leaf.and_then(|leaf| {
             // Orbax makes a path of an array's name, and a JSON pointer of a string's.
-            let is_misread = match tip {
-                Tip::Text(_) => name.contains(['/', '~']),
+            let is_misread = match leaf {
+                StoredLeaf::Text(_) => name.contains(['/', '~']),
                 _ => node.is_leaf() && name.split('/').any(|part| matches!(part, "" | "." | "..")),
             };
             if is_misread {
@@ -207,7 +208,7 @@ impl Outline {
             if node.is_leaf() && !self.names.insert(name.clone()) {
                 return Err(format!("two leaves that it would both call {}", printable(&name)));
             }
-            self.description.add(route, tip);
+            self.description.add(route, leaf);
             Ok(())
         }))
     }
@@ -217,22 +218,22 @@ impl Outline {
         name: &str,
         info: ArrayInfo,
         elements: Elements,
-    ) -> Result<Tip, String> {
+    ) -> Result<StoredLeaf, String> {
         let chunks = tile_shape(info.shape.clone(), info.dtype.size());
-        let tip = match (&info.role, &elements) {
+        let leaf = match (&info.role, &elements) {
             (Role::Bytes, _) => return Err("a byte string".into()),
             _ if !is_known(info.dtype) => return Err(format!("the dtype {}", info.dtype)),
             _ if info.nbytes() == 0 => return Err("an array without elements".into()),
-            (_, Elements::Given(_)) => Tip::Number,
-            (Role::PrngKey(implementation), _) => Tip::Keys {
+            (_, Elements::Given(_)) => StoredLeaf::Number,
+            (Role::PrngKey(implementation), _) => StoredLeaf::Keys {
                 implementation: implementation.clone(),
                 shape: info.shape.to_vec(),
                 chunks: chunks.to_vec(),
             },
-            _ => Tip::Array,
+            _ => StoredLeaf::Array,
         };
         self.arrays.push(Array { name: name.into(), info, chunks, elements });
-        Ok(tip)
+        Ok(leaf)
     }
 }
 

@@ -1,4 +1,62 @@
 //! safetensors files, and Hugging Face's folders of them.
 
-pub(crate) mod read;
-pub(crate) mod write;
+mod read;
+mod write;
+
+use std::sync::Arc;
+
+use shardkeep_format::Tree;
+use shardkeep_format::safetensors::Header;
+use shardkeep_format::safetensors::encode::{INDEX, WHOLE};
+use shardkeep_store::Store;
+
+use super::adapter::Adapter;
+use super::builder::Builder;
+use super::conversion::{Destination, Job};
+use crate::Result;
+use crate::read::Format;
+use crate::runtime::Listing;
+
+const SUFFIX: &str = ".safetensors";
+const INDEX_SUFFIX: &str = ".safetensors.index.json";
+
+pub(super) struct Safetensors;
+
+impl Adapter for Safetensors {
+    fn format(&self) -> Format {
+        Format::Safetensors
+    }
+
+    /// As in transformers, the whole model wins over an index, which an earlier save may have left.
+    fn model_files<'a>(&self, names: &'a Listing) -> Vec<&'a str> {
+        if let Some(usual) = [WHOLE, INDEX].into_iter().find(|name| names.has(name)) {
+            return vec![usual];
+        }
+        let ending_in = |suffix| Vec::from_iter(names.visible().filter(|n| n.ends_with(suffix)));
+        let indexes = ending_in(INDEX_SUFFIX);
+        if indexes.is_empty() { ending_in(SUFFIX) } else { indexes }
+    }
+
+    fn open_file(
+        &self,
+        builder: &mut Builder,
+        name: &str,
+        start: &[u8],
+    ) -> Result<Option<Tree<usize>>> {
+        if name.ends_with(INDEX_SUFFIX) {
+            read::open_index(builder, name).map(Some)
+        } else if name.ends_with(SUFFIX) || Header::is_announced_by(start) {
+            read::open(builder, name).map(Some)
+        } else {
+            Ok(None)
+        }
+    }
+
+    fn write(&self, job: &Job<'_>, target: Destination) -> Result<u64> {
+        write::write(job, target)
+    }
+
+    fn leftovers(&self, store: &Arc<dyn Store>, names: &[String]) -> Result<Vec<String>> {
+        Ok(write::unlisted_shards(store, names)?.unwrap_or_default())
+    }
+}

@@ -10,10 +10,11 @@ use shardkeep_format::{ArrayInfo, Container, KeyPath, Role, Tree, Value, orbax, 
 use shardkeep_store::Store;
 
 use crate::commit::claim::Claim;
-use crate::error::{During, place};
+use crate::error::{During, Hint, place};
 use crate::formats::conversion::file::NewFile;
 use crate::formats::conversion::leaves::{self, Elements, Refusals};
-use crate::formats::conversion::{Destination, Format, Job};
+use crate::formats::conversion::{Destination, Job};
+use crate::read::Format;
 use crate::runtime::Files;
 use crate::{Error, Result};
 
@@ -125,6 +126,9 @@ fn metadata(job: &Job<'_>, refusals: &mut Refusals) -> BTreeMap<String, String> 
     {
         refusals.metadata("metadata/metrics", "a key that the metrics need");
     }
+    // transformers refuses a file whose metadata does not name a framework. With "pt" it takes the
+    // tensors as they are.
+    strings.entry("format".into()).or_insert_with(|| "pt".into());
     strings
 }
 
@@ -156,11 +160,8 @@ fn shards(
 }
 
 fn exists(store: &dyn Store, name: &str) -> Error {
-    let name = printable(name);
-    Error::AlreadyExists(format!(
-        "{}/{name} exists. Pass overwrite=True to replace it.",
-        place(store)
-    ))
+    Error::AlreadyExists(format!("{}/{} exists.", place(store), printable(name)))
+        .with_hint(Hint::Overwrite)
 }
 
 /// A model's configuration and tokenizer may be in the folder, but nothing that hides the tensors.
@@ -209,13 +210,14 @@ fn write_folder(job: &Job<'_>, claim: &Claim, shards: &[Shard], taken: &[String]
         let suffix = named(None).any(|name| taken.contains(&name)).then(|| &id[..8]);
         let names: Vec<_> = named(suffix).collect();
         let written = write_files(job, store, shards, &names)?;
-        let homes = shards.iter().zip(&names).flat_map(|(shard, file)| {
+        let weight_map = shards.iter().zip(&names).flat_map(|(shard, file)| {
             shard.tensors.iter().map(move |tensor| (&*tensor.name, file.as_str()))
         });
-        let index = encode::index(homes, shards.iter().map(Shard::nbytes).sum());
+        let index = encode::index(weight_map, shards.iter().map(Shard::nbytes).sum());
         claim.sync()?;
         (written + NewFile::publish(store, INDEX, &index, replace)?, WHOLE)
     };
+    // Readers prefer the whole file, so shards that replace it are committed by its removal.
     if taken.iter().any(|name| name == outdated) {
         claim.sync()?;
         claim.remove(outdated)?;

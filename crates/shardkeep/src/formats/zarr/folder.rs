@@ -5,10 +5,11 @@ use shardkeep_format::zarr::Version;
 use shardkeep_format::{Container, Tree, Value, orbax, path, printable};
 
 use super::read::{Absent, Zarr};
-use crate::formats::draft::Draft;
+use crate::formats::adapter::{Adapter, Folder};
+use crate::formats::builder::Builder;
 use crate::formats::ocdbt::keys::Keys;
 use crate::formats::ocdbt::read::Database;
-use crate::read::Source;
+use crate::read::{Format, Source};
 use crate::runtime::Listing;
 use crate::{Error, Result};
 
@@ -17,12 +18,29 @@ const DEEPEST: usize = 32;
 /// Entries to look at before concluding that a folder has nothing to do with zarr.
 const PATIENCE: usize = 200;
 
+pub(crate) struct Arrays;
+
+impl Adapter for Arrays {
+    fn format(&self) -> Format {
+        Format::Zarr
+    }
+
+    fn metadata_files(&self) -> &'static [&'static str] {
+        &[".zarray", "zarr.json"]
+    }
+
+    fn open_folder(&self, builder: &mut Builder, folder: &Folder) -> Result<Option<Tree<usize>>> {
+        if let Some(keys) = Keys::database_in(&builder.files, "")?
+            && let Some(database) = &keys.database
+        {
+            return open_database(builder, &keys, database).map(Some);
+        }
+        open(builder, &folder.names)
+    }
+}
+
 /// The arrays in a database, by their paths.
-pub(crate) fn open_database(
-    draft: &mut Draft,
-    keys: &Keys,
-    database: &Database,
-) -> Result<Tree<usize>> {
+fn open_database(builder: &mut Builder, keys: &Keys, database: &Database) -> Result<Tree<usize>> {
     let mut found = Vec::new();
     database.walk(&mut |key| {
         let key = String::from_utf8_lossy(key);
@@ -32,9 +50,9 @@ pub(crate) fn open_database(
     found.sort_by(|a, b| a.0.cmp(&b.0));
     found.dedup_by(|a, b| a.0 == b.0);
     let arrays =
-        draft.in_parallel(&found, |(prefix, version)| Zarr::open(keys, prefix, *version))?;
+        builder.in_parallel(&found, |(prefix, version)| Zarr::open(keys, prefix, *version))?;
     let named =
-        arrays.into_iter().flatten().map(|z| (Value::Str(z.prefix.clone()), draft.add_zarr(z)));
+        arrays.into_iter().flatten().map(|z| (Value::Str(z.prefix.clone()), builder.add_zarr(z)));
     let mut children: Vec<_> = named.collect();
     Ok(match &children[..] {
         [(name, _)] if *name == "".into() => children.remove(0).1,
@@ -43,21 +61,21 @@ pub(crate) fn open_database(
 }
 
 /// `None` if there are no arrays, or if there are checkpoints of another kind.
-pub(crate) fn open(draft: &mut Draft, names: &Listing) -> Result<Option<Tree<usize>>> {
-    let keys = Keys::under(&draft.files, "");
-    let mut search = Search { draft, keys, patience: PATIENCE, is_off: false, orphan: None };
+fn open(builder: &mut Builder, names: &Listing) -> Result<Option<Tree<usize>>> {
+    let keys = Keys::under(&builder.files, "");
+    let mut search = Search { builder, keys, patience: PATIENCE, is_off: false, orphan: None };
     let tree = search.folder("", names, 0)?.filter(|_| !search.is_off);
     match search.orphan.filter(|folder| folder.is_empty() || tree.is_some()) {
         Some(folder) => {
             let why = "is missing, and so is zarr.json, though chunks are there";
-            Err(search.draft.files.damaged(&path::join(&folder, Version::V2.file()), why))
+            Err(search.builder.files.damaged(&path::join(&folder, Version::V2.file()), why))
         }
         None => Ok(tree),
     }
 }
 
 struct Search<'a> {
-    draft: &'a mut Draft,
+    builder: &'a mut Builder,
     keys: Keys,
     patience: usize,
     is_off: bool,
@@ -74,10 +92,10 @@ impl Search<'_> {
     ) -> Result<Option<Tree<usize>>> {
         for version in VERSIONS.into_iter().filter(|version| names.has(version.file())) {
             if depth == 0 {
-                self.draft.watch(version.file());
+                self.builder.watch(version.file());
             }
             if let Some(zarr) = Zarr::open(&self.keys, folder, version)? {
-                return Ok(Some(self.draft.add_zarr(zarr)));
+                return Ok(Some(self.builder.add_zarr(zarr)));
             }
         }
         let others = [ROOT, orbax::STEP_METADATA, orbax::TREE_METADATA];
@@ -85,18 +103,18 @@ impl Search<'_> {
         let mut children = Vec::new();
         for name in names.visible() {
             self.patience = self.patience.saturating_sub(1);
-            self.is_off |= self.patience == 0 && self.draft.arrays.is_empty();
-            self.is_off |= depth == DEEPEST && self.draft.arrays.is_empty();
+            self.is_off |= self.patience == 0 && self.builder.arrays.is_empty();
+            self.is_off |= depth == DEEPEST && self.builder.arrays.is_empty();
             if self.is_off {
                 break;
             }
             if depth == DEEPEST {
-                let (place, folder) = (self.draft.files.place(), printable(folder));
+                let (place, folder) = (self.builder.files.place(), printable(folder));
                 return Err(Error::Unsupported(format!("{place}: {folder} is nested too deep")));
             }
-            self.draft.count_entry()?;
+            self.builder.count_entry()?;
             let child = path::join(folder, name);
-            match self.draft.files.list(&child)? {
+            match self.builder.files.list(&child)? {
                 Some(inner) => {
                     children
                         .extend(self.folder(&child, &inner, depth + 1)?.map(|tree| (name, tree)));
@@ -123,7 +141,7 @@ pub(crate) fn open_array(keys: &Keys, prefix: &str, version: Version) -> Result<
         )));
     };
     zarr.absent = Absent::Unclear;
-    let mut draft = Draft::new(&keys.files);
-    let tree = draft.add_zarr(zarr);
-    draft.finish("zarr", place, tree)
+    let mut builder = Builder::new(&keys.files);
+    let tree = builder.add_zarr(zarr);
+    builder.finish(Format::Zarr, place, tree)
 }

@@ -4,7 +4,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 use shardkeep_format::native::{IndexRef, Manifest, Notes, Root, SaveId, StoredArray, VERSION};
-use shardkeep_format::{Container, Hash, KeyPath, Tree, Value};
+use shardkeep_format::{Container, Hash, KeyPath, Tree, Value, abridge};
 
 use super::Plan;
 use super::plan::LayoutTable;
@@ -122,23 +122,18 @@ fn check_agreement(plan: &Plan, reports: &[ProcessReport]) -> Result<()> {
     let mut lines = Vec::new();
     plan.manifest.tree.walk(&mut |path, node| {
         if let Some(rank) = node.as_array().and_then(|&array| dissenter[array]) {
-            lines.push(format!(
-                "  {}: process {rank} has other values than process 0",
-                KeyPath(path)
-            ));
+            lines
+                .push(format!("{}: process {rank} has other values than process 0", KeyPath(path)));
         }
         true
     });
     if lines.is_empty() {
         return Ok(());
     }
-    if lines.len() > MOST_NAMED {
-        let more = lines.drain(MOST_NAMED..).count();
-        lines.push(format!("  (and {more} more)"));
-    }
+    let count = lines.len();
     Err(Error::Mismatch(format!(
-        "host values differ between processes:\n{}\n  Wrap a value in shardkeep.PerProcess if each \
+        "host values differ between processes:\n  {}\n  Wrap a value in shardkeep.PerProcess if each \
          process has its own.",
-        lines.join("\n")
+        abridge(lines, count, MOST_NAMED).join("\n  ")
     )))
 }

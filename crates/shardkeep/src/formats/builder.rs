@@ -1,4 +1,4 @@
-//! A foreign checkpoint while it is being opened.
+//! Collects the arrays and notes of another library's checkpoint while it is being opened.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,11 +11,11 @@ use shardkeep_format::{FormatError, Hash, RawArray, Role, Tree, Value, limits};
 use super::catalog::{Elements, Foreign, Stored};
 use super::raw::Raw;
 use super::zarr::read::Zarr;
-use crate::read::{Contents, Item, Reading, Source, Target};
+use crate::read::{Contents, Format, Item, Reading, Source, Target};
 use crate::runtime::{Budget, Files, Monitor, map_in_parallel};
 use crate::{Error, Result};
 
-pub(crate) struct Draft {
+pub(crate) struct Builder {
     pub files: Files,
     pub arrays: Vec<Stored>,
     /// Arrays of no axes that stand for Python numbers.
@@ -23,12 +23,12 @@ pub(crate) struct Draft {
     pub notes: Notes,
     pub created: Option<u64>,
     pub item: Option<Item>,
-    witnesses: Vec<(String, SystemTime)>,
+    watched: Vec<(String, SystemTime)>,
     digest: Vec<u8>,
     entries: usize,
 }
 
-impl Draft {
+impl Builder {
     pub fn new(files: &Files) -> Self {
         Self {
             files: files.clone(),
@@ -37,7 +37,7 @@ impl Draft {
             notes: Notes::default(),
             created: None,
             item: None,
-            witnesses: Vec::new(),
+            watched: Vec::new(),
             digest: Vec::new(),
             entries: 0,
         }
@@ -70,7 +70,7 @@ impl Draft {
     /// Notes the time of a file, before it is read. With no checksums, only this shows that the
     /// checkpoint was replaced during a load.
     pub fn watch(&mut self, file: &str) {
-        self.witnesses.extend(self.files.store.modified(file).map(|time| (file.to_owned(), time)));
+        self.watched.extend(self.files.store.modified(file).map(|time| (file.to_owned(), time)));
     }
 
     /// Decodes a file that sets this checkpoint apart from others, if it is there.
@@ -96,12 +96,8 @@ impl Draft {
         map_in_parallel(items, threads, work)
     }
 
-    pub fn finish(
-        mut self,
-        format: &'static str,
-        place: String,
-        tree: Tree<usize>,
-    ) -> Result<Source> {
+    /// The open checkpoint, which messages call `place`.
+    pub fn finish(mut self, format: Format, place: String, tree: Tree<usize>) -> Result<Source> {
         let too_large = |why| Error::Unsupported(format!("{place} {why}"));
         tree.check_size().and(self.notes.metadata.check_size()).map_err(too_large)?;
         let tree = self.with_numbers(&place, tree)?;
@@ -119,7 +115,8 @@ impl Draft {
             self.digest.extend(info.shape.iter().flat_map(|n| n.to_le_bytes()));
             self.digest.extend(info.dtype.name().bytes());
         }
-        let modified = self.witnesses.iter().filter_map(|w| w.1.duration_since(UNIX_EPOCH).ok());
+        let modified =
+            self.watched.iter().filter_map(|(_, time)| time.duration_since(UNIX_EPOCH).ok());
         let contents = Contents {
             format,
             tree,
@@ -131,7 +128,7 @@ impl Draft {
             item: self.item,
         };
         let store = Arc::clone(&self.files.store);
-        let catalog = Foreign { files: self.files, arrays, witnesses: self.witnesses };
+        let catalog = Foreign { files: self.files, arrays, watched: self.watched };
         Ok(Source::new(store, place, contents, Arc::new(catalog)))
     }
 
@@ -154,8 +151,7 @@ impl Draft {
         let arrays = std::mem::take(&mut self.arrays);
         let contents =
             Contents::bare(tree.clone(), arrays.iter().map(|a| a.info.clone()).collect());
-        let catalog =
-            Arc::new(Foreign { files: self.files.clone(), arrays, witnesses: Vec::new() });
+        let catalog = Arc::new(Foreign { files: self.files.clone(), arrays, watched: Vec::new() });
         let targets = wanted.iter_mut().map(|(array, info, bytes)| Target {
             array: *array,
             region: info.region(),
@@ -182,12 +178,14 @@ impl Draft {
             (array, value)
         });
         let mut numbers: HashMap<_, _> = numbers.collect();
-        graft(tree, &mut |array| Ok(numbers.remove(&array).map_or(Tree::Array(array), Tree::Value)))
+        replace_arrays(tree, &mut |array| {
+            Ok(numbers.remove(&array).map_or(Tree::Array(array), Tree::Value))
+        })
     }
 }
 
 /// `tree` with each array replaced by a tree.
-pub(crate) fn graft(
+pub(crate) fn replace_arrays(
     tree: Tree<usize>,
     replace: &mut impl FnMut(usize) -> Result<Tree<usize>>,
 ) -> Result<Tree<usize>> {
@@ -195,14 +193,14 @@ pub(crate) fn graft(
         Tree::Array(array) => replace(array),
         Tree::Branch(container, children) => {
             let children =
-                children.into_iter().map(|(key, child)| Ok((key, graft(child, replace)?)));
+                children.into_iter().map(|(key, child)| Ok((key, replace_arrays(child, replace)?)));
             Ok(Tree::Branch(container, children.collect::<Result<_>>()?))
         }
         other => Ok(other),
     }
 }
 
-fn unchecked(format: &str, arrays: &[Stored]) -> Option<String> {
+fn unchecked(format: Format, arrays: &[Stored]) -> Option<String> {
     let is_checked = |stored: &&Stored| matches!(&stored.elements, Elements::Zarr(zarr) if zarr.metadata.encoding.is_checked());
     let (all, count) = (arrays.len(), arrays.len() - arrays.iter().filter(is_checked).count());
     let which =

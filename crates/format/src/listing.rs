@@ -1,43 +1,40 @@
-//! The ends of a checkpoint's tree, as commands list them.
+//! The leaves of a checkpoint as a flat list: what `describe`, the command and the Rust API show.
 
-use shardkeep::engine::Source;
-use shardkeep::engine::format::{ArrayInfo, KeyPath, Role, printable};
-use shardkeep::{Container, Tree, Value};
-
-use crate::text;
+use crate::{ArrayInfo, Container, KeyPath, Role, Tree, Value, printable};
 
 /// A node without children: a leaf, `None` or an empty container.
-pub struct End<'a> {
+pub struct ListedLeaf<'a> {
+    /// The keys joined by `/`.
     pub name: String,
     /// The keys that lead here, each with the container that it indexes.
     pub route: Vec<(Container, &'a Value)>,
     pub node: &'a Tree<usize>,
-    /// If it is stored as an array, its position in the source and what it is.
+    /// If it is stored as an array, its position among the checkpoint's arrays and what it is.
     pub array: Option<(usize, &'a ArrayInfo)>,
 }
 
-/// The ends of `tree`, whose arrays are those of `source`, in order.
-pub fn ends<'a>(source: &'a Source, tree: &'a Tree<usize>) -> Vec<End<'a>> {
-    let (mut ends, mut containers) = (Vec::new(), Vec::new());
+/// The nodes of `tree` that have no children, in order. Its arrays are positions in `arrays`.
+pub fn list_leaves<'a>(tree: &'a Tree<usize>, arrays: &'a [ArrayInfo]) -> Vec<ListedLeaf<'a>> {
+    let (mut leaves, mut containers) = (Vec::new(), Vec::new());
     tree.walk(&mut |path, node| {
         containers.truncate(path.len());
         match node {
             Tree::Branch(container, children) if !children.is_empty() => {
                 containers.push(*container)
             }
-            _ => ends.push(End {
+            _ => leaves.push(ListedLeaf {
                 name: KeyPath(path).name(),
                 route: containers.iter().copied().zip(path.iter().copied()).collect(),
                 node,
-                array: node.as_array().map(|&array| (array, &source.contents().arrays[array])),
+                array: node.as_array().map(|&array| (array, &arrays[array])),
             }),
         }
         true
     });
-    ends
+    leaves
 }
 
-impl End<'_> {
+impl ListedLeaf<'_> {
     /// The name, fit for a terminal.
     pub fn label(&self) -> String {
         if self.route.is_empty() { "(the whole tree)".into() } else { printable(&self.name) }
@@ -46,6 +43,11 @@ impl End<'_> {
     /// The array, unless that only carries a long string.
     pub fn numbers(&self) -> Option<(usize, &ArrayInfo)> {
         self.array.filter(|(_, info)| !matches!(info.role, Role::Text | Role::Bytes))
+    }
+
+    /// No axes for anything but an array of numbers.
+    pub fn shape(&self) -> &[usize] {
+        self.numbers().map_or(&[], |(_, info)| &info.shape)
     }
 
     pub fn nbytes(&self) -> u64 {
@@ -75,20 +77,5 @@ impl End<'_> {
     /// The implementation of the PRNG keys whose data this is.
     pub fn prng(&self) -> Option<&str> {
         if let Role::PrngKey(name) = &self.array?.1.role { Some(name) } else { None }
-    }
-
-    /// Such as `float32[8, 128]` or `int 100`.
-    pub fn summary(&self) -> String {
-        match (self.node, self.numbers()) {
-            (_, Some((_, info))) => {
-                let keys = self.prng().map(|name| format!(" ({} keys)", printable(name)));
-                format!("{}{:?}{}", info.dtype, info.shape, keys.unwrap_or_default())
-            }
-            (Tree::Value(value), _) if self.node.is_leaf() => {
-                format!("{} {}", self.kind(), text::value(value))
-            }
-            (Tree::Branch(..), _) => format!("empty {}", self.kind()),
-            _ => self.kind().into(),
-        }
     }
 }

@@ -1,0 +1,100 @@
+//! Passes the engine's events to the `shardkeep` logger.
+//!
+//! Engine threads never touch Python. They queue lines, and the Python threads that wait for the
+//! engine log them. The queue is a list without a lock, which a forked child could inherit as held.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicUsize};
+use std::{process, ptr};
+
+use pyo3::prelude::*;
+use shardkeep::engine::{LogSink, log_to};
+
+/// Python's levels. Its logging prints warnings unasked, so no event is more than `INFO`.
+const DEBUG: u8 = 10;
+const INFO: u8 = 20;
+const OFF: u8 = u8::MAX;
+/// Lines beyond this many are dropped and counted.
+const MOST_QUEUED: usize = 10_000;
+
+/// The lowest level that the logger took when it was last asked.
+static THRESHOLD: AtomicU8 = AtomicU8::new(OFF);
+static IS_SUBSCRIBED: AtomicBool = AtomicBool::new(false);
+/// Null, or the newest of a list of leaked boxes.
+static NEWEST: AtomicPtr<Line> = AtomicPtr::new(ptr::null_mut());
+/// Lines that were offered since the queue was last emptied.
+static OFFERED: AtomicUsize = AtomicUsize::new(0);
+
+struct Line {
+    level: u8,
+    text: String,
+    /// A forked child must not repeat its parent's lines.
+    process: u32,
+    older: *mut Line,
+}
+
+struct Queue;
+
+fn level(is_detail: bool) -> u8 {
+    if is_detail { DEBUG } else { INFO }
+}
+
+impl LogSink for Queue {
+    fn wants(&self, is_detail: bool) -> bool {
+        level(is_detail) >= THRESHOLD.load(Relaxed)
+    }
+
+    fn write(&self, is_detail: bool, text: String) {
+        if OFFERED.fetch_add(1, Relaxed) >= MOST_QUEUED {
+            return;
+        }
+        let (level, process) = (level(is_detail), process::id());
+        let line = Box::into_raw(Box::new(Line { level, text, process, older: ptr::null_mut() }));
+        let _ = NEWEST.fetch_update(Release, Relaxed, |older| {
+            // SAFETY: no other thread can reach `line` until this update has succeeded.
+            unsafe { (*line).older = older };
+            Some(line)
+        });
+    }
+}
+
+/// Empties the queue, and returns this process's lines with their levels, oldest first.
+fn take_lines() -> Vec<(u8, String)> {
+    let (mut next, mut lines) = (NEWEST.swap(ptr::null_mut(), Acquire), Vec::new());
+    while !next.is_null() {
+        // SAFETY: `write` leaked this box, and the swap gave the whole list to this thread alone.
+        let line = unsafe { Box::from_raw(next) };
+        next = line.older;
+        if line.process == process::id() {
+            lines.push((line.level, line.text));
+        }
+    }
+    lines.reverse();
+    let dropped = OFFERED.swap(0, Relaxed).saturating_sub(MOST_QUEUED);
+    if dropped > 0 {
+        lines.push((INFO, format!("{dropped} events came too fast to be logged")));
+    }
+    lines
+}
+
+/// Logs what is queued, and notes the logger's level for the events to come. Call it before, during
+/// and after a wait for the engine. It runs Python code, so it may raise what a signal handler does.
+pub fn forward(py: Python<'_>) -> PyResult<()> {
+    // While the interpreter exits, nothing can be imported.
+    let Ok(logging) = py.import("logging") else { return Ok(()) };
+    let logger = logging.call_method1("getLogger", ("shardkeep",))?;
+    let takes = |level: u8| logger.call_method1("isEnabledFor", (level,))?.is_truthy();
+    let threshold = match takes(INFO)? {
+        false => OFF,
+        true if takes(DEBUG)? => DEBUG,
+        true => INFO,
+    };
+    THRESHOLD.store(threshold, Relaxed);
+    // Until someone listens there is no subscriber, and an event costs one comparison. This thread
+    // holds the GIL, so no fork can come in between.
+    if threshold != OFF && !IS_SUBSCRIBED.swap(true, Relaxed) {
+        log_to(Queue);
+    }
+    take_lines().into_iter().try_for_each(|line| logger.call_method1("log", line).map(drop))
+}

@@ -1,0 +1,63 @@
+//! What the engine needs to know of another library's format.
+
+use std::sync::Arc;
+
+use shardkeep_format::Tree;
+use shardkeep_store::Store;
+
+use super::builder::Builder;
+use super::conversion::{Destination, Job};
+use crate::Result;
+use crate::read::{Format, not_written};
+use crate::runtime::{Files, Listing};
+
+/// A folder whose format is to be found.
+pub(crate) struct Folder {
+    pub names: Listing,
+    /// The folder that it is in, and its name there. The root of a bucket has none.
+    pub parent: Option<(Files, String)>,
+}
+
+/// One format's detection, reader and writer. A format implements the methods that apply to it.
+///
+/// A reader adds the checkpoint's arrays to the builder and returns its tree, or `None` if what it
+/// was shown is not of its format. It reads metadata only: the loader fetches the elements.
+pub(crate) trait Adapter: Sync {
+    fn format(&self) -> Format;
+
+    /// Files that make their folder a checkpoint of this format, and are of no use alone.
+    fn metadata_files(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// Those of a folder's `names` that may each be a whole checkpoint. If there is no doubt which
+    /// is meant, opening the folder opens that file.
+    fn model_files<'a>(&self, _names: &'a Listing) -> Vec<&'a str> {
+        Vec::new()
+    }
+
+    fn open_folder(&self, _builder: &mut Builder, _folder: &Folder) -> Result<Option<Tree<usize>>> {
+        Ok(None)
+    }
+
+    /// `start` has the file's first 32 bytes, or all if there are fewer.
+    fn open_file(
+        &self,
+        _builder: &mut Builder,
+        _name: &str,
+        _start: &[u8],
+    ) -> Result<Option<Tree<usize>>> {
+        Ok(None)
+    }
+
+    /// Does a conversion to this format, and returns the bytes in the new files.
+    fn write(&self, _job: &Job<'_>, _target: Destination) -> Result<u64> {
+        Err(not_written(self.format().name()))
+    }
+
+    /// Those of a folder's `names` that a killed conversion wrote and that no commit needs, in the
+    /// order in which to remove them.
+    fn leftovers(&self, _store: &Arc<dyn Store>, _names: &[String]) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+}

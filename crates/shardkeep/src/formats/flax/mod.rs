@@ -1,0 +1,51 @@
+//! Flax's msgpack files, on which T5X and older versions of Orbax build.
+
+pub(super) mod read;
+mod specs;
+
+use shardkeep_format::Tree;
+use shardkeep_format::flax::Document;
+
+use super::adapter::Adapter;
+use super::builder::Builder;
+use crate::read::Format;
+use crate::runtime::Listing;
+use crate::{Error, Result};
+
+const SUFFIX: &str = ".msgpack";
+const USUAL: &str = "model.msgpack";
+
+pub(super) struct Flax;
+
+impl Adapter for Flax {
+    fn format(&self) -> Format {
+        Format::Flax
+    }
+
+    fn model_files<'a>(&self, names: &'a Listing) -> Vec<&'a str> {
+        if names.has(USUAL) {
+            return vec![USUAL];
+        }
+        names.visible().filter(|name| name.ends_with(SUFFIX)).collect()
+    }
+
+    fn open_file(
+        &self,
+        builder: &mut Builder,
+        name: &str,
+        start: &[u8],
+    ) -> Result<Option<Tree<usize>>> {
+        let is_certain = name.ends_with(SUFFIX) || Document::starts_as_state_dict(start);
+        if !is_certain && !Document::is_announced_by(start) {
+            return Ok(None);
+        }
+        match read::document(builder, name) {
+            // One byte in seven starts a msgpack container, so this may be any kind of file.
+            Err(Error::Corrupt(_)) if !is_certain => Ok(None),
+            tree => {
+                let tree = tree?;
+                read::ensure_is_whole(&builder.files, name, &tree).map(|()| Some(tree))
+            }
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! Opens a step of Orbax's, which is a folder of items, or one item.
+
+use shardkeep_array::DType;
+use shardkeep_format::orbax::{self, Handler, Step};
+use shardkeep_format::{ArrayInfo, RawArray, Role, Tree, json, path, printable};
+
+use super::step::{ParentInfo, holds_bare_items, holds_tree, is_marked, is_unfinished};
+use super::tree;
+use crate::formats::builder::Builder;
+use crate::read::Item;
+use crate::runtime::{Files, Listing};
+use crate::{Error, Result};
+
+/// Folders within an item of an unknown kind.
+const DEEPEST: usize = 16;
+/// What the v1 API's `save` calls its one item, now and at first.
+const PLAIN_ITEMS: [&str; 2] = ["state", "pytree"];
+const JSON_FILES: [&str; 3] = ["metadata", "data.json", "metrics"];
+
+/// `None` if the folder is not Orbax's.
+pub(super) fn open(
+    builder: &mut Builder,
+    names: &Listing,
+    parent_info: &ParentInfo,
+) -> Result<Option<Tree<usize>>> {
+    let files = builder.files.clone();
+    let is_tree = holds_tree(&files, "", names)?;
+    let is_known = is_tree || is_marked(names) || parent_info.handler.is_some();
+    if !is_known && !parent_info.is_unfinished && !holds_bare_items(&files, names)? {
+        return Ok(None);
+    }
+    let step = builder.decode(orbax::STEP_METADATA, Step::decode)?.unwrap_or_default();
+    if parent_info.is_unfinished || is_unfinished(&files, names, &step)? {
+        return Err(Error::NotFound(format!(
+            "{} is an Orbax save that has not finished: it is still running, or was killed. Pass an \
+             earlier step.",
+            files.place()
+        )));
+    }
+    let handler = step.handler.or(parent_info.handler).or(is_tree.then_some(Handler::Tree));
+    let handler = handler.or(json_file(&files, "", names, false)?.map(|_| Handler::Json));
+    let tree = match handler.filter(|_| step.items.is_empty()) {
+        Some(handler) => item(builder, "", names, handler, 0)?,
+        None => items(builder, names, &step)?,
+    };
+    builder.created = step.committed;
+    if builder.notes.metrics.is_empty() {
+        builder.notes.metrics = step.metrics;
+    }
+    if let Some(metadata) = step.metadata.filter(|metadata| !metadata.children().is_empty()) {
+        builder.notes.metadata = metadata;
+    }
+    Ok(Some(tree))
+}
+
+fn items(builder: &mut Builder, names: &Listing, step: &Step) -> Result<Tree<usize>> {
+    let files = builder.files.clone();
+    let is_needed = |handler: Handler| !matches!(handler, Handler::Internal | Handler::Other);
+    if let Some((name, _)) = step.items.iter().find(|(name, h)| is_needed(**h) && !names.has(name))
+    {
+        return Err(files.damaged(name, "is missing. To load another item alone, pass its folder."));
+    }
+    let (mut children, mut trees) = (Vec::new(), Vec::new());
+    for name in
+        names.visible().filter(|name| ![orbax::STEP_METADATA, orbax::COMMIT_MARKER].contains(name))
+    {
+        let Some(inner) = files.list(name)? else { continue };
+        let (is_tree, listed) = (holds_tree(&files, name, &inner)?, step.items.get(name).copied());
+        if name == "metrics" && inner.has("metrics") && !is_tree {
+            builder.notes.metrics =
+                files.decode(orbax::METRICS, orbax::metrics)?.unwrap_or_default();
+            continue;
+        }
+        let handler = match listed {
+            Some(Handler::Internal) => continue,
+            None | Some(Handler::Other) if is_tree => Handler::Tree,
+            Some(handler) => handler,
+            None if json_file(&files, name, &inner, false)?.is_some() => Handler::Json,
+            None => continue,
+        };
+        trees.extend((handler == Handler::Tree).then_some(name));
+        children.push((name, item(builder, name, &inner, handler, 0)?));
+    }
+    if children.is_empty() && step.items.is_empty() {
+        return Err(files.missing(orbax::TREE_METADATA));
+    }
+    if let [only] = trees[..] {
+        if children.len() == 1 && names.has(orbax::V1_MARKER) && PLAIN_ITEMS.contains(&only) {
+            builder.item = Some(Item::Opened(only.into()));
+            return Ok(children.remove(0).1);
+        }
+        builder.item = Some(Item::Only(only.into()));
+    }
+    Ok(Tree::dict(children))
+}
+
+fn item(
+    builder: &mut Builder,
+    folder: &str,
+    names: &Listing,
+    handler: Handler,
+    depth: usize,
+) -> Result<Tree<usize>> {
+    match handler {
+        Handler::Json => {
+            let file = json_file(&builder.files, folder, names, true)?;
+            let file = file.unwrap_or_else(|| path::join(folder, JSON_FILES[0]));
+            let tree = builder.decode(&file, |bytes| json::to_tree(&json::parse(bytes)?))?;
+            tree.ok_or_else(|| builder.files.missing(&file))
+        }
+        Handler::Tree | Handler::Array => {
+            let (tree, metadata) = tree::open(builder, folder, names)?;
+            if let Some(metadata) = metadata {
+                builder.notes.metadata = metadata;
+            }
+            Ok(if handler == Handler::Array { only_array(tree) } else { tree })
+        }
+        Handler::RandomKey => random_key(builder, folder, names, depth),
+        Handler::Internal | Handler::Other => unknown(builder, folder, names, depth),
+    }
+}
+
+fn only_array(tree: Tree<usize>) -> Tree<usize> {
+    match tree.children() {
+        [(_, leaf)] if leaf.is_leaf() => leaf.clone(),
+        _ => tree,
+    }
+}
+
+/// The files that are an item's content.
+fn content(names: &Listing) -> impl Iterator<Item = &str> {
+    names.visible().filter(|name| ![orbax::STEP_METADATA, orbax::COMMIT_MARKER].contains(name))
+}
+
+/// The file of a JSON item. One that is `known` to be such an item may call its file anything.
+fn json_file(files: &Files, folder: &str, names: &Listing, known: bool) -> Result<Option<String>> {
+    let usual = JSON_FILES.into_iter().find(|name| names.has(name));
+    let mut others = content(names).filter(|name| known && !name.starts_with("README"));
+    let Some(file) = usual.or(others.next().filter(|_| others.next().is_none())) else {
+        return Ok(None);
+    };
+    let file = path::join(folder, file);
+    Ok(files.open(&file)?.map(|_| file))
+}
+
+fn random_key(
+    builder: &mut Builder,
+    folder: &str,
+    names: &Listing,
+    depth: usize,
+) -> Result<Tree<usize>> {
+    let parts = unknown(builder, folder, names, depth)?;
+    let with_note = |(name, key): &(_, Tree<usize>)| {
+        Some((only_array(key.clone()), parts.get(format!("{name}_metadata").as_str())?))
+    };
+    let Some((key, note)) = parts.children().iter().find_map(with_note) else {
+        return Err(builder.files.damaged(folder, "lacks a part of its random key"));
+    };
+    // Orbax does not note the implementation, and only JAX's default has keys of two words.
+    if let Tree::Array(array) = key
+        && note.get("typed") == Some(&Tree::Value(shardkeep_format::Value::Bool(true)))
+        && let info = &mut builder.arrays[array].info
+        && (info.dtype, info.shape.last()) == (DType::UInt32, Some(&2))
+    {
+        info.role = Role::PrngKey("threefry2x32".into());
+    }
+    Ok(key)
+}
+
+/// An item that another program's handler wrote: a dict of its files, each as its bytes.
+fn unknown(
+    builder: &mut Builder,
+    folder: &str,
+    names: &Listing,
+    depth: usize,
+) -> Result<Tree<usize>> {
+    let (files, mut children) = (builder.files.clone(), Vec::new());
+    if depth == DEEPEST {
+        let (place, folder) = (files.place(), printable(folder));
+        return Err(Error::Unsupported(format!("{place}: {folder} is nested too deep")));
+    }
+    for name in content(names) {
+        builder.count_entry()?;
+        let path = path::join(folder, name);
+        let child = if let Some(size) = files.open(&path)?.map(|reader| reader.size()) {
+            let shape = std::iter::once(size as usize).collect();
+            let info = ArrayInfo { shape, dtype: DType::UInt8, role: Role::Bytes };
+            builder
+                .add_raw(&path.into(), RawArray { info, parts: std::iter::once(0..size).collect() })
+        } else {
+            let inner = files.list(&path)?.ok_or_else(|| files.missing(&path))?;
+            let handler = match json_file(&files, &path, &inner, false)? {
+                _ if holds_tree(&files, &path, &inner)? => Handler::Tree,
+                Some(_) if content(&inner).count() == 1 => Handler::Json,
+                _ => Handler::Other,
+            };
+            item(builder, &path, &inner, handler, depth + 1)?
+        };
+        children.push((name, child));
+    }
+    Ok(Tree::dict(children))
+}

@@ -1,0 +1,73 @@
+//! The names of the formats.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::{Error, Result};
+
+/// A format of checkpoints. All are read, and [`convert`](crate::convert) writes the first three.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Format {
+    /// Shardkeep's own.
+    #[default]
+    Shardkeep,
+    /// Written as one Orbax pytree, of zarr arrays in OCDBT.
+    Orbax,
+    /// Written as one file if the target ends in `.safetensors`, and otherwise as a Hugging Face
+    /// folder.
+    Safetensors,
+    /// Zarr arrays, in files or in OCDBT.
+    Zarr,
+    /// One of Flax's msgpack files.
+    Flax,
+    /// T5X's msgpack file, and the zarr arrays beside it.
+    T5x,
+}
+
+impl Format {
+    /// Those that [`convert`](crate::convert) writes.
+    #[doc(hidden)]
+    pub const WRITTEN: [Self; 3] = [Self::Shardkeep, Self::Orbax, Self::Safetensors];
+
+    /// What the command and the Python package call it.
+    #[doc(hidden)]
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Shardkeep => "shardkeep",
+            Self::Orbax => "orbax",
+            Self::Safetensors => "safetensors",
+            Self::Zarr => "zarr",
+            Self::Flax => "flax",
+            Self::T5x => "t5x",
+        }
+    }
+
+    /// The format to write if the user has named a target, and no format.
+    #[doc(hidden)]
+    pub fn implied_by(target: &str) -> Self {
+        if target.ends_with(".safetensors") { Self::Safetensors } else { Self::Shardkeep }
+    }
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// Accepts the names of the formats that can be written.
+impl FromStr for Format {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::WRITTEN
+            .into_iter()
+            .find(|format| format.name() == name)
+            .ok_or_else(|| not_written(name))
+    }
+}
+
+pub(crate) fn not_written(name: &str) -> Error {
+    Error::Mismatch(format!("convert writes shardkeep, orbax or safetensors, not {name:?}"))
+}
