@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import shardkeep as sk
+from shardkeep import _threads
 from shardkeep._save import pending, snapshot
 from tests.support import scripts
 from tests.support.oracle import assert_bits, assert_same, sharded, weights
@@ -18,10 +19,12 @@ from tests.support.oracle import assert_bits, assert_same, sharded, weights
 @pytest.fixture
 def gate(path):
     """An earlier save to `path`, behind which later ones wait until the test ends it."""
-    earlier = concurrent.futures.Future()
-    pending.register(str(path), earlier).feeder = None
+    earlier = _threads.Future()
+    (fed := _threads.Event()).set()
+    pending.register(str(path), earlier, fed)
     yield earlier
-    earlier.cancel()
+    if not earlier.done():
+        earlier.set_result(None)
 
 
 def test_the_values_at_the_call_are_saved(path, gate):

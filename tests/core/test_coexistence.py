@@ -17,12 +17,12 @@ from tests.support.oracle import assert_same
 HELD_SAVE = """
     from shardkeep._save import api as save_api
 
-    def held(job, shares, commit=save_api._Job._commit):
+    def held(job, shares, commit=save_api.SaveJob._commit):
         print("written")
         sys.stdin.read()
         return commit(job, shares)
 
-    save_api._Job._commit = held
+    save_api.SaveJob._commit = held
     try:
         sk.save(sys.argv[1], [np.full(300_000, int(sys.argv[2])) for _ in range(3)])
     except sk.AlreadyExistsError:

@@ -16,7 +16,7 @@ CHILDREN = """
     from shardkeep._save import api as save_api
 
     folder, value, parent = sys.argv[1], np.arange(1_000_000), os.getpid()
-    written, release, commit = threading.Semaphore(0), threading.Event(), save_api._Job._commit
+    written, release, commit = threading.Semaphore(0), threading.Event(), save_api.SaveJob._commit
 
     def held_commit(job, shares):
         if os.getpid() == parent:
@@ -44,7 +44,7 @@ CHILDREN = """
     sk.save(f"{folder}/one", "old")
     with sk.Checkpointer(f"{folder}/run", keep=sk.Last(1)) as ckpt:
         ckpt.save(0, "old").result()
-        save_api._Job._commit = held_commit
+        save_api.SaveJob._commit = held_commit
         ckpt.save(1, value)
         pending = sk.save_async(f"{folder}/one", value, overwrite=True)
         written.acquire(), written.acquire()
@@ -109,3 +109,18 @@ def test_the_child_of_a_process_in_a_job_is_no_part_of_the_job(tmp_path):
     with Job(2) as job:
         assert job.run(work, tmp_path) == [(10, []), (11, [])]
     assert_bits(sk.load(tmp_path / "job"), np.arange(8, dtype="f4"))
+
+
+def test_a_child_can_ask_a_future_whose_lock_a_thread_of_the_parent_holds(path):
+    code = """
+        import threading
+        saving = sk.save_async(sys.argv[1], 1)
+        report = saving.result()
+        holder = threading.Thread(target=saving._condition.acquire)
+        holder.start(), holder.join()
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            os._exit(0 if saving.done() and saving.result() == report else 1)
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    scripts.run(code, path)

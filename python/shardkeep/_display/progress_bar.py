@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from shardkeep import _engine
+from shardkeep import _engine, _threads
 
 
 @contextlib.contextmanager
@@ -28,7 +28,7 @@ def show(enabled: bool, verb: str, monitor: _engine.Monitor, expected: int = 0) 
         redirect_stderr=False,
     )
     task = bar.add_task(verb, total=None, rate="0 bytes")
-    began, ended = time.perf_counter(), threading.Event()
+    began, ended, drawing = time.perf_counter(), _threads.Event(), threading.Lock()
 
     def draw(at_least: int) -> None:
         done, total = monitor.progress()
@@ -38,17 +38,15 @@ def show(enabled: bool, verb: str, monitor: _engine.Monitor, expected: int = 0) 
         )
 
     def keep_drawing() -> None:
-        while not ended.wait(0.1):
-            draw(expected)
+        with drawing:
+            while not ended.wait(0.1):
+                draw(expected)
 
-    painter = threading.Thread(target=keep_drawing, name="shardkeep-progress", daemon=True)
     with bar:
-        with contextlib.suppress(RuntimeError):  # An interpreter that is exiting starts no thread.
-            painter.start()
         try:
+            _threads.try_start(keep_drawing, "shardkeep-progress", daemon=True)
             yield
         finally:
             ended.set()
-            if painter.ident is not None:
-                painter.join()
-            draw(0)
+            with drawing:
+                draw(0)

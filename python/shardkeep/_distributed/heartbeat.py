@@ -1,4 +1,4 @@
-"""Signs of life within one operation, which tell a slow process from a stuck or a dead one.
+"""Heartbeats within one operation, which tell a slow process from a stuck or a dead one.
 
 The primary listens to all others, and they listen to the primary alone.
 """
@@ -18,11 +18,13 @@ _MOST_NAMED = 8
 def processes(ranks: Sequence[int]) -> str:
     """`ranks`, fit for a message."""
     named = ", ".join(f"process {rank}" for rank in ranks[:_MOST_NAMED])
-    return named + f" and {len(ranks) - _MOST_NAMED} more" * (len(ranks) > _MOST_NAMED)
+    return f"{named} and {len(ranks) - _MOST_NAMED} more" if len(ranks) > _MOST_NAMED else named
 
 
 @dataclasses.dataclass
-class _Pulse:
+class _Heartbeat:
+    """The last that was heard of one process."""
+
     beat: int
     phase: str
     round: int
@@ -34,27 +36,32 @@ class _Pulse:
     advanced: float
 
 
-class Pulses:
+class Heartbeats:
+    """Sends this process's heartbeats, and judges the other processes by theirs."""
+
     def __init__(self, mailbox: Mailbox, rank: int, ranks: Sequence[int]) -> None:
         self._mailbox, self._rank, self._primary = mailbox, rank, ranks[0]
         self._beats = 0
-        self._others: dict[int, _Pulse] = {}
+        self._others: dict[int, _Heartbeat] = {}
 
     def beat(self, phase: str, round: int, done: int, awaited: list[int] | None) -> None:
         self._beats += 1
         note = [self._beats, phase, round, done, awaited and awaited[:_MOST_NAMED]]
-        self._mailbox.write(f"pulse/{self._rank}", json.dumps(note).encode())
+        self._mailbox.write(f"heartbeat/{self._rank}", json.dumps(note).encode())
 
     def listen(self) -> None:
         if self._rank == self._primary:
-            notes = {int(rank): note for rank, note in self._mailbox.read_all("pulse").items()}
+            notes = {int(rank): note for rank, note in self._mailbox.read_all("heartbeat").items()}
         else:
-            note = self._mailbox.read(f"pulse/{self._primary}")
+            note = self._mailbox.read(f"heartbeat/{self._primary}")
             notes = {self._primary: note} if note else {}
         now = time.monotonic()
         for rank, note in notes.items():
             beat, phase, round, done, awaited = json.loads(note)
-            new, old = _Pulse(beat, phase, round, done, awaited, now, now), self._others.get(rank)
+            new, old = (
+                _Heartbeat(beat, phase, round, done, awaited, now, now),
+                self._others.get(rank),
+            )
             if old is not None and old.beat == beat:
                 continue
             # Waiting for another is not this process's fault, so it counts as progress.
@@ -65,13 +72,13 @@ class Pulses:
 
     def silent(self) -> list[int]:
         limit = time.monotonic() - SILENCE_SECONDS
-        return sorted(rank for rank, pulse in self._others.items() if pulse.heard < limit)
+        return sorted(rank for rank, last in self._others.items() if last.heard < limit)
 
     def behind(self, round: int, ranks: Sequence[int]) -> list[int]:
         """The first of `ranks`, and the others that are not themselves waiting in this round."""
 
-        def has_arrived(pulse: _Pulse | None) -> bool:
-            return pulse is not None and pulse.round == round and pulse.awaited is not None
+        def has_arrived(last: _Heartbeat | None) -> bool:
+            return last is not None and last.round == round and last.awaited is not None
 
         return [ranks[0], *(rank for rank in ranks[1:] if not has_arrived(self._others.get(rank)))]
 
@@ -83,11 +90,9 @@ class Pulses:
 
     def root_cause(self, ranks: list[int]) -> list[int]:
         """`ranks`, or whom the primary waits for if they are just the primary."""
-        pulse = self._others.get(self._primary)
-        return [rank for rank in (pulse and pulse.awaited) or () if rank != self._rank] or ranks
+        last = self._others.get(self._primary)
+        return [rank for rank in (last and last.awaited) or () if rank != self._rank] or ranks
 
     def where(self, ranks: Sequence[int]) -> str:
-        pulse = self._others.get(ranks[0])
-        return (
-            f" (in phase {pulse.phase!r})" if pulse else " (it has not made the call, as all must)"
-        )
+        last = self._others.get(ranks[0])
+        return f" (in phase {last.phase!r})" if last else " (it has not made the call, as all must)"

@@ -1,9 +1,8 @@
 """A folder of messages in the key-value store of JAX's coordinator."""
 
-import collections
 import contextlib
 import hashlib
-import threading
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,11 +13,13 @@ from shardkeep._errors import absent
 _PART = 2 << 20
 _HEADER = 8
 
-_opened: collections.Counter[str] = collections.Counter()
-_opened_lock = threading.Lock()
+# Numbers the calls in each series. It needs no lock, which a signal handler could find held.
+_calls: dict[str, Iterator[int]] = {}
 
 
 class Mailbox:
+    """The keys of one operation. A lost connection to the coordinator raises `PeerError`."""
+
     def __init__(self, client: Any, folder: str) -> None:
         self._client, self._folder = client, folder
 
@@ -70,12 +71,13 @@ class Mailbox:
 
 
 def next_mailbox(*series: object) -> Mailbox:
-    """The mailbox that every process gets the same number of times into the same series."""
+    """The mailbox for this process's next call in `series`.
+
+    The nth call gets the same one in every process.
+    """
     name = hashlib.sha256(ascii(series).encode()).hexdigest()[:16]
-    with _opened_lock:
-        _opened[name] += 1
-        folder = f"shardkeep/{name}/{_opened[name]}"
-    return Mailbox(_jax_private.distributed_state().client, folder)
+    number = next(_calls.setdefault(name, itertools.count(1)))
+    return Mailbox(_jax_private.distributed_state().client, f"shardkeep/{name}/{number}")
 
 
 @contextlib.contextmanager

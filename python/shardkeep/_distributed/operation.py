@@ -15,8 +15,8 @@ import time
 from collections.abc import Callable, Sequence
 from types import TracebackType
 
-from shardkeep import _engine, _jax_private
-from shardkeep._distributed.heartbeat import Pulses, processes
+from shardkeep import _engine, _jax_private, _threads
+from shardkeep._distributed.heartbeat import Heartbeats, processes
 from shardkeep._distributed.kv_store import Mailbox, next_mailbox
 from shardkeep._errors import AlreadyExistsError, CancelledError, MismatchError, PeerError, absent
 
@@ -44,6 +44,8 @@ def place_in_job() -> tuple[int, int]:
 class Operation:
     """Joins on creation. Ends with `leave`, or as a context manager, in any thread.
 
+    One thread at a time takes it through its rounds, and any thread may `fail` it. Among several
+    processes a watcher's thread runs beside them, to send heartbeats and to hear of failures.
     Operations with another `kind`, `ranks` or `series` are counted apart, and may overlap freely.
     """
 
@@ -60,26 +62,31 @@ class Operation:
         self.ranks = range(count) if ranks is None else ranks
         self.is_primary = self.rank == self.ranks[0]
         self.kind, self.timeout, self.phase = kind, timeout, "start"
-        self._monitor = monitor or _engine.Monitor()
-        self._failure: BaseException | None = None
+        # The engine's work for this operation. A failure cancels it, and its progress is reported.
+        self.monitor = monitor or _engine.Monitor()
+        # The first thing that went wrong, in this process or in another.
+        self.failure: BaseException | None = None
         self._round = 0
         # While this process waits: since when, and for whom.
         self._waiting: tuple[float, Sequence[int]] | None = None
         self._mailbox: Mailbox | None = None
+        self._ended, self._watching = _threads.Event(), threading.Lock()
         if len(self.ranks) > 1:
-            self._mailbox = next_mailbox(kind, series, list(self.ranks))
-            self._ended = threading.Event()
-            self._watcher = threading.Thread(
-                target=self._watch, args=[self._mailbox], name="shardkeep-watch", daemon=True
-            )
-            self._watcher.start()
+            self._mailbox = mailbox = next_mailbox(kind, series, list(self.ranks))
+            try:
+                _threads.start(lambda: self._watch(mailbox), "shardkeep-watch", daemon=True)
+            except BaseException as error:
+                self.leave(error)
+                raise
 
     def decide(self, phase: str, message: bytes, rule: Callable[[list[bytes]], bytes]) -> bytes:
         """Sends `message` to the primary, and returns what `rule` makes there of all, by rank."""
         self.phase, self._round = phase, self._round + 1
         self.check()
-        if self._mailbox is None:
+        if len(self.ranks) == 1:
             return rule([message])
+        if self._mailbox is None:
+            raise CancelledError
         inbox, outbox = f"{self._round}/from", f"{self._round}/verdict"
         if not self.is_primary:
             self._mailbox.post(f"{inbox}/{self.rank}", message)
@@ -99,7 +106,7 @@ class Operation:
 
     def check(self) -> None:
         """Raises if this or another process has failed."""
-        if self._failure is not None:
+        if self.failure is not None:
             raise CancelledError
 
     def shared(self, error: AlreadyExistsError | MismatchError) -> Exception:
@@ -109,21 +116,22 @@ class Operation:
 
     def fail(self, error: BaseException) -> None:
         """Stops this process's work, and tells the others why. Only the first failure counts."""
-        if self._mailbox is not None and getattr(error, "errno", None) in _VANISHED:
+        if (mailbox := self._mailbox) and getattr(error, "errno", None) in _VANISHED:
             with contextlib.suppress(PeerError):
-                self._hear(self._mailbox)
+                self._hear(mailbox)
         cause = f"{type(error).__name__}: {error}".removesuffix(": ")
         message = f"process {self.rank} failed in this {self.kind}. {cause}"
         self._fail(error, {"rank": self.rank, "message": message})
 
     def leave(self, error: BaseException | None = None) -> None:
+        """Ends this process's part. Calling it again does nothing."""
         if error is not None:
             self.fail(error)
-        if self._mailbox is not None:
-            self._ended.set()
-            self._watcher.join()
-            with contextlib.suppress(PeerError):
-                self._mailbox.leave(len(self.ranks))
+        self._ended.set()
+        with self._watching, contextlib.suppress(PeerError):
+            mailbox, self._mailbox = self._mailbox, None
+            if mailbox is not None:
+                mailbox.leave(len(self.ranks))
 
     def __enter__(self) -> "Operation":
         return self
@@ -132,24 +140,24 @@ class Operation:
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self.leave(error)
-        failure, self._failure = self._failure, CancelledError()
+        failure, self.failure = self.failure, CancelledError()
         # Whatever went wrong here after the first failure is only its consequence.
         if isinstance(error, Exception) and failure is not None and failure is not error:
             raise failure from None
 
     def _fail(self, error: BaseException, notice: dict[str, int | str] | None) -> None:
-        if self._failure is not None:
+        if self.failure is not None:
             return
-        self._failure = error
-        self._monitor.cancel()
-        if notice is not None and self._mailbox is not None:
+        self.failure = error
+        self.monitor.cancel()
+        if notice is not None and (mailbox := self._mailbox):
             notice["message"] = str(notice["message"])[:_LONGEST_CAUSE]
             with contextlib.suppress(PeerError):
-                self._mailbox.claim("failure", json.dumps(notice).encode())
+                mailbox.claim("failure", json.dumps(notice).encode())
 
     def _hear(self, mailbox: Mailbox) -> None:
         """Takes on a failure that another process has announced."""
-        if self._failure is None and (note := mailbox.read("failure")):
+        if self.failure is None and (note := mailbox.read("failure")):
             notice = json.loads(note)
             shared = _SHARED.get(notice.get("class"))
             message = notice["message"]
@@ -172,42 +180,48 @@ class Operation:
         return messages
 
     def _watch(self, mailbox: Mailbox) -> None:
-        """Gives signs of life, and looks for failures and for silence, until the operation ends."""
-        pulses = Pulses(mailbox, self.rank, self.ranks)
-        logged_after = 0.0
-        try:
-            pulses.beat(self.phase, self._round, 0, None)
-            pause = 0.05
-            while not self._ended.wait(pause) and self._failure is None:
-                pause = min(2 * pause, _WATCH_SECONDS)
-                self._hear(mailbox)
-                pulses.listen()
-                waiting = self._waiting
-                behind = pulses.behind(self._round, waiting[1]) if waiting else []
-                pulses.beat(
-                    self.phase, self._round, self._monitor.progress()[0], waiting and behind
+        """The watcher's thread. `leave` waits for its lock, so that no heartbeat comes later."""
+        with self._watching:
+            try:
+                if not self._ended.is_set:
+                    self._keep_watch(mailbox)
+            except PeerError as error:
+                self._fail(error, None)
+
+    def _keep_watch(self, mailbox: Mailbox) -> None:
+        """Sends heartbeats, and looks for failures and for silence, until the operation ends."""
+        heartbeats = Heartbeats(mailbox, self.rank, self.ranks)
+        heartbeats.beat(self.phase, self._round, 0, None)
+        pause, logged_after = 0.05, 0.0
+        while not self._ended.wait(pause) and self.failure is None:
+            pause = min(2 * pause, _WATCH_SECONDS)
+            self._hear(mailbox)
+            heartbeats.listen()
+            waiting, (done, _) = self._waiting, self.monitor.progress()
+            behind = heartbeats.behind(self._round, waiting[1]) if waiting else []
+            heartbeats.beat(self.phase, self._round, done, behind if waiting else None)
+            if dead := heartbeats.silent():
+                self._blame(dead, f"died or froze in this {self.kind}{heartbeats.where(dead)}")
+            elif waiting is None:
+                logged_after = 0.0
+            elif stuck := heartbeats.stuck(behind, waiting[0], self.timeout):
+                self._blame(
+                    stuck,
+                    f"made no progress for {self.timeout:g} s{heartbeats.where(stuck)}, and this"
+                    f" {self.kind} timed out in phase {self.phase!r}",
                 )
-                if dead := pulses.silent():
-                    self._blame(dead, f"died or froze in this {self.kind}{pulses.where(dead)}")
-                elif waiting is None:
-                    logged_after = 0.0
-                elif stuck := pulses.stuck(behind, waiting[0], self.timeout):
-                    self._blame(
-                        stuck,
-                        f"made no progress for {self.timeout:g} s{pulses.where(stuck)}, and this"
-                        f" {self.kind} timed out in phase {self.phase!r}",
-                    )
-                elif (waited := time.monotonic() - waiting[0]) > max(
-                    2 * logged_after, min(_FIRST_LOG_SECONDS, self.timeout / 3)
-                ):
-                    logged_after = waited
-                    _log.warning(
-                        "Process %d has waited %.0f s for %s in phase %r of a %s.",
-                        *(self.rank, waited, processes(pulses.root_cause(behind)), self.phase),
-                        self.kind,
-                    )
-        except PeerError as error:
-            self._fail(error, None)
+            elif (waited := time.monotonic() - waiting[0]) > max(
+                2 * logged_after, min(_FIRST_LOG_SECONDS, self.timeout / 3)
+            ):
+                logged_after = waited
+                _log.warning(
+                    "Process %d has waited %.0f s for %s in phase %r of a %s.",
+                    self.rank,
+                    waited,
+                    processes(heartbeats.root_cause(behind)),
+                    self.phase,
+                    self.kind,
+                )
 
     def _blame(self, ranks: list[int], what: str) -> None:
         message = f"{processes(ranks)} {what}"

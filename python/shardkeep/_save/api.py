@@ -3,22 +3,19 @@
 import concurrent.futures
 import dataclasses
 import json
-import logging
 import os
-import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from shardkeep import _arguments, _engine
+from shardkeep import _arguments, _engine, _threads
 from shardkeep._arguments import Path
 from shardkeep._display import progress_bar
 from shardkeep._distributed.operation import Operation
 from shardkeep._save import handshake, pending, snapshot
 from shardkeep._save.contents import Contents
+from shardkeep._save.job import Job
 from shardkeep._tree.leaves import metadata_entries, metric_values
-
-_log = logging.getLogger("shardkeep")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,8 +36,10 @@ class SaveReport:
     seconds: Mapping[str, float]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
+    """The keywords of `save`, and what the package itself can add to them."""
+
     overwrite: bool = False
     metadata: Mapping[Any, Any] | None = None
     compression: str = "auto"
@@ -78,7 +77,8 @@ def save(
 ) -> SaveReport:
     """Saves a pytree in the folder `path`: atomically, durably and with checksums.
 
-    In a `jax.distributed` job every process must call this, with the same path and tree.
+    In a `jax.distributed` job every process must call this, with the same path and tree. Other
+    threads must not write to the tree's NumPy arrays during the call, which reads them in place.
 
     Args:
         path: The checkpoint's folder. Its parents are created.
@@ -91,9 +91,31 @@ def save(
         timeout: Seconds to wait for another process that makes no progress.
         storage_options: The endpoint, credentials and the like for `s3://`, `gs://` or `az://`.
         progress: Show a bar on standard error.
+
+    Returns:
+        The sizes of the checkpoint, and the time that each phase took.
+
+    Raises:
+        AlreadyExistsError: The folder is taken, and `overwrite` is not set.
+        UnsupportedError: A leaf or a key cannot be stored. The message names it.
+        MismatchError: An option is invalid, or the processes passed different paths or trees.
+        NotFoundError: There is no checkpoint at `base`.
+        StorageError: The storage failed.
+        PeerError: Another process failed, died, or made no progress for `timeout` seconds.
+
+    Example:
+        >>> report = sk.save("run/final", {"params": params, "step": 1000})
+        >>> params = sk.load("run/final")["params"]
     """
     options = Options(
-        overwrite, metadata, compression, base, memory_limit, timeout, storage_options, progress
+        overwrite=overwrite,
+        metadata=metadata,
+        compression=compression,
+        base=base,
+        memory_limit=memory_limit,
+        timeout=timeout,
+        storage_options=storage_options,
+        progress=progress,
     )
     return start(path, tree, options, background=False).result()
 
@@ -113,11 +135,44 @@ def save_async(
 ) -> concurrent.futures.Future[SaveReport]:
     """As `save`, but returns once the values are safe from donation, deletion and mutation.
 
-    A tree that cannot be stored raises here. Any later failure raises from the future, and is
-    logged. The interpreter waits for pending saves before it exits.
+    Saves to one folder commit in the order of their calls, and a load of that folder waits for
+    them. The interpreter waits for pending saves before it exits.
+
+    Args:
+        path: The checkpoint's folder. Its parents are created.
+        tree: Arrays, numbers, strings and bytes, in any containers.
+        overwrite: Replace a checkpoint that is there. It stays whole until the new one is.
+        metadata: Plain values, which `describe` gives back.
+        compression: "auto" compresses for as long as the storage is slower than the CPU.
+        base: An earlier checkpoint whose unchanged data is shared, not written again.
+        memory_limit: Bytes of working memory beyond the arrays themselves. If copies of the arrays
+            need more, this call waits until enough of them are written.
+        timeout: Seconds to wait for another process that makes no progress.
+        storage_options: The endpoint, credentials and the like for `s3://`, `gs://` or `az://`.
+        progress: Show a bar on standard error.
+
+    Returns:
+        A future of the report, which is done once the checkpoint is durable. It cannot be
+        cancelled. It raises the errors of `save` that are not listed below, and logs them.
+
+    Raises:
+        UnsupportedError: A leaf or a key cannot be stored. The message names it.
+        MismatchError: An option is invalid.
+
+    Example:
+        >>> saving = sk.save_async("run/1000", state)
+        >>> state = train_step(state, batch)  # This may donate `state`.
+        >>> saving.result()
     """
     options = Options(
-        overwrite, metadata, compression, base, memory_limit, timeout, storage_options, progress
+        overwrite=overwrite,
+        metadata=metadata,
+        compression=compression,
+        base=base,
+        memory_limit=memory_limit,
+        timeout=timeout,
+        storage_options=storage_options,
+        progress=progress,
     )
     return start(path, tree, options, background=True)
 
@@ -126,127 +181,84 @@ def start(
     path: Path, tree: Any, options: Options, *, background: bool
 ) -> concurrent.futures.Future[SaveReport]:
     """Takes the snapshot. Unless in the `background`, also waits for the save to end."""
-    began, monitor = time.perf_counter(), _engine.Monitor()
-    operation = Operation("save", monitor=monitor)
-    try:
-        operation.timeout = _arguments.seconds(options.timeout)
-        location, options = _arguments.location(path, options.storage_options), options.checked()
-        contents = Contents(tree, operation.rank, len(operation.ranks))
-        engine = _engine.Save(
-            location,
-            (contents.entries, contents.specs, contents.layouts),
-            (metadata_entries(options.metadata), metric_values(options.metrics)),
-            (operation.rank, len(operation.ranks)),
-            monitor,
-        )
-    except BaseException as error:
-        operation.leave(error)
-        raise
-    job = _Job(location, options, engine, operation, monitor, began)
-    job.run_with(contents, background)
-    return job.future
+    return SaveJob(path, tree, options).run(background=background)
 
 
-class _Job:
-    def __init__(
-        self,
-        location: str,
-        options: Options,
-        engine: _engine.Save,
-        operation: Operation,
-        monitor: _engine.Monitor,
-        began: float,
-    ) -> None:
-        self.future: concurrent.futures.Future[SaveReport] = pending.Future()
-        self._location, self._options, self._engine = location, options, engine
-        self._operation, self._monitor, self._began = operation, monitor, began
+class SaveJob(Job[SaveReport]):
+    """A save in Shardkeep's own format. It starts to write once earlier saves to its folder end."""
+
+    def __init__(self, path: Path, tree: Any, options: Options) -> None:
+        self._began = time.perf_counter()
+        self._path, self._tree, self._options = path, tree, options
+        self._save: _engine.Save | None = None
         self._seconds: dict[str, float] = {}
-        self._earlier: list[concurrent.futures.Future[SaveReport]] = []
-        self._fed, self._claimed = threading.Event(), threading.Lock()
-        self._unattended = False
+        super().__init__(Operation("save"), _threads.Future())
+
+    def prepare(self) -> None:
+        operation, tree, self._tree = self.operation, self._tree, None
+        operation.timeout = _arguments.seconds(self._options.timeout)
+        self._location = _arguments.location(self._path, self._options.storage_options)
+        self.title = f"The save to {_engine.printable(self._location)}"
+        self._options = options = self._options.checked()
+        self._base = None if options.base is None else os.fspath(options.base)
         # Copies of arrays and the engine's own buffers share the limit.
         self._half_limit = options.memory_limit and (options.memory_limit + 1) // 2
+        self._contents = Contents(tree, operation.rank, len(operation.ranks))
+        self._save = _engine.Save(
+            self._location,
+            (self._contents.entries, self._contents.specs, self._contents.layouts),
+            (metadata_entries(options.metadata), metric_values(options.metrics)),
+            (operation.rank, len(operation.ranks)),
+            operation.monitor,
+        )
+        self._earlier = pending.saves_to(self._location, self._base)
+        pending.register(self._location, self.future, self.fed)
 
-    def run_with(self, contents: Contents, background: bool) -> None:
-        # Not a daemon, so that the interpreter waits for it.
-        thread = threading.Thread(target=self._run, name="shardkeep", daemon=False)
-        try:
-            self._earlier = pending.saves_to(self._location, self._options.base)
-            entry = pending.register(self._location, self.future)
-            try:
-                thread.start()
-                self._feed(contents, self._half_limit, background)
-            except RuntimeError:
-                if thread.ident is not None:
-                    raise
-                # An interpreter that is exiting may start no thread, so all runs in this one.
-                self._feed(contents, snapshot.UNLIMITED, background=False)
-            entry.feeder, self._unattended = None, background
-            self._fed.set()
-            if thread.ident is None:
-                self._run()
-            # In an `atexit` hook, the interpreter has already done its waiting for threads.
-            if not background or not threading.main_thread().is_alive():
-                self.future.exception()
-        except BaseException as error:
-            self._operation.fail(error)
-            self._fed.set()
-            self._run()
-            self.future.exception()
-            raise
-
-    def _feed(self, contents: Contents, staging: int | None, background: bool) -> None:
-        snapshot.feed(self._engine, contents, staging=staging, background=background)
-        self._engine.end_feed()
+    def feed(self, *, background: bool, is_working: bool) -> None:
+        assert self._save is not None
+        contents = self._contents
+        # The job must not keep arrays alive that the caller may now delete.
+        del self._contents
+        # With no thread to write them, waiting for copies to be written would never end.
+        staging = self._half_limit if is_working else snapshot.UNLIMITED
+        snapshot.feed(self._save, contents, staging=staging, background=background and is_working)
+        self._save.end_feed()
         self._seconds["snapshot"] = time.perf_counter() - self._began
 
-    def _run(self) -> None:
-        """Takes the save to its end, in the first thread that calls this."""
-        if not self._claimed.acquire(blocking=False):
-            return
-        outcome: SaveReport | BaseException
-        try:
-            with self._operation:
-                try:
-                    while concurrent.futures.wait(self._earlier, 0.05).not_done:
-                        self._operation.check()
-                    with progress_bar.show(self._options.progress, "Saving", self._monitor):
-                        outcome = self._save()
-                except BaseException as error:
-                    self._operation.fail(error)
-                    self._engine.abort()
-                    raise
-        except BaseException as error:
-            outcome = error
-            self._fed.wait()
-            if self._unattended:
-                place = _engine.printable(self._location)
-                _log.error("The save to %s failed. %s: %s", place, type(error).__name__, error)
-        if isinstance(outcome, BaseException):
-            self.future.set_exception(outcome)
-        else:
-            self.future.set_result(outcome)
+    def work(self) -> SaveReport:
+        for earlier in self._earlier:
+            while not earlier.wait(0.05):
+                self.operation.check()
+        with progress_bar.show(self._options.progress, "Saving", self.operation.monitor):
+            return self._write_and_commit()
 
-    def _save(self) -> SaveReport:
-        engine, operation, options = self._engine, self._operation, self._options
+    def discard(self) -> None:
+        if self._save is not None:
+            self._save.abort()
+
+    def _write_and_commit(self) -> SaveReport:
+        save, operation, options = self._save, self.operation, self._options
+        assert save is not None
         started = time.perf_counter()
-        transaction = handshake.begin(operation, engine, self._location, bool(options.overwrite))
+        transaction = handshake.begin(operation, save, self._location, bool(options.overwrite))
         begun = time.perf_counter()
         operation.phase = "write"
-        base = None if options.base is None else os.fspath(options.base)
-        share, written = engine.write(
-            transaction, options.compression, base, options.base_is_optional, self._half_limit
+        share, written = save.write(
+            transaction, options.compression, self._base, options.base_is_optional, self._half_limit
         )
         wrote = time.perf_counter()
         nbytes, stored, root = json.loads(operation.decide("commit", share, self._commit))
         ended = time.perf_counter()
-        self._fed.wait()
+        self.fed.wait()
         phases = {"begin": begun - started, "write": wrote - begun, "commit": ended - wrote}
         seconds = self._seconds | phases | {"total": ended - self._began}
-        return SaveReport(nbytes, stored, written + root * operation.is_primary, seconds)
+        return SaveReport(
+            nbytes, stored, written + root if operation.is_primary else written, seconds
+        )
 
     def _commit(self, shares: list[bytes]) -> bytes:
-        sizes = self._engine.commit(shares)
+        assert self._save is not None
+        sizes = self._save.commit(shares)
         if self._options.on_commit is not None:
             self._options.on_commit()
         return json.dumps(sizes).encode()

@@ -48,10 +48,8 @@ _TIMEOUT_SECONDS = 300
 
 def run_serialization(arrays: Any, tensorstore_specs: Any) -> None:
     """Writes each array where its spec says, and returns once all processes' data is durable."""
-    job = _writing.Job(_TIMEOUT_SECONDS)
-    with job.preparing():
-        job.writes = _capture_arrays(arrays, tensorstore_specs)
-    job.run()
+    job = _writing.WriteJob(_TIMEOUT_SECONDS, lambda: _capture_arrays(arrays, tensorstore_specs))
+    job.run(background=False).result()
 
 
 async def async_serialize(

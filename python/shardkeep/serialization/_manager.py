@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from shardkeep import _arguments
+from shardkeep._threads import Future
 from shardkeep.serialization import _reading, _transactions, _writing
 from shardkeep.serialization._capture import capture
 from shardkeep.serialization._specs import get_tensorstore_spec
@@ -55,7 +56,7 @@ class AsyncManager:
 
     def __init__(self, timeout_secs: float = 300) -> None:
         self._timeout = _arguments.positive("timeout_secs", timeout_secs)
-        self._commit: _writing.Commit | None = None
+        self._commit: Future[None] | None = None
         self._commit_futures: Sequence[Any] = ()
         self._transactions: dict[Any, _transactions.Deferred] = {}
 
@@ -78,25 +79,20 @@ class AsyncManager:
             commit, self._commit = self._commit, None
             commit.result()
         for transaction in [t for t in self._transactions if t.future.done()]:
-            commit = self._transactions.pop(transaction).commit
-            if commit.done():
-                commit.result()
+            self._transactions.pop(transaction).raise_if_failed()
 
     def _add_futures(self, futures: Sequence[Any]) -> None:
         self._commit_futures = futures
 
     def _start_async_commit(self, on_commit_callback: Callable[[], object] | None) -> None:
         self.wait_until_finished()
-        job = _writing.Job(self._timeout)
+        job = _writing.WriteJob(self._timeout)
         job.futures, self._commit_futures = self._commit_futures, ()
         self._start_job(job, on_commit_callback)
 
-    def _start_job(self, job: _writing.Job, callback: Callable[[], object] | None) -> None:
-        commit = _writing.Commit()
+    def _start_job(self, job: _writing.WriteJob, callback: Callable[[], object] | None) -> None:
         job.callbacks += [callback] if callback else []
-        with job.preparing():
-            _writing.start(lambda: commit.follow(job.run))
-        self._commit = commit
+        self._commit = job.run(background=True)
 
 
 class GlobalAsyncCheckpointManager(AsyncManager, GlobalAsyncCheckpointManagerBase):
@@ -130,9 +126,7 @@ class GlobalAsyncCheckpointManager(AsyncManager, GlobalAsyncCheckpointManagerBas
             self._transactions[transaction] = deferred
             deferred.add(lambda: capture(arrays, tensorstore_specs), on_commit_callback)
             return
-        job = _writing.Job(self._timeout)
-        with job.preparing():
-            job.writes = capture(arrays, tensorstore_specs)
+        job = _writing.WriteJob(self._timeout, lambda: capture(arrays, tensorstore_specs))
         self._start_job(job, on_commit_callback)
 
     def serialize_with_paths(

@@ -1,7 +1,6 @@
 """Reads arrays by their specs, through the reader that `shardkeep.load` uses."""
 
 import asyncio
-import concurrent.futures
 import itertools
 import math
 import operator
@@ -12,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from shardkeep import _arguments, _engine
+from shardkeep import _arguments, _engine, _threads
 from shardkeep._devices.boxes import Box
 from shardkeep._errors import CorruptError, MismatchError, NotFoundError
 from shardkeep._load.reader import Reader, Request
@@ -218,18 +217,23 @@ class _Origins(list[_Origin]):
         threads = max(1, min(len(groups), _SIDE_BY_SIDE))
         limit = memory_limit and max(1, memory_limit // threads)
 
-        def fill(array: int) -> None:
-            self[array].fill(groups[array], limit, reads)
+        arrays = iter(groups)
 
-        if threads == 1:
-            list(map(fill, groups))
-            return
-        with concurrent.futures.ThreadPoolExecutor(threads, "shardkeep") as pool:
-            try:
-                list(pool.map(fill, groups))
-            except BaseException:
-                reads.cancel()
-                raise
+        def fill() -> None:
+            for array in arrays:
+                self[array].fill(groups[array], limit, reads)
+
+        helpers: list[_threads.Future[None]] = []
+        try:
+            helpers.extend(_threads.submit(fill, "shardkeep") for _ in range(threads - 1))
+            fill()
+            for helper in helpers:
+                helper.result()
+        except BaseException:
+            reads.cancel()
+            for helper in helpers:
+                helper.wait()
+            raise
 
 
 def _open(specs: list[Spec]) -> _Origins:

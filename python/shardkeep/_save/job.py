@@ -1,0 +1,118 @@
+"""Runs a write in the background, and sees it to an end whatever happens to the caller."""
+
+import abc
+import logging
+import threading
+from typing import Generic, TypeVar
+
+from shardkeep import _threads
+from shardkeep._distributed.operation import Operation
+
+T = TypeVar("T")
+_log = logging.getLogger("shardkeep")
+
+
+class Job(abc.ABC, Generic[T]):
+    """This process's part in one write, from the call to the result in `future`.
+
+    `run` takes a job through these steps, which a subclass fills in:
+
+        the caller's thread:  prepare -> feed ---------> returns, or waits for `future`
+        the job's thread:             -> work -> leaves the operation -> sets `future`
+
+    An error in either thread, Ctrl-C included, fails the operation. That cancels the engine's work
+    and tells the other processes. The job then calls `discard`, and `future` gets the first error.
+    If the caller has already returned, the error is logged too.
+
+    The interpreter waits for the job's thread at exit. A job that starts later than that, in an
+    `atexit` hook, blocks its caller, and runs in the caller's thread if no other can start. A
+    forked child has only the `future`, and gets an error if it waits for that.
+    """
+
+    # What the log calls this job.
+    title = "A write"
+
+    def __init__(self, operation: Operation, future: _threads.Future[T]) -> None:
+        self.operation, self.future = operation, future
+        self._is_unattended = False
+        # Set once the caller's thread has done its part, or has given up.
+        self.fed = _threads.Event()
+        # Held by the thread that is taking the job to its end.
+        self._finishing = threading.RLock()
+
+    def prepare(self) -> None:
+        """Checks the arguments, and does all else that must come before `work`."""
+
+    def feed(self, *, background: bool, is_working: bool) -> None:
+        """Hands the arrays to `work`, which is running meanwhile only if `is_working`."""
+
+    @abc.abstractmethod
+    def work(self) -> T:
+        """Writes and commits."""
+
+    def discard(self) -> None:
+        """After a failure at any step, lets go of the arrays and undoes what was written."""
+
+    def explain(self, error: BaseException) -> BaseException:
+        """The error that the user gets for `error`."""
+        return error
+
+    def run(self, *, background: bool) -> _threads.Future[T]:
+        """Returns once the job has ended, or in the `background` once the arrays are fed."""
+        try:
+            self.prepare()
+            has_thread = _threads.try_start(self._finish, "shardkeep")
+            self.feed(background=background, is_working=has_thread)
+            self._is_unattended = background
+            self.fed.set()
+            if not has_thread:
+                self._finish()
+            if not background or _threads.is_exiting():
+                self.future.wait()
+        except BaseException as error:
+            self.abort(error)
+            raise
+        return self.future
+
+    def run_here(self, *, background: bool) -> None:
+        """Does the `work` of a job that already has its arrays, in this thread."""
+        self._is_unattended = background
+        self.fed.set()
+        self._finish()
+
+    def abort(self, error: BaseException) -> None:
+        """Fails the job, unless it is too late for that, and returns once it has ended."""
+        try:
+            self.operation.fail(error)
+        finally:
+            self.run_here(background=False)
+
+    def _finish(self) -> None:
+        with self._finishing:
+            if self.future.done():
+                return
+            try:
+                result = self._work_and_leave()
+            except BaseException as error:
+                # Whatever went wrong after the first failure is only its consequence.
+                first = self.operation.failure
+                self._report(self.explain(error if first is None else first))
+            else:
+                self.future.set_result(result)
+
+    def _work_and_leave(self) -> T:
+        try:
+            self.operation.check()
+            return self.work()
+        except BaseException as error:
+            self.operation.fail(error)
+            self.discard()
+            raise
+        finally:
+            self.operation.leave()
+
+    def _report(self, error: BaseException) -> None:
+        self.fed.wait()
+        if self._is_unattended:
+            _log.error("%s failed. %s: %s", self.title, type(error).__name__, error)
+        self.future.set_exception(error)

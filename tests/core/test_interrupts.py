@@ -1,0 +1,143 @@
+"""Ctrl-C at every point of a call at which Python can deliver it."""
+
+import concurrent.futures
+import threading
+
+import pytest
+
+import shardkeep as sk
+from shardkeep import _threads
+from tests.support import scripts
+
+# A signal handler runs when a Python function starts or a built-in one returns. A profiler sees
+# both, and what it raises comes out at the same place. The sweep ends by itself once `call` has
+# fewer points than the one that is due. The exit of the process shows that no thread is stuck.
+SWEEP = """
+    import faulthandler, itertools, threading
+
+    def sweep(call, check, files):
+        def interrupt(frame, event, argument):
+            nonlocal left
+            if event in ("call", "c_return") and any(f in frame.f_code.co_filename for f in files):
+                left -= 1
+                if left < 0:
+                    raise KeyboardInterrupt
+
+        call(0)
+        for point in itertools.count(1):
+            faulthandler.dump_traceback_later(60, exit=True)
+            left = point - 1
+            try:
+                sys.setprofile(interrupt)
+                call(point)
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.setprofile(None)
+            check(point)
+            for thread in threading.enumerate():
+                while thread.name == "shardkeep" and thread in threading.enumerate():
+                    time.sleep(0.001)
+            if left >= 0:
+                return print(point)
+
+    FILES = ["threading.py", "concurrent/", "_threads", "job.py", "pending.py", "operation.py"]
+    folder = sys.argv[1]
+"""
+
+
+def points(code, folder):
+    out, _ = scripts.run(SWEEP + code, folder)
+    return [int(line) for line in out.split()]
+
+
+def test_a_save_ends_wherever_it_is_interrupted_and_leaves_a_whole_checkpoint(path):
+    code = """
+    def blocking(n):
+        sk.save(folder, np.full(3, n), overwrite=True)
+
+    def in_the_background(n):
+        saving = sk.save_async(folder, np.full(3, n), overwrite=True)
+        saving.add_done_callback(id), saving.done()
+        sk.load(folder)
+        saving.result()
+
+    def check(n):
+        global stored
+        now = sk.load(folder).tolist()
+        assert now in (stored, [n] * 3) and len(os.listdir(folder)) == 3
+        stored = now
+
+    for call in (blocking, in_the_background):
+        stored = [0] * 3
+        sweep(call, check, [*FILES, "_save/api.py"])
+    """
+    assert min(points(code, path)) > 50
+
+
+def test_serialization_ends_wherever_it_is_interrupted_and_the_next_call_works(path):
+    code = """
+    import jax
+    from shardkeep import serialization as s
+
+    array, manager = jax.numpy.arange(3), s.GlobalAsyncCheckpointManager()
+    specs = [s.get_tensorstore_spec(f"{folder}/{name}") for name in "ab"]
+
+    def managed(n):
+        manager.serialize([array], specs[:1])
+        manager.wait_until_finished()
+
+    def queued(n):
+        commits = []
+        for _ in s.async_serialize(array, specs[1], commits).__await__():
+            pass
+        commits[0].result()
+
+    def read(n):
+        got = s.run_deserialization([array.sharding] * 2, specs)
+        assert np.array_equal(got, [[0, 1, 2]] * 2)
+
+    for call in (managed, queued, read):
+        sweep(call, call, [*FILES, "_writing.py", "_manager.py"])
+    """
+    assert min(points(code, path)) > 20
+
+
+def test_a_signal_handler_can_wait_for_a_save_wherever_it_interrupts_one(path):
+    code = """
+    import faulthandler, itertools
+    folder = sys.argv[1]
+
+    def handler(frame, event, argument):
+        global left
+        if event in ("call", "c_return") and "shardkeep" in frame.f_code.co_filename:
+            left -= 1
+            if left == 0:
+                sk.load(folder)
+
+    sk.save(folder, 0)
+    for point in itertools.count(1):
+        faulthandler.dump_traceback_later(60, exit=True)
+        left = point
+        sys.setprofile(handler)
+        sk.save(folder, point, overwrite=True)
+        sys.setprofile(None)
+        if left > 0:
+            break
+    """
+    scripts.run(code, path)
+    assert sk.load(path) > 50
+
+
+def test_a_future_wakes_every_kind_of_waiter():
+    future = _threads.Future()
+    with pytest.raises(TimeoutError):
+        future.result(0.01)
+    assert future.running() and not future.cancel()
+    waits = [future.result, future.result, future.exception]
+    waits.append(lambda: concurrent.futures.wait([future]).done)
+    waits.append(lambda: next(concurrent.futures.as_completed([future])))
+    with concurrent.futures.ThreadPoolExecutor(len(waits)) as pool:
+        waiting = [pool.submit(wait) for wait in waits]
+        threading.Timer(0.05, future.set_result, [7]).start()
+        assert [waiter.result() for waiter in waiting] == [7, 7, None, {future}, future]
