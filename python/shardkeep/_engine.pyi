@@ -4,13 +4,21 @@ from typing import Any, TypeAlias, final
 import numpy as np
 from numpy.typing import NDArray
 
+from shardkeep._records import (
+    ArraySpec,
+    Layout,
+    Piece,
+    ProcessReport,
+    ReadRequest,
+    Sizes,
+    Transaction,
+    ZarrDocument,
+    ZarrPlace,
+    ZarrWrite,
+)
+
 # A node of a tree in pre-order: its key, its kind, and its value, array number or child count.
 _Entry: TypeAlias = tuple[Any, str, Any]
-# Shape, dtype, role, layout number, and whether to compare the values between processes.
-_Spec: TypeAlias = tuple[tuple[int, ...], str, str, int, bool]
-_Spelling: TypeAlias = tuple[tuple[tuple[str, int], ...], tuple[tuple[str, ...], ...]]
-# Shards along each axis, the processes that hold each shard, and the mesh and spec for show.
-_Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], _Spelling | None]
 
 MAX_DEPTH: int
 
@@ -22,6 +30,10 @@ def dtype_names() -> list[tuple[str, bool]]:
     """Each dtype, and whether it is a real floating-point type."""
 
 def leaf_name(path: Sequence[Any]) -> str: ...
+def value_to_json(value: Any) -> str:
+    """A key or a plain leaf, or a tuple of them, with its exact type and bits."""
+
+def value_from_json(json: bytes) -> Any: ...
 def command(words: Sequence[str]) -> int:
     """Runs the `shardkeep` command, and returns its exit code."""
 
@@ -116,12 +128,12 @@ class Source:
         """For each axis, the indices at which a tile starts."""
     def read(
         self,
-        requests: Sequence[tuple[int, Sequence[int], str, NDArray[Any]]],
+        requests: Sequence[ReadRequest],
         checked: bool,
         memory_limit: int | None,
         reads: Reads,
     ) -> None:
-        """For each `(array, start, dtype, memory)`, fills the memory. None may overlap another."""
+        """Fills the memory of each request. None may overlap another."""
     def verify(self, monitor: Monitor) -> None: ...
 
 @final
@@ -129,9 +141,14 @@ class Save:
     def __new__(
         cls,
         path: str,
-        contents: tuple[Sequence[_Entry], Sequence[_Spec], Sequence[_Layout]],
-        notes: tuple[Sequence[_Entry], dict[str, Any]],
-        place_in_job: tuple[int, int],
+        *,
+        tree: Sequence[_Entry],
+        arrays: Sequence[ArraySpec],
+        layouts: Sequence[Layout],
+        metadata: Sequence[_Entry],
+        metrics: dict[str, Any],
+        process: int,
+        processes: int,
         monitor: Monitor,
     ) -> Save: ...
     def outline(self) -> list[tuple[str, str]]:
@@ -141,55 +158,47 @@ class Save:
     def shards(self, array: int, held: Sequence[int]) -> list[int]:
         """Those of the held shards that this process must push."""
     def edges(self, array: int) -> list[list[int]]: ...
-    def push(
-        self, pieces: Sequence[tuple[int, Sequence[int], NDArray[Any]]], charged: bool
-    ) -> bool:
-        """Lends each `(array, start, elements)` to the save. False if the save has ended."""
+    def push(self, pieces: Sequence[Piece], charged: bool) -> bool:
+        """Lends the pieces to the save. False if the save has ended.
+
+        Nothing may write to them until `write` returns or, if they are charged, `wait_below(0)`.
+        """
     def wait_below(self, limit: int) -> None:
         """Waits until the charged pieces still in use have at most this many bytes."""
     def end_feed(self) -> None: ...
-    def begin(self, overwrite: bool) -> tuple[str, str]:
-        """On the primary: starts the transaction, and returns its id and its marker."""
-    def sees(self, marker: str) -> bool: ...
+    def begin(self, overwrite: bool) -> Transaction:
+        """On the primary: puts the save's marker in the folder."""
+    def sees(self, transaction: Transaction) -> bool: ...
     def write(
         self,
-        transaction: tuple[str, str],
+        transaction: Transaction,
+        *,
         compression: str,
         base: str | None,
         base_is_optional: bool,
         memory_limit: int | None,
-    ) -> tuple[bytes, int]:
-        """Writes until the feed ends. Returns this process's share, and the bytes written."""
-    def commit(self, shares: Sequence[bytes]) -> tuple[int, int, int]:
-        """On the primary. Returns the bytes in the arrays, in all files, and in the root."""
+    ) -> ProcessReport:
+        """Writes until the feed ends."""
+    def commit(self, reports: Sequence[bytes]) -> Sizes:
+        """On the primary, with the message of each process's report."""
     def abort(self) -> None:
         """Lets go of all pieces, and undoes a transaction that has not committed."""
-
-# A folder, and in an OCDBT database what the array's keys start with.
-_ZarrPlace: TypeAlias = tuple[str, str | None]
-_Pieces: TypeAlias = Sequence[tuple[Sequence[int], NDArray[Any]]]
 
 def zarr_document(
     version: int, shape: Sequence[int], chunks: Sequence[int], dtype: str, compressed: bool
 ) -> str:
     """The `.zarray` or `zarr.json` of a row-major array."""
 
-def zarr_outline(version: int, document: str) -> tuple[list[int], list[int], str]:
-    """The shape, the chunks and the dtype in a document that can be written and read."""
+def parse_zarr_document(version: int, text: str) -> ZarrDocument:
+    """Raises unless an array with this document can be written and read."""
 
-def stored_zarr_document(place: _ZarrPlace, version: int) -> bytes | None: ...
-def open_zarr(arrays: Sequence[tuple[_ZarrPlace, int]]) -> list[Source | None]:
-    """For each place and version, a source of the one array there, if there is one."""
+def stored_zarr_document(place: ZarrPlace) -> bytes | None: ...
+def open_zarr(places: Sequence[ZarrPlace]) -> list[Source | None]:
+    """For each place, a source of the one array there, if there is one."""
 
 @final
 class Export:
-    def __new__(
-        cls,
-        arrays: Sequence[tuple[_ZarrPlace, str, int, str]],
-        elements: Sequence[tuple[str, bool, bool, _Pieces]],
-        monitor: Monitor,
-    ) -> Export:
-        """`(place, config, version, document)` and `(dtype, checked, with_document, pieces)`."""
+    def __new__(cls, writes: Sequence[ZarrWrite], monitor: Monitor) -> Export: ...
     def write(self) -> bytes:
         """Makes the chunks durable, and returns this process's share."""
     def publish(self, shares: Sequence[bytes]) -> bytes:

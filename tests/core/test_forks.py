@@ -124,3 +124,36 @@ def test_a_child_can_ask_a_future_whose_lock_a_thread_of_the_parent_holds(path):
         assert os.waitpid(child, 0)[1] == 0
     """
     scripts.run(code, path)
+
+
+def test_engine_threads_return_arrays_to_their_own_save_and_not_to_a_global_list(path):
+    # A child could inherit the lock of pyo3's global list, which any call into the engine empties.
+    # So this keeps the GIL, and makes such calls while the engine's threads let go of an array.
+    code = """
+        import weakref
+        from shardkeep import _engine
+        from shardkeep._save import snapshot
+
+        monitor, events = _engine.Monitor(), []
+
+        def feed(save, contents, **_):
+            save.push([(0, [0], np.zeros(1))], False)
+            while not monitor.progress()[0]:
+                time.sleep(0.001)
+            array = large.view()
+            weakref.finalize(array, events.append, "freed")
+            save.push([(1, [0], array)], False)
+            del array
+            events.append("calling")
+            while monitor.progress()[0] < large.nbytes + 8:
+                pass
+            monitor.progress()
+            events.append("called")
+
+        snapshot.feed, _engine.Monitor = feed, lambda: monitor
+        large = np.broadcast_to(0.0, 1 << 23)
+        sys.setswitchinterval(1000)
+        sk.save(sys.argv[1], [np.zeros(1), large])
+        assert events[events.index("calling") + 1] == "called" and "freed" in events, events
+    """
+    scripts.run(code, path)

@@ -1,16 +1,14 @@
-//! The memory of NumPy arrays, lent to the engine and by it.
+//! The memory of NumPy arrays, which the engine allocates and fills.
 #![allow(unsafe_code)]
 
 use std::slice;
-use std::sync::Arc;
 
 use numpy::ndarray::ArrayView1;
 use numpy::npyffi::NPY_ARRAY_WRITEABLE;
 use numpy::{PyArray1, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
-use shardkeep::engine::Bytes;
-use shardkeep::engine::array::{Arena, Buffer, Cast, View, ensure_capacity};
+use shardkeep::engine::array::{Arena, Buffer, Cast, ensure_capacity};
 use shardkeep::{Casting, DType, Error, Region};
 
 use crate::errors::{misuse, raise};
@@ -19,12 +17,26 @@ pub fn to_dtype(name: &str) -> PyResult<DType> {
     DType::from_name(name).ok_or_else(|| misuse("an unknown dtype"))
 }
 
+/// A dtype, which crosses the boundary as its name.
+pub struct DTypeName(pub DType);
+
+impl FromPyObject<'_, '_> for DTypeName {
+    type Error = PyErr;
+
+    fn extract(name: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        to_dtype(name.extract()?).map(Self)
+    }
+}
+
 pub fn to_casting(checked: bool) -> Casting {
     if checked { Casting::Checked } else { Casting::Unsafe }
 }
 
 #[pyfunction]
-pub fn dtype_names() -> Vec<(&'static str, bool)> {
+pub fn dtype_names(py: Python<'_>) -> Vec<(&'static str, bool)> {
+    // The package calls this as it is imported. NumPy's C API is looked up on first use, under a lock
+    // that a child could inherit as held, so that first use is made here and not beside a fork.
+    PyArray1::<u8>::zeros(py, 0, false).dtype().itemsize();
     DType::ALL.iter().map(|dtype| (dtype.name(), dtype.is_float())).collect()
 }
 
@@ -38,37 +50,6 @@ pub fn region_of(
         return Err(misuse("an array of the wrong rank or dtype"));
     }
     Ok(Region::new(start.iter().zip(array.shape()).map(|(&start, &n)| start..start + n)))
-}
-
-/// The bytes of a NumPy array, kept alive.
-struct Lent {
-    _owner: Py<PyUntypedArray>,
-    address: usize,
-    len: usize,
-}
-
-impl AsRef<[u8]> for Lent {
-    fn as_ref(&self) -> &[u8] {
-        // SAFETY: this is the span of the array's elements, which `_owner` keeps allocated. The
-        // engine only copies or hashes these bytes, so a user's concurrent write can change no more
-        // than which values are saved.
-        unsafe { slice::from_raw_parts(self.address as *const u8, self.len) }
-    }
-}
-
-/// Lends `array`, in any memory order, for reading.
-pub fn lend(
-    array: Bound<'_, PyUntypedArray>,
-    start: &[usize],
-    dtype: DType,
-) -> PyResult<(View, Bytes)> {
-    let big_endian = array.dtype().is_native_byteorder() == Some(false);
-    let view = View::strided(region_of(&array, start, dtype)?, dtype, array.strides(), big_endian);
-    // SAFETY: the pointer is that of a live array object.
-    let first = unsafe { (*array.as_array_ptr()).fields.data };
-    let lent =
-        Lent { address: first as usize - view.origin(), len: view.span(), _owner: array.unbind() };
-    Ok((view, Arc::new(lent)))
 }
 
 /// The bytes of a writable, row-major array.

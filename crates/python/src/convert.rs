@@ -3,7 +3,6 @@
 use std::ffi::OsString;
 
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedStr;
 use shardkeep::engine::{Destination, convert_to, format};
 use shardkeep::{Compression, ConvertOptions, Format};
 
@@ -18,14 +17,14 @@ use crate::trees::{Entry, to_tree};
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
 pub struct Options<'py> {
-    to: PyBackedStr,
+    to: String,
     select: Option<Vec<String>>,
     rename: Vec<(String, String)>,
-    dtype: Option<PyBackedStr>,
+    dtype: Option<String>,
     checked: bool,
     metadata: Option<Vec<Entry<'py>>>,
     overwrite: bool,
-    compression: PyBackedStr,
+    compression: String,
     max_shard_size: Option<u64>,
     memory_limit: Option<usize>,
 }

@@ -5,9 +5,11 @@ mod convert;
 mod errors;
 mod folders;
 mod load;
+mod loans;
 mod location;
 mod logging;
 mod monitor;
+mod records;
 mod save;
 mod scratch;
 mod trees;
@@ -32,10 +34,19 @@ mod _engine {
     #[pymodule_export]
     use crate::scratch::{remove_all, total_size};
     #[pymodule_export]
-    use crate::trees::{leaf_name, printable};
+    use crate::trees::{leaf_name, printable, value_from_json, value_to_json};
     #[pymodule_export]
-    use crate::zarr::{Export, open_zarr, stored_zarr_document, zarr_document, zarr_outline};
+    use crate::zarr::{
+        Export, open_zarr, parse_zarr_document, stored_zarr_document, zarr_document,
+    };
 
     #[pymodule_export]
     const MAX_DEPTH: usize = shardkeep::engine::format::limits::DEPTH;
+
+    /// pyo3 makes this type when it meets its first exception, under a lock that a forked child could
+    /// inherit as held. No thread of ours exists yet.
+    #[pymodule_init]
+    fn init(module: &pyo3::Bound<'_, pyo3::types::PyModule>) {
+        module.py().get_type::<pyo3::panic::PanicException>();
+    }
 }

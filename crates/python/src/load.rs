@@ -6,18 +6,24 @@ use std::sync::Arc;
 
 use numpy::PyUntypedArray;
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyTuple;
 use shardkeep::engine::{self, Budget, Reading, Target};
 
-use crate::buffers::{borrow_mut, region_of, to_casting, to_dtype};
+use crate::buffers::{DTypeName, borrow_mut, region_of, to_casting};
 use crate::errors::raise;
 use crate::location::Location;
 use crate::monitor::{Monitor, interruptible, waiting};
+use crate::records::record;
 use crate::trees::{Entry, from_role, from_tree, from_value};
 
-/// An array's number, and the start, the dtype and the memory of the region that is wanted.
-type Request<'py> = (usize, Vec<usize>, PyBackedStr, Bound<'py, PyUntypedArray>);
+record! {
+    struct ReadRequest<'py> {
+        array: usize,
+        start: Vec<usize>,
+        dtype: DTypeName,
+        memory: Bound<'py, PyUntypedArray>,
+    }
+}
 
 /// What the reads of one load share, whichever sources they are from.
 #[pyclass(frozen, module = "shardkeep._engine")]
@@ -125,14 +131,14 @@ impl Source {
     fn read(
         &self,
         py: Python<'_>,
-        requests: Vec<Request<'_>>,
+        requests: Vec<ReadRequest<'_>>,
         checked: bool,
         memory_limit: Option<usize>,
         reads: &Reads,
     ) -> PyResult<()> {
         let mut targets = Vec::with_capacity(requests.len());
-        for (array, start, dtype, memory) in &requests {
-            let dtype = to_dtype(dtype)?;
+        for ReadRequest { array, start, dtype, memory } in &requests {
+            let dtype = dtype.0;
             // SAFETY: the package passes distinct parts of fresh arrays that no user has seen yet.
             let bytes = unsafe { borrow_mut(memory)? };
             targets.push(Target {

@@ -39,6 +39,16 @@ pub fn interruptible<T: Send>(
     monitor: &engine::Monitor,
     work: impl FnOnce() -> shardkeep::Result<T> + Send,
 ) -> PyResult<T> {
+    polling(py, monitor, work, || {})
+}
+
+/// As [`interruptible`], and calls `tend` with the GIL now and then, and once `work` has ended.
+pub fn polling<T: Send>(
+    py: Python<'_>,
+    monitor: &engine::Monitor,
+    work: impl FnOnce() -> shardkeep::Result<T> + Send,
+    tend: impl Fn(),
+) -> PyResult<T> {
     logging::forward(py)?;
     thread::scope(|scope| {
         let (running, ended) = mpsc::channel::<()>();
@@ -51,6 +61,7 @@ pub fn interruptible<T: Send>(
         let mut interruption = Ok(());
         while py.detach(|| ended.lock().recv_timeout(POLL)) == Err(mpsc::RecvTimeoutError::Timeout)
         {
+            tend();
             interruption =
                 interruption.and_then(|()| py.check_signals()).and_then(|()| logging::forward(py));
             if interruption.is_err() {
@@ -59,6 +70,7 @@ pub fn interruptible<T: Send>(
         }
         let result =
             py.detach(|| worker.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        tend();
         interruption.and_then(|()| logging::forward(py)).and_then(|()| result.map_err(raise))
     })
 }

@@ -1,4 +1,6 @@
 //! The size and the removal of a benchmark's folder in a bucket, whoever wrote its files.
+//!
+//! This is part of the product: `shardkeep.bench` has no other way to measure and clear a bucket.
 
 use std::io::{self, ErrorKind};
 

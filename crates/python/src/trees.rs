@@ -122,3 +122,13 @@ pub fn leaf_name(path: Vec<Bound<'_, PyAny>>) -> PyResult<String> {
 pub fn printable(text: &Bound<'_, PyString>) -> String {
     format::printable(&text.to_string_lossy())
 }
+
+#[pyfunction]
+pub fn value_to_json(value: &Bound<'_, PyAny>) -> PyResult<String> {
+    Ok(serde_json::Value::from(to_value(value)?).to_string())
+}
+
+#[pyfunction]
+pub fn value_from_json<'py>(py: Python<'py>, json: &[u8]) -> PyResult<Bound<'py, PyAny>> {
+    from_value(py, &serde_json::from_slice(json).map_err(|_| misuse("a malformed value"))?)
+}

@@ -4,27 +4,40 @@ use std::sync::{Arc, OnceLock};
 
 use numpy::PyUntypedArray;
 use pyo3::prelude::*;
-use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
+use pyo3::types::PyTuple;
 use shardkeep::Error;
 use shardkeep::engine::format::FormatError;
 use shardkeep::engine::format::zarr::{self, Metadata, Version};
 use shardkeep::engine::store::sync::Mutex;
-use shardkeep::engine::{self, Budget, ZarrArray, ZarrPiece, ZarrPlace};
+use shardkeep::engine::{self, Budget, ZarrArray};
 
-use crate::buffers::{lend, to_casting, to_dtype};
+use crate::buffers::{DTypeName, to_casting, to_dtype};
 use crate::errors::{misuse, raise};
 use crate::load::Source;
+use crate::loans::Loans;
 use crate::location::Location;
-use crate::monitor::{Monitor, interruptible};
+use crate::monitor::{Monitor, interruptible, waiting};
+use crate::records::{class, record};
 
-/// A folder, and in a database the prefix of the keys.
-type Place = (Location, Option<String>);
-/// The pieces' dtype, whether its cast is checked, whether to write the metadata, and the start and
-/// the elements of each piece.
-type Elements<'py> = (PyBackedStr, bool, bool, Vec<(Vec<usize>, Bound<'py, PyUntypedArray>)>);
+record! { struct ZarrPlace { location: Location, prefix: Option<String>, version: u8 } }
+record! { struct ZarrPiece<'py> { start: Vec<usize>, elements: Bound<'py, PyUntypedArray> } }
+record! {
+    struct ZarrWrite<'py> {
+        place: ZarrPlace,
+        config: String,
+        document: String,
+        with_document: bool,
+        dtype: DTypeName,
+        checked: bool,
+        pieces: Vec<ZarrPiece<'py>>,
+    }
+}
 
-fn to_place((location, prefix): Place) -> ZarrPlace {
-    ZarrPlace { location: location.0, prefix }
+impl ZarrPlace {
+    fn into_engine(self) -> (engine::ZarrPlace, Version) {
+        let Self { location, prefix, version } = self;
+        (engine::ZarrPlace { location: location.0, prefix }, to_version(version))
+    }
 }
 
 fn to_version(number: u8) -> Version {
@@ -43,12 +56,17 @@ pub fn zarr_document(
 }
 
 #[pyfunction]
-pub fn zarr_outline(
+pub fn parse_zarr_document<'py>(
+    py: Python<'py>,
     version: u8,
-    document: &str,
-) -> PyResult<(Vec<usize>, Vec<usize>, &'static str)> {
-    match Metadata::decode(to_version(version), document.as_bytes()) {
-        Ok(found) => Ok((found.shape.to_vec(), found.chunks.to_vec(), found.dtype.name())),
+    text: &str,
+) -> PyResult<Bound<'py, PyAny>> {
+    match Metadata::decode(to_version(version), text.as_bytes()) {
+        Ok(found) => {
+            let (shape, chunks) =
+                (PyTuple::new(py, &found.shape)?, PyTuple::new(py, &found.chunks)?);
+            class(py, "ZarrDocument")?.call1((text, shape, chunks, found.dtype.name()))
+        }
         Err(FormatError::Damaged(why)) => {
             Err(raise(Error::Mismatch(format!("the spec's metadata {why}"))))
         }
@@ -59,55 +77,56 @@ pub fn zarr_outline(
 }
 
 #[pyfunction]
-pub fn stored_zarr_document(
-    py: Python<'_>,
-    place: Place,
-    version: u8,
-) -> PyResult<Option<Vec<u8>>> {
-    interruptible(py, &engine::Monitor::default(), || to_place(place).document(to_version(version)))
+pub fn stored_zarr_document(py: Python<'_>, place: ZarrPlace) -> PyResult<Option<Vec<u8>>> {
+    let (place, version) = place.into_engine();
+    waiting(py, || place.document(version))
 }
 
 #[pyfunction]
-pub fn open_zarr(py: Python<'_>, arrays: Vec<(Place, u8)>) -> PyResult<Vec<Option<Source>>> {
-    let places: Vec<_> =
-        arrays.into_iter().map(|(place, version)| (to_place(place), to_version(version))).collect();
-    let sources = interruptible(py, &engine::Monitor::default(), || ZarrPlace::open_all(&places))?;
+pub fn open_zarr(py: Python<'_>, places: Vec<ZarrPlace>) -> PyResult<Vec<Option<Source>>> {
+    let places: Vec<_> = places.into_iter().map(ZarrPlace::into_engine).collect();
+    let sources = waiting(py, || engine::ZarrPlace::open_all(&places))?;
     Ok(sources.into_iter().map(|source| source.map(Source)).collect())
 }
 
 #[pyclass(frozen, module = "shardkeep._engine")]
 pub struct Export {
-    given: Mutex<(Vec<ZarrArray>, Vec<ZarrPiece>)>,
+    given: Mutex<(Vec<ZarrArray>, Vec<engine::ZarrPiece>)>,
     begun: OnceLock<engine::Export>,
     monitor: Arc<engine::Monitor>,
+    loans: Loans,
 }
 
 #[pymethods]
 impl Export {
     #[new]
-    fn new(
-        arrays: Vec<(Place, String, u8, String)>,
-        elements: Vec<Elements<'_>>,
-        monitor: &Monitor,
-    ) -> PyResult<Self> {
-        let (mut given, mut all_pieces) = (Vec::new(), Vec::new());
-        for ((place, config, version, document), elements) in arrays.into_iter().zip(elements) {
-            let (dtype, checked, with_document, pieces) = elements;
-            let (dtype, place, version) = (to_dtype(&dtype)?, to_place(place), to_version(version));
-            for (start, piece) in pieces {
-                let (view, bytes) = lend(piece, &start, dtype)?;
-                all_pieces.push(ZarrPiece { array: given.len(), view, bytes });
+    #[allow(unsafe_code)]
+    fn new(writes: Vec<ZarrWrite<'_>>, monitor: &Monitor) -> PyResult<Self> {
+        let loans = Loans::new();
+        let (mut arrays, mut pieces) = (Vec::new(), Vec::new());
+        for write in writes {
+            let (DTypeName(dtype), (place, version)) = (write.dtype, write.place.into_engine());
+            for ZarrPiece { start, elements } in write.pieces {
+                // SAFETY: the pieces are views of JAX's buffers, which never change.
+                let (view, bytes) = unsafe { loans.lend(elements, &start, dtype)? };
+                pieces.push(engine::ZarrPiece { array: arrays.len(), view, bytes });
             }
-            let elements = (dtype, to_casting(checked));
-            given.push(ZarrArray { place, config, version, document, elements, with_document });
+            arrays.push(ZarrArray {
+                place,
+                config: write.config,
+                version,
+                document: write.document,
+                elements: (dtype, to_casting(write.checked)),
+                with_document: write.with_document,
+            });
         }
-        let (given, monitor) = (Mutex::new((given, all_pieces)), Arc::clone(&monitor.0));
-        Ok(Self { given, begun: OnceLock::new(), monitor })
+        let (given, monitor) = (Mutex::new((arrays, pieces)), Arc::clone(&monitor.0));
+        Ok(Self { given, begun: OnceLock::new(), monitor, loans })
     }
 
     fn write(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
         let (arrays, pieces) = std::mem::take(&mut *self.given.lock());
-        interruptible(py, &self.monitor, || {
+        self.loans.collecting(py, &self.monitor, || {
             let export = engine::Export::begin(arrays, Budget::new(None)?, &self.monitor)?;
             export.write(pieces)?;
             let share = export.finish()?;
@@ -116,7 +135,7 @@ impl Export {
         })
     }
 
-    fn publish(&self, py: Python<'_>, shares: Vec<PyBackedBytes>) -> PyResult<Vec<u8>> {
+    fn publish(&self, py: Python<'_>, shares: Vec<Vec<u8>>) -> PyResult<Vec<u8>> {
         let export = self.written()?;
         interruptible(py, &self.monitor, || export.publish(&shares))
     }

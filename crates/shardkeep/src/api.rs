@@ -8,10 +8,7 @@ use shardkeep_format::native::{Layout, Notes};
 use shardkeep_format::{ArrayInfo, ListedLeaf, Tree, Value, list_leaves};
 use shardkeep_store::Store;
 
-use crate::commit::{Committed, Transaction};
-use crate::formats::native::write::{
-    ArraySpec, Piece, Plan, WriteOptions, assemble, feed, write_tiles,
-};
+use crate::formats::native::write::{ArraySpec, Piece, Plan, SaveSession, WriteOptions};
 use crate::read::{Reading, Source, Target};
 use crate::runtime::{Budget, Location, Monitor};
 use crate::view::select;
@@ -93,10 +90,7 @@ pub fn save_to(
         }));
         spec
     });
-    let plan = Arc::new(Plan::new(&numbered, &specs, &layouts, 0, 1)?);
-    let (feed, intake) = feed(Arc::clone(&plan));
-    feed.push(pieces)?;
-    drop(feed);
+    let plan = Plan::new(&numbered, &specs, &layouts, 0, 1)?;
     let metadata =
         options.metadata.iter().map(|(key, value)| (key.as_str(), Tree::Value(value.clone())));
     let notes = Notes { metadata: Tree::dict(metadata), ..Notes::default() };
@@ -108,15 +102,10 @@ pub fn save_to(
         base_is_optional: false,
         monitor: &Monitor::default(),
     };
-
-    let mut written = 0;
-    let Committed { nbytes, stored_bytes, root_bytes } =
-        Transaction::begin(Arc::clone(&store), options.overwrite)?.finish(|id| {
-            let report = write_tiles(intake, &*store, id, &writing)?;
-            written = report.written;
-            assemble(&plan, id, notes, &[report])
-        })?;
-    Ok(SaveReport { nbytes, stored_bytes, written_bytes: written + root_bytes })
+    let (session, feed) = SaveSession::new(store, plan, notes);
+    let (committed, written_bytes) =
+        session.run(options.overwrite, &writing, move || feed.push(pieces).map(drop))?;
+    Ok(SaveReport { nbytes: committed.nbytes, stored_bytes: committed.stored_bytes, written_bytes })
 }
 
 /// Loads the checkpoint in the folder `path`.

@@ -41,12 +41,12 @@ pub mod engine {
     pub use {shardkeep_array as array, shardkeep_format as format, shardkeep_store as store};
 
     pub use crate::api::save_to;
-    pub use crate::commit::{Transaction, delete, read_summary, reclaim, sees_marker, take_part};
+    pub use crate::commit::{Transaction, delete, read_summary, reclaim};
     pub use crate::error::Hint;
     pub use crate::formats::conversion::{Destination, Part, read_whole, scan};
     pub use crate::formats::native::write::{
-        ArraySpec, Bytes, Feed, Intake, Piece, Plan, ProcessReport, WriteOptions, assemble, feed,
-        write_tiles,
+        ArraySpec, Bytes, Feed, Piece, Plan, ProcessReport, SaveSession, TransactionName,
+        WriteOptions, assemble,
     };
     pub use crate::formats::ocdbt::keys::Keys;
     pub use crate::formats::zarr::write::{Export, ZarrArray, ZarrPiece, ZarrPlace};

@@ -1,12 +1,13 @@
 """Host trees as bytes, exactly and without pickle."""
 
 import hashlib
-import json
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from shardkeep import _engine
 from shardkeep._errors import UnsupportedError
 from shardkeep._tree import dtypes, pytrees
 from shardkeep._tree.leaves import Refusal, as_data, from_data
@@ -24,7 +25,7 @@ def encode(tree: Flattened) -> bytes:
             if callable(leaf):
                 raise Refusal("a function cannot be sent")
             if (data := as_data(leaf)) is None:
-                return "value", _to_json(leaf)
+                return "value", leaf
             array, role = data
             if not (
                 isinstance(array, np.ndarray)
@@ -38,8 +39,8 @@ def encode(tree: Flattened) -> bytes:
         buffers.append(np.asarray(array, dtypes.from_name(array.dtype.name)).tobytes())
         return "array", len(specs) - 1
 
-    entries = [(_to_json(key), kind, content) for key, kind, content in tree.entries(store)]
-    return pack([json.dumps([entries, specs]).encode(), *buffers])
+    entries = tuple(tree.entries(store))
+    return pack([_engine.value_to_json((entries, tuple(specs))).encode(), *buffers])
 
 
 def decode(message: bytes, like: Flattened) -> Any:
@@ -66,12 +67,17 @@ def digests(message: bytes) -> dict[str, str]:
             account = f"a {kind}"
         elif isinstance(value, np.ndarray | np.generic):
             account = f"{value.dtype}{list(value.shape)} with hash {_hash(value.tobytes())}"
-        elif len(exact := json.dumps(_to_json(value))) < 80:
+        elif len(exact := _exact(value)) < 80:
             account = ascii(value)
         else:
             account = f"a {type(value).__name__} with hash {_hash(exact.encode())}"
-        found[f"{pytrees.name(path)}\t{json.dumps(_to_json(path))}"] = account
+        found[f"{pytrees.name(path)}\t{_engine.value_to_json(path)}"] = account
     return found
+
+
+def _exact(value: Any) -> str:
+    # A string may have lone surrogates, which the engine's values cannot hold.
+    return ascii(value) if isinstance(value, str) else _engine.value_to_json(value)
 
 
 def _hash(data: bytes) -> str:
@@ -91,43 +97,11 @@ def unpack(message: bytes) -> list[bytes]:
     return parts
 
 
-def _open(message: bytes) -> tuple[list[pytrees.Entry], list[Any]]:
+def _open(message: bytes) -> tuple[Sequence[pytrees.Entry], list[Any]]:
     header, *buffers = unpack(message)
-    entries, specs = json.loads(header)
+    entries, specs = _engine.value_from_json(header)
     arrays = [
         from_data(np.frombuffer(bytearray(buffer), dtypes.from_name(dtype)).reshape(shape), role)
         for (shape, dtype, role), buffer in zip(specs, buffers, strict=True)
     ]
-    return [
-        (_from_json(key), kind, _from_json(content) if kind == "value" else content)
-        for key, kind, content in entries
-    ], arrays
-
-
-def _to_json(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return ["tuple", [_to_json(item) for item in value]]
-    if isinstance(value, bytes):
-        return ["bytes", value.hex()]
-    if isinstance(value, float):
-        return ["float", struct.pack("<d", value).hex()]
-    if isinstance(value, complex):
-        return ["complex", struct.pack("<dd", value.real, value.imag).hex()]
-    if isinstance(value, int | np.integer) and not isinstance(value, bool):
-        return ["int", hex(value)]
-    return value
-
-
-def _from_json(value: Any) -> Any:
-    match value:
-        case ["tuple", items]:
-            return tuple(map(_from_json, items))
-        case ["bytes", digits]:
-            return bytes.fromhex(digits)
-        case ["float", digits]:
-            return struct.unpack("<d", bytes.fromhex(digits))[0]
-        case ["complex", digits]:
-            return complex(*struct.unpack("<dd", bytes.fromhex(digits)))
-        case ["int", digits]:
-            return int(digits, 16)
-    return value
+    return entries, arrays

@@ -11,12 +11,11 @@ from shardkeep import _engine
 from shardkeep._devices.boxes import Box, windows
 from shardkeep._devices.transfer import DEFAULT_STAGING
 from shardkeep._load.wanted import Wanted
+from shardkeep._records import ReadRequest
 from shardkeep._tree import dtypes
 
 T = TypeVar("T")
 Part = tuple[Wanted, Box]
-# An array's number, and the start, the dtype and the memory of a box of it.
-Request = tuple[int, Sequence[int], str, NDArray[Any]]
 
 
 class Readable(Protocol):
@@ -26,7 +25,7 @@ class Readable(Protocol):
 
     def read(
         self,
-        requests: Sequence[Request],
+        requests: Sequence[ReadRequest],
         checked: bool,
         memory_limit: int | None,
         reads: _engine.Reads,
@@ -72,7 +71,9 @@ class Reader:
         requests = []
         for (array, box), buffer in zip(parts, buffers, strict=True):
             if isinstance(array.origin, int):
-                requests.append((array.origin, box.start, dtypes.name_of(array.dtype), buffer))
+                requests.append(
+                    ReadRequest(array.origin, box.start, dtypes.name_of(array.dtype), buffer)
+                )
             else:
                 buffer[...] = array.origin
         self._source.read(requests, self._checked, self._engine_limit, self._reads)

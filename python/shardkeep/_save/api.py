@@ -12,6 +12,7 @@ from shardkeep import _arguments, _engine, _threads
 from shardkeep._arguments import Path
 from shardkeep._display import progress_bar
 from shardkeep._distributed.operation import Operation
+from shardkeep._records import Sizes
 from shardkeep._save import handshake, pending, snapshot
 from shardkeep._save.contents import Contents
 from shardkeep._save.job import Job
@@ -206,10 +207,14 @@ class SaveJob(Job[SaveReport]):
         self._contents = Contents(tree, operation.rank, len(operation.ranks))
         self._save = _engine.Save(
             self._location,
-            (self._contents.entries, self._contents.specs, self._contents.layouts),
-            (metadata_entries(options.metadata), metric_values(options.metrics)),
-            (operation.rank, len(operation.ranks)),
-            operation.monitor,
+            tree=self._contents.entries,
+            arrays=self._contents.specs,
+            layouts=self._contents.layouts,
+            metadata=metadata_entries(options.metadata),
+            metrics=metric_values(options.metrics),
+            process=operation.rank,
+            processes=len(operation.ranks),
+            monitor=operation.monitor,
         )
         self._earlier = pending.saves_to(self._location, self._base)
         pending.register(self._location, self.future, self.fed)
@@ -243,22 +248,25 @@ class SaveJob(Job[SaveReport]):
         transaction = handshake.begin(operation, save, self._location, bool(options.overwrite))
         begun = time.perf_counter()
         operation.phase = "write"
-        share, written = save.write(
-            transaction, options.compression, self._base, options.base_is_optional, self._half_limit
+        report = save.write(
+            transaction,
+            compression=options.compression,
+            base=self._base,
+            base_is_optional=options.base_is_optional,
+            memory_limit=self._half_limit,
         )
         wrote = time.perf_counter()
-        nbytes, stored, root = json.loads(operation.decide("commit", share, self._commit))
+        sizes = Sizes._make(json.loads(operation.decide("commit", report.message, self._commit)))
         ended = time.perf_counter()
         self.fed.wait()
         phases = {"begin": begun - started, "write": wrote - begun, "commit": ended - wrote}
         seconds = self._seconds | phases | {"total": ended - self._began}
-        return SaveReport(
-            nbytes, stored, written + root if operation.is_primary else written, seconds
-        )
+        written = report.written_bytes + (sizes.root_bytes if operation.is_primary else 0)
+        return SaveReport(sizes.nbytes, sizes.stored_bytes, written, seconds)
 
-    def _commit(self, shares: list[bytes]) -> bytes:
+    def _commit(self, reports: list[bytes]) -> bytes:
         assert self._save is not None
-        sizes = self._save.commit(shares)
+        sizes = self._save.commit(reports)
         if self._options.on_commit is not None:
             self._options.on_commit()
         return json.dumps(sizes).encode()

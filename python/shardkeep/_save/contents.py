@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from shardkeep._devices.boxes import Box
 from shardkeep._devices.placement import Placement, place
 from shardkeep._errors import UnsupportedError, abridge, warn
+from shardkeep._records import ArraySpec, Layout, SavedSharding
 from shardkeep._tree import dtypes, pytrees
 from shardkeep._tree.hidden_arrays import HiddenArrays
 from shardkeep._tree.leaves import Refusal, as_data, is_placeholder
@@ -22,6 +23,8 @@ _HOLDS_ARRAYS = (
 
 @dataclasses.dataclass(slots=True)
 class DeviceArray:
+    """A JAX array to save, with its position in the specs and the region of each shard."""
+
     number: int
     array: Any
     placement: Placement
@@ -31,9 +34,11 @@ class DeviceArray:
 
 
 class Contents:
+    """What a save needs of a tree. Raises, naming the leaves, if some cannot be stored."""
+
     def __init__(self, tree: Any, rank: int, processes: int) -> None:
-        self.specs: list[tuple[tuple[int, ...], str, str, int, bool]] = []
-        self.layouts: list[Any] = []
+        self.specs: list[ArraySpec] = []
+        self.layouts: list[Layout] = []
         self.host_arrays: list[tuple[int, NDArray[Any]]] = []
         self.device_arrays: list[DeviceArray] = []
         self._rank, self._processes = rank, processes
@@ -79,7 +84,7 @@ class Contents:
 
             self.device_arrays.append(DeviceArray(number, array, placement, boxes, not is_local))
         dtype = dtypes.name_of(array.dtype)
-        self.specs.append((array.shape, dtype, role, layout, is_local and not private))
+        self.specs.append(ArraySpec(array.shape, dtype, role, layout, is_local and not private))
 
     def _layout(self, sharding: Any, placement: Placement | None, owners: Any) -> int:
         """The number of a layout. `owners` hold every shard, unless that is None."""
@@ -90,13 +95,14 @@ class Contents:
             # Every shard needs the same number of holders, so short lists repeat theirs.
             most = max(map(len, groups))
             holders = tuple(group[i * len(group) // most] for group in groups for i in range(most))
-            self.layouts.append((placement.grid if placement else (), holders, _spell(sharding)))
+            grid = placement.grid if placement else ()
+            self.layouts.append(Layout(grid, holders, _describe(sharding)))
         return number
 
 
-def _spell(sharding: Any) -> Any:
+def _describe(sharding: Any) -> SavedSharding | None:
     if not hasattr(sharding, "spec"):
         return None
     axes = (() if p is None else p if isinstance(p, tuple) else (p,) for p in sharding.spec)
     mesh = tuple((str(axis), size) for axis, size in sharding.mesh.shape.items())
-    return mesh, tuple(tuple(map(str, names)) for names in axes)
+    return SavedSharding(mesh, tuple(tuple(map(str, names)) for names in axes))

@@ -7,15 +7,14 @@ from shardkeep import _engine
 from shardkeep._distributed.compare import differences, dissenter
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import MismatchError
+from shardkeep._records import Transaction
 
 # How long a new file may take to show on another host.
 _VISIBILITY_SECONDS = 2.0
 
 
-def begin(
-    operation: Operation, save: _engine.Save, location: str, overwrite: bool
-) -> tuple[str, str]:
-    """Starts the transaction on the primary, and returns its id and marker on every process."""
+def begin(operation: Operation, save: _engine.Save, location: str, overwrite: bool) -> Transaction:
+    """Starts the transaction on the primary, and returns it on every process."""
     if len(operation.ranks) == 1:
         return save.begin(overwrite)
 
@@ -29,17 +28,17 @@ def begin(
                 )
         other = dissenter(trees)
         return json.dumps(
-            {"dissenter": other} if other else {"begun": save.begin(overwrite)}
+            {"differs": other} if other else {"begun": save.begin(overwrite)}
         ).encode()
 
     claim = json.dumps([location, overwrite, save.fingerprint()]).encode()
     verdict = json.loads(operation.decide("begin", claim, admit))
-    if other := verdict.get("dissenter"):
+    if other := verdict.get("differs"):
         outline = json.dumps(save.outline()).encode() if operation.rank in (0, other) else b""
         operation.decide("begin", outline, lambda outlines: _differ(outlines, other))
-    save_id, marker = verdict["begun"]
+    transaction = Transaction._make(verdict["begun"])
     deadline = time.monotonic() + _VISIBILITY_SECONDS
-    while not operation.is_primary and not save.sees(marker):
+    while not operation.is_primary and not save.sees(transaction):
         operation.check()
         if time.monotonic() > deadline:
             raise operation.shared(
@@ -50,7 +49,7 @@ def begin(
                 )
             )
         time.sleep(0.1)
-    return save_id, marker
+    return transaction
 
 
 def _differ(outlines: list[bytes], other: int) -> bytes:

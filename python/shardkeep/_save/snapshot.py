@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from shardkeep import _engine
 from shardkeep._devices import transfer
 from shardkeep._devices.boxes import Box, windows
+from shardkeep._records import Piece
 from shardkeep._save.contents import Contents, DeviceArray
 
 UNLIMITED = 1 << 60
@@ -28,12 +29,12 @@ def feed(save: _engine.Save, contents: Contents, *, staging: int | None, backgro
         _feed_remote(save, remote, UNLIMITED if background and staging is None else room - copied)
     # A view of a CPU buffer is a snapshot: JAX neither changes nor frees a buffer that has one.
     views = [
-        (array.number, box.start, np.asarray(data))
+        Piece(array.number, box.start, np.asarray(data))
         for array in contents.device_arrays
         if array.placement.on_host
         for box, data in _shards(save, array)
     ]
-    save.push(views, False)
+    save.push(views, charged=False)
 
 
 def _feed_numpy(
@@ -49,9 +50,11 @@ def _feed_numpy(
             to_copy.append((number, array))
             copied += array.nbytes
         else:
-            lent.append((number, (0,) * array.ndim, array))
-    save.push(lent, room is not None)
-    save.push([(number, (0,) * array.ndim, array.copy()) for number, array in to_copy], False)
+            lent.append(Piece(number, (0,) * array.ndim, array))
+    save.push(lent, charged=room is not None)
+    save.push(
+        [Piece(number, (0,) * array.ndim, array.copy()) for number, array in to_copy], charged=False
+    )
     save.wait_below(0)
     return copied
 
@@ -73,7 +76,7 @@ def _feed_remote(save: _engine.Save, arrays: list[DeviceArray], room: int) -> No
         nonlocal in_flight
         number, box, copy = started.popleft()
         in_flight -= copy.nbytes
-        return save.push([(number, box.start, np.asarray(copy))], True)
+        return save.push([Piece(number, box.start, np.asarray(copy))], charged=True)
 
     for number, shard, window, data in _pieces(save, arrays, room // 4):
         size = window.size * data.dtype.itemsize

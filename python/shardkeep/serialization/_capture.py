@@ -1,42 +1,26 @@
 """What the caller's thread does for a write: it checks the specs, and takes the snapshot."""
 
-import dataclasses
 import json
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from shardkeep import _engine
 from shardkeep._devices import transfer
 from shardkeep._devices.placement import place
 from shardkeep._distributed.operation import place_in_job
 from shardkeep._errors import MismatchError, UnsupportedError
+from shardkeep._records import ZarrDocument, ZarrPiece, ZarrWrite
 from shardkeep._tree import dtypes, leaves
 from shardkeep.serialization import _metadata, _specs
 from shardkeep.serialization._specs import Place, Spec
 
 
-@dataclasses.dataclass(slots=True)
-class Write:
-    """This process's part of one array, safe from donation and deletion."""
-
-    place: Place
-    version: int
-    document: str
-    # Of the pieces. It is not the stored dtype where the spec asks for a cast.
-    dtype: str
-    # Whether that cast may only round. The `cast` driver's may do more.
-    checked: bool
-    with_metadata: bool
-    pieces: list[tuple[tuple[int, ...], NDArray[Any]]] = dataclasses.field(default_factory=list)
-
-
 def capture(
     arrays: Any, specs: Any, primary_host: int | None = None, replica_id: int = 0
-) -> list[Write]:
+) -> list[ZarrWrite]:
     """`arrays` is a pytree, and `specs` has a spec in place of each array."""
     if isinstance(arrays, Sequence) and isinstance(specs, Sequence):
         if len(arrays) != len(specs):
@@ -56,16 +40,20 @@ def capture(
             array = array if array.dtype == dtype else array.astype(dtype)
         if processes > 1:
             array = _with_whole_chunks(array, document.chunks, replica_id)
-        write = Write(
-            *(spec.origin, spec.version, document.text, dtypes.name_of(array.dtype)),
+        write = ZarrWrite(
+            place=spec.origin.with_version(spec.version),
+            config=spec.origin.config,
+            document=document.text,
+            with_document=primary_host in (None, rank),
+            dtype=dtypes.name_of(array.dtype),
             checked=not spec.casts,
-            with_metadata=primary_host in (None, rank),
+            pieces=[],
         )
         writes.append(write)
         shards += [(write, start, data) for start, data in _own_shards(array, replica_id)]
     copies = transfer.to_host([data for _, _, data in shards])
     for (write, start, _), copy in zip(shards, copies, strict=True):
-        write.pieces.append((start, copy))
+        write.pieces.append(ZarrPiece(start, copy))
     return writes
 
 
@@ -85,13 +73,13 @@ def _check(array: Any, where: Place, processes: int) -> None:
         )
 
 
-def _document(array: Any, spec: Spec, where: Place) -> _metadata.Document:
+def _document(array: Any, spec: Spec, where: Place) -> ZarrDocument:
     given = spec.metadata or {}
     if not isinstance(given, dict):
         raise MismatchError(f"the metadata for {where} must be a dict")
     if spec.metadata is not None and not _metadata.settles_storage(given, spec.version):
         # Such a spec fits an array with any chunks, so one that is already there decides.
-        stored = _engine.stored_zarr_document((where.location, where.prefix), spec.version)
+        stored = _engine.stored_zarr_document(where.with_version(spec.version))
         given = json.loads(stored or "{}") | given
     dtype = next(d for d in (spec.dtype, *spec.casts, array.dtype) if d is not None)
     shard = array.sharding.shard_shape(array.shape)

@@ -4,10 +4,11 @@ import functools
 import json
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardkeep import _engine
 from shardkeep._errors import MismatchError
+from shardkeep._records import ZarrDocument
 from shardkeep._tree import dtypes
 
 # JAX cuts a zarr v3 shard that is larger.
@@ -25,13 +26,6 @@ _DEFAULTS: dict[tuple[int, str], dict[str, Any]] = {
     (3, "gzip"): {"level": 6},
     (3, "blosc"): _BLOSC | {"shuffle": "shuffle"},
 }
-
-
-class Document(NamedTuple):
-    text: str
-    shape: tuple[int, ...]
-    chunks: tuple[int, ...]
-    dtype: str
 
 
 def as_jax_would(array: Any, version: int) -> dict[str, Any]:
@@ -56,7 +50,7 @@ def complete(
     shape: tuple[int, ...],
     shard: tuple[int, ...],
     dtype: dtypes.DType,
-) -> Document:
+) -> ZarrDocument:
     """The document for an array with shards of shape `shard`. What is `given` comes first."""
     return _complete(version, json.dumps(dict(given), default=_plain), shape, shard, dtype)
 
@@ -64,7 +58,7 @@ def complete(
 @functools.lru_cache(maxsize=1024)
 def _complete(
     version: int, given: str, shape: tuple[int, ...], shard: tuple[int, ...], dtype: dtypes.DType
-) -> Document:
+) -> ZarrDocument:
     chunks = _default_chunks(version, shard, dtype.itemsize)
     # Zarr spells NaN and the infinities as strings.
     wishes = json.loads(given, parse_constant=str)
@@ -80,8 +74,7 @@ def _complete(
     except (AttributeError, KeyError, TypeError):
         raise MismatchError(f"the spec's metadata is malformed: {given}") from None
     text = json.dumps(document, separators=(",", ":"), sort_keys=True)
-    stored_shape, stored_chunks, stored_dtype = _engine.zarr_outline(version, text)
-    return Document(text, tuple(stored_shape), tuple(stored_chunks), stored_dtype)
+    return _engine.parse_zarr_document(version, text)
 
 
 def _plain(value: Any) -> Any:

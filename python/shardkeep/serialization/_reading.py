@@ -14,8 +14,9 @@ import numpy as np
 from shardkeep import _arguments, _engine, _threads
 from shardkeep._devices.boxes import Box
 from shardkeep._errors import CorruptError, MismatchError, NotFoundError
-from shardkeep._load.reader import Reader, Request
+from shardkeep._load.reader import Reader
 from shardkeep._load.wanted import Wanted
+from shardkeep._records import ReadRequest
 from shardkeep._tree.dtypes import from_name
 from shardkeep.serialization import _specs
 from shardkeep.serialization._specs import Place, Spec
@@ -166,12 +167,14 @@ class _Origin:
             raise MismatchError(f"the sharding does not fit {self._name}: {error}") from None
         return wanted
 
-    def fill(self, requests: list[Request], limit: int | None, reads: _engine.Reads) -> None:
+    def fill(self, requests: list[ReadRequest], limit: int | None, reads: _engine.Reads) -> None:
         """Each request's memory is zeroed, and stays so where the array does not reach."""
-        wanted = requests[0][3].dtype
+        wanted = requests[0].memory.dtype
         stored, *steps = (dtype for dtype, _ in itertools.groupby([*self._dtypes, wanted]))
         if self.source is not None and len(steps) <= 1 and not self._is_cut:
-            self.source.read([(0, *request[1:]) for request in requests], False, limit, reads)
+            self.source.read(
+                [request._replace(array=0) for request in requests], False, limit, reads
+            )
             return
         whole = Box.whole(self.shape)
         for _, start, _, memory in requests:
@@ -181,7 +184,8 @@ class _Origin:
             if isinstance(self._spec.origin, np.ndarray):
                 values[...] = self._spec.origin[inside.slices_in(whole)]
             elif self.source is not None:
-                self.source.read([(0, inside.start, stored.name, values)], False, limit, reads)
+                request = ReadRequest(0, inside.start, stored.name, values)
+                self.source.read([request], False, limit, reads)
             for dtype in steps:
                 values = values.astype(dtype)
             memory[inside.slices_in(box)] = values
@@ -206,14 +210,14 @@ class _Origins(list[_Origin]):
 
     def read(
         self,
-        requests: Sequence[Request],
+        requests: Sequence[ReadRequest],
         checked: bool,
         memory_limit: int | None,
         reads: _engine.Reads,
     ) -> None:
-        groups: dict[int, list[Request]] = {}
+        groups: dict[int, list[ReadRequest]] = {}
         for request in requests:
-            groups.setdefault(request[0], []).append(request)
+            groups.setdefault(request.array, []).append(request)
         threads = max(1, min(len(groups), _SIDE_BY_SIDE))
         limit = memory_limit and max(1, memory_limit // threads)
 
@@ -237,8 +241,8 @@ class _Origins(list[_Origin]):
 
 
 def _open(specs: list[Spec]) -> _Origins:
-    stored = [(s.origin, s.version) for s in specs if isinstance(s.origin, Place)]
-    sources = iter(_engine.open_zarr([((p.location, p.prefix), version) for p, version in stored]))
+    places = [s.origin.with_version(s.version) for s in specs if isinstance(s.origin, Place)]
+    sources = iter(_engine.open_zarr(places))
     return _Origins(
         _Origin(spec, next(sources) if isinstance(spec.origin, Place) else None) for spec in specs
     )

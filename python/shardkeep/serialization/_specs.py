@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from shardkeep import _arguments
 from shardkeep._errors import MismatchError, UnsupportedError
+from shardkeep._records import ZarrPlace
 from shardkeep._tree import dtypes
 from shardkeep.serialization import _metadata
 
@@ -95,6 +96,9 @@ class Place:
 
     def __str__(self) -> str:
         return repr(f"{self.location}/{self.prefix or ''}".rstrip("/"))
+
+    def with_version(self, version: int) -> ZarrPlace:
+        return ZarrPlace(self.location, self.prefix, version)
 
     def child(self, path: str) -> "Place":
         if not (path := path.strip("/")):

@@ -10,7 +10,7 @@ from typing import Any
 
 from shardkeep import _threads
 from shardkeep._errors import MismatchError
-from shardkeep.serialization._capture import Write
+from shardkeep._records import ZarrWrite
 from shardkeep.serialization._writing import WriteJob
 
 _POLL_SECONDS = 0.05
@@ -29,7 +29,7 @@ class Deferred:
     """
 
     def __init__(self, transaction: Any, timeout: float | None) -> None:
-        self._writes: dict[Any, Write] = {}
+        self._writes: dict[tuple[str, str | None], ZarrWrite] = {}
         self._ended, self._has_run = threading.Lock(), False
         self._job = WriteJob(timeout)
         try:
@@ -45,10 +45,10 @@ class Deferred:
             raise
 
     def add(
-        self, capture: Callable[[], list[Write]], callback: Callable[[], object] | None
+        self, capture: Callable[[], list[ZarrWrite]], callback: Callable[[], object] | None
     ) -> None:
         try:
-            self._writes |= {write.place: write for write in capture()}
+            self._writes |= {(w.place.location, w.place.prefix): w for w in capture()}
         except BaseException as error:
             # The other processes must not publish arrays that lack this one's shards.
             if len(self._job.operation.ranks) > 1:

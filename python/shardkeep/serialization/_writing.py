@@ -10,8 +10,8 @@ from typing import Any
 from shardkeep import _engine, _threads
 from shardkeep._distributed.operation import Operation, place_in_job
 from shardkeep._errors import PeerError, is_absent
+from shardkeep._records import ZarrWrite
 from shardkeep._save.job import Job
-from shardkeep.serialization._capture import Write
 
 _thread = threading.local()
 
@@ -34,8 +34,10 @@ class WriteJob(Job[None]):
 
     future: Commit
 
-    def __init__(self, timeout: float | None, capture: Callable[[], list[Write]] = list) -> None:
-        self.writes: list[Write] = []
+    def __init__(
+        self, timeout: float | None, capture: Callable[[], list[ZarrWrite]] = list
+    ) -> None:
+        self.writes: list[ZarrWrite] = []
         # Of writes that the caller has started itself.
         self.futures: Sequence[Any] = ()
         # Process 0 calls them once all is stored.
@@ -50,7 +52,9 @@ class WriteJob(Job[None]):
         self.writes = capture()
 
     def work(self) -> None:
-        operation, export = self.operation, self._export()
+        operation = self.operation
+        # The engine now has the only references to the pieces, so each goes once it is written.
+        export, self.writes = _engine.Export(self.writes, operation.monitor), []
         operation.phase = "write"
         for future in self.futures:
             future.result()
@@ -69,16 +73,6 @@ class WriteJob(Job[None]):
             advice = "If it is only slow, raise the manager's `timeout_secs`."
             return BarrierTimeoutError(f"{error}. {advice}", error.rank)
         return error
-
-    def _export(self) -> _engine.Export:
-        """Leaves the engine the only references to the pieces, so that each goes once written."""
-        writes, self.writes = self.writes, []
-        arrays = [
-            ((w.place.location, w.place.prefix), w.place.config, w.version, w.document)
-            for w in writes
-        ]
-        elements = [(w.dtype, w.checked, w.with_metadata, w.pieces) for w in writes]
-        return _engine.Export(arrays, elements, self.operation.monitor)
 
     def _call_back(self, _: list[bytes]) -> bytes:
         _thread.is_calling_back = True
@@ -146,7 +140,7 @@ def _write_together(jobs: list[WriteJob]) -> None:
 _queues: dict[int, _Queue] = {}
 
 
-def submit(writes: list[Write]) -> Commit:
+def submit(writes: list[ZarrWrite]) -> Commit:
     """Starts writes that wait for no other process."""
     job = WriteJob(None)
     job.writes = writes

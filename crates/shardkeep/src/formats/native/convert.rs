@@ -1,17 +1,13 @@
 //! Shardkeep's own format as a target: an ordinary save, fed as the source is read.
 
 use std::sync::Arc;
-use std::{panic, thread};
 
 use shardkeep_array::{Dims, View};
-use shardkeep_format::native::{Layout, SaveId};
+use shardkeep_format::native::Layout;
 use shardkeep_format::{Container, Tree};
 use shardkeep_store::Store;
 
-use super::write::{
-    ArraySpec, Feed, Piece, Plan, ProcessReport, WriteOptions, assemble, feed, write_tiles,
-};
-use crate::commit::Transaction;
+use super::write::{ArraySpec, Feed, Piece, Plan, SaveSession, WriteOptions};
 use crate::formats::conversion::Job;
 use crate::formats::conversion::stream::{POLL, Part};
 use crate::runtime::Monitor;
@@ -26,16 +22,20 @@ pub(crate) fn write(job: &Job<'_>, store: Arc<dyn Store>) -> Result<u64> {
         arrays.len() - 1
     });
     // This one process writes what every process had, so the plan must not take any of it for private.
-    let plan = Arc::new(Plan::new(&all_shared(numbered.clone()), &specs, &layouts, 0, 1)?);
+    let plan = Plan::new(&all_shared(numbered.clone()), &specs, &layouts, 0, 1)?;
     let parts_of = |(spec, &array)| job.parts(spec, array, Some(&plan.edges(spec)));
     let parts: Vec<_> = arrays.iter().enumerate().flat_map(parts_of).collect();
-    let committed =
-        Transaction::begin(Arc::clone(&store), job.options.overwrite)?.finish(|id| {
-            let report = write_parts(job, &plan, &parts, &*store, id)?;
-            let mut root = assemble(&plan, id, job.notes.clone(), &[report])?;
-            root.manifest.tree = numbered.map(&mut |&spec| plan.position(spec).unwrap_or(spec));
-            Ok(root)
-        })?;
+    let (mut session, feed) = SaveSession::new(store, plan, job.notes.clone());
+    session.store_as(&numbered);
+    let writing = WriteOptions {
+        compression: job.options.compression,
+        budget: job.memory.quarter,
+        base: None,
+        base_is_optional: false,
+        monitor: &Monitor::default(),
+    };
+    let (committed, _) =
+        session.run(job.options.overwrite, &writing, || feed_all(job, feed, &parts))?;
     Ok(committed.stored_bytes)
 }
 
@@ -59,37 +59,6 @@ fn all_shared(tree: Tree<usize>) -> Tree<usize> {
         if container == Container::PerProcess { Container::List } else { container },
         children.into_iter().map(|(key, child)| (key, all_shared(child))).collect(),
     )
-}
-
-fn write_parts(
-    job: &Job<'_>,
-    plan: &Arc<Plan>,
-    parts: &[Part<1>],
-    store: &dyn Store,
-    id: SaveId,
-) -> Result<ProcessReport> {
-    let (feed, intake) = feed(Arc::clone(plan));
-    let writing = WriteOptions {
-        compression: job.options.compression,
-        budget: job.memory.quarter,
-        base: None,
-        base_is_optional: false,
-        monitor: &Monitor::default(),
-    };
-    thread::scope(|scope| {
-        let writer = (thread::Builder::new().name("sk-save".into()))
-            .spawn_scoped(scope, || {
-                writing.monitor.watching(|| write_tiles(intake, store, id, &writing))
-            })
-            .map_err(Error::resources)?;
-        let fed = feed_all(job, feed, parts).inspect_err(|_| writing.monitor.cancel());
-        let report = writer.join().unwrap_or_else(|payload| panic::resume_unwind(payload));
-        match fed {
-            // The writer knows why, if it was the one that stopped.
-            Err(Error::Cancelled) => report.and(Err(Error::Cancelled)),
-            fed => fed.and(report),
-        }
-    })
 }
 
 fn feed_all(job: &Job<'_>, feed: Feed, parts: &[Part<1>]) -> Result<()> {

@@ -7,10 +7,12 @@ mod packs;
 mod pipeline;
 mod plan;
 mod report;
+mod session;
 
 pub use encode::Compression;
-pub use feed::{Bytes, Feed, Intake, Piece, feed};
-pub use pipeline::{WriteOptions, write_tiles};
+pub use feed::{Bytes, Feed, Piece};
+pub use pipeline::WriteOptions;
 pub(crate) use plan::tile_shape;
 pub use plan::{ArraySpec, Plan};
 pub use report::{ProcessReport, assemble};
+pub use session::{SaveSession, TransactionName};

@@ -1,0 +1,137 @@
+//! The one driver of a save, for the Rust API, conversions and the Python package.
+
+use std::sync::Arc;
+use std::{panic, thread};
+
+use shardkeep_format::Tree;
+use shardkeep_format::native::{Notes, SaveId};
+use shardkeep_store::Store;
+use shardkeep_store::sync::Mutex;
+
+use super::feed::{Intake, feed};
+use super::pipeline::write_tiles;
+use super::{Feed, Plan, ProcessReport, WriteOptions, assemble};
+use crate::commit::{Committed, Transaction, sees_marker, take_part};
+use crate::runtime::Monitor;
+use crate::{Error, Result};
+
+/// What the primary tells the other processes of the transaction that it has begun.
+pub struct TransactionName {
+    pub id: SaveId,
+    /// The file that is in the folder for as long as the save may still commit.
+    pub marker: String,
+}
+
+/// One process's part in a save.
+///
+/// One thread pushes the arrays into the [`Feed`] and then drops it. Meanwhile another calls
+/// [`begin`](Self::begin) on the primary, [`write`](Self::write) in every process, and
+/// [`commit`](Self::commit) on the primary, or [`abort`](Self::abort) after any failure. Carrying
+/// the results between processes is the caller's job. A single process can call [`run`](Self::run).
+pub struct SaveSession {
+    store: Arc<dyn Store>,
+    plan: Arc<Plan>,
+    notes: Notes,
+    stored_tree: Option<Tree<usize>>,
+    /// There until `write` or `abort` takes it.
+    intake: Mutex<Option<Intake>>,
+    /// On the primary, there from `begin` until `commit` or `abort` takes it.
+    transaction: Mutex<Option<Transaction>>,
+}
+
+impl SaveSession {
+    pub fn new(store: Arc<dyn Store>, plan: Plan, notes: Notes) -> (Self, Feed) {
+        let plan = Arc::new(plan);
+        let (feed, intake) = feed(Arc::clone(&plan));
+        let (intake, transaction) = (Mutex::new(Some(intake)), Mutex::new(None));
+        (Self { store, plan, notes, stored_tree: None, intake, transaction }, feed)
+    }
+
+    /// Stores `tree` in place of the planned one. Its arrays are positions in the same specs.
+    pub(crate) fn store_as(&mut self, tree: &Tree<usize>) {
+        self.stored_tree = Some(tree.map(&mut |&spec| self.plan.position(spec).unwrap_or(spec)));
+    }
+
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// Puts the save's marker in the folder.
+    pub fn begin(&self, overwrite: bool) -> Result<TransactionName> {
+        let transaction = Transaction::begin(Arc::clone(&self.store), overwrite)?;
+        let name =
+            TransactionName { id: transaction.id(), marker: transaction.marker().to_owned() };
+        *self.transaction.lock() = Some(transaction);
+        Ok(name)
+    }
+
+    /// Whether this process sees the primary's marker, and so shares its storage.
+    pub fn sees(&self, transaction: &TransactionName) -> Result<bool> {
+        sees_marker(&*self.store, &transaction.marker)
+    }
+
+    /// Writes what is fed until the feed ends, and makes it durable.
+    pub fn write(
+        &self,
+        transaction: &TransactionName,
+        options: &WriteOptions<'_>,
+    ) -> Result<ProcessReport> {
+        let intake = self.intake.lock().take().ok_or_else(|| out_of_order("write"))?;
+        let (store, id) = (&*self.store, transaction.id);
+        let write = || write_tiles(intake, store, id, options);
+        take_part(store, (id, &transaction.marker), self.plan.process, write)
+    }
+
+    /// Publishes the reports of all processes, by rank, unless `monitor` has been cancelled.
+    pub fn commit(&self, reports: &[ProcessReport], monitor: &Monitor) -> Result<Committed> {
+        let transaction = self.transaction.lock().take().ok_or_else(|| out_of_order("commit"))?;
+        transaction.finish(|id| {
+            let mut root = assemble(&self.plan, id, self.notes.clone(), reports)?;
+            if let Some(tree) = &self.stored_tree {
+                root.manifest.tree = tree.clone();
+            }
+            monitor.check().map(|()| root)
+        })
+    }
+
+    /// Lets go of all pieces, and undoes a transaction that has not committed.
+    pub fn abort(&self) {
+        let (intake, transaction) = (self.intake.lock().take(), self.transaction.lock().take());
+        drop(intake);
+        if let Some(transaction) = transaction {
+            transaction.abort();
+        }
+    }
+
+    /// Takes the save of a single process through all steps, and calls `produce` in this thread
+    /// during the writing. The feed must have ended once that returns. Returns what was committed,
+    /// and the bytes written.
+    pub(crate) fn run(
+        &self,
+        overwrite: bool,
+        options: &WriteOptions<'_>,
+        produce: impl FnOnce() -> Result<()>,
+    ) -> Result<(Committed, u64)> {
+        let (transaction, monitor) = (self.begin(overwrite)?, options.monitor);
+        let report = thread::scope(|scope| {
+            let writer = (thread::Builder::new().name("sk-save".into()))
+                .spawn_scoped(scope, || monitor.watching(|| self.write(&transaction, options)))
+                .map_err(Error::resources)?;
+            let fed = produce().inspect_err(|_| monitor.cancel());
+            let report = writer.join().unwrap_or_else(|payload| panic::resume_unwind(payload));
+            match fed {
+                // The writer knows why, if it was the one that stopped.
+                Err(Error::Cancelled) => report.and(Err(Error::Cancelled)),
+                fed => fed.and(report),
+            }
+        });
+        let report = report.inspect_err(|_| self.abort())?;
+        let written = report.written;
+        let committed = self.commit(&[report], monitor)?;
+        Ok((committed, written + committed.root_bytes))
+    }
+}
+
+fn out_of_order(step: &str) -> Error {
+    Error::Mismatch(format!("this save is not at the point where it can {step}"))
+}

@@ -1,0 +1,123 @@
+"""The records that cross between the package and its engine.
+
+The engine reads their fields by position, and `crates/python` declares them in the same order.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+
+class SavedSharding(NamedTuple):
+    """A `NamedSharding`, as a checkpoint describes it."""
+
+    # The name and the size of each axis of the mesh.
+    mesh: tuple[tuple[str, int], ...]
+    # For each axis of the array, the mesh's axes over which it is split.
+    spec: tuple[tuple[str, ...], ...]
+
+
+class Layout(NamedTuple):
+    """How an array is split into shards, and which processes hold them."""
+
+    # The number of shards along each axis.
+    grid: tuple[int, ...]
+    # The same number of processes for each shard, one shard after another.
+    holders: tuple[int, ...]
+    sharding: SavedSharding | None
+
+
+class ArraySpec(NamedTuple):
+    """An array to save."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    role: str
+    # A position in the layouts of the save.
+    layout: int
+    # Whether each process has its own copy, which must equal the others'.
+    compare: bool
+
+
+class Piece(NamedTuple):
+    """A region of an array to save, made of whole tiles."""
+
+    # A position in the specs of the save.
+    array: int
+    start: Sequence[int]
+    elements: NDArray[Any]
+
+
+class Transaction(NamedTuple):
+    """A save that the primary has begun."""
+
+    id: str
+    # The file that is in the folder for as long as the save may still commit.
+    marker: str
+
+
+class ProcessReport(NamedTuple):
+    """What one process has made durable."""
+
+    # What the primary needs to know of it.
+    message: bytes
+    written_bytes: int
+
+
+class Sizes(NamedTuple):
+    """The bytes in a new checkpoint's arrays, in all its files, and in its root."""
+
+    nbytes: int
+    stored_bytes: int
+    root_bytes: int
+
+
+class ReadRequest(NamedTuple):
+    """A region of a stored array to read. It has the shape of `memory`."""
+
+    array: int
+    start: Sequence[int]
+    dtype: str
+    memory: NDArray[Any]
+
+
+class ZarrPlace(NamedTuple):
+    """Where a zarr array is, and its version of zarr."""
+
+    location: str
+    # In an OCDBT database, what the array's keys start with. None for a folder.
+    prefix: str | None
+    version: int
+
+
+class ZarrDocument(NamedTuple):
+    """A `.zarray` or a `zarr.json`, and what it says."""
+
+    text: str
+    shape: tuple[int, ...]
+    chunks: tuple[int, ...]
+    dtype: str
+
+
+class ZarrPiece(NamedTuple):
+    """A region of a zarr array to write."""
+
+    start: Sequence[int]
+    elements: NDArray[Any]
+
+
+class ZarrWrite(NamedTuple):
+    """This process's part of one zarr array, safe from donation and deletion."""
+
+    place: ZarrPlace
+    # As JSON, for a database that does not exist yet.
+    config: str
+    document: str
+    # False if another process writes the document.
+    with_document: bool
+    # Of the pieces. It is not the stored dtype where the spec asks for a cast.
+    dtype: str
+    # Whether that cast may only round. The `cast` driver's may do more.
+    checked: bool
+    pieces: list[ZarrPiece]
