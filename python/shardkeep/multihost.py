@@ -12,7 +12,7 @@ from typing import Any
 
 from shardkeep import _arguments, _jax_private
 from shardkeep._distributed import encoding
-from shardkeep._distributed.compare import differences, dissenter
+from shardkeep._distributed.compare import differences, first_differing
 from shardkeep._distributed.operation import Operation, place_in_job
 from shardkeep._errors import MismatchError
 from shardkeep._tree.pytrees import Flattened
@@ -46,7 +46,14 @@ def process_count() -> int:
 
 
 def is_primary_host(primary_host: int | None) -> bool:
-    """Whether this is process `primary_host`. With None, every process is."""
+    """Whether this process is the primary.
+
+    Args:
+        primary_host: The primary's index. With None, every process is a primary.
+
+    Returns:
+        True in process `primary_host`.
+    """
     return primary_host is None or primary_host == process_index()
 
 
@@ -56,14 +63,36 @@ def should_skip_process_sync() -> bool:
 
 
 def reached_preemption(step: int) -> bool:
-    """Whether JAX's preemption service has picked this step. Call it at every step, everywhere."""
+    """Asks JAX's preemption service whether to stop. Call it at every step, in every process.
+
+    Args:
+        step: The step that the loop has reached.
+
+    Returns:
+        True in all processes at one step after a preemption notice. Always False outside a job.
+    """
     return _jax_private.reached_preemption(step)
 
 
 def sync_global_processes(
     name: str, processes: Collection[int] | None = None, *, timeout: float | None = 600
 ) -> None:
-    """Waits until all `processes` have called this. It is an error if their names differ."""
+    """Waits until all `processes` have called this.
+
+    Args:
+        name: The barrier's name, which must be the same in all of them.
+        processes: The processes that make this call. By default, all.
+        timeout: Seconds to wait for another process, or None to wait for ever.
+
+    Raises:
+        MismatchError: The names differ, or `processes` does not fit this process and the job.
+        PeerError: Another process failed, died, or did not come within `timeout`.
+
+    Example:
+        >>> if multihost.process_index() == 0:
+        ...     download(url, folder)
+        >>> multihost.sync_global_processes("downloaded")
+    """
     began = time.monotonic()
     _exchange(f"the barrier {name!r}", processes, timeout, lambda: b"", lambda _: b"")
     if jax := sys.modules.get("jax"):
@@ -80,8 +109,19 @@ def broadcast_one_to_some(
 ) -> Any:
     """Returns the source's `in_tree` on all `processes`, which alone call this.
 
-    The source is the one process that passes `is_source=True`, or by default the lowest. The
-    others' trees lend only their containers. Arrays arrive as NumPy, other leaves as they were.
+    Args:
+        in_tree: In the source, the values. In the others, only its containers are used.
+        is_source: True in exactly one process. By default the lowest is the source.
+        processes: The processes that make this call. By default, all.
+        timeout: Seconds to wait for another process, or None to wait for ever.
+
+    Returns:
+        The source's tree. Arrays arrive as NumPy arrays, and other leaves as they were.
+
+    Raises:
+        MismatchError: There is not exactly one source, or `processes` does not fit.
+        UnsupportedError: A leaf is a function or another object, or its shards span processes.
+        PeerError: Another process failed, died, or did not come within `timeout`.
     """
     ranks, ours = _members(processes), Flattened(in_tree)
     sends = process_index() == ranks[0] if is_source is None else is_source
@@ -101,14 +141,48 @@ def broadcast_one_to_some(
 def broadcast_one_to_all(
     in_tree: Any, is_source: bool | None = None, *, timeout: float | None = 600
 ) -> Any:
-    """`broadcast_one_to_some`, among all processes."""
+    """Returns the source's `in_tree` on all processes.
+
+    Args:
+        in_tree: In the source, the values. In the others, only its containers are used.
+        is_source: True in exactly one process. By default process 0 is the source.
+        timeout: Seconds to wait for another process, or None to wait for ever.
+
+    Returns:
+        The source's tree. Arrays arrive as NumPy arrays, and other leaves as they were.
+
+    Raises:
+        MismatchError: There is not exactly one source.
+        UnsupportedError: A leaf is a function or another object, or its shards span processes.
+        PeerError: Another process failed, died, or did not come within `timeout`.
+
+    Example:
+        >>> run_name = multihost.broadcast_one_to_all(time.strftime("%Y%m%d-%H%M%S"))
+    """
     return broadcast_one_to_some(in_tree, is_source=is_source, timeout=timeout)
 
 
 def all_gather(
     in_tree: Any, *, processes: Collection[int] | None = None, timeout: float | None = 600
 ) -> list[Any]:
-    """The `in_tree` of each of `processes`, in a list by rank. Their shapes may differ."""
+    """Gives each of `processes` the trees of all.
+
+    Args:
+        in_tree: This process's values. Their shapes may differ from the others'.
+        processes: The processes that make this call. By default, all.
+        timeout: Seconds to wait for another process, or None to wait for ever.
+
+    Returns:
+        The trees in a list, by rank. Arrays arrive as NumPy arrays.
+
+    Raises:
+        MismatchError: `processes` leaves out this process, or has one that is not in the job.
+        UnsupportedError: A leaf is a function or another object, or its shards span processes.
+        PeerError: Another process failed, died, or did not come within `timeout`.
+
+    Example:
+        >>> examples_seen = sum(multihost.all_gather(len(batch)))
+    """
     ours = Flattened(in_tree)
     gathered = _exchange(
         "all_gather", processes, timeout, lambda: encoding.encode(ours), encoding.pack
@@ -125,7 +199,16 @@ def assert_equal(
 ) -> None:
     """Raises on all `processes`, naming the leaves, unless their trees have equal types and bits.
 
-    The error is both a `MismatchError` and an `AssertionError`.
+    Args:
+        in_tree: This process's values.
+        fail_message: The start of the error's message.
+        processes: The processes that make this call. By default, all.
+        timeout: Seconds to wait for another process, or None to wait for ever.
+
+    Raises:
+        MismatchError: The trees differ. This error is also an `AssertionError`.
+        UnsupportedError: A leaf is a function or another object, or its shards span processes.
+        PeerError: Another process failed, died, or did not come within `timeout`.
     """
     ranks = _members(processes)
 
@@ -135,7 +218,7 @@ def assert_equal(
         ).encode()
 
     def compare(digests: list[bytes]) -> bytes:
-        if (other := dissenter(digests)) is None:
+        if (other := first_differing(digests)) is None:
             return b""
         accounts = {ranks[i]: json.loads(digests[i]) for i in (0, other)}
         heading = f"{fail_message} Values differ between processes:".strip()
@@ -167,7 +250,7 @@ def _exchange(
 
     def judge(messages: list[bytes]) -> bytes:
         calls, bodies = zip(*map(encoding.unpack, messages), strict=True)
-        if (other := dissenter(calls)) is None:
+        if (other := first_differing(calls)) is None:
             return encoding.pack([b"", rule(list(bodies))])
         complaint = (
             f"name mismatch: process {ranks[0]} is in {calls[0].decode()},"

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from shardkeep._errors import abridge
 
 
-def dissenter(values: Sequence[object]) -> int | None:
-    """The position of the first value that is not the first."""
+def first_differing(values: Sequence[object]) -> int | None:
+    """The position of the first value that differs from `values[0]`, if any does."""
     return next((i for i, value in enumerate(values) if value != values[0]), None)
 
 

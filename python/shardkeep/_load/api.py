@@ -261,7 +261,7 @@ def _is_collective(like: Flattened | None, options: Options) -> bool:
 
 def _same_checkpoint(claims: list[bytes]) -> bytes:
     identities, _, places = zip(*(claim.decode().partition(" ") for claim in claims), strict=True)
-    if (other := compare.dissenter(identities)) is not None:
+    if (other := compare.first_differing(identities)) is not None:
         raise MismatchError(
             f"processes opened different checkpoints: process 0 has {places[0]},"
             f" and process {other} has another at {places[other]}"

@@ -60,7 +60,7 @@ def read_and_broadcast(reader: Reader, wanted: Sequence[Wanted], operation: Oper
 
 
 def _same_request(claims: list[bytes]) -> bytes:
-    if (other := compare.dissenter(claims)) is not None:
+    if (other := compare.first_differing(claims)) is not None:
         raise MismatchError(
             f"with broadcast=True all processes must ask for the same, but process {other} asks for"
             " other leaves, shapes, dtypes, shardings or another memory_limit than process 0"

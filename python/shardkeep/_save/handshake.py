@@ -4,7 +4,7 @@ import json
 import time
 
 from shardkeep import _engine
-from shardkeep._distributed.compare import differences, dissenter
+from shardkeep._distributed.compare import differences, first_differing
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import MismatchError
 from shardkeep._records import Transaction
@@ -21,12 +21,12 @@ def begin(operation: Operation, save: _engine.Save, location: str, overwrite: bo
     def admit(claims: list[bytes]) -> bytes:
         paths, flags, trees = zip(*map(json.loads, claims), strict=True)
         for what, values in (("paths", paths), ("values of overwrite", flags)):
-            if (other := dissenter(values)) is not None:
+            if (other := first_differing(values)) is not None:
                 raise MismatchError(
                     f"processes passed different {what}: process 0 has {values[0]!r},"
                     f" and process {other} has {values[other]!r}"
                 )
-        other = dissenter(trees)
+        other = first_differing(trees)
         return json.dumps(
             {"differs": other} if other else {"begun": save.begin(overwrite)}
         ).encode()

@@ -47,7 +47,24 @@ _TIMEOUT_SECONDS = 300
 
 
 def run_serialization(arrays: Any, tensorstore_specs: Any) -> None:
-    """Writes each array where its spec says, and returns once all processes' data is durable."""
+    """Writes each array where its spec says, and returns once all processes' data is durable.
+
+    Args:
+        arrays: The `jax.Array`s.
+        tensorstore_specs: A spec for each: a dict, or an object with `to_json()`.
+
+    Raises:
+        MismatchError: A spec does not fit its array, or the array that is already there.
+        UnsupportedError: A spec or a dtype asks for something that cannot be written.
+        StorageError: The storage failed.
+        BarrierTimeoutError: Another process died, or did not finish its part in time.
+        PeerError: Another process failed.
+
+    Example:
+        >>> specs = [get_tensorstore_spec("/data/run/kernel")]
+        >>> run_serialization([kernel], specs)
+        >>> (restored,) = run_deserialization([kernel.sharding], specs)
+    """
     job = _writing.WriteJob(_TIMEOUT_SECONDS, lambda: _capture_arrays(arrays, tensorstore_specs))
     job.run(background=False).result()
 
@@ -74,6 +91,11 @@ async def async_serialize(
         primary_host: The one process that writes the metadata. By default each does.
         replica_id: Which of each shard's replicas is written.
         transaction: A `tensorstore.Transaction`. The array is written when it commits.
+
+    Raises:
+        MismatchError: A spec does not fit its array, or the array that is already there.
+        UnsupportedError: A spec or a dtype asks for something that cannot be written.
+        StorageError: The storage failed. With `commit_future`, the future raises this.
     """
     writes = _capture_arrays([arr_inp], [tensorstore_spec], primary_host, replica_id)
     if transaction is None:
@@ -90,6 +112,13 @@ async def async_serialize(
 
 
 async def transfer_shard_to_host(shard: Any) -> NDArray[Any]:
-    """The elements of one of an array's `addressable_shards`. On the CPU they are not copied."""
+    """Brings one shard to host memory.
+
+    Args:
+        shard: One of an array's `addressable_shards`.
+
+    Returns:
+        Its elements. On the CPU they are not copied.
+    """
     (elements,) = transfer.to_host([shard.data])
     return elements

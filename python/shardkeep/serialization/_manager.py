@@ -64,6 +64,13 @@ class AsyncManager:
         """Waits for the write and its callback, in all processes, and raises their error once.
 
         It does not wait for a transaction that has not begun to commit.
+
+        Raises:
+            MismatchError: The array that was already there does not fit.
+            StorageError: The storage failed.
+            BarrierTimeoutError: Another process died, or did not finish its part in time.
+            PeerError: Another process failed.
+            Exception: In process 0, whatever `on_commit_callback` raised.
         """
         if _writing.is_calling_back():
             return
@@ -74,7 +81,11 @@ class AsyncManager:
         self.check_for_errors()
 
     def check_for_errors(self) -> None:
-        """Raises, once, the error of a write that has failed. It does not wait."""
+        """Raises, once, the error of a write that has failed. It does not wait.
+
+        Raises:
+            Exception: Any error of `wait_until_finished`.
+        """
         if self._commit is not None and self._commit.done():
             commit, self._commit = self._commit, None
             commit.result()
@@ -100,6 +111,12 @@ class GlobalAsyncCheckpointManager(AsyncManager, GlobalAsyncCheckpointManagerBas
 
     Args:
         timeout_secs: How long to wait for another process that makes no progress.
+
+    Example:
+        >>> manager = GlobalAsyncCheckpointManager()
+        >>> manager.serialize_with_paths([kernel], ["/data/run/kernel"])
+        >>> manager.wait_until_finished()
+        >>> (restored,) = manager.deserialize_with_paths([kernel.sharding], ["/data/run/kernel"])
     """
 
     __module__ = "shardkeep.serialization"
@@ -119,6 +136,11 @@ class GlobalAsyncCheckpointManager(AsyncManager, GlobalAsyncCheckpointManagerBas
             tensorstore_specs: A spec for each.
             on_commit_callback: Called in process 0, once every process's data is durable.
             transaction: A `tensorstore.Transaction`. The arrays are written when it commits.
+
+        Raises:
+            MismatchError: A spec does not fit its array, or the array that is already there.
+            UnsupportedError: A spec or a dtype asks for something that cannot be written.
+            CheckpointError: The write before failed, as `wait_until_finished` says.
         """
         self.wait_until_finished()
         if transaction is not None:
@@ -137,7 +159,19 @@ class GlobalAsyncCheckpointManager(AsyncManager, GlobalAsyncCheckpointManagerBas
         on_commit_callback: Callable[[], object] | None = None,
         transaction: Any = None,
     ) -> None:
-        """As `serialize`, with a folder for each array."""
+        """As `serialize`, with a folder for each array.
+
+        Args:
+            arrays: The `jax.Array`s.
+            paths: A local path, or a `gs://` or `s3://` URL, for each.
+            on_commit_callback: Called in process 0, once every process's data is durable.
+            transaction: A `tensorstore.Transaction`. The arrays are written when it commits.
+
+        Raises:
+            MismatchError: A spec does not fit its array, or the array that is already there.
+            UnsupportedError: A spec or a dtype asks for something that cannot be written.
+            CheckpointError: The write before failed, as `wait_until_finished` says.
+        """
         specs = jax.tree.map(get_tensorstore_spec, paths)
         self.serialize(
             arrays, specs, on_commit_callback=on_commit_callback, transaction=transaction
@@ -151,7 +185,24 @@ class GlobalAsyncCheckpointManager(AsyncManager, GlobalAsyncCheckpointManagerBas
         dtypes: Sequence[Any] | None = None,
         concurrent_gb: float = 32,
     ) -> list[jax.Array]:
-        """As `run_deserialization`, once this manager's write has finished."""
+        """As `run_deserialization`, once this manager's write has finished.
+
+        Args:
+            shardings: For each array, a `Sharding`, a `Format` or a `ShapeDtypeStruct`.
+            tensorstore_specs: Dicts, or objects with `to_json()`.
+            global_shapes: Shapes to pad the arrays to, with zeros, or to crop them to.
+            dtypes: Dtypes to cast them to, as NumPy would.
+            concurrent_gb: Gigabytes of working memory, at most.
+
+        Returns:
+            The arrays, in the same order.
+
+        Raises:
+            NotFoundError: There is no array where a spec says. This error is also a `ValueError`.
+            MismatchError: A spec, a shape or a sharding does not fit the stored array.
+            CorruptError: A chunk or the metadata is damaged.
+            StorageError: The storage failed.
+        """
         self.wait_until_finished()
         return _reading.run_deserialization(
             shardings, tensorstore_specs, global_shapes, dtypes, concurrent_gb
@@ -165,6 +216,23 @@ class GlobalAsyncCheckpointManager(AsyncManager, GlobalAsyncCheckpointManagerBas
         dtypes: Sequence[Any] | None = None,
         concurrent_gb: float = 32,
     ) -> list[jax.Array]:
-        """As `deserialize`, with a folder for each array."""
+        """As `deserialize`, with a folder for each array.
+
+        Args:
+            shardings: For each array, a `Sharding`, a `Format` or a `ShapeDtypeStruct`.
+            paths: A local path, or a `gs://` or `s3://` URL, for each.
+            global_shapes: Shapes to pad the arrays to, with zeros, or to crop them to.
+            dtypes: Dtypes to cast them to, as NumPy would.
+            concurrent_gb: Gigabytes of working memory, at most.
+
+        Returns:
+            The arrays, in the same order.
+
+        Raises:
+            NotFoundError: There is no array where a spec says. This error is also a `ValueError`.
+            MismatchError: A spec, a shape or a sharding does not fit the stored array.
+            CorruptError: A chunk or the metadata is damaged.
+            StorageError: The storage failed.
+        """
         specs = [get_tensorstore_spec(path) for path in paths]
         return self.deserialize(shardings, specs, global_shapes, dtypes, concurrent_gb)

@@ -68,6 +68,15 @@ def run_deserialization(
         global_shapes: Shapes to pad the arrays to, with zeros, or to crop them to.
         dtypes: Dtypes to cast them to, as NumPy would.
         concurrent_gb: Gigabytes of working memory, at most.
+
+    Returns:
+        The arrays, in the order of their specs.
+
+    Raises:
+        NotFoundError: There is no array where a spec says. This error is also a `ValueError`.
+        MismatchError: A spec, a shape or a sharding does not fit the stored array.
+        CorruptError: A chunk or the metadata is damaged.
+        StorageError: The storage failed.
     """
     limit = _engine_limit(_arguments.positive("concurrent_gb", concurrent_gb) * 1e9)
     specs = [_specs.parse(spec) for spec in tensorstore_specs]
@@ -96,7 +105,24 @@ async def async_deserialize(
 ) -> jax.Array:
     """Reads one array as `run_deserialization` does, within the memory of `byte_limiter`.
 
-    The last three arguments tune TensorStore, and change nothing here.
+    Args:
+        in_type: A `Sharding`, a `Format` or a `ShapeDtypeStruct`.
+        tensorstore_spec: A dict, or an object with `to_json()`.
+        global_shape: A shape to pad the array to, with zeros, or to crop it to.
+        dtype: A dtype to cast it to, as NumPy would.
+        byte_limiter: Host memory that concurrent calls share.
+        context: Tunes TensorStore, and changes nothing here.
+        chunk_layout: Likewise.
+        assume_metadata: Likewise.
+
+    Returns:
+        The array.
+
+    Raises:
+        NotFoundError: There is no array where a spec says. This error is also a `ValueError`.
+        MismatchError: A spec, a shape or a sharding does not fit the stored array.
+        CorruptError: A chunk or the metadata is damaged.
+        StorageError: The storage failed.
     """
     origins = await asyncio.to_thread(_open, [_specs.parse(tensorstore_spec)])
     wanted = origins[0].want(0, in_type, global_shape, dtype)

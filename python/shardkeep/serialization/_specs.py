@@ -40,6 +40,13 @@ def get_tensorstore_spec(
         process_idx: Put `process_N` before the last part of the path.
         arr: An array, whose shape and shards the spec's `metadata` will describe.
         driver: "zarr" or "zarr3".
+
+    Returns:
+        A dict that this module and TensorStore both accept.
+
+    Raises:
+        MismatchError: A URL has no bucket or no path, a local path with `ocdbt` is relative, or
+            `arr` is given with another driver.
     """
     scheme, path = None, os.path.normpath(str(ckpt_path))
     if url := re.fullmatch(r"(gs|s3):/(.*)", path, re.DOTALL):
@@ -69,7 +76,14 @@ def get_tensorstore_spec(
 
 
 def is_remote_storage(tspec: Any) -> bool:
-    """Whether a spec or a URL leads to GCS or S3. A bucket that is mounted counts as local."""
+    """Tells buckets from local storage.
+
+    Args:
+        tspec: A spec or a URL.
+
+    Returns:
+        Whether it leads to GCS or S3. A bucket that is mounted counts as local.
+    """
     tspec = _as_json(tspec)
     if isinstance(tspec, str):
         return tspec.startswith(("gs://", "s3://"))
