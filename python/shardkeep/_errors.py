@@ -1,8 +1,11 @@
-"""The exceptions that Shardkeep raises, and its warnings."""
+"""The exceptions that Shardkeep raises, its warnings and its logger."""
 
 import inspect
+import logging
 import os
 import warnings
+
+log = logging.getLogger("shardkeep")
 
 
 class CheckpointError(Exception):

@@ -41,7 +41,8 @@ SWEEP = """
             if left >= 0:
                 return print(point)
 
-    FILES = ["threading.py", "concurrent/", "_threads", "job.py", "pending.py", "operation.py"]
+    FILES = ["threading.py", "concurrent/", "logging/"]
+    FILES += ["_threads", "job.py", "pending.py", "operation.py"]
     folder = sys.argv[1]
 """
 

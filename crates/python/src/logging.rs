@@ -82,14 +82,11 @@ fn take_lines() -> Vec<(u8, String)> {
 /// and after a wait for the engine. It runs Python code, so it may raise what a signal handler does.
 pub fn forward(py: Python<'_>) -> PyResult<()> {
     // While the interpreter exits, nothing can be imported.
-    let Ok(logging) = py.import("logging") else { return Ok(()) };
-    let logger = logging.call_method1("getLogger", ("shardkeep",))?;
-    let takes = |level: u8| logger.call_method1("isEnabledFor", (level,))?.is_truthy();
-    let threshold = match takes(INFO)? {
-        false => OFF,
-        true if takes(DEBUG)? => DEBUG,
-        true => INFO,
-    };
+    let Ok(errors) = py.import("shardkeep._errors") else { return Ok(()) };
+    // `getLogger` and `isEnabledFor` take the lock of all loggers, which Ctrl-C could leave held.
+    let logger = errors.getattr("log")?;
+    let lowest: i64 = logger.call_method0("getEffectiveLevel")?.extract()?;
+    let threshold = [DEBUG, INFO].into_iter().find(|&level| lowest <= level.into()).unwrap_or(OFF);
     THRESHOLD.store(threshold, Relaxed);
     // Until someone listens there is no subscriber, and an event costs one comparison. This thread
     // holds the GIL, so no fork can come in between.

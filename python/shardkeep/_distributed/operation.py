@@ -8,7 +8,6 @@ message to the primary, and reads one back.
 import contextlib
 import errno
 import json
-import logging
 import math
 import threading
 import time
@@ -18,9 +17,14 @@ from types import TracebackType
 from shardkeep import _engine, _jax_private, _threads
 from shardkeep._distributed.heartbeat import Heartbeats, processes
 from shardkeep._distributed.kv_store import Mailbox, next_mailbox
-from shardkeep._errors import AlreadyExistsError, CancelledError, MismatchError, PeerError, absent
-
-_log = logging.getLogger("shardkeep")
+from shardkeep._errors import (
+    AlreadyExistsError,
+    CancelledError,
+    MismatchError,
+    PeerError,
+    absent,
+    log,
+)
 
 # Errors that can be about the whole job, and then keep their class in every process.
 _SHARED = {kind.__name__: kind for kind in (AlreadyExistsError, MismatchError)}
@@ -214,7 +218,7 @@ class Operation:
                 2 * logged_after, min(_FIRST_LOG_SECONDS, self.timeout / 3)
             ):
                 logged_after = waited
-                _log.warning(
+                log.warning(
                     "Process %d has waited %.0f s for %s in phase %r of a %s.",
                     self.rank,
                     waited,

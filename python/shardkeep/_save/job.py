@@ -1,15 +1,14 @@
 """Runs a write in the background, and sees it to an end whatever happens to the caller."""
 
 import abc
-import logging
 import threading
 from typing import Generic, TypeVar
 
 from shardkeep import _threads
 from shardkeep._distributed.operation import Operation
+from shardkeep._errors import log
 
 T = TypeVar("T")
-_log = logging.getLogger("shardkeep")
 
 
 class Job(abc.ABC, Generic[T]):
@@ -114,5 +113,5 @@ class Job(abc.ABC, Generic[T]):
     def _report(self, error: BaseException) -> None:
         self.fed.wait()
         if self._is_unattended:
-            _log.error("%s failed. %s: %s", self.title, type(error).__name__, error)
+            log.error("%s failed. %s: %s", self.title, type(error).__name__, error)
         self.future.set_exception(error)
