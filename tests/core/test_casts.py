@@ -67,6 +67,13 @@ def test_unsafe_casts_agree_with_numpy_and_ml_dtypes(path, source):
         (np.float32("nan"), np.int8),
         (np.float32("inf"), np.int64),
         (np.float32(128), np.int8),
+        (np.float32(0.9), np.int32),
+        (np.float32(-0.6), np.uint8),
+        (np.float64(2**51 + 0.5), np.int64),
+        (np.float16(6e-8), np.int16),
+        (ml_dtypes.bfloat16(1.5), ml_dtypes.int4),
+        (np.complex64(2.5), np.int32),
+        (np.float32(0.5), np.bool_),
         (np.float16(465), ml_dtypes.float8_e4m3fn),
         (np.float32("inf"), ml_dtypes.float8_e4m3fn),
         (np.float32(7), ml_dtypes.float4_e2m1fn),
@@ -94,6 +101,21 @@ def test_a_checked_cast_rounds_and_keeps_infinities_and_nans(path, target):
     values = np.array([0.1, -0.0, 1e-44, 57000, np.inf, -np.inf, np.nan], np.float32)
     sk.save(path, values)
     assert_bits(sk.load(path, dtype=target), values.astype(target))
+
+
+def test_a_checked_cast_to_integers_takes_whole_numbers_and_no_fractions(path):
+    like = {"w": np.zeros(3, np.int64), "lr": np.int32(0)}
+    sk.save(path, {"w": np.array([-0.0, -7, 2**62]), "lr": 3.0})
+    got = sk.load(path, like)
+    assert (got["w"].tolist(), got["lr"]) == ([0, -7, 2**62], 3)
+    sk.save(path, {"w": np.zeros(3), "lr": 0.9}, overwrite=True)
+    with pytest.raises(sk.MismatchError, match=r"lr: the float64 value 0\.9 does not fit int32"):
+        sk.load(path, like)
+    assert sk.load(path, like, casting="unsafe")["lr"] == 0
+    # A tile of one repeated value is cast once, and not element by element.
+    sk.save(path, np.full(10_000, 0.5), overwrite=True)
+    with pytest.raises(sk.MismatchError, match=r"0\.5 does not fit int8"):
+        sk.load(path, np.zeros(10_000, np.int8))
 
 
 def test_dtype_casts_only_floating_point_arrays(path):

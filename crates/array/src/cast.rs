@@ -9,7 +9,8 @@ use crate::dtype::Class;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Casting {
-    /// Round, but refuse to overflow or to lose a NaN, an infinity or an imaginary part.
+    /// Round to a floating-point dtype, but refuse to overflow, to lose a NaN, an infinity or an
+    /// imaginary part, or to cut a fraction off for an integer dtype.
     #[default]
     Checked,
     /// Give what NumPy and ml_dtypes give.
@@ -75,6 +76,7 @@ impl Cast {
         let culprit = elements.find(|&bits| !self.convert(bits).1).unwrap_or_default();
         let value = match decode(self.from, culprit) {
             Number::Int(value) => value.to_string(),
+            Number::Float(value) if self.from.size() <= 4 => format!("{:?}", value as f32),
             Number::Float(value) => format!("{value:?}"),
             Number::Complex(real, imaginary) => format!("{real:?}{imaginary:+?}j"),
         };
@@ -163,7 +165,7 @@ fn encode(number: Number, from: DType, to: DType) -> (u128, bool) {
             let whole = value as i128;
             let fits = !value.is_nan() && wrap(whole, bits, signed) == whole;
             let result = if fits { whole } else { out_of_range(value, from, bits, signed) };
-            (wrap(result, bits, false) as u128, fits)
+            (wrap(result, bits, false) as u128, fits && whole as f64 == value)
         }
         // Going through `f64` would round 64-bit integers twice.
         (Number::Int(value), Class::Single) => (u128::from((value as f32).to_bits()), true),
@@ -249,6 +251,16 @@ mod tests {
         let source = [1.0f32, -1e6].map(f32::to_le_bytes).concat();
         let error = cast(DType::Float32, DType::Float16, &source).unwrap_err();
         assert_eq!(error.to_string(), "the float32 value -1000000.0 does not fit float16");
+    }
+
+    #[test]
+    fn a_checked_cast_to_integers_takes_only_whole_numbers() {
+        let from_floats = |values: [f32; 2]| {
+            cast(DType::Float32, DType::Int8, &values.map(f32::to_le_bytes).concat())
+        };
+        assert_eq!(from_floats([-0.0, 127.0]).unwrap(), [0, 127]);
+        let error = from_floats([1.0, 0.9]).unwrap_err();
+        assert_eq!(error.to_string(), "the float32 value 0.9 does not fit int8");
     }
 
     #[test]
