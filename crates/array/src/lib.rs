@@ -3,21 +3,21 @@
 #[cfg(not(all(target_endian = "little", target_pointer_width = "64")))]
 compile_error!("Shardkeep needs a 64-bit, little-endian target");
 
-mod canvas;
 mod capacity;
 mod cast;
 mod dtype;
 mod grid;
 mod memory;
 mod minifloat;
+mod output;
 mod region;
 mod strided;
 
-pub use canvas::Canvas;
 pub use capacity::ensure_capacity;
 pub use cast::{Cast, Casting, LossyCast};
 pub use dtype::DType;
 pub use grid::Grid;
 pub use memory::{Arena, Buffer, PAGE};
+pub use output::OutputArray;
 pub use region::{Dims, Region, byte_size};
 pub use strided::View;

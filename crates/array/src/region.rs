@@ -70,11 +70,75 @@ impl Region {
         self.shape.len() == other.shape.len()
             && self.ranges().zip(other.ranges()).all(|(a, b)| a.start <= b.start && b.end <= a.end)
     }
+
+    /// Whether no two of `regions`, which are of one rank and not empty, share an element. It
+    /// reorders them.
+    ///
+    /// It cuts the set along an axis wherever no region is in the way, and then each part in turn.
+    /// That separates grids, and grids within grids. Boxes that interlock count as overlapping.
+    pub fn are_apart(regions: &mut [&Self]) -> bool {
+        let rank = regions.first().map_or(0, |region| region.shape.len());
+        // Each set, the axis to try next, and how many axes in a row have failed to cut it.
+        let mut sets = vec![(regions, 0, 0)];
+        while let Some((mut set, axis, failures)) = sets.pop() {
+            if set.len() <= 1 {
+                continue;
+            } else if failures == rank {
+                return false;
+            }
+            set.sort_unstable_by_key(|region| region.start[axis]);
+            let (count, end_of) = (set.len(), |r: &Self| r.start[axis] + r.shape[axis]);
+            while let [first, ..] = set {
+                let (mut end, mut length) = (end_of(first), 1);
+                while length < set.len() && set[length].start[axis] < end {
+                    (end, length) = (end.max(end_of(set[length])), length + 1);
+                }
+                let (part, rest) = set.split_at_mut(length);
+                sets.push((
+                    part,
+                    (axis + 1) % rank,
+                    if length == count { failures + 1 } else { 1 },
+                ));
+                set = rest;
+            }
+        }
+        true
+    }
 }
 
 impl fmt::Display for Region {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ranges: Vec<_> = self.ranges().map(|r| format!("{}:{}", r.start, r.end)).collect();
         write!(f, "[{}]", ranges.join(", "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn are_apart(regions: &[Region]) -> bool {
+        Region::are_apart(&mut regions.iter().collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn grids_within_grids_are_apart() {
+        let cells = [[0..4, 0..2], [0..1, 2..4], [1..4, 2..3], [1..4, 3..4], [4..8, 0..4]];
+        assert!(are_apart(&cells.map(Region::new)));
+        assert!(!are_apart(&[Region::whole(&[]), Region::whole(&[])]));
+    }
+
+    proptest! {
+        /// It takes four boxes to interlock in a plane.
+        #[test]
+        fn three_boxes_are_apart_just_if_no_two_overlap(
+            boxes in prop::array::uniform3(prop::array::uniform2((0..6usize, 1..4usize)))
+        ) {
+            let [a, b, c] = boxes.map(|axes| Region::new(axes.map(|(start, n)| start..start + n)));
+            let overlap = a.intersect(&b).or(a.intersect(&c)).or(b.intersect(&c));
+            prop_assert_eq!(are_apart(&[a, b, c]), overlap.is_none());
+        }
     }
 }

@@ -4,7 +4,7 @@
 use std::io::{self, Write};
 
 use crc_fast::{CrcAlgorithm, Digest};
-use shardkeep_array::{Canvas, Cast, Grid, Region, View};
+use shardkeep_array::{Cast, Grid, OutputArray, Region, View};
 
 use super::encode_stream::Deflater;
 use super::{Effort, Metadata, Sharding};
@@ -176,8 +176,8 @@ impl Slabs {
             Some(fill) => self.slab.chunks_exact_mut(size).for_each(|x| x.copy_from_slice(fill)),
             None => self.slab.fill(0),
         }
-        let canvas = Canvas::new(&mut self.slab, slab.clone(), size);
-        let canvas = canvas.ok_or(io::ErrorKind::OutOfMemory)?;
+        let output = OutputArray::new(&mut self.slab, slab.clone(), size);
+        let output = output.ok_or(io::ErrorKind::OutOfMemory)?;
         for (view, bytes) in elements.pieces {
             let Some(part) = view.region().intersect(slab) else { continue };
             self.gathered.resize(part.len() * view.dtype().size(), 0);
@@ -188,9 +188,9 @@ impl Slabs {
                 cast.run(&self.gathered, &mut self.converted).map_err(io::Error::other)?;
                 source = &self.converted;
             }
-            // SAFETY: no other thread has this canvas.
+            // SAFETY: no other thread has this array.
             unsafe {
-                canvas.paint(&part, slab, |at, run| {
+                output.for_each_run(&part, slab, |at, run| {
                     run.copy_from_slice(&source[at * size..][..run.len()])
                 });
             }

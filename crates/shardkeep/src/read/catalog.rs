@@ -66,7 +66,7 @@ impl Block {
 #[derive(Default)]
 pub(crate) struct Blocks {
     pub files: Vec<DataFile>,
-    /// No two overlap in an array: the loader's threads rely on it to write side by side.
+    /// No two overlap in an array. The loader refuses them otherwise.
     pub blocks: Vec<Block>,
     /// What kept the other wanted blocks from being found.
     pub damage: Vec<Error>,

@@ -5,8 +5,7 @@ use std::io::{self, BufRead, Read};
 use shardkeep_array::{Buffer, Dims, Grid, Region, View};
 use shardkeep_format::zarr::{Inflater, Metadata};
 
-use super::catalog::Block;
-use super::painter::Painter;
+use super::targets::BlockOutput;
 use crate::runtime::ThreadGroup;
 use crate::{Error, Result};
 
@@ -30,9 +29,8 @@ struct Slabs {
 
 /// One chunk, and where it goes.
 pub(super) struct ChunkRead<'j, 'a> {
-    pub block: &'j Block,
     pub metadata: &'j Metadata,
-    pub painter: &'j Painter<'a>,
+    pub output: &'j mut BlockOutput<'a>,
     pub group: &'j ThreadGroup<'j>,
 }
 
@@ -40,14 +38,14 @@ impl Unpacker {
     /// The inner error says that the `stored` bytes are damaged.
     pub fn unpack(
         &mut self,
-        chunk: &ChunkRead<'_, '_>,
+        mut chunk: ChunkRead<'_, '_>,
         stored: impl BufRead,
     ) -> Result<io::Result<()>> {
-        let ChunkRead { block, metadata, .. } = chunk;
+        let (block, metadata) = (chunk.output.block(), chunk.metadata);
         let (size, mut failure) = (block.region.len() * metadata.dtype.size(), None);
         let decoded =
             self.inflater.chunk(&metadata.encoding, stored, block.length, size, |stream| {
-                self.slabs.paint(chunk, stream).unwrap_or_else(|error| {
+                self.slabs.decode(&mut chunk, stream).unwrap_or_else(|error| {
                     failure = Some(error);
                     Err(io::ErrorKind::Other.into())
                 })
@@ -57,42 +55,47 @@ impl Unpacker {
 }
 
 impl Slabs {
-    fn paint(
+    fn decode(
         &mut self,
-        chunk: &ChunkRead<'_, '_>,
+        chunk: &mut ChunkRead<'_, '_>,
         stream: &mut dyn Read,
     ) -> Result<io::Result<()>> {
-        let &ChunkRead { block, metadata: Metadata { dtype, encoding, .. }, painter, group } =
-            chunk;
-        let sole = painter.sole(block.array, &block.region).filter(|_| encoding.is_row_major());
-        let ranges: Vec<_> = block.region.ranges().collect();
-        let as_stored = Region::new(encoding.order.iter().map(|&axis| ranges[axis].clone()));
-        let size = if sole.is_some() { SLAB_IN_PLACE } else { SLAB };
-        let slabs = Grid::slabs(as_stored, size / dtype.size());
-        for slab in (0..slabs.count()).map(|number| slabs.cell(number)) {
-            group.check()?;
-            let mut result = Ok(());
-            if let Some(sole) = &sole {
-                sole.runs(&slab, |run| {
+        let Metadata { dtype, encoding, .. } = chunk.metadata;
+        let ranges: Vec<_> = chunk.output.block().region.ranges().collect();
+        let slabs = |bytes: usize| {
+            let as_stored = Region::new(encoding.order.iter().map(|&axis| ranges[axis].clone()));
+            let grid = Grid::slabs(as_stored, bytes / dtype.size());
+            (0..grid.count()).map(move |number| grid.cell(number))
+        };
+        if let Some(mut memory) = chunk.output.in_place().filter(|_| encoding.is_row_major()) {
+            for slab in slabs(SLAB_IN_PLACE) {
+                chunk.group.check()?;
+                let mut result = Ok(());
+                memory.runs(&slab, |run| {
                     if result.is_ok() {
                         result = stream.read_exact(run);
                     }
                 });
-            } else {
-                let size = slab.len() * dtype.size();
-                let decoded = self.decoded.reserve(size).map_err(Error::resources)?;
-                result = stream.read_exact(decoded);
-                if result.is_ok() && encoding.is_row_major() {
-                    painter.paint(block.array, &slab, decoded)?;
-                } else if result.is_ok() {
-                    let reordered = self.reordered.reserve(size).map_err(Error::resources)?;
-                    let view = view(&slab, chunk.metadata);
-                    view.gather(decoded, view.region(), reordered);
-                    painter.paint(block.array, view.region(), reordered)?;
+                if result.is_err() {
+                    return Ok(result);
                 }
             }
-            if result.is_err() {
-                return Ok(result);
+            return Ok(Ok(()));
+        }
+        for slab in slabs(SLAB) {
+            chunk.group.check()?;
+            let size = slab.len() * dtype.size();
+            let decoded = self.decoded.reserve(size).map_err(Error::resources)?;
+            if let Err(damage) = stream.read_exact(decoded) {
+                return Ok(Err(damage));
+            }
+            if encoding.is_row_major() {
+                chunk.output.write(&slab, decoded)?;
+            } else {
+                let reordered = self.reordered.reserve(size).map_err(Error::resources)?;
+                let view = view(&slab, chunk.metadata);
+                view.gather(decoded, view.region(), reordered);
+                chunk.output.write(view.region(), reordered)?;
             }
         }
         Ok(Ok(()))

@@ -1,9 +1,12 @@
-//! Reads blocks on all cores, checks them, and has them painted into the arrays that want them.
+//! Reads blocks on all cores, checks them, and writes them to the targets that want them.
+//!
+//! The blocks are merged into reads, which the threads of one group take from a queue in file order.
+//! A thread does all of a read by itself: it fetches, decodes, checks and copies. With the read it
+//! takes the outputs of its blocks, so no lock guards the targets. The first error stops all
+//! threads, unless this is a survey, which collects the damage and goes on.
 
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
 use shardkeep_format::codec::Codec;
 use shardkeep_format::{Hash, printable};
@@ -13,9 +16,9 @@ use shardkeep_store::{Reader, Store};
 use super::catalog::{Block, Blocks, Coding, DataFile};
 use super::chunks::ChunkRead;
 use super::contents::Contents;
-use super::painter::Painter;
 use super::reading::{ReadBuffers, Reading};
 use super::reads::{Read, plan_reads};
+use super::targets::{BlockOutput, Targets};
 use crate::error::{During, Hint};
 use crate::runtime::ThreadGroup;
 use crate::runtime::fetch::{InMemory, Stream, open_exactly, unless_pointer};
@@ -37,19 +40,23 @@ pub(super) struct Loader<'a> {
     pub store: &'a dyn Store,
     pub place: &'a str,
     pub contents: &'a Contents,
-    pub painter: Painter<'a>,
     /// Set to go on past damage.
     pub survey: Option<Mutex<Vec<Damage>>>,
 }
 
 /// The file that a thread is at.
-struct Open<'a> {
+struct OpenFile<'a> {
     file: &'a DataFile,
     reader: Box<dyn Reader>,
 }
 
 impl Loader<'_> {
-    pub fn run(self, mut found: Blocks, reading: &Reading<'_>) -> Result<Vec<Damage>> {
+    pub fn run(
+        self,
+        found: &mut Blocks,
+        mut targets: Targets<'_>,
+        reading: &Reading<'_>,
+    ) -> Result<Vec<Damage>> {
         let tuning = self.store.tuning();
         let budget = reading.budget.suited_to(tuning);
         let most = (budget.memory / (SCRATCH + SMALLEST_READ.max(tuning.part_size / 2))).max(1);
@@ -59,18 +66,25 @@ impl Loader<'_> {
             .saturating_sub(SCRATCH)
             .clamp(SMALLEST_READ, tuning.read_size);
         reading.monitor.expect(self.decoded_sizes(&found.blocks));
-        let reads = plan_reads(&mut found.blocks, read_size as u64, tuning.read_gap);
-        let next = AtomicUsize::new(0);
+        found.blocks.sort_unstable_by_key(|block| (block.file, block.offset));
+        let reads = plan_reads(&found.blocks, read_size as u64, tuning.read_gap);
+        let mut outputs = targets.divide(&found.blocks)?;
+        let mut untaken = &mut outputs[..];
+        let queue = Mutex::new(
+            reads
+                .iter()
+                .map_while(|read| Some((read, untaken.split_off_mut(..read.blocks.len())?))),
+        );
         let work = |group: &ThreadGroup<'_>, buffers: &mut ReadBuffers| {
-            let mut open = None::<Open<'_>>;
-            while let Some(read) = reads.get(next.fetch_add(1, Relaxed)) {
+            let mut open = None::<OpenFile<'_>>;
+            for (read, outputs) in std::iter::from_fn(|| queue.lock().next()) {
                 group.check()?;
                 let file = &found.files[read.file];
                 if open.as_ref().is_none_or(|open| !std::ptr::eq(open.file, file)) {
                     open = self.open(file, read)?;
                 }
                 if let Some(open) = &mut open {
-                    self.read(read, open, buffers, read_size, group)?;
+                    self.read(read, outputs, open, buffers, read_size, group)?;
                 }
                 reading.monitor.advance(self.decoded_sizes(read.blocks));
             }
@@ -90,7 +104,7 @@ impl Loader<'_> {
         blocks.iter().fold(0, |sum, block| sum.saturating_add(self.decoded_size(block) as u64))
     }
 
-    fn open<'f>(&self, file: &'f DataFile, read: &Read<'_>) -> Result<Option<Open<'f>>> {
+    fn open<'f>(&self, file: &'f DataFile, read: &Read<'_>) -> Result<Option<OpenFile<'f>>> {
         let reader: Box<dyn Reader> = match &file.content {
             Some(bytes) => Box::new(InMemory(Arc::clone(bytes))),
             None => match open_exactly(self.store, &file.name, file.size)? {
@@ -98,46 +112,50 @@ impl Loader<'_> {
                 Err(why) => return self.unreadable(read.blocks, file, &why).map(|()| None),
             },
         };
-        Ok(Some(Open { file, reader }))
+        Ok(Some(OpenFile { file, reader }))
     }
 
     fn read(
         &self,
         read: &Read<'_>,
-        open: &mut Open<'_>,
+        outputs: &mut [BlockOutput<'_>],
+        open: &mut OpenFile<'_>,
         buffers: &mut ReadBuffers,
         read_size: usize,
         group: &ThreadGroup<'_>,
     ) -> Result<()> {
         let (file, size) = (open.file, open.reader.size());
         let there = read.blocks.iter().take_while(|block| block.range().end <= size).count();
-        let (mut blocks, lost) = read.blocks.split_at(there);
+        let lost = &read.blocks[there..];
         if !lost.is_empty() {
             let why = unless_pointer(&mut *open.reader, format!("is truncated to {size} bytes"));
             self.unreadable(lost, file, &why)?;
         }
-        while let [block, rest @ ..] = blocks
-            && (self.read_in_place(block, open)?
-                || self.stream(block, open, buffers, read_size, group)?)
+        let mut first = 0;
+        while first < there
+            && (self.read_in_place(&mut outputs[first], open)?
+                || self.stream(&mut outputs[first], open, buffers, read_size, group)?)
         {
-            blocks = rest;
+            first += 1;
         }
+        let blocks = &read.blocks[first..there];
         let Some(end) = blocks.iter().map(|block| block.range().end).max() else { return Ok(()) };
         let start = blocks[0].offset;
         let fetched = open
             .reader
             .read(start..end, &mut buffers.fetched)
             .during("read", self.store, &file.name)?;
-        for block in blocks {
+        for output in &mut outputs[first..there] {
+            let block = output.block();
             let range = block.range();
             let (stored, padding) = fetched
                 [(range.start - start) as usize..(range.end - start) as usize]
                 .split_at(block.length as usize);
             match &block.coding {
-                Coding::Fill => self.painter.fill(block.array, &block.region, stored)?,
+                Coding::Fill => output.fill(stored)?,
                 Coding::Chunk(metadata) => {
-                    let chunk = ChunkRead { block, metadata, painter: &self.painter, group };
-                    let decoded = buffers.unpacker.unpack(&chunk, stored)?;
+                    let chunk = ChunkRead { metadata, output, group };
+                    let decoded = buffers.unpacker.unpack(chunk, stored)?;
                     decoded.or_else(|error| self.undecodable(block, open, &error))?;
                 }
                 &Coding::Tile(codec) => {
@@ -153,7 +171,7 @@ impl Loader<'_> {
                             && padding.iter().all(|&byte| byte == 0)
                     };
                     match tile.filter(is_intact) {
-                        Some(tile) => self.painter.paint(block.array, &block.region, tile)?,
+                        Some(tile) => output.write(&block.region, tile)?,
                         None => self.failed_checksum(block, file)?,
                     }
                 }
@@ -163,17 +181,17 @@ impl Loader<'_> {
     }
 
     /// Reads a raw block straight into the one target that wants all of it, if that is the faster way.
-    fn read_in_place(&self, block: &Block, open: &mut Open<'_>) -> Result<bool> {
+    fn read_in_place(&self, output: &mut BlockOutput<'_>, open: &mut OpenFile<'_>) -> Result<bool> {
+        let block = output.block();
         let is_plain = matches!(block.coding, Coding::Tile(Codec::Raw))
             && block.padding == 0
             && block.length >= SMALLEST_IN_PLACE
             && block.length == self.decoded_size(block) as u64;
-        let Some(sole) = is_plain.then(|| self.painter.sole(block.array, &block.region)).flatten()
-        else {
+        let Some(mut memory) = is_plain.then(|| output.in_place()).flatten() else {
             return Ok(false);
         };
         let mut runs = Vec::new();
-        sole.runs(&block.region, |run| runs.push(run));
+        memory.runs(&block.region, |run| runs.push(run));
         let is_read = open.reader.read_in_place(block.offset, &mut runs);
         if !is_read.during("read", self.store, &open.file.name)? {
             return Ok(false);
@@ -187,20 +205,21 @@ impl Loader<'_> {
     /// Decodes a chunk while reading it, if it is too large to read at once.
     fn stream(
         &self,
-        block: &Block,
-        open: &mut Open<'_>,
+        output: &mut BlockOutput<'_>,
+        open: &mut OpenFile<'_>,
         buffers: &mut ReadBuffers,
         read_size: usize,
         group: &ThreadGroup<'_>,
     ) -> Result<bool> {
+        let block = output.block();
         let (Coding::Chunk(metadata), true) = (&block.coding, block.length > read_size as u64)
         else {
             return Ok(false);
         };
-        let chunk = ChunkRead { block, metadata, painter: &self.painter, group };
+        let chunk = ChunkRead { metadata, output, group };
         let mut stored =
             Stream::new(&mut *open.reader, &mut buffers.fetched, block.range(), read_size);
-        let decoded = buffers.unpacker.unpack(&chunk, &mut stored)?;
+        let decoded = buffers.unpacker.unpack(chunk, &mut stored)?;
         stored.finish().during("read", self.store, &open.file.name)?;
         decoded.or_else(|error| self.undecodable(block, open, &error)).map(|()| true)
     }
@@ -210,7 +229,7 @@ impl Loader<'_> {
         blocks.iter().try_for_each(|block| self.damaged(block, message.clone()))
     }
 
-    fn undecodable(&self, block: &Block, open: &mut Open<'_>, error: &io::Error) -> Result<()> {
+    fn undecodable(&self, block: &Block, open: &mut OpenFile<'_>, error: &io::Error) -> Result<()> {
         let why = match error.kind() {
             ErrorKind::OutOfMemory => return Err(Error::resources(error.kind().into())),
             ErrorKind::UnexpectedEof => format!("has a truncated chunk for {}", block.region),

@@ -5,16 +5,16 @@ mod chunks;
 mod contents;
 mod format;
 mod loader;
-mod painter;
 mod reading;
 mod reads;
 mod source;
+mod targets;
 
 pub use catalog::Split;
 pub(crate) use catalog::{Block, Blocks, Catalog, Coding, DataFile};
 pub use contents::{Contents, Item};
 pub use format::Format;
 pub(crate) use format::not_written;
-pub use painter::Target;
 pub use reading::{BufferPool, Reading};
 pub use source::Source;
+pub use targets::Target;

@@ -11,11 +11,11 @@ pub(super) struct Read<'a> {
     pub blocks: &'a [Block],
 }
 
-/// Sorts `blocks` by position, and merges neighbours up to `max_size` bytes, across gaps of up to
-/// `max_gap`. Blocks that share their bytes share a read, as long as it is not too much to decode.
-pub(super) fn plan_reads(blocks: &mut [Block], max_size: u64, max_gap: u64) -> Vec<Read<'_>> {
-    blocks.sort_unstable_by_key(|block| (block.file, block.offset));
-    let (mut reads, mut rest) = (Vec::new(), &*blocks);
+/// Merges neighbours among `blocks`, which are sorted by position, up to `max_size` bytes, across
+/// gaps of up to `max_gap`. Blocks that share their bytes share a read, as long as it is not too
+/// much to decode.
+pub(super) fn plan_reads(blocks: &[Block], max_size: u64, max_gap: u64) -> Vec<Read<'_>> {
+    let (mut reads, mut rest) = (Vec::new(), blocks);
     while let Some(first) = rest.first() {
         let (mut range, mut elements) = (first.range(), 0u64);
         let joins = |block: &&Block| {
@@ -54,9 +54,9 @@ mod tests {
             coding: Coding::Tile(Codec::Raw),
             hash: None,
         };
-        let places = [(1, 0, 500), (0, 12, 8), (0, 0, 10), (0, 30, 60), (0, 90, 60), (1, 0, 500)];
-        let mut blocks = places.map(block);
-        let reads = plan_reads(&mut blocks, 100, 2);
+        let places = [(0, 0, 10), (0, 12, 8), (0, 30, 60), (0, 90, 60), (1, 0, 500), (1, 0, 500)];
+        let blocks = places.map(block);
+        let reads = plan_reads(&blocks, 100, 2);
         let range = |r: &Read<'_>| r.blocks[0].offset..r.blocks[r.blocks.len() - 1].range().end;
         let found: Vec<_> = reads.iter().map(|r| (r.file, range(r), r.blocks.len())).collect();
         assert_eq!(found, [(0, 0..20, 2), (0, 30..90, 1), (0, 90..150, 1), (1, 0..500, 2)]);

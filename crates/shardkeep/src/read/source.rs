@@ -11,8 +11,8 @@ use super::Format;
 use super::catalog::{Blocks, Catalog, Split};
 use super::contents::Contents;
 use super::loader::Loader;
-use super::painter::{Painter, Target};
 use super::reading::Reading;
+use super::targets::{Target, Targets};
 use crate::runtime::Budget;
 use crate::runtime::fetch::open_exactly;
 use crate::{Error, Result};
@@ -95,11 +95,11 @@ impl Source {
         reading: &Reading<'_>,
     ) -> Result<()> {
         let read = || {
-            let loader = self.loader(targets, casting)?;
-            let mut found = self.find(&loader.painter.wanted(), reading.budget)?;
+            let targets = Targets::new(&self.place, &self.contents, targets, casting)?;
+            let mut found = self.find(&targets.wanted(), reading.budget)?;
             match found.damage.pop() {
                 Some(damage) => Err(damage),
-                None => loader.run(found, reading).map(drop),
+                None => self.loader().run(&mut found, targets, reading).map(drop),
             }
         };
         self.unless_gone(read())
@@ -128,10 +128,8 @@ impl Source {
         found.damage.pop().map_or(Ok(()), Err)
     }
 
-    fn loader<'a>(&'a self, targets: Vec<Target<'a>>, casting: Casting) -> Result<Loader<'a>> {
-        let (store, place, contents) = (&*self.store, &*self.place, &self.contents);
-        let painter = Painter::new(place, contents, targets, casting)?;
-        Ok(Loader { store, place, contents, painter, survey: None })
+    fn loader(&self) -> Loader<'_> {
+        Loader { store: &*self.store, place: &self.place, contents: &self.contents, survey: None }
     }
 
     fn find(&self, wanted: &[(usize, &Region)], budget: Budget) -> Result<Blocks> {
@@ -152,9 +150,9 @@ impl Source {
             found.damage.drain(..).map(|e| e.to_string().replacen(&prefix, "", 1)).collect();
         lines.sort_unstable();
         lines.dedup();
-        let survey = Some(Mutex::default());
-        let mut damage =
-            Loader { survey, ..self.loader(Vec::new(), Casting::Checked)? }.run(found, reading)?;
+        let loader = Loader { survey: Some(Mutex::default()), ..self.loader() };
+        let nowhere = Targets::new(&self.place, &self.contents, Vec::new(), Casting::Checked)?;
+        let mut damage = loader.run(&mut found, nowhere, reading)?;
         damage.sort_by(|a, b| (a.array, &a.message).cmp(&(b.array, &b.message)));
         damage.dedup_by(|a, b| (a.array, &a.message) == (b.array, &b.message));
         let count = lines.len() + damage.len();

@@ -8,7 +8,7 @@ use crate::Region;
 use crate::strided::{Runs, Strides, offset_of, row_major};
 
 /// Exclusively borrowed memory for one region of an array.
-pub struct Canvas<'a> {
+pub struct OutputArray<'a> {
     start: *mut u8,
     region: Region,
     item_size: usize,
@@ -16,12 +16,12 @@ pub struct Canvas<'a> {
     borrow: PhantomData<&'a mut [u8]>,
 }
 
-// SAFETY: a canvas stands for a `&mut [u8]`, which may move between threads.
-unsafe impl Send for Canvas<'_> {}
-// SAFETY: shared access writes only through `paint`, whose callers keep their parts apart.
-unsafe impl Sync for Canvas<'_> {}
+// SAFETY: it stands for a `&mut [u8]`, which may move between threads.
+unsafe impl Send for OutputArray<'_> {}
+// SAFETY: shared access writes only through `for_each_run`, whose callers keep their parts apart.
+unsafe impl Sync for OutputArray<'_> {}
 
-impl<'a> Canvas<'a> {
+impl<'a> OutputArray<'a> {
     /// `None` unless `bytes` is just the size of `region`.
     pub fn new(bytes: &'a mut [u8], region: Region, item_size: usize) -> Option<Self> {
         (crate::byte_size(region.shape(), item_size) == Some(bytes.len())).then(|| Self {
@@ -37,24 +37,25 @@ impl<'a> Canvas<'a> {
         &self.region
     }
 
-    /// Bytes in each run of `part`, which lies within this canvas.
+    /// Bytes in each run of `part`, which lies within this array.
     pub fn run_length(&self, part: &Region) -> usize {
         let strides = row_major(part.shape(), self.item_size);
         Runs::new(part.shape(), self.item_size, [&strides, &self.strides]).length
     }
 
-    /// Visits the elements within `bounds` that this canvas shares with the row-major array `source`,
-    /// run by run. `paint` gets each run's position in `source`, in elements, and the canvas's bytes
+    /// Visits the elements within `bounds` that this array shares with the row-major array `source`,
+    /// run by run. `visit` gets each run's position in `source`, in elements, and this array's bytes
     /// for it.
     ///
     /// # Safety
     ///
-    /// No other call on this canvas may run at the same time with a `source` that overlaps this one.
-    pub unsafe fn paint<'s>(
+    /// While this call or a run that it gave out lasts, no other call on this array may have
+    /// `bounds` that overlap these.
+    pub unsafe fn for_each_run<'s>(
         &'s self,
         source: &Region,
         bounds: &Region,
-        mut paint: impl FnMut(usize, &'s mut [u8]),
+        mut visit: impl FnMut(usize, &'s mut [u8]),
     ) {
         let ranks = [source, bounds].map(|region| region.shape().len());
         assert_eq!(ranks, [self.strides.len(); 2], "ranks differ");
@@ -70,7 +71,7 @@ impl<'a> Canvas<'a> {
             // SAFETY: `part` lies within `region`, whose size `new` checked against the borrowed
             // bytes. Its runs are disjoint, and the caller keeps other threads out of them.
             let run = unsafe { slice::from_raw_parts_mut(self.start.add(to), runs.length) };
-            paint(from / self.item_size, run);
+            visit(from / self.item_size, run);
         });
     }
 }
@@ -80,12 +81,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_shared_elements_are_painted() {
+    fn only_the_shared_elements_are_visited() {
         let (mut bytes, source) = ([0; 6], [1, 2, 3, 4]);
-        let canvas = Canvas::new(&mut bytes, Region::new([0..2, 2..5]), 1).unwrap();
+        let output = OutputArray::new(&mut bytes, Region::new([0..2, 2..5]), 1).unwrap();
         // SAFETY: this is the only call.
         unsafe {
-            canvas.paint(&Region::new([1..3, 3..5]), &Region::whole(&[3, 5]), |at, run| {
+            output.for_each_run(&Region::new([1..3, 3..5]), &Region::whole(&[3, 5]), |at, run| {
                 run.copy_from_slice(&source[at..at + run.len()]);
             });
         }

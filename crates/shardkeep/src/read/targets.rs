@@ -1,0 +1,231 @@
+//! Copies or casts decoded elements into every target that wants them.
+//!
+//! Threads fill the targets side by side. [`Targets::divide`] checks that no two blocks overlap,
+//! and gives out one [`BlockOutput`] for each, which can reach only its own block's elements.
+#![allow(unsafe_code)]
+
+use std::collections::HashMap;
+
+use shardkeep_array::{Cast, Casting, DType, LossyCast, OutputArray, Region};
+
+use super::catalog::Block;
+use super::contents::Contents;
+use crate::error::Hint;
+use crate::{Error, Result};
+
+/// Shorter runs are cheaper to decode together and copy.
+const SHORTEST_RUN: usize = 1 << 10;
+
+/// Memory to fill with a region of an array, row-major. The part of `region` past the array's end
+/// is left as it is.
+pub struct Target<'a> {
+    pub array: usize,
+    pub region: Region,
+    pub dtype: DType,
+    pub bytes: &'a mut [u8],
+}
+
+pub(super) struct Targets<'a> {
+    place: &'a str,
+    contents: &'a Contents,
+    by_array: HashMap<usize, Vec<Output<'a>>>,
+    casts: HashMap<(DType, DType), Cast>,
+}
+
+struct Output<'a> {
+    memory: OutputArray<'a>,
+    dtype: DType,
+}
+
+/// The exclusive right to one block's elements in all targets.
+pub(super) struct BlockOutput<'t> {
+    block: &'t Block,
+    targets: &'t Targets<'t>,
+}
+
+/// A block's memory in the one target that wants it, and all of it, as it is stored.
+pub(super) struct InPlace<'o> {
+    region: &'o Region,
+    memory: &'o OutputArray<'o>,
+}
+
+impl<'a> Targets<'a> {
+    pub fn new(
+        place: &'a str,
+        contents: &'a Contents,
+        targets: Vec<Target<'a>>,
+        casting: Casting,
+    ) -> Result<Self> {
+        let (mut by_array, mut casts) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
+        for Target { array, region, dtype, bytes } in targets {
+            let info =
+                contents.arrays.get(array).filter(|info| info.shape.len() == region.shape().len());
+            let Some((info, memory)) = info.zip(OutputArray::new(bytes, region, dtype.size()))
+            else {
+                let name = contents.name_of(array);
+                return Err(Error::Mismatch(format!("a region does not fit {name}")));
+            };
+            if info.dtype != dtype {
+                let cast = || Cast::new(info.dtype, dtype, casting);
+                casts.entry((info.dtype, dtype)).or_insert_with(cast);
+            }
+            by_array.entry(array).or_default().push(Output { memory, dtype });
+        }
+        Ok(Self { place, contents, by_array, casts })
+    }
+
+    pub fn wanted(&self) -> Vec<(usize, &Region)> {
+        let of_array = self.by_array.iter().map(|(&array, outputs)| {
+            outputs.iter().map(move |output| (array, output.memory.region()))
+        });
+        of_array.flatten().collect()
+    }
+
+    /// An output for each of `blocks`, in their order. Fails if two would write the same element.
+    pub fn divide<'t>(&'t mut self, blocks: &'t [Block]) -> Result<Vec<BlockOutput<'t>>> {
+        let mut regions = HashMap::<_, Vec<_>>::with_capacity(self.by_array.len());
+        for block in blocks {
+            if self.by_array.contains_key(&block.array) && !block.region.is_empty() {
+                regions.entry(block.array).or_default().push(&block.region);
+            }
+        }
+        for (array, mut regions) in regions {
+            if !Region::are_apart(&mut regions) {
+                let (place, name) = (self.place, self.contents.name_of(array));
+                return Err(Error::Corrupt(format!("{place}: stored parts of {name} overlap")));
+            }
+        }
+        let targets = &*self;
+        Ok(blocks.iter().map(|block| BlockOutput { block, targets }).collect())
+    }
+
+    fn cannot_cast(&self, array: usize, lossy: &LossyCast) -> Error {
+        Error::Mismatch(format!(
+            "{}: cannot cast {}: {lossy}.",
+            self.place,
+            self.contents.name_of(array)
+        ))
+        .with_hint(Hint::UnsafeCast)
+    }
+}
+
+impl<'t> BlockOutput<'t> {
+    pub fn block(&self) -> &'t Block {
+        self.block
+    }
+
+    /// The targets that want some of `region`.
+    fn outputs(&self, region: &Region) -> impl Iterator<Item = &'t Output<'t>> {
+        let all = self.targets.by_array.get(&self.block.array).into_iter().flatten();
+        all.filter(|output| output.memory.region().intersect(region).is_some())
+    }
+
+    /// The block's elements, less those past the array's end.
+    fn bounds(&self) -> Option<Region> {
+        self.block.region.intersect(&self.targets.contents.arrays[self.block.array].region())
+    }
+
+    /// Where the block can be read or decoded to without a copy, if anywhere.
+    pub fn in_place(&mut self) -> Option<InPlace<'_>> {
+        let (region, info) = (&self.block.region, &self.targets.contents.arrays[self.block.array]);
+        let mut wanting = self.outputs(region);
+        let (Some(Output { memory, dtype }), None) = (wanting.next(), wanting.next()) else {
+            return None;
+        };
+        let fits = memory.region().contains(region) && info.region().contains(region);
+        let is_worth = || memory.region() == region || memory.run_length(region) >= SHORTEST_RUN;
+        (*dtype == info.dtype && fits && is_worth()).then_some(InPlace { region, memory })
+    }
+
+    /// `elements` are those of `part` of the block.
+    pub fn write(&mut self, part: &Region, elements: &[u8]) -> Result<()> {
+        let Some(bounds) = self.bounds() else { return Ok(()) };
+        let (targets, array) = (self.targets, self.block.array);
+        let (from, mut result) = (targets.contents.arrays[array].dtype, Ok(()));
+        for Output { memory, dtype: to } in self.outputs(part) {
+            let cast = if from == *to { None } else { targets.casts.get(&(from, *to)) };
+            let write = |at: usize, run: &mut [u8]| {
+                let source = &elements[at * from.size()..];
+                match cast {
+                    None => run.copy_from_slice(&source[..run.len()]),
+                    Some(cast) if result.is_ok() => {
+                        result = cast.run(&source[..run.len() / to.size() * from.size()], run);
+                    }
+                    Some(_) => {}
+                }
+            };
+            // SAFETY: `bounds` lie in the block, which this borrow of `self` has to itself.
+            unsafe { memory.for_each_run(part, &bounds, write) };
+        }
+        result.map_err(|lossy| targets.cannot_cast(array, &lossy))
+    }
+
+    /// Gives the whole block the value of one element.
+    pub fn fill(&mut self, element: &[u8]) -> Result<()> {
+        let Some(bounds) = self.bounds() else { return Ok(()) };
+        let (targets, array) = (self.targets, self.block.array);
+        for Output { memory, dtype: to } in self.outputs(&bounds) {
+            let mut value = element.to_vec();
+            if let Some(cast) = targets.casts.get(&(targets.contents.arrays[array].dtype, *to)) {
+                value.resize(to.size(), 0);
+                cast.run(element, &mut value)
+                    .map_err(|lossy| targets.cannot_cast(array, &lossy))?;
+            }
+            let write = |_, run: &mut [u8]| match value[..] {
+                [first, ..] if value.iter().all(|&byte| byte == first) => run.fill(first),
+                _ => run.chunks_exact_mut(value.len()).for_each(|to| to.copy_from_slice(&value)),
+            };
+            // SAFETY: `bounds` lie in the block, which this borrow of `self` has to itself.
+            unsafe { memory.for_each_run(&bounds, &bounds, write) };
+        }
+        Ok(())
+    }
+}
+
+impl InPlace<'_> {
+    /// Visits the memory for `part` of the block, in row-major order.
+    pub fn runs<'s>(&'s mut self, part: &Region, mut visit: impl FnMut(&'s mut [u8])) {
+        // SAFETY: `region` is the block, whose output is borrowed exclusively for as long as `self`
+        // lasts. The runs borrow `self` in the same way.
+        unsafe { self.memory.for_each_run(part, self.region, |_, run| visit(run)) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use shardkeep_format::{ArrayInfo, Role, Tree};
+
+    use super::*;
+    use crate::read::Coding;
+
+    /// Writes ones over the whole of an array of four bytes, through the first of these blocks.
+    fn write_all(ranges: [std::ops::Range<usize>; 2]) -> Result<[u8; 4]> {
+        let info = ArrayInfo { shape: [4][..].into(), dtype: DType::UInt8, role: Role::Array };
+        let (region, dtype, mut bytes) = (info.region(), info.dtype, [0; 4]);
+        let contents = Contents::bare(Tree::Array(0), vec![info]);
+        let target = Target { array: 0, region: region.clone(), dtype, bytes: &mut bytes };
+        let mut targets = Targets::new("here", &contents, vec![target], Casting::Checked)?;
+        let blocks = ranges.map(|range| Block {
+            array: 0,
+            region: Region::new([range]),
+            file: 0,
+            offset: 0,
+            length: 1,
+            padding: 0,
+            coding: Coding::Fill,
+            hash: None,
+        });
+        targets.divide(&blocks)?[0].write(&region, &[1; 4])?;
+        Ok(bytes)
+    }
+
+    #[test]
+    fn an_output_reaches_only_its_own_block() {
+        assert_eq!(write_all([1..3, 3..4]).unwrap(), [0, 1, 1, 0]);
+    }
+
+    #[test]
+    fn blocks_that_overlap_get_no_outputs() {
+        assert!(matches!(write_all([1..3, 2..4]), Err(Error::Corrupt(_))));
+    }
+}
