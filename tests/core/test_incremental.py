@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import shardkeep as sk
+from tests.support import scripts
 from tests.support.oracle import assert_same, flip, largest_pack, noise, size_of, weights
 
 
@@ -52,6 +53,8 @@ def test_a_base_that_cannot_serve_never_makes_a_bad_checkpoint(tmp_path):
     flip(largest_pack(tmp_path / "base"), 0)
     with pytest.raises(sk.CorruptError, match="without a base"):
         sk.save(tmp_path / "new", tree[:1], base=tmp_path / "base")
+    sk.save(tmp_path / "again", tree[:1], base=tmp_path / "base")
+    assert_same(sk.load(tmp_path / "again"), tree[:1])
     os.truncate(largest_pack(tmp_path / "base"), 10)
     sk.save(tmp_path / "new", tree, base=tmp_path / "base")
     assert_same(sk.load(tmp_path / "new"), tree)
@@ -64,3 +67,87 @@ def test_a_checkpointer_saves_in_full_when_its_base_is_gone(path):
         next(path.glob("0/*.index")).unlink()
         ckpt.save(1, tree)
         assert_same(ckpt.load(), tree)
+
+
+def frozen_tiles():
+    """Small arrays are one tile each, so these spread over the whole of one pack."""
+    return [weights((4096,), seed=i) for i in range(36)]
+
+
+def damage(step, fraction):
+    pack = largest_pack(step)
+    flip(pack, int(fraction * (pack.stat().st_size - 1)))
+
+
+def is_whole(step, tree):
+    """Judged from a copy, so that this process learns nothing about the step itself."""
+    copy = shutil.copytree(step, step.with_name(f"copy of {step.name}"))
+    try:
+        assert_same(sk.load(copy), tree)
+    except sk.CorruptError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("compression", ["none", "float"])
+@pytest.mark.parametrize(("fraction", "first"), [(0, 0), (0.5, 4), (1, 0), (1, 8), (0.15, 2)])
+def test_the_tenth_save_after_damage_is_whole(path, compression, fraction, first):
+    tree = frozen_tiles()
+    with sk.Checkpointer(path, incremental=True, compression=compression) as ckpt:
+        for step in range(first + 1):
+            ckpt.save(step, tree).result()
+        damage(path / str(first), fraction)
+        reports = [ckpt.save(first + n, tree).result() for n in range(1, 11)]
+    assert is_whole(path / str(first + 10), tree)
+    assert not is_whole(path / str(first), tree)
+    # Only the damaged tile is written again, and only once.
+    least = min(report.written_bytes for report in reports)
+    assert sum(report.written_bytes - least for report in reports) < 1.1 * tree[0].nbytes
+
+
+def test_saves_on_one_fixed_base_take_turns_too_and_remember_the_damage(tmp_path):
+    tree = frozen_tiles()
+    sk.save(tmp_path / "base", tree)
+    damage(tmp_path / "base", 0.5)
+    for n in range(1, 13):
+        sk.save(tmp_path / str(n), tree, base=tmp_path / "base")
+    assert all(is_whole(tmp_path / str(n), tree) for n in (10, 11, 12))
+
+
+@pytest.mark.parametrize("how", ["another process", "copied", "partly loaded", "failed verify"])
+def test_what_this_process_cannot_vouch_for_is_all_checked(tmp_path, how):
+    tree, base = frozen_tiles(), tmp_path / "base"
+    sk.save(tmp_path / "original", tree)
+    if how == "another process":
+        code = "import sys, shardkeep as sk; sk.convert(sys.argv[1], sys.argv[2])"
+        scripts.run(code, tmp_path / "original", base)
+    elif how == "failed verify":
+        base = tmp_path / "original"
+    else:
+        shutil.copytree(tmp_path / "original", base)
+    if how == "partly loaded":
+        sk.load(base, select="0")
+    damage(base, 0.4)
+    damage(base, 0.9)
+    if how == "failed verify":
+        with pytest.raises(sk.CorruptError):
+            sk.verify(base)
+    report = sk.save(tmp_path / "new", tree, base=base)
+    assert_same(sk.load(tmp_path / "new"), tree)
+    assert report.written_bytes < 0.1 * report.nbytes
+
+
+def test_a_forked_child_vouches_for_nothing_that_its_parent_wrote(tmp_path):
+    code = """
+import os, pathlib, sys, numpy as np, shardkeep as sk
+folder, tree = pathlib.Path(sys.argv[1]), np.arange(10_000)
+sk.save(folder / "base", tree)
+with open(next(folder.glob("base/*.pack")), "r+b") as pack:
+    pack.write(b"!")
+if os.fork() == 0:
+    sk.save(folder / "new", tree, base=folder / "base")
+    os._exit(0)
+os.wait()
+"""
+    scripts.run(code, tmp_path)
+    assert_same(sk.load(tmp_path / "new"), np.arange(10_000))

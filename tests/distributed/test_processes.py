@@ -12,7 +12,7 @@ from shardkeep import _engine
 from shardkeep._devices import placement
 from shardkeep._load import wanted
 from tests.support.jobs import Job, coordinator_keys, spread
-from tests.support.oracle import assert_bits, assert_same, noise
+from tests.support.oracle import assert_bits, assert_same, flip, noise
 
 VALUES = {
     "rows": noise((2048, 1024), jnp.bfloat16),
@@ -165,6 +165,19 @@ def test_background_saves_overlap_with_collectives_and_leave_no_keys(job, tmp_pa
 
     sums = job.run(train, tmp_path)[0]
     assert [sk.load(tmp_path / str(n)).sum() for n in range(12)] == sums
+
+
+def test_each_process_repairs_its_own_packs_within_ten_saves(job, tmp_path):
+    def save(rank, folder, steps):
+        tree = sk.PerProcess([noise((1000,), seed=10 * rank + i) for i in range(10)])
+        for step in steps:
+            sk.save(folder / str(step), tree, base=folder / str(step - 1) if step else None)
+
+    job.run(save, tmp_path, [0])
+    for rank, byte in ((1, 0), (2, 39_999)):
+        flip(next(tmp_path.glob(f"0/*-p{rank}-*.pack")), byte)
+    job.run(save, tmp_path, range(1, 11))
+    sk.verify(tmp_path / "10")
 
 
 def test_incremental_saves_share_each_processs_packs(job, tmp_path):

@@ -4,8 +4,12 @@
 //! from whatever its parent's threads held. `parking_lot` is not: it queues the waiters of all its
 //! locks in one table, which a child can inherit locked, or full of threads that it does not have.
 
+mod process_local;
+
 use std::sync::{self, MutexGuard, PoisonError};
 use std::time::Duration;
+
+pub use process_local::ProcessLocal;
 
 /// A mutex that stays usable after a panic, which reaches the caller by another way.
 #[derive(Debug, Default)]

@@ -91,6 +91,12 @@ pub(crate) trait Catalog: Send + Sync {
     /// Bytes in the files of array data.
     fn stored_bytes(&self, threads: usize) -> Result<u64>;
 
+    /// Learns that a read has found all these blocks intact.
+    fn note_intact(&self, _found: &Blocks) {}
+
+    /// Learns that a read has found damage.
+    fn note_damage(&self) {}
+
     /// Whether the checkpoint has been deleted or replaced since it was opened.
     fn is_gone(&self) -> bool;
 }

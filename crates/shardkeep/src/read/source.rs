@@ -99,7 +99,11 @@ impl Source {
             let mut found = self.find(&targets.wanted(), reading.budget)?;
             match found.damage.pop() {
                 Some(damage) => Err(damage),
-                None => self.loader().run(&mut found, targets, reading).map(drop),
+                None => {
+                    self.loader().run(&mut found, targets, reading)?;
+                    self.catalog.note_intact(&found);
+                    Ok(())
+                }
             }
         };
         self.unless_gone(read())
@@ -157,6 +161,7 @@ impl Source {
         damage.dedup_by(|a, b| (a.array, &a.message) == (b.array, &b.message));
         let count = lines.len() + damage.len();
         if count == 0 {
+            self.catalog.note_intact(&found);
             return Ok(());
         }
         let in_arrays = damage
@@ -173,13 +178,17 @@ impl Source {
     /// Files that vanish because the checkpoint was deleted or replaced are no damage. And without
     /// checksums, a read that went well may have mixed the old checkpoint with the new.
     fn unless_gone(&self, result: Result<()>) -> Result<()> {
+        let is_damage = |error: &Error| matches!(error, Error::Corrupt(_) | Error::Storage { .. });
         let is_doubtful = match result {
             Ok(()) => self.contents.format != Format::Shardkeep,
-            Err(ref error) => matches!(error, Error::Corrupt(_) | Error::Storage { .. }),
+            Err(ref error) => is_damage(error),
         };
         if is_doubtful && self.catalog.is_gone() {
             let why = "was deleted or replaced while it was being read";
             return Err(Error::NotFound(format!("{} {why}", self.place)));
+        }
+        if result.as_ref().is_err_and(is_damage) {
+            self.catalog.note_damage();
         }
         result
     }

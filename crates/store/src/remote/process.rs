@@ -1,12 +1,9 @@
 //! The threads and connections of this process. They start with its first request, and a forked
 //! child starts its own.
-#![allow(unsafe_code)]
 
 use std::io;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -16,7 +13,7 @@ use tokio::runtime::{Builder, Handle, Runtime};
 use super::client::Client;
 use super::settings::Settings;
 use crate::Stop;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, ProcessLocal};
 
 /// How often a waiting thread looks whether it should stop.
 const POLL: Duration = Duration::from_millis(25);
@@ -25,29 +22,18 @@ const GRACE: Duration = Duration::from_secs(1);
 const MOST_CLIENTS: usize = 16;
 const MOST_THREADS: usize = 32;
 
-/// No lock guards this, since a fork could copy one while it is held.
-static CURRENT: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
+static CURRENT: ProcessLocal<Process> = ProcessLocal::new();
 
+#[derive(Default)]
 pub(super) struct Process {
-    pid: u32,
     runtime: Mutex<Option<Runtime>>,
     /// The most recently used is last.
     clients: Mutex<Vec<(Arc<Settings>, Arc<Client>)>>,
 }
 
 impl Process {
-    /// What a parent had is never dropped: its threads are not here, and its sockets are still its own.
     pub fn current() -> &'static Self {
-        let pid = std::process::id();
-        loop {
-            let seen = CURRENT.load(Acquire);
-            // SAFETY: it is null, or comes from a box that is never freed.
-            if let Some(process) = unsafe { seen.as_ref() }.filter(|process| process.pid == pid) {
-                return process;
-            }
-            let fresh = Self { pid, runtime: Mutex::default(), clients: Mutex::default() };
-            let _ = CURRENT.compare_exchange(seen, Box::into_raw(Box::new(fresh)), AcqRel, Acquire);
-        }
+        CURRENT.get()
     }
 
     pub fn runtime(&self) -> io::Result<Handle> {

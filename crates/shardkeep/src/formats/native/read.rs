@@ -10,6 +10,7 @@ use shardkeep_format::native::{
 use shardkeep_store::Store;
 use shardkeep_store::sync::Mutex;
 
+use super::history::{self, CheckpointKey, TilePosition};
 use crate::commit::{read_root, read_summary};
 use crate::error::{During, place};
 use crate::read::{Block, Blocks, Catalog, Coding, Contents, DataFile, Format, Item, Split};
@@ -29,8 +30,12 @@ pub(crate) struct Native {
     indexes: Vec<Mutex<Option<OpenIndex>>>,
 }
 
-/// A tile, and its decoded size.
-pub(crate) type SizedRecord = (Record, usize);
+/// Where a tile is stored, and its decoded size.
+#[derive(Clone, Copy)]
+pub(crate) struct StoredTile {
+    pub record: Record,
+    pub size: usize,
+}
 
 struct OpenIndex {
     header: Index,
@@ -62,6 +67,10 @@ impl Native {
             unchecked: None,
             item: self.root.notes.item.clone().map(Item::Only),
         }
+    }
+
+    pub(super) fn key(&self) -> CheckpointKey {
+        CheckpointKey { location: self.store.location(), id: self.root.id }
     }
 
     fn index_name(&self, process: u32) -> String {
@@ -137,17 +146,15 @@ impl Native {
             size: Some(size),
             content: None,
         }));
-        for wanted in tiles {
+        for wanted @ (array, tile) in tiles {
             let record = index
                 .find(key(wanted))
                 .ok_or_else(|| self.damaged_index(process, "lacks a tile"))?;
             let &Record { pack, offset, length, padding, codec, hash, .. } = record;
-            let (array, region, file) =
-                (wanted.0, wanted.1.region.clone(), first_file + pack as usize);
             found.blocks.push(Block {
-                array,
-                region,
-                file,
+                array: *array,
+                region: tile.region.clone(),
+                file: first_file + pack as usize,
                 offset,
                 length: length.into(),
                 padding,
@@ -166,7 +173,9 @@ impl Native {
         found: &Mutex<Blocks>,
     ) -> Result<usize> {
         let mut by_writer: BTreeMap<u32, Vec<(usize, Tile)>> = BTreeMap::new();
-        tiles.for_each(|tile| by_writer.entry(tile.1.writer).or_default().push(tile));
+        tiles.for_each(|(array, tile)| {
+            by_writer.entry(tile.writer).or_default().push((array, tile))
+        });
         let work: Vec<_> = by_writer.into_iter().collect();
         let counts = map_in_parallel(&work, threads, |(process, tiles)| {
             match self.look_up(*process, tiles, found) {
@@ -179,7 +188,7 @@ impl Native {
     }
 
     /// The sizes of the packs of one process, and its tiles.
-    pub fn stored_by(&self, process: u32) -> Result<(Vec<u64>, Vec<SizedRecord>)> {
+    pub fn stored_by(&self, process: u32) -> Result<(Vec<u64>, Vec<StoredTile>)> {
         let Some(Some(entry)) = self.root.indexes.get(process as usize) else {
             return Ok(Default::default());
         };
@@ -194,7 +203,10 @@ impl Native {
         let sized = index.pages.values().flatten().filter_map(|record| {
             let &array = by_key.get(&record.key.array)?;
             let elements = manifest.tiling(array).region_of(record.key.tile)?.len();
-            Some((*record, elements * manifest.arrays[array].info.dtype.size()))
+            Some(StoredTile {
+                record: *record,
+                size: elements * manifest.arrays[array].info.dtype.size(),
+            })
         });
         Ok((index.header.packs.clone(), sized.collect()))
     }
@@ -271,6 +283,21 @@ impl Catalog for Native {
 
     fn stored_bytes(&self, _threads: usize) -> Result<u64> {
         Ok(self.root.data_bytes())
+    }
+
+    fn note_intact(&self, found: &Blocks) {
+        let files: Vec<_> = found.files.iter().map(|file| FileName::parse(&file.name)).collect();
+        let positions = found.blocks.iter().filter_map(|block| match files[block.file]? {
+            FileName::Pack { process, number, .. } => {
+                Some(TilePosition { process, pack: number, offset: block.offset })
+            }
+            _ => None,
+        });
+        history::with_seen(&self.key(), |seen| seen.read.extend(positions));
+    }
+
+    fn note_damage(&self) {
+        history::forget_all();
     }
 
     fn is_gone(&self) -> bool {

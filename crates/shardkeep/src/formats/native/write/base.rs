@@ -1,24 +1,25 @@
 //! Shares the unchanged tiles of an earlier checkpoint, by linking its packs into the new one. An
 //! object store copies them, on its own side.
 //!
-//! Packs are linked before the first tile is looked at, so the base may be deleted meanwhile. At the
-//! end, those that turn out mostly dead give up their live tiles and are unlinked again.
+//! Packs are linked before the first tile is looked at, so the base may be deleted meanwhile.
+//! Then the tiles that are [due](history) are checked, and those that fail are not shared. At the
+//! end, packs that turn out mostly dead give up their live tiles and are unlinked again.
 
 use std::collections::HashMap;
-use std::ops::Range;
 use std::sync::Arc;
 
-use shardkeep_array::Buffer;
-use shardkeep_format::codec::{Codec, Decoder};
+use shardkeep_format::codec::Codec;
 use shardkeep_format::native::{FileName, Record};
 use shardkeep_format::{Hash, printable};
 use shardkeep_store::Store;
 
+use super::check::{TileReader, find_damage, merge_reads};
 use super::encode::WriteBuffer;
 use super::packs::{Packed, Packs};
 use crate::error::During;
-use crate::formats::native::read::Native;
-use crate::runtime::{Monitor, map_in_parallel};
+use crate::formats::native::history::{self, CheckpointKey, Seen};
+use crate::formats::native::read::{Native, StoredTile};
+use crate::runtime::{Budget, Monitor, map_in_parallel};
 use crate::{Error, Result};
 
 /// A pack stays linked only while at least this share of its bytes is live.
@@ -28,11 +29,16 @@ const MOST_SMALL_PACKS: usize = 16;
 const SMALL_PACK: u64 = 64 << 20;
 
 pub(super) struct Base {
-    location: String,
+    key: CheckpointKey,
+    process: u32,
+    /// What was known of the base when this save began.
+    seen: Seen,
     /// The size of each linked pack, by its number in the new checkpoint.
     sizes: Vec<u64>,
-    /// By hash, each tile and its decoded size.
-    tiles: HashMap<Hash, (Record, usize)>,
+    /// The tiles that can be shared. Their records have the packs' new numbers.
+    tiles: HashMap<Hash, StoredTile>,
+    /// Those that must be checked first.
+    due: Vec<StoredTile>,
 }
 
 impl Base {
@@ -40,7 +46,7 @@ impl Base {
     /// is missing or cut short, its tiles are written again.
     pub fn link(store: Arc<dyn Store>, packs: &Packs<'_>, process: u32) -> Result<Self> {
         let native = Native::open(Arc::clone(&store))?;
-        let (old_sizes, tiles) = native.stored_by(process)?;
+        let (old_sizes, mut stored) = native.stored_by(process)?;
         let filled = (0..).zip(old_sizes.iter().copied()).filter(|&(_, size)| size > 0);
         let links: Vec<_> = filled.map(|(old, size)| (old, size, packs.next_number())).collect();
         let threads = packs.store.tuning().in_flight;
@@ -55,16 +61,58 @@ impl Base {
         for (&(old, _, new), &size) in links.iter().zip(&sizes) {
             numbers[old as usize] = (size > 0).then_some(new);
         }
-        let shareable = tiles.into_iter().filter_map(|(record, size)| {
-            let pack = numbers[record.pack as usize].filter(|_| record.codec != Codec::Repeat)?;
+        let key = native.key();
+        let seen = history::with_seen(&key, |seen| seen.clone());
+        // Of equal tiles the first always serves, or each save could pick one that is not yet due.
+        stored.sort_unstable_by_key(position);
+        let (mut tiles, mut due) = (HashMap::new(), Vec::new());
+        for StoredTile { record, size } in stored {
+            let Some(pack) = numbers[record.pack as usize] else { continue };
             let fits = size.max(record.length as usize) <= WriteBuffer::SMALLEST;
-            fits.then_some((record.hash, (Record { pack, ..record }, size)))
-        });
-        Ok(Self { location: printable(&store.location()), sizes, tiles: shareable.collect() })
+            if fits && record.codec != Codec::Repeat && !tiles.contains_key(&record.hash) {
+                let tile = StoredTile { record: Record { pack, ..record }, size };
+                tiles.insert(record.hash, tile);
+                if seen.is_due(process, &record, old_sizes[record.pack as usize]) {
+                    due.push(tile);
+                }
+            }
+        }
+        Ok(Self { key, process, seen, sizes, tiles, due })
+    }
+
+    /// Checks the tiles that are due, and all others if one of those is damaged. A damaged tile is
+    /// not shared, so the save writes it again from memory.
+    pub fn check(&mut self, packs: &Packs<'_>, budget: Budget, monitor: &Monitor) -> Result<()> {
+        let mut damaged = find_damage(&std::mem::take(&mut self.due), packs, budget, monitor)?;
+        if damaged.is_empty() {
+            // A pack that could not be linked has not been checked.
+            if !self.sizes.contains(&0) {
+                history::with_seen(&self.key, |seen| *seen = self.seen.after_check(self.process));
+            }
+            return Ok(());
+        }
+        history::forget_all();
+        self.tiles.retain(|hash, _| !damaged.contains(hash));
+        let mut others: Vec<_> = self.tiles.values().copied().collect();
+        others.sort_unstable_by_key(position);
+        damaged.extend(find_damage(&others, packs, budget, monitor)?);
+        self.tiles.retain(|hash, _| !damaged.contains(hash));
+        tracing::warn!(
+            "The base {} is damaged. {} of its tiles will not be shared, but written again.",
+            printable(&self.key.location),
+            damaged.len()
+        );
+        Ok(())
+    }
+
+    /// What this process will know of the new checkpoint, which takes the next turn.
+    pub fn successor(&self) -> Seen {
+        let first_new_pack = Some(self.sizes.len() as u32);
+        Seen { first_new_pack, ..self.seen.after_check(self.process) }
     }
 
     pub fn find(&self, hash: Hash) -> Option<&Record> {
-        self.tiles.get(&hash).map(|(record, _)| record)
+        self.tiles.get(&hash).map(|tile| &tile.record)
     }
 
     /// Decides which packs stay, moves the `reused` tiles of the others to new packs, and returns
@@ -118,54 +166,36 @@ impl Base {
         mut buffer: WriteBuffer,
         monitor: &Monitor,
     ) -> Result<()> {
-        let (mut scratch, mut decoder, mut tile) =
-            (Buffer::default(), Decoder::default(), Vec::new());
-        let tuning = packs.store.tuning();
-        for of_pack in records.chunk_by(|a, b| a.pack == b.pack) {
-            let name = packs.name(of_pack[0].pack);
-            let mut reader = packs.store.open(&name).during("open", packs.store, &name)?;
-            let (mut window, mut fetched) = (0..0, &[][..]);
-            for (position, record) in of_pack.iter().enumerate() {
-                monitor.check()?;
-                if end_of(record) > window.end {
-                    window = one_read(&of_pack[position..], tuning.read_gap, buffer.size());
-                    let read = reader.read(window.clone(), &mut scratch);
-                    fetched = read.during("read", packs.store, &name)?;
-                }
-                let stored = &fetched[(record.offset - window.start) as usize..];
-                let stored = &stored[..record.length as usize];
-                tile.resize(self.tiles[&record.hash].1, 0);
-                if decoder.decode(record.codec, stored, &mut tile).is_err()
-                    || Hash::of(&tile) != record.hash
-                {
-                    return Err(Error::Corrupt(format!(
-                        "the base {} has a tile that fails its checksum. Save again without a base.",
-                        self.location
-                    )));
-                }
+        let tiles: Vec<_> = records
+            .iter()
+            .map(|&record| StoredTile { record, ..self.tiles[&record.hash] })
+            .collect();
+        let mut reader = TileReader::default();
+        for read in merge_reads(&tiles, packs.store.tuning().read_gap, buffer.size()) {
+            monitor.check()?;
+            reader.read(read, packs, |record, stored| {
+                let stored = stored.ok_or_else(|| self.found_damaged_too_late())?;
                 if !buffer.has_room(stored.len()) {
                     packs.append(0, &mut buffer)?;
                 }
                 buffer.vacancy(stored.len())[..stored.len()].copy_from_slice(stored);
                 buffer.accept(record.key, record.hash, record.codec, stored.len());
-            }
+                Ok(())
+            })?;
         }
         packs.append(0, &mut buffer)
     }
-}
 
-fn end_of(record: &Record) -> u64 {
-    record.offset + u64::from(record.length)
-}
-
-/// The bytes of the first of `records`, which are sorted, and of its neighbours up to `max_size`.
-fn one_read(records: &[Record], max_gap: u64, max_size: usize) -> Range<u64> {
-    let mut range = records[0].offset..end_of(&records[0]);
-    for record in records {
-        if record.offset > range.end + max_gap || end_of(record) - range.start > max_size as u64 {
-            break;
-        }
-        range.end = range.end.max(end_of(record));
+    /// By the time that tiles are moved, the save has let go of the arrays.
+    fn found_damaged_too_late(&self) -> Error {
+        history::forget_all();
+        Error::Corrupt(format!(
+            "the base {} has a tile that fails its checksum. Save again, with or without a base.",
+            printable(&self.key.location)
+        ))
     }
-    range
+}
+
+fn position(tile: &StoredTile) -> (u32, u64) {
+    (tile.record.pack, tile.record.offset)
 }

@@ -1,6 +1,7 @@
 //! Saving: plan, feed the arrays to the pipeline, gather each process's report, commit.
 
 mod base;
+mod check;
 mod encode;
 mod feed;
 mod packs;

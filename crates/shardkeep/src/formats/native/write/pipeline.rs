@@ -1,8 +1,17 @@
 //! The bounded pipeline that writes one process's tiles.
 //!
-//! Workers hash and encode tiles into buffers of their own. Full buffers queue for the threads that
-//! wait on storage, and come back empty. The number of buffers bounds the memory, and the length of
-//! the queue tells whether storage is the bottleneck.
+//! Three kinds of thread take part, joined by channels:
+//!
+//! 1. The caller pushes batches of tiles into the feed.
+//! 2. Workers, one a core, take batches, and hash and encode each tile into a buffer.
+//! 3. Writers take full buffers, append them to the packs, and hand them back empty.
+//!
+//! So a buffer is empty, with one worker, queued, or with one writer. The number of buffers bounds
+//! the memory, and the length of the queue tells whether storage is the bottleneck. Where a write is
+//! CPU work there are no writers, and workers append their own buffers.
+//!
+//! The end travels the same way: the feed is dropped, the workers flush and end, and then the writers
+//! do. An error or a cancellation does not, so every wait on a channel looks for one now and then.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicUsize;
@@ -25,6 +34,7 @@ use super::packs::Packs;
 use super::plan::TILE_BYTES;
 use super::{Plan, ProcessReport};
 use crate::error::During;
+use crate::formats::native::history::{self, CheckpointKey, Seen};
 use crate::runtime::{Budget, Monitor, ThreadGroup};
 use crate::{Error, Result};
 
@@ -110,7 +120,8 @@ struct Pipeline<'a> {
     group: ThreadGroup<'a>,
     packs: &'a Packs<'a>,
     base: Option<&'a Base>,
-    empty: (Sender<WriteBuffer>, Receiver<WriteBuffer>),
+    hand_back: Sender<WriteBuffer>,
+    empty: Receiver<WriteBuffer>,
     buffers_made: AtomicUsize,
     findings: Mutex<Findings>,
 }
@@ -131,10 +142,17 @@ pub fn write_tiles(
         store.set_parts_in_flight(sizing.parts);
     }
     let packs = Packs::new(store, id, plan.process, bytes, sizing.lanes);
-    let base = match options.base.clone().map(|base| Base::link(base, &packs, plan.process)) {
+    let mut base = match options.base.clone().map(|base| Base::link(base, &packs, plan.process)) {
         Some(Err(_)) if options.base_is_optional => None,
         linked => linked.transpose()?,
     };
+    let mut seen =
+        Seen { known_rank: Some(plan.process), first_new_pack: Some(0), ..Seen::default() };
+    if let Some(base) = &mut base {
+        base.check(&packs, options.budget, options.monitor)?;
+        seen = base.successor();
+    }
+    let (hand_back, empty) = crossbeam_channel::unbounded();
     let pipeline = Pipeline {
         plan: &plan,
         options,
@@ -142,7 +160,8 @@ pub fn write_tiles(
         group: ThreadGroup::new(options.monitor),
         packs: &packs,
         base: base.as_ref(),
-        empty: crossbeam_channel::unbounded(),
+        hand_back,
+        empty,
         buffers_made: AtomicUsize::new(0),
         findings: Mutex::default(),
     };
@@ -176,6 +195,7 @@ pub fn write_tiles(
     if plan.process != 0 {
         store.sync_folder().during("sync", store, "")?;
     }
+    history::with_seen(&CheckpointKey { location: store.location(), id }, |known| *known = seen);
     Ok(ProcessReport::new(
         &plan,
         index,
@@ -225,16 +245,16 @@ impl Pipeline<'_> {
 
     fn store_buffer(&self, thread: usize, mut buffer: WriteBuffer) -> Result<()> {
         self.packs.append(thread, &mut buffer)?;
-        self.empty.0.send(buffer).map_err(|_| Error::Cancelled)
+        self.hand_back.send(buffer).map_err(|_| Error::Cancelled)
     }
 
     fn empty_buffer(&self) -> Result<WriteBuffer> {
-        match self.empty.1.try_recv() {
+        match self.empty.try_recv() {
             Ok(buffer) => Ok(buffer),
             Err(_) if self.buffers_made.fetch_add(1, Relaxed) < self.sizing.buffers => {
                 WriteBuffer::new(self.sizing.buffer_size)
             }
-            Err(_) => self.receive(&self.empty.1)?.ok_or(Error::Cancelled),
+            Err(_) => self.receive(&self.empty)?.ok_or(Error::Cancelled),
         }
     }
 }
