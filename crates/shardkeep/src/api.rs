@@ -6,7 +6,7 @@ use std::sync::Arc;
 use shardkeep_array::{Arena, Casting, DType, Region, View, ensure_capacity};
 use shardkeep_format::native::{Layout, Notes};
 use shardkeep_format::{ArrayInfo, ListedLeaf, Tree, Value, list_leaves};
-use shardkeep_store::Store;
+use shardkeep_store::{ReadStore, Store};
 
 use crate::formats::native::write::{ArraySpec, Piece, Plan, SaveSession, WriteOptions};
 use crate::read::{Reading, Source, Target};
@@ -141,7 +141,7 @@ impl Checkpoint {
     }
 
     #[doc(hidden)]
-    pub fn in_store(store: Arc<dyn Store>) -> Result<Self> {
+    pub fn in_store(store: Arc<dyn ReadStore>) -> Result<Self> {
         Source::in_store(store).map(Self)
     }
 

@@ -6,7 +6,7 @@ use std::io;
 
 pub use hint::Hint;
 use shardkeep_format::{FormatError, printable};
-use shardkeep_store::{Stop, Store};
+use shardkeep_store::{ReadStore, Stop};
 
 /// A result with Shardkeep's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -44,13 +44,13 @@ pub enum Error {
 }
 
 /// A store's folder, fit for a message.
-pub(crate) fn place(store: &dyn Store) -> String {
+pub(crate) fn place(store: &dyn ReadStore) -> String {
     printable(&store.location())
 }
 
 impl Error {
     /// `file` in `store` could not be decoded.
-    pub(crate) fn decoding(store: &dyn Store, file: &str, error: FormatError) -> Self {
+    pub(crate) fn decoding(store: &dyn ReadStore, file: &str, error: FormatError) -> Self {
         match error {
             FormatError::Damaged(why) => Self::Corrupt(format!("{}: {file} {why}", place(store))),
             FormatError::Unsupported(why) => Self::Unsupported(format!("{} {why}", place(store))),
@@ -64,11 +64,11 @@ impl Error {
 
 pub(crate) trait During<T> {
     /// Says what failed: `action` on `file` in `store`, or on the folder if `file` is empty.
-    fn during(self, action: &str, store: &dyn Store, file: &str) -> Result<T>;
+    fn during(self, action: &str, store: &dyn ReadStore, file: &str) -> Result<T>;
 }
 
 impl<T> During<T> for io::Result<T> {
-    fn during(self, action: &str, store: &dyn Store, file: &str) -> Result<T> {
+    fn during(self, action: &str, store: &dyn ReadStore, file: &str) -> Result<T> {
         self.map_err(|source| {
             if Stop::caused(&source) {
                 return Error::Cancelled;

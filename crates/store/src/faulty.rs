@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use shardkeep_array::Buffer;
 
 use crate::sync::Mutex;
-use crate::{Reader, Store, Tuning, Writer};
+use crate::{Capabilities, Object, ReadStore, Reader, Store, Tuning, Writer};
 
 /// One call on a store.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,14 +32,14 @@ pub enum Fate {
     FailAfter,
 }
 
-type Judge = dyn Fn(usize, &Operation) -> Fate + Send + Sync;
+type Policy = dyn Fn(usize, &Operation) -> Fate + Send + Sync;
 
-struct Script {
-    judge: Box<Judge>,
+struct Injector {
+    policy: Box<Policy>,
     log: Mutex<Vec<Operation>>,
 }
 
-impl Script {
+impl Injector {
     fn run<T>(
         &self,
         call: &'static str,
@@ -59,7 +59,7 @@ impl Script {
             log.push(operation.clone());
             log.len() - 1
         };
-        match (self.judge)(number, &operation) {
+        match (self.policy)(number, &operation) {
             Fate::Succeed => return act(),
             Fate::FailAfter => drop(act()),
             Fate::Fail => {}
@@ -70,30 +70,30 @@ impl Script {
 
 pub struct FaultyStore {
     inner: Arc<dyn Store>,
-    script: Arc<Script>,
+    injector: Arc<Injector>,
 }
 
 impl FaultyStore {
-    /// `judge` is asked before each operation, with its number. It may also block, or act on the files.
+    /// `policy` is asked before each operation, with its number. It may also block, or act on the files.
     pub fn new(
         inner: impl Store + 'static,
-        judge: impl Fn(usize, &Operation) -> Fate + Send + Sync + 'static,
+        policy: impl Fn(usize, &Operation) -> Fate + Send + Sync + 'static,
     ) -> Self {
-        let script = Arc::new(Script { judge: Box::new(judge), log: Mutex::default() });
-        Self { inner: Arc::new(inner), script }
+        let injector = Arc::new(Injector { policy: Box::new(policy), log: Mutex::default() });
+        Self { inner: Arc::new(inner), injector }
     }
 
     /// The operations so far, in the order in which they began.
     pub fn log(&self) -> Vec<Operation> {
-        self.script.log.lock().clone()
+        self.injector.log.lock().clone()
     }
 
     fn wrap<F>(&self, name: &str, inner: F) -> Box<FaultyFile<F>> {
-        Box::new(FaultyFile { inner, name: name.to_owned(), script: Arc::clone(&self.script) })
+        Box::new(FaultyFile { inner, name: name.to_owned(), injector: Arc::clone(&self.injector) })
     }
 }
 
-impl Store for FaultyStore {
+impl ReadStore for FaultyStore {
     fn location(&self) -> String {
         self.inner.location()
     }
@@ -102,80 +102,111 @@ impl Store for FaultyStore {
         self.inner.tuning()
     }
 
-    fn child(&self, name: &str) -> Arc<dyn Store> {
-        Arc::new(Self { inner: self.inner.child(name), script: Arc::clone(&self.script) })
+    fn capabilities(&self) -> Capabilities {
+        self.inner.capabilities()
+    }
+
+    fn read_child(&self, name: &str) -> Arc<dyn ReadStore> {
+        self.child(name)
+    }
+
+    fn bucket_object(&self, name: &str) -> Option<Object> {
+        self.inner.bucket_object(name)
     }
 
     fn local_path(&self, name: &str) -> Option<PathBuf> {
         self.inner.local_path(name)
     }
 
-    fn create_folder(&self) -> io::Result<bool> {
-        self.script.run("create_folder", "", || self.inner.create_folder())
-    }
-
-    fn remove_folder(&self) -> io::Result<()> {
-        self.script.run("remove_folder", "", || self.inner.remove_folder())
-    }
-
-    fn sync_folder(&self) -> io::Result<()> {
-        self.script.run("sync_folder", "", || self.inner.sync_folder())
-    }
-
     fn list(&self) -> io::Result<Vec<String>> {
-        self.script.run("list", "", || self.inner.list())
+        self.injector.run("list", "", || self.inner.list())
+    }
+
+    fn refresh(&self) {
+        self.inner.refresh();
     }
 
     fn modified(&self, name: &str) -> io::Result<SystemTime> {
-        self.script.run("modified", name, || self.inner.modified(name))
+        self.injector.run("modified", name, || self.inner.modified(name))
     }
 
     fn open(&self, name: &str) -> io::Result<Box<dyn Reader>> {
-        Ok(self.wrap(name, self.script.run("open", name, || self.inner.open(name))?))
+        Ok(self.wrap(name, self.injector.run("open", name, || self.inner.open(name))?))
+    }
+}
+
+impl Store for FaultyStore {
+    fn child(&self, name: &str) -> Arc<dyn Store> {
+        Arc::new(Self { inner: self.inner.child(name), injector: Arc::clone(&self.injector) })
+    }
+
+    fn create_folder(&self) -> io::Result<bool> {
+        self.injector.run("create_folder", "", || self.inner.create_folder())
+    }
+
+    fn remove_folder(&self) -> io::Result<()> {
+        self.injector.run("remove_folder", "", || self.inner.remove_folder())
+    }
+
+    fn sync_folder(&self) -> io::Result<()> {
+        self.injector.run("sync_folder", "", || self.inner.sync_folder())
+    }
+
+    fn set_parts_in_flight(&self, count: usize) {
+        self.inner.set_parts_in_flight(count);
     }
 
     fn create(&self, name: &str, size_hint: u64) -> io::Result<Box<dyn Writer>> {
-        Ok(self.wrap(name, self.script.run("create", name, || self.inner.create(name, size_hint))?))
+        Ok(self
+            .wrap(name, self.injector.run("create", name, || self.inner.create(name, size_hint))?))
     }
 
     fn stage(&self, name: &str, size_hint: u64, replace: bool) -> io::Result<Box<dyn Writer>> {
         let stage = || self.inner.stage(name, size_hint, replace);
-        Ok(self.wrap(name, self.script.run("stage", name, stage)?))
+        Ok(self.wrap(name, self.injector.run("stage", name, stage)?))
     }
 
     fn put(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
-        self.script.run("put", name, || self.inner.put(name, bytes))
+        self.injector.run("put", name, || self.inner.put(name, bytes))
     }
 
     fn touch(&self, name: &str) -> io::Result<()> {
-        self.script.run("touch", name, || self.inner.touch(name))
+        self.injector.run("touch", name, || self.inner.touch(name))
     }
 
-    fn link(&self, name: &str, source: &dyn Store, source_name: &str) -> io::Result<()> {
-        self.script.run("link", name, || self.inner.link(name, source, source_name))
+    fn link(&self, name: &str, source: &dyn ReadStore, source_name: &str) -> io::Result<()> {
+        self.injector.run("link", name, || self.inner.link(name, source, source_name))
+    }
+
+    fn create_marker(&self, marker: &str) -> io::Result<()> {
+        self.injector.run("put", marker, || self.inner.create_marker(marker))
     }
 
     fn publish(&self, marker: &str, name: &str, bytes: &[u8], replace: bool) -> io::Result<()> {
-        self.script.run("publish", name, || self.inner.publish(marker, name, bytes, replace))
+        self.injector.run("publish", name, || self.inner.publish(marker, name, bytes, replace))
     }
 
     fn revoke(&self, marker: &str, name: &str) -> io::Result<bool> {
-        self.script.run("remove", marker, || self.inner.revoke(marker, name))
+        self.injector.run("remove", marker, || self.inner.revoke(marker, name))
+    }
+
+    fn is_sealed(&self, marker: &str, name: &str) -> io::Result<bool> {
+        self.inner.is_sealed(marker, name)
     }
 
     fn swap(&self, name: &str, expected: Option<&[u8]>, bytes: &[u8]) -> io::Result<bool> {
-        self.script.run("swap", name, || self.inner.swap(name, expected, bytes))
+        self.injector.run("swap", name, || self.inner.swap(name, expected, bytes))
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
-        self.script.run("remove", name, || self.inner.remove(name))
+        self.injector.run("remove", name, || self.inner.remove(name))
     }
 }
 
 struct FaultyFile<F> {
     inner: F,
     name: String,
-    script: Arc<Script>,
+    injector: Arc<Injector>,
 }
 
 impl Reader for FaultyFile<Box<dyn Reader>> {
@@ -185,7 +216,7 @@ impl Reader for FaultyFile<Box<dyn Reader>> {
 
     fn read<'a>(&mut self, range: Range<u64>, scratch: &'a mut Buffer) -> io::Result<&'a [u8]> {
         let operation = Operation { call: "read", file: self.name.clone(), range: range.clone() };
-        self.script.run_operation(operation, || self.inner.read(range, scratch))
+        self.injector.run_operation(operation, || self.inner.read(range, scratch))
     }
 }
 
@@ -195,10 +226,10 @@ impl Writer for FaultyFile<Box<dyn Writer>> {
     }
 
     fn append(&self, bytes: &[u8]) -> io::Result<u64> {
-        self.script.run("append", &self.name, || self.inner.append(bytes))
+        self.injector.run("append", &self.name, || self.inner.append(bytes))
     }
 
     fn finish(&self, size: u64) -> io::Result<()> {
-        self.script.run("finish", &self.name, || self.inner.finish(size))
+        self.injector.run("finish", &self.name, || self.inner.finish(size))
     }
 }

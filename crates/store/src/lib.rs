@@ -1,9 +1,10 @@
-//! Where a checkpoint's files live: one trait, local folders, object stores, and a fault injector.
+//! Where a checkpoint's files live: the traits of a store, local folders and object stores.
 
 #[cfg(feature = "faulty")]
 pub mod faulty;
 mod local;
 mod remote;
+mod sequential;
 mod stop;
 pub mod sync;
 
@@ -14,7 +15,8 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 pub use local::{Features, LocalStore};
-pub use remote::{Address, Cloud, RemoteStore};
+pub use remote::{Address, Cloud, Object, RemoteStore};
+pub use sequential::SequentialWriter;
 use shardkeep_array::Buffer;
 pub use stop::Stop;
 
@@ -34,24 +36,65 @@ pub struct Tuning {
     pub part_size: usize,
 }
 
-/// One folder of files that are written once.
-///
-/// It needs no locks and no renames of folders, so that object stores can implement it too.
-pub trait Store: Send + Sync {
+/// What differs between kinds of storage, for callers that must act on it.
+#[derive(Clone, Copy, Debug)]
+pub struct Capabilities {
+    /// Whether a listing shows exactly what is there, which may be a symbolic link. An object store
+    /// has no links, and may go on listing a folder that has been emptied.
+    pub has_exact_listings: bool,
+    /// Whether even a small request takes milliseconds, so that it pays to make many at once.
+    pub has_high_latency: bool,
+    /// Whether the store tries a failed request again by itself. An error that still comes through
+    /// is an outage, and says nothing about the file.
+    pub retries_requests: bool,
+}
+
+/// One folder of files, as far as reading goes. This is all that a load needs.
+pub trait ReadStore: Send + Sync {
     /// The folder, for messages.
     fn location(&self) -> String;
 
     fn tuning(&self) -> Tuning;
 
+    fn capabilities(&self) -> Capabilities;
+
     /// A folder in this one, which need not exist.
-    fn child(&self, name: &str) -> Arc<dyn Store>;
+    fn read_child(&self, name: &str) -> Arc<dyn ReadStore>;
 
     /// Where a file is on this machine, if it is.
-    fn local_path(&self, name: &str) -> Option<PathBuf>;
-
-    fn as_remote(&self) -> Option<&RemoteStore> {
+    fn local_path(&self, _name: &str) -> Option<PathBuf> {
         None
     }
+
+    /// Where a file is in a bucket, if it is.
+    fn bucket_object(&self, _name: &str) -> Option<Object> {
+        None
+    }
+
+    /// The names of the files and folders in the folder, in any order.
+    fn list(&self) -> io::Result<Vec<String>>;
+
+    /// Makes the next [`open`](Self::open) see the files that other hosts have replaced, where the
+    /// storage would otherwise answer from a cache.
+    fn refresh(&self) {}
+
+    fn modified(&self, name: &str) -> io::Result<SystemTime>;
+
+    /// `name` may lead into folders, through `/`.
+    fn open(&self, name: &str) -> io::Result<Box<dyn Reader>>;
+
+    /// Like [`open`](Self::open), for a file that is never replaced. Doing it again may cost nothing.
+    fn open_immutable(&self, name: &str) -> io::Result<Box<dyn Reader>> {
+        self.open(name)
+    }
+}
+
+/// One folder of files that are written once.
+///
+/// It needs no locks and no renames of folders, so that object stores can implement it too.
+pub trait Store: ReadStore {
+    /// A folder in this one, which need not exist.
+    fn child(&self, name: &str) -> Arc<dyn Store>;
 
     /// Creates the folder and its parents, durably. Returns whether it was missing. In an object
     /// store a folder exists just as long as it holds something, and this does nothing.
@@ -63,18 +106,9 @@ pub trait Store: Send + Sync {
     /// Makes the appearance and removal of files so far durable.
     fn sync_folder(&self) -> io::Result<()>;
 
-    /// The names of the files and folders in the folder, in any order.
-    fn list(&self) -> io::Result<Vec<String>>;
-
-    fn modified(&self, name: &str) -> io::Result<SystemTime>;
-
-    /// `name` may lead into folders, through `/`.
-    fn open(&self, name: &str) -> io::Result<Box<dyn Reader>>;
-
-    /// Like [`open`](Self::open), for a file that is never replaced. Doing it again may cost nothing.
-    fn open_immutable(&self, name: &str) -> io::Result<Box<dyn Reader>> {
-        self.open(name)
-    }
+    /// Lets the files that are created from now on have `count` parts on their way, together. Only
+    /// a store with a [`Tuning::part_size`] sends parts.
+    fn set_parts_in_flight(&self, _count: usize) {}
 
     /// A large file with a name that no other has, which will take about `size_hint` bytes.
     fn create(&self, name: &str, size_hint: u64) -> io::Result<Box<dyn Writer>>;
@@ -92,7 +126,13 @@ pub trait Store: Send + Sync {
     fn touch(&self, name: &str) -> io::Result<()>;
 
     /// Makes `name` share the contents of a file in another folder, without moving them here.
-    fn link(&self, name: &str, source: &dyn Store, source_name: &str) -> io::Result<()>;
+    fn link(&self, name: &str, source: &dyn ReadStore, source_name: &str) -> io::Result<()>;
+
+    /// A new empty file, to be [published](Self::publish). Storage that could never publish it says
+    /// so now, before any data is written.
+    fn create_marker(&self, marker: &str) -> io::Result<()> {
+        self.put(marker, &[])
+    }
 
     /// Turns the file `marker` into `name` with these contents, which appear all at once.
     ///
@@ -104,6 +144,11 @@ pub trait Store: Send + Sync {
     /// leaves it, if it is too late for that: a request that publishes it may be on its way.
     fn revoke(&self, marker: &str, _name: &str) -> io::Result<bool> {
         self.remove(marker).map(|()| true)
+    }
+
+    /// Whether it is too late to [revoke](Self::revoke) `marker`.
+    fn is_sealed(&self, _marker: &str, _name: &str) -> io::Result<bool> {
+        Ok(false)
     }
 
     /// Gives a small file these contents, all at once, if it holds `expected` or, for `None`, does
@@ -140,6 +185,14 @@ pub trait Writer: Send + Sync {
     /// Adds `bytes`, which start on a page, and returns their offset in the file.
     fn append(&self, bytes: &[u8]) -> io::Result<u64>;
 
-    /// Cuts the file to `size`, and makes its contents durable.
+    /// Cuts the file to `size`, makes its contents durable, and closes it.
     fn finish(&self, size: u64) -> io::Result<()>;
+}
+
+/// `None` in place of `NotFound`.
+fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
 }

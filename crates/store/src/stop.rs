@@ -47,7 +47,10 @@ impl Stop {
 
     /// Whether a call failed because it was told to stop.
     pub fn caused(error: &io::Error) -> bool {
-        error.kind() == ErrorKind::Interrupted && error.raw_os_error().is_none()
+        match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+            Some(inner) => Self::caused(inner),
+            None => error.kind() == ErrorKind::Interrupted && error.raw_os_error().is_none(),
+        }
     }
 
     pub(crate) fn check() -> io::Result<()> {

@@ -2,13 +2,15 @@
 //! `SHARDKEEP_TEST_URL`, which `tests/test_buckets.py` provides for each cloud.
 #![allow(clippy::unwrap_used)]
 
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, SystemTime};
 
 use shardkeep_array::Buffer;
-use shardkeep_store::{Address, Cloud, Features, LocalStore, RemoteStore, Store, Writer};
+use shardkeep_store::{
+    Address, Cloud, Features, LocalStore, RemoteStore, SequentialWriter, Store, Writer,
+};
 
 const MIB: usize = 1 << 20;
 
@@ -40,6 +42,7 @@ conformance!(
     a_listing_has_files_and_folders,
     appends_from_many_threads_land_at_their_offsets,
     a_staged_file_appears_whole_or_not_at_all,
+    a_file_is_written_in_pieces_of_any_length,
     a_link_outlives_its_source,
     publishing_consumes_the_marker,
     a_revoked_marker_cannot_be_published,
@@ -191,6 +194,19 @@ fn a_staged_file_appears_whole_or_not_at_all(store: &dyn Store) {
         stage(4, true).finish(length as u64).unwrap();
         assert!(contents(store, "file") == pattern(4, length)[..]);
         assert_eq!(names(store), ["file"]);
+        store.remove("file").unwrap();
+    }
+}
+
+fn a_file_is_written_in_pieces_of_any_length(store: &dyn Store) {
+    for length in [0, 1, 8192, 8193, 30_000] {
+        let bytes = pattern(length as u8, length);
+        let mut file = SequentialWriter::with_memory(store, "file", 1 << 20, false, 8192).unwrap();
+        bytes.chunks(777).for_each(|piece| file.write_all(piece).unwrap());
+        file.flush().unwrap();
+        assert_eq!(kind(store.open("file")), Some(ErrorKind::NotFound));
+        file.finish().unwrap();
+        assert!(contents(store, "file") == bytes[..], "{length}");
         store.remove("file").unwrap();
     }
 }

@@ -1,5 +1,6 @@
 //! Copies files between stores, and reads each back.
 
+use std::io::Write;
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,7 +10,7 @@ use shardkeep::Result;
 use shardkeep::engine::Monitor;
 use shardkeep::engine::array::Buffer;
 use shardkeep::engine::format::Hash;
-use shardkeep::engine::store::Store;
+use shardkeep::engine::store::{SequentialWriter, Store};
 
 use crate::error::{Doing, if_there};
 use crate::files::{File, Files, place};
@@ -85,15 +86,12 @@ impl Transfer<'_> {
             return Ok(());
         }
         let target = place(self.to, &file.name);
-        let writer = self.to.stage(&file.name, file.size, true).doing("create", &target)?;
-        let mut pages = Buffer::default();
-        let sent = self.read(self.from, file, |bytes| {
-            let length = bytes.len().next_multiple_of(writer.alignment());
-            let padded = &mut pages.reserve(length).doing("write", &target)?[..length];
-            padded[..bytes.len()].copy_from_slice(bytes);
-            writer.append(padded).map(drop).doing("write", &target)
-        })?;
-        writer.finish(file.size).doing("write", &target)?;
+        let memory = self.to.tuning().write_size.max(self.from.tuning().read_size);
+        let writer = SequentialWriter::with_memory(self.to, &file.name, file.size, true, memory);
+        let mut writer = writer.doing("create", &target)?;
+        let sent =
+            self.read(self.from, file, |bytes| writer.write_all(bytes).doing("write", &target))?;
+        writer.finish().doing("write", &target)?;
         if self.read(self.to, file, |_| Ok(()))? != sent {
             let _ = self.to.remove(&file.name);
             return Err(io::Error::other("it reads back with other bytes")).doing("write", &target);
@@ -112,7 +110,6 @@ impl Transfer<'_> {
         let mut reader = store.open(&file.name).doing("open", &source)?;
         let (size, mut scratch) = (reader.size(), Buffer::default());
         let chunk = self.to.tuning().write_size.max(self.from.tuning().read_size);
-        let chunk = chunk.next_multiple_of(self.to.tuning().write_size);
         let hash = |range: Range<u64>| {
             self.monitor.check()?;
             let bytes = reader.read(range, &mut scratch).doing("read", &source)?;

@@ -76,7 +76,7 @@ impl Claim {
                 .and_then(|()| write(&claim, admitted))
                 .and_then(|bytes| claim.sync().map(|()| bytes));
             // What cannot be removed now goes with the next conversion here.
-            let _ = Stop::briefly(|| claim.remove_all(|_| false));
+            super::debris::best_effort(Stop::briefly(|| claim.remove_all(|_| false)));
             written
         });
         claim.transaction.abort();

@@ -13,6 +13,13 @@ use super::{Folder, owner, read_summary};
 use crate::error::During;
 use crate::{Error, Result};
 
+/// Logs the failure of a clean-up that no caller waits for.
+pub(crate) fn best_effort(cleaned: Result<()>) {
+    if let Err(error) = cleaned {
+        tracing::info!("files are left for a later clean-up: {error}");
+    }
+}
+
 fn remove(store: &dyn Store, name: &str) -> Result<()> {
     store.remove(name).during("remove", store, name)
 }
@@ -118,16 +125,22 @@ pub fn take_part<T>(
     let still_pending = |share| store.modified(marker).map(|_| share).during("find", store, marker);
     write().and_then(still_pending).inspect_err(|_| {
         let ours = |file: FileName| file.id() == id && file.process() == Some(process);
-        let _ = Stop::briefly(|| remove_where(store, ours));
+        best_effort(Stop::briefly(|| remove_where(store, ours)));
     })
 }
 
 /// Removes the debris of dead saves from a folder, and the folder if it held nothing else. Returns
 /// whether it had a checkpoint and no marker of any kind.
 pub fn reclaim(store: &dyn Store) -> Result<bool> {
-    let Some(folder) = Folder::list(store)? else { return Ok(false) };
-    if reclaim_dead(store, &folder)? {
+    let Some(folder) = Folder::list(store)? else {
+        // In Azure Data Lake an emptied directory has no listing, but is still in its parent's.
         let _ = store.remove_folder();
+        return Ok(false);
+    };
+    if reclaim_dead(store, &folder)?
+        && let Some(file) = folder.ours.first()
+    {
+        remove_folder(store, file.id());
     }
     Ok(folder.has_root && folder.ours.iter().all(|file| file.process().is_some()))
 }
@@ -150,6 +163,17 @@ pub fn delete(store: &dyn Store) -> Result<()> {
     }
     store.sync_folder().during("sync", store, "")?;
     discard(store, id, None)?;
-    let _ = store.remove_folder();
+    remove_folder(store, id);
     Ok(())
+}
+
+/// Removes the folder that held save `id`, if nothing else is in it. NFS keeps a deleted file under
+/// a hidden name while it is open. Then a tombstone tells the next clean-up to try again.
+fn remove_folder(store: &dyn Store, id: SaveId) {
+    let is_held = |names: Vec<String>| names.iter().all(|name| name.starts_with(".nfs"));
+    if store.remove_folder().is_err_and(|error| error.kind() == ErrorKind::DirectoryNotEmpty)
+        && store.list().is_ok_and(is_held)
+    {
+        let _ = store.put(&FileName::Discarded { id }.to_string(), &[]);
+    }
 }

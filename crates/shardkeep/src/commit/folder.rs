@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use shardkeep_array::Buffer;
 use shardkeep_format::native::{FileName, ROOT, Summary};
 use shardkeep_format::{FormatError, limits, printable};
-use shardkeep_store::Store;
+use shardkeep_store::ReadStore;
 
 use crate::error::{During, Hint, place};
 use crate::{Error, Result};
@@ -22,7 +22,7 @@ pub(crate) struct Folder {
 
 impl Folder {
     /// `None` if there is no such folder.
-    pub fn list(store: &dyn Store) -> Result<Option<Self>> {
+    pub fn list(store: &dyn ReadStore) -> Result<Option<Self>> {
         let names = match store.list() {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             result => result.during("list", store, "")?,
@@ -41,7 +41,7 @@ impl Folder {
     }
 
     /// As [`list`](Self::list), but a file in the folder's place means that the path is taken.
-    pub fn list_for_writing(store: &dyn Store) -> Result<Option<Self>> {
+    pub fn list_for_writing(store: &dyn ReadStore) -> Result<Option<Self>> {
         let is_file =
             || store.local_path("").is_some_and(|path| path.components().as_path().is_file());
         Self::list(store).map_err(|error| match is_file() {
@@ -54,7 +54,7 @@ impl Folder {
     }
 
     /// Fails unless a save without `overwrite` may go here.
-    pub fn ensure_free(&self, store: &dyn Store) -> Result<()> {
+    pub fn ensure_free(&self, store: &dyn ReadStore) -> Result<()> {
         let (why, hint) = match self.foreign.first() {
             _ if self.has_root => ("is already a checkpoint".into(), Hint::Overwrite),
             Some(name) => {
@@ -92,7 +92,7 @@ impl Folder {
 
 /// Reads the root and decodes it, or says what the path is instead.
 pub(crate) fn read_root<T>(
-    store: &dyn Store,
+    store: &dyn ReadStore,
     decode: fn(&[u8]) -> Result<T, FormatError>,
 ) -> Result<T> {
     for _ in 0..REREADS {
@@ -105,8 +105,12 @@ pub(crate) fn read_root<T>(
     read_root_once(store, decode)
 }
 
-fn read_root_once<T>(store: &dyn Store, decode: fn(&[u8]) -> Result<T, FormatError>) -> Result<T> {
+fn read_root_once<T>(
+    store: &dyn ReadStore,
+    decode: fn(&[u8]) -> Result<T, FormatError>,
+) -> Result<T> {
     let place = place(store);
+    store.refresh();
     let mut reader = match store.open(ROOT) {
         Err(error) if error.kind() == ErrorKind::NotADirectory => {
             return Err(Error::NotFound(format!("{place} is not a folder, as a checkpoint is")));
@@ -133,6 +137,6 @@ fn read_root_once<T>(store: &dyn Store, decode: fn(&[u8]) -> Result<T, FormatErr
     decode(bytes).map_err(|error| Error::decoding(store, ROOT, error))
 }
 
-pub fn read_summary(store: &dyn Store) -> Result<Summary> {
+pub fn read_summary(store: &dyn ReadStore) -> Result<Summary> {
     read_root(store, Summary::decode)
 }

@@ -63,7 +63,12 @@ impl Transaction {
         let (store, marker) = (Arc::clone(&this.store), this.marker.clone());
         let beat = move || {
             while stopped.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout) {
-                let _ = store.touch(&marker);
+                if let Err(error) = store.touch(&marker) {
+                    tracing::info!(
+                        "cannot refresh the marker of the save in {}: {error}",
+                        place(&*store)
+                    );
+                }
             }
         };
         std::thread::Builder::new()
@@ -84,7 +89,7 @@ impl Transaction {
         let mut tries = 0;
         loop {
             self.made_folder |= store.create_folder().during("create", store, "")?;
-            match store.put(&self.marker, &[]) {
+            match store.create_marker(&self.marker) {
                 // Another process's clean-up removed the folder while it was still empty.
                 Err(error) if error.kind() == ErrorKind::NotFound && tries < 3 => tries += 1,
                 result => return result.during("create", store, &self.marker),
@@ -116,7 +121,7 @@ impl Transaction {
         // Until this sync a power cut could bring the old root back, so the old files must stay.
         self.store.sync_folder().during("sync", &*self.store, "")?;
         // The checkpoint is safe. What cannot be removed now goes with the next save here.
-        let _ = debris::sweep(&*self.store, self.id);
+        debris::best_effort(debris::sweep(&*self.store, self.id));
         published
     }
 
@@ -139,7 +144,9 @@ impl Transaction {
 
     /// Removes this save's files, as far as the storage lets it.
     pub fn abort(self) {
-        let _ = Stop::briefly(|| debris::discard(&*self.store, self.id, Some(&self.marker)));
+        debris::best_effort(Stop::briefly(|| {
+            debris::discard(&*self.store, self.id, Some(&self.marker))
+        }));
         if self.made_folder {
             let _ = self.store.remove_folder();
         }

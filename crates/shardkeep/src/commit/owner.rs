@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 use shardkeep_format::Hash;
 use shardkeep_format::native::Owner;
-use shardkeep_store::Store;
+use shardkeep_store::ReadStore;
 
 /// A live save touches its marker every minute.
 const SILENCE_OF_THE_DEAD: Duration = Duration::from_secs(3600);
@@ -21,7 +21,7 @@ pub(crate) fn this_process() -> Owner {
     Owner { host, pid: std::process::id() }
 }
 
-pub(crate) fn is_dead(owner: Owner, store: &dyn Store, marker: &str) -> bool {
+pub(crate) fn is_dead(owner: Owner, store: &dyn ReadStore, marker: &str) -> bool {
     let is_local = owner.host != 0 && owner.host == this_process().host;
     let pid = i32::try_from(owner.pid).ok().and_then(Pid::from_raw);
     if is_local && pid.is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH)) {
@@ -31,7 +31,7 @@ pub(crate) fn is_dead(owner: Owner, store: &dyn Store, marker: &str) -> bool {
 }
 
 /// Whether a file has not changed for so long that nobody can be working on it.
-pub(crate) fn is_silent(store: &dyn Store, name: &str) -> bool {
+pub(crate) fn is_silent(store: &dyn ReadStore, name: &str) -> bool {
     let age = store.modified(name).ok().and_then(|time| time.elapsed().ok());
     age.is_some_and(|age| age > SILENCE_OF_THE_DEAD)
 }

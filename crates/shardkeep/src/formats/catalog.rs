@@ -167,7 +167,7 @@ impl Catalog for Foreign {
             })
         };
         let mut indexes = ShardIndexes::default();
-        if self.files.store.as_remote().is_some() {
+        if self.files.store.capabilities().has_high_latency {
             let places = chunks().map(|(array, chunk)| match &self.arrays[array].elements {
                 Elements::Zarr(zarr) => zarr.shard_index(chunk),
                 _ => Ok(None),

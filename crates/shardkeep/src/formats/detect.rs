@@ -92,7 +92,7 @@ fn has_numbers(names: &Listing) -> bool {
 fn open_file(files: &Files, name: &str, place: String) -> Result<Option<Source>> {
     let Some(mut reader) = files.open(name)? else {
         // An object store has no links, and may go on listing a folder that has been emptied.
-        let is_listed = files.store.as_remote().is_none()
+        let is_listed = files.store.capabilities().has_exact_listings
             && files.list("").ok().flatten().is_some_and(|names| names.has(name));
         return match is_listed && files.list(name)?.is_none() {
             true => Err(files.damaged(name, "is a link to something that is not there")),

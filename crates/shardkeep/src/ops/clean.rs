@@ -63,8 +63,7 @@ fn may_commit(store: &dyn Store, owner: Owner, marker: &str) -> Result<bool> {
     if !owner::is_dead(owner, store, marker) {
         return Ok(true);
     }
-    let is_sealed = store.as_remote().map_or(Ok(false), |store| store.is_sealed(marker, ROOT));
-    is_sealed.during("read", store, marker)
+    store.is_sealed(marker, ROOT).during("read", store, marker)
 }
 
 /// The files of saves that have ended without being the checkpoint, and whether any has not ended.

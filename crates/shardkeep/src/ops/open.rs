@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shardkeep_store::Store;
+use shardkeep_store::ReadStore;
 
 use super::steps::{StepState, list_steps, locate_step};
 use crate::error::place;
@@ -25,7 +25,7 @@ impl Source {
     }
 
     /// Opens a checkpoint of our own format.
-    pub fn in_store(store: Arc<dyn Store>) -> Result<Self> {
+    pub fn in_store(store: Arc<dyn ReadStore>) -> Result<Self> {
         let (native, place) = (Native::open(Arc::clone(&store))?, place(&*store));
         Ok(Self::new(store, place, native.contents(), Arc::new(native)))
     }

@@ -48,7 +48,7 @@ pub fn named_steps(run: &Location) -> Result<BTreeMap<u64, (StepState, String)>>
     let numbered = names.iter().filter_map(|name| Some((step_number(name)?, name)));
     let (plain, mut others): (Vec<_>, Vec<_>) =
         numbered.partition(|((_, step), name)| step.to_string() == **name);
-    let threads = store.as_remote().map_or(1, |store| store.tuning().in_flight);
+    let threads = if store.capabilities().has_high_latency { store.tuning().in_flight } else { 1 };
     let states = map_in_parallel(&plain, threads, |&((_, step), name)| {
         Ok((step, (classify(&*store, name)?, name.clone())))
     })?;
@@ -76,7 +76,9 @@ fn classify(run: &dyn Store, name: &str) -> Result<StepState> {
     match run.open(&root) {
         Ok(root) if root.size() > 0 => return Ok(StepState::Committed),
         // An object store has been asked for long enough.
-        Err(error) if run.as_remote().is_some() && error.kind() != ErrorKind::NotFound => {
+        Err(error)
+            if run.capabilities().retries_requests && error.kind() != ErrorKind::NotFound =>
+        {
             return Err(error).during("open", run, &root);
         }
         _ => {}

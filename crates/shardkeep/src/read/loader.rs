@@ -11,7 +11,7 @@ use std::sync::Arc;
 use shardkeep_format::codec::Codec;
 use shardkeep_format::{Hash, printable};
 use shardkeep_store::sync::Mutex;
-use shardkeep_store::{Reader, Store};
+use shardkeep_store::{ReadStore, Reader};
 
 use super::catalog::{Block, Blocks, Coding, DataFile};
 use super::chunks::ChunkRead;
@@ -37,7 +37,7 @@ pub(super) struct Damage {
 }
 
 pub(super) struct Loader<'a> {
-    pub store: &'a dyn Store,
+    pub store: &'a dyn ReadStore,
     pub place: &'a str,
     pub contents: &'a Contents,
     /// Set to go on past damage.

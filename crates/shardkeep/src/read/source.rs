@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use shardkeep_array::{Casting, Region};
 use shardkeep_format::{Hash, abridge, printable};
-use shardkeep_store::Store;
+use shardkeep_store::ReadStore;
 use shardkeep_store::sync::Mutex;
 
 use super::Format;
@@ -21,7 +21,7 @@ use crate::{Error, Result};
 const MOST_LISTED: usize = 50;
 
 pub struct Source {
-    store: Arc<dyn Store>,
+    store: Arc<dyn ReadStore>,
     place: String,
     catalog: Arc<dyn Catalog>,
     contents: Contents,
@@ -30,7 +30,7 @@ pub struct Source {
 
 impl Source {
     pub(crate) fn new(
-        store: Arc<dyn Store>,
+        store: Arc<dyn ReadStore>,
         place: String,
         contents: Contents,
         catalog: Arc<dyn Catalog>,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use shardkeep_array::Buffer;
-use shardkeep_store::{Reader, Store};
+use shardkeep_store::{ReadStore, Reader};
 
 use crate::Result;
 use crate::error::During;
@@ -19,11 +19,11 @@ pub(crate) fn is_pointer(start: &[u8]) -> bool {
 }
 
 /// `None` if there is no such file.
-pub(crate) fn open_file(store: &dyn Store, name: &str) -> Result<Option<Box<dyn Reader>>> {
+pub(crate) fn open_file(store: &dyn ReadStore, name: &str) -> Result<Option<Box<dyn Reader>>> {
     unless_absent(store.open(name), store, name)
 }
 
-fn unless_absent<T>(opened: io::Result<T>, store: &dyn Store, name: &str) -> Result<Option<T>> {
+fn unless_absent<T>(opened: io::Result<T>, store: &dyn ReadStore, name: &str) -> Result<Option<T>> {
     use ErrorKind::{IsADirectory, NotADirectory, NotFound};
     match opened {
         Err(error) if matches!(error.kind(), NotFound | NotADirectory | IsADirectory) => Ok(None),
@@ -33,7 +33,7 @@ fn unless_absent<T>(opened: io::Result<T>, store: &dyn Store, name: &str) -> Res
 
 /// Opens a file that a checkpoint must have, perhaps at a known size. Damage comes back as a predicate.
 pub(crate) fn open_exactly(
-    store: &dyn Store,
+    store: &dyn ReadStore,
     name: &str,
     size: Option<u64>,
 ) -> Result<Result<Box<dyn Reader>, String>> {

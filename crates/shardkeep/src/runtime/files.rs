@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use shardkeep_array::Buffer;
 use shardkeep_format::{FormatError, limits, printable};
-use shardkeep_store::{Reader, Store};
+use shardkeep_store::{ReadStore, Reader};
 
 use super::fetch::{POINTER, is_pointer, open_file, unless_pointer};
 use crate::error::{During, place};
@@ -14,7 +14,7 @@ use crate::{Error, Result};
 
 #[derive(Clone)]
 pub(crate) struct Files {
-    pub store: Arc<dyn Store>,
+    pub store: Arc<dyn ReadStore>,
 }
 
 /// The names in a folder, sorted.
@@ -56,8 +56,11 @@ impl Files {
 
     /// `None` if there is no such folder.
     pub fn list(&self, folder: &str) -> Result<Option<Listing>> {
-        let names =
-            if folder.is_empty() { self.store.list() } else { self.store.child(folder).list() };
+        let names = if folder.is_empty() {
+            self.store.list()
+        } else {
+            self.store.read_child(folder).list()
+        };
         match names {
             Err(e) if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
                 Ok(None)
@@ -126,7 +129,7 @@ impl Files {
 }
 
 /// The names of the files and folders in a folder, sorted. None if there is no such folder.
-pub fn names(store: &dyn Store) -> Result<Vec<String>> {
+pub fn names(store: &dyn ReadStore) -> Result<Vec<String>> {
     let mut names = match store.list() {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
             Vec::new()

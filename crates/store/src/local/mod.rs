@@ -2,6 +2,7 @@
 
 mod os;
 mod reader;
+mod rename;
 mod staged;
 mod swap;
 mod writer;
@@ -10,9 +11,13 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::SystemTime;
 
-use crate::{Reader, Store, Tuning, Writer};
+use os::FileSystem;
+use tracing::debug;
+
+use crate::{Capabilities, ReadStore, Reader, Store, Tuning, Writer, optional};
 
 /// Calls that some file systems refuse. Each is tried if set here, and has a fallback.
 #[derive(Clone, Copy, Debug)]
@@ -33,15 +38,17 @@ impl Default for Features {
 pub struct LocalStore {
     folder: PathBuf,
     features: Features,
-    in_memory: bool,
+    file_system: FileSystem,
+    /// Whether the mount has been seen to rename a file. All children share this.
+    can_rename: Arc<AtomicBool>,
 }
 
 impl LocalStore {
     /// `folder` is absolute, so that a change of directory does not move the store.
     pub fn new(folder: PathBuf, mut features: Features) -> Self {
-        let in_memory = os::is_in_memory(&folder);
-        features.direct_io &= !in_memory;
-        Self { folder, features, in_memory }
+        let file_system = FileSystem::of(&folder);
+        features.direct_io &= file_system != FileSystem::Memory;
+        Self { folder, features, file_system, can_rename: Arc::default() }
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -55,53 +62,89 @@ impl LocalStore {
             Err(ErrorKind::Unsupported.into())
         }
     }
-
-    /// Renames unless `to` exists, by the best means that the file system has, or by `last_resort`.
-    fn rename_exclusively(
-        &self,
-        from: &Path,
-        to: &Path,
-        last_resort: impl FnOnce() -> io::Result<()>,
-    ) -> io::Result<()> {
-        if self.features.exclusive_rename {
-            match os::rename_exclusively(from, to) {
-                Err(error) if os::is_refusal(&error) => {}
-                result => return result,
-            }
-        }
-        match self.hard_link(from, to) {
-            Err(error) if os::is_refusal(&error) => {}
-            // The new name is there, so failing to drop the old one is not a failure to publish.
-            result => return result.map(|()| drop(fs::remove_file(from))),
-        }
-        last_resort()
-    }
 }
 
 fn sync_folder(folder: &Path) -> io::Result<()> {
-    match File::open(folder).and_then(|folder| folder.sync_all()) {
+    match File::open(folder).and_then(|folder| os::sync(&folder)) {
         // Some mounts cannot sync a folder, and a parent may be closed to reading.
-        Err(error) if os::is_refusal(&error) => Ok(()),
+        Err(error) if os::is_refusal(&error) => {
+            debug!("the folder {folder:?} cannot be synced: {error}");
+            Ok(())
+        }
         result => result,
     }
 }
 
-impl Store for LocalStore {
+fn write_durably(mut file: File, bytes: &[u8]) -> io::Result<()> {
+    if !bytes.is_empty() {
+        file.write_all(bytes)?;
+        os::sync(&file)?;
+    }
+    os::close(file)
+}
+
+/// Explains an error that says that the mount lacks a call on which every commit depends.
+fn cannot_commit(action: &str, error: io::Error) -> io::Error {
+    if !os::is_refusal(&error) {
+        return error;
+    }
+    let message = format!(
+        "this file system cannot {action}, which a commit needs ({error}). If it is a mount of a \
+         bucket, such as Mountpoint for S3, use the bucket's own URL: s3://, gs:// or az://"
+    );
+    io::Error::new(ErrorKind::Unsupported, message)
+}
+
+impl ReadStore for LocalStore {
     fn location(&self) -> String {
         self.folder.display().to_string()
     }
 
     fn tuning(&self) -> Tuning {
-        let in_flight = if self.in_memory { 0 } else { 4 };
+        let in_flight = if self.file_system == FileSystem::Memory { 0 } else { 4 };
         Tuning { write_size: 4 << 20, read_size: 4 << 20, read_gap: 0, in_flight, part_size: 0 }
     }
 
-    fn child(&self, name: &str) -> Arc<dyn Store> {
-        Arc::new(Self { folder: self.path(name), ..*self })
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { has_exact_listings: true, has_high_latency: false, retries_requests: false }
+    }
+
+    fn read_child(&self, name: &str) -> Arc<dyn ReadStore> {
+        self.child(name)
     }
 
     fn local_path(&self, name: &str) -> Option<PathBuf> {
         Some(self.path(name))
+    }
+
+    fn list(&self) -> io::Result<Vec<String>> {
+        let entries = fs::read_dir(&self.folder)?;
+        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+    }
+
+    fn refresh(&self) {
+        // gcsfuse can keep a file's metadata for ever, but updates it from each listing.
+        if self.file_system == FileSystem::Fuse {
+            let _ = self.list();
+        }
+    }
+
+    fn modified(&self, name: &str) -> io::Result<SystemTime> {
+        fs::metadata(self.path(name))?.modified()
+    }
+
+    fn open(&self, name: &str) -> io::Result<Box<dyn Reader>> {
+        Ok(Box::new(reader::LocalReader::open(&self.path(name), self.features.direct_io)?))
+    }
+}
+
+impl Store for LocalStore {
+    fn child(&self, name: &str) -> Arc<dyn Store> {
+        Arc::new(Self {
+            folder: self.path(name),
+            can_rename: Arc::clone(&self.can_rename),
+            ..*self
+        })
     }
 
     fn create_folder(&self) -> io::Result<bool> {
@@ -119,22 +162,8 @@ impl Store for LocalStore {
         sync_folder(&self.folder)
     }
 
-    fn list(&self) -> io::Result<Vec<String>> {
-        let entries = fs::read_dir(&self.folder)?;
-        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
-    }
-
-    fn modified(&self, name: &str) -> io::Result<SystemTime> {
-        fs::metadata(self.path(name))?.modified()
-    }
-
-    fn open(&self, name: &str) -> io::Result<Box<dyn Reader>> {
-        Ok(Box::new(reader::LocalReader::open(&self.path(name), self.features.direct_io)?))
-    }
-
     fn create(&self, name: &str, size_hint: u64) -> io::Result<Box<dyn Writer>> {
-        let file = File::create_new(self.path(name))?;
-        Ok(Box::new(writer::LocalWriter::new(file, size_hint, self.features.direct_io)))
+        Ok(Box::new(writer::LocalWriter::create(self, name, size_hint)?))
     }
 
     fn stage(&self, name: &str, size_hint: u64, replace: bool) -> io::Result<Box<dyn Writer>> {
@@ -142,36 +171,50 @@ impl Store for LocalStore {
     }
 
     fn put(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
-        let mut file = File::create_new(self.path(name))?;
-        file.write_all(bytes)?;
-        if bytes.is_empty() { Ok(()) } else { file.sync_all() }
+        write_durably(File::create_new(self.path(name))?, bytes)
     }
 
     fn touch(&self, name: &str) -> io::Result<()> {
-        File::options().write(true).open(self.path(name))?.set_modified(SystemTime::now())
+        let file = File::options().write(true).open(self.path(name))?;
+        file.set_modified(SystemTime::now())?;
+        os::close(file)
     }
 
-    fn link(&self, name: &str, source: &dyn Store, source_name: &str) -> io::Result<()> {
+    fn link(&self, name: &str, source: &dyn ReadStore, source_name: &str) -> io::Result<()> {
         // A link to a symbolic link would still depend on the other folder.
         let source =
             source.local_path(source_name).ok_or(ErrorKind::CrossesDevices)?.canonicalize()?;
         self.hard_link(&source, &self.path(name))
     }
 
+    fn create_marker(&self, marker: &str) -> io::Result<()> {
+        self.check_rename("")?;
+        self.put(marker, &[])?;
+        let reopened = File::options().write(true).open(self.path(marker));
+        os::close(reopened.map_err(|error| cannot_commit("write to an existing file", error))?)
+    }
+
     fn publish(&self, marker: &str, name: &str, bytes: &[u8], replace: bool) -> io::Result<()> {
         let (from, to) = (self.path(marker), self.path(name));
-        let mut file = File::options().write(true).open(&from)?;
-        file.write_all(bytes)?;
-        file.sync_all()?;
-        drop(file);
+        write_durably(File::options().write(true).open(&from)?, bytes)?;
+        let has_arrived = || rename::holds(&to, bytes);
         if replace {
-            return fs::rename(from, to);
+            return rename::confirmed(fs::rename(&from, &to), has_arrived);
         }
-        self.rename_exclusively(&from, &to, || {
+        let renamed = self.rename_exclusively(&from, &to, || {
             // An empty file claims the name. Readers take it for an unfinished save.
-            File::create_new(&to)?;
-            fs::rename(&from, &to).inspect_err(|_| drop(fs::remove_file(&to)))
-        })
+            let claim = File::create_new(&to)?;
+            os::close(claim).and_then(|()| fs::rename(&from, &to)).inspect_err(|_| {
+                // A rename that reports a failure may still have replaced the claim.
+                if to.metadata().is_ok_and(|found| found.len() == 0) {
+                    let _ = fs::remove_file(&to);
+                }
+            })
+        });
+        rename::confirmed(renamed, has_arrived)?;
+        // If it arrived as a hard link, the marker is still there.
+        let _ = fs::remove_file(&from);
+        Ok(())
     }
 
     fn swap(&self, name: &str, expected: Option<&[u8]>, bytes: &[u8]) -> io::Result<bool> {
@@ -179,9 +222,6 @@ impl Store for LocalStore {
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
-        match fs::remove_file(self.path(name)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            result => result,
-        }
+        optional(fs::remove_file(self.path(name))).map(drop)
     }
 }

@@ -1,7 +1,10 @@
 //! The system calls that differ between platforms. Elsewhere than on Linux, each declines.
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::os::fd::IntoRawFd;
+use std::path::Path;
 
 #[cfg(target_os = "linux")]
 pub use linux::*;
@@ -15,20 +18,75 @@ pub fn is_refusal(error: &io::Error) -> bool {
         || error.raw_os_error() == Some(libc::ENOTSUP)
 }
 
+/// The kinds of file system that are driven in different ways.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FileSystem {
+    Memory,
+    /// It may be a mount of a bucket, which streams a file up as it is written.
+    Fuse,
+    Other,
+}
+
+impl FileSystem {
+    /// The kind that `path` is on, or would be on if it existed.
+    pub fn of(path: &Path) -> Self {
+        const TMPFS: u32 = 0x0102_1994;
+        const FUSE: u32 = 0x6573_5546;
+        match path.ancestors().find_map(file_system_type) {
+            Some(TMPFS) => Self::Memory,
+            Some(FUSE) => Self::Fuse,
+            _ => Self::Other,
+        }
+    }
+}
+
+/// Closes a file that was written. Dropping it would hide an error, and on NFS and on mounts of
+/// buckets this call is the one that stores the data.
+pub fn close(file: File) -> io::Result<()> {
+    // SAFETY: the descriptor is open and ours alone, and it is not used again whatever the result.
+    let status = unsafe { libc::close(file.into_raw_fd()) };
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+pub fn sync(file: &File) -> io::Result<()> {
+    or_plain_fsync(file, file.sync_all())
+}
+
+pub fn sync_data(file: &File) -> io::Result<()> {
+    or_plain_fsync(file, file.sync_data())
+}
+
+/// On macOS the standard library's syncs also flush the drive's cache, which network shares refuse.
+fn or_plain_fsync(file: &File, synced: io::Result<()>) -> io::Result<()> {
+    let unsupported = [libc::ENOTSUP, libc::EOPNOTSUPP, libc::ENOTTY].map(Some);
+    match synced {
+        Err(error) if unsupported.contains(&error.raw_os_error()) => {
+            tracing::debug!("a full sync was refused, so a plain fsync is used: {error}");
+            Ok(rustix::fs::fsync(file)?)
+        }
+        result => result,
+    }
+}
+
 #[cfg(target_os = "linux")]
 mod linux {
+    use std::ffi::CString;
     use std::fs::File;
     use std::io::{self, IoSliceMut};
     use std::ops::Range;
+    use std::os::unix::ffi::OsStrExt;
     use std::path::Path;
 
     use memmap2::{MmapOptions, MmapRaw};
     use rustix::fs::{self, CWD, FallocateFlags, OFlags, RenameFlags};
 
-    pub fn is_in_memory(path: &Path) -> bool {
-        const TMPFS: u32 = 0x0102_1994;
-        let nearest = path.ancestors().find_map(|path| fs::statfs(path).ok());
-        nearest.is_some_and(|info| info.f_type as u32 == TMPFS)
+    pub fn file_system_type(path: &Path) -> Option<u32> {
+        let path = CString::new(path.as_os_str().as_bytes()).ok()?;
+        // SAFETY: zeros are a valid `statfs`.
+        let mut info: libc::statfs = unsafe { std::mem::zeroed() };
+        // SAFETY: `path` is a C string, and `info` has room for the answer.
+        let status = unsafe { libc::statfs(path.as_ptr(), &raw mut info) };
+        (status == 0).then_some(info.f_type as u32)
     }
 
     pub fn set_direct(file: &File, direct: bool) -> io::Result<()> {
@@ -89,8 +147,8 @@ mod portable {
     use std::os::unix::fs::FileExt;
     use std::path::Path;
 
-    pub fn is_in_memory(_: &Path) -> bool {
-        false
+    pub fn file_system_type(_: &Path) -> Option<u32> {
+        None
     }
 
     pub fn set_direct(_: &File, _: bool) -> io::Result<()> {

@@ -7,6 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use shardkeep_array::{Buffer, PAGE};
+use tracing::debug;
 
 use super::os;
 use crate::Reader;
@@ -81,7 +82,10 @@ impl Reader for LocalReader {
         let pages = scratch.reserve(end.next_multiple_of(PAGE))?;
         if self.wants_direct(&range) {
             match self.read_direct(range.start - lead as u64, pages, end) {
-                Err(error) if os::is_refusal(&error) => self.probe = None,
+                Err(error) if os::is_refusal(&error) => {
+                    debug!("a direct read was refused, so the page cache is used: {error}");
+                    self.probe = None;
+                }
                 result => return result.map(|()| &pages[lead..end]),
             }
         }

@@ -1,10 +1,11 @@
 //! A file that is written under a hidden name, and renamed when it is whole.
 
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::LocalStore;
-use crate::{Store, Writer};
+use super::{LocalStore, rename};
+use crate::{Store, Writer, optional};
 
 pub(super) struct Staged {
     store: LocalStore,
@@ -17,8 +18,8 @@ pub(super) struct Staged {
 impl Staged {
     pub fn new(store: &LocalStore, name: &str, size_hint: u64, replace: bool) -> io::Result<Self> {
         let folder = &name[..name.rfind('/').map_or(0, |slash| slash + 1)];
-        let id = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
-        let hidden = format!("{folder}.shardkeep-{id:016x}.partial");
+        store.check_rename(folder)?;
+        let hidden = rename::hidden_name(folder)?;
         Ok(Self {
             writer: store.create(&hidden, size_hint)?,
             hidden: store.path(&hidden),
@@ -40,18 +41,25 @@ impl Writer for Staged {
 
     fn finish(&self, size: u64) -> io::Result<()> {
         self.writer.finish(size)?;
-        if self.replace {
-            fs::rename(&self.hidden, &self.target)
+        let identity = |path: &Path| {
+            let file = path.metadata()?;
+            io::Result::Ok((file.ino(), file.len(), file.modified()?))
+        };
+        let (from, to, ours) = (&self.hidden, &self.target, identity(&self.hidden)?);
+        let renamed = if self.replace {
+            fs::rename(from, to)
         } else {
             // An empty file that claimed the name would, after a crash, pass for a damaged one.
-            self.store.rename_exclusively(&self.hidden, &self.target, || {
-                match self.target.symlink_metadata() {
-                    Ok(_) => Err(io::ErrorKind::AlreadyExists.into()),
-                    Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
-                    Err(_) => fs::rename(&self.hidden, &self.target),
-                }
+            self.store.rename_exclusively(from, to, || match optional(to.symlink_metadata())? {
+                Some(_) => Err(io::ErrorKind::AlreadyExists.into()),
+                None => fs::rename(from, to),
             })
+        };
+        rename::confirmed(renamed, || identity(to).is_ok_and(|found| found == ours))?;
+        if !self.replace {
+            let _ = fs::remove_file(from);
         }
+        Ok(())
     }
 }
 

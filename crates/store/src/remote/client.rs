@@ -1,6 +1,8 @@
 //! Builds the `object_store` client of a bucket.
 
+use std::any::Any;
 use std::io::{self, ErrorKind};
+use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -11,26 +13,30 @@ use object_store::gcp::{GoogleCloudStorage, GoogleCloudStorageBuilder};
 use object_store::list::PaginatedListStore;
 use object_store::multipart::MultipartStore;
 use object_store::{Certificate, ClientOptions, ObjectStore, Result, RetryConfig};
+use tracing::{debug, info};
 
 use super::address::Cloud;
-use super::credential_process::CredentialProcess;
+use super::credentials::{Cached, aws, google};
+use super::delete::BlobDeleter;
 use super::settings::Settings;
-use super::transport::Connector;
+use super::transport::{Connector, lazy_client};
 use crate::sync::Mutex;
+
+type Credential = Arc<dyn Any + Send + Sync>;
 
 /// The calls that all three clouds have.
 #[async_trait]
 pub(super) trait Objects: ObjectStore + MultipartStore + PaginatedListStore {
-    /// Gets credentials, unless those at hand are still good.
-    async fn log_in(&self) -> Result<()>;
+    /// Fetches new credentials, unless those at hand are still good.
+    async fn credential(&self) -> Result<Credential>;
 }
 
 macro_rules! objects {
     ($($store:ty),*) => {$(
         #[async_trait]
         impl Objects for $store {
-            async fn log_in(&self) -> Result<()> {
-                self.credentials().get_credential().await.map(drop)
+            async fn credential(&self) -> Result<Credential> {
+                Ok(self.credentials().get_credential().await?)
             }
         }
     )*};
@@ -38,84 +44,76 @@ macro_rules! objects {
 
 objects!(AmazonS3, GoogleCloudStorage, MicrosoftAzure);
 
+/// The way to a bucket in one region.
+pub(super) struct Connection {
+    objects: Box<dyn Objects>,
+    pub blob_deleter: Option<BlobDeleter>,
+    /// Whether it leads to a region that S3 named.
+    is_redirected: bool,
+    /// The last that was used, by which a renewal is noticed.
+    credential: Mutex<Option<Credential>>,
+}
+
+impl Deref for Connection {
+    type Target = dyn Objects;
+
+    fn deref(&self) -> &Self::Target {
+        &*self.objects
+    }
+}
+
+impl Connection {
+    pub async fn log_in(&self, settings: &Settings) -> Result<()> {
+        let new = self.objects.credential().await?;
+        let old = self.credential.lock().replace(Arc::clone(&new));
+        match old {
+            None => debug!("{settings}: found credentials"),
+            Some(old) if !Arc::ptr_eq(&old, &new) => debug!("{settings}: renewed the credentials"),
+            Some(_) => {}
+        }
+        Ok(())
+    }
+}
+
 pub(super) struct Client {
-    /// With the region that S3 named, once it has.
-    objects: Mutex<(Arc<dyn Objects>, Option<String>)>,
+    connection: Mutex<Arc<Connection>>,
     pub has_answered: AtomicBool,
 }
 
 impl Client {
     pub fn new(settings: &Settings) -> io::Result<Self> {
-        let objects = Mutex::new((build(settings, None)?, None));
-        Ok(Self { objects, has_answered: AtomicBool::new(false) })
+        let connection = Mutex::new(connect(settings, None)?);
+        Ok(Self { connection, has_answered: AtomicBool::new(false) })
     }
 
-    pub fn objects(&self) -> Arc<dyn Objects> {
-        Arc::clone(&self.objects.lock().0)
+    pub fn connection(&self) -> Arc<Connection> {
+        Arc::clone(&self.connection.lock())
     }
 
-    /// Goes to the region that S3 named in its reply to `asker`, unless the user chose one. Returns
-    /// whether to ask again.
-    pub fn move_to(
+    /// Goes to the region that S3 named in its reply on `used`, unless the user's options name one.
+    /// Returns whether to ask again.
+    pub fn redirect(
         &self,
         region: &str,
-        asker: &Arc<dyn Objects>,
+        used: &Arc<Connection>,
         settings: &Settings,
     ) -> io::Result<bool> {
-        let mut objects = self.objects.lock();
-        if objects.1.is_none() && settings.cloud == Cloud::S3 && !settings.has("aws_region") {
-            *objects = (build(settings, Some(region))?, Some(region.to_owned()));
+        let mut current = self.connection.lock();
+        if current.is_redirected || settings.cloud != Cloud::S3 || settings.is_region_fixed {
+            return Ok(!Arc::ptr_eq(&current, used));
         }
-        Ok(!Arc::ptr_eq(&objects.0, asker))
+        *current = connect(settings, Some(region))?;
+        drop(current);
+        info!("{settings}: the bucket is in the region {region}, so requests go there");
+        Ok(true)
     }
 }
 
-fn build(settings: &Settings, region: Option<&str>) -> io::Result<Arc<dyn Objects>> {
-    let mut options = ClientOptions::new().with_timeout_disabled();
-    let authorities = settings.ca_bundle.as_ref().map(|path| {
-        let unreadable = |error| io::Error::other(format!("cannot read the CA bundle: {error}"));
-        std::fs::read(path).map_err(unreadable)
-    });
-    let authorities = authorities.transpose()?;
-    // Retries are ours, since they must be cancellable, and cover bodies and conditional writes.
-    let retry = RetryConfig { max_retries: 0, ..RetryConfig::default() };
-    macro_rules! configured {
-        ($builder:expr) => {{
-            let mut builder = $builder
-                .with_client_options(options)
-                .with_retry(retry)
-                .with_http_connector(Connector);
-            for (key, value) in &settings.values {
-                builder = builder.with_config(key.parse()?, value);
-            }
-            builder
-        }};
-    }
-    let bucket = &settings.bucket;
-    let built = || -> Result<Arc<dyn Objects>> {
-        for certificate in Certificate::from_pem_bundle(&authorities.unwrap_or_default())? {
-            options = options.with_root_certificate(certificate);
-        }
-        Ok(match settings.cloud {
-            Cloud::S3 => {
-                let mut builder = configured!(AmazonS3Builder::new()).with_bucket_name(bucket);
-                if let Some(region) = region {
-                    builder = builder.with_region(region);
-                }
-                if let Some(command) = &settings.credential_process {
-                    builder = builder.with_credentials(Arc::new(CredentialProcess::new(command)));
-                }
-                Arc::new(builder.build()?)
-            }
-            Cloud::Google => Arc::new(
-                configured!(GoogleCloudStorageBuilder::new()).with_bucket_name(bucket).build()?,
-            ),
-            Cloud::Azure => Arc::new(
-                configured!(MicrosoftAzureBuilder::new()).with_container_name(bucket).build()?,
-            ),
-        })
-    };
-    built().map_err(|error| {
+fn connect(settings: &Settings, region: Option<&str>) -> io::Result<Arc<Connection>> {
+    let authorities = settings.ca_bundle.as_ref().map(std::fs::read).transpose();
+    let authorities = authorities
+        .map_err(|error| io::Error::other(format!("cannot read the CA bundle: {error}")))?;
+    build(settings, region, &authorities.unwrap_or_default()).map(Arc::new).map_err(|error| {
         let cause = match error {
             object_store::Error::Generic { source, .. } => source.to_string(),
             error => error.to_string(),
@@ -124,4 +122,61 @@ fn build(settings: &Settings, region: Option<&str>) -> io::Result<Arc<dyn Object
             format!("the credentials or options are unusable: {}", settings.redact(&cause));
         io::Error::new(ErrorKind::InvalidInput, message)
     })
+}
+
+fn build(settings: &Settings, region: Option<&str>, authorities: &[u8]) -> Result<Connection> {
+    let mut options = ClientOptions::new().with_timeout_disabled();
+    for certificate in Certificate::from_pem_bundle(authorities)? {
+        options = options.with_root_certificate(certificate);
+    }
+    // For the requests that the library cannot make.
+    let mut own_options = options.clone();
+    for (key, value) in &settings.values {
+        if let Ok(key) = key.parse() {
+            own_options = own_options.with_config(key, value);
+        }
+    }
+    let http = lazy_client(own_options.with_allow_http(true));
+    macro_rules! configured {
+        ($builder:expr) => {{
+            // Retries are ours, since they must be cancellable, and cover bodies and conditions.
+            let mut builder = $builder
+                .with_client_options(options)
+                .with_retry(RetryConfig { max_retries: 0, ..RetryConfig::default() })
+                .with_http_connector(Connector);
+            for (key, value) in &settings.values {
+                builder = builder.with_config(key.parse()?, value);
+            }
+            builder
+        }};
+    }
+    let (bucket, mut blob_deleter) = (&settings.bucket, None);
+    let objects: Box<dyn Objects> = match settings.cloud {
+        Cloud::S3 => {
+            let mut builder = configured!(AmazonS3Builder::new()).with_bucket_name(bucket);
+            if let Some(region) = region {
+                builder = builder.with_region(region);
+            }
+            if let Some(login) = settings.aws_login.clone() {
+                builder = builder.with_credentials(Cached::new(aws::Provider { login, http }));
+            }
+            Box::new(builder.build()?)
+        }
+        Cloud::Google => {
+            let mut builder =
+                configured!(GoogleCloudStorageBuilder::new()).with_bucket_name(bucket);
+            if let Some(login) = settings.google_login.clone() {
+                builder = builder.with_credentials(Cached::new(google::Provider { login, http }));
+            }
+            Box::new(builder.build()?)
+        }
+        Cloud::Azure => {
+            let builder = configured!(MicrosoftAzureBuilder::new()).with_container_name(bucket);
+            let store = builder.build()?;
+            blob_deleter = BlobDeleter::new(settings, &store, http);
+            Box::new(store)
+        }
+    };
+    let is_redirected = region.is_some();
+    Ok(Connection { objects, blob_deleter, is_redirected, credential: Mutex::default() })
 }

@@ -10,93 +10,122 @@ use super::address::Cloud;
 use super::settings::Settings;
 use super::transport::Exchange;
 
+/// How long a failure is worth trying again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Outlook {
-    Final,
+pub(super) enum Class {
+    Permanent,
     /// Likely a mistake in the settings, unless they have worked before.
     Unreachable,
     /// Not understood, and worth a few more tries.
     Unclear,
-    Passing,
+    Transient,
 }
 
 pub(super) struct Failure {
     pub error: io::Error,
-    pub outlook: Outlook,
+    pub class: Class,
     /// Whether the request may have taken effect, or may yet.
     pub is_in_doubt: bool,
 }
 
-/// Codes with which a status of 400 is no fault of the request.
-const PASSING_CODES: [&str; 6] = [
+/// Codes with which a service asks for fewer requests. It has not carried out this one.
+const THROTTLING_CODES: [&str; 7] = [
+    "SlowDown",
+    "ServerBusy",
+    "Throttling",
+    "ThrottlingException",
+    "RequestThrottled",
+    "RequestLimitExceeded",
+    "TooManyRequestsException",
+];
+
+/// Other codes that are no fault of the request, whatever the status.
+const TRANSIENT_CODES: [&str; 10] = [
     "RequestTimeout",
     "IncompleteBody",
     "BadDigest",
     "XAmzContentSHA256Mismatch",
     "ConditionalRequestConflict",
     "OperationAborted",
+    "OperationTimedOut",
+    "InternalError",
+    "ServiceUnavailable",
+    "IDPCommunicationError",
 ];
 
+pub(super) fn is_throttled(exchange: &Exchange) -> bool {
+    exchange.status == Some(429) || THROTTLING_CODES.contains(&exchange.code())
+}
+
+pub(super) fn is_transient(exchange: &Exchange) -> bool {
+    matches!(exchange.status, Some(408 | 500 | 502..=504 | 506..))
+        || is_throttled(exchange)
+        || TRANSIENT_CODES.contains(&exchange.code())
+}
+
 impl Failure {
-    fn new(kind: ErrorKind, message: String, outlook: Outlook, is_in_doubt: bool) -> Self {
-        Self { error: io::Error::new(kind, message), outlook, is_in_doubt }
+    fn new(kind: ErrorKind, message: String, class: Class, is_in_doubt: bool) -> Self {
+        Self { error: io::Error::new(kind, message), class, is_in_doubt }
     }
 
     pub fn stalled(exchange: &Exchange, waited: Duration) -> Self {
         let message = format!("{} stalled for {:.1} s", exchange.server, waited.as_secs_f64());
-        Self::new(ErrorKind::TimedOut, message, Outlook::Passing, true)
+        Self::new(ErrorKind::TimedOut, message, Class::Transient, true)
     }
 
     pub fn of_request(settings: &Settings, error: &Error, exchange: &Exchange) -> Self {
-        use Outlook::{Final, Passing, Unclear, Unreachable};
+        use Class::{Permanent, Transient, Unclear, Unreachable};
         let server = &exchange.server;
-        let (kind, message, outlook, is_in_doubt) = match (&exchange.broken, exchange.status) {
+        let (kind, message, class, is_in_doubt) = match (&exchange.broken, exchange.status) {
             (Some((HttpErrorKind::Connect, cause)), _) => {
                 (ErrorKind::Other, format!("cannot reach {server}: {cause}"), Unreachable, false)
             }
             (Some((_, cause)), _) => {
                 let message = format!("the connection to {server} broke: {cause}");
-                (ErrorKind::Other, message, Passing, true)
+                (ErrorKind::Other, message, Transient, true)
             }
             (None, Some(status @ 300..)) => return Self::of_refusal(settings, status, exchange),
-            // S3 reports some failures in the body of a success.
+            (None, Some(_)) if exchange.is_directory => {
+                (ErrorKind::NotFound, "it is a directory".into(), Permanent, false)
+            }
+            // A copy, a completion or a batch can fail in the body of a success.
             (None, Some(_)) => {
-                let text = error.to_string();
-                let says = |codes: &[&str]| codes.iter().any(|code| text.contains(code));
-                if says(&["InternalError", "SlowDown"]) {
-                    (ErrorKind::Other, format!("{server} failed midway"), Passing, true)
-                } else if says(&["AccessDenied", "Authorization"]) {
-                    (ErrorKind::PermissionDenied, "access is denied".into(), Final, false)
+                let code = exchange.code();
+                if code == "AccessDenied" || code.starts_with("Authorization") {
+                    (ErrorKind::PermissionDenied, "access is denied".into(), Permanent, false)
+                } else if !code.is_empty() {
+                    let class = if is_transient(exchange) { Transient } else { Unclear };
+                    (ErrorKind::Other, format!("{server} failed midway with {code}"), class, true)
                 } else if matches!(error, Error::InvalidPath { .. }) {
                     let message = "a name there has `//`, `..` or control characters".into();
-                    (ErrorKind::InvalidData, message, Final, false)
+                    (ErrorKind::InvalidData, message, Permanent, false)
                 } else {
                     let message = format!("{server} gave a reply that is not an object store's");
                     (ErrorKind::InvalidData, message, Unclear, true)
                 }
             }
-            (None, None) => (ErrorKind::Other, settings.redact(&error.to_string()), Final, false),
+            (None, None) => {
+                (ErrorKind::Other, settings.redact(&error.to_string()), Permanent, false)
+            }
         };
-        Self::new(kind, message, outlook, is_in_doubt)
+        Self::new(kind, message, class, is_in_doubt)
     }
 
     fn of_refusal(settings: &Settings, status: u16, exchange: &Exchange) -> Self {
-        let code = exchange.code.as_deref().unwrap_or_default();
-        let (server, bucket) = (&exchange.server, &settings.bucket);
-        let answer = format!("{server} answered {status} {code}").trim_end().to_owned();
-        if matches!(status, 408 | 429 | 500 | 502..=504 | 506..) || PASSING_CODES.contains(&code) {
-            let is_in_doubt = status >= 500 && !matches!(code, "SlowDown" | "ServerBusy");
-            return Self::new(ErrorKind::Other, answer, Outlook::Passing, is_in_doubt);
+        let (code, answer, bucket) = (exchange.code(), exchange.answer(), &settings.bucket);
+        if is_transient(exchange) {
+            let is_in_doubt = status >= 500 && !is_throttled(exchange);
+            return Self::new(ErrorKind::Other, answer, Class::Transient, is_in_doubt);
         }
         let (kind, cause) = match (status, code) {
             (_, "NoSuchBucket" | "ContainerNotFound") => {
                 (ErrorKind::Other, format!("the bucket {bucket} does not exist"))
             }
-            _ if is_misplaced(exchange) => (
+            _ if is_wrong_region(exchange) => (
                 ErrorKind::Other,
                 format!(
-                    "the region is wrong: the bucket {bucket} is in {}. Set AWS_REGION, or region \
-                     in storage_options",
+                    "the region is wrong: the bucket {bucket} is in {}. Set that as region in \
+                     storage_options",
                     exchange.region.as_deref().unwrap_or("another")
                 ),
             ),
@@ -115,20 +144,26 @@ impl Failure {
             ),
             _ => (ErrorKind::Other, "the request was refused".into()),
         };
-        Self::new(kind, format!("{cause} ({answer})"), Outlook::Final, false)
+        Self::new(kind, format!("{cause} ({answer})"), Class::Permanent, false)
     }
 
     pub fn of_login(settings: &Settings, error: &Error, exchange: &Exchange) -> Self {
         let server = &exchange.server;
-        let (cause, outlook) = match (&exchange.broken, exchange.status) {
-            (Some(_), _) => (format!("cannot reach {server}"), Outlook::Unreachable),
-            (None, Some(status)) => (
-                format!("{server} answered {status}"),
-                if matches!(status, 429 | 500..) { Outlook::Passing } else { Outlook::Final },
-            ),
+        let (cause, class) = match (&exchange.broken, exchange.status) {
+            (Some(_), _) => (format!("cannot reach {server}"), Class::Unreachable),
+            (None, Some(_)) if is_transient(exchange) => {
+                let message = format!("cannot log in: {}", exchange.answer());
+                return Self::new(ErrorKind::PermissionDenied, message, Class::Transient, false);
+            }
+            // STS also says this when it could not fetch the identity provider's keys in time.
+            (None, Some(_)) if exchange.code() == "InvalidIdentityToken" => {
+                (exchange.answer(), Class::Unclear)
+            }
+            (None, Some(..300)) => (format!("{server} gave none"), Class::Permanent),
+            (None, Some(_)) => (exchange.answer(), Class::Permanent),
             (None, None) => match error {
-                Error::Generic { source, .. } => (source.to_string(), Outlook::Final),
-                _ => (error.to_string(), Outlook::Final),
+                Error::Generic { source, .. } => (source.to_string(), Class::Permanent),
+                _ => (error.to_string(), Class::Permanent),
             },
         };
         let advice = match settings.cloud {
@@ -138,12 +173,12 @@ impl Failure {
         };
         let cause = settings.redact(&cause);
         let message = format!("found no credentials ({cause}). {advice}, or pass storage_options");
-        Self::new(ErrorKind::PermissionDenied, message, outlook, false)
+        Self::new(ErrorKind::PermissionDenied, message, class, false)
     }
 }
 
 /// Whether S3 turned a request down for being sent to, or signed for, another region.
-pub(super) fn is_misplaced(exchange: &Exchange) -> bool {
+pub(super) fn is_wrong_region(exchange: &Exchange) -> bool {
     let code = exchange.code.as_deref();
     match exchange.status {
         Some(301) => exchange.region.is_some() || code == Some("PermanentRedirect"),

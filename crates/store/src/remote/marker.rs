@@ -3,15 +3,16 @@
 //! The root appears by one conditional PUT, which can arrive late, and which the removal of a marker
 //! cannot stop. So a save and a clean-up first contend for the marker, by compare-and-swap. A save
 //! seals it with the version of the root that its PUT will depend on. A clean-up revokes it, unless
-//! it is sealed and the root is still of that version: then the PUT may yet land, and the files stay.
+//! it is sealed and the root is still of that version: then the PUT may yet arrive, and the files stay.
 
 use std::io::{self, ErrorKind};
 
 use bytes::Bytes;
 use object_store::{GetOptions, PutMode, UpdateVersion};
 
-use super::object::{Object, optional, version_of};
+use super::object::{Object, version_of};
 use super::process::wait;
+use crate::optional;
 
 const REVOKED: &[u8] = b"revoked\n";
 /// Each lost swap is another process's progress, and a marker changes only a few times.
@@ -64,18 +65,22 @@ pub(super) fn touch(marker: &Object) -> io::Result<()> {
     swap(marker, None, |contents| Ok(Some(contents))).map(drop)
 }
 
-fn may_land(contents: &Bytes, root: &Object) -> io::Result<bool> {
+fn may_arrive(contents: &Bytes, root: &Object) -> io::Result<bool> {
     Ok(!contents.is_empty() && *contents == seal_for(version(root)?.as_ref()))
 }
 
 pub(super) fn is_sealed(marker: &Object, root: &Object) -> io::Result<bool> {
-    look_at(marker)?.map_or(Ok(false), |(contents, _)| may_land(&contents, root))
+    look_at(marker)?.map_or(Ok(false), |(contents, _)| may_arrive(&contents, root))
 }
 
 /// Returns whether the marker's save can no longer commit.
 pub(super) fn revoke(marker: &Object, root: &Object) -> io::Result<bool> {
     let revoked =
-        swap(marker, None, |contents| Ok((!may_land(&contents, root)?).then_some(REVOKED.into())));
+        swap(
+            marker,
+            None,
+            |contents| Ok((!may_arrive(&contents, root)?).then_some(REVOKED.into())),
+        );
     Ok(optional(revoked)?.unwrap_or(true))
 }
 
@@ -85,14 +90,14 @@ pub(super) struct Commit<'a> {
     pub root: &'a Object,
     pub bytes: Bytes,
     pub replace: bool,
-    /// Whether a PUT of the root may have landed unseen, or may yet. Then the marker must stay.
+    /// Whether a PUT of the root may have arrived unseen, or may yet. Then the marker must stay.
     pub is_in_doubt: bool,
 }
 
 impl Commit<'_> {
     pub fn run(&mut self, mut seen: Option<Seen>) -> io::Result<()> {
         let mut expected = if self.replace { version(self.root)? } else { None };
-        let mut tries = self.root.bucket.tries();
+        let mut retries = self.root.bucket.retries();
         loop {
             let seal = seal_for(expected.as_ref());
             swap(self.marker, seen.take(), |old| match old == REVOKED {
@@ -102,9 +107,9 @@ impl Commit<'_> {
             let mode = expected.clone().map_or(PutMode::Create, PutMode::Update);
             let (path, payload) = (&self.root.path, self.bytes.clone().into());
             let put = wait(
-                tries.attempt(|o| async move { o.put_opts(path, payload, mode.into()).await }),
+                retries.attempt(|o| async move { o.put_opts(path, payload, mode.into()).await }),
             );
-            self.is_in_doubt = tries.is_in_doubt;
+            self.is_in_doubt = retries.is_in_doubt;
             let refusal = match put {
                 Ok(Some(_)) => return Ok(()),
                 Ok(None) => None,
@@ -114,7 +119,7 @@ impl Commit<'_> {
                 matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::NotFound)
             };
             let current = match refusal {
-                Some(error) if !is_conflict(&error) => return self.unless_landed(error),
+                Some(error) if !is_conflict(&error) => return self.unless_arrived(error),
                 _ => look_at(self.root)?,
             };
             let current = match current {
@@ -123,19 +128,19 @@ impl Commit<'_> {
             };
             if current != expected {
                 // The condition of every PUT so far is false for good.
-                (self.is_in_doubt, tries.is_in_doubt) = (false, false);
+                (self.is_in_doubt, retries.is_in_doubt) = (false, false);
                 if !self.replace {
                     return Err(ErrorKind::AlreadyExists.into());
                 }
             }
             if refusal.is_some() {
-                wait(tries.pause(io::Error::other("other saves keep replacing it")))?;
+                wait(retries.pause(io::Error::other("other saves keep replacing it")))?;
             }
             expected = current;
         }
     }
 
-    fn unless_landed(&self, error: io::Error) -> io::Result<()> {
+    fn unless_arrived(&self, error: io::Error) -> io::Result<()> {
         let found = self.is_in_doubt.then(|| crate::Stop::briefly(|| look_at(self.root)));
         match found {
             Some(Ok(Some((bytes, _)))) if bytes == self.bytes => Ok(()),

@@ -2,7 +2,8 @@
 
 mod address;
 mod client;
-mod credential_process;
+mod credentials;
+mod delete;
 mod failure;
 mod marker;
 mod object;
@@ -15,18 +16,16 @@ mod upload;
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::{self, ErrorKind};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 pub use address::{Address, Cloud};
 use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt, stream};
 use marker::Commit;
-use object::{Object, optional};
+pub use object::Object;
 use object_store::list::PaginatedListOptions;
 use object_store::path::Path;
-use object_store::{CopyOptions, GetOptions, PutMode, UpdateVersion};
+use object_store::{GetOptions, PutMode, UpdateVersion};
 use process::wait;
 use reader::RemoteReader;
 use retry::Bucket;
@@ -35,7 +34,7 @@ use tokio::sync::Semaphore;
 use upload::Upload;
 
 use crate::sync::Mutex;
-use crate::{Reader, Stop, Store, Tuning, Writer};
+use crate::{Capabilities, ReadStore, Reader, Stop, Store, Tuning, Writer, optional};
 
 const IN_FLIGHT: usize = 32;
 const DEFAULT_PARTS_IN_FLIGHT: usize = 8;
@@ -44,7 +43,7 @@ pub struct RemoteStore {
     address: Address,
     bucket: Arc<Bucket>,
     slots: Mutex<Arc<Semaphore>>,
-    /// By name, the files that [`Store::open_immutable`] has been asked for.
+    /// By name, the files that [`ReadStore::open_immutable`] has been asked for.
     opened: Mutex<HashMap<String, Arc<Mutex<Option<RemoteReader>>>>>,
     /// The last empty file that this made. If it is a marker, its commit need not ask for its version.
     made: Mutex<Option<(String, UpdateVersion)>>,
@@ -65,16 +64,6 @@ impl RemoteStore {
         Self { address, bucket, slots, opened: Mutex::default(), made: Mutex::default() }
     }
 
-    /// Lets the files that are created from now on have `count` parts on their way, together.
-    pub fn set_parts_in_flight(&self, count: usize) {
-        *self.slots.lock() = Arc::new(Semaphore::new(count.max(1)));
-    }
-
-    /// Whether it is too late to [revoke](Store::revoke) `marker`.
-    pub fn is_sealed(&self, marker: &str, name: &str) -> io::Result<bool> {
-        marker::is_sealed(&self.object(marker)?, &self.object(name)?)
-    }
-
     fn object(&self, name: &str) -> io::Result<Object> {
         let key = self.address.join(name).key;
         if key.is_empty() {
@@ -85,7 +74,7 @@ impl RemoteStore {
     }
 }
 
-impl Store for RemoteStore {
+impl ReadStore for RemoteStore {
     fn location(&self) -> String {
         self.address.to_string()
     }
@@ -100,28 +89,16 @@ impl Store for RemoteStore {
         }
     }
 
-    fn child(&self, name: &str) -> Arc<dyn Store> {
-        Arc::new(Self::in_bucket(self.address.join(name), Arc::clone(&self.bucket)))
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { has_exact_listings: false, has_high_latency: true, retries_requests: true }
     }
 
-    fn local_path(&self, _: &str) -> Option<PathBuf> {
-        None
+    fn read_child(&self, name: &str) -> Arc<dyn ReadStore> {
+        self.child(name)
     }
 
-    fn as_remote(&self) -> Option<&Self> {
-        Some(self)
-    }
-
-    fn create_folder(&self) -> io::Result<bool> {
-        Ok(false)
-    }
-
-    fn remove_folder(&self) -> io::Result<()> {
-        Ok(())
-    }
-
-    fn sync_folder(&self) -> io::Result<()> {
-        Ok(())
+    fn bucket_object(&self, name: &str) -> Option<Object> {
+        self.object(name).ok()
     }
 
     fn list(&self) -> io::Result<Vec<String>> {
@@ -168,6 +145,32 @@ impl Store for RemoteStore {
         *known = reader.for_later();
         Ok(Box::new(reader))
     }
+}
+
+impl Store for RemoteStore {
+    fn child(&self, name: &str) -> Arc<dyn Store> {
+        Arc::new(Self::in_bucket(self.address.join(name), Arc::clone(&self.bucket)))
+    }
+
+    fn create_folder(&self) -> io::Result<bool> {
+        Ok(false)
+    }
+
+    fn remove_folder(&self) -> io::Result<()> {
+        if self.address.cloud == Cloud::Azure {
+            delete::delete_directory(&self.object("")?)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn sync_folder(&self) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn set_parts_in_flight(&self, count: usize) {
+        *self.slots.lock() = Arc::new(Semaphore::new(count.max(1)));
+    }
 
     fn create(&self, name: &str, size_hint: u64) -> io::Result<Box<dyn Writer>> {
         self.stage(name, size_hint, true)
@@ -190,25 +193,10 @@ impl Store for RemoteStore {
         marker::touch(&self.object(name)?)
     }
 
-    fn link(&self, name: &str, source: &dyn Store, source_name: &str) -> io::Result<()> {
-        let source =
-            source.as_remote().filter(|other| other.bucket.settings == self.bucket.settings);
-        let from = &source.ok_or(ErrorKind::CrossesDevices)?.object(source_name)?.path;
-        let (to, mut tries) = (&self.object(name)?.path, self.bucket.tries());
-        wait(async {
-            tries
-                .until_done(|o| async move { o.copy_opts(from, to, CopyOptions::new()).await })
-                .await?;
-            while tries.last.copy_status.as_deref() == Some("pending") {
-                tries.pause(io::Error::other("the copy has not ended")).await?;
-                let head = || GetOptions { head: true, ..GetOptions::default() };
-                tries.until_done(|o| async move { o.get_opts(to, head()).await }).await?;
-            }
-            match tries.last.copy_status.as_deref() {
-                None | Some("success") => Ok(()),
-                Some(status) => Err(io::Error::other(format!("the copy is {status}"))),
-            }
-        })
+    fn link(&self, name: &str, source: &dyn ReadStore, source_name: &str) -> io::Result<()> {
+        let source = source.bucket_object(source_name);
+        let source = source.filter(|other| other.bucket.settings == self.bucket.settings);
+        self.object(name)?.copy_from(&source.ok_or(ErrorKind::CrossesDevices)?)
     }
 
     fn publish(&self, marker: &str, name: &str, bytes: &[u8], replace: bool) -> io::Result<()> {
@@ -238,6 +226,10 @@ impl Store for RemoteStore {
         if is_revoked { self.remove(marker).map(|()| true) } else { Ok(false) }
     }
 
+    fn is_sealed(&self, marker: &str, name: &str) -> io::Result<bool> {
+        marker::is_sealed(&self.object(marker)?, &self.object(name)?)
+    }
+
     fn swap(&self, name: &str, expected: Option<&[u8]>, bytes: &[u8]) -> io::Result<bool> {
         let object = self.object(name)?;
         let mode = match optional(object.get(&GetOptions::default()))? {
@@ -261,29 +253,6 @@ impl Store for RemoteStore {
         let paths = names.iter().map(|name| self.object(name).map(|object| object.path));
         let paths = paths.collect::<io::Result<Vec<_>>>()?;
         self.opened.lock().clear();
-        let per_request = match self.address.cloud {
-            Cloud::S3 if !self.bucket.settings.has("aws_disable_bulk_delete") => 1000,
-            Cloud::Azure => 256,
-            _ => 1,
-        };
-        let remove = async |batch: &[Path]| {
-            let removed = self.bucket.request(|objects| async move {
-                let mut results =
-                    objects.delete_stream(stream::iter(batch.to_vec()).map(Ok).boxed());
-                while let Some(result) = results.next().await {
-                    match result {
-                        Ok(_) | Err(object_store::Error::NotFound { .. }) => {}
-                        Err(error) => return Err(error),
-                    }
-                }
-                Ok(())
-            });
-            optional(removed.await).map(drop)
-        };
-        wait(
-            stream::iter(paths.chunks(per_request))
-                .map(Ok)
-                .try_for_each_concurrent(IN_FLIGHT, remove),
-        )
+        delete::delete_all(&self.bucket, &paths)
     }
 }

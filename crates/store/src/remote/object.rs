@@ -5,23 +5,17 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use object_store::path::Path;
-use object_store::{GetOptions, ObjectMeta, PutMode, UpdateVersion};
+use object_store::{CopyOptions, GetOptions, ObjectMeta, PutMode, UpdateVersion};
 
 use super::process::wait;
-use super::retry::Bucket;
+use super::retry::{Bucket, Retries};
+use crate::optional;
 
+/// An object in a bucket. Outside this crate it serves only as the source of a copy.
 #[derive(Clone)]
-pub(super) struct Object {
-    pub bucket: Arc<Bucket>,
-    pub path: Path,
-}
-
-/// `None` in place of `NotFound`.
-pub(super) fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        result => result.map(Some),
-    }
+pub struct Object {
+    pub(super) bucket: Arc<Bucket>,
+    pub(super) path: Path,
 }
 
 pub(super) fn version_of(meta: ObjectMeta) -> UpdateVersion {
@@ -29,14 +23,47 @@ pub(super) fn version_of(meta: ObjectMeta) -> UpdateVersion {
 }
 
 impl Object {
-    pub fn head(&self) -> io::Result<ObjectMeta> {
-        let options = || GetOptions { head: true, ..GetOptions::default() };
-        wait(self.bucket.request(|objects| async move {
-            objects.get_opts(&self.path, options()).await.map(|found| found.meta)
-        }))
+    pub(super) fn head(&self) -> io::Result<ObjectMeta> {
+        wait(self.head_within(&mut self.bucket.retries()))
     }
 
-    pub fn get(&self, options: &GetOptions) -> io::Result<(Bytes, ObjectMeta)> {
+    /// A HEAD, whose reply is left in `retries`.
+    pub(super) async fn head_within(&self, retries: &mut Retries<'_>) -> io::Result<ObjectMeta> {
+        let options = || GetOptions { head: true, ..GetOptions::default() };
+        let found = retries.until_done(|o| async move { o.get_opts(&self.path, options()).await });
+        Ok(found.await?.meta)
+    }
+
+    /// Has the server copy `source`, of the same bucket, to this new name. A server can answer a copy
+    /// with success and not make it, so only an object of the right size counts.
+    pub(super) fn copy_from(&self, source: &Self) -> io::Result<()> {
+        let size = source.head()?.size;
+        let (from, to, mut retries) = (&source.path, &self.path, self.bucket.retries());
+        wait(async {
+            loop {
+                retries
+                    .until_done(|o| async move { o.copy_opts(from, to, CopyOptions::new()).await })
+                    .await?;
+                // The copy may have taken long, and the look at its result needs time of its own.
+                let mut looks = self.bucket.retries();
+                let mut found = optional(self.head_within(&mut looks).await)?;
+                while looks.last.copy_status.as_deref() == Some("pending") {
+                    looks.pause(io::Error::other("the copy has not ended")).await?;
+                    found = optional(self.head_within(&mut looks).await)?;
+                }
+                if let Some(status) = looks.last.copy_status.filter(|status| status != "success") {
+                    return Err(io::Error::other(format!("the copy is {status}")));
+                }
+                if found.is_some_and(|copy| copy.size == size) {
+                    return Ok(());
+                }
+                let missing = io::Error::other("the server reported a copy that it did not make");
+                retries.pause_briefly(missing).await?;
+            }
+        })
+    }
+
+    pub(super) fn get(&self, options: &GetOptions) -> io::Result<(Bytes, ObjectMeta)> {
         wait(self.bucket.request(|objects| async move {
             let found = objects.get_opts(&self.path, options.clone()).await?;
             let meta = found.meta.clone();
@@ -46,13 +73,13 @@ impl Object {
 
     /// Fails with `AlreadyExists` if the condition in `mode` does not hold. An attempt whose reply
     /// was lost does not count against that.
-    pub fn put(&self, bytes: &Bytes, mode: &PutMode) -> io::Result<UpdateVersion> {
-        let mut tries = self.bucket.tries();
-        let put = wait(tries.until_done(|objects| async move {
+    pub(super) fn put(&self, bytes: &Bytes, mode: &PutMode) -> io::Result<UpdateVersion> {
+        let mut retries = self.bucket.retries();
+        let put = wait(retries.until_done(|objects| async move {
             objects.put_opts(&self.path, bytes.clone().into(), mode.clone().into()).await
         }));
         match put {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists && tries.is_in_doubt => {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists && retries.is_in_doubt => {
                 let found = optional(self.get(&GetOptions::default()))?;
                 let ours = found.filter(|(found, _)| found == bytes);
                 ours.map(|(_, meta)| version_of(meta)).ok_or(error)

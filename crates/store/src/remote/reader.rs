@@ -44,14 +44,14 @@ impl RemoteReader {
     }
 
     async fn fetch(&self, start: u64, out: &mut [u8]) -> io::Result<()> {
-        let (mut tries, mut filled) = (self.object.bucket.tries(), 0);
+        let (mut retries, mut filled) = (self.object.bucket.retries(), 0);
         let replaced = || {
             io::Error::new(ErrorKind::StaleNetworkFileHandle, "it was replaced while it was read")
         };
         while filled < out.len() {
             let (before, range) = (filled, start + filled as u64..start + out.len() as u64);
             let (room, count) = (&mut *out, &mut filled);
-            let attempt = tries.attempt(|objects| async move {
+            let attempt = retries.attempt(|objects| async move {
                 let found = objects.get_opts(&self.object.path, ranged(range)).await?;
                 if (&found.meta.e_tag, found.meta.size) != (&self.meta.e_tag, self.meta.size) {
                     return Ok(false);
@@ -68,9 +68,9 @@ impl RemoteReader {
                 Ok(Some(false)) => return Err(replaced()),
                 Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Err(replaced()),
                 Err(error) => return Err(error),
-                Ok(_) if filled >= before + FIRST_BYTES as usize => tries.note_progress(),
+                Ok(_) if filled >= before + FIRST_BYTES as usize => retries.note_progress(),
                 Ok(Some(true)) if filled < out.len() => {
-                    tries.pause(io::Error::other("the reply was cut short")).await?;
+                    retries.pause(io::Error::other("the reply was cut short")).await?;
                 }
                 Ok(_) => {}
             }

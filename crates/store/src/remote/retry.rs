@@ -6,43 +6,48 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::client::Objects;
-use super::failure::{Failure, Outlook, is_misplaced};
+use tracing::{debug, info};
+
+use super::client::Connection;
+use super::failure::{Class, Failure, is_throttled, is_wrong_region};
 use super::process::Process;
 use super::settings::Settings;
-use super::transport::{Exchange, Watch};
+use super::transport::{Exchange, Watchdog};
 use crate::Stop;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 /// For a server that has never answered, for a reply that makes no sense, and for clean-up.
-const SHORT_PATIENCE: Duration = Duration::from_secs(5);
+const SHORT_TIMEOUT: Duration = Duration::from_secs(5);
 /// For clean-up on a server where clean-up has just failed.
-const LAST_PATIENCE: Duration = Duration::from_secs(1);
+const LAST_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// One bucket, as one operation uses it. It holds no connection, so it survives a fork.
 pub(super) struct Bucket {
     pub settings: Arc<Settings>,
+    /// Whether deletions must be sent one by one.
+    pub refuses_batches: AtomicBool,
     seems_down: AtomicBool,
 }
 
 impl Bucket {
     pub fn new(settings: Settings) -> Self {
-        Self { settings: Arc::new(settings), seems_down: AtomicBool::new(false) }
+        let (refuses_batches, seems_down) = Default::default();
+        Self { settings: Arc::new(settings), refuses_batches, seems_down }
     }
 
-    pub fn tries(&self) -> Tries<'_> {
+    pub fn retries(&self) -> Retries<'_> {
         let Settings { retry_timeout, stall_timeout, .. } = *self.settings;
         let is_brief = Stop::is_brief();
         let most = match (is_brief, self.seems_down.load(Relaxed)) {
             (false, _) => Duration::MAX,
-            (true, false) => SHORT_PATIENCE,
-            (true, true) => LAST_PATIENCE,
+            (true, false) => SHORT_TIMEOUT,
+            (true, true) => LAST_TIMEOUT,
         };
-        Tries {
+        Retries {
             bucket: self,
-            patience: retry_timeout.min(most),
-            stall: stall_timeout.min(most),
+            timeout: retry_timeout.min(most),
+            stall_timeout: stall_timeout.min(most),
             is_brief,
             began: Instant::now(),
             failures: 0,
@@ -52,19 +57,20 @@ impl Bucket {
     }
 
     /// For a request that does no harm if it takes effect twice.
-    pub async fn request<T, F>(&self, send: impl Fn(Arc<dyn Objects>) -> F) -> io::Result<T>
+    pub async fn request<T, F>(&self, send: impl Fn(Arc<Connection>) -> F) -> io::Result<T>
     where
         F: Future<Output = object_store::Result<T>>,
     {
-        self.tries().until_done(send).await
+        self.retries().until_done(send).await
     }
 }
 
 /// The attempts at one request.
-pub(super) struct Tries<'a> {
+pub(super) struct Retries<'a> {
     bucket: &'a Bucket,
-    patience: Duration,
-    stall: Duration,
+    timeout: Duration,
+    /// How long an attempt may go without moving a byte.
+    stall_timeout: Duration,
     is_brief: bool,
     began: Instant,
     failures: u32,
@@ -73,8 +79,8 @@ pub(super) struct Tries<'a> {
     pub last: Exchange,
 }
 
-impl Tries<'_> {
-    pub async fn until_done<T, F>(&mut self, send: impl Fn(Arc<dyn Objects>) -> F) -> io::Result<T>
+impl Retries<'_> {
+    pub async fn until_done<T, F>(&mut self, send: impl Fn(Arc<Connection>) -> F) -> io::Result<T>
     where
         F: Future<Output = object_store::Result<T>>,
     {
@@ -88,7 +94,7 @@ impl Tries<'_> {
     /// Sends one request. `None` means that it failed, and that now is the time to try again.
     pub async fn attempt<T, F>(
         &mut self,
-        send: impl FnOnce(Arc<dyn Objects>) -> F,
+        send: impl FnOnce(Arc<Connection>) -> F,
     ) -> io::Result<Option<T>>
     where
         F: Future<Output = object_store::Result<T>>,
@@ -96,17 +102,17 @@ impl Tries<'_> {
         Stop::check()?;
         let settings = &self.bucket.settings;
         let client = Process::current().client(settings)?;
-        let (objects, mut has_logged_in) = (client.objects(), false);
+        let (connection, mut has_logged_in) = (client.connection(), false);
         let work = async {
             if !settings.is_anonymous() {
-                objects.log_in().await?;
+                connection.log_in(settings).await?;
             }
             has_logged_in = true;
-            send(Arc::clone(&objects)).await
+            send(Arc::clone(&connection)).await
         };
         // Should this future be dropped midway, the doubt remains.
         let was_in_doubt = std::mem::replace(&mut self.is_in_doubt, true);
-        let (outcome, exchange) = Watch::run(work, self.stall).await;
+        let (outcome, exchange) = Watchdog::run(work, self.stall_timeout).await;
         self.is_in_doubt = was_in_doubt;
         self.last = exchange;
         if has_logged_in && self.last.status.is_some() {
@@ -121,35 +127,41 @@ impl Tries<'_> {
             Some(Err(error)) if has_logged_in => Failure::of_request(settings, &error, &self.last),
             Some(Err(error)) => Failure::of_login(settings, &error, &self.last),
             None => {
-                let failure = Failure::stalled(&self.last, self.stall);
+                let failure = Failure::stalled(&self.last, self.stall_timeout);
                 // The server may have been at work, on a large copy for one.
-                self.stall = (self.stall * 2).min(self.patience.max(self.stall));
+                self.stall_timeout =
+                    (self.stall_timeout * 2).min(self.timeout.max(self.stall_timeout));
                 failure
             }
         };
         self.is_in_doubt |= failure.is_in_doubt;
-        if let Some(region) = self.last.region.as_ref().filter(|_| is_misplaced(&self.last))
-            && client.move_to(region, &objects, settings)?
+        if let Some(region) = self.last.region.as_ref().filter(|_| is_wrong_region(&self.last))
+            && client.redirect(region, &connection, settings)?
         {
             return Ok(None);
         }
-        let patience = match failure.outlook {
-            Outlook::Final => return Err(failure.error),
-            // On a slow link a first attempt can be under way for longer than all our patience.
-            Outlook::Passing if self.failures == 0 && !has_stalled && !self.is_brief => {
+        let timeout = match failure.class {
+            Class::Permanent => return Err(failure.error),
+            // On a slow link a first attempt can be under way for longer than the whole timeout.
+            Class::Transient if self.failures == 0 && !has_stalled && !self.is_brief => {
                 self.note_progress();
-                self.patience
+                self.timeout
             }
-            Outlook::Passing => self.patience,
-            Outlook::Unreachable if client.has_answered.load(Relaxed) => self.patience,
-            Outlook::Unreachable | Outlook::Unclear => self.patience.min(SHORT_PATIENCE),
+            Class::Transient => self.timeout,
+            Class::Unreachable if client.has_answered.load(Relaxed) => self.timeout,
+            Class::Unreachable | Class::Unclear => self.timeout.min(SHORT_TIMEOUT),
         };
-        self.pause_within(patience, failure.error).await.map(|()| None)
+        self.pause_within(timeout, failure.error).await.map(|()| None)
     }
 
     /// Waits before the next attempt, or fails with `error` if the time is up.
     pub async fn pause(&mut self, error: io::Error) -> io::Result<()> {
-        self.pause_within(self.patience, error).await
+        self.pause_within(self.timeout, error).await
+    }
+
+    /// Like [`pause`](Self::pause), after a reply that makes no sense.
+    pub async fn pause_briefly(&mut self, error: io::Error) -> io::Result<()> {
+        self.pause_within(self.timeout.min(SHORT_TIMEOUT), error).await
     }
 
     /// Starts the clock again, after an attempt that got some way.
@@ -157,20 +169,28 @@ impl Tries<'_> {
         (self.began, self.failures) = (Instant::now(), 0);
     }
 
-    async fn pause_within(&mut self, patience: Duration, error: io::Error) -> io::Result<()> {
-        let (spent, tries) = (self.began.elapsed(), self.failures + 1);
-        if spent >= patience {
+    async fn pause_within(&mut self, timeout: Duration, error: io::Error) -> io::Result<()> {
+        let (spent, number) = (self.began.elapsed(), self.failures + 1);
+        let settings = &self.bucket.settings;
+        if spent >= timeout {
             self.bucket.seems_down.fetch_or(self.is_brief, Relaxed);
             let seconds = spent.as_secs_f64();
-            let message = format!("{error}. Gave up on try {tries}, after {seconds:.1} s");
+            let message = format!("{error}. Gave up on try {number}, after {seconds:.1} s");
+            info!("{settings}: {message}");
             return Err(io::Error::new(error.kind(), message));
         }
         let longest = (FIRST_PAUSE * (1 << self.failures.min(16))).min(LONGEST_PAUSE);
         // Processes that were throttled together must not come back together.
         let share = 0.5 + f64::from(getrandom::u32().unwrap_or(0) % 512) / 1024.0;
         let pause = longest.mul_f64(share).max(self.last.retry_after.unwrap_or_default());
-        self.failures = tries;
-        tokio::time::sleep(pause.min(patience - spent)).await;
+        let pause = pause.min(timeout - spent);
+        if is_throttled(&self.last) {
+            info!("{settings}: throttled on try {number}, so waiting {pause:.2?}: {error}");
+        } else {
+            debug!("{settings}: try {number} failed, so trying again in {pause:.2?}: {error}");
+        }
+        self.failures = number;
+        tokio::time::sleep(pause).await;
         Ok(())
     }
 }

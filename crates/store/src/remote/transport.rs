@@ -15,6 +15,8 @@ use object_store::client::{
     HttpResponseBody, HttpService, ReqwestConnector,
 };
 use object_store::{ClientOptions, PutPayload};
+use serde_json::Value;
+use tokio::sync::OnceCell;
 
 use crate::sync::Mutex;
 
@@ -22,7 +24,7 @@ use crate::sync::Mutex;
 const PIECE: usize = 256 << 10;
 
 tokio::task_local! {
-    static WATCH: Arc<Watch>;
+    static WATCHDOG: Arc<Watchdog>;
 }
 
 /// What became of the last request of one attempt.
@@ -31,33 +33,46 @@ pub(super) struct Exchange {
     /// Host and port. Empty if no request was sent.
     pub server: String,
     pub status: Option<u16>,
-    /// The service's name for the error, such as `NoSuchBucket`.
+    /// The service's name for the error, such as `NoSuchBucket`. A success can hold one too.
     pub code: Option<String>,
     /// Where S3 says that the bucket is.
     pub region: Option<String>,
     pub retry_after: Option<Duration>,
     /// Azure may still be copying when it answers.
     pub copy_status: Option<String>,
+    /// Whether Azure says that the name is a directory's.
+    pub is_directory: bool,
     pub broken: Option<(HttpErrorKind, String)>,
 }
 
+impl Exchange {
+    /// Empty if there is none.
+    pub fn code(&self) -> &str {
+        self.code.as_deref().unwrap_or_default()
+    }
+
+    /// The reply, for a message.
+    pub fn answer(&self) -> String {
+        let (server, status) = (&self.server, self.status.unwrap_or_default());
+        format!("{server} answered {status} {}", self.code()).trim_end().to_owned()
+    }
+}
+
+/// Cuts off an attempt in which no byte moves, and keeps its [`Exchange`].
 #[derive(Debug)]
-pub(super) struct Watch {
+pub(super) struct Watchdog {
     moved: Mutex<Instant>,
     exchange: Mutex<Exchange>,
 }
 
-impl Watch {
-    /// The outcome of `work`, unless no byte moved for `patience`.
-    pub async fn run<T>(
-        work: impl Future<Output = T>,
-        patience: Duration,
-    ) -> (Option<T>, Exchange) {
-        let watch =
+impl Watchdog {
+    /// The outcome of `work`, unless no byte moved for `timeout`.
+    pub async fn run<T>(work: impl Future<Output = T>, timeout: Duration) -> (Option<T>, Exchange) {
+        let watchdog =
             Arc::new(Self { moved: Mutex::new(Instant::now()), exchange: Mutex::default() });
-        let mut work = Box::pin(WATCH.scope(Arc::clone(&watch), work));
+        let mut work = Box::pin(WATCHDOG.scope(Arc::clone(&watchdog), work));
         let outcome = loop {
-            let left = patience.saturating_sub(watch.moved.lock().elapsed());
+            let left = timeout.saturating_sub(watchdog.moved.lock().elapsed());
             if left.is_zero() {
                 break None;
             }
@@ -65,7 +80,7 @@ impl Watch {
                 break Some(outcome);
             }
         };
-        (outcome, std::mem::take(&mut watch.exchange.lock()))
+        (outcome, std::mem::take(&mut watchdog.exchange.lock()))
     }
 
     fn note_progress(&self) {
@@ -81,15 +96,15 @@ impl Watch {
 }
 
 /// A part of a request's body, which is dropped when it has been sent.
-struct Piece(Bytes, Arc<Watch>);
+struct TrackedBytes(Bytes, Arc<Watchdog>);
 
-impl AsRef<[u8]> for Piece {
+impl AsRef<[u8]> for TrackedBytes {
     fn as_ref(&self) -> &[u8] {
         &self.0
     }
 }
 
-impl Drop for Piece {
+impl Drop for TrackedBytes {
     fn drop(&mut self) {
         self.1.note_progress();
     }
@@ -104,57 +119,103 @@ impl HttpConnector for Connector {
     }
 }
 
+/// A client that is set up by its first request, as reading the system's certificates takes a while.
+pub(super) fn lazy_client(options: ClientOptions) -> HttpClient {
+    HttpClient::new(Lazy(options, OnceCell::new()))
+}
+
+#[derive(Debug)]
+struct Lazy(ClientOptions, OnceCell<HttpClient>);
+
+#[async_trait]
+impl HttpService for Lazy {
+    async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
+        let client = self.1.get_or_try_init(async || Connector.connect(&self.0)).await;
+        client
+            .map_err(|error| HttpError::new(HttpErrorKind::Unknown, error))?
+            .execute(request)
+            .await
+    }
+}
+
 #[derive(Debug)]
 struct Watched(HttpClient);
 
 #[async_trait]
 impl HttpService for Watched {
     async fn call(&self, mut request: HttpRequest) -> Result<HttpResponse, HttpError> {
-        let Ok(watch) = WATCH.try_with(Arc::clone) else { return self.0.execute(request).await };
+        let Ok(watchdog) = WATCHDOG.try_with(Arc::clone) else {
+            return self.0.execute(request).await;
+        };
         let authority = request.uri().authority().map_or("", |authority| authority.as_str());
         let server = authority.rsplit('@').next().unwrap_or_default().to_owned();
-        *watch.exchange.lock() = Exchange { server, ..Exchange::default() };
+        *watchdog.exchange.lock() = Exchange { server, ..Exchange::default() };
         if request.body().content_length() > PIECE && request.body().as_bytes().is_none() {
             let mut pieces = Vec::new();
             while let Some(frame) = request.body_mut().frame().await {
                 let data = frame?.into_data().unwrap_or_default();
-                let piece = |piece| Piece(data.slice_ref(piece), Arc::clone(&watch));
+                let piece = |piece| TrackedBytes(data.slice_ref(piece), Arc::clone(&watchdog));
                 pieces.extend(data.chunks(PIECE).map(piece).map(Bytes::from_owner));
             }
             *request.body_mut() = PutPayload::from_iter(pieces).into();
         }
-        let response = self.0.execute(request).await.map_err(|error| watch.note_break(error))?;
-        watch.note_progress();
-        let (head, body) = response.into_parts();
+        // These can fail after the status has been sent, and then say so in the body.
+        let is_copy = request.headers().contains_key("x-amz-copy-source");
+        let may_fail_late = is_copy || request.method() == http::Method::POST;
+        let response = self.0.execute(request).await.map_err(|error| watchdog.note_break(error))?;
+        watchdog.note_progress();
+        let (mut head, body) = response.into_parts();
         let header = |name: &str| word(head.headers.get(name)?.to_str().ok()?);
         {
-            let mut exchange = watch.exchange.lock();
+            let mut exchange = watchdog.exchange.lock();
             exchange.status = Some(head.status.as_u16());
             exchange.code = header("x-ms-error-code");
             exchange.region = header("x-amz-bucket-region");
             exchange.copy_status = header("x-ms-copy-status");
+            exchange.is_directory = header("x-ms-resource-type").as_deref() == Some("directory");
             exchange.retry_after =
                 header("retry-after").and_then(|text| text.parse().ok()).map(Duration::from_secs);
         }
-        if head.status.is_success() {
-            let other = Arc::clone(&watch);
-            let body = body.map_frame(move |frame| {
-                other.note_progress();
-                frame
-            });
-            let body = HttpResponseBody::new(body.map_err(move |error| watch.note_break(error)));
+        let (on_frame, on_error) = (Arc::clone(&watchdog), Arc::clone(&watchdog));
+        let body = body.map_frame(move |frame| {
+            on_frame.note_progress();
+            frame
+        });
+        let body = HttpResponseBody::new(body.map_err(move |error| on_error.note_break(error)));
+        if head.status.is_success() && !may_fail_late {
             return Ok(HttpResponse::from_parts(head, body));
         }
-        let body = body.bytes().await.map_err(|error| watch.note_break(error))?;
-        let (text, mut exchange) = (String::from_utf8_lossy(&body), watch.exchange.lock());
-        exchange.code = exchange.code.take().or_else(|| element(&text, "Code"));
-        exchange.region = exchange.region.take().or_else(|| element(&text, "Region"));
-        Ok(HttpResponse::from_parts(head, body.clone().into()))
+        let mut body = body.bytes().await?;
+        let text = String::from_utf8_lossy(&body).into_owned();
+        let mut exchange = watchdog.exchange.lock();
+        exchange.code = exchange.code.take().or_else(|| error_code(&text));
+        exchange.region = exchange.region.take().or_else(|| elements(&text, "<Region>").next());
+        if is_copy && head.status.is_success() && text.contains("<Error") {
+            // The library would take it for a success, unless it has one of two codes.
+            head.status = http::StatusCode::INTERNAL_SERVER_ERROR;
+        } else if text.contains("<CompleteMultipartUploadResult") || text.contains("<DeleteResult")
+        {
+            // The library looks for those two codes in all of the reply, which repeats keys. So
+            // each gets a character reference, which an XML parser reads as the same text.
+            let text = text.replace("SlowDown", "&#83;lowDown");
+            body = text.replace("InternalError", "&#73;nternalError").into();
+        }
+        Ok(HttpResponse::from_parts(head, body.into()))
     }
 }
 
-fn element(xml: &str, name: &str) -> Option<String> {
-    word(xml.split_once(&format!("<{name}>"))?.1.split_once('<')?.0)
+/// The code in an error of XML or of OAuth. In the reply to a batch of deletions it is the first that
+/// matters: an object that is already gone does not.
+fn error_code(body: &str) -> Option<String> {
+    let codes: Vec<_> = elements(body, "<Code>").collect();
+    let matters = |code: &&String| !matches!(code.as_str(), "BlobNotFound" | "NoSuchKey");
+    let in_json = || word(serde_json::from_str::<Value>(body).ok()?["error"].as_str()?);
+    codes.iter().find(matters).or(codes.first()).cloned().or_else(in_json)
+}
+
+/// The words that follow `tag`.
+fn elements(xml: &str, tag: &str) -> impl Iterator<Item = String> {
+    xml.split(tag).skip(1).filter_map(|rest| word(rest.split_once('<')?.0))
 }
 
 /// `text`, if it is fit for a message and for a host name.

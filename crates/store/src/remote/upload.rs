@@ -12,10 +12,10 @@ use shardkeep_array::Buffer;
 use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 
-use super::object::{Object, optional};
+use super::object::Object;
 use super::process::{Process, wait};
 use crate::sync::Mutex;
-use crate::{Stop, Writer};
+use crate::{Stop, Writer, optional};
 
 /// S3 and GCS take up to 10,000 parts of 5 MiB to 5 GiB, and Azure 50,000 of up to 4,000 MiB.
 pub(super) const PART: usize = 8 << 20;
@@ -30,10 +30,10 @@ fn part_size(size_hint: u64, number: usize) -> usize {
     (planned << doublings).min(LARGEST_PART) as usize
 }
 
-/// A part on its way. Dropping this gives it up.
-struct Flight(JoinHandle<io::Result<(usize, PartId)>>);
+/// The request for one part. Dropping this gives it up.
+struct PartTask(JoinHandle<io::Result<(usize, PartId)>>);
 
-impl Drop for Flight {
+impl Drop for PartTask {
     fn drop(&mut self) {
         self.0.abort();
     }
@@ -46,9 +46,9 @@ struct State {
     filling: Buffer,
     filled: usize,
     size: u64,
-    launched: usize,
-    flights: Vec<Flight>,
-    landed: Vec<(usize, PartId)>,
+    parts_started: usize,
+    tasks: Vec<PartTask>,
+    uploaded: Vec<(usize, PartId)>,
     /// Once a part is lost, nothing may be finished.
     has_failed: bool,
 }
@@ -73,8 +73,8 @@ impl Upload {
         Bytes::from_owner(std::mem::take(&mut state.filling)).slice(..filled)
     }
 
-    fn launch(&self, state: &mut State) -> io::Result<()> {
-        let (object, number) = (self.object.clone(), state.launched);
+    fn start_part(&self, state: &mut State) -> io::Result<()> {
+        let (object, number) = (self.object.clone(), state.parts_started);
         if number == MOST_PARTS {
             return Err(ErrorKind::FileTooLarge.into());
         }
@@ -83,10 +83,10 @@ impl Upload {
             Some(id) => id.clone(),
             None => wait(object.bucket.request(|o| async move { o.create_multipart(path).await }))?,
         };
-        (state.id, state.launched) = (Some(id.clone()), number + 1);
+        (state.id, state.parts_started) = (Some(id.clone()), number + 1);
         let slot =
             wait(async { self.slots.clone().acquire_owned().await.map_err(io::Error::other) })?;
-        Self::land(state, |flight| flight.0.is_finished())?;
+        Self::join_parts(state, |task| task.0.is_finished())?;
         let bytes = Self::take_filled(state);
         let send = async move {
             let _slot = slot;
@@ -96,20 +96,20 @@ impl Upload {
             });
             Ok((number, part.await?))
         };
-        state.flights.push(Flight(Process::current().runtime()?.spawn(send)));
+        state.tasks.push(PartTask(Process::current().runtime()?.spawn(send)));
         Ok(())
     }
 
-    /// Waits for the chosen parts.
-    fn land(state: &mut State, chosen: impl Fn(&Flight) -> bool) -> io::Result<()> {
-        let flights = state.flights.extract_if(.., |flight| chosen(flight));
-        let arrival = async |mut flight: Flight| (&mut flight.0).await.map_err(io::Error::other)?;
-        let arrivals: FuturesUnordered<_> = flights.map(arrival).collect();
-        state.landed.append(&mut wait(arrivals.try_collect())?);
+    /// Waits for the chosen parts to be uploaded.
+    fn join_parts(state: &mut State, chosen: impl Fn(&PartTask) -> bool) -> io::Result<()> {
+        let tasks = state.tasks.extract_if(.., |task| chosen(task));
+        let join = async |mut task: PartTask| (&mut task.0).await.map_err(io::Error::other)?;
+        let joined: FuturesUnordered<_> = tasks.map(join).collect();
+        state.uploaded.append(&mut wait(joined.try_collect())?);
         Ok(())
     }
 
-    fn take(&self, state: &mut State, mut bytes: &[u8]) -> io::Result<u64> {
+    fn buffer(&self, state: &mut State, mut bytes: &[u8]) -> io::Result<u64> {
         if state.has_failed {
             return Err(io::Error::other("an earlier part of it could not be written"));
         }
@@ -117,10 +117,10 @@ impl Upload {
         while !bytes.is_empty() {
             // A full part waits for the next byte, since it may be the only one.
             if state.filled > 0 && state.filled == state.filling.len() {
-                self.launch(state)?;
+                self.start_part(state)?;
             }
             if state.filled == 0 {
-                state.filling = Buffer::paged(part_size(self.size_hint, state.launched))?;
+                state.filling = Buffer::paged(part_size(self.size_hint, state.parts_started))?;
             }
             let (now, later) = bytes.split_at(bytes.len().min(state.filling.len() - state.filled));
             state.filling[state.filled..][..now.len()].copy_from_slice(now);
@@ -133,24 +133,24 @@ impl Upload {
 
     fn complete(&self, state: &mut State, size: u64) -> io::Result<()> {
         if state.filled > 0 {
-            self.launch(state)?;
+            self.start_part(state)?;
         }
-        Self::land(state, |_| true)?;
+        Self::join_parts(state, |_| true)?;
         let (mut parts, id) =
-            (std::mem::take(&mut state.landed), &state.id.clone().unwrap_or_default());
+            (std::mem::take(&mut state.uploaded), &state.id.clone().unwrap_or_default());
         parts.sort_unstable_by_key(|(number, _)| *number);
         let parts: Vec<_> = parts.into_iter().map(|(_, part)| part).collect();
         // Completing takes no condition.
         if !self.replace && optional(self.object.head())?.is_some() {
             return Err(ErrorKind::AlreadyExists.into());
         }
-        let (mut tries, path, parts) = (self.object.bucket.tries(), &self.object.path, &parts);
-        let completed = wait(tries.until_done(|objects| async move {
+        let (mut retries, path, parts) = (self.object.bucket.retries(), &self.object.path, &parts);
+        let completed = wait(retries.until_done(|objects| async move {
             objects.complete_multipart(path, id, parts.clone()).await
         }));
         match completed {
             // The upload is gone because an attempt whose reply was lost has completed it.
-            Err(error) if error.kind() == ErrorKind::NotFound && tries.is_in_doubt => {
+            Err(error) if error.kind() == ErrorKind::NotFound && retries.is_in_doubt => {
                 optional(self.object.head())?.filter(|meta| meta.size == size).ok_or(error)?;
             }
             result => drop(result?),
@@ -167,18 +167,19 @@ impl Writer for Upload {
 
     fn append(&self, bytes: &[u8]) -> io::Result<u64> {
         let mut state = self.state.lock();
-        self.take(&mut state, bytes).inspect_err(|_| state.has_failed = true)
+        self.buffer(&mut state, bytes).inspect_err(|_| state.has_failed = true)
     }
 
     fn finish(&self, size: u64) -> io::Result<()> {
         let state = &mut *self.state.lock();
         let excess = state.size.checked_sub(size).filter(|&excess| excess <= state.filled as u64);
-        let Some(excess) = excess.filter(|_| !std::mem::replace(&mut state.has_failed, true))
-        else {
+        // Whatever comes of this call, there is no second one.
+        let has_failed = std::mem::replace(&mut state.has_failed, true);
+        let Some(excess) = excess.filter(|_| !has_failed) else {
             return Err(io::Error::other("it was not written as a whole"));
         };
         state.filled -= excess as usize;
-        if state.launched > 0 {
+        if state.parts_started > 0 {
             return self.complete(state, size);
         }
         let mode = if self.replace { PutMode::Overwrite } else { PutMode::Create };
@@ -188,8 +189,8 @@ impl Writer for Upload {
 
 impl Drop for Upload {
     fn drop(&mut self) {
-        let State { id: Some(id), flights, .. } = self.state.get_mut() else { return };
-        flights.clear();
+        let State { id: Some(id), tasks, .. } = self.state.get_mut() else { return };
+        tasks.clear();
         let (bucket, path, id) = (Arc::clone(&self.object.bucket), &self.object.path, &*id);
         let _ = Stop::briefly(|| {
             wait(bucket.request(|objects| async move { objects.abort_multipart(path, id).await }))

@@ -1,9 +1,8 @@
-//! Writes one file from start to end, in the aligned pieces that a store takes.
+//! One file of a conversion's target, with errors that name it.
 
-use std::io::{self, ErrorKind};
+use std::io::{ErrorKind, Write};
 
-use shardkeep_array::{Buffer, PAGE};
-use shardkeep_store::{Store, Writer};
+use shardkeep_store::{SequentialWriter, Store};
 
 use crate::error::{During, place};
 use crate::{Error, Result};
@@ -15,10 +14,7 @@ const WIDTH: usize = 4;
 pub(crate) struct NewFile<'a> {
     store: &'a dyn Store,
     name: &'a str,
-    writer: Box<dyn Writer>,
-    buffer: Buffer,
-    used: usize,
-    size: u64,
+    writer: SequentialWriter<&'a dyn Store>,
 }
 
 impl<'a> NewFile<'a> {
@@ -30,11 +26,9 @@ impl<'a> NewFile<'a> {
         size: u64,
         memory: usize,
     ) -> Result<Self> {
-        let length = memory.min(WIDTH * store.tuning().write_size).min(size as usize);
-        let buffer =
-            Buffer::paged(length.max(1).next_multiple_of(PAGE)).map_err(Error::resources)?;
-        let writer = store.stage(name, size, replace).during("create", store, name)?;
-        Ok(Self { store, name, writer, buffer, used: 0, size: 0 })
+        let memory = memory.min(WIDTH * store.tuning().write_size);
+        let writer = SequentialWriter::with_memory(store, name, size, replace, memory);
+        Ok(Self { store, name, writer: writer.map_err(Error::resources)? })
     }
 
     /// Makes `bytes` appear as `name`, all at once.
@@ -44,30 +38,14 @@ impl<'a> NewFile<'a> {
         file.finish()
     }
 
-    pub fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
-        self.size += bytes.len() as u64;
-        while !bytes.is_empty() {
-            let (now, later) = bytes.split_at(bytes.len().min(self.buffer.len() - self.used));
-            self.buffer[self.used..][..now.len()].copy_from_slice(now);
-            self.used += now.len();
-            if self.used == self.buffer.len() {
-                self.flush().during("write", self.store, self.name)?;
-            }
-            bytes = later;
-        }
-        Ok(())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        match std::mem::take(&mut self.used).next_multiple_of(self.writer.alignment()) {
-            0 => Ok(()),
-            length => self.writer.append(&self.buffer[..length]).map(drop),
-        }
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.writer.write_all(bytes).during("write", self.store, self.name)
     }
 
     /// Makes the contents durable, and returns their size.
-    pub fn finish(mut self) -> Result<u64> {
-        match self.flush().and_then(|()| self.writer.finish(self.size)) {
+    pub fn finish(self) -> Result<u64> {
+        let size = self.writer.position();
+        match self.writer.finish() {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                 Err(Error::AlreadyExists(format!(
                     "another program wrote {}/{} first",
@@ -75,7 +53,7 @@ impl<'a> NewFile<'a> {
                     shardkeep_format::printable(self.name)
                 )))
             }
-            result => result.map(|()| self.size).during("write", self.store, self.name),
+            result => result.map(|_| size).during("write", self.store, self.name),
         }
     }
 }

@@ -7,7 +7,7 @@ use shardkeep_array::{Buffer, Region};
 use shardkeep_format::native::{
     FileName, Index, IndexRef, Record, Root, StoredArray, Tile, TileKey,
 };
-use shardkeep_store::Store;
+use shardkeep_store::ReadStore;
 use shardkeep_store::sync::Mutex;
 
 use super::history::{self, CheckpointKey, TilePosition};
@@ -24,7 +24,7 @@ const BATCH: usize = 1 << 17;
 const FEW_TILES: u64 = 1 << 12;
 
 pub(crate) struct Native {
-    store: Arc<dyn Store>,
+    store: Arc<dyn ReadStore>,
     pub root: Root,
     /// By process: what has been read of its index, so that a load in several passes reads it once.
     indexes: Vec<Mutex<Option<OpenIndex>>>,
@@ -50,7 +50,7 @@ impl OpenIndex {
 }
 
 impl Native {
-    pub fn open(store: Arc<dyn Store>) -> Result<Self> {
+    pub fn open(store: Arc<dyn ReadStore>) -> Result<Self> {
         let root = read_root(&*store, Root::decode)?;
         let indexes = root.indexes.iter().map(|_| Mutex::default()).collect();
         Ok(Self { store, root, indexes })

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use shardkeep_format::ocdbt::MANIFEST;
 use shardkeep_format::{path, printable};
-use shardkeep_store::Store;
+use shardkeep_store::ReadStore;
 
 use super::read::Database;
 use crate::runtime::Files;
@@ -41,12 +41,12 @@ pub struct Keys {
 
 impl Keys {
     /// Each key is a file under this folder.
-    pub fn files(store: Arc<dyn Store>) -> Self {
+    pub fn files(store: Arc<dyn ReadStore>) -> Self {
         Self::under(&Files { store }, "")
     }
 
     /// The database in this folder, as it is now, or `None` if it has no manifest.
-    pub fn ocdbt(store: Arc<dyn Store>) -> Result<Option<Self>> {
+    pub fn ocdbt(store: Arc<dyn ReadStore>) -> Result<Option<Self>> {
         Self::database_in(&Files { store }, "")
     }
 

@@ -7,6 +7,7 @@ use shardkeep_format::limits;
 use shardkeep_format::ocdbt::{
     Config, Entry, History, MANIFEST, NewFile, Node, Reference, Value, Version, encode_tree,
 };
+use shardkeep_store::Store;
 
 use crate::error::During;
 use crate::formats::zarr::write::random;
@@ -93,8 +94,8 @@ impl Database {
 
     /// Makes `values` the next version, unless another writer has made one since this was opened.
     /// Returns whether it did. `config` is for a database that does not exist.
-    pub fn commit(mut self, config: &Config) -> Result<bool> {
-        let (store, (before, history)) = (&*self.files.store, self.manifest.take().unzip());
+    pub fn commit(mut self, store: &dyn Store, config: &Config) -> Result<bool> {
+        let (before, history) = self.manifest.take().unzip();
         let history = history.unwrap_or_else(|| History::new(config.clone()));
         let fetched = history.wanted().map(|node| self.fetch(node)).collect::<Result<_>>()?;
         let mut file = NewFile { name: new_file_name()?.into(), bytes: Vec::new() };

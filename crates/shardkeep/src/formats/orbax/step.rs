@@ -7,7 +7,7 @@ use shardkeep_format::flax::Document;
 use shardkeep_format::ocdbt::MANIFEST;
 use shardkeep_format::orbax::{self, Handler, Step};
 use shardkeep_format::path;
-use shardkeep_store::Store;
+use shardkeep_store::ReadStore;
 
 use crate::commit::claim::flag;
 use crate::read::Format;
@@ -19,7 +19,7 @@ const FIRST_DATABASE: &str = "ocdbt.process_0";
 
 /// Whether Orbax saved a step here, and finished. It may have been damaged since. The caller rules
 /// out a folder with a temporary name.
-pub(crate) fn is_finished_step(store: Arc<dyn Store>) -> Result<bool> {
+pub(crate) fn is_finished_step(store: Arc<dyn ReadStore>) -> Result<bool> {
     let files = Files { store };
     let Some(names) = files.list("")? else { return Ok(false) };
     let check = || {
@@ -43,7 +43,7 @@ pub(super) fn is_unfinished(files: &Files, names: &Listing, step: &Step) -> Resu
     if names.visible().any(is_temporary) {
         return Ok(true);
     }
-    if files.store.as_remote().is_some() {
+    if files.store.capabilities().has_high_latency {
         // The v1 API writes its own marker first, and the metadata last. A step with neither sign
         // is a copy of one that was renamed into place.
         return Ok(step.is_open || names.has(orbax::V1_MARKER));
@@ -82,7 +82,7 @@ impl ParentInfo {
     /// A parent that cannot be read says nothing. But an object store that fails may be hiding
     /// that the save has not finished.
     pub fn of(parent: &Files, name: &str) -> Result<Self> {
-        let is_bucket = parent.store.as_remote().is_some();
+        let is_bucket = parent.store.capabilities().has_high_latency;
         let read = || {
             let step = parent.decode(orbax::STEP_METADATA, Step::decode)?.unwrap_or_default();
             // Any other folder is not listed: it may be large, or not ours to list.

@@ -128,7 +128,7 @@ fn files(store: &dyn Store) -> Result<Vec<String>> {
 
 /// The [`files`] of a conversion that began and did not commit.
 pub(crate) fn uncommitted(store: &Arc<dyn Store>, names: &[String]) -> Result<Vec<String>> {
-    let step = Files { store: Arc::clone(store) }.read(STEP_METADATA)?;
+    let step = Files { store: store.clone() }.read(STEP_METADATA)?;
     let step = step.and_then(|bytes| Step::decode(&bytes).ok());
     match step.is_some_and(|step| step.is_open) && !names.iter().any(|name| name == COMMIT_MARKER) {
         true => files(&**store),

@@ -188,7 +188,7 @@ pub(crate) fn unlisted_shards(
     names: &[String],
 ) -> Result<Option<Vec<String>>> {
     let file = |(_, file): (_, String)| file.trim_start_matches("./").to_owned();
-    let listed = match (Files { store: Arc::clone(store) }).read(INDEX)? {
+    let listed = match (Files { store: store.clone() }).read(INDEX)? {
         None => Some(HashSet::new()),
         Some(bytes) => {
             Index::decode(&bytes).ok().map(|i| i.tensors.into_iter().map(file).collect())

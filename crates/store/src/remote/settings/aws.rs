@@ -4,17 +4,23 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use object_store::aws::AmazonS3ConfigKey as Key;
+use url::{Host, Url};
 
-use super::{Dialect, Pairs, Settings, is_true, variable};
+use super::{CloudRules, Pairs, Settings, is_true, variable};
+use crate::remote::credentials::aws::Login;
+use crate::remote::credentials::is_private;
 
 const KEYS: [&str; 3] = ["aws_access_key_id", "aws_secret_access_key", "aws_session_token"];
 const WEB_IDENTITY: [&str; 2] = ["aws_web_identity_token_file", "aws_role_arn"];
 const CONTAINER: [&str; 2] =
     ["aws_container_credentials_relative_uri", "aws_container_credentials_full_uri"];
+/// Where ECS and EKS serve credentials without TLS.
+const CONTAINER_HOSTS: [&str; 3] = ["169.254.170.2", "169.254.170.23", "[fd00:ec2::23]"];
+const VIRTUAL_HOSTED: &str = "aws_virtual_hosted_style_request";
 const ENDPOINT: &str = "aws_endpoint";
 const PROFILE: &str = "aws_profile";
 
-pub(super) const DIALECT: Dialect = Dialect {
+pub(super) const RULES: CloudRules = CloudRules {
     prefix: "aws_",
     canonical,
     credentials: &[
@@ -32,7 +38,7 @@ pub(super) const DIALECT: Dialect = Dialect {
 
 fn canonical(name: &str) -> Option<String> {
     let key = match name {
-        "profile" | PROFILE => return Some(PROFILE.into()),
+        "profile" | "aws_default_profile" | PROFILE => return Some(PROFILE.into()),
         "key" => Key::AccessKeyId,
         "secret" => Key::SecretAccessKey,
         "region_name" => Key::Region,
@@ -71,17 +77,63 @@ fn complete(settings: &mut Settings, environment: &Pairs) -> Result<(), String> 
     settings.ca_bundle = settings.ca_bundle.take().or(bundle.map(PathBuf::from));
     if !has_credentials {
         log_in_by_profile(settings, name, &profile)?;
-        let has_source = settings.credential_process.is_some()
-            || settings.has_any(&[KEYS[0], WEB_IDENTITY[0], CONTAINER[0], CONTAINER[1]]);
-        if !has_source && variable(environment, "AWS_EC2_METADATA_DISABLED").is_some_and(is_true) {
-            settings.credential_process = Some(Vec::new());
+        if settings.aws_login.is_none() && !settings.has_any(&[KEYS[0], WEB_IDENTITY[0]]) {
+            settings.aws_login = machine_login(settings, environment)?;
         }
+    }
+    if entry(&["s3.addressing_style"]).is_some_and(|style| style == "virtual") {
+        put_bucket_in_host(settings);
+    }
+    if settings.bucket.ends_with("--x-s3") && !settings.has(ENDPOINT) {
+        settings.set_default("aws_s3_express", "true");
     }
     // TLS already protects the body, and hashing it again would cost more than all else in a save.
     if settings.values.get(ENDPOINT).is_none_or(|endpoint| endpoint.starts_with("https:")) {
         settings.set_default("aws_unsigned_payload", "true");
     }
     Ok(())
+}
+
+/// The login of a container or an instance, unless it is one that the library makes.
+fn machine_login(settings: &Settings, environment: &Pairs) -> Result<Option<Login>, String> {
+    if settings.has(CONTAINER[0]) {
+        return Ok(None);
+    }
+    let Some(url) = settings.values.get(CONTAINER[1]) else {
+        let is_disabled = variable(environment, "AWS_EC2_METADATA_DISABLED").is_some_and(is_true);
+        return Ok(is_disabled.then_some(Login::Nothing));
+    };
+    if settings.has("aws_container_authorization_token_file") {
+        return Ok(None);
+    }
+    let is_agent = |url: &Url| url.host_str().is_some_and(|host| CONTAINER_HOSTS.contains(&host));
+    if !Url::parse(url).is_ok_and(|url| is_private(&url) || is_agent(&url)) {
+        return Err("AWS_CONTAINER_CREDENTIALS_FULL_URI must be on https://, on loopback, or the \
+                    address of the ECS or EKS agent"
+            .into());
+    }
+    let token = variable(environment, "AWS_CONTAINER_AUTHORIZATION_TOKEN").map(str::to_owned);
+    Ok(Some(Login::Container { url: url.clone(), token }))
+}
+
+/// Asks for `bucket.host/key` in place of `host/bucket/key`, where that can work: an address has no
+/// subdomains, and no certificate covers a bucket with a dot.
+fn put_bucket_in_host(settings: &mut Settings) {
+    if settings.has(VIRTUAL_HOSTED) || settings.bucket.contains('.') {
+        return;
+    }
+    // The library takes such an endpoint to name the bucket already.
+    if let Some(endpoint) = settings.values.get_mut(ENDPOINT) {
+        let Ok(mut url) = Url::parse(endpoint) else { return };
+        let Some(Host::Domain(host)) = url.host() else { return };
+        if host == "localhost"
+            || url.set_host(Some(&format!("{}.{host}", settings.bucket))).is_err()
+        {
+            return;
+        }
+        *endpoint = url.into();
+    }
+    settings.set_default(VIRTUAL_HOSTED, "true");
 }
 
 type Section = BTreeMap<String, String>;
@@ -101,12 +153,12 @@ fn log_in_by_profile(settings: &mut Settings, name: &str, profile: &Section) -> 
         // These take logins and caches that only AWS's own command keeps.
         let command = ["aws", "configure", "export-credentials", "--format=process"];
         let command = command.map(String::from).into_iter().chain([format!("--profile={name}")]);
-        settings.credential_process = Some(command.collect());
+        settings.aws_login = Some(Login::Process(command.collect()));
     } else if has(KEYS[0]) {
         copy(&KEYS);
     } else if let Some(line) = profile.get("credential_process") {
         let words = shlex::split(line).filter(|words| !words.is_empty());
-        settings.credential_process = Some(words.ok_or("credential_process is no command")?);
+        settings.aws_login = Some(Login::Process(words.ok_or("credential_process is no command")?));
     }
     Ok(())
 }

@@ -1,20 +1,27 @@
-//! The options of Google Cloud Storage. The library itself finds application default credentials.
+//! The options of Google Cloud Storage. The library itself reads the usual credentials files.
 
 use object_store::gcp::GoogleConfigKey as Key;
+use serde_json::Value;
 
-use super::{Dialect, Pairs, Settings, variable};
+use super::{CloudRules, Pairs, Settings, variable};
+use crate::remote::credentials::google::{Login, TYPES};
+use crate::remote::credentials::read_file;
 
 const TOKEN: &str = "google_bearer_token";
+const TOKEN_FILE: &str = "google_token_file";
+const ACCOUNT: [&str; 2] = ["google_service_account", "google_service_account_key"];
+const DEFAULT_CREDENTIALS: &str = "google_application_credentials";
 const ENDPOINT: &str = "google_base_url";
 
-pub(super) const DIALECT: Dialect = Dialect {
+pub(super) const RULES: CloudRules = CloudRules {
     prefix: "google_",
     canonical,
     credentials: &[
         TOKEN,
-        "google_service_account",
-        "google_service_account_key",
-        "google_application_credentials",
+        TOKEN_FILE,
+        ACCOUNT[0],
+        ACCOUNT[1],
+        DEFAULT_CREDENTIALS,
         "google_skip_signature",
     ],
     endpoint: ENDPOINT,
@@ -22,7 +29,11 @@ pub(super) const DIALECT: Dialect = Dialect {
 };
 
 fn canonical(name: &str) -> Option<String> {
-    let key = if name == "token" { Key::BearerToken } else { name.parse().ok()? };
+    let key = match name {
+        "token_file" | TOKEN_FILE => return Some(TOKEN_FILE.into()),
+        "token" => Key::BearerToken,
+        name => name.parse().ok()?,
+    };
     (key != Key::Bucket).then(|| key.as_ref().to_owned())
 }
 
@@ -32,7 +43,7 @@ fn complete(settings: &mut Settings, environment: &Pairs) -> Result<(), String> 
     {
         let scheme = if host.contains("://") { "" } else { "http://" };
         settings.set_default(ENDPOINT, &format!("{scheme}{host}"));
-        if !settings.has_any(DIALECT.credentials) {
+        if !settings.has_any(RULES.credentials) {
             settings.set_default("google_skip_signature", "true");
         }
     }
@@ -40,5 +51,24 @@ fn complete(settings: &mut Settings, environment: &Pairs) -> Result<(), String> 
     if settings.is_anonymous() {
         settings.set_default(TOKEN, "");
     }
+    let token_file = settings.values.remove(TOKEN_FILE);
+    if !settings.has(TOKEN) && !settings.has_any(&ACCOUNT) {
+        let login = token_file.map(Login::TokenFile);
+        settings.google_login = login.or_else(|| federated_login(settings, environment));
+    }
     Ok(())
+}
+
+/// The application default credentials, if they are of a type that the library does not read. A file
+/// that cannot be read or parsed is left to the library, which reports that.
+fn federated_login(settings: &Settings, environment: &Pairs) -> Option<Login> {
+    let path = settings.values.get(DEFAULT_CREDENTIALS).cloned().or_else(|| {
+        let home = variable(environment, "HOME")?;
+        Some(format!("{home}/.config/gcloud/application_default_credentials.json"))
+    })?;
+    let document: Value = serde_json::from_str(&read_file(&path).ok()?).ok()?;
+    let allows_executables =
+        variable(environment, "GOOGLE_EXTERNAL_ACCOUNT_ALLOW_EXECUTABLES") == Some("1");
+    let is_ours = TYPES.contains(&document["type"].as_str()?);
+    is_ours.then_some(Login::Document { document, allows_executables })
 }

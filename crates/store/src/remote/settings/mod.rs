@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::address::{Address, Cloud};
+use super::credentials;
 
 /// Names and values, as the user passed them or as the environment has them.
 pub type Pairs = [(String, String)];
@@ -21,14 +22,18 @@ pub(super) struct Settings {
     pub cloud: Cloud,
     pub bucket: String,
     pub values: Values,
-    pub credential_process: Option<Vec<String>>,
+    /// Set if the credentials come from a source that the library lacks.
+    pub aws_login: Option<credentials::aws::Login>,
+    pub google_login: Option<credentials::google::Login>,
+    /// Whether the user's options name the region. One from the environment is only a first guess.
+    pub is_region_fixed: bool,
     pub ca_bundle: Option<PathBuf>,
     pub retry_timeout: Duration,
     pub stall_timeout: Duration,
 }
 
 /// What differs between clouds.
-struct Dialect {
+struct CloudRules {
     /// Of the cloud's variables, and of the options that are meant for it alone.
     prefix: &'static str,
     /// The one name of an option that has several, in lower case.
@@ -40,7 +45,7 @@ struct Dialect {
     complete: fn(&mut Settings, &Pairs) -> Result<(), String>,
 }
 
-const DIALECTS: [&Dialect; 3] = [&aws::DIALECT, &google::DIALECT, &azure::DIALECT];
+const ALL_RULES: [&CloudRules; 3] = [&aws::RULES, &google::RULES, &azure::RULES];
 
 fn variable<'a>(environment: &'a Pairs, name: &str) -> Option<&'a str> {
     let found = environment.iter().find(|(known, _)| known == name);
@@ -61,39 +66,50 @@ fn seconds(name: &str, value: &str) -> Result<Duration, String> {
     number.map(Duration::from_secs_f64).ok_or_else(wrong)
 }
 
+/// The bucket's URL, and nothing else.
+impl std::fmt::Display for Settings {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}://{}", self.cloud.scheme(), self.bucket)
+    }
+}
+
 impl Settings {
     /// An error names an option, but never shows its value.
     pub fn new(address: &Address, options: &Pairs, environment: &Pairs) -> Result<Self, String> {
-        let dialect = DIALECTS[address.cloud as usize];
+        let rules = ALL_RULES[address.cloud as usize];
         let mut this = Self {
             cloud: address.cloud,
             bucket: address.bucket.clone(),
             values: Values::new(),
-            credential_process: None,
+            aws_login: None,
+            google_login: None,
+            is_region_fixed: false,
             ca_bundle: None,
             retry_timeout: Duration::from_secs(120),
             stall_timeout: Duration::from_secs(20),
         };
         for (name, value) in options {
-            this.take_option(dialect, &name.to_ascii_lowercase(), value.trim())?;
+            this.take_option(rules, &name.to_ascii_lowercase(), value.trim())?;
         }
-        let has_credentials = this.has_any(dialect.credentials);
+        this.is_region_fixed = this.has("aws_region");
+        let has_credentials = this.has_any(rules.credentials);
         // Of two names for one thing the later wins: AWS_REGION over AWS_DEFAULT_REGION, and
         // AWS_ENDPOINT_URL_S3 over AWS_ENDPOINT_URL.
         let ambient: BTreeMap<_, _> = environment.iter().map(|(k, v)| (k, v.trim())).collect();
         for (name, value) in ambient.into_iter().rev().filter(|(_, value)| !value.is_empty()) {
-            let name = Some(name.to_ascii_lowercase()).filter(|n| n.starts_with(dialect.prefix));
-            if let Some(key) = name.and_then(|name| (dialect.canonical)(&name))
-                && !(has_credentials && dialect.credentials.contains(&key.as_str()))
+            let name = Some(name.to_ascii_lowercase())
+                .filter(|n| n.starts_with(rules.prefix) && n != azure::SHARED_ENDPOINT);
+            if let Some(key) = name.and_then(|name| (rules.canonical)(&name))
+                && !(has_credentials && rules.credentials.contains(&key.as_str()))
             {
                 this.set_default(&key, value);
             }
         }
-        (dialect.complete)(&mut this, environment)?;
-        this.check(dialect).map(|()| this)
+        (rules.complete)(&mut this, environment)?;
+        this.check(rules).map(|()| this)
     }
 
-    fn take_option(&mut self, dialect: &Dialect, name: &str, value: &str) -> Result<(), String> {
+    fn take_option(&mut self, rules: &CloudRules, name: &str, value: &str) -> Result<(), String> {
         let name = match name {
             "retry_timeout" => return seconds(name, value).map(|time| self.retry_timeout = time),
             "stall_timeout" => return seconds(name, value).map(|time| self.stall_timeout = time),
@@ -102,15 +118,15 @@ impl Settings {
                 return Ok(());
             }
             "anon" | "anonymous" => "skip_signature",
-            "endpoint" | "endpoint_url" => dialect.endpoint,
+            "endpoint" | "endpoint_url" => rules.endpoint,
             name => name,
         };
-        match (dialect.canonical)(name) {
+        match (rules.canonical)(name) {
             // A way to log in that is switched off must not displace the environment's.
             Some(key) if is_switch(&key) && !is_true(value) => {}
             Some(key) => drop(self.values.insert(key, value.to_owned())),
             // One call may read from one cloud and write to another.
-            None if DIALECTS.iter().any(|other| {
+            None if ALL_RULES.iter().any(|other| {
                 name.starts_with(other.prefix) && (other.canonical)(name).is_some()
             }) => {}
             None => {
@@ -124,7 +140,7 @@ impl Settings {
     }
 
     /// The library panics on what it cannot put into a request.
-    fn check(&mut self, dialect: &Dialect) -> Result<(), String> {
+    fn check(&mut self, rules: &CloudRules) -> Result<(), String> {
         let is_document = |key: &str| key.ends_with("service_account_key") || key.contains("_ca_");
         for (key, value) in &self.values {
             let is_in_host = key == "aws_region" || key == "azure_storage_account_name";
@@ -134,7 +150,7 @@ impl Settings {
                 return Err(format!("{key} has characters that it cannot have"));
             }
         }
-        let Some(endpoint) = self.values.get_mut(dialect.endpoint) else { return Ok(()) };
+        let Some(endpoint) = self.values.get_mut(rules.endpoint) else { return Ok(()) };
         endpoint.truncate(endpoint.trim_end_matches('/').len());
         let parses = endpoint.parse::<http::Uri>().is_ok() && !endpoint.contains(['@', '?', '#']);
         match url::Url::parse(endpoint).as_ref().map(url::Url::scheme) {
@@ -155,6 +171,10 @@ impl Settings {
 
     fn has_any(&self, keys: &[&str]) -> bool {
         keys.iter().any(|key| self.has(key))
+    }
+
+    fn is_on(&self, key: &str) -> bool {
+        self.values.get(key).is_some_and(|value| is_true(value))
     }
 
     pub fn is_anonymous(&self) -> bool {

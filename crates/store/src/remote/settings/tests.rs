@@ -57,7 +57,7 @@ fn a_profile_is_read_from_both_files() {
     assert_eq!(values(&chosen, AWS), ["b", "", "far", "https://own"]);
     let pod = resolve(Cloud::S3, &[("profile", "pod")], &ambient);
     assert_eq!(values(&pod, ["aws_role_arn", "aws_web_identity_token_file"]), ["role", "/token"]);
-    assert!(pod.credential_process.is_none());
+    assert!(pod.aws_login.is_none());
 }
 
 #[test]
@@ -82,4 +82,52 @@ fn a_login_that_is_switched_off_leaves_the_environments() {
     let options = [("use_azure_cli", "false"), ("anonymous", "false")];
     let settings = resolve(Cloud::Azure, &options, &environment);
     assert_eq!(values(&settings, ["azure_storage_account_key"]), ["a=="]);
+}
+
+#[test]
+fn azure_endpoint_counts_only_if_it_leads_to_storage() {
+    for (endpoint, is_used) in [
+        ("https://me.openai.azure.com", false),
+        ("https://blob.openai.azure.com", false),
+        ("http://127.0.0.1:4000/v1", false),
+        ("https://me.blob.core.usgovcloudapi.net", true),
+        ("http://127.0.0.1:10000/me", true),
+    ] {
+        let environment = [("AZURE_STORAGE_ACCOUNT_NAME", "me"), ("AZURE_ENDPOINT", endpoint)];
+        let (_, found) = resolve(Cloud::Azure, &[], &environment).azure_account().unwrap();
+        assert_eq!(found, if is_used { endpoint } else { "https://me.blob.core.windows.net" });
+    }
+}
+
+#[test]
+fn the_default_profile_and_its_addressing_style_are_honoured() {
+    let config = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&config, "[profile work]\ns3 =\n  addressing_style = virtual\n").unwrap();
+    let environment =
+        [("AWS_CONFIG_FILE", config.path().to_str().unwrap()), ("AWS_DEFAULT_PROFILE", "work")];
+    let addressing = |options: &[_]| {
+        let settings = resolve(Cloud::S3, options, &environment);
+        values(&settings, ["aws_endpoint", "aws_virtual_hosted_style_request"])
+    };
+    assert_eq!(addressing(&[]), ["", "true"]);
+    assert_eq!(addressing(&[("endpoint", "https://x.test")]), ["https://bucket.x.test", "true"]);
+    assert_eq!(addressing(&[("endpoint", "http://127.0.0.1:1")]), ["http://127.0.0.1:1", ""]);
+}
+
+#[test]
+fn a_directory_bucket_is_known_by_its_name() {
+    let address = Address::parse(Cloud::S3, "//fast--usw2-az1--x-s3").unwrap();
+    let settings = Settings::new(&address, &[], &[]).unwrap();
+    let key = object_store::aws::AmazonS3ConfigKey::S3Express;
+    assert!(settings.is_on(key.as_ref()));
+    assert!(!resolve(Cloud::S3, &[], &[]).has(key.as_ref()));
+}
+
+#[test]
+fn a_containers_token_never_crosses_a_network_in_the_clear() {
+    let address = Address::parse(Cloud::S3, "//bucket").unwrap();
+    for (url, is_taken) in [("https://agent.test/", true), ("http://agent.test/", false)] {
+        let environment = [("AWS_CONTAINER_CREDENTIALS_FULL_URI".into(), url.into())];
+        assert_eq!(Settings::new(&address, &[], &environment).is_ok(), is_taken);
+    }
 }

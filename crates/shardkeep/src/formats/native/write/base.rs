@@ -11,7 +11,7 @@ use std::sync::Arc;
 use shardkeep_format::codec::Codec;
 use shardkeep_format::native::{FileName, Record};
 use shardkeep_format::{Hash, printable};
-use shardkeep_store::Store;
+use shardkeep_store::ReadStore;
 
 use super::check::{TileReader, find_damage, merge_reads};
 use super::encode::WriteBuffer;
@@ -44,7 +44,7 @@ pub(super) struct Base {
 impl Base {
     /// Links the packs that the process of the same rank wrote. Where the storage cannot, or a pack
     /// is missing or cut short, its tiles are written again.
-    pub fn link(store: Arc<dyn Store>, packs: &Packs<'_>, process: u32) -> Result<Self> {
+    pub fn link(store: Arc<dyn ReadStore>, packs: &Packs<'_>, process: u32) -> Result<Self> {
         let native = Native::open(Arc::clone(&store))?;
         let (old_sizes, mut stored) = native.stored_by(process)?;
         let filled = (0..).zip(old_sizes.iter().copied()).filter(|&(_, size)| size > 0);

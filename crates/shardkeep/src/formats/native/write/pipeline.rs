@@ -138,9 +138,7 @@ pub fn write_tiles(
     let (tiles, bytes) = plan.workload();
     options.monitor.expect(bytes);
     let sizing = Sizing::new(options.budget, store.tuning(), bytes);
-    if let Some(store) = store.as_remote() {
-        store.set_parts_in_flight(sizing.parts);
-    }
+    store.set_parts_in_flight(sizing.parts);
     let packs = Packs::new(store, id, plan.process, bytes, sizing.lanes);
     let mut base = match options.base.clone().map(|base| Base::link(base, &packs, plan.process)) {
         Some(Err(_)) if options.base_is_optional => None,

@@ -8,7 +8,7 @@ use shardkeep_array::{Buffer, LossyCast, PAGE, Region};
 use shardkeep_format::zarr::{ChunkEncoder, Elements};
 use shardkeep_store::sync::Mutex;
 
-use super::spool::{Cores, Spool};
+use super::spool::{self, Cores, Spool};
 use super::{Export, KvStore, PlannedArray, ZarrPiece};
 use crate::error::During;
 use crate::formats::ocdbt::write::new_file_name;
@@ -146,7 +146,7 @@ impl Export {
         if worker
             .data_file
             .as_ref()
-            .is_some_and(|(open, spool)| open != number || spool.length >= LARGEST_DATA_FILE)
+            .is_some_and(|(open, spool)| open != number || spool.position() >= LARGEST_DATA_FILE)
         {
             self.close_data_file(worker)?;
         }
@@ -160,29 +160,36 @@ impl Export {
                 kvstore.make_folder_of(&name)?;
                 let buffer =
                     worker.buffer.take().map_or_else(|| Buffer::paged(context.buffer_size), Ok);
-                Spool::new(&kvstore.store, &name, size_hint, buffer.map_err(Error::resources)?)
+                Spool::new(
+                    Arc::clone(&kvstore.store),
+                    &name,
+                    size_hint,
+                    true,
+                    buffer.map_err(Error::resources)?,
+                )
             }
         };
         let pieces: Vec<_> =
             chunk.pieces.iter().map(|piece| (&piece.view, (*piece.bytes).as_ref())).collect();
-        let (elements, offset) =
-            (Elements { metadata, effort, pieces: &pieces, cast: cast.as_deref() }, spool.length);
+        let (elements, offset) = (
+            Elements { metadata, effort, pieces: &pieces, cast: cast.as_deref() },
+            spool.position(),
+        );
         let encode = |out: &mut dyn Write| worker.encoder.encode(elements, &chunk.region, out);
-        spool
-            .append(context.cores, context.group, encode)
+        spool::append(&mut spool, context.cores, context.group, encode)
             .map_err(|error| explain(error, array))?;
         if kvstore.config.is_some() {
-            kvstore.written.lock().add(key, &spool.name, offset..spool.length);
+            kvstore.written.lock().add(key, spool.name(), offset..spool.position());
             worker.data_file = Some((*number, spool));
         } else {
-            worker.buffer = Some(spool.finish()?);
+            worker.buffer = Some(spool::finish(spool)?);
         }
         Ok(())
     }
 
     fn close_data_file(&self, worker: &mut WorkerState) -> Result<()> {
         if let Some((_, spool)) = worker.data_file.take() {
-            worker.buffer = Some(spool.finish()?);
+            worker.buffer = Some(spool::finish(spool)?);
         }
         Ok(())
     }

@@ -66,7 +66,7 @@ struct KvStore {
 
 impl KvStore {
     fn files(&self) -> Files {
-        Files { store: Arc::clone(&self.store) }
+        Files { store: self.store.clone() }
     }
 }
 

@@ -1,16 +1,15 @@
 //! Makes what has been written appear: for one process, or by one process for many.
 
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
-use shardkeep_array::Buffer;
 use shardkeep_format::Hash;
 use shardkeep_format::ocdbt::{Config, Reference, Value};
-use shardkeep_store::Store;
+use shardkeep_store::{SequentialWriter, Store};
 
 use super::{Export, KvStore};
 use crate::error::During;
@@ -175,7 +174,7 @@ impl Export {
             }
             written.iter().for_each(|written| written.add_to(&mut database));
             self.monitor.check()?;
-            if database.commit(config)? {
+            if database.commit(&*kvstore.store, config)? {
                 return Ok(());
             }
         }
@@ -188,7 +187,7 @@ impl Export {
         }
         let name = array.version.file();
         store.create_folder().during("create", store, "")?;
-        match put_whole(store, name, array.document.as_bytes()) {
+        match SequentialWriter::write_whole(store, name, array.document.as_bytes(), false) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                 self.is_described(kvstore).map(drop)?
             }
@@ -196,15 +195,6 @@ impl Export {
         }
         store.sync_folder().during("sync", store, "")
     }
-}
-
-/// Makes a new small file appear all at once.
-fn put_whole(store: &dyn Store, name: &str, bytes: &[u8]) -> io::Result<()> {
-    let file = store.stage(name, bytes.len() as u64, false)?;
-    let mut padded = Buffer::paged(bytes.len().next_multiple_of(file.alignment()))?;
-    padded[..bytes.len()].copy_from_slice(bytes);
-    file.append(&padded)?;
-    file.finish(bytes.len() as u64)
 }
 
 fn decode<'a, T: Deserialize<'a>>(message: &'a [u8]) -> Result<T> {
