@@ -198,7 +198,7 @@ def test_clean_up_at_any_request_of_a_save_stops_it_or_spares_it(s3, flaky, prox
             flaky.save(name, SMALL, overwrite=overwrite)
         except sk.StorageError:
             outcomes.append("stopped")
-            assert len(s3.names(name)) == 3 * overwrite
+            assert len(s3.names(name)) == (3 if overwrite else 0)
             if overwrite:
                 assert_bits(s3.load(name), OLD)
         else:

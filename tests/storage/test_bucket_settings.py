@@ -128,6 +128,16 @@ def test_a_wrong_region_is_named_and_a_missing_one_is_found(s3):
     assert s3.load("a") == 1
 
 
+def test_the_environments_region_gives_way_to_the_buckets(s3, monkeypatch):
+    monkeypatch.setenv("AWS_REGION", "us-west-2")
+    with faults.Proxy(s3.endpoint) as proxy:
+        proxy.rule = in_ireland
+        s3.behind(proxy).save("a", 1)
+    regions = [request.headers["authorization"].split("/")[2] for request in proxy.log]
+    assert (regions[0], set(regions[1:])) == ("us-west-2", {"eu-west-1"})
+    assert s3.load("a") == 1
+
+
 def test_what_a_server_echoes_reaches_neither_errors_nor_logs(s3, caplog):
     def echo(proxy, request):
         return refusal(403, "SignatureDoesNotMatch", f"<Request>{request.headers}</Request>")

@@ -1,5 +1,6 @@
 """What works on a local path works on s3://, gs:// and az://."""
 
+import functools
 import json
 import os
 import pathlib
@@ -34,17 +35,12 @@ MIB = 1 << 20
 @pytest.fixture(scope="module", params=["s3", "gs", "az"])
 def fresh(request):
     if request.param == "s3":
-        endpoint = request.getfixturevalue("s3_endpoint")
-        yield lambda: buckets.S3Prefix.fresh(endpoint)
-        return
-    if request.param == "az" and not buckets.find_tool("azurite-blob"):
-        pytest.skip("Azurite is not installed")
-    server, prefix = {
-        "gs": (buckets.gcs_server, buckets.gcs_prefix),
-        "az": (buckets.azure_server, buckets.azure_prefix),
-    }[request.param]
-    with server() as endpoint:
-        yield lambda: prefix(endpoint)
+        yield functools.partial(buckets.S3Prefix.fresh, request.getfixturevalue("s3_endpoint"))
+    elif request.param == "az":
+        yield functools.partial(buckets.azure_prefix, request.getfixturevalue("azure_endpoint"))
+    else:
+        with buckets.gcs_server() as endpoint:
+            yield functools.partial(buckets.gcs_prefix, endpoint)
 
 
 @pytest.fixture

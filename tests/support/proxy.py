@@ -90,7 +90,8 @@ def when(matches, rule, times=None):
     def chosen(proxy, request):
         with lock:
             is_hit = matches(request) and (times is None or len(chosen.hits) < times)
-            chosen.hits += [request] * is_hit
+            if is_hit:
+                chosen.hits.append(request)
         return (rule if is_hit else forward)(proxy, request)
 
     chosen.hits = []

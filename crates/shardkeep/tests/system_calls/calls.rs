@@ -14,6 +14,8 @@ pub struct Call {
     pub path: PathBuf,
     /// Bytes to read or write.
     pub length: usize,
+    /// Where in the file, if the call says so.
+    pub offset: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,6 +25,8 @@ pub enum Outcome {
     Short(usize),
     /// It has no effect, and sets this `errno`.
     Failed(c_int),
+    /// If it takes effect, it sets this `errno` all the same.
+    FailedAfter(c_int),
 }
 
 type Judge = Arc<Mutex<dyn FnMut(&Call) -> Outcome + Send>>;
@@ -41,7 +45,10 @@ pub fn watching<T>(
 ) -> T {
     WATCHED.lock().unwrap().push((folder.to_owned(), Arc::new(Mutex::new(judge))));
     let result = work();
-    WATCHED.lock().unwrap().retain(|(other, _)| other != folder);
+    // Dropping a judge may close files, which takes the lock.
+    let removed: Vec<_> =
+        WATCHED.lock().unwrap().extract_if(.., |(other, _)| other == folder).collect();
+    drop(removed);
     result
 }
 
@@ -58,7 +65,12 @@ fn intercept(call: Call, perform: impl FnOnce(usize) -> i64) -> i64 {
     match outcome {
         Outcome::Done => perform(call.length),
         Outcome::Short(length) => perform(length),
-        Outcome::Failed(errno) => {
+        Outcome::Failed(errno) | Outcome::FailedAfter(errno) => {
+            // A descriptor is released even if closing it fails.
+            let takes_effect = outcome == Outcome::FailedAfter(errno) || call.name == "close";
+            if takes_effect && perform(call.length) == -1 {
+                return -1;
+            }
             // SAFETY: the location is this thread's own.
             unsafe { *libc::__errno_location() = errno };
             -1
@@ -68,13 +80,21 @@ fn intercept(call: Call, perform: impl FnOnce(usize) -> i64) -> i64 {
 
 fn opened(name: &'static str, descriptor: c_int, length: usize) -> Call {
     let path = std::fs::read_link(format!("/proc/self/fd/{descriptor}")).unwrap_or_default();
-    Call { name, path, length }
+    Call { name, path, length, offset: None }
 }
 
 fn named(name: &'static str, path: *const c_char) -> Call {
     // SAFETY: each of these calls takes a C string.
     let path = OsStr::from_bytes(unsafe { CStr::from_ptr(path) }.to_bytes()).into();
-    Call { name, path, length: 0 }
+    Call { name, path, length: 0, offset: None }
+}
+
+fn kind_of_open(flags: c_int) -> &'static str {
+    match flags {
+        _ if flags & libc::O_CREAT != 0 => "create",
+        _ if flags & libc::O_ACCMODE != libc::O_RDONLY => "reopen",
+        _ => "open",
+    }
 }
 
 /// A mount of an object store would copy all that is in a folder.
@@ -100,7 +120,7 @@ const HERE: c_int = libc::AT_FDCWD;
 
 interpose! {
     open64(path: *const c_char, flags: c_int, mode: c_uint) -> c_int =
-        named("open", path), |_| SYS_openat(HERE, path, flags, mode);
+        named(kind_of_open(flags), path), |_| SYS_openat(HERE, path, flags, mode);
     mkdir(path: *const c_char, mode: c_uint) -> c_int =
         named("mkdir", path), |_| SYS_mkdirat(HERE, path, mode);
     rmdir(path: *const c_char) -> c_int =
@@ -116,9 +136,49 @@ interpose! {
     write(file: c_int, bytes: *const c_void, length: usize) -> isize =
         opened("write", file, length), |length| SYS_write(file, bytes, length);
     pwrite64(file: c_int, bytes: *const c_void, length: usize, at: i64) -> isize =
-        opened("write", file, length), |length| SYS_pwrite64(file, bytes, length, at);
+        Call { offset: Some(at as u64), ..opened("write", file, length) },
+        |length| SYS_pwrite64(file, bytes, length, at);
     pread64(file: c_int, bytes: *mut c_void, length: usize, at: i64) -> isize =
         opened("read", file, length), |length| SYS_pread64(file, bytes, length, at);
+}
+
+/// Only a file that is open for writing has anything to lose.
+#[unsafe(no_mangle)]
+extern "C" fn close(file: c_int) -> c_int {
+    // SAFETY: the descriptor is the caller's, and is closed once.
+    let perform = |_| unsafe { libc::syscall(libc::SYS_close, file as i64) };
+    // SAFETY: this only reads the descriptor's flags.
+    let flags = unsafe { libc::fcntl(file, libc::F_GETFL) };
+    if flags & libc::O_ACCMODE == libc::O_RDONLY {
+        return perform(0) as c_int;
+    }
+    intercept(opened("close", file, 0), perform) as c_int
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn opendir(path: *const c_char) -> *mut libc::DIR {
+    let flags = libc::O_DIRECTORY | libc::O_CLOEXEC;
+    // SAFETY: the caller passes a C string.
+    let open = |_| unsafe { libc::syscall(libc::SYS_openat, HERE as i64, path, flags as i64) };
+    match intercept(named("list", path), open) {
+        -1 => std::ptr::null_mut(),
+        // SAFETY: the descriptor is open, and the stream takes it over.
+        folder => unsafe { libc::fdopendir(folder as c_int) },
+    }
+}
+
+/// What is in a folder of this name is reported to be on a FUSE mount.
+pub const FUSE_MOUNT: &str = "fuse-mount";
+
+#[unsafe(no_mangle)]
+extern "C" fn statfs(path: *const c_char, info: *mut libc::statfs) -> c_int {
+    // SAFETY: the caller's arguments are passed on.
+    let status = unsafe { libc::syscall(libc::SYS_statfs, path, info) };
+    if status == 0 && named("statfs", path).path.iter().any(|part| part == FUSE_MOUNT) {
+        // SAFETY: the kernel has just filled it.
+        unsafe { (*info).f_type = libc::FUSE_SUPER_MAGIC };
+    }
+    status as c_int
 }
 
 /// No power is cut here, so the real disk need not be waited for.
@@ -139,6 +199,7 @@ pub enum Feature {
     HardLinks,
     DirectIo,
     Locks,
+    Preallocation,
 }
 
 /// Runs `work` in a thread to which, and to whose children, the kernel refuses these features with
@@ -156,6 +217,7 @@ pub fn lacking<T: Send>(features: &[Feature], work: impl FnOnce() -> T + Send) -
             }
             Feature::HardLinks => (libc::SYS_linkat, 0, BPF_JEQ, HERE as u32, libc::EPERM),
             Feature::DirectIo => (libc::SYS_fcntl, 1, BPF_JEQ, libc::F_SETFL as u32, libc::EINVAL),
+            Feature::Preallocation => (libc::SYS_fallocate, 1, BPF_JEQ, 0, libc::EOPNOTSUPP),
             Feature::Locks => {
                 (libc::SYS_fcntl, 1, BPF_JEQ, libc::F_OFD_SETLKW as u32, libc::ENOLCK)
             }

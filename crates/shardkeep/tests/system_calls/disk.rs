@@ -1,7 +1,8 @@
 //! What a power cut may leave of a folder, worked out from the syncs that were really made.
 //!
 //! A file keeps the contents that it had at its last sync, and none if it had no sync. A folder
-//! keeps the entries that it had at its last sync, and any of the changes to them since.
+//! keeps the entries that it had at its last sync, and any of the changes to them since. As on a
+//! mount of a bucket, a file that has been written and then fails to close is lost, synced or not.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::{self, File};
@@ -44,6 +45,8 @@ pub struct Disk {
     root: PathBuf,
     entries: Entries,
     contents: HashMap<Inode, Arc<[u8]>>,
+    /// Files that have been written since they were last closed.
+    unclosed: BTreeSet<Inode>,
     /// Held open, so that no number is used twice.
     inodes: HashMap<Inode, File>,
 }
@@ -55,8 +58,8 @@ fn inode(path: &Path) -> Inode {
 impl Disk {
     /// All that is under `root` now is durable.
     pub fn new(root: &Path) -> Self {
-        let (entries, contents, inodes) = Default::default();
-        let mut disk = Self { root: root.to_owned(), entries, contents, inodes };
+        let (entries, contents, unclosed, inodes) = Default::default();
+        let mut disk = Self { root: root.to_owned(), entries, contents, unclosed, inodes };
         disk.entries = disk.scan();
         for path in paths(root).iter().filter(|path| path.is_file()) {
             disk.sync(path);
@@ -82,6 +85,17 @@ impl Disk {
             self.entries.extend(now.into_iter().filter(|((folder, _), _)| *folder == number));
         } else {
             self.contents.insert(number, fs::read(path).unwrap().into());
+        }
+    }
+
+    pub fn write(&mut self, path: &Path) {
+        self.unclosed.insert(inode(path));
+    }
+
+    pub fn close(&mut self, path: &Path, has_failed: bool) {
+        if path.exists() && self.unclosed.remove(&inode(path)) && has_failed {
+            File::create(path).unwrap();
+            self.sync(path);
         }
     }
 

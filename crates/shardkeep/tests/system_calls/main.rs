@@ -5,6 +5,8 @@
 
 mod calls;
 mod disk;
+mod events;
+mod mounts;
 mod scenarios;
 
 use std::fs;
@@ -14,9 +16,9 @@ use std::sync::{Arc, Mutex};
 use calls::Feature::{DirectIo, ExclusiveRename, HardLinks, Locks};
 use calls::{Call, Feature, Outcome, lacking, watching};
 use disk::{Cuts, Disk, Image, paths};
-use scenarios::{OVERWRITE, SAVE, SCENARIOS, Scenario, State, generation};
+use scenarios::{OVERWRITE, SAVE, SCENARIOS, Scenario, State, WRITERS, generation};
 use shardkeep::Error;
-use shardkeep::engine::store::{Features, LocalStore, Store};
+use shardkeep::engine::store::{Features, LocalStore, ReadStore, Store};
 use shardkeep::engine::{Location, clean};
 use tempfile::TempDir;
 
@@ -72,8 +74,11 @@ impl Bench {
             if cuts_during {
                 disk.cut(&mut trace.during);
             }
-            if call.name == "sync" && outcome == Outcome::Done && reaches_disk {
-                disk.sync(&call.path);
+            match call.name {
+                "sync" if outcome == Outcome::Done && reaches_disk => disk.sync(&call.path),
+                "write" => disk.write(&call.path),
+                "close" => disk.close(&call.path, outcome != Outcome::Done),
+                _ => {}
             }
             outcome
         };
@@ -202,6 +207,31 @@ fn a_failure_of_any_call_leaves_the_old_or_the_new_checkpoint_through_a_power_cu
         }
         Ok(())
     });
+}
+
+/// These do not change a folder all at once, so only a reported success promises anything.
+#[test]
+fn a_writer_that_reports_success_despite_a_failed_call_has_stored_everything() {
+    let bench = Bench::new();
+    for scenario in &WRITERS {
+        let mut failed_closes = 0;
+        for at in 0.. {
+            let outcome =
+                move |number| if number == at { Outcome::Failed(libc::EIO) } else { Outcome::Done };
+            let trace = bench.run(scenario, false, move |number, _| (outcome(number), true));
+            let call = trace.calls.get(at).copied();
+            if trace.is_ok {
+                let checked = bench.check(scenario, &trace.after, &scenario.states[1..]);
+                checked.unwrap_or_else(|why| panic!("{call:?} {at} failed: {why}"));
+            } else if call == Some("close") {
+                failed_closes += 1;
+            }
+            if call.is_none() {
+                assert!(trace.is_ok && failed_closes >= 3, "{}", scenario.name);
+                break;
+            }
+        }
+    }
 }
 
 #[test]

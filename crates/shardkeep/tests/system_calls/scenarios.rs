@@ -1,11 +1,14 @@
 //! The operations that change checkpoints, each with the states that it may pass through.
 
 use std::path::Path;
+use std::sync::Arc;
 
-use shardkeep::engine::{Location, delete};
+use shardkeep::engine::array::View;
+use shardkeep::engine::format::zarr::{Version, document};
+use shardkeep::engine::{Budget, Export, Location, ZarrArray, ZarrPiece, ZarrPlace, delete};
 use shardkeep::{
-    Array, Compression, ConvertOptions, DType, Error, Format, LoadOptions, Result, SaveOptions,
-    Tree,
+    Array, Casting, Compression, ConvertOptions, DType, Error, Format, LoadOptions, Region, Result,
+    SaveOptions, Tree,
 };
 
 /// Long enough for direct I/O.
@@ -80,6 +83,32 @@ fn export_file<const G: u8>(root: &Path, sources: &Path) -> Result<()> {
     convert(&sources.join(G.to_string()), &root.join(FILE), Format::Safetensors, false, G > 1)
 }
 
+/// Generation 1 as zarr arrays, each in a folder or all in one OCDBT database.
+fn write_zarr<const IN_DATABASE: bool>(root: &Path, _: &Path) -> Result<()> {
+    let (mut arrays, mut pieces) = (Vec::new(), Vec::new());
+    let folder = Location::new(root.join("run/1"), &Vec::new())?;
+    for (name, bytes) in contents(1) {
+        let shape = [bytes.len()];
+        let place = if IN_DATABASE {
+            ZarrPlace { location: folder.clone(), prefix: Some(format!("{name}/")) }
+        } else {
+            ZarrPlace { location: folder.join(name), prefix: None }
+        };
+        let view = View::contiguous(Region::whole(&shape), DType::UInt8);
+        pieces.push(ZarrPiece { array: arrays.len(), view, bytes: Arc::new(bytes) });
+        arrays.push(ZarrArray {
+            place,
+            config: "{}".into(),
+            version: Version::V3,
+            document: document(Version::V3, &shape, &shape, DType::UInt8, false),
+            elements: (DType::UInt8, Casting::Checked),
+            with_document: true,
+        });
+    }
+    let export = Export::begin(arrays, Budget::new(None)?, &Arc::default())?;
+    export.write(pieces).and_then(|()| export.commit())
+}
+
 fn first_step(root: &Path, _: &Path) -> Result<()> {
     save(&root.join("run/1"), 1, None)
 }
@@ -134,3 +163,7 @@ pub const SCENARIOS: [Scenario; 12] = [
     replacement("shards over one", export::<1, false>, export::<2, true>),
     replacement("one over shards", export::<1, true>, export::<2, false>),
 ];
+
+/// Writers whose files appear one by one.
+pub const WRITERS: [Scenario; 2] =
+    [creation("zarr folders", write_zarr::<false>), creation("OCDBT", write_zarr::<true>)];
