@@ -253,7 +253,7 @@ def test_a_safetensors_folder_is_sharded_and_replaced_beside_the_models_other_fi
         sk.convert(path, out, to="safetensors", max_shard_size=size, overwrite=bool(seed))
         assert_tensors(tensors_in(out), tree)
         assert len(list(out.iterdir())) == 1 + count + (count > 1)
-    assert (out / "model-00002-of-00003.safetensors").stat().st_size < 5100
+    assert (out / "model-00002-of-00003.safetensors").stat().st_size < 5000 + 150  # c alone
     assert (out / "config.json").read_text() == "{}"
 
 
@@ -297,7 +297,7 @@ def test_what_is_at_the_target_is_never_harmed(path, out):
         ({"select": "typo"}, "matches no leaf"),
         ({"dtype": "int8"}, "floating-point"),
         ({"max_shard_size": 0, "to": "safetensors"}, "max_shard_size"),
-        ({"max_shard_size": 10}, "only to safetensors"),
+        ({"max_shard_size": 10, "to": "shardkeep"}, "only to safetensors"),
         ({"max_shard_size": 10, "to": "safetensors"}, "Name a folder"),
     ],
 )

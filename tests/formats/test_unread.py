@@ -66,6 +66,12 @@ def test_an_archive_is_named_but_says_nothing_of_its_folder(tmp_path):
         sk.load(tmp_path)
 
 
+def test_a_pickle_that_is_named_like_a_chunk_is_no_damaged_zarr_array(tmp_path):
+    (tmp_path / "0").write_bytes(pickle.dumps(W))
+    with pytest.raises((sk.NotFoundError, sk.UnsupportedError)):
+        sk.load(tmp_path)
+
+
 def test_a_file_that_only_starts_like_msgpack_is_no_checkpoint(tmp_path):
     (tmp_path / "loss.png").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(100))
     with pytest.raises(sk.NotFoundError, match="not a checkpoint"):

@@ -15,6 +15,7 @@ use crate::buffers::DTypeName;
 use crate::errors::{misuse, raise};
 use crate::loans::Loans;
 use crate::location::Location;
+use crate::logging;
 use crate::monitor::{Monitor, POLL};
 use crate::records::{class, record};
 use crate::trees::{Entry, to_role, to_tree, to_value};
@@ -205,8 +206,10 @@ impl Save {
         py: Python<'_>,
         work: impl FnOnce() -> shardkeep::Result<T> + Send,
     ) -> PyResult<T> {
+        logging::forward(py)?;
         let result = py.detach(|| self.monitor.watching(work));
         self.loans.collect(py);
+        logging::forward(py)?;
         result.map_err(raise)
     }
 

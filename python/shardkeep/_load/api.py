@@ -90,7 +90,7 @@ def load(
     has a `PerProcess`, or with `broadcast`. Any other load is the caller's own affair.
 
     Args:
-        path: A checkpoint of Shardkeep, Orbax, zarr, safetensors or Flax.
+        path: A checkpoint of Shardkeep, Orbax, zarr, safetensors, Flax or T5X.
         like: Arrays or `jax.ShapeDtypeStruct`s, which give the result's containers, dtypes,
             shardings, layouts and memory kinds. Without it the containers are dicts, lists and
             tuples.

@@ -15,7 +15,7 @@ use crate::read::Source;
 use crate::runtime::{Files, Listing, Location};
 use crate::{Error, Result};
 
-const FORMATS: &str = "Shardkeep, Orbax, zarr, safetensors or Flax";
+const FORMATS: &str = "Shardkeep, Orbax, zarr, safetensors, Flax or T5X";
 
 /// Finds the latest step of a training run, to suggest it in an error.
 type LatestStep = fn(&Location) -> Result<Option<Location>>;

@@ -1,5 +1,7 @@
 //! Finds files of the formats that Shardkeep does not read.
 
+use std::io::ErrorKind;
+
 use shardkeep_format::{UnreadFormat, printable};
 
 use crate::runtime::{Files, Listing};
@@ -8,26 +10,31 @@ use crate::{Error, Result};
 /// Files of one folder to look into.
 const MOST_OPENED: usize = 64;
 
-/// The largest file among `names` that is of such a format and may hold weights, with its format.
+/// The size and the format of a file, if it is of such a format and may hold weights.
+pub(crate) fn identify(files: &Files, name: &str) -> Result<Option<(u64, UnreadFormat)>> {
+    let read = || {
+        let Some(mut reader) = files.open(name)? else { return Ok(None) };
+        let format = UnreadFormat::of(name, &files.start(name, &mut *reader)?);
+        Ok(format.filter(|format| !format.is_archive()).map(|format| (reader.size(), format)))
+    };
+    match read() {
+        // Neither a Git LFS pointer nor someone's private file says what its folder is.
+        Err(Error::Corrupt(_)) => Ok(None),
+        Err(Error::Storage { source, .. }) if source.kind() == ErrorKind::PermissionDenied => {
+            Ok(None)
+        }
+        result => result,
+    }
+}
+
+/// The largest such file among `names`, with its format.
 pub(crate) fn find_unread<'a>(
     files: &Files,
     names: &'a Listing,
 ) -> Result<Option<(&'a str, UnreadFormat)>> {
     let mut found = Vec::new();
     for name in names.visible().take(MOST_OPENED) {
-        let identify = || {
-            let Some(mut reader) = files.open(name)? else { return Ok(None) };
-            let format = UnreadFormat::of(name, &files.start(name, &mut *reader)?);
-            Ok(format.filter(|format| !format.is_archive()).map(|f| (reader.size(), name, f)))
-        };
-        match identify() {
-            Ok(file) => found.extend(file),
-            // Neither a Git LFS pointer nor someone's private file says what the folder is.
-            Err(Error::Corrupt(_)) => {}
-            Err(Error::Storage { source, .. })
-                if source.kind() == std::io::ErrorKind::PermissionDenied => {}
-            Err(error) => return Err(error),
-        }
+        found.extend(identify(files, name)?.map(|(size, format)| (size, name, format)));
     }
     Ok(found.into_iter().max_by_key(|(size, ..)| *size).map(|(_, name, format)| (name, format)))
 }
