@@ -1,24 +1,24 @@
 from collections.abc import Sequence
-from typing import Any, TypeAlias, final
+from typing import Any, final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardkeep._records import (
     ArraySpec,
+    Conversion,
+    Entry,
     Layout,
     Piece,
     ProcessReport,
     ReadRequest,
     Sizes,
+    StoredArray,
     Transaction,
     ZarrDocument,
     ZarrPlace,
     ZarrWrite,
 )
-
-# A node of a tree in pre-order: its key, its kind, and its value, array number or child count.
-_Entry: TypeAlias = tuple[Any, str, Any]
 
 MAX_DEPTH: int
 
@@ -37,11 +37,7 @@ def value_from_json(json: bytes) -> Any: ...
 def command(words: Sequence[str]) -> int:
     """Runs the `shardkeep` command, and returns its exit code."""
 
-def convert(
-    source: Source, target: str, given: dict[str, Any], monitor: Monitor
-) -> tuple[int, int]:
-    """Returns the bytes in the new checkpoint's arrays, and in its files."""
-
+def convert(source: Source, target: str, given: Conversion, monitor: Monitor) -> Sizes: ...
 def implied_format(target: str) -> str:
     """The format to convert to if the user names none."""
 
@@ -114,15 +110,14 @@ class Source:
     def take_warnings(self) -> list[str]:
         """What the reads so far had to guess."""
     def metrics(self) -> dict[str, Any]: ...
-    def metadata(self) -> list[_Entry]: ...
-    def arrays(self) -> list[tuple[tuple[int, ...], str, str]]:
-        """Each array's shape, dtype and role."""
+    def metadata(self) -> list[Entry]: ...
+    def arrays(self) -> list[StoredArray]: ...
     def tree(
         self, select: Sequence[str] | None, rename: Sequence[tuple[str, str]]
-    ) -> list[_Entry]: ...
+    ) -> list[Entry]: ...
     def other_tree(
         self, select: Sequence[str] | None, rename: Sequence[tuple[str, str]]
-    ) -> list[_Entry] | None:
+    ) -> list[Entry] | None:
         """An Orbax step's only tree, or the step around such a tree, if the patterns fit it."""
     def edges(self, array: int) -> list[list[int]]:
         """For each axis, the indices at which a tile starts."""
@@ -142,10 +137,10 @@ class Save:
         cls,
         path: str,
         *,
-        tree: Sequence[_Entry],
+        tree: Sequence[Entry],
         arrays: Sequence[ArraySpec],
         layouts: Sequence[Layout],
-        metadata: Sequence[_Entry],
+        metadata: Sequence[Entry],
         metrics: dict[str, Any],
         process: int,
         processes: int,

@@ -3,10 +3,63 @@
 The engine reads their fields by position, and `crates/python` declares them in the same order.
 """
 
+import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
+
+
+class NodeKind(enum.StrEnum):
+    """What a node of a stored tree is."""
+
+    ARRAY = enum.auto()
+    # A number, a short string or None, which is stored in the tree itself.
+    VALUE = enum.auto()
+    # Something that is not stored, such as a function.
+    PLACEHOLDER = enum.auto()
+    DICT = enum.auto()
+    LIST = enum.auto()
+    TUPLE = enum.auto()
+    PER_PROCESS = enum.auto()
+
+
+class Entry(NamedTuple):
+    """A node of a tree. A list of them has each parent before its children."""
+
+    key: Any
+    kind: NodeKind
+    # An array's number, a value, or a container's number of children.
+    content: Any
+
+
+class Role(enum.StrEnum):
+    """The kind of leaf that a stored array stands for, unless that is a `KeyRole`."""
+
+    ARRAY = enum.auto()
+    # A weakly typed JAX array.
+    WEAK = enum.auto()
+    # A NumPy scalar.
+    SCALAR = enum.auto()
+    BYTES = enum.auto()
+    TEXT = enum.auto()
+
+
+class KeyRole(NamedTuple):
+    """The role of an array that holds the data of PRNG keys."""
+
+    implementation: str
+
+    def __str__(self) -> str:
+        return f"key:{self.implementation}"
+
+
+class StoredArray(NamedTuple):
+    """An array of an open checkpoint."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    role: Role | KeyRole
 
 
 class SavedSharding(NamedTuple):
@@ -33,7 +86,7 @@ class ArraySpec(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: str
-    role: str
+    role: Role | KeyRole
     # A position in the layouts of the save.
     layout: int
     # Whether each process has its own copy, which must equal the others'.
@@ -66,11 +119,11 @@ class ProcessReport(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """The bytes in a new checkpoint's arrays, in all its files, and in its root."""
+    """The bytes in a new checkpoint's arrays, in all its files, and, for a save, in its root."""
 
     nbytes: int
     stored_bytes: int
-    root_bytes: int
+    root_bytes: int = 0
 
 
 class ReadRequest(NamedTuple):
@@ -80,6 +133,21 @@ class ReadRequest(NamedTuple):
     start: Sequence[int]
     dtype: str
     memory: NDArray[Any]
+
+
+class Conversion(NamedTuple):
+    """The options of `convert`, each already checked."""
+
+    to: str
+    select: Sequence[str] | None
+    rename: Sequence[tuple[str, str]]
+    dtype: str | None
+    checked: bool
+    metadata: Sequence[Entry] | None
+    overwrite: bool
+    compression: str
+    max_shard_size: int | None
+    memory_limit: int | None
 
 
 class ZarrPlace(NamedTuple):

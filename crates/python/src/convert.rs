@@ -6,43 +6,42 @@ use pyo3::prelude::*;
 use shardkeep::engine::{Destination, convert_to, format};
 use shardkeep::{Compression, ConvertOptions, Format};
 
-use crate::buffers::{to_casting, to_dtype};
+use crate::buffers::{DTypeName, to_casting};
 use crate::errors::raise;
 use crate::load::Source;
 use crate::location::Location;
 use crate::monitor::{Monitor, interruptible};
+use crate::records::{class, record};
 use crate::trees::{Entry, to_tree};
 
-/// The items of a dict, each already checked.
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-pub struct Options<'py> {
-    to: String,
-    select: Option<Vec<String>>,
-    rename: Vec<(String, String)>,
-    dtype: Option<String>,
-    checked: bool,
-    metadata: Option<Vec<Entry<'py>>>,
-    overwrite: bool,
-    compression: String,
-    max_shard_size: Option<u64>,
-    memory_limit: Option<usize>,
+record! {
+    struct Conversion<'py> {
+        to: String,
+        select: Option<Vec<String>>,
+        rename: Vec<(String, String)>,
+        dtype: Option<DTypeName>,
+        checked: bool,
+        metadata: Option<Vec<Entry<'py>>>,
+        overwrite: bool,
+        compression: String,
+        max_shard_size: Option<u64>,
+        memory_limit: Option<usize>,
+    }
 }
 
-/// Returns the bytes in the new checkpoint's arrays, and in its files.
 #[pyfunction]
-pub fn convert(
-    py: Python<'_>,
+pub fn convert<'py>(
+    py: Python<'py>,
     source: &Source,
     target: Location,
-    given: Options<'_>,
+    given: Conversion<'_>,
     monitor: &Monitor,
-) -> PyResult<(u64, u64)> {
+) -> PyResult<Bound<'py, PyAny>> {
     let mut options = ConvertOptions::default();
     options.to = given.to.parse().map_err(raise)?;
     options.select = given.select;
     options.rename = given.rename;
-    options.dtype = given.dtype.as_deref().map(to_dtype).transpose()?;
+    options.dtype = given.dtype.map(|dtype| dtype.0);
     options.casting = to_casting(given.checked);
     options.metadata =
         given.metadata.as_deref().map(to_tree).transpose()?.map(|tree| tree.map(&mut |_| ()));
@@ -53,7 +52,7 @@ pub fn convert(
     let report = interruptible(py, &monitor.0, || {
         convert_to(&source.0, Destination::new(&target.0, options.to)?, &options, &monitor.0)
     })?;
-    Ok((report.nbytes, report.stored_bytes))
+    class(py, "Sizes")?.call1((report.nbytes, report.stored_bytes))
 }
 
 #[pyfunction]

@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use numpy::PyUntypedArray;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
 use shardkeep::engine::{self, Budget, Reading, Target};
 
 use crate::buffers::{DTypeName, borrow_mut, region_of, to_casting};
@@ -14,7 +13,7 @@ use crate::errors::raise;
 use crate::location::Location;
 use crate::monitor::{Monitor, interruptible, waiting};
 use crate::records::record;
-use crate::trees::{Entry, from_role, from_tree, from_value};
+use crate::trees::{from_arrays, from_tree, from_value};
 
 record! {
     struct ReadRequest<'py> {
@@ -88,18 +87,12 @@ impl Source {
         metrics.map(|(name, value)| Ok((name.as_str(), from_value(py, value)?))).collect()
     }
 
-    fn metadata<'py>(&self, py: Python<'py>) -> PyResult<Vec<Entry<'py>>> {
+    fn metadata<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
         from_tree(py, &self.0.contents().notes.metadata)
     }
 
-    fn arrays<'py>(
-        &self,
-        py: Python<'py>,
-    ) -> PyResult<Vec<(Bound<'py, PyTuple>, &'static str, String)>> {
-        let arrays = self.0.contents().arrays.iter();
-        arrays
-            .map(|a| Ok((PyTuple::new(py, &a.shape)?, a.dtype.name(), from_role(&a.role))))
-            .collect()
+    fn arrays<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        from_arrays(py, &self.0.contents().arrays)
     }
 
     fn tree<'py>(
@@ -107,7 +100,7 @@ impl Source {
         py: Python<'py>,
         select: Option<Vec<String>>,
         rename: Vec<(String, String)>,
-    ) -> PyResult<Vec<Entry<'py>>> {
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let tree =
             py.detach(|| engine::select(&self.0.contents().tree, select.as_deref(), &rename));
         from_tree(py, &tree.map_err(raise)?)
@@ -118,7 +111,7 @@ impl Source {
         py: Python<'py>,
         select: Option<Vec<String>>,
         rename: Vec<(String, String)>,
-    ) -> PyResult<Option<Vec<Entry<'py>>>> {
+    ) -> PyResult<Option<Vec<Bound<'py, PyAny>>>> {
         let select = |tree| engine::select(&tree, select.as_deref(), &rename).ok();
         let tree = py.detach(|| self.0.contents().other_tree().and_then(select));
         tree.map(|tree| from_tree(py, &tree)).transpose()

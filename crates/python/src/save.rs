@@ -39,8 +39,7 @@ record! { struct Transaction { id: String, marker: String } }
 impl ArraySpec<'_> {
     fn into_engine(self) -> PyResult<engine::ArraySpec> {
         let Self { shape, dtype, role, layout, compare } = self;
-        let info =
-            ArrayInfo { shape: shape.into(), dtype: dtype.0, role: to_role(role.extract()?)? };
+        let info = ArrayInfo { shape: shape.into(), dtype: dtype.0, role: to_role(&role)? };
         Ok(engine::ArraySpec { info, layout, compare })
     }
 }

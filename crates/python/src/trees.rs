@@ -3,13 +3,16 @@
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyComplex, PyFloat, PyInt, PyString, PyTuple};
-use shardkeep::engine::format::{self, KeyPath, Node, Role};
+use shardkeep::engine::format::{self, ArrayInfo, KeyPath, Node, Role};
 use shardkeep::{Error, Tree, Value};
 
 use crate::errors::{misuse, raise};
+use crate::records::{class, record};
 
-/// A key, a kind of node, and what that kind needs.
-pub type Entry<'py> = (Bound<'py, PyAny>, Bound<'py, PyString>, Bound<'py, PyAny>);
+record! {
+    struct Entry<'py> { key: Bound<'py, PyAny>, kind: Bound<'py, PyString>, content: Bound<'py, PyAny> }
+}
+record! { struct KeyRole { implementation: String } }
 
 pub fn to_value(object: &Bound<'_, PyAny>) -> PyResult<Value> {
     Ok(if let Ok(text) = object.cast::<PyString>() {
@@ -55,7 +58,7 @@ pub fn from_value<'py>(py: Python<'py>, value: &Value) -> PyResult<Bound<'py, Py
 }
 
 pub fn to_tree(entries: &[Entry<'_>]) -> PyResult<Tree<usize>> {
-    let convert = |(key, kind, content): &Entry<'_>| {
+    let convert = |Entry { key, kind, content }: &Entry<'_>| {
         let node = match kind.to_str()? {
             "array" => Node::Array(content.extract()?),
             "value" => Node::Value(to_value(content)?),
@@ -72,44 +75,51 @@ pub fn to_tree(entries: &[Entry<'_>]) -> PyResult<Tree<usize>> {
         .map_err(|why| raise(Error::Unsupported(format!("cannot save a tree that {why}"))))
 }
 
-pub fn from_tree<'py>(py: Python<'py>, tree: &Tree<usize>) -> PyResult<Vec<Entry<'py>>> {
+pub fn from_tree<'py>(py: Python<'py>, tree: &Tree<usize>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    let (entry, kinds) = (class(py, "Entry")?, class(py, "NodeKind")?);
     let convert = |(key, node): (Value, Node)| {
         let (kind, content) = match node {
-            Node::Array(array) => ("array", array.into_bound_py_any(py)),
-            Node::Value(value) => ("value", from_value(py, &value)),
-            Node::Placeholder => ("placeholder", from_value(py, &Value::None)),
-            Node::Dict(count) => ("dict", count.into_bound_py_any(py)),
-            Node::List(count) => ("list", count.into_bound_py_any(py)),
-            Node::Tuple(count) => ("tuple", count.into_bound_py_any(py)),
-            Node::PerProcess(count) => ("per_process", count.into_bound_py_any(py)),
+            Node::Array(array) => ("ARRAY", array.into_bound_py_any(py)),
+            Node::Value(value) => ("VALUE", from_value(py, &value)),
+            Node::Placeholder => ("PLACEHOLDER", from_value(py, &Value::None)),
+            Node::Dict(count) => ("DICT", count.into_bound_py_any(py)),
+            Node::List(count) => ("LIST", count.into_bound_py_any(py)),
+            Node::Tuple(count) => ("TUPLE", count.into_bound_py_any(py)),
+            Node::PerProcess(count) => ("PER_PROCESS", count.into_bound_py_any(py)),
         };
-        Ok((from_value(py, &key)?, PyString::intern(py, kind), content?))
+        entry.call1((from_value(py, &key)?, kinds.getattr(kind)?, content?))
     };
     tree.flatten().into_iter().map(convert).collect()
 }
 
-pub fn to_role(role: &str) -> PyResult<Role> {
-    Ok(match role {
+pub fn to_role(role: &Bound<'_, PyAny>) -> PyResult<Role> {
+    let Ok(member) = role.cast::<PyString>() else {
+        return Ok(Role::PrngKey(role.extract::<KeyRole>()?.implementation));
+    };
+    Ok(match member.to_str()? {
         "array" => Role::Array,
         "weak" => Role::Weak,
         "scalar" => Role::Scalar,
         "bytes" => Role::Bytes,
         "text" => Role::Text,
-        _ => Role::PrngKey(
-            role.strip_prefix("key:").ok_or_else(|| misuse("an unknown role"))?.into(),
-        ),
+        _ => return Err(misuse("an unknown role")),
     })
 }
 
-pub fn from_role(role: &Role) -> String {
-    match role {
-        Role::Array => "array".into(),
-        Role::Weak => "weak".into(),
-        Role::Scalar => "scalar".into(),
-        Role::Bytes => "bytes".into(),
-        Role::Text => "text".into(),
-        Role::PrngKey(implementation) => format!("key:{implementation}"),
-    }
+pub fn from_arrays<'py>(py: Python<'py>, arrays: &[ArrayInfo]) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    let (stored_array, roles) = (class(py, "StoredArray")?, class(py, "Role")?);
+    let convert = |array: &ArrayInfo| {
+        let role = match &array.role {
+            Role::Array => roles.getattr("ARRAY"),
+            Role::Weak => roles.getattr("WEAK"),
+            Role::Scalar => roles.getattr("SCALAR"),
+            Role::Bytes => roles.getattr("BYTES"),
+            Role::Text => roles.getattr("TEXT"),
+            Role::PrngKey(implementation) => class(py, "KeyRole")?.call1((implementation,)),
+        };
+        stored_array.call1((PyTuple::new(py, &array.shape)?, array.dtype.name(), role?))
+    };
+    arrays.iter().map(convert).collect()
 }
 
 #[pyfunction]

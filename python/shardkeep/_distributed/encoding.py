@@ -2,13 +2,13 @@
 
 import hashlib
 import struct
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from shardkeep import _engine
 from shardkeep._errors import UnsupportedError
+from shardkeep._records import Entry, KeyRole, NodeKind, Role, StoredArray
 from shardkeep._tree import dtypes, pytrees
 from shardkeep._tree.leaves import Refusal, as_data, from_data
 from shardkeep._tree.pytrees import Branch, Flattened, KeyPath
@@ -20,12 +20,12 @@ def encode(tree: Flattened) -> bytes:
     """JAX arrays travel as NumPy arrays, and PRNG keys as their data."""
     specs, buffers = [], []
 
-    def store(path: KeyPath, leaf: Any) -> tuple[str, Any]:
+    def store(path: KeyPath, leaf: Any) -> tuple[NodeKind, Any]:
         try:
             if callable(leaf):
                 raise Refusal("a function cannot be sent")
             if (data := as_data(leaf)) is None:
-                return "value", leaf
+                return NodeKind.VALUE, leaf
             array, role = data
             if not (
                 isinstance(array, np.ndarray)
@@ -35,9 +35,10 @@ def encode(tree: Flattened) -> bytes:
                 raise Refusal("its shards are in several processes")
         except Refusal as refusal:
             raise UnsupportedError(f"cannot send {pytrees.name(path)}: {refusal}") from None
-        specs.append((array.shape, array.dtype.name, "array" if role == "weak" else role))
+        role = Role.ARRAY if isinstance(role, KeyRole) else role
+        specs.append(StoredArray(array.shape, array.dtype.name, role))
         buffers.append(np.asarray(array, dtypes.from_name(array.dtype.name)).tobytes())
-        return "array", len(specs) - 1
+        return NodeKind.ARRAY, len(specs) - 1
 
     entries = tuple(tree.entries(store))
     return pack([_engine.value_to_json((entries, tuple(specs))).encode(), *buffers])
@@ -47,7 +48,7 @@ def decode(message: bytes, like: Flattened) -> Any:
     """The tree, in the containers of `like` if it has the same leaves, or else in plain ones."""
     entries, arrays = _open(message)
     leaves = {
-        path: arrays[content] if kind == "array" else content
+        path: arrays[content] if kind is NodeKind.ARRAY else content
         for path, kind, content in pytrees.paths(entries)
         if kind not in pytrees.CONTAINERS
     }
@@ -62,7 +63,7 @@ def digests(message: bytes) -> dict[str, str]:
     entries, arrays = _open(message)
     found = {}
     for path, kind, content in pytrees.paths(entries):
-        value = arrays[content] if kind == "array" else content
+        value = arrays[content] if kind is NodeKind.ARRAY else content
         if kind in pytrees.CONTAINERS:
             account = f"a {kind}"
         elif isinstance(value, np.ndarray | np.generic):
@@ -97,11 +98,11 @@ def unpack(message: bytes) -> list[bytes]:
     return parts
 
 
-def _open(message: bytes) -> tuple[Sequence[pytrees.Entry], list[Any]]:
+def _open(message: bytes) -> tuple[list[Entry], list[Any]]:
     header, *buffers = unpack(message)
     entries, specs = _engine.value_from_json(header)
-    arrays = [
-        from_data(np.frombuffer(bytearray(buffer), dtypes.from_name(dtype)).reshape(shape), role)
-        for (shape, dtype, role), buffer in zip(specs, buffers, strict=True)
-    ]
-    return entries, arrays
+    arrays = []
+    for (shape, dtype, role), buffer in zip(specs, buffers, strict=True):
+        data = np.frombuffer(bytearray(buffer), dtypes.from_name(dtype)).reshape(shape)
+        arrays.append(from_data(data, Role(role)))
+    return [Entry(key, NodeKind(kind), content) for key, kind, content in entries], arrays

@@ -19,8 +19,9 @@ from shardkeep._load.matching import Matcher, Rules
 from shardkeep._load.options import float_dtype, globs, renames
 from shardkeep._load.reader import Reader
 from shardkeep._load.target_sharding import chosen_spans_processes, spans_processes
+from shardkeep._records import Entry, NodeKind
 from shardkeep._tree import pytrees
-from shardkeep._tree.pytrees import Branch, Entry, Flattened
+from shardkeep._tree.pytrees import Branch, Flattened
 
 T = TypeVar("T")
 
@@ -242,7 +243,11 @@ def _entries(source: _engine.Source, like: Flattened | None, options: Options) -
     names = {_engine.leaf_name(path) for path, node in like.nodes if type(node) is not Branch}
 
     def fit(tree: list[Entry]) -> int:
-        leaves = (path for path, kind, _ in pytrees.paths(tree) if kind in ("array", "value"))
+        leaves = (
+            path
+            for path, kind, _ in pytrees.paths(tree)
+            if kind in (NodeKind.ARRAY, NodeKind.VALUE)
+        )
         return sum(_engine.leaf_name(path) in names for path in leaves)
 
     return max(entries, other, key=fit)
@@ -253,7 +258,7 @@ def _is_collective(like: Flattened | None, options: Options) -> bool:
     nodes = [node for _, node in like.nodes] if like else []
     return (
         options.broadcast
-        or any(node.kind == "per_process" for node in nodes if type(node) is Branch)
+        or any(node.kind is NodeKind.PER_PROCESS for node in nodes if type(node) is Branch)
         or chosen_spans_processes(options.sharding, options.mesh)
         or any(spans_processes(node, options.mesh) for node in nodes)
     )

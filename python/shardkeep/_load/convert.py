@@ -9,6 +9,7 @@ from shardkeep._arguments import Path
 from shardkeep._display import progress_bar
 from shardkeep._load import opening
 from shardkeep._load.options import float_dtype, globs, renames
+from shardkeep._records import Conversion
 from shardkeep._save import pending
 from shardkeep._save.api import SaveReport
 from shardkeep._tree.leaves import metadata_entries
@@ -77,21 +78,22 @@ def convert(
         _arguments.positive("max_shard_size", max_shard_size)
     origin, destination = (_arguments.location(path, storage_options) for path in (source, target))
     to_format = _engine.implied_format(destination) if to is None else to
-    options = {
-        "to": _arguments.choice("to", to_format, "shardkeep", "orbax", "safetensors"),
-        "select": globs(select),
-        "rename": renames(rename),
-        "dtype": None if dtype is None else float_dtype(dtype).name,
-        "checked": _arguments.choice("casting", casting, "checked", "unsafe") == "checked",
-        "metadata": None if metadata is None else metadata_entries(metadata),
-        "overwrite": bool(overwrite),
-        "compression": _arguments.choice("compression", compression, "auto", "float", "none"),
-        "max_shard_size": _arguments.byte_limit(max_shard_size),
-        "memory_limit": _arguments.byte_limit(memory_limit),
-    }
+    options = Conversion(
+        to=_arguments.choice("to", to_format, "shardkeep", "orbax", "safetensors"),
+        select=globs(select),
+        rename=renames(rename),
+        dtype=None if dtype is None else float_dtype(dtype).name,
+        checked=_arguments.choice("casting", casting, "checked", "unsafe") == "checked",
+        metadata=None if metadata is None else metadata_entries(metadata),
+        overwrite=bool(overwrite),
+        compression=_arguments.choice("compression", compression, "auto", "float", "none"),
+        max_shard_size=_arguments.byte_limit(max_shard_size),
+        memory_limit=_arguments.byte_limit(memory_limit),
+    )
     pending.wait_for(destination)
     with progress_bar.show(progress, "Converting", monitor):
-        nbytes, stored_bytes = opening.read(
+        sizes = opening.read(
             origin, lambda opened: _engine.convert(opened, destination, options, monitor)
         )
-    return SaveReport(nbytes, stored_bytes, stored_bytes, {"total": time.perf_counter() - began})
+    seconds = {"total": time.perf_counter() - began}
+    return SaveReport(sizes.nbytes, sizes.stored_bytes, sizes.stored_bytes, seconds)

@@ -17,10 +17,11 @@ from shardkeep._load.differences import Difference, Differences, Kind
 from shardkeep._load.rules import stored_tree
 from shardkeep._load.target_sharding import Destination
 from shardkeep._load.wanted import Wanted
+from shardkeep._records import Entry, KeyRole, NodeKind, Role
 from shardkeep._tree import dtypes, pytrees
 from shardkeep._tree.hidden_arrays import HiddenArrays
 from shardkeep._tree.leaves import from_data, is_placeholder
-from shardkeep._tree.pytrees import Branch, Entry, Flattened, KeyPath, is_under, per_process_paths
+from shardkeep._tree.pytrees import Branch, Flattened, KeyPath, is_under, per_process_paths
 
 _NUMBERS = bool | int | float | complex
 
@@ -58,9 +59,9 @@ class Matcher:
         )
         leaves, private = [], []
         for path, kind, content in pytrees.paths(self._entries):
-            if kind == "per_process":
+            if kind is NodeKind.PER_PROCESS:
                 private.append(path)
-            elif kind == "array":
+            elif kind is NodeKind.ARRAY:
                 try:
                     leaves.append(self._as_stored(path, content, is_under(path, private)))
                 except Difference as difference:
@@ -99,7 +100,9 @@ class Matcher:
             leaves.append(leaf)
 
         matched = (leaf for (_, leaf), match in zip(wanted, found, strict=True) if match)
-        extra_shapes = [self._arrays[n][0] for kind, n in stored.values() if kind == "array"]
+        extra_shapes = [
+            self._arrays[n].shape for kind, n in stored.values() if kind is NodeKind.ARRAY
+        ]
         loads_no_array = _loads_no_array(matched, missing.values(), extra_shapes)
         if loads_no_array or not self._rules.keep_missing:
             for path in missing:
@@ -109,7 +112,9 @@ class Matcher:
                 self._differences.add(path, Difference(Kind.EXTRA))
         if self._differences:
             stored_shapes = {
-                _engine.leaf_name(path): self._arrays[content][0] if kind == "array" else ()
+                _engine.leaf_name(path): self._arrays[content].shape
+                if kind is NodeKind.ARRAY
+                else ()
                 for path, (kind, content) in all_stored.items()
             }
             wanted_shapes = {
@@ -126,21 +131,21 @@ class Matcher:
     def results(leaves: list[Any]) -> Iterator[Any]:
         return (leaf.result if type(leaf) is Wanted else leaf for leaf in leaves)
 
-    def _stored_leaves(self, private: list[KeyPath]) -> dict[KeyPath, tuple[str, Any]]:
+    def _stored_leaves(self, private: list[KeyPath]) -> dict[KeyPath, tuple[NodeKind, Any]]:
         """The leaves that are data. Under each `private` path, this process's stand at index 0."""
-        leaves: dict[KeyPath, tuple[str, Any]] = {}
+        leaves: dict[KeyPath, tuple[NodeKind, Any]] = {}
         parent: KeyPath | None = None
         usable = False
         for path, kind, content in pytrees.paths(self._entries):
             if parent is not None and path[: len(parent)] != parent:
                 parent = None
             if path in private:
-                parent, usable = path, kind == "per_process" and content == self._processes
+                parent, usable = path, kind is NodeKind.PER_PROCESS and content == self._processes
                 if not usable:
                     saved = f"saved by {content} processes, and loaded by {self._processes}"
-                    why = saved if kind == "per_process" else "not saved as PerProcess"
+                    why = saved if kind is NodeKind.PER_PROCESS else "not saved as PerProcess"
                     self._differences.add(path, Difference(Kind.PER_PROCESS, why))
-            elif kind == "array" or (kind == "value" and content is not None):
+            elif kind is NodeKind.ARRAY or (kind is NodeKind.VALUE and content is not None):
                 if parent is None:
                     leaves[path] = kind, content
                 elif path[len(parent)] == (self._rank if usable else 0):
@@ -159,24 +164,30 @@ class Matcher:
     def _as_stored(self, path: KeyPath, number: int, is_private: bool) -> Wanted:
         shape, name, role = self._arrays[number]
         wanted = Wanted(number, shape, self._dtype(dtypes.from_name(name)))
-        if is_private or role in ("text", "bytes", "scalar") or not (chosen := self._chosen(path)):
+        if (
+            is_private
+            or role in (Role.TEXT, Role.BYTES, Role.SCALAR)
+            or not (chosen := self._chosen(path))
+        ):
             wanted.on_host = functools.partial(from_data, role=role)
             return self._add(wanted)
-        wanted.is_weak = role == "weak" and dtypes.name_of(wanted.dtype) == name
+        wanted.is_weak = role is Role.WEAK and dtypes.name_of(wanted.dtype) == name
         rank = len(shape)
-        if role.startswith("key:"):
-            wanted.key_implementation, rank = role.removeprefix("key:"), rank - 1
+        if isinstance(role, KeyRole):
+            wanted.key_implementation, rank = role.implementation, rank - 1
         _send(wanted, chosen, rank)
         return self._add(wanted)
 
-    def _as_like(self, path: KeyPath, leaf: Any, kind: str, content: Any, is_private: bool) -> Any:
+    def _as_like(
+        self, path: KeyPath, leaf: Any, kind: NodeKind, content: Any, is_private: bool
+    ) -> Any:
         if pytrees.is_array(leaf):
             wanted = self._as_array(path, leaf, kind, content)
-        elif kind == "value":
+        elif kind is NodeKind.VALUE:
             return _as_value(leaf, content)
         else:
             shape, name, role = self._arrays[content]
-            example = {"text": "", "bytes": b""}.get(role, 0)
+            example = "" if role is Role.TEXT else b"" if role is Role.BYTES else 0
             if shape and example == 0:
                 raise Difference(Kind.TYPE, f"stored {name}{list(shape)}, wanted {_kind(leaf)}")
             _check_kind(leaf, example)
@@ -191,32 +202,34 @@ class Matcher:
         wanted.is_private = is_private
         return self._add(wanted)
 
-    def _as_array(self, path: KeyPath, leaf: Any, kind: str, content: Any) -> Wanted:
+    def _as_array(self, path: KeyPath, leaf: Any, kind: NodeKind, content: Any) -> Wanted:
         shape, dtype, implementation = tuple(leaf.shape), leaf.dtype, None
-        stored, name, role = self._arrays[content] if kind == "array" else ((), "", "value")
-        if role in ("text", "bytes") or isinstance(content, str | bytes | tuple):
+        stored, name, role = self._arrays[content] if kind is NodeKind.ARRAY else ((), "", None)
+        if role in (Role.TEXT, Role.BYTES) or isinstance(content, str | bytes | tuple):
             raise Difference(Kind.TYPE, "stored a string, wanted an array")
         if dtypes.is_storable(dtype):
             dtype = self._dtype(dtypes.from_name(dtypes.name_of(dtype)))
         elif (jax := sys.modules.get("jax")) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
             implementation, label, data_shape = _jax_private.key_implementation(dtype)
-            if name != "uint32" or role not in ("array", f"key:{label}"):
-                found = role if role.startswith("key:") else name or "a number"
+            if name != "uint32" or role not in (Role.ARRAY, KeyRole(label)):
+                found = role if isinstance(role, KeyRole) else name or "a number"
                 raise Difference(Kind.TYPE, f"stored {found}, wanted key:{label}")
             shape, dtype = shape + data_shape, dtypes.from_name(name)
         else:
             raise UnsupportedError(f"`like` has the dtype {dtype}, which no checkpoint holds")
         if shape != stored and not (self._rules.resize and len(shape) == len(stored)):
             raise Difference.of_shapes(stored, shape)
-        origin = content if kind == "array" else _cast(content, dtype, self._rules.checked)
+        origin = content if kind is NodeKind.ARRAY else _cast(content, dtype, self._rules.checked)
         wanted = Wanted(origin, shape, dtype, key_implementation=implementation)
         if isinstance(leaf, np.ndarray | np.generic):
             as_scalar = isinstance(leaf, np.generic)
-            wanted.on_host = functools.partial(from_data, role="scalar" if as_scalar else "array")
+            wanted.on_host = functools.partial(
+                from_data, role=Role.SCALAR if as_scalar else Role.ARRAY
+            )
             return wanted
         # Being weak changes how a value computes, so an exact resume needs the stored flag.
         is_same = name == dtypes.name_of(dtype)
-        wanted.is_weak = role == "weak" if is_same else getattr(leaf, "weak_type", False)
+        wanted.is_weak = role is Role.WEAK if is_same else getattr(leaf, "weak_type", False)
         destination = self._chosen(path) or target_sharding.like(leaf, self._rules.mesh)
         _send(wanted, destination, len(leaf.shape))
         return wanted

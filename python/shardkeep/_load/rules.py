@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from shardkeep import _engine
 from shardkeep._errors import MismatchError, abridge
+from shardkeep._records import Entry, KeyRole, NodeKind, Role, StoredArray
 from shardkeep._tree import dtypes, pytrees
-from shardkeep._tree.pytrees import Branch, Entry, KeyPath
+from shardkeep._tree.pytrees import Branch, KeyPath
 
 _KINDS = "a Sharding, a PartitionSpec or a rule"
 
@@ -82,7 +83,7 @@ class Assignment(NamedTuple):
 
 def stored_tree(
     entries: Sequence[Entry],
-    arrays: Sequence[tuple[tuple[int, ...], str, str]],
+    arrays: Sequence[StoredArray],
     cast: Callable[[dtypes.DType], dtypes.DType] = lambda dtype: dtype,
 ) -> Any:
     """What a load onto devices would give, in the abstract, with None for all else."""
@@ -93,20 +94,20 @@ def stored_tree(
     def build() -> tuple[Any, Any]:
         key, kind, content = next(rest)
         if kind not in pytrees.CONTAINERS:
-            return key, abstract(*arrays[content]) if kind == "array" else None
+            return key, abstract(*arrays[content]) if kind is NodeKind.ARRAY else None
         children = dict([build() for _ in range(content)])
-        if kind == "dict":
+        if kind is NodeKind.DICT:
             # JAX sorts the keys of a plain dict, which it cannot do for every mix of types.
             is_sortable = set(map(type, children)) in ({str}, {int})
             return key, children if is_sortable else collections.OrderedDict(children)
         items = list(children.values())
-        return key, {"list": items, "tuple": tuple(items)}.get(kind)
+        return key, {NodeKind.LIST: items, NodeKind.TUPLE: tuple(items)}.get(kind)
 
-    def abstract(shape: tuple[int, ...], dtype: str, role: str) -> Any:
-        if role in ("text", "bytes", "scalar"):
+    def abstract(shape: tuple[int, ...], dtype: str, role: Role | KeyRole) -> Any:
+        if role in (Role.TEXT, Role.BYTES, Role.SCALAR):
             return None
-        if role.startswith("key:"):
-            return jax.ShapeDtypeStruct(shape[:-1], _key_dtype(role.removeprefix("key:")))
+        if isinstance(role, KeyRole):
+            return jax.ShapeDtypeStruct(shape[:-1], _key_dtype(role.implementation))
         return jax.ShapeDtypeStruct(shape, cast(dtypes.from_name(dtype)))
 
     return build()[1]

@@ -9,7 +9,14 @@ from numpy.typing import NDArray
 from shardkeep._devices.boxes import Box
 from shardkeep._devices.placement import Placement, place
 from shardkeep._errors import UnsupportedError, abridge, warn
-from shardkeep._records import ArraySpec, Layout, SavedSharding
+from shardkeep._records import (
+    ArraySpec,
+    KeyRole,
+    Layout,
+    NodeKind,
+    Role,
+    SavedSharding,
+)
 from shardkeep._tree import dtypes, pytrees
 from shardkeep._tree.hidden_arrays import HiddenArrays
 from shardkeep._tree.leaves import Refusal, as_data, is_placeholder
@@ -59,18 +66,18 @@ class Contents:
                 " Make each a field or an item of its owner, or a load will take it from `like`."
             )
 
-    def _store(self, path: KeyPath, leaf: Any) -> tuple[str, Any]:
+    def _store(self, path: KeyPath, leaf: Any) -> tuple[NodeKind, Any]:
         try:
             if data := as_data(leaf):
                 self._add(*data, is_under(path, self._private))
-                return "array", len(self.specs) - 1
+                return NodeKind.ARRAY, len(self.specs) - 1
             if callable(leaf) and self._hidden.are_in(leaf):
                 raise Refusal(_HOLDS_ARRAYS)
         except Refusal as refusal:
             self._refused.append(f"{pytrees.name(path)}: {refusal}")
-        return ("placeholder", None) if is_placeholder(leaf) else ("value", leaf)
+        return (NodeKind.PLACEHOLDER, None) if is_placeholder(leaf) else (NodeKind.VALUE, leaf)
 
-    def _add(self, array: Any, role: str, private: bool) -> None:
+    def _add(self, array: Any, role: Role | KeyRole, private: bool) -> None:
         number, owners = len(self.specs), (self._rank,) if private else range(self._processes)
         if isinstance(array, np.ndarray):
             self.host_arrays.append((number, array))

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from shardkeep import _jax_private
 from shardkeep._errors import CorruptError, UnsupportedError
+from shardkeep._records import Entry, KeyRole, NodeKind, Role
 from shardkeep._tree import dtypes, pytrees
-from shardkeep._tree.pytrees import Entry, Flattened, KeyPath
+from shardkeep._tree.pytrees import Flattened, KeyPath
 
 # Longer strings and byte strings are stored as arrays, to keep the root small.
 _LONGEST_INLINE = 4096
@@ -20,40 +21,40 @@ class Refusal(Exception):
     """Why one leaf cannot be stored."""
 
 
-def as_data(leaf: Any) -> tuple[Any, str] | None:
+def as_data(leaf: Any) -> tuple[Any, Role | KeyRole] | None:
     """The array that stores `leaf` and its role, or None for a leaf that is not stored as one."""
     if pytrees.is_jax_array(leaf):
         return _jax_data(leaf)
     if isinstance(leaf, str):
         if len(leaf) <= _LONGEST_INLINE and pytrees.is_storable_key(leaf):
             return None
-        return np.frombuffer(leaf.encode("utf-8", "surrogatepass"), np.uint8), "text"
+        return np.frombuffer(leaf.encode("utf-8", "surrogatepass"), np.uint8), Role.TEXT
     if isinstance(leaf, bytes):
-        return (np.frombuffer(leaf, np.uint8), "bytes") if len(leaf) > _LONGEST_INLINE else None
+        return (np.frombuffer(leaf, np.uint8), Role.BYTES) if len(leaf) > _LONGEST_INLINE else None
     if isinstance(leaf, np.ndarray | np.generic):
         if not dtypes.is_storable(leaf.dtype):
             raise Refusal(f"the dtype {leaf.dtype} cannot be stored")
         if hasattr(leaf, "mask"):
             raise Refusal("a masked array would lose its mask")
-        return np.asarray(leaf), "array" if isinstance(leaf, np.ndarray) else "scalar"
+        return np.asarray(leaf), Role.ARRAY if isinstance(leaf, np.ndarray) else Role.SCALAR
     if leaf is None or isinstance(leaf, int | float | complex) or is_placeholder(leaf):
         return None
     raise Refusal(f"a {type(leaf).__name__} is not an array, a number, a string or a pytree")
 
 
-def from_data(data: NDArray[Any], role: str) -> Any:
+def from_data(data: NDArray[Any], role: Role | KeyRole) -> Any:
     """The host leaf that `as_data` turned into `data`."""
-    if role == "text":
+    if role is Role.TEXT:
         try:
             return str(data.data, "utf-8", "surrogatepass")
         except UnicodeDecodeError as error:
             raise CorruptError(f"the checkpoint has a string that is not UTF-8: {error}") from None
-    if role == "bytes":
+    if role is Role.BYTES:
         return data.tobytes()
-    return data[()] if role == "scalar" else data
+    return data[()] if role is Role.SCALAR else data
 
 
-def _jax_data(array: Any) -> tuple[Any, str]:
+def _jax_data(array: Any) -> tuple[Any, Role | KeyRole]:
     jax = sys.modules["jax"]
     if isinstance(array, jax.core.Tracer):
         raise Refusal("it is a tracer: save outside jit")
@@ -62,9 +63,9 @@ def _jax_data(array: Any) -> tuple[Any, str]:
     if getattr(getattr(array.sharding, "spec", None), "unreduced", None):
         raise Refusal("it holds partial sums: reduce it first")
     if dtypes.is_storable(array.dtype):
-        return array, "weak" if array.weak_type else "array"
+        return array, Role.WEAK if array.weak_type else Role.ARRAY
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-        return jax.random.key_data(array), f"key:{_jax_private.key_implementation(array.dtype)[1]}"
+        return jax.random.key_data(array), KeyRole(_jax_private.key_implementation(array.dtype)[1])
     raise Refusal(f"the dtype {array.dtype} cannot be stored")
 
 
@@ -97,7 +98,7 @@ def metadata_entries(metadata: Mapping[Any, Any] | None) -> list[Entry]:
     if isinstance(metadata, Mapping | None):
         metadata = dict(metadata or {})
     return Flattened(metadata).entries(
-        lambda path, x: ("value", plain_value(("metadata", *path), x))
+        lambda path, x: (NodeKind.VALUE, plain_value(("metadata", *path), x))
     )
 
 

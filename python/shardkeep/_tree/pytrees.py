@@ -14,13 +14,12 @@ import numpy as np
 
 from shardkeep import _engine
 from shardkeep._errors import UnsupportedError
+from shardkeep._records import Entry, NodeKind
 
 T = TypeVar("T")
 KeyPath: TypeAlias = tuple[Any, ...]
-# A node in pre-order: its key, its kind, and its value, array number or child count.
-Entry: TypeAlias = tuple[Any, str, Any]
 
-CONTAINERS = frozenset({"dict", "list", "tuple", "per_process"})
+CONTAINERS = frozenset({NodeKind.DICT, NodeKind.LIST, NodeKind.TUPLE, NodeKind.PER_PROCESS})
 _NEVER_NODES = frozenset({np.ndarray, type(None), bool, int, float, complex, str, bytes})
 
 
@@ -43,7 +42,7 @@ class PerProcess(Generic[T]):
 class Branch(NamedTuple):
     """One level of a tree."""
 
-    kind: str
+    kind: NodeKind
     keys: Sequence[Any]
     children: Sequence[Any]
     rebuild: Callable[[list[Any]], Any]
@@ -70,19 +69,23 @@ def open_node(node: Any) -> Branch | None:
     """The top level of `node`, or None if it is a leaf."""
     kind = type(node)
     if kind is dict:
-        return Branch("dict", list(node), list(node.values()), lambda new: _paired(node, new))
+        return Branch(
+            NodeKind.DICT, list(node), list(node.values()), lambda new: _paired(node, new)
+        )
     if kind is list or kind is tuple:
-        return Branch(kind.__name__, range(len(node)), node, kind)
+        return Branch(
+            NodeKind.LIST if kind is list else NodeKind.TUPLE, range(len(node)), node, kind
+        )
     if kind in _NEVER_NODES or is_jax_array(node):
         return None
     if kind is PerProcess:
-        return Branch("per_process", [0], [node.value], lambda new: PerProcess(new[0]))
+        return Branch(NodeKind.PER_PROCESS, [0], [node.value], lambda new: PerProcess(new[0]))
     if kind not in (collections.OrderedDict, collections.defaultdict) and (
         registered := _open_registered(node)
     ):
         return registered
     if isinstance(node, tuple) and hasattr(node, "_fields"):
-        return Branch("dict", node._fields, node, lambda new: kind(*new), node)
+        return Branch(NodeKind.DICT, node._fields, node, lambda new: kind(*new), node)
     if isinstance(node, dict):
         return _open_copyable(node, list(node), list(node.values()), kind.__setitem__)
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
@@ -104,7 +107,7 @@ def _open_copyable(
             assign(result, key, child)
         return result
 
-    return Branch("dict", keys, children, rebuild, node)
+    return Branch(NodeKind.DICT, keys, children, rebuild, node)
 
 
 def _open_registered(node: Any) -> Branch | None:
@@ -113,7 +116,7 @@ def _open_registered(node: Any) -> Branch | None:
         return None
     pairs, structure = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda x: x is not node)
     keys = [plain_key(path[0]) for path, _ in pairs]
-    return Branch("dict", keys, [child for _, child in pairs], structure.unflatten, node)
+    return Branch(NodeKind.DICT, keys, [child for _, child in pairs], structure.unflatten, node)
 
 
 def plain_key(entry: Any) -> Any:
@@ -156,14 +159,14 @@ class Flattened:
                     )
                 self._add((*path, key), child)
 
-    def entries(self, store_leaf: Callable[[KeyPath, Any], tuple[str, Any]]) -> list[Entry]:
+    def entries(self, store_leaf: Callable[[KeyPath, Any], tuple[NodeKind, Any]]) -> list[Entry]:
         """The engine's form of the tree. `store_leaf` gives each leaf's kind and content."""
-        return [
-            (path[-1] if path else None, node.kind, len(node.keys))
-            if type(node) is Branch
-            else (path[-1] if path else None, *store_leaf(path, node))
-            for path, node in self.nodes
-        ]
+        entries = []
+        for path, node in self.nodes:
+            is_branch = type(node) is Branch
+            kind, content = (node.kind, len(node.keys)) if is_branch else store_leaf(path, node)
+            entries.append(Entry(path[-1] if path else None, kind, content))
+        return entries
 
     def rebuild(self, leaves: Iterator[Any]) -> Any:
         """The same containers around other leaves."""
@@ -177,7 +180,7 @@ def _rebuild(nodes: Iterator[tuple[KeyPath, Any]], leaves: Iterator[Any]) -> Any
     return next(leaves)
 
 
-def paths(entries: Sequence[Entry]) -> Iterator[tuple[KeyPath, str, Any]]:
+def paths(entries: Sequence[Entry]) -> Iterator[tuple[KeyPath, NodeKind, Any]]:
     """Each entry, with its whole key path in place of its key."""
     open_parents: list[KeyPath] = []
     for key, kind, content in entries:
@@ -195,18 +198,18 @@ def build_plain(entries: Sequence[Entry], array: Callable[[int], Any]) -> Any:
 def _build_plain(entries: Iterator[Entry], array: Callable[[int], Any]) -> tuple[Any, Any]:
     key, kind, content = next(entries)
     if kind not in CONTAINERS:
-        return key, array(content) if kind == "array" else content
+        return key, array(content) if kind is NodeKind.ARRAY else content
     children = [_build_plain(entries, array) for _ in range(content)]
-    if kind == "dict":
+    if kind is NodeKind.DICT:
         return key, dict(children)
     values = [child for _, child in children]
-    return key, tuple(values) if kind == "tuple" else values
+    return key, tuple(values) if kind is NodeKind.TUPLE else values
 
 
 def per_process_paths(flat: Flattened) -> list[KeyPath]:
     found: list[KeyPath] = []
     for path, node in flat.nodes:
-        if type(node) is Branch and node.kind == "per_process":
+        if type(node) is Branch and node.kind is NodeKind.PER_PROCESS:
             if is_under(path, found):
                 raise UnsupportedError(f"{name(path)} is a PerProcess inside a PerProcess")
             found.append(path)

@@ -159,8 +159,8 @@ class _Origin:
             document = ".zarray" if spec.version == 2 else "zarr.json"
             raise _NoArrayError(f"NOT_FOUND: no array is at {spec.origin}: it has no {document}")
         else:
-            ((self.shape, name, _),) = source.arrays()
-            self._name, stored = str(spec.origin), from_name(name)
+            (array,) = source.arrays()
+            self._name, self.shape, stored = str(spec.origin), array.shape, from_name(array.dtype)
         shape = tuple((spec.metadata or {}).get("shape", self.shape))
         dtype = stored if spec.dtype is None else spec.dtype
         if (shape, dtype) != (self.shape, stored):
