@@ -6,7 +6,7 @@ import threading
 import numpy as np
 
 import shardkeep as sk
-from tests.support import scripts
+from tests.support import proxy, scripts
 from tests.support.buckets import KEY, SECRET
 
 TREE = {"w": np.ones(3)}
@@ -29,10 +29,15 @@ def test_events_are_logged_on_the_callers_thread_while_the_level_allows(path, tm
     assert not caplog.records
 
 
-def test_no_credential_is_logged(s3, caplog):
-    with caplog.at_level(1, "shardkeep"):
-        s3.save("a", TREE)
-        s3.load("a")
+def test_a_retry_is_logged_before_the_save_returns_and_no_credential_is(s3, caplog):
+    def is_commit(request):
+        return request.method == "PUT" and request.path.endswith("/root.shardkeep")
+
+    with proxy.Proxy(s3.endpoint) as flaky, caplog.at_level(1, "shardkeep"):
+        flaky.rule = proxy.when(is_commit, proxy.fail, times=1)
+        s3.behind(flaky).save("a", TREE)
+        assert "trying again" in caplog.text
+        s3.behind(flaky).load("a")
     assert s3 / "a" in caplog.text
     assert KEY not in caplog.text
     assert SECRET not in caplog.text
