@@ -171,8 +171,7 @@ fn data_is_durable_before_the_root_and_the_root_before_old_data_goes() {
     let mut calls: Vec<_> = store.log().iter().map(|operation| operation.call).collect();
     calls.retain(|call| !["list", "open", "read"].contains(call));
     calls.dedup();
-    let expected =
-        "create_folder put create append finish put sync_folder publish sync_folder remove";
+    let expected = "create_folder put create append finish put modified sync_folder publish sync_folder remove";
     assert_eq!(calls.join(" "), expected);
 }
 
