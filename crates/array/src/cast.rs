@@ -145,14 +145,15 @@ fn decode(dtype: DType, bits: u128) -> Number {
 fn encode(number: Number, from: DType, to: DType) -> (u128, bool) {
     match (number, to.class()) {
         (Number::Complex(real, imaginary), Class::Complex(part)) => {
-            let (real, imaginary) = (encode_float(real, part), encode_float(imaginary, part));
-            (real.0 | (imaginary.0 << (8 * part.size())), real.1 && imaginary.1)
+            let (real, real_fits) = encode_float(real, part);
+            let (imaginary, imaginary_fits) = encode_float(imaginary, part);
+            (real | (imaginary << (8 * part.size())), real_fits && imaginary_fits)
         }
         (_, Class::Complex(part)) => encode(number, from, part),
         (Number::Complex(real, imaginary), class) => {
             let (bits, faithful) = encode(Number::Float(real), from.component(), to);
-            let truthy = class == Class::Bool && imaginary != 0.0;
-            (bits | u128::from(truthy), faithful && imaginary == 0.0)
+            let bits = if class == Class::Bool && imaginary != 0.0 { 1 } else { bits };
+            (bits, faithful && imaginary == 0.0)
         }
         (Number::Int(value), Class::Bool) => (u128::from(value != 0), value == 0 || value == 1),
         (Number::Float(value), Class::Bool) => {

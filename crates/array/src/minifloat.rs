@@ -105,7 +105,7 @@ impl Minifloat {
         let bits = magnitude.to_bits();
         let field = (bits >> 52) as i32 - 1023 + self.bias;
         let significand = (bits % (1 << 52)) | (1 << 52);
-        let lowest_field = i32::from(self.mantissa > 0);
+        let lowest_field = if self.mantissa > 0 { 1 } else { 0 };
         let subnormal_shift = (lowest_field - field).max(0) as u32;
         let shift = 52 - self.mantissa + subnormal_shift;
         if shift > 53 {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use shardkeep::engine::store::sync::Mutex;
-use shardkeep::engine::{Monitor, Part, Source, scan};
+use shardkeep::engine::{Monitor, Part, ReadAs, Source, scan};
 use shardkeep::{DType, Region, Result};
 
 use crate::numbers::{Decoder, Number, components, is_integer};
@@ -69,7 +69,7 @@ pub fn measure(
         |leaf: usize| [0, 1].map(|side| sources[side].contents().arrays[pairs[leaf][side]].dtype);
     let mut parts = Vec::new();
     for (leaf, &pair) in pairs.iter().enumerate() {
-        let arrays = [0, 1].map(|side| (pair[side], dtypes(leaf)[side]));
+        let arrays = [0, 1].map(|side| ReadAs { array: pair[side], dtype: dtypes(leaf)[side] });
         parts.extend(in_doubt(sources, pair)?.into_iter().map(|region| Part {
             leaf,
             region,

@@ -1,7 +1,7 @@
 //! The extremes of arrays, and how many of their elements are not finite.
 
 use shardkeep::engine::store::sync::Mutex;
-use shardkeep::engine::{Monitor, Part, Source, scan};
+use shardkeep::engine::{Monitor, Part, ReadAs, Source, scan};
 use shardkeep::{DType, Result};
 
 use crate::numbers::{Decoder, Number, components, is_integer};
@@ -61,7 +61,7 @@ pub fn gather(
     let whole = |leaf| Part {
         leaf,
         region: info(leaf).region(),
-        arrays: [(arrays[leaf], info(leaf).dtype)],
+        arrays: [ReadAs { array: arrays[leaf], dtype: info(leaf).dtype }],
     };
     let parts: Vec<_> = (0..arrays.len()).map(whole).collect();
     let decoder = Decoder::new((0..arrays.len()).map(|leaf| info(leaf).dtype));

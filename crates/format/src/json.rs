@@ -38,7 +38,9 @@ pub(crate) fn has_more_values(text: &[u8], most: usize) -> bool {
     }
     let (mut count, mut at) = (0, 0);
     while at < text.len() && count <= most {
-        count += usize::from(matches!(text[at], b',' | b'[' | b'{'));
+        if matches!(text[at], b',' | b'[' | b'{') {
+            count += 1;
+        }
         at = if text[at] == b'"' { past_string(text, at) } else { at + 1 };
     }
     count > most

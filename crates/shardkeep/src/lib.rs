@@ -43,7 +43,7 @@ pub mod engine {
     pub use crate::api::save_to;
     pub use crate::commit::{Transaction, delete, read_summary, reclaim};
     pub use crate::error::Hint;
-    pub use crate::formats::conversion::{Destination, Part, read_whole, scan};
+    pub use crate::formats::conversion::{Destination, Part, ReadAs, read_whole, scan};
     pub use crate::formats::native::write::{
         ArraySpec, Bytes, Feed, Piece, Plan, ProcessReport, SaveSession, TransactionName,
         WriteOptions, assemble,

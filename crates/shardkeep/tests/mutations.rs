@@ -58,7 +58,9 @@ fn survive(name: &str, run: fn(&[u8]) -> bool, seeds: &[&Vec<u8>], kept: usize, 
         let result = catch_unwind(|| run(&input));
         let is_accepted =
             result.unwrap_or_else(|_| panic!("{name}: b\"{}\"", input.escape_ascii()));
-        accepted += usize::from(is_accepted && input != *seed);
+        if is_accepted && input != *seed {
+            accepted += 1;
+        }
     }
     assert!((1..rounds).contains(&accepted), "{name} accepted {accepted} of {rounds}");
 }

@@ -55,10 +55,10 @@ pub fn decode_key_implementations(
     }
     #[derive(Deserialize)]
     struct Entry {
-        array_metadata: Array,
+        array_metadata: ArrayEntry,
     }
     #[derive(Deserialize)]
-    struct Array {
+    struct ArrayEntry {
         param_name: String,
         #[serde(default)]
         ext_metadata: Json,
@@ -66,7 +66,7 @@ pub fn decode_key_implementations(
 
     let entries =
         json::parse_up_to::<File>(bytes, limits::LEAF_LIST_VALUES)?.array_metadatas.into_iter();
-    let entry = |Entry { array_metadata: Array { param_name, ext_metadata } }| {
+    let entry = |Entry { array_metadata: ArrayEntry { param_name, ext_metadata } }| {
         // Some versions of JAX spell it `PRNGSpec('rbg')`.
         let spelling = ext_metadata["random_key_impl"].as_str();
         (param_name, spelling.map(|text| text.split('\'').nth(1).unwrap_or(text).to_owned()))

@@ -82,8 +82,8 @@ pub struct Metadata {
 impl Metadata {
     pub fn decode(version: Version, bytes: &[u8]) -> Result<Self, FormatError> {
         let metadata = match version {
-            Version::V2 => json::parse::<v2::Array>(bytes)?.resolve()?,
-            Version::V3 => json::parse::<v3::Array>(bytes)?.resolve()?,
+            Version::V2 => json::parse::<v2::ArrayDocument>(bytes)?.resolve()?,
+            Version::V3 => json::parse::<v3::ArrayDocument>(bytes)?.resolve()?,
         };
         metadata.validate().map(|()| metadata)
     }

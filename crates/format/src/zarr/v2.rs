@@ -9,7 +9,7 @@ use crate::FormatError;
 use crate::error::{ensure, unsupported};
 
 #[derive(Deserialize)]
-pub(super) struct Array {
+pub(super) struct ArrayDocument {
     zarr_format: u64,
     shape: Dims,
     chunks: Dims,
@@ -22,7 +22,7 @@ pub(super) struct Array {
     dimension_separator: Option<char>,
 }
 
-impl Array {
+impl ArrayDocument {
     pub fn resolve(self) -> Result<Metadata, FormatError> {
         ensure!(self.zarr_format == 2, "is not of zarr version 2");
         ensure!(matches!(self.order, 'C' | 'F'), "has an unknown order");

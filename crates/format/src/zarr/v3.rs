@@ -10,7 +10,7 @@ use crate::error::{damaged, ensure, unsupported};
 use crate::{FormatError, printable};
 
 #[derive(Deserialize)]
-pub(super) struct Array {
+pub(super) struct ArrayDocument {
     zarr_format: u64,
     shape: Dims,
     data_type: Json,
@@ -36,7 +36,7 @@ fn unknown(what: &str, extension: &Json) -> FormatError {
     unsupported!("uses the {what} {:?} in a way that Shardkeep cannot read", name(extension))
 }
 
-impl Array {
+impl ArrayDocument {
     pub fn resolve(self) -> Result<Metadata, FormatError> {
         ensure!(self.zarr_format == 3, "is not of zarr version 3");
         check_rank(self.shape.len())?;

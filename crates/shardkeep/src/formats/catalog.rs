@@ -178,11 +178,12 @@ impl Catalog for Foreign {
         let (found, next) = (Mutex::new(Found::default()), || work.lock().next());
         ThreadGroup::new(&Monitor::default()).run(threads.min(count), "sk-index", |group| {
             let mut regions = Vec::new();
-            while let Some(chunk) = next() {
+            while let Some((array, chunk)) = next() {
                 group.check()?;
-                let result = self.regions(chunk, &by_array[&chunk.0], &indexes, &mut regions);
+                let result =
+                    self.regions((array, chunk), &by_array[&array], &indexes, &mut regions);
                 let mut found = found.lock();
-                regions.drain(..).for_each(|stored| found.add(chunk.0, stored));
+                regions.drain(..).for_each(|stored| found.add(array, stored));
                 match result {
                     Err(Error::Corrupt(_)) if found.all.damage.len() >= MOST_DAMAGE => break,
                     Err(error @ Error::Corrupt(_)) => found.all.damage.push(error),
@@ -221,7 +222,8 @@ impl Catalog for Foreign {
         let Stored { info, sharding, .. } = &self.arrays[array];
         let parts = |names: &Vec<String>| {
             let mesh = sharding.iter().flat_map(|sharding| &sharding.mesh);
-            mesh.filter(|axis| names.contains(&axis.0)).fold(1, |n, axis| axis.1.saturating_mul(n))
+            mesh.filter(|(name, _)| names.contains(name))
+                .fold(1, |n, (_, size)| size.saturating_mul(n))
         };
         // Orbax cuts a shard further when its replicas share the writing.
         let shard = match sharding {

@@ -12,7 +12,7 @@ use shardkeep_format::native::Notes;
 use shardkeep_format::{ArrayInfo, Role, Tree, Value};
 use shardkeep_store::Store;
 pub(crate) use stream::MemorySplit;
-pub use stream::{Part, read_whole, scan};
+pub use stream::{Part, ReadAs, read_whole, scan};
 
 use crate::Result;
 use crate::commit::claim::FindLeftovers;

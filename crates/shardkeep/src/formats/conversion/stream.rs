@@ -51,13 +51,19 @@ pub struct Part<const N: usize> {
     /// The caller's number for what this is a part of.
     pub leaf: usize,
     pub region: Region,
-    /// Each array, and the dtype to read it as.
-    pub arrays: [(usize, DType); N],
+    pub arrays: [ReadAs; N],
+}
+
+/// An array of a checkpoint, and the dtype to read it as.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ReadAs {
+    pub array: usize,
+    pub dtype: DType,
 }
 
 impl<const N: usize> Part<N> {
     fn item_size(&self) -> usize {
-        self.arrays.iter().map(|(_, dtype)| dtype.size()).sum()
+        self.arrays.iter().map(|read| read.dtype.size()).sum()
     }
 
     fn nbytes(&self) -> usize {
@@ -132,7 +138,7 @@ impl<const N: usize> Stream<'_, N> {
             parts.iter().map(|part| (part, std::array::from_fn(|_| Buffer::default()))).collect();
         for (side, source) in self.sources.iter().enumerate() {
             let targets = batch.iter_mut().map(|(part, buffers)| {
-                let ((array, dtype), bytes) = (part.arrays[side], &mut buffers[side]);
+                let (ReadAs { array, dtype }, bytes) = (part.arrays[side], &mut buffers[side]);
                 *bytes =
                     arena.allocate(part.region.len() * dtype.size()).map_err(Error::resources)?;
                 Ok(Target { array, region: part.region.clone(), dtype, bytes })
@@ -157,7 +163,8 @@ impl Job<'_> {
             None => cut::in_order(&info.region(), &edges, sizes),
             allowed => cut::in_boxes(&info.region(), &edges, allowed, sizes),
         };
-        regions.into_iter().map(move |region| Part { leaf, region, arrays: [(array, info.dtype)] })
+        let arrays = [ReadAs { array, dtype: info.dtype }];
+        regions.into_iter().map(move |region| Part { leaf, region, arrays })
     }
 
     /// Hands `parts` to `consume` in their order. It must be done with a batch when it returns.
@@ -195,11 +202,12 @@ pub fn scan<const N: usize>(
 ) -> Result<()> {
     let (memory, mut parts) = (MemorySplit::new(memory_limit)?, Vec::new());
     for (side, source) in sources.iter().enumerate() {
-        source.ensure_plausible(&Vec::from_iter(wanted.iter().map(|part| part.arrays[side].0)))?;
+        source
+            .ensure_plausible(&Vec::from_iter(wanted.iter().map(|part| part.arrays[side].array)))?;
     }
     for same_arrays in wanted.chunk_by(|a, b| a.arrays == b.arrays) {
         // The source with the larger blocks has more to lose from a cut through them.
-        let edges = sources.iter().zip(same_arrays[0].arrays).map(|(s, (array, _))| s.edges(array));
+        let edges = sources.iter().zip(same_arrays[0].arrays).map(|(s, read)| s.edges(read.array));
         let edges = edges.min_by_key(|edges| edges.iter().map(Vec::len).product::<usize>());
         let edges = edges.unwrap_or_default();
         for part in same_arrays {
@@ -209,7 +217,8 @@ pub fn scan<const N: usize>(
     }
     Stream { sources, casting: Casting::Checked, memory, monitor }.run(&parts, |batch| {
         let starts = |part: &Part<N>| (0..part.region.len()).step_by(RUN);
-        let runs = batch.iter().flat_map(|item| starts(item.0).map(move |start| (item, start)));
+        let runs =
+            batch.iter().flat_map(|item @ (part, _)| starts(part).map(move |start| (item, start)));
         let (runs, next) = (runs.collect::<Vec<_>>(), AtomicUsize::new(0));
         let threads = memory.quarter.threads.min(memory.quarter.memory / RUN_SCRATCH);
         ThreadGroup::new(monitor).run(threads.min(runs.len()), "sk-scan", |group| {
@@ -217,7 +226,7 @@ pub fn scan<const N: usize>(
                 group.check()?;
                 let end = part.region.len().min(start + RUN);
                 let run = |side: usize| {
-                    let size = part.arrays[side].1.size();
+                    let size = part.arrays[side].dtype.size();
                     &buffers[side][start * size..end * size]
                 };
                 visit(part.leaf, std::array::from_fn(run));

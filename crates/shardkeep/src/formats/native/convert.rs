@@ -65,7 +65,7 @@ fn feed_all(job: &Job<'_>, feed: Feed, parts: &[Part<1>]) -> Result<()> {
     job.stream(parts, |batch| {
         let pieces = batch.into_iter().map(|(part, [bytes])| Piece {
             spec: part.leaf,
-            view: View::contiguous(part.region.clone(), part.arrays[0].1),
+            view: View::contiguous(part.region.clone(), part.arrays[0].dtype),
             charge: bytes.len(),
             bytes: Arc::new(bytes),
         });

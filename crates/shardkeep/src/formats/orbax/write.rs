@@ -33,7 +33,7 @@ use crate::{Error, Result};
 const OCDBT_CONFIG: &str =
     r#"{"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 100000000}"#;
 
-struct Array {
+struct OutputLeaf {
     name: String,
     info: ArrayInfo,
     chunks: Dims,
@@ -43,7 +43,7 @@ struct Array {
 #[derive(Default)]
 struct Outline {
     description: Description,
-    arrays: Vec<Array>,
+    arrays: Vec<OutputLeaf>,
     names: HashSet<String>,
     refusals: Refusals,
 }
@@ -149,7 +149,7 @@ impl Outline {
             // Orbax itself stores an integer key as text, and matches it with a target's integer.
             _ if route
                 .last()
-                .is_some_and(|step| !matches!(step.1, Value::Str(_) | Value::Int(_))) =>
+                .is_some_and(|(_, key)| !matches!(key, Value::Str(_) | Value::Int(_))) =>
             {
                 Some("a key that is no string or integer".into())
             }
@@ -172,7 +172,8 @@ impl Outline {
             }
         };
         if let Some(what) = refusal {
-            self.refusals.leaf(KeyPath(&route.iter().map(|step| step.1).collect::<Vec<_>>()), what);
+            self.refusals
+                .leaf(KeyPath(&route.iter().map(|(_, key)| *key).collect::<Vec<_>>()), what);
         }
         Ok(())
     }
@@ -232,7 +233,7 @@ impl Outline {
             },
             _ => StoredLeaf::Array,
         };
-        self.arrays.push(Array { name: name.into(), info, chunks, elements });
+        self.arrays.push(OutputLeaf { name: name.into(), info, chunks, elements });
         Ok(leaf)
     }
 }
@@ -258,9 +259,9 @@ fn is_known(dtype: DType) -> bool {
     )
 }
 
-fn write_arrays(job: &Job<'_>, target: &Destination, arrays: &[Array]) -> Result<()> {
+fn write_arrays(job: &Job<'_>, target: &Destination, arrays: &[OutputLeaf]) -> Result<()> {
     let compressed = job.options.compression != Compression::None;
-    let describe = |Array { name, info, chunks, .. }: &Array| ZarrArray {
+    let describe = |OutputLeaf { name, info, chunks, .. }: &OutputLeaf| ZarrArray {
         place: ZarrPlace { location: target.location.clone(), prefix: Some(format!("{name}/")) },
         config: OCDBT_CONFIG.into(),
         version: Version::V2,
@@ -272,7 +273,7 @@ fn write_arrays(job: &Job<'_>, target: &Destination, arrays: &[Array]) -> Result
         (arrays.iter().map(describe).collect(), |_: &_| Ok(Arc::clone(&target.folder)));
     let export = Export::begin_in(given, open, job.memory.quarter, &Arc::default())?;
     let (mut parts, mut numbers) = (Vec::new(), Vec::new());
-    for (array, Array { info, chunks, elements, .. }) in arrays.iter().enumerate() {
+    for (array, OutputLeaf { info, chunks, elements, .. }) in arrays.iter().enumerate() {
         match elements {
             Elements::Given(bytes) => numbers.push(ZarrPiece {
                 array,
@@ -289,7 +290,7 @@ fn write_arrays(job: &Job<'_>, target: &Destination, arrays: &[Array]) -> Result
     job.stream(&parts, |batch| {
         let pieces = batch.into_iter().map(|(part, [bytes])| ZarrPiece {
             array: part.leaf,
-            view: View::contiguous(part.region.clone(), part.arrays[0].1),
+            view: View::contiguous(part.region.clone(), part.arrays[0].dtype),
             bytes: Arc::new(bytes),
         });
         export.write(pieces.collect())

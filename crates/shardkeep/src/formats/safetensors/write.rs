@@ -226,7 +226,7 @@ fn write_folder(job: &Job<'_>, claim: &Claim, shards: &[Shard], taken: &[String]
 }
 
 /// Bytes that go into the files, in order.
-enum Step<'a> {
+enum Segment<'a> {
     Open(&'a Shard, &'a str),
     Write(&'a [u8]),
     /// The next part from the source.
@@ -239,28 +239,28 @@ fn write_files(
     shards: &[Shard],
     names: &[String],
 ) -> Result<u64> {
-    let (mut steps, mut parts) = (Vec::new(), Vec::new());
+    let (mut segments, mut parts) = (Vec::new(), Vec::new());
     for (shard, name) in shards.iter().zip(names) {
-        steps.extend([Step::Open(shard, name), Step::Write(&shard.header)]);
+        segments.extend([Segment::Open(shard, name), Segment::Write(&shard.header)]);
         for tensor in &shard.tensors {
             match &tensor.elements {
-                Elements::Given(bytes) => steps.push(Step::Write(bytes)),
+                Elements::Given(bytes) => segments.push(Segment::Write(bytes)),
                 Elements::Stored(array) => job.parts(0, *array, None).for_each(|part| {
                     parts.push(part);
-                    steps.push(Step::Copy);
+                    segments.push(Segment::Copy);
                 }),
             }
         }
     }
-    let (mut steps, mut file, mut written) = (steps.into_iter(), None::<NewFile<'_>>, 0);
-    // Takes the steps up to the next copy, and makes that of `copied`.
+    let (mut segments, mut file, mut written) = (segments.into_iter(), None::<NewFile<'_>>, 0);
+    // Takes the segments up to the next copy, and makes that of `copied`.
     let mut proceed = |copied: &[u8]| {
-        for step in steps.by_ref() {
+        for segment in segments.by_ref() {
             job.monitor.check()?;
-            match (step, &mut file) {
-                (Step::Write(bytes), Some(file)) => file.write(bytes)?,
-                (Step::Copy, Some(file)) => return file.write(copied),
-                (Step::Open(shard, name), _) => {
+            match (segment, &mut file) {
+                (Segment::Write(bytes), Some(file)) => file.write(bytes)?,
+                (Segment::Copy, Some(file)) => return file.write(copied),
+                (Segment::Open(shard, name), _) => {
                     written += file.take().map_or(Ok(0), NewFile::finish)?;
                     let size = shard.header.len() as u64 + shard.nbytes();
                     file = Some(NewFile::new(

@@ -13,7 +13,13 @@ const SPAN: u64 = 1 << 20;
 const HELD: u64 = 4 << 20;
 
 #[derive(Default)]
-pub(crate) struct ShardIndexes(HashMap<(Arc<str>, Range<u64>), Vec<u8>>);
+pub(crate) struct ShardIndexes(HashMap<FileRange, Vec<u8>>);
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct FileRange {
+    file: Arc<str>,
+    range: Range<u64>,
+}
 
 impl ShardIndexes {
     /// Leaves out what is damaged. Whoever then reads it alone can say which chunk that is.
@@ -29,30 +35,34 @@ impl ShardIndexes {
             if held > HELD {
                 break;
             }
-            wanted.extend(place.content.is_none().then_some((place.file, place.range)));
+            let Extent { file, range, content } = place;
+            wanted.extend(content.is_none().then_some(FileRange { file, range }));
         }
-        wanted.sort_unstable_by(|a, b| (&a.0, a.1.start).cmp(&(&b.0, b.1.start)));
+        wanted.sort_unstable_by(|a, b| (&a.file, a.range.start).cmp(&(&b.file, b.range.start)));
         let (mut groups, mut rest) = (Vec::new(), &wanted[..]);
-        while let [(file, first), others @ ..] = rest {
-            let near = others.iter().take_while(|(f, r)| f == file && r.end - first.start <= SPAN);
+        while let [FileRange { file, range: first }, others @ ..] = rest {
+            let near = others
+                .iter()
+                .take_while(|next| next.file == *file && next.range.end - first.start <= SPAN);
             let (group, later) = rest.split_at(1 + near.count());
             groups.push(group);
             rest = later;
         }
         let found = map_in_parallel(&groups, threads, |group| {
-            let (file, start) = (&group[0].0, group[0].1.start);
-            let end = group.iter().fold(start, |end, (_, range)| end.max(range.end));
+            let (file, start) = (&group[0].file, group[0].range.start);
+            let end = group.iter().fold(start, |end, place| end.max(place.range.end));
             let read = || files.read_range(file, &mut *files.open_needed(file)?, start..end);
             let Some(bytes) = unless_damaged(read())? else { return Ok(Vec::new()) };
             let part =
                 |r: &Range<u64>| &bytes[(r.start - start) as usize..(r.end - start) as usize];
-            Ok(group.iter().map(|place| (place.clone(), part(&place.1).to_vec())).collect())
+            Ok(group.iter().map(|place| (place.clone(), part(&place.range).to_vec())).collect())
         })?;
         Ok(Self(found.into_iter().flatten().collect()))
     }
 
     pub fn get(&self, Extent { file, range, content }: &Extent) -> Option<Vec<u8>> {
-        self.0.get(&(Arc::clone(file), range.clone())).filter(|_| content.is_none()).cloned()
+        let place = FileRange { file: Arc::clone(file), range: range.clone() };
+        self.0.get(&place).filter(|_| content.is_none()).cloned()
     }
 }
 

@@ -151,11 +151,8 @@ impl Plan {
             // The digits after the tab tell apart paths that have one name.
             format!("{}\t{types}", KeyPath(path))
         };
-        sorted_nodes(&self.manifest.tree)
-            .0
-            .iter()
-            .map(|(path, node)| (name(path), describe(node)))
-            .collect()
+        let (shared, _) = sorted_nodes(&self.manifest.tree);
+        shared.iter().map(|(path, node)| (name(path), describe(node))).collect()
     }
 }
 
@@ -180,8 +177,8 @@ fn sorted_nodes(tree: &Tree<usize>) -> (Vec<Located<'_>>, Vec<Located<'_>>) {
         }
         false
     });
-    shared.sort_by(|a, b| a.0.cmp(&b.0));
-    private.sort_by(|a, b| a.0.cmp(&b.0));
+    shared.sort_by(|(a, _), (b, _)| a.cmp(b));
+    private.sort_by(|(a, _), (b, _)| a.cmp(b));
     (shared, private)
 }
 
@@ -240,7 +237,7 @@ fn spread_replicas(manifest: &mut Manifest, shared: usize) {
         for tile in 0..tiles {
             let middle = starts[layout] + bytes * (2 * tile as u128 + 1) / (2 * tiles as u128);
             let replica = (middle * replicas / totals[layout]) as usize;
-            if replica != writers.last().map_or(0, |run| run.1) {
+            if replica != writers.last().map_or(0, |&(_, last)| last) {
                 writers.push((tile, replica));
             }
         }

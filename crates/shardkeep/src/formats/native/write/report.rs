@@ -67,7 +67,7 @@ fn per_process_nodes(tree: &Tree<usize>) -> Vec<(Vec<&Value>, &Tree<usize>)> {
         nodes.extend(found.then(|| (path.to_vec(), node)));
         !found
     });
-    nodes.sort_by(|a, b| a.0.cmp(&b.0));
+    nodes.sort_by(|(a, _), (b, _)| a.cmp(b));
     nodes
 }
 
