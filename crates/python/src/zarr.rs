@@ -116,7 +116,8 @@ impl Export {
                 config: write.config,
                 version,
                 document: write.document,
-                elements: (dtype, to_casting(write.checked)),
+                dtype,
+                casting: to_casting(write.checked),
                 with_document: write.with_document,
             });
         }

@@ -5,11 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::thread::{self, Scope};
+use std::time::{Duration, Instant};
 
 use shardkeep_store::sync::Mutex;
 use shardkeep_store::{Stop, Tuning};
 
 use crate::{Error, Result};
+
+/// How often a waiting thread looks whether it should stop.
+pub(crate) const POLL: Duration = Duration::from_millis(20);
 
 /// The working memory and the threads that one operation may use.
 #[derive(Clone, Copy, Debug)]
@@ -69,6 +73,16 @@ impl Monitor {
 
     pub fn check(&self) -> Result<()> {
         if self.cancelled.load(Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
+    }
+
+    /// Waits, unless the operation is cancelled meanwhile.
+    pub(crate) fn sleep(&self, pause: Duration) -> Result<()> {
+        let started = Instant::now();
+        while let Some(left) = pause.checked_sub(started.elapsed()) {
+            self.check()?;
+            thread::sleep(left.min(POLL));
+        }
+        Ok(())
     }
 
     pub(crate) fn expect(&self, bytes: u64) {

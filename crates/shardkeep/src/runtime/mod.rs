@@ -6,8 +6,8 @@ mod files;
 mod location;
 mod logging;
 
-pub(crate) use control::ThreadGroup;
 pub use control::{Budget, Monitor, map_in_parallel};
+pub(crate) use control::{POLL, ThreadGroup};
 pub use files::names;
 pub(crate) use files::{Files, Listing};
 pub use location::{Location, StorageOptions};

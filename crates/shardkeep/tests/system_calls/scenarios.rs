@@ -101,7 +101,8 @@ fn write_zarr<const IN_DATABASE: bool>(root: &Path, _: &Path) -> Result<()> {
             config: "{}".into(),
             version: Version::V3,
             document: document(Version::V3, &shape, &shape, DType::UInt8, false),
-            elements: (DType::UInt8, Casting::Checked),
+            dtype: DType::UInt8,
+            casting: Casting::Checked,
             with_document: true,
         });
     }

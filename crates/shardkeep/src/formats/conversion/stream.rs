@@ -3,7 +3,6 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
-use std::time::Duration;
 
 use crossbeam_channel::RecvTimeoutError;
 use shardkeep_array::{Arena, Buffer, Casting, DType, Region, ensure_capacity};
@@ -11,11 +10,9 @@ use shardkeep_array::{Arena, Buffer, Casting, DType, Region, ensure_capacity};
 use super::Job;
 use super::cut::{self, Sizes};
 use crate::read::{Reading, Source, Target};
-use crate::runtime::{Budget, Monitor, ThreadGroup};
+use crate::runtime::{Budget, Monitor, POLL, ThreadGroup};
 use crate::{Error, Result};
 
-/// How often a waiting thread looks whether it should stop.
-pub(crate) const POLL: Duration = Duration::from_millis(20);
 const DEFAULT_LIMIT: usize = 1 << 30;
 /// Enough to keep an object store's requests in flight.
 const USUAL_BATCH: usize = 128 << 20;

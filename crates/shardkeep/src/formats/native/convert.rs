@@ -9,8 +9,8 @@ use shardkeep_store::Store;
 
 use super::write::{ArraySpec, Feed, Piece, Plan, SaveSession, WriteOptions};
 use crate::formats::conversion::Job;
-use crate::formats::conversion::stream::{POLL, Part};
-use crate::runtime::Monitor;
+use crate::formats::conversion::stream::Part;
+use crate::runtime::{Monitor, POLL};
 use crate::{Error, Result};
 
 pub(crate) fn write(job: &Job<'_>, store: Arc<dyn Store>) -> Result<u64> {

@@ -1,7 +1,9 @@
 //! The newest version of an OCDBT database, whole, and the making of the next.
 
 use std::collections::BTreeMap;
-use std::time::SystemTime;
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
 
 use shardkeep_format::limits;
 use shardkeep_format::ocdbt::{
@@ -9,13 +11,31 @@ use shardkeep_format::ocdbt::{
 };
 use shardkeep_store::Store;
 
-use crate::error::During;
-use crate::formats::zarr::write::random;
-use crate::runtime::Files;
+use crate::error::{During, place};
+use crate::runtime::{Files, Monitor};
 use crate::{Error, Result};
 
 /// The folder of a database's data files.
 pub(crate) const DATA: &str = "d";
+
+/// How often a commit may lose to other writers before it fails.
+const MOST_ATTEMPTS: u32 = 40;
+/// The pauses stop growing once they leave room for the commits of 2^12 writers.
+const MOST_DOUBLINGS: u32 = 12;
+
+pub(crate) fn random() -> Result<[u8; 16]> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes)
+        .map_err(|error| Error::resources(io::Error::other(error.to_string())))?;
+    Ok(bytes)
+}
+
+/// A random pause after the `lost`th lost commit, which `took` so long. Its range doubles with each
+/// loss, until the rivals have spread out enough to take turns.
+fn backoff(lost: u32, took: Duration) -> Result<Duration> {
+    let longest = took.max(Duration::from_millis(1)) * (1 << lost.min(MOST_DOUBLINGS));
+    Ok(longest.mul_f64(u128::from_le_bytes(random()?) as f64 / u128::MAX as f64))
+}
 
 pub(crate) fn new_file_name() -> Result<String> {
     Ok(format!("{DATA}/{:032x}", u128::from_le_bytes(random()?)))
@@ -92,9 +112,41 @@ impl Database {
         bytes.transpose()
     }
 
+    /// Makes a new version with what `change` does to the newest. If another writer makes one
+    /// first, this pauses and starts again. `config` is for a database that does not exist.
+    pub fn update(
+        store: &Arc<dyn Store>,
+        config: &Config,
+        monitor: &Monitor,
+        change: impl FnMut(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        Self::update_with(store, config, change, |pause| monitor.sleep(pause))
+    }
+
+    fn update_with(
+        store: &Arc<dyn Store>,
+        config: &Config,
+        mut change: impl FnMut(&mut Self) -> Result<()>,
+        mut sleep: impl FnMut(Duration) -> Result<()>,
+    ) -> Result<()> {
+        for attempt in 1..=MOST_ATTEMPTS {
+            let started = Instant::now();
+            let mut database = Self::open(Files { store: store.clone() })?;
+            change(&mut database)?;
+            if database.commit(&**store, config)? {
+                return Ok(());
+            } else if attempt < MOST_ATTEMPTS {
+                tracing::debug!("another writer changed {} first", place(&**store));
+                sleep(backoff(attempt, started.elapsed())?)?;
+            }
+        }
+        let why = format!("other writers changed it first, {MOST_ATTEMPTS} times in a row");
+        Err(io::Error::new(ErrorKind::ResourceBusy, why)).during("write", &**store, MANIFEST)
+    }
+
     /// Makes `values` the next version, unless another writer has made one since this was opened.
-    /// Returns whether it did. `config` is for a database that does not exist.
-    pub fn commit(mut self, store: &dyn Store, config: &Config) -> Result<bool> {
+    /// Returns whether it did.
+    fn commit(mut self, store: &dyn Store, config: &Config) -> Result<bool> {
         let (before, history) = self.manifest.take().unzip();
         let history = history.unwrap_or_else(|| History::new(config.clone()));
         let fetched = history.wanted().map(|node| self.fetch(node)).collect::<Result<_>>()?;
@@ -111,5 +163,62 @@ impl Database {
             store.swap(MANIFEST, before.as_deref(), &manifest).during("write", store, MANIFEST)?;
         // A lost file of nodes stays: on a network, a swap can take effect and still be reported lost.
         store.sync_folder().during("sync", store, "").map(|()| is_ours)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::runtime::Location;
+
+    /// Adds the key `ours`, while a rival adds one of its own during each of the first `losses`
+    /// attempts. Returns the outcome, the pauses, and the database afterwards.
+    fn race(losses: u32) -> Result<(Result<()>, Vec<Duration>, Database)> {
+        let folder = tempfile::tempdir().map_err(Error::resources)?;
+        let store = Location::new(folder.path(), &Vec::new())?.store()?;
+        let config =
+            Config::from_json("{}", random()?).map_err(|e| Error::decoding(&*store, "", e))?;
+        let add = |database: &mut Database, key: &str| {
+            database.values.insert(key.into(), Value::Bytes(vec![1]));
+            Ok(())
+        };
+        let (mut rivals, mut pauses) = (0..losses, Vec::new());
+        let change = |database: &mut Database| {
+            if let Some(rival) = rivals.next() {
+                let key = rival.to_string();
+                Database::update(&store, &config, &Monitor::default(), |other| add(other, &key))?;
+            }
+            add(database, "ours")
+        };
+        let outcome = Database::update_with(&store, &config, change, |pause| {
+            pauses.push(pause);
+            Ok(())
+        });
+        Ok((outcome, pauses, Database::open(Files { store })?))
+    }
+
+    #[test]
+    fn a_lost_commit_pauses_and_keeps_the_rivals_keys() {
+        let (outcome, pauses, database) = race(2).unwrap();
+        outcome.unwrap();
+        assert_eq!(pauses.len(), 2);
+        assert!(["0", "1", "ours"].iter().all(|key| database.has(key)));
+    }
+
+    #[test]
+    fn a_commit_that_always_loses_gives_up() {
+        let (outcome, _, database) = race(u32::MAX).unwrap();
+        assert!(outcome.unwrap_err().to_string().contains("first, 40 times in a row"));
+        assert!(!database.has("ours"));
+    }
+
+    #[test]
+    fn pauses_double_up_to_a_limit() {
+        let longest = |lost| {
+            let pauses = (0..100).map(|_| backoff(lost, Duration::from_secs(1)).unwrap());
+            pauses.max().unwrap().as_secs()
+        };
+        assert_eq!(longest(1), 1);
+        assert!((16..32).contains(&longest(5)) && (2048..4096).contains(&longest(39)));
     }
 }

@@ -266,7 +266,8 @@ fn write_arrays(job: &Job<'_>, target: &Destination, arrays: &[OutputLeaf]) -> R
         config: OCDBT_CONFIG.into(),
         version: Version::V2,
         document: zarr::document(Version::V2, &info.shape, chunks, info.dtype, compressed),
-        elements: (info.dtype, Casting::Checked),
+        dtype: info.dtype,
+        casting: Casting::Checked,
         with_document: true,
     };
     let (given, open) =

@@ -17,7 +17,6 @@ use std::collections::BTreeMap;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
-use std::time::Duration;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use shardkeep_array::Buffer;
@@ -35,11 +34,9 @@ use super::plan::TILE_BYTES;
 use super::{Plan, ProcessReport};
 use crate::error::During;
 use crate::formats::native::history::{self, CheckpointKey, Seen};
-use crate::runtime::{Budget, Monitor, ThreadGroup};
+use crate::runtime::{Budget, Monitor, POLL, ThreadGroup};
 use crate::{Error, Result};
 
-/// How often a waiting thread looks whether it should stop.
-const POLL: Duration = Duration::from_millis(20);
 /// A worker's gathered tile, and the codec's frame.
 const SCRATCH: usize = 2 * TILE_BYTES;
 /// Each open pack in an object store holds a part, so few are open.

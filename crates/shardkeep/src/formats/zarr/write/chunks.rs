@@ -103,7 +103,7 @@ impl Export {
             let array = self.arrays.get(piece.array).filter(|array| {
                 let has_bytes = view.span() <= (*piece.bytes).as_ref().len();
                 has_bytes
-                    && view.dtype() == array.given.elements.0
+                    && view.dtype() == array.given.dtype
                     && Region::whole(&array.metadata.shape).contains(region)
             });
             let misfit = || Error::Mismatch(format!("the piece {region} does not fit its array"));

@@ -26,7 +26,7 @@ use shardkeep_store::sync::Mutex;
 use self::chunks::WorkerState;
 pub use self::place::ZarrPlace;
 use crate::formats::native::write::Bytes;
-use crate::formats::ocdbt::write::Database;
+use crate::formats::ocdbt::write::{Database, random};
 use crate::runtime::{Budget, Files, Location, Monitor, map_in_parallel};
 use crate::{Error, Result};
 
@@ -38,8 +38,10 @@ pub struct ZarrArray {
     pub version: Version,
     /// The `.zarray` or `zarr.json`, such as `format::zarr::document` makes.
     pub document: String,
-    /// The dtype of the pieces, and how it is cast if the document has another.
-    pub elements: (DType, Casting),
+    /// The dtype of the pieces.
+    pub dtype: DType,
+    /// How the pieces are cast if the document has another dtype.
+    pub casting: Casting,
     /// Unset if another process writes the document.
     pub with_document: bool,
 }
@@ -160,7 +162,7 @@ impl Export {
                 Metadata::decode(given.version, document).map_err(|e| malformed("metadata", e))?;
             let effort =
                 Effort::of(document, metadata.dtype).map_err(|e| malformed("metadata", e))?;
-            let ((from, casting), to) = (given.elements, metadata.dtype);
+            let (from, casting, to) = (given.dtype, given.casting, metadata.dtype);
             let cast = (from != to).then(|| {
                 let slot = casts.entry((from, to, casting == Casting::Checked));
                 Arc::clone(slot.or_insert_with(|| Arc::new(Cast::new(from, to, casting))))
@@ -203,19 +205,19 @@ impl Export {
         Ok(rest)
     }
 
-    /// Runs `work`, which mostly waits for storage, on several items at a time.
     fn each<T: Sync>(&self, items: &[T], work: impl Fn(&T) -> Result<()> + Sync) -> Result<()> {
+        self.map(items, work).map(drop)
+    }
+
+    /// Runs `work`, which mostly waits for storage, on several items at a time.
+    fn map<T: Sync, U: Send>(
+        &self,
+        items: &[T],
+        work: impl Fn(&T) -> Result<U> + Sync,
+    ) -> Result<Vec<U>> {
         let in_flight = self.kvstores.first().map_or(0, |kvstore| kvstore.store.tuning().in_flight);
         let threads = self.budget.threads + 3 * in_flight;
         let work = |item: &T| self.monitor.check().and_then(|()| work(item));
-        self.monitor.watching(|| map_in_parallel(items, threads, work)).map(drop)
+        self.monitor.watching(|| map_in_parallel(items, threads, work))
     }
-}
-
-pub(crate) fn random() -> Result<[u8; 16]> {
-    let mut bytes = [0; 16];
-    let filled = getrandom::fill(&mut bytes);
-    filled
-        .map(|()| bytes)
-        .map_err(|error| Error::resources(std::io::Error::other(error.to_string())))
 }

@@ -3,8 +3,6 @@
 use std::io::ErrorKind;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 use shardkeep_format::Hash;
@@ -43,6 +41,26 @@ impl Written {
                 (Arc::clone(&files[*file]), range.start, range.end - range.start);
             (key.clone().into_bytes(), Value::Stored(Reference { file, base: 0, offset, length }))
         }));
+    }
+}
+
+/// What one process has reported for one database.
+struct Contribution {
+    rank: usize,
+    identity: String,
+    written: Written,
+}
+
+impl Contribution {
+    /// Whether process 0, which has the database in `store`, can see the data files.
+    fn is_visible_in(&self, store: &dyn Store) -> Result<bool> {
+        let Some(file) = self.written.files.first().filter(|_| self.rank != 0) else {
+            return Ok(true);
+        };
+        match store.open(file) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            opened => opened.map(|_| true).during("open", store, file),
+        }
     }
 }
 
@@ -102,30 +120,25 @@ impl Export {
         let mut parts = Vec::new();
         for (rank, report) in reports.iter().enumerate() {
             let report: Vec<(String, Written)> = decode(report.as_ref())?;
-            for (identity, written) in report {
-                let kvstore =
-                    databases.iter().find(|(ours, _)| *ours == identity).map(|pair| pair.1);
-                parts.push((rank, identity, written, kvstore, AtomicBool::new(kvstore.is_some())));
-            }
+            parts.extend(report.into_iter().map(|(identity, written)| Contribution {
+                rank,
+                identity,
+                written,
+            }));
         }
-        self.each(&parts, |(rank, _, written, kvstore, is_here)| {
-            if let (1.., Some(kvstore), Some(file)) = (rank, kvstore, written.files.first()) {
-                match kvstore.store.open(file) {
-                    Err(error) if error.kind() == ErrorKind::NotFound => {
-                        is_here.store(false, Relaxed)
-                    }
-                    result => drop(result.during("open", &*kvstore.store, file)?),
-                }
-            }
-            Ok(())
+        let targets = self.map(&parts, |part| {
+            let kvstore = databases.iter().find(|(ours, _)| *ours == part.identity);
+            let Some(&(_, kvstore)) = kvstore else { return Ok(None) };
+            Ok(part.is_visible_in(&*kvstore.store)?.then_some(kvstore))
         })?;
-        let (here, rest): (Vec<_>, Vec<_>) = parts.iter().partition(|part| part.4.load(Relaxed));
+        let placed = || parts.iter().zip(&targets);
         self.each(&self.kvstores, |kvstore| {
             let ours =
-                here.iter().filter(|part| part.3.is_some_and(|other| std::ptr::eq(other, kvstore)));
-            self.publish_kvstore(kvstore, &ours.map(|part| &part.2).collect::<Vec<_>>())
+                placed().filter(|(_, target)| target.is_some_and(|to| std::ptr::eq(to, kvstore)));
+            self.publish_kvstore(kvstore, &ours.map(|(part, _)| &part.written).collect::<Vec<_>>())
         })?;
-        let rest: Vec<_> = rest.iter().map(|(rank, identity, ..)| (rank, identity)).collect();
+        let rest = placed().filter(|(_, target)| target.is_none());
+        let rest: Vec<_> = rest.map(|(part, _)| (part.rank, &part.identity)).collect();
         serde_json::to_vec(&rest).map_err(|error| Error::resources(error.into()))
     }
 
@@ -164,20 +177,16 @@ impl Export {
         config: &Config,
         written: &[&Written],
     ) -> Result<()> {
-        loop {
-            let mut database = Database::open(kvstore.files())?;
-            for array in self.undescribed(kvstore, &database)? {
+        Database::update(&kvstore.store, config, &self.monitor, |database| {
+            for array in self.undescribed(kvstore, database)? {
                 if array.given.with_document {
                     let key = array.key(array.metadata.version.file()).into_bytes();
                     database.values.insert(key, Value::Bytes(array.given.document.clone().into()));
                 }
             }
-            written.iter().for_each(|written| written.add_to(&mut database));
-            self.monitor.check()?;
-            if database.commit(&*kvstore.store, config)? {
-                return Ok(());
-            }
-        }
+            written.iter().for_each(|written| written.add_to(database));
+            self.monitor.check()
+        })
     }
 
     fn publish_folder(&self, kvstore: &KvStore) -> Result<()> {
