@@ -4,6 +4,7 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 
 use shardkeep_format::flax::Document;
+use shardkeep_format::native::FileName;
 use shardkeep_format::ocdbt::MANIFEST;
 use shardkeep_format::orbax::{self, Handler, Step};
 use shardkeep_format::path;
@@ -55,7 +56,9 @@ pub(super) fn is_unfinished(files: &Files, names: &Listing, step: &Step) -> Resu
 /// ours, or by Orbax in a bucket that is mounted here.
 fn is_being_written(files: &Files, names: &Listing) -> Result<bool> {
     let is_unmerged = |names: &Listing| names.has(FIRST_DATABASE) && !names.has(MANIFEST);
-    let has_no_data = names.visible().all(|name| name == orbax::STEP_METADATA);
+    // A conversion's marker is no data either.
+    let is_data = |name: &str| name != orbax::STEP_METADATA && FileName::parse(name).is_none();
+    let has_no_data = !names.visible().any(is_data);
     if has_no_data || names.has(&flag(Format::Orbax)) || is_unmerged(names) {
         return Ok(true);
     }
