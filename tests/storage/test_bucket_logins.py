@@ -4,10 +4,13 @@ import base64
 import json
 import ssl
 import sys
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, unquote
 
 import pytest
 import trustme
+from botocore.auth import SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
 
 import shardkeep as sk
 from tests.support import buckets
@@ -215,6 +218,41 @@ def test_impersonated_credentials_work(gcs, service, credentials, source):
         assert b"a@b.test" in base64.urlsafe_b64decode(f"{bearer.split('.')[1]}==")
 
 
+@pytest.mark.parametrize("origin", ["environment", "instance"])
+def test_an_aws_identity_is_proved_to_google(gcs, service, credentials, monkeypatch, origin):
+    # This URL is only signed. Google would be the one to send a request there.
+    url = "https://sts.{region}.test?Action=GetCallerIdentity&Version=2011-06-15"
+    source = {"environment_id": "aws1", "regional_cred_verification_url": url}
+    for field in ("url", "region_url", "imdsv2_session_token_url"):
+        source[field] = f"{service.endpoint}/{field}"
+    credentials(credential_source=source)
+    if origin == "environment":
+        monkeypatch.setenv("AWS_REGION", "eu-west-1")
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+        monkeypatch.setenv("AWS_SESSION_TOKEN", "a+b")
+    else:
+        service.first = [Reply(body=text) for text in (b"session", b"eu-west-1a", b"role")]
+        service.first += [as_json({"AccessKeyId": KEY, "SecretAccessKey": SECRET, "Token": "a+b"})]
+    sk.save(gcs.url, 1, storage_options=gcs.options)
+    *lookups, exchange = service.log
+    asked = [(r.path, r.headers["x-aws-ec2-metadata-token"]) for r in lookups[1:]]
+    paths = ["/region_url", "/url", "/url/role"] if origin == "instance" else []
+    assert asked == [(path, "session") for path in paths]
+
+    proof = json.loads(unquote(form(exchange)["subject_token"]))
+    headers = {header["key"]: header["value"] for header in proof["headers"]}
+    authorization = headers.pop("Authorization")
+    assert proof["url"] == url.format(region="eu-west-1")
+    assert headers["x-goog-cloud-target-resource"] == "//pools/mine"
+    assert headers["x-amz-security-token"] == "a+b"
+    request = AWSRequest(proof["method"], proof["url"], headers)
+    request.context["timestamp"] = headers["x-amz-date"]
+    signer = SigV4Auth(Credentials(KEY, SECRET), "sts", "eu-west-1")
+    text = signer.string_to_sign(request, signer.canonical_request(request))
+    assert authorization.endswith(f"Signature={signer.signature(text, request)}")
+
+
 def test_a_program_gives_the_identity_only_if_that_is_allowed(
     gcs, service, credentials, tmp_path, monkeypatch
 ):
@@ -241,7 +279,7 @@ def test_a_program_gives_the_identity_only_if_that_is_allowed(
         ({"audience": None}, None, "lacks audience"),
         ({"credential_source": {"file": "/dev/zero"}}, None, "file too large"),
         ({"credential_source": {"file": "/dev/null"}}, None, "token is empty"),
-        ({"credential_source": {"environment_id": "aws1"}}, None, "pass a token_file"),
+        ({"credential_source": {"environment_id": "aws9"}}, None, "unknown environment_id"),
     ],
 )
 def test_a_failed_federation_says_why(gcs, service, credentials, fields, reply, message):

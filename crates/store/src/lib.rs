@@ -100,7 +100,7 @@ pub trait Store: ReadStore {
     /// store a folder exists just as long as it holds something, and this does nothing.
     fn create_folder(&self) -> io::Result<bool>;
 
-    /// Removes the folder if it is empty.
+    /// Removes the folder if it is empty. Of the object stores, only Azure Data Lake has one to remove.
     fn remove_folder(&self) -> io::Result<()>;
 
     /// Makes the appearance and removal of files so far durable.

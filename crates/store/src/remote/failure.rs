@@ -137,6 +137,9 @@ impl Failure {
             (304 | 412, _) | (409, "BlobAlreadyExists") => {
                 (ErrorKind::AlreadyExists, "it exists, or has changed".into())
             }
+            (409, "DirectoryIsNotEmpty") => {
+                (ErrorKind::DirectoryNotEmpty, "it is not empty".into())
+            }
             (416, _) => (ErrorKind::UnexpectedEof, "it is shorter than that".into()),
             (501, _) => (
                 ErrorKind::Unsupported,

@@ -157,7 +157,7 @@ impl Store for RemoteStore {
     }
 
     fn remove_folder(&self) -> io::Result<()> {
-        if self.address.cloud == Cloud::Azure {
+        if self.address.cloud == Cloud::Azure && !self.address.key.is_empty() {
             delete::delete_directory(&self.object("")?)
         } else {
             Ok(())

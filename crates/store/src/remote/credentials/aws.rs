@@ -42,7 +42,7 @@ impl Source for Provider {
     }
 }
 
-fn parse(output: &[u8], token_field: &str) -> Option<Lease<AwsCredential>> {
+pub(super) fn parse(output: &[u8], token_field: &str) -> Option<Lease<AwsCredential>> {
     let json = json(output);
     let field = |name| header_safe(json[name].as_str()?);
     let expiry = match field("Expiration") {

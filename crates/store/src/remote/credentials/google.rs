@@ -1,5 +1,6 @@
 //! Google's access tokens from a file, or from federated or impersonated credentials.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
@@ -11,7 +12,8 @@ use serde_json::{Value, json};
 use url::{Url, form_urlencoded};
 
 use super::{
-    Fetched, Lease, Source, header_safe, is_private, json, read_file, run, send, timestamp,
+    Fetched, Lease, Source, google_on_aws, header_safe, is_private, json, read_file, run, send,
+    timestamp,
 };
 use crate::remote::transport::Connector;
 
@@ -26,12 +28,23 @@ const MOST_SECONDS: u64 = 12 * 3600;
 pub(in crate::remote) const TYPES: [&str; 3] =
     ["external_account", "external_account_authorized_user", "impersonated_service_account"];
 
+const ALLOW_EXECUTABLES: &str = "GOOGLE_EXTERNAL_ACCOUNT_ALLOW_EXECUTABLES";
+/// The environment's variables that such credentials may depend on.
+pub(in crate::remote) const VARIABLES: [&str; 6] = [
+    ALLOW_EXECUTABLES,
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+];
+
 #[derive(Clone, PartialEq, Eq)]
 pub(in crate::remote) enum Login {
     /// A file with an access token, which another program keeps fresh.
     TokenFile(String),
-    /// A credentials file of one of the [`TYPES`].
-    Document { document: Value, allows_executables: bool },
+    /// A credentials file of one of the [`TYPES`], and those of the [`VARIABLES`] that are set.
+    Document { document: Value, variables: Variables },
 }
 
 pub(in crate::remote) struct Provider {
@@ -39,6 +52,7 @@ pub(in crate::remote) struct Provider {
     pub http: HttpClient,
 }
 
+type Variables = BTreeMap<String, String>;
 type Token = Lease<GcpCredential>;
 
 #[async_trait]
@@ -54,9 +68,9 @@ impl Source for Provider {
                 let renewal = Some(SystemTime::UNIX_EPOCH);
                 Ok(Lease { renewal, ..Lease::until(GcpCredential { bearer }, None) })
             }
-            Login::Document { document, .. } => {
+            Login::Document { document, variables } => {
                 let source = document.get("source_credentials").unwrap_or(document);
-                let token = self.log_in(source).await?;
+                let token = self.log_in(source, variables).await?;
                 match document["service_account_impersonation_url"].as_str() {
                     Some(url) => self.impersonate(url, &token, &document["delegates"]).await,
                     None => Ok(token),
@@ -67,9 +81,9 @@ impl Source for Provider {
 }
 
 impl Provider {
-    async fn log_in(&self, document: &Value) -> Fetched<Token> {
+    async fn log_in(&self, document: &Value, variables: &Variables) -> Fetched<Token> {
         match text(document, "type")? {
-            "external_account" => self.exchange(document).await,
+            "external_account" => self.exchange(document, variables).await,
             "authorized_user" | "external_account_authorized_user" => {
                 let url = document["token_url"].as_str().or(document["token_uri"].as_str());
                 let refresh_token = text(document, "refresh_token")?;
@@ -91,8 +105,8 @@ impl Provider {
     }
 
     /// Trades another identity provider's token for Google's, as in RFC 8693.
-    async fn exchange(&self, document: &Value) -> Fetched<Token> {
-        let subject_token = self.subject_token(document).await?;
+    async fn exchange(&self, document: &Value, variables: &Variables) -> Fetched<Token> {
+        let subject_token = self.subject_token(document, variables).await?;
         let mut form = vec![
             ("grant_type", "urn:ietf:params:oauth:grant-type:token-exchange"),
             ("requested_token_type", "urn:ietf:params:oauth:token-type:access_token"),
@@ -101,19 +115,31 @@ impl Provider {
             ("subject_token_type", text(document, "subject_token_type")?),
             ("subject_token", &subject_token),
         ];
-        let project = document["workforce_pool_user_project"].as_str();
+        // A client that logs in belongs to a project already.
+        let project = document["workforce_pool_user_project"]
+            .as_str()
+            .filter(|_| document["client_id"].is_null());
         let options = project.map(|project| json!({ "userProject": project }).to_string());
         form.extend(options.as_deref().map(|options| ("options", options)));
         self.request_token(document["token_url"].as_str().unwrap_or(STS_URL), &form, document).await
     }
 
     /// The identity provider's token. It is fetched anew each time, since it expires too.
-    async fn subject_token(&self, document: &Value) -> Fetched<String> {
+    async fn subject_token(&self, document: &Value, variables: &Variables) -> Fetched<String> {
         let source = &document["credential_source"];
         let found = if source.get("environment_id").is_some() {
-            return Err("federation from an AWS role is not supported: pass a token_file".into());
+            let audience = text(document, "audience")?;
+            if source["environment_id"] != "aws1" {
+                return Err("the credentials file has an unknown environment_id".into());
+            }
+            return google_on_aws::subject_token(&self.http, source, audience, variables).await;
         } else if let Some(executable) = source.get("executable") {
-            return self.executable_token(document, executable).await;
+            if variables.get(ALLOW_EXECUTABLES).is_none_or(|value| value != "1") {
+                return Err(format!(
+                    "the credentials run a program, which needs {ALLOW_EXECUTABLES}=1"
+                ));
+            }
+            return Self::executable_token(document, executable).await;
         } else if let Some(path) = source["file"].as_str() {
             read_file(path).map_err(|error| format!("the identity token's file: {error}"))?
         } else {
@@ -133,12 +159,7 @@ impl Provider {
         if token.is_empty() { Err("the identity token is empty".into()) } else { Ok(token) }
     }
 
-    async fn executable_token(&self, document: &Value, executable: &Value) -> Fetched<String> {
-        if !matches!(self.login, Login::Document { allows_executables: true, .. }) {
-            return Err("the credentials run a program, which needs \
-                        GOOGLE_EXTERNAL_ACCOUNT_ALLOW_EXECUTABLES=1"
-                .into());
-        }
+    async fn executable_token(document: &Value, executable: &Value) -> Fetched<String> {
         let mut environment = vec![
             ("GOOGLE_EXTERNAL_ACCOUNT_AUDIENCE", text(document, "audience")?),
             ("GOOGLE_EXTERNAL_ACCOUNT_TOKEN_TYPE", text(document, "subject_token_type")?),

@@ -2,6 +2,7 @@
 
 pub(super) mod aws;
 pub(super) mod google;
+mod google_on_aws;
 
 use std::process::{Command, Stdio};
 use std::sync::Arc;

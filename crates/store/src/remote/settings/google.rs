@@ -4,7 +4,7 @@ use object_store::gcp::GoogleConfigKey as Key;
 use serde_json::Value;
 
 use super::{CloudRules, Pairs, Settings, variable};
-use crate::remote::credentials::google::{Login, TYPES};
+use crate::remote::credentials::google::{Login, TYPES, VARIABLES};
 use crate::remote::credentials::read_file;
 
 const TOKEN: &str = "google_bearer_token";
@@ -67,8 +67,8 @@ fn federated_login(settings: &Settings, environment: &Pairs) -> Option<Login> {
         Some(format!("{home}/.config/gcloud/application_default_credentials.json"))
     })?;
     let document: Value = serde_json::from_str(&read_file(&path).ok()?).ok()?;
-    let allows_executables =
-        variable(environment, "GOOGLE_EXTERNAL_ACCOUNT_ALLOW_EXECUTABLES") == Some("1");
+    let pair = |name: &str| Some((name.to_owned(), variable(environment, name)?.to_owned()));
+    let variables = VARIABLES.into_iter().filter_map(pair).collect();
     let is_ours = TYPES.contains(&document["type"].as_str()?);
-    is_ours.then_some(Login::Document { document, allows_executables })
+    is_ours.then_some(Login::Document { document, variables })
 }
