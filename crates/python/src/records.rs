@@ -38,3 +38,17 @@ pub(crate) use record;
 pub fn class<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
     py.import("shardkeep._records")?.getattr(name)
 }
+
+/// Members of an enum, looked up once for a whole tree.
+pub fn members<'py, const N: usize>(
+    py: Python<'py>,
+    name: &str,
+    members: [&str; N],
+) -> PyResult<[Bound<'py, PyAny>; N]> {
+    let class = class(py, name)?;
+    let mut found = members.map(|_| class.clone());
+    for (slot, member) in found.iter_mut().zip(members) {
+        *slot = class.getattr(member)?;
+    }
+    Ok(found)
+}

@@ -7,7 +7,7 @@ use shardkeep::engine::format::{self, ArrayInfo, KeyPath, Node, Role};
 use shardkeep::{Error, Tree, Value};
 
 use crate::errors::{misuse, raise};
-use crate::records::{class, record};
+use crate::records::{class, members, record};
 
 record! {
     struct Entry<'py> { key: Bound<'py, PyAny>, kind: Bound<'py, PyString>, content: Bound<'py, PyAny> }
@@ -76,18 +76,21 @@ pub fn to_tree(entries: &[Entry<'_>]) -> PyResult<Tree<usize>> {
 }
 
 pub fn from_tree<'py>(py: Python<'py>, tree: &Tree<usize>) -> PyResult<Vec<Bound<'py, PyAny>>> {
-    let (entry, kinds) = (class(py, "Entry")?, class(py, "NodeKind")?);
+    let entry = class(py, "Entry")?;
+    let names = ["ARRAY", "VALUE", "PLACEHOLDER", "DICT", "LIST", "TUPLE", "PER_PROCESS"];
+    let [array, value, placeholder, dict, list, tuple, per_process] =
+        members(py, "NodeKind", names)?;
     let convert = |(key, node): (Value, Node)| {
         let (kind, content) = match node {
-            Node::Array(array) => ("ARRAY", array.into_bound_py_any(py)),
-            Node::Value(value) => ("VALUE", from_value(py, &value)),
-            Node::Placeholder => ("PLACEHOLDER", from_value(py, &Value::None)),
-            Node::Dict(count) => ("DICT", count.into_bound_py_any(py)),
-            Node::List(count) => ("LIST", count.into_bound_py_any(py)),
-            Node::Tuple(count) => ("TUPLE", count.into_bound_py_any(py)),
-            Node::PerProcess(count) => ("PER_PROCESS", count.into_bound_py_any(py)),
+            Node::Array(number) => (&array, number.into_bound_py_any(py)),
+            Node::Value(content) => (&value, from_value(py, &content)),
+            Node::Placeholder => (&placeholder, from_value(py, &Value::None)),
+            Node::Dict(count) => (&dict, count.into_bound_py_any(py)),
+            Node::List(count) => (&list, count.into_bound_py_any(py)),
+            Node::Tuple(count) => (&tuple, count.into_bound_py_any(py)),
+            Node::PerProcess(count) => (&per_process, count.into_bound_py_any(py)),
         };
-        entry.call1((from_value(py, &key)?, kinds.getattr(kind)?, content?))
+        entry.call1((from_value(py, &key)?, kind, content?))
     };
     tree.flatten().into_iter().map(convert).collect()
 }
@@ -107,17 +110,19 @@ pub fn to_role(role: &Bound<'_, PyAny>) -> PyResult<Role> {
 }
 
 pub fn from_arrays<'py>(py: Python<'py>, arrays: &[ArrayInfo]) -> PyResult<Vec<Bound<'py, PyAny>>> {
-    let (stored_array, roles) = (class(py, "StoredArray")?, class(py, "Role")?);
+    let stored_array = class(py, "StoredArray")?;
+    let [plain, weak, scalar, bytes, text] =
+        members(py, "Role", ["ARRAY", "WEAK", "SCALAR", "BYTES", "TEXT"])?;
     let convert = |array: &ArrayInfo| {
         let role = match &array.role {
-            Role::Array => roles.getattr("ARRAY"),
-            Role::Weak => roles.getattr("WEAK"),
-            Role::Scalar => roles.getattr("SCALAR"),
-            Role::Bytes => roles.getattr("BYTES"),
-            Role::Text => roles.getattr("TEXT"),
-            Role::PrngKey(implementation) => class(py, "KeyRole")?.call1((implementation,)),
+            Role::Array => plain.clone(),
+            Role::Weak => weak.clone(),
+            Role::Scalar => scalar.clone(),
+            Role::Bytes => bytes.clone(),
+            Role::Text => text.clone(),
+            Role::PrngKey(implementation) => class(py, "KeyRole")?.call1((implementation,))?,
         };
-        stored_array.call1((PyTuple::new(py, &array.shape)?, array.dtype.name(), role?))
+        stored_array.call1((PyTuple::new(py, &array.shape)?, array.dtype.name(), role))
     };
     arrays.iter().map(convert).collect()
 }
