@@ -12,7 +12,11 @@ from shardkeep._records import (
     Piece,
     ProcessReport,
     ReadRequest,
+    Reclaimed,
     Sizes,
+    StepEntry,
+    StepState,
+    StepSummary,
     StoredArray,
     Transaction,
     ZarrDocument,
@@ -54,21 +58,32 @@ def printable(text: str) -> str: ...
 def resolve(path: str) -> str:
     """The absolute form of a path."""
 
-def summary(path: str) -> tuple[float, dict[str, Any]]:
-    """When a checkpoint was committed, and its metrics."""
+def check_patterns(select: Sequence[str] | None, rename: Sequence[tuple[str, str]]) -> None:
+    """Raises if a load would refuse these patterns whatever the checkpoint."""
 
-def step_name(run: str, step: int) -> str: ...
-def steps(run: str) -> list[tuple[int, str]]:
-    """A folder's steps, ascending, each "committed", "damaged", "foreign" or "other"."""
+def step_name(number: int) -> str: ...
+def list_steps(run: str) -> list[StepEntry]:
+    """The entries that are named by a number, and other libraries' steps, ascending."""
 
-def names(path: str) -> list[str]:
-    """The files and folders in a folder, sorted. None of them if it is no folder."""
+def list_plain_steps(run: str, skip: set[int]) -> list[StepEntry]:
+    """The entries that are named as our steps are, ascending. Those in `skip` cost no request."""
 
-def relocate(source: str, target: str, /) -> None:
-    """Moves a folder within a bucket."""
+def find_step(run: str, number: int) -> str:
+    """Where a step is, or would be."""
 
-def delete(path: str) -> None:
-    """Deletes a checkpoint, root first."""
+def step_state(step: str) -> StepState: ...
+def summarize_steps(steps: Sequence[str]) -> list[StepSummary | None]:
+    """None for a root that is gone, or cannot be decoded."""
+
+def ensure_fresh(run: str) -> list[str]:
+    """For a folder without steps: raises if it holds what a run has saved. Returns warnings."""
+
+def reclaim_steps(run: str, numbers: Sequence[int]) -> Reclaimed: ...
+def delete_step(step: str, save_id: str) -> bool:
+    """Deletes a checkpoint, root first, unless it is another save by now. Says whether it did."""
+
+def set_aside(step: str) -> str:
+    """Moves a step to a free name such as `<step>.damaged`, and returns its new path."""
 
 def reclaim(path: str) -> bool:
     """Removes the debris of dead saves. True if the folder had just a checkpoint and no marker."""

@@ -189,3 +189,46 @@ class ZarrWrite(NamedTuple):
     # Whether that cast may only round. The `cast` driver's may do more.
     checked: bool
     pieces: list[ZarrPiece]
+
+
+class StepState(enum.Enum):
+    """What is under a step's name in the folder of a run."""
+
+    # It has a root, which has not been read.
+    COMMITTED = enum.auto()
+    # It has data but no root, and no sign of a save or a deletion under way.
+    DAMAGED = enum.auto()
+    # Another library saved it, and finished.
+    FOREIGN = enum.auto()
+    # A save or a deletion of ours that has not finished.
+    UNFINISHED = enum.auto()
+    # Files that are not ours, and no finished checkpoint.
+    OTHER = enum.auto()
+    EMPTY = enum.auto()
+
+
+class StepEntry(NamedTuple):
+    """An entry in the folder of a run."""
+
+    number: int
+    state: StepState
+    # Whether it was once whole, so that its run is not a fresh one.
+    was_saved: bool
+    is_link: bool
+
+
+class StepSummary(NamedTuple):
+    """What a step's root says of its save."""
+
+    save_id: str
+    # Seconds from 1970 to the commit.
+    created: float
+    metrics: dict[str, Any]
+
+
+class Reclaimed(NamedTuple):
+    """The outcome of clearing steps of debris."""
+
+    # The steps that have just a checkpoint, and no marker.
+    clean: list[int]
+    failures: list[str]

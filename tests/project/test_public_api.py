@@ -2,6 +2,7 @@
 
 After adding to the API, run this file to list the additions too. A line may then differ only by
 gaining an optional argument, or by a default of None that picks the value from other arguments.
+A line that ends in `**options` stays when a new one spells out all the keywords that it took.
 """
 
 import dataclasses
@@ -18,6 +19,14 @@ MODULES = ["", ".bench", ".inspect", ".multihost", ".serialization", ".sharding"
 # Only Shardkeep makes these, so they may gain fields.
 RESULTS = {"Description", "LeafInfo", "SaveReport", "Context", "Metrics", "LeafView", "TreeInfo"}
 RESULTS |= {"Explanation", "LeafPlan", "SJITCompiledFunction", "Step"}
+_SHARED = "memory_limit timeout storage_options progress"
+# The keywords that each `**options` of a pinned line took.
+TOOK = {
+    "**save_options": f"overwrite metadata compression base {_SHARED}".split(),
+    "**load_options": (
+        f"select rename dtype sharding mesh missing extra resize casting broadcast {_SHARED}"
+    ).split(),
+}
 COMMANDS = {
     "shardkeep": ["ls", "show", "verify", "diff", "convert", "clean", "serve"],
     "shardkeep.bench": ["", "show", "image", "launch"],
@@ -84,9 +93,32 @@ def surface():
     return sorted({*python_lines(), *command_lines()})
 
 
+def spells_out(old, new):
+    """Whether `new` is the signature `old`, with every keyword that its `**options` took."""
+    start, _, options = old.removesuffix(")").rpartition(", ")
+    if options not in TOOK or not new.startswith(f"{start}, "):
+        return False
+    return set(TOOK[options]) <= set(re.findall(r"(\w+)=", new.removeprefix(start)))
+
+
+def with_kept_lines(lines, pinned):
+    """`lines`, and the pinned lines with `**options` whose promise they keep."""
+    return sorted({*lines, *(old for old in pinned if any(spells_out(old, new) for new in lines))})
+
+
 def test_the_public_surface_is_the_pinned_one():
-    assert surface() == PINNED.read_text().splitlines()
+    pinned = PINNED.read_text().splitlines()
+    assert with_kept_lines(surface(), pinned) == pinned
+
+
+def test_options_may_be_spelt_out_only_if_all_are():
+    old = "f(self, a, **load_options)"
+    keywords = [f"{name}=None" for name in TOOK["**load_options"]]
+    assert spells_out(old, f"f(self, a, *, {', '.join(keywords)})")
+    assert not spells_out(old, f"f(self, a, *, {', '.join(keywords[1:])})")
+    assert not spells_out(old, f"f(self, b, *, {', '.join(keywords)})")
 
 
 if __name__ == "__main__":
-    PINNED.write_text("".join(f"{line}\n" for line in surface()))
+    lines = with_kept_lines(surface(), PINNED.read_text().splitlines())
+    PINNED.write_text("".join(f"{line}\n" for line in lines))

@@ -175,7 +175,7 @@ def test_a_damaged_step_is_set_aside(s3, tmp_path):
 
 
 @pytest.mark.parametrize("prefix", ["", "checkpoint_"])
-def test_a_damaged_orbax_step_makes_way(s3, prefix):
+def test_a_damaged_orbax_step_stays_and_is_saved_over(s3, prefix):
     want = old_orbax.state()
     for step in (5, 7):
         s3.upload(old_orbax.GOLDEN / "0.11.5/run/7", f"run/{prefix}{step}")
@@ -187,7 +187,7 @@ def test_a_damaged_orbax_step_makes_way(s3, prefix):
         assert ckpt.steps() == [5]
         ckpt.save(7, want)
         assert ckpt.steps() == [5, 7]
-    assert s3.names(f"run/{prefix}7.damaged") == before
+    assert set(s3.names(f"run/{prefix}7")) >= set(before)
 
 
 def test_a_run_does_not_start_afresh_over_what_it_would_ignore(s3):

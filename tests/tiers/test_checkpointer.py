@@ -1,12 +1,14 @@
 """A `Checkpointer` that saves and resumes through the tier service."""
 
 import os
+import pickle
 import shutil
 
 import pytest
 
 import shardkeep as sk
 from shardkeep.tiers import Client
+from tests.support import old_orbax
 from tests.support.jobs import Job, coordinator_keys, spread
 from tests.support.oracle import assert_bits, assert_same, flip, largest_pack, noise
 from tests.support.tier_service import out_of_reach, tree
@@ -107,3 +109,37 @@ def test_many_processes_save_resume_and_fail_together(service):
             errors = job.attempt(with_one_refused, service.url, method)
             assert list(map(type, errors)) == [sk.PeerError, sk.StorageError]
             assert all("token" in str(error) for error in errors)
+
+
+def test_resuming_looks_at_what_the_durable_tier_holds_now(service, caplog):
+    client = service.start()
+    ckpt = sk.Checkpointer("run", tiers=client)
+    for step in (3, 4):
+        sk.save(service.durable / f"run/{step}", tree(step))
+        assert_same(ckpt.restore_or(tree(9)), (tree(step), step))
+
+    shutil.copytree(old_orbax.GOLDEN / "0.11.5/run/7", service.durable / "named/checkpoint_7")
+    for name in ("pickled/1000/params.pkl", "logged/config.pkl"):
+        (service.durable / name).parent.mkdir(parents=True)
+        (service.durable / name).write_bytes(pickle.dumps(tree(0)))
+    for run, message in [("named", "checkpoint_7 is a checkpoint"), ("pickled", "is a pickle")]:
+        with pytest.raises(sk.MismatchError, match=message):
+            sk.Checkpointer(run, tiers=client).restore_or(0)
+    assert sk.Checkpointer("logged", tiers=client).restore_or(0) == (0, None)
+
+    with out_of_reach(service.durable):
+        assert sk.Checkpointer("new", tiers=client).restore_or(0) == (0, None)
+    assert "could not be searched" in caplog.text
+
+
+def test_another_librarys_damaged_step_is_not_renamed(service):
+    client, want = service.start(), old_orbax.state()
+    for step in (5, 7):
+        shutil.copytree(old_orbax.GOLDEN / "0.11.5/run/7", service.durable / f"run/{step}")
+    (service.durable / "run/7/default/manifest.ocdbt").write_bytes(b"damaged")
+    with sk.Checkpointer("run", tiers=client) as ckpt:
+        with pytest.warns(RuntimeWarning, match="stays where it is"):
+            assert_same(ckpt.restore_or(want), (want, 5))
+        ckpt.save(7, tree(7))
+        assert_same(ckpt.restore_or(tree(9)), (tree(7), 7))
+    assert sorted(os.listdir(service.durable / "run")) == ["5", "7"]

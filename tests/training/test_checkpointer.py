@@ -1,32 +1,22 @@
-import os
+"""The loop's calls: what is due, what fails, and what the arguments may be."""
+
+import inspect
 import signal
-import threading
-import time
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import shardkeep as sk
-from shardkeep import _engine
+from shardkeep import _arguments
+from shardkeep._load import api as load_api
+from shardkeep._save import api as save_api
 from shardkeep._training import checkpointer, schedule
-from shardkeep._training.steps.folder import RunFolder
+from shardkeep._training.manager import StepManager
+from shardkeep._training.steps.folder import FolderPlace
 from tests.support import scripts
-from tests.support.oracle import assert_bits, assert_same, flip, largest_pack, noise, sharded
-
-
-def state(step):
-    return {"step": step, "w": noise((100,), seed=step)}
-
-
-def run(folder, steps, losses=None, **options):
-    with sk.Checkpointer(folder, **options) as ckpt:
-        for step in steps:
-            ckpt.maybe_save(
-                step, state(step), metrics=losses and {"loss": jnp.float32(losses[step])}
-            )
-    return ckpt.steps()
+from tests.support.oracle import assert_bits, assert_same, sharded
+from tests.support.runs import state
 
 
 def test_a_fresh_run_gets_its_state_back_and_a_later_one_resumes(path):
@@ -75,13 +65,13 @@ class Clock:
 )
 def test_saves_by_the_clock(path, monkeypatch, options, expected):
     """Each step takes a second, and each save stalls the loop for two."""
-    clock, start = Clock(), checkpointer.save_api.start
+    clock, save = Clock(), StepManager.save
 
-    def slow_start(*arguments, **keywords):
+    def slow_save(*arguments):
         clock.now += 2
-        return start(*arguments, **keywords)
+        return save(*arguments)
 
-    monkeypatch.setattr(checkpointer.save_api, "start", slow_start)
+    monkeypatch.setattr(StepManager, "save", slow_save)
     for module in (checkpointer, schedule):
         monkeypatch.setattr(module, "time", clock)
     with sk.Checkpointer(path, **options) as ckpt:
@@ -90,52 +80,6 @@ def test_saves_by_the_clock(path, monkeypatch, options, expected):
             ckpt.maybe_save(step, step)
             ckpt.wait()
         assert ckpt.steps() == expected
-
-
-NAN = float("nan")
-LOSSES = [5, 1, NAN, 3, 0.5, 9, NAN, 4, 8, NAN]
-
-
-@pytest.mark.parametrize(
-    ("keep", "expected"),
-    [
-        (None, list(range(10))),
-        ([], [9]),
-        (sk.Last(3), [7, 8, 9]),
-        (sk.Best(2, "loss"), [1, 4, 9]),
-        (sk.Best(2, "loss", mode="max"), [5, 8, 9]),
-        ([sk.Every(4), sk.Last(1), sk.Best(2, "loss")], [0, 1, 4, 8, 9]),
-        (sk.Within(3600), list(range(10))),
-    ],
-)
-def test_retention_is_the_same_with_and_without_restarts(tmp_path, keep, expected):
-    assert run(tmp_path / "once", range(10), LOSSES, keep=keep) == expected
-    for step in range(10):
-        kept = run(tmp_path / "restarted", [step], LOSSES, keep=keep)
-    assert kept == expected == sorted(map(int, os.listdir(tmp_path / "restarted")))
-
-
-def test_within_lets_old_steps_go(path):
-    run(path, [1, 2])
-    time.sleep(0.3)
-    assert run(path, [3], keep=sk.Within(0.2)) == [3]
-
-
-def test_deleting_holds_up_no_save_and_follows_a_durable_step(path, monkeypatch):
-    release, delete, newest_at_deletion = threading.Event(), _engine.delete, {}
-
-    def slow_delete(folder):
-        newest_at_deletion[int(os.path.basename(folder))] = RunFolder(str(path)).steps()[-1]
-        assert release.wait(60)
-        delete(folder)
-
-    monkeypatch.setattr(_engine, "delete", slow_delete)
-    with sk.Checkpointer(path, keep=sk.Last(1)) as ckpt:
-        for step in range(4):
-            ckpt.save(step, state(step)).result()
-        release.set()
-        assert ckpt.steps() == [3]
-    assert [newest > step for step, newest in newest_at_deletion.items()] == [True] * 3
 
 
 def test_a_failed_save_raises_from_the_next_call_and_deletes_nothing(path):
@@ -148,146 +92,6 @@ def test_a_failed_save_raises_from_the_next_call_and_deletes_nothing(path):
             with pytest.raises(sk.AlreadyExistsError, match=f"{step} is a file"):
                 call()
         assert ckpt.steps() == [0]
-
-
-@pytest.mark.parametrize("damage", ["pack", "root", "no root"])
-def test_a_damaged_step_is_set_aside_and_can_be_saved_again(path, damage):
-    run(path, [1, 2])
-    root = path / "2/root.shardkeep"
-    root.unlink() if damage == "no root" else flip(
-        root if damage == "root" else largest_pack(path / "2"), 60
-    )
-    with sk.Checkpointer(path) as ckpt:
-        with pytest.warns(RuntimeWarning, match=r"Step 2 is damaged.* from step 1.*2\.damaged"):
-            assert_same(ckpt.restore_or(state(0)), (state(1), 1))
-        ckpt.save(2, state(2))
-        assert_same(ckpt.restore_or(state(0)), (state(2), 2))
-    assert sorted(os.listdir(path)) == ["1", "2", "2.damaged"]
-
-
-def test_a_run_never_restarts_from_scratch_silently(path):
-    run(path, [1, 2])
-    with pytest.raises(sk.MismatchError, match="other"):
-        sk.Checkpointer(path).restore_or({"other": 1})
-    for step in "12":
-        flip(largest_pack(path / step), 0)
-    for _ in range(2):
-        with pytest.raises(sk.CorruptError, match="every step"):
-            sk.Checkpointer(path).restore_or(state(0))
-
-
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("5/_CHECKPOINT_METADATA", "_METADATA is missing"),
-        ("step_5", "plain number"),
-        ("005", "plain number"),
-        (".", "is a checkpoint"),
-        ("5", "link"),
-    ],
-)
-def test_a_folder_that_only_looks_fresh_is_refused(path, name, message):
-    (path / name).parent.mkdir(parents=True, exist_ok=True)
-    if message == "link":
-        (path / name).symlink_to("unmounted")
-    elif name.endswith("_METADATA"):
-        (path / name).write_text("{}")
-    else:
-        sk.save(path / name, 1)
-    with pytest.raises(sk.CheckpointError, match=message):
-        sk.Checkpointer(path).restore_or(0)
-
-
-def test_another_hosts_debris_in_a_saved_step_goes_once_it_is_old(path):
-    (path / "0").mkdir(parents=True)
-    debris = [path / f"0/{'a' * 32}-{rest}" for rest in (f"{1:016x}-1.pending", "p0-0.pack")]
-    for file in debris:
-        file.write_text("from a save that may still be running")
-    with sk.Checkpointer(path) as ckpt:
-        for step, expected in enumerate([True, False]):
-            ckpt.save(step, state(step))
-            ckpt.wait()
-            assert [file.exists() for file in debris] == [expected] * 2
-            expected and os.utime(debris[0], (0, 0))
-        assert_same(ckpt.load(0), state(0))
-
-
-STALLED_SAVE = """
-    from shardkeep._save import snapshot
-    feed = snapshot.feed
-    def stall(*arguments, **keywords):
-        feed(*arguments, **keywords)
-        input()
-    snapshot.feed = stall
-    sk.save(sys.argv[1], np.arange(3_000_000), compression="none")
-"""
-
-
-def test_only_the_debris_of_dead_saves_is_reclaimed(path, tmp_path):
-    sk.save(tmp_path / "other run", state(0))
-    path.mkdir()
-    (path / "0").symlink_to(tmp_path / "other run")
-    foreign = [path / name for name in ("notes.txt", "3/notes.txt", "007/x", "logs/x", "4")]
-    for file in foreign:
-        file.parent.mkdir(exist_ok=True)
-        file.write_text("mine")
-    with (
-        scripts.start(STALLED_SAVE, path / "1", stdin=-1) as dead,
-        scripts.start(STALLED_SAVE, path / "2", stdin=-1) as alive,
-    ):
-        while len({file.parent for file in path.glob("[12]/*.pack")}) < 2:
-            time.sleep(0.01)
-        dead.kill()
-        dead.wait()
-        assert run(path, [8, 9], keep=sk.Last(1)) == [0, 9]
-        assert not (path / "1").exists()
-        assert alive.communicate("\n")[1] == ""
-    assert_bits(sk.load(path / "2"), np.arange(3_000_000))
-    assert_same(sk.load(path / "0"), state(0))
-    assert all(file.read_text() == "mine" for file in foreign)
-
-
-def test_sigterm_saves_the_next_step_and_waits_for_it(path):
-    before = signal.getsignal(signal.SIGTERM)
-    with sk.Checkpointer(path, every=100) as ckpt:
-        for step in range(1, 50):
-            if step == 7:
-                signal.raise_signal(signal.SIGTERM)
-            ckpt.maybe_save(step, state(step))
-            if ckpt.preempted:
-                break
-        assert_same(sk.load(path / "7"), state(step))
-    assert signal.getsignal(signal.SIGTERM) == before
-
-
-def test_sigterm_reaches_chained_handlers_and_outlasts_a_failed_save(path):
-    heard, before = [], signal.getsignal(signal.SIGTERM)
-    with sk.Checkpointer(path, every=100) as ckpt:
-        ours = signal.signal(signal.SIGTERM, lambda *args: [heard.append(1), ours(*args)])
-        ckpt.save(1, 1)
-        signal.raise_signal(signal.SIGTERM)
-        with pytest.raises(sk.UnsupportedError):
-            ckpt.save(2, object())
-        assert (heard, ckpt.preempted) == ([1], False)
-        assert ckpt.maybe_save(3, 3) and ckpt.preempted
-        signal.signal(signal.SIGTERM, ours)
-    assert signal.getsignal(signal.SIGTERM) == before
-
-
-def test_a_forked_worker_can_still_be_terminated(path):
-    code = """
-        import multiprocessing
-        with sk.Checkpointer(sys.argv[1], every=1):
-            ready = multiprocessing.Event()
-            fork = multiprocessing.get_context("fork")
-            worker = fork.Process(target=lambda: [ready.set(), time.sleep(100)])
-            worker.start()
-            ready.wait()
-            worker.terminate()
-            worker.join()
-        print(worker.exitcode)
-    """
-    assert scripts.run(code, path)[0] == f"{-signal.SIGTERM}\n"
 
 
 @pytest.mark.parametrize(
@@ -308,3 +112,47 @@ def test_bad_arguments_are_refused_at_once(path, make, message):
     with pytest.raises((sk.CheckpointError, TypeError), match=message):
         make(path)
     assert not path.exists()
+
+
+def test_the_keywords_are_those_of_save_and_load():
+    def keywords(function):
+        found = inspect.signature(function).parameters.values()
+        return {one.name: one.default for one in found if one.kind is one.KEYWORD_ONLY}
+
+    assert keywords(sk.save).items() <= keywords(sk.Checkpointer).items()
+    inherited = dict.fromkeys(["memory_limit", "timeout", "progress"], checkpointer.INHERIT)
+    for method in (sk.Checkpointer.load, sk.Checkpointer.restore_or):
+        assert keywords(method) == keywords(sk.load) | inherited
+
+
+@pytest.mark.parametrize("method", ["load", "restore_or"])
+def test_every_keyword_reaches_the_load(path, monkeypatch, method):
+    seen = []
+    for name in ("load", "restore"):
+        monkeypatch.setattr(StepManager, name, lambda *arguments: seen.append(arguments[-1]))
+    call = getattr(sk.Checkpointer(path, memory_limit=1000, timeout=5, progress=True), method)
+    given = {name: object() for name in vars(load_api.Options())}
+    call(0, **given)
+    call(0, timeout=None)
+    assert vars(seen[0]) == given
+    assert seen[1] == load_api.Options(memory_limit=1000, timeout=None, progress=True)
+
+
+def test_a_step_manager_works_without_a_schedule(path):
+    before = signal.getsignal(signal.SIGTERM)
+    place = FolderPlace(_arguments.location(path))
+    manager = StepManager(place, save_api.Options(), keep=[sk.Last(2)])
+    for step in range(4):
+        manager.save(step, state(step), metrics={"n": step})
+    assert (manager.steps(), manager.metrics(2)) == ([2, 3], {"n": 2})
+    assert_same(manager.restore(state(0), load_api.Options()).tree, state(3))
+    assert signal.getsignal(signal.SIGTERM) == before
+
+
+def test_a_program_without_tiers_imports_no_http_client(path):
+    code = """
+        with sk.Checkpointer(sys.argv[1]) as ckpt:
+            ckpt.save(0, 0)
+        print("http.client" in sys.modules)
+    """
+    assert scripts.run(code, path)[0] == "False\n"

@@ -1,12 +1,15 @@
 import os
 import resource
 import signal
+import threading
 import time
 
 import numpy as np
 import pytest
 
 import shardkeep as sk
+from shardkeep._distributed import heartbeat
+from shardkeep._save import snapshot
 from shardkeep._training import sigterm
 from tests.support.jobs import Job, coordinator_keys, spread
 from tests.support.oracle import assert_bits, flip, noise
@@ -36,9 +39,8 @@ def test_loops_of_different_speeds_save_the_same_steps(job, path, options):
     assert kept == saved[-2:]
 
 
-def train_until_preempted(rank, path, catch_sigterm):
-    if not catch_sigterm:
-        sigterm.listen = lambda _: None  # JAX's own handler then turns the signal into its notice.
+def train_until_preempted(rank, path):
+    sigterm.listen = lambda _: None  # JAX's own handler then turns the signal into its notice.
     with sk.Checkpointer(path, every=10**9) as ckpt:
         for step in range(1, 10**6):
             time.sleep(0.002 * (1 + rank))
@@ -49,14 +51,31 @@ def train_until_preempted(rank, path, catch_sigterm):
                 return sk.load(path / str(step))["step"]
 
 
-def test_sigterm_to_one_process_makes_all_save_one_step(job, path):
-    (step,) = set(job.run(train_until_preempted, path, True))
-    assert os.listdir(path) == [str(step)]
+def test_sigterm_to_one_process_makes_all_save_one_step_and_reaches_jax_too(path):
+    def train(rank, path):
+        with sk.Checkpointer(path, every=10**9) as ckpt:
+            preempted_at, noticed_at = [], []
+            for step in range(1, 5000):
+                time.sleep(0.002 * (1 + rank))
+                if (rank, step) == (1, 20):
+                    os.kill(os.getpid(), signal.SIGTERM)
+                if ckpt.maybe_save(step, {"step": step}) and ckpt.preempted:
+                    preempted_at.append(step)
+                if sk.multihost.reached_preemption(step):
+                    noticed_at.append(step)
+                if preempted_at and noticed_at:
+                    return preempted_at[0]
+        raise AssertionError((preempted_at, noticed_at))
+
+    # A job of its own, since JAX's notice outlasts the test.
+    with Job(3) as job:
+        (step,) = set(job.run(train, path))
+    assert sk.load(path / str(step)) == {"step": step}
 
 
 def test_jaxs_preemption_notice_makes_all_save_one_step(path):
     with Job(2) as job:
-        (step,) = set(job.run(train_until_preempted, path, False))
+        (step,) = set(job.run(train_until_preempted, path))
     assert os.listdir(path) == [str(step)]
 
 
@@ -119,3 +138,34 @@ def test_closing_gives_sigterm_back_to_jax(path):
 
     with Job(2) as job:
         assert len(set(job.run(train, path))) == 1
+
+
+@pytest.mark.parametrize("end", ["is killed", "fails and leaves"])
+def test_a_peers_error_leaves_the_block_without_waiting_for_another_save(path, end):
+    def train(rank, path, end):
+        def stop(*_, **__):
+            while not list(path.glob("1/*.pending")):
+                time.sleep(0.01)
+            if end == "is killed":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise RuntimeError("out of memory")
+
+        heartbeat.SILENCE_SECONDS = 4
+        # With no timeout, a save that waited for process 1 would wait for ever.
+        with sk.Checkpointer(path, every=1, timeout=None) as ckpt:
+            for step in range(3):
+                if (rank, step) == (1, 1):
+                    snapshot.feed = stop
+                ckpt.maybe_save(step, state(step))
+
+    def wait_for_threads(rank):
+        for thread in threading.enumerate():
+            if thread.name.startswith("shardkeep"):
+                thread.join()
+
+    with Job(2) as job:
+        error, _ = job.attempt(train, path, end)
+        assert isinstance(error, sk.PeerError) and error.rank == 1
+        if end != "is killed":
+            job.run(wait_for_threads)
+    assert sk.Checkpointer(path).steps() == [0]

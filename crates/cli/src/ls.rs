@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde_json::{Value as Json, json};
-use shardkeep::engine::{Location, Source, map_in_parallel, named_steps};
+use shardkeep::engine::{Location, Source, list_steps, map_in_parallel};
 use shardkeep::{Error, Format, Result, Value};
 
 use crate::exit::{self, Outcome};
@@ -35,13 +35,13 @@ struct Step {
 impl Ls {
     pub fn run(self, session: &Session) -> Outcome {
         let run = session.locate(&self.run)?;
-        let found = named_steps(&run).or_else(|error| ensure_is_run(&run).and(Err(error)))?;
+        let found = list_steps(&run).or_else(|error| ensure_is_run(&run).and(Err(error)))?;
         if found.is_empty() {
             ensure_is_run(&run)?;
         }
-        let read =
-            |(number, (_, name)): &(u64, (_, String))| Ok(Step::read(*number, &run.join(name)));
-        let steps = map_in_parallel(&Vec::from_iter(found), READERS, read)?;
+        let steps = map_in_parallel(&found, READERS, |step| {
+            Ok(Step::read(step.number, &run.join(&step.name)))
+        })?;
         let json = || json!({"steps": Vec::from_iter(steps.iter().map(Step::json))});
         session.print(json, || match &steps[..] {
             [] => vec![format!("{run} has no steps")],

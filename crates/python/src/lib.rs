@@ -12,6 +12,7 @@ mod monitor;
 mod records;
 mod save;
 mod scratch;
+mod steps;
 mod trees;
 mod zarr;
 
@@ -22,9 +23,9 @@ mod _engine {
     #[pymodule_export]
     use crate::convert::{ListedLeaf, command, convert, implied_format, list_leaves};
     #[pymodule_export]
-    use crate::folders::{delete, names, reclaim, relocate, step_name, steps, summary};
+    use crate::folders::reclaim;
     #[pymodule_export]
-    use crate::load::{Reads, Source};
+    use crate::load::{Reads, Source, check_patterns};
     #[pymodule_export]
     use crate::location::resolve;
     #[pymodule_export]
@@ -33,6 +34,11 @@ mod _engine {
     use crate::save::Save;
     #[pymodule_export]
     use crate::scratch::{remove_all, total_size};
+    #[pymodule_export]
+    use crate::steps::{
+        delete_step, ensure_fresh, find_step, list_plain_steps, list_steps, reclaim_steps,
+        set_aside, step_name, step_state, summarize_steps,
+    };
     #[pymodule_export]
     use crate::trees::{leaf_name, printable, value_from_json, value_to_json};
     #[pymodule_export]

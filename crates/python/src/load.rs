@@ -151,3 +151,8 @@ impl Source {
         interruptible(py, &monitor.0, || self.0.verify(&reading))
     }
 }
+
+#[pyfunction]
+pub fn check_patterns(select: Option<Vec<String>>, rename: Vec<(String, String)>) -> PyResult<()> {
+    engine::check_patterns(&select.unwrap_or_default(), &rename).map_err(raise)
+}

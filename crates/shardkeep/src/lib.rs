@@ -41,7 +41,7 @@ pub mod engine {
     pub use {shardkeep_array as array, shardkeep_format as format, shardkeep_store as store};
 
     pub use crate::api::save_to;
-    pub use crate::commit::{Transaction, delete, read_summary, reclaim};
+    pub use crate::commit::{Transaction, delete, delete_save, read_summary, reclaim};
     pub use crate::error::Hint;
     pub use crate::formats::conversion::{Destination, Part, ReadAs, read_whole, scan};
     pub use crate::formats::native::write::{
@@ -53,9 +53,12 @@ pub mod engine {
     pub use crate::ops::clean::{Cleaning, clean};
     pub use crate::ops::convert::convert_to;
     pub use crate::ops::copy::relocate;
-    pub use crate::ops::steps::{StepState, list_steps, locate_step, named_steps};
+    pub use crate::ops::steps::{
+        Step, StepState, ensure_fresh, find_step, list_plain_steps, list_steps, plain_step_number,
+        reclaim_steps, set_aside, step_name, step_state, summarize_steps,
+    };
     pub use crate::read::{BufferPool, Contents, Reading, Source, Split, Target};
     pub use crate::runtime::{Budget, Location, Monitor, StorageOptions, map_in_parallel, names};
     pub use crate::runtime::{LogSink, log_to};
-    pub use crate::view::select;
+    pub use crate::view::{check_patterns, select};
 }

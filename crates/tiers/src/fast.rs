@@ -100,7 +100,7 @@ impl Fast {
     }
 
     pub fn set_aside(&self, key: &Key) -> Result<()> {
-        rename_aside(&self.path(key, ""), "damaged")
+        engine::set_aside(&self.step(key), "damaged").map(drop)
     }
 
     /// Brings the step from `source`, checks it, and returns its files.
@@ -131,16 +131,4 @@ pub(crate) fn verify(location: &Location, monitor: &Monitor) -> Result<()> {
 pub(crate) fn remove_tree(path: &Path) -> Result<()> {
     let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
     if_there(removed).map(drop).doing("remove", path.display())
-}
-
-/// The endings `.damaged`, `.damaged1` and so on, for a step that is moved out of the way.
-pub(crate) fn suffixes(why: &str) -> impl Iterator<Item = String> {
-    [format!(".{why}")].into_iter().chain((1_u64..).map(move |n| format!(".{why}{n}")))
-}
-
-/// Gives a folder, if it is there, a free name that is no step's.
-pub(crate) fn rename_aside(path: &Path, why: &str) -> Result<()> {
-    let mut names = suffixes(why).map(|suffix| path.with_extension(&suffix[1..]));
-    let target = names.find(|name| fs::symlink_metadata(name).is_err()).unwrap_or_default();
-    if_there(fs::rename(path, target)).map(drop).doing("move", path.display())
 }

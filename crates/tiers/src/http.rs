@@ -24,13 +24,14 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a request waits for a step's files to go, before it leaves that to the background.
 const DELETION_WAIT: Duration = Duration::from_secs(5);
 
-const ENDPOINTS: [(&str, &str); 8] = [
+const ENDPOINTS: [(&str, &str); 9] = [
     ("POST", "resolve"),
     ("POST", "finalize"),
     ("POST", "lease"),
     ("POST", "prefetch"),
     ("POST", "delete"),
     ("GET", "list"),
+    ("GET", "search"),
     ("GET", "health"),
     ("GET", "metrics"),
 ];
@@ -68,6 +69,12 @@ pub(crate) fn router(service: Arc<Service>, token: Option<String>) -> Router {
 
 fn bad(why: String) -> Refusal {
     Refusal(StatusCode::BAD_REQUEST, why)
+}
+
+fn execution_in(request: &Request) -> Result<Option<String>, Refusal> {
+    let query = Query::<Filter>::try_from_uri(request.uri());
+    let filter = query.map_err(|error| bad(error.body_text()))?.0;
+    filter.execution_id.map(checked_id).transpose().map_err(bad)
 }
 
 impl Front {
@@ -109,10 +116,13 @@ impl Front {
             }
             "health" => self.call(|service| Ok(report::health(service))).await?,
             "list" => {
-                let query = Query::<Filter>::try_from_uri(request.uri());
-                let filter = query.map_err(|error| bad(error.body_text()))?.0;
-                let execution = filter.execution_id.map(checked_id).transpose().map_err(bad)?;
+                let execution = execution_in(&request)?;
                 self.call(move |service| Ok(report::steps(service, execution.as_deref()))).await?
+            }
+            "search" => {
+                let execution = execution_in(&request)?;
+                let execution = execution.ok_or_else(|| bad("execution_id is missing".into()))?;
+                self.call(move |service| Ok(report::search(service, &execution))).await?
             }
             _ => self.change(name, read_body(request).await?).await?,
         };

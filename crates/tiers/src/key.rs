@@ -3,6 +3,7 @@
 use std::fmt;
 
 use serde_json::Value;
+use shardkeep::engine::plain_step_number;
 
 const LONGEST_ID: usize = 128;
 
@@ -24,7 +25,7 @@ impl Key {
 
     /// The step that the folder `execution/name` would hold.
     pub fn from_names(execution: &str, name: &str) -> Option<Self> {
-        let step = name.parse().ok().filter(|step: &i64| *step >= 0 && step.to_string() == name)?;
+        let step = plain_step_number(name)?.try_into().ok()?;
         Some(Self { execution: checked_id(execution.into()).ok()?, step })
     }
 }

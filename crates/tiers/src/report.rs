@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use crate::catalog::of_execution;
 use crate::key::Key;
+use crate::scan::{Findings, search_run};
 use crate::service::{Ledger, Service};
 use crate::step::{State, Step, now};
 
@@ -56,6 +57,15 @@ pub(crate) fn steps(service: &Service, execution: Option<&str>) -> Value {
         None => all.iter().map(describe).collect(),
     };
     json!({"steps": steps, "complete": ledger.catalog.is_complete()})
+}
+
+/// A run's steps, once the durable tier has been searched for them.
+pub(crate) fn search(service: &Service, execution: &str) -> Value {
+    let Findings { not_fresh, warnings } = search_run(service, execution);
+    let mut answer = steps(service, Some(execution));
+    answer["not_fresh"] = json!(not_fresh);
+    answer["warnings"] = json!(warnings);
+    answer
 }
 
 pub(crate) fn health(service: &Service) -> Value {

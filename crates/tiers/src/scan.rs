@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use shardkeep::engine::store::Store;
-use shardkeep::engine::{Source, names};
+use shardkeep::engine::store::{Stop, Store};
+use shardkeep::engine::{ensure_fresh, names, step_state};
 use shardkeep::{Error, Result};
 use tokio::sync::mpsc::{Sender, channel};
 
+use crate::catalog::of_execution;
 use crate::durable::INCOMPLETE;
 use crate::error::{Doing, log};
 use crate::fast::SCRAP;
@@ -70,10 +71,14 @@ fn recover_vanished(service: &Service) {
 fn keys(tier: &dyn Store, suffix: &str) -> Result<BTreeSet<Key>> {
     let mut keys = BTreeSet::new();
     for run in names(tier)?.into_iter().filter_map(|name| checked_id(name).ok()) {
-        let key = |name: &String| Key::from_names(&run, name.strip_suffix(suffix).unwrap_or(name));
-        keys.extend(names(&*tier.child(&run))?.iter().filter_map(key));
+        keys.extend(keys_of_run(tier, &run, suffix)?);
     }
     Ok(keys)
+}
+
+fn keys_of_run(tier: &dyn Store, run: &str, suffix: &str) -> Result<BTreeSet<Key>> {
+    let key = |name: &String| Key::from_names(run, name.strip_suffix(suffix).unwrap_or(name));
+    Ok(names(&*tier.child(run))?.iter().filter_map(key).collect())
 }
 
 /// Takes on the complete steps in the fast tier. All else there may be someone's, and stays.
@@ -97,25 +102,62 @@ fn scan_fast(service: &Service) -> Result<()> {
 fn scan_durable(service: &Service, progress: Option<&Sender<()>>) -> Result<()> {
     for key in keys(&*service.durable.root, INCOMPLETE)? {
         let _ = progress.map(|progress| progress.try_send(()));
-        let is_known = {
-            let mut ledger = service.ledger.lock();
-            let known = ledger.catalog.get(&key);
-            let may_be_copied = |step: &Step| step.state == State::Copying && !step.in_durable;
-            if !known.as_ref().is_none_or(may_be_copied) || ledger.busy.contains_key(&key) {
-                continue;
-            }
-            // This keeps the workers off it.
-            ledger.busy.insert(key.clone(), (Job::Expire, Arc::default()));
-            known.is_some()
-        };
-        let adopted = if is_known { recognize(service, &key) } else { adopt(service, &key) };
-        service.ledger.lock().busy.remove(&key);
-        match adopted {
-            Err(Error::Unsupported(why)) => log(format!("left as it is: {why}")),
-            result => result?,
-        }
+        look_at(service, &key)?;
     }
     service.ledger.lock().catalog.mark_complete()
+}
+
+/// What a search of one run has to say besides its steps.
+#[derive(Default)]
+pub(crate) struct Findings {
+    /// Why the run, which has no steps, must not start from scratch.
+    pub not_fresh: Option<String>,
+    pub warnings: Vec<String>,
+}
+
+/// Takes on the run's steps in the durable tier now, for a job that is about to resume. An outage
+/// is only a warning, since the job can go on with the steps that are known.
+pub(crate) fn search_run(service: &Service, run: &str) -> Findings {
+    let search = || {
+        service.reach_durable()?;
+        let keys = keys_of_run(&*service.durable.root, run, INCOMPLETE)?;
+        keys.iter().try_for_each(|key| look_at(service, key))?;
+        let has_steps = of_execution(service.ledger.lock().catalog.steps(), run)
+            .any(|(_, step)| step.state != State::Reserved);
+        if has_steps { Ok(Vec::new()) } else { ensure_fresh(&service.durable.location.join(run)) }
+    };
+    match Stop::briefly(search) {
+        Ok(warnings) => Findings { not_fresh: None, warnings },
+        Err(error @ Error::Storage { .. }) => {
+            let text = format!("The durable tier could not be searched for newer steps: {error}");
+            Findings { not_fresh: None, warnings: vec![text] }
+        }
+        Err(error) => Findings { not_fresh: Some(error.to_string()), warnings: Vec::new() },
+    }
+}
+
+/// Brings the record of a step up to date with what the durable tier has under its name.
+fn look_at(service: &Service, key: &Key) -> Result<()> {
+    // A search must not answer while another is halfway through taking on a step.
+    let _turn = service.adopting.lock();
+    let is_known = {
+        let mut ledger = service.ledger.lock();
+        let known = ledger.catalog.get(key);
+        let may_be_copied = |step: &Step| step.state == State::Copying && !step.in_durable;
+        if !known.as_ref().is_none_or(may_be_copied) || ledger.busy.contains_key(key) {
+            return Ok(());
+        }
+        // This keeps the workers off it.
+        ledger.busy.insert(key.clone(), (Job::Expire, Arc::default()));
+        known.is_some()
+    };
+    let adopted = if is_known { recognize(service, key) } else { adopt(service, key) };
+    service.ledger.lock().busy.remove(key);
+    match adopted {
+        Err(Error::Unsupported(why)) => log(format!("left as it is: {why}")),
+        result => result?,
+    }
+    Ok(())
 }
 
 /// Notes a copy that was made before the record was, so that deletion and retention count it.
@@ -133,14 +175,9 @@ fn adopt(service: &Service, key: &Key) -> Result<()> {
         if durable.is_marked(key)? {
             return durable.remove(key);
         }
-        if files.files.is_empty() {
+        // A damaged step counts too, or its run could pass for a fresh one.
+        if !step_state(&durable.step(key))?.was_saved() {
             return Ok(());
-        }
-        match Source::open(&durable.step(key)) {
-            Err(Error::NotFound(_)) => return Ok(()),
-            Err(error @ Error::Storage { .. }) => return Err(error),
-            // A damaged step counts too, or its run could pass for a fresh one.
-            _ => {}
         }
     }
     let catalog = &mut service.ledger.lock().catalog;

@@ -79,6 +79,8 @@ pub(crate) struct Service {
     pub ledger: Mutex<Ledger>,
     /// Tells the workers that a job may be due.
     pub wake: Condvar,
+    /// Held while a step in the durable tier is compared with its record. It comes before `ledger`.
+    pub adopting: Mutex<()>,
     /// Requests answered, by endpoint and status.
     pub requests: Mutex<BTreeMap<(&'static str, u16), i64>>,
 }
@@ -103,8 +105,8 @@ impl Service {
             is_stopping: false,
         });
         let &Args { capacity, lease, reservation, .. } = args;
-        let (wake, requests) = Default::default();
-        Ok(Self { fast, durable, capacity, lease, reservation, ledger, wake, requests })
+        let (wake, adopting, requests) = Default::default();
+        Ok(Self { fast, durable, capacity, lease, reservation, ledger, wake, adopting, requests })
     }
 
     pub fn stop(&self) {

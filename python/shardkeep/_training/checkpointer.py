@@ -1,56 +1,89 @@
-"""`Checkpointer`: saving, resuming and retention for a training loop."""
+"""`Checkpointer`: a schedule and a step manager, joined for a training loop."""
 
 import concurrent.futures
-import contextlib
-import dataclasses
+import enum
 import functools
 import logging
-import os
 import time
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Final, Literal, Self, TypeVar, overload
 
-from shardkeep import _arguments, _engine
+from numpy.typing import DTypeLike
+
+from shardkeep import _arguments
 from shardkeep._arguments import Path
-from shardkeep._distributed.operation import Operation, place_in_job
-from shardkeep._errors import CheckpointError, MismatchError, NotFoundError, is_absent
+from shardkeep._distributed.operation import place_in_job
+from shardkeep._errors import CheckpointError, MismatchError, PeerError, is_absent
 from shardkeep._load import api as load_api
 from shardkeep._save import api as save_api
 from shardkeep._save.api import SaveReport
-from shardkeep._training import resume, retention
-from shardkeep._training.retention import Best, Policy
+from shardkeep._tiers.client import Client
+from shardkeep._training import policies
+from shardkeep._training.manager import StepManager
+from shardkeep._training.policies import Policy
 from shardkeep._training.schedule import Schedule
-from shardkeep._training.steps.folder import RunFolder
+from shardkeep._training.steps.folder import FolderPlace
+from shardkeep._training.steps.place import Place
+from shardkeep._training.steps.tiered import TieredPlace
 
-if TYPE_CHECKING:
-    from shardkeep.tiers import Client
-
+T = TypeVar("T")
 _log = logging.getLogger("shardkeep")
-_SAVE_OPTIONS = {
-    *("overwrite", "metadata", "compression", "base"),
-    *("memory_limit", "timeout", "storage_options", "progress"),
-}
+
+
+class Inherit(enum.Enum):
+    """The default of a keyword whose value is the `Checkpointer`'s own. None is a value too."""
+
+    INHERIT = enum.auto()
+
+    def __repr__(self) -> str:
+        return "INHERIT"
+
+
+INHERIT: Final = Inherit.INHERIT
 
 
 class Checkpointer:
     """Keeps the steps of a training run in `directory/<step>`.
 
     In a `jax.distributed` job, every process makes the same calls with the same steps. One thread
-    should use it: the main one, if SIGTERM is to be caught.
+    should use it: the main one, if SIGTERM is to be caught. A save runs in the background. If it
+    fails, the next call raises its error, once.
 
     Args:
         directory: The run's folder, or with `tiers` its execution id.
         every: `maybe_save` saves the steps that are multiples of this.
         every_seconds: It also saves when this long has passed since the last save.
-        max_overhead: It also saves as often as keeps the loop's stalls to this share of wall time.
-            With none of these three, it saves every step.
+        max_overhead: It also saves as often as possible while blocking training for at most this
+            fraction of the time. With none of these three, it saves every step.
         keep: `Last`, `Best`, `Every` or `Within`, or several: a step stays if any keeps it. The
             latest always stays. None keeps all.
         incremental: Write only what changed since the previous step.
         tiers: Save and resume through the tier service: a `shardkeep.tiers.Client`, or its URL.
-        **save_options: As for `save`. `memory_limit`, `timeout` and `progress` serve loads too.
+        overwrite: Replace a step that exists.
+        metadata: Plain values to save with each step that is given none of its own.
+        compression: "auto" compresses for as long as the storage is slower than the CPU.
+        base: An earlier checkpoint whose unchanged data the steps share.
+        memory_limit: Bytes of working memory beyond the arrays themselves, for saves and loads.
+        timeout: Seconds to wait for another process that makes no progress.
+        storage_options: The endpoint, credentials and the like for `s3://`, `gs://` or `az://`.
+        progress: Show a bar on standard error, for saves and loads.
+
+    Raises:
+        MismatchError: An argument is not valid.
+        UnsupportedError: `directory` is a URL of an unknown kind.
+
+    Example:
+        ```python
+        with sk.Checkpointer("run", every=100, keep=sk.Last(3)) as ckpt:
+            state, last = ckpt.restore_or(state)
+            for step in range(0 if last is None else last + 1, 10_000):
+                state = train_step(state)
+                ckpt.maybe_save(step, state)
+                if ckpt.preempted:
+                    break
+        ```
     """
 
     def __init__(
@@ -62,34 +95,43 @@ class Checkpointer:
         max_overhead: float | None = None,
         keep: Policy | Iterable[Policy] | None = None,
         incremental: bool = False,
-        tiers: "Client | str | None" = None,
-        **save_options: Any,
+        tiers: Client | str | None = None,
+        overwrite: bool = False,
+        metadata: Mapping[Any, Any] | None = None,
+        compression: Literal["auto", "float", "none"] = "auto",
+        base: Path | None = None,
+        memory_limit: int | None = None,
+        timeout: float | None = 600,
+        storage_options: Mapping[str, Any] | None = None,
+        progress: bool = False,
     ) -> None:
-        if unknown := sorted(save_options.keys() - _SAVE_OPTIONS):
-            raise TypeError(f"Checkpointer got an unexpected keyword argument {unknown[0]!r}")
         if every is not None:
             every = _arguments.whole("every", every, 1)
         if every_seconds is not None:
             _arguments.positive("every_seconds", every_seconds)
         if max_overhead is not None and _arguments.positive("max_overhead", max_overhead) >= 1:
             raise MismatchError(f"max_overhead is a share of wall time below 1, not {max_overhead}")
-        self._options = save_api.Options(**save_options).checked()
-        self._timeout = _arguments.seconds(self._options.timeout)
-        self._run = _open_run(directory, tiers, self._options.storage_options)
-        self._keep, self._incremental = retention.policies(keep), incremental
-        self._unseen_metrics = {p.metric for p in self._keep or () if isinstance(p, Best)}
-
-        self._pid = os.getpid()
-        self._saving: concurrent.futures.Future[SaveReport] | None = None
-        self._tidying: concurrent.futures.Future[None] | None = None
-        self._tidier = concurrent.futures.ThreadPoolExecutor(1, "shardkeep-tidy")
-        # The step that was last saved or restored, and whether it is fit to be a base.
-        self._current: int | None = None
-        self._trusts_base = True
-        self._last_saved: int | None = None
-        self._preempted = False
+        self._options = save_api.Options(
+            overwrite=overwrite,
+            metadata=metadata,
+            compression=compression,
+            base=base,
+            memory_limit=memory_limit,
+            timeout=timeout,
+            storage_options=storage_options,
+            progress=progress,
+        ).checked()
+        place = _open_place(directory, tiers, storage_options)
+        self._manager = StepManager(
+            place, self._options, keep=policies.as_list(keep), incremental=incremental
+        )
+        self._preempted = self._has_shown_preemption = self._has_warned_of_preemption = False
         self._schedule = Schedule(
-            self._run.location, every, every_seconds, max_overhead, self._timeout
+            place.name,
+            every=every,
+            every_seconds=every_seconds,
+            max_overhead=max_overhead,
+            timeout=_arguments.seconds(timeout),
         )
         self._release = weakref.finalize(self, self._schedule.close)
 
@@ -97,22 +139,36 @@ class Checkpointer:
     def preempted(self) -> bool:
         """Whether the job was told to stop, and has saved for that. The loop should then end.
 
-        After `close` it is also true if the signal came too late for any step to answer it.
+        After `close` it is also true if the signal came too late for any step to answer it. If a
+        loop never reads this, it gets a warning, and the next SIGTERM is not caught.
         """
+        if self._preempted:
+            self._has_shown_preemption, self._schedule.yields_to_sigterm = True, False
         return self._preempted
 
     def should_save(self, step: int) -> bool:
-        """Whether `step` is due. All processes get the same answer."""
-        self._ensure_open()
-        if self._saving is not None and self._saving.done():
-            error = self._saving.exception()
-            # Otherwise the processes vote on the step at which all raise it.
-            if error is None or place_in_job()[1] == 1 or is_absent(error):
-                self._settle()
+        """Says whether a step is due. All processes get the same answer.
+
+        Args:
+            step: The number of the step that the loop has reached.
+
+        Returns:
+            Whether to call `save` for it.
+
+        Raises:
+            CheckpointError: An earlier save has failed.
+            MismatchError: `step` is not a whole number from 0 up, or this is closed.
+        """
+        step = self._begin_step(step)
+        failure = self._manager.failure
+        if failure is not None and _is_alone():
+            self._manager.settle()
         due = self._is_due(step)
-        # At a step that is due, `save` raises it, once the new save is under way.
-        if self._schedule.take_failure() and not due:
-            self._settle()
+        # Processes raise a failure at a step that they have voted on, unless one is not there to
+        # vote. At a step that is due they all leave it to `save`, and so stay in step.
+        is_agreed = self._schedule.take_failure()
+        if not due and (is_agreed or (failure is not None and is_absent(failure))):
+            self._manager.settle()
         return due
 
     def maybe_save(
@@ -122,7 +178,20 @@ class Checkpointer:
         metrics: Mapping[str, Any] | None = None,
         metadata: Mapping[Any, Any] | None = None,
     ) -> bool:
-        """Calls `save` if `step` is due, and returns whether it did."""
+        """Calls `save` if the step is due. Otherwise it touches neither `tree` nor `metrics`.
+
+        Args:
+            step: The number of the step that the loop has reached.
+            tree: What to save.
+            metrics: Scalars by name, for `Best` and `metrics`.
+            metadata: Plain values, which `describe` gives back.
+
+        Returns:
+            Whether it started a save.
+
+        Raises:
+            CheckpointError: As for `save`.
+        """
         due = self.should_save(step)
         if due:
             self.save(step, tree, metrics, metadata)
@@ -135,27 +204,37 @@ class Checkpointer:
         metrics: Mapping[str, Any] | None = None,
         metadata: Mapping[Any, Any] | None = None,
     ) -> concurrent.futures.Future[SaveReport]:
-        """Starts to save `step`, once the previous save has ended. `metrics` are scalars by name.
+        """Starts to save a step, due or not, once the previous save has ended.
 
-        After a preemption notice it also waits for the save, and sets `preempted`.
+        It returns once the values are safe from donation and mutation. After a preemption notice
+        it also waits for the save, and sets `preempted`.
+
+        Args:
+            step: The step's number.
+            tree: Arrays, numbers, strings and bytes, in any containers.
+            metrics: Scalars by name, for `Best` and `metrics`.
+            metadata: Plain values, which `describe` gives back.
+
+        Returns:
+            The save's future. Its error is an `AlreadyExistsError` if the step exists.
+
+        Raises:
+            CheckpointError: The previous save has failed, or this one did after a preemption.
+            UnsupportedError: A leaf cannot be stored.
+            MismatchError: An argument is not valid, or this is closed.
         """
-        self._ensure_open()
-        step, began = _arguments.whole("step", step, 0), time.monotonic()
-        preempting, earlier_failure = self._schedule.take(step), None
+        step, began = self._begin_step(step), time.monotonic()
+        is_preemption = self._schedule.take(step)
         try:
-            try:
-                self._settle()
-            except CheckpointError as error:
-                # Other processes may have had this error earlier, and be saving now.
-                if not preempting and place_in_job()[1] == 1:
-                    raise
-                earlier_failure = error
-            future = self._start(step, tree, metrics, metadata)
-            if preempting:
-                self._settle()
-                self._preempted = True
+            earlier_failure = self._settle_before_save(is_preemption)
+            future = self._manager.save(step, tree, metrics, metadata)
+            self._schedule.is_saving = True
+            future.add_done_callback(functools.partial(_note_end, self._schedule))
+            if is_preemption:
+                self._answer_preemption()
         except CheckpointError:
-            self._schedule.has_unanswered_signal |= preempting
+            if is_preemption:
+                self._schedule.has_unanswered_signal = True
             raise
         finally:
             self._schedule.restart_clock(began, time.monotonic() - began)
@@ -163,64 +242,225 @@ class Checkpointer:
             raise earlier_failure
         return future
 
-    def restore_or(self, state: Any, **load_options: Any) -> tuple[Any, int | None]:
-        """The newest step, loaded like `state`, and its number; or `(state, None)` on a fresh run.
+    def restore_or(
+        self,
+        state: T,
+        *,
+        select: str | Sequence[str] | None = None,
+        rename: Mapping[str, str] | None = None,
+        dtype: DTypeLike | None = None,
+        sharding: object = None,
+        mesh: object = None,
+        missing: Literal["error", "keep"] = "error",
+        extra: Literal["error", "ignore"] = "error",
+        resize: bool = False,
+        casting: Literal["checked", "unsafe"] = "checked",
+        broadcast: bool = False,
+        memory_limit: int | Inherit | None = INHERIT,
+        timeout: float | Inherit | None = INHERIT,
+        storage_options: Mapping[str, Any] | None = None,
+        progress: bool | Inherit = INHERIT,
+    ) -> tuple[T, int | None]:
+        """Resumes from the newest step that is whole.
 
-        A damaged step is passed over with a warning, and renamed so that it can be saved again. If
-        every step is damaged, or `state` does not fit, this raises.
+        A damaged step is passed over with a warning, and renamed so that it can be saved again.
+        The keywords are those of `shardkeep.load`, and are checked on a fresh run too. Those that
+        the `Checkpointer` also has default to its values.
+
+        Args:
+            state: The state of a fresh run. A step is loaded like it, as by `like` in `load`.
+
+        Returns:
+            The step's tree and its number, or `(state, None)` on a fresh run.
+
+        Raises:
+            MismatchError: `state` does not fit the step, or an argument is not valid. Also if there
+                is no step to resume from, but the folder holds an earlier run's weights.
+            CorruptError: Every step is damaged.
+            CheckpointError: An earlier save has failed, or this load did.
+
+        Example:
+            ```python
+            state, last = ckpt.restore_or(state, missing="keep")
+            first_step = 0 if last is None else last + 1
+            ```
         """
-        self.wait()
-        restored = resume.restore(self._run, state, self._load_options(load_options))
-        if restored is None:
-            return state, None
-        self._current, self._trusts_base = restored[1], True
-        return restored
+        options = load_api.Options(
+            select=select,
+            rename=rename,
+            dtype=dtype,
+            sharding=sharding,
+            mesh=mesh,
+            missing=missing,
+            extra=extra,
+            resize=resize,
+            casting=casting,
+            broadcast=broadcast,
+            memory_limit=self._options.memory_limit if memory_limit is INHERIT else memory_limit,
+            timeout=self._options.timeout if timeout is INHERIT else timeout,
+            storage_options=storage_options,
+            progress=self._options.progress if progress is INHERIT else progress,
+        )
+        restored = self._manager.restore(state, options)
+        return (state, None) if restored is None else (restored.tree, restored.step)
 
-    def load(self, step: int | None = None, like: Any = None, **load_options: Any) -> Any:
-        """As `shardkeep.load`, of `step` or of the latest one."""
-        self._settle()
-        step = self.latest_step() if step is None else _arguments.whole("step", step, 0)
-        if step is None:
-            raise NotFoundError(f"{_engine.printable(self._run.location)} has no steps")
-        with self._run.reading(step) as path:
-            return load_api.run(path, like, self._load_options(load_options))
+    @overload
+    def load(
+        self,
+        step: int | None = ...,
+        like: None = ...,
+        *,
+        select: str | Sequence[str] | None = ...,
+        rename: Mapping[str, str] | None = ...,
+        dtype: DTypeLike | None = ...,
+        sharding: object = ...,
+        mesh: object = ...,
+        missing: Literal["error", "keep"] = ...,
+        extra: Literal["error", "ignore"] = ...,
+        resize: bool = ...,
+        casting: Literal["checked", "unsafe"] = ...,
+        broadcast: bool = ...,
+        memory_limit: int | Inherit | None = ...,
+        timeout: float | Inherit | None = ...,
+        storage_options: Mapping[str, Any] | None = ...,
+        progress: bool | Inherit = ...,
+    ) -> Any: ...
+    @overload
+    def load(
+        self,
+        step: int | None = ...,
+        like: T = ...,
+        *,
+        select: str | Sequence[str] | None = ...,
+        rename: Mapping[str, str] | None = ...,
+        dtype: DTypeLike | None = ...,
+        sharding: object = ...,
+        mesh: object = ...,
+        missing: Literal["error", "keep"] = ...,
+        extra: Literal["error", "ignore"] = ...,
+        resize: bool = ...,
+        casting: Literal["checked", "unsafe"] = ...,
+        broadcast: bool = ...,
+        memory_limit: int | Inherit | None = ...,
+        timeout: float | Inherit | None = ...,
+        storage_options: Mapping[str, Any] | None = ...,
+        progress: bool | Inherit = ...,
+    ) -> T: ...
+    def load(
+        self,
+        step: int | None = None,
+        like: Any = None,
+        *,
+        select: str | Sequence[str] | None = None,
+        rename: Mapping[str, str] | None = None,
+        dtype: DTypeLike | None = None,
+        sharding: object = None,
+        mesh: object = None,
+        missing: Literal["error", "keep"] = "error",
+        extra: Literal["error", "ignore"] = "error",
+        resize: bool = False,
+        casting: Literal["checked", "unsafe"] = "checked",
+        broadcast: bool = False,
+        memory_limit: int | Inherit | None = INHERIT,
+        timeout: float | Inherit | None = INHERIT,
+        storage_options: Mapping[str, Any] | None = None,
+        progress: bool | Inherit = INHERIT,
+    ) -> Any:
+        """Loads one step, once a pending save has ended. It never falls back to another.
+
+        The keywords are those of `shardkeep.load`. Those that the `Checkpointer` also has default
+        to its values.
+
+        Args:
+            step: The step's number, or None for the latest.
+            like: Arrays or `jax.ShapeDtypeStruct`s, which give the result's form.
+
+        Returns:
+            A tree of the type of `like`, with the stored values.
+
+        Raises:
+            NotFoundError: There is no such step.
+            CheckpointError: An earlier save has failed, or as for `shardkeep.load`.
+
+        Example:
+            ```python
+            params = sk.Checkpointer("run").load(400, select="params/*")["params"]
+            ```
+        """
+        options = load_api.Options(
+            select=select,
+            rename=rename,
+            dtype=dtype,
+            sharding=sharding,
+            mesh=mesh,
+            missing=missing,
+            extra=extra,
+            resize=resize,
+            casting=casting,
+            broadcast=broadcast,
+            memory_limit=self._options.memory_limit if memory_limit is INHERIT else memory_limit,
+            timeout=self._options.timeout if timeout is INHERIT else timeout,
+            storage_options=storage_options,
+            progress=self._options.progress if progress is INHERIT else progress,
+        )
+        step = None if step is None else _arguments.whole("step", step, 0)
+        return self._manager.load(step, like, options)
 
     def steps(self) -> list[int]:
-        """The committed steps, ascending, once pending saves and deletions have ended."""
-        self.wait()
-        steps = self._run.steps()
-        if self._last_saved is not None and place_in_job()[0] != 0:
-            # The primary may still be deleting, so leave out what it will delete.
-            doomed = set(self._run.expired(self._keep, steps, self._last_saved))
-            return [step for step in steps if step not in doomed]
-        return steps
+        """Lists the run, once pending saves and deletions have ended.
+
+        Returns:
+            The numbers of the committed steps, ascending.
+
+        Raises:
+            CheckpointError: An earlier save has failed, or the run cannot be listed.
+        """
+        return self._manager.steps()
 
     def latest_step(self) -> int | None:
-        """The highest committed step, once a pending save has ended."""
-        self._settle()
-        return max(self._run.steps(), default=None)
+        """Finds the step that a restart would try first, once a pending save has ended.
+
+        Returns:
+            The highest committed step, or None if there is none.
+
+        Raises:
+            CheckpointError: An earlier save has failed, or the run cannot be listed.
+        """
+        return self._manager.latest_step()
 
     def metrics(self, step: int) -> dict[str, Any]:
-        """The metrics saved with `step`, as Python values."""
-        self._settle()
-        with self._run.reading(_arguments.whole("step", step, 0)) as path:
-            return _engine.Source(path).metrics()
+        """Reads the metrics that were saved with a step, once a pending save has ended.
+
+        Args:
+            step: The step's number.
+
+        Returns:
+            Python values by name.
+
+        Raises:
+            NotFoundError: There is no such step.
+            CheckpointError: An earlier save has failed, or the step cannot be read.
+        """
+        return self._manager.metrics(_arguments.whole("step", step, 0))
 
     def wait(self) -> None:
-        """Waits for pending saves and deletions, and raises if a save has failed."""
-        if self._tidying is not None and not self._is_inherited():
-            self._tidying.result()
-        self._settle()
+        """Waits for pending saves and deletions.
+
+        Raises:
+            CheckpointError: A save has failed.
+        """
+        self._manager.wait()
 
     def close(self) -> None:
-        """Waits, and gives SIGTERM back. The steps can still be listed and loaded afterwards."""
+        """Waits, and gives SIGTERM back. The steps can still be listed and loaded afterwards.
+
+        Raises:
+            CheckpointError: A save has failed.
+        """
         try:
-            self.wait()
+            self._manager.wait()
         finally:
-            self._release()
-            if not self._is_inherited():
-                self._tidier.shutdown(wait=False)
-            self._preempted |= self._schedule.has_unanswered_signal
+            self._close_schedule()
 
     def __enter__(self) -> Self:
         return self
@@ -228,6 +468,12 @@ class Checkpointer:
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        if isinstance(error, PeerError):
+            # A pending save needs that process too, and could wait for it until JAX ends the job.
+            self._manager.abandon(error)
+            self._schedule.abandon(error)
+            self._close_schedule()
+            return
         try:
             self.close()
         except CheckpointError:
@@ -235,102 +481,79 @@ class Checkpointer:
             if error is None:
                 raise
 
-    def _is_inherited(self) -> bool:
-        """Whether this is a forked child's copy, whose saves and threads are still the parent's."""
-        return os.getpid() != self._pid
+    def _close_schedule(self) -> None:
+        self._release()
+        if self._schedule.has_unanswered_signal:
+            self._preempted = True
 
-    def _ensure_open(self) -> None:
-        if self._is_inherited():
+    def _begin_step(self, step: int) -> int:
+        """Checks that the loop may go on to `step`, and returns it as an `int`."""
+        if self._manager.is_inherited:
             raise MismatchError("a forked process must make a Checkpointer of its own to save")
         if not self._release.alive:
             raise MismatchError("this Checkpointer is closed")
+        step = step if type(step) is int and step >= 0 else _arguments.whole("step", step, 0)
+        if self._schedule.yields_to_sigterm and step != self._manager.current:
+            self._warn_of_unread_preemption()
+        return step
 
     def _is_due(self, step: int) -> bool:
-        step = step if type(step) is int and step >= 0 else _arguments.whole("step", step, 0)
         if not self._schedule.wants(step):
             return False
-        if step != self._current:
+        if step != self._manager.current:
             return True
         # The step is already there, as when a loop resumes with the one that it restored.
         if self._schedule.take(step):
-            self._settle()
-            self._preempted = True
+            self._answer_preemption()
         self._schedule.restart_clock(time.monotonic(), 0.0)
         return False
 
-    def _settle(self) -> None:
-        """Waits for the pending save, and raises its error once."""
-        if self._saving is not None and not self._is_inherited():
-            error, self._saving = self._saving.exception(), None
-            if error is not None:
-                self._current, self._trusts_base = None, False
-                raise error
-            self._last_saved = self._current
-
-    def _start(
-        self, step: int, tree: Any, metrics: Any, metadata: Any
-    ) -> concurrent.futures.Future[SaveReport]:
-        finalize = functools.partial(self._run.finalize, step)
-        options = dataclasses.replace(self._options, metrics=metrics, on_commit=finalize)
-        if metadata is not None:
-            options = dataclasses.replace(options, metadata=metadata)
+    def _settle_before_save(self, is_preemption: bool) -> CheckpointError | None:
+        """Raises the previous save's error, or returns it if the next save must start first."""
         try:
-            path, base = self._run.reserve(step), self._base()
-        except BaseException as error:
-            # The other processes are in this save, and must hear that it is off.
-            Operation("save").leave(error)
-            raise
-        if base is not None:
-            options = dataclasses.replace(options, base=base, base_is_optional=True)
-        future = save_api.start(path, tree, options, background=True)
-        self._saving, self._current, self._trusts_base = future, step, True
-        self._schedule.is_saving = True
-        if place_in_job()[0] == 0:
-            # An interpreter that is exiting takes no new work. The next run then does it.
-            with contextlib.suppress(RuntimeError):
-                self._tidying = self._tidier.submit(_tidy, self._run, self._keep, step, future)
-        future.add_done_callback(functools.partial(_note_end, self._schedule))
-        for metric in self._unseen_metrics - set(metrics or ()):
-            _log.warning("Step %d has no metric %r, so Best ranks it last.", step, metric)
-        self._unseen_metrics.clear()
-        return future
+            self._manager.settle()
+        except CheckpointError as error:
+            if is_absent(error):
+                # No save can succeed without the process that is dead or stuck.
+                self._manager.decline(error)
+                raise
+            if _is_alone() and not is_preemption:
+                raise
+            # Other processes may have had this error earlier, and be saving now.
+            return error
+        return None
 
-    def _base(self) -> _arguments.Location | None:
-        if not (self._incremental and self._trusts_base):
-            return None
-        step = max(self._run.steps(), default=None) if self._current is None else self._current
-        return None if step is None else self._run.base(step)
+    def _answer_preemption(self) -> None:
+        self._manager.settle()
+        self._preempted = True
+        self._schedule.yields_to_sigterm = not self._has_shown_preemption
 
-    def _load_options(self, given: dict[str, Any]) -> load_api.Options:
-        shared = ("memory_limit", "timeout", "storage_options", "progress")
-        return load_api.Options(**{name: getattr(self._options, name) for name in shared} | given)
+    def _warn_of_unread_preemption(self) -> None:
+        if not self._has_warned_of_preemption:
+            self._has_warned_of_preemption = True
+            _log.warning(
+                "The job was told to stop and has saved, but the loop goes on. End it when"
+                " `ckpt.preempted` is true. Another SIGTERM will not be held back for a save."
+            )
 
 
-def _open_run(
-    directory: Path | int, tiers: "Client | str | None", options: Mapping[str, Any] | None
-) -> RunFolder:
+def _open_place(
+    directory: Path | int, tiers: Client | str | None, options: Mapping[str, Any] | None
+) -> Place:
     if tiers is not None:
-        # Only here, to spare every other program the import of an HTTP client.
-        from shardkeep._training.steps.tiered import TierRun
-
-        return TierRun(tiers, directory, options)
+        return TieredPlace(tiers, directory, options)
     if isinstance(directory, int):
         raise MismatchError(f"{directory} is no folder. For an execution id, pass `tiers` too.")
-    return RunFolder(_arguments.location(directory, options))
+    return FolderPlace(_arguments.location(directory, options))
+
+
+def _is_alone() -> bool:
+    _, processes = place_in_job()
+    return processes == 1
 
 
 def _note_end(schedule: Schedule, saving: concurrent.futures.Future[SaveReport]) -> None:
     schedule.is_saving = False
     error = saving.exception()
-    if error is not None and place_in_job()[1] > 1 and not is_absent(error):
+    if error is not None and not _is_alone() and not is_absent(error):
         schedule.has_unraised_failure = True
-
-
-def _tidy(
-    run: RunFolder,
-    keep: list[Policy] | None,
-    step: int,
-    saving: concurrent.futures.Future[SaveReport],
-) -> None:
-    if saving.exception() is None:
-        run.tidy(keep, step)

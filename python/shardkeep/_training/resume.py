@@ -1,69 +1,102 @@
 """Resumes from the newest step that is whole, on all processes together."""
 
 import json
-import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardkeep import _arguments, _engine
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import CorruptError, PeerError
+from shardkeep._errors import CorruptError, PeerError, warn
 from shardkeep._load import api as load_api
-from shardkeep._training.steps.folder import RunFolder
+from shardkeep._load.options import globs, renames
+from shardkeep._training.steps.place import Place, StepCopy
 
 
-def restore(run: RunFolder, like: Any, options: load_api.Options) -> tuple[Any, int] | None:
-    """The tree and its step, or None if the run has never saved one."""
+class Restored(NamedTuple):
+    tree: Any
+    step: int
+    # Later steps that are damaged, and stay where they are because another library wrote them.
+    passed_over: list[int]
+
+
+class _Fate(NamedTuple):
+    """What became of a damaged step."""
+
+    sentence: str
+    is_foreign: bool = False
+
+
+def restore(place: Place, like: Any, options: load_api.Options) -> Restored | None:
+    """The newest step that loads, or None if the run has never saved one."""
     damaged: dict[int, str] = {}
     with Operation("restore", timeout=_arguments.seconds(options.timeout)) as operation:
-        listed = operation.decide("list", b"", lambda _: _newest_first(run))
-        for step, spare in json.loads(listed):
-            operation.phase = f"load step {step}"
-            tree, failure = None, None
-            try:
-                with run.reading(step, spare) as path:
-                    # A process that could not find the step must not be waited for in the load.
-                    operation.barrier(f"load step {step}")
-                    tree = load_api.run(path, like, options, collective=True)
-            except (CorruptError, PeerError) as error:
-                failure = error
-            # One process may see damage that the others only hear of.
-            found = str(failure) if isinstance(failure, CorruptError) else ""
-            if damage := operation.decide("agree", found.encode(), max).decode():
-                damaged[step] = damage
-                continue
-            if failure is not None:
-                raise failure
-            first_copy = damaged.pop(step, None)
-            # Only now, so that a run with no good step keeps failing and never looks fresh.
-            fates = operation.decide("set aside", b"", lambda _: _set_aside(run, list(damaged)))
-            break
+        _check(options)
+        listed = operation.decide("list", b"", lambda _: json.dumps(place.copies()).encode())
+        for copy in map(StepCopy._make, json.loads(listed)):
+            tree, damage = _try_to_load(operation, place, copy, like, options)
+            if damage is None:
+                break
+            damaged[copy.number] = damage
         else:
-            fates = None
-    if fates is None and not damaged:
-        return None
-    if fates is None:
-        lines = [f"every step in {_engine.printable(run.location)} is damaged:", *damaged.values()]
+            copy = None
+        if copy is not None:
+            damage_to_first_copy = damaged.pop(copy.number, None)
+            # Only now, so that a run with no good step keeps failing and never looks fresh.
+            fates = operation.decide(
+                "set aside",
+                b"",
+                lambda _: json.dumps([_set_aside(place, step) for step in damaged]).encode(),
+            )
+    if copy is None:
+        if not damaged:
+            return None
+        lines = [f"every step in {_engine.printable(place.name)} is damaged:", *damaged.values()]
         raise CorruptError("\n  ".join(lines))
-    for (bad, damage), fate in zip(damaged.items(), json.loads(fates), strict=True):
-        message = f"Step {bad} is damaged, so training resumes from step {step}. {fate} {damage}"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
-    if first_copy:
-        message = f"Step {step} was read from the durable tier. In the fast one, {first_copy}"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
-    return tree, step
+
+    step, passed_over = copy.number, []
+    for bad, fate in zip(damaged, map(_Fate._make, json.loads(fates)), strict=True):
+        news = f"Step {bad} is damaged, so training resumes from step {step}."
+        warn(f"{news} {fate.sentence} {damaged[bad]}")
+        if fate.is_foreign:
+            passed_over.append(bad)
+    if damage_to_first_copy:
+        warn(f"Step {step} was read from the durable tier. In the fast one, {damage_to_first_copy}")
+    return Restored(tree, step, passed_over)
 
 
-def _newest_first(run: RunFolder) -> bytes:
-    if not (copies := run.copies()):
-        run.ensure_fresh()
-    return json.dumps(copies).encode()
+def _check(options: load_api.Options) -> None:
+    """Raises now, on a fresh run too, what would otherwise be raised only at the first restart."""
+    options.rules()
+    _arguments.byte_limit(options.memory_limit)
+    _engine.check_patterns(globs(options.select), renames(options.rename))
 
 
-def _set_aside(run: RunFolder, steps: list[int]) -> bytes:
-    fates = []
-    for step in steps:
-        try:
-            fates.append(f"It is now at {_engine.printable(run.set_aside(step))}.")
-        except OSError as error:
-            fates.append(f"It could not be moved aside: {error.strerror or error}.")
-    return json.dumps(fates).encode()
+def _try_to_load(
+    operation: Operation, place: Place, copy: StepCopy, like: Any, options: load_api.Options
+) -> tuple[Any, str | None]:
+    """The tree, or else the damage that any process found in the copy."""
+    operation.phase = phase = f"load step {copy.number}"
+    tree, failure = None, None
+    try:
+        with place.reading(copy) as path:
+            # A process that could not find the step must not be waited for in the load.
+            operation.barrier(phase)
+            tree = load_api.run(path, like, options, collective=True)
+    except (CorruptError, PeerError) as error:
+        failure = error
+    # One process may see damage that the others only hear of.
+    found = str(failure) if isinstance(failure, CorruptError) else ""
+    if damage := operation.decide("agree", found.encode(), max).decode():
+        return None, damage
+    if failure is not None:
+        raise failure
+    return tree, None
+
+
+def _set_aside(place: Place, step: int) -> _Fate:
+    try:
+        path = place.set_aside(step)
+    except OSError as error:
+        return _Fate(f"It could not be moved aside: {error.strerror or error}.")
+    if path is None:
+        return _Fate("Another library wrote it, so it stays where it is.", is_foreign=True)
+    return _Fate(f"It is now at {_engine.printable(path)}.")

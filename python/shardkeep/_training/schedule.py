@@ -15,7 +15,7 @@ import os
 import threading
 import time
 
-from shardkeep import _jax_private
+from shardkeep import _jax_private, _threads
 from shardkeep._distributed.kv_store import Mailbox, next_mailbox
 from shardkeep._distributed.operation import Operation, place_in_job
 from shardkeep._errors import CheckpointError, MismatchError, PeerError
@@ -26,18 +26,36 @@ class Reason(enum.Flag):
     """Why the loops of all processes must act at one step."""
 
     CLOCK = enum.auto()
-    PREEMPTION = enum.auto()
+    SIGTERM = enum.auto()
+    # From JAX's preemption service.
+    NOTICE = enum.auto()
     # A background save failed. A process that raised it alone would leave the others waiting.
     FAILURE = enum.auto()
 
 
 _NOTHING = Reason(0)
+_PREEMPTION = Reason.SIGTERM | Reason.NOTICE
+# JAX hears of SIGTERM too, and its notice follows a few steps later. One save answers both.
+_has_answered_sigterm = False
 
 
 class Schedule:
+    """Says which steps are due. It saves nothing itself.
+
+    The loop's thread asks `wants` at each step, and brackets a save with `take` and
+    `restart_clock`. Each new step is one tick. News arrives as flags, which the signal handler and
+    the save's thread set without a lock: `has_unanswered_signal`, `has_unraised_failure` and
+    `is_saving`. News then becomes an entry in `_due`, which names the tick at which to act on it.
+
+    In one process, the loop's thread does that at its next tick. In a job, a voter's thread in
+    each process does it, from the first tick until `close`. It holds `_lock` during a vote, so that
+    the loop cannot pass the tick that the vote will pick.
+    """
+
     def __init__(
         self,
         series: str,
+        *,
         every: int | None,
         every_seconds: float | None,
         max_overhead: float | None,
@@ -57,6 +75,8 @@ class Schedule:
         self.is_saving = False
         self.has_unanswered_signal = False
         self.has_unraised_failure = False
+        # While this is set, SIGTERM ends the process as it would without a schedule.
+        self.yields_to_sigterm = False
 
         # The vote holds this lock, and with it the loop.
         self._lock = threading.Lock()
@@ -67,7 +87,9 @@ class Schedule:
         self._due: list[tuple[int, Reason]] = []
         self._failure: CheckpointError | None = None
         self._voter: threading.Thread | None = None
-        self._closed, self._pid = threading.Event(), os.getpid()
+        self._open_vote: Operation | None = None
+        self._abandoned_for: PeerError | None = None
+        self._closed, self._pid = _threads.Event(), os.getpid()
 
     def wants(self, step: int) -> bool:
         """Whether `step` is to be saved. Asking again gives the same answer, until it is."""
@@ -83,11 +105,15 @@ class Schedule:
 
     def take(self, step: int) -> bool:
         """Notes that `step` is being saved, and returns whether that is for preemption."""
+        global _has_answered_sigterm
         with self._lock:
             if self._is_watching and step != self._step:
                 self._advance(step)
             self._next_time = math.inf
-            return Reason.PREEMPTION in self._take(Reason.CLOCK | Reason.PREEMPTION)
+            taken = self._take(Reason.CLOCK | _PREEMPTION)
+        if Reason.SIGTERM in taken:
+            _has_answered_sigterm = True
+        return bool(taken & _PREEMPTION)
 
     def take_failure(self) -> bool:
         """Whether all processes raise a failed save's error at the step last asked about."""
@@ -113,15 +139,23 @@ class Schedule:
         share = stall / self._max_overhead if self._max_overhead else math.inf
         self._next_time = began + min(self._period, share)
 
+    def abandon(self, error: PeerError) -> None:
+        """Fails the vote under way and any later one, so that `close` waits for no dead process."""
+        self._abandoned_for = error
+        if (vote := self._open_vote) is not None:
+            vote.fail(error)
+
     def close(self) -> None:
+        """Gives SIGTERM back, and ends the voter's thread."""
         sigterm.ignore(self._on_signal)
         if os.getpid() == self._pid:
             self._closed.set()
             if self._voter and self._voter is not threading.current_thread():
                 self._voter.join()
 
-    def _on_signal(self) -> None:
+    def _on_signal(self) -> bool:
         self.has_unanswered_signal = True
+        return not self.yields_to_sigterm
 
     def _has_news(self, keeps_time: bool) -> bool:
         is_time = keeps_time and time.monotonic() >= self._next_time
@@ -131,7 +165,7 @@ class Schedule:
     def _take_news(self, keeps_time: bool) -> Reason:
         news = _NOTHING
         if self.has_unanswered_signal:
-            news, self.has_unanswered_signal = news | Reason.PREEMPTION, False
+            news, self.has_unanswered_signal = news | Reason.SIGTERM, False
         if self.has_unraised_failure:
             news, self.has_unraised_failure = news | Reason.FAILURE, False
         return news | Reason.CLOCK if self._has_news(keeps_time) else news
@@ -140,10 +174,10 @@ class Schedule:
         if self._step is None:
             self._start(step)
         self._step, self._tick = step, self._tick + 1
-        if _jax_private.reached_preemption(self._tick):
-            self._due.append((self._tick, Reason.PREEMPTION))
-        if self._voter is None and self._has_news(True):
-            self._due.append((self._tick, self._take_news(True)))
+        if _jax_private.reached_preemption(self._tick) and not _has_answered_sigterm:
+            self._due.append((self._tick, Reason.NOTICE))
+        if self._voter is None and self._has_news(keeps_time=True):
+            self._due.append((self._tick, self._take_news(keeps_time=True)))
 
     def _start(self, step: int) -> None:
         # While steps count up by one they equal the ticks, as callers of JAX's own check expect.
@@ -164,7 +198,7 @@ class Schedule:
         with contextlib.suppress(PeerError):
             try:
                 while not self._closed.wait(pause):
-                    if self._has_news(rank == 0):
+                    if self._has_news(keeps_time=rank == 0):
                         mailbox.write("votes", b"%d" % (votes + 1))
                     if int(mailbox.read("votes") or 0) > votes:
                         votes += 1
@@ -187,16 +221,22 @@ class Schedule:
             return json.dumps([max(ticks) + 1, functools.reduce(operator.or_, reasons)]).encode()
 
         with self._lock:
-            news = self._take_news(place_in_job()[0] == 0)
+            news = self._take_news(keeps_time=place_in_job()[0] == 0)
             try:
                 with self._operation() as operation:
+                    self._open_vote = operation
+                    if self._abandoned_for is not None:
+                        operation.fail(self._abandoned_for)
                     ballot = json.dumps([self._tick, news.value]).encode()
                     tick, reasons = json.loads(operation.decide("vote", ballot, count))
                 if reasons:
                     self._due.append((tick, Reason(reasons)))
             except (MismatchError, PeerError) as error:
-                self.has_unanswered_signal |= Reason.PREEMPTION in news
+                if Reason.SIGTERM in news:
+                    self.has_unanswered_signal = True
                 if isinstance(error, MismatchError):
                     return False
                 self._failure = error
+            finally:
+                self._open_vote = None
         return True

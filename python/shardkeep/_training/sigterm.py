@@ -6,26 +6,42 @@ import signal
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
-_listeners: list[Callable[[], None]] = []
-# While our handler is set, or is called by one that was set after it: what came before, as Python
-# knows it and as the system does. They differ where JAX's runtime has set a handler in C++.
-_previous: tuple[Any, int | None] | None = None
+# Called at each signal. It returns whether it needs the process to go on.
+Listener: TypeAlias = Callable[[], bool]
 
 
-def listen(listener: Callable[[], None]) -> None:
+class _Previous(NamedTuple):
+    """The handler that ours replaced. The two views differ if C or C++ code had set it."""
+
+    # As Python knows it.
+    handler: Any
+    # As the system knows it.
+    address: int | None
+    # Whether it is JAX's, which turns the signal into a preemption notice for the whole job.
+    is_jaxs: bool
+
+
+_listeners: list[Listener] = []
+# Set while our handler is, or is called by one that was set after it.
+_previous: _Previous | None = None
+
+
+def listen(listener: Listener) -> None:
     """Only the main thread can set a handler. Elsewhere this relies on one that is already set."""
     global _previous
     if listener not in _listeners:
         _listeners.append(listener)
     is_ours_gone = not callable(signal.getsignal(signal.SIGTERM))
     if _can_set_handler() and (_previous is None or is_ours_gone):
-        native = _python_api("PyOS_getsig")(signal.SIGTERM)
-        _previous = signal.signal(signal.SIGTERM, _handle) or signal.SIG_DFL, native
+        address = _python_api("PyOS_getsig")(signal.SIGTERM)
+        is_jaxs = _is_in_jaxlib(address)
+        handler = signal.signal(signal.SIGTERM, _handle) or signal.SIG_DFL
+        _previous = _Previous(handler, address, is_jaxs)
 
 
-def ignore(listener: Callable[[], None]) -> None:
+def ignore(listener: Listener) -> None:
     if listener in _listeners:
         _listeners.remove(listener)
     if not _listeners:
@@ -36,6 +52,19 @@ def _python_api(name: str, *more: Any) -> Any:
     return ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, *more)((name, ctypes.pythonapi))
 
 
+class _SymbolInfo(ctypes.Structure):
+    """The C library's `Dl_info`."""
+
+    _fields_ = (("library", ctypes.c_char_p), ("unused", ctypes.c_void_p * 3))
+
+
+def _is_in_jaxlib(address: int | None) -> bool:
+    """No other native handler is safe to call: it may take more arguments, or end the process."""
+    info = _SymbolInfo()
+    is_found = ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), ctypes.byref(info))
+    return bool(is_found) and b"/jaxlib/" in (info.library or b"")
+
+
 def _can_set_handler() -> bool:
     return threading.current_thread() is threading.main_thread()
 
@@ -44,21 +73,26 @@ def _restore(*, native: bool = True) -> bool:
     global _previous
     if not (_previous and _can_set_handler() and signal.getsignal(signal.SIGTERM) is _handle):
         return False
-    signal.signal(signal.SIGTERM, _previous[0])
+    signal.signal(signal.SIGTERM, _previous.handler)
     if native:
-        _python_api("PyOS_setsig", ctypes.c_void_p)(signal.SIGTERM, _previous[1])
+        _python_api("PyOS_setsig", ctypes.c_void_p)(signal.SIGTERM, _previous.address)
     _previous = None
     return True
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
-    if not _listeners and _restore():  # The last one left from another thread.
+    answers = [listener() for listener in list(_listeners)]
+    if (previous := _previous) is None:
+        return
+    would_end_process = previous.handler == signal.SIG_DFL and not previous.is_jaxs
+    # There are no answers if the last listener left from another thread.
+    if (not answers or (would_end_process and not any(answers))) and _restore():
         signal.raise_signal(number)
         return
-    for listener in list(_listeners):
-        listener()
-    if _previous and callable(_previous[0]):
-        _previous[0](number, frame)
+    if previous.is_jaxs and previous.address is not None:
+        ctypes.CFUNCTYPE(None, ctypes.c_int)(previous.address)(number)
+    if callable(previous.handler):
+        previous.handler(number, frame)
 
 
 def _leave_children_killable() -> None:

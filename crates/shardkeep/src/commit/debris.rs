@@ -147,15 +147,37 @@ pub fn reclaim(store: &dyn Store) -> Result<bool> {
 
 /// Deletes a checkpoint, root first. Files that are not its own stay, and then so does the folder.
 pub fn delete(store: &dyn Store) -> Result<()> {
-    let id = read_summary(store)?.id;
+    delete_save(store, read_summary(store)?.id).map(drop)
+}
+
+/// As [`delete`], but only if the checkpoint is save `id`, and no running save is about to replace
+/// it. Returns whether it was deleted.
+pub fn delete_save(store: &dyn Store, id: SaveId) -> Result<bool> {
+    let files = Folder::list(store)?.map_or_else(Vec::new, |folder| folder.ours);
+    let is_live_rival = |file: &FileName| match *file {
+        FileName::Pending { id: other, owner } if other != id => {
+            !owner::is_dead(owner, store, &file.to_string())
+        }
+        _ => false,
+    };
+    // In this order, a rival that has committed since the listing is seen too.
+    if files.iter().any(is_live_rival) || read_summary(store)?.id != id {
+        return Ok(false);
+    }
     // A save that has not heard of its own success would try again, once the root is gone.
-    remove_where(store, |file| file.id() == id && matches!(file, FileName::Pending { .. }))?;
+    let is_own_marker =
+        |file: &FileName| file.id() == id && matches!(file, FileName::Pending { .. });
+    remove_all(store, files.into_iter().filter(is_own_marker))?;
     let tombstone = FileName::Discarded { id }.to_string();
     let is_full = match store.put(&tombstone, &[]).map_err(|error| (error.kind(), error)) {
         Ok(()) | Err((ErrorKind::AlreadyExists, _)) => false,
         Err((ErrorKind::StorageFull | ErrorKind::QuotaExceeded, _)) => true,
         Err((_, error)) => return Err(error).during("create", store, &tombstone),
     };
+    // No storage removes a file on a condition, so the last look comes just before.
+    if read_summary(store)?.id != id {
+        return remove(store, &tombstone).map(|()| false);
+    }
     remove(store, ROOT)?;
     // Deleting is how a full disk gets room again, so the tombstone may have to take the root's.
     if is_full {
@@ -164,7 +186,7 @@ pub fn delete(store: &dyn Store) -> Result<()> {
     store.sync_folder().during("sync", store, "")?;
     discard(store, id, None)?;
     remove_folder(store, id);
-    Ok(())
+    Ok(true)
 }
 
 /// Removes the folder that held save `id`, if nothing else is in it. NFS keeps a deleted file under

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use shardkeep_store::ReadStore;
 
-use super::steps::{StepState, list_steps, locate_step};
+use super::steps::list_steps;
 use crate::error::place;
 use crate::formats::detect;
 use crate::formats::native::read::Native;
@@ -33,6 +33,6 @@ impl Source {
 
 /// Where the latest step is, if `run` is the folder of a training run.
 fn latest_step(run: &Location) -> Result<Option<Location>> {
-    let latest = list_steps(run)?.into_iter().rfind(|(_, state)| *state != StepState::Other);
-    latest.map(|(step, _)| locate_step(run, step)).transpose()
+    let latest = list_steps(run)?.into_iter().rfind(|step| step.state.was_saved());
+    Ok(latest.map(|step| run.join(&step.name)))
 }

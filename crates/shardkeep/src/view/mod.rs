@@ -3,4 +3,4 @@
 mod rename;
 mod select;
 
-pub use select::select;
+pub use select::{check_patterns, select};

@@ -36,6 +36,17 @@ fn name_of(steps: &[PathKey]) -> String {
     KeyPath(&steps.iter().map(|(_, key)| key).collect::<Vec<_>>()).name()
 }
 
+/// Also checks that `template` refers only to groups that the pattern has.
+pub(super) fn compile_rename(pattern: &str, template: &str) -> Result<Regex> {
+    let regex = Regex::new(pattern).map_err(|error| invalid(pattern, error))?;
+    match Expander::python().check(template, &regex) {
+        // Python lets a replacement refer to a named group by its number.
+        Err(CompileError(why)) if matches!(*why, NamedBackrefOnly) => {}
+        checked => checked.map_err(|error| invalid(template, error))?,
+    }
+    Ok(regex)
+}
+
 /// Patterns and replacements are spelt as for Python's `re.sub`.
 pub(super) fn rename(tree: &Tree<usize>, renames: &[(String, String)]) -> Result<Tree<usize>> {
     let mut found = Vec::new();
@@ -43,12 +54,7 @@ pub(super) fn rename(tree: &Tree<usize>, renames: &[(String, String)]) -> Result
     let old: Vec<_> = found.iter().map(|(steps, _)| name_of(steps)).collect();
     let mut new = old.clone();
     for (pattern, template) in renames {
-        let regex = Regex::new(pattern).map_err(|error| invalid(pattern, error))?;
-        match Expander::python().check(template, &regex) {
-            // Python lets a replacement refer to a named group by its number.
-            Err(CompileError(why)) if matches!(*why, NamedBackrefOnly) => {}
-            checked => checked.map_err(|error| invalid(template, error))?,
-        }
+        let regex = compile_rename(pattern, template)?;
         let mut used = false;
         for name in &mut new {
             let expand = |groups: &fancy_regex::Captures<'_, str>| {

@@ -3,7 +3,7 @@
 use fancy_regex::Regex;
 use shardkeep_format::{Container, KeyPath, Tree, Value, printable};
 
-use super::rename::rename;
+use super::rename::{compile_rename, rename};
 use crate::{Error, Result};
 
 /// The part of `tree` whose names match any of `globs`, with `renames` applied to them in turn.
@@ -15,6 +15,16 @@ pub fn select(
 ) -> Result<Tree<usize>> {
     let picked = globs.map_or_else(|| Ok(tree.clone()), |globs| pick(tree, globs))?;
     if renames.is_empty() { Ok(picked) } else { rename(&picked, renames) }
+}
+
+/// Fails if [`select`] would refuse these patterns whatever the tree.
+pub fn check_patterns(globs: &[String], renames: &[(String, String)]) -> Result<()> {
+    globs.iter().try_for_each(|glob| compile_glob(glob).map(drop))?;
+    renames.iter().try_for_each(|(pattern, template)| compile_rename(pattern, template).map(drop))
+}
+
+fn compile_glob(glob: &str) -> Result<Regex> {
+    Regex::new(&glob_to_regex(glob)).map_err(|error| invalid(glob, error))
 }
 
 pub(super) fn invalid(pattern: &str, error: impl std::fmt::Display) -> Error {
@@ -44,9 +54,7 @@ pub(super) fn unmatched(option: &str, pattern: &str, tree: &Tree<usize>) -> Erro
 }
 
 fn pick(tree: &Tree<usize>, globs: &[String]) -> Result<Tree<usize>> {
-    let compile =
-        |glob: &String| Regex::new(&glob_to_regex(glob)).map_err(|error| invalid(glob, error));
-    let patterns = globs.iter().map(compile).collect::<Result<Vec<_>>>()?;
+    let patterns = globs.iter().map(|glob| compile_glob(glob)).collect::<Result<Vec<_>>>()?;
     let mut used = vec![false; globs.len()];
     let picked = prune(tree, &mut Vec::new(), &mut |name| {
         let mut any = false;

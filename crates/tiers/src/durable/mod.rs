@@ -9,11 +9,11 @@ use std::sync::Arc;
 
 use shardkeep::engine::format::native::ROOT;
 use shardkeep::engine::store::{Stop, Store};
-use shardkeep::engine::{Location, Monitor, names};
+use shardkeep::engine::{Location, Monitor, set_aside};
 use shardkeep::{Error, Result};
 
 use crate::error::{Doing, if_there, log};
-use crate::fast::{rename_aside, suffixes, verify};
+use crate::fast::verify;
 use crate::files::{Files, place};
 use crate::key::Key;
 use crate::transfer::Transfer;
@@ -103,18 +103,8 @@ impl Durable {
 
     /// Moves the step to `<step>.<why>`.
     pub fn set_aside(&self, key: &Key, why: &str, monitor: &Monitor) -> Result<()> {
-        if let Some(path) = self.step(key).local() {
-            return rename_aside(path, why).and_then(|()| self.unmark(key));
-        }
-        let source = self.store(key);
-        for suffix in suffixes(why) {
-            let target = self.root.child(&format!("{key}{suffix}"));
-            if names(&*target)?.is_empty() {
-                Transfer { from: &*source, to: &*target, monitor }.copy(&Files::list(&*source)?)?;
-                break;
-            }
-        }
-        self.remove(key)
+        monitor.watching(|| set_aside(&self.step(key), why))?;
+        self.unmark(key)
     }
 
     /// Whether the step is there whole, and passes its checks.

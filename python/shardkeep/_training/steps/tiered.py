@@ -1,46 +1,47 @@
-"""A training run whose steps are in the care of the tier service."""
+"""A run whose steps are in the care of the tier service."""
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, Self
 
-from shardkeep import _arguments, tiers
+from shardkeep import _arguments, _engine
 from shardkeep._arguments import Location
-from shardkeep._errors import (
-    CheckpointError,
-    CorruptError,
-    MismatchError,
-    NotFoundError,
-    StorageError,
-)
-from shardkeep._training.retention import Policy
-from shardkeep._training.steps.folder import RunFolder
+from shardkeep._errors import CorruptError, MismatchError, NotFoundError, StorageError
+from shardkeep._records import StepState
+from shardkeep._tiers.client import Client, Step, execution_name, search
+from shardkeep._training.steps.place import SavedStep, StepCopy
 
 _log = logging.getLogger("shardkeep")
 _NOT_SAVED = ("reserved", "deleting", "setting_aside")
 
 
-class TierRun(RunFolder):
+class TieredPlace:
+    """A `Place` that asks the service where each step is. `options` reach the durable tier."""
+
     def __init__(
-        self, service: tiers.Client | str, execution_id: Any, options: Mapping[str, Any] | None
+        self, service: Client | str, execution_id: Any, options: Mapping[str, Any] | None
     ) -> None:
-        self._client = service if isinstance(service, tiers.Client) else tiers.Client(service)
-        self._id, self._options = tiers._text(execution_id), options
-        # Only for messages, and to tell runs apart.
-        super().__init__(Location(f"execution {self._id}"))
-        self._listed: dict[int, tiers.Step] = {}
+        self._client = service if isinstance(service, Client) else Client(service)
+        self._id, self._options = execution_name(execution_id), options
         # Steps whose fast copy is damaged.
         self._unfit_bases: set[int] = set()
 
-    def path(self, step: int) -> Location:
-        """Where the step was when the steps were last listed. It may be evicted at any time."""
-        if (found := self._listed.get(step)) is None:
-            raise NotFoundError(f"{self.location} has no step {step}")
-        return self._locate(found.path)
+    @property
+    def name(self) -> str:
+        return f"execution {self._id}"
 
-    def steps(self) -> list[int]:
-        return [step for step, found in self._saved().items() if found.delete_after is None]
+    def with_storage_options(self, options: Mapping[str, Any]) -> Self:
+        other = type(self)(self._client, self._id, options)
+        other._unfit_bases = self._unfit_bases
+        return other
+
+    def steps(self) -> list[SavedStep]:
+        return [
+            SavedStep(step, root_in=self._locate(found.path), is_deletable=True)
+            for step, found in self._saved().items()
+            if found.delete_after is None
+        ]
 
     def reserve(self, step: int) -> Location:
         self._unfit_bases.discard(step)
@@ -55,12 +56,12 @@ class TierRun(RunFolder):
             return None
         return self._locate(found.path)
 
-    def copies(self) -> list[tuple[int, bool]]:
-        steps, is_complete = self._client._list(self._id)
-        if not is_complete:
+    def copies(self) -> list[StepCopy]:
+        listing = search(self._client, self._id)
+        if not listing.is_complete:
             problems = "; ".join(self._client.health()["problems"])
             raise StorageError(f"the tier service may not know all steps yet: {problems}")
-        for found in steps:
+        for found in listing.steps:
             # A job may have been killed between its save and its call to finalize.
             if found.state == "reserved":
                 with contextlib.suppress(MismatchError, NotFoundError):
@@ -69,15 +70,20 @@ class TierRun(RunFolder):
         # Also those that retention has let go, which stay for the day that the fast tier is lost.
         for step, found in reversed(self._saved().items()):
             if found.delete_after is None or found.durable_path:
-                copies.append((step, False))
+                copies.append(StepCopy(step))
             if found.durable_path not in (None, found.path):
-                copies.append((step, True))
+                copies.append(StepCopy(step, is_spare=True))
+        if not copies and listing.not_fresh:
+            raise MismatchError(listing.not_fresh)
+        for warning in listing.warnings:
+            _log.warning("%s", warning)
         return copies
 
     @contextlib.contextmanager
-    def reading(self, step: int, spare: bool = False) -> Iterator[Location]:
+    def reading(self, copy: StepCopy) -> Iterator[Location]:
+        step = copy.number
         with self._client.lease(self._id, step) as path:
-            if spare:
+            if copy.is_spare:
                 self._unfit_bases.add(step)
                 found = self._saved().get(step)
                 path = (found and found.durable_path) or path
@@ -88,28 +94,32 @@ class TierRun(RunFolder):
                     raise CorruptError(found.error) from None
                 raise
 
-    def ensure_fresh(self) -> None:
-        """The service counts every step that it finds, in any format."""
-
-    def set_aside(self, step: int) -> str:
+    def set_aside(self, step: int) -> str | None:
+        path = self._path(step)
+        if _engine.step_state(path) == StepState.FOREIGN:
+            return None
         self._client.delete(self._id, step, keep_files=True)
-        return f"{self.path(step)}.damaged"
+        return f"{path}.damaged"
 
-    def tidy(self, keep: Sequence[Policy] | None, saved: int) -> None:
-        try:
-            for step in self.expired(keep, self.steps(), saved):
-                with contextlib.suppress(NotFoundError):
-                    self._client.delete(self._id, step, after=saved)
-        except CheckpointError as error:
-            _log.warning("Old steps could not be removed: %s", error)
+    def tidy(self, written: Collection[int]) -> list[SavedStep]:
+        # The service removes debris itself, when a reservation expires.
+        return self.steps()
 
-    def _is_ours(self, step: int) -> bool:
-        return True
+    def delete(self, step: int, save_id: str, *, successor: int) -> None:
+        # If the step is saved anew after this look, finalizing it calls the deletion off.
+        (current,) = _engine.summarize_steps([self._path(step)])
+        if current is None or current.save_id == save_id:
+            self._client.delete(self._id, step, after=successor)
 
-    def _saved(self) -> dict[int, tiers.Step]:
+    def _path(self, step: int) -> Location:
+        """Where the step is now. It may be evicted at any time."""
+        if (found := self._saved().get(step)) is None:
+            raise NotFoundError(f"{self.name} has no step {step}")
+        return self._locate(found.path)
+
+    def _saved(self) -> dict[int, Step]:
         found = self._client.steps(self._id)
-        self._listed = saved = {step.step: step for step in found if step.state not in _NOT_SAVED}
-        return saved
+        return {step.step: step for step in found if step.state not in _NOT_SAVED}
 
     def _locate(self, path: str) -> Location:
         return _arguments.location(path, None if path.startswith("/") else self._options)

@@ -1,0 +1,110 @@
+//! The steps of a training run.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use shardkeep::engine::format::native::{SaveId, Summary};
+use shardkeep::engine::{self, Step, StepState};
+
+use crate::location::Location;
+use crate::monitor::waiting;
+use crate::records::class;
+use crate::trees::from_value;
+
+type Object<'py> = Bound<'py, PyAny>;
+
+fn from_state(py: Python<'_>, state: StepState) -> PyResult<Object<'_>> {
+    class(py, "StepState")?.getattr(match state {
+        StepState::Committed => "COMMITTED",
+        StepState::Damaged => "DAMAGED",
+        StepState::Foreign => "FOREIGN",
+        StepState::Unfinished => "UNFINISHED",
+        StepState::Other => "OTHER",
+        StepState::Empty => "EMPTY",
+    })
+}
+
+fn from_steps(py: Python<'_>, steps: Vec<Step>) -> PyResult<Vec<Object<'_>>> {
+    let record = class(py, "StepEntry")?;
+    let convert = |Step { number, state, is_link, .. }| {
+        record.call1((number, from_state(py, state)?, state.was_saved(), is_link))
+    };
+    steps.into_iter().map(convert).collect()
+}
+
+fn from_summary(py: Python<'_>, summary: Summary) -> PyResult<Object<'_>> {
+    let metrics = PyDict::new(py);
+    for (name, value) in &summary.notes.metrics {
+        metrics.set_item(name, from_value(py, value)?)?;
+    }
+    class(py, "StepSummary")?.call1((summary.id.to_string(), summary.created as f64 / 1e3, metrics))
+}
+
+#[pyfunction]
+pub fn step_name(number: u64) -> String {
+    engine::step_name(number)
+}
+
+#[pyfunction]
+pub fn list_steps(py: Python<'_>, run: Location) -> PyResult<Vec<Object<'_>>> {
+    from_steps(py, waiting(py, || engine::list_steps(&run.0))?)
+}
+
+#[pyfunction]
+pub fn list_plain_steps(
+    py: Python<'_>,
+    run: Location,
+    skip: HashSet<u64>,
+) -> PyResult<Vec<Object<'_>>> {
+    from_steps(py, waiting(py, || engine::list_plain_steps(&run.0, &skip))?)
+}
+
+#[pyfunction]
+pub fn find_step(py: Python<'_>, run: Location, number: u64) -> PyResult<OsString> {
+    Ok(waiting(py, || engine::find_step(&run.0, number))?.spelling())
+}
+
+#[pyfunction]
+pub fn step_state(py: Python<'_>, step: Location) -> PyResult<Object<'_>> {
+    from_state(py, waiting(py, || engine::step_state(&step.0))?)
+}
+
+#[pyfunction]
+pub fn summarize_steps(py: Python<'_>, steps: Vec<Location>) -> PyResult<Vec<Option<Object<'_>>>> {
+    let steps: Vec<_> = steps.into_iter().map(|step| step.0).collect();
+    let summaries = waiting(py, || engine::summarize_steps(&steps))?;
+    summaries.into_iter().map(|found| found.map(|one| from_summary(py, one)).transpose()).collect()
+}
+
+#[pyfunction]
+pub fn ensure_fresh(py: Python<'_>, run: Location) -> PyResult<Vec<String>> {
+    waiting(py, || engine::ensure_fresh(&run.0))
+}
+
+#[pyfunction]
+pub fn reclaim_steps(py: Python<'_>, run: Location, numbers: Vec<u64>) -> PyResult<Object<'_>> {
+    let outcomes = waiting(py, || engine::reclaim_steps(&run.0, &numbers))?;
+    let (mut clean, mut failures) = (Vec::new(), Vec::new());
+    for (number, outcome) in numbers.into_iter().zip(outcomes) {
+        match outcome {
+            Ok(true) => clean.push(number),
+            Ok(false) => {}
+            Err(error) => failures.push(error.to_string()),
+        }
+    }
+    class(py, "Reclaimed")?.call1((clean, failures))
+}
+
+#[pyfunction]
+pub fn delete_step(py: Python<'_>, step: Location, save_id: &str) -> PyResult<bool> {
+    let id = SaveId::parse(save_id).ok_or_else(|| PyValueError::new_err("not a save's id"))?;
+    waiting(py, || engine::delete_save(&*step.0.store()?, id))
+}
+
+#[pyfunction]
+pub fn set_aside(py: Python<'_>, step: Location) -> PyResult<OsString> {
+    Ok(waiting(py, || engine::set_aside(&step.0, "damaged"))?.spelling())
+}

@@ -1,0 +1,13 @@
+//! The numbered steps in the folder of a training run.
+
+mod fresh;
+mod listing;
+mod names;
+mod removal;
+
+pub use fresh::ensure_fresh;
+pub use listing::{
+    Step, StepState, find_step, list_plain_steps, list_steps, step_state, summarize_steps,
+};
+pub use names::{plain_step_number, step_name};
+pub use removal::{reclaim_steps, set_aside};

@@ -1,0 +1,1 @@
+"""The client of the tier service, which `shardkeep.tiers` makes public."""

@@ -1,0 +1,101 @@
+"""Sends requests to the tier service, and tries again while it is away or busy."""
+
+import contextlib
+import json
+import logging
+import math
+import os
+import random
+import time
+import urllib.parse
+from collections.abc import Callable
+from typing import Any
+
+from shardkeep import _arguments, _engine
+from shardkeep._errors import CheckpointError, MismatchError, NotFoundError, StorageError
+
+_log = logging.getLogger("shardkeep")
+# Not the global generator, whose sequence a training script may rely on.
+_jitter = random.SystemRandom()
+_PASSING = {408, 429, 502, 503, 504}
+_ERRORS: dict[int, type[CheckpointError]] = {
+    400: MismatchError,
+    404: NotFoundError,
+    409: MismatchError,
+    413: MismatchError,
+}
+_RETRIES_BEFORE_WARNING = 4
+
+
+class Connection:
+    """The way to one service. Each request has a socket of its own, so any thread may use it."""
+
+    def __init__(self, url: str, *, token: str | None, timeout: float | None, retries: int) -> None:
+        try:
+            self._url = urllib.parse.urlsplit(url)
+            is_fit = self._url.scheme in ("http", "https") and self._url.port != 0
+        except (AttributeError, TypeError, ValueError):
+            is_fit = False
+        if not is_fit or not self._url.hostname or self._url.username is not None:
+            raise MismatchError("the URL of the tier service must be like http://HOST:PORT")
+        self.url = self._url.geturl()
+        self._timeout = None if _arguments.seconds(timeout) == math.inf else timeout
+        self._retries = _arguments.whole("retries", retries, 0)
+        self._headers = {"Content-Type": "application/json"}
+        if token := (token or os.environ.get("SHARDKEEP_TOKEN", "")).strip():
+            if not (token.isascii() and token.isprintable()):
+                raise MismatchError("the token must be printable ASCII")
+            self._headers["Authorization"] = f"Bearer {token}"
+
+    def call(
+        self, name: str, body: str | None = None, decode: Callable[[bytes], Any] = json.loads
+    ) -> Any:
+        """The answer of the endpoint `name`: to a POST if there is a `body`, or else to a GET."""
+        service = f"the tier service at {_engine.printable(self.url)}"
+        for attempt in range(self._retries + 1):
+            if attempt:
+                # At random, so that the processes of a job do not all come back together.
+                time.sleep(min(5.0, 0.05 * 2 ** min(attempt, 10)) * _jitter.uniform(0.5, 1))
+            try:
+                status, content = self._send(name, body)
+            except OSError as error:
+                failure = f"{service} does not answer: {_engine.printable(str(error))}"
+            else:
+                if status == 200:
+                    try:
+                        return decode(content)
+                    except ValueError:
+                        raise StorageError(f"{service} does not answer as Shardkeep does") from None
+                if status == 404 and attempt and name == "delete":
+                    return None  # It was the answer that was lost.
+                if status in _ERRORS:
+                    raise _ERRORS[status](_reason(content))
+                failure = f"{service} answers {status}: {_reason(content)}"
+                if status not in _PASSING:
+                    break
+            if attempt == _RETRIES_BEFORE_WARNING and attempt < self._retries:
+                _log.warning("Still trying, but %s", failure)
+        raise StorageError(failure)
+
+    def _send(self, name: str, body: str | None) -> tuple[int, bytes]:
+        # Only here, to spare programs that use no tiers the time that this import takes.
+        import http.client
+
+        is_secure = self._url.scheme == "https"
+        connect = http.client.HTTPSConnection if is_secure else http.client.HTTPConnection
+        method, target = "GET" if body is None else "POST", f"{self._url.path.rstrip('/')}/{name}"
+        try:
+            with contextlib.closing(connect(self._url.netloc, timeout=self._timeout)) as connection:
+                connection.request(method, target, body and body.encode(), self._headers)
+                response = connection.getresponse()
+                return response.status, response.read()
+        except http.client.HTTPException as error:
+            raise ConnectionError(str(error)) from error
+
+
+def _reason(content: bytes) -> str:
+    try:
+        reason = str(json.loads(content)["error"])
+    except (KeyError, TypeError, ValueError):
+        reason = content[:200].decode(errors="replace")
+    return "\n".join(map(_engine.printable, reason.split("\n")))

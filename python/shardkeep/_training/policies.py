@@ -1,0 +1,177 @@
+"""The policies that say which steps of a run are kept. They do no I/O."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from shardkeep import _arguments
+from shardkeep._errors import MismatchError
+
+
+class Step(NamedTuple):
+    """What a policy knows of a step."""
+
+    number: int
+    # Seconds from 1970 to its commit.
+    created: float
+    metrics: Mapping[str, Any]
+
+
+class Policy(abc.ABC):
+    """A rule for the steps that stay. A step is deleted once no policy of its run keeps it."""
+
+    @abc.abstractmethod
+    def _keeps(self, steps: Sequence[Step], now: float) -> Iterable[Step]:
+        """Those of `steps`, which are in ascending order, that must stay."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Last(Policy):
+    """Keeps the steps with the highest numbers.
+
+    Args:
+        n: How many to keep.
+
+    Raises:
+        MismatchError: `n` is not a whole number from 1 up.
+
+    Example:
+        ```python
+        sk.Checkpointer("run", every=100, keep=sk.Last(3))
+        ```
+    """
+
+    n: int
+
+    def __post_init__(self) -> None:
+        _arguments.whole("Last's n", self.n, 1)
+
+    def _keeps(self, steps: Sequence[Step], now: float) -> Iterable[Step]:
+        return steps[-self.n :]
+
+
+@dataclasses.dataclass(frozen=True)
+class Best(Policy):
+    """Keeps the steps that are best by one of the `metrics` that were saved with them.
+
+    NaN, or no value, is worst, and a tie goes to the later step. If a run restarts with another
+    metric, its earlier steps cannot be ranked: they stay, with a warning.
+
+    Args:
+        n: How many to keep.
+        metric: The name of the metric.
+        mode: "min" if lower values are better, or else "max".
+
+    Raises:
+        MismatchError: `n` is not a whole number from 1 up, or `mode` is neither of the two.
+
+    Example:
+        ```python
+        with sk.Checkpointer("run", keep=sk.Best(2, "accuracy", mode="max")) as ckpt:
+            ckpt.save(step, state, metrics={"accuracy": 0.93})
+        ```
+    """
+
+    n: int
+    metric: str
+    mode: Literal["min", "max"] = "min"
+
+    def __post_init__(self) -> None:
+        _arguments.whole("Best's n", self.n, 1)
+        _arguments.choice("Best's mode", self.mode, "min", "max")
+
+    def _keeps(self, steps: Sequence[Step], now: float) -> Iterable[Step]:
+        def badness(step: Step) -> tuple[bool, float, int]:
+            value = step.metrics.get(self.metric)
+            if not isinstance(value, int | float) or (
+                isinstance(value, float) and math.isnan(value)
+            ):
+                return True, 0, -step.number
+            return False, value if self.mode == "min" else -value, -step.number
+
+        return sorted(steps, key=badness)[: self.n]
+
+
+@dataclasses.dataclass(frozen=True)
+class Every(Policy):
+    """Keeps the steps whose numbers are multiples of `steps`.
+
+    Args:
+        steps: The distance between the steps that stay.
+
+    Raises:
+        MismatchError: `steps` is not a whole number from 1 up.
+
+    Example:
+        ```python
+        sk.Checkpointer("run", every=100, keep=[sk.Last(2), sk.Every(10_000)])
+        ```
+    """
+
+    steps: int
+
+    def __post_init__(self) -> None:
+        _arguments.whole("Every's steps", self.steps, 1)
+
+    def _keeps(self, steps: Sequence[Step], now: float) -> Iterable[Step]:
+        return (step for step in steps if step.number % self.steps == 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Within(Policy):
+    """Keeps the steps that were committed recently.
+
+    Args:
+        seconds: How long a step stays. It goes with the first save after that.
+
+    Raises:
+        MismatchError: `seconds` is not a positive number.
+
+    Example:
+        ```python
+        sk.Checkpointer("run", every_seconds=600, keep=sk.Within(6 * 3600))
+        ```
+    """
+
+    seconds: float
+
+    def __post_init__(self) -> None:
+        _arguments.positive("Within's seconds", self.seconds)
+
+    def _keeps(self, steps: Sequence[Step], now: float) -> Iterable[Step]:
+        return (step for step in steps if now - step.created <= self.seconds)
+
+
+def as_list(keep: Policy | Iterable[Policy] | None) -> list[Policy] | None:
+    """The `keep` argument, checked."""
+    if keep is None:
+        return None
+    found = list(keep) if isinstance(keep, Iterable) else [keep]
+    if not all(isinstance(policy, Policy) for policy in found):
+        raise MismatchError(f"keep takes Last, Best, Every and Within, or a list of them: {keep!r}")
+    return found
+
+
+def ranking_metrics(keep: Sequence[Policy] | None) -> list[str]:
+    """The metrics by which the policies rank steps."""
+    return sorted({policy.metric for policy in keep or () if isinstance(policy, Best)})
+
+
+def expired(keep: Sequence[Policy], steps: Sequence[Step], now: float) -> list[int]:
+    """The numbers of the steps that no policy keeps. The latest is never among them."""
+    kept = {step.number for policy in keep for step in policy._keeps(steps, now)}
+    return [step.number for step in steps[:-1] if step.number not in kept]
+
+
+def unranked(earlier: Sequence[Step], metric: str) -> list[int]:
+    """Of the steps from before a restart, those that were saved before `metric` came into use.
+
+    That is all of them if none has it. Otherwise it is those before the first that has it, if they
+    have other metrics, so that they also outlast the restart after the one that changed the metric.
+    """
+    first = next((step.number for step in earlier if metric in step.metrics), None)
+    if first is None:
+        return [step.number for step in earlier]
+    return [step.number for step in earlier if step.number < first and step.metrics]

@@ -1,0 +1,74 @@
+"""What a step manager needs of the place where a run's steps live."""
+
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, Self
+
+from shardkeep._arguments import Location
+
+
+class SavedStep(NamedTuple):
+    """A step that was once saved whole."""
+
+    number: int
+    # Where retention reads its root. None if it has none, and then retention does not count it.
+    root_in: Location | None
+    is_deletable: bool
+
+
+class StepCopy(NamedTuple):
+    """One copy of a step, from which a run may resume."""
+
+    number: int
+    # Whether it is a second copy, to be read only if the first is damaged.
+    is_spare: bool = False
+
+
+class Place(Protocol):
+    """Names, lists and removes the steps of one run. It never talks to the job's other processes.
+
+    Retention's thread calls `tidy` and `delete` while the loop's thread calls the rest.
+    """
+
+    @property
+    def name(self) -> str:
+        """Tells this run from others, and stands for it in messages."""
+
+    def with_storage_options(self, options: Mapping[str, Any]) -> Self:
+        """The same run, reached with other options."""
+
+    def steps(self) -> list[SavedStep]:
+        """The run's steps, ascending."""
+
+    def reserve(self, step: int) -> Location:
+        """Where to save a step. Every process calls this."""
+
+    def finalize(self, step: int) -> None:
+        """Follows the step's commit, in the primary process. If it raises, the save fails."""
+
+    def base(self, step: int) -> Location | None:
+        """Where a later save can share the step's data, if anywhere."""
+
+    def copies(self) -> list[StepCopy]:
+        """What to resume from, best first. It is empty only for a fresh run.
+
+        Raises if there is no step to resume from, but there are signs of an earlier run.
+        """
+
+    def reading(self, copy: StepCopy) -> AbstractContextManager[Location]:
+        """Where a copy stays for as long as the block runs."""
+
+    def set_aside(self, step: int) -> str | None:
+        """Moves a damaged step away, and returns its path. None if it is another library's."""
+
+    def tidy(self, written: Collection[int]) -> list[SavedStep]:
+        """Removes the debris of dead saves, and returns the steps that retention chooses among.
+
+        `written` has the steps that this job has tried to save since the last call.
+        """
+
+    def delete(self, step: int, save_id: str, *, successor: int) -> None:
+        """Deletes a step, unless another save than `save_id` is there by now.
+
+        `successor` is the step whose commit made it expire.
+        """

@@ -1,0 +1,19 @@
+"""Small training runs."""
+
+import jax.numpy as jnp
+
+import shardkeep as sk
+from tests.support.oracle import noise
+
+
+def state(step):
+    return {"step": step, "w": noise((100,), seed=step)}
+
+
+def run(folder, steps, losses=None, **options):
+    with sk.Checkpointer(folder, **options) as ckpt:
+        for step in steps:
+            ckpt.maybe_save(
+                step, state(step), metrics=losses and {"loss": jnp.float32(losses[step])}
+            )
+    return ckpt.steps()

@@ -1,0 +1,56 @@
+"""Runs in a bucket whose requests are late, or whose listings keep emptied folders."""
+
+import dataclasses
+from xml.sax.saxutils import escape
+
+import pytest
+
+import shardkeep as sk
+from tests.support import proxy as faults
+from tests.support.oracle import assert_same
+from tests.support.runs import state
+
+
+@pytest.fixture
+def proxy(s3):
+    with faults.Proxy(s3.endpoint) as proxy:
+        yield proxy
+
+
+def test_a_loads_own_storage_options_reach_the_run(s3):
+    s3.save("run/1", state(1))
+    # Without options, its requests go to a port that refuses them.
+    ckpt = sk.Checkpointer(s3 / "run", storage_options={"retry_timeout": 0.1})
+    assert_same(ckpt.restore_or(state(0), storage_options=s3.options), (state(1), 1))
+    assert_same(ckpt.load(storage_options=s3.options), state(1))
+
+
+def test_folders_that_stay_in_listings_cost_no_requests_for_ever(s3, proxy):
+    folders = set()
+
+    def keep_folders(proxy, request):
+        """As Azure Data Lake Storage does, where a folder outlives its files."""
+        if request.method == "PUT":
+            folders.add(request.path.split("/", 2)[2].rpartition("/")[0])
+        reply = proxy.forward(request)
+        if request.query.get("prefix") != f"{s3.key}/run/":
+            return reply
+        entry, end = "<CommonPrefixes><Prefix>{}/</Prefix></CommonPrefixes>", "</ListBucketResult>"
+        entries = "".join(entry.format(escape(folder)) for folder in folders)
+        body = reply.body.replace(end.encode(), (entries + end).encode())
+        headers = reply.headers | {"content-length": str(len(body))}
+        return dataclasses.replace(reply, body=body, headers=headers)
+
+    proxy.rule, requests = keep_folders, []
+    options = {"keep": sk.Last(1), "storage_options": s3.behind(proxy).options}
+    with sk.Checkpointer(s3 / "run", **options) as ckpt:
+        for step in range(7):
+            proxy.log.clear()
+            ckpt.save(step, step)
+            ckpt.wait()
+            requests.append(len(proxy.log))
+        assert len(set(requests[2:])) == 1, requests
+        # A step that is saved there again is not forgotten.
+        for step in (0, 7):
+            ckpt.save(step, step)
+    assert s3.names("run") == ["7/root.shardkeep"]

@@ -1,0 +1,226 @@
+"""What `restore_or` makes of the folder that it finds."""
+
+import os
+import pickle
+import shutil
+
+import flax.serialization
+import numpy as np
+import pytest
+import safetensors.numpy
+import tensorstore as ts
+
+import shardkeep as sk
+from tests.support import old_orbax
+from tests.support.oracle import assert_same, flip, largest_pack
+from tests.support.runs import run, state
+
+
+@pytest.mark.parametrize("damage", ["pack", "root", "no root"])
+def test_a_damaged_step_is_set_aside_and_can_be_saved_again(path, damage):
+    run(path, [1, 2])
+    root = path / "2/root.shardkeep"
+    root.unlink() if damage == "no root" else flip(
+        root if damage == "root" else largest_pack(path / "2"), 60
+    )
+    with sk.Checkpointer(path) as ckpt:
+        with pytest.warns(RuntimeWarning, match=r"Step 2 is damaged.* from step 1.*2\.damaged"):
+            assert_same(ckpt.restore_or(state(0)), (state(1), 1))
+        ckpt.save(2, state(2))
+        assert_same(ckpt.restore_or(state(0)), (state(2), 2))
+    assert sorted(os.listdir(path)) == ["1", "2", "2.damaged"]
+
+
+def test_a_run_never_restarts_from_scratch_silently(path):
+    run(path, [1, 2])
+    with pytest.raises(sk.MismatchError, match="other"):
+        sk.Checkpointer(path).restore_or({"other": 1})
+    for step in "12":
+        flip(largest_pack(path / step), 0)
+    for _ in range(2):
+        with pytest.raises(sk.CorruptError, match="every step"):
+            sk.Checkpointer(path).restore_or(state(0))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("5/_CHECKPOINT_METADATA", "_METADATA is missing"),
+        ("step_5", "plain number"),
+        ("005", "plain number"),
+        (".", "is a checkpoint"),
+        ("5", "link"),
+    ],
+)
+def test_a_folder_that_only_looks_fresh_is_refused(path, name, message):
+    (path / name).parent.mkdir(parents=True, exist_ok=True)
+    if message == "link":
+        (path / name).symlink_to("unmounted")
+    elif name.endswith("_METADATA"):
+        (path / name).write_text("{}")
+    else:
+        sk.save(path / name, 1)
+    with pytest.raises(sk.CheckpointError, match=message):
+        sk.Checkpointer(path).restore_or(0)
+
+
+def weights(step):
+    return {"w": np.full(3, step, np.float32)}
+
+
+def write(path, kind, step=0):
+    """Writes the weights of `step` as another library would."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    tree = weights(step)
+    if kind == "flax":
+        path.write_bytes(flax.serialization.to_bytes(tree))
+    elif kind == "pickle":
+        path.write_bytes(pickle.dumps(tree))
+    elif kind == "npz":
+        np.savez(path, **tree)
+    elif kind == "safetensors":
+        safetensors.numpy.save_file(tree, path)
+    elif kind == "zarr":
+        spec = {"driver": "zarr", "kvstore": f"file://{path}/w/", "metadata": {"compressor": None}}
+        array = ts.open(spec, create=True, shape=[3], dtype=np.float32).result()
+        array.write(tree["w"]).result()
+    elif kind == "orbax":
+        shutil.copytree(old_orbax.GOLDEN / "0.11.5/run/7", path, dirs_exist_ok=True)
+    elif kind == "old orbax":
+        shutil.copytree(old_orbax.GOLDEN / "0.4.8/files", path, dirs_exist_ok=True)
+    else:
+        sk.save(path, tree)
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("checkpoint_{}", "flax"),
+        ("ckpt{}.msgpack", "flax"),
+        ("step-{}", "zarr"),
+        ("{}/model.safetensors", "safetensors"),
+        ("checkpoint-{}/model.safetensors", "safetensors"),
+    ],
+)
+def test_a_run_resumes_where_format_and_number_are_clear(path, name, kind):
+    for step in (9, 100):
+        write(path / name.format(step), kind, step)
+    before = contents(path)
+    with sk.Checkpointer(path, keep=sk.Last(1)) as ckpt:
+        assert ckpt.steps() == [9, 100]
+        assert_same(ckpt.restore_or(weights(0)), (weights(100), 100))
+        for step in (101, 102):
+            ckpt.save(step, weights(step))
+        assert_same(ckpt.restore_or(weights(0)), (weights(102), 102))
+    assert before.items() <= contents(path).items()
+
+
+def test_a_run_resumes_from_orbax_under_a_prefix_without_an_underscore(path):
+    write(path / "ckpt100", "orbax")
+    assert_same(sk.Checkpointer(path).restore_or(old_orbax.state()), (old_orbax.state(), 100))
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"step-100": "shardkeep"}, "step-100 looks like a step"),
+        ({"checkpoint_0.5": "orbax"}, r"checkpoint_0\.5 is a checkpoint, but it is not clear"),
+        ({"checkpoint_1": "flax", "checkpoint_1.5": "flax"}, "checkpoint_1 is a checkpoint, but"),
+        ({"ckpt_1": "orbax", "ema_2": "orbax"}, "one prefix"),
+        ({"policy100": "flax"}, "policy100 is a checkpoint, but"),
+        ({"1000/params.pkl": "pickle"}, r"1000/params\.pkl is a pickle"),
+        ({"1000/actor/params": "pickle"}, "1000/actor/params is a pickle"),
+        ({"1000/actor": "shardkeep"}, "1000/actor is a checkpoint"),
+        ({"1000/actor": "orbax"}, "1000/actor is a checkpoint"),
+        ({"1000": "pickle"}, "1000 is a pickle"),
+        ({"agent_100.npz": "npz"}, r"agent_100\.npz is a NumPy"),
+        ({".": "orbax"}, "is a checkpoint, and not the folder of a run"),
+        ({".": "old orbax"}, "is a checkpoint, and not the folder of a run"),
+        ({"model.safetensors": "safetensors"}, r"it holds model\.safetensors"),
+        ({"checkpoint.pkl": "pickle"}, r"it holds checkpoint\.pkl"),
+    ],
+)
+def test_weights_that_cannot_be_resumed_are_named(path, files, message):
+    for name, kind in files.items():
+        write(path / name, kind)
+    with pytest.raises(sk.MismatchError, match=message):
+        sk.Checkpointer(path).restore_or(weights(0))
+
+
+def test_logs_configs_and_unfinished_saves_are_a_fresh_run(path, caplog):
+    for name in ("config.pkl", "100/args.pkl", "logs/step_5.pkl", "metrics_100.pkl"):
+        write(path / name, "pickle")
+    write(path / "samples_100.npz", "npz")
+    write(path / "5.orbax-checkpoint-tmp-0", "orbax")
+    write(path / "6.damaged", "shardkeep")
+    files = {
+        "events.out.tfevents.1700000000.host": b"\x18" + bytes(40),
+        "step_100/plot.png": b"\x89PNG\r\n\x1a\n" + bytes(40),
+        "version_0/hparams.yaml": b"lr: 0.1",
+        "slurm-4711.out": b"started",
+        "code_v2.zip": b"PK\x03\x04" + bytes(40),
+        "model.py": b"import jax",
+        "200/notes.txt": b"",
+        "checkpoint": b'model_checkpoint_path: "none"',
+    }
+    for name, content in files.items():
+        (path / name).parent.mkdir(exist_ok=True)
+        (path / name).write_bytes(content)
+    assert sk.Checkpointer(path).restore_or("fresh") == ("fresh", None)
+    assert caplog.text == ""
+
+
+@pytest.mark.parametrize("name", ["pretrained", "checkpoints/100"])
+def test_weights_under_a_name_without_a_number_get_a_warning(path, caplog, name):
+    write(path / name, "shardkeep")
+    assert sk.Checkpointer(path).restore_or("fresh") == ("fresh", None)
+    assert f"{name.split('/')[0]} holds weights" in caplog.text
+
+
+def test_an_export_beside_a_runs_own_steps_is_no_step(path):
+    run(path, [5])
+    for name in ("step_2.safetensors", "step_9.safetensors", "10/model.safetensors"):
+        write(path / name, "safetensors")
+    assert sk.Checkpointer(path).steps() == [5]
+
+
+@pytest.mark.parametrize("name", ["{}", "checkpoint_{}"])
+def test_another_librarys_damaged_step_stays_where_it_is(path, name, caplog):
+    want = old_orbax.state()
+    for step in (5, 7):
+        write(path / name.format(step), "orbax")
+    (path / name.format(7) / "default/manifest.ocdbt").write_bytes(b"damaged")
+    before = contents(path)
+    with sk.Checkpointer(path, keep=sk.Last(1)) as ckpt:
+        with pytest.warns(RuntimeWarning, match="Step 7 is damaged.* stays where it is"):
+            assert_same(ckpt.restore_or(want), (want, 5))
+        assert (ckpt.steps(), contents(path)) == ([5], before)
+        for step in (6, 7):
+            ckpt.save(step, state(step))
+        assert_same(ckpt.restore_or(state(0)), (state(7), 7))
+        ckpt.save(8, state(8))
+    assert before.items() <= contents(path).items()
+    assert caplog.text == ""
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"missing": "ignore"}, "missing must be"),
+        ({"extra": "keep"}, "extra must be"),
+        ({"casting": "safe"}, "casting must be"),
+        ({"dtype": "int8"}, "dtype must be"),
+        ({"memory_limit": -1}, "memory_limit must be"),
+        ({"select": 5}, "select must be"),
+        ({"rename": {"(": ""}}, "is not valid"),
+        ({"rename": {"a": r"\3"}}, "is not valid"),
+        ({"storage_options": "none"}, "storage_options must be"),
+    ],
+)
+def test_bad_options_are_refused_on_a_fresh_run(path, options, message):
+    with pytest.raises(sk.MismatchError, match=message):
+        sk.Checkpointer(path).restore_or(state=state(0), **options)
