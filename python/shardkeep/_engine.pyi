@@ -193,6 +193,10 @@ class Save:
         """On the primary, with the message of each process's report."""
     def abort(self) -> None:
         """Lets go of all pieces, and undoes a transaction that has not committed."""
+    def abort_during_writes(self) -> bool:
+        """As `abort`. Returns whether it left a tombstone for what others may still write."""
+    def finish_abort(self) -> None:
+        """Removes that tombstone, once the other processes have left."""
 
 def zarr_document(
     version: int, shape: Sequence[int], chunks: Sequence[int], dtype: str, compressed: bool

@@ -6,6 +6,7 @@ from xml.sax.saxutils import escape
 import pytest
 
 import shardkeep as sk
+from shardkeep import _arguments, _engine
 from tests.support import proxy as faults
 from tests.support.oracle import assert_same
 from tests.support.runs import state
@@ -54,3 +55,26 @@ def test_folders_that_stay_in_listings_cost_no_requests_for_ever(s3, proxy):
         for step in (0, 7):
             ckpt.save(step, step)
     assert s3.names("run") == ["7/root.shardkeep"]
+
+
+@pytest.mark.parametrize("suffix", [".pack", ".index"])
+def test_a_put_that_lands_after_the_first_save_gave_up_blocks_no_restart(s3, proxy, suffix):
+    proxy.rule = stalled = faults.when(
+        lambda request: request.method == "PUT" and request.path.endswith(suffix), faults.hang
+    )
+    impatient = s3.behind(proxy).using(stall_timeout=0.5, retry_timeout=0.1)
+    with pytest.raises(sk.StorageError):
+        impatient.save("run/0", state(0))
+    # A clean-up that comes before the PUT must not forget the save.
+    _engine.reclaim(_arguments.location(s3 / "run/0", s3.options))
+    assert proxy.forward(stalled.hits[0]).status == 200
+    assert any(name.endswith(suffix) for name in s3.names("run/0"))
+
+    with sk.Checkpointer(s3 / "run", storage_options=s3.options) as ckpt:
+        assert (ckpt.steps(), ckpt.restore_or("fresh")) == ([], ("fresh", None))
+        # The data of another save, without its root, is a copy that has not finished.
+        s3.request("PUT", f"run/0/{'a' * 32}-p0-0.pack", b"half copied")
+        with pytest.raises(sk.CorruptError, match="every step"):
+            ckpt.restore_or("fresh")
+        ckpt.save(0, state(0))
+    assert len(s3.names("run/0")) == 3

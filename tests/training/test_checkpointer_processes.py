@@ -9,7 +9,8 @@ import pytest
 
 import shardkeep as sk
 from shardkeep._distributed import heartbeat
-from shardkeep._save import snapshot
+from shardkeep._save import api as save_api
+from shardkeep._save import handshake, snapshot
 from shardkeep._training import sigterm
 from tests.support.jobs import Job, coordinator_keys, spread
 from tests.support.oracle import assert_bits, flip, noise
@@ -169,3 +170,37 @@ def test_a_peers_error_leaves_the_block_without_waiting_for_another_save(path, e
         if end != "is killed":
             job.run(wait_for_threads)
     assert sk.Checkpointer(path).steps() == [0]
+
+
+def test_files_that_a_peer_writes_after_an_aborted_first_save_block_no_restart(path):
+    def save(rank, path):
+        def write_late_and_die(transaction):
+            while list(path.glob("0/*.pending")):
+                time.sleep(0.01)
+            (path / "0").mkdir(exist_ok=True)
+            (path / f"0/{transaction.id}-p1-0.pack").write_bytes(b"late")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        def begin(*arguments):
+            transaction = real_begin(*arguments)
+            arguments[0].barrier("all have seen the marker")
+            if rank == 1:
+                write_late_and_die(transaction)
+            raise RuntimeError("out of memory")
+
+        real_begin, handshake.begin = handshake.begin, begin
+        save_api._SECONDS_TO_LEAVE = 1
+        sk.save(path / "0", state(0))
+
+    with Job(2) as job:
+        assert list(map(type, job.attempt(save, path))) == [RuntimeError, ChildProcessError]
+    assert list(path.glob("0/*.pack"))
+    with sk.Checkpointer(path) as ckpt:
+        assert (ckpt.steps(), ckpt.restore_or("fresh")) == ([], ("fresh", None))
+        ckpt.save(1, 1)
+    # Its data goes at once, and its tombstone once nothing more can arrive.
+    (tombstone,) = (path / "0").iterdir()
+    os.utime(tombstone, (0, 0))
+    with sk.Checkpointer(path) as ckpt:
+        ckpt.save(2, 2)
+    assert sorted(os.listdir(path)) == ["1", "2"]

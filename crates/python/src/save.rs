@@ -195,6 +195,16 @@ impl Save {
         py.detach(|| self.session.abort());
         self.loans.collect(py);
     }
+
+    fn abort_during_writes(&self, py: Python<'_>) -> bool {
+        let has_tombstone = py.detach(|| self.session.abort_during_writes());
+        self.loans.collect(py);
+        has_tombstone
+    }
+
+    fn finish_abort(&self, py: Python<'_>) {
+        py.detach(|| self.session.finish_abort());
+    }
 }
 
 impl Save {

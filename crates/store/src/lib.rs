@@ -146,6 +146,11 @@ pub trait Store: ReadStore {
         self.remove(marker).map(|()| true)
     }
 
+    /// Whether a request that creates a file got no answer, so that the file may appear at any time.
+    fn has_writes_in_doubt(&self) -> bool {
+        false
+    }
+
     /// Whether it is too late to [revoke](Self::revoke) `marker`.
     fn is_sealed(&self, _marker: &str, _name: &str) -> io::Result<bool> {
         Ok(false)

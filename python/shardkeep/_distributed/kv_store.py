@@ -66,6 +66,10 @@ class Mailbox:
             if self._client.key_value_increment(f"{self._folder}/left", 1) == members:
                 self._client.key_value_delete(f"{self._folder}/")
 
+    def count_left(self) -> int:
+        """How many processes have called `leave`."""
+        return int(self.read("left") or 0)
+
     def _set(self, key: str, value: bytes, allow_overwrite: bool = False) -> None:
         self._client.key_value_set_bytes(f"{self._folder}/{key}", value, allow_overwrite)
 

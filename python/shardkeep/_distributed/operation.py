@@ -23,6 +23,7 @@ from shardkeep._errors import (
     MismatchError,
     PeerError,
     absent,
+    is_absent,
     log,
 )
 
@@ -126,6 +127,19 @@ class Operation:
         cause = f"{type(error).__name__}: {error}".removesuffix(": ")
         message = f"process {self.rank} failed in this {self.kind}. {cause}"
         self._fail(error, {"rank": self.rank, "message": message})
+
+    def wait_until_alone(self, timeout: float) -> bool:
+        """After a failure: waits for the other processes to leave, and says whether all have."""
+        if self._mailbox is None or (self.failure is not None and is_absent(self.failure)):
+            return False
+        deadline = time.monotonic() + timeout
+        with contextlib.suppress(PeerError):
+            while self._mailbox.count_left() < len(self.ranks) - 1:
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(0.02)
+            return True
+        return False
 
     def leave(self, error: BaseException | None = None) -> None:
         """Ends this process's part. Calling it again does nothing."""

@@ -18,6 +18,9 @@ from shardkeep._save.contents import Contents
 from shardkeep._save.job import Job
 from shardkeep._tree.leaves import metadata_entries, metric_values
 
+# How long the primary of a failed save waits for the others to stop writing.
+_SECONDS_TO_LEAVE = 5.0
+
 
 @dataclasses.dataclass(frozen=True)
 class SaveReport:
@@ -238,8 +241,15 @@ class SaveJob(Job[SaveReport]):
             return self._write_and_commit()
 
     def discard(self) -> None:
-        if self._save is not None:
+        if self._save is None:
+            return
+        if len(self.operation.ranks) == 1:
             self._save.abort()
+        # A process that does not leave may yet write files, and then the tombstone must stay.
+        elif self._save.abort_during_writes() and self.operation.wait_until_alone(
+            _SECONDS_TO_LEAVE
+        ):
+            self._save.finish_abort()
 
     def _write_and_commit(self) -> SaveReport:
         save, operation, options = self._save, self.operation, self._options

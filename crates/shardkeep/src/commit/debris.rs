@@ -13,6 +13,9 @@ use super::{Folder, owner, read_summary};
 use crate::error::During;
 use crate::{Error, Result};
 
+/// What a tombstone holds if it must outlast its save's files. Any other is empty.
+const LATE_FILES: &[u8] = b"more files of this save may arrive\n";
+
 /// Logs the failure of a clean-up that no caller waits for.
 pub(crate) fn best_effort(cleaned: Result<()>) {
     if let Err(error) = cleaned {
@@ -52,17 +55,41 @@ pub(crate) fn may_be_committed(store: &dyn Store, id: SaveId) -> Result<bool> {
 /// being stopped.
 pub(crate) fn discard(store: &dyn Store, id: SaveId, marker: Option<&str>) -> Result<()> {
     let tombstone = FileName::Discarded { id }.to_string();
-    if let Some(marker) = marker {
+    if marker.is_some() {
         // With this, whoever comes next can finish the job. A full disk must not stop it, though.
         let _ = store.put(&tombstone, &[]);
-        if !store.revoke(marker, ROOT).during("remove", store, marker)? {
-            return remove(store, &tombstone);
-        }
     }
-    if !may_be_committed(store, id)? {
+    remove_data(store, id, marker)?;
+    remove(store, &tombstone)
+}
+
+/// As [`discard`], for a save of which more files may yet arrive. In a folder without a root they
+/// would pass for a damaged checkpoint, so the tombstone stays to say what they are.
+pub(crate) fn discard_with_late_files(store: &dyn Store, id: SaveId, marker: &str) -> Result<()> {
+    let tombstone = FileName::Discarded { id }.to_string();
+    let written = store.put(&tombstone, LATE_FILES);
+    // A full disk still makes the file. A bucket may not have, and then the marker must stay.
+    if store.capabilities().retries_requests {
+        written.during("create", store, &tombstone)?;
+    }
+    remove_data(store, id, Some(marker))
+}
+
+/// Whether `file` is a tombstone that must stay, because more files of its save may yet arrive.
+pub(crate) fn awaits_late_files(store: &dyn Store, folder: &Folder, file: FileName) -> bool {
+    let name = file.to_string();
+    matches!(file, FileName::Discarded { .. })
+        && !folder.has_root
+        && store.open(&name).is_ok_and(|tombstone| tombstone.size() > 0)
+        && !owner::is_silent(store, &name)
+}
+
+fn remove_data(store: &dyn Store, id: SaveId, marker: Option<&str>) -> Result<()> {
+    let revoke = |marker| store.revoke(marker, ROOT).during("remove", store, marker);
+    if marker.map_or(Ok(true), revoke)? && !may_be_committed(store, id)? {
         remove_where(store, |file| file.id() == id && file.process().is_some())?;
     }
-    remove(store, &tombstone)
+    Ok(())
 }
 
 /// Discards the saves that were killed or half deleted. Returns whether there were any.
@@ -86,7 +113,12 @@ pub(crate) fn reclaim_dead(store: &dyn Store, folder: &Folder) -> Result<bool> {
         remove(store, ROOT)?;
     }
     for &file in &folder.ours {
-        if matches!(file, FileName::Discarded { id } if !pending.contains(&id)) {
+        if !matches!(file, FileName::Discarded { id } if !pending.contains(&id)) {
+            continue;
+        }
+        if awaits_late_files(store, folder, file) {
+            remove_data(store, file.id(), None)?;
+        } else {
             dead.push((file.id(), None));
         }
     }

@@ -71,10 +71,13 @@ impl Folder {
 
     /// Why a folder without a root is no checkpoint.
     fn explain(&self, place: &str) -> Error {
+        let tombstones = self.ours.iter().filter(|file| matches!(file, FileName::Discarded { .. }));
+        let discarded: Vec<_> = tombstones.map(|file| file.id()).collect();
+        let is_discarded = |file: &FileName| discarded.contains(&file.id());
         let why = if self.has_pending() {
             "is a save that has not finished: it is still running, or was killed".into()
-        } else if self.ours.iter().any(|file| matches!(file, FileName::Discarded { .. })) {
-            "is being deleted".into()
+        } else if !self.ours.is_empty() && self.ours.iter().all(is_discarded) {
+            "is a save that was aborted, or is being deleted".into()
         } else if !self.ours.is_empty() {
             return Error::Corrupt(format!(
                 "{place}: {ROOT} is missing, though data files are there"

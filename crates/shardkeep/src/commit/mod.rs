@@ -145,8 +145,48 @@ impl Transaction {
     /// Removes this save's files, as far as the storage lets it.
     pub fn abort(self) {
         debris::best_effort(Stop::briefly(|| {
-            debris::discard(&*self.store, self.id, Some(&self.marker))
+            if self.store.has_writes_in_doubt() && self.has_no_root() {
+                debris::discard_with_late_files(&*self.store, self.id, &self.marker)
+            } else {
+                debris::discard(&*self.store, self.id, Some(&self.marker))
+            }
         }));
+        if self.made_folder {
+            let _ = self.store.remove_folder();
+        }
+    }
+
+    /// As [`abort`](Self::abort), while other processes may still be writing. If that leaves a
+    /// tombstone which can go once they have all stopped, this returns it.
+    pub fn abort_during_writes(self) -> Option<Tombstone> {
+        if !Stop::briefly(|| self.has_no_root()) {
+            self.abort();
+            return None;
+        }
+        let Self { store, id, marker, made_folder, .. } = self;
+        debris::best_effort(Stop::briefly(|| {
+            debris::discard_with_late_files(&*store, id, &marker)
+        }));
+        // A request to a bucket can land after the process that sent it has stopped.
+        (!store.capabilities().retries_requests).then_some(Tombstone { store, id, made_folder })
+    }
+
+    fn has_no_root(&self) -> bool {
+        self.store.modified(ROOT).is_err()
+    }
+}
+
+/// The file that disowns whatever the processes of an aborted save still write.
+pub struct Tombstone {
+    store: Arc<dyn Store>,
+    id: SaveId,
+    made_folder: bool,
+}
+
+impl Tombstone {
+    /// Once all processes have stopped: removes what they wrote, and then the tombstone.
+    pub fn remove(self) {
+        debris::best_effort(debris::discard(&*self.store, self.id, None));
         if self.made_folder {
             let _ = self.store.remove_folder();
         }

@@ -86,5 +86,6 @@ fn of_saves(store: &dyn Store, folder: &Folder) -> Result<(Vec<String>, bool)> {
     let doomed = folder.ours.iter().filter(|file| {
         !alive.contains(&file.id()) && (file.process().is_none() || is_garbage[&file.id()])
     });
+    let doomed = doomed.filter(|&&file| !debris::awaits_late_files(store, folder, file));
     Ok((doomed.map(ToString::to_string).collect(), !alive.is_empty()))
 }

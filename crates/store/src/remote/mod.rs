@@ -226,6 +226,10 @@ impl Store for RemoteStore {
         if is_revoked { self.remove(marker).map(|()| true) } else { Ok(false) }
     }
 
+    fn has_writes_in_doubt(&self) -> bool {
+        self.bucket.has_writes_in_doubt()
+    }
+
     fn is_sealed(&self, marker: &str, name: &str) -> io::Result<bool> {
         marker::is_sealed(&self.object(marker)?, &self.object(name)?)
     }

@@ -39,7 +39,7 @@ impl Object {
     pub(super) fn copy_from(&self, source: &Self) -> io::Result<()> {
         let size = source.head()?.size;
         let (from, to, mut retries) = (&source.path, &self.path, self.bucket.retries());
-        wait(async {
+        let copied = wait(async {
             loop {
                 retries
                     .until_done(|o| async move { o.copy_opts(from, to, CopyOptions::new()).await })
@@ -60,7 +60,9 @@ impl Object {
                 let missing = io::Error::other("the server reported a copy that it did not make");
                 retries.pause_briefly(missing).await?;
             }
-        })
+        });
+        self.bucket.note_write(&retries);
+        copied
     }
 
     pub(super) fn get(&self, options: &GetOptions) -> io::Result<(Bytes, ObjectMeta)> {
@@ -78,6 +80,10 @@ impl Object {
         let put = wait(retries.until_done(|objects| async move {
             objects.put_opts(&self.path, bytes.clone().into(), mode.clone().into()).await
         }));
+        // An empty object is a marker, which says for itself what it is.
+        if !bytes.is_empty() && !matches!(mode, PutMode::Update(_)) {
+            self.bucket.note_write(&retries);
+        }
         match put {
             Err(error) if error.kind() == ErrorKind::AlreadyExists && retries.is_in_doubt => {
                 let found = optional(self.get(&GetOptions::default()))?;

@@ -28,12 +28,13 @@ pub(super) struct Bucket {
     /// Whether deletions must be sent one by one.
     pub refuses_batches: AtomicBool,
     seems_down: AtomicBool,
+    has_writes_in_doubt: AtomicBool,
 }
 
 impl Bucket {
     pub fn new(settings: Settings) -> Self {
-        let (refuses_batches, seems_down) = Default::default();
-        Self { settings: Arc::new(settings), refuses_batches, seems_down }
+        let (refuses_batches, seems_down, has_writes_in_doubt) = Default::default();
+        Self { settings: Arc::new(settings), refuses_batches, seems_down, has_writes_in_doubt }
     }
 
     pub fn retries(&self) -> Retries<'_> {
@@ -54,6 +55,15 @@ impl Bucket {
             is_in_doubt: false,
             last: Exchange::default(),
         }
+    }
+
+    /// After the attempts to create an object: remembers if one of them may still land.
+    pub fn note_write(&self, retries: &Retries<'_>) {
+        self.has_writes_in_doubt.fetch_or(retries.is_in_doubt, Relaxed);
+    }
+
+    pub fn has_writes_in_doubt(&self) -> bool {
+        self.has_writes_in_doubt.load(Relaxed)
     }
 
     /// For a request that does no harm if it takes effect twice.

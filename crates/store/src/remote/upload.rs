@@ -148,6 +148,7 @@ impl Upload {
         let completed = wait(retries.until_done(|objects| async move {
             objects.complete_multipart(path, id, parts.clone()).await
         }));
+        self.object.bucket.note_write(&retries);
         match completed {
             // The upload is gone because an attempt whose reply was lost has completed it.
             Err(error) if error.kind() == ErrorKind::NotFound && retries.is_in_doubt => {

@@ -11,7 +11,7 @@ use shardkeep_store::sync::Mutex;
 use super::feed::{Intake, feed};
 use super::pipeline::write_tiles;
 use super::{Feed, Plan, ProcessReport, WriteOptions, assemble};
-use crate::commit::{Committed, Transaction, sees_marker, take_part};
+use crate::commit::{Committed, Tombstone, Transaction, sees_marker, take_part};
 use crate::runtime::Monitor;
 use crate::{Error, Result};
 
@@ -37,6 +37,8 @@ pub struct SaveSession {
     intake: Mutex<Option<Intake>>,
     /// On the primary, there from `begin` until `commit` or `abort` takes it.
     transaction: Mutex<Option<Transaction>>,
+    /// On the primary, there from `abort_during_writes` until `finish_abort` takes it.
+    tombstone: Mutex<Option<Tombstone>>,
 }
 
 impl SaveSession {
@@ -44,7 +46,18 @@ impl SaveSession {
         let plan = Arc::new(plan);
         let (feed, intake) = feed(Arc::clone(&plan));
         let (intake, transaction) = (Mutex::new(Some(intake)), Mutex::new(None));
-        (Self { store, plan, notes, stored_tree: None, intake, transaction }, feed)
+        (
+            Self {
+                store,
+                plan,
+                notes,
+                stored_tree: None,
+                intake,
+                transaction,
+                tombstone: Mutex::new(None),
+            },
+            feed,
+        )
     }
 
     /// Stores `tree` in place of the planned one. Its arrays are positions in the same specs.
@@ -100,6 +113,25 @@ impl SaveSession {
         drop(intake);
         if let Some(transaction) = transaction {
             transaction.abort();
+        }
+    }
+
+    /// As [`abort`](Self::abort), while other processes may still be writing. Returns whether it
+    /// has left a tombstone for [`finish_abort`](Self::finish_abort).
+    pub fn abort_during_writes(&self) -> bool {
+        let (intake, transaction) = (self.intake.lock().take(), self.transaction.lock().take());
+        drop(intake);
+        let tombstone = transaction.and_then(Transaction::abort_during_writes);
+        let is_left = tombstone.is_some();
+        *self.tombstone.lock() = tombstone;
+        is_left
+    }
+
+    /// On the primary, once all other processes have left an aborted save: removes its last traces.
+    pub fn finish_abort(&self) {
+        let tombstone = self.tombstone.lock().take();
+        if let Some(tombstone) = tombstone {
+            tombstone.remove();
         }
     }
 
