@@ -1,52 +1,36 @@
-//! Each fallback, and each clean-up that fails, is logged, at a level that is hidden by default.
+//! Each fallback, and each clean-up that fails, is logged.
 
-use std::fmt::Debug;
 use std::sync::Mutex;
 
-use tracing::field::Field;
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Level, Metadata, Subscriber};
+use shardkeep::engine::{LogSink, log_to};
 
 use crate::Bench;
 use crate::calls::Feature::{DirectIo, ExclusiveRename, HardLinks, Preallocation};
 use crate::calls::{Call, Outcome, lacking};
 use crate::scenarios::{OVERWRITE, SAVE};
 
-static EVENTS: Mutex<Vec<(Level, String)>> = Mutex::new(Vec::new());
+static LINES: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
 struct Collector;
 
-impl Subscriber for Collector {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event()
+impl LogSink for Collector {
+    fn wants(&self, _: bool) -> bool {
+        true
     }
 
-    fn event(&self, event: &Event<'_>) {
-        event.record(&mut |_: &Field, value: &dyn Debug| {
-            let entry = (*event.metadata().level(), format!("{value:?}"));
-            EVENTS.lock().unwrap().push(entry);
-        });
+    fn write(&self, _: bool, line: String) {
+        LINES.lock().unwrap().push(line);
     }
-
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
-    }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-    fn enter(&self, _: &Id) {}
-    fn exit(&self, _: &Id) {}
 }
 
 #[test]
 fn fallbacks_and_failed_clean_ups_are_logged() {
-    tracing::subscriber::set_global_default(Collector).unwrap();
+    log_to(Collector);
     let bench = Bench::new();
     // Other tests log meanwhile, about folders of their own.
     let assert_logged = |words: &str| {
-        let (events, root) = (EVENTS.lock().unwrap().clone(), bench.root().display().to_string());
-        let found = events.iter().find(|(_, text)| text.contains(words) && text.contains(&root));
-        assert!(matches!(found, Some((Level::DEBUG | Level::INFO, _))), "{words}: {found:?}");
+        let (lines, root) = (LINES.lock().unwrap().clone(), bench.root().display().to_string());
+        assert!(lines.iter().any(|line| line.contains(words) && line.contains(&root)), "{words}");
     };
     let save = || assert!(bench.run(&SAVE, false, |_, _| (Outcome::Done, true)).is_ok);
     lacking(&[ExclusiveRename, HardLinks], save);
