@@ -2,6 +2,7 @@
 
 mod hint;
 
+use std::fmt::Display;
 use std::io;
 
 pub use hint::Hint;
@@ -62,19 +63,36 @@ impl Error {
     }
 }
 
-pub(crate) trait During<T> {
+/// `None` in place of the error that something is not there.
+pub fn if_there<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+pub trait During<T> {
     /// Says what failed: `action` on `file` in `store`, or on the folder if `file` is empty.
     fn during(self, action: &str, store: &dyn ReadStore, file: &str) -> Result<T>;
+
+    /// Says what failed: `action` on something that is in no store, such as a path or an address.
+    fn during_at(self, action: &str, place: impl Display) -> Result<T>;
 }
 
 impl<T> During<T> for io::Result<T> {
     fn during(self, action: &str, store: &dyn ReadStore, file: &str) -> Result<T> {
+        let separator = if file.is_empty() { "" } else { "/" };
+        self.or_else(|source| {
+            Err(source).during_at(action, format_args!("{}{separator}{file}", store.location()))
+        })
+    }
+
+    fn during_at(self, action: &str, place: impl Display) -> Result<T> {
         self.map_err(|source| {
             if Stop::caused(&source) {
                 return Error::Cancelled;
             }
-            let separator = if file.is_empty() { "" } else { "/" };
-            let context = format!("cannot {action} {}{separator}{}", place(store), printable(file));
+            let context = format!("cannot {action} {}", printable(&place.to_string()));
             Error::Storage { context, source }
         })
     }

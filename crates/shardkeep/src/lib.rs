@@ -42,7 +42,7 @@ pub mod engine {
 
     pub use crate::api::save_to;
     pub use crate::commit::{Transaction, delete, delete_save, read_summary, reclaim};
-    pub use crate::error::Hint;
+    pub use crate::error::{During, Hint, if_there};
     pub use crate::formats::conversion::{Destination, Part, ReadAs, read_whole, scan};
     pub use crate::formats::native::write::{
         ArraySpec, Bytes, Feed, Piece, Plan, ProcessReport, SaveSession, TransactionName,
@@ -52,7 +52,7 @@ pub mod engine {
     pub use crate::formats::zarr::write::{Export, ZarrArray, ZarrPiece, ZarrPlace};
     pub use crate::ops::clean::{Cleaning, clean};
     pub use crate::ops::convert::convert_to;
-    pub use crate::ops::copy::relocate;
+    pub use crate::ops::copy::{Inventory, ListedFile, Transfer, is_commit_marker, relocate};
     pub use crate::ops::steps::{
         Step, StepState, ensure_fresh, find_step, list_plain_steps, list_steps, plain_step_number,
         reclaim_steps, set_aside, step_name, step_state, summarize_steps,

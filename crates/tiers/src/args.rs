@@ -3,9 +3,8 @@
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 
+use shardkeep::engine::During;
 use shardkeep::{Error, Result};
-
-use crate::error::Doing;
 
 /// What [`run`](crate::run) takes.
 #[derive(clap::Args, Clone)]
@@ -47,7 +46,7 @@ impl Args {
             let why = "the token must be one or more ASCII characters, without spaces";
             return Err(Error::Mismatch(why.into()));
         }
-        match self.listen.to_socket_addrs().doing("listen on", &self.listen)?.next() {
+        match self.listen.to_socket_addrs().during_at("listen on", &self.listen)?.next() {
             Some(address) if address.ip().is_loopback() || self.token.is_some() => Ok(address),
             Some(address) => Err(Error::Mismatch(format!(
                 "{address} is open to other machines, so it needs a token: set SHARDKEEP_TOKEN"

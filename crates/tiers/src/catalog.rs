@@ -6,10 +6,10 @@ use std::time::Duration;
 use std::{fs, io};
 
 use rusqlite::{Connection, ErrorCode, Row, params};
+use shardkeep::engine::During;
 use shardkeep::engine::format::printable;
 use shardkeep::{Error, Result};
 
-use crate::error::Doing;
 use crate::key::Key;
 use crate::step::{State, Step};
 
@@ -42,8 +42,8 @@ pub(crate) struct Catalog {
 
 impl Catalog {
     pub fn open(path: &Path) -> Result<Self> {
-        let path = std::path::absolute(path).doing("find", path.display())?;
-        path.parent().map_or(Ok(()), fs::create_dir_all).doing("create", path.display())?;
+        let path = std::path::absolute(path).during_at("find", path.display())?;
+        path.parent().map_or(Ok(()), fs::create_dir_all).during_at("create", path.display())?;
         let place = printable(&path.to_string_lossy());
         let failed = |error: rusqlite::Error| match error.sqlite_error_code() {
             Some(ErrorCode::DatabaseBusy) => {

@@ -5,13 +5,12 @@ use std::path::{Path, PathBuf};
 
 use shardkeep::engine::format::Hash;
 use shardkeep::engine::store::Store;
-use shardkeep::engine::{self, Budget, Location, Monitor, Reading, Source};
+use shardkeep::engine::{
+    self, Budget, During, Inventory, Location, Monitor, Reading, Source, Transfer, if_there,
+};
 use shardkeep::{Error, Result};
 
-use crate::error::{Doing, if_there};
-use crate::files::Files;
 use crate::key::Key;
-use crate::transfer::Transfer;
 
 pub(crate) struct Fast {
     pub location: Location,
@@ -24,7 +23,7 @@ impl Fast {
         let Some(folder) = location.local().map(Path::to_owned) else {
             return Err(Error::Mismatch(format!("--fast must be a folder, not {location}")));
         };
-        location.store()?.create_folder().doing("create", &location)?;
+        location.store()?.create_folder().during_at("create", &location)?;
         Ok(Self { location, folder })
     }
 
@@ -41,9 +40,9 @@ impl Fast {
         !matches!(if_there(fs::symlink_metadata(self.path(key, ""))), Ok(None))
     }
 
-    pub fn files(&self, key: &Key) -> Result<Files> {
+    pub fn files(&self, key: &Key) -> Result<Inventory> {
         let store = self.step(key).store()?;
-        Files::list(&*store)?.without_debris(&*store)
+        Inventory::list(&*store)?.without_debris(&*store)
     }
 
     /// Fails unless the step is committed, and has all its files at their full sizes.
@@ -64,10 +63,10 @@ impl Fast {
 
     /// When a save of the step last wrote anything, in seconds from 1970. Zero unless that is
     /// later than all of `known`.
-    pub fn last_write(&self, key: &Key, known: &Files) -> Result<i64> {
+    pub fn last_write(&self, key: &Key, known: &Inventory) -> Result<i64> {
         let mut latest = 0;
         for draft in self.drafts(key)? {
-            match Files::list(&*draft.store()?) {
+            match Inventory::list(&*draft.store()?) {
                 Err(Error::Unsupported(_)) => {}
                 found => latest = latest.max(found?.modified()),
             }
@@ -94,7 +93,7 @@ impl Fast {
     pub fn remove(&self, key: &Key) -> Result<()> {
         let (path, scrap) = (self.path(key, ""), self.path(key, SCRAP));
         remove_tree(&scrap)?;
-        if_there(fs::rename(&path, &scrap)).doing("remove", path.display())?;
+        if_there(fs::rename(&path, &scrap)).during_at("remove", path.display())?;
         remove_tree(&scrap)?;
         self.drafts(key)?.iter().filter_map(Location::local).try_for_each(remove_tree)
     }
@@ -104,16 +103,16 @@ impl Fast {
     }
 
     /// Brings the step from `source`, checks it, and returns its files.
-    pub fn fetch(&self, key: &Key, source: &dyn Store, monitor: &Monitor) -> Result<Files> {
+    pub fn fetch(&self, key: &Key, source: &dyn Store, monitor: &Monitor) -> Result<Inventory> {
         self.remove(key)?;
         let scrap = self.location.join(&format!("{key}{SCRAP}"));
         let fetch = || {
             let transfer = Transfer { from: source, to: &*scrap.store()?, monitor };
-            transfer.copy(&Files::list(source)?)?;
+            transfer.copy(&Inventory::list(source)?)?;
             verify(&scrap, monitor)?;
-            fs::rename(self.path(key, SCRAP), self.path(key, "")).doing("rename", &scrap)?;
+            fs::rename(self.path(key, SCRAP), self.path(key, "")).during_at("rename", &scrap)?;
             let run = self.location.join(&key.execution);
-            run.store()?.sync_folder().doing("sync", run)?;
+            run.store()?.sync_folder().during_at("sync", run)?;
             self.files(key)
         };
         fetch().inspect_err(|_| drop(self.remove(key)))
@@ -130,5 +129,5 @@ pub(crate) fn verify(location: &Location, monitor: &Monitor) -> Result<()> {
 
 pub(crate) fn remove_tree(path: &Path) -> Result<()> {
     let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
-    if_there(removed).map(drop).doing("remove", path.display())
+    if_there(removed).map(drop).during_at("remove", path.display())
 }

@@ -6,13 +6,12 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use axum::http::StatusCode;
-use shardkeep::engine::Monitor;
+use shardkeep::engine::{During, Inventory, Monitor};
 use shardkeep::{Error, Result};
 
-use crate::error::{Doing, log};
 use crate::fast::verify;
-use crate::files::Files;
 use crate::key::Key;
+use crate::log::log;
 use crate::plan::{self, Job};
 use crate::service::{Ledger, Refusal, Service, Setback};
 use crate::step::{State, Step, now, term};
@@ -31,7 +30,10 @@ pub(crate) fn start(service: &Arc<Service>) -> Result<()> {
                 task.finish(task.run());
             }
         };
-        thread::Builder::new().name("sk-tiers".into()).spawn(work).doing("start", "a worker")?;
+        thread::Builder::new()
+            .name("sk-tiers".into())
+            .spawn(work)
+            .during_at("start", "a worker")?;
     }
     Ok(())
 }
@@ -177,7 +179,7 @@ impl Task<'_> {
     fn clear_for_eviction(&self) -> Result<Option<State>> {
         let (Service { fast, durable, lease, .. }, key) = (self.service, &self.key);
         self.service.reach_durable()?;
-        let kept = Files::list(&*durable.store(key))?;
+        let kept = Inventory::list(&*durable.store(key))?;
         let files = fast.files(key).unwrap_or_default();
         let is_same = files.fingerprint() == self.step.fingerprint;
         let is_changed = !is_same && fast.may_have(key);
@@ -238,14 +240,14 @@ impl Task<'_> {
     /// A save that is still writing gets more time, and one that ended is kept.
     fn expire(&self) -> Result<()> {
         let (service, key) = (self.service, &self.key);
-        let until = term(service.fast.last_write(key, &Files::default())?, service.reservation);
+        let until = term(service.fast.last_write(key, &Inventory::default())?, service.reservation);
         if until > now() {
             return self.advance(State::Reserved, |step| step.leased_until = until).map(drop);
         }
         match service.finalize(key) {
             Ok(()) => return Ok(()),
             Err(Refusal(StatusCode::SERVICE_UNAVAILABLE, why)) => {
-                return Err(io::Error::other(why)).doing("expire", key);
+                return Err(io::Error::other(why)).during_at("expire", key);
             }
             Err(_) => {}
         }

@@ -7,18 +7,16 @@
 mod args;
 mod catalog;
 mod durable;
-mod error;
 mod fast;
-mod files;
 mod http;
 mod jobs;
 mod key;
+mod log;
 mod plan;
 mod report;
 mod scan;
 mod service;
 mod step;
-mod transfer;
 
 use std::io::Write;
 use std::sync::Arc;
@@ -26,11 +24,10 @@ use std::sync::Arc;
 pub use args::Args;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use shardkeep::Result;
-use shardkeep::engine::StorageOptions;
+use shardkeep::engine::{During, StorageOptions};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::error::Doing;
 use crate::service::Service;
 
 /// Connections that may wait to be accepted: all processes of a large job call at once.
@@ -46,11 +43,11 @@ pub fn run(args: Args, options: &StorageOptions) -> Result<()> {
         .max_blocking_threads(64)
         .enable_all()
         .build()
-        .doing("start", "the service")?;
+        .during_at("start", "the service")?;
     let served = runtime.block_on(async {
-        let listener = listen(address).doing("listen on", address)?;
-        let mut interrupt = signal(SignalKind::interrupt()).doing("catch", "SIGINT")?;
-        let mut terminate = signal(SignalKind::terminate()).doing("catch", "SIGTERM")?;
+        let listener = listen(address).during_at("listen on", address)?;
+        let mut interrupt = signal(SignalKind::interrupt()).during_at("catch", "SIGINT")?;
+        let mut terminate = signal(SignalKind::terminate()).during_at("catch", "SIGTERM")?;
         tokio::select! {
             result = serve(listener, Arc::clone(&service), args.token) => result,
             _ = interrupt.recv() => Ok(()),
@@ -70,9 +67,9 @@ fn listen(address: std::net::SocketAddr) -> std::io::Result<TcpListener> {
 }
 
 async fn serve(listener: TcpListener, service: Arc<Service>, token: Option<String>) -> Result<()> {
-    let address = listener.local_addr().doing("find", "the port")?;
+    let address = listener.local_addr().during_at("find", "the port")?;
     scan::start(&service).await?;
     jobs::start(&service)?;
     let _ = writeln!(std::io::stdout(), "listening on http://{address}");
-    axum::serve(listener, http::router(service, token)).await.doing("serve on", address)
+    axum::serve(listener, http::router(service, token)).await.during_at("serve on", address)
 }

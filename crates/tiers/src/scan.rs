@@ -6,16 +6,15 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use shardkeep::engine::store::{Stop, Store};
-use shardkeep::engine::{ensure_fresh, names, step_state};
+use shardkeep::engine::{During, Inventory, ensure_fresh, names, step_state};
 use shardkeep::{Error, Result};
 use tokio::sync::mpsc::{Sender, channel};
 
 use crate::catalog::of_execution;
 use crate::durable::INCOMPLETE;
-use crate::error::{Doing, log};
 use crate::fast::SCRAP;
-use crate::files::Files;
 use crate::key::{Key, checked_id};
+use crate::log::log;
 use crate::plan::Job;
 use crate::service::Service;
 use crate::step::{State, Step};
@@ -34,7 +33,7 @@ pub(crate) async fn start(service: &Arc<Service>) -> Result<()> {
     let (progress, mut news) = channel(1);
     let service = Arc::clone(service);
     let watcher = thread::Builder::new().name("sk-scan".into());
-    watcher.spawn(move || watch(&service, progress)).doing("start", "a worker")?;
+    watcher.spawn(move || watch(&service, progress)).during_at("start", "a worker")?;
     while !is_complete && tokio::time::timeout(PATIENCE, news.recv()).await == Ok(Some(())) {}
     Ok(())
 }
@@ -170,7 +169,7 @@ fn recognize(service: &Service, key: &Key) -> Result<()> {
 
 fn adopt(service: &Service, key: &Key) -> Result<()> {
     let durable = &service.durable;
-    let files = Files::list(&*durable.store(key))?;
+    let files = Inventory::list(&*durable.store(key))?;
     if !files.is_committed() {
         if durable.is_marked(key)? {
             return durable.remove(key);

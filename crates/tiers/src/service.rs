@@ -7,14 +7,13 @@ use std::time::Instant;
 
 use axum::http::StatusCode;
 use shardkeep::engine::store::sync::{Condvar, Mutex};
-use shardkeep::engine::{Location, Monitor, StorageOptions};
+use shardkeep::engine::{Inventory, Location, Monitor, StorageOptions};
 use shardkeep::{Error, Result};
 
 use crate::Args;
 use crate::catalog::{Catalog, of_execution};
 use crate::durable::Durable;
 use crate::fast::Fast;
-use crate::files::Files;
 use crate::key::Key;
 use crate::plan::Job;
 use crate::report::Counters;
@@ -207,7 +206,7 @@ impl Service {
             State::Durable if seen.finalized == 0 => {
                 let files = self.fast.files(key).unwrap_or_default();
                 files.fingerprint() == seen.fingerprint
-                    && Files::list(&*self.durable.store(key))?.has_more_than(&files)
+                    && Inventory::list(&*self.durable.store(key))?.has_more_than(&files)
                     && self.durable.is_sound(key, &Monitor::default())?
             }
             _ => false,
@@ -313,8 +312,8 @@ impl Service {
         let outage = reached.as_ref().err().map(Error::to_string);
         let earlier = std::mem::replace(&mut self.ledger.lock().outage, outage.clone());
         match (earlier, outage) {
-            (None, Some(why)) => crate::error::log(format!("the durable tier is down: {why}")),
-            (Some(_), None) => crate::error::log("the durable tier is back"),
+            (None, Some(why)) => crate::log::log(format!("the durable tier is down: {why}")),
+            (Some(_), None) => crate::log::log("the durable tier is back"),
             _ => {}
         }
         reached

@@ -1,44 +1,166 @@
-//! Moves a folder in an object store, which cannot rename.
+//! Copies and moves the folder of a checkpoint of any format, so that a part of it never passes
+//! for the whole.
 
-use std::collections::BTreeSet;
-use std::io::ErrorKind;
+mod inventory;
 
-use shardkeep_format::native::ROOT;
-use shardkeep_store::Store;
+use std::io::{self, Write};
+use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+pub use inventory::{Inventory, ListedFile, is_commit_marker};
+use shardkeep_array::Buffer;
+use shardkeep_format::Hash;
+use shardkeep_store::{SequentialWriter, Store};
 
 use crate::Result;
-use crate::error::During;
-use crate::runtime::{map_in_parallel, names};
+use crate::error::{During, if_there};
+use crate::runtime::{Monitor, map_in_parallel};
 
-/// The files in a folder and in those below it, by their path from it.
-fn files(store: &dyn Store) -> Result<Vec<String>> {
-    let inside = map_in_parallel(&names(store)?, store.tuning().in_flight, |name| {
-        let below = files(&*store.child(name))?.into_iter().map(|file| format!("{name}/{file}"));
-        match store.open(name) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(below.collect::<Vec<_>>()),
-            found => {
-                found.map(|_| below.chain([name.clone()]).collect()).during("open", store, name)
-            }
-        }
-    })?;
-    Ok(inside.concat())
-}
+/// Each holds the buffers of one file.
+const MOST_THREADS: usize = 16;
 
-/// Copies every file before it removes any. The root arrives last, and goes first.
+/// Moves a folder within an object store, which cannot rename. The server copies every file before
+/// any is removed.
 pub fn relocate(from: &dyn Store, to: &dyn Store) -> Result<()> {
-    let (root, rest): (Vec<_>, Vec<_>) = files(from)?.into_iter().partition(|name| name == ROOT);
-    for names in [&rest, &root] {
-        let copy = |name: &String| to.link(name, from, name).during("copy", from, name);
-        map_in_parallel(names, to.tuning().in_flight, copy)?;
-    }
-    let remove = |names: &Vec<_>| from.remove_all(names).during("remove files from", from, "");
-    remove(&root).and_then(|()| remove(&rest))?;
+    let inventory = Inventory::list(from)?;
+    let copy =
+        |file: &ListedFile| to.link(&file.name, from, &file.name).during("copy", from, &file.name);
+    write_in_order(&inventory, to, to.tuning().in_flight, copy)?;
+    inventory.remove(from)?;
     // A server with real folders would go on listing them, so that the path would look taken.
-    let folders = rest.iter().flat_map(|name| name.match_indices('/').map(|(at, _)| &name[..at]));
-    let mut folders = Vec::from_iter(folders.collect::<BTreeSet<_>>());
-    while let Some(depth) = folders.iter().map(|name| name.matches('/').count()).max() {
-        let deepest = folders.extract_if(.., |name| name.matches('/').count() == depth);
-        let _ = remove(&deepest.map(String::from).collect());
+    let depth = |name: &String| name.matches('/').count();
+    for level in inventory.folders.chunk_by(|a, b| depth(a) == depth(b)).rev() {
+        let _ = from.remove_all(level);
     }
     Ok(())
+}
+
+/// Has `write` make the files in `to`, rank by rank. Each rank is durable before the next begins.
+fn write_in_order(
+    inventory: &Inventory,
+    to: &dyn Store,
+    threads: usize,
+    write: impl Fn(&ListedFile) -> Result<()> + Sync,
+) -> Result<()> {
+    let inner: Vec<_> = inventory.folders.iter().map(|name| to.child(name)).collect();
+    let folders = || [to].into_iter().chain(inner.iter().map(|folder| &**folder));
+    for folder in folders() {
+        folder.create_folder().during("create", folder, "")?;
+    }
+    for rank in inventory.ranks() {
+        map_in_parallel(rank, threads, &write)?;
+        for folder in folders() {
+            folder.sync_folder().during("sync", folder, "")?;
+        }
+    }
+    Ok(())
+}
+
+/// A copy between any two stores, through this process.
+pub struct Transfer<'a> {
+    pub from: &'a dyn Store,
+    pub to: &'a dyn Store,
+    pub monitor: &'a Monitor,
+}
+
+impl Transfer<'_> {
+    /// Reads each file back before a later rank begins. Files that are there already, with the right
+    /// bytes, are not written again.
+    pub fn copy(&self, inventory: &Inventory) -> Result<()> {
+        write_in_order(inventory, self.to, self.threads(), |file| self.copy_file(file))
+    }
+
+    /// Whether the target has all these files, with the same bytes.
+    pub fn is_done(&self, inventory: &Inventory) -> Result<bool> {
+        let is_done = AtomicBool::new(true);
+        map_in_parallel(&inventory.files, self.threads(), |file| {
+            if is_done.load(Relaxed) && !self.has_arrived(file)? {
+                is_done.store(false, Relaxed);
+            }
+            Ok(())
+        })?;
+        Ok(is_done.into_inner())
+    }
+
+    fn threads(&self) -> usize {
+        self.from.tuning().in_flight.max(self.to.tuning().in_flight).min(MOST_THREADS)
+    }
+
+    fn has_arrived(&self, file: &ListedFile) -> Result<bool> {
+        let opened = if_there(self.to.open(&file.name)).during("open", self.to, &file.name)?;
+        Ok(opened.is_some_and(|reader| reader.size() == file.size)
+            && self.read(self.to, file, |_| Ok(()))? == self.read(self.from, file, |_| Ok(()))?)
+    }
+
+    fn copy_file(&self, file: &ListedFile) -> Result<()> {
+        if self.has_arrived(file)? {
+            return Ok(());
+        }
+        let memory = self.to.tuning().write_size.max(self.from.tuning().read_size);
+        let writer = SequentialWriter::with_memory(self.to, &file.name, file.size, true, memory);
+        let mut writer = writer.during("create", self.to, &file.name)?;
+        let sent = self.read(self.from, file, |bytes| {
+            writer.write_all(bytes).during("write", self.to, &file.name)
+        })?;
+        writer.finish().during("write", self.to, &file.name)?;
+        if self.read(self.to, file, |_| Ok(()))? != sent {
+            let _ = self.to.remove(&file.name);
+            return Err(io::Error::other("it reads back with other bytes"))
+                .during("write", self.to, &file.name);
+        }
+        Ok(())
+    }
+
+    /// Hands each part of a file to `consume`, and returns their hashes.
+    fn read(
+        &self,
+        store: &dyn Store,
+        file: &ListedFile,
+        mut consume: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<Vec<Hash>> {
+        let mut reader = store.open(&file.name).during("open", store, &file.name)?;
+        let (size, mut scratch) = (reader.size(), Buffer::default());
+        let part_size = self.to.tuning().write_size.max(self.from.tuning().read_size);
+        let hash = |range: Range<u64>| {
+            self.monitor.check()?;
+            let bytes = reader.read(range, &mut scratch).during("read", store, &file.name)?;
+            consume(bytes).map(|()| Hash::of(bytes))
+        };
+        (0..size)
+            .step_by(part_size)
+            .map(|at| at..size.min(at + part_size as u64))
+            .map(hash)
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use shardkeep_store::faulty::{Fate, FaultyStore, Operation};
+    use shardkeep_store::{Features, LocalStore};
+
+    use super::*;
+
+    #[test]
+    fn a_moved_orbax_step_gets_its_marker_last_and_loses_it_first() {
+        let order = ["item/d/data", "item/manifest.ocdbt", "item/_METADATA", "commit_success.txt"];
+        let folder = tempfile::tempdir().unwrap();
+        let [old, new] = ["old", "new"].map(|name| folder.path().join(name));
+        fs::create_dir_all(old.join("item/d")).unwrap();
+        order.iter().for_each(|name| fs::write(old.join(name), name).unwrap());
+        let [from, to] = [&old, &new]
+            .map(|path| LocalStore::new(path.clone(), Features::default()))
+            .map(|store| FaultyStore::new(store, |_, _| Fate::Succeed));
+        relocate(&from, &to).unwrap();
+        let files = |store: &FaultyStore, call| -> Vec<_> {
+            let is_wanted = |done: &Operation| done.call == call && order.contains(&&*done.file);
+            store.log().into_iter().filter(is_wanted).map(|done| done.file).collect()
+        };
+        assert_eq!(files(&to, "link"), order);
+        assert!(files(&from, "remove").iter().rev().eq(order));
+        assert!(!old.exists() && order.iter().all(|name| new.join(name).is_file()));
+    }
 }

@@ -9,14 +9,12 @@ use std::sync::Arc;
 
 use shardkeep::engine::format::native::ROOT;
 use shardkeep::engine::store::{Stop, Store};
-use shardkeep::engine::{Location, Monitor, set_aside};
+use shardkeep::engine::{During, Inventory, Location, Monitor, Transfer, if_there, set_aside};
 use shardkeep::{Error, Result};
 
-use crate::error::{Doing, if_there, log};
 use crate::fast::verify;
-use crate::files::{Files, place};
 use crate::key::Key;
-use crate::transfer::Transfer;
+use crate::log::log;
 
 /// Tells the tier from the empty folder that it is mounted on.
 const SIGN: &str = ".shardkeep-tier";
@@ -50,7 +48,7 @@ impl Durable {
             let why = format!(
                 "it lacks the file {SIGN}. Is it mounted? If it is meant to be empty, create that file"
             );
-            return Err(io::Error::other(why)).doing("use", &self.location);
+            return Err(io::Error::other(why)).during_at("use", &self.location);
         }
         put_sign(&*self.root, SIGN)
     }
@@ -60,13 +58,13 @@ impl Durable {
     pub fn publish(
         &self,
         key: &Key,
-        (source, files): (&dyn Store, &Files),
+        (source, files): (&dyn Store, &Inventory),
         is_ours: bool,
         monitor: &Monitor,
     ) -> Result<()> {
         let target = self.store(key);
         let transfer = Transfer { from: source, to: &*target, monitor };
-        let (old, is_marked) = (Files::list(&*target)?, self.is_marked(key)?);
+        let (old, is_marked) = (Inventory::list(&*target)?, self.is_marked(key)?);
         let is_in_the_way = old.is_committed() || !(is_marked || old.files.is_empty());
         let is_done = is_in_the_way && files.are_in(&old) && transfer.is_done(files)?;
         if is_in_the_way && !is_done {
@@ -85,8 +83,8 @@ impl Durable {
             return Ok(());
         }
         let wanted: HashSet<_> = files.files.iter().map(|f| &f.name).collect();
-        for stale in Files::list(&*target)?.files.iter().filter(|f| !wanted.contains(&f.name)) {
-            target.remove(&stale.name).doing("remove", place(&*target, &stale.name))?;
+        for stale in Inventory::list(&*target)?.files.iter().filter(|f| !wanted.contains(&f.name)) {
+            target.remove(&stale.name).during("remove", &*target, &stale.name)?;
         }
         self.unmark(key)
     }
@@ -94,7 +92,7 @@ impl Durable {
     /// Removes the step, its commit marker first.
     pub fn remove(&self, key: &Key) -> Result<()> {
         let store = self.store(key);
-        let files = Files::list(&*store)?;
+        let files = Inventory::list(&*store)?;
         // Deleting is how a full tier gets room again, so it goes on without the mark.
         let _ = self.mark(key);
         files.remove(&*store)?;
@@ -109,7 +107,7 @@ impl Durable {
 
     /// Whether the step is there whole, and passes its checks.
     pub fn is_sound(&self, key: &Key, monitor: &Monitor) -> Result<bool> {
-        if !Files::list(&*self.store(key))?.is_committed() && self.is_marked(key)? {
+        if !Inventory::list(&*self.store(key))?.is_committed() && self.is_marked(key)? {
             return Ok(false);
         }
         match verify(&self.step(key), monitor) {
@@ -119,8 +117,8 @@ impl Durable {
     }
 
     /// Whether the step is committed, with files of these names and sizes.
-    pub fn holds(&self, key: &Key, files: &Files) -> Result<bool> {
-        Ok(files.is_committed() && files.are_in(&Files::list(&*self.store(key))?))
+    pub fn holds(&self, key: &Key, files: &Inventory) -> Result<bool> {
+        Ok(files.is_committed() && files.are_in(&Inventory::list(&*self.store(key))?))
     }
 
     pub fn is_marked(&self, key: &Key) -> Result<bool> {
@@ -134,22 +132,22 @@ impl Durable {
     fn unmark(&self, key: &Key) -> Result<()> {
         let (run, name) = (self.root.child(&key.execution), format!("{}{INCOMPLETE}", key.step));
         let removed = run.remove(&name).and_then(|()| if_there(run.sync_folder()));
-        removed.map(drop).doing("remove", place(&*run, &name))
+        removed.map(drop).during("remove", &*run, &name)
     }
 }
 
 fn has_file(store: &dyn Store, name: &str) -> Result<bool> {
-    Ok(if_there(store.modified(name)).doing("look for", place(store, name))?.is_some())
+    Ok(if_there(store.modified(name)).during("look for", store, name)?.is_some())
 }
 
 /// Makes sure, durably, that the folder has an empty file of this name.
 fn put_sign(store: &dyn Store, name: &str) -> Result<()> {
-    store.create_folder().doing("create", store.location())?;
+    store.create_folder().during("create", store, "")?;
     match store.put(name, &[]) {
         Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
         _ => store.sync_folder(),
     }
-    .doing("create", place(store, name))
+    .during("create", store, name)
 }
 
 #[cfg(test)]

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
+use shardkeep::engine::is_commit_marker;
 use shardkeep::engine::store::faulty::{Fate, FaultyStore, Operation};
 use shardkeep::engine::store::{Features, LocalStore};
 
 use super::*;
-use crate::files::is_commit_marker;
 
 type Contents = BTreeMap<String, Vec<u8>>;
 
@@ -41,7 +41,7 @@ fn write(folder: &Path, contents: &Contents) {
 }
 
 fn read(folder: &Path) -> Contents {
-    let files = Files::list(&local(folder)).unwrap().files.into_iter();
+    let files = Inventory::list(&local(folder)).unwrap().files.into_iter();
     files.map(|file| (file.name.clone(), fs::read(folder.join(file.name)).unwrap())).collect()
 }
 
@@ -59,7 +59,7 @@ fn key() -> Key {
 
 fn publish(durable: &Durable, source: &Path, is_ours: bool) -> Result<()> {
     let (source, monitor) = (local(source), Monitor::default());
-    durable.publish(&key(), (&source, &Files::list(&source)?), is_ours, &monitor)
+    durable.publish(&key(), (&source, &Inventory::list(&source)?), is_ours, &monitor)
 }
 
 /// Takes the step from `old` to `new`, with a crash at each operation in turn, and then again.

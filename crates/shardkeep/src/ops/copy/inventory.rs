@@ -3,17 +3,19 @@
 use std::fs;
 use std::time::UNIX_EPOCH;
 
-use shardkeep::engine::format::native::{FileName, ROOT};
-use shardkeep::engine::format::orbax::{AGGREGATE, COMMIT_MARKER, STEP_METADATA, TREE_METADATA};
-use shardkeep::engine::format::{Hash, printable};
-use shardkeep::engine::names;
-use shardkeep::engine::store::Store;
-use shardkeep::{Error, Result};
+use shardkeep_format::native::{FileName, ROOT};
+use shardkeep_format::ocdbt::MANIFEST;
+use shardkeep_format::orbax::{AGGREGATE, COMMIT_MARKER, STEP_METADATA, TREE_METADATA};
+use shardkeep_format::{Hash, path, printable};
+use shardkeep_store::Store;
 
-use crate::error::{Doing, if_there};
+use crate::commit::read_summary;
+use crate::error::{During, if_there, place};
+use crate::runtime::{map_in_parallel, names};
+use crate::{Error, Result};
 
 #[derive(Clone, Debug)]
-pub(crate) struct File {
+pub struct ListedFile {
     /// Its path in the checkpoint's folder.
     pub name: String,
     pub size: u64,
@@ -21,65 +23,64 @@ pub(crate) struct File {
     pub modified: u128,
 }
 
-impl File {
-    /// Files of a lower rank are written first, and removed last.
+impl ListedFile {
+    /// Inventory of a lower rank are written first, and removed last. So every file comes after
+    /// those that it refers to, and the one that commits the whole checkpoint comes last.
     pub fn rank(&self) -> u8 {
         match self.name.rsplit('/').next().unwrap_or_default() {
             _ if is_commit_marker(&self.name) => 6,
             ROOT | COMMIT_MARKER => 5,
             STEP_METADATA => 4,
             TREE_METADATA | AGGREGATE => 3,
-            _ if self.name == "manifest.ocdbt" => 2,
-            "manifest.ocdbt" | ".zarray" | ".zgroup" | "zarr.json" => 1,
+            _ if self.name == MANIFEST => 2,
+            MANIFEST | ".zarray" | ".zgroup" | "zarr.json" => 1,
             name if name.ends_with(".index.json") => 1,
             _ => 0,
         }
     }
 }
 
-pub(crate) fn is_commit_marker(name: &str) -> bool {
+pub fn is_commit_marker(name: &str) -> bool {
     name == ROOT || name == COMMIT_MARKER
-}
-
-/// `name` in `store`, for a message.
-pub(crate) fn place(store: &dyn Store, name: &str) -> String {
-    format!("{}/{name}", store.location())
 }
 
 /// Everything under one folder.
 #[derive(Default)]
-pub(crate) struct Files {
+pub struct Inventory {
     /// By rank.
-    pub files: Vec<File>,
-    /// Each comes before those in it.
+    pub files: Vec<ListedFile>,
+    /// By depth, so each comes before those in it.
     pub folders: Vec<String>,
 }
 
-impl Files {
+impl Inventory {
     pub fn list(store: &dyn Store) -> Result<Self> {
-        let mut found = Self::default();
-        if found.visit(store, "")? {
-            let place = printable(&store.location());
+        if describe(store, "")?.is_some() {
+            let place = place(store);
             return Err(Error::Unsupported(format!("{place} is a file, and a step is a folder")));
+        }
+        let is_slow = store.capabilities().has_high_latency;
+        let threads = if is_slow { store.tuning().in_flight } else { 1 };
+        let (mut found, mut level) = (Self::default(), names(store)?);
+        while !level.is_empty() {
+            // In a bucket, one name can be both a file and a folder.
+            let look = |name: &String| Ok((describe(store, name)?, names(&*store.child(name))?));
+            let seen = map_in_parallel(&level, threads, look)?;
+            for (name, (file, inside)) in std::mem::take(&mut level).into_iter().zip(seen) {
+                level.extend(inside.iter().map(|inner| path::join(&name, inner)));
+                if file.is_none() || !inside.is_empty() {
+                    found.folders.push(name);
+                }
+                found.files.extend(file);
+            }
         }
         found.files.sort_by(|a, b| (a.rank(), &a.name).cmp(&(b.rank(), &b.name)));
         Ok(found)
     }
 
-    /// Returns whether `name` is a file.
-    fn visit(&mut self, store: &dyn Store, name: &str) -> Result<bool> {
-        if let Some(file) = describe(store, name)? {
-            self.files.push(file);
-            return Ok(true);
-        }
-        let inside = if name.is_empty() {
-            names(store)?
-        } else {
-            self.folders.push(name.into());
-            names(&*store.child(name))?.iter().map(|inner| format!("{name}/{inner}")).collect()
-        };
-        inside.iter().try_for_each(|name| self.visit(store, name).map(drop))?;
-        Ok(false)
+    /// The files in groups of one rank, in the order in which to write them.
+    pub(super) fn ranks(&self) -> impl DoubleEndedIterator<Item = &[ListedFile]> {
+        self.files.chunk_by(|a, b| a.rank() == b.rank())
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -99,7 +100,7 @@ impl Files {
         self.files.iter().map(|file| file.size as i64).sum()
     }
 
-    /// When the newest was written, as `File::modified`.
+    /// When the newest was written, as `ListedFile::modified`.
     pub fn modified(&self) -> u128 {
         self.files.iter().map(|file| file.modified).max().unwrap_or(0)
     }
@@ -113,14 +114,14 @@ impl Files {
 
     /// Changes when any file does.
     pub fn fingerprint(&self) -> String {
-        let line = |file: &File| format!("{}\0{} {}\0", file.name, file.size, file.modified);
+        let line = |file: &ListedFile| format!("{}\0{} {}\0", file.name, file.size, file.modified);
         Hash::of(self.files.iter().map(line).collect::<String>().as_bytes()).to_string()
     }
 
     /// Leaves out what other saves, unfinished or replaced, have in a native checkpoint's folder.
     pub fn without_debris(mut self, store: &dyn Store) -> Result<Self> {
         if self.has(ROOT) {
-            let id = shardkeep::engine::read_summary(store)?.id;
+            let id = read_summary(store)?.id;
             let is_live = |name: FileName| name.id() == id && name.process().is_some();
             self.files.retain(|file| FileName::parse(&file.name).is_none_or(is_live));
         }
@@ -129,28 +130,28 @@ impl Files {
 
     /// Removes them all from `store`, and then the folder itself.
     pub fn remove(&self, store: &dyn Store) -> Result<()> {
-        for rank in self.files.chunk_by(|a, b| a.rank() == b.rank()).rev() {
+        for rank in self.ranks().rev() {
             let names: Vec<_> = rank.iter().map(|file| file.name.clone()).collect();
-            store.remove_all(&names).doing("remove files from", store.location())?;
-            store.sync_folder().doing("sync", store.location())?;
+            store.remove_all(&names).during("remove files from", store, "")?;
+            store.sync_folder().during("sync", store, "")?;
         }
         for folder in self.folders.iter().rev() {
             let removed = if_there(store.child(folder).remove_folder());
-            removed.doing("remove", place(store, folder))?;
+            removed.during("remove", store, folder)?;
         }
-        if_there(store.remove_folder()).doing("remove", store.location()).map(drop)
+        if_there(store.remove_folder()).during("remove", store, "").map(drop)
     }
 }
 
 /// `None` for a folder, or for nothing.
-fn describe(store: &dyn Store, name: &str) -> Result<Option<File>> {
-    let file = |size, modified| File { name: name.into(), size, modified };
+fn describe(store: &dyn Store, name: &str) -> Result<Option<ListedFile>> {
+    let file = |size, modified| ListedFile { name: name.into(), size, modified };
     let Some(path) = store.local_path(name) else {
         let opened = if name.is_empty() { Ok(None) } else { if_there(store.open(name)) };
-        return Ok(opened.doing("open", place(store, name))?.map(|reader| file(reader.size(), 0)));
+        return Ok(opened.during("open", store, name)?.map(|reader| file(reader.size(), 0)));
     };
     let path = path.components().as_path();
-    match if_there(fs::symlink_metadata(path)).doing("look at", path.display())? {
+    match if_there(fs::symlink_metadata(path)).during_at("look at", path.display())? {
         Some(found) if found.is_file() => {
             let since = found.modified().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
             Ok(Some(file(found.len(), since.unwrap_or_default().as_nanos())))
