@@ -170,7 +170,7 @@ fn orbax_tree(bytes: &[u8]) -> Option<()> {
 
 fn orbax_notes(bytes: &[u8]) -> Option<()> {
     let accepted = [
-        orbax::Step::decode(bytes).is_ok(),
+        orbax::StepMetadata::decode(bytes).is_ok(),
         orbax::metrics(bytes).is_ok(),
         orbax::decode_key_implementations(bytes).is_ok(),
         !orbax::decode_shardings(bytes).is_empty(),

@@ -21,7 +21,7 @@ pub struct Ls {
 }
 
 #[derive(Default)]
-struct Step {
+struct StepRow {
     number: u64,
     state: &'static str,
     format: Option<Format>,
@@ -40,14 +40,14 @@ impl Ls {
             ensure_is_run(&run)?;
         }
         let steps = map_in_parallel(&found, READERS, |step| {
-            Ok(Step::read(step.number, &run.join(&step.name)))
+            Ok(StepRow::read(step.number, &run.join(&step.name)))
         })?;
-        let json = || json!({"steps": Vec::from_iter(steps.iter().map(Step::json))});
+        let json = || json!({"steps": Vec::from_iter(steps.iter().map(StepRow::json))});
         session.print(json, || match &steps[..] {
             [] => vec![format!("{run} has no steps")],
             steps => text::table(
                 &[">step", ">size", ">stored", "saved", "format", "state", "metrics"],
-                &steps.iter().map(Step::row).collect::<Vec<_>>(),
+                &steps.iter().map(StepRow::row).collect::<Vec<_>>(),
             ),
         })?;
         Ok(exit::YES)
@@ -64,7 +64,7 @@ fn ensure_is_run(run: &Location) -> Result<()> {
     }
 }
 
-impl Step {
+impl StepRow {
     fn read(number: u64, location: &Location) -> Self {
         match Source::open(location) {
             Ok(source) => Self {

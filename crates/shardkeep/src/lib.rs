@@ -52,7 +52,7 @@ pub mod engine {
     pub use crate::formats::zarr::write::{Export, ZarrArray, ZarrPiece, ZarrPlace};
     pub use crate::ops::clean::{Cleaning, clean};
     pub use crate::ops::convert::convert_to;
-    pub use crate::ops::copy::{Inventory, ListedFile, Transfer, is_commit_marker, relocate};
+    pub use crate::ops::copy::{Inventory, ListedFile, Transfer, is_commit_marker};
     pub use crate::ops::steps::{
         Step, StepState, ensure_fresh, find_step, list_plain_steps, list_steps, plain_step_number,
         reclaim_steps, set_aside, step_name, step_state, summarize_steps,

@@ -11,7 +11,7 @@ use shardkeep::engine::format::printable;
 use shardkeep::{Error, Result};
 
 use crate::key::Key;
-use crate::step::{State, Step};
+use crate::step::{State, StepRecord};
 
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"SKtr");
 
@@ -30,7 +30,7 @@ const MIGRATIONS: [&str; 1] = ["
     CREATE TABLE scanned (yes INTEGER PRIMARY KEY);
 "];
 
-pub(crate) type Steps = BTreeMap<Key, Step>;
+pub(crate) type Steps = BTreeMap<Key, StepRecord>;
 
 pub(crate) struct Catalog {
     database: Connection,
@@ -77,12 +77,12 @@ impl Catalog {
         &self.steps
     }
 
-    pub fn get(&self, key: &Key) -> Option<Step> {
+    pub fn get(&self, key: &Key) -> Option<StepRecord> {
         self.steps.get(key).cloned()
     }
 
     /// Makes `step` the one that was used last.
-    pub fn mark_used(&mut self, step: &mut Step) {
+    pub fn mark_used(&mut self, step: &mut StepRecord) {
         if step.used == 0 || step.used != self.clock {
             self.clock += 1;
             step.used = self.clock;
@@ -90,7 +90,7 @@ impl Catalog {
     }
 
     /// The record is durable on return.
-    pub fn put(&mut self, key: &Key, step: Step) -> Result<()> {
+    pub fn put(&mut self, key: &Key, step: StepRecord) -> Result<()> {
         if self.steps.get(key) == Some(&step) {
             return Ok(());
         }
@@ -115,7 +115,7 @@ impl Catalog {
     }
 
     /// Changes the record, if there is one.
-    pub fn update(&mut self, key: &Key, change: impl FnOnce(&mut Step)) -> Result<()> {
+    pub fn update(&mut self, key: &Key, change: impl FnOnce(&mut StepRecord)) -> Result<()> {
         let Some(mut step) = self.get(key) else { return Ok(()) };
         change(&mut step);
         self.put(key, step)
@@ -149,7 +149,7 @@ impl Catalog {
 pub(crate) fn of_execution<'a>(
     steps: &'a Steps,
     execution: &str,
-) -> impl DoubleEndedIterator<Item = (&'a Key, &'a Step)> + use<'a> {
+) -> impl DoubleEndedIterator<Item = (&'a Key, &'a StepRecord)> + use<'a> {
     let key = |step| Key { execution: execution.into(), step };
     steps.range(key(0)..=key(i64::MAX))
 }
@@ -185,9 +185,9 @@ fn read(database: &Connection) -> rusqlite::Result<(Steps, bool)> {
     Ok((steps, database.query_row("SELECT count(*) FROM scanned", [], |row| row.get(0))?))
 }
 
-fn record(row: &Row<'_>) -> rusqlite::Result<(Key, Step)> {
+fn record(row: &Row<'_>) -> rusqlite::Result<(Key, StepRecord)> {
     let state = State::from_name(&row.get::<_, String>("state")?);
-    let step = Step {
+    let step = StepRecord {
         state: state.ok_or(rusqlite::Error::InvalidColumnName("state".into()))?,
         bytes: row.get("bytes")?,
         fingerprint: row.get("fingerprint")?,

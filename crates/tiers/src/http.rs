@@ -52,7 +52,7 @@ struct Filter {
     execution_id: Option<String>,
 }
 
-struct Front {
+struct HttpState {
     service: Arc<Service>,
     token: Option<String>,
     /// All processes of a job may finalize its step at once. They queue here, and one checks it.
@@ -61,10 +61,10 @@ struct Front {
 }
 
 pub(crate) fn router(service: Arc<Service>, token: Option<String>) -> Router {
-    let front = Front { service, token, turns: Default::default(), hasher: RandomState::new() };
-    let front = Arc::new(front);
+    let http = HttpState { service, token, turns: Default::default(), hasher: RandomState::new() };
+    let http = Arc::new(http);
     // One handler for all paths, as a client whose URL ends in a slash asks for `//resolve`.
-    Router::new().fallback(move |request| Arc::clone(&front).handle(request))
+    Router::new().fallback(move |request| Arc::clone(&http).handle(request))
 }
 
 fn bad(why: String) -> Refusal {
@@ -77,7 +77,7 @@ fn execution_in(request: &Request) -> Result<Option<String>, Refusal> {
     filter.execution_id.map(checked_id).transpose().map_err(bad)
 }
 
-impl Front {
+impl HttpState {
     async fn handle(self: Arc<Self>, request: Request) -> Response {
         let path = request.uri().path().trim_matches('/');
         let endpoint = ENDPOINTS.into_iter().find(|(_, name)| *name == path);

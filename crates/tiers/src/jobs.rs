@@ -13,8 +13,8 @@ use crate::fast::verify;
 use crate::key::Key;
 use crate::log::log;
 use crate::plan::{self, Job};
-use crate::service::{Ledger, Refusal, Service, Setback};
-use crate::step::{State, Step, now, term};
+use crate::service::{FailedJob, Ledger, Refusal, Service};
+use crate::step::{State, StepRecord, now, term};
 
 /// There are more workers than this, so that long copies never hold up the making of room.
 const MOST_TRANSFERS: usize = 4;
@@ -42,10 +42,10 @@ pub(crate) fn start(service: &Arc<Service>) -> Result<()> {
 fn next(service: &Service) -> Option<Task<'_>> {
     let mut ledger = service.ledger.lock();
     while !ledger.is_stopping {
-        let Ledger { catalog, busy, setbacks, .. } = &mut *ledger;
+        let Ledger { catalog, busy, failed_jobs, .. } = &mut *ledger;
         let due = plan::due(catalog.steps(), service.capacity, now());
         let jobs: HashMap<_, _> = due.iter().map(|&(job, key)| (key, job)).collect();
-        setbacks.retain(|key, setback| jobs.get(key) == Some(&setback.job));
+        failed_jobs.retain(|key, failed_job| jobs.get(key) == Some(&failed_job.job));
         let transfers = busy.values().filter(|(job, _)| job.is_transfer()).count();
         // One copy at a time for each run, so that its steps become durable in their order.
         let is_copying = |run: &str| {
@@ -53,7 +53,9 @@ fn next(service: &Service) -> Option<Task<'_>> {
         };
         let may_start = |&(job, key): &(Job, &Key)| {
             !busy.contains_key(key)
-                && setbacks.get(key).is_none_or(|setback| setback.retry_at <= Instant::now())
+                && failed_jobs
+                    .get(key)
+                    .is_none_or(|failed_job| failed_job.retry_at <= Instant::now())
                 && (!job.is_transfer() || transfers < MOST_TRANSFERS)
                 && (job != Job::Copy || !is_copying(&key.execution))
         };
@@ -62,7 +64,7 @@ fn next(service: &Service) -> Option<Task<'_>> {
             busy.insert(key.clone(), (job, Arc::clone(&monitor)));
             return Some(Task { service, job, key, step, monitor });
         }
-        let pause = if setbacks.is_empty() { Duration::from_secs(1) } else { FIRST_PAUSE };
+        let pause = if failed_jobs.is_empty() { Duration::from_secs(1) } else { FIRST_PAUSE };
         ledger = service.wake.wait_for(ledger, pause);
     }
     None
@@ -74,7 +76,7 @@ struct Task<'a> {
     job: Job,
     key: Key,
     /// The record as it was at the start.
-    step: Step,
+    step: StepRecord,
     monitor: Arc<Monitor>,
 }
 
@@ -93,18 +95,18 @@ impl Task<'_> {
     fn finish(&self, outcome: Result<()>) {
         let mut ledger = self.service.ledger.lock();
         ledger.busy.remove(&self.key);
-        let earlier = ledger.setbacks.remove(&self.key);
+        let earlier = ledger.failed_jobs.remove(&self.key);
         self.service.wake.notify_all();
         let error = match outcome {
             Ok(()) | Err(Error::Cancelled) => return,
             Err(error) => error.to_string(),
         };
-        let count = earlier.map_or(1, |setback| setback.count + 1);
+        let count = earlier.map_or(1, |failed_job| failed_job.count + 1);
         let pause = LONGEST_PAUSE.min(FIRST_PAUSE * (1 << (count - 1).min(8)));
         let (job, retry_at) = (self.job, Instant::now() + pause);
         ledger.counters.failures += 1;
         let line = format!("{}: {error}; will retry (attempt {count})", self.key);
-        ledger.setbacks.insert(self.key.clone(), Setback { job, error, count, retry_at });
+        ledger.failed_jobs.insert(self.key.clone(), FailedJob { job, error, count, retry_at });
         drop(ledger);
         if count.is_power_of_two() {
             log(line);
@@ -112,7 +114,7 @@ impl Task<'_> {
     }
 
     /// Changes the record if it is still in `state`, and returns the state that it is then in.
-    fn advance(&self, state: State, change: impl FnOnce(&mut Step)) -> Result<Option<State>> {
+    fn advance(&self, state: State, change: impl FnOnce(&mut StepRecord)) -> Result<Option<State>> {
         let catalog = &mut self.service.ledger.lock().catalog;
         if catalog.get(&self.key).is_some_and(|step| step.state == state) {
             catalog.update(&self.key, change)?;
@@ -257,7 +259,8 @@ impl Task<'_> {
             Err(_) => !self.step.is_inherited,
         };
         let mut ledger = service.ledger.lock();
-        let is_abandoned = |step: Step| step.state == State::Reserved && !step.is_leased(now());
+        let is_abandoned =
+            |step: StepRecord| step.state == State::Reserved && !step.is_leased(now());
         if !ledger.catalog.get(key).is_some_and(is_abandoned) {
             return Ok(());
         }
@@ -271,7 +274,7 @@ impl Task<'_> {
 
     fn retire(&self) -> Result<()> {
         let catalog = &mut self.service.ledger.lock().catalog;
-        let is_due = |step: Step| {
+        let is_due = |step: StepRecord| {
             !step.state.is_leaving() && plan::is_superseded(catalog.steps(), &self.key, &step)
         };
         if catalog.get(&self.key).is_some_and(is_due) {

@@ -2,7 +2,7 @@
 
 use crate::catalog::{Steps, of_execution};
 use crate::key::Key;
-use crate::step::{State, Step};
+use crate::step::{State, StepRecord};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Job {
@@ -23,7 +23,7 @@ impl Job {
 
 /// At most one job a step, most urgent first. Copies go in the order of their finalization.
 pub(crate) fn due(steps: &Steps, capacity: Option<i64>, now: i64) -> Vec<(Job, &Key)> {
-    let job = |key, step: &Step| match step.state {
+    let job = |key, step: &StepRecord| match step.state {
         State::Deleting | State::SettingAside => Some(Job::Remove),
         _ if is_superseded(steps, key, step) => Some(Job::Retire),
         State::Reserved if !step.is_leased(now) => Some(Job::Expire),
@@ -42,11 +42,11 @@ pub(crate) fn due(steps: &Steps, capacity: Option<i64>, now: i64) -> Vec<(Job, &
 
 /// Whether a deletion that waits for a later step may go ahead. Until then this step may be all that
 /// the durable tier has of its run.
-pub(crate) fn is_superseded(steps: &Steps, key: &Key, step: &Step) -> bool {
+pub(crate) fn is_superseded(steps: &Steps, key: &Key, step: &StepRecord) -> bool {
     let Some(after) = step.delete_after else { return false };
     let others = || of_execution(steps, &key.execution).filter(|(other, _)| *other != key);
     let successors = || others().filter(|(key, _)| key.step >= after).map(|(_, step)| step);
-    let is_safe = |step: &Step| {
+    let is_safe = |step: &StepRecord| {
         (step.state == State::Durable || step.state.is_cold()) && step.error.is_none()
     };
     if !step.in_durable {
@@ -61,11 +61,11 @@ pub(crate) fn is_superseded(steps: &Steps, key: &Key, step: &Step) -> bool {
 fn victims(steps: &Steps, capacity: Option<i64>, now: i64) -> Vec<&Key> {
     let Some(capacity) = capacity else { return Vec::new() };
     let staying = steps.values().filter(|step| step.state != State::Evicting);
-    let mut excess = staying.map(Step::fast_bytes).sum::<i64>() - capacity;
-    let is_free = |step: &Step| step.state == State::Durable && !step.is_leased(now);
+    let mut excess = staying.map(StepRecord::fast_bytes).sum::<i64>() - capacity;
+    let is_free = |step: &StepRecord| step.state == State::Durable && !step.is_leased(now);
     let mut free: Vec<_> = steps.iter().filter(|(_, step)| is_free(step)).collect();
     free.sort_by_key(|(_, step)| step.used);
-    let is_needed = |(_, step): &(&Key, &Step)| {
+    let is_needed = |(_, step): &(&Key, &StepRecord)| {
         let is_over = excess > 0;
         excess -= step.bytes;
         is_over
@@ -77,11 +77,17 @@ fn victims(steps: &Steps, capacity: Option<i64>, now: i64) -> Vec<&Key> {
 mod tests {
     use super::*;
 
-    fn step(state: State, used: i64) -> Step {
-        Step { state, used, bytes: 10, in_durable: state == State::Durable, ..Step::default() }
+    fn step(state: State, used: i64) -> StepRecord {
+        StepRecord {
+            state,
+            used,
+            bytes: 10,
+            in_durable: state == State::Durable,
+            ..StepRecord::default()
+        }
     }
 
-    fn plan(steps: &[Step], capacity: Option<i64>) -> Vec<(Job, i64)> {
+    fn plan(steps: &[StepRecord], capacity: Option<i64>) -> Vec<(Job, i64)> {
         let keys = (0..).map(|step| Key { execution: "run".into(), step });
         let steps = keys.zip(steps.iter().cloned()).collect();
         due(&steps, capacity, 100).into_iter().map(|(job, key)| (job, key.step)).collect()
@@ -91,10 +97,10 @@ mod tests {
     fn eviction_takes_the_least_recent_of_what_is_durable_and_free() {
         let steps = [
             step(State::Damaged, 1),
-            Step { leased_until: 101, ..step(State::Durable, 2) },
-            Step { held_until: 101, ..step(State::Durable, 3) },
+            StepRecord { leased_until: 101, ..step(State::Durable, 2) },
+            StepRecord { held_until: 101, ..step(State::Durable, 3) },
             step(State::Durable, 5),
-            Step { leased_until: 100, ..step(State::Durable, 4) },
+            StepRecord { leased_until: 100, ..step(State::Durable, 4) },
             step(State::Evicted, 0),
         ];
         assert_eq!(plan(&steps, Some(50)), []);
@@ -104,20 +110,20 @@ mod tests {
 
     #[test]
     fn a_durable_step_goes_only_when_what_replaces_it_is_durable() {
-        let old = || Step { delete_after: Some(2), ..step(State::Durable, 0) };
+        let old = || StepRecord { delete_after: Some(2), ..step(State::Durable, 0) };
         let (copying, durable) = (|| step(State::Copying, 0), || step(State::Durable, 0));
         assert_eq!(plan(&[old(), durable(), copying()], None), [(Job::Copy, 2)]);
         assert_eq!(plan(&[old(), copying(), durable()], None), [(Job::Copy, 1)]);
         assert_eq!(plan(&[old(), durable(), step(State::Damaged, 0)], None), []);
         assert_eq!(plan(&[old(), durable(), durable()], None), [(Job::Retire, 0)]);
-        let rewritten = Step { in_durable: true, ..copying() };
+        let rewritten = StepRecord { in_durable: true, ..copying() };
         assert_eq!(plan(&[old(), durable(), durable(), rewritten.clone()], None)[0].0, Job::Retire);
         assert_eq!(plan(&[old(), durable(), step(State::Damaged, 0), rewritten], None).len(), 1);
     }
 
     #[test]
     fn a_step_that_is_not_copied_yet_goes_only_when_what_replaces_it_is_finalized() {
-        let old = || Step { delete_after: Some(1), ..step(State::Copying, 0) };
+        let old = || StepRecord { delete_after: Some(1), ..step(State::Copying, 0) };
         assert_eq!(plan(&[old()], None), [(Job::Copy, 0)]);
         assert_eq!(plan(&[old(), step(State::Damaged, 0)], None), [(Job::Copy, 0)]);
         assert_eq!(plan(&[old(), step(State::Copying, 0)], None)[0], (Job::Retire, 0));

@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 
 use crate::catalog::of_execution;
 use crate::key::Key;
-use crate::scan::{Findings, search_run};
+use crate::scan::{ScanResult, search_run};
 use crate::service::{Ledger, Service};
-use crate::step::{State, Step, now};
+use crate::step::{State, StepRecord, now};
 
 /// Problems that the health report spells out.
 const MOST_LISTED: usize = 20;
@@ -23,22 +23,22 @@ pub(crate) struct Counters {
     pub failures: i64,
 }
 
-fn problem<'a>(ledger: &'a Ledger, key: &Key, step: &'a Step) -> Option<&'a String> {
-    ledger.setbacks.get(key).map(|setback| &setback.error).or(step.error.as_ref())
+fn problem<'a>(ledger: &'a Ledger, key: &Key, step: &'a StepRecord) -> Option<&'a String> {
+    ledger.failed_jobs.get(key).map(|failed_job| &failed_job.error).or(step.error.as_ref())
 }
 
 fn fast_bytes(ledger: &Ledger) -> i64 {
-    ledger.catalog.steps().values().map(Step::fast_bytes).sum()
+    ledger.catalog.steps().values().map(StepRecord::fast_bytes).sum()
 }
 
 /// Steps that are finalized, and would be lost with the fast tier.
-fn backlog(ledger: &Ledger) -> impl Iterator<Item = &Step> {
+fn backlog(ledger: &Ledger) -> impl Iterator<Item = &StepRecord> {
     ledger.catalog.steps().values().filter(|step| step.state == State::Copying)
 }
 
 pub(crate) fn steps(service: &Service, execution: Option<&str>) -> Value {
     let ledger = service.ledger.lock();
-    let describe = |(key, step): (&Key, &Step)| {
+    let describe = |(key, step): (&Key, &StepRecord)| {
         json!({
             "execution_id": key.execution,
             "step": key.step,
@@ -61,7 +61,7 @@ pub(crate) fn steps(service: &Service, execution: Option<&str>) -> Value {
 
 /// A run's steps, once the durable tier has been searched for them.
 pub(crate) fn search(service: &Service, execution: &str) -> Value {
-    let Findings { not_fresh, warnings } = search_run(service, execution);
+    let ScanResult { not_fresh, warnings } = search_run(service, execution);
     let mut answer = steps(service, Some(execution));
     answer["not_fresh"] = json!(not_fresh);
     answer["warnings"] = json!(warnings);

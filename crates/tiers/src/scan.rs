@@ -17,7 +17,7 @@ use crate::key::{Key, checked_id};
 use crate::log::log;
 use crate::plan::Job;
 use crate::service::Service;
-use crate::step::{State, Step};
+use crate::step::{State, StepRecord};
 
 const SCAN_EVERY: Duration = Duration::from_secs(600);
 const PROBE_EVERY: Duration = Duration::from_secs(10);
@@ -57,7 +57,7 @@ fn watch(service: &Service, progress: Sender<()>) {
 
 /// Takes back the steps that were missed while the fast tier was not mounted.
 fn recover_vanished(service: &Service) {
-    let vanished = |(key, step): (&Key, &Step)| {
+    let vanished = |(key, step): (&Key, &StepRecord)| {
         (step.state == State::Damaged && step.fingerprint.is_empty()).then(|| key.clone())
     };
     let keys: Vec<_> = service.ledger.lock().catalog.steps().iter().filter_map(vanished).collect();
@@ -108,7 +108,7 @@ fn scan_durable(service: &Service, progress: Option<&Sender<()>>) -> Result<()> 
 
 /// What a search of one run has to say besides its steps.
 #[derive(Default)]
-pub(crate) struct Findings {
+pub(crate) struct ScanResult {
     /// Why the run, which has no steps, must not start from scratch.
     pub not_fresh: Option<String>,
     pub warnings: Vec<String>,
@@ -116,7 +116,7 @@ pub(crate) struct Findings {
 
 /// Takes on the run's steps in the durable tier now, for a job that is about to resume. An outage
 /// is only a warning, since the job can go on with the steps that are known.
-pub(crate) fn search_run(service: &Service, run: &str) -> Findings {
+pub(crate) fn search_run(service: &Service, run: &str) -> ScanResult {
     let search = || {
         service.reach_durable()?;
         let keys = keys_of_run(&*service.durable.root, run, INCOMPLETE)?;
@@ -126,12 +126,12 @@ pub(crate) fn search_run(service: &Service, run: &str) -> Findings {
         if has_steps { Ok(Vec::new()) } else { ensure_fresh(&service.durable.location.join(run)) }
     };
     match Stop::briefly(search) {
-        Ok(warnings) => Findings { not_fresh: None, warnings },
+        Ok(warnings) => ScanResult { not_fresh: None, warnings },
         Err(error @ Error::Storage { .. }) => {
             let text = format!("The durable tier could not be searched for newer steps: {error}");
-            Findings { not_fresh: None, warnings: vec![text] }
+            ScanResult { not_fresh: None, warnings: vec![text] }
         }
-        Err(error) => Findings { not_fresh: Some(error.to_string()), warnings: Vec::new() },
+        Err(error) => ScanResult { not_fresh: Some(error.to_string()), warnings: Vec::new() },
     }
 }
 
@@ -142,7 +142,7 @@ fn look_at(service: &Service, key: &Key) -> Result<()> {
     let is_known = {
         let mut ledger = service.ledger.lock();
         let known = ledger.catalog.get(key);
-        let may_be_copied = |step: &Step| step.state == State::Copying && !step.in_durable;
+        let may_be_copied = |step: &StepRecord| step.state == State::Copying && !step.in_durable;
         if !known.as_ref().is_none_or(may_be_copied) || ledger.busy.contains_key(key) {
             return Ok(());
         }
@@ -185,5 +185,5 @@ fn adopt(service: &Service, key: &Key) -> Result<()> {
         return Ok(());
     }
     let (state, bytes) = (State::Evicted, files.bytes());
-    catalog.put(key, Step { state, bytes, in_durable: true, ..Step::default() })
+    catalog.put(key, StepRecord { state, bytes, in_durable: true, ..StepRecord::default() })
 }

@@ -17,7 +17,7 @@ use crate::fast::Fast;
 use crate::key::Key;
 use crate::plan::Job;
 use crate::report::Counters;
-use crate::step::{State, Step, now, term};
+use crate::step::{State, StepRecord, now, term};
 
 /// Why a request was not carried out.
 pub(crate) struct Refusal(pub StatusCode, pub String);
@@ -31,7 +31,7 @@ impl From<Error> for Refusal {
 }
 
 /// A job that failed, and will be tried again.
-pub(crate) struct Setback {
+pub(crate) struct FailedJob {
     pub job: Job,
     pub error: String,
     pub count: u32,
@@ -43,7 +43,7 @@ pub(crate) struct Ledger {
     pub catalog: Catalog,
     /// The steps that a worker has to itself, and how to stop it.
     pub busy: HashMap<Key, (Job, Arc<Monitor>)>,
-    pub setbacks: HashMap<Key, Setback>,
+    pub failed_jobs: HashMap<Key, FailedJob>,
     /// Why the durable tier could not be reached when it was last tried.
     pub outage: Option<String>,
     pub counters: Counters,
@@ -52,7 +52,7 @@ pub(crate) struct Ledger {
 
 impl Ledger {
     /// The record of a step that is there to be used.
-    fn find(&self, key: &Key) -> Result<Step, Refusal> {
+    fn find(&self, key: &Key) -> Result<StepRecord, Refusal> {
         match self.catalog.get(key) {
             Some(step) if !step.state.is_leaving() => Ok(step),
             Some(_) => Err(Refusal(StatusCode::NOT_FOUND, format!("step {key} is being deleted"))),
@@ -98,7 +98,7 @@ impl Service {
         let ledger = Mutex::new(Ledger {
             catalog: Catalog::open(&args.state)?,
             busy: HashMap::new(),
-            setbacks: HashMap::new(),
+            failed_jobs: HashMap::new(),
             outage: None,
             counters: Counters::default(),
             is_stopping: false,
@@ -142,7 +142,7 @@ impl Service {
         &self,
         key: &Key,
         create: bool,
-        change: impl FnOnce(&mut Step) -> Result<(), Refusal>,
+        change: impl FnOnce(&mut StepRecord) -> Result<(), Refusal>,
     ) -> Result<State, Refusal> {
         let is_there = self.fast.may_have(key);
         let worn = self.worn(key);
@@ -153,7 +153,7 @@ impl Service {
                 // Room is made for it while it is written, on the guess that it is like the last.
                 let last = of_execution(ledger.catalog.steps(), &key.execution).next_back();
                 let bytes = last.map_or(0, |(_, step)| step.bytes);
-                Step { bytes, is_inherited: is_there, ..Step::default() }
+                StepRecord { bytes, is_inherited: is_there, ..StepRecord::default() }
             }
             Some(state) if create && state.is_leaving() => {
                 let why = format!("step {key} is still being deleted");
@@ -241,7 +241,7 @@ impl Service {
         let files = self.fast.files(key).map_err(incomplete)?;
         let fingerprint = files.fingerprint();
         // An evicted step with other files was saved by someone who had its path from before.
-        let is_accepted = |step: &Step| {
+        let is_accepted = |step: &StepRecord| {
             matches!(step.state, State::Copying | State::Durable | State::Evicted)
                 && step.fingerprint == fingerprint
         };
@@ -252,7 +252,7 @@ impl Service {
 
         let mut ledger = self.ledger.lock();
         let mut step = match ledger.catalog.get(key) {
-            None if known.is_none() => Step::default(),
+            None if known.is_none() => StepRecord::default(),
             _ => ledger.find(key)?,
         };
         if step.state.is_moving() || is_accepted(&step) {
@@ -293,7 +293,7 @@ impl Service {
     pub fn is_deleting(&self, key: &Key) -> bool {
         let ledger = self.ledger.lock();
         ledger.catalog.get(key).is_some_and(|step| step.state.is_leaving())
-            && ledger.setbacks.get(key).is_none_or(|setback| setback.job != Job::Remove)
+            && ledger.failed_jobs.get(key).is_none_or(|failed_job| failed_job.job != Job::Remove)
     }
 
     /// Deletes the step as soon as step `after` of its execution, or a later one, is durable.

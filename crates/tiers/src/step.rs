@@ -61,7 +61,7 @@ impl State {
 
 /// Times are whole seconds from 1970, so that a crowd of requests costs one write a second.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Step {
+pub(crate) struct StepRecord {
     pub state: State,
     pub bytes: i64,
     /// Of its files in the fast tier, when they were last found complete. Empty if they vanished.
@@ -84,7 +84,7 @@ pub(crate) struct Step {
     pub error: Option<String>,
 }
 
-impl Step {
+impl StepRecord {
     pub fn is_leased(&self, now: i64) -> bool {
         self.leased_until.max(self.held_until) > now
     }

@@ -6,7 +6,7 @@ mod step;
 mod tree;
 
 pub use arrays::{decode_key_implementations, decode_shardings};
-pub use step::{Handler, Step, metrics};
+pub use step::{Handler, StepMetadata, metrics};
 pub use tree::{Leaf, LeafKind, TreeMetadata};
 
 pub const STEP_METADATA: &str = "_CHECKPOINT_METADATA";

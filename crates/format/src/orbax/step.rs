@@ -36,7 +36,7 @@ impl Handler {
 }
 
 #[derive(Debug, Default)]
-pub struct Step {
+pub struct StepMetadata {
     /// By name. Older versions list none.
     pub items: BTreeMap<String, Handler>,
     /// Set if the folder is itself the one item.
@@ -49,7 +49,7 @@ pub struct Step {
     pub metrics: BTreeMap<String, Value>,
 }
 
-impl Step {
+impl StepMetadata {
     pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
         #[derive(Deserialize)]
         struct Fields {

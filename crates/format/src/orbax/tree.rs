@@ -97,12 +97,12 @@ fn values_in_order<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Ent
 }
 
 /// A node without children, and the keys that lead to it: `Int`s in sequences, `Str`s in dicts.
-type Tip = (Vec<Value>, Tree<usize>);
+type TerminalNode = (Vec<Value>, Tree<usize>);
 
 impl TreeMetadata {
     pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
         let fields: Fields = json::parse_up_to(bytes, limits::LEAF_LIST_VALUES)?;
-        let (mut leaves, mut tips) = (Vec::new(), Vec::new());
+        let (mut leaves, mut terminals) = (Vec::new(), Vec::new());
         for Entry { key_metadata, value_metadata } in fields.tree_metadata {
             ensure!(
                 key_metadata.len() <= limits::DEPTH,
@@ -114,11 +114,11 @@ impl TreeMetadata {
                 leaves.push(Leaf { keys: path.iter().map(Value::to_string).collect(), kind });
                 Tree::Array(leaves.len() - 1)
             });
-            tips.push((path, node));
+            terminals.push((path, node));
         }
         let mut gaps = limits::GAPS;
         Ok(Self {
-            tree: grow(tips.iter().collect(), 0, &mut gaps)?,
+            tree: grow(terminals.iter().collect(), 0, &mut gaps)?,
             leaves,
             use_ocdbt: fields.use_ocdbt,
             use_zarr3: fields.use_zarr3.unwrap_or(false),
@@ -152,22 +152,28 @@ fn node(content: Content, leaf: impl FnOnce(LeafKind) -> Tree<usize>) -> Tree<us
     }
 }
 
-/// The tree of `tips`, which share their first `depth` keys. Places in a sequence that no tip has
-/// are `None`, up to `gaps` in all.
-fn grow(tips: Vec<&Tip>, depth: usize, gaps: &mut usize) -> Result<Tree<usize>, FormatError> {
-    if let [(path, node)] = &tips[..]
+/// The tree of `terminals`, which share their first `depth` keys. Places in a sequence that no
+/// terminal has are `None`, up to `gaps` in all.
+fn grow(
+    terminals: Vec<&TerminalNode>,
+    depth: usize,
+    gaps: &mut usize,
+) -> Result<Tree<usize>, FormatError> {
+    if let [(path, node)] = &terminals[..]
         && path.len() == depth
     {
         return Ok(node.clone());
     }
     let (mut groups, mut positions) = (Vec::<(&Value, Vec<_>)>::new(), HashMap::new());
-    for tip in tips {
-        let key = tip.0.get(depth).ok_or_else(|| damaged!("has two leaves with the same keys"))?;
+    for terminal in terminals {
+        let key =
+            terminal.0.get(depth).ok_or_else(|| damaged!("has two leaves with the same keys"))?;
         let position = *positions.entry(key).or_insert(groups.len());
         groups.extend((position == groups.len()).then(|| (key, Vec::new())));
-        groups[position].1.push(tip);
+        groups[position].1.push(terminal);
     }
-    let child = |(key, tips): (&Value, _)| Ok((key.clone(), grow(tips, depth + 1, gaps)?));
+    let child =
+        |(key, terminals): (&Value, _)| Ok((key.clone(), grow(terminals, depth + 1, gaps)?));
     let children = groups.into_iter().map(child).collect::<Result<Vec<_>, FormatError>>()?;
     let index = |key: &Value| if let Value::Int(i) = key { Some(*i as usize) } else { None };
     let indices: Option<Vec<_>> = children.iter().map(|(key, _)| index(key)).collect();

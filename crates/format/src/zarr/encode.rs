@@ -87,25 +87,25 @@ impl ChunkEncoder {
     ) -> io::Result<u64> {
         let (encoding, size) = (&elements.metadata.encoding, elements.metadata.dtype.size());
         let digest = encoding.crc32c.then(|| Digest::new(CrcAlgorithm::Crc32Iscsi));
-        let mut tally = Tally { out, digest, length: 0 };
+        let mut counted = CountingWriter { out, digest, length: 0 };
         let compression = (encoding.compression, elements.effort);
-        self.deflater.run(compression, chunk.len() * size, &mut tally, |stream| {
+        self.deflater.run(compression, chunk.len() * size, &mut counted, |stream| {
             self.slabs.write(elements, chunk, stream)
         })?;
-        if let Some(digest) = tally.digest.take() {
-            tally.write_all(&(digest.finalize() as u32).to_le_bytes())?;
+        if let Some(digest) = counted.digest.take() {
+            counted.write_all(&(digest.finalize() as u32).to_le_bytes())?;
         }
-        Ok(tally.length)
+        Ok(counted.length)
     }
 }
 
-struct Tally<'a> {
+struct CountingWriter<'a> {
     out: &'a mut dyn Write,
     digest: Option<Digest>,
     length: u64,
 }
 
-impl Write for Tally<'_> {
+impl Write for CountingWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.out.write_all(bytes)?;
         self.digest.iter_mut().for_each(|digest| digest.update(bytes));

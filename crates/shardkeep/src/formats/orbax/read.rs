@@ -1,7 +1,7 @@
 //! Opens a step of Orbax's, which is a folder of items, or one item.
 
 use shardkeep_array::DType;
-use shardkeep_format::orbax::{self, Handler, Step};
+use shardkeep_format::orbax::{self, Handler, StepMetadata};
 use shardkeep_format::{ArrayInfo, RawArray, Role, Tree, json, path, printable};
 
 use super::step::{ParentInfo, holds_bare_items, holds_tree, is_marked, is_unfinished};
@@ -29,7 +29,7 @@ pub(super) fn open(
     if !is_known && !parent_info.is_unfinished && !holds_bare_items(&files, names)? {
         return Ok(None);
     }
-    let step = builder.decode(orbax::STEP_METADATA, Step::decode)?.unwrap_or_default();
+    let step = builder.decode(orbax::STEP_METADATA, StepMetadata::decode)?.unwrap_or_default();
     if parent_info.is_unfinished || is_unfinished(&files, names, &step)? {
         return Err(Error::NotFound(format!(
             "{} is an Orbax save that has not finished: it is still running, or was killed. Pass an \
@@ -53,7 +53,7 @@ pub(super) fn open(
     Ok(Some(tree))
 }
 
-fn items(builder: &mut Builder, names: &Listing, step: &Step) -> Result<Tree<usize>> {
+fn items(builder: &mut Builder, names: &Listing, step: &StepMetadata) -> Result<Tree<usize>> {
     let files = builder.files.clone();
     let is_needed = |handler: Handler| !matches!(handler, Handler::Internal | Handler::Other);
     if let Some((name, _)) = step.items.iter().find(|(name, h)| is_needed(**h) && !names.has(name))

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use shardkeep_format::flax::Document;
 use shardkeep_format::native::FileName;
 use shardkeep_format::ocdbt::MANIFEST;
-use shardkeep_format::orbax::{self, Handler, Step};
+use shardkeep_format::orbax::{self, Handler, StepMetadata};
 use shardkeep_format::path;
 use shardkeep_store::ReadStore;
 
@@ -24,7 +24,7 @@ pub(crate) fn is_finished_step(store: Arc<dyn ReadStore>) -> Result<bool> {
     let files = Files { store };
     let Some(names) = files.list("")? else { return Ok(false) };
     let check = || {
-        let step = files.decode(orbax::STEP_METADATA, Step::decode)?.unwrap_or_default();
+        let step = files.decode(orbax::STEP_METADATA, StepMetadata::decode)?.unwrap_or_default();
         Ok(!is_unfinished(&files, &names, &step)?
             && (is_marked(&names)
                 || holds_tree(&files, "", &names)?
@@ -37,7 +37,7 @@ pub(crate) fn is_finished_step(store: Arc<dyn ReadStore>) -> Result<bool> {
 ///
 /// In a bucket Orbax writes a step in place, and commits it with its marker. On a file system it
 /// renames a temporary folder, so that a step needs neither that marker nor a commit time.
-pub(super) fn is_unfinished(files: &Files, names: &Listing, step: &Step) -> Result<bool> {
+pub(super) fn is_unfinished(files: &Files, names: &Listing, step: &StepMetadata) -> Result<bool> {
     if names.has(orbax::COMMIT_MARKER) {
         return Ok(false);
     }
@@ -87,7 +87,8 @@ impl ParentInfo {
     pub fn of(parent: &Files, name: &str) -> Result<Self> {
         let is_bucket = parent.store.capabilities().has_high_latency;
         let read = || {
-            let step = parent.decode(orbax::STEP_METADATA, Step::decode)?.unwrap_or_default();
+            let step =
+                parent.decode(orbax::STEP_METADATA, StepMetadata::decode)?.unwrap_or_default();
             // Any other folder is not listed: it may be large, or not ours to list.
             let is_in_doubt =
                 step.is_open || (is_bucket && parent.open(orbax::V1_MARKER)?.is_some());

@@ -11,7 +11,7 @@ use shardkeep_array::{Casting, DType, Dims, View};
 use shardkeep_format::ocdbt::MANIFEST;
 use shardkeep_format::orbax::encode::{self, Description, StoredLeaf};
 use shardkeep_format::orbax::{
-    ARRAY_METADATA, COMMIT_MARKER, SHARDINGS, STEP_METADATA, STRINGS, Step, TREE_METADATA,
+    ARRAY_METADATA, COMMIT_MARKER, SHARDINGS, STEP_METADATA, STRINGS, StepMetadata, TREE_METADATA,
 };
 use shardkeep_format::zarr::{self, Version};
 use shardkeep_format::{ArrayInfo, Container, KeyPath, Role, Tree, Value, printable};
@@ -129,7 +129,7 @@ fn files(store: &dyn Store) -> Result<Vec<String>> {
 /// The [`files`] of a conversion that began and did not commit.
 pub(crate) fn uncommitted(store: &Arc<dyn Store>, names: &[String]) -> Result<Vec<String>> {
     let step = Files { store: store.clone() }.read(STEP_METADATA)?;
-    let step = step.and_then(|bytes| Step::decode(&bytes).ok());
+    let step = step.and_then(|bytes| StepMetadata::decode(&bytes).ok());
     match step.is_some_and(|step| step.is_open) && !names.iter().any(|name| name == COMMIT_MARKER) {
         true => files(&**store),
         false => Ok(Vec::new()),
