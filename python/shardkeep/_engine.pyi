@@ -194,7 +194,7 @@ class Save:
     def abort(self) -> None:
         """Lets go of all pieces, and undoes a transaction that has not committed."""
     def abort_during_writes(self) -> bool:
-        """As `abort`. Returns whether it left a tombstone for what others may still write."""
+        """As `abort`. Returns whether a tombstone may be left for what others still write."""
     def finish_abort(self) -> None:
         """Removes that tombstone, once the other processes have left."""
 

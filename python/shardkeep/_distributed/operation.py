@@ -23,7 +23,6 @@ from shardkeep._errors import (
     MismatchError,
     PeerError,
     absent,
-    is_absent,
     log,
 )
 
@@ -130,12 +129,12 @@ class Operation:
 
     def wait_until_alone(self, timeout: float) -> bool:
         """After a failure: waits for the other processes to leave, and says whether all have."""
-        if self._mailbox is None or (self.failure is not None and is_absent(self.failure)):
+        if self._mailbox is None:
             return False
         deadline = time.monotonic() + timeout
         with contextlib.suppress(PeerError):
             while self._mailbox.count_left() < len(self.ranks) - 1:
-                if time.monotonic() > deadline:
+                if time.monotonic() >= deadline:
                     return False
                 time.sleep(0.02)
             return True

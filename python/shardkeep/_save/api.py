@@ -12,6 +12,7 @@ from shardkeep import _arguments, _engine, _threads
 from shardkeep._arguments import Path
 from shardkeep._display import progress_bar
 from shardkeep._distributed.operation import Operation
+from shardkeep._errors import is_absent
 from shardkeep._records import Sizes
 from shardkeep._save import handshake, pending, snapshot
 from shardkeep._save.contents import Contents
@@ -243,12 +244,15 @@ class SaveJob(Job[SaveReport]):
     def discard(self) -> None:
         if self._save is None:
             return
-        if len(self.operation.ranks) == 1:
+        operation = self.operation
+        if len(operation.ranks) == 1:
             self._save.abort()
-        # A process that does not leave may yet write files, and then the tombstone must stay.
-        elif self._save.abort_during_writes() and self.operation.wait_until_alone(
-            _SECONDS_TO_LEAVE
-        ):
+            return
+        # Until all have left, one may yet write files, and the tombstone must stay. The primary
+        # waits a little for that. If a process is stuck for longer, it is left to that one.
+        is_stuck = operation.failure is not None and is_absent(operation.failure)
+        seconds = _SECONDS_TO_LEAVE if operation.is_primary and not is_stuck else 0
+        if self._save.abort_during_writes() and operation.wait_until_alone(seconds):
             self._save.finish_abort()
 
     def _write_and_commit(self) -> SaveReport:

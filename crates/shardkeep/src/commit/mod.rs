@@ -167,8 +167,7 @@ impl Transaction {
         debris::best_effort(Stop::briefly(|| {
             debris::discard_with_late_files(&*store, id, &marker)
         }));
-        // A request to a bucket can land after the process that sent it has stopped.
-        (!store.capabilities().retries_requests).then_some(Tombstone { store, id, made_folder })
+        Tombstone::removable(store, id).map(|tombstone| Tombstone { made_folder, ..tombstone })
     }
 
     fn has_no_root(&self) -> bool {
@@ -184,6 +183,12 @@ pub struct Tombstone {
 }
 
 impl Tombstone {
+    /// The tombstone that save `id` has if it is aborted. `None` in a bucket, where it must stay,
+    /// since a request can land after the process that sent it has stopped.
+    pub fn removable(store: Arc<dyn Store>, id: SaveId) -> Option<Self> {
+        (!store.capabilities().retries_requests).then_some(Self { store, id, made_folder: false })
+    }
+
     /// Once all processes have stopped: removes what they wrote, and then the tombstone.
     pub fn remove(self) {
         debris::best_effort(debris::discard(&*self.store, self.id, None));

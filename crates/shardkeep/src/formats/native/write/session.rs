@@ -37,7 +37,7 @@ pub struct SaveSession {
     intake: Mutex<Option<Intake>>,
     /// On the primary, there from `begin` until `commit` or `abort` takes it.
     transaction: Mutex<Option<Transaction>>,
-    /// On the primary, there from `abort_during_writes` until `finish_abort` takes it.
+    /// There from `abort_during_writes` on the primary, and from `sees` in the other processes.
     tombstone: Mutex<Option<Tombstone>>,
 }
 
@@ -80,6 +80,7 @@ impl SaveSession {
 
     /// Whether this process sees the primary's marker, and so shares its storage.
     pub fn sees(&self, transaction: &TransactionName) -> Result<bool> {
+        *self.tombstone.lock() = Tombstone::removable(Arc::clone(&self.store), transaction.id);
         sees_marker(&*self.store, &transaction.marker)
     }
 
@@ -116,18 +117,19 @@ impl SaveSession {
         }
     }
 
-    /// As [`abort`](Self::abort), while other processes may still be writing. Returns whether it
-    /// has left a tombstone for [`finish_abort`](Self::finish_abort).
+    /// As [`abort`](Self::abort), while other processes may still be writing. Returns whether the
+    /// save may have a tombstone for [`finish_abort`](Self::finish_abort).
     pub fn abort_during_writes(&self) -> bool {
         let (intake, transaction) = (self.intake.lock().take(), self.transaction.lock().take());
         drop(intake);
-        let tombstone = transaction.and_then(Transaction::abort_during_writes);
-        let is_left = tombstone.is_some();
-        *self.tombstone.lock() = tombstone;
-        is_left
+        if let Some(transaction) = transaction {
+            let tombstone = transaction.abort_during_writes();
+            *self.tombstone.lock() = tombstone;
+        }
+        self.tombstone.lock().is_some()
     }
 
-    /// On the primary, once all other processes have left an aborted save: removes its last traces.
+    /// Once all other processes have left an aborted save: removes its last traces.
     pub fn finish_abort(&self) {
         let tombstone = self.tombstone.lock().take();
         if let Some(tombstone) = tombstone {
