@@ -11,6 +11,8 @@ mod scenarios;
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use calls::Feature::{DirectIo, ExclusiveRename, HardLinks, Locks};
@@ -213,21 +215,26 @@ fn a_failure_of_any_call_leaves_the_old_or_the_new_checkpoint_through_a_power_cu
 #[test]
 fn a_writer_that_reports_success_despite_a_failed_call_has_stored_everything() {
     let bench = Bench::new();
-    for scenario in &WRITERS {
-        let mut failed_closes = 0;
+    // Threads make their calls in any order, so the closes get a sweep of their own.
+    for (scenario, only_closes) in WRITERS.iter().flat_map(|s| [(s, false), (s, true)]) {
+        let is_swept = move |name: &str| !only_closes || name == "close";
+        let mut failures = 0;
         for at in 0.. {
-            let outcome =
-                move |number| if number == at { Outcome::Failed(libc::EIO) } else { Outcome::Done };
-            let trace = bench.run(scenario, false, move |number, _| (outcome(number), true));
-            let call = trace.calls.get(at).copied();
+            let seen = AtomicUsize::new(0);
+            let judge = move |_, call: &Call| {
+                let fails = is_swept(call.name) && seen.fetch_add(1, Relaxed) == at;
+                (if fails { Outcome::Failed(libc::EIO) } else { Outcome::Done }, true)
+            };
+            let trace = bench.run(scenario, false, judge);
+            let call = trace.calls.iter().filter(|name| is_swept(name)).nth(at);
             if trace.is_ok {
                 let checked = bench.check(scenario, &trace.after, &scenario.states[1..]);
                 checked.unwrap_or_else(|why| panic!("{call:?} {at} failed: {why}"));
-            } else if call == Some("close") {
-                failed_closes += 1;
+            } else {
+                failures += 1;
             }
             if call.is_none() {
-                assert!(trace.is_ok && failed_closes >= 3, "{}", scenario.name);
+                assert!(trace.is_ok && failures >= 3, "{}: {failures}", scenario.name);
                 break;
             }
         }

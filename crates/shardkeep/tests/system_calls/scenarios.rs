@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use shardkeep::engine::array::View;
 use shardkeep::engine::format::zarr::{Version, document};
-use shardkeep::engine::{Budget, Export, Location, ZarrArray, ZarrPiece, ZarrPlace, delete};
+use shardkeep::engine::{
+    Budget, Export, Inventory, Location, Monitor, Transfer, ZarrArray, ZarrPiece, ZarrPlace, delete,
+};
 use shardkeep::{
     Array, Casting, Compression, ConvertOptions, DType, Error, Format, LoadOptions, Region, Result,
     SaveOptions, Tree,
@@ -110,6 +112,14 @@ fn write_zarr<const IN_DATABASE: bool>(root: &Path, _: &Path) -> Result<()> {
     export.write(pieces).and_then(|()| export.commit())
 }
 
+/// Generation 1 as the tier service copies it.
+fn copy_folder(root: &Path, sources: &Path) -> Result<()> {
+    let store = |path| Location::new(path, &Vec::new())?.store();
+    let (from, to) = (store(sources.join("1"))?, store(root.join("run/1"))?);
+    Transfer { from: &*from, to: &*to, monitor: &Monitor::default() }
+        .copy(&Inventory::list(&*from)?)
+}
+
 fn first_step(root: &Path, _: &Path) -> Result<()> {
     save(&root.join("run/1"), 1, None)
 }
@@ -166,5 +176,8 @@ pub const SCENARIOS: [Scenario; 12] = [
 ];
 
 /// Writers whose files appear one by one.
-pub const WRITERS: [Scenario; 2] =
-    [creation("zarr folders", write_zarr::<false>), creation("OCDBT", write_zarr::<true>)];
+pub const WRITERS: [Scenario; 3] = [
+    creation("zarr folders", write_zarr::<false>),
+    creation("OCDBT", write_zarr::<true>),
+    creation("copy of a folder", copy_folder),
+];
