@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use shardkeep::engine::store::faulty::{Fate, FaultyStore, Operation};
+use shardkeep::engine::store::faulty::{FaultyStore, Operation, Outcome};
 use shardkeep::engine::store::{Features, LocalStore, Store};
 use shardkeep::engine::{Destination, Location, Monitor, Source, clean, convert_to};
 use shardkeep::{Array, ConvertOptions, DType, Error, Format, LoadOptions, SaveOptions, Tree};
@@ -89,7 +89,7 @@ fn local(path: &Path) -> Arc<dyn Store> {
 
 fn faulty(
     path: &Path,
-    judge: impl Fn(usize, &Operation) -> Fate + Send + Sync + 'static,
+    judge: impl Fn(usize, &Operation) -> Outcome + Send + Sync + 'static,
 ) -> Arc<FaultyStore> {
     Arc::new(FaultyStore::new(LocalStore::new(path.to_owned(), Features::default()), judge))
 }
@@ -127,17 +127,19 @@ fn at_every_operation(bench: &Bench, old: Option<Kind>, kind: Kind) {
         files(&target).len()
     };
     let (before, after) = (old.map_or(0, count_files), count_files(kind));
-    for (fate, crash) in [(Fate::Fail, false), (Fate::FailAfter, false), (Fate::FailAfter, true)] {
+    for (outcome, crash) in
+        [(Outcome::Fail, false), (Outcome::FailAfter, false), (Outcome::FailAfter, true)]
+    {
         for at in 0.. {
             let target = bench.fresh_target();
             old.into_iter().for_each(|old| bench.convert(1, local(&target), old, false).unwrap());
             let store = faulty(&target, move |number, _| match number {
-                _ if number == at => fate,
-                _ if number > at && crash => Fate::Fail,
-                _ => Fate::Succeed,
+                _ if number == at => outcome,
+                _ if number > at && crash => Outcome::Fail,
+                _ => Outcome::Succeed,
             });
             let result = bench.convert(2, store.clone(), kind, old.is_some());
-            let case = format!("{old:?} to {kind:?}, {fate:?} at {:?}", store.log().get(at));
+            let case = format!("{old:?} to {kind:?}, {outcome:?} at {:?}", store.log().get(at));
             let found = generation(&target, kind);
             assert!(found == Some(2) || (found == old.map(|_| 1) && result.is_err()), "{case}");
             if found.is_none() && !crash {
@@ -187,7 +189,7 @@ fn a_fault_or_a_cancellation_at_any_read_of_the_source_leaves_nothing() {
                 if number == at && cancel {
                     watcher.cancel();
                 }
-                if number == at && !cancel { Fate::Fail } else { Fate::Succeed }
+                if number == at && !cancel { Outcome::Fail } else { Outcome::Succeed }
             });
             match convert(source.clone(), local(&target), kind, false, &monitor) {
                 Ok(()) => assert_eq!(generation(&target, kind), Some(2)),
@@ -211,12 +213,12 @@ fn the_next_conversion_clears_up_after_one_that_crashed() {
         let (target, has_crashed) = (bench.fresh_target(), std::sync::OnceLock::new());
         let store = faulty(&target, move |_, operation| {
             if has_crashed.get().is_some() {
-                return Fate::Fail;
+                return Outcome::Fail;
             }
             if operation.call == "finish" {
                 has_crashed.set(()).unwrap();
             }
-            Fate::Succeed
+            Outcome::Succeed
         });
         bench.convert(1, store, kind, false).unwrap_err();
         let debris = files(&target);
@@ -243,7 +245,7 @@ fn a_second_conversion_keeps_out_of_a_folder_that_is_being_written() {
                     assert!(matches!(second, Err(Error::AlreadyExists(_))), "{second:?}");
                 });
             }
-            Fate::Succeed
+            Outcome::Succeed
         });
         bench.convert(2, store, kind, false).unwrap();
         assert_eq!(generation(&target, kind), Some(2));
@@ -260,7 +262,7 @@ fn a_conversion_that_was_taken_for_dead_cannot_commit() {
             let_time_pass(&path);
             clean(&local(&path), false).unwrap();
         }
-        Fate::Succeed
+        Outcome::Succeed
     });
     bench.convert(2, store, Kind::Shards, false).unwrap_err();
     assert_eq!(generation(&target, Kind::Shards), None);
@@ -271,7 +273,7 @@ fn shards_are_durable_before_the_index_and_the_index_before_old_shards_go() {
     let bench = Bench::new();
     let target = bench.fresh_target();
     bench.convert(1, local(&target), Kind::Shards, false).unwrap();
-    let store = faulty(&target, |_, _| Fate::Succeed);
+    let store = faulty(&target, |_, _| Outcome::Succeed);
     bench.convert(2, store.clone(), Kind::Shards, true).unwrap();
     let mut log = store.log();
     log.retain(|operation| match operation.call {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use shardkeep::engine::format::Hash;
 use shardkeep::engine::format::native::{ROOT, VERSION};
-use shardkeep::engine::store::faulty::{Fate, FaultyStore, Operation};
+use shardkeep::engine::store::faulty::{FaultyStore, Operation, Outcome};
 use shardkeep::engine::store::{Features, LocalStore};
 use shardkeep::engine::{Transaction, delete, reclaim, save_to};
 use shardkeep::{Array, Compression, DType, Error, LoadOptions, SaveOptions, Tree};
@@ -54,7 +54,7 @@ fn options(overwrite: bool, base: Option<&Path>) -> SaveOptions {
 fn faulty(
     path: &Path,
     features: Features,
-    judge: impl Fn(usize, &Operation) -> Fate + Send + Sync + 'static,
+    judge: impl Fn(usize, &Operation) -> Outcome + Send + Sync + 'static,
 ) -> Arc<FaultyStore> {
     Arc::new(FaultyStore::new(LocalStore::new(path.to_owned(), features), judge))
 }
@@ -67,14 +67,16 @@ fn files(path: &Path) -> Vec<String> {
 /// Runs `attempt` with each fault at each operation, until one gets to its end untouched. A crash is
 /// a fault after which every operation fails.
 fn at_every_operation(features: Features, attempt: impl Fn(&Path, Arc<FaultyStore>, bool)) {
-    for (fate, crash) in [(Fate::Fail, false), (Fate::FailAfter, false), (Fate::FailAfter, true)] {
+    for (outcome, crash) in
+        [(Outcome::Fail, false), (Outcome::FailAfter, false), (Outcome::FailAfter, true)]
+    {
         for at in 0.. {
             let folder = tempfile::tempdir().unwrap();
             let path = folder.path().join("ckpt");
             let store = faulty(&path, features, move |number, _| match number {
-                _ if number == at => fate,
-                _ if number > at && crash => Fate::Fail,
-                _ => Fate::Succeed,
+                _ if number == at => outcome,
+                _ if number > at && crash => Outcome::Fail,
+                _ => Outcome::Succeed,
             });
             attempt(&path, Arc::clone(&store), crash);
             if store.log().len() <= at {
@@ -139,9 +141,9 @@ fn a_deletion_that_is_killed_on_a_full_disk_can_still_be_finished() {
     let root = folder.path().join(ROOT);
     shardkeep::save(folder.path(), &tree(1), &options(false, None)).unwrap();
     let store = faulty(folder.path(), ALL_FEATURES, move |_, operation| match operation.call {
-        "put" if root.exists() => Fate::Fail,
-        "sync_folder" => Fate::Fail,
-        _ => Fate::Succeed,
+        "put" if root.exists() => Outcome::Fail,
+        "sync_folder" => Outcome::Fail,
+        _ => Outcome::Succeed,
     });
     assert!(delete(&*store).is_err());
     reclaim(&LocalStore::new(folder.path().to_owned(), ALL_FEATURES)).unwrap();
@@ -166,7 +168,7 @@ fn a_fault_anywhere_in_a_deletion_leaves_the_checkpoint_or_none() {
 fn data_is_durable_before_the_root_and_the_root_before_old_data_goes() {
     let folder = tempfile::tempdir().unwrap();
     shardkeep::save(folder.path(), &tree(1), &options(false, None)).unwrap();
-    let store = faulty(folder.path(), ALL_FEATURES, |_, _| Fate::Succeed);
+    let store = faulty(folder.path(), ALL_FEATURES, |_, _| Outcome::Succeed);
     save_to(store.clone(), &tree(2), &options(true, None)).unwrap();
     let mut calls: Vec<_> = store.log().iter().map(|operation| operation.call).collect();
     calls.retain(|call| !["list", "open", "read"].contains(call));
@@ -184,7 +186,7 @@ fn the_loser_of_a_race_removes_only_its_own_files() {
             if operation.call == "publish" {
                 shardkeep::save(&path, &tree(1), &options(false, None)).unwrap();
             }
-            Fate::Succeed
+            Outcome::Succeed
         });
         assert!(matches!(
             save_to(store, &tree(2), &options(false, None)),
@@ -204,7 +206,7 @@ fn an_overwrite_at_any_point_of_another_harms_neither() {
             if number == at {
                 shardkeep::save(&path, &tree(3), &options(true, None)).unwrap();
             }
-            Fate::Succeed
+            Outcome::Succeed
         });
         save_to(store.clone(), &tree(2), &options(true, None)).unwrap();
         let published = store.log().iter().position(|op| op.call == "publish").unwrap();
@@ -224,7 +226,7 @@ fn a_save_that_was_taken_for_dead_cannot_commit() {
             fs::File::open(path.join(marker)).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
             reclaim(&LocalStore::new(path.clone(), ALL_FEATURES)).unwrap();
         }
-        Fate::Succeed
+        Outcome::Succeed
     });
     assert!(save_to(store, &tree(2), &options(true, None)).is_err());
     assert_eq!((generation(folder.path()), files(folder.path()).len()), (Some(1), 3));

@@ -10,7 +10,7 @@ use proptest::test_runner::RngSeed;
 use shardkeep::engine::format::Hash;
 use shardkeep::engine::format::native::{Layout, ROOT};
 use shardkeep::engine::save_to;
-use shardkeep::engine::store::faulty::{Fate, FaultyStore};
+use shardkeep::engine::store::faulty::{FaultyStore, Outcome};
 use shardkeep::engine::store::{Features, LocalStore};
 use shardkeep::{Array, Checkpoint, Compression, DType, LoadOptions, Region, SaveOptions, Tree};
 
@@ -41,7 +41,7 @@ fn watched(path: &Path, delay: Duration) -> Arc<FaultyStore> {
         LocalStore::new(path.to_owned(), Features::default()),
         move |_, _| {
             std::thread::sleep(delay);
-            Fate::Succeed
+            Outcome::Succeed
         },
     ))
 }

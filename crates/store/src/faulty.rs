@@ -24,7 +24,7 @@ pub struct Operation {
 
 /// What becomes of an operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum Outcome {
     Succeed,
     /// It has no effect, and reports a full disk.
     Fail,
@@ -32,7 +32,7 @@ pub enum Fate {
     FailAfter,
 }
 
-type Policy = dyn Fn(usize, &Operation) -> Fate + Send + Sync;
+type Policy = dyn Fn(usize, &Operation) -> Outcome + Send + Sync;
 
 struct Injector {
     policy: Box<Policy>,
@@ -60,9 +60,9 @@ impl Injector {
             log.len() - 1
         };
         match (self.policy)(number, &operation) {
-            Fate::Succeed => return act(),
-            Fate::FailAfter => drop(act()),
-            Fate::Fail => {}
+            Outcome::Succeed => return act(),
+            Outcome::FailAfter => drop(act()),
+            Outcome::Fail => {}
         }
         Err(rustix::io::Errno::NOSPC.into())
     }
@@ -77,7 +77,7 @@ impl FaultyStore {
     /// `policy` is asked before each operation, with its number. It may also block, or act on the files.
     pub fn new(
         inner: impl Store + 'static,
-        policy: impl Fn(usize, &Operation) -> Fate + Send + Sync + 'static,
+        policy: impl Fn(usize, &Operation) -> Outcome + Send + Sync + 'static,
     ) -> Self {
         let injector = Arc::new(Injector { policy: Box::new(policy), log: Mutex::default() });
         Self { inner: Arc::new(inner), injector }

@@ -139,7 +139,7 @@ impl Transfer<'_> {
 mod tests {
     use std::fs;
 
-    use shardkeep_store::faulty::{Fate, FaultyStore, Operation};
+    use shardkeep_store::faulty::{FaultyStore, Operation, Outcome};
     use shardkeep_store::{Features, LocalStore};
 
     use super::*;
@@ -153,7 +153,7 @@ mod tests {
         order.iter().for_each(|name| fs::write(old.join(name), name).unwrap());
         let [from, to] = [&old, &new]
             .map(|path| LocalStore::new(path.clone(), Features::default()))
-            .map(|store| FaultyStore::new(store, |_, _| Fate::Succeed));
+            .map(|store| FaultyStore::new(store, |_, _| Outcome::Succeed));
         relocate(&from, &to).unwrap();
         let files = |store: &FaultyStore, call| -> Vec<_> {
             let is_wanted = |done: &Operation| done.call == call && order.contains(&&*done.file);

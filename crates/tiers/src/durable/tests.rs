@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use shardkeep::engine::is_commit_marker;
-use shardkeep::engine::store::faulty::{Fate, FaultyStore, Operation};
+use shardkeep::engine::store::faulty::{FaultyStore, Operation, Outcome};
 use shardkeep::engine::store::{Features, LocalStore};
 
 use super::*;
@@ -47,7 +47,7 @@ fn read(folder: &Path) -> Contents {
 
 fn tier(
     folder: &Path,
-    judge: impl Fn(usize, &Operation) -> Fate + Send + Sync + 'static,
+    judge: impl Fn(usize, &Operation) -> Outcome + Send + Sync + 'static,
 ) -> Durable {
     let root = Arc::new(FaultyStore::new(local(folder), judge));
     Durable { location: Location::new(folder, &Vec::new()).unwrap(), root }
@@ -74,10 +74,11 @@ fn crash_everywhere(old: &Contents, new: &Contents) {
         let folder = scratch();
         let step = folder.path().join("run/1");
         write(&step, old);
-        let fate = move |n, _: &Operation| if n < crash { Fate::Succeed } else { Fate::Fail };
-        let has_ended = change(&tier(folder.path(), fate)).is_ok();
+        let outcome =
+            move |n, _: &Operation| if n < crash { Outcome::Succeed } else { Outcome::Fail };
+        let has_ended = change(&tier(folder.path(), outcome)).is_ok();
 
-        let (healthy, left) = (tier(folder.path(), |_, _| Fate::Succeed), read(&step));
+        let (healthy, left) = (tier(folder.path(), |_, _| Outcome::Succeed), read(&step));
         let is_there = |all: &Contents| {
             !all.is_empty() && all.iter().all(|(name, bytes)| left.get(name) == Some(bytes))
         };
@@ -111,8 +112,8 @@ fn a_crash_at_any_operation_leaves_nothing_that_passes_for_a_whole_step() {
 fn data_goes_first_and_the_commit_marker_last() {
     let [source, folder] = [scratch(), scratch()];
     write(source.path(), &contents(&ORBAX, 1));
-    let root = Arc::new(FaultyStore::new(local(folder.path()), |_, _| Fate::Succeed));
-    let durable = Durable { root: root.clone(), ..tier(folder.path(), |_, _| Fate::Succeed) };
+    let root = Arc::new(FaultyStore::new(local(folder.path()), |_, _| Outcome::Succeed));
+    let durable = Durable { root: root.clone(), ..tier(folder.path(), |_, _| Outcome::Succeed) };
     publish(&durable, source.path(), false).unwrap();
     let staged = root.log().into_iter().filter(|operation| operation.call == "stage");
     assert_eq!(staged.map(|operation| operation.file).rev().collect::<Vec<_>>(), ORBAX);
@@ -127,7 +128,7 @@ fn a_file_that_reads_back_wrong_stops_the_copy() {
         if operation.call == "open" && pack.exists() {
             fs::write(&pack, [2; 5000]).unwrap();
         }
-        Fate::Succeed
+        Outcome::Succeed
     };
     let error = publish(&tier(folder.path(), rot), source.path(), false).unwrap_err();
     assert!(error.to_string().contains("reads back with other bytes"), "{error}");
