@@ -7,6 +7,8 @@ from typing import Any
 
 # In a forked child: its parent's connection to the coordinator, which is not its own to use.
 _inherited: Any = None
+# In a forked child: whether JAX's devices, and the job that they belong to, are its parent's.
+_has_inherited_backends = False
 
 
 def distributed_state() -> Any:
@@ -17,7 +19,8 @@ def distributed_state() -> Any:
 
 
 def _leave_the_job() -> None:
-    global _inherited
+    global _inherited, _has_inherited_backends
+    _has_inherited_backends = _has_backends()
     if state := distributed_state():
         _inherited = state.client
 
@@ -29,6 +32,16 @@ def has_started_backends() -> bool:
     """Whether JAX has looked for its devices, which it does before it compiles anything."""
     module = sys.modules.get("jax._src.xla_bridge")
     return module is not None and bool(module.backends_are_initialized())
+
+
+def has_own_backends() -> bool:
+    """Whether this process, and not one that it was forked from, has started JAX's backends."""
+    return _has_backends() and not _has_inherited_backends
+
+
+def _has_backends() -> bool:
+    # It takes no lock, which a thread of a forked child's parent may have held.
+    return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
 
 
 def reached_preemption(step: int) -> bool:

@@ -13,7 +13,8 @@ from typing import Any
 from shardkeep import _arguments, _jax_private
 from shardkeep._distributed import encoding
 from shardkeep._distributed.compare import differences, first_differing
-from shardkeep._distributed.operation import Operation, place_in_job
+from shardkeep._distributed.group import ProcessGroup, place_in_job
+from shardkeep._distributed.operation import Operation
 from shardkeep._errors import MismatchError
 from shardkeep._tree.pytrees import Flattened
 
@@ -123,7 +124,7 @@ def broadcast_one_to_some(
         UnsupportedError: A leaf is a function or another object, or its shards span processes.
         PeerError: Another process failed, died, or did not come within `timeout`.
     """
-    ranks, ours = _members(processes), Flattened(in_tree)
+    ranks, ours = _group(processes).ranks, Flattened(in_tree)
     sends = process_index() == ranks[0] if is_source is None else is_source
 
     def pick(messages: list[bytes]) -> bytes:
@@ -133,7 +134,7 @@ def broadcast_one_to_some(
         return messages[ranks.index(sources[0])]
 
     message = _exchange(
-        "a broadcast", ranks, timeout, lambda: encoding.encode(ours) if sends else b"", pick
+        "a broadcast", processes, timeout, lambda: encoding.encode(ours) if sends else b"", pick
     )
     return encoding.decode(message, ours)
 
@@ -210,7 +211,7 @@ def assert_equal(
         UnsupportedError: A leaf is a function or another object, or its shards span processes.
         PeerError: Another process failed, died, or did not come within `timeout`.
     """
-    ranks = _members(processes)
+    ranks = _group(processes).ranks
 
     def digest() -> bytes:
         return json.dumps(
@@ -224,18 +225,13 @@ def assert_equal(
         heading = f"{fail_message} Values differ between processes:".strip()
         return "\n  ".join([heading, *differences(accounts)]).encode()
 
-    if complaint := _exchange("assert_equal", ranks, timeout, digest, compare):
+    if complaint := _exchange("assert_equal", processes, timeout, digest, compare):
         raise _UnequalError(complaint.decode())
 
 
-def _members(processes: Collection[int] | None) -> list[int]:
-    rank, count = place_in_job()
-    ranks = sorted({int(process) for process in processes or range(count)})
-    if ranks[0] < 0 or ranks[-1] >= count:
-        raise MismatchError(f"the job has {count} processes, so it lacks some of {ranks}")
-    if rank not in ranks:
-        raise MismatchError(f"process {rank} made a call that is only for processes {ranks}")
-    return ranks
+def _group(processes: Collection[int] | None) -> ProcessGroup:
+    # As in Orbax, an empty collection stands for all processes.
+    return ProcessGroup.of(processes or None)
 
 
 def _exchange(
@@ -246,7 +242,8 @@ def _exchange(
     rule: Callable[[list[bytes]], bytes],
 ) -> bytes:
     """One round, which also finds out whether all processes are in the same `call`."""
-    ranks = _members(processes)
+    group = _group(processes)
+    ranks = group.ranks
 
     def judge(messages: list[bytes]) -> bytes:
         calls, bodies = zip(*map(encoding.unpack, messages), strict=True)
@@ -258,7 +255,7 @@ def _exchange(
         )
         return encoding.pack([complaint.encode(), b""])
 
-    with Operation("exchange", ranks=ranks) as operation:
+    with Operation("exchange", group) as operation:
         operation.timeout = _arguments.seconds(timeout)
         verdict = operation.decide(call, encoding.pack([call.encode(), message()]), judge)
     complaint, answer = encoding.unpack(verdict)

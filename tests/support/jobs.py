@@ -75,11 +75,12 @@ class Job:
             process.wait()
 
 
-def spread(value, spec=(), shape=(-1,)):
-    """In a job: `value` as an array on the devices of all processes."""
+def spread(value, spec=(), shape=(-1,), processes=None):
+    """In a job: `value` as an array on the devices of `processes`, by default of all."""
     import jax
 
-    mesh = jax.sharding.Mesh(np.array(jax.devices()).reshape(shape), tuple("xy"[: len(shape)]))
+    devices = [d for d in jax.devices() if processes is None or d.process_index in processes]
+    mesh = jax.sharding.Mesh(np.array(devices).reshape(shape), tuple("xy"[: len(shape)]))
     sharding = jax.NamedSharding(mesh, jax.P(*spec))
     return jax.make_array_from_callback(value.shape, sharding, lambda index: value[index])
 

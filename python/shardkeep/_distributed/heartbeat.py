@@ -15,12 +15,6 @@ SILENCE_SECONDS = 20.0
 _MOST_NAMED = 8
 
 
-def processes(ranks: Sequence[int]) -> str:
-    """`ranks`, fit for a message."""
-    named = ", ".join(f"process {rank}" for rank in ranks[:_MOST_NAMED])
-    return f"{named} and {len(ranks) - _MOST_NAMED} more" if len(ranks) > _MOST_NAMED else named
-
-
 @dataclasses.dataclass
 class _Heartbeat:
     """The last that was heard of one process."""

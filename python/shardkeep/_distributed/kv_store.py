@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardkeep import _jax_private
-from shardkeep._errors import absent
+from shardkeep._errors import MismatchError, absent
 
 # Longer messages go in parts, since one request to the coordinator is limited.
 _PART = 2 << 20
@@ -79,9 +79,14 @@ def next_mailbox(*series: object) -> Mailbox:
 
     The nth call gets the same one in every process.
     """
+    if (state := _jax_private.distributed_state()) is None:
+        raise MismatchError(
+            "JAX has several processes, but no coordinator through which they could make this call"
+            " together. Call jax.distributed.initialize() at the start of the program."
+        )
     name = hashlib.sha256(ascii(series).encode()).hexdigest()[:16]
     number = next(_calls.setdefault(name, itertools.count(1)))
-    return Mailbox(_jax_private.distributed_state().client, f"shardkeep/{name}/{number}")
+    return Mailbox(state.client, f"shardkeep/{name}/{number}")
 
 
 @contextlib.contextmanager

@@ -14,8 +14,9 @@ import time
 from collections.abc import Callable, Sequence
 from types import TracebackType
 
-from shardkeep import _engine, _jax_private, _threads
-from shardkeep._distributed.heartbeat import Heartbeats, processes
+from shardkeep import _engine, _threads
+from shardkeep._distributed.group import ProcessGroup, name_processes
+from shardkeep._distributed.heartbeat import Heartbeats
 from shardkeep._distributed.kv_store import Mailbox, next_mailbox
 from shardkeep._errors import (
     AlreadyExistsError,
@@ -35,36 +36,25 @@ _FIRST_LOG_SECONDS = 10.0
 _LONGEST_CAUSE = 4000
 
 
-def place_in_job() -> tuple[int, int]:
-    """This process's index, as `jax.process_index` has it, and the number of processes."""
-    state = _jax_private.distributed_state()
-    if state is None or state.num_processes == 1:
-        return 0, 1
-    import jax
-
-    return jax.process_index(), jax.process_count()
-
-
 class Operation:
     """Joins on creation. Ends with `leave`, or as a context manager, in any thread.
 
     One thread at a time takes it through its rounds, and any thread may `fail` it. Among several
     processes a watcher's thread runs beside them, to send heartbeats and to hear of failures.
-    Operations with another `kind`, `ranks` or `series` are counted apart, and may overlap freely.
+    Operations with another `kind`, `group` or `series` are counted apart, and may overlap freely.
     """
 
     def __init__(
         self,
         kind: str,
+        group: ProcessGroup,
         *,
-        ranks: Sequence[int] | None = None,
         series: str = "",
         timeout: float = math.inf,
         monitor: _engine.Monitor | None = None,
     ) -> None:
-        self.rank, count = place_in_job()
-        self.ranks = range(count) if ranks is None else ranks
-        self.is_primary = self.rank == self.ranks[0]
+        self.group, self.rank, self.ranks = group, group.rank, group.ranks
+        self.is_primary = group.is_primary
         self.kind, self.timeout, self.phase = kind, timeout, "start"
         # The engine's work for this operation. A failure cancels it, and its progress is reported.
         self.monitor = monitor or _engine.Monitor()
@@ -235,12 +225,12 @@ class Operation:
                     "Process %d has waited %.0f s for %s in phase %r of a %s.",
                     self.rank,
                     waited,
-                    processes(heartbeats.root_cause(behind)),
+                    name_processes(heartbeats.root_cause(behind)),
                     self.phase,
                     self.kind,
                 )
 
     def _blame(self, ranks: list[int], what: str) -> None:
-        message = f"{processes(ranks)} {what}"
+        message = f"{name_processes(ranks)} {what}"
         notice: dict[str, int | str] = {"rank": ranks[0], "message": message, "absent": True}
         self._fail(absent(message, ranks[0]), notice)

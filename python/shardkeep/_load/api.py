@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, TypeVar, overload
 
 from numpy.typing import DTypeLike
@@ -11,7 +11,8 @@ from shardkeep import _arguments, _engine
 from shardkeep._arguments import Path
 from shardkeep._display import progress_bar
 from shardkeep._distributed import compare
-from shardkeep._distributed.operation import Operation, place_in_job
+from shardkeep._distributed.group import ProcessGroup
+from shardkeep._distributed.operation import Operation
 from shardkeep._errors import MismatchError
 from shardkeep._load import opening
 from shardkeep._load.broadcast import read_and_broadcast
@@ -43,6 +44,7 @@ def load(
     broadcast: bool = ...,
     memory_limit: int | None = ...,
     timeout: float | None = ...,
+    processes: Collection[int] | None = ...,
     storage_options: Mapping[str, Any] | None = ...,
     progress: bool = ...,
 ) -> Any: ...
@@ -63,6 +65,7 @@ def load(
     broadcast: bool = ...,
     memory_limit: int | None = ...,
     timeout: float | None = ...,
+    processes: Collection[int] | None = ...,
     storage_options: Mapping[str, Any] | None = ...,
     progress: bool = ...,
 ) -> T: ...
@@ -82,13 +85,14 @@ def load(
     broadcast: bool = False,
     memory_limit: int | None = None,
     timeout: float | None = 600,
+    processes: Collection[int] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     progress: bool = False,
 ) -> Any:
     """Loads the checkpoint at `path` onto any mesh, or as NumPy arrays.
 
-    In a `jax.distributed` job every process must call this if the result spans processes, if `like`
-    has a `PerProcess`, or with `broadcast`. Any other load is the caller's own affair.
+    In a `jax.distributed` job all `processes` must call this if the result spans processes, if
+    `like` has a `PerProcess`, or with `broadcast`. Any other load is the caller's own affair.
 
     Args:
         path: A checkpoint of Shardkeep, Orbax, zarr, safetensors, Flax or T5X.
@@ -109,6 +113,7 @@ def load(
         broadcast: Read replicated data once for the whole job, and spread it between devices.
         memory_limit: Bytes of working memory beyond the arrays themselves.
         timeout: Seconds to wait for another process that makes no progress.
+        processes: The indices of the processes that make this call. By default, all.
         storage_options: For object stores. A local path takes none.
         progress: Show a bar on standard error.
 
@@ -145,6 +150,7 @@ def load(
         broadcast=broadcast,
         memory_limit=memory_limit,
         timeout=timeout,
+        processes=processes,
         storage_options=storage_options,
         progress=progress,
     )
@@ -167,6 +173,7 @@ class Options:
     broadcast: bool = False
     memory_limit: int | None = None
     timeout: float | None = 600
+    processes: Collection[int] | None = None
     storage_options: Mapping[str, Any] | None = None
     progress: bool = False
 
@@ -185,22 +192,25 @@ class Options:
 
 
 def run(path: Path, like: Any, options: Options, *, collective: bool = False) -> Any:
-    """`load`. A `collective` one involves every process, whatever its arguments."""
-    monitor, (rank, processes) = _engine.Monitor(), place_in_job()
+    """`load`. A `collective` one involves all `processes`, whatever its arguments."""
+    monitor, group = _engine.Monitor(), ProcessGroup.of(options.processes)
     if options.mesh is not None and options.sharding is None and like is None:
         raise MismatchError("`mesh` alone shards nothing: pass `sharding` or `like` with it")
     flat = None if like is None else Flattened(like)
-    together = processes > 1 and (collective or _is_collective(flat, options))
-    with Operation("load", ranks=None if together else [rank], monitor=monitor) as operation:
+    together = group.size > 1 and (collective or _is_collective(flat, options))
+    with Operation(
+        "load", group if together else ProcessGroup.alone(), monitor=monitor
+    ) as operation:
         operation.timeout = _arguments.seconds(options.timeout)
         location = _arguments.location(path, options.storage_options)
-        reader = functools.partial(_load, flat, options, operation, monitor)
+        reader = functools.partial(_load, flat, options, group, operation, monitor)
         return opening.read(location, reader, retry=not together)
 
 
 def _load(
     like: Flattened | None,
     options: Options,
+    group: ProcessGroup,
     operation: Operation,
     monitor: _engine.Monitor,
     source: _engine.Source,
@@ -209,11 +219,12 @@ def _load(
     if source.matches_by_name:
         rules = dataclasses.replace(rules, by_name=True)
     entries = _entries(source, like, options)
-    matcher = Matcher(source, entries, rules, *place_in_job())
+    matcher = Matcher(source, entries, rules, group)
     leaves = matcher.all_arrays() if like is None else matcher.match(like)
     wanted = matcher.wanted
 
-    operation.decide("begin", f"{source.identity} {source.place}".encode(), _same_checkpoint)
+    claim = f"{source.identity} {source.place}".encode()
+    operation.decide("begin", claim, functools.partial(_same_checkpoint, group))
     operation.phase = "read"
     reader = Reader(source, rules.checked, limit, monitor)
     with progress_bar.show(options.progress, "Loading", monitor, sum(w.nbytes for w in wanted)):
@@ -264,11 +275,11 @@ def _is_collective(like: Flattened | None, options: Options) -> bool:
     )
 
 
-def _same_checkpoint(claims: list[bytes]) -> bytes:
+def _same_checkpoint(group: ProcessGroup, claims: list[bytes]) -> bytes:
     identities, _, places = zip(*(claim.decode().partition(" ") for claim in claims), strict=True)
     if (other := compare.first_differing(identities)) is not None:
         raise MismatchError(
-            f"processes opened different checkpoints: process 0 has {places[0]},"
-            f" and process {other} has another at {places[other]}"
+            f"processes opened different checkpoints: process {group.primary} has {places[0]},"
+            f" and process {group.ranks[other]} has another at {places[other]}"
         )
     return b""

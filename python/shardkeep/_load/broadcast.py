@@ -27,7 +27,9 @@ _WORD = np.dtype(np.uint32)
 def read_and_broadcast(reader: Reader, wanted: Sequence[Wanted], operation: Operation) -> None:
     import jax
 
-    everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("all",)), jax.P())
+    members = set(operation.ranks)
+    devices = [device for device in jax.devices() if device.process_index in members]
+    everywhere = jax.NamedSharding(jax.sharding.Mesh(devices, ("all",)), jax.P())
     groups: dict[Any, list[Wanted]] = {}
     alone = []
     # Sorted: the order of a dict may differ between processes, and that of collectives must not.
@@ -43,10 +45,10 @@ def read_and_broadcast(reader: Reader, wanted: Sequence[Wanted], operation: Oper
         for placement, arrays in groups.items()
     ]
     claim = hashlib.sha256(repr((outline, reader.wave_bytes)).encode()).digest()
-    operation.decide("begin", claim, _same_request)
+    operation.decide("begin", claim, functools.partial(_same_request, operation.ranks))
     reader.read(alone)
     # Waves must be the same everywhere, so they are sized for the process with the most devices.
-    most_shards = max(collections.Counter(d.process_index for d in jax.devices()).values())
+    most_shards = max(collections.Counter(d.process_index for d in devices).values())
     for placement, arrays in groups.items():
         # For accelerators the host holds one wave at a time. Otherwise it holds the result anyway.
         size = reader.wave_bytes if any(array.is_staged for array in arrays) else math.inf
@@ -59,11 +61,12 @@ def read_and_broadcast(reader: Reader, wanted: Sequence[Wanted], operation: Oper
             assemble(wave, [buffer for _, buffer in buffers])
 
 
-def _same_request(claims: list[bytes]) -> bytes:
+def _same_request(ranks: Sequence[int], claims: list[bytes]) -> bytes:
     if (other := compare.first_differing(claims)) is not None:
         raise MismatchError(
-            f"with broadcast=True all processes must ask for the same, but process {other} asks for"
-            " other leaves, shapes, dtypes, shardings or another memory_limit than process 0"
+            f"with broadcast=True all processes must ask for the same, but process {ranks[other]}"
+            " asks for other leaves, shapes, dtypes, shardings or another memory_limit than"
+            f" process {ranks[0]}"
         )
     return b""
 

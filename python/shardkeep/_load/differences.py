@@ -30,6 +30,7 @@ class Kind(enum.StrEnum):
     NO_RULE = "no rule matches"
     NEEDS_X64 = "needs x64"
     UNSHARDABLE = "cannot be sharded"
+    OUTSIDE = "outside `processes`"
     UNCASTABLE = "cannot be cast"
 
 

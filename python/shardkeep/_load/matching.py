@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkeep import _engine, _jax_private
+from shardkeep._distributed.group import ProcessGroup, name_processes
 from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._load import target_sharding
 from shardkeep._load.differences import Difference, Differences, Kind
@@ -43,12 +44,13 @@ class Matcher:
     """Pairs stored leaves with those asked for. `wanted` then lists the arrays to read."""
 
     def __init__(
-        self, source: _engine.Source, entries: list[Entry], rules: Rules, rank: int, processes: int
+        self, source: _engine.Source, entries: list[Entry], rules: Rules, group: ProcessGroup
     ) -> None:
         self.wanted: list[Wanted] = []
         self._place, self._arrays = source.place, source.arrays()
         self._entries, self._rules = entries, rules
-        self._rank, self._processes = rank, processes
+        self._rank, self._processes = group.position, group.size
+        self._outsiders = functools.cache(lambda placement: group.outsiders(placement.holders))
         self._differences = Differences(source.place)
         self._choose: target_sharding.Chooser = lambda _: None
 
@@ -253,6 +255,8 @@ class Matcher:
         except (ValueError, IndexError, AssertionError) as error:
             spec = getattr(wanted.sharding, "spec", wanted.sharding)
             raise Difference(Kind.UNSHARDABLE, f"{wanted.shape} by {spec}") from error
+        if wanted.placement and (outsiders := self._outsiders(wanted.placement)):
+            raise Difference(Kind.OUTSIDE, f"it has shards in {name_processes(outsiders)}")
         self.wanted.append(wanted)
         return wanted
 

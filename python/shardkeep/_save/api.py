@@ -5,12 +5,13 @@ import dataclasses
 import json
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
 from shardkeep import _arguments, _engine, _threads
 from shardkeep._arguments import Path
 from shardkeep._display import progress_bar
+from shardkeep._distributed.group import ProcessGroup, checked_ranks
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import is_absent
 from shardkeep._records import Sizes
@@ -51,6 +52,7 @@ class Options:
     base: Path | None = None
     memory_limit: int | None = None
     timeout: float | None = 600
+    processes: Collection[int] | None = None
     storage_options: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
     progress: bool = False
     # For a `Checkpointer`: its step's metrics, and whether its base is only an offer.
@@ -64,7 +66,8 @@ class Options:
         _arguments.choice("compression", self.compression, "auto", "float", "none")
         _arguments.seconds(self.timeout)
         limit = _arguments.byte_limit(self.memory_limit)
-        return dataclasses.replace(self, base=base, memory_limit=limit)
+        processes = checked_ranks(self.processes)
+        return dataclasses.replace(self, base=base, memory_limit=limit, processes=processes)
 
 
 def save(
@@ -77,12 +80,13 @@ def save(
     base: Path | None = None,
     memory_limit: int | None = None,
     timeout: float | None = 600,
+    processes: Collection[int] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     progress: bool = False,
 ) -> SaveReport:
     """Saves a pytree in the folder `path`: atomically, durably and with checksums.
 
-    In a `jax.distributed` job every process must call this, with the same path and tree. Other
+    In a `jax.distributed` job all `processes` must call this, with the same path and tree. Other
     threads must not write to the tree's NumPy arrays during the call, which reads them in place.
 
     Args:
@@ -94,6 +98,7 @@ def save(
         base: An earlier checkpoint whose unchanged data is shared, not written again.
         memory_limit: Bytes of working memory beyond the arrays themselves.
         timeout: Seconds to wait for another process that makes no progress.
+        processes: The indices of the processes that make this call. By default, all.
         storage_options: The endpoint, credentials and the like for `s3://`, `gs://` or `az://`.
         progress: Show a bar on standard error.
 
@@ -103,7 +108,8 @@ def save(
     Raises:
         AlreadyExistsError: The folder is taken, and `overwrite` is not set.
         UnsupportedError: A leaf or a key cannot be stored. The message names it.
-        MismatchError: An option is invalid, or the processes passed different paths or trees.
+        MismatchError: An option is invalid, an array has shards outside `processes`, or the
+            processes passed different paths or trees.
         NotFoundError: There is no checkpoint at `base`.
         StorageError: The storage failed.
         PeerError: Another process failed, died, or made no progress for `timeout` seconds.
@@ -119,6 +125,7 @@ def save(
         base=base,
         memory_limit=memory_limit,
         timeout=timeout,
+        processes=processes,
         storage_options=storage_options,
         progress=progress,
     )
@@ -135,6 +142,7 @@ def save_async(
     base: Path | None = None,
     memory_limit: int | None = None,
     timeout: float | None = 600,
+    processes: Collection[int] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     progress: bool = False,
 ) -> concurrent.futures.Future[SaveReport]:
@@ -153,6 +161,7 @@ def save_async(
         memory_limit: Bytes of working memory beyond the arrays themselves. If copies of the arrays
             need more, this call waits until enough of them are written.
         timeout: Seconds to wait for another process that makes no progress.
+        processes: The indices of the processes that make this call. By default, all.
         storage_options: The endpoint, credentials and the like for `s3://`, `gs://` or `az://`.
         progress: Show a bar on standard error.
 
@@ -162,7 +171,7 @@ def save_async(
 
     Raises:
         UnsupportedError: A leaf or a key cannot be stored. The message names it.
-        MismatchError: An option is invalid.
+        MismatchError: An option is invalid, or an array has shards outside `processes`.
 
     Example:
         >>> saving = sk.save_async("run/1000", state)
@@ -176,6 +185,7 @@ def save_async(
         base=base,
         memory_limit=memory_limit,
         timeout=timeout,
+        processes=processes,
         storage_options=storage_options,
         progress=progress,
     )
@@ -194,10 +204,13 @@ class SaveJob(Job[SaveReport]):
 
     def __init__(self, path: Path, tree: Any, options: Options) -> None:
         self._began = time.perf_counter()
-        self._path, self._tree, self._options = path, tree, options
+        group = ProcessGroup.of(options.processes)
+        self._path, self._tree = path, tree
+        # The argument may be an iterator, which can be read only once.
+        self._options = dataclasses.replace(options, processes=None)
         self._save: _engine.Save | None = None
         self._seconds: dict[str, float] = {}
-        super().__init__(Operation("save"), _threads.Future())
+        super().__init__(Operation("save", group), _threads.Future())
 
     def prepare(self) -> None:
         operation, tree, self._tree = self.operation, self._tree, None
@@ -208,7 +221,7 @@ class SaveJob(Job[SaveReport]):
         self._base = None if options.base is None else os.fspath(options.base)
         # Copies of arrays and the engine's own buffers share the limit.
         self._half_limit = options.memory_limit and (options.memory_limit + 1) // 2
-        self._contents = Contents(tree, operation.rank, len(operation.ranks))
+        self._contents = Contents(tree, operation.group)
         self._save = _engine.Save(
             self._location,
             tree=self._contents.entries,
@@ -216,8 +229,8 @@ class SaveJob(Job[SaveReport]):
             layouts=self._contents.layouts,
             metadata=metadata_entries(options.metadata),
             metrics=metric_values(options.metrics),
-            process=operation.rank,
-            processes=len(operation.ranks),
+            process=operation.group.position,
+            processes=operation.group.size,
             monitor=operation.monitor,
         )
         self._earlier = pending.saves_to(self._location, self._base)

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from shardkeep._devices.boxes import Box
 from shardkeep._devices.placement import Placement, place
-from shardkeep._errors import UnsupportedError, abridge, warn
+from shardkeep._distributed.group import ProcessGroup, name_processes
+from shardkeep._errors import MismatchError, UnsupportedError, abridge, warn
 from shardkeep._records import (
     ArraySpec,
     KeyRole,
@@ -40,17 +41,22 @@ class DeviceArray:
     is_shared: bool
 
 
+class _OutsideGroup(Exception):
+    """An array has shards in processes that take no part in the save."""
+
+
 class Contents:
     """What a save needs of a tree. Raises, naming the leaves, if some cannot be stored."""
 
-    def __init__(self, tree: Any, rank: int, processes: int) -> None:
+    def __init__(self, tree: Any, group: ProcessGroup) -> None:
         self.specs: list[ArraySpec] = []
         self.layouts: list[Layout] = []
         self.host_arrays: list[tuple[int, NDArray[Any]]] = []
         self.device_arrays: list[DeviceArray] = []
-        self._rank, self._processes = rank, processes
+        self._group = group
         self._layout_numbers: dict[Any, int] = {}
         self._refused: list[str] = []
+        self._outside: list[str] = []
         flat = Flattened(tree)
         self._private = per_process_paths(flat)
         self._hidden = HiddenArrays(flat)
@@ -60,6 +66,9 @@ class Contents:
         ]
         if self._refused:
             raise UnsupportedError("\n  ".join(["cannot save the tree:", *abridge(self._refused)]))
+        if self._outside:
+            heading = "cannot save arrays that have shards outside `processes`:"
+            raise MismatchError("\n  ".join([heading, *abridge(self._outside)]))
         if stray := [pytrees.name(path) for path in self._hidden.attributes()]:
             warn(
                 f"these attributes hold arrays, and are not saved: {', '.join(abridge(stray))}."
@@ -73,12 +82,15 @@ class Contents:
                 return NodeKind.ARRAY, len(self.specs) - 1
             if callable(leaf) and self._hidden.are_in(leaf):
                 raise Refusal(_HOLDS_ARRAYS)
+        except _OutsideGroup as outside:
+            self._outside.append(f"{pytrees.name(path)}: {outside}")
         except Refusal as refusal:
             self._refused.append(f"{pytrees.name(path)}: {refusal}")
         return (NodeKind.PLACEHOLDER, None) if is_placeholder(leaf) else (NodeKind.VALUE, leaf)
 
     def _add(self, array: Any, role: Role | KeyRole, private: bool) -> None:
-        number, owners = len(self.specs), (self._rank,) if private else range(self._processes)
+        number = len(self.specs)
+        owners = (self._group.position,) if private else range(self._group.size)
         if isinstance(array, np.ndarray):
             self.host_arrays.append((number, array))
             layout, is_local = self._layout(None, None, owners), True
@@ -95,16 +107,24 @@ class Contents:
 
     def _layout(self, sharding: Any, placement: Placement | None, owners: Any) -> int:
         """The number of a layout. `owners` hold every shard, unless that is None."""
-        number = self._layout_numbers.setdefault((placement, owners), len(self.layouts))
-        if number == len(self.layouts):
+        if (number := self._layout_numbers.get((placement, owners))) is None:
             groups = placement.holders if placement else ((),)
-            groups = groups if owners is None else (tuple(owners),) * len(groups)
+            groups = self._positions(groups) if owners is None else (tuple(owners),) * len(groups)
+            number = self._layout_numbers[placement, owners] = len(self.layouts)
             # Every shard needs the same number of holders, so short lists repeat theirs.
             most = max(map(len, groups))
             holders = tuple(group[i * len(group) // most] for group in groups for i in range(most))
             grid = placement.grid if placement else ()
             self.layouts.append(Layout(grid, holders, _describe(sharding)))
         return number
+
+    def _positions(self, holders: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], ...]:
+        """The holders of each shard, as the checkpoint numbers them."""
+        if outsiders := self._group.outsiders(holders):
+            raise _OutsideGroup(f"it has shards in {name_processes(outsiders)}")
+        if self._group.is_whole_job:
+            return holders
+        return tuple(tuple(map(self._group.position_of, ranks)) for ranks in holders)
 
 
 def _describe(sharding: Any) -> SavedSharding | None:

@@ -5,6 +5,7 @@ import time
 
 from shardkeep import _engine
 from shardkeep._distributed.compare import differences, first_differing
+from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import MismatchError
 from shardkeep._records import Transaction
@@ -15,7 +16,8 @@ _VISIBILITY_SECONDS = 2.0
 
 def begin(operation: Operation, save: _engine.Save, location: str, overwrite: bool) -> Transaction:
     """Starts the transaction on the primary, and returns it on every process."""
-    if len(operation.ranks) == 1:
+    group = operation.group
+    if group.size == 1:
         return save.begin(overwrite)
 
     def admit(claims: list[bytes]) -> bytes:
@@ -23,8 +25,8 @@ def begin(operation: Operation, save: _engine.Save, location: str, overwrite: bo
         for what, values in (("paths", paths), ("values of overwrite", flags)):
             if (other := first_differing(values)) is not None:
                 raise MismatchError(
-                    f"processes passed different {what}: process 0 has {values[0]!r},"
-                    f" and process {other} has {values[other]!r}"
+                    f"processes passed different {what}: process {group.primary} has {values[0]!r},"
+                    f" and process {group.ranks[other]} has {values[other]!r}"
                 )
         other = first_differing(trees)
         return json.dumps(
@@ -34,8 +36,8 @@ def begin(operation: Operation, save: _engine.Save, location: str, overwrite: bo
     claim = json.dumps([location, overwrite, save.fingerprint()]).encode()
     verdict = json.loads(operation.decide("begin", claim, admit))
     if other := verdict.get("differs"):
-        outline = json.dumps(save.outline()).encode() if operation.rank in (0, other) else b""
-        operation.decide("begin", outline, lambda outlines: _differ(outlines, other))
+        outline = json.dumps(save.outline()).encode() if group.position in (0, other) else b""
+        operation.decide("begin", outline, lambda outlines: _differ(group, outlines, other))
     transaction = Transaction._make(verdict["begun"])
     deadline = time.monotonic() + _VISIBILITY_SECONDS
     while not operation.is_primary and not save.sees(transaction):
@@ -44,15 +46,15 @@ def begin(operation: Operation, save: _engine.Save, location: str, overwrite: bo
             raise operation.shared(
                 MismatchError(
                     f"processes do not see the same storage: process {operation.rank} does not see"
-                    f" the file that process 0 made in {_engine.printable(location)}."
-                    " Save to a file system that all hosts share."
+                    f" the file that process {group.primary} made in"
+                    f" {_engine.printable(location)}. Save to a file system that all hosts share."
                 )
             )
         time.sleep(0.1)
     return transaction
 
 
-def _differ(outlines: list[bytes], other: int) -> bytes:
-    lines = differences({rank: dict(json.loads(outlines[rank])) for rank in (0, other)})
+def _differ(group: ProcessGroup, outlines: list[bytes], other: int) -> bytes:
+    lines = differences({group.ranks[i]: dict(json.loads(outlines[i])) for i in (0, other)})
     advice = "Wrap a value in shardkeep.PerProcess if each process has its own."
     raise MismatchError("\n  ".join(["processes passed different trees:", *lines, advice]))

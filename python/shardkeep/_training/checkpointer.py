@@ -6,7 +6,7 @@ import functools
 import logging
 import time
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Final, Literal, Self, TypeVar, overload
 
@@ -14,7 +14,6 @@ from numpy.typing import DTypeLike
 
 from shardkeep import _arguments
 from shardkeep._arguments import Path
-from shardkeep._distributed.operation import place_in_job
 from shardkeep._errors import CheckpointError, MismatchError, PeerError, is_absent
 from shardkeep._load import api as load_api
 from shardkeep._save import api as save_api
@@ -47,7 +46,7 @@ INHERIT: Final = Inherit.INHERIT
 class Checkpointer:
     """Keeps the steps of a training run in `directory/<step>`.
 
-    In a `jax.distributed` job, every process makes the same calls with the same steps. One thread
+    In a `jax.distributed` job, all `processes` make the same calls with the same steps. One thread
     should use it: the main one, if SIGTERM is to be caught. A save runs in the background. If it
     fails, the next call raises its error, once.
 
@@ -67,6 +66,7 @@ class Checkpointer:
         base: An earlier checkpoint whose unchanged data the steps share.
         memory_limit: Bytes of working memory beyond the arrays themselves, for saves and loads.
         timeout: Seconds to wait for another process that makes no progress.
+        processes: The indices of the processes that share this run. By default, all.
         storage_options: The endpoint, credentials and the like for `s3://`, `gs://` or `az://`.
         progress: Show a bar on standard error, for saves and loads.
 
@@ -102,6 +102,7 @@ class Checkpointer:
         base: Path | None = None,
         memory_limit: int | None = None,
         timeout: float | None = 600,
+        processes: Collection[int] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         progress: bool = False,
     ) -> None:
@@ -118,6 +119,7 @@ class Checkpointer:
             base=base,
             memory_limit=memory_limit,
             timeout=timeout,
+            processes=processes,
             storage_options=storage_options,
             progress=progress,
         ).checked()
@@ -132,6 +134,7 @@ class Checkpointer:
             every_seconds=every_seconds,
             max_overhead=max_overhead,
             timeout=_arguments.seconds(timeout),
+            processes=self._options.processes,
         )
         self._release = weakref.finalize(self, self._schedule.close)
 
@@ -161,7 +164,7 @@ class Checkpointer:
         """
         step = self._begin_step(step)
         failure = self._manager.failure
-        if failure is not None and _is_alone():
+        if failure is not None and self._manager.group.size == 1:
             self._manager.settle()
         due = self._is_due(step)
         # Processes raise a failure at a step that they have voted on, unless one is not there to
@@ -228,8 +231,8 @@ class Checkpointer:
         try:
             earlier_failure = self._settle_before_save(is_preemption)
             future = self._manager.save(step, tree, metrics, metadata)
-            self._schedule.is_saving = True
-            future.add_done_callback(functools.partial(_note_end, self._schedule))
+            self._schedule.is_saving, is_alone = True, self._manager.group.size == 1
+            future.add_done_callback(functools.partial(_note_end, self._schedule, is_alone))
             if is_preemption:
                 self._answer_preemption()
         except CheckpointError:
@@ -517,7 +520,7 @@ class Checkpointer:
                 # No save can succeed without the process that is dead or stuck.
                 self._manager.decline(error)
                 raise
-            if _is_alone() and not is_preemption:
+            if self._manager.group.size == 1 and not is_preemption:
                 raise
             # Other processes may have had this error earlier, and be saving now.
             return error
@@ -547,13 +550,10 @@ def _open_place(
     return FolderPlace(_arguments.location(directory, options))
 
 
-def _is_alone() -> bool:
-    _, processes = place_in_job()
-    return processes == 1
-
-
-def _note_end(schedule: Schedule, saving: concurrent.futures.Future[SaveReport]) -> None:
+def _note_end(
+    schedule: Schedule, is_alone: bool, saving: concurrent.futures.Future[SaveReport]
+) -> None:
     schedule.is_saving = False
     error = saving.exception()
-    if error is not None and not _is_alone() and not is_absent(error):
+    if error is not None and not is_alone and not is_absent(error):
         schedule.has_unraised_failure = True

@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from shardkeep import _engine, _threads
 from shardkeep._arguments import Location
-from shardkeep._distributed.operation import Operation, place_in_job
+from shardkeep._distributed.group import ProcessGroup
+from shardkeep._distributed.operation import Operation
 from shardkeep._errors import MismatchError, NotFoundError
 from shardkeep._load import api as load_api
 from shardkeep._save import api as save_api
@@ -25,7 +26,7 @@ _log = logging.getLogger("shardkeep")
 class StepManager:
     """The steps in one `Place`, with at most one save under way.
 
-    One thread uses it, and in a job every process makes the same calls to `save` and `restore`.
+    One thread uses it, and in a job all of its `group` make the same calls to `save` and `restore`.
     It is idle, or has a pending save, which runs in a thread of its own. `settle` waits for that
     save and makes the manager idle again. If the save failed, that one call raises its error. The
     other methods settle first, so they raise it too. `Retention` has a third thread.
@@ -59,6 +60,16 @@ class StepManager:
         return os.getpid() != self._pid
 
     @property
+    def group(self) -> ProcessGroup:
+        """The processes that share this run. The job may begin after the manager is made."""
+        return ProcessGroup.of(self._processes)
+
+    @property
+    def _processes(self) -> Collection[int] | None:
+        # A forked child is no part of its parent's job.
+        return None if self.is_inherited else self._options.processes
+
+    @property
     def failure(self) -> BaseException | None:
         """The error that `settle` would raise, if the pending save has already failed."""
         job = self._pending
@@ -85,7 +96,7 @@ class StepManager:
             job.run(background=True)
             self._pending, self.current, self._has_failed = job, step, False
             self._passed_over.discard(step)
-            if _is_primary():
+            if self.group.is_primary:
                 self._retention.follow(step, job.future)
         for metric in self._unchecked_metrics:
             if metric not in (metrics or ()):
@@ -95,7 +106,7 @@ class StepManager:
 
     def decline(self, error: BaseException) -> None:
         """In place of `save`: tells the processes that do call it that the save is off."""
-        Operation("save").leave(error)
+        Operation("save", self.group).leave(error)
 
     def abandon(self, error: BaseException) -> None:
         """Stops the pending save, unless it is too late for that, and does not wait for it."""
@@ -111,7 +122,7 @@ class StepManager:
             self.current, self._has_failed = None, True
             raise error
         self._last_saved = self.current
-        if self.current is not None and not _is_primary():
+        if self.current is not None and not self.group.is_primary:
             self._retention.note_saved(self.current)
 
     def wait(self) -> None:
@@ -123,6 +134,7 @@ class StepManager:
     def restore(self, like: Any, options: load_api.Options) -> resume.Restored | None:
         """The newest step that is whole, or None on a fresh run."""
         self.wait()
+        options = dataclasses.replace(options, processes=self._processes)
         restored = resume.restore(self._place_for(options), like, options)
         if restored is not None:
             self.current, self._has_failed = restored.step, False
@@ -132,6 +144,7 @@ class StepManager:
     def load(self, step: int | None, like: Any, options: load_api.Options) -> Any:
         """Loads a step, or for None the latest."""
         self.settle()
+        options = dataclasses.replace(options, processes=self._processes)
         place = self._place_for(options)
         if step is None and (step := self._latest(place)) is None:
             raise NotFoundError(f"{_engine.printable(place.name)} has no steps")
@@ -142,7 +155,7 @@ class StepManager:
         """The steps that retention leaves, ascending."""
         self.wait()
         steps, doomed = self._listed(self.place), set[int]()
-        if self._last_saved is not None and not _is_primary():
+        if self._last_saved is not None and not self.group.is_primary:
             # The primary may still be deleting, so leave out what it will delete.
             doomed.update(self._retention.expired(steps, self._last_saved))
         return [step.number for step in steps if step.number not in doomed]
@@ -187,8 +200,3 @@ class StepManager:
             return None
         step = self._latest(self.place) if self.current is None else self.current
         return None if step is None else self.place.base(step)
-
-
-def _is_primary() -> bool:
-    rank, _ = place_in_job()
-    return rank == 0

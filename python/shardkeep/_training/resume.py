@@ -4,6 +4,7 @@ import json
 from typing import Any, NamedTuple
 
 from shardkeep import _arguments, _engine
+from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import CorruptError, PeerError, warn
 from shardkeep._load import api as load_api
@@ -28,7 +29,8 @@ class _Fate(NamedTuple):
 def restore(place: Place, like: Any, options: load_api.Options) -> Restored | None:
     """The newest step that loads, or None if the run has never saved one."""
     damaged: dict[int, str] = {}
-    with Operation("restore", timeout=_arguments.seconds(options.timeout)) as operation:
+    group = ProcessGroup.of(options.processes)
+    with Operation("restore", group, timeout=_arguments.seconds(options.timeout)) as operation:
         _check(options)
         listed = operation.decide("list", b"", lambda _: json.dumps(place.copies()).encode())
         for copy in map(StepCopy._make, json.loads(listed)):

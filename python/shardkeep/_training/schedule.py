@@ -14,10 +14,12 @@ import operator
 import os
 import threading
 import time
+from collections.abc import Collection
 
 from shardkeep import _jax_private, _threads
+from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.kv_store import Mailbox, next_mailbox
-from shardkeep._distributed.operation import Operation, place_in_job
+from shardkeep._distributed.operation import Operation
 from shardkeep._errors import CheckpointError, MismatchError, PeerError
 from shardkeep._training import sigterm
 
@@ -60,8 +62,9 @@ class Schedule:
         every_seconds: float | None,
         max_overhead: float | None,
         timeout: float,
+        processes: Collection[int] | None,
     ) -> None:
-        self._series, self._timeout = series, timeout
+        self._series, self._timeout, self._processes = series, timeout, processes
         self._every = every
         self._period, self._max_overhead = every_seconds or math.inf, max_overhead
         self._is_watching = bool(every or every_seconds or max_overhead)
@@ -183,8 +186,9 @@ class Schedule:
         # While steps count up by one they equal the ticks, as callers of JAX's own check expect.
         self._tick, self._is_watching = step - 1, True
         sigterm.listen(self._on_signal)
-        if place_in_job()[1] > 1:
-            mailbox = next_mailbox("schedule", self._series)
+        self._group = ProcessGroup.of(self._processes)
+        if self._group.size > 1:
+            mailbox = next_mailbox("schedule", self._series, list(self._group.ranks))
             self._voter = threading.Thread(
                 target=self._serve, args=[mailbox], name="shardkeep-schedule", daemon=True
             )
@@ -192,13 +196,13 @@ class Schedule:
 
     def _serve(self, mailbox: Mailbox) -> None:
         """Calls and attends votes, until this or another process closes."""
-        (rank, processes), votes = place_in_job(), 0
+        processes, votes = self._group.size, 0
         # The coordinator gets no more than a few thousand of these requests a second.
         pause = max(0.05, processes / 2000)
         with contextlib.suppress(PeerError):
             try:
                 while not self._closed.wait(pause):
-                    if self._has_news(keeps_time=rank == 0):
+                    if self._has_news(keeps_time=self._group.is_primary):
                         mailbox.write("votes", b"%d" % (votes + 1))
                     if int(mailbox.read("votes") or 0) > votes:
                         votes += 1
@@ -211,7 +215,9 @@ class Schedule:
                 mailbox.leave(processes)
 
     def _operation(self) -> Operation:
-        return Operation("vote on the next save", series=self._series, timeout=self._timeout)
+        return Operation(
+            "vote on the next save", self._group, series=self._series, timeout=self._timeout
+        )
 
     def _vote(self) -> bool:
         """Returns False if another process has closed."""
@@ -221,7 +227,7 @@ class Schedule:
             return json.dumps([max(ticks) + 1, functools.reduce(operator.or_, reasons)]).encode()
 
         with self._lock:
-            news = self._take_news(keeps_time=place_in_job()[0] == 0)
+            news = self._take_news(keeps_time=self._group.is_primary)
             try:
                 with self._operation() as operation:
                     self._open_vote = operation

@@ -10,7 +10,7 @@ import numpy as np
 from shardkeep import _engine
 from shardkeep._devices import transfer
 from shardkeep._devices.placement import place
-from shardkeep._distributed.operation import place_in_job
+from shardkeep._distributed.group import place_in_job
 from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._records import ZarrDocument, ZarrPiece, ZarrWrite
 from shardkeep._tree import dtypes, leaves

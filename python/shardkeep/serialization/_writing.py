@@ -8,7 +8,8 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from shardkeep import _engine, _threads
-from shardkeep._distributed.operation import Operation, place_in_job
+from shardkeep._distributed.group import ProcessGroup
+from shardkeep._distributed.operation import Operation
 from shardkeep._errors import PeerError, is_absent
 from shardkeep._records import ZarrWrite
 from shardkeep._save.job import Job
@@ -43,8 +44,8 @@ class WriteJob(Job[None]):
         # Process 0 calls them once all is stored.
         self.callbacks: list[Callable[[], object]] = []
         self._capture = capture
-        ranks = [place_in_job()[0]] if timeout is None else None
-        super().__init__(Operation("serialization", ranks=ranks, timeout=timeout or 0), Commit())
+        group = ProcessGroup.alone() if timeout is None else ProcessGroup.of()
+        super().__init__(Operation("serialization", group, timeout=timeout or 0), Commit())
 
     def prepare(self) -> None:
         # The function refers to the arrays, which the job must not keep alive.
