@@ -19,6 +19,7 @@ from shardkeep._records import (
     StepSummary,
     StoredArray,
     Transaction,
+    View,
     ZarrDocument,
     ZarrPlace,
     ZarrWrite,
@@ -58,7 +59,7 @@ def printable(text: str) -> str: ...
 def resolve(path: str) -> str:
     """The absolute form of a path."""
 
-def check_patterns(select: Sequence[str] | None, rename: Sequence[tuple[str, str]]) -> None:
+def check_patterns(view: View) -> None:
     """Raises if a load would refuse these patterns whatever the checkpoint."""
 
 def step_name(number: int) -> str: ...
@@ -127,13 +128,11 @@ class Source:
     def metrics(self) -> dict[str, Any]: ...
     def metadata(self) -> list[Entry]: ...
     def arrays(self) -> list[StoredArray]: ...
-    def tree(
-        self, select: Sequence[str] | None, rename: Sequence[tuple[str, str]]
-    ) -> list[Entry]: ...
-    def other_tree(
-        self, select: Sequence[str] | None, rename: Sequence[tuple[str, str]]
-    ) -> list[Entry] | None:
-        """An Orbax step's only tree, or the step around such a tree, if the patterns fit it."""
+    def tree(self) -> list[Entry]: ...
+    def view(self, view: View) -> Source:
+        """The checkpoint as `view` makes it look. No array is read."""
+    def other_view(self) -> Source | None:
+        """An Orbax step's only tree, or the step around such a tree."""
     def edges(self, array: int) -> list[list[int]]:
         """For each axis, the indices at which a tile starts."""
     def read(

@@ -135,12 +135,19 @@ class ReadRequest(NamedTuple):
     memory: NDArray[Any]
 
 
+class View(NamedTuple):
+    """What to make of a checkpoint's tree, step by step."""
+
+    at: str | None
+    select: Sequence[str] | None
+    rename: Sequence[tuple[str, str]]
+
+
 class Conversion(NamedTuple):
     """The options of `convert`, each already checked."""
 
     to: str
-    select: Sequence[str] | None
-    rename: Sequence[tuple[str, str]]
+    view: View
     dtype: str | None
     checked: bool
     metadata: Sequence[Entry] | None

@@ -29,6 +29,9 @@ pub struct Convert {
     #[arg(value_parser = PossibleValuesParser::new(Format::WRITTEN.map(Format::name))
         .try_map(|name| name.parse::<Format>()))]
     to: Option<Format>,
+    /// Take the subtree of this name for the whole checkpoint
+    #[arg(long, value_name = "NAME")]
+    at: Option<String>,
     #[command(flatten)]
     selection: Selection,
     /// Replace matches in the selected names, as Python's re.sub does; may be repeated
@@ -87,6 +90,7 @@ impl Convert {
     fn options(&self) -> ConvertOptions {
         let mut options = ConvertOptions::default();
         options.to = self.to.unwrap_or(Format::implied_by(&self.target.to_string_lossy()));
+        options.at = self.at.clone();
         options.select = self.selection.globs().map(<[_]>::to_vec);
         options.rename =
             self.rename.as_chunks().0.iter().map(|pair: &[_; 2]| pair.clone().into()).collect();

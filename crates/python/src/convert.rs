@@ -8,7 +8,7 @@ use shardkeep::{Compression, ConvertOptions, Format};
 
 use crate::buffers::{DTypeName, to_casting};
 use crate::errors::raise;
-use crate::load::Source;
+use crate::load::{Source, View};
 use crate::location::Location;
 use crate::monitor::{Monitor, interruptible};
 use crate::records::{class, record};
@@ -17,8 +17,7 @@ use crate::trees::{Entry, to_tree};
 record! {
     struct Conversion<'py> {
         to: String,
-        select: Option<Vec<String>>,
-        rename: Vec<(String, String)>,
+        view: View,
         dtype: Option<DTypeName>,
         checked: bool,
         metadata: Option<Vec<Entry<'py>>>,
@@ -39,8 +38,9 @@ pub fn convert<'py>(
 ) -> PyResult<Bound<'py, PyAny>> {
     let mut options = ConvertOptions::default();
     options.to = given.to.parse().map_err(raise)?;
-    options.select = given.select;
-    options.rename = given.rename;
+    options.at = given.view.at;
+    options.select = given.view.select;
+    options.rename = given.view.rename;
     options.dtype = given.dtype.map(|dtype| dtype.0);
     options.casting = to_casting(given.checked);
     options.metadata =

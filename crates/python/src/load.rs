@@ -24,6 +24,10 @@ record! {
     }
 }
 
+record! {
+    struct View { at: Option<String>, select: Option<Vec<String>>, rename: Vec<(String, String)> }
+}
+
 /// What the reads of one load share, whichever sources they are from.
 #[pyclass(frozen, module = "shardkeep._engine")]
 pub struct Reads {
@@ -95,26 +99,21 @@ impl Source {
         from_arrays(py, &self.0.contents().arrays)
     }
 
-    fn tree<'py>(
-        &self,
-        py: Python<'py>,
-        select: Option<Vec<String>>,
-        rename: Vec<(String, String)>,
-    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let tree =
-            py.detach(|| engine::select(&self.0.contents().tree, select.as_deref(), &rename));
-        from_tree(py, &tree.map_err(raise)?)
+    fn tree<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        from_tree(py, &self.0.contents().tree)
     }
 
-    fn other_tree<'py>(
-        &self,
-        py: Python<'py>,
-        select: Option<Vec<String>>,
-        rename: Vec<(String, String)>,
-    ) -> PyResult<Option<Vec<Bound<'py, PyAny>>>> {
-        let select = |tree| engine::select(&tree, select.as_deref(), &rename).ok();
-        let tree = py.detach(|| self.0.contents().other_tree().and_then(select));
-        tree.map(|tree| from_tree(py, &tree)).transpose()
+    fn view(&self, py: Python<'_>, view: View) -> PyResult<Self> {
+        let options = engine::ViewOptions {
+            at: view.at.as_deref(),
+            select: view.select.as_deref(),
+            rename: &view.rename,
+        };
+        py.detach(|| self.0.view(options)).map(Self).map_err(raise)
+    }
+
+    fn other_view(&self) -> Option<Self> {
+        self.0.other_view().map(Self)
     }
 
     fn edges(&self, array: usize) -> Vec<Vec<usize>> {
@@ -153,6 +152,6 @@ impl Source {
 }
 
 #[pyfunction]
-pub fn check_patterns(select: Option<Vec<String>>, rename: Vec<(String, String)>) -> PyResult<()> {
-    engine::check_patterns(&select.unwrap_or_default(), &rename).map_err(raise)
+pub fn check_patterns(view: View) -> PyResult<()> {
+    engine::check_patterns(&view.select.unwrap_or_default(), &view.rename).map_err(raise)
 }

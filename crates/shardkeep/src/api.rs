@@ -11,7 +11,7 @@ use shardkeep_store::{ReadStore, Store};
 use crate::formats::native::write::{ArraySpec, Piece, Plan, SaveSession, WriteOptions};
 use crate::read::{Reading, Source, Target};
 use crate::runtime::{Budget, Location, Monitor};
-use crate::view::select;
+use crate::view::ViewOptions;
 use crate::{Array, Compression, Error, Result};
 
 /// How to [`save`]. Start from the default and set fields.
@@ -48,6 +48,8 @@ pub struct SaveReport {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct LoadOptions {
+    /// The name of a subtree that stands for the whole checkpoint.
+    pub at: Option<String>,
     /// Globs on leaf names, in which `*` crosses `/`. `None` takes every leaf.
     pub select: Option<Vec<String>>,
     /// Regular expressions and their replacements, applied in turn to the selected names.
@@ -162,14 +164,17 @@ impl Checkpoint {
 
     /// Loads the tree, or the part of it that `options` selects.
     pub fn load(&self, options: &LoadOptions) -> Result<Tree<Array>> {
-        let contents = self.0.contents();
-        let tree = select(&contents.tree, options.select.as_deref(), &options.rename)?;
-        let mut wanted = Vec::new();
-        let numbered = tree.map(&mut |&array| {
+        let view = Self(self.0.view(ViewOptions {
+            at: options.at.as_deref(),
+            select: options.select.as_deref(),
+            rename: &options.rename,
+        })?);
+        let (contents, mut wanted) = (view.0.contents(), Vec::new());
+        let numbered = contents.tree.map(&mut |&array| {
             wanted.push((array, contents.arrays[array].region()));
             wanted.len() - 1
         });
-        let mut arrays = self.fetch(&wanted, options)?;
+        let mut arrays = view.fetch(&wanted, options)?;
         for (array, (position, _)) in arrays.iter_mut().zip(&wanted) {
             if array.dtype() == contents.arrays[*position].dtype {
                 array.info.role = contents.arrays[*position].role.clone();
@@ -179,7 +184,7 @@ impl Checkpoint {
     }
 
     /// Loads regions of this checkpoint's [`leaves`](Self::leaves), each as an array of its own. Only
-    /// the tiles that they touch are read, each once. `select` and `rename` play no part.
+    /// the tiles that they touch are read, each once. `at`, `select` and `rename` play no part.
     pub fn read(&self, regions: &[(&Leaf, Region)], options: &LoadOptions) -> Result<Vec<Array>> {
         let locate =
             |(leaf, region): &(&Leaf, Region)| match self.0.contents().arrays.get(leaf.position) {

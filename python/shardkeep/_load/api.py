@@ -17,10 +17,10 @@ from shardkeep._errors import MismatchError
 from shardkeep._load import opening
 from shardkeep._load.broadcast import read_and_broadcast
 from shardkeep._load.matching import Matcher, Rules
-from shardkeep._load.options import float_dtype, globs, renames
+from shardkeep._load.options import float_dtype, view_of
 from shardkeep._load.reader import Reader
 from shardkeep._load.target_sharding import chosen_spans_processes, spans_processes
-from shardkeep._records import Entry, NodeKind
+from shardkeep._records import NodeKind, View
 from shardkeep._tree import pytrees
 from shardkeep._tree.pytrees import Branch, Flattened
 
@@ -32,6 +32,7 @@ def load(
     path: Path,
     like: None = ...,
     *,
+    at: str | None = ...,
     select: str | Sequence[str] | None = ...,
     rename: Mapping[str, str] | None = ...,
     dtype: DTypeLike | None = ...,
@@ -53,6 +54,7 @@ def load(
     path: Path,
     like: T,
     *,
+    at: str | None = ...,
     select: str | Sequence[str] | None = ...,
     rename: Mapping[str, str] | None = ...,
     dtype: DTypeLike | None = ...,
@@ -73,6 +75,7 @@ def load(
     path: Path,
     like: Any = None,
     *,
+    at: str | None = None,
     select: str | Sequence[str] | None = None,
     rename: Mapping[str, str] | None = None,
     dtype: DTypeLike | None = None,
@@ -99,6 +102,8 @@ def load(
         like: Arrays or `jax.ShapeDtypeStruct`s, which give the result's containers, dtypes,
             shardings, layouts and memory kinds. Without it the containers are dicts, lists and
             tuples.
+        at: The name of a subtree, such as "model/params", that stands for the whole checkpoint
+            in all that follows.
         select: Globs on leaf names, in which `*` crosses `/`.
         rename: `{regex: replacement}`, applied in turn to the selected names.
         dtype: The dtype for all floating-point arrays.
@@ -134,10 +139,11 @@ def load(
         ```python
         like = jax.eval_shape(make_state)
         state = sk.load("run/final", like, sharding=jax.P("data"), mesh=mesh)
-        params = sk.load("run/final", select="params/*", dtype=jnp.bfloat16)
+        params = sk.load("run/final", at="params", dtype=jnp.bfloat16)
         ```
     """
     options = Options(
+        at=at,
         select=select,
         rename=rename,
         dtype=dtype,
@@ -161,6 +167,7 @@ def load(
 class Options:
     """The keyword arguments of `load`."""
 
+    at: str | None = None
     select: str | Sequence[str] | None = None
     rename: Mapping[str, str] | None = None
     dtype: Any = None
@@ -176,6 +183,9 @@ class Options:
     processes: Collection[int] | None = None
     storage_options: Mapping[str, Any] | None = None
     progress: bool = False
+
+    def view(self) -> View:
+        return view_of(at=self.at, select=self.select, rename=self.rename)
 
     def rules(self) -> Rules:
         dtype = None if self.dtype is None else float_dtype(self.dtype)
@@ -216,9 +226,10 @@ def _load(
     source: _engine.Source,
 ) -> Any:
     rules, limit = options.rules(), _arguments.byte_limit(options.memory_limit)
+    source = _view(source, like, options.view())
     if source.matches_by_name:
         rules = dataclasses.replace(rules, by_name=True)
-    entries = _entries(source, like, options)
+    entries = source.tree()
     matcher = Matcher(source, entries, rules, group)
     leaves = matcher.all_arrays() if like is None else matcher.match(like)
     wanted = matcher.wanted
@@ -239,29 +250,29 @@ def _load(
     return like.rebuild(results)
 
 
-def _entries(source: _engine.Source, like: Flattened | None, options: Options) -> list[Entry]:
-    """The stored tree: an Orbax step or its only tree item, whichever is more like `like`."""
-    patterns = globs(options.select), renames(options.rename)
-    other = source.other_tree(*patterns) if like is not None else None
+def _view(source: _engine.Source, like: Flattened | None, view: View) -> _engine.Source:
+    """The view of an Orbax step or of its only tree item, whichever is more like `like`."""
+    if like is None or (other := source.other_view()) is None:
+        return source.view(view)
     try:
-        entries = source.tree(*patterns)
+        other = other.view(view)
     except MismatchError:
-        if other is None:
-            raise
+        return source.view(view)
+    try:
+        source = source.view(view)
+    except MismatchError:
         return other
-    if other is None or like is None:
-        return entries
     names = {_engine.leaf_name(path) for path, node in like.nodes if type(node) is not Branch}
 
-    def fit(tree: list[Entry]) -> int:
+    def fit(candidate: _engine.Source) -> int:
         leaves = (
             path
-            for path, kind, _ in pytrees.paths(tree)
+            for path, kind, _ in pytrees.paths(candidate.tree())
             if kind in (NodeKind.ARRAY, NodeKind.VALUE)
         )
         return sum(_engine.leaf_name(path) in names for path in leaves)
 
-    return max(entries, other, key=fit)
+    return max(source, other, key=fit)
 
 
 def _is_collective(like: Flattened | None, options: Options) -> bool:

@@ -8,7 +8,7 @@ from shardkeep import _arguments, _engine
 from shardkeep._arguments import Path
 from shardkeep._display import progress_bar
 from shardkeep._load import opening
-from shardkeep._load.options import float_dtype, globs, renames
+from shardkeep._load.options import float_dtype, view_of
 from shardkeep._records import Conversion
 from shardkeep._save import pending
 from shardkeep._save.api import SaveReport
@@ -20,6 +20,7 @@ def convert(
     target: Path,
     *,
     to: Literal["shardkeep", "orbax", "safetensors"] | None = None,
+    at: str | None = None,
     select: str | Sequence[str] | None = None,
     rename: Mapping[str, str] | None = None,
     dtype: Any = None,
@@ -42,6 +43,8 @@ def convert(
         target: A folder. For safetensors, a name that ends in `.safetensors` is a single file.
         to: The format to write. By default it is safetensors if `target` ends in `.safetensors`,
             and otherwise Shardkeep's own.
+        at: The name of a subtree, such as "model/params", that stands for the whole checkpoint
+            in all that follows.
         select: Globs on leaf names, in which `*` crosses `/`.
         rename: `{regex: replacement}`, applied in turn to the selected names.
         dtype: The dtype for all floating-point arrays.
@@ -71,7 +74,7 @@ def convert(
     Example:
         Export a training state's parameters for Hugging Face::
 
-            sk.convert("run/9000", "model.safetensors", select="params/*", dtype="bfloat16")
+            sk.convert("run/9000", "model.safetensors", at="params", dtype="bfloat16")
     """
     began, monitor = time.perf_counter(), _engine.Monitor()
     if max_shard_size is not None:
@@ -80,8 +83,7 @@ def convert(
     to_format = _engine.implied_format(destination) if to is None else to
     options = Conversion(
         to=_arguments.choice("to", to_format, "shardkeep", "orbax", "safetensors"),
-        select=globs(select),
-        rename=renames(rename),
+        view=view_of(at=at, select=select, rename=rename),
         dtype=None if dtype is None else float_dtype(dtype).name,
         checked=_arguments.choice("casting", casting, "checked", "unsafe") == "checked",
         metadata=None if metadata is None else metadata_entries(metadata),

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardkeep._errors import MismatchError, UnsupportedError
+from shardkeep._records import View
 from shardkeep._tree import dtypes
 
 
@@ -20,7 +21,13 @@ def float_dtype(dtype: Any) -> dtypes.DType:
     raise MismatchError(f"dtype must be a floating-point dtype, not {dtype!r}")
 
 
-def globs(select: Any) -> list[str] | None:
+def view_of(*, at: Any, select: Any, rename: Any) -> View:
+    if not isinstance(at, str | None):
+        raise MismatchError(f'at must be the name of a subtree, such as "params", not {at!r}')
+    return View(at, _globs(select), _renames(rename))
+
+
+def _globs(select: Any) -> list[str] | None:
     if select is None:
         return None
     globs = (
@@ -31,7 +38,7 @@ def globs(select: Any) -> list[str] | None:
     return globs
 
 
-def renames(rename: Any) -> list[tuple[str, str]]:
+def _renames(rename: Any) -> list[tuple[str, str]]:
     def spell(pattern: Any) -> Any:
         if not isinstance(pattern, re.Pattern):
             return pattern

@@ -249,6 +249,7 @@ class Checkpointer:
         self,
         state: T,
         *,
+        at: str | None = None,
         select: str | Sequence[str] | None = None,
         rename: Mapping[str, str] | None = None,
         dtype: DTypeLike | None = None,
@@ -289,6 +290,7 @@ class Checkpointer:
             ```
         """
         options = load_api.Options(
+            at=at,
             select=select,
             rename=rename,
             dtype=dtype,
@@ -313,6 +315,7 @@ class Checkpointer:
         step: int | None = ...,
         like: None = ...,
         *,
+        at: str | None = ...,
         select: str | Sequence[str] | None = ...,
         rename: Mapping[str, str] | None = ...,
         dtype: DTypeLike | None = ...,
@@ -334,6 +337,7 @@ class Checkpointer:
         step: int | None = ...,
         like: T = ...,
         *,
+        at: str | None = ...,
         select: str | Sequence[str] | None = ...,
         rename: Mapping[str, str] | None = ...,
         dtype: DTypeLike | None = ...,
@@ -354,6 +358,7 @@ class Checkpointer:
         step: int | None = None,
         like: Any = None,
         *,
+        at: str | None = None,
         select: str | Sequence[str] | None = None,
         rename: Mapping[str, str] | None = None,
         dtype: DTypeLike | None = None,
@@ -387,10 +392,11 @@ class Checkpointer:
 
         Example:
             ```python
-            params = sk.Checkpointer("run").load(400, select="params/*")["params"]
+            params = sk.Checkpointer("run").load(400, at="params")
             ```
         """
         options = load_api.Options(
+            at=at,
             select=select,
             rename=rename,
             dtype=dtype,

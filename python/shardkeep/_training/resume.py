@@ -8,7 +8,6 @@ from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import CorruptError, PeerError, warn
 from shardkeep._load import api as load_api
-from shardkeep._load.options import globs, renames
 from shardkeep._training.steps.place import Place, StepCopy
 
 
@@ -69,7 +68,7 @@ def _check(options: load_api.Options) -> None:
     """Raises now, on a fresh run too, what would otherwise be raised only at the first restart."""
     options.rules()
     _arguments.byte_limit(options.memory_limit)
-    _engine.check_patterns(globs(options.select), renames(options.rename))
+    _engine.check_patterns(options.view())
 
 
 def _try_to_load(

@@ -144,7 +144,7 @@ def explain(
 
 
 def _stored(source: _engine.Source) -> Any:
-    return stored_tree(source.tree(None, []), source.arrays())
+    return stored_tree(source.tree(), source.arrays())
 
 
 def _axis_sizes(mesh: Any) -> dict[str, int]:

@@ -9,7 +9,7 @@ use crate::formats::conversion::{ConvertOptions, Destination, Job, MemorySplit};
 use crate::formats::{ADAPTERS, leftovers, native};
 use crate::read::{Format, Item, Source};
 use crate::runtime::{Location, Monitor};
-use crate::view::select;
+use crate::view::ViewOptions;
 use crate::{Error, Result, SaveReport};
 
 /// Writes the checkpoint at `source`, whatever its format, to `target`: atomically, durably and
@@ -37,17 +37,22 @@ pub fn convert_to(
     if options.max_shard_size.is_some() && options.to != Format::Safetensors {
         return Err(Error::Mismatch("a shard size applies only to safetensors".into()));
     }
+    let source = &source.view(ViewOptions {
+        at: options.at.as_deref(),
+        select: options.select.as_deref(),
+        rename: &options.rename,
+    })?;
     let contents = source.contents();
     let mut notes = match &options.metadata {
         Some(metadata) => Notes { metadata: metadata.map(&mut |()| 0), ..Notes::default() },
         None => contents.notes.clone(),
     };
-    notes.by_name = contents.matches_by_name() || !options.rename.is_empty();
+    notes.by_name = contents.matches_by_name();
     if let Some(Item::Only(name)) = &contents.item {
         notes.item = Some(name.clone());
     }
     notes.validate().map_err(|why| Error::Mismatch(format!("the metadata {why}")))?;
-    let tree = select(&contents.tree, options.select.as_deref(), &options.rename)?;
+    let tree = contents.tree.clone();
     let mut arrays = Vec::new();
     tree.map(&mut |&array| arrays.push(array));
     source.ensure_plausible(&arrays)?;

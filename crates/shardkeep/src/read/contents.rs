@@ -22,6 +22,7 @@ pub struct Contents {
 }
 
 /// The name of the one item of an Orbax step that is a tree.
+#[derive(Clone)]
 pub enum Item {
     /// It is a child of [`Contents::tree`].
     Only(Value),
@@ -33,6 +34,20 @@ impl Contents {
     pub(crate) fn bare(tree: Tree<usize>, arrays: Vec<ArrayInfo>) -> Self {
         let (notes, identity, created, unchecked, item) = Default::default();
         Self { format: Format::default(), tree, arrays, notes, identity, created, unchecked, item }
+    }
+
+    /// The same, with another tree over its arrays.
+    pub(crate) fn with_tree(&self, tree: Tree<usize>) -> Self {
+        Self {
+            format: self.format,
+            tree,
+            arrays: self.arrays.clone(),
+            notes: self.notes.clone(),
+            identity: self.identity.clone(),
+            created: self.created,
+            unchecked: self.unchecked.clone(),
+            item: self.item.clone(),
+        }
     }
 
     /// Whether a caller's leaf may match a stored one by its name alone. Other formats turn the keys

@@ -20,12 +20,16 @@ use crate::{Error, Result};
 /// Lines of damage that one error lists.
 const MOST_LISTED: usize = 50;
 
+#[derive(Clone)]
 pub struct Source {
     store: Arc<dyn ReadStore>,
     place: String,
     catalog: Arc<dyn Catalog>,
-    contents: Contents,
-    warnings: Mutex<Vec<String>>,
+    /// What the files hold. Messages name arrays as it does.
+    stored: Arc<Contents>,
+    /// What callers see, which in a view is something else.
+    shown: Arc<Contents>,
+    warnings: Arc<Mutex<Vec<String>>>,
 }
 
 impl Source {
@@ -35,11 +39,18 @@ impl Source {
         contents: Contents,
         catalog: Arc<dyn Catalog>,
     ) -> Self {
-        Self { store, place, catalog, contents, warnings: Mutex::default() }
+        let stored = Arc::new(contents);
+        let shown = Arc::clone(&stored);
+        Self { store, place, catalog, stored, shown, warnings: Arc::default() }
+    }
+
+    /// The same checkpoint with other contents, whose arrays keep their numbers.
+    pub(crate) fn showing(&self, shown: Contents) -> Self {
+        Self { shown: Arc::new(shown), ..self.clone() }
     }
 
     pub fn contents(&self) -> &Contents {
-        &self.contents
+        &self.shown
     }
 
     /// Where the checkpoint is, fit for a message.
@@ -63,7 +74,7 @@ impl Source {
 
     /// Milliseconds from 1970.
     pub fn created(&self) -> Option<u64> {
-        self.contents.created
+        self.stored.created
     }
 
     /// Bytes in the files of array data.
@@ -73,11 +84,11 @@ impl Source {
 
     /// The regions of an array for whose elements the format has a hash.
     pub fn hashes(&self, array: usize) -> Result<Vec<(Region, Hash)>> {
-        if self.contents.format != Format::Shardkeep {
+        if self.stored.format != Format::Shardkeep {
             return Ok(Vec::new());
         }
         let mut found =
-            self.find(&[(array, &self.contents.arrays[array].region())], Budget::new(None)?)?;
+            self.find(&[(array, &self.stored.arrays[array].region())], Budget::new(None)?)?;
         let hashes = found.blocks.into_iter().filter_map(|block| Some((block.region, block.hash?)));
         found.damage.pop().map_or_else(|| Ok(hashes.collect()), Err)
     }
@@ -95,7 +106,7 @@ impl Source {
         reading: &Reading<'_>,
     ) -> Result<()> {
         let read = || {
-            let targets = Targets::new(&self.place, &self.contents, targets, casting)?;
+            let targets = Targets::new(&self.place, &self.stored, targets, casting)?;
             let mut found = self.find(&targets.wanted(), reading.budget)?;
             match found.damage.pop() {
                 Some(damage) => Err(damage),
@@ -133,7 +144,7 @@ impl Source {
     }
 
     fn loader(&self) -> Loader<'_> {
-        Loader { store: &*self.store, place: &self.place, contents: &self.contents, survey: None }
+        Loader { store: &*self.store, place: &self.place, contents: &self.stored, survey: None }
     }
 
     fn find(&self, wanted: &[(usize, &Region)], budget: Budget) -> Result<Blocks> {
@@ -143,7 +154,7 @@ impl Source {
     }
 
     fn find_all(&self, budget: Budget) -> Result<Blocks> {
-        let regions: Vec<_> = self.contents.arrays.iter().map(|info| info.region()).collect();
+        let regions: Vec<_> = self.stored.arrays.iter().map(|info| info.region()).collect();
         self.find(&regions.iter().enumerate().collect::<Vec<_>>(), budget)
     }
 
@@ -155,7 +166,7 @@ impl Source {
         lines.sort_unstable();
         lines.dedup();
         let loader = Loader { survey: Some(Mutex::default()), ..self.loader() };
-        let nowhere = Targets::new(&self.place, &self.contents, Vec::new(), Casting::Checked)?;
+        let nowhere = Targets::new(&self.place, &self.stored, Vec::new(), Casting::Checked)?;
         let mut damage = loader.run(&mut found, nowhere, reading)?;
         damage.sort_by(|a, b| (a.array, &a.message).cmp(&(b.array, &b.message)));
         damage.dedup_by(|a, b| (a.array, &a.message) == (b.array, &b.message));
@@ -166,7 +177,7 @@ impl Source {
         }
         let in_arrays = damage
             .iter()
-            .map(|found| format!("{} {}", self.contents.name_of(found.array), found.message));
+            .map(|found| format!("{} {}", self.stored.name_of(found.array), found.message));
         let lines = abridge(lines.into_iter().chain(in_arrays), count, MOST_LISTED);
         Err(Error::Corrupt(format!("{} is damaged:\n  {}", self.place(), lines.join("\n  "))))
     }
@@ -180,7 +191,7 @@ impl Source {
     fn unless_gone(&self, result: Result<()>) -> Result<()> {
         let is_damage = |error: &Error| matches!(error, Error::Corrupt(_) | Error::Storage { .. });
         let is_doubtful = match result {
-            Ok(()) => self.contents.format != Format::Shardkeep,
+            Ok(()) => self.stored.format != Format::Shardkeep,
             Err(ref error) => is_damage(error),
         };
         if is_doubtful && self.catalog.is_gone() {

@@ -26,6 +26,8 @@ use crate::runtime::{Location, Monitor};
 pub struct ConvertOptions {
     /// The format to write.
     pub to: Format,
+    /// The name of a subtree that stands for the whole checkpoint.
+    pub at: Option<String>,
     /// Globs on leaf names, in which `*` crosses `/`. `None` takes every leaf.
     pub select: Option<Vec<String>>,
     /// Regular expressions and their replacements, applied in turn to the selected names.
