@@ -4,6 +4,9 @@
 //! A thread does all of a read by itself: it fetches, decodes, checks and copies. With the read it
 //! takes the outputs of its blocks, so no lock guards the targets. The first error stops all
 //! threads, unless this is a survey, which collects the damage and goes on.
+//!
+//! Runs that share a buffer pool also share one limit on their threads. Those of a later run start as
+//! those of an earlier one end, so the storage sees a single continuous read.
 
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
@@ -73,7 +76,8 @@ impl Loader<'_> {
         let queue = Mutex::new(
             reads
                 .iter()
-                .map_while(|read| Some((read, untaken.split_off_mut(..read.blocks.len())?))),
+                .map_while(|read| Some((read, untaken.split_off_mut(..read.blocks.len())?)))
+                .peekable(),
         );
         let work = |group: &ThreadGroup<'_>, buffers: &mut ReadBuffers| {
             let mut open = None::<OpenFile<'_>>;
@@ -90,9 +94,15 @@ impl Loader<'_> {
             }
             Ok(())
         };
-        ThreadGroup::new(reading.monitor).run(threads.min(reads.len()), "sk-read", |group| {
-            reading.with_buffers(|buffers| work(group, buffers))
-        })?;
+        let group = ThreadGroup::new(reading.monitor);
+        std::thread::scope(|scope| {
+            let (group, work) = (&group, &work);
+            let leases = reading.leases(threads).take(threads.min(reads.len()));
+            for mut lease in leases.take_while(|_| queue.lock().peek().is_some()) {
+                group.spawn(scope, "sk-read", move || work(group, lease.buffers()));
+            }
+        });
+        group.finish()?;
         Ok(self.survey.map(Mutex::into_inner).unwrap_or_default())
     }
 
