@@ -31,14 +31,18 @@ class Model(nn.Module):
 MODEL, OPTIMIZER = Model(), optax.adamw(1e-3)
 
 
-def fresh_state(mesh_shape: tuple[int, int]) -> TrainState:
-    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), mesh_shape), ("data", "model"))
+def make_state() -> TrainState:
     params = MODEL.init(jax.random.key(0), jnp.ones(32))
-    state = TrainState.create(apply_fn=MODEL.apply, params=params, tx=OPTIMIZER)
+    return TrainState.create(apply_fn=MODEL.apply, params=params, tx=OPTIMIZER)
+
+
+def sharded_on(mesh_shape: tuple[int, int]) -> jax.stages.Wrapped:
+    """`make_state`, with each array made on the devices that will hold it."""
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), mesh_shape), ("data", "model"))
     specs = [jax.P(), jax.P("model"), jax.P("data", "model")]
-    return jax.tree.map(
-        lambda x: jax.device_put(x, jax.NamedSharding(mesh, specs[np.ndim(x)])), state
-    )
+    shapes = jax.eval_shape(make_state)
+    shardings = jax.tree.map(lambda x: jax.NamedSharding(mesh, specs[x.ndim]), shapes)
+    return jax.jit(make_state, out_shardings=shardings)
 
 
 @jax.jit(donate_argnums=0)
@@ -51,9 +55,10 @@ def train_step(state: TrainState) -> tuple[TrainState, jax.Array]:
 
 
 def train(folder: str, mesh_shape: tuple[int, int], steps: int) -> dict[int, float]:
-    losses = {}
+    losses, init = {}, sharded_on(mesh_shape)
     with sk.Checkpointer(folder, every=EVERY, keep=[sk.Last(2), sk.Best(1, "loss")]) as ckpt:
-        state, last = ckpt.restore_or(fresh_state(mesh_shape))
+        # A resume needs only shapes and shardings, so it never holds two states in memory.
+        state, last = ckpt.restore_or(init.eval_shape(), init=init)
         print(
             f"  mesh {mesh_shape},",
             "from scratch" if last is None else f"resuming after step {last}",

@@ -26,6 +26,7 @@ from shardkeep._records import (
 )
 
 MAX_DEPTH: int
+VERSION: str
 
 def allocate(sizes: Sequence[int]) -> list[NDArray[np.uint8]]:
     """Zeroed buffers that JAX can adopt without a copy."""

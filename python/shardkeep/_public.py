@@ -15,7 +15,7 @@ from shardkeep._load.convert import convert
 from shardkeep._load.describe import Description, LeafInfo, describe, verify
 from shardkeep._save.api import SaveReport, save, save_async
 from shardkeep._training.checkpointer import Checkpointer
-from shardkeep._training.policies import Best, Every, Last, Within
+from shardkeep._training.policies import Best, Every, Last, Policy, Within
 from shardkeep._tree.pytrees import PerProcess
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "NotFoundError",
     "PeerError",
     "PerProcess",
+    "Policy",
     "SaveReport",
     "StorageError",
     "UnsupportedError",

@@ -3,6 +3,7 @@
 After adding to the API, run this file to list the additions too. A line may then differ only by
 gaining an optional argument, or by a default of None that picks the value from other arguments.
 A line that ends in `**options` stays when a new one spells out all the keywords that it took.
+So does the line of a class that has gained a public base.
 """
 
 import dataclasses
@@ -27,6 +28,8 @@ TOOK = {
         f"select rename dtype sharding mesh missing extra resize casting broadcast {_SHARED}"
     ).split(),
 }
+# A released argument that has another name now, and is still taken as a keyword under its old one.
+RENAMED = {"shardkeep.Checkpointer.restore_or(self, state": "like=ABSENT"}
 COMMANDS = {
     "shardkeep": ["ls", "show", "verify", "diff", "convert", "clean", "serve"],
     "shardkeep.bench": ["", "show", "image", "launch"],
@@ -96,14 +99,23 @@ def surface():
 def spells_out(old, new):
     """Whether `new` is the signature `old`, with every keyword that its `**options` took."""
     start, _, options = old.removesuffix(")").rpartition(", ")
+    keywords = set(TOOK.get(options, ()))
+    if start in RENAMED:
+        before, _, old_name = start.rpartition(", ")
+        start, keywords = f"{before}, {RENAMED[start]}", keywords | {old_name}
     if options not in TOOK or not new.startswith(f"{start}, "):
         return False
-    return set(TOOK[options]) <= set(re.findall(r"(\w+)=", new.removeprefix(start)))
+    return keywords <= set(re.findall(r"(\w+)=", new.removeprefix(start)))
 
 
 def with_kept_lines(lines, pinned):
-    """`lines`, and the pinned lines with `**options` whose promise they keep."""
-    return sorted({*lines, *(old for old in pinned if any(spells_out(old, new) for new in lines))})
+    """`lines`, and the pinned lines whose promise they keep in other words."""
+
+    def is_kept(old):
+        gained_base = old.startswith("class ") and any(new.startswith(f"{old}(") for new in lines)
+        return gained_base or any(spells_out(old, new) for new in lines)
+
+    return sorted({*lines, *filter(is_kept, pinned)})
 
 
 def test_the_public_surface_is_the_pinned_one():

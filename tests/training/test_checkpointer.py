@@ -2,6 +2,8 @@
 
 import inspect
 import signal
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -37,6 +39,23 @@ def test_a_fresh_run_gets_its_state_back_and_a_later_one_resumes(path):
         assert not ckpt.maybe_save(6, got)
     with pytest.raises(sk.MismatchError, match="closed"):
         ckpt.save(9, got)
+
+
+def test_init_runs_only_on_a_fresh_run(path):
+    init = jax.jit(lambda: {"w": jax.numpy.arange(8.0)}, out_shardings=sharded(["x"]))
+    with sk.Checkpointer(path) as ckpt:
+        fresh, last = ckpt.restore_or(init.eval_shape(), init)
+        assert (fresh["w"].tolist(), last) == (list(range(8)), None)
+        ckpt.save(4, {"w": fresh["w"] + 1})
+        got, last = ckpt.restore_or(like=init.eval_shape(), init=pytest.fail)
+        assert (got["w"].tolist(), last) == (list(range(1, 9)), 4)
+        assert got["w"].sharding == fresh["w"].sharding
+        assert_same(ckpt.restore_or(state=fresh)[0], got)
+
+
+def test_the_version_is_the_commands():
+    printed = subprocess.check_output([sys.executable, "-m", "shardkeep", "--version"], text=True)
+    assert printed.split() == ["shardkeep", sk.__version__]
 
 
 def test_a_step_that_saves_nothing_touches_neither_tree_nor_metrics(path):
@@ -104,6 +123,9 @@ def test_a_failed_save_raises_from_the_next_call_and_deletes_nothing(path):
         (lambda p: sk.Checkpointer(p, evry=3), "evry"),
         (lambda p: sk.Checkpointer(p).save(-1, 0), "step must be"),
         (lambda p: sk.Checkpointer(p).save(1, 0, metrics={"loss": np.ones(2)}), "metrics/loss"),
+        (lambda p: sk.Checkpointer(p).restore_or(), "one of `like` and `state`"),
+        (lambda p: sk.Checkpointer(p).restore_or(0, state=0), "one of `like` and `state`"),
+        (lambda p: sk.Checkpointer(p).restore_or(0, init={}), "init must be a function"),
         (lambda p: sk.Best(1, "loss", mode="lowest"), "mode must be"),
         (lambda p: sk.Last(0), "n must be"),
     ],
@@ -121,8 +143,10 @@ def test_the_keywords_are_those_of_save_and_load():
 
     assert keywords(sk.save).items() <= keywords(sk.Checkpointer).items()
     inherited = dict.fromkeys(["memory_limit", "timeout", "progress"], checkpointer.INHERIT)
-    for method in (sk.Checkpointer.load, sk.Checkpointer.restore_or):
-        assert keywords(method) == keywords(sk.load) | inherited
+    of_load = keywords(sk.Checkpointer.load)
+    # The processes are those of the run.
+    assert of_load | {"processes": None} == keywords(sk.load) | inherited
+    assert keywords(sk.Checkpointer.restore_or) == of_load | {"state": checkpointer.ABSENT}
 
 
 @pytest.mark.parametrize("method", ["load", "restore_or"])

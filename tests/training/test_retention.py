@@ -182,3 +182,12 @@ def test_only_the_debris_of_dead_saves_is_reclaimed(path, tmp_path):
     assert_bits(sk.load(path / "2"), np.arange(3_000_000))
     assert_same(sk.load(path / "0"), state(0))
     assert all(file.read_text() == "mine" for file in foreign)
+
+
+@pytest.mark.parametrize("answer", [lambda step: step, lambda step: step.number])
+def test_a_policy_of_the_users_own(path, answer):
+    class PowersOfTwo(sk.Policy):
+        def keeps(self, steps, now):
+            return [answer(step) for step in steps if step.number.bit_count() == 1]
+
+    assert run(path, range(11), keep=PowersOfTwo()) == [1, 2, 4, 8, 10]

@@ -38,6 +38,14 @@ def test_sigterm_reaches_chained_handlers_and_outlasts_a_failed_save(path):
     assert signal.getsignal(signal.SIGTERM) == before
 
 
+@pytest.mark.parametrize("every", [None, 2])
+def test_the_signal_can_be_left_alone(path, every):
+    before = signal.getsignal(signal.SIGTERM)
+    with sk.Checkpointer(path, every=every, handle_sigterm=False) as ckpt:
+        assert ckpt.maybe_save(2, 2)
+        assert signal.getsignal(signal.SIGTERM) == before
+
+
 def test_a_forked_worker_can_still_be_terminated(path):
     code = """
         import multiprocessing

@@ -49,6 +49,9 @@ mod _engine {
     #[pymodule_export]
     const MAX_DEPTH: usize = shardkeep::engine::format::limits::DEPTH;
 
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
     /// pyo3 makes this type when it meets its first exception, under a lock that a forked child could
     /// inherit as held. No thread of ours exists yet.
     #[pymodule_init]

@@ -6,7 +6,7 @@ import functools
 import logging
 import time
 import weakref
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Final, Literal, Self, TypeVar, overload
 
@@ -43,6 +43,18 @@ class Inherit(enum.Enum):
 INHERIT: Final = Inherit.INHERIT
 
 
+class Absent(enum.Enum):
+    """The default of an argument that has two names. None is a tree too."""
+
+    ABSENT = enum.auto()
+
+    def __repr__(self) -> str:
+        return "ABSENT"
+
+
+ABSENT: Final = Absent.ABSENT
+
+
 class Checkpointer:
     """Keeps the steps of a training run in `directory/<step>`.
 
@@ -56,10 +68,11 @@ class Checkpointer:
         every_seconds: It also saves when this long has passed since the last save.
         max_overhead: It also saves as often as possible while blocking training for at most this
             fraction of the time. With none of these three, it saves every step.
-        keep: `Last`, `Best`, `Every` or `Within`, or several: a step stays if any keeps it. The
-            latest always stays. None keeps all.
+        keep: `Last`, `Best`, `Every`, `Within` or another `Policy`, or several: a step stays if any
+            keeps it. The latest always stays. None keeps all.
         incremental: Write only what changed since the previous step.
         tiers: Save and resume through the tier service: a `shardkeep.tiers.Client`, or its URL.
+        handle_sigterm: Catch SIGTERM, to save before the job ends. False leaves the signal alone.
         overwrite: Replace a step that exists.
         metadata: Plain values to save with each step that is given none of its own.
         compression: "auto" compresses for as long as the storage is slower than the CPU.
@@ -77,7 +90,7 @@ class Checkpointer:
     Example:
         ```python
         with sk.Checkpointer("run", every=100, keep=sk.Last(3)) as ckpt:
-            state, last = ckpt.restore_or(state)
+            state, last = ckpt.restore_or(jax.eval_shape(make_state), init=make_state)
             for step in range(0 if last is None else last + 1, 10_000):
                 state = train_step(state)
                 ckpt.maybe_save(step, state)
@@ -96,6 +109,7 @@ class Checkpointer:
         keep: Policy | Iterable[Policy] | None = None,
         incremental: bool = False,
         tiers: Client | str | None = None,
+        handle_sigterm: bool = True,
         overwrite: bool = False,
         metadata: Mapping[Any, Any] | None = None,
         compression: Literal["auto", "float", "none"] = "auto",
@@ -135,6 +149,7 @@ class Checkpointer:
             max_overhead=max_overhead,
             timeout=_arguments.seconds(timeout),
             processes=self._options.processes,
+            handle_sigterm=handle_sigterm,
         )
         self._release = weakref.finalize(self, self._schedule.close)
 
@@ -247,7 +262,8 @@ class Checkpointer:
 
     def restore_or(
         self,
-        state: T,
+        like: T | Absent = ABSENT,
+        init: Callable[[], T] | None = None,
         *,
         at: str | None = None,
         select: str | Sequence[str] | None = None,
@@ -264,6 +280,7 @@ class Checkpointer:
         timeout: float | Inherit | None = INHERIT,
         storage_options: Mapping[str, Any] | None = None,
         progress: bool | Inherit = INHERIT,
+        state: T | Absent = ABSENT,
     ) -> tuple[T, int | None]:
         """Resumes from the newest step that is whole.
 
@@ -272,23 +289,33 @@ class Checkpointer:
         the `Checkpointer` also has default to its values.
 
         Args:
-            state: The state of a fresh run. A step is loaded like it, as by `like` in `load`.
+            like: Arrays or `jax.ShapeDtypeStruct`s, which give the result's form, as in `load`.
+            init: Makes the state of a fresh run, and is not called otherwise. With it `like` can be
+                abstract, so that a resume never holds two states in memory.
+            state: Another name for `like`.
 
         Returns:
-            The step's tree and its number, or `(state, None)` on a fresh run.
+            The step's tree and its number, or on a fresh run `(init(), None)`. Without `init`, a
+            fresh run gets `(like, None)`.
 
         Raises:
-            MismatchError: `state` does not fit the step, or an argument is not valid. Also if there
+            MismatchError: `like` does not fit the step, or an argument is not valid. Also if there
                 is no step to resume from, but the folder holds an earlier run's weights.
             CorruptError: Every step is damaged.
             CheckpointError: An earlier save has failed, or this load did.
 
         Example:
             ```python
-            state, last = ckpt.restore_or(state, missing="keep")
+            state, last = ckpt.restore_or(jax.eval_shape(make_state), init=make_state)
             first_step = 0 if last is None else last + 1
             ```
         """
+        if like is ABSENT and state is not ABSENT:
+            like = state
+        elif like is ABSENT or state is not ABSENT:
+            raise TypeError("restore_or() takes one of `like` and `state`, which mean the same")
+        if init is not None and not callable(init):
+            raise MismatchError(f"init must be a function, not a {type(init).__name__}")
         options = load_api.Options(
             at=at,
             select=select,
@@ -306,8 +333,9 @@ class Checkpointer:
             storage_options=storage_options,
             progress=self._options.progress if progress is INHERIT else progress,
         )
-        restored = self._manager.restore(state, options)
-        return (state, None) if restored is None else (restored.tree, restored.step)
+        if (restored := self._manager.restore(like, options)) is not None:
+            return restored.tree, restored.step
+        return (like if init is None else init()), None
 
     @overload
     def load(

@@ -20,11 +20,33 @@ class Step(NamedTuple):
 
 
 class Policy(abc.ABC):
-    """A rule for the steps that stay. A step is deleted once no policy of its run keeps it."""
+    """A rule for the steps that stay. A step is deleted once no policy of its run keeps it.
+
+    To write one, define `keeps`. It runs in a background thread after each save, and may run in
+    any process of the job, so its answer should depend on its arguments alone.
+
+    Example:
+        ```python
+        class PowersOfTwo(sk.Policy):
+            def keeps(self, steps, now):
+                return [step for step in steps if step.number.bit_count() == 1]
+
+        sk.Checkpointer("run", keep=[sk.Last(2), PowersOfTwo()])
+        ```
+    """
 
     @abc.abstractmethod
-    def _keeps(self, steps: Sequence[Step], now: float) -> Iterable[Step]:
-        """Those of `steps`, which are in ascending order, that must stay."""
+    def keeps(self, steps: Sequence[Step], now: float) -> Iterable[Step | int]:
+        """Chooses the steps that must stay. If it raises, no step is deleted.
+
+        Args:
+            steps: The run's steps, ascending. Each has a `number`, its `metrics` by name, and the
+                time of its commit as `created`, in seconds from 1970.
+            now: The time, in seconds from 1970.
+
+        Returns:
+            Some of `steps`, or their numbers.
+        """
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +70,7 @@ class Last(Policy):
     def __post_init__(self) -> None:
         _arguments.whole("Last's n", self.n, 1)
 
-    def _keeps(self, steps: Sequence[Step], now: float) -> Iterable[Step]:
+    def keeps(self, steps: Sequence[Step], now: float) -> Iterable[Step]:
         return steps[-self.n :]
 
 
@@ -82,7 +104,7 @@ class Best(Policy):
         _arguments.whole("Best's n", self.n, 1)
         _arguments.choice("Best's mode", self.mode, "min", "max")
 
-    def _keeps(self, steps: Sequence[Step], now: float) -> Iterable[Step]:
+    def keeps(self, steps: Sequence[Step], now: float) -> Iterable[Step]:
         def badness(step: Step) -> tuple[bool, float, int]:
             value = step.metrics.get(self.metric)
             if not isinstance(value, int | float) or (
@@ -115,7 +137,7 @@ class Every(Policy):
     def __post_init__(self) -> None:
         _arguments.whole("Every's steps", self.steps, 1)
 
-    def _keeps(self, steps: Sequence[Step], now: float) -> Iterable[Step]:
+    def keeps(self, steps: Sequence[Step], now: float) -> Iterable[Step]:
         return (step for step in steps if step.number % self.steps == 0)
 
 
@@ -140,7 +162,7 @@ class Within(Policy):
     def __post_init__(self) -> None:
         _arguments.positive("Within's seconds", self.seconds)
 
-    def _keeps(self, steps: Sequence[Step], now: float) -> Iterable[Step]:
+    def keeps(self, steps: Sequence[Step], now: float) -> Iterable[Step]:
         return (step for step in steps if now - step.created <= self.seconds)
 
 
@@ -150,7 +172,7 @@ def as_list(keep: Policy | Iterable[Policy] | None) -> list[Policy] | None:
         return None
     found = list(keep) if isinstance(keep, Iterable) else [keep]
     if not all(isinstance(policy, Policy) for policy in found):
-        raise MismatchError(f"keep takes Last, Best, Every and Within, or a list of them: {keep!r}")
+        raise MismatchError(f"keep takes a Policy such as Last(3), or a list of them, not {keep!r}")
     return found
 
 
@@ -161,8 +183,15 @@ def ranking_metrics(keep: Sequence[Policy] | None) -> list[str]:
 
 def expired(keep: Sequence[Policy], steps: Sequence[Step], now: float) -> list[int]:
     """The numbers of the steps that no policy keeps. The latest is never among them."""
-    kept = {step.number for policy in keep for step in policy._keeps(steps, now)}
+    kept = {_number(policy, step) for policy in keep for step in policy.keeps(list(steps), now)}
     return [step.number for step in steps[:-1] if step.number not in kept]
+
+
+def _number(policy: Policy, kept: Step | int) -> int:
+    """A wrong answer, such as a list of booleans, must not pass for one that keeps nothing."""
+    if isinstance(kept, Step):
+        return kept.number
+    return _arguments.whole(f"a step that {type(policy).__name__} keeps", kept, 0)
 
 
 def unranked(earlier: Sequence[Step], metric: str) -> list[int]:

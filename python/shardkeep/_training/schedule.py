@@ -63,13 +63,14 @@ class Schedule:
         max_overhead: float | None,
         timeout: float,
         processes: Collection[int] | None,
+        handle_sigterm: bool,
     ) -> None:
         self._series, self._timeout, self._processes = series, timeout, processes
-        self._every = every
+        self._every, self._handles_sigterm = every, handle_sigterm
         self._period, self._max_overhead = every_seconds or math.inf, max_overhead
         self._is_watching = bool(every or every_seconds or max_overhead)
         if self._is_watching:
-            sigterm.listen(self._on_signal)
+            self._listen()
         else:
             # It may be only for reading, so it leaves SIGTERM alone until a loop asks it.
             self._every = 1
@@ -156,6 +157,10 @@ class Schedule:
             if self._voter and self._voter is not threading.current_thread():
                 self._voter.join()
 
+    def _listen(self) -> None:
+        if self._handles_sigterm:
+            sigterm.listen(self._on_signal)
+
     def _on_signal(self) -> bool:
         self.has_unanswered_signal = True
         return not self.yields_to_sigterm
@@ -185,7 +190,7 @@ class Schedule:
     def _start(self, step: int) -> None:
         # While steps count up by one they equal the ticks, as callers of JAX's own check expect.
         self._tick, self._is_watching = step - 1, True
-        sigterm.listen(self._on_signal)
+        self._listen()
         self._group = ProcessGroup.of(self._processes)
         if self._group.size > 1:
             mailbox = next_mailbox("schedule", self._series, list(self._group.ranks))
