@@ -155,10 +155,10 @@ def test_every_keyword_reaches_the_load(path, monkeypatch, method):
     for name in ("load", "restore"):
         monkeypatch.setattr(StepManager, name, lambda *arguments: seen.append(arguments[-1]))
     call = getattr(sk.Checkpointer(path, memory_limit=1000, timeout=5, progress=True), method)
-    given = {name: object() for name in vars(load_api.Options())}
+    given = {name: object() for name in vars(load_api.Options()) if name != "processes"}
     call(0, **given)
     call(0, timeout=None)
-    assert vars(seen[0]) == given
+    assert vars(seen[0]) == given | {"processes": None}
     assert seen[1] == load_api.Options(memory_limit=1000, timeout=None, progress=True)
 
 
