@@ -62,7 +62,14 @@ pub fn run(input: &[u8]) -> bool {
         let path = folder.join(name);
         let _ = fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, bytes));
     }
-    let result = read(&folder);
+    // NumPy's and Equinox's files do not stand for their folder.
+    let result = read(&if let [(name, _)] = &files[..]
+        && is_inside(name)
+    {
+        folder.join(name)
+    } else {
+        folder
+    });
     if let Err(error) = &result {
         let text = error.to_string();
         assert!(!text.contains(|c: char| c.is_control() && c != '\n'), "{text:?}");
@@ -82,7 +89,10 @@ fn read(folder: &Path) -> Result<(), Error> {
     }
     let (verified, loaded) = (checkpoint.verify(), checkpoint.load(&options));
     if verified.is_ok() {
-        assert!(parts.is_ok() && loaded.is_ok(), "{:?}, {:?}", parts.err(), loaded.err());
+        // `verify` passes over the leaves that cannot be read.
+        for error in [parts.err(), loaded.err()].into_iter().flatten() {
+            assert!(error.to_string().ends_with("read the other leaves."), "{error}");
+        }
     }
     verified
 }

@@ -8,14 +8,14 @@ use shardkeep::engine::format::native::{FileName, Index, Root, Summary};
 use shardkeep::engine::format::ocdbt::{self, History, Manifest, Node, Reference};
 use shardkeep::engine::format::zarr::{Inflater, Metadata, Version};
 use shardkeep::engine::format::{
-    RawArray, UnreadFormat, flax, json, orbax, path, safetensors, t5x,
+    RawArray, UnreadFormat, flax, jax_pytree, json, numpy, orbax, path, safetensors, t5x,
 };
 
 use super::seal;
 
 type Parser = fn(&[u8]) -> Option<()>;
 
-pub const PARSERS: [(&str, Parser); 15] = [
+pub const PARSERS: [(&str, Parser); 18] = [
     ("root", root),
     ("index", index),
     ("tile", tile),
@@ -30,6 +30,9 @@ pub const PARSERS: [(&str, Parser); 15] = [
     ("msgpack", msgpack),
     ("json", lenient_json),
     ("file name", |bytes| FileName::parse(str::from_utf8(bytes).ok()?).map(drop)),
+    ("npy", npy),
+    ("npz", npz),
+    ("jax pytree", jax_pytree),
     ("signature", |bytes| UnreadFormat::of("file", bytes).map(drop)),
 ];
 
@@ -180,7 +183,8 @@ fn orbax_notes(bytes: &[u8]) -> Option<()> {
 
 fn assert_inside(array: &RawArray, file: &[u8]) {
     let parts = array.parts.iter().map(|part| file[part.start as usize..part.end as usize].len());
-    assert_eq!(parts.sum::<usize>(), array.info.nbytes());
+    let size = parts.sum::<usize>();
+    assert!(size == array.info.nbytes() || array.info.as_unreadable().is_some());
 }
 
 fn safetensors(file: &[u8]) -> Option<()> {
@@ -200,6 +204,34 @@ fn msgpack(file: &[u8]) -> Option<()> {
         }
         true
     });
+    Some(())
+}
+
+/// The elements of an array, which must lie within `file`, unless they are many.
+fn decode_elements(array: &numpy::EncodedArray, file: &[u8]) -> Option<()> {
+    let stored = &file[array.range.start as usize..array.range.end as usize];
+    let Metadata { shape, dtype, encoding, .. } = &array.metadata;
+    let size = byte_size(shape, dtype.size()).filter(|&size| size <= 1 << 16)?;
+    let read = |stream: &mut dyn std::io::Read| stream.read_exact(&mut vec![0; size]);
+    Inflater::default().chunk(encoding, stored, stored.len() as u64, size, read).ok()
+}
+
+fn npy(file: &[u8]) -> Option<()> {
+    let sequence = numpy::Sequence::decode(&file, file.len() as u64).ok()?;
+    assert_eq!(sequence.arrays.last().unwrap().range.end, file.len() as u64);
+    sequence.arrays.iter().try_for_each(|array| decode_elements(array, file))
+}
+
+fn npz(file: &[u8]) -> Option<()> {
+    let archive = numpy::npz::Archive::open(&file, file.len() as u64).ok()?;
+    archive.members().ok()?.iter().try_for_each(|member| match archive.content(member).ok()? {
+        numpy::npz::Content::Array(array) => decode_elements(&array, file),
+        numpy::npz::Content::Unreadable(_) => Some(()),
+    })
+}
+
+fn jax_pytree(bytes: &[u8]) -> Option<()> {
+    jax_pytree::decode(bytes).ok()?.validate(usize::MAX).unwrap();
     Some(())
 }
 

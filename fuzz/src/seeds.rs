@@ -23,6 +23,10 @@ pub fn folders(golden: &Path) -> Vec<Vec<u8>> {
     folders.push(database(zarr(zarr_documents().next().unwrap())));
     folders.push(vec![("model.msgpack".into(), msgpack())]);
     folders.push(t5x());
+    folders.extend(
+        ["npz", "equinox", "jax", "flax"]
+            .map(|name| files_in(&golden.join("samples").join(name), "")),
+    );
     let index = json!({"weight_map": {"a": "1.safetensors", "b": "1.safetensors"}}).to_string();
     folders.push(vec![
         ("model.safetensors.index.json".into(), index.into()),

@@ -54,12 +54,19 @@ class KeyRole(NamedTuple):
         return f"key:{self.implementation}"
 
 
+class UnreadableRole(NamedTuple):
+    """The role of the stand-in for an array of another format that cannot be read."""
+
+    # A sentence that starts with the leaf's name.
+    reason: str
+
+
 class StoredArray(NamedTuple):
     """An array of an open checkpoint."""
 
     shape: tuple[int, ...]
     dtype: str
-    role: Role | KeyRole
+    role: Role | KeyRole | UnreadableRole
 
 
 class SavedSharding(NamedTuple):

@@ -36,7 +36,7 @@ def codec(name, **configuration):
 def random_v2(rng, array, chunks):
     blosc = {
         "id": "blosc",
-        "cname": rng.choice(["lz4", "blosclz"]),
+        "cname": rng.choice(["lz4", "blosclz", "zstd", "zlib"]),
         "shuffle": rng.choice([0, 1, 2]),
     }
     return {
@@ -56,7 +56,12 @@ def random_v3(rng, array, chunks):
         *rng.choice([[], order]),
         codec("bytes", endian=rng.choice(["little", "little", "big"])),
         *rng.choice(
-            [[], [zstd], [codec("gzip", level=1)], [codec("blosc", cname="lz4", clevel=1)]]
+            [
+                [],
+                [zstd],
+                [codec("gzip", level=1)],
+                [codec("blosc", cname=rng.choice(["lz4", "zstd"]), clevel=1)],
+            ]
         ),
         *rng.choice([[], [codec("crc32c")]]),
     ]

@@ -26,13 +26,9 @@ def zipped(file):
         archive.writestr("model/data.pkl", pickle.dumps({}))
 
 
-NPY = written(lambda file: np.save(file, W))
 HDF5 = b"\x89HDF\r\n\x1a\n" + bytes(100)
 FILES = {
     "model.weights.h5": (HDF5, "HDF5"),
-    "w.npy": (NPY, "NumPy"),
-    "model.eqx": (NPY * 2, "Equinox"),
-    "params.npz": (written(lambda file: np.savez(file, w=W)), "NumPy"),
     "pytorch_model.bin": (written(zipped), "PyTorch"),
     "model.keras": (written(zipped), "Keras"),
     "state": (pickle.dumps(W), "pickle"),
@@ -43,7 +39,7 @@ FILES = {
     # Under the names of formats that are read.
     "model.safetensors": (HDF5, "HDF5"),
     "model.msgpack": (pickle.dumps(W), "pickle"),
-    "checkpoint": (NPY, "NumPy"),
+    "checkpoint": (HDF5, "HDF5"),
 }
 
 

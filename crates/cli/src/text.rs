@@ -56,6 +56,7 @@ pub fn leaf(leaf: &ListedLeaf<'_>) -> String {
             format!("{} {}", leaf.kind(), value(plain))
         }
         (Tree::Branch(..), _) => format!("empty {}", leaf.kind()),
+        _ if leaf.unreadable().is_some() => format!("{}{:?}", leaf.kind(), leaf.shape()),
         _ => leaf.kind().into(),
     }
 }

@@ -21,6 +21,17 @@ pub enum Role {
     Text,
     /// The data of JAX PRNG keys of the named implementation.
     PrngKey(String),
+    /// A stand-in, of one byte, for an array of another format that cannot be read.
+    #[serde(skip)]
+    Unreadable(Box<Unreadable>),
+}
+
+/// What is known of an array that cannot be read.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unreadable {
+    pub shape: Dims,
+    /// Completes a sentence about the array, and is fit for a terminal.
+    pub reason: String,
 }
 
 /// An array, less its elements.
@@ -32,6 +43,17 @@ pub struct ArrayInfo {
 }
 
 impl ArrayInfo {
+    /// It has one element whatever the array's `shape`, so that no read of it succeeds for being
+    /// empty.
+    pub fn unreadable(shape: Dims, reason: String) -> Self {
+        let role = Role::Unreadable(Box::new(Unreadable { shape, reason }));
+        Self { shape: Dims::new(), dtype: DType::UInt8, role }
+    }
+
+    pub fn as_unreadable(&self) -> Option<&Unreadable> {
+        if let Role::Unreadable(unreadable) = &self.role { Some(unreadable) } else { None }
+    }
+
     pub fn region(&self) -> Region {
         Region::whole(&self.shape)
     }
@@ -45,6 +67,6 @@ impl ArrayInfo {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RawArray {
     pub info: ArrayInfo,
-    /// Each holds whole elements, and together they hold all.
+    /// Each holds whole elements, and together they hold all, unless the array is unreadable.
     pub parts: Vec<Range<u64>>,
 }

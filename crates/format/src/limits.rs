@@ -25,6 +25,8 @@ pub const FILE_BYTES: u64 = i64::MAX as u64;
 
 /// Decoded bytes in one file or node of another format's metadata.
 pub const METADATA_BYTES: usize = 256 << 20;
+/// Bytes in the header of a `.npy` file, and in the line of JSON that may start an Equinox file.
+pub const NUMPY_HEADER_BYTES: usize = 1 << 20;
 /// Values in a JSON file of Orbax's that spends dozens on each leaf.
 pub const LEAF_LIST_VALUES: usize = 1 << 24;
 /// Places in the sequences of an Orbax tree that its metadata leaves out.

@@ -1,6 +1,6 @@
 //! The leaves of a checkpoint as a flat list: what `describe`, the command and the Rust API show.
 
-use crate::{ArrayInfo, Container, KeyPath, Role, Tree, Value, printable};
+use crate::{ArrayInfo, Container, KeyPath, Role, Tree, Unreadable, Value, printable};
 
 /// A node without children: a leaf, `None` or an empty container.
 pub struct ListedLeaf<'a> {
@@ -40,18 +40,29 @@ impl ListedLeaf<'_> {
         if self.route.is_empty() { "(the whole tree)".into() } else { printable(&self.name) }
     }
 
-    /// The array, unless that only carries a long string.
+    /// The array, unless that only carries a long string, or cannot be read.
     pub fn numbers(&self) -> Option<(usize, &ArrayInfo)> {
-        self.array.filter(|(_, info)| !matches!(info.role, Role::Text | Role::Bytes))
+        self.array.filter(|(_, info)| {
+            !matches!(info.role, Role::Text | Role::Bytes | Role::Unreadable(_))
+        })
     }
 
-    /// No axes for anything but an array of numbers.
+    pub fn unreadable(&self) -> Option<&Unreadable> {
+        self.array?.1.as_unreadable()
+    }
+
+    /// No axes for anything but an array.
     pub fn shape(&self) -> &[usize] {
-        self.numbers().map_or(&[], |(_, info)| &info.shape)
+        match self.unreadable() {
+            Some(unreadable) => &unreadable.shape,
+            None => self.numbers().map_or(&[], |(_, info)| &info.shape),
+        }
     }
 
     pub fn nbytes(&self) -> u64 {
-        self.array.map_or(0, |(_, info)| info.nbytes() as u64)
+        self.array
+            .filter(|_| self.unreadable().is_none())
+            .map_or(0, |(_, info)| info.nbytes() as u64)
     }
 
     /// The dtype of an array, or the Python type of anything else.
@@ -59,6 +70,7 @@ impl ListedLeaf<'_> {
         match (self.node, self.array) {
             (_, Some((_, info))) if info.role == Role::Text => "str",
             (_, Some((_, info))) if info.role == Role::Bytes => "bytes",
+            _ if self.unreadable().is_some() => "unreadable",
             (_, Some((_, info))) => info.dtype.name(),
             (Tree::Value(Value::None), _) => "None",
             (Tree::Value(Value::Bool(_)), _) => "bool",

@@ -3,7 +3,8 @@
 use crate::flax::Document;
 use crate::safetensors::Header;
 
-/// A format that Shardkeep knows by sight only.
+/// A format that Shardkeep knows by sight. It reads none of them as a part of a folder, and only
+/// NumPy's and Equinox's as a file alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum UnreadFormat {
     Hdf5,
@@ -66,6 +67,11 @@ impl UnreadFormat {
     /// Whether it only wraps other files, which are as likely to be logs as weights.
     pub fn is_archive(self) -> bool {
         matches!(self, Self::Zip | Self::Tar | Self::Compressed(_))
+    }
+
+    /// Whether such a file is read if it is passed itself.
+    pub fn is_read_alone(self) -> bool {
+        matches!(self, Self::Npy | Self::Npz | Self::Equinox)
     }
 
     /// What to do with such a file, as a sentence.

@@ -13,6 +13,7 @@ fn spell(hint: Hint) -> &'static str {
             "Use select to leave a leaf out, rename to move it, or dtype to cast it."
         }
         Hint::DropMetadata => "Pass metadata={} to leave out the metadata and the metrics.",
+        Hint::SelectOthers => "Pass select= to read the others.",
         Hint::Verify => "shardkeep.verify lists all damage.",
     }
 }

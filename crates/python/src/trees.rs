@@ -121,6 +121,7 @@ pub fn from_arrays<'py>(py: Python<'py>, arrays: &[ArrayInfo]) -> PyResult<Vec<B
             Role::Bytes => bytes.clone(),
             Role::Text => text.clone(),
             Role::PrngKey(implementation) => class(py, "KeyRole")?.call1((implementation,))?,
+            Role::Unreadable(array) => class(py, "UnreadableRole")?.call1((&array.reason,))?,
         };
         stored_array.call1((PyTuple::new(py, &array.shape)?, array.dtype.name(), role))
     };

@@ -152,11 +152,12 @@ impl Checkpoint {
         self.0.contents().notes.metadata.map(&mut |_| ())
     }
 
-    /// The arrays, in the order of the tree.
+    /// The arrays that can be read, in the order of the tree.
     pub fn leaves(&self) -> Vec<Leaf> {
         let contents = self.0.contents();
         let of_array = |ListedLeaf { name, array, .. }| {
-            let (position, ArrayInfo { shape, dtype, .. }) = array?;
+            let (position, ArrayInfo { shape, dtype, .. }) =
+                array.filter(|(_, info)| info.as_unreadable().is_none())?;
             Some(Leaf { name, shape: shape.to_vec(), dtype: *dtype, position })
         };
         list_leaves(&contents.tree, &contents.arrays).into_iter().filter_map(of_array).collect()

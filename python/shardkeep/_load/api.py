@@ -18,6 +18,7 @@ from shardkeep._load import opening
 from shardkeep._load.broadcast import read_and_broadcast
 from shardkeep._load.matching import Matcher, Rules
 from shardkeep._load.options import float_dtype, view_of
+from shardkeep._load.positions import by_position
 from shardkeep._load.reader import Reader
 from shardkeep._load.target_sharding import chosen_spans_processes, spans_processes
 from shardkeep._records import NodeKind, View
@@ -230,6 +231,9 @@ def _load(
     if source.matches_by_name:
         rules = dataclasses.replace(rules, by_name=True)
     entries = source.tree()
+    # Unless `rename` or `mapping` has given the arrays names.
+    if like is not None and source.format == "equinox" and entries[0].kind is NodeKind.LIST:
+        entries = by_position(entries, like, source.place)
     matcher = Matcher(source, entries, rules, group)
     leaves = matcher.all_arrays() if like is None else matcher.match(like)
     wanted = matcher.wanted

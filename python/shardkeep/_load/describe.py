@@ -20,7 +20,8 @@ class LeafInfo:
 
     A Python number, string or byte string has the shape `()` and NumPy's dtype for its type, and a
     function's placeholder has the dtype None. PRNG keys are described by their `uint32` data.
-    `nbytes` is 0 for the short values that the root holds itself.
+    An array of another format that cannot be read, such as one of text, has the dtype `np.void`.
+    `nbytes` is 0 for that, and for the short values that the root holds itself.
     """
 
     name: str
@@ -59,7 +60,9 @@ class Description:
 
 
 def _kind(dtype: np.dtype[Any] | None) -> str:
-    return "function" if dtype is None else dtype.name
+    if dtype is None:
+        return "function"
+    return "unreadable" if dtype.type is np.void else dtype.name
 
 
 def describe(path: Path, *, storage_options: Mapping[str, Any] | None = None) -> Description:
@@ -99,6 +102,8 @@ def _describe(source: _engine.Source) -> Description:
 def _dtype(leaf: _engine.ListedLeaf) -> np.dtype[Any] | None:
     if leaf.is_numeric_array:
         return dtypes.from_name(leaf.kind)
+    if leaf.kind == "unreadable":
+        return np.dtype(np.void)
     return None if leaf.kind == "function" else np.dtype(leaf.kind)
 
 

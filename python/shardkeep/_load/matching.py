@@ -18,7 +18,7 @@ from shardkeep._load.differences import Difference, Differences, Kind
 from shardkeep._load.rules import stored_tree
 from shardkeep._load.target_sharding import Destination
 from shardkeep._load.wanted import Wanted
-from shardkeep._records import Entry, KeyRole, NodeKind, Role
+from shardkeep._records import Entry, KeyRole, NodeKind, Role, UnreadableRole
 from shardkeep._tree import dtypes, pytrees
 from shardkeep._tree.hidden_arrays import HiddenArrays
 from shardkeep._tree.leaves import from_data, is_placeholder
@@ -154,6 +154,14 @@ class Matcher:
                     leaves[(*parent, 0, *path[len(parent) + 1 :])] = kind, content
         return leaves
 
+    def _readable(self, number: int) -> tuple[tuple[int, ...], str, Role | KeyRole]:
+        shape, dtype, role = self._arrays[number]
+        if isinstance(role, UnreadableRole):
+            raise UnsupportedError(
+                f"{self._place}: {role.reason}\n  Pass select= to read the others."
+            )
+        return shape, dtype, role
+
     def _abstract(self) -> Any:
         return stored_tree(self._entries, self._arrays, self._dtype)
 
@@ -164,7 +172,7 @@ class Matcher:
             raise Difference(Kind.NO_RULE) from None
 
     def _as_stored(self, path: KeyPath, number: int, is_private: bool) -> Wanted:
-        shape, name, role = self._arrays[number]
+        shape, name, role = self._readable(number)
         wanted = Wanted(number, shape, self._dtype(dtypes.from_name(name)))
         if (
             is_private
@@ -188,7 +196,7 @@ class Matcher:
         elif kind is NodeKind.VALUE:
             return _as_value(leaf, content)
         else:
-            shape, name, role = self._arrays[content]
+            shape, name, role = self._readable(content)
             example = "" if role is Role.TEXT else b"" if role is Role.BYTES else 0
             if shape and example == 0:
                 raise Difference(Kind.TYPE, f"stored {name}{list(shape)}, wanted {_kind(leaf)}")
@@ -206,7 +214,7 @@ class Matcher:
 
     def _as_array(self, path: KeyPath, leaf: Any, kind: NodeKind, content: Any) -> Wanted:
         shape, dtype, implementation = tuple(leaf.shape), leaf.dtype, None
-        stored, name, role = self._arrays[content] if kind is NodeKind.ARRAY else ((), "", None)
+        stored, name, role = self._readable(content) if kind is NodeKind.ARRAY else ((), "", None)
         if role in (Role.TEXT, Role.BYTES) or isinstance(content, str | bytes | tuple):
             raise Difference(Kind.TYPE, "stored a string, wanted an array")
         if dtypes.is_storable(dtype):

@@ -110,6 +110,7 @@ impl Manifest {
                 Role::Bytes | Role::Text => rank == 1 && info.dtype == DType::UInt8,
                 Role::Scalar => rank == 0,
                 Role::Array | Role::Weak | Role::PrngKey(_) => true,
+                Role::Unreadable(_) => false,
             };
             ensure!(fits_role, "has an array whose shape does not fit its role");
         }

@@ -7,7 +7,7 @@ use serde_json::{Map, Value as Json};
 use shardkeep_array::Dims;
 
 use super::DTYPES;
-use crate::error::{damaged, ensure, unsupported};
+use crate::error::{damaged, ensure};
 use crate::{ArrayInfo, FormatError, RawArray, Role, Tree, Value, json, limits, path, printable};
 
 /// The format's own limit.
@@ -68,10 +68,10 @@ fn tensor(name: &str, fields: &Json, start: u64) -> Result<RawArray, FormatError
     let Tensor { dtype, shape, data_offsets: (from, to) } =
         Tensor::deserialize(fields).map_err(|_| malformed())?;
     let Some(&(_, dtype)) = DTYPES.iter().find(|known| known.0 == dtype) else {
-        return Err(unsupported!(
-            "has {} as {dtype:?}, which Shardkeep cannot read",
-            printable(name)
-        ));
+        let end = start.checked_add(to).filter(|_| from <= to).ok_or_else(malformed)?;
+        let reason = format!("has the dtype {}, which Shardkeep cannot read", printable(&dtype));
+        let parts = std::iter::once(start + from..end).collect();
+        return Ok(RawArray { info: ArrayInfo::unreadable(shape, reason), parts });
     };
     let size = shardkeep_array::byte_size(&shape, dtype.size()).map(|size| size as u64);
     let is_sound = size.is_some() && to.checked_sub(from) == size && shape.len() <= limits::RANK;
@@ -80,7 +80,7 @@ fn tensor(name: &str, fields: &Json, start: u64) -> Result<RawArray, FormatError
     Ok(RawArray { info: ArrayInfo { shape, dtype, role: Role::Array }, parts })
 }
 
-/// A `model.safetensors.index.json`.
+/// The index of a Hugging Face model in parts, such as `model.safetensors.index.json`.
 #[derive(Debug)]
 pub struct Index {
     /// Each tensor's name, and the file that has it.

@@ -7,7 +7,7 @@ use crate::error::{damaged, unsupported};
 use crate::{FormatError, json, printable};
 
 /// A dtype, and whether it is spelt as big-endian: `<f4` as in version 2, or a name like `bfloat16`.
-pub(super) fn dtype(spelling: &Json) -> Result<(DType, bool), FormatError> {
+pub(crate) fn dtype(spelling: &Json) -> Result<(DType, bool), FormatError> {
     let parse = |text: &str| {
         let Some(code) = text.strip_prefix(['<', '>', '|']) else {
             return Some((DType::from_name(text)?, false));

@@ -51,6 +51,7 @@ impl Deflater {
                 let mut stream = ZlibEncoder::new(out, level);
                 fill(&mut stream).and_then(|()| stream.try_finish())
             }
+            Compression::Deflate => Err(io::Error::other("no zarr codec is bare deflate")),
             Compression::Blosc => {
                 let mut whole = Vec::with_capacity(size);
                 fill(&mut whole)?;

@@ -4,12 +4,13 @@
 use std::io::{self, BufRead, Cursor, ErrorKind, Read};
 
 use crc_fast::{CrcAlgorithm, Digest};
-use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
+use flate2::CrcReader;
+use flate2::bufread::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
 use serde_json::Value as Json;
 use shardkeep_array::Buffer;
 use zstd_safe::{DCtx, InBuffer, OutBuffer, ResetDirective};
 
-use super::Encoding;
+use super::{Encoding, ZipMember};
 use crate::FormatError;
 use crate::error::unsupported;
 
@@ -23,6 +24,8 @@ pub enum Compression {
     Gzip,
     Zlib,
     Blosc,
+    /// With no header and no checksum, as in a zip archive.
+    Deflate,
 }
 
 impl Compression {
@@ -31,7 +34,9 @@ impl Compression {
             ("zstd", _) => Ok(Self::Zstd { checksum: settings["checksum"] == true }),
             ("gzip", _) => Ok(Self::Gzip),
             ("zlib", _) => Ok(Self::Zlib),
-            ("blosc", None | Some("lz4" | "lz4hc" | "blosclz")) => Ok(Self::Blosc),
+            ("blosc", None | Some("lz4" | "lz4hc" | "blosclz" | "zstd" | "zlib")) => {
+                Ok(Self::Blosc)
+            }
             ("blosc", Some(inner)) => {
                 Err(unsupported!("uses blosc with {inner:?}, which Shardkeep cannot read"))
             }
@@ -67,7 +72,17 @@ impl Inflater {
         let digest = encoding.crc32c.then(|| Digest::new(CrcAlgorithm::Crc32Iscsi));
         let mut stored = Summed { inner: stored.take(length), digest };
         let mut stream = self.open(encoding.compression, &mut stored, size)?;
-        consume(&mut *stream)?;
+        match encoding.zip_member {
+            None => consume(&mut *stream)?,
+            Some(ZipMember { header_bytes, crc32 }) => {
+                let mut summed = CrcReader::new(&mut *stream);
+                summed.read_exact(&mut vec![0; header_bytes])?;
+                consume(&mut summed)?;
+                if summed.crc().sum() != crc32 {
+                    return invalid("it fails its checksum");
+                }
+            }
+        }
         if stream.read(&mut [0])? > 0 {
             return invalid("it holds more than its elements");
         }
@@ -102,6 +117,7 @@ impl Inflater {
             }
             Compression::Gzip => Box::new(MultiGzDecoder::new(stored)),
             Compression::Zlib => Box::new(ZlibDecoder::new(stored)),
+            Compression::Deflate => Box::new(DeflateDecoder::new(stored)),
             Compression::Blosc => Box::new(Cursor::new(blosc(stored, size)?)),
         })
     }

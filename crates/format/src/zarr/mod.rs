@@ -1,6 +1,6 @@
 //! Zarr arrays, versions 2 and 3: what their metadata says, and how their chunks decode.
 
-mod element;
+pub(crate) mod element;
 mod encode;
 mod encode_document;
 mod encode_stream;
@@ -43,6 +43,16 @@ pub struct Encoding {
     pub compression: Compression,
     /// Whether a CRC-32C of the compressed bytes follows them.
     pub crc32c: bool,
+    pub zip_member: Option<ZipMember>,
+}
+
+/// What surrounds the elements of an array that is a member of a zip archive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ZipMember {
+    /// Decompressed bytes before the elements.
+    pub header_bytes: usize,
+    /// Of all decompressed bytes.
+    pub crc32: u32,
 }
 
 impl Encoding {
@@ -53,12 +63,12 @@ impl Encoding {
 
     /// Whether the stored bytes are the elements, little-endian and row-major.
     pub fn is_plain(&self) -> bool {
-        self.is_row_major() && self.compression == Compression::None && !self.crc32c
+        self.is_row_major() && self.compression == Compression::None && !self.is_checked()
     }
 
     /// Whether decoding is sure to notice a flipped bit.
     pub fn is_checked(&self) -> bool {
-        self.crc32c || self.compression.has_checksum()
+        self.crc32c || self.zip_member.is_some() || self.compression.has_checksum()
     }
 }
 
@@ -86,6 +96,36 @@ impl Metadata {
             Version::V3 => json::parse::<v3::ArrayDocument>(bytes)?.resolve()?,
         };
         metadata.validate().map(|()| metadata)
+    }
+
+    /// Describes an array of another format that is encoded as one chunk.
+    pub(crate) fn one_chunk(
+        shape: Dims,
+        dtype: DType,
+        encoding: Encoding,
+    ) -> Result<Self, FormatError> {
+        let metadata = Self {
+            version: Version::V2,
+            chunks: shape.iter().map(|&n| n.max(1)).collect(),
+            shape,
+            dtype,
+            fill_value: None,
+            encoding,
+            sharding: None,
+            prefixed_keys: false,
+            separator: '.',
+        };
+        metadata.validate().map(|()| metadata)
+    }
+
+    /// The shape in a document that [`Self::decode`] may refuse.
+    pub fn declared_shape(bytes: &[u8]) -> Option<Dims> {
+        #[derive(serde::Deserialize)]
+        struct Document {
+            shape: Dims,
+        }
+
+        json::parse::<Document>(bytes).ok().map(|document| document.shape)
     }
 
     /// Whether this is the `zarr.json` of a group, and not of an array.

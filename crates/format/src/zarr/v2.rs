@@ -42,7 +42,7 @@ impl ArrayDocument {
             dtype,
             chunks: self.chunks,
             fill_value: element::fill_value(&self.fill_value, dtype)?,
-            encoding: Encoding { order, big_endian, compression, crc32c: false },
+            encoding: Encoding { order, big_endian, compression, ..Encoding::default() },
             sharding: None,
             prefixed_keys: false,
             separator: separator(self.dimension_separator, '.')?,

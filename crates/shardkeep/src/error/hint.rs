@@ -16,17 +16,20 @@ pub enum Hint {
     ChangeLeaves,
     /// Leave out the metadata that a format cannot hold.
     DropMetadata,
+    /// Leave out a leaf that cannot be read.
+    SelectOthers,
     /// List all damage.
     Verify,
 }
 
 impl Hint {
-    const ALL: [Self; 6] = [
+    const ALL: [Self; 7] = [
         Self::Overwrite,
         Self::SaveBeside,
         Self::UnsafeCast,
         Self::ChangeLeaves,
         Self::DropMetadata,
+        Self::SelectOthers,
         Self::Verify,
     ];
 
@@ -42,6 +45,7 @@ impl Hint {
             Self::DropMetadata => {
                 "Set the option metadata to an empty dict to leave out the metadata and the metrics."
             }
+            Self::SelectOthers => "Use select to read the other leaves.",
             Self::Verify => "Verifying the checkpoint lists all damage.",
         }
     }

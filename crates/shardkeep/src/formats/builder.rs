@@ -6,9 +6,13 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use shardkeep_array::{Casting, DType};
 use shardkeep_format::native::Notes;
-use shardkeep_format::{FormatError, Hash, RawArray, Role, Tree, Value, limits};
+use shardkeep_format::numpy::EncodedArray;
+use shardkeep_format::{
+    ArrayInfo, FormatError, Hash, KeyPath, RawArray, Role, Tree, Value, abridge, limits,
+};
 
 use super::catalog::{Elements, Foreign, Stored};
+use super::ocdbt::keys::Extent;
 use super::raw::Raw;
 use super::zarr::read::Zarr;
 use crate::read::{Contents, Format, Item, Reading, Source, Target};
@@ -63,8 +67,28 @@ impl Builder {
     }
 
     pub fn add_raw(&mut self, file: &Arc<str>, RawArray { info, parts }: RawArray) -> Tree<usize> {
+        if info.as_unreadable().is_some() {
+            return self.add_unreadable(info);
+        }
         let elements = Elements::Raw(Raw { file: Arc::clone(file), parts });
         self.add(Stored { info, elements, sharding: None })
+    }
+
+    pub fn add_encoded(&mut self, file: &Arc<str>, array: EncodedArray) -> Tree<usize> {
+        let EncodedArray { metadata, range } = array;
+        let info =
+            ArrayInfo { shape: metadata.shape.clone(), dtype: metadata.dtype, role: Role::Array };
+        if metadata.encoding.is_plain() {
+            return self.add_raw(file, RawArray { info, parts: vec![range] });
+        }
+        let extent = Extent { file: Arc::clone(file), range, content: None };
+        let elements = Elements::Encoded(extent, Arc::new(metadata));
+        self.add(Stored { info, elements, sharding: None })
+    }
+
+    /// Lists an array that cannot be read, so that it does not keep the others from loading.
+    pub fn add_unreadable(&mut self, info: ArrayInfo) -> Tree<usize> {
+        self.add(Stored { info, elements: Elements::Unreadable, sharding: None })
     }
 
     /// Notes the time of a file, before it is read. With no checksums, only this shows that the
@@ -103,13 +127,21 @@ impl Builder {
         let tree = self.with_numbers(&place, tree)?;
         // Arrays are numbered in the order of the tree, and those that are not in it are dropped.
         let mut all: Vec<_> = self.arrays.into_iter().map(Some).collect();
-        let (mut arrays, mut positions) = (Vec::new(), vec![0; all.len()]);
+        let (mut arrays, mut positions) = (Vec::<Stored>::new(), vec![0; all.len()]);
         let tree = tree.map(&mut |&array| {
             if let Some(stored) = all[array].take() {
                 positions[array] = arrays.len();
                 arrays.push(stored);
             }
             positions[array]
+        });
+        // Each reason becomes a sentence, about the leaf under its stored name.
+        tree.walk(&mut |path, node| {
+            if let Some(Role::Unreadable(leaf)) = node.as_array().map(|&n| &mut arrays[n].info.role)
+            {
+                leaf.reason = format!("{} {}", KeyPath(path), leaf.reason);
+            }
+            true
         });
         for Stored { info, .. } in &arrays {
             self.digest.extend(info.shape.iter().flat_map(|n| n.to_le_bytes()));
@@ -200,15 +232,26 @@ pub(crate) fn replace_arrays(
     }
 }
 
+/// What `verify` cannot vouch for.
 fn unchecked(format: Format, arrays: &[Stored]) -> Option<String> {
-    let is_checked = |stored: &&Stored| matches!(&stored.elements, Elements::Zarr(zarr) if zarr.metadata.encoding.is_checked());
-    let (all, count) = (arrays.len(), arrays.len() - arrays.iter().filter(is_checked).count());
+    let lacks_checksum = |stored: &&Stored| match &stored.elements {
+        Elements::Zarr(Zarr { metadata, .. }) | Elements::Encoded(_, metadata) => {
+            !metadata.encoding.is_checked()
+        }
+        Elements::Raw(_) | Elements::Lost(_) => true,
+        Elements::Unreadable => false,
+    };
+    let (all, count) = (arrays.len(), arrays.iter().filter(lacks_checksum).count());
     let which =
         if count == all { "its arrays".into() } else { format!("{count} of its {all} arrays") };
-    (count > 0).then(|| {
+    let mut clauses = Vec::from_iter((count > 0).then(|| {
         format!(
             "this {format} checkpoint has no checksums for {which}: their data is all there and \
              decodes, but a flipped bit in it would not show"
         )
-    })
+    }));
+    let unreadable = Vec::from_iter(arrays.iter().filter_map(|array| array.info.as_unreadable()));
+    let reasons = unreadable.iter().map(|array| format!("{}, and was not checked", array.reason));
+    clauses.extend(abridge(reasons, unreadable.len(), 3));
+    (!clauses.is_empty()).then(|| clauses.join("; "))
 }

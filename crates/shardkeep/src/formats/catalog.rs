@@ -1,4 +1,4 @@
-//! The catalog of every foreign format: each array is a zarr array, or raw bytes in a file.
+//! The catalog of every foreign format: each array is a zarr array, or a range of a file.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -6,6 +6,7 @@ use std::time::SystemTime;
 
 use shardkeep_array::{Dims, Grid, Region};
 use shardkeep_format::native::SavedSharding;
+use shardkeep_format::zarr::Metadata;
 use shardkeep_format::{ArrayInfo, abridge, limits, printable};
 use shardkeep_store::sync::Mutex;
 
@@ -13,6 +14,7 @@ use super::ocdbt::keys::Extent;
 use super::raw::{self, Raw};
 use super::zarr::read::{Missing, Zarr};
 use super::zarr::shard_indexes::ShardIndexes;
+use crate::error::Hint;
 use crate::read::{Block, Blocks, Catalog, Coding, DataFile, Split};
 use crate::runtime::{Files, Monitor, ThreadGroup};
 use crate::{Error, Result};
@@ -25,6 +27,10 @@ const MOST_NAMED: usize = 5;
 pub(crate) enum Elements {
     Zarr(Zarr),
     Raw(Raw),
+    /// One range, which is decoded as the only chunk of this array.
+    Encoded(Extent, Arc<Metadata>),
+    /// The array's role says why.
+    Unreadable,
     /// Why they cannot be had.
     Lost(String),
 }
@@ -125,6 +131,12 @@ impl Foreign {
                 return zarr.regions(zarr.metadata.grid().cell(chunk), wanted, indexes, out);
             }
             Elements::Raw(raw) => raw.regions(&self.arrays[array].info, wanted, out),
+            Elements::Encoded(extent, metadata) => out.push(StoredRegion {
+                region: self.arrays[array].info.region(),
+                extent: extent.clone(),
+                coding: Coding::Chunk(Arc::clone(metadata)),
+            }),
+            Elements::Unreadable => self.ensure_plausible(&[array])?,
             Elements::Lost(why) => return Err(Error::Corrupt(why.clone())),
         }
         Ok(None)
@@ -198,6 +210,14 @@ impl Catalog for Foreign {
         Ok(found.into_inner().finish(&self.files.place()))
     }
 
+    fn ensure_plausible(&self, arrays: &[usize]) -> Result<()> {
+        let mut unreadable = arrays.iter().filter_map(|&n| self.arrays[n].info.as_unreadable());
+        unreadable.next().map_or(Ok(()), |array| {
+            let error = Error::Unsupported(format!("{}: {}", self.files.place(), array.reason));
+            Err(error.with_hint(Hint::SelectOthers))
+        })
+    }
+
     fn edges(&self, array: usize) -> Vec<Vec<usize>> {
         let Stored { info, elements, .. } = &self.arrays[array];
         if info.nbytes() == 0 {
@@ -207,6 +227,7 @@ impl Catalog for Foreign {
             Elements::Zarr(Zarr { metadata, .. }) => {
                 (metadata.inner_chunks(), metadata.encoding.is_plain())
             }
+            Elements::Encoded(..) => (&info.shape[..], false),
             _ => (&info.shape[..], true),
         };
         let slabs = raw::slabs(&Region::whole(chunks), info.dtype.size());
@@ -248,6 +269,8 @@ impl Catalog for Foreign {
                     Some(_) => {}
                     None => others.push((array, info.region())),
                 },
+                Elements::Encoded(extent, _) => bytes = bytes.saturating_add(extent.length()),
+                Elements::Unreadable => {}
                 _ => bytes = bytes.saturating_add(info.nbytes() as u64),
             }
         }

@@ -10,12 +10,12 @@ use super::ADAPTERS;
 use super::adapter::Folder;
 use super::builder::Builder;
 use super::orbax::step::step_number;
-use super::unread;
+use super::{flax, unread};
 use crate::read::Source;
 use crate::runtime::{Files, Listing, Location};
 use crate::{Error, Result};
 
-const FORMATS: &str = "Shardkeep, Orbax, zarr, safetensors, Flax or T5X";
+const FORMATS: &str = "Shardkeep, Orbax, zarr, safetensors, Flax, T5X, JAX, NumPy or Equinox";
 
 /// Finds the latest step of a training run, to suggest it in an error.
 type LatestStep = fn(&Location) -> Result<Option<Location>>;
@@ -72,8 +72,9 @@ fn model_file<'a>(files: &Files, names: &'a Listing) -> Result<Option<&'a str>> 
     }
     match model_files(names)[..] {
         [first, ..] if first.contains("-of-0") && !first.ends_with(".json") => {
+            let index = if first.ends_with(".msgpack") { flax::INDEX } else { INDEX };
             Err(Error::NotFound(format!(
-                "{0} has parts of a model, but no {INDEX} that lists them. To load one part, pass \
+                "{0} has parts of a model, but no {index} that lists them. To load one part, pass \
                  it: {0}/{1}",
                 files.place(),
                 printable(first)
@@ -139,6 +140,9 @@ fn near_miss(
         return not(format!(", but holds some. Pass one, such as {}.", location.join(&name)));
     }
     if let Some((name, format)) = unread::find_unread(files, names)? {
+        if format.is_read_alone() {
+            return not(format!(", but holds {format}. Pass that: {}.", location.join(name)));
+        }
         return Ok(unread::refusal(files, name, format));
     }
     not(format!(" of {FORMATS}: it has no {ROOT}, {}, .zarray or zarr.json", orbax::TREE_METADATA))

@@ -10,7 +10,9 @@ mod catalog;
 pub(crate) mod conversion;
 pub(crate) mod detect;
 mod flax;
+mod jax_pytree;
 pub(crate) mod native;
+mod numpy;
 pub(crate) mod ocdbt;
 pub(crate) mod orbax;
 mod raw;
@@ -27,10 +29,18 @@ use shardkeep_store::Store;
 use crate::Result;
 use crate::commit::claim::flag;
 
-/// In the order in which they are tried. T5X's folders look like early Orbax's, and both hold zarr
-/// arrays.
-pub(crate) static ADAPTERS: [&dyn Adapter; 5] =
-    [&safetensors::Safetensors, &t5x::T5x, &flax::Flax, &orbax::Orbax, &zarr::folder::Arrays];
+/// In the order in which they are tried. T5X's folders look like early Orbax's, those and JAX's
+/// hold zarr arrays, and NumPy's files start as msgpack may.
+pub(crate) static ADAPTERS: [&dyn Adapter; 8] = [
+    &numpy::Equinox,
+    &numpy::NumPy,
+    &safetensors::Safetensors,
+    &t5x::T5x,
+    &flax::Flax,
+    &orbax::Orbax,
+    &jax_pytree::JaxPytree,
+    &zarr::folder::Arrays,
+];
 
 /// What conversions that have ended left among `names`, in the order in which to remove it.
 pub(crate) fn leftovers(store: &Arc<dyn Store>, names: &[String]) -> Result<Vec<String>> {

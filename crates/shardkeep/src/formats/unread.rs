@@ -41,6 +41,9 @@ pub(crate) fn find_unread<'a>(
 
 pub(super) fn refusal(files: &Files, name: &str, format: UnreadFormat) -> Error {
     let (place, name, advice) = (files.place(), printable(name), format.advice());
+    if format.is_read_alone() {
+        return Error::NotFound(format!("{place}/{name} is {format}. Pass that file itself."));
+    }
     Error::Unsupported(format!(
         "{place}/{name} is {format}, which Shardkeep does not read. {advice}"
     ))

@@ -19,10 +19,16 @@ pub enum Format {
     Safetensors,
     /// Zarr arrays, in files or in OCDBT.
     Zarr,
-    /// One of Flax's msgpack files.
+    /// One of Flax's msgpack files, or several with an index.
     Flax,
     /// T5X's msgpack file, and the zarr arrays beside it.
     T5x,
+    /// A `.npy` or a `.npz` file.
+    NumPy,
+    /// `.npy` files back to back, which have an order and no names.
+    Equinox,
+    /// What JAX's `pytree_serialization` writes.
+    Jax,
 }
 
 impl Format {
@@ -40,6 +46,9 @@ impl Format {
             Self::Zarr => "zarr",
             Self::Flax => "flax",
             Self::T5x => "t5x",
+            Self::NumPy => "numpy",
+            Self::Equinox => "equinox",
+            Self::Jax => "jax",
         }
     }
 

@@ -154,8 +154,10 @@ impl Source {
     }
 
     fn find_all(&self, budget: Budget) -> Result<Blocks> {
-        let regions: Vec<_> = self.stored.arrays.iter().map(|info| info.region()).collect();
-        self.find(&regions.iter().enumerate().collect::<Vec<_>>(), budget)
+        let arrays = self.stored.arrays.iter().enumerate();
+        let readable = arrays.filter(|(_, info)| info.as_unreadable().is_none());
+        let regions: Vec<_> = readable.map(|(array, info)| (array, info.region())).collect();
+        self.find(&Vec::from_iter(regions.iter().map(|(array, region)| (*array, region))), budget)
     }
 
     fn survey(&self, reading: &Reading<'_>) -> Result<()> {

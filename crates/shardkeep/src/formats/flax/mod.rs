@@ -1,5 +1,6 @@
 //! Flax's msgpack files, on which T5X and older versions of Orbax build.
 
+mod parts;
 pub(super) mod read;
 mod specs;
 
@@ -13,7 +14,10 @@ use crate::runtime::Listing;
 use crate::{Error, Result};
 
 const SUFFIX: &str = ".msgpack";
-const USUAL: &str = "model.msgpack";
+const INDEX_SUFFIX: &str = ".msgpack.index.json";
+pub(super) const INDEX: &str = "flax_model.msgpack.index.json";
+/// As in transformers, the whole model wins over an index.
+const USUAL: [&str; 3] = ["model.msgpack", "flax_model.msgpack", INDEX];
 
 pub(super) struct Flax;
 
@@ -23,8 +27,8 @@ impl Adapter for Flax {
     }
 
     fn model_files<'a>(&self, names: &'a Listing) -> Vec<&'a str> {
-        if names.has(USUAL) {
-            return vec![USUAL];
+        if let Some(usual) = USUAL.into_iter().find(|name| names.has(name)) {
+            return vec![usual];
         }
         names.visible().filter(|name| name.ends_with(SUFFIX)).collect()
     }
@@ -35,6 +39,9 @@ impl Adapter for Flax {
         name: &str,
         start: &[u8],
     ) -> Result<Option<Tree<usize>>> {
+        if name.ends_with(INDEX_SUFFIX) {
+            return parts::open_index(builder, name).map(Some);
+        }
         let is_certain = name.ends_with(SUFFIX) || Document::starts_as_state_dict(start);
         if !is_certain && !Document::is_announced_by(start) {
             return Ok(None);

@@ -1,8 +1,8 @@
 //! Opens a bare zarr array, or the arrays under a folder or in a database as a dict.
 
 use shardkeep_format::native::ROOT;
-use shardkeep_format::zarr::Version;
-use shardkeep_format::{Container, Tree, Value, orbax, path, printable};
+use shardkeep_format::zarr::{Metadata, Version};
+use shardkeep_format::{ArrayInfo, Container, FormatError, Tree, Value, orbax, path, printable};
 
 use super::read::{Absent, Zarr};
 use crate::formats::adapter::{Adapter, Folder};
@@ -40,6 +40,36 @@ impl Adapter for Arrays {
     }
 }
 
+/// An array of a group.
+enum Member {
+    Readable(Box<Zarr>),
+    Unreadable(ArrayInfo),
+}
+
+impl Member {
+    /// As [`Zarr::open`], but a dtype or a codec that we lack is an error only for a bare array.
+    fn open(keys: &Keys, prefix: &str, version: Version) -> Result<Option<Self>> {
+        let error = match Zarr::open(keys, prefix, version) {
+            Err(error @ Error::Unsupported(_)) if !prefix.is_empty() => error,
+            result => return Ok(result?.map(|zarr| Self::Readable(Box::new(zarr)))),
+        };
+        let document = keys.get(&path::join(prefix, version.file()))?.unwrap_or_default();
+        match (Metadata::decode(version, &document), Metadata::declared_shape(&document)) {
+            (Err(FormatError::Unsupported(why)), Some(shape)) => {
+                Ok(Some(Self::Unreadable(ArrayInfo::unreadable(shape, why))))
+            }
+            _ => Err(error),
+        }
+    }
+
+    fn add_to(self, builder: &mut Builder) -> Tree<usize> {
+        match self {
+            Self::Readable(zarr) => builder.add_zarr(*zarr),
+            Self::Unreadable(info) => builder.add_unreadable(info),
+        }
+    }
+}
+
 /// The arrays in a database, by their paths.
 fn open_database(builder: &mut Builder, keys: &Keys, database: &Database) -> Result<Tree<usize>> {
     let mut found = Vec::new();
@@ -51,9 +81,9 @@ fn open_database(builder: &mut Builder, keys: &Keys, database: &Database) -> Res
     found.sort_by(|a, b| a.0.cmp(&b.0));
     found.dedup_by(|a, b| a.0 == b.0);
     let arrays =
-        builder.in_parallel(&found, |(prefix, version)| Zarr::open(keys, prefix, *version))?;
-    let named =
-        arrays.into_iter().flatten().map(|z| (Value::Str(z.prefix.clone()), builder.add_zarr(z)));
+        builder.in_parallel(&found, |(prefix, version)| Member::open(keys, prefix, *version))?;
+    let named = (found.into_iter().zip(arrays))
+        .filter_map(|((prefix, _), array)| Some((Value::Str(prefix), array?.add_to(builder))));
     let mut children: Vec<_> = named.collect();
     Ok(match &children[..] {
         [(name, _)] if *name == "".into() => children.remove(0).1,
@@ -95,8 +125,8 @@ impl Search<'_> {
             if depth == 0 {
                 self.builder.watch(version.file());
             }
-            if let Some(zarr) = Zarr::open(&self.keys, folder, version)? {
-                return Ok(Some(self.builder.add_zarr(zarr)));
+            if let Some(array) = Member::open(&self.keys, folder, version)? {
+                return Ok(Some(array.add_to(self.builder)));
             }
         }
         let others = [ROOT, orbax::STEP_METADATA, orbax::TREE_METADATA];

@@ -1,0 +1,81 @@
+"""JAX's own format for pytrees, and Hugging Face's Flax models in parts."""
+
+import collections
+import json
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax.serialization import to_bytes
+from jax.experimental.array_serialization import pytree_serialization
+
+import shardkeep as sk
+from tests.support.oracle import assert_same, noise, sharded
+from tests.support.samples import FLAX_INDEX, W, write_flax_parts
+
+Moments = collections.namedtuple("Moments", ["nu", "mu"])
+jax.export.register_namedtuple_serialization(Moments, serialized_name="tests.Moments")
+
+
+def test_jaxs_format_keeps_its_containers_and_loads_onto_another_mesh(path):
+    w, b = noise((16, 8), jnp.bfloat16), noise((8,))
+    tree = {
+        "params": {"w": jax.device_put(w, sharded(["x"])), "a/b": jnp.array(b)},
+        "opt": (Moments(jnp.array(b + 1), jnp.array(b + 2)), None, [], {}),
+        "order": collections.OrderedDict(z=jnp.int32(1), a=[jnp.int32(2)]),
+    }
+    pytree_serialization.save(tree, path)
+    assert sk.describe(path).format == "jax"
+    plain = {
+        "opt": ({"nu": b + 1, "mu": b + 2}, None, [], {}),
+        "order": {"z": np.array(1, np.int32), "a": [np.array(2, np.int32)]},
+        "params": {"a/b": b, "w": w},
+    }
+    assert_same(sk.load(path), plain)
+    like = jax.eval_shape(lambda: tree)
+    like["params"]["w"] = jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=sharded([None, "x"]))
+    got = sk.load(path, like)
+    assert jax.tree.structure(got) == jax.tree.structure(tree)
+    jax.tree.map(lambda a, b: assert_same(np.asarray(a), np.asarray(b)), got, tree)
+    assert got["params"]["w"].sharding == like["params"]["w"].sharding
+
+
+def test_jaxs_format_has_no_commit_so_missing_data_is_never_silent(path):
+    pytree_serialization.save({"zeros": jnp.zeros(4)}, path)
+    with pytest.warns(RuntimeWarning, match="fill value stands in"):
+        assert_same(sk.load(path), {"zeros": np.zeros(4, np.float32)})
+    shutil.rmtree(path / "array_store")
+    with pytest.raises(sk.CorruptError, match=r"manifest\.ocdbt is missing"):
+        sk.load(path)
+
+
+PARTS = [{"h/0/w": W, "wte": W + 1}, {"h/0/b": W[0], "h/1/w": W + 2}]
+
+
+def test_a_flax_model_in_parts_is_one_tree(tmp_path):
+    write_flax_parts(tmp_path, PARTS)
+    expected = {"h": {"0": {"w": W, "b": W[0]}, "1": {"w": W + 2}}, "wte": W + 1}
+    assert_same(sk.load(tmp_path), expected)
+    (tmp_path / "flax_model.msgpack").write_bytes(to_bytes({"whole": W}))
+    assert_same(sk.load(tmp_path), {"whole": W})
+    assert_same(sk.load(tmp_path / FLAX_INDEX), expected)
+
+
+def test_parts_and_index_that_disagree_are_an_error(tmp_path):
+    write_flax_parts(tmp_path, PARTS)
+    index = tmp_path / FLAX_INDEX
+    listed = json.loads(index.read_text())["weight_map"]
+    for weight_map, message in [
+        (listed | {"head": listed["wte"]}, "lacks head"),
+        ({k: v for k, v in listed.items() if k != "wte"}, "does not list wte"),
+        (listed | {"head": "third.msgpack"}, "third.msgpack is missing"),
+        (listed | {"head": "../other.msgpack"}, "leads outside"),
+    ]:
+        index.write_text(json.dumps({"weight_map": weight_map}))
+        with pytest.raises(sk.CorruptError, match=message):
+            sk.load(tmp_path)
+    index.unlink()
+    with pytest.raises(sk.NotFoundError, match=f"no {FLAX_INDEX}"):
+        sk.load(tmp_path)
