@@ -79,7 +79,7 @@ bench: build
 	for suite in many tmpfs processes serializer loop tiers; do \
 	  $(BIN)/python -m shardkeep.bench benchmarks/$$suite.yaml || exit; \
 	done
-	for script in training growth object_store tier_clients command; do \
+	for script in training growth rounds object_store tier_clients command; do \
 	  $(BIN)/python benchmarks/$$script.py || exit; \
 	done
 	cargo bench --quiet --bench scale

@@ -65,7 +65,7 @@ class CancelledError(CheckpointError):
     """The engine stopped on request. Whoever asked for that raises the real cause instead."""
 
 
-def absent(message: str, rank: int) -> PeerError:
+def absent(message: str, rank: int | None) -> PeerError:
     """The error for a process that is dead or stuck, so that nothing more can be agreed with it."""
     error = PeerError(message, rank)
     error._is_absent = True

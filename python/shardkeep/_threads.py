@@ -132,7 +132,7 @@ def try_start(work: Callable[[], object], name: str, *, daemon: bool = False) ->
     return True
 
 
-def submit(work: Callable[[], T], name: str) -> Future[T]:
+def submit(work: Callable[[], T], name: str, *, daemon: bool = False) -> Future[T]:
     """Runs `work` in a new thread, or in this one if none can start."""
     future = Future[T]()
 
@@ -144,7 +144,7 @@ def submit(work: Callable[[], T], name: str) -> Future[T]:
         else:
             future.set_result(result)
 
-    if not try_start(run, name):
+    if not try_start(run, name, daemon=daemon):
         run()
     return future
 

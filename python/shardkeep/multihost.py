@@ -255,7 +255,7 @@ def _exchange(
         )
         return encoding.pack([complaint.encode(), b""])
 
-    with Operation("exchange", group) as operation:
+    with Operation("exchange", group, subject=f"{call} {timeout}") as operation:
         operation.timeout = _arguments.seconds(timeout)
         verdict = operation.decide(call, encoding.pack([call.encode(), message()]), judge)
     complaint, answer = encoding.unpack(verdict)

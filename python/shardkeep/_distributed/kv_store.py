@@ -1,99 +1,128 @@
-"""A folder of messages in the key-value store of JAX's coordinator."""
+"""A folder of keys in the key-value store of JAX's coordinator. Each method is one request."""
 
-import contextlib
-import hashlib
-import itertools
-from collections.abc import Iterator
-from typing import Any
+import dataclasses
+import random
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from shardkeep import _jax_private
-from shardkeep._errors import MismatchError, absent
+from shardkeep._errors import absent
 
-# Longer messages go in parts, since one request to the coordinator is limited.
-_PART = 2 << 20
-_HEADER = 8
+T = TypeVar("T")
 
-# Numbers the calls in each series. It needs no lock, which a signal handler could find held.
-_calls: dict[str, Iterator[int]] = {}
+# How long a request is tried again, and the status codes after which that can help.
+RETRY_SECONDS = 5.0
+_PASSING = (
+    "ABORTED",
+    "CANCELLED",
+    "DEADLINE_EXCEEDED",
+    "INTERNAL",
+    "RESOURCE_EXHAUSTED",
+    "UNAVAILABLE",
+    "UNKNOWN",
+)
+# The coordinator keeps a wait that has timed out until its key is set, so waits must be long.
+_WAIT_MILLISECONDS = 24 * 3600 * 1000
+# The program's own random numbers must not depend on how often a request failed.
+_random = random.SystemRandom()
+
+
+@dataclasses.dataclass(eq=False)
+class Coordinator:
+    """This process's connection to JAX's coordinator."""
+
+    client: Any
+    address: str
+    # The rank of the process that runs the coordinator, if that is known.
+    host: int | None
+    # False after `jax.distributed.shutdown`.
+    is_connected: Callable[[], bool] = lambda: True
+    # After a request has given up, others try only once, until one succeeds.
+    seems_down: bool = False
+
+    def request(self, send: Callable[[], T], *, expect: str = "", retry: bool = True) -> T | None:
+        """What `send` returns, or None for the status code `expect`. Else it raises `PeerError`."""
+        deadline, pause = None, 0.02
+        while True:
+            try:
+                result = send()
+            except RuntimeError as error:
+                cause = str(error).partition("\n")[0]
+                if expect and cause.startswith(expect):
+                    return None
+                deadline = deadline or time.monotonic() + RETRY_SECONDS
+                can_retry = retry and not self.seems_down and cause.startswith(_PASSING)
+                if not (can_retry and self.is_connected()) or time.monotonic() > deadline:
+                    self.seems_down = self.seems_down or can_retry
+                    message = f"JAX's coordinator at {self.address} does not answer: {cause}"
+                    raise absent(message, self.host) from None
+                time.sleep(pause * _random.uniform(0.5, 1))
+                pause = min(2 * pause, 1.0)
+            else:
+                self.seems_down = False
+                return result
 
 
 class Mailbox:
-    """The keys of one operation. A lost connection to the coordinator raises `PeerError`."""
+    """The keys under one folder. A coordinator that stays out of reach raises `PeerError`."""
 
-    def __init__(self, client: Any, folder: str) -> None:
-        self._client, self._folder = client, folder
+    def __init__(self, coordinator: Coordinator, folder: str) -> None:
+        self._coordinator, self._folder = coordinator, folder
+        self._request = coordinator.request
 
-    def post(self, key: str, message: bytes) -> None:
-        """Sets `key`, which nobody has set. It appears once the whole message is there."""
-        with _reaching():
-            starts = range(_PART, len(message), _PART)
-            for part, start in enumerate(starts):
-                self._set(f"{key}.{part}", message[start : start + _PART])
-            self._set(key, len(starts).to_bytes(_HEADER, "little") + message[:_PART])
+    @property
+    def _client(self) -> Any:
+        return self._coordinator.client
 
-    def peek(self, key: str) -> bytes | None:
-        """The message that was posted under `key`, if any."""
-        first = self.read(key)
-        if first is None:
-            return None
-        parts = range(int.from_bytes(first[:_HEADER], "little"))
-        return b"".join([first[_HEADER:], *(self.read(f"{key}.{part}") or b"" for part in parts)])
+    def child(self, name: object) -> "Mailbox":
+        return Mailbox(self._coordinator, self._key(name))
 
-    def write(self, key: str, note: bytes) -> None:
-        """Sets or replaces a short note."""
-        with _reaching():
-            self._set(key, note, allow_overwrite=True)
+    def write(self, key: str, value: bytes) -> None:
+        """Sets or replaces a value."""
+        self._request(lambda: self._client.key_value_set_bytes(self._key(key), value, True))
 
-    def claim(self, key: str, note: bytes) -> None:
-        """Sets a short note, unless another process has."""
-        with _reaching(tolerate="ALREADY_EXISTS"):
-            self._set(key, note)
+    def claim(self, key: str, value: bytes) -> bytes:
+        """Sets a value unless the key has one, and returns the one that it then has."""
+
+        def send() -> bytes:
+            self._client.key_value_set_bytes(self._key(key), value, False)
+            return value
+
+        return self._request(send, expect="ALREADY_EXISTS") or self.read(key) or value
 
     def read(self, key: str) -> bytes | None:
-        with _reaching(tolerate="NOT_FOUND"):
-            return bytes(self._client.key_value_try_get_bytes(f"{self._folder}/{key}"))
-        return None
+        get = self._client.key_value_try_get_bytes
+        return self._request(lambda: bytes(get(self._key(key))), expect="NOT_FOUND")
 
-    def read_all(self, group: str) -> dict[str, bytes]:
-        """The notes under `group/`, by the rest of their keys."""
-        with _reaching():
-            notes = self._client.key_value_dir_get_bytes(f"{self._folder}/{group}/")
-        return {key.rpartition("/")[2]: note for key, note in notes}
+    def wait(self, key: str) -> bytes:
+        """Returns the value once there is one.
 
-    def leave(self, members: int) -> None:
-        """Says that this process is done here. The last of the `members` removes the folder."""
-        with _reaching():
-            if self._client.key_value_increment(f"{self._folder}/left", 1) == members:
-                self._client.key_value_delete(f"{self._folder}/")
+        Nothing interrupts this, not even the deletion of the folder. So the main thread must not
+        call it, and whoever ends the wait early does so by setting the key.
+        """
 
-    def count_left(self) -> int:
-        """How many processes have called `leave`."""
-        return int(self.read("left") or 0)
+        def send() -> bytes:
+            return bytes(
+                self._client.blocking_key_value_get_bytes(self._key(key), _WAIT_MILLISECONDS)
+            )
 
-    def _set(self, key: str, value: bytes, allow_overwrite: bool = False) -> None:
-        self._client.key_value_set_bytes(f"{self._folder}/{key}", value, allow_overwrite)
+        while (value := self._request(send, expect="DEADLINE_EXCEEDED")) is None:
+            pass
+        return value
 
+    def read_all(self) -> dict[str, bytes]:
+        """Every value in this folder and below it, by the rest of its key."""
+        found = self._request(lambda: self._client.key_value_dir_get_bytes(self._key("")))
+        return {key.removeprefix(self._key("")): value for key, value in found or ()}
 
-def next_mailbox(*series: object) -> Mailbox:
-    """The mailbox for this process's next call in `series`.
+    def count(self, key: str, *, retry: bool) -> int:
+        """Adds one to a number, and returns the sum. With `retry` it may add more than one."""
+        send = self._client.key_value_increment
+        return int(self._request(lambda: send(self._key(key), 1), retry=retry) or 0)
 
-    The nth call gets the same one in every process.
-    """
-    if (state := _jax_private.distributed_state()) is None:
-        raise MismatchError(
-            "JAX has several processes, but no coordinator through which they could make this call"
-            " together. Call jax.distributed.initialize() at the start of the program."
-        )
-    name = hashlib.sha256(ascii(series).encode()).hexdigest()[:16]
-    number = next(_calls.setdefault(name, itertools.count(1)))
-    return Mailbox(state.client, f"shardkeep/{name}/{number}")
+    def remove(self) -> None:
+        """Deletes the folder."""
+        self._request(lambda: self._client.key_value_delete(self._key("")))
 
-
-@contextlib.contextmanager
-def _reaching(tolerate: str | None = None) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if tolerate is None or not str(error).startswith(tolerate):
-            cause = str(error).partition("\n")[0]
-            raise absent(f"JAX's coordinator in process 0 does not answer: {cause}", 0) from None
+    def _key(self, name: object) -> str:
+        return f"{self._folder}/{name}"

@@ -1,13 +1,11 @@
 """One call that several processes make together, and in which they fail together.
 
 Processes talk through the coordinator's key-value store and never through devices, so any thread
-may do it. The calls of one kind are matched by their order. In each round every process sends one
-message to the primary, and reads one back.
+may do it. `calls` says how their calls are matched, and `rounds` how messages travel.
 """
 
 import contextlib
 import errno
-import json
 import math
 import threading
 import time
@@ -15,33 +13,30 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 
 from shardkeep import _engine, _threads
+from shardkeep._distributed import at_exit, calls, heartbeat
 from shardkeep._distributed.group import ProcessGroup, name_processes
-from shardkeep._distributed.heartbeat import Heartbeats
-from shardkeep._distributed.kv_store import Mailbox, next_mailbox
-from shardkeep._errors import (
-    AlreadyExistsError,
-    CancelledError,
-    MismatchError,
-    PeerError,
-    absent,
-    log,
-)
+from shardkeep._distributed.heartbeat import Heartbeats, Pace
+from shardkeep._distributed.notices import Notice
+from shardkeep._distributed.rounds import Rounds
+from shardkeep._errors import AlreadyExistsError, CancelledError, MismatchError, PeerError, log
 
-# Errors that can be about the whole job, and then keep their class in every process.
-_SHARED = {kind.__name__: kind for kind in (AlreadyExistsError, MismatchError)}
 # A file that has vanished may be the primary's clean-up after a failure not yet heard of here.
 _VANISHED = (errno.ENOENT, errno.ESTALE)
-_WATCH_SECONDS = 0.5
 _FIRST_LOG_SECONDS = 10.0
-_LONGEST_CAUSE = 4000
+# How often the watcher looks whether `timeout` has changed, and with it the pace.
+_LONGEST_SLEEP = 0.5
 
 
 class Operation:
     """Joins on creation. Ends with `leave`, or as a context manager, in any thread.
 
     One thread at a time takes it through its rounds, and any thread may `fail` it. Among several
-    processes a watcher's thread runs beside them, to send heartbeats and to hear of failures.
-    Operations with another `kind`, `group` or `series` are counted apart, and may overlap freely.
+    processes a watcher's thread runs beside them. It finds the call's mailbox, sends heartbeats,
+    and leaves the mailbox, so that a signal to the main thread cannot cut any of these short.
+
+    Operations with another `kind` or `group` are counted apart, and may overlap freely. `subject`
+    is the path or name that the call is about. A caller that keeps a series of its own passes the
+    `call`.
     """
 
     def __init__(
@@ -49,7 +44,8 @@ class Operation:
         kind: str,
         group: ProcessGroup,
         *,
-        series: str = "",
+        subject: str = "",
+        call: calls.Call | None = None,
         timeout: float = math.inf,
         monitor: _engine.Monitor | None = None,
     ) -> None:
@@ -61,38 +57,51 @@ class Operation:
         # The first thing that went wrong, in this process or in another.
         self.failure: BaseException | None = None
         self._round = 0
-        # While this process waits: since when, and for whom.
-        self._waiting: tuple[float, Sequence[int]] | None = None
-        self._mailbox: Mailbox | None = None
-        self._ended, self._watching = _threads.Event(), threading.Lock()
-        if len(self.ranks) > 1:
-            self._mailbox = mailbox = next_mailbox(kind, series, list(self.ranks))
-            try:
-                _threads.start(lambda: self._watch(mailbox), "shardkeep-watch", daemon=True)
-            except BaseException as error:
-                self.leave(error)
-                raise
+        self._waiting_since: float | None = None
+        self._call: calls.Call | None = None
+        # Set from joining to leaving.
+        self._rounds: Rounds | None = None
+        # What the others have yet to hear of a failure that was found here.
+        self._unannounced: Notice | None = None
+        self._joined, self._ended, self._left = _threads.Event(), _threads.Event(), _threads.Event()
+        self._watching = threading.Lock()
+        if group.size == 1:
+            return
+        self._call = call or calls.next_call(kind, group, subject)
+        try:
+            self._silence = heartbeat.chosen_silence()
+            at_exit.register(self._leave_at_exit)
+            _threads.start(self._watch, "shardkeep-watch", daemon=True)
+        except BaseException as error:
+            self._ended.set()
+            self._note_failure(error, self._notice_of(error))
+            self._watch()
+            raise
 
     def decide(self, phase: str, message: bytes, rule: Callable[[list[bytes]], bytes]) -> bytes:
         """Sends `message` to the primary, and returns what `rule` makes there of all, by rank."""
         self.phase, self._round = phase, self._round + 1
         self.check()
-        if len(self.ranks) == 1:
+        if self._call is None:
             return rule([message])
-        if self._mailbox is None:
+        rounds, round = self._joined_rounds(), self._round
+        self.check()
+        if rounds is None:
             raise CancelledError
-        inbox, outbox = f"{self._round}/from", f"{self._round}/verdict"
-        if not self.is_primary:
-            self._mailbox.post(f"{inbox}/{self.rank}", message)
-            return self._await(self._mailbox, {self.ranks[0]: outbox})[0]
-        others = self._await(self._mailbox, {rank: f"{inbox}/{rank}" for rank in self.ranks[1:]})
-        self._hear(self._mailbox)
+        try:
+            self._waiting_since = time.monotonic()
+            rounds.send(round, message)
+            if not self.is_primary:
+                return rounds.receive(round)
+            others = rounds.gather(round)
+        finally:
+            self._waiting_since = None
         self.check()
         try:
             verdict = rule([message, *others])
         except (AlreadyExistsError, MismatchError) as error:
             raise self.shared(error) from None
-        self._mailbox.post(outbox, verdict)
+        rounds.publish(round, verdict)
         return verdict
 
     def barrier(self, phase: str) -> None:
@@ -105,40 +114,39 @@ class Operation:
 
     def shared(self, error: AlreadyExistsError | MismatchError) -> Exception:
         """Fails with an error that every process raises as it is."""
-        self._fail(error, {"class": type(error).__name__, "message": str(error)})
+        self._fail(error, Notice(str(error), shared_class=type(error).__name__))
         return error
 
     def fail(self, error: BaseException) -> None:
         """Stops this process's work, and tells the others why. Only the first failure counts."""
-        if (mailbox := self._mailbox) and getattr(error, "errno", None) in _VANISHED:
+        if (rounds := self._rounds) and getattr(error, "errno", None) in _VANISHED:
             with contextlib.suppress(PeerError):
-                self._hear(mailbox)
-        cause = f"{type(error).__name__}: {error}".removesuffix(": ")
-        message = f"process {self.rank} failed in this {self.kind}. {cause}"
-        self._fail(error, {"rank": self.rank, "message": message})
+                rounds.look_for_failure()
+        self._fail(error, self._notice_of(error))
 
     def wait_until_alone(self, timeout: float) -> bool:
         """After a failure: waits for the other processes to leave, and says whether all have."""
-        if self._mailbox is None:
+        if (rounds := self._joined_rounds()) is None:
             return False
-        deadline = time.monotonic() + timeout
+        deadline, pause = time.monotonic() + timeout, 0.01
         with contextlib.suppress(PeerError):
-            while self._mailbox.count_left() < len(self.ranks) - 1:
+            while int(rounds.mailbox.read("left") or 0) < self.group.size - 1:
                 if time.monotonic() >= deadline:
                     return False
-                time.sleep(0.02)
+                time.sleep(pause)
+                pause = min(2 * pause, 0.25)
             return True
         return False
 
     def leave(self, error: BaseException | None = None) -> None:
         """Ends this process's part. Calling it again does nothing."""
-        if error is not None:
-            self.fail(error)
-        self._ended.set()
-        with self._watching, contextlib.suppress(PeerError):
-            mailbox, self._mailbox = self._mailbox, None
-            if mailbox is not None:
-                mailbox.leave(len(self.ranks))
+        try:
+            if error is not None:
+                self.fail(error)
+        finally:
+            self._ended.set()
+        if self._call is not None:
+            self._left.wait()
 
     def __enter__(self) -> "Operation":
         return self
@@ -152,72 +160,100 @@ class Operation:
         if isinstance(error, Exception) and failure is not None and failure is not error:
             raise failure from None
 
-    def _fail(self, error: BaseException, notice: dict[str, int | str] | None) -> None:
-        if self.failure is not None:
-            return
-        self.failure = error
-        self.monitor.cancel()
-        if notice is not None and (mailbox := self._mailbox):
-            notice["message"] = str(notice["message"])[:_LONGEST_CAUSE]
+    def _leave_at_exit(self) -> None:
+        self.leave(SystemExit("the process is exiting"))
+
+    def _joined_rounds(self) -> Rounds | None:
+        if self._call is not None:
+            self._joined.wait()
+        return self._rounds
+
+    def _notice_of(self, error: BaseException) -> Notice:
+        cause = f"{type(error).__name__}: {error}".removesuffix(": ")
+        message = f"process {self.rank} failed in this {self.kind}. {cause}"
+        # Ctrl-C is how a user ends a call that the other processes are not going to make.
+        if isinstance(error, KeyboardInterrupt) and self._round == 1 and self._call:
+            return Notice(message, self.rank, given_up=self._call.signature)
+        return Notice(message, self.rank)
+
+    def _note_failure(self, error: BaseException, notice: Notice | None = None) -> None:
+        if self.failure is None:
+            self._unannounced, self.failure = notice, error
+            self.monitor.cancel()
+        if rounds := self._rounds:
+            rounds.interrupt()
+
+    def _fail(self, error: BaseException, notice: Notice) -> None:
+        """Returns once the others can hear of the failure, so that clean-up cannot mislead them."""
+        self._note_failure(error, notice)
+        self._announce(self._joined_rounds())
+
+    def _announce(self, rounds: Rounds | None) -> None:
+        if rounds and (notice := self._unannounced):
             with contextlib.suppress(PeerError):
-                mailbox.claim("failure", json.dumps(notice).encode())
+                rounds.announce(notice)
+            self._unannounced = None
 
-    def _hear(self, mailbox: Mailbox) -> None:
-        """Takes on a failure that another process has announced."""
-        if self.failure is None and (note := mailbox.read("failure")):
-            notice = json.loads(note)
-            shared = _SHARED.get(notice.get("class"))
-            message = notice["message"]
-            kind = absent if notice.get("absent") else PeerError
-            self._fail(shared(message) if shared else kind(message, notice["rank"]), None)
-
-    def _await(self, mailbox: Mailbox, keys: dict[int, str]) -> list[bytes]:
-        """The messages under `keys`, which are by the rank that will post them."""
-        began, ranks, messages = time.monotonic(), list(keys), list[bytes]()
-        try:
-            for key in keys.values():
-                while (message := mailbox.peek(key)) is None:
-                    self._waiting = began, ranks[len(messages) :]
-                    self.check()
-                    # A short wait ends at once, and a long one does not load the coordinator.
-                    time.sleep(min(0.25, max(0.0005, (time.monotonic() - began) / 20)))
-                messages.append(message)
-        finally:
-            self._waiting = None
-        return messages
-
-    def _watch(self, mailbox: Mailbox) -> None:
-        """The watcher's thread. `leave` waits for its lock, so that no heartbeat comes later."""
+    def _watch(self) -> None:
+        """The watcher's thread. If it is in doubt whether that has started, this runs twice."""
         with self._watching:
+            if self._left.is_set or self._call is None:
+                return
             try:
-                if not self._ended.is_set:
-                    self._keep_watch(mailbox)
-            except PeerError as error:
-                self._fail(error, None)
+                self._take_part(self._call)
+            finally:
+                self._joined.set()
+                self._left.set()
+                at_exit.unregister(self._leave_at_exit)
 
-    def _keep_watch(self, mailbox: Mailbox) -> None:
-        """Sends heartbeats, and looks for failures and for silence, until the operation ends."""
-        heartbeats = Heartbeats(mailbox, self.rank, self.ranks)
+    def _take_part(self, call: calls.Call) -> None:
+        is_listening = False
+        try:
+            self._rounds = rounds = Rounds(call.join(), self.group, self._note_failure)
+            self._joined.set()
+            if not self._ended.is_set:
+                rounds.start()
+                is_listening = True
+                self._keep_watch(rounds)
+        except Exception as error:
+            self._note_failure(error, self._notice_of(error))
+            if self._rounds is None and call.number is not None:
+                self._rounds = Rounds(call.join(), self.group, self._note_failure)
+        self._joined.set()
+        self._announce(self._rounds)
+        self._ended.wait()
+        joined, self._rounds = self._rounds, None
+        self._announce(joined)
+        if joined and is_listening:
+            joined.stop()
+        call.leave()
+
+    def _keep_watch(self, rounds: Rounds) -> None:
+        """Sends heartbeats, and looks for silence and for stalls, until the operation ends."""
+        heartbeats = Heartbeats(rounds.mailbox, self.group)
+        others = self.ranks[1:] if self.is_primary else self.ranks[:1]
+        if self._ended.wait(min(heartbeat.first_pause(self.group), self._pace().interval)):
+            return
         heartbeats.beat(self.phase, self._round, 0, None)
-        pause, logged_after = 0.05, 0.0
-        while not self._ended.wait(pause) and self.failure is None:
-            pause = min(2 * pause, _WATCH_SECONDS)
-            self._hear(mailbox)
+        logged_after = 0.0
+        while self._sleep_until_next_beat():
             heartbeats.listen()
-            waiting, (done, _) = self._waiting, self.monitor.progress()
-            behind = heartbeats.behind(self._round, waiting[1]) if waiting else []
-            heartbeats.beat(self.phase, self._round, done, behind if waiting else None)
-            if dead := heartbeats.silent():
+            if rounds.finished:
+                heartbeats.expect(others)
+            since, (done, _) = self._waiting_since, self.monitor.progress()
+            behind = None if since is None else heartbeats.behind(self._round, others)
+            heartbeats.beat(self.phase, self._round, done, behind)
+            if dead := heartbeats.silent(self._pace().silence):
                 self._blame(dead, f"died or froze in this {self.kind}{heartbeats.where(dead)}")
-            elif waiting is None:
+            elif since is None or behind is None:
                 logged_after = 0.0
-            elif stuck := heartbeats.stuck(behind, waiting[0], self.timeout):
+            elif stuck := self._stuck(rounds, heartbeats, behind, since):
                 self._blame(
                     stuck,
                     f"made no progress for {self.timeout:g} s{heartbeats.where(stuck)}, and this"
                     f" {self.kind} timed out in phase {self.phase!r}",
                 )
-            elif (waited := time.monotonic() - waiting[0]) > max(
+            elif (waited := time.monotonic() - since) > max(
                 2 * logged_after, min(_FIRST_LOG_SECONDS, self.timeout / 3)
             ):
                 logged_after = waited
@@ -230,7 +266,28 @@ class Operation:
                     self.kind,
                 )
 
-    def _blame(self, ranks: list[int], what: str) -> None:
+    def _pace(self) -> Pace:
+        return Pace.of(self.group.size, self.timeout, self._silence)
+
+    def _sleep_until_next_beat(self) -> bool:
+        """Returns whether there is still anything to watch."""
+        began = time.monotonic()
+        while (left := began + self._pace().interval - time.monotonic()) > 0:
+            if self._ended.wait(min(left, _LONGEST_SLEEP)):
+                return False
+        return self.failure is None
+
+    def _stuck(
+        self, rounds: Rounds, heartbeats: Heartbeats, behind: list[int], since: float
+    ) -> list[int]:
+        stuck = heartbeats.stuck(behind, since, self._pace().patience)
+        if stuck and self.is_primary:
+            # A process may have sent its message since its last beat.
+            return sorted(set(stuck).intersection(rounds.missing(self._round)))
+        return stuck
+
+    def _blame(self, ranks: Sequence[int], what: str) -> None:
+        signature = self._call.signature if self._call else None
         message = f"{name_processes(ranks)} {what}"
-        notice: dict[str, int | str] = {"rank": ranks[0], "message": message, "absent": True}
-        self._fail(absent(message, ranks[0]), notice)
+        notice = Notice(message, ranks[0], is_absent=True, given_up=signature)
+        self._fail(notice.error(), notice)

@@ -209,9 +209,8 @@ def run(path: Path, like: Any, options: Options, *, collective: bool = False) ->
         raise MismatchError("`mesh` alone shards nothing: pass `sharding` or `like` with it")
     flat = None if like is None else Flattened(like)
     together = group.size > 1 and (collective or _is_collective(flat, options))
-    with Operation(
-        "load", group if together else ProcessGroup.alone(), monitor=monitor
-    ) as operation:
+    callers, subject = group if together else ProcessGroup.alone(), f"{path} {options.timeout}"
+    with Operation("load", callers, subject=subject, monitor=monitor) as operation:
         operation.timeout = _arguments.seconds(options.timeout)
         location = _arguments.location(path, options.storage_options)
         reader = functools.partial(_load, flat, options, group, operation, monitor)

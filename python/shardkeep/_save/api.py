@@ -210,7 +210,8 @@ class SaveJob(Job[SaveReport]):
         self._options = dataclasses.replace(options, processes=None)
         self._save: _engine.Save | None = None
         self._seconds: dict[str, float] = {}
-        super().__init__(Operation("save", group), _threads.Future())
+        subject = f"{path} {options.timeout}"
+        super().__init__(Operation("save", group, subject=subject), _threads.Future())
 
     def prepare(self) -> None:
         operation, tree, self._tree = self.operation, self._tree, None

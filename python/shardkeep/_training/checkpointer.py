@@ -508,7 +508,6 @@ class Checkpointer:
         if isinstance(error, PeerError):
             # A pending save needs that process too, and could wait for it until JAX ends the job.
             self._manager.abandon(error)
-            self._schedule.abandon(error)
             self._close_schedule()
             return
         try:

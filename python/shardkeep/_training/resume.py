@@ -1,12 +1,13 @@
 """Resumes from the newest step that is whole, on all processes together."""
 
+import contextlib
 import json
 from typing import Any, NamedTuple
 
 from shardkeep import _arguments, _engine
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import CorruptError, PeerError, warn
+from shardkeep._errors import CorruptError, PeerError, is_absent, warn
 from shardkeep._load import api as load_api
 from shardkeep._training.steps.place import Place, StepCopy
 
@@ -28,8 +29,10 @@ class _Fate(NamedTuple):
 def restore(place: Place, like: Any, options: load_api.Options) -> Restored | None:
     """The newest step that loads, or None if the run has never saved one."""
     damaged: dict[int, str] = {}
+    fates = b"[]"
     group = ProcessGroup.of(options.processes)
-    with Operation("restore", group, timeout=_arguments.seconds(options.timeout)) as operation:
+    subject, timeout = f"{place.name} {options.timeout}", _arguments.seconds(options.timeout)
+    with Operation("restore", group, subject=subject, timeout=timeout) as operation:
         _check(options)
         listed = operation.decide("list", b"", lambda _: json.dumps(place.copies()).encode())
         for copy in map(StepCopy._make, json.loads(listed)):
@@ -41,6 +44,7 @@ def restore(place: Place, like: Any, options: load_api.Options) -> Restored | No
             copy = None
         if copy is not None:
             damage_to_first_copy = damaged.pop(copy.number, None)
+        if copy is not None and damaged:
             # Only now, so that a run with no good step keeps failing and never looks fresh.
             fates = operation.decide(
                 "set aside",
@@ -75,22 +79,31 @@ def _try_to_load(
     operation: Operation, place: Place, copy: StepCopy, like: Any, options: load_api.Options
 ) -> tuple[Any, str | None]:
     """The tree, or else the damage that any process found in the copy."""
-    operation.phase = phase = f"load step {copy.number}"
-    tree, failure = None, None
+    operation.phase = f"load step {copy.number}"
     try:
-        with place.reading(copy) as path:
-            # A process that could not find the step must not be waited for in the load.
-            operation.barrier(phase)
-            tree = load_api.run(path, like, options, collective=True)
+        # A load ends well in all processes or in none, so success takes no further round.
+        return _load(operation.group, place, copy, like, options), None
     except (CorruptError, PeerError) as error:
-        failure = error
-    # One process may see damage that the others only hear of.
-    found = str(failure) if isinstance(failure, CorruptError) else ""
-    if damage := operation.decide("agree", found.encode(), max).decode():
-        return None, damage
-    if failure is not None:
-        raise failure
-    return tree, None
+        if is_absent(error):
+            raise
+        # One process may see damage that the others only hear of.
+        found = str(error) if isinstance(error, CorruptError) else ""
+        if damage := operation.decide("agree", found.encode(), max).decode():
+            return None, damage
+        raise
+
+
+def _load(
+    group: ProcessGroup, place: Place, copy: StepCopy, like: Any, options: load_api.Options
+) -> Any:
+    with contextlib.ExitStack() as stack:
+        try:
+            path = stack.enter_context(place.reading(copy))
+        except BaseException as error:
+            # The processes that have found the step must not wait for this one in the load.
+            Operation("load", group).leave(error)
+            raise
+        return load_api.run(path, like, options, collective=True)
 
 
 def _set_aside(place: Place, step: int) -> _Fate:

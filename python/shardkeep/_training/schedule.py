@@ -5,7 +5,6 @@ each says how far its loop is and holds it there, and all save one step past the
 votes a loop pays for a lock and a few comparisons.
 """
 
-import contextlib
 import enum
 import functools
 import json
@@ -16,12 +15,12 @@ import threading
 import time
 from collections.abc import Collection
 
-from shardkeep import _jax_private, _threads
+from shardkeep import _jax_private
 from shardkeep._distributed.group import ProcessGroup
-from shardkeep._distributed.kv_store import Mailbox, next_mailbox
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import CheckpointError, MismatchError, PeerError
+from shardkeep._errors import CheckpointError
 from shardkeep._training import sigterm
+from shardkeep._training.voter import Voter
 
 
 class Reason(enum.Flag):
@@ -50,8 +49,8 @@ class Schedule:
     `is_saving`. News then becomes an entry in `_due`, which names the tick at which to act on it.
 
     In one process, the loop's thread does that at its next tick. In a job, a voter's thread in
-    each process does it, from the first tick until `close`. It holds `_lock` during a vote, so that
-    the loop cannot pass the tick that the vote will pick.
+    each process does it, from the first tick until `close`. It holds `_lock` for one round of a
+    vote, so that the loop cannot pass the tick that the vote will pick.
     """
 
     def __init__(
@@ -90,10 +89,8 @@ class Schedule:
         # What has been agreed, and for which tick.
         self._due: list[tuple[int, Reason]] = []
         self._failure: CheckpointError | None = None
-        self._voter: threading.Thread | None = None
-        self._open_vote: Operation | None = None
-        self._abandoned_for: PeerError | None = None
-        self._closed, self._pid = _threads.Event(), os.getpid()
+        self._voter: Voter | None = None
+        self._pid = os.getpid()
 
     def wants(self, step: int) -> bool:
         """Whether `step` is to be saved. Asking again gives the same answer, until it is."""
@@ -143,19 +140,11 @@ class Schedule:
         share = stall / self._max_overhead if self._max_overhead else math.inf
         self._next_time = began + min(self._period, share)
 
-    def abandon(self, error: PeerError) -> None:
-        """Fails the vote under way and any later one, so that `close` waits for no dead process."""
-        self._abandoned_for = error
-        if (vote := self._open_vote) is not None:
-            vote.fail(error)
-
     def close(self) -> None:
         """Gives SIGTERM back, and ends the voter's thread."""
         sigterm.ignore(self._on_signal)
-        if os.getpid() == self._pid:
-            self._closed.set()
-            if self._voter and self._voter is not threading.current_thread():
-                self._voter.join()
+        if self._voter is not None and os.getpid() == self._pid:
+            self._voter.close()
 
     def _listen(self) -> None:
         if self._handles_sigterm:
@@ -191,63 +180,34 @@ class Schedule:
         # While steps count up by one they equal the ticks, as callers of JAX's own check expect.
         self._tick, self._is_watching = step - 1, True
         self._listen()
-        self._group = ProcessGroup.of(self._processes)
-        if self._group.size > 1:
-            mailbox = next_mailbox("schedule", self._series, list(self._group.ranks))
-            self._voter = threading.Thread(
-                target=self._serve, args=[mailbox], name="shardkeep-schedule", daemon=True
+        group = ProcessGroup.of(self._processes)
+        if group.size > 1:
+            self._voter = Voter(
+                self._series,
+                group,
+                self._timeout,
+                has_news=functools.partial(self._has_news, keeps_time=group.is_primary),
+                cast=self._vote,
+                on_failure=self._note_failure,
             )
             self._voter.start()
 
-    def _serve(self, mailbox: Mailbox) -> None:
-        """Calls and attends votes, until this or another process closes."""
-        processes, votes = self._group.size, 0
-        # The coordinator gets no more than a few thousand of these requests a second.
-        pause = max(0.05, processes / 2000)
-        with contextlib.suppress(PeerError):
-            try:
-                while not self._closed.wait(pause):
-                    if self._has_news(keeps_time=self._group.is_primary):
-                        mailbox.write("votes", b"%d" % (votes + 1))
-                    if int(mailbox.read("votes") or 0) > votes:
-                        votes += 1
-                        if not self._vote():
-                            return
-                # The others' loops have no step left that this one could still save with them.
-                with self._operation() as last:
-                    last.shared(MismatchError("closed"))
-            finally:
-                mailbox.leave(processes)
-
-    def _operation(self) -> Operation:
-        return Operation(
-            "vote on the next save", self._group, series=self._series, timeout=self._timeout
-        )
-
-    def _vote(self) -> bool:
-        """Returns False if another process has closed."""
-
+    def _vote(self, operation: Operation) -> None:
         def count(ballots: list[bytes]) -> bytes:
             ticks, reasons = zip(*map(json.loads, ballots), strict=True)
             return json.dumps([max(ticks) + 1, functools.reduce(operator.or_, reasons)]).encode()
 
         with self._lock:
-            news = self._take_news(keeps_time=self._group.is_primary)
+            news = self._take_news(keeps_time=operation.is_primary)
             try:
-                with self._operation() as operation:
-                    self._open_vote = operation
-                    if self._abandoned_for is not None:
-                        operation.fail(self._abandoned_for)
-                    ballot = json.dumps([self._tick, news.value]).encode()
-                    tick, reasons = json.loads(operation.decide("vote", ballot, count))
-                if reasons:
-                    self._due.append((tick, Reason(reasons)))
-            except (MismatchError, PeerError) as error:
+                ballot = json.dumps([self._tick, news.value]).encode()
+                tick, reasons = json.loads(operation.decide("vote", ballot, count))
+            except CheckpointError:
                 if Reason.SIGTERM in news:
                     self.has_unanswered_signal = True
-                if isinstance(error, MismatchError):
-                    return False
-                self._failure = error
-            finally:
-                self._open_vote = None
-        return True
+                raise
+            if reasons:
+                self._due.append((tick, Reason(reasons)))
+
+    def _note_failure(self, error: CheckpointError) -> None:
+        self._failure = error
