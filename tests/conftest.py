@@ -1,3 +1,4 @@
+import importlib
 import os
 import signal
 
@@ -12,6 +13,8 @@ pytest.register_assert_rewrite("tests.support.oracle")
 _nowhere = buckets.keep_off_the_clouds()
 # A shell's background jobs ignore SIGINT, and so would the processes that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if os.environ.get("SHARDKEEP_POSE_AS"):
+    importlib.import_module("tests.support.accelerators").guard_transfers()
 
 
 @pytest.fixture

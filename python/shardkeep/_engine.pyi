@@ -31,6 +31,9 @@ VERSION: str
 def allocate(sizes: Sequence[int]) -> list[NDArray[np.uint8]]:
     """Zeroed buffers that JAX can adopt without a copy."""
 
+def free_memory() -> int | None:
+    """The bytes that the machine or the container has left. None if the system does not say."""
+
 def cast(source: bytes, source_dtype: str, target_dtype: str, checked: bool, /) -> bytes: ...
 def dtype_names() -> list[tuple[str, bool]]:
     """Each dtype, and whether it is a real floating-point type."""
@@ -104,7 +107,10 @@ class Monitor:
 
 @final
 class Reads:
-    """What the reads of one load share: its monitor, and scratch memory."""
+    """What the reads of one load share: its monitor, scratch memory, and a limit on threads.
+
+    They may overlap. The threads of a later one then start as those of an earlier one end.
+    """
 
     def __new__(cls, monitor: Monitor) -> Reads: ...
     def cancel(self) -> None: ...
@@ -167,6 +173,8 @@ class Save:
         """A hash of the outline."""
     def shards(self, array: int, held: Sequence[int]) -> list[int]:
         """Those of the held shards that this process must push."""
+    def own_regions(self, array: int, shard: int) -> list[tuple[list[int], list[int]]]:
+        """The starts and shapes of a few regions with just those tiles that this process pushes."""
     def edges(self, array: int) -> list[list[int]]: ...
     def push(self, pieces: Sequence[Piece], charged: bool) -> bool:
         """Lends the pieces to the save. False if the save has ended.
@@ -175,6 +183,8 @@ class Save:
         """
     def wait_below(self, limit: int) -> None:
         """Waits until the charged pieces still in use have at most this many bytes."""
+    def held_bytes(self) -> int:
+        """The bytes of the charged pieces still in use."""
     def end_feed(self) -> None: ...
     def begin(self, overwrite: bool) -> Transaction:
         """On the primary: puts the save's marker in the folder."""

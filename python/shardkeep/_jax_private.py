@@ -1,5 +1,6 @@
 """Every use of a private JAX name. Each is looked up when needed, so that `import` cannot break."""
 
+import functools
 import importlib
 import os
 import sys
@@ -55,6 +56,38 @@ def weakly_typed(array: Any) -> Any:
     """The same buffers, weakly typed."""
     aval = array.aval.update(weak_type=True)
     return type(array)(aval, array.sharding, array._arrays, committed=array.committed)
+
+
+def fresh_shards(array: Any) -> list[Any] | None:
+    """New single-device arrays on the buffers of `array`, or None if this JAX has no such way.
+
+    `addressable_shards` takes twice as long, and leaves 3 KiB for each shard on the user's array.
+    """
+    try:
+        shards: list[Any] = array._rewrap_with_aval_and_sharding(array.aval, array.sharding)._arrays
+    except (AttributeError, TypeError):
+        return None
+    return shards
+
+
+def put_shards(
+    buffers: list[Any], devices: list[Any], shape: tuple[int, ...], dtype: Any, sharding: Any
+) -> Any:
+    """The array with a buffer on each local device, or None if this JAX has no such way.
+
+    It is the last step of `jax.make_array_from_callback`, without the checks of each shard.
+    """
+    try:
+        put = sys.modules["jax._src.lib"].xla_client.batched_device_put
+        return put(_abstract_value(shape, dtype, sharding), sharding, buffers, devices, True)
+    except (AttributeError, KeyError, TypeError):
+        return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _abstract_value(shape: tuple[int, ...], dtype: Any, sharding: Any) -> Any:
+    core = sys.modules["jax._src.core"]
+    return core.update_aval_with_sharding(core.ShapedArray(shape, dtype), sharding)
 
 
 def key_implementation(dtype: Any) -> tuple[Any, str, tuple[int, ...]]:

@@ -9,8 +9,7 @@ import pytest
 
 import shardkeep as sk
 from shardkeep import _engine
-from shardkeep._devices import placement
-from shardkeep._load import wanted
+from tests.support.accelerators import posing
 from tests.support.jobs import Job, coordinator_keys, spread
 from tests.support.oracle import assert_bits, assert_same, flip, noise
 
@@ -87,27 +86,22 @@ def test_on_the_same_mesh_a_process_needs_only_its_own_files(job, path):
     assert job.run(load, path) == [2, 2, "corrupt", 2]
 
 
-@pytest.mark.parametrize("remote", [False, True])
-def test_broadcast_reads_replicated_data_once_for_the_job(job, path, remote):
+@pytest.mark.parametrize("platform", [None, "gpu"])
+def test_broadcast_reads_replicated_data_once_for_the_job(job, path, platform):
     nbytes = job.run(save, path)[0].nbytes
 
-    def load(rank, path, broadcast, remote):
+    def load(rank, path, broadcast, platform):
         monitors, reads = set(), _engine.Reads
-        with pytest.MonkeyPatch.context() as patch:
+        with pytest.MonkeyPatch.context() as patch, posing(platform):
             patch.setattr(_engine, "Reads", lambda monitor: monitors.add(monitor) or reads(monitor))
-            for module in (placement, wanted) if remote else ():
-                patch.setattr(module, "is_host", lambda device: False)
             like = state(SAVED) | {"host": np.zeros(5, int), "local": jnp.zeros(3, int), "step": 0}
             assert_values(sk.load(path, like, broadcast=broadcast, memory_limit=32 << 20))
-        placement.place.cache_clear()
-        placement._place_grid.cache_clear()
         return monitors.pop().progress()[0]
 
-    job.run(lambda rank: [placement.place.cache_clear(), placement._place_grid.cache_clear()])
-    read = job.run(load, path, True, remote)
+    read = job.run(load, path, True, platform)
     assert sum(read) == nbytes
     assert max(read) < 1.2 * nbytes / 4
-    assert sum(job.run(load, path, False, remote)) > 3 * nbytes
+    assert sum(job.run(load, path, False, platform)) > 3 * nbytes
 
 
 def test_each_process_gets_its_own_value_back(job, path):

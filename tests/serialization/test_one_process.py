@@ -18,10 +18,8 @@ from jax.experimental.layout import Format, Layout
 
 import shardkeep as sk
 from shardkeep import serialization as ours
-from shardkeep._devices import placement
-from shardkeep._load import reader, wanted
 from tests.support import scripts
-from tests.support.accelerators import forget_placements, record_copies
+from tests.support.accelerators import simulated
 from tests.support.oracle import assert_bits, noise, sharded, weights
 from tests.support.serialized import (
     EVERYWHERE,
@@ -432,24 +430,26 @@ def test_a_read_waits_for_its_bytes_and_a_large_request_still_gets_through(path)
     assert_bits(asyncio.run(main()), noise((8, 8)))
 
 
-def test_accelerators_copy_each_shard_once_and_load_in_bounded_waves(path, monkeypatch, request):
-    for module in (placement, wanted):
-        monkeypatch.setattr(module, "is_host", lambda device: False)
-    forget_placements()
-    request.addfinalizer(forget_placements)
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
+def test_accelerators_copy_each_shard_once_and_load_in_bounded_waves(path, platform):
     value, spec = noise((64, 1024), jnp.bfloat16), ours.get_tensorstore_spec(path)
-    copies, waves, fill = record_copies(monkeypatch), [], reader.Reader.fill
-    write(ours, value, spec | {"metadata": {"chunks": [2, 1024]}}, sharded(["x"], (4, 2)))
-    assert copies == [value.nbytes // 4] * 4 + [-value.nbytes // 4] * 4
-
-    def record(reader, parts, buffers):
-        waves.append(sum(buffer.nbytes for buffer in buffers))
-        fill(reader, parts, buffers)
-
-    monkeypatch.setattr(reader.Reader, "fill", record)
-    (array,) = ours.run_deserialization([GRID], [spec], [(72, 1024)], concurrent_gb=40e-6)
+    with simulated(platform) as link:
+        write(ours, value, spec | {"metadata": {"chunks": [2, 1024]}}, sharded(["x"], (4, 2)))
+        assert link.events == (["pin"] if platform == "gpu" else ["page"] * 4) + ["land"] * 4
+        assert link.to_host.total() == value.nbytes
+        with jax.transfer_guard("disallow"):
+            (array,) = ours.run_deserialization([GRID], [spec], [(72, 1024)], concurrent_gb=40e-6)
     assert_bits(array, np.pad(value, [(0, 8), (0, 0)]))
-    assert max(waves) <= 40_000
+    assert link.highest["leaving"] <= 40_000
+
+
+def test_a_copy_of_an_offloaded_shard_does_not_keep_it_from_being_donated():
+    value = noise((8, 8192))
+    array = jax.device_put(value, sharded(["x"]).with_memory_kind("pinned_host"))
+    with simulated() as link:
+        copy = asyncio.run(ours.transfer_shard_to_host(array.addressable_shards[0]))
+        link.donate(array)
+    assert_bits(copy, value[:1])
 
 
 def test_64_bit_arrays_follow_the_callers_setting(path):

@@ -117,6 +117,8 @@ def serve(port, processes, rank, descriptor):
         cluster_detection_method="deactivate",
     )
     bind_collectives_to_loopback()
+    if os.environ.get("SHARDKEEP_POSE_AS"):
+        importlib.import_module("tests.support.accelerators").guard_transfers()
     pipe = multiprocessing.connection.Connection(descriptor)
     while True:
         try:

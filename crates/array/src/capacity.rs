@@ -1,8 +1,9 @@
-//! Refuses memory that the machine would promise, and then kill the process for using.
+//! How much memory this process can fill. The machine would promise more, and then kill the process
+//! for using it.
 
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// Less than this is not worth asking the system about.
 const SURELY_THERE: usize = 256 << 20;
@@ -23,25 +24,84 @@ pub fn ensure_capacity(bytes: usize) -> io::Result<()> {
     }
 }
 
+/// The bytes that this process can fill now without swapping: the least that the machine and each
+/// of its control groups have left. Cached files count as free. `None` if the system does not say.
+pub fn free_memory() -> Option<u64> {
+    free(|path| fs::read_to_string(path).ok())
+}
+
 fn capacity(read: impl Fn(&Path) -> Option<String>) -> Option<u64> {
-    let field = |file: &str, name: &str| {
-        let text = read(file.as_ref())?;
-        let value = text.lines().find_map(|line| line.strip_prefix(name))?;
-        value.trim_end_matches("kB").trim().parse::<u64>().ok().map(|kib| kib << 10)
-    };
-    let mut memory = field("/proc/meminfo", "MemTotal:")?;
-    for line in read("/proc/self/cgroup".as_ref()).unwrap_or_default().lines() {
-        let (mount, file, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", group] => ("/sys/fs/cgroup", "memory.max", group),
-            [_, "memory", group] => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", group),
-            _ => continue,
-        };
-        let groups = Path::new(group.trim_start_matches('/')).ancestors();
-        let limits = groups.filter_map(|group| read(&Path::new(mount).join(group).join(file)));
-        memory = limits.filter_map(|text| text.trim().parse().ok()).fold(memory, u64::min);
-    }
+    let field = |file: &str, name: &str| kib_field(&read(file.as_ref())?, name);
+    let limits = limited_groups(&read).into_iter().map(|group| group.limit);
+    let memory = limits.fold(field("/proc/meminfo", "MemTotal:")?, u64::min);
     let swap = field("/proc/meminfo", "SwapTotal:").unwrap_or(0);
     Some((memory + swap).saturating_sub(field("/proc/self/status", "RssAnon:").unwrap_or(0)))
+}
+
+fn free(read: impl Fn(&Path) -> Option<String>) -> Option<u64> {
+    let left = |Group { folder, files, limit }: Group| {
+        let usage = read(&folder.join(files.usage)).and_then(|text| text.trim().parse().ok());
+        let statistics = read(&folder.join("memory.stat")).unwrap_or_default();
+        let cached = files.cached.iter().filter_map(|name| field(&statistics, name)).sum();
+        limit.saturating_sub(usage.unwrap_or(0u64).saturating_sub(cached))
+    };
+    let machine = kib_field(&read("/proc/meminfo".as_ref())?, "MemAvailable:")?;
+    Some(limited_groups(&read).into_iter().map(left).fold(machine, u64::min))
+}
+
+fn field(text: &str, name: &str) -> Option<u64> {
+    let value = text.lines().find_map(|line| line.strip_prefix(name))?;
+    value.trim_end_matches("kB").trim().parse().ok()
+}
+
+fn kib_field(text: &str, name: &str) -> Option<u64> {
+    field(text, name).map(|kib| kib << 10)
+}
+
+/// Where one version of control groups has its figures.
+struct GroupFiles {
+    mount: &'static str,
+    limit: &'static str,
+    usage: &'static str,
+    /// The lines of `memory.stat` for the pages of files, which the kernel can take back.
+    cached: [&'static str; 2],
+}
+
+const VERSION_1: GroupFiles = GroupFiles {
+    mount: "/sys/fs/cgroup/memory",
+    limit: "memory.limit_in_bytes",
+    usage: "memory.usage_in_bytes",
+    cached: ["total_inactive_file ", "total_active_file "],
+};
+const VERSION_2: GroupFiles = GroupFiles {
+    mount: "/sys/fs/cgroup",
+    limit: "memory.max",
+    usage: "memory.current",
+    cached: ["inactive_file ", "active_file "],
+};
+
+struct Group {
+    folder: PathBuf,
+    files: &'static GroupFiles,
+    limit: u64,
+}
+
+/// Those of this process's control groups, and of their ancestors, that limit its memory.
+fn limited_groups(read: impl Fn(&Path) -> Option<String>) -> Vec<Group> {
+    let mut found = Vec::new();
+    for line in read("/proc/self/cgroup".as_ref()).unwrap_or_default().lines() {
+        let (files, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", group] => (&VERSION_2, group),
+            [_, "memory", group] => (&VERSION_1, group),
+            _ => continue,
+        };
+        found.extend(Path::new(group.trim_start_matches('/')).ancestors().filter_map(|group| {
+            let folder = Path::new(files.mount).join(group);
+            let limit = read(&folder.join(files.limit))?.trim().parse().ok()?;
+            Some(Group { folder, files, limit })
+        }));
+    }
+    found
 }
 
 #[cfg(test)]
@@ -67,5 +127,30 @@ mod tests {
         assert_eq!(capacity(files("0::/job/task\n")), Some(56 << 10));
         assert_eq!(capacity(files("3:cpu:/job\n2:memory:/box\n")), Some(26 << 10));
         assert_eq!(capacity(|_| None), None);
+    }
+
+    #[test]
+    fn free_memory_is_the_least_that_is_left_once_cached_files_are_dropped() {
+        let files = |groups: &'static str| {
+            move |path: &Path| {
+                Some(String::from(match path.to_str()? {
+                    "/proc/meminfo" => "MemFree: 1 kB\nMemAvailable:  80 kB\n",
+                    "/proc/self/cgroup" => groups,
+                    "/sys/fs/cgroup/job/memory.max" => "50000\n",
+                    "/sys/fs/cgroup/job/memory.current" => "45000\n",
+                    "/sys/fs/cgroup/job/memory.stat" => {
+                        "shmem 9\ninactive_file 300\nactive_file 20\n"
+                    }
+                    "/sys/fs/cgroup/memory/memory.limit_in_bytes" => "20000\n",
+                    "/sys/fs/cgroup/memory/memory.usage_in_bytes" => "21000\n",
+                    "/sys/fs/cgroup/memory/memory.stat" => "total_inactive_file 4000\n",
+                    _ => return None,
+                }))
+            }
+        };
+        assert_eq!(free(files("0::/\n")), Some(80 << 10));
+        assert_eq!(free(files("0::/job/task\n")), Some(5320));
+        assert_eq!(free(files("2:memory:/box\n")), Some(3000));
+        assert_eq!(free(|_| None), None);
     }
 }

@@ -13,7 +13,7 @@ mod output;
 mod region;
 mod strided;
 
-pub use capacity::ensure_capacity;
+pub use capacity::{ensure_capacity, free_memory};
 pub use cast::{Cast, Casting, LossyCast};
 pub use dtype::DType;
 pub use grid::Grid;

@@ -97,6 +97,11 @@ pub fn allocate(py: Python<'_>, sizes: Vec<usize>) -> PyResult<Vec<Bound<'_, PyA
 }
 
 #[pyfunction]
+pub fn free_memory() -> Option<u64> {
+    shardkeep::engine::array::free_memory()
+}
+
+#[pyfunction]
 pub fn cast(source: &[u8], from: &str, to: &str, checked: bool) -> PyResult<Vec<u8>> {
     let (from, to) = (to_dtype(from)?, to_dtype(to)?);
     let mut target = vec![0; source.len() / from.size() * to.size()];

@@ -19,7 +19,7 @@ mod zarr;
 #[pyo3::pymodule]
 mod _engine {
     #[pymodule_export]
-    use crate::buffers::{allocate, cast, dtype_names};
+    use crate::buffers::{allocate, cast, dtype_names, free_memory};
     #[pymodule_export]
     use crate::convert::{ListedLeaf, command, convert, implied_format, list_leaves};
     #[pymodule_export]

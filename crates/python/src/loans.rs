@@ -19,6 +19,9 @@ use shardkeep::engine::{self, Bytes};
 use crate::buffers::region_of;
 use crate::monitor::polling;
 
+/// A copy of so few bytes takes less memory than the objects that a loan of a JAX shard keeps alive.
+const LARGEST_COPIED: usize = 2 << 10;
+
 /// The arrays that one operation has lent. It must be dropped after all that may still hold one.
 pub struct Loans {
     returns: Sender<Py<PyUntypedArray>>,
@@ -51,12 +54,14 @@ impl Loans {
         let view = View::strided(region, dtype, array.strides(), big_endian);
         // SAFETY: the pointer is that of a live array object.
         let first = unsafe { (*array.as_array_ptr()).fields.data };
-        let lent = Lent {
-            address: first as usize - view.origin(),
-            len: view.span(),
-            owner: Some(array.unbind()),
-            returns: self.returns.clone(),
-        };
+        let (address, len) = (first as usize - view.origin(), view.span());
+        if len <= LARGEST_COPIED {
+            // SAFETY: this is the span of the array's elements, and the array is alive.
+            let copy = unsafe { slice::from_raw_parts(address as *const u8, len) }.to_vec();
+            return Ok((view, Arc::new(copy)));
+        }
+        let lent =
+            Lent { address, len, owner: Some(array.unbind()), returns: self.returns.clone() };
         Ok((view, Arc::new(lent)))
     }
 

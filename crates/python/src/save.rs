@@ -59,12 +59,13 @@ impl Transaction {
     }
 }
 
-#[pyclass(frozen, module = "shardkeep._engine")]
+#[pyclass(frozen, weakref, module = "shardkeep._engine")]
 pub struct Save {
     session: SaveSession,
     dtypes: Vec<DType>,
     monitor: Arc<engine::Monitor>,
     feed: Mutex<Option<Arc<Feed>>>,
+    held_bytes: Arc<engine::HeldBytes>,
     loans: Loans,
 }
 
@@ -100,6 +101,7 @@ impl Save {
             session,
             dtypes: specs.iter().map(|spec| spec.info.dtype).collect(),
             monitor: Arc::clone(&monitor.0),
+            held_bytes: feed.held_bytes(),
             feed: Mutex::new(Some(Arc::new(feed))),
             loans: Loans::new(),
         })
@@ -117,6 +119,11 @@ impl Save {
 
     fn shards(&self, array: usize, held: Vec<usize>) -> Vec<usize> {
         self.session.plan().shards(array, held)
+    }
+
+    fn own_regions(&self, array: usize, shard: usize) -> Vec<(Vec<usize>, Vec<usize>)> {
+        let regions = self.session.plan().own_regions(array, shard);
+        regions.iter().map(|region| (region.start().to_vec(), region.shape().to_vec())).collect()
     }
 
     fn edges(&self, array: usize) -> Vec<Vec<usize>> {
@@ -142,6 +149,12 @@ impl Save {
             py.check_signals()?;
         }
         Ok(())
+    }
+
+    fn held_bytes(&self, py: Python<'_>) -> usize {
+        let held = self.held_bytes.get();
+        self.loans.collect(py);
+        held
     }
 
     fn end_feed(&self) {

@@ -45,8 +45,8 @@ pub mod engine {
     pub use crate::error::{During, Hint, if_there};
     pub use crate::formats::conversion::{Destination, Part, ReadAs, read_whole, scan};
     pub use crate::formats::native::write::{
-        ArraySpec, Bytes, Feed, Piece, Plan, ProcessReport, SaveSession, TransactionName,
-        WriteOptions, assemble,
+        ArraySpec, Bytes, Feed, HeldBytes, Piece, Plan, ProcessReport, SaveSession,
+        TransactionName, WriteOptions, assemble,
     };
     pub use crate::formats::ocdbt::keys::Keys;
     pub use crate::formats::zarr::write::{Export, ZarrArray, ZarrPiece, ZarrPlace};

@@ -5,6 +5,7 @@ import functools
 import math
 from typing import Any
 
+from shardkeep._devices import platforms
 from shardkeep._devices.boxes import Box
 
 
@@ -17,10 +18,18 @@ class Placement:
     # For each shard, the devices that have it, and the processes.
     devices: tuple[tuple[Any, ...], ...]
     holders: tuple[tuple[int, ...], ...]
-    # The shard on each of this process's devices.
+    # The shard on each of this process's devices, in the order in which JAX keeps their buffers.
     local: dict[Any, int]
-    # Whether those devices' memory is this process's own.
+    # Whether the devices' memory is their own process's.
     on_host: bool
+
+    @functools.cached_property
+    def local_holders(self) -> dict[int, list[Any]]:
+        """For each shard that this process has, those of its devices that have it."""
+        holders: dict[int, list[Any]] = {}
+        for device, number in self.local.items():
+            holders.setdefault(number, []).append(device)
+        return holders
 
 
 @functools.lru_cache(maxsize=4096)
@@ -60,9 +69,5 @@ def _place_grid(sharding: Any, grid: tuple[int, ...]) -> Placement:
         tuple(map(tuple, devices)),
         tuple(tuple(sorted({device.process_index for device in group})) for group in devices),
         local,
-        all(map(is_host, local)),
+        platforms.is_host(devices[0][0]),
     )
-
-
-def is_host(device: Any) -> bool:
-    return bool(device.platform == "cpu")

@@ -1,51 +1,158 @@
-"""Copies arrays from devices to the host."""
+"""The one seam to the devices: every transfer, and every program that runs for one.
 
+Callers use `transfer.link`, inside `explicit()`. Tests replace it with a simulated accelerator.
+"""
+
+import contextlib
 import functools
-import sys
+import importlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkeep._devices import placement
-from shardkeep._devices.boxes import Box
+from shardkeep import _jax_private
+from shardkeep._devices.placement import Placement
 from shardkeep._tree import dtypes
 
-# Host memory for copies of arrays, where `memory_limit` is not given.
-DEFAULT_STAGING = 128 << 20
-
-
-def to_host(shards: list[Any]) -> list[NDArray[Any]]:
-    """A snapshot of each single-device array. All copies start before the first is waited for."""
-    copies = []
-    for data in shards:
-        whole = Box.whole(data.shape)
-        is_here = placement.is_host(next(iter(data.devices())))
-        copies.append(data if is_here else start_copy(data, whole, whole))
-    return [np.asarray(copy) for copy in copies]
-
-
-def start_copy(data: Any, shard: Box, window: Box) -> Any:
-    jax = sys.modules["jax"]
-    (device,) = data.devices()
-    if window != shard:
-        with jax.set_mesh(None):
-            data = _slicer()(data, window.offset_in(shard), window.shape)
-    if device.platform == "gpu":
-        # GPUs copy fastest to pinned memory, which NumPy can then view.
-        pinned = jax.sharding.make_single_device_sharding(device, memory_kind="pinned_host")
-        return jax.device_put(data, pinned)
-    # JAX keeps a host copy for as long as the array that asked for it, so ask through a new one.
-    alias = jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data])
-    alias.copy_to_host_async()
-    return alias
+# A `jax.Array` on one device.
+Shard = Any
 
 
 @functools.cache
-def _slicer() -> Any:
-    jax = sys.modules["jax"]
+def _jax() -> Any:
+    """Programs that have only NumPy arrays never import JAX."""
+    return importlib.import_module("jax")
 
+
+@contextlib.contextmanager
+def explicit() -> Iterator[None]:
+    """The user has asked for these transfers, so no guard or current mesh applies to them."""
+    with _jax().transfer_guard("allow"), _jax().set_mesh(None):
+        yield
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    text = str(error)
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "OUT_OF_MEMORY" in text
+
+
+class Link:
+    """What XLA can do for a checkpoint. Only `elements` and `wait` block."""
+
+    def shards(self, array: Any, placement: Placement) -> list[Shard]:
+        """The array's buffers, in the order of `placement.local`.
+
+        They are new objects. JAX keeps a host copy for as long as the object that asked for it.
+        """
+        if (shards := _jax_private.fresh_shards(array)) is not None:
+            return shards
+        alias = _jax().make_array_from_single_device_arrays
+        found = {shard.device: shard.data for shard in array.addressable_shards}
+        return [alias(s.shape, s.sharding, [s]) for s in map(found.__getitem__, placement.local)]
+
+    def cut(self, shard: Shard, start: tuple[int, ...], shape: tuple[int, ...]) -> Shard:
+        """A copy of a region on the same device, in the carrier of its dtype."""
+        return _cutter()(shard, start, shape)
+
+    def copy_to_pinned(self, shards: Sequence[Shard]) -> list[Shard]:
+        """Starts copies to pinned host memory, even of shards that are there already."""
+        pinned = [_pinned_memory_of(shard.device) for shard in shards]
+        return list(_jax().device_put(list(shards), pinned, may_alias=False))
+
+    def copy_to_pageable(self, shard: Shard) -> None:
+        """Starts the copy that `elements` will give."""
+        shard.copy_to_host_async()
+
+    def elements(self, shard: Shard) -> NDArray[Any]:
+        """On a CPU, and in a GPU's host memory, this is a view of the shard's own buffer."""
+        return np.asarray(shard)
+
+    def put(self, buffers: Sequence[NDArray[Any]], places: Sequence[Any]) -> list[Shard]:
+        """Starts to copy each buffer to a device, to a sharding of one, or to the default, None."""
+        return list(_jax().device_put(list(buffers), list(places), may_alias=True))
+
+    def put_array(
+        self,
+        buffers: dict[int, NDArray[Any]],
+        shape: tuple[int, ...],
+        dtype: dtypes.DType,
+        sharding: Any,
+        placement: Placement,
+    ) -> Any:
+        """As `put` and `join`, from a buffer for each shard number. A CPU adopts the buffers."""
+        each = [buffers[number] for number in placement.local.values()]
+        array = _jax_private.put_shards(each, list(placement.local), shape, dtype, sharding)
+        if array is not None:
+            return array
+        places = [on_one_device(sharding, device) for device in placement.local]
+        return self.join(self.put(each, places), shape, dtype, sharding)
+
+    def join(
+        self, shards: Sequence[Shard], shape: tuple[int, ...], dtype: dtypes.DType, sharding: Any
+    ) -> Any:
+        """The array that consists of these shards. Nothing is copied."""
+        join = _jax().make_array_from_single_device_arrays
+        return join(shape, sharding, list(shards), dtype=dtype)
+
+    def zeros(self, shape: tuple[int, ...], dtype: dtypes.DType, device: Any) -> Shard:
+        # With `device=`, JAX would build the zeros on the default device and copy them.
+        with contextlib.nullcontext() if device is None else _jax().default_device(device):
+            return _jax().numpy.zeros(shape, dtype)
+
+    def paste(self, shard: Shard, piece: Shard, start: tuple[int, ...]) -> Shard:
+        """`shard`, which is donated, with `piece` in it."""
+        return _paster()(shard, piece, start)
+
+    def view(self, array: Any, dtype: dtypes.DType) -> Any:
+        """The bits of `array`, which is donated, as `dtype`."""
+        return array if array.dtype == dtype else _viewer()(array, dtype)
+
+    def lay_out(self, shard: Shard, layout: Any) -> Shard:
+        """`shard`, which is donated, in another layout."""
+        formats = importlib.import_module("jax.experimental.layout")
+        return _jax().device_put(shard, formats.Format(layout, shard.sharding), donate=True)
+
+    def run(self, program: Callable[..., Any], *arguments: Any) -> Any:
+        """Runs a program that spans processes, which must all run it in the same order."""
+        return program(*arguments)
+
+    def wait(self, arrays: Sequence[Any]) -> None:
+        for array in arrays:
+            array.block_until_ready()
+
+
+link = Link()
+
+
+def on_one_device(sharding: Any, device: Any) -> Any:
+    """The sharding of the part of an array that is on `device`."""
+    return _single_device_sharding(device, sharding.memory_kind)
+
+
+def _pinned_memory_of(device: Any) -> Any:
+    return _single_device_sharding(device, "pinned_host")
+
+
+@functools.cache
+def _single_device_sharding(device: Any, memory_kind: str | None) -> Any:
+    return _jax().sharding.make_single_device_sharding(device, memory_kind=memory_kind)
+
+
+@functools.cache
+def _cutter() -> Any:
     def cut(array: Any, start: tuple[int, ...], shape: tuple[int, ...]) -> Any:
-        return jax.lax.dynamic_slice(array.view(dtypes.carrier(array.dtype)), start, shape)
+        return _jax().lax.dynamic_slice(array.view(dtypes.carrier(array.dtype)), start, shape)
 
-    return jax.jit(cut, static_argnums=2)
+    return _jax().jit(cut, static_argnums=2)
+
+
+@functools.cache
+def _paster() -> Any:
+    return _jax().jit(_jax().lax.dynamic_update_slice, donate_argnums=0)
+
+
+@functools.cache
+def _viewer() -> Any:
+    return _jax().jit(lambda array, dtype: array.view(dtype), static_argnums=1, donate_argnums=0)

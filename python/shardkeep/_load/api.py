@@ -21,6 +21,7 @@ from shardkeep._load.options import float_dtype, view_of
 from shardkeep._load.positions import by_position
 from shardkeep._load.reader import Reader
 from shardkeep._load.target_sharding import chosen_spans_processes, spans_processes
+from shardkeep._load.wanted import released_on_failure
 from shardkeep._records import NodeKind, View
 from shardkeep._tree import pytrees
 from shardkeep._tree.pytrees import Branch, Flattened
@@ -241,12 +242,14 @@ def _load(
     operation.decide("begin", claim, functools.partial(_same_checkpoint, group))
     operation.phase = "read"
     reader = Reader(source, rules.checked, limit, monitor)
-    with progress_bar.show(options.progress, "Loading", monitor, sum(w.nbytes for w in wanted)):
-        if options.broadcast and len(operation.ranks) > 1:
-            read_and_broadcast(reader, wanted, operation)
-        else:
-            reader.read(wanted)
-    operation.barrier("end")
+    nbytes = sum(array.nbytes for array in wanted) if options.progress else 0
+    with released_on_failure(wanted):
+        with progress_bar.show(options.progress, "Loading", monitor, nbytes):
+            if options.broadcast and len(operation.ranks) > 1:
+                read_and_broadcast(reader, wanted, operation)
+            else:
+                reader.read(wanted)
+        operation.barrier("end")
     results = matcher.results(leaves)
     if like is None:
         return pytrees.build_plain(entries, lambda _: next(results))

@@ -1,27 +1,38 @@
-"""`load(broadcast=True)`: each holder of a replicated shard reads a part, and devices sum them.
+"""`load(broadcast=True)`: each holder of a replicated shard reads a part, and devices gather them.
 
-What a process did not read is zero, so a sum of unsigned words puts the bits together exactly.
+A byte crosses the link to a device once. The devices then cut what they have gathered into the
+results, which stay there. Results that belong on the host are cut out by NumPy instead.
 """
 
+import abc
 import collections
 import functools
 import hashlib
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkeep._devices.boxes import windows
+from shardkeep import _engine
+from shardkeep._devices import transfer
+from shardkeep._devices.boxes import Box
+from shardkeep._devices.collectives import Replicas
 from shardkeep._devices.placement import Placement, place
 from shardkeep._distributed import compare
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import MismatchError
-from shardkeep._load.reader import Reader, all_parts, allocate, assemble, waves
+from shardkeep._load.reader import Reader
+from shardkeep._load.shares import Form, Span, WavePlan, plan_waves
+from shardkeep._load.stream import Budget, Wave
 from shardkeep._load.wanted import Wanted
+from shardkeep._load.waves import allocate_shards
+from shardkeep._records import ReadRequest
+from shardkeep._tree import dtypes
 
-_WORD = np.dtype(np.uint32)
+_BYTE = np.dtype(np.uint8)
+# What one collective brings to each device, for results on devices and for those on the host.
+_DEVICE_WAVE, _HOST_WAVE = 512 << 20, 64 << 20
 
 
 def read_and_broadcast(reader: Reader, wanted: Sequence[Wanted], operation: Operation) -> None:
@@ -30,35 +41,37 @@ def read_and_broadcast(reader: Reader, wanted: Sequence[Wanted], operation: Oper
     members = set(operation.ranks)
     devices = [device for device in jax.devices() if device.process_index in members]
     everywhere = jax.NamedSharding(jax.sharding.Mesh(devices, ("all",)), jax.P())
-    groups: dict[Any, list[Wanted]] = {}
+    groups: dict[tuple[Placement, str | None], list[Wanted]] = {}
     alone = []
     # Sorted: the order of a dict may differ between processes, and that of collectives must not.
     for array in sorted(wanted, key=lambda w: w.origin if isinstance(w.origin, int) else -1):
         placement = array.placement or place(everywhere, ())[0]
         is_read = isinstance(array.origin, int) and not array.is_private and array.shard_bytes
         if is_read and any(len(holders) > 1 for holders in placement.holders):
-            groups.setdefault(placement, []).append(array)
+            groups.setdefault((placement, _carrier_on_devices(array)), []).append(array)
         else:
             alone.append(array)
     outline = [
-        (placement.holders, [(w.origin, w.shape, w.dtype.name) for w in arrays])
-        for placement, arrays in groups.items()
+        (placement.holders, carrier, [(w.origin, w.shape, w.dtype.name) for w in arrays])
+        for (placement, carrier), arrays in groups.items()
     ]
-    claim = hashlib.sha256(repr((outline, reader.wave_bytes)).encode()).digest()
+    claim = hashlib.sha256(repr((outline, reader.limit)).encode()).digest()
     operation.decide("begin", claim, functools.partial(_same_request, operation.ranks))
+    operation.phase = "read"
     reader.read(alone)
     # Waves must be the same everywhere, so they are sized for the process with the most devices.
-    most_shards = max(collections.Counter(d.process_index for d in devices).values())
-    for placement, arrays in groups.items():
-        # For accelerators the host holds one wave at a time. Otherwise it holds the result anyway.
-        size = reader.wave_bytes if any(array.is_staged for array in arrays) else math.inf
-        for wave in waves(arrays, size, lambda array: array.shard_bytes * most_shards):
-            operation.phase = "read"
-            buffers = _read_own_parts(reader, wave, placement, operation.rank)
-            # A process that failed would leave the others hanging in the collective.
-            operation.barrier("broadcast")
-            _add_up(buffers, wave, placement, reader.wave_bytes, operation)
-            assemble(wave, [buffer for _, buffer in buffers])
+    most_devices = max(collections.Counter(d.process_index for d in devices).values())
+    waves: list[Wave] = []
+    for (placement, carrier), arrays in groups.items():
+        if not placement.local:
+            # This process has no shard of them, and only takes part in the barriers.
+            reader.read(arrays)
+        group = (_OnHost if carrier is None else _OnDevices)(placement, arrays)
+        forms = [Form(_shard_shape(w), w.dtype.itemsize, reader.edges(w)) for w in arrays]
+        size = max(1 << 10, group.wave_bytes(reader.limit, most_devices))
+        plans = plan_waves(forms, len(placement.devices[0]), size)
+        waves += [_SharedWave(group, plan, operation) for plan in plans]
+    reader.stream(waves, Budget.of(reader.limit))
 
 
 def _same_request(ranks: Sequence[int], claims: list[bytes]) -> bytes:
@@ -71,95 +84,138 @@ def _same_request(ranks: Sequence[int], claims: list[bytes]) -> bytes:
     return b""
 
 
-def _read_own_parts(
-    reader: Reader, wave: list[Wanted], placement: Placement, rank: int
-) -> list[tuple[int, NDArray[Any]]]:
-    """Each shard's number and buffer. The holders of a shard read equal stretches of the wave."""
-    numbers = [number for array in wave for number in array.boxes]
-    buffers = allocate(all_parts(wave))
-    total, before = sum(array.shard_bytes for array in wave), 0
-    # Windows much finer than a stretch, so that the stretches come out even.
-    window_bytes = min(reader.wave_bytes // 2, total // (16 * len(placement.holders[0])))
-    own, rest = [], iter(buffers)
-    for array in wave:
-        edges, item_size = reader.edges(array), array.dtype.itemsize
-        for (number, box), buffer in zip(array.boxes.items(), rest, strict=False):
-            holders, done = placement.holders[number], before
-            for window in windows(box, edges, window_bytes // item_size):
-                size = window.size * item_size
-                if holders[(done + size // 2) * len(holders) // total] == rank:
-                    index: Any = (*window.slices_in(box), ...)
-                    own.append(((array, window), buffer[index]))
-                done += size
-        before += array.shard_bytes
-    for batch in waves(own, reader.wave_bytes, lambda item: item[1].nbytes):
-        parts = [part for part, _ in batch]
-        staged = allocate(parts)
-        reader.fill(parts, staged)
-        for (_, destination), elements in zip(batch, staged, strict=True):
-            destination[...] = elements
-    return list(zip(numbers, buffers, strict=True))
+def _carrier_on_devices(array: Wanted) -> str | None:
+    """The dtype in which the devices build the result, or None if the host does."""
+    if array.placement is None or array.is_offloaded:
+        return None
+    carrier = dtypes.carrier(array.dtype)
+    # Devices pack elements of less than a byte, which collectives cannot be trusted to move.
+    is_plain = issubclass(carrier.type, np.number | np.bool_)
+    return carrier.name if is_plain and not array.placement.on_host else None
 
 
-def _add_up(
-    buffers: list[tuple[int, NDArray[Any]]],
-    wave: list[Wanted],
-    placement: Placement,
-    room: int,
-    operation: Operation,
-) -> None:
-    """Replaces each buffer by its sum over the shard's holders, a bounded stretch at a time."""
-    import jax
-
-    if not placement.local:
-        return
-    mesh = jax.sharding.Mesh(np.array(placement.devices), ("shard", "replica"))
-    # Of a shard's devices in this process, one contributes its bytes and the others add zeros.
-    contributors = {number: device for device, number in placement.local.items()}
-    streams: dict[int, list[NDArray[np.uint8]]] = {number: [] for number in contributors}
-    for number, buffer in buffers:
-        streams[number].append(buffer.reshape(-1).view(np.uint8))
-    total = sum(array.shard_bytes for array in wave)
-    # A power of two, so that few sizes are ever compiled.
-    per_device = min(2 * total, room * len(operation.ranks) // mesh.size)
-    words = 1 << max(10, (per_device // _WORD.itemsize).bit_length() - 1)
-    zeros = np.zeros((1, 1, words), _WORD)
-    for start in range(0, total, zeros.nbytes):
-        operation.phase = f"broadcast from byte {start}"
-        spans = {n: _span(stream, start, zeros.nbytes) for n, stream in streams.items()}
-        contributions = {contributors[n]: np.zeros_like(zeros) for n in streams}
-        for number, span in spans.items():
-            filled = contributions[contributors[number]].reshape(-1).view(np.uint8)
-            np.concatenate(span, out=filled[: sum(map(len, span))])
-        pieces = [
-            jax.device_put(contributions.get(device, zeros), device) for device in placement.local
-        ]
-        sharding = jax.NamedSharding(mesh, jax.P("shard", "replica"))
-        with jax.set_mesh(None):
-            shape = (*mesh.devices.shape, words)
-            summed = _summer(mesh)(
-                jax.make_array_from_single_device_arrays(shape, sharding, pieces)
-            )
-        for shard in summed.addressable_shards:
-            if shard.device in contributions:
-                result = np.asarray(shard.data).reshape(-1).view(np.uint8)
-                for part in spans[placement.local[shard.device]]:
-                    part[:], result = result[: len(part)], result[len(part) :]
+def _shard_shape(array: Wanted) -> tuple[int, ...]:
+    return array.shape if array.sharding is None else array.sharding.shard_shape(array.shape)
 
 
-def _span(stream: list[NDArray[np.uint8]], start: int, size: int) -> list[NDArray[np.uint8]]:
-    """Views of `size` bytes from `start` on, were the arrays of `stream` laid end to end."""
-    views = []
-    for part in stream:
-        if start < len(part) and start + size > 0:
-            views.append(part[max(0, start) : start + size])
-        start -= len(part)
-    return views
+class _Group(abc.ABC):
+    """Arrays with one placement, and their results so far."""
+
+    # In which their bytes travel.
+    dtype: dtypes.DType = _BYTE
+
+    def __init__(self, placement: Placement, arrays: list[Wanted]) -> None:
+        self.placement, self.arrays, self.replicas = placement, arrays, Replicas(placement)
+        self._lacking = [array.shard_bytes for array in arrays]
+        # Each local device's number among the holders of its shard.
+        self.replica_numbers = {
+            device: placement.devices[shard].index(device)
+            for device, shard in placement.local.items()
+        }
+
+    @abc.abstractmethod
+    def wave_bytes(self, limit: int | None, most_devices: int) -> int: ...
+
+    @abc.abstractmethod
+    def unpack(self, gathered: Any, spans: list[Span]) -> None:
+        """Moves the spans into their arrays, and returns once `gathered` is no longer needed."""
+
+    def _completes(self, span: Span) -> bool:
+        self._lacking[span.array] -= span.nbytes
+        return not self._lacking[span.array]
 
 
-@functools.lru_cache(maxsize=16)
-def _summer(mesh: Any) -> Any:
-    import jax
+class _OnDevices(_Group):
+    def __init__(self, placement: Placement, arrays: list[Wanted]) -> None:
+        super().__init__(placement, arrays)
+        self.dtype = dtypes.carrier(arrays[0].dtype)
 
-    whole = jax.NamedSharding(mesh, jax.P("shard"))
-    return jax.jit(lambda parts: parts.sum(1, dtype=_WORD), out_shardings=whole)
+    def wave_bytes(self, limit: int | None, most_devices: int) -> int:
+        if limit is None:
+            return _DEVICE_WAVE
+        # The host holds only its own devices' parts of a wave.
+        on_host = limit // 4 * len(self.placement.devices[0]) // most_devices
+        return min(_DEVICE_WAVE, limit // 2, on_host)
+
+    def unpack(self, gathered: Any, spans: list[Span]) -> None:
+        link = transfer.link
+        for span in spans:
+            array, offset = self.arrays[span.array], span.offset // self.dtype.itemsize
+            shape = _shard_shape(array)
+            array.result = self.replicas.paste(array.result, shape, span.box, gathered, offset)
+            if self._completes(span):
+                shards = self.replicas.shards(link.view(array.result, array.dtype))
+                array.shards = {device: array.laid_out(shard) for device, shard in shards.items()}
+                array.join()
+        link.wait([self.arrays[number].result for number in {span.array for span in spans}])
+
+
+class _OnHost(_Group):
+    def __init__(self, placement: Placement, arrays: list[Wanted]) -> None:
+        super().__init__(placement, arrays)
+        self._buffers: dict[int, list[NDArray[Any]]] = {}
+
+    def wave_bytes(self, limit: int | None, most_devices: int) -> int:
+        return _HOST_WAVE if limit is None else min(_HOST_WAVE, limit // 4 // most_devices)
+
+    def unpack(self, gathered: Any, spans: list[Span]) -> None:
+        link, shards = transfer.link, self.replicas.shards(gathered)
+        holders = self.placement.local_holders
+        rows = {number: link.elements(shards[devices[0]]) for number, devices in holders.items()}
+        for span in spans:
+            array = self.arrays[span.array]
+            if span.array not in self._buffers:
+                (self._buffers[span.array],) = allocate_shards([array])
+            for number, buffer in zip(array.boxes, self._buffers[span.array], strict=True):
+                index: Any = (*span.box.slices_in(Box.whole(buffer.shape)), ...)
+                buffer[index] = np.ndarray(span.box.shape, array.dtype, rows[number], span.offset)
+            if self._completes(span):
+                array.assemble(self._buffers.pop(span.array))
+                if array.is_staged:
+                    link.wait([array.result])
+
+
+class _SharedWave(Wave):
+    """Each local device's part of a wave, and the collectives that follow once all are read."""
+
+    def __init__(self, group: _Group, plan: WavePlan, operation: Operation) -> None:
+        self._group, self._plan, self._operation = group, plan, operation
+        # A buffer reaches to the end of the last round that sends from it.
+        starts = {r: start for round in plan.rounds for r, start in round.starts.items()}
+        self._sizes = {
+            device: starts[replica] + plan.round_bytes
+            for device, replica in group.replica_numbers.items()
+            if replica in starts
+        }
+        self.nbytes = sum(self._sizes.values())
+        self._buffers: dict[Any, NDArray[Any]] = {}
+
+    def begin(self) -> list[ReadRequest]:
+        group, requests = self._group, []
+        memory = _engine.allocate(list(self._sizes.values()))
+        self._buffers = dict(zip(self._sizes, memory, strict=True))
+        for device, buffer in self._buffers.items():
+            for span in self._plan.parts[group.replica_numbers[device]].spans:
+                array = group.arrays[span.array]
+                assert isinstance(array.origin, int)
+                corner = array.boxes[group.placement.local[device]].start
+                start = [a + b for a, b in zip(corner, span.box.start, strict=True)]
+                elements = np.ndarray(span.box.shape, array.dtype, buffer, span.offset)
+                name = dtypes.name_of(array.dtype)
+                requests.append(ReadRequest(array.origin, start, name, elements))
+        return requests
+
+    def send(self) -> list[Any]:
+        group, size = self._group, self._plan.round_bytes
+        buffers, self._buffers = self._buffers, {}
+        # A process that failed would leave the others hanging in the collective.
+        self._operation.barrier("broadcast")
+        for starts, spans in self._plan.rounds if group.placement.local else ():
+            parts: dict[Any, NDArray[Any] | None] = dict.fromkeys(group.replica_numbers)
+            for device, buffer in buffers.items():
+                if (start := starts.get(group.replica_numbers[device])) is not None:
+                    parts[device] = buffer[start : start + size].view(group.dtype)
+            count = size // group.dtype.itemsize
+            group.unpack(group.replicas.gather(parts, count, group.dtype), spans)
+        self._operation.phase = "read"
+        return []

@@ -1,15 +1,17 @@
 """One array that a load will produce: its form, its place, and how to make it from host memory."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from numpy.typing import NDArray
 
 from shardkeep import _jax_private
+from shardkeep._devices import platforms, transfer
 from shardkeep._devices.boxes import Box
-from shardkeep._devices.placement import Placement, is_host, place
+from shardkeep._devices.placement import Placement, place
 from shardkeep._tree import dtypes
 
 
@@ -31,6 +33,8 @@ class Wanted:
     placement: Placement | None = None
     # What this process needs, by shard number.
     boxes: dict[int, Box] = dataclasses.field(default_factory=dict)
+    # While the result is being built: what has arrived on each device.
+    shards: dict[Any, transfer.Shard] = dataclasses.field(default_factory=dict)
     result: Any = None
 
     def locate(self) -> None:
@@ -59,35 +63,65 @@ class Wanted:
             return False
         import jax
 
-        return not is_host(jax.local_devices()[0])
+        return not platforms.is_host(jax.local_devices()[0])
+
+    @property
+    def is_offloaded(self) -> bool:
+        return platforms.is_in_host_memory(self.sharding)
+
+    @property
+    def local_shards(self) -> dict[Any, int]:
+        """The shard on each of this process's devices. None stands for the default device."""
+        return self.placement.local if self.placement else {None: 0}
 
     def assemble(self, buffers: list[NDArray[Any]]) -> None:
         """Makes the result from the elements of each box. On the CPU, JAX adopts the buffers."""
         if self.on_host is not None:
             self.result = self.on_host(buffers[0])
             return
-        import jax
-
-        if self.sharding is None:
-            self.finish(jax.device_put(buffers[0], may_alias=True))
+        link, placement = transfer.link, self.placement
+        if placement is None:
+            self._finish(link.put(buffers, [None])[0])
             return
-        by_start = {box.start: b for box, b in zip(self.boxes.values(), buffers, strict=True)}
+        numbered = dict(zip(self.boxes, buffers, strict=True))
+        array = link.put_array(numbered, self.shape, self.dtype, self.sharding, placement)
+        if self.layout is None or not placement.local or array.format.layout == self.layout:
+            self._finish(array)
+            return
+        shards = map(self.laid_out, link.shards(array, placement))
+        self.shards = dict(zip(placement.local, shards, strict=True))
+        self.join()
 
-        def fetch(index: Any) -> NDArray[Any]:
-            return by_start[tuple([part.start or 0 for part in index])]
+    def laid_out(self, shard: transfer.Shard) -> transfer.Shard:
+        """Each device changes the layout of its own shard, so no other process has to take part."""
+        is_right = self.layout is None or shard.format.layout == self.layout
+        return shard if is_right else transfer.link.lay_out(shard, self.layout)
 
-        self.finish(jax.make_array_from_callback(self.shape, self.sharding, fetch, self.dtype))
+    def join(self) -> None:
+        """Makes the result from `shards`, which are all there and laid out."""
+        shards, self.shards = list(self.shards.values()), {}
+        if self.sharding is None:
+            self._finish(shards[0])
+        else:
+            self._finish(transfer.link.join(shards, self.shape, self.dtype, self.sharding))
 
-    def finish(self, array: Any) -> None:
-        """Makes the result from a JAX array of the elements."""
-        import jax
-
-        if self.layout is not None and array.format.layout != self.layout:
-            from jax.experimental.layout import Format
-
-            array = jax.device_put(array, Format(self.layout, array.sharding))
+    def _finish(self, array: Any) -> None:
         if self.is_weak:
             array = _jax_private.weakly_typed(array)
         if self.key_implementation is not None:
+            import jax
+
             array = jax.random.wrap_key_data(array, impl=self.key_implementation)
         self.result = array
+
+
+@contextlib.contextmanager
+def released_on_failure(wanted: list[Wanted]) -> Iterator[None]:
+    """An error's traceback can live long, and must not keep a half-loaded state on the devices."""
+    try:
+        yield
+    except BaseException:
+        for array in wanted:
+            array.result = None
+            array.shards.clear()
+        raise

@@ -1,100 +1,179 @@
 """Hands a tree's elements to a running save, in a form that the caller can no longer change."""
 
 import collections
-from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from shardkeep import _engine
-from shardkeep._devices import transfer
-from shardkeep._devices.boxes import Box, windows
+from shardkeep._devices import host_memory, platforms, transfer
+from shardkeep._devices.downloads import Download, Downloader
 from shardkeep._records import Piece
 from shardkeep._save.contents import Contents, DeviceArray
+from shardkeep._save.parts import LARGEST_CUT, plan_downloads
+from shardkeep._save.staging import Staging
 
+# As `staging`, for a save that writes nothing until it has all: waiting would then never end.
 UNLIMITED = 1 << 60
+# Without a `memory_limit`: for copies of NumPy arrays, and the least that a blocking save stages.
+_DEFAULT_STAGING = 128 << 20
+# Pieces go to the engine in lists of about this many bytes, or this many pieces.
+_PUSH_BYTES, _PUSH_COUNT = 1 << 20, 1024
 
 
 def feed(save: _engine.Save, contents: Contents, *, staging: int | None, background: bool) -> None:
     """Returns once the save has, or is done with, all that it needs of `contents`.
 
     Copies take at most `staging` bytes. For a `background` save without that limit, accelerators'
-    arrays are copied whole: waiting for the storage is what the caller wants to avoid.
+    arrays are copied as far as the host has memory: the caller wants to avoid waiting for storage.
     """
-    room = transfer.DEFAULT_STAGING if staging is None else staging
-    copied = _feed_numpy(save, contents.host_arrays, room if background else None)
+    to_copy, to_lend = _divide_numpy(contents.host_arrays, staging, background)
+    if not contents.device_arrays:
+        _feed_numpy(save, to_copy, to_lend, background)
+        return
+    limit = staging
+    if limit is not None and limit != UNLIMITED:
+        limit -= sum(array.nbytes for _, array in to_copy)
     remote = [array for array in contents.device_arrays if not array.placement.on_host]
-    if remote:
-        _feed_remote(save, remote, UNLIMITED if background and staging is None else room - copied)
-    # A view of a CPU buffer is a snapshot: JAX neither changes nor frees a buffer that has one.
-    views = [
-        Piece(array.number, box.start, np.asarray(data))
-        for array in contents.device_arrays
-        if array.placement.on_host
-        for box, data in _shards(save, array)
-    ]
-    save.push(views, charged=False)
+    with transfer.explicit():
+        if remote:
+            copies = _DeviceCopies(save, remote, limit, background)
+            try:
+                # They travel while the NumPy arrays are dealt with.
+                copies.start_more()
+                _feed_numpy(save, to_copy, to_lend, background)
+                copies.finish()
+            finally:
+                copies.close()
+        else:
+            _feed_numpy(save, to_copy, to_lend, background)
+        _feed_views(save, [array for array in contents.device_arrays if array.placement.on_host])
+
+
+_HostArrays = list[tuple[int, NDArray[Any]]]
+
+
+def _divide_numpy(
+    arrays: _HostArrays, staging: int | None, background: bool
+) -> tuple[_HostArrays, _HostArrays]:
+    """Those to copy, and the rest. If the caller waits for the whole save, none needs a copy."""
+    if not (background and arrays):
+        return [], arrays
+    room = min(_DEFAULT_STAGING, host_memory.free_bytes() // 4) if staging is None else staging
+    to_copy: _HostArrays = []
+    to_lend: _HostArrays = []
+    for number, array in sorted(arrays, key=lambda pair: pair[1].nbytes):
+        room -= array.nbytes
+        (to_copy if room >= 0 else to_lend).append((number, array))
+    return to_copy, to_lend
 
 
 def _feed_numpy(
-    save: _engine.Save, arrays: list[tuple[int, NDArray[Any]]], room: int | None
-) -> int:
-    """Copies what fits `room`, waits until the rest is saved, and returns the bytes copied.
-
-    Without `room`, the caller waits for the whole save, and nothing needs a copy.
-    """
-    lent, to_copy, copied = [], [], 0
-    for number, array in sorted(arrays, key=lambda pair: pair[1].nbytes):
-        if room is not None and copied + array.nbytes <= room:
-            to_copy.append((number, array))
-            copied += array.nbytes
-        else:
-            lent.append(Piece(number, (0,) * array.ndim, array))
-    save.push(lent, charged=room is not None)
-    save.push(
-        [Piece(number, (0,) * array.ndim, array.copy()) for number, array in to_copy], charged=False
-    )
+    save: _engine.Save, to_copy: _HostArrays, to_lend: _HostArrays, background: bool
+) -> None:
+    """In the `background`, waits until the arrays that are only lent have been saved."""
+    save.push([Piece(number, (0,) * a.ndim, a) for number, a in to_lend], charged=background)
+    save.push([Piece(number, (0,) * a.ndim, a.copy()) for number, a in to_copy], charged=False)
     save.wait_below(0)
-    return copied
 
 
-def _shards(save: _engine.Save, array: DeviceArray) -> list[tuple[Box, Any]]:
-    """One copy of each shard that the save needs from this process."""
-    local = array.placement.local
-    copies = {local[shard.device]: shard.data for shard in array.array.addressable_shards}
-    needed = save.shards(array.number, list(copies)) if array.is_shared else copies
-    return [(array.boxes[number], copies[number]) for number in needed]
-
-
-def _feed_remote(save: _engine.Save, arrays: list[DeviceArray], room: int) -> None:
-    """Starts as many copies to the host as fit half of `room`, while the other half is written."""
-    started: collections.deque[tuple[int, Box, Any]] = collections.deque()
-    in_flight = 0
-
-    def land() -> bool:
-        nonlocal in_flight
-        number, box, copy = started.popleft()
-        in_flight -= copy.nbytes
-        return save.push([Piece(number, box.start, np.asarray(copy))], charged=True)
-
-    for number, shard, window, data in _pieces(save, arrays, room // 4):
-        size = window.size * data.dtype.itemsize
-        while started and in_flight + size > room // 2:
-            if not land():
-                return
-        save.wait_below(max(0, room - in_flight - size))
-        started.append((number, window, transfer.start_copy(data, shard, window)))
-        in_flight += size
-    while started and land():
-        pass
-
-
-def _pieces(
-    save: _engine.Save, arrays: list[DeviceArray], size: int
-) -> Iterator[tuple[int, Box, Box, Any]]:
+def _feed_views(save: _engine.Save, arrays: list[DeviceArray]) -> None:
+    """A view of a CPU buffer is a snapshot: JAX neither changes nor frees a buffer that has one."""
+    link, pieces = transfer.link, list[Piece]()
     for array in arrays:
-        for box, data in _shards(save, array):
-            edges = save.edges(array.number) if data.nbytes > size else []
-            for window in windows(box, edges, size // data.dtype.itemsize):
-                yield array.number, box, window, data
+        number, boxes, placement = array.number, array.boxes, array.placement
+        shards = link.shards(array.array, placement)
+        copies = dict(zip(placement.local.values(), shards, strict=True))
+        needed = save.shards(number, list(copies)) if array.is_shared else copies
+        pieces += [Piece(number, boxes[n].start, link.elements(copies[n])) for n in needed]
+        if len(pieces) >= _PUSH_COUNT:
+            if not save.push(pieces, charged=False):
+                return
+            pieces.clear()
+    save.push(pieces, charged=False)
+
+
+class _DeviceCopies:
+    """Takes the arrays of accelerators to a save, with as many copies under way as fit."""
+
+    def __init__(
+        self, save: _engine.Save, arrays: list[DeviceArray], limit: int | None, background: bool
+    ) -> None:
+        platforms.warn_if_remote(d for p in {a.placement for a in arrays} for d in p.local)
+        self._save, self._downloader = save, Downloader()
+        self._staging = Staging(save, warns=background)
+        largest = self._staging.largest_piece
+        # Under a limit, one piece travels while another is written.
+        self._waiting = plan_downloads(
+            save, arrays, largest if limit is None else min(largest, limit // 2)
+        )
+        if limit is None and not background:
+            sizes = (download.nbytes for _, download in self._waiting)
+            limit = max(_DEFAULT_STAGING, 3 * max(sizes, default=0))
+        self._limit = limit
+        self._started: collections.deque[tuple[int, Download]] = collections.deque()
+        self._travelling = 0
+        # By device, the bytes of the cuts that have not landed.
+        self._cuts: collections.Counter[Any] = collections.Counter()
+        self._is_cut: set[Download] = set()
+
+    def start_more(self) -> None:
+        """Starts, in one batch, as many of the next copies as fit."""
+        batch, room = [], self._room() if self._waiting else 0
+        while self._waiting and (download := self._waiting[0][1]).nbytes <= room:
+            if download.needs_cut:
+                if self._cuts[download.device] > LARGEST_CUT:
+                    break
+                self._cuts[download.device] += download.nbytes
+                self._is_cut.add(download)
+            room -= download.nbytes
+            self._travelling += download.nbytes
+            self._started.append(self._waiting.popleft())
+            batch.append(download)
+        self._staging.note(self._travelling)
+        self._downloader.start(batch)
+        pinned = sum(download.nbytes for download in batch if download.pinned is not None)
+        self._staging.note(self._travelling, pinned=pinned)
+
+    def finish(self) -> None:
+        """Returns once every copy has landed, or the save has failed."""
+        while self._started or self._waiting:
+            if not self._started:
+                self._staging.wait(self._waiting[0][1].nbytes)
+            if not self._land_until(self._travelling // 2 if self._waiting else 0):
+                return
+            self.start_more()
+
+    def close(self) -> None:
+        """Lets go of the device's buffers, even if a traceback keeps this object alive."""
+        self._waiting.clear()
+        self._started.clear()
+        self._is_cut.clear()
+        self._staging.note(0)
+
+    def _room(self) -> int:
+        if self._limit == UNLIMITED:
+            return UNLIMITED
+        size = self._waiting[0][1].nbytes
+        room = self._staging.room(self._travelling, size)
+        if self._limit is None:
+            return room
+        taken = self._travelling + self._save.held_bytes()
+        return min(room, self._limit - taken if taken else max(self._limit, size))
+
+    def _land_until(self, travelling: int) -> bool:
+        """Pushes copies as they land, and returns whether the save is still running."""
+        pieces, nbytes = [], 0
+        while self._travelling > travelling:
+            number, download = self._started.popleft()
+            pieces.append(Piece(number, download.wanted.start, self._downloader.land(download)))
+            nbytes += download.nbytes
+            self._travelling -= download.nbytes
+            if download in self._is_cut:
+                self._is_cut.remove(download)
+                self._cuts[download.device] -= download.nbytes
+            if nbytes >= _PUSH_BYTES or len(pieces) >= _PUSH_COUNT:
+                if not self._save.push(pieces, charged=True):
+                    return False
+                pieces, nbytes = [], 0
+        return self._save.push(pieces, charged=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from shardkeep._devices import transfer
+from shardkeep._devices import downloads
 from shardkeep.serialization import _metadata, _reading, _specs, _transactions, _writing
 from shardkeep.serialization._capture import capture as _capture_arrays
 from shardkeep.serialization._manager import (
@@ -120,5 +120,5 @@ async def transfer_shard_to_host(shard: Any) -> NDArray[Any]:
     Returns:
         Its elements. On the CPU they are not copied.
     """
-    (elements,) = transfer.to_host([shard.data])
+    (elements,) = downloads.to_host([shard.data])
     return elements

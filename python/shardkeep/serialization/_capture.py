@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from shardkeep import _engine
-from shardkeep._devices import transfer
+from shardkeep._devices import downloads
 from shardkeep._devices.placement import place
 from shardkeep._distributed.group import place_in_job
 from shardkeep._errors import MismatchError, UnsupportedError
@@ -51,7 +51,7 @@ def capture(
         )
         writes.append(write)
         shards += [(write, start, data) for start, data in _own_shards(array, replica_id)]
-    copies = transfer.to_host([data for _, _, data in shards])
+    copies = downloads.to_host([data for _, _, data in shards])
     for (write, start, _), copy in zip(shards, copies, strict=True):
         write.pieces.append(ZarrPiece(start, copy))
     return writes

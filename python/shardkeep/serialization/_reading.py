@@ -245,13 +245,11 @@ class _Origins(list[_Origin]):
         for request in requests:
             groups.setdefault(request.array, []).append(request)
         threads = max(1, min(len(groups), _SIDE_BY_SIDE))
-        limit = memory_limit and max(1, memory_limit // threads)
-
         arrays = iter(groups)
 
         def fill() -> None:
             for array in arrays:
-                self[array].fill(groups[array], limit, reads)
+                self[array].fill(groups[array], memory_limit, reads)
 
         helpers: list[_threads.Future[None]] = []
         try:

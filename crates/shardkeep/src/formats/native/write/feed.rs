@@ -26,25 +26,43 @@ pub struct Piece {
     pub charge: usize,
 }
 
+/// The charges of the pieces that a save still needs.
 #[derive(Default)]
-struct HeldBytes {
+pub struct HeldBytes {
     charged: Mutex<usize>,
     released: Condvar,
+}
+
+impl HeldBytes {
+    pub fn get(&self) -> usize {
+        *self.charged.lock()
+    }
 }
 
 /// A piece that the save still needs.
 pub(super) struct HeldPiece {
     pub array: usize,
     pub piece: Piece,
+    /// It is dropped after `piece`, so whoever hears of the release can free the memory at once.
+    _charge: Option<Charge>,
+}
+
+struct Charge {
+    bytes: usize,
     held_bytes: Arc<HeldBytes>,
 }
 
-impl Drop for HeldPiece {
+impl Charge {
+    fn new(bytes: usize, held_bytes: &Arc<HeldBytes>) -> Self {
+        *held_bytes.charged.lock() += bytes;
+        Self { bytes, held_bytes: Arc::clone(held_bytes) }
+    }
+}
+
+impl Drop for Charge {
     fn drop(&mut self) {
-        if self.piece.charge > 0 {
-            *self.held_bytes.charged.lock() -= self.piece.charge;
-            self.held_bytes.released.notify_all();
-        }
+        *self.held_bytes.charged.lock() -= self.bytes;
+        self.held_bytes.released.notify_all();
     }
 }
 
@@ -76,11 +94,8 @@ impl Feed {
         for piece in pieces {
             let (array, tiles) = self.tiles(&piece)?;
             let item_size = piece.view.dtype().size();
-            if piece.charge > 0 {
-                *self.held_bytes.charged.lock() += piece.charge;
-            }
-            let held =
-                Arc::new(HeldPiece { array, piece, held_bytes: Arc::clone(&self.held_bytes) });
+            let _charge = (piece.charge > 0).then(|| Charge::new(piece.charge, &self.held_bytes));
+            let held = Arc::new(HeldPiece { array, piece, _charge });
             for tile in tiles {
                 batch_bytes += tile.region.len() * item_size;
                 batch.push((Arc::clone(&held), tile));
@@ -105,6 +120,11 @@ impl Feed {
         (array.map(|array| (array, self.plan.tiles(array, region))))
             .filter(|(_, tiles)| tiles.iter().all(|tile| region.contains(&tile.region)))
             .ok_or_else(|| Error::Mismatch(format!("the piece {region} does not fit its array")))
+    }
+
+    /// A count that goes on after the feed has ended.
+    pub fn held_bytes(&self) -> Arc<HeldBytes> {
+        Arc::clone(&self.held_bytes)
     }
 
     /// Waits up to `timeout` for the charges of the pieces still held to fall to `limit`.

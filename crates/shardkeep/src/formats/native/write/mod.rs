@@ -7,11 +7,12 @@ mod feed;
 mod packs;
 mod pipeline;
 mod plan;
+mod regions;
 mod report;
 mod session;
 
 pub use encode::Compression;
-pub use feed::{Bytes, Feed, Piece};
+pub use feed::{Bytes, Feed, HeldBytes, Piece};
 pub use pipeline::WriteOptions;
 pub(crate) use plan::tile_shape;
 pub use plan::{ArraySpec, Plan};

@@ -1,0 +1,82 @@
+"""Spreads bytes from each device that holds a shard to all others that hold it."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkeep._devices import transfer
+from shardkeep._devices.boxes import Box
+from shardkeep._devices.placement import Placement, place
+from shardkeep._tree import dtypes
+
+
+class Replicas:
+    """The devices of a placement, with a row for each shard and a column for each replica.
+
+    Its arrays hold a block for each row, laid end to end along their first axis. Every process
+    that has one of the devices must make the same calls in the same order.
+    """
+
+    def __init__(self, placement: Placement) -> None:
+        import jax
+
+        self._mesh = jax.sharding.Mesh(np.array(placement.devices), ("shard", "replica"))
+        self._apart = jax.NamedSharding(self._mesh, jax.P(("shard", "replica")))
+
+    def gather(self, parts: dict[Any, NDArray[Any] | None], size: int, dtype: dtypes.DType) -> Any:
+        """Gives each device the parts of its whole row. None stands for `size` zeros."""
+        link = transfer.link
+        given = {device: part for device, part in parts.items() if part is not None}
+        shards = link.put(list(given.values()), list(given))
+        shards += [link.zeros((size,), dtype, device) for device in parts if device not in given]
+        apart = link.join(shards, (self._mesh.size * size,), dtype, self._apart)
+        return link.run(_gatherer(self._mesh), apart)
+
+    def paste(
+        self, target: Any, whole: tuple[int, ...], box: Box, gathered: Any, offset: int
+    ) -> Any:
+        """Fills `box` of blocks of the shape `whole` with the elements from `offset` on.
+
+        `target` is donated. It is None for the first box.
+        """
+        start = np.array([offset, *box.start], np.int64 if max((0, *whole)) >> 31 else np.int32)
+        return transfer.link.run(_paster(self._mesh, whole, box.shape), target, gathered, start)
+
+    def shards(self, array: Any) -> dict[Any, transfer.Shard]:
+        placement = place(array.sharding, array.shape)[0]
+        return dict(zip(placement.local, transfer.link.shards(array, placement), strict=True))
+
+
+@functools.lru_cache(maxsize=16)
+def _gatherer(mesh: Any) -> Any:
+    import jax
+
+    def gather(part: Any) -> Any:
+        return jax.lax.all_gather(part, "replica", tiled=True)
+
+    apart, rows = jax.P(("shard", "replica")), jax.P("shard")
+    return jax.jit(
+        jax.shard_map(gather, mesh=mesh, in_specs=apart, out_specs=rows, check_vma=False)
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _paster(mesh: Any, whole: tuple[int, ...], shape: tuple[int, ...]) -> Any:
+    """The positions are arguments, so arrays of one shape share the program."""
+    import jax
+
+    def paste(target: Any, gathered: Any, start: Any) -> Any:
+        size = Box.whole(shape).size
+        piece = jax.lax.dynamic_slice(gathered, [start[0]], [size]).reshape(shape)
+        if shape == whole:
+            return piece
+        if target is None:
+            target = jax.numpy.zeros(whole, piece.dtype)
+        return jax.lax.dynamic_update_slice(target, piece, list(start[1:]))
+
+    blocks = jax.P("shard") if whole else jax.P()
+    arguments = (blocks, jax.P("shard"), jax.P())
+    on_each = jax.shard_map(paste, mesh=mesh, in_specs=arguments, out_specs=blocks, check_vma=False)
+    return jax.jit(on_each, donate_argnums=0)

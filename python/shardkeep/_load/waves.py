@@ -1,0 +1,172 @@
+"""The three ways in which an array goes from storage to its devices.
+
+Small arrays go several to a wave. A large one goes a few whole shards at a time. Only a shard that
+is too large for the host is built on its device from windows, which needs compilations.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkeep import _engine
+from shardkeep._devices import transfer
+from shardkeep._devices.boxes import Box, windows
+from shardkeep._load.stream import Budget, Wave
+from shardkeep._load.wanted import Wanted
+from shardkeep._records import ReadRequest
+from shardkeep._tree import dtypes
+
+# Shards below this size share one buffer with the others of their array.
+_SMALL_SHARD = 64 << 10
+# JAX adopts a buffer without a copy only at this alignment.
+_ALIGNMENT = 64
+
+Edges = Sequence[Sequence[int]]
+
+
+class WholeArrays(Wave):
+    def __init__(self, arrays: list[Wanted], nbytes: int) -> None:
+        self._arrays, self.nbytes = arrays, nbytes
+        self._buffers: list[list[NDArray[Any]]] = []
+
+    def begin(self) -> list[ReadRequest]:
+        self._buffers = allocate_shards(self._arrays)
+        requests = []
+        for array, buffers in zip(self._arrays, self._buffers, strict=True):
+            if isinstance(origin := array.origin, int):
+                name = dtypes.name_of(array.dtype)
+                pairs = zip(array.boxes.values(), buffers, strict=True)
+                requests += [ReadRequest(origin, box.start, name, memory) for box, memory in pairs]
+            else:
+                for buffer in buffers:
+                    buffer[...] = origin
+        return requests
+
+    def send(self) -> list[Any]:
+        all_buffers, self._buffers = self._buffers, []
+        for array, buffers in zip(self._arrays, all_buffers, strict=True):
+            array.assemble(buffers)
+        # A wave that counts for nothing holds results on the host, which travel nowhere.
+        return [array.result for array in self._arrays] if self.nbytes else []
+
+
+class _Regions(Wave):
+    """A region of each of some shards of one array, by shard number."""
+
+    def __init__(self, array: Wanted, boxes: dict[int, Box]) -> None:
+        self._array, self._boxes = array, boxes
+        self.nbytes = sum(box.size for box in boxes.values()) * array.dtype.itemsize
+        self._buffers: dict[int, NDArray[Any]] = {}
+        # Whether the array is whole after this wave.
+        self.is_last = False
+
+    def begin(self) -> list[ReadRequest]:
+        array, boxes = self._array, self._boxes
+        assert isinstance(array.origin, int)
+        memory = _engine.allocate([box.size * array.dtype.itemsize for box in boxes.values()])
+        requests = [
+            ReadRequest(
+                array.origin,
+                box.start,
+                dtypes.name_of(array.dtype),
+                np.ndarray(box.shape, array.dtype, raw),
+            )
+            for box, raw in zip(boxes.values(), memory, strict=True)
+        ]
+        self._buffers = {n: request.memory for n, request in zip(boxes, requests, strict=True)}
+        return requests
+
+    def _put(self, dtype: dtypes.DType) -> dict[Any, transfer.Shard]:
+        """Sends each region to all devices that have its shard."""
+        buffers, self._buffers, array = self._buffers, {}, self._array
+        numbers = {device: n for device, n in array.local_shards.items() if n in buffers}
+        pieces = transfer.link.put(
+            [buffers[number].view(dtype) for number in numbers.values()],
+            [device and transfer.on_one_device(array.sharding, device) for device in numbers],
+        )
+        return dict(zip(numbers, pieces, strict=True))
+
+
+class _WholeShards(_Regions):
+    def send(self) -> list[Any]:
+        array = self._array
+        shards = {d: array.laid_out(shard) for d, shard in self._put(array.dtype).items()}
+        array.shards |= shards
+        if self.is_last:
+            array.join()
+        return list(shards.values())
+
+
+class _Window(_Regions):
+    def send(self) -> list[Any]:
+        array, link, carrier = self._array, transfer.link, dtypes.carrier(self._array.dtype)
+        pieces, shards = self._put(carrier), array.shards
+        for device, piece in pieces.items():
+            number = array.local_shards[device]
+            whole = array.boxes[number]
+            if device not in shards:
+                shards[device] = link.zeros(whole.shape, carrier, device)
+            # The paste before this one has then let go of its piece.
+            link.wait([shards[device]])
+            shards[device] = link.paste(shards[device], piece, self._boxes[number].offset_in(whole))
+        if self.is_last:
+            for device in shards:
+                shards[device] = array.laid_out(link.view(shards[device], array.dtype))
+                link.wait([shards[device]])
+            array.join()
+        return list(pieces.values())
+
+
+def waves_of(array: Wanted, edges: Edges, budget: Budget) -> list[Wave]:
+    """For an array that is too large for one wave. `edges` are where its stored tiles start."""
+    waves: list[_Regions]
+    if array.shard_bytes > budget.largest_shard and not array.is_offloaded:
+        size = budget.wave_bytes // array.dtype.itemsize
+        waves = []
+        for window in windows(Box.around(list(array.boxes.values())), edges, size):
+            cuts = {number: box.intersect(window) for number, box in array.boxes.items()}
+            if boxes := {number: box for number, box in cuts.items() if box.size}:
+                waves.append(_Window(array, boxes))
+    else:
+        waves = [_WholeShards(array, boxes) for boxes in _runs_of_shards(array, edges, budget)]
+    waves[-1].is_last = True
+    return list(waves)
+
+
+def _runs_of_shards(array: Wanted, edges: Edges, budget: Budget) -> Iterator[dict[int, Box]]:
+    """Shards that share stored tiles stay together if they fit, so that those are read once."""
+    starts = [{0, *axis} for axis in edges]
+    run: dict[int, Box] = {}
+    for number, box in sorted(array.boxes.items()):
+        shares_tiles = any(
+            start not in axis for start, axis in zip(box.start, starts, strict=False)
+        )
+        most = budget.room if shares_tiles else budget.wave_bytes
+        if run and (len(run) + 1) * array.shard_bytes > most:
+            yield run
+            run = {}
+        run[number] = box
+    yield run
+
+
+def allocate_shards(arrays: Sequence[Wanted]) -> list[list[NDArray[Any]]]:
+    """For each array, a zeroed buffer for each of its boxes."""
+    sizes: list[int] = []
+    counts = []
+    for array in arrays:
+        shards, size = len(array.boxes), array.shard_bytes
+        is_shared = shards > 1 and size < _SMALL_SHARD and size % _ALIGNMENT == 0
+        counts.append(1 if is_shared else shards)
+        sizes += [shards * size] if is_shared else [size] * shards
+    memory, buffers = iter(_engine.allocate(sizes)), []
+    for array, count in zip(arrays, counts, strict=True):
+        boxes = list(array.boxes.values())
+        if count < len(boxes):
+            buffers.append(
+                list(np.ndarray((len(boxes), *boxes[0].shape), array.dtype, next(memory)))
+            )
+        else:
+            buffers.append([np.ndarray(box.shape, array.dtype, next(memory)) for box in boxes])
+    return buffers
