@@ -4,7 +4,7 @@ use std::io::Cursor;
 
 use shardkeep::engine::array::{DType, byte_size};
 use shardkeep::engine::format::codec::{Codec, Decoder, Encoder, OVERHEAD};
-use shardkeep::engine::format::native::{FileName, Index, Root, Summary};
+use shardkeep::engine::format::native::{AddedMetrics, FileName, Index, Root, SideFile, Summary};
 use shardkeep::engine::format::ocdbt::{self, History, Manifest, Node, Reference};
 use shardkeep::engine::format::zarr::{Inflater, Metadata, Version};
 use shardkeep::engine::format::{
@@ -15,7 +15,7 @@ use super::seal;
 
 type Parser = fn(&[u8]) -> Option<()>;
 
-pub const PARSERS: [(&str, Parser); 18] = [
+pub const PARSERS: [(&str, Parser); 20] = [
     ("root", root),
     ("index", index),
     ("tile", tile),
@@ -30,6 +30,8 @@ pub const PARSERS: [(&str, Parser); 18] = [
     ("msgpack", msgpack),
     ("json", lenient_json),
     ("file name", |bytes| FileName::parse(str::from_utf8(bytes).ok()?).map(drop)),
+    ("side file name", side_file_name),
+    ("added metrics", added_metrics),
     ("npy", npy),
     ("npz", npz),
     ("jax pytree", jax_pytree),
@@ -59,6 +61,17 @@ fn root(body: &[u8]) -> Option<()> {
             assert_eq!(tiling.edges().len(), array.info.shape.len());
         }
     }
+    Some(())
+}
+
+fn side_file_name(bytes: &[u8]) -> Option<()> {
+    let name = str::from_utf8(bytes).ok()?;
+    SideFile::parse(name).map(|file| assert_eq!(file.name, name))
+}
+
+fn added_metrics(body: &[u8]) -> Option<()> {
+    let added = AddedMetrics::decode(&seal::root(body)).ok()?;
+    assert_eq!(AddedMetrics::decode(&added.encode().ok()?).unwrap(), added);
     Some(())
 }
 

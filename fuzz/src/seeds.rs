@@ -39,6 +39,10 @@ pub fn folders(golden: &Path) -> Vec<Vec<u8>> {
 pub fn parsers(folders: &[Vec<u8>]) -> Vec<Vec<u8>> {
     let lenient_json = br#"[NaN, -Infinity, 1180591620717411303425, {"\"": 1e3}]"#;
     let mut parts = vec![tile(), lenient_json.into(), b"\x93NUMPY\x01\0".into()];
+    parts.push(br#"{"metrics": {"loss": 0.25, "count": 12, "big": {"int": "0x1f"}}}"#.into());
+    for end in ["7-00000000000000ab.metrics", "00000000000000cd-12-00000000000000ef.hold"] {
+        parts.push(format!("{:032x}-{end}", 0x1234).into());
+    }
     for files in folders.iter().map(|folder| unpack(folder)) {
         parts.push([&files[0].1[..], &[0], &files.get(1).unwrap_or(&files[0]).1].concat());
         for (name, bytes) in files {

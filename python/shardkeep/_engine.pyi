@@ -14,6 +14,7 @@ from shardkeep._records import (
     ReadRequest,
     Reclaimed,
     Sizes,
+    Standing,
     StepEntry,
     StepState,
     StepSummary,
@@ -57,6 +58,7 @@ class ListedLeaf:
     """The dtype of an array of numbers, "function", or else the leaf's Python type."""
     is_numeric_array: bool
     nbytes: int
+    sharding: str | None
 
 def list_leaves(source: Source) -> list[ListedLeaf]: ...
 def printable(text: str) -> str: ...
@@ -84,8 +86,40 @@ def ensure_fresh(run: str) -> list[str]:
     """For a folder without steps: raises if it holds what a run has saved. Returns warnings."""
 
 def reclaim_steps(run: str, numbers: Sequence[int]) -> Reclaimed: ...
-def delete_step(step: str, save_id: str) -> bool:
-    """Deletes a checkpoint, root first, unless it is another save by now. Says whether it did."""
+def is_taken(step: str) -> bool:
+    """Whether a finished checkpoint of any format is there."""
+
+def read_standings(steps: Sequence[tuple[str, str]]) -> list[Standing | None]:
+    """For each step and its save's id. None for one that is gone, or has damaged metrics."""
+
+def add_metrics(step: str, metrics: dict[str, Any]) -> None: ...
+def delete_step(step: str, save_id: str, revision: str | None) -> int | None:
+    """Deletes a step for retention, and returns its stored bytes.
+
+    Returns None if it stays, because it is another save by now, is held, or has another revision.
+    """
+
+@final
+class Deletion:
+    """The plan to delete one step, whole or not. Making it raises if the step is not ours."""
+
+    def __new__(cls, step: str) -> Deletion: ...
+    @property
+    def place(self) -> str: ...
+    @property
+    def nbytes(self) -> int: ...
+    def run(self) -> None: ...
+
+def plan_rollback(run: str, target: int, ignored: set[int]) -> list[Deletion]: ...
+def new_holder() -> str:
+    """A name for a new hold of this process."""
+
+@final
+class Hold:
+    """Keeps retention off a step. Making it raises `NotFoundError` if that comes too late."""
+
+    def __new__(cls, step: str) -> Hold: ...
+    def release(self) -> None: ...
 
 def set_aside(step: str) -> str:
     """Moves a step to a free name such as `<step>.damaged`, and returns its new path."""
@@ -132,7 +166,10 @@ class Source:
         """What `verify` cannot vouch for in this format."""
     def take_warnings(self) -> list[str]:
         """What the reads so far had to guess."""
-    def metrics(self) -> dict[str, Any]: ...
+    @property
+    def created(self) -> float | None: ...
+    def metrics(self) -> dict[str, Any]:
+        """Those saved with it, and those added since."""
     def metadata(self) -> list[Entry]: ...
     def arrays(self) -> list[StoredArray]: ...
     def tree(self) -> list[Entry]: ...
@@ -186,8 +223,8 @@ class Save:
     def held_bytes(self) -> int:
         """The bytes of the charged pieces still in use."""
     def end_feed(self) -> None: ...
-    def begin(self, overwrite: bool) -> Transaction:
-        """On the primary: puts the save's marker in the folder."""
+    def begin(self, overwrite: bool, beside: bool) -> Transaction:
+        """On the primary: puts the save's marker in the folder, if need be `beside` other files."""
     def sees(self, transaction: Transaction) -> bool: ...
     def write(
         self,

@@ -240,6 +240,15 @@ class StepSummary(NamedTuple):
     metrics: dict[str, Any]
 
 
+class Standing(NamedTuple):
+    """What a step's side files say."""
+
+    added_metrics: dict[str, Any]
+    # Changes whenever metrics are added.
+    revision: str
+    is_held: bool
+
+
 class Reclaimed(NamedTuple):
     """The outcome of clearing steps of debris."""
 

@@ -77,7 +77,7 @@ def test_it_imports_neither_numpy_nor_jax():
     assert not imported & {"numpy", "jax", "rich", "ml_dtypes"}
 
 
-@pytest.mark.parametrize("name", ["ls", "show", "verify", "diff", "convert", "clean"])
+@pytest.mark.parametrize("name", ["ls", "show", "verify", "diff", "convert", "rm", "clean"])
 def test_each_subcommand_has_help_json_and_exit_codes(name, path):
     assert "--json" in run(name, "--help")
     assert "Usage" in run(name, code=2)

@@ -31,7 +31,7 @@ TOOK = {
 # A released argument that has another name now, and is still taken as a keyword under its old one.
 RENAMED = {"shardkeep.Checkpointer.restore_or(self, state": "like=ABSENT"}
 COMMANDS = {
-    "shardkeep": ["ls", "show", "verify", "diff", "convert", "clean", "serve"],
+    "shardkeep": ["ls", "show", "verify", "diff", "convert", "rm", "clean", "serve"],
     "shardkeep.bench": ["", "show", "image", "launch"],
 }
 

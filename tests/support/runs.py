@@ -1,5 +1,8 @@
 """Small training runs."""
 
+import dataclasses
+from typing import Any
+
 import jax.numpy as jnp
 
 import shardkeep as sk
@@ -17,3 +20,14 @@ def run(folder, steps, losses=None, **options):
                 step, state(step), metrics=losses and {"loss": jnp.float32(losses[step])}
             )
     return ckpt.steps()
+
+
+@dataclasses.dataclass
+class Where:
+    """A run in a folder, in a bucket or with the tier service."""
+
+    directory: Any
+    options: dict
+
+    def open(self, **more):
+        return sk.Checkpointer(self.directory, **self.options, **more)

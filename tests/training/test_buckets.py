@@ -78,3 +78,12 @@ def test_a_put_that_lands_after_the_first_save_gave_up_blocks_no_restart(s3, pro
             ckpt.restore_or("fresh")
         ckpt.save(0, state(0))
     assert len(s3.names("run/0")) == 3
+
+
+def test_a_follower_that_may_not_write_still_follows(s3, proxy, caplog):
+    for step in (1, 2):
+        s3.save(f"run/{step}", state(step))
+    proxy.rule = faults.when(lambda request: request.method not in ("GET", "HEAD"), faults.deny)
+    ckpt = sk.Checkpointer(s3 / "run", storage_options=s3.behind(proxy).options)
+    assert [ckpt.load(step)["step"] for step in ckpt.follow(timeout=0)] == [1, 2]
+    assert caplog.text.count("cannot be held") == 1

@@ -86,9 +86,9 @@ def test_saves_by_the_clock(path, monkeypatch, options, expected):
     """Each step takes a second, and each save stalls the loop for two."""
     clock, save = Clock(), StepManager.save
 
-    def slow_save(*arguments):
+    def slow_save(*arguments, **keywords):
         clock.now += 2
-        return save(*arguments)
+        return save(*arguments, **keywords)
 
     monkeypatch.setattr(StepManager, "save", slow_save)
     for module in (checkpointer, schedule):

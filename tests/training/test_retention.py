@@ -70,7 +70,7 @@ def test_deleting_holds_up_no_save_and_follows_a_durable_step(path, monkeypatch)
             ckpt.save(step, state(step)).result()
         deletion.opened.set()
         assert ckpt.steps() == [3]
-    assert [os.path.basename(folder) for folder, _ in deletion.calls] == ["0", "1", "2"]
+    assert [os.path.basename(folder) for folder, *_ in deletion.calls] == ["0", "1", "2"]
 
 
 def test_one_pass_serves_all_saves_that_ended_meanwhile(path, monkeypatch, caplog):

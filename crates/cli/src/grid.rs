@@ -32,15 +32,7 @@ impl Grid {
 
     /// As the saving program spelt it.
     pub fn sharding(&self) -> Option<String> {
-        let SavedSharding { mesh, spec } = self.split.sharding.as_ref()?;
-        let part = |names: &Vec<String>| match &names[..] {
-            [] => "None".into(),
-            [name] => format!("'{name}'"),
-            names => format!("('{}')", names.join("', '")),
-        };
-        let spec: Vec<_> = spec.iter().map(part).collect();
-        let mesh: Vec<_> = mesh.iter().map(|(name, size)| format!("{name}={size}")).collect();
-        Some(format!("P({}) on {}", spec.join(", "), mesh.join(", ")))
+        self.split.sharding.as_ref().map(SavedSharding::to_string)
     }
 
     /// The sharding, or failing that the number of parts, fit for a terminal.

@@ -5,14 +5,17 @@ mod convert;
 mod diff;
 mod distance;
 mod exit;
+mod fold;
 mod grid;
 mod ls;
 mod numbers;
 mod options;
+mod rm;
 mod session;
 mod show;
 mod stats;
 mod text;
+mod usage;
 mod verify;
 
 use std::ffi::OsString;
@@ -39,12 +42,14 @@ enum Command {
     Ls(ls::Ls),
     /// List the leaves of a checkpoint, with their dtypes, shapes, sizes and saved shardings
     Show(show::Show),
-    /// Read a whole checkpoint, and list any damage
+    /// Read a whole checkpoint or run, and list any damage
     Verify(verify::Verify),
     /// List the leaves in which two checkpoints differ, and by how much
     Diff(diff::Diff),
     /// Write a checkpoint in another format, atomically and within bounded memory
     Convert(convert::Convert),
+    /// Delete checkpoints, or roll a run back to a step
+    Rm(rm::Rm),
     /// Remove what killed saves, deletions and conversions left
     Clean(clean::Clean),
     /// Run the service that copies checkpoints from a fast tier to a durable one
@@ -59,6 +64,7 @@ impl Command {
             Self::Verify(command) => command.run(session),
             Self::Diff(command) => command.run(session),
             Self::Convert(command) => command.run(session),
+            Self::Rm(command) => command.run(session),
             Self::Clean(command) => command.run(session),
             Self::Serve(args) => {
                 shardkeep_tiers::run(args, &session.storage_options()?).map(|()| exit::YES)

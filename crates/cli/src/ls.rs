@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde_json::{Value as Json, json};
-use shardkeep::engine::{Location, Source, list_steps, map_in_parallel};
+use shardkeep::engine::format::orbax;
+use shardkeep::engine::{Location, Source, Step, StepState, list_steps, map_in_parallel};
 use shardkeep::{Error, Format, Result, Value};
 
 use crate::exit::{self, Outcome};
 use crate::session::Session;
+use crate::usage::{Files, Usage};
 use crate::{clean, text};
 
 /// Steps that are opened at once, which hides the latency of an object store.
@@ -30,6 +32,8 @@ struct StepRow {
     created: Option<String>,
     metrics: BTreeMap<String, Value>,
     problem: Option<String>,
+    files: Files,
+    own_bytes: u64,
 }
 
 impl Ls {
@@ -39,16 +43,30 @@ impl Ls {
         if found.is_empty() {
             ensure_is_run(&run)?;
         }
-        let steps = map_in_parallel(&found, READERS, |step| {
-            Ok(StepRow::read(step.number, &run.join(&step.name)))
-        })?;
-        let json = || json!({"steps": Vec::from_iter(steps.iter().map(StepRow::json))});
-        session.print(json, || match &steps[..] {
-            [] => vec![format!("{run} has no steps")],
-            steps => text::table(
-                &[">step", ">size", ">stored", "saved", "format", "state", "metrics"],
-                &steps.iter().map(StepRow::row).collect::<Vec<_>>(),
-            ),
+        let mut steps = map_in_parallel(&found, READERS, |step| Ok(StepRow::read(&run, step)))?;
+        let usage = Usage::of(&Vec::from_iter(steps.iter().map(|step| &step.files)));
+        steps.iter_mut().zip(&usage.own_bytes).for_each(|(step, &own)| step.own_bytes = own);
+        let json = || {
+            let mut answer = json!({"steps": Vec::from_iter(steps.iter().map(StepRow::json))});
+            if !steps.is_empty() {
+                answer["disk_bytes"] = usage.bytes.into();
+            }
+            answer
+        };
+        session.print(json, || {
+            if steps.is_empty() {
+                return vec![format!("{run} has no steps")];
+            }
+            let shares = usage.bytes < usage.unshared_bytes;
+            let mut lines = text::table(
+                &[">step", ">size", ">stored", ">own", "saved", "format", "state", "metrics"],
+                &steps.iter().map(|step| step.row(shares)).collect::<Vec<_>>(),
+            );
+            if shares {
+                let [real, apart] = [usage.bytes, usage.unshared_bytes].map(text::size);
+                lines.push(format!("The steps share files, and take {real} on disk, not {apart}."));
+            }
+            lines
         })?;
         Ok(exit::YES)
     }
@@ -64,26 +82,46 @@ fn ensure_is_run(run: &Location) -> Result<()> {
     }
 }
 
+/// Whether a folder shows no sign of a save, by Shardkeep or by Orbax.
+fn has_only_other_files(step: &Step, location: &Location) -> bool {
+    let is_orbaxs = |name: &String| {
+        [orbax::STEP_METADATA, orbax::V1_MARKER].contains(&&**name)
+            || name.contains(orbax::TEMPORARY)
+    };
+    step.state == StepState::Other
+        && !clean::list(location).unwrap_or_default().iter().any(is_orbaxs)
+}
+
 impl StepRow {
-    fn read(number: u64, location: &Location) -> Self {
-        match Source::open(location) {
-            Ok(source) => Self {
+    fn read(run: &Location, step: &Step) -> Self {
+        let (number, location) = (step.number, &run.join(&step.name));
+        let files = Files::of(location);
+        match Source::open(location).and_then(|source| Ok((source.metrics()?, source))) {
+            Ok((metrics, source)) => Self {
                 number,
                 state: "committed",
                 format: Some(source.contents().format),
                 nbytes: Some(source.contents().arrays.iter().map(|a| a.nbytes() as u64).sum()),
                 stored_bytes: source.stored_bytes().ok(),
                 created: source.created().and_then(text::date),
-                metrics: source.contents().notes.metrics.clone(),
-                problem: None,
+                metrics,
+                files,
+                ..Self::default()
             },
             Err(error) => {
                 let state = match error {
+                    Error::NotFound(_) if has_only_other_files(step, location) => "other",
                     Error::NotFound(_) => "unfinished",
                     Error::Corrupt(_) => "damaged",
                     _ => "unreadable",
                 };
-                Self { number, state, problem: Some(exit::message(&error)), ..Self::default() }
+                Self {
+                    number,
+                    state,
+                    files,
+                    problem: Some(exit::message(&error)),
+                    ..Self::default()
+                }
             }
         }
     }
@@ -95,17 +133,19 @@ impl StepRow {
             "format": self.format.map(Format::name),
             "nbytes": self.nbytes,
             "stored_bytes": self.stored_bytes,
+            "own_bytes": self.own_bytes,
             "created": self.created,
             "metrics": text::entries_json(&self.metrics),
             "problem": self.problem,
         })
     }
 
-    fn row(&self) -> Vec<String> {
+    fn row(&self, shares: bool) -> Vec<String> {
         let cells = [
             Some(self.number.to_string()),
             self.nbytes.map(text::size),
             self.stored_bytes.map(text::size),
+            shares.then(|| text::size(self.own_bytes)),
             self.created.clone(),
             self.format.map(|format| format.to_string()),
             self.problem.as_ref().map(|_| self.state.into()),

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::Value as Json;
-use shardkeep::engine::{Location, LogSink, Monitor, Source, log_to};
+use shardkeep::engine::{Location, LogSink, Monitor, Source, Step, list_steps, log_to};
 use shardkeep::{Error, Result};
 
 use crate::text;
@@ -28,6 +28,12 @@ pub struct Session {
     /// Log what the engine does, such as retries, to standard error
     #[arg(long, short, global = true)]
     verbose: bool,
+}
+
+pub enum Opened {
+    Checkpoint(Source),
+    /// A run, and its steps in ascending order. It has at least one.
+    Run(Location, Vec<Step>),
 }
 
 /// Writes each event to standard error, after the seconds since this instant.
@@ -67,6 +73,18 @@ impl Session {
 
     pub fn open(&self, path: &Path) -> Result<Source> {
         Source::open(&self.locate(path)?)
+    }
+
+    /// Opens a checkpoint, or else lists the steps of the run that is at `path`.
+    pub fn open_or_list(&self, path: &Path) -> Result<Opened> {
+        let run = self.locate(path)?;
+        let error = match Source::open(&run) {
+            Err(error @ Error::NotFound(_)) => error,
+            result => return result.map(Opened::Checkpoint),
+        };
+        let mut steps = list_steps(&run).unwrap_or_default();
+        steps.retain(|step| step.state.was_saved());
+        if steps.is_empty() { Err(error) } else { Ok(Opened::Run(run, steps)) }
     }
 
     /// Prints the result in the form that was asked for. Names in `lines` must be printable.

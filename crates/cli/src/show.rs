@@ -3,26 +3,31 @@
 use std::path::PathBuf;
 
 use serde_json::{Value as Json, json};
+use shardkeep::engine::format::native::Metrics;
 use shardkeep::engine::format::{ListedLeaf, list_leaves, printable};
 use shardkeep::engine::{Source, select};
 use shardkeep::{Error, Format, Result, Tree};
 
 use crate::exit::{self, Outcome};
+use crate::fold::fold;
 use crate::grid::Grid;
 use crate::options::{Memory, Selection};
-use crate::session::Session;
+use crate::session::{Opened, Session};
 use crate::stats::{self, Stats};
 use crate::text;
 
 #[derive(clap::Args)]
 pub struct Show {
-    /// A checkpoint of any format
+    /// A checkpoint of any format, or a run for its latest step
     path: PathBuf,
     #[command(flatten)]
     selection: Selection,
     /// Read the arrays, for their least and greatest finite elements and their NaNs and infinities
     #[arg(long)]
     stats: bool,
+    /// List every leaf, and do not fold repeated layers into one line
+    #[arg(long)]
+    all: bool,
     /// Draw how the array of this name was split when it was saved
     #[arg(long, value_name = "LEAF", conflicts_with_all = ["select", "stats"])]
     grid: Option<String>,
@@ -38,7 +43,10 @@ struct Row<'a> {
 
 impl Show {
     pub fn run(self, session: &Session) -> Outcome {
-        let source = session.open(&self.path)?;
+        let source = match session.open_or_list(&self.path)? {
+            Opened::Checkpoint(source) => source,
+            Opened::Run(run, steps) => Source::open(&run.join(&steps[steps.len() - 1].name))?,
+        };
         let tree = select(&source.contents().tree, self.selection.globs(), &[])?;
         let mut listed = list_leaves(&tree, &source.contents().arrays);
         listed.retain(|leaf| leaf.node.is_leaf());
@@ -59,7 +67,11 @@ impl Show {
             leaves.push(Row { leaf, grid, stats: array.and_then(|_| stats.next()) });
         }
         session.warn(&source);
-        session.print(|| json(&source, &leaves), || lines(&source, &leaves))?;
+        let metrics = source.metrics()?;
+        session.print(
+            || json(&source, &metrics, &leaves),
+            || lines(&source, &metrics, &leaves, self.all),
+        )?;
         Ok(exit::YES)
     }
 }
@@ -73,20 +85,21 @@ fn stored_bytes(source: &Source) -> Option<u64> {
     (source.contents().format == Format::Shardkeep).then(|| source.stored_bytes().ok())?
 }
 
-fn json(source: &Source, leaves: &[Row<'_>]) -> Json {
+fn json(source: &Source, metrics: &Metrics, leaves: &[Row<'_>]) -> Json {
     let contents = source.contents();
     json!({
+        "path": source.place(),
         "format": contents.format.name(),
         "created": source.created().and_then(text::date),
         "nbytes": nbytes(leaves),
         "stored_bytes": stored_bytes(source),
         "metadata": text::tree_json(&contents.notes.metadata),
-        "metrics": text::entries_json(&contents.notes.metrics),
+        "metrics": text::entries_json(metrics),
         "leaves": Vec::from_iter(leaves.iter().map(Row::json)),
     })
 }
 
-fn lines(source: &Source, leaves: &[Row<'_>]) -> Vec<String> {
+fn lines(source: &Source, metrics: &Metrics, leaves: &[Row<'_>], all: bool) -> Vec<String> {
     let contents = source.contents();
     let (count, size) = (text::count(leaves.len(), "leaf", "leaves"), text::size(nbytes(leaves)));
     let mut summary = format!("{}: {}, {count}, {size}", source.place(), contents.format);
@@ -96,12 +109,13 @@ fn lines(source: &Source, leaves: &[Row<'_>]) -> Vec<String> {
     if !contents.notes.metadata.children().is_empty() {
         lines.push(format!("metadata: {}", text::json(&text::tree_json(&contents.notes.metadata))));
     }
-    if !contents.notes.metrics.is_empty() {
-        lines.push(format!("metrics: {}", text::assignments(&contents.notes.metrics)));
+    if !metrics.is_empty() {
+        lines.push(format!("metrics: {}", text::assignments(metrics)));
     }
     let headings = ["name", "type", ">size", ">min", ">max", ">nan", ">inf", "sharding"];
     lines.push(String::new());
-    lines.extend(text::table(&headings, &leaves.iter().map(Row::cells).collect::<Vec<_>>()));
+    let rows = leaves.iter().map(Row::cells).collect();
+    lines.extend(text::table(&headings, &if all { rows } else { fold(rows) }));
     lines
 }
 

@@ -2,50 +2,88 @@
 
 use std::path::PathBuf;
 
-use serde_json::json;
-use shardkeep::Error;
-use shardkeep::engine::{Budget, Reading};
+use serde_json::{Value as Json, json};
+use shardkeep::engine::{Budget, Location, Reading, Source, Step};
+use shardkeep::{Error, Result};
 
 use crate::exit::{self, Outcome};
-use crate::session::Session;
+use crate::session::{Opened, Session};
 use crate::text;
 
 #[derive(clap::Args)]
 pub struct Verify {
-    /// A checkpoint of any format
+    /// A checkpoint of any format, or a run for all its steps
     path: PathBuf,
+}
+
+/// What was found, in both forms of output.
+struct Finding {
+    code: u8,
+    json: Json,
+    lines: Vec<String>,
 }
 
 impl Verify {
     pub fn run(self, session: &Session) -> Outcome {
-        let budget = Budget::new(None)?;
-        let checked = session.open(&self.path).and_then(|source| {
-            session.watch("Verifying", |monitor| source.verify(&Reading::new(budget, monitor)))?;
-            Ok(source)
-        });
-        match checked {
-            Ok(source) => {
-                session.warn(&source);
-                let contents = source.contents();
-                let nbytes = contents.arrays.iter().map(|a| a.nbytes() as u64).sum();
-                let json = || json!({"ok": true, "format": contents.format.name(), "nbytes": nbytes, "unchecked": contents.unchecked});
-                session.print(json, || {
-                    let found =
-                        format!("{}: no damage found in {}", source.place(), text::size(nbytes));
-                    [found]
-                        .into_iter()
-                        .chain(contents.unchecked.iter().map(|gap| format!("Note: {gap}")))
-                        .collect()
-                })?;
-                Ok(exit::YES)
-            }
-            Err(error @ Error::Corrupt(_)) => {
-                let damage = exit::message(&error);
-                session
-                    .print(|| json!({"ok": false, "damage": damage}), || vec![damage.clone()])?;
-                Ok(exit::NO)
-            }
-            Err(error) => Err(error),
-        }
+        let Finding { code, json, lines } = match session.open_or_list(&self.path) {
+            Ok(Opened::Run(run, steps)) => check_run(session, &run, &steps),
+            Ok(Opened::Checkpoint(source)) => check(session, Ok(source))?,
+            Err(error) => check(session, Err(error))?,
+        };
+        session.print(|| json, || lines)?;
+        Ok(code)
     }
+}
+
+fn check(session: &Session, opened: Result<Source>) -> Result<Finding> {
+    let budget = Budget::new(None)?;
+    let checked = opened.and_then(|source| {
+        session.watch("Verifying", |monitor| source.verify(&Reading::new(budget, monitor)))?;
+        source.metrics().map(|_| source)
+    });
+    let source = match checked {
+        Err(error @ Error::Corrupt(_)) => {
+            let damage = exit::message(&error);
+            let json = json!({"ok": false, "damage": damage});
+            return Ok(Finding { code: exit::NO, json, lines: vec![damage] });
+        }
+        result => result?,
+    };
+    session.warn(&source);
+    let contents = source.contents();
+    let (format, unchecked) = (contents.format.name(), &contents.unchecked);
+    let nbytes = contents.arrays.iter().map(|array| array.nbytes() as u64).sum();
+    let mut lines = vec![format!("{}: no damage found in {}", source.place(), text::size(nbytes))];
+    lines.extend(unchecked.iter().map(|gap| format!("Note: {gap}")));
+    let json = json!({"ok": true, "format": format, "nbytes": nbytes, "unchecked": unchecked});
+    Ok(Finding { code: exit::YES, json, lines })
+}
+
+/// One step that cannot be read does not keep the others from being checked.
+fn check_run(session: &Session, run: &Location, steps: &[Step]) -> Finding {
+    let (mut codes, mut entries, mut lines) = (Vec::new(), Vec::new(), Vec::new());
+    for step in steps {
+        let mut found = match check(session, Source::open(&run.join(&step.name))) {
+            Ok(found) => found,
+            // Retention has deleted it since the listing.
+            Err(Error::NotFound(_)) => continue,
+            Err(error) => {
+                let (code, problem) = (exit::classify(&error).0, exit::message(&error));
+                Finding {
+                    code,
+                    json: json!({"ok": false, "problem": problem}),
+                    lines: vec![problem],
+                }
+            }
+        };
+        found.json["step"] = step.number.into();
+        codes.push(found.code);
+        entries.push(found.json);
+        lines.append(&mut found.lines);
+    }
+    let whole = codes.iter().filter(|&&code| code == exit::YES).count();
+    lines.push(format!("{run}: {whole} of {} whole", text::count(codes.len(), "step", "steps")));
+    // Damage has the lowest code of a failure, and matters most.
+    let code = codes.into_iter().filter(|&code| code != exit::YES).min().unwrap_or(exit::YES);
+    Finding { code, json: json!({"ok": code == exit::YES, "steps": entries}), lines }
 }

@@ -67,6 +67,7 @@ pub struct ListedLeaf {
     kind: &'static str,
     is_numeric_array: bool,
     nbytes: u64,
+    sharding: Option<String>,
 }
 
 #[pyfunction]
@@ -78,6 +79,8 @@ pub fn list_leaves(source: &Source) -> Vec<ListedLeaf> {
         kind: leaf.kind(),
         is_numeric_array: leaf.numbers().is_some(),
         nbytes: leaf.nbytes(),
+        sharding: (leaf.numbers())
+            .and_then(|(array, _)| Some(source.0.layout(array).sharding?.to_string())),
         name: leaf.name,
     };
     listed.into_iter().filter(|leaf| leaf.node.is_leaf()).map(describe).collect()

@@ -12,6 +12,7 @@ mod monitor;
 mod records;
 mod save;
 mod scratch;
+mod side_files;
 mod steps;
 mod trees;
 mod zarr;
@@ -35,9 +36,11 @@ mod _engine {
     #[pymodule_export]
     use crate::scratch::{remove_all, total_size};
     #[pymodule_export]
+    use crate::side_files::{Hold, add_metrics, new_holder, read_standings};
+    #[pymodule_export]
     use crate::steps::{
-        delete_step, ensure_fresh, find_step, list_plain_steps, list_steps, reclaim_steps,
-        set_aside, step_name, step_state, summarize_steps,
+        Deletion, delete_step, ensure_fresh, find_step, is_taken, list_plain_steps, list_steps,
+        plan_rollback, reclaim_steps, set_aside, step_name, step_state, summarize_steps,
     };
     #[pymodule_export]
     use crate::trees::{leaf_name, printable, value_from_json, value_to_json};

@@ -1,11 +1,11 @@
 //! An open checkpoint.
 #![allow(unsafe_code)]
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use numpy::PyUntypedArray;
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 use shardkeep::engine::{self, Budget, Reading, Target};
 
 use crate::buffers::{DTypeName, borrow_mut, region_of, to_casting};
@@ -13,7 +13,8 @@ use crate::errors::raise;
 use crate::location::Location;
 use crate::monitor::{Monitor, interruptible, waiting};
 use crate::records::record;
-use crate::trees::{from_arrays, from_tree, from_value};
+use crate::steps::from_metrics;
+use crate::trees::{from_arrays, from_tree};
 
 record! {
     struct ReadRequest<'py> {
@@ -86,9 +87,13 @@ impl Source {
         self.0.take_warnings()
     }
 
-    fn metrics<'py>(&self, py: Python<'py>) -> PyResult<BTreeMap<&str, Bound<'py, PyAny>>> {
-        let metrics = self.0.contents().notes.metrics.iter();
-        metrics.map(|(name, value)| Ok((name.as_str(), from_value(py, value)?))).collect()
+    #[getter]
+    fn created(&self) -> Option<f64> {
+        self.0.created().map(|milliseconds| milliseconds as f64 / 1e3)
+    }
+
+    fn metrics<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        from_metrics(py, &waiting(py, || self.0.metrics())?)
     }
 
     fn metadata<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {

@@ -161,8 +161,16 @@ impl Save {
         self.feed.lock().take();
     }
 
-    fn begin<'py>(&self, py: Python<'py>, overwrite: bool) -> PyResult<Bound<'py, PyAny>> {
-        let TransactionName { id, marker } = self.detached(py, || self.session.begin(overwrite))?;
+    fn begin<'py>(
+        &self,
+        py: Python<'py>,
+        overwrite: bool,
+        beside: bool,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let TransactionName { id, marker } = self.detached(py, || match beside && !overwrite {
+            true => self.session.begin_beside(),
+            false => self.session.begin(overwrite),
+        })?;
         class(py, "Transaction")?.call1((id.to_string(), marker))
     }
 

@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use shardkeep::engine::format::native::{SaveId, Summary};
+use shardkeep::engine::format::native::{Metrics, SaveId, Summary};
 use shardkeep::engine::{self, Step, StepState};
 
 use crate::location::Location;
@@ -35,12 +35,22 @@ fn from_steps(py: Python<'_>, steps: Vec<Step>) -> PyResult<Vec<Object<'_>>> {
     steps.into_iter().map(convert).collect()
 }
 
-fn from_summary(py: Python<'_>, summary: Summary) -> PyResult<Object<'_>> {
-    let metrics = PyDict::new(py);
-    for (name, value) in &summary.notes.metrics {
-        metrics.set_item(name, from_value(py, value)?)?;
+pub fn from_metrics<'py>(py: Python<'py>, metrics: &Metrics) -> PyResult<Bound<'py, PyDict>> {
+    let found = PyDict::new(py);
+    for (name, value) in metrics {
+        found.set_item(name, from_value(py, value)?)?;
     }
-    class(py, "StepSummary")?.call1((summary.id.to_string(), summary.created as f64 / 1e3, metrics))
+    Ok(found)
+}
+
+fn from_summary(py: Python<'_>, summary: Summary) -> PyResult<Object<'_>> {
+    let (id, created) = (summary.id.to_string(), summary.created as f64 / 1e3);
+    let metrics = from_metrics(py, &summary.notes.metrics)?;
+    class(py, "StepSummary")?.call1((id, created, metrics))
+}
+
+pub fn to_save_id(text: &str) -> PyResult<SaveId> {
+    SaveId::parse(text).ok_or_else(|| PyValueError::new_err("not a save's id"))
 }
 
 #[pyfunction]
@@ -99,9 +109,59 @@ pub fn reclaim_steps(py: Python<'_>, run: Location, numbers: Vec<u64>) -> PyResu
 }
 
 #[pyfunction]
-pub fn delete_step(py: Python<'_>, step: Location, save_id: &str) -> PyResult<bool> {
-    let id = SaveId::parse(save_id).ok_or_else(|| PyValueError::new_err("not a save's id"))?;
-    waiting(py, || engine::delete_save(&*step.0.store()?, id))
+pub fn is_taken(py: Python<'_>, step: Location) -> PyResult<bool> {
+    waiting(py, || engine::is_taken(&step.0))
+}
+
+#[pyfunction]
+pub fn delete_step(
+    py: Python<'_>,
+    step: Location,
+    save_id: &str,
+    revision: Option<&str>,
+) -> PyResult<Option<u64>> {
+    let id = to_save_id(save_id)?;
+    waiting(py, || {
+        let bytes = engine::Source::open(&step.0).and_then(|source| source.stored_bytes());
+        let is_deleted = engine::retire_step(&*step.0.store()?, id, revision)?;
+        Ok(is_deleted.then(|| bytes.unwrap_or(0)))
+    })
+}
+
+#[pyclass(frozen, module = "shardkeep._engine")]
+pub struct Deletion(engine::Deletion);
+
+#[pymethods]
+impl Deletion {
+    #[new]
+    fn new(py: Python<'_>, step: Location) -> PyResult<Self> {
+        waiting(py, || engine::Deletion::plan(&step.0)).map(Self)
+    }
+
+    #[getter]
+    fn place(&self) -> String {
+        self.0.location.to_string()
+    }
+
+    #[getter]
+    fn nbytes(&self) -> u64 {
+        self.0.bytes()
+    }
+
+    fn run(&self, py: Python<'_>) -> PyResult<()> {
+        waiting(py, || self.0.run())
+    }
+}
+
+#[pyfunction]
+pub fn plan_rollback(
+    py: Python<'_>,
+    run: Location,
+    target: u64,
+    ignored: HashSet<u64>,
+) -> PyResult<Vec<Deletion>> {
+    let planned = waiting(py, || engine::plan_rollback(&run.0, target, &ignored))?;
+    Ok(planned.into_iter().map(Deletion).collect())
 }
 
 #[pyfunction]

@@ -41,6 +41,9 @@ pub mod engine {
     pub use {shardkeep_array as array, shardkeep_format as format, shardkeep_store as store};
 
     pub use crate::api::save_to;
+    pub use crate::commit::hold::{Hold, new_holder};
+    pub use crate::commit::metrics::{add_metrics, copy_added_metrics};
+    pub use crate::commit::owner::has_ended;
     pub use crate::commit::{Transaction, delete, delete_save, read_summary, reclaim};
     pub use crate::error::{During, Hint, if_there};
     pub use crate::formats::conversion::{Destination, Part, ReadAs, read_whole, scan};
@@ -54,8 +57,9 @@ pub mod engine {
     pub use crate::ops::convert::convert_to;
     pub use crate::ops::copy::{Inventory, ListedFile, Transfer, is_commit_marker};
     pub use crate::ops::steps::{
-        Step, StepState, ensure_fresh, find_step, list_plain_steps, list_steps, plain_step_number,
-        reclaim_steps, set_aside, step_name, step_state, summarize_steps,
+        Deletion, Standing, Step, StepState, delete_any, ensure_fresh, find_step, is_taken,
+        list_plain_steps, list_steps, plain_step_number, plan_rollback, read_standings,
+        reclaim_steps, retire_step, set_aside, step_name, step_state, summarize_steps,
     };
     pub use crate::read::{BufferPool, Contents, Reading, Source, Split, Target};
     pub use crate::runtime::{Budget, Location, Monitor, StorageOptions, map_in_parallel, names};

@@ -6,10 +6,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use shardkeep::engine::format::Hash;
-use shardkeep::engine::format::native::{ROOT, VERSION};
+use shardkeep::engine::format::native::{Metrics, ROOT, SaveId, VERSION};
 use shardkeep::engine::store::faulty::{FaultyStore, Operation, Outcome};
 use shardkeep::engine::store::{Features, LocalStore};
-use shardkeep::engine::{Transaction, delete, reclaim, save_to};
+use shardkeep::engine::{
+    Hold, Source, Transaction, add_metrics, delete, delete_any, read_summary, reclaim, retire_step,
+    save_to,
+};
 use shardkeep::{Array, Compression, DType, Error, LoadOptions, SaveOptions, Tree};
 
 const ALL_FEATURES: Features =
@@ -258,4 +261,109 @@ fn a_newer_format_is_unsupported_and_not_corrupt() {
         }
         other => panic!("{other:?}"),
     }
+}
+
+fn score(name: &str, value: i64) -> Metrics {
+    Metrics::from([(name.into(), value.into())])
+}
+
+fn plain(path: &Path) -> Arc<LocalStore> {
+    Arc::new(LocalStore::new(path.to_owned(), ALL_FEATURES))
+}
+
+fn metrics(path: &Path) -> Metrics {
+    Source::in_store(plain(path)).unwrap().metrics().unwrap()
+}
+
+/// A small checkpoint, for sweeps in which its contents do not matter.
+fn save_small(path: &Path) -> SaveId {
+    let array = Tree::Array(Array::new(DType::UInt8, &[100], bytes(1, 100)).unwrap());
+    shardkeep::save(path, &Tree::dict([("w", array)]), &options(false, None)).unwrap();
+    read_summary(&*plain(path)).unwrap().id
+}
+
+#[test]
+fn a_fault_anywhere_in_a_requested_deletion_spares_other_files_and_can_be_made_good() {
+    let damages: [fn(&Path); 3] =
+        [|_| {}, |root| fs::write(root, "rotten").unwrap(), |root| fs::remove_file(root).unwrap()];
+    for damage in damages {
+        at_every_operation(ALL_FEATURES, |path, store, _| {
+            save_small(path);
+            add_metrics(&*plain(path), score("loss", 1)).unwrap();
+            fs::write(path.join("notes.txt"), "mine").unwrap();
+            damage(&path.join(ROOT));
+            let load = || shardkeep::load(path, &LoadOptions::default());
+            let was_whole = load().is_ok();
+            let result = delete_any(&*store);
+            match load() {
+                Ok(_) => assert!(result.is_err() && metrics(path) == score("loss", 1)),
+                Err(Error::NotFound(_)) => {}
+                Err(error) => assert!(!was_whole && result.is_err(), "{error}"),
+            }
+            delete_any(&*plain(path)).unwrap();
+            assert_eq!(files(path), ["notes.txt"]);
+        });
+    }
+}
+
+#[test]
+fn a_fault_anywhere_in_adding_metrics_adds_all_or_none_and_leaves_the_root() {
+    at_every_operation(ALL_FEATURES, |path, store, _| {
+        save_small(path);
+        let root = fs::read(path.join(ROOT)).unwrap();
+        add_metrics(&*plain(path), score("loss", 1)).unwrap();
+        let new = Metrics::from_iter(score("loss", 2).into_iter().chain(score("top1", 3)));
+        let result = add_metrics(&*store, new.clone());
+        let found = metrics(path);
+        assert!(found == new || (result.is_err() && found == score("loss", 1)), "{found:?}");
+        assert_eq!(fs::read(path.join(ROOT)).unwrap(), root);
+        delete(&*plain(path)).unwrap();
+        assert!(!path.exists());
+    });
+}
+
+#[test]
+fn metrics_that_are_added_at_any_point_of_a_deletion_leave_nothing_behind() {
+    for at in 0..12 {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("step");
+        save_small(&path);
+        let rival = plain(&path);
+        let store = faulty(&path, ALL_FEATURES, move |number, _| {
+            if number == at {
+                delete(&*rival).unwrap();
+            }
+            Outcome::Succeed
+        });
+        let _ = add_metrics(&*store, score("loss", 1));
+        assert_eq!(path.exists(), store.log().len() <= at, "{at}: {:?}", files(&path));
+    }
+}
+
+#[test]
+fn a_hold_that_is_granted_at_any_point_of_retention_keeps_the_step() {
+    let mut granted = 0;
+    for at in 0..20 {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("step");
+        let id = save_small(&path);
+        let (reader, (sender, readers)) = (plain(&path), std::sync::mpsc::channel());
+        let store = faulty(&path, ALL_FEATURES, move |number, _| {
+            if number == at {
+                let reader = Arc::clone(&reader);
+                sender.send(std::thread::spawn(move || Hold::take(reader))).unwrap();
+                std::thread::sleep(std::time::Duration::from_millis(50));
+            }
+            Outcome::Succeed
+        });
+        let is_deleted = retire_step(&*store, id, None).unwrap();
+        let hold = readers.try_recv().ok().and_then(|reader| reader.join().unwrap().ok());
+        assert_eq!((hold.is_none(), !path.exists()), (is_deleted, is_deleted), "{at}");
+        if let Some(hold) = hold {
+            granted += 1;
+            hold.release();
+            assert!(retire_step(&*plain(&path), id, None).unwrap());
+        }
+    }
+    assert!((1..20).contains(&granted));
 }

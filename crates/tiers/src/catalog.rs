@@ -6,17 +6,19 @@ use std::time::Duration;
 use std::{fs, io};
 
 use rusqlite::{Connection, ErrorCode, Row, params};
-use shardkeep::engine::During;
+use shardkeep::engine::format::native::Holder;
 use shardkeep::engine::format::printable;
+use shardkeep::engine::{During, has_ended};
 use shardkeep::{Error, Result};
 
 use crate::key::Key;
-use crate::step::{State, StepRecord};
+use crate::step::{State, StepRecord, now};
 
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"SKtr");
 
 /// Entry `n` takes the schema from version `n` to the next. Only ever add to this list.
-const MIGRATIONS: [&str; 1] = ["
+const MIGRATIONS: [&str; 2] = [
+    "
     CREATE TABLE steps (
         execution TEXT NOT NULL, step INTEGER NOT NULL, state TEXT NOT NULL,
         bytes INTEGER NOT NULL, fingerprint TEXT NOT NULL,
@@ -28,7 +30,15 @@ const MIGRATIONS: [&str; 1] = ["
     ) WITHOUT ROWID;
     -- It has a row once the durable tier has been searched to its end.
     CREATE TABLE scanned (yes INTEGER PRIMARY KEY);
-"];
+",
+    "
+    CREATE TABLE holds (
+        execution TEXT NOT NULL, step INTEGER NOT NULL, holder TEXT NOT NULL,
+        until INTEGER NOT NULL,
+        PRIMARY KEY (execution, step, holder)
+    ) WITHOUT ROWID;
+",
+];
 
 pub(crate) type Steps = BTreeMap<Key, StepRecord>;
 
@@ -36,6 +46,8 @@ pub(crate) struct Catalog {
     database: Connection,
     place: String,
     steps: Steps,
+    /// Readers' holds, and when each ends.
+    holds: Vec<(Key, Holder, i64)>,
     clock: i64,
     is_complete: bool,
 }
@@ -70,7 +82,8 @@ impl Catalog {
         migrate(&database, version as usize).map_err(failed)?;
         let (steps, is_complete) = read(&database).map_err(failed)?;
         let clock = steps.values().map(|step| step.used).max().unwrap_or(0);
-        Ok(Self { database, place, steps, clock, is_complete })
+        let holds = read_holds(&database).map_err(failed)?;
+        Ok(Self { database, place, steps, holds, clock, is_complete })
     }
 
     pub fn steps(&self) -> &Steps {
@@ -125,7 +138,28 @@ impl Catalog {
         let sql = "DELETE FROM steps WHERE execution = ? AND step = ?";
         self.write(sql, params![key.execution, key.step])?;
         self.steps.remove(key);
+        if self.holds.iter().any(|(held, ..)| held == key) {
+            let sql = "DELETE FROM holds WHERE execution = ? AND step = ?";
+            self.write(sql, params![key.execution, key.step])?;
+            self.holds.retain(|(held, ..)| held != key);
+        }
         Ok(())
+    }
+
+    /// Makes a reader's hold last until a time, or for `None` ends it.
+    pub fn set_hold(&mut self, key: &Key, holder: Holder, until: Option<i64>) -> Result<()> {
+        let values = params![key.execution, key.step, holder.to_string(), until.unwrap_or(0)];
+        self.write("REPLACE INTO holds VALUES (?, ?, ?, ?)", values)?;
+        self.write("DELETE FROM holds WHERE until <= ?", [now()])?;
+        self.holds.retain(|(held, by, end)| (held, *by) != (key, holder) && *end > now());
+        self.holds.extend(until.map(|until| (key.clone(), holder, until)));
+        Ok(())
+    }
+
+    /// Whether a reader that may still be alive holds the step.
+    pub fn is_held(&self, key: &Key) -> bool {
+        let mut holds = self.holds.iter().filter(|(held, ..)| held == key);
+        holds.any(|(_, holder, until)| *until > now() && !has_ended(holder.owner))
     }
 
     /// Whether it has the steps that were durable before the database was made.
@@ -183,6 +217,16 @@ fn read(database: &Connection) -> rusqlite::Result<(Steps, bool)> {
     let mut query = database.prepare("SELECT * FROM steps")?;
     let steps = query.query_map([], record)?.collect::<rusqlite::Result<_>>()?;
     Ok((steps, database.query_row("SELECT count(*) FROM scanned", [], |row| row.get(0))?))
+}
+
+fn read_holds(database: &Connection) -> rusqlite::Result<Vec<(Key, Holder, i64)>> {
+    let hold = |row: &Row<'_>| {
+        let key = Key { execution: row.get("execution")?, step: row.get("step")? };
+        let holder = Holder::parse(&row.get::<_, String>("holder")?);
+        let holder = holder.ok_or(rusqlite::Error::InvalidColumnName("holder".into()))?;
+        Ok((key, holder, row.get("until")?))
+    };
+    database.prepare("SELECT * FROM holds")?.query_map([], hold)?.collect()
 }
 
 fn record(row: &Row<'_>) -> rusqlite::Result<(Key, StepRecord)> {

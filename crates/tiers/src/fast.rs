@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use shardkeep::engine::format::Hash;
+use shardkeep::engine::format::native::SideFile;
 use shardkeep::engine::store::Store;
 use shardkeep::engine::{
     self, Budget, During, Inventory, Location, Monitor, Reading, Source, Transfer, if_there,
@@ -108,7 +109,10 @@ impl Fast {
         let scrap = self.location.join(&format!("{key}{SCRAP}"));
         let fetch = || {
             let transfer = Transfer { from: source, to: &*scrap.store()?, monitor };
-            transfer.copy(&Inventory::list(source)?)?;
+            let mut files = Inventory::list(source)?;
+            // Added metrics follow later, and a hold is on one copy only.
+            files.files.retain(|file| SideFile::parse(&file.name).is_none());
+            transfer.copy(&files)?;
             verify(&scrap, monitor)?;
             fs::rename(self.path(key, SCRAP), self.path(key, "")).during_at("rename", &scrap)?;
             let run = self.location.join(&key.execution);

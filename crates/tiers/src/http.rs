@@ -10,6 +10,7 @@ use axum::response::{IntoResponse, Response};
 use axum::{Json, Router};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use shardkeep::engine::format::native::{Holder, METRICS_BYTES, Metrics};
 use tokio::time::{sleep, timeout};
 
 use crate::key::{Key, checked_id, step_number};
@@ -24,12 +25,15 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a request waits for a step's files to go, before it leaves that to the background.
 const DELETION_WAIT: Duration = Duration::from_secs(5);
 
-const ENDPOINTS: [(&str, &str); 9] = [
+const ENDPOINTS: [(&str, &str); 12] = [
     ("POST", "resolve"),
     ("POST", "finalize"),
     ("POST", "lease"),
     ("POST", "prefetch"),
     ("POST", "delete"),
+    ("POST", "hold"),
+    ("POST", "release"),
+    ("POST", "add_metrics"),
     ("GET", "list"),
     ("GET", "search"),
     ("GET", "health"),
@@ -44,6 +48,8 @@ struct Body {
     after: Option<Value>,
     #[serde(default)]
     keep_files: bool,
+    holder: Option<String>,
+    metrics: Option<Metrics>,
 }
 
 #[derive(Deserialize)]
@@ -124,7 +130,8 @@ impl HttpState {
                 let execution = execution.ok_or_else(|| bad("execution_id is missing".into()))?;
                 self.call(move |service| Ok(report::search(service, &execution))).await?
             }
-            _ => self.change(name, read_body(request).await?).await?,
+            "add_metrics" => self.change(name, read_body(request, METRICS_BYTES).await?).await?,
+            _ => self.change(name, read_body(request, LARGEST_BODY).await?).await?,
         };
         Ok(Json(answer).into_response())
     }
@@ -164,12 +171,27 @@ impl HttpState {
                 self.call(move |service| service.finalize(&owned)).await?;
             }
             ("prefetch", _) => drop(self.call(move |service| service.prefetch(&owned)).await?),
+            ("hold" | "release", _) => {
+                let holder = body.holder.as_deref().and_then(Holder::parse);
+                let holder = holder.ok_or_else(|| bad("holder must be HOST-PID-NONCE".into()))?;
+                if name == "hold" {
+                    let is_held = self.call(move |service| service.hold(&owned, holder)).await?;
+                    return Ok(json!({"held": is_held, "seconds": self.service.hold_seconds()}));
+                }
+                self.call(move |service| service.release(&owned, holder)).await?;
+            }
+            ("add_metrics", _) => {
+                let metrics = body.metrics.ok_or_else(|| bad("metrics is missing".into()))?;
+                self.call(move |service| service.add_metrics(&owned, metrics)).await?;
+            }
             (_, Some(_)) if body.keep_files => {
                 return Err(bad("after and keep_files do not go together".into()));
             }
             (_, Some(after)) => {
                 let after = step_number("after", &after).map_err(bad)?;
-                self.call(move |service| service.retire(&owned, after)).await?;
+                if !self.call(move |service| service.retire(&owned, after)).await? {
+                    return Ok(json!({"status": "held"}));
+                }
             }
             (_, None) => {
                 let how = if body.keep_files { State::SettingAside } else { State::Deleting };
@@ -203,7 +225,7 @@ impl HttpState {
     }
 }
 
-async fn read_body(request: Request) -> Result<Body, Refusal> {
+async fn read_body(request: Request, largest: usize) -> Result<Body, Refusal> {
     let mut chunks = request.into_body().into_data_stream();
     let (mut bytes, mut length) = (Vec::new(), 0);
     let read = async {
@@ -212,7 +234,7 @@ async fn read_body(request: Request) -> Result<Body, Refusal> {
         {
             let chunk = chunk.map_err(|error| bad(format!("the body is cut short: {error}")))?;
             length += chunk.len();
-            if length <= LARGEST_BODY {
+            if length <= largest {
                 bytes.extend_from_slice(&chunk);
             }
         }
@@ -220,8 +242,8 @@ async fn read_body(request: Request) -> Result<Body, Refusal> {
     };
     let slow = |_| Refusal(StatusCode::REQUEST_TIMEOUT, "the body did not arrive".into());
     timeout(BODY_TIMEOUT, read).await.map_err(slow)??;
-    if length > LARGEST_BODY {
-        let why = format!("the body is larger than {LARGEST_BODY} bytes");
+    if length > largest {
+        let why = format!("the body is larger than {largest} bytes");
         return Err(Refusal(StatusCode::PAYLOAD_TOO_LARGE, why));
     }
     // Through a map, as serde would also take an array for the fields in their order.

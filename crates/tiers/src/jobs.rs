@@ -136,6 +136,8 @@ impl Task<'_> {
         let source = fast.step(key).store()?;
         durable.publish(key, (&*source, &files), self.step.in_durable, &self.monitor)?;
         fast.note_fed(&durable.location);
+        let _turn = self.service.annotating.lock();
+        self.service.share_metrics(key)?;
         let is_current = fast.files(key).is_ok_and(|now| now.fingerprint() == files.fingerprint());
         let mut ledger = self.service.ledger.lock();
         ledger.counters.copied_bytes += files.bytes();
@@ -191,6 +193,8 @@ impl Task<'_> {
             && !(kept.has_more_than(&files) && durable.is_sound(key, &self.monitor)?);
         // A save over it may outlast the lease that it began with.
         let busy_until = term(fast.last_write(key, &files)?, *lease);
+        let _turn = self.service.annotating.lock();
+        self.service.share_metrics(key)?;
         self.advance(State::Durable, |step| {
             step.leased_until = step.leased_until.max(busy_until);
             if is_changed || is_lost {
@@ -220,6 +224,8 @@ impl Task<'_> {
         self.service.reach_durable()?;
         match fast.fetch(key, &*durable.store(key), &self.monitor) {
             Ok(files) => {
+                let _turn = self.service.annotating.lock();
+                self.service.share_metrics(key)?;
                 self.service.ledger.lock().counters.fetched_bytes += files.bytes();
                 self.advance(State::Fetching, |step| {
                     (step.state, step.leased_until) = (State::Durable, term(now(), *lease));

@@ -7,6 +7,7 @@
 mod args;
 mod catalog;
 mod durable;
+mod evaluators;
 mod fast;
 mod http;
 mod jobs;

@@ -47,6 +47,7 @@ pub(crate) fn steps(service: &Service, execution: Option<&str>) -> Value {
             "durable_path": step.in_durable.then(|| service.path(key, State::Evicted)),
             "bytes": if step.state == State::Reserved { 0 } else { step.bytes },
             "leased": step.is_leased(now()),
+            "held": ledger.catalog.is_held(key),
             "delete_after": step.delete_after,
             "error": problem(&ledger, key, step),
         })

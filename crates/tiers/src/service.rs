@@ -52,7 +52,7 @@ pub(crate) struct Ledger {
 
 impl Ledger {
     /// The record of a step that is there to be used.
-    fn find(&self, key: &Key) -> Result<StepRecord, Refusal> {
+    pub fn find(&self, key: &Key) -> Result<StepRecord, Refusal> {
         match self.catalog.get(key) {
             Some(step) if !step.state.is_leaving() => Ok(step),
             Some(_) => Err(Refusal(StatusCode::NOT_FOUND, format!("step {key} is being deleted"))),
@@ -80,6 +80,8 @@ pub(crate) struct Service {
     pub wake: Condvar,
     /// Held while a step in the durable tier is compared with its record. It comes before `ledger`.
     pub adopting: Mutex<()>,
+    /// Held while metrics are added to a step, or follow it to another tier. It comes before `ledger`.
+    pub annotating: Mutex<()>,
     /// Requests answered, by endpoint and status.
     pub requests: Mutex<BTreeMap<(&'static str, u16), i64>>,
 }
@@ -104,8 +106,19 @@ impl Service {
             is_stopping: false,
         });
         let &Args { capacity, lease, reservation, .. } = args;
-        let (wake, adopting, requests) = Default::default();
-        Ok(Self { fast, durable, capacity, lease, reservation, ledger, wake, adopting, requests })
+        let (wake, adopting, annotating, requests) = Default::default();
+        Ok(Self {
+            fast,
+            durable,
+            capacity,
+            lease,
+            reservation,
+            ledger,
+            wake,
+            adopting,
+            annotating,
+            requests,
+        })
     }
 
     pub fn stop(&self) {
@@ -297,12 +310,16 @@ impl Service {
     }
 
     /// Deletes the step as soon as step `after` of its execution, or a later one, is durable.
-    pub fn retire(&self, key: &Key, after: i64) -> Result<(), Refusal> {
+    /// Returns false, and does nothing, while a reader holds the step.
+    pub fn retire(&self, key: &Key, after: i64) -> Result<bool, Refusal> {
         let mut ledger = self.ledger.lock();
         ledger.find(key)?;
+        if ledger.catalog.is_held(key) {
+            return Ok(false);
+        }
         ledger.catalog.update(key, |step| step.delete_after = step.delete_after.or(Some(after)))?;
         self.wake.notify_all();
-        Ok(())
+        Ok(true)
     }
 
     /// Fails unless the durable tier answers, and keeps the outcome for the health report.

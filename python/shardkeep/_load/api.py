@@ -2,21 +2,23 @@
 
 import dataclasses
 import functools
+import time
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 from numpy.typing import DTypeLike
 
 from shardkeep import _arguments, _engine
 from shardkeep._arguments import Path
-from shardkeep._display import progress_bar
+from shardkeep._display import activity, progress_bar
 from shardkeep._distributed import compare
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import MismatchError
+from shardkeep._errors import MismatchError, warn
 from shardkeep._load import opening
 from shardkeep._load.broadcast import read_and_broadcast
 from shardkeep._load.matching import Matcher, Rules
+from shardkeep._load.objects import Like
 from shardkeep._load.options import float_dtype, view_of
 from shardkeep._load.positions import by_position
 from shardkeep._load.reader import Reader
@@ -103,7 +105,8 @@ def load(
         path: A checkpoint of Shardkeep, Orbax, zarr, safetensors, Flax or T5X.
         like: Arrays or `jax.ShapeDtypeStruct`s, which give the result's containers, dtypes,
             shardings, layouts and memory kinds. Without it the containers are dicts, lists and
-            tuples.
+            tuples. An object with `set_state` or `load_state_dict` is set in place, once the whole
+            load has succeeded.
         at: The name of a subtree, such as "model/params", that stands for the whole checkpoint
             in all that follows.
         select: Globs on leaf names, in which `*` crosses `/`.
@@ -208,24 +211,45 @@ def run(path: Path, like: Any, options: Options, *, collective: bool = False) ->
     monitor, group = _engine.Monitor(), ProcessGroup.of(options.processes)
     if options.mesh is not None and options.sharding is None and like is None:
         raise MismatchError("`mesh` alone shards nothing: pass `sharding` or `like` with it")
-    flat = None if like is None else Flattened(like)
-    together = group.size > 1 and (collective or _is_collective(flat, options))
-    callers, subject = group if together else ProcessGroup.alone(), f"{path} {options.timeout}"
-    with Operation("load", callers, subject=subject, monitor=monitor) as operation:
+    began, target = time.perf_counter(), None if like is None else Like(like)
+    together = group.size > 1 and (collective or _is_collective(target, options))
+    members, subject = group if together else ProcessGroup.alone(), f"{path} {options.timeout}"
+    with Operation("load", members, subject=subject, monitor=monitor) as operation:
         operation.timeout = _arguments.seconds(options.timeout)
         location = _arguments.location(path, options.storage_options)
-        reader = functools.partial(_load, flat, options, group, operation, monitor)
-        return opening.read(location, reader, retry=not together)
+        reader = functools.partial(_load, target, options, group, operation, monitor)
+        loaded = opening.read(location, reader, retry=not together)
+    for message in loaded.warnings:
+        warn(message)
+    if target is not None:
+        target.set_objects()
+    seconds, place = time.perf_counter() - began, _engine.printable(location)
+    activity.record("restore", place, loaded.nbytes, seconds=seconds, stall=seconds)
+    return loaded.tree
+
+
+def callers(like: Any, options: Options) -> ProcessGroup:
+    """The processes that must all make a load with these arguments."""
+    group = ProcessGroup.of(options.processes)
+    together = group.size > 1 and _is_collective(None if like is None else Like(like), options)
+    return group if together else ProcessGroup.alone()
+
+
+class _Loaded(NamedTuple):
+    tree: Any
+    nbytes: int
+    warnings: list[str]
 
 
 def _load(
-    like: Flattened | None,
+    target: Like | None,
     options: Options,
     group: ProcessGroup,
     operation: Operation,
     monitor: _engine.Monitor,
     source: _engine.Source,
-) -> Any:
+) -> _Loaded:
+    like = None if target is None else target.flat
     rules, limit = options.rules(), _arguments.byte_limit(options.memory_limit)
     source = _view(source, like, options.view())
     if source.matches_by_name:
@@ -234,6 +258,7 @@ def _load(
     # Unless `rename` or `mapping` has given the arrays names.
     if like is not None and source.format == "equinox" and entries[0].kind is NodeKind.LIST:
         entries = by_position(entries, like, source.place)
+    like = None if target is None else target.fitted_to(entries, group)
     matcher = Matcher(source, entries, rules, group)
     leaves = matcher.all_arrays() if like is None else matcher.match(like)
     wanted = matcher.wanted
@@ -251,9 +276,11 @@ def _load(
                 reader.read(wanted)
         operation.barrier("end")
     results = matcher.results(leaves)
-    if like is None:
-        return pytrees.build_plain(entries, lambda _: next(results))
-    return like.rebuild(results)
+    if target is None or like is None:
+        tree = pytrees.build_plain(entries, lambda _: next(results))
+    else:
+        tree = target.rebuild(like, results)
+    return _Loaded(tree, sum(array.nbytes for array in wanted), matcher.warnings)
 
 
 def _view(source: _engine.Source, like: Flattened | None, view: View) -> _engine.Source:
@@ -281,9 +308,9 @@ def _view(source: _engine.Source, like: Flattened | None, view: View) -> _engine
     return max(source, other, key=fit)
 
 
-def _is_collective(like: Flattened | None, options: Options) -> bool:
+def _is_collective(like: Like | None, options: Options) -> bool:
     """Judged by the arguments alone, so that a process that cannot open the path still joins."""
-    nodes = [node for _, node in like.nodes] if like else []
+    nodes = [node for _, node in like.flat.nodes] if like else []
     return (
         options.broadcast
         or any(node.kind is NodeKind.PER_PROCESS for node in nodes if type(node) is Branch)

@@ -1,6 +1,8 @@
 """`describe` and `verify`: what a checkpoint holds, and whether it is whole."""
 
+import contextlib
 import dataclasses
+import datetime
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,23 +23,36 @@ class LeafInfo:
     A Python number, string or byte string has the shape `()` and NumPy's dtype for its type, and a
     function's placeholder has the dtype None. PRNG keys are described by their `uint32` data.
     An array of another format that cannot be read, such as one of text, has the dtype `np.void`.
-    `nbytes` is 0 for that, and for the short values that the root holds itself.
+    `nbytes` is 0 for that, and for the short values that the root holds itself. `sharding` says
+    how the saving program had an array split, as in `P('data', None) on data=8`, if it said so.
     """
 
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any] | None
     nbytes: int
+    sharding: str | None = dataclasses.field(default=None, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class Description:
-    """A checkpoint's format, the metadata saved with it, its arrays' bytes, and its leaves."""
+    """What a checkpoint holds.
+
+    Attributes:
+        format: Such as "shardkeep" or "orbax".
+        metadata: What was saved with it.
+        nbytes: Bytes in its arrays.
+        leaves: In the order of the tree.
+        metrics: Those of a run's step, both saved with it and added later.
+        created: When it was committed, in UTC, or else when its files last changed.
+    """
 
     format: str
     metadata: Any
     nbytes: int
     leaves: list[LeafInfo]
+    metrics: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    created: datetime.datetime | None = dataclasses.field(default=None, compare=False)
 
     def __rich__(self) -> Any:
         return self._table().__rich__()
@@ -46,17 +61,27 @@ class Description:
         return self._table().html()
 
     def _table(self) -> tables.Table:
-        rows = [
-            tables.Row([leaf.name, str(leaf.shape), _kind(leaf.dtype), tables.size(leaf.nbytes)])
-            for leaf in self.leaves
-        ]
+        columns = ["leaf", "shape", "dtype", "size"]
+        if any(leaf.sharding for leaf in self.leaves):
+            columns.append("sharding")
+        rows = [tables.Row(_cells(leaf)[: len(columns)]) for leaf in self.leaves]
         leaves = tables.count(len(rows), "leaf", "leaves")
+        notes = {
+            "saved": self.created and f"{self.created:%Y-%m-%dT%H:%M:%SZ}",
+            "metadata": self.metadata and repr(self.metadata),
+            "metrics": self.metrics and repr(self.metrics),
+        }
         return tables.Table(
             f"{self.format} checkpoint: {tables.size(self.nbytes)} in {leaves}",
-            ["leaf", "shape", "dtype", "size"],
+            columns,
             tables.fold(rows),
-            [f"metadata: {self.metadata!r}"] if self.metadata else [],
+            [f"{name}: {note}" for name, note in notes.items() if note],
         )
+
+
+def _cells(leaf: LeafInfo) -> list[str]:
+    size = tables.size(leaf.nbytes)
+    return [leaf.name, str(leaf.shape), _kind(leaf.dtype), size, leaf.sharding or ""]
 
 
 def _kind(dtype: np.dtype[Any] | None) -> str:
@@ -73,7 +98,8 @@ def describe(path: Path, *, storage_options: Mapping[str, Any] | None = None) ->
         storage_options: For an object store.
 
     Returns:
-        The checkpoint's format and metadata, and each leaf's name, shape, dtype and size.
+        The checkpoint's format, time, metadata and metrics, and each leaf's name, shape, dtype,
+        size and saved sharding.
 
     Raises:
         NotFoundError: There is no checkpoint at `path`.
@@ -92,11 +118,20 @@ def describe(path: Path, *, storage_options: Mapping[str, Any] | None = None) ->
 
 def _describe(source: _engine.Source) -> Description:
     leaves = [
-        LeafInfo(leaf.name, tuple(leaf.shape), _dtype(leaf), leaf.nbytes)
+        LeafInfo(leaf.name, tuple(leaf.shape), _dtype(leaf), leaf.nbytes, leaf.sharding)
         for leaf in _engine.list_leaves(source)
     ]
     metadata = pytrees.build_plain(source.metadata(), lambda _: None)
-    return Description(source.format, metadata, sum(leaf.nbytes for leaf in leaves), leaves)
+    nbytes = sum(leaf.nbytes for leaf in leaves)
+    return Description(source.format, metadata, nbytes, leaves, source.metrics(), _created(source))
+
+
+def _created(source: _engine.Source) -> datetime.datetime | None:
+    # Another library's file may claim a time that no calendar has.
+    with contextlib.suppress(OverflowError, OSError, ValueError):
+        if source.created is not None:
+            return datetime.datetime.fromtimestamp(source.created, datetime.UTC)
+    return None
 
 
 def _dtype(leaf: _engine.ListedLeaf) -> np.dtype[Any] | None:
@@ -139,5 +174,7 @@ def verify(
 
 def _verify(source: _engine.Source, monitor: _engine.Monitor) -> None:
     source.verify(monitor)
+    # Reading them checks the files of added metrics.
+    source.metrics()
     if source.unchecked:
         warn(f"{source.place}: {source.unchecked}")

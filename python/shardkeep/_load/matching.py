@@ -15,11 +15,13 @@ from shardkeep._distributed.group import ProcessGroup, name_processes
 from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._load import target_sharding
 from shardkeep._load.differences import Difference, Differences, Kind
+from shardkeep._load.objects import AsStored
 from shardkeep._load.rules import stored_tree
+from shardkeep._load.stored import Stored, own_nodes, pair
 from shardkeep._load.target_sharding import Destination
 from shardkeep._load.wanted import Wanted
 from shardkeep._records import Entry, KeyRole, NodeKind, Role, UnreadableRole
-from shardkeep._tree import dtypes, pytrees
+from shardkeep._tree import dtypes, named, pytrees
 from shardkeep._tree.hidden_arrays import HiddenArrays
 from shardkeep._tree.leaves import from_data, is_placeholder
 from shardkeep._tree.pytrees import Branch, Flattened, KeyPath, is_under, per_process_paths
@@ -49,7 +51,11 @@ class Matcher:
         self.wanted: list[Wanted] = []
         self._place, self._arrays = source.place, source.arrays()
         self._entries, self._rules = entries, rules
-        self._rank, self._processes = group.position, group.size
+        self._group = group
+        # For the user, once the load has succeeded.
+        self.warnings: list[str] = []
+        # Each `PerProcess` of `like` for which the checkpoint has no part of this process's.
+        self._unusable: list[KeyPath] = []
         self._outsiders = functools.cache(lambda placement: group.outsiders(placement.holders))
         self._differences = Differences(source.place)
         self._choose: target_sharding.Chooser = lambda _: None
@@ -82,20 +88,18 @@ class Matcher:
         self._choose = target_sharding.chosen(
             self._rules.sharding, self._rules.mesh, lambda: like.rebuild(x for _, x in wanted)
         )
-        found = [None if leaf is None else stored.pop(path, None) for path, leaf in wanted]
-        if self._rules.by_name:
-            unmatched = {_engine.leaf_name(path): path for path in stored}
-            for i, (path, leaf) in enumerate(wanted):
-                if found[i] is None and leaf is not None:
-                    other = unmatched.pop(_engine.leaf_name(path), None)
-                    found[i] = None if other is None else stored.pop(other)
+        asked = [path for path, leaf in wanted if leaf is not None]
+        pairs = pair(asked, stored, by_name=self._rules.by_name)
+        found = [stored.pop(pairs[path]) if path in pairs else None for path, _ in wanted]
         leaves, missing, hidden = [], {}, HiddenArrays(like)
         for (path, leaf), match in zip(wanted, found, strict=True):
             try:
                 if match is not None:
                     kind, content = match
                     leaf = self._as_like(path, leaf, kind, content, is_under(path, private))
-                elif leaf is not None and (not is_placeholder(leaf) or hidden.are_in(leaf)):
+                elif leaf is None or is_under(path, self._unusable):
+                    pass
+                elif not is_placeholder(leaf) or hidden.are_in(leaf):
                     missing[path] = leaf
             except Difference as difference:
                 self._differences.add(path, difference)
@@ -133,26 +137,31 @@ class Matcher:
     def results(leaves: list[Any]) -> Iterator[Any]:
         return (leaf.result if type(leaf) is Wanted else leaf for leaf in leaves)
 
-    def _stored_leaves(self, private: list[KeyPath]) -> dict[KeyPath, tuple[NodeKind, Any]]:
+    def _stored_leaves(self, private: list[KeyPath]) -> dict[KeyPath, Stored]:
         """The leaves that are data. Under each `private` path, this process's stand at index 0."""
-        leaves: dict[KeyPath, tuple[NodeKind, Any]] = {}
-        parent: KeyPath | None = None
-        usable = False
-        for path, kind, content in pytrees.paths(self._entries):
-            if parent is not None and path[: len(parent)] != parent:
-                parent = None
+        leaves: dict[KeyPath, Stored] = {}
+        for path, kind, content in own_nodes(self._entries, private, self._group):
             if path in private:
-                parent, usable = path, kind is NodeKind.PER_PROCESS and content == self._processes
-                if not usable:
-                    saved = f"saved by {content} processes, and loaded by {self._processes}"
-                    why = saved if kind is NodeKind.PER_PROCESS else "not saved as PerProcess"
-                    self._differences.add(path, Difference(Kind.PER_PROCESS, why))
+                self._check_per_process(path, kind, content)
             elif kind is NodeKind.ARRAY or (kind is NodeKind.VALUE and content is not None):
-                if parent is None:
-                    leaves[path] = kind, content
-                elif path[len(parent)] == (self._rank if usable else 0):
-                    leaves[(*parent, 0, *path[len(parent) + 1 :])] = kind, content
+                leaves[path] = kind, content
         return leaves
+
+    def _check_per_process(self, path: KeyPath, kind: NodeKind, count: Any) -> None:
+        if kind is NodeKind.PER_PROCESS and count == self._group.size:
+            return
+        self._unusable.append(path)
+        why = f"saved by {count} processes, and loaded by {self._group.size}"
+        if kind is not NodeKind.PER_PROCESS:
+            self._differences.add(path, Difference(Kind.PER_PROCESS, "not saved as PerProcess"))
+        elif self._rules.keep_missing:
+            self.warnings.append(
+                f"{self._place}: the PerProcess at {pytrees.name(path)} was {why}, so it keeps the"
+                " value that it has in `like`."
+            )
+        else:
+            advice = 'With missing="keep" it keeps the value that it has in `like`.'
+            self._differences.add(path, Difference(Kind.PER_PROCESS, f"{why}. {advice}"))
 
     def _readable(self, number: int) -> tuple[tuple[int, ...], str, Role | KeyRole]:
         shape, dtype, role = self._arrays[number]
@@ -191,7 +200,13 @@ class Matcher:
     def _as_like(
         self, path: KeyPath, leaf: Any, kind: NodeKind, content: Any, is_private: bool
     ) -> Any:
-        if pytrees.is_array(leaf):
+        if type(leaf) is AsStored:
+            if kind is NodeKind.VALUE:
+                return content
+            shape, name, role = self._readable(content)
+            wanted = Wanted(content, shape, dtypes.from_name(name))
+            wanted.on_host = functools.partial(from_data, role=role)
+        elif pytrees.is_array(leaf):
             wanted = self._as_array(path, leaf, kind, content)
         elif kind is NodeKind.VALUE:
             return _as_value(leaf, content)
@@ -292,6 +307,7 @@ def _send(wanted: Wanted, destination: Destination, rank: int) -> None:
 
 
 def _kind(leaf: Any) -> str:
+    leaf = named.to_plain(leaf)
     if isinstance(leaf, _NUMBERS):
         return "a number"
     plain = next((kind for kind in (str, bytes) if isinstance(leaf, kind)), type(leaf))
@@ -305,9 +321,11 @@ def _check_kind(leaf: Any, value: Any) -> None:
 
 def _as_value(leaf: Any, value: Any) -> Any:
     """A stored number keeps its own type: turning 0.5 into `like`'s int would lose it."""
-    _check_kind(leaf, value)
+    # The members of one enum may have values of several kinds.
+    if not isinstance(leaf, enum.Enum):
+        _check_kind(leaf, value)
     try:
-        return type(leaf)(value) if isinstance(leaf, enum.Enum) else value
+        return named.from_plain(leaf, value) if named.is_named(leaf) else value
     except ValueError as error:
         raise Difference(Kind.TYPE, str(error)) from None
 

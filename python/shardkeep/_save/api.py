@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from shardkeep import _arguments, _engine, _threads
 from shardkeep._arguments import Path
-from shardkeep._display import progress_bar
+from shardkeep._display import activity, progress_bar
 from shardkeep._distributed.group import ProcessGroup, checked_ranks
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import is_absent
@@ -58,6 +58,10 @@ class Options:
     # For a `Checkpointer`: its step's metrics, and whether its base is only an offer.
     metrics: Mapping[str, Any] | None = None
     base_is_optional: bool = False
+    # Whether the folder may hold other files, even without `overwrite`.
+    beside: bool = False
+    # Seconds for which the caller was held up before this save could begin.
+    waited: float = 0.0
     # The primary calls this once it has committed. If it raises, the save does, in all processes.
     on_commit: Callable[[], None] | None = None
 
@@ -253,7 +257,14 @@ class SaveJob(Job[SaveReport]):
             while not earlier.wait(0.05):
                 self.operation.check()
         with progress_bar.show(self._options.progress, "Saving", self.operation.monitor):
-            return self._write_and_commit()
+            report = self._write_and_commit()
+        seconds = report.seconds["total"]
+        stall = self._options.waited + (
+            report.seconds.get("snapshot", 0) if self._is_unattended else seconds
+        )
+        place = _engine.printable(self._location)
+        activity.record("save", place, report.nbytes, seconds=seconds, stall=stall)
+        return report
 
     def discard(self) -> None:
         if self._save is None:
@@ -273,7 +284,9 @@ class SaveJob(Job[SaveReport]):
         save, operation, options = self._save, self.operation, self._options
         assert save is not None
         started = time.perf_counter()
-        transaction = handshake.begin(operation, save, self._location, bool(options.overwrite))
+        transaction = handshake.begin(
+            operation, save, self._location, bool(options.overwrite), beside=options.beside
+        )
         begun = time.perf_counter()
         operation.phase = "write"
         report = save.write(

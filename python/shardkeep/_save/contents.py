@@ -20,7 +20,7 @@ from shardkeep._records import (
 )
 from shardkeep._tree import dtypes, pytrees
 from shardkeep._tree.hidden_arrays import HiddenArrays
-from shardkeep._tree.leaves import Refusal, as_data, is_placeholder
+from shardkeep._tree.leaves import Refusal, as_data, is_placeholder, stored_form
 from shardkeep._tree.pytrees import Flattened, KeyPath, is_under, per_process_paths
 
 _HOLDS_ARRAYS = (
@@ -57,7 +57,7 @@ class Contents:
         self._layout_numbers: dict[Any, int] = {}
         self._refused: list[str] = []
         self._outside: list[str] = []
-        flat = Flattened(tree)
+        flat = Flattened(tree, stored_form)
         self._private = per_process_paths(flat)
         self._hidden = HiddenArrays(flat)
         self.entries = flat.entries(self._store)

@@ -14,11 +14,13 @@ from shardkeep._records import Transaction
 _VISIBILITY_SECONDS = 2.0
 
 
-def begin(operation: Operation, save: _engine.Save, location: str, overwrite: bool) -> Transaction:
+def begin(
+    operation: Operation, save: _engine.Save, location: str, overwrite: bool, *, beside: bool
+) -> Transaction:
     """Starts the transaction on the primary, and returns it on every process."""
     group = operation.group
     if group.size == 1:
-        return save.begin(overwrite)
+        return save.begin(overwrite, beside)
 
     def admit(claims: list[bytes]) -> bytes:
         paths, flags, trees = zip(*map(json.loads, claims), strict=True)
@@ -30,7 +32,7 @@ def begin(operation: Operation, save: _engine.Save, location: str, overwrite: bo
                 )
         other = first_differing(trees)
         return json.dumps(
-            {"differs": other} if other else {"begun": save.begin(overwrite)}
+            {"differs": other} if other else {"begun": save.begin(overwrite, beside)}
         ).encode()
 
     claim = json.dumps([location, overwrite, save.fingerprint()]).encode()

@@ -4,13 +4,12 @@ import contextlib
 import dataclasses
 import json
 import operator
-import threading
 import time
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from shardkeep import _arguments
+from shardkeep import _arguments, _threads
 from shardkeep._errors import (
     CheckpointError,
     CorruptError,
@@ -36,6 +35,7 @@ class Step:
         leased: Whether a lease keeps it from being evicted.
         delete_after: It will be deleted once this step, or a later one, is durable.
         error: What is wrong with it, or holds it up.
+        held: Whether a follower keeps retention from deleting it.
     """
 
     execution_id: str
@@ -47,6 +47,7 @@ class Step:
     leased: bool
     delete_after: int | None
     error: str | None
+    held: bool = False
 
 
 class Client:
@@ -123,14 +124,8 @@ class Client:
         Raises:
             NotFoundError: The service knows no such step.
         """
-        answer, ended = self._post("lease", execution_id, step), threading.Event()
-
-        def renew() -> None:
-            while answer["seconds"] and not ended.wait(answer["seconds"] / 3):
-                with contextlib.suppress(CheckpointError):
-                    self._post("lease", execution_id, step)
-
-        threading.Thread(target=renew, name="shardkeep-lease", daemon=True).start()
+        answer = self._post("lease", execution_id, step)
+        ended = keep_renewing(lambda: self._post("lease", execution_id, step), answer["seconds"])
         try:
             yield answer["path"]
         finally:
@@ -210,6 +205,7 @@ class Client:
             execution_id: The run.
             step: The step's number.
             after: Keep its durable copy until this step of the run, or a later one, is durable.
+                With this, a step that a follower holds is not deleted at all.
             keep_files: Only rename its folders, to `<step>.damaged`.
 
         Raises:
@@ -246,6 +242,25 @@ class Client:
             "step": _arguments.whole("step", step, 0),
         }
         return self._connection.call(name, json.dumps(key | more))
+
+
+def keep_renewing(renew: Callable[[], object], seconds: float) -> _threads.Event:
+    """Renews something that lasts for `seconds`, in the background, until the result is set."""
+    ended = _threads.Event()
+
+    def work() -> None:
+        while not ended.wait(seconds / 3):
+            with contextlib.suppress(CheckpointError):
+                renew()
+
+    try:
+        if seconds:
+            _threads.try_start(work, "shardkeep-lease", daemon=True)
+    except BaseException:
+        # The thread may have started, and nobody else could end it.
+        ended.set()
+        raise
+    return ended
 
 
 class Listing(NamedTuple):

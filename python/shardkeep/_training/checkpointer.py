@@ -6,7 +6,7 @@ import functools
 import logging
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Final, Literal, Self, TypeVar, overload
 
@@ -72,6 +72,8 @@ class Checkpointer:
             keeps it. The latest always stays. None keeps all.
         incremental: Write only what changed since the previous step.
         tiers: Save and resume through the tier service: a `shardkeep.tiers.Client`, or its URL.
+        on_save: Called as `on_save(step, report)` after each commit, in every process, in the
+            save's own thread. The next save waits for it, and the next call raises its error.
         handle_sigterm: Catch SIGTERM, to save before the job ends. False leaves the signal alone.
         overwrite: Replace a step that exists.
         metadata: Plain values to save with each step that is given none of its own.
@@ -109,6 +111,7 @@ class Checkpointer:
         keep: Policy | Iterable[Policy] | None = None,
         incremental: bool = False,
         tiers: Client | str | None = None,
+        on_save: Callable[[int, SaveReport], object] | None = None,
         handle_sigterm: bool = True,
         overwrite: bool = False,
         metadata: Mapping[Any, Any] | None = None,
@@ -126,6 +129,8 @@ class Checkpointer:
             _arguments.positive("every_seconds", every_seconds)
         if max_overhead is not None and _arguments.positive("max_overhead", max_overhead) >= 1:
             raise MismatchError(f"max_overhead is a share of wall time below 1, not {max_overhead}")
+        if on_save is not None and not callable(on_save):
+            raise MismatchError(f"on_save must be a function, not a {type(on_save).__name__}")
         self._options = save_api.Options(
             overwrite=overwrite,
             metadata=metadata,
@@ -139,7 +144,11 @@ class Checkpointer:
         ).checked()
         place = _open_place(directory, tiers, storage_options)
         self._manager = StepManager(
-            place, self._options, keep=policies.as_list(keep), incremental=incremental
+            place,
+            self._options,
+            keep=policies.as_list(keep),
+            incremental=incremental,
+            on_save=on_save,
         )
         self._preempted = self._has_shown_preemption = self._has_warned_of_preemption = False
         self._schedule = Schedule(
@@ -234,9 +243,10 @@ class Checkpointer:
             metadata: Plain values, which `describe` gives back.
 
         Returns:
-            The save's future. Its error is an `AlreadyExistsError` if the step exists.
+            The save's future, which is done once the step is durable and `on_save` has run.
 
         Raises:
+            AlreadyExistsError: The step exists. See `rollback` and `delete`.
             CheckpointError: The previous save has failed, or this one did after a preemption.
             UnsupportedError: A leaf cannot be stored.
             MismatchError: An argument is not valid, or this is closed.
@@ -245,9 +255,11 @@ class Checkpointer:
         is_preemption = self._schedule.take(step)
         try:
             earlier_failure = self._settle_before_save(is_preemption)
-            future = self._manager.save(step, tree, metrics, metadata)
-            self._schedule.is_saving, is_alone = True, self._manager.group.size == 1
-            future.add_done_callback(functools.partial(_note_end, self._schedule, is_alone))
+            waited = time.monotonic() - began
+            future = self._manager.save(step, tree, metrics, metadata, waited=waited)
+            self._schedule.is_saving = True
+            in_job = self._manager if self._manager.group.size > 1 else None
+            future.add_done_callback(functools.partial(_note_end, self._schedule, in_job))
             if is_preemption:
                 self._answer_preemption()
         except CheckpointError:
@@ -258,6 +270,9 @@ class Checkpointer:
             self._schedule.restart_clock(began, time.monotonic() - began)
         if earlier_failure is not None:
             raise earlier_failure
+        if is_preemption:
+            # The loop is about to end, so an error of `on_save` has no later call to wait for.
+            self._manager.settle()
         return future
 
     def restore_or(
@@ -402,13 +417,14 @@ class Checkpointer:
         storage_options: Mapping[str, Any] | None = None,
         progress: bool | Inherit = INHERIT,
     ) -> Any:
-        """Loads one step, once a pending save has ended. It never falls back to another.
+        """Loads one step, once a pending save has ended. It never falls back to an earlier one.
 
         The keywords are those of `shardkeep.load`. Those that the `Checkpointer` also has default
         to its values.
 
         Args:
-            step: The step's number, or None for the latest.
+            step: The step's number, or None for the latest. If that is deleted during the load,
+                as by another job's retention, the load starts again on the new latest.
             like: Arrays or `jax.ShapeDtypeStruct`s, which give the result's form.
 
         Returns:
@@ -466,7 +482,7 @@ class Checkpointer:
         return self._manager.latest_step()
 
     def metrics(self, step: int) -> dict[str, Any]:
-        """Reads the metrics that were saved with a step, once a pending save has ended.
+        """Reads a step's metrics, both saved and added, once a pending save has ended.
 
         Args:
             step: The step's number.
@@ -479,6 +495,107 @@ class Checkpointer:
             CheckpointError: An earlier save has failed, or the step cannot be read.
         """
         return self._manager.metrics(_arguments.whole("step", step, 0))
+
+    def add_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Adds metrics to a committed step: durably, and all or none. Any process of any job may.
+
+        They replace earlier values of the same names. `metrics`, `best_step` and `describe` see
+        them at once, and retention does after the run's next save.
+
+        Args:
+            step: The step's number.
+            metrics: Scalars by name.
+
+        Raises:
+            NotFoundError: There is no such step.
+            UnsupportedError: A value is not a scalar, or another library wrote the step.
+            CheckpointError: The step's own save has failed, or the storage did.
+        """
+        self._manager.add_metrics(_arguments.whole("step", step, 0), metrics)
+
+    def best_step(self, metric: str, mode: Literal["min", "max"] = "min") -> int | None:
+        """Finds the step that `Best` would rank first, once pending saves and deletions have ended.
+
+        Args:
+            metric: The name of a metric, saved or added.
+            mode: "min" if lower values are better, or else "max".
+
+        Returns:
+            The step's number, or None if no step has a value for the metric other than NaN.
+
+        Raises:
+            MismatchError: `mode` is neither of the two.
+            CheckpointError: An earlier save has failed, or the run cannot be listed.
+        """
+        return self._manager.best_step(metric, _arguments.choice("mode", mode, "min", "max"))
+
+    def follow(self, after: int | None = None, timeout: float | None = None) -> Iterator[int]:
+        """Yields the run's steps as they are committed: each once, in ascending order.
+
+        Retention spares a step while the loop's body runs for it, unless this process dies or may
+        not write to the run. A step that is deleted before its turn is left out. In a job, all
+        `processes` run the loop, and get the same steps.
+
+        Args:
+            after: Leave out this step and those below it. By default, start with the lowest.
+            timeout: End after this many seconds without a new step. None waits for ever.
+
+        Returns:
+            An iterator of step numbers.
+
+        Raises:
+            MismatchError: An argument is not valid.
+            CheckpointError: The run cannot be listed.
+
+        Example:
+            ```python
+            run = sk.Checkpointer("run")
+            for step in run.follow(timeout=3600):
+                params = run.load(step, like=abstract_params, at="params")
+                run.add_metrics(step, {"val_loss": evaluate(params)})
+            ```
+        """
+        after = -1 if after is None else _arguments.whole("after", after, 0)
+        return self._manager.follow(after, 0 if timeout == 0 else _arguments.seconds(timeout))
+
+    def delete(self, step: int) -> None:
+        """Deletes a step, held or not, once pending saves and deletions have ended.
+
+        A kill leaves the step whole or gone. Files in its folder that are not Shardkeep's stay. In
+        a job, all `processes` call this.
+
+        Args:
+            step: The step's number.
+
+        Raises:
+            NotFoundError: There is no such step.
+            UnsupportedError: Another library wrote the step.
+            CheckpointError: An earlier save has failed, or the storage did.
+        """
+        self._manager.delete(_arguments.whole("step", step, 0))
+
+    def rollback(self, step: int) -> None:
+        """Deletes all steps above this one, as `delete` does, so that a restart resumes from it.
+
+        The highest goes last. So after a kill a restart resumes where it would have before, and the
+        call can be made again.
+
+        Args:
+            step: The step that is to be the latest.
+
+        Raises:
+            NotFoundError: There is no such step. Nothing is deleted.
+            CorruptError: The step's root is damaged. Nothing is deleted.
+            UnsupportedError: Another library wrote one of the later steps. Nothing is deleted.
+            CheckpointError: An earlier save has failed, or the storage did.
+
+        Example:
+            ```python
+            ckpt.rollback(400)
+            state, last = ckpt.restore_or(state)  # last is 400
+            ```
+        """
+        self._manager.rollback(_arguments.whole("step", step, 0))
 
     def wait(self) -> None:
         """Waits for pending saves and deletions.
@@ -512,8 +629,8 @@ class Checkpointer:
             return
         try:
             self.close()
-        except CheckpointError:
-            # A failed save has been logged, and must not hide the loop's own error.
+        except Exception:
+            # A failure in the background has been logged, and must not hide the loop's own error.
             if error is None:
                 raise
 
@@ -526,6 +643,8 @@ class Checkpointer:
         """Checks that the loop may go on to `step`, and returns it as an `int`."""
         if self._manager.is_inherited:
             raise MismatchError("a forked process must make a Checkpointer of its own to save")
+        if self._manager.is_in_callback:
+            raise MismatchError("on_save cannot start another save")
         if not self._release.alive:
             raise MismatchError("this Checkpointer is closed")
         step = step if type(step) is int and step >= 0 else _arguments.whole("step", step, 0)
@@ -544,11 +663,11 @@ class Checkpointer:
         self._schedule.restart_clock(time.monotonic(), 0.0)
         return False
 
-    def _settle_before_save(self, is_preemption: bool) -> CheckpointError | None:
+    def _settle_before_save(self, is_preemption: bool) -> Exception | None:
         """Raises the previous save's error, or returns it if the next save must start first."""
         try:
             self._manager.settle()
-        except CheckpointError as error:
+        except Exception as error:
             if is_absent(error):
                 # No save can succeed without the process that is dead or stuck.
                 self._manager.decline(error)
@@ -560,7 +679,7 @@ class Checkpointer:
         return None
 
     def _answer_preemption(self) -> None:
-        self._manager.settle()
+        self._manager.settle_save()
         self._preempted = True
         self._schedule.yields_to_sigterm = not self._has_shown_preemption
 
@@ -584,9 +703,10 @@ def _open_place(
 
 
 def _note_end(
-    schedule: Schedule, is_alone: bool, saving: concurrent.futures.Future[SaveReport]
+    schedule: Schedule, in_job: StepManager | None, saving: concurrent.futures.Future[SaveReport]
 ) -> None:
+    """With other processes, a failure of the save or of `on_save` calls for a vote."""
     schedule.is_saving = False
-    error = saving.exception()
-    if error is not None and not is_alone and not is_absent(error):
+    error = None if in_job is None else saving.exception() or in_job.failure
+    if error is not None and not is_absent(error):
         schedule.has_unraised_failure = True

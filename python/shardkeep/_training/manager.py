@@ -1,32 +1,54 @@
 """Saves, lists, loads and resumes the steps of one run. It does not decide when to save."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from shardkeep import _engine, _threads
+from shardkeep import _arguments, _engine, _threads
 from shardkeep._arguments import Location
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import MismatchError, NotFoundError
+from shardkeep._errors import (
+    AlreadyExistsError,
+    CorruptError,
+    MismatchError,
+    NotFoundError,
+    StorageError,
+    UnsupportedError,
+)
 from shardkeep._load import api as load_api
 from shardkeep._save import api as save_api
 from shardkeep._save.api import SaveJob, SaveReport
-from shardkeep._training import policies, resume
+from shardkeep._training import policies, removal, resume
+from shardkeep._training.callbacks import Callbacks, OnSave
+from shardkeep._training.follower import Follower
+from shardkeep._training.latest import load_latest
 from shardkeep._training.policies import Policy
 from shardkeep._training.retention import Retention
-from shardkeep._training.steps.place import Place, SavedStep, StepCopy
+from shardkeep._training.steps.place import Deletion, Place, SavedStep, StepCopy
+from shardkeep._training.summaries import Summaries
+from shardkeep._tree.leaves import metric_values
 
 _log = logging.getLogger("shardkeep")
+
+
+class _Pending(NamedTuple):
+    operation: Operation
+    # It is done once `on_save` has run too.
+    future: _threads.Future[SaveReport]
 
 
 class StepManager:
     """The steps in one `Place`, with at most one save under way.
 
-    One thread uses it, and in a job all of its `group` make the same calls to `save` and `restore`.
+    One thread uses it, and in a job all of its `group` make the same calls to `save`, `restore`,
+    `delete`, `rollback` and `follow`.
+
     It is idle, or has a pending save, which runs in a thread of its own. `settle` waits for that
     save and makes the manager idle again. If the save failed, that one call raises its error. The
     other methods settle first, so they raise it too. `Retention` has a third thread.
@@ -41,16 +63,18 @@ class StepManager:
         *,
         keep: Sequence[Policy] | None = None,
         incremental: bool = False,
+        on_save: OnSave | None = None,
     ) -> None:
         self.place, self._options, self._incremental = place, options, incremental
         # The step that is being saved, or else was last saved or restored. A failure clears it.
         self.current: int | None = None
-        self._pending: SaveJob | None = None
+        self._pending: _Pending | None = None
         self._last_saved: int | None = None
         self._has_failed = False
         # Other libraries' steps that `restore` found damaged. They count as not being there.
         self._passed_over: set[int] = set()
-        self._retention = Retention(place, keep, ignored=self._passed_over)
+        self._callbacks = Callbacks(on_save)
+        self._retention = Retention(place, keep, self._passed_over, self._callbacks)
         self._unchecked_metrics = policies.ranking_metrics(keep)
         self._pid = os.getpid()
 
@@ -58,6 +82,15 @@ class StepManager:
     def is_inherited(self) -> bool:
         """Whether this is a forked child's copy."""
         return os.getpid() != self._pid
+
+    @property
+    def is_in_callback(self) -> bool:
+        """Whether the caller is `on_save`."""
+        return self._callbacks.is_running_here
+
+    @property
+    def _may_wait(self) -> bool:
+        return not self.is_inherited and not self.is_in_callback
 
     @property
     def group(self) -> ProcessGroup:
@@ -71,9 +104,10 @@ class StepManager:
 
     @property
     def failure(self) -> BaseException | None:
-        """The error that `settle` would raise, if the pending save has already failed."""
-        job = self._pending
-        return job.future.exception() if job is not None and job.future.done() else None
+        """An error that `settle` would raise, if it is known already."""
+        saving = None if self._pending is None else self._pending.future
+        error = saving.exception() if saving is not None and saving.done() else None
+        return next(iter(self._callbacks.errors), None) if error is None else error
 
     def save(
         self,
@@ -81,28 +115,42 @@ class StepManager:
         tree: Any,
         metrics: Mapping[str, Any] | None = None,
         metadata: Mapping[Any, Any] | None = None,
+        *,
+        waited: float = 0.0,
     ) -> _threads.Future[SaveReport]:
-        """Starts to save a step, once the previous save has ended."""
+        """Starts to save a step. The loop has already `waited` so many seconds for that."""
         if self.is_inherited:
             raise MismatchError("a forked process must make a Checkpointer of its own to save")
-        self.settle()
+        began = time.perf_counter() - waited
+        self.settle_save()
         with self._retention.sparing(step):
             try:
                 path, options = self.place.reserve(step), self._options_for(step, metrics, metadata)
+                if not options.overwrite:
+                    _ensure_new(step, path)
             except BaseException as error:
                 self.decline(error)
                 raise
+            options = dataclasses.replace(options, waited=time.perf_counter() - began)
             job = SaveJob(path, tree, options)
+            future = self._callbacks.after(step, job.future)
             job.run(background=True)
-            self._pending, self.current, self._has_failed = job, step, False
+            self._pending, self.current = _Pending(job.operation, future), step
+            self._has_failed = False
             self._passed_over.discard(step)
             if self.group.is_primary:
-                self._retention.follow(step, job.future)
+                self._retention.follow(step, future)
+        if _threads.is_exiting():
+            future.wait()
         for metric in self._unchecked_metrics:
             if metric not in (metrics or ()):
-                _log.warning("Step %d has no metric %r, so Best ranks it last.", step, metric)
+                _log.warning(
+                    "Step %d has no metric %r, so Best ranks it last until one is added.",
+                    step,
+                    metric,
+                )
         self._unchecked_metrics = []
-        return job.future
+        return future
 
     def decline(self, error: BaseException) -> None:
         """In place of `save`: tells the processes that do call it that the save is off."""
@@ -113,9 +161,9 @@ class StepManager:
         if self._pending is not None and not self.is_inherited:
             self._pending.operation.fail(error)
 
-    def settle(self) -> None:
+    def settle_save(self) -> None:
         """Waits for the pending save, and raises its error once."""
-        if self._pending is None or self.is_inherited:
+        if self._pending is None or not self._may_wait:
             return
         error, self._pending = self._pending.future.exception(), None
         if error is not None:
@@ -125,9 +173,15 @@ class StepManager:
         if self.current is not None and not self.group.is_primary:
             self._retention.note_saved(self.current)
 
+    def settle(self) -> None:
+        """As `settle_save`, and then raises the oldest error of `on_save` or a policy, once."""
+        self.settle_save()
+        if self._may_wait and self._callbacks.errors:
+            raise self._callbacks.errors.popleft()
+
     def wait(self) -> None:
         """As `settle`, but also waits for retention."""
-        if not self.is_inherited:
+        if self._may_wait:
             self._retention.wait()
         self.settle()
 
@@ -146,8 +200,8 @@ class StepManager:
         self.settle()
         options = dataclasses.replace(options, processes=self._processes)
         place = self._place_for(options)
-        if step is None and (step := self._latest(place)) is None:
-            raise NotFoundError(f"{_engine.printable(place.name)} has no steps")
+        if step is None:
+            return load_latest(place, functools.partial(self._listed, place), like, options)
         with place.reading(StepCopy(step)) as path:
             return load_api.run(path, like, options)
 
@@ -157,7 +211,7 @@ class StepManager:
         steps, doomed = self._listed(self.place), set[int]()
         if self._last_saved is not None and not self.group.is_primary:
             # The primary may still be deleting, so leave out what it will delete.
-            doomed.update(self._retention.expired(steps, self._last_saved))
+            doomed.update(self._retention.predict(steps, self._last_saved))
         return [step.number for step in steps if step.number not in doomed]
 
     def latest_step(self) -> int | None:
@@ -168,6 +222,55 @@ class StepManager:
         self.settle()
         with self.place.reading(StepCopy(step)) as path:
             return _engine.Source(path).metrics()
+
+    def best_step(self, metric: str, mode: str) -> int | None:
+        listed = set(self.steps())
+        steps = [step for step in self._listed(self.place) if step.number in listed]
+        known = [reading.step for reading in Summaries().read(steps, side_files=True)]
+        for step in steps:
+            # Another library's step has no root of ours, but may have metrics.
+            if step.root_in is None:
+                with contextlib.suppress(CorruptError, NotFoundError, UnsupportedError):
+                    known.append(policies.Step(step.number, 0.0, self.metrics(step.number)))
+        return next((step.number for step in policies.rank(known, metric, mode)), None)
+
+    def add_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
+        values = metric_values(metrics)
+        # An earlier step can be scored without holding up the loop for the pending save.
+        if step == self.current:
+            self.settle()
+        self.place.add_metrics(step, values)
+
+    def follow(self, after: int, timeout: float) -> Iterator[int]:
+        self.settle()
+        list_steps = functools.partial(self._listed, self.place)
+        follower = Follower(self.place, list_steps, self.group, self._options.timeout)
+        return follower.steps(after, timeout)
+
+    def delete(self, step: int) -> None:
+        self._remove(f"delete({step})", lambda: [self.place.plan_deletion(step)])
+        if self.current == step:
+            self.current = None
+
+    def rollback(self, step: int) -> None:
+        self._remove(f"rollback({step})", lambda: self.place.plan_rollback(step, self._passed_over))
+        self.current = step
+
+    def _remove(self, request: str, plan: Callable[[], Sequence[Deletion]]) -> None:
+        if self._may_wait:
+            self._retention.wait()
+        timeout = _arguments.seconds(self._options.timeout)
+        with Operation(
+            "deletion", self.group, subject=self.place.name, timeout=timeout
+        ) as operation:
+            # Within the operation, so that the others hear of an error that only one process has.
+            self.settle()
+            self._retention.forget_roots()
+            # The primary has made its last pass by the end of the round, so nothing is predicted.
+            self._last_saved = None
+            refusal = removal.remove(operation, request, plan)
+        if refusal is not None:
+            raise refusal
 
     def _listed(self, place: Place) -> list[SavedStep]:
         return [step for step in place.steps() if step.number not in self._passed_over]
@@ -188,6 +291,8 @@ class StepManager:
             metadata=self._options.metadata if metadata is None else metadata,
             # The save goes beside the other library's files, which stay as they are.
             overwrite=self._options.overwrite or step in self._passed_over,
+            # A step's folder may hold the user's own files, such as those that a rollback has left.
+            beside=True,
             on_commit=functools.partial(self.place.finalize, step),
         )
         if (base := self._base()) is None:
@@ -200,3 +305,18 @@ class StepManager:
             return None
         step = self._latest(self.place) if self.current is None else self.current
         return None if step is None else self.place.base(step)
+
+
+def _ensure_new(step: int, path: Location) -> None:
+    """Every process looks before it joins the save, which therefore cannot have committed yet."""
+    try:
+        is_taken = _engine.is_taken(path)
+    except (StorageError, UnsupportedError):
+        # The save retries for longer than the loop can wait, and then reports what it finds.
+        return
+    if is_taken:
+        raise AlreadyExistsError(
+            f"step {step} exists: {_engine.printable(path)} is already a checkpoint. To go on from"
+            " an earlier step, call rollback with that step. To replace only this one, call"
+            f" delete({step}), or pass overwrite=True to the Checkpointer."
+        )

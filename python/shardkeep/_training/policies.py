@@ -76,7 +76,7 @@ class Last(Policy):
 
 @dataclasses.dataclass(frozen=True)
 class Best(Policy):
-    """Keeps the steps that are best by one of the `metrics` that were saved with them.
+    """Keeps the steps that are best by a metric that was saved with them, or added later.
 
     NaN, or no value, is worst, and a tie goes to the later step. If a run restarts with another
     metric, its earlier steps cannot be ranked: they stay, with a warning.
@@ -105,15 +105,9 @@ class Best(Policy):
         _arguments.choice("Best's mode", self.mode, "min", "max")
 
     def keeps(self, steps: Sequence[Step], now: float) -> Iterable[Step]:
-        def badness(step: Step) -> tuple[bool, float, int]:
-            value = step.metrics.get(self.metric)
-            if not isinstance(value, int | float) or (
-                isinstance(value, float) and math.isnan(value)
-            ):
-                return True, 0, -step.number
-            return False, value if self.mode == "min" else -value, -step.number
-
-        return sorted(steps, key=badness)[: self.n]
+        ranked = rank(steps, self.metric, self.mode)
+        scored = {step.number for step in ranked}
+        return [*ranked, *(step for step in reversed(steps) if step.number not in scored)][: self.n]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,6 +173,21 @@ def as_list(keep: Policy | Iterable[Policy] | None) -> list[Policy] | None:
 def ranking_metrics(keep: Sequence[Policy] | None) -> list[str]:
     """The metrics by which the policies rank steps."""
     return sorted({policy.metric for policy in keep or () if isinstance(policy, Best)})
+
+
+def rank(steps: Sequence[Step], metric: str, mode: str) -> list[Step]:
+    """The steps that have a number for `metric`, best first. A tie goes to the later step."""
+
+    def is_scored(step: Step) -> bool:
+        value = step.metrics.get(metric)
+        return isinstance(value, int) or (isinstance(value, float) and not math.isnan(value))
+
+    sign = 1 if mode == "min" else -1
+    return sorted(filter(is_scored, steps), key=lambda s: (sign * s.metrics[metric], -s.number))
+
+
+def may_use_metrics(keep: Sequence[Policy]) -> bool:
+    return any(type(policy) not in (Last, Every, Within) for policy in keep)
 
 
 def expired(keep: Sequence[Policy], steps: Sequence[Step], now: float) -> list[int]:

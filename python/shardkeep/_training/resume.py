@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from shardkeep import _arguments, _engine
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import CorruptError, PeerError, is_absent, warn
+from shardkeep._errors import CorruptError, NotFoundError, PeerError, is_absent, warn
 from shardkeep._load import api as load_api
 from shardkeep._training.steps.place import Place, StepCopy
 
@@ -28,20 +28,12 @@ class _Fate(NamedTuple):
 
 def restore(place: Place, like: Any, options: load_api.Options) -> Restored | None:
     """The newest step that loads, or None if the run has never saved one."""
-    damaged: dict[int, str] = {}
     fates = b"[]"
     group = ProcessGroup.of(options.processes)
     subject, timeout = f"{place.name} {options.timeout}", _arguments.seconds(options.timeout)
     with Operation("restore", group, subject=subject, timeout=timeout) as operation:
         _check(options)
-        listed = operation.decide("list", b"", lambda _: json.dumps(place.copies()).encode())
-        for copy in map(StepCopy._make, json.loads(listed)):
-            tree, damage = _try_to_load(operation, place, copy, like, options)
-            if damage is None:
-                break
-            damaged[copy.number] = damage
-        else:
-            copy = None
+        copy, tree, damaged = _load_newest(operation, place, like, options)
         if copy is not None:
             damage_to_first_copy = damaged.pop(copy.number, None)
         if copy is not None and damaged:
@@ -75,27 +67,55 @@ def _check(options: load_api.Options) -> None:
     _engine.check_patterns(options.view())
 
 
-def _try_to_load(
-    operation: Operation, place: Place, copy: StepCopy, like: Any, options: load_api.Options
-) -> tuple[Any, str | None]:
-    """The tree, or else the damage that any process found in the copy."""
-    operation.phase = f"load step {copy.number}"
-    try:
-        # A load ends well in all processes or in none, so success takes no further round.
-        return _load(operation.group, place, copy, like, options), None
-    except (CorruptError, PeerError) as error:
-        if is_absent(error):
-            raise
-        # One process may see damage that the others only hear of.
-        found = str(error) if isinstance(error, CorruptError) else ""
-        if damage := operation.decide("agree", found.encode(), max).decode():
-            return None, damage
-        raise
+def _load_newest(
+    operation: Operation, place: Place, like: Any, options: load_api.Options
+) -> tuple[StepCopy | None, Any, dict[int, str]]:
+    """The first copy that loads, its tree, and the damage in those before it, by step.
+
+    If another job deletes a step meanwhile, this starts again with a new listing.
+    """
+    lost: StepCopy | None = None
+    while True:
+        listed = operation.decide("list", b"", lambda _: json.dumps(place.copies()).encode())
+        damaged: dict[int, str] = {}
+        for copy in map(StepCopy._make, json.loads(listed)):
+            operation.phase = f"load step {copy.number}"
+            try:
+                # A load ends well in all processes or in none, so success takes no further round.
+                return copy, load_copy(operation.group, place, copy, like, options), damaged
+            except (CorruptError, NotFoundError, PeerError) as error:
+                damage, is_gone = agree_on_cause(operation, error)
+                if is_gone and copy != lost:
+                    lost = copy
+                    break
+                if not damage:
+                    raise
+                damaged[copy.number] = damage
+        else:
+            return None, None, damaged
 
 
-def _load(
+def agree_on_cause(operation: Operation, error: Exception) -> tuple[str, bool]:
+    """After a failed load: the damage that any process found, and whether any found the step gone.
+
+    One process may see what the others only hear of.
+    """
+    if is_absent(error):
+        raise error
+
+    def merge(messages: list[bytes]) -> bytes:
+        damages, losses = zip(*map(json.loads, messages), strict=True)
+        return json.dumps([max(damages), any(losses)]).encode()
+
+    seen = [str(error) if isinstance(error, CorruptError) else "", isinstance(error, NotFoundError)]
+    damage, is_gone = json.loads(operation.decide("agree", json.dumps(seen).encode(), merge))
+    return damage, is_gone
+
+
+def load_copy(
     group: ProcessGroup, place: Place, copy: StepCopy, like: Any, options: load_api.Options
 ) -> Any:
+    """Loads one copy of a step, in all of `group` together."""
     with contextlib.ExitStack() as stack:
         try:
             path = stack.enter_context(place.reading(copy))

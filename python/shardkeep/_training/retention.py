@@ -8,11 +8,13 @@ from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from shardkeep import _engine, _threads
+from shardkeep._display import activity
 from shardkeep._errors import CheckpointError, NotFoundError
-from shardkeep._records import StepSummary
 from shardkeep._training import policies
+from shardkeep._training.callbacks import Callbacks
 from shardkeep._training.policies import Policy
 from shardkeep._training.steps.place import Place, SavedStep
+from shardkeep._training.summaries import Reading, Summaries
 
 _log = logging.getLogger("shardkeep")
 
@@ -36,15 +38,18 @@ class Retention:
     interpreter waits for it at exit. A pass neither counts nor deletes a step whose save began
     after those that it follows. What it cannot remove is logged, and tried again in the next.
 
-    Other processes only call `note_saved` and `expired`, to know what the primary will delete.
+    Other processes only call `note_saved` and `predict`, to know what the primary will delete.
     """
 
     def __init__(
-        self, place: Place, keep: Sequence[Policy] | None, ignored: Container[int]
+        self,
+        place: Place,
+        keep: Sequence[Policy] | None,
+        ignored: Container[int],
+        callbacks: Callbacks,
     ) -> None:
         self._place, self._keep, self._ignored = place, keep, ignored
-        # What the roots say, so that each is read once.
-        self._summaries: dict[int, StepSummary] = {}
+        self._callbacks, self._summaries = callbacks, Summaries()
         # The steps that this job has saved, until the earlier ones have been told from them.
         self._own_steps: set[int] = set()
         # By save id: the earlier steps that `Best` cannot rank, each with the metric that it lacks.
@@ -88,39 +93,48 @@ class Retention:
             self._worker.result()
 
     def note_saved(self, step: int) -> None:
-        self._summaries.pop(step, None)
+        self._summaries.forget(step)
         if self._unranked is None and self._keep is not None:
             self._own_steps.add(step)
 
-    def expired(self, steps: Sequence[SavedStep], saved: int) -> list[int]:
-        """Those of `steps` that are to be deleted, now that step `saved` is durable."""
+    def forget_roots(self) -> None:
+        """After a deletion on request, which another save of the same step may follow."""
+        self._summaries = Summaries()
+
+    def predict(self, steps: Sequence[SavedStep], saved: int) -> set[int]:
+        """Those of `steps` that the primary deletes, now that step `saved` is durable."""
+        return {found.step.number for found in self._expired(steps, saved, side_files=True)}
+
+    def _expired(
+        self, steps: Sequence[SavedStep], saved: int, *, side_files: bool
+    ) -> list[Reading]:
+        """A step that cannot be read is neither counted nor deleted."""
         if self._keep is None:
             return []
-        known = self._read(steps)
+        readings = {r.step.number: r for r in self._summaries.read(steps, side_files=side_files)}
+        known = [reading.step for reading in readings.values()]
         if self._unranked is None:
             earlier = [step for step in known if step.number not in self._own_steps]
             self._unranked = {
-                self._summaries[number].save_id: metric
+                readings[number].save_id: metric
                 for metric in policies.ranking_metrics(self._keep)
                 for number in policies.unranked(earlier, metric)
             }
-        deletable = {step.number for step in steps if step.is_deletable} - {saved}
+        try:
+            unwanted = policies.expired(self._keep, known, time.time())
+        except Exception as error:
+            self._callbacks.keep_error(error, "A retention policy")
+            return []
+        deletable = {step.number for step in steps if step.is_deletable and not step.is_held}
         expired = []
-        for number in policies.expired(self._keep, known, time.time()):
-            if metric := self._unranked.get(self._summaries[number].save_id):
-                self._warn_of_metric(number, metric)
-            elif number in deletable:
-                expired.append(number)
+        for reading in (readings[number] for number in unwanted):
+            step, metric = reading.step, self._unranked.get(reading.save_id)
+            is_held = reading.standing is not None and reading.standing.is_held
+            if metric is not None and metric not in step.metrics:
+                self._warn_of_metric(step.number, metric)
+            elif step.number in deletable and step.number != saved and not is_held:
+                expired.append(reading)
         return expired
-
-    def _read(self, steps: Sequence[SavedStep]) -> list[policies.Step]:
-        """Leaves out a step whose root cannot be decoded. It is neither counted nor deleted."""
-        roots = {step.number: step.root_in for step in steps if step.root_in is not None}
-        unread = [number for number in roots if number not in self._summaries]
-        read = _engine.summarize_steps([roots[number] for number in unread])
-        known = self._summaries | dict(zip(unread, read, strict=True))
-        self._summaries = {number: found for number in roots if (found := known[number])}
-        return [policies.Step(n, s.created, s.metrics) for n, s in self._summaries.items()]
 
     def _work(self) -> None:
         with self._one_worker:
@@ -162,27 +176,37 @@ class Retention:
             steps = [s for s in steps if s.number not in later and s.number not in self._ignored]
             if steps and steps[-1].number > saved:
                 self._warn_of_rollback(saved, steps[-1].number)
-            expired = self.expired(steps, saved)
-        for step in expired:
+            # Each deletion looks for holds by itself, so only metrics call for the side files.
+            side_files = policies.may_use_metrics(self._keep or ())
+            expired = self._expired(steps, saved, side_files=side_files)
+        for reading in expired:
             with _logging_failure():
-                self._delete(step, saved)
+                self._delete(reading, saved)
 
-    def _delete(self, step: int, successor: int) -> None:
+    def _delete(self, reading: Reading, successor: int) -> None:
+        step, began = reading.step.number, time.perf_counter()
+        revision = None if reading.standing is None else reading.standing.revision
         with self._lock:
             if step in self._later_steps():
                 return
             self._deletion = deletion = _Deletion(step, _threads.Event())
         try:
-            self._place.delete(step, self._summaries.pop(step).save_id, successor=successor)
+            self._summaries.forget(step)
+            nbytes = self._place.delete(
+                step, reading.save_id, successor=successor, revision=revision
+            )
         finally:
             deletion.ended.set()
+        if nbytes is not None:
+            place = f"step {step} of {_engine.printable(self._place.name)}"
+            activity.record("delete", place, nbytes, seconds=time.perf_counter() - began, stall=0)
 
     def _warn_of_metric(self, step: int, metric: str) -> None:
         if not self._has_warned_of_metric:
             self._has_warned_of_metric = True
             _log.warning(
                 "Step %d was saved before the run had the metric %r, so Best cannot rank it. Such"
-                " steps stay until you remove them.",
+                " steps stay until they get that metric, or you delete them.",
                 step,
                 metric,
             )
@@ -191,8 +215,8 @@ class Retention:
         if not self._has_warned_of_rollback:
             self._has_warned_of_rollback = True
             _log.warning(
-                "Step %d is below step %d, from which a restart would resume. Remove the later"
-                " steps if the run was rolled back.",
+                "Step %d is below step %d, from which a restart would resume. Call `rollback` if"
+                " the run is to go on from an earlier step.",
                 saved,
                 highest,
             )

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from shardkeep import _jax_private
 from shardkeep._errors import CorruptError, UnsupportedError
 from shardkeep._records import Entry, KeyRole, NodeKind, Role
-from shardkeep._tree import dtypes, pytrees
+from shardkeep._tree import dtypes, named, pytrees, stateful
 from shardkeep._tree.pytrees import Flattened, KeyPath
 
 # Longer strings and byte strings are stored as arrays, to keep the root small.
@@ -19,6 +19,15 @@ _LONGEST_INLINE = 4096
 
 class Refusal(Exception):
     """Why one leaf cannot be stored."""
+
+
+def stored_form(path: KeyPath, node: Any) -> Any:
+    """What a save stores in place of `node`: an object's state, or an enum's value, or itself."""
+    if pytrees.is_ordinary(node):
+        return node
+    if (methods := stateful.accessors(node)) is not None:
+        node = methods.get()
+    return named.to_plain(node)
 
 
 def as_data(leaf: Any) -> tuple[Any, Role | KeyRole] | None:
@@ -39,7 +48,10 @@ def as_data(leaf: Any) -> tuple[Any, Role | KeyRole] | None:
         return np.asarray(leaf), Role.ARRAY if isinstance(leaf, np.ndarray) else Role.SCALAR
     if leaf is None or isinstance(leaf, int | float | complex) or is_placeholder(leaf):
         return None
-    raise Refusal(f"a {type(leaf).__name__} is not an array, a number, a string or a pytree")
+    raise Refusal(
+        f"a {type(leaf).__name__} is not an array, a number, a string or a pytree, and has no"
+        " get_state and set_state"
+    )
 
 
 def from_data(data: NDArray[Any], role: Role | KeyRole) -> Any:
@@ -81,6 +93,7 @@ def is_placeholder(leaf: Any) -> bool:
 
 def plain_value(path: KeyPath, leaf: Any) -> Any:
     """A leaf of `metadata` or `metrics` as a Python value."""
+    leaf = named.to_plain(leaf)
     if isinstance(leaf, np.ndarray | np.generic) or pytrees.is_jax_array(leaf):
         if leaf.ndim == 0 and (dtypes.is_storable(leaf.dtype) or isinstance(leaf, str | bytes)):
             leaf = leaf.item()

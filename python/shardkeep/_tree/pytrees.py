@@ -21,6 +21,9 @@ KeyPath: TypeAlias = tuple[Any, ...]
 
 CONTAINERS = frozenset({NodeKind.DICT, NodeKind.LIST, NodeKind.TUPLE, NodeKind.PER_PROCESS})
 _NEVER_NODES = frozenset({np.ndarray, type(None), bool, int, float, complex, str, bytes})
+_ORDINARY = _NEVER_NODES | {dict, list, tuple}
+# Gives what takes the place of the node at a path.
+Substitute: TypeAlias = Callable[[KeyPath, Any], Any]
 
 
 @dataclasses.dataclass
@@ -62,7 +65,8 @@ def is_jax_array(leaf: object) -> bool:
 
 def is_array(leaf: object) -> bool:
     """Of NumPy or JAX, or abstract."""
-    return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, str | bytes)
+    has_both = hasattr(leaf, "shape") and hasattr(leaf, "dtype")
+    return has_both and not isinstance(leaf, str | bytes | type)
 
 
 def open_node(node: Any) -> Branch | None:
@@ -110,11 +114,22 @@ def _open_copyable(
     return Branch(NodeKind.DICT, keys, children, rebuild, node)
 
 
-def _open_registered(node: Any) -> Branch | None:
+def is_registered(node: object) -> bool:
+    """Whether JAX knows how to take `node` apart."""
     jax = sys.modules.get("jax")
-    if jax is None or not jax.tree_util.is_tree_node(type(node)):
+    return jax is not None and bool(jax.tree_util.is_tree_node(type(node)))
+
+
+def is_ordinary(node: object) -> bool:
+    """A quick test for the containers and leaves that most trees are made of."""
+    return type(node) in _ORDINARY or is_jax_array(node)
+
+
+def _open_registered(node: Any) -> Branch | None:
+    if not is_registered(node):
         return None
-    pairs, structure = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda x: x is not node)
+    flatten = sys.modules["jax"].tree_util.tree_flatten_with_path
+    pairs, structure = flatten(node, is_leaf=lambda x: x is not node)
     keys = [plain_key(path[0]) for path, _ in pairs]
     return Branch(NodeKind.DICT, keys, [child for _, child in pairs], structure.unflatten, node)
 
@@ -137,17 +152,20 @@ def is_storable_key(key: object) -> bool:
 class Flattened:
     """A tree as a list of nodes, parents first, from which a tree of the same form can be built."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Any, substitute: Substitute | None = None) -> None:
+        """`substitute` sees each node before it is taken apart."""
         # Each node's key path, and the node: a `Branch`, or a leaf.
         self.nodes: list[tuple[KeyPath, Any]] = []
-        self._add((), tree)
+        self._add((), tree, substitute)
 
-    def _add(self, path: KeyPath, node: Any) -> None:
+    def _add(self, path: KeyPath, node: Any, substitute: Substitute | None) -> None:
         if len(path) > _engine.MAX_DEPTH:
             raise UnsupportedError(
                 f"{name(path[:5])}/... is nested more than {_engine.MAX_DEPTH} deep,"
                 " or contains itself"
             )
+        if substitute is not None:
+            node = substitute(path, node)
         branch = open_node(node)
         self.nodes.append((path, node if branch is None else branch))
         if branch is not None:
@@ -157,7 +175,7 @@ class Flattened:
                         f"{name(path)} has the key {key!a}. Keys can be strings, numbers, bytes,"
                         " None, and tuples of those."
                     )
-                self._add((*path, key), child)
+                self._add((*path, key), child, substitute)
 
     def entries(self, store_leaf: Callable[[KeyPath, Any], tuple[NodeKind, Any]]) -> list[Entry]:
         """The engine's form of the tree. `store_leaf` gives each leaf's kind and content."""
@@ -168,16 +186,20 @@ class Flattened:
             entries.append(Entry(path[-1] if path else None, kind, content))
         return entries
 
-    def rebuild(self, leaves: Iterator[Any]) -> Any:
-        """The same containers around other leaves."""
-        return _rebuild(iter(self.nodes), leaves)
+    def rebuild(self, leaves: Iterator[Any], substitute: Substitute | None = None) -> Any:
+        """The same containers around other leaves. `substitute` sees each node once it is built."""
+        return _rebuild(iter(self.nodes), leaves, substitute)
 
 
-def _rebuild(nodes: Iterator[tuple[KeyPath, Any]], leaves: Iterator[Any]) -> Any:
-    _, node = next(nodes)
+def _rebuild(
+    nodes: Iterator[tuple[KeyPath, Any]], leaves: Iterator[Any], substitute: Substitute | None
+) -> Any:
+    path, node = next(nodes)
     if type(node) is Branch:
-        return node.rebuild([_rebuild(nodes, leaves) for _ in node.keys])
-    return next(leaves)
+        built = node.rebuild([_rebuild(nodes, leaves, substitute) for _ in node.keys])
+    else:
+        built = next(leaves)
+    return built if substitute is None else substitute(path, built)
 
 
 def paths(entries: Sequence[Entry]) -> Iterator[tuple[KeyPath, NodeKind, Any]]:

@@ -4,10 +4,12 @@ mod files;
 mod index;
 mod manifest;
 mod root;
+mod side;
 mod tiling;
 
 pub use files::{FileName, Owner, ROOT, SaveId};
 pub use index::{Index, IndexRef, Record, TileKey};
 pub use manifest::{Manifest, StoredArray};
 pub use root::{Notes, Root, Summary, VERSION};
+pub use side::{AddedMetrics, Holder, METRICS_BYTES, Metrics, SideFile, SideKind};
 pub use tiling::{Layout, SavedSharding, Tile, Tiling};

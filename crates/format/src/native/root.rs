@@ -114,8 +114,16 @@ fn check_values(body: &[u8]) -> Result<(), FormatError> {
     Ok(())
 }
 
-fn first_line(body: &[u8]) -> String {
+pub(super) fn first_line(body: &[u8]) -> String {
     format!("{MAGIC}{}\n", Hash::of(body))
+}
+
+/// What follows the first line, if it has the checksum that the line gives.
+pub(super) fn checked_body(bytes: &[u8]) -> Result<&[u8], FormatError> {
+    ensure!(bytes.len() > FIRST_LINE, "is truncated");
+    let (line, body) = bytes.split_at(FIRST_LINE);
+    ensure!(line == first_line(body).as_bytes(), "fails its checksum");
+    Ok(body)
 }
 
 /// The checksum comes before the version, so that a flipped bit is never taken for a newer format.
@@ -125,9 +133,7 @@ fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, FormatError> {
         version: u64,
     }
 
-    ensure!(bytes.len() > FIRST_LINE, "is truncated");
-    let (line, body) = bytes.split_at(FIRST_LINE);
-    ensure!(line == first_line(body).as_bytes(), "fails its checksum");
+    let body = checked_body(bytes)?;
     let Versioned { version } = parse(body)?;
     if version > VERSION {
         return Err(FormatError::Unsupported(format!(
@@ -139,7 +145,7 @@ fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, FormatError> {
     parse(body)
 }
 
-fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, FormatError> {
+pub(super) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, FormatError> {
     serde_json::from_slice(body).map_err(|error| {
         FormatError::Damaged(format!("is malformed: {}", printable(&error.to_string())))
     })

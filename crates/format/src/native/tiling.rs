@@ -17,6 +17,20 @@ pub struct SavedSharding {
     pub spec: Vec<Vec<String>>,
 }
 
+/// As in `P('data', None) on data=2, model=4`.
+impl std::fmt::Display for SavedSharding {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let part = |names: &Vec<String>| match &names[..] {
+            [] => "None".into(),
+            [name] => format!("'{name}'"),
+            names => format!("('{}')", names.join("', '")),
+        };
+        let spec: Vec<_> = self.spec.iter().map(part).collect();
+        let mesh: Vec<_> = self.mesh.iter().map(|(name, size)| format!("{name}={size}")).collect();
+        write!(f, "P({}) on {}", spec.join(", "), mesh.join(", "))
+    }
+}
+
 /// How arrays are cut into shards, and which processes held each. Arrays of any shape share one.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Layout {

@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 use std::io::ErrorKind;
 
-use shardkeep_format::native::{FileName, ROOT, SaveId};
+use shardkeep_format::native::{FileName, ROOT, SaveId, SideFile};
 use shardkeep_store::{Stop, Store};
 
 use super::{Folder, owner, read_summary};
@@ -30,6 +30,13 @@ fn remove(store: &dyn Store, name: &str) -> Result<()> {
 fn remove_all(store: &dyn Store, files: impl Iterator<Item = FileName>) -> Result<()> {
     let names: Vec<_> = files.map(|file| file.to_string()).collect();
     store.remove_all(&names).during("remove files from", store, "")
+}
+
+pub(crate) fn remove_side_files<'a>(
+    store: &dyn Store,
+    mut files: impl Iterator<Item = &'a SideFile>,
+) -> Result<()> {
+    files.try_for_each(|file| remove(store, &file.name))
 }
 
 fn remove_where(store: &dyn Store, doomed: impl Fn(FileName) -> bool) -> Result<()> {
@@ -87,7 +94,10 @@ pub(crate) fn awaits_late_files(store: &dyn Store, folder: &Folder, file: FileNa
 fn remove_data(store: &dyn Store, id: SaveId, marker: Option<&str>) -> Result<()> {
     let revoke = |marker| store.revoke(marker, ROOT).during("remove", store, marker);
     if marker.map_or(Ok(true), revoke)? && !may_be_committed(store, id)? {
-        remove_where(store, |file| file.id() == id && file.process().is_some())?;
+        let folder = Folder::list(store)?.unwrap_or_default();
+        remove_side_files(store, folder.side.iter().filter(|file| file.id == id))?;
+        let is_data = |file: &FileName| file.id() == id && file.process().is_some();
+        remove_all(store, folder.ours.into_iter().filter(is_data))?;
     }
     Ok(())
 }
@@ -130,7 +140,8 @@ pub(crate) fn reclaim_dead(store: &dyn Store, folder: &Folder) -> Result<bool> {
 pub(crate) fn sweep(store: &dyn Store, winner: SaveId) -> Result<()> {
     let Some(mut seen) = Folder::list(store)? else { return Ok(()) };
     seen.ours.retain(|file| file.id() != winner);
-    if seen.ours.is_empty() {
+    seen.side.retain(|file| file.id != winner);
+    if seen.ours.is_empty() && seen.side.is_empty() {
         return Ok(());
     }
     // A listing is no snapshot: it can miss a marker and show files that came after it. A second
@@ -142,6 +153,7 @@ pub(crate) fn sweep(store: &dyn Store, winner: SaveId) -> Result<()> {
         // A later save has replaced this one, and does its own sweeping.
         return Ok(());
     }
+    remove_side_files(store, seen.side.iter())?;
     remove_all(store, seen.ours.into_iter().filter(|file| !pending.contains(&file.id())))?;
     reclaim_dead(store, &folder).map(drop)
 }
@@ -185,7 +197,22 @@ pub fn delete(store: &dyn Store) -> Result<()> {
 /// As [`delete`], but only if the checkpoint is save `id`, and no running save is about to replace
 /// it. Returns whether it was deleted.
 pub fn delete_save(store: &dyn Store, id: SaveId) -> Result<bool> {
-    let files = Folder::list(store)?.map_or_else(Vec::new, |folder| folder.ours);
+    delete_unless(store, id, |_| false)
+}
+
+/// As [`delete_save`], unless the folder's files show that the checkpoint `is_wanted`. That is asked
+/// again once the tombstone is there, so a reader that marks the folder and then sees no tombstone
+/// is safe.
+pub(crate) fn delete_unless(
+    store: &dyn Store,
+    id: SaveId,
+    is_wanted: impl Fn(&Folder) -> bool,
+) -> Result<bool> {
+    let folder = Folder::list(store)?.unwrap_or_default();
+    if is_wanted(&folder) {
+        return Ok(false);
+    }
+    let files = folder.ours;
     let is_live_rival = |file: &FileName| match *file {
         FileName::Pending { id: other, owner } if other != id => {
             !owner::is_dead(owner, store, &file.to_string())
@@ -207,7 +234,7 @@ pub fn delete_save(store: &dyn Store, id: SaveId) -> Result<bool> {
         Err((_, error)) => return Err(error).during("create", store, &tombstone),
     };
     // No storage removes a file on a condition, so the last look comes just before.
-    if read_summary(store)?.id != id {
+    if is_wanted(&Folder::list(store)?.unwrap_or_default()) || read_summary(store)?.id != id {
         return remove(store, &tombstone).map(|()| false);
     }
     remove(store, ROOT)?;
@@ -219,6 +246,24 @@ pub fn delete_save(store: &dyn Store, id: SaveId) -> Result<bool> {
     discard(store, id, None)?;
     remove_folder(store, id);
     Ok(true)
+}
+
+/// Deletes what is left of a checkpoint whose root is damaged or lost, so that it has no known id.
+pub(crate) fn delete_damaged(store: &dyn Store, folder: &Folder) -> Result<()> {
+    let ids =
+        folder.ours.iter().map(|file| file.id()).chain(folder.side.iter().map(|file| file.id));
+    let ids: HashSet<_> = ids.collect();
+    for &id in &ids {
+        // Without it, what a kill leaves is still a damaged step, which can be deleted again.
+        let _ = store.put(&FileName::Discarded { id }.to_string(), &[]);
+    }
+    if folder.has_root {
+        remove(store, ROOT)?;
+    }
+    store.sync_folder().during("sync", store, "")?;
+    ids.iter().try_for_each(|&id| discard(store, id, None))?;
+    let _ = store.remove_folder();
+    Ok(())
 }
 
 /// Removes the folder that held save `id`, if nothing else is in it. NFS keeps a deleted file under

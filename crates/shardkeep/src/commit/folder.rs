@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 
 use shardkeep_array::Buffer;
-use shardkeep_format::native::{FileName, ROOT, Summary};
+use shardkeep_format::native::{FileName, ROOT, SideFile, Summary};
 use shardkeep_format::{FormatError, limits, printable};
 use shardkeep_store::ReadStore;
 
@@ -13,9 +13,11 @@ use crate::{Error, Result};
 /// How often to start again on a root that a save replaces midway, as it can across a network.
 const REREADS: usize = 8;
 
+#[derive(Default)]
 pub(crate) struct Folder {
     pub has_root: bool,
     pub ours: Vec<FileName>,
+    pub side: Vec<SideFile>,
     /// Sorted. Hidden files, which file managers and NFS leave about, do not count.
     pub foreign: Vec<String>,
 }
@@ -27,13 +29,16 @@ impl Folder {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             result => result.during("list", store, "")?,
         };
-        let mut folder = Self { has_root: false, ours: Vec::new(), foreign: Vec::new() };
+        let mut folder = Self::default();
         for name in names {
             match FileName::parse(&name) {
                 Some(file) => folder.ours.push(file),
                 None if name == ROOT => folder.has_root = true,
                 None if name.starts_with('.') => {}
-                None => folder.foreign.push(name),
+                None => match SideFile::parse(&name) {
+                    Some(file) => folder.side.push(file),
+                    None => folder.foreign.push(name),
+                },
             }
         }
         folder.foreign.sort();

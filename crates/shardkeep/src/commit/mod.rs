@@ -3,13 +3,15 @@
 pub(crate) mod claim;
 pub(crate) mod debris;
 mod folder;
+pub(crate) mod hold;
+pub(crate) mod metrics;
 pub(crate) mod owner;
 
 use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crossbeam_channel::{RecvTimeoutError, Sender};
+use crossbeam_channel::Sender;
 pub use debris::{delete, delete_save, reclaim, take_part};
 pub(crate) use folder::Folder;
 pub(crate) use folder::read_root;
@@ -44,10 +46,7 @@ pub struct Transaction {
 
 impl Transaction {
     pub fn begin(store: Arc<dyn Store>, overwrite: bool) -> Result<Self> {
-        let mut random = [0; 16];
-        getrandom::fill(&mut random)
-            .map_err(|error| Error::resources(std::io::Error::other(error.to_string())))?;
-        let id = SaveId(Hash(u128::from_le_bytes(random)));
+        let id = SaveId(Hash(owner::random()?));
         let marker = FileName::Pending { id, owner: owner::this_process() }.to_string();
         if let Some(folder) = Folder::list_for_writing(&*store)? {
             // The room that killed saves hold may be the room that this one needs.
@@ -57,24 +56,8 @@ impl Transaction {
                 fresh.map_or(Ok(()), |folder| folder.ensure_free(&*store))?;
             }
         }
-        let (heartbeat, stopped) = crossbeam_channel::bounded(0);
-        let mut this =
-            Self { store, id, marker, overwrite, made_folder: false, _heartbeat: heartbeat };
-        let (store, marker) = (Arc::clone(&this.store), this.marker.clone());
-        let beat = move || {
-            while stopped.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout) {
-                if let Err(error) = store.touch(&marker) {
-                    tracing::info!(
-                        "cannot refresh the marker of the save in {}: {error}",
-                        place(&*store)
-                    );
-                }
-            }
-        };
-        std::thread::Builder::new()
-            .name("sk-heartbeat".into())
-            .spawn(beat)
-            .map_err(Error::resources)?;
+        let _heartbeat = owner::heartbeat(Arc::clone(&store), marker.clone(), HEARTBEAT)?;
+        let mut this = Self { store, id, marker, overwrite, made_folder: false, _heartbeat };
         match this.put_marker() {
             Ok(()) => Ok(this),
             Err(error) => {
@@ -82,6 +65,12 @@ impl Transaction {
                 Err(error)
             }
         }
+    }
+
+    /// Makes the commit fail if the folder has a checkpoint by then, even after a `begin` with
+    /// `overwrite`. So a save can go beside other files, and still replace nothing.
+    pub fn forbid_overwrite(&mut self) {
+        self.overwrite = false;
     }
 
     fn put_marker(&mut self) -> Result<()> {

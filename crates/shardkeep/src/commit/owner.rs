@@ -1,13 +1,18 @@
-//! Whether the process behind an unfinished save is gone.
+//! Whether the process behind an unfinished save, or a hold, is gone.
 
 use std::fs;
+use std::sync::Arc;
 use std::time::Duration;
 
+use crossbeam_channel::{RecvTimeoutError, Sender};
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 use shardkeep_format::Hash;
 use shardkeep_format::native::Owner;
-use shardkeep_store::ReadStore;
+use shardkeep_store::{ReadStore, Store};
+
+use crate::error::place;
+use crate::{Error, Result};
 
 /// A live save touches its marker every minute.
 const SILENCE_OF_THE_DEAD: Duration = Duration::from_secs(3600);
@@ -21,17 +26,49 @@ pub(crate) fn this_process() -> Owner {
     Owner { host, pid: std::process::id() }
 }
 
-pub(crate) fn is_dead(owner: Owner, store: &dyn ReadStore, marker: &str) -> bool {
+/// Whether the process ran on this host, and has ended.
+pub fn has_ended(owner: Owner) -> bool {
     let is_local = owner.host != 0 && owner.host == this_process().host;
     let pid = i32::try_from(owner.pid).ok().and_then(Pid::from_raw);
-    if is_local && pid.is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH)) {
-        return true;
-    }
-    is_silent(store, marker)
+    is_local && pid.is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH))
+}
+
+pub(crate) fn is_dead(owner: Owner, store: &dyn ReadStore, marker: &str) -> bool {
+    has_ended(owner) || is_silent(store, marker)
 }
 
 /// Whether a file has not changed for so long that nobody can be working on it.
 pub(crate) fn is_silent(store: &dyn ReadStore, name: &str) -> bool {
+    is_older_than(store, name, SILENCE_OF_THE_DEAD)
+}
+
+pub(crate) fn is_older_than(store: &dyn ReadStore, name: &str, limit: Duration) -> bool {
     let age = store.modified(name).ok().and_then(|time| time.elapsed().ok());
-    age.is_some_and(|age| age > SILENCE_OF_THE_DEAD)
+    age.is_some_and(|age| age > limit)
+}
+
+/// Touches a file now and then, to show that its owner lives, until the result is dropped.
+pub(crate) fn heartbeat(
+    store: Arc<dyn Store>,
+    name: String,
+    every: Duration,
+) -> Result<Sender<()>> {
+    let (beating, stopped) = crossbeam_channel::bounded(0);
+    let beat = move || {
+        while stopped.recv_timeout(every) == Err(RecvTimeoutError::Timeout) {
+            if let Err(error) = store.touch(&name) {
+                tracing::info!("cannot refresh the marker {name} in {}: {error}", place(&*store));
+            }
+        }
+    };
+    let thread = std::thread::Builder::new().name("sk-heartbeat".into());
+    thread.spawn(beat).map(|_| beating).map_err(Error::resources)
+}
+
+/// For names that no other file has.
+pub(crate) fn random() -> Result<u128> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes)
+        .map_err(|error| Error::resources(std::io::Error::other(error.to_string())))?;
+    Ok(u128::from_le_bytes(bytes))
 }

@@ -3,12 +3,12 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use shardkeep_format::native::{FileName, Owner, ROOT};
+use shardkeep_format::native::{FileName, Owner, ROOT, SideFile, SideKind};
 use shardkeep_store::Store;
 
 use crate::Result;
 use crate::commit::claim::{is_partial, remove_leftovers};
-use crate::commit::{Folder, debris, owner, read_summary};
+use crate::commit::{Folder, debris, hold, owner, read_summary};
 use crate::error::During;
 use crate::formats::leftovers;
 use crate::runtime::names;
@@ -26,6 +26,8 @@ pub struct Cleaning {
 pub fn clean(store: &Arc<dyn Store>, dry_run: bool) -> Result<Cleaning> {
     let Some(folder) = Folder::list(&**store)? else { return Ok(Cleaning::default()) };
     let (mut doomed, is_busy) = of_saves(&**store, &folder)?;
+    let stale = stale_side_files(&**store, &folder)?;
+    doomed.extend(stale.iter().map(|file| file.name.clone()));
     let all = names(&**store)?;
     let converted = if is_busy { Vec::new() } else { leftovers(store, &all)? };
     let has_ended = |name: &String| !converted.is_empty() || owner::is_silent(&**store, name);
@@ -41,6 +43,7 @@ pub fn clean(store: &Arc<dyn Store>, dry_run: bool) -> Result<Cleaning> {
     }
 
     // The list may be out of date by now. Each of these calls proves its case again.
+    debris::remove_side_files(&**store, stale.into_iter())?;
     debris::reclaim_dead(&**store, &folder)?;
     if let Ok(summary) = read_summary(&**store) {
         store.sync_folder().during("sync", &**store, "")?;
@@ -56,6 +59,25 @@ pub fn clean(store: &Arc<dyn Store>, dry_run: bool) -> Result<Cleaning> {
         let _ = store.remove_folder();
     }
     Ok(Cleaning { debris, is_busy })
+}
+
+/// The side files of checkpoints that are gone, and those of readers and writers that have died.
+fn stale_side_files<'a>(store: &dyn Store, folder: &'a Folder) -> Result<Vec<&'a SideFile>> {
+    let mut stale = Vec::new();
+    for file in &folder.side {
+        let has = |wanted: FileName| folder.ours.contains(&wanted);
+        // Data without a root may be a copy in progress, whose metrics come before its root.
+        let may_arrive = !folder.has_root
+            && folder.ours.iter().any(|other| other.id() == file.id)
+            && !has(FileName::Discarded { id: file.id });
+        if hold::is_expired(store, file)
+            || (file.kind == SideKind::Draft && owner::is_silent(store, &file.name))
+            || !(may_arrive || debris::may_be_committed(store, file.id)?)
+        {
+            stale.push(file);
+        }
+    }
+    Ok(stale)
 }
 
 /// A dead save's commit may still be on its way to an object store.

@@ -45,7 +45,7 @@ pub fn convert_to(
     let contents = source.contents();
     let mut notes = match &options.metadata {
         Some(metadata) => Notes { metadata: metadata.map(&mut |()| 0), ..Notes::default() },
-        None => contents.notes.clone(),
+        None => Notes { metrics: source.metrics()?, ..contents.notes.clone() },
     };
     notes.by_name = contents.matches_by_name();
     if let Some(Item::Only(name)) = &contents.item {

@@ -1,14 +1,17 @@
 //! Opens a checkpoint of any format.
 
+use std::io::ErrorKind;
 use std::sync::Arc;
 
+use shardkeep_format::native::{Metrics, SaveId};
 use shardkeep_store::ReadStore;
 
 use super::steps::list_steps;
+use crate::commit::metrics::{list_checkpoint, read_added};
 use crate::error::place;
 use crate::formats::detect;
 use crate::formats::native::read::Native;
-use crate::read::Source;
+use crate::read::{Format, Source};
 use crate::runtime::Location;
 use crate::{Error, Result};
 
@@ -22,6 +25,22 @@ impl Source {
         let (format, arrays) = (source.contents().format, source.contents().arrays.len());
         tracing::debug!(place = source.place(), %format, arrays, "opened a checkpoint");
         Ok(source)
+    }
+
+    /// The metrics that were saved with the checkpoint, and those that have been added since.
+    pub fn metrics(&self) -> Result<Metrics> {
+        let contents = self.contents();
+        let mut metrics = contents.notes.metrics.clone();
+        let id = SaveId::parse(&contents.identity).filter(|_| contents.format == Format::Shardkeep);
+        let Some(id) = id else { return Ok(metrics) };
+        match list_checkpoint(self.store()) {
+            // One may be allowed to read a checkpoint's files, but not to list them.
+            Err(Error::Storage { source, .. }) if source.kind() == ErrorKind::PermissionDenied => {
+                tracing::info!("added metrics are left out, as {} cannot be listed", self.place());
+            }
+            folder => metrics.extend(read_added(self.store(), &folder?, id)?),
+        }
+        Ok(metrics)
     }
 
     /// Opens a checkpoint of our own format.

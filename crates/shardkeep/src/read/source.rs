@@ -53,6 +53,10 @@ impl Source {
         &self.shown
     }
 
+    pub(crate) fn store(&self) -> &dyn ReadStore {
+        &*self.store
+    }
+
     /// Where the checkpoint is, fit for a message.
     pub fn place(&self) -> String {
         self.place.clone()

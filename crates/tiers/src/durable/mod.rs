@@ -7,9 +7,11 @@ use std::collections::HashSet;
 use std::io;
 use std::sync::Arc;
 
-use shardkeep::engine::format::native::ROOT;
+use shardkeep::engine::format::native::{ROOT, SideFile};
 use shardkeep::engine::store::{Stop, Store};
-use shardkeep::engine::{During, Inventory, Location, Monitor, Transfer, if_there, set_aside};
+use shardkeep::engine::{
+    During, Inventory, Location, Monitor, Transfer, if_there, read_summary, set_aside,
+};
 use shardkeep::{Error, Result};
 
 use crate::fast::verify;
@@ -83,7 +85,11 @@ impl Durable {
             return Ok(());
         }
         let wanted: HashSet<_> = files.files.iter().map(|f| &f.name).collect();
-        for stale in Inventory::list(&*target)?.files.iter().filter(|f| !wanted.contains(&f.name)) {
+        let id = read_summary(&*target).ok().map(|summary| summary.id);
+        let is_wanted = |name: &String| {
+            wanted.contains(name) || SideFile::parse(name).is_some_and(|file| Some(file.id) == id)
+        };
+        for stale in Inventory::list(&*target)?.files.iter().filter(|f| !is_wanted(&f.name)) {
             target.remove(&stale.name).during("remove", &*target, &stale.name)?;
         }
         self.unmark(key)

@@ -2,13 +2,13 @@
 
 import contextlib
 import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from shardkeep import _arguments, _engine
 from shardkeep._arguments import Location
 from shardkeep._records import StepEntry, StepState
-from shardkeep._training.steps.place import SavedStep, StepCopy
+from shardkeep._training.steps.place import Deletion, SavedStep, StepCopy, refuse_foreign
 
 _log = logging.getLogger("shardkeep")
 _WITHOUT_OUR_FILES = (StepState.OTHER, StepState.EMPTY)
@@ -72,9 +72,27 @@ class FolderPlace:
             _log.warning("The files of an unfinished save could not be removed: %s", failure)
         return self._saved(found)
 
-    def delete(self, step: int, save_id: str, *, successor: int) -> None:
+    def delete(
+        self, step: int, save_id: str, *, successor: int, revision: str | None
+    ) -> int | None:
         self._clean.discard(step)
-        _engine.delete_step(self._path(step), save_id)
+        return _engine.delete_step(self._path(step), save_id, revision)
+
+    def plan_deletion(self, step: int) -> Deletion:
+        return _engine.Deletion(self._find(step))
+
+    def plan_rollback(self, step: int, ignored: Collection[int]) -> Sequence[Deletion]:
+        return _engine.plan_rollback(self._location, step, set(ignored))
+
+    def hold(self, step: SavedStep) -> Callable[[], None] | None:
+        if step.root_in is None or not step.is_deletable:
+            return None
+        return _engine.Hold(step.root_in).release
+
+    def add_metrics(self, step: int, metrics: dict[str, Any]) -> None:
+        path = self._find(step)
+        refuse_foreign(path, "add metrics to it")
+        _engine.add_metrics(path, metrics)
 
     def _path(self, step: int) -> Location:
         return self._location.child(_engine.step_name(step))

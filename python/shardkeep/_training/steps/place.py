@@ -1,10 +1,13 @@
 """What a step manager needs of the place where a run's steps live."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, Self
 
+from shardkeep import _engine
 from shardkeep._arguments import Location
+from shardkeep._errors import UnsupportedError
+from shardkeep._records import StepState
 
 
 class SavedStep(NamedTuple):
@@ -14,6 +17,8 @@ class SavedStep(NamedTuple):
     # Where retention reads its root. None if it has none, and then retention does not count it.
     root_in: Location | None
     is_deletable: bool
+    # Whether the place itself knows of a follower's hold. Other holds are files in the step.
+    is_held: bool = False
 
 
 class StepCopy(NamedTuple):
@@ -22,6 +27,21 @@ class StepCopy(NamedTuple):
     number: int
     # Whether it is a second copy, to be read only if the first is damaged.
     is_spare: bool = False
+
+
+class Deletion(Protocol):
+    """The plan to delete one step."""
+
+    @property
+    def place(self) -> str:
+        """Where the step is, fit for a message."""
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes in its files."""
+
+    def run(self) -> None:
+        """After a kill the step is either as it was, or no longer listed."""
 
 
 class Place(Protocol):
@@ -67,8 +87,35 @@ class Place(Protocol):
         `written` has the steps that this job has tried to save since the last call.
         """
 
-    def delete(self, step: int, save_id: str, *, successor: int) -> None:
-        """Deletes a step, unless another save than `save_id` is there by now.
+    def delete(
+        self, step: int, save_id: str, *, successor: int, revision: str | None
+    ) -> int | None:
+        """Deletes a step for retention, and returns its stored bytes, or None if it stays.
 
-        `successor` is the step whose commit made it expire.
+        It stays if another save than `save_id` is there by now, if it is held, or if its added
+        metrics are no longer of the `revision` by which it was judged. `successor` is the step
+        whose commit made it expire.
         """
+
+    def plan_deletion(self, step: int) -> Deletion:
+        """Raises unless there is such a step, and it is ours."""
+
+    def plan_rollback(self, step: int, ignored: Collection[int]) -> Sequence[Deletion]:
+        """The deletions of all steps above `step`, ascending. Raises unless all are possible."""
+
+    def hold(self, step: SavedStep) -> Callable[[], None] | None:
+        """Keeps retention off a step, until the result is called or this process dies.
+
+        Returns None if retention never deletes the step. Raises `NotFoundError` if it is too late.
+        """
+
+    def add_metrics(self, step: int, metrics: dict[str, Any]) -> None:
+        """Adds plain values to a step's metrics, durably, and all or none of them."""
+
+
+def refuse_foreign(path: Location, what: str) -> None:
+    """Raises if another library wrote the step at `path`."""
+    if _engine.step_state(path) == StepState.FOREIGN:
+        raise UnsupportedError(
+            f"another library wrote {_engine.printable(path)}, so Shardkeep does not {what}"
+        )

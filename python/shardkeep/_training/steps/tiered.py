@@ -1,19 +1,27 @@
 """A run whose steps are in the care of the tier service."""
 
 import contextlib
+import functools
 import logging
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 from shardkeep import _arguments, _engine
 from shardkeep._arguments import Location
 from shardkeep._errors import CorruptError, MismatchError, NotFoundError, StorageError
 from shardkeep._records import StepState
-from shardkeep._tiers.client import Client, Step, execution_name, search
-from shardkeep._training.steps.place import SavedStep, StepCopy
+from shardkeep._tiers import evaluators
+from shardkeep._tiers.client import Client, Listing, Step, execution_name, search
+from shardkeep._training.steps.place import Deletion, SavedStep, StepCopy, refuse_foreign
 
 _log = logging.getLogger("shardkeep")
 _NOT_SAVED = ("reserved", "deleting", "setting_aside")
+
+
+class _Deletion(NamedTuple):
+    place: str
+    nbytes: int
+    run: Callable[[], None]
 
 
 class TieredPlace:
@@ -38,7 +46,9 @@ class TieredPlace:
 
     def steps(self) -> list[SavedStep]:
         return [
-            SavedStep(step, root_in=self._locate(found.path), is_deletable=True)
+            SavedStep(
+                step, root_in=self._locate(found.path), is_deletable=True, is_held=bool(found.held)
+            )
             for step, found in self._saved().items()
             if found.delete_after is None
         ]
@@ -57,10 +67,7 @@ class TieredPlace:
         return self._locate(found.path)
 
     def copies(self) -> list[StepCopy]:
-        listing = search(self._client, self._id)
-        if not listing.is_complete:
-            problems = "; ".join(self._client.health()["problems"])
-            raise StorageError(f"the tier service may not know all steps yet: {problems}")
+        listing = self._search()
         for found in listing.steps:
             # A job may have been killed between its save and its call to finalize.
             if found.state == "reserved":
@@ -105,11 +112,58 @@ class TieredPlace:
         # The service removes debris itself, when a reservation expires.
         return self.steps()
 
-    def delete(self, step: int, save_id: str, *, successor: int) -> None:
+    def delete(
+        self, step: int, save_id: str, *, successor: int, revision: str | None
+    ) -> int | None:
+        # A follower adds its metrics before it lets go, so the hold is looked at first.
+        if (found := self._saved().get(step)) is None or found.held:
+            return None
         # If the step is saved anew after this look, finalizing it calls the deletion off.
-        (current,) = _engine.summarize_steps([self._path(step)])
-        if current is None or current.save_id == save_id:
-            self._client.delete(self._id, step, after=successor)
+        path = self._locate(found.path)
+        (current,) = _engine.summarize_steps([path])
+        if current is not None and current.save_id != save_id:
+            return None
+        if revision is not None:
+            (standing,) = _engine.read_standings([(path, save_id)])
+            if standing is None or standing.revision != revision:
+                return None
+        return found.bytes if evaluators.retire(self._client, self._id, step, successor) else None
+
+    def plan_deletion(self, step: int) -> Deletion:
+        if (found := self._saved().get(step)) is None:
+            raise NotFoundError(f"{self.name} has no step {step}")
+        return self._plan(found)
+
+    def plan_rollback(self, step: int, ignored: Collection[int]) -> Sequence[Deletion]:
+        # A step that the service learnt of only later would be the one that a restart resumes.
+        known = [found for found in self._search().steps if found.step not in ignored]
+        kept = self._saved().get(step)
+        if kept is None or kept.delete_after is not None or step in ignored:
+            raise NotFoundError(f"{self.name} has no step {step} to roll back to")
+        # The later steps may be the only good ones, so this one must at least open.
+        with self.reading(StepCopy(step)) as path:
+            _engine.Source(path)
+        return [self._plan(found) for found in known if found.step > step]
+
+    def hold(self, step: SavedStep) -> Callable[[], None] | None:
+        return evaluators.hold(self._client, self._id, step.number)
+
+    def add_metrics(self, step: int, metrics: dict[str, Any]) -> None:
+        if step not in self._saved():
+            raise NotFoundError(f"{self.name} has no step {step}")
+        evaluators.add_metrics(self._client, self._id, step, metrics)
+
+    def _plan(self, found: Step) -> Deletion:
+        refuse_foreign(self._locate(found.path), "delete it")
+        run = functools.partial(self._client.delete, self._id, found.step)
+        return _Deletion(f"step {found.step} of {self.name}", found.bytes, run)
+
+    def _search(self) -> Listing:
+        listing = search(self._client, self._id)
+        if not listing.is_complete:
+            problems = "; ".join(self._client.health()["problems"])
+            raise StorageError(f"the tier service may not know all steps yet: {problems}")
+        return listing
 
     def _path(self, step: int) -> Location:
         """Where the step is now. It may be evicted at any time."""

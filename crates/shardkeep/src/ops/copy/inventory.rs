@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::UNIX_EPOCH;
 
-use shardkeep_format::native::{FileName, ROOT};
+use shardkeep_format::native::{FileName, ROOT, SideFile};
 use shardkeep_format::ocdbt::MANIFEST;
 use shardkeep_format::orbax::{AGGREGATE, COMMIT_MARKER, STEP_METADATA, TREE_METADATA};
 use shardkeep_format::{Hash, path, printable};
@@ -87,9 +87,11 @@ impl Inventory {
         self.files.iter().any(|file| file.name == name)
     }
 
-    /// Whether one of these has a name that `other` lacks.
+    /// Whether one of these, other than a side file, has a name that `other` lacks.
     pub fn has_more_than(&self, other: &Self) -> bool {
-        self.files.iter().any(|file| !other.has(&file.name))
+        self.files
+            .iter()
+            .any(|file| !other.has(&file.name) && SideFile::parse(&file.name).is_none())
     }
 
     pub fn is_committed(&self) -> bool {
@@ -118,12 +120,14 @@ impl Inventory {
         Hash::of(self.files.iter().map(line).collect::<String>().as_bytes()).to_string()
     }
 
-    /// Leaves out what other saves, unfinished or replaced, have in a native checkpoint's folder.
+    /// Leaves out what other saves, unfinished or replaced, have in a native checkpoint's folder,
+    /// and its side files, which come and go after the commit.
     pub fn without_debris(mut self, store: &dyn Store) -> Result<Self> {
         if self.has(ROOT) {
             let id = read_summary(store)?.id;
             let is_live = |name: FileName| name.id() == id && name.process().is_some();
             self.files.retain(|file| FileName::parse(&file.name).is_none_or(is_live));
+            self.files.retain(|file| SideFile::parse(&file.name).is_none());
         }
         Ok(self)
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::io::ErrorKind;
 
 use shardkeep_format::native::{FileName, ROOT, Summary};
-use shardkeep_store::ReadStore;
+use shardkeep_store::{ReadStore, Stop};
 
 use super::names::{NumberedName, plain_step_number, step_name};
 use crate::commit::read_summary;
@@ -38,7 +38,7 @@ impl StepState {
 }
 
 /// An entry in the folder of a run.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Step {
     pub number: u64,
     pub name: String,
@@ -57,8 +57,17 @@ impl Step {
 /// The entries of `run` that are named by a number, and other libraries' steps, ascending.
 pub fn list_steps(run: &Location) -> Result<Vec<Step>> {
     let store = run.store()?;
-    let names = entries(&*store)?;
-    let plain = plain_steps(&*store, &names, &HashSet::new())?;
+    let mut names = entries(&*store)?;
+    let mut plain = plain_steps(&*store, &names, &HashSet::new())?;
+    // A listing is no snapshot. Retention may have deleted every step that it showed, in favour of
+    // one that it did not, and such a run must not look fresh.
+    while !plain.is_empty() && !plain.iter().any(|step| step.state.was_saved()) {
+        names = entries(&*store)?;
+        let earlier = std::mem::replace(&mut plain, plain_steps(&*store, &names, &HashSet::new())?);
+        if earlier == plain {
+            break;
+        }
+    }
     let foreign = foreign_steps(run, &*store, &names, &plain)?;
     let by_number: BTreeMap<_, _> =
         plain.into_iter().chain(foreign).map(|step| (step.number, step)).collect();
@@ -94,11 +103,29 @@ pub fn step_state(step: &Location) -> Result<StepState> {
 
 /// What the root of each step says. `None` for a root that is gone, or cannot be decoded.
 pub fn summarize_steps(steps: &[Location]) -> Result<Vec<Option<Summary>>> {
-    let remote = steps.iter().find(|step| step.local().is_none());
+    read_each(steps, |step| step, |store, _| read_summary(store))
+}
+
+/// What `read` finds in each step's folder. `None` for what is gone, or cannot be decoded.
+pub(super) fn read_each<S: Sync, T: Send>(
+    steps: &[S],
+    location: fn(&S) -> &Location,
+    read: impl Fn(&dyn ReadStore, &S) -> Result<T> + Sync,
+) -> Result<Vec<Option<T>>> {
+    let remote = steps.iter().map(location).find(|step| step.local().is_none());
     let threads = remote.map(Location::store).transpose()?.map_or(1, |store| at_once(&*store));
-    map_in_parallel(steps, threads, |step| match read_summary(&*step.store()?) {
+    map_in_parallel(steps, threads, |step| match read(&*location(step).store()?, step) {
         Err(Error::Corrupt(_) | Error::NotFound(_) | Error::Unsupported(_)) => Ok(None),
         result => result.map(Some),
+    })
+}
+
+/// Whether a finished checkpoint is where a step is about to be saved. As a rule this takes one
+/// request, and it never waits long, since a training loop waits for it.
+pub fn is_taken(step: &Location) -> Result<bool> {
+    Stop::briefly(|| {
+        Ok(!names(&*step.store()?)?.is_empty()
+            && matches!(step_state(step)?, StepState::Committed | StepState::Foreign))
     })
 }
 

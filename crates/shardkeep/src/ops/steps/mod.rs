@@ -1,13 +1,17 @@
 //! The numbered steps in the folder of a training run.
 
+mod deletion;
 mod fresh;
 mod listing;
 mod names;
 mod removal;
+mod standing;
 
+pub use deletion::{Deletion, delete_any, plan_rollback};
 pub use fresh::ensure_fresh;
 pub use listing::{
-    Step, StepState, find_step, list_plain_steps, list_steps, step_state, summarize_steps,
+    Step, StepState, find_step, is_taken, list_plain_steps, list_steps, step_state, summarize_steps,
 };
 pub use names::{plain_step_number, step_name};
 pub use removal::{reclaim_steps, set_aside};
+pub use standing::{Standing, read_standings, retire_step};

@@ -78,6 +78,13 @@ impl SaveSession {
         Ok(name)
     }
 
+    /// As [`begin`](Self::begin) without `overwrite`, but the folder may hold other files.
+    pub fn begin_beside(&self) -> Result<TransactionName> {
+        let name = self.begin(true)?;
+        self.transaction.lock().iter_mut().for_each(Transaction::forbid_overwrite);
+        Ok(name)
+    }
+
     /// Whether this process sees the primary's marker, and so shares its storage.
     pub fn sees(&self, transaction: &TransactionName) -> Result<bool> {
         *self.tombstone.lock() = Tombstone::removable(Arc::clone(&self.store), transaction.id);

@@ -1,0 +1,90 @@
+//! A reader's hold on a step, which retention honours for as long as the reader lives.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::Sender;
+use shardkeep_format::native::{FileName, Holder, SaveId, SideFile, SideKind};
+use shardkeep_store::{ReadStore, Stop, Store};
+
+use super::debris::{best_effort, remove_side_files};
+use super::{Folder, owner, read_summary};
+use crate::error::{During, if_there};
+use crate::{Error, Result};
+
+const HEARTBEAT: Duration = Duration::from_secs(30);
+/// It leaves room for missed heartbeats, and for clocks that differ between hosts.
+const EXPIRY: Duration = Duration::from_secs(300);
+/// A tombstone that stays beside the root for this long is that of a deletion that was killed.
+const LONGEST_DECISION: Duration = Duration::from_secs(5);
+
+/// A name for a new hold of this process.
+pub fn new_holder() -> Result<Holder> {
+    Ok(Holder { owner: owner::this_process(), nonce: owner::random()? as u64 })
+}
+
+/// Whether this is the hold of a reader that has died.
+pub(crate) fn is_expired(store: &dyn ReadStore, file: &SideFile) -> bool {
+    matches!(file.kind, SideKind::Hold(holder)
+        if owner::has_ended(holder.owner) || owner::is_older_than(store, &file.name, EXPIRY))
+}
+
+pub(crate) fn is_held(store: &dyn ReadStore, folder: &Folder, id: SaveId) -> bool {
+    let is_hold = |file: &&SideFile| file.id == id && matches!(file.kind, SideKind::Hold(_));
+    folder.side.iter().filter(is_hold).any(|file| !is_expired(store, file))
+}
+
+/// It ends with [`release`](Self::release). One that is only dropped expires.
+pub struct Hold {
+    store: Arc<dyn Store>,
+    file: SideFile,
+    _heartbeat: Sender<()>,
+}
+
+impl Hold {
+    /// Fails with `NotFound` if the checkpoint is gone, or retention got to it first.
+    pub fn take(store: Arc<dyn Store>) -> Result<Self> {
+        let file = SideFile::hold(read_summary(&*store)?.id, new_holder()?);
+        let _heartbeat = owner::heartbeat(Arc::clone(&store), file.name.clone(), HEARTBEAT)?;
+        // A reader that may not write must find that out soon.
+        let put = Stop::briefly(|| if_there(store.put(&file.name, &[])));
+        put.during("create", &*store, &file.name)?;
+        let hold = Self { store, file, _heartbeat };
+        match hold.confirm() {
+            Ok(()) => Ok(hold),
+            Err(error) => {
+                hold.release();
+                Err(error)
+            }
+        }
+    }
+
+    /// Waits for a deletion that has begun to see this hold and give up, or to go through.
+    fn confirm(&self) -> Result<()> {
+        let (store, id, began) = (&*self.store, self.file.id, Instant::now());
+        loop {
+            let folder = Folder::list(store)?.unwrap_or_default();
+            if read_summary(store)?.id != id {
+                return Err(Error::NotFound("the checkpoint has been replaced".into()));
+            }
+            let is_contested = folder.ours.contains(&FileName::Discarded { id });
+            if !is_contested || began.elapsed() > LONGEST_DECISION {
+                let expired = folder.side.iter().filter(|file| is_expired(store, file));
+                best_effort(remove_side_files(store, expired));
+                return Ok(());
+            }
+            std::thread::sleep(Duration::from_millis(2) + began.elapsed() / 4);
+        }
+    }
+
+    pub fn release(self) {
+        let store = &*self.store;
+        Stop::briefly(|| {
+            best_effort(remove_side_files(store, [&self.file].into_iter()));
+            // This file may have been all that kept a deleted step's folder.
+            if store.capabilities().has_exact_listings {
+                let _ = store.remove_folder();
+            }
+        });
+    }
+}

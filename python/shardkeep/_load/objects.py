@@ -1,0 +1,174 @@
+"""Loads the stateful objects in `like`: fits each to its stored state, and sets it at the end."""
+
+import collections
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from shardkeep._distributed.group import ProcessGroup
+from shardkeep._load import stored
+from shardkeep._records import Entry, NodeKind
+from shardkeep._tree import named, pytrees, stateful
+from shardkeep._tree.leaves import is_placeholder
+from shardkeep._tree.pytrees import Branch, Flattened, KeyPath
+
+_SEQUENCES = {NodeKind.LIST: list, NodeKind.TUPLE: tuple}
+_MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
+
+
+class AsStored:
+    """A leaf of `like` that takes whatever is stored, on the host and in its own dtype."""
+
+
+class _Object(NamedTuple):
+    itself: Any
+    methods: stateful.Accessors
+    # From before the load.
+    state: Any
+
+
+class _Node(NamedTuple):
+    kind: NodeKind
+    content: Any
+    children: dict[Any, "_Node"]
+
+
+class Like:
+    """The argument `like`, with each stateful object standing for its state.
+
+    A state may change its form as a run goes on: a buffer fills, or None gives way to a number. So
+    the stored state decides the form. The object's present one only lends shardings and types to
+    the leaves and containers that both have.
+    """
+
+    def __init__(self, tree: Any) -> None:
+        self._tree = tree
+        self._objects: dict[KeyPath, _Object] = {}
+        # With the objects' present states.
+        self.flat = Flattened(tree, self._take_state)
+        self._loaded: list[tuple[_Object, Any]] = []
+        # For the checkpoint that is being read: the objects that it has a state for, and those that
+        # stay as they are.
+        self._found: dict[KeyPath, _Object] = {}
+        self._left: dict[KeyPath, _Object] = {}
+
+    def fitted_to(self, entries: Sequence[Entry], group: ProcessGroup) -> Flattened:
+        """The tree, with each state in the form that the checkpoint has for it."""
+        if not self._objects:
+            return self.flat
+        nodes = _index(entries, pytrees.per_process_paths(self.flat), group)
+        self._found, self._left = {}, {}
+        # The stored node for each path within a state that is being fitted.
+        inside: dict[KeyPath, _Node] = {}
+
+        def fit(path: KeyPath, node: Any) -> Any:
+            parent = inside.get(path[:-1]) if path else None
+            saved = None if parent is None else _child(parent, path[-1])
+            found = self._objects.get(path)
+            if found is not None and found.itself is node:
+                saved = _find(nodes, path)
+                if saved is not None and _is_stored_by_fields(found, saved):
+                    return node
+                if saved is None or saved.kind is NodeKind.PLACEHOLDER:
+                    self._left[path] = found
+                    # Without a placeholder, the leaves of its state are reported as missing.
+                    return found.state if saved is None else None
+                self._found[path], node = found, found.state
+            if saved is None:
+                return node
+            inside[path] = saved
+            return _in_form_of(saved, node)
+
+        return Flattened(self._tree, fit)
+
+    def rebuild(self, fitted: Flattened, leaves: Iterator[Any]) -> Any:
+        """The result of the load. Its objects are `like`'s own, and are not set yet."""
+        self._loaded = []
+
+        def put_object_back(path: KeyPath, built: Any) -> Any:
+            if (found := self._found.get(path)) is not None:
+                self._loaded.append((found, built))
+                return found.itself
+            return self._left[path].itself if path in self._left else built
+
+        return fitted.rebuild(leaves, put_object_back if self._objects else None)
+
+    def set_objects(self) -> None:
+        """If one refuses its state, all get their earlier states back, as far as they take them."""
+        touched = []
+        try:
+            for found, state in self._loaded:
+                touched.append(found)
+                found.methods.set(state)
+        except BaseException:
+            for found in reversed(touched):
+                with contextlib.suppress(Exception):
+                    found.methods.set(found.state)
+            raise
+
+    def _take_state(self, path: KeyPath, node: Any) -> Any:
+        if pytrees.is_ordinary(node) or (methods := stateful.accessors(node)) is None:
+            return node
+        # An object may hand out the very containers that it will change when it is set.
+        state = Flattened(methods.get())
+        leaves = (leaf for _, leaf in state.nodes if type(leaf) is not Branch)
+        self._objects[path] = _Object(node, methods, state.rebuild(leaves))
+        return self._objects[path].state
+
+
+def _index(entries: Sequence[Entry], private: list[KeyPath], group: ProcessGroup) -> _Node:
+    nodes: dict[KeyPath, _Node] = {}
+    for path, kind, content in stored.own_nodes(entries, private, group):
+        nodes[path] = _Node(kind, content, {})
+        if path:
+            nodes[path[:-1]].children[path[-1]] = nodes[path]
+    return nodes[()]
+
+
+def _child(node: _Node, key: Any) -> _Node | None:
+    """Other formats turn numbers into strings where they are keys."""
+    return node.children.get(key) or node.children.get(str(key))
+
+
+def _find(root: _Node, path: KeyPath) -> _Node | None:
+    node: _Node | None = root
+    for key in path:
+        node = None if node is None else _child(node, key)
+    return node
+
+
+def _is_stored_by_fields(found: _Object, saved: _Node) -> bool:
+    """Earlier releases stored a dataclass as its fields, whatever methods it had."""
+    if not dataclasses.is_dataclass(found.itself) or saved.kind is not NodeKind.DICT:
+        return False
+    fields, state = pytrees.open_node(found.itself), pytrees.open_node(found.state)
+    keys = set(saved.children)
+    return (
+        fields is not None and set(fields.keys) == keys and (not state or set(state.keys) != keys)
+    )
+
+
+def _in_form_of(saved: _Node, present: Any) -> Any:
+    """One level of a state to load into, with as much of the `present` one as fits."""
+    if saved.kind is NodeKind.PLACEHOLDER:
+        return present if is_placeholder(present) else None
+    if saved.kind is NodeKind.VALUE and saved.content is None:
+        return None
+    if saved.kind not in pytrees.CONTAINERS:
+        is_device_array = pytrees.is_jax_array(present) and saved.kind is NodeKind.ARRAY
+        return present if is_device_array or named.is_named(present) else AsStored()
+
+    branch = pytrees.open_node(present)
+    own = {} if branch is None else dict(zip(branch.keys, branch.children, strict=True))
+    if branch is not None and type(present) not in _MAPPINGS:
+        has_same_keys = set(map(str, own)) == set(map(str, saved.children))
+        if branch.kind is NodeKind.PER_PROCESS or (has_same_keys and saved.kind is NodeKind.DICT):
+            return present
+    if saved.kind is not NodeKind.DICT:
+        return _SEQUENCES.get(saved.kind, list)(map(own.get, saved.children))
+    mapping = copy.copy(present) if type(present) in _MAPPINGS else {}
+    mapping.clear()
+    mapping.update((key, own.get(key)) for key in saved.children)
+    return mapping

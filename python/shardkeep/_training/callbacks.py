@@ -1,0 +1,56 @@
+"""Runs the user's code in background threads, and keeps its errors for the loop's thread."""
+
+import collections
+import concurrent.futures
+import threading
+from collections.abc import Callable
+from typing import TypeAlias
+
+from shardkeep import _threads
+from shardkeep._errors import log
+from shardkeep._save.api import SaveReport
+
+OnSave: TypeAlias = Callable[[int, SaveReport], object]
+
+
+class Callbacks:
+    """Calls `on_save`, and holds what it or a retention policy has raised."""
+
+    def __init__(self, on_save: OnSave | None) -> None:
+        self._on_save = on_save
+        # Oldest first. Any thread appends, and the loop's thread takes them out.
+        self.errors = collections.deque[BaseException]()
+        self._thread: int | None = None
+
+    @property
+    def is_running_here(self) -> bool:
+        """Whether the caller is `on_save` itself, which must not wait for its own end."""
+        return self._thread == threading.get_ident()
+
+    def keep_error(self, error: BaseException, origin: str) -> None:
+        """It is logged too, since the program may never make another call."""
+        log.error("%s failed. %s: %s", origin, type(error).__name__, error)
+        error.add_note(f"{origin} raised this in the background.")
+        self.errors.append(error)
+
+    def after(self, step: int, saving: _threads.Future[SaveReport]) -> _threads.Future[SaveReport]:
+        """A future with the outcome of `saving`, which is done once `on_save` has run too."""
+        if (on_save := self._on_save) is None:
+            return saving
+        reported = _threads.Future[SaveReport]()
+
+        def report(ended: concurrent.futures.Future[SaveReport]) -> None:
+            if (failure := ended.exception()) is not None:
+                reported.set_exception(failure)
+                return
+            try:
+                self._thread = threading.get_ident()
+                on_save(step, ended.result())
+            except BaseException as error:
+                self.keep_error(error, f"on_save for step {step}")
+            finally:
+                self._thread = None
+                reported.set_result(ended.result())
+
+        saving.add_done_callback(report)
+        return reported

@@ -1,0 +1,52 @@
+"""Loads a run's latest step, while another job may be saving and deleting steps."""
+
+import contextlib
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from shardkeep import _arguments, _engine
+from shardkeep._distributed.operation import Operation
+from shardkeep._errors import CorruptError, NotFoundError, PeerError
+from shardkeep._load import api as load_api
+from shardkeep._training import resume
+from shardkeep._training.follower import Holder
+from shardkeep._training.steps.place import Place, SavedStep, StepCopy
+
+
+def load_latest(
+    place: Place,
+    list_steps: Callable[[], Sequence[SavedStep]],
+    like: Any,
+    options: load_api.Options,
+) -> Any:
+    """Starts again whenever the step is deleted during the load. The primary chooses for all."""
+    group, holder = load_api.callers(like, options), Holder(place)
+    # The step that the last attempt did not find.
+    lost: int | None = None
+
+    def choose(_: list[bytes]) -> bytes:
+        steps = list_steps()
+        if steps and lost is not None:
+            # Otherwise a run that saves faster than this loads would always be ahead.
+            holder.take(steps[-1])
+        return json.dumps(steps[-1].number if steps else None).encode()
+
+    kind, timeout = "load of the latest step", _arguments.seconds(options.timeout)
+    with (
+        Operation(kind, group, subject=place.name, timeout=timeout) as operation,
+        contextlib.ExitStack() as stack,
+    ):
+        stack.callback(holder.release)
+        while (step := json.loads(operation.decide("choose", b"", choose))) is not None:
+            try:
+                if group.size > 1:
+                    return resume.load_copy(group, place, StepCopy(step), like, options)
+                with place.reading(StepCopy(step)) as path:
+                    return load_api.run(path, like, options)
+            except (CorruptError, NotFoundError, PeerError) as error:
+                _, is_gone = resume.agree_on_cause(operation, error)
+                if not is_gone or step == lost:
+                    raise
+                lost = step
+    raise NotFoundError(f"{_engine.printable(place.name)} has no steps")

@@ -1,0 +1,49 @@
+"""Reads what policies go by: each step's time and metrics."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shardkeep import _engine
+from shardkeep._records import Standing, StepSummary
+from shardkeep._training import policies
+from shardkeep._training.steps.place import SavedStep
+
+
+class Reading(NamedTuple):
+    """One step, as it was when it was read."""
+
+    step: policies.Step
+    save_id: str
+    # None if its side files were not looked at.
+    standing: Standing | None
+
+
+class Summaries:
+    """Reads each root once. Side files change, so they are read whenever they are wanted."""
+
+    def __init__(self) -> None:
+        self._roots: dict[int, StepSummary] = {}
+
+    def forget(self, step: int) -> None:
+        self._roots.pop(step, None)
+
+    def read(self, steps: Sequence[SavedStep], *, side_files: bool) -> list[Reading]:
+        """Leaves out a step that is gone, or whose root or added metrics cannot be decoded."""
+        paths = {step.number: step.root_in for step in steps if step.root_in is not None}
+        unread = [number for number in paths if number not in self._roots]
+        read = _engine.summarize_steps([paths[number] for number in unread])
+        known = self._roots | dict(zip(unread, read, strict=True))
+        self._roots = roots = {number: root for number in paths if (root := known[number])}
+        if not side_files:
+            return [_reading(number, root, None) for number, root in roots.items()]
+        standings = _engine.read_standings([(paths[n], root.save_id) for n, root in roots.items()])
+        return [
+            _reading(number, root, standing)
+            for (number, root), standing in zip(roots.items(), standings, strict=True)
+            if standing is not None
+        ]
+
+
+def _reading(number: int, root: StepSummary, standing: Standing | None) -> Reading:
+    metrics = root.metrics | (standing.added_metrics if standing else {})
+    return Reading(policies.Step(number, root.created, metrics), root.save_id, standing)

@@ -1,0 +1,16 @@
+import pytest
+
+from tests.support.runs import Where
+
+
+@pytest.fixture(params=["folder", "bucket", "tiers"])
+def where(request, path):
+    """An empty run, in each kind of place."""
+    if request.param == "folder":
+        return Where(str(path), {})
+    if request.param == "bucket":
+        s3 = request.getfixturevalue("s3")
+        return Where(s3 / "run", {"storage_options": s3.options})
+    service = request.getfixturevalue("service")
+    service.start()
+    return Where("run", {"tiers": service.url})

@@ -1,0 +1,202 @@
+"""`follow`, `add_metrics` and `best_step`, beside a trainer that deletes steps."""
+
+import concurrent.futures
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+import shardkeep as sk
+from shardkeep._load import api as load_api
+from shardkeep._training.steps.folder import FolderPlace
+from tests.support import scripts
+from tests.support.oracle import assert_same, flip
+from tests.support.runs import run, state
+
+
+def test_an_evaluators_scores_drive_best_and_its_step_is_spared_meanwhile(where):
+    evaluator, scores, seen = where.open(), {1: 3, 3: 1, 5: 2}, []
+    with where.open(keep=sk.Best(1, "val")) as trainer:
+        assert evaluator.best_step("val") is None
+        trainer.save(1, state(1)).result()
+        for step in evaluator.follow(timeout=0):
+            seen.append(step)
+            if step < 5:
+                trainer.save(step + 1, state(step + 1))
+                trainer.save(step + 2, state(step + 2))
+            assert step in trainer.steps() and step + 1 not in trainer.steps()
+            assert_same(evaluator.load(step), state(step))
+            evaluator.add_metrics(step, {"val": scores[step]})
+        assert seen == [1, 3, 5]
+        assert (evaluator.best_step("val"), trainer.best_step("val", "max")) == (3, 1)
+        trainer.save(6, state(6))
+        assert trainer.steps() == [3, 6]
+    assert list(evaluator.follow(after=3, timeout=0.01)) == [6]
+    with pytest.raises(sk.NotFoundError):
+        evaluator.add_metrics(5, {"val": 0})
+
+
+def test_metrics_from_many_writers_are_all_kept_and_the_later_value_counts(where):
+    with where.open() as ckpt:
+        ckpt.save(1, 1, metrics={"loss": 1, "kept": True})
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: where.open().add_metrics(1, {f"m{n}": n}), range(4)))
+    for value in (2, float("inf"), 2):
+        ckpt.add_metrics(1, {"loss": value})
+    assert ckpt.metrics(1) == {"loss": 2, "kept": True, "m0": 0, "m1": 1, "m2": 2, "m3": 3}
+    with pytest.raises(sk.UnsupportedError, match="metrics/loss"):
+        ckpt.add_metrics(1, {"new": 1, "loss": [1]})
+
+
+def test_added_metrics_leave_the_root_alone_and_go_where_their_save_goes(path, tmp_path):
+    run(path, [1, 2])
+    ckpt, root = sk.Checkpointer(path), (path / "1/root.shardkeep").read_bytes()
+    for step in (1, 2):
+        ckpt.add_metrics(step, {"val": step})
+    assert (path / "1/root.shardkeep").read_bytes() == root
+    shutil.copytree(path / "1", tmp_path / "copy")
+    sk.convert(path / "1", tmp_path / "converted")
+    for copy in "copy", "converted":
+        assert sk.describe(tmp_path / copy).metrics == {"val": 1}
+    sk.save(path / "1", 0, overwrite=True)
+    assert (ckpt.metrics(1), list(path.glob("1/*.metrics"))) == ({}, [])
+    ckpt.delete(2)
+    assert os.listdir(path) == ["1"]
+
+
+def test_damaged_metrics_are_reported_and_cost_no_step(path):
+    run(path, [1])
+    sk.Checkpointer(path).add_metrics(1, {"val": 0})
+    flip(next(path.glob("1/*.metrics")), 50)
+    with pytest.raises(sk.CorruptError, match=r"\.metrics fails its checksum"):
+        sk.verify(path / "1")
+    assert_same(sk.load(path / "1"), state(1))
+    assert run(path, [2, 3], keep=sk.Best(1, "val")) == [1, 3]
+
+
+def test_a_score_that_arrives_during_a_pass_saves_its_step(path, monkeypatch):
+    delete = FolderPlace.delete
+
+    def score_first(place, step, *arguments, **keywords):
+        sk.Checkpointer(path).add_metrics(step, {"val": 0})
+        return delete(place, step, *arguments, **keywords)
+
+    monkeypatch.setattr(FolderPlace, "delete", score_first)
+    assert run(path, [1, 2], keep=sk.Best(1, "val")) == [1, 2]
+
+
+def test_a_step_from_before_a_restart_is_ranked_once_it_has_a_score(path):
+    run(path, [1, 2])
+    with sk.Checkpointer(path, keep=sk.Best(1, "val")) as ckpt:
+        ckpt.save(3, 3)
+        assert ckpt.steps() == [1, 2, 3]
+        for step in (1, 2):
+            ckpt.add_metrics(step, {"val": step})
+        ckpt.save(4, 4)
+        assert ckpt.steps() == [1, 4]
+
+
+def test_a_hold_ends_with_its_process(where):
+    code = f"""
+        for step in sk.Checkpointer({where.directory!r}, **{where.options!r}).follow():
+            print(step)
+            input()
+    """
+    with scripts.start(code, stdin=-1) as follower, where.open(keep=sk.Last(1)) as ckpt:
+        ckpt.save(1, 1)
+        assert follower.stdout.readline() == "1\n"
+        ckpt.save(2, 2)
+        assert ckpt.steps() == [1, 2]
+        follower.kill()
+        follower.wait()
+        ckpt.save(3, 3)
+        assert ckpt.steps() == [3]
+
+
+def test_another_hosts_hold_expires_and_a_break_releases_ours(path):
+    run(path, [1])
+    for _ in sk.Checkpointer(path).follow():
+        (ours,) = path.glob("1/*.hold")
+        break
+    assert not ours.exists()
+    theirs = ours.with_name(f"{ours.name[:32]}-{1:016x}-1-{0:016x}.hold")
+    theirs.touch()
+    assert run(path, [2], keep=sk.Last(1)) == [1, 2]
+    os.utime(theirs, (0, 0))
+    assert run(path, [3], keep=sk.Last(1)) == [3]
+    assert os.listdir(path) == ["3"]
+
+
+@pytest.mark.parametrize("method", ["load", "restore_or"])
+def test_loading_the_latest_starts_again_if_it_is_deleted(where, monkeypatch, method):
+    trainer, load = where.open(), load_api._load
+    trainer.save(0, state(0)).result()
+
+    def overtaken(*arguments):
+        if (step := trainer.latest_step()) < 2:
+            trainer.save(step + 1, state(step + 1))
+            trainer.delete(step)
+        return load(*arguments)
+
+    monkeypatch.setattr(load_api, "_load", overtaken)
+    loaded = getattr(where.open(), method)(like=state(9))
+    assert_same(loaded, state(2) if method == "load" else (state(2), 2))
+
+
+def test_processes_follow_score_and_roll_back_together(job, path):
+    def work(rank, path):
+        if rank == 0:
+            return None
+        random, reports = np.random.RandomState(rank), []
+        tree = {"random": sk.PerProcess(random)}
+        options = {"processes": [1, 2, 3], "on_save": lambda step, _: reports.append(step)}
+        with sk.Checkpointer(path, **options) as ckpt:
+            draws = {}
+            for step in (1, 2, 3, 4):
+                ckpt.save(step, tree)
+                draws[step] = random.normal()
+            for step in ckpt.follow(timeout=0.1):
+                ckpt.load(step, tree)
+                assert random.normal() == draws[step]
+                ckpt.add_metrics(step, {"val": abs(step - 2)})
+            with pytest.raises(sk.NotFoundError):
+                ckpt.rollback(7)
+            with pytest.raises(sk.MismatchError, match="different calls"):
+                ckpt.delete(rank)
+            with pytest.raises(sk.AlreadyExistsError, match="rollback"):
+                ckpt.save(4, tree)
+            ckpt.delete(1)
+            ckpt.rollback(3)
+            ckpt.load(like=tree)
+            assert random.normal() == draws[3]
+            ckpt.save(4, tree)
+            return ckpt.steps(), ckpt.best_step("val"), reports
+
+    assert job.run(work, path) == [None] + [([2, 3, 4], 2, [1, 2, 3, 4, 4])] * 3
+
+    random = np.random.RandomState(0)
+    like = {"random": sk.PerProcess(random)}
+    with pytest.raises(sk.MismatchError, match=r'saved by 3 processes.*missing="keep"'):
+        sk.Checkpointer(path).restore_or(like)
+    with pytest.warns(RuntimeWarning, match="saved by 3 processes, and loaded by 1"):
+        assert sk.Checkpointer(path).restore_or(like, missing="keep") == (like, 4)
+    assert random.normal() == np.random.RandomState(0).normal()
+
+
+def test_an_error_of_on_save_in_one_process_leaves_the_others_in_step(job, path):
+    def work(rank, path):
+        def on_save(step, report):
+            if (rank, step) == (2, 1):
+                raise KeyError("upload")
+
+        failures = 0
+        with sk.Checkpointer(path, on_save=on_save) as ckpt:
+            for step in (1, 2, 3):
+                try:
+                    ckpt.maybe_save(step, step)
+                except KeyError:
+                    failures += 1
+            return ckpt.steps(), failures
+
+    assert job.run(work, path) == [([1, 2, 3], int(rank == 2)) for rank in range(4)]
