@@ -3,7 +3,7 @@
 use std::io::Cursor;
 
 use shardkeep::engine::array::{DType, byte_size};
-use shardkeep::engine::format::codec::{Codec, Decoder, Encoder, OVERHEAD};
+use shardkeep::engine::format::codec::{Codec, Decoder, Encoder, OVERHEAD, Sample, patch};
 use shardkeep::engine::format::native::{AddedMetrics, FileName, Index, Root, SideFile, Summary};
 use shardkeep::engine::format::ocdbt::{self, History, Manifest, Node, Reference};
 use shardkeep::engine::format::zarr::{Inflater, Metadata, Version};
@@ -94,9 +94,12 @@ fn index(bytes: &[u8]) -> Option<()> {
 /// A codec, the decoded length in two bytes, and the stored bytes.
 fn tile(bytes: &[u8]) -> Option<()> {
     let (&[codec, low, high], stored) = bytes.split_first_chunk()?;
-    let codec = [Codec::Raw, Codec::Repeat, Codec::Planes][usize::from(codec) % 3];
+    let codec = Codec::ALL[usize::from(codec) % Codec::ALL.len()];
     let mut decoder = Decoder::default();
     let [mut tile, mut again] = [0, 255].map(|x| vec![x; u16::from_le_bytes([low, high]).into()]);
+    if codec == Codec::Patch {
+        return patched(stored, &tile);
+    }
     decoder.decode(codec, stored, &mut tile).ok()?;
     decoder.decode(codec, stored, &mut again).unwrap();
     assert!(tile == again, "a byte of the tile was left as it was");
@@ -109,6 +112,23 @@ fn tile(bytes: &[u8]) -> Option<()> {
         decoder.decode(Codec::Planes, &stored[..length], &mut again).unwrap();
         assert!(tile == again);
     }
+    let window = Sample::of(&tile, dtype).window;
+    if let Some(length) = window.and_then(|window| window.encode(&tile, &mut stored)) {
+        let mut again = vec![255; tile.len()];
+        decoder.decode(Codec::Window, &stored[..length], &mut again).unwrap();
+        assert!(tile == again);
+    }
+    Some(())
+}
+
+/// A patch without its hash. Whatever it makes of `base`, the encoder must be able to make too.
+fn patched(changes: &[u8], base: &[u8]) -> Option<()> {
+    let (mut tile, mut again) = (base.to_vec(), base.to_vec());
+    patch::apply(&seal::patch(changes), &mut tile).ok()?;
+    let mut stored = vec![0; 3 * base.len() + 64];
+    let length = patch::encode(base, &tile, changes[0].into(), &mut stored).unwrap();
+    patch::apply(&stored[..length], &mut again).unwrap();
+    assert!(tile == again);
     Some(())
 }
 

@@ -8,6 +8,10 @@ pub fn root(body: &[u8]) -> Vec<u8> {
     [format!("shardkeep {}\n", Hash::of(body)).as_bytes(), body].concat()
 }
 
+pub fn patch(changes: &[u8]) -> Vec<u8> {
+    [changes, &Hash::of(changes).0.to_le_bytes()].concat()
+}
+
 fn number(bytes: &[u8], at: usize) -> Option<usize> {
     Some(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?) as usize)
 }

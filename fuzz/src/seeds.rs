@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde_json::json;
 use shardkeep::engine::array::{DType, Region, View};
-use shardkeep::engine::format::codec::{Encoder, OVERHEAD};
+use shardkeep::engine::format::codec::{Encoder, OVERHEAD, Sample};
 use shardkeep::engine::format::native::ROOT;
 use shardkeep::engine::format::ocdbt::{self, Config, History, NewFile, Value, encode_tree};
 use shardkeep::engine::format::zarr::{ChunkEncoder, Effort, Elements, Metadata, Version};
@@ -17,7 +17,8 @@ use super::seal;
 
 /// Inputs of the target `folder`.
 pub fn folders(golden: &Path) -> Vec<Vec<u8>> {
-    let paths = ["v1/0", "orbax/0.4.8/aggregated", "orbax/0.6.4/files", "orbax/0.11.5/run/7"];
+    let paths =
+        ["v1/0", "v2/2", "orbax/0.4.8/aggregated", "orbax/0.6.4/files", "orbax/0.11.5/run/7"];
     let mut folders = Vec::from(paths.map(|path| files_in(&golden.join(path), "")));
     folders.extend(zarr_documents().map(zarr));
     folders.push(database(zarr(zarr_documents().next().unwrap())));
@@ -39,6 +40,7 @@ pub fn folders(golden: &Path) -> Vec<Vec<u8>> {
 pub fn parsers(folders: &[Vec<u8>]) -> Vec<Vec<u8>> {
     let lenient_json = br#"[NaN, -Infinity, 1180591620717411303425, {"\"": 1e3}]"#;
     let mut parts = vec![tile(), lenient_json.into(), b"\x93NUMPY\x01\0".into()];
+    parts.extend([window(), PATCH.into()]);
     parts.push(br#"{"metrics": {"loss": 0.25, "count": 12, "big": {"int": "0x1f"}}}"#.into());
     for end in ["7-00000000000000ab.metrics", "00000000000000cd-12-00000000000000ef.hold"] {
         parts.push(format!("{:032x}-{end}", 0x1234).into());
@@ -70,6 +72,17 @@ fn files_in(folder: &Path, prefix: &str) -> Files {
     }
     files.sort();
     files
+}
+
+/// The codec, a tile of 600 bytes, and two changes to words of two bytes.
+const PATCH: &[u8] = &[4, 0x58, 2, 2, 1, 6, 0xc8, 1, 1];
+
+fn window() -> Vec<u8> {
+    let word = |i: u16| if i.is_multiple_of(50) { i } else { 0x3c00 + i * 37 % 0x300 };
+    let tile: Vec<_> = (0..1030).map(word).flat_map(u16::to_le_bytes).collect();
+    let (window, mut stored) = (Sample::of(&tile, DType::BFloat16).window.unwrap(), tile.clone());
+    let length = window.encode(&tile, &mut stored).unwrap();
+    [&[3][..], &(tile.len() as u16).to_le_bytes(), &stored[..length]].concat()
 }
 
 fn tile() -> Vec<u8> {

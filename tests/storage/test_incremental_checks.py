@@ -4,7 +4,7 @@ import pytest
 
 import shardkeep as sk
 from tests.support import buckets
-from tests.support.oracle import assert_same, flip, largest_pack, noise
+from tests.support.oracle import assert_same, flip, largest_pack, noise, scatter, weights
 from tests.support.proxy import Proxy
 
 TREE = [noise((16_384,), seed=i) for i in range(72)]
@@ -54,3 +54,24 @@ def test_a_save_reads_back_a_ninth_of_what_its_process_has_loaded(s3, tmp_path):
         assert 0.1 < share_read("a", base="loaded") < 0.16
         assert 0.1 < share_read("b", base="a") < 0.16
         assert 1 <= share_read("c", base="unknown") < 1.05
+
+
+def test_a_bucket_takes_patches_and_is_not_read_for_dense_changes(s3):
+    before = [weights((65_536,), seed=i) for i in range(12)]
+    after = [scatter(array, 0.01) for array in before]
+    full, requests = s3.save("0", before), []
+
+    def count(proxy, request):
+        if request.method == "GET" and request.path.endswith(".pack"):
+            requests.append(request)
+        return proxy.forward(request)
+
+    with Proxy(s3.endpoint) as proxy:
+        proxy.rule, watched = count, s3.behind(proxy)
+        watched.save("base", before)
+        watched.save("dense", [-array for array in before], base=watched / "base")
+        assert not requests
+        assert s3.save("1", after, base=s3 / "0").written_bytes < 0.03 * full.written_bytes
+        assert_same(watched.load("1"), after)
+        # The patches of one read are fetched together.
+        assert len(requests) <= 6

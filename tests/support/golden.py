@@ -6,6 +6,7 @@
 import sys
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 
 import shardkeep as sk
@@ -46,6 +47,23 @@ def plain():
     }
 
 
+def trained(step):
+    """Steps 1 and 2, from version 2 on: floats with a few outliers, and then sparse changes."""
+    count = 2107
+    ramp = (np.arange(count) * 7919 % 1999 - 999) / 4096
+    tree = {
+        "bfloat16": ramp.astype(ml_dtypes.bfloat16),
+        "float16": ramp.astype(np.float16),
+        "float32": (ramp / 3).astype(np.float32),
+        "int64": np.arange(600, dtype=np.int64) ** 5,
+        "uint8": (np.arange(2 * count) % 251).astype(np.uint8),
+    }
+    if step == 2:
+        for array in tree.values():
+            array[[0, 1, 300, -1]] = [1, 0, 100, 2]
+    return tree
+
+
 def write(rank, folder):
     import jax
 
@@ -57,6 +75,8 @@ def write(rank, folder):
     tree["own"] = sk.PerProcess(tree["own"][rank])
     with sk.Checkpointer(folder, compression="float") as ckpt:
         ckpt.save(0, tree, metrics=METRICS, metadata=METADATA)
+    sk.save(folder / "1", trained(1))
+    sk.save(folder / "2", trained(2), base=folder / "1")
 
 
 if __name__ == "__main__":

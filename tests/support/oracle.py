@@ -37,6 +37,15 @@ def weights(shape, dtype=np.float32, seed=0):
     return (np.random.default_rng(seed).standard_normal(shape, np.float32) * 0.02).astype(dtype)
 
 
+def scatter(array, share, seed=0):
+    """A copy in which a random `share` of the elements have a low bit flipped, and their sign."""
+    words = array.copy().reshape(-1).view(np.uint8).reshape(array.size, -1)
+    chosen = np.random.default_rng(seed).choice(array.size, round(share * array.size), False)
+    words[chosen, 0] ^= 1
+    words[chosen, -1] ^= 0x80
+    return words.view(array.dtype).reshape(array.shape)
+
+
 def sharded(spec=(), shape=(8,), names=("x", "y", "z"), **options):
     import jax
 

@@ -81,6 +81,7 @@ fn plan_and_index(plan: &Plan) -> Outcome<(Vec<u8>, u64)> {
             padding: 0,
             codec: Codec::Raw,
             hash: Hash(0),
+            sketch: Default::default(),
         });
         offset += u64::from(length);
     }

@@ -257,7 +257,7 @@ fn a_newer_format_is_unsupported_and_not_corrupt() {
         .unwrap();
     match shardkeep::load(folder.path(), &LoadOptions::default()) {
         Err(Error::Unsupported(message)) => {
-            assert!(message.contains("format version 2"), "{message}")
+            assert!(message.contains(&format!("format version {}", VERSION + 1)), "{message}")
         }
         other => panic!("{other:?}"),
     }

@@ -98,7 +98,7 @@ def save(
         tree: Arrays, numbers, strings and bytes, in any containers.
         overwrite: Replace a checkpoint that is there. It stays whole until the new one is.
         metadata: Plain values, which `describe` gives back.
-        compression: "auto" compresses for as long as the storage is slower than the CPU.
+        compression: "auto" compresses as far as saves time, and "float" as far as it can.
         base: An earlier checkpoint whose unchanged data is shared, not written again.
         memory_limit: Bytes of working memory beyond the arrays themselves.
         timeout: Seconds to wait for another process that makes no progress.
@@ -160,7 +160,7 @@ def save_async(
         tree: Arrays, numbers, strings and bytes, in any containers.
         overwrite: Replace a checkpoint that is there. It stays whole until the new one is.
         metadata: Plain values, which `describe` gives back.
-        compression: "auto" compresses for as long as the storage is slower than the CPU.
+        compression: "auto" compresses as far as saves time, and "float" as far as it can.
         base: An earlier checkpoint whose unchanged data is shared, not written again.
         memory_limit: Bytes of working memory beyond the arrays themselves. If copies of the arrays
             need more, this call waits until enough of them are written.

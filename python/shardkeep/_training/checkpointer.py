@@ -77,7 +77,7 @@ class Checkpointer:
         handle_sigterm: Catch SIGTERM, to save before the job ends. False leaves the signal alone.
         overwrite: Replace a step that exists.
         metadata: Plain values to save with each step that is given none of its own.
-        compression: "auto" compresses for as long as the storage is slower than the CPU.
+        compression: "auto" compresses as far as saves time, and "float" as far as it can.
         base: An earlier checkpoint whose unchanged data the steps share.
         memory_limit: Bytes of working memory beyond the arrays themselves, for saves and loads.
         timeout: Seconds to wait for another process that makes no progress.

@@ -1,12 +1,18 @@
 //! How the bytes of one tile are stored.
 
+pub mod patch;
 mod planes;
+mod sampling;
+mod sketch;
 mod transpose;
+mod window;
 
 use shardkeep_array::DType;
+pub use sketch::Sketch;
+pub use window::{Sample, Window, WindowReader};
 
 use crate::FormatError;
-use crate::error::ensure;
+use crate::error::{damaged, ensure};
 
 /// The most that encoding adds to a tile.
 pub const OVERHEAD: usize = planes::HEADER;
@@ -19,6 +25,15 @@ pub enum Codec {
     Repeat = 1,
     /// Byte planes, each entropy-coded where that pays.
     Planes = 2,
+    /// Floats whose exponents are short codes within a [`Window`].
+    Window = 3,
+    /// The [changes](patch) to another tile.
+    Patch = 4,
+}
+
+impl Codec {
+    /// By number.
+    pub const ALL: [Self; 5] = [Self::Raw, Self::Repeat, Self::Planes, Self::Window, Self::Patch];
 }
 
 /// Encodes tiles. It holds scratch memory, so each thread keeps one.
@@ -44,7 +59,7 @@ impl Encoder {
 pub struct Decoder(planes::Decoder);
 
 impl Decoder {
-    /// Fills all of `tile` from `stored`.
+    /// Fills all of `tile` from `stored`, which is not a patch.
     pub fn decode(
         &mut self,
         codec: Codec,
@@ -68,6 +83,12 @@ impl Decoder {
                 }
             }
             Codec::Planes => self.0.decode(stored, tile)?,
+            Codec::Window => {
+                let mut reader = WindowReader::new(stored, tile.len())?;
+                reader.read(tile)?;
+                reader.finish()?;
+            }
+            Codec::Patch => return Err(damaged!("is a patch without a base")),
         }
         Ok(())
     }

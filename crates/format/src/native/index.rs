@@ -2,19 +2,20 @@
 //!
 //! The root has the hash of the header, and the header that of each page of records. So a reader
 //! can trust a few pages without reading the rest.
+//!
+//! A patched tile has two records in one page: that of its base, and then that of its patch.
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::codec::{Codec, OVERHEAD};
+use crate::codec::{Codec, OVERHEAD, Sketch};
 use crate::error::ensure;
 use crate::{FormatError, Hash, limits};
 
 const RECORD: usize = 48;
 const PAGE_ENTRY: usize = 32;
 const RECORDS_PER_PAGE: usize = 512;
-const CODECS: [Codec; 3] = [Codec::Raw, Codec::Repeat, Codec::Planes];
 
 /// What the root says about an index.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -35,13 +36,13 @@ impl IndexRef {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TileKey {
     pub array: u32,
     pub tile: u64,
 }
 
-/// Where one tile is stored.
+/// Where one tile, or one patch, is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Record {
     pub key: TileKey,
@@ -51,8 +52,24 @@ pub struct Record {
     /// Zero bytes after the tile, which align the next write.
     pub padding: u16,
     pub codec: Codec,
-    /// Of the decoded bytes.
+    /// Of the decoded bytes. For a patch, those are its result.
     pub hash: Hash,
+    /// Of the same bytes.
+    pub sketch: Sketch,
+}
+
+impl Record {
+    pub fn is_patch(&self) -> bool {
+        self.codec == Codec::Patch
+    }
+
+    /// Whether `records` are in order, with one whole tile for each key and at most one patch.
+    pub fn are_in_order(records: &[Self]) -> bool {
+        let follows = |a: &Self, b: &Self| {
+            if b.is_patch() { a.key == b.key && !a.is_patch() } else { a.key < b.key }
+        };
+        records.first().is_none_or(|first| !first.is_patch()) && records.is_sorted_by(follows)
+    }
 }
 
 #[derive(Debug)]
@@ -92,21 +109,36 @@ impl Fields<'_> {
         Hash(u128::from_le_bytes(self.take()))
     }
 
-    fn key(&mut self) -> TileKey {
-        TileKey { array: self.u32(), tile: self.u64() }
+    /// A key, and the four bytes after it, which are zero outside a record.
+    fn key(&mut self) -> (TileKey, Sketch) {
+        (TileKey { array: self.u32(), tile: self.u32().into() }, Sketch(self.u32()))
     }
 }
 
-fn put_key(out: &mut Vec<u8>, key: TileKey) {
-    out.extend(key.array.to_le_bytes());
-    out.extend(key.tile.to_le_bytes());
+/// A root with more than [`limits::TILES`] tiles in an array is never written, so their numbers fit.
+fn put_key(out: &mut Vec<u8>, key: TileKey, sketch: Sketch) {
+    out.extend([key.array, key.tile as u32, sketch.0].into_iter().flat_map(u32::to_le_bytes));
+}
+
+/// Cuts sorted records into pages. A page takes one more to keep a patch with its base.
+fn paginate(mut records: &[Record]) -> Vec<&[Record]> {
+    let mut pages = Vec::new();
+    while !records.is_empty() {
+        let count = match records.get(RECORDS_PER_PAGE) {
+            None => records.len(),
+            Some(next) if next.is_patch() => RECORDS_PER_PAGE + 1,
+            Some(_) => RECORDS_PER_PAGE,
+        };
+        pages.extend(records.split_off(..count));
+    }
+    pages
 }
 
 impl Index {
     /// The file that lists `records` in packs of these sizes, and the root's entry for it.
     pub fn encode(packs: &[u64], records: &mut [Record]) -> (Vec<u8>, IndexRef) {
-        records.sort_unstable_by_key(|record| record.key);
-        let pages = records.chunks(RECORDS_PER_PAGE);
+        records.sort_unstable_by_key(|record| (record.key, record.is_patch()));
+        let pages = paginate(records);
         let (mut file, mut body) = (Vec::new(), Vec::with_capacity(records.len() * RECORD));
         file.extend((packs.len() as u32).to_le_bytes());
         file.extend((pages.len() as u32).to_le_bytes());
@@ -114,7 +146,7 @@ impl Index {
         for page in pages {
             let start = body.len();
             for record in page {
-                put_key(&mut body, record.key);
+                put_key(&mut body, record.key, record.sketch);
                 body.extend(record.pack.to_le_bytes());
                 body.extend(record.offset.to_le_bytes());
                 body.extend(record.length.to_le_bytes());
@@ -122,7 +154,7 @@ impl Index {
                 body.extend((record.codec as u16).to_le_bytes());
                 body.extend(record.hash.0.to_le_bytes());
             }
-            put_key(&mut file, page[0].key);
+            put_key(&mut file, page[0].key, Sketch::default());
             file.extend((page.len() as u32).to_le_bytes());
             file.extend(Hash::of(&body[start..]).0.to_le_bytes());
         }
@@ -141,7 +173,7 @@ impl Index {
         ensure!(packs.iter().all(|&size| size <= limits::FILE_BYTES), "has a malformed header");
         let mut end = header.len() as u64;
         let page = |_| {
-            let (first, start) = (fields.key(), end);
+            let ((first, _), start) = (fields.key(), end);
             end = end.saturating_add(u64::from(fields.u32()) * RECORD as u64);
             Page { first, range: start..end, hash: fields.hash() }
         };
@@ -170,14 +202,15 @@ impl Index {
         ensure!(Hash::of(bytes) == self.pages[page].hash, "fails its checksum");
         let records = bytes.as_chunks::<RECORD>().0.iter().map(|bytes| self.record(Fields(bytes)));
         let records: Vec<_> = records.collect::<Result<_, _>>()?;
-        ensure!(records.is_sorted_by(|a, b| a.key < b.key), "has records out of order");
+        ensure!(Record::are_in_order(&records), "has records out of order");
         Ok(records)
     }
 
     fn record(&self, mut fields: Fields<'_>) -> Result<Record, FormatError> {
-        let (key, pack, offset, length) = (fields.key(), fields.u32(), fields.u64(), fields.u32());
+        let (key, sketch) = fields.key();
+        let (pack, offset, length) = (fields.u32(), fields.u64(), fields.u32());
         let padding = u16::from_le_bytes(fields.take());
-        let Some(&codec) = CODECS.get(usize::from(u16::from_le_bytes(fields.take()))) else {
+        let Some(&codec) = Codec::ALL.get(usize::from(u16::from_le_bytes(fields.take()))) else {
             return Err(FormatError::Damaged("names an unknown codec".into()));
         };
         let end = offset.checked_add(u64::from(length) + u64::from(padding));
@@ -186,7 +219,7 @@ impl Index {
             inside && length as usize <= limits::TILE_BYTES + OVERHEAD,
             "points outside its packs"
         );
-        Ok(Record { key, pack, offset, length, padding, codec, hash: fields.hash() })
+        Ok(Record { key, pack, offset, length, padding, codec, hash: fields.hash(), sketch })
     }
 }
 
@@ -197,12 +230,13 @@ mod tests {
     #[test]
     fn each_record_is_found_by_reading_one_page() {
         let record = |i: u64| Record {
+            sketch: Sketch(i as u32),
             key: TileKey { array: (i % 7) as u32, tile: i },
             pack: 1,
             offset: i * 10,
             length: 8,
             padding: 2,
-            codec: CODECS[i as usize % 3],
+            codec: Codec::ALL[i as usize % 4],
             hash: Hash(u128::from(i) << 70),
         };
         let mut records: Vec<_> = (0..1500).map(record).collect();
@@ -214,6 +248,35 @@ mod tests {
             let Range { start, end } = index.page_range(page);
             let found = index.decode_page(page, &file[start as usize..end as usize]).unwrap();
             assert!(found.contains(&wanted));
+        }
+    }
+
+    fn pages_of(codecs: impl Iterator<Item = (u64, Codec)>) -> Result<Vec<usize>, FormatError> {
+        let record = |(tile, codec)| {
+            let (key, hash, sketch) = (TileKey { array: 0, tile }, Hash(0), Sketch(0));
+            Record { key, pack: 0, offset: 0, length: 1, padding: 0, codec, hash, sketch }
+        };
+        let (file, entry) = Index::encode(&[1], &mut Vec::from_iter(codecs.map(record)));
+        let index = Index::decode(&file[..entry.header as usize], &entry)?;
+        let length = |page| {
+            let Range { start, end } = index.page_range(page);
+            Ok(index.decode_page(page, &file[start as usize..end as usize])?.len())
+        };
+        (0..index.page_count()).map(length).collect()
+    }
+
+    #[test]
+    fn a_patch_shares_a_page_with_its_one_base() {
+        let (whole, patch) = (Codec::Raw, Codec::Patch);
+        let patched = (1..300).flat_map(|tile| [(tile, patch), (tile, whole)]);
+        assert_eq!(pages_of(patched.chain([(0, whole)])).unwrap(), [513, 86]);
+        for records in [
+            &[(0, patch)][..],
+            &[(0, whole), (1, patch)],
+            &[(0, whole), (0, whole)],
+            &[(0, whole), (0, patch), (0, patch)],
+        ] {
+            assert!(pages_of(records.iter().copied()).is_err(), "{records:?}");
         }
     }
 }

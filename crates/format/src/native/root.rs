@@ -10,7 +10,7 @@ use crate::error::ensure;
 use crate::{FormatError, Hash, Tree, Value, json, limits, printable};
 
 /// The newest format version that this code reads, and the one that it writes.
-pub const VERSION: u64 = 1;
+pub const VERSION: u64 = 2;
 const MAGIC: &str = "shardkeep ";
 const FIRST_LINE: usize = MAGIC.len() + 32 + 1;
 

@@ -34,10 +34,29 @@ pub(crate) struct DataFile {
 pub(crate) enum Coding {
     /// It is small enough to decode at once.
     Tile(Codec),
+    /// It is such a tile, to which a patch must then be applied.
+    Patched(Codec, Box<Patch>),
     /// It is a chunk of this array, of any size.
     Chunk(Arc<zarr::Metadata>),
     /// It is one element, which fills a region of any size.
     Fill,
+}
+
+/// Where the changes to a block are stored.
+#[derive(Clone, Debug)]
+pub(crate) struct Patch {
+    /// A position in [`Blocks::files`].
+    pub file: usize,
+    pub offset: u64,
+    pub length: u64,
+    /// Zero bytes that follow.
+    pub padding: u16,
+}
+
+impl Patch {
+    pub fn range(&self) -> Range<u64> {
+        self.offset..self.offset + self.length + u64::from(self.padding)
+    }
 }
 
 /// A region of an array, stored as a range of a file.
@@ -60,6 +79,19 @@ pub(crate) struct Block {
 impl Block {
     pub fn range(&self) -> Range<u64> {
         self.offset..self.offset + self.length + u64::from(self.padding)
+    }
+
+    pub fn patch(&self) -> Option<&Patch> {
+        match &self.coding {
+            Coding::Patched(_, patch) => Some(patch),
+            _ => None,
+        }
+    }
+
+    /// Each file that the block needs, with the range of it.
+    pub fn extents(&self) -> impl Iterator<Item = (usize, Range<u64>)> {
+        let patch = self.patch().map(|patch| (patch.file, patch.range()));
+        std::iter::once((self.file, self.range())).chain(patch)
     }
 }
 

@@ -19,9 +19,11 @@ use shardkeep_store::{ReadStore, Reader};
 use super::catalog::{Block, Blocks, Coding, DataFile};
 use super::chunks::ChunkRead;
 use super::contents::Contents;
+use super::patches::PatchReader;
 use super::reading::{ReadBuffers, Reading};
 use super::reads::{Read, plan_reads};
 use super::targets::{BlockOutput, Targets};
+use super::tiles::{FetchedTile, TileDecoder};
 use crate::error::{During, Hint};
 use crate::runtime::ThreadGroup;
 use crate::runtime::fetch::{InMemory, Stream, open_exactly, unless_pointer};
@@ -51,12 +53,13 @@ pub(super) struct Loader<'a> {
 struct OpenFile<'a> {
     file: &'a DataFile,
     reader: Box<dyn Reader>,
+    patches: PatchReader<'a>,
 }
 
-impl Loader<'_> {
+impl<'a> Loader<'a> {
     pub fn run(
         self,
-        found: &mut Blocks,
+        found: &'a mut Blocks,
         mut targets: Targets<'_>,
         reading: &Reading<'_>,
     ) -> Result<Vec<Damage>> {
@@ -85,7 +88,7 @@ impl Loader<'_> {
                 group.check()?;
                 let file = &found.files[read.file];
                 if open.as_ref().is_none_or(|open| !std::ptr::eq(open.file, file)) {
-                    open = self.open(file, read)?;
+                    open = self.open(&found.files, read, read_size)?;
                 }
                 if let Some(open) = &mut open {
                     self.read(read, outputs, open, buffers, read_size, group)?;
@@ -114,7 +117,13 @@ impl Loader<'_> {
         blocks.iter().fold(0, |sum, block| sum.saturating_add(self.decoded_size(block) as u64))
     }
 
-    fn open<'f>(&self, file: &'f DataFile, read: &Read<'_>) -> Result<Option<OpenFile<'f>>> {
+    fn open(
+        &self,
+        files: &'a [DataFile],
+        read: &Read<'_>,
+        read_size: usize,
+    ) -> Result<Option<OpenFile<'a>>> {
+        let file = &files[read.file];
         let reader: Box<dyn Reader> = match &file.content {
             Some(bytes) => Box::new(InMemory(Arc::clone(bytes))),
             None => match open_exactly(self.store, &file.name, file.size)? {
@@ -122,7 +131,8 @@ impl Loader<'_> {
                 Err(why) => return self.unreadable(read.blocks, file, &why).map(|()| None),
             },
         };
-        Ok(Some(OpenFile { file, reader }))
+        let patches = PatchReader::new(self.store, files, read_size / 4);
+        Ok(Some(OpenFile { file, reader, patches }))
     }
 
     fn read(
@@ -144,6 +154,7 @@ impl Loader<'_> {
         let mut first = 0;
         while first < there
             && (self.read_in_place(&mut outputs[first], open)?
+                || self.read_alone(&mut outputs[first], &read.blocks[first..], open, buffers)?
                 || self.stream(&mut outputs[first], open, buffers, read_size, group)?)
         {
             first += 1;
@@ -155,12 +166,11 @@ impl Loader<'_> {
             .reader
             .read(start..end, &mut buffers.fetched)
             .during("read", self.store, &file.name)?;
-        for output in &mut outputs[first..there] {
+        for (at, output) in outputs[first..there].iter_mut().enumerate() {
             let block = output.block();
             let range = block.range();
-            let (stored, padding) = fetched
-                [(range.start - start) as usize..(range.end - start) as usize]
-                .split_at(block.length as usize);
+            let bytes = &fetched[(range.start - start) as usize..(range.end - start) as usize];
+            let stored = &bytes[..block.length as usize];
             match &block.coding {
                 Coding::Fill => output.fill(stored)?,
                 Coding::Chunk(metadata) => {
@@ -168,26 +178,60 @@ impl Loader<'_> {
                     let decoded = buffers.unpacker.unpack(chunk, stored)?;
                     decoded.or_else(|error| self.undecodable(block, open, &error))?;
                 }
-                &Coding::Tile(codec) => {
-                    let size = self.decoded_size(block);
-                    let tile = if codec == Codec::Raw && stored.len() == size {
-                        Some(stored)
-                    } else {
-                        let tile = buffers.decoded.reserve(size).map_err(Error::resources)?;
-                        buffers.decoder.decode(codec, stored, tile).ok().map(|()| &*tile)
-                    };
-                    let is_intact = |tile: &&[u8]| {
-                        block.hash.is_none_or(|hash| hash == Hash::of(tile))
-                            && padding.iter().all(|&byte| byte == 0)
-                    };
-                    match tile.filter(is_intact) {
-                        Some(tile) => output.write(&block.region, tile)?,
-                        None => self.failed_checksum(block, file)?,
-                    }
+                &Coding::Tile(codec) | &Coding::Patched(codec, _) => {
+                    self.decode((codec, bytes), output, &blocks[at..], open, &mut buffers.tiles)?;
                 }
             }
         }
         Ok(())
+    }
+
+    /// Decodes a fetched tile, with its patch. `later` are the blocks of the read from this one on.
+    fn decode(
+        &self,
+        (codec, bytes): (Codec, &[u8]),
+        output: &mut BlockOutput<'_>,
+        later: &[Block],
+        open: &mut OpenFile<'_>,
+        decoder: &mut TileDecoder,
+    ) -> Result<()> {
+        let block = output.block();
+        let patch = block.patch().map(|patch| open.patches.read(patch, later)).transpose()?;
+        let tile = match patch.transpose() {
+            Ok(patch) => FetchedTile { codec, bytes, patch, size: self.decoded_size(block) },
+            Err(damage) => return self.damaged(block, damage),
+        };
+        if decoder.deliver(&tile, output)? {
+            Ok(())
+        } else {
+            self.failed_checksum(block, open.file)
+        }
+    }
+
+    /// Reads and decodes one large tile, if a request costs no more than a copy. Without its
+    /// neighbours, it is still in the processor's cache when it is decoded.
+    fn read_alone(
+        &self,
+        output: &mut BlockOutput<'_>,
+        later: &[Block],
+        open: &mut OpenFile<'_>,
+        buffers: &mut ReadBuffers,
+    ) -> Result<bool> {
+        let block = output.block();
+        let (&Coding::Tile(codec) | &Coding::Patched(codec, _), SMALLEST_IN_PLACE..) =
+            (&block.coding, block.length)
+        else {
+            return Ok(false);
+        };
+        let length = (block.range().end - block.offset) as usize;
+        let scratch =
+            buffers.fetched.reserve(length.max(SMALLEST_READ)).map_err(Error::resources)?;
+        let is_read = open.reader.read_in_place(block.offset, &mut [&mut scratch[..length]]);
+        if !is_read.during("read", self.store, &open.file.name)? {
+            return Ok(false);
+        }
+        self.decode((codec, &scratch[..length]), output, later, open, &mut buffers.tiles)
+            .map(|()| true)
     }
 
     /// Reads a raw block straight into the one target that wants all of it, if that is the faster way.
@@ -212,7 +256,8 @@ impl Loader<'_> {
         Ok(true)
     }
 
-    /// Decodes a chunk while reading it, if it is too large to read at once.
+    /// Decodes a chunk while reading it, if it is too large to read at once or only its start is
+    /// wanted.
     fn stream(
         &self,
         output: &mut BlockOutput<'_>,
@@ -222,11 +267,11 @@ impl Loader<'_> {
         group: &ThreadGroup<'_>,
     ) -> Result<bool> {
         let block = output.block();
-        let (Coding::Chunk(metadata), true) = (&block.coding, block.length > read_size as u64)
-        else {
-            return Ok(false);
-        };
+        let Coding::Chunk(metadata) = &block.coding else { return Ok(false) };
         let chunk = ChunkRead { metadata, output, group };
+        if block.length <= read_size as u64 {
+            return Ok(false);
+        }
         let mut stored =
             Stream::new(&mut *open.reader, &mut buffers.fetched, block.range(), read_size);
         let decoded = buffers.unpacker.unpack(chunk, &mut stored)?;

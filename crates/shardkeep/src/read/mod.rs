@@ -5,13 +5,15 @@ mod chunks;
 mod contents;
 mod format;
 mod loader;
+mod patches;
 mod reading;
 mod reads;
 mod source;
 mod targets;
+mod tiles;
 
 pub use catalog::Split;
-pub(crate) use catalog::{Block, Blocks, Catalog, Coding, DataFile};
+pub(crate) use catalog::{Block, Blocks, Catalog, Coding, DataFile, Patch};
 pub use contents::{Contents, Item};
 pub use format::Format;
 pub(crate) use format::not_written;

@@ -3,18 +3,17 @@
 use std::sync::Arc;
 
 use shardkeep_array::Buffer;
-use shardkeep_format::codec::Decoder;
 use shardkeep_store::sync::{Condvar, Mutex};
 
 use super::chunks::Unpacker;
+use super::tiles::TileDecoder;
 use crate::runtime::{Budget, Monitor, POLL};
 
 /// What one thread keeps between requests.
 #[derive(Default)]
 pub(super) struct ReadBuffers {
     pub fetched: Buffer,
-    pub decoded: Buffer,
-    pub decoder: Decoder,
+    pub tiles: TileDecoder,
     pub unpacker: Unpacker,
 }
 

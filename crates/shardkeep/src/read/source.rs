@@ -133,7 +133,9 @@ impl Source {
     pub fn ensure_complete(&self, reading: &Reading<'_>) -> Result<()> {
         let mut found = self.find_all(reading.budget)?;
         let mut ends = vec![0; found.files.len()];
-        found.blocks.iter().for_each(|b| ends[b.file] = b.range().end.max(ends[b.file]));
+        for (file, range) in found.blocks.iter().flat_map(|block| block.extents()) {
+            ends[file] = ends[file].max(range.end);
+        }
         // An index also lists the packs of its base that it had no use for.
         let used = found.files.iter().zip(ends).filter(|(f, end)| *end > 0 && f.content.is_none());
         for (file, end) in used {

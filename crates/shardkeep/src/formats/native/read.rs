@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use shardkeep_array::{Buffer, Region};
+use shardkeep_format::Hash;
 use shardkeep_format::native::{
     FileName, Index, IndexRef, Record, Root, StoredArray, Tile, TileKey,
 };
@@ -13,7 +14,7 @@ use shardkeep_store::sync::Mutex;
 use super::history::{self, CheckpointKey, TilePosition};
 use crate::commit::{read_root, read_summary};
 use crate::error::{During, place};
-use crate::read::{Block, Blocks, Catalog, Coding, Contents, DataFile, Format, Item, Split};
+use crate::read::{Block, Blocks, Catalog, Coding, Contents, DataFile, Format, Item, Patch, Split};
 use crate::runtime::fetch::open_exactly;
 use crate::runtime::map_in_parallel;
 use crate::{Error, Result};
@@ -30,11 +31,16 @@ pub(crate) struct Native {
     indexes: Vec<Mutex<Option<OpenIndex>>>,
 }
 
-/// Where a tile is stored, and its decoded size.
+/// A tile or a patch, with what the rest of the checkpoint says about it.
 #[derive(Clone, Copy)]
 pub(crate) struct StoredTile {
     pub record: Record,
+    /// A position in the manifest.
+    pub array: usize,
+    /// Decoded bytes.
     pub size: usize,
+    /// For a patch, the hash of its base.
+    pub base: Option<Hash>,
 }
 
 struct OpenIndex {
@@ -43,9 +49,12 @@ struct OpenIndex {
 }
 
 impl OpenIndex {
-    fn find(&self, key: TileKey) -> Option<&Record> {
+    /// The record of a tile, and that of its patch if it has one.
+    fn find(&self, key: TileKey) -> Option<(&Record, Option<&Record>)> {
         let page = self.pages.get(&self.header.page_of(key)?)?;
-        page.binary_search_by_key(&key, |record| record.key).ok().map(|i| &page[i])
+        let first = page.partition_point(|record| record.key < key);
+        let mut records = page[first..].iter().take_while(|record| record.key == key);
+        Some((records.next()?, records.next()))
     }
 }
 
@@ -147,10 +156,18 @@ impl Native {
             content: None,
         }));
         for wanted @ (array, tile) in tiles {
-            let record = index
+            let (record, patch) = index
                 .find(key(wanted))
                 .ok_or_else(|| self.damaged_index(process, "lacks a tile"))?;
             let &Record { pack, offset, length, padding, codec, hash, .. } = record;
+            let locate = |&Record { pack, offset, length, padding, .. }: &Record| {
+                Box::new(Patch {
+                    file: first_file + pack as usize,
+                    offset,
+                    length: length.into(),
+                    padding,
+                })
+            };
             found.blocks.push(Block {
                 array: *array,
                 region: tile.region.clone(),
@@ -158,8 +175,9 @@ impl Native {
                 offset,
                 length: length.into(),
                 padding,
-                coding: Coding::Tile(codec),
-                hash: Some(hash),
+                coding: patch
+                    .map_or(Coding::Tile(codec), |patch| Coding::Patched(codec, locate(patch))),
+                hash: Some(patch.map_or(hash, |patch| patch.hash)),
             });
         }
         Ok(())
@@ -187,7 +205,7 @@ impl Native {
         Ok(counts.iter().sum())
     }
 
-    /// The sizes of the packs of one process, and its tiles.
+    /// The sizes of the packs of one process, and its tiles. A patch follows its base.
     pub fn stored_by(&self, process: u32) -> Result<(Vec<u64>, Vec<StoredTile>)> {
         let Some(Some(entry)) = self.root.indexes.get(process as usize) else {
             return Ok(Default::default());
@@ -200,11 +218,15 @@ impl Native {
         let mut cache = None;
         let index = self
             .read_index(process, entry, &mut cache, |header| (0..header.page_count()).collect())?;
+        let mut last_hash = None;
         let sized = index.pages.values().flatten().filter_map(|record| {
+            let base = last_hash.replace(record.hash).filter(|_| record.is_patch());
             let &array = by_key.get(&record.key.array)?;
             let elements = manifest.tiling(array).region_of(record.key.tile)?.len();
             Some(StoredTile {
                 record: *record,
+                array,
+                base,
                 size: elements * manifest.arrays[array].info.dtype.size(),
             })
         });
@@ -287,11 +309,13 @@ impl Catalog for Native {
 
     fn note_intact(&self, found: &Blocks) {
         let files: Vec<_> = found.files.iter().map(|file| FileName::parse(&file.name)).collect();
-        let positions = found.blocks.iter().filter_map(|block| match files[block.file]? {
-            FileName::Pack { process, number, .. } => {
-                Some(TilePosition { process, pack: number, offset: block.offset })
+        let positions = found.blocks.iter().flat_map(Block::extents).filter_map(|(file, range)| {
+            match files[file]? {
+                FileName::Pack { process, number, .. } => {
+                    Some(TilePosition { process, pack: number, offset: range.start })
+                }
+                _ => None,
             }
-            _ => None,
         });
         history::with_seen(&self.key(), |seen| seen.read.extend(positions));
     }

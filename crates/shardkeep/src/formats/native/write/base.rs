@@ -13,9 +13,11 @@ use shardkeep_format::native::{FileName, Record};
 use shardkeep_format::{Hash, printable};
 use shardkeep_store::ReadStore;
 
+use super::Plan;
 use super::check::{TileReader, find_damage, merge_reads};
-use super::encode::WriteBuffer;
+use super::encode::{TileIdentity, WriteBuffer};
 use super::packs::{Packed, Packs};
+use super::patcher::{Predecessors, SMALLEST_PATCHED};
 use crate::error::During;
 use crate::formats::native::history::{self, CheckpointKey, Seen};
 use crate::formats::native::read::{Native, StoredTile};
@@ -25,7 +27,7 @@ use crate::{Error, Result};
 /// A pack stays linked only while at least this share of its bytes is live.
 const LEAST_LIVE: f64 = 0.5;
 /// Of packs smaller than `SMALL_PACK`, only the largest few stay, or each save could add a file.
-const MOST_SMALL_PACKS: usize = 16;
+const MOST_SMALL_PACKS: usize = 14;
 const SMALL_PACK: u64 = 64 << 20;
 
 pub(super) struct Base {
@@ -35,16 +37,18 @@ pub(super) struct Base {
     seen: Seen,
     /// The size of each linked pack, by its number in the new checkpoint.
     sizes: Vec<u64>,
-    /// The tiles that can be shared. Their records have the packs' new numbers.
+    /// The tiles and patches that can be shared. Their records have the packs' new numbers.
     tiles: HashMap<Hash, StoredTile>,
     /// Those that must be checked first.
     due: Vec<StoredTile>,
+    pub predecessors: Predecessors,
 }
 
 impl Base {
     /// Links the packs that the process of the same rank wrote. Where the storage cannot, or a pack
     /// is missing or cut short, its tiles are written again.
-    pub fn link(store: Arc<dyn ReadStore>, packs: &Packs<'_>, process: u32) -> Result<Self> {
+    pub fn link(store: Arc<dyn ReadStore>, packs: &Packs<'_>, plan: &Plan) -> Result<Self> {
+        let process = plan.process;
         let native = Native::open(Arc::clone(&store))?;
         let (old_sizes, mut stored) = native.stored_by(process)?;
         let filled = (0..).zip(old_sizes.iter().copied()).filter(|&(_, size)| size > 0);
@@ -63,21 +67,25 @@ impl Base {
         }
         let key = native.key();
         let seen = history::with_seen(&key, |seen| seen.clone());
+        // A patch takes a request of its own, and the gap that a read would bridge is what one costs.
+        let smallest = SMALLEST_PATCHED.max(packs.store.tuning().read_gap as usize / 16);
+        let predecessors = Predecessors::new(plan, &native.root.manifest, &stored, smallest);
         // Of equal tiles the first always serves, or each save could pick one that is not yet due.
-        stored.sort_unstable_by_key(position);
+        stored.sort_unstable_by_key(|tile| (tile.record.is_patch(), position(tile)));
         let (mut tiles, mut due) = (HashMap::new(), Vec::new());
-        for StoredTile { record, size } in stored {
+        for tile @ StoredTile { record, size, .. } in stored {
             let Some(pack) = numbers[record.pack as usize] else { continue };
             let fits = size.max(record.length as usize) <= WriteBuffer::SMALLEST;
             if fits && record.codec != Codec::Repeat && !tiles.contains_key(&record.hash) {
-                let tile = StoredTile { record: Record { pack, ..record }, size };
+                let tile = StoredTile { record: Record { pack, ..record }, ..tile };
                 tiles.insert(record.hash, tile);
                 if seen.is_due(process, &record, old_sizes[record.pack as usize]) {
                     due.push(tile);
                 }
             }
         }
-        Ok(Self { key, process, seen, sizes, tiles, due })
+        due.sort_unstable_by_key(position);
+        Ok(Self { key, process, seen, sizes, tiles, due, predecessors })
     }
 
     /// Checks the tiles that are due, and all others if one of those is damaged. A damaged tile is
@@ -106,13 +114,32 @@ impl Base {
     }
 
     /// What this process will know of the new checkpoint, which takes the next turn.
+    /// After damage it knows nothing, so the next save checks all.
     pub fn successor(&self) -> Seen {
+        if self.predecessors.met_damage() {
+            history::forget_all();
+            tracing::warn!(
+                "The base {} is damaged. The tiles that could not be patched were written whole.",
+                printable(&self.key.location)
+            );
+            return Seen::default();
+        }
         let first_new_pack = Some(self.sizes.len() as u32);
         Seen { first_new_pack, ..self.seen.after_check(self.process) }
     }
 
-    pub fn find(&self, hash: Hash) -> Option<&Record> {
-        self.tiles.get(&hash).map(|tile| &tile.record)
+    /// The records that give a tile with this hash: of a whole tile, and perhaps of a patch on it.
+    pub fn find(&self, hash: Hash) -> Option<impl Iterator<Item = Record> + use<>> {
+        let found = self.tiles.get(&hash)?;
+        let base = match found.base {
+            Some(base) => Some(self.find_whole(base)?.record),
+            None => None,
+        };
+        Some(base.into_iter().chain([found.record]))
+    }
+
+    pub fn find_whole(&self, hash: Hash) -> Option<&StoredTile> {
+        self.tiles.get(&hash).filter(|tile| !tile.record.is_patch())
     }
 
     /// Decides which packs stay, moves the `reused` tiles of the others to new packs, and returns
@@ -170,20 +197,22 @@ impl Base {
             .iter()
             .map(|&record| StoredTile { record, ..self.tiles[&record.hash] })
             .collect();
+        let expected = records.iter().map(|record| u64::from(record.length)).sum();
+        packs.finish_aside()?;
         let mut reader = TileReader::default();
         for read in merge_reads(&tiles, packs.store.tuning().read_gap, buffer.size()) {
             monitor.check()?;
-            reader.read(read, packs, |record, stored| {
-                let stored = stored.ok_or_else(|| self.found_damaged_too_late())?;
+            reader.read(read, packs, |&Record { key, hash, sketch, codec, .. }, intact| {
+                let stored = intact.ok_or_else(|| self.found_damaged_too_late())?.stored;
                 if !buffer.has_room(stored.len()) {
-                    packs.append(0, &mut buffer)?;
+                    packs.append_aside(&mut buffer, expected)?;
                 }
                 buffer.vacancy(stored.len())[..stored.len()].copy_from_slice(stored);
-                buffer.accept(record.key, record.hash, record.codec, stored.len());
+                buffer.accept(TileIdentity { key, hash, sketch }, codec, stored.len());
                 Ok(())
             })?;
         }
-        packs.append(0, &mut buffer)
+        packs.append_aside(&mut buffer, expected)
     }
 
     /// By the time that tiles are moved, the save has let go of the arrays.

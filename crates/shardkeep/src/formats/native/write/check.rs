@@ -5,8 +5,9 @@ use std::ops::Range;
 
 use shardkeep_array::Buffer;
 use shardkeep_format::Hash;
-use shardkeep_format::codec::{Codec, Decoder};
+use shardkeep_format::codec::{Codec, Decoder, patch};
 use shardkeep_format::native::Record;
+use shardkeep_store::Reader;
 use shardkeep_store::sync::Mutex;
 
 use super::packs::Packs;
@@ -42,8 +43,8 @@ pub(super) fn find_damage(
             if unreadable.lock().contains(&pack) {
                 continue;
             }
-            let result = reader.read(read, packs, |record, stored| {
-                if stored.is_none() {
+            let result = reader.read(read, packs, |record, intact| {
+                if intact.is_none() {
                     damaged.lock().insert(record.hash);
                 }
                 Ok(())
@@ -87,42 +88,57 @@ fn range_of(record: &Record) -> Range<u64> {
     record.offset..record.offset + u64::from(record.length) + u64::from(record.padding)
 }
 
+/// A tile that has passed its check.
+pub(super) struct IntactTile<'a> {
+    pub stored: &'a [u8],
+    /// Empty for a patch, which is checked without its base.
+    pub elements: &'a [u8],
+}
+
 /// What one thread keeps between reads.
 #[derive(Default)]
 pub(super) struct TileReader {
+    /// The pack that was read last, with its number.
+    open: Option<(u32, Box<dyn Reader>)>,
     fetched: Buffer,
     decoded: Vec<u8>,
     decoder: Decoder,
 }
 
 impl TileReader {
-    /// Fetches one run from [`merge_reads`]. `visit` gets each tile's stored bytes, or `None` if
-    /// they are damaged.
+    /// Fetches one run from [`merge_reads`]. `visit` gets each tile, or `None` if it is damaged.
     pub fn read(
         &mut self,
         tiles: &[StoredTile],
         packs: &Packs<'_>,
-        mut visit: impl FnMut(&Record, Option<&[u8]>) -> Result<()>,
+        mut visit: impl FnMut(&Record, Option<IntactTile<'_>>) -> Result<()>,
     ) -> Result<()> {
-        let (name, start) = (packs.name(tiles[0].record.pack), tiles[0].record.offset);
+        let Record { pack, offset: start, .. } = tiles[0].record;
         let end = tiles.iter().map(|tile| range_of(&tile.record).end).fold(start, u64::max);
-        let mut file = packs.store.open_immutable(&name).during("open", packs.store, &name)?;
+        let name = packs.name(pack);
+        let file = match self.open.take().filter(|(open, _)| *open == pack) {
+            Some((_, file)) => file,
+            None => packs.store.open_immutable(&name).during("open", packs.store, &name)?,
+        };
+        let (_, file) = self.open.insert((pack, file));
         let fetched =
             file.read(start..end, &mut self.fetched).during("read", packs.store, &name)?;
-        for StoredTile { record, size } in tiles {
+        for StoredTile { record, size, .. } in tiles {
             let range = range_of(record);
             let bytes = &fetched[(range.start - start) as usize..(range.end - start) as usize];
             let (stored, padding) = bytes.split_at(record.length as usize);
-            let elements = if record.codec == Codec::Raw {
-                Some(stored)
-            } else {
-                self.decoded.resize(*size, 0);
-                let decoded = self.decoder.decode(record.codec, stored, &mut self.decoded);
-                decoded.ok().map(|()| &self.decoded[..])
+            let fits_hash = |elements: &&[u8]| Hash::of(elements) == record.hash;
+            let elements = match record.codec {
+                Codec::Raw => Some(stored).filter(fits_hash),
+                Codec::Patch => patch::is_intact(stored).then_some(&[][..]),
+                codec => {
+                    self.decoded.resize(*size, 0);
+                    let decoded = self.decoder.decode(codec, stored, &mut self.decoded);
+                    decoded.ok().map(|()| &self.decoded[..]).filter(fits_hash)
+                }
             };
-            let is_intact = elements.is_some_and(|elements| Hash::of(elements) == record.hash)
-                && padding.iter().all(|&byte| byte == 0);
-            visit(record, is_intact.then_some(stored))?;
+            let elements = elements.filter(|_| padding.iter().all(|&byte| byte == 0));
+            visit(record, elements.map(|elements| IntactTile { stored, elements }))?;
         }
         Ok(())
     }

@@ -2,9 +2,10 @@
 
 use shardkeep_array::{Buffer, DType, PAGE};
 use shardkeep_format::Hash;
-use shardkeep_format::codec::{Codec, Encoder, OVERHEAD};
+use shardkeep_format::codec::{Codec, Encoder, OVERHEAD, Sample, Sketch};
 use shardkeep_format::native::{Record, TileKey};
 
+use super::patcher::SMALLEST_PATCHED;
 use super::plan::TILE_BYTES;
 use crate::{Error, Result};
 
@@ -14,11 +15,29 @@ use crate::{Error, Result};
 pub enum Compression {
     /// Never.
     None,
-    /// Always, where the float codec makes them smaller.
+    /// Always and as far as possible, by entropy coding.
     Float,
-    /// For as long as the storage, and not the CPU, is the bottleneck.
+    /// As far as saves time, which depends on whether the storage or the CPU is behind.
     #[default]
     Auto,
+}
+
+/// What the index says about the elements of a tile, however they are stored.
+#[derive(Clone, Copy)]
+pub(super) struct TileIdentity {
+    pub key: TileKey,
+    pub hash: Hash,
+    pub sketch: Sketch,
+}
+
+impl TileIdentity {
+    pub fn of(key: TileKey, tile: &[u8], dtype: DType) -> Self {
+        let sketch = match tile.len() {
+            ..SMALLEST_PATCHED => Sketch::default(),
+            _ => Sketch::of(&[tile], dtype.component().size()),
+        };
+        Self { key, hash: Hash::of(tile), sketch }
+    }
 }
 
 /// Encoded tiles on their way to one write. Offsets in `records` count from the buffer's start.
@@ -53,7 +72,8 @@ impl WriteBuffer {
     }
 
     /// Takes the first `length` bytes of the vacancy as a tile.
-    pub fn accept(&mut self, key: TileKey, hash: Hash, codec: Codec, length: usize) {
+    pub fn accept(&mut self, identity: TileIdentity, codec: Codec, length: usize) {
+        let TileIdentity { key, hash, sketch } = identity;
         let offset = self.used as u64;
         self.records.push(Record {
             key,
@@ -63,6 +83,7 @@ impl WriteBuffer {
             padding: 0,
             codec,
             hash,
+            sketch,
         });
         self.used += length;
     }
@@ -77,11 +98,11 @@ impl WriteBuffer {
         effort: Effort,
     ) -> Hash {
         let tile = &self.vacancy(size)[..size];
-        let hash = Hash::of(tile);
+        let identity = TileIdentity::of(key, tile, dtype);
         let element = if effort > Effort::None { Encoder::repeated(tile, dtype) } else { None };
         let (codec, length) = element.map_or((Codec::Raw, size), |one| (Codec::Repeat, one.len()));
-        self.accept(key, hash, codec, length);
-        hash
+        self.accept(identity, codec, length);
+        identity.hash
     }
 
     /// The bytes to write, padded to `alignment`. The buffer's room is free again afterwards.
@@ -96,18 +117,28 @@ impl WriteBuffer {
     }
 }
 
-/// Writes `tile` to `out` in its shortest form.
+/// Writes `tile` to `out` in the shortest form that `effort` allows.
 pub(super) fn compress(
     encoder: &mut Encoder,
     tile: &[u8],
     dtype: DType,
+    effort: Effort,
     out: &mut [u8],
 ) -> (Codec, usize) {
-    let element = Encoder::repeated(tile, dtype);
-    if element.is_none()
-        && let Some(length) = encoder.planes(tile, dtype, out)
-    {
-        return (Codec::Planes, length);
+    let element = if effort > Effort::None { Encoder::repeated(tile, dtype) } else { None };
+    if element.is_none() && effort >= Effort::Fast {
+        let Sample { window, has_round_numbers } = Sample::of(tile, dtype);
+        let wants_planes = match effort {
+            Effort::Full => true,
+            Effort::Selective => window.is_none() || has_round_numbers,
+            _ => false,
+        };
+        if wants_planes && let Some(length) = encoder.planes(tile, dtype, out) {
+            return (Codec::Planes, length);
+        }
+        if let Some(length) = window.and_then(|window| window.encode(tile, out)) {
+            return (Codec::Window, length);
+        }
     }
     let (codec, bytes) = element.map_or((Codec::Raw, tile), |element| (Codec::Repeat, element));
     out[..bytes.len()].copy_from_slice(bytes);
@@ -115,11 +146,16 @@ pub(super) fn compress(
 }
 
 /// How hard to try on one tile.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub(super) enum Effort {
     None,
     /// Only what takes less time than writing the tile to any storage.
     Free,
+    /// Also the window codec, which is about as fast as a copy.
+    Fast,
+    /// Also entropy coding, where it should gain far more than the window codec does.
+    Selective,
+    /// Entropy coding wherever it gains anything.
     Full,
 }
 
@@ -131,14 +167,6 @@ impl Compression {
             "none" => Self::None,
             "float" => Self::Float,
             _ => Self::Auto,
-        }
-    }
-
-    pub(super) fn effort(self, storage_is_behind: bool) -> Effort {
-        match self {
-            Self::None => Effort::None,
-            Self::Auto if !storage_is_behind => Effort::Free,
-            Self::Auto | Self::Float => Effort::Full,
         }
     }
 }

@@ -4,12 +4,16 @@ mod base;
 mod check;
 mod encode;
 mod feed;
+mod pace;
 mod packs;
+mod patcher;
 mod pipeline;
 mod plan;
 mod regions;
 mod report;
 mod session;
+mod sizing;
+mod worker;
 
 pub use encode::Compression;
 pub use feed::{Bytes, Feed, HeldBytes, Piece};

@@ -38,6 +38,10 @@ pub(super) struct Packs<'a> {
     id: SaveId,
     process: u32,
     lanes: Vec<Mutex<Lane>>,
+    /// For what will not live as long as the new tiles beside it would, or will live longer: patches,
+    /// and then the tiles that are moved out of a base's packs. A later save can keep a pack only if
+    /// most of it is live.
+    side_lane: Mutex<Lane>,
     expected_per_lane: u64,
     count: AtomicU32,
     finished: Mutex<Packed>,
@@ -64,6 +68,7 @@ impl<'a> Packs<'a> {
             id,
             process,
             lanes: (0..lanes).map(|_| Mutex::default()).collect(),
+            side_lane: Mutex::default(),
             expected_per_lane: expected.div_ceil(lanes),
             count: AtomicU32::new(0),
             finished: Mutex::default(),
@@ -81,9 +86,23 @@ impl<'a> Packs<'a> {
 
     /// Writes out and empties `buffer`, in the lane of thread `thread`.
     pub fn append(&self, thread: usize, buffer: &mut WriteBuffer) -> Result<()> {
+        self.append_to(&self.lanes[thread % self.lanes.len()], self.expected_per_lane, buffer)
+    }
+
+    /// The same in the side lane, which will take about `expected` bytes in all.
+    pub fn append_aside(&self, buffer: &mut WriteBuffer, expected: u64) -> Result<()> {
+        self.append_to(&self.side_lane, expected, buffer)
+    }
+
+    /// Finishes the side lane's pack, while no thread appends to it. What follows gets a new one.
+    pub fn finish_aside(&self) -> Result<()> {
+        let lane = std::mem::take(&mut *self.side_lane.lock());
+        lane.open.map_or(Ok(()), |pack| self.finish_pack(&pack))
+    }
+
+    fn append_to(&self, lane: &Mutex<Lane>, expected: u64, buffer: &mut WriteBuffer) -> Result<()> {
         let length = buffer.records.iter().map(|record| u64::from(record.length)).sum();
-        let (pack, full) =
-            self.pack_for(&mut self.lanes[thread % self.lanes.len()].lock(), length)?;
+        let (pack, full) = self.pack_for(&mut lane.lock(), expected, length)?;
         let written = pack.writer.append(buffer.seal(pack.writer.alignment()));
         let start = written.during("write", self.store, &self.name(pack.number))?;
         let place =
@@ -95,14 +114,18 @@ impl<'a> Packs<'a> {
     }
 
     /// The pack that takes `length` more bytes, and the full one that it replaces.
-    fn pack_for(&self, lane: &mut Lane, length: u64) -> Result<(Arc<Pack>, Option<Arc<Pack>>)> {
+    fn pack_for(
+        &self,
+        lane: &mut Lane,
+        expected: u64,
+        length: u64,
+    ) -> Result<(Arc<Pack>, Option<Arc<Pack>>)> {
         let packs = match &lane.open {
             Some(pack) if lane.filled + length <= PACK_BYTES => (Arc::clone(pack), None),
             _ => {
                 let number = self.next_number();
                 let name = self.name(number);
-                let hint =
-                    self.expected_per_lane.saturating_sub(lane.total).clamp(length, PACK_BYTES);
+                let hint = expected.saturating_sub(lane.total).clamp(length, PACK_BYTES);
                 let writer = self.store.create(&name, hint).during("create", self.store, &name)?;
                 let pack = Arc::new(Pack { number, writer, records: Mutex::default() });
                 lane.filled = 0;
@@ -130,7 +153,12 @@ impl<'a> Packs<'a> {
 
     /// Makes every pack durable. Numbers that were only set aside get the size 0.
     pub fn finish(&self) -> Result<Packed> {
-        let open: Vec<_> = self.lanes.iter().filter_map(|lane| lane.lock().open.take()).collect();
+        let open: Vec<_> = self
+            .lanes
+            .iter()
+            .chain([&self.side_lane])
+            .filter_map(|lane| lane.lock().open.take())
+            .collect();
         map_in_parallel(&open, self.store.tuning().in_flight, |pack| self.finish_pack(pack))?;
         let mut packed = std::mem::take(&mut *self.finished.lock());
         packed.sizes.resize(self.count.load(Relaxed) as usize, 0);

@@ -1,0 +1,118 @@
+//! How many threads and buffers a save may have.
+
+use shardkeep_store::Tuning;
+
+use super::encode::WriteBuffer;
+use super::plan::TILE_BYTES;
+use crate::runtime::Budget;
+
+/// A worker's gathered tile, and the codec's frame.
+const SCRATCH: usize = 2 * TILE_BYTES;
+/// What patching adds: the base's tile as stored and decoded, and a buffer of patches.
+const PATCH_SCRATCH: usize = 3 * TILE_BYTES;
+/// With less memory, a save shares unchanged tiles but makes no patches.
+const LEAST_FOR_PATCHES: usize = 8 << 20;
+/// Each open pack in an object store holds a part, so few are open.
+const PARTS_PER_LANE: usize = 8;
+
+/// How many threads and buffers fit a budget.
+#[derive(Debug)]
+pub(super) struct Sizing {
+    pub workers: usize,
+    /// Those of the workers that start only once a base is being read, which makes workers wait.
+    pub spare_workers: usize,
+    pub writers: usize,
+    /// The most packs that may be open at once, beside the side lane's.
+    pub lanes: usize,
+    /// On their way to an object store.
+    pub parts: usize,
+    pub buffers: usize,
+    pub buffer_size: usize,
+    /// Whether the workers have the memory to make patches.
+    pub allows_patches: bool,
+}
+
+impl Sizing {
+    pub fn new(budget: Budget, tuning: Tuning, bytes: u64, has_base: bool) -> Self {
+        let budget = budget.suited_to(tuning);
+        if !has_base || budget.memory < LEAST_FOR_PATCHES + 4 * tuning.part_size {
+            return Self::with_scratch(budget, tuning, bytes, SCRATCH);
+        }
+        // The pack of patches holds a part too.
+        let (memory, threads) =
+            (budget.memory - tuning.part_size, budget.threads + tuning.in_flight);
+        let shared = Budget { memory, threads, ..budget };
+        let sizing = Self::with_scratch(shared, tuning, bytes, SCRATCH + PATCH_SCRATCH);
+        let spare_workers = sizing.workers.saturating_sub(budget.threads);
+        Self { spare_workers, allows_patches: true, ..sizing }
+    }
+
+    fn with_scratch(budget: Budget, tuning: Tuning, bytes: u64, scratch: usize) -> Self {
+        if tuning.part_size == 0 {
+            return Self::within(budget, tuning, bytes, scratch);
+        }
+        // Up to two thirds of the memory go to the parts that an object store holds. One is spare, for
+        // the end of a pack.
+        let held = (budget.memory / 3 * 2 / tuning.part_size).max(3) - 1;
+        let parts = (held - held.div_ceil(PARTS_PER_LANE + 1)).min(tuning.in_flight);
+        let lanes = parts.div_ceil(PARTS_PER_LANE);
+        let memory = budget.memory.saturating_sub((parts + lanes) * tuning.part_size);
+        // Writers only copy into parts. A lane's second one goes on while the first finishes a pack.
+        let tuning = Tuning { in_flight: 2 * lanes, ..tuning };
+        Self { lanes, parts, ..Self::within(Budget { memory, ..budget }, tuning, bytes, scratch) }
+    }
+
+    fn within(budget: Budget, tuning: Tuning, bytes: u64, scratch: usize) -> Self {
+        let useful = (bytes as usize).div_ceil(tuning.write_size).max(1);
+        let per_worker = scratch + 2 * WriteBuffer::SMALLEST;
+        let workers = budget.threads.min(budget.memory / per_worker).clamp(1, useful);
+        let room = budget.memory.saturating_sub(workers * scratch);
+        // More workers deserve more requests in flight, and as many buffers again queue behind those.
+        let writers =
+            if tuning.in_flight == 0 { 0 } else { tuning.in_flight.max(workers / 2).min(useful) };
+        let wanted = workers + 2 * writers;
+        let whole_tiles = room / wanted / WriteBuffer::SMALLEST * WriteBuffer::SMALLEST;
+        let buffer_size =
+            whole_tiles.min(tuning.write_size).min(bytes as usize).max(WriteBuffer::SMALLEST);
+        let buffers = (room / buffer_size).clamp(workers + 1, wanted.max(workers + 1));
+        let writers = writers.min((buffers - workers).div_ceil(2));
+        let lanes = if writers == 0 { workers } else { writers };
+        let (spare_workers, parts, allows_patches) = (0, 0, false);
+        Self { workers, spare_workers, writers, lanes, parts, buffers, buffer_size, allows_patches }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_pipeline_fits_its_budget_on_any_host() {
+        let disk =
+            Tuning { write_size: 4 << 20, read_size: 0, read_gap: 0, in_flight: 4, part_size: 0 };
+        let bucket = Tuning { write_size: 2 << 20, in_flight: 32, part_size: 8 << 20, ..disk };
+        let sizing = |memory, threads, tuning, has_base| {
+            Sizing::new(Budget { memory, threads, is_limited: true }, tuning, 1 << 40, has_base)
+        };
+        for (threads, has_base) in [1, 2, 16, 200].into_iter().flat_map(|n| [(n, false), (n, true)])
+        {
+            for (tuning, least) in [(disk, 4 << 20), (bucket, 20 << 20)] {
+                for memory in
+                    [least, least + (4 << 20), least + (6 << 20), 40 << 20, 64 << 20, 1 << 30]
+                {
+                    let sizing = sizing(memory, threads, tuning, has_base);
+                    let (lanes, scratch) = match sizing.allows_patches {
+                        true => (sizing.lanes + 1, SCRATCH + PATCH_SCRATCH),
+                        false => (sizing.lanes, SCRATCH),
+                    };
+                    let parts = (sizing.parts + lanes) * tuning.part_size;
+                    let own = sizing.buffers * sizing.buffer_size + sizing.workers * scratch;
+                    assert!(own + parts <= memory, "{sizing:?}");
+                    assert!(sizing.writers > 0 && sizing.buffers > sizing.workers, "{sizing:?}");
+                }
+            }
+        }
+        assert_eq!(sizing(512 << 20, 100, disk, false).workers, 100);
+        assert_eq!(sizing(512 << 20, 16, bucket, false).parts, 32);
+    }
+}

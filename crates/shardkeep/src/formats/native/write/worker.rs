@@ -1,0 +1,183 @@
+//! What becomes of each tile: it is shared with the base, stored as a patch, or encoded whole.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use crossbeam_channel::{Receiver, Sender};
+use shardkeep_array::{Buffer, DType};
+use shardkeep_format::Hash;
+use shardkeep_format::codec::{Encoder, Sketch};
+use shardkeep_format::native::{Record, Tile, TileKey};
+
+use super::encode::{Effort, TileIdentity, WriteBuffer, compress};
+use super::feed::{Batch, HeldPiece};
+use super::pace::{Handover, Pace};
+use super::patcher::Patcher;
+use super::pipeline::Pipeline;
+use super::plan::TILE_BYTES;
+use crate::{Error, Result};
+
+/// What workers found, apart from the tiles and patches that they wrote.
+#[derive(Default)]
+pub(super) struct Findings {
+    pub tiles: usize,
+    /// What the new checkpoint needs of the base.
+    pub reused: Vec<Record>,
+    /// For each compared array, a sum over its tiles that does not depend on their order.
+    pub digests: BTreeMap<usize, u128>,
+}
+
+impl Findings {
+    pub fn add(&mut self, mut other: Self) {
+        self.tiles += other.tiles;
+        self.reused.append(&mut other.reused);
+        for (array, digest) in other.digests {
+            *self.digests.entry(array).or_default() ^= digest;
+        }
+    }
+}
+
+pub(super) struct Worker<'a> {
+    pipeline: &'a Pipeline<'a>,
+    thread: usize,
+    batches: &'a Receiver<Batch>,
+    full: Sender<WriteBuffer>,
+    /// Wakes a spare worker. Those have none, so that they end when all others have.
+    alarm: Option<Sender<()>>,
+    buffer: Option<WriteBuffer>,
+    encoder: Encoder,
+    patcher: Patcher,
+    pace: Pace,
+    findings: Findings,
+}
+
+impl<'a> Worker<'a> {
+    pub fn new(
+        pipeline: &'a Pipeline<'a>,
+        thread: usize,
+        batches: &'a Receiver<Batch>,
+        full: Sender<WriteBuffer>,
+        alarm: Option<Sender<()>>,
+    ) -> Self {
+        let (buffer, encoder, patcher, pace, findings) = Default::default();
+        Self { pipeline, thread, batches, full, alarm, buffer, encoder, patcher, pace, findings }
+    }
+
+    pub fn run(mut self) -> Result<Findings> {
+        let mut scratch = Buffer::default();
+        while let Some(batch) = self.pipeline.receive(self.batches)? {
+            let mut bytes = 0;
+            for (held, tile) in batch {
+                let hash = self.take(&held, &tile, &mut scratch)?;
+                self.findings.tiles += 1;
+                if self.pipeline.plan.compare[held.array] {
+                    let placed = [&tile.number.to_le_bytes()[..], &hash.0.to_le_bytes()];
+                    *self.findings.digests.entry(held.array).or_default() ^=
+                        Hash::of_parts(placed).0;
+                }
+                bytes += (tile.region.len() * held.piece.view.dtype().size()) as u64;
+            }
+            self.pipeline.options.monitor.advance(bytes);
+        }
+        self.flush()?;
+        self.patcher.flush(self.pipeline.packs)?;
+        Ok(self.findings)
+    }
+
+    /// Deals with one tile, and returns its hash.
+    ///
+    /// What is written is hashed in memory of our own. So even an array that its owner changes
+    /// meanwhile is stored with checksums that fit it.
+    fn take(&mut self, held: &HeldPiece, tile: &Tile, scratch: &mut Buffer) -> Result<Hash> {
+        let Pipeline { plan, options, base, .. } = self.pipeline;
+        let (view, source) = (&held.piece.view, (*held.piece.bytes).as_ref());
+        let (dtype, size) = (view.dtype(), tile.region.len() * view.dtype().size());
+        let key = TileKey { array: held.array as u32, tile: tile.number };
+        let (is_own, effort) = (tile.writer == plan.process, self.pace.effort(options.compression));
+
+        // A tile that will not be written needs no copy, so look first where that is likely.
+        if (!is_own || base.is_some())
+            && let Some(slices) = view.slices(source, &tile.region)
+            && (!is_own || self.may_be_unchanged(key, &slices, dtype))
+        {
+            let hash = Hash::of_parts(slices);
+            if !is_own || self.share(key, hash) {
+                return Ok(hash);
+            }
+        }
+        if is_own && base.is_none() && effort < Effort::Fast {
+            let buffer = self.room(size)?;
+            let buffer = self.buffer.insert(buffer);
+            view.gather(source, &tile.region, &mut buffer.vacancy(size)[..size]);
+            return Ok(buffer.accept_in_place(key, size, dtype, effort));
+        }
+        let copy = &mut scratch.reserve(TILE_BYTES).map_err(Error::resources)?[..size];
+        view.gather(source, &tile.region, copy);
+        let identity = TileIdentity::of(key, copy, dtype);
+        if is_own && !self.share(key, identity.hash) && !self.patch(identity, copy, dtype)? {
+            let mut buffer = self.room(size)?;
+            let (codec, length) =
+                compress(&mut self.encoder, copy, dtype, effort, buffer.vacancy(size));
+            self.buffer.insert(buffer).accept(identity, codec, length);
+        }
+        Ok(identity.hash)
+    }
+
+    fn may_be_unchanged(&self, key: TileKey, slices: &[&[u8]], dtype: DType) -> bool {
+        let before = self.pipeline.base.and_then(|base| base.predecessors.get(key));
+        before.is_none_or(|old| old.sketch.may_equal(Sketch::of(slices, dtype.component().size())))
+    }
+
+    /// Shares a tile of the base that has this hash, and returns whether there is one.
+    fn share(&mut self, key: TileKey, hash: Hash) -> bool {
+        let Some(records) = self.pipeline.base.and_then(|base| base.find(hash)) else {
+            return false;
+        };
+        self.findings.reused.extend(records.map(|record| Record { key, ..record }));
+        true
+    }
+
+    /// Stores a tile as a patch, and returns whether that paid.
+    fn patch(&mut self, identity: TileIdentity, tile: &[u8], dtype: DType) -> Result<bool> {
+        let Pipeline { base, sizing, packs, .. } = self.pipeline;
+        let Some(base) = base.filter(|_| sizing.allows_patches) else { return Ok(false) };
+        let predecessors = &base.predecessors;
+        let whole = predecessors.get(identity.key).and_then(|old| base.find_whole(old.whole?));
+        let is_promising = |whole: &&_| predecessors.is_worth_trying(identity, tile.len(), whole);
+        let Some(whole) = whole.filter(is_promising) else { return Ok(false) };
+        if let Some(alarm) = &self.alarm {
+            // If the channel is full, there is no one left to wake.
+            let _ = alarm.try_send(());
+        }
+        let record = self.patcher.patch((identity, tile, dtype), whole, predecessors, packs)?;
+        self.findings.reused.extend(record);
+        Ok(record.is_some())
+    }
+
+    /// Takes out a buffer with room for a tile of `size` bytes.
+    fn room(&mut self, size: usize) -> Result<WriteBuffer> {
+        if let Some(buffer) = self.buffer.take_if(|buffer| buffer.has_room(size)) {
+            return Ok(buffer);
+        }
+        self.flush()?;
+        let start = Instant::now();
+        let buffer = self.pipeline.empty_buffer();
+        self.pace.note_wait(start.elapsed());
+        buffer
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        let Some(buffer) = self.buffer.take() else { return Ok(()) };
+        if self.pipeline.sizing.writers == 0 {
+            return self.pipeline.store_buffer(self.thread, buffer);
+        }
+        let is_idle = self.pipeline.unwritten.fetch_add(1, Relaxed) == 0;
+        self.pace.note_handover(&Handover {
+            is_queued: !self.full.is_empty(),
+            is_starved: is_idle && !self.batches.is_empty(),
+            bytes: buffer.records.iter().map(|record| u64::from(record.length)).sum(),
+        });
+        self.full.send(buffer).map_err(|_| Error::Cancelled)
+    }
+}
