@@ -3,7 +3,9 @@
 import json
 import random
 import shutil
+import sys
 import warnings
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -287,3 +289,17 @@ def test_what_four_processes_wrote_loads_in_one_and_in_four(job, path):
     job.run(write, str(path))
     assert len(list(path.glob("ocdbt.process_*"))) == 4
     assert_same(sk.load(path), {"same": weights((16, 300)), "split": weights((16, 300))})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts the bytes read in /proc")
+def test_a_crop_stops_reading_a_compressed_chunk_after_its_last_row(tmp_path):
+    def bytes_read():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    value = weights((4096, 1024))
+    save(tmp_path / "a", {"w": value})
+    for rows in (1, 64, 65, 200, 4095):
+        like, before = {"w": np.empty((rows, 700), np.float32)}, bytes_read()
+        loaded = sk.load(tmp_path / "a", like, resize=True)
+        assert bytes_read() - before < 1.1 * value[:rows].nbytes + (1 << 20)
+        assert_bits(loaded["w"], value[:rows, :700])

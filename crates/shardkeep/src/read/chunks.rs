@@ -34,6 +34,48 @@ pub(super) struct ChunkRead<'j, 'a> {
     pub group: &'j ThreadGroup<'j>,
 }
 
+impl ChunkRead<'_, '_> {
+    /// The chunk in slabs of about `bytes`, whose axes are in their stored order.
+    fn slabs(&self, bytes: usize) -> Grid {
+        let Metadata { dtype, encoding, .. } = self.metadata;
+        let ranges: Vec<_> = self.output.block().region.ranges().collect();
+        let as_stored = Region::new(encoding.order.iter().map(|&axis| ranges[axis].clone()));
+        Grid::slabs(as_stored, bytes / dtype.size())
+    }
+
+    /// How many of its first slabs are needed, if no target wants the rest. A chunk is read to its
+    /// end all the same if a checksum is there, or if it is only being verified.
+    fn needed_slabs(&self) -> Option<usize> {
+        let (region, Metadata { dtype, encoding, .. }) =
+            (&self.output.block().region, self.metadata);
+        if region.len() * dtype.size() <= SLAB || encoding.is_checked() {
+            return None;
+        }
+        // Rows follow each other along this axis. A chunk may declare too many to look at each.
+        let &axis = encoding.order.iter().find(|&&axis| region.shape()[axis] > 1)?;
+        let mut ranges: Vec<_> = region.ranges().collect();
+        let (mut last, mut unwanted) = (ranges[axis].start, ranges[axis].end);
+        while last + 1 < unwanted {
+            ranges[axis].start = last.midpoint(unwanted);
+            if self.output.is_wanted(&Region::new(ranges.iter().cloned())) {
+                last = ranges[axis].start;
+            } else {
+                unwanted = ranges[axis].start;
+            }
+        }
+        ranges[axis].end = last + 1;
+        let corner = Region::new(encoding.order.iter().map(|&i| ranges[i].end - 1..ranges[i].end));
+        let slabs = self.slabs(SLAB);
+        let needed = slabs.overlapping(&corner).next()? + 1;
+        (needed < slabs.count() && self.output.is_wanted(region)).then_some(needed)
+    }
+
+    /// How much to fetch at a time, so that little is read past the last slab that is needed.
+    pub fn fetch_size(&self, most: usize) -> usize {
+        self.needed_slabs().map_or(most, |count| (count.div_ceil(8) * SLAB).min(most))
+    }
+}
+
 impl Unpacker {
     /// The inner error says that the `stored` bytes are damaged.
     pub fn unpack(
@@ -43,14 +85,18 @@ impl Unpacker {
     ) -> Result<io::Result<()>> {
         let (block, metadata) = (chunk.output.block(), chunk.metadata);
         let (size, mut failure) = (block.region.len() * metadata.dtype.size(), None);
-        let decoded =
-            self.inflater.chunk(&metadata.encoding, stored, block.length, size, |stream| {
-                self.slabs.decode(&mut chunk, stream).unwrap_or_else(|error| {
-                    failure = Some(error);
-                    Err(io::ErrorKind::Other.into())
-                })
-            });
-        failure.map_or(Ok(decoded), Err)
+        let (needed, mut has_enough) = (chunk.needed_slabs(), false);
+        let consume = |stream: &mut dyn Read| {
+            match self.slabs.decode(&mut chunk, stream, needed) {
+                Ok(Ok(())) if needed.is_some() => has_enough = true,
+                Ok(decoded) => return decoded,
+                Err(error) => failure = Some(error),
+            }
+            // An error keeps the inflater from looking for the end of the chunk.
+            Err(io::ErrorKind::Other.into())
+        };
+        let decoded = self.inflater.chunk(&metadata.encoding, stored, block.length, size, consume);
+        failure.map_or(Ok(if has_enough { Ok(()) } else { decoded }), Err)
     }
 }
 
@@ -59,16 +105,13 @@ impl Slabs {
         &mut self,
         chunk: &mut ChunkRead<'_, '_>,
         stream: &mut dyn Read,
+        needed: Option<usize>,
     ) -> Result<io::Result<()>> {
         let Metadata { dtype, encoding, .. } = chunk.metadata;
-        let ranges: Vec<_> = chunk.output.block().region.ranges().collect();
-        let slabs = |bytes: usize| {
-            let as_stored = Region::new(encoding.order.iter().map(|&axis| ranges[axis].clone()));
-            let grid = Grid::slabs(as_stored, bytes / dtype.size());
-            (0..grid.count()).map(move |number| grid.cell(number))
-        };
+        let cells = |grid: Grid| (0..grid.count()).map(move |number| grid.cell(number));
+        let (large, small) = (cells(chunk.slabs(SLAB_IN_PLACE)), cells(chunk.slabs(SLAB)));
         if let Some(mut memory) = chunk.output.in_place().filter(|_| encoding.is_row_major()) {
-            for slab in slabs(SLAB_IN_PLACE) {
+            for slab in large {
                 chunk.group.check()?;
                 let mut result = Ok(());
                 memory.runs(&slab, |run| {
@@ -82,7 +125,7 @@ impl Slabs {
             }
             return Ok(Ok(()));
         }
-        for slab in slabs(SLAB) {
+        for slab in small.take(needed.unwrap_or(usize::MAX)) {
             chunk.group.check()?;
             let size = slab.len() * dtype.size();
             let decoded = self.decoded.reserve(size).map_err(Error::resources)?;

@@ -269,6 +269,7 @@ impl<'a> Loader<'a> {
         let block = output.block();
         let Coding::Chunk(metadata) = &block.coding else { return Ok(false) };
         let chunk = ChunkRead { metadata, output, group };
+        let read_size = chunk.fetch_size(read_size);
         if block.length <= read_size as u64 {
             return Ok(false);
         }

@@ -120,6 +120,13 @@ impl<'t> BlockOutput<'t> {
         all.filter(|output| output.memory.region().intersect(region).is_some())
     }
 
+    /// Whether any target wants some of `region`. What none wants may be left unread.
+    pub fn is_wanted(&self, region: &Region) -> bool {
+        // Every field is named, so that a new kind of target cannot be overlooked here.
+        let Targets { place: _, contents: _, by_array: _, casts: _ } = self.targets;
+        self.outputs(region).next().is_some()
+    }
+
     /// The block's elements, less those past the array's end.
     fn bounds(&self) -> Option<Region> {
         self.block.region.intersect(&self.targets.contents.arrays[self.block.array].region())
