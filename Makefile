@@ -76,10 +76,10 @@ format: $(VENV)/.installed
 bench: export PYTHONPATH := .
 bench: build
 	$(BIN)/python -m shardkeep.bench benchmarks/train.yaml --chart docs/benchmark.svg
-	for suite in many tmpfs processes serializer loop tiers; do \
+	for suite in many tmpfs processes serializer loop sparse tiers; do \
 	  $(BIN)/python -m shardkeep.bench benchmarks/$$suite.yaml || exit; \
 	done
 	for script in training growth rounds object_store tier_clients command; do \
 	  $(BIN)/python benchmarks/$$script.py || exit; \
 	done
-	cargo bench --quiet --bench scale
+	cargo bench --quiet --bench scale --bench codec

@@ -7,6 +7,6 @@ checkpoint:
     w: {shape: [64, 64], sharding: [devices], count: 2000, scale: 1}
 benchmarks:
   - benchmark: save_load
-  - benchmark: save_load
-    repeats: 1
-    options: {contender: orbax, cross_load: true}
+    options:
+      contender: [shardkeep, orbax, orbax-raw, safetensors]
+      cross_load: true

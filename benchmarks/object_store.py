@@ -67,6 +67,9 @@ class Shardkeep:
 class TensorStore:
     """An uncompressed zarr array, in chunks of the size of the plain pieces."""
 
+    def __init__(self, connections):
+        self._connections = connections
+
     def _open(self, prefix, **options):
         kvstore = {
             "driver": "s3",
@@ -76,6 +79,7 @@ class TensorStore:
             "aws_region": "us-east-1",
             "use_conditional_write": True,
             "aws_credentials": {"type": "environment"},
+            "s3_request_concurrency": {"limit": self._connections},
         }
         return ts.open({"driver": "zarr3", "kvstore": kvstore}, **options).result()
 
@@ -136,7 +140,9 @@ def main():
         "plain, 64 connections": Plain(64),
         "shardkeep, uncompressed": Shardkeep("none"),
         "shardkeep": Shardkeep("auto"),
-        "tensorstore": TensorStore(),
+        # Its default, and then as many as Shardkeep's loads open on two cores.
+        "tensorstore, 32 connections": TensorStore(32),
+        "tensorstore, 66 connections": TensorStore(66),
     }
     rounds = {name: [] for name in contenders}
     with (

@@ -4,5 +4,5 @@ processes: 4
 benchmarks:
   - benchmark: save_load
     options:
-      contender: [shardkeep, orbax]
+      contender: [shardkeep, orbax, orbax-raw]
       warm: false

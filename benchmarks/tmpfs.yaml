@@ -4,6 +4,6 @@ folder: /dev/shm
 benchmarks:
   - benchmark: save_load
     options:
-      contender: [shardkeep, orbax, safetensors]
+      contender: [shardkeep, orbax, orbax-raw, safetensors]
       cold: false
       reshard: false

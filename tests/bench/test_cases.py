@@ -97,7 +97,15 @@ def test_an_incremental_save_writes_about_what_changed(tmp_path):
     assert 0.05 < part / full < 0.2
 
 
-@pytest.mark.parametrize("contender", ["shardkeep", "orbax"])
+def test_sparse_steps_write_patches_that_grow(tmp_path):
+    checkpoint = {"spec": {"w": {"shape": [512, 1024], "sharding": ["devices"]}}}
+    outcome = run(tmp_path, "sparse", checkpoint, changed=0.01, steps=3)
+    full, first, mean = (outcome.headline(f"{n} written").median for n in ("full", "first", "mean"))
+    assert 0.01 < first / full < 0.03
+    assert 1.5 < mean / first < 2
+
+
+@pytest.mark.parametrize("contender", ["shardkeep", "orbax", "orbax-raw"])
 def test_training_goes_on_through_a_background_save(tmp_path, contender):
     outcome = run(tmp_path, "background", contender=contender, steps=1)
     assert outcome.headline("training lost").median < outcome.headline("save with training").median
@@ -112,7 +120,9 @@ def test_a_step_goes_through_the_tier_service_and_leaves_nothing(tmp_path, conte
     assert not list(tmp_path.glob("*/*"))
 
 
-@pytest.mark.parametrize("benchmark", ["save_load", "reshard", "incremental", "background"])
+@pytest.mark.parametrize(
+    "benchmark", ["save_load", "reshard", "incremental", "sparse", "background"]
+)
 def test_a_wrong_load_fails_the_case(tmp_path, monkeypatch, benchmark):
     load = sk.load
     monkeypatch.setattr(sk, "load", lambda *args: jax.tree.map(jnp.negative, load(*args)))

@@ -1,4 +1,4 @@
-"""The libraries that the built-in benchmarks race, each with its defaults, behind one interface."""
+"""The libraries that the built-in benchmarks race, behind one interface."""
 
 import functools
 import importlib
@@ -20,6 +20,7 @@ Name: TypeAlias = Literal[
     "shardkeep-float",
     "shardkeep-serialization",
     "orbax",
+    "orbax-raw",
     "jax",
     "safetensors",
 ]
@@ -48,6 +49,8 @@ def get(name: Name) -> Contender:
             return _Serializer(_import("shardkeep.serialization"))
         case "orbax":
             return _Orbax()
+        case "orbax-raw":
+            return _UncompressedOrbax()
         case "jax":
             return _Serializer(_import("jax.experimental.array_serialization.serialization"))
         case "safetensors":
@@ -92,6 +95,20 @@ class _Orbax:
 
     def load_by_shardkeep(self, path: Folder, like: Any) -> Any:
         return sk.load(path, like)
+
+
+class _UncompressedOrbax(_Orbax):
+    """`StandardCheckpointer` has no setting for compression, so this is the layer beneath it."""
+
+    def __init__(self) -> None:
+        self._ocp = _import("orbax.checkpoint")
+        handler = self._ocp.PyTreeCheckpointHandler(use_compression=False)
+        self._checkpointer = self._ocp.AsyncCheckpointer(handler)
+
+    def load(self, path: Folder, like: Any) -> Any:
+        restore_args = self._ocp.checkpoint_utils.construct_restore_args(like)
+        arguments = self._ocp.args.PyTreeRestore(like, restore_args)
+        return self._checkpointer.restore(str(path), args=arguments)
 
 
 class _Serializer:

@@ -16,7 +16,7 @@ from typing import Any
 
 from shardkeep import _arguments
 from shardkeep._errors import MismatchError
-from shardkeep.bench import _fields, _save_load, _suite_file, _tiers, _training
+from shardkeep.bench import _fields, _save_load, _sparse, _suite_file, _tiers, _training
 from shardkeep.bench._checkpoint import Checkpoint
 from shardkeep.bench._definition import Benchmark, Options
 from shardkeep.sharding import MeshConfig
@@ -25,6 +25,7 @@ _BUILT_IN = {
     "save_load": _save_load.save_load,
     "reshard": _save_load.reshard,
     "incremental": _training.incremental,
+    "sparse": _sparse.sparse,
     "background": _training.background,
     "tiers": _tiers.tiers,
 }
