@@ -19,8 +19,12 @@ PIP := python -m pip install --quiet --disable-pip-version-check --no-compile
 PYTEST := pytest --quiet --numprocesses 3 --dist loadfile --no-loadscope-reorder
 ENGINE_TESTS := formats storage tiers bench/test_cluster.py bench/test_runs.py core/test_integrity.py \
   project/test_command.py serialization/test_buckets.py training/test_long_runs.py
+# Those that move JAX arrays, and spend little time waiting.
+POSED_TESTS := core/test_background.py core/test_casts.py core/test_load_options.py \
+  core/test_resharding.py core/test_trees.py training/test_checkpointer.py training/test_resume.py \
+  training/test_checkpointer_processes.py distributed/test_processes.py distributed/test_groups.py
 
-.PHONY: build demo smollm test test-newest wheel lint format bench
+.PHONY: build demo smollm test test-posed test-newest wheel lint format bench
 
 # Builds the engine, optimised, and installs the package into $(VENV) in place.
 build: $(VENV)/.installed
@@ -40,6 +44,10 @@ smollm: build
 test: lint wheel
 	cargo test --locked --quiet --workspace --exclude shardkeep-python
 	PYTHONPATH=$(SITE) $(BIN)/$(PYTEST)
+
+# CPU devices take the code path of GPUs, and saves and loads run under JAX's transfer guard.
+test-posed: wheel
+	SHARDKEEP_POSE_AS=gpu PYTHONPATH=$(SITE) $(BIN)/$(PYTEST) $(POSED_TESTS:%=tests/%)
 
 # To save time, leaves out the files that mainly test the engine's storage and formats.
 test-newest: wheel $(VENV)-newest/.installed
