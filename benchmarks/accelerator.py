@@ -199,7 +199,7 @@ def race(folder, options):
     out, back = map(statistics.median, zip(*copies, strict=True))
     print(f"\n{sum(value.nbytes for value in values.values()) / MIB:.0f} MiB, in seconds.")
     print(f"A bare copy takes {out:.3f} to pinned memory, and {back:.3f} to the devices.\n")
-    print("| | Stall | x bare copy | Save | Cold load | Bare read | x slower of read and copy | Step |")
+    print("| | Stall | x bare copy | Save | Cold load | Bare read | x read or copy | Step |")
     print("|---|---|---|---|---|---|---|---|")
     step = training_step(options.matrix)
     for name in options.who:

@@ -12,10 +12,15 @@ import queue
 import statistics
 import time
 
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=8")
+
 import numpy as np
 import tensorstore as ts
 
 from tests.support import buckets
+from tests.support.accelerators import posing
+from tests.support.oracle import abstract, sharded
 from tests.support.proxy import Proxy
 from tests.support.s3_client import S3Client
 
@@ -62,6 +67,18 @@ class Shardkeep:
 
     def load(self, prefix, like):
         return prefix.load("ckpt")
+
+
+class OntoDevices(Shardkeep):
+    """Loads onto 8 CPU devices, which take the code path of `platform` if that is not None."""
+
+    def __init__(self, platform):
+        super().__init__("none")
+        self._platform = platform
+
+    def load(self, prefix, like):
+        with posing(self._platform):
+            return prefix.load("ckpt", abstract(like, sharded(["x"]))).block_until_ready()
 
 
 class TensorStore:
@@ -139,6 +156,8 @@ def main():
         "plain, 32 connections": Plain(32),
         "plain, 64 connections": Plain(64),
         "shardkeep, uncompressed": Shardkeep("none"),
+        "shardkeep, uncompressed, onto CPU devices": OntoDevices(None),
+        "shardkeep, uncompressed, posed as a GPU": OntoDevices("gpu"),
         "shardkeep": Shardkeep("auto"),
         # Its default, and then as many as Shardkeep's loads open on two cores.
         "tensorstore, 32 connections": TensorStore(32),
