@@ -118,6 +118,22 @@ def test_each_device_lays_out_its_own_shard(path, limit):
     assert_bits(got, value)
 
 
+def test_pieces_are_cut_and_pasted_under_a_current_mesh(path):
+    value, rows = noise((2048, 1024), jnp.bfloat16), sharded(["x"], (2,))
+    array = jax.device_put(value, rows)
+    with simulated() as link, jax.set_mesh(sharded().mesh):
+        sk.save(path, array, memory_limit=4 * MIB)
+        got = sk.load(path, array, memory_limit=MIB)
+    assert {"cut", "paste"} < set(link.events)
+    assert_bits(got, value)
+
+
+def test_a_function_can_load_its_constants_while_it_is_traced(path):
+    sk.save(path, np.arange(8, dtype=np.int32))
+    with posing(None):
+        assert jax.jit(lambda x: x + sk.load(path, sharding=sharded(["x"])).sum())(1) == 29
+
+
 @pytest.mark.parametrize("damaged", [False, True])
 def test_a_resume_peaks_at_the_state_on_every_device(tmp_path, damaged):
     values = {f"w{i}": noise((512, 512), seed=i) for i in range(16)}

@@ -1,6 +1,7 @@
 """Saves from devices with memory of their own, on a simulated accelerator."""
 
 import threading
+import types
 import warnings
 
 import jax
@@ -11,7 +12,7 @@ import pytest
 import shardkeep as sk
 from shardkeep import _engine
 from shardkeep._devices import host_memory, platforms
-from shardkeep._save import handshake, parts
+from shardkeep._save import handshake, parts, staging
 from tests.support import scripts
 from tests.support.accelerators import compilations, simulated
 from tests.support.oracle import assert_bits, noise, sharded
@@ -168,6 +169,18 @@ def test_overlapping_saves_share_the_free_memory_and_say_once_that_they_wait(
     assert "too little free memory" in said[0]
     assert NBYTES < link.highest["copies"] <= 1.5 * NBYTES
     assert_saved(tmp_path / "a"), assert_saved(tmp_path / "b")
+
+
+def test_the_pinned_pool_that_a_gpu_keeps_counts_as_free_in_the_next_save(tmp_path, monkeypatch):
+    tree = on_devices()
+    monkeypatch.setattr(staging, "_pinned_pool", 0)
+    monkeypatch.setattr(staging, "platforms", types.SimpleNamespace(POSE=None))
+    with simulated() as link, warnings.catch_warnings():
+        warnings.simplefilter("error")
+        monkeypatch.setattr(host_memory, "free_bytes", lambda: 2 * NBYTES - link.highest["pinned"])
+        for name in "ab":
+            sk.save_async(tmp_path / name, tree).result()
+    assert link.events.count("pin") == 2
 
 
 def test_a_save_with_no_free_memory_goes_a_piece_at_a_time(path, monkeypatch):

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import shardkeep as sk
+from shardkeep._distributed.group import ProcessGroup
 from shardkeep._load import shares
+from shardkeep._save.contents import Contents
 from tests.support.accelerators import device_bytes, simulated
 from tests.support.jobs import spread
 from tests.support.oracle import abstract, assert_bits, flip, noise
@@ -28,6 +30,16 @@ def test_a_process_copies_only_what_it_writes_through_all_its_devices(job, path)
 
     job.run(save, path)
     assert_bits(sk.load(path)["stacked"], noise((6, 1024, 1536)))
+
+
+def test_devices_that_number_the_processes_in_another_way_are_named(job):
+    def prepare(rank):
+        group = ProcessGroup(range(4), (rank + 1) % 4, is_whole_job=True)
+        Contents({"replicated": spread(noise((8,)))}, group)
+        with pytest.raises(sk.UnsupportedError, match=f"w: its cpu devices .* process {rank},"):
+            Contents({"w": spread(noise((8,)), ["x"])}, group)
+
+    job.run(prepare)
 
 
 def test_a_broadcast_crosses_the_link_once_and_stays_on_the_devices(job, path):

@@ -6,7 +6,7 @@ Callers use `transfer.link`, inside `explicit()`. Tests replace it with a simula
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,11 +26,16 @@ def _jax() -> Any:
     return importlib.import_module("jax")
 
 
-@contextlib.contextmanager
-def explicit() -> Iterator[None]:
-    """The user has asked for these transfers, so no guard or current mesh applies to them."""
-    with _jax().transfer_guard("allow"), _jax().set_mesh(None):
-        yield
+def explicit() -> contextlib.AbstractContextManager[None]:
+    """The user has asked for these transfers, so no transfer guard applies to them."""
+    allowed: contextlib.AbstractContextManager[None] = _jax().transfer_guard("allow")
+    return allowed
+
+
+def _apart_from_mesh(program: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Runs a program on the devices of its arguments, whatever mesh the user has set."""
+    with _jax().set_mesh(None):
+        return program(*arguments, **options)
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -54,7 +59,7 @@ class Link:
 
     def cut(self, shard: Shard, start: tuple[int, ...], shape: tuple[int, ...]) -> Shard:
         """A copy of a region on the same device, in the carrier of its dtype."""
-        return _cutter()(shard, start, shape)
+        return _apart_from_mesh(_cutter(), shard, start, shape)
 
     def copy_to_pinned(self, shards: Sequence[Shard]) -> list[Shard]:
         """Starts copies to pinned host memory, even of shards that are there already."""
@@ -99,24 +104,25 @@ class Link:
     def zeros(self, shape: tuple[int, ...], dtype: dtypes.DType, device: Any) -> Shard:
         # With `device=`, JAX would build the zeros on the default device and copy them.
         with contextlib.nullcontext() if device is None else _jax().default_device(device):
-            return _jax().numpy.zeros(shape, dtype)
+            return _apart_from_mesh(_jax().numpy.zeros, shape, dtype)
 
     def paste(self, shard: Shard, piece: Shard, start: tuple[int, ...]) -> Shard:
         """`shard`, which is donated, with `piece` in it."""
-        return _paster()(shard, piece, start)
+        return _apart_from_mesh(_paster(), shard, piece, start)
 
     def view(self, array: Any, dtype: dtypes.DType) -> Any:
         """The bits of `array`, which is donated, as `dtype`."""
-        return array if array.dtype == dtype else _viewer()(array, dtype)
+        return array if array.dtype == dtype else _apart_from_mesh(_viewer(), array, dtype)
 
     def lay_out(self, shard: Shard, layout: Any) -> Shard:
         """`shard`, which is donated, in another layout."""
         formats = importlib.import_module("jax.experimental.layout")
-        return _jax().device_put(shard, formats.Format(layout, shard.sharding), donate=True)
+        wanted = formats.Format(layout, shard.sharding)
+        return _apart_from_mesh(_jax().device_put, shard, wanted, donate=True)
 
     def run(self, program: Callable[..., Any], *arguments: Any) -> Any:
         """Runs a program that spans processes, which must all run it in the same order."""
-        return program(*arguments)
+        return _apart_from_mesh(program, *arguments)
 
     def wait(self, arrays: Sequence[Any]) -> None:
         for array in arrays:

@@ -25,7 +25,7 @@ from shardkeep._errors import MismatchError
 from shardkeep._load.reader import Reader
 from shardkeep._load.shares import Form, Span, WavePlan, plan_waves
 from shardkeep._load.stream import Budget, Wave
-from shardkeep._load.wanted import Wanted
+from shardkeep._load.wanted import Buffers, Wanted
 from shardkeep._load.waves import allocate_shards
 from shardkeep._records import ReadRequest
 from shardkeep._tree import dtypes
@@ -153,7 +153,7 @@ class _OnDevices(_Group):
 class _OnHost(_Group):
     def __init__(self, placement: Placement, arrays: list[Wanted]) -> None:
         super().__init__(placement, arrays)
-        self._buffers: dict[int, list[NDArray[Any]]] = {}
+        self._buffers: dict[int, Buffers] = {}
 
     def wave_bytes(self, limit: int | None, most_devices: int) -> int:
         return _HOST_WAVE if limit is None else min(_HOST_WAVE, limit // 4 // most_devices)

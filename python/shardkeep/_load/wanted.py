@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -13,6 +13,9 @@ from shardkeep._devices import platforms, transfer
 from shardkeep._devices.boxes import Box
 from shardkeep._devices.placement import Placement, place
 from shardkeep._tree import dtypes
+
+# The elements of each of an array's boxes: a list, or one array with a first axis for the boxes.
+Buffers: TypeAlias = list[NDArray[Any]] | NDArray[Any]
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -74,14 +77,14 @@ class Wanted:
         """The shard on each of this process's devices. None stands for the default device."""
         return self.placement.local if self.placement else {None: 0}
 
-    def assemble(self, buffers: list[NDArray[Any]]) -> None:
+    def assemble(self, buffers: Buffers) -> None:
         """Makes the result from the elements of each box. On the CPU, JAX adopts the buffers."""
         if self.on_host is not None:
             self.result = self.on_host(buffers[0])
             return
         link, placement = transfer.link, self.placement
         if placement is None:
-            self._finish(link.put(buffers, [None])[0])
+            self._finish(link.put([buffers[0]], [None])[0])
             return
         numbered = dict(zip(self.boxes, buffers, strict=True))
         array = link.put_array(numbered, self.shape, self.dtype, self.sharding, placement)

@@ -14,7 +14,7 @@ from shardkeep import _engine
 from shardkeep._devices import transfer
 from shardkeep._devices.boxes import Box, windows
 from shardkeep._load.stream import Budget, Wave
-from shardkeep._load.wanted import Wanted
+from shardkeep._load.wanted import Buffers, Wanted
 from shardkeep._records import ReadRequest
 from shardkeep._tree import dtypes
 
@@ -29,19 +29,22 @@ Edges = Sequence[Sequence[int]]
 class WholeArrays(Wave):
     def __init__(self, arrays: list[Wanted], nbytes: int) -> None:
         self._arrays, self.nbytes = arrays, nbytes
-        self._buffers: list[list[NDArray[Any]]] = []
+        self._buffers: list[Buffers] = []
 
     def begin(self) -> list[ReadRequest]:
         self._buffers = allocate_shards(self._arrays)
         requests = []
         for array, buffers in zip(self._arrays, self._buffers, strict=True):
-            if isinstance(origin := array.origin, int):
-                name = dtypes.name_of(array.dtype)
-                pairs = zip(array.boxes.values(), buffers, strict=True)
-                requests += [ReadRequest(origin, box.start, name, memory) for box, memory in pairs]
-            else:
+            origin, name = array.origin, dtypes.name_of(array.dtype)
+            if not isinstance(origin, int):
                 for buffer in buffers:
                     buffer[...] = origin
+            elif isinstance(buffers, np.ndarray) and _are_all_rows(array):
+                whole = buffers.reshape(array.shape)
+                requests.append(ReadRequest(origin, (0,) * whole.ndim, name, whole))
+            else:
+                pairs = zip(array.boxes.values(), buffers, strict=True)
+                requests += [ReadRequest(origin, box.start, name, memory) for box, memory in pairs]
         return requests
 
     def send(self) -> list[Any]:
@@ -151,7 +154,13 @@ def _runs_of_shards(array: Wanted, edges: Edges, budget: Budget) -> Iterator[dic
     yield run
 
 
-def allocate_shards(arrays: Sequence[Wanted]) -> list[list[NDArray[Any]]]:
+def _are_all_rows(array: Wanted) -> bool:
+    """Whether this process's shards, laid end to end, are the whole array."""
+    grid = array.placement.grid if array.placement else ()
+    return len(grid) == 1 and list(array.boxes) == list(range(grid[0]))
+
+
+def allocate_shards(arrays: Sequence[Wanted]) -> list[Buffers]:
     """For each array, a zeroed buffer for each of its boxes."""
     sizes: list[int] = []
     counts = []
@@ -160,13 +169,11 @@ def allocate_shards(arrays: Sequence[Wanted]) -> list[list[NDArray[Any]]]:
         is_shared = shards > 1 and size < _SMALL_SHARD and size % _ALIGNMENT == 0
         counts.append(1 if is_shared else shards)
         sizes += [shards * size] if is_shared else [size] * shards
-    memory, buffers = iter(_engine.allocate(sizes)), []
+    memory, buffers = iter(_engine.allocate(sizes)), list[Buffers]()
     for array, count in zip(arrays, counts, strict=True):
         boxes = list(array.boxes.values())
         if count < len(boxes):
-            buffers.append(
-                list(np.ndarray((len(boxes), *boxes[0].shape), array.dtype, next(memory)))
-            )
+            buffers.append(np.ndarray((len(boxes), *boxes[0].shape), array.dtype, next(memory)))
         else:
             buffers.append([np.ndarray(box.shape, array.dtype, next(memory)) for box in boxes])
     return buffers

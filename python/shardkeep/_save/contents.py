@@ -109,6 +109,8 @@ class Contents:
         """The number of a layout. `owners` hold every shard, unless that is None."""
         if (number := self._layout_numbers.get((placement, owners))) is None:
             groups = placement.holders if placement else ((),)
+            if placement and owners is None:
+                self._check_numbering(placement)
             groups = self._positions(groups) if owners is None else (tuple(owners),) * len(groups)
             number = self._layout_numbers[placement, owners] = len(self.layouts)
             # Every shard needs the same number of holders, so short lists repeat theirs.
@@ -117,6 +119,16 @@ class Contents:
             grid = placement.grid if placement else ()
             self.layouts.append(Layout(grid, holders, _describe(sharding)))
         return number
+
+    def _check_numbering(self, placement: Placement) -> None:
+        """On a TPU pod, CPU devices may number the processes otherwise than the TPUs do."""
+        for device, shard in placement.local.items():
+            if self._group.rank not in placement.holders[shard]:
+                raise Refusal(
+                    f"its {device.platform} devices take this for process {device.process_index},"
+                    f" but jax.process_index() is {self._group.rank}. Put it on the default"
+                    ' devices, with memory_kind="pinned_host" to keep it in host memory.'
+                )
 
     def _positions(self, holders: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], ...]:
         """The holders of each shard, as the checkpoint numbers them."""

@@ -17,8 +17,9 @@ from shardkeep._save.staging import Staging
 UNLIMITED = 1 << 60
 # Without a `memory_limit`: for copies of NumPy arrays, and the least that a blocking save stages.
 _DEFAULT_STAGING = 128 << 20
-# Pieces go to the engine in lists of about this many bytes, or this many pieces.
-_PUSH_BYTES, _PUSH_COUNT = 1 << 20, 1024
+# Pieces go to the engine in lists of about this many bytes, or this many pieces. With longer
+# lists, the objects of small shards would live long enough to wake the garbage collector.
+_PUSH_BYTES, _PUSH_COUNT = 1 << 20, 128
 
 
 def feed(save: _engine.Save, contents: Contents, *, staging: int | None, background: bool) -> None:

@@ -31,6 +31,7 @@ class Staging:
     def __init__(self, save: _engine.Save, *, warns: bool) -> None:
         self._save, self._warns = save, warns
         self._key = weakref.ref(save, lambda key: _travelling.pop(key, None))
+        _travelling[self._key] = self._pinned = 0
         held = _held_by_all()
         without_copies = _free_bytes(held) + held
         self._reserve = int(without_copies * _RESERVE)
@@ -57,8 +58,9 @@ class Staging:
         global _pinned_pool
         _travelling[self._key] = travelling
         # Devices that only pose as GPUs give their memory back.
-        if platforms.POSE is None:
-            _pinned_pool = max(_pinned_pool, pinned)
+        if pinned and platforms.POSE is None:
+            self._pinned = min(self._pinned + pinned, travelling + self._save.held_bytes())
+            _pinned_pool = max(_pinned_pool, self._pinned)
 
     def wait(self, size: int) -> None:
         """Waits for storage to take some bytes, after `size` more did not fit."""

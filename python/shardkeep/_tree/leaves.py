@@ -96,7 +96,9 @@ def plain_value(path: KeyPath, leaf: Any) -> Any:
     leaf = named.to_plain(leaf)
     if isinstance(leaf, np.ndarray | np.generic) or pytrees.is_jax_array(leaf):
         if leaf.ndim == 0 and (dtypes.is_storable(leaf.dtype) or isinstance(leaf, str | bytes)):
-            leaf = leaf.item()
+            # A transfer guard forbids `item` on an accelerator, and allows `device_get`.
+            is_jax = pytrees.is_jax_array(leaf)
+            leaf = (sys.modules["jax"].device_get(leaf) if is_jax else leaf).item()
         else:
             raise UnsupportedError(f"{pytrees.name(path)} is not a scalar: put arrays in the tree")
     if isinstance(leaf, tuple) or not pytrees.is_storable_key(leaf):
