@@ -118,7 +118,7 @@ def test_a_failure_midway_leaves_nothing(path, out, to):
     sk.convert(path, out, to=to, dtype=np.float16, casting="unsafe")
     assert_bits(sk.load(out)["b"], np.float16([1, -np.inf]))
     shutil.rmtree(out)
-    flip(largest_pack(path), largest_pack(path).stat().st_size - 1)
+    flip(largest_pack(path), 1 << 20)
     with pytest.raises(sk.CorruptError, match="fails its checksum"):
         sk.convert(path, out, to=to, memory_limit=1)
     assert not out.exists()
