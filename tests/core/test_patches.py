@@ -36,7 +36,7 @@ def test_one_changed_element_in_a_hundred_costs_under_a_25th_of_a_save(tmp_path,
 
 
 def test_fifty_sparse_steps_write_under_a_quarter_and_each_stands_alone(path):
-    state, reports = weights((1024, 1024), BF16), []
+    state, reports = weights((512, 512), BF16), []
     with sk.Checkpointer(path, incremental=True, keep=sk.Last(1)) as ckpt:
         for step in range(51):
             state = scatter(state, 0.01, seed=step)

@@ -174,22 +174,23 @@ def test_each_process_repairs_its_own_packs_within_ten_saves(job, tmp_path):
     sk.verify(tmp_path / "10")
 
 
-def test_each_process_patches_its_own_tiles(job, tmp_path):
-    def values(rank, step):
-        own = noise((50_000,), seed=rank)
-        return [scatter(array, 0.01 * step) for array in (VALUES["rows"], own)]
+def changed(rank, step):
+    own = noise((50_000,), seed=rank)
+    return [scatter(array, 0.01 * step) for array in (VALUES["rows"], own)]
 
+
+def test_each_process_patches_its_own_tiles(job, tmp_path):
     def save_twice(rank, folder):
         for step in (0, 1):
-            rows, own = values(rank, step)
+            rows, own = changed(rank, step)
             tree = {"rows": spread(rows, ["x"]), "own": sk.PerProcess(own)}
             report = sk.save(folder / str(step), tree, base=folder / "0" if step else None)
         return report.written_bytes
 
     written = job.run(save_twice, tmp_path)
     assert sum(written) < 0.03 * VALUES["rows"].nbytes
-    own = [values(rank, 1)[1] for rank in range(len(written))]
-    assert_same(sk.load(tmp_path / "1"), {"rows": values(0, 1)[0], "own": own})
+    own = [changed(rank, 1)[1] for rank in range(len(written))]
+    assert_same(sk.load(tmp_path / "1"), {"rows": changed(0, 1)[0], "own": own})
 
 
 def test_incremental_saves_share_each_processs_packs(job, tmp_path):
