@@ -24,7 +24,7 @@ POSED_TESTS := core/test_background.py core/test_casts.py core/test_load_options
   core/test_resharding.py core/test_trees.py training/test_checkpointer.py training/test_resume.py \
   training/test_checkpointer_processes.py distributed/test_processes.py distributed/test_groups.py
 
-.PHONY: build demo smollm test test-posed test-newest wheel lint format bench
+.PHONY: build demo smollm test test-models test-posed test-newest wheel lint format bench
 
 # Builds the engine, optimised, and installs the package into $(VENV) in place.
 build: $(VENV)/.installed
@@ -40,6 +40,10 @@ demo: build
 
 smollm: build
 	$(BIN)/python examples/smollm.py
+
+# Weight maps on SmolLM2 and GPT-2, which are downloaded from Hugging Face.
+test-models: build
+	$(BIN)/pytest --quiet tests/views/real_weights.py
 
 test: lint wheel
 	cargo test --locked --quiet --workspace --exclude shardkeep-python
@@ -87,7 +91,7 @@ bench: build
 	for suite in many tmpfs processes serializer loop sparse tiers; do \
 	  $(BIN)/python -m shardkeep.bench benchmarks/$$suite.yaml || exit; \
 	done
-	for script in training growth rounds object_store tier_clients command; do \
+	for script in training growth rounds object_store tier_clients command mappings real_weights; do \
 	  $(BIN)/python benchmarks/$$script.py || exit; \
 	done
 	cargo bench --quiet --bench scale --bench codec

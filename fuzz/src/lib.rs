@@ -3,6 +3,7 @@
 //! Each `run` takes any bytes, must neither panic nor hang, and returns whether they were accepted.
 
 pub mod folder;
+mod mapping;
 pub mod parsers;
 mod seal;
 pub mod seeds;

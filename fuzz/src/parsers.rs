@@ -15,7 +15,7 @@ use super::seal;
 
 type Parser = fn(&[u8]) -> Option<()>;
 
-pub const PARSERS: [(&str, Parser); 20] = [
+pub const PARSERS: [(&str, Parser); 21] = [
     ("root", root),
     ("index", index),
     ("tile", tile),
@@ -35,6 +35,7 @@ pub const PARSERS: [(&str, Parser); 20] = [
     ("npy", npy),
     ("npz", npz),
     ("jax pytree", jax_pytree),
+    ("mapping", super::mapping::run),
     ("signature", |bytes| UnreadFormat::of("file", bytes).map(drop)),
 ];
 

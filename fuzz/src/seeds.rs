@@ -45,6 +45,7 @@ pub fn parsers(folders: &[Vec<u8>]) -> Vec<Vec<u8>> {
     for end in ["7-00000000000000ab.metrics", "00000000000000cd-12-00000000000000ef.hold"] {
         parts.push(format!("{:032x}-{end}", 0x1234).into());
     }
+    parts.extend(super::mapping::SEEDS.map(Vec::from));
     for files in folders.iter().map(|folder| unpack(folder)) {
         parts.push([&files[0].1[..], &[0], &files.get(1).unwrap_or(&files[0]).1].concat());
         for (name, bytes) in files {

@@ -10,7 +10,7 @@ _MODULES = ("bench", "inspect", "multihost", "serialization", "sharding", "tiers
 
 def _import_public() -> dict[str, _typing.Any]:
     public = _importlib.import_module(f"{__name__}._public")
-    globals().update({name: getattr(public, name) for name in [*public.__all__, "__all__"]})
+    globals().update({name: getattr(public, name) for name in [*public.__all__, "__all__", "open"]})
     return globals()
 
 
@@ -32,6 +32,7 @@ def __dir__() -> list[str]:
 # imported NumPy gets the names on first use, and any other now, and not within its first save.
 if _typing.TYPE_CHECKING:
     from shardkeep._public import *  # noqa: F403
+    from shardkeep._public import open as open
 
     __version__: str
 elif "numpy" in _sys.modules:

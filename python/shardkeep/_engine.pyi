@@ -20,6 +20,7 @@ from shardkeep._records import (
     StepSummary,
     StoredArray,
     Transaction,
+    TreeInMemory,
     View,
     ZarrDocument,
     ZarrPlace,
@@ -47,7 +48,9 @@ def value_from_json(json: bytes) -> Any: ...
 def command(words: Sequence[str]) -> int:
     """Runs the `shardkeep` command, and returns its exit code."""
 
-def convert(source: Source, target: str, given: Conversion, monitor: Monitor) -> Sizes: ...
+def convert(
+    source: Source | TreeInMemory, target: str, given: Conversion, monitor: Monitor
+) -> Sizes: ...
 def implied_format(target: str) -> str:
     """The format to convert to if the user names none."""
 
@@ -64,6 +67,9 @@ def list_leaves(source: Source) -> list[ListedLeaf]: ...
 def printable(text: str) -> str: ...
 def resolve(path: str) -> str:
     """The absolute form of a path."""
+
+def respell_mapping(text: bytes, inverse: bool) -> str:
+    """Checks the JSON of a weight map, and returns its usual spelling, or that of its inverse."""
 
 def check_patterns(view: View) -> None:
     """Raises if a load would refuse these patterns whatever the checkpoint."""

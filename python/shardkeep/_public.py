@@ -13,11 +13,14 @@ from shardkeep._errors import (
 from shardkeep._load.api import load
 from shardkeep._load.convert import convert
 from shardkeep._load.describe import Description, LeafInfo, describe, verify
+from shardkeep._load.lazy import open as open
+from shardkeep._load.weight_map import MapRule, WeightMap
 from shardkeep._save.api import SaveReport, save, save_async
 from shardkeep._training.checkpointer import Checkpointer
 from shardkeep._training.policies import Best, Every, Last, Policy, Within
 from shardkeep._tree.pytrees import PerProcess
 
+# `open` is left out, since `from shardkeep import *` would hide Python's own.
 __all__ = [
     "AlreadyExistsError",
     "Best",
@@ -28,6 +31,7 @@ __all__ = [
     "Every",
     "Last",
     "LeafInfo",
+    "MapRule",
     "MismatchError",
     "NotFoundError",
     "PeerError",
@@ -36,6 +40,7 @@ __all__ = [
     "SaveReport",
     "StorageError",
     "UnsupportedError",
+    "WeightMap",
     "Within",
     "convert",
     "describe",

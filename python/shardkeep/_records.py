@@ -4,7 +4,7 @@ The engine reads their fields by position, and `crates/python` declares them in 
 """
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -101,7 +101,7 @@ class ArraySpec(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A region of an array to save, made of whole tiles."""
+    """A region of an array to write. For a save, it is made of whole tiles."""
 
     # A position in the specs of the save.
     array: int
@@ -148,6 +148,17 @@ class View(NamedTuple):
     at: str | None
     select: Sequence[str] | None
     rename: Sequence[tuple[str, str]]
+    # A weight map, as JSON.
+    mapping: str | None
+
+
+class TreeInMemory(NamedTuple):
+    """The source of a conversion that is no checkpoint."""
+
+    tree: Sequence[Entry]
+    arrays: Sequence[StoredArray]
+    # Gives pieces that make up each `(array, start, shape)`. It is called from another thread.
+    lend: Callable[[Sequence[tuple[int, Sequence[int], Sequence[int]]]], Sequence[Piece]]
 
 
 class Conversion(NamedTuple):

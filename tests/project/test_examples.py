@@ -24,6 +24,7 @@ def test_the_demo_resumes_on_another_mesh_with_the_same_losses():
         ("docs/usage.md", "final/root.shardkeep"),
         ("docs/training.md", "run/9/root.shardkeep"),
         ("docs/evaluators.md", "run/200/root.shardkeep"),
+        ("docs/mappings.md", "export/model.safetensors"),
         ("docs/multihost.md", "final/root.shardkeep"),
         ("docs/command.md", "for_orbax/_METADATA"),
         ("docs/serialization.md", "final/weights/.zarray"),

@@ -72,7 +72,8 @@ def class_lines(name, cls):
 def python_lines():
     for suffix in MODULES:
         module = importlib.import_module(f"shardkeep{suffix}")
-        for key in module.__all__:
+        # `open` is public, though `import *` leaves it out.
+        for key in [*module.__all__, *([] if suffix else ["open"])]:
             name, thing = f"{module.__name__}.{key}", getattr(module, key)
             if inspect.isclass(thing):
                 yield from class_lines(name, thing)

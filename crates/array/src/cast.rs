@@ -26,6 +26,29 @@ pub struct LossyCast {
     to: DType,
 }
 
+/// `x * scale + offset`, computed in float64.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Scaling {
+    /// The bits of each, so that equal scalings can be found.
+    scale: u64,
+    offset: u64,
+}
+
+impl Scaling {
+    /// `None` if it would change nothing.
+    pub fn new(scale: f64, offset: f64) -> Option<Self> {
+        // Only a negative zero can be added to any number without effect, since -0 + 0 is +0.
+        let offset = if offset == 0.0 { -0.0 } else { offset };
+        let scaling = Self { scale: scale.to_bits(), offset: offset.to_bits() };
+        (scale != 1.0 || offset != 0.0).then_some(scaling)
+    }
+
+    #[inline(always)]
+    fn apply(self, value: f64) -> f64 {
+        value * f64::from_bits(self.scale) + f64::from_bits(self.offset)
+    }
+}
+
 /// Any element, exactly.
 #[derive(Clone, Copy)]
 enum Number {
@@ -39,13 +62,19 @@ pub struct Cast {
     from: DType,
     to: DType,
     casting: Casting,
+    scaling: Option<Scaling>,
     /// For sources of one or two bytes: every result, and whether it is faithful.
     table: Vec<(u32, bool)>,
 }
 
 impl Cast {
     pub fn new(from: DType, to: DType, casting: Casting) -> Self {
-        let mut cast = Self { from, to, casting, table: Vec::new() };
+        Self::scaled(from, to, casting, None)
+    }
+
+    /// Scales floating-point numbers on their way, so that they are rounded to `to` only once.
+    pub fn scaled(from: DType, to: DType, casting: Casting, scaling: Option<Scaling>) -> Self {
+        let mut cast = Self { from, to, casting, scaling, table: Vec::new() };
         if from.size() <= 2 && to.size() <= 4 {
             let entry = |bits| {
                 let (bits, faithful) = cast.convert(bits);
@@ -58,9 +87,12 @@ impl Cast {
 
     /// Converts the elements in `source` into as many in `target`.
     pub fn run(&self, source: &[u8], target: &mut [u8]) -> Result<(), LossyCast> {
-        let faithful = match (self.from, self.to) {
-            (DType::Float32, DType::BFloat16) => narrow_to_bfloat16(source, target),
-            (DType::BFloat16, DType::Float32) => widen_bfloat16(source, target),
+        let faithful = match (self.from, self.to, self.scaling) {
+            (DType::Float32, DType::Float32, Some(scaling)) => {
+                scale_float32(scaling, source, target)
+            }
+            (DType::Float32, DType::BFloat16, None) => narrow_to_bfloat16(source, target),
+            (DType::BFloat16, DType::Float32, None) => widen_bfloat16(source, target),
             _ => match self.from.size() {
                 1 => self.run_from::<1>(source, target),
                 2 => self.run_from::<2>(source, target),
@@ -80,6 +112,7 @@ impl Cast {
             Number::Float(value) => format!("{value:?}"),
             Number::Complex(real, imaginary) => format!("{real:?}{imaginary:+?}j"),
         };
+        let value = if self.scaling.is_some() { format!("{value}, once scaled,") } else { value };
         Err(LossyCast { value, from: self.from, to: self.to })
     }
 
@@ -114,7 +147,14 @@ impl Cast {
     }
 
     fn convert(&self, bits: u128) -> (u128, bool) {
-        encode(decode(self.from, bits), self.from, self.to)
+        match (decode(self.from, bits), self.scaling) {
+            (Number::Float(value), Some(scaling)) => {
+                let scaled = scaling.apply(value);
+                let (bits, faithful) = encode(Number::Float(scaled), self.from, self.to);
+                (bits, faithful && scaled.is_finite() == value.is_finite())
+            }
+            (number, _) => encode(number, self.from, self.to),
+        }
     }
 }
 
@@ -210,6 +250,18 @@ fn out_of_range(value: f64, from: DType, bits: u32, signed: bool) -> i128 {
     } else {
         1 << (register - 1)
     }
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn scale_float32(scaling: Scaling, source: &[u8], target: &mut [u8]) -> bool {
+    let mut faithful = true;
+    for (from, to) in source.as_chunks::<4>().0.iter().zip(target.as_chunks_mut::<4>().0) {
+        let value = f32::from_le_bytes(*from);
+        let scaled = scaling.apply(f64::from(value)) as f32;
+        *to = scaled.to_le_bytes();
+        faithful &= scaled.is_finite() == value.is_finite();
+    }
+    faithful
 }
 
 #[multiversion(targets("x86_64+avx2"))]

@@ -4,8 +4,9 @@
 use std::marker::PhantomData;
 use std::slice;
 
-use crate::Region;
 use crate::strided::{Runs, Strides, offset_of, row_major};
+use crate::transpose::copy_box;
+use crate::{Folding, Region};
 
 /// Exclusively borrowed memory for one region of an array.
 pub struct OutputArray<'a> {
@@ -18,7 +19,7 @@ pub struct OutputArray<'a> {
 
 // SAFETY: it stands for a `&mut [u8]`, which may move between threads.
 unsafe impl Send for OutputArray<'_> {}
-// SAFETY: shared access writes only through `for_each_run`, whose callers keep their parts apart.
+// SAFETY: shared access writes only through unsafe methods, whose callers keep their parts apart.
 unsafe impl Sync for OutputArray<'_> {}
 
 impl<'a> OutputArray<'a> {
@@ -73,6 +74,21 @@ impl<'a> OutputArray<'a> {
             let run = unsafe { slice::from_raw_parts_mut(self.start.add(to), runs.length) };
             visit(from / self.item_size, run);
         });
+    }
+
+    /// Writes `part`, a box of the factors of the array that `folding` describes. Its elements start
+    /// at the start of `source`, where each factor has one of `strides`, in bytes.
+    ///
+    /// # Safety
+    ///
+    /// While this call lasts, no other call on this array may reach the same elements.
+    pub unsafe fn paste(&self, folding: &Folding, part: &Region, source: &[u8], strides: &[isize]) {
+        let (offset, own) = folding.locate(part, &self.region, self.item_size);
+        // SAFETY: `locate` has checked that `part` lies within `region`, whose size `new` checked
+        // against the borrowed bytes. The caller keeps other threads out of it.
+        unsafe {
+            copy_box(source, self.start.add(offset), part.shape(), [strides, &own], self.item_size)
+        }
     }
 }
 

@@ -33,6 +33,45 @@ impl Region {
         Self::new(shape.iter().map(|&n| 0..n))
     }
 
+    /// The elements `flat` of a row-major array of this shape, as boxes that follow each other.
+    #[doc(hidden)]
+    pub fn covering(shape: &[usize], flat: Range<usize>) -> Vec<Self> {
+        let (mut found, mut at) = (Vec::new(), flat.start);
+        while at < flat.end {
+            let mut ranges = vec![0..0; shape.len()];
+            // From the last axis on, take whole axes, then a part of one, then single indices.
+            let (mut stride, mut is_whole) = (1, true);
+            for (range, &n) in ranges.iter_mut().zip(shape).rev() {
+                let index = at / stride % n;
+                let count = if is_whole { ((flat.end - at) / stride).min(n - index) } else { 1 };
+                (*range, stride, is_whole) =
+                    (index..index + count, stride * n, is_whole && count == n);
+            }
+            let region = Self::new(ranges);
+            at += region.len();
+            found.push(region);
+        }
+        found
+    }
+
+    /// The least box that has all of `regions`, which are of one rank. `None` if there are none.
+    #[doc(hidden)]
+    pub fn around<'a>(regions: impl IntoIterator<Item = &'a Self>) -> Option<Self> {
+        regions.into_iter().cloned().reduce(|a, b| {
+            Self::new(
+                a.ranges().zip(b.ranges()).map(|(a, b)| a.start.min(b.start)..a.end.max(b.end)),
+            )
+        })
+    }
+
+    /// The same box, with another range on one axis.
+    #[doc(hidden)]
+    pub fn with_range(&self, axis: usize, range: Range<usize>) -> Self {
+        let mut changed = self.clone();
+        (changed.start[axis], changed.shape[axis]) = (range.start, range.len());
+        changed
+    }
+
     /// The first index on each axis.
     pub fn start(&self) -> &[usize] {
         &self.start
@@ -63,6 +102,12 @@ impl Region {
         let pairs = self.ranges().zip(other.ranges());
         let both = Self::new(pairs.map(|(a, b)| a.start.max(b.start)..a.end.min(b.end)));
         (!both.is_empty()).then_some(both)
+    }
+
+    /// Whether the boxes share an element.
+    #[doc(hidden)]
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.ranges().zip(other.ranges()).all(|(a, b)| a.start.max(b.start) < a.end.min(b.end))
     }
 
     /// Whether `other` lies within this box.
@@ -131,6 +176,19 @@ mod tests {
     }
 
     proptest! {
+        #[test]
+        fn boxes_cover_a_flat_range_in_order(
+            shape in prop::collection::vec(1..5usize, 0..5), a: usize, b: usize
+        ) {
+            let size = shape.iter().product::<usize>() + 1;
+            let flat = (a % size).min(b % size)..(a % size).max(b % size);
+            let elements = crate::Grid::over(Region::whole(&shape), &vec![1; shape.len()]);
+            let found = Region::covering(&shape, flat.clone());
+            let covered: Vec<_> = found.iter().flat_map(|b| elements.overlapping(b)).collect();
+            prop_assert_eq!(covered, flat.collect::<Vec<_>>());
+            prop_assert!(found.len() <= 2 * shape.len() + 1);
+        }
+
         /// It takes four boxes to interlock in a plane.
         #[test]
         fn three_boxes_are_apart_just_if_no_two_overlap(

@@ -112,6 +112,11 @@ impl View {
         self.dtype
     }
 
+    /// In bytes, for each axis.
+    pub fn strides(&self) -> &[isize] {
+        &self.strides
+    }
+
     /// Bytes from the lowest address of the view to its first element.
     pub fn origin(&self) -> usize {
         self.origin

@@ -14,7 +14,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::{flag, low_level};
 
 use crate::exit::{self, Outcome};
-use crate::options::{self, Memory, Selection};
+use crate::options::{self, Memory, Reshaping, Selection};
 use crate::session::Session;
 use crate::text;
 
@@ -34,9 +34,8 @@ pub struct Convert {
     at: Option<String>,
     #[command(flatten)]
     selection: Selection,
-    /// Replace matches in the selected names, as Python's re.sub does; may be repeated
-    #[arg(long, num_args = 2, value_names = ["REGEX", "REPLACEMENT"], allow_hyphen_values = true)]
-    rename: Vec<String>,
+    #[command(flatten)]
+    reshaping: Reshaping,
     /// Cast floating-point arrays, such as to bfloat16
     #[arg(long, value_parser = float_dtype)]
     dtype: Option<DType>,
@@ -61,7 +60,7 @@ pub struct Convert {
 
 impl Convert {
     pub fn run(self, session: &Session) -> Outcome {
-        let options = self.options();
+        let options = self.options()?;
         let (source, location) = (session.open(&self.source)?, session.locate(&self.target)?);
         let target = Destination::new(&location, options.to)?;
         let signal = catch_signals();
@@ -87,13 +86,13 @@ impl Convert {
         Ok(exit::YES)
     }
 
-    fn options(&self) -> ConvertOptions {
+    fn options(&self) -> shardkeep::Result<ConvertOptions> {
         let mut options = ConvertOptions::default();
         options.to = self.to.unwrap_or(Format::implied_by(&self.target.to_string_lossy()));
         options.at = self.at.clone();
         options.select = self.selection.globs().map(<[_]>::to_vec);
-        options.rename =
-            self.rename.as_chunks().0.iter().map(|pair: &[_; 2]| pair.clone().into()).collect();
+        options.rename = self.reshaping.renames();
+        options.mapping = self.reshaping.mapping()?;
         options.dtype = self.dtype;
         options.casting = if self.casting == "unsafe" { Casting::Unsafe } else { Casting::Checked };
         options.metadata = self.metadata.clone();
@@ -101,7 +100,7 @@ impl Convert {
         options.compression = Compression::from_name(&self.compression);
         options.max_shard_size = self.max_shard_size;
         options.memory_limit = self.memory.limit();
-        options
+        Ok(options)
     }
 }
 

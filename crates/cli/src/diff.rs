@@ -5,22 +5,27 @@ use std::path::PathBuf;
 
 use serde_json::{Value as Json, json};
 use shardkeep::engine::format::{ListedLeaf, Role, list_leaves};
-use shardkeep::engine::{Source, read_whole, select};
+use shardkeep::engine::{Source, ViewOptions, read_whole, select};
 use shardkeep::{DType, Result, Tree, Value};
 
 use crate::distance::{self, Distance};
 use crate::exit::{self, Outcome};
 use crate::numbers::Number;
-use crate::options::{Memory, Selection};
+use crate::options::{Memory, Reshaping, Selection};
 use crate::session::Session;
 use crate::text;
 
 #[derive(clap::Args)]
 pub struct Diff {
-    /// A checkpoint of any format
+    /// A checkpoint of any format, which --rename and --mapping apply to
     a: PathBuf,
     /// Another, of any format
     b: PathBuf,
+    /// Take the subtree of this name, on each side that has one
+    #[arg(long, value_name = "NAME")]
+    at: Option<String>,
+    #[command(flatten)]
+    reshaping: Reshaping,
     #[command(flatten)]
     selection: Selection,
     #[command(flatten)]
@@ -37,10 +42,15 @@ struct Pair<'a> {
 
 impl Diff {
     pub fn run(self, session: &Session) -> Outcome {
-        let sources = [&session.open(&self.a)?, &session.open(&self.b)?];
+        let (rename, mapping) = (&self.reshaping.renames(), self.reshaping.mapping()?);
+        let [a, b] = self.subtrees([session.open(&self.a)?, session.open(&self.b)?])?;
+        let a =
+            a.view(ViewOptions { rename, mapping: mapping.as_ref(), ..ViewOptions::default() })?;
+        let sources = [&a, &b];
         let trees = self.select(sources)?;
-        // Formats differ in the containers and the kinds of keys that they keep.
-        let is_strict = sources[0].contents().format == sources[1].contents().format;
+        // Formats differ in the containers and the kinds of keys that they keep, and new names have none.
+        let is_strict =
+            a.contents().format == b.contents().format && rename.is_empty() && mapping.is_none();
         let mut leaves = [0, 1].map(|side| {
             trees[side]
                 .as_ref()
@@ -84,6 +94,15 @@ impl Diff {
             lines
         })?;
         Ok(if pairs.is_empty() { exit::YES } else { exit::NO })
+    }
+
+    /// A side that lacks the subtree stays whole, as an export of that subtree should.
+    fn subtrees(&self, [a, b]: [Source; 2]) -> Result<[Source; 2]> {
+        let at = ViewOptions { at: self.at.as_deref(), ..ViewOptions::default() };
+        match [a.view(at), b.view(at)] {
+            [Err(error), Err(_)] => Err(error),
+            [ours, theirs] => Ok([ours.unwrap_or(a), theirs.unwrap_or(b)]),
+        }
     }
 
     /// A glob need only match on one side. A side on which none matches has no tree.

@@ -1,5 +1,46 @@
 //! Options that several subcommands take.
 
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use shardkeep::engine::format::{limits, printable};
+use shardkeep::{Error, Result, WeightMap};
+
+/// What gives leaves other names and shapes.
+#[derive(clap::Args)]
+pub struct Reshaping {
+    /// Replace matches in the names, as Python's re.sub does; may be repeated
+    #[arg(long, num_args = 2, value_names = ["REGEX", "REPLACEMENT"], allow_hyphen_values = true)]
+    rename: Vec<String>,
+    /// Then rename, stack, split and transpose leaves by the rules in this JSON file
+    #[arg(long, value_name = "FILE")]
+    mapping: Option<PathBuf>,
+    /// Read the rules of --mapping backwards
+    #[arg(long, requires = "mapping")]
+    inverse: bool,
+}
+
+impl Reshaping {
+    pub fn renames(&self) -> Vec<(String, String)> {
+        self.rename.as_chunks().0.iter().map(|pair: &[_; 2]| pair.clone().into()).collect()
+    }
+
+    pub fn mapping(&self) -> Result<Option<WeightMap>> {
+        let Some(path) = &self.mapping else { return Ok(None) };
+        let mapping = read_mapping(path)?;
+        if self.inverse { mapping.inverse().map(Some) } else { Ok(Some(mapping)) }
+    }
+}
+
+fn read_mapping(path: &Path) -> Result<WeightMap> {
+    let (name, mut text) = (printable(&path.to_string_lossy()), Vec::new());
+    File::open(path)
+        .and_then(|file| file.take(limits::MAPPING_BYTES as u64 + 1).read_to_end(&mut text))
+        .map_err(|error| Error::Mismatch(format!("cannot read the mapping {name}: {error}")))?;
+    WeightMap::from_json(text).map_err(|error| Error::Mismatch(format!("{name}: {error}")))
+}
+
 #[derive(clap::Args)]
 pub struct Selection {
     /// Take only the leaves whose names match; `*` crosses `/`; may be repeated

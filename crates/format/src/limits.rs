@@ -41,3 +41,14 @@ pub const CHUNKS: usize = 1 << 24;
 pub const WANTED_CHUNKS: usize = 1 << 26;
 /// Those of them that may be missing, and so cost their checkpoint nothing.
 pub const MISSING_CHUNKS: usize = 1 << 21;
+
+/// Bytes in the JSON of a weight map.
+pub const MAPPING_BYTES: usize = 16 << 20;
+/// Rules in a weight map.
+pub const MAPPING_RULES: usize = 1 << 16;
+/// Names in a rule's list of sources or of targets.
+pub const MAPPING_LIST: usize = 1 << 12;
+/// Bytes in one of those names.
+pub const MAPPING_NAME_BYTES: usize = 1 << 12;
+/// Placeholders in one of those names.
+pub const MAPPING_PLACEHOLDERS: usize = 16;

@@ -3,13 +3,14 @@
 use std::ffi::OsString;
 
 use pyo3::prelude::*;
-use shardkeep::engine::{Destination, convert_to, format};
+use shardkeep::engine::{self, Destination, convert_to, format};
 use shardkeep::{Compression, ConvertOptions, Format};
 
 use crate::buffers::{DTypeName, to_casting};
 use crate::errors::raise;
 use crate::load::{Source, View};
 use crate::location::Location;
+use crate::memory::TreeInMemory;
 use crate::monitor::{Monitor, interruptible};
 use crate::records::{class, record};
 use crate::trees::{Entry, to_tree};
@@ -31,13 +32,14 @@ record! {
 #[pyfunction]
 pub fn convert<'py>(
     py: Python<'py>,
-    source: &Source,
+    source: &Bound<'py, PyAny>,
     target: Location,
     given: Conversion<'_>,
     monitor: &Monitor,
 ) -> PyResult<Bound<'py, PyAny>> {
     let mut options = ConvertOptions::default();
     options.to = given.to.parse().map_err(raise)?;
+    options.mapping = given.view.mapping()?;
     options.at = given.view.at;
     options.select = given.view.select;
     options.rename = given.view.rename;
@@ -49,9 +51,15 @@ pub fn convert<'py>(
     options.compression = Compression::from_name(&given.compression);
     options.max_shard_size = given.max_shard_size;
     options.memory_limit = given.memory_limit;
-    let report = interruptible(py, &monitor.0, || {
-        convert_to(&source.0, Destination::new(&target.0, options.to)?, &options, &monitor.0)
-    })?;
+    let run = |source: &engine::Source| {
+        interruptible(py, &monitor.0, || {
+            convert_to(source, Destination::new(&target.0, options.to)?, &options, &monitor.0)
+        })
+    };
+    let report = match source.cast::<Source>() {
+        Ok(opened) => run(&opened.get().0),
+        Err(_) => source.extract::<TreeInMemory<'_>>()?.with_source(run),
+    }?;
     class(py, "Sizes")?.call1((report.nbytes, report.stored_bytes))
 }
 

@@ -8,6 +8,7 @@ mod load;
 mod loans;
 mod location;
 mod logging;
+mod memory;
 mod monitor;
 mod records;
 mod save;
@@ -26,7 +27,7 @@ mod _engine {
     #[pymodule_export]
     use crate::folders::reclaim;
     #[pymodule_export]
-    use crate::load::{Reads, Source, check_patterns};
+    use crate::load::{Reads, Source, check_patterns, respell_mapping};
     #[pymodule_export]
     use crate::location::resolve;
     #[pymodule_export]

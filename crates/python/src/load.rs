@@ -6,6 +6,7 @@ use std::sync::Arc;
 use numpy::PyUntypedArray;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
+use shardkeep::WeightMap;
 use shardkeep::engine::{self, Budget, Reading, Target};
 
 use crate::buffers::{DTypeName, borrow_mut, region_of, to_casting};
@@ -26,7 +27,13 @@ record! {
 }
 
 record! {
-    struct View { at: Option<String>, select: Option<Vec<String>>, rename: Vec<(String, String)> }
+    struct View { at: Option<String>, select: Option<Vec<String>>, rename: Vec<(String, String)>, mapping: Option<String> }
+}
+
+impl View {
+    pub fn mapping(&self) -> PyResult<Option<WeightMap>> {
+        self.mapping.as_ref().map(WeightMap::from_json).transpose().map_err(raise)
+    }
 }
 
 /// What the reads of one load share, whichever sources they are from.
@@ -109,10 +116,12 @@ impl Source {
     }
 
     fn view(&self, py: Python<'_>, view: View) -> PyResult<Self> {
+        let mapping = view.mapping()?;
         let options = engine::ViewOptions {
             at: view.at.as_deref(),
             select: view.select.as_deref(),
             rename: &view.rename,
+            mapping: mapping.as_ref(),
         };
         py.detach(|| self.0.view(options)).map(Self).map_err(raise)
     }
@@ -159,4 +168,10 @@ impl Source {
 #[pyfunction]
 pub fn check_patterns(view: View) -> PyResult<()> {
     engine::check_patterns(&view.select.unwrap_or_default(), &view.rename).map_err(raise)
+}
+
+#[pyfunction]
+pub fn respell_mapping(text: &[u8], inverse: bool) -> PyResult<String> {
+    let mapping = WeightMap::from_json(text).map_err(raise)?;
+    Ok(if inverse { mapping.inverse().map_err(raise)? } else { mapping }.to_json())
 }

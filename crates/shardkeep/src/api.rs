@@ -11,7 +11,7 @@ use shardkeep_store::{ReadStore, Store};
 use crate::formats::native::write::{ArraySpec, Piece, Plan, SaveSession, WriteOptions};
 use crate::read::{Reading, Source, Target};
 use crate::runtime::{Budget, Location, Monitor};
-use crate::view::ViewOptions;
+use crate::view::{ViewOptions, WeightMap};
 use crate::{Array, Compression, Error, Result};
 
 /// How to [`save`]. Start from the default and set fields.
@@ -54,6 +54,8 @@ pub struct LoadOptions {
     pub select: Option<Vec<String>>,
     /// Regular expressions and their replacements, applied in turn to the selected names.
     pub rename: Vec<(String, String)>,
+    /// Rules that give the renamed leaves other names and shapes.
+    pub mapping: Option<WeightMap>,
     /// The dtype to which floating-point arrays are cast.
     pub dtype: Option<DType>,
     /// What a cast does with a value that does not fit.
@@ -169,6 +171,7 @@ impl Checkpoint {
             at: options.at.as_deref(),
             select: options.select.as_deref(),
             rename: &options.rename,
+            mapping: options.mapping.as_ref(),
         })?);
         let (contents, mut wanted) = (view.0.contents(), Vec::new());
         let numbered = contents.tree.map(&mut |&array| {
@@ -185,7 +188,7 @@ impl Checkpoint {
     }
 
     /// Loads regions of this checkpoint's [`leaves`](Self::leaves), each as an array of its own. Only
-    /// the tiles that they touch are read, each once. `at`, `select` and `rename` play no part.
+    /// the tiles that they touch are read, each once. Of `options`, those that change the tree play no part.
     pub fn read(&self, regions: &[(&Leaf, Region)], options: &LoadOptions) -> Result<Vec<Array>> {
         let locate =
             |(leaf, region): &(&Leaf, Region)| match self.0.contents().arrays.get(leaf.position) {

@@ -33,6 +33,7 @@ pub use ops::convert::convert;
 pub use read::Format;
 pub use shardkeep_array::{Casting, DType, Region};
 pub use shardkeep_format::{Container, Tree, Value};
+pub use view::WeightMap;
 
 /// The engine under the API, for Shardkeep's own bindings, tests and benchmarks. It may change in
 /// any release.
@@ -61,7 +62,9 @@ pub mod engine {
         list_plain_steps, list_steps, plain_step_number, plan_rollback, read_standings,
         reclaim_steps, retire_step, set_aside, step_name, step_state, summarize_steps,
     };
-    pub use crate::read::{BufferPool, Contents, Reading, Source, Split, Target};
+    pub use crate::read::{
+        BufferPool, Contents, HostPiece, Lender, Reading, Source, Split, Target,
+    };
     pub use crate::runtime::{Budget, Location, Monitor, StorageOptions, map_in_parallel, names};
     pub use crate::runtime::{LogSink, log_to};
     pub use crate::view::{ViewOptions, check_patterns, select};

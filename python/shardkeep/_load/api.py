@@ -24,6 +24,7 @@ from shardkeep._load.positions import by_position
 from shardkeep._load.reader import Reader
 from shardkeep._load.target_sharding import chosen_spans_processes, spans_processes
 from shardkeep._load.wanted import released_on_failure
+from shardkeep._load.weight_map import WeightMap
 from shardkeep._records import NodeKind, View
 from shardkeep._tree import pytrees
 from shardkeep._tree.pytrees import Branch, Flattened
@@ -39,6 +40,7 @@ def load(
     at: str | None = ...,
     select: str | Sequence[str] | None = ...,
     rename: Mapping[str, str] | None = ...,
+    mapping: WeightMap | None = ...,
     dtype: DTypeLike | None = ...,
     sharding: object = ...,
     mesh: object = ...,
@@ -61,6 +63,7 @@ def load(
     at: str | None = ...,
     select: str | Sequence[str] | None = ...,
     rename: Mapping[str, str] | None = ...,
+    mapping: WeightMap | None = ...,
     dtype: DTypeLike | None = ...,
     sharding: object = ...,
     mesh: object = ...,
@@ -82,6 +85,7 @@ def load(
     at: str | None = None,
     select: str | Sequence[str] | None = None,
     rename: Mapping[str, str] | None = None,
+    mapping: WeightMap | None = None,
     dtype: DTypeLike | None = None,
     sharding: object = None,
     mesh: object = None,
@@ -111,6 +115,7 @@ def load(
             in all that follows.
         select: Globs on leaf names, in which `*` crosses `/`.
         rename: `{regex: replacement}`, applied in turn to the selected names.
+        mapping: A `WeightMap`, which then stacks, splits, transposes and renames leaves.
         dtype: The dtype for all floating-point arrays.
         sharding: For all arrays: a `Sharding`, a `PartitionSpec`, a rule from
             `shardkeep.sharding`, or a tree with one of those for each part.
@@ -133,8 +138,8 @@ def load(
 
     Raises:
         NotFoundError: There is no checkpoint at `path`.
-        MismatchError: The checkpoint does not fit `like`, a cast would change a value, or an
-            argument is not valid. The message lists every difference.
+        MismatchError: The checkpoint does not fit `like` or `mapping`, a cast would change a value,
+            or an argument is not valid. The message lists every difference.
         CorruptError: A file is damaged or missing.
         UnsupportedError: The checkpoint is of a format that this version cannot read.
         StorageError: The storage failed.
@@ -151,6 +156,7 @@ def load(
         at=at,
         select=select,
         rename=rename,
+        mapping=mapping,
         dtype=dtype,
         sharding=sharding,
         mesh=mesh,
@@ -175,6 +181,7 @@ class Options:
     at: str | None = None
     select: str | Sequence[str] | None = None
     rename: Mapping[str, str] | None = None
+    mapping: WeightMap | None = None
     dtype: Any = None
     sharding: Any = None
     mesh: Any = None
@@ -190,7 +197,7 @@ class Options:
     progress: bool = False
 
     def view(self) -> View:
-        return view_of(at=self.at, select=self.select, rename=self.rename)
+        return view_of(at=self.at, select=self.select, rename=self.rename, mapping=self.mapping)
 
     def rules(self) -> Rules:
         dtype = None if self.dtype is None else float_dtype(self.dtype)

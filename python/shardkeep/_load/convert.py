@@ -1,28 +1,33 @@
 """`convert`: from any format that can be read to one that can be written."""
 
+import os
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from shardkeep import _arguments, _engine
 from shardkeep._arguments import Path
 from shardkeep._display import progress_bar
-from shardkeep._load import opening
+from shardkeep._errors import MismatchError
+from shardkeep._load import lending, opening
 from shardkeep._load.options import float_dtype, view_of
+from shardkeep._load.weight_map import WeightMap
 from shardkeep._records import Conversion
 from shardkeep._save import pending
 from shardkeep._save.api import SaveReport
+from shardkeep._tree import pytrees
 from shardkeep._tree.leaves import metadata_entries
 
 
 def convert(
-    source: Path,
+    source: object,
     target: Path,
     *,
     to: Literal["shardkeep", "orbax", "safetensors"] | None = None,
     at: str | None = None,
     select: str | Sequence[str] | None = None,
     rename: Mapping[str, str] | None = None,
+    mapping: WeightMap | None = None,
     dtype: Any = None,
     casting: Literal["checked", "unsafe"] = "checked",
     metadata: Mapping[Any, Any] | None = None,
@@ -39,7 +44,8 @@ def convert(
     written. It needs no JAX, and in a `jax.distributed` job only one process should call it.
 
     Args:
-        source: A checkpoint of any format that `load` reads.
+        source: A checkpoint of any format that `load` reads, or a tree that `save` would take and
+            that this process holds whole. Its arrays must not change until the call returns.
         target: A folder. For safetensors, a name that ends in `.safetensors` is a single file.
         to: The format to write. By default it is safetensors if `target` ends in `.safetensors`,
             and otherwise Shardkeep's own.
@@ -47,6 +53,7 @@ def convert(
             in all that follows.
         select: Globs on leaf names, in which `*` crosses `/`.
         rename: `{regex: replacement}`, applied in turn to the selected names.
+        mapping: A `WeightMap`, which then stacks, splits, transposes and renames leaves.
         dtype: The dtype for all floating-point arrays.
         casting: "checked" refuses a cast that does more than round. "unsafe" does as NumPy does.
         metadata: Plain values that take the place of the source's metadata and metrics.
@@ -67,7 +74,8 @@ def convert(
         AlreadyExistsError: `target` is taken, and `overwrite` is not set or cannot apply.
         UnsupportedError: The source is of a format that Shardkeep does not read, or has leaves or
             metadata that the new format cannot hold.
-        MismatchError: An option is invalid, `select` matches nothing, or a cast would lose a value.
+        MismatchError: An option is invalid, `select` matches nothing, the source does not fit
+            `mapping`, or a cast would lose a value.
         CorruptError: The source is damaged.
         StorageError: The storage failed at either end.
 
@@ -79,11 +87,11 @@ def convert(
     began, monitor = time.perf_counter(), _engine.Monitor()
     if max_shard_size is not None:
         _arguments.positive("max_shard_size", max_shard_size)
-    origin, destination = (_arguments.location(path, storage_options) for path in (source, target))
+    destination = _arguments.location(target, storage_options)
     to_format = _engine.implied_format(destination) if to is None else to
     options = Conversion(
         to=_arguments.choice("to", to_format, "shardkeep", "orbax", "safetensors"),
-        view=view_of(at=at, select=select, rename=rename),
+        view=view_of(at=at, select=select, rename=rename, mapping=mapping),
         dtype=None if dtype is None else float_dtype(dtype).name,
         checked=_arguments.choice("casting", casting, "checked", "unsafe") == "checked",
         metadata=None if metadata is None else metadata_entries(metadata),
@@ -92,10 +100,16 @@ def convert(
         max_shard_size=_arguments.byte_limit(max_shard_size),
         memory_limit=_arguments.byte_limit(memory_limit),
     )
+    if not isinstance(source, Mapping | Sequence) and pytrees.is_storable_key(source):
+        raise MismatchError(f"source must be a path or a tree of arrays, not {source!r}")
     pending.wait_for(destination)
     with progress_bar.show(progress, "Converting", monitor):
-        sizes = opening.read(
-            origin, lambda opened: _engine.convert(opened, destination, options, monitor)
-        )
+        if isinstance(source, str | bytes | os.PathLike):
+            sizes = opening.read(
+                _arguments.location(cast(Path, source), storage_options),
+                lambda opened: _engine.convert(opened, destination, options, monitor),
+            )
+        else:
+            sizes = _engine.convert(lending.in_memory(source), destination, options, monitor)
     seconds = {"total": time.perf_counter() - began}
     return SaveReport(sizes.nbytes, sizes.stored_bytes, sizes.stored_bytes, seconds)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardkeep._errors import MismatchError, UnsupportedError
+from shardkeep._load.weight_map import WeightMap
 from shardkeep._records import View
 from shardkeep._tree import dtypes
 
@@ -21,10 +22,13 @@ def float_dtype(dtype: Any) -> dtypes.DType:
     raise MismatchError(f"dtype must be a floating-point dtype, not {dtype!r}")
 
 
-def view_of(*, at: Any, select: Any, rename: Any) -> View:
+def view_of(*, at: Any = None, select: Any = None, rename: Any = None, mapping: Any = None) -> View:
     if not isinstance(at, str | None):
         raise MismatchError(f'at must be the name of a subtree, such as "params", not {at!r}')
-    return View(at, _globs(select), _renames(rename))
+    if not isinstance(mapping, WeightMap | None):
+        raise MismatchError(f"mapping must be a WeightMap, not {mapping!r}")
+    text = None if mapping is None else mapping.to_json()
+    return View(at, _globs(select), _renames(rename), text)
 
 
 def _globs(select: Any) -> list[str] | None:

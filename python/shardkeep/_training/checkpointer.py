@@ -16,6 +16,7 @@ from shardkeep import _arguments
 from shardkeep._arguments import Path
 from shardkeep._errors import CheckpointError, MismatchError, PeerError, is_absent
 from shardkeep._load import api as load_api
+from shardkeep._load.weight_map import WeightMap
 from shardkeep._save import api as save_api
 from shardkeep._save.api import SaveReport
 from shardkeep._tiers.client import Client
@@ -283,6 +284,7 @@ class Checkpointer:
         at: str | None = None,
         select: str | Sequence[str] | None = None,
         rename: Mapping[str, str] | None = None,
+        mapping: WeightMap | None = None,
         dtype: DTypeLike | None = None,
         sharding: object = None,
         mesh: object = None,
@@ -335,6 +337,7 @@ class Checkpointer:
             at=at,
             select=select,
             rename=rename,
+            mapping=mapping,
             dtype=dtype,
             sharding=sharding,
             mesh=mesh,
@@ -361,6 +364,7 @@ class Checkpointer:
         at: str | None = ...,
         select: str | Sequence[str] | None = ...,
         rename: Mapping[str, str] | None = ...,
+        mapping: WeightMap | None = ...,
         dtype: DTypeLike | None = ...,
         sharding: object = ...,
         mesh: object = ...,
@@ -383,6 +387,7 @@ class Checkpointer:
         at: str | None = ...,
         select: str | Sequence[str] | None = ...,
         rename: Mapping[str, str] | None = ...,
+        mapping: WeightMap | None = ...,
         dtype: DTypeLike | None = ...,
         sharding: object = ...,
         mesh: object = ...,
@@ -404,6 +409,7 @@ class Checkpointer:
         at: str | None = None,
         select: str | Sequence[str] | None = None,
         rename: Mapping[str, str] | None = None,
+        mapping: WeightMap | None = None,
         dtype: DTypeLike | None = None,
         sharding: object = None,
         mesh: object = None,
@@ -443,6 +449,7 @@ class Checkpointer:
             at=at,
             select=select,
             rename=rename,
+            mapping=mapping,
             dtype=dtype,
             sharding=sharding,
             mesh=mesh,

@@ -3,18 +3,22 @@
 import dataclasses
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+from numpy.typing import DTypeLike
 
 from shardkeep import _arguments, _engine
 from shardkeep._devices import partition_specs
 from shardkeep._display import tables
 from shardkeep._errors import MismatchError, abridge
 from shardkeep._load import opening
+from shardkeep._load.options import float_dtype, view_of
 from shardkeep._load.rules import Assignment, assign, leaf_name, stored_tree
-from shardkeep._tree import pytrees
+from shardkeep._load.weight_map import WeightMap
+from shardkeep._records import View
+from shardkeep._tree import dtypes, pytrees
 from shardkeep.sharding._rules import TreePathShardingRule
 
 
@@ -99,6 +103,11 @@ def explain(
     rule: Any,
     mesh: Any,
     *,
+    at: str | None = None,
+    select: str | Sequence[str] | None = None,
+    rename: Mapping[str, str] | None = None,
+    mapping: WeightMap | None = None,
+    dtype: DTypeLike | None = None,
     large: int = 4 << 20,
     show: bool = True,
     storage_options: Mapping[str, Any] | None = None,
@@ -112,6 +121,8 @@ def explain(
         tree: A tree of arrays, which may be abstract, or the path of a checkpoint.
         rule: A rule, a spec, or a tree of those.
         mesh: A `Mesh`, an `AbstractMesh`, a `MeshShardingHelper`, or `{axis: size}`.
+        at: For a checkpoint, as for `load`. So are `select`, `rename`, `mapping` and `dtype`: the
+            plan is for the arrays that such a load would give.
         large: The bytes from which a replicated leaf is flagged.
         show: Whether to print.
         storage_options: As for `load`.
@@ -120,7 +131,7 @@ def explain(
         The plan for each array, and its problems.
 
     Raises:
-        MismatchError: `rule` or `mesh` is not one.
+        MismatchError: `rule` or `mesh` is not one, or the checkpoint does not fit the options.
         CheckpointError: `tree` is a path, and cannot be read, as for `load`.
 
     Example:
@@ -130,8 +141,13 @@ def explain(
         ```
     """
     sizes, large = _axis_sizes(mesh), _arguments.whole("large", large, 0)
+    view = view_of(at=at, select=select, rename=rename, mapping=mapping)
+    floats = None if dtype is None else float_dtype(dtype)
     if isinstance(tree, str | os.PathLike):
-        tree = opening.read(_arguments.location(tree, storage_options), _stored)
+        location = _arguments.location(tree, storage_options)
+        tree = opening.read(location, lambda source: _stored(source, view, floats))
+    elif view != view_of() or floats is not None:
+        raise MismatchError("at, select, rename, mapping and dtype need the path of a checkpoint")
     assignments = list(assign(rule, tree))
     explanation = Explanation(
         sizes,
@@ -143,8 +159,12 @@ def explain(
     return explanation
 
 
-def _stored(source: _engine.Source) -> Any:
-    return stored_tree(source.tree(), source.arrays())
+def _stored(source: _engine.Source, view: View, floats: dtypes.DType | None) -> Any:
+    def cast(dtype: dtypes.DType) -> dtypes.DType:
+        return floats if floats is not None and dtypes.is_float(dtype) else dtype
+
+    source = source.view(view)
+    return stored_tree(source.tree(), source.arrays(), cast)
 
 
 def _axis_sizes(mesh: Any) -> dict[str, int]:

@@ -24,7 +24,7 @@ impl Raw {
         let (size, mut first) = (info.dtype.size(), 0);
         for part in &self.parts {
             let (end, mut offset) = (first + (part.end - part.start) as usize / size, part.start);
-            for region in boxes(&info.shape, first..end) {
+            for region in Region::covering(&info.shape, first..end) {
                 let range = offset..offset + (region.len() * size) as u64;
                 offset = range.end;
                 let extent = Extent { file: Arc::clone(&self.file), range, content: None };
@@ -65,46 +65,5 @@ pub(crate) fn cut(
             extent: extent.part(bytes),
             coding: Coding::Tile(Codec::Raw),
         });
-    }
-}
-
-/// The elements of `flat`, which counts in row-major order, as boxes that follow each other.
-fn boxes(shape: &[usize], flat: Range<usize>) -> Vec<Region> {
-    let (mut found, mut at) = (Vec::new(), flat.start);
-    while at < flat.end {
-        let mut ranges = vec![0..0; shape.len()];
-        // From the last axis on, take whole axes, then a part of one, then single indices.
-        let (mut stride, mut is_whole) = (1, true);
-        for (range, &n) in ranges.iter_mut().zip(shape).rev() {
-            let index = at / stride % n;
-            let count = if is_whole { ((flat.end - at) / stride).min(n - index) } else { 1 };
-            (*range, stride, is_whole) = (index..index + count, stride * n, is_whole && count == n);
-        }
-        let region = Region::new(ranges);
-        at += region.len();
-        found.push(region);
-    }
-    found
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    proptest! {
-        #[test]
-        fn boxes_cover_a_flat_range_in_order(
-            shape in prop::collection::vec(1..5usize, 0..5), a: usize, b: usize
-        ) {
-            let size = shape.iter().product::<usize>() + 1;
-            let flat = (a % size).min(b % size)..(a % size).max(b % size);
-            let elements = Grid::over(Region::whole(&shape), &vec![1; shape.len()]);
-            let found = boxes(&shape, flat.clone());
-            let covered: Vec<_> = found.iter().flat_map(|b| elements.overlapping(b)).collect();
-            prop_assert_eq!(covered, flat.collect::<Vec<_>>());
-            prop_assert!(found.len() <= 2 * shape.len() + 1);
-        }
     }
 }

@@ -41,6 +41,7 @@ pub fn convert_to(
         at: options.at.as_deref(),
         select: options.select.as_deref(),
         rename: &options.rename,
+        mapping: options.mapping.as_ref(),
     })?;
     let contents = source.contents();
     let mut notes = match &options.metadata {
@@ -57,7 +58,8 @@ pub fn convert_to(
     tree.map(&mut |&array| arrays.push(array));
     source.ensure_plausible(&arrays)?;
     let memory = MemorySplit::new(options.memory_limit)?;
-    let job = Job { source, tree, notes, options, memory, monitor, leftovers };
+    let scratch = target.folder.local_path("");
+    let job = Job { source, tree, notes, options, memory, monitor, scratch, leftovers };
     debug!(
         source = source.place(),
         target = %target.location,

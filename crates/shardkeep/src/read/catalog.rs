@@ -6,7 +6,7 @@ use std::sync::Arc;
 use shardkeep_array::{Dims, Region};
 use shardkeep_format::codec::Codec;
 use shardkeep_format::native::SavedSharding;
-use shardkeep_format::{Hash, zarr};
+use shardkeep_format::{ArrayInfo, Hash, zarr};
 
 use crate::{Error, Result};
 
@@ -18,6 +18,13 @@ pub struct Split {
     /// The processes that held each shard, in row-major order. Empty if the format does not say.
     pub holders: Vec<Vec<u32>>,
     pub sharding: Option<SavedSharding>,
+}
+
+impl Split {
+    /// Of an array that was never sharded.
+    pub(crate) fn none(info: &ArrayInfo) -> Self {
+        Self { shard: info.shape.clone(), holders: Vec::new(), sharding: None }
+    }
 }
 
 /// A file with blocks in it.
@@ -117,6 +124,11 @@ pub(crate) trait Catalog: Send + Sync {
 
     /// For each axis of an array, the indices at which a block starts.
     fn edges(&self, array: usize) -> Vec<Vec<usize>>;
+
+    /// Whether a read of a part of a block costs as much as one of all of it.
+    fn has_fixed_blocks(&self) -> bool {
+        true
+    }
 
     fn split(&self, array: usize) -> Split;
 

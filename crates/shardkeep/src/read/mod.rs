@@ -2,21 +2,28 @@
 
 mod catalog;
 mod chunks;
+mod composite;
 mod contents;
 mod format;
 mod loader;
+mod memory;
 mod patches;
 mod reading;
 mod reads;
 mod source;
+mod supplied;
 mod targets;
 mod tiles;
+mod window;
 
 pub use catalog::Split;
 pub(crate) use catalog::{Block, Blocks, Catalog, Coding, DataFile, Patch};
+pub(crate) use composite::{Composite, Input};
 pub use contents::{Contents, Item};
 pub use format::Format;
 pub(crate) use format::not_written;
+pub use memory::{HostPiece, Lender};
 pub use reading::{BufferPool, Reading};
 pub use source::Source;
+pub(crate) use supplied::{SuppliedBlock, Supplier};
 pub use targets::Target;

@@ -3,15 +3,17 @@
 use std::sync::Arc;
 
 use shardkeep_array::{Casting, Region};
-use shardkeep_format::{Hash, abridge, printable};
+use shardkeep_format::{ArrayInfo, Hash, Tree, abridge, printable};
 use shardkeep_store::ReadStore;
 use shardkeep_store::sync::Mutex;
 
 use super::Format;
 use super::catalog::{Blocks, Catalog, Split};
+use super::composite::Composite;
 use super::contents::Contents;
 use super::loader::Loader;
 use super::reading::Reading;
+use super::supplied::{Supplied, Supplier};
 use super::targets::{Target, Targets};
 use crate::runtime::Budget;
 use crate::runtime::fetch::open_exactly;
@@ -29,6 +31,8 @@ pub struct Source {
     stored: Arc<Contents>,
     /// What callers see, which in a view is something else.
     shown: Arc<Contents>,
+    /// The arrays of `shown` that come after the stored ones.
+    composites: Arc<[Composite]>,
     warnings: Arc<Mutex<Vec<String>>>,
 }
 
@@ -41,12 +45,63 @@ impl Source {
     ) -> Self {
         let stored = Arc::new(contents);
         let shown = Arc::clone(&stored);
-        Self { store, place, catalog, stored, shown, warnings: Arc::default() }
+        Self {
+            store,
+            place,
+            catalog,
+            stored,
+            shown,
+            composites: [].into(),
+            warnings: Arc::default(),
+        }
     }
 
-    /// The same checkpoint with other contents, whose arrays keep their numbers.
-    pub(crate) fn showing(&self, shown: Contents) -> Self {
-        Self { shown: Arc::new(shown), ..self.clone() }
+    pub(super) fn supplied(place: String, contents: Contents, supplier: Arc<dyn Supplier>) -> Self {
+        let copy = Arc::new(contents.with_tree(Tree::Placeholder));
+        let supplied = Arc::new(Supplied { supplier, contents: copy, place: place.clone() });
+        Self::new(supplied.clone(), place, contents, supplied)
+    }
+
+    /// The same view, of stored arrays that `supplier` has a copy of in `place`.
+    pub(crate) fn supplied_by(&self, place: &str, supplier: Arc<dyn Supplier>) -> Self {
+        let contents = Arc::clone(&self.stored);
+        let supplied = Arc::new(Supplied { supplier, contents, place: place.into() });
+        Self { store: supplied.clone(), catalog: supplied, ..self.clone() }
+    }
+
+    /// The same checkpoint with other contents, whose arrays keep their numbers. Those that are
+    /// `added` get the next ones.
+    pub(crate) fn showing(&self, mut shown: Contents, added: Vec<(ArrayInfo, Composite)>) -> Self {
+        let (infos, added): (Vec<_>, Vec<_>) = added.into_iter().unzip();
+        shown.arrays.extend(infos);
+        let composites = self.composites.iter().cloned().chain(added).collect();
+        Self { shown: Arc::new(shown), composites, ..self.clone() }
+    }
+
+    /// `None` for an array that is stored as it is.
+    pub(crate) fn composite(&self, array: usize) -> Option<&Composite> {
+        self.composites.get(array.checked_sub(self.stored.arrays.len())?)
+    }
+
+    pub(crate) fn has_composites(&self) -> bool {
+        !self.composites.is_empty()
+    }
+
+    pub(crate) fn has_fixed_blocks(&self) -> bool {
+        self.catalog.has_fixed_blocks()
+    }
+
+    /// A key that sorts together the composites that are made of the same stored arrays, so that a
+    /// reader needs those for one stretch only. Stored arrays come first, and keep their order.
+    pub(crate) fn turn(&self, array: usize) -> usize {
+        if self.composite(array).is_some() { array } else { 0 }
+    }
+
+    /// The stored arrays whose elements are in `array`.
+    fn origins(&self, array: usize) -> impl Iterator<Item = usize> {
+        let composite = self.composite(array);
+        let inputs = composite.into_iter().flat_map(Composite::inputs).map(|input| input.array);
+        inputs.chain(composite.is_none().then_some(array))
     }
 
     pub fn contents(&self) -> &Contents {
@@ -64,16 +119,25 @@ impl Source {
 
     /// For a caller that is about to plan by the sizes of these arrays, which are only a file's word.
     pub(crate) fn ensure_plausible(&self, arrays: &[usize]) -> Result<()> {
-        self.catalog.ensure_plausible(arrays)
+        let mut stored: Vec<_> = arrays.iter().flat_map(|&array| self.origins(array)).collect();
+        stored.sort_unstable();
+        stored.dedup();
+        self.catalog.ensure_plausible(&stored)
     }
 
     /// For each axis of an array, the indices at which a read can be cut without reading a block twice.
     pub fn edges(&self, array: usize) -> Vec<Vec<usize>> {
-        self.catalog.edges(array)
+        match self.composite(array) {
+            Some(composite) => composite.edges(|input| self.catalog.edges(input)),
+            None => self.catalog.edges(array),
+        }
     }
 
     pub fn layout(&self, array: usize) -> Split {
-        self.catalog.split(array)
+        match self.composite(array) {
+            Some(_) => Split::none(&self.shown.arrays[array]),
+            None => self.catalog.split(array),
+        }
     }
 
     /// Milliseconds from 1970.
@@ -88,7 +152,7 @@ impl Source {
 
     /// The regions of an array for whose elements the format has a hash.
     pub fn hashes(&self, array: usize) -> Result<Vec<(Region, Hash)>> {
-        if self.stored.format != Format::Shardkeep {
+        if self.stored.format != Format::Shardkeep || self.composite(array).is_some() {
             return Ok(Vec::new());
         }
         let mut found =
@@ -109,9 +173,26 @@ impl Source {
         casting: Casting,
         reading: &Reading<'_>,
     ) -> Result<()> {
+        self.read_from(&|_| true, targets, casting, reading)
+    }
+
+    /// As [`read`](Self::read), of only the elements whose stored array is `chosen`.
+    pub(crate) fn read_from(
+        &self,
+        chosen: &dyn Fn(usize) -> bool,
+        targets: Vec<Target<'_>>,
+        casting: Casting,
+        reading: &Reading<'_>,
+    ) -> Result<()> {
         let read = || {
-            let targets = Targets::new(&self.place, &self.stored, targets, casting)?;
-            let mut found = self.find(&targets.wanted(), reading.budget)?;
+            let targets =
+                Targets::new(&self.place, &self.stored, &self.composites, targets, casting)?;
+            let mut wanted = targets.wanted();
+            wanted.retain(|&(array, _)| chosen(array));
+            let mut found = self.find(&wanted, reading.budget)?;
+            if self.has_composites() {
+                found.blocks.retain(|block| targets.need(block));
+            }
             match found.damage.pop() {
                 Some(damage) => Err(damage),
                 None => {
@@ -174,7 +255,7 @@ impl Source {
         lines.sort_unstable();
         lines.dedup();
         let loader = Loader { survey: Some(Mutex::default()), ..self.loader() };
-        let nowhere = Targets::new(&self.place, &self.stored, Vec::new(), Casting::Checked)?;
+        let nowhere = Targets::new(&self.place, &self.stored, &[], Vec::new(), Casting::Checked)?;
         let mut damage = loader.run(&mut found, nowhere, reading)?;
         damage.sort_by(|a, b| (a.array, &a.message).cmp(&(b.array, &b.message)));
         damage.dedup_by(|a, b| (a.array, &a.message) == (b.array, &b.message));

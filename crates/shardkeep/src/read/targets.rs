@@ -2,14 +2,17 @@
 //!
 //! Threads fill the targets side by side. [`Targets::divide`] checks that no two blocks overlap,
 //! and gives out one [`BlockOutput`] for each, which can reach only its own block's elements.
+//! Several stored arrays may fill one composite, but then never the same element of it.
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
 
-use shardkeep_array::{Cast, Casting, DType, LossyCast, OutputArray, Region};
+use shardkeep_array::{Cast, Casting, DType, LossyCast, OutputArray, Region, Scaling};
 
 use super::catalog::Block;
+use super::composite::{Composite, Window};
 use super::contents::Contents;
+use super::window::{Elements, Paste};
 use crate::error::Hint;
 use crate::{Error, Result};
 
@@ -25,11 +28,25 @@ pub struct Target<'a> {
     pub bytes: &'a mut [u8],
 }
 
+impl Target<'_> {
+    pub(crate) fn reborrow(&mut self) -> Target<'_> {
+        Target {
+            array: self.array,
+            region: self.region.clone(),
+            dtype: self.dtype,
+            bytes: self.bytes,
+        }
+    }
+}
+
 pub(super) struct Targets<'a> {
     place: &'a str,
     contents: &'a Contents,
     by_array: HashMap<usize, Vec<Output<'a>>>,
-    casts: HashMap<(DType, DType), Cast>,
+    composites: Vec<(&'a Composite, Output<'a>)>,
+    /// For each stored array, what composites want of it, and their positions in `composites`.
+    windows: HashMap<usize, Vec<(Window<'a>, usize)>>,
+    casts: HashMap<(DType, DType, Option<Scaling>), Cast>,
 }
 
 struct Output<'a> {
@@ -50,42 +67,85 @@ pub(super) struct InPlace<'o> {
 }
 
 impl<'a> Targets<'a> {
+    /// The numbers of `composites` follow those of the arrays of `contents`.
     pub fn new(
         place: &'a str,
         contents: &'a Contents,
+        composites: &'a [Composite],
         targets: Vec<Target<'a>>,
         casting: Casting,
     ) -> Result<Self> {
-        let (mut by_array, mut casts) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
+        let (by_array, windows, casts) = Default::default();
+        let mut all = Self { place, contents, by_array, composites: Vec::new(), windows, casts };
         for Target { array, region, dtype, bytes } in targets {
-            let info =
-                contents.arrays.get(array).filter(|info| info.shape.len() == region.shape().len());
-            let Some((info, memory)) = info.zip(OutputArray::new(bytes, region, dtype.size()))
+            let composite =
+                array.checked_sub(contents.arrays.len()).and_then(|i| composites.get(i));
+            let rank = match composite {
+                Some(composite) => Some(composite.folding().shape().len()),
+                None => contents.arrays.get(array).map(|info| info.shape.len()),
+            };
+            let memory = OutputArray::new(bytes, region, dtype.size());
+            let Some(memory) = memory.filter(|memory| rank == Some(memory.region().shape().len()))
             else {
                 let name = contents.name_of(array);
                 return Err(Error::Mismatch(format!("a region does not fit {name}")));
             };
-            if info.dtype != dtype {
-                let cast = || Cast::new(info.dtype, dtype, casting);
-                casts.entry((info.dtype, dtype)).or_insert_with(cast);
+            let Some(composite) = composite else {
+                all.prepare_cast(array, dtype, None, casting);
+                all.by_array.entry(array).or_default().push(Output { memory, dtype });
+                continue;
+            };
+            for window in composite.windows(memory.region()) {
+                let stored = window.input.array;
+                all.prepare_cast(stored, dtype, composite.scaling(), casting);
+                all.windows.entry(stored).or_default().push((window, all.composites.len()));
             }
-            by_array.entry(array).or_default().push(Output { memory, dtype });
+            all.composites.push((composite, Output { memory, dtype }));
         }
-        Ok(Self { place, contents, by_array, casts })
+        Ok(all)
     }
 
+    fn prepare_cast(
+        &mut self,
+        array: usize,
+        to: DType,
+        scaling: Option<Scaling>,
+        casting: Casting,
+    ) {
+        let from = self.contents.arrays[array].dtype;
+        if from != to || scaling.is_some() {
+            let cast = || Cast::scaled(from, to, casting, scaling);
+            self.casts.entry((from, to, scaling)).or_insert_with(cast);
+        }
+    }
+
+    /// Regions of stored arrays. A window with gaps in it counts as its bounds.
     pub fn wanted(&self) -> Vec<(usize, &Region)> {
         let of_array = self.by_array.iter().map(|(&array, outputs)| {
             outputs.iter().map(move |output| (array, output.memory.region()))
         });
-        of_array.flatten().collect()
+        let windows = self.windows.values().flatten();
+        of_array.flatten().chain(windows.map(|(w, _)| (w.input.array, &w.bounds))).collect()
+    }
+
+    /// Whether a block that has some of what is [`wanted`](Self::wanted) is not just in a gap.
+    pub fn need(&self, block: &Block) -> bool {
+        self.by_array.contains_key(&block.array)
+            || self.windows_of(block).any(|(w, _)| w.parts_within(&block.region).next().is_some())
+    }
+
+    fn windows_of(&self, block: &Block) -> impl Iterator<Item = &(Window<'a>, usize)> {
+        let all = self.windows.get(&block.array).into_iter().flatten();
+        all.filter(|(window, _)| window.bounds.overlaps(&block.region))
     }
 
     /// An output for each of `blocks`, in their order. Fails if two would write the same element.
     pub fn divide<'t>(&'t mut self, blocks: &'t [Block]) -> Result<Vec<BlockOutput<'t>>> {
         let mut regions = HashMap::<_, Vec<_>>::with_capacity(self.by_array.len());
         for block in blocks {
-            if self.by_array.contains_key(&block.array) && !block.region.is_empty() {
+            let is_wanted =
+                self.by_array.contains_key(&block.array) || self.windows.contains_key(&block.array);
+            if is_wanted && !block.region.is_empty() {
                 regions.entry(block.array).or_default().push(&block.region);
             }
         }
@@ -123,8 +183,10 @@ impl<'t> BlockOutput<'t> {
     /// Whether any target wants some of `region`. What none wants may be left unread.
     pub fn is_wanted(&self, region: &Region) -> bool {
         // Every field is named, so that a new kind of target cannot be overlooked here.
-        let Targets { place: _, contents: _, by_array: _, casts: _ } = self.targets;
+        let Targets { place: _, contents: _, by_array: _, composites: _, windows: _, casts: _ } =
+            self.targets;
         self.outputs(region).next().is_some()
+            || self.targets.windows_of(self.block).any(|(window, _)| window.bounds.overlaps(region))
     }
 
     /// The block's elements, less those past the array's end.
@@ -139,6 +201,9 @@ impl<'t> BlockOutput<'t> {
         let (Some(Output { memory, dtype }), None) = (wanting.next(), wanting.next()) else {
             return None;
         };
+        if self.targets.windows_of(self.block).next().is_some() {
+            return None;
+        }
         let fits = memory.region().contains(region) && info.region().contains(region);
         let is_worth = || memory.region() == region || memory.run_length(region) >= SHORTEST_RUN;
         (*dtype == info.dtype && fits && is_worth()).then_some(InPlace { region, memory })
@@ -150,7 +215,7 @@ impl<'t> BlockOutput<'t> {
         let (targets, array) = (self.targets, self.block.array);
         let (from, mut result) = (targets.contents.arrays[array].dtype, Ok(()));
         for Output { memory, dtype: to } in self.outputs(part) {
-            let cast = if from == *to { None } else { targets.casts.get(&(from, *to)) };
+            let cast = if from == *to { None } else { targets.casts.get(&(from, *to, None)) };
             let write = |at: usize, run: &mut [u8]| {
                 let source = &elements[at * from.size()..];
                 match cast {
@@ -164,7 +229,28 @@ impl<'t> BlockOutput<'t> {
             // SAFETY: `bounds` lie in the block, which this borrow of `self` has to itself.
             unsafe { memory.for_each_run(part, &bounds, write) };
         }
-        result.map_err(|lossy| targets.cannot_cast(array, &lossy))
+        result.map_err(|lossy| targets.cannot_cast(array, &lossy))?;
+        if targets.windows.is_empty() {
+            return Ok(());
+        }
+        bounds
+            .intersect(part)
+            .map_or(Ok(()), |both| self.paste(Elements::Of(part, elements), &both))
+    }
+
+    /// Gives composites what they want of `bounds`, which lie in the block.
+    fn paste(&mut self, elements: Elements<'_>, bounds: &Region) -> Result<()> {
+        let (targets, array) = (self.targets, self.block.array);
+        let from = targets.contents.arrays[array].dtype;
+        for (window, position) in targets.windows_of(self.block) {
+            let (composite, Output { memory, dtype: to }) = &targets.composites[*position];
+            let cast = targets.casts.get(&(from, *to, composite.scaling()));
+            let paste = Paste { window, folding: composite.folding(), memory, from, to: *to, cast };
+            // SAFETY: `bounds` lie in the block, which this borrow of `self` has to itself.
+            unsafe { paste.run(elements, bounds) }
+                .map_err(|lossy| targets.cannot_cast(array, &lossy))?;
+        }
+        Ok(())
     }
 
     /// Gives the whole block the value of one element.
@@ -173,7 +259,9 @@ impl<'t> BlockOutput<'t> {
         let (targets, array) = (self.targets, self.block.array);
         for Output { memory, dtype: to } in self.outputs(&bounds) {
             let mut value = element.to_vec();
-            if let Some(cast) = targets.casts.get(&(targets.contents.arrays[array].dtype, *to)) {
+            if let Some(cast) =
+                targets.casts.get(&(targets.contents.arrays[array].dtype, *to, None))
+            {
                 value.resize(to.size(), 0);
                 cast.run(element, &mut value)
                     .map_err(|lossy| targets.cannot_cast(array, &lossy))?;
@@ -185,7 +273,7 @@ impl<'t> BlockOutput<'t> {
             // SAFETY: `bounds` lie in the block, which this borrow of `self` has to itself.
             unsafe { memory.for_each_run(&bounds, &bounds, write) };
         }
-        Ok(())
+        self.paste(Elements::Repeated(element), &bounds)
     }
 }
 
@@ -211,7 +299,7 @@ mod tests {
         let (region, dtype, mut bytes) = (info.region(), info.dtype, [0; 4]);
         let contents = Contents::bare(Tree::Array(0), vec![info]);
         let target = Target { array: 0, region: region.clone(), dtype, bytes: &mut bytes };
-        let mut targets = Targets::new("here", &contents, vec![target], Casting::Checked)?;
+        let mut targets = Targets::new("here", &contents, &[], vec![target], Casting::Checked)?;
         let blocks = ranges.map(|range| Block {
             array: 0,
             region: Region::new([range]),

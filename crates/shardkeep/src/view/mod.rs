@@ -1,13 +1,16 @@
-//! Views of a checkpoint: which leaves are taken, and under which names.
+//! Views of a checkpoint: which leaves are taken, under which names, and in which shapes.
 
+mod mapping;
+mod rebuild;
 mod rename;
 mod select;
 mod subtree;
 
+pub use mapping::WeightMap;
 pub use select::{check_patterns, select};
 
-use crate::Result;
 use crate::read::{Contents, Source};
+use crate::{Error, Result};
 
 /// What to make of a checkpoint's tree. The steps apply in the order of the fields.
 #[derive(Clone, Copy, Debug, Default)]
@@ -18,6 +21,7 @@ pub struct ViewOptions<'a> {
     pub select: Option<&'a [String]>,
     /// Regular expressions and their replacements.
     pub rename: &'a [(String, String)],
+    pub mapping: Option<&'a WeightMap>,
 }
 
 impl Source {
@@ -37,12 +41,24 @@ impl Source {
         };
         let tree = select(part.as_ref().unwrap_or(&contents.tree), options.select, options.rename)?;
         notes.by_name |= !options.rename.is_empty();
-        Ok(self.showing(Contents { notes, item, ..contents.with_tree(tree) }))
+        let Some(mapping) = options.mapping else {
+            return Ok(
+                self.showing(Contents { notes, item, ..contents.with_tree(tree) }, Vec::new())
+            );
+        };
+        if self.has_composites() {
+            return Err(Error::Unsupported(
+                "a mapping cannot apply to the result of another".into(),
+            ));
+        }
+        let (tree, added) = mapping::apply(mapping, &self.place(), &tree, &contents.arrays)?;
+        (notes.by_name, notes.item) = (true, None);
+        Ok(self.showing(Contents { notes, item: None, ..contents.with_tree(tree) }, added))
     }
 
     /// The other tree that a caller may have in mind: an Orbax step's item, or an item's step.
     pub fn other_view(&self) -> Option<Self> {
         let tree = self.contents().other_tree()?;
-        Some(self.showing(Contents { item: None, ..self.contents().with_tree(tree) }))
+        Some(self.showing(Contents { item: None, ..self.contents().with_tree(tree) }, Vec::new()))
     }
 }

@@ -61,8 +61,7 @@ fn split(region: &Region, axis: usize, edges: Option<&[usize]>, size: usize) -> 
             }
             _ => end.min(start + step),
         };
-        let ranges = region.ranges().enumerate();
-        parts.push(Region::new(ranges.map(|(i, all)| if i == axis { start..stop } else { all })));
+        parts.push(region.with_range(axis, start..stop));
         start = stop;
     }
     parts

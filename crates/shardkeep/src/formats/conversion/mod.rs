@@ -3,8 +3,10 @@
 mod cut;
 pub(crate) mod file;
 pub(crate) mod leaves;
+mod spill;
 pub(crate) mod stream;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use shardkeep_array::{Casting, DType};
@@ -19,6 +21,7 @@ use crate::commit::claim::FindLeftovers;
 use crate::formats::native::write::Compression;
 use crate::read::{Format, Source};
 use crate::runtime::{Location, Monitor};
+use crate::view::WeightMap;
 
 /// How to [`convert`](crate::convert). Start from the default and set fields.
 #[derive(Clone, Debug, Default)]
@@ -32,6 +35,8 @@ pub struct ConvertOptions {
     pub select: Option<Vec<String>>,
     /// Regular expressions and their replacements, applied in turn to the selected names.
     pub rename: Vec<(String, String)>,
+    /// Rules that give the renamed leaves other names and shapes.
+    pub mapping: Option<WeightMap>,
     /// The dtype to which floating-point arrays are cast.
     pub dtype: Option<DType>,
     /// What a cast does with a value that does not fit.
@@ -78,6 +83,8 @@ pub(crate) struct Job<'a> {
     pub options: &'a ConvertOptions,
     pub memory: MemorySplit,
     pub monitor: &'a Monitor,
+    /// A folder for temporary files on the target's own disk, if it has one.
+    pub scratch: Option<PathBuf>,
     /// For a writer that claims its folder: an earlier conversion may have been to any format.
     pub leftovers: FindLeftovers,
 }

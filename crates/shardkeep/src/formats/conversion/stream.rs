@@ -1,5 +1,6 @@
 //! Reads arrays batch by batch, one batch ahead of whoever uses them.
 
+use std::path::Path;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
@@ -9,6 +10,7 @@ use shardkeep_array::{Arena, Buffer, Casting, DType, Region, ensure_capacity};
 
 use super::Job;
 use super::cut::{self, Sizes};
+use super::spill::Spill;
 use crate::read::{Reading, Source, Target};
 use crate::runtime::{Budget, Monitor, POLL, ThreadGroup};
 use crate::{Error, Result};
@@ -76,6 +78,7 @@ struct Stream<'a, const N: usize> {
     casting: Casting,
     memory: MemorySplit,
     monitor: &'a Monitor,
+    scratch: Option<&'a Path>,
 }
 
 impl<const N: usize> Stream<'_, N> {
@@ -89,12 +92,20 @@ impl<const N: usize> Stream<'_, N> {
         self.monitor.expect(parts.iter().map(|part| part.nbytes() as u64).sum());
         let unwatched = Monitor::default();
         let reading = &Reading::new(self.memory.quarter, &unwatched);
+        let spills = &std::array::from_fn(|side| {
+            let wanted = |part: &Part<N>| (part.arrays[side].array, part.region.clone());
+            let batches = self.batches(parts).map(|batch| batch.iter().map(wanted).collect());
+            Spill::new(self.sources[side], batches, self.memory, self.scratch)
+        });
         thread::scope(|scope| {
             let (sender, batches) = crossbeam_channel::bounded(0);
             let read_ahead = move || {
-                let _ = self.batches(parts).try_for_each(|parts| {
+                let _ = self.batches(parts).enumerate().try_for_each(|(number, parts)| {
                     reading.monitor.check().ok()?;
-                    let batch = reading.monitor.watching(|| self.read(parts, reading));
+                    let batch = reading.monitor.watching(|| {
+                        spills.iter().try_for_each(|spill| spill.prepare(number, reading))?;
+                        self.read(parts, spills, reading)
+                    });
                     let is_whole = batch.is_ok();
                     sender.send(batch).ok().filter(|()| is_whole)
                 });
@@ -129,11 +140,16 @@ impl<const N: usize> Stream<'_, N> {
         })
     }
 
-    fn read<'p>(&self, parts: &'p [Part<N>], reading: &Reading<'_>) -> Result<Batch<'p, N>> {
+    fn read<'p>(
+        &self,
+        parts: &'p [Part<N>],
+        spills: &[Spill<'_>; N],
+        reading: &Reading<'_>,
+    ) -> Result<Batch<'p, N>> {
         let mut arena = Arena::new(parts.iter().map(Part::nbytes).sum());
         let mut batch: Batch<'_, N> =
             parts.iter().map(|part| (part, std::array::from_fn(|_| Buffer::default()))).collect();
-        for (side, source) in self.sources.iter().enumerate() {
+        for (side, source) in spills.iter().enumerate() {
             let targets = batch.iter_mut().map(|(part, buffers)| {
                 let (ReadAs { array, dtype }, bytes) = (part.arrays[side], &mut buffers[side]);
                 *bytes =
@@ -171,8 +187,8 @@ impl Job<'_> {
         consume: impl FnMut(Batch<'_, 1>) -> Result<()>,
     ) -> Result<()> {
         let Self { source, memory, monitor, .. } = *self;
-        Stream { sources: [source], casting: self.options.casting, memory, monitor }
-            .run(parts, consume)
+        let (casting, scratch) = (self.options.casting, self.scratch.as_deref());
+        Stream { sources: [source], casting, memory, monitor, scratch }.run(parts, consume)
     }
 }
 
@@ -212,23 +228,28 @@ pub fn scan<const N: usize>(
             parts.extend(regions.into_iter().map(|region| Part { region, ..*part }));
         }
     }
-    Stream { sources, casting: Casting::Checked, memory, monitor }.run(&parts, |batch| {
-        let starts = |part: &Part<N>| (0..part.region.len()).step_by(RUN);
-        let runs =
-            batch.iter().flat_map(|item @ (part, _)| starts(part).map(move |start| (item, start)));
-        let (runs, next) = (runs.collect::<Vec<_>>(), AtomicUsize::new(0));
-        let threads = memory.quarter.threads.min(memory.quarter.memory / RUN_SCRATCH);
-        ThreadGroup::new(monitor).run(threads.min(runs.len()), "sk-scan", |group| {
-            while let Some(&((part, buffers), start)) = runs.get(next.fetch_add(1, Relaxed)) {
-                group.check()?;
-                let end = part.region.len().min(start + RUN);
-                let run = |side: usize| {
-                    let size = part.arrays[side].dtype.size();
-                    &buffers[side][start * size..end * size]
-                };
-                visit(part.leaf, std::array::from_fn(run));
-            }
-            Ok(())
-        })
-    })
+    parts.sort_by_key(|part| sources[0].turn(part.arrays[0].array));
+    Stream { sources, casting: Casting::Checked, memory, monitor, scratch: None }.run(
+        &parts,
+        |batch| {
+            let starts = |part: &Part<N>| (0..part.region.len()).step_by(RUN);
+            let runs = batch
+                .iter()
+                .flat_map(|item @ (part, _)| starts(part).map(move |start| (item, start)));
+            let (runs, next) = (runs.collect::<Vec<_>>(), AtomicUsize::new(0));
+            let threads = memory.quarter.threads.min(memory.quarter.memory / RUN_SCRATCH);
+            ThreadGroup::new(monitor).run(threads.min(runs.len()), "sk-scan", |group| {
+                while let Some(&((part, buffers), start)) = runs.get(next.fetch_add(1, Relaxed)) {
+                    group.check()?;
+                    let end = part.region.len().min(start + RUN);
+                    let run = |side: usize| {
+                        let size = part.arrays[side].dtype.size();
+                        &buffers[side][start * size..end * size]
+                    };
+                    visit(part.leaf, std::array::from_fn(run));
+                }
+                Ok(())
+            })
+        },
+    )
 }

@@ -24,7 +24,8 @@ pub(crate) fn write(job: &Job<'_>, store: Arc<dyn Store>) -> Result<u64> {
     // This one process writes what every process had, so the plan must not take any of it for private.
     let plan = Plan::new(&all_shared(numbered.clone()), &specs, &layouts, 0, 1)?;
     let parts_of = |(spec, &array)| job.parts(spec, array, Some(&plan.edges(spec)));
-    let parts: Vec<_> = arrays.iter().enumerate().flat_map(parts_of).collect();
+    let mut parts: Vec<_> = arrays.iter().enumerate().flat_map(parts_of).collect();
+    parts.sort_by_key(|part| job.source.turn(part.arrays[0].array));
     let (mut session, feed) = SaveSession::new(store, plan, job.notes.clone());
     session.store_as(&numbered);
     let writing = WriteOptions {

@@ -288,6 +288,7 @@ fn write_arrays(job: &Job<'_>, target: &Destination, arrays: &[OutputLeaf]) -> R
             }
         }
     }
+    parts.sort_by_key(|part| job.source.turn(part.arrays[0].array));
     job.stream(&parts, |batch| {
         let pieces = batch.into_iter().map(|(part, [bytes])| ZarrPiece {
             array: part.leaf,

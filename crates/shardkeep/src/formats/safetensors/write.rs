@@ -97,6 +97,10 @@ fn tensors(job: &Job<'_>, refusals: &mut Refusals) -> Vec<Tensor> {
         }
         true
     });
+    tensors.sort_by_key(|tensor| match tensor.elements {
+        Elements::Stored(array) => job.source.turn(array),
+        Elements::Given(_) => 0,
+    });
     tensors
 }
 
@@ -132,7 +136,7 @@ fn metadata(job: &Job<'_>, refusals: &mut Refusals) -> BTreeMap<String, String> 
     strings
 }
 
-/// Fills files in the order of the tree. A tensor larger than `size` gets one of its own.
+/// Fills files with the tensors in their order. A tensor larger than `size` gets one of its own.
 fn shards(
     tensors: Vec<Tensor>,
     metadata: &BTreeMap<String, String>,

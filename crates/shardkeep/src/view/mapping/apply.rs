@@ -1,0 +1,312 @@
+//! Applies a weight map to a tree. It needs only names and shapes, and reports all problems at once.
+
+use std::collections::{BTreeMap, HashMap};
+
+use shardkeep_array::Dims;
+use shardkeep_format::{ArrayInfo, Container, Role, Tree, limits, printable};
+
+use super::names::{Bindings, Template};
+use super::problems::{MOST_LISTED, Problem, Problems};
+use super::rule::Rule;
+use super::shapes::Space;
+use super::{Rest, WeightMap};
+use crate::Result;
+use crate::read::{Composite, Input};
+use crate::view::rebuild::{PartialTree, PathKey, ends, name_of};
+
+/// A node of the old tree that has no children.
+struct Leaf<'a> {
+    steps: Vec<PathKey>,
+    name: String,
+    node: &'a Tree<usize>,
+}
+
+/// The leaves that one use of a rule takes: by their place in its list, and by their numbers.
+type Members<'a> = BTreeMap<(usize, Dims), &'a Leaf<'a>>;
+
+/// For each text of the placeholders that carry over, in the order of the tree, its members.
+#[derive(Default)]
+struct Uses<'a> {
+    all: Vec<(Bindings<'a>, Members<'a>)>,
+    positions: HashMap<Bindings<'a>, usize>,
+}
+
+struct Planner<'a> {
+    arrays: &'a [ArrayInfo],
+    /// The new leaves, each with its name and its rule.
+    made: Vec<(String, Tree<usize>, &'a Rule)>,
+    composites: Vec<(ArrayInfo, Composite)>,
+    /// Pairs of a source and a target so far.
+    pairs: usize,
+    problems: Problems,
+}
+
+/// The new tree, and the arrays that it needs, whose numbers follow those of the old ones.
+type Mapped = (Tree<usize>, Vec<(ArrayInfo, Composite)>);
+
+pub(in crate::view) fn apply(
+    mapping: &WeightMap,
+    place: &str,
+    tree: &Tree<usize>,
+    arrays: &[ArrayInfo],
+) -> Result<Mapped> {
+    let mut found = Vec::new();
+    ends(tree, &mut Vec::new(), &mut found);
+    let leaves: Vec<_> = found
+        .into_iter()
+        .map(|(steps, node)| Leaf { name: name_of(&steps), steps, node })
+        .collect();
+    let (made, composites, problems) = Default::default();
+    let mut planner = Planner { arrays, made, composites, pairs: 0, problems };
+    let mut uses: Vec<_> = mapping.rules.iter().map(|_| Uses::default()).collect();
+    let mut kept = Vec::new();
+    for leaf in &leaves {
+        let is_taken = leaf.node.is_leaf() && planner.offer(leaf, &mapping.rules, &mut uses);
+        match mapping.rest {
+            Rest::Keep if !is_taken => kept.push(leaf),
+            Rest::Error if !is_taken && leaf.node.is_leaf() => {
+                planner.problems.add(Problem::Untaken, printable(&leaf.name));
+            }
+            _ => {}
+        }
+    }
+    for (rule, uses) in mapping.rules.iter().zip(uses) {
+        if uses.all.is_empty() {
+            planner.problems.add(Problem::UnusedRule, rule.spelt.to_string());
+        }
+        uses.all.iter().for_each(|(carried, members)| planner.run(rule, carried, members));
+    }
+    let tree = planner.tree(&kept);
+    planner.problems.check(place)?;
+    Ok((tree, planner.composites))
+}
+
+impl<'a> Planner<'a> {
+    /// Adds `leaf` to the uses of the rules that take it, and says whether any does.
+    fn offer(&mut self, leaf: &'a Leaf<'a>, rules: &'a [Rule], uses: &mut [Uses<'a>]) -> bool {
+        let mut takers = Vec::new();
+        for (rule, uses) in rules.iter().zip(uses) {
+            for (part, template) in rule.sources.templates.iter().enumerate() {
+                let Some(mut carried) = template.matches(&leaf.name, &rule.sources.numbers) else {
+                    continue;
+                };
+                takers.push(rule.source_name(part));
+                // A number that is too large to hold leaves gaps below it like any other.
+                let number = |word: &String| {
+                    carried.remove(word.as_str()).and_then(|n| n.parse().ok()).unwrap_or(usize::MAX)
+                };
+                let numbers = rule.sources.numbers.iter().map(number).collect();
+                let position = *uses.positions.entry(carried).or_insert_with_key(|carried| {
+                    uses.all.push((carried.clone(), Members::new()));
+                    uses.all.len() - 1
+                });
+                if let Some(other) = uses.all[position].1.insert((part, numbers), leaf) {
+                    let line = format!("{} has the same place as {}", leaf.name, other.name);
+                    self.problems.add(Problem::Misfit, printable(&line));
+                }
+            }
+        }
+        if takers.len() > 1 {
+            let line = format!("{}: {}", printable(&leaf.name), takers.join(" and "));
+            self.problems.add(Problem::TakenTwice, line);
+        }
+        !takers.is_empty()
+    }
+
+    fn run(&mut self, rule: &'a Rule, carried: &Bindings<'_>, members: &Members<'a>) {
+        let count = |axis: usize| {
+            members.keys().map(|(_, numbers)| numbers[axis].saturating_add(1)).max().unwrap_or(0)
+        };
+        let counts: Dims = (0..rule.sources.numbers.len()).map(count).collect();
+        self.find_gaps(rule, carried, members, &counts);
+        if let Err(line) = self.compose(rule, carried, members, &counts) {
+            self.problems.add(Problem::Misfit, printable(&line));
+        }
+    }
+
+    fn find_gaps(
+        &mut self,
+        rule: &Rule,
+        carried: &Bindings<'_>,
+        all: &Members<'_>,
+        counts: &[usize],
+    ) {
+        for (part, template) in rule.sources.templates.iter().enumerate() {
+            let missing =
+                indices(counts).filter(|numbers| !all.contains_key(&(part, numbers.clone())));
+            for numbers in missing.take(MOST_LISTED + 1) {
+                let name = spell(template, carried, &rule.sources.numbers, &numbers);
+                self.problems.add(Problem::Gap, printable(&name));
+            }
+        }
+    }
+
+    /// Makes the targets of one use of a rule. The error is a line that names the leaves.
+    fn compose(
+        &mut self,
+        rule: &'a Rule,
+        carried: &Bindings<'_>,
+        members: &Members<'a>,
+        counts: &[usize],
+    ) -> Result<(), String> {
+        let Some(pattern) = &rule.pattern else {
+            let name = rule.targets.templates[0].spell(carried);
+            self.made.extend(members.values().map(|leaf| (name.clone(), leaf.node.clone(), rule)));
+            return Ok(());
+        };
+        let examples = self.examples(rule, members)?;
+        if examples.len() < rule.sources.templates.len() {
+            return Ok(());
+        }
+        let misfit = |why: String| {
+            let names: Vec<_> = examples.iter().map(|(leaf, info)| describe(leaf, info)).collect();
+            format!("{}: {why}", names.join(" and "))
+        };
+        let shapes: Vec<_> = examples.iter().map(|(_, info)| &info.shape[..]).collect();
+        let space = Space::new(rule, pattern, &shapes, counts).map_err(misfit)?;
+        let expected = counts.iter().fold(examples.len(), |n, &count| n.saturating_mul(count));
+        if members.len() < expected {
+            return Ok(());
+        }
+        let unstacked = space.targets.counts();
+        let targets = rule.targets.templates.len().saturating_mul(unstacked.iter().product());
+        self.pairs = self.pairs.saturating_add(targets.saturating_mul(members.len()));
+        if self.pairs > limits::NODES {
+            let most = limits::NODES;
+            return Err(misfit(format!("the mapping pairs sources and targets over {most} times")));
+        }
+        let unsound = || misfit("the rule does not use each element once".into());
+        let input = |((part, numbers), leaf): (&(usize, Dims), &&Leaf<'_>)| {
+            let folding = space.sources.folding(*part, numbers)?;
+            Some(Input { array: *leaf.node.as_array()?, folding })
+        };
+        let inputs: Vec<_> =
+            members.iter().map(input).collect::<Option<_>>().ok_or_else(unsound)?;
+        for numbers in indices(&unstacked) {
+            for (part, template) in rule.targets.templates.iter().enumerate() {
+                let folding = space.targets.folding(part, &numbers).ok_or_else(unsound)?;
+                let dtype = examples[0].1.dtype;
+                let info = ArrayInfo { shape: folding.shape(), dtype, role: Role::Array };
+                let composite =
+                    Composite::new(folding, &inputs, rule.scaling).ok_or_else(unsound)?;
+                let node = Tree::Array(self.arrays.len() + self.composites.len());
+                self.made.push((
+                    spell(template, carried, &rule.targets.numbers, &numbers),
+                    node,
+                    rule,
+                ));
+                self.composites.push((info, composite));
+            }
+        }
+        Ok(())
+    }
+
+    /// A leaf for each name of the source that has any, once all are found to be alike.
+    fn examples(
+        &self,
+        rule: &Rule,
+        members: &Members<'a>,
+    ) -> Result<Vec<(&'a Leaf<'a>, &'a ArrayInfo)>, String> {
+        let mut examples = BTreeMap::new();
+        for (&(part, _), &leaf) in members {
+            let info = leaf.node.as_array().map(|&array| &self.arrays[array]);
+            let info =
+                info.filter(|info| matches!(info.role, Role::Array | Role::Weak | Role::Scalar));
+            let Some(info) = info else {
+                return Err(format!(
+                    "{} is not an array of numbers, so it can only be renamed",
+                    leaf.name
+                ));
+            };
+            if rule.scaling.is_some() && !info.dtype.is_float() {
+                return Err(format!("{}: scale and offset need floats", describe(leaf, info)));
+            }
+            let alike: (_, &ArrayInfo) = *examples.entry(part).or_insert((leaf, info));
+            let first = examples.values().next().copied().unwrap_or(alike);
+            let other = if info.shape == alike.1.shape { first } else { alike };
+            if info.shape != alike.1.shape || info.dtype != first.1.dtype {
+                return Err(format!(
+                    "{} is unlike {}",
+                    describe(leaf, info),
+                    describe(other.0, other.1)
+                ));
+            }
+        }
+        Ok(examples.into_values().collect())
+    }
+
+    /// The new leaves and those that are kept. A new one goes into a kept list or dict of its name.
+    fn tree(&mut self, kept: &[&Leaf<'_>]) -> Tree<usize> {
+        let mut parents = HashMap::new();
+        for Leaf { steps, .. } in kept {
+            parents.extend((1..steps.len()).map(|end| (name_of(&steps[..end]), &steps[..end])));
+        }
+        let mut all: Vec<_> = kept.iter().map(|leaf| (leaf.steps.clone(), leaf.node)).collect();
+        all.extend(self.made.iter().map(|(name, node, _)| (steps_to(name, &parents), node)));
+        let origin = |i: usize| match kept.get(i) {
+            Some(leaf) => format!("the kept {}", printable(&leaf.name)),
+            None => {
+                let (name, _, rule) = &self.made[i - kept.len()];
+                format!("{} of the rule {}", printable(name), rule.spelt)
+            }
+        };
+        // Leaves go in first, so that a `None` or an empty container gives way to them.
+        let (leaves, others): (Vec<_>, Vec<_>) = (0..all.len()).partition(|&i| all[i].1.is_leaf());
+        let (mut draft, mut owners) = (PartialTree::default(), HashMap::new());
+        for i in leaves {
+            let steps = &all[i].0;
+            if steps.len() > limits::DEPTH {
+                self.problems.add(Problem::Clash, format!("{} is nested too deep", origin(i)));
+                continue;
+            }
+            let namesake = owners.insert(name_of(steps), i).filter(|_| i >= kept.len());
+            if let Some(other) = draft.insert(steps, i).err().or(namesake) {
+                let line = format!("{} collides with {}", origin(i), origin(other));
+                self.problems.add(Problem::Clash, line);
+            }
+        }
+        others.into_iter().for_each(|i| _ = draft.insert(&all[i].0, i));
+        match all.is_empty() {
+            true => Tree::Branch(Container::Dict, Vec::new()),
+            false => draft.finish(&|i| all[i].1.clone()),
+        }
+    }
+}
+
+/// The keys of a new leaf: those of the nearest of `parents` that it is under, and then strings.
+fn steps_to(name: &str, parents: &HashMap<String, &[PathKey]>) -> Vec<PathKey> {
+    let mut splits = name.rmatch_indices('/').map(|(at, _)| (&name[..at], &name[at + 1..]));
+    let known = splits.find_map(|(parent, rest)| Some((*parents.get(parent)?, rest)));
+    let (head, rest) = known.unwrap_or((&[], name));
+    let tail =
+        rest.split('/').filter(|_| !name.is_empty()).map(|key| (Container::Dict, key.into()));
+    head.iter().cloned().chain(tail).collect()
+}
+
+/// Every index of an array of this shape, in row-major order.
+fn indices(shape: &[usize]) -> impl Iterator<Item = Dims> {
+    let first = (!shape.contains(&0)).then(|| Dims::from_elem(0, shape.len()));
+    std::iter::successors(first, |index| {
+        let axis = (0..shape.len()).rfind(|&axis| index[axis] + 1 < shape[axis])?;
+        let mut next = index.clone();
+        next[axis] += 1;
+        next[axis + 1..].fill(0);
+        Some(next)
+    })
+}
+
+fn spell(
+    template: &Template,
+    carried: &Bindings<'_>,
+    words: &[String],
+    numbers: &[usize],
+) -> String {
+    let digits: Vec<_> = numbers.iter().map(usize::to_string).collect();
+    let mut bindings = carried.clone();
+    bindings.extend(words.iter().zip(&digits).map(|(word, text)| (word.as_str(), text.as_str())));
+    template.spell(&bindings)
+}
+
+fn describe(leaf: &Leaf<'_>, info: &ArrayInfo) -> String {
+    format!("{} {}{:?}", leaf.name, info.dtype, &info.shape[..])
+}

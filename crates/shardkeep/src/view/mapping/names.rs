@@ -1,0 +1,148 @@
+//! Leaf names with `{placeholders}`: matching a name, and spelling one.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use shardkeep_format::limits;
+
+/// The text of each placeholder.
+pub(super) type Bindings<'a> = BTreeMap<&'a str, &'a str>;
+
+#[derive(Clone, Debug)]
+enum Piece {
+    Text(String),
+    Placeholder(String),
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Template(Vec<Piece>);
+
+pub(super) fn is_identifier(word: &str) -> bool {
+    word.starts_with(|c: char| !c.is_numeric())
+        && word.chars().all(|c| c.is_alphanumeric() || c == '_')
+}
+
+impl Template {
+    /// `{{` and `}}` stand for braces. The error completes a sentence about the rule.
+    pub fn parse(name: &str) -> Result<Self, String> {
+        if name.len() > limits::MAPPING_NAME_BYTES {
+            return Err(format!("has a name of more than {} bytes", limits::MAPPING_NAME_BYTES));
+        }
+        let (mut pieces, mut text, mut rest) = (Vec::new(), String::new(), name);
+        while let Some(at) = rest.find(['{', '}']) {
+            let (brace, after) = (&rest[at..=at], &rest[at + 1..]);
+            text.push_str(&rest[..at]);
+            if let Some(after) = after.strip_prefix(brace) {
+                text.push_str(brace);
+                rest = after;
+                continue;
+            }
+            let inside = after.split_once('}').filter(|(word, _)| is_identifier(word));
+            let (Some((word, after)), "{") = (inside, brace) else {
+                return Err(format!(
+                    "has a brace in {name:?} that is not part of a placeholder such as {{layer}}. \
+                     Write {{{{ or }}}} for a brace in a name"
+                ));
+            };
+            if text.is_empty() && !pieces.is_empty() {
+                return Err(format!("has two placeholders with nothing between them in {name:?}"));
+            }
+            pieces
+                .extend([Piece::Text(std::mem::take(&mut text)), Piece::Placeholder(word.into())]);
+            rest = after;
+        }
+        pieces.push(Piece::Text(text + rest));
+        match pieces.len() / 2 <= limits::MAPPING_PLACEHOLDERS {
+            true => Ok(Self(pieces)),
+            false => Err(format!("has more than {} placeholders", limits::MAPPING_PLACEHOLDERS)),
+        }
+    }
+
+    /// The placeholders, each once, in order.
+    pub fn placeholders(&self) -> Vec<&str> {
+        let mut seen = BTreeSet::new();
+        let words = self.0.iter().filter_map(|piece| match piece {
+            Piece::Placeholder(word) => Some(word.as_str()),
+            Piece::Text(_) => None,
+        });
+        words.filter(|word| seen.insert(*word)).collect()
+    }
+
+    /// What the placeholders are in `name`, if it matches. Those in `numbers` take only digits, and
+    /// the others any text without a slash. Each takes as little as it can.
+    pub fn matches<'a>(&'a self, name: &'a str, numbers: &[String]) -> Option<Bindings<'a>> {
+        if matches!(self.0.last(), Some(Piece::Text(end)) if !name.ends_with(end)) {
+            return None;
+        }
+        let mut search = Search { numbers, bindings: Bindings::new(), dead_ends: BTreeSet::new() };
+        if !search.run(&self.0, name) {
+            return None;
+        }
+        // The search lets each use of a placeholder have a text of its own.
+        (self.spell(&search.bindings) == name).then_some(search.bindings)
+    }
+
+    pub fn spell(&self, bindings: &Bindings<'_>) -> String {
+        let texts = self.0.iter().map(|piece| match piece {
+            Piece::Text(text) => text.as_str(),
+            Piece::Placeholder(word) => bindings[word.as_str()],
+        });
+        texts.collect()
+    }
+}
+
+struct Search<'a, 'n> {
+    numbers: &'n [String],
+    bindings: Bindings<'a>,
+    /// The pieces and the bytes that were left where no match followed, so none is tried twice.
+    dead_ends: BTreeSet<(usize, usize)>,
+}
+
+impl<'a> Search<'a, '_> {
+    fn run(&mut self, pieces: &'a [Piece], name: &'a str) -> bool {
+        let (word, later) = match pieces {
+            [] => return name.is_empty(),
+            [Piece::Text(text), later @ ..] => {
+                return name.strip_prefix(text.as_str()).is_some_and(|rest| self.run(later, rest));
+            }
+            [Piece::Placeholder(word), later @ ..] => (word, later),
+        };
+        let is_number = self.numbers.contains(word);
+        let is_allowed = |c: char| if is_number { c.is_ascii_digit() } else { c != '/' };
+        for (at, last) in name.char_indices().take_while(|&(_, c)| is_allowed(c)) {
+            let (taken, rest) = name.split_at(at + last.len_utf8());
+            if !self.dead_ends.insert((later.len(), rest.len())) {
+                return false;
+            } else if self.run(later, rest) {
+                self.bindings.insert(word, taken);
+                return true;
+            }
+        }
+        false
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn found(template: &str, name: &str) -> Option<String> {
+        let template = Template::parse(template).unwrap();
+        let bindings = template.matches(name, &["n".into()])?;
+        Some(bindings.into_values().collect::<Vec<_>>().join(" "))
+    }
+
+    #[test]
+    fn a_placeholder_takes_the_least_that_it_can_within_one_part() {
+        assert_eq!(found("h.{a}.{b}", "h.0.mlp.w").unwrap(), "0 mlp.w");
+        assert_eq!(found("{a}.{n}.w", "x.y.12.w").unwrap(), "x.y 12");
+        assert_eq!(found("{{{a}}}/{a}", "{é}/é").unwrap(), "é");
+        for (template, name) in [("{a}", "x/y"), ("h{a}", "h"), ("{n}", "1a"), ("{a}/{a}", "x/y")] {
+            assert_eq!(found(template, name), None, "{template}");
+        }
+    }
+
+    #[test]
+    fn a_near_miss_does_not_try_every_split() {
+        assert_eq!(found("{a}.{b}.{c}.{d}.{e}.{f}.{g}/{n}", &(".".repeat(2000) + "/x")), None);
+    }
+}
