@@ -1,7 +1,7 @@
 """Loads SmolLM2 from Hugging Face into a scanned, sharded Llama, runs it, and exports it again.
 
 Downloads HuggingFaceTB/SmolLM2-135M-Instruct (270 MB). Needs flax, huggingface_hub, safetensors
-and tokenizers.
+and tokenizers 1.
 """
 
 import json
@@ -145,7 +145,7 @@ def main() -> None:
     q = params["layers"]["q"]
     print(f"Loaded {MODEL} with {len(mapping.rules)} rules. layers/q: {q.shape}, {q.sharding.spec}")
 
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
     print(tokenizer.decode(generate(nnx.merge(graph, params), tokenizer.encode(PROMPT).ids)))
 
     with tempfile.TemporaryDirectory() as export:

@@ -71,7 +71,7 @@ def test_gpt2s_fused_projection_is_split_and_fused_again(tmp_path):
     fused = np.stack([original[f"h.{layer}.attn.c_attn.weight"] for layer in range(12)])
     for name, part in zip("qkv", np.split(fused, 3, axis=2), strict=True):
         assert_bits(params["layers"][name]["weight"], part.reshape(12, 768, 12, 64).swapaxes(1, 2))
-    tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
+    tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json").compile()
     tokens = tokenizer.encode("Monday, Tuesday, Wednesday,").ids
     assert tokenizer.decode([gpt2_next_token(jax.device_get(params), tokens)]) == " Thursday"
 
