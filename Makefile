@@ -91,7 +91,7 @@ bench: build
 	for suite in many tmpfs processes serializer loop sparse tiers; do \
 	  $(BIN)/python -m shardkeep.bench benchmarks/$$suite.yaml || exit; \
 	done
-	for script in training growth rounds object_store tier_clients command mappings real_weights; do \
+	for script in training growth rounds object_store bucket_requests tier_clients command mappings real_weights; do \
 	  $(BIN)/python benchmarks/$$script.py || exit; \
 	done
 	cargo bench --quiet --bench scale --bench codec

@@ -18,7 +18,9 @@ from jaxlib import _jax
 
 from tests.support.coordinators import SimulatedProcess, Watched
 
-REPEATS = 5
+# Seconds after which JAX gives up on a client.
+PATIENCE = 600
+REPEATS = 3
 ROUNDS = 3
 # As many bytes as a save sends to the primary.
 MESSAGE = bytes(200)
@@ -28,9 +30,11 @@ def connect(pool, count):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    service = _jax.get_distributed_runtime_service(address, count)
+    service = _jax.get_distributed_runtime_service(address, count, heartbeat_timeout=PATIENCE)
     clients = [
-        _jax.get_distributed_runtime_client(address, rank, use_compression=True)
+        _jax.get_distributed_runtime_client(
+            address, rank, heartbeat_timeout=PATIENCE, use_compression=True
+        )
         for rank in range(count)
     ]
     list(pool.map(lambda client: client.connect(), clients))

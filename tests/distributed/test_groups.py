@@ -71,6 +71,8 @@ def test_messages_name_processes_by_their_index_in_the_job(job, path):
         if rank in (1, 3):
             with pytest.raises(sk.MismatchError, match=r"process 1 has Int\(1\), and process 3"):
                 sk.save(path, {"step": rank}, processes=[1, 3])
+            with pytest.raises(sk.MismatchError, match="counted from 0 within `processes`"):
+                sk.save(path, np.full(2, rank), processes=[1, 3])
         else:
             with pytest.raises(sk.MismatchError, match=f"process {rank} made a call that is only"):
                 sk.save(path, 1, processes=[1, 3])

@@ -156,6 +156,10 @@ impl Store for FaultyStore {
         self.inner.set_parts_in_flight(count);
     }
 
+    fn set_part_size(&self, size: usize) {
+        self.inner.set_part_size(size);
+    }
+
     fn create(&self, name: &str, size_hint: u64) -> io::Result<Box<dyn Writer>> {
         Ok(self
             .wrap(name, self.injector.run("create", name, || self.inner.create(name, size_hint))?))

@@ -110,6 +110,9 @@ pub trait Store: ReadStore {
     /// a store with a [`Tuning::part_size`] sends parts.
     fn set_parts_in_flight(&self, _count: usize) {}
 
+    /// Raises [`Tuning::part_size`] for the files that are created from now on, if there is one.
+    fn set_part_size(&self, _size: usize) {}
+
     /// A large file with a name that no other has, which will take about `size_hint` bytes.
     fn create(&self, name: &str, size_hint: u64) -> io::Result<Box<dyn Writer>>;
 

@@ -51,7 +51,8 @@ class Rounds:
         self._stopped = _threads.Event()
 
     def start(self) -> None:
-        _threads.start(self._listen, "shardkeep-listen", daemon=True)
+        """Starts the listener's thread. Like `stop`, this is not for the main thread to call."""
+        threading.Thread(target=self._listen, name="shardkeep-listen", daemon=True).start()
 
     def send(self, round: int, message: bytes) -> None:
         """Adds this process's message to a round. The primary's own does not travel."""

@@ -13,7 +13,7 @@ from shardkeep._arguments import Path
 from shardkeep._display import activity, progress_bar
 from shardkeep._distributed.group import ProcessGroup, checked_ranks
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import is_absent
+from shardkeep._errors import MismatchError, is_absent
 from shardkeep._records import Sizes
 from shardkeep._save import handshake, pending, snapshot
 from shardkeep._save.contents import Contents
@@ -307,7 +307,14 @@ class SaveJob(Job[SaveReport]):
 
     def _commit(self, reports: list[bytes]) -> bytes:
         assert self._save is not None
-        sizes = self._save.commit(reports)
+        try:
+            sizes = self._save.commit(reports)
+        except MismatchError as error:
+            if self.operation.group.is_whole_job:
+                raise
+            # The engine knows each process only by its position.
+            hint = "Here the processes are counted from 0 within `processes`."
+            raise MismatchError(f"{error}\n  {hint}") from None
         if self._options.on_commit is not None:
             self._options.on_commit()
         return json.dumps(sizes).encode()

@@ -19,6 +19,7 @@ use super::address::Cloud;
 use super::credentials::{Cached, aws, google};
 use super::delete::BlobDeleter;
 use super::settings::Settings;
+use super::throttle::Throttle;
 use super::transport::{Connector, lazy_client};
 use crate::sync::Mutex;
 
@@ -78,12 +79,13 @@ impl Connection {
 pub(super) struct Client {
     connection: Mutex<Arc<Connection>>,
     pub has_answered: AtomicBool,
+    pub throttle: Throttle,
 }
 
 impl Client {
     pub fn new(settings: &Settings) -> io::Result<Self> {
         let connection = Mutex::new(connect(settings, None)?);
-        Ok(Self { connection, has_answered: AtomicBool::new(false) })
+        Ok(Self { connection, has_answered: AtomicBool::new(false), throttle: Throttle::default() })
     }
 
     pub fn connection(&self) -> Arc<Connection> {

@@ -11,12 +11,15 @@ mod process;
 mod reader;
 mod retry;
 mod settings;
+mod throttle;
 mod transport;
 mod upload;
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
 pub use address::{Address, Cloud};
@@ -43,6 +46,7 @@ pub struct RemoteStore {
     address: Address,
     bucket: Arc<Bucket>,
     slots: Mutex<Arc<Semaphore>>,
+    part_size: AtomicUsize,
     /// By name, the files that [`ReadStore::open_immutable`] has been asked for.
     opened: Mutex<HashMap<String, Arc<Mutex<Option<RemoteReader>>>>>,
     /// The last empty file that this made. If it is a marker, its commit need not ask for its version.
@@ -61,7 +65,8 @@ impl RemoteStore {
 
     fn in_bucket(address: Address, bucket: Arc<Bucket>) -> Self {
         let slots = Mutex::new(Arc::new(Semaphore::new(DEFAULT_PARTS_IN_FLIGHT)));
-        Self { address, bucket, slots, opened: Mutex::default(), made: Mutex::default() }
+        let part_size = AtomicUsize::new(upload::PART);
+        Self { address, bucket, slots, part_size, opened: Mutex::default(), made: Mutex::default() }
     }
 
     fn object(&self, name: &str) -> io::Result<Object> {
@@ -85,7 +90,7 @@ impl ReadStore for RemoteStore {
             read_size: 8 << 20,
             read_gap: 1 << 20,
             in_flight: IN_FLIGHT,
-            part_size: upload::PART,
+            part_size: self.part_size.load(Relaxed),
         }
     }
 
@@ -172,13 +177,17 @@ impl Store for RemoteStore {
         *self.slots.lock() = Arc::new(Semaphore::new(count.max(1)));
     }
 
+    fn set_part_size(&self, size: usize) {
+        self.part_size.fetch_max(size, Relaxed);
+    }
+
     fn create(&self, name: &str, size_hint: u64) -> io::Result<Box<dyn Writer>> {
         self.stage(name, size_hint, true)
     }
 
     fn stage(&self, name: &str, size_hint: u64, replace: bool) -> io::Result<Box<dyn Writer>> {
-        let slots = Arc::clone(&self.slots.lock());
-        Ok(Box::new(Upload::new(self.object(name)?, size_hint, slots, replace)))
+        let (slots, part) = (Arc::clone(&self.slots.lock()), self.part_size.load(Relaxed));
+        Ok(Box::new(Upload::new(self.object(name)?, size_hint, part, slots, replace)))
     }
 
     fn put(&self, name: &str, bytes: &[u8]) -> io::Result<()> {

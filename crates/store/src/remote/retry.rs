@@ -12,6 +12,7 @@ use super::client::Connection;
 use super::failure::{Class, Failure, is_throttled, is_wrong_region};
 use super::process::Process;
 use super::settings::Settings;
+use super::throttle::{Outcome, backoff};
 use super::transport::{Exchange, Watchdog};
 use crate::Stop;
 
@@ -21,6 +22,10 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 const SHORT_TIMEOUT: Duration = Duration::from_secs(5);
 /// For clean-up on a server where clean-up has just failed.
 const LAST_TIMEOUT: Duration = Duration::from_secs(1);
+/// A throttled request gets at least this many tries within its timeout.
+const FEWEST_TRIES: u32 = 8;
+/// While other requests succeed, a throttled one is tried for up to this many timeouts.
+const MOST_TIMEOUTS: u32 = 10;
 
 /// One bucket, as one operation uses it. It holds no connection, so it survives a fork.
 pub(super) struct Bucket {
@@ -112,6 +117,9 @@ impl Retries<'_> {
         Stop::check()?;
         let settings = &self.bucket.settings;
         let client = Process::current().client(settings)?;
+        // Clean-up has only a few seconds, and cannot wait its turn.
+        let slot = if self.is_brief { None } else { Some(client.throttle.admit().await) };
+        Stop::check()?;
         let (connection, mut has_logged_in) = (client.connection(), false);
         let work = async {
             if !settings.is_anonymous() {
@@ -127,6 +135,14 @@ impl Retries<'_> {
         self.last = exchange;
         if has_logged_in && self.last.status.is_some() {
             client.has_answered.store(true, Relaxed);
+        }
+        // The slot is free again from here on, whatever the outcome.
+        if let Some(slot) = slot.filter(|_| has_logged_in) {
+            if is_throttled(&self.last) {
+                slot.report(Outcome::Throttled(self.timeout / FEWEST_TRIES));
+            } else if matches!(outcome, Some(Ok(_))) {
+                slot.report(Outcome::Served);
+            }
         }
         let has_stalled = outcome.is_none();
         let failure = match outcome {
@@ -157,11 +173,22 @@ impl Retries<'_> {
                 self.note_progress();
                 self.timeout
             }
+            Class::Transient if is_throttled(&self.last) && !self.is_brief => {
+                self.patience(client.throttle.last_success())
+            }
             Class::Transient => self.timeout,
             Class::Unreachable if client.has_answered.load(Relaxed) => self.timeout,
             Class::Unreachable | Class::Unclear => self.timeout.min(SHORT_TIMEOUT),
         };
         self.pause_within(timeout, failure.error).await.map(|()| None)
+    }
+
+    /// The timeout of a throttled request. It runs from the last success of any other, which shows
+    /// that the service is only busy.
+    fn patience(&self, last_success: Option<Instant>) -> Duration {
+        let extra = last_success.map(|success| success.saturating_duration_since(self.began));
+        let most = self.timeout.saturating_mul(MOST_TIMEOUTS);
+        self.timeout.saturating_add(extra.unwrap_or_default()).min(most)
     }
 
     /// Waits before the next attempt, or fails with `error` if the time is up.
@@ -189,10 +216,12 @@ impl Retries<'_> {
             info!("{settings}: {message}");
             return Err(io::Error::new(error.kind(), message));
         }
-        let longest = (FIRST_PAUSE * (1 << self.failures.min(16))).min(LONGEST_PAUSE);
-        // Processes that were throttled together must not come back together.
-        let share = 0.5 + f64::from(getrandom::u32().unwrap_or(0) % 512) / 1024.0;
-        let pause = longest.mul_f64(share).max(self.last.retry_after.unwrap_or_default());
+        let longest = match is_throttled(&self.last) {
+            true => LONGEST_PAUSE.min(self.timeout / FEWEST_TRIES),
+            false => LONGEST_PAUSE,
+        };
+        let pause = backoff(FIRST_PAUSE, self.failures, longest);
+        let pause = pause.max(self.last.retry_after.unwrap_or_default());
         let pause = pause.min(timeout - spent);
         if is_throttled(&self.last) {
             info!("{settings}: throttled on try {number}, so waiting {pause:.2?}: {error}");

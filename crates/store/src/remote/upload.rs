@@ -24,8 +24,8 @@ const MOST_PARTS: usize = 10_000;
 /// An object as large as its hint takes at most this many parts. Any after those grow.
 const PLANNED_PARTS: usize = 5000;
 
-fn part_size(size_hint: u64, number: usize) -> usize {
-    let planned = size_hint.div_ceil(PLANNED_PARTS as u64).clamp(PART as u64, LARGEST_PART);
+fn part_size(least: usize, size_hint: u64, number: usize) -> usize {
+    let planned = size_hint.div_ceil(PLANNED_PARTS as u64).max(least as u64).min(LARGEST_PART);
     let doublings = number.saturating_sub(PLANNED_PARTS) / 400;
     (planned << doublings).min(LARGEST_PART) as usize
 }
@@ -56,6 +56,8 @@ struct State {
 pub(super) struct Upload {
     object: Object,
     size_hint: u64,
+    /// Parts are larger than this only if the object would otherwise have too many.
+    least_part: usize,
     /// One for each part that may be on its way, shared with other uploads.
     slots: Arc<Semaphore>,
     /// Whether an object of the same name gives way.
@@ -64,8 +66,14 @@ pub(super) struct Upload {
 }
 
 impl Upload {
-    pub fn new(object: Object, size_hint: u64, slots: Arc<Semaphore>, replace: bool) -> Self {
-        Self { object, size_hint, slots, replace, state: Mutex::default() }
+    pub fn new(
+        object: Object,
+        size_hint: u64,
+        least_part: usize,
+        slots: Arc<Semaphore>,
+        replace: bool,
+    ) -> Self {
+        Self { object, size_hint, least_part, slots, replace, state: Mutex::default() }
     }
 
     fn take_filled(state: &mut State) -> Bytes {
@@ -120,7 +128,8 @@ impl Upload {
                 self.start_part(state)?;
             }
             if state.filled == 0 {
-                state.filling = Buffer::paged(part_size(self.size_hint, state.parts_started))?;
+                let size = part_size(self.least_part, self.size_hint, state.parts_started);
+                state.filling = Buffer::paged(size)?;
             }
             let (now, later) = bytes.split_at(bytes.len().min(state.filling.len() - state.filled));
             state.filling[state.filled..][..now.len()].copy_from_slice(now);
@@ -206,7 +215,7 @@ mod tests {
     #[test]
     fn parts_stay_within_the_limits_and_hold_five_tebibytes_whatever_the_hint() {
         for hint in [0, 1 << 30, 100 << 30, 5 << 40, u64::MAX] {
-            let sizes: Vec<_> = (0..MOST_PARTS).map(|n| part_size(hint, n) as u64).collect();
+            let sizes: Vec<_> = (0..MOST_PARTS).map(|n| part_size(PART, hint, n) as u64).collect();
             assert!(sizes.iter().all(|size| (5 << 20..=4000 << 20).contains(size)));
             assert!(sizes.iter().sum::<u64>() >= 5 << 40, "{hint}");
         }

@@ -6,6 +6,7 @@ mod encode;
 mod feed;
 mod pace;
 mod packs;
+mod part_size;
 mod patcher;
 mod pipeline;
 mod plan;

@@ -14,9 +14,11 @@ pub(crate) const TILE_BYTES: usize = 1 << 20;
 /// Rows shorter than this are slow to copy one by one, so the last axis is cut no finer.
 const SHORTEST_ROW: usize = 1 << 10;
 
-/// Every reader of a replicated array opens its writer's index. So more replicas than this share the
-/// writing only if each gets a tile's worth.
-const FEW_WRITERS: u128 = 8;
+/// Each writer of replicated data costs every reader about three requests, besides those for the
+/// bytes. So a replica shares in the writing only if it gets this much.
+const BYTES_PER_WRITER: u128 = 32 << 20;
+/// In a small job more replicas share, for as long as readers times writers stay within this.
+const FEW_PAIRS: u32 = 64;
 
 /// An array to save.
 #[derive(Clone, Debug)]
@@ -36,6 +38,7 @@ pub struct Plan {
     pub(crate) shared: usize,
     pub(crate) compare: Vec<bool>,
     pub(crate) process: u32,
+    pub(crate) processes: u32,
     /// For each spec, its position in the manifest.
     positions: Vec<usize>,
 }
@@ -80,9 +83,9 @@ impl Plan {
             let shard = manifest.layouts[array.layout].shard_shape(&array.info.shape);
             array.tile = tile_shape(shard, array.info.dtype.size());
         }
-        spread_replicas(&mut manifest, shared);
+        spread_replicas(&mut manifest, shared, processes);
         let compare = order.iter().map(|&number| specs[number].compare && processes > 1).collect();
-        Ok(Self { manifest, shared, compare, process, positions })
+        Ok(Self { manifest, shared, compare, process, processes, positions })
     }
 
     pub(crate) fn position(&self, spec: usize) -> Option<usize> {
@@ -121,6 +124,11 @@ impl Plan {
             let sized = tiles.map(|tile| (tile.region.len() * array.info.dtype.size(), tile));
             sized.map(|(size, tile)| (position, tile, size)).collect::<Vec<_>>()
         })
+    }
+
+    /// Whether this process writes any tile, and does not just compare some.
+    pub(crate) fn writes(&self) -> bool {
+        self.own_tiles().any(|(_, tile, _)| tile.writer == self.process)
     }
 
     /// The number of those tiles, and their bytes.
@@ -212,9 +220,9 @@ pub(crate) fn tile_shape(mut shape: Dims, item_size: usize) -> Dims {
     shape
 }
 
-/// Lays the shards of each layout's arrays end to end, and gives each replica an equal stretch.
+/// Lays the shards of each layout's arrays end to end, and gives each writer an equal stretch.
 /// So the bytes are even to within a tile, and most arrays have a single writer for each shard.
-fn spread_replicas(manifest: &mut Manifest, shared: usize) {
+fn spread_replicas(manifest: &mut Manifest, shared: usize, processes: u32) {
     let shard_bytes = |manifest: &Manifest, array: &StoredArray| {
         let shard = manifest.layouts[array.layout].shard_shape(&array.info.shape);
         (shard.iter().product::<usize>() * array.info.dtype.size()) as u128
@@ -223,11 +231,12 @@ fn spread_replicas(manifest: &mut Manifest, shared: usize) {
     for array in &manifest.arrays[..shared] {
         totals[array.layout] += shard_bytes(manifest, array);
     }
+    let few_writers = u128::from(FEW_PAIRS / processes.max(1)).max(1);
     let mut starts = vec![0; totals.len()];
     for position in 0..shared {
         let array = &manifest.arrays[position];
         let (layout, bytes) = (array.layout, shard_bytes(manifest, array));
-        let useful = (totals[layout] / TILE_BYTES as u128).max(FEW_WRITERS);
+        let useful = (totals[layout] / BYTES_PER_WRITER).max(few_writers);
         let replicas = useful.min(manifest.layouts[layout].replicas() as u128);
         if replicas == 1 || bytes == 0 {
             continue;
@@ -276,6 +285,20 @@ mod tests {
         assert_eq!(loads.iter().sum::<u64>(), plan(&shapes, false, 0).manifest.nbytes());
         let (least, most) = (loads.iter().min().unwrap(), loads.iter().max().unwrap());
         assert!(most - least <= TILE_BYTES as u64, "{loads:?}");
+    }
+
+    #[test]
+    fn in_a_large_job_only_as_many_replicas_write_as_the_bytes_deserve() {
+        let writers = |mebibytes: usize| {
+            let (shape, dtype) = ([mebibytes << 10, 256][..].into(), DType::Float32);
+            let info = ArrayInfo { shape, dtype, role: Role::Array };
+            let specs = [ArraySpec { info, layout: 0, compare: false }];
+            let layout =
+                Layout { grid: Dims::default(), holders: (0..4096).collect(), sharding: None };
+            let plan = Plan::new(&Tree::Array(0), &specs, &[layout], 0, 4096).unwrap();
+            plan.manifest.arrays[0].writers.len() + 1
+        };
+        assert_eq!([1, 63, 1 << 10, 1 << 20].map(writers), [1, 1, 32, 4096]);
     }
 
     #[test]

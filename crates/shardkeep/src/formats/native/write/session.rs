@@ -9,11 +9,15 @@ use shardkeep_store::Store;
 use shardkeep_store::sync::Mutex;
 
 use super::feed::{Intake, feed};
+use super::part_size::fit_parts_to_job;
 use super::pipeline::write_tiles;
 use super::{Feed, Plan, ProcessReport, WriteOptions, assemble};
 use crate::commit::{Committed, Tombstone, Transaction, sees_marker, take_part};
 use crate::runtime::Monitor;
 use crate::{Error, Result};
+
+/// Up to this many processes, each makes sure that it shares the primary's storage.
+const ALWAYS_CHECKED: u32 = 64;
 
 /// What the primary tells the other processes of the transaction that it has begun.
 pub struct TransactionName {
@@ -88,7 +92,15 @@ impl SaveSession {
     /// Whether this process sees the primary's marker, and so shares its storage.
     pub fn sees(&self, transaction: &TransactionName) -> Result<bool> {
         *self.tombstone.lock() = Tombstone::removable(Arc::clone(&self.store), transaction.id);
-        sees_marker(&*self.store, &transaction.marker)
+        Ok(self.is_bystander() || sees_marker(&*self.store, &transaction.marker)?)
+    }
+
+    /// Whether this process leaves the storage alone. In a large job, the checks of those that have
+    /// nothing to write could be most of the requests that an object store gets.
+    fn is_bystander(&self) -> bool {
+        self.plan.process >= ALWAYS_CHECKED
+            && self.store.capabilities().has_high_latency
+            && !self.plan.writes()
     }
 
     /// Writes what is fed until the feed ends, and makes it durable.
@@ -99,7 +111,12 @@ impl SaveSession {
     ) -> Result<ProcessReport> {
         let intake = self.intake.lock().take().ok_or_else(|| out_of_order("write"))?;
         let (store, id) = (&*self.store, transaction.id);
-        let write = || write_tiles(intake, store, id, options);
+        let budget = fit_parts_to_job(store, options.budget, self.plan.processes);
+        let options = WriteOptions { budget, base: options.base.clone(), ..*options };
+        let write = || write_tiles(intake, store, id, &options);
+        if self.is_bystander() {
+            return write();
+        }
         take_part(store, (id, &transaction.marker), self.plan.process, write)
     }
 
