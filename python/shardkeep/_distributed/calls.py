@@ -10,7 +10,6 @@ and it then moves on by itself:
 
 import collections
 import contextlib
-import functools
 import hashlib
 import inspect
 import os
@@ -26,6 +25,8 @@ from shardkeep._distributed.notices import Notice
 from shardkeep._errors import MismatchError, PeerError
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
+# By the coordinator's address and this process's rank.
+_members: dict[tuple[str, int], "Member"] = {}
 
 
 class Signature(NamedTuple):
@@ -189,13 +190,14 @@ def next_call(series: str, group: ProcessGroup, subject: str = "") -> Call:
     return member.series(series, group).next_call(Signature.of(subject))
 
 
-@functools.cache
 def _member(address: str, rank: int) -> Member:
+    if (member := _members.get((address, rank))) is not None:
+        return member
     state = _jax_private.distributed_state()
     # The coordinator is in the process whose `process_id` is 0. TPUs number processes otherwise.
     host = rank if state.process_id == 0 else 0 if state.process_id == rank else None
     coordinator = Coordinator(state.client, address, host, lambda: state.client is not None)
-    return Member(coordinator, rank)
+    return _members.setdefault((address, rank), Member(coordinator, rank))
 
 
 def _hash(value: object) -> str:
