@@ -55,10 +55,14 @@ def seconds(pool, count, work):
 
 
 def measure(count):
+    # Otherwise each of the hundreds of threads that wait for the GIL wakes up every 5 ms.
+    sys.setswitchinterval(1.0)
     pool = concurrent.futures.ThreadPoolExecutor(count)
     _service, clients = connect(pool, count)
-    watched = [Watched(client) for client in clients]
-    processes = [SimulatedProcess(client, rank, count) for rank, client in enumerate(watched)]
+    primary = Watched(clients[0])
+    processes = [
+        SimulatedProcess(client, rank, count) for rank, client in enumerate([primary, *clients[1:]])
+    ]
     operations = {}
 
     def barriers(rank):
@@ -86,9 +90,9 @@ def measure(count):
         seconds(pool, count, join)
         round = seconds(pool, count, rounds) / ROUNDS
         seconds(pool, count, lambda rank: operations[rank].leave())
-        before = len(watched[0].log)
+        before = len(primary.log)
         call = seconds(pool, count, whole_call)
-        figures.append((barrier, round, call, len(watched[0].log) - before))
+        figures.append((barrier, round, call, len(primary.log) - before))
     barrier, round, call, requests = map(statistics.median, zip(*figures, strict=True))
     print(
         f"{count:7} {barrier:10.3f} {round:8.3f} {round / barrier:6.1f} {call:13.3f} {requests:19}",

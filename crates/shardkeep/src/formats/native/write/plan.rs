@@ -236,7 +236,9 @@ fn spread_replicas(manifest: &mut Manifest, shared: usize, processes: u32) {
     for position in 0..shared {
         let array = &manifest.arrays[position];
         let (layout, bytes) = (array.layout, shard_bytes(manifest, array));
-        let useful = (totals[layout] / BYTES_PER_WRITER).max(few_writers);
+        let shards_each = (manifest.layouts[layout].holders.len() / processes as usize).max(1);
+        let bytes_each = totals[layout] * shards_each as u128;
+        let useful = (bytes_each / BYTES_PER_WRITER).max(few_writers);
         let replicas = useful.min(manifest.layouts[layout].replicas() as u128);
         if replicas == 1 || bytes == 0 {
             continue;
