@@ -27,7 +27,7 @@ def save_replicated(prefix, name, value, processes, played=None):
         )
 
     primary, reports = start(0), []
-    transaction = primary.begin(False)
+    transaction = primary.begin(False, False)
     for process in range(played or processes):
         save = start(process) if process else primary
         assert save is primary or save.sees(transaction)
