@@ -27,7 +27,7 @@ GPT2 = sk.WeightMap(
             "h.{l}.attn.c_attn.{p}", QKV, "l ... (h d) -> l h ... d", sizes={"d": 64}, join="h"
         ),
         MapRule("h.{l}.attn.c_proj.{p}", "layers/out/{p}"),
-        MapRule("h.{l}.mlp.c_{name}.{p}", "layers/{name}/{p}"),
+        MapRule("h.{l}.mlp.c_{name}.{p}", "layers/mlp_{name}/{p}"),
     ]
 )
 
@@ -56,8 +56,8 @@ def gpt2_next_token(params, tokens):
         scores = np.where(layer["mask"][0, :, :count, :count], q @ k.swapaxes(1, 2) / 8, -np.inf)
         heads = np.asarray(jax.nn.softmax(scores)) @ v
         x = x + dense(heads.swapaxes(0, 1).reshape(count, -1), layer["out"])
-        hidden = jax.nn.gelu(dense(norm(x, layer["norm2"]), layer["fc"]))
-        x = x + dense(np.asarray(hidden), layer["proj"])
+        hidden = jax.nn.gelu(dense(norm(x, layer["norm2"]), layer["mlp_fc"]))
+        x = x + dense(np.asarray(hidden), layer["mlp_proj"])
     return int(np.argmax(params["tokens"] @ norm(x[-1], params["norm"])))
 
 
