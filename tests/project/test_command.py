@@ -308,9 +308,9 @@ def test_storage_options_reach_a_bucket(path, s3):
     assert [step["step"] for step in ask("ls", s3 / "run", *options)["steps"]] == [4]
     assert ask("diff", path, s3 / "run/4", *options)["equal"]
     kept = s3.names("run")
-    for name in (f"{'a' * 32}.discarded", f"{'a' * 32}-p0-0.pack"):
-        s3.request("PUT", f"run/3/{name}", b"old")
-    assert (ask("clean", s3 / "run", *options)["bytes"], s3.names("run")) == (6, kept)
+    for name, contents in (".discarded", b""), ("-p0-0.pack", b"old"):
+        s3.request("PUT", f"run/3/{'a' * 32}{name}", contents)
+    assert (ask("clean", s3 / "run", *options)["bytes"], s3.names("run")) == (3, kept)
     assert "secret" not in run("ls", path, "--storage-option", "secret", code=6)
 
 

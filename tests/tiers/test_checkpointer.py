@@ -97,7 +97,7 @@ def test_many_processes_save_resume_and_fail_together(service):
     def with_one_refused(rank, url, method):
         client = Client(url, token="wrong" if rank else "secret")
         with sk.Checkpointer("run", tiers=client) as ckpt:
-            ckpt.save(4, 0) if method == "save" else ckpt.restore_or(0)
+            ckpt.save(4, 0) if method == "save" else ckpt.restore_or(noise((64, 1024)))
 
     with Job(2) as job:
         service.start("--capacity", "0", "--lease", "0")

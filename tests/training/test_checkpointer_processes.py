@@ -9,6 +9,7 @@ import pytest
 
 import shardkeep as sk
 from shardkeep._distributed import heartbeat
+from shardkeep._load import opening
 from shardkeep._save import api as save_api
 from shardkeep._save import handshake, snapshot
 from shardkeep._training import sigterm
@@ -204,3 +205,98 @@ def test_files_that_a_peer_writes_after_an_aborted_first_save_block_no_restart(p
     with sk.Checkpointer(path) as ckpt:
         ckpt.save(2, 2)
     assert sorted(os.listdir(path)) == ["1", "2"]
+
+
+def test_processes_follow_score_and_roll_back_together(job, path):
+    def work(rank, path):
+        if rank == 0:
+            return None
+        random, reports = np.random.RandomState(rank), []
+        tree = {"random": sk.PerProcess(random)}
+        options = {"processes": [1, 2, 3], "on_save": lambda step, _: reports.append(step)}
+        with sk.Checkpointer(path, **options) as ckpt:
+            draws = {}
+            for step in (1, 2, 3, 4):
+                ckpt.save(step, tree)
+                draws[step] = random.normal()
+            for step in ckpt.follow(timeout=0.1):
+                ckpt.load(step, tree)
+                assert random.normal() == draws[step]
+                ckpt.add_metrics(step, {"val": abs(step - 2)})
+            with pytest.raises(sk.NotFoundError):
+                ckpt.rollback(7)
+            with pytest.raises(sk.MismatchError, match="different calls"):
+                ckpt.delete(rank)
+            with pytest.raises(sk.AlreadyExistsError, match="rollback"):
+                ckpt.save(4, tree)
+            ckpt.delete(1)
+            ckpt.rollback(3)
+            ckpt.load(like=tree)
+            assert random.normal() == draws[3]
+            ckpt.save(4, tree)
+            return ckpt.steps(), ckpt.best_step("val"), reports
+
+    assert job.run(work, path) == [None] + [([2, 3, 4], 2, [1, 2, 3, 4, 4])] * 3
+
+    random = np.random.RandomState(0)
+    like = {"random": sk.PerProcess(random)}
+    with pytest.raises(sk.MismatchError, match=r'saved by 3 processes.*missing="keep"'):
+        sk.Checkpointer(path).restore_or(like)
+    with pytest.warns(RuntimeWarning, match="saved by 3 processes, and loaded by 1"):
+        assert sk.Checkpointer(path).restore_or(like, missing="keep") == (like, 4)
+    assert random.normal() == np.random.RandomState(0).normal()
+
+
+def test_an_error_of_on_save_in_one_process_leaves_the_others_in_step(job, path):
+    def work(rank, path):
+        def on_save(step, report):
+            if (rank, step) == (2, 1):
+                raise KeyError("upload")
+
+        failures = 0
+        with sk.Checkpointer(path, on_save=on_save) as ckpt:
+            for step in (1, 2, 3):
+                try:
+                    ckpt.maybe_save(step, step)
+                except KeyError:
+                    failures += 1
+            return ckpt.steps(), failures
+
+    assert job.run(work, path) == [([1, 2, 3], int(rank == 2)) for rank in range(4)]
+
+
+def test_processes_list_the_same_steps_when_a_score_comes_after_the_pass(job, path):
+    def work(rank, path):
+        with sk.Checkpointer(path, keep=sk.Best(1, "val")) as ckpt:
+            ckpt.save(1, 1, metrics={"val": 1})
+            ckpt.save(2, 2)
+            ckpt.wait()
+            sk.multihost.sync_global_processes("passed")
+            ckpt.add_metrics(2, {"val": 0})
+            return ckpt.steps()
+
+    assert job.run(work, path) == [[1, 2]] * 4
+
+
+def test_all_start_again_if_the_latest_step_is_deleted_under_one(job, path):
+    def work(rank, path):
+        read = opening.read
+
+        def overtaken(location, *arguments, **keywords):
+            step = int(os.path.basename(location))
+            if rank == 2 and step % 2:
+                (path / f"later/{step + 1}").rename(path / str(step + 1))
+                (path / str(step)).rename(path / f"later/{step}")
+            return read(location, *arguments, **keywords)
+
+        ckpt = sk.Checkpointer(path)
+        for step in (2, 4):
+            sk.save(path / f"later/{step}", state(step))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(opening, "read", overtaken)
+            ckpt.save(1, state(1))
+            loaded = ckpt.load(like=state(0))
+            ckpt.save(3, state(3))
+            return loaded["step"], ckpt.restore_or(state(0))[1]
+
+    assert job.run(work, path) == [(2, 4)] * 4

@@ -4,7 +4,6 @@ import concurrent.futures
 import os
 import shutil
 
-import numpy as np
 import pytest
 
 import shardkeep as sk
@@ -142,61 +141,3 @@ def test_loading_the_latest_starts_again_if_it_is_deleted(where, monkeypatch, me
     monkeypatch.setattr(load_api, "_load", overtaken)
     loaded = getattr(where.open(), method)(like=state(9))
     assert_same(loaded, state(2) if method == "load" else (state(2), 2))
-
-
-def test_processes_follow_score_and_roll_back_together(job, path):
-    def work(rank, path):
-        if rank == 0:
-            return None
-        random, reports = np.random.RandomState(rank), []
-        tree = {"random": sk.PerProcess(random)}
-        options = {"processes": [1, 2, 3], "on_save": lambda step, _: reports.append(step)}
-        with sk.Checkpointer(path, **options) as ckpt:
-            draws = {}
-            for step in (1, 2, 3, 4):
-                ckpt.save(step, tree)
-                draws[step] = random.normal()
-            for step in ckpt.follow(timeout=0.1):
-                ckpt.load(step, tree)
-                assert random.normal() == draws[step]
-                ckpt.add_metrics(step, {"val": abs(step - 2)})
-            with pytest.raises(sk.NotFoundError):
-                ckpt.rollback(7)
-            with pytest.raises(sk.MismatchError, match="different calls"):
-                ckpt.delete(rank)
-            with pytest.raises(sk.AlreadyExistsError, match="rollback"):
-                ckpt.save(4, tree)
-            ckpt.delete(1)
-            ckpt.rollback(3)
-            ckpt.load(like=tree)
-            assert random.normal() == draws[3]
-            ckpt.save(4, tree)
-            return ckpt.steps(), ckpt.best_step("val"), reports
-
-    assert job.run(work, path) == [None] + [([2, 3, 4], 2, [1, 2, 3, 4, 4])] * 3
-
-    random = np.random.RandomState(0)
-    like = {"random": sk.PerProcess(random)}
-    with pytest.raises(sk.MismatchError, match=r'saved by 3 processes.*missing="keep"'):
-        sk.Checkpointer(path).restore_or(like)
-    with pytest.warns(RuntimeWarning, match="saved by 3 processes, and loaded by 1"):
-        assert sk.Checkpointer(path).restore_or(like, missing="keep") == (like, 4)
-    assert random.normal() == np.random.RandomState(0).normal()
-
-
-def test_an_error_of_on_save_in_one_process_leaves_the_others_in_step(job, path):
-    def work(rank, path):
-        def on_save(step, report):
-            if (rank, step) == (2, 1):
-                raise KeyError("upload")
-
-        failures = 0
-        with sk.Checkpointer(path, on_save=on_save) as ckpt:
-            for step in (1, 2, 3):
-                try:
-                    ckpt.maybe_save(step, step)
-                except KeyError:
-                    failures += 1
-            return ckpt.steps(), failures
-
-    assert job.run(work, path) == [([1, 2, 3], int(rank == 2)) for rank in range(4)]

@@ -137,7 +137,7 @@ def test_a_run_resumes_from_orbax_under_a_prefix_without_an_underscore(path):
         ({"1000/actor": "shardkeep"}, "1000/actor is a checkpoint"),
         ({"1000/actor": "orbax"}, "1000/actor is a checkpoint"),
         ({"1000": "pickle"}, "1000 is a pickle"),
-        ({"agent_100.npz": "npz"}, r"agent_100\.npz is a NumPy"),
+        ({"agent_100.npz": "npz"}, r"agent_100\.npz is a checkpoint"),
         ({".": "orbax"}, "is a checkpoint, and not the folder of a run"),
         ({".": "old orbax"}, "is a checkpoint, and not the folder of a run"),
         ({"model.safetensors": "safetensors"}, r"it holds model\.safetensors"),

@@ -23,15 +23,24 @@ class LeafInfo:
     A Python number, string or byte string has the shape `()` and NumPy's dtype for its type, and a
     function's placeholder has the dtype None. PRNG keys are described by their `uint32` data.
     An array of another format that cannot be read, such as one of text, has the dtype `np.void`.
-    `nbytes` is 0 for that, and for the short values that the root holds itself. `sharding` says
-    how the saving program had an array split, as in `P('data', None) on data=8`, if it said so.
+    `nbytes` is 0 for that, and for the short values that the root holds itself.
     """
 
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any] | None
     nbytes: int
-    sharding: str | None = dataclasses.field(default=None, compare=False)
+    # It is no field, so that programs can go on unpacking and comparing the four above.
+    saved_sharding: dataclasses.InitVar[str | None] = None
+
+    def __post_init__(self, saved_sharding: str | None) -> None:
+        object.__setattr__(self, "_sharding", saved_sharding)
+
+    @property
+    def sharding(self) -> str | None:
+        """How the saving program had the array split, as in `P('data', None) on data=8`."""
+        sharding: str | None = vars(self)["_sharding"]
+        return sharding
 
 
 @dataclasses.dataclass(frozen=True)

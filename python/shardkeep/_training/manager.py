@@ -35,6 +35,8 @@ from shardkeep._training.summaries import Summaries
 from shardkeep._tree.leaves import metric_values
 
 _log = logging.getLogger("shardkeep")
+# How long another process waits for the primary to delete a step that it may have kept.
+_SECONDS_TO_DELETE = 5.0
 
 
 class _Pending(NamedTuple):
@@ -208,11 +210,28 @@ class StepManager:
     def steps(self) -> list[int]:
         """The steps that retention leaves, ascending."""
         self.wait()
-        steps, doomed = self._listed(self.place), set[int]()
-        if self._last_saved is not None and not self.group.is_primary:
-            # The primary may still be deleting, so leave out what it will delete.
-            doomed.update(self._retention.predict(steps, self._last_saved))
+        steps = self._listed(self.place)
+        if self._last_saved is None or self.group.is_primary:
+            return [step.number for step in steps]
+        # The primary may still be deleting, so leave out what it will delete.
+        doomed, is_certain = self._retention.predict(steps, self._last_saved)
+        if doomed and not is_certain:
+            return self._list_without(doomed)
         return [step.number for step in steps if step.number not in doomed]
+
+    def _list_without(self, doomed: set[int]) -> list[int]:
+        """The steps once these have gone, or once it is clear that the primary has kept them."""
+        deadline = time.monotonic() + _SECONDS_TO_DELETE
+        while True:
+            numbers = [step.number for step in self._listed(self.place)]
+            if not doomed.issubset(numbers):
+                doomed, deadline = (
+                    doomed.intersection(numbers),
+                    time.monotonic() + _SECONDS_TO_DELETE,
+                )
+            if not doomed or time.monotonic() > deadline:
+                return numbers
+            time.sleep(0.1)
 
     def latest_step(self) -> int | None:
         self.settle()

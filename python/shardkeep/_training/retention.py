@@ -101,17 +101,26 @@ class Retention:
         """After a deletion on request, which another save of the same step may follow."""
         self._summaries = Summaries()
 
-    def predict(self, steps: Sequence[SavedStep], saved: int) -> set[int]:
-        """Those of `steps` that the primary deletes, now that step `saved` is durable."""
-        return {found.step.number for found in self._expired(steps, saved, side_files=True)}
+    def predict(self, steps: Sequence[SavedStep], saved: int) -> tuple[set[int], bool]:
+        """Those of `steps` that the primary deletes now that step `saved` is durable.
+
+        Also returns whether that is certain. In a run with an evaluator it is not, since the
+        primary may have judged before a score was added, or while a step was still held.
+        """
+        if self._keep is None:
+            return set(), True
+        readings = self._summaries.read(steps, side_files=True)
+        standings = [reading.standing for reading in readings if reading.standing is not None]
+        has_evaluator = any(standing.added_metrics or standing.is_held for standing in standings)
+        doomed = {reading.step.number for reading in self._expired(steps, readings, saved)}
+        return doomed, not has_evaluator
 
     def _expired(
-        self, steps: Sequence[SavedStep], saved: int, *, side_files: bool
+        self, steps: Sequence[SavedStep], readable: Sequence[Reading], saved: int
     ) -> list[Reading]:
-        """A step that cannot be read is neither counted nor deleted."""
-        if self._keep is None:
-            return []
-        readings = {r.step.number: r for r in self._summaries.read(steps, side_files=side_files)}
+        """A step that is not `readable` is neither counted nor deleted."""
+        assert self._keep is not None
+        readings = {reading.step.number: reading for reading in readable}
         known = [reading.step for reading in readings.values()]
         if self._unranked is None:
             earlier = [step for step in known if step.number not in self._own_steps]
@@ -176,9 +185,11 @@ class Retention:
             steps = [s for s in steps if s.number not in later and s.number not in self._ignored]
             if steps and steps[-1].number > saved:
                 self._warn_of_rollback(saved, steps[-1].number)
-            # Each deletion looks for holds by itself, so only metrics call for the side files.
-            side_files = policies.may_use_metrics(self._keep or ())
-            expired = self._expired(steps, saved, side_files=side_files)
+            if self._keep is not None:
+                # Each deletion looks for holds by itself, so only metrics call for the side files.
+                side_files = policies.may_use_metrics(self._keep)
+                readings = self._summaries.read(steps, side_files=side_files)
+                expired = self._expired(steps, readings, saved)
         for reading in expired:
             with _logging_failure():
                 self._delete(reading, saved)
