@@ -285,7 +285,7 @@ class SaveJob(Job[SaveReport]):
         assert save is not None
         started = time.perf_counter()
         transaction = handshake.begin(
-            operation, save, self._location, bool(options.overwrite), beside=options.beside
+            operation, save, self._location, bool(options.overwrite), options.beside
         )
         begun = time.perf_counter()
         operation.phase = "write"

@@ -15,7 +15,7 @@ _VISIBILITY_SECONDS = 2.0
 
 
 def begin(
-    operation: Operation, save: _engine.Save, location: str, overwrite: bool, *, beside: bool
+    operation: Operation, save: _engine.Save, location: str, overwrite: bool, beside: bool
 ) -> Transaction:
     """Starts the transaction on the primary, and returns it on every process."""
     group = operation.group
