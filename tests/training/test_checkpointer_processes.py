@@ -26,18 +26,21 @@ def test_loops_of_different_speeds_save_the_same_steps(job, path, options):
     def train(rank, path, options):
         with sk.Checkpointer(path, keep=sk.Last(2), **options) as ckpt:
             saved = []
-            for step in range(0, 600, 2):
+            # It ends after three saves and not at a time, since a busy machine makes saves rarer.
+            for step in range(0, 30_000, 2):
                 time.sleep(0.004 + 0.002 * rank)
                 if ckpt.should_save(step):
                     saved.append(step)
                     ckpt.save(step, state(step))
+                if len(saved) == 3:
+                    break
             kept = ckpt.steps()
         assert coordinator_keys() == []
         return saved, kept
 
     (saved, kept), *others = job.run(train, path, options)
     assert others == [(saved, kept)] * 3
-    assert len(saved) >= 2
+    assert len(saved) == 3
     assert kept == saved[-2:]
 
 
