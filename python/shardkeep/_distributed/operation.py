@@ -125,11 +125,17 @@ class Operation:
         self._fail(error, self._notice_of(error))
 
     def wait_until_alone(self, timeout: float) -> bool:
-        """After a failure: waits for the other processes to leave, and says whether all have."""
+        """After a failure: waits for the other processes to stop, and says whether all have.
+
+        A process has stopped once it has left, or has called this too.
+        """
         if (rounds := self._joined_rounds()) is None:
             return False
         deadline, pause = time.monotonic() + timeout, 0.01
         with contextlib.suppress(PeerError):
+            # Processes that get here together would each find that the others have not left.
+            if rounds.mailbox.count("stopped", retry=False) == self.group.size:
+                return True
             while int(rounds.mailbox.read("left") or 0) < self.group.size - 1:
                 if time.monotonic() >= deadline:
                     return False
