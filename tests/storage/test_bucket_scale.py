@@ -49,6 +49,18 @@ def test_eight_processes_save_through_20_requests_a_second(s3, proxy):
         assert_bits(loaded, noise((9 << 18,), seed=rank))
 
 
+def test_a_commit_does_not_use_up_the_allowance_that_its_root_needs(s3, proxy):
+    def rule(proxy, request):
+        """Throttles a PUT of the root unless the request before it was throttled too."""
+        is_root = request.method == "PUT" and request.path.endswith("root.shardkeep")
+        rule.has_refused = is_root and not rule.has_refused
+        return (faults.throttle if rule.has_refused else faults.forward)(proxy, request)
+
+    proxy.rule, rule.has_refused = rule, False
+    s3.behind(proxy).using(retry_timeout=1).save("a", 7)
+    assert s3.load("a") == 7
+
+
 def test_requests_back_off_together_and_wait_for_as_long_as_others_succeed(s3, proxy):
     for step in range(60):
         s3.save(f"run/{step}", step)

@@ -8,15 +8,19 @@
 use std::io::{self, ErrorKind};
 
 use bytes::Bytes;
-use object_store::{GetOptions, PutMode, UpdateVersion};
+use object_store::{GetOptions, PutMode, PutResult, UpdateVersion};
 
+use super::failure::is_throttled;
 use super::object::{Object, version_of};
 use super::process::wait;
+use super::retry::Retries;
 use crate::optional;
 
 const REVOKED: &[u8] = b"revoked\n";
 /// Each lost swap is another process's progress, and a marker changes only a few times.
 const MOST_SWAPS: usize = 16;
+/// Tries at the root under one seal.
+const MOST_THROTTLED_PUTS: usize = 4;
 
 /// A marker's contents and version.
 pub(super) type Seen = (Bytes, UpdateVersion);
@@ -105,10 +109,7 @@ impl Commit<'_> {
                 false => Ok(Some(seal.clone())),
             })?;
             let mode = expected.clone().map_or(PutMode::Create, PutMode::Update);
-            let (path, payload) = (&self.root.path, self.bytes.clone().into());
-            let put = wait(
-                retries.attempt(|o| async move { o.put_opts(path, payload, mode.into()).await }),
-            );
+            let put = self.put_root(&mut retries, &mode);
             self.is_in_doubt = retries.is_in_doubt;
             let refusal = match put {
                 Ok(Some(_)) => return Ok(()),
@@ -138,6 +139,22 @@ impl Commit<'_> {
             }
             expected = current;
         }
+    }
+
+    /// As [`Retries::attempt`], but a PUT that was throttled is sent again straight after the pause.
+    /// Were the root read and the marker sealed first, those requests could use up the service's
+    /// allowance every time.
+    fn put_root(&self, retries: &mut Retries<'_>, mode: &PutMode) -> io::Result<Option<PutResult>> {
+        for _ in 0..MOST_THROTTLED_PUTS {
+            let (path, payload, mode) = (&self.root.path, self.bytes.clone().into(), mode.clone());
+            let put =
+                retries.attempt(|o| async move { o.put_opts(path, payload, mode.into()).await });
+            let put = wait(put)?;
+            if put.is_some() || !is_throttled(&retries.last) {
+                return Ok(put);
+            }
+        }
+        Ok(None)
     }
 
     fn unless_arrived(&self, error: io::Error) -> io::Result<()> {
