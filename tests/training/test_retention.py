@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import shardkeep as sk
-from shardkeep import _engine
+from shardkeep import _arguments, _engine
+from shardkeep._training.callbacks import Callbacks
+from shardkeep._training.retention import Retention
 from shardkeep._training.steps.folder import FolderPlace
 from tests.support import scripts
 from tests.support.oracle import assert_bits, assert_same
@@ -191,3 +193,15 @@ def test_a_policy_of_the_users_own(path, answer):
             return [answer(step) for step in steps if step.number.bit_count() == 1]
 
     assert run(path, range(11), keep=PowersOfTwo()) == [1, 2, 4, 8, 10]
+
+
+def test_a_step_that_is_deleted_between_the_listing_and_its_reading_counts_as_deleted(path):
+    with sk.Checkpointer(path) as ckpt:
+        for step in range(4):
+            ckpt.save(step, step)
+    place = FolderPlace(_arguments.location(path))
+    listed = place.steps()
+    ckpt = sk.Checkpointer(path)
+    ckpt.delete(0)
+    retention = Retention(place, [sk.Last(2)], (), Callbacks(None))
+    assert retention.predict(listed, 3) == ({0, 1}, True)

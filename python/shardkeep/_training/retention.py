@@ -113,6 +113,10 @@ class Retention:
         standings = [reading.standing for reading in readings if reading.standing is not None]
         has_evaluator = any(standing.added_metrics or standing.is_held for standing in standings)
         doomed = {reading.step.number for reading in self._expired(steps, readings, saved)}
+        # The primary may have deleted a step since it was listed, so that it could not be judged.
+        unread = {step.number for step in steps if step.root_in is not None}
+        if unread := unread - {reading.step.number for reading in readings}:
+            doomed |= unread - {step.number for step in self._place.steps()}
         return doomed, not has_evaluator
 
     def _expired(
