@@ -92,7 +92,9 @@ def test_cuts_take_little_device_memory_or_none_if_there_is_none(tmp_path, monke
     for cap, most in ((None, 3 * MIB), (0, 0)):
         with simulated(device_cap=cap) as link:
             sk.save_async(tmp_path / str(cap), tree).result()
-        assert max(link.peak.values()) <= most
+        # A cut that is refused leaves no peak.
+        assert "cut" in link.events
+        assert max(link.peak.values(), default=0) <= most
         assert_saved(tmp_path / str(cap), values)
 
 
