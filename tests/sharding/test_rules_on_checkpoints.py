@@ -1,7 +1,6 @@
 """Rules on checkpoints: `load(sharding=rule)` and `explain`."""
 
 import dataclasses
-import re
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +19,6 @@ from shardkeep.sharding import (
 )
 from tests.support import scripts
 from tests.support.oracle import abstract, assert_bits, weights
-from tests.support.paths import ROOT
 
 HELPER = MeshShardingHelper((2, 4), ("x", "y"))
 MESH = HELPER.mesh
@@ -193,17 +191,6 @@ def test_a_long_plan_prints_like_layers_once():
     assert len(plan.leaves) == 120 and len(str(plan).splitlines()) == 10
     for line in ["{0..6,8..59}/w1 \xd759", "│ 7/w1 ", "! {0..59}/b \xd760: no rule matches"]:
         assert line in str(plan)
-
-
-@pytest.mark.parametrize("page", ["sharding.md", "inspect.md"])
-def test_the_manuals_examples_run_and_print_what_it_shows(page, tmp_path, monkeypatch, capsys):
-    source = (ROOT / "docs" / page).read_text()
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", source, re.DOTALL)), {})
-    out = " ".join(capsys.readouterr().out.split())
-    assert "per device" in out
-    for shown in re.findall(r"```text\n(.*?)```", source, re.DOTALL):
-        assert " ".join(shown.split()) in out
 
 
 def write_orbax(path, tree):

@@ -235,14 +235,6 @@ def test_a_conversion_goes_from_one_cloud_to_another(s3, cloud, monkeypatch):
     assert_same({name: loaded[name] for name in tree}, tree)
 
 
-def test_the_manuals_example_runs(s3, monkeypatch):
-    for name, value in s3.env.items():
-        monkeypatch.setenv(name, value)
-    page = (ROOT / "docs/object-stores.md").read_text().replace("s3://my-bucket", s3.url)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
-    assert "run/2/root.shardkeep" in s3.names()
-
-
 def test_requests_follow_bytes_and_not_leaves(s3):
     values = noise((8000, 1024))
     many = {f"leaf{i}": row for i, row in enumerate(values)}

@@ -6,7 +6,6 @@ import http.client
 import http.server
 import json
 import os
-import re
 import signal
 import socket
 import sqlite3
@@ -276,13 +275,6 @@ def test_the_example_and_the_benchmark_run(script, says):
     )
     assert done.returncode == 0, done.stderr
     assert says in done.stdout
-
-
-def test_the_manuals_examples_run(service):
-    service.start()
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tiers.md").read_text(), re.DOTALL)
-    scripts.run("\n".join(blocks).replace("http://127.0.0.1:8750", service.url))
-    service.settles({800: "durable", 900: "durable"}, "run-7")
 
 
 def test_formats_without_a_commit_marker_are_checked_and_copied_too(service):

@@ -1,0 +1,92 @@
+"""Every page of the manual is found here, and its programs run; see `tests/support/pages.py`."""
+
+import os
+import re
+from unittest import mock
+
+import jax
+import pytest
+
+from tests.support import buckets, pages, scripts
+from tests.support.jobs import Job
+from tests.support.paths import ROOT
+
+# These describe the design and the figures, and need no program.
+NOT_GUIDES = {"docs/architecture.md", "docs/format.md", "docs/performance.md"}
+# Its program is a suite of benchmarks, which tests/bench/test_runs.py runs.
+TESTED_ELSEWHERE = {"docs/benchmarking.md"}
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+GUIDES = [page for page in PAGES if page not in NOT_GUIDES | TESTED_ELSEWHERE]
+
+
+@pytest.fixture(scope="module")
+def two_hosts():
+    with Job(2, devices=4) as job:
+        yield job
+
+
+@pytest.fixture
+def gcs_bucket(monkeypatch):
+    with buckets.gcs_server() as endpoint:
+        prefix = buckets.gcs_prefix(endpoint)
+        for name, value in prefix.env.items():
+            monkeypatch.setenv(name, value)
+        yield prefix.url
+
+
+def run_on_a_host(rank, program, folder):
+    os.chdir(folder)
+    # The job has been formed already, on loopback.
+    with mock.patch("jax.distributed.initialize"):
+        pages.run(program.replacing("/dev/shm", folder / f"host{rank}"), check_output=rank == 0)
+
+
+@pytest.mark.parametrize("page", GUIDES)
+def test_a_guides_programs_run_and_print_what_it_shows(page, tmp_path, monkeypatch, request):
+    programs = pages.programs(page)
+    assert any(block.language == "python" for block in programs[0].blocks), "it has no program"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "100")
+    for program in programs:
+        if program.mentions("gs://my-bucket"):
+            program = program.replacing("gs://my-bucket", request.getfixturevalue("gcs_bucket"))
+        if program.mentions("http://127.0.0.1:8750"):
+            service = request.getfixturevalue("service")
+            service.start()
+            program = program.replacing("http://127.0.0.1:8750", service.url)
+
+        if program.mentions("jax.distributed.initialize("):
+            request.getfixturevalue("two_hosts").run(run_on_a_host, program, tmp_path)
+            continue
+        program = program.replacing("/dev/shm", tmp_path / "host")
+        if program.mentions(".install()"):
+            scripts.run(f"from tests.support.pages import Block, Program, run\nrun({program!r})")
+        else:
+            # A page may set a mesh, which must not outlive it.
+            with jax.set_mesh(None):
+                pages.run(program)
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("```python\nassert 1 == 2, 'a wrong claim'\n```\n", "a wrong claim"),
+        ("```python\nprint('one two')\n```\n```text\ntwo ... one\n```\n", "does not match"),
+        ("```console\n$ shardkeep show nothing\n```\n", "fails"),
+        ("```console\n$ shardkeep --version\nsomething else\n```\n", "prints"),
+    ],
+)
+def test_a_page_that_is_wrong_fails(tmp_path, text, complaint):
+    (tmp_path / "page.md").write_text(text)
+    with pytest.raises(AssertionError, match=complaint):
+        pages.run(*pages.programs(tmp_path / "page.md"))
+
+
+def test_links_in_the_manual_lead_somewhere():
+    for page in (ROOT / name for name in PAGES):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+            assert anchor in anchors, f"{page.name} links to {file}#{anchor}"
