@@ -1,0 +1,25 @@
+"""Writes one checkpoint in Orbax's format, from any group of processes, under one commit."""
+
+from shardkeep._save.orbax.folders import TEMPORARY_SUFFIX, clean_run, put_files
+from shardkeep._save.orbax.items import (
+    FilesItem,
+    HandlerItem,
+    Item,
+    LeafOptions,
+    OrbaxOptions,
+    TreeItem,
+)
+from shardkeep._save.orbax.job import OrbaxSaveJob
+
+__all__ = [
+    "TEMPORARY_SUFFIX",
+    "FilesItem",
+    "HandlerItem",
+    "Item",
+    "LeafOptions",
+    "OrbaxOptions",
+    "OrbaxSaveJob",
+    "TreeItem",
+    "clean_run",
+    "put_files",
+]

@@ -1,0 +1,80 @@
+"""What a checkpoint in Orbax's format is made of, and the options of its save."""
+
+import dataclasses
+import pathlib
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, TypeAlias
+
+from shardkeep._tree.pytrees import KeyPath
+
+
+@dataclasses.dataclass(frozen=True)
+class LeafOptions:
+    """How to store one array: its dtype, a bound on its chunks, and the axes to cut first."""
+
+    dtype: Any = None
+    chunk_byte_size: int | None = None
+    shard_axes: tuple[int, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class TreeItem:
+    """A pytree, which the engine writes. In every item, `handler` is Orbax's name of a class."""
+
+    tree: Any
+    handler: str
+    # Called with the key path of each array or number, and the leaf.
+    leaf_options: Callable[[KeyPath, Any], LeafOptions | None] | None = None
+    use_compression: bool = True
+    custom_metadata: Any = None
+    # Whether to write a tree without keys, and not to refuse it.
+    allows_empty: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class FilesItem:
+    """Small files by name, of which the primary's are written."""
+
+    files: Mapping[str, bytes]
+    handler: str
+
+
+@dataclasses.dataclass(frozen=True)
+class HandlerItem:
+    """Files that a user's code writes into a local folder.
+
+    Every process calls `save` in the caller's thread, and then, in the job's thread, whatever that
+    returned. Once all have, the primary calls `finalize`.
+    """
+
+    save: Callable[[pathlib.Path], Iterable[Callable[[], object]] | None]
+    handler: str
+    finalize: Callable[[pathlib.Path], None] | None = None
+
+
+Item: TypeAlias = TreeItem | FilesItem | HandlerItem
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OrbaxOptions:
+    """The options of a whole checkpoint. Those without a comment are as for `save`."""
+
+    # Whether to replace what is at the path.
+    force: bool = False
+    # JSON values for `_CHECKPOINT_METADATA`.
+    custom_metadata: Mapping[str, Any] | None = None
+    metrics: Any = None
+    # More files for the checkpoint's own folder.
+    files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
+    timeout: float | None = 600
+    processes: Collection[int] | None = None
+    memory_limit: int | None = None
+    storage_options: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
+    # The permissions of the checkpoint's folder, and of its items' folders.
+    mode: int | None = None
+    # Whether to write one item in place, with no commit, because another save will commit it.
+    part_of_save: bool = False
+    # Seconds for which the caller was held up before this save could begin.
+    waited: float = 0.0
+    # The primary calls this once it has committed. If it raises, the save does, in all processes.
+    on_commit: Callable[[], None] | None = None
