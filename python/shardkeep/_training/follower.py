@@ -8,7 +8,7 @@ from shardkeep import _arguments
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import CheckpointError, NotFoundError, log
-from shardkeep._training.steps.place import Place, SavedStep
+from shardkeep._training.steps.place import Followed, SavedStep
 
 # The pause between two looks at the run grows with the wait, between these two.
 _SHORTEST_PAUSE = 0.05
@@ -18,7 +18,7 @@ _LONGEST_PAUSE = 5.0
 class Holder:
     """Holds one step at a time against retention, as far as this process is allowed to."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Followed) -> None:
         self._place = place
         self._release: Callable[[], None] | None = None
         self._has_warned = False
@@ -54,7 +54,7 @@ class Follower:
 
     def __init__(
         self,
-        place: Place,
+        place: Followed,
         list_steps: Callable[[], Sequence[SavedStep]],
         group: ProcessGroup,
         peer_timeout: float | None,

@@ -7,7 +7,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardkeep import _arguments, _engine, _threads
 from shardkeep._arguments import Location
@@ -28,6 +28,7 @@ from shardkeep._training import policies, removal, resume
 from shardkeep._training.callbacks import Callbacks, OnSave
 from shardkeep._training.follower import Follower
 from shardkeep._training.latest import load_latest
+from shardkeep._training.pending import PendingSave
 from shardkeep._training.policies import Policy
 from shardkeep._training.retention import Retention
 from shardkeep._training.steps.place import Deletion, Place, SavedStep, StepCopy
@@ -37,12 +38,6 @@ from shardkeep._tree.leaves import metric_values
 _log = logging.getLogger("shardkeep")
 # How long another process waits for the primary to delete a step that it may have kept.
 _SECONDS_TO_DELETE = 5.0
-
-
-class _Pending(NamedTuple):
-    operation: Operation
-    # It is done once `on_save` has run too.
-    future: _threads.Future[SaveReport]
 
 
 class StepManager:
@@ -70,7 +65,7 @@ class StepManager:
         self.place, self._options, self._incremental = place, options, incremental
         # The step that is being saved, or else was last saved or restored. A failure clears it.
         self.current: int | None = None
-        self._pending: _Pending | None = None
+        self._pending = PendingSave()
         self._last_saved: int | None = None
         self._has_failed = False
         # Other libraries' steps that `restore` found damaged. They count as not being there.
@@ -107,8 +102,7 @@ class StepManager:
     @property
     def failure(self) -> BaseException | None:
         """An error that `settle` would raise, if it is known already."""
-        saving = None if self._pending is None else self._pending.future
-        error = saving.exception() if saving is not None and saving.done() else None
+        error = self._pending.failure
         return next(iter(self._callbacks.errors), None) if error is None else error
 
     def save(
@@ -137,8 +131,8 @@ class StepManager:
             job = SaveJob(path, tree, options)
             future = self._callbacks.after(step, job.future)
             job.run(background=True)
-            self._pending, self.current = _Pending(job.operation, future), step
-            self._has_failed = False
+            self._pending.begin(job.operation, future)
+            self.current, self._has_failed = step, False
             self._passed_over.discard(step)
             if self.group.is_primary:
                 self._retention.follow(step, future)
@@ -160,15 +154,14 @@ class StepManager:
 
     def abandon(self, error: BaseException) -> None:
         """Stops the pending save, unless it is too late for that, and does not wait for it."""
-        if self._pending is not None and not self.is_inherited:
-            self._pending.operation.fail(error)
+        if not self.is_inherited:
+            self._pending.abandon(error)
 
     def settle_save(self) -> None:
         """Waits for the pending save, and raises its error once."""
-        if self._pending is None or not self._may_wait:
+        if not self._pending or not self._may_wait:
             return
-        error, self._pending = self._pending.future.exception(), None
-        if error is not None:
+        if (error := self._pending.take_outcome()) is not None:
             self.current, self._has_failed = None, True
             raise error
         self._last_saved = self.current

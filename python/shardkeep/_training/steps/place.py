@@ -44,15 +44,25 @@ class Deletion(Protocol):
         """After a kill the step is either as it was, or no longer listed."""
 
 
-class Place(Protocol):
-    """Names, lists and removes the steps of one run. It never talks to the job's other processes.
-
-    Retention's thread calls `tidy` and `delete` while the loop's thread calls the rest.
-    """
+class Followed(Protocol):
+    """What a follower needs of a run, besides the list of its steps."""
 
     @property
     def name(self) -> str:
         """Tells this run from others, and stands for it in messages."""
+
+    def hold(self, step: SavedStep) -> Callable[[], None] | None:
+        """Keeps retention off a step, until the result is called or this process dies.
+
+        Returns None if retention never deletes the step. Raises `NotFoundError` if it is too late.
+        """
+
+
+class Place(Followed, Protocol):
+    """Names, lists and removes the steps of one run. It never talks to the job's other processes.
+
+    Retention's thread calls `tidy` and `delete` while the loop's thread calls the rest.
+    """
 
     def with_storage_options(self, options: Mapping[str, Any]) -> Self:
         """The same run, reached with other options."""
@@ -102,12 +112,6 @@ class Place(Protocol):
 
     def plan_rollback(self, step: int, ignored: Collection[int]) -> Sequence[Deletion]:
         """The deletions of all steps above `step`, ascending. Raises unless all are possible."""
-
-    def hold(self, step: SavedStep) -> Callable[[], None] | None:
-        """Keeps retention off a step, until the result is called or this process dies.
-
-        Returns None if retention never deletes the step. Raises `NotFoundError` if it is too late.
-        """
 
     def add_metrics(self, step: int, metrics: dict[str, Any]) -> None:
         """Adds plain values to a step's metrics, durably, and all or none of them."""
