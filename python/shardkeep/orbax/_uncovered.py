@@ -1,11 +1,13 @@
-"""Errors for the names of Orbax that this package lacks, which say what to use in their place."""
+"""Errors for the names and options of Orbax that this package lacks, which say what to use."""
 
 import dis
 import inspect
 import re
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
+
+from shardkeep._errors import UnsupportedError
 
 PACKAGE = "shardkeep.orbax"
 
@@ -30,6 +32,14 @@ _ADVICE = {
     r"multihost\.": "See `shardkeep.multihost`.",
     r"": "Use Shardkeep's own API for it, or Orbax itself, which opens the same files.",
 }
+
+
+class UnsupportedOptionError(UnsupportedError, NotImplementedError):
+    """An option would change a result, and is not honoured."""
+
+
+def refuse(what: str, advice: str) -> NoReturn:
+    raise UnsupportedOptionError(f"{what} is not covered by {PACKAGE}. {advice}")
 
 
 def not_covered(name: str) -> str:
