@@ -5,7 +5,7 @@ import sys as _sys
 import typing as _typing
 
 # Imported on first use, since some of them need JAX.
-_MODULES = ("bench", "inspect", "multihost", "serialization", "sharding", "tiers")
+_MODULES = ("bench", "inspect", "multihost", "orbax", "serialization", "sharding", "tiers")
 
 
 def _import_public() -> dict[str, _typing.Any]:

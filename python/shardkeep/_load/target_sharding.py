@@ -35,10 +35,10 @@ def chosen(argument: Any, mesh: Any, tree: Callable[[], Any]) -> Chooser:
     if argument is None:
         return lambda _: None
     if _is_one_sharding(argument):
-        everything = _given(argument, mesh)
+        everything = given(argument, mesh)
         return lambda _: everything
     specs = {found.path: found.choice.spec for found in assign(argument, tree())}
-    destination = functools.cache(lambda spec: _given(spec, mesh))
+    destination = functools.cache(lambda spec: given(spec, mesh))
 
     def choose(path: KeyPath) -> Destination | None:
         if path not in specs:
@@ -46,7 +46,7 @@ def chosen(argument: Any, mesh: Any, tree: Callable[[], Any]) -> Chooser:
         if (spec := specs[path]) is None:
             raise NoRule
         try:
-            return destination(spec) if isinstance(spec, Hashable) else _given(spec, mesh)
+            return destination(spec) if isinstance(spec, Hashable) else given(spec, mesh)
         except MismatchError as error:
             raise MismatchError(f"{pytrees.name(path)}: {error}") from None
 
@@ -59,7 +59,7 @@ def _is_one_sharding(argument: Any) -> bool:
     return isinstance(getattr(argument, "sharding", argument), jax.P | jax.sharding.Sharding)
 
 
-def _given(argument: Any, mesh: Any) -> Destination:
+def given(argument: Any, mesh: Any) -> Destination:
     sharding = _with_devices(getattr(argument, "sharding", argument), mesh)
     return Destination(sharding, getattr(argument, "layout", None))
 

@@ -1,0 +1,95 @@
+"""Pairs the nodes of a target with the stored ones, by Orbax's rules for their structures."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shardkeep._errors import MismatchError, abridge
+from shardkeep._tree import pytrees
+from shardkeep.orbax import _trees
+from shardkeep.orbax._errors import NodeTypeError
+from shardkeep.orbax._leaf_args import PLACEHOLDER
+from shardkeep.orbax._stored import Kind, Leaf, StoredTree
+from shardkeep.orbax._trees import Keys
+
+
+def match(
+    stored: StoredTree, paths: Sequence[Keys], nodes: Sequence[Any], *, partial: bool
+) -> list[Leaf | None]:
+    """The stored node for each of a target's, or None where the target keeps its own."""
+    found = stored.find(paths)
+    if not partial:
+        _check_whole(stored, paths, nodes, found)
+    elif stored.is_orbax:
+        _check_part(stored, paths, nodes, found)
+    # With `partial`, Orbax reads a placeholder's leaf like any other.
+    return [
+        None if _trees.is_empty(node) or (node is PLACEHOLDER and not partial) else leaf
+        for node, leaf in zip(nodes, found, strict=True)
+    ]
+
+
+def _check_whole(
+    stored: StoredTree, paths: Sequence[Keys], nodes: Sequence[Any], found: Sequence[Leaf | None]
+) -> None:
+    if len(found) == len(stored.leaves) and None not in found:
+        return
+
+    def may_lack(path: Keys, node: Any) -> bool:
+        if node is PLACEHOLDER:
+            return path[:-1] in stored.containers and not isinstance(path[-1], int)
+        # Some other formats keep nothing of an empty node.
+        return not stored.is_orbax and _trees.is_empty(node)
+
+    taken = set(found)
+    missing = [
+        path
+        for path, node, leaf in zip(paths, nodes, found, strict=True)
+        if leaf is None and not (path and may_lack(path, node))
+    ]
+    extra = [
+        leaf.keys
+        for leaf in stored.leaves.values()
+        if leaf not in taken and (stored.is_orbax or leaf.kind is not Kind.EMPTY)
+    ]
+    if missing or extra:
+        lines = abridge([f"not in the checkpoint  {pytrees.name(path)}" for path in missing])
+        lines += abridge([f"not in the target      {pytrees.name(path)}" for path in extra])
+        if {*map(_trees.as_text, missing)} & {*map(_trees.as_text, extra)}:
+            lines.append("One has a list where the other has a dict.")
+        lines.append("Pass partial_restore=True to restore only what the two share.")
+        title = f"{stored.source.place} and the target have structures that do not match:"
+        raise MismatchError("\n  ".join([title, *lines]))
+
+
+def _check_part(
+    stored: StoredTree, paths: Sequence[Keys], nodes: Sequence[Any], found: Sequence[Leaf | None]
+) -> None:
+    """Only dicts may differ in their keys."""
+    lengths: dict[Keys, int] = {}
+    for path, node, leaf in zip(paths, nodes, found, strict=True):
+        for depth, key in enumerate(path):
+            above = path[:depth]
+            container = stored.containers.get(above)
+            if container is None and above not in stored.leaves:
+                break
+            if container is None or container.is_list != isinstance(key, int):
+                raise _other_node(stored, above)
+            if isinstance(key, int):
+                lengths[above] = key + 1
+        if leaf is None and node is not None and path in stored.containers:
+            raise _other_node(stored, path)
+    for keys, length in lengths.items():
+        if length != stored.containers[keys].length:
+            raise MismatchError(
+                f"{stored.source.place}: {pytrees.name(keys)} has {stored.containers[keys].length}"
+                f" items in the checkpoint, and {length} in the target"
+            )
+
+
+def _other_node(stored: StoredTree, keys: Keys) -> NodeTypeError:
+    container = stored.containers.get(keys)
+    kind = "leaf" if container is None else "list" if container.is_list else "dict"
+    return NodeTypeError(
+        f"{stored.source.place}: {pytrees.name(keys)} is a {kind} in the checkpoint, and not in the"
+        " target"
+    )

@@ -1,0 +1,214 @@
+"""Restores a tree in each of Orbax's three ways: by arguments, by transforms, and by a target."""
+
+import contextlib
+import dataclasses
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from shardkeep import _arguments, _engine
+from shardkeep._distributed.group import ProcessGroup
+from shardkeep._distributed.operation import Operation
+from shardkeep._errors import MismatchError, NotFoundError
+from shardkeep._save import pending
+from shardkeep._save.orbax import TEMPORARY_SUFFIX
+from shardkeep._tree import pytrees
+from shardkeep.orbax import _matching, _paths, _reading, _transforms, _trees
+from shardkeep.orbax._leaf_args import ArrayRestoreArgs, RestoreArgs, args_for, is_key, sharding_of
+from shardkeep.orbax._options import refuse
+from shardkeep.orbax._paths import PathLike
+from shardkeep.orbax._reading import AS_SAVED
+from shardkeep.orbax._stored import STEP_FILE, Kind, Leaf, Place, StoredTree, with_tree
+from shardkeep.orbax._trees import Keys
+
+# The leaves that `StandardCheckpointHandler` takes.
+STANDARD_TYPES = (jax.Array, np.ndarray, int, float)
+
+
+def check_finished(path: PathLike) -> None:
+    """Waits for this process's saves to `path`, and raises unless something whole is there."""
+    where, folder = _paths.location(path), _paths.as_path(path)
+    pending.wait_for(where)
+    names = _paths.names(where)
+    if names is None and not folder.exists():
+        raise NotFoundError(f"there is no checkpoint at {_engine.printable(where)}")
+    is_unfinished = TEMPORARY_SUFFIX in folder.name
+    if not where.is_local and names and STEP_FILE in names and "commit_success.txt" not in names:
+        is_unfinished = not _paths.read_json(folder / STEP_FILE).get("commit_timestamp_nsecs")
+    if is_unfinished:
+        raise MismatchError(
+            f"{_engine.printable(where)} is an incomplete checkpoint: its save is still running, or"
+            " was killed"
+        )
+
+
+@contextlib.contextmanager
+def together(
+    path: PathLike, processes: Collection[int] | None = None, timeout: float | None = 600
+) -> Iterator[None]:
+    """A restore that no process leaves before all have read, and in which they fail together."""
+    group, seconds = ProcessGroup.of(processes), _arguments.seconds(timeout)
+    with Operation("restore", group, subject=str(path), timeout=seconds) as operation:
+        operation.phase = "read"
+        yield
+        operation.barrier("end")
+
+
+def restore_tree(
+    path: Place,
+    item: Any = None,
+    restore_args: Any = None,
+    *,
+    partial: bool = False,
+    memory_limit: int | None = None,
+    at: str | None = None,
+) -> Any:
+    """`item` gives the result's containers, and `restore_args` the form of its leaves."""
+
+    def restore(stored: StoredTree) -> Any:
+        target = stored.build(lambda leaf: leaf) if item is None else item
+        paths, nodes, structure = _trees.flatten(target)
+        found = nodes if item is None else _matching.match(stored, paths, nodes, partial=partial)
+        if restore_args is None:
+            given = [None] * len(nodes)
+        elif partial and item is not None:
+            given = _args_by_path(restore_args, paths, nodes)
+        else:
+            given = structure.flatten_up_to(restore_args)
+        chosen = (
+            given
+            if item is None
+            else (_completed(stored, *pair) for pair in zip(nodes, given, strict=True))
+        )
+        return structure.unflatten(_fill(stored, nodes, found, list(chosen), memory_limit))
+
+    return with_tree(path, restore, at)
+
+
+def _fill(
+    stored: StoredTree, nodes: list[Any], found: list[Any], args: list[Any], limit: int | None
+) -> Iterator[Any]:
+    """The restored value for each node that has a stored one, and the node itself for the rest."""
+    requests = [
+        (leaf, given if isinstance(given, RestoreArgs) else AS_SAVED)
+        for leaf, given in zip(found, args, strict=True)
+        if leaf is not None
+    ]
+    values = iter(_reading.read(stored, requests, limit))
+    return (node if leaf is None else next(values) for node, leaf in zip(nodes, found, strict=True))
+
+
+def _args_by_path(restore_args: Any, paths: list[Keys], nodes: list[Any]) -> list[Any]:
+    """For a partial restore, whose arguments may be those of a larger tree."""
+    given = _trees.to_flat_dict(restore_args, keep_empty_nodes=True)
+    for path, node in zip(paths, nodes, strict=True):
+        if _trees.as_text(path) not in given and not _trees.is_empty(node):
+            raise MismatchError(f"restore_args has nothing for {pytrees.name(path)}")
+    return [given.get(_trees.as_text(path)) for path in paths]
+
+
+def _completed(stored: StoredTree, node: Any, args: Any) -> Any:
+    """`args`, with what they leave open taken from the target's `node`."""
+    if not isinstance(args, ArrayRestoreArgs):
+        # Other formats note no devices, so the target's are the best there are.
+        has_devices = isinstance(getattr(node, "sharding", None), jax.sharding.Sharding)
+        if has_devices and not stored.is_orbax and getattr(args, "restore_type", None) is None:
+            return ArrayRestoreArgs(dtype=getattr(args, "dtype", None), sharding=node.sharding)
+        return args
+    if not args.strict or (args.global_shape is not None and args.dtype is not None):
+        return args
+    if not pytrees.is_array(node) or not node.shape or is_key(node.dtype):
+        return args
+    shape = node.shape if args.global_shape is None else args.global_shape
+    dtype = node.dtype if args.dtype is None else args.dtype
+    return dataclasses.replace(args, global_shape=shape, shape=shape, dtype=dtype)
+
+
+def restore_transformed(
+    path: Place,
+    item: Any,
+    restore_args: Any,
+    transforms: Any,
+    *,
+    default_to_original: bool,
+    memory_limit: int | None,
+) -> Any:
+    """Each leaf of `item` comes from where `transforms` say, or else keeps its value."""
+    if item is None or restore_args is None:
+        raise MismatchError(
+            "`transforms` needs both `item` and `restore_args`, of the result's form"
+        )
+    if any(rule.multi_value_fn is not None for rule in jax.tree.leaves(transforms)):
+        refuse("`multi_value_fn` in a restore", "Restore first, then call `apply_transformations`.")
+    new, given = _trees.to_flat_dict(item, "/"), _trees.to_flat_dict(restore_args, "/")
+
+    def restore(stored: StoredTree) -> Any:
+        old = {"/".join(_trees.as_text(keys)): leaf for keys, leaf in stored.leaves.items()}
+        origins = _transforms.origins(old, new, transforms, default_to_original)
+        requests = [(old[origin], given[name]) for name, (origin, _) in origins.items()]
+        values = _reading.read(stored, requests, memory_limit)
+        restored = {
+            name: value if rule.value_fn is None else rule.value_fn(value)
+            for (name, (_, rule)), value in zip(origins.items(), values, strict=True)
+        }
+        return _trees.from_flat_dict(new | restored, item, "/")
+
+    return with_tree(path, restore)
+
+
+def restore_like(
+    path: Place,
+    target: Any,
+    *,
+    strict: bool,
+    with_layout: bool,
+    fallback_sharding: Any,
+    memory_limit: int | None,
+) -> Any:
+    """Each leaf gets the type, dtype, shape and sharding of `target`'s, or else the saved ones."""
+
+    def saved_sharding(stored: StoredTree, leaf: Leaf) -> Any:
+        try:
+            return stored.shardings.on_devices(leaf.name)
+        except MismatchError as error:
+            if fallback_sharding is None:
+                place = stored.source.place
+                raise MismatchError(f"{place}: {pytrees.name(leaf.keys)}: {error}") from None
+            return fallback_sharding
+
+    def as_saved(stored: StoredTree, leaf: Leaf) -> RestoreArgs:
+        sharding = saved_sharding(stored, leaf) if leaf.kind is Kind.ARRAY else None
+        return AS_SAVED if sharding is None else ArrayRestoreArgs(sharding=sharding)
+
+    def as_node(stored: StoredTree, leaf: Leaf, node: Any) -> RestoreArgs:
+        sharding = sharding_of(node, with_layout)
+        if sharding is None and isinstance(node, jax.ShapeDtypeStruct):
+            sharding = saved_sharding(stored, leaf)
+        return args_for(node, sharding, strict=strict)
+
+    def restore_all(stored: StoredTree) -> Any:
+        leaves = list(stored.leaves.values())
+        values = _reading.read(stored, [(x, as_saved(stored, x)) for x in leaves], memory_limit)
+        return stored.build(dict(zip(leaves, values, strict=True)).__getitem__)
+
+    def restore(stored: StoredTree) -> Any:
+        found = _matching.match(stored, paths, nodes, partial=False)
+        args = [
+            leaf and as_node(stored, leaf, node) for leaf, node in zip(found, nodes, strict=True)
+        ]
+        return structure.unflatten(_fill(stored, nodes, found, args, memory_limit))
+
+    if target is None:
+        return with_tree(path, restore_all)
+    paths, nodes, structure = _trees.flatten(target)
+    for keys, node in zip(paths, nodes, strict=True):
+        if not isinstance(node, (jax.ShapeDtypeStruct, *STANDARD_TYPES)) and not _trees.is_empty(
+            node
+        ):
+            raise MismatchError(
+                f"{pytrees.name(keys)} is a {type(node).__name__} in the target, which must be"
+                " made of arrays, ShapeDtypeStructs, ints and floats. PyTreeRestore takes more."
+            )
+    return with_tree(path, restore)

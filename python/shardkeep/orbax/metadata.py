@@ -1,0 +1,34 @@
+"""Descriptions of leaves, trees, checkpoints and runs."""
+
+from shardkeep.orbax._descriptions import (
+    ArrayMetadata,
+    Metadata,
+    RootMetadata,
+    ScalarMetadata,
+    StepMetadata,
+    StorageMetadata,
+    StringMetadata,
+    TreeMetadata,
+)
+from shardkeep.orbax._shardings import (
+    NamedShardingMetadata,
+    ShardingMetadata,
+    SingleDeviceShardingMetadata,
+)
+from shardkeep.orbax._uncovered import uncovered
+
+__all__ = [
+    "ArrayMetadata",
+    "Metadata",
+    "NamedShardingMetadata",
+    "RootMetadata",
+    "ScalarMetadata",
+    "ShardingMetadata",
+    "SingleDeviceShardingMetadata",
+    "StepMetadata",
+    "StorageMetadata",
+    "StringMetadata",
+    "TreeMetadata",
+]
+
+__getattr__ = uncovered(__name__)
