@@ -8,6 +8,7 @@ from shardkeep._records import (
     ArraySpec,
     Conversion,
     Entry,
+    FolderState,
     Layout,
     Piece,
     ProcessReport,
@@ -16,6 +17,7 @@ from shardkeep._records import (
     Sizes,
     Standing,
     StepEntry,
+    StepNotes,
     StepState,
     StepSummary,
     StoredArray,
@@ -129,6 +131,20 @@ class Hold:
 
 def set_aside(step: str) -> str:
     """Moves a step to a free name such as `<step>.damaged`, and returns its new path."""
+
+def folder_names(run: str) -> list[str]:
+    """The names of the files and folders in a folder, sorted. Empty if it does not exist."""
+
+def folder_states(run: str, names: Sequence[str]) -> list[FolderState]: ...
+def read_step_notes(steps: Sequence[str]) -> list[StepNotes]: ...
+def delete_folder(step: str) -> int:
+    """Deletes all in a step, and returns its bytes. After a kill it is whole, or not listed."""
+
+def move_folder(step: str, target: str) -> None:
+    """Moves a step, in place of what is at `target`."""
+
+def copy_folder(step: str, target: str) -> None:
+    """Copies a step, in place of what is at `target`. The two share bytes where storage can."""
 
 def reclaim(path: str) -> bool:
     """Removes the debris of dead saves. True if the folder had just a checkpoint and no marker."""

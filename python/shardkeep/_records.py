@@ -242,6 +242,23 @@ class StepEntry(NamedTuple):
     is_link: bool
 
 
+class FolderState(enum.Enum):
+    """What an entry of a run is to Orbax's managers. `ops/steps/orbax.rs` describes each."""
+
+    FINISHED = enum.auto()
+    NATIVE = enum.auto()
+    UNFINISHED = enum.auto()
+    HALF_DELETED = enum.auto()
+    NO_STEP = enum.auto()
+
+
+class StepNotes(NamedTuple):
+    """The JSON files of an Orbax step that retention goes by, where it has them."""
+
+    metadata: bytes | None
+    metrics: bytes | None
+
+
 class StepSummary(NamedTuple):
     """What a step's root says of its save."""
 

@@ -10,6 +10,7 @@ mod location;
 mod logging;
 mod memory;
 mod monitor;
+mod orbax_steps;
 mod records;
 mod save;
 mod scratch;
@@ -32,6 +33,10 @@ mod _engine {
     use crate::location::resolve;
     #[pymodule_export]
     use crate::monitor::Monitor;
+    #[pymodule_export]
+    use crate::orbax_steps::{
+        copy_folder, delete_folder, folder_names, folder_states, move_folder, read_step_notes,
+    };
     #[pymodule_export]
     use crate::save::Save;
     #[pymodule_export]

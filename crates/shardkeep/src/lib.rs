@@ -62,6 +62,10 @@ pub mod engine {
         list_plain_steps, list_steps, plain_step_number, plan_rollback, read_standings,
         reclaim_steps, retire_step, set_aside, step_name, step_state, summarize_steps,
     };
+    pub use crate::ops::steps::{
+        FolderState, StepNotes, copy_folder, delete_folder, folder_states, move_folder,
+        read_step_notes,
+    };
     pub use crate::read::{
         BufferPool, Contents, HostPiece, Lender, Reading, Source, Split, Target,
     };

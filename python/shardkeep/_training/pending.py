@@ -39,5 +39,8 @@ class PendingSave:
         """Waits for the save, and returns its error. If the wait is interrupted, the save stays."""
         if (save := self._save) is None:
             return None
-        error, self._save = save.future.exception(), None
+        error = save.future.exception()
+        # Another thread may have waited too, and begun the next save since.
+        if self._save is save:
+            self._save = None
         return error

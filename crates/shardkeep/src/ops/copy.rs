@@ -36,6 +36,15 @@ pub fn relocate(from: &dyn Store, to: &dyn Store) -> Result<()> {
     Ok(())
 }
 
+/// Copies a folder. Where the storage can, the copies share the bytes of their originals.
+pub(crate) fn duplicate(from: &dyn Store, to: &dyn Store) -> Result<()> {
+    let transfer = Transfer { from, to, monitor: &Monitor::default() };
+    let copy = |file: &ListedFile| {
+        to.link(&file.name, from, &file.name).or_else(|_| transfer.copy_file(file))
+    };
+    write_in_order(&Inventory::list(from)?, to, transfer.threads(), copy)
+}
+
 /// Has `write` make the files in `to`, rank by rank. Each rank is durable before the next begins.
 fn write_in_order(
     inventory: &Inventory,

@@ -134,6 +134,11 @@ impl Inventory {
 
     /// Removes them all from `store`, and then the folder itself.
     pub fn remove(&self, store: &dyn Store) -> Result<()> {
+        self.remove_contents(store)?;
+        if_there(store.remove_folder()).during("remove", store, "").map(drop)
+    }
+
+    pub(crate) fn remove_contents(&self, store: &dyn Store) -> Result<()> {
         for rank in self.ranks().rev() {
             let names: Vec<_> = rank.iter().map(|file| file.name.clone()).collect();
             store.remove_all(&names).during("remove files from", store, "")?;
@@ -143,7 +148,7 @@ impl Inventory {
             let removed = if_there(store.child(folder).remove_folder());
             removed.during("remove", store, folder)?;
         }
-        if_there(store.remove_folder()).during("remove", store, "").map(drop)
+        Ok(())
     }
 }
 

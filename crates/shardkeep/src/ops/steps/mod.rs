@@ -4,6 +4,7 @@ mod deletion;
 mod fresh;
 mod listing;
 mod names;
+mod orbax;
 mod removal;
 mod standing;
 
@@ -13,5 +14,8 @@ pub use listing::{
     Step, StepState, find_step, is_taken, list_plain_steps, list_steps, step_state, summarize_steps,
 };
 pub use names::{plain_step_number, step_name};
+pub use orbax::{
+    FolderState, StepNotes, copy_folder, delete_folder, folder_states, move_folder, read_step_notes,
+};
 pub use removal::{reclaim_steps, set_aside};
 pub use standing::{Standing, read_standings, retire_step};

@@ -1,0 +1,57 @@
+//! The steps of a run that is managed in Orbax's way.
+
+use pyo3::prelude::*;
+use shardkeep::engine::{self, FolderState};
+
+use crate::location::Location;
+use crate::monitor::waiting;
+use crate::records::class;
+
+type Object<'py> = Bound<'py, PyAny>;
+
+#[pyfunction]
+pub fn folder_names(py: Python<'_>, run: Location) -> PyResult<Vec<String>> {
+    waiting(py, || engine::names(&*run.0.store()?))
+}
+
+#[pyfunction]
+pub fn folder_states(
+    py: Python<'_>,
+    run: Location,
+    names: Vec<String>,
+) -> PyResult<Vec<Object<'_>>> {
+    let states = class(py, "FolderState")?;
+    let convert = |state| {
+        states.getattr(match state {
+            FolderState::Finished => "FINISHED",
+            FolderState::Native => "NATIVE",
+            FolderState::Unfinished => "UNFINISHED",
+            FolderState::HalfDeleted => "HALF_DELETED",
+            FolderState::NoStep => "NO_STEP",
+        })
+    };
+    waiting(py, || engine::folder_states(&run.0, &names))?.into_iter().map(convert).collect()
+}
+
+#[pyfunction]
+pub fn read_step_notes(py: Python<'_>, steps: Vec<Location>) -> PyResult<Vec<Object<'_>>> {
+    let steps: Vec<_> = steps.into_iter().map(|step| step.0).collect();
+    let (record, notes) =
+        (class(py, "StepNotes")?, waiting(py, || engine::read_step_notes(&steps))?);
+    notes.into_iter().map(|notes| record.call1((notes.metadata, notes.metrics))).collect()
+}
+
+#[pyfunction]
+pub fn delete_folder(py: Python<'_>, step: Location) -> PyResult<u64> {
+    waiting(py, || engine::delete_folder(&step.0))
+}
+
+#[pyfunction]
+pub fn move_folder(py: Python<'_>, step: Location, target: Location) -> PyResult<()> {
+    waiting(py, || engine::move_folder(&step.0, &target.0))
+}
+
+#[pyfunction]
+pub fn copy_folder(py: Python<'_>, step: Location, target: Location) -> PyResult<()> {
+    waiting(py, || engine::copy_folder(&step.0, &target.0))
+}
