@@ -7,12 +7,18 @@ from shardkeep.orbax import (
     args,
     checkpoint_utils,
     checkpointers,
+    experimental,
     future,
     handlers,
     metadata,
+    multihost,
     options,
+    pathways,
+    test_utils,
     transform_utils,
     tree,
+    utils,
+    v1,
 )
 from shardkeep.orbax._checkpointers import (
     AsyncCheckpointer,
@@ -28,6 +34,7 @@ from shardkeep.orbax._handlers import (
     PyTreeCheckpointHandler,
     StandardCheckpointHandler,
 )
+from shardkeep.orbax._install import install
 from shardkeep.orbax._leaf_args import PLACEHOLDER, ArrayRestoreArgs, RestoreArgs, SaveArgs
 from shardkeep.orbax._options import AsyncOptions
 from shardkeep.orbax._registry import (
@@ -65,13 +72,23 @@ __all__ = [
     "args",
     "checkpoint_utils",
     "checkpointers",
+    "experimental",
     "future",
     "handlers",
+    "install",
     "merge_trees",
     "metadata",
+    "multihost",
     "options",
+    "pathways",
+    "test_utils",
     "transform_utils",
     "tree",
+    "utils",
+    "v1",
 ]
+
+# The release of Orbax whose names and behaviour these follow, for programs that check it.
+__version__ = "0.12.13"
 
 __getattr__ = uncovered(__name__)

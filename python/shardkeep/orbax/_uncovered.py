@@ -15,7 +15,7 @@ PACKAGE = "shardkeep.orbax"
 _ADVICE = {
     r"^_src\b|\._src\b": "Orbax's private modules have no counterpart. Use the public name.",
     r"emergency|multi_tier": "Use `shardkeep.Checkpointer`, which can keep steps on hosts' disks.",
-    r"model_surgery|RestoreTransform|apply_transformations|merge_trees": (
+    r"model_surgery|RestoreTransform": (
         "Use `shardkeep.load` with `select`, `rename`, `mapping` or `missing`."
     ),
     r"SingleReplica": "Use `shardkeep.load(..., broadcast=True)`.",

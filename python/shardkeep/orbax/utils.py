@@ -1,0 +1,50 @@
+"""The functions of Orbax's module of this name that programs use."""
+
+import time
+
+import jax
+
+from shardkeep._save.orbax import TEMPORARY_SUFFIX
+from shardkeep.multihost import is_primary_host, reached_preemption
+from shardkeep.orbax._leaf_args import to_shape_dtype_struct
+from shardkeep.orbax._multihost import (
+    broadcast_one_to_all,
+    fully_replicated_host_local_array_to_global_array,
+    sync_global_processes,
+)
+from shardkeep.orbax._trees import deserialize_tree, from_flat_dict, serialize_tree, to_flat_dict
+from shardkeep.orbax._uncovered import uncovered
+
+__all__ = [
+    "TMP_DIR_SUFFIX",
+    "broadcast_one_to_all",
+    "deserialize_tree",
+    "from_flat_dict",
+    "fully_replicated_host_local_array_to_global_array",
+    "is_primary_host",
+    "reached_preemption",
+    "record_saved_duration",
+    "serialize_tree",
+    "sync_global_processes",
+    "to_flat_dict",
+    "to_shape_dtype_struct",
+]
+
+TMP_DIR_SUFFIX = TEMPORARY_SUFFIX
+
+_last_start = time.time()
+
+
+def record_saved_duration(checkpoint_start_time: float) -> None:
+    """Reports to `jax.monitoring` how long after the one before it a save began.
+
+    Args:
+        checkpoint_start_time: When it began, as `time.time` gives it.
+    """
+    global _last_start
+    event = "/jax/checkpoint/write/duration_since_last_checkpoint_secs"
+    jax.monitoring.record_event_duration_secs(event, checkpoint_start_time - _last_start)
+    _last_start = checkpoint_start_time
+
+
+__getattr__ = uncovered(__name__)

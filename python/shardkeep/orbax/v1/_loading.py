@@ -1,0 +1,202 @@
+"""v1's loads."""
+
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import jax
+
+from shardkeep._load import api
+from shardkeep.orbax import _restoring
+from shardkeep.orbax._futures import run_sync
+from shardkeep.orbax._paths import PathLike, location
+from shardkeep.orbax.v1 import _leaves
+from shardkeep.orbax.v1._context import Context, active_processes, context_for_load, current_context
+from shardkeep.orbax.v1._handler_registry import NoEntryError, handler_for_load
+from shardkeep.orbax.v1._handlers import PyTreeHandler, check_target, later
+from shardkeep.orbax.v1._layout import AUTO, STATE, Found, check_names, check_tree_name, find
+from shardkeep.orbax.v1._metadata import (
+    FAULTS,
+    CheckpointMetadata,
+    find_named,
+    stored_tensors,
+    top_level,
+)
+from shardkeep.orbax.v1._responses import AsyncResponse, in_background
+
+
+def load(
+    path: PathLike, abstract_state: Any = None, *, checkpointable_name: str | None = AUTO
+) -> Any:
+    """Loads a tree. Every process of the job must call this.
+
+    Args:
+        path: A checkpoint of Orbax's, or of any format that `shardkeep.load` reads.
+        abstract_state: A tree of `jax.ShapeDtypeStruct`s, arrays, numbers and strings, or the
+            result of `metadata`. It gives the result's containers, dtypes and shardings.
+        checkpointable_name: The tree's name. "AUTO" means "state", or else the first tree by name.
+            None means a checkpoint that is one bare tree, as v0 saves it.
+
+    Returns:
+        The tree. Without `abstract_state`, each array has the sharding that it was saved with.
+
+    Raises:
+        InvalidLayoutError: There is no finished checkpoint at `path`, or no such tree in it.
+        ValueError: `abstract_state` does not fit what is stored.
+        TypeError: A leaf of `abstract_state` does not say what to load.
+        CorruptError: A file is damaged.
+
+    Example:
+        >>> abstract = jax.tree.map(arrays.to_shape_dtype_struct, state)
+        >>> state = load(path, abstract)
+    """
+    with _together(path):
+        return _plan_load(path, abstract_state, checkpointable_name)()
+
+
+def load_async(
+    path: PathLike, abstract_state: Any = None, *, checkpointable_name: str | None = STATE
+) -> AsyncResponse[Any]:
+    """As `load`, but reads in the background once it has found the checkpoint.
+
+    Returns:
+        A response whose `result()` is the tree.
+    """
+    return in_background(_plan_load(path, abstract_state, checkpointable_name))
+
+
+def load_checkpointables(path: PathLike, abstract_checkpointables: Any = None) -> dict[str, Any]:
+    """Loads some or all of the things that `save_checkpointables` saved.
+
+    Args:
+        path: A checkpoint. In other formats than Orbax's, the names are the keys at the top.
+        abstract_checkpointables: A dict with a target or None for each name that is wanted, or
+            the result of `checkpointables_metadata`. An object that loads itself is its own target,
+            and is set in place. By default, all are loaded without targets.
+
+    Returns:
+        What was loaded, by name.
+
+    Raises:
+        InvalidLayoutError: There is no finished checkpoint at `path`, or it is one bare tree.
+        KeyError: A name is not stored, or its target does not fit what is.
+        CorruptError: A file is damaged.
+    """
+    with _together(path):
+        return _plan_named_load(path, abstract_checkpointables)()
+
+
+def load_checkpointables_async(
+    path: PathLike, abstract_checkpointables: Any = None
+) -> AsyncResponse[dict[str, Any]]:
+    """As `load_checkpointables`, but reads in the background once it has found the checkpoint.
+
+    Returns:
+        A response whose `result()` is what was loaded, by name.
+    """
+    return in_background(_plan_named_load(path, abstract_checkpointables))
+
+
+def check_abstract_state(abstract_state: Any) -> None:
+    check_target(_unwrapped(abstract_state), TypeError)
+
+
+def _together(path: PathLike) -> contextlib.AbstractContextManager[None]:
+    context = current_context()
+    return _restoring.together(path, active_processes(context), context.asynchronous.timeout_secs)
+
+
+def _unwrapped(target: Any) -> Any:
+    return target.metadata if isinstance(target, CheckpointMetadata) else target
+
+
+def _plan_load(path: PathLike, abstract_state: Any, wanted: str | None) -> Callable[[], Any]:
+    check_tree_name(wanted)
+    check_abstract_state(abstract_state)
+    context, target = context_for_load(), _unwrapped(abstract_state)
+    found = find(path, context)
+    if found.format == "safetensors":
+        return functools.partial(_load_tensors, found, target, context)
+    name = found.tree_name(wanted)
+    return functools.partial(_load_item, found, name, target, context, _unchanged)
+
+
+def _plan_named_load(path: PathLike, abstract: Any) -> Callable[[], dict[str, Any]]:
+    targets = _unwrapped(abstract)
+    if targets is not None and not isinstance(targets, dict):
+        raise ValueError(f"`abstract_checkpointables` must be a dict, not {type(targets).__name__}")
+    check_names(targets or ())
+    context = context_for_load()
+    found = find_named(path, context)
+    stored = found.names
+    if stored is None:
+        stored = list(top_level(found, PyTreeHandler()._describe(found.path)))
+    targets = dict(targets or dict.fromkeys(stored))
+    if absent := [name for name in targets if name not in stored]:
+        raise KeyError(f"{found.path} has no checkpointables {absent}. It has {stored}.")
+    return lambda: {
+        name: _load_item(found, name, target, context, _as_key_error)
+        for name, target in targets.items()
+    }
+
+
+def _unchanged(name: str | None, error: Exception) -> Exception:
+    return error
+
+
+def _as_key_error(name: str | None, error: Exception) -> Exception:
+    """Callers of Orbax's `load_checkpointables` catch `KeyError` for a target that does not fit."""
+    if isinstance(error, FAULTS):
+        return error
+    return NoEntryError(f"the checkpointable {name!r} cannot be loaded: {error}")
+
+
+def _load_item(
+    found: Found,
+    name: str | None,
+    target: Any,
+    context: Context,
+    explain: Callable[[str | None, Exception], Exception],
+) -> Any:
+    """Loads the checkpointable `name`, or the whole checkpoint if that is None."""
+
+    async def through_handler() -> Any:
+        reading: Awaitable[Any]
+        if found.step is None:
+            reading = later(lambda: PyTreeHandler()._load(found.path, target, at=name))
+        else:
+            registry = context.checkpointables.registry
+            handler = handler_for_load(registry, name or "", target, found.saved_by(name))
+            reading = await handler.load(found.path / name if name else found.path, target)
+        try:
+            return await reading
+        except Exception as error:
+            if (explained := explain(name, error)) is error:
+                raise
+            raise explained from error
+
+    return run_sync(through_handler())
+
+
+def _load_tensors(found: Found, target: Any, context: Context) -> Any:
+    """Loads safetensors: all as NumPy's arrays, or those in `target` onto devices."""
+    if isinstance(target, dict):
+        stored = stored_tensors(found)
+        for name, leaf in target.items():
+            if hasattr(leaf, "shape") and name not in stored:
+                raise KeyError(f"{found.path} has no tensor {name!r}")
+    replicated = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "replica"), jax.P())
+
+    def on_devices(leaf: Any) -> jax.ShapeDtypeStruct:
+        sharding = _leaves.concrete_sharding(leaf) or replicated
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+    return api.load(
+        location(found.path),
+        jax.tree.map(on_devices, target),
+        extra="error" if target is None else "ignore",
+        casting="unsafe",
+        memory_limit=context.memory.read_concurrent_bytes,
+        processes=active_processes(context),
+    )

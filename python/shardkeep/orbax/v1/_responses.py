@@ -1,0 +1,45 @@
+"""What v1's `_async` calls return."""
+
+import concurrent.futures
+import contextvars
+from collections.abc import Callable
+from typing import Any, Generic, Protocol, TypeVar
+
+from shardkeep import _threads
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class AsyncResponse(Protocol[T_co]):
+    """Work that goes on in the background."""
+
+    def result(self, timeout: float | None = None) -> T_co:
+        """Waits for the work, at most `timeout` seconds, and returns its result or raises."""
+
+    def on_complete(self, callback: Callable[[T_co], None]) -> None:
+        """Calls `callback` with the result, once the work has succeeded."""
+
+
+class FutureResponse(Generic[T]):
+    """The response whose result is `convert` of the future's."""
+
+    def __init__(self, future: concurrent.futures.Future[Any], convert: Callable[[Any], T]) -> None:
+        self._future, self._convert = future, convert
+
+    def result(self, timeout: float | None = None) -> T:
+        return self._convert(self._future.result(timeout))
+
+    def on_complete(self, callback: Callable[[T], None]) -> None:
+        def if_succeeded(future: concurrent.futures.Future[Any]) -> None:
+            if future.exception() is None:
+                callback(self.result())
+
+        self._future.add_done_callback(if_succeeded)
+
+
+def in_background(work: Callable[[], T]) -> AsyncResponse[T]:
+    """Runs `work` in a thread, in which the caller's `Context` holds."""
+    variables = contextvars.copy_context()
+    future = _threads.submit(lambda: variables.run(work), "shardkeep-orbax")
+    return FutureResponse(future, lambda result: result)

@@ -1,0 +1,8 @@
+"""Abstract arrays, for targets."""
+
+from shardkeep.orbax._leaf_args import to_shape_dtype_struct
+from shardkeep.orbax._uncovered import uncovered
+
+__all__ = ["to_shape_dtype_struct"]
+
+__getattr__ = uncovered(__name__)
