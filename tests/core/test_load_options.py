@@ -189,3 +189,10 @@ def test_names_reach_the_terminal_as_text(path):
     for options in ({"like": {}}, {"select": "x"}):
         with pytest.raises(sk.MismatchError, match=r"\\u\{1b\}\[2Jw"):
             sk.load(path, **options)
+
+
+def test_a_function_in_place_of_like_is_named_as_the_cause(path):
+    sk.save(path, {"w": np.ones(3)})
+    with pytest.raises(sk.MismatchError, match=r"is a function.*jax\.eval_shape") as caught:
+        sk.load(path, lambda: {"w": np.ones(3)})
+    assert "ignore" not in str(caught.value)

@@ -154,8 +154,12 @@ def test_sharding_applies_to_all_arrays_and_replicates_scalars(path):
         assert (got["w"].sharding, got["step"].sharding) == (target, sharded())
         assert got["name"] == tree["name"]
         assert_bits(got["w"], tree["w"])
-    with pytest.raises(sk.MismatchError, match=r"cannot be sharded +w: \(16, 4\)"):
+    with pytest.raises(
+        sk.MismatchError, match=r"cannot be sharded +w: \(16, 4\) .* x=8: each axis"
+    ):
         sk.load(path, sharding=sharded([None, "x"]))
+    with pytest.raises(sk.MismatchError, match="the spec has more entries"):
+        sk.load(path, sharding=sharded([None, None, "x"]))
     with pytest.raises(sk.MismatchError, match="pass a `mesh`"):
         sk.load(path, sharding=jax.P("x"))
 

@@ -44,8 +44,8 @@ class LeafInfo:
 
 
 @dataclasses.dataclass(frozen=True)
-class Description:
-    """What a checkpoint holds.
+class Description(tables.Report):
+    """What a checkpoint holds. It prints as a table, also in a notebook.
 
     Attributes:
         format: Such as "shardkeep" or "orbax".
@@ -62,12 +62,6 @@ class Description:
     leaves: list[LeafInfo]
     metrics: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     created: datetime.datetime | None = dataclasses.field(default=None, compare=False)
-
-    def __rich__(self) -> Any:
-        return self._table().__rich__()
-
-    def _repr_html_(self) -> str:
-        return self._table().html()
 
     def _table(self) -> tables.Table:
         columns = ["leaf", "shape", "dtype", "size"]

@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from shardkeep import _engine
 from shardkeep._errors import MismatchError, abridge
@@ -47,6 +48,17 @@ class Difference(Exception):
         if sorted(stored) == sorted(wanted):
             kind = Kind.TRANSPOSED
         return Difference(kind, f"stored {stored}, wanted {wanted}")
+
+    @staticmethod
+    def of_sharding(shape: tuple[int, ...], sharding: Any) -> "Difference":
+        if not hasattr(sharding, "spec"):
+            return Difference(Kind.UNSHARDABLE, f"{shape} by {sharding}")
+        mesh = ", ".join(f"{axis}={size}" for axis, size in sharding.mesh.shape.items())
+        if len(sharding.spec) > len(shape):
+            reason = "the spec has more entries than the array has axes"
+        else:
+            reason = "each axis must divide evenly into its shards"
+        return Difference(Kind.UNSHARDABLE, f"{shape} by {sharding.spec} on {mesh}: {reason}")
 
 
 class Differences:

@@ -116,6 +116,9 @@ class Matcher:
         if loads_no_array or not self._rules.ignore_extra:
             for path in stored:
                 self._differences.add(path, Difference(Kind.EXTRA))
+        if self._differences and [path for path, leaf in wanted if is_placeholder(leaf)] == [()]:
+            advice = "`like` is a function. For the form of its result, pass jax.eval_shape(like)."
+            raise self._differences.error("does not fit `like`", [advice])
         if self._differences:
             stored_shapes = {
                 _engine.leaf_name(path): self._arrays[content].shape
@@ -276,8 +279,7 @@ class Matcher:
         try:
             wanted.locate()
         except (ValueError, IndexError, AssertionError) as error:
-            spec = getattr(wanted.sharding, "spec", wanted.sharding)
-            raise Difference(Kind.UNSHARDABLE, f"{wanted.shape} by {spec}") from error
+            raise Difference.of_sharding(wanted.shape, wanted.sharding) from error
         if wanted.placement and (outsiders := self._outsiders(wanted.placement)):
             raise Difference(Kind.OUTSIDE, f"it has shards in {name_processes(outsiders)}")
         self.wanted.append(wanted)
@@ -302,8 +304,8 @@ def _shape(leaf: Any) -> tuple[int, ...]:
 def _send(wanted: Wanted, destination: Destination, rank: int) -> None:
     """`rank` leaves out the axes of a PRNG key's data, which cannot be cut."""
     wanted.sharding, wanted.layout = destination.for_rank(rank)
-    if len(spec := getattr(wanted.sharding, "spec", ())) > rank:
-        raise Difference(Kind.UNSHARDABLE, f"{wanted.shape[:rank]} by {spec}")
+    if len(getattr(wanted.sharding, "spec", ())) > rank:
+        raise Difference.of_sharding(wanted.shape[:rank], wanted.sharding)
 
 
 def _kind(leaf: Any) -> str:
