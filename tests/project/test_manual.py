@@ -1,5 +1,6 @@
 """Every page of the manual is found here, and its programs run; see `tests/support/pages.py`."""
 
+import logging
 import os
 import re
 from unittest import mock
@@ -11,12 +12,22 @@ from tests.support import buckets, pages, scripts
 from tests.support.jobs import Job
 from tests.support.paths import ROOT
 
-# These describe the design and the figures, and need no program.
-NOT_GUIDES = {"docs/architecture.md", "docs/format.md", "docs/performance.md"}
+PAGES = sorted(
+    str(page.relative_to(ROOT)) for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+)
+# These are for looking things up. Any other page is a guide, and opens with a program.
+REFERENCE = {
+    "CONTRIBUTING.md",
+    "docs/architecture.md",
+    "docs/checkpointer.md",
+    "docs/format.md",
+    "docs/mappings.md",
+    "docs/object-stores.md",
+    "docs/performance.md",
+    "docs/usage.md",
+}
 # Its program is a suite of benchmarks, which tests/bench/test_runs.py runs.
 TESTED_ELSEWHERE = {"docs/benchmarking.md"}
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
-GUIDES = [page for page in PAGES if page not in NOT_GUIDES | TESTED_ELSEWHERE]
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +45,12 @@ def gcs_bucket(monkeypatch):
         yield prefix.url
 
 
+@pytest.fixture
+def logging_put_back(caplog):
+    """Pytest restores a level that was set this way, whatever a page has set since."""
+    caplog.set_level(logging.NOTSET, "shardkeep")
+
+
 def run_on_a_host(rank, program, folder):
     os.chdir(folder)
     # The job has been formed already, on loopback.
@@ -41,13 +58,17 @@ def run_on_a_host(rank, program, folder):
         pages.run(program.replacing("/dev/shm", folder / f"host{rank}"), check_output=rank == 0)
 
 
-@pytest.mark.parametrize("page", GUIDES)
-def test_a_guides_programs_run_and_print_what_it_shows(page, tmp_path, monkeypatch, request):
-    programs = pages.programs(page)
-    assert any(block.language == "python" for block in programs[0].blocks), "it has no program"
+@pytest.mark.parametrize("page", sorted({*PAGES} - REFERENCE - TESTED_ELSEWHERE))
+def test_a_guide_opens_with_a_program(page):
+    opening, *_ = (ROOT / page).read_text().split("\n## ")
+    assert "\n```python\n" in opening
+
+
+@pytest.mark.parametrize("page", sorted({*PAGES} - TESTED_ELSEWHERE))
+@pytest.mark.usefixtures("logging_put_back")
+def test_a_pages_programs_run_and_print_what_it_shows(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "100")
-    for program in programs:
+    for program in pages.programs(page):
         if program.mentions("gs://my-bucket"):
             program = program.replacing("gs://my-bucket", request.getfixturevalue("gcs_bucket"))
         if program.mentions("http://127.0.0.1:8750"):
