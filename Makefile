@@ -6,6 +6,8 @@ NEWEST_JAX := 0.12.1
 NEWEST_FLAX := 0.12.12
 # The Cargo profile that the Python tests run on. `dev` builds in half the time, and checks overflows.
 PROFILE ?= dev
+ARM := aarch64-unknown-linux-gnu
+IS_LINUX := $(filter Linux,$(shell uname))
 
 export VIRTUAL_ENV := $(abspath $(VENV))
 # Python compiles the modules that are imported, once. pip would take a minute to compile them all.
@@ -24,7 +26,7 @@ POSED_TESTS := core/test_background.py core/test_casts.py core/test_load_options
   core/test_resharding.py core/test_trees.py training/test_checkpointer.py training/test_resume.py \
   training/test_checkpointer_processes.py distributed/test_processes.py distributed/test_groups.py
 
-.PHONY: build demo smollm test test-models test-posed test-newest wheel lint format bench
+.PHONY: build demo dist smollm test test-arm test-models test-posed test-newest wheel lint format bench
 
 # Builds the engine, optimised, and installs the package into $(VENV) in place.
 build: $(VENV)/.installed
@@ -35,8 +37,9 @@ $(VENV)/.installed: requirements-dev.txt
 	$(BIN)/$(PIP) --requirement requirements-dev.txt
 	touch $@
 
-demo: build
-	$(BIN)/python examples/train.py
+# On the wheel that the tests use, which builds in half the time. Its speed is not the product's.
+demo: wheel
+	PYTHONPATH=$(SITE) $(BIN)/python examples/train.py
 
 smollm: build
 	$(BIN)/python examples/smollm.py
@@ -56,6 +59,22 @@ test-posed: wheel
 # To save time, leaves out the files that mainly test the engine's storage and formats.
 test-newest: wheel $(VENV)-newest/.installed
 	PYTHONPATH=$(SITE) $(VENV)-newest/bin/$(PYTEST) $(ENGINE_TESTS:%=--ignore=tests/%)
+
+# Needs Rust's standard library for $(ARM), and Debian's gcc-aarch64-linux-gnu and qemu-user.
+test-arm: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER := aarch64-linux-gnu-gcc
+test-arm: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER := qemu-aarch64 -L /usr/aarch64-linux-gnu
+test-arm:
+	cargo test --locked --quiet --target $(ARM) --lib --test golden \
+	  --package shardkeep-array --package shardkeep-format --package shardkeep
+
+# The sdist, and a wheel that is built from it. On Linux, Zig links that wheel to an old glibc.
+dist: $(VENV)/.dist-installed
+	$(BIN)/maturin build --locked --release --sdist --out dist $(if $(IS_LINUX),--zig --compatibility manylinux_2_28)
+
+$(VENV)/.dist-installed: requirements-dist.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/$(PIP) --requirement requirements-dist.txt
+	touch $@
 
 # Tests run on an installed wheel. It is apart from `make build`'s, and serves every Python.
 wheel: $(VENV)/.installed
