@@ -90,9 +90,11 @@ def sync_global_processes(
         PeerError: Another process failed, died, or did not come within `timeout`.
 
     Example:
-        >>> if multihost.process_index() == 0:
-        ...     download(url, folder)
-        >>> multihost.sync_global_processes("downloaded")
+        ```python
+        if multihost.process_index() == 0:
+            download(url, folder)
+        multihost.sync_global_processes("downloaded")
+        ```
     """
     began = time.monotonic()
     _exchange(f"the barrier {name!r}", processes, timeout, lambda: b"", lambda _: b"")
@@ -158,7 +160,9 @@ def broadcast_one_to_all(
         PeerError: Another process failed, died, or did not come within `timeout`.
 
     Example:
-        >>> run_name = multihost.broadcast_one_to_all(time.strftime("%Y%m%d-%H%M%S"))
+        ```python
+        run_name = multihost.broadcast_one_to_all(time.strftime("%Y%m%d-%H%M%S"))
+        ```
     """
     return broadcast_one_to_some(in_tree, is_source=is_source, timeout=timeout)
 
@@ -182,7 +186,9 @@ def all_gather(
         PeerError: Another process failed, died, or did not come within `timeout`.
 
     Example:
-        >>> examples_seen = sum(multihost.all_gather(len(batch)))
+        ```python
+        examples_seen = sum(multihost.all_gather(len(batch)))
+        ```
     """
     ours = Flattened(in_tree)
     gathered = _exchange(

@@ -264,3 +264,9 @@ def test_a_notebook_shows_a_report_once_in_each_cell(monkeypatch, capsys):
     shell.execution_count = 2
     info._ipython_display_()
     assert len(shown) == 2 and not capsys.readouterr().out
+
+
+@pytest.mark.parametrize("rows", [30, 31])
+def test_a_table_that_scrolls_in_a_notebook_says_so(rows):
+    page = tree_info([np.ones(1)] * rows, show=False)._repr_html_()
+    assert ("max-height" in page, f"scroll for all {rows} rows" in page) == (rows > 30, rows > 30)

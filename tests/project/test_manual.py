@@ -2,12 +2,14 @@
 
 import logging
 import os
+import pkgutil
 import re
 from unittest import mock
 
 import jax
 import pytest
 
+import shardkeep as sk
 from tests.support import buckets, pages, scripts
 from tests.support.jobs import Job
 from tests.support.paths import ROOT
@@ -111,3 +113,13 @@ def test_links_in_the_manual_lead_somewhere():
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
             anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
             assert anchor in anchors, f"{page.name} links to {file}#{anchor}"
+
+
+def test_the_api_reference_has_every_public_name():
+    listed = re.findall(
+        r"^::: shardkeep\.(\w+)",
+        "".join(page.read_text() for page in ROOT.glob("docs/api/*.md")),
+        re.MULTILINE,
+    )
+    modules = [module.name for module in pkgutil.iter_modules(sk.__path__)]
+    assert {*sk.__all__, "open", *(name for name in modules if name[0] != "_")} <= {*listed}

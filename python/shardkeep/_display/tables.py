@@ -15,7 +15,10 @@ _MOST_UNFOLDED = 100
 _NUMBER = re.compile(r"(?<![0-9])(0|[1-9][0-9]{0,17})(?![0-9])")
 # Columns of amounts, which are set flush right.
 _AMOUNTS = frozenset({"size", "per device", "size (raw)"})
-_WARNING_COLOUR = "#d9730d"
+# In a notebook, a table with more rows than this scrolls.
+_MOST_UNSCROLLED = 30
+# Translucent, so that a theme's own text can be read on it, be that light or dark.
+_WARNING_TINT = "rgba(255,140,0,0.25)"
 
 
 def size(nbytes: float) -> str:
@@ -92,28 +95,34 @@ class Table:
     def html(self) -> str:
         def tag(name: str, content: str, style: str, is_flagged: bool = False) -> str:
             if is_flagged:
-                style += f";color:{_WARNING_COLOUR}"
+                style += f";background:{_WARNING_TINT}"
             return f'<{name} style="{style}">{html.escape(_engine.printable(content))}</{name}>'
 
         def line(name: str, row: Row) -> str:
             cells = (
-                tag(name, cell, f"text-align:{side}", row.is_flagged)
+                tag(name, cell, f"text-align:{side};padding:0.25em 0.75em", row.is_flagged)
                 for cell, side in zip(row.cells, sides, strict=True)
             )
             return f"<tr>{''.join(cells)}</tr>"
 
         sides = ["right" if name in _AMOUNTS else "left" for name in self.columns]
+        title, frame = self.title, "width:fit-content;max-width:100%;margin:0.5em 0;overflow:auto"
+        if len(self.rows) > _MOST_UNSCROLLED:
+            # Some systems hide scroll bars, and the table would then seem to end early.
+            title += f" (scroll for all {len(self.rows):,} rows)"
+            frame += ";max-height:40em;border:1px solid gray"
         # The classes keep a notebook from setting `$a$` in a name as mathematics.
         return "".join(
             [
                 '<div class="tex2jax_ignore mathjax_ignore" style="font-family:monospace">',
-                tag("div", self.title, "font-weight:bold"),
-                '<div style="max-height:40em;overflow:auto"><table style="margin-left:0">',
+                tag("div", title, "font-weight:bold"),
+                f'<div style="{frame}">',
+                '<table style="margin:0;border-collapse:collapse;white-space:nowrap">',
                 f"<thead>{line('th', Row(self.columns))}</thead><tbody>",
                 *(line("td", row) for row in self.rows),
                 "</tbody></table></div>",
                 *(tag("div", note, "white-space:pre-wrap") for note in self.notes),
-                *(tag("div", f"! {warning}", "margin:0", True) for warning in self.warnings),
+                *(tag("div", f"! {line}", "width:fit-content", True) for line in self.warnings),
                 "</div>",
             ]
         )

@@ -103,10 +103,10 @@ def load(
     """Loads the checkpoint at `path` onto any mesh, or as NumPy arrays.
 
     In a `jax.distributed` job all `processes` must call this if the result spans processes, if
-    `like` has a `PerProcess`, or with `broadcast`. Any other load is the caller's own affair.
+    `like` has a `PerProcess`, or with `broadcast`. Any other load involves only its caller.
 
     Args:
-        path: A checkpoint of Shardkeep, Orbax, zarr, safetensors, Flax or T5X.
+        path: A checkpoint of Shardkeep, Orbax, zarr, safetensors, Flax, T5X, NumPy or Equinox.
         like: Arrays or `jax.ShapeDtypeStruct`s, which give the result's containers, dtypes,
             shardings, layouts and memory kinds. Without it the containers are dicts, lists and
             tuples. An object with `set_state` or `load_state_dict` is set in place, once the whole
@@ -129,7 +129,7 @@ def load(
         memory_limit: Bytes of working memory beyond the arrays themselves.
         timeout: Seconds to wait for another process that makes no progress.
         processes: The indices of the processes that make this call. By default, all.
-        storage_options: For object stores. A local path takes none.
+        storage_options: The endpoint, credentials and the like for `s3://`, `gs://` or `az://`.
         progress: Show a bar on standard error.
 
     Returns:

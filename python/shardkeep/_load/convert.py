@@ -80,9 +80,11 @@ def convert(
         StorageError: The storage failed at either end.
 
     Example:
-        Export a training state's parameters for Hugging Face::
+        Export a training state's parameters for Hugging Face:
 
-            sk.convert("run/9000", "model.safetensors", at="params", dtype="bfloat16")
+        ```python
+        sk.convert("run/9000", "model.safetensors", at="params", dtype="bfloat16")
+        ```
     """
     began, monitor = time.perf_counter(), _engine.Monitor()
     if max_shard_size is not None:

@@ -23,7 +23,13 @@ class LeafInfo:
     A Python number, string or byte string has the shape `()` and NumPy's dtype for its type, and a
     function's placeholder has the dtype None. PRNG keys are described by their `uint32` data.
     An array of another format that cannot be read, such as one of text, has the dtype `np.void`.
-    `nbytes` is 0 for that, and for the short values that the root holds itself.
+
+    Attributes:
+        name: The leaf's keys, joined by `/`.
+        shape: The shape of the whole array.
+        dtype: The dtype in which it is stored.
+        nbytes: Its size in memory. This is 0 for an array that cannot be read, and for numbers and
+            short strings, which are stored with the tree's structure.
     """
 
     name: str
@@ -48,11 +54,11 @@ class Description(tables.Report):
     """What a checkpoint holds. It prints as a table, also in a notebook.
 
     Attributes:
-        format: Such as "shardkeep" or "orbax".
+        format: The name of its format, such as "shardkeep" or "orbax".
         metadata: What was saved with it.
         nbytes: Bytes in its arrays.
-        leaves: In the order of the tree.
-        metrics: Those of a run's step, both saved with it and added later.
+        leaves: Each leaf, in the order of the tree.
+        metrics: The metrics of a run's step: those saved with it, and those added later.
         created: When it was committed, in UTC, or else when its files last changed.
     """
 
@@ -83,7 +89,8 @@ class Description(tables.Report):
 
 
 def _cells(leaf: LeafInfo) -> list[str]:
-    size = tables.size(leaf.nbytes)
+    # A Python number is stored in the root, and has no size of its own.
+    size = tables.size(leaf.nbytes) if leaf.nbytes or leaf.shape else ""
     return [leaf.name, str(leaf.shape), _kind(leaf.dtype), size, leaf.sharding or ""]
 
 
@@ -98,7 +105,7 @@ def describe(path: Path, *, storage_options: Mapping[str, Any] | None = None) ->
 
     Args:
         path: A checkpoint of any format that `load` reads.
-        storage_options: For an object store.
+        storage_options: The endpoint, credentials and the like for `s3://`, `gs://` or `az://`.
 
     Returns:
         The checkpoint's format, time, metadata and metrics, and each leaf's name, shape, dtype,
@@ -111,10 +118,12 @@ def describe(path: Path, *, storage_options: Mapping[str, Any] | None = None) ->
         StorageError: The storage failed.
 
     Example:
-        List the leaves::
+        List the leaves:
 
-            for leaf in sk.describe("run/9000").leaves:
-                print(leaf.name, leaf.shape, leaf.dtype)
+        ```python
+        for leaf in sk.describe("run/9000").leaves:
+            print(leaf.name, leaf.shape, leaf.dtype)
+        ```
     """
     return opening.read(_arguments.location(path, storage_options), _describe)
 
@@ -155,7 +164,7 @@ def verify(
 
     Args:
         path: A checkpoint of any format that `load` reads.
-        storage_options: For an object store.
+        storage_options: The endpoint, credentials and the like for `s3://`, `gs://` or `az://`.
         progress: Show a bar on standard error.
 
     Raises:
@@ -165,10 +174,12 @@ def verify(
         StorageError: The storage failed.
 
     Example:
-        Check a copy before deleting the original::
+        Check a copy before deleting the original:
 
-            sk.verify("s3://bucket/run/9000", progress=True)
-            shutil.rmtree("run/9000")
+        ```python
+        sk.verify("s3://bucket/run/9000", progress=True)
+        shutil.rmtree("run/9000")
+        ```
     """
     location, monitor = _arguments.location(path, storage_options), _engine.Monitor()
     with progress_bar.show(progress, "Verifying", monitor):

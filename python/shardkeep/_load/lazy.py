@@ -36,7 +36,7 @@ def open(
     Args:
         path: A checkpoint of any format that `load` reads.
         mapping: Rules that give the leaves other names and shapes.
-        storage_options: For an object store.
+        storage_options: The endpoint, credentials and the like for `s3://`, `gs://` or `az://`.
 
     Returns:
         A read-only mapping from leaf names. Numbers and strings are themselves. An array has

@@ -36,9 +36,11 @@ class MapRule:
         MismatchError: The rule makes no sense, whatever the checkpoint.
 
     Example:
-        Stack the layers' kernels, transpose them, and give the heads an axis::
+        Stack the layers' kernels, transpose them, and give the heads an axis:
 
-            sk.MapRule("layers.{l}.q.weight", "q/kernel", "l (h d) e -> l e h d", sizes={"h": 9})
+        ```python
+        sk.MapRule("layers.{l}.q.weight", "q/kernel", "l (h d) e -> l e h d", sizes={"h": 9})
+        ```
     """
 
     source: str | Sequence[str]
@@ -91,13 +93,15 @@ class WeightMap:
         MismatchError: An argument is not valid.
 
     Example:
-        Load a Hugging Face model into stacked layers, and export it again::
+        Load a Hugging Face model into stacked layers, and export it again:
 
-            mapping = sk.WeightMap(
-                [sk.MapRule("layers.{l}.mlp.weight", "mlp/kernel", "l f e -> l e f")], rest="keep"
-            )
-            params = sk.load("model", mapping=mapping)
-            sk.convert(params, "export", to="safetensors", mapping=mapping.inverse)
+        ```python
+        mapping = sk.WeightMap(
+            [sk.MapRule("layers.{l}.mlp.weight", "mlp/kernel", "l f e -> l e f")], rest="keep"
+        )
+        params = sk.load("model", mapping=mapping)
+        sk.convert(params, "export", to="safetensors", mapping=mapping.inverse)
+        ```
     """
 
     rules: Sequence[MapRule]
@@ -127,7 +131,7 @@ class WeightMap:
         return inverse
 
     def to_json(self) -> str:
-        """Spells the mapping for a file, such as the command's `--mapping` takes.
+        """Writes the mapping as JSON, which `from_json` and the command's `--mapping` read.
 
         Returns:
             JSON with one rule on each line.

@@ -98,7 +98,8 @@ def save(
         tree: Arrays, numbers, strings and bytes, in any containers.
         overwrite: Replace a checkpoint that is there. It stays whole until the new one is.
         metadata: Plain values, which `describe` gives back.
-        compression: "auto" compresses as far as saves time, and "float" as far as it can.
+        compression: "auto" compresses only where that makes the save faster, "float" compresses as
+            much as it can, and "none" stores raw bytes. All are lossless.
         base: An earlier checkpoint whose unchanged data is shared, not written again.
         memory_limit: Bytes of working memory beyond the arrays themselves.
         timeout: Seconds to wait for another process that makes no progress.
@@ -119,8 +120,10 @@ def save(
         PeerError: Another process failed, died, or made no progress for `timeout` seconds.
 
     Example:
-        >>> report = sk.save("run/final", {"params": params, "step": 1000})
-        >>> params = sk.load("run/final")["params"]
+        ```python
+        report = sk.save("run/final", {"params": params, "step": 1000})
+        params = sk.load("run/final")["params"]
+        ```
     """
     options = Options(
         overwrite=overwrite,
@@ -160,7 +163,8 @@ def save_async(
         tree: Arrays, numbers, strings and bytes, in any containers.
         overwrite: Replace a checkpoint that is there. It stays whole until the new one is.
         metadata: Plain values, which `describe` gives back.
-        compression: "auto" compresses as far as saves time, and "float" as far as it can.
+        compression: "auto" compresses only where that makes the save faster, "float" compresses as
+            much as it can, and "none" stores raw bytes. All are lossless.
         base: An earlier checkpoint whose unchanged data is shared, not written again.
         memory_limit: Bytes of working memory beyond the arrays themselves. If copies of the arrays
             need more, this call waits until enough of them are written.
@@ -178,9 +182,11 @@ def save_async(
         MismatchError: An option is invalid, or an array has shards outside `processes`.
 
     Example:
-        >>> saving = sk.save_async("run/1000", state)
-        >>> state = train_step(state, batch)  # This may donate `state`.
-        >>> saving.result()
+        ```python
+        saving = sk.save_async("run/1000", state)
+        state = train_step(state, batch)  # This may donate `state`.
+        saving.result()
+        ```
     """
     options = Options(
         overwrite=overwrite,

@@ -1,4 +1,4 @@
-"""Benchmark suites, run by `python -m shardkeep.bench SUITE.yaml`. These names write your own."""
+"""What you need to write a benchmark, for `python -m shardkeep.bench SUITE.yaml` to run."""
 
 from shardkeep.bench._definition import Context, Options, Skip, benchmark
 from shardkeep.bench._metrics import Metrics

@@ -1,4 +1,4 @@
-"""Views of live arrays, under jax-array-info's names. None of them fetches remote data."""
+"""Shows which devices hold an array, as jax-array-info does. It never fetches remote data."""
 
 from shardkeep.inspect._grid import sharding_vis
 from shardkeep.inspect._memory import label_array, pretty_memory_stats, print_array_stats

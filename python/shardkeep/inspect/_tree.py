@@ -18,7 +18,17 @@ _MOST_GROUPS = 16
 
 @dataclasses.dataclass(frozen=True)
 class LeafView:
-    """One array. `sharding` is None where no devices are known, and `where` says it in words."""
+    """One array of a tree.
+
+    Attributes:
+        name: The leaf's keys, joined by `/`.
+        shape: The shape of the whole array.
+        dtype: Its dtype.
+        sharding: Its sharding, or None if its devices are not known.
+        where: Its place in words, such as "replicated" or "host".
+        nbytes: The size of the whole array.
+        bytes_per_device: The size of one shard.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -34,9 +44,10 @@ class TreeInfo(tables.Report):
     """A tree's arrays. It prints as a table.
 
     Attributes:
-        nbytes: Of all arrays. Here and below, an array that is in the tree twice counts once.
-        device_bytes: By the id of the device, or by its position in an abstract mesh.
-        host_bytes: Of NumPy arrays, and of this process's shards in host memory.
+        leaves: Each array, in the order of the tree.
+        nbytes: The size of all arrays. Here and below, one that is in the tree twice counts once.
+        device_bytes: The bytes on each device, by its id or by its position in an abstract mesh.
+        host_bytes: The bytes in NumPy arrays, and in this process's shards in host memory.
     """
 
     leaves: list[LeafView]

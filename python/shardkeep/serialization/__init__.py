@@ -61,9 +61,11 @@ def run_serialization(arrays: Any, tensorstore_specs: Any) -> None:
         PeerError: Another process failed.
 
     Example:
-        >>> specs = [get_tensorstore_spec("/data/run/kernel")]
-        >>> run_serialization([kernel], specs)
-        >>> (restored,) = run_deserialization([kernel.sharding], specs)
+        ```python
+        specs = [get_tensorstore_spec("/data/run/kernel")]
+        run_serialization([kernel], specs)
+        (restored,) = run_deserialization([kernel.sharding], specs)
+        ```
     """
     job = _writing.WriteJob(_TIMEOUT_SECONDS, lambda: _capture_arrays(arrays, tensorstore_specs))
     job.run(background=False).result()
@@ -87,7 +89,7 @@ async def async_serialize(
         commit_future: A list that gets a future of the write. With it, this returns as soon as
             the array may be donated or deleted.
         context: Tunes TensorStore, and changes nothing here.
-        chunk_layout: Likewise. Chunks that the spec leaves open are the array's shards.
+        chunk_layout: Unused. If the spec sets no chunks, each shard becomes one.
         primary_host: The one process that writes the metadata. By default each does.
         replica_id: Which of each shard's replicas is written.
         transaction: A `tensorstore.Transaction`. The array is written when it commits.

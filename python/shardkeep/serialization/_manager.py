@@ -113,10 +113,12 @@ class GlobalAsyncCheckpointManager(AsyncManager, GlobalAsyncCheckpointManagerBas
         timeout_secs: How long to wait for another process that makes no progress.
 
     Example:
-        >>> manager = GlobalAsyncCheckpointManager()
-        >>> manager.serialize_with_paths([kernel], ["/data/run/kernel"])
-        >>> manager.wait_until_finished()
-        >>> (restored,) = manager.deserialize_with_paths([kernel.sharding], ["/data/run/kernel"])
+        ```python
+        manager = GlobalAsyncCheckpointManager()
+        manager.serialize_with_paths([kernel], ["/data/run/kernel"])
+        manager.wait_until_finished()
+        (restored,) = manager.deserialize_with_paths([kernel.sharding], ["/data/run/kernel"])
+        ```
     """
 
     __module__ = "shardkeep.serialization"

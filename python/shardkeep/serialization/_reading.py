@@ -112,8 +112,8 @@ async def async_deserialize(
         dtype: A dtype to cast it to, as NumPy would.
         byte_limiter: Host memory that concurrent calls share.
         context: Tunes TensorStore, and changes nothing here.
-        chunk_layout: Likewise.
-        assume_metadata: Likewise.
+        chunk_layout: Accepted as in JAX, and unused.
+        assume_metadata: Accepted as in JAX, and unused.
 
     Returns:
         The array.

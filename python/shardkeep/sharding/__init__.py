@@ -1,4 +1,4 @@
-"""Sharding rules and meshes, under scalax's names. This module needs JAX."""
+"""Sharding rules and meshes, with the same API as `scalax.sharding`. This module needs JAX."""
 
 from shardkeep._load.rules import ShardingRule
 from shardkeep.sharding._context import (

@@ -27,10 +27,15 @@ class LeafPlan:
     """How one array would be sharded.
 
     Attributes:
-        spec: None if no rule gives one.
+        name: The leaf's keys, joined by `/`.
+        shape: The shape of the whole array.
+        dtype: Its dtype.
+        spec: Its `PartitionSpec`, or None if no rule gives one.
         rule: The pattern, or else the kind of rule, that chose the spec.
-        bytes_per_device: Of the largest shard. A spec that cannot be used counts as replicating.
-        problems: Each in a few words.
+        nbytes: The size of the whole array.
+        bytes_per_device: The size of its largest shard. If the spec cannot be used, the array
+            counts as replicated.
+        problems: What was flagged, each in a few words.
     """
 
     name: str
@@ -45,7 +50,13 @@ class LeafPlan:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation(tables.Report):
-    """The plan for each array, and the patterns that chose none. It prints as a table."""
+    """How a tree would be sharded. It prints as a table.
+
+    Attributes:
+        mesh_shape: The size of each of the mesh's axes.
+        leaves: The plan for each array.
+        unused_patterns: The patterns that chose no array's spec.
+    """
 
     mesh_shape: dict[str, int]
     leaves: list[LeafPlan]
@@ -53,10 +64,12 @@ class Explanation(tables.Report):
 
     @property
     def nbytes(self) -> int:
+        """The size of all arrays together."""
         return sum(leaf.nbytes for leaf in self.leaves)
 
     @property
     def bytes_per_device(self) -> int:
+        """The most that one device would hold of them."""
         return sum(leaf.bytes_per_device for leaf in self.leaves)
 
     @property

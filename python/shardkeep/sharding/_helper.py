@@ -130,7 +130,7 @@ class MeshShardingHelper:
         Args:
             fun: The function. It is traced in this helper's context.
             in_shardings: For the tuple of arguments that are not static. None leaves them to JAX.
-            out_shardings: Likewise for the result.
+            out_shardings: For the result. None leaves it to JAX.
             static_argnums: As for `jax.jit`.
             args_sharding_constraint: For the same tuple, as the function's first step.
             annotation_shardings: By name, for `with_sharding_annotation`.

@@ -21,7 +21,8 @@ class MeshConfig:
         mesh_axes: The axes' names, from the least traffic to the most.
         ici_parallelism: Each axis's size within a slice. The default is 1, and one size may be -1,
             for all that remains.
-        dcn_parallelism: Likewise between slices. None gives an ordinary mesh, not a hybrid one.
+        dcn_parallelism: Each axis's size across slices, in the same form. None gives an ordinary
+            mesh, and not a hybrid one.
         allow_split_physical_axes: Whether a mesh axis may take only part of an axis of a TPU torus.
         process_is_granule: Whether the slow network joins processes, and not slices.
     """

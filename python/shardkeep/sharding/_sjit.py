@@ -50,8 +50,8 @@ class SJITCompiledFunction:
         """As `jax.jit(...).lower`. The arguments may be abstract.
 
         Args:
-            args: As for a call.
-            kwargs: Likewise.
+            args: The function's positional arguments.
+            kwargs: Its keyword arguments.
 
         Returns:
             JAX's `Lowered`.
@@ -63,8 +63,8 @@ class SJITCompiledFunction:
         """The `jax.jit` function for such arguments. Call it in the helper's `get_context`.
 
         Args:
-            args: As for a call.
-            kwargs: Likewise.
+            args: The function's positional arguments.
+            kwargs: Its keyword arguments.
 
         Returns:
             The function, with the shardings that the rules give for those arguments.
