@@ -26,7 +26,7 @@ POSED_TESTS := core/test_background.py core/test_casts.py core/test_load_options
   core/test_resharding.py core/test_trees.py training/test_checkpointer.py training/test_resume.py \
   training/test_checkpointer_processes.py distributed/test_processes.py distributed/test_groups.py
 
-.PHONY: build demo dist smollm test test-arm test-models test-posed test-newest wheel lint format bench
+.PHONY: build demo dist docs smollm test test-arm test-models test-posed test-newest wheel lint format bench
 
 # Builds the engine, optimised, and installs the package into $(VENV) in place.
 build: $(VENV)/.installed
@@ -35,6 +35,11 @@ build: $(VENV)/.installed
 $(VENV)/.installed: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/$(PIP) --requirement requirements-dev.txt
+	touch $@
+
+$(VENV)/.%-installed: requirements-%.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/$(PIP) --requirement $<
 	touch $@
 
 # On the wheel that the tests use, which builds in half the time. Its speed is not the product's.
@@ -71,10 +76,10 @@ test-arm:
 dist: $(VENV)/.dist-installed
 	$(BIN)/maturin build --locked --release --sdist --out dist $(if $(IS_LINUX),--zig --compatibility manylinux_2_28)
 
-$(VENV)/.dist-installed: requirements-dist.txt
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/$(PIP) --requirement requirements-dist.txt
-	touch $@
+# The manual as a site, in target/docs/site. A broken link or anchor fails the build, but not
+# under `--quiet`.
+docs: $(VENV)/.docs-installed
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 # Tests run on an installed wheel. It is apart from `make build`'s, and serves every Python.
 wheel: $(VENV)/.installed
