@@ -15,7 +15,6 @@ from shardkeep.orbax._options import (
     AtomicityOptions,
     FileOptions,
     MultiprocessingOptions,
-    refuse,
 )
 from shardkeep.orbax._paths import PathLike
 from shardkeep.orbax._registry import (
@@ -25,6 +24,7 @@ from shardkeep.orbax._registry import (
     Handler,
 )
 from shardkeep.orbax._saving import BuiltinHandler
+from shardkeep.orbax._uncovered import refuse
 
 
 class _NoSuchItemError(KeyError, AttributeError):

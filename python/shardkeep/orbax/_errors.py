@@ -14,10 +14,6 @@ class UnsupportedValueError(UnsupportedError, ValueError):
     """A leaf or a key cannot be stored."""
 
 
-class UnsupportedOptionError(UnsupportedError, NotImplementedError):
-    """An option of Orbax's is not honoured."""
-
-
 class NodeTypeError(MismatchError, TypeError):
     """A target has another kind of node than the checkpoint has in that place."""
 

@@ -26,10 +26,11 @@ from shardkeep.orbax._handler_args import (
     StandardSave,
 )
 from shardkeep.orbax._leaf_args import SaveArgs
-from shardkeep.orbax._options import MultiprocessingOptions, refuse
+from shardkeep.orbax._options import MultiprocessingOptions
 from shardkeep.orbax._registry import register_with_handler
 from shardkeep.orbax._saving import BuiltinHandler
 from shardkeep.orbax._stored import Place, Subtree
+from shardkeep.orbax._uncovered import refuse
 
 __all__ = [
     "ArrayCheckpointHandler",

@@ -3,15 +3,10 @@
 import dataclasses
 import enum
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from shardkeep._distributed.group import ProcessGroup
-from shardkeep.orbax._errors import UnsupportedOptionError
-
-
-def refuse(what: str, advice: str) -> NoReturn:
-    """Raises for an option that would change the result, and is not honoured."""
-    raise UnsupportedOptionError(f"{what} is not covered by shardkeep.orbax. {advice}")
+from shardkeep.orbax._uncovered import refuse
 
 
 @dataclasses.dataclass

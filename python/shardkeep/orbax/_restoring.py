@@ -17,11 +17,11 @@ from shardkeep._save.orbax import TEMPORARY_SUFFIX
 from shardkeep._tree import pytrees
 from shardkeep.orbax import _matching, _paths, _reading, _transforms, _trees
 from shardkeep.orbax._leaf_args import ArrayRestoreArgs, RestoreArgs, args_for, is_key, sharding_of
-from shardkeep.orbax._options import refuse
 from shardkeep.orbax._paths import PathLike
 from shardkeep.orbax._reading import AS_SAVED
 from shardkeep.orbax._stored import STEP_FILE, Kind, Leaf, Place, StoredTree, with_tree
 from shardkeep.orbax._trees import Keys
+from shardkeep.orbax._uncovered import refuse
 
 # The leaves that `StandardCheckpointHandler` takes.
 STANDARD_TYPES = (jax.Array, np.ndarray, int, float)
