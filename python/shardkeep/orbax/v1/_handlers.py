@@ -115,8 +115,8 @@ class PyTreeHandler:
             at=at,
         )
 
-    def _describe(self, path: Path) -> Any:
-        return jax.tree.map(_leaves.describe, _metadata.read_tree(path).tree)
+    def _describe(self, path: Path, at: str | None = None) -> Any:
+        return jax.tree.map(_leaves.describe, _metadata.read_tree(path, at).tree)
 
 
 def _leaf_options(*layers: Any) -> LeafOptions:

@@ -21,7 +21,6 @@ from shardkeep.orbax.v1._metadata import (
     CheckpointMetadata,
     find_named,
     stored_tensors,
-    top_level,
 )
 from shardkeep.orbax.v1._responses import AsyncResponse, in_background
 
@@ -129,9 +128,7 @@ def _plan_named_load(path: PathLike, abstract: Any) -> Callable[[], dict[str, An
     check_names(targets or ())
     context = context_for_load()
     found = find_named(path, context)
-    stored = found.names
-    if stored is None:
-        stored = list(top_level(found, PyTreeHandler()._describe(found.path)))
+    stored = found.top_keys() if found.names is None else found.names
     targets = dict(targets or dict.fromkeys(stored))
     if absent := [name for name in targets if name not in stored]:
         raise KeyError(f"{found.path} has no checkpointables {absent}. It has {stored}.")

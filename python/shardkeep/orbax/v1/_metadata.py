@@ -2,7 +2,6 @@
 
 import dataclasses
 import datetime
-from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -16,7 +15,7 @@ from shardkeep.orbax._uncovered import refuse
 from shardkeep.orbax.v1._context import Context, context_for_load
 from shardkeep.orbax.v1._handler_registry import handler_for_load
 from shardkeep.orbax.v1._handlers import PyTreeHandler
-from shardkeep.orbax.v1._layout import AUTO, Found, InvalidLayoutError, check_tree_name, find
+from shardkeep.orbax.v1._layout import AUTO, Found, check_tree_name, find
 
 T = TypeVar("T")
 
@@ -80,10 +79,7 @@ def metadata(path: PathLike, checkpointable_name: str | None = AUTO) -> Checkpoi
     name = found.tree_name(checkpointable_name)
     if found.names is not None and name is not None:
         return _described(found, _describe_item(found, name, context))
-    tree = PyTreeHandler()._describe(found.path)
-    if name is not None and name not in top_level(found, tree):
-        raise InvalidLayoutError(f"{found.path} has no {name!r}. It has {list(tree)}.")
-    return _described(found, tree if name is None else tree[name])
+    return _described(found, PyTreeHandler()._describe(found.path, at=name))
 
 
 def checkpointables_metadata(path: PathLike) -> CheckpointMetadata[dict[str, Any]]:
@@ -101,7 +97,8 @@ def checkpointables_metadata(path: PathLike) -> CheckpointMetadata[dict[str, Any
     context = context_for_load()
     found = find_named(path, context)
     if found.names is None:
-        return _described(found, top_level(found, PyTreeHandler()._describe(found.path)))
+        trees = {name: PyTreeHandler()._describe(found.path, at=name) for name in found.top_keys()}
+        return _described(found, trees)
     return _described(found, {name: _describe_item(found, name, context) for name in found.names})
 
 
@@ -111,13 +108,6 @@ def find_named(path: PathLike, context: Context) -> Found:
         refuse("Reading safetensors as named checkpointables", "Use `load` or `metadata`.")
     found.check_has_names()
     return found
-
-
-def top_level(found: Found, tree: Any) -> dict[str, Any]:
-    """In other formats than Orbax's, the keys at the top stand for the checkpointables."""
-    if not isinstance(tree, Mapping):
-        raise InvalidLayoutError(f"{found.path} has no names at its top: use `load` or `metadata`")
-    return dict(tree)
 
 
 def stored_tensors(found: Found) -> dict[str, jax.ShapeDtypeStruct]:
