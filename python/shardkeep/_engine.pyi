@@ -150,10 +150,7 @@ def reclaim(path: str) -> bool:
     """Removes the debris of dead saves. True if the folder had just a checkpoint and no marker."""
 
 def read_file(file: str) -> bytes | None:
-    """A whole small file, if it is there."""
-
-def list_folder(folder: str) -> list[str] | None:
-    """The names in a folder of a bucket, if there is one. Subfolders' names end in `/`."""
+    """A whole file, if it is there."""
 
 def total_size(folder: str) -> int:
     """The bytes in all objects under a folder of a bucket."""

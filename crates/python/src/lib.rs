@@ -26,7 +26,7 @@ mod _engine {
     #[pymodule_export]
     use crate::convert::{ListedLeaf, command, convert, implied_format, list_leaves};
     #[pymodule_export]
-    use crate::folders::reclaim;
+    use crate::folders::{read_file, reclaim};
     #[pymodule_export]
     use crate::load::{Reads, Source, check_patterns, respell_mapping};
     #[pymodule_export]

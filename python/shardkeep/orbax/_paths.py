@@ -60,16 +60,16 @@ class BucketPath:
         return BucketPath(Location(above, self.url.options))
 
     def is_dir(self) -> bool:
-        return bool(_engine.list_folder(self.url))
+        return bool(names(self))
 
     def is_file(self) -> bool:
-        return self.name in (_engine.list_folder(self.parent.url) or ())
+        return not self.is_dir() and self.name in (names(self.parent) or ())
 
     def exists(self) -> bool:
-        return self.is_dir() or self.is_file()
+        return self.is_dir() or self.name in (names(self.parent) or ())
 
     def iterdir(self) -> Iterator["BucketPath"]:
-        return (self / name.rstrip("/") for name in _engine.list_folder(self.url) or ())
+        return (self / name for name in names(self) or ())
 
     def glob(self, pattern: str) -> Iterator["BucketPath"]:
         first, _, rest = pattern.partition("/")
@@ -134,19 +134,19 @@ def as_path(path: PathLike) -> Path:
 
 
 def names(folder: PathLike) -> list[str] | None:
-    """What is in a folder, or None if there is no such folder. Subfolders' names end in `/`."""
+    """What is in a folder, or None if there is no such folder."""
     where = location(folder)
     if not where.is_local:
-        return _engine.list_folder(where) or None
+        return [name for name in _engine.folder_names(where) if name] or None
     try:
-        with os.scandir(where) as entries:
-            return [f"{entry.name}/" if entry.is_dir() else entry.name for entry in entries]
+        return os.listdir(where)
     except (FileNotFoundError, NotADirectoryError):
         return None
 
 
 def subfolders(folder: PathLike) -> list[str]:
-    return sorted(name[:-1] for name in names(folder) or () if name.endswith("/"))
+    path = as_path(folder)
+    return sorted(name for name in names(path) or () if (path / name).is_dir())
 
 
 def read_json(file: PathLike) -> Any:

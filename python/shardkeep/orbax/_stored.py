@@ -173,7 +173,7 @@ def with_tree(place: Place, use: Callable[[StoredTree], T], at: str | None = Non
     has_tree = TREE_FILE in names or _OLD_TREE_FILE in names
 
     def refuse_step() -> None:
-        items = ", ".join(name[:-1] for name in sorted(names) if name.endswith("/"))
+        items = ", ".join(_paths.subfolders(where))
         raise NotFoundError(
             _engine.printable(
                 f"{where} holds no tree of its own. Pass the folder of an item: {items}"

@@ -96,7 +96,7 @@ def _identify(path: Path) -> Found:
     step = _metadata.read_step(path) if STEP_FILE in inside else StepMetadata()
     if TREE_FILE in inside or isinstance(step.item_handlers, str):
         return Found(path, "orbax", step)
-    folders = {name.removesuffix("/") for name in inside if name.endswith("/")}
+    folders = set(_paths.subfolders(path))
     return Found(path, "orbax", step, sorted(folders - _RESERVED))
 
 
