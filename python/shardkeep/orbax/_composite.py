@@ -213,11 +213,8 @@ class CompositeCheckpointHandler(BuiltinHandler):
 
     def metadata(self, directory: PathLike) -> StepMetadata:
         """Describes the checkpoint, and each item that has a known handler. The rest are None."""
-        places, step, known = (
-            _places(directory),
-            _metadata.read_step(directory),
-            self.known_handlers(),
-        )
+        places, step = _places(directory), _metadata.read_step(directory)
+        known = self.known_handlers()
         handlers, items = _saved_handlers(step), dict.fromkeys(places)
         for name, place in places.items():
             handler = known.get(name)

@@ -64,10 +64,23 @@ def _tree_item(
 ) -> TreeItem:
     if _trees.is_terminal(tree) and _trees.is_empty(tree):
         raise UnsupportedValueError("the item is empty, so there is nothing to save")
+    _check_containers(tree)
     # Orbax raises what this raises.
     json.dumps(custom_metadata)
     options = None if save_args is None else _leaf_options(tree, save_args)
     return TreeItem(tree, handler, options, compress, custom_metadata, allows_empty=True)
+
+
+def _check_containers(tree: Any) -> None:
+    """The save job opens more kinds of container than JAX does, and no target would match those."""
+    if all(map(pytrees.is_ordinary, jax.tree.leaves(tree))):
+        return
+    for keys, leaf in zip(*_trees.flatten(tree, None)[:2], strict=True):
+        if pytrees.open_node(leaf) is not None:
+            raise UnsupportedValueError(
+                f"{pytrees.name(keys)} is a {type(leaf).__name__}, which is not registered as a"
+                " pytree. Register it with jax.tree_util, or use `sk.save`."
+            )
 
 
 def _leaf_options(tree: Any, save_args: Any) -> Callable[[Any, Any], LeafOptions | None]:
@@ -103,6 +116,7 @@ class PyTreeCheckpointHandler(BuiltinHandler):
     """
 
     _orbax_module = "pytree_checkpoint_handler"
+    _saves_through_async = False
 
     def __init__(
         self,

@@ -5,6 +5,7 @@ from typing import Any
 
 from shardkeep._errors import MismatchError, abridge
 from shardkeep._tree import pytrees
+from shardkeep._tree.leaves import is_placeholder
 from shardkeep.orbax import _trees
 from shardkeep.orbax._errors import NodeTypeError
 from shardkeep.orbax._leaf_args import PLACEHOLDER
@@ -17,15 +18,24 @@ def match(
 ) -> list[Leaf | None]:
     """The stored node for each of a target's, or None where the target keeps its own."""
     found = stored.find(paths)
+    if not stored.is_orbax:
+        # Where a function was, there is nothing for a leaf that wants data.
+        found = [
+            None if leaf and leaf.kind is Kind.UNSTORED and not is_placeholder(node) else leaf
+            for node, leaf in zip(nodes, found, strict=True)
+        ]
     if not partial:
         _check_whole(stored, paths, nodes, found)
     elif stored.is_orbax:
         _check_part(stored, paths, nodes, found)
-    # With `partial`, Orbax reads a placeholder's leaf like any other.
-    return [
-        None if _trees.is_empty(node) or (node is PLACEHOLDER and not partial) else leaf
-        for node, leaf in zip(nodes, found, strict=True)
-    ]
+
+    def is_kept(node: Any, leaf: Leaf | None) -> bool:
+        if leaf is None or leaf.kind is Kind.UNSTORED or _trees.is_empty(node):
+            return True
+        # With `partial`, Orbax reads a placeholder's leaf like any other.
+        return node is PLACEHOLDER and not partial
+
+    return [None if is_kept(node, leaf) else leaf for node, leaf in zip(nodes, found, strict=True)]
 
 
 def _check_whole(
@@ -49,7 +59,7 @@ def _check_whole(
     extra = [
         leaf.keys
         for leaf in stored.leaves.values()
-        if leaf not in taken and (stored.is_orbax or leaf.kind is not Kind.EMPTY)
+        if leaf not in taken and (stored.is_orbax or leaf.has_data)
     ]
     if missing or extra:
         lines = abridge([f"not in the checkpoint  {pytrees.name(path)}" for path in missing])

@@ -5,6 +5,7 @@ import dataclasses
 from shardkeep import _engine
 from shardkeep._errors import CorruptError, NotFoundError, UnsupportedError
 from shardkeep._load.describe import describe
+from shardkeep._records import UnreadableRole
 from shardkeep._tree import pytrees
 from shardkeep.orbax import _paths
 from shardkeep.orbax._descriptions import (
@@ -79,12 +80,14 @@ def _describe_tree(stored: StoredTree) -> TreeMetadata:
 
     def describe_leaf(leaf: Leaf) -> object:
         name, folder = leaf.name, stored.folder
-        if leaf.kind is Kind.EMPTY:
+        if not leaf.has_data:
             return leaf.value
         if leaf.kind is Kind.TEXT:
             return StringMetadata(name, folder)
         if leaf.kind is Kind.NUMBER or leaf.array is None:
             return ScalarMetadata(name, folder, dtype=leaf.dtype)
+        if isinstance(leaf.role, UnreadableRole):
+            return ArrayMetadata(name, folder, leaf.shape, sharding=None, dtype=None)
         chunks = _chunk_shape(stored.source.edges(leaf.array), leaf.shape)
         storage = StorageMetadata(chunks, write_shapes.get(name))
         sharding = stored.shardings.metadata(name)

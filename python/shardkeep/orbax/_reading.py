@@ -51,7 +51,7 @@ def read(
 def _plan(stored: StoredTree, leaf: Leaf, args: RestoreArgs) -> Any:
     """The leaf's value if that is at hand, and otherwise the array to read for it."""
     asked = args.restore_type
-    if leaf.kind is Kind.EMPTY:
+    if not leaf.has_data:
         return leaf.value
     if asked is type(PLACEHOLDER):
         return PLACEHOLDER

@@ -12,6 +12,7 @@ from shardkeep import _arguments, _engine
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import MismatchError, NotFoundError
+from shardkeep._records import FolderState
 from shardkeep._save import pending
 from shardkeep._save.orbax import TEMPORARY_SUFFIX
 from shardkeep._tree import pytrees
@@ -19,12 +20,13 @@ from shardkeep.orbax import _matching, _paths, _reading, _transforms, _trees
 from shardkeep.orbax._leaf_args import ArrayRestoreArgs, RestoreArgs, args_for, is_key, sharding_of
 from shardkeep.orbax._paths import PathLike
 from shardkeep.orbax._reading import AS_SAVED
-from shardkeep.orbax._stored import STEP_FILE, Kind, Leaf, Place, StoredTree, with_tree
+from shardkeep.orbax._stored import Kind, Leaf, Place, StoredTree, with_tree
 from shardkeep.orbax._trees import Keys
 from shardkeep.orbax._uncovered import refuse
 
 # The leaves that `StandardCheckpointHandler` takes.
 STANDARD_TYPES = (jax.Array, np.ndarray, int, float)
+_COMMIT_FILE = "commit_success.txt"
 
 
 def check_finished(path: PathLike) -> None:
@@ -35,12 +37,13 @@ def check_finished(path: PathLike) -> None:
     if names is None and not folder.exists():
         raise NotFoundError(f"there is no checkpoint at {_engine.printable(where)}")
     is_unfinished = TEMPORARY_SUFFIX in folder.name
-    if not where.is_local and names and STEP_FILE in names and "commit_success.txt" not in names:
-        is_unfinished = not _paths.read_json(folder / STEP_FILE).get("commit_timestamp_nsecs")
+    if not is_unfinished and names and _COMMIT_FILE not in names and folder.parent != folder:
+        (state,) = _engine.folder_states(_paths.location(folder.parent), [folder.name])
+        is_unfinished = state in (FolderState.UNFINISHED, FolderState.HALF_DELETED)
     if is_unfinished:
         raise MismatchError(
-            f"{_engine.printable(where)} is an incomplete checkpoint: its save is still running, or"
-            " was killed"
+            f"{_engine.printable(where)} is an incomplete checkpoint: its save or its deletion is"
+            " still running, or was killed"
         )
 
 
@@ -142,10 +145,10 @@ def restore_transformed(
         )
     if any(rule.multi_value_fn is not None for rule in jax.tree.leaves(transforms)):
         refuse("`multi_value_fn` in a restore", "Restore first, then call `apply_transformations`.")
-    new, given = _trees.to_flat_dict(item, "/"), _trees.to_flat_dict(restore_args, "/")
+    new, given = _transforms.by_name(item), _trees.to_flat_dict(restore_args, "/")
 
     def restore(stored: StoredTree) -> Any:
-        old = {"/".join(_trees.as_text(keys)): leaf for keys, leaf in stored.leaves.items()}
+        old = _transforms.by_name(stored.build(lambda leaf: leaf if leaf.has_data else None))
         origins = _transforms.origins(old, new, transforms, default_to_original)
         requests = [(old[origin], given[name]) for name, (origin, _) in origins.items()]
         values = _reading.read(stored, requests, memory_limit)

@@ -27,6 +27,8 @@ class BuiltinHandler(AsyncCheckpointHandler):
 
     # The module in which Orbax has the class of the same name.
     _orbax_module: ClassVar[str]
+    # Whether Orbax's `save` calls `async_save`, so that a subclass need override only that.
+    _saves_through_async: ClassVar[bool] = True
     _multiprocessing_options: MultiprocessingOptions | None = None
     # Bytes of arrays that a save may hold on the host.
     _save_limit: int | None = None
@@ -44,7 +46,11 @@ class BuiltinHandler(AsyncCheckpointHandler):
 
     def save(self, directory: PathLike, *args: Any, **kwargs: Any) -> None:
         """Writes into `directory` and commits nothing: this is for use within another handler."""
-        for future in self._write_into(directory, args, kwargs, background=False):
+        if type(self).async_save is BuiltinHandler.async_save or not self._saves_through_async:
+            futures = self._write_into(directory, args, kwargs, background=False)
+        else:
+            futures = run_sync(self.async_save(directory, *args, **kwargs))
+        for future in jax.tree.leaves(futures):
             future.result()
 
     async def async_save(self, directory: PathLike, *args: Any, **kwargs: Any) -> list[Future]:

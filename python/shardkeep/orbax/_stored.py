@@ -44,6 +44,8 @@ class Kind(enum.Enum):
     TEXT = enum.auto()
     # None, or a container without children.
     EMPTY = enum.auto()
+    # What `sk.save` notes in place of a function. It reads as None.
+    UNSTORED = enum.auto()
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -63,6 +65,10 @@ class Leaf:
     def name(self) -> str:
         """What Orbax stores it under."""
         return ".".join(map(str, self.keys))
+
+    @property
+    def has_data(self) -> bool:
+        return self.kind not in (Kind.EMPTY, Kind.UNSTORED)
 
     @property
     def dtype(self) -> dtypes.DType:
@@ -142,8 +148,10 @@ class StoredTree:
             if kind is NodeKind.ARRAY:
                 shape, dtype, role = arrays[content]
                 self.leaves[keys] = Leaf(keys, _kind_of(role), content, None, shape, dtype, role)
-            elif kind not in pytrees.CONTAINERS:
-                self.leaves[keys] = _inline(keys, content if kind is NodeKind.VALUE else None)
+            elif kind is NodeKind.PLACEHOLDER:
+                self.leaves[keys] = Leaf(keys, Kind.UNSTORED)
+            elif kind is NodeKind.VALUE:
+                self.leaves[keys] = _inline(keys, content)
             elif content == 0:
                 self.leaves[keys] = Leaf(keys, Kind.EMPTY, value=_EMPTY.get(kind, list)())
             else:

@@ -27,15 +27,23 @@ class Transform:
 
     def __post_init__(self) -> None:
         has_one_origin = self.original_key is not None or self.value_fn is not None
-        if [has_one_origin, bool(self.use_fallback), self.multi_value_fn is not None].count(
-            True
-        ) > 1:
+        if has_one_origin + bool(self.use_fallback) + (self.multi_value_fn is not None) > 1:
             raise AssertionError("use_fallback and multi_value_fn each rule out all other fields")
 
 
 # A leaf's name in the old tree, and the transform that leads there, if one does.
 Origin = tuple[str, Transform]
 _AS_IT_IS = Transform()
+
+
+def by_name(tree: Any) -> dict[str, Any]:
+    """The leaves by the names that patterns are matched with, which must tell them apart."""
+    named: dict[str, Any] = {}
+    for keys, leaf in to_flat_dict(tree).items():
+        if (name := "/".join(keys)) in named:
+            raise MismatchError(f"transforms cannot tell apart the two leaves named {name!r}")
+        named[name] = leaf
+    return named
 
 
 def origins(
@@ -75,7 +83,7 @@ def apply_transformations(
     Raises:
         ValueError: A transform names a leaf that the old tree lacks.
     """
-    old, new = to_flat_dict(original_tree, "/"), to_flat_dict(new_tree, "/")
+    old, new = by_name(original_tree), by_name(new_tree)
     for name, (origin, rule) in origins(old, new, transformations, default_to_original).items():
         if rule.multi_value_fn is not None:
             new[name] = rule.multi_value_fn(name, original_tree)
