@@ -10,7 +10,6 @@ from shardkeep._records import (
     Entry,
     FolderState,
     Layout,
-    Piece,
     ProcessReport,
     ReadRequest,
     Reclaimed,
@@ -238,8 +237,10 @@ class Save:
     def own_regions(self, array: int, shard: int) -> list[tuple[list[int], list[int]]]:
         """The starts and shapes of a few regions with just those tiles that this process pushes."""
     def edges(self, array: int) -> list[list[int]]: ...
-    def push(self, pieces: Sequence[Piece], charged: bool) -> bool:
+    def push(self, pieces: Sequence[tuple[int, Sequence[int], object]], charged: bool) -> bool:
         """Lends the pieces to the save. False if the save has ended.
+
+        Each has the fields of a `Piece`, and its elements may also be a DLPack capsule.
 
         Nothing may write to them until `write` returns or, if they are charged, `wait_below(0)`.
         """

@@ -70,6 +70,19 @@ def fresh_shards(array: Any) -> list[Any] | None:
     return shards
 
 
+def dlpack_capsules(shards: list[Any]) -> list[Any] | None:
+    """A capsule for each single-device array once it is ready, or None if this JAX has no such way.
+
+    `np.asarray` takes a little longer, and six times as long for a dtype such as bfloat16.
+    """
+    try:
+        capsules = list(map(sys.modules["jaxlib._jax"].buffer_to_dlpack_managed_tensor, shards))
+    except (AttributeError, KeyError, TypeError, RuntimeError):
+        return None
+    # DLPack's versioned capsules have another name and another layout.
+    return capsules if capsules and '"dltensor"' in repr(capsules[0]) else None
+
+
 def put_shards(
     buffers: list[Any], devices: list[Any], shape: tuple[int, ...], dtype: Any, sharding: Any
 ) -> Any:

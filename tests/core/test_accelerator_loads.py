@@ -174,12 +174,13 @@ def test_the_public_ways_serve_a_jax_that_lacks_the_private_ones(path, platform,
     value = noise((64, 256), jnp.bfloat16)
     specs = [jax.P("y", "x"), jax.P(None, "y"), jax.P()]
     tree = [jax.device_put(value, jax.NamedSharding(mesh, spec)) for spec in specs]
-    assert _jax_private.fresh_shards(tree[0]) is not None
+    assert len(_jax_private.dlpack_capsules(_jax_private.fresh_shards(tree[0]))) == 8
     one = sharded(shape=(1,))
     assert _jax_private.put_shards([value], jax.devices()[:1], value.shape, value.dtype, one).size
     for has_private_ways in (True, False):
         if not has_private_ways:
             monkeypatch.delattr(type(tree[0]), "_rewrap_with_aval_and_sharding")
+            monkeypatch.delattr("jaxlib._jax.buffer_to_dlpack_managed_tensor")
             monkeypatch.setattr(_jax_private, "_abstract_value", lambda: None)
         with posing(platform):
             sk.save(path, tree, overwrite=True)

@@ -60,6 +60,17 @@ def test_any_shape_dtype_and_sharding_loads_onto_any_other(path, seed):
         assert_bits(got, value)
 
 
+@pytest.mark.parametrize("shape", [(16, 16, 32), (8, 0, 8), (8, 8, 0), (0, 8, 8)])
+def test_small_shards_are_cut_from_one_read_along_any_axes(path, shape):
+    rng = np.random.default_rng(0)
+    values = [noise(shape, dtype) for dtype in (np.uint8, jnp.bfloat16, np.float32) * 12]
+    sk.save(path, values)
+    like = [abstract(value, random_sharding(rng, shape)) for value in values]
+    for got, value in zip(sk.load(path, like), values, strict=True):
+        for shard in got.addressable_shards:
+            assert_bits(shard.data, value[shard.index])
+
+
 @pytest.mark.parametrize("compression", ["none", "float"])
 def test_every_dtype_keeps_its_bits(path, compression):
     values = {dtype.name: noise((64, 80), dtype) for dtype in DTYPES}

@@ -24,7 +24,12 @@ pub struct Region {
 impl Region {
     /// The box with these ranges. A range that runs backwards is empty.
     pub fn new(ranges: impl IntoIterator<Item = Range<usize>>) -> Self {
-        let (start, shape) = ranges.into_iter().map(|range| (range.start, range.len())).unzip();
+        // `unzip` would reserve room for each axis anew, and small tiles make many regions.
+        let (mut start, mut shape) = (Dims::new(), Dims::new());
+        for range in ranges {
+            start.push(range.start);
+            shape.push(range.len());
+        }
         Self { start, shape }
     }
 

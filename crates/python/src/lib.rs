@@ -2,6 +2,7 @@
 
 mod buffers;
 mod convert;
+mod dlpack;
 mod errors;
 mod folders;
 mod load;

@@ -1,4 +1,4 @@
-//! Lends the memory of NumPy arrays to the engine's threads, which must never free a Python object.
+//! Lends the memory of arrays to the engine's threads, which must never free a Python object.
 //!
 //! pyo3 would put an object that is dropped without the GIL into one list for the whole process. A
 //! child that is forked while a thread holds that list's lock then hangs in its first save. So each
@@ -11,12 +11,14 @@ use std::{mem, slice};
 
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
 use shardkeep::DType;
 use shardkeep::engine::array::View;
 use shardkeep::engine::store::sync::Mutex;
 use shardkeep::engine::{self, Bytes};
 
 use crate::buffers::region_of;
+use crate::dlpack;
 use crate::monitor::polling;
 
 /// A copy of so few bytes takes less memory than the objects that a loan of a JAX shard keeps alive.
@@ -24,8 +26,8 @@ const LARGEST_COPIED: usize = 2 << 10;
 
 /// The arrays that one operation has lent. It must be dropped after all that may still hold one.
 pub struct Loans {
-    returns: Sender<Py<PyUntypedArray>>,
-    returned: Mutex<Receiver<Py<PyUntypedArray>>>,
+    returns: Sender<Py<PyAny>>,
+    returned: Mutex<Receiver<Py<PyAny>>>,
 }
 
 impl Loans {
@@ -34,7 +36,7 @@ impl Loans {
         Self { returns, returned: Mutex::new(returned) }
     }
 
-    /// Lends `array`, in any memory order, for reading.
+    /// Lends a NumPy array or a DLPack capsule, in any memory order, for reading.
     ///
     /// # Safety
     ///
@@ -43,18 +45,21 @@ impl Loans {
     /// NumPy array only while the user's call blocks, and `save` tells users that their other
     /// threads must leave it alone. As a second defence the engine only copies and hashes these
     /// bytes, and takes the checksum of what it stores from its own copy.
-    pub unsafe fn lend(
+    pub unsafe fn lend<T>(
         &self,
-        array: Bound<'_, PyUntypedArray>,
+        array: Bound<'_, T>,
         start: &[usize],
         dtype: DType,
     ) -> PyResult<(View, Bytes)> {
-        let big_endian = array.dtype().is_native_byteorder() == Some(false);
-        let region = region_of(&array, start, dtype)?;
-        let view = View::strided(region, dtype, array.strides(), big_endian);
-        // SAFETY: the pointer is that of a live array object.
-        let first = unsafe { (*array.as_array_ptr()).fields.data };
-        let (address, len) = (first as usize - view.origin(), view.span());
+        let array = array.into_any();
+        let (view, first) = match array.cast::<PyCapsule>() {
+            Ok(capsule) => dlpack::locate(capsule, start, dtype)?,
+            Err(_) => locate(array.cast()?, start, dtype)?,
+        };
+        let (address, len) = (first - view.origin(), view.span());
+        if len == 0 {
+            return Ok((view, Arc::new([])));
+        }
         if len <= LARGEST_COPIED {
             // SAFETY: this is the span of the array's elements, and the array is alive.
             let copy = unsafe { slice::from_raw_parts(address as *const u8, len) }.to_vec();
@@ -83,12 +88,24 @@ impl Loans {
     }
 }
 
-/// The bytes of a NumPy array, kept alive.
+/// The view of an array whose first element is at `start`, and that element's address.
+fn locate(
+    array: &Bound<'_, PyUntypedArray>,
+    start: &[usize],
+    dtype: DType,
+) -> PyResult<(View, usize)> {
+    let big_endian = array.dtype().is_native_byteorder() == Some(false);
+    let view = View::strided(region_of(array, start, dtype)?, dtype, array.strides(), big_endian);
+    // SAFETY: the pointer is that of a live array object.
+    Ok((view, unsafe { (*array.as_array_ptr()).fields.data } as usize))
+}
+
+/// The bytes of an array, kept alive.
 struct Lent {
     address: usize,
     len: usize,
-    owner: Option<Py<PyUntypedArray>>,
-    returns: Sender<Py<PyUntypedArray>>,
+    owner: Option<Py<PyAny>>,
+    returns: Sender<Py<PyAny>>,
 }
 
 impl AsRef<[u8]> for Lent {

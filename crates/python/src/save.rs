@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use numpy::PyUntypedArray;
 use pyo3::prelude::*;
 use shardkeep::engine::format::native::{self, Notes, SaveId};
 use shardkeep::engine::format::{ArrayInfo, Hash};
@@ -32,7 +31,7 @@ record! {
 record! { struct SavedSharding { mesh: Vec<(String, usize)>, spec: Vec<Vec<String>> } }
 record! { struct Layout { grid: Vec<usize>, holders: Vec<u32>, sharding: Option<SavedSharding> } }
 record! {
-    struct Piece<'py> { array: usize, start: Vec<usize>, elements: Bound<'py, PyUntypedArray> }
+    struct Piece<'py> { array: usize, start: Vec<usize>, elements: Bound<'py, PyAny> }
 }
 record! { struct Transaction { id: String, marker: String } }
 

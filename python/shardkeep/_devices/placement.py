@@ -31,6 +31,16 @@ class Placement:
             holders.setdefault(number, []).append(device)
         return holders
 
+    @functools.cached_property
+    def positions(self) -> dict[int, int]:
+        """For each shard that this process has, the position in `local` of one of its copies."""
+        return {number: position for position, number in enumerate(self.local.values())}
+
+    @functools.cached_property
+    def has_all_shards(self) -> bool:
+        """Whether this process has every shard."""
+        return len(self.positions) == len(self.devices)
+
 
 @functools.lru_cache(maxsize=4096)
 def place(sharding: Any, shape: tuple[int, ...]) -> tuple[Placement, dict[int, Box]]:

@@ -44,7 +44,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 class Link:
-    """What XLA can do for a checkpoint. Only `elements` and `wait` block."""
+    """What XLA can do for a checkpoint. Only `elements`, `views` and `wait` block."""
 
     def shards(self, array: Any, placement: Placement) -> list[Shard]:
         """The array's buffers, in the order of `placement.local`.
@@ -73,6 +73,11 @@ class Link:
     def elements(self, shard: Shard) -> NDArray[Any]:
         """On a CPU, and in a GPU's host memory, this is a view of the shard's own buffer."""
         return np.asarray(shard)
+
+    def views(self, shards: list[Shard], dtype: dtypes.DType) -> Sequence[object]:
+        """For a save: a DLPack capsule or a NumPy view of each shard of a CPU device."""
+        capsules = _jax_private.dlpack_capsules(shards) if dtypes.fills_bytes(dtype) else None
+        return list(map(self.elements, shards)) if capsules is None else capsules
 
     def put(self, buffers: Sequence[NDArray[Any]], places: Sequence[Any]) -> list[Shard]:
         """Starts to copy each buffer to a device, to a sharding of one, or to the default, None."""

@@ -4,6 +4,8 @@ Small arrays go several to a wave. A large one goes a few whole shards at a time
 is too large for the host is built on its device from windows, which needs compilations.
 """
 
+import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -39,7 +41,8 @@ class WholeArrays(Wave):
             if not isinstance(origin, int):
                 for buffer in buffers:
                     buffer[...] = origin
-            elif isinstance(buffers, np.ndarray) and _are_all_rows(array):
+            elif _is_read_whole(array, buffers):
+                assert isinstance(buffers, np.ndarray)
                 whole = buffers.reshape(array.shape)
                 requests.append(ReadRequest(origin, (0,) * whole.ndim, name, whole))
             else:
@@ -50,6 +53,8 @@ class WholeArrays(Wave):
     def send(self) -> list[Any]:
         all_buffers, self._buffers = self._buffers, []
         for array, buffers in zip(self._arrays, all_buffers, strict=True):
+            if isinstance(array.origin, int) and _is_read_whole(array, buffers):
+                buffers = _cut_into_shards(array, buffers)
             array.assemble(buffers)
         # A wave that counts for nothing holds results on the host, which travel nowhere.
         return [array.result for array in self._arrays] if self.nbytes else []
@@ -154,10 +159,33 @@ def _runs_of_shards(array: Wanted, edges: Edges, budget: Budget) -> Iterator[dic
     yield run
 
 
-def _are_all_rows(array: Wanted) -> bool:
-    """Whether this process's shards, laid end to end, are the whole array."""
-    grid = array.placement.grid if array.placement else ()
-    return len(grid) == 1 and list(array.boxes) == list(range(grid[0]))
+def _is_read_whole(array: Wanted, buffers: Buffers) -> bool:
+    """Small shards that make up their array are faster to read as one region, and then to cut."""
+    placement = array.placement
+    return isinstance(buffers, np.ndarray) and placement is not None and placement.has_all_shards
+
+
+def _cut_into_shards(array: Wanted, buffers: Any) -> Buffers:
+    """Reorders `buffers`, which hold the array row by row, so that each holds one of its boxes."""
+    assert array.placement is not None
+    grid, numbers = array.placement.grid, list(array.boxes)
+    if len(grid) > 1 and buffers.size:
+        shape, axes = _tiled_form(array.shape, grid)
+        # With each run of bytes as one element, NumPy copies whole runs.
+        runs = buffers.reshape(-1).view(f"V{buffers.nbytes // math.prod(shape)}")
+        runs[...] = runs.reshape(shape).transpose(axes).flatten()
+    return buffers if numbers == sorted(numbers) else [buffers[number] for number in numbers]
+
+
+@functools.lru_cache(maxsize=4096)
+def _tiled_form(shape: tuple[int, ...], grid: tuple[int, ...]) -> tuple[list[int], list[int]]:
+    """Splits each cut axis into the shard and the index within it, and puts the shards' axes first.
+
+    The index on the last cut axis is left out: with all later axes, it is one run of bytes.
+    """
+    split = [n for length, cuts in zip(shape, grid, strict=False) for n in (cuts, length // cuts)]
+    split.pop()
+    return split, [*range(0, len(split), 2), *range(1, len(split), 2)]
 
 
 def allocate_shards(arrays: Sequence[Wanted]) -> list[Buffers]:

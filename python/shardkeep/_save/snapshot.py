@@ -1,6 +1,7 @@
 """Hands a tree's elements to a running save, in a form that the caller can no longer change."""
 
 import collections
+from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -80,13 +81,16 @@ def _feed_numpy(
 
 def _feed_views(save: _engine.Save, arrays: list[DeviceArray]) -> None:
     """A view of a CPU buffer is a snapshot: JAX neither changes nor frees a buffer that has one."""
-    link, pieces = transfer.link, list[Piece]()
+    # Plain tuples take a fifth of the time of `Piece`s.
+    link, pieces = transfer.link, list[tuple[int, Sequence[int], object]]()
     for array in arrays:
         number, boxes, placement = array.number, array.boxes, array.placement
-        shards = link.shards(array.array, placement)
-        copies = dict(zip(placement.local.values(), shards, strict=True))
-        needed = save.shards(number, list(copies)) if array.is_shared else copies
-        pieces += [Piece(number, boxes[n].start, link.elements(copies[n])) for n in needed]
+        shards, positions = link.shards(array.array, placement), placement.positions
+        needed = save.shards(number, list(positions)) if array.is_shared else positions
+        if len(needed) < len(shards):
+            shards = [shards[positions[n]] for n in needed]
+        views = zip(needed, link.views(shards, array.array.dtype), strict=True)
+        pieces += [(number, boxes[n].start, view) for n, view in views]
         if len(pieces) >= _PUSH_COUNT:
             if not save.push(pieces, charged=False):
                 return

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import re
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -37,6 +38,12 @@ def is_storable(dtype: object) -> bool:
 
 def is_float(dtype: DType) -> bool:
     return _IS_FLOAT.get(name_of(dtype), False)
+
+
+@functools.lru_cache(maxsize=256)
+def fills_bytes(dtype: DType) -> bool:
+    """Whether an element takes whole bytes in XLA too, which may pack narrower ones."""
+    return re.fullmatch(r"u?int[124]|float[46]_.*", name_of(dtype)) is None
 
 
 def carrier(dtype: DType) -> DType:

@@ -63,6 +63,11 @@ def is_jax_array(leaf: object) -> bool:
     return jax is not None and isinstance(leaf, jax.Array)
 
 
+def _is_jax_leaf(node: object) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and (type(node) is jax.ShapeDtypeStruct or isinstance(node, jax.Array))
+
+
 def is_array(leaf: object) -> bool:
     """Of NumPy or JAX, or abstract."""
     has_both = hasattr(leaf, "shape") and hasattr(leaf, "dtype")
@@ -80,7 +85,7 @@ def open_node(node: Any) -> Branch | None:
         return Branch(
             NodeKind.LIST if kind is list else NodeKind.TUPLE, range(len(node)), node, kind
         )
-    if kind in _NEVER_NODES or is_jax_array(node):
+    if kind in _NEVER_NODES or _is_jax_leaf(node):
         return None
     if kind is PerProcess:
         return Branch(NodeKind.PER_PROCESS, [0], [node.value], lambda new: PerProcess(new[0]))
@@ -122,7 +127,7 @@ def is_registered(node: object) -> bool:
 
 def is_ordinary(node: object) -> bool:
     """A quick test for the containers and leaves that most trees are made of."""
-    return type(node) in _ORDINARY or is_jax_array(node)
+    return type(node) in _ORDINARY or _is_jax_leaf(node)
 
 
 def _open_registered(node: Any) -> Branch | None:

@@ -177,7 +177,7 @@ impl<'t> BlockOutput<'t> {
     /// The targets that want some of `region`.
     fn outputs(&self, region: &Region) -> impl Iterator<Item = &'t Output<'t>> {
         let all = self.targets.by_array.get(&self.block.array).into_iter().flatten();
-        all.filter(|output| output.memory.region().intersect(region).is_some())
+        all.filter(|output| output.memory.region().overlaps(region))
     }
 
     /// Whether any target wants some of `region`. What none wants may be left unread.
