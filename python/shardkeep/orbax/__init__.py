@@ -5,6 +5,8 @@ It writes Orbax's own format, with checksums, and reads all that `shardkeep.load
 
 from shardkeep.orbax import (
     args,
+    checkpoint_manager,
+    checkpoint_managers,
     checkpoint_utils,
     checkpointers,
     experimental,
@@ -13,6 +15,7 @@ from shardkeep.orbax import (
     metadata,
     multihost,
     options,
+    path,
     pathways,
     test_utils,
     transform_utils,
@@ -36,6 +39,8 @@ from shardkeep.orbax._handlers import (
 )
 from shardkeep.orbax._install import install
 from shardkeep.orbax._leaf_args import PLACEHOLDER, ArrayRestoreArgs, RestoreArgs, SaveArgs
+from shardkeep.orbax._manager import AbstractCheckpointManager, CheckpointManager
+from shardkeep.orbax._manager_options import CheckpointManagerOptions
 from shardkeep.orbax._options import AsyncOptions
 from shardkeep.orbax._registry import (
     AsyncCheckpointHandler,
@@ -45,9 +50,11 @@ from shardkeep.orbax._registry import (
 )
 from shardkeep.orbax._transforms import Transform, apply_transformations, merge_trees
 from shardkeep.orbax._uncovered import uncovered
+from shardkeep.orbax.path import step
 
 __all__ = [
     "PLACEHOLDER",
+    "AbstractCheckpointManager",
     "ArrayCheckpointHandler",
     "ArrayRestoreArgs",
     "AsyncCheckpointHandler",
@@ -55,6 +62,8 @@ __all__ = [
     "AsyncOptions",
     "CheckpointHandler",
     "CheckpointHandlerRegistry",
+    "CheckpointManager",
+    "CheckpointManagerOptions",
     "Checkpointer",
     "CompositeCheckpointHandler",
     "CompositeOptions",
@@ -70,6 +79,8 @@ __all__ = [
     "Transform",
     "apply_transformations",
     "args",
+    "checkpoint_manager",
+    "checkpoint_managers",
     "checkpoint_utils",
     "checkpointers",
     "experimental",
@@ -80,7 +91,9 @@ __all__ = [
     "metadata",
     "multihost",
     "options",
+    "path",
     "pathways",
+    "step",
     "test_utils",
     "transform_utils",
     "tree",

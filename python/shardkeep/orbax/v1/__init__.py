@@ -2,7 +2,7 @@
 
 from shardkeep.orbax._leaf_args import PLACEHOLDER
 from shardkeep.orbax._uncovered import uncovered
-from shardkeep.orbax.v1 import arrays, errors, handlers, multihost, options
+from shardkeep.orbax.v1 import arrays, errors, handlers, multihost, options, path, training
 from shardkeep.orbax.v1._context import Context
 from shardkeep.orbax.v1._handler_registry import CheckpointableHandler, StatefulCheckpointable
 from shardkeep.orbax.v1._layout import is_orbax_checkpoint
@@ -49,6 +49,7 @@ __all__ = [
     "metadata",
     "multihost",
     "options",
+    "path",
     "pytree_metadata",
     "save",
     "save_async",
@@ -56,6 +57,7 @@ __all__ = [
     "save_checkpointables_async",
     "save_pytree",
     "save_pytree_async",
+    "training",
 ]
 
 __getattr__ = uncovered(__name__)

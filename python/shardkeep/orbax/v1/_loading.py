@@ -98,7 +98,7 @@ def load_checkpointables_async(
 
 
 def check_abstract_state(abstract_state: Any) -> None:
-    check_target(_unwrapped(abstract_state), TypeError)
+    check_target(unwrapped(abstract_state), TypeError)
 
 
 def _together(path: PathLike) -> contextlib.AbstractContextManager[None]:
@@ -106,14 +106,14 @@ def _together(path: PathLike) -> contextlib.AbstractContextManager[None]:
     return _restoring.together(path, active_processes(context), context.asynchronous.timeout_secs)
 
 
-def _unwrapped(target: Any) -> Any:
+def unwrapped(target: Any) -> Any:
     return target.metadata if isinstance(target, CheckpointMetadata) else target
 
 
 def _plan_load(path: PathLike, abstract_state: Any, wanted: str | None) -> Callable[[], Any]:
     check_tree_name(wanted)
     check_abstract_state(abstract_state)
-    context, target = context_for_load(), _unwrapped(abstract_state)
+    context, target = context_for_load(), unwrapped(abstract_state)
     found = find(path, context)
     if found.format == "safetensors":
         return functools.partial(_load_tensors, found, target, context)
@@ -122,7 +122,7 @@ def _plan_load(path: PathLike, abstract_state: Any, wanted: str | None) -> Calla
 
 
 def _plan_named_load(path: PathLike, abstract: Any) -> Callable[[], dict[str, Any]]:
-    targets = _unwrapped(abstract)
+    targets = unwrapped(abstract)
     if targets is not None and not isinstance(targets, dict):
         raise ValueError(f"`abstract_checkpointables` must be a dict, not {type(targets).__name__}")
     check_names(targets or ())

@@ -1,0 +1,32 @@
+"""The policies that say which steps stay."""
+
+from shardkeep.orbax._steps.preservation import (
+    AnyPreservationPolicy,
+    BestN,
+    CustomSteps,
+    EveryNSeconds,
+    EveryNSteps,
+    EveryNStepsClosest,
+    LatestDuration,
+    LatestN,
+    PreservationContext,
+    PreservationPolicy,
+    PreserveAll,
+)
+from shardkeep.orbax._uncovered import uncovered
+
+__all__ = [
+    "AnyPreservationPolicy",
+    "BestN",
+    "CustomSteps",
+    "EveryNSeconds",
+    "EveryNSteps",
+    "EveryNStepsClosest",
+    "LatestDuration",
+    "LatestN",
+    "PreservationContext",
+    "PreservationPolicy",
+    "PreserveAll",
+]
+
+__getattr__ = uncovered(__name__)

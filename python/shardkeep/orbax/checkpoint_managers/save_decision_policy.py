@@ -1,0 +1,26 @@
+"""The policies that say which steps are saved."""
+
+from shardkeep.orbax._steps.decisions import (
+    AnySavePolicy,
+    ContinuousCheckpointingPolicy,
+    DecisionContext,
+    FixedIntervalPolicy,
+    InitialSavePolicy,
+    PreemptionCheckpointingPolicy,
+    SaveDecisionPolicy,
+    SpecificStepsPolicy,
+)
+from shardkeep.orbax._uncovered import uncovered
+
+__all__ = [
+    "AnySavePolicy",
+    "ContinuousCheckpointingPolicy",
+    "DecisionContext",
+    "FixedIntervalPolicy",
+    "InitialSavePolicy",
+    "PreemptionCheckpointingPolicy",
+    "SaveDecisionPolicy",
+    "SpecificStepsPolicy",
+]
+
+__getattr__ = uncovered(__name__)
