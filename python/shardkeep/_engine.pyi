@@ -1,3 +1,4 @@
+import pathlib
 from collections.abc import Sequence
 from typing import Any, final
 
@@ -10,12 +11,15 @@ from shardkeep._records import (
     Entry,
     FolderState,
     Layout,
+    OrbaxItem,
+    OrbaxLeaf,
     ProcessReport,
     ReadRequest,
     Reclaimed,
     Sizes,
     Standing,
     StepEntry,
+    StepFields,
     StepNotes,
     StepState,
     StepSummary,
@@ -213,25 +217,9 @@ class Source:
         """Fills the memory of each request. None may overlap another."""
     def verify(self, monitor: Monitor) -> None: ...
 
-@final
-class Save:
-    def __new__(
-        cls,
-        path: str,
-        *,
-        tree: Sequence[Entry],
-        arrays: Sequence[ArraySpec],
-        layouts: Sequence[Layout],
-        metadata: Sequence[Entry],
-        metrics: dict[str, Any],
-        process: int,
-        processes: int,
-        monitor: Monitor,
-    ) -> Save: ...
-    def outline(self) -> list[tuple[str, str]]:
-        """The name (up to a tab) and description of each node that processes must agree on."""
-    def fingerprint(self) -> str:
-        """A hash of the outline."""
+class Feed:
+    """The end of a save at which the caller's thread hands over arrays."""
+
     def shards(self, array: int, held: Sequence[int]) -> list[int]:
         """Those of the held shards that this process must push."""
     def own_regions(self, array: int, shard: int) -> list[tuple[list[int], list[int]]]:
@@ -249,6 +237,26 @@ class Save:
     def held_bytes(self) -> int:
         """The bytes of the charged pieces still in use."""
     def end_feed(self) -> None: ...
+
+@final
+class Save(Feed):
+    def __new__(
+        cls,
+        path: str,
+        *,
+        tree: Sequence[Entry],
+        arrays: Sequence[ArraySpec],
+        layouts: Sequence[Layout],
+        metadata: Sequence[Entry],
+        metrics: dict[str, Any],
+        process: int,
+        processes: int,
+        monitor: Monitor,
+    ) -> Save: ...
+    def outline(self) -> list[tuple[str, str]]:
+        """The name (up to a tab) and description of each node that processes must agree on."""
+    def fingerprint(self) -> str:
+        """A hash of the outline."""
     def begin(self, overwrite: bool, beside: bool) -> Transaction:
         """On the primary: puts the save's marker in the folder, if need be `beside` other files."""
     def sees(self, transaction: Transaction) -> bool: ...
@@ -270,6 +278,47 @@ class Save:
         """As `abort`. Returns whether a tombstone may be left for what others still write."""
     def finish_abort(self) -> None:
         """Removes that tombstone, once the other processes have left."""
+
+@final
+class OrbaxSave(Feed):
+    """As `Save`, in Orbax's format. Unless it `commits`, it writes in another save's folder."""
+
+    def __new__(
+        cls,
+        path: str,
+        *,
+        items: Sequence[OrbaxItem],
+        arrays: Sequence[ArraySpec],
+        leaves: Sequence[OrbaxLeaf],
+        layouts: Sequence[Layout],
+        notes: StepFields,
+        commits: bool,
+        process: int,
+        processes: int,
+        monitor: Monitor,
+    ) -> OrbaxSave: ...
+    def outline(self) -> list[tuple[str, str]]: ...
+    def fingerprint(self) -> str: ...
+    def begin(self, force: bool) -> Transaction: ...
+    def sees(self, transaction: Transaction) -> bool: ...
+    def local_folder(self, item: str) -> pathlib.Path | None:
+        """Once the save has begun: where an item is written. None in a bucket."""
+    def write(self, memory_limit: int | None) -> ProcessReport: ...
+    def make_way(self) -> None:
+        """On the primary, before any `upload`: ends a checkpoint in a bucket that this replaces."""
+    def upload(self, item: str, source: pathlib.Path) -> int:
+        """Copies all files under a local folder into an item, and returns their bytes."""
+    def commit(self, reports: Sequence[bytes]) -> Sizes: ...
+    def stop(self) -> None:
+        """After a failure: lets go of all pieces."""
+    def abort(self) -> None:
+        """Then, on the primary and in the last process to stop: removes what was written."""
+
+def clean_orbax_run(run: str) -> list[str]:
+    """Clears up after dead saves in Orbax's format into `run`, and returns what they had left."""
+
+def put_files(folder: str, files: Sequence[tuple[str, bytes]]) -> None:
+    """Creates a folder, and gives each file these contents, durably and all at once."""
 
 def zarr_document(
     version: int, shape: Sequence[int], chunks: Sequence[int], dtype: str, compressed: bool

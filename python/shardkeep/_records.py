@@ -133,6 +133,46 @@ class Sizes(NamedTuple):
     root_bytes: int = 0
 
 
+class OrbaxLeaf(NamedTuple):
+    """How a save in Orbax's format stores one array."""
+
+    # What Orbax restores it as, if not as a NumPy array.
+    is_jax: bool
+    is_number: bool
+    # As the file `_sharding` spells it.
+    sharding: str | None
+    # Another dtype than its own, a bound on its chunks, and the axes to cut first.
+    dtype: str | None = None
+    chunk_bytes: int | None = None
+    first_axes: Sequence[int] = ()
+
+
+class OrbaxTree(NamedTuple):
+    """A pytree in such a save. Its arrays are positions in the specs of the whole save."""
+
+    entries: Sequence[Entry]
+    compressed: bool
+    # The user's own, as JSON.
+    metadata: str
+
+
+class OrbaxItem(NamedTuple):
+    """One folder of such a save. The checkpoint's own has an empty name."""
+
+    name: str
+    tree: OrbaxTree | None
+    files: Sequence[tuple[str, bytes]]
+    has_handler: bool
+
+
+class StepFields(NamedTuple):
+    """What Orbax's `_CHECKPOINT_METADATA` says besides its times. Each field is JSON."""
+
+    handlers: str
+    metadata: str
+    metrics: str
+
+
 class ReadRequest(NamedTuple):
     """A region of a stored array to read. It has the shape of `memory`."""
 

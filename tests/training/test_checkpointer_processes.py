@@ -10,8 +10,8 @@ import pytest
 import shardkeep as sk
 from shardkeep._distributed import heartbeat
 from shardkeep._load import opening
-from shardkeep._save import api as save_api
 from shardkeep._save import handshake, snapshot
+from shardkeep._save import job as save_job
 from shardkeep._training import sigterm
 from tests.support.jobs import Job, coordinator_keys, spread
 from tests.support.oracle import assert_bits, flip, noise
@@ -193,7 +193,7 @@ def test_files_that_a_peer_writes_after_an_aborted_first_save_block_no_restart(p
             raise RuntimeError("out of memory")
 
         real_begin, handshake.begin = handshake.begin, begin
-        save_api._SECONDS_TO_LEAVE = 1
+        save_job._SECONDS_TO_LEAVE = 1
         sk.save(path / "0", state(0))
 
     with Job(2) as job:

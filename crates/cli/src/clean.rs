@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use serde_json::json;
 use shardkeep::engine::format::native::{FileName, ROOT};
+use shardkeep::engine::format::orbax::TEMPORARY;
 use shardkeep::engine::format::printable;
 use shardkeep::engine::{Location, clean};
 use shardkeep::{Error, Result};
@@ -72,7 +73,8 @@ fn folders(top: &Location) -> Result<Vec<Location>> {
     if names.iter().any(|name| name == ROOT) {
         names.clear();
     }
-    names.retain(|name| FileName::parse(name).is_none());
+    // A temporary folder of a save in Orbax's format goes as a whole, when `top` is cleaned.
+    names.retain(|name| FileName::parse(name).is_none() && !name.contains(TEMPORARY));
     names.sort();
     let is_folder = |child: &Location| {
         child.local().is_none_or(|path| path.symlink_metadata().is_ok_and(|entry| entry.is_dir()))

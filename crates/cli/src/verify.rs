@@ -53,7 +53,9 @@ fn check(session: &Session, opened: Result<Source>) -> Result<Finding> {
     let contents = source.contents();
     let (format, unchecked) = (contents.format.name(), &contents.unchecked);
     let nbytes = contents.arrays.iter().map(|array| array.nbytes() as u64).sum();
-    let mut lines = vec![format!("{}: no damage found in {}", source.place(), text::size(nbytes))];
+    let (place, size) = (source.place(), text::size(nbytes));
+    let checked = if unchecked.is_none() { ", and all checksums match" } else { "" };
+    let mut lines = vec![format!("{place}: no damage found in {size}{checked}")];
     lines.extend(unchecked.iter().map(|gap| format!("Note: {gap}")));
     let json = json!({"ok": true, "format": format, "nbytes": nbytes, "unchecked": unchecked});
     Ok(Finding { code: exit::YES, json, lines })

@@ -4,6 +4,7 @@ mod buffers;
 mod convert;
 mod dlpack;
 mod errors;
+mod feed;
 mod folders;
 mod load;
 mod loans;
@@ -11,6 +12,7 @@ mod location;
 mod logging;
 mod memory;
 mod monitor;
+mod orbax_save;
 mod orbax_steps;
 mod records;
 mod save;
@@ -27,6 +29,8 @@ mod _engine {
     #[pymodule_export]
     use crate::convert::{ListedLeaf, command, convert, implied_format, list_leaves};
     #[pymodule_export]
+    use crate::feed::Feed;
+    #[pymodule_export]
     use crate::folders::{read_file, reclaim};
     #[pymodule_export]
     use crate::load::{Reads, Source, check_patterns, respell_mapping};
@@ -34,6 +38,8 @@ mod _engine {
     use crate::location::resolve;
     #[pymodule_export]
     use crate::monitor::Monitor;
+    #[pymodule_export]
+    use crate::orbax_save::{OrbaxSave, clean_orbax_run, put_files};
     #[pymodule_export]
     use crate::orbax_steps::{
         copy_folder, delete_folder, folder_names, folder_states, move_folder, read_step_notes,

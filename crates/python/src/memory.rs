@@ -11,9 +11,9 @@ use shardkeep::{DType, Error, Region};
 
 use crate::buffers::DTypeName;
 use crate::errors::{misuse, raise};
+use crate::feed::Piece;
 use crate::loans::Loans;
 use crate::records::record;
-use crate::save::Piece;
 use crate::trees::{Entry, to_role, to_tree};
 
 record! { struct StoredArray<'py> { shape: Vec<usize>, dtype: DTypeName, role: Bound<'py, PyAny> } }

@@ -1,21 +1,18 @@
 //! One process's part in a save. The caller's thread feeds it while another takes it through its steps.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use pyo3::prelude::*;
+use shardkeep::Compression;
 use shardkeep::engine::format::native::{self, Notes, SaveId};
 use shardkeep::engine::format::{ArrayInfo, Hash};
-use shardkeep::engine::store::sync::Mutex;
-use shardkeep::engine::{self, Budget, Feed, Plan, SaveSession, TransactionName, WriteOptions};
-use shardkeep::{Compression, DType};
+use shardkeep::engine::{self, Budget, Plan, SaveSession, TransactionName, WriteOptions};
 
 use crate::buffers::DTypeName;
 use crate::errors::{misuse, raise};
-use crate::loans::Loans;
+use crate::feed::Feed;
 use crate::location::Location;
-use crate::logging;
-use crate::monitor::{Monitor, POLL};
+use crate::monitor::Monitor;
 use crate::records::{class, record};
 use crate::trees::{Entry, to_role, to_tree, to_value};
 
@@ -30,13 +27,10 @@ record! {
 }
 record! { struct SavedSharding { mesh: Vec<(String, usize)>, spec: Vec<Vec<String>> } }
 record! { struct Layout { grid: Vec<usize>, holders: Vec<u32>, sharding: Option<SavedSharding> } }
-record! {
-    struct Piece<'py> { array: usize, start: Vec<usize>, elements: Bound<'py, PyAny> }
-}
 record! { struct Transaction { id: String, marker: String } }
 
 impl ArraySpec<'_> {
-    fn into_engine(self) -> PyResult<engine::ArraySpec> {
+    pub fn into_engine(self) -> PyResult<engine::ArraySpec> {
         let Self { shape, dtype, role, layout, compare } = self;
         let info = ArrayInfo { shape: shape.into(), dtype: dtype.0, role: to_role(&role)? };
         Ok(engine::ArraySpec { info, layout, compare })
@@ -44,7 +38,7 @@ impl ArraySpec<'_> {
 }
 
 impl Layout {
-    fn into_engine(self) -> native::Layout {
+    pub fn into_engine(self) -> native::Layout {
         let sharding =
             self.sharding.map(|SavedSharding { mesh, spec }| native::SavedSharding { mesh, spec });
         native::Layout { grid: self.grid.into(), holders: self.holders, sharding }
@@ -58,14 +52,9 @@ impl Transaction {
     }
 }
 
-#[pyclass(frozen, weakref, module = "shardkeep._engine")]
+#[pyclass(frozen, extends = Feed, module = "shardkeep._engine")]
 pub struct Save {
     session: SaveSession,
-    dtypes: Vec<DType>,
-    monitor: Arc<engine::Monitor>,
-    feed: Mutex<Option<Arc<Feed>>>,
-    held_bytes: Arc<engine::HeldBytes>,
-    loans: Loans,
 }
 
 #[pymethods]
@@ -83,7 +72,7 @@ impl Save {
         process: u32,
         processes: u32,
         monitor: &Monitor,
-    ) -> PyResult<Self> {
+    ) -> PyResult<PyClassInitializer<Self>> {
         let specs = arrays.into_iter().map(ArraySpec::into_engine).collect::<PyResult<Vec<_>>>()?;
         let layouts: Vec<_> = layouts.into_iter().map(Layout::into_engine).collect();
         let plan =
@@ -96,14 +85,9 @@ impl Save {
             ..Notes::default()
         };
         let (session, feed) = SaveSession::new(store, plan, notes);
-        Ok(Self {
-            session,
-            dtypes: specs.iter().map(|spec| spec.info.dtype).collect(),
-            monitor: Arc::clone(&monitor.0),
-            held_bytes: feed.held_bytes(),
-            feed: Mutex::new(Some(Arc::new(feed))),
-            loans: Loans::new(),
-        })
+        let dtypes = specs.iter().map(|spec| spec.info.dtype).collect();
+        let feed = Feed::new(session.plan(), dtypes, feed, monitor);
+        Ok(PyClassInitializer::from(feed).add_subclass(Self { session }))
     }
 
     fn outline(&self, py: Python<'_>) -> Vec<(String, String)> {
@@ -111,138 +95,88 @@ impl Save {
     }
 
     fn fingerprint(&self, py: Python<'_>) -> String {
-        py.detach(|| {
-            Hash::of(format!("{:?}", self.session.plan().outline()).as_bytes()).to_string()
-        })
-    }
-
-    fn shards(&self, array: usize, held: Vec<usize>) -> Vec<usize> {
-        self.session.plan().shards(array, held)
-    }
-
-    fn own_regions(&self, array: usize, shard: usize) -> Vec<(Vec<usize>, Vec<usize>)> {
-        let regions = self.session.plan().own_regions(array, shard);
-        regions.iter().map(|region| (region.start().to_vec(), region.shape().to_vec())).collect()
-    }
-
-    fn edges(&self, array: usize) -> Vec<Vec<usize>> {
-        self.session.plan().edges(array)
-    }
-
-    #[allow(unsafe_code)]
-    fn push(&self, py: Python<'_>, pieces: Vec<Piece<'_>>, charged: bool) -> PyResult<bool> {
-        let lend = |Piece { array, start, elements }| {
-            // SAFETY: `push` has the same contract as `lend`, which `_engine.pyi` states.
-            let (view, bytes) = unsafe { self.loans.lend(elements, &start, self.dtypes[array])? };
-            let charge = if charged { view.region().len() * view.dtype().size() } else { 0 };
-            Ok(engine::Piece { spec: array, view, bytes, charge })
-        };
-        let feed = self.feed()?;
-        let pieces = pieces.into_iter().map(lend).collect::<PyResult<Vec<_>>>()?;
-        self.detached(py, || feed.push(pieces))
-    }
-
-    fn wait_below(&self, py: Python<'_>, limit: usize) -> PyResult<()> {
-        let feed = self.feed()?;
-        while !self.detached(py, || Ok(feed.wait_below(limit, POLL)))? {
-            py.check_signals()?;
-        }
-        Ok(())
-    }
-
-    fn held_bytes(&self, py: Python<'_>) -> usize {
-        let held = self.held_bytes.get();
-        self.loans.collect(py);
-        held
-    }
-
-    fn end_feed(&self) {
-        self.feed.lock().take();
+        py.detach(|| fingerprint(&self.session.plan().outline()))
     }
 
     fn begin<'py>(
-        &self,
-        py: Python<'py>,
+        this: &Bound<'py, Self>,
         overwrite: bool,
         beside: bool,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let TransactionName { id, marker } = self.detached(py, || match beside && !overwrite {
-            true => self.session.begin_beside(),
-            false => self.session.begin(overwrite),
+        let (py, feed, session) = Self::parts(this);
+        let TransactionName { id, marker } = feed.detached(py, || match beside && !overwrite {
+            true => session.begin_beside(),
+            false => session.begin(overwrite),
         })?;
         class(py, "Transaction")?.call1((id.to_string(), marker))
     }
 
-    fn sees(&self, py: Python<'_>, transaction: Transaction) -> PyResult<bool> {
+    fn sees(this: &Bound<'_, Self>, transaction: Transaction) -> PyResult<bool> {
+        let (py, feed, session) = Self::parts(this);
         let transaction = transaction.into_engine()?;
-        self.detached(py, || self.session.sees(&transaction))
+        feed.detached(py, || session.sees(&transaction))
     }
 
     #[pyo3(signature = (transaction, *, compression, base, base_is_optional, memory_limit))]
     fn write<'py>(
-        &self,
-        py: Python<'py>,
+        this: &Bound<'py, Self>,
         transaction: Transaction,
         compression: &str,
         base: Option<Location>,
         base_is_optional: bool,
         memory_limit: Option<usize>,
     ) -> PyResult<Bound<'py, PyAny>> {
+        let (py, feed, session) = Self::parts(this);
         let transaction = transaction.into_engine()?;
-        let report = self.loans.collecting(py, &self.monitor, || {
+        let report = feed.loans.collecting(py, &feed.monitor, || {
             let options = WriteOptions {
                 compression: Compression::from_name(compression),
                 base: base.map(|base| base.0.store()).transpose()?,
                 base_is_optional,
                 budget: Budget::new(memory_limit)?,
-                monitor: &self.monitor,
+                monitor: &feed.monitor,
             };
-            let report = self.session.write(&transaction, &options)?;
+            let report = session.write(&transaction, &options)?;
             Ok((report.encode()?, report.written))
         })?;
         class(py, "ProcessReport")?.call1(report)
     }
 
-    fn commit<'py>(&self, py: Python<'py>, reports: Vec<Vec<u8>>) -> PyResult<Bound<'py, PyAny>> {
-        let sizes = self.detached(py, || {
+    fn commit<'py>(this: &Bound<'py, Self>, reports: Vec<Vec<u8>>) -> PyResult<Bound<'py, PyAny>> {
+        let (py, feed, session) = Self::parts(this);
+        let sizes = feed.detached(py, || {
             let reports = reports.iter().map(|report| engine::ProcessReport::decode(report));
-            self.session.commit(&reports.collect::<Result<Vec<_>, _>>()?, &self.monitor)
+            session.commit(&reports.collect::<Result<Vec<_>, _>>()?, &feed.monitor)
         })?;
         class(py, "Sizes")?.call1((sizes.nbytes, sizes.stored_bytes, sizes.root_bytes))
     }
 
-    fn abort(&self, py: Python<'_>) {
-        py.detach(|| self.session.abort());
-        self.loans.collect(py);
+    fn abort(this: &Bound<'_, Self>) {
+        let (py, feed, session) = Self::parts(this);
+        py.detach(|| session.abort());
+        feed.loans.collect(py);
     }
 
-    fn abort_during_writes(&self, py: Python<'_>) -> bool {
-        let has_tombstone = py.detach(|| self.session.abort_during_writes());
-        self.loans.collect(py);
+    fn abort_during_writes(this: &Bound<'_, Self>) -> bool {
+        let (py, feed, session) = Self::parts(this);
+        let has_tombstone = py.detach(|| session.abort_during_writes());
+        feed.loans.collect(py);
         has_tombstone
     }
 
-    fn finish_abort(&self, py: Python<'_>) {
-        py.detach(|| self.session.finish_abort());
+    fn finish_abort(this: &Bound<'_, Self>) {
+        let (py, _, session) = Self::parts(this);
+        py.detach(|| session.finish_abort());
     }
 }
 
 impl Save {
-    /// Runs `work` without the GIL, and then frees the arrays that the save is done with.
-    /// Cancelling the save ends its waits for an object store.
-    fn detached<T: Send>(
-        &self,
-        py: Python<'_>,
-        work: impl FnOnce() -> shardkeep::Result<T> + Send,
-    ) -> PyResult<T> {
-        logging::forward(py)?;
-        let result = py.detach(|| self.monitor.watching(work));
-        self.loans.collect(py);
-        logging::forward(py)?;
-        result.map_err(raise)
+    fn parts<'a, 'py>(this: &'a Bound<'py, Self>) -> (Python<'py>, &'a Feed, &'a SaveSession) {
+        (this.py(), this.as_super().get(), &this.get().session)
     }
+}
 
-    fn feed(&self) -> PyResult<Arc<Feed>> {
-        self.feed.lock().clone().ok_or_else(|| misuse("the feed has ended"))
-    }
+/// Equal in processes whose outlines are.
+pub fn fingerprint(outline: &[(String, String)]) -> String {
+    Hash::of(format!("{outline:?}").as_bytes()).to_string()
 }

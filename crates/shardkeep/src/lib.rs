@@ -53,6 +53,10 @@ pub mod engine {
         TransactionName, WriteOptions, assemble,
     };
     pub use crate::formats::ocdbt::keys::Keys;
+    pub use crate::formats::orbax::write::{
+        LeafKind, OrbaxArrays, OrbaxItem, OrbaxLeaf, OrbaxSession, OrbaxTree, Placement,
+        clean_orbax_run, put_files,
+    };
     pub use crate::formats::zarr::write::{Export, ZarrArray, ZarrPiece, ZarrPlace};
     pub use crate::ops::clean::{Cleaning, clean};
     pub use crate::ops::convert::convert_to;

@@ -4,6 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::SystemTime;
 
 use shardkeep_array::Buffer;
@@ -37,6 +38,7 @@ type Policy = dyn Fn(usize, &Operation) -> Outcome + Send + Sync;
 struct Injector {
     policy: Box<Policy>,
     log: Mutex<Vec<Operation>>,
+    poses_as_bucket: AtomicBool,
 }
 
 impl Injector {
@@ -79,8 +81,18 @@ impl FaultyStore {
         inner: impl Store + 'static,
         policy: impl Fn(usize, &Operation) -> Outcome + Send + Sync + 'static,
     ) -> Self {
-        let injector = Arc::new(Injector { policy: Box::new(policy), log: Mutex::default() });
+        let injector = Arc::new(Injector {
+            policy: Box::new(policy),
+            log: Mutex::default(),
+            poses_as_bucket: AtomicBool::new(false),
+        });
         Self { inner: Arc::new(inner), injector }
+    }
+
+    /// Makes it claim the latency of an object store, by which Orbax's format tells how to commit.
+    pub fn posing_as_bucket(self) -> Self {
+        self.injector.poses_as_bucket.store(true, Relaxed);
+        self
     }
 
     /// The operations so far, in the order in which they began.
@@ -103,7 +115,9 @@ impl ReadStore for FaultyStore {
     }
 
     fn capabilities(&self) -> Capabilities {
-        self.inner.capabilities()
+        let mut capabilities = self.inner.capabilities();
+        capabilities.has_high_latency |= self.injector.poses_as_bucket.load(Relaxed);
+        capabilities
     }
 
     fn read_child(&self, name: &str) -> Arc<dyn ReadStore> {
@@ -200,6 +214,18 @@ impl Store for FaultyStore {
 
     fn swap(&self, name: &str, expected: Option<&[u8]>, bytes: &[u8]) -> io::Result<bool> {
         self.injector.run("swap", name, || self.inner.swap(name, expected, bytes))
+    }
+
+    fn rename_folder(&self, from: &str, to: &str, exchange: bool) -> io::Result<()> {
+        self.injector.run("rename_folder", to, || self.inner.rename_folder(from, to, exchange))
+    }
+
+    fn remove_tree(&self, name: &str) -> io::Result<()> {
+        self.injector.run("remove_tree", name, || self.inner.remove_tree(name))
+    }
+
+    fn sync_tree(&self) -> io::Result<()> {
+        self.injector.run("sync_tree", "", || self.inner.sync_tree())
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {

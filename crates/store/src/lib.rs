@@ -163,6 +163,24 @@ pub trait Store: ReadStore {
     /// not exist. Returns whether it did.
     fn swap(&self, name: &str, expected: Option<&[u8]>, bytes: &[u8]) -> io::Result<bool>;
 
+    /// Gives a folder in this one the name `to`, all at once. Without `exchange`, that fails with
+    /// `AlreadyExists` if `to` exists. With it the two swap names, or it fails with `Unsupported`.
+    ///
+    /// Only a file system has this call and the next. Orbax's format commits with them there.
+    fn rename_folder(&self, _from: &str, _to: &str, _exchange: bool) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// Removes a folder in this one with all that it holds, and follows no link.
+    fn remove_tree(&self, _name: &str) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// Makes all files and folders under this one durable, whoever wrote them.
+    fn sync_tree(&self) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Removes a file. One that is already gone is no error.
     fn remove(&self, name: &str) -> io::Result<()>;
 

@@ -13,15 +13,12 @@ from shardkeep._arguments import Path
 from shardkeep._display import activity, progress_bar
 from shardkeep._distributed.group import ProcessGroup, checked_ranks
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import MismatchError, is_absent
+from shardkeep._errors import MismatchError
 from shardkeep._records import Sizes
 from shardkeep._save import handshake, pending, snapshot
 from shardkeep._save.contents import Contents
 from shardkeep._save.job import Job
 from shardkeep._tree.leaves import metadata_entries, metric_values
-
-# How long the primary of a failed save waits for the others to stop writing.
-_SECONDS_TO_LEAVE = 5.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -279,19 +276,21 @@ class SaveJob(Job[SaveReport]):
         if len(operation.ranks) == 1:
             self._save.abort()
             return
-        # Until all have left, one may yet write files, and the tombstone must stay. The primary
-        # waits a little for that. If a process is stuck for longer, it is left to that one.
-        is_stuck = operation.failure is not None and is_absent(operation.failure)
-        seconds = _SECONDS_TO_LEAVE if operation.is_primary and not is_stuck else 0
-        if self._save.abort_during_writes() and operation.wait_until_alone(seconds):
+        # Until all have left, one may yet write files, and the tombstone must stay.
+        if self._save.abort_during_writes() and self.others_have_stopped():
             self._save.finish_abort()
 
     def _write_and_commit(self) -> SaveReport:
         save, operation, options = self._save, self.operation, self._options
         assert save is not None
         started = time.perf_counter()
+        overwrite = bool(options.overwrite)
         transaction = handshake.begin(
-            operation, save, self._location, bool(options.overwrite), options.beside
+            operation,
+            save,
+            self._location,
+            overwrite,
+            lambda: save.begin(overwrite, options.beside),
         )
         begun = time.perf_counter()
         operation.phase = "write"

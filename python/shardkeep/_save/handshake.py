@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 
 from shardkeep import _engine
 from shardkeep._distributed.compare import differences, first_differing
@@ -15,12 +16,16 @@ _VISIBILITY_SECONDS = 2.0
 
 
 def begin(
-    operation: Operation, save: _engine.Save, location: str, overwrite: bool, beside: bool
+    operation: Operation,
+    save: _engine.Save | _engine.OrbaxSave,
+    location: str,
+    overwrite: bool,
+    start: Callable[[], Transaction],
 ) -> Transaction:
-    """Starts the transaction on the primary, and returns it on every process."""
+    """Calls `start` on the primary, and returns its transaction on every process."""
     group = operation.group
     if group.size == 1:
-        return save.begin(overwrite, beside)
+        return start()
 
     def admit(claims: list[bytes]) -> bytes:
         paths, flags, trees = zip(*map(json.loads, claims), strict=True)
@@ -31,15 +36,14 @@ def begin(
                     f" and process {group.ranks[other]} has {values[other]!r}"
                 )
         other = first_differing(trees)
-        return json.dumps(
-            {"differs": other} if other else {"begun": save.begin(overwrite, beside)}
-        ).encode()
+        return json.dumps({"differs": other} if other else {"begun": start()}).encode()
 
     claim = json.dumps([location, overwrite, save.fingerprint()]).encode()
     verdict = json.loads(operation.decide("begin", claim, admit))
     if other := verdict.get("differs"):
         outline = json.dumps(save.outline()).encode() if group.position in (0, other) else b""
-        operation.decide("begin", outline, lambda outlines: _differ(group, outlines, other))
+        is_native = isinstance(save, _engine.Save)
+        operation.decide("begin", outline, lambda both: _differ(group, both, other, is_native))
     transaction = Transaction._make(verdict["begun"])
     deadline = time.monotonic() + _VISIBILITY_SECONDS
     while not operation.is_primary and not save.sees(transaction):
@@ -56,7 +60,8 @@ def begin(
     return transaction
 
 
-def _differ(group: ProcessGroup, outlines: list[bytes], other: int) -> bytes:
+def _differ(group: ProcessGroup, outlines: list[bytes], other: int, has_per_process: bool) -> bytes:
     lines = differences({group.ranks[i]: dict(json.loads(outlines[i])) for i in (0, other)})
-    advice = "Wrap a value in shardkeep.PerProcess if each process has its own."
-    raise MismatchError("\n  ".join(["processes passed different trees:", *lines, advice]))
+    if has_per_process:
+        lines.append("Wrap a value in shardkeep.PerProcess if each process has its own.")
+    raise MismatchError("\n  ".join(["processes passed different trees:", *lines]))

@@ -6,9 +6,11 @@ from typing import Generic, TypeVar
 
 from shardkeep import _threads
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import log
+from shardkeep._errors import is_absent, log
 
 T = TypeVar("T")
+# How long the primary of a failed job waits for the others to stop writing.
+_SECONDS_TO_LEAVE = 5.0
 
 
 class Job(abc.ABC, Generic[T]):
@@ -85,6 +87,16 @@ class Job(abc.ABC, Generic[T]):
             self.operation.fail(error)
         finally:
             self.run_here(background=False)
+
+    def others_have_stopped(self) -> bool:
+        """For `discard`: whether no other process can still write.
+
+        The primary waits a little for that. If a process is stuck for longer, that one hears yes.
+        """
+        operation = self.operation
+        is_stuck = operation.failure is not None and is_absent(operation.failure)
+        seconds = _SECONDS_TO_LEAVE if operation.is_primary and not is_stuck else 0
+        return operation.wait_until_alone(seconds)
 
     def _finish(self) -> None:
         with self._finishing:

@@ -33,7 +33,7 @@ class _Part:
 
 
 def plan_downloads(
-    save: _engine.Save, arrays: list[DeviceArray], largest: int
+    save: _engine.Feed, arrays: list[DeviceArray], largest: int
 ) -> collections.deque[tuple[int, Download]]:
     """Each copy with its array's number, in the tree's order. Few exceed `largest` bytes."""
     needed = [part for array in arrays for part in _needed_parts(save, array)]
@@ -55,7 +55,7 @@ def plan_downloads(
     return downloads
 
 
-def _needed_parts(save: _engine.Save, array: DeviceArray) -> Iterator[_Part]:
+def _needed_parts(save: _engine.Feed, array: DeviceArray) -> Iterator[_Part]:
     item_size = array.array.dtype.itemsize
     for shard, whole in array.boxes.items():
         boxes = [whole] if whole.size else []
@@ -68,7 +68,7 @@ def _needed_parts(save: _engine.Save, array: DeviceArray) -> Iterator[_Part]:
             yield _Part(array, shard, box, box.size * item_size)
 
 
-def _divide(save: _engine.Save, part: _Part, largest: int, fair_share: int) -> list[_Part]:
+def _divide(save: _engine.Feed, part: _Part, largest: int, fair_share: int) -> list[_Part]:
     """Cuts a part that is too large for the host, or for one of several devices that hold it."""
     array, size, holders = part.array, largest, len(part.holders)
     if holders > 1 and part.nbytes > fair_share * _TOLERANCE:

@@ -23,7 +23,7 @@ _DEFAULT_STAGING = 128 << 20
 _PUSH_BYTES, _PUSH_COUNT = 1 << 20, 128
 
 
-def feed(save: _engine.Save, contents: Contents, *, staging: int | None, background: bool) -> None:
+def feed(save: _engine.Feed, contents: Contents, *, staging: int | None, background: bool) -> None:
     """Returns once the save has, or is done with, all that it needs of `contents`.
 
     Copies take at most `staging` bytes. For a `background` save without that limit, accelerators'
@@ -71,7 +71,7 @@ def _divide_numpy(
 
 
 def _feed_numpy(
-    save: _engine.Save, to_copy: _HostArrays, to_lend: _HostArrays, background: bool
+    save: _engine.Feed, to_copy: _HostArrays, to_lend: _HostArrays, background: bool
 ) -> None:
     """In the `background`, waits until the arrays that are only lent have been saved."""
     save.push([Piece(number, (0,) * a.ndim, a) for number, a in to_lend], charged=background)
@@ -79,7 +79,7 @@ def _feed_numpy(
     save.wait_below(0)
 
 
-def _feed_views(save: _engine.Save, arrays: list[DeviceArray]) -> None:
+def _feed_views(save: _engine.Feed, arrays: list[DeviceArray]) -> None:
     """A view of a CPU buffer is a snapshot: JAX neither changes nor frees a buffer that has one."""
     # Plain tuples take a fifth of the time of `Piece`s.
     link, pieces = transfer.link, list[tuple[int, Sequence[int], object]]()
@@ -102,7 +102,7 @@ class _DeviceCopies:
     """Takes the arrays of accelerators to a save, with as many copies under way as fit."""
 
     def __init__(
-        self, save: _engine.Save, arrays: list[DeviceArray], limit: int | None, background: bool
+        self, save: _engine.Feed, arrays: list[DeviceArray], limit: int | None, background: bool
     ) -> None:
         platforms.warn_if_remote(d for p in {a.placement for a in arrays} for d in p.local)
         self._save, self._downloader = save, Downloader()

@@ -1,4 +1,4 @@
-//! Encodes the JSON files of a folder that is one tree, as zarr version 2 in OCDBT.
+//! Encodes the JSON files of a folder that is one tree, as zarr version 3 in OCDBT.
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE;
@@ -7,20 +7,23 @@ use serde_json::{Map, Value as Json, json};
 use super::{ARRAY_METADATA, SHARDINGS, STRINGS};
 use crate::Container;
 
-const HANDLER: &str =
+/// The class that reads a tree.
+pub const TREE_HANDLER: &str =
     "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler";
 /// Replicated on all devices, however many the reader has.
-const EVERYWHERE: &str = r#"{"sharding_type": "NamedSharding", "shape": [-1], "axis_names": ["all"], "partition_spec": []}"#;
+pub const EVERYWHERE: &str = r#"{"sharding_type": "NamedSharding", "shape": [-1], "axis_names": ["all"], "partition_spec": []}"#;
 
 /// A node without children.
 pub enum StoredLeaf {
     /// Orbax loads it to NumPy unless it is told a sharding, and so on any machine.
     Array,
-    /// The data of PRNG keys, which Orbax makes keys again only as a `jax.Array`.
-    Keys {
-        implementation: String,
-        shape: Vec<usize>,
+    /// A `jax.Array`. Only as one does Orbax make PRNG keys of their data again.
+    OnDevices {
+        /// As `_sharding` spells it.
+        sharding: Option<String>,
+        shard: Vec<usize>,
         chunks: Vec<usize>,
+        key_implementation: Option<String>,
     },
     Number,
     Text(String),
@@ -47,16 +50,20 @@ impl Description {
     pub fn add(&mut self, route: &[(Container, String)], leaf: StoredLeaf) {
         let name = stored_name(route);
         let is_stored = !matches!(leaf, StoredLeaf::None | StoredLeaf::Empty(_));
+        let mut write_shape = None;
         let value_type = match leaf {
             StoredLeaf::Array => "np.ndarray",
-            StoredLeaf::Keys { implementation, shape, chunks } => {
-                self.shardings.insert(BASE64_URL_SAFE.encode(&name), EVERYWHERE.into());
+            StoredLeaf::OnDevices { sharding, shard, chunks, key_implementation } => {
+                if let Some(sharding) = sharding {
+                    self.shardings.insert(BASE64_URL_SAFE.encode(&name), sharding.into());
+                }
                 self.arrays.push(json!({"array_metadata": {
                     "param_name": name,
-                    "write_shape": shape,
+                    "write_shape": shard,
                     "chunk_shape": chunks,
-                    "ext_metadata": {"random_key_impl": implementation},
+                    "ext_metadata": key_implementation.map(|name| json!({"random_key_impl": name})),
                 }}));
+                write_shape = Some(shard);
                 "jax.Array"
             }
             StoredLeaf::Number => "scalar",
@@ -70,23 +77,24 @@ impl Description {
             StoredLeaf::Empty(_) => "List",
         };
         let key = |(container, key): &(Container, String)| json!({"key": key, "key_type": if *container == Container::Dict { 2 } else { 1 }});
-        let entry = json!({
+        let mut entry = json!({
             "key_metadata": Vec::from_iter(route.iter().map(key)),
             "value_metadata": {"value_type": value_type, "skip_deserialize": !is_stored},
         });
+        if let Some(shape) = write_shape {
+            entry["value_metadata"]["write_shape"] = shape.into();
+        }
         self.leaves.insert(python_tuple(route), entry);
     }
 
-    /// The contents of `_METADATA`.
-    pub fn tree(&self) -> Vec<u8> {
-        let fields = json!({
-            "tree_metadata": self.leaves,
-            "use_ocdbt": true,
-            "use_zarr3": false,
-            "store_array_data_equal_to_fill_value": true,
-            "custom_metadata": null,
-        });
-        fields.to_string().into_bytes()
+    /// The contents of `_METADATA`. The user's `metadata` is JSON.
+    pub fn tree(&self, metadata: &str) -> Vec<u8> {
+        let leaves = serde_json::to_string(&self.leaves).unwrap_or_default();
+        format!(
+            "{{\"tree_metadata\": {leaves}, \"use_ocdbt\": true, \"use_zarr3\": true, \
+             \"store_array_data_equal_to_fill_value\": true, \"custom_metadata\": {metadata}}}"
+        )
+        .into_bytes()
     }
 
     /// The other files that the tree needs, by name.
@@ -95,8 +103,10 @@ impl Description {
         if !self.strings.is_empty() {
             files.push((STRINGS.into(), json!(self.strings).to_string()));
         }
-        if !self.arrays.is_empty() {
+        if !self.shardings.is_empty() {
             files.push((SHARDINGS.into(), json!(self.shardings).to_string()));
+        }
+        if !self.arrays.is_empty() {
             let arrays = json!({"array_metadatas": self.arrays});
             files.push((format!("{ARRAY_METADATA}/process_0"), arrays.to_string()));
         }
@@ -104,16 +114,27 @@ impl Description {
     }
 }
 
-/// The contents of `_CHECKPOINT_METADATA`. `metadata` and `metrics` are JSON, and the times are
-/// nanoseconds from 1970.
-pub fn step(metadata: &str, metrics: &str, began: u128, ended: Option<u128>) -> Vec<u8> {
-    let ended = ended.map_or("null".into(), |time| time.to_string());
-    format!(
-        "{{\"item_handlers\": \"{HANDLER}\", \"metrics\": {metrics}, \"performance_metrics\": {{}}, \
-         \"init_timestamp_nsecs\": {began}, \"commit_timestamp_nsecs\": {ended}, \
-         \"custom_metadata\": {metadata}}}"
-    )
-    .into_bytes()
+/// What `_CHECKPOINT_METADATA` says besides its times. Each field is JSON.
+#[derive(Clone)]
+pub struct StepFields {
+    /// The class that reads the folder, or that of each item by its name.
+    pub handlers: String,
+    pub metadata: String,
+    pub metrics: String,
+}
+
+impl StepFields {
+    /// The contents of that file. The times are nanoseconds from 1970.
+    pub fn encode(&self, began: u128, ended: Option<u128>) -> Vec<u8> {
+        let Self { handlers, metadata, metrics } = self;
+        let ended = ended.map_or("null".into(), |time| time.to_string());
+        format!(
+            "{{\"item_handlers\": {handlers}, \"metrics\": {metrics}, \"performance_metrics\": {{}}, \
+             \"init_timestamp_nsecs\": {began}, \"commit_timestamp_nsecs\": {ended}, \
+             \"custom_metadata\": {metadata}}}"
+        )
+        .into_bytes()
+    }
 }
 
 fn python_tuple(route: &[(Container, String)]) -> String {

@@ -144,9 +144,17 @@ impl Slabs {
             if encoding.is_row_major()
                 && elements.cast.is_none()
                 && let Some(whole) = elements.pieces.iter().find(|p| p.0.region().contains(&slab))
-                && let Some([bytes]) = whole.0.slices(whole.1, &slab).as_deref()
             {
-                out.write_all(bytes)?;
+                // A checksum is taken of our own copy, which nobody else can change.
+                let slices = if encoding.crc32c { None } else { whole.0.slices(whole.1, &slab) };
+                if let Some([bytes]) = slices.as_deref() {
+                    out.write_all(bytes)?;
+                } else {
+                    let size = slab.len() * dtype.size();
+                    self.slab.resize(size.max(self.slab.len()), 0);
+                    whole.0.gather(whole.1, &slab, &mut self.slab[..size]);
+                    out.write_all(&self.slab[..size])?;
+                }
                 continue;
             }
             self.assemble(elements, &slab)?;

@@ -17,7 +17,31 @@ pub fn document(
     dtype: DType,
     compressed: bool,
 ) -> String {
-    let document = match version {
+    fields(version, shape, chunks, dtype, compressed).to_string()
+}
+
+/// The same in version 3, with a CRC-32C after each chunk.
+pub fn checked_document(
+    shape: &[usize],
+    chunks: &[usize],
+    dtype: DType,
+    compressed: bool,
+) -> String {
+    let mut document = fields(Version::V3, shape, chunks, dtype, compressed);
+    if let Json::Array(codecs) = &mut document["codecs"] {
+        codecs.push(json!({"name": "crc32c"}));
+    }
+    document.to_string()
+}
+
+fn fields(
+    version: Version,
+    shape: &[usize],
+    chunks: &[usize],
+    dtype: DType,
+    compressed: bool,
+) -> Json {
+    match version {
         Version::V2 => json!({
             "chunks": chunks,
             "compressor": compressed.then(|| json!({"id": "zstd", "level": 1})),
@@ -51,8 +75,7 @@ pub fn document(
                 "zarr_format": 3,
             })
         }
-    };
-    document.to_string()
+    }
 }
 
 /// `<f4` and the like, for the dtypes that NumPy itself has.
@@ -72,6 +95,8 @@ fn numpy_spelling(dtype: DType) -> Option<String> {
 /// The settings of a compressor that its streams can be decoded without.
 #[derive(Clone, Debug)]
 pub struct Effort {
+    /// Whether zstd only frames a chunk, unless most of its bytes repeat.
+    pub favours_speed: bool,
     pub(super) level: i32,
     pub(super) blosc_codec: CString,
     pub(super) blosc_shuffle: i32,
@@ -88,6 +113,7 @@ impl Effort {
         let size = |name: &str| settings[name].as_u64().map(|size| size as usize);
         let shuffle = &settings["shuffle"];
         Ok(Self {
+            favours_speed: false,
             level: level.try_into().map_err(|_| damaged!("has an impossible level"))?,
             blosc_codec: CString::new(settings["cname"].as_str().unwrap_or("lz4"))
                 .map_err(|_| damaged!("has an impossible codec"))?,

@@ -7,6 +7,7 @@ use flate2::write::{GzEncoder, ZlibEncoder};
 use zstd_safe::zstd_sys::ZSTD_EndDirective;
 use zstd_safe::{CCtx, CParameter, InBuffer, OutBuffer, ParamSwitch, ResetDirective};
 
+use super::raw_frame::{RawFrame, mostly_repeats};
 use super::{Compression, Effort};
 
 /// Bytes on which zstd's match search is tried, in a chunk of at least eight times as many.
@@ -39,7 +40,9 @@ impl Deflater {
                 };
                 self.frame.resize(CCtx::out_size(), 0);
                 let unstarted = Some((effort.level, checksum, size));
-                let mut stream = Zstd { context, frame: &mut self.frame, out, unstarted };
+                let may_be_raw = effort.favours_speed && !checksum;
+                let frame = &mut self.frame;
+                let mut stream = Zstd { context, frame, out, unstarted, may_be_raw, raw: None };
                 fill(&mut stream)?;
                 stream.pump(&[], ZSTD_EndDirective::ZSTD_e_end)
             }
@@ -67,6 +70,9 @@ struct Zstd<'a> {
     out: &'a mut dyn Write,
     /// The level, the checksum and the size, until the first bytes come.
     unstarted: Option<(i32, bool, usize)>,
+    may_be_raw: bool,
+    /// Set if the first bytes were not worth compressing.
+    raw: Option<RawFrame>,
 }
 
 impl Zstd<'_> {
@@ -104,8 +110,15 @@ impl Zstd<'_> {
 
     fn pump(&mut self, bytes: &[u8], directive: ZSTD_EndDirective) -> io::Result<()> {
         let failure = |code| io::Error::other(zstd_safe::get_error_name(code));
-        if let Some(settings) = self.unstarted.take() {
-            self.start(settings, bytes).map_err(failure)?;
+        match self.unstarted.take() {
+            Some((_, _, size)) if self.may_be_raw && size > 0 && !mostly_repeats(bytes) => {
+                self.raw = Some(RawFrame::begin(size, self.out)?);
+            }
+            Some(settings) => self.start(settings, bytes).map_err(failure)?,
+            None => {}
+        }
+        if let Some(raw) = &mut self.raw {
+            return raw.write(bytes, self.out);
         }
         let mut input = InBuffer::around(bytes);
         loop {

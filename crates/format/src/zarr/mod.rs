@@ -5,12 +5,13 @@ mod encode;
 mod encode_document;
 mod encode_stream;
 mod inflate;
+mod raw_frame;
 mod shard;
 mod v2;
 mod v3;
 
 pub use encode::{ChunkEncoder, Elements};
-pub use encode_document::{Effort, document};
+pub use encode_document::{Effort, checked_document, document};
 pub use inflate::{Compression, Inflater};
 pub use shard::Sharding;
 use shardkeep_array::{DType, Dims, Grid, Region, byte_size};

@@ -65,22 +65,52 @@ impl Claim {
         admit: impl FnOnce(&Arc<dyn Store>, Vec<String>) -> Result<T>,
         write: impl FnOnce(&Self, T) -> Result<u64>,
     ) -> Result<u64> {
-        let claim = Self::take(store, leftovers)?;
-        let store = claim.store();
-        let result = claim.remove_abandoned().and_then(|()| {
-            let mut found = names(store)?;
+        let (claim, admitted) = Self::begin(store, format, leftovers, admit)?;
+        let written = write(&claim, admitted).and_then(|bytes| claim.sync().map(|()| bytes));
+        claim.end();
+        written
+    }
+
+    /// The first half of [`run`](Self::run). Dropping the claim without [`end`](Self::end) is like
+    /// being killed.
+    pub fn begin<T>(
+        store: Arc<dyn Store>,
+        format: impl Display,
+        leftovers: FindLeftovers,
+        admit: impl FnOnce(&Arc<dyn Store>, Vec<String>) -> Result<T>,
+    ) -> Result<(Self, T)> {
+        let (claim, flag) = (Self::take(store, leftovers)?, flag(format));
+        let admitted = claim.remove_abandoned().and_then(|()| {
+            let mut found = names(claim.store())?;
             found.retain(|name| !name.starts_with('.') && FileName::parse(name).is_none());
-            let admitted = admit(&claim.store, found)?;
-            let flag = flag(format);
-            let written = (store.put(&flag, &[]).during("create", store, &flag))
-                .and_then(|()| write(&claim, admitted))
-                .and_then(|bytes| claim.sync().map(|()| bytes));
-            // What cannot be removed now goes with the next conversion here.
-            super::debris::best_effort(Stop::briefly(|| claim.remove_all(|_| false)));
-            written
+            admit(&claim.store, found)
         });
-        claim.transaction.abort();
-        result
+        let admitted = match admitted {
+            Ok(admitted) => admitted,
+            Err(error) => {
+                claim.transaction.abort();
+                return Err(error);
+            }
+        };
+        match claim.store.put(&flag, &[]).during("create", claim.store(), &flag) {
+            Ok(()) => Ok((claim, admitted)),
+            Err(error) => {
+                claim.end();
+                Err(error)
+            }
+        }
+    }
+
+    /// Gives the folder up, and removes all that no commit needs.
+    pub fn end(self) {
+        // What cannot be removed now goes with the next conversion here.
+        super::debris::best_effort(Stop::briefly(|| self.remove_all(|_| false)));
+        self.transaction.abort();
+    }
+
+    /// The file that is in the folder for as long as the claim holds.
+    pub fn marker(&self) -> &str {
+        self.transaction.marker()
     }
 
     fn take(store: Arc<dyn Store>, leftovers: FindLeftovers) -> Result<Self> {

@@ -11,6 +11,7 @@ use crate::commit::claim::{is_partial, remove_leftovers};
 use crate::commit::{Folder, debris, hold, owner, read_summary};
 use crate::error::During;
 use crate::formats::leftovers;
+use crate::formats::orbax::write::{abandoned_files, clean_orbax_run};
 use crate::runtime::names;
 
 #[derive(Debug, Default)]
@@ -24,6 +25,20 @@ pub struct Cleaning {
 /// Removes what killed saves, deletions and conversions left in a folder, and the folder if it held
 /// nothing else. A `dry_run` only lists it.
 pub fn clean(store: &Arc<dyn Store>, dry_run: bool) -> Result<Cleaning> {
+    let mut cleaning = clean_files(store, dry_run)?;
+    // On a file system, a save in Orbax's format leaves a folder beside its checkpoint's.
+    if !store.capabilities().has_high_latency {
+        let mut files = abandoned_files(&**store)?;
+        if !dry_run {
+            clean_orbax_run(&**store)?;
+            files.retain(|(name, _)| store.modified(name).is_err());
+        }
+        cleaning.debris.extend(files);
+    }
+    Ok(cleaning)
+}
+
+fn clean_files(store: &Arc<dyn Store>, dry_run: bool) -> Result<Cleaning> {
     let Some(folder) = Folder::list(&**store)? else { return Ok(Cleaning::default()) };
     let (mut doomed, is_busy) = of_saves(&**store, &folder)?;
     let stale = stale_side_files(&**store, &folder)?;

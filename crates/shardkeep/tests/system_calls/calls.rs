@@ -97,10 +97,14 @@ fn kind_of_open(flags: c_int) -> &'static str {
     }
 }
 
-/// A mount of an object store would copy all that is in a folder.
+/// A mount of an object store would copy all that is in a folder. Only a save in Orbax's format has
+/// no other way, and one of its two names then ends as a marker's does.
 fn renamed(from: *const c_char, to: *const c_char) -> Call {
-    assert!(!named("rename", from).path.is_dir(), "a folder is renamed");
-    named("rename", to)
+    let (from, to) = (named("rename", from), named("rename", to));
+    let is_orbax =
+        [&from, &to].iter().any(|call| call.path.extension() == Some("pending".as_ref()));
+    assert!(is_orbax || !from.path.is_dir(), "a folder is renamed");
+    to
 }
 
 /// Defines functions of the C library, which the linker then prefers, in terms of system calls.
@@ -213,7 +217,8 @@ pub fn lacking<T: Send>(features: &[Feature], work: impl FnOnce() -> T + Send) -
         // A call, and the test that one of its arguments must pass.
         let (number, argument, test, value, errno) = match feature {
             Feature::ExclusiveRename => {
-                (libc::SYS_renameat2, 4, BPF_JSET, libc::RENAME_NOREPLACE, libc::EINVAL)
+                let flags = libc::RENAME_NOREPLACE | libc::RENAME_EXCHANGE;
+                (libc::SYS_renameat2, 4, BPF_JSET, flags, libc::EINVAL)
             }
             Feature::HardLinks => (libc::SYS_linkat, 0, BPF_JEQ, HERE as u32, libc::EPERM),
             Feature::DirectIo => (libc::SYS_fcntl, 1, BPF_JEQ, libc::F_SETFL as u32, libc::EINVAL),

@@ -7,6 +7,8 @@ mod calls;
 mod disk;
 mod events;
 mod mounts;
+#[path = "../support/orbax.rs"]
+mod orbax;
 mod scenarios;
 
 use std::fs;
@@ -18,7 +20,7 @@ use std::sync::{Arc, Mutex};
 use calls::Feature::{DirectIo, ExclusiveRename, HardLinks, Locks};
 use calls::{Call, Feature, Outcome, lacking, watching};
 use disk::{Cuts, Disk, Image, paths};
-use scenarios::{OVERWRITE, SAVE, SCENARIOS, Scenario, State, WRITERS, generation};
+use scenarios::{ORBAX_SAVES, OVERWRITE, SAVE, SCENARIOS, Scenario, State, WRITERS, generation};
 use shardkeep::Error;
 use shardkeep::engine::store::{Features, LocalStore, ReadStore, Store};
 use shardkeep::engine::{Location, clean};
@@ -287,4 +289,50 @@ fn missing_features_are_really_refused() {
     };
     assert_eq!(lacking(FILE_SYSTEMS[2], || attempt(&to)), [false; 3]);
     assert_eq!(lacking(FILE_SYSTEMS[1], || attempt(&to))[..2], [false, true]);
+}
+
+/// Without an exchange of folders, a cut can leave the old checkpoint aside until a clean-up.
+#[test]
+fn a_save_in_orbaxs_format_survives_a_power_cut_or_a_failure_at_any_call() {
+    let bench = Bench::new();
+    let check = |scenario: &Scenario, trace: &Trace, may_be_aside: bool| {
+        let reported = if trace.is_ok { 1 } else { 0 };
+        for (cuts, allowed) in
+            [(&trace.during, scenario.states), (&trace.after, &scenario.states[reported..])]
+        {
+            for image in cuts.in_order.union(&cuts.reordered) {
+                // A file system makes each rename durable as a whole, which `reordered` does not.
+                let is_in_order = cuts.in_order.contains(image);
+                image.restore(&bench.empty_root());
+                if may_be_aside {
+                    let run = Location::new(bench.root().join("run"), &Vec::new()).unwrap();
+                    clean(&run.store().unwrap(), false).unwrap();
+                }
+                let allowed = if is_in_order { allowed } else { &[allowed, &[&[None]]].concat() };
+                let state = bench.state(scenario, allowed, false);
+                state.unwrap_or_else(|why| {
+                    panic!("{}: {why} in {:?}", scenario.name, image.listing())
+                });
+            }
+        }
+    };
+    for (missing, scenario) in [FILE_SYSTEMS[0], FILE_SYSTEMS[2]]
+        .iter()
+        .flat_map(|m| ORBAX_SAVES.iter().map(move |s| (m, s)))
+    {
+        lacking(missing, || {
+            let trace = bench.run(scenario, true, |_, _| (Outcome::Done, true));
+            assert!(trace.is_ok && trace.during.in_order.len() > 3, "{}", scenario.name);
+            check(scenario, &trace, !missing.is_empty());
+            // The calls before the commit are the same on both kinds of file system.
+            let first = if missing.is_empty() { 0 } else { trace.calls.len() - 20 };
+            for at in first..trace.calls.len() {
+                let outcome =
+                    move |n| if n == at { Outcome::Failed(libc::EIO) } else { Outcome::Done };
+                let mut trace = bench.run(scenario, false, move |n, _| (outcome(n), true));
+                trace.after.reordered.clear();
+                check(scenario, &trace, !missing.is_empty());
+            }
+        });
+    }
 }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use shardkeep::engine::array::View;
 use shardkeep::engine::format::zarr::{Version, document};
 use shardkeep::engine::{
-    Budget, Export, Inventory, Location, Monitor, Transfer, ZarrArray, ZarrPiece, ZarrPlace, delete,
+    Budget, Export, Inventory, Location, Monitor, Placement, Transfer, ZarrArray, ZarrPiece,
+    ZarrPlace, delete,
 };
 use shardkeep::{
     Array, Casting, Compression, ConvertOptions, DType, Error, Format, LoadOptions, Region, Result,
@@ -180,4 +181,18 @@ pub const WRITERS: [Scenario; 3] = [
     creation("zarr folders", write_zarr::<false>),
     creation("OCDBT", write_zarr::<true>),
     creation("copy of a folder", copy_folder),
+];
+
+/// Generation `G` as the item of a step in Orbax's format.
+fn save_as_orbax<const G: u8>(root: &Path, _: &Path) -> Result<()> {
+    let placement = Placement::of(&Location::new(root.join("run/1"), &Vec::new())?)?;
+    crate::orbax::save(placement, &contents(G), G > 1)
+}
+
+pub const ORBAX_SAVES: [Scenario; 2] = [
+    Scenario { paths: &["run/1/state"], ..creation("Orbax save", save_as_orbax::<1>) },
+    Scenario {
+        paths: &["run/1/state"],
+        ..replacement("forced Orbax save", save_as_orbax::<1>, save_as_orbax::<2>)
+    },
 ];

@@ -1,5 +1,6 @@
 //! A folder on a local or mounted file system.
 
+mod folders;
 mod os;
 mod reader;
 mod rename;
@@ -219,6 +220,18 @@ impl Store for LocalStore {
 
     fn swap(&self, name: &str, expected: Option<&[u8]>, bytes: &[u8]) -> io::Result<bool> {
         swap::swap(&self.path(name), expected, bytes)
+    }
+
+    fn rename_folder(&self, from: &str, to: &str, exchange: bool) -> io::Result<()> {
+        folders::rename(&self.path(from), &self.path(to), exchange, self.features)
+    }
+
+    fn remove_tree(&self, name: &str) -> io::Result<()> {
+        optional(fs::remove_dir_all(self.path(name))).map(drop)
+    }
+
+    fn sync_tree(&self) -> io::Result<()> {
+        folders::sync_tree(&self.folder)
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {

@@ -103,6 +103,10 @@ mod linux {
         Ok(fs::renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE)?)
     }
 
+    pub fn exchange(one: &Path, other: &Path) -> io::Result<()> {
+        Ok(fs::renameat_with(CWD, one, CWD, other, RenameFlags::EXCHANGE)?)
+    }
+
     /// Waits for sole use of `file`, until it is closed. The lock is of the kind that TensorStore takes.
     pub fn lock(file: &File) -> io::Result<()> {
         // SAFETY: zeros are a valid `flock`, which covers the whole file.
@@ -160,6 +164,10 @@ mod portable {
     }
 
     pub fn rename_exclusively(_: &Path, _: &Path) -> io::Result<()> {
+        Err(ErrorKind::Unsupported.into())
+    }
+
+    pub fn exchange(_: &Path, _: &Path) -> io::Result<()> {
         Err(ErrorKind::Unsupported.into())
     }
 

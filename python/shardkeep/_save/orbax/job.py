@@ -1,152 +1,169 @@
 """The job that writes a checkpoint in Orbax's format."""
 
-import base64
+import dataclasses
 import json
-import os
-import pathlib
-import secrets
-import shutil
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
-
-import numpy as np
+from collections.abc import Mapping
 
 from shardkeep import _arguments, _engine, _threads
 from shardkeep._arguments import Path
-from shardkeep._devices.boxes import Box
+from shardkeep._display import activity
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import AlreadyExistsError, UnsupportedError
-from shardkeep._records import (
-    Conversion,
-    NodeKind,
-    Piece,
-    StoredArray,
-    TreeInMemory,
-    View,
-)
-from shardkeep._save import pending
+from shardkeep._errors import MismatchError
+from shardkeep._records import OrbaxItem, Sizes, StepFields
+from shardkeep._save import handshake, pending, snapshot
 from shardkeep._save.api import SaveReport
 from shardkeep._save.job import Job
-from shardkeep._save.orbax import shardings
-from shardkeep._save.orbax.folders import TEMPORARY_SUFFIX, put_files
-from shardkeep._save.orbax.items import FilesItem, Item, OrbaxOptions, TreeItem
-from shardkeep._tree import pytrees
-from shardkeep._tree.leaves import Refusal, as_data
+from shardkeep._save.orbax.handlers import Handlers
+from shardkeep._save.orbax.items import FilesItem, HandlerItem, Item, OrbaxOptions, TreeItem
+from shardkeep._save.orbax.trees import Trees, to_json
 
 
 class OrbaxSaveJob(Job[SaveReport]):
-    """A save of named `items`, or of one item that is the folder itself."""
+    """A save of named `items`, or of one item that is the folder itself.
+
+    Handlers need their folders in the caller's thread. So that thread waits for earlier saves to
+    the same path, and claims the folder, before it takes the snapshot.
+    """
 
     def __init__(self, path: Path, items: Item | Mapping[str, Item], options: OrbaxOptions) -> None:
-        self._path, self._options, self._began = path, options, time.time_ns()
+        self._began = time.perf_counter()
+        group = ProcessGroup.of(options.processes)
+        self._path, self._is_composite = path, isinstance(items, Mapping)
         self._items = dict(items) if isinstance(items, Mapping) else {"": items}
-        self._waits: list[Callable[[], object]] = []
-        self._folder: pathlib.Path | None = None
+        # The argument may be an iterator, which can be read only once.
+        self._options = dataclasses.replace(options, processes=None)
+        self._save: _engine.OrbaxSave | None = None
+        self._handlers: Handlers | None = None
+        self._seconds: dict[str, float] = {}
         kind = "item" if options.part_of_save else "save"
-        super().__init__(Operation(kind, ProcessGroup.of(options.processes)), _threads.Future())
+        subject = f"{path} {options.timeout}"
+        super().__init__(Operation(kind, group, subject=subject), _threads.Future())
 
     def prepare(self) -> None:
-        options = self._options
+        operation, options = self.operation, self._options
+        items, self._items = self._items, {}
+        operation.timeout = _arguments.seconds(options.timeout)
         self._location = location = _arguments.location(self._path, options.storage_options)
-        if not location.is_local or self.operation.group.size > 1:
-            raise UnsupportedError("Orbax's format needs one process and a local folder")
-        pending.wait_for(location)
-        folder = pathlib.Path(location)
-        if not options.part_of_save:
-            if folder.exists() and not options.force:
-                raise AlreadyExistsError(f"{_engine.printable(location)} already exists")
-            self._folder = folder = pathlib.Path(
-                f"{location}{TEMPORARY_SUFFIX}-{secrets.token_hex(8)}"
-            )
-        pending.register(location, self.future, self.fed)
-        put_files(folder, options.files)
-        for name, item in self._items.items():
-            put_files(folder / name, item.files if isinstance(item, FilesItem) else {})
-            if isinstance(item, TreeItem):
-                _write_tree(folder / name, item)
-            elif not isinstance(item, FilesItem):
-                self._waits += item.save(folder / name) or ()
+        self.title = f"The save to {_engine.printable(location)}"
+        # Copies of arrays and the engine's own buffers share the limit.
+        limit = _arguments.byte_limit(options.memory_limit)
+        self._half_limit = limit and (limit + 1) // 2
+        self._save = save = self._plan(items)
+        with_handler = {name: item for name, item in items.items() if isinstance(item, HandlerItem)}
+        self._handlers = Handlers(with_handler, save, operation)
+
+        earlier = pending.saves_to(location)
+        for folder in [location, *(location.child(name) for name in items if name)]:
+            pending.register(folder, self.future, self.fed)
+        for future in earlier:
+            while not future.wait(0.05):
+                operation.check()
+        started, force = time.perf_counter(), bool(options.force)
+        handshake.begin(operation, save, location, force, lambda: save.begin(force))
+        if options.mode is not None and operation.is_primary:
+            for folder_path in filter(None, map(save.local_folder, {"", *items})):
+                folder_path.chmod(folder_path.stat().st_mode & (options.mode | ~0o777))
+        self._seconds["begin"] = time.perf_counter() - started
+
+    def feed(self, *, background: bool, is_working: bool) -> None:
+        assert self._save is not None and self._handlers is not None
+        contents = self._contents
+        # The job must not keep arrays alive that the caller may now delete.
+        del self._contents
+        # With no thread to write them, waiting for copies to be written would never end.
+        staging = self._half_limit if is_working else snapshot.UNLIMITED
+        snapshot.feed(self._save, contents, staging=staging, background=background and is_working)
+        self._save.end_feed()
+        self._handlers.start()
+        self._seconds["snapshot"] = time.perf_counter() - self._began
 
     def work(self) -> SaveReport:
-        options, folder = self._options, self._folder
-        for wait in self._waits:
-            wait()
-        for name, item in self._items.items():
-            if finalize := getattr(item, "finalize", None):
-                finalize((folder or pathlib.Path(self._location)) / name)
-        if folder is not None:
-            handlers = {name: item.handler for name, item in self._items.items()}
-            step = {
-                "item_handlers": handlers.get("", handlers),
-                "metrics": options.metrics or {},
-                "performance_metrics": {},
-                "init_timestamp_nsecs": self._began,
-                "commit_timestamp_nsecs": time.time_ns(),
-                "custom_metadata": dict(options.custom_metadata or {}),
-            }
-            put_files(folder, {"_CHECKPOINT_METADATA": json.dumps(step).encode()})
-            for name in {"", *handlers}:
-                put_files(folder / name, {"commit_success.txt": b"Committed by Shardkeep\n"})
-            if options.force and os.path.exists(self._location):
-                os.rename(self._location, f"{folder}-old")
-            folder.rename(self._location)
-            shutil.rmtree(f"{folder}-old", ignore_errors=True)
-        if options.on_commit is not None:
-            options.on_commit()
-        return SaveReport(0, 0, 0, {"total": (time.time_ns() - self._began) / 1e9})
+        save, handlers, operation = self._save, self._handlers, self.operation
+        assert save is not None and handlers is not None
+        started, operation.phase = time.perf_counter(), "write"
+        message, written = save.write(self._half_limit)
+        self.fed.wait()
+        operation.check()
+        handlers.wait()
+        if handlers.need_upload:
+            operation.decide("upload", b"", self._make_way)
+            written += handlers.upload()
+        wrote = time.perf_counter()
+        sizes = Sizes._make(json.loads(operation.decide("commit", message, self._commit)))
+        handlers.close()
+        ended = time.perf_counter()
+        total = ended - self._began
+        seconds = self._seconds | {
+            "write": wrote - started,
+            "commit": ended - wrote,
+            "total": total,
+        }
+        if not self._options.part_of_save:
+            stall = self._options.waited + (seconds["snapshot"] if self._is_unattended else total)
+            place = _engine.printable(self._location)
+            activity.record("save", place, sizes.nbytes, seconds=total, stall=stall)
+        return SaveReport(sizes.nbytes, sizes.stored_bytes, written, seconds)
 
     def discard(self) -> None:
-        if self._folder is not None:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        if self._save is None:
+            return
+        self._save.stop()
+        # A handler may be writing in the caller's thread.
+        self.fed.wait()
+        if self._handlers is not None:
+            self._handlers.close()
+        operation = self.operation
+        if operation.group.size == 1 or self.others_have_stopped() or operation.is_primary:
+            self._save.abort()
 
+    def _plan(self, items: Mapping[str, Item]) -> _engine.OrbaxSave:
+        options, group, trees = self._options, self.operation.group, Trees()
+        if self._is_composite and not all(isinstance(name, str) and name for name in items):
+            raise MismatchError(f"each item needs a name, and these are {list(items)}")
+        planned = []
+        for name, item in items.items():
+            tree = trees.add(name, item) if isinstance(item, TreeItem) else None
+            files = dict(item.files) if isinstance(item, FilesItem) else {}
+            if not name:
+                files |= options.files
+            planned.append(
+                OrbaxItem(name, tree, list(files.items()), isinstance(item, HandlerItem))
+            )
+        if self._is_composite:
+            planned.append(OrbaxItem("", None, list(options.files.items()), has_handler=False))
+        handlers = {name: item.handler for name, item in items.items()}
+        notes = StepFields(
+            handlers=json.dumps(handlers if self._is_composite else handlers[""]),
+            metadata=to_json("custom_metadata", dict(options.custom_metadata or {})),
+            metrics=to_json("metrics", {} if options.metrics is None else options.metrics),
+        )
+        self._contents = trees.contents(group)
+        return _engine.OrbaxSave(
+            self._location,
+            items=planned,
+            arrays=self._contents.specs,
+            leaves=trees.leaves,
+            layouts=self._contents.layouts,
+            notes=notes,
+            commits=not options.part_of_save,
+            process=group.position,
+            processes=group.size,
+            monitor=self.operation.monitor,
+        )
 
-def _write_tree(folder: pathlib.Path, item: TreeItem) -> None:
-    notes: dict[str, tuple[str, str | None]] = {}
-    arrays: list[Any] = []
-    stored: list[StoredArray] = []
+    def _make_way(self, _: list[bytes]) -> bytes:
+        assert self._save is not None and self._handlers is not None
+        self._handlers.finalize()
+        self._save.make_way()
+        return b""
 
-    def store(path: pytrees.KeyPath, leaf: Any) -> tuple[NodeKind, Any]:
-        if isinstance(leaf, str | None):
-            return NodeKind.VALUE, leaf
-        is_number = isinstance(leaf, int | float | complex | np.generic)
-        try:
-            data = as_data(np.asarray(leaf) if is_number else leaf)
-        except Refusal as refusal:
-            raise UnsupportedError(f"{pytrees.name(path)}: {refusal}") from None
-        if data is None:
-            raise UnsupportedError(f"{pytrees.name(path)} cannot be stored")
-        name, given = ".".join(map(str, path)), item.leaf_options and item.leaf_options(path, leaf)
-        if pytrees.is_jax_array(leaf):
-            notes[name] = "jax.Array", shardings.spell(leaf.sharding)
-        elif is_number:
-            notes[name] = "scalar", None
-        arrays.append(array := np.asarray(data[0], given.dtype if given else None))
-        stored.append(StoredArray(array.shape, array.dtype.name, data[1]))
-        return NodeKind.ARRAY, len(arrays) - 1
-
-    def lend(regions: Any) -> list[Piece]:
-        boxes = [(n, Box(tuple(start), tuple(shape))) for n, start, shape in regions]
-        return [
-            Piece(n, box.start, arrays[n][(*box.slices_in(Box.whole(arrays[n].shape)), ...)])
-            for n, box in boxes
-        ]
-
-    def simplify(path: pytrees.KeyPath, node: Any) -> Any:
-        return None if getattr(node, "_fields", None) == () else node
-
-    entries = pytrees.Flattened(item.tree, simplify).entries(store)
-    options = Conversion(
-        "orbax", View(None, None, (), None), None, True, None, False, "auto", None, None
-    )
-    _engine.convert(TreeInMemory(entries, stored, lend), str(folder), options, _engine.Monitor())
-    (folder / "_CHECKPOINT_METADATA").unlink()
-    metadata = json.loads((folder / "_METADATA").read_bytes())
-    metadata["custom_metadata"] = item.custom_metadata
-    for leaf in metadata["tree_metadata"].values():
-        if note := notes.get(".".join(key["key"] for key in leaf["key_metadata"])):
-            leaf["value_metadata"]["value_type"] = note[0]
-    spelt = {base64.urlsafe_b64encode(k.encode()).decode(): v for k, (_, v) in notes.items() if v}
-    files = {"_METADATA": metadata} | ({"_sharding": spelt} if spelt else {})
-    put_files(folder, {name: json.dumps(value).encode() for name, value in files.items()})
+    def _commit(self, reports: list[bytes]) -> bytes:
+        assert self._save is not None and self._handlers is not None
+        if not self._handlers.need_upload:
+            self._handlers.finalize()
+        sizes = self._save.commit(reports)
+        if self._options.on_commit is not None:
+            self._options.on_commit()
+        return json.dumps(sizes).encode()

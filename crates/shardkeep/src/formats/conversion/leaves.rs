@@ -71,6 +71,11 @@ impl Refusals {
         })
     }
 
+    /// Leaves out the advice that only a conversion can follow.
+    pub fn without_hints(self) -> Self {
+        Self { lines: self.lines, ..Self::default() }
+    }
+
     pub fn check(self, format: Format) -> Result<()> {
         if self.lines.is_empty() {
             return Ok(());

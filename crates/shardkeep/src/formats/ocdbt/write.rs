@@ -100,6 +100,11 @@ impl Database {
         self.files.read_range(file, &mut *self.files.open_needed(file)?, *offset..offset + length)
     }
 
+    /// What tells it from every other database, if it exists.
+    pub fn uuid(&self) -> Option<[u8; 16]> {
+        self.manifest.as_ref().map(|(_, history)| history.manifest.config.uuid)
+    }
+
     pub fn has(&self, key: &str) -> bool {
         self.values.contains_key(key.as_bytes())
     }

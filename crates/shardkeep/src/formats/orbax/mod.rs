@@ -3,7 +3,7 @@
 mod read;
 pub(crate) mod step;
 mod tree;
-mod write;
+pub(crate) mod write;
 
 use std::sync::Arc;
 
@@ -34,7 +34,7 @@ impl Adapter for Orbax {
     }
 
     fn write(&self, job: &Job<'_>, target: Destination) -> Result<u64> {
-        write::write(job, target)
+        write::convert(job, target)
     }
 
     fn leftovers(&self, store: &Arc<dyn Store>, names: &[String]) -> Result<Vec<String>> {

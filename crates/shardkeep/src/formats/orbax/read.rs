@@ -37,7 +37,10 @@ pub(super) fn open(
             files.place()
         )));
     }
-    let handler = step.handler.or(parent_info.handler).or(is_tree.then_some(Handler::Tree));
+    let handler = match step.handler.or(parent_info.handler) {
+        None | Some(Handler::Other) if is_tree => Some(Handler::Tree),
+        handler => handler,
+    };
     let handler = handler.or(json_file(&files, "", names, false)?.map(|_| Handler::Json));
     let tree = match handler.filter(|_| step.items.is_empty()) {
         Some(handler) => item(builder, "", names, handler, 0)?,

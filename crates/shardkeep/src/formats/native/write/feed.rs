@@ -40,11 +40,17 @@ impl HeldBytes {
 }
 
 /// A piece that the save still needs.
-pub(super) struct HeldPiece {
+pub(crate) struct HeldPiece {
     pub array: usize,
     pub piece: Piece,
     /// It is dropped after `piece`, so whoever hears of the release can free the memory at once.
     _charge: Option<Charge>,
+}
+
+impl AsRef<[u8]> for HeldPiece {
+    fn as_ref(&self) -> &[u8] {
+        (*self.piece.bytes).as_ref()
+    }
 }
 
 struct Charge {
@@ -66,7 +72,7 @@ impl Drop for Charge {
     }
 }
 
-pub(super) type Batch = Vec<(Arc<HeldPiece>, Tile)>;
+pub(crate) type Batch = Vec<(Arc<HeldPiece>, Tile)>;
 
 /// The caller's end. Dropping it says that no more pieces will come.
 pub struct Feed {
@@ -77,8 +83,8 @@ pub struct Feed {
 
 /// The pipeline's end. Dropping it lets go of every piece.
 pub struct Intake {
-    pub(super) plan: Arc<Plan>,
-    pub(super) batches: Receiver<Batch>,
+    pub(crate) plan: Arc<Plan>,
+    pub(crate) batches: Receiver<Batch>,
 }
 
 pub fn feed(plan: Arc<Plan>) -> (Feed, Intake) {

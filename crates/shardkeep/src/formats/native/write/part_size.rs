@@ -11,7 +11,7 @@ const LARGER_FROM: [u32; 3] = [128, 512, 2048];
 const FEWEST_IN_MEMORY: usize = 8;
 
 /// Sets the store's part size, and returns the budget for the save. Larger parts get no more memory.
-pub(super) fn fit_parts_to_job(store: &dyn Store, budget: Budget, processes: u32) -> Budget {
+pub(crate) fn fit_parts_to_job(store: &dyn Store, budget: Budget, processes: u32) -> Budget {
     let tuning = store.tuning();
     let suited = budget.suited_to(tuning);
     let size = part_size(tuning, suited.memory, processes);

@@ -12,7 +12,7 @@ use crate::{Error, Result};
 
 pub(crate) const TILE_BYTES: usize = 1 << 20;
 /// Rows shorter than this are slow to copy one by one, so the last axis is cut no finer.
-const SHORTEST_ROW: usize = 1 << 10;
+pub(crate) const SHORTEST_ROW: usize = 1 << 10;
 
 /// Each writer of replicated data costs every reader about three requests, besides those for the
 /// bytes. So a replica shares in the writing only if it gets this much.
@@ -52,6 +52,18 @@ impl Plan {
         process: u32,
         processes: u32,
     ) -> Result<Self> {
+        let tile = |spec: usize, shard| tile_shape(shard, specs[spec].info.dtype.size());
+        Self::with_tiles(tree, specs, layouts, (process, processes), tile)
+    }
+
+    /// As [`new`](Self::new). `tile` gives the shape of a spec's tiles, from that of its shards.
+    pub(crate) fn with_tiles(
+        tree: &Tree<usize>,
+        specs: &[ArraySpec],
+        layouts: &[Layout],
+        (process, processes): (u32, u32),
+        tile: impl Fn(usize, Dims) -> Dims,
+    ) -> Result<Self> {
         let refuse = |why| Error::Unsupported(format!("cannot save a tree that {why}"));
         tree.validate(specs.len()).map_err(refuse)?;
         let (shared, private) = sorted_nodes(tree);
@@ -79,9 +91,9 @@ impl Plan {
         let tree = tree.map(&mut |&number| positions[number]);
         let mut manifest = Manifest { tree, arrays, layouts: table.layouts };
         manifest.validate(processes as usize).map_err(refuse)?;
-        for array in &mut manifest.arrays {
+        for (array, &spec) in manifest.arrays.iter_mut().zip(&order) {
             let shard = manifest.layouts[array.layout].shard_shape(&array.info.shape);
-            array.tile = tile_shape(shard, array.info.dtype.size());
+            array.tile = tile(spec, shard);
         }
         spread_replicas(&mut manifest, shared, processes);
         let compare = order.iter().map(|&number| specs[number].compare && processes > 1).collect();

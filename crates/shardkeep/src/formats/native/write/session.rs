@@ -69,7 +69,7 @@ impl SaveSession {
         self.stored_tree = Some(tree.map(&mut |&spec| self.plan.position(spec).unwrap_or(spec)));
     }
 
-    pub fn plan(&self) -> &Plan {
+    pub fn plan(&self) -> &Arc<Plan> {
         &self.plan
     }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use shardkeep_array::{Buffer, LossyCast, PAGE, Region};
 use shardkeep_format::zarr::{ChunkEncoder, Elements};
+use shardkeep_store::Tuning;
 use shardkeep_store::sync::Mutex;
 
 use super::spool::{self, Cores, Spool};
@@ -23,10 +24,22 @@ const UPLOADING_PARTS: usize = 6;
 const BYTES_PER_DATA_FILE: usize = 16 << 20;
 const LARGEST_DATA_FILE: u64 = 2 << 30;
 
-struct PendingChunk {
-    array: usize,
-    region: Region,
-    pieces: Vec<Arc<ZarrPiece>>,
+pub(super) struct PendingChunk {
+    pub array: usize,
+    pub region: Region,
+    pub pieces: Vec<Arc<ZarrPiece>>,
+}
+
+/// What there is to write, which decides how many threads and files it gets.
+#[derive(Default)]
+pub(super) struct Workload {
+    pub chunks: usize,
+    /// Those of them that are files of their own.
+    pub files: usize,
+    /// Bytes in the others, in the largest, and in all.
+    pub database_bytes: usize,
+    pub largest: usize,
+    pub total: u64,
 }
 
 /// What one thread keeps between chunks.
@@ -52,34 +65,49 @@ impl Export {
     /// A piece is let go once its chunks are encoded.
     pub fn write(&self, pieces: Vec<ZarrPiece>) -> Result<()> {
         let chunks = self.chunks(pieces)?;
-        let (mut files, mut database_bytes, mut largest, mut total) = (0, 0, 0, 0);
+        let mut workload = Workload { chunks: chunks.len(), ..Workload::default() };
         for chunk in &chunks {
             let (array, size) = (&self.arrays[chunk.array], self.size(chunk));
             match self.kvstores[array.kvstore].config {
-                Some(_) => database_bytes += size,
-                None => files += 1,
+                Some(_) => workload.database_bytes += size,
+                None => workload.files += 1,
             }
-            (largest, total) = (size.max(largest), total + size as u64);
+            workload.largest = size.max(workload.largest);
+            workload.total += size as u64;
         }
         let Some(first) = chunks.first() else { return Ok(()) };
         let tuning = self.kvstores[self.arrays[first.array].kvstore].store.tuning();
+        let queue = Mutex::new(chunks.into_iter());
+        self.write_chunks(&workload, tuning, |_| Ok(queue.lock().next().map(|chunk| vec![chunk])))
+    }
+
+    /// Writes the chunks that `next` gives to each thread, until it has no more.
+    pub(super) fn write_chunks(
+        &self,
+        workload: &Workload,
+        tuning: Tuning,
+        next: impl Fn(&ThreadGroup<'_>) -> Result<Option<Vec<PendingChunk>>> + Sync,
+    ) -> Result<()> {
+        let &Workload { chunks, files, database_bytes, largest, total } = workload;
         let memory = self.budget.suited_to(tuning).memory;
         let uploading = (UPLOADING_PARTS * tuning.part_size).min(largest.max(database_bytes));
         let buffer_size = tuning.write_size.min(memory / 2).max(1).next_multiple_of(PAGE);
         let threads = (self.budget.threads + 3 * tuning.in_flight)
             .min(files + database_bytes.div_ceil(BYTES_PER_DATA_FILE))
             .min(memory / (SCRATCH + buffer_size + uploading))
-            .clamp(1, chunks.len());
+            .clamp(1, chunks.max(1));
         self.monitor.expect(total);
-        let (cores, queue) = (&Cores::new(self.budget.threads), Mutex::new(chunks.into_iter()));
+        let cores = &Cores::new(self.budget.threads);
         ThreadGroup::new(&self.monitor).run(threads, "sk-export", |group| {
             let data_file_size = ((database_bytes / threads) as u64).min(LARGEST_DATA_FILE);
             let context = WriteContext { cores, group, buffer_size, data_file_size };
             let mut worker = self.idle_workers.lock().pop().unwrap_or_default();
-            for chunk in std::iter::from_fn(|| queue.lock().next()) {
-                group.check()?;
-                self.write_chunk(&chunk, &mut worker, &context)?;
-                self.monitor.advance(self.size(&chunk) as u64);
+            while let Some(batch) = next(group)? {
+                for chunk in batch {
+                    group.check()?;
+                    self.write_chunk(&chunk, &mut worker, &context)?;
+                    self.monitor.advance(self.size(&chunk) as u64);
+                }
             }
             self.idle_workers.lock().push(worker);
             Ok(())

@@ -10,6 +10,7 @@
 //! gets one new version with all of its arrays.
 
 mod chunks;
+mod fed;
 mod place;
 mod publish;
 mod spool;
@@ -115,6 +116,8 @@ pub struct Export {
     kvstores: Vec<KvStore>,
     budget: Budget,
     monitor: Arc<Monitor>,
+    /// Unset if the databases must be new.
+    may_add: bool,
     /// Those that no thread is using.
     idle_workers: Mutex<Vec<WorkerState>>,
 }
@@ -122,10 +125,17 @@ pub struct Export {
 impl Export {
     /// Checks the arrays against what is stored, and writes nothing.
     pub fn begin(given: Vec<ZarrArray>, budget: Budget, monitor: &Arc<Monitor>) -> Result<Self> {
-        Self::begin_in(given, Location::store, budget, monitor)
+        let export =
+            Self { may_add: true, ..Self::begin_in(given, Location::store, budget, monitor)? };
+        export.each(&export.kvstores, |kvstore| match kvstore.config {
+            Some(_) => export.undescribed(kvstore, &Database::open(kvstore.files())?).map(drop),
+            None => export.is_described(kvstore).map(drop),
+        })?;
+        Ok(export)
     }
 
-    /// As [`begin`](Self::begin), in the stores that `open` gives.
+    /// As [`begin`](Self::begin), in the stores that `open` gives. It does not look at what they
+    /// hold now, which the caller may yet remove, and publishes only databases that are new.
     pub(crate) fn begin_in(
         given: Vec<ZarrArray>,
         open: impl Fn(&Location) -> Result<Arc<dyn Store>>,
@@ -175,12 +185,19 @@ impl Export {
             arrays.push(array);
         }
         let monitor = Arc::clone(monitor);
-        let export = Self { arrays, kvstores, budget, monitor, idle_workers: Mutex::default() };
-        export.each(&export.kvstores, |kvstore| match kvstore.config {
-            Some(_) => export.undescribed(kvstore, &Database::open(kvstore.files())?).map(drop),
-            None => export.is_described(kvstore).map(drop),
-        })?;
-        Ok(export)
+        Ok(Self {
+            arrays,
+            kvstores,
+            budget,
+            monitor,
+            may_add: false,
+            idle_workers: Mutex::default(),
+        })
+    }
+
+    /// From now on, zstd compresses only the chunks that it should shrink a lot.
+    pub(crate) fn favour_speed(&mut self) {
+        self.arrays.iter_mut().for_each(|array| array.effort.favours_speed = true);
     }
 
     pub fn metadata(&self, array: usize) -> &Metadata {

@@ -10,7 +10,7 @@ use shardkeep_format::ocdbt::{Config, Reference, Value};
 use shardkeep_store::{SequentialWriter, Store};
 
 use super::{Export, KvStore};
-use crate::error::During;
+use crate::error::{During, place};
 use crate::formats::ocdbt::write::Database;
 use crate::{Error, Result};
 
@@ -80,6 +80,24 @@ impl KvStore {
 }
 
 impl Export {
+    /// The bytes of the chunks that this process has put into databases.
+    pub(crate) fn written_bytes(&self) -> u64 {
+        let of_database = |kvstore: &KvStore| -> u64 {
+            kvstore.written.lock().values.iter().map(|(_, _, range)| range.end - range.start).sum()
+        };
+        self.databases().map(of_database).sum()
+    }
+
+    /// As [`publish`](Self::publish), where all processes must share their storage.
+    pub(crate) fn publish_all(&self, reports: &[impl AsRef<[u8]>]) -> Result<()> {
+        match decode::<Vec<(usize, String)>>(&self.publish(reports)?)?.first() {
+            Some((rank, _)) => Err(Error::Mismatch(format!(
+                "process 0 does not see the files that process {rank} wrote"
+            ))),
+            None => Ok(()),
+        }
+    }
+
     /// Ends and publishes the work of a process that writes by itself.
     pub fn commit(&self) -> Result<()> {
         self.publish(&[self.finish()?]).map(drop)
@@ -178,6 +196,10 @@ impl Export {
         written: &[&Written],
     ) -> Result<()> {
         Database::update(&kvstore.store, config, &self.monitor, |database| {
+            if !self.may_add && database.uuid().is_some_and(|uuid| uuid != config.uuid) {
+                let place = place(&*kvstore.store);
+                return Err(Error::AlreadyExists(format!("another save wrote to {place} first")));
+            }
             for array in self.undescribed(kvstore, database)? {
                 if array.given.with_document {
                     let key = array.key(array.metadata.version.file()).into_bytes();

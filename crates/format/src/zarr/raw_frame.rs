@@ -1,0 +1,47 @@
+//! A zstd frame whose blocks are not compressed (RFC 8878), and so cost no more than a copy.
+
+use std::io::{self, Write};
+
+const MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
+/// A size of eight bytes follows the window, and there is no checksum.
+const DESCRIPTOR: u8 = 0xc0;
+/// A window of one block.
+const WINDOW: u8 = 7 << 3;
+const BLOCK: usize = 128 << 10;
+/// How many places [`mostly_repeats`] looks at.
+const PROBES: usize = 256;
+
+/// Whether a sample of `bytes` is more than half the same as what lies eight bytes on. Zeros, masks
+/// and small integers are, and trained weights are not.
+pub(super) fn mostly_repeats(bytes: &[u8]) -> bool {
+    let (words, _) = bytes.as_chunks::<8>();
+    let (mut same, mut seen) = (0, 0);
+    for pair in words.windows(2).step_by((words.len() / PROBES) | 1) {
+        same += pair[0].iter().zip(&pair[1]).filter(|(a, b)| a == b).count();
+        seen += 8;
+    }
+    2 * same > seen
+}
+
+/// A frame that has begun.
+pub(super) struct RawFrame {
+    left: usize,
+}
+
+impl RawFrame {
+    /// The frame takes exactly `size` bytes, which is not zero.
+    pub fn begin(size: usize, out: &mut dyn Write) -> io::Result<Self> {
+        out.write_all(&[&MAGIC[..], &[DESCRIPTOR, WINDOW], &(size as u64).to_le_bytes()].concat())?;
+        Ok(Self { left: size })
+    }
+
+    pub fn write(&mut self, bytes: &[u8], out: &mut dyn Write) -> io::Result<()> {
+        for block in bytes.chunks(BLOCK) {
+            self.left = self.left.checked_sub(block.len()).ok_or(io::ErrorKind::InvalidInput)?;
+            let header = (block.len() as u32) << 3 | u32::from(self.left == 0);
+            out.write_all(&header.to_le_bytes()[..3])?;
+            out.write_all(block)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,156 @@
+//! Orbax's format as the target of a conversion: a folder that is one tree, or a step around it.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use shardkeep_array::View;
+use shardkeep_format::orbax::encode::{EVERYWHERE, StepFields, StoredLeaf, TREE_HANDLER};
+use shardkeep_format::orbax::{COMMIT_MARKER, STEP_METADATA, TREE_METADATA};
+use shardkeep_format::{KeyPath, Role, Tree, printable};
+use shardkeep_store::Store;
+
+use super::draft::{COMMIT_TEXT, Draft, Placement, now};
+use super::files::put_files;
+use super::outline::{Content, Outline, OutputArray};
+use crate::error::place;
+use crate::formats::conversion::leaves::{self, Elements, Refusals};
+use crate::formats::conversion::{Destination, Job, read_whole};
+use crate::formats::native::write::{Compression, tile_shape};
+use crate::formats::orbax::step::step_number;
+use crate::formats::zarr::write::{Export, ZarrPiece};
+use crate::read::Format;
+use crate::runtime::{Location, names};
+use crate::{Error, Result};
+
+/// What Orbax's two managers call a step's only item.
+const ONLY_ITEMS: [&str; 2] = ["default", "state"];
+
+pub(crate) fn convert(job: &Job<'_>, target: Destination) -> Result<u64> {
+    let mut refusals = Refusals::default();
+    let outline = Outline::of(&job.tree, &mut refusals, &|leaf| content(job, leaf))?;
+    if job.tree.children().is_empty() {
+        refusals.leaf(KeyPath(&[]), "a tree without keys");
+    }
+    let notes = StepFields {
+        handlers: format!("\"{TREE_HANDLER}\""),
+        metadata: refusals.json("metadata", &job.notes.metadata),
+        metrics: refusals.json("metrics", &job.metrics()),
+    };
+    refusals.check(Format::Orbax)?;
+    let write = |folder: &Arc<dyn Store>| {
+        write_arrays(job, &outline, &target.location, folder)?;
+        outline.describe_in(&**folder, "null")
+    };
+    let (draft, written) = match new_step(&target.location, &notes)? {
+        Some((draft, item)) => {
+            let (folder, began) = (draft.folder().child(&item), now());
+            let written = put_files(&*folder, &[]).and_then(|()| write(&folder)).and_then(|()| {
+                let step = (STEP_METADATA.into(), notes.encode(began, Some(now())));
+                put_files(&*folder, &[step, (COMMIT_MARKER.into(), COMMIT_TEXT.into())])
+            });
+            (draft, written)
+        }
+        None => {
+            (Draft::in_folder(Arc::clone(&target.folder), notes, admit)?, write(&target.folder))
+        }
+    };
+    match written {
+        Ok(()) => draft.commit(job.monitor),
+        Err(error) => {
+            draft.abort();
+            Err(error)
+        }
+    }
+}
+
+/// If `target` is the only item of a step that is not there yet, as `run/100/default` is: a draft of
+/// that step, and the item's name.
+fn new_step(target: &Location, notes: &StepFields) -> Result<Option<(Draft, String)>> {
+    let Some((step, item)) = target.split() else { return Ok(None) };
+    let is_step = step.split().is_some_and(|(_, name)| step_number(&name).is_some());
+    if !is_step || !ONLY_ITEMS.contains(&&item[..]) {
+        return Ok(None);
+    }
+    let is_there = match step.local() {
+        Some(path) => path.exists(),
+        None => !names(&*step.store()?)?.is_empty(),
+    };
+    if is_there {
+        return Ok(None);
+    }
+    let notes =
+        StepFields { handlers: format!("{{\"{item}\": {}}}", notes.handlers), ..notes.clone() };
+    Ok(Draft::begin(&Placement::of(&step)?, notes, false)?.map(|draft| (draft, item)))
+}
+
+fn admit(store: &Arc<dyn Store>, names: Vec<String>) -> Result<HashSet<String>> {
+    let why = match names.first() {
+        None => return Ok(HashSet::new()),
+        _ if names.iter().any(|name| name == TREE_METADATA || name == STEP_METADATA) => {
+            "is an Orbax checkpoint, which cannot be replaced atomically".into()
+        }
+        Some(name) => format!("is not empty: it has {}", printable(name)),
+    };
+    Err(Error::AlreadyExists(format!("{} {why}. Choose another folder.", place(&**store))))
+}
+
+fn content(job: &Job<'_>, leaf: &Tree<usize>) -> Result<Content<Elements>> {
+    let Some((info, source)) = leaves::as_array(job, leaf) else {
+        return Ok(Content::Refused(leaves::kind(leaf).into()));
+    };
+    let chunks = tile_shape(info.shape.clone(), info.dtype.size());
+    let stored = match (&info.role, &source) {
+        (Role::Text, &Elements::Stored(array)) => {
+            let text = String::from_utf8(read_whole(job.source, array)?);
+            let refused = |_| Content::Refused("a string that is not Unicode".into());
+            return Ok(text.map_or_else(refused, Content::Text));
+        }
+        (_, Elements::Given(_)) => StoredLeaf::Number,
+        (Role::PrngKey(implementation), _) => StoredLeaf::OnDevices {
+            sharding: Some(EVERYWHERE.into()),
+            shard: info.shape.to_vec(),
+            chunks: chunks.to_vec(),
+            key_implementation: Some(implementation.clone()),
+        },
+        _ => StoredLeaf::Array,
+    };
+    Ok(Content::Array(OutputArray { given_dtype: info.dtype, info, chunks, source }, stored))
+}
+
+fn write_arrays(
+    job: &Job<'_>,
+    outline: &Outline<Elements>,
+    location: &Location,
+    folder: &Arc<dyn Store>,
+) -> Result<()> {
+    let arrays = outline.zarr_arrays(location, job.options.compression != Compression::None);
+    let open = |_: &_| Ok(Arc::clone(folder));
+    let export = Export::begin_in(arrays, open, job.memory.quarter, &Arc::default())?;
+    let (mut parts, mut numbers) = (Vec::new(), Vec::new());
+    for (array, (_, OutputArray { info, chunks, source, .. })) in outline.arrays.iter().enumerate()
+    {
+        match source {
+            Elements::Given(bytes) => numbers.push(ZarrPiece {
+                array,
+                view: View::contiguous(info.region(), info.dtype),
+                bytes: Arc::new(bytes.clone()),
+            }),
+            Elements::Stored(stored) => {
+                let starts = |(&n, &chunk): (&usize, &usize)| (0..n).step_by(chunk).collect();
+                let edges: Vec<_> = info.shape.iter().zip(chunks).map(starts).collect();
+                parts.extend(job.parts(array, *stored, Some(&edges)));
+            }
+        }
+    }
+    parts.sort_by_key(|part| job.source.turn(part.arrays[0].array));
+    job.stream(&parts, |batch| {
+        let pieces = batch.into_iter().map(|(part, [bytes])| ZarrPiece {
+            array: part.leaf,
+            view: View::contiguous(part.region.clone(), part.arrays[0].dtype),
+            bytes: Arc::new(bytes),
+        });
+        export.write(pieces.collect())
+    })?;
+    export.write(numbers)?;
+    export.commit()
+}

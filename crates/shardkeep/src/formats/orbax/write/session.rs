@@ -1,0 +1,211 @@
+//! The driver of a save in Orbax's format.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use shardkeep_format::orbax::encode::StepFields;
+use shardkeep_format::orbax::{COMMIT_MARKER, TREE_METADATA};
+use shardkeep_format::path;
+use shardkeep_store::Store;
+use shardkeep_store::sync::Mutex;
+
+use super::draft::{COMMIT_TEXT, Draft, Placement};
+use super::files::{put_file, put_files, upload};
+use super::items::{OrbaxArrays, OrbaxItem, PlannedItem, plan};
+use super::temporary::discard;
+use crate::commit::debris::best_effort;
+use crate::commit::sees_marker;
+use crate::error::{During, if_there, place};
+use crate::formats::native::write::{Feed, Intake, Plan, feed, fit_parts_to_job};
+use crate::formats::zarr::write::Export;
+use crate::runtime::{Budget, Location, Monitor};
+use crate::{Error, Result};
+
+/// One process's part in a save, which takes the steps of a
+/// [`SaveSession`](crate::engine::SaveSession): `begin` on the primary and `sees` in the others,
+/// `write` in all while another thread feeds them, and `commit` or `abort`.
+pub struct OrbaxSession {
+    location: Location,
+    placement: Placement,
+    items: Vec<PlannedItem>,
+    notes: StepFields,
+    plan: Arc<Plan>,
+    /// There until `write` or `stop` takes it.
+    intake: Mutex<Option<Intake>>,
+    /// The name of the temporary folder, once that is known. Empty if there is none.
+    temporary: Mutex<String>,
+    /// On the primary, there from `begin` until `commit` or `abort` takes it.
+    draft: Mutex<Option<Draft>>,
+    /// There from `write` until `commit` or `stop` takes it.
+    export: Mutex<Option<Export>>,
+}
+
+impl OrbaxSession {
+    /// Touches no storage. Fails, naming the leaves, if Orbax cannot hold some.
+    pub fn new(
+        (location, placement): (Location, Placement),
+        items: Vec<OrbaxItem>,
+        arrays: OrbaxArrays,
+        notes: StepFields,
+    ) -> Result<(Self, Feed)> {
+        let (items, plan) = plan(items, arrays)?;
+        let plan = Arc::new(plan);
+        let (feed, intake) = feed(Arc::clone(&plan));
+        let (intake, (temporary, draft, export)) = (Mutex::new(Some(intake)), Default::default());
+        Ok((
+            Self { location, placement, items, notes, plan, intake, temporary, draft, export },
+            feed,
+        ))
+    }
+
+    pub fn plan(&self) -> &Arc<Plan> {
+        &self.plan
+    }
+
+    /// As [`Plan::outline`], with the items and how each array is stored.
+    pub fn outline(&self) -> Vec<(String, String)> {
+        let mut outline = self.plan.outline();
+        for PlannedItem { given, outline: tree } in &self.items {
+            let kind = match (&given.tree, given.has_handler) {
+                (Some(tree), _) if tree.compressed => "a compressed tree",
+                (Some(_), _) => "a tree",
+                (None, true) => "a handler's files",
+                (None, false) => "files",
+            };
+            outline.push((format!("the item {:?}\t", given.name), kind.into()));
+            for (name, array) in tree.iter().flat_map(|tree| &tree.arrays) {
+                let how = format!("{} in chunks of {:?}", array.info.dtype, array.chunks);
+                outline.push((format!("{}, as stored\t", path::join(&given.name, name)), how));
+            }
+        }
+        outline.sort();
+        outline
+    }
+
+    /// Claims the folder, and makes those of the items. Returns what [`sees`](Self::sees) takes.
+    pub fn begin(&self, force: bool) -> Result<(String, String)> {
+        let draft = Draft::begin(&self.placement, self.notes.clone(), force)?;
+        let temporary = draft.as_ref().and_then(Draft::temporary_name).unwrap_or_default();
+        let marker = draft.as_ref().map(|draft| draft.marker().to_owned()).unwrap_or_default();
+        (*self.temporary.lock(), *self.draft.lock()) = (temporary.clone(), draft);
+        for PlannedItem { given, outline } in &self.items {
+            let folder = self.folder(&given.name);
+            folder.create_folder().during("create", &*folder, "")?;
+            if matches!(self.placement, Placement::Within(_))
+                && outline.is_some()
+                && if_there(folder.modified(TREE_METADATA)).during("find", &*folder, "")?.is_some()
+            {
+                return Err(Error::AlreadyExists(format!(
+                    "{} already holds a tree",
+                    place(&*folder)
+                )));
+            }
+        }
+        Ok((temporary, marker))
+    }
+
+    /// Whether this process sees what the primary has begun, and so shares its storage.
+    pub fn sees(&self, temporary: &str, marker: &str) -> Result<bool> {
+        *self.temporary.lock() = temporary.into();
+        Ok(marker.is_empty() || sees_marker(&*self.folder(""), marker)?)
+    }
+
+    /// Where an item is written.
+    pub fn folder(&self, item: &str) -> Arc<dyn Store> {
+        let top = match &self.placement {
+            Placement::Beside(parent, _) => parent.child(&self.temporary.lock()),
+            Placement::InPlace(folder) | Placement::Within(folder) => Arc::clone(folder),
+        };
+        if item.is_empty() { top } else { top.child(item) }
+    }
+
+    /// Writes what is fed until the feed ends, and makes it durable. Returns this process's report
+    /// for the primary, and the bytes that it wrote.
+    pub fn write(&self, budget: Budget, monitor: &Arc<Monitor>) -> Result<(Vec<u8>, u64)> {
+        let intake = self.intake.lock().take().ok_or(Error::Cancelled)?;
+        let (mut arrays, mut folders, mut budget) = (Vec::new(), HashMap::new(), budget);
+        let mut positions = vec![0; self.plan.manifest.arrays.len()];
+        for PlannedItem { given, outline } in &self.items {
+            let Some((tree, outline)) = given.tree.as_ref().zip(outline.as_ref()) else { continue };
+            for (number, (_, array)) in outline.arrays.iter().enumerate() {
+                positions[array.source] = arrays.len() + number;
+            }
+            let location = match &given.name[..] {
+                "" => self.location.clone(),
+                name => self.location.join(name),
+            };
+            let folder = self.folder(&given.name);
+            budget = fit_parts_to_job(&*folder, budget, self.plan.processes);
+            arrays.extend(outline.zarr_arrays(&location, tree.compressed));
+            folders.insert(location.spelling(), folder);
+        }
+        let open = |location: &Location| Ok(Arc::clone(&folders[&location.spelling()]));
+        let mut export = Export::begin_in(arrays, open, budget, monitor)?;
+        // A disk takes weights faster than the cores can shrink them by a tenth. A network may not.
+        if !self.folder("").capabilities().has_high_latency {
+            export.favour_speed();
+        }
+        export.write_fed(intake, &positions)?;
+        let report = (export.finish()?, export.written_bytes());
+        *self.export.lock() = Some(export);
+        Ok(report)
+    }
+
+    /// On the primary, once all have written and before any [`upload`](Self::upload): ends the
+    /// checkpoint that a save in a bucket replaces.
+    pub fn make_way(&self) -> Result<()> {
+        let Some(draft) = &mut *self.draft.lock() else { return Ok(()) };
+        draft.open()?;
+        let mut of_handlers = self.items.iter().filter(|item| item.given.has_handler);
+        of_handlers.try_for_each(|item| draft.clear(&item.given.name))
+    }
+
+    /// Copies the files that a handler wrote in a local folder into its item. Returns their bytes.
+    pub fn upload(&self, item: &str, source: &Path, monitor: &Monitor) -> Result<u64> {
+        upload(source, &*self.folder(item), monitor)
+    }
+
+    /// On the primary, with the reports of all processes by rank. Returns the bytes in the arrays,
+    /// and in the checkpoint's files.
+    pub fn commit(&self, reports: &[Vec<u8>], monitor: &Monitor) -> Result<(u64, u64)> {
+        let export = self.export.lock().take().ok_or(Error::Cancelled)?;
+        self.make_way()?;
+        export.publish_all(reports)?;
+        self.items.iter().try_for_each(|item| self.complete(item))?;
+        let draft = self.draft.lock().take();
+        let stored = draft.map_or(Ok(export.written_bytes()), |draft| draft.commit(monitor))?;
+        Ok((self.plan.manifest.nbytes(), stored))
+    }
+
+    fn complete(&self, PlannedItem { given, outline }: &PlannedItem) -> Result<()> {
+        let folder = &*self.folder(&given.name);
+        if given.has_handler {
+            folder.sync_tree().during("sync", folder, "")?;
+        }
+        if let Some((tree, outline)) = given.tree.as_ref().zip(outline.as_ref()) {
+            outline.describe_in(folder, &tree.metadata)?;
+        }
+        put_files(folder, &given.files)?;
+        // In a bucket, Orbax opens an item by itself only if that has a marker too.
+        if given.name.is_empty() { Ok(()) } else { put_file(folder, COMMIT_MARKER, COMMIT_TEXT) }
+    }
+
+    /// After a failure: lets go of all pieces.
+    pub fn stop(&self) {
+        let (intake, export) = (self.intake.lock().take(), self.export.lock().take());
+        drop((intake, export));
+    }
+
+    /// Removes what a save that has not committed wrote. The primary calls this, and so does the
+    /// last process to stop, whose writes may have made the temporary folder anew.
+    pub fn abort(&self) {
+        self.stop();
+        let (draft, temporary) = (self.draft.lock().take(), self.temporary.lock().clone());
+        match (draft, &self.placement) {
+            (Some(draft), _) => draft.abort(),
+            (None, Placement::Beside(parent, _)) => best_effort(discard(&**parent, &temporary)),
+            (None, _) => {}
+        }
+    }
+}

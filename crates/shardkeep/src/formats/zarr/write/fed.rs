@@ -1,0 +1,65 @@
+//! Writes the tiles of a save's feed as they arrive, each as one chunk of a database.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crossbeam_channel::RecvTimeoutError;
+use shardkeep_array::Region;
+use shardkeep_format::native::Tile;
+
+use super::chunks::{PendingChunk, Workload};
+use super::{Export, ZarrPiece};
+use crate::formats::native::write::Intake;
+use crate::runtime::POLL;
+use crate::{Error, Result};
+
+impl Export {
+    /// Writes until the feed ends. `arrays` has, for each spec of the plan, its array here.
+    pub(crate) fn write_fed(&self, intake: Intake, arrays: &[usize]) -> Result<()> {
+        let Intake { plan, batches } = intake;
+        let Some(first) = self.kvstores.first() else { return Ok(()) };
+        let mut by_position = vec![0; arrays.len()];
+        for (spec, &array) in arrays.iter().enumerate() {
+            by_position[plan.position(spec).unwrap_or(spec)] = array;
+        }
+        let mut workload = Workload::default();
+        for (position, ..) in plan.own_tiles() {
+            let metadata = self.metadata(by_position[position]);
+            let size = metadata.chunks.iter().product::<usize>() * metadata.dtype.size();
+            workload.chunks += 1;
+            workload.database_bytes += size;
+            workload.largest = size.max(workload.largest);
+        }
+        workload.total = workload.database_bytes as u64;
+        let received = AtomicUsize::new(0);
+        self.write_chunks(&workload, first.store.tuning(), |group| {
+            let batch = loop {
+                group.check()?;
+                match batches.recv_timeout(POLL) {
+                    Ok(batch) => break batch,
+                    Err(RecvTimeoutError::Disconnected) => return Ok(None),
+                    Err(RecvTimeoutError::Timeout) => {}
+                }
+            };
+            received.fetch_add(batch.len(), Relaxed);
+            let chunks = batch.into_iter().map(|(held, tile)| {
+                let (array, view) = (by_position[held.array], held.piece.view.clone());
+                let piece = Arc::new(ZarrPiece { array, view, bytes: held });
+                PendingChunk { array, region: self.chunk_of(array, &tile), pieces: vec![piece] }
+            });
+            Ok(Some(chunks.collect()))
+        })?;
+        self.monitor.check()?;
+        if received.into_inner() != workload.chunks {
+            return Err(Error::Mismatch("the save was not given each chunk exactly once".into()));
+        }
+        Ok(())
+    }
+
+    /// A tile ends with its array, and a chunk has its full size.
+    fn chunk_of(&self, array: usize, tile: &Tile) -> Region {
+        let corner = tile.region.start().iter().zip(&self.metadata(array).chunks);
+        Region::new(corner.map(|(&start, &length)| start..start + length))
+    }
+}

@@ -1,0 +1,235 @@
+//! A save in Orbax's format under a fault at every operation, on a file system and as in a bucket.
+#![allow(clippy::unwrap_used, clippy::panic)]
+
+#[path = "support/orbax.rs"]
+mod orbax;
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Once};
+use std::time::UNIX_EPOCH;
+
+use shardkeep::engine::store::faulty::{FaultyStore, Operation, Outcome};
+use shardkeep::engine::store::{Features, LocalStore, Store};
+use shardkeep::engine::{Placement, clean};
+use shardkeep::{Array, Error, LoadOptions, Result, Tree};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Storage {
+    Disk,
+    /// As NFS is.
+    DiskWithoutExchange,
+    Bucket,
+}
+
+/// The folder `run`, in which the checkpoint is called `1`.
+fn faulty(
+    run: &Path,
+    storage: Storage,
+    judge: impl Fn(usize, &Operation) -> Outcome + Send + Sync + 'static,
+) -> Arc<FaultyStore> {
+    let features = Features {
+        exclusive_rename: storage != Storage::DiskWithoutExchange,
+        ..Features::default()
+    };
+    let store = FaultyStore::new(LocalStore::new(run.to_owned(), features), judge);
+    Arc::new(if storage == Storage::Bucket { store.posing_as_bucket() } else { store })
+}
+
+fn sound(run: &Path, storage: Storage) -> Arc<FaultyStore> {
+    faulty(run, storage, |_, _| Outcome::Succeed)
+}
+
+fn save(run: Arc<FaultyStore>, storage: Storage, generation: u8, force: bool) -> Result<()> {
+    let placement = match storage {
+        Storage::Bucket => Placement::InPlace(run.child("1")),
+        _ => Placement::Beside(run, "1".into()),
+    };
+    orbax::save(placement, &[("a", vec![generation; 5000]), ("b", vec![generation])], force)
+}
+
+/// The generation that loads whole, or `None` if no checkpoint is there.
+fn generation(run: &Path) -> Option<u8> {
+    let loaded = match shardkeep::load(run.join("1"), &LoadOptions::default()) {
+        Err(Error::NotFound(_)) => return None,
+        result => result.unwrap_or_else(|error| panic!("{error}: {:?}", files(run))),
+    };
+    let leaf =
+        |name| loaded.get("state")?.get(name).and_then(Tree::as_array).and_then(Array::bytes);
+    let found = leaf("b").unwrap()[0];
+    assert_eq!(leaf("a").unwrap(), [found; 5000]);
+    assert_eq!(fs::read(run.join("1/own/file")).unwrap(), [found]);
+    Some(found)
+}
+
+fn entries(path: &Path) -> Vec<PathBuf> {
+    let inside = fs::read_dir(path).into_iter().flatten().map(|entry| entry.unwrap().path());
+    inside.flat_map(|path| [entries(&path), vec![path]].concat()).collect()
+}
+
+fn files(path: &Path) -> Vec<PathBuf> {
+    entries(path).into_iter().filter(|path| path.is_file()).collect()
+}
+
+/// Makes every unfinished save look as if it had been silent for long.
+fn let_time_pass(run: &Path) {
+    for path in entries(run).iter().filter(|path| path.extension() == Some("pending".as_ref())) {
+        File::open(path).unwrap().set_modified(UNIX_EPOCH).unwrap();
+    }
+}
+
+fn clean_up(run: &Path, storage: Storage) {
+    let store: Arc<dyn Store> = sound(run, storage);
+    clean(&store.child("1"), false).unwrap();
+    clean(&store, false).unwrap();
+}
+
+/// Saves generation 2 with each fault at each operation, over generation 1 if there is an `old` one.
+/// A crash is a fault after which every operation fails.
+fn at_every_operation(storage: Storage, old: Option<u8>) {
+    let folder = tempfile::tempdir().unwrap();
+    let run = &folder.path().join("run");
+    save(sound(run, storage), storage, 1, false).unwrap();
+    let whole = files(run).len();
+    for (outcome, crash) in [(Outcome::Fail, false), (Outcome::FailAfter, true)] {
+        for at in 0.. {
+            fs::remove_dir_all(run).unwrap();
+            fs::create_dir(run).unwrap();
+            old.inspect(|&old| save(sound(run, storage), storage, old, false).unwrap());
+            let store = faulty(run, storage, move |number, _| match number {
+                _ if number == at => outcome,
+                _ if number > at && crash => Outcome::Fail,
+                _ => Outcome::Succeed,
+            });
+            let result = save(store.clone(), storage, 2, old.is_some());
+            let log = store.log();
+            let case =
+                format!("{storage:?}, {outcome:?} at {at}, {:?}: {:?}", log.get(at), files(run));
+            let found = generation(run);
+            // An old checkpoint in a bucket ends when its marker goes, after all new data is stored.
+            let is_marker = |it: &Operation| it.call == "remove" && it.file == "commit_success.txt";
+            let may_be_gone = match storage {
+                Storage::Disk => false,
+                Storage::DiskWithoutExchange => crash,
+                Storage::Bucket => log.iter().take(at + 1).any(is_marker),
+            };
+            let is_allowed = found == old || (found.is_none() && may_be_gone);
+            assert!(found == Some(2) || (is_allowed && result.is_err()), "{case}");
+            if found.is_none() && !crash {
+                assert!(files(run).is_empty(), "{case}");
+            }
+
+            let_time_pass(run);
+            clean_up(run, storage);
+            let after = generation(run);
+            assert_eq!(
+                after,
+                if storage == Storage::Bucket { found } else { found.or(old) },
+                "{case}"
+            );
+            // In a bucket, the data of a forced save that was killed stays until the next one.
+            if storage != Storage::Bucket || old.is_none() {
+                assert_eq!(files(run).len(), after.map_or(0, |_| whole), "{case}");
+            }
+            if crash {
+                save(sound(run, storage), storage, 3, after.is_some()).unwrap();
+                assert_eq!((generation(run), files(run).len()), (Some(3), whole), "{case}");
+            }
+            if log.len() <= at {
+                assert!(at > 20 && result.is_ok(), "{case}");
+                break;
+            }
+        }
+    }
+}
+
+#[test]
+fn a_fault_anywhere_leaves_nothing_or_the_checkpoint() {
+    at_every_operation(Storage::Disk, None);
+    at_every_operation(Storage::Bucket, None);
+}
+
+#[test]
+fn a_fault_anywhere_in_a_forced_save_leaves_the_old_or_the_new_checkpoint() {
+    at_every_operation(Storage::Disk, Some(1));
+    at_every_operation(Storage::DiskWithoutExchange, Some(1));
+}
+
+#[test]
+fn in_a_bucket_the_old_checkpoint_stays_until_the_new_data_is_stored() {
+    at_every_operation(Storage::Bucket, Some(1));
+}
+
+/// Runs `meanwhile` once, when a save of generation 2 has stored its data.
+fn interrupted(run: &Path, storage: Storage, meanwhile: fn(&Path, Storage)) -> Result<()> {
+    let (path, once) = (run.to_owned(), Once::new());
+    let store = faulty(run, storage, move |_, operation| {
+        if operation.call == "finish" && operation.file.starts_with("d/") {
+            once.call_once(|| meanwhile(&path, storage));
+        }
+        Outcome::Succeed
+    });
+    save(store, storage, 2, false)
+}
+
+#[test]
+fn a_running_save_is_left_alone_and_one_that_was_taken_for_dead_cannot_commit() {
+    for storage in [Storage::Disk, Storage::Bucket] {
+        let [alive, dead] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        interrupted(alive.path(), storage, clean_up).unwrap();
+        assert_eq!(generation(alive.path()), Some(2));
+        let declare_dead = |run: &Path, storage| {
+            let_time_pass(run);
+            clean_up(run, storage);
+        };
+        interrupted(dead.path(), storage, declare_dead).unwrap_err();
+        assert_eq!(generation(dead.path()), None);
+    }
+}
+
+#[test]
+fn of_two_saves_to_one_path_only_one_commits() {
+    for storage in [Storage::Disk, Storage::DiskWithoutExchange] {
+        let run = tempfile::tempdir().unwrap();
+        let rival = |run: &Path, storage| save(sound(run, storage), storage, 3, false).unwrap();
+        let result = interrupted(run.path(), storage, rival);
+        assert!(matches!(result, Err(Error::AlreadyExists(_))), "{result:?}");
+        assert_eq!(
+            (generation(run.path()), fs::read_dir(run.path()).unwrap().count()),
+            (Some(3), 1)
+        );
+    }
+}
+
+#[test]
+fn in_a_bucket_a_save_takes_over_from_one_on_another_host_only() {
+    let run = tempfile::tempdir().unwrap();
+    let rivals = |run: &Path, storage| {
+        let refused = save(sound(run, storage), storage, 3, false);
+        assert!(matches!(refused, Err(Error::AlreadyExists(_))), "{refused:?}");
+        let is_marker = |path: &PathBuf| path.extension() == Some("pending".as_ref());
+        let marker = files(run).into_iter().find(is_marker).unwrap();
+        let id = marker.file_name().unwrap().to_str().unwrap().split('-').next().unwrap();
+        fs::rename(&marker, marker.with_file_name(format!("{id}-{:016x}-1.pending", 7))).unwrap();
+        save(sound(run, storage), storage, 3, false).unwrap();
+    };
+    interrupted(run.path(), Storage::Bucket, rivals).unwrap_err();
+    assert_eq!(generation(run.path()), Some(3));
+}
+
+#[test]
+fn in_a_bucket_a_save_that_stalls_in_its_commit_cannot_harm_one_that_took_over() {
+    let run = tempfile::tempdir().unwrap();
+    let (path, once) = (run.path().to_owned(), Once::new());
+    let store = faulty(run.path(), Storage::Bucket, move |_, operation| {
+        if operation.file == "manifest.ocdbt" {
+            once.call_once(|| {
+                let_time_pass(&path);
+                save(sound(&path, Storage::Bucket), Storage::Bucket, 3, false).unwrap();
+            });
+        }
+        Outcome::Succeed
+    });
+    save(store, Storage::Bucket, 2, false).unwrap_err();
+    assert_eq!(generation(run.path()), Some(3));
+}

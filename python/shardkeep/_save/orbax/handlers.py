@@ -1,0 +1,68 @@
+"""Runs users' handlers, which write files of their own in their items' folders."""
+
+import pathlib
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+
+from shardkeep import _engine, _threads
+from shardkeep._distributed.operation import Operation
+from shardkeep._save.orbax.items import HandlerItem
+
+
+class Handlers:
+    """This process's part in the items that handlers write.
+
+    For a bucket, each process's handlers write in a local folder of its own, which it uploads.
+    """
+
+    def __init__(
+        self, items: Mapping[str, HandlerItem], save: _engine.OrbaxSave, operation: Operation
+    ) -> None:
+        self._items, self._save, self._operation = dict(items), save, operation
+        self._folders: dict[str, pathlib.Path] = {}
+        self._staged: list[str] = []
+        self._waits: list[Callable[[], object]] = []
+
+    @property
+    def need_upload(self) -> bool:
+        return bool(self._staged)
+
+    def start(self) -> None:
+        """In the caller's thread, once the items' folders exist."""
+        for name, item in self._items.items():
+            if (folder := self._save.local_folder(name)) is None:
+                folder = pathlib.Path(tempfile.mkdtemp(prefix="shardkeep-item-"))
+                self._staged.append(name)
+            self._folders[name] = folder
+            # Another host's client may remember that the folder did not exist.
+            folder.mkdir(exist_ok=True)
+            self._waits += item.save(folder) or ()
+
+    def wait(self) -> None:
+        """Waits for what `start` left running, but no longer than the save may still commit."""
+        waits, self._waits = self._waits, []
+        if waits:
+            done = _threads.submit(
+                lambda: [wait() for wait in waits], "shardkeep-item", daemon=True
+            )
+            while not done.wait(0.05):
+                self._operation.check()
+            done.result()
+
+    def finalize(self) -> None:
+        """On the primary, once all processes have waited."""
+        for name, item in self._items.items():
+            if item.finalize is not None:
+                item.finalize(self._folders[name])
+
+    def upload(self) -> int:
+        """Returns the bytes."""
+        return sum(self._save.upload(name, self._folders[name]) for name in self._staged)
+
+    def close(self) -> None:
+        """Removes the local copies, and lets go of what the handlers hold."""
+        while self._staged:
+            shutil.rmtree(self._folders[self._staged.pop()], ignore_errors=True)
+        self._items.clear()
+        self._waits.clear()

@@ -1,0 +1,151 @@
+"""Takes the trees of a save apart as Orbax does, into the engine's terms."""
+
+import json
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from shardkeep import _arguments, _engine
+from shardkeep._distributed.group import ProcessGroup
+from shardkeep._errors import MismatchError, UnsupportedError, abridge
+from shardkeep._records import Entry, NodeKind, OrbaxLeaf, OrbaxTree
+from shardkeep._save.contents import Contents
+from shardkeep._save.orbax import shardings
+from shardkeep._save.orbax.items import LeafOptions, TreeItem
+from shardkeep._tree import dtypes, pytrees
+from shardkeep._tree.pytrees import Branch, KeyPath
+
+_NUMPY = OrbaxLeaf(is_jax=False, is_number=False, sharding=None)
+_NUMBER = OrbaxLeaf(is_jax=False, is_number=True, sharding=None)
+
+
+def to_json(name: str, value: Any) -> str:
+    try:
+        return json.dumps(value)
+    except (TypeError, ValueError) as error:
+        raise UnsupportedError(f"{name} cannot be stored as JSON: {error}") from None
+
+
+class Trees:
+    """The trees of one save. Their arrays are numbered in one series."""
+
+    def __init__(self) -> None:
+        self.leaves: list[OrbaxLeaf] = []
+        # Each array by its name, which messages use. The number tells equal names apart.
+        self._arrays: dict[str, Any] = {}
+        self._refused: list[str] = []
+
+    def add(self, name: str, item: TreeItem) -> OrbaxTree:
+        self._item, self._top, self._entries = item, (name,) if name else (), list[Entry]()
+        self._add((), item.tree)
+        del self._item
+        _, kind, content = self._entries[0]
+        if kind in pytrees.CONTAINERS and content == 0 and not item.allows_empty:
+            self._refuse((), "it has no keys")
+        metadata = to_json("custom_metadata", item.custom_metadata)
+        return OrbaxTree(self._entries, bool(item.use_compression), metadata)
+
+    def contents(self, group: ProcessGroup) -> Contents:
+        """All arrays that were added. Raises, naming the leaves, if some cannot be stored."""
+        if self._refused:
+            raise UnsupportedError("\n  ".join(["cannot save the tree:", *abridge(self._refused)]))
+        arrays, self._arrays = self._arrays, {}
+        contents = Contents(arrays, group)
+        if not group.is_primary:
+            # Of an array that each process has a copy of, the primary's is stored.
+            contents.host_arrays = []
+            contents.device_arrays = [array for array in contents.device_arrays if array.is_shared]
+        return contents
+
+    def _add(self, path: KeyPath, node: Any) -> None:
+        if len(path) > _engine.MAX_DEPTH:
+            raise UnsupportedError(
+                f"{pytrees.name(path[:5])}/... is nested more than {_engine.MAX_DEPTH} deep,"
+                " or contains itself"
+            )
+        # Orbax stores every key as text.
+        key = str(path[-1]) if path else None
+        if (branch := _open(node)) is None:
+            self._entries.append(Entry(key, *self._store(path, node)))
+        elif path and not branch.keys and _is_stored_as_none(node):
+            self._entries.append(Entry(key, NodeKind.VALUE, None))
+        else:
+            self._entries.append(Entry(key, branch.kind, len(branch.keys)))
+            if branch.kind is NodeKind.DICT:
+                self._check_keys(path, branch.keys)
+            for child_key, child in zip(branch.keys, branch.children, strict=True):
+                self._add((*path, child_key), child)
+
+    def _check_keys(self, path: KeyPath, keys: Sequence[Any]) -> None:
+        texts = set(map(str, keys))
+        if len(texts) < len(keys):
+            self._refuse(path, "it has two keys that are the same as text")
+        elif not all(map(pytrees.is_storable_key, texts)):
+            self._refuse(path, "it has a key that is not Unicode")
+
+    def _store(self, path: KeyPath, leaf: Any) -> tuple[NodeKind, Any]:
+        if pytrees.is_jax_array(leaf):
+            array, how = leaf, self._on_devices(leaf)
+        elif isinstance(leaf, np.ndarray):
+            array, how = leaf, _NUMPY
+        elif leaf is None or (isinstance(leaf, str) and pytrees.is_storable_key(leaf)):
+            return NodeKind.VALUE, leaf
+        elif isinstance(leaf, int | float | complex | np.generic):
+            array, how = np.asarray(leaf), _NUMBER
+        else:
+            self._refuse(path, f"Orbax's format cannot hold this {type(leaf).__name__}")
+            return NodeKind.VALUE, None
+        name = self._name(path)
+        if self._item.leaf_options and (options := self._item.leaf_options(path, leaf)):
+            how = _with_options(how, options, name, array)
+        number = len(self.leaves)
+        self._arrays[f"{name} ({number})" if name in self._arrays else name] = array
+        self.leaves.append(how)
+        return NodeKind.ARRAY, number
+
+    def _on_devices(self, array: Any) -> OrbaxLeaf:
+        # A tracer has no sharding. `Contents` refuses it.
+        sharding = getattr(array, "sharding", None)
+        return OrbaxLeaf(is_jax=True, is_number=False, sharding=shardings.spell(sharding))
+
+    def _name(self, path: KeyPath) -> str:
+        name = "/".join(map(str, (*self._top, *path))) or "(the whole tree)"
+        return name if name.isascii() else name.encode(errors="replace").decode()
+
+    def _refuse(self, path: KeyPath, why: str) -> None:
+        self._refused.append(f"{_engine.printable(self._name(path))}: {why}")
+
+
+def _open(node: Any) -> Branch | None:
+    """As `open_node`, but a registered class whose children have only positions is a sequence."""
+    branch = None if isinstance(node, pytrees.PerProcess) else pytrees.open_node(node)
+    if branch is None or branch.owner is None or not branch.keys:
+        return branch
+    if list(branch.keys) != list(range(len(branch.keys))) or not pytrees.is_registered(node):
+        return branch
+    tree_util = sys.modules["jax"].tree_util
+    pairs, _ = tree_util.tree_flatten_with_path(node, is_leaf=lambda child: child is not node)
+    is_sequence = isinstance(pairs[0][0][0], tree_util.SequenceKey | tree_util.FlattenedIndexKey)
+    return branch._replace(kind=NodeKind.LIST) if is_sequence else branch
+
+
+def _is_stored_as_none(empty: Any) -> bool:
+    """Orbax has a type for an empty mapping, list or tuple, and none for other empty containers."""
+    return hasattr(empty, "_fields") or not isinstance(empty, Mapping | list | tuple)
+
+
+def _with_options(how: OrbaxLeaf, options: LeafOptions, name: str, array: Any) -> OrbaxLeaf:
+    name, dtype, most = _engine.printable(name), None, options.chunk_byte_size
+    # The data of PRNG keys is never cast.
+    if options.dtype is not None and dtypes.is_storable(array.dtype):
+        if not dtypes.is_storable(wanted := np.dtype(options.dtype)):
+            raise UnsupportedError(f"{name} cannot be stored as {wanted}")
+        dtype = dtypes.name_of(wanted)
+    if most is not None:
+        most = _arguments.whole(f"the chunk_byte_size of {name}", most, 1)
+    if not all(-array.ndim <= axis < array.ndim for axis in options.shard_axes):
+        raise MismatchError(f"{name} has {array.ndim} axes, and shard_axes={options.shard_axes}")
+    axes = [axis % array.ndim for axis in options.shard_axes]
+    return how._replace(dtype=dtype, chunk_bytes=most, first_axes=axes)
