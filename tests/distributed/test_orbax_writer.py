@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import threading
+import time
 
 import jax
 import jax.numpy as jnp
@@ -99,6 +100,15 @@ def test_one_handlers_failure_ends_the_wait_for_the_others(job, path):
         start(path, lambda _: [fail if rank == 1 else threading.Event().wait]).result()
 
     assert_blamed(job.attempt(save, path), 1, KeyError, "gives up")
+    assert os.listdir(path.parent) == []
+
+
+def test_a_tree_that_one_process_refuses_fails_all_with_the_cause(job, path):
+    def save(rank, path):
+        time.sleep(0.3 * (rank == 1))
+        ocp.PyTreeCheckpointer().save(path, {"w": object() if rank == 1 else 1})
+
+    assert_blamed(job.attempt(save, path), 1, ValueError, "cannot hold this object")
     assert os.listdir(path.parent) == []
 
 

@@ -41,6 +41,15 @@ class OrbaxSaveJob(Job[SaveReport]):
         subject = f"{path} {options.timeout}"
         super().__init__(Operation(kind, group, subject=subject), _threads.Future())
 
+    def run(self, *, background: bool) -> _threads.Future[SaveReport]:
+        try:
+            return super().run(background=background)
+        except Exception as error:
+            # Another process's failure cancels the caller's wait, or removes a handler's folder.
+            if (first := self.operation.failure) is None or first is error:
+                raise
+            raise self.explain(first) from None
+
     def prepare(self) -> None:
         operation, options = self.operation, self._options
         items, self._items = self._items, {}
