@@ -8,5 +8,5 @@ checkpoint:
 benchmarks:
   - benchmark: save_load
     options:
-      contender: [shardkeep, orbax, orbax-raw, safetensors]
+      contender: [shardkeep, shardkeep-as-orbax, orbax, orbax-raw, safetensors]
       cross_load: true

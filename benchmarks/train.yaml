@@ -6,5 +6,5 @@ benchmarks:
   - benchmark: save_load
     name: save and load
     options:
-      contender: [shardkeep, shardkeep-float, orbax, orbax-raw, safetensors, storage]
+      contender: [shardkeep, shardkeep-float, shardkeep-as-orbax, orbax, orbax-raw, safetensors, storage]
       cross_load: true

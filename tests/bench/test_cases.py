@@ -105,7 +105,7 @@ def test_sparse_steps_write_patches_that_grow(tmp_path):
     assert 1.5 < mean / first < 2
 
 
-@pytest.mark.parametrize("contender", ["shardkeep", "orbax", "orbax-raw"])
+@pytest.mark.parametrize("contender", ["shardkeep", "shardkeep-as-orbax", "orbax", "orbax-raw"])
 def test_training_goes_on_through_a_background_save(tmp_path, contender):
     outcome = run(tmp_path, "background", contender=contender, steps=1)
     assert outcome.headline("training lost").median < outcome.headline("save with training").median

@@ -18,6 +18,7 @@ Name: TypeAlias = Literal[
     "shardkeep",
     "shardkeep-none",
     "shardkeep-float",
+    "shardkeep-as-orbax",
     "shardkeep-serialization",
     "orbax",
     "orbax-raw",
@@ -45,10 +46,12 @@ def get(name: Name) -> Contender:
             return _Shardkeep("none")
         case "shardkeep-float":
             return _Shardkeep("float")
+        case "shardkeep-as-orbax":
+            return _Orbax(_import("shardkeep.orbax"))
         case "shardkeep-serialization":
             return _Serializer(_import("shardkeep.serialization"))
         case "orbax":
-            return _Orbax()
+            return _Orbax(_import("orbax.checkpoint"))
         case "orbax-raw":
             return _UncompressedOrbax()
         case "jax":
@@ -82,8 +85,10 @@ class _Shardkeep:
 
 
 class _Orbax:
-    def __init__(self) -> None:
-        self._checkpointer = _import("orbax.checkpoint").StandardCheckpointer()
+    """Orbax, or Shardkeep's replacement for it."""
+
+    def __init__(self, module: Any) -> None:
+        self._checkpointer = module.StandardCheckpointer()
 
     def start_save(self, path: Folder, tree: Any) -> Wait:
         self._checkpointer.save(str(path), tree)
