@@ -76,6 +76,28 @@ def test_a_save_ends_wherever_it_is_interrupted_and_leaves_a_whole_checkpoint(pa
     assert min(points(code, path)) > 50
 
 
+def test_a_forced_save_in_orbaxs_format_leaves_a_whole_checkpoint_wherever_it_is_interrupted(path):
+    code = """
+    from shardkeep._save.orbax import HandlerItem, OrbaxOptions, OrbaxSaveJob, TreeItem
+
+    def call(n):
+        own = HandlerItem(lambda inside: (inside / str(n)).touch(), "Own")
+        items = {"state": TreeItem([n], "Tree"), "own": own}
+        OrbaxSaveJob(folder, items, OrbaxOptions(force=True)).run(background=False)
+
+    def check(n):
+        global stored
+        step = sk.load(folder)
+        assert step["state"] in ([stored], [n]) and len(os.listdir(f"{folder}/..")) == 1
+        (stored,) = step["state"]
+        assert list(step["own"]) == [str(stored)]
+
+    stored = 0
+    sweep(call, check, ["job.py", "pending.py", "handlers.py"])
+    """
+    assert min(points(code, path)) > 30
+
+
 def test_serialization_ends_wherever_it_is_interrupted_and_the_next_call_works(path):
     code = """
     import jax
