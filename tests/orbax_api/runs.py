@@ -203,7 +203,9 @@ class V0(Session):
     def save(self):
         step, args, value = self.next_step(), self.ocp.args, self.rng.randint(0, 99)
         given = self.arguments(args.StandardSave, args.JsonSave, state(value), {"value": value})
-        return self.manager.save(step, force=self.rng.random() < 0.2, **given, **self.notes())
+        # Once Orbax has refused a step that exists, it tells policies that a save is under way.
+        force = self.rng.random() < 0.2 and not (self.is_timed and step in self.steps())
+        return self.manager.save(step, force=force, **given, **self.notes())
 
     def should_save(self):
         return self.manager.should_save(self.next_step())

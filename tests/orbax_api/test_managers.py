@@ -121,6 +121,13 @@ def test_a_subclass_sees_the_options(path):
         assert [run.should_save(step) for step in (1, 2)] == [False, True]
 
 
+def test_a_preempted_job_saves_a_step_that_is_not_due(path, monkeypatch):
+    monkeypatch.setattr("shardkeep._jax_private.reached_preemption", lambda step: step == 3)
+    with manager(path, save_interval_steps=100) as run:
+        assert [step for step in range(5) if save(run, step)] == [0, 3]
+        assert run.reached_preemption(3)
+
+
 def test_a_restore_waits_for_its_steps_save(path):
     with manager(path) as run:
         run.save(1, args=ours.args.StandardSave(tree(1)))
@@ -277,6 +284,8 @@ def test_the_same_folders_count_as_steps(tmp_path, prefix, length):
         return sorted((step.step, step.path.name) for step in names.find_all(tmp_path))
 
     assert found(ours) == found(real) != []
+    assert ours.utils.checkpoint_steps(tmp_path) == sorted(real.utils.checkpoint_steps(tmp_path))
+    assert ours.step.tmp_checkpoints(tmp_path) == real.step.tmp_checkpoints(tmp_path)
 
 
 def test_an_evaluator_keeps_a_copy_of_a_step_that_is_deleted(path):

@@ -61,11 +61,27 @@ def test_a_failed_save_is_raised_once_and_displaces_nothing(path, next_call):
     assert on_disk(path) == ["2"]
 
 
+def test_a_failed_save_does_not_pass_for_a_run_without_steps(path):
+    class Fragile(ocp.JsonCheckpointHandler):
+        def finalize(self, directory):
+            raise OSError("the disk is full")
+
+    with ocp.CheckpointManager(path, item_handlers=Fragile()) as run:
+        run.save(1, {"step": 1})
+        with pytest.raises(OSError, match="disk is full"):
+            run.restore(None)
+        assert run.all_steps() == []
+
+
 def test_a_step_outlasts_a_failed_overwrite(path):
     with latest_only(path) as run:
         run.save(1, tree(1), metrics={"loss": 1})
+        gate = Gate(OSError("the disk is full"))
+        run.save_checkpointables_async(1, {"gate": gate}, overwrite=True, metrics={"loss": 2})
+        run.reload()
+        gate.opened.set()
         with pytest.raises(OSError, match="disk is full"):
-            run.save_checkpointables(1, failing(), overwrite=True, metrics={"loss": 2})
+            run.wait()
         assert run.load()["w"].tolist() == [1, 1] and run.latest.metrics == {"loss": 1}
 
 

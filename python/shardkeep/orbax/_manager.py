@@ -257,7 +257,7 @@ class CheckpointManager:
         directory: PathLike | None = None,
         args: Any = None,
     ) -> Any:
-        """Restores a step. If it is still being saved, this waits for that.
+        """Restores a step. If it is being saved, this waits for that save, and raises its error.
 
         Args:
             step: The step, or None for the latest.
@@ -289,7 +289,8 @@ class CheckpointManager:
         return restored
 
     def _find(self, step: int, directory: Path | None = None) -> Path:
-        self._run.await_step(step := operator.index(step))
+        self._run.await_commit(step := operator.index(step))
+        self._run.await_step(step)
         path = self._run.folder.path_to_read(step, directory)
         try:
             _restoring.check_finished(path)

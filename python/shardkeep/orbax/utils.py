@@ -14,17 +14,33 @@ from shardkeep.orbax._multihost import (
 )
 from shardkeep.orbax._trees import deserialize_tree, from_flat_dict, serialize_tree, to_flat_dict
 from shardkeep.orbax._uncovered import uncovered
+from shardkeep.orbax.path.step import (
+    any_checkpoint_step,
+    checkpoint_steps,
+    checkpoint_steps_paths,
+    get_save_directory,
+    is_checkpoint_finalized,
+    is_tmp_checkpoint,
+    step_from_checkpoint_name,
+)
 
 __all__ = [
     "TMP_DIR_SUFFIX",
+    "any_checkpoint_step",
     "broadcast_one_to_all",
+    "checkpoint_steps",
+    "checkpoint_steps_paths",
     "deserialize_tree",
     "from_flat_dict",
     "fully_replicated_host_local_array_to_global_array",
+    "get_save_directory",
+    "is_checkpoint_finalized",
     "is_primary_host",
+    "is_tmp_checkpoint",
     "reached_preemption",
     "record_saved_duration",
     "serialize_tree",
+    "step_from_checkpoint_name",
     "sync_global_processes",
     "to_flat_dict",
     "to_shape_dtype_struct",

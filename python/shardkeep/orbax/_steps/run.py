@@ -143,8 +143,10 @@ class Run:
         found = self.folder.steps()
         for save in running:
             if save is self._saves[-1] and self._pending:
-                save.fallback = [info for info in found if info.step != save.info.step]
-                found = sorted([*save.fallback, save.info], key=lambda info: info.step)
+                replaced = [info for info in save.fallback if info.step == save.info.step]
+                others = [info for info in found if info.step != save.info.step]
+                save.fallback = sorted([*others, *replaced], key=lambda info: info.step)
+                found = sorted([*others, save.info], key=lambda info: info.step)
             found = [info for info in found if info.step not in save.expired]
         self.checkpoints = found
 
