@@ -12,8 +12,9 @@ import pytest
 
 import shardkeep as sk
 from shardkeep import _engine
-from shardkeep._distributed import heartbeat
+from shardkeep._distributed import at_exit, heartbeat
 from shardkeep._save import snapshot
+from shardkeep._save.api import SaveJob
 from tests.support.jobs import Job, coordinator_keys, spread
 from tests.support.oracle import assert_bits, flip, noise
 
@@ -73,6 +74,37 @@ def test_a_process_that_finishes_after_the_abort_leaves_nothing(job, path):
     path.mkdir()
     assert_blamed(job.attempt(save, path), 0, AssertionError, "gives up")
     assert os.listdir(path) == ["began"]
+
+
+def test_no_process_clears_up_after_a_primary_that_exits_while_it_commits(job, tmp_path):
+    def save(rank, folder):
+        def wait_for(name):
+            while not (folder / name).exists():
+                time.sleep(0.005)
+
+        def exit_in_the_commit(self, reports):
+            # As after Ctrl-C in the interpreter's wait for this thread, which then goes on.
+            at_exit._end_all()
+            (folder / "left").touch()
+            wait_for("ended")
+            packs.extend(folder.glob("step/*.pack"))
+            raise SystemExit
+
+        def discard_late(self):
+            wait_for("left")
+            discard(self)
+
+        packs, discard = [], SaveJob.discard
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(SaveJob, "_commit", exit_in_the_commit)
+            patch.setattr(SaveJob, "discard", discard_late)
+            if rank < 2:
+                with pytest.raises((SystemExit, sk.PeerError)):
+                    sk.save(folder / "step", sk.PerProcess(VALUE[:8]), processes=[0, 1])
+                (folder / "ended").touch()
+        return len(packs)
+
+    assert job.run(save, tmp_path)[0] == 2
 
 
 def test_an_unsupported_leaf_on_one_process_fails_all(job, path):

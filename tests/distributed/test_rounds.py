@@ -88,6 +88,20 @@ def test_the_limit_on_silence_can_be_set(monkeypatch):
         primary.operation()
 
 
+def test_the_last_process_to_stop_knows_it_whoever_has_left():
+    for order in itertools.permutations(range(3)):
+        store = MemoryClient()
+        first, second, last = (SimulatedProcess(store, rank, 3).operation() for rank in order)
+        first.say_stopped()
+        assert not first.wait_until_alone(0)
+        first.leave()
+        assert not second.wait_until_alone(0)
+        assert last.wait_until_alone(0) and second.wait_until_alone(60)
+        second.leave()
+        last.leave()
+        assert open_calls(store) == []
+
+
 def test_waiting_10_seconds_for_a_late_process_takes_few_requests(job, tmp_path):
     def work(rank, folder):
         # In one pair the primary is late, and in the other it waits.

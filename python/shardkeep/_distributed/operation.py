@@ -56,7 +56,7 @@ class Operation:
         self.monitor = monitor or _engine.Monitor()
         # The first thing that went wrong, in this process or in another.
         self.failure: BaseException | None = None
-        self._round = 0
+        self._round = self._stopped = 0
         self._waiting_since: float | None = None
         self._call: calls.Call | None = None
         # Set from joining to leaving.
@@ -124,25 +124,28 @@ class Operation:
                 rounds.look_for_failure()
         self._fail(error, self._notice_of(error))
 
-    def wait_until_alone(self, timeout: float) -> bool:
-        """After a failure: waits for the other processes to stop, and says whether all have.
+    def say_stopped(self) -> int:
+        """After a failure: tells the others, once, that this process will write and commit no more.
 
-        A process has stopped once it has left, or has called this too.
+        Leaving does not say so: a process that exits leaves while its work may still be running.
+        Returns how many processes are known to have stopped by then, this one included.
         """
-        if (rounds := self._joined_rounds()) is None:
-            return False
-        deadline, pause = time.monotonic() + timeout, 0.01
+        if not self._stopped and (rounds := self._joined_rounds()):
+            self._stopped = 1
+            with contextlib.suppress(PeerError):
+                self._stopped = rounds.mailbox.count("stopped", retry=False)
+        return self._stopped
+
+    def wait_until_alone(self, timeout: float) -> bool:
+        """Calls `say_stopped`, waits for all other processes to, and says whether they have."""
+        stopped, deadline, pause = self.say_stopped(), time.monotonic() + timeout, 0.01
         with contextlib.suppress(PeerError):
-            # Processes that get here together would each find that the others have not left.
-            if rounds.mailbox.count("stopped", retry=False) == self.group.size:
-                return True
-            while int(rounds.mailbox.read("left") or 0) < self.group.size - 1:
-                if time.monotonic() >= deadline:
-                    return False
+            while stopped < self.group.size and time.monotonic() < deadline:
                 time.sleep(pause)
-                pause = min(2 * pause, 0.25)
-            return True
-        return False
+                if (rounds := self._rounds) is None:
+                    break
+                stopped, pause = int(rounds.mailbox.read("stopped") or 0), min(2 * pause, 0.25)
+        return stopped == self.group.size
 
     def leave(self, error: BaseException | None = None) -> None:
         """Ends this process's part. Calling it again does nothing."""

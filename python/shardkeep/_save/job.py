@@ -118,6 +118,7 @@ class Job(abc.ABC, Generic[T]):
         except BaseException as error:
             self.operation.fail(error)
             self.discard()
+            self.operation.say_stopped()
             raise
         finally:
             self.operation.leave()
