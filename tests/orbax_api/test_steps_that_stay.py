@@ -117,6 +117,14 @@ def test_nan_displaces_no_better_step(path, mode, sign):
     assert on_disk(path) == ["0", "2"]
 
 
+def test_a_best_step_that_is_gone_does_not_displace_all_others(path):
+    with manager(path, max_to_keep=1, best_fn=LOSS, enable_async_checkpointing=False) as run:
+        save(run, 0, metrics={"loss": 9})
+        shutil.rmtree(path / "0")
+        save(run, 1, metrics={"loss": 1})
+    assert on_disk(path) == ["1"]
+
+
 def test_a_loop_may_reuse_its_dict_of_metrics(path):
     metrics = {}
     with manager(path, max_to_keep=1, best_fn=LOSS, best_mode="min") as run:

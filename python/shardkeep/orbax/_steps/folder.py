@@ -112,9 +112,15 @@ class RunFolder:
             for step, path in sorted(by_step.items())
         ]
 
+    def has(self, step: int) -> bool:
+        return self._find(step) is not None
+
+    def _find(self, step: int) -> Any:
+        return names.maybe_find_step_metadata(self.directory, self.name_format, step=step)
+
     def was_saved_since(self, step: int, nanoseconds: int) -> bool:
         """Whether the step is finished, by a save that began no sooner than that."""
-        found = names.maybe_find_step_metadata(self.directory, self.name_format, step=step)
+        found = self._find(step)
         return found is not None and (listing.read_notes([found.path])[0].began or 0) >= nanoseconds
 
     def create(self, mode: int | None) -> None:
@@ -126,8 +132,7 @@ class RunFolder:
 
     def plan_deletion(self, step: int) -> list[FolderDeletion]:
         """Empty if the step is not there."""
-        found = names.maybe_find_step_metadata(self.directory, self.name_format, step=step)
-        if found is None:
+        if (found := self._find(step)) is None:
             return []
         return [FolderDeletion(location(found.path), self._trash_for(step))]
 

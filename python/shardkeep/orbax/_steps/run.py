@@ -207,11 +207,23 @@ class Run:
                 self._preservation_policy, self.checkpoints, PreservationContext()
             )
             expired = [step for step, kept in zip(self.steps, stays, strict=True) if not kept]
-            expired = [step for step in expired if step not in self.folder.with_damaged_metrics]
-            own = save.info.time.timestamp(), expired
-            seconds, save.expired = _agree(operation, save.info.step, lambda: own)
+            seconds, save.expired = _agree(
+                operation,
+                save.info.step,
+                lambda: (save.info.time.timestamp(), self._deletable(expired, save.info.step)),
+            )
         save.info.time = utc(seconds)
         self.checkpoints = [info for info in self.checkpoints if info.step not in save.expired]
+
+    def _deletable(self, expired: list[int], new: int) -> list[int]:
+        """Of the steps that the policy has let go, those about which it cannot have been misled."""
+        expired = [step for step in expired if step not in self.folder.with_damaged_metrics]
+        kept = [step for step in self.steps if step not in expired]
+        # The cache may have steps that are gone. If it has no others, the run would be left empty.
+        if new in expired and kept and not any(map(self.folder.has, kept)):
+            log.warning("No step is deleted, since those that were to stay are gone: %s", kept)
+            return []
+        return expired
 
     def _tidy_after(self, save: Save) -> None:
         if not save.expired:
@@ -248,7 +260,7 @@ class Run:
         """Returns whether the step was there, once it is gone for all processes."""
         self.await_step(step)
         with self._operation("deletion") as operation:
-            existed = _agree(operation, step, lambda: bool(self.folder.plan_deletion(step)))
+            existed = _agree(operation, step, lambda: self.folder.has(step))
             self._remove(operation, [step])
         self.checkpoints = [info for info in self.checkpoints if info.step != step]
         for save in self._saves:
