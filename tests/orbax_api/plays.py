@@ -110,11 +110,16 @@ class Play:
         names = rng.sample(["state", "config", "extra"], rng.choice([0, 0, 1, 3]))
         self.kinds = {name: rng.choice(KINDS) for name in names or [None]}
         self.is_async, self.names_handlers = rng.random() < 0.5, rng.random() < 0.5
-        self.paths = {orbax: f"{folder}/orbax", ours: f"{folder}/ours"}
+        self.paths = {orbax: f"{folder}/one", ours: f"{folder}/two"}
         self.items = None
+        self.layout = {f"use_{name}": rng.random() < 0.7 for name in ("ocdbt", "compression")}
+        self.layout["use_zarr3"] = rng.random() < 0.3
 
     def checkpointer(self, ocp):
-        handlers = {k: getattr(ocp, f"{kind}CheckpointHandler")() for k, kind in self.kinds.items()}
+        handlers = {
+            name: getattr(ocp, f"{kind}CheckpointHandler")(**self.layout if kind == "PyTree" else {})
+            for name, kind in self.kinds.items()
+        }
         handler = handlers.get(None) or ocp.CompositeCheckpointHandler(
             **handlers if self.names_handlers else {}
         )
@@ -131,6 +136,9 @@ class Play:
         rng = self.rng
         items = {name: random_item(rng, kind) for name, kind in self.kinds.items()}
         seed, force, custom = rng.random(), rng.random() < 0.6, rng.choice([None, {"run": [1]}])
+        if force:
+            # Each replaces what the other wrote.
+            self.paths = {orbax: self.paths[ours], ours: self.paths[orbax]}
 
         def save(ocp):
             with self.checkpointer(ocp) as checkpointer:
@@ -138,7 +146,7 @@ class Play:
                 checkpointer.save(self.paths[ocp], args=args, force=force, custom_metadata=custom)
 
         want = outcome(save, orbax)
-        outcome(save, ours).assert_agrees_with(want, f"saving {items}")
+        outcome(save, ours).assert_agrees_with(want, f"saving {self.kinds}")
         if want.error is None:
             self.items = items
         # Before a forced save fails, Orbax has deleted the old checkpoint, and we have not.
@@ -148,7 +156,7 @@ class Play:
         """Orbax on its own folder says what each library must make of each folder."""
         want = outcome(call, orbax, self.paths[orbax])
         for reader, writer in [(ours, orbax), (ours, ours), (orbax, ours)]:
-            note = f"{reader.__name__} reading what {writer.__name__} wrote of {self.items}"
+            note = f"{reader.__name__} reading what {writer.__name__} wrote of {self.kinds}"
             outcome(call, reader, self.paths[writer]).assert_agrees_with(want, note)
         return want
 
