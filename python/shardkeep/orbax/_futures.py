@@ -5,7 +5,9 @@ import contextvars
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Protocol, TypeVar
 
-from shardkeep import _threads
+import jax
+
+from shardkeep import _jax_private, _threads
 
 T = TypeVar("T")
 
@@ -60,9 +62,20 @@ class CommitFutureAwaitingContractedSignals:
         return self._future.result(timeout)
 
 
+def submit_as_caller(work: Callable[[], T], name: str) -> _threads.Future[T]:
+    """Runs `work` in a new thread, with this one's v1 `Context`, JAX mesh and width of dtypes."""
+    variables = contextvars.copy_context()
+    mesh, is_x64 = _jax_private.concrete_mesh(), jax.enable_x64.value
+
+    def run() -> T:
+        with jax.set_mesh(mesh), jax.enable_x64(is_x64):
+            return variables.run(work)
+
+    return _threads.submit(run, name)
+
+
 def _on_new_thread(coroutine: Coroutine[Any, Any, T], name: str) -> _threads.Future[T]:
-    context = contextvars.copy_context()
-    return _threads.submit(lambda: context.run(asyncio.run, coroutine), name)
+    return submit_as_caller(lambda: asyncio.run(coroutine), name)
 
 
 def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:

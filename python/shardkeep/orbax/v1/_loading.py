@@ -3,13 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
 from shardkeep._load import api
 from shardkeep.orbax import _restoring
-from shardkeep.orbax._futures import run_sync
+from shardkeep.orbax._futures import run_sync, submit_as_caller
 from shardkeep.orbax._paths import PathLike, location
 from shardkeep.orbax.v1 import _leaves
 from shardkeep.orbax.v1._context import Context, active_processes, context_for_load, current_context
@@ -22,7 +22,9 @@ from shardkeep.orbax.v1._metadata import (
     find_named,
     stored_tensors,
 )
-from shardkeep.orbax.v1._responses import AsyncResponse, in_background
+from shardkeep.orbax.v1._responses import AsyncResponse, FutureResponse
+
+T = TypeVar("T")
 
 
 def load(
@@ -62,7 +64,7 @@ def load_async(
     Returns:
         A response whose `result()` is the tree.
     """
-    return in_background(_plan_load(path, abstract_state, checkpointable_name))
+    return _in_background(path, lambda: _plan_load(path, abstract_state, checkpointable_name))
 
 
 def load_checkpointables(path: PathLike, abstract_checkpointables: Any = None) -> dict[str, Any]:
@@ -94,7 +96,7 @@ def load_checkpointables_async(
     Returns:
         A response whose `result()` is what was loaded, by name.
     """
-    return in_background(_plan_named_load(path, abstract_checkpointables))
+    return _in_background(path, lambda: _plan_named_load(path, abstract_checkpointables))
 
 
 def check_abstract_state(abstract_state: Any) -> None:
@@ -104,6 +106,19 @@ def check_abstract_state(abstract_state: Any) -> None:
 def _together(path: PathLike) -> contextlib.AbstractContextManager[None]:
     context = current_context()
     return _restoring.together(path, active_processes(context), context.asynchronous.timeout_secs)
+
+
+def _in_background(path: PathLike, plan: Callable[[], Callable[[], T]]) -> AsyncResponse[T]:
+    """Joins the other processes in this thread, so that their loads pair up in the order made."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_together(path))
+        read, joined = plan(), stack.pop_all()
+
+    def finish() -> T:
+        with joined:
+            return read()
+
+    return FutureResponse(submit_as_caller(finish, "shardkeep-orbax"), lambda result: result)
 
 
 def unwrapped(target: Any) -> Any:

@@ -1,11 +1,8 @@
 """What v1's `_async` calls return."""
 
 import concurrent.futures
-import contextvars
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
-
-from shardkeep import _threads
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -36,10 +33,3 @@ class FutureResponse(Generic[T]):
                 callback(self.result())
 
         self._future.add_done_callback(if_succeeded)
-
-
-def in_background(work: Callable[[], T]) -> AsyncResponse[T]:
-    """Runs `work` in a thread, in which the caller's `Context` holds."""
-    variables = contextvars.copy_context()
-    future = _threads.submit(lambda: variables.run(work), "shardkeep-orbax")
-    return FutureResponse(future, lambda result: result)
