@@ -27,8 +27,8 @@ _ADVICE = {
     r"RandomKey": "Save the key as a leaf of a tree.",
     r"Proto": "Save the message's text as JSON, or write a handler for it.",
     r"msgpack|aggregate": "`shardkeep.load` reads msgpack checkpoints.",
-    r"^v1\.partial\b": "Save the whole tree. `shardkeep.save(base=...)` writes only what changed.",
-    r"^v1\.delete|Deletion": "Use `training.Checkpointer.delete`, or the command `shardkeep rm`.",
+    r"\bv1\.partial\b": "Save the whole tree. `shardkeep.save(base=...)` writes only what changed.",
+    r"\bv1\.delete|Deletion": "Use `training.Checkpointer.delete`, or the command `shardkeep rm`.",
     r"multihost\.": "See `shardkeep.multihost`.",
     r"": "Use Shardkeep's own API for it, or Orbax itself, which opens the same files.",
 }

@@ -8,7 +8,6 @@ from shardkeep.orbax._descriptions import (
     StepMetadata,
     StorageMetadata,
     StringMetadata,
-    TreeMetadata,
 )
 from shardkeep.orbax._shardings import (
     NamedShardingMetadata,
@@ -28,7 +27,6 @@ __all__ = [
     "StepMetadata",
     "StorageMetadata",
     "StringMetadata",
-    "TreeMetadata",
 ]
 
 __getattr__ = uncovered(__name__)
