@@ -117,7 +117,9 @@ class Play:
 
     def checkpointer(self, ocp):
         handlers = {
-            name: getattr(ocp, f"{kind}CheckpointHandler")(**self.layout if kind == "PyTree" else {})
+            name: getattr(ocp, f"{kind}CheckpointHandler")(
+                **self.layout if kind == "PyTree" else {}
+            )
             for name, kind in self.kinds.items()
         }
         handler = handlers.get(None) or ocp.CompositeCheckpointHandler(

@@ -269,7 +269,7 @@ def test_the_containers_of_libraries_are_stored_as_orbax_stores_them(tmp_path):
         "keys": [{Part.ENCODER: jnp.ones(1)}, {(1, "a"): jnp.ones(1)}, {0.5: jnp.ones(1)}],
     }
     for ocp in (ours, orbax):
-        args = jax.tree.map(lambda _, ocp=ocp: ocp.SaveArgs(dtype=np.dtype('float16')), tree)
+        args = jax.tree.map(lambda _, ocp=ocp: ocp.SaveArgs(dtype=np.dtype("float16")), tree)
         saved(ocp, tmp_path / ocp.__name__, tree, save_args=args)
     plain = orbax.PyTreeCheckpointer().restore(tmp_path / orbax.__name__)
     for reader, writer in [(ours, orbax), (orbax, ours), (ours, ours)]:

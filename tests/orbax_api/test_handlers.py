@@ -8,6 +8,7 @@ import pathlib
 import sys
 import threading
 import types
+from unittest import mock
 
 import jax
 import numpy as np
@@ -280,16 +281,53 @@ def test_one_processs_failure_reaches_the_other(pair, path):
         }
         if stage == "arguments":
             items = {"config": ours.args.JsonSave({1} if rank else [1])}
-        OURS.composite(ours.Checkpointer).save(path, OURS.Composite(**items))
+        if stage == "leaves":
+            items = {"tree": ours.args.PyTreeSave({"a": {1} if rank else 1})}
+        # If the primary did not hear that the other has stopped, it would now hang.
+        with mock.patch("shardkeep._save.job._SECONDS_TO_LEAVE", 1e6):
+            OURS.composite(ours.Checkpointer).save(path, OURS.Composite(**items))
 
     def restore(rank, path):
         ours.PyTreeCheckpointer().save(path, {"a": 1})
         ours.PyTreeCheckpointer().restore(path, {"b" if rank else "a": 0})
 
-    for stage, error in [("handler", ZeroDivisionError), ("arguments", TypeError)]:
-        assert list(map(type, pair.attempt(save, path, stage))) == [sk.PeerError, error]
+    for stage, error in {
+        "handler": ZeroDivisionError,
+        "arguments": TypeError,
+        "leaves": ValueError,
+    }.items():
+        primary, other = pair.attempt(save, path, stage)
+        assert isinstance(primary, sk.PeerError) and isinstance(other, error)
         assert not path.exists()
     assert list(map(type, pair.attempt(restore, path))) == [sk.PeerError, sk.MismatchError]
+
+
+def test_a_handler_that_fails_before_its_tree_holds_up_no_other_process(pair, path):
+    def save(rank, path, notes):
+        tree = {"w": spread(np.arange(8), ["x"])}
+        checkpointer = OURS.composite(ours.Checkpointer)
+        with mock.patch("shardkeep._save.job._SECONDS_TO_LEAVE", 0):
+            checkpointer.save(path, OURS.Composite(model=OURS.Noted(notes[rank], tree)))
+        assert_same(checkpointer.restore(path).model, ("n", tree))
+
+    assert list(map(type, pair.attempt(save, path, ["n", None]))) == [sk.PeerError, TypeError]
+    assert list(map(type, pair.attempt(save, path, [None, "n"]))) == [TypeError, sk.PeerError]
+    assert not path.exists()
+    pair.run(save, path, ["n", "n"])
+
+
+def test_several_processes_handlers_in_a_bucket(pair, s3):
+    def save(rank, url, environment):
+        with mock.patch.dict(os.environ, environment):
+            checkpointer = OURS.composite(ours.Checkpointer)
+            checkpointer.save(url, OURS.Composite(data=OURS.Position(lambda: rank)))
+            # Each process's handler has a local folder of its own, where no tree can be shared.
+            tree = {"w": spread(np.arange(8), ["x"])}
+            with pytest.raises((sk.MismatchError, sk.PeerError)):
+                checkpointer.save(url, OURS.Composite(model=OURS.Noted("n", tree)), force=True)
+            return checkpointer.restore(url).data
+
+    assert pair.run(save, s3 / "step", s3.env) == [0, 1]
 
 
 def test_only_the_active_processes_take_part(pair, path):

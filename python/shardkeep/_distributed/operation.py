@@ -65,6 +65,9 @@ class Operation:
         self._unannounced: Notice | None = None
         self._joined, self._ended, self._left = _threads.Event(), _threads.Event(), _threads.Event()
         self._watching = threading.Lock()
+        # The operations that `inner` has made, and their series by name.
+        self._inner: list[Operation] = []
+        self._inner_series: dict[str, calls.Series] = {}
         if group.size == 1:
             return
         self._call = call or calls.next_call(kind, group, subject)
@@ -77,6 +80,23 @@ class Operation:
             self._note_failure(error, self._notice_of(error))
             self._watch()
             raise
+
+    def inner(self, kind: str, name: str) -> "Operation":
+        """An operation of the same group that is a part of this one, and fails if this does.
+
+        Those of each `name` are counted from the start of this one. So a process that fails before
+        it gets to one keeps no other waiting, and is not out of step afterwards.
+        """
+        call = None
+        if self._call is not None:
+            if (rounds := self._joined_rounds()) is None:
+                raise CancelledError
+            series = self._call.series.within(rounds.mailbox.child(f"inner/{name.encode().hex()}"))
+            call = self._inner_series.setdefault(name, series).next_call(calls.Signature.of())
+        self._inner.append(operation := Operation(kind, self.group, call=call))
+        if self.failure is not None:
+            operation._note_failure(self.failure)
+        return operation
 
     def decide(self, phase: str, message: bytes, rule: Callable[[list[bytes]], bytes]) -> bytes:
         """Sends `message` to the primary, and returns what `rule` makes there of all, by rank."""
@@ -191,6 +211,8 @@ class Operation:
             self.monitor.cancel()
         if rounds := self._rounds:
             rounds.interrupt()
+        for operation in self._inner:
+            operation._note_failure(error)
 
     def _fail(self, error: BaseException, notice: Notice) -> None:
         """Returns once the others can hear of the failure, so that clean-up cannot mislead them."""

@@ -130,7 +130,13 @@ def declining(processes: Any) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        Operation("save", ProcessGroup.of(processes)).leave(error)
+        operation = Operation("save", ProcessGroup.of(processes))
+        try:
+            operation.fail(error)
+            # The primary waits to hear this before it cleans up.
+            operation.say_stopped()
+        finally:
+            operation.leave()
         raise
 
 

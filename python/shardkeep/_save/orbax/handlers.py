@@ -6,8 +6,22 @@ import tempfile
 from collections.abc import Callable, Mapping
 
 from shardkeep import _engine, _threads
+from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
 from shardkeep._save.orbax.items import HandlerItem
+
+# The folders in which handlers are writing, each with the name of its item and with its save.
+_in_use: dict[pathlib.Path, tuple[str, Operation]] = {}
+
+
+def operation_within(path: str, group: ProcessGroup) -> Operation | None:
+    """For a save that a handler starts in its folder: a part of the save that called it."""
+    inner = pathlib.Path(path)
+    for folder in (inner, *inner.parents):
+        if (found := _in_use.get(folder)) and found[1].group == group:
+            name, outer = found
+            return outer.inner("item", f"{name}/{inner.relative_to(folder)}")
+    return None
 
 
 class Handlers:
@@ -35,6 +49,7 @@ class Handlers:
                 folder = pathlib.Path(tempfile.mkdtemp(prefix="shardkeep-item-"))
                 self._staged.append(name)
             self._folders[name] = folder
+            _in_use[folder] = name, self._operation
             # Another host's client may remember that the folder did not exist.
             folder.mkdir(exist_ok=True)
             self._waits += item.save(folder) or ()
@@ -62,6 +77,8 @@ class Handlers:
 
     def close(self) -> None:
         """Removes the local copies, and lets go of what the handlers hold."""
+        for folder in self._folders.values():
+            _in_use.pop(folder, None)
         while self._staged:
             shutil.rmtree(self._folders[self._staged.pop()], ignore_errors=True)
         self._items.clear()

@@ -15,7 +15,7 @@ from shardkeep._records import OrbaxItem, Sizes, StepFields
 from shardkeep._save import handshake, pending, snapshot
 from shardkeep._save.api import SaveReport
 from shardkeep._save.job import Job
-from shardkeep._save.orbax.handlers import Handlers
+from shardkeep._save.orbax.handlers import Handlers, operation_within
 from shardkeep._save.orbax.items import FilesItem, HandlerItem, Item, OrbaxOptions, TreeItem
 from shardkeep._save.orbax.trees import Trees, to_json
 
@@ -39,7 +39,8 @@ class OrbaxSaveJob(Job[SaveReport]):
         self._seconds: dict[str, float] = {}
         kind = "item" if options.part_of_save else "save"
         subject = f"{path} {options.timeout}"
-        super().__init__(Operation(kind, group, subject=subject), _threads.Future())
+        within = operation_within(str(path), group) if options.part_of_save else None
+        super().__init__(within or Operation(kind, group, subject=subject), _threads.Future())
 
     def run(self, *, background: bool) -> _threads.Future[SaveReport]:
         try:
