@@ -17,6 +17,7 @@ import optax
 import orbax.checkpoint as orbax
 import pytest
 from flax import nnx
+from flax.training import orbax_utils
 from flax.training.train_state import TrainState
 
 import shardkeep as sk
@@ -277,6 +278,19 @@ def test_the_containers_of_libraries_are_stored_as_orbax_stores_them(tmp_path):
         assert_same(reader.PyTreeCheckpointer().restore(path), plain)
         got = reader.StandardCheckpointer().restore(path, tree)
         assert_same(jax.tree.flatten(got), jax.tree.flatten(tree))
+
+
+def test_arguments_that_flax_makes_with_orbax_itself_are_honoured(path):
+    halved = jax.tree.map(lambda _: orbax.SaveArgs(dtype=np.float16), {"w": 0, "host": 0})
+    saved(ours, path, {"w": weights((8, 4)), "host": jnp.ones(2)}, save_args=halved)
+    stored = weights((8, 4)).astype(np.float16).astype(np.float32)
+    want = {"host": np.ones(2, np.float16), "w": jax.device_put(stored, sharded(["x"]))}
+    args, checkpointer = orbax_utils.restore_args_from_target(want), ours.PyTreeCheckpointer()
+    assert isinstance(args["w"], orbax.ArrayRestoreArgs)
+    assert_same(checkpointer.restore(path, want, args), want)
+    assert_same(checkpointer.restore(path, want, args, transforms={}), want)
+    with pytest.raises(TypeError, match="install"):
+        checkpointer.restore(path, args=orbax.args.PyTreeRestore(want, args))
 
 
 def test_what_a_killed_deletion_left_is_refused(path):

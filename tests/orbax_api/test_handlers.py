@@ -153,6 +153,27 @@ def test_each_library_restores_what_the_handlers_wrote_in_the_other(writer, read
     assert_restores_all(reader, path)
 
 
+def test_grains_handler_works_though_grain_has_registered_it_with_orbax(tmp_path):
+    import grain
+
+    save, restore = grain.checkpoint.CheckpointSave, grain.checkpoint.CheckpointRestore
+
+    def batches():
+        return iter(grain.MapDataset.range(9).to_iter_dataset(grain.ReadOptions(0, 0)))
+
+    used = batches()
+    next(used)
+    with ours.CheckpointManager(tmp_path / "items") as manager:
+        manager.save(0, args=OURS.Composite(data=save(used)))
+        assert next(manager.restore(0, args=OURS.Composite(data=restore(batches()))).data) == 1
+    with ours.CheckpointManager(tmp_path / "single") as manager:
+        manager.save(0, args=save(used))
+        assert next(manager.restore(0, args=restore(batches()))) == 1
+    checkpointer = ours.Checkpointer(grain.checkpoint.CheckpointHandler())
+    checkpointer.save(tmp_path / "alone", used)
+    assert next(checkpointer.restore(tmp_path / "alone", args=restore(batches()))) == 1
+
+
 def test_handlers_work_inside_a_running_loop_and_without_etils(path, monkeypatch):
     async def notebook_cell():
         save_all(OURS, path)

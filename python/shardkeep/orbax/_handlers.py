@@ -12,7 +12,7 @@ from shardkeep import _engine
 from shardkeep._errors import CorruptError, MismatchError
 from shardkeep._save.orbax import FilesItem, LeafOptions, TreeItem
 from shardkeep._tree import pytrees
-from shardkeep.orbax import _metadata, _paths, _restoring, _stored, _trees
+from shardkeep.orbax import _foreign, _metadata, _paths, _restoring, _stored, _trees
 from shardkeep.orbax._descriptions import TreeMetadata
 from shardkeep.orbax._errors import UnsupportedValueError
 from shardkeep.orbax._handler_args import (
@@ -87,8 +87,8 @@ def _leaf_options(tree: Any, save_args: Any) -> Callable[[Any, Any], LeafOptions
     paths, _, structure = _trees.flatten(tree)
     options = {
         _trees.as_text(path): LeafOptions(args.dtype, args.chunk_byte_size, tuple(args.shard_axes))
-        for path, args in zip(paths, structure.flatten_up_to(save_args), strict=True)
-        if isinstance(args, SaveArgs)
+        for path, given in zip(paths, structure.flatten_up_to(save_args), strict=True)
+        if isinstance(args := _foreign.converted(given, SaveArgs), SaveArgs)
     }
     return lambda path, _: options.get(_trees.as_text(path))
 

@@ -17,11 +17,11 @@ from shardkeep.orbax._manager_options import CheckpointManagerOptions
 from shardkeep.orbax._metadata import StepMetadata
 from shardkeep.orbax._paths import Path, subfolders
 from shardkeep.orbax._registry import (
-    CheckpointArgs,
     CheckpointHandlerRegistry,
     DefaultCheckpointHandlerRegistry,
     Handler,
     get_registered_args_cls,
+    is_args,
 )
 from shardkeep.orbax._steps import listing
 
@@ -187,11 +187,11 @@ class Items:
 
 
 def _check(items: Any, args: Any, is_single: bool) -> None:
-    if isinstance(items, CheckpointArgs):
+    if is_args(items):
         raise MismatchError(f"pass {type(items).__name__} by keyword, as args=...")
     if args is None:
         return
-    if not isinstance(args, CheckpointArgs):
+    if not is_args(args):
         raise MismatchError(f"args must be a CheckpointArgs, not a {type(args).__name__}")
     if is_single and isinstance(args, Composite):
         raise MismatchError(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from shardkeep._errors import MismatchError
+from shardkeep.orbax import _foreign
 from shardkeep.orbax._futures import Future
 
 # A handler need not inherit from `CheckpointHandler`, so long as it has the methods.
@@ -115,8 +116,31 @@ def register_with_handler(
     return register
 
 
+def is_args(thing: Any) -> bool:
+    """Whether `thing` is a `CheckpointArgs`: ours, or like Grain's without `install()`, Orbax's."""
+    cls = type(thing)
+    is_foreign = _foreign.is_like(cls, CheckpointArgs)
+    if is_foreign:
+        get_registered_handler_cls(cls)
+    return is_foreign or issubclass(cls, CheckpointArgs)
+
+
+def _adopt(cls: type) -> None:
+    """Takes over what a library has registered with Orbax for a class of handlers or arguments."""
+    if found := _foreign.registration(cls):
+        handler, for_save, for_restore = found
+        _FOR_SAVE.setdefault(for_save, handler)
+        _FOR_RESTORE.setdefault(for_restore, handler)
+        _BY_TYPESTR.setdefault(typestr(handler), handler)
+
+
 def _check_is_args(cls: type) -> None:
-    if not issubclass(cls, CheckpointArgs):
+    if _foreign.is_orbaxs(cls):
+        raise TypeError(
+            f"{cls.__name__} is Orbax's own class. Use that of shardkeep.orbax.args, or call"
+            " shardkeep.orbax.install() at the start of the program."
+        )
+    if not issubclass(cls, CheckpointArgs) and not _foreign.is_like(cls, CheckpointArgs):
         raise TypeError(f"{cls.__name__} is no subclass of CheckpointArgs")
 
 
@@ -129,6 +153,7 @@ def get_registered_handler_cls(arg: Any) -> type:
     """
     cls = _class_of(arg)
     _check_is_args(cls)
+    _adopt(cls)
     if (found := _FOR_SAVE.get(cls) or _FOR_RESTORE.get(cls)) is None:
         raise MismatchError(
             f"{cls.__name__} has no handler: decorate it with register_with_handler"
@@ -137,6 +162,8 @@ def get_registered_handler_cls(arg: Any) -> type:
 
 
 def _args_class(table: dict[type, type], handler: Handler) -> type | None:
+    if _class_of(handler) not in table.values():
+        _adopt(_class_of(handler))
     return next((args for args, cls in table.items() if cls is _class_of(handler)), None)
 
 
@@ -163,7 +190,7 @@ def has_registered_args(handler: Handler) -> bool:
 def make_args(handler: Handler, for_save: bool, /, *args: Any, **kwargs: Any) -> Any:
     """The `CheckpointArgs` among a call's arguments, or else new ones that hold them."""
     for argument in (*args, *kwargs.values()):
-        if isinstance(argument, CheckpointArgs):
+        if is_args(argument):
             return argument
     save_class, restore_class = get_registered_args_cls(handler)
     return (save_class if for_save else restore_class)(*args, **kwargs)

@@ -16,7 +16,7 @@ from shardkeep._records import FolderState
 from shardkeep._save import pending
 from shardkeep._save.orbax import TEMPORARY_SUFFIX
 from shardkeep._tree import pytrees
-from shardkeep.orbax import _matching, _paths, _reading, _transforms, _trees
+from shardkeep.orbax import _foreign, _matching, _paths, _reading, _transforms, _trees
 from shardkeep.orbax._leaf_args import ArrayRestoreArgs, RestoreArgs, args_for, is_key, sharding_of
 from shardkeep.orbax._paths import PathLike
 from shardkeep.orbax._reading import AS_SAVED
@@ -80,25 +80,25 @@ def restore_tree(
             given = _args_by_path(restore_args, paths, nodes)
         else:
             given = structure.flatten_up_to(restore_args)
-        chosen = (
-            given
-            if item is None
-            else (_completed(stored, *pair) for pair in zip(nodes, given, strict=True))
-        )
-        return structure.unflatten(_fill(stored, nodes, found, list(chosen), memory_limit))
+        chosen = list(map(_leaf_args, given))
+        if item is not None:
+            chosen = [_completed(stored, *pair) for pair in zip(nodes, chosen, strict=True)]
+        return structure.unflatten(_fill(stored, nodes, found, chosen, memory_limit))
 
     return with_tree(path, restore, at)
+
+
+def _leaf_args(given: Any) -> RestoreArgs:
+    """As in Orbax, anything but `RestoreArgs` asks for the leaf as it was saved."""
+    args = _foreign.converted(given, ArrayRestoreArgs, RestoreArgs)
+    return args if isinstance(args, RestoreArgs) else AS_SAVED
 
 
 def _fill(
     stored: StoredTree, nodes: list[Any], found: list[Any], args: list[Any], limit: int | None
 ) -> Iterator[Any]:
     """The restored value for each node that has a stored one, and the node itself for the rest."""
-    requests = [
-        (leaf, given if isinstance(given, RestoreArgs) else AS_SAVED)
-        for leaf, given in zip(found, args, strict=True)
-        if leaf is not None
-    ]
+    requests = [(leaf, given) for leaf, given in zip(found, args, strict=True) if leaf is not None]
     values = iter(_reading.read(stored, requests, limit))
     return (node if leaf is None else next(values) for node, leaf in zip(nodes, found, strict=True))
 
@@ -150,7 +150,7 @@ def restore_transformed(
     def restore(stored: StoredTree) -> Any:
         old = _transforms.by_name(stored.build(lambda leaf: leaf if leaf.has_data else None))
         origins = _transforms.origins(old, new, transforms, default_to_original)
-        requests = [(old[origin], given[name]) for name, (origin, _) in origins.items()]
+        requests = [(old[at], _leaf_args(given[name])) for name, (at, _) in origins.items()]
         values = _reading.read(stored, requests, memory_limit)
         restored = {
             name: value if rule.value_fn is None else rule.value_fn(value)
