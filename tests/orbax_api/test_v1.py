@@ -67,6 +67,11 @@ def test_a_context_is_copied_nested_and_fixed_while_entered(path):
         v1.load(path, {"a": 0})
 
 
+def test_numpys_scalars_are_saved(path):
+    v1.save(path, [np.float32(1.5), np.int8(2), np.True_])
+    assert [(type(x), x) for x in v1.load(path)] == [(float, 1.5), (int, 2), (bool, True)]
+
+
 def test_a_misspelt_option_is_an_error():
     with pytest.raises(AttributeError, match="partial_load"):
         v1.Context().pytree.loading.partial_restore = True

@@ -55,7 +55,7 @@ def describe(leaf: _descriptions.Metadata) -> Any:
 
 
 def can_save(leaf: Any) -> bool:
-    return isinstance(leaf, (jax.Array, np.ndarray, np.number, *_PLAIN))
+    return isinstance(leaf, (jax.Array, np.ndarray, np.number, np.bool_, *_PLAIN))
 
 
 def can_load_into(leaf: Any) -> bool:
