@@ -46,12 +46,20 @@ def test_a_profile_gives_keys(s3, profile):
     assert s3.load("a") == 1
 
 
-@pytest.mark.parametrize(("year", "is_renewed"), [(2200, False), (2001, True)])
+@pytest.mark.parametrize(
+    ("expiry", "is_renewed"),
+    [
+        ("2200-01-01T00:00:00Z", False),
+        ("2001-01-01T00:00:00Z", True),
+        # As Python prints a `datetime`.
+        ("2001-01-01 00:00:00+00:00", True),
+    ],
+)
 def test_a_profiles_program_runs_again_only_when_its_keys_expire(
-    s3, profile, tmp_path, year, is_renewed
+    s3, profile, tmp_path, expiry, is_renewed
 ):
     s3.save("a", 1)
-    keys = printed_keys(Expiration=f"{year}-01-01T00:00:00Z")
+    keys = printed_keys(Expiration=expiry)
     profile(f"credential_process = {program(tmp_path / 'get keys', keys)}")
     assert [sk.load(s3 / "a"), sk.load(s3 / "a")] == [1, 1]
     assert (len((tmp_path / "get keys.runs").read_text()) > 1) == is_renewed

@@ -42,13 +42,13 @@ impl Source for Provider {
     }
 }
 
-pub(super) fn parse(output: &[u8], token_field: &str) -> Option<Lease<AwsCredential>> {
+pub(in crate::remote) fn parse(output: &[u8], token_field: &str) -> Option<Lease<AwsCredential>> {
     let json = json(output);
     let field = |name| header_safe(json[name].as_str()?);
-    let expiry = match field("Expiration") {
-        Some(_) => Some(timestamp(&json["Expiration"])?),
-        None => None,
-    };
+    let expiry = timestamp(&json["Expiration"]);
+    if expiry.is_none() && field("Expiration").is_some() {
+        return None;
+    }
     let (key_id, secret_key) = (field("AccessKeyId")?, field("SecretAccessKey")?);
     Some(Lease::until(AwsCredential { key_id, secret_key, token: field(token_field) }, expiry))
 }
