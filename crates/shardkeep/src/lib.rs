@@ -45,7 +45,7 @@ pub mod engine {
     pub use crate::commit::hold::{Hold, new_holder};
     pub use crate::commit::metrics::{add_metrics, copy_added_metrics};
     pub use crate::commit::owner::has_ended;
-    pub use crate::commit::{Transaction, delete, delete_save, read_summary, reclaim};
+    pub use crate::commit::{Tombstone, Transaction, delete, delete_save, read_summary, reclaim};
     pub use crate::error::{During, Hint, if_there};
     pub use crate::formats::conversion::{Destination, Part, ReadAs, read_whole, scan};
     pub use crate::formats::native::write::{

@@ -10,8 +10,8 @@ use shardkeep::engine::format::native::{Metrics, ROOT, SaveId, VERSION};
 use shardkeep::engine::store::faulty::{FaultyStore, Operation, Outcome};
 use shardkeep::engine::store::{Features, LocalStore};
 use shardkeep::engine::{
-    Hold, Source, Transaction, add_metrics, delete, delete_any, read_summary, reclaim, retire_step,
-    save_to,
+    Hold, Source, Tombstone, Transaction, add_metrics, delete, delete_any, read_summary, reclaim,
+    retire_step, save_to,
 };
 use shardkeep::{Array, Compression, DType, Error, LoadOptions, SaveOptions, Tree};
 
@@ -366,4 +366,20 @@ fn a_hold_that_is_granted_at_any_point_of_retention_keeps_the_step() {
         }
     }
     assert!((1..20).contains(&granted));
+}
+
+#[test]
+fn the_last_process_to_stop_removes_only_a_save_that_has_a_tombstone() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("step");
+    let id = save_small(&path);
+    let clear_up = || Tombstone::removable(plain(&path), id).unwrap().remove();
+    // As on a host whose mount does not show the root yet.
+    fs::remove_file(path.join(ROOT)).unwrap();
+    let data = files(&path);
+    clear_up();
+    assert!(!data.is_empty() && files(&path) == data);
+    fs::write(path.join(format!("{id}.discarded")), "late").unwrap();
+    clear_up();
+    assert!(files(&path).is_empty());
 }

@@ -179,8 +179,13 @@ impl Tombstone {
     }
 
     /// Once all processes have stopped: removes what they wrote, and then the tombstone.
+    ///
+    /// Without a tombstone the save may have committed. This host may not see its root yet, since a
+    /// mount can remember that a file was missing.
     pub fn remove(self) {
-        debris::best_effort(debris::discard(&*self.store, self.id, None));
+        if self.store.modified(&FileName::Discarded { id: self.id }.to_string()).is_ok() {
+            debris::best_effort(debris::discard(&*self.store, self.id, None));
+        }
         if self.made_folder {
             let _ = self.store.remove_folder();
         }
