@@ -2,6 +2,7 @@
 //!
 //! Each `run` takes any bytes, must neither panic nor hang, and returns whether they were accepted.
 
+mod clouds;
 pub mod folder;
 mod mapping;
 pub mod parsers;

@@ -8,14 +8,14 @@ use shardkeep::engine::format::native::{AddedMetrics, FileName, Index, Root, Sid
 use shardkeep::engine::format::ocdbt::{self, History, Manifest, Node, Reference};
 use shardkeep::engine::format::zarr::{Inflater, Metadata, Version};
 use shardkeep::engine::format::{
-    RawArray, UnreadFormat, flax, jax_pytree, json, numpy, orbax, path, safetensors, t5x,
+    RawArray, Signature, flax, jax_pytree, json, numpy, orbax, path, safetensors, t5x,
 };
 
-use super::seal;
+use super::{clouds, seal};
 
 type Parser = fn(&[u8]) -> Option<()>;
 
-pub const PARSERS: [(&str, Parser); 21] = [
+pub const PARSERS: [(&str, Parser); 26] = [
     ("root", root),
     ("index", index),
     ("tile", tile),
@@ -35,8 +35,13 @@ pub const PARSERS: [(&str, Parser); 21] = [
     ("npy", npy),
     ("npz", npz),
     ("jax pytree", jax_pytree),
+    ("aws profile", clouds::aws_profile),
+    ("aws keys", shardkeep::engine::store::fuzzing::aws_keys),
+    ("google credentials", clouds::google_credentials),
+    ("azure connection", clouds::azure_connection),
+    ("error reply", clouds::error_reply),
     ("mapping", super::mapping::run),
-    ("signature", |bytes| UnreadFormat::of("file", bytes).map(drop)),
+    ("signature", |bytes| Signature::of("file", bytes).map(drop)),
 ];
 
 pub fn run(input: &[u8]) -> bool {

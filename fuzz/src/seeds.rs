@@ -46,6 +46,7 @@ pub fn parsers(folders: &[Vec<u8>]) -> Vec<Vec<u8>> {
         parts.push(format!("{:032x}-{end}", 0x1234).into());
     }
     parts.extend(super::mapping::SEEDS.map(Vec::from));
+    parts.extend(super::clouds::SEEDS.map(Vec::from));
     for files in folders.iter().map(|folder| unpack(folder)) {
         parts.push([&files[0].1[..], &[0], &files.get(1).unwrap_or(&files[0]).1].concat());
         for (name, bytes) in files {

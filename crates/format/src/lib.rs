@@ -15,9 +15,9 @@ pub mod ocdbt;
 pub mod orbax;
 pub mod path;
 pub mod safetensors;
+mod signature;
 pub mod t5x;
 mod tree;
-mod unread;
 mod value;
 pub mod zarr;
 
@@ -25,6 +25,6 @@ pub use array::{ArrayInfo, RawArray, Role, Unreadable};
 pub use error::{FormatError, abridge};
 pub use hash::Hash;
 pub use listing::{ListedLeaf, list_leaves};
+pub use signature::Signature;
 pub use tree::{Container, Entry, KeyPath, Node, Tree};
-pub use unread::UnreadFormat;
 pub use value::{Value, printable};

@@ -15,6 +15,8 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 pub use local::{Features, LocalStore};
+#[doc(hidden)]
+pub use remote::fuzzing;
 pub use remote::{Address, Cloud, Object, RemoteStore};
 pub use sequential::SequentialWriter;
 use shardkeep_array::Buffer;

@@ -10,7 +10,7 @@ use super::ADAPTERS;
 use super::adapter::Folder;
 use super::builder::Builder;
 use super::orbax::step::step_number;
-use super::{flax, unread};
+use super::{flax, signatures};
 use crate::read::Source;
 use crate::runtime::{Files, Listing, Location};
 use crate::{Error, Result};
@@ -112,7 +112,7 @@ fn open_file(files: &Files, name: &str, place: String) -> Result<Option<Source>>
             return builder.finish(adapter.format(), place, tree).map(Some);
         }
     }
-    Err(unread::refuse(files, name, &start).unwrap_or_else(|| {
+    Err(signatures::refuse(files, name, &start).unwrap_or_else(|| {
         Error::NotFound(format!("{place} is not a folder, and not a checkpoint of {FORMATS}"))
     }))
 }
@@ -139,11 +139,11 @@ fn near_miss(
     if let Some(name) = checkpoint_within(files, names)? {
         return not(format!(", but holds some. Pass one, such as {}.", location.join(&name)));
     }
-    if let Some((name, format)) = unread::find_unread(files, names)? {
+    if let Some((name, format)) = signatures::largest_identified(files, names)? {
         if format.is_read_alone() {
             return not(format!(", but holds {format}. Pass that: {}.", location.join(name)));
         }
-        return Ok(unread::refusal(files, name, format));
+        return Ok(signatures::refusal(files, name, format));
     }
     not(format!(" of {FORMATS}: it has no {ROOT}, {}, .zarray or zarr.json", orbax::TREE_METADATA))
 }

@@ -17,8 +17,8 @@ pub(crate) mod ocdbt;
 pub(crate) mod orbax;
 mod raw;
 mod safetensors;
+pub(crate) mod signatures;
 mod t5x;
-pub(crate) mod unread;
 pub(crate) mod zarr;
 
 use std::sync::Arc;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use shardkeep_array::Buffer;
 use shardkeep_format::numpy::npz::{Archive, Content, Member};
 use shardkeep_format::numpy::{MAGIC, ReaderAt, Sequence, array_at};
-use shardkeep_format::{FormatError, Tree, UnreadFormat};
+use shardkeep_format::{FormatError, Signature, Tree};
 use shardkeep_store::Reader;
 
 use super::adapter::Adapter;
@@ -35,18 +35,18 @@ impl Adapter for NumPy {
         name: &str,
         start: &[u8],
     ) -> Result<Option<Tree<usize>>> {
-        match UnreadFormat::of(name, start) {
-            Some(UnreadFormat::Npy) => {
+        match Signature::of(name, start) {
+            Some(Signature::Npy) => {
                 builder.watch(name);
                 let array = parse(&builder.files, name, |file, size| array_at(file, 0, size))?;
                 Ok(Some(builder.add_encoded(&name.into(), array)))
             }
-            Some(UnreadFormat::Npz) => {
+            Some(Signature::Npz) => {
                 let members = members(builder, name)?;
                 open_archive(builder, name, &members).map(Some)
             }
             // Under another name, only what it holds tells it from any other archive.
-            Some(UnreadFormat::Zip | UnreadFormat::PyTorch) if start.starts_with(b"PK") => {
+            Some(Signature::Zip | Signature::PyTorch) if start.starts_with(b"PK") => {
                 match members(builder, name) {
                     Ok(all) if !all.is_empty() && all.iter().all(Member::is_array) => {
                         open_archive(builder, name, &all).map(Some)
@@ -96,7 +96,7 @@ impl Adapter for Equinox {
     ) -> Result<Option<Tree<usize>>> {
         // `numpy.load` would give only the first of several arrays, and we drop none.
         let has_several = |file: &dyn ReaderAt, size| Ok(array_at(file, 0, size)?.range.end < size);
-        let is_sequence = UnreadFormat::of(name, start) == Some(UnreadFormat::Equinox)
+        let is_sequence = Signature::of(name, start) == Some(Signature::Equinox)
             || (start.starts_with(MAGIC) && parse(&builder.files, name, has_several)?);
         if !is_sequence {
             return Ok(None);

@@ -5,6 +5,7 @@ mod client;
 mod credentials;
 mod delete;
 mod failure;
+pub mod fuzzing;
 mod marker;
 mod object;
 mod process;

@@ -206,7 +206,7 @@ impl HttpService for Watched {
 
 /// The code in an error of XML or of OAuth. In the reply to a batch of deletions it is the first that
 /// matters: an object that is already gone does not.
-fn error_code(body: &str) -> Option<String> {
+pub(super) fn error_code(body: &str) -> Option<String> {
     let codes: Vec<_> = elements(body, "<Code>").collect();
     let matters = |code: &&String| !matches!(code.as_str(), "BlobNotFound" | "NoSuchKey");
     let in_json = || word(serde_json::from_str::<Value>(body).ok()?["error"].as_str()?);

@@ -9,7 +9,7 @@ use shardkeep_format::{Tree, Value, printable};
 use super::specs;
 use crate::error::During;
 use crate::formats::builder::{Builder, replace_arrays};
-use crate::formats::unread;
+use crate::formats::signatures;
 use crate::runtime::Files;
 use crate::runtime::fetch::Stream;
 use crate::{Error, Result};
@@ -31,7 +31,7 @@ pub(crate) fn document(builder: &mut Builder, file: &str) -> Result<Tree<usize>>
     let decoded = Document::decode(&mut stream, size);
     stream.finish().during("read", &*files.store, file)?;
     let Document { tree, arrays } = decoded.map_err(|error| {
-        unread::refuse(files, file, &start).unwrap_or_else(|| files.undecodable(file, error))
+        signatures::refuse(files, file, &start).unwrap_or_else(|| files.undecodable(file, error))
     })?;
     let file: Arc<str> = file.into();
     let added: Vec<_> = arrays.into_iter().map(|array| builder.add_raw(&file, array)).collect();

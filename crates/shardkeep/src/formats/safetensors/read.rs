@@ -10,14 +10,14 @@ use shardkeep_format::{Tree, limits, printable};
 
 use crate::Result;
 use crate::formats::builder::Builder;
-use crate::formats::unread;
+use crate::formats::signatures;
 use crate::runtime::Files;
 
 fn header(files: &Files, file: &str) -> Result<Header> {
     let mut reader = files.open_needed(file)?;
     let (size, start) = (reader.size(), files.start(file, &mut *reader)?);
     let damaged = |error| {
-        unread::refuse(files, file, &start).unwrap_or_else(|| files.undecodable(file, error))
+        signatures::refuse(files, file, &start).unwrap_or_else(|| files.undecodable(file, error))
     };
     let range = Header::range(&start, size).map_err(damaged)?;
     Header::decode(&files.read_range(file, &mut *reader, range)?, size).map_err(damaged)

@@ -9,7 +9,7 @@ use crate::formats::adapter::{Adapter, Folder};
 use crate::formats::builder::Builder;
 use crate::formats::ocdbt::keys::Keys;
 use crate::formats::ocdbt::read::Database;
-use crate::formats::unread;
+use crate::formats::signatures;
 use crate::read::{Format, Source};
 use crate::runtime::Listing;
 use crate::{Error, Result};
@@ -152,7 +152,7 @@ impl Search<'_> {
                 }
                 // A program may also have named a pickle or the like after its step.
                 None if (name == "c" || name.split('.').all(|index| index == "0"))
-                    && unread::identify(&self.builder.files, &child)?.is_none() =>
+                    && signatures::identify(&self.builder.files, &child)?.is_none() =>
                 {
                     let array = folder.rsplit_once("/c").map_or(folder, |(array, _)| array);
                     self.orphan.get_or_insert_with(|| array.into());

@@ -24,7 +24,7 @@ pub struct ListedFile {
 }
 
 impl ListedFile {
-    /// Inventory of a lower rank are written first, and removed last. So every file comes after
+    /// Files of a lower rank are written first, and removed last. So every file comes after
     /// those that it refers to, and the one that commits the whole checkpoint comes last.
     pub fn rank(&self) -> u8 {
         match self.name.rsplit('/').next().unwrap_or_default() {

@@ -7,7 +7,7 @@ use shardkeep_format::native::{FileName, ROOT};
 use shardkeep_format::ocdbt::MANIFEST;
 use shardkeep_format::safetensors::Header;
 use shardkeep_format::zarr::Version;
-use shardkeep_format::{UnreadFormat, orbax, path, printable};
+use shardkeep_format::{Signature, orbax, path, printable};
 
 use super::listing::{StepState, at_once, classify, is_in_other_format, list_steps};
 use super::names::NumberedName;
@@ -194,7 +194,7 @@ fn find_weights(files: &Files, entry: &str, depth: usize) -> Result<Option<(Stri
 fn format_of_weights(files: &Files, file: &str) -> Result<Option<String>> {
     let Some(mut reader) = files.open(file)? else { return Ok(None) };
     let start = files.start(file, &mut *reader)?;
-    Ok(match UnreadFormat::of(file, &start) {
+    Ok(match Signature::of(file, &start) {
         Some(format) if format.is_archive() => None,
         Some(format) => Some(format.to_string()),
         None if Header::is_announced_by(&start) => Some("a safetensors file".into()),

@@ -1,12 +1,12 @@
-//! Recognises files of the formats that Shardkeep does not read, so that an error can name them.
+//! Recognises a file by its first bytes and its name, to choose its reader or to name it in an error.
 
 use crate::flax::Document;
 use crate::safetensors::Header;
 
-/// A format that Shardkeep knows by sight. It reads none of them as a part of a folder, and only
-/// NumPy's and Equinox's as a file alone.
+/// The kind of file that a file's start announces. Shardkeep reads NumPy's and Equinox's, each as a
+/// file alone. It only names the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum UnreadFormat {
+pub enum Signature {
     Hdf5,
     Npy,
     /// `.npy` files back to back.
@@ -25,7 +25,7 @@ pub enum UnreadFormat {
     Compressed(&'static str),
 }
 
-impl UnreadFormat {
+impl Signature {
     /// The format of the file called `name`, whose first 32 bytes or fewer are `start`. The bytes
     /// decide. The name tells formats apart that start alike, or that have no signature.
     pub fn of(name: &str, start: &[u8]) -> Option<Self> {
@@ -85,7 +85,7 @@ impl UnreadFormat {
 }
 
 /// Completes "The file is ...".
-impl std::fmt::Display for UnreadFormat {
+impl std::fmt::Display for Signature {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(match self {
             Self::Hdf5 => "an HDF5 file",
@@ -114,8 +114,8 @@ mod tests {
     fn a_header_length_that_spells_a_signature_is_still_safetensors() {
         for length in [b"\x80\x02\x28\0", b"\x1f\x8b\x08\0", b"PK\x03\x04"] {
             let start = [length, &b"\0\0\0\0{\"w\":"[..]].concat();
-            assert_eq!(UnreadFormat::of("weights", &start), None);
-            assert!(UnreadFormat::of("weights", length).is_some());
+            assert_eq!(Signature::of("weights", &start), None);
+            assert!(Signature::of("weights", length).is_some());
         }
     }
 }

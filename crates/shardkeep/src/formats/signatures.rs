@@ -1,8 +1,8 @@
-//! Finds files of the formats that Shardkeep does not read.
+//! Identifies files by their [`Signature`], and says what to do with one that was not read.
 
 use std::io::ErrorKind;
 
-use shardkeep_format::{UnreadFormat, printable};
+use shardkeep_format::{Signature, printable};
 
 use crate::runtime::{Files, Listing};
 use crate::{Error, Result};
@@ -10,11 +10,11 @@ use crate::{Error, Result};
 /// Files of one folder to look into.
 const MOST_OPENED: usize = 64;
 
-/// The size and the format of a file, if it is of such a format and may hold weights.
-pub(crate) fn identify(files: &Files, name: &str) -> Result<Option<(u64, UnreadFormat)>> {
+/// The size and the format of a file, if it has a signature and may hold weights.
+pub(crate) fn identify(files: &Files, name: &str) -> Result<Option<(u64, Signature)>> {
     let read = || {
         let Some(mut reader) = files.open(name)? else { return Ok(None) };
-        let format = UnreadFormat::of(name, &files.start(name, &mut *reader)?);
+        let format = Signature::of(name, &files.start(name, &mut *reader)?);
         Ok(format.filter(|format| !format.is_archive()).map(|format| (reader.size(), format)))
     };
     match read() {
@@ -28,10 +28,10 @@ pub(crate) fn identify(files: &Files, name: &str) -> Result<Option<(u64, UnreadF
 }
 
 /// The largest such file among `names`, with its format.
-pub(crate) fn find_unread<'a>(
+pub(crate) fn largest_identified<'a>(
     files: &Files,
     names: &'a Listing,
-) -> Result<Option<(&'a str, UnreadFormat)>> {
+) -> Result<Option<(&'a str, Signature)>> {
     let mut found = Vec::new();
     for name in names.visible().take(MOST_OPENED) {
         found.extend(identify(files, name)?.map(|(size, format)| (size, name, format)));
@@ -39,7 +39,7 @@ pub(crate) fn find_unread<'a>(
     Ok(found.into_iter().max_by_key(|(size, ..)| *size).map(|(_, name, format)| (name, format)))
 }
 
-pub(super) fn refusal(files: &Files, name: &str, format: UnreadFormat) -> Error {
+pub(super) fn refusal(files: &Files, name: &str, format: Signature) -> Error {
     let (place, name, advice) = (files.place(), printable(name), format.advice());
     if format.is_read_alone() {
         return Error::NotFound(format!("{place}/{name} is {format}. Pass that file itself."));
@@ -51,5 +51,5 @@ pub(super) fn refusal(files: &Files, name: &str, format: UnreadFormat) -> Error 
 
 /// The error for a file that could not be read, if that is because of its format.
 pub(super) fn refuse(files: &Files, name: &str, start: &[u8]) -> Option<Error> {
-    UnreadFormat::of(name, start).map(|format| refusal(files, name, format))
+    Signature::of(name, start).map(|format| refusal(files, name, format))
 }
