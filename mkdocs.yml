@@ -67,6 +67,7 @@ nav:
       - docs/hugging-face.md
       - docs/evaluators.md
       - docs/multihost.md
+      - docs/local-steps.md
       - docs/buckets.md
       - docs/orbax.md
       - docs/errors.md

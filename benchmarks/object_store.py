@@ -6,7 +6,6 @@ Run it with `PYTHONPATH=.`. All contenders sign their bodies, as they must over 
 import argparse
 import concurrent.futures
 import contextlib
-import multiprocessing
 import os
 import queue
 import statistics
@@ -21,7 +20,7 @@ import tensorstore as ts
 from tests.support import buckets
 from tests.support.accelerators import posing
 from tests.support.oracle import abstract, sharded
-from tests.support.proxy import Proxy
+from tests.support.proxy import slow_proxy
 from tests.support.s3_client import S3Client
 
 PIECE = 8 << 20
@@ -107,26 +106,6 @@ class TensorStore:
 
     def load(self, prefix, like):
         return self._open(prefix).read().result()
-
-
-def serve(pipe, *settings):
-    with Proxy(*settings) as proxy:
-        pipe.send(proxy.endpoint)
-        while pipe.recv():
-            pipe.send(len(proxy.log))
-            proxy.log.clear()
-
-
-@contextlib.contextmanager
-def slow_proxy(*settings):
-    """Its endpoint, and a count of the requests since the last count. It has a GIL of its own."""
-    ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(target=serve, args=(theirs, *settings))
-    process.start()
-    try:
-        yield ours.recv(), lambda: (ours.send(True), ours.recv())[1]
-    finally:
-        process.kill()
 
 
 def measure(contender, array, direct, endpoint, count):

@@ -4,18 +4,21 @@ use std::io::Cursor;
 
 use shardkeep::engine::array::{DType, byte_size};
 use shardkeep::engine::format::codec::{Codec, Decoder, Encoder, OVERHEAD, Sample, patch};
-use shardkeep::engine::format::native::{AddedMetrics, FileName, Index, Root, SideFile, Summary};
+use shardkeep::engine::format::native::{
+    AddedMetrics, FileName, Index, LocalName, Root, RunFile, SideFile, Summary,
+};
 use shardkeep::engine::format::ocdbt::{self, History, Manifest, Node, Reference};
 use shardkeep::engine::format::zarr::{Inflater, Metadata, Version};
 use shardkeep::engine::format::{
     RawArray, Signature, flax, jax_pytree, json, numpy, orbax, path, safetensors, t5x,
 };
+use shardkeep::engine::store::peer::{LARGEST_RANGE, requested_range};
 
 use super::{clouds, seal};
 
 type Parser = fn(&[u8]) -> Option<()>;
 
-pub const PARSERS: [(&str, Parser); 26] = [
+pub const PARSERS: [(&str, Parser); 29] = [
     ("root", root),
     ("index", index),
     ("tile", tile),
@@ -42,6 +45,9 @@ pub const PARSERS: [(&str, Parser); 26] = [
     ("error reply", clouds::error_reply),
     ("mapping", super::mapping::run),
     ("signature", |bytes| Signature::of("file", bytes).map(drop)),
+    ("local path", local_path),
+    ("run file", run_file),
+    ("range", range),
 ];
 
 pub fn run(input: &[u8]) -> bool {
@@ -78,6 +84,27 @@ fn side_file_name(bytes: &[u8]) -> Option<()> {
 fn added_metrics(body: &[u8]) -> Option<()> {
     let added = AddedMetrics::decode(&seal::root(body)).ok()?;
     assert_eq!(AddedMetrics::decode(&added.encode().ok()?).unwrap(), added);
+    Some(())
+}
+
+/// What a host serves to others must lie in a step's folder.
+fn local_path(bytes: &[u8]) -> Option<()> {
+    let path = str::from_utf8(bytes).ok()?;
+    let file = path.strip_prefix(&format!("{}/", LocalName::of_file(path)?)).unwrap();
+    assert!(!file.contains('/') && !file.starts_with('.'));
+    Some(())
+}
+
+fn run_file(body: &[u8]) -> Option<()> {
+    let mut run = RunFile::decode(&seal::root(body)).ok()?;
+    run.remove(3, 5);
+    assert_eq!(RunFile::decode(&run.encode().unwrap()).unwrap(), run);
+    Some(())
+}
+
+fn range(bytes: &[u8]) -> Option<()> {
+    let range = requested_range(str::from_utf8(bytes).ok()?)?;
+    assert!((1..=LARGEST_RANGE).contains(&(range.end - range.start)));
     Some(())
 }
 

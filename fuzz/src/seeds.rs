@@ -36,6 +36,9 @@ pub fn folders(golden: &Path) -> Vec<Vec<u8>> {
     folders.iter().map(pack).collect()
 }
 
+const RUN_FILE: &[u8] = br#"{"version": 1, "id": 7, "epoch": 2, "has_local_steps": true,
+    "removals": [{"epoch": 1, "first": 4, "last": 4}, {"epoch": 2, "first": 9, "last": 900}]}"#;
+
 /// Inputs of the target `parsers`: the parts of `folders`, each for the parsers that accept it.
 pub fn parsers(folders: &[Vec<u8>]) -> Vec<Vec<u8>> {
     let lenient_json = br#"[NaN, -Infinity, 1180591620717411303425, {"\"": 1e3}]"#;
@@ -45,6 +48,8 @@ pub fn parsers(folders: &[Vec<u8>]) -> Vec<Vec<u8>> {
     for end in ["7-00000000000000ab.metrics", "00000000000000cd-12-00000000000000ef.hold"] {
         parts.push(format!("{:032x}-{end}", 0x1234).into());
     }
+    parts.push(format!("40-{0:016x}-{0:016x}-2-{0:032x}/{0:032x}-p3-0.pack", 0x1234).into());
+    parts.extend([RUN_FILE.into(), b"bytes=4096-8191".into()]);
     parts.extend(super::mapping::SEEDS.map(Vec::from));
     parts.extend(super::clouds::SEEDS.map(Vec::from));
     for files in folders.iter().map(|folder| unpack(folder)) {

@@ -10,7 +10,9 @@ from shardkeep._records import (
     Conversion,
     Entry,
     FolderState,
+    HeldStep,
     Layout,
+    LocalName,
     OrbaxItem,
     OrbaxLeaf,
     ProcessReport,
@@ -237,6 +239,8 @@ class Feed:
     def held_bytes(self) -> int:
         """The bytes of the charged pieces still in use."""
     def end_feed(self) -> None: ...
+    def also_feed(self, twin: Feed) -> None:
+        """From now on, the four calls above cover a second save with the same plan."""
 
 @final
 class Save(Feed):
@@ -252,6 +256,7 @@ class Save(Feed):
         process: int,
         processes: int,
         monitor: Monitor,
+        save_id: str | None = None,
     ) -> Save: ...
     def outline(self) -> list[tuple[str, str]]:
         """The name (up to a tab) and description of each node that processes must agree on."""
@@ -278,6 +283,74 @@ class Save(Feed):
         """As `abort`. Returns whether a tombstone may be left for what others still write."""
     def finish_abort(self) -> None:
         """Removes that tombstone, once the other processes have left."""
+    def write_share(
+        self, local: LocalStep, *, compression: str, memory_limit: int | None
+    ) -> ProcessReport:
+        """For a local step, in place of `begin` and `write`."""
+    def put_draft(self, local: LocalStep, reports: Sequence[bytes]) -> tuple[Sizes, list[int]]:
+        """On the primary: drafts a local step's root. Also returns the shares that it has."""
+
+def parse_local_name(name: str) -> LocalName: ...
+def held_steps(folder: str, inspect: bool) -> list[HeldStep]:
+    """The steps of all runs in a host's local folder."""
+
+@final
+class RunFile:
+    """The file in a run's `directory` that says which local steps count."""
+
+    @staticmethod
+    def read(directory: str) -> RunFile | None: ...
+    @staticmethod
+    def ensure(directory: str) -> RunFile:
+        """Makes a new one, which admits no earlier step, if it is missing or damaged."""
+    @staticmethod
+    def disown(directory: str, first: int, last: int | None, leaves_none: bool) -> RunFile | None:
+        """Stores that these steps no longer count. A run without the file stays so."""
+    def note_local_steps(self, directory: str) -> RunFile | None:
+        """Sets `has_local_steps`. Returns None instead if the stored file is no longer this one."""
+    @property
+    def id(self) -> int: ...
+    @property
+    def has_local_steps(self) -> bool: ...
+    def admits(self, name: str) -> bool: ...
+    def name_for(self, step: int, directory: int, save_id: str) -> str: ...
+
+@final
+class PeerServer:
+    """Serves one run's local steps on a free port of `ip`, until it is dropped."""
+
+    def __new__(cls, folder: str, directory: int, ip: str, token: str) -> PeerServer: ...
+    @property
+    def address(self) -> str: ...
+
+@final
+class LocalStep:
+    """This host's folder for one save. Hosts are given by address, and this one as None."""
+
+    def __new__(cls, folder: str, name: str, token: str) -> LocalStep: ...
+    def begin(self) -> None: ...
+    def fetch_draft(self, host: str | None, monitor: Monitor) -> None:
+        """Waits until that host has the draft of the root, and copies it."""
+    def copy_root(self, hosts: Sequence[str | None], monitor: Monitor) -> None:
+        """Makes the first intact root this host's draft."""
+    def copy_shares(self, shares: dict[int, list[str | None]], monitor: Monitor) -> None:
+        """Each tile comes from the first of its share's hosts that has it intact."""
+    def publish(self) -> None:
+        """Turns the draft into the root."""
+    def remove(self) -> None: ...
+    def open(
+        self,
+        place: str,
+        roots: Sequence[str | None],
+        shares: dict[int, list[str | None]],
+        durable: str,
+    ) -> SpreadStep: ...
+
+@final
+class SpreadStep:
+    def source(self) -> Source: ...
+    def damaged(self) -> list[tuple[int, int]]:
+        """The shares in which reads have found damage, each with its host's place in their list."""
 
 @final
 class OrbaxSave(Feed):

@@ -323,3 +323,27 @@ class Reclaimed(NamedTuple):
     # The steps that have just a checkpoint, and no marker.
     clean: list[int]
     failures: list[str]
+
+
+class LocalName(NamedTuple):
+    """What the name of a local step's folder says."""
+
+    step: int
+    # A hash of the path of the run's `directory`, and the id in its run file.
+    directory: int
+    run: int
+    save_id: str
+
+
+class HeldStep(NamedTuple):
+    """What one host holds of one save of a local step."""
+
+    name: str
+    # Intact or not. Then the step was committed.
+    has_root: bool
+    shares: list[int]
+    # The rest is known only after an inspection that has found the root intact.
+    damaged_shares: list[int]
+    created: float | None
+    # Those of all hosts.
+    all_shares: list[int] | None

@@ -1,6 +1,7 @@
 """What the golden checkpoints hold. Every later version must open them, so they never change.
 
 `python -m tests.support.golden FOLDER` writes one with two processes, for a new format version.
+With `--local` it writes a run's directory and two hosts' local folders.
 """
 
 import sys
@@ -79,9 +80,22 @@ def write(rank, folder):
     sk.save(folder / "2", trained(2), base=folder / "1")
 
 
+def write_local(rank, folder):
+    from tests.support.jobs import spread
+
+    tree = spread(plain()["sharded"], ["x"])
+    with sk.Checkpointer(folder / "run", local=folder / f"host{rank}", local_every=2) as ckpt:
+        ckpt.maybe_save(4, tree)
+        ckpt.delete(4)
+        ckpt.maybe_save(6, tree, metrics={"loss": 0.25})
+
+
 if __name__ == "__main__":
     from tests.support import golden
     from tests.support.jobs import Job
 
     with Job(2) as job:
-        job.run(golden.write, Path(sys.argv[1]).resolve())
+        job.run(
+            golden.write_local if "--local" in sys.argv else golden.write,
+            Path(sys.argv[1]).resolve(),
+        )

@@ -13,7 +13,7 @@ import shardkeep as sk
 from shardkeep import _arguments
 from shardkeep._load import api as load_api
 from shardkeep._save import api as save_api
-from shardkeep._training import checkpointer, schedule
+from shardkeep._training import checkpointer, loop, schedule
 from shardkeep._training.manager import StepManager
 from shardkeep._training.steps.folder import FolderPlace
 from tests.support import scripts
@@ -91,7 +91,7 @@ def test_saves_by_the_clock(path, monkeypatch, options, expected):
         return save(*arguments, **keywords)
 
     monkeypatch.setattr(StepManager, "save", slow_save)
-    for module in (checkpointer, schedule):
+    for module in (loop, schedule):
         monkeypatch.setattr(module, "time", clock)
     with sk.Checkpointer(path, **options) as ckpt:
         for step in range(50):

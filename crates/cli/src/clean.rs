@@ -4,10 +4,10 @@ use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use serde_json::json;
-use shardkeep::engine::format::native::{FileName, ROOT};
+use shardkeep::engine::format::native::{FileName, LocalName, ROOT};
 use shardkeep::engine::format::orbax::TEMPORARY;
 use shardkeep::engine::format::printable;
-use shardkeep::engine::{Location, clean};
+use shardkeep::engine::{Cleaning, LocalStep, Location, clean, clean_local_step};
 use shardkeep::{Error, Result};
 
 use crate::exit::{self, Outcome};
@@ -16,7 +16,7 @@ use crate::text;
 
 #[derive(clap::Args)]
 pub struct Clean {
-    /// A checkpoint, or a folder of them such as a run
+    /// A checkpoint, or a folder of them such as a run or a host's local folder
     path: PathBuf,
     /// Only list what would be removed
     #[arg(long, short = 'n')]
@@ -29,7 +29,7 @@ impl Clean {
         let (mut debris, mut busy, mut failure) = (Vec::new(), Vec::new(), None);
         for folder in folders(&top)? {
             let place = folder.spelling().to_string_lossy().into_owned();
-            match clean(&folder.store()?, self.dry_run) {
+            match self.clean(&folder) {
                 Ok(found) => {
                     debris.extend(
                         found.debris.iter().map(|(name, size)| (format!("{place}/{name}"), *size)),
@@ -64,6 +64,14 @@ impl Clean {
             lines
         })?;
         Ok(failure.unwrap_or(exit::YES))
+    }
+
+    fn clean(&self, folder: &Location) -> Result<Cleaning> {
+        let store = folder.store()?;
+        match folder.split().and_then(|(_, name)| LocalName::parse(&name)) {
+            Some(name) => clean_local_step(&LocalStep { name, store }, self.dry_run),
+            None => clean(&store, self.dry_run),
+        }
     }
 }
 

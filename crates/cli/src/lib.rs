@@ -7,6 +7,7 @@ mod distance;
 mod exit;
 mod fold;
 mod grid;
+mod local;
 mod ls;
 mod numbers;
 mod options;

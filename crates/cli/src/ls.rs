@@ -5,20 +5,22 @@ use std::path::PathBuf;
 
 use serde_json::{Value as Json, json};
 use shardkeep::engine::format::orbax;
-use shardkeep::engine::{Location, Source, Step, StepState, list_steps, map_in_parallel};
+use shardkeep::engine::{
+    Location, Source, Step, StepState, held_steps, list_steps, map_in_parallel,
+};
 use shardkeep::{Error, Format, Result, Value};
 
 use crate::exit::{self, Outcome};
 use crate::session::Session;
 use crate::usage::{Files, Usage};
-use crate::{clean, text};
+use crate::{clean, local, text};
 
 /// Steps that are opened at once, which hides the latency of an object store.
 const READERS: usize = 8;
 
 #[derive(clap::Args)]
 pub struct Ls {
-    /// The folder of a run, by Shardkeep or by Orbax
+    /// The folder of a run, by Shardkeep or by Orbax, or a host's folder of local steps
     run: PathBuf,
 }
 
@@ -41,6 +43,10 @@ impl Ls {
         let run = session.locate(&self.run)?;
         let found = list_steps(&run).or_else(|error| ensure_is_run(&run).and(Err(error)))?;
         if found.is_empty() {
+            let held = held_steps(&*run.store()?)?;
+            if !held.is_empty() {
+                return local::list(session, &run, &held);
+            }
             ensure_is_run(&run)?;
         }
         let mut steps = map_in_parallel(&found, READERS, |step| Ok(StepRow::read(&run, step)))?;

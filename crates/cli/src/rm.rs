@@ -1,11 +1,11 @@
 //! `shardkeep rm`.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::json;
 use shardkeep::Result;
-use shardkeep::engine::{Deletion, plan_rollback};
+use shardkeep::engine::{Deletion, disown_local_steps, plain_step_number, plan_rollback};
 
 use crate::exit::{self, Outcome};
 use crate::session::Session;
@@ -29,6 +29,7 @@ impl Rm {
         // Nothing goes unless all of it can.
         let deletions = self.plan(session)?;
         if !self.dry_run {
+            self.paths.iter().try_for_each(|path| self.disown_local_steps(session, path))?;
             deletions.iter().try_for_each(Deletion::run)?;
         }
         let total = deletions.iter().map(Deletion::bytes).sum();
@@ -61,6 +62,20 @@ impl Rm {
             lines
         })?;
         Ok(exit::YES)
+    }
+
+    /// Hosts may hold copies of the steps that go, or later steps. No job must resume from those.
+    fn disown_local_steps(&self, session: &Session, path: &Path) -> Result<()> {
+        let location = session.locate(path)?;
+        let step = location.split().and_then(|(run, name)| Some((run, plain_step_number(&name)?)));
+        match (self.after, step) {
+            (Some(kept), _) => {
+                disown_local_steps(&location.store()?, kept.saturating_add(1)..=u64::MAX, true)
+            }
+            (None, Some((run, step))) => disown_local_steps(&run.store()?, step..=step, false),
+            (None, None) => Ok(None),
+        }
+        .map(drop)
     }
 
     fn plan(&self, session: &Session) -> Result<Vec<Deletion>> {

@@ -1,6 +1,6 @@
 //! The end of a save at which the caller's thread hands over arrays, whatever the format.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use pyo3::prelude::*;
 use shardkeep::DType;
@@ -17,6 +17,9 @@ record! {
     struct Piece<'py> { array: usize, start: Vec<usize>, elements: Bound<'py, PyAny> }
 }
 
+#[allow(clippy::disallowed_types, reason = "only a Python object owns it, and never the engine")]
+type Twin = Py<Feed>;
+
 /// The base class of each kind of save. So its loans are dropped after all that the save holds.
 #[pyclass(frozen, subclass, weakref, module = "shardkeep._engine")]
 pub struct Feed {
@@ -26,6 +29,8 @@ pub struct Feed {
     feed: Mutex<Option<Arc<engine::Feed>>>,
     held_bytes: Arc<engine::HeldBytes>,
     pub loans: Loans,
+    /// A save with the same plan, which gets all that this one does.
+    twin: OnceLock<Twin>,
 }
 
 #[pymethods]
@@ -43,35 +48,36 @@ impl Feed {
         self.plan.edges(array)
     }
 
-    #[allow(unsafe_code)]
+    fn also_feed(&self, twin: Twin) -> PyResult<()> {
+        self.twin.set(twin).map_err(|_| misuse("the save has a twin already"))
+    }
+
     fn push(&self, py: Python<'_>, pieces: Vec<Piece<'_>>, charged: bool) -> PyResult<bool> {
-        let lend = |Piece { array, start, elements }| {
-            // SAFETY: `push` has the same contract as `lend`, which `_engine.pyi` states.
-            let (view, bytes) = unsafe { self.loans.lend(elements, &start, self.dtypes[array])? };
-            let charge = if charged { view.region().len() * view.dtype().size() } else { 0 };
-            Ok(engine::Piece { spec: array, view, bytes, charge })
-        };
-        let feed = self.feed()?;
-        let pieces = pieces.into_iter().map(lend).collect::<PyResult<Vec<_>>>()?;
-        self.detached(py, || feed.push(pieces))
+        let mut is_running = false;
+        for save in self.with_twin() {
+            is_running |= save.push_own(py, &pieces, charged)?;
+        }
+        Ok(is_running)
     }
 
     fn wait_below(&self, py: Python<'_>, limit: usize) -> PyResult<()> {
-        let feed = self.feed()?;
-        while !self.detached(py, || Ok(feed.wait_below(limit, POLL)))? {
-            py.check_signals()?;
+        for save in self.with_twin() {
+            let feed = save.feed()?;
+            while !save.detached(py, || Ok(feed.wait_below(limit, POLL)))? {
+                py.check_signals()?;
+            }
         }
         Ok(())
     }
 
     fn held_bytes(&self, py: Python<'_>) -> usize {
-        let held = self.held_bytes.get();
-        self.loans.collect(py);
+        let held = self.with_twin().map(|save| save.held_bytes.get()).max().unwrap_or(0);
+        self.with_twin().for_each(|save| save.loans.collect(py));
         held
     }
 
     fn end_feed(&self) {
-        self.feed.lock().take();
+        self.with_twin().for_each(|save| drop(save.feed.lock().take()));
     }
 }
 
@@ -90,6 +96,7 @@ impl Feed {
             held_bytes: feed.held_bytes(),
             feed: Mutex::new(Some(Arc::new(feed))),
             loans: Loans::new(),
+            twin: OnceLock::new(),
         }
     }
 
@@ -105,6 +112,24 @@ impl Feed {
         self.loans.collect(py);
         logging::forward(py)?;
         result.map_err(raise)
+    }
+
+    fn with_twin(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(self.twin.get().map(Twin::get))
+    }
+
+    #[allow(unsafe_code)]
+    fn push_own(&self, py: Python<'_>, pieces: &[Piece<'_>], charged: bool) -> PyResult<bool> {
+        let lend = |Piece { array, start, elements }: &Piece<'_>| {
+            let dtype = self.dtypes[*array];
+            // SAFETY: `push` has the same contract as `lend`, which `_engine.pyi` states.
+            let (view, bytes) = unsafe { self.loans.lend(elements.clone(), start, dtype)? };
+            let charge = if charged { view.region().len() * view.dtype().size() } else { 0 };
+            Ok(engine::Piece { spec: *array, view, bytes, charge })
+        };
+        let feed = self.feed()?;
+        let pieces = pieces.iter().map(lend).collect::<PyResult<Vec<_>>>()?;
+        self.detached(py, || feed.push(pieces))
     }
 
     fn feed(&self) -> PyResult<Arc<engine::Feed>> {

@@ -8,6 +8,7 @@ mod feed;
 mod folders;
 mod load;
 mod loans;
+mod local;
 mod location;
 mod logging;
 mod memory;
@@ -34,6 +35,8 @@ mod _engine {
     use crate::folders::{read_file, reclaim};
     #[pymodule_export]
     use crate::load::{Reads, Source, check_patterns, respell_mapping};
+    #[pymodule_export]
+    use crate::local::{LocalStep, PeerServer, RunFile, SpreadStep, held_steps, parse_local_name};
     #[pymodule_export]
     use crate::location::resolve;
     #[pymodule_export]

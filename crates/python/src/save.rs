@@ -11,9 +11,11 @@ use shardkeep::engine::{self, Budget, Plan, SaveSession, TransactionName, WriteO
 use crate::buffers::DTypeName;
 use crate::errors::{misuse, raise};
 use crate::feed::Feed;
+use crate::local::LocalStep;
 use crate::location::Location;
 use crate::monitor::Monitor;
 use crate::records::{class, record};
+use crate::steps::to_save_id;
 use crate::trees::{Entry, to_role, to_tree, to_value};
 
 record! {
@@ -60,7 +62,7 @@ pub struct Save {
 #[pymethods]
 impl Save {
     #[new]
-    #[pyo3(signature = (path, *, tree, arrays, layouts, metadata, metrics, process, processes, monitor))]
+    #[pyo3(signature = (path, *, tree, arrays, layouts, metadata, metrics, process, processes, monitor, save_id=None))]
     #[allow(clippy::too_many_arguments, reason = "they are keywords")]
     fn new(
         path: Location,
@@ -72,6 +74,7 @@ impl Save {
         process: u32,
         processes: u32,
         monitor: &Monitor,
+        save_id: Option<&str>,
     ) -> PyResult<PyClassInitializer<Self>> {
         let specs = arrays.into_iter().map(ArraySpec::into_engine).collect::<PyResult<Vec<_>>>()?;
         let layouts: Vec<_> = layouts.into_iter().map(Layout::into_engine).collect();
@@ -84,7 +87,10 @@ impl Save {
             metrics: metrics.collect::<PyResult<_>>()?,
             ..Notes::default()
         };
-        let (session, feed) = SaveSession::new(store, plan, notes);
+        let (mut session, feed) = SaveSession::new(store, plan, notes);
+        if let Some(id) = save_id {
+            session.use_id(to_save_id(id)?);
+        }
         let dtypes = specs.iter().map(|spec| spec.info.dtype).collect();
         let feed = Feed::new(session.plan(), dtypes, feed, monitor);
         Ok(PyClassInitializer::from(feed).add_subclass(Self { session }))
@@ -144,11 +150,46 @@ impl Save {
 
     fn commit<'py>(this: &Bound<'py, Self>, reports: Vec<Vec<u8>>) -> PyResult<Bound<'py, PyAny>> {
         let (py, feed, session) = Self::parts(this);
-        let sizes = feed.detached(py, || {
-            let reports = reports.iter().map(|report| engine::ProcessReport::decode(report));
-            session.commit(&reports.collect::<Result<Vec<_>, _>>()?, &feed.monitor)
-        })?;
+        let sizes =
+            feed.detached(py, || session.commit(&decode_reports(&reports)?, &feed.monitor))?;
         class(py, "Sizes")?.call1((sizes.nbytes, sizes.stored_bytes, sizes.root_bytes))
+    }
+
+    #[pyo3(signature = (local, *, compression, memory_limit))]
+    fn write_share<'py>(
+        this: &Bound<'py, Self>,
+        local: &LocalStep,
+        compression: &str,
+        memory_limit: Option<usize>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (py, feed, session) = Self::parts(this);
+        let report = feed.loans.collecting(py, &feed.monitor, || {
+            let options = WriteOptions {
+                compression: Compression::from_name(compression),
+                base: None,
+                base_is_optional: false,
+                budget: Budget::new(memory_limit)?,
+                monitor: &feed.monitor,
+            };
+            let report = session.write_share(&*local.step.store, local.step.name.id, &options)?;
+            Ok((report.encode()?, report.written))
+        })?;
+        class(py, "ProcessReport")?.call1(report)
+    }
+
+    fn put_draft<'py>(
+        this: &Bound<'py, Self>,
+        local: &LocalStep,
+        reports: Vec<Vec<u8>>,
+    ) -> PyResult<(Bound<'py, PyAny>, Vec<u32>)> {
+        let (py, feed, session) = Self::parts(this);
+        let (sizes, shares) = feed.detached(py, || {
+            let root = session.root(local.step.name.id, &decode_reports(&reports)?)?;
+            let root_bytes = local.step.put_draft(&root)?;
+            let sizes = (root.manifest.nbytes(), root.data_bytes() + root_bytes, root_bytes);
+            Ok((sizes, engine::shares_of(&root)))
+        })?;
+        Ok((class(py, "Sizes")?.call1(sizes)?, shares))
     }
 
     fn abort(this: &Bound<'_, Self>) {
@@ -168,6 +209,10 @@ impl Save {
         let (py, _, session) = Self::parts(this);
         py.detach(|| session.finish_abort());
     }
+}
+
+fn decode_reports(reports: &[Vec<u8>]) -> shardkeep::Result<Vec<engine::ProcessReport>> {
+    reports.iter().map(|report| engine::ProcessReport::decode(report)).collect()
 }
 
 impl Save {

@@ -61,6 +61,10 @@ pub mod engine {
     pub use crate::ops::clean::{Cleaning, clean};
     pub use crate::ops::convert::convert_to;
     pub use crate::ops::copy::{Inventory, ListedFile, Transfer, is_commit_marker};
+    pub use crate::ops::local::{
+        HeldStep, Holders, Inspection, LocalStep, SpreadStep, clean_local_step, disown_local_steps,
+        ensure_run_file, held_steps, note_local_steps, read_run_file, serve_local_steps, shares_of,
+    };
     pub use crate::ops::steps::{
         Deletion, Standing, Step, StepState, delete_any, ensure_fresh, find_step, is_taken,
         list_plain_steps, list_steps, plain_step_number, plan_rollback, read_standings,

@@ -1,8 +1,10 @@
-//! Where a checkpoint's files live: the traits of a store, local folders and object stores.
+//! Where a checkpoint's files live: the traits of a store, local folders, object stores and
+//! other hosts.
 
 #[cfg(feature = "faulty")]
 pub mod faulty;
 mod local;
+pub mod peer;
 mod remote;
 mod sequential;
 mod stop;
@@ -15,6 +17,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 pub use local::{Features, LocalStore};
+pub use peer::{PeerServer, PeerStore};
 #[doc(hidden)]
 pub use remote::fuzzing;
 pub use remote::{Address, Cloud, Object, RemoteStore};

@@ -11,6 +11,7 @@ use axum::{Json, Router};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use shardkeep::engine::format::native::{Holder, METRICS_BYTES, Metrics};
+use shardkeep::engine::store::peer::is_bearer;
 use tokio::time::{sleep, timeout};
 
 use crate::key::{Key, checked_id, step_number};
@@ -143,10 +144,7 @@ impl HttpState {
         }
         let Some(token) = &self.token else { return Ok(()) };
         let header = request.headers().get(header::AUTHORIZATION).and_then(|v| v.to_str().ok());
-        let (scheme, given) = header.and_then(|text| text.split_once(' ')).unwrap_or_default();
-        // The time that this takes says nothing of how much was right.
-        let difference = given.bytes().zip(token.bytes()).fold(0, |all, (a, b)| all | (a ^ b));
-        if scheme.eq_ignore_ascii_case("bearer") && given.len() == token.len() && difference == 0 {
+        if is_bearer(header.unwrap_or_default(), token) {
             return Ok(());
         }
         Err(Refusal(StatusCode::UNAUTHORIZED, "the bearer token is missing or wrong".into()))

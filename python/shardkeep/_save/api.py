@@ -31,12 +31,15 @@ class SaveReport:
         written_bytes: Bytes that this process wrote.
         seconds: By phase. "snapshot" is how long `save_async` blocks, and overlaps with "write".
             "begin", "write" and "commit" follow one another, and "total" spans all.
+        is_local: Whether the step went only to a `Checkpointer`'s `local` folders. Then "copy"
+            comes between "write" and "commit", and no size counts the copies on other hosts.
     """
 
     nbytes: int
     stored_bytes: int
     written_bytes: int
     seconds: Mapping[str, float]
+    is_local: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -207,9 +210,21 @@ def start(
 
 
 class SaveJob(Job[SaveReport]):
-    """A save in Shardkeep's own format. It starts to write once earlier saves to its folder end."""
+    """A save in Shardkeep's own format. It starts to write once earlier saves to its folder end.
 
-    def __init__(self, path: Path, tree: Any, options: Options) -> None:
+    A `twin` is a save of the same tree to another place, whose `save_id` this one takes. If the
+    twin has been prepared and not yet fed, this one's snapshot feeds both.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        tree: Any,
+        options: Options,
+        *,
+        save_id: str | None = None,
+        twin: "SaveJob | None" = None,
+    ) -> None:
         self._began = time.perf_counter()
         group = ProcessGroup.of(options.processes)
         self._path, self._tree = path, tree
@@ -217,8 +232,14 @@ class SaveJob(Job[SaveReport]):
         self._options = dataclasses.replace(options, processes=None)
         self._save: _engine.Save | None = None
         self._seconds: dict[str, float] = {}
-        subject = f"{path} {options.timeout}"
-        super().__init__(Operation("save", group, subject=subject), _threads.Future())
+        self._contents: Contents | None = None
+        # Only the primary's counts. Without one, the engine draws it.
+        self.save_id: str | None = save_id if twin is None else twin.save_id
+        self._twin = twin
+        super().__init__(self._join(group), _threads.Future())
+
+    def _join(self, group: ProcessGroup) -> Operation:
+        return Operation("save", group, subject=f"{self._path} {self._options.timeout}")
 
     def prepare(self) -> None:
         operation, tree, self._tree = self.operation, self._tree, None
@@ -229,7 +250,11 @@ class SaveJob(Job[SaveReport]):
         self._base = None if options.base is None else os.fspath(options.base)
         # Copies of arrays and the engine's own buffers share the limit.
         self._half_limit = options.memory_limit and (options.memory_limit + 1) // 2
-        self._contents = Contents(tree, operation.group)
+        twin, self._twin, unfed = self._twin, None, None
+        if twin is not None and twin._contents is not None:
+            self._contents, twin._contents, unfed = twin._contents, None, twin._save
+        else:
+            self._contents = Contents(tree, operation.group)
         self._save = _engine.Save(
             self._location,
             tree=self._contents.entries,
@@ -240,15 +265,17 @@ class SaveJob(Job[SaveReport]):
             process=operation.group.position,
             processes=operation.group.size,
             monitor=operation.monitor,
+            save_id=self.save_id,
         )
+        if unfed is not None:
+            self._save.also_feed(unfed)
         self._earlier = pending.saves_to(self._location, self._base)
         pending.register(self._location, self.future, self.fed)
 
     def feed(self, *, background: bool, is_working: bool) -> None:
-        assert self._save is not None
-        contents = self._contents
         # The job must not keep arrays alive that the caller may now delete.
-        del self._contents
+        contents, self._contents = self._contents, None
+        assert self._save is not None and contents is not None
         # With no thread to write them, waiting for copies to be written would never end.
         staging = self._half_limit if is_working else snapshot.UNLIMITED
         snapshot.feed(self._save, contents, staging=staging, background=background and is_working)

@@ -22,6 +22,30 @@ def begin(
     overwrite: bool,
     start: Callable[[], Transaction],
 ) -> Transaction:
+    """As `agree`, for a folder that all processes must see."""
+    transaction = agree(operation, save, location, overwrite, start)
+    deadline = time.monotonic() + _VISIBILITY_SECONDS
+    while not operation.is_primary and not save.sees(transaction):
+        operation.check()
+        if time.monotonic() > deadline:
+            raise operation.shared(
+                MismatchError(
+                    f"processes do not see the same storage: process {operation.rank} does not see"
+                    f" the file that process {operation.group.primary} made in"
+                    f" {_engine.printable(location)}. Save to a file system that all hosts share."
+                )
+            )
+        time.sleep(0.1)
+    return transaction
+
+
+def agree(
+    operation: Operation,
+    save: _engine.Save | _engine.OrbaxSave,
+    location: str,
+    overwrite: bool,
+    start: Callable[[], Transaction],
+) -> Transaction:
     """Calls `start` on the primary, and returns its transaction on every process."""
     group = operation.group
     if group.size == 1:
@@ -44,20 +68,7 @@ def begin(
         outline = json.dumps(save.outline()).encode() if group.position in (0, other) else b""
         is_native = isinstance(save, _engine.Save)
         operation.decide("begin", outline, lambda both: _differ(group, both, other, is_native))
-    transaction = Transaction._make(verdict["begun"])
-    deadline = time.monotonic() + _VISIBILITY_SECONDS
-    while not operation.is_primary and not save.sees(transaction):
-        operation.check()
-        if time.monotonic() > deadline:
-            raise operation.shared(
-                MismatchError(
-                    f"processes do not see the same storage: process {operation.rank} does not see"
-                    f" the file that process {group.primary} made in"
-                    f" {_engine.printable(location)}. Save to a file system that all hosts share."
-                )
-            )
-        time.sleep(0.1)
-    return transaction
+    return Transaction._make(verdict["begun"])
 
 
 def _differ(group: ProcessGroup, outlines: list[bytes], other: int, has_per_process: bool) -> bytes:

@@ -20,12 +20,13 @@ class Callbacks:
         self._on_save = on_save
         # Oldest first. Any thread appends, and the loop's thread takes them out.
         self.errors = collections.deque[BaseException]()
-        self._thread: int | None = None
+        # Those that are in `on_save`. A local save's may be, beside that of a save to `directory`.
+        self._threads: set[int] = set()
 
     @property
     def is_running_here(self) -> bool:
         """Whether the caller is `on_save` itself, which must not wait for its own end."""
-        return self._thread == threading.get_ident()
+        return threading.get_ident() in self._threads
 
     def keep_error(self, error: BaseException, origin: str) -> None:
         """It is logged too, since the program may never make another call."""
@@ -44,12 +45,12 @@ class Callbacks:
                 reported.set_exception(failure)
                 return
             try:
-                self._thread = threading.get_ident()
+                self._threads.add(threading.get_ident())
                 on_save(step, ended.result())
             except BaseException as error:
                 self.keep_error(error, f"on_save for step {step}")
             finally:
-                self._thread = None
+                self._threads.discard(threading.get_ident())
                 reported.set_result(ended.result())
 
         saving.add_done_callback(report)

@@ -2,25 +2,23 @@
 
 import concurrent.futures
 import enum
-import functools
-import logging
-import time
-import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Final, Literal, Self, TypeVar, overload
 
 from numpy.typing import DTypeLike
 
-from shardkeep import _arguments
-from shardkeep._arguments import Path
-from shardkeep._errors import CheckpointError, MismatchError, PeerError, is_absent
+from shardkeep import _arguments, _engine
+from shardkeep._arguments import Location, Path
+from shardkeep._errors import MismatchError, PeerError
 from shardkeep._load import api as load_api
 from shardkeep._load.weight_map import WeightMap
 from shardkeep._save import api as save_api
 from shardkeep._save.api import SaveReport
 from shardkeep._tiers.client import Client
 from shardkeep._training import policies
+from shardkeep._training.local.manager import LocalStepManager
+from shardkeep._training.loop import Loop
 from shardkeep._training.manager import StepManager
 from shardkeep._training.policies import Policy
 from shardkeep._training.schedule import Schedule
@@ -29,7 +27,6 @@ from shardkeep._training.steps.place import Place
 from shardkeep._training.steps.tiered import TieredPlace
 
 T = TypeVar("T")
-_log = logging.getLogger("shardkeep")
 
 
 class Inherit(enum.Enum):
@@ -68,13 +65,18 @@ class Checkpointer:
         every: `maybe_save` saves the steps that are multiples of this.
         every_seconds: It also saves when this long has passed since the last save.
         max_overhead: It also saves as often as possible while blocking training for at most this
-            fraction of the time. With none of these three, it saves every step.
+            fraction of the time. With none of these three and no `local`, it saves every step.
         keep: `Last`, `Best`, `Every`, `Within` or another `Policy`, or several: a step stays if any
             keeps it. The latest always stays. None keeps all.
         incremental: Write only what changed since the previous step.
         tiers: Save and resume through the tier service: a `shardkeep.tiers.Client`, or its URL.
+        local: A folder on each host's own storage, such as `/dev/shm/run`, for the newest step.
+            Processes that share one count as one host.
+        local_every: `maybe_save` saves the multiples of this to `local`. By default, every step.
+        replicas: How many other hosts get a copy of each host's part of a local step.
         on_save: Called as `on_save(step, report)` after each commit, in every process, in the
-            save's own thread. The next save waits for it, and the next call raises its error.
+            save's own thread. The next save waits for it, and the next call raises its error. For
+            a step that goes only to `local`, `report.is_local` is true.
         handle_sigterm: Catch SIGTERM, to save before the job ends. False leaves the signal alone.
         overwrite: Replace a step that exists.
         metadata: Plain values to save with each step that is given none of its own.
@@ -112,6 +114,9 @@ class Checkpointer:
         keep: Policy | Iterable[Policy] | None = None,
         incremental: bool = False,
         tiers: Client | str | None = None,
+        local: Path | None = None,
+        local_every: int | None = None,
+        replicas: int = 1,
         on_save: Callable[[int, SaveReport], object] | None = None,
         handle_sigterm: bool = True,
         overwrite: bool = False,
@@ -130,6 +135,9 @@ class Checkpointer:
             _arguments.positive("every_seconds", every_seconds)
         if max_overhead is not None and _arguments.positive("max_overhead", max_overhead) >= 1:
             raise MismatchError(f"max_overhead is a share of wall time below 1, not {max_overhead}")
+        replicas = _arguments.whole("replicas", replicas, 0)
+        if local is None and (local_every is not None or replicas != 1):
+            raise MismatchError("local_every and replicas need `local`, a folder on each host")
         if on_save is not None and not callable(on_save):
             raise MismatchError(f"on_save must be a function, not a {type(on_save).__name__}")
         self._options = save_api.Options(
@@ -144,15 +152,25 @@ class Checkpointer:
             progress=progress,
         ).checked()
         place = _open_place(directory, tiers, storage_options)
-        self._manager = StepManager(
-            place,
-            self._options,
-            keep=policies.as_list(keep),
-            incremental=incremental,
-            on_save=on_save,
-        )
-        self._preempted = self._has_shown_preemption = self._has_warned_of_preemption = False
-        self._schedule = Schedule(
+        kept = policies.as_list(keep)
+        if local is None:
+            self._manager = StepManager(
+                place, self._options, keep=kept, incremental=incremental, on_save=on_save
+            )
+        elif isinstance(place, FolderPlace):
+            self._manager = LocalStepManager(
+                place,
+                self._options,
+                folder=_local_folder(local, place),
+                every=1 if local_every is None else _arguments.whole("local_every", local_every, 1),
+                replicas=replicas,
+                keep=kept,
+                incremental=incremental,
+                on_save=on_save,
+            )
+        else:
+            raise MismatchError("`local` cannot be combined with `tiers`")
+        schedule = Schedule(
             place.name,
             every=every,
             every_seconds=every_seconds,
@@ -160,8 +178,9 @@ class Checkpointer:
             timeout=_arguments.seconds(timeout),
             processes=self._options.processes,
             handle_sigterm=handle_sigterm,
+            has_local_steps=local is not None,
         )
-        self._release = weakref.finalize(self, self._schedule.close)
+        self._loop = Loop(self._manager, schedule)
 
     @property
     def preempted(self) -> bool:
@@ -170,9 +189,7 @@ class Checkpointer:
         After `close` it is also true if the signal came too late for any step to answer it. If a
         loop never reads this, it gets a warning, and the next SIGTERM is not caught.
         """
-        if self._preempted:
-            self._has_shown_preemption, self._schedule.yields_to_sigterm = True, False
-        return self._preempted
+        return self._loop.preempted
 
     def should_save(self, step: int) -> bool:
         """Says whether a step is due. All processes get the same answer.
@@ -187,17 +204,7 @@ class Checkpointer:
             CheckpointError: An earlier save has failed.
             MismatchError: `step` is not a whole number from 0 up, or this is closed.
         """
-        step = self._begin_step(step)
-        failure = self._manager.failure
-        if failure is not None and self._manager.group.size == 1:
-            self._manager.settle()
-        due = self._is_due(step)
-        # Processes raise a failure at a step that they have voted on, unless one is not there to
-        # vote. At a step that is due they all leave it to `save`, and so stay in step.
-        is_agreed = self._schedule.take_failure()
-        if not due and (is_agreed or (failure is not None and is_absent(failure))):
-            self._manager.settle()
-        return due
+        return self._loop.should_save(step)
 
     def maybe_save(
         self,
@@ -237,6 +244,9 @@ class Checkpointer:
         It returns once the values are safe from donation and mutation. After a preemption notice
         it also waits for the save, and sets `preempted`.
 
+        With `local`, the step goes to `directory` unless `should_save` has just found it due by
+        `local_every` alone. If it is a multiple of `local_every`, it goes to the hosts too.
+
         Args:
             step: The step's number.
             tree: Arrays, numbers, strings and bytes, in any containers.
@@ -244,7 +254,8 @@ class Checkpointer:
             metadata: Plain values, which `describe` gives back.
 
         Returns:
-            The save's future, which is done once the step is durable and `on_save` has run.
+            The save's future, which is done once the step is durable and `on_save` has run. For a
+            step that goes only to `local`, it is done once the copies are whole.
 
         Raises:
             AlreadyExistsError: The step exists. See `rollback` and `delete`.
@@ -252,29 +263,7 @@ class Checkpointer:
             UnsupportedError: A leaf cannot be stored.
             MismatchError: An argument is not valid, or this is closed.
         """
-        step, began = self._begin_step(step), time.monotonic()
-        is_preemption = self._schedule.take(step)
-        try:
-            earlier_failure = self._settle_before_save(is_preemption)
-            waited = time.monotonic() - began
-            future = self._manager.save(step, tree, metrics, metadata, waited=waited)
-            self._schedule.is_saving = True
-            in_job = self._manager if self._manager.group.size > 1 else None
-            future.add_done_callback(functools.partial(_note_end, self._schedule, in_job))
-            if is_preemption:
-                self._answer_preemption()
-        except CheckpointError:
-            if is_preemption:
-                self._schedule.has_unanswered_signal = True
-            raise
-        finally:
-            self._schedule.restart_clock(began, time.monotonic() - began)
-        if earlier_failure is not None:
-            raise earlier_failure
-        if is_preemption:
-            # The loop is about to end, so an error of `on_save` has no later call to wait for.
-            self._manager.settle()
-        return future
+        return self._loop.save(step, tree, metrics, metadata)
 
     def restore_or(
         self,
@@ -299,7 +288,7 @@ class Checkpointer:
         progress: bool | Inherit = INHERIT,
         state: T | Absent = ABSENT,
     ) -> tuple[T, int | None]:
-        """Resumes from the newest step that is whole.
+        """Resumes from the newest step that is whole, in `directory` or on the hosts.
 
         A damaged step is passed over with a warning, and renamed so that it can be saved again.
         The keywords are those of `shardkeep.load`, and are checked on a fresh run too. Those that
@@ -619,9 +608,9 @@ class Checkpointer:
             CheckpointError: A save has failed.
         """
         try:
-            self._manager.wait()
+            self._manager.close()
         finally:
-            self._close_schedule()
+            self._loop.close()
 
     def __enter__(self) -> Self:
         return self
@@ -632,7 +621,7 @@ class Checkpointer:
         if isinstance(error, PeerError):
             # A pending save needs that process too, and could wait for it until JAX ends the job.
             self._manager.abandon(error)
-            self._close_schedule()
+            self._loop.close()
             return
         try:
             self.close()
@@ -640,63 +629,6 @@ class Checkpointer:
             # A failure in the background has been logged, and must not hide the loop's own error.
             if error is None:
                 raise
-
-    def _close_schedule(self) -> None:
-        self._release()
-        if self._schedule.has_unanswered_signal:
-            self._preempted = True
-
-    def _begin_step(self, step: int) -> int:
-        """Checks that the loop may go on to `step`, and returns it as an `int`."""
-        if self._manager.is_inherited:
-            raise MismatchError("a forked process must make a Checkpointer of its own to save")
-        if self._manager.is_in_callback:
-            raise MismatchError("on_save cannot start another save")
-        if not self._release.alive:
-            raise MismatchError("this Checkpointer is closed")
-        step = step if type(step) is int and step >= 0 else _arguments.whole("step", step, 0)
-        if self._schedule.yields_to_sigterm and step != self._manager.current:
-            self._warn_of_unread_preemption()
-        return step
-
-    def _is_due(self, step: int) -> bool:
-        if not self._schedule.wants(step):
-            return False
-        if step != self._manager.current:
-            return True
-        # The step is already there, as when a loop resumes with the one that it restored.
-        if self._schedule.take(step):
-            self._answer_preemption()
-        self._schedule.restart_clock(time.monotonic(), 0.0)
-        return False
-
-    def _settle_before_save(self, is_preemption: bool) -> Exception | None:
-        """Raises the previous save's error, or returns it if the next save must start first."""
-        try:
-            self._manager.settle()
-        except Exception as error:
-            if is_absent(error):
-                # No save can succeed without the process that is dead or stuck.
-                self._manager.decline(error)
-                raise
-            if self._manager.group.size == 1 and not is_preemption:
-                raise
-            # Other processes may have had this error earlier, and be saving now.
-            return error
-        return None
-
-    def _answer_preemption(self) -> None:
-        self._manager.settle_save()
-        self._preempted = True
-        self._schedule.yields_to_sigterm = not self._has_shown_preemption
-
-    def _warn_of_unread_preemption(self) -> None:
-        if not self._has_warned_of_preemption:
-            self._has_warned_of_preemption = True
-            _log.warning(
-                "The job was told to stop and has saved, but the loop goes on. End it when"
-                " `ckpt.preempted` is true. Another SIGTERM will not be held back for a save."
-            )
 
 
 def _open_place(
@@ -709,11 +641,10 @@ def _open_place(
     return FolderPlace(_arguments.location(directory, options))
 
 
-def _note_end(
-    schedule: Schedule, in_job: StepManager | None, saving: concurrent.futures.Future[SaveReport]
-) -> None:
-    """With other processes, a failure of the save or of `on_save` calls for a vote."""
-    schedule.is_saving = False
-    error = None if in_job is None else saving.exception() or in_job.failure
-    if error is not None and not is_absent(error):
-        schedule.has_unraised_failure = True
+def _local_folder(local: Path, place: FolderPlace) -> Location:
+    folder = _arguments.location(local)
+    if not folder.is_local:
+        raise MismatchError(f"local must be a folder of this host, not {_engine.printable(folder)}")
+    if folder == place.location:
+        raise MismatchError("local must be another folder than `directory`, and each host's own")
+    return folder

@@ -20,6 +20,7 @@ from shardkeep._errors import (
     NotFoundError,
     StorageError,
     UnsupportedError,
+    warn,
 )
 from shardkeep._load import api as load_api
 from shardkeep._save import api as save_api
@@ -31,7 +32,7 @@ from shardkeep._training.latest import load_latest
 from shardkeep._training.pending import PendingSave
 from shardkeep._training.policies import Policy
 from shardkeep._training.retention import Retention
-from shardkeep._training.steps.place import Deletion, Place, SavedStep, StepCopy
+from shardkeep._training.steps.place import Deletion, Place, Resumable, SavedStep, StepCopy
 from shardkeep._training.summaries import Summaries
 from shardkeep._tree.leaves import metric_values
 
@@ -105,6 +106,11 @@ class StepManager:
         error = self._pending.failure
         return next(iter(self._callbacks.errors), None) if error is None else error
 
+    @property
+    def is_ready_to_save(self) -> bool:
+        """Whether `save` would neither wait for an earlier one, nor raise its error."""
+        return not self._pending.is_running and self.failure is None
+
     def save(
         self,
         step: int,
@@ -113,8 +119,12 @@ class StepManager:
         metadata: Mapping[Any, Any] | None = None,
         *,
         waited: float = 0.0,
+        twin: SaveJob | None = None,
     ) -> _threads.Future[SaveReport]:
-        """Starts to save a step. The loop has already `waited` so many seconds for that."""
+        """Starts to save a step. The loop has already `waited` so many seconds for that.
+
+        `twin` is a local save of the same tree, which has begun.
+        """
         if self.is_inherited:
             raise MismatchError("a forked process must make a Checkpointer of its own to save")
         began = time.perf_counter() - waited
@@ -128,7 +138,7 @@ class StepManager:
                 self.decline(error)
                 raise
             options = dataclasses.replace(options, waited=time.perf_counter() - began)
-            job = SaveJob(path, tree, options)
+            job = SaveJob(path, tree, options, twin=twin)
             future = self._callbacks.after(step, job.future)
             job.run(background=True)
             self._pending.begin(job.operation, future)
@@ -180,13 +190,30 @@ class StepManager:
             self._retention.wait()
         self.settle()
 
+    def close(self) -> None:
+        """As `wait`, once the loop has ended."""
+        self.wait()
+
     def restore(self, like: Any, options: load_api.Options) -> resume.Restored | None:
         """The newest step that is whole, or None on a fresh run."""
         self.wait()
         options = dataclasses.replace(options, processes=self._processes)
-        restored = resume.restore(self._place_for(options), like, options)
+        place = self._place_for(options)
+        restored = self._resume(place, like, options)
+        if restored is None and self.group.is_primary and place.has_local_steps():
+            warn(
+                f"{_engine.printable(place.name)} has saved local steps, but this Checkpointer has"
+                " no `local`, so training starts from scratch."
+            )
+        return restored
+
+    def _resume(
+        self, place: Resumable, like: Any, options: load_api.Options
+    ) -> resume.Restored | None:
+        restored = resume.restore(place, like, options)
         if restored is not None:
-            self.current, self._has_failed = restored.step, False
+            self.current = restored.step if restored.copy.is_in_directory else None
+            self._has_failed = False
             self._passed_over.update(restored.passed_over)
         return restored
 
@@ -260,13 +287,24 @@ class StepManager:
         return follower.steps(after, timeout)
 
     def delete(self, step: int) -> None:
-        self._remove(f"delete({step})", lambda: [self.place.plan_deletion(step)])
+        self._remove(f"delete({step})", lambda: self._begin_deletion(step))
         if self.current == step:
             self.current = None
 
     def rollback(self, step: int) -> None:
-        self._remove(f"rollback({step})", lambda: self.place.plan_rollback(step, self._passed_over))
+        self._remove(f"rollback({step})", lambda: self._begin_rollback(step))
         self.current = step
+
+    def _begin_deletion(self, step: int) -> Sequence[Deletion]:
+        """In the primary: raises, or disowns local steps and returns what else is to be done."""
+        deletion = self.place.plan_deletion(step)
+        self.place.disown_local_steps(step, step, leaves_none=False)
+        return [deletion]
+
+    def _begin_rollback(self, step: int) -> Sequence[Deletion]:
+        deletions = self.place.plan_rollback(step, self._passed_over)
+        self.place.disown_local_steps(step + 1, None, leaves_none=True)
+        return deletions
 
     def _remove(self, request: str, plan: Callable[[], Sequence[Deletion]]) -> None:
         if self._may_wait:

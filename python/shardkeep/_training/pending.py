@@ -25,6 +25,10 @@ class PendingSave:
         self._save = _Save(operation, future)
 
     @property
+    def is_running(self) -> bool:
+        return (save := self._save) is not None and not save.future.done()
+
+    @property
     def failure(self) -> BaseException | None:
         """The error that `take_outcome` would return, if it is known already."""
         save = self._save

@@ -9,14 +9,18 @@ from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import CorruptError, NotFoundError, PeerError, is_absent, warn
 from shardkeep._load import api as load_api
-from shardkeep._training.steps.place import Place, StepCopy
+from shardkeep._training.steps.place import Resumable, StepCopy
 
 
 class Restored(NamedTuple):
     tree: Any
-    step: int
+    copy: StepCopy
     # Later steps that are damaged, and stay where they are because another library wrote them.
     passed_over: list[int]
+
+    @property
+    def step(self) -> int:
+        return self.copy.number
 
 
 class _Fate(NamedTuple):
@@ -26,7 +30,7 @@ class _Fate(NamedTuple):
     is_foreign: bool = False
 
 
-def restore(place: Place, like: Any, options: load_api.Options) -> Restored | None:
+def restore(place: Resumable, like: Any, options: load_api.Options) -> Restored | None:
     """The newest step that loads, or None if the run has never saved one."""
     fates = b"[]"
     group = ProcessGroup.of(options.processes)
@@ -57,7 +61,7 @@ def restore(place: Place, like: Any, options: load_api.Options) -> Restored | No
             passed_over.append(bad)
     if damage_to_first_copy:
         warn(f"Step {step} was read from the durable tier. In the fast one, {damage_to_first_copy}")
-    return Restored(tree, step, passed_over)
+    return Restored(tree, copy, passed_over)
 
 
 def _check(options: load_api.Options) -> None:
@@ -68,7 +72,7 @@ def _check(options: load_api.Options) -> None:
 
 
 def _load_newest(
-    operation: Operation, place: Place, like: Any, options: load_api.Options
+    operation: Operation, place: Resumable, like: Any, options: load_api.Options
 ) -> tuple[StepCopy | None, Any, dict[int, str]]:
     """The first copy that loads, its tree, and the damage in those before it, by step.
 
@@ -90,7 +94,10 @@ def _load_newest(
                     break
                 if not damage:
                     raise
-                damaged[copy.number] = damage
+                if copy.local_name is None:
+                    damaged[copy.number] = damage
+                else:
+                    warn(f"Local step {copy.number} is damaged. {damage}")
         else:
             return None, None, damaged
 
@@ -113,7 +120,7 @@ def agree_on_cause(operation: Operation, error: Exception) -> tuple[str, bool]:
 
 
 def load_copy(
-    group: ProcessGroup, place: Place, copy: StepCopy, like: Any, options: load_api.Options
+    group: ProcessGroup, place: Resumable, copy: StepCopy, like: Any, options: load_api.Options
 ) -> Any:
     """Loads one copy of a step, in all of `group` together."""
     with contextlib.ExitStack() as stack:
@@ -126,7 +133,7 @@ def load_copy(
         return load_api.run(path, like, options, collective=True)
 
 
-def _set_aside(place: Place, step: int) -> _Fate:
+def _set_aside(place: Resumable, step: int) -> _Fate:
     try:
         path = place.set_aside(step)
     except OSError as error:

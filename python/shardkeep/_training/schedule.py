@@ -63,11 +63,12 @@ class Schedule:
         timeout: float,
         processes: Collection[int] | None,
         handle_sigterm: bool,
+        has_local_steps: bool = False,
     ) -> None:
         self._series, self._timeout, self._processes = series, timeout, processes
         self._every, self._handles_sigterm = every, handle_sigterm
         self._period, self._max_overhead = every_seconds or math.inf, max_overhead
-        self._is_watching = bool(every or every_seconds or max_overhead)
+        self._is_watching = bool(every or every_seconds or max_overhead or has_local_steps)
         if self._is_watching:
             self._listen()
         else:

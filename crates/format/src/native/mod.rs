@@ -2,6 +2,7 @@
 
 mod files;
 mod index;
+mod local;
 mod manifest;
 mod root;
 mod side;
@@ -9,6 +10,7 @@ mod tiling;
 
 pub use files::{FileName, Owner, ROOT, SaveId};
 pub use index::{Index, IndexRef, Record, TileKey};
+pub use local::{DRAFT, LocalName, RUN_FILE, RunFile};
 pub use manifest::{Manifest, StoredArray};
 pub use root::{Notes, Root, Summary, VERSION};
 pub use side::{AddedMetrics, Holder, METRICS_BYTES, Metrics, SideFile, SideKind};

@@ -46,7 +46,12 @@ pub struct Transaction {
 
 impl Transaction {
     pub fn begin(store: Arc<dyn Store>, overwrite: bool) -> Result<Self> {
-        let id = SaveId(Hash(owner::random()?));
+        Self::begin_as(store, overwrite, None)
+    }
+
+    /// As [`begin`](Self::begin), with a random `id` that the caller has drawn.
+    pub fn begin_as(store: Arc<dyn Store>, overwrite: bool, id: Option<SaveId>) -> Result<Self> {
+        let id = id.unwrap_or(SaveId(Hash(owner::random()?)));
         let marker = FileName::Pending { id, owner: owner::this_process() }.to_string();
         if let Some(folder) = Folder::list_for_writing(&*store)? {
             // The room that killed saves hold may be the room that this one needs.

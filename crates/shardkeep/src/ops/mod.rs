@@ -3,5 +3,6 @@
 pub(crate) mod clean;
 pub(crate) mod convert;
 pub(crate) mod copy;
+pub(crate) mod local;
 mod open;
 pub(crate) mod steps;

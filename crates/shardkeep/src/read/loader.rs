@@ -11,6 +11,7 @@
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
+use shardkeep_array::Region;
 use shardkeep_format::codec::Codec;
 use shardkeep_format::{Hash, printable};
 use shardkeep_store::sync::Mutex;
@@ -38,6 +39,9 @@ const SMALLEST_IN_PLACE: u64 = 128 << 10;
 /// Something wrong with the data in a file.
 pub(super) struct Damage {
     pub array: usize,
+    /// The block that it is in, and that block's position in [`Blocks::files`].
+    pub region: Region,
+    pub file: usize,
     pub message: String,
 }
 
@@ -312,7 +316,12 @@ impl<'a> Loader<'a> {
             ))
             .with_hint(Hint::Verify));
         };
-        survey.lock().push(Damage { array: block.array, message });
+        survey.lock().push(Damage {
+            array: block.array,
+            region: block.region.clone(),
+            file: block.file,
+            message,
+        });
         Ok(())
     }
 }

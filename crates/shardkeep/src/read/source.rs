@@ -11,8 +11,9 @@ use super::Format;
 use super::catalog::{Blocks, Catalog, Split};
 use super::composite::Composite;
 use super::contents::Contents;
-use super::loader::Loader;
+use super::loader::{Damage, Loader};
 use super::reading::Reading;
+use super::spares::{Attempt, Copies, read_from_each};
 use super::supplied::{Supplied, Supplier};
 use super::targets::{Target, Targets};
 use crate::runtime::Budget;
@@ -34,6 +35,8 @@ pub struct Source {
     /// The arrays of `shown` that come after the stored ones.
     composites: Arc<[Composite]>,
     warnings: Arc<Mutex<Vec<String>>>,
+    /// Set if `store` and `catalog` are only the first of several copies.
+    copies: Option<Arc<dyn Copies>>,
 }
 
 impl Source {
@@ -53,7 +56,12 @@ impl Source {
             shown,
             composites: [].into(),
             warnings: Arc::default(),
+            copies: None,
         }
+    }
+
+    pub(crate) fn with_copies(self, copies: Arc<dyn Copies>) -> Self {
+        Self { copies: Some(copies), ..self }
     }
 
     pub(super) fn supplied(place: String, contents: Contents, supplier: Arc<dyn Supplier>) -> Self {
@@ -66,7 +74,7 @@ impl Source {
     pub(crate) fn supplied_by(&self, place: &str, supplier: Arc<dyn Supplier>) -> Self {
         let contents = Arc::clone(&self.stored);
         let supplied = Arc::new(Supplied { supplier, contents, place: place.into() });
-        Self { store: supplied.clone(), catalog: supplied, ..self.clone() }
+        Self { store: supplied.clone(), catalog: supplied, copies: None, ..self.clone() }
     }
 
     /// The same checkpoint with other contents, whose arrays keep their numbers. Those that are
@@ -184,6 +192,9 @@ impl Source {
         casting: Casting,
         reading: &Reading<'_>,
     ) -> Result<()> {
+        if let Some(copies) = &self.copies {
+            return self.read_from_copies(&**copies, chosen, targets, casting, reading);
+        }
         let read = || {
             let targets =
                 Targets::new(&self.place, &self.stored, &self.composites, targets, casting)?;
@@ -203,6 +214,33 @@ impl Source {
             }
         };
         self.unless_gone(read())
+    }
+
+    fn read_from_copies(
+        &self,
+        copies: &dyn Copies,
+        chosen: &dyn Fn(usize) -> bool,
+        mut targets: Vec<Target<'_>>,
+        casting: Casting,
+        reading: &Reading<'_>,
+    ) -> Result<()> {
+        let describe = |found: &Damage| {
+            format!("{}: {} {}", self.place, self.stored.name_of(found.array), found.message)
+        };
+        read_from_each(copies, describe, |copy, is_needed| {
+            let targets = targets.iter_mut().map(Target::reborrow).collect();
+            let targets =
+                Targets::new(&self.place, &self.stored, &self.composites, targets, casting)?;
+            let mut wanted = targets.wanted();
+            wanted.retain(|&(array, _)| chosen(array));
+            let threads = reading.budget.threads + copy.store.tuning().in_flight;
+            let mut asked = copy.catalog.blocks(&wanted, threads)?;
+            asked.blocks.retain(|block| targets.need(block) && is_needed(block));
+            let survey = Some(Mutex::default());
+            let loader = Loader { store: &*copy.store, survey, ..self.loader() };
+            let damage = loader.run(&mut asked, targets, reading)?;
+            Ok(Attempt { asked, damage })
+        })
     }
 
     /// Checks every block, and lists all that are damaged in one error.

@@ -8,7 +8,7 @@ mod failure;
 pub mod fuzzing;
 mod marker;
 mod object;
-mod process;
+pub(crate) mod process;
 mod reader;
 mod retry;
 mod settings;

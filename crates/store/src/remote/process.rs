@@ -25,7 +25,7 @@ const MOST_THREADS: usize = 32;
 static CURRENT: ProcessLocal<Process> = ProcessLocal::new();
 
 #[derive(Default)]
-pub(super) struct Process {
+pub(crate) struct Process {
     runtime: Mutex<Option<Runtime>>,
     /// The most recently used is last.
     clients: Mutex<Vec<(Arc<Settings>, Arc<Client>)>>,
@@ -48,7 +48,7 @@ impl Process {
     }
 
     /// Calls with equal settings share connections and tokens.
-    pub fn client(&self, settings: &Arc<Settings>) -> io::Result<Arc<Client>> {
+    pub(super) fn client(&self, settings: &Arc<Settings>) -> io::Result<Arc<Client>> {
         let mut clients = self.clients.lock();
         let same = |(known, _): &(Arc<_>, _)| Arc::ptr_eq(known, settings) || known == settings;
         let client = match clients.iter().rposition(same) {
@@ -73,7 +73,7 @@ impl Wake for Unpark {
 
 /// Runs `work` on this thread until it ends or [`Stop`] says so. Unlike the runtime's own
 /// `block_on`, this may be called from a task of another runtime.
-pub(super) fn wait<T, E: From<io::Error>>(
+pub(crate) fn wait<T, E: From<io::Error>>(
     work: impl Future<Output = Result<T, E>>,
 ) -> Result<T, E> {
     Stop::check()?;

@@ -8,6 +8,7 @@ from typing import Any, Self
 from shardkeep import _arguments, _engine
 from shardkeep._arguments import Location
 from shardkeep._records import StepEntry, StepState
+from shardkeep._training.steps import run_file
 from shardkeep._training.steps.place import Deletion, SavedStep, StepCopy, refuse_foreign
 
 _log = logging.getLogger("shardkeep")
@@ -27,6 +28,10 @@ class FolderPlace:
 
     @property
     def name(self) -> str:
+        return self._location
+
+    @property
+    def location(self) -> Location:
         return self._location
 
     def with_storage_options(self, options: Mapping[str, Any]) -> Self:
@@ -83,6 +88,13 @@ class FolderPlace:
 
     def plan_rollback(self, step: int, ignored: Collection[int]) -> Sequence[Deletion]:
         return _engine.plan_rollback(self._location, step, set(ignored))
+
+    def has_local_steps(self) -> bool:
+        run = run_file.read(self._location)
+        return run is not None and run.has_local_steps
+
+    def disown_local_steps(self, first: int, last: int | None, *, leaves_none: bool) -> None:
+        _engine.RunFile.disown(self._location, first, last, leaves_none)
 
     def hold(self, step: SavedStep) -> Callable[[], None] | None:
         if step.root_in is None or not step.is_deletable:

@@ -27,6 +27,9 @@ class StepCopy(NamedTuple):
     number: int
     # Whether it is a second copy, to be read only if the first is damaged.
     is_spare: bool = False
+    # For a copy on the hosts' own storage: its folder's name, and if the run's folder has the step.
+    local_name: str | None = None
+    is_in_directory: bool = True
 
 
 class Deletion(Protocol):
@@ -58,7 +61,27 @@ class Followed(Protocol):
         """
 
 
-class Place(Followed, Protocol):
+class Resumable(Protocol):
+    """What a resume needs of a run."""
+
+    @property
+    def name(self) -> str:
+        """Tells this run from others, and stands for it in messages."""
+
+    def copies(self) -> list[StepCopy]:
+        """What to resume from, best first. It is empty only for a fresh run.
+
+        Raises if there is no step to resume from, but there are signs of an earlier run.
+        """
+
+    def reading(self, copy: StepCopy) -> AbstractContextManager[Location]:
+        """Where a copy stays for as long as the block runs."""
+
+    def set_aside(self, step: int) -> str | None:
+        """Moves a damaged step away, and returns its path. None if it is another library's."""
+
+
+class Place(Followed, Resumable, Protocol):
     """Names, lists and removes the steps of one run. It never talks to the job's other processes.
 
     Retention's thread calls `tidy` and `delete` while the loop's thread calls the rest.
@@ -78,18 +101,6 @@ class Place(Followed, Protocol):
 
     def base(self, step: int) -> Location | None:
         """Where a later save can share the step's data, if anywhere."""
-
-    def copies(self) -> list[StepCopy]:
-        """What to resume from, best first. It is empty only for a fresh run.
-
-        Raises if there is no step to resume from, but there are signs of an earlier run.
-        """
-
-    def reading(self, copy: StepCopy) -> AbstractContextManager[Location]:
-        """Where a copy stays for as long as the block runs."""
-
-    def set_aside(self, step: int) -> str | None:
-        """Moves a damaged step away, and returns its path. None if it is another library's."""
 
     def tidy(self, written: Collection[int]) -> list[SavedStep]:
         """Removes the debris of dead saves, and returns the steps that retention chooses among.
@@ -112,6 +123,15 @@ class Place(Followed, Protocol):
 
     def plan_rollback(self, step: int, ignored: Collection[int]) -> Sequence[Deletion]:
         """The deletions of all steps above `step`, ascending. Raises unless all are possible."""
+
+    def has_local_steps(self) -> bool:
+        """Whether the run has noted that its hosts hold a step."""
+
+    def disown_local_steps(self, first: int, last: int | None, *, leaves_none: bool) -> None:
+        """Keeps every job from resuming from what hosts hold of these steps, now or later.
+
+        `leaves_none` says that the hosts may have no other step, so that this is no loss.
+        """
 
     def add_metrics(self, step: int, metrics: dict[str, Any]) -> None:
         """Adds plain values to a step's metrics, durably, and all or none of them."""

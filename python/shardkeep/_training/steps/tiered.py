@@ -145,6 +145,12 @@ class TieredPlace:
             _engine.Source(path)
         return [self._plan(found) for found in known if found.step > step]
 
+    def has_local_steps(self) -> bool:
+        return False
+
+    def disown_local_steps(self, first: int, last: int | None, *, leaves_none: bool) -> None:
+        """An execution has none."""
+
     def hold(self, step: SavedStep) -> Callable[[], None] | None:
         return evaluators.hold(self._client, self._id, step.number)
 

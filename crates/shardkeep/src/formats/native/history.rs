@@ -78,6 +78,11 @@ pub(super) fn with_seen<T>(key: &CheckpointKey, action: impl FnOnce(&mut Seen) -
     result
 }
 
+/// For a checkpoint that is never a base, so that it does not crowd out those that are.
+pub(super) fn forget(key: &CheckpointKey) {
+    HISTORY.get().lock().retain(|(other, _)| other != key);
+}
+
 /// For when damage has been found. Any other checkpoint may share the damaged file.
 pub(super) fn forget_all() {
     HISTORY.get().lock().clear();

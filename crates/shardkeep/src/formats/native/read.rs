@@ -61,8 +61,12 @@ impl OpenIndex {
 impl Native {
     pub fn open(store: Arc<dyn ReadStore>) -> Result<Self> {
         let root = read_root(&*store, Root::decode)?;
+        Ok(Self::with_root(store, root))
+    }
+
+    pub fn with_root(store: Arc<dyn ReadStore>, root: Root) -> Self {
         let indexes = root.indexes.iter().map(|_| Mutex::default()).collect();
-        Ok(Self { store, root, indexes })
+        Self { store, root, indexes }
     }
 
     pub fn contents(&self) -> Contents {

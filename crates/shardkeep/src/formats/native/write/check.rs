@@ -7,8 +7,8 @@ use shardkeep_array::Buffer;
 use shardkeep_format::Hash;
 use shardkeep_format::codec::{Codec, Decoder, patch};
 use shardkeep_format::native::Record;
-use shardkeep_store::Reader;
 use shardkeep_store::sync::Mutex;
+use shardkeep_store::{ReadStore, Reader};
 
 use super::packs::Packs;
 use super::plan::TILE_BYTES;
@@ -111,18 +111,27 @@ impl TileReader {
         &mut self,
         tiles: &[StoredTile],
         packs: &Packs<'_>,
+        visit: impl FnMut(&Record, Option<IntactTile<'_>>) -> Result<()>,
+    ) -> Result<()> {
+        self.read_pack(tiles, packs.store, &packs.name(tiles[0].record.pack), visit)
+    }
+
+    /// The same from the pack `name` in any store, which must be the same in every call.
+    pub fn read_pack(
+        &mut self,
+        tiles: &[StoredTile],
+        store: &dyn ReadStore,
+        name: &str,
         mut visit: impl FnMut(&Record, Option<IntactTile<'_>>) -> Result<()>,
     ) -> Result<()> {
         let Record { pack, offset: start, .. } = tiles[0].record;
         let end = tiles.iter().map(|tile| range_of(&tile.record).end).fold(start, u64::max);
-        let name = packs.name(pack);
         let file = match self.open.take().filter(|(open, _)| *open == pack) {
             Some((_, file)) => file,
-            None => packs.store.open_immutable(&name).during("open", packs.store, &name)?,
+            None => store.open_immutable(name).during("open", store, name)?,
         };
         let (_, file) = self.open.insert((pack, file));
-        let fetched =
-            file.read(start..end, &mut self.fetched).during("read", packs.store, &name)?;
+        let fetched = file.read(start..end, &mut self.fetched).during("read", store, name)?;
         for StoredTile { record, size, .. } in tiles {
             let range = range_of(record);
             let bytes = &fetched[(range.start - start) as usize..(range.end - start) as usize];

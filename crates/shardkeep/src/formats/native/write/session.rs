@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::{panic, thread};
 
 use shardkeep_format::Tree;
-use shardkeep_format::native::{Notes, SaveId};
+use shardkeep_format::native::{Notes, Root, SaveId};
 use shardkeep_store::Store;
 use shardkeep_store::sync::Mutex;
 
@@ -13,6 +13,7 @@ use super::part_size::fit_parts_to_job;
 use super::pipeline::write_tiles;
 use super::{Feed, Plan, ProcessReport, WriteOptions, assemble};
 use crate::commit::{Committed, Tombstone, Transaction, sees_marker, take_part};
+use crate::formats::native::history::{self, CheckpointKey};
 use crate::runtime::Monitor;
 use crate::{Error, Result};
 
@@ -37,6 +38,8 @@ pub struct SaveSession {
     plan: Arc<Plan>,
     notes: Notes,
     stored_tree: Option<Tree<usize>>,
+    /// Set if the caller has chosen the save's id.
+    id: Option<SaveId>,
     /// There until `write` or `abort` takes it.
     intake: Mutex<Option<Intake>>,
     /// On the primary, there from `begin` until `commit` or `abort` takes it.
@@ -56,6 +59,7 @@ impl SaveSession {
                 plan,
                 notes,
                 stored_tree: None,
+                id: None,
                 intake,
                 transaction,
                 tombstone: Mutex::new(None),
@@ -69,13 +73,18 @@ impl SaveSession {
         self.stored_tree = Some(tree.map(&mut |&spec| self.plan.position(spec).unwrap_or(spec)));
     }
 
+    /// Gives the save this random id, which a local save of the same snapshot has too.
+    pub fn use_id(&mut self, id: SaveId) {
+        self.id = Some(id);
+    }
+
     pub fn plan(&self) -> &Arc<Plan> {
         &self.plan
     }
 
     /// Puts the save's marker in the folder.
     pub fn begin(&self, overwrite: bool) -> Result<TransactionName> {
-        let transaction = Transaction::begin(Arc::clone(&self.store), overwrite)?;
+        let transaction = Transaction::begin_as(Arc::clone(&self.store), overwrite, self.id)?;
         let name =
             TransactionName { id: transaction.id(), marker: transaction.marker().to_owned() };
         *self.transaction.lock() = Some(transaction);
@@ -120,14 +129,33 @@ impl SaveSession {
         take_part(store, (id, &transaction.marker), self.plan.process, write)
     }
 
+    /// In place of `begin` and `write`: writes this process's share of a local step to `store`.
+    pub fn write_share(
+        &self,
+        store: &dyn Store,
+        id: SaveId,
+        options: &WriteOptions<'_>,
+    ) -> Result<ProcessReport> {
+        let intake = self.intake.lock().take().ok_or_else(|| out_of_order("write"))?;
+        let report = write_tiles(intake, store, id, options)?;
+        history::forget(&CheckpointKey { location: store.location(), id });
+        Ok(report)
+    }
+
+    /// The root that the reports of all processes, by rank, add up to.
+    pub fn root(&self, id: SaveId, reports: &[ProcessReport]) -> Result<Root> {
+        let mut root = assemble(&self.plan, id, self.notes.clone(), reports)?;
+        if let Some(tree) = &self.stored_tree {
+            root.manifest.tree = tree.clone();
+        }
+        Ok(root)
+    }
+
     /// Publishes the reports of all processes, by rank, unless `monitor` has been cancelled.
     pub fn commit(&self, reports: &[ProcessReport], monitor: &Monitor) -> Result<Committed> {
         let transaction = self.transaction.lock().take().ok_or_else(|| out_of_order("commit"))?;
         transaction.finish(|id| {
-            let mut root = assemble(&self.plan, id, self.notes.clone(), reports)?;
-            if let Some(tree) = &self.stored_tree {
-                root.manifest.tree = tree.clone();
-            }
+            let root = self.root(id, reports)?;
             monitor.check().map(|()| root)
         })
     }

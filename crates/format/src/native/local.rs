@@ -1,0 +1,172 @@
+//! Local steps: the names of their folders, and the file by which a run says which of them count.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::root::{checked_body, first_line, parse};
+use super::{FileName, ROOT, SaveId};
+use crate::FormatError;
+use crate::error::ensure;
+
+/// A local step's root, from when its files are written until their copies are whole.
+pub const DRAFT: &str = "root.draft";
+/// The name of a [`RunFile`], in the run's `directory`.
+pub const RUN_FILE: &str = "run.shardkeep";
+const RUN_FILE_VERSION: u64 = 1;
+const RUN_FILE_BYTES: usize = 1 << 20;
+const MOST_REMOVALS: usize = 1024;
+
+/// The name of the folder of one save of a local step. It is the same on every host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LocalName {
+    pub step: u64,
+    /// A hash of the path of the run's `directory`, which tells a run from a copy of it.
+    pub directory: u64,
+    /// The [`RunFile::id`], which tells a run from an earlier one at the same path.
+    pub run: u64,
+    /// The [`RunFile::epoch`] when the step was saved.
+    pub epoch: u64,
+    pub id: SaveId,
+}
+
+impl LocalName {
+    /// Accepts only the exact spelling that Shardkeep writes, since clean-up deletes what this accepts.
+    pub fn parse(name: &str) -> Option<Self> {
+        let [step, directory, run, epoch, id] = name.splitn(5, '-').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let parsed = Self {
+            step: step.parse().ok()?,
+            directory: u64::from_str_radix(directory, 16).ok()?,
+            run: u64::from_str_radix(run, 16).ok()?,
+            epoch: epoch.parse().ok()?,
+            id: SaveId::parse(id)?,
+        };
+        (parsed.to_string() == name).then_some(parsed)
+    }
+
+    /// The step whose root, index or pack is at `path` in a local folder. `None` for any other path.
+    pub fn of_file(path: &str) -> Option<Self> {
+        let (folder, file) = path.split_once('/')?;
+        let name = Self::parse(folder)?;
+        let is_data = |file: FileName| file.id() == name.id && file.process().is_some();
+        ([ROOT, DRAFT].contains(&file) || FileName::parse(file).is_some_and(is_data))
+            .then_some(name)
+    }
+}
+
+impl fmt::Display for LocalName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { step, directory, run, epoch, id } = self;
+        write!(f, "{step}-{directory:016x}-{run:016x}-{epoch}-{id}")
+    }
+}
+
+/// The local steps from `first` to `last` no longer count, if they were saved before `epoch`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+struct Removal {
+    epoch: u64,
+    first: u64,
+    last: u64,
+}
+
+/// What a run knows of its local steps. A host may come back at any time with old ones, so only
+/// this file can say that they were another run's, or were deleted.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RunFile {
+    version: u64,
+    /// Random.
+    pub id: u64,
+    /// How many times steps have been deleted on request.
+    pub epoch: u64,
+    /// Whether some host should have a step, so that finding none deserves a warning.
+    pub has_local_steps: bool,
+    /// Oldest first.
+    removals: Vec<Removal>,
+}
+
+impl RunFile {
+    pub fn new(id: u64) -> Self {
+        let removals = Vec::new();
+        Self { version: RUN_FILE_VERSION, id, epoch: 0, has_local_steps: false, removals }
+    }
+
+    /// Whether a step is this run's, and has been neither deleted nor rolled back.
+    pub fn admits(&self, name: &LocalName) -> bool {
+        let covers = |removal: &Removal| {
+            name.epoch < removal.epoch && (removal.first..=removal.last).contains(&name.step)
+        };
+        // A later epoch means that this file has been put back from a backup.
+        name.run == self.id && name.epoch <= self.epoch && !self.removals.iter().any(covers)
+    }
+
+    /// Disowns the steps from `first` to `last` that have been saved so far.
+    pub fn remove(&mut self, first: u64, last: u64) {
+        self.epoch = self.epoch.saturating_add(1);
+        self.removals.retain(|earlier| earlier.first < first || last < earlier.last);
+        self.removals.push(Removal { epoch: self.epoch, first, last });
+        if self.removals.len() > MOST_REMOVALS {
+            // The two oldest become one that covers both, and perhaps more steps of long ago.
+            let oldest = self.removals.remove(0);
+            let next = &mut self.removals[0];
+            next.epoch = next.epoch.max(oldest.epoch);
+            (next.first, next.last) = (next.first.min(oldest.first), next.last.max(oldest.last));
+        }
+    }
+
+    pub fn encode(&self) -> Result<Vec<u8>, FormatError> {
+        let mut body = serde_json::to_vec(self).map_err(|e| FormatError::Damaged(e.to_string()))?;
+        body.push(b'\n');
+        Ok([first_line(&body).as_bytes(), &body].concat())
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u64,
+        }
+
+        ensure!(bytes.len() <= RUN_FILE_BYTES, "is larger than {RUN_FILE_BYTES} bytes");
+        let body = checked_body(bytes)?;
+        let Versioned { version } = parse(body)?;
+        if version > RUN_FILE_VERSION {
+            return Err(FormatError::Unsupported(format!(
+                "has a {RUN_FILE} of version {version}. Upgrade Shardkeep to open it."
+            )));
+        }
+        let file: Self = parse(body)?;
+        ensure!(file.removals.len() <= MOST_REMOVALS, "has more than {MOST_REMOVALS} removals");
+        Ok(file)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Hash;
+
+    fn name(step: u64, epoch: u64) -> LocalName {
+        LocalName { step, directory: 1, run: 7, epoch, id: SaveId(Hash(0xabc)) }
+    }
+
+    #[test]
+    fn a_removal_covers_only_what_was_saved_before_it() {
+        let mut run = RunFile::new(7);
+        run.remove(401, u64::MAX);
+        run.remove(300, 300);
+        let admitted = [(400, 0), (450, 0), (450, 1), (300, 1), (300, 2), (1, 3)];
+        let admitted = admitted.map(|(step, epoch)| run.admits(&name(step, epoch)));
+        assert_eq!(admitted, [true, false, true, false, true, false]);
+        assert!(!RunFile::new(8).admits(&name(400, 0)));
+    }
+
+    #[test]
+    fn no_removal_is_forgotten_when_there_are_too_many() {
+        let mut run = RunFile::new(7);
+        (0..3000).for_each(|step| run.remove(2 * step, 2 * step));
+        let run = RunFile::decode(&run.encode().unwrap()).unwrap();
+        assert!((0..3000).all(|step| !run.admits(&name(2 * step, step))));
+        assert!(run.admits(&name(5999, 0)) && run.admits(&name(0, 3000)));
+    }
+}

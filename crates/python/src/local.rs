@@ -1,0 +1,237 @@
+//! Steps on each host's own storage.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use shardkeep::engine::format::native::{self, LocalName};
+use shardkeep::engine::store::{self, PeerStore, ReadStore};
+use shardkeep::engine::{self, Inspection};
+
+use crate::errors::{misuse, raise};
+use crate::load::Source;
+use crate::location::Location;
+use crate::monitor::{Monitor, interruptible, waiting};
+use crate::records::class;
+use crate::steps::to_save_id;
+
+/// Hosts by their addresses. `None` is this one.
+type Hosts = Vec<Option<String>>;
+
+fn to_name(name: &str) -> PyResult<LocalName> {
+    LocalName::parse(name).ok_or_else(|| misuse("not the name of a local step"))
+}
+
+#[pyfunction]
+pub fn parse_local_name<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
+    let LocalName { step, directory, run, id, .. } = to_name(name)?;
+    class(py, "LocalName")?.call1((step, directory, run, id.to_string()))
+}
+
+#[pyfunction]
+pub fn held_steps(
+    py: Python<'_>,
+    folder: Location,
+    inspect: bool,
+) -> PyResult<Vec<Bound<'_, PyAny>>> {
+    let describe = |held: engine::HeldStep| {
+        let found = if inspect { held.inspect()? } else { Inspection::default() };
+        let created = found.root.as_ref().map(|root| root.created);
+        let all_shares = found.root.as_ref().map(engine::shares_of);
+        let name = held.step.name.to_string();
+        Ok((name, held.has_root, held.shares, found.damaged_shares, created, all_shares))
+    };
+    let listed = py.detach(|| {
+        let held = engine::held_steps(&*folder.0.store()?)?;
+        held.into_iter().map(describe).collect::<shardkeep::Result<Vec<_>>>()
+    });
+    let record = class(py, "HeldStep")?;
+    listed.map_err(raise)?.into_iter().map(|fields| record.call1(fields)).collect()
+}
+
+#[pyclass(frozen, module = "shardkeep._engine")]
+pub struct RunFile(native::RunFile);
+
+#[pymethods]
+impl RunFile {
+    #[staticmethod]
+    fn read(py: Python<'_>, directory: Location) -> PyResult<Option<Self>> {
+        Ok(waiting(py, || engine::read_run_file(&directory.0.store()?))?.map(Self))
+    }
+
+    #[staticmethod]
+    fn ensure(py: Python<'_>, directory: Location) -> PyResult<Self> {
+        waiting(py, || engine::ensure_run_file(&directory.0.store()?)).map(Self)
+    }
+
+    #[staticmethod]
+    fn disown(
+        py: Python<'_>,
+        directory: Location,
+        first: u64,
+        last: Option<u64>,
+        leaves_none: bool,
+    ) -> PyResult<Option<Self>> {
+        let steps = first..=last.unwrap_or(u64::MAX);
+        let disown = || engine::disown_local_steps(&directory.0.store()?, steps, leaves_none);
+        Ok(waiting(py, disown)?.map(Self))
+    }
+
+    fn note_local_steps(&self, py: Python<'_>, directory: Location) -> PyResult<Option<Self>> {
+        Ok(waiting(py, || engine::note_local_steps(&directory.0.store()?, &self.0))?.map(Self))
+    }
+
+    #[getter]
+    fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    #[getter]
+    fn has_local_steps(&self) -> bool {
+        self.0.has_local_steps
+    }
+
+    fn admits(&self, name: &str) -> PyResult<bool> {
+        Ok(self.0.admits(&to_name(name)?))
+    }
+
+    fn name_for(&self, step: u64, directory: u64, save_id: &str) -> PyResult<String> {
+        let (run, epoch, id) = (self.0.id, self.0.epoch, to_save_id(save_id)?);
+        Ok(LocalName { step, directory, run, epoch, id }.to_string())
+    }
+}
+
+#[pyclass(frozen, module = "shardkeep._engine")]
+pub struct PeerServer(store::PeerServer);
+
+#[pymethods]
+impl PeerServer {
+    #[new]
+    fn new(folder: Location, directory: u64, ip: &str, token: &str) -> PyResult<Self> {
+        let ip = ip.parse().map_err(|_| misuse("not an IP address"))?;
+        let serve = |folder: Arc<_>| engine::serve_local_steps(folder, directory, ip, token);
+        folder
+            .0
+            .store()
+            .and_then(|folder| serve(folder as Arc<dyn ReadStore>))
+            .map(Self)
+            .map_err(raise)
+    }
+
+    #[getter]
+    fn address(&self) -> String {
+        self.0.address().to_string()
+    }
+}
+
+#[pyclass(frozen, module = "shardkeep._engine")]
+pub struct LocalStep {
+    pub step: engine::LocalStep,
+    token: String,
+}
+
+/// The step's folder on each host that one call has named. A host that is down is waited for once.
+struct Folders<'a> {
+    of: &'a LocalStep,
+    peers: HashMap<SocketAddr, Arc<dyn ReadStore>>,
+}
+
+impl<'a> Folders<'a> {
+    fn new(of: &'a LocalStep) -> Self {
+        Self { of, peers: HashMap::new() }
+    }
+
+    fn on(&mut self, hosts: Hosts) -> PyResult<Vec<Arc<dyn ReadStore>>> {
+        let LocalStep { step, token } = self.of;
+        let folder = |host: Option<String>| {
+            let Some(address) = host else { return Ok(step.store.clone() as Arc<dyn ReadStore>) };
+            let address = address.parse().map_err(|_| misuse("not the address of a host"))?;
+            let reach = || PeerStore::new(address, token).read_child(&step.name.to_string());
+            Ok(Arc::clone(self.peers.entry(address).or_insert_with(reach)))
+        };
+        hosts.into_iter().map(folder).collect()
+    }
+
+    fn of_shares(&mut self, shares: HashMap<u32, Hosts>) -> PyResult<engine::Holders> {
+        shares.into_iter().map(|(share, hosts)| Ok((share, self.on(hosts)?))).collect()
+    }
+}
+
+#[pymethods]
+impl LocalStep {
+    #[new]
+    fn new(folder: Location, name: &str, token: String) -> PyResult<Self> {
+        let step = engine::LocalStep::new(&*folder.0.store().map_err(raise)?, to_name(name)?);
+        Ok(Self { step, token })
+    }
+
+    fn begin(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.step.begin()).map_err(raise)
+    }
+
+    fn fetch_draft(&self, py: Python<'_>, host: Option<String>, monitor: &Monitor) -> PyResult<()> {
+        let peer = Folders::new(self).on(Vec::from_iter(host.map(Some)))?.pop();
+        interruptible(py, &monitor.0, || self.step.fetch_draft(peer.as_deref(), &monitor.0))
+    }
+
+    fn copy_root(&self, py: Python<'_>, hosts: Hosts, monitor: &Monitor) -> PyResult<()> {
+        let sources = Folders::new(self).on(hosts)?;
+        interruptible(py, &monitor.0, || self.step.copy_root(&sources))
+    }
+
+    fn copy_shares(
+        &self,
+        py: Python<'_>,
+        shares: HashMap<u32, Hosts>,
+        monitor: &Monitor,
+    ) -> PyResult<()> {
+        const SHARES_AT_ONCE: usize = 4;
+        let shares = Vec::from_iter(Folders::new(self).of_shares(shares)?);
+        interruptible(py, &monitor.0, || {
+            let root = self.step.draft()?;
+            let copied = engine::map_in_parallel(&shares, SHARES_AT_ONCE, |(share, sources)| {
+                self.step.copy_share(&root, *share, sources, &monitor.0)
+            });
+            copied.map(drop)
+        })
+    }
+
+    fn publish(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.step.publish()).map_err(raise)
+    }
+
+    fn remove(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.step.remove()).map_err(raise)
+    }
+
+    fn open(
+        &self,
+        py: Python<'_>,
+        place: String,
+        roots: Hosts,
+        shares: HashMap<u32, Hosts>,
+        durable: Location,
+    ) -> PyResult<SpreadStep> {
+        let mut folders = Folders::new(self);
+        let (roots, holders) = (folders.on(roots)?, folders.of_shares(shares)?);
+        waiting(py, || {
+            let (root, durable) = (self.step.root(&roots)?, durable.0.store()?);
+            Ok(SpreadStep(engine::SpreadStep::new(place, root, holders, Some(durable))))
+        })
+    }
+}
+
+#[pyclass(frozen, module = "shardkeep._engine")]
+pub struct SpreadStep(Arc<engine::SpreadStep>);
+
+#[pymethods]
+impl SpreadStep {
+    fn source(&self, py: Python<'_>) -> Source {
+        Source(py.detach(|| self.0.source()))
+    }
+
+    fn damaged(&self) -> Vec<(u32, usize)> {
+        self.0.damaged()
+    }
+}

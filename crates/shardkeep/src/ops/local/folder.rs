@@ -1,0 +1,110 @@
+//! A host's local folder: what it holds, what is debris in it, and what other hosts may read.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use shardkeep_format::native::{FileName, LocalName, ROOT, Root};
+use shardkeep_store::{PeerServer, ReadStore, Store};
+
+use super::LocalStep;
+use crate::commit::owner;
+use crate::error::During;
+use crate::formats::native::read::Native;
+use crate::ops::clean::Cleaning;
+use crate::runtime::names;
+use crate::{Error, Result};
+
+/// One save of a step, as far as the names of its files on this host tell.
+pub struct HeldStep {
+    pub step: LocalStep,
+    /// Whether it has a root, intact or not. Then the step was committed.
+    pub has_root: bool,
+    /// The processes whose indexes are here, ascending.
+    pub shares: Vec<u32>,
+}
+
+/// What a look at the root, the indexes and the sizes of the packs adds to that.
+#[derive(Default)]
+pub struct Inspection {
+    /// `None` if it is missing or damaged. Then the shares cannot be judged.
+    pub root: Option<Root>,
+    pub damaged_shares: Vec<u32>,
+}
+
+/// The steps in a local folder, of any run, ascending. What a link leads to is someone else's.
+pub fn held_steps(folder: &dyn Store) -> Result<Vec<HeldStep>> {
+    let is_link = |name: &String| folder.local_path(name).is_some_and(|path| path.is_symlink());
+    let mut held = Vec::new();
+    for entry in names(folder)?.iter().filter(|name| !is_link(name)) {
+        let Some(name) = LocalName::parse(entry) else { continue };
+        let step = LocalStep::new(folder, name);
+        let files = names(&*step.store)?;
+        let share = |file: &String| match FileName::parse(file)? {
+            FileName::Index { id, process } if id == name.id => Some(process),
+            _ => None,
+        };
+        let mut shares: Vec<_> = files.iter().filter_map(share).collect();
+        shares.sort_unstable();
+        held.push(HeldStep { step, has_root: files.iter().any(|file| file == ROOT), shares });
+    }
+    held.sort_by_key(|held| held.step.name.step);
+    Ok(held)
+}
+
+impl HeldStep {
+    /// It reads no tile, so a flipped bit in a pack is left for a load or a copy to find.
+    pub fn inspect(&self) -> Result<Inspection> {
+        let (store, id) = (&self.step.store, self.step.name.id);
+        let native = match self.step.read_root(&**store, ROOT) {
+            Ok((root, _)) => Native::with_root(store.clone(), root),
+            Err(Error::Corrupt(_) | Error::Storage { .. }) => return Ok(Inspection::default()),
+            Err(error) => return Err(error),
+        };
+        let is_whole = |process: u32| {
+            let has_size = |(number, &size): (u32, &u64)| {
+                let name = FileName::Pack { id, process, number }.to_string();
+                size == 0 || store.open(&name).is_ok_and(|pack| pack.size() == size)
+            };
+            native.stored_by(process).is_ok_and(|(sizes, _)| (0..).zip(&sizes).all(has_size))
+        };
+        let damaged_shares = self.shares.iter().copied().filter(|&p| !is_whole(p)).collect();
+        Ok(Inspection { root: Some(native.root), damaged_shares })
+    }
+}
+
+/// Removes what a killed save, copy or removal has left of a step. A `dry_run` only lists it.
+///
+/// A step with a root stays, even beside a later one: other hosts may have lost that one.
+pub fn clean_local_step(step: &LocalStep, dry_run: bool) -> Result<Cleaning> {
+    let (store, mut files) = (&*step.store, step.files()?);
+    let is_alive = |name: &String| {
+        matches!(FileName::parse(name), Some(FileName::Pending { owner, .. })
+            if !owner::is_dead(owner, store, name))
+    };
+    if files.iter().any(is_alive) {
+        return Ok(Cleaning { debris: Vec::new(), is_busy: true });
+    }
+    if files.iter().any(|name| name == ROOT) {
+        let is_data = |name: &str| FileName::parse(name).and_then(FileName::process).is_some();
+        files.retain(|name| name != ROOT && !is_data(name));
+    }
+    let size = |name: &String| store.open(name).map_or(0, |file| file.size());
+    let debris = files.iter().map(|name| (name.clone(), size(name))).collect();
+    if !dry_run {
+        store.remove_all(&files).during("remove files from", store, "")?;
+        let _ = store.remove_folder();
+    }
+    Ok(Cleaning { debris, is_busy: false })
+}
+
+/// Lets whoever has `token` read the roots, indexes and packs of one `directory`'s local steps.
+pub fn serve_local_steps(
+    folder: Arc<dyn ReadStore>,
+    directory: u64,
+    ip: IpAddr,
+    token: &str,
+) -> Result<PeerServer> {
+    let allows =
+        move |path: &str| LocalName::of_file(path).is_some_and(|n| n.directory == directory);
+    PeerServer::start(ip, token, folder, allows).during_at("listen on", ip)
+}

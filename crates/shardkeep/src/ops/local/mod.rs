@@ -1,0 +1,15 @@
+//! Steps on each host's own storage. The caller says who holds what, and orders the hosts' work.
+//!
+//! A *share* is the index and the packs that one process wrote. A host's folder for a step has some
+//! of the shares, and the root. Files are immutable and are named by the save's id, so any copy of
+//! one is as good as another.
+
+mod folder;
+mod routes;
+mod run_file;
+mod step;
+
+pub use folder::{HeldStep, Inspection, clean_local_step, held_steps, serve_local_steps};
+pub use routes::{Holders, SpreadStep};
+pub use run_file::{disown_local_steps, ensure_run_file, note_local_steps, read_run_file};
+pub use step::{LocalStep, shares_of};

@@ -1,0 +1,189 @@
+//! One host's folder for one save of a local step, from its first file to its removal.
+//!
+//! A save goes through `begin`, the writing of each process's share, `put_draft` on the primary's
+//! host and `fetch_draft` on the others, and `copy_share`. Once all hosts are that far, each calls
+//! `publish`. So a root on any host says that every copy was whole. Copies that have been lost are
+//! made again by the same calls.
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+use std::time::Duration;
+
+use shardkeep_array::Buffer;
+use shardkeep_format::limits;
+use shardkeep_format::native::{DRAFT, FileName, LocalName, ROOT, Root};
+use shardkeep_store::{ReadStore, SequentialWriter, Store};
+
+use super::routes::Routes;
+use crate::commit::claim::is_partial;
+use crate::commit::owner;
+use crate::error::{During, place};
+use crate::formats::native::read::Native;
+use crate::formats::native::write::PackCopy;
+use crate::runtime::{Monitor, names};
+use crate::{Error, Result};
+
+/// The pause between two looks for a draft grows with the wait, between these two.
+const PAUSES: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(100)];
+
+type Sources<'a> = &'a [Arc<dyn ReadStore>];
+
+pub struct LocalStep {
+    pub name: LocalName,
+    pub store: Arc<dyn Store>,
+}
+
+impl LocalStep {
+    /// `folder` is the host's local folder.
+    pub fn new(folder: &dyn Store, name: LocalName) -> Self {
+        Self { name, store: folder.child(&name.to_string()) }
+    }
+
+    /// Makes the folder, with a marker that keeps clean-up off it while this process lives.
+    pub fn begin(&self) -> Result<()> {
+        let store = &*self.store;
+        let marker = FileName::Pending { id: self.name.id, owner: owner::this_process() };
+        store.create_folder().during("create", store, "")?;
+        match store.put(&marker.to_string(), &[]) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+            result => result.during("create", store, &marker.to_string()),
+        }
+    }
+
+    /// Returns the bytes in the draft.
+    pub fn put_draft(&self, root: &Root) -> Result<u64> {
+        let bytes = root.encode().map_err(|why| Error::Unsupported(format!("the root {why}")))?;
+        self.write(DRAFT, &bytes).map(|()| bytes.len() as u64)
+    }
+
+    /// Waits until `source` has the draft, and copies it. Without one, waits until it is here.
+    pub fn fetch_draft(&self, source: Option<&dyn ReadStore>, monitor: &Monitor) -> Result<()> {
+        let mut pause = PAUSES[0];
+        loop {
+            match self.read_root(source.unwrap_or(&*self.store), DRAFT) {
+                Err(Error::Storage { source, .. }) if source.kind() == ErrorKind::NotFound => {}
+                Ok((_, bytes)) if source.is_some() => return self.write(DRAFT, &bytes),
+                result => return result.map(drop),
+            }
+            monitor.sleep(pause)?;
+            pause = (pause * 3 / 2).min(PAUSES[1]);
+        }
+    }
+
+    /// Makes the root of the first of `sources` that has it intact this host's draft.
+    pub fn copy_root(&self, sources: Sources<'_>) -> Result<()> {
+        self.write(DRAFT, &first_good(sources, |source| self.read_root(source, ROOT))?.1)
+    }
+
+    /// The committed root, from the first of `sources` that has it intact.
+    pub fn root(&self, sources: Sources<'_>) -> Result<Root> {
+        Ok(first_good(sources, |source| self.read_root(source, ROOT))?.0)
+    }
+
+    pub fn draft(&self) -> Result<Root> {
+        Ok(self.read_root(&*self.store, DRAFT)?.0)
+    }
+
+    /// Copies a share from its holders. The index comes last, so it stands for the whole share.
+    pub fn copy_share(
+        &self,
+        root: &Root,
+        process: u32,
+        sources: Sources<'_>,
+        monitor: &Monitor,
+    ) -> Result<()> {
+        let Some(Some(entry)) = root.indexes.get(process as usize) else { return Ok(()) };
+        let (id, target) = (self.name.id, &*self.store);
+        let name = FileName::Index { id, process }.to_string();
+        let (index, (sizes, tiles)) = first_good(sources, |source| {
+            let index = Arc::new(read_file(source, &name, entry.size)?);
+            let in_memory = Routes::to_one_file(source.location(), name.clone(), index.clone());
+            Ok((index, Native::with_root(Arc::new(in_memory), root.clone()).stored_by(process)?))
+        })?;
+        let packs = (0..).map(|number| FileName::Pack { id, process, number }).zip(sizes).collect();
+        PackCopy { packs, tiles, sources, target, monitor }.run()?;
+        target.sync_folder().during("sync", target, "")?;
+        self.write(&name, &index)?;
+        target.sync_folder().during("sync", target, "")
+    }
+
+    /// Turns the draft into the root, and removes the markers.
+    pub fn publish(&self) -> Result<()> {
+        let store = &*self.store;
+        let (_, bytes) = self.read_root(store, DRAFT)?;
+        store.sync_folder().during("sync", store, "")?;
+        store.publish(DRAFT, ROOT, &bytes, true).during("commit", store, ROOT)?;
+        store.sync_folder().during("sync", store, "")?;
+        let mut markers = names(store)?;
+        markers.retain(|name| matches!(FileName::parse(name), Some(FileName::Pending { .. })));
+        store.remove_all(&markers).during("remove files from", store, "")
+    }
+
+    /// Our files, in the order in which to remove them: whatever stands for others comes first.
+    pub(super) fn files(&self) -> Result<Vec<String>> {
+        let mut files = names(&*self.store)?;
+        files.retain(|name| {
+            [ROOT, DRAFT].contains(&&**name) || FileName::parse(name).is_some() || is_partial(name)
+        });
+        files.sort_by_key(|name| (name != ROOT, !name.ends_with(".index")));
+        Ok(files)
+    }
+
+    /// Files that are not ours stay, and with them the folder.
+    pub fn remove(&self) -> Result<()> {
+        self.store.remove_all(&self.files()?).during("remove files from", &*self.store, "")?;
+        let _ = self.store.remove_folder();
+        Ok(())
+    }
+
+    pub(super) fn read_root(&self, source: &dyn ReadStore, file: &str) -> Result<(Root, Vec<u8>)> {
+        let bytes = read_file(source, file, limits::ROOT_BYTES as u64)?;
+        let root = Root::decode(&bytes).map_err(|error| Error::decoding(source, file, error))?;
+        if root.id != self.name.id {
+            return Err(Error::Corrupt(format!("{}: {file} is another save's", place(source))));
+        }
+        Ok((root, bytes))
+    }
+
+    fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        SequentialWriter::write_whole(&*self.store, name, bytes, true).during(
+            "write",
+            &*self.store,
+            name,
+        )
+    }
+}
+
+/// The processes that have written a share of this save, ascending.
+pub fn shares_of(root: &Root) -> Vec<u32> {
+    (0..)
+        .zip(&root.indexes)
+        .filter_map(|(process, index)| index.as_ref().map(|_| process))
+        .collect()
+}
+
+fn read_file(store: &dyn ReadStore, name: &str, limit: u64) -> Result<Vec<u8>> {
+    let mut file = store.open(name).during("open", store, name)?;
+    let size = file.size();
+    if size > limit {
+        return Err(Error::Corrupt(format!(
+            "{}: {name} has more than {limit} bytes",
+            place(store)
+        )));
+    }
+    Ok(file.read(0..size, &mut Buffer::default()).during("read", store, name)?.to_vec())
+}
+
+/// What `read` makes of the first source for which it finds neither damage nor a failure.
+fn first_good<T>(sources: Sources<'_>, read: impl Fn(&dyn ReadStore) -> Result<T>) -> Result<T> {
+    let mut failures = Vec::new();
+    for source in sources {
+        match read(&**source) {
+            Err(error @ (Error::Corrupt(_) | Error::Storage { .. })) => {
+                failures.push(error.to_string());
+            }
+            result => return result,
+        }
+    }
+    Err(Error::Corrupt(format!("no host has an intact copy: {}", failures.join("; "))))
+}

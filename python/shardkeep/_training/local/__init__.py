@@ -1,0 +1,1 @@
+"""Steps on each host's own storage, with copies on other hosts."""

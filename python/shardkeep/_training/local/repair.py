@@ -1,0 +1,58 @@
+"""After a resume, makes again the copies that were lost, or that the load found damaged."""
+
+import json
+
+from shardkeep import _threads
+from shardkeep._distributed.group import ProcessGroup
+from shardkeep._distributed.operation import Operation
+from shardkeep._save.job import Job
+from shardkeep._training.local import placement
+from shardkeep._training.local.hosts import Hosts
+from shardkeep._training.local.survey import SpreadStep
+
+
+class RepairJob(Job[None]):
+    """`damaged` has each share that this process could not read, with the host that it asked.
+
+    It replaces each file at once, and removes none. So a failure leaves the step no worse.
+    """
+
+    def __init__(
+        self,
+        hosts: Hosts,
+        step: SpreadStep,
+        damaged: list[tuple[int, int]],
+        group: ProcessGroup,
+        timeout: float,
+    ) -> None:
+        self._hosts, self._step, self._damaged = hosts, step, damaged
+        self.title = f"The repair of local step {step.number}"
+        operation = Operation("repair of local copies", group, subject=step.name, timeout=timeout)
+        super().__init__(operation, _threads.Future())
+
+    def work(self) -> None:
+        step, roster = self._step, self._hosts.roster
+        verdict = self.operation.decide("plan", json.dumps(self._damaged).encode(), self._plan)
+        copies = [(share, host) for share, host in json.loads(verdict)]
+        own = {share for share, host in copies if host == roster.host}
+        if roster.is_leader and (own or roster.host not in step.roots):
+            local, monitor = self._hosts.on_this_host(step.name), self.operation.monitor
+            self.operation.phase = "copy"
+            local.begin()
+            local.copy_root(roster.routes(step.roots), monitor)
+            local.copy_shares({share: roster.routes(step.holders[share]) for share in own}, monitor)
+            local.publish()
+        self.operation.barrier("end")
+        holders = {share: list(hosts) for share, hosts in step.holders.items()}
+        for share, host in copies:
+            if host not in holders[share]:
+                holders[share].append(host)
+        self._hosts.newest = SpreadStep(step.name, list(range(len(roster.hosts))), holders)
+
+    def _plan(self, messages: list[bytes]) -> bytes:
+        """Each share to copy, with the host that is to fetch it."""
+        hosts = self._hosts
+        damaged = {(share, host) for message in messages for share, host in json.loads(message)}
+        added = placement.replacements(self._step.holders, hosts.roster.slices, hosts.replicas)
+        missing = {(share, host) for share, new in added.items() for host in new}
+        return json.dumps(sorted(damaged | missing)).encode()
