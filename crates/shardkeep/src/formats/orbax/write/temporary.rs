@@ -189,8 +189,9 @@ fn parse<'a>(name: &'a str, infix: &str) -> Option<(&'a str, FileName)> {
 fn is_dead(owner: Owner, parent: &dyn Store, name: &str) -> bool {
     let folder = parent.child(name);
     let all_are_silent = |inside: Vec<String>| {
-        let mut markers = inside.iter().filter(|name| FileName::parse(name).is_some());
-        markers.all(|marker| owner::is_silent(&*folder, marker))
+        let is_marker =
+            |name: &&String| matches!(FileName::parse(name), Some(FileName::Pending { .. }));
+        inside.iter().filter(is_marker).all(|marker| owner::is_silent(&*folder, marker))
     };
     owner::has_ended(owner)
         || (owner::is_silent(parent, name) && names(&*folder).is_ok_and(all_are_silent))
