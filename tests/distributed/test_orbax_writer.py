@@ -45,7 +45,6 @@ def test_each_element_is_stored_once_and_orbax_restores_it(job, path):
             "half replicated": spread(VALUE, [None, "y"], (3, 2)),
             "replicated": spread(VALUE),
             "numpy": VALUE if rank == 0 else VALUE * 0,
-            "local": jnp.full(3, rank),
             "step": rank,
         }
         ocp.PyTreeCheckpointer().save(path, tree)
@@ -53,11 +52,8 @@ def test_each_element_is_stored_once_and_orbax_restores_it(job, path):
 
     job.run(save, path)
     want = dict.fromkeys(["rows", "half replicated", "replicated", "numpy"], VALUE)
-    want["local"] = np.zeros(3, np.int32)
     assert sum(file.stat().st_size for file in (path / "d").iterdir()) < 4.01 * VALUE.nbytes
-    like = {
-        name: abstract(x, sharded([None, "x"] if x is VALUE else [])) for name, x in want.items()
-    }
+    like = dict.fromkeys(want, abstract(VALUE, sharded([None, "x"])))
     for got in (real.StandardCheckpointer().restore(path, like | {"step": 9}), sk.load(path)):
         assert got.pop("step") == 0
         jax.tree.map(assert_bits, got, want)
@@ -110,6 +106,21 @@ def test_a_tree_that_one_process_refuses_fails_all_with_the_cause(job, path):
 
     assert_blamed(job.attempt(save, path), 1, ValueError, "cannot hold this object")
     assert os.listdir(path.parent) == []
+
+
+def test_an_array_that_is_local_to_each_process_is_refused(job, path):
+    def save(rank, path):
+        with pytest.raises((ValueError, sk.PeerError), match="key: it is host local"):
+            ocp.PyTreeCheckpointer().save(path, {"key": jax.random.key(rank)})
+        alone = ocp.options.MultiprocessingOptions(primary_host=rank, active_processes={rank})
+        checkpointer = ocp.Checkpointer(
+            ocp.PyTreeCheckpointHandler(), multiprocessing_options=alone
+        )
+        checkpointer.save(path.parent / str(rank), {"w": jnp.full(3, rank)})
+
+    job.run(save, path)
+    assert sorted(os.listdir(path.parent)) == ["0", "1", "2"]
+    assert sk.load(path.parent / "2")["w"].tolist() == [2, 2, 2]
 
 
 def test_processes_that_would_store_an_array_differently_are_told(job, path):

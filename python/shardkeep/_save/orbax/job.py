@@ -129,10 +129,10 @@ class OrbaxSaveJob(Job[SaveReport]):
             self._save.abort()
 
     def _plan(self, items: Mapping[str, Item]) -> _engine.OrbaxSave:
-        options, group, trees = self._options, self.operation.group, Trees()
+        options, group = self._options, self.operation.group
         if self._is_composite and not all(isinstance(name, str) and name for name in items):
             raise MismatchError(f"each item needs a name, and these are {list(items)}")
-        planned = []
+        trees, planned = Trees(group), []
         for name, item in items.items():
             tree = trees.add(name, item) if isinstance(item, TreeItem) else None
             files = dict(item.files) if isinstance(item, FilesItem) else {}
@@ -149,7 +149,7 @@ class OrbaxSaveJob(Job[SaveReport]):
             metadata=to_json("custom_metadata", dict(options.custom_metadata or {})),
             metrics=to_json("metrics", {} if options.metrics is None else options.metrics),
         )
-        self._contents = trees.contents(group)
+        self._contents = trees.contents()
         return _engine.OrbaxSave(
             self._location,
             items=planned,

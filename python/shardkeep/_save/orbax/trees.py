@@ -19,6 +19,10 @@ from shardkeep._tree.pytrees import Branch, KeyPath
 
 _NUMPY = OrbaxLeaf(is_jax=False, is_number=False, sharding=None)
 _NUMBER = OrbaxLeaf(is_jax=False, is_number=True, sharding=None)
+_HOST_LOCAL = (
+    "it is host local, so only one process's values could be stored. Make it a global array, as"
+    " `utils.fully_replicated_host_local_array_to_global_array` does."
+)
 
 
 def to_json(name: str, value: Any) -> str:
@@ -31,7 +35,8 @@ def to_json(name: str, value: Any) -> str:
 class Trees:
     """The trees of one save. Their arrays are numbered in one series."""
 
-    def __init__(self) -> None:
+    def __init__(self, group: ProcessGroup) -> None:
+        self._group = group
         self.leaves: list[OrbaxLeaf] = []
         # Each array by its name, which messages use. The number tells equal names apart.
         self._arrays: dict[str, Any] = {}
@@ -47,16 +52,15 @@ class Trees:
         metadata = to_json("custom_metadata", item.custom_metadata)
         return OrbaxTree(self._entries, bool(item.use_compression), metadata)
 
-    def contents(self, group: ProcessGroup) -> Contents:
+    def contents(self) -> Contents:
         """All arrays that were added. Raises, naming the leaves, if some cannot be stored."""
         if self._refused:
             raise UnsupportedError("\n  ".join(["cannot save the tree:", *abridge(self._refused)]))
         arrays, self._arrays = self._arrays, {}
-        contents = Contents(arrays, group)
-        if not group.is_primary:
-            # Of an array that each process has a copy of, the primary's is stored.
+        contents = Contents(arrays, self._group)
+        if not self._group.is_primary:
+            # Of a NumPy array or a number, the primary's is stored.
             contents.host_arrays = []
-            contents.device_arrays = [array for array in contents.device_arrays if array.is_shared]
         return contents
 
     def _add(self, path: KeyPath, node: Any) -> None:
@@ -87,7 +91,7 @@ class Trees:
 
     def _store(self, path: KeyPath, leaf: Any) -> tuple[NodeKind, Any]:
         if pytrees.is_jax_array(leaf):
-            array, how = leaf, self._on_devices(leaf)
+            array, how = leaf, self._on_devices(path, leaf)
         elif isinstance(leaf, np.ndarray):
             array, how = leaf, _NUMPY
         elif leaf is None or (isinstance(leaf, str) and pytrees.is_storable_key(leaf)):
@@ -105,9 +109,11 @@ class Trees:
         self.leaves.append(how)
         return NodeKind.ARRAY, number
 
-    def _on_devices(self, array: Any) -> OrbaxLeaf:
+    def _on_devices(self, path: KeyPath, array: Any) -> OrbaxLeaf:
         # A tracer has no sharding. `Contents` refuses it.
         sharding = getattr(array, "sharding", None)
+        if self._group.size > 1 and sharding is not None and sharding.is_fully_addressable:
+            self._refuse(path, _HOST_LOCAL)
         return OrbaxLeaf(is_jax=True, is_number=False, sharding=shardings.spell(sharding))
 
     def _name(self, path: KeyPath) -> str:
