@@ -60,7 +60,7 @@ def random_sharding(rng, shape):
     """A sharding that fits `shape`. In a job of several processes, it spans them all."""
     devices = np.array(jax.devices())
     if jax.process_count() == 1 and rng.random() < 0.25:
-        return jax.sharding.SingleDeviceSharding(rng.choice(jax.devices()))
+        return jax.sharding.make_single_device_sharding(rng.choice(jax.devices()))
     mesh = jax.sharding.Mesh(rng.choice([devices, devices[::-1]]).reshape(2, -1), ("x", "y"))
     free, spec = ["x", "y"], []
     for size in shape:

@@ -69,10 +69,10 @@ class SingleDeviceShardingMetadata(ShardingMetadata):
 
     device_str: str
 
-    def to_jax_sharding(self) -> jax.sharding.SingleDeviceSharding:
+    def to_jax_sharding(self) -> jax.sharding.Sharding:
         for device in jax.local_devices():
             if _device_name(str(device)) == _device_name(self.device_str):
-                return jax.sharding.SingleDeviceSharding(device)
+                return jax.sharding.make_single_device_sharding(device)
         raise MismatchError(
             f"the array was saved on {_engine.printable(self.device_str)}, which this process does"
             f" not have. {_ADVICE}"

@@ -12,7 +12,8 @@ import numpy as np
 def spell(sharding: Any) -> str | None:
     """None for a kind of sharding that the file cannot hold."""
     kinds = sys.modules["jax"].sharding
-    if isinstance(sharding, kinds.SingleDeviceSharding):
+    # JAX is retiring the name of this class, and older versions have no other test for it.
+    if type(sharding).__name__ == "SingleDeviceSharding":
         (device,) = sharding.device_set
         return json.dumps({"sharding_type": "SingleDeviceSharding", "device_str": str(device)})
     if not isinstance(sharding, kinds.NamedSharding):
