@@ -7,6 +7,7 @@ import os
 import pathlib
 import sys
 import threading
+import time
 import types
 from unittest import mock
 
@@ -17,7 +18,9 @@ import pytest
 
 import shardkeep as sk
 import shardkeep.orbax as ours
-from shardkeep.orbax import _paths
+from shardkeep._distributed.operation import Operation
+from shardkeep._save.orbax import OrbaxSaveJob
+from shardkeep.orbax import _paths, _restoring
 from tests.orbax_api import plays
 from tests.orbax_api.trees import assert_same, seeds
 from tests.support.jobs import Job, spread
@@ -321,6 +324,35 @@ def test_one_processs_failure_reaches_the_other(pair, path):
         assert isinstance(primary, sk.PeerError) and isinstance(other, error)
         assert not path.exists()
     assert list(map(type, pair.attempt(restore, path))) == [sk.PeerError, sk.MismatchError]
+
+
+def test_processes_that_all_fail_each_raise_their_own_error(pair, path):
+    def fail(rank, path, call):
+        def late(function):
+            """Process 0 gets to its own error only once it has heard of the other's."""
+
+            def wrapper(*args, **kwargs):
+                while rank == 0 and not any(each.failure for each in operations):
+                    time.sleep(0.01)
+                return function(*args, **kwargs)
+
+            return wrapper
+
+        def watched(operation, *args, **kwargs):
+            begin(operation, *args, **kwargs)
+            operations.append(operation)
+
+        operations, begin = [], Operation.__init__
+        with (
+            mock.patch.object(Operation, "__init__", watched),
+            mock.patch.object(OrbaxSaveJob, "prepare", late(OrbaxSaveJob.prepare)),
+            mock.patch.object(_restoring, "check_finished", late(_restoring.check_finished)),
+        ):
+            getattr(ours.PyTreeCheckpointer(), call)(path, {"a": {1}})
+
+    for call, kind in [("restore", FileNotFoundError), ("save", ValueError)]:
+        errors = pair.attempt(fail, path, call)
+        assert all(isinstance(error, kind) for error in errors), errors
 
 
 def test_a_handler_that_fails_before_its_tree_holds_up_no_other_process(pair, path):

@@ -51,11 +51,20 @@ def check_finished(path: PathLike) -> None:
 def together(
     path: PathLike, processes: Collection[int] | None = None, timeout: float | None = 600
 ) -> Iterator[None]:
-    """A restore that no process leaves before all have read, and in which they fail together."""
+    """A restore that no process leaves before all have read, and in which they fail together.
+
+    A process that fails raises its own error, even if another failed first. Programs catch it by
+    its type, and must then take the same branch in every process.
+    """
     group, seconds = ProcessGroup.of(processes), _arguments.seconds(timeout)
-    with Operation("restore", group, subject=str(path), timeout=seconds) as operation:
+    operation = Operation("restore", group, subject=str(path), timeout=seconds)
+    try:
         operation.phase = "read"
         yield
+    except BaseException as error:
+        operation.leave(error)
+        raise
+    with operation:
         operation.barrier("end")
 
 

@@ -47,7 +47,9 @@ class OrbaxSaveJob(Job[SaveReport]):
             return super().run(background=background)
         except Exception as error:
             # Another process's failure cancels the caller's wait, or removes a handler's folder.
-            if (first := self.operation.failure) is None or first is error:
+            # It is never why this process's own items were refused.
+            first = self.operation.failure
+            if first is None or first is error or self._save is None:
                 raise
             raise self.explain(first) from None
 
