@@ -17,6 +17,7 @@ from orbax.checkpoint import v1 as real
 import shardkeep as sk
 import shardkeep.orbax as ocp
 from shardkeep.orbax import v1
+from tests.orbax_api import trees
 from tests.support.jobs import Job, spread
 from tests.support.oracle import sharded
 
@@ -70,6 +71,16 @@ def test_a_context_is_copied_nested_and_fixed_while_entered(path):
 def test_numpys_scalars_are_saved(path):
     v1.save(path, [np.float32(1.5), np.int8(2), np.True_])
     assert [(type(x), x) for x in v1.load(path)] == [(float, 1.5), (int, 2), (bool, True)]
+
+
+def test_classes_serve_as_targets_as_in_orbax(path):
+    v1.save(path, [1, jnp.ones(2), jax.device_put(np.arange(8), sharded(["x"])), jnp.ones(1), "a"])
+
+    def load(api):
+        arrays = [api.arrays.AbstractArray, api.arrays.AbstractShardedArray, jax.ShapeDtypeStruct]
+        return api.load(path, [float, *arrays, str])
+
+    trees.assert_same(load(v1), load(real))
 
 
 def test_a_misspelt_option_is_an_error():

@@ -93,7 +93,7 @@ def summary(described):
     def of_leaf(leaf):
         if not hasattr(leaf, "shape"):
             return leaf
-        sharding = getattr(leaf, "sharding", None)
+        sharding = trees.placement(getattr(leaf, "sharding", None), leaf.shape)
         return f"{type(leaf).__name__} {leaf.shape} {leaf.dtype} {sharding}"
 
     in_order = described.init_timestamp <= described.commit_timestamp

@@ -183,6 +183,13 @@ def misshape(rng, tree):
     return tree
 
 
+def placement(sharding, shape):
+    """Text that is equal for two spellings of one sharding, such as `P()` and `P(None)`."""
+    if isinstance(sharding, jax.NamedSharding):
+        return str((sharding.mesh, sharding.devices_indices_map(shape)))
+    return str(sharding)
+
+
 def describe(value):
     """Plain data that is equal for two results only if a program could not tell them apart."""
     name = type(value).__name__
@@ -199,9 +206,7 @@ def describe(value):
         return name, str(value.dtype), value.shape, value.tobytes()
     if name in ("ArrayMetadata", "ScalarMetadata"):
         sharding = value.sharding and value.sharding.to_jax_sharding()
-        if isinstance(sharding, jax.NamedSharding):
-            sharding = sharding.mesh, sharding.devices_indices_map(value.shape)
-        return name, value.name, value.shape, str(value.dtype), str(sharding)
+        return name, value.name, value.shape, str(value.dtype), placement(sharding, value.shape)
     if name == "StringMetadata":
         return name, value.name
     if name == "StepMetadata":

@@ -5,7 +5,7 @@ with only the first two for NumPy's array, and a number or a string for its own 
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -17,6 +17,19 @@ from shardkeep.orbax._descriptions import StorageMetadata
 from shardkeep.orbax._leaf_args import PLACEHOLDER, ArrayRestoreArgs, RestoreArgs
 
 _PLAIN = (int, float, bytes, str)
+
+
+class AbstractArray(Protocol):
+    """What describes a NumPy array. In a target, the class itself asks for one as it is stored."""
+
+    shape: tuple[int, ...] | None = None
+    dtype: Any = None
+
+
+class AbstractShardedArray(AbstractArray, Protocol):
+    """The same for a `jax.Array`."""
+
+    sharding: Any = None
 
 
 @dataclasses.dataclass
