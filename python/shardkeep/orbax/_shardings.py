@@ -72,7 +72,8 @@ class SingleDeviceShardingMetadata(ShardingMetadata):
     def to_jax_sharding(self) -> jax.sharding.Sharding:
         for device in jax.local_devices():
             if _device_name(str(device)) == _device_name(self.device_str):
-                return jax.sharding.make_single_device_sharding(device)
+                sharding: jax.sharding.Sharding = jax.sharding.make_single_device_sharding(device)
+                return sharding
         raise MismatchError(
             f"the array was saved on {_engine.printable(self.device_str)}, which this process does"
             f" not have. {_ADVICE}"
