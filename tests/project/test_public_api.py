@@ -13,10 +13,13 @@ import re
 import subprocess
 import sys
 
+import shardkeep.orbax
+from shardkeep.orbax._install import public_modules
 from tests.support.paths import DATA
 
 PINNED = DATA / "public_api.txt"
 MODULES = ["", ".bench", ".inspect", ".multihost", ".serialization", ".sharding", ".tiers"]
+MODULES += [one.__name__.removeprefix("shardkeep") for one in public_modules(shardkeep.orbax)]
 # Only Shardkeep makes these, so they may gain fields.
 RESULTS = {"Description", "LeafInfo", "SaveReport", "Context", "Metrics", "LeafView", "TreeInfo"}
 RESULTS |= {"Explanation", "LeafPlan", "SJITCompiledFunction", "Step"}
@@ -41,6 +44,8 @@ def signature(function):
     found = inspect.signature(function)
     bare = [one.replace(annotation=one.empty) for one in found.parameters.values()]
     text = str(found.replace(parameters=bare, return_annotation=found.empty))
+    # The module that a class is in differs between releases of JAX and of Python.
+    text = re.sub(r"<class '[\w.]*\.(\w+)'>", r"\1", text)
     return re.sub(r" at 0x\w+", "", text)
 
 
@@ -59,8 +64,9 @@ def class_lines(name, cls):
     if dataclasses.is_dataclass(cls):
         yield from (f"{name}.{f.name}" for f in dataclasses.fields(cls) if f.name[0] != "_")
     members = {k: v for base in cls.__mro__[::-1] if is_ours(base) for k, v in vars(base).items()}
+    is_result = cls.__name__ in RESULTS and not name.startswith("shardkeep.orbax")
     for key, member in members.items():
-        is_constructor = key == "__init__" and cls.__name__ not in RESULTS
+        is_constructor = key == "__init__" and not is_result
         if key.startswith("_") and not is_constructor and key not in ("__enter__", "__call__"):
             continue
         if inspect.isroutine(getattr(cls, key)):
