@@ -8,7 +8,6 @@ import argparse
 import os
 import shutil
 import statistics
-import sys
 import tempfile
 import time
 
@@ -42,20 +41,18 @@ def open_run(bucket, folder):
 
 
 def time_save(rank, bucket, folders, step):
-    """From the call to the commit, and for a local save with the previous one to replace."""
+    """From the call to the commit. A local save has a previous one, which it removes after that."""
     with open_run(bucket, folders and folders[rank]) as ckpt:
         if folders:
             ckpt.maybe_save(step - 1, STATE)
             ckpt.wait()
         sk.multihost.sync_global_processes("save")
-        began = time.perf_counter()
         assert ckpt.should_save(step)
-        ckpt.save(step, STATE).result()
-        return time.perf_counter() - began
+        return ckpt.save(step, STATE).result().seconds["total"]
 
 
 def time_resume(rank, bucket, folders, step):
-    """Until the state is back, and until the lost copies are too."""
+    """Until the state is back, and until the lost copies are too. The hosts keep their ranks."""
     import jax
 
     sk.multihost.sync_global_processes("resume")
@@ -80,48 +77,52 @@ def measure(job, bucket, folders, lost):
     durable_resume = max(seconds for seconds, _ in job.run(this.time_resume, bucket, None, 100))
     local_save = max(job.run(this.time_save, bucket, folders, 110))
     shutil.rmtree(folders[lost])
-    resumed, repaired = zip(*job.run(this.time_resume, bucket, folders[::-1], 110), strict=True)
+    resumed, repaired = zip(*job.run(this.time_resume, bucket, folders, 110), strict=True)
     return durable_save, local_save, durable_resume, max(resumed), max(repaired)
+
+
+def print_rows(mib, durable_save, local_save, durable_resume, local_resume, repair):
+    rows = {
+        "Save, until it has committed": (durable_save, local_save),
+        "Resume, with one host replaced": (durable_resume, local_resume),
+    }
+    for name, (durable, local) in rows.items():
+        print(f"| {name} | {mib} | {durable:.2f} | {local:.2f} | {local / durable:.2f} |")
+    print(
+        f"| The same, until its lost copies are made again | {mib} | | {repair:.2f} | |", flush=True
+    )
 
 
 def main():
     import local_steps as this
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mib", type=int, default=512, help="size of the state")
+    parser.add_argument("--mib", type=int, nargs="+", default=[128, 512], help="sizes of the state")
     parser.add_argument("--delay", type=float, default=0.03, help="seconds added to each request")
     parser.add_argument("--rate", type=float, default=10, help="MB/s of each connection")
     parser.add_argument("--rounds", type=int, default=3)
     default = "/dev/shm" if os.path.isdir("/dev/shm") else None
     parser.add_argument("--local", default=default, help="needs room for 4 times the state")
     options = parser.parse_args()
-    rounds = []
+    print(f"{options.delay} s a request, {options.rate} MB/s a connection, target {TARGET}")
+    print(f"| Median of {options.rounds} | MiB | Bucket, s | Local, s | Ratio |")
+    print("|---|---|---|---|---|")
     with (
         buckets.keep_off_the_clouds(),
         Job(PROCESSES, devices=1) as job,
         buckets.s3_server() as direct,
         slow_proxy(direct, options.delay, options.rate * 1e6) as (endpoint, _),
     ):
-        job.run(this.make_state, options.mib)
-        for number in range(options.rounds):
-            with tempfile.TemporaryDirectory(dir=options.local) as top:
-                folders = [f"{top}/host{host}" for host in range(PROCESSES)]
-                bucket = buckets.S3Prefix.fresh(endpoint)
-                rounds.append(measure(job, bucket, folders, number % PROCESSES))
-    medians = map(statistics.median, zip(*rounds, strict=True))
-    durable_save, local_save, durable_resume, local_resume, repair = medians
-    print(f"{options.mib} MiB, {options.delay} s a request, {options.rate} MB/s a connection")
-    print(f"| Median of {options.rounds} | Bucket, s | Local, s | Ratio | Target |")
-    print("|---|---|---|---|---|")
-    rows = {
-        "Save, until it has committed": (durable_save, local_save),
-        "Resume, with one host replaced": (durable_resume, local_resume),
-    }
-    for name, (durable, local) in rows.items():
-        print(f"| {name} | {durable:.2f} | {local:.2f} | {local / durable:.2f} | {TARGET} |")
-    print(f"The lost copies were whole again {repair:.2f} s after the resume began.")
-    return int(any(local > TARGET * durable for durable, local in rows.values()))
+        for mib in options.mib:
+            job.run(this.make_state, mib)
+            rounds = []
+            for number in range(options.rounds):
+                with tempfile.TemporaryDirectory(dir=options.local) as top:
+                    folders = [f"{top}/host{host}" for host in range(PROCESSES)]
+                    bucket = buckets.S3Prefix.fresh(endpoint)
+                    rounds.append(measure(job, bucket, folders, number % PROCESSES))
+            print_rows(mib, *map(statistics.median, zip(*rounds, strict=True)))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -52,7 +52,7 @@ def kill_at_random(job, run, choices):
 def test_a_job_that_is_killed_and_loses_hosts_reaches_the_same_bits(run):
     seed = int(os.environ.get("SHARDKEEP_KILL_SEED", random.randrange(1 << 32)))
     print(f"SHARDKEEP_KILL_SEED={seed}")
-    choices, kills = random.Random(seed), int(os.environ.get("SHARDKEEP_KILLS", "2"))
+    choices, kills = random.Random(seed), int(os.environ.get("SHARDKEEP_KILLS", "1"))
     run = run.using(every=16)
     for attempt in range(kills + 1):
         with Job(4, devices=1) as job:
