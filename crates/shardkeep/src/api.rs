@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use shardkeep_array::{Arena, Casting, DType, Region, View, ensure_capacity};
 use shardkeep_format::native::{Layout, Notes};
-use shardkeep_format::{ArrayInfo, ListedLeaf, Tree, Value, list_leaves};
+use shardkeep_format::{ArrayInfo, Container, ListedLeaf, Tree, Value, list_leaves};
 use shardkeep_store::{ReadStore, Store};
 
+use crate::formats::native::convert::all_shared;
 use crate::formats::native::write::{ArraySpec, Piece, Plan, SaveSession, WriteOptions};
 use crate::read::{Reading, Source, Target};
 use crate::runtime::{Budget, Location, Monitor};
@@ -67,6 +68,8 @@ pub struct LoadOptions {
 }
 
 /// Saves `tree` in the folder `path`: atomically, durably and with checksums.
+///
+/// The values of several processes, in a [`Container::PerProcess`], are stored as a list.
 pub fn save(
     path: impl AsRef<Path>,
     tree: &Tree<Array>,
@@ -94,6 +97,7 @@ pub fn save_to(
         }));
         spec
     });
+    let numbered = if is_of_several_processes(tree) { all_shared(numbered) } else { numbered };
     let plan = Plan::new(&numbered, &specs, &layouts, 0, 1)?;
     let metadata =
         options.metadata.iter().map(|(key, value)| (key.as_str(), Tree::Value(value.clone())));
@@ -110,6 +114,11 @@ pub fn save_to(
     let (committed, written_bytes) =
         session.run(options.overwrite, &writing, move || feed.push(pieces).map(drop))?;
     Ok(SaveReport { nbytes: committed.nbytes, stored_bytes: committed.stored_bytes, written_bytes })
+}
+
+fn is_of_several_processes(tree: &Tree<Array>) -> bool {
+    matches!(tree, Tree::Branch(Container::PerProcess, children) if children.len() != 1)
+        || tree.children().iter().any(|(_, child)| is_of_several_processes(child))
 }
 
 /// Loads the checkpoint in the folder `path`.

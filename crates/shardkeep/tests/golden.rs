@@ -12,8 +12,10 @@ fn golden(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/golden").join(name)
 }
 
-fn bytes_of(tree: &Tree<Array>) -> Tree<Vec<u8>> {
-    tree.map(&mut |array| array.bytes().unwrap().to_vec())
+/// As text, in which a NaN equals itself. One process saves the values of several as a list.
+fn contents(tree: &Tree<Array>) -> String {
+    format!("{:?}", tree.map(&mut |array| array.bytes().unwrap().to_vec()))
+        .replace("PerProcess", "List")
 }
 
 #[test]
@@ -35,7 +37,7 @@ fn golden_values_survive_each_compression() {
             options.compression = compression;
             save(folder.path(), &tree, &options).unwrap();
             let again = load(folder.path(), &LoadOptions::default()).unwrap();
-            assert!(bytes_of(&again) == bytes_of(&tree), "{name} with {compression:?}");
+            assert!(contents(&again) == contents(&tree), "{name} with {compression:?}");
         }
     }
 }

@@ -54,7 +54,8 @@ fn layout(job: &Job<'_>, array: usize) -> Layout {
     Layout { holders: vec![0; grid.iter().product()], grid, sharding: split.sharding }
 }
 
-fn all_shared(tree: Tree<usize>) -> Tree<usize> {
+/// The tree with each `PerProcess` node as a list, so that one process can write all of it.
+pub(crate) fn all_shared(tree: Tree<usize>) -> Tree<usize> {
     let Tree::Branch(container, children) = tree else { return tree };
     Tree::Branch(
         if container == Container::PerProcess { Container::List } else { container },
