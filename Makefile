@@ -115,7 +115,8 @@ bench: build
 	for suite in many tmpfs processes serializer loop sparse tiers; do \
 	  $(BIN)/python -m shardkeep.bench benchmarks/$$suite.yaml || exit; \
 	done
-	for script in training growth rounds object_store bucket_requests tier_clients command mappings real_weights; do \
+	SHARDKEEP_POSE_AS=gpu $(BIN)/python -m shardkeep.bench benchmarks/posed.yaml
+	for script in training growth rounds object_store local_steps bucket_requests tier_clients command mappings real_weights; do \
 	  $(BIN)/python benchmarks/$$script.py || exit; \
 	done
 	cargo bench --quiet --bench scale --bench codec

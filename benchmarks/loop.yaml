@@ -6,4 +6,4 @@ benchmarks:
     options: {changed: 0.01}
   - benchmark: background
     options:
-      contender: [shardkeep, shardkeep-as-orbax, orbax, orbax-raw]
+      contender: [shardkeep, shardkeep-as-orbax, orbax-raw]

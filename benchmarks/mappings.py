@@ -108,7 +108,7 @@ def measure_exports(mib, limit_mib, where):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["load", "export"])
-    parser.add_argument("--rounds", type=int, default=9, help="of each load")
+    parser.add_argument("--rounds", type=int, default=7, help="of each load")
     parser.add_argument("--mib", type=int, default=4096, help="in the export")
     parser.add_argument("--limit", type=int, default=256, help="the export's memory limit, in MiB")
     parser.add_argument("--dir", help="where to write")

@@ -125,14 +125,13 @@ def measure(contender, array, direct, endpoint, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mib", type=int, default=1024, help="size of the array")
+    parser.add_argument("--mib", type=int, default=512, help="size of the array")
     parser.add_argument("--delay", type=float, default=0.03, help="seconds added to each request")
     parser.add_argument("--rate", type=float, default=10, help="MB/s of each connection")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     array = np.random.default_rng(0).standard_normal((options.mib * 64, 4096), np.float32)
     contenders = {
-        "plain, 32 connections": Plain(32),
         "plain, 64 connections": Plain(64),
         "shardkeep, uncompressed": Shardkeep("none"),
         "shardkeep, uncompressed, onto CPU devices": OntoDevices(None),
@@ -155,10 +154,9 @@ def main():
     medians = {
         name: list(map(statistics.median, zip(*r, strict=True))) for name, r in rounds.items()
     }
-    plain = [row for name, row in medians.items() if name.startswith("plain")]
-    puts, gets = max(row[0] for row in plain), max(row[2] for row in plain)
+    puts, _, gets, _ = medians["plain, 64 connections"]
     print(f"{options.mib} MiB, {options.delay} s a request, {options.rate} MB/s a connection")
-    print("| | Save, MB/s | x best plain | Requests | Load, MB/s | x best plain | Requests |")
+    print("| | Save, MB/s | x plain | Requests | Load, MB/s | x plain | Requests |")
     print("|---|---|---|---|---|---|---|")
     for name, (save, writes, load, reads) in medians.items():
         print(

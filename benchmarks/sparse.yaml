@@ -11,8 +11,8 @@ benchmarks:
     options:
       changed: [0.0001, 0.01]
   - benchmark: sparse
-    name: one step
+    name: all changed
     repeats: 7
     options:
-      changed: [0.01, 1]
+      changed: 1
       steps: 1

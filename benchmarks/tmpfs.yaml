@@ -4,6 +4,6 @@ folder: /dev/shm
 benchmarks:
   - benchmark: save_load
     options:
-      contender: [shardkeep, shardkeep-as-orbax, orbax, orbax-raw, safetensors]
+      contender: [shardkeep, shardkeep-as-orbax, orbax-raw, safetensors]
       cold: false
       reshard: false
