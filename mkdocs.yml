@@ -90,6 +90,7 @@ nav:
   - API:
       - docs/api/shardkeep.md
       - docs/api/training.md
+      - docs/api/orbax.md
       - docs/api/multihost.md
       - docs/api/sharding.md
       - docs/api/inspect.md
