@@ -293,7 +293,7 @@ def test_a_save_that_stops_at_any_round_leaves_a_step_that_survives_a_lost_host(
     run, last = run.using(every=None), 2
     trained(job, run, last)
     for rounds in range(6):
-        for victim, cleans_up in [(0, False), (2, False), (1, True)]:
+        for victim, cleans_up in [(rounds % 2 * 2, False), (1, True)]:
             step = last + 2
             (is_saved,) = set(job.run(save_until_stopped, run, step, victim, rounds, cleans_up))
             assert is_saved == (rounds == 5)

@@ -14,6 +14,7 @@ from shardkeep._load import api as load_api
 from shardkeep._load.opening import Opened
 from shardkeep._save import api as save_api
 from shardkeep._save.api import SaveJob, SaveReport
+from shardkeep._save.job import Job
 from shardkeep._training import resume
 from shardkeep._training.callbacks import OnSave
 from shardkeep._training.local import save as local_save
@@ -98,9 +99,8 @@ class LocalStepManager(StepManager):
                 self._hosts, step, tree, options, call if is_fed else None
             )
             future = job.future if save_durably else self._callbacks.after(step, job.future)
-            job.run(background=True)
-            self._pending_local.begin(job.operation, future)
-            self._pending_title, self._current_local = job.title, step
+            self._start(job, future)
+            self._current_local = step
         except BaseException as error:
             if save_durably is not None and not has_called:
                 self.decline(error)
@@ -268,8 +268,17 @@ class LocalStepManager(StepManager):
         if not self._is_closed:
             timeout = _arguments.seconds(self._options.timeout)
             job = RepairJob(self._hosts, step, damaged, self.group, timeout)
-            self._pending_local.begin(job.operation, job.run(background=True))
+            self._start(job, job.future)
+
+    def _start(self, job: Job[Any], future: _threads.Future[Any]) -> None:
+        """No job may outlive Ctrl-C unnoted: it and the next could remove each other's steps."""
+        try:
+            job.run(background=True)
             self._pending_title = job.title
+            self._pending_local.begin(job.operation, future)
+        except BaseException as error:
+            job.abort(error)
+            raise
 
     def _settle_before_local_save(self) -> None:
         try:
