@@ -113,7 +113,7 @@ impl Inflater {
                     slot => slot.insert(DCtx::try_create().ok_or(ErrorKind::OutOfMemory)?),
                 };
                 context.reset(ResetDirective::SessionOnly).map_err(zstd_error)?;
-                Box::new(Zstd { context, stored, is_between_frames: false })
+                Box::new(Zstd { context, stored, unread: Some(size), is_between_frames: false })
             }
             Compression::Gzip => Box::new(MultiGzDecoder::new(stored)),
             Compression::Zlib => Box::new(ZlibDecoder::new(stored)),
@@ -153,11 +153,37 @@ impl<R: BufRead> Read for Summed<R> {
 struct Zstd<'a, R> {
     context: &'a mut DCtx<'static>,
     stored: R,
+    /// The size of the chunk, until the first read.
+    unread: Option<usize>,
     is_between_frames: bool,
+}
+
+impl<R: BufRead> Zstd<'_, R> {
+    /// Decodes the first frame straight into `out` if all of it is at hand, which saves the copy from
+    /// zstd's window. Otherwise it consumes nothing, and leaves any damage for the stream to name.
+    fn read_frame(&mut self, out: &mut [u8]) -> io::Result<Option<usize>> {
+        let stored = self.stored.fill_buf()?;
+        let Ok(length) = zstd_safe::find_frame_compressed_size(stored) else { return Ok(None) };
+        let Ok(produced @ 1..) = self.context.decompress(out, &stored[..length]) else {
+            return self
+                .context
+                .reset(ResetDirective::SessionOnly)
+                .map(|_| None)
+                .map_err(zstd_error);
+        };
+        self.stored.consume(length);
+        self.is_between_frames = true;
+        Ok(Some(produced))
+    }
 }
 
 impl<R: BufRead> Read for Zstd<'_, R> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        if self.unread.take() == Some(out.len())
+            && let Some(produced) = self.read_frame(out)?
+        {
+            return Ok(produced);
+        }
         loop {
             let stored = self.stored.fill_buf()?;
             if out.is_empty() || (stored.is_empty() && self.is_between_frames) {
@@ -196,4 +222,35 @@ fn blosc(stored: impl Read, size: usize) -> io::Result<Buffer> {
     // SAFETY: a validated frame may be decompressed, and `out` has the size that is passed.
     let made = unsafe { blosc_src::blosc_decompress_ctx(source, out.as_mut_ptr().cast(), size, 1) };
     if usize::try_from(made) == Ok(size) { Ok(out) } else { Err(invalid()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A frame for each part, decoded by reads of `step` bytes.
+    fn inflate(parts: &[&[u8]], step: usize) -> io::Result<Vec<u8>> {
+        let mut stored = Vec::new();
+        for part in parts {
+            let mut frame = Vec::with_capacity(100);
+            zstd_safe::compress(&mut frame, part, 1).map_err(zstd_error)?;
+            stored.extend(frame);
+        }
+        let (mut inflater, mut out) = (Inflater::default(), vec![0; 6]);
+        let mut stream = inflater.open(Compression::Zstd { checksum: false }, &stored[..], 6)?;
+        out.chunks_mut(step).try_for_each(|part| stream.read_exact(part))?;
+        stream.read_to_end(&mut out).map(|_| out)
+    }
+
+    #[test]
+    fn a_chunk_that_is_read_at_once_decodes_as_it_does_in_parts() {
+        for step in [1, 6] {
+            for parts in
+                [&[&b"abcdef"[..]][..], &[b"ab", b"cdef"], &[b"", b"abcdef"], &[b"abcdefg"]]
+            {
+                assert_eq!(inflate(parts, step).unwrap(), parts.concat());
+            }
+            assert_eq!(inflate(&[b"abc"], step).unwrap_err().kind(), ErrorKind::UnexpectedEof);
+        }
+    }
 }
