@@ -87,12 +87,20 @@ fn clean_up(run: &Path, storage: Storage) {
 /// Saves generation 2 with each fault at each operation, over generation 1 if there is an `old` one.
 /// A crash is a fault after which every operation fails.
 fn at_every_operation(storage: Storage, old: Option<u8>) {
-    let folder = tempfile::tempdir().unwrap();
+    // Thousands of syncs cost nothing in memory.
+    let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
     let run = &folder.path().join("run");
-    save(sound(run, storage), storage, 1, false).unwrap();
+    let first = sound(run, storage);
+    save(first.clone(), storage, 1, false).unwrap();
     let whole = files(run).len();
+    // On a disk, all saves are alike until their commits, so one of them is swept from its start.
+    let is_commit = |it: &Operation| it.call == "rename_folder";
+    let start = match (storage, old) {
+        (Storage::Bucket, _) | (Storage::Disk, Some(_)) => 0,
+        _ => first.log().iter().position(is_commit).unwrap() - 5,
+    };
     for (outcome, crash) in [(Outcome::Fail, false), (Outcome::FailAfter, true)] {
-        for at in 0.. {
+        for at in start.. {
             fs::remove_dir_all(run).unwrap();
             fs::create_dir(run).unwrap();
             old.inspect(|&old| save(sound(run, storage), storage, old, false).unwrap());
