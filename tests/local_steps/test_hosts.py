@@ -186,16 +186,30 @@ def test_a_rollback_covers_hosts_that_are_away(job, run):
     assert trained(job, run.on(0, 1, 2, 13)) == (14, [10, 14], [])
 
 
+def test_a_deletion_that_sees_only_one_host_leaves_its_copies_of_other_steps(job, run):
+    trained(job, run, 14)
+    with run.open() as ckpt:
+        ckpt.delete(10)
+    assert run.held(0) == [14]
+    run.wipe(1)
+    assert trained(job, run) == (14, [14], [])
+
+
 def test_a_local_step_loads_in_all_processes_or_in_one(job, run):
     def load(rank, run):
         with run.open(rank) as ckpt:
             assert ckpt.latest_step() == 14
+            with pytest.raises(sk.NotFoundError, match="step 14 is only on the hosts"):
+                ckpt.load(at="step")
+            assert ckpt.load(10, at="step") == 10
             assert_state(ckpt.load(like=state_at(0, rank)), 14, rank)
             if rank == 2:
                 assert_bits(ckpt.load(14, at="w"), expected(14))
             assert_state(ckpt.load(10, like=state_at(0, rank)), 10, rank)
             sk.multihost.sync_global_processes("loaded")
         assert_state(ckpt.load(14, like=state_at(0, rank)), 14, rank)
+        with pytest.raises(sk.NotFoundError, match="step 14 is only on the hosts"):
+            ckpt.load(at="step")
 
     trained(job, run, 14)
     job.run(load, run)
@@ -265,6 +279,30 @@ def test_trees_that_differ_are_an_error_and_no_mere_warning(job, run):
     for error in job.attempt(train, run):
         assert isinstance(error, sk.MismatchError)
         assert "different trees" in str(error)
+
+
+def test_an_error_that_one_process_raises_and_survives_keeps_local_saves_in_step(job, run):
+    def train(rank, run):
+        def on_save(step, report):
+            if (rank, step) == (1, 1):
+                raise ZeroDivisionError
+
+        raised_at = []
+        with run.using(local_every=1, on_save=on_save, timeout=20).open(rank) as ckpt:
+            ckpt.maybe_save(1, {"step": 1})
+            deadline = time.monotonic() + 100
+            # Until the vote has picked the step at which to raise the error.
+            while not ckpt._loop._schedule._due:
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
+            for step in (2, 3):
+                try:
+                    ckpt.maybe_save(step, {"step": step})
+                except ZeroDivisionError:
+                    raised_at.append(step)
+        return raised_at, run.held(rank)
+
+    assert job.run(train, run) == [([], [3]), ([2], [3]), ([], [3]), ([], [3])]
 
 
 def save_until_stopped(rank, run, step, victim, rounds, cleans_up):

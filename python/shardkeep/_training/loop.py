@@ -23,6 +23,8 @@ class Loop:
         self._local = manager if isinstance(manager, LocalStepManager) else None
         # The step that `should_save` has just found due by `local_every` alone.
         self._due_only_locally: int | None = None
+        # Whether the processes have agreed to raise a failure, and have left that to `save`.
+        self._owes_failure = False
         self._preempted = self._has_shown_preemption = self._has_warned_of_preemption = False
         self._release = weakref.finalize(self, schedule.close)
 
@@ -41,12 +43,17 @@ class Loop:
         # Processes raise a failure at a step that they have voted on, unless one is not there to
         # vote. At a step that is due they all leave it to `save`, and so stay in step.
         is_agreed = self._schedule.take_failure()
-        if not due and (is_agreed or (failure is not None and is_absent(failure))):
-            self._manager.settle()
-        if not due and self._local is not None and self._local.is_due_locally(step):
-            self._due_only_locally = step
+        if due:
             return True
-        return due
+        if failure is not None and is_absent(failure):
+            self._manager.settle()
+        if self._local is not None and self._local.is_due_locally(step):
+            self._due_only_locally = step
+            self._owes_failure |= is_agreed
+            return True
+        if is_agreed:
+            self._manager.settle()
+        return False
 
     def save(
         self,
@@ -57,11 +64,14 @@ class Loop:
     ) -> concurrent.futures.Future[SaveReport]:
         step, began, local = self._begin_step(step), time.monotonic(), self._local
         due_only_locally, self._due_only_locally = self._due_only_locally, None
+        owes_failure, self._owes_failure = self._owes_failure, False
         if local is not None and step == due_only_locally:
             saving = local.save_locally(step, tree, metrics, metadata)
             if local.group.size > 1:
                 schedule = self._schedule
                 saving.add_done_callback(lambda _: _call_vote(schedule, local.failure))
+            if owes_failure:
+                local.settle()
             return saving
 
         is_preemption = self._schedule.take(step)

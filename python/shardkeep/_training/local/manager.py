@@ -9,7 +9,7 @@ from typing import Any
 from shardkeep import _arguments, _threads
 from shardkeep._arguments import Location
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import CorruptError, MismatchError, PeerError, is_absent, warn
+from shardkeep._errors import CorruptError, MismatchError, NotFoundError, PeerError, is_absent, warn
 from shardkeep._load import api as load_api
 from shardkeep._load.opening import Opened
 from shardkeep._save import api as save_api
@@ -229,8 +229,9 @@ class LocalStepManager(StepManager):
             finally:
                 hosts.is_known, self._current_local = False, None
             with self._surveying(self._options.timeout) as operation:
-                hosts.survey(operation, create=False)
-                hosts.prune()
+                survey = hosts.survey(operation, create=False)
+                # A step that is not whole here may be whole with hosts outside this job.
+                hosts.prune(sparing=[step.name for step in survey.steps])
                 operation.barrier("end")
 
     @contextlib.contextmanager
@@ -291,12 +292,18 @@ class LocalStepManager(StepManager):
         """The local step, if it is `step` or for None the latest, and `directory` lacks it."""
         hosts = self._hosts
         local = hosts.newest if hosts.is_known and hosts.is_serving else None
-        if local is None or step not in (None, local.number):
+        number = hosts.newest_number() if local is None else local.number
+        if number is None or step not in (None, number):
             return None
         durable = [saved.number for saved in self._listed(self._place_for(options))]
-        if step is None:
-            return local if local.number > max(durable, default=-1) else None
-        return None if step in durable else local
+        if number in durable or (step is None and number < max(durable, default=-1)):
+            return None
+        if local is None:
+            raise NotFoundError(
+                f"step {number} is only on the hosts, which this load cannot reach. Make it between"
+                " `restore_or` and `close`, or load a step that `directory` has."
+            )
+        return local
 
     def _is_in_directory(self, step: int) -> bool:
         return any(saved.number == step for saved in self._listed(self.place))
