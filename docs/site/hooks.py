@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from mkdocs.config.defaults import MkDocsConfig
-from mkdocs.structure.files import File, Files
+from mkdocs.structure.files import File, Files, InclusionLevel
 
 ROOT = Path(__file__).resolve().parents[2]
 _LINK = re.compile(r"\]\(([^)#\s]+)")
@@ -34,4 +34,8 @@ def _site_file(path: Path, config: MkDocsConfig) -> File:
     # A browser shows a text file, whereas it would download a program.
     is_source = path.suffix not in (".md", ".png", ".svg", ".css")
     target = f"{name}.txt" if is_source else None
-    return File(name, str(ROOT), config.site_dir, config.use_directory_urls, dest_uri=target)
+    file = File(name, str(ROOT), config.site_dir, config.use_directory_urls, dest_uri=target)
+    if is_source:
+        # MkDocs would leave out those in hidden folders, and not count the link as broken.
+        file.inclusion = InclusionLevel.INCLUDED
+    return file

@@ -574,7 +574,7 @@ class Checkpointer:
         """Deletes all steps above this one, as `delete` does, so that a restart resumes from it.
 
         The highest goes last. So after a kill a restart resumes where it would have before, and the
-        call can be made again.
+        call can be made again. Later local steps, however, stop counting at once.
 
         Args:
             step: The step that is to be the latest.
