@@ -66,7 +66,8 @@ def class_lines(name, cls):
     members = {k: v for base in cls.__mro__[::-1] if is_ours(base) for k, v in vars(base).items()}
     is_result = cls.__name__ in RESULTS and not name.startswith("shardkeep.orbax")
     for key, member in members.items():
-        is_constructor = key == "__init__" and not is_result
+        # A protocol's `__init__` is Python's, and replaces itself when it is first called.
+        is_constructor = key == "__init__" and is_ours(member) and not is_result
         if key.startswith("_") and not is_constructor and key not in ("__enter__", "__call__"):
             continue
         if inspect.isroutine(getattr(cls, key)):
