@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from shardkeep._records import (
     ArraySpec,
+    Casting,
     Conversion,
     Entry,
     FolderState,
@@ -43,7 +44,7 @@ def allocate(sizes: Sequence[int]) -> list[NDArray[np.uint8]]:
 def free_memory() -> int | None:
     """The bytes that the machine or the container has left. None if the system does not say."""
 
-def cast(source: bytes, source_dtype: str, target_dtype: str, checked: bool, /) -> bytes: ...
+def cast(source: bytes, source_dtype: str, target_dtype: str, casting: Casting, /) -> bytes: ...
 def dtype_names() -> list[tuple[str, bool]]:
     """Each dtype, and whether it is a real floating-point type."""
 
@@ -212,7 +213,6 @@ class Source:
     def read(
         self,
         requests: Sequence[ReadRequest],
-        checked: bool,
         memory_limit: int | None,
         reads: Reads,
     ) -> None:

@@ -173,6 +173,17 @@ class StepFields(NamedTuple):
     metrics: str
 
 
+class Casting(enum.StrEnum):
+    """What a change of dtype may do to a value."""
+
+    # Nothing.
+    EXACT = enum.auto()
+    # Round a float. An integer never changes, and nothing overflows.
+    CHECKED = enum.auto()
+    # Whatever NumPy does.
+    UNSAFE = enum.auto()
+
+
 class ReadRequest(NamedTuple):
     """A region of a stored array to read. It has the shape of `memory`."""
 
@@ -180,6 +191,7 @@ class ReadRequest(NamedTuple):
     start: Sequence[int]
     dtype: str
     memory: NDArray[Any]
+    casting: Casting = Casting.CHECKED
 
 
 class View(NamedTuple):

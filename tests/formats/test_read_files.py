@@ -151,7 +151,9 @@ def test_a_file_that_is_replaced_during_a_load_is_read_again(tmp_path):
             save_file({"w": np.ones(4, np.uint8)}, file, metadata={"moves": "the data"})
             os.utime(file, (1, 1))
         attempts.append(np.empty(4, np.uint8))
-        source.read([(0, [0], "uint8", attempts[-1])], True, None, _engine.Reads(_engine.Monitor()))
+        source.read(
+            [(0, [0], "uint8", attempts[-1], "checked")], None, _engine.Reads(_engine.Monitor())
+        )
 
     opening.read(str(file), read)
     assert [len(attempts), *attempts[-1]] == [2, 1, 1, 1, 1]

@@ -6,24 +6,34 @@ use crate::DType;
 use crate::dtype::Class;
 
 /// What to do with a value that the new dtype cannot hold.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Casting {
-    /// Round to a floating-point dtype, but refuse to overflow, to lose a NaN, an infinity or an
-    /// imaginary part, or to cut a fraction off for an integer dtype.
+    /// Round a float, but refuse to overflow, to lose a NaN, an infinity or an imaginary part, to
+    /// cut a fraction off for an integer dtype, or to change an integer in any way.
     #[default]
     Checked,
     /// Give what NumPy and ml_dtypes give.
     Unsafe,
+    /// As `Checked`, but refuse to round too. Only a scaling may round.
+    Exact,
 }
 
 /// A checked cast met a value that the new dtype cannot hold.
 #[derive(Debug, thiserror::Error)]
-#[error("the {from} value {value} does not fit {to}")]
+#[error("the {from} value {value} {} {to}", if *only_rounds { "would be rounded to" } else { "does not fit" })]
 pub struct LossyCast {
     value: String,
     from: DType,
     to: DType,
+    only_rounds: bool,
+}
+
+impl LossyCast {
+    /// Whether [`Casting::Checked`] would have rounded the value.
+    pub fn only_rounds(&self) -> bool {
+        self.only_rounds
+    }
 }
 
 /// `x * scale + offset`, computed in float64.
@@ -55,6 +65,24 @@ enum Number {
     Int(i128),
     Float(f64),
     Complex(f64, f64),
+}
+
+impl Number {
+    /// Whether both are the same number. Any NaN equals any other.
+    fn equals(self, other: Self) -> bool {
+        let same = |a: f64, b: f64| a == b || (a.is_nan() && b.is_nan());
+        match (self, other) {
+            (Self::Int(a), Self::Int(b)) => a == b,
+            (Self::Float(a), Self::Float(b)) => same(a, b),
+            (Self::Complex(a, b), Self::Complex(c, d)) => same(a, c) && same(b, d),
+            (Self::Int(int), Self::Float(float)) | (Self::Float(float), Self::Int(int)) => {
+                float as i128 == int && int as f64 == float
+            }
+            (Self::Complex(real, imaginary), plain) | (plain, Self::Complex(real, imaginary)) => {
+                imaginary == 0.0 && Self::Float(real).equals(plain)
+            }
+        }
+    }
 }
 
 /// A conversion from one dtype to another, prepared once and run on many slices.
@@ -91,7 +119,9 @@ impl Cast {
             (DType::Float32, DType::Float32, Some(scaling)) => {
                 scale_float32(scaling, source, target)
             }
-            (DType::Float32, DType::BFloat16, None) => narrow_to_bfloat16(source, target),
+            (DType::Float32, DType::BFloat16, None) if self.casting != Casting::Exact => {
+                narrow_to_bfloat16(source, target)
+            }
             (DType::BFloat16, DType::Float32, None) => widen_bfloat16(source, target),
             _ => match self.from.size() {
                 1 => self.run_from::<1>(source, target),
@@ -106,14 +136,17 @@ impl Cast {
         }
         let mut elements = source.chunks_exact(self.from.size()).map(little_endian);
         let culprit = elements.find(|&bits| !self.convert(bits).1).unwrap_or_default();
-        let value = match decode(self.from, culprit) {
+        let number = decode(self.from, culprit);
+        let only_rounds = !matches!(number, Number::Int(_)) && self.round(number).1;
+        let value = match number {
             Number::Int(value) => value.to_string(),
             Number::Float(value) if self.from.size() <= 4 => format!("{:?}", value as f32),
             Number::Float(value) => format!("{value:?}"),
             Number::Complex(real, imaginary) => format!("{real:?}{imaginary:+?}j"),
         };
-        let value = if self.scaling.is_some() { format!("{value}, once scaled,") } else { value };
-        Err(LossyCast { value, from: self.from, to: self.to })
+        let is_scaled = self.scaling.is_some() && !only_rounds;
+        let value = if is_scaled { format!("{value}, once scaled,") } else { value };
+        Err(LossyCast { value, from: self.from, to: self.to, only_rounds })
     }
 
     fn run_from<const FROM: usize>(&self, source: &[u8], target: &mut [u8]) -> bool {
@@ -146,8 +179,29 @@ impl Cast {
         all_faithful
     }
 
+    /// The bits of the result, and whether `casting` allows it.
     fn convert(&self, bits: u128) -> (u128, bool) {
-        match (decode(self.from, bits), self.scaling) {
+        let number = decode(self.from, bits);
+        let (result, fits) = self.round(number);
+        let may_round = match self.casting {
+            Casting::Unsafe => true,
+            Casting::Checked => !matches!(number, Number::Int(_)),
+            Casting::Exact => false,
+        };
+        if may_round || !fits {
+            return (result, fits);
+        }
+        // A scaling is asked for, so only the change of dtype is judged.
+        let unscaled = match self.scaling {
+            Some(_) => encode(number, self.from, self.to).0,
+            None => result,
+        };
+        (result, decode(self.to, unscaled).equals(number))
+    }
+
+    /// The bits of the result, and whether nothing but scaling and rounding changed `number`.
+    fn round(&self, number: Number) -> (u128, bool) {
+        match (number, self.scaling) {
             (Number::Float(value), Some(scaling)) => {
                 let scaled = scaling.apply(value);
                 let (bits, faithful) = encode(Number::Float(scaled), self.from, self.to);
@@ -314,6 +368,24 @@ mod tests {
         assert_eq!(from_floats([-0.0, 127.0]).unwrap(), [0, 127]);
         let error = from_floats([1.0, 0.9]).unwrap_err();
         assert_eq!(error.to_string(), "the float32 value 0.9 does not fit int8");
+    }
+
+    #[test]
+    fn a_checked_cast_never_rounds_an_integer() {
+        assert!(cast(DType::Int32, DType::BFloat16, &1000i32.to_le_bytes()).is_ok());
+        let error = cast(DType::Int32, DType::BFloat16, &1001i32.to_le_bytes()).unwrap_err();
+        assert_eq!(error.to_string(), "the int32 value 1001 does not fit bfloat16");
+        assert!(cast(DType::Int64, DType::Float64, &i64::MAX.to_le_bytes()).is_err());
+    }
+
+    #[test]
+    fn an_exact_cast_takes_only_what_survives() {
+        let exact = Cast::new(DType::Float32, DType::BFloat16, Casting::Exact);
+        let run = |value: f32| exact.run(&value.to_le_bytes(), &mut [0; 2]);
+        assert!([1.5, -0.0, f32::NAN, f32::INFINITY].into_iter().all(|value| run(value).is_ok()));
+        let error = run(1.003).unwrap_err();
+        assert_eq!(error.to_string(), "the float32 value 1.003 would be rounded to bfloat16");
+        assert!(!run(f32::MAX).unwrap_err().only_rounds());
     }
 
     #[test]

@@ -33,6 +33,7 @@ fn spell(hint: Hint) -> &'static str {
         Hint::Overwrite => "Pass --overwrite to replace it.",
         Hint::SaveBeside => "Pass --overwrite to save beside them; they stay.",
         Hint::UnsafeCast => "Pass --casting unsafe if that is intended.",
+        Hint::AskToRound => "Pass --dtype to round all floating-point arrays.",
         Hint::ChangeLeaves => {
             "Use --select to leave a leaf out, --rename to move it, or --dtype to cast it."
         }

@@ -28,6 +28,22 @@ impl FromPyObject<'_, '_> for DTypeName {
     }
 }
 
+/// A member of the package's `Casting`, which is a string.
+pub struct CastingName(pub Casting);
+
+impl FromPyObject<'_, '_> for CastingName {
+    type Error = PyErr;
+
+    fn extract(name: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        match name.extract()? {
+            "exact" => Ok(Self(Casting::Exact)),
+            "checked" => Ok(Self(Casting::Checked)),
+            "unsafe" => Ok(Self(Casting::Unsafe)),
+            _ => Err(misuse("an unknown casting")),
+        }
+    }
+}
+
 pub fn to_casting(checked: bool) -> Casting {
     if checked { Casting::Checked } else { Casting::Unsafe }
 }
@@ -102,9 +118,9 @@ pub fn free_memory() -> Option<u64> {
 }
 
 #[pyfunction]
-pub fn cast(source: &[u8], from: &str, to: &str, checked: bool) -> PyResult<Vec<u8>> {
+pub fn cast(source: &[u8], from: &str, to: &str, casting: CastingName) -> PyResult<Vec<u8>> {
     let (from, to) = (to_dtype(from)?, to_dtype(to)?);
     let mut target = vec![0; source.len() / from.size() * to.size()];
-    let result = Cast::new(from, to, to_casting(checked)).run(source, &mut target);
+    let result = Cast::new(from, to, casting.0).run(source, &mut target);
     result.map(|()| target).map_err(|lossy| raise(Error::Mismatch(lossy.to_string())))
 }

@@ -9,6 +9,9 @@ fn spell(hint: Hint) -> &'static str {
         Hint::Overwrite => "Pass overwrite=True to replace it.",
         Hint::SaveBeside => "Pass overwrite=True to save beside them; they stay.",
         Hint::UnsafeCast => "Pass casting=\"unsafe\" if that is intended.",
+        Hint::AskToRound => {
+            "Give `like` the stored dtype, or pass dtype= to round all floating-point arrays."
+        }
         Hint::ChangeLeaves => {
             "Use select to leave a leaf out, rename to move it, or dtype to cast it."
         }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use numpy::PyUntypedArray;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use shardkeep::WeightMap;
 use shardkeep::engine::{self, Budget, Reading, Target};
+use shardkeep::{Casting, WeightMap};
 
-use crate::buffers::{DTypeName, borrow_mut, region_of, to_casting};
+use crate::buffers::{CastingName, DTypeName, borrow_mut, region_of};
 use crate::errors::raise;
 use crate::location::Location;
 use crate::monitor::{Monitor, interruptible, waiting};
@@ -23,6 +23,7 @@ record! {
         start: Vec<usize>,
         dtype: DTypeName,
         memory: Bound<'py, PyUntypedArray>,
+        casting: CastingName,
     }
 }
 
@@ -138,25 +139,27 @@ impl Source {
         &self,
         py: Python<'_>,
         requests: Vec<ReadRequest<'_>>,
-        checked: bool,
         memory_limit: Option<usize>,
         reads: &Reads,
     ) -> PyResult<()> {
-        let mut targets = Vec::with_capacity(requests.len());
-        for ReadRequest { array, start, dtype, memory } in &requests {
+        // One read has one casting. Nearly every load has only one.
+        let mut groups = [Casting::Exact, Casting::Checked, Casting::Unsafe]
+            .map(|casting| (casting, Vec::new()));
+        for ReadRequest { array, start, dtype, memory, casting } in &requests {
             let dtype = dtype.0;
             // SAFETY: the package passes distinct parts of fresh arrays that no user has seen yet.
             let bytes = unsafe { borrow_mut(memory)? };
-            targets.push(Target {
-                array: *array,
-                region: region_of(memory, start, dtype)?,
-                dtype,
-                bytes,
-            });
+            let region = region_of(memory, start, dtype)?;
+            if let Some((_, targets)) = groups.iter_mut().find(|group| group.0 == casting.0) {
+                targets.push(Target { array: *array, region, dtype, bytes });
+            }
         }
         let budget = Budget::new(memory_limit).map_err(raise)?;
         let reading = Reading { budget, monitor: &reads.monitor, pool: reads.pool.clone() };
-        interruptible(py, reading.monitor, || self.0.read(targets, to_casting(checked), &reading))
+        interruptible(py, reading.monitor, || {
+            let mut groups = groups.into_iter().filter(|(_, targets)| !targets.is_empty());
+            groups.try_for_each(|(casting, targets)| self.0.read(targets, casting, &reading))
+        })
     }
 
     fn verify(&self, py: Python<'_>, monitor: &Monitor) -> PyResult<()> {

@@ -25,7 +25,7 @@ from shardkeep._load.reader import Reader
 from shardkeep._load.target_sharding import chosen_spans_processes, spans_processes
 from shardkeep._load.wanted import released_on_failure
 from shardkeep._load.weight_map import WeightMap
-from shardkeep._records import NodeKind, View
+from shardkeep._records import Casting, NodeKind, View
 from shardkeep._tree import pytrees
 from shardkeep._tree.pytrees import Branch, Flattened
 
@@ -208,7 +208,7 @@ class Options:
             keep_missing=_arguments.choice("missing", self.missing, "error", "keep") == "keep",
             ignore_extra=_arguments.choice("extra", self.extra, "error", "ignore") == "ignore",
             resize=self.resize,
-            checked=_arguments.choice("casting", self.casting, "checked", "unsafe") == "checked",
+            casting=Casting(_arguments.choice("casting", self.casting, "checked", "unsafe")),
             by_name=bool(self.rename),
         )
 
@@ -273,7 +273,7 @@ def _load(
     claim = f"{source.identity} {source.place}".encode()
     operation.decide("begin", claim, functools.partial(_same_checkpoint, group))
     operation.phase = "read"
-    reader = Reader(source, rules.checked, limit, monitor)
+    reader = Reader(source, limit, monitor)
     nbytes = sum(array.nbytes for array in wanted) if options.progress else 0
     with released_on_failure(wanted):
         with progress_bar.show(options.progress, "Loading", monitor, nbytes):

@@ -202,7 +202,7 @@ class _SharedWave(Wave):
                 start = [a + b for a, b in zip(corner, span.box.start, strict=True)]
                 elements = np.ndarray(span.box.shape, array.dtype, buffer, span.offset)
                 name = dtypes.name_of(array.dtype)
-                requests.append(ReadRequest(array.origin, start, name, elements))
+                requests.append(ReadRequest(array.origin, start, name, elements, array.casting))
         return requests
 
     def send(self) -> list[Any]:

@@ -161,7 +161,7 @@ class LazyArray:
     def _read(self, parts: list[tuple[list[int], NDArray[Any]]]) -> None:
         name = dtypes.name_of(self.dtype)
         requests = [ReadRequest(self._number, start, name, memory) for start, memory in parts]
-        self._source.read(requests, True, None, _engine.Reads(_engine.Monitor()))
+        self._source.read(requests, None, _engine.Reads(_engine.Monitor()))
         for message in dict.fromkeys(self._source.take_warnings()):
             warn(message)
 

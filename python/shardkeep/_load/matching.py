@@ -20,7 +20,7 @@ from shardkeep._load.rules import stored_tree
 from shardkeep._load.stored import Stored, own_nodes, pair
 from shardkeep._load.target_sharding import Destination
 from shardkeep._load.wanted import Wanted
-from shardkeep._records import Entry, KeyRole, NodeKind, Role, UnreadableRole
+from shardkeep._records import Casting, Entry, KeyRole, NodeKind, Role, UnreadableRole
 from shardkeep._tree import dtypes, named, pytrees
 from shardkeep._tree.hidden_arrays import HiddenArrays
 from shardkeep._tree.leaves import from_data, is_placeholder
@@ -37,7 +37,7 @@ class Rules:
     keep_missing: bool
     ignore_extra: bool
     resize: bool
-    checked: bool
+    casting: Casting
     # Whether a leaf that has no match by its keys may match by its name, as renamed leaves must.
     by_name: bool
 
@@ -185,7 +185,7 @@ class Matcher:
 
     def _as_stored(self, path: KeyPath, number: int, is_private: bool) -> Wanted:
         shape, name, role = self._readable(number)
-        wanted = Wanted(number, shape, self._dtype(dtypes.from_name(name)))
+        wanted = Wanted(number, shape, self._dtype(dtypes.from_name(name)), self._rules.casting)
         if (
             is_private
             or role in (Role.TEXT, Role.BYTES, Role.SCALAR)
@@ -247,8 +247,10 @@ class Matcher:
             raise UnsupportedError(f"`like` has the dtype {dtype}, which no checkpoint holds")
         if shape != stored and not (self._rules.resize and len(shape) == len(stored)):
             raise Difference.of_shapes(stored, shape)
-        origin = content if kind is NodeKind.ARRAY else _cast(content, dtype, self._rules.checked)
-        wanted = Wanted(origin, shape, dtype, key_implementation=implementation)
+        origin = content if kind is NodeKind.ARRAY else _cast(content, dtype, self._rules.casting)
+        wanted = Wanted(
+            origin, shape, dtype, self._rules.casting, key_implementation=implementation
+        )
         if isinstance(leaf, np.ndarray | np.generic):
             as_scalar = isinstance(leaf, np.generic)
             wanted.on_host = functools.partial(
@@ -332,12 +334,12 @@ def _as_value(leaf: Any, value: Any) -> Any:
         raise Difference(Kind.TYPE, str(error)) from None
 
 
-def _cast(number: Any, dtype: dtypes.DType, checked: bool) -> NDArray[Any]:
+def _cast(number: Any, dtype: dtypes.DType, casting: Casting) -> NDArray[Any]:
     source = np.asarray(number)
     try:
         if source.dtype == object:
             raise MismatchError(f"an integer of {number.bit_length()} bits does not fit {dtype}")
-        cast = _engine.cast(source.tobytes(), source.dtype.name, dtypes.name_of(dtype), checked)
+        cast = _engine.cast(source.tobytes(), source.dtype.name, dtypes.name_of(dtype), casting)
     except MismatchError as error:
         raise Difference(Kind.UNCASTABLE, str(error)) from None
     return np.frombuffer(cast, dtype).reshape(())

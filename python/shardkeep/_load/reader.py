@@ -21,7 +21,6 @@ class Readable(Protocol):
     def read(
         self,
         requests: Sequence[ReadRequest],
-        checked: bool,
         memory_limit: int | None,
         reads: _engine.Reads,
         /,
@@ -31,10 +30,9 @@ class Readable(Protocol):
 class Reader:
     """Reads the arrays of one load, and puts them on their devices within a memory limit."""
 
-    def __init__(
-        self, source: Readable, checked: bool, limit: int | None, monitor: _engine.Monitor
-    ) -> None:
-        self._source, self._checked, self._reads = source, checked, _engine.Reads(monitor)
+    def __init__(self, source: Readable, limit: int | None, monitor: _engine.Monitor) -> None:
+        self._source = source
+        self._reads = _engine.Reads(monitor)
         self.limit = limit
 
     def read(self, wanted: Sequence[Wanted]) -> None:
@@ -66,7 +64,7 @@ class Reader:
     def _read(self, requests: Sequence[ReadRequest], wave_bytes: int) -> None:
         # The engine has half of the limit, or what is left beside a wave that needs more.
         limit = self.limit and max(1, self.limit - max(self.limit // 2, wave_bytes))
-        self._source.read(requests, self._checked, limit, self._reads)
+        self._source.read(requests, limit, self._reads)
 
     def _waves(self, arrays: list[Wanted], budget: Budget) -> Iterator[Wave]:
         small: list[Wanted] = []

@@ -12,6 +12,7 @@ from shardkeep import _jax_private
 from shardkeep._devices import platforms, transfer
 from shardkeep._devices.boxes import Box
 from shardkeep._devices.placement import Placement, place
+from shardkeep._records import Casting
 from shardkeep._tree import dtypes
 
 # The elements of each of an array's boxes: a list, or one array with a first axis for the boxes.
@@ -24,6 +25,7 @@ class Wanted:
     origin: int | NDArray[Any]
     shape: tuple[int, ...]
     dtype: dtypes.DType
+    casting: Casting = Casting.CHECKED
     # Set for a result that is no JAX array: what to make of the elements.
     on_host: Callable[[NDArray[Any]], Any] | None = None
     # None leaves a JAX array uncommitted, on the default device.

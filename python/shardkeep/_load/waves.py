@@ -44,10 +44,13 @@ class WholeArrays(Wave):
             elif _is_read_whole(array, buffers):
                 assert isinstance(buffers, np.ndarray)
                 whole = buffers.reshape(array.shape)
-                requests.append(ReadRequest(origin, (0,) * whole.ndim, name, whole))
+                requests.append(ReadRequest(origin, (0,) * whole.ndim, name, whole, array.casting))
             else:
                 pairs = zip(array.boxes.values(), buffers, strict=True)
-                requests += [ReadRequest(origin, box.start, name, memory) for box, memory in pairs]
+                requests += [
+                    ReadRequest(origin, box.start, name, memory, array.casting)
+                    for box, memory in pairs
+                ]
         return requests
 
     def send(self) -> list[Any]:
@@ -80,6 +83,7 @@ class _Regions(Wave):
                 box.start,
                 dtypes.name_of(array.dtype),
                 np.ndarray(box.shape, array.dtype, raw),
+                array.casting,
             )
             for box, raw in zip(boxes.values(), memory, strict=True)
         ]

@@ -15,7 +15,7 @@ from shardkeep._errors import MismatchError
 from shardkeep._load import target_sharding
 from shardkeep._load.reader import Reader
 from shardkeep._load.wanted import Wanted, released_on_failure
-from shardkeep._records import KeyRole, Role
+from shardkeep._records import Casting, KeyRole, Role
 from shardkeep._tree import dtypes, pytrees
 from shardkeep._tree.leaves import from_data
 from shardkeep.orbax._leaf_args import PLACEHOLDER, ArrayRestoreArgs, RestoreArgs, is_key
@@ -39,10 +39,7 @@ def read(
             raise MismatchError(f"{place}: {pytrees.name(leaf.keys)}: {error}") from None
     wanted = [plan for plan in planned if type(plan) is Wanted]
     with released_on_failure(wanted):
-        # Orbax casts as NumPy does, whatever becomes of the values.
-        Reader(stored.source, checked=False, limit=memory_limit, monitor=_engine.Monitor()).read(
-            wanted
-        )
+        Reader(stored.source, memory_limit, _engine.Monitor()).read(wanted)
     seconds, nbytes = time.perf_counter() - began, sum(array.nbytes for array in wanted)
     activity.record("restore", stored.source.place, nbytes, seconds=seconds, stall=seconds)
     return [plan.result if type(plan) is Wanted else plan for plan in planned]
@@ -112,7 +109,7 @@ def _on_host(leaf: Leaf, args: RestoreArgs, finish: Any) -> Any:
     dtype = _dtype(leaf, args)
     if isinstance(origin := _origin(leaf, dtype), np.ndarray):
         return finish(origin)
-    wanted = Wanted(origin, leaf.shape, dtype, on_host=finish)
+    wanted = Wanted(origin, leaf.shape, dtype, Casting.UNSAFE, on_host=finish)
     wanted.locate()
     return wanted
 
@@ -122,7 +119,8 @@ def _on_devices(stored: StoredTree, leaf: Leaf, args: RestoreArgs) -> Wanted:
     dtype = _dtype(leaf, args)
     if dtype.itemsize >= 8:
         dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
-    wanted = Wanted(_origin(leaf, dtype), _shape(leaf, args), dtype)
+    # Orbax casts as NumPy does, whatever becomes of the values.
+    wanted = Wanted(_origin(leaf, dtype), _shape(leaf, args), dtype, Casting.UNSAFE)
     wanted.sharding, wanted.layout = _destination(stored, leaf, args)
     if isinstance(leaf.role, KeyRole):
         wanted.key_implementation = leaf.role.implementation

@@ -16,7 +16,7 @@ from shardkeep._devices.boxes import Box
 from shardkeep._errors import CorruptError, MismatchError, NotFoundError
 from shardkeep._load.reader import Reader
 from shardkeep._load.wanted import Wanted
-from shardkeep._records import ReadRequest
+from shardkeep._records import Casting, ReadRequest
 from shardkeep._tree.dtypes import from_name
 from shardkeep.serialization import _specs
 from shardkeep.serialization._specs import Place, Spec
@@ -87,7 +87,7 @@ def run_deserialization(
             raise MismatchError(f"there are {len(specs)} specs and {len(column)} {name}")
     origins = _open(specs)
     wanted = [origin.want(i, *(c[i] for c in columns)) for i, origin in enumerate(origins)]
-    Reader(origins, False, limit, _engine.Monitor()).read(wanted)
+    Reader(origins, limit, _engine.Monitor()).read(wanted)
     for origin in origins:
         origin.report_missing_chunks()
     return [array.result for array in wanted]
@@ -133,7 +133,7 @@ async def async_deserialize(
     def read() -> None:
         # The caller may have enabled 64-bit dtypes for its own thread alone.
         with jax.enable_x64(is_x64):
-            Reader(origins, False, limit, monitor).read([wanted])
+            Reader(origins, limit, monitor).read([wanted])
 
     if byte_limiter is not None:
         await byte_limiter.wait_for_bytes(claim)
@@ -186,7 +186,7 @@ class _Origin:
         self._check_rank(shape)
         dtype = self._dtypes[-1] if dtype is None else _specs.as_dtype(dtype)
         dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
-        wanted = Wanted(number, shape, dtype, sharding=sharding, layout=layout)
+        wanted = Wanted(number, shape, dtype, Casting.UNSAFE, sharding=sharding, layout=layout)
         try:
             wanted.locate()
         except ValueError as error:
@@ -198,12 +198,10 @@ class _Origin:
         wanted = requests[0].memory.dtype
         stored, *steps = (dtype for dtype, _ in itertools.groupby([*self._dtypes, wanted]))
         if self.source is not None and len(steps) <= 1 and not self._is_cut:
-            self.source.read(
-                [request._replace(array=0) for request in requests], False, limit, reads
-            )
+            self.source.read([request._replace(array=0) for request in requests], limit, reads)
             return
         whole = Box.whole(self.shape)
-        for _, start, _, memory in requests:
+        for _, start, _, memory, _ in requests:
             box = Box(tuple(start), memory.shape)
             inside = box.intersect(whole)
             values = np.zeros(inside.shape, stored)
@@ -211,7 +209,7 @@ class _Origin:
                 values[...] = self._spec.origin[inside.slices_in(whole)]
             elif self.source is not None:
                 request = ReadRequest(0, inside.start, stored.name, values)
-                self.source.read([request], False, limit, reads)
+                self.source.read([request], limit, reads)
             for dtype in steps:
                 values = values.astype(dtype)
             memory[inside.slices_in(box)] = values
@@ -237,7 +235,6 @@ class _Origins(list[_Origin]):
     def read(
         self,
         requests: Sequence[ReadRequest],
-        checked: bool,
         memory_limit: int | None,
         reads: _engine.Reads,
     ) -> None:

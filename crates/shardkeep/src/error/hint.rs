@@ -12,6 +12,8 @@ pub enum Hint {
     SaveBeside,
     /// Cast even if values are lost.
     UnsafeCast,
+    /// Keep the stored dtype, or ask for rounding.
+    AskToRound,
     /// Leave out, move or cast the leaves that a format cannot hold.
     ChangeLeaves,
     /// Leave out the metadata that a format cannot hold.
@@ -23,10 +25,11 @@ pub enum Hint {
 }
 
 impl Hint {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::Overwrite,
         Self::SaveBeside,
         Self::UnsafeCast,
+        Self::AskToRound,
         Self::ChangeLeaves,
         Self::DropMetadata,
         Self::SelectOthers,
@@ -39,6 +42,7 @@ impl Hint {
             Self::Overwrite => "Set the option overwrite to replace it.",
             Self::SaveBeside => "Set the option overwrite to save beside them; they stay.",
             Self::UnsafeCast => "Set the option casting to unsafe if that is intended.",
+            Self::AskToRound => "Ask for the stored dtype, or set the option casting to checked.",
             Self::ChangeLeaves => {
                 "Use select to leave a leaf out, rename to move it, or dtype to cast it."
             }

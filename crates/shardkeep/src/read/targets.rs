@@ -165,7 +165,7 @@ impl<'a> Targets<'a> {
             self.place,
             self.contents.name_of(array)
         ))
-        .with_hint(Hint::UnsafeCast)
+        .with_hint(if lossy.only_rounds() { Hint::AskToRound } else { Hint::UnsafeCast })
     }
 }
 
