@@ -241,6 +241,8 @@ fn orbax_notes(bytes: &[u8]) -> Option<()> {
     let accepted = [
         orbax::StepMetadata::decode(bytes).is_ok(),
         orbax::metrics(bytes).is_ok(),
+        orbax::Checksums::decode(bytes).is_ok_and(|found| found.is_some()),
+        orbax::Checksums::decode(&[b"Committed by Shardkeep\n", bytes].concat()).is_ok(),
         orbax::decode_key_implementations(bytes).is_ok(),
         !orbax::decode_shardings(bytes).is_empty(),
     ];

@@ -66,13 +66,15 @@ def test_a_step_that_is_being_written_in_place_has_not_finished(saved, path):
 @pytest.mark.parametrize("has_metadata", [False, True])
 def test_in_a_bucket_a_v1_save_needs_its_marker(saved, path, s3, has_metadata):
     run = without_marker(saved / "v1", path)
+    assert_same(sk.load(run / "2"), tree(2))
+    metadata = (run / "2" / METADATA).read_bytes()
     if not has_metadata:
         (run / "2" / METADATA).unlink()
-    assert_same(sk.load(run / "2"), tree(2))
     with sk.Checkpointer(s3.upload(run, "run"), storage_options=s3.options) as ckpt:
         assert ckpt.steps() == [1]
         for name in "run/2", "run/2/state":
             with pytest.raises(sk.NotFoundError, match="has not finished"):
                 s3.load(name)
+        s3.request("PUT", f"run/2/{METADATA}", metadata)
         s3.request("PUT", f"run/2/{MARKER}", b"done")
         assert_same(ckpt.restore_or(tree(0)), (tree(2), 2))

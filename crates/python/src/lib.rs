@@ -21,6 +21,7 @@ mod scratch;
 mod side_files;
 mod steps;
 mod trees;
+mod watch;
 mod zarr;
 
 #[pyo3::pymodule]
@@ -60,6 +61,8 @@ mod _engine {
     };
     #[pymodule_export]
     use crate::trees::{leaf_name, printable, value_from_json, value_to_json};
+    #[pymodule_export]
+    use crate::watch::{Watch, check_orbax_files, check_orbax_items};
     #[pymodule_export]
     use crate::zarr::{
         Export, open_zarr, parse_zarr_document, stored_zarr_document, zarr_document,

@@ -53,10 +53,12 @@ pub mod engine {
         TransactionName, WriteOptions, assemble,
     };
     pub use crate::formats::ocdbt::keys::Keys;
+    pub use crate::formats::orbax::whole::{check_orbax_files, check_orbax_items};
     pub use crate::formats::orbax::write::{
         LeafKind, OrbaxArrays, OrbaxItem, OrbaxLeaf, OrbaxSession, OrbaxTree, Placement,
         clean_orbax_run, put_files,
     };
+    pub use crate::formats::watch::Watch;
     pub use crate::formats::zarr::write::{Export, ZarrArray, ZarrPiece, ZarrPlace};
     pub use crate::ops::clean::{Cleaning, clean};
     pub use crate::ops::convert::convert_to;

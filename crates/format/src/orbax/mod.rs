@@ -2,10 +2,12 @@
 
 mod arrays;
 pub mod encode;
+mod marker;
 mod step;
 mod tree;
 
 pub use arrays::{decode_key_implementations, decode_shardings};
+pub use marker::Checksums;
 pub use step::{Handler, StepMetadata, metrics};
 pub use tree::{Leaf, LeafKind, TreeMetadata};
 

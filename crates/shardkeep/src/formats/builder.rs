@@ -14,6 +14,7 @@ use shardkeep_format::{
 use super::catalog::{Elements, Foreign, Stored};
 use super::ocdbt::keys::Extent;
 use super::raw::Raw;
+use super::watch::Watch;
 use super::zarr::read::Zarr;
 use crate::read::{Contents, Format, Item, Reading, Source, Target};
 use crate::runtime::{Budget, Files, Monitor, map_in_parallel};
@@ -27,13 +28,20 @@ pub(crate) struct Builder {
     pub notes: Notes,
     pub created: Option<u64>,
     pub item: Option<Item>,
-    watched: Vec<(String, SystemTime)>,
+    watch: Watch,
+    /// The latest time of a watched file.
+    modified: Option<SystemTime>,
     digest: Vec<u8>,
     entries: usize,
 }
 
 impl Builder {
     pub fn new(files: &Files) -> Self {
+        Self::with_watch(files, &Watch::default())
+    }
+
+    /// A builder that adds the files that it reads to `watch`.
+    pub fn with_watch(files: &Files, watch: &Watch) -> Self {
         Self {
             files: files.clone(),
             arrays: Vec::new(),
@@ -41,7 +49,8 @@ impl Builder {
             notes: Notes::default(),
             created: None,
             item: None,
-            watched: Vec::new(),
+            watch: watch.clone(),
+            modified: None,
             digest: Vec::new(),
             entries: 0,
         }
@@ -94,7 +103,7 @@ impl Builder {
     /// Notes the time of a file, before it is read. With no checksums, only this shows that the
     /// checkpoint was replaced during a load.
     pub fn watch(&mut self, file: &str) {
-        self.watched.extend(self.files.store.modified(file).map(|time| (file.to_owned(), time)));
+        self.modified = self.modified.max(self.watch.add_file(&self.files, file));
     }
 
     /// Decodes a file that sets this checkpoint apart from others, if it is there.
@@ -147,20 +156,19 @@ impl Builder {
             self.digest.extend(info.shape.iter().flat_map(|n| n.to_le_bytes()));
             self.digest.extend(info.dtype.name().bytes());
         }
-        let modified =
-            self.watched.iter().filter_map(|(_, time)| time.duration_since(UNIX_EPOCH).ok());
+        let modified = self.modified.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
         let contents = Contents {
             format,
             tree,
             arrays: arrays.iter().map(|stored| stored.info.clone()).collect(),
             notes: self.notes,
             identity: Hash::of(&self.digest).to_string(),
-            created: self.created.or(modified.max().map(|time| time.as_millis() as u64)),
+            created: self.created.or(modified.map(|time| time.as_millis() as u64)),
             unchecked: unchecked(format, &arrays),
             item: self.item,
         };
         let store = Arc::clone(&self.files.store);
-        let catalog = Foreign { files: self.files, arrays, watched: self.watched };
+        let catalog = Foreign { files: self.files, arrays, watch: self.watch };
         Ok(Source::new(store, place, contents, Arc::new(catalog)))
     }
 
@@ -183,7 +191,9 @@ impl Builder {
         let arrays = std::mem::take(&mut self.arrays);
         let contents =
             Contents::bare(tree.clone(), arrays.iter().map(|a| a.info.clone()).collect());
-        let catalog = Arc::new(Foreign { files: self.files.clone(), arrays, watched: Vec::new() });
+        // Whoever opens the checkpoint asks its watch afterwards, whatever the outcome.
+        let watch = Watch::default();
+        let catalog = Arc::new(Foreign { files: self.files.clone(), arrays, watch });
         let targets = wanted.iter_mut().map(|(array, info, bytes)| Target {
             array: *array,
             region: info.region(),

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use shardkeep_array::{Dims, Grid, Region};
 use shardkeep_format::native::SavedSharding;
@@ -12,6 +11,7 @@ use shardkeep_store::sync::Mutex;
 
 use super::ocdbt::keys::Extent;
 use super::raw::{self, Raw};
+use super::watch::Watch;
 use super::zarr::read::{Missing, Zarr};
 use super::zarr::shard_indexes::ShardIndexes;
 use crate::error::Hint;
@@ -51,8 +51,7 @@ pub(crate) struct StoredRegion {
 pub(crate) struct Foreign {
     pub files: Files,
     pub arrays: Vec<Stored>,
-    /// Files that change whenever the checkpoint does, and their times when it was opened.
-    pub watched: Vec<(String, SystemTime)>,
+    pub watch: Watch,
 }
 
 #[derive(Default)]
@@ -281,9 +280,6 @@ impl Catalog for Foreign {
     }
 
     fn is_gone(&self) -> bool {
-        self.watched.iter().any(|(file, time)| match self.files.store.modified(file) {
-            Ok(now) => now != *time,
-            Err(error) => error.kind() == std::io::ErrorKind::NotFound,
-        })
+        self.watch.has_changed()
     }
 }

@@ -10,6 +10,7 @@ use super::ADAPTERS;
 use super::adapter::Folder;
 use super::builder::Builder;
 use super::orbax::step::step_number;
+use super::watch::Watch;
 use super::{flax, signatures};
 use crate::read::Source;
 use crate::runtime::{Files, Listing, Location};
@@ -17,25 +18,47 @@ use crate::{Error, Result};
 
 const FORMATS: &str = "Shardkeep, Orbax, zarr, safetensors, Flax, T5X, JAX, NumPy or Equinox";
 
+/// How often a checkpoint is opened that keeps being replaced meanwhile.
+const ATTEMPTS: usize = 10;
+
 /// Finds the latest step of a training run, to suggest it in an error.
 type LatestStep = fn(&Location) -> Result<Option<Location>>;
 
 /// `None` if there is nothing to add to what the native format's reader says of the path.
+///
+/// What is replaced or deleted meanwhile may look damaged, or be a mix of two saves. So this starts
+/// again if it was.
 pub(crate) fn open(location: &Location, latest_step: LatestStep) -> Result<Option<Source>> {
+    for _ in 0..ATTEMPTS {
+        let watch = Watch::of_orbax_step(location)?;
+        let opened = open_once(location, latest_step, &watch);
+        if matches!(opened, Err(Error::Cancelled)) || !watch.has_changed() {
+            return opened;
+        }
+        debug!(%location, "the checkpoint changed while it was being opened");
+    }
+    Err(Error::NotFound(format!("{location} was deleted or replaced while it was being read")))
+}
+
+pub(super) fn open_once(
+    location: &Location,
+    latest_step: LatestStep,
+    watch: &Watch,
+) -> Result<Option<Source>> {
     let files = Files { store: location.store()? };
     let parent =
         location.split().and_then(|(p, name)| Some((Files { store: p.store().ok()? }, name)));
     match (files.list("")?.filter(|names| !names.0.is_empty()), parent) {
         (Some(names), parent) => {
             let folder = Folder { names, parent };
-            let found = open_folder(&files, &folder)?;
+            let found = open_folder(&files, &folder, watch)?;
             if found.is_some() || folder.names.0.iter().any(|name| FileName::parse(name).is_some())
             {
                 return Ok(found);
             }
             Err(near_miss(location, &files, &folder.names, latest_step(location)?)?)
         }
-        (None, Some((parent, name))) => open_file(&parent, &name, location.to_string()),
+        (None, Some((parent, name))) => open_file(&parent, &name, location.to_string(), watch),
         (None, None) => Ok(None),
     }
 }
@@ -44,13 +67,13 @@ fn is_metadata(name: &str) -> bool {
     ADAPTERS.iter().any(|adapter| adapter.metadata_files().contains(&name))
 }
 
-fn open_folder(files: &Files, folder: &Folder) -> Result<Option<Source>> {
+fn open_folder(files: &Files, folder: &Folder, watch: &Watch) -> Result<Option<Source>> {
     if let Some(file) = model_file(files, &folder.names)? {
         debug!(place = files.place(), file, "one file stands for the folder");
-        return open_file(files, file, files.place());
+        return open_file(files, file, files.place(), watch);
     }
     for adapter in ADAPTERS {
-        let mut builder = Builder::new(files);
+        let mut builder = Builder::with_watch(files, watch);
         if let Some(tree) = adapter.open_folder(&mut builder, folder)? {
             debug!(place = files.place(), format = %adapter.format(), "recognised a folder");
             return builder.finish(adapter.format(), files.place(), tree).map(Some);
@@ -90,7 +113,7 @@ fn has_numbers(names: &Listing) -> bool {
     names.visible().any(|name| name.parse::<u64>().is_ok())
 }
 
-fn open_file(files: &Files, name: &str, place: String) -> Result<Option<Source>> {
+fn open_file(files: &Files, name: &str, place: String, watch: &Watch) -> Result<Option<Source>> {
     let Some(mut reader) = files.open(name)? else {
         // An object store has no links, and may go on listing a folder that has been emptied.
         let is_listed = files.store.capabilities().has_exact_listings
@@ -106,7 +129,7 @@ fn open_file(files: &Files, name: &str, place: String) -> Result<Option<Source>>
         return Err(Error::NotFound(format!("{place} {why}")));
     }
     for adapter in ADAPTERS {
-        let mut builder = Builder::new(files);
+        let mut builder = Builder::with_watch(files, watch);
         if let Some(tree) = adapter.open_file(&mut builder, name, &start)? {
             debug!(place, format = %adapter.format(), "recognised a file");
             return builder.finish(adapter.format(), place, tree).map(Some);

@@ -19,6 +19,7 @@ mod raw;
 mod safetensors;
 pub(crate) mod signatures;
 mod t5x;
+pub(crate) mod watch;
 pub(crate) mod zarr;
 
 use std::sync::Arc;

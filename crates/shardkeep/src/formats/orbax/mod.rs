@@ -1,8 +1,10 @@
 //! Orbax's pytrees and steps.
 
+mod grain;
 mod read;
 pub(crate) mod step;
 mod tree;
+pub(crate) mod whole;
 pub(crate) mod write;
 
 use std::sync::Arc;

@@ -5,7 +5,8 @@ use shardkeep_format::orbax::{self, Handler, StepMetadata};
 use shardkeep_format::{ArrayInfo, RawArray, Role, Tree, json, path, printable};
 
 use super::step::{ParentInfo, holds_bare_items, holds_tree, is_marked, is_unfinished};
-use super::tree;
+use super::whole::{Writer, check_files, item_folders, refuse_bare_database};
+use super::{grain, tree};
 use crate::formats::builder::Builder;
 use crate::read::Item;
 use crate::runtime::{Files, Listing};
@@ -27,7 +28,7 @@ pub(super) fn open(
     let is_tree = holds_tree(&files, "", names)?;
     let is_known = is_tree || is_marked(names) || parent_info.handler.is_some();
     if !is_known && !parent_info.is_unfinished && !holds_bare_items(&files, names)? {
-        return Ok(None);
+        return refuse_bare_database(&files, names).map(|()| None);
     }
     let step = builder.decode(orbax::STEP_METADATA, StepMetadata::decode)?.unwrap_or_default();
     if parent_info.is_unfinished || is_unfinished(&files, names, &step)? {
@@ -37,6 +38,7 @@ pub(super) fn open(
             files.place()
         )));
     }
+    let writer = check_marked_files(&files, "", names)?;
     let handler = match step.handler.or(parent_info.handler) {
         None | Some(Handler::Other) if is_tree => Some(Handler::Tree),
         handler => handler,
@@ -44,7 +46,7 @@ pub(super) fn open(
     let handler = handler.or(json_file(&files, "", names, false)?.map(|_| Handler::Json));
     let tree = match handler.filter(|_| step.items.is_empty()) {
         Some(handler) => item(builder, "", names, handler, 0)?,
-        None => items(builder, names, &step)?,
+        None => items(builder, names, &step, writer)?,
     };
     builder.created = step.committed;
     if builder.notes.metrics.is_empty() {
@@ -56,18 +58,20 @@ pub(super) fn open(
     Ok(Some(tree))
 }
 
-fn items(builder: &mut Builder, names: &Listing, step: &StepMetadata) -> Result<Tree<usize>> {
+fn check_marked_files(files: &Files, folder: &str, names: &Listing) -> Result<Writer> {
+    if names.has(orbax::COMMIT_MARKER) { check_files(files, folder) } else { Ok(Writer::Unknown) }
+}
+
+fn items(
+    builder: &mut Builder,
+    names: &Listing,
+    step: &StepMetadata,
+    writer: Writer,
+) -> Result<Tree<usize>> {
     let files = builder.files.clone();
-    let is_needed = |handler: Handler| !matches!(handler, Handler::Internal | Handler::Other);
-    if let Some((name, _)) = step.items.iter().find(|(name, h)| is_needed(**h) && !names.has(name))
-    {
-        return Err(files.damaged(name, "is missing. To load another item alone, pass its folder."));
-    }
     let (mut children, mut trees) = (Vec::new(), Vec::new());
-    for name in
-        names.visible().filter(|name| ![orbax::STEP_METADATA, orbax::COMMIT_MARKER].contains(name))
-    {
-        let Some(inner) = files.list(name)? else { continue };
+    for (name, inner) in item_folders(&files, names, step, writer)? {
+        check_marked_files(&files, name, &inner)?;
         let (is_tree, listed) = (holds_tree(&files, name, &inner)?, step.items.get(name).copied());
         if name == "metrics" && inner.has("metrics") && !is_tree {
             builder.notes.metrics =
@@ -79,6 +83,8 @@ fn items(builder: &mut Builder, names: &Listing, step: &StepMetadata) -> Result<
             None | Some(Handler::Other) if is_tree => Handler::Tree,
             Some(handler) => handler,
             None if json_file(&files, name, &inner, false)?.is_some() => Handler::Json,
+            None if inner.has(orbax::COMMIT_MARKER) && step.items.is_empty() => Handler::Other,
+            None if grain::is_item(content(&inner)) => Handler::Other,
             None => continue,
         };
         trees.extend((handler == Handler::Tree).then_some(name));
@@ -181,6 +187,9 @@ fn unknown(
     if depth == DEEPEST {
         let (place, folder) = (files.place(), printable(folder));
         return Err(Error::Unsupported(format!("{place}: {folder} is nested too deep")));
+    }
+    if let Some(state) = grain::open(builder, folder, names, content(names))? {
+        return Ok(state);
     }
     for name in content(names) {
         builder.count_entry()?;

@@ -1,5 +1,6 @@
 //! Saving: plan, feed the arrays to the pipeline, gather each process's report, commit.
 
+pub(crate) mod agreement;
 mod base;
 mod check;
 mod encode;

@@ -4,9 +4,10 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 use shardkeep_format::native::{IndexRef, Manifest, Notes, Root, SaveId, StoredArray, VERSION};
-use shardkeep_format::{Container, Hash, KeyPath, Tree, Value, abridge};
+use shardkeep_format::{Container, Hash, Tree, Value};
 
 use super::Plan;
+use super::agreement::check_agreement;
 use super::plan::LayoutTable;
 use crate::{Error, Result};
 
@@ -73,7 +74,9 @@ fn per_process_nodes(tree: &Tree<usize>) -> Vec<(Vec<&Value>, &Tree<usize>)> {
 
 /// The root of the save that `plan` describes, from the reports of all processes by rank.
 pub fn assemble(plan: &Plan, id: SaveId, notes: Notes, reports: &[ProcessReport]) -> Result<Root> {
-    check_agreement(plan, reports)?;
+    let digests = Vec::from_iter(reports.iter().map(|report| &report.digests[..]));
+    let advice = "Wrap a value in shardkeep.PerProcess if each process has its own.";
+    check_agreement(plan, &digests, advice)?;
     let mut table = LayoutTable::default();
     let own = &plan.manifest;
     let mut arrays: Vec<_> = adopt(&own.arrays[..plan.shared], own, &mut table).collect();
@@ -107,33 +110,4 @@ fn graft(tree: &mut Tree<usize>, path: &[&Value], subtree: Tree<usize>) {
         }
         (_, tree) => *tree = subtree,
     }
-}
-
-/// Fails, naming the leaves, unless every process had the same values in its host arrays.
-fn check_agreement(plan: &Plan, reports: &[ProcessReport]) -> Result<()> {
-    const MOST_NAMED: usize = 8;
-    let is_compared =
-        |&array: &usize| plan.compare[array] && plan.manifest.arrays[array].info.nbytes() > 0;
-    let mut dissenter = vec![None; plan.compare.len()];
-    for (slot, array) in (0..plan.shared).filter(is_compared).enumerate() {
-        let digest = |report: &ProcessReport| report.digests.get(slot).copied();
-        dissenter[array] = reports.iter().position(|report| digest(report) != digest(&reports[0]));
-    }
-    let mut lines = Vec::new();
-    plan.manifest.tree.walk(&mut |path, node| {
-        if let Some(rank) = node.as_array().and_then(|&array| dissenter[array]) {
-            lines
-                .push(format!("{}: process {rank} has other values than process 0", KeyPath(path)));
-        }
-        true
-    });
-    if lines.is_empty() {
-        return Ok(());
-    }
-    let count = lines.len();
-    Err(Error::Mismatch(format!(
-        "host values differ between processes:\n  {}\n  Wrap a value in shardkeep.PerProcess if each \
-         process has its own.",
-        abridge(lines, count, MOST_NAMED).join("\n  ")
-    )))
 }

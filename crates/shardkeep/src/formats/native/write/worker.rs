@@ -10,6 +10,7 @@ use shardkeep_format::Hash;
 use shardkeep_format::codec::{Encoder, Sketch};
 use shardkeep_format::native::{Record, Tile, TileKey};
 
+use super::agreement::tile_digest;
 use super::encode::{Effort, TileIdentity, WriteBuffer, compress};
 use super::feed::{Batch, HeldPiece};
 use super::pace::{Handover, Pace};
@@ -72,9 +73,8 @@ impl<'a> Worker<'a> {
                 let hash = self.take(&held, &tile, &mut scratch)?;
                 self.findings.tiles += 1;
                 if self.pipeline.plan.compare[held.array] {
-                    let placed = [&tile.number.to_le_bytes()[..], &hash.0.to_le_bytes()];
                     *self.findings.digests.entry(held.array).or_default() ^=
-                        Hash::of_parts(placed).0;
+                        tile_digest(&tile, hash);
                 }
                 bytes += (tile.region.len() * held.piece.view.dtype().size()) as u64;
             }

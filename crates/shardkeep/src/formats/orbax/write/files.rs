@@ -5,7 +5,9 @@ use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 use std::sync::Arc;
 
-use shardkeep_format::{path, printable};
+use shardkeep_format::native::FileName;
+use shardkeep_format::orbax::{COMMIT_MARKER, Checksums, STEP_METADATA};
+use shardkeep_format::{Hash, path, printable};
 use shardkeep_store::Store;
 
 use crate::error::During;
@@ -15,6 +17,11 @@ use crate::{Error, Result};
 
 /// The memory through which a file is uploaded.
 const UPLOAD_BUFFER: usize = 8 << 20;
+
+/// Every reader of an item reads all files that have hashes. So of a handler's files, only those up
+/// to this size get one, and only if there are no more than this many.
+const LARGEST_HASHED: u64 = 1 << 20;
+const MOST_HASHED: usize = 64;
 
 /// Fails unless `name` stays within its folder.
 pub(super) fn check_name(name: &str) -> Result<()> {
@@ -72,6 +79,27 @@ pub(super) fn walk(folder: &Arc<dyn Store>) -> Result<Vec<(String, u64)>> {
         }
     }
     Ok(found)
+}
+
+/// The hashes of the small files that a handler has written in `folder`.
+pub(super) fn hash_small_files(folder: &Arc<dyn Store>) -> Result<Checksums> {
+    // The folder may be the step's own, which has the files of its commit too.
+    let is_handlers = |name: &str| {
+        !name.starts_with('.')
+            && ![STEP_METADATA, COMMIT_MARKER].contains(&name)
+            && FileName::parse(name).is_none()
+    };
+    let mut small = walk(folder)?;
+    small.retain(|(name, size)| *size <= LARGEST_HASHED && is_handlers(name));
+    if small.len() > MOST_HASHED {
+        return Ok(Checksums::default());
+    }
+    let files = Files { store: folder.clone() };
+    let hash = |(name, _): &(String, u64)| {
+        let contents = files.read(name)?.ok_or_else(|| files.missing(name))?;
+        Ok((name.clone(), Hash::of(&contents)))
+    };
+    Ok(Checksums { files: map_in_parallel(&small, folder.tuning().in_flight, hash)? })
 }
 
 /// Copies all files under the local folder `source` into `folder`, and returns their bytes.

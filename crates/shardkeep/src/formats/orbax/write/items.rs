@@ -3,8 +3,8 @@
 use shardkeep_array::{DType, Dims};
 use shardkeep_format::native::Layout;
 use shardkeep_format::orbax::encode::StoredLeaf;
-use shardkeep_format::orbax::{COMMIT_MARKER, STEP_METADATA};
-use shardkeep_format::{ArrayInfo, Role, Tree, path, printable};
+use shardkeep_format::orbax::{COMMIT_MARKER, METRICS, STEP_METADATA};
+use shardkeep_format::{ArrayInfo, Hash, KeyPath, Role, Tree, json, path, printable};
 
 use super::chunks::{ChunkLimit, chunk_shape, usual_bytes};
 use super::files::check_name;
@@ -38,7 +38,6 @@ pub struct OrbaxLeaf {
 
 /// The arrays of all trees in a save, as one process of some has them.
 pub struct OrbaxArrays {
-    /// Of one that each process has a copy of, the primary's is stored, as Orbax does.
     pub specs: Vec<ArraySpec>,
     /// One for each spec.
     pub leaves: Vec<OrbaxLeaf>,
@@ -62,7 +61,7 @@ pub struct OrbaxItem {
     /// Empty for the checkpoint's own folder.
     pub name: String,
     pub tree: Option<OrbaxTree>,
-    /// Small files, of which the primary's are written.
+    /// Small files, which all processes must agree on.
     pub files: Vec<(String, Vec<u8>)>,
     /// Whether a user's handler writes files there.
     pub has_handler: bool,
@@ -75,11 +74,7 @@ pub(super) struct PlannedItem {
 }
 
 /// Fails, naming the leaves, if Orbax cannot hold some. The plan's tiles are the arrays' chunks.
-pub(super) fn plan(
-    items: Vec<OrbaxItem>,
-    mut arrays: OrbaxArrays,
-) -> Result<(Vec<PlannedItem>, Plan)> {
-    arrays.leave_copies_to_primary();
+pub(super) fn plan(items: Vec<OrbaxItem>, arrays: OrbaxArrays) -> Result<(Vec<PlannedItem>, Plan)> {
     let usual = usual_bytes(arrays.specs.iter().map(|spec| spec.info.nbytes() as u64).sum());
     let content = |leaf: &Tree<usize>| match leaf.as_array() {
         Some(&spec) => Ok(arrays.content(spec, usual)),
@@ -109,6 +104,28 @@ pub(super) fn plan(
 }
 
 impl OrbaxItem {
+    /// Each value that is in no array, by name, as [`Plan::outline`] describes those of a tree.
+    pub(super) fn values(&self) -> Vec<(String, String)> {
+        let mut values = Vec::new();
+        if let Some(OrbaxTree { tree, .. }) = &self.tree {
+            add_values(&self.name, tree, &mut values);
+        }
+        for (file, contents) in &self.files {
+            let name = path::join(&self.name, file);
+            // As in any save, the primary's metrics count.
+            if name == METRICS {
+                continue;
+            }
+            match json::parse(contents).and_then(|parsed| json::to_tree(&parsed)) {
+                Ok(tree) => add_values(&name, &tree, &mut values),
+                Err(_) => {
+                    values.push((printable(&name), format!("the hash {}", Hash::of(contents))))
+                }
+            }
+        }
+        values
+    }
+
     fn check_names(&self) -> Result<()> {
         let name = &self.name;
         let is_reserved = [STEP_METADATA, COMMIT_MARKER].contains(&&name[..]);
@@ -122,19 +139,21 @@ impl OrbaxItem {
     }
 }
 
-impl OrbaxArrays {
-    fn leave_copies_to_primary(&mut self) {
-        let count = self.layouts.len();
-        let of_primary = |layout: &Layout| Layout {
-            holders: vec![0; layout.grid.iter().product()],
-            ..layout.clone()
+fn add_values(name: &str, tree: &Tree<usize>, values: &mut Vec<(String, String)>) {
+    tree.walk(&mut |keys, node| {
+        let value = match node {
+            Tree::Value(value) => format!("{value:?}"),
+            Tree::Branch(container, children) if children.is_empty() => format!("{container:?}"),
+            _ => return true,
         };
-        self.layouts.extend(self.layouts.iter().map(of_primary).collect::<Vec<_>>());
-        for spec in self.specs.iter_mut().filter(|spec| spec.compare) {
-            (spec.layout, spec.compare) = (spec.layout + count, false);
-        }
-    }
+        let place =
+            if keys.is_empty() { name.into() } else { path::join(name, &KeyPath(keys).name()) };
+        values.push((printable(&place), value));
+        true
+    });
+}
 
+impl OrbaxArrays {
     fn content(&self, spec: usize, usual_bytes: usize) -> Content<usize> {
         let (ArraySpec { info, layout, .. }, leaf) = (&self.specs[spec], &self.leaves[spec]);
         let (dtype, shard) =

@@ -5,22 +5,27 @@ use std::path::Path;
 use std::sync::Arc;
 
 use shardkeep_format::orbax::encode::StepFields;
-use shardkeep_format::orbax::{COMMIT_MARKER, TREE_METADATA};
-use shardkeep_format::path;
+use shardkeep_format::orbax::{COMMIT_MARKER, Checksums, TREE_METADATA};
+use shardkeep_format::{Hash, path};
 use shardkeep_store::Store;
 use shardkeep_store::sync::Mutex;
 
-use super::draft::{COMMIT_TEXT, Draft, Placement};
-use super::files::{put_file, put_files, upload};
+use super::draft::{Draft, Placement};
+use super::files::{hash_small_files, put_file, put_files, upload};
 use super::items::{OrbaxArrays, OrbaxItem, PlannedItem, plan};
 use super::temporary::discard;
 use crate::commit::debris::best_effort;
 use crate::commit::sees_marker;
 use crate::error::{During, if_there, place};
+use crate::formats::native::write::agreement::check_agreement;
 use crate::formats::native::write::{Feed, Intake, Plan, feed, fit_parts_to_job};
 use crate::formats::zarr::write::Export;
 use crate::runtime::{Budget, Location, Monitor};
 use crate::{Error, Result};
+
+/// The advice for host values that differ between processes.
+const ONE_VALUE: &str = "Orbax's format holds one value for all processes. Give all the same, as \
+    `multihost.broadcast_one_to_all` does, or use shardkeep.save with shardkeep.PerProcess.";
 
 /// One process's part in a save, which takes the steps of a
 /// [`SaveSession`](crate::engine::SaveSession): `begin` on the primary and `sees` in the others,
@@ -74,6 +79,7 @@ impl OrbaxSession {
                 (None, false) => "files",
             };
             outline.push((format!("the item {:?}\t", given.name), kind.into()));
+            outline.extend(given.values());
             for (name, array) in tree.iter().flat_map(|tree| &tree.arrays) {
                 let how = format!("{} in chunks of {:?}", array.info.dtype, array.chunks);
                 outline.push((format!("{}, as stored\t", path::join(&given.name, name)), how));
@@ -146,8 +152,8 @@ impl OrbaxSession {
         if !self.folder("").capabilities().has_high_latency {
             export.favour_speed();
         }
-        export.write_fed(intake, &positions)?;
-        let report = (export.finish()?, export.written_bytes());
+        let digests = export.write_fed(intake, &positions)?;
+        let report = (join_report(&digests, &export.finish()?), export.written_bytes());
         *self.export.lock() = Some(export);
         Ok(report)
     }
@@ -170,25 +176,37 @@ impl OrbaxSession {
     /// and in the checkpoint's files.
     pub fn commit(&self, reports: &[Vec<u8>], monitor: &Monitor) -> Result<(u64, u64)> {
         let export = self.export.lock().take().ok_or(Error::Cancelled)?;
+        let (digests, chunks): (Vec<_>, Vec<_>) =
+            reports.iter().map(|report| split_report(report)).collect::<Result<_>>()?;
+        check_agreement(&self.plan, &Vec::from_iter(digests.iter().map(Vec::as_slice)), ONE_VALUE)?;
         self.make_way()?;
-        export.publish_all(reports)?;
-        self.items.iter().try_for_each(|item| self.complete(item))?;
+        export.publish_all(&chunks)?;
+        self.items.iter().try_for_each(|item| self.complete(item).map(drop))?;
         let draft = self.draft.lock().take();
         let stored = draft.map_or(Ok(export.written_bytes()), |draft| draft.commit(monitor))?;
         Ok((self.plan.manifest.nbytes(), stored))
     }
 
-    fn complete(&self, PlannedItem { given, outline }: &PlannedItem) -> Result<()> {
-        let folder = &*self.folder(&given.name);
+    /// Writes an item's small files, and returns their hashes.
+    fn complete(&self, PlannedItem { given, outline }: &PlannedItem) -> Result<Checksums> {
+        let folder = self.folder(&given.name);
+        let mut checksums = Checksums::default();
         if given.has_handler {
-            folder.sync_tree().during("sync", folder, "")?;
+            folder.sync_tree().during("sync", &*folder, "")?;
+            checksums = hash_small_files(&folder)?;
         }
         if let Some((tree, outline)) = given.tree.as_ref().zip(outline.as_ref()) {
-            outline.describe_in(folder, &tree.metadata)?;
+            checksums = outline.write_description(&*folder, &tree.metadata)?;
         }
-        put_files(folder, &given.files)?;
+        put_files(&*folder, &given.files)?;
+        for (name, contents) in &given.files {
+            checksums.add(name, contents);
+        }
         // In a bucket, Orbax opens an item by itself only if that has a marker too.
-        if given.name.is_empty() { Ok(()) } else { put_file(folder, COMMIT_MARKER, COMMIT_TEXT) }
+        if !given.name.is_empty() {
+            put_file(&*folder, COMMIT_MARKER, &checksums.encode())?;
+        }
+        Ok(checksums)
     }
 
     /// After a failure: lets go of all pieces.
@@ -208,4 +226,22 @@ impl OrbaxSession {
             (None, _) => {}
         }
     }
+}
+
+/// A process's report: the number of its digests, those, and then where it put its chunks.
+fn join_report(digests: &[Hash], chunks: &[u8]) -> Vec<u8> {
+    let mut report = Vec::from((digests.len() as u32).to_le_bytes());
+    report.extend(digests.iter().flat_map(|digest| digest.0.to_le_bytes()));
+    report.extend(chunks);
+    report
+}
+
+fn split_report(report: &[u8]) -> Result<(Vec<Hash>, Vec<u8>)> {
+    let parts = report.split_first_chunk().and_then(|(count, rest)| {
+        rest.split_at_checked(u32::from_le_bytes(*count) as usize * size_of::<Hash>())
+    });
+    let (digests, chunks) = parts
+        .ok_or_else(|| Error::Mismatch("another process runs a different Shardkeep".into()))?;
+    let digests = digests.as_chunks().0.iter().map(|bytes| Hash(u128::from_le_bytes(*bytes)));
+    Ok((digests.collect(), chunks.into()))
 }

@@ -1,7 +1,7 @@
 //! Writes the files of a tree: its arrays, with a checksum after each chunk, and then its metadata.
 
 use shardkeep_array::Casting;
-use shardkeep_format::orbax::TREE_METADATA;
+use shardkeep_format::orbax::{Checksums, TREE_METADATA};
 use shardkeep_format::zarr::{self, Version};
 use shardkeep_store::Store;
 
@@ -9,23 +9,23 @@ use super::files::put_file;
 use super::outline::{Outline, OutputArray};
 use crate::Result;
 use crate::error::During;
+use crate::formats::orbax::whole::DATABASE_LIMITS;
 use crate::formats::zarr::write::{ZarrArray, ZarrPlace};
 use crate::runtime::Location;
-
-/// As Orbax sets them, so that reading a leaf's metadata takes few requests.
-const OCDBT_CONFIG: &str =
-    r#"{"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 100000000}"#;
 
 impl<S> Outline<S> {
     /// The tree's arrays, in a database at `location`.
     pub fn zarr_arrays(&self, location: &Location, compressed: bool) -> Vec<ZarrArray> {
+        let (inline, node) = DATABASE_LIMITS;
+        let config =
+            format!(r#"{{"max_inline_value_bytes": {inline}, "max_decoded_node_bytes": {node}}}"#);
         let describe = |(name, array): &(String, OutputArray<S>)| {
             let OutputArray { info, chunks, given_dtype, .. } = array;
             // A tree that is only a leaf gives it no name.
             let prefix = if name.is_empty() { String::new() } else { format!("{name}/") };
             ZarrArray {
                 place: ZarrPlace { location: location.clone(), prefix: Some(prefix) },
-                config: OCDBT_CONFIG.into(),
+                config: config.clone(),
                 version: Version::V3,
                 document: zarr::checked_document(&info.shape, chunks, info.dtype, compressed),
                 dtype: *given_dtype,
@@ -39,13 +39,22 @@ impl<S> Outline<S> {
     /// Once the arrays are in `folder`: writes the rest. `_METADATA`, which readers start from, comes
     /// after all that it names. The user's `metadata` is JSON.
     pub fn describe_in(&self, folder: &dyn Store, metadata: &str) -> Result<()> {
+        self.write_description(folder, metadata).map(drop)
+    }
+
+    /// Returns the hashes of the files.
+    pub fn write_description(&self, folder: &dyn Store, metadata: &str) -> Result<Checksums> {
+        let mut checksums = Checksums::default();
         for (name, contents) in self.description.side_files() {
+            checksums.add(&name, contents.as_bytes());
             match name.contains('/') {
                 true => put_file(folder, &name, contents.as_bytes())?,
                 false => folder.put(&name, contents.as_bytes()).during("write", folder, &name)?,
             }
         }
         folder.sync_folder().during("sync", folder, "")?;
-        put_file(folder, TREE_METADATA, &self.description.tree(metadata))
+        let tree = self.description.tree(metadata);
+        checksums.add(TREE_METADATA, &tree);
+        put_file(folder, TREE_METADATA, &tree).map(|()| checksums)
     }
 }

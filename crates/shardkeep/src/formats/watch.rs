@@ -1,0 +1,167 @@
+//! Tells whether a checkpoint has been replaced or deleted since a reader began with it.
+//!
+//! The files of other formats have fixed names, so a reader that races with a writer may get some
+//! of each save, or miss some. So it takes a [`Watch`] before it reads, and asks that afterwards.
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use shardkeep_format::Hash;
+use shardkeep_format::native::{ROOT, SaveId};
+use shardkeep_format::orbax::{COMMIT_MARKER, STEP_METADATA};
+use shardkeep_store::sync::Mutex;
+
+use super::detect;
+use crate::commit::read_summary;
+use crate::error::During;
+use crate::runtime::{Files, Location};
+use crate::{Error, Result};
+
+/// Files that change whenever a checkpoint does, and their state when they were first seen. Clones
+/// share one list.
+#[derive(Clone, Default)]
+pub struct Watch {
+    signs: Arc<Mutex<Vec<Sign>>>,
+}
+
+#[derive(Clone)]
+struct Sign {
+    files: Files,
+    file: String,
+    state: State,
+}
+
+#[derive(Clone, Copy)]
+enum State {
+    Present,
+    Absent,
+    Modified(SystemTime),
+    /// This also tells apart two saves within a second, which a bucket's times do not.
+    Contents(Hash),
+    /// The root of a checkpoint in our own format.
+    Root(SaveId),
+}
+
+impl Watch {
+    /// Watches whatever is at `location`, for a caller that opens it in several parts.
+    pub fn of(location: &Location) -> Result<Self> {
+        let files = Files { store: location.store()? };
+        let watch = Self::of_orbax_step(location)?;
+        if unless_outage(&files, is_present(&files, ROOT))? == Some(true) {
+            if let Some(summary) = unless_outage(&files, read_summary(&*files.store))? {
+                watch.add(&files, ROOT, State::Root(summary.id));
+            }
+        } else if watch.identity().is_empty() {
+            watch.add(&files, ROOT, State::Absent);
+            watch.add(&files, STEP_METADATA, State::Absent);
+            unless_outage(&files, detect::open_once(location, |_| Ok(None), &watch))?;
+        }
+        Ok(watch)
+    }
+
+    /// Watches the step of Orbax's that `location` is, or is an item of. The folder of anything else
+    /// is only watched for its removal.
+    pub(super) fn of_orbax_step(location: &Location) -> Result<Self> {
+        let watch = Self::default();
+        let files = Files { store: location.store()? };
+        if files.store.local_path("").is_some_and(|folder| folder.is_dir()) {
+            watch.add(&files, "", State::Present);
+        }
+        if !watch.add_step(&files)?
+            && let Some(store) = location.split().and_then(|(parent, _)| parent.store().ok())
+        {
+            watch.add_step(&Files { store })?;
+        }
+        Ok(watch)
+    }
+
+    /// Returns whether the folder is a step. Its metadata has the time at which its save began. In
+    /// a bucket, its marker is the first file that a deletion removes.
+    fn add_step(&self, step: &Files) -> Result<bool> {
+        let Some(metadata) = unless_outage(step, step.read(STEP_METADATA))?.flatten() else {
+            return Ok(false);
+        };
+        self.add(step, STEP_METADATA, State::Contents(Hash::of(&metadata)));
+        if let Some(is_marked) = unless_outage(step, is_present(step, COMMIT_MARKER))? {
+            self.add(step, COMMIT_MARKER, if is_marked { State::Present } else { State::Absent });
+        }
+        Ok(true)
+    }
+
+    /// Watches the time of a file, and returns it.
+    pub(super) fn add_file(&self, files: &Files, file: &str) -> Option<SystemTime> {
+        let time = files.store.modified(file).ok()?;
+        self.add(files, file, State::Modified(time));
+        Some(time)
+    }
+
+    fn add(&self, files: &Files, file: &str, state: State) {
+        self.signs.lock().push(Sign { files: files.clone(), file: file.into(), state });
+    }
+
+    /// Names the save, in the same way on every host. Empty if its format has no such name.
+    pub fn identity(&self) -> String {
+        let name = |sign: &Sign| match sign.state {
+            State::Contents(hash) => Some(hash.to_string()),
+            State::Root(id) => Some(id.to_string()),
+            _ => None,
+        };
+        self.signs.lock().iter().filter_map(name).collect()
+    }
+
+    /// A file that cannot be examined counts as unchanged.
+    pub fn has_changed(&self) -> bool {
+        let signs = self.signs.lock().clone();
+        signs.iter().any(Sign::has_changed)
+    }
+}
+
+impl Sign {
+    fn has_changed(&self) -> bool {
+        let Self { files, file, state } = self;
+        match *state {
+            State::Present => matches!(is_present(files, file), Ok(false)),
+            State::Absent => matches!(is_present(files, file), Ok(true)),
+            State::Modified(time) => match files.store.modified(file) {
+                Ok(now) => now != time,
+                Err(error) => error.kind() == ErrorKind::NotFound,
+            },
+            State::Contents(hash) => match files.read(file) {
+                Ok(contents) => contents.map(|contents| Hash::of(&contents)) != Some(hash),
+                Err(Error::Storage { source, .. }) => {
+                    source.kind() == ErrorKind::StaleNetworkFileHandle
+                }
+                Err(_) => false,
+            },
+            State::Root(id) => match read_summary(&*files.store) {
+                Ok(summary) => summary.id != id,
+                Err(error) => matches!(error, Error::NotFound(_)),
+            },
+        }
+    }
+}
+
+fn is_present(files: &Files, file: &str) -> Result<bool> {
+    match files.store.modified(file) {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            Ok(false)
+        }
+        result => result.map(|_| true).during("find", &*files.store, file),
+    }
+}
+
+/// `None` for an error that the reader will meet too, if it needs that file. But a bucket that fails
+/// now may answer later, and the reader would then go unwatched.
+fn unless_outage<T>(files: &Files, result: Result<T>) -> Result<Option<T>> {
+    let is_bucket = files.store.capabilities().has_high_latency;
+    match result {
+        Err(Error::Cancelled) => Err(Error::Cancelled),
+        Err(Error::Storage { context, source })
+            if is_bucket && source.kind() != ErrorKind::PermissionDenied =>
+        {
+            Err(Error::Storage { context, source })
+        }
+        result => Ok(result.ok()),
+    }
+}
