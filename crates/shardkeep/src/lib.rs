@@ -42,6 +42,7 @@ pub mod engine {
     pub use {shardkeep_array as array, shardkeep_format as format, shardkeep_store as store};
 
     pub use crate::api::save_to;
+    pub use crate::commit::claim::is_partial;
     pub use crate::commit::hold::{Hold, new_holder};
     pub use crate::commit::metrics::{add_metrics, copy_added_metrics};
     pub use crate::commit::owner::has_ended;

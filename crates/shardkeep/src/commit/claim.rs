@@ -27,7 +27,7 @@ pub(crate) fn flag(format: impl Display) -> String {
 }
 
 /// Whether this is the name under which a local store stages a file.
-pub(crate) fn is_partial(name: &str) -> bool {
+pub fn is_partial(name: &str) -> bool {
     let id = name.strip_prefix(".shardkeep-").and_then(|rest| rest.strip_suffix(".partial"));
     id.is_some_and(|id| id.len() == 16 && id.bytes().all(|digit| digit.is_ascii_hexdigit()))
 }
