@@ -73,6 +73,9 @@ class ListedLeaf:
 
 def list_leaves(source: Source) -> list[ListedLeaf]: ...
 def printable(text: str) -> str: ...
+def set_failure_at_exit(has_failed: bool) -> None:
+    """While this is set, the process exits with status 1 where it would have exited with 0."""
+
 def resolve(path: str) -> str:
     """The absolute form of a path."""
 

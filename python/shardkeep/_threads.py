@@ -17,6 +17,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from shardkeep import _unseen
 from shardkeep._errors import MismatchError
 
 T = TypeVar("T")
@@ -81,10 +82,16 @@ class Future(concurrent.futures.Future[T]):
         return bool(self._condition.notified.wait(timeout))
 
     def result(self, timeout: float | None = None) -> T:
-        self.wait(timeout)
+        if self.wait(timeout):
+            _unseen.note_seen(self.error())
         return super().result(0)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        _unseen.note_seen(error := self.error(timeout))
+        return error
+
+    def error(self, timeout: float | None = None) -> BaseException | None:
+        """As `exception`, for the package's own use: the program has not seen the error by this."""
         self.wait(timeout)
         return super().exception(0)
 

@@ -42,7 +42,7 @@ SWEEP = """
                 return print(point)
 
     FILES = ["threading.py", "concurrent/", "logging/"]
-    FILES += ["_threads", "job.py", "pending.py", "operation.py"]
+    FILES += ["_threads", "job.py", "pending.py", "queue.py", "operation.py"]
     folder = sys.argv[1]
 """
 
@@ -96,6 +96,87 @@ def test_a_forced_save_in_orbaxs_format_leaves_a_whole_checkpoint_wherever_it_is
     sweep(call, check, ["job.py", "pending.py", "handlers.py"])
     """
     assert min(points(code, path)) > 30
+
+
+# `open_run`, `save`, `wait` and `steps` are those of one kind of manager. Each save is kept from
+# ending until the interrupted call is over. In a second sweep it then fails.
+MANAGER_SWEEP = """
+    from shardkeep._save.job import Job
+
+    def finish_late(job, work_and_leave=Job._work_and_leave):
+        if threading.current_thread().name == "shardkeep":
+            while is_calling and job.operation.failure is None:
+                time.sleep(0.001)
+        jobs.append(job)
+        if fails and job.operation.failure is None:
+            job.operation.fail(OSError("the disk is full"))
+        return work_and_leave(job)
+
+    def call(n):
+        global is_calling
+        try:
+            is_calling = True
+            save(n)
+        finally:
+            is_calling = False
+        if n == 0:
+            check(n)
+
+    def check(n):
+        try:
+            wait()
+            has_raised = False
+        except OSError:
+            has_raised = True
+        # Nothing is left running, and no error is raised twice.
+        for thread in threading.enumerate():
+            if thread.name == "shardkeep":
+                was_done = all(job.future.done() for job in jobs)
+                seen = len(jobs)
+                thread.join()
+                assert was_done and seen == len(jobs), n
+        wait()
+        errors = [job.future.error() for job in jobs]
+        assert has_raised == any(isinstance(error, OSError) for error in errors), (n, errors)
+        assert (n in steps()) == (None in errors), (n, errors)
+        jobs.clear()
+        # An interrupted call may delete no step, and more steps would make for more points.
+        for step in steps()[:-2]:
+            manager.delete(step)
+
+    Job._work_and_leave, jobs = finish_late, []
+    logging.disable()
+    for fails in (False, True):
+        manager = open_run(f"{folder}/{fails}")
+        sweep(call, check, files)
+        manager.close()
+"""
+
+
+def test_a_checkpointer_waits_for_its_save_and_raises_its_error_wherever_it_is_interrupted(path):
+    code = """
+    import logging
+
+    open_run = lambda directory: sk.Checkpointer(directory, keep=sk.Last(2), every=1)
+    save = lambda n: manager.maybe_save(n, n)
+    wait, steps = lambda: manager.wait(), lambda: manager.steps()
+    files = ["job.py", "queue.py", "manager.py", "loop.py", "retention.py", "_threads"]
+    """
+    assert min(points(code + MANAGER_SWEEP, path)) > 50
+
+
+def test_an_orbax_manager_waits_for_its_save_and_raises_its_error_wherever_it_is_interrupted(path):
+    code = """
+    import logging
+    import shardkeep.orbax as ocp
+
+    options = ocp.CheckpointManagerOptions(max_to_keep=2)
+    open_run = lambda directory: ocp.CheckpointManager(directory, options=options)
+    save = lambda n: manager.save(n, args=ocp.args.StandardSave([n]))
+    wait, steps = lambda: manager.wait_until_finished(), lambda: manager.all_steps()
+    files = ["_save/job.py", "queue.py", "_manager.py", "run.py", "_saving.py", "_threads"]
+    """
+    assert min(points(code + MANAGER_SWEEP, path)) > 50
 
 
 def test_serialization_ends_wherever_it_is_interrupted_and_the_next_call_works(path):

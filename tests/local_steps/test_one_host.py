@@ -17,7 +17,7 @@ import pytest
 import shardkeep as sk
 from shardkeep._save.api import SaveJob
 from shardkeep._training.local.roster import directory_hash
-from shardkeep._training.pending import PendingSave
+from shardkeep._training.local.save import LocalSaveJob
 from shardkeep._training.steps import run_file
 from tests.local_steps.runs import Run
 from tests.support import proxy
@@ -286,16 +286,21 @@ def test_a_failed_start_of_a_durable_save_leaves_no_local_step(run):
     assert (run.held(0), advance(run, 0)) == ([12], 12)
 
 
-def test_ctrl_c_right_after_a_local_save_has_started_leaves_none_running(run):
+def test_ctrl_c_right_after_a_local_save_has_started_does_not_orphan_it(run):
+    def start_and_interrupt(job, start=LocalSaveJob.run, **options):
+        futures.append(start(job, **options))
+        raise KeyboardInterrupt
+
     advance(run, 2)
+    futures = []
     with run.open() as ckpt:
         with (
-            mock.patch.object(PendingSave, "begin", side_effect=KeyboardInterrupt) as begin,
+            mock.patch.object(LocalSaveJob, "run", start_and_interrupt),
             pytest.raises(KeyboardInterrupt),
         ):
             ckpt.maybe_save(4, tree(4))
-        assert begin.call_args.args[1].done()
         ckpt.maybe_save(6, tree(6))
+        assert futures[0].done()
     assert (run.held(0), advance(run, 0)) == ([6], 6)
 
 

@@ -6,6 +6,7 @@ Callers use `transfer.link`, inside `explicit()`. Tests replace it with a simula
 import contextlib
 import functools
 import importlib
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,6 +42,9 @@ def _apart_from_mesh(program: Callable[..., Any], *arguments: Any, **options: An
 def is_out_of_memory(error: Exception) -> bool:
     text = str(error)
     return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "OUT_OF_MEMORY" in text
+
+
+_LONGEST_PAUSE = 0.01
 
 
 class Link:
@@ -135,6 +139,21 @@ class Link:
 
 
 link = Link()
+
+
+def poll_until_ready(arrays: Sequence[Any], should_wait: Callable[[], bool]) -> bool:
+    """Returns True once JAX has computed the arrays, or False once `should_wait` does.
+
+    Nothing can end JAX's own wait, and a collective never ends if another process has left it.
+    """
+    began = time.monotonic()
+    for array in arrays:
+        while not array.is_ready():
+            if not should_wait():
+                return False
+            # Pauses add about a hundredth to the wait.
+            time.sleep(min((time.monotonic() - began) / 100, _LONGEST_PAUSE))
+    return True
 
 
 def on_one_device(sharding: Any, device: Any) -> Any:

@@ -15,10 +15,11 @@ from shardkeep._distributed.group import ProcessGroup, checked_ranks
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import MismatchError
 from shardkeep._records import Sizes
-from shardkeep._save import handshake, pending, snapshot
+from shardkeep._save import handshake, pending, snapshot, stall
 from shardkeep._save.contents import Contents
 from shardkeep._save.job import Job
 from shardkeep._tree.leaves import metadata_entries, metric_values
+from shardkeep._tree.pytrees import is_jax_array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,8 +30,9 @@ class SaveReport:
         nbytes: Bytes in the arrays, of all processes.
         stored_bytes: Bytes in the checkpoint's files.
         written_bytes: Bytes that this process wrote.
-        seconds: By phase. "snapshot" is how long `save_async` blocks, and overlaps with "write".
-            "begin", "write" and "commit" follow one another, and "total" spans all.
+        seconds: By phase. "snapshot" is how long `save_async` blocks, without the wait for JAX to
+            compute the arrays. It overlaps with "write". "begin", "write" and "commit" follow one
+            another, and "total" spans all.
         is_local: Whether the step went only to a `Checkpointer`'s `local` folders. Then "copy"
             comes between "write" and "commit", and no size counts the copies on other hosts.
     """
@@ -156,7 +158,8 @@ def save_async(
     """As `save`, but returns once the values are safe from donation, deletion and mutation.
 
     Saves to one folder commit in the order of their calls, and a load of that folder waits for
-    them. The interpreter waits for pending saves before it exits.
+    them. The interpreter waits for pending saves before it exits. If one has failed, and the
+    program has not read that from its future, it does not exit with status 0.
 
     Args:
         path: The checkpoint's folder. Its parents are created.
@@ -226,6 +229,7 @@ class SaveJob(Job[SaveReport]):
         twin: "SaveJob | None" = None,
     ) -> None:
         self._began = time.perf_counter()
+        self._stopwatch = stall.Stopwatch()
         group = ProcessGroup.of(options.processes)
         self._path, self._tree = path, tree
         # The argument may be an iterator, which can be read only once.
@@ -246,6 +250,7 @@ class SaveJob(Job[SaveReport]):
         operation.timeout = _arguments.seconds(self._options.timeout)
         self._location = _arguments.location(self._path, self._options.storage_options)
         self.title = f"The save to {_engine.printable(self._location)}"
+        self.destination = str(self._location)
         self._options = options = self._options.checked()
         self._base = None if options.base is None else os.fspath(options.base)
         # Copies of arrays and the engine's own buffers share the limit.
@@ -255,6 +260,7 @@ class SaveJob(Job[SaveReport]):
             self._contents, twin._contents, unfed = twin._contents, None, twin._save
         else:
             self._contents = Contents(tree, operation.group)
+        self._wait_for_scalars()
         self._save = _engine.Save(
             self._location,
             tree=self._contents.entries,
@@ -272,6 +278,15 @@ class SaveJob(Job[SaveReport]):
         self._earlier = pending.saves_to(self._location, self._base)
         pending.register(self._location, self.future, self.fed)
 
+    def _wait_for_scalars(self) -> None:
+        """A metric such as the loss is often a JAX array, which the step has yet to compute."""
+        tables = (self._options.metrics, self._options.metadata)
+        values = [value for t in tables if isinstance(t, Mapping) for value in t.values()]
+        arrays = [value for value in values if is_jax_array(value)]
+        if not stall.wait_until_computed(arrays, lambda: self.operation.failure is None):
+            assert self.operation.failure is not None
+            raise self.operation.failure
+
     def feed(self, *, background: bool, is_working: bool) -> None:
         # The job must not keep arrays alive that the caller may now delete.
         contents, self._contents = self._contents, None
@@ -280,7 +295,7 @@ class SaveJob(Job[SaveReport]):
         staging = self._half_limit if is_working else snapshot.UNLIMITED
         snapshot.feed(self._save, contents, staging=staging, background=background and is_working)
         self._save.end_feed()
-        self._seconds["snapshot"] = time.perf_counter() - self._began
+        self._seconds["snapshot"] = self._stopwatch.stall()
 
     def work(self) -> SaveReport:
         for earlier in self._earlier:
@@ -289,11 +304,11 @@ class SaveJob(Job[SaveReport]):
         with progress_bar.show(self._options.progress, "Saving", self.operation.monitor):
             report = self._write_and_commit()
         seconds = report.seconds["total"]
-        stall = self._options.waited + (
-            report.seconds.get("snapshot", 0) if self._is_unattended else seconds
-        )
+        held = report.seconds.get("snapshot", 0) if self.is_unattended else self._stopwatch.stall()
         place = _engine.printable(self._location)
-        activity.record("save", place, report.nbytes, seconds=seconds, stall=stall)
+        activity.record(
+            "save", place, report.nbytes, seconds=seconds, stall=self._options.waited + held
+        )
         return report
 
     def discard(self) -> None:

@@ -4,7 +4,7 @@ import abc
 import threading
 from typing import Generic, TypeVar
 
-from shardkeep import _threads
+from shardkeep import _threads, _unseen
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import is_absent, log
 
@@ -23,7 +23,8 @@ class Job(abc.ABC, Generic[T]):
 
     An error in either thread, Ctrl-C included, fails the operation. That cancels the engine's work
     and tells the other processes. The job then calls `discard`, and `future` gets the first error.
-    If the caller has already returned, the error is logged too.
+    If the caller has already returned, the error is logged too, and the process cannot exit with
+    status 0 until the program has seen it.
 
     The interpreter waits for the job's thread at exit. A job that starts later than that, in an
     `atexit` hook, blocks its caller, and runs in the caller's thread if no other can start. A
@@ -32,10 +33,15 @@ class Job(abc.ABC, Generic[T]):
 
     # What the log calls this job.
     title = "A write"
+    # The folder that it saves, if it is just one.
+    destination: str | None = None
+    # Whether its failure means that something the program asked for was not saved.
+    is_save = True
 
     def __init__(self, operation: Operation, future: _threads.Future[T]) -> None:
         self.operation, self.future = operation, future
-        self._is_unattended = False
+        # Whether the caller has returned, and left the job to end by itself.
+        self.is_unattended = False
         # Set once the caller's thread has done its part, or has given up.
         self.fed = _threads.Event()
         # Held by the thread that is taking the job to its end.
@@ -64,7 +70,7 @@ class Job(abc.ABC, Generic[T]):
             self.prepare()
             has_thread = _threads.try_start(self._finish, "shardkeep")
             self.feed(background=background, is_working=has_thread)
-            self._is_unattended = background
+            self.is_unattended = background
             self.fed.set()
             if not has_thread:
                 self._finish()
@@ -77,7 +83,7 @@ class Job(abc.ABC, Generic[T]):
 
     def run_here(self, *, background: bool) -> None:
         """Does the `work` of a job that already has its arrays, in this thread."""
-        self._is_unattended = background
+        self.is_unattended = background
         self.fed.set()
         self._finish()
 
@@ -91,7 +97,7 @@ class Job(abc.ABC, Generic[T]):
     def others_have_stopped(self) -> bool:
         """For `discard`: whether no other process can still write.
 
-        The primary waits a little for that. If a process is stuck for longer, that one hears yes.
+        The primary waits a little. If it stops waiting, the last process to stop cleans up.
         """
         operation = self.operation
         is_stuck = operation.failure is not None and is_absent(operation.failure)
@@ -109,6 +115,8 @@ class Job(abc.ABC, Generic[T]):
                 first = self.operation.failure
                 self._report(self.explain(error if first is None else first))
             else:
+                if self.destination is not None:
+                    _unseen.note_success(self.destination)
                 self.future.set_result(result)
 
     def _work_and_leave(self) -> T:
@@ -125,6 +133,8 @@ class Job(abc.ABC, Generic[T]):
 
     def _report(self, error: BaseException) -> None:
         self.fed.wait()
-        if self._is_unattended:
+        if self.is_unattended:
             log.error("%s failed. %s: %s", self.title, type(error).__name__, error)
+            if self.is_save:
+                _unseen.note_failure(error, self.destination)
         self.future.set_exception(error)

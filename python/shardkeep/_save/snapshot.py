@@ -10,6 +10,7 @@ from shardkeep import _engine
 from shardkeep._devices import host_memory, platforms, transfer
 from shardkeep._devices.downloads import Download, Downloader
 from shardkeep._records import Piece
+from shardkeep._save import stall
 from shardkeep._save.contents import Contents, DeviceArray
 from shardkeep._save.parts import LARGEST_CUT, plan_downloads
 from shardkeep._save.staging import Staging
@@ -44,12 +45,22 @@ def feed(save: _engine.Feed, contents: Contents, *, staging: int | None, backgro
                 # They travel while the NumPy arrays are dealt with.
                 copies.start_more()
                 _feed_numpy(save, to_copy, to_lend, background)
-                copies.finish()
+                if _wait_until_computed(save, remote):
+                    copies.finish()
             finally:
                 copies.close()
         else:
             _feed_numpy(save, to_copy, to_lend, background)
-        _feed_views(save, [array for array in contents.device_arrays if array.placement.on_host])
+        on_host = [array for array in contents.device_arrays if array.placement.on_host]
+        if _wait_until_computed(save, on_host):
+            _feed_views(save, on_host)
+
+
+def _wait_until_computed(save: _engine.Feed, arrays: list[DeviceArray]) -> bool:
+    """Returns False if the save fails first, as when the step's collective has lost a process."""
+    return stall.wait_until_computed(
+        (array.array for array in arrays), should_wait=lambda: save.push([], charged=False)
+    )
 
 
 _HostArrays = list[tuple[int, NDArray[Any]]]

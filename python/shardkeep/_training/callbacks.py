@@ -1,7 +1,6 @@
 """Runs the user's code in background threads, and keeps its errors for the loop's thread."""
 
 import collections
-import concurrent.futures
 import threading
 from collections.abc import Callable
 from typing import TypeAlias
@@ -40,18 +39,18 @@ class Callbacks:
             return saving
         reported = _threads.Future[SaveReport]()
 
-        def report(ended: concurrent.futures.Future[SaveReport]) -> None:
-            if (failure := ended.exception()) is not None:
+        def report(_: object) -> None:
+            if (failure := saving.error()) is not None:
                 reported.set_exception(failure)
                 return
             try:
                 self._threads.add(threading.get_ident())
-                on_save(step, ended.result())
+                on_save(step, saving.result())
             except BaseException as error:
                 self.keep_error(error, f"on_save for step {step}")
             finally:
                 self._threads.discard(threading.get_ident())
-                reported.set_result(ended.result())
+                reported.set_result(saving.result())
 
         saving.add_done_callback(report)
         return reported

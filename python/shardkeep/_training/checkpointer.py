@@ -8,7 +8,7 @@ from typing import Any, Final, Literal, Self, TypeVar, overload
 
 from numpy.typing import DTypeLike
 
-from shardkeep import _arguments, _engine
+from shardkeep import _arguments, _engine, _unseen
 from shardkeep._arguments import Location, Path
 from shardkeep._errors import MismatchError, PeerError
 from shardkeep._load import api as load_api
@@ -625,10 +625,11 @@ class Checkpointer:
             return
         try:
             self.close()
-        except Exception:
-            # A failure in the background has been logged, and must not hide the loop's own error.
-            if error is None:
+        except Exception as failure:
+            if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
                 raise
+            # A failure in the background has been logged, and must not hide the loop's own error.
+            _unseen.note_swallowed(failure)
 
 
 def _open_place(

@@ -7,8 +7,9 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from shardkeep import _arguments
+from shardkeep import _arguments, _threads
 from shardkeep._errors import CheckpointError, MismatchError, is_absent, log
+from shardkeep._save import stall
 from shardkeep._save.api import SaveJob, SaveReport
 from shardkeep._training.local.manager import LocalStepManager
 from shardkeep._training.manager import StepManager
@@ -62,7 +63,10 @@ class Loop:
         metrics: Mapping[str, Any] | None,
         metadata: Mapping[Any, Any] | None,
     ) -> concurrent.futures.Future[SaveReport]:
-        step, began, local = self._begin_step(step), time.monotonic(), self._local
+        step = self._begin_step(step)
+        local = self._local
+        began = time.monotonic()
+        stopwatch = stall.Stopwatch()
         due_only_locally, self._due_only_locally = self._due_only_locally, None
         owes_failure, self._owes_failure = self._owes_failure, False
         if local is not None and step == due_only_locally:
@@ -75,17 +79,18 @@ class Loop:
             return saving
 
         is_preemption = self._schedule.take(step)
-        future: concurrent.futures.Future[SaveReport] | None = None
+        future: _threads.Future[SaveReport] | None = None
         earlier_failure: Exception | None = None
 
         def save_durably(twin: SaveJob | None) -> None:
             nonlocal future, earlier_failure
             earlier_failure = self._settle_before_save(is_preemption)
-            waited = time.monotonic() - began
+            waited = stopwatch.stall()
             future = self._manager.save(step, tree, metrics, metadata, waited=waited, twin=twin)
-            self._schedule.is_saving = True
-            in_job = self._manager if self._manager.group.size > 1 else None
-            future.add_done_callback(functools.partial(_note_end, self._schedule, in_job))
+            self._schedule.saving = future
+            if self._manager.group.size > 1:
+                vote = functools.partial(_vote_on_failure, self._schedule, self._manager, future)
+                future.add_done_callback(vote)
 
         try:
             if local is not None and (is_preemption or local.needs_local_copy(step)):
@@ -106,7 +111,8 @@ class Loop:
                 self._schedule.has_unanswered_signal = True
             raise
         finally:
-            self._schedule.restart_clock(began, time.monotonic() - began)
+            computed = began + stopwatch.computing()
+            self._schedule.restart_clock(began, time.monotonic() - computed)
         if earlier_failure is not None:
             raise earlier_failure
         if is_preemption:
@@ -176,12 +182,10 @@ class Loop:
             )
 
 
-def _note_end(
-    schedule: Schedule, in_job: StepManager | None, saving: concurrent.futures.Future[SaveReport]
+def _vote_on_failure(
+    schedule: Schedule, manager: StepManager, saving: _threads.Future[SaveReport], _: object
 ) -> None:
-    schedule.is_saving = False
-    if in_job is not None:
-        _call_vote(schedule, saving.exception() or in_job.failure)
+    _call_vote(schedule, saving.error() or manager.failure)
 
 
 def _call_vote(schedule: Schedule, error: BaseException | None) -> None:

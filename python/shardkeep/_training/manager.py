@@ -25,11 +25,11 @@ from shardkeep._errors import (
 from shardkeep._load import api as load_api
 from shardkeep._save import api as save_api
 from shardkeep._save.api import SaveJob, SaveReport
+from shardkeep._save.queue import SaveQueue
 from shardkeep._training import policies, removal, resume
 from shardkeep._training.callbacks import Callbacks, OnSave
 from shardkeep._training.follower import Follower
 from shardkeep._training.latest import load_latest
-from shardkeep._training.pending import PendingSave
 from shardkeep._training.policies import Policy
 from shardkeep._training.retention import Retention
 from shardkeep._training.steps.place import Deletion, Place, Resumable, SavedStep, StepCopy
@@ -66,7 +66,7 @@ class StepManager:
         self.place, self._options, self._incremental = place, options, incremental
         # The step that is being saved, or else was last saved or restored. A failure clears it.
         self.current: int | None = None
-        self._pending = PendingSave()
+        self._pending = SaveQueue()
         self._last_saved: int | None = None
         self._has_failed = False
         # Other libraries' steps that `restore` found damaged. They count as not being there.
@@ -140,12 +140,7 @@ class StepManager:
             options = dataclasses.replace(options, waited=time.perf_counter() - began)
             job = SaveJob(path, tree, options, twin=twin)
             future = self._callbacks.after(step, job.future)
-            job.run(background=True)
-            self._pending.begin(job.operation, future)
-            self.current, self._has_failed = step, False
-            self._passed_over.discard(step)
-            if self.group.is_primary:
-                self._retention.follow(step, future)
+            self._pending.start(job, future=future, on_start=lambda: self._note_start(step, future))
         if _threads.is_exiting():
             future.wait()
         for metric in self._unchecked_metrics:
@@ -157,6 +152,14 @@ class StepManager:
                 )
         self._unchecked_metrics = []
         return future
+
+    def _note_start(self, step: int, future: _threads.Future[SaveReport]) -> None:
+        """It runs again if Ctrl-C interrupts it."""
+        self.current = step
+        self._has_failed = False
+        self._passed_over.discard(step)
+        if self.group.is_primary:
+            self._retention.follow(step, future)
 
     def decline(self, error: BaseException) -> None:
         """In place of `save`: tells the processes that do call it that the save is off."""
@@ -171,12 +174,14 @@ class StepManager:
         """Waits for the pending save, and raises its error once."""
         if not self._pending or not self._may_wait:
             return
-        if (error := self._pending.take_outcome()) is not None:
-            self.current, self._has_failed = None, True
-            raise error
-        self._last_saved = self.current
-        if self.current is not None and not self.group.is_primary:
-            self._retention.note_saved(self.current)
+        if self._pending.outcome() is not None:
+            self.current = None
+            self._has_failed = True
+        else:
+            self._last_saved = self.current
+            if self.current is not None and not self.group.is_primary:
+                self._retention.note_saved(self.current)
+        self._pending.settle()
 
     def settle(self) -> None:
         """As `settle_save`, and then raises the oldest error of `on_save` or a policy, once."""

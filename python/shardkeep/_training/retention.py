@@ -91,6 +91,9 @@ class Retention:
         """Waits for the saves that are being followed, and for their passes."""
         if self._worker is not None:
             self._worker.result()
+        # Ctrl-C may have kept `follow` from noting the worker that it started.
+        with self._one_worker:
+            pass
 
     def note_saved(self, step: int) -> None:
         self._summaries.forget(step)
@@ -154,7 +157,7 @@ class Retention:
             try:
                 while saves := self._wait_for_saves():
                     self._written.update(save.step for save in saves)
-                    if committed := [s.step for s in saves if s.future.exception() is None]:
+                    if committed := [s.step for s in saves if s.future.error() is None]:
                         self._make_pass(committed)
             except BaseException:
                 self._is_working = False

@@ -14,8 +14,9 @@ import os
 import threading
 import time
 from collections.abc import Collection
+from typing import Any
 
-from shardkeep import _jax_private
+from shardkeep import _jax_private, _threads
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import CheckpointError
@@ -45,8 +46,8 @@ class Schedule:
 
     The loop's thread asks `wants` at each step, and brackets a save with `take` and
     `restart_clock`. Each new step is one tick. News arrives as flags, which the signal handler and
-    the save's thread set without a lock: `has_unanswered_signal`, `has_unraised_failure` and
-    `is_saving`. News then becomes an entry in `_due`, which names the tick at which to act on it.
+    the save's thread set without a lock: `has_unanswered_signal` and `has_unraised_failure`.
+    News then becomes an entry in `_due`, which names the tick at which to act on it.
 
     In one process, the loop's thread does that at its next tick. In a job, a voter's thread in
     each process does it, from the first tick until `close`. It holds `_lock` for one round of a
@@ -76,7 +77,8 @@ class Schedule:
             self._every = 1
         # By the monotonic clock. With `max_overhead` the first save is what measures the stall.
         self._next_time = time.monotonic() + (0 if max_overhead else self._period)
-        self.is_saving = False
+        # The latest save. The clock calls for no other until it is done.
+        self.saving: _threads.Future[Any] | None = None
         self.has_unanswered_signal = False
         self.has_unraised_failure = False
         # While this is set, SIGTERM ends the process as it would without a schedule.
@@ -157,7 +159,7 @@ class Schedule:
 
     def _has_news(self, keeps_time: bool) -> bool:
         is_time = keeps_time and time.monotonic() >= self._next_time
-        is_time = is_time and not self.is_saving and not self._due
+        is_time = is_time and not self._due and (self.saving is None or self.saving.done())
         return is_time or self.has_unanswered_signal or self.has_unraised_failure
 
     def _take_news(self, keeps_time: bool) -> Reason:

@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 from typing import Any, Self
 
-from shardkeep import _threads
 from shardkeep._save import pending
+from shardkeep._save.queue import SaveQueue
 from shardkeep.orbax import _metadata, _options, _paths, _registry, _restoring, _saving
 from shardkeep.orbax._composite import CompositeCheckpointHandler
 from shardkeep.orbax._descriptions import StepMetadata
@@ -92,15 +92,13 @@ class Checkpointer:
 
     def _start(
         self, directory: PathLike, args: Any, kwargs: Any, background: bool, **options: Any
-    ) -> _threads.Future[Any]:
+    ) -> None:
         options |= _options.storage(
             self._multiprocessing_options, self._file_options, self._async_options
         )
         with _saving.declining(options["processes"]):
             given = _registry.make_args(self._handler, True, *args, **kwargs)
-        return _saving.start(
-            directory, self._handler, given, background=background, **options
-        ).future
+        _saving.start(directory, self._handler, given, background=background, **options)
 
     def restore(self, directory: PathLike, *args: Any, **kwargs: Any) -> Any:
         """Restores a checkpoint, once this process's own saves to its folder have ended.
@@ -190,7 +188,7 @@ class AsyncCheckpointer(Checkpointer):
         self._async_options = dataclasses.replace(
             options, timeout_secs=timeout_secs or options.timeout_secs
         )
-        self._saving: _threads.Future[Any] | None = None
+        self._pending = SaveQueue()
 
     def save(
         self,
@@ -202,9 +200,8 @@ class AsyncCheckpointer(Checkpointer):
     ) -> None:
         """Waits for the last save, and starts this one. See `Checkpointer.save`."""
         self.wait_until_finished()
-        self._saving = self._start(
-            directory, args, kwargs, True, force=force, custom_metadata=custom_metadata
-        )
+        options = {"force": force, "custom_metadata": custom_metadata}
+        self._start(directory, args, kwargs, True, launch=self._pending.start, **options)
 
     def restore(self, directory: PathLike, *args: Any, **kwargs: Any) -> Any:
         """Waits for the last save, and restores. See `Checkpointer.restore`."""
@@ -213,14 +210,12 @@ class AsyncCheckpointer(Checkpointer):
 
     def check_for_errors(self) -> None:
         """Raises the error of the last save, if that has failed by now."""
-        if (saving := self._saving) is not None and saving.done():
-            self._saving = None
-            saving.result()
+        if not self._pending.is_running:
+            self._pending.settle()
 
     def wait_until_finished(self) -> None:
         """Waits for the last save, and raises its error if it failed."""
-        if (saving := self._saving) is not None:
-            saving.wait()
+        self._pending.outcome()
         self.check_for_errors()
 
     def close(self) -> None:

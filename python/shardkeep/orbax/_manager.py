@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from shardkeep import _engine, _jax_private
 from shardkeep._errors import AlreadyExistsError, MismatchError, NotFoundError, log
-from shardkeep._save.job import Job
+from shardkeep._save.queue import Launch
 from shardkeep.orbax import _manager_options, _options, _restoring, _saving
 from shardkeep.orbax._composite import Composite
 from shardkeep.orbax._handler_args import JsonSave
@@ -223,12 +223,13 @@ class CheckpointManager:
         if metrics is not None and stores_metrics:
             named = Composite(**{**named, METRIC_ITEM_NAME: JsonSave(metrics)})
 
-        def start(path: Path) -> Job[Any]:
-            return _saving.start(
+        def start(path: Path, launch: Launch) -> None:
+            _saving.start(
                 path,
                 self._items.handler,
                 named,
                 background=self._is_async,
+                launch=launch,
                 force=True,
                 custom_metadata=custom_metadata,
                 waited=max(0, waited),

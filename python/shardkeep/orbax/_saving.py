@@ -12,6 +12,7 @@ import jax
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
 from shardkeep._save.orbax import HandlerItem, Item, OrbaxOptions, OrbaxSaveJob
+from shardkeep._save.queue import Launch
 from shardkeep.orbax import _errors, _options, _paths, _registry
 from shardkeep.orbax._futures import Future, run_sync
 from shardkeep.orbax._options import MultiprocessingOptions
@@ -156,12 +157,23 @@ def start(
 
 
 def start_items(
-    path: PathLike, items: Contents, *, background: bool, **options: Any
+    path: PathLike,
+    items: Contents,
+    *,
+    background: bool,
+    launch: Launch | None = None,
+    **options: Any,
 ) -> OrbaxSaveJob:
-    """Returns once the save is committed or, in the `background`, once its values are safe."""
+    """Returns once the save is committed or, in the `background`, once its values are safe.
+
+    A caller that has a `SaveQueue` passes what starts the job there as `launch`.
+    """
     with _errors.as_orbax():
         job = _Job(_paths.location(path), items, OrbaxOptions(**options))
-        job.run(background=background)
+        if launch is None:
+            job.run(background=background)
+        else:
+            launch(job, background=background)
     if not background:
         job.future.result()
     return job

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from shardkeep import _arguments
-from shardkeep._threads import Future
+from shardkeep._save.queue import SaveQueue
 from shardkeep.serialization import _reading, _transactions, _writing
 from shardkeep.serialization._capture import capture
 from shardkeep.serialization._specs import get_tensorstore_spec
@@ -56,7 +56,7 @@ class AsyncManager:
 
     def __init__(self, timeout_secs: float = 300) -> None:
         self._timeout = _arguments.positive("timeout_secs", timeout_secs)
-        self._commit: Future[None] | None = None
+        self._pending = SaveQueue()
         self._commit_futures: Sequence[Any] = ()
         self._transactions: dict[Any, _transactions.Deferred] = {}
 
@@ -74,8 +74,7 @@ class AsyncManager:
         """
         if _writing.is_calling_back():
             return
-        if self._commit is not None:
-            self._commit.exception()
+        self._pending.outcome()
         for transaction in self._transactions:
             _transactions.wait_if_committing(transaction)
         self.check_for_errors()
@@ -86,9 +85,8 @@ class AsyncManager:
         Raises:
             Exception: Any error of `wait_until_finished`.
         """
-        if self._commit is not None and self._commit.done():
-            commit, self._commit = self._commit, None
-            commit.result()
+        if not self._pending.is_running:
+            self._pending.settle()
         for transaction in [t for t in self._transactions if t.future.done()]:
             self._transactions.pop(transaction).raise_if_failed()
 
@@ -103,7 +101,7 @@ class AsyncManager:
 
     def _start_job(self, job: _writing.WriteJob, callback: Callable[[], object] | None) -> None:
         job.callbacks += [callback] if callback else []
-        self._commit = job.run(background=True)
+        self._pending.start(job)
 
 
 class GlobalAsyncCheckpointManager(AsyncManager, GlobalAsyncCheckpointManagerBase):

@@ -12,7 +12,7 @@ from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import MismatchError
 from shardkeep._records import OrbaxItem, Sizes, StepFields
-from shardkeep._save import handshake, pending, snapshot
+from shardkeep._save import handshake, pending, snapshot, stall
 from shardkeep._save.api import SaveReport
 from shardkeep._save.job import Job
 from shardkeep._save.orbax.handlers import Handlers, operation_within
@@ -29,6 +29,7 @@ class OrbaxSaveJob(Job[SaveReport]):
 
     def __init__(self, path: Path, items: Item | Mapping[str, Item], options: OrbaxOptions) -> None:
         self._began = time.perf_counter()
+        self._stopwatch = stall.Stopwatch()
         group = ProcessGroup.of(options.processes)
         self._path, self._is_composite = path, isinstance(items, Mapping)
         self._items = dict(items) if isinstance(items, Mapping) else {"": items}
@@ -37,6 +38,8 @@ class OrbaxSaveJob(Job[SaveReport]):
         self._save: _engine.OrbaxSave | None = None
         self._handlers: Handlers | None = None
         self._seconds: dict[str, float] = {}
+        # The save that an item is a part of reports its failure.
+        self.is_save = not options.part_of_save
         kind = "item" if options.part_of_save else "save"
         subject = f"{path} {options.timeout}"
         within = operation_within(str(path), group) if options.part_of_save else None
@@ -59,6 +62,7 @@ class OrbaxSaveJob(Job[SaveReport]):
         operation.timeout = _arguments.seconds(options.timeout)
         self._location = location = _arguments.location(self._path, options.storage_options)
         self.title = f"The save to {_engine.printable(location)}"
+        self.destination = str(location)
         # Copies of arrays and the engine's own buffers share the limit.
         limit = _arguments.byte_limit(options.memory_limit)
         self._half_limit = limit and (limit + 1) // 2
@@ -89,7 +93,7 @@ class OrbaxSaveJob(Job[SaveReport]):
         snapshot.feed(self._save, contents, staging=staging, background=background and is_working)
         self._save.end_feed()
         self._handlers.start()
-        self._seconds["snapshot"] = time.perf_counter() - self._began
+        self._seconds["snapshot"] = self._stopwatch.stall()
 
     def work(self) -> SaveReport:
         save, handlers, operation = self._save, self._handlers, self.operation
@@ -113,9 +117,10 @@ class OrbaxSaveJob(Job[SaveReport]):
             "total": total,
         }
         if not self._options.part_of_save:
-            stall = self._options.waited + (seconds["snapshot"] if self._is_unattended else total)
+            held = seconds["snapshot"] if self.is_unattended else self._stopwatch.stall()
             place = _engine.printable(self._location)
-            activity.record("save", place, sizes.nbytes, seconds=total, stall=stall)
+            held += self._options.waited
+            activity.record("save", place, sizes.nbytes, seconds=total, stall=held)
         return SaveReport(sizes.nbytes, sizes.stored_bytes, written, seconds)
 
     def discard(self) -> None:

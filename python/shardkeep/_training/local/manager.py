@@ -15,6 +15,7 @@ from shardkeep._load.opening import Opened
 from shardkeep._save import api as save_api
 from shardkeep._save.api import SaveJob, SaveReport
 from shardkeep._save.job import Job
+from shardkeep._save.queue import SaveQueue
 from shardkeep._training import resume
 from shardkeep._training.callbacks import OnSave
 from shardkeep._training.local import save as local_save
@@ -23,7 +24,6 @@ from shardkeep._training.local.repair import RepairJob
 from shardkeep._training.local.resume import AllCopies
 from shardkeep._training.local.survey import SpreadStep
 from shardkeep._training.manager import StepManager
-from shardkeep._training.pending import PendingSave
 from shardkeep._training.policies import Policy
 from shardkeep._training.steps.folder import FolderPlace
 from shardkeep._training.steps.place import Deletion
@@ -51,7 +51,8 @@ class LocalStepManager(StepManager):
     ) -> None:
         super().__init__(place, options, keep=keep, incremental=incremental, on_save=on_save)
         self._hosts, self._every = Hosts(folder, place.location, replicas), every
-        self._pending_local, self._pending_title = PendingSave(), ""
+        self._pending_local = SaveQueue()
+        self._pending_title = ""
         # As `current`, for local steps.
         self._current_local: int | None = None
         self._is_closed = False
@@ -112,10 +113,13 @@ class LocalStepManager(StepManager):
 
     def settle_local(self) -> None:
         """Waits for the local save. A failure of the storage or the network is only a warning."""
-        if not self._may_wait or (error := self._pending_local.take_outcome()) is None:
+        if not self._may_wait:
             return
-        if is_absent(error) or not isinstance(error, OSError | CorruptError | PeerError):
-            raise error
+        error = self._pending_local.outcome()
+        if not isinstance(error, OSError | CorruptError | PeerError) or is_absent(error):
+            self._pending_local.settle()
+            return
+        self._pending_local.dismiss()
         warn(f"{self._pending_title} failed, and training goes on without it. {error}")
 
     def wait(self) -> None:
@@ -272,14 +276,10 @@ class LocalStepManager(StepManager):
             self._start(job, job.future)
 
     def _start(self, job: Job[Any], future: _threads.Future[Any]) -> None:
-        """No job may outlive Ctrl-C unnoted: it and the next could remove each other's steps."""
-        try:
-            job.run(background=True)
+        def note_title() -> None:
             self._pending_title = job.title
-            self._pending_local.begin(job.operation, future)
-        except BaseException as error:
-            job.abort(error)
-            raise
+
+        self._pending_local.start(job, future=future, on_start=note_title)
 
     def _settle_before_local_save(self) -> None:
         try:

@@ -17,6 +17,8 @@ class RepairJob(Job[None]):
     It replaces each file at once, and removes none. So a failure leaves the step no worse.
     """
 
+    is_save = False
+
     def __init__(
         self,
         hosts: Hosts,

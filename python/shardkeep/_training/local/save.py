@@ -66,7 +66,7 @@ class LocalSaveJob(SaveJob):
             super().feed(background=background, is_working=is_working)
         else:
             feeder(self)
-            self._seconds["snapshot"] = time.perf_counter() - self._began
+            self._seconds["snapshot"] = self._stopwatch.stall()
 
     def discard(self) -> None:
         if self._save is not None:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import json
 import math
 import threading
@@ -18,8 +19,8 @@ from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import CancelledError, MismatchError, log
 from shardkeep._save.job import Job
+from shardkeep._save.queue import Launch, SaveQueue
 from shardkeep._training import removal
-from shardkeep._training.pending import PendingSave
 from shardkeep.orbax import _options
 from shardkeep.orbax._paths import Path
 from shardkeep.orbax._steps import decisions, preservation
@@ -51,6 +52,9 @@ class Save:
     # Whether its error is that of a cancellation, and if so whether the commit came first.
     is_cancelled: bool = False
     was_too_late: bool = False
+    # The operation that deletes `expired`, and a lock for the thread that sets `tidied`.
+    deletion: Operation | None = None
+    tidying: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
     def involves(self, step: int) -> bool:
         return step == self.info.step or step in self.expired
@@ -83,7 +87,7 @@ class Run:
         self._timeout, self._deletes_in_background = timeout or math.inf, deletes_in_background
         # In the order of their saves.
         self.checkpoints: list[CheckpointInfo] = []
-        self._pending = PendingSave()
+        self._pending = SaveQueue()
         # The saves that nobody has waited for to the end, oldest first. The last may be pending.
         self._saves: list[Save] = []
         # No thread may see that a failed save is settled while `checkpoints` still has its step.
@@ -178,28 +182,43 @@ class Run:
         answer = self._save_policy.should_save(now, previous_steps=earlier, context=context)
         return Decision(bool(answer), bool(cancellations))
 
-    def save(self, step: int, metrics: Any, start: Callable[[Path], Job[Any]]) -> Save:
+    def save(self, step: int, metrics: Any, start: Callable[[Path, Launch], None]) -> Save:
         """Has `start` begin to save a step at a path, in place of whatever is there.
 
         If the preservation policy raises, the step is still saved, and no other is deleted.
         """
         self.make_room()
         self.await_step(step)
-        metrics, began = _copied(metrics), time.time_ns()
+        info = CheckpointInfo(step, utc(time.time()), _copied(metrics))
+        save: Save | None = None
+
+        def launch(job: Job[Any], *, background: bool) -> None:
+            nonlocal save
+            tidied = _threads.Future[None]()
+            save = new = Save(info, job.future, self.checkpoints, [], tidied, began=time.time_ns())
+            self._pending.start(job, background=background, on_start=lambda: self._note_start(new))
+
         # Under an earlier format's name, a replaced step would otherwise stay beside the new one.
-        job = start((self.folder.path_of if step in self.steps else self.folder.path_to_save)(step))
-        info, before = CheckpointInfo(step, utc(time.time()), metrics), self.checkpoints
-        save = Save(info, job.future, before, expired=[], tidied=_threads.Future(), began=began)
+        path = self.folder.path_of(step) if step in self.steps else self.folder.path_to_save(step)
         try:
-            with self._settling:
-                self._saves.append(save)
-                self._pending.begin(job.operation, job.future)
-                self.checkpoints = _with(before, info)
-            self.folder.with_damaged_metrics.discard(step)
+            start(path, launch)
+            assert save is not None
             self._expire(save)
-        finally:
             self._tidy_after(save)
+        except BaseException:
+            if save is not None and save in self._saves:
+                self._tidy_after(save)
+            raise
         return save
+
+    def _note_start(self, save: Save) -> None:
+        """It runs again if Ctrl-C interrupts it."""
+        save.info.time = utc(time.time())
+        with self._settling:
+            if save not in self._saves:
+                self._saves.append(save)
+            self.checkpoints = _with(save.fallback, save.info)
+        self.folder.with_damaged_metrics.discard(save.info.step)
 
     def _expire(self, save: Save) -> None:
         with self._operation("choice of the steps to keep") as operation:
@@ -213,7 +232,6 @@ class Run:
                 lambda: (save.info.time.timestamp(), self._deletable(expired, save.info.step)),
             )
         save.info.time = utc(seconds)
-        self.checkpoints = [info for info in self.checkpoints if info.step not in save.expired]
 
     def _deletable(self, expired: list[int], new: int) -> list[int]:
         """Of the steps that the policy has let go, those about which it cannot have been misled."""
@@ -226,27 +244,33 @@ class Run:
         return expired
 
     def _tidy_after(self, save: Save) -> None:
-        if not save.expired:
-            save.committed.add_done_callback(lambda _: save.tidied.set_result(None))
-            return
-        # It is made in this thread, so that all processes make their operations in one order.
-        operation, earlier = self._operation("deletion of old steps"), self._saves[:-1]
+        """Sees to it that `tidied` gets set. It runs again if Ctrl-C interrupts it."""
+        self.checkpoints = [info for info in self.checkpoints if info.step not in save.expired]
+        if save.expired and save.deletion is None:
+            # It is made in this thread, so that all processes make their operations in one order.
+            save.deletion = self._operation("deletion of old steps")
+        tidy = functools.partial(self._tidy, save, self._saves[:-1])
+        if save.deletion is None:
+            save.committed.add_done_callback(lambda _: tidy())
+        elif _threads.is_exiting() or not _threads.try_start(tidy, "shardkeep-retention"):
+            tidy()
 
-        def tidy() -> None:
+    def _tidy(self, save: Save, earlier: list[Save]) -> None:
+        with save.tidying:
+            if save.tidied.done():
+                return
             try:
-                with operation:
-                    for other in earlier:
-                        other.tidied.wait()
-                    if save.committed.exception() is None:
-                        self._remove(operation, save.expired)
+                if save.deletion is not None:
+                    with save.deletion as operation:
+                        for other in earlier:
+                            other.tidied.wait()
+                        if save.committed.error() is None:
+                            self._remove(operation, save.expired)
             except BaseException as error:
                 log.error("Old steps could not be deleted. %s: %s", type(error).__name__, error)
                 save.tidied.set_exception(error)
             else:
                 save.tidied.set_result(None)
-
-        if _threads.is_exiting() or not _threads.try_start(tidy, "shardkeep-retention"):
-            tidy()
 
     def _remove(self, operation: Operation, steps: Collection[int]) -> None:
         def plan() -> Sequence[FolderDeletion]:
@@ -311,7 +335,7 @@ class Run:
 
         def stop(_: list[bytes]) -> bytes:
             self._pending.abandon(cause)
-            if not last or last[0].committed.exception() is not cause:
+            if not last or last[0].committed.error() is not cause:
                 return b""
             # A save fails if it is stopped between its commit and the news of that to the others.
             is_there = self.folder.was_saved_since(last[0].info.step, last[0].began)
@@ -331,17 +355,21 @@ class Run:
             save.committed.wait()
             with self._settling:
                 # If several threads have waited, the first may have gone on to the next save.
-                if self._saves[-1:] != [save] or (error := self._pending.take_outcome()) is None:
+                if self._saves[-1:] != [save] or not self._pending.holds(save.committed):
                     return
-                self.checkpoints, save.expired = save.fallback, []
-            if not save.is_cancelled:
-                raise error
+                if save.committed.error() is not None:
+                    self.checkpoints = save.fallback
+                    save.expired = []
+                if save.is_cancelled:
+                    self._pending.dismiss()
+                else:
+                    self._pending.settle()
 
     def _settle(self, saves: list[Save]) -> None:
         """Settles the pending save, and then the deletions of `saves`."""
         self._settle_save()
         for save in saves:
-            error = save.tidied.exception()
+            error = save.tidied.error()
             with contextlib.suppress(ValueError):
                 self._saves.remove(save)
             if error is not None:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self
 from shardkeep import _engine, _jax_private, _threads
 from shardkeep._errors import MismatchError
 from shardkeep._records import FolderState
-from shardkeep._save.job import Job
+from shardkeep._save.queue import Launch
 from shardkeep.orbax._paths import Path, PathLike
 from shardkeep.orbax._steps import decisions, listing, preservation, statistics
 from shardkeep.orbax._steps.decisions import SaveDecisionPolicy
@@ -229,11 +229,12 @@ class Checkpointer:
             run.make_room()
             raise StepAlreadyExistsError(f"step {step} exists. To replace it, pass overwrite=True.")
 
-        def start(path: Path) -> Job[Any]:
-            return _saving.start(
+        def start(path: Path, launch: Launch) -> None:
+            _saving.start(
                 path,
                 checkpointables,
                 background=True,
+                launch=launch,
                 metrics=metrics,
                 force=True,
                 custom_metadata=custom_metadata,
@@ -441,7 +442,7 @@ class _SaveResponse:
 
     def on_complete(self, callback: Callable[[bool], None]) -> None:
         def if_saved(_: object) -> None:
-            if self._save.committed.exception() is None:
+            if self._save.committed.error() is None:
                 callback(True)
 
         self._save.tidied.add_done_callback(if_saved)

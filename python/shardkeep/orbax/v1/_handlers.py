@@ -58,7 +58,8 @@ class PyTreeHandler:
 
     async def save(self, directory: PathAwaitingCreation, checkpointable: Any) -> Awaitable[None]:
         """Starts to save a tree in `directory`, for a handler that wraps this one."""
-        options = job_options(self._context) | {"part_of_save": True, "on_commit": None}
+        options: dict[str, Any] = job_options(self._context)
+        options |= {"part_of_save": True, "on_commit": None}
         item = self._item(checkpointable)
         job = _saving.start_items(
             await directory.await_creation(), item, background=True, **options

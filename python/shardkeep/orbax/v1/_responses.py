@@ -1,8 +1,9 @@
 """What v1's `_async` calls return."""
 
-import concurrent.futures
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
+
+from shardkeep import _threads
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -21,15 +22,15 @@ class AsyncResponse(Protocol[T_co]):
 class FutureResponse(Generic[T]):
     """The response whose result is `convert` of the future's."""
 
-    def __init__(self, future: concurrent.futures.Future[Any], convert: Callable[[Any], T]) -> None:
+    def __init__(self, future: _threads.Future[Any], convert: Callable[[Any], T]) -> None:
         self._future, self._convert = future, convert
 
     def result(self, timeout: float | None = None) -> T:
         return self._convert(self._future.result(timeout))
 
     def on_complete(self, callback: Callable[[T], None]) -> None:
-        def if_succeeded(future: concurrent.futures.Future[Any]) -> None:
-            if future.exception() is None:
+        def if_succeeded(_: object) -> None:
+            if self._future.error() is None:
                 callback(self.result())
 
         self._future.add_done_callback(if_succeeded)

@@ -1,0 +1,117 @@
+"""Owns the one save that may be under way, and then its error."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from shardkeep import _threads, _unseen
+from shardkeep._distributed.operation import Operation
+from shardkeep._errors import PeerError
+from shardkeep._save.job import Job
+
+
+class Launch(Protocol):
+    """Starts a job as `SaveQueue.start` does."""
+
+    def __call__(self, job: Job[Any], *, background: bool) -> None: ...
+
+
+class _Save(NamedTuple):
+    operation: Operation
+    future: _threads.Future[Any]
+
+
+class SaveQueue:
+    """Holds a save from `start` until `settle` has raised its error, or has found none.
+
+    Wherever Ctrl-C interrupts a method, the save is either still held, or has ended.
+    """
+
+    def __init__(self) -> None:
+        self._save: _Save | None = None
+
+    def __bool__(self) -> bool:
+        return self._save is not None
+
+    def start(
+        self,
+        job: Job[Any],
+        *,
+        background: bool = True,
+        future: _threads.Future[Any] | None = None,
+        on_start: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Runs `job`, once the previous save is settled.
+
+        Args:
+            job: The save, which has not been run.
+            background: Whether to return as soon as it has its arrays.
+            future: Is done once the job has ended, along with whatever must follow it. By default
+                it is the job's own.
+            on_start: The owner's bookkeeping. It runs if and only if the queue holds the save
+                afterwards, and it runs again if it is interrupted.
+        """
+
+        def hold() -> None:
+            self._save = _Save(job.operation, job.future if future is None else future)
+            on_start()
+
+        try:
+            job.run(background=background)
+            if not background:
+                job.future.result()
+            hold()
+        except BaseException as error:
+            if not job.is_unattended:
+                job.abort(error)
+            # It may have been too late to abort.
+            if job.is_unattended or job.future.error() is None:
+                hold()
+            raise
+
+    def holds(self, future: _threads.Future[Any]) -> bool:
+        return (save := self._save) is not None and save.future is future
+
+    @property
+    def is_running(self) -> bool:
+        return (save := self._save) is not None and not save.future.done()
+
+    @property
+    def failure(self) -> BaseException | None:
+        """The error that `settle` would raise, if it is known already."""
+        save = self._save
+        return save.future.error() if save is not None and save.future.done() else None
+
+    def outcome(self) -> BaseException | None:
+        """Waits for the save, and returns the error that `settle` would raise."""
+        return None if (save := self._save) is None else save.future.error()
+
+    def settle(self) -> None:
+        """Waits for the save, lets go of it, and raises its error."""
+        if (save := self._save) is None:
+            return
+        error = save.future.exception()
+        # Another thread may have waited too, and started the next save since.
+        if self._save is save:
+            self._save = None
+        if error is not None:
+            raise error
+
+    def dismiss(self) -> None:
+        """As `settle`, for an owner that reports the `outcome` in another way."""
+        if (save := self._save) is not None:
+            save.future.exception()
+            if self._save is save:
+                self._save = None
+
+    def abandon(self, cause: BaseException) -> None:
+        """Stops the save, unless it is too late for that, and does not wait for it."""
+        if (save := self._save) is None:
+            return
+
+        def excuse(_: object) -> None:
+            # The program knows of `cause`, and of the other process that it is about.
+            if (error := save.future.error()) is cause or isinstance(error, PeerError):
+                _unseen.note_seen(error)
+
+        save.operation.fail(cause)
+        save.future.add_done_callback(excuse)
