@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::{DType, Region};
+use crate::{COUNTED_BLOCK, DType, Region, count_nonfinite};
 
 const SHORTEST_SLICE: usize = 1 << 10;
 
@@ -167,6 +167,23 @@ impl View {
         if self.big_endian {
             out.chunks_exact_mut(self.dtype.component().size()).for_each(<[u8]>::reverse);
         }
+    }
+
+    /// As [`gather`](Self::gather), and returns how many of the elements are NaN or infinite.
+    pub fn gather_and_count(&self, bytes: &[u8], part: &Region, out: &mut [u8]) -> u64 {
+        let is_float = self.dtype.component().is_float();
+        let Some(slices) = is_float.then(|| self.slices(bytes, part)).flatten() else {
+            self.gather(bytes, part, out);
+            return count_nonfinite(self.dtype, out);
+        };
+        let mut count = 0;
+        let mut start = 0;
+        for block in slices.into_iter().flat_map(|slice| slice.chunks(COUNTED_BLOCK)) {
+            count += count_nonfinite(self.dtype, block);
+            out[start..start + block.len()].copy_from_slice(block);
+            start += block.len();
+        }
+        count
     }
 }
 

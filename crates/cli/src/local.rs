@@ -27,7 +27,17 @@ pub fn list(session: &Session, folder: &Location, steps: &[HeldStep]) -> Outcome
     session.print(json, || {
         let has_several_runs = rows.iter().map(Row::run).collect::<HashSet<_>>().len() > 1;
         let mut lines = text::table(
-            &[">step", ">size", ">here", "shares", "saved", "run", "state", "metrics"],
+            &[
+                ">step",
+                ">size",
+                ">here",
+                "shares",
+                "saved",
+                "run",
+                "state",
+                ">nonfinite",
+                "metrics",
+            ],
             &rows.iter().map(|row| row.cells(has_several_runs)).collect::<Vec<_>>(),
         );
         lines.push("These are local steps. Other hosts hold the shares that are not here.".into());
@@ -65,6 +75,7 @@ impl<'a> Row<'a> {
             "own_bytes": self.bytes,
             "created": root.and_then(|root| text::date(root.created)),
             "metrics": text::entries_json(root.iter().flat_map(|root| &root.notes.metrics)),
+            "nonfinite": root.and_then(|root| root.notes.nonfinite_total()),
             "folder": self.held.step.name.to_string(),
             "run": self.run(),
             "shares": self.held.shares,
@@ -82,6 +93,7 @@ impl<'a> Row<'a> {
             root.and_then(|root| text::date(root.created)),
             shows_run.then(|| self.run()),
             Some(self.state().into()).filter(|state| state != "committed"),
+            text::unless_zero(root.and_then(|root| root.notes.nonfinite_total())),
             root.map(|root| text::assignments(&root.notes.metrics)),
         ];
         cells.map(Option::unwrap_or_default).into()

@@ -33,6 +33,7 @@ struct StepRow {
     stored_bytes: Option<u64>,
     created: Option<String>,
     metrics: BTreeMap<String, Value>,
+    nonfinite: Option<u64>,
     problem: Option<String>,
     files: Files,
     own_bytes: u64,
@@ -65,7 +66,17 @@ impl Ls {
             }
             let shares = usage.bytes < usage.unshared_bytes;
             let mut lines = text::table(
-                &[">step", ">size", ">stored", ">own", "saved", "format", "state", "metrics"],
+                &[
+                    ">step",
+                    ">size",
+                    ">stored",
+                    ">own",
+                    "saved",
+                    "format",
+                    "state",
+                    ">nonfinite",
+                    "metrics",
+                ],
                 &steps.iter().map(|step| step.row(shares)).collect::<Vec<_>>(),
             );
             if shares {
@@ -111,6 +122,7 @@ impl StepRow {
                 stored_bytes: source.stored_bytes().ok(),
                 created: source.created().and_then(text::date),
                 metrics,
+                nonfinite: source.contents().notes.nonfinite_total(),
                 files,
                 ..Self::default()
             },
@@ -142,6 +154,7 @@ impl StepRow {
             "own_bytes": self.own_bytes,
             "created": self.created,
             "metrics": text::entries_json(&self.metrics),
+            "nonfinite": self.nonfinite,
             "problem": self.problem,
         })
     }
@@ -155,6 +168,7 @@ impl StepRow {
             self.created.clone(),
             self.format.map(|format| format.to_string()),
             self.problem.as_ref().map(|_| self.state.into()),
+            text::unless_zero(self.nonfinite),
             Some(text::assignments(&self.metrics)),
         ];
         cells.map(Option::unwrap_or_default).into()

@@ -39,6 +39,8 @@ struct Row<'a> {
     leaf: ListedLeaf<'a>,
     grid: Option<Grid>,
     stats: Option<Stats>,
+    /// The NaNs and infinities that the save counted.
+    nonfinite: Option<u64>,
 }
 
 impl Show {
@@ -61,10 +63,11 @@ impl Show {
             stats = session.watch("Reading", gather)?.into_iter();
         }
         let mut leaves = Vec::new();
-        for leaf in listed {
+        let counts = source.nonfinite_counts(&listed);
+        for (leaf, nonfinite) in listed.into_iter().zip(counts) {
             let array = leaf.numbers().map(|(array, _)| array);
             let grid = array.map(|array| Grid::of(&source, array));
-            leaves.push(Row { leaf, grid, stats: array.and_then(|_| stats.next()) });
+            leaves.push(Row { leaf, grid, stats: array.and_then(|_| stats.next()), nonfinite });
         }
         session.warn(&source);
         let metrics = source.metrics()?;
@@ -112,7 +115,8 @@ fn lines(source: &Source, metrics: &Metrics, leaves: &[Row<'_>], all: bool) -> V
     if !metrics.is_empty() {
         lines.push(format!("metrics: {}", text::assignments(metrics)));
     }
-    let headings = ["name", "type", ">size", ">min", ">max", ">nan", ">inf", "sharding"];
+    let headings =
+        ["name", "type", ">size", ">min", ">max", ">nan", ">inf", ">nonfinite", "sharding"];
     lines.push(String::new());
     let rows = leaves.iter().map(Row::cells).collect();
     lines.extend(text::table(&headings, &if all { rows } else { fold(rows) }));
@@ -126,6 +130,7 @@ impl Row<'_> {
             "dtype": self.leaf.kind(),
             "shape": self.leaf.shape(),
             "nbytes": self.leaf.nbytes(),
+            "nonfinite": self.nonfinite,
         });
         if let Tree::Value(value) = self.leaf.node {
             fields["value"] = text::value_json(value);
@@ -155,6 +160,7 @@ impl Row<'_> {
             range.map(|range| range.1.text()),
             self.stats.map(|stats| stats.nan.to_string()),
             self.stats.map(|stats| stats.inf.to_string()),
+            text::unless_zero(self.nonfinite.filter(|_| self.stats.is_none())),
             self.grid.as_ref().and_then(Grid::summary),
         ];
         cells.map(Option::unwrap_or_default).into()

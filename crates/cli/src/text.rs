@@ -61,6 +61,11 @@ pub fn leaf(leaf: &ListedLeaf<'_>) -> String {
     }
 }
 
+/// A count for a column that shows only where there is something to see.
+pub fn unless_zero(count: Option<u64>) -> Option<String> {
+    count.filter(|&count| count > 0).map(|count| count.to_string())
+}
+
 /// `name=value` for each of `entries`.
 pub fn assignments<'a>(entries: impl IntoIterator<Item = (&'a String, &'a Value)>) -> String {
     let spell = |(name, entry): (&String, _)| format!("{}={}", printable(name), value(entry));

@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 
 use serde_json::{Value as Json, json};
+use shardkeep::engine::format::native::NonfiniteLeaf;
+use shardkeep::engine::format::{abridge, printable};
 use shardkeep::engine::{Budget, Location, Reading, Source, Step};
 use shardkeep::{Error, Result};
 
@@ -57,8 +59,25 @@ fn check(session: &Session, opened: Result<Source>) -> Result<Finding> {
     let checked = if unchecked.is_none() { ", and all checksums match" } else { "" };
     let mut lines = vec![format!("{place}: no damage found in {size}{checked}")];
     lines.extend(unchecked.iter().map(|gap| format!("Note: {gap}")));
-    let json = json!({"ok": true, "format": format, "nbytes": nbytes, "unchecked": unchecked});
+    lines.extend(nonfinite_lines(contents.notes.nonfinite.as_deref().unwrap_or_default()));
+    let json = json!({
+        "ok": true,
+        "format": format,
+        "nbytes": nbytes,
+        "unchecked": unchecked,
+        "nonfinite": contents.notes.nonfinite_total(),
+    });
     Ok(Finding { code: exit::YES, json, lines })
+}
+
+/// NaNs and infinities are no damage: a mask may have them, and they are stored as they were given.
+fn nonfinite_lines(leaves: &[NonfiniteLeaf]) -> Vec<String> {
+    const MOST_NAMED: usize = 10;
+    let describe = |leaf: &NonfiniteLeaf| {
+        let name = if leaf.name.is_empty() { "the tree".into() } else { printable(&leaf.name) };
+        format!("Note: {name} has nonfinite values (NaN or infinite): {}", leaf.count)
+    };
+    abridge(leaves.iter().map(describe), leaves.len(), MOST_NAMED)
 }
 
 /// One step that cannot be read does not keep the others from being checked.

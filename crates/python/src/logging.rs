@@ -11,11 +11,12 @@ use std::{process, ptr};
 use pyo3::prelude::*;
 use shardkeep::engine::{LogSink, log_to};
 
-/// Python's levels. Its logging prints warnings unasked, so no event is more than `INFO`.
+/// Python's levels.
 const DEBUG: u8 = 10;
 const INFO: u8 = 20;
+const WARNING: u8 = 30;
 const OFF: u8 = u8::MAX;
-/// Lines beyond this many are dropped and counted.
+/// Lines beyond this many, other than warnings, are dropped and counted.
 const MOST_QUEUED: usize = 10_000;
 
 /// The lowest level that the logger took when it was last asked.
@@ -46,24 +47,31 @@ impl LogSink for Queue {
     }
 
     fn write(&self, is_detail: bool, text: String) {
-        if OFFERED.fetch_add(1, Relaxed) >= MOST_QUEUED {
-            return;
+        if OFFERED.fetch_add(1, Relaxed) < MOST_QUEUED {
+            push(level(is_detail), text);
         }
-        let (level, process) = (level(is_detail), process::id());
-        let line = Box::into_raw(Box::new(Line { level, text, process, older: ptr::null_mut() }));
-        let _ = NEWEST.fetch_update(Release, Relaxed, |older| {
-            // SAFETY: no other thread can reach `line` until this update has succeeded.
-            unsafe { (*line).older = older };
-            Some(line)
-        });
     }
+
+    fn warn(&self, text: String) {
+        push(WARNING, text);
+    }
+}
+
+fn push(level: u8, text: String) {
+    let process = process::id();
+    let line = Box::into_raw(Box::new(Line { level, text, process, older: ptr::null_mut() }));
+    let _ = NEWEST.fetch_update(Release, Relaxed, |older| {
+        // SAFETY: no other thread can reach `line` until this update has succeeded.
+        unsafe { (*line).older = older };
+        Some(line)
+    });
 }
 
 /// Empties the queue, and returns this process's lines with their levels, oldest first.
 fn take_lines() -> Vec<(u8, String)> {
     let (mut next, mut lines) = (NEWEST.swap(ptr::null_mut(), Acquire), Vec::new());
     while !next.is_null() {
-        // SAFETY: `write` leaked this box, and the swap gave the whole list to this thread alone.
+        // SAFETY: `push` leaked this box, and the swap gave the whole list to this thread alone.
         let line = unsafe { Box::from_raw(next) };
         next = line.older;
         if line.process == process::id() {
@@ -88,9 +96,8 @@ pub fn forward(py: Python<'_>) -> PyResult<()> {
     let lowest: i64 = logger.call_method0("getEffectiveLevel")?.extract()?;
     let threshold = [DEBUG, INFO].into_iter().find(|&level| lowest <= level.into()).unwrap_or(OFF);
     THRESHOLD.store(threshold, Relaxed);
-    // Until someone listens there is no subscriber, and an event costs one comparison. This thread
-    // holds the GIL, so no fork can come in between.
-    if threshold != OFF && !IS_SUBSCRIBED.swap(true, Relaxed) {
+    // This thread holds the GIL, so no fork can come in between.
+    if !IS_SUBSCRIBED.swap(true, Relaxed) {
         log_to(Queue);
     }
     take_lines().into_iter().try_for_each(|line| logger.call_method1("log", line).map(drop))

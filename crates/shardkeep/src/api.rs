@@ -136,6 +136,8 @@ pub struct Leaf {
     pub shape: Vec<usize>,
     /// The type of its elements.
     pub dtype: DType,
+    /// How many NaNs and infinities the save counted in it. `None` if it did not count.
+    pub nonfinite: Option<u64>,
     position: usize,
 }
 
@@ -166,12 +168,14 @@ impl Checkpoint {
     /// The arrays that can be read, in the order of the tree.
     pub fn leaves(&self) -> Vec<Leaf> {
         let contents = self.0.contents();
-        let of_array = |ListedLeaf { name, array, .. }| {
+        let of_array = |(ListedLeaf { name, array, .. }, nonfinite)| {
             let (position, ArrayInfo { shape, dtype, .. }) =
                 array.filter(|(_, info)| info.as_unreadable().is_none())?;
-            Some(Leaf { name, shape: shape.to_vec(), dtype: *dtype, position })
+            Some(Leaf { name, shape: shape.to_vec(), dtype: *dtype, nonfinite, position })
         };
-        list_leaves(&contents.tree, &contents.arrays).into_iter().filter_map(of_array).collect()
+        let listed = list_leaves(&contents.tree, &contents.arrays);
+        let counts = self.0.nonfinite_counts(&listed);
+        listed.into_iter().zip(counts).filter_map(of_array).collect()
     }
 
     /// Loads the tree, or the part of it that `options` selects.

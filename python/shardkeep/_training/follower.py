@@ -1,5 +1,6 @@
 """Follows a run that another job is saving, and holds each step while it is in use."""
 
+import collections
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,8 @@ from shardkeep._training.steps.place import Followed, SavedStep
 # The pause between two looks at the run grows with the wait, between these two.
 _SHORTEST_PAUSE = 0.05
 _LONGEST_PAUSE = 5.0
+# A follower that is behind lists a long run about this often in all, and not once for each step.
+_LISTINGS = 16
 
 
 class Holder:
@@ -62,6 +65,8 @@ class Follower:
         self._name, self._list_steps, self._group = place.name, list_steps, group
         self._peer_timeout = _arguments.seconds(peer_timeout)
         self._holder = Holder(place)
+        # In the primary: the next steps, by the last listing.
+        self._ahead = collections.deque[SavedStep]()
 
     def steps(self, after: int, timeout: float) -> Iterator[int]:
         try:
@@ -78,9 +83,7 @@ class Follower:
             # Only a look that began after the time was up may end the wait.
             is_late = time.monotonic() - began >= timeout
             self._holder.release()
-            later = (step for step in self._list_steps() if step.number > after)
-            found = next((step.number for step in later if self._holder.take(step)), None)
-            return json.dumps([found, is_late]).encode()
+            return json.dumps([self._take_next(after), is_late]).encode()
 
         while True:
             with Operation(
@@ -92,3 +95,16 @@ class Follower:
             waited = time.monotonic() - began
             pause = min(_SHORTEST_PAUSE + waited / 10, _LONGEST_PAUSE, timeout - waited)
             time.sleep(max(0, pause))
+
+    def _take_next(self, after: int) -> int | None:
+        """Holds the lowest step above `after`, and returns its number."""
+        if self._ahead and self._holder.take(step := self._ahead.popleft()):
+            return step.number
+        self._ahead.clear()
+        steps = self._list_steps()
+        later = [step for step in steps if step.number > after]
+        for position, step in enumerate(later):
+            if self._holder.take(step):
+                self._ahead.extend(later[position + 1 : position + len(steps) // _LISTINGS])
+                return step.number
+        return None

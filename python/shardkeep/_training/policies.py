@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from shardkeep import _arguments
@@ -17,6 +17,7 @@ class Step(NamedTuple):
     # Seconds from 1970 to its commit.
     created: float
     metrics: Mapping[str, Any]
+    has_diverged: bool = False
 
 
 class Policy(abc.ABC):
@@ -40,8 +41,8 @@ class Policy(abc.ABC):
         """Chooses the steps that must stay. If it raises, no step is deleted.
 
         Args:
-            steps: The run's steps, ascending. Each has a `number`, its `metrics` by name, and the
-                time of its commit as `created`, in seconds from 1970.
+            steps: The run's steps, ascending. Each has a `number`, its `metrics` by name, the
+                time of its commit as `created`, in seconds from 1970, and `has_diverged`.
             now: The time, in seconds from 1970.
 
         Returns:
@@ -78,7 +79,8 @@ class Last(Policy):
 class Best(Policy):
     """Keeps the steps that are best by a metric that was saved with them, or added later.
 
-    NaN, or no value, is worst, and a tie goes to the later step. If a run restarts with another
+    A step that has diverged ranks last, and just before it one whose value is NaN or missing. A tie
+    goes to the later step. All steps stay while none has the metric. If a run restarts with another
     metric, its earlier steps cannot be ranked: they stay, with a warning.
 
     Args:
@@ -105,9 +107,13 @@ class Best(Policy):
         _arguments.choice("Best's mode", self.mode, "min", "max")
 
     def keeps(self, steps: Sequence[Step], now: float) -> Iterable[Step]:
+        if not any(isinstance(step.metrics.get(self.metric), int | float) for step in steps):
+            # The name may be misspelt, and then any of the steps may be the best.
+            return steps
         ranked = rank(steps, self.metric, self.mode)
         scored = {step.number for step in ranked}
-        return [*ranked, *(step for step in reversed(steps) if step.number not in scored)][: self.n]
+        ranked.extend(step for step in reversed(steps) if step.number not in scored)
+        return sorted(ranked, key=lambda step: step.has_diverged)[: self.n]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,6 +190,10 @@ def rank(steps: Sequence[Step], metric: str, mode: str) -> list[Step]:
 
     sign = 1 if mode == "min" else -1
     return sorted(filter(is_scored, steps), key=lambda s: (sign * s.metrics[metric], -s.number))
+
+
+def mark_diverged(steps: Iterable[Step], diverged: Container[int]) -> list[Step]:
+    return [step._replace(has_diverged=True) if step.number in diverged else step for step in steps]
 
 
 def may_use_metrics(keep: Sequence[Policy]) -> bool:

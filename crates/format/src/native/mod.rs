@@ -12,6 +12,6 @@ pub use files::{FileName, Owner, ROOT, SaveId};
 pub use index::{Index, IndexRef, Record, TileKey};
 pub use local::{DRAFT, LocalName, RUN_FILE, RunFile};
 pub use manifest::{Manifest, StoredArray};
-pub use root::{Notes, Root, Summary, VERSION};
+pub use root::{NonfiniteLeaf, Notes, Root, Summary, VERSION};
 pub use side::{AddedMetrics, Holder, METRICS_BYTES, Metrics, SideFile, SideKind};
 pub use tiling::{Layout, SavedSharding, Tile, Tiling};

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{IndexRef, Manifest, SaveId};
 use crate::error::ensure;
-use crate::{FormatError, Hash, Tree, Value, json, limits, printable};
+use crate::{FormatError, Hash, KeyPath, Tree, Value, json, limits, printable};
 
 /// The newest format version that this code reads, and the one that it writes.
 pub const VERSION: u64 = 2;
@@ -29,12 +29,60 @@ pub struct Notes {
     /// If the tree was an Orbax step, the name of its one item that is a tree.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub item: Option<Value>,
+    /// The leaves that have NaNs or infinities. `None` if the save did not count.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nonfinite: Option<Vec<NonfiniteLeaf>>,
+}
+
+/// A leaf in which a save found NaNs or infinities.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NonfiniteLeaf {
+    pub name: String,
+    /// A position in the manifest's arrays. `None` for a number that is stored in the tree.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub array: Option<usize>,
+    pub count: u64,
+}
+
+impl NonfiniteLeaf {
+    /// Those of `tree`, in its order. `in_arrays` has the counts of its arrays, by position.
+    pub fn list(tree: &Tree<usize>, in_arrays: &BTreeMap<usize, u64>) -> Vec<Self> {
+        let mut leaves = Vec::new();
+        tree.walk(&mut |path, node| {
+            let array = node.as_array().copied();
+            let count = match array {
+                Some(array) => in_arrays.get(&array).copied().unwrap_or(0),
+                None => Self::count_in_value(node),
+            };
+            if count > 0 {
+                leaves.push(Self { name: KeyPath(path).name(), array, count });
+            }
+            true
+        });
+        leaves
+    }
+
+    /// 1 if `node` is a number that is NaN or infinite, and otherwise 0.
+    pub fn count_in_value(node: &Tree<usize>) -> u64 {
+        u64::from(match node {
+            Tree::Value(Value::Float(value)) => !value.is_finite(),
+            Tree::Value(Value::Complex(real, imaginary)) => {
+                !real.is_finite() || !imaginary.is_finite()
+            }
+            _ => false,
+        })
+    }
 }
 
 impl Default for Notes {
     fn default() -> Self {
-        let (metrics, by_name, item) = Default::default();
-        Self { metadata: Tree::dict::<Value>([]), metrics, by_name, item }
+        Self {
+            metadata: Tree::dict::<Value>([]),
+            metrics: BTreeMap::new(),
+            by_name: false,
+            item: None,
+            nonfinite: None,
+        }
     }
 }
 
@@ -42,6 +90,16 @@ impl Notes {
     pub fn validate(&self) -> Result<(), FormatError> {
         ensure!(self.metrics.values().all(Value::is_well_formed), "has a malformed metric");
         self.metadata.validate(0)
+    }
+
+    /// The NaNs and infinities in all leaves, if the save counted them.
+    pub fn nonfinite_total(&self) -> Option<u64> {
+        Some(self.nonfinite.as_ref()?.iter().fold(0, |sum, leaf| leaf.count.saturating_add(sum)))
+    }
+
+    /// The names of the leaves that have any, if the save counted.
+    pub fn nonfinite_names(&self) -> Option<Vec<String>> {
+        Some(self.nonfinite.as_ref()?.iter().map(|leaf| leaf.name.clone()).collect())
     }
 }
 

@@ -64,6 +64,15 @@ impl SideFile {
         Self { name, id, kind: SideKind::Metrics { sequence } }
     }
 
+    /// A file without metrics, whose name any writer can guess. It shows that `sequence` is taken.
+    pub fn tally(id: SaveId, sequence: u32) -> Self {
+        Self::metrics(id, sequence, 0)
+    }
+
+    pub fn is_tally(&self) -> bool {
+        self.name.ends_with("-0000000000000000.metrics")
+    }
+
     pub fn hold(id: SaveId, holder: Holder) -> Self {
         Self { name: format!("{id}-{holder}.hold"), id, kind: SideKind::Hold(holder) }
     }

@@ -2,8 +2,13 @@
 //!
 //! Each addition is a file of its own, which appears whole and never changes. So writers need no
 //! lock and lose none of each other's values, and the root stays as it is.
+//!
+//! A new file must get a higher sequence number than all others. To list them all would make each
+//! addition slower than the last. So once there are many, a writer first puts a *tally* for its
+//! number, under a name that can be guessed, and the next finds the last tally by bisection.
 
 use shardkeep_array::Buffer;
+use shardkeep_format::Hash;
 use shardkeep_format::native::{AddedMetrics, METRICS_BYTES, Metrics, SaveId, SideFile};
 use shardkeep_store::{ReadStore, Store};
 
@@ -11,6 +16,9 @@ use super::debris::{best_effort, remove_side_files};
 use super::{Folder, owner, read_summary};
 use crate::error::{During, if_there, place};
 use crate::{Error, Result};
+
+/// The first sequence number that gets a tally.
+const FIRST_TALLY: u32 = 32;
 
 fn gone(store: &dyn ReadStore) -> Error {
     Error::NotFound(format!("{} was deleted or replaced", place(store)))
@@ -41,30 +49,101 @@ fn read_file(store: &dyn ReadStore, name: &str) -> Result<Vec<u8>> {
 /// The metrics that have been added to save `id`, by the files that `folder` lists.
 pub(crate) fn read_added(store: &dyn ReadStore, folder: &Folder, id: SaveId) -> Result<Metrics> {
     let mut metrics = Metrics::new();
-    for SideFile { name, .. } in files_of(folder, id) {
-        let added = AddedMetrics::decode(&read_file(store, name)?);
-        metrics.extend(added.map_err(|error| Error::decoding(store, name, error))?.metrics);
+    for file in files_of(folder, id).into_iter().filter(|file| !file.is_tally()) {
+        metrics.extend(read_metrics(store, file)?);
     }
     Ok(metrics)
+}
+
+fn read_metrics(store: &dyn ReadStore, file: &SideFile) -> Result<Metrics> {
+    let added = AddedMetrics::decode(&read_file(store, &file.name)?);
+    Ok(added.map_err(|error| Error::decoding(store, &file.name, error))?.metrics)
+}
+
+/// Whether the newest of `files` already give these values.
+fn are_known(store: &dyn ReadStore, files: &[&SideFile], metrics: &Metrics) -> bool {
+    let mut known = Metrics::new();
+    for file in files.iter().rev().filter(|file| !file.is_tally()).take(FIRST_TALLY as usize) {
+        let Ok(mut older) = read_metrics(store, file) else { return false };
+        older.append(&mut known);
+        known = older;
+        if metrics.keys().all(|name| known.contains_key(name)) {
+            break;
+        }
+    }
+    metrics.iter().all(|(name, value)| known.get(name) == Some(value))
+}
+
+fn exists(store: &dyn ReadStore, file: &SideFile) -> Result<bool> {
+    Ok(if_there(store.open(&file.name)).during("open", store, &file.name)?.is_some())
+}
+
+/// The highest sequence number, if tallies tell it faster than a listing would.
+fn last_tally(store: &dyn ReadStore, id: SaveId) -> Result<Option<u32>> {
+    let is_taken = |sequence| exists(store, &SideFile::tally(id, sequence));
+    if store.capabilities().has_high_latency || !is_taken(FIRST_TALLY)? {
+        return Ok(None);
+    }
+    let mut taken = FIRST_TALLY;
+    let mut free = 2 * taken;
+    while taken < free && is_taken(free)? {
+        taken = free;
+        free = free.saturating_mul(2);
+    }
+    while free - taken > 1 {
+        let middle = taken.midpoint(free);
+        if is_taken(middle)? {
+            taken = middle;
+        } else {
+            free = middle;
+        }
+    }
+    Ok(Some(taken))
+}
+
+fn put_tally(store: &dyn Store, id: SaveId, sequence: u32) -> Result<()> {
+    let tally = SideFile::tally(id, sequence);
+    // All tallies have the same bytes, and a link costs less than a file.
+    if store.link(&tally.name, store, &SideFile::tally(id, sequence - 1).name).is_ok() {
+        return Ok(());
+    }
+    write_file(store, &tally, &encode(Metrics::new())?)
+}
+
+fn encode(metrics: Metrics) -> Result<Vec<u8>> {
+    let encoded = AddedMetrics { metrics }.encode();
+    encoded.map_err(|why| Error::Unsupported(format!("the file of metrics {why}")))
 }
 
 /// Adds metrics to the checkpoint in `store`, durably, and all or none of them. They replace earlier
 /// values of the same names.
 pub fn add_metrics(store: &dyn Store, metrics: Metrics) -> Result<()> {
-    let (id, added) = (read_summary(store)?.id, AddedMetrics { metrics });
-    let bytes =
-        added.encode().map_err(|why| Error::Unsupported(format!("the file of metrics {why}")))?;
-    let folder = list_checkpoint(store)?;
-    // Every process of a job may add the same values.
-    let is_known = read_added(store, &folder, id).is_ok_and(|known| {
-        added.metrics.iter().all(|(name, value)| known.get(name) == Some(value))
-    });
-    if is_known {
-        return store.sync_folder().during("sync", store, "");
-    }
-    let latest = files_of(&folder, id).last().and_then(|file| file.sequence());
+    let id = read_summary(store)?.id;
+    let bytes = encode(metrics.clone())?;
+    // Every process of a job may add the same values. Beside a tally their file is named by its
+    // contents, so that the others can see it without a listing. It never gets the tally's name.
+    let by_contents = |sequence| SideFile::metrics(id, sequence, Hash::of(&bytes).0 as u64 | 1);
+    let latest = match last_tally(store, id)? {
+        Some(latest) if !exists(store, &by_contents(latest))? => Some(latest),
+        _ => {
+            let folder = list_checkpoint(store)?;
+            let files = files_of(&folder, id);
+            if are_known(store, &files, &metrics) {
+                return store.sync_folder().during("sync", store, "");
+            }
+            files.last().and_then(|file| file.sequence())
+        }
+    };
     let sequence = latest.map_or(0, |latest| latest.saturating_add(1));
-    write_file(store, &SideFile::metrics(id, sequence, owner::random()? as u64), &bytes)
+    if sequence < FIRST_TALLY {
+        return write_file(
+            store,
+            &SideFile::metrics(id, sequence, owner::random()? as u64),
+            &bytes,
+        );
+    }
+    put_tally(store, id, sequence)?;
+    write_file(store, &by_contents(sequence), &bytes)
 }
 
 /// Gives `to` the added metrics that only `from` has, if both are copies of one save.

@@ -4,5 +4,6 @@ pub(crate) mod clean;
 pub(crate) mod convert;
 pub(crate) mod copy;
 pub(crate) mod local;
+mod nonfinite;
 mod open;
 pub(crate) mod steps;

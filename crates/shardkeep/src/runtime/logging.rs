@@ -19,6 +19,11 @@ pub trait LogSink: Send + Sync + 'static {
 
     /// `line` is fit for a terminal.
     fn write(&self, is_detail: bool, line: String);
+
+    /// Takes what the user must hear of even without asking for events.
+    fn warn(&self, line: String) {
+        self.write(false, line);
+    }
 }
 
 /// Sends all later events to `sink`, unless the process already has a subscriber.
@@ -39,13 +44,17 @@ fn is_detail(metadata: &Metadata<'_>) -> bool {
     *metadata.level() > Level::INFO
 }
 
+fn is_warning(metadata: &Metadata<'_>) -> bool {
+    *metadata.level() <= Level::WARN
+}
+
 impl<S: LogSink> Subscriber for Lines<S> {
     fn register_callsite(&self, metadata: &'static Metadata<'static>) -> Interest {
         if is_our_event(metadata) { Interest::sometimes() } else { Interest::never() }
     }
 
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        is_our_event(metadata) && self.0.wants(is_detail(metadata))
+        is_our_event(metadata) && (is_warning(metadata) || self.0.wants(is_detail(metadata)))
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {
@@ -60,7 +69,12 @@ impl<S: LogSink> Subscriber for Lines<S> {
                 name => write!(line, " {name}={value:?}"),
             };
         });
-        self.0.write(is_detail(event.metadata()), printable(line.trim_start()));
+        let line = printable(line.trim_start());
+        if is_warning(event.metadata()) {
+            self.0.warn(line);
+        } else {
+            self.0.write(is_detail(event.metadata()), line);
+        }
     }
 
     // No span is ever enabled.

@@ -46,6 +46,8 @@ pub struct SaveSession {
     transaction: Mutex<Option<Transaction>>,
     /// There from `abort_during_writes` on the primary, and from `sees` in the other processes.
     tombstone: Mutex<Option<Tombstone>>,
+    /// On the primary, filled when it makes the root.
+    nonfinite_names: Mutex<Vec<String>>,
 }
 
 impl SaveSession {
@@ -63,6 +65,7 @@ impl SaveSession {
                 intake,
                 transaction,
                 tombstone: Mutex::new(None),
+                nonfinite_names: Mutex::default(),
             },
             feed,
         )
@@ -148,7 +151,13 @@ impl SaveSession {
         if let Some(tree) = &self.stored_tree {
             root.manifest.tree = tree.clone();
         }
+        *self.nonfinite_names.lock() = root.notes.nonfinite_names().unwrap_or_default();
         Ok(root)
+    }
+
+    /// On the primary, once it has made the root: the leaves that have NaNs or infinities.
+    pub fn nonfinite_names(&self) -> Vec<String> {
+        self.nonfinite_names.lock().clone()
     }
 
     /// Publishes the reports of all processes, by rank, unless `monitor` has been cancelled.
