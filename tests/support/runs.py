@@ -6,11 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 
 import shardkeep as sk
-from tests.support.oracle import noise
+from tests.support.oracle import weights
 
 
 def state(step):
-    return {"step": step, "w": noise((100,), seed=step)}
+    return {"step": step, "w": weights((100,), seed=step)}
 
 
 def run(folder, steps, losses=None, **options):
