@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-use serde_json::Value;
 use shardkeep::engine::plain_step_number;
 
 const LONGEST_ID: usize = 128;
@@ -14,15 +13,6 @@ pub(crate) struct Key {
 }
 
 impl Key {
-    pub fn from_json(execution: &Value, step: &Value) -> Result<Self, String> {
-        let execution = match execution {
-            Value::String(name) => name.clone(),
-            Value::Number(number) if !number.is_f64() => number.to_string(),
-            _ => String::new(),
-        };
-        Ok(Self { execution: checked_id(execution)?, step: step_number("step", step)? })
-    }
-
     /// The step that the folder `execution/name` would hold.
     pub fn from_names(execution: &str, name: &str) -> Option<Self> {
         let step = plain_step_number(name)?.try_into().ok()?;
@@ -40,11 +30,6 @@ pub(crate) fn checked_id(id: String) -> Result<String, String> {
         "execution_id must be an integer, or a name of up to {LONGEST_ID} letters, digits, \
          '_', '-' and '.' that does not start with '.'"
     ))
-}
-
-pub(crate) fn step_number(field: &str, value: &Value) -> Result<i64, String> {
-    let number = value.as_i64().filter(|&step| step >= 0);
-    number.ok_or_else(|| format!("{field} must be an integer from 0 to {}", i64::MAX))
 }
 
 impl fmt::Display for Key {
