@@ -276,22 +276,18 @@ class Listing(NamedTuple):
 
 def search(client: Client, execution_id: int | str) -> Listing:
     """Has the service look at the run's folder in the durable tier now, and then list its steps."""
-    try:
-        answer = client._get("search", execution_id)
-    except NotFoundError:
-        # The service is of a release that only searches from time to time.
-        answer = client._get("list", execution_id)
+    answer = client._get("search", execution_id)
     return Listing(
         steps=_steps_in(answer),
         is_complete=answer["complete"],
-        not_fresh=answer.get("not_fresh"),
-        warnings=answer.get("warnings", []),
+        not_fresh=answer["not_fresh"],
+        warnings=answer["warnings"],
     )
 
 
 def _steps_in(answer: Any) -> list[Step]:
     names = [field.name for field in dataclasses.fields(Step)]
-    return [Step(**{name: step.get(name) for name in names}) for step in answer["steps"]]
+    return [Step(**{name: step[name] for name in names}) for step in answer["steps"]]
 
 
 def execution_name(execution_id: int | str) -> str:

@@ -3,11 +3,11 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from shardkeep import _engine
-from shardkeep._errors import CheckpointError, NotFoundError, UnsupportedError
+from shardkeep._errors import CheckpointError, NotFoundError
 from shardkeep._tiers.client import Client, keep_renewing
 
 
@@ -18,8 +18,7 @@ def hold(client: Client, execution_id: str, step: int) -> Callable[[], None]:
     def ask(name: str) -> Any:
         return client._post(name, execution_id, step, holder=holder)
 
-    with _needing_endpoint("hold steps"):
-        answer = ask("hold")
+    answer = ask("hold")
     if not answer["held"]:
         raise NotFoundError(f"there is no step {execution_id}/{step}")
     ended = keep_renewing(lambda: ask("hold"), answer["seconds"])
@@ -37,24 +36,10 @@ def hold(client: Client, execution_id: str, step: int) -> Callable[[], None]:
 
 def add_metrics(client: Client, execution_id: str, step: int, metrics: dict[str, Any]) -> None:
     encoded = {name: json.loads(_engine.value_to_json(value)) for name, value in metrics.items()}
-    with _needing_endpoint("add metrics"):
-        client._post("add_metrics", execution_id, step, metrics=encoded)
+    client._post("add_metrics", execution_id, step, metrics=encoded)
 
 
 def retire(client: Client, execution_id: str, step: int, successor: int) -> bool:
     """Has the step deleted once its successor is durable. Returns False if it is held."""
     answer = client._post("delete", execution_id, step, after=successor)
     return answer is None or answer["status"] != "held"
-
-
-@contextlib.contextmanager
-def _needing_endpoint(purpose: str) -> Iterator[None]:
-    """A service of an earlier release answers 404, with a list of the endpoints that it has."""
-    try:
-        yield
-    except NotFoundError as error:
-        if str(error).startswith("the endpoints are"):
-            raise UnsupportedError(
-                f"the tier service is too old to {purpose}: upgrade it"
-            ) from None
-        raise
