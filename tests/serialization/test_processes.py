@@ -101,7 +101,8 @@ def test_one_path_may_be_another_disk_in_each_process(job, path, ocdbt):
         (path / str(rank)).mkdir(parents=True)
         with contextlib.chdir(path / str(rank)):
             spec = ours.get_tensorstore_spec("/proc/self/cwd/a", ocdbt)
-            ours.run_serialization(arrays()[:1], [spec])
+            for value in (np.zeros_like(VALUE), VALUE):
+                ours.run_serialization([spread(value, *SPECS[0])], [spec])
 
     job.run(work, path, ocdbt)
     for rank in range(4):
@@ -122,6 +123,32 @@ def test_one_process_failing_fails_all_and_publishes_nothing(job, path, ocdbt):
     errors = job.attempt(work, path, ocdbt)
     assert list(map(type, errors)) == [sk.PeerError, sk.PeerError, sk.MismatchError, sk.PeerError]
     assert not {"ok", ".zarray", "manifest.ocdbt"} & {file.name for file in path.rglob("*")}
+
+
+@pytest.mark.parametrize("ocdbt", [False, True])
+@pytest.mark.parametrize("together", [True, False])
+def test_an_overwrite_that_fails_in_one_process_never_loads_as_a_mixture(
+    job, path, ocdbt, together
+):
+    def work(rank, spec, value, together):
+        if together:
+            ours.run_serialization([spread(value, ["x"])], [spec])
+        else:
+            asyncio.run(ours.async_serialize(spread(value, ["x"]), spec))
+
+    spec = ours.get_tensorstore_spec(path / "a", ocdbt) | {"dtype": "float16"}
+    old, new, too_large = (np.full((8, 100), n, np.float32) for n in (1, 2, 2))
+    too_large[4] = 1e9
+    job.run(work, spec, old, together)
+    assert isinstance(job.attempt(work, spec, too_large, together)[2], sk.MismatchError)
+    if together:
+        assert (sk.load(path)["a"] == 1).all()
+    else:
+        with pytest.raises(sk.CorruptError, match="is missing"):
+            sk.load(path)
+    job.run(work, spec, new, together)
+    assert (stored(spec) == 2).all()
+    assert not list(path.rglob(".shardkeep*"))
 
 
 def test_an_array_of_one_process_is_refused(job, path):

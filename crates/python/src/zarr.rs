@@ -125,10 +125,12 @@ impl Export {
         Ok(Self { given, begun: OnceLock::new(), monitor, loans })
     }
 
-    fn write(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
+    fn write(&self, py: Python<'_>, separately: bool) -> PyResult<Vec<u8>> {
+        let begin =
+            if separately { engine::Export::begin_separately } else { engine::Export::begin };
         let (arrays, pieces) = std::mem::take(&mut *self.given.lock());
         self.loans.collecting(py, &self.monitor, || {
-            let export = engine::Export::begin(arrays, Budget::new(None)?, &self.monitor)?;
+            let export = begin(arrays, Budget::new(None)?, &self.monitor)?;
             export.write(pieces)?;
             let share = export.finish()?;
             self.begun.get_or_init(|| export);
@@ -144,6 +146,16 @@ impl Export {
     fn publish_rest(&self, py: Python<'_>, rest: &[u8], rank: usize) -> PyResult<()> {
         let export = self.written()?;
         interruptible(py, &self.monitor, || export.publish_rest(rest, rank))
+    }
+
+    fn install(&self, py: Python<'_>) -> PyResult<()> {
+        let export = self.written()?;
+        interruptible(py, &self.monitor, || export.install())
+    }
+
+    fn conclude(&self, py: Python<'_>) -> PyResult<()> {
+        let export = self.written()?;
+        interruptible(py, &self.monitor, || export.conclude())
     }
 }
 

@@ -68,7 +68,9 @@ def _complete(
         plain = _engine.zarr_document(version, shape, chunks, dtype.name, version == 2)
         document = json.loads(plain) | wishes
         if version == 3:
-            document["codecs"] = _codecs(document["codecs"], len(shape), dtype.itemsize)
+            # TensorStore refuses an array with a codec that the spec's own list lacks.
+            codecs = wishes.get("codecs", ["crc32c"])
+            document["codecs"] = _codecs(codecs, len(shape), dtype.itemsize)
         elif (compressor := document["compressor"]) is not None:
             document["compressor"] = _DEFAULTS.get((2, compressor["id"]), {}) | compressor
     except (AttributeError, KeyError, TypeError):

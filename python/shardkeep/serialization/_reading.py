@@ -184,9 +184,12 @@ class _Origin:
             raise TypeError(f"{self._name} needs a concrete Sharding, not {target!r}")
         shape = self.shape if shape is None else tuple(map(operator.index, shape))
         self._check_rank(shape)
-        dtype = self._dtypes[-1] if dtype is None else _specs.as_dtype(dtype)
-        dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
-        wanted = Wanted(number, shape, dtype, Casting.UNSAFE, sharding=sharding, layout=layout)
+        asked = self._dtypes[-1] if dtype is None else _specs.as_dtype(dtype)
+        self._dtypes = (*self._dtypes, asked)
+        # Without x64, JAX narrows a 64-bit dtype. Nobody asked for that, so no value may change.
+        dtype = np.dtype(jax.dtypes.canonicalize_dtype(asked))
+        casting = Casting.UNSAFE if dtype == asked else Casting.EXACT
+        wanted = Wanted(number, shape, dtype, casting, sharding=sharding, layout=layout)
         try:
             wanted.locate()
         except ValueError as error:
@@ -195,13 +198,26 @@ class _Origin:
 
     def fill(self, requests: list[ReadRequest], limit: int | None, reads: _engine.Reads) -> None:
         """Each request's memory is zeroed, and stays so where the array does not reach."""
+        try:
+            self._fill(requests, limit, reads)
+        except MismatchError as error:
+            if requests[0].casting is not Casting.EXACT:
+                raise
+            # The engine's own advice names options of `load`.
+            cause = str(error).splitlines()[0]
+            raise MismatchError(
+                f"{self._name} would lose values, since jax_enable_x64 is off: {cause}\n"
+                "  Enable it, or ask for the narrower dtype if that loss is intended."
+            ) from None
+
+    def _fill(self, requests: list[ReadRequest], limit: int | None, reads: _engine.Reads) -> None:
         wanted = requests[0].memory.dtype
         stored, *steps = (dtype for dtype, _ in itertools.groupby([*self._dtypes, wanted]))
         if self.source is not None and len(steps) <= 1 and not self._is_cut:
             self.source.read([request._replace(array=0) for request in requests], limit, reads)
             return
         whole = Box.whole(self.shape)
-        for _, start, _, memory, _ in requests:
+        for _, start, _, memory, casting in requests:
             box = Box(tuple(start), memory.shape)
             inside = box.intersect(whole)
             values = np.zeros(inside.shape, stored)
@@ -210,8 +226,11 @@ class _Origin:
             elif self.source is not None:
                 request = ReadRequest(0, inside.start, stored.name, values)
                 self.source.read([request], limit, reads)
-            for dtype in steps:
+            for dtype in steps[:-1] if casting is Casting.EXACT else steps:
                 values = values.astype(dtype)
+            if casting is Casting.EXACT:
+                narrowed = _engine.cast(values.tobytes(), values.dtype.name, wanted.name, casting)
+                values = np.frombuffer(narrowed, wanted).reshape(values.shape)
             memory[inside.slices_in(box)] = values
 
     def report_missing_chunks(self) -> None:

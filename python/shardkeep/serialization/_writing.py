@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from shardkeep import _engine, _threads
-from shardkeep._distributed.group import ProcessGroup
+from shardkeep._distributed.group import ProcessGroup, place_in_job
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import PeerError, is_absent
 from shardkeep._records import ZarrWrite
@@ -44,6 +44,8 @@ class WriteJob(Job[None]):
         # Process 0 calls them once all is stored.
         self.callbacks: list[Callable[[], object]] = []
         self._capture = capture
+        # Other processes write their shards of the same arrays, and this job never hears of them.
+        self._is_separate = timeout is None and place_in_job()[1] > 1
         group = ProcessGroup.alone() if timeout is None else ProcessGroup.of()
         super().__init__(Operation("serialization", group, timeout=timeout or 0), Commit())
 
@@ -55,15 +57,21 @@ class WriteJob(Job[None]):
     def work(self) -> None:
         operation = self.operation
         # The engine now has the only references to the pieces, so each goes once it is written.
-        export, self.writes = _engine.Export(self.writes, operation.monitor), []
+        export: Any = _engine.Export(self.writes, operation.monitor)
+        self.writes = []
         operation.phase = "write"
         for future in self.futures:
             future.result()
-        share = export.write()
+        share = export.write(separately=self._is_separate)
         # Process 0 publishes for all that write where it does. The others publish for themselves.
         served = operation.decide("publish", share, export.publish)
         if not operation.is_primary:
             export.publish_rest(served, operation.rank)
+        # The chunks that replace others were staged, and now move to their places.
+        export.install()
+        operation.decide("install", b"", lambda _: _conclude(export))
+        if not operation.is_primary:
+            export.conclude()
         operation.decide("commit", b"", self._call_back)
 
     def discard(self) -> None:
@@ -83,6 +91,11 @@ class WriteJob(Job[None]):
         finally:
             _thread.is_calling_back = False
         return b""
+
+
+def _conclude(export: Any) -> bytes:
+    export.conclude()
+    return b""
 
 
 def is_calling_back() -> bool:

@@ -7,7 +7,7 @@ use crc_fast::{CrcAlgorithm, Digest};
 use shardkeep_array::{Cast, Grid, OutputArray, Region, View};
 
 use super::encode_stream::Deflater;
-use super::{Effort, Metadata, Sharding};
+use super::{Compression, Effort, Metadata, Sharding};
 
 const SLAB_BYTES: usize = 1 << 20;
 
@@ -88,7 +88,12 @@ impl ChunkEncoder {
         let (encoding, size) = (&elements.metadata.encoding, elements.metadata.dtype.size());
         let digest = encoding.crc32c.then(|| Digest::new(CrcAlgorithm::Crc32Iscsi));
         let mut counted = CountingWriter { out, digest, length: 0 };
-        let compression = (encoding.compression, elements.effort);
+        let compression = match encoding.compression {
+            // Every zstd decoder checks a frame's checksum, whatever the array's metadata says.
+            Compression::Zstd { .. } if !encoding.crc32c => Compression::Zstd { checksum: true },
+            other => other,
+        };
+        let compression = (compression, elements.effort);
         self.deflater.run(compression, chunk.len() * size, &mut counted, |stream| {
             self.slabs.write(elements, chunk, stream)
         })?;

@@ -5,6 +5,7 @@ mod encode;
 mod encode_document;
 mod encode_stream;
 mod inflate;
+mod note;
 mod raw_frame;
 mod shard;
 mod v2;
@@ -13,6 +14,7 @@ mod v3;
 pub use encode::{ChunkEncoder, Elements};
 pub use encode_document::{Effort, checked_document, document};
 pub use inflate::{Compression, Inflater};
+pub use note::{has_note, with_note};
 pub use shard::Sharding;
 use shardkeep_array::{DType, Dims, Grid, Region, byte_size};
 
@@ -65,6 +67,14 @@ impl Encoding {
     /// Whether the stored bytes are the elements, little-endian and row-major.
     pub fn is_plain(&self) -> bool {
         self.is_row_major() && self.compression == Compression::None && !self.is_checked()
+    }
+
+    /// Whether the chunk that starts with `stored` is a zstd frame that ends with a checksum, which
+    /// the array's metadata need not mention.
+    pub fn has_frame_checksum(&self, stored: &[u8]) -> bool {
+        const CHECKSUM_FLAG: u8 = 1 << 2;
+        let descriptor = stored.get(4).copied().unwrap_or_default();
+        matches!(self.compression, Compression::Zstd { .. }) && descriptor & CHECKSUM_FLAG != 0
     }
 
     /// Whether decoding is sure to notice a flipped bit.

@@ -81,11 +81,19 @@ impl Unpacker {
     pub fn unpack(
         &mut self,
         mut chunk: ChunkRead<'_, '_>,
-        stored: impl BufRead,
+        mut stored: impl BufRead,
     ) -> Result<io::Result<()>> {
         let (block, metadata) = (chunk.output.block(), chunk.metadata);
         let (size, mut failure) = (block.region.len() * metadata.dtype.size(), None);
-        let (needed, mut has_enough) = (chunk.needed_slabs(), false);
+        let mut needed = chunk.needed_slabs();
+        if needed.is_some() {
+            match stored.fill_buf() {
+                Ok(start) if metadata.encoding.has_frame_checksum(start) => needed = None,
+                Ok(_) => {}
+                Err(error) => return Ok(Err(error)),
+            }
+        }
+        let mut has_enough = false;
         let consume = |stream: &mut dyn Read| {
             match self.slabs.decode(&mut chunk, stream, needed) {
                 Ok(Ok(())) if needed.is_some() => has_enough = true,

@@ -86,11 +86,11 @@ fn export_file<const G: u8>(root: &Path, sources: &Path) -> Result<()> {
     convert(&sources.join(G.to_string()), &root.join(FILE), Format::Safetensors, false, G > 1)
 }
 
-/// Generation 1 as zarr arrays, each in a folder or all in one OCDBT database.
-fn write_zarr<const IN_DATABASE: bool>(root: &Path, _: &Path) -> Result<()> {
+/// Generation `G` as zarr arrays, each in a folder or all in one OCDBT database.
+fn write_zarr<const G: u8, const IN_DATABASE: bool>(root: &Path, _: &Path) -> Result<()> {
     let (mut arrays, mut pieces) = (Vec::new(), Vec::new());
     let folder = Location::new(root.join("run/1"), &Vec::new())?;
-    for (name, bytes) in contents(1) {
+    for (name, bytes) in contents(G) {
         let shape = [bytes.len()];
         let place = if IN_DATABASE {
             ZarrPlace { location: folder.clone(), prefix: Some(format!("{name}/")) }
@@ -177,9 +177,10 @@ pub const SCENARIOS: [Scenario; 12] = [
 ];
 
 /// Writers whose files appear one by one.
-pub const WRITERS: [Scenario; 3] = [
-    creation("zarr folders", write_zarr::<false>),
-    creation("OCDBT", write_zarr::<true>),
+pub const WRITERS: [Scenario; 4] = [
+    creation("zarr folders", write_zarr::<1, false>),
+    replacement("zarr over zarr", write_zarr::<1, false>, write_zarr::<2, false>),
+    creation("OCDBT", write_zarr::<1, true>),
     creation("copy of a folder", copy_folder),
 ];
 

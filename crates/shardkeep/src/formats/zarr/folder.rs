@@ -4,7 +4,8 @@ use shardkeep_format::native::ROOT;
 use shardkeep_format::zarr::{Metadata, Version};
 use shardkeep_format::{ArrayInfo, Container, FormatError, Tree, Value, orbax, path, printable};
 
-use super::read::{Absent, Zarr};
+use super::STAGING;
+use super::read::Zarr;
 use crate::formats::adapter::{Adapter, Folder};
 use crate::formats::builder::Builder;
 use crate::formats::ocdbt::keys::Keys;
@@ -121,11 +122,15 @@ impl Search<'_> {
         names: &Listing,
         depth: usize,
     ) -> Result<Option<Tree<usize>>> {
-        for version in VERSIONS.into_iter().filter(|version| names.has(version.file())) {
+        let own = VERSIONS.into_iter().filter(|version| names.has(version.file()));
+        let staged = VERSIONS.into_iter().filter(|_| names.has(STAGING));
+        let own = own.map(|version| (folder.to_owned(), version));
+        let staged = staged.map(|version| (path::join(folder, STAGING), version));
+        for (prefix, version) in own.chain(staged) {
             if depth == 0 {
-                self.builder.watch(version.file());
+                self.builder.watch(&path::join(&prefix, version.file()));
             }
-            if let Some(array) = Member::open(&self.keys, folder, version)? {
+            if let Some(array) = Member::open(&self.keys, &prefix, version)? {
                 return Ok(Some(array.add_to(self.builder)));
             }
         }
@@ -164,18 +169,20 @@ impl Search<'_> {
     }
 }
 
-/// Opens the zarr array under `prefix` as TensorStore does: a missing chunk reads as the fill
-/// value, with a warning.
+/// Opens the one zarr array under `prefix`.
 pub(crate) fn open_array(keys: &Keys, prefix: &str, version: Version) -> Result<Source> {
     let place = path::join(&keys.files.place(), &printable(prefix));
-    let Some(mut zarr) = Zarr::open(keys, prefix, version)? else {
-        return Err(Error::NotFound(format!(
-            "{place} is no zarr array: it has no {}",
-            version.file()
-        )));
-    };
-    zarr.absent = Absent::Unclear;
     let mut builder = Builder::new(&keys.files);
-    let tree = builder.add_zarr(zarr);
-    builder.finish(Format::Zarr, place, tree)
+    let is_folder = keys.database.is_none();
+    let staged = is_folder.then(|| path::join(prefix, STAGING));
+    for prefix in [prefix.to_owned()].into_iter().chain(staged) {
+        if is_folder {
+            builder.watch(&path::join(&prefix, version.file()));
+        }
+        if let Some(zarr) = Zarr::open(keys, &prefix, version)? {
+            let tree = builder.add_zarr(zarr);
+            return builder.finish(Format::Zarr, place, tree);
+        }
+    }
+    Err(Error::NotFound(format!("{place} is no zarr array: it has no {}", version.file())))
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use shardkeep_array::{Grid, Region};
-use shardkeep_format::zarr::{Metadata, Version};
+use shardkeep_format::zarr::{Metadata, Version, has_note};
 use shardkeep_format::{ArrayInfo, Role, path};
 
 use super::shard_indexes::ShardIndexes;
@@ -50,10 +50,16 @@ impl Zarr {
             result => result.map_err(|error| keys.files.undecodable(&keys.name(&key), error))?,
         };
         // Without a fill value there is nothing that a writer could have left a chunk out for.
-        let absent = match (&metadata.fill_value, &keys.database) {
-            (None, _) => Absent::Lost,
-            (Some(_), Some(_)) => Absent::Fill,
-            (Some(_), None) => Absent::Unclear,
+        let is_dense = metadata.fill_value.is_none()
+            || match version {
+                Version::V3 => has_note(version, &bytes),
+                Version::V2 => (keys.get(&path::join(prefix, version.attributes_file()))?)
+                    .is_some_and(|attributes| has_note(version, &attributes)),
+            };
+        let absent = match &keys.database {
+            _ if is_dense => Absent::Lost,
+            Some(_) => Absent::Fill,
+            None => Absent::Unclear,
         };
         let size = metadata.dtype.size();
         let element = metadata.fill_value.clone().unwrap_or_else(|| vec![0; size]);

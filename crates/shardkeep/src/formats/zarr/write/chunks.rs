@@ -10,7 +10,7 @@ use shardkeep_store::Tuning;
 use shardkeep_store::sync::Mutex;
 
 use super::spool::{self, Cores, Spool};
-use super::{Export, KvStore, PlannedArray, ZarrPiece};
+use super::{Export, KvStore, PlannedArray, Writers, ZarrPiece};
 use crate::error::During;
 use crate::formats::ocdbt::write::new_file_name;
 use crate::runtime::ThreadGroup;
@@ -65,6 +65,9 @@ impl Export {
     /// A piece is let go once its chunks are encoded.
     pub fn write(&self, pieces: Vec<ZarrPiece>) -> Result<()> {
         let chunks = self.chunks(pieces)?;
+        if self.writers == Writers::Separately {
+            self.remove_old_chunks(&chunks)?;
+        }
         let mut workload = Workload { chunks: chunks.len(), ..Workload::default() };
         for chunk in &chunks {
             let (array, size) = (&self.arrays[chunk.array], self.size(chunk));
@@ -183,7 +186,7 @@ impl Export {
             None => {
                 let (name, size_hint) = match kvstore.config {
                     Some(_) => (new_file_name()?, context.data_file_size),
-                    None => (key.clone(), self.size(chunk) as u64),
+                    None => (kvstore.new_side.path(&key), self.size(chunk) as u64),
                 };
                 kvstore.make_folder_of(&name)?;
                 let buffer =
@@ -210,6 +213,7 @@ impl Export {
             kvstore.written.lock().add(key, spool.name(), offset..spool.position());
             worker.data_file = Some((*number, spool));
         } else {
+            kvstore.chunks.lock().push(key);
             worker.buffer = Some(spool::finish(spool)?);
         }
         Ok(())

@@ -7,10 +7,12 @@
 //! ```
 //!
 //! Chunks are written and synced first. An array in a folder then gets its metadata, and a database
-//! gets one new version with all of its arrays.
+//! gets one new version with all of its arrays. `overwrite.rs` replaces an array in a folder.
 
 mod chunks;
 mod fed;
+mod metadata;
+mod overwrite;
 mod place;
 mod publish;
 mod spool;
@@ -25,6 +27,7 @@ use shardkeep_store::Store;
 use shardkeep_store::sync::Mutex;
 
 use self::chunks::WorkerState;
+use self::overwrite::Side;
 pub use self::place::ZarrPlace;
 use crate::formats::native::write::Bytes;
 use crate::formats::ocdbt::write::{Database, random};
@@ -55,6 +58,15 @@ pub struct ZarrPiece {
     pub bytes: Bytes,
 }
 
+/// How the processes that share the writing of an array go about it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Writers {
+    /// Each step of the commit waits for all of them, or there is only one.
+    Together,
+    /// Each commits its own chunks, and knows nothing of the others.
+    Separately,
+}
+
 /// A folder that holds one array, or a database.
 struct KvStore {
     store: Arc<dyn Store>,
@@ -65,6 +77,11 @@ struct KvStore {
     folders: Mutex<HashSet<String>>,
     /// Of a database, the data files and the values in them.
     written: Mutex<publish::Written>,
+    /// Of a folder, the keys of the chunks that this process has written.
+    chunks: Mutex<Vec<String>>,
+    /// Where an array is that this write replaces, and where the new one goes.
+    old_side: Option<Side>,
+    new_side: Side,
 }
 
 impl KvStore {
@@ -77,6 +94,8 @@ struct PlannedArray {
     given: ZarrArray,
     kvstore: usize,
     metadata: Metadata,
+    /// The given one, or that of the array that this one replaces.
+    document: Vec<u8>,
     effort: Effort,
     cast: Option<Arc<Cast>>,
 }
@@ -90,24 +109,13 @@ impl PlannedArray {
         let name = format!("{}/{}", self.given.place.location, printable(&self.key("")));
         name.trim_end_matches('/').into()
     }
+}
 
-    /// Fails unless this array's chunks will be read rightly under the `stored` document.
-    fn fits(&self, stored: &[u8], store: &dyn Store) -> Result<()> {
-        let (ours, file) = (&self.metadata, self.metadata.version.file());
-        let found = Metadata::decode(ours.version, stored)
-            .map_err(|error| Error::decoding(store, &printable(&self.key(file)), error))?;
-        // Every chunk is written, so the fill value makes no difference.
-        if (Metadata { fill_value: ours.fill_value.clone(), ..found.clone() }) == *ours {
-            return Ok(());
-        }
-        let [found, ours] =
-            [&found, ours].map(|m| format!("{}{:?} in chunks of {:?}", m.dtype, m.shape, m.chunks));
-        let difference = if found == ours { "other codecs".into() } else { ours };
-        Err(Error::Mismatch(format!(
-            "{} already holds {found}, and cannot take {difference}. Delete it, or write elsewhere.",
-            self.name()
-        )))
-    }
+/// What is stored where one of [`Export::arrays`] goes.
+struct OldArray {
+    array: usize,
+    side: Side,
+    document: Vec<u8>,
 }
 
 /// One process's part in writing some arrays. Dropping it unfinished publishes nothing.
@@ -118,19 +126,51 @@ pub struct Export {
     monitor: Arc<Monitor>,
     /// Unset if the databases must be new.
     may_add: bool,
+    writers: Writers,
     /// Those that no thread is using.
     idle_workers: Mutex<Vec<WorkerState>>,
 }
 
 impl Export {
-    /// Checks the arrays against what is stored, and writes nothing.
+    /// Checks the arrays against what is stored, and changes nothing that can be read.
     pub fn begin(given: Vec<ZarrArray>, budget: Budget, monitor: &Arc<Monitor>) -> Result<Self> {
-        let export =
-            Self { may_add: true, ..Self::begin_in(given, Location::store, budget, monitor)? };
-        export.each(&export.kvstores, |kvstore| match kvstore.config {
-            Some(_) => export.undescribed(kvstore, &Database::open(kvstore.files())?).map(drop),
-            None => export.is_described(kvstore).map(drop),
-        })?;
+        Self::begin_as(given, Writers::Together, budget, monitor)
+    }
+
+    /// As [`begin`](Self::begin), where other processes write the other chunks and commit them by
+    /// themselves.
+    pub fn begin_separately(
+        given: Vec<ZarrArray>,
+        budget: Budget,
+        monitor: &Arc<Monitor>,
+    ) -> Result<Self> {
+        Self::begin_as(given, Writers::Separately, budget, monitor)
+    }
+
+    fn begin_as(
+        given: Vec<ZarrArray>,
+        writers: Writers,
+        budget: Budget,
+        monitor: &Arc<Monitor>,
+    ) -> Result<Self> {
+        let mut export = Self::begin_in(given, Location::store, budget, monitor)?;
+        export.may_add = true;
+        export.writers = writers;
+        let found = export.map(&export.kvstores, |kvstore| export.find_old_arrays(kvstore))?;
+        for OldArray { array, side, document } in found.into_iter().flatten() {
+            let array = &mut export.arrays[array];
+            let kvstore = &mut export.kvstores[array.kvstore];
+            array.adopt(document, &*kvstore.store)?;
+            kvstore.old_side = Some(side);
+            if kvstore.config.is_none() && writers == Writers::Together {
+                // The document must move before any process touches the old chunks.
+                array.given.with_document = true;
+                if side == Side::Main {
+                    kvstore.new_side = Side::Staging;
+                }
+            }
+        }
+        export.clear_staging()?;
         Ok(export)
     }
 
@@ -166,6 +206,9 @@ impl Export {
                     arrays: Vec::new(),
                     folders: Mutex::default(),
                     written: Mutex::default(),
+                    chunks: Mutex::default(),
+                    old_side: None,
+                    new_side: Side::Main,
                 });
             }
             let metadata =
@@ -177,7 +220,8 @@ impl Export {
                 let slot = casts.entry((from, to, casting == Casting::Checked));
                 Arc::clone(slot.or_insert_with(|| Arc::new(Cast::new(from, to, casting))))
             });
-            let array = PlannedArray { given, kvstore, metadata, effort, cast };
+            let document = document.to_vec();
+            let array = PlannedArray { given, kvstore, metadata, document, effort, cast };
             if !taken.insert((kvstore, array.key(""))) {
                 return Err(Error::Mismatch(format!("{} would be written twice", array.name())));
             }
@@ -191,6 +235,7 @@ impl Export {
             budget,
             monitor,
             may_add: false,
+            writers: Writers::Together,
             idle_workers: Mutex::default(),
         })
     }
@@ -204,22 +249,28 @@ impl Export {
         &self.arrays[array].metadata
     }
 
-    /// Whether a folder has its array's document. One that does not fit is an error.
-    fn is_described(&self, kvstore: &KvStore) -> Result<bool> {
-        let (array, store) = (&self.arrays[kvstore.arrays[0]], &*kvstore.store);
-        let stored = kvstore.files().read(array.metadata.version.file())?;
-        stored.map_or(Ok(false), |stored| array.fits(&stored, store).map(|()| true))
+    /// The one array of a folder.
+    fn array_in(&self, kvstore: &KvStore) -> &PlannedArray {
+        &self.arrays[kvstore.arrays[0]]
     }
 
-    /// The arrays whose documents a database lacks. One that does not fit is an error.
-    fn undescribed(&self, kvstore: &KvStore, database: &Database) -> Result<Vec<&PlannedArray>> {
-        let key = |array: &PlannedArray| array.key(array.metadata.version.file());
-        let arrays = kvstore.arrays.iter().map(|&array| &self.arrays[array]);
-        let (described, rest): (Vec<_>, _) = arrays.partition(|array| database.has(&key(array)));
-        self.each(&described, |array| {
-            array.fits(&database.get(&key(array))?.unwrap_or_default(), &*kvstore.store)
+    fn find_old_arrays(&self, kvstore: &KvStore) -> Result<Vec<OldArray>> {
+        if kvstore.config.is_none() {
+            let array = kvstore.arrays[0];
+            let found = self.find_old_array(kvstore)?;
+            return Ok(Vec::from_iter(found.map(|(side, document)| OldArray {
+                array,
+                side,
+                document,
+            })));
+        }
+        let database = Database::open(kvstore.files())?;
+        let found = self.map(&kvstore.arrays, |&array| {
+            let planned = &self.arrays[array];
+            let document = database.get(&planned.key(planned.metadata.version.file()))?;
+            Ok(document.map(|document| OldArray { array, side: Side::Main, document }))
         })?;
-        Ok(rest)
+        Ok(found.into_iter().flatten().collect())
     }
 
     fn each<T: Sync>(&self, items: &[T], work: impl Fn(&T) -> Result<()> + Sync) -> Result<()> {

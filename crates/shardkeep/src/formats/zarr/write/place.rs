@@ -4,6 +4,7 @@ use std::collections::hash_map::{Entry, HashMap};
 
 use shardkeep_format::zarr::Version;
 
+use super::overwrite::Side;
 use crate::formats::ocdbt::keys::Keys;
 use crate::formats::zarr::folder::open_array;
 use crate::read::Source;
@@ -24,7 +25,11 @@ pub struct ZarrPlace {
 impl ZarrPlace {
     /// The metadata that is there, if any.
     pub fn document(&self, version: Version) -> Result<Option<Vec<u8>>> {
-        self.keys()?.map_or(Ok(None), |keys| keys.get(&self.key(version.file())))
+        let Some(keys) = self.keys()? else { return Ok(None) };
+        match keys.get(&self.key(version.file()))? {
+            None if self.prefix.is_none() => keys.get(&Side::Staging.path(version.file())),
+            found => Ok(found),
+        }
     }
 
     /// The array at each place, if there is one. Those in one database see the same version of it.

@@ -7,9 +7,12 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use shardkeep_format::Hash;
 use shardkeep_format::ocdbt::{Config, Reference, Value};
-use shardkeep_store::{SequentialWriter, Store};
+use shardkeep_store::{SequentialWriter, Stop, Store};
 
+use super::metadata::MetadataFile;
+use super::overwrite::Side;
 use super::{Export, KvStore};
+use crate::commit::debris::best_effort;
 use crate::error::{During, place};
 use crate::formats::ocdbt::write::Database;
 use crate::{Error, Result};
@@ -67,8 +70,14 @@ impl Contribution {
 impl Drop for KvStore {
     fn drop(&mut self) {
         let written = self.written.get_mut();
-        for file in written.files.iter().filter(|_| !written.is_handed_over) {
+        if written.is_handed_over {
+            return;
+        }
+        for file in &written.files {
             let _ = self.store.remove(file);
+        }
+        if self.new_side == Side::Staging {
+            best_effort(Stop::briefly(|| self.remove_staged_chunks()));
         }
     }
 }
@@ -100,12 +109,13 @@ impl Export {
 
     /// Ends and publishes the work of a process that writes by itself.
     pub fn commit(&self) -> Result<()> {
-        self.publish(&[self.finish()?]).map(drop)
+        self.publish(&[self.finish()?])?;
+        self.install()?;
+        self.conclude()
     }
 
-    /// Makes all chunks durable, and returns this process's report for [`publish`](Self::publish).
-    pub fn finish(&self) -> Result<Vec<u8>> {
-        self.close_data_files()?;
+    /// Makes the names of the files that have been written durable.
+    pub(super) fn sync_folders(&self) -> Result<()> {
         let of_kvstore = |(number, kvstore): (usize, &KvStore)| {
             std::mem::take(&mut *kvstore.folders.lock())
                 .into_iter()
@@ -119,10 +129,16 @@ impl Export {
                 &*kvstore.store,
                 folder,
             )
-        })?;
-        let mut written: Vec<_> =
+        })
+    }
+
+    /// Makes all chunks durable, and returns this process's report for [`publish`](Self::publish).
+    pub fn finish(&self) -> Result<Vec<u8>> {
+        self.close_data_files()?;
+        self.sync_folders()?;
+        self.kvstores.iter().for_each(|kvstore| kvstore.written.lock().is_handed_over = true);
+        let written: Vec<_> =
             self.databases().map(|s| (self.identity(s), s.written.lock())).collect();
-        written.iter_mut().for_each(|(_, written)| written.is_handed_over = true);
         let report: Vec<_> =
             written.iter().map(|(identity, written)| (identity, &**written)).collect();
         serde_json::to_vec(&report).map_err(|error| Error::resources(error.into()))
@@ -150,11 +166,12 @@ impl Export {
             Ok(part.is_visible_in(&*kvstore.store)?.then_some(kvstore))
         })?;
         let placed = || parts.iter().zip(&targets);
-        self.each(&self.kvstores, |kvstore| {
+        let publish = |kvstore: &KvStore| {
             let ours =
                 placed().filter(|(_, target)| target.is_some_and(|to| std::ptr::eq(to, kvstore)));
             self.publish_kvstore(kvstore, &ours.map(|(part, _)| &part.written).collect::<Vec<_>>())
-        })?;
+        };
+        self.switch(|| self.each(&self.kvstores, publish)).inspect_err(|_| self.switch_back())?;
         let rest = placed().filter(|(_, target)| target.is_none());
         let rest: Vec<_> = rest.map(|(part, _)| (part.rank, &part.identity)).collect();
         serde_json::to_vec(&rest).map_err(|error| Error::resources(error.into()))
@@ -163,12 +180,13 @@ impl Export {
     /// In the other processes, publishes what [`publish`](Self::publish) could not.
     pub fn publish_rest(&self, rest: &[u8], rank: usize) -> Result<()> {
         let rest: Vec<(usize, String)> = decode(rest)?;
-        self.each(&self.kvstores, |kvstore| {
+        let publish = |kvstore: &KvStore| {
             if kvstore.config.is_some() && !rest.contains(&(rank, self.identity(kvstore))) {
                 return Ok(());
             }
             self.publish_kvstore(kvstore, &[&kvstore.written.lock()])
-        })
+        };
+        self.switch(|| self.each(&self.kvstores, publish))
     }
 
     fn databases(&self) -> impl Iterator<Item = &KvStore> {
@@ -185,7 +203,10 @@ impl Export {
     fn publish_kvstore(&self, kvstore: &KvStore, written: &[&Written]) -> Result<()> {
         match &kvstore.config {
             Some(config) => self.publish_database(kvstore, config, written),
-            None => self.publish_folder(kvstore),
+            None if self.array_in(kvstore).given.with_document => {
+                self.write_metadata(kvstore, kvstore.new_side)
+            }
+            None => Ok(()),
         }
     }
 
@@ -200,31 +221,42 @@ impl Export {
                 let place = place(&*kvstore.store);
                 return Err(Error::AlreadyExists(format!("another save wrote to {place} first")));
             }
-            for array in self.undescribed(kvstore, database)? {
-                if array.given.with_document {
-                    let key = array.key(array.metadata.version.file()).into_bytes();
-                    database.values.insert(key, Value::Bytes(array.given.document.clone().into()));
-                }
-            }
+            self.add_metadata(kvstore, database)?;
             written.iter().for_each(|written| written.add_to(database));
             self.monitor.check()
         })
     }
 
-    fn publish_folder(&self, kvstore: &KvStore) -> Result<()> {
-        let (array, store) = (&self.arrays[kvstore.arrays[0]].given, &*kvstore.store);
-        if !array.with_document || self.is_described(kvstore)? {
-            return Ok(());
-        }
-        let name = array.version.file();
-        store.create_folder().during("create", store, "")?;
-        match SequentialWriter::write_whole(store, name, array.document.as_bytes(), false) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                self.is_described(kvstore).map(drop)?
+    /// Adds to a database the metadata that its arrays lack. A document that does not fit is an error.
+    pub(super) fn add_metadata(&self, kvstore: &KvStore, database: &mut Database) -> Result<()> {
+        let arrays: Vec<_> = kvstore.arrays.iter().map(|&array| &self.arrays[array]).collect();
+        let lacking = self.map(&arrays, |array| {
+            array.lacking_files(&*kvstore.store, |name| database.get(&array.key(name)))
+        })?;
+        for (array, files) in arrays.into_iter().zip(lacking) {
+            for file in files.into_iter().filter(|file| array.given.with_document || file.is_update)
+            {
+                database.values.insert(array.key(file.name).into_bytes(), Value::Bytes(file.bytes));
             }
-            result => result.during("write", store, name)?,
         }
-        store.sync_folder().during("sync", store, "")
+        Ok(())
+    }
+
+    /// The same for one side of a folder.
+    pub(super) fn write_metadata(&self, kvstore: &KvStore, side: Side) -> Result<()> {
+        let (array, store) = (self.array_in(kvstore), &*kvstore.store);
+        let lacking = || array.lacking_files(store, |name| kvstore.files().read(&side.path(name)));
+        for MetadataFile { name, bytes, is_update } in lacking()? {
+            let name = side.path(name);
+            kvstore.make_folder_of(&name)?;
+            match SequentialWriter::write_whole(store, &name, &bytes, is_update) {
+                // Another writer was first, and its document must fit too.
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => drop(lacking()?),
+                result => result.during("write", store, &name)?,
+            }
+            kvstore.sync_side(side)?;
+        }
+        Ok(())
     }
 }
 
