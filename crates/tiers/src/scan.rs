@@ -111,11 +111,12 @@ fn scan_durable(service: &Service, progress: Option<&Sender<()>>) -> Result<()> 
 pub(crate) struct ScanResult {
     /// Why the run, which has no steps, must not start from scratch.
     pub not_fresh: Option<String>,
+    /// Why the durable tier could not be searched.
+    pub outage: Option<String>,
     pub warnings: Vec<String>,
 }
 
-/// Takes on the run's steps in the durable tier now, for a job that is about to resume. An outage
-/// is only a warning, since the job can go on with the steps that are known.
+/// Takes on the run's steps in the durable tier now, for a job that is about to resume.
 pub(crate) fn search_run(service: &Service, run: &str) -> ScanResult {
     let search = || {
         service.reach_durable()?;
@@ -126,12 +127,12 @@ pub(crate) fn search_run(service: &Service, run: &str) -> ScanResult {
         if has_steps { Ok(Vec::new()) } else { ensure_fresh(&service.durable.location.join(run)) }
     };
     match Stop::briefly(search) {
-        Ok(warnings) => ScanResult { not_fresh: None, warnings },
+        Ok(warnings) => ScanResult { warnings, ..ScanResult::default() },
         Err(error @ Error::Storage { .. }) => {
-            let text = format!("The durable tier could not be searched for newer steps: {error}");
-            ScanResult { not_fresh: None, warnings: vec![text] }
+            let why = format!("the durable tier could not be searched for steps: {error}");
+            ScanResult { not_fresh: Some(why.clone()), outage: Some(why), warnings: Vec::new() }
         }
-        Err(error) => ScanResult { not_fresh: Some(error.to_string()), warnings: Vec::new() },
+        Err(error) => ScanResult { not_fresh: Some(error.to_string()), ..ScanResult::default() },
     }
 }
 

@@ -60,6 +60,7 @@ class Client:
     Args:
         url: Such as "http://127.0.0.1:8750". Proxies in the environment are not used.
         token: The service's bearer token. By default, `SHARDKEEP_TOKEN` from the environment.
+            If the service has made its own, a client of the same account finds that.
         timeout: Seconds to wait for each answer.
         retries: How often to try again while the service is away or busy. The pauses double up to
             5 s, so that the default outlasts a restart of about half a minute.
@@ -271,6 +272,8 @@ class Listing(NamedTuple):
     is_complete: bool
     # If the run has no step, what the durable tier holds in its folder that a fresh run would not.
     not_fresh: str | None
+    # Why the durable tier could not be searched.
+    outage: str | None
     warnings: list[str]
 
 
@@ -281,6 +284,7 @@ def search(client: Client, execution_id: int | str) -> Listing:
         steps=_steps_in(answer),
         is_complete=answer["complete"],
         not_fresh=answer["not_fresh"],
+        outage=answer["outage"],
         warnings=answer["warnings"],
     )
 

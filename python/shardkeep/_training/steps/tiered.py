@@ -80,6 +80,13 @@ class TieredPlace:
                 copies.append(StepCopy(step))
             if found.durable_path not in (None, found.path):
                 copies.append(StepCopy(step, is_spare=True))
+        if listing.outage:
+            if not copies:
+                raise StorageError(
+                    f"{self.name} may have steps, so it does not start from scratch:"
+                    f" {listing.outage}"
+                )
+            _log.warning("Going on with the steps that are known, since %s", listing.outage)
         if not copies and listing.not_fresh:
             raise MismatchError(listing.not_fresh)
         for warning in listing.warnings:
@@ -96,8 +103,15 @@ class TieredPlace:
                 path = (found and found.durable_path) or path
             try:
                 yield self._locate(path)
-            except NotFoundError:
-                if (found := self._saved().get(step)) and found.state == "damaged":
+            except (CorruptError, NotFoundError) as error:
+                found = self._saved().get(step)
+                # A step in a tier that is not mounted looks deleted, and may well be whole.
+                is_durable_copy = found is not None and path == found.durable_path
+                if is_durable_copy and (outage := search(self._client, self._id).outage):
+                    raise StorageError(
+                        f"step {step} of {self.name} is out of reach, since {outage}"
+                    ) from None
+                if isinstance(error, NotFoundError) and found and found.state == "damaged":
                     raise CorruptError(found.error) from None
                 raise
 
