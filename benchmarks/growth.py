@@ -1,16 +1,21 @@
 """Whether time and memory grow linearly: each workload at its full size and at a tenth of it.
 
-It needs 12 GiB of memory, and 8 GiB in the temporary folder.
+The workloads on arrays need 12 GiB of memory, and 8 GiB in the temporary folder. The jobs, which have
+many rules, names or steps, need little. It fails if ten times a job takes over 15 times the CPU.
 """
 
 import argparse
 import gc
 import multiprocessing
 import os
+import re
+import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -79,16 +84,131 @@ def row(name: str, scale: int) -> str:
     return " | ".join(cells)
 
 
+# Each job prepares itself at a size in a folder, and returns the call to time.
+Call = Callable[[], object]
+
+
+def layer_names(folder: Path, count: int) -> list[str]:
+    names = [f"model.layers.{layer}.weight" for layer in range(count)]
+    sk.save(folder, {name: np.ones(1) for name in names})
+    return names
+
+
+def rules(folder: Path, count: int) -> Call:
+    names = layer_names(folder, count)
+    mapping = sk.WeightMap([sk.MapRule(name, f"layer{i}") for i, name in enumerate(names)])
+    return lambda: sk.open(folder, mapping=mapping)
+
+
+def globs(folder: Path, count: int) -> Call:
+    layer_names(folder, count)
+    return lambda: sk.load(folder, select=[f"*.layers.{layer}.*" for layer in range(count)])
+
+
+def renames(folder: Path, count: int) -> Call:
+    names = layer_names(folder, count)
+    rename = {re.escape(name): f"layer{i}" for i, name in enumerate(names)}
+    return lambda: sk.load(folder, rename=rename)
+
+
+def experts(folder: Path, count: int) -> Call:
+    tree = {"w": np.ones((count, 4, 8), np.float32)}
+    mapping = sk.WeightMap([sk.MapRule("w", "experts.{x}.weight", "x e f -> x f e")])
+    return lambda: sk.convert(tree, folder, to="safetensors", mapping=mapping)
+
+
+def per_process(folder: Path, count: int) -> Call:
+    tree = {f"w{i}": sk.PerProcess(np.ones(1)) for i in range(count)}
+    return lambda: (sk.save(folder, tree), sk.load(folder, tree))
+
+
+def added_metrics(folder: Path, count: int) -> Call:
+    sk.save(folder / "1", {"w": np.ones(1)})
+
+    def add() -> None:
+        with sk.Checkpointer(folder) as run:
+            for task in range(count):
+                run.add_metrics(1, {f"task{task}": task})
+
+    return add
+
+
+def followed_steps(folder: Path, count: int) -> Call:
+    sk.save(folder / "0", {"w": np.ones(1)})
+    for step in range(1, count):
+        shutil.copytree(folder / "0", folder / str(step))
+
+    def follow() -> None:
+        with sk.Checkpointer(folder) as run:
+            assert len(list(run.follow(timeout=0))) == count
+
+    return follow
+
+
+def kept_steps(folder: Path, count: int) -> Call:
+    def train() -> None:
+        with sk.Checkpointer(folder) as run:
+            for step in range(count):
+                run.save(step, {"step": step})
+                run.wait()
+
+    return train
+
+
+# Each job, and a tenth of its full size.
+JOBS: dict[str, tuple[Callable[[Path, int], Call], int]] = {
+    "rules": (rules, 2000),
+    "globs": (globs, 500),
+    "renames": (renames, 500),
+    "experts": (experts, 3000),
+    "per-process": (per_process, 1000),
+    "added-metrics": (added_metrics, 100),
+    "followed-steps": (followed_steps, 100),
+    "kept-steps": (kept_steps, 100),
+}
+MOST_GROWTH = 15
+
+
+def job_seconds(name: str) -> list[float]:
+    """CPU seconds at a tenth of the job's size and in full, each the least of three runs."""
+    prepare, tenth = JOBS[name]
+
+    def seconds(count: int) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            call = prepare(Path(folder, "job"), count)
+            began = time.process_time()
+            call()
+            return time.process_time() - began
+
+    return [min(seconds(count) for _ in range(3)) for count in (tenth, 10 * tenth)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    everything = [*WORKLOADS, *JOBS]
+    parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     names = parser.parse_args().only
-    print("workload | leaves | MiB | save s | CPU s | added MiB | cold load s | CPU s | added MiB")
+    too_steep = []
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        for name in names:
+        if workloads := [name for name in names if name in WORKLOADS]:
+            print(
+                "workload | leaves | MiB | save s | CPU s | added MiB"
+                " | cold load s | CPU s | added MiB"
+            )
+        for name in workloads:
             for scale in 1, 10:
                 print(pool.submit(row, name, scale).result(), flush=True)
+        if jobs := [name for name in names if name in JOBS]:
+            print("job | size | CPU s | at ten times the size, CPU s | growth")
+        for name in jobs:
+            small, large = pool.submit(job_seconds, name).result()
+            cells = [name, f"{JOBS[name][1]:,}", f"{small:.3f}", f"{large:.3f}"]
+            print(" | ".join([*cells, f"{large / small:.1f}"]), flush=True)
+            if large > MOST_GROWTH * small:
+                too_steep.append(name)
+    if too_steep:
+        sys.exit(f"these took over {MOST_GROWTH} times the CPU: {', '.join(too_steep)}")
 
 
 if __name__ == "__main__":

@@ -59,6 +59,8 @@ class UnreadableRole(NamedTuple):
 
     # A sentence that starts with the leaf's name.
     reason: str
+    # What to raise for an attempt to read it.
+    error: type[Exception]
 
 
 class StoredArray(NamedTuple):

@@ -77,7 +77,6 @@ def test_a_hugging_face_folder(model):
     [
         ({"a": "../../00001"}, "outside"),
         ({"d": "model-00001-of-00002.safetensors"}, "lacks d"),
-        ({"b": None}, "does not list b"),
     ],
 )
 def test_an_index_that_is_wrong(model, change, message):

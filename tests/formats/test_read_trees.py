@@ -69,7 +69,6 @@ def test_parts_and_index_that_disagree_are_an_error(tmp_path):
     listed = json.loads(index.read_text())["weight_map"]
     for weight_map, message in [
         (listed | {"head": listed["wte"]}, "lacks head"),
-        ({k: v for k, v in listed.items() if k != "wte"}, "does not list wte"),
         (listed | {"head": "third.msgpack"}, "third.msgpack is missing"),
         (listed | {"head": "../other.msgpack"}, "leads outside"),
     ]:

@@ -76,7 +76,10 @@ impl Diff {
         }
         sources.into_iter().for_each(|source| session.warn(source));
 
-        let compared = pairs.len();
+        // As for `show`, `None` and empty containers are no leaves.
+        let is_counted =
+            |pair: &&Pair<'_>| pair.change.is_some() || pair.any().any(|leaf| leaf.node.is_leaf());
+        let compared = pairs.iter().filter(is_counted).count();
         pairs.retain(|pair| pair.change.is_some());
         let json = || {
             let differences: Vec<_> = pairs.iter().map(Pair::json).collect();
@@ -109,16 +112,16 @@ impl Diff {
     fn select(&self, sources: [&Source; 2]) -> Result<[Option<Tree<usize>>; 2]> {
         let trees = sources.map(|source| &source.contents().tree);
         let Some(globs) = self.selection.globs() else { return Ok(trees.map(|t| Some(t.clone()))) };
-        let mut useful = [Vec::new(), Vec::new()];
-        for glob in globs {
-            match trees.map(|tree| select(tree, Some(std::slice::from_ref(glob)), &[])) {
-                [Err(error), Err(_)] => return Err(error),
-                found => {
-                    (0..2).filter(|&i| found[i].is_ok()).for_each(|i| useful[i].push(glob.clone()))
-                }
-            }
+        let matches = [sources[0].matches(globs)?, sources[1].matches(globs)?];
+        if let Some(unused) = (0..globs.len()).find(|&i| !matches[0][i] && !matches[1][i]) {
+            // This fails, and says what the names look like.
+            select(trees[0], Some(&globs[unused..=unused]), &[])?;
         }
-        Ok([0, 1].map(|side| select(trees[side], Some(&useful[side]), &[]).ok()))
+        Ok([0, 1].map(|side| {
+            let useful = globs.iter().zip(&matches[side]).filter(|(_, matches)| **matches);
+            let useful: Vec<_> = useful.map(|(glob, _)| glob.clone()).collect();
+            select(trees[side], Some(&useful), &[]).ok()
+        }))
     }
 }
 

@@ -32,6 +32,8 @@ pub struct Unreadable {
     pub shape: Dims,
     /// Completes a sentence about the array, and is fit for a terminal.
     pub reason: String,
+    /// Whether the checkpoint is at fault, and not what Shardkeep can read.
+    pub is_damage: bool,
 }
 
 /// An array, less its elements.
@@ -46,7 +48,16 @@ impl ArrayInfo {
     /// It has one element whatever the array's `shape`, so that no read of it succeeds for being
     /// empty.
     pub fn unreadable(shape: Dims, reason: String) -> Self {
-        let role = Role::Unreadable(Box::new(Unreadable { shape, reason }));
+        Self::stand_in(Unreadable { shape, reason, is_damage: false })
+    }
+
+    /// For an array that the checkpoint lists and does not have.
+    pub fn lost(reason: String) -> Self {
+        Self::stand_in(Unreadable { shape: Dims::new(), reason, is_damage: true })
+    }
+
+    fn stand_in(unreadable: Unreadable) -> Self {
+        let role = Role::Unreadable(Box::new(unreadable));
         Self { shape: Dims::new(), dtype: DType::UInt8, role }
     }
 

@@ -197,12 +197,12 @@ impl<R: Read + Seek> Parser<R> {
         let (Token::List(3), Token::List(rank)) = (self.token()?, self.token()?) else {
             return Err(malformed());
         };
+        limits::check_rank(rank as usize)?;
         let length = |_| match self.token()? {
             Token::Value(Value::Int(length)) => usize::try_from(length).map_err(|_| malformed()),
             _ => Err(malformed()),
         };
-        let shape = (0..rank.min(limits::RANK as u64 + 1)).map(length);
-        let shape = shape.collect::<Result<_, _>>()?;
+        let shape = (0..rank).map(length).collect::<Result<_, _>>()?;
         let (Token::Value(Value::Str(name)), Token::Bytes(size)) = (self.token()?, self.token()?)
         else {
             return Err(malformed());
@@ -219,8 +219,9 @@ impl<R: Read + Seek> Parser<R> {
     fn add(&mut self, array: RawArray) -> Result<Tree<usize>, FormatError> {
         let ArrayInfo { shape, dtype, role } = &array.info;
         let size = array.parts.iter().map(|part| (part.end - part.start) as usize).sum();
-        let rank = if *role == Role::Scalar { 0 } else { limits::RANK };
-        if shape.len() > rank || byte_size(shape, dtype.size()) != Some(size) {
+        limits::check_rank(shape.len())?;
+        let fits_role = *role != Role::Scalar || shape.is_empty();
+        if !fits_role || byte_size(shape, dtype.size()) != Some(size) {
             return Err(malformed());
         }
         self.arrays.push(array);

@@ -33,10 +33,14 @@ struct Document {
 /// The tree, with each array as its leaf's number.
 pub fn decode(bytes: &[u8]) -> Result<Tree<usize>, FormatError> {
     let Document { structure, leaves } = json::parse(bytes)?;
-    let malformed = || damaged!("has a tree that is malformed, or past the limits of a tree");
+    let malformed = || damaged!("has a tree that is malformed");
     let buffer = STANDARD.decode(structure).map_err(|_| malformed())?;
-    let mut walk = Walk { buffer: &buffer, leaves: &leaves, next_leaf: 0, nodes: 0, key_bytes: 0 };
-    let tree = walk.follow(0).and_then(|root| walk.node(root, 0)).ok_or_else(malformed)?;
+    let mut walk =
+        Walk { buffer: &buffer, leaves: &leaves, next_leaf: 0, nodes: 0, key_bytes: 0, deepest: 0 };
+    let tree = walk.follow(0).and_then(|root| walk.node(root, 0));
+    Tree::check_totals(walk.nodes, walk.key_bytes)?;
+    ensure!(walk.deepest <= limits::DEPTH, "is nested more than {} deep", limits::DEPTH);
+    let tree = tree.ok_or_else(malformed)?;
     ensure!(walk.next_leaf == leaves.len(), "describes more leaves than its tree has");
     Ok(tree)
 }
@@ -48,6 +52,7 @@ struct Walk<'a> {
     // Tables may share their children and names, so a small buffer can spell any number of them.
     nodes: usize,
     key_bytes: usize,
+    deepest: usize,
 }
 
 impl<'a> Walk<'a> {
@@ -91,6 +96,7 @@ impl<'a> Walk<'a> {
 
     fn node(&mut self, table: usize, depth: usize) -> Option<Tree<usize>> {
         self.nodes += 1;
+        self.deepest = self.deepest.max(depth);
         if self.nodes > limits::NODES || depth > limits::DEPTH {
             return None;
         }

@@ -1,10 +1,13 @@
 //! JSON as Python writes it and as editors save it again: with NaN, long integers and any BOM.
 
+mod typos;
+
 use std::borrow::Cow;
 use std::fmt::Write;
 
 use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
+pub use typos::find_typo;
 
 use crate::error::{damaged, unsupported};
 use crate::{Container, FormatError, Tree, Value, limits, printable};
@@ -27,8 +30,12 @@ pub(crate) fn parse_up_to<T: DeserializeOwned>(
     if has_more_values(&text, most) {
         return Err(unsupported!("has more than {most} values"));
     }
-    serde_json::from_slice(&strict(&text))
-        .map_err(|error| damaged!("is malformed: {}", printable(&error.to_string())))
+    serde_json::from_slice(&strict(&text)).map_err(|error| match error.to_string() {
+        why if why.starts_with("recursion limit") => {
+            damaged!("is nested more than {} deep: {why}", limits::JSON_DEPTH)
+        }
+        why => damaged!("is malformed: {}", printable(&why)),
+    })
 }
 
 /// Counts each item of a list and each field of an object, and one for a container that has none.

@@ -2,6 +2,9 @@
 //!
 //! `docs/format.md` states them for users.
 
+use crate::FormatError;
+use crate::error::ensure;
+
 /// Bytes in a root.
 pub const ROOT_BYTES: usize = 1 << 30;
 /// JSON values in a root.
@@ -25,6 +28,8 @@ pub const FILE_BYTES: u64 = i64::MAX as u64;
 
 /// Decoded bytes in one file or node of another format's metadata.
 pub const METADATA_BYTES: usize = 256 << 20;
+/// Lists and objects around a value in JSON, which is what `serde_json` reads.
+pub const JSON_DEPTH: usize = 127;
 /// Bytes in the header of a `.npy` file, and in the line of JSON that may start an Equinox file.
 pub const NUMPY_HEADER_BYTES: usize = 1 << 20;
 /// Values in a JSON file of Orbax's that spends dozens on each leaf.
@@ -52,3 +57,12 @@ pub const MAPPING_LIST: usize = 1 << 12;
 pub const MAPPING_NAME_BYTES: usize = 1 << 12;
 /// Placeholders in one of those names.
 pub const MAPPING_PLACEHOLDERS: usize = 16;
+/// Ways of splitting one leaf's name that are tried for a name that repeats a placeholder.
+pub const MAPPING_SPLITS: usize = 1 << 17;
+/// Bytes in a name that a rename has made longer.
+pub const RENAMED_BYTES: usize = 1 << 16;
+
+pub(crate) fn check_rank(rank: usize) -> Result<(), FormatError> {
+    ensure!(rank <= RANK, "has an array of more than {RANK} axes");
+    Ok(())
+}

@@ -1,6 +1,7 @@
 //! Recognises a file by its first bytes and its name, to choose its reader or to name it in an error.
 
 use crate::flax::Document;
+use crate::numpy::MAGIC;
 use crate::safetensors::Header;
 
 /// The kind of file that a file's start announces. Shardkeep reads NumPy's and Equinox's, each as a
@@ -52,6 +53,9 @@ impl Signature {
             [0x28, 0xb5, 0x2f, 0xfd, ..] => Self::Compressed("zstd"),
             [0xfd, b'7', b'z', b'X', b'Z', ..] => Self::Compressed("xz"),
             [b'B', b'Z', b'h', b'1'..=b'9', ..] => Self::Compressed("bzip2"),
+            // A copy that was cut short within its signature.
+            _ if ends_in(&[".npy"]) && MAGIC.starts_with(start) => Self::Npy,
+            _ if ends_in(&[".npz"]) && b"PK\x03\x04".starts_with(start) => Self::Npz,
             _ if ends_in(&[".pkl", ".pickle", ".joblib"]) => Self::Pickle,
             _ if ends_in(&[".h5", ".hdf5"]) => Self::Hdf5,
             _ if ends_in(&[".eqx"]) => Self::Equinox,

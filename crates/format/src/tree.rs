@@ -196,6 +196,14 @@ impl Tree<usize> {
         self.measure(0, 0, &mut (0, 0))
     }
 
+    /// Checks the number of a tree's nodes, and the bytes in their names.
+    pub fn check_totals(nodes: usize, name_bytes: usize) -> Result<(), FormatError> {
+        ensure!(nodes <= limits::NODES, "has more than {} nodes", limits::NODES);
+        let most = limits::NAME_BYTES;
+        ensure!(name_bytes <= most, "has more than {most} bytes of names");
+        Ok(())
+    }
+
     /// Adds this node, whose name takes `name` bytes, and all below it to the count and the bytes.
     fn measure(
         &self,
@@ -205,12 +213,7 @@ impl Tree<usize> {
     ) -> Result<(), FormatError> {
         *sums = (sums.0 + 1, sums.1 + name);
         ensure!(depth <= limits::DEPTH, "is nested more than {} deep", limits::DEPTH);
-        ensure!(sums.0 <= limits::NODES, "has more than {} nodes", limits::NODES);
-        ensure!(
-            sums.1 <= limits::NAME_BYTES,
-            "has more than {} bytes of names",
-            limits::NAME_BYTES
-        );
+        Self::check_totals(sums.0, sums.1)?;
         let mut children = self.children().iter();
         children
             .try_for_each(|(key, child)| child.measure(depth + 1, name + key.name_bytes(), sums))
@@ -219,16 +222,24 @@ impl Tree<usize> {
     /// Checks that keys are sound and distinct, and that arrays are numbered below `arrays`.
     pub fn validate(&self, arrays: usize) -> Result<(), FormatError> {
         self.check_size()?;
-        let sound = |value: &Value| value.depth() <= limits::KEY_DEPTH && value.is_well_formed();
+        let check_value = |value: &Value, what: &str, name: KeyPath<'_>| {
+            let most = limits::KEY_DEPTH;
+            ensure!(
+                value.depth() <= most,
+                "has a {what} of more than {most} nested tuples at {name}"
+            );
+            ensure!(value.is_well_formed(), "has a malformed {what} at {name}");
+            Ok(())
+        };
         let mut result = Ok(());
         self.walk(&mut |path, tree| {
             let check = || {
                 let name = KeyPath(path);
-                ensure!(path.last().is_none_or(|key| sound(key)), "has a malformed key at {name}");
+                path.last().map_or(Ok(()), |key| check_value(key, "key", name))?;
                 let mut keys = tree.children().iter().map(|(key, _)| key);
                 match tree {
                     Self::Array(array) => ensure!(*array < arrays, "has no array for {name}"),
-                    Self::Value(value) => ensure!(sound(value), "has a malformed value at {name}"),
+                    Self::Value(value) => check_value(value, "value", name)?,
                     Self::Placeholder => {}
                     Self::Branch(Container::Dict, children) => {
                         let distinct = keys.collect::<HashSet<_>>().len();

@@ -142,7 +142,9 @@ impl fmt::Display for Value {
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
-        if c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+        let turns_text = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        let breaks_xml = matches!(c, '\u{fffe}' | '\u{ffff}');
+        if c.is_control() || turns_text || breaks_xml {
             shown.extend(c.escape_default());
         } else {
             shown.push(c);

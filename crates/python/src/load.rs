@@ -131,6 +131,20 @@ impl Source {
         self.0.other_view().map(Self)
     }
 
+    #[getter]
+    fn has_scales(&self) -> bool {
+        self.0.has_scales()
+    }
+
+    fn taking(&self, arrays: Vec<usize>, numbers: Vec<f64>) -> Self {
+        Self(self.0.taking(&arrays, &numbers))
+    }
+
+    fn check_widening(&self, wanted: Vec<(usize, DTypeName)>) -> PyResult<()> {
+        let wanted = wanted.into_iter().map(|(array, dtype)| (array, dtype.0));
+        self.0.check_widening(wanted).map_err(raise)
+    }
+
     fn edges(&self, array: usize) -> Vec<Vec<usize>> {
         self.0.edges(array)
     }

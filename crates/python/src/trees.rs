@@ -121,7 +121,11 @@ pub fn from_arrays<'py>(py: Python<'py>, arrays: &[ArrayInfo]) -> PyResult<Vec<B
             Role::Bytes => bytes.clone(),
             Role::Text => text.clone(),
             Role::PrngKey(implementation) => class(py, "KeyRole")?.call1((implementation,))?,
-            Role::Unreadable(array) => class(py, "UnreadableRole")?.call1((&array.reason,))?,
+            Role::Unreadable(array) => {
+                let error = if array.is_damage { "CorruptError" } else { "UnsupportedError" };
+                let error = py.import("shardkeep._errors")?.getattr(error)?;
+                class(py, "UnreadableRole")?.call1((&array.reason, error))?
+            }
         };
         stored_array.call1((PyTuple::new(py, &array.shape)?, array.dtype.name(), role))
     };

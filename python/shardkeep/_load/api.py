@@ -15,7 +15,7 @@ from shardkeep._distributed import compare
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import MismatchError, warn
-from shardkeep._load import opening
+from shardkeep._load import opening, scales
 from shardkeep._load.broadcast import read_and_broadcast
 from shardkeep._load.matching import Matcher, Rules
 from shardkeep._load.objects import Like
@@ -269,6 +269,7 @@ def _load(
     matcher = Matcher(source, entries, rules, group)
     leaves = matcher.all_arrays() if like is None else matcher.match(like)
     wanted = matcher.wanted
+    source = scales.checked(source, wanted, asked=[] if like is None else leaves)
 
     claim = f"{source.identity} {source.place}".encode()
     operation.decide("begin", claim, functools.partial(_same_checkpoint, group))

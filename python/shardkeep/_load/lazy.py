@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from shardkeep import _arguments, _engine
 from shardkeep._arguments import Path
-from shardkeep._errors import MismatchError, UnsupportedError, warn
+from shardkeep._errors import MismatchError, warn
 from shardkeep._load import opening
 from shardkeep._load.options import view_of
 from shardkeep._load.weight_map import WeightMap
@@ -21,7 +21,7 @@ from shardkeep._tree.leaves import from_data
 
 # A stepped slice is read whole if it spans less than this, or else one index at a time.
 _MOST_SKIPPED = 16 << 20
-# One read looks through all its requests for each block, so there are only this many at a time.
+# Each request has a buffer of its own, so one read has only this many.
 _REQUESTS = 1024
 
 
@@ -80,7 +80,7 @@ class OpenCheckpoint(Mapping[str, Any]):
             return content
         shape, dtype, role = self._arrays[content]
         if isinstance(role, UnreadableRole):
-            raise UnsupportedError(f"{self._source.place}: {role.reason}")
+            raise role.error(f"{self._source.place}: {role.reason}")
         array = LazyArray(self._source, content, shape, dtypes.from_name(dtype))
         return from_data(np.asarray(array), role) if role in (Role.TEXT, Role.BYTES) else array
 
@@ -119,6 +119,8 @@ class LazyArray:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("a stored array cannot be had without a copy")
+        if dtype is not None and dtypes.is_storable(np.dtype(dtype)):
+            self._source.check_widening([(self._number, dtypes.name_of(np.dtype(dtype)))])  # type: ignore[attr-defined]
         return np.asarray(self[...], dtype)
 
     def __getitem__(self, index: Any) -> Any:

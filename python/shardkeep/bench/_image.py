@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--image", default="shardkeep-bench", help="its name, with any registry (%(default)s)")
     add("--tag", action="append", help="may be given several times (latest)")
     add("--jax-version", default="newest", metavar="VERSION", help="newest, nightly or X.Y.Z")
-    add("--jax-index", metavar="URL", help="the package index to take JAX from; nightly needs it")
+    add("--jax-index", metavar="URL", help="a public index to take JAX from; nightly needs it")
     add("--device", choices=DEVICES, default="tpu", help="default: %(default)s")
     add("--base-image", metavar="IMAGE", help="with apt, and Python 3.11 or later")
     add("--dockerfile", type=Path, metavar="FILE", help="in place of Shardkeep's own")
@@ -62,7 +62,12 @@ def _build_arguments(options: argparse.Namespace) -> dict[str, str | None]:
     if version == "nightly" and not index:
         raise MismatchError("nightly needs --jax-index, with the URL in JAX's installation guide")
     if index and not re.fullmatch(r"https?://\S+", index):
-        raise MismatchError(f"--jax-index takes a URL, not {index!r}")
+        raise MismatchError("--jax-index takes a URL that starts with https:// or http://")
+    if index and re.search(r"[@?]", index):
+        raise MismatchError(
+            "--jax-index cannot hold a login or a token, because the image's history would show it"
+            " to all who pull the image. Build your own Dockerfile with `docker build --secret`."
+        )
     pip_options = ["--pre"] if version == "nightly" else []
     if index:
         pip_options.append(f"--index-url={index}")

@@ -1,6 +1,8 @@
 """Reads a suite's YAML into plain values that no longer depend on where its files were."""
 
 import os
+import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +35,25 @@ def _load(path: Path) -> dict[str, Any]:
         with path.open("rb") as stream:
             data = yaml.load(stream, _Loader)
     except (yaml.YAMLError, ValueError) as error:
-        raise MismatchError(f"{path} is not valid YAML: {error}") from None
+        raise MismatchError(f"{path} is not valid YAML: {error}{_odd_space(path)}") from None
     if not isinstance(data, dict):
-        raise MismatchError(f"{path} must hold keys such as `checkpoint` and `benchmarks`")
+        raise MismatchError(
+            f"{path} must hold keys such as `checkpoint` and `benchmarks`{_odd_space(path)}"
+        )
     return data
+
+
+def _odd_space(path: Path) -> str:
+    """A line about the first space that YAML takes for a letter, as web pages have them, if any."""
+    try:
+        text = yaml.reader.Reader(path.read_bytes()).buffer
+    except yaml.YAMLError:
+        return ""
+    if not (found := re.search(r"[^\S\x00-\x7f]|\u200b", text)):
+        return ""
+    line = text.count("\n", 0, found.start()) + 1
+    name = unicodedata.name(found[0], "special space").lower()
+    return f"\nLine {line} has a {name} (U+{ord(found[0]):04X}). Type a plain space in its place."
 
 
 def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from shardkeep import _engine, _jax_private
 from shardkeep._display import activity
 from shardkeep._errors import MismatchError
-from shardkeep._load import target_sharding
+from shardkeep._load import scales, target_sharding
 from shardkeep._load.reader import Reader
 from shardkeep._load.wanted import Wanted, released_on_failure
 from shardkeep._records import Casting, KeyRole, Role
@@ -38,8 +38,9 @@ def read(
             place = stored.source.place
             raise MismatchError(f"{place}: {pytrees.name(leaf.keys)}: {error}") from None
     wanted = [plan for plan in planned if type(plan) is Wanted]
+    source = scales.checked(stored.source, wanted, asked=planned)
     with released_on_failure(wanted):
-        Reader(stored.source, memory_limit, _engine.Monitor()).read(wanted)
+        Reader(source, memory_limit, _engine.Monitor()).read(wanted)
     seconds, nbytes = time.perf_counter() - began, sum(array.nbytes for array in wanted)
     activity.record("restore", stored.source.place, nbytes, seconds=seconds, stall=seconds)
     return [plan.result if type(plan) is Wanted else plan for plan in planned]

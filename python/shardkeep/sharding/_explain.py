@@ -74,8 +74,8 @@ class Explanation(tables.Report):
 
     @property
     def problems(self) -> list[str]:
-        """Everything that was flagged. It is empty for a sound plan."""
-        return [*self._of_leaves(), *self._of_patterns()]
+        """Everything that was flagged, fit for a terminal. It is empty for a sound plan."""
+        return [_engine.printable(line) for line in [*self._of_leaves(), *self._of_patterns()]]
 
     def _of_leaves(self) -> list[str]:
         return [f"{leaf.name}: {problem}" for leaf in self.leaves for problem in leaf.problems]

@@ -78,6 +78,16 @@ impl Manifest {
         self.arrays.iter().fold(0, |sum: u64, array| sum.saturating_add(array.info.nbytes() as u64))
     }
 
+    /// Checks the limit on an array's tiles, in a manifest that is otherwise valid.
+    pub fn check_tile_counts(&self) -> Result<(), FormatError> {
+        // Most arrays have fewer elements than the limit, and need no closer look.
+        let arrays = self.arrays.iter().enumerate();
+        let mut large = arrays.filter(|(_, array)| array.info.nbytes() > limits::TILES);
+        let fit = large.all(|(array, _)| self.tiling(array).count() <= limits::TILES);
+        ensure!(fit, "has an array of more than {} tiles", limits::TILES);
+        Ok(())
+    }
+
     /// Checks all that the other methods rely on.
     pub fn validate(&self, processes: usize) -> Result<(), FormatError> {
         self.tree.validate(self.arrays.len())?;
@@ -90,7 +100,7 @@ impl Manifest {
         }
         for StoredArray { info, layout, tile, writers, .. } in &self.arrays {
             let (rank, size) = (info.shape.len(), info.dtype.size());
-            ensure!(rank <= limits::RANK, "has an array of more than {} axes", limits::RANK);
+            limits::check_rank(rank)?;
             let layout = self.layouts.get(*layout).filter(|layout| layout.grid.len() <= rank);
             let Some(layout) = layout else {
                 return Err(FormatError::Damaged(
@@ -102,8 +112,12 @@ impl Manifest {
             });
             ensure!(padded.is_some(), "has an array of an impossible size");
             let tile_bytes = byte_size(tile, size).unwrap_or(0);
-            let sized = tile.len() == rank && (1..=limits::TILE_BYTES).contains(&tile_bytes);
-            ensure!(sized, "has an array with an impossible tile shape");
+            ensure!(
+                tile.len() == rank && tile_bytes > 0,
+                "has an array with an impossible tile shape"
+            );
+            let most = limits::TILE_BYTES;
+            ensure!(tile_bytes <= most, "has an impossible tile of more than {most} bytes");
             let known = writers.iter().all(|&(_, replica)| replica < layout.replicas());
             ensure!(known && writers.is_sorted(), "has an array with impossible writers");
             let fits_role = match info.role {

@@ -45,6 +45,8 @@ impl Sequence {
             (io::BufReader::new(Span { file, range: 0..longest }), Vec::new());
         if start.fill_buf().map_err(truncated)?.starts_with(b"{") {
             start.read_until(b'\n', &mut line).map_err(truncated)?;
+            let is_whole = line.ends_with(b"\n") || longest == size;
+            ensure!(is_whole, "starts with a line of more than {longest} bytes");
         }
         let metadata = (!line.is_empty()).then(|| json::to_tree(&json::parse(&line)?));
         let (mut arrays, mut offset) = (Vec::new(), line.len() as u64);

@@ -65,8 +65,9 @@ impl<'a> Archive<'a> {
             let path = String::from_utf8(entry.file_path().as_bytes().into())
                 .map_err(|_| damaged!("has a member whose name is not UTF-8"))?;
             name_bytes += path.len();
-            let is_small = count <= limits::NODES && name_bytes <= limits::NAME_BYTES;
-            ensure!(is_small, "has more than {} members, or too long names", limits::NODES);
+            ensure!(count <= limits::NODES, "has more than {} members", limits::NODES);
+            let most = limits::NAME_BYTES;
+            ensure!(name_bytes <= most, "has more than {most} bytes of names");
             let compression = match entry.compression_method() {
                 _ if entry.flags().is_encrypted() => None,
                 CompressionMethod::STORE => Some(Compression::None),

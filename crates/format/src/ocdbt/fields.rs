@@ -135,7 +135,8 @@ impl<'a> Fields<'a> {
             strings.bytes.extend_from_within(last.start..last.start + shared as usize);
             strings.bytes.extend(self.take(own)?);
             last = start..strings.bytes.len();
-            ensure!(last.end <= limits::METADATA_BYTES, "has keys that are too long");
+            let most = limits::METADATA_BYTES;
+            ensure!(last.end <= most, "has more than {most} bytes of keys");
             strings.ends.push(last.end as u32);
         }
         Ok((strings, extra))
@@ -146,7 +147,7 @@ impl<'a> Fields<'a> {
         let count = self.count()?;
         let (paths, bases) = self.strings(count, true)?;
         let fits = count * inherited.len() <= limits::METADATA_BYTES;
-        ensure!(fits, "has paths that are too long");
+        ensure!(fits, "has more than {} bytes of paths", limits::METADATA_BYTES);
         let file = |(i, base): (usize, u64)| {
             let own = str::from_utf8(paths.get(i)).ok();
             let own = own.filter(|own| own.is_char_boundary(base as usize));

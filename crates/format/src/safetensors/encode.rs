@@ -8,7 +8,8 @@ use shardkeep_array::DType;
 use super::DTYPES;
 use super::header::HEADER_BYTES;
 use crate::error::ensure;
-use crate::{ArrayInfo, FormatError};
+use crate::json::has_more_values;
+use crate::{ArrayInfo, FormatError, limits};
 
 /// The file of a folder that has only one.
 pub const WHOLE: &str = "model.safetensors";
@@ -40,7 +41,10 @@ pub fn header<'a>(
     }
     let mut text = Json::from(entries).to_string().into_bytes();
     text.resize(text.len().next_multiple_of(8), b' ');
-    ensure!(text.len() as u64 <= HEADER_BYTES, "cannot have a header of {} bytes", text.len());
+    let fits = text.len() as u64 <= HEADER_BYTES;
+    ensure!(fits, "cannot have a header of more than {HEADER_BYTES} bytes");
+    let most = limits::NODES;
+    ensure!(!has_more_values(&text, most), "cannot have a header of more than {most} values");
     Ok([&(text.len() as u64).to_le_bytes()[..], &text].concat())
 }
 

@@ -36,7 +36,10 @@ impl Header {
     pub fn range(start: &[u8], size: u64) -> Result<Range<u64>, FormatError> {
         let length = start.first_chunk().ok_or_else(|| damaged!("is truncated"))?;
         let length = u64::from_le_bytes(*length);
-        ensure!(length <= HEADER_BYTES, "does not start as a safetensors file does");
+        if length > HEADER_BYTES {
+            ensure!(start.get(8) == Some(&b'{'), "does not start as a safetensors file does");
+            return Err(damaged!("has a header of more than {HEADER_BYTES} bytes"));
+        }
         ensure!(8 + length <= size, "is truncated within its header");
         Ok(8..8 + length)
     }
@@ -67,6 +70,7 @@ fn tensor(name: &str, fields: &Json, start: u64) -> Result<RawArray, FormatError
     let malformed = || damaged!("has a malformed entry for {}", printable(name));
     let Tensor { dtype, shape, data_offsets: (from, to) } =
         Tensor::deserialize(fields).map_err(|_| malformed())?;
+    limits::check_rank(shape.len())?;
     let Some(&(_, dtype)) = DTYPES.iter().find(|known| known.0 == dtype) else {
         let end = start.checked_add(to).filter(|_| from <= to).ok_or_else(malformed)?;
         let reason = format!("has the dtype {}, which Shardkeep cannot read", printable(&dtype));
@@ -74,7 +78,7 @@ fn tensor(name: &str, fields: &Json, start: u64) -> Result<RawArray, FormatError
         return Ok(RawArray { info: ArrayInfo::unreadable(shape, reason), parts });
     };
     let size = shardkeep_array::byte_size(&shape, dtype.size()).map(|size| size as u64);
-    let is_sound = size.is_some() && to.checked_sub(from) == size && shape.len() <= limits::RANK;
+    let is_sound = size.is_some() && to.checked_sub(from) == size;
     let end = start.checked_add(to).filter(|_| is_sound).ok_or_else(malformed)?;
     let parts = std::iter::once(start + from..end).collect();
     Ok(RawArray { info: ArrayInfo { shape, dtype, role: Role::Array }, parts })
@@ -88,6 +92,30 @@ pub struct Index {
 }
 
 impl Index {
+    /// Whether `name` is that of an index of files that end in `suffix`. It may name a variant, as
+    /// `model.safetensors.index.fp16.json` does.
+    pub fn is_named(name: &str, suffix: &str) -> bool {
+        let ending = name.rsplit_once(suffix).map_or("", |(_, ending)| ending);
+        ending.starts_with('.') && ending.contains(".index.") && ending.ends_with(".json")
+    }
+
+    /// Those of a folder's `names` that may each be a whole model, in files that end in `suffix`.
+    /// A variant's index stands for its parts, but it is no rival of a plain index.
+    pub fn models<'a>(names: impl Iterator<Item = &'a str>, suffix: &str) -> Vec<&'a str> {
+        let (indexes, others): (Vec<_>, Vec<_>) =
+            names.partition(|name| Self::is_named(name, suffix));
+        let plain_ending = format!("{suffix}.index.json");
+        let (plain, variants): (Vec<_>, Vec<_>) =
+            indexes.into_iter().partition(|name| name.ends_with(&plain_ending));
+        if !plain.is_empty() {
+            return plain;
+        }
+        let is_listed_part = |name: &str| !variants.is_empty() && name.contains("-of-0");
+        let files =
+            others.into_iter().filter(|name| name.ends_with(suffix) && !is_listed_part(name));
+        variants.iter().copied().chain(files).collect()
+    }
+
     pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
         #[derive(Deserialize)]
         struct Fields {

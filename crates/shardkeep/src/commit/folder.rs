@@ -138,7 +138,8 @@ fn read_root_once<T>(
         return Err(folder.explain(&place));
     }
     if size > limits::ROOT_BYTES as u64 {
-        return Err(Error::Corrupt(format!("{place}: {ROOT} is larger than any root")));
+        let why = format!("is larger than any root, which has up to {} bytes", limits::ROOT_BYTES);
+        return Err(Error::Corrupt(format!("{place}: {ROOT} {why}")));
     }
     let mut scratch = Buffer::default();
     let bytes = reader.read(0..size, &mut scratch).during("read", store, ROOT)?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use shardkeep_array::{Dims, Grid, Region};
 use shardkeep_format::native::SavedSharding;
 use shardkeep_format::zarr::Metadata;
-use shardkeep_format::{ArrayInfo, abridge, limits, printable};
+use shardkeep_format::{ArrayInfo, Unreadable, abridge, limits, printable};
 use shardkeep_store::sync::Mutex;
 
 use super::ocdbt::keys::Extent;
@@ -111,6 +111,11 @@ impl Foreign {
         }
     }
 
+    fn cannot_read(&self, array: &Unreadable) -> Error {
+        let message = format!("{}: {}", self.files.place(), array.reason);
+        if array.is_damage { Error::Corrupt(message) } else { Error::Unsupported(message) }
+    }
+
     fn too_many(&self, most: usize, what: &str) -> Error {
         Error::Unsupported(format!(
             "{}: this read needs more than {most} {what}. Select fewer leaves at a time.",
@@ -135,7 +140,11 @@ impl Foreign {
                 extent: extent.clone(),
                 coding: Coding::Chunk(Arc::clone(metadata)),
             }),
-            Elements::Unreadable => self.ensure_plausible(&[array])?,
+            Elements::Unreadable => match self.arrays[array].info.as_unreadable() {
+                // `verify` lists this among other damage, where advice on loading has no place.
+                Some(lost) if lost.is_damage => return Err(self.cannot_read(lost)),
+                _ => self.ensure_plausible(&[array])?,
+            },
             Elements::Lost(why) => return Err(Error::Corrupt(why.clone())),
         }
         Ok(None)
@@ -211,10 +220,9 @@ impl Catalog for Foreign {
 
     fn ensure_plausible(&self, arrays: &[usize]) -> Result<()> {
         let mut unreadable = arrays.iter().filter_map(|&n| self.arrays[n].info.as_unreadable());
-        unreadable.next().map_or(Ok(()), |array| {
-            let error = Error::Unsupported(format!("{}: {}", self.files.place(), array.reason));
-            Err(error.with_hint(Hint::SelectOthers))
-        })
+        unreadable
+            .next()
+            .map_or(Ok(()), |array| Err(self.cannot_read(array).with_hint(Hint::SelectOthers)))
     }
 
     fn edges(&self, array: usize) -> Vec<Vec<usize>> {

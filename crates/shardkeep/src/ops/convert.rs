@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use shardkeep_format::native::Notes;
+use shardkeep_format::{Tree, Value};
 use tracing::debug;
 
 use crate::formats::conversion::{ConvertOptions, Destination, Job, MemorySplit};
@@ -48,6 +49,9 @@ pub fn convert_to(
         Some(metadata) => Notes { metadata: metadata.map(&mut |()| 0), ..Notes::default() },
         None => Notes { metrics: source.metrics()?, ..contents.notes.clone() },
     };
+    if options.mapping.is_some() && options.metadata.is_none() {
+        forget_framework(&mut notes.metadata);
+    }
     notes.by_name = contents.matches_by_name();
     if let Some(Item::Only(name)) = &contents.item {
         notes.item = Some(name.clone());
@@ -60,6 +64,7 @@ pub fn convert_to(
     let memory = MemorySplit::new(options.memory_limit)?;
     let scratch = target.folder.local_path("");
     let job = Job { source, tree, notes, options, memory, monitor, scratch, leftovers };
+    source.check_widening(arrays.iter().map(|&array| (array, job.info(array).dtype)))?;
     debug!(
         source = source.place(),
         target = %target.location,
@@ -76,4 +81,18 @@ pub fn convert_to(
     let mut nbytes = 0;
     job.tree.map(&mut |&array| nbytes += job.info(array).nbytes() as u64);
     Ok(SaveReport { nbytes, stored_bytes, written_bytes: stored_bytes })
+}
+
+/// Removes the `format` entry by which transformers rearranges another framework's tensors. It is
+/// no longer true of tensors that a mapping has rearranged.
+fn forget_framework(metadata: &mut Tree<usize>) {
+    const FRAMEWORKS: [&str; 7] = ["flax", "jax", "tf", "np", "numpy", "mlx", "paddle"];
+    if let Tree::Branch(_, entries) = metadata {
+        entries.retain(|entry| match entry {
+            (Value::Str(key), Tree::Value(Value::Str(text))) => {
+                key != "format" || !FRAMEWORKS.contains(&text.as_str())
+            }
+            _ => true,
+        });
+    }
 }

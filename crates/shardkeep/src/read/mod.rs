@@ -10,6 +10,8 @@ mod memory;
 mod patches;
 mod reading;
 mod reads;
+mod regions;
+mod scales;
 mod source;
 mod spares;
 mod supplied;

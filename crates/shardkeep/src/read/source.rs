@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shardkeep_array::{Casting, Region};
+use shardkeep_array::{Casting, DType, Region};
 use shardkeep_format::{ArrayInfo, Hash, Tree, abridge, printable};
 use shardkeep_store::ReadStore;
 use shardkeep_store::sync::Mutex;
@@ -13,6 +13,7 @@ use super::composite::Composite;
 use super::contents::Contents;
 use super::loader::{Damage, Loader};
 use super::reading::Reading;
+use super::scales::{Scales, Taken, is_widened};
 use super::spares::{Attempt, Copies, read_from_each};
 use super::supplied::{Supplied, Supplier};
 use super::targets::{Target, Targets};
@@ -34,6 +35,9 @@ pub struct Source {
     shown: Arc<Contents>,
     /// The arrays of `shown` that come after the stored ones.
     composites: Arc<[Composite]>,
+    /// Those of `stored`, once something has asked for them.
+    scales: Arc<Mutex<Option<Arc<Scales>>>>,
+    taken: Arc<Taken>,
     warnings: Arc<Mutex<Vec<String>>>,
     /// Set if `store` and `catalog` are only the first of several copies.
     copies: Option<Arc<dyn Copies>>,
@@ -55,6 +59,8 @@ impl Source {
             stored,
             shown,
             composites: [].into(),
+            scales: Arc::default(),
+            taken: Arc::default(),
             warnings: Arc::default(),
             copies: None,
         }
@@ -110,6 +116,53 @@ impl Source {
         let composite = self.composite(array);
         let inputs = composite.into_iter().flat_map(Composite::inputs).map(|input| input.array);
         inputs.chain(composite.is_none().then_some(array))
+    }
+
+    fn scales(&self) -> Arc<Scales> {
+        Arc::clone(self.scales.lock().get_or_insert_with(|| Arc::new(Scales::find(&self.stored))))
+    }
+
+    /// Whether the checkpoint has a quantised weight with a scale beside it, in this view or not.
+    pub fn has_scales(&self) -> bool {
+        !self.scales().is_empty()
+    }
+
+    /// Whether a stored array is the scale of a quantised weight.
+    pub(crate) fn is_scale(&self, array: usize) -> bool {
+        self.scales().is_scale(array)
+    }
+
+    /// The same, for a caller who has asked for each of these arrays and numbers. It may widen the
+    /// weights whose scales are among them.
+    pub fn taking(&self, arrays: &[usize], numbers: &[f64]) -> Self {
+        let taken = Taken {
+            arrays: arrays.iter().flat_map(|&array| self.origins(array)).collect(),
+            numbers: numbers.iter().map(|&number| number as f32).collect(),
+        };
+        Self { taken: Arc::new(taken), ..self.clone() }
+    }
+
+    /// Refuses to read a quantised weight as a wider dtype without its scale. Every read checks this,
+    /// and a caller with many reads ahead can check it first.
+    pub fn check_widening(&self, wanted: impl IntoIterator<Item = (usize, DType)>) -> Result<()> {
+        for (array, dtype) in wanted {
+            let info = self.shown.arrays.get(array).filter(|info| is_widened(info, dtype));
+            let Some(ArrayInfo { dtype: stored, .. }) = info else { continue };
+            let scales = self.scales();
+            for weight in self.origins(array) {
+                if let Some(scale) = scales.of(weight).iter().find(|scale| !self.taken.has(scale)) {
+                    return Err(Error::Mismatch(format!(
+                        "{}: {} is a quantised {stored} weight, and as {dtype} it would be wrong \
+                         without its scale, {}.\n  Shardkeep does not dequantise. Keep the weight \
+                         as {stored} with its scale, and apply the scale yourself.",
+                        self.place,
+                        self.stored.name_of(weight),
+                        scale.name,
+                    )));
+                }
+            }
+        }
+        Ok(())
     }
 
     pub fn contents(&self) -> &Contents {
@@ -192,6 +245,7 @@ impl Source {
         casting: Casting,
         reading: &Reading<'_>,
     ) -> Result<()> {
+        self.check_widening(targets.iter().map(|target| (target.array, target.dtype)))?;
         if let Some(copies) = &self.copies {
             return self.read_from_copies(&**copies, chosen, targets, casting, reading);
         }
@@ -280,8 +334,9 @@ impl Source {
 
     fn find_all(&self, budget: Budget) -> Result<Blocks> {
         let arrays = self.stored.arrays.iter().enumerate();
-        let readable = arrays.filter(|(_, info)| info.as_unreadable().is_none());
-        let regions: Vec<_> = readable.map(|(array, info)| (array, info.region())).collect();
+        let checked =
+            arrays.filter(|(_, info)| info.as_unreadable().is_none_or(|why| why.is_damage));
+        let regions: Vec<_> = checked.map(|(array, info)| (array, info.region())).collect();
         self.find(&Vec::from_iter(regions.iter().map(|(array, region)| (*array, region))), budget)
     }
 

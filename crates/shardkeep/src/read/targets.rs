@@ -12,6 +12,7 @@ use shardkeep_array::{Cast, Casting, DType, LossyCast, OutputArray, Region, Scal
 use super::catalog::Block;
 use super::composite::{Composite, Window};
 use super::contents::Contents;
+use super::regions::{HasRegion, RegionIndex};
 use super::window::{Elements, Paste};
 use crate::error::Hint;
 use crate::{Error, Result};
@@ -42,16 +43,28 @@ impl Target<'_> {
 pub(super) struct Targets<'a> {
     place: &'a str,
     contents: &'a Contents,
-    by_array: HashMap<usize, Vec<Output<'a>>>,
+    by_array: HashMap<usize, RegionIndex<Output<'a>>>,
     composites: Vec<(&'a Composite, Output<'a>)>,
     /// For each stored array, what composites want of it, and their positions in `composites`.
-    windows: HashMap<usize, Vec<(Window<'a>, usize)>>,
+    windows: HashMap<usize, RegionIndex<(Window<'a>, usize)>>,
     casts: HashMap<(DType, DType, Option<Scaling>), Cast>,
 }
 
 struct Output<'a> {
     memory: OutputArray<'a>,
     dtype: DType,
+}
+
+impl HasRegion for Output<'_> {
+    fn region(&self) -> &Region {
+        self.memory.region()
+    }
+}
+
+impl HasRegion for (Window<'_>, usize) {
+    fn region(&self) -> &Region {
+        &self.0.bounds
+    }
 }
 
 /// The exclusive right to one block's elements in all targets.
@@ -77,6 +90,8 @@ impl<'a> Targets<'a> {
     ) -> Result<Self> {
         let (by_array, windows, casts) = Default::default();
         let mut all = Self { place, contents, by_array, composites: Vec::new(), windows, casts };
+        let mut outputs = HashMap::<_, Vec<_>>::new();
+        let mut windows = HashMap::<_, Vec<_>>::new();
         for Target { array, region, dtype, bytes } in targets {
             let composite =
                 array.checked_sub(contents.arrays.len()).and_then(|i| composites.get(i));
@@ -92,16 +107,18 @@ impl<'a> Targets<'a> {
             };
             let Some(composite) = composite else {
                 all.prepare_cast(array, dtype, None, casting);
-                all.by_array.entry(array).or_default().push(Output { memory, dtype });
+                outputs.entry(array).or_default().push(Output { memory, dtype });
                 continue;
             };
             for window in composite.windows(memory.region()) {
                 let stored = window.input.array;
                 all.prepare_cast(stored, dtype, composite.scaling(), casting);
-                all.windows.entry(stored).or_default().push((window, all.composites.len()));
+                windows.entry(stored).or_default().push((window, all.composites.len()));
             }
             all.composites.push((composite, Output { memory, dtype }));
         }
+        all.by_array.extend(outputs.into_iter().map(|(array, all)| (array, RegionIndex::new(all))));
+        all.windows.extend(windows.into_iter().map(|(array, all)| (array, RegionIndex::new(all))));
         Ok(all)
     }
 
@@ -122,9 +139,9 @@ impl<'a> Targets<'a> {
     /// Regions of stored arrays. A window with gaps in it counts as its bounds.
     pub fn wanted(&self) -> Vec<(usize, &Region)> {
         let of_array = self.by_array.iter().map(|(&array, outputs)| {
-            outputs.iter().map(move |output| (array, output.memory.region()))
+            outputs.all().iter().map(move |output| (array, output.memory.region()))
         });
-        let windows = self.windows.values().flatten();
+        let windows = self.windows.values().flat_map(RegionIndex::all);
         of_array.flatten().chain(windows.map(|(w, _)| (w.input.array, &w.bounds))).collect()
     }
 
@@ -135,8 +152,8 @@ impl<'a> Targets<'a> {
     }
 
     fn windows_of(&self, block: &Block) -> impl Iterator<Item = &(Window<'a>, usize)> {
-        let all = self.windows.get(&block.array).into_iter().flatten();
-        all.filter(|(window, _)| window.bounds.overlaps(&block.region))
+        let windows = self.windows.get(&block.array);
+        windows.into_iter().flat_map(|windows| windows.overlapping(&block.region))
     }
 
     /// An output for each of `blocks`, in their order. Fails if two would write the same element.
@@ -176,8 +193,8 @@ impl<'t> BlockOutput<'t> {
 
     /// The targets that want some of `region`.
     fn outputs(&self, region: &Region) -> impl Iterator<Item = &'t Output<'t>> {
-        let all = self.targets.by_array.get(&self.block.array).into_iter().flatten();
-        all.filter(|output| output.memory.region().overlaps(region))
+        let outputs = self.targets.by_array.get(&self.block.array);
+        outputs.into_iter().flat_map(|outputs| outputs.overlapping(region))
     }
 
     /// Whether any target wants some of `region`. What none wants may be left unread.

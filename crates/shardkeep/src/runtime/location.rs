@@ -33,7 +33,9 @@ impl Location {
         // `pathlib` turns `s3://bucket` into `s3:/bucket`, which must not become a local folder.
         let scheme = text.split_once(":/").map(|(word, _)| word);
         let Some(scheme) = scheme.filter(|&word| is_scheme(word) && word != "file") else {
-            return Ok(Self(Place::Local(resolve(path)?)));
+            let path = resolve(path)?;
+            ensure_is_no_url(&path)?;
+            return Ok(Self(Place::Local(path)));
         };
         // The rest of a URL is not shown, since it may hold a password or a signature.
         let cloud = Cloud::of_scheme(scheme).ok_or_else(|| {
@@ -121,6 +123,28 @@ fn resolve(path: &Path) -> Result<PathBuf> {
     }
     let absolute = std::path::absolute(&local).map(|path| path.components().collect());
     absolute.map_err(|source| Error::Storage { context: format!("cannot resolve {shown}"), source })
+}
+
+/// Refuses a URL that `os.path.abspath` or a join has turned into a path, such as
+/// `/home/me/s3:/bucket`. Saves would go to a local disk, and be lost with the machine.
+fn ensure_is_no_url(path: &Path) -> Result<()> {
+    const OTHER_SCHEMES: [&str; 8] =
+        ["s3a", "gcs", "abfs", "abfss", "wasbs", "hf", "http", "https"];
+    let mut before = PathBuf::new();
+    for part in path {
+        let scheme = part.to_str().and_then(|part| part.strip_suffix(':')).unwrap_or_default();
+        if Cloud::of_scheme(scheme).is_some() || OTHER_SCHEMES.contains(&scheme) {
+            // The rest of a URL is not shown, since it may hold a password or a signature.
+            let shown = printable(&before.join(part).to_string_lossy());
+            return Err(Error::Mismatch(format!(
+                "{shown}/... is a URL that was turned into a local path, as os.path.abspath and \
+                 Path.resolve do. Pass the URL itself, {scheme}://... If you do mean a local \
+                 folder, rename {shown}."
+            )));
+        }
+        before.push(part);
+    }
+    Ok(())
 }
 
 /// The path in what follows `file:`, unless it is on another host.

@@ -4,7 +4,9 @@ mod mapping;
 mod rebuild;
 mod rename;
 mod select;
+mod shortlist;
 mod subtree;
+mod tally;
 
 pub use mapping::WeightMap;
 pub use select::{check_patterns, select};
@@ -51,9 +53,14 @@ impl Source {
                 "a mapping cannot apply to the result of another".into(),
             ));
         }
-        let (tree, added) = mapping::apply(mapping, &self.place(), &tree, &contents.arrays)?;
+        let (tree, added) = mapping::apply(mapping, self, &tree)?;
         (notes.by_name, notes.item) = (true, None);
         Ok(self.showing(Contents { notes, item: None, ..contents.with_tree(tree) }, added))
+    }
+
+    /// For each of `globs`, whether it matches a leaf.
+    pub fn matches(&self, globs: &[String]) -> Result<Vec<bool>> {
+        select::pick(&self.contents().tree, globs).map(|picked| picked.used)
     }
 
     /// The other tree that a caller may have in mind: an Orbax step's item, or an item's step.

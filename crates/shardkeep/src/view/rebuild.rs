@@ -58,6 +58,16 @@ impl PartialTree {
         self.children[position].1.insert(rest, end)
     }
 
+    /// How many nodes the tree will have, with the `None`s that fill the holes in its sequences.
+    pub fn count_nodes(&self) -> usize {
+        let holes = match (self.container, self.positions.keys().max()) {
+            (Some(Container::Dict), _) => 0,
+            (_, Some(&Value::Int(last))) => (last as usize + 1).saturating_sub(self.children.len()),
+            _ => 0,
+        };
+        1 + holes + self.children.iter().map(|(_, child)| child.count_nodes()).sum::<usize>()
+    }
+
     pub fn finish(self, end: &impl Fn(usize) -> Tree<usize>) -> Tree<usize> {
         let Some(container) = self.container else { return end(self.first.unwrap_or(0)) };
         let mut children: Vec<_> =

@@ -4,11 +4,13 @@ use std::collections::HashMap;
 
 use fancy_regex::CompileError::NamedBackrefOnly;
 use fancy_regex::Error::CompileError;
-use fancy_regex::{Expander, Regex};
-use shardkeep_format::{Container, Tree, Value, limits, printable};
+use fancy_regex::{Expander, Expr, Regex};
+use shardkeep_format::{Container, FormatError, Tree, Value, limits, printable};
 
 use super::rebuild::{PartialTree, PathKey, ends, name_of};
 use super::select::{invalid, unmatched};
+use super::shortlist::Shortlist;
+use super::tally::Tally;
 use crate::{Error, Result};
 
 /// Also checks that `template` refers only to groups that the pattern has.
@@ -27,23 +29,18 @@ pub(super) fn rename(tree: &Tree<usize>, renames: &[(String, String)]) -> Result
     let mut found = Vec::new();
     ends(tree, &mut Vec::new(), &mut found);
     let old: Vec<_> = found.iter().map(|(steps, _)| name_of(steps)).collect();
-    let mut new = old.clone();
-    for (pattern, template) in renames {
-        let regex = compile_rename(pattern, template)?;
-        let mut used = false;
-        for name in &mut new {
-            let expand = |groups: &fancy_regex::Captures<'_, str>| {
-                used = true;
-                Expander::python().expansion(template, groups)
-            };
-            *name = regex
-                .try_replacen(name, 0, expand)
-                .map_err(|error| invalid(pattern, error))?
-                .into_owned();
+    let mut renamer = Renamer::new(renames)?;
+    let mut tally = Tally::default();
+    let mut new = Vec::with_capacity(old.len());
+    for name in &old {
+        let renamed = renamer.apply(name)?;
+        if renamed != *name {
+            tally.add(&renamed).map_err(too_large)?;
         }
-        if !used {
-            return Err(unmatched("rename", pattern, tree));
-        }
+        new.push(renamed);
+    }
+    if let Some(unused) = renamer.used.iter().position(|used| !used) {
+        return Err(unmatched("rename", &renames[unused].0, tree));
     }
     let clash = |a: usize, b: usize| {
         let [a, b, name] = [&old[a], &old[b], &new[b]].map(|name| printable(name));
@@ -56,7 +53,11 @@ pub(super) fn rename(tree: &Tree<usize>, renames: &[(String, String)]) -> Result
         let (steps, node) = &found[i];
         let steps = if new[i] == old[i] { steps.clone() } else { retrace(steps, &new[i]) };
         if steps.len() > limits::DEPTH {
-            return Err(Error::Mismatch(format!("rename nests {} too deep", printable(&old[i]))));
+            return Err(Error::Mismatch(format!(
+                "rename nests {} more than {} deep",
+                printable(&old[i]),
+                limits::DEPTH
+            )));
         }
         let inserted = draft.insert(&steps, i);
         if node.is_leaf() {
@@ -69,7 +70,90 @@ pub(super) fn rename(tree: &Tree<usize>, renames: &[(String, String)]) -> Result
             }
         }
     }
-    Ok(draft.finish(&|i| found[i].1.clone()))
+    Tree::check_totals(draft.count_nodes(), 0).map_err(too_large)?;
+    let renamed = draft.finish(&|i| found[i].1.clone());
+    renamed.check_size().map_err(too_large)?;
+    Ok(renamed)
+}
+
+fn too_large(why: FormatError) -> Error {
+    Error::Mismatch(format!("rename makes a tree that {why}"))
+}
+
+/// Applies all renames, in turn, to one name after another.
+struct Renamer<'a> {
+    renames: &'a [(String, String)],
+    regexes: Vec<Regex>,
+    shortlist: Shortlist,
+    /// For each rename, whether it has matched a name.
+    used: Vec<bool>,
+}
+
+impl<'a> Renamer<'a> {
+    fn new(renames: &'a [(String, String)]) -> Result<Self> {
+        let regexes = renames.iter().map(|(pattern, template)| compile_rename(pattern, template));
+        let regexes = regexes.collect::<Result<_>>()?;
+        let literals: Vec<_> = renames.iter().map(|(pattern, _)| literals(pattern)).collect();
+        let shortlist = Shortlist::new(&literals)?;
+        Ok(Self { renames, regexes, shortlist, used: vec![false; renames.len()] })
+    }
+
+    fn apply(&mut self, old: &str) -> Result<String> {
+        let mut name = old.to_owned();
+        let mut candidates = self.shortlist.candidates(&name).into_iter();
+        while let Some(number) = candidates.next() {
+            let renamed = self.replace(number, &name)?;
+            if renamed != name {
+                name = renamed;
+                // Other renames may match the new name than matched the old one.
+                let mut later = self.shortlist.candidates(&name);
+                later.retain(|&other| other > number);
+                candidates = later.into_iter();
+            }
+        }
+        Ok(name)
+    }
+
+    fn replace(&mut self, number: usize, name: &str) -> Result<String> {
+        let (pattern, template) = &self.renames[number];
+        let longest = limits::RENAMED_BYTES.max(name.len());
+        let mut inserted = 0;
+        let expand = |groups: &fancy_regex::Captures<'_, str>| {
+            self.used[number] = true;
+            // The name is refused below, so it need not grow any further.
+            if inserted > longest {
+                return String::new();
+            }
+            let expansion = Expander::python().expansion(template, groups);
+            inserted += expansion.len();
+            expansion
+        };
+        let renamed = self.regexes[number].try_replacen(name, 0, expand);
+        let renamed = renamed.map_err(|error| invalid(pattern, error))?;
+        if renamed.len() > longest {
+            let most = limits::RENAMED_BYTES;
+            let why = format!("rename {pattern:?} makes a name of more than {most} bytes");
+            return Err(Error::Mismatch(why));
+        }
+        Ok(renamed.into_owned())
+    }
+}
+
+/// Texts that every match of a regular expression contains.
+fn literals(pattern: &str) -> Vec<String> {
+    fn collect(expression: &Expr, texts: &mut Vec<String>) {
+        match (expression, texts.last_mut()) {
+            (Expr::Literal { val, casei: false }, Some(text)) => text.push_str(val),
+            (Expr::Concat(parts), _) => parts.iter().for_each(|part| collect(part, texts)),
+            (Expr::Group(inner), _) => collect(inner, texts),
+            _ => texts.push(String::new()),
+        }
+    }
+    let mut texts = vec![String::new()];
+    if let Ok(parsed) = Expr::parse_tree(pattern) {
+        collect(&parsed.expr, &mut texts);
+    }
+    texts
 }
 
 /// Steps for a new name. Keys that the name kept also keep their type and container.

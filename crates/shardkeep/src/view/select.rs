@@ -4,6 +4,7 @@ use fancy_regex::Regex;
 use shardkeep_format::{Container, KeyPath, Tree, Value, printable};
 
 use super::rename::{compile_rename, rename};
+use super::shortlist::Shortlist;
 use crate::{Error, Result};
 
 /// The part of `tree` whose names match any of `globs`, with `renames` applied to them in turn.
@@ -13,7 +14,7 @@ pub fn select(
     globs: Option<&[String]>,
     renames: &[(String, String)],
 ) -> Result<Tree<usize>> {
-    let picked = globs.map_or_else(|| Ok(tree.clone()), |globs| pick(tree, globs))?;
+    let picked = globs.map_or_else(|| Ok(tree.clone()), |globs| pick_by_all(tree, globs))?;
     if renames.is_empty() { Ok(picked) } else { rename(&picked, renames) }
 }
 
@@ -24,7 +25,7 @@ pub fn check_patterns(globs: &[String], renames: &[(String, String)]) -> Result<
 }
 
 fn compile_glob(glob: &str) -> Result<Regex> {
-    Regex::new(&glob_to_regex(glob)).map_err(|error| invalid(glob, error))
+    Regex::new(&translate(glob).regex).map_err(|error| invalid(glob, error))
 }
 
 pub(super) fn invalid(pattern: &str, error: impl std::fmt::Display) -> Error {
@@ -53,47 +54,78 @@ pub(super) fn unmatched(option: &str, pattern: &str, tree: &Tree<usize>) -> Erro
     ))
 }
 
-fn pick(tree: &Tree<usize>, globs: &[String]) -> Result<Tree<usize>> {
+/// What some globs take of a tree.
+pub(super) struct Picked {
+    tree: Option<Tree<usize>>,
+    /// For each glob, whether it matches a leaf.
+    pub used: Vec<bool>,
+}
+
+pub(super) fn pick(tree: &Tree<usize>, globs: &[String]) -> Result<Picked> {
     let patterns = globs.iter().map(|glob| compile_glob(glob)).collect::<Result<Vec<_>>>()?;
+    let literals: Vec<_> = globs.iter().map(|glob| translate(glob).literals).collect();
+    let shortlist = Shortlist::new(&literals)?;
     let mut used = vec![false; globs.len()];
-    let picked = prune(tree, &mut Vec::new(), &mut |name| {
+    let tree = prune(tree, &mut Vec::new(), &mut |name| {
         let mut any = false;
-        for ((glob, pattern), used) in globs.iter().zip(&patterns).zip(&mut used) {
-            let matches = glob == name || pattern.is_match(name).unwrap_or(false);
-            *used |= matches;
-            any |= matches;
+        for glob in shortlist.candidates(name) {
+            if globs[glob] == name || patterns[glob].is_match(name).unwrap_or(false) {
+                used[glob] = true;
+                any = true;
+            }
         }
         any
     });
-    match used.iter().position(|used| !used) {
+    Ok(Picked { tree, used })
+}
+
+/// As [`pick`], but every glob must match.
+fn pick_by_all(tree: &Tree<usize>, globs: &[String]) -> Result<Tree<usize>> {
+    let picked = pick(tree, globs)?;
+    match picked.used.iter().position(|used| !used) {
         Some(unused) => Err(unmatched("select", &globs[unused], tree)),
-        None => picked.ok_or_else(|| Error::Mismatch("select is an empty list".into())),
+        None => picked.tree.ok_or_else(|| Error::Mismatch("select is an empty list".into())),
     }
 }
 
+struct Translation {
+    regex: String,
+    /// The texts between the wildcards.
+    literals: Vec<String>,
+}
+
 /// `*` is any text, `?` any character, and `[...]` or `[!...]` a set, as in Python's `fnmatch`.
-fn glob_to_regex(glob: &str) -> String {
-    let (mut regex, mut rest) = (String::from("(?s)^"), glob);
+fn translate(glob: &str) -> Translation {
+    let mut regex = String::from("(?s)^");
+    let mut literals = Vec::new();
+    let mut literal = String::new();
+    let mut rest = glob;
     while let Some(c) = rest.chars().next() {
         rest = &rest[c.len_utf8()..];
         let negated = rest.strip_prefix('!');
         let members = negated.unwrap_or(rest);
-        let close = members.char_indices().skip(1).find(|&(_, c)| c == ']').map(|(at, _)| at);
-        match (c, close) {
+        let close = || members.char_indices().skip(1).find(|&(_, c)| c == ']').map(|(at, _)| at);
+        match (c, (c == '[').then(close).flatten()) {
             ('*', _) => regex.push_str(".*"),
             ('?', _) => regex.push('.'),
             ('[', Some(close)) => {
                 regex.push_str(if negated.is_some() { "[^" } else { "[" });
-                let literal =
+                let escape =
                     |c: char| if c == '-' { "-".into() } else { format!("\\x{{{:x}}}", c as u32) };
-                regex.extend(members[..close].chars().map(literal));
+                regex.extend(members[..close].chars().map(escape));
                 regex.push(']');
                 rest = &members[close + 1..];
             }
-            _ => regex.push_str(&fancy_regex::escape(c.encode_utf8(&mut [0; 4]))),
+            _ => {
+                regex.push_str(&fancy_regex::escape(c.encode_utf8(&mut [0; 4])));
+                literal.push(c);
+                continue;
+            }
         }
+        literals.push(std::mem::take(&mut literal));
     }
-    regex + "$"
+    literals.push(literal);
+    Translation { regex: regex + "$", literals }
 }
 
 fn prune<'a>(

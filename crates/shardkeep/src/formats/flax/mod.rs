@@ -6,6 +6,7 @@ mod specs;
 
 use shardkeep_format::Tree;
 use shardkeep_format::flax::Document;
+use shardkeep_format::safetensors::Index;
 
 use super::adapter::Adapter;
 use super::builder::Builder;
@@ -14,7 +15,6 @@ use crate::runtime::Listing;
 use crate::{Error, Result};
 
 const SUFFIX: &str = ".msgpack";
-const INDEX_SUFFIX: &str = ".msgpack.index.json";
 pub(super) const INDEX: &str = "flax_model.msgpack.index.json";
 /// As in transformers, the whole model wins over an index.
 const USUAL: [&str; 3] = ["model.msgpack", "flax_model.msgpack", INDEX];
@@ -30,7 +30,7 @@ impl Adapter for Flax {
         if let Some(usual) = USUAL.into_iter().find(|name| names.has(name)) {
             return vec![usual];
         }
-        names.visible().filter(|name| name.ends_with(SUFFIX)).collect()
+        Index::models(names.visible(), SUFFIX)
     }
 
     fn open_file(
@@ -39,16 +39,18 @@ impl Adapter for Flax {
         name: &str,
         start: &[u8],
     ) -> Result<Option<Tree<usize>>> {
-        if name.ends_with(INDEX_SUFFIX) {
+        if Index::is_named(name, SUFFIX) {
             return parts::open_index(builder, name).map(Some);
         }
         let is_certain = name.ends_with(SUFFIX) || Document::starts_as_state_dict(start);
         if !is_certain && !Document::is_announced_by(start) {
             return Ok(None);
         }
+        // One byte in seven starts a msgpack container, so this may be any kind of file. The first
+        // few bytes of one may even parse, as a list of small numbers.
         match read::document(builder, name) {
-            // One byte in seven starts a msgpack container, so this may be any kind of file.
             Err(Error::Corrupt(_)) if !is_certain => Ok(None),
+            Ok(_) if !is_certain && builder.arrays.is_empty() => Ok(None),
             tree => {
                 let tree = tree?;
                 read::ensure_is_whole(&builder.files, name, &tree).map(|()| Some(tree))

@@ -8,6 +8,10 @@ use shardkeep_format::{Container, KeyPath, Tree, limits, printable};
 use super::read;
 use crate::Result;
 use crate::formats::builder::Builder;
+use crate::formats::safetensors::absent_from_part;
+
+/// An index that lists more leaves than this in vain is not that of these parts.
+const MOST_ABSENT: usize = 1000;
 
 pub(super) fn open_index(builder: &mut Builder, name: &str) -> Result<Tree<usize>> {
     let index = builder.decode(name, Index::decode)?.ok_or_else(|| builder.files.missing(name))?;
@@ -21,30 +25,25 @@ pub(super) fn open_index(builder: &mut Builder, name: &str) -> Result<Tree<usize
         if builder.arrays.len() > limits::NODES {
             return damaged(format!("lists files with more than {} arrays", limits::NODES));
         }
-        let mut unlisted = None;
-        part.walk(&mut |path, node| {
-            if node.is_leaf() {
-                let leaf = KeyPath(path).name();
-                if unseen.remove(&leaf).is_none_or(|listed| listed != file) {
-                    unlisted = Some(leaf);
-                }
-            }
+        // As in transformers, the model is all that its parts hold, whether the index lists it or not.
+        part.walk(&mut |path, _| {
+            unseen.remove(&KeyPath(path).name());
             true
         });
-        if let Some(leaf) = unlisted {
-            return damaged(format!("does not list {} in {}", printable(&leaf), printable(file)));
-        }
         if !merge(&mut whole, part) {
             return damaged(format!("lists {}, which overlaps another part", printable(file)));
         }
     }
-    match unseen.first_key_value() {
-        Some((leaf, file)) => {
+    for (count, (leaf, file)) in unseen.iter().enumerate() {
+        let stand_in = builder.add_unreadable(absent_from_part(name, leaf, file));
+        let keys = leaf.rsplitn(limits::DEPTH, '/');
+        let nested = keys.fold(stand_in, |child, key| Tree::dict([(key, child)]));
+        if count == MOST_ABSENT || !merge(&mut whole, nested) {
             let why = format!("lacks {}, which {} lists", printable(leaf), printable(name));
-            Err(builder.files.damaged(file, &why))
+            return Err(builder.files.damaged(file, &why));
         }
-        None => Ok(whole),
     }
+    Ok(whole)
 }
 
 /// Adds the leaves of `part` to `whole`. False if both have something else than a dict in one place.

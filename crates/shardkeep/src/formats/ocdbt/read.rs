@@ -144,7 +144,10 @@ impl Database {
         visit: &mut impl FnMut(&[u8]),
     ) -> Result<()> {
         // A few nodes that all point to the next can make a tree of any size.
-        let too_many = || self.files.damaged(&at.file, "is in a tree with too many keys");
+        let too_many = || {
+            self.files
+                .damaged(&at.file, &format!("is in a tree of more than {} keys", limits::NODES))
+        };
         *nodes = nodes.checked_sub(at.node.entries.len()).ok_or_else(too_many)?;
         for (number, entry) in at.node.entries.iter().enumerate() {
             let key = [prefix, at.node.key(number)].concat();

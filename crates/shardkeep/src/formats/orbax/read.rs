@@ -186,7 +186,9 @@ fn unknown(
     let (files, mut children) = (builder.files.clone(), Vec::new());
     if depth == DEEPEST {
         let (place, folder) = (files.place(), printable(folder));
-        return Err(Error::Unsupported(format!("{place}: {folder} is nested too deep")));
+        return Err(Error::Unsupported(format!(
+            "{place}: {folder} is nested too deep: an item has up to {DEEPEST} nested folders"
+        )));
     }
     if let Some(state) = grain::open(builder, folder, names, content(names))? {
         return Ok(state);

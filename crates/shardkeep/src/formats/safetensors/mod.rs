@@ -5,9 +5,10 @@ mod write;
 
 use std::sync::Arc;
 
+pub(super) use read::absent_from_part;
 use shardkeep_format::Tree;
-use shardkeep_format::safetensors::Header;
 use shardkeep_format::safetensors::encode::{INDEX, WHOLE};
+use shardkeep_format::safetensors::{Header, Index};
 use shardkeep_store::Store;
 
 use super::adapter::Adapter;
@@ -18,7 +19,14 @@ use crate::read::Format;
 use crate::runtime::Listing;
 
 const SUFFIX: &str = ".safetensors";
-const INDEX_SUFFIX: &str = ".safetensors.index.json";
+/// What transformers and diffusers load from a folder that also has other files, such as variants.
+/// As in transformers, the whole model wins over an index, which an earlier save may have left.
+const USUAL: [&str; 4] = [
+    WHOLE,
+    INDEX,
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
+];
 
 pub(super) struct Safetensors;
 
@@ -27,14 +35,11 @@ impl Adapter for Safetensors {
         Format::Safetensors
     }
 
-    /// As in transformers, the whole model wins over an index, which an earlier save may have left.
     fn model_files<'a>(&self, names: &'a Listing) -> Vec<&'a str> {
-        if let Some(usual) = [WHOLE, INDEX].into_iter().find(|name| names.has(name)) {
+        if let Some(usual) = USUAL.into_iter().find(|name| names.has(name)) {
             return vec![usual];
         }
-        let ending_in = |suffix| Vec::from_iter(names.visible().filter(|n| n.ends_with(suffix)));
-        let indexes = ending_in(INDEX_SUFFIX);
-        if indexes.is_empty() { ending_in(SUFFIX) } else { indexes }
+        Index::models(names.visible(), SUFFIX)
     }
 
     fn open_file(
@@ -43,7 +48,7 @@ impl Adapter for Safetensors {
         name: &str,
         start: &[u8],
     ) -> Result<Option<Tree<usize>>> {
-        if name.ends_with(INDEX_SUFFIX) {
+        if Index::is_named(name, SUFFIX) {
             read::open_index(builder, name).map(Some)
         } else if name.ends_with(SUFFIX) || Header::is_announced_by(start) {
             read::open(builder, name).map(Some)

@@ -1,12 +1,12 @@
 //! Opens one safetensors file, or the several that an index lists.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use shardkeep_format::safetensors::{Header, Index};
-use shardkeep_format::{Tree, limits, printable};
+use shardkeep_format::{ArrayInfo, RawArray, Tree, Value, abridge, limits, printable};
 
 use crate::Result;
 use crate::formats::builder::Builder;
@@ -31,7 +31,7 @@ pub(crate) fn open(builder: &mut Builder, file: &str) -> Result<Tree<usize>> {
     Ok(Tree::dict(
         tensors
             .map(|(name, array)| (name.as_str().into(), builder.add_raw(&file, array)))
-            .collect::<Vec<(shardkeep_format::Value, _)>>(),
+            .collect::<Vec<(Value, _)>>(),
     ))
 }
 
@@ -55,25 +55,49 @@ pub(crate) fn open_index(builder: &mut Builder, name: &str) -> Result<Tree<usize
     if let Some(first) = headers.first() {
         builder.notes.metadata = first.metadata.clone();
     }
-    let mut found = HashMap::new();
+    // For each tensor, the files that have it.
+    let mut found = BTreeMap::<_, Vec<_>>::new();
     for (file, header) in shards.iter().zip(headers) {
-        found.extend(header.tensors.into_iter().map(|(name, array)| ((name, *file), array)));
+        let file = Arc::<str>::from(*file);
+        for (tensor, array) in header.tensors {
+            found.entry(tensor).or_default().push((Arc::clone(&file), array));
+        }
     }
     let mut children = Vec::new();
     for (tensor, file) in &index.tensors {
-        let lacks = || format!("lacks {}, which {} lists", printable(tensor), printable(name));
-        let array = found.remove(&(tensor.clone(), file.as_str()));
-        let array = array.ok_or_else(|| builder.files.damaged(file, &lacks()))?;
-        children.push((tensor.as_str(), builder.add_raw(&file.as_str().into(), array)));
-    }
-    // Copies of listed tensors may be left over, but nothing else may be dropped unseen.
-    let listed = BTreeSet::from_iter(children.iter().map(|(tensor, _)| *tensor));
-    match found.into_keys().filter(|(tensor, _)| !listed.contains(tensor.as_str())).min() {
-        Some((tensor, file)) => {
-            let why =
-                format!("does not list {}, which is in {}", printable(&tensor), printable(file));
-            Err(builder.files.damaged(name, &why))
+        let mut copies = found.remove(tensor).unwrap_or_default();
+        if copies.iter().any(|(holder, _)| **holder == **file) {
+            copies.retain(|(holder, _)| **holder == **file);
         }
-        None => Ok(Tree::dict(children)),
+        let leaf = match copies.is_empty() {
+            true => builder.add_unreadable(absent_from_part(name, tensor, file)),
+            false => only_copy(builder, name, copies),
+        };
+        children.push((Value::from(tensor.as_str()), leaf));
+    }
+    // As in transformers, the model is all that its parts hold, whether the index lists it or not.
+    for (tensor, copies) in found {
+        children.push((Value::Str(tensor), only_copy(builder, name, copies)));
+    }
+    Ok(Tree::dict(children))
+}
+
+/// Stands for a tensor that `index` places in `file`, and that no part has. Loading it is an error.
+pub(crate) fn absent_from_part(index: &str, tensor: &str, file: &str) -> ArrayInfo {
+    let [index, tensor, file] = [index, tensor, file].map(printable);
+    ArrayInfo::lost(format!("is missing: {file} lacks {tensor}, which {index} lists"))
+}
+
+/// Of several copies of a tensor, among which `index` does not choose, none can be trusted.
+fn only_copy(builder: &mut Builder, index: &str, copies: Vec<(Arc<str>, RawArray)>) -> Tree<usize> {
+    match <[_; 1]>::try_from(copies) {
+        Ok([(file, array)]) => builder.add_raw(&file, array),
+        Err(copies) => {
+            let files = abridge(copies.iter().map(|(file, _)| printable(file)), copies.len(), 3);
+            let (files, index) = (files.join(" and "), printable(index));
+            builder.add_unreadable(ArrayInfo::lost(format!(
+                "is in {files}, and {index} does not say which of them counts"
+            )))
+        }
     }
 }

@@ -170,6 +170,8 @@ fn exists(store: &dyn Store, name: &str) -> Error {
 
 /// A model's configuration and tokenizer may be in the folder, but nothing that hides the tensors.
 fn admit(job: &Job<'_>, store: &Arc<dyn Store>, names: Vec<String>) -> Result<Vec<String>> {
+    const ADVICE: &str =
+        "Choose another folder, or move that file away: it may be of another model.";
     let find = |wanted: &[&str]| names.iter().find(|name| wanted.contains(&name.as_str()));
     let refuse = |why: &str| Err(Error::AlreadyExists(format!("{} {why}", place(&**store))));
     if find(&[ROOT, orbax::TREE_METADATA, orbax::STEP_METADATA]).is_some() {
@@ -180,8 +182,8 @@ fn admit(job: &Job<'_>, store: &Arc<dyn Store>, names: Vec<String>) -> Result<Ve
     }
     match unlisted_shards(store, &names)?.as_deref() {
         Some([]) => Ok(names),
-        Some([name, ..]) => refuse(&format!("has {name}, which no index lists. Remove it first.")),
-        None => refuse(&format!("has a {INDEX} that cannot be read. Remove it first.")),
+        Some([name, ..]) => refuse(&format!("has {name}, which no index lists. {ADVICE}")),
+        None => refuse(&format!("has a {INDEX} that cannot be read. {ADVICE}")),
     }
 }
 

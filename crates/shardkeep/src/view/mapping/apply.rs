@@ -2,17 +2,24 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use shardkeep_array::Dims;
+use shardkeep_array::{DType, Dims};
 use shardkeep_format::{ArrayInfo, Container, Role, Tree, limits, printable};
 
+use super::axes::Pattern;
 use super::names::{Bindings, Template};
 use super::problems::{MOST_LISTED, Problem, Problems};
-use super::rule::Rule;
+use super::rule::{End, Rule};
+use super::search::TooManySplits;
 use super::shapes::Space;
 use super::{Rest, WeightMap};
-use crate::Result;
-use crate::read::{Composite, Input};
+use crate::read::{Composite, Input, Source};
 use crate::view::rebuild::{PartialTree, PathKey, ends, name_of};
+use crate::view::shortlist::Shortlist;
+use crate::view::tally::Tally;
+use crate::{Error, Result};
+
+/// Once rules have taken each other's leaves so often, the search for more problems ends.
+const MOST_RETAKEN: usize = 1 << 16;
 
 /// A node of the old tree that has no children.
 struct Leaf<'a> {
@@ -31,6 +38,28 @@ struct Uses<'a> {
     positions: HashMap<Bindings<'a>, usize>,
 }
 
+/// One use of a rule, whose sources have been found to fit it.
+struct Fitted<'a> {
+    rule: &'a Rule,
+    carried: Bindings<'a>,
+    members: Members<'a>,
+    /// With the dtype of the sources. `None` if the rule only renames.
+    space: Option<(Space, DType)>,
+}
+
+impl Fitted<'_> {
+    /// The name of each target, its place in the rule's list, and its numbers.
+    fn targets(&self) -> impl Iterator<Item = (String, usize, Dims)> {
+        let End { templates, numbers: words } = &self.rule.targets;
+        let counts = self.space.as_ref().map_or(Dims::new(), |(space, _)| space.targets.counts());
+        indices(counts).flat_map(move |numbers| {
+            templates.iter().enumerate().map(move |(part, template)| {
+                (spell(template, &self.carried, words, &numbers), part, numbers.clone())
+            })
+        })
+    }
+}
+
 struct Planner<'a> {
     arrays: &'a [ArrayInfo],
     /// The new leaves, each with its name and its rule.
@@ -38,89 +67,170 @@ struct Planner<'a> {
     composites: Vec<(ArrayInfo, Composite)>,
     /// Pairs of a source and a target so far.
     pairs: usize,
+    /// How often a rule has taken a leaf that another had taken.
+    retaken: usize,
     problems: Problems,
 }
 
 /// The new tree, and the arrays that it needs, whose numbers follow those of the old ones.
 type Mapped = (Tree<usize>, Vec<(ArrayInfo, Composite)>);
 
+/// Applies `mapping` to `tree`, whose arrays are those of `source`.
 pub(in crate::view) fn apply(
     mapping: &WeightMap,
-    place: &str,
+    source: &Source,
     tree: &Tree<usize>,
-    arrays: &[ArrayInfo],
 ) -> Result<Mapped> {
+    let place = &source.place();
     let mut found = Vec::new();
     ends(tree, &mut Vec::new(), &mut found);
     let leaves: Vec<_> = found
         .into_iter()
         .map(|(steps, node)| Leaf { name: name_of(&steps), steps, node })
         .collect();
-    let (made, composites, problems) = Default::default();
-    let mut planner = Planner { arrays, made, composites, pairs: 0, problems };
+    let mut planner = Planner {
+        arrays: &source.contents().arrays,
+        made: Vec::new(),
+        composites: Vec::new(),
+        pairs: 0,
+        retaken: 0,
+        problems: Problems::default(),
+    };
+    let sources = Sources::of(&mapping.rules)?;
     let mut uses: Vec<_> = mapping.rules.iter().map(|_| Uses::default()).collect();
     let mut kept = Vec::new();
     for leaf in &leaves {
-        let is_taken = leaf.node.is_leaf() && planner.offer(leaf, &mapping.rules, &mut uses);
+        let is_taken = leaf.node.is_leaf() && planner.offer(leaf, &sources, &mut uses)?;
         match mapping.rest {
             Rest::Keep if !is_taken => kept.push(leaf),
             Rest::Error if !is_taken && leaf.node.is_leaf() => {
-                planner.problems.add(Problem::Untaken, printable(&leaf.name));
+                let is_scale = leaf.node.as_array().is_some_and(|&array| source.is_scale(array));
+                let problem = if is_scale { Problem::UntakenScale } else { Problem::Untaken };
+                planner.problems.add(problem, printable(&leaf.name));
             }
             _ => {}
         }
+        if planner.retaken > MOST_RETAKEN {
+            std::mem::take(&mut planner.problems).check(place)?;
+        }
     }
+    let mut fitted = Vec::new();
     for (rule, uses) in mapping.rules.iter().zip(uses) {
         if uses.all.is_empty() {
             planner.problems.add(Problem::UnusedRule, rule.spelt.to_string());
         }
-        uses.all.iter().for_each(|(carried, members)| planner.run(rule, carried, members));
+        let uses = uses.all.into_iter();
+        fitted.extend(uses.filter_map(|(carried, members)| planner.fit(rule, carried, members)));
+    }
+    // A short rule can call for millions of long names, so they are counted before any is kept.
+    let too_large = |why| Error::Mismatch(format!("{place}: the mapping makes a tree that {why}"));
+    let mut tally = Tally::default();
+    for (name, ..) in fitted.iter().flat_map(Fitted::targets) {
+        tally.add(&name).map_err(too_large)?;
+    }
+    for one in &fitted {
+        if planner.make(one).is_none() {
+            let line = format!("the rule {} does not use each element once", one.rule.spelt);
+            planner.problems.add(Problem::Misfit, line);
+        }
     }
     let tree = planner.tree(&kept);
     planner.problems.check(place)?;
+    tree.check_size().map_err(too_large)?;
     Ok((tree, planner.composites))
+}
+
+/// The source names of all rules.
+struct Sources<'a> {
+    rules: &'a [Rule],
+    /// For each name, the position of its rule, and its own in that rule's list.
+    places: Vec<(usize, usize)>,
+    shortlist: Shortlist,
+}
+
+impl<'a> Sources<'a> {
+    fn of(rules: &'a [Rule]) -> Result<Self> {
+        let mut places = Vec::new();
+        let mut literals = Vec::new();
+        for (number, rule) in rules.iter().enumerate() {
+            places.extend((0..rule.sources.templates.len()).map(|part| (number, part)));
+            literals.extend(rule.sources.templates.iter().map(Template::literals));
+        }
+        Ok(Self { rules, places, shortlist: Shortlist::new(&literals)? })
+    }
+}
+
+fn undecided(rule: &Rule, leaf: &Leaf<'_>) -> Error {
+    Error::Mismatch(format!(
+        "the rule {} repeats placeholders, and could split {} among them in more than {} ways. \
+         Put text in the place of some.",
+        rule.spelt,
+        printable(&leaf.name),
+        limits::MAPPING_SPLITS
+    ))
 }
 
 impl<'a> Planner<'a> {
     /// Adds `leaf` to the uses of the rules that take it, and says whether any does.
-    fn offer(&mut self, leaf: &'a Leaf<'a>, rules: &'a [Rule], uses: &mut [Uses<'a>]) -> bool {
+    fn offer(
+        &mut self,
+        leaf: &'a Leaf<'a>,
+        sources: &Sources<'a>,
+        uses: &mut [Uses<'a>],
+    ) -> Result<bool> {
         let mut takers = Vec::new();
-        for (rule, uses) in rules.iter().zip(uses) {
-            for (part, template) in rule.sources.templates.iter().enumerate() {
-                let Some(mut carried) = template.matches(&leaf.name, &rule.sources.numbers) else {
-                    continue;
-                };
-                takers.push(rule.source_name(part));
-                // A number that is too large to hold leaves gaps below it like any other.
-                let number = |word: &String| {
-                    carried.remove(word.as_str()).and_then(|n| n.parse().ok()).unwrap_or(usize::MAX)
-                };
-                let numbers = rule.sources.numbers.iter().map(number).collect();
-                let position = *uses.positions.entry(carried).or_insert_with_key(|carried| {
-                    uses.all.push((carried.clone(), Members::new()));
-                    uses.all.len() - 1
-                });
-                if let Some(other) = uses.all[position].1.insert((part, numbers), leaf) {
-                    let line = format!("{} has the same place as {}", leaf.name, other.name);
-                    self.problems.add(Problem::Misfit, printable(&line));
-                }
+        for candidate in sources.shortlist.candidates(&leaf.name) {
+            let (number, part) = sources.places[candidate];
+            let rule = &sources.rules[number];
+            let uses = &mut uses[number];
+            let found = rule.sources.templates[part].matches(&leaf.name, &rule.sources.numbers);
+            let Some(mut carried) = found.map_err(|TooManySplits| undecided(rule, leaf))? else {
+                continue;
+            };
+            takers.push(rule.source_name(part));
+            // A number that is too large to hold leaves gaps below it like any other.
+            let number = |word: &String| {
+                carried.remove(word.as_str()).and_then(|n| n.parse().ok()).unwrap_or(usize::MAX)
+            };
+            let numbers = rule.sources.numbers.iter().map(number).collect();
+            let position = *uses.positions.entry(carried).or_insert_with_key(|carried| {
+                uses.all.push((carried.clone(), Members::new()));
+                uses.all.len() - 1
+            });
+            if let Some(other) = uses.all[position].1.insert((part, numbers), leaf) {
+                let line = format!("{} has the same place as {}", leaf.name, other.name);
+                self.problems.add(Problem::Misfit, printable(&line));
             }
         }
         if takers.len() > 1 {
+            self.retaken += takers.len() - 1;
             let line = format!("{}: {}", printable(&leaf.name), takers.join(" and "));
             self.problems.add(Problem::TakenTwice, line);
         }
-        !takers.is_empty()
+        Ok(!takers.is_empty())
     }
 
-    fn run(&mut self, rule: &'a Rule, carried: &Bindings<'_>, members: &Members<'a>) {
+    /// `None` if the leaves do not fit the rule, which is noted among the problems.
+    fn fit(
+        &mut self,
+        rule: &'a Rule,
+        carried: Bindings<'a>,
+        members: Members<'a>,
+    ) -> Option<Fitted<'a>> {
         let count = |axis: usize| {
             members.keys().map(|(_, numbers)| numbers[axis].saturating_add(1)).max().unwrap_or(0)
         };
         let counts: Dims = (0..rule.sources.numbers.len()).map(count).collect();
-        self.find_gaps(rule, carried, members, &counts);
-        if let Err(line) = self.compose(rule, carried, members, &counts) {
-            self.problems.add(Problem::Misfit, printable(&line));
+        self.find_gaps(rule, &carried, &members, &counts);
+        let Some(pattern) = &rule.pattern else {
+            return Some(Fitted { rule, carried, members, space: None });
+        };
+        match self.solve(rule, pattern, &members, &counts) {
+            Ok(space) => Some(Fitted { rule, carried, members, space: Some(space?) }),
+            Err(line) => {
+                self.problems.add(Problem::Misfit, printable(&line));
+                None
+            }
         }
     }
 
@@ -132,8 +242,8 @@ impl<'a> Planner<'a> {
         counts: &[usize],
     ) {
         for (part, template) in rule.sources.templates.iter().enumerate() {
-            let missing =
-                indices(counts).filter(|numbers| !all.contains_key(&(part, numbers.clone())));
+            let missing = indices(counts.into())
+                .filter(|numbers| !all.contains_key(&(part, numbers.clone())));
             for numbers in missing.take(MOST_LISTED + 1) {
                 let name = spell(template, carried, &rule.sources.numbers, &numbers);
                 self.problems.add(Problem::Gap, printable(&name));
@@ -141,22 +251,18 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// Makes the targets of one use of a rule. The error is a line that names the leaves.
-    fn compose(
+    /// Where the leaves of one use of a rule lie, and their dtype. `None` if some are missing. The
+    /// error is a line that names the leaves.
+    fn solve(
         &mut self,
-        rule: &'a Rule,
-        carried: &Bindings<'_>,
+        rule: &Rule,
+        pattern: &Pattern,
         members: &Members<'a>,
         counts: &[usize],
-    ) -> Result<(), String> {
-        let Some(pattern) = &rule.pattern else {
-            let name = rule.targets.templates[0].spell(carried);
-            self.made.extend(members.values().map(|leaf| (name.clone(), leaf.node.clone(), rule)));
-            return Ok(());
-        };
+    ) -> Result<Option<(Space, DType)>, String> {
         let examples = self.examples(rule, members)?;
         if examples.len() < rule.sources.templates.len() {
-            return Ok(());
+            return Ok(None);
         }
         let misfit = |why: String| {
             let names: Vec<_> = examples.iter().map(|(leaf, info)| describe(leaf, info)).collect();
@@ -166,7 +272,7 @@ impl<'a> Planner<'a> {
         let space = Space::new(rule, pattern, &shapes, counts).map_err(misfit)?;
         let expected = counts.iter().fold(examples.len(), |n, &count| n.saturating_mul(count));
         if members.len() < expected {
-            return Ok(());
+            return Ok(None);
         }
         let unstacked = space.targets.counts();
         let targets = rule.targets.templates.len().saturating_mul(unstacked.iter().product());
@@ -175,30 +281,30 @@ impl<'a> Planner<'a> {
             let most = limits::NODES;
             return Err(misfit(format!("the mapping pairs sources and targets over {most} times")));
         }
-        let unsound = || misfit("the rule does not use each element once".into());
+        Ok(Some((space, examples[0].1.dtype)))
+    }
+
+    /// Makes the targets of one use of a rule. `None` unless they use each element once.
+    fn make(&mut self, fitted: &Fitted<'a>) -> Option<()> {
+        let Fitted { rule, members, .. } = fitted;
+        let Some((space, dtype)) = &fitted.space else {
+            let renamed = fitted.targets().zip(members.values());
+            self.made.extend(renamed.map(|((name, ..), leaf)| (name, leaf.node.clone(), *rule)));
+            return Some(());
+        };
         let input = |((part, numbers), leaf): (&(usize, Dims), &&Leaf<'_>)| {
             let folding = space.sources.folding(*part, numbers)?;
             Some(Input { array: *leaf.node.as_array()?, folding })
         };
-        let inputs: Vec<_> =
-            members.iter().map(input).collect::<Option<_>>().ok_or_else(unsound)?;
-        for numbers in indices(&unstacked) {
-            for (part, template) in rule.targets.templates.iter().enumerate() {
-                let folding = space.targets.folding(part, &numbers).ok_or_else(unsound)?;
-                let dtype = examples[0].1.dtype;
-                let info = ArrayInfo { shape: folding.shape(), dtype, role: Role::Array };
-                let composite =
-                    Composite::new(folding, &inputs, rule.scaling).ok_or_else(unsound)?;
-                let node = Tree::Array(self.arrays.len() + self.composites.len());
-                self.made.push((
-                    spell(template, carried, &rule.targets.numbers, &numbers),
-                    node,
-                    rule,
-                ));
-                self.composites.push((info, composite));
-            }
+        let inputs: Vec<_> = members.iter().map(input).collect::<Option<_>>()?;
+        for (name, part, numbers) in fitted.targets() {
+            let folding = space.targets.folding(part, &numbers)?;
+            let info = ArrayInfo { shape: folding.shape(), dtype: *dtype, role: Role::Array };
+            let composite = Composite::new(folding, &inputs, rule.scaling)?;
+            self.made.push((name, Tree::Array(self.arrays.len() + self.composites.len()), rule));
+            self.composites.push((info, composite));
         }
-        Ok(())
+        Some(())
     }
 
     /// A leaf for each name of the source that has any, once all are found to be alike.
@@ -256,7 +362,8 @@ impl<'a> Planner<'a> {
         for i in leaves {
             let steps = &all[i].0;
             if steps.len() > limits::DEPTH {
-                self.problems.add(Problem::Clash, format!("{} is nested too deep", origin(i)));
+                let line = format!("{} is nested more than {} deep", origin(i), limits::DEPTH);
+                self.problems.add(Problem::Clash, line);
                 continue;
             }
             let namesake = owners.insert(name_of(steps), i).filter(|_| i >= kept.len());
@@ -284,9 +391,9 @@ fn steps_to(name: &str, parents: &HashMap<String, &[PathKey]>) -> Vec<PathKey> {
 }
 
 /// Every index of an array of this shape, in row-major order.
-fn indices(shape: &[usize]) -> impl Iterator<Item = Dims> {
+fn indices(shape: Dims) -> impl Iterator<Item = Dims> {
     let first = (!shape.contains(&0)).then(|| Dims::from_elem(0, shape.len()));
-    std::iter::successors(first, |index| {
+    std::iter::successors(first, move |index| {
         let axis = (0..shape.len()).rfind(|&axis| index[axis] + 1 < shape[axis])?;
         let mut next = index.clone();
         next[axis] += 1;

@@ -5,6 +5,7 @@ mod axes;
 mod names;
 mod problems;
 mod rule;
+mod search;
 mod shapes;
 
 use serde::{Deserialize, Serialize};
@@ -54,8 +55,11 @@ impl WeightMap {
         if text.as_ref().len() > limits::MAPPING_BYTES {
             return Err(refuse(format!("has more than {} bytes", limits::MAPPING_BYTES)));
         }
-        let Document { rules, rest } =
-            json::parse(text.as_ref()).map_err(|why| refuse(why.to_string()))?;
+        let Document { rules, rest } = json::parse(text.as_ref()).map_err(|why| {
+            let typo =
+                json::find_typo(text.as_ref()).map(|typo| format!("is malformed: it {typo}."));
+            refuse(typo.unwrap_or_else(|| why.to_string()))
+        })?;
         if rules.len() > limits::MAPPING_RULES {
             return Err(refuse(format!("has more than {} rules", limits::MAPPING_RULES)));
         }

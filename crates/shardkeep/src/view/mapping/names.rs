@@ -4,13 +4,21 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use shardkeep_format::limits;
 
+use super::search::{Search, TooManySplits};
+
 /// The text of each placeholder.
 pub(super) type Bindings<'a> = BTreeMap<&'a str, &'a str>;
 
 #[derive(Clone, Debug)]
-enum Piece {
+pub(super) enum Piece {
     Text(String),
     Placeholder(String),
+}
+
+impl Piece {
+    pub fn placeholder(&self) -> Option<&str> {
+        if let Self::Placeholder(word) = self { Some(word) } else { None }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -60,25 +68,27 @@ impl Template {
     /// The placeholders, each once, in order.
     pub fn placeholders(&self) -> Vec<&str> {
         let mut seen = BTreeSet::new();
-        let words = self.0.iter().filter_map(|piece| match piece {
-            Piece::Placeholder(word) => Some(word.as_str()),
-            Piece::Text(_) => None,
-        });
+        let words = self.0.iter().filter_map(Piece::placeholder);
         words.filter(|word| seen.insert(*word)).collect()
     }
 
     /// What the placeholders are in `name`, if it matches. Those in `numbers` take only digits, and
     /// the others any text without a slash. Each takes as little as it can.
-    pub fn matches<'a>(&'a self, name: &'a str, numbers: &[String]) -> Option<Bindings<'a>> {
-        if matches!(self.0.last(), Some(Piece::Text(end)) if !name.ends_with(end)) {
-            return None;
-        }
-        let mut search = Search { numbers, bindings: Bindings::new(), dead_ends: BTreeSet::new() };
-        if !search.run(&self.0, name) {
-            return None;
-        }
-        // The search lets each use of a placeholder have a text of its own.
-        (self.spell(&search.bindings) == name).then_some(search.bindings)
+    pub fn matches<'a>(
+        &'a self,
+        name: &'a str,
+        numbers: &[String],
+    ) -> Result<Option<Bindings<'a>>, TooManySplits> {
+        Search::run(&self.0, name, numbers)
+    }
+
+    /// The texts between the placeholders.
+    pub fn literals(&self) -> Vec<&str> {
+        let texts = self.0.iter().filter_map(|piece| match piece {
+            Piece::Text(text) => Some(text.as_str()),
+            Piece::Placeholder(_) => None,
+        });
+        texts.collect()
     }
 
     pub fn spell(&self, bindings: &Bindings<'_>) -> String {
@@ -90,44 +100,13 @@ impl Template {
     }
 }
 
-struct Search<'a, 'n> {
-    numbers: &'n [String],
-    bindings: Bindings<'a>,
-    /// The pieces and the bytes that were left where no match followed, so none is tried twice.
-    dead_ends: BTreeSet<(usize, usize)>,
-}
-
-impl<'a> Search<'a, '_> {
-    fn run(&mut self, pieces: &'a [Piece], name: &'a str) -> bool {
-        let (word, later) = match pieces {
-            [] => return name.is_empty(),
-            [Piece::Text(text), later @ ..] => {
-                return name.strip_prefix(text.as_str()).is_some_and(|rest| self.run(later, rest));
-            }
-            [Piece::Placeholder(word), later @ ..] => (word, later),
-        };
-        let is_number = self.numbers.contains(word);
-        let is_allowed = |c: char| if is_number { c.is_ascii_digit() } else { c != '/' };
-        for (at, last) in name.char_indices().take_while(|&(_, c)| is_allowed(c)) {
-            let (taken, rest) = name.split_at(at + last.len_utf8());
-            if !self.dead_ends.insert((later.len(), rest.len())) {
-                return false;
-            } else if self.run(later, rest) {
-                self.bindings.insert(word, taken);
-                return true;
-            }
-        }
-        false
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn found(template: &str, name: &str) -> Option<String> {
         let template = Template::parse(template).unwrap();
-        let bindings = template.matches(name, &["n".into()])?;
+        let bindings = template.matches(name, &["n".into()]).unwrap()?;
         Some(bindings.into_values().collect::<Vec<_>>().join(" "))
     }
 
@@ -144,5 +123,6 @@ mod tests {
     #[test]
     fn a_near_miss_does_not_try_every_split() {
         assert_eq!(found("{a}.{b}.{c}.{d}.{e}.{f}.{g}/{n}", &(".".repeat(2000) + "/x")), None);
+        assert_eq!(found("{a}.{b}.{c}.{d}.{e}.{f}.{g}/{a}", &(".".repeat(2000) + "/x")), None);
     }
 }

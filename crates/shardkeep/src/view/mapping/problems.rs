@@ -8,10 +8,13 @@ use crate::{Error, Result};
 
 /// Lines of each kind in an error.
 pub(super) const MOST_LISTED: usize = 300;
+/// Lines of each kind that those are chosen from. The rest are only counted.
+const MOST_KEPT: usize = 1 << 16;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Problem {
     Untaken,
+    UntakenScale,
     TakenTwice,
     UnusedRule,
     Gap,
@@ -23,6 +26,9 @@ impl Problem {
     fn heading(self) -> &'static str {
         match self {
             Self::Untaken => "No rule takes these leaves. Add rules, or set rest to keep or drop:",
+            Self::UntakenScale => {
+                "No rule takes these scales, without which their quantised weights are wrong:"
+            }
             Self::TakenTwice => "Several rules take these leaves:",
             Self::UnusedRule => "These rules match no leaf:",
             Self::Gap => "These leaves are missing from a stack or a list:",
@@ -33,12 +39,22 @@ impl Problem {
 }
 
 #[derive(Default)]
-pub(super) struct Problems(BTreeMap<Problem, Vec<String>>);
+pub(super) struct Problems(BTreeMap<Problem, Lines>);
+
+#[derive(Default)]
+struct Lines {
+    kept: Vec<String>,
+    count: usize,
+}
 
 impl Problems {
     /// `line` is printable.
     pub fn add(&mut self, problem: Problem, line: String) {
-        self.0.entry(problem).or_default().push(line);
+        let lines = self.0.entry(problem).or_default();
+        lines.count += 1;
+        if lines.kept.len() < MOST_KEPT {
+            lines.kept.push(line);
+        }
     }
 
     pub fn check(self, place: &str) -> Result<()> {
@@ -46,8 +62,7 @@ impl Problems {
             return Ok(());
         }
         let mut message = format!("{place} does not fit the mapping.");
-        for (problem, mut lines) in self.0 {
-            let count = lines.len();
+        for (problem, Lines { kept: mut lines, count }) in self.0 {
             if count > MOST_LISTED {
                 lines = varied_first(lines);
             }

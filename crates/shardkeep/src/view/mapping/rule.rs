@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use shardkeep_array::Scaling;
 use shardkeep_format::{limits, printable};
 
@@ -35,16 +35,42 @@ pub(super) struct MapRule {
     target: Names,
     #[serde(skip_serializing_if = "Option::is_none")]
     axes: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "sizes", skip_serializing_if = "Option::is_none")]
     pub sizes: Option<BTreeMap<String, usize>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub join: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "parts", skip_serializing_if = "Option::is_none")]
     pub parts: Option<Vec<usize>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     scale: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     offset: Option<f64>,
+}
+
+/// A length, which a program that divided to get it may have written as `64.0`.
+#[derive(Deserialize)]
+#[serde(try_from = "serde_json::Value")]
+struct Length(usize);
+
+impl TryFrom<serde_json::Value> for Length {
+    type Error = String;
+
+    fn try_from(json: serde_json::Value) -> Result<Self, String> {
+        let is_whole = |number: &f64| number.fract() == 0.0 && (0.0..1e15).contains(number);
+        let whole = json.as_u64().or(json.as_f64().filter(is_whole).map(|number| number as u64));
+        let length = whole.and_then(|whole| usize::try_from(whole).ok());
+        length.map(Self).ok_or_else(|| format!("a length must be a whole number, not {json}"))
+    }
+}
+
+fn sizes<'de, D: Deserializer<'de>>(json: D) -> Result<Option<BTreeMap<String, usize>>, D::Error> {
+    let sizes = Option::<BTreeMap<String, Length>>::deserialize(json)?;
+    Ok(sizes.map(|sizes| sizes.into_iter().map(|(axis, length)| (axis, length.0)).collect()))
+}
+
+fn parts<'de, D: Deserializer<'de>>(json: D) -> Result<Option<Vec<usize>>, D::Error> {
+    let parts = Option::<Vec<Length>>::deserialize(json)?;
+    Ok(parts.map(|parts| parts.into_iter().map(|length| length.0).collect()))
 }
 
 /// Its names, fit for a message.

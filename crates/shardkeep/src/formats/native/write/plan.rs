@@ -95,6 +95,7 @@ impl Plan {
             let shard = manifest.layouts[array.layout].shard_shape(&array.info.shape);
             array.tile = tile(spec, shard);
         }
+        manifest.check_tile_counts().map_err(refuse)?;
         spread_replicas(&mut manifest, shared, processes);
         let compare = order.iter().map(|&number| specs[number].compare && processes > 1).collect();
         Ok(Self { manifest, shared, compare, process, processes, positions })

@@ -1,0 +1,166 @@
+//! Recognises quantised weights by the scales that are stored beside them.
+//!
+//! Such a weight means its elements times its scale. Cast to a wider type alone, it would pass for
+//! an ordinary weight, and be wrong by that factor.
+
+use std::collections::{HashMap, HashSet};
+
+use shardkeep_array::DType;
+use shardkeep_format::{ArrayInfo, KeyPath, Role, Tree, Value, printable};
+
+use super::contents::Contents;
+
+/// What follows a weight's name in that of its scale, as in `up.weight_scale_inv`.
+const SUFFIXES: [&str; 11] = [
+    "_scale",
+    "_scale_inv",
+    "_scale_2",
+    "_scales",
+    "_scaler",
+    "_global_scale",
+    "_quantized_scale",
+    "_absmax",
+    ".scale",
+    ".scales",
+    ".absmax",
+];
+/// What may end a weight's name, and not be in that of its scale, as in MXFP4's `up_blocks`.
+const PACKINGS: [&str; 6] = ["_blocks", "_packed", "_q", "_quantized", "_int8", "_fp8"];
+/// A leaf with one of these keys is a weight, so a sibling with a key in [`SIBLINGS`] is its scale.
+const WEIGHTS: [&str; 11] = [
+    "weight",
+    "weights",
+    "kernel",
+    "embedding",
+    "w",
+    "q",
+    "qweight",
+    "qvalue",
+    "quantized_value",
+    "blocks",
+    "_data",
+];
+const SIBLINGS: [&str; 7] =
+    ["scale", "scales", "scale_inv", "_scale", "weight_scale", "scale_weight", "SCB"];
+/// Each of the names above contains one of these.
+const MARKS: [&str; 3] = ["scale", "absmax", "SCB"];
+
+/// A leaf that a quantised weight must be multiplied with.
+#[derive(Clone)]
+pub(super) struct Scale {
+    /// Fit for a message.
+    pub name: String,
+    leaf: ScaleLeaf,
+}
+
+#[derive(Clone, Copy)]
+enum ScaleLeaf {
+    Array(usize),
+    Number(f64),
+}
+
+/// The leaves that a caller has asked for one by one, and so has in hand to apply as scales.
+#[derive(Default)]
+pub(super) struct Taken {
+    pub arrays: HashSet<usize>,
+    /// A Python number has no identity but its value, which a load may round to `f32`.
+    pub numbers: Vec<f32>,
+}
+
+impl Taken {
+    pub fn has(&self, scale: &Scale) -> bool {
+        match scale.leaf {
+            ScaleLeaf::Array(array) => self.arrays.contains(&array),
+            ScaleLeaf::Number(number) => self.numbers.contains(&(number as f32)),
+        }
+    }
+}
+
+/// The scales of a checkpoint's quantised weights.
+#[derive(Default)]
+pub(super) struct Scales {
+    by_weight: HashMap<usize, Vec<Scale>>,
+    arrays: HashSet<usize>,
+}
+
+impl Scales {
+    pub fn find(contents: &Contents) -> Self {
+        let mut found = Self::default();
+        if !contents.arrays.iter().any(may_be_quantised) {
+            return found;
+        }
+        let mut weights = Vec::new();
+        let mut candidates = HashMap::new();
+        contents.tree.walk(&mut |path, node| {
+            let leaf = match *node {
+                Tree::Array(array) => ScaleLeaf::Array(array),
+                Tree::Value(Value::Float(number)) => ScaleLeaf::Number(number),
+                _ => return true,
+            };
+            let name = KeyPath(path).name();
+            let dotted = dotted(&name);
+            if MARKS.iter().any(|mark| dotted.contains(mark)) {
+                // AQT keeps a tensor's scale in a list.
+                let key = dotted.strip_suffix(".0").unwrap_or(&dotted);
+                candidates.insert(key.to_owned(), Scale { name: printable(&name), leaf });
+            }
+            if let Some(&array) =
+                node.as_array().filter(|&&n| may_be_quantised(&contents.arrays[n]))
+            {
+                weights.push((array, dotted));
+            }
+            true
+        });
+        for (array, name) in weights.into_iter().filter(|_| !candidates.is_empty()) {
+            for scale in scale_names(&name).iter().filter_map(|name| candidates.get(name)) {
+                found.by_weight.entry(array).or_default().push(scale.clone());
+                if let ScaleLeaf::Array(scale) = scale.leaf {
+                    found.arrays.insert(scale);
+                }
+            }
+        }
+        found
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_weight.is_empty()
+    }
+
+    pub fn of(&self, weight: usize) -> &[Scale] {
+        self.by_weight.get(&weight).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn is_scale(&self, array: usize) -> bool {
+        self.arrays.contains(&array)
+    }
+}
+
+/// Whether a cast of this array to `dtype` needs the scale, if it has one.
+pub(super) fn is_widened(info: &ArrayInfo, dtype: DType) -> bool {
+    info.dtype.size() == 1 && dtype.size() > 1
+}
+
+/// Every quantised dtype takes one byte in memory.
+fn may_be_quantised(info: &ArrayInfo) -> bool {
+    let is_narrow = info.dtype.size() == 1 && info.dtype != DType::Bool;
+    is_narrow && info.role == Role::Array && !info.shape.is_empty()
+}
+
+/// A name with dots between its keys, as flat files have it, and without NNX's last key.
+fn dotted(name: &str) -> String {
+    name.strip_suffix("/value").unwrap_or(name).replace('/', ".")
+}
+
+/// The names that a scale of this weight may have.
+fn scale_names(weight: &str) -> Vec<String> {
+    let unpacked = PACKINGS.iter().filter_map(|packing| weight.strip_suffix(packing));
+    let mut names = Vec::new();
+    for stem in unpacked.chain([weight]) {
+        names.extend(SUFFIXES.map(|suffix| format!("{stem}{suffix}")));
+    }
+    let (parent, key) = weight.split_at(weight.rfind('.').map_or(0, |dot| dot + 1));
+    if WEIGHTS.contains(&key) {
+        names.extend(SIBLINGS.map(|sibling| format!("{parent}{sibling}")));
+    }
+    names
+}
