@@ -238,6 +238,10 @@ fn orbax_tree(bytes: &[u8]) -> Option<()> {
 }
 
 fn orbax_notes(bytes: &[u8]) -> Option<()> {
+    if let Ok(index) = orbax::BackupIndex::decode(bytes) {
+        assert!(index.copied.iter().chain(&index.kept).all(|name| path::is_inside(name)));
+        assert!(orbax::BackupIndex::is_part(&index.copy_name(index.copied.len())));
+    }
     let accepted = [
         orbax::StepMetadata::decode(bytes).is_ok(),
         orbax::metrics(bytes).is_ok(),

@@ -1,22 +1,17 @@
 //! `shardkeep convert`.
 
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::json;
 use shardkeep::engine::format::json::{parse, to_tree};
-use shardkeep::engine::{Destination, Monitor, convert_to};
-use shardkeep::{Casting, Compression, Container, ConvertOptions, DType, Error, Format, Tree};
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::{flag, low_level};
+use shardkeep::engine::{Destination, convert_to};
+use shardkeep::{Casting, Compression, Container, ConvertOptions, DType, Format, Tree};
 
 use crate::exit::{self, Outcome};
 use crate::options::{self, Memory, Reshaping, Selection};
 use crate::session::Session;
-use crate::text;
+use crate::{signals, text};
 
 #[derive(clap::Args)]
 pub struct Convert {
@@ -63,20 +58,9 @@ impl Convert {
         let options = self.options()?;
         let (source, location) = (session.open(&self.source)?, session.locate(&self.target)?);
         let target = Destination::new(&location, options.to)?;
-        let signal = catch_signals();
-        let poll = |monitor: &Monitor| {
-            if signal.load(SeqCst) != 0 {
-                monitor.cancel();
-            }
-        };
-        let result = session.watch_with("Converting", poll, |monitor| {
+        let report = signals::watch(session, "Converting", |monitor| {
             convert_to(&source, target, &options, monitor)
-        });
-        if let Err(Error::Cancelled) = result {
-            // A shell's loop stops only for a command that the signal itself has ended.
-            let _ = low_level::emulate_default_handler(signal.load(SeqCst) as i32);
-        }
-        let report = result?;
+        })?;
         session.warn(&source);
         let (format, stored) = (options.to.to_string(), report.stored_bytes);
         session.print(
@@ -102,19 +86,6 @@ impl Convert {
         options.memory_limit = self.memory.limit();
         Ok(options)
     }
-}
-
-/// Notes the first Ctrl-C or SIGTERM, so that the conversion can remove its files. The second ends
-/// the process at once.
-fn catch_signals() -> Arc<AtomicUsize> {
-    let (caught, is_stopping) = (Arc::<AtomicUsize>::default(), Arc::<AtomicBool>::default());
-    for signal in [SIGINT, SIGTERM] {
-        // Without a handler the signal kills, which leaves debris but harms nothing.
-        let _ = flag::register_conditional_default(signal, Arc::clone(&is_stopping))
-            .and_then(|_| flag::register(signal, Arc::clone(&is_stopping)))
-            .and_then(|_| flag::register_usize(signal, Arc::clone(&caught), signal as usize));
-    }
-    caught
 }
 
 fn float_dtype(name: &str) -> Result<DType, String> {

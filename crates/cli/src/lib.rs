@@ -2,6 +2,7 @@
 
 mod clean;
 mod convert;
+mod cp;
 mod diff;
 mod distance;
 mod exit;
@@ -14,6 +15,7 @@ mod options;
 mod rm;
 mod session;
 mod show;
+mod signals;
 mod stats;
 mod text;
 mod usage;
@@ -49,6 +51,8 @@ enum Command {
     Diff(diff::Diff),
     /// Write a checkpoint in another format, atomically and within bounded memory
     Convert(convert::Convert),
+    /// Copy a run or a checkpoint between folders and buckets, and verify the copy
+    Cp(cp::Cp),
     /// Delete checkpoints, or roll a run back to a step
     Rm(rm::Rm),
     /// Remove what killed saves, deletions and conversions left
@@ -65,6 +69,7 @@ impl Command {
             Self::Verify(command) => command.run(session),
             Self::Diff(command) => command.run(session),
             Self::Convert(command) => command.run(session),
+            Self::Cp(command) => command.run(session),
             Self::Rm(command) => command.run(session),
             Self::Clean(command) => command.run(session),
             Self::Serve(args) => {

@@ -16,12 +16,13 @@ pub fn reclaim(py: Python<'_>, path: Location) -> PyResult<bool> {
 pub fn read_file(py: Python<'_>, file: Location) -> PyResult<Option<Vec<u8>>> {
     waiting(py, || {
         let Some((folder, name)) = file.0.split() else { return Ok(None) };
-        let store = folder.store()?;
-        let read = || {
-            let mut reader = store.open(&name)?;
-            let size = reader.size();
-            reader.read(0..size, &mut Buffer::default()).map(<[u8]>::to_vec)
-        };
-        engine::if_there(read()).during("read", &*store, &name)
+        engine::read_committed(&folder, |store| {
+            let read = || {
+                let mut reader = store.open(&name)?;
+                let size = reader.size();
+                reader.read(0..size, &mut Buffer::default()).map(<[u8]>::to_vec)
+            };
+            engine::if_there(read()).during("read", &*store, &name)
+        })
     })
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use shardkeep::engine::format::orbax::encode;
-use shardkeep::engine::{self, Budget, LeafKind, OrbaxArrays, OrbaxSession, Placement};
+use shardkeep::engine::{self, Budget, LeafKind, OrbaxArrays, OrbaxSession, Placement, Replace};
 
 use crate::buffers::DTypeName;
 use crate::errors::raise;
@@ -107,9 +107,16 @@ impl OrbaxSave {
         py.detach(|| fingerprint(&self.session.outline()))
     }
 
-    fn begin<'py>(this: &Bound<'py, Self>, force: bool) -> PyResult<Bound<'py, PyAny>> {
+    fn begin<'py>(this: &Bound<'py, Self>, replace: &str) -> PyResult<Bound<'py, PyAny>> {
+        let replace = match replace {
+            "everything" => Replace::Everything,
+            "checkpoint" => Replace::Checkpoint,
+            "unfinished" => Replace::Unfinished,
+            _ => Replace::Nothing,
+        };
         let (py, feed, session) = Self::parts(this);
-        class(py, "Transaction")?.call1(interruptible(py, &feed.monitor, || session.begin(force))?)
+        class(py, "Transaction")?
+            .call1(interruptible(py, &feed.monitor, || session.begin(replace))?)
     }
 
     fn sees(this: &Bound<'_, Self>, transaction: Transaction) -> PyResult<bool> {

@@ -1,7 +1,7 @@
 //! The steps of a run that is managed in Orbax's way.
 
 use pyo3::prelude::*;
-use shardkeep::engine::{self, FolderState};
+use shardkeep::engine::{self, Cause, Entry, FolderState};
 
 use crate::location::Location;
 use crate::monitor::waiting;
@@ -10,8 +10,8 @@ use crate::records::class;
 type Object<'py> = Bound<'py, PyAny>;
 
 #[pyfunction]
-pub fn folder_names(py: Python<'_>, run: Location) -> PyResult<Vec<String>> {
-    waiting(py, || engine::names(&*run.0.store()?))
+pub fn folder_names(py: Python<'_>, folder: Location) -> PyResult<Vec<String>> {
+    waiting(py, || engine::read_committed(&folder.0, |store| engine::names(&*store)))
 }
 
 #[pyfunction]
@@ -42,16 +42,29 @@ pub fn read_step_notes(py: Python<'_>, steps: Vec<Location>) -> PyResult<Vec<Obj
 }
 
 #[pyfunction]
-pub fn delete_folder(py: Python<'_>, step: Location) -> PyResult<u64> {
-    waiting(py, || engine::delete_folder(&step.0))
+pub fn delete_folder(py: Python<'_>, folder: Location) -> PyResult<u64> {
+    waiting(py, || engine::delete_folder(Entry::at(&folder.0)?))
 }
 
 #[pyfunction]
-pub fn move_folder(py: Python<'_>, step: Location, target: Location) -> PyResult<()> {
-    waiting(py, || engine::move_folder(&step.0, &target.0))
+#[pyo3(name = "remove_orbax_step", signature = (step, trash, *, by_retention))]
+pub fn move_folder(
+    py: Python<'_>,
+    step: Location,
+    trash: Option<Location>,
+    by_retention: bool,
+) -> PyResult<Option<u64>> {
+    let cause = if by_retention { Cause::Retention } else { Cause::Request };
+    waiting(py, || match &trash {
+        None => engine::delete_step_folder(Entry::at(&step.0)?, cause),
+        Some(trash) => {
+            let has_moved = engine::move_folder(Entry::at(&step.0)?, Entry::at(&trash.0)?, cause)?;
+            Ok(has_moved.then_some(0))
+        }
+    })
 }
 
 #[pyfunction]
 pub fn copy_folder(py: Python<'_>, step: Location, target: Location) -> PyResult<()> {
-    waiting(py, || engine::copy_folder(&step.0, &target.0))
+    waiting(py, || engine::copy_folder(Entry::at(&step.0)?, Entry::at(&target.0)?))
 }

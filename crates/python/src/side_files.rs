@@ -53,8 +53,8 @@ pub struct Hold {
 impl Hold {
     #[new]
     fn new(py: Python<'_>, step: Location) -> PyResult<Self> {
-        let hold = waiting(py, || engine::Hold::take(step.0.store()?))?;
-        Ok(Self { hold: Mutex::new(Some(hold)), pid: std::process::id() })
+        let hold = waiting(py, || engine::hold_step(&step.0))?;
+        Ok(Self { hold: Mutex::new(hold), pid: std::process::id() })
     }
 
     fn release(&self, py: Python<'_>) {

@@ -28,10 +28,10 @@ impl Watch {
 
 #[pyfunction]
 pub fn check_orbax_files(py: Python<'_>, folder: Location) -> PyResult<()> {
-    waiting(py, || engine::check_orbax_files(folder.0.store()?))
+    waiting(py, || engine::read_committed(&folder.0, engine::check_orbax_files))
 }
 
 #[pyfunction]
 pub fn check_orbax_items(py: Python<'_>, step: Location) -> PyResult<()> {
-    waiting(py, || engine::check_orbax_items(step.0.store()?))
+    waiting(py, || engine::read_committed(&step.0, engine::check_orbax_items))
 }

@@ -54,28 +54,29 @@ pub mod engine {
         TransactionName, WriteOptions, assemble,
     };
     pub use crate::formats::ocdbt::keys::Keys;
+    pub use crate::formats::orbax::committed::read_committed;
     pub use crate::formats::orbax::whole::{check_orbax_files, check_orbax_items};
     pub use crate::formats::orbax::write::{
-        LeafKind, OrbaxArrays, OrbaxItem, OrbaxLeaf, OrbaxSession, OrbaxTree, Placement,
+        LeafKind, OrbaxArrays, OrbaxItem, OrbaxLeaf, OrbaxSession, OrbaxTree, Placement, Replace,
         clean_orbax_run, put_files,
     };
     pub use crate::formats::watch::Watch;
     pub use crate::formats::zarr::write::{Export, ZarrArray, ZarrPiece, ZarrPlace};
     pub use crate::ops::clean::{Cleaning, clean};
     pub use crate::ops::convert::convert_to;
-    pub use crate::ops::copy::{Inventory, ListedFile, Transfer, is_commit_marker};
+    pub use crate::ops::copy::{Copied, Copier, Inventory, ListedFile, Transfer, is_commit_marker};
     pub use crate::ops::local::{
         HeldStep, Holders, Inspection, LocalStep, SpreadStep, clean_local_step, disown_local_steps,
         ensure_run_file, held_steps, note_local_steps, read_run_file, serve_local_steps, shares_of,
     };
     pub use crate::ops::steps::{
+        Cause, Entry, FolderState, StepNotes, copy_folder, delete_folder, delete_step_folder,
+        empty_folder, folder_states, hold_step, move_folder, read_step_notes, set_aside_in,
+    };
+    pub use crate::ops::steps::{
         Deletion, Standing, Step, StepState, delete_any, ensure_fresh, find_step, is_taken,
         list_plain_steps, list_steps, plain_step_number, plan_rollback, read_standings,
         reclaim_steps, retire_step, set_aside, step_name, step_state, summarize_steps,
-    };
-    pub use crate::ops::steps::{
-        FolderState, StepNotes, copy_folder, delete_folder, folder_states, move_folder,
-        read_step_notes,
     };
     pub use crate::read::{
         BufferPool, Contents, HostPiece, Lender, Reading, Source, Split, Target,

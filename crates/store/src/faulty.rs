@@ -89,7 +89,8 @@ impl FaultyStore {
         Self { inner: Arc::new(inner), injector }
     }
 
-    /// Makes it claim the latency of an object store, by which Orbax's format tells how to commit.
+    /// Makes it claim the latency of an object store, by which Orbax's format tells how to commit,
+    /// and refuse to move folders.
     pub fn posing_as_bucket(self) -> Self {
         self.injector.poses_as_bucket.store(true, Relaxed);
         self
@@ -174,6 +175,10 @@ impl Store for FaultyStore {
         self.inner.set_part_size(size);
     }
 
+    fn restrict_like(&self, model: &dyn ReadStore, name: &str) -> io::Result<()> {
+        self.inner.restrict_like(model, name)
+    }
+
     fn create(&self, name: &str, size_hint: u64) -> io::Result<Box<dyn Writer>> {
         Ok(self
             .wrap(name, self.injector.run("create", name, || self.inner.create(name, size_hint))?))
@@ -218,6 +223,15 @@ impl Store for FaultyStore {
 
     fn rename_folder(&self, from: &str, to: &str, exchange: bool) -> io::Result<()> {
         self.injector.run("rename_folder", to, || self.inner.rename_folder(from, to, exchange))
+    }
+
+    fn move_here(&self, name: &str, source: &dyn ReadStore, source_name: &str) -> io::Result<()> {
+        self.injector.run("move_here", source_name, || {
+            if self.injector.poses_as_bucket.load(Relaxed) {
+                return Err(io::ErrorKind::Unsupported.into());
+            }
+            self.inner.move_here(name, source, source_name)
+        })
     }
 
     fn remove_tree(&self, name: &str) -> io::Result<()> {

@@ -118,13 +118,21 @@ pub trait Store: ReadStore {
     /// Raises [`Tuning::part_size`] for the files that are created from now on, if there is one.
     fn set_part_size(&self, _size: usize) {}
 
+    /// If not every account may read the file `name` in `model`, or that folder for an empty name,
+    /// keeps this folder and its files as private when they are created from now on. Object stores
+    /// have no such rights.
+    fn restrict_like(&self, _model: &dyn ReadStore, _name: &str) -> io::Result<()> {
+        Ok(())
+    }
+
     /// A large file with a name that no other has, which will take about `size_hint` bytes.
     fn create(&self, name: &str, size_hint: u64) -> io::Result<Box<dyn Writer>>;
 
     /// Like [`create`](Self::create), but the file appears all at once, when it is finished, and
     /// leaves nothing if it is dropped before. Unless `replace` is set, finishing fails with
     /// `AlreadyExists` if `name` exists. An object store looks just before a large file appears,
-    /// and so does a file system with neither exclusive renames nor hard links.
+    /// and so does a file system with neither exclusive renames nor hard links. A file that
+    /// replaces a private one is as private.
     fn stage(&self, name: &str, size_hint: u64, replace: bool) -> io::Result<Box<dyn Writer>>;
 
     /// A new small file. Its contents are durable on return.
@@ -171,8 +179,19 @@ pub trait Store: ReadStore {
     /// Gives a folder in this one the name `to`, all at once. Without `exchange`, that fails with
     /// `AlreadyExists` if `to` exists. With it the two swap names, or it fails with `Unsupported`.
     ///
-    /// Only a file system has this call and the next. Orbax's format commits with them there.
+    /// Only a file system has this call and the next two. Orbax's format commits with them there.
     fn rename_folder(&self, _from: &str, _to: &str, _exchange: bool) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// Renames a file or a folder of `source` to `name` in this folder. It replaces no folder that
+    /// holds anything, and no file where the file system has exclusive renames.
+    fn move_here(
+        &self,
+        _name: &str,
+        _source: &dyn ReadStore,
+        _source_name: &str,
+    ) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
 

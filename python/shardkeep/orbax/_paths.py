@@ -104,6 +104,7 @@ class BucketPath:
         """A bucket's folder exists as soon as there is a file in it."""
 
     def rmtree(self, missing_ok: bool = False) -> None:
+        """A kill leaves each checkpoint under the folder either whole or unlisted."""
         _engine.remove_all(self.url)
 
 

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::Sender;
+use shardkeep_format::Hash;
 use shardkeep_format::native::{FileName, Holder, SaveId, SideFile, SideKind};
+use shardkeep_format::orbax::TOMBSTONE;
 use shardkeep_store::{ReadStore, Stop, Store};
 
 use super::debris::{best_effort, remove_side_files};
@@ -17,6 +19,9 @@ const HEARTBEAT: Duration = Duration::from_secs(30);
 const EXPIRY: Duration = Duration::from_secs(300);
 /// A tombstone that stays beside the root for this long is that of a deletion that was killed.
 const LONGEST_DECISION: Duration = Duration::from_secs(5);
+
+/// Stands for the save's id in a hold on a step in Orbax's format, which has none.
+pub(crate) const NO_SAVE: SaveId = SaveId(Hash(0));
 
 /// A name for a new hold of this process.
 pub fn new_holder() -> Result<Holder> {
@@ -34,6 +39,12 @@ pub(crate) fn is_held(store: &dyn ReadStore, folder: &Folder, id: SaveId) -> boo
     folder.side.iter().filter(is_hold).any(|file| !is_expired(store, file))
 }
 
+/// Whether a live reader holds the step in `store`, whatever its format.
+pub(crate) fn has_live_hold(store: &dyn ReadStore) -> Result<bool> {
+    let folder = Folder::list(store)?.unwrap_or_default();
+    Ok(folder.side.iter().any(|file| is_held(store, &folder, file.id)))
+}
+
 /// It ends with [`release`](Self::release). One that is only dropped expires.
 pub struct Hold {
     store: Arc<dyn Store>,
@@ -44,13 +55,23 @@ pub struct Hold {
 impl Hold {
     /// Fails with `NotFound` if the checkpoint is gone, or retention got to it first.
     pub fn take(store: Arc<dyn Store>) -> Result<Self> {
-        let file = SideFile::hold(read_summary(&*store)?.id, new_holder()?);
+        let id = read_summary(&*store)?.id;
+        Self::take_while(Arc::clone(&store), id, || Ok(read_summary(&*store)?.id == id))
+    }
+
+    /// As [`take`](Self::take), for save `id` of any format. `is_there` says if it still is.
+    pub(crate) fn take_while(
+        store: Arc<dyn Store>,
+        id: SaveId,
+        is_there: impl Fn() -> Result<bool>,
+    ) -> Result<Self> {
+        let file = SideFile::hold(id, new_holder()?);
         let _heartbeat = owner::heartbeat(Arc::clone(&store), file.name.clone(), HEARTBEAT)?;
         // A reader that may not write must find that out soon.
         let put = Stop::briefly(|| if_there(store.put(&file.name, &[])));
         put.during("create", &*store, &file.name)?;
         let hold = Self { store, file, _heartbeat };
-        match hold.confirm() {
+        match hold.confirm(is_there) {
             Ok(()) => Ok(hold),
             Err(error) => {
                 hold.release();
@@ -60,14 +81,15 @@ impl Hold {
     }
 
     /// Waits for a deletion that has begun to see this hold and give up, or to go through.
-    fn confirm(&self) -> Result<()> {
+    fn confirm(&self, is_there: impl Fn() -> Result<bool>) -> Result<()> {
         let (store, id, began) = (&*self.store, self.file.id, Instant::now());
         loop {
             let folder = Folder::list(store)?.unwrap_or_default();
-            if read_summary(store)?.id != id {
-                return Err(Error::NotFound("the checkpoint has been replaced".into()));
+            if !is_there()? {
+                return Err(Error::NotFound("the checkpoint has been deleted or replaced".into()));
             }
-            let is_contested = folder.ours.contains(&FileName::Discarded { id });
+            let is_contested = folder.ours.contains(&FileName::Discarded { id })
+                || folder.foreign.iter().any(|name| name == TOMBSTONE);
             if !is_contested || began.elapsed() > LONGEST_DECISION {
                 let expired = folder.side.iter().filter(|file| is_expired(store, file));
                 best_effort(remove_side_files(store, expired));

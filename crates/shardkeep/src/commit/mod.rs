@@ -23,7 +23,7 @@ use shardkeep_store::{Stop, Store};
 use crate::error::{During, Hint, place};
 use crate::{Error, Result};
 
-const HEARTBEAT: Duration = Duration::from_secs(60);
+pub(crate) const HEARTBEAT: Duration = Duration::from_secs(60);
 
 /// Bytes in a new checkpoint's arrays, in all its files, and in its root.
 #[derive(Clone, Copy, Debug)]
@@ -60,6 +60,9 @@ impl Transaction {
                 let fresh = if reclaimed { Folder::list(&*store)? } else { Some(folder) };
                 fresh.map_or(Ok(()), |folder| folder.ensure_free(&*store))?;
             }
+        }
+        if overwrite {
+            keep_private(&*store)?;
         }
         let _heartbeat = owner::heartbeat(Arc::clone(&store), marker.clone(), HEARTBEAT)?;
         let mut this = Self { store, id, marker, overwrite, made_folder: false, _heartbeat };
@@ -197,8 +200,14 @@ impl Tombstone {
     }
 }
 
+/// Makes the files of a save as private as the checkpoint that it replaces.
+pub(crate) fn keep_private(store: &dyn Store) -> Result<()> {
+    store.restrict_like(store, ROOT).during("look at", store, ROOT)
+}
+
 /// Whether another process's `marker` is in the folder as this process sees it.
 pub fn sees_marker(store: &dyn Store, marker: &str) -> Result<bool> {
+    keep_private(store)?;
     // Creating the folder gets past a network file system's memory that it did not exist.
     let made_folder = store.create_folder().during("create", store, "")?;
     let found = match store.modified(marker) {

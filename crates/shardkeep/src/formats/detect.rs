@@ -1,14 +1,19 @@
 //! Tells the format of what is at a path, or what to pass instead.
 
+use std::sync::Arc;
+
 use shardkeep_format::native::{FileName, ROOT};
 use shardkeep_format::ocdbt::MANIFEST;
 use shardkeep_format::safetensors::encode::INDEX;
 use shardkeep_format::{orbax, path, printable};
+use shardkeep_store::ReadStore;
 use tracing::debug;
 
 use super::ADAPTERS;
 use super::adapter::Folder;
 use super::builder::Builder;
+use super::native::read::Native;
+use super::orbax::committed::read_or_old;
 use super::orbax::step::step_number;
 use super::watch::Watch;
 use super::{flax, signatures};
@@ -45,9 +50,34 @@ pub(super) fn open_once(
     latest_step: LatestStep,
     watch: &Watch,
 ) -> Result<Option<Source>> {
-    let files = Files { store: location.store()? };
     let parent =
         location.split().and_then(|(p, name)| Some((Files { store: p.store().ok()? }, name)));
+    read_or_old(location, |old| {
+        let Some(old) = old else {
+            let files = Files { store: location.store()? };
+            return open_at(location, files, parent.clone(), latest_step, watch);
+        };
+        let store: Arc<dyn ReadStore> = Arc::new(old.clone());
+        if store.modified(ROOT).is_ok() {
+            let native = Native::open(Arc::clone(&store))?;
+            let contents = native.contents();
+            return Ok(Some(Source::new(store, location.to_string(), contents, Arc::new(native))));
+        }
+        let parent = parent.clone().map(|(files, name)| {
+            (old.parent().map_or(files, |above| Files { store: Arc::new(above) }), name)
+        });
+        open_at(location, Files { store }, parent, latest_step, watch)
+    })
+}
+
+/// `files` are those at `location`, and `parent` has the folder above and their name in it.
+fn open_at(
+    location: &Location,
+    files: Files,
+    parent: Option<(Files, String)>,
+    latest_step: LatestStep,
+    watch: &Watch,
+) -> Result<Option<Source>> {
     match (files.list("")?.filter(|names| !names.0.is_empty()), parent) {
         (Some(names), parent) => {
             let folder = Folder { names, parent };

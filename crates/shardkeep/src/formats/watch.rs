@@ -9,7 +9,7 @@ use std::time::SystemTime;
 
 use shardkeep_format::Hash;
 use shardkeep_format::native::{ROOT, SaveId};
-use shardkeep_format::orbax::{COMMIT_MARKER, STEP_METADATA};
+use shardkeep_format::orbax::{BACKUP, COMMIT_MARKER, STEP_METADATA};
 use shardkeep_store::sync::Mutex;
 
 use super::detect;
@@ -77,11 +77,17 @@ impl Watch {
     }
 
     /// Returns whether the folder is a step. Its metadata has the time at which its save began. In
-    /// a bucket, its marker is the first file that a deletion removes.
+    /// a bucket, its marker is the first file that a deletion removes. A step with a backup is the
+    /// old checkpoint for as long as that is there.
     fn add_step(&self, step: &Files) -> Result<bool> {
+        if let Some(index) = unless_outage(step, step.read(BACKUP))?.flatten() {
+            self.add(step, BACKUP, State::Contents(Hash::of(&index)));
+            return Ok(true);
+        }
         let Some(metadata) = unless_outage(step, step.read(STEP_METADATA))?.flatten() else {
             return Ok(false);
         };
+        self.add(step, BACKUP, State::Absent);
         self.add(step, STEP_METADATA, State::Contents(Hash::of(&metadata)));
         if let Some(is_marked) = unless_outage(step, is_present(step, COMMIT_MARKER))? {
             self.add(step, COMMIT_MARKER, if is_marked { State::Present } else { State::Absent });

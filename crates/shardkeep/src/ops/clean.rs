@@ -6,12 +6,15 @@ use std::sync::Arc;
 use shardkeep_format::native::{FileName, Owner, ROOT, SideFile, SideKind};
 use shardkeep_store::Store;
 
+use super::steps::finish_deletions;
 use crate::Result;
 use crate::commit::claim::{is_partial, remove_leftovers};
 use crate::commit::{Folder, debris, hold, owner, read_summary};
 use crate::error::During;
 use crate::formats::leftovers;
-use crate::formats::orbax::write::{abandoned_files, clean_orbax_run};
+use crate::formats::orbax::write::{
+    abandoned_files, backup_debris, clean_orbax_run, undo_replacement,
+};
 use crate::runtime::names;
 
 #[derive(Debug, Default)]
@@ -26,6 +29,7 @@ pub struct Cleaning {
 /// nothing else. A `dry_run` only lists it.
 pub fn clean(store: &Arc<dyn Store>, dry_run: bool) -> Result<Cleaning> {
     let mut cleaning = clean_files(store, dry_run)?;
+    cleaning.debris.extend(finish_deletions(store, dry_run)?);
     // On a file system, a save in Orbax's format leaves a folder beside its checkpoint's.
     if !store.capabilities().has_high_latency {
         let mut files = abandoned_files(&**store)?;
@@ -45,12 +49,14 @@ fn clean_files(store: &Arc<dyn Store>, dry_run: bool) -> Result<Cleaning> {
     doomed.extend(stale.iter().map(|file| file.name.clone()));
     let all = names(&**store)?;
     let converted = if is_busy { Vec::new() } else { leftovers(store, &all)? };
+    let backup = if is_busy { Vec::new() } else { backup_debris(store, &all)? };
     let has_ended = |name: &String| !converted.is_empty() || owner::is_silent(&**store, name);
     let partial: Vec<_> = all.iter().filter(|name| is_partial(name) && has_ended(name)).collect();
     let is_unfinished = !doomed.is_empty() || !converted.is_empty();
-    doomed.extend(converted.iter().chain(partial.iter().copied()).cloned());
+    doomed.extend(converted.iter().chain(&backup).chain(partial.iter().copied()).cloned());
     doomed.retain(|name| !name.ends_with('/'));
     doomed.sort();
+    doomed.dedup();
     let size = |name: &String| store.open(name).map_or(0, |file| file.size());
     let mut debris: Vec<_> = doomed.iter().map(|name| (name.clone(), size(name))).collect();
     if dry_run || debris.is_empty() {
@@ -68,6 +74,9 @@ fn clean_files(store: &Arc<dyn Store>, dry_run: bool) -> Result<Cleaning> {
         partial.iter().try_for_each(|name| store.remove(name).during("remove", &**store, name))?;
     } else {
         remove_leftovers(Arc::clone(store), leftovers)?;
+    }
+    if !backup.is_empty() {
+        undo_replacement(store)?;
     }
     debris.retain(|(name, _)| store.modified(name).is_err());
     if is_unfinished {
@@ -87,7 +96,9 @@ fn stale_side_files<'a>(store: &dyn Store, folder: &'a Folder) -> Result<Vec<&'a
             && !has(FileName::Discarded { id: file.id });
         if hold::is_expired(store, file)
             || (file.kind == SideKind::Draft && owner::is_silent(store, &file.name))
-            || !(may_arrive || debris::may_be_committed(store, file.id)?)
+            || !(may_arrive
+                || file.id == hold::NO_SAVE
+                || debris::may_be_committed(store, file.id)?)
         {
             stale.push(file);
         }

@@ -1,20 +1,20 @@
 //! Copies and moves the folder of a checkpoint of any format, so that a part of it never passes
 //! for the whole.
 
+mod checkpoint;
 mod inventory;
+mod shared;
 
-use std::io::{self, Write};
-use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+pub use checkpoint::{Copied, Copier};
 pub use inventory::{Inventory, ListedFile, is_commit_marker};
-use shardkeep_array::Buffer;
-use shardkeep_format::Hash;
-use shardkeep_store::{SequentialWriter, Store};
+use shardkeep_store::Store;
 
 use crate::Result;
-use crate::error::{During, if_there};
+use crate::error::During;
+pub use crate::runtime::Transfer;
 use crate::runtime::{Monitor, map_in_parallel};
 
 /// Each holds the buffers of one file.
@@ -39,10 +39,9 @@ pub fn relocate(from: &dyn Store, to: &dyn Store) -> Result<()> {
 /// Copies a folder. Where the storage can, the copies share the bytes of their originals.
 pub(crate) fn duplicate(from: &dyn Store, to: &dyn Store) -> Result<()> {
     let transfer = Transfer { from, to, monitor: &Monitor::default() };
-    let copy = |file: &ListedFile| {
-        to.link(&file.name, from, &file.name).or_else(|_| transfer.copy_file(file))
-    };
-    write_in_order(&Inventory::list(from)?, to, transfer.threads(), copy)
+    let copy = |file: &ListedFile| transfer.link_or_copy(&file.name, &file.name);
+    to.restrict_like(from, "").during("look at", from, "")?;
+    write_in_order(&Inventory::list(from)?.without_holds(), to, transfer.threads(), copy)
 }
 
 /// Has `write` make the files in `to`, rank by rank. Each rank is durable before the next begins.
@@ -66,25 +65,20 @@ fn write_in_order(
     Ok(())
 }
 
-/// A copy between any two stores, through this process.
-pub struct Transfer<'a> {
-    pub from: &'a dyn Store,
-    pub to: &'a dyn Store,
-    pub monitor: &'a Monitor,
-}
-
 impl Transfer<'_> {
     /// Reads each file back before a later rank begins. Files that are there already, with the right
     /// bytes, are not written again.
     pub fn copy(&self, inventory: &Inventory) -> Result<()> {
-        write_in_order(inventory, self.to, self.threads(), |file| self.copy_file(file))
+        write_in_order(inventory, self.to, self.threads(), |ListedFile { name, .. }| {
+            if self.has_arrived(name, name)? { Ok(()) } else { self.copy_file(name, name) }
+        })
     }
 
     /// Whether the target has all these files, with the same bytes.
     pub fn is_done(&self, inventory: &Inventory) -> Result<bool> {
         let is_done = AtomicBool::new(true);
         map_in_parallel(&inventory.files, self.threads(), |file| {
-            if is_done.load(Relaxed) && !self.has_arrived(file)? {
+            if is_done.load(Relaxed) && !self.has_arrived(&file.name, &file.name)? {
                 is_done.store(false, Relaxed);
             }
             Ok(())
@@ -94,53 +88,6 @@ impl Transfer<'_> {
 
     fn threads(&self) -> usize {
         self.from.tuning().in_flight.max(self.to.tuning().in_flight).min(MOST_THREADS)
-    }
-
-    fn has_arrived(&self, file: &ListedFile) -> Result<bool> {
-        let opened = if_there(self.to.open(&file.name)).during("open", self.to, &file.name)?;
-        Ok(opened.is_some_and(|reader| reader.size() == file.size)
-            && self.read(self.to, file, |_| Ok(()))? == self.read(self.from, file, |_| Ok(()))?)
-    }
-
-    fn copy_file(&self, file: &ListedFile) -> Result<()> {
-        if self.has_arrived(file)? {
-            return Ok(());
-        }
-        let memory = self.to.tuning().write_size.max(self.from.tuning().read_size);
-        let writer = SequentialWriter::with_memory(self.to, &file.name, file.size, true, memory);
-        let mut writer = writer.during("create", self.to, &file.name)?;
-        let sent = self.read(self.from, file, |bytes| {
-            writer.write_all(bytes).during("write", self.to, &file.name)
-        })?;
-        writer.finish().during("write", self.to, &file.name)?;
-        if self.read(self.to, file, |_| Ok(()))? != sent {
-            let _ = self.to.remove(&file.name);
-            return Err(io::Error::other("it reads back with other bytes"))
-                .during("write", self.to, &file.name);
-        }
-        Ok(())
-    }
-
-    /// Hands each part of a file to `consume`, and returns their hashes.
-    fn read(
-        &self,
-        store: &dyn Store,
-        file: &ListedFile,
-        mut consume: impl FnMut(&[u8]) -> Result<()>,
-    ) -> Result<Vec<Hash>> {
-        let mut reader = store.open(&file.name).during("open", store, &file.name)?;
-        let (size, mut scratch) = (reader.size(), Buffer::default());
-        let part_size = self.to.tuning().write_size.max(self.from.tuning().read_size);
-        let hash = |range: Range<u64>| {
-            self.monitor.check()?;
-            let bytes = reader.read(range, &mut scratch).during("read", store, &file.name)?;
-            consume(bytes).map(|()| Hash::of(bytes))
-        };
-        (0..size)
-            .step_by(part_size)
-            .map(|at| at..size.min(at + part_size as u64))
-            .map(hash)
-            .collect()
     }
 }
 

@@ -9,7 +9,7 @@ use shardkeep::engine::format::orbax::encode::StepFields;
 use shardkeep::engine::format::{ArrayInfo, Role};
 use shardkeep::engine::{
     ArraySpec, Budget, Location, OrbaxArrays, OrbaxItem, OrbaxLeaf, OrbaxSession, OrbaxTree, Piece,
-    Placement,
+    Placement, Replace,
 };
 use shardkeep::{DType, Error, Region, Result, Tree};
 
@@ -46,7 +46,7 @@ pub fn save(placement: Placement, arrays: &[(&str, Vec<u8>)], force: bool) -> Re
     drop(feed);
     let monitor = Arc::default();
     let steps = || {
-        session.begin(force)?;
+        session.begin(if force { Replace::Everything } else { Replace::Nothing })?;
         let (report, _) = session.write(Budget::new(None)?, &monitor)?;
         session.make_way()?;
         let file = session.folder("own").local_path("file").unwrap();

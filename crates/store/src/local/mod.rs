@@ -1,5 +1,6 @@
 //! A folder on a local or mounted file system.
 
+mod access;
 mod folders;
 mod os;
 mod reader;
@@ -15,9 +16,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::SystemTime;
 
+use access::Access;
 use os::FileSystem;
 use tracing::debug;
 
+use crate::sync::Mutex;
 use crate::{Capabilities, ReadStore, Reader, Store, Tuning, Writer, optional};
 
 /// Calls that some file systems refuse. Each is tried if set here, and has a fallback.
@@ -42,6 +45,8 @@ pub struct LocalStore {
     file_system: FileSystem,
     /// Whether the mount has been seen to rename a file. All children share this.
     can_rename: Arc<AtomicBool>,
+    /// Set if what is created here must be private. Children start without it.
+    access: Arc<Mutex<Option<Access>>>,
 }
 
 impl LocalStore {
@@ -49,11 +54,15 @@ impl LocalStore {
     pub fn new(folder: PathBuf, mut features: Features) -> Self {
         let file_system = FileSystem::of(&folder);
         features.direct_io &= file_system != FileSystem::Memory;
-        Self { folder, features, file_system, can_rename: Arc::default() }
+        Self { folder, features, file_system, can_rename: Arc::default(), access: Arc::default() }
     }
 
     fn path(&self, name: &str) -> PathBuf {
         self.folder.join(name)
+    }
+
+    fn access(&self) -> Option<Access> {
+        *self.access.lock()
     }
 
     fn hard_link(&self, from: &Path, to: &Path) -> io::Result<()> {
@@ -144,13 +153,20 @@ impl Store for LocalStore {
         Arc::new(Self {
             folder: self.path(name),
             can_rename: Arc::clone(&self.can_rename),
+            access: Arc::default(),
             ..*self
         })
     }
 
     fn create_folder(&self) -> io::Result<bool> {
         let missing: Vec<_> = self.folder.ancestors().take_while(|path| !path.exists()).collect();
-        fs::create_dir_all(&self.folder)?;
+        match self.access().zip(self.folder.parent()) {
+            Some((access, parent)) => {
+                fs::create_dir_all(parent)?;
+                access.create_folder(&self.folder)?;
+            }
+            None => fs::create_dir_all(&self.folder)?,
+        }
         missing.iter().filter_map(|path| path.parent()).try_for_each(sync_folder)?;
         Ok(!missing.is_empty())
     }
@@ -163,8 +179,16 @@ impl Store for LocalStore {
         sync_folder(&self.folder)
     }
 
+    fn restrict_like(&self, model: &dyn ReadStore, name: &str) -> io::Result<()> {
+        let Some(path) = model.local_path(name) else { return Ok(()) };
+        let found = Access::of_private(&path)?;
+        let mut access = self.access.lock();
+        *access = Access::stricter(*access, found);
+        Ok(())
+    }
+
     fn create(&self, name: &str, size_hint: u64) -> io::Result<Box<dyn Writer>> {
-        Ok(Box::new(writer::LocalWriter::create(self, name, size_hint)?))
+        Ok(Box::new(writer::LocalWriter::create(self, name, size_hint, self.access())?))
     }
 
     fn stage(&self, name: &str, size_hint: u64, replace: bool) -> io::Result<Box<dyn Writer>> {
@@ -172,7 +196,7 @@ impl Store for LocalStore {
     }
 
     fn put(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
-        write_durably(File::create_new(self.path(name))?, bytes)
+        write_durably(access::create_file(&self.path(name), self.access())?, bytes)
     }
 
     fn touch(&self, name: &str) -> io::Result<()> {
@@ -224,6 +248,11 @@ impl Store for LocalStore {
 
     fn rename_folder(&self, from: &str, to: &str, exchange: bool) -> io::Result<()> {
         folders::rename(&self.path(from), &self.path(to), exchange, self.features)
+    }
+
+    fn move_here(&self, name: &str, source: &dyn ReadStore, source_name: &str) -> io::Result<()> {
+        let source = source.local_path(source_name).ok_or(ErrorKind::CrossesDevices)?;
+        folders::rename(&source, &self.path(name), false, self.features)
     }
 
     fn remove_tree(&self, name: &str) -> io::Result<()> {

@@ -4,8 +4,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use super::access::Access;
+use super::writer::LocalWriter;
 use super::{LocalStore, rename};
-use crate::{Store, Writer, optional};
+use crate::{Writer, optional};
 
 pub(super) struct Staged {
     store: LocalStore,
@@ -20,8 +22,10 @@ impl Staged {
         let folder = &name[..name.rfind('/').map_or(0, |slash| slash + 1)];
         store.check_rename(folder)?;
         let hidden = rename::hidden_name(folder)?;
+        let replaced = if replace { Access::of_private(&store.path(name))? } else { None };
+        let access = Access::stricter(store.access(), replaced);
         Ok(Self {
-            writer: store.create(&hidden, size_hint)?,
+            writer: Box::new(LocalWriter::create(store, &hidden, size_hint, access)?),
             hidden: store.path(&hidden),
             target: store.path(name),
             store: store.clone(),

@@ -12,6 +12,7 @@ use shardkeep_array::PAGE;
 use tracing::debug;
 
 use super::LocalStore;
+use super::access::{self, Access};
 use super::os::{self, FileSystem};
 use crate::Writer;
 
@@ -32,9 +33,14 @@ pub(super) struct LocalWriter {
 }
 
 impl LocalWriter {
-    pub fn create(store: &LocalStore, name: &str, size_hint: u64) -> io::Result<Self> {
+    pub fn create(
+        store: &LocalStore,
+        name: &str,
+        size_hint: u64,
+        access: Option<Access>,
+    ) -> io::Result<Self> {
         let path = store.path(name);
-        let file = File::create_new(&path)?;
+        let file = access::create_file(&path, access)?;
         let is_streamed = store.file_system == FileSystem::Fuse;
         let is_direct = store.features.direct_io
             && !is_streamed

@@ -7,6 +7,7 @@ from shardkeep._save.orbax.items import (
     Item,
     LeafOptions,
     OrbaxOptions,
+    Replace,
     TreeItem,
 )
 from shardkeep._save.orbax.job import OrbaxSaveJob
@@ -19,6 +20,7 @@ __all__ = [
     "LeafOptions",
     "OrbaxOptions",
     "OrbaxSaveJob",
+    "Replace",
     "TreeItem",
     "clean_run",
     "put_files",

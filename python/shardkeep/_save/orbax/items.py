@@ -1,6 +1,7 @@
 """What a checkpoint in Orbax's format is made of, and the options of its save."""
 
 import dataclasses
+import enum
 import pathlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeAlias
@@ -55,12 +56,25 @@ class HandlerItem:
 Item: TypeAlias = TreeItem | FilesItem | HandlerItem
 
 
+class Replace(enum.StrEnum):
+    """What a save may replace at its path. Users' files stay, unless it is everything."""
+
+    NOTHING = enum.auto()
+    # What a save or a deletion has left unfinished.
+    UNFINISHED = enum.auto()
+    # That, or a checkpoint.
+    CHECKPOINT = enum.auto()
+    EVERYTHING = enum.auto()
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OrbaxOptions:
     """The options of a whole checkpoint. Those without a comment are as for `save`."""
 
-    # Whether to replace what is at the path.
+    # As in Orbax: whether to replace all that is at the path.
     force: bool = False
+    # What to replace without `force`.
+    replace: Replace = Replace.NOTHING
     # JSON values for `_CHECKPOINT_METADATA`.
     custom_metadata: Mapping[str, Any] | None = None
     metrics: Any = None

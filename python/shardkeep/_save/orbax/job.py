@@ -16,7 +16,14 @@ from shardkeep._save import handshake, pending, snapshot, stall
 from shardkeep._save.api import SaveReport
 from shardkeep._save.job import Job
 from shardkeep._save.orbax.handlers import Handlers, operation_within
-from shardkeep._save.orbax.items import FilesItem, HandlerItem, Item, OrbaxOptions, TreeItem
+from shardkeep._save.orbax.items import (
+    FilesItem,
+    HandlerItem,
+    Item,
+    OrbaxOptions,
+    Replace,
+    TreeItem,
+)
 from shardkeep._save.orbax.trees import Trees, to_json
 
 
@@ -76,8 +83,10 @@ class OrbaxSaveJob(Job[SaveReport]):
         for future in earlier:
             while not future.wait(0.05):
                 operation.check()
-        started, force = time.perf_counter(), bool(options.force)
-        handshake.begin(operation, save, location, force, lambda: save.begin(force))
+        started = time.perf_counter()
+        replace = Replace.EVERYTHING if options.force else options.replace
+        overwrites = replace in (Replace.CHECKPOINT, Replace.EVERYTHING)
+        handshake.begin(operation, save, location, overwrites, lambda: save.begin(replace))
         if options.mode is not None and operation.is_primary:
             for folder_path in filter(None, map(save.local_folder, {"", *items})):
                 folder_path.chmod(folder_path.stat().st_mode & (options.mode | ~0o777))

@@ -1,11 +1,12 @@
 """A run whose steps lie in one folder under Orbax's names, on a file system or in a bucket."""
 
 import dataclasses
+import functools
 import json
 import os
 import time
 import urllib.parse
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from shardkeep import _engine
@@ -34,10 +35,12 @@ def is_same(one: PathLike, other: PathLike) -> bool:
 
 @dataclasses.dataclass
 class FolderDeletion:
-    """The plan to delete a folder with all that is in it, or to move it to `trash`."""
+    """The plan to delete a step but for users' files in it, or to move all of it to `trash`."""
 
     folder: Location
     trash: Location | None = None
+    # If it is set, retention asks. The step then stays if a reader holds it, and this is called.
+    on_spared: Callable[[], None] | None = None
     # It is known once the plan has run.
     nbytes: int = 0
 
@@ -46,10 +49,11 @@ class FolderDeletion:
         return _engine.printable(self.folder)
 
     def run(self) -> None:
-        if self.trash is None:
-            self.nbytes = _engine.delete_folder(self.folder)
-        else:
-            _engine.move_folder(self.folder, self.trash)
+        by_retention = self.on_spared is not None
+        nbytes = _engine.remove_orbax_step(self.folder, self.trash, by_retention=by_retention)
+        self.nbytes = nbytes or 0
+        if nbytes is None and self.on_spared is not None:
+            self.on_spared()
 
 
 class RunFolder:
@@ -71,6 +75,8 @@ class RunFolder:
         self.directory, self.name_format = as_path(self.name), name_format
         self._trash_folder, self._trash_in_bucket = trash_folder, trash_in_bucket
         self._has_swept = False
+        # Steps that have expired since the last listing, but were held. Later passes try again.
+        self._spared: set[int] = set()
         # As of the last listing. No policy can judge these steps, so none deletes them.
         self.with_damaged_metrics: set[int] = set()
         if trash_in_bucket is not None and self.name.is_local:
@@ -97,6 +103,7 @@ class RunFolder:
 
     def steps(self) -> list[CheckpointInfo]:
         """The finished steps, ascending."""
+        self._spared.clear()
         by_step: dict[int, Any] = {}
         for found in self.name_format.find_all(self.directory):
             by_step.setdefault(found.step, found.path)
@@ -136,6 +143,16 @@ class RunFolder:
             return []
         return [FolderDeletion(location(found.path), self._trash_for(step))]
 
+    def plan_expiry(self, expired: Collection[int], kept: Collection[int]) -> list[FolderDeletion]:
+        """As `plan_deletion`, for steps that a policy has let go, now or while they were held."""
+        steps = sorted(self._spared.difference(kept).union(expired))
+        self._spared.clear()
+        return [
+            dataclasses.replace(deletion, on_spared=functools.partial(self._spared.add, step))
+            for step in steps
+            for deletion in self.plan_deletion(step)
+        ]
+
     def plan_sweep(self) -> list[FolderDeletion]:
         """The deletions that an earlier job was killed in. Only the first call looks for them."""
         has_swept, self._has_swept = self._has_swept, True
@@ -152,7 +169,7 @@ class RunFolder:
         """Removes all unfinished saves, even those that another job is still writing."""
         clean_run(self.name)
         for name in listing.unfinished(self.name):
-            _engine.delete_folder(self.name.child(name))
+            FolderDeletion(self.name.child(name)).run()
 
     def _trash_for(self, step: int) -> Location | None:
         name, url = self.name_format.build_name(step), urllib.parse.urlsplit(self.name)

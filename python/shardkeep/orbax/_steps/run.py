@@ -183,7 +183,7 @@ class Run:
         return Decision(bool(answer), bool(cancellations))
 
     def save(self, step: int, metrics: Any, start: Callable[[Path, Launch], None]) -> Save:
-        """Has `start` begin to save a step at a path, in place of whatever is there.
+        """Has `start` begin to save a step at a path, which may hold other files.
 
         If the preservation policy raises, the step is still saved, and no other is deleted.
         """
@@ -265,17 +265,26 @@ class Run:
                         for other in earlier:
                             other.tidied.wait()
                         if save.committed.error() is None:
-                            self._remove(operation, save.expired)
+                            self._remove_expired(operation, save)
             except BaseException as error:
                 log.error("Old steps could not be deleted. %s: %s", type(error).__name__, error)
                 save.tidied.set_exception(error)
             else:
                 save.tidied.set_result(None)
 
-    def _remove(self, operation: Operation, steps: Collection[int]) -> None:
+    def _remove_expired(self, operation: Operation, save: Save) -> None:
+        self._remove(
+            operation, save.expired, lambda: self.folder.plan_expiry(save.expired, self.steps)
+        )
+
+    def _remove(
+        self,
+        operation: Operation,
+        steps: Collection[int],
+        deletions: Callable[[], list[FolderDeletion]],
+    ) -> None:
         def plan() -> Sequence[FolderDeletion]:
-            deletions = [one for step in steps for one in self.folder.plan_deletion(step)]
-            return [*self.folder.plan_sweep(), *deletions]
+            return [*self.folder.plan_sweep(), *deletions()]
 
         if refusal := removal.remove(operation, f"delete({sorted(steps)})", plan):
             raise refusal
@@ -285,7 +294,7 @@ class Run:
         self.await_step(step)
         with self._operation("deletion") as operation:
             existed = _agree(operation, step, lambda: self.folder.has(step))
-            self._remove(operation, [step])
+            self._remove(operation, [step], lambda: self.folder.plan_deletion(step))
         self.checkpoints = [info for info in self.checkpoints if info.step != step]
         for save in self._saves:
             save.fallback = [info for info in save.fallback if info.step != step]

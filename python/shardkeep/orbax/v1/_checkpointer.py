@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self
 from shardkeep import _engine, _jax_private, _threads
 from shardkeep._errors import MismatchError
 from shardkeep._records import FolderState
+from shardkeep._save.orbax import Replace
 from shardkeep._save.queue import Launch
 from shardkeep.orbax._paths import Path, PathLike
 from shardkeep.orbax._steps import decisions, listing, preservation, statistics
@@ -236,7 +237,7 @@ class Checkpointer:
                 background=True,
                 launch=launch,
                 metrics=metrics,
-                force=True,
+                replace=Replace.CHECKPOINT if overwrite else Replace.UNFINISHED,
                 custom_metadata=custom_metadata,
                 processes=self._processes,
                 waited=max(0, waited),

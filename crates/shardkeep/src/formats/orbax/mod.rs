@@ -1,6 +1,8 @@
 //! Orbax's pytrees and steps.
 
+pub(crate) mod committed;
 mod grain;
+pub(crate) mod ownership;
 mod read;
 pub(crate) mod step;
 mod tree;

@@ -4,12 +4,13 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 
 use shardkeep_format::flax::Document;
-use shardkeep_format::native::FileName;
+use shardkeep_format::native::{FileName, ROOT};
 use shardkeep_format::ocdbt::MANIFEST;
 use shardkeep_format::orbax::{self, Handler, StepMetadata};
 use shardkeep_format::path;
 use shardkeep_store::ReadStore;
 
+use super::committed::OldFolder;
 use crate::commit::claim::flag;
 use crate::read::Format;
 use crate::runtime::{Files, Listing};
@@ -24,6 +25,11 @@ pub(crate) fn is_finished_step(store: Arc<dyn ReadStore>) -> Result<bool> {
     let files = Files { store };
     let Some(names) = files.list("")? else { return Ok(false) };
     let check = || {
+        if names.has(orbax::BACKUP)
+            && let Some(old) = OldFolder::of(Arc::clone(&files.store))?
+        {
+            return Ok(old.modified(ROOT).is_ok() || is_finished_step(Arc::new(old))?);
+        }
         let step = files.decode(orbax::STEP_METADATA, StepMetadata::decode)?.unwrap_or_default();
         Ok(!is_unfinished(&files, &names, &step)?
             && (is_marked(&names)
@@ -123,9 +129,13 @@ pub(super) fn is_marked(names: &Listing) -> bool {
 
 /// Whether a folder holds a tree, or what is left of one.
 pub(super) fn holds_tree(files: &Files, folder: &str, names: &Listing) -> Result<bool> {
-    let signs = [orbax::TREE_METADATA, orbax::SHARDINGS, orbax::ARRAY_METADATA, FIRST_DATABASE];
-    if signs.iter().any(|name| names.has(name)) {
+    if names.has(orbax::TREE_METADATA) || names.has(orbax::SHARDINGS) {
         return Ok(true);
+    }
+    for inner in [orbax::ARRAY_METADATA, FIRST_DATABASE] {
+        if names.has(inner) && has_files(files, &path::join(folder, inner))? {
+            return Ok(true);
+        }
     }
     let file = path::join(folder, orbax::AGGREGATE);
     let reader = names.has(orbax::AGGREGATE).then(|| files.open(&file)).transpose()?.flatten();
@@ -134,6 +144,18 @@ pub(super) fn holds_tree(files: &Files, folder: &str, names: &Listing) -> Result
     files
         .start(&file, &mut *reader)
         .map(|start| start.is_empty() || Document::is_announced_by(&start))
+}
+
+/// Whether any file lies under a folder. Some object stores go on listing folders that have been
+/// emptied, so a folder's name alone is no sign of anything.
+pub(crate) fn has_files(files: &Files, folder: &str) -> Result<bool> {
+    for name in files.list(folder)?.unwrap_or_default().0.iter().filter(|name| !name.is_empty()) {
+        let inner = path::join(folder, name);
+        if files.open(&inner)?.is_some() || has_files(files, &inner)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// Whether a folder without markers is a step, as older versions wrote it.

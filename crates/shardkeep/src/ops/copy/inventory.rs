@@ -3,9 +3,11 @@
 use std::fs;
 use std::time::UNIX_EPOCH;
 
-use shardkeep_format::native::{FileName, ROOT, SideFile};
+use shardkeep_format::native::{FileName, ROOT, SideFile, SideKind};
 use shardkeep_format::ocdbt::MANIFEST;
-use shardkeep_format::orbax::{AGGREGATE, COMMIT_MARKER, STEP_METADATA, TREE_METADATA};
+use shardkeep_format::orbax::{
+    AGGREGATE, BACKUP, COMMIT_MARKER, STEP_METADATA, TOMBSTONE, TREE_METADATA,
+};
 use shardkeep_format::{Hash, path, printable};
 use shardkeep_store::Store;
 
@@ -28,6 +30,7 @@ impl ListedFile {
     /// those that it refers to, and the one that commits the whole checkpoint comes last.
     pub fn rank(&self) -> u8 {
         match self.name.rsplit('/').next().unwrap_or_default() {
+            BACKUP => 7,
             _ if is_commit_marker(&self.name) => 6,
             ROOT | COMMIT_MARKER => 5,
             STEP_METADATA => 4,
@@ -59,10 +62,17 @@ impl Inventory {
             let place = place(store);
             return Err(Error::Unsupported(format!("{place} is a file, and a step is a folder")));
         }
+        Self::list_only(store, names(store)?)
+    }
+
+    /// These entries of the folder, and all that is under them.
+    pub(crate) fn list_only(store: &dyn Store, entries: Vec<String>) -> Result<Self> {
         let is_slow = store.capabilities().has_high_latency;
         let threads = if is_slow { store.tuning().in_flight } else { 1 };
-        let (mut found, mut level) = (Self::default(), names(store)?);
+        let (mut found, mut level) = (Self::default(), entries);
         while !level.is_empty() {
+            // Consoles mark a folder with an object of its own name.
+            level.retain(|name| !name.is_empty() && !name.ends_with('/'));
             // In a bucket, one name can be both a file and a folder.
             let look = |name: &String| Ok((describe(store, name)?, names(&*store.child(name))?));
             let seen = map_in_parallel(&level, threads, look)?;
@@ -130,6 +140,14 @@ impl Inventory {
             self.files.retain(|file| SideFile::parse(&file.name).is_none());
         }
         Ok(self)
+    }
+
+    /// Leaves out readers' holds, and the tombstone of a deletion that has stepped back for one.
+    pub(crate) fn without_holds(mut self) -> Self {
+        let is_hold = |file: SideFile| matches!(file.kind, SideKind::Hold(_));
+        self.files
+            .retain(|it| it.name != TOMBSTONE && !SideFile::parse(&it.name).is_some_and(is_hold));
+        self
     }
 
     /// Removes them all from `store`, and then the folder itself.

@@ -1,8 +1,9 @@
 //! Clears a run of debris, and moves steps out of the way.
 
-use std::fs;
 use std::io::{self, ErrorKind};
-use std::path::Path;
+use std::path::PathBuf;
+
+use shardkeep_store::Store;
 
 use super::listing::at_once;
 use super::names::step_name;
@@ -27,73 +28,50 @@ pub fn set_aside(step: &Location, why: &str) -> Result<Location> {
     let Some((run, name)) = step.split() else {
         return Err(Error::Mismatch(format!("{step} is not in the folder of a run")));
     };
-    let store = run.store()?;
-    let is_taken = |target: &Location| match target.local() {
+    Ok(run.join(&set_aside_in(&*run.store()?, &name, why)?))
+}
+
+/// As [`set_aside`], for the entry `name` of `run`. Returns its new name.
+pub fn set_aside_in(run: &dyn Store, name: &str, why: &str) -> Result<String> {
+    let is_taken = |target: &str| match run.local_path(target) {
         Some(path) => Ok::<_, Error>(path.symlink_metadata().is_ok()),
-        None => Ok(!names(&*target.store()?)?.is_empty()),
+        None => Ok(!names(&*run.child(target))?.is_empty()),
     };
-    let mut target = run.join(&format!("{name}.{why}"));
+    let mut target = format!("{name}.{why}");
     for count in 1_u64.. {
         if !is_taken(&target)? {
             break;
         }
-        target = run.join(&format!("{name}.{why}{count}"));
+        target = format!("{name}.{why}{count}");
     }
-    let Some((from, to)) = step.local().zip(target.local()) else {
-        return relocate(&*step.store()?, &*target.store()?).map(|()| target);
-    };
-    match move_path(from, to, &|from, to| fs::rename(from, to)) {
+    if run.capabilities().has_high_latency {
+        relocate(&*run.child(name), &*run.child(&target))?;
+        return Ok(target);
+    }
+    match move_entry(run, name, run, &target) {
         Err(error) if error.kind() == ErrorKind::NotFound => {}
-        result => result.and_then(|()| store.sync_folder()).during("move", &*store, &name)?,
+        result => result.and_then(|()| run.sync_folder()).during("move", run, name)?,
     }
     Ok(target)
 }
 
 /// Renames a file or a folder. Where folders cannot be renamed, as on gcsfuse, it moves their files
 /// one by one. A step that a kill leaves half moved is damaged, and is set aside again.
-fn move_path(
-    from: &Path,
-    to: &Path,
-    rename: &dyn Fn(&Path, &Path) -> io::Result<()>,
-) -> io::Result<()> {
-    let renamed = rename(from, to);
-    if renamed.is_ok() || !from.symlink_metadata()?.is_dir() {
+fn move_entry(from: &dyn Store, name: &str, to: &dyn Store, new_name: &str) -> io::Result<()> {
+    let renamed = to.move_here(new_name, from, name);
+    let is_folder = |path: PathBuf| path.symlink_metadata().is_ok_and(|found| found.is_dir());
+    if renamed.is_ok() || !from.local_path(name).is_some_and(is_folder) {
         return renamed;
     }
-    let entries = fs::read_dir(from)?.collect::<io::Result<Vec<_>>>()?;
-    fs::create_dir(to)?;
+    let (old, new) = (from.child(name), to.child(new_name));
+    let entries = old.list()?;
+    new.restrict_like(&*old, "")?;
+    new.create_folder()?;
     for entry in entries {
         // The new folder goes again if nothing could be moved into it.
-        move_path(&entry.path(), &to.join(entry.file_name()), rename)
-            .inspect_err(|_| drop(fs::remove_dir(to)))?;
+        move_entry(&*old, &entry, &*new, &entry).inspect_err(|_| drop(new.remove_folder()))?;
     }
     // An empty folder that stays does not keep the step from being saved again.
-    let _ = fs::remove_dir(from);
+    let _ = old.remove_folder();
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use rustix::io::Errno;
-
-    use super::*;
-
-    #[test]
-    fn a_step_moves_where_only_files_can_be_renamed() {
-        let run = tempfile::tempdir().unwrap();
-        let (step, aside) = (run.path().join("2"), run.path().join("2.damaged"));
-        let files = ["root.shardkeep", "a.pack", "notes/mine.txt"];
-        fs::create_dir_all(step.join("notes")).unwrap();
-        files.iter().for_each(|name| fs::write(step.join(name), name).unwrap());
-
-        assert!(move_path(&step, &aside, &|_, _| Err(Errno::ROFS.into())).is_err());
-        assert!(!aside.exists());
-        let as_gcsfuse = |from: &Path, to: &Path| match from.is_dir() {
-            true => Err(Errno::MFILE.into()),
-            false => fs::rename(from, to),
-        };
-        move_path(&step, &aside, &as_gcsfuse).unwrap();
-        assert!(!step.exists());
-        assert_eq!(files.map(|name| fs::read_to_string(aside.join(name)).unwrap()), files);
-    }
 }

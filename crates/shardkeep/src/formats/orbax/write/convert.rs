@@ -1,25 +1,25 @@
 //! Orbax's format as the target of a conversion: a folder that is one tree, or a step around it.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use shardkeep_array::View;
 use shardkeep_format::orbax::encode::{EVERYWHERE, StepFields, StoredLeaf, TREE_HANDLER};
-use shardkeep_format::orbax::{COMMIT_MARKER, STEP_METADATA, TREE_METADATA};
+use shardkeep_format::orbax::{BACKUP, COMMIT_MARKER, STEP_METADATA, TREE_METADATA};
 use shardkeep_format::{KeyPath, Role, Tree, printable};
 use shardkeep_store::Store;
 
-use super::draft::{COMMIT_TEXT, Draft, Placement, now};
+use super::content::Replace;
+use super::draft::{COMMIT_TEXT, Draft, Found, Placement, now};
 use super::files::put_files;
 use super::outline::{Content, Outline, OutputArray};
-use crate::error::place;
+use crate::error::{Hint, place};
 use crate::formats::conversion::leaves::{self, Elements, Refusals};
 use crate::formats::conversion::{Destination, Job, read_whole};
 use crate::formats::native::write::{Compression, tile_shape};
-use crate::formats::orbax::step::step_number;
+use crate::formats::orbax::step::{has_files, step_number};
 use crate::formats::zarr::write::{Export, ZarrPiece};
 use crate::read::Format;
-use crate::runtime::{Location, names};
+use crate::runtime::{Files, Location, names};
 use crate::{Error, Result};
 
 /// What Orbax's two managers call a step's only item.
@@ -37,22 +37,26 @@ pub(crate) fn convert(job: &Job<'_>, target: Destination) -> Result<u64> {
         metrics: refusals.json("metrics", &job.metrics()),
     };
     refusals.check(Format::Orbax)?;
-    let write = |folder: &Arc<dyn Store>| {
-        write_arrays(job, &outline, &target.location, folder)?;
+    let (mut draft, item) = match new_step(&target.location, &notes)? {
+        Some((draft, item)) => (draft, Some(item)),
+        None => (draft_of_tree(job, &target, notes.clone())?, None),
+    };
+    let top = Arc::clone(draft.folder());
+    let mut write = |folder: &Arc<dyn Store>| {
+        let export = write_arrays(job, &outline, &target.location, folder)?;
+        draft.open()?;
+        export.commit()?;
         outline.describe_in(&**folder, "null")
     };
-    let (draft, written) = match new_step(&target.location, &notes)? {
-        Some((draft, item)) => {
-            let (folder, began) = (draft.folder().child(&item), now());
-            let written = put_files(&*folder, &[]).and_then(|()| write(&folder)).and_then(|()| {
+    let written = match item {
+        Some(item) => {
+            let (folder, began) = (top.child(&item), now());
+            put_files(&*folder, &[]).and_then(|()| write(&folder)).and_then(|()| {
                 let step = (STEP_METADATA.into(), notes.encode(began, Some(now())));
                 put_files(&*folder, &[step, (COMMIT_MARKER.into(), COMMIT_TEXT.into())])
-            });
-            (draft, written)
+            })
         }
-        None => {
-            (Draft::in_folder(Arc::clone(&target.folder), notes, admit)?, write(&target.folder))
-        }
+        None => write(&top),
     };
     match written {
         Ok(()) => draft.commit(job.monitor),
@@ -73,25 +77,51 @@ fn new_step(target: &Location, notes: &StepFields) -> Result<Option<(Draft, Stri
     }
     let is_there = match step.local() {
         Some(path) => path.exists(),
-        None => !names(&*step.store()?)?.is_empty(),
+        None => has_files(&Files { store: step.store()? }, "")?,
     };
     if is_there {
         return Ok(None);
     }
     let notes =
         StepFields { handlers: format!("{{\"{item}\": {}}}", notes.handlers), ..notes.clone() };
-    Ok(Draft::begin(&Placement::of(&step)?, notes, false)?.map(|draft| (draft, item)))
+    Ok(Draft::begin(&Placement::of(&step)?, notes, Replace::Nothing)?.map(|draft| (draft, item)))
 }
 
-fn admit(store: &Arc<dyn Store>, names: Vec<String>) -> Result<HashSet<String>> {
-    let why = match names.first() {
-        None => return Ok(HashSet::new()),
-        _ if names.iter().any(|name| name == TREE_METADATA || name == STEP_METADATA) => {
-            "is an Orbax checkpoint, which cannot be replaced atomically".into()
-        }
-        Some(name) => format!("is not empty: it has {}", printable(name)),
+/// A draft of a folder that is one tree. With `overwrite` it replaces a checkpoint of this format.
+fn draft_of_tree(job: &Job<'_>, target: &Destination, notes: StepFields) -> Result<Draft> {
+    let folder = Arc::clone(&target.folder);
+    if !job.options.overwrite || !is_orbaxs(&names(&*folder)?) {
+        return Draft::in_folder(folder, notes, admit);
+    }
+    let placement = match folder.capabilities().has_high_latency {
+        true => Placement::InPlace(folder),
+        false => Placement::of(&target.location)?,
     };
-    Err(Error::AlreadyExists(format!("{} {why}. Choose another folder.", place(&**store))))
+    Draft::begin(&placement, notes, Replace::Checkpoint)?.ok_or(Error::Cancelled)
+}
+
+fn is_orbaxs(names: &[String]) -> bool {
+    names.iter().any(|name| [TREE_METADATA, STEP_METADATA, BACKUP].contains(&name.as_str()))
+}
+
+fn admit(store: &Arc<dyn Store>, names: Vec<String>) -> Result<Found> {
+    let files = Files { store: store.clone() };
+    let place = place(&**store);
+    if is_orbaxs(&names) {
+        let error = Error::AlreadyExists(format!("{place} is already a checkpoint."));
+        return Err(error.with_hint(Hint::Overwrite));
+    }
+    for name in &names {
+        let is_emptied = !store.capabilities().has_exact_listings
+            && (name.is_empty() || (files.open(name)?.is_none() && !has_files(&files, name)?));
+        if !is_emptied {
+            let name = printable(name);
+            return Err(Error::AlreadyExists(format!(
+                "{place} is not empty: it has {name}. Choose another folder."
+            )));
+        }
+    }
+    Ok(Found::default())
 }
 
 fn content(job: &Job<'_>, leaf: &Tree<usize>) -> Result<Content<Elements>> {
@@ -117,12 +147,13 @@ fn content(job: &Job<'_>, leaf: &Tree<usize>) -> Result<Content<Elements>> {
     Ok(Content::Array(OutputArray { given_dtype: info.dtype, info, chunks, source }, stored))
 }
 
+/// Writes the chunks, and leaves it to the caller to commit them.
 fn write_arrays(
     job: &Job<'_>,
     outline: &Outline<Elements>,
     location: &Location,
     folder: &Arc<dyn Store>,
-) -> Result<()> {
+) -> Result<Export> {
     let arrays = outline.zarr_arrays(location, job.options.compression != Compression::None);
     let open = |_: &_| Ok(Arc::clone(folder));
     let export = Export::begin_in(arrays, open, job.memory.quarter, &Arc::default())?;
@@ -152,5 +183,5 @@ fn write_arrays(
         export.write(pieces.collect())
     })?;
     export.write(numbers)?;
-    export.commit()
+    Ok(export)
 }

@@ -2,7 +2,8 @@
 //!
 //! The folder is claimed. Its first file is step metadata which says that the save has not ended,
 //! and its last are Orbax's marker and the metadata with a commit time. In a bucket that marker is
-//! the commit. On a file system the folder is a [`Temporary`], which is then renamed.
+//! the commit, unless the save replaces a checkpoint: that has a [`backup`] until the new one is
+//! whole. On a file system the folder is a [`Temporary`], which is then renamed.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -12,11 +13,13 @@ use shardkeep_format::native::{FileName, ROOT};
 use shardkeep_format::ocdbt::MANIFEST;
 use shardkeep_format::orbax::encode::StepFields;
 use shardkeep_format::orbax::{
-    ARRAY_METADATA, COMMIT_MARKER, SHARDINGS, STEP_METADATA, STRINGS, StepMetadata, TREE_METADATA,
+    ARRAY_METADATA, BACKUP, BackupIndex, COMMIT_MARKER, SHARDINGS, STEP_METADATA, STRINGS,
+    StepMetadata, TREE_METADATA,
 };
 use shardkeep_store::{Stop, Store};
 
-use super::files::walk;
+use super::backup;
+use super::content::{Replace, content_of, is_data_file, is_under, remove};
 use super::temporary::Temporary;
 use crate::commit::claim::{Claim, flag};
 use crate::commit::debris::best_effort;
@@ -25,8 +28,10 @@ use crate::error::{During, place};
 use crate::formats::conversion::file::NewFile;
 use crate::formats::leftovers;
 use crate::formats::ocdbt::write::DATA;
+use crate::formats::orbax::committed::read_index;
+use crate::formats::orbax::ownership::users_entries;
 use crate::read::Format;
-use crate::runtime::{Files, Location, Monitor, names};
+use crate::runtime::{Files, Listing, Location, Monitor, names};
 use crate::{Error, Result};
 
 pub(super) const COMMIT_TEXT: &[u8] = b"Committed by Shardkeep\n";
@@ -55,6 +60,15 @@ impl Placement {
     }
 }
 
+/// The files that a save finds in a bucket's folder.
+#[derive(Default)]
+pub(super) struct Found {
+    /// Those that it replaces.
+    old: HashSet<String>,
+    /// Users' files, which stay.
+    spared: HashSet<String>,
+}
+
 /// The primary holds it, and ends it with [`commit`](Self::commit) or [`abort`](Self::abort).
 pub(super) struct Draft {
     folder: Arc<dyn Store>,
@@ -64,22 +78,35 @@ pub(super) struct Draft {
     began: u128,
     /// In a bucket, the files of the checkpoint that this one replaces.
     old: HashSet<String>,
+    /// In a bucket, users' files that stay beside it.
+    spared: HashSet<String>,
+    /// The folders of items whose new files may have any name, each with a final `/`.
+    unpredictable: Vec<String>,
+    /// Whether a backup of the old checkpoint has been begun.
+    has_backup: bool,
     /// Whether the folder says that a save is under way, and so is no checkpoint.
     is_open: bool,
 }
 
 impl Draft {
-    /// `None` for a folder that another save commits. With `force`, what is there is replaced.
-    pub fn begin(placement: &Placement, notes: StepFields, force: bool) -> Result<Option<Self>> {
+    /// `None` for a folder that another save commits.
+    pub fn begin(
+        placement: &Placement,
+        notes: StepFields,
+        replace: Replace,
+    ) -> Result<Option<Self>> {
         let draft = match placement {
             Placement::Within(_) => return Ok(None),
             Placement::InPlace(folder) => {
-                take_over(&**folder, force)?;
-                Self::in_folder(Arc::clone(folder), notes, |folder, _| old_files(folder, force))?
+                take_over(&**folder, replace)?;
+                let admit = |folder: &_, _| find_files(folder, replace, &notes);
+                Self::in_folder(Arc::clone(folder), notes.clone(), admit)?
             }
             Placement::Beside(parent, name) => {
-                let temporary = Temporary::new(Arc::clone(parent), name, force)?;
-                let draft = Self::in_folder(temporary.folder(), notes, |_, _| Ok(HashSet::new()));
+                let temporary = Temporary::new(Arc::clone(parent), name, replace, &notes)?;
+                let draft = temporary.create().and_then(|()| {
+                    Self::in_folder(temporary.folder(), notes, |_, _| Ok(Found::default()))
+                });
                 let draft = draft.inspect_err(|_| temporary.discard())?;
                 Self { temporary: Some(temporary), ..draft }
             }
@@ -87,15 +114,26 @@ impl Draft {
         Ok(Some(draft))
     }
 
-    /// `admit` gets the visible names in the folder, and returns the files to replace.
+    /// `admit` gets the visible names in the folder, and says what becomes of its files.
     pub fn in_folder(
         folder: Arc<dyn Store>,
         notes: StepFields,
-        admit: impl FnOnce(&Arc<dyn Store>, Vec<String>) -> Result<HashSet<String>>,
+        admit: impl FnOnce(&Arc<dyn Store>, Vec<String>) -> Result<Found>,
     ) -> Result<Self> {
-        let (claim, old) = Claim::begin(Arc::clone(&folder), Format::Orbax, leftovers, admit)?;
-        let mut draft =
-            Self { folder, claim, temporary: None, notes, began: now(), old, is_open: false };
+        let (claim, Found { old, spared }) =
+            Claim::begin(Arc::clone(&folder), Format::Orbax, leftovers, admit)?;
+        let mut draft = Self {
+            folder,
+            claim,
+            temporary: None,
+            notes,
+            began: now(),
+            old,
+            spared,
+            unpredictable: Vec::new(),
+            has_backup: false,
+            is_open: false,
+        };
         if draft.old.is_empty()
             && let Err(error) = draft.open()
         {
@@ -119,14 +157,27 @@ impl Draft {
         self.claim.marker()
     }
 
+    /// Before [`open`](Self::open): says that the new files of an item may have any name.
+    pub fn expect_any_name_in(&mut self, item: &str) {
+        self.unpredictable.push(if item.is_empty() { String::new() } else { format!("{item}/") });
+    }
+
     /// Makes way for files with fixed names. Data files need no such way, so in a bucket an old
-    /// checkpoint stays whole while they are written, and ends only here.
+    /// checkpoint stays as it is while they are written, and needs its backup only from here on.
     pub fn open(&mut self) -> Result<()> {
         if self.is_open {
             return self.claim.sync();
         }
         let (folder, replaces) = (&*self.folder, !self.old.is_empty());
-        if replaces {
+        let is_in_the_way = |name: &String| {
+            let is_random = is_data_file(name) || FileName::parse(name).is_some();
+            !is_random || self.unpredictable.iter().any(|item| name.starts_with(item))
+        };
+        let (named, random): (Vec<_>, Vec<_>) = self.old.iter().cloned().partition(is_in_the_way);
+        if !named.is_empty() {
+            self.has_backup = true;
+            let kept = random.iter().chain(&self.spared).cloned().collect();
+            backup::make(&self.claim, named.clone(), kept)?;
             self.claim.sync()?;
             self.claim.remove(COMMIT_MARKER)?;
         }
@@ -134,15 +185,9 @@ impl Draft {
         self.is_open = true;
         // Readers would take what is left of a checkpoint in our own format for a damaged one.
         remove(folder, self.old.take(ROOT))?;
-        let named: Vec<_> = self.old.extract_if(|name| !is_data_file(name)).collect();
-        remove(folder, named.into_iter().filter(|name| name != STEP_METADATA))?;
+        self.old = random.into_iter().collect();
+        remove(folder, named.into_iter().filter(|name| name != STEP_METADATA && name != ROOT))?;
         self.claim.sync()
-    }
-
-    /// After [`open`](Self::open): removes all old files of an item whose new ones may have any name.
-    pub fn clear(&mut self, item: &str) -> Result<()> {
-        let prefix = if item.is_empty() { String::new() } else { format!("{item}/") };
-        remove(&*self.folder, self.old.extract_if(|name| name.starts_with(&prefix)))
     }
 
     /// Commits the files, which are all durable, and returns their bytes. A failure aborts.
@@ -155,6 +200,9 @@ impl Draft {
             }
         };
         best_effort(remove(&*self.folder, self.old));
+        if self.has_backup {
+            best_effort(remove_copies(&self.claim));
+        }
         self.claim.end();
         if let Some(temporary) = self.temporary {
             let synced = self.folder.sync_folder().during("sync", &*self.folder, "");
@@ -164,9 +212,8 @@ impl Draft {
     }
 
     fn seal(&mut self, monitor: &Monitor) -> Result<u64> {
-        let is_counted =
-            |name: &String| is_content(name) && name != STEP_METADATA && !self.old.contains(name);
-        let files = walk(&self.folder)?.into_iter().filter(|(name, _)| is_counted(name));
+        let is_counted = |name: &String| name != STEP_METADATA && self.is_new(name);
+        let files = content_of(&self.folder)?.into_iter().filter(|(name, _)| is_counted(name));
         let mut stored = files.map(|(_, size)| size).sum();
         self.open()?;
         monitor.check()?;
@@ -175,16 +222,28 @@ impl Draft {
         self.claim.sync()?;
         let step = self.notes.encode(self.began, Some(now()));
         stored += NewFile::publish(folder, STEP_METADATA, &step, true)?;
-        self.claim.sync().map(|()| stored)
+        self.claim.sync()?;
+        if self.has_backup {
+            self.claim.remove(BACKUP)?;
+        }
+        Ok(stored)
     }
 
-    /// Removes what was written, as far as the storage lets it.
+    fn is_new(&self, file: &str) -> bool {
+        !self.old.contains(file) && !self.spared.contains(file)
+    }
+
+    /// Removes what was written, and puts back what it replaced, as far as the storage lets it.
     pub fn abort(self) {
+        // A write that lands late would spoil what is put back. Readers then keep to the backup.
+        if self.has_backup && !self.folder.has_writes_in_doubt() {
+            best_effort(Stop::briefly(|| backup::put_back(&self.folder, || self.claim.sync())));
+        }
         if !self.is_open && !self.old.is_empty() {
             best_effort(Stop::briefly(|| {
-                let found = walk(&self.folder)?.into_iter().map(|(name, _)| name);
+                let found = content_of(&self.folder)?.into_iter().map(|(name, _)| name);
                 self.claim.sync()?;
-                let is_new = |name: &String| is_data_file(name) && !self.old.contains(name);
+                let is_new = |name: &String| is_data_file(name) && self.is_new(name);
                 remove(&*self.folder, found.filter(is_new))
             }));
         }
@@ -197,30 +256,20 @@ pub(super) fn now() -> u128 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |age| age.as_nanos())
 }
 
-fn remove(folder: &dyn Store, files: impl IntoIterator<Item = String>) -> Result<()> {
-    let files = Vec::from_iter(files);
-    if files.is_empty() { Ok(()) } else { folder.remove_all(&files).during("clear", folder, "") }
-}
-
-/// Whether a file is part of a checkpoint, and not of the claim on its folder.
-fn is_content(name: &str) -> bool {
-    name != flag(Format::Orbax) && !matches!(FileName::parse(name), Some(FileName::Pending { .. }))
-}
-
-/// Whether a file is one of a database's, which have random names.
-fn is_data_file(name: &str) -> bool {
-    let mut parts = name.rsplit('/');
-    let is_random = |file: &str| file.len() == 32 && file.bytes().all(|c| c.is_ascii_hexdigit());
-    parts.next().is_some_and(is_random) && parts.next() == Some(DATA)
+fn remove_copies(claim: &Claim) -> Result<()> {
+    let copies = format!("{BACKUP}-{}-", claim.id());
+    remove(claim.store(), names(claim.store())?.into_iter().filter(|it| it.starts_with(&copies)))
 }
 
 /// A job that restarts on other hosts saves the same step again, and cannot wait an hour to learn
 /// that its earlier save has died. So in a bucket the later save wins, and the earlier one cannot
 /// commit, unless that is running on this host.
-fn take_over(folder: &dyn Store, force: bool) -> Result<()> {
+fn take_over(folder: &dyn Store, replace: Replace) -> Result<()> {
     let found = names(folder)?;
     let has = |name: &str| found.iter().any(|other| other == name);
-    if !has(&flag(Format::Orbax)) || (has(COMMIT_MARKER) && !force) {
+    let may_replace = matches!(replace, Replace::Checkpoint | Replace::Everything);
+    let is_taken = (has(COMMIT_MARKER) || has(BACKUP)) && !may_replace;
+    if is_taken || !(has(&flag(Format::Orbax)) || has(BACKUP)) {
         return Ok(());
     }
     for name in &found {
@@ -234,30 +283,73 @@ fn take_over(folder: &dyn Store, force: bool) -> Result<()> {
 }
 
 /// What is in a bucket's folder. Data files alone are what a failed save's last requests left.
-fn old_files(folder: &Arc<dyn Store>, force: bool) -> Result<HashSet<String>> {
+fn find_files(folder: &Arc<dyn Store>, replace: Replace, notes: &StepFields) -> Result<Found> {
+    put_back_under_new_claim(folder)?;
     let taken = || Error::AlreadyExists(format!("{} already exists", place(&**folder)));
-    if !force && names(&**folder)?.iter().any(|name| name == COMMIT_MARKER) {
+    if replace == Replace::Nothing && names(&**folder)?.iter().any(|name| name == COMMIT_MARKER) {
         return Err(taken());
     }
-    let files = walk(folder)?.into_iter().map(|(name, _)| name);
-    let files: HashSet<_> = files.filter(|name| is_content(name)).collect();
-    if force || files.iter().all(|name| is_data_file(name)) { Ok(files) } else { Err(taken()) }
+    let users = replace.admit(folder, notes)?;
+    let files = content_of(folder)?.into_iter().map(|(name, _)| name);
+    let (spared, old): (_, HashSet<_>) = files.partition(|name| is_under(name, &users));
+    if replace == Replace::Nothing && !old.iter().all(|name| is_data_file(name)) {
+        return Err(taken());
+    }
+    Ok(Found { old, spared })
+}
+
+/// Undoes a killed replacement, for a caller that has just claimed the folder.
+fn put_back_under_new_claim(folder: &Arc<dyn Store>) -> Result<()> {
+    let is_marker = |name: &String| matches!(FileName::parse(name), Some(FileName::Pending { .. }));
+    // Whoever takes the folder over removes the caller's marker, which is now the only one.
+    let markers: Vec<_> = names(&**folder)?.into_iter().filter(is_marker).collect();
+    let is_there =
+        |marker: &String| folder.modified(marker).map(drop).during("find", &**folder, marker);
+    backup::put_back(folder, || markers.iter().try_for_each(is_there))
+}
+
+/// Puts back the checkpoint that a dead save had begun to replace, unless another save is running.
+pub(crate) fn undo_replacement(folder: &Arc<dyn Store>) -> Result<()> {
+    let admit = |folder: &_, _| put_back_under_new_claim(folder);
+    match Claim::begin(Arc::clone(folder), Format::Orbax, leftovers, admit) {
+        Ok((claim, ())) => claim.end(),
+        Err(Error::AlreadyExists(_)) => {}
+        Err(error) => return Err(error),
+    }
+    Ok(())
+}
+
+/// The files that [`undo_replacement`] would remove for good. The folder has these `present` names.
+pub(crate) fn backup_debris(folder: &Arc<dyn Store>, present: &[String]) -> Result<Vec<String>> {
+    let mut found: Vec<_> = present.iter().filter(|it| BackupIndex::is_part(it)).cloned().collect();
+    if !found.is_empty()
+        && let Some(index) = read_index(&Files { store: folder.clone() })?
+    {
+        let copied: HashSet<_> = index.copied.iter().collect();
+        let written = backup::written_since(folder, &index)?;
+        found.extend(written.into_iter().filter(|name| !copied.contains(name)));
+    }
+    Ok(found)
 }
 
 /// The files of a draft that began and did not commit, latest first. Folders end in `/`.
 pub(crate) fn uncommitted(folder: &Arc<dyn Store>, present: &[String]) -> Result<Vec<String>> {
-    let step = Files { store: folder.clone() }.read(STEP_METADATA)?;
+    let files = Files { store: folder.clone() };
+    let step = files.read(STEP_METADATA)?;
     let step = step.and_then(|bytes| StepMetadata::decode(&bytes).ok());
-    if !step.is_some_and(|step| step.is_open) || present.iter().any(|name| name == COMMIT_MARKER) {
+    // Beside a backup, some of the files are the old checkpoint's.
+    let has_checkpoint = present.iter().any(|name| name == COMMIT_MARKER || name == BACKUP);
+    if has_checkpoint || !step.is_some_and(|step| step.is_open) {
         return Ok(Vec::new());
     }
     if !folder.capabilities().has_high_latency {
         return tree_files(&**folder);
     }
-    let mut files: Vec<_> = walk(folder)?.into_iter().map(|(name, _)| name).collect();
-    files.retain(|name| is_content(name));
-    files.sort_by_key(|name| name == STEP_METADATA);
-    Ok(files)
+    let users = users_entries(&files, &Listing(present.to_vec()))?;
+    let mut found: Vec<_> = content_of(folder)?.into_iter().map(|(name, _)| name).collect();
+    found.retain(|name| !is_under(name, &users));
+    found.sort_by_key(|name| name == STEP_METADATA);
+    Ok(found)
 }
 
 /// The same for a conversion on a file system, where the folder is one tree.

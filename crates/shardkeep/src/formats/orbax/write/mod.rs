@@ -4,7 +4,9 @@
 //! are, [`trees`] writes them, and a [`draft`] commits the folder. [`session`] takes those steps
 //! for a save from any number of processes, and [`mod@convert`] for a conversion.
 
+mod backup;
 mod chunks;
+mod content;
 mod convert;
 mod draft;
 mod files;
@@ -14,9 +16,11 @@ mod session;
 mod temporary;
 mod trees;
 
+pub use content::Replace;
 pub(super) use convert::convert;
 pub use draft::Placement;
 pub(super) use draft::uncommitted;
+pub(crate) use draft::{backup_debris, undo_replacement};
 pub use files::put_files;
 pub use items::{LeafKind, OrbaxArrays, OrbaxItem, OrbaxLeaf, OrbaxTree};
 pub use session::OrbaxSession;

@@ -10,6 +10,7 @@ use shardkeep_format::{Hash, path};
 use shardkeep_store::Store;
 use shardkeep_store::sync::Mutex;
 
+use super::content::Replace;
 use super::draft::{Draft, Placement};
 use super::files::{hash_small_files, put_file, put_files, upload};
 use super::items::{OrbaxArrays, OrbaxItem, PlannedItem, plan};
@@ -90,8 +91,8 @@ impl OrbaxSession {
     }
 
     /// Claims the folder, and makes those of the items. Returns what [`sees`](Self::sees) takes.
-    pub fn begin(&self, force: bool) -> Result<(String, String)> {
-        let draft = Draft::begin(&self.placement, self.notes.clone(), force)?;
+    pub fn begin(&self, replace: Replace) -> Result<(String, String)> {
+        let draft = Draft::begin(&self.placement, self.notes.clone(), replace)?;
         let temporary = draft.as_ref().and_then(Draft::temporary_name).unwrap_or_default();
         let marker = draft.as_ref().map(|draft| draft.marker().to_owned()).unwrap_or_default();
         (*self.temporary.lock(), *self.draft.lock()) = (temporary.clone(), draft);
@@ -158,13 +159,14 @@ impl OrbaxSession {
         Ok(report)
     }
 
-    /// On the primary, once all have written and before any [`upload`](Self::upload): ends the
-    /// checkpoint that a save in a bucket replaces.
+    /// On the primary, once all have written and before any [`upload`](Self::upload): moves the
+    /// checkpoint that a save in a bucket replaces out of the way.
     pub fn make_way(&self) -> Result<()> {
         let Some(draft) = &mut *self.draft.lock() else { return Ok(()) };
-        draft.open()?;
-        let mut of_handlers = self.items.iter().filter(|item| item.given.has_handler);
-        of_handlers.try_for_each(|item| draft.clear(&item.given.name))
+        for item in self.items.iter().filter(|item| item.given.has_handler) {
+            draft.expect_any_name_in(&item.given.name);
+        }
+        draft.open()
     }
 
     /// Copies the files that a handler wrote in a local folder into its item. Returns their bytes.

@@ -14,15 +14,20 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 
 use shardkeep_format::native::{FileName, Owner, ROOT, SaveId};
+use shardkeep_format::orbax::encode::StepFields;
 use shardkeep_format::orbax::{STEP_METADATA, TEMPORARY};
 use shardkeep_format::{Hash, printable};
 use shardkeep_store::Store;
 
+use super::content::Replace;
 use super::files::walk;
+use crate::commit::claim::flag;
 use crate::commit::debris::best_effort;
 use crate::commit::owner;
 use crate::error::{During, if_there, place};
-use crate::runtime::names;
+use crate::formats::orbax::ownership::users_entries;
+use crate::read::Format;
+use crate::runtime::{Files, names};
 use crate::{Error, Result};
 
 const REPLACED: &str = ".replaced";
@@ -33,16 +38,21 @@ pub(super) struct Temporary {
     /// The name that it will get.
     target: String,
     save: FileName,
-    force: bool,
+    replace: Replace,
 }
 
 impl Temporary {
     /// Chooses the name, and creates nothing.
-    pub fn new(parent: Arc<dyn Store>, target: &str, force: bool) -> Result<Self> {
+    pub fn new(
+        parent: Arc<dyn Store>,
+        target: &str,
+        replace: Replace,
+        notes: &StepFields,
+    ) -> Result<Self> {
         // The room that killed saves hold may be the room that this one needs.
         let cleaned = clean(&*parent, |name| name == target);
         let save = FileName::Pending { id: new_id()?, owner: owner::this_process() };
-        let this = Self { parent, target: target.into(), save, force };
+        let this = Self { parent, target: target.into(), save, replace };
         match this.parent.child(target).list() {
             // A checkpoint that a killed save moved aside may still have to come back.
             Err(error) if error.kind() == ErrorKind::NotFound => match cleaned {
@@ -58,9 +68,21 @@ impl Temporary {
             {
                 Err(this.taken("is a file, and a checkpoint is a folder"))
             }
-            Ok(_) if !force => Err(this.taken("already exists")),
-            listed => listed.during("list", &*this.parent, target).map(|_| this),
+            Ok(_) if replace == Replace::Nothing => Err(this.taken("already exists")),
+            listed => {
+                listed.during("list", &*this.parent, target)?;
+                replace.admit(&this.parent.child(target), notes).map(|_| this)
+            }
         }
+    }
+
+    /// Creates the folder. If what it replaces is private, so is the folder, from the start.
+    pub fn create(&self) -> Result<()> {
+        let (folder, old) = (self.folder(), self.parent.child(&self.target));
+        for name in ["", STEP_METADATA, ROOT] {
+            folder.restrict_like(&*old, name).during("look at", &*old, name)?;
+        }
+        folder.create_folder().map(drop).during("create", &*folder, "")
     }
 
     pub fn name(&self) -> String {
@@ -78,19 +100,23 @@ impl Temporary {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => {
                 return Err(error).during("commit", parent, &self.target);
             }
-            Err(_) if self.force => Some(self.replace()?),
-            Err(_) => return Err(self.taken("was committed by another save first")),
+            Err(_) if self.replace == Replace::Nothing => {
+                return Err(self.taken("was committed by another save first"));
+            }
+            Err(_) => Some(self.swap_in()?),
             Ok(()) => None,
         };
         parent.sync_folder().during("sync", parent, "")?;
         // The checkpoint is safe. What cannot be removed now goes with a later save.
-        old.into_iter().for_each(|old| best_effort(discard(parent, &old)));
+        let remove = if self.replace.spares_users_files() { discard_replaced } else { discard };
+        old.into_iter().for_each(|old| best_effort(remove(parent, &old)));
         Ok(())
     }
 
     /// Returns the name that the old checkpoint has afterwards.
-    fn replace(&self) -> Result<String> {
+    fn swap_in(&self) -> Result<String> {
         let (parent, name, target) = (&*self.parent, self.name(), &self.target);
+        self.replace.check(&parent.child(target))?;
         match parent.rename_folder(&name, target, true) {
             Err(error) if error.kind() == ErrorKind::Unsupported => {}
             exchanged => return exchanged.map(|()| name).during("commit", parent, target),
@@ -173,7 +199,7 @@ fn clean(parent: &dyn Store, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<Str
     for (name, fate) in &found {
         match fate {
             Fate::Remove => best_effort(remove(parent, name)),
-            Fate::Discard => best_effort(discard(parent, name)),
+            Fate::Discard => best_effort(discard_replaced(parent, name)),
             Fate::PutBack(target) => put_back(parent, name, target)?,
         }
     }
@@ -209,6 +235,26 @@ fn put_back(parent: &dyn Store, aside: &str, target: &str) -> Result<()> {
             parent.sync_folder().during("sync", parent, "")
         }
     }
+}
+
+/// As [`discard`], for a folder that may be one which a save has replaced. Users' files in it
+/// first move to the new checkpoint.
+fn discard_replaced(parent: &dyn Store, name: &str) -> Result<()> {
+    let Some((target, _)) = parse(name, TEMPORARY).or(parse(name, REPLACED)) else { return Ok(()) };
+    let (old, new) = (parent.child(name), parent.child(target));
+    let files = Files { store: old.clone() };
+    let inside = files.list("")?.unwrap_or_default();
+    // What a link leads to stays as it is, and a folder that is still claimed was never in place.
+    let is_link = parent.local_path(name).is_some_and(|path| path.is_symlink());
+    if !is_link && !inside.has(&flag(Format::Orbax)) && exists(parent, target) {
+        for entry in users_entries(&files, &inside)? {
+            let is_free = !exists(&*new, &entry);
+            let moved = is_free.then(|| new.move_here(&entry, &*old, &entry));
+            moved.unwrap_or(Err(ErrorKind::AlreadyExists.into())).during("move", &*old, &entry)?;
+            new.sync_folder().during("sync", &*new, "")?;
+        }
+    }
+    discard(parent, name)
 }
 
 /// Removes a folder that is named as this module's are, if it is there.

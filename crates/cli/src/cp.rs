@@ -1,0 +1,176 @@
+//! `shardkeep cp`.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use serde_json::{Value as Json, json};
+use shardkeep::engine::format::native::RUN_FILE;
+use shardkeep::engine::format::printable;
+use shardkeep::engine::{
+    Copied, Copier, During, Entry, Location, Source, Step, list_steps, names, step_state,
+};
+use shardkeep::{Error, Result};
+
+use crate::exit::{self, Outcome};
+use crate::session::{Opened, Session};
+use crate::{signals, text};
+
+/// The folder in which Orbax's managers describe a run, and the file that shows it to be that.
+const RUN_METADATA: (&str, &str) = ("metadata", "_ROOT_METADATA");
+
+#[derive(clap::Args)]
+pub struct Cp {
+    /// A run, or a checkpoint of any format
+    source: PathBuf,
+    /// The path of the copy itself, and not a folder to put it in
+    target: PathBuf,
+    /// Copy only the latest N steps of the run
+    #[arg(long, value_name = "N")]
+    last: Option<NonZeroUsize>,
+}
+
+/// What became of one checkpoint.
+struct Row {
+    step: Option<u64>,
+    target: Location,
+    outcome: Result<Copied>,
+}
+
+impl Cp {
+    pub fn run(self, session: &Session) -> Outcome {
+        let source = session.locate(&self.source)?;
+        let target = session.locate(&self.target)?;
+        let (rows, left_out) = match session.open_or_list(&self.source)? {
+            Opened::Checkpoint(_) if self.last.is_some() => {
+                return Err(Error::Mismatch(format!(
+                    "{source} is one checkpoint, and --last applies only to a run"
+                )));
+            }
+            Opened::Checkpoint(_) => {
+                let entry = Entry::at(&target)?;
+                let copied = signals::watch(session, "Copying", |monitor| {
+                    Copier::new(monitor).copy(&source, &entry)
+                })?;
+                (vec![Row { step: None, target: target.clone(), outcome: Ok(copied) }], Vec::new())
+            }
+            Opened::Run(_, steps) => {
+                let first = steps.len().saturating_sub(self.last.map_or(usize::MAX, usize::from));
+                let rows = signals::watch(session, "Copying", |monitor| {
+                    copy_run(&Copier::new(monitor), &source, &target, &steps[first..])
+                })?;
+                (rows, other_entries(&source)?)
+            }
+        };
+        let errors = || rows.iter().filter_map(|row| row.outcome.as_ref().err());
+        errors().for_each(|error| session.tell(&exit::message(error)));
+        let whole = || rows.iter().filter_map(|row| row.outcome.as_ref().ok());
+        let written: u64 = whole().map(|copied| copied.written_bytes).sum();
+        let json = || {
+            let checkpoints = Vec::from_iter(rows.iter().map(Row::json));
+            json!({"checkpoints": checkpoints, "written_bytes": written, "left_out": left_out})
+        };
+        session.print(json, || {
+            let cells = Vec::from_iter(rows.iter().map(Row::cells));
+            let mut lines = text::table(&[">written", "checkpoint", "state"], &cells);
+            if let Some(name) = left_out.first() {
+                let count = text::count(left_out.len(), "entry", "entries");
+                lines.push(format!(
+                    "Left out {count} besides the steps, such as {}",
+                    printable(name)
+                ));
+            }
+            let all = text::count(rows.len(), "checkpoint", "checkpoints");
+            lines.push(format!(
+                "{target}: {} of {all} whole, {} written",
+                whole().count(),
+                text::size(written)
+            ));
+            lines
+        })?;
+        Ok(errors().next().map_or(exit::YES, |error| exit::classify(error).0))
+    }
+}
+
+/// The latest step goes first, so that a job on a half-made copy never resumes from an earlier one.
+/// A step that is damaged, or differs at the target, does not keep the others from being copied.
+fn copy_run(
+    copier: &Copier<'_>,
+    run: &Location,
+    target: &Location,
+    steps: &[Step],
+) -> Result<Vec<Row>> {
+    if Source::open(target).is_ok() {
+        return Err(Error::AlreadyExists(format!(
+            "{target} is a checkpoint, and not the folder of a run. Choose another target."
+        )));
+    }
+    let (from, to) = (run.store()?, target.store()?);
+    let folder = target.store()?;
+    folder
+        .restrict_like(&*from, "")
+        .and_then(|()| folder.create_folder())
+        .during("create", &*to, "")?;
+    if has_run_metadata(run)? {
+        copier.copy_plain(&*from.child(RUN_METADATA.0), &to.child(RUN_METADATA.0))?;
+    }
+    let mut rows = Vec::new();
+    for step in steps.iter().rev() {
+        let source = run.join(&step.name);
+        let outcome = copier.copy(&source, &Entry { parent: to.clone(), name: step.name.clone() });
+        let outcome = match outcome {
+            Err(Error::Cancelled) => return Err(Error::Cancelled),
+            // Retention has deleted it since the listing, and a later step has been copied.
+            Err(_) if !rows.is_empty() && !step_state(&source)?.was_saved() => continue,
+            Err(error @ Error::Storage { .. }) => return Err(error),
+            outcome => outcome,
+        };
+        rows.push(Row { step: Some(step.number), target: target.join(&step.name), outcome });
+    }
+    rows.reverse();
+    Ok(rows)
+}
+
+fn has_run_metadata(run: &Location) -> Result<bool> {
+    Ok(names(&*run.join(RUN_METADATA.0).store()?)?.iter().any(|name| name == RUN_METADATA.1))
+}
+
+/// What a run's folder holds besides its steps and its own records.
+fn other_entries(run: &Location) -> Result<Vec<String>> {
+    let steps = list_steps(run)?;
+    let has_metadata = has_run_metadata(run)?;
+    let mut found = names(&*run.store()?)?;
+    found.retain(|name| {
+        let is_record = name == RUN_FILE || (has_metadata && name == RUN_METADATA.0);
+        let is_step = steps.iter().any(|step| step.name == *name && step.state.was_saved());
+        !name.is_empty() && !is_record && !is_step
+    });
+    Ok(found)
+}
+
+impl Row {
+    fn state(&self) -> &'static str {
+        match &self.outcome {
+            Ok(copied) if copied.was_there => "present",
+            Ok(_) => "copied",
+            Err(_) => "failed",
+        }
+    }
+
+    fn written_bytes(&self) -> u64 {
+        self.outcome.as_ref().map_or(0, |copied| copied.written_bytes)
+    }
+
+    fn json(&self) -> Json {
+        json!({
+            "step": self.step,
+            "path": self.target.spelling().to_string_lossy(),
+            "state": self.state(),
+            "written_bytes": self.written_bytes(),
+            "problem": self.outcome.as_ref().err().map(exit::message),
+        })
+    }
+
+    fn cells(&self) -> Vec<String> {
+        vec![text::size(self.written_bytes()), self.target.to_string(), self.state().into()]
+    }
+}

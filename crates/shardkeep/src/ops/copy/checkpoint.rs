@@ -1,0 +1,367 @@
+//! Copies checkpoints on request: it verifies them, resumes, and replaces nothing.
+//!
+//! Until a copy is whole, readers take it for an unfinished save.
+//!
+//! | The checkpoint | Is copied | And appears when |
+//! |---|---|---|
+//! | In our format | Under a save's marker | The marker turns into the root |
+//! | Any other folder, to a file system | Under a temporary name | It is renamed |
+//! | Any other folder, to a bucket | Beside a file of that name | Orbax's marker arrives, or that file goes |
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use shardkeep_format::native::{FileName, ROOT, SaveId, SideFile, Summary};
+use shardkeep_format::orbax::{BACKUP, COMMIT_MARKER, TEMPORARY};
+use shardkeep_format::printable;
+use shardkeep_store::Store;
+
+use super::shared::{PackKey, SharedPacks};
+use super::{Inventory, ListedFile, write_in_order};
+use crate::commit::claim::is_partial;
+use crate::commit::hold::Hold;
+use crate::commit::metrics::copy_added_metrics;
+use crate::commit::{HEARTBEAT, owner};
+use crate::error::{During, if_there, place};
+use crate::ops::steps::Entry;
+use crate::read::{Reading, Source};
+use crate::runtime::{Budget, Files, Location, Monitor, Transfer, map_in_parallel, names};
+use crate::{Error, Result};
+
+/// What the copy of one checkpoint did.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Copied {
+    /// Whether the target had all of it already.
+    pub was_there: bool,
+    /// Bytes that were sent, and not found at the target or shared with another step there.
+    pub written_bytes: u64,
+}
+
+/// Copies one checkpoint after another. Those that share packs share them at the target too.
+pub struct Copier<'a> {
+    monitor: &'a Monitor,
+    packs: SharedPacks,
+    /// For the current checkpoint.
+    written: AtomicU64,
+}
+
+impl<'a> Copier<'a> {
+    pub fn new(monitor: &'a Monitor) -> Self {
+        Self { monitor, packs: SharedPacks::default(), written: AtomicU64::new(0) }
+    }
+
+    /// Copies the checkpoint at `source`, which is a folder or a file of any format, to `target`.
+    pub fn copy(&self, source: &Location, target: &Entry) -> Result<Copied> {
+        // A step may be a link to another run's.
+        let source = &match source.local().and_then(|path| path.canonicalize().ok()) {
+            Some(path) => Location::new(path, &Vec::new())?,
+            None => source.clone(),
+        };
+        // Retention then spares a step of a live run. A source that is read-only has to do without.
+        let hold = Hold::take(source.store()?).ok();
+        self.written.store(0, Relaxed);
+        let was_there = self.monitor.watching(|| self.verify_and_copy(source, target));
+        hold.into_iter().for_each(Hold::release);
+        Ok(Copied { was_there: was_there?, written_bytes: self.written.load(Relaxed) })
+    }
+
+    /// Copies files that are no checkpoint, such as the metadata of a run of Orbax's.
+    pub fn copy_plain(&self, from: &dyn Store, to: &Arc<dyn Store>) -> Result<()> {
+        let files = Inventory::list(from)?;
+        let missing = self.missing(from, to, &files)?;
+        self.write(from, to, &files, &missing)
+    }
+
+    /// Returns whether the target had it already.
+    fn verify_and_copy(&self, location: &Location, target: &Entry) -> Result<bool> {
+        let source = Source::open(location)?;
+        let from = location.store()?;
+        let inside = names(&*from)?;
+        if inside.iter().any(|name| name == BACKUP) {
+            return Err(Error::Mismatch(format!(
+                "{location} is being replaced. Copy it once that save has ended, or if the save was \
+                 killed, once `shardkeep clean` has run."
+            )));
+        }
+        let is_unchanged = || {
+            if Source::open(location)?.contents().identity == source.contents().identity {
+                return Ok(());
+            }
+            Err(Error::NotFound(format!("{location} was replaced while it was being copied")))
+        };
+        source.verify(&Reading::new(Budget::new(None)?, self.monitor))?;
+        if inside.is_empty() {
+            self.copy_single_file(&Entry::at(location)?, target)
+        } else if inside.iter().any(|name| name == ROOT) {
+            self.copy_native(&from, &target.store(), is_unchanged)
+        } else {
+            self.copy_foreign(&*from, target, is_unchanged)
+        }
+    }
+
+    fn copy_single_file(&self, source: &Entry, target: &Entry) -> Result<bool> {
+        let (from, to) = (&*source.parent, &*target.parent);
+        if source.name.ends_with(".json") {
+            return Err(Error::Mismatch(format!(
+                "{} only lists the files of a model. Copy its folder, {}.",
+                printable(&source.name),
+                place(from)
+            )));
+        }
+        if !names(&*target.store())?.is_empty() || to.modified(&target.name).is_ok() {
+            let is_file = Files { store: target.parent.clone() }.open(&target.name)?.is_some();
+            let transfer = Transfer { from, to, monitor: self.monitor };
+            let is_same = is_file && transfer.has_arrived(&source.name, &target.name)?;
+            return if is_same { Ok(true) } else { Err(differs(to, &target.name)) };
+        }
+        to.create_folder().during("create", to, "")?;
+        let size = from.open(&source.name).during("open", from, &source.name)?.size();
+        self.send(from, to, (&source.name, &target.name), size)?;
+        to.sync_folder().map(|()| false).during("sync", to, "")
+    }
+
+    fn copy_native(
+        &self,
+        from: &Arc<dyn Store>,
+        to: &Arc<dyn Store>,
+        is_unchanged: impl Fn() -> Result<()>,
+    ) -> Result<bool> {
+        let files = Files { store: from.clone() };
+        let root = files.read(ROOT)?.ok_or_else(|| files.missing(ROOT))?;
+        let id = Summary::decode(&root).map_err(|error| files.undecodable(ROOT, error))?.id;
+        let mut files = Inventory::list(&**from)?.without_debris(&**from)?;
+        let present = names(&**to)?;
+        let is_own = |name: &String| {
+            let of_save = FileName::parse(name).map(FileName::id);
+            of_save.or(SideFile::parse(name).map(|file| file.id)) == Some(id)
+        };
+        let was_there = present.iter().any(|name| name == ROOT);
+        if !was_there {
+            ensure_only(&**to, &files, present.iter().filter(|name| !is_own(name)))?;
+        }
+        let missing = self.missing(&**from, to, &files)?;
+        if was_there {
+            self.write(&**from, to, &files, &missing)?;
+            return copy_added_metrics(&**from, &**to).map(|()| missing.is_empty());
+        }
+        create_like(&**from, &**to)?;
+        to.restrict_like(&**from, ROOT).during("look at", &**from, ROOT)?;
+        let marker = take_over_marker(&**to, id, &present)?;
+        let _heartbeat = owner::heartbeat(Arc::clone(to), marker.clone(), HEARTBEAT)?;
+        // Added metrics come before the root, or retention could judge the step without them.
+        files.files.retain(|file| file.name != ROOT);
+        let is_metrics = |name: &String| {
+            SideFile::parse(name).is_some_and(|it| it.id == id && it.sequence().is_some())
+        };
+        let metrics = Inventory::list_only(
+            &**from,
+            names(&**from)?.into_iter().filter(is_metrics).collect(),
+        )?;
+        self.write(&**from, to, &files, &missing)?;
+        self.write(&**from, to, &metrics, &self.missing(&**from, to, &metrics)?)?;
+        is_unchanged()?;
+        to.publish(&marker, ROOT, &root, false).during("commit", &**to, ROOT)?;
+        self.written.fetch_add(root.len() as u64, Relaxed);
+        keep_time(&**from, &**to, (ROOT, ROOT));
+        to.sync_folder().map(|()| false).during("sync", &**to, "")
+    }
+
+    fn copy_foreign(
+        &self,
+        from: &dyn Store,
+        target: &Entry,
+        is_unchanged: impl Fn() -> Result<()>,
+    ) -> Result<bool> {
+        let mut files = Inventory::list(from)?.without_holds();
+        let unfinished = format!("{}{TEMPORARY}-copy", target.name);
+        let (parent, placed) = (&*target.parent, target.store());
+        let present = names(&*placed)?;
+        let is_in_place = parent.capabilities().has_high_latency;
+        let is_resumed = present.contains(&unfinished);
+        if !is_resumed && !Inventory::list(&*placed)?.files.is_empty() {
+            return match self.missing(from, &placed, &files)?.first() {
+                None => Ok(true),
+                Some(name) => Err(Error::AlreadyExists(format!(
+                    "{} exists, and lacks {}. Choose another target, or remove that one.",
+                    place(&*placed),
+                    printable(name)
+                ))),
+            };
+        }
+        let to = if is_in_place { Arc::clone(&placed) } else { parent.child(&unfinished) };
+        // An earlier attempt may have been to copy another checkpoint.
+        let earlier = Inventory::list(&*to)?.files.into_iter().map(|file| file.name);
+        let earlier: Vec<_> = earlier.filter(|name| *name != unfinished).collect();
+        let (partial, earlier): (Vec<_>, Vec<_>) =
+            earlier.into_iter().partition(|name| name.rsplit('/').next().is_some_and(is_partial));
+        ensure_only(&*to, &files, earlier.iter())?;
+        let missing = self.missing(from, &to, &files)?;
+        to.remove_all(&partial).during("clear", &*to, "")?;
+        create_like(from, &*to)?;
+        if is_in_place && !is_resumed {
+            to.put(&unfinished, &[]).during("create", &*to, &unfinished)?;
+        }
+        let marker = files.files.pop_if(|file| file.name == COMMIT_MARKER);
+        self.write(from, &to, &files, &missing)?;
+        is_unchanged()?;
+        self.write(
+            from,
+            &to,
+            &Inventory { files: Vec::from_iter(marker), ..Default::default() },
+            &missing,
+        )?;
+        if is_in_place {
+            return to.remove(&unfinished).map(|()| false).during("remove", &*to, &unfinished);
+        }
+        // Old versions of Orbax date a step by its folder.
+        keep_time(from, &*to, ("", ""));
+        // This removes only an empty folder.
+        let _ = placed.remove_folder();
+        let renamed = parent.rename_folder(&unfinished, &target.name, false);
+        renamed.and_then(|()| parent.sync_folder()).map(|()| false).during(
+            "commit",
+            parent,
+            &target.name,
+        )
+    }
+
+    /// The names of the `files` that the target lacks. Fails if it has one with other bytes.
+    fn missing(
+        &self,
+        from: &dyn Store,
+        to: &Arc<dyn Store>,
+        files: &Inventory,
+    ) -> Result<Vec<String>> {
+        let transfer = Transfer { from, to: &**to, monitor: self.monitor };
+        let missing = map_in_parallel(&files.files, transfer.threads(), |file| {
+            let name = &file.name;
+            if if_there(to.open(name)).during("open", &**to, name)?.is_none() {
+                return Ok(Some(name.clone()));
+            }
+            if !transfer.has_arrived(name, name)? {
+                return Err(differs(&**to, name));
+            }
+            PackKey::of(from, file)?.inspect(|&key| self.packs.add(key, to, name));
+            Ok(None)
+        })?;
+        let mut missing: Vec<_> = missing.into_iter().flatten().collect();
+        missing.sort();
+        Ok(missing)
+    }
+
+    /// Writes those of `files` that are `missing`, which is sorted.
+    fn write(
+        &self,
+        from: &dyn Store,
+        to: &Arc<dyn Store>,
+        files: &Inventory,
+        missing: &[String],
+    ) -> Result<()> {
+        let transfer = Transfer { from, to: &**to, monitor: self.monitor };
+        write_in_order(
+            files,
+            &**to,
+            transfer.threads(),
+            |file @ ListedFile { name, size, .. }| {
+                if missing.binary_search(name).is_err() {
+                    return Ok(());
+                }
+                let Some(key) = PackKey::of(from, file)? else {
+                    return self.send(from, &**to, (name, name), *size);
+                };
+                if !self.packs.link(key, &transfer, name)? {
+                    self.send(from, &**to, (name, name), *size)?;
+                }
+                self.packs.add(key, to, name);
+                Ok(())
+            },
+        )
+    }
+
+    /// Copies one file, as private and as old as it is.
+    fn send(&self, from: &dyn Store, to: &dyn Store, names: (&str, &str), size: u64) -> Result<()> {
+        let (source, target) = names;
+        // A store of its own, since what is set for this file must not hold for the others.
+        let folder = if to.local_path("").is_some() { Some(to.child("")) } else { None };
+        let to = folder.as_deref().unwrap_or(to);
+        to.restrict_like(from, source).during("look at", from, source)?;
+        self.monitor.expect(size);
+        Transfer { from, to, monitor: self.monitor }.copy_new_file(source, target)?;
+        self.written.fetch_add(size, Relaxed);
+        keep_time(from, to, names);
+        Ok(())
+    }
+}
+
+/// Creates the folder `to`, as private as `from`.
+fn create_like(from: &dyn Store, to: &dyn Store) -> Result<()> {
+    if to.local_path("").is_none() {
+        return Ok(());
+    }
+    let folder = to.child("");
+    folder
+        .restrict_like(from, "")
+        .and_then(|()| folder.create_folder())
+        .map(drop)
+        .during("create", to, "")
+}
+
+/// Puts this process's marker for save `id` in place of those of earlier attempts, whose files stay.
+fn take_over_marker(to: &dyn Store, id: SaveId, present: &[String]) -> Result<String> {
+    let marker = FileName::Pending { id, owner: owner::this_process() }.to_string();
+    if !present.contains(&marker) {
+        to.create_marker(&marker).during("create", to, &marker)?;
+    }
+    for name in present.iter().filter(|name| **name != marker) {
+        match FileName::parse(name) {
+            Some(FileName::Pending { .. }) => {
+                to.revoke(name, ROOT).during("remove", to, name)?;
+            }
+            Some(FileName::Discarded { .. }) => to.remove(name).during("remove", to, name)?,
+            _ if is_partial(name) => to.remove(name).during("remove", to, name)?,
+            _ => {}
+        }
+    }
+    to.sync_folder().map(|()| marker).during("sync", to, "")
+}
+
+/// Fails if one of the `present` names in the target is no part of the copy.
+fn ensure_only<'a>(
+    to: &dyn Store,
+    files: &Inventory,
+    mut present: impl Iterator<Item = &'a String>,
+) -> Result<()> {
+    let wanted = files.files.iter().map(|file| &file.name).chain(&files.folders);
+    let wanted: HashSet<_> = wanted.collect();
+    let is_other =
+        |name: &&String| !name.is_empty() && !name.starts_with('.') && !wanted.contains(name);
+    present.find(is_other).map_or(Ok(()), |name| {
+        Err(Error::AlreadyExists(format!(
+            "{} holds other files, such as {}. Choose another target, or remove that one.",
+            place(to),
+            printable(name)
+        )))
+    })
+}
+
+fn differs(to: &dyn Store, name: &str) -> Error {
+    Error::AlreadyExists(format!(
+        "{}/{} differs from its source, and is not replaced. Choose another target, or remove that \
+         one.",
+        place(to),
+        printable(name)
+    ))
+}
+
+/// Gives a copy on a file system the time of its source, where the storage allows that. Formats
+/// that record no time of their own are dated by it.
+fn keep_time(from: &dyn Store, to: &dyn Store, (source, target): (&str, &str)) {
+    if let Some(path) = to.local_path(target)
+        && let Ok(time) = from.modified(source)
+    {
+        let _ = File::open(path).and_then(|file| file.set_modified(time));
+    }
+}

@@ -1,0 +1,78 @@
+//! Finds the files that a copy has written already for another step, so that steps which share
+//! packs go on sharing them.
+
+use std::collections::HashMap;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+
+use shardkeep_array::Buffer;
+use shardkeep_format::Hash;
+use shardkeep_format::native::FileName;
+use shardkeep_store::Store;
+use shardkeep_store::sync::Mutex;
+
+use super::ListedFile;
+use crate::Result;
+use crate::error::During;
+use crate::runtime::Transfer;
+
+/// Bytes at each end of a pack by which it is looked up.
+const SAMPLE: u64 = 64 << 10;
+
+/// Packs with the same key are probably one pack under two names.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum PackKey {
+    Inode {
+        device: u64,
+        inode: u64,
+    },
+    /// In a bucket, each step has its own copy of a shared pack.
+    Sample {
+        size: u64,
+        ends: Hash,
+    },
+}
+
+impl PackKey {
+    /// `None` for a file that is no pack.
+    pub fn of(
+        store: &dyn Store,
+        ListedFile { name, size, .. }: &ListedFile,
+    ) -> Result<Option<Self>> {
+        if !matches!(FileName::parse(name), Some(FileName::Pack { .. })) {
+            return Ok(None);
+        }
+        if let Some(path) = store.local_path(name) {
+            let found = path.metadata().during("look at", store, name)?;
+            return Ok(Some(Self::Inode { device: found.dev(), inode: found.ino() }));
+        }
+        let mut reader = store.open(name).during("open", store, name)?;
+        let (mut scratch, mut ends) = (Buffer::default(), Vec::new());
+        for range in [0..SAMPLE.min(*size), size.saturating_sub(SAMPLE)..*size] {
+            ends.extend_from_slice(reader.read(range, &mut scratch).during("read", store, name)?);
+        }
+        Ok(Some(Self::Sample { size: *size, ends: Hash::of(&ends) }))
+    }
+}
+
+/// A pack in the target: its step's folder, and its name there.
+type Placed = (Arc<dyn Store>, String);
+
+/// The packs that have been copied so far.
+#[derive(Default)]
+pub(super) struct SharedPacks(Mutex<HashMap<PackKey, Placed>>);
+
+impl SharedPacks {
+    pub fn add(&self, key: PackKey, folder: &Arc<dyn Store>, name: &str) {
+        self.0.lock().insert(key, (Arc::clone(folder), name.to_owned()));
+    }
+
+    /// Makes the pack `name` from an earlier copy, if there is one with its bytes and the target can
+    /// link. Returns whether it did.
+    pub fn link(&self, key: PackKey, transfer: &Transfer<'_>, name: &str) -> Result<bool> {
+        let Some((folder, earlier)) = self.0.lock().get(&key).cloned() else { return Ok(false) };
+        let with_earlier = Transfer { to: &*folder, ..*transfer };
+        Ok(with_earlier.has_arrived(name, &earlier)?
+            && transfer.to.link(name, &*folder, &earlier).is_ok())
+    }
+}

@@ -1,0 +1,313 @@
+//! Deletes and moves the folders of steps for Orbax's managers. After a kill, a step is either
+//! whole or no longer listed, and a clean-up can finish the job.
+//!
+//! A deletion first puts a tombstone in the step, which lists the entries that go. Then it looks for
+//! readers' holds. If all entries go, and folders can be renamed, the folder gets a name that ends
+//! as the tombstone's does. Otherwise the files go one by one, from the one that commits the step to
+//! the tombstone.
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+
+use shardkeep_format::json;
+use shardkeep_format::native::{FileName, ROOT, SideFile};
+use shardkeep_format::orbax::{COMMIT_MARKER, STEP_METADATA, TEMPORARY, TOMBSTONE};
+use shardkeep_store::Store;
+
+use super::deletion::delete_any;
+use crate::commit::hold::has_live_hold;
+use crate::error::{During, if_there, place};
+use crate::formats::orbax::ownership::users_entries;
+use crate::ops::copy::{Inventory, duplicate};
+use crate::runtime::{Files, Listing, Location, names};
+use crate::{Error, Result};
+
+/// Why a step is deleted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// A policy has let it go. It stays if a reader holds it.
+    Retention,
+    /// The user has named it.
+    Request,
+}
+
+/// A name in a folder.
+#[derive(Clone)]
+pub struct Entry {
+    pub parent: Arc<dyn Store>,
+    pub name: String,
+}
+
+impl Entry {
+    pub fn at(location: &Location) -> Result<Self> {
+        let Some((parent, name)) = location.split() else {
+            return Err(Error::Mismatch(format!("{location} is not in the folder of a run")));
+        };
+        Ok(Self { parent: parent.store()?, name })
+    }
+
+    pub(crate) fn store(&self) -> Arc<dyn Store> {
+        self.parent.child(&self.name)
+    }
+
+    fn is_link(&self) -> bool {
+        self.parent.local_path(&self.name).is_some_and(|path| path.is_symlink())
+    }
+
+    /// All that is under it. Links among its files, or an error, leave that empty.
+    fn inventory(&self) -> Inventory {
+        Inventory::list(&*self.store()).unwrap_or_default()
+    }
+}
+
+/// Deletes what saves wrote in a step's folder, and the folder unless users' files remain. Of a link
+/// to a step, only the link goes. A step that is not there is no error.
+///
+/// Returns the bytes in the files, or `None` if retention must leave the step.
+pub fn delete_step_folder(step: Entry, cause: Cause) -> Result<Option<u64>> {
+    if step.name.contains(TEMPORARY) || step.is_link() {
+        return delete_folder(step).map(Some);
+    }
+    let store = step.store();
+    let inside = Listing(names(&*store)?);
+    if inside.0.is_empty() {
+        return Ok(Some(0));
+    }
+    let doomed = doomed_entries(&store, &inside)?;
+    if doomed.is_empty() && !inside.has(TOMBSTONE) {
+        return match cause {
+            Cause::Retention => Ok(None),
+            Cause::Request => Err(Error::Unsupported(format!(
+                "{} was saved by neither Orbax nor Shardkeep, so it is not deleted. Remove it \
+                 yourself.",
+                place(&*store)
+            ))),
+        };
+    }
+    if !is_half_deleted(&inside) && !condemn(&*store, &doomed, cause)? {
+        return Ok(None);
+    }
+    let takes_all = inside.0.iter().all(|name| name == TOMBSTONE || doomed.contains(name));
+    if takes_all && let Some(bytes) = delete_by_rename(&step)? {
+        return Ok(Some(bytes));
+    }
+    delete_in_place(&*store, doomed).map(Some)
+}
+
+/// Deletes a folder with all that is in it, or of a link only the link. Returns the bytes in its
+/// files, or zero if links among them leave that open.
+pub fn delete_folder(folder: Entry) -> Result<u64> {
+    if folder.is_link() {
+        let Entry { parent, name } = &folder;
+        parent
+            .remove(name)
+            .and_then(|()| parent.sync_folder())
+            .during("remove", &**parent, name)?;
+        return Ok(0);
+    }
+    delete_by_rename(&folder)?.map_or_else(|| empty_folder(&*folder.store()), Ok)
+}
+
+/// As [`delete_folder`], without a rename. Each checkpoint under the folder goes as a step does.
+pub fn empty_folder(folder: &dyn Store) -> Result<u64> {
+    let inventory = Inventory::list(folder)?;
+    let is_top_of_checkpoint = |name: &str| name == ROOT || name == STEP_METADATA;
+    if !inventory.files.iter().any(|file| is_top_of_checkpoint(&file.name)) {
+        let tops = inventory.files.iter().filter_map(|file| file.name.rsplit_once('/'));
+        let mut tops: Vec<_> = tops.filter(|(_, name)| is_top_of_checkpoint(name)).collect();
+        // A step comes before its items.
+        tops.sort_unstable();
+        for inner in tops.into_iter().map(|(inner, _)| folder.child(inner)) {
+            delete_in_place(&*inner, names(&*inner)?)?;
+        }
+    }
+    delete_in_place(folder, names(folder)?).map(|_| inventory.bytes() as u64)
+}
+
+/// Moves a step, with users' files, to `target` in place of what is there. Returns whether it did.
+pub fn move_folder(step: Entry, target: Entry, cause: Cause) -> Result<bool> {
+    let store = step.store();
+    let inside = names(&*store)?;
+    if inside.is_empty() {
+        return Ok(true);
+    }
+    if cause == Cause::Retention && has_live_hold(&*store)? {
+        return Ok(false);
+    }
+    delete_folder(target.clone())?;
+    // A tombstone would unlist a step that has no marker, and after a kill it would be deleted.
+    let is_marked = inside.iter().any(|name| name == COMMIT_MARKER || name == ROOT);
+    let is_condemned = is_marked && !step.is_link();
+    if is_condemned && !condemn(&*store, &inside, cause)? {
+        return Ok(false);
+    }
+    let (run, trash) = (&*step.parent, &*target.parent);
+    trash.create_folder().during("create", trash, "")?;
+    if trash.move_here(&target.name, run, &step.name).is_err() {
+        duplicate(&*store, &*target.store())?;
+        return delete_folder(step).map(|_| true);
+    }
+    trash.sync_folder().and_then(|()| run.sync_folder()).during("move", run, &step.name)?;
+    if is_condemned {
+        target.store().remove(TOMBSTONE).during("remove", &*target.store(), TOMBSTONE)?;
+    }
+    Ok(true)
+}
+
+/// Copies a step to `target`, in place of what is there. The bytes are shared if storage can do so.
+pub fn copy_folder(step: Entry, target: Entry) -> Result<()> {
+    delete_folder(target.clone())?;
+    duplicate(&*step.store(), &*target.store())
+}
+
+/// Ends the deletions that were killed in `folder`: its own, and those of the steps that it holds
+/// under a tombstone's name. Returns their files with their sizes. A `dry_run` only lists them.
+pub(crate) fn finish_deletions(
+    folder: &Arc<dyn Store>,
+    dry_run: bool,
+) -> Result<Vec<(String, u64)>> {
+    let inside = Listing(names(&**folder)?);
+    let mut found = Vec::new();
+    for name in inside.0.iter().filter(|name| is_hidden(name)) {
+        let step = Entry { parent: Arc::clone(folder), name: name.clone() };
+        let files = step.inventory().files.into_iter();
+        found.extend(files.map(|file| (format!("{name}/{}", file.name), file.size)));
+        if !dry_run {
+            delete_folder(step)?;
+        }
+    }
+    if is_half_deleted(&inside) {
+        let doomed = doomed_entries(folder, &inside)?;
+        let listed = doomed.iter().cloned().chain([TOMBSTONE.to_owned()]).collect();
+        let files = Inventory::list_only(&**folder, listed).unwrap_or_default().files;
+        found.extend(files.into_iter().map(|file| (file.name, file.size)));
+        if !dry_run {
+            delete_in_place(&**folder, doomed)?;
+        }
+    }
+    Ok(found)
+}
+
+/// Whether this is the name that a folder has while it is being deleted.
+fn is_hidden(name: &str) -> bool {
+    name.strip_suffix(TOMBSTONE).is_some_and(|step| step.ends_with('.'))
+}
+
+/// Whether a deletion has got so far that the step is no longer listed.
+fn is_half_deleted(inside: &Listing) -> bool {
+    inside.has(TOMBSTONE) && !inside.has(COMMIT_MARKER) && !inside.has(ROOT)
+}
+
+/// The entries of a step that its deletion removes, the tombstone aside.
+fn doomed_entries(step: &Arc<dyn Store>, inside: &Listing) -> Result<Vec<String>> {
+    let files = Files { store: step.clone() };
+    // The metadata that tells users' files from the step's may be gone by now.
+    let tombstone = if is_half_deleted(inside) { files.read(TOMBSTONE)? } else { None };
+    let listed = tombstone.and_then(|bytes| json::parse::<Vec<String>>(&bytes).ok());
+    let mut doomed = inside.0.clone();
+    match listed {
+        Some(listed) => doomed.retain(|name| listed.contains(name)),
+        None => {
+            let users = users_entries(&files, inside)?;
+            doomed.retain(|name| !users.contains(name));
+        }
+    }
+    doomed.retain(|name| name != TOMBSTONE);
+    Ok(doomed)
+}
+
+/// Puts the tombstone, unless a reader holds the step against retention. Returns whether the step
+/// may go. A reader puts its hold and then looks for a tombstone, so at least one sees the other.
+fn condemn(step: &dyn Store, doomed: &[String], cause: Cause) -> Result<bool> {
+    let must_stay = || Ok::<_, Error>(cause == Cause::Retention && has_live_hold(step)?);
+    if must_stay()? {
+        return Ok(false);
+    }
+    match put_tombstone(step, doomed) {
+        // Deleting is how a full disk gets room again, and a rename needs no tombstone.
+        Err(Error::Storage { source, .. })
+            if matches!(source.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {}
+        result => result?,
+    }
+    if must_stay()? {
+        return step.remove(TOMBSTONE).map(|()| false).during("remove", step, TOMBSTONE);
+    }
+    Ok(true)
+}
+
+fn put_tombstone(step: &dyn Store, doomed: &[String]) -> Result<()> {
+    let bytes = serde_json::to_vec(doomed).map_err(|error| Error::resources(error.into()))?;
+    let put = match step.put(TOMBSTONE, &bytes) {
+        // It is that of a deletion that was killed while the step was whole.
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            step.remove(TOMBSTONE).and_then(|()| step.put(TOMBSTONE, &bytes))
+        }
+        put => put,
+    };
+    put.during("create", step, TOMBSTONE)
+}
+
+/// `None` if the storage cannot rename the folder, as buckets and mounts of them cannot.
+fn delete_by_rename(folder: &Entry) -> Result<Option<u64>> {
+    let Entry { parent, name } = folder;
+    if parent.capabilities().has_high_latency {
+        return Ok(None);
+    }
+    let hidden = if is_hidden(name) { name.clone() } else { format!("{name}.{TOMBSTONE}") };
+    let hidden = Entry { parent: Arc::clone(parent), name: hidden };
+    let remove = || {
+        let bytes = hidden.inventory().bytes() as u64;
+        parent.remove_tree(&hidden.name).during("remove", &**parent, &hidden.name).map(|()| bytes)
+    };
+    let left_before = remove()?;
+    match if_there(parent.move_here(&hidden.name, &**parent, name)) {
+        Ok(None) => Ok(Some(left_before)),
+        Ok(Some(())) => {
+            parent.sync_folder().during("remove", &**parent, name)?;
+            remove().map(Some)
+        }
+        Err(_) => Ok(None),
+    }
+}
+
+/// Removes these entries of a step, and its folder if that is then empty. Returns their bytes.
+fn delete_in_place(step: &dyn Store, mut doomed: Vec<String>) -> Result<u64> {
+    let inside = Listing(names(step)?);
+    if inside.0.is_empty() {
+        return Ok(0);
+    }
+    doomed.retain(|name| name != TOMBSTONE);
+    if !inside.has(TOMBSTONE) {
+        put_tombstone(step, &doomed)?;
+    }
+    step.sync_folder().during("sync", step, "")?;
+    let inventory = match Inventory::list_only(step, doomed.clone()) {
+        // An item has links, which only the removal of its whole folder can deal with.
+        Err(Error::Unsupported(_)) if !step.capabilities().has_high_latency => None,
+        listed => Some(listed?),
+    };
+    let is_native = |name: &str| name == ROOT || FileName::parse(name).is_some();
+    if inside.0.iter().any(|name| is_native(name)) {
+        delete_any(step)?;
+    }
+    match &inventory {
+        Some(inventory) => inventory.remove_contents(step)?,
+        None => {
+            step.remove(COMMIT_MARKER)
+                .and_then(|()| step.sync_folder())
+                .during("clear", step, "")?;
+            for name in &doomed {
+                step.remove(name)
+                    .or_else(|_| step.remove_tree(name))
+                    .during("remove", step, name)?;
+            }
+        }
+    }
+    // Readers may have put holds since the entries were chosen.
+    let mut last: Vec<_> =
+        inside.0.into_iter().filter(|it| SideFile::parse(it).is_some()).collect();
+    last.push(TOMBSTONE.to_owned());
+    step.remove_all(&last).during("clear", step, "")?;
+    let _ = step.remove_folder();
+    Ok(inventory.map_or(0, |inventory| inventory.bytes() as u64))
+}
