@@ -86,21 +86,27 @@ def check_patterns(view: View) -> None:
     """Raises if a load would refuse these patterns whatever the checkpoint."""
 
 def step_name(number: int) -> str: ...
-def list_steps(run: str) -> list[StepEntry]:
+def list_steps(run: str, ignored: set[str]) -> list[StepEntry]:
     """The entries that are named by a number, and other libraries' steps, ascending."""
 
 def list_plain_steps(run: str, skip: set[int]) -> list[StepEntry]:
     """The entries that are named as our steps are, ascending. Those in `skip` cost no request."""
 
-def find_step(run: str, number: int) -> str:
+def step_above(run: str, number: int, ignored: set[str]) -> int | None:
+    """The highest step that is not damaged, if it is above `number`. It never waits long."""
+
+def find_step(run: str, number: int, ignored: set[str]) -> str:
     """Where a step is, or would be."""
 
 def step_state(step: str) -> StepState: ...
 def summarize_steps(steps: Sequence[str]) -> list[StepSummary | None]:
     """None for a root that is gone, or cannot be decoded."""
 
-def ensure_fresh(run: str) -> list[str]:
-    """For a folder without steps: raises if it holds what a run has saved. Returns warnings."""
+def other_weights(run: str, ignored: set[str]) -> list[tuple[str, str, bool]]:
+    """For a folder without steps: the entries that hold weights, or have held a step."""
+
+def later_entries(run: str, resumed: int | None, ignored: set[str]) -> list[tuple[str, str, bool]]:
+    """The entries that are not listed as steps, but may be or have been steps above `resumed`."""
 
 def reclaim_steps(run: str, numbers: Sequence[int]) -> Reclaimed: ...
 def is_taken(step: str) -> bool:
@@ -127,7 +133,7 @@ class Deletion:
     def nbytes(self) -> int: ...
     def run(self) -> None: ...
 
-def plan_rollback(run: str, target: int, ignored: set[int]) -> list[Deletion]: ...
+def plan_rollback(run: str, target: int, ignored: set[str]) -> list[Deletion]: ...
 def new_holder() -> str:
     """A name for a new hold of this process."""
 
@@ -299,22 +305,40 @@ def held_steps(folder: str, inspect: bool) -> list[HeldStep]:
 
 @final
 class RunFile:
-    """The file in a run's `directory` that says which local steps count."""
+    """The record of a run, in its `directory`. `ops/local/run_file.rs` describes each change."""
 
     @staticmethod
-    def read(directory: str) -> RunFile | None: ...
+    def read(run: str) -> RunFile | None: ...
     @staticmethod
-    def ensure(directory: str) -> RunFile:
-        """Makes a new one, which admits no earlier step, if it is missing or damaged."""
+    def ensure(run: str) -> RunFile: ...
     @staticmethod
-    def disown(directory: str, first: int, last: int | None, leaves_none: bool) -> RunFile | None:
-        """Stores that these steps no longer count. A run without the file stays so."""
-    def note_local_steps(self, directory: str) -> RunFile | None:
-        """Sets `has_local_steps`. Returns None instead if the stored file is no longer this one."""
+    def renew(run: str, kept: str | None) -> RunFile: ...
+    @staticmethod
+    def begin_epoch(run: str) -> RunFile: ...
+    @staticmethod
+    def abandon(run: str, first: int, epoch: int) -> RunFile: ...
+    @staticmethod
+    def note_saved(run: str) -> RunFile: ...
+    @staticmethod
+    def note_local_step(run: str, name: str) -> RunFile | None: ...
+    @staticmethod
+    def disown(run: str, first: int, last: int | None, leaves_none: bool) -> None: ...
+    def is_at_home(self, run: str) -> bool: ...
     @property
     def id(self) -> int: ...
     @property
+    def path(self) -> str | None: ...
+    @property
+    def origin(self) -> tuple[int, int] | None:
+        """The id of the run of which this is a copy, and that run's last local step by then."""
+    @property
+    def epoch(self) -> int: ...
+    @property
+    def has_saved(self) -> bool: ...
+    @property
     def has_local_steps(self) -> bool: ...
+    @property
+    def newest_local_step(self) -> int | None: ...
     def admits(self, name: str) -> bool: ...
     def name_for(self, step: int, directory: int, save_id: str) -> str: ...
 
@@ -322,7 +346,9 @@ class RunFile:
 class PeerServer:
     """Serves one run's local steps on a free port of `ip`, until it is dropped."""
 
-    def __new__(cls, folder: str, directory: int, ip: str, token: str) -> PeerServer: ...
+    def __new__(
+        cls, folder: str, directory: int, runs: list[int], ip: str, token: str
+    ) -> PeerServer: ...
     @property
     def address(self) -> str: ...
 
@@ -332,8 +358,8 @@ class LocalStep:
 
     def __new__(cls, folder: str, name: str, token: str) -> LocalStep: ...
     def begin(self) -> None: ...
-    def fetch_draft(self, host: str | None, monitor: Monitor) -> None:
-        """Waits until that host has the draft of the root, and copies it."""
+    def fetch_draft(self, host: str | None, seconds: int, monitor: Monitor) -> None:
+        """Waits up to `seconds` until that host has the draft of the root, and copies it."""
     def copy_root(self, hosts: Sequence[str | None], monitor: Monitor) -> None:
         """Makes the first intact root this host's draft."""
     def copy_shares(self, shares: dict[int, list[str | None]], monitor: Monitor) -> None:

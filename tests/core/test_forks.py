@@ -70,7 +70,7 @@ def test_a_child_that_exits_loads_saves_or_waits_neither_hangs_nor_harms(tmp_pat
     for name in ["one", "run/1", "child", "own/1"]:
         assert_bits(sk.load(tmp_path / name), np.arange(1_000_000))
         assert len(os.listdir(tmp_path / name)) == 3
-    assert os.listdir(tmp_path / "run") == ["1"]
+    assert sorted(os.listdir(tmp_path / "run")) == ["1", "run.shardkeep"]
 
 
 def test_children_that_are_forked_at_any_moment_of_a_save_can_load_and_save(tmp_path):

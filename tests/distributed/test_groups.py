@@ -95,7 +95,7 @@ def test_two_groups_each_keep_a_run(job, tmp_path):
             got, last = ckpt.restore_or({"w": spread(0 * VALUE, [None, "x"], processes=team)})
         assert_shards(got["w"], VALUE)
         assert coordinator_keys() == []
-        assert (last, os.listdir(run)) == (saved[-1], [str(last)])
+        assert (last, sorted(os.listdir(run))) == (saved[-1], [str(last), "run.shardkeep"])
         return saved
 
     first, second, third, fourth = job.run(train, tmp_path)

@@ -1,5 +1,7 @@
 """Four real processes, each with a local folder of its own."""
 
+import contextlib
+import dataclasses
 import json
 import os
 import resource
@@ -19,7 +21,7 @@ from shardkeep._save import snapshot
 from shardkeep._save.api import SaveJob
 from shardkeep._training.local import roster
 from shardkeep._training.local.save import LocalSaveJob
-from tests.local_steps.runs import assert_state, expected, state_at, trained
+from tests.local_steps.runs import assert_state, expected, state_at, train, trained
 from tests.support.jobs import coordinator_keys, spread
 from tests.support.oracle import assert_bits, flip, noise
 
@@ -102,7 +104,7 @@ def test_a_step_that_is_damaged_on_all_its_hosts_gives_way_to_the_directory(job,
     assert (resumed_from, steps) == (10, [10])
     assert "Local step 14 is damaged" in damage
     assert "fails its checksum" in damage
-    assert f"training resumes from step 10 in {run.directory}" in outcome
+    assert "training resumes from step 10" in outcome
 
 
 def test_losing_too_many_hosts_warns_and_they_cannot_bring_the_step_back_later(job, run):
@@ -120,16 +122,52 @@ def test_losing_too_many_hosts_warns_and_they_cannot_bring_the_step_back_later(j
     assert trained(job, run, 12)[:2] == (10, [10, 12])
     resumed_from, _, (warning,) = trained(job, run.on(10, 11, 12, 13))
     assert resumed_from == 10
-    assert "No host has a local step" in warning
+    assert "No host has local step 12" in warning
 
 
 @pytest.mark.parametrize("lost", [(0, 1), (0, 1, 2, 3)])
-def test_it_never_starts_from_scratch_silently(job, run, lost):
+def test_it_never_starts_from_scratch(job, run, lost):
     trained(job, run, 4)
     run.wipe(*lost)
-    resumed_from, steps, (warning,) = trained(job, run)
-    assert (resumed_from, steps) == (None, [])
-    assert "training starts from scratch" in warning
+    for error in job.attempt(train, run, 2):
+        assert isinstance(error, sk.MismatchError)
+        assert "ocal step 4" in str(error)
+
+
+def test_a_step_on_hosts_that_do_not_answer_is_not_taken_for_damaged(job, run):
+    def resume(rank, run):
+        join = roster.join
+
+        def join_and_hang_up(*arguments):
+            return dataclasses.replace(join(*arguments), server=None)
+
+        with mock.patch.object(roster, "join", join_and_hang_up), run.open(rank) as ckpt:
+            ckpt.restore_or(state_at(0, rank))
+
+    trained(job, run, 14)
+    for error in job.attempt(resume, run):
+        assert "the host does not answer" in str(error)
+    assert trained(job, run) == (14, [10, 14], [])
+
+
+def test_a_folder_that_is_wiped_during_a_save_fails_only_that_save(job, run):
+    def save(rank, run):
+        fetch = LocalSaveJob._fetch_copies
+
+        def wipe_and_fetch(job, *arguments):
+            if rank == 0:
+                run.wipe(0)
+            job.operation.barrier("wiped")
+            fetch(job, *arguments)
+
+        with run.open(rank) as ckpt, pytest.warns(RuntimeWarning, match="local step 2 .* failed"):
+            with mock.patch.object(LocalSaveJob, "_fetch_copies", wipe_and_fetch):
+                ckpt.maybe_save(2, state_at(2, rank))
+                ckpt.wait()
+            ckpt.maybe_save(4, state_at(4, rank))
+
+    job.run(save, run)
+    assert trained(job, run) == (4, [4], [])
 
 
 def test_two_replicas_survive_two_lost_hosts(job, run):
@@ -320,11 +358,14 @@ def save_until_stopped(rank, run, step, victim, rounds, cleans_up):
         mock.patch.object(Operation, "decide", failing),
         mock.patch.object(LocalSaveJob, "discard", discard),
         warnings.catch_warnings(action="ignore"),
+        # `close` raises the failure too.
+        contextlib.suppress(sk.StorageError, sk.PeerError),
         run.open(rank) as ckpt,
     ):
         ckpt.restore_or(state_at(0, rank))
         assert ckpt.should_save(step)
-        return ckpt.save(step, state_at(step, rank)).exception() is None
+        is_saved = ckpt.save(step, state_at(step, rank)).exception() is None
+    return is_saved
 
 
 def test_a_save_that_stops_at_any_round_leaves_a_step_that_survives_a_lost_host(job, run):

@@ -89,7 +89,7 @@ def test_a_later_step_in_the_directory_wins(run):
 
 def test_a_loop_that_forgets_to_resume_does_not_replace_a_later_step(run):
     advance(run, 8)
-    with pytest.warns(RuntimeWarning, match="would replace local step 8"), run.open() as ckpt:
+    with pytest.raises(sk.AlreadyExistsError, match="below local step 8"), run.open() as ckpt:
         ckpt.maybe_save(2, tree(2))
     assert advance(run, 0) == 8
     with run.using(overwrite=True).open() as ckpt:
@@ -142,31 +142,13 @@ def test_runs_that_share_a_folder_keep_apart(run):
     assert (advance(run.using(directory=run.directory), 0), advance(other, 0)) == (4, 8)
 
 
-def test_a_copy_of_the_directory_is_another_run(run):
-    advance(run, 14)
-    shutil.copytree(run.directory, run.top / "fork")
-    with pytest.warns(RuntimeWarning, match="No host has a local step.*from step 10"):
-        assert advance(run.using(directory=run.top / "fork"), 16) == 10
-    assert advance(run, 0) == 14
-
-
-@pytest.mark.parametrize("how", ["deleted", "damaged"])
-def test_steps_of_an_earlier_run_at_the_same_path_are_not_taken(run, how):
+def test_steps_of_an_earlier_run_at_the_same_path_are_neither_taken_nor_deleted(run):
     advance(run, 8)
-    if how == "deleted":
-        shutil.rmtree(run.directory)
-    else:
-        flip(run.directory / "run.shardkeep", 60)
+    shutil.rmtree(run.directory)
     assert run.open().steps() == []
-    with pytest.warns(RuntimeWarning, match="of an earlier run.*starts from scratch"):
+    with pytest.warns(RuntimeWarning, match="from scratch. Local step 8 is of an earlier run"):
         assert advance(run, 2) is None
-    assert (run.held(0), advance(run, 0)) == ([2], 2)
-
-
-def test_a_job_without_local_says_that_it_ignores_local_steps(run):
-    advance(run, 4)
-    with pytest.warns(RuntimeWarning, match="has saved local steps.*starts from scratch"):
-        assert sk.Checkpointer(run.directory).restore_or(0) == (0, None)
+    assert (run.held(0), advance(run, 0)) == ([2, 8], 2)
 
 
 @pytest.mark.parametrize(
@@ -209,7 +191,7 @@ def test_delete_takes_the_local_copy_too(run, step, left):
 
 
 def test_steps_saved_after_another_job_has_rolled_back_count_again(run, monkeypatch):
-    monkeypatch.setattr(run_file, "_SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(run_file, "_SECONDS_BETWEEN_NOTES", 0)
     advance(run, 10)
     with run.open() as ckpt:
         ckpt.restore_or(tree(0))
@@ -217,7 +199,7 @@ def test_steps_saved_after_another_job_has_rolled_back_count_again(run, monkeypa
         for step in (12, 14):
             ckpt.maybe_save(step, tree(step))
             ckpt.wait()
-            ckpt._manager._hosts.run_file.wait()
+            ckpt._manager._hosts.record.flush()
     assert advance(run, 0) == 14
 
 
@@ -360,15 +342,13 @@ def test_the_command_lists_and_cleans_a_local_folder(run):
 
 
 def test_the_golden_folders_resume(run):
-    """They are what two hosts and the directory held. Only the hash of the path is put right."""
+    """They are what two hosts and the directory held."""
     golden = ROOT / "tests/data/golden/local"
     shutil.copytree(golden / "run", run.directory)
     for host in ("host0", "host1"):
         (source,) = (golden / host).iterdir()
-        step, _, rest = source.name.split("-", 2)
-        name = f"{step}-{directory_hash(str(run.directory)):016x}-{rest}"
         run.wipe(0)
-        shutil.copytree(source, run.folder(0) / name)
+        shutil.copytree(source, run.folder(0) / source.name)
         with run.open() as ckpt:
             weights, last = ckpt.restore_or(np.zeros((4, 12), np.int32))
             assert (last, ckpt.metrics(6)) == (6, {"loss": 0.25})

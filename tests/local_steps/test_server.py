@@ -25,7 +25,7 @@ def folder(tmp_path):
 
 
 def serve(folder, ip="127.0.0.1", token=TOKEN):
-    return _engine.PeerServer(str(folder), DIRECTORY, ip, token)
+    return _engine.PeerServer(str(folder), DIRECTORY, [1], ip, token)
 
 
 def ask(address, path=PACK, method="GET", span="bytes=10-19", token=f"Bearer {TOKEN}", **more):
@@ -63,7 +63,7 @@ def test_it_answers_only_with_the_token(folder):
 
 
 def test_it_serves_only_the_checkpoint_files_of_its_run(folder):
-    other_run = STEP.replace(f"{DIRECTORY:016x}", f"{8:016x}")
+    other_run = f"40-{8:016x}-{2:016x}-0-{SAVE}"
     present = ["notes.txt", f"{STEP}/notes.txt", f"{STEP}/{'cd' * 16}-p0-0.pack"]
     for name in [*present, f"{other_run}/root.shardkeep", "../root.shardkeep"]:
         (folder / name).parent.mkdir(exist_ok=True)

@@ -27,7 +27,8 @@ def test_rm_deletes_steps_and_rolls_back_and_a_dry_run_only_lists(path):
 
     assert ask("rm", path, "--after", 3) == planned | {"dry_run": False}
     assert "Removed 2 checkpoints" in run("rm", path / "1", path / "2")
-    assert (sorted(os.listdir(path)), os.listdir(path / "4")) == (["3", "4"], ["notes.txt"])
+    assert sorted(os.listdir(path)) == ["3", "4", "run.shardkeep"]
+    assert os.listdir(path / "4") == ["notes.txt"]
     assert [step["state"] for step in ask("ls", path)["steps"]] == ["committed", "other"]
 
 
@@ -78,4 +79,4 @@ def test_clean_removes_side_files_that_mean_nothing_any_more(path):
         file.touch()
         os.utime(file, (0, 0))
     assert {file["path"] for file in ask("clean", path)["debris"]} == set(map(str, stale))
-    assert (os.listdir(path), metrics.exists()) == (["1"], True)
+    assert (sorted(os.listdir(path)), metrics.exists()) == (["1", "run.shardkeep"], True)

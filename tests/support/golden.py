@@ -1,9 +1,11 @@
 """What the golden checkpoints hold. Every later version must open them, so they never change.
 
 `python -m tests.support.golden FOLDER` writes one with two processes, for a new format version.
-With `--local` it writes a run's directory and two hosts' local folders.
+With `--local` it writes a run's directory and two hosts' local folders. With `--run` it writes
+those of one host, which also has a step that was rolled back.
 """
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -90,7 +92,27 @@ def write_local(rank, folder):
         ckpt.maybe_save(6, tree, metrics={"loss": 0.25})
 
 
-if __name__ == "__main__":
+def counted(step):
+    return {"step": step, "w": np.arange(6, dtype=np.int32) * step}
+
+
+def write_run(folder):
+    """Step 10 is in the directory, and step 12 on the host. Its step 14 no longer counts."""
+    host = folder / "host"
+    with sk.Checkpointer(folder / "run", every=10, local=host, local_every=2, replicas=0) as ckpt:
+        for step in (10, 14):
+            ckpt.maybe_save(step, counted(step))
+        ckpt.wait()
+        shutil.copytree(host, folder / "away")
+        ckpt.rollback(10)
+        ckpt.maybe_save(12, counted(12))
+    shutil.copytree(folder / "away", host, dirs_exist_ok=True)
+    shutil.rmtree(folder / "away")
+
+
+if __name__ == "__main__" and "--run" in sys.argv:
+    write_run(Path(sys.argv[1]).resolve())
+elif __name__ == "__main__":
     from tests.support import golden
     from tests.support.jobs import Job
 

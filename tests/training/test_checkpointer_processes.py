@@ -81,7 +81,7 @@ def test_sigterm_to_one_process_makes_all_save_one_step_and_reaches_jax_too(path
 def test_jaxs_preemption_notice_makes_all_save_one_step(path):
     with Job(2) as job:
         (step,) = set(job.run(train_until_preempted, path))
-    assert os.listdir(path) == [str(step)]
+    assert sorted(os.listdir(path)) == [str(step), "run.shardkeep"]
 
 
 def test_damage_that_one_process_sees_makes_all_fall_back(job, path):
@@ -207,7 +207,7 @@ def test_files_that_a_peer_writes_after_an_aborted_first_save_block_no_restart(p
     os.utime(tombstone, (0, 0))
     with sk.Checkpointer(path) as ckpt:
         ckpt.save(2, 2)
-    assert sorted(os.listdir(path)) == ["1", "2"]
+    assert sorted(os.listdir(path)) == ["1", "2", "run.shardkeep"]
 
 
 def test_processes_follow_score_and_roll_back_together(job, path):

@@ -45,7 +45,7 @@ def test_only_our_files_go_and_the_rest_do_not_stop_a_new_save(path, tmp_path):
         with pytest.raises(sk.CorruptError):
             ckpt.rollback(3)
         ckpt.rollback(1)
-        assert sorted(os.listdir(path)) == ["1", "2", "6"]
+        assert sorted(os.listdir(path)) == ["1", "2", "6", "run.shardkeep"]
         assert os.listdir(path / "2") == os.listdir(path / "6") == ["samples.txt"]
         ckpt.save(2, state(7))
         assert_same(ckpt.load(), state(7))
@@ -85,4 +85,4 @@ def test_a_rollback_that_is_cut_short_does_not_change_what_is_resumed(path, monk
     ckpt = sk.Checkpointer(path)
     assert (len(ckpt.steps()), ckpt.restore_or(state(0))[1]) == (4 - done, 3)
     ckpt.rollback(0)
-    assert os.listdir(path) == ["0"]
+    assert sorted(os.listdir(path)) == ["0", "run.shardkeep"]

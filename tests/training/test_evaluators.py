@@ -61,7 +61,7 @@ def test_added_metrics_leave_the_root_alone_and_go_where_their_save_goes(path, t
     sk.save(path / "1", 0, overwrite=True)
     assert (ckpt.metrics(1), list(path.glob("1/*.metrics"))) == ({}, [])
     ckpt.delete(2)
-    assert os.listdir(path) == ["1"]
+    assert sorted(os.listdir(path)) == ["1", "run.shardkeep"]
 
 
 def test_damaged_metrics_are_reported_and_cost_no_step(path):
@@ -124,7 +124,7 @@ def test_another_hosts_hold_expires_and_a_break_releases_ours(path):
     assert run(path, [2], keep=sk.Last(1)) == [1, 2]
     os.utime(theirs, (0, 0))
     assert run(path, [3], keep=sk.Last(1)) == [3]
-    assert os.listdir(path) == ["3"]
+    assert sorted(os.listdir(path)) == ["3", "run.shardkeep"]
 
 
 @pytest.mark.parametrize("method", ["load", "restore_or"])

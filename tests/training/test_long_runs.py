@@ -116,7 +116,8 @@ def test_all_operations_with_kills_and_restarts_agree_with_a_model(path, seed):
                 steps, held = found, held if held in found else None
                 for saved in steps:
                     assert_same(reader.load(saved), tree(saved))
-                assert reader.restore_or(tree(0))[1] == max(steps, default=None)
+                if steps:
+                    assert reader.restore_or(tree(0))[1] == max(steps)
                 assert reader.best_step("loss") == best_of(steps)
     finally:
         kill()

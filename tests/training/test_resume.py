@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import shutil
 
 import flax.serialization
@@ -28,7 +29,7 @@ def test_a_damaged_step_is_set_aside_and_can_be_saved_again(path, damage):
             assert_same(ckpt.restore_or(state(0)), (state(1), 1))
         ckpt.save(2, state(2))
         assert_same(ckpt.restore_or(state(0)), (state(2), 2))
-    assert sorted(os.listdir(path)) == ["1", "2", "2.damaged"]
+    assert sorted(os.listdir(path)) == ["1", "2", "2.damaged", "run.shardkeep"]
 
 
 def test_a_run_never_restarts_from_scratch_silently(path):
@@ -140,8 +141,8 @@ def test_a_run_resumes_from_orbax_under_a_prefix_without_an_underscore(path):
         ({"agent_100.npz": "npz"}, r"agent_100\.npz is a checkpoint"),
         ({".": "orbax"}, "is a checkpoint, and not the folder of a run"),
         ({".": "old orbax"}, "is a checkpoint, and not the folder of a run"),
-        ({"model.safetensors": "safetensors"}, r"it holds model\.safetensors"),
-        ({"checkpoint.pkl": "pickle"}, r"it holds checkpoint\.pkl"),
+        ({"model.safetensors": "safetensors"}, r"model\.safetensors is a checkpoint"),
+        ({"checkpoint.pkl": "pickle"}, r"checkpoint\.pkl is a pickle"),
     ],
 )
 def test_weights_that_cannot_be_resumed_are_named(path, files, message):
@@ -152,9 +153,6 @@ def test_weights_that_cannot_be_resumed_are_named(path, files, message):
 
 
 def test_logs_configs_and_unfinished_saves_are_a_fresh_run(path, caplog):
-    for name in ("config.pkl", "100/args.pkl", "logs/step_5.pkl", "metrics_100.pkl"):
-        write(path / name, "pickle")
-    write(path / "samples_100.npz", "npz")
     write(path / "5.orbax-checkpoint-tmp-0", "orbax")
     write(path / "6.damaged", "shardkeep")
     files = {
@@ -174,11 +172,153 @@ def test_logs_configs_and_unfinished_saves_are_a_fresh_run(path, caplog):
     assert caplog.text == ""
 
 
-@pytest.mark.parametrize("name", ["pretrained", "checkpoints/100"])
-def test_weights_under_a_name_without_a_number_get_a_warning(path, caplog, name):
-    write(path / name, "shardkeep")
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("latest", "shardkeep"),
+        ("checkpoints/100", "shardkeep"),
+        ("best/model.safetensors", "safetensors"),
+        ("adapter_model.safetensors", "safetensors"),
+        ("logs/eval/state.pkl", "pickle"),
+        ("samples.npz", "npz"),
+        ("tuned", "orbax"),
+    ],
+)
+def test_a_first_start_raises_for_any_weights_that_are_not_ignored(path, name, kind):
+    write(path / name, kind)
+    entry = name.split("/")[0]
+    with pytest.raises(sk.MismatchError, match=re.escape(f"ignore={[entry]!r}")):
+        sk.Checkpointer(path).restore_or("fresh")
+    assert sk.Checkpointer(path, ignore=[f"{entry[:3]}*"]).restore_or("fresh") == ("fresh", None)
+    # Only a first start judges other files.
     assert sk.Checkpointer(path).restore_or("fresh") == ("fresh", None)
-    assert f"{name.split('/')[0]} holds weights" in caplog.text
+
+
+def test_a_first_start_in_a_bucket_raises_for_other_weights(s3):
+    sk.save(s3 / "run/start/here", 1, storage_options=s3.options)
+    with pytest.raises(sk.MismatchError, match="start/here is a checkpoint"):
+        sk.Checkpointer(s3 / "run", storage_options=s3.options).restore_or(0)
+    with sk.Checkpointer(s3 / "run", ignore="start", storage_options=s3.options) as ckpt:
+        assert ckpt.restore_or(0) == (0, None)
+
+
+def test_ignored_entries_are_no_steps_and_are_never_deleted(path):
+    write(path / "20260101", "shardkeep")
+    write(path / "0", "shardkeep")
+    write(path / "ema_7", "orbax")
+    before = contents(path)
+    with sk.Checkpointer(path, keep=sk.Last(1), ignore=["2026*", "0", "ema_*"]) as ckpt:
+        assert ckpt.restore_or(0) == (0, None)
+        for step in (1, 2):
+            ckpt.save(step, step)
+        ckpt.rollback(2)
+        assert (ckpt.steps(), ckpt.restore_or(0)) == ([2], (2, 2))
+        with pytest.raises(sk.NotFoundError):
+            ckpt.delete(0)
+        with pytest.raises(sk.MismatchError, match="matches its name"):
+            ckpt.save(2026, 0)
+    assert before.items() <= contents(path).items()
+
+
+@pytest.mark.parametrize("ignore", [5, [5], ["a/b"]])
+def test_ignore_takes_globs_of_names(path, ignore):
+    with pytest.raises(sk.MismatchError, match="ignore m"):
+        sk.Checkpointer(path, ignore=ignore)
+
+
+@pytest.mark.parametrize("pattern", ["*/*", "**/*", "[12]"])
+def test_a_run_whose_steps_are_gone_starts_over_only_once_its_folder_is_removed(path, pattern):
+    run(path, [1, 2])
+    for entry in list(path.glob(pattern)):
+        if entry.is_file():
+            entry.unlink()
+        elif pattern == "[12]":
+            shutil.rmtree(entry)
+    with pytest.raises(sk.MismatchError, match="To start over"):
+        sk.Checkpointer(path).restore_or(0)
+    shutil.rmtree(path)
+    assert sk.Checkpointer(path).restore_or(0) == (0, None)
+
+
+def test_a_run_that_died_in_its_first_save_starts_from_scratch(path):
+    sk.Checkpointer(path).restore_or(0)
+    (path / "1").mkdir()
+    assert sk.Checkpointer(path).restore_or(0) == (0, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("900", "link"),
+        ("checkpoint_900", "orbax"),
+        ("000900", "orbax"),
+        ("step_900", "shardkeep"),
+        ("checkpoint_900", "flax"),
+    ],
+)
+def test_a_later_step_that_is_out_of_reach_or_not_understood_is_an_error(path, name, kind):
+    run(path, [100])
+    (path / name).symlink_to("unmounted") if kind == "link" else write(path / name, kind)
+    with pytest.raises(sk.MismatchError, match=rf"(?s)from step 100.*{name}"):
+        sk.Checkpointer(path).restore_or(state(0))
+    assert_same(sk.Checkpointer(path, ignore=name).restore_or(state(0)), (state(100), 100))
+
+
+def test_a_fall_back_from_damage_does_not_pass_a_step_that_is_out_of_reach(path):
+    run(path, [1, 3])
+    (path / "2").symlink_to("unmounted")
+    flip(largest_pack(path / "3"), 0)
+    with pytest.raises(sk.MismatchError, match="2 is a link"):
+        sk.Checkpointer(path).restore_or(state(0))
+    assert (path / "3").exists()
+
+
+def test_a_newest_step_that_was_emptied_is_named(path):
+    run(path, [1, 2])
+    for file in (path / "2").iterdir():
+        file.unlink()
+    with pytest.warns(RuntimeWarning, match="Step 2 has lost its files.* from step 1"):
+        assert_same(sk.Checkpointer(path).restore_or(state(0)), (state(1), 1))
+
+
+@pytest.mark.parametrize("has_run_file", [True, False])
+def test_a_reader_writes_nothing(path, has_run_file):
+    run(path, [1])
+    if not has_run_file:
+        (path / "run.shardkeep").unlink()
+    moved = path.rename(path.with_name("moved"))
+    before = contents(moved), moved.stat().st_mtime_ns
+    with sk.Checkpointer(moved) as ckpt:
+        assert_same(ckpt.restore_or(state(0)), (state(1), 1))
+        assert_same(ckpt.load(), state(1))
+    assert (contents(moved), moved.stat().st_mtime_ns) == before
+
+
+def test_a_damaged_run_file_raises_until_a_rollback(path):
+    run(path, [1, 2])
+    flip(path / "run.shardkeep", 60)
+    with sk.Checkpointer(path) as ckpt:
+        with pytest.raises(sk.CorruptError, match="`rollback`"):
+            ckpt.restore_or(state(0))
+        ckpt.rollback(2)
+        assert_same(ckpt.restore_or(state(0)), (state(2), 2))
+
+
+def test_a_step_below_the_highest_needs_overwrite(where):
+    with where.open() as ckpt:
+        ckpt.save(5, 5)
+        ckpt.save(20, 20)
+        with pytest.raises(sk.AlreadyExistsError, match="step 10 is below step 20"):
+            ckpt.save(10, 10)
+    with where.open() as ckpt:
+        with pytest.raises(sk.AlreadyExistsError, match="step 10 is below step 20"):
+            ckpt.save(10, 10)
+        assert ckpt.steps() == [5, 20]
+        ckpt.rollback(5)
+        ckpt.save(10, 10)
+    with where.open(overwrite=True) as ckpt:
+        ckpt.save(7, 7)
+        assert ckpt.steps() == [5, 7, 10]
 
 
 def test_an_export_beside_a_runs_own_steps_is_no_step(path):
@@ -186,6 +326,7 @@ def test_an_export_beside_a_runs_own_steps_is_no_step(path):
     for name in ("step_2.safetensors", "step_9.safetensors", "10/model.safetensors"):
         write(path / name, "safetensors")
     assert sk.Checkpointer(path).steps() == [5]
+    assert sk.Checkpointer(path).restore_or(state(0))[1] == 5
 
 
 @pytest.mark.parametrize("name", ["{}", "checkpoint_{}"])

@@ -36,7 +36,7 @@ def test_retention_is_the_same_with_and_without_restarts(tmp_path, keep, expecte
     assert run(tmp_path / "once", range(10), LOSSES, keep=keep) == expected
     for step in range(10):
         kept = run(tmp_path / "restarted", [step], LOSSES, keep=keep)
-    assert kept == expected == sorted(map(int, os.listdir(tmp_path / "restarted")))
+    assert kept == expected == sorted(int(step.name) for step in tmp_path.glob("restarted/[0-9]*"))
 
 
 def test_within_lets_old_steps_go(path):

@@ -1,6 +1,5 @@
 """SIGTERM in one process."""
 
-import os
 import signal
 
 import pytest
@@ -82,6 +81,6 @@ LOOP = """
 def test_a_later_sigterm_ends_a_loop_that_ignores_preempted(path, habit, code, steps, warnings):
     with scripts.start(LOOP, path, habit) as process:
         _, log = process.communicate(timeout=200)
-    assert (process.returncode, sorted(os.listdir(path))) == (code, steps)
+    assert (process.returncode, sorted(step.name for step in path.glob("[0-9]*"))) == (code, steps)
     assert log.count("ckpt.preempted") == warnings
     assert sk.load(path / "2") == 2

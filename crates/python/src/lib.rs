@@ -56,8 +56,9 @@ mod _engine {
     use crate::side_files::{Hold, add_metrics, new_holder, read_standings};
     #[pymodule_export]
     use crate::steps::{
-        Deletion, delete_step, ensure_fresh, find_step, is_taken, list_plain_steps, list_steps,
-        plan_rollback, reclaim_steps, set_aside, step_name, step_state, summarize_steps,
+        Deletion, delete_step, find_step, is_taken, later_entries, list_plain_steps, list_steps,
+        other_weights, plan_rollback, reclaim_steps, set_aside, step_above, step_name, step_state,
+        summarize_steps,
     };
     #[pymodule_export]
     use crate::trees::{leaf_name, printable, value_from_json, value_to_json};

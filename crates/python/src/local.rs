@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use pyo3::prelude::*;
 use shardkeep::engine::format::native::{self, LocalName};
@@ -56,30 +57,56 @@ pub struct RunFile(native::RunFile);
 #[pymethods]
 impl RunFile {
     #[staticmethod]
-    fn read(py: Python<'_>, directory: Location) -> PyResult<Option<Self>> {
-        Ok(waiting(py, || engine::read_run_file(&directory.0.store()?))?.map(Self))
+    fn read(py: Python<'_>, run: Location) -> PyResult<Option<Self>> {
+        Ok(waiting(py, || engine::read_run_file(&run.0))?.map(Self))
     }
 
     #[staticmethod]
-    fn ensure(py: Python<'_>, directory: Location) -> PyResult<Self> {
-        waiting(py, || engine::ensure_run_file(&directory.0.store()?)).map(Self)
+    fn ensure(py: Python<'_>, run: Location) -> PyResult<Self> {
+        waiting(py, || engine::ensure_run_file(&run.0)).map(Self)
+    }
+
+    #[staticmethod]
+    fn renew(py: Python<'_>, run: Location, kept: Option<&str>) -> PyResult<Self> {
+        let kept = kept.map(to_name).transpose()?;
+        waiting(py, || run.0.renew_run_file(kept.as_ref())).map(Self)
+    }
+
+    #[staticmethod]
+    fn begin_epoch(py: Python<'_>, run: Location) -> PyResult<Self> {
+        waiting(py, || run.0.begin_epoch()).map(Self)
+    }
+
+    #[staticmethod]
+    fn abandon(py: Python<'_>, run: Location, first: u64, epoch: u64) -> PyResult<Self> {
+        waiting(py, || run.0.abandon_local_steps(first, epoch)).map(Self)
+    }
+
+    #[staticmethod]
+    fn note_saved(py: Python<'_>, run: Location) -> PyResult<Self> {
+        waiting(py, || run.0.note_saved()).map(Self)
+    }
+
+    #[staticmethod]
+    fn note_local_step(py: Python<'_>, run: Location, name: &str) -> PyResult<Option<Self>> {
+        let name = to_name(name)?;
+        Ok(waiting(py, || engine::note_local_steps(&run.0, &name))?.map(Self))
     }
 
     #[staticmethod]
     fn disown(
         py: Python<'_>,
-        directory: Location,
+        run: Location,
         first: u64,
         last: Option<u64>,
         leaves_none: bool,
-    ) -> PyResult<Option<Self>> {
+    ) -> PyResult<()> {
         let steps = first..=last.unwrap_or(u64::MAX);
-        let disown = || engine::disown_local_steps(&directory.0.store()?, steps, leaves_none);
-        Ok(waiting(py, disown)?.map(Self))
+        waiting(py, || engine::disown_local_steps(&run.0.store()?, steps, leaves_none)).map(drop)
     }
 
-    fn note_local_steps(&self, py: Python<'_>, directory: Location) -> PyResult<Option<Self>> {
-        Ok(waiting(py, || engine::note_local_steps(&directory.0.store()?, &self.0))?.map(Self))
+    fn is_at_home(&self, py: Python<'_>, run: Location) -> bool {
+        py.detach(|| run.0.is_home_of(&self.0))
     }
 
     #[getter]
@@ -88,8 +115,33 @@ impl RunFile {
     }
 
     #[getter]
+    fn path(&self) -> Option<&str> {
+        self.0.path.as_deref()
+    }
+
+    #[getter]
+    fn origin(&self) -> Option<(u64, u64)> {
+        self.0.origin.map(|origin| (origin.id, origin.last))
+    }
+
+    #[getter]
+    fn epoch(&self) -> u64 {
+        self.0.epoch
+    }
+
+    #[getter]
+    fn has_saved(&self) -> bool {
+        self.0.has_saved
+    }
+
+    #[getter]
     fn has_local_steps(&self) -> bool {
         self.0.has_local_steps
+    }
+
+    #[getter]
+    fn newest_local_step(&self) -> Option<u64> {
+        self.0.newest_local_step
     }
 
     fn admits(&self, name: &str) -> PyResult<bool> {
@@ -97,8 +149,8 @@ impl RunFile {
     }
 
     fn name_for(&self, step: u64, directory: u64, save_id: &str) -> PyResult<String> {
-        let (run, epoch, id) = (self.0.id, self.0.epoch, to_save_id(save_id)?);
-        Ok(LocalName { step, directory, run, epoch, id }.to_string())
+        let id = to_save_id(save_id)?;
+        Ok(LocalName { step, directory, run: self.0.id, epoch: self.0.epoch, id }.to_string())
     }
 }
 
@@ -108,9 +160,15 @@ pub struct PeerServer(store::PeerServer);
 #[pymethods]
 impl PeerServer {
     #[new]
-    fn new(folder: Location, directory: u64, ip: &str, token: &str) -> PyResult<Self> {
+    fn new(
+        folder: Location,
+        directory: u64,
+        runs: Vec<u64>,
+        ip: &str,
+        token: &str,
+    ) -> PyResult<Self> {
         let ip = ip.parse().map_err(|_| misuse("not an IP address"))?;
-        let serve = |folder: Arc<_>| engine::serve_local_steps(folder, directory, ip, token);
+        let serve = |folder: Arc<_>| engine::serve_local_steps(folder, directory, runs, ip, token);
         folder
             .0
             .store()
@@ -170,9 +228,18 @@ impl LocalStep {
         py.detach(|| self.step.begin()).map_err(raise)
     }
 
-    fn fetch_draft(&self, py: Python<'_>, host: Option<String>, monitor: &Monitor) -> PyResult<()> {
+    fn fetch_draft(
+        &self,
+        py: Python<'_>,
+        host: Option<String>,
+        seconds: u64,
+        monitor: &Monitor,
+    ) -> PyResult<()> {
         let peer = Folders::new(self).on(Vec::from_iter(host.map(Some)))?.pop();
-        interruptible(py, &monitor.0, || self.step.fetch_draft(peer.as_deref(), &monitor.0))
+        let patience = Duration::from_secs(seconds);
+        interruptible(py, &monitor.0, || {
+            self.step.fetch_draft(peer.as_deref(), patience, &monitor.0)
+        })
     }
 
     fn copy_root(&self, py: Python<'_>, hosts: Hosts, monitor: &Monitor) -> PyResult<()> {

@@ -59,8 +59,22 @@ pub fn step_name(number: u64) -> String {
 }
 
 #[pyfunction]
-pub fn list_steps(py: Python<'_>, run: Location) -> PyResult<Vec<Object<'_>>> {
-    from_steps(py, waiting(py, || engine::list_steps(&run.0))?)
+pub fn list_steps(
+    py: Python<'_>,
+    run: Location,
+    ignored: HashSet<String>,
+) -> PyResult<Vec<Object<'_>>> {
+    from_steps(py, waiting(py, || run.0.list_steps_except(&ignored))?)
+}
+
+#[pyfunction]
+pub fn step_above(
+    py: Python<'_>,
+    run: Location,
+    number: u64,
+    ignored: HashSet<String>,
+) -> PyResult<Option<u64>> {
+    waiting(py, || run.0.step_above(number, &ignored))
 }
 
 #[pyfunction]
@@ -73,8 +87,13 @@ pub fn list_plain_steps(
 }
 
 #[pyfunction]
-pub fn find_step(py: Python<'_>, run: Location, number: u64) -> PyResult<OsString> {
-    Ok(waiting(py, || engine::find_step(&run.0, number))?.spelling())
+pub fn find_step(
+    py: Python<'_>,
+    run: Location,
+    number: u64,
+    ignored: HashSet<String>,
+) -> PyResult<OsString> {
+    Ok(waiting(py, || engine::find_step(&run.0, number, &ignored))?.spelling())
 }
 
 #[pyfunction]
@@ -89,9 +108,27 @@ pub fn summarize_steps(py: Python<'_>, steps: Vec<Location>) -> PyResult<Vec<Opt
     summaries.into_iter().map(|found| found.map(|one| from_summary(py, one)).transpose()).collect()
 }
 
+type Findings = Vec<(String, String, bool)>;
+
 #[pyfunction]
-pub fn ensure_fresh(py: Python<'_>, run: Location) -> PyResult<Vec<String>> {
-    waiting(py, || engine::ensure_fresh(&run.0))
+pub fn other_weights(
+    py: Python<'_>,
+    run: Location,
+    ignored: HashSet<String>,
+) -> PyResult<Findings> {
+    let findings = waiting(py, || run.0.other_weights(&ignored))?;
+    Ok(findings.into_iter().map(|found| (found.name, found.text, found.is_emptied)).collect())
+}
+
+#[pyfunction]
+pub fn later_entries(
+    py: Python<'_>,
+    run: Location,
+    resumed: Option<u64>,
+    ignored: HashSet<String>,
+) -> PyResult<Findings> {
+    let findings = waiting(py, || run.0.later_entries(resumed, &ignored))?;
+    Ok(findings.into_iter().map(|found| (found.name, found.text, found.is_emptied)).collect())
 }
 
 #[pyfunction]
@@ -158,7 +195,7 @@ pub fn plan_rollback(
     py: Python<'_>,
     run: Location,
     target: u64,
-    ignored: HashSet<u64>,
+    ignored: HashSet<String>,
 ) -> PyResult<Vec<Deletion>> {
     let planned = waiting(py, || engine::plan_rollback(&run.0, target, &ignored))?;
     Ok(planned.into_iter().map(Deletion).collect())

@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use shardkeep::engine::array::View;
 use shardkeep::engine::format::native::{Layout, LocalName, Notes, SaveId};
@@ -89,7 +90,7 @@ fn save(folders: &Folders, step: u64, has_committed: &mut bool) -> Result<()> {
     }
     steps[0].put_draft(&fed(&steps[0], 0)?.root(name(step).id, &reports)?)?;
     for (host, local) in steps.iter().enumerate() {
-        local.fetch_draft((host > 0).then_some(&*source(&steps[0])), monitor)?;
+        local.fetch_draft((host > 0).then_some(&*source(&steps[0])), Duration::ZERO, monitor)?;
         let share = (host + HOSTS - 1) % HOSTS;
         local.copy_share(&local.draft()?, share as u32, &[source(&steps[share])], monitor)?;
     }

@@ -14,7 +14,7 @@ from shardkeep._display import activity, progress_bar
 from shardkeep._distributed.group import ProcessGroup, checked_ranks
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import MismatchError
-from shardkeep._records import Sizes
+from shardkeep._records import Sizes, Transaction
 from shardkeep._save import handshake, pending, snapshot, stall
 from shardkeep._save.contents import Contents
 from shardkeep._save.job import Job
@@ -64,7 +64,9 @@ class Options:
     beside: bool = False
     # Seconds for which the caller was held up before this save could begin.
     waited: float = 0.0
-    # The primary calls this once it has committed. If it raises, the save does, in all processes.
+    # The primary calls these before it writes, and once it has committed. If one raises, the save
+    # does, in all processes.
+    on_begin: Callable[[], None] | None = None
     on_commit: Callable[[], None] | None = None
 
     def checked(self) -> "Options":
@@ -327,13 +329,13 @@ class SaveJob(Job[SaveReport]):
         assert save is not None
         started = time.perf_counter()
         overwrite = bool(options.overwrite)
-        transaction = handshake.begin(
-            operation,
-            save,
-            self._location,
-            overwrite,
-            lambda: save.begin(overwrite, options.beside),
-        )
+
+        def begin() -> Transaction:
+            if options.on_begin is not None:
+                options.on_begin()
+            return save.begin(overwrite, options.beside)
+
+        transaction = handshake.begin(operation, save, self._location, overwrite, begin)
         begun = time.perf_counter()
         operation.phase = "write"
         report = save.write(

@@ -23,6 +23,7 @@ from shardkeep._training.manager import StepManager
 from shardkeep._training.policies import Policy
 from shardkeep._training.schedule import Schedule
 from shardkeep._training.steps.folder import FolderPlace
+from shardkeep._training.steps.ignored import Ignored
 from shardkeep._training.steps.place import Place
 from shardkeep._training.steps.tiered import TieredPlace
 
@@ -68,6 +69,8 @@ class Checkpointer:
             fraction of the time. With none of these three and no `local`, it saves every step.
         keep: `Last`, `Best`, `Every`, `Within` or another `Policy`, or several: a step stays if any
             keeps it. The latest always stays. None keeps all.
+        ignore: Globs of entries in `directory` that are not this run's steps, such as the weights
+            that it starts from. A first start raises for any other weights there.
         incremental: Write only what changed since the previous step.
         tiers: Save and resume through the tier service: a `shardkeep.tiers.Client`, or its URL.
         local: A folder on each host's own storage, such as `/dev/shm/run`, for the newest step.
@@ -78,7 +81,7 @@ class Checkpointer:
             save's own thread. The next save waits for it, and the next call raises its error. For
             a step that goes only to `local`, `report.is_local` is true.
         handle_sigterm: Catch SIGTERM, to save before the job ends. False leaves the signal alone.
-        overwrite: Replace a step that exists.
+        overwrite: Replace a step that exists, and allow a step below the highest.
         metadata: Plain values to save with each step that is given none of its own.
         compression: "auto" compresses as far as saves time, and "float" as far as it can.
         base: An earlier checkpoint whose unchanged data the steps share.
@@ -112,6 +115,7 @@ class Checkpointer:
         every_seconds: float | None = None,
         max_overhead: float | None = None,
         keep: Policy | Iterable[Policy] | None = None,
+        ignore: str | Iterable[str] | None = None,
         incremental: bool = False,
         tiers: Client | str | None = None,
         local: Path | None = None,
@@ -151,7 +155,7 @@ class Checkpointer:
             storage_options=storage_options,
             progress=progress,
         ).checked()
-        place = _open_place(directory, tiers, storage_options)
+        place = _open_place(directory, tiers, storage_options, Ignored(ignore))
         kept = policies.as_list(keep)
         if local is None:
             self._manager = StepManager(
@@ -258,7 +262,7 @@ class Checkpointer:
             step that goes only to `local`, it is done once the copies are whole.
 
         Raises:
-            AlreadyExistsError: The step exists. See `rollback` and `delete`.
+            AlreadyExistsError: The step exists, or a later one does. See `rollback` and `delete`.
             CheckpointError: The previous save has failed, or this one did after a preemption.
             UnsupportedError: A leaf cannot be stored.
             MismatchError: An argument is not valid, or this is closed.
@@ -305,9 +309,10 @@ class Checkpointer:
             fresh run gets `(like, None)`.
 
         Raises:
-            MismatchError: `like` does not fit the step, or an argument is not valid. Also if there
-                is no step to resume from, but the folder holds an earlier run's weights.
-            CorruptError: Every step is damaged.
+            MismatchError: `like` does not fit the step, or an argument is not valid. Also if the
+                run may have a later step that is out of reach, if it has saved and has no step
+                left, or if a first start finds other weights in the folder.
+            CorruptError: Every step is damaged, or the run's file `run.shardkeep` is.
             CheckpointError: An earlier save has failed, or this load did.
 
         Example:
@@ -605,7 +610,8 @@ class Checkpointer:
         """Waits, and gives SIGTERM back. The steps can still be listed and loaded afterwards.
 
         Raises:
-            CheckpointError: A save has failed.
+            CheckpointError: A save has failed. So has the last local one, if no other save has
+                made up for it.
         """
         try:
             self._manager.close()
@@ -633,13 +639,16 @@ class Checkpointer:
 
 
 def _open_place(
-    directory: Path | int, tiers: Client | str | None, options: Mapping[str, Any] | None
+    directory: Path | int,
+    tiers: Client | str | None,
+    options: Mapping[str, Any] | None,
+    ignored: Ignored,
 ) -> Place:
     if tiers is not None:
         return TieredPlace(tiers, directory, options)
     if isinstance(directory, int):
         raise MismatchError(f"{directory} is no folder. For an execution id, pass `tiers` too.")
-    return FolderPlace(_arguments.location(directory, options))
+    return FolderPlace(_arguments.location(directory, options), ignored)
 
 
 def _local_folder(local: Path, place: FolderPlace) -> Location:

@@ -41,7 +41,7 @@ def load_latest(
         while (step := json.loads(operation.decide("choose", b"", choose))) is not None:
             try:
                 if group.size > 1:
-                    return resume.load_copy(group, place, StepCopy(step), like, options)
+                    return resume.load_copy(group, place.reading(StepCopy(step)), like, options)
                 with place.reading(StepCopy(step)) as path:
                     return load_api.run(path, like, options)
             except (CorruptError, NotFoundError, PeerError) as error:

@@ -20,7 +20,6 @@ from shardkeep._errors import (
     NotFoundError,
     StorageError,
     UnsupportedError,
-    warn,
 )
 from shardkeep._load import api as load_api
 from shardkeep._save import api as save_api
@@ -32,6 +31,7 @@ from shardkeep._training.follower import Follower
 from shardkeep._training.latest import load_latest
 from shardkeep._training.policies import Policy
 from shardkeep._training.retention import Retention
+from shardkeep._training.steps import advice
 from shardkeep._training.steps.place import Deletion, Place, Resumable, SavedStep, StepCopy
 from shardkeep._training.summaries import Summaries
 from shardkeep._tree.leaves import metric_values
@@ -69,6 +69,8 @@ class StepManager:
         self._pending = SaveQueue()
         self._last_saved: int | None = None
         self._has_failed = False
+        # No step of the run is above this one, as far as this job knows. None if it has not looked.
+        self._highest: int | None = None
         # Other libraries' steps that `restore` found damaged. They count as not being there.
         self._passed_over: set[int] = set()
         self._callbacks = Callbacks(on_save)
@@ -134,6 +136,7 @@ class StepManager:
                 path, options = self.place.reserve(step), self._options_for(step, metrics, metadata)
                 if not options.overwrite:
                     _ensure_new(step, path)
+                self._ensure_not_below(step)
             except BaseException as error:
                 self.decline(error)
                 raise
@@ -203,19 +206,21 @@ class StepManager:
         """The newest step that is whole, or None on a fresh run."""
         self.wait()
         options = dataclasses.replace(options, processes=self._processes)
-        place = self._place_for(options)
-        restored = self._resume(place, like, options)
-        if restored is None and self.group.is_primary and place.has_local_steps():
-            warn(
-                f"{_engine.printable(place.name)} has saved local steps, but this Checkpointer has"
-                " no `local`, so training starts from scratch."
-            )
+        restored = self._resume(self._place_for(options), like, options)
+        if self.group.is_primary and self._may_wait:
+            self.place.note_resume(None if restored is None else restored.step)
         return restored
 
     def _resume(
-        self, place: Resumable, like: Any, options: load_api.Options
+        self,
+        place: Resumable,
+        like: Any,
+        options: load_api.Options,
+        look_again: Callable[[Operation], None] | None = None,
     ) -> resume.Restored | None:
-        restored = resume.restore(place, like, options)
+        self._highest = None
+        restored = resume.restore(place, like, options, look_again)
+        self._highest = -1 if restored is None else restored.step
         if restored is not None:
             self.current = restored.step if restored.copy.is_in_directory else None
             self._has_failed = False
@@ -298,6 +303,7 @@ class StepManager:
 
     def rollback(self, step: int) -> None:
         self._remove(f"rollback({step})", lambda: self._begin_rollback(step))
+        self._highest = step
         self.current = step
 
     def _begin_deletion(self, step: int) -> Sequence[Deletion]:
@@ -327,6 +333,31 @@ class StepManager:
         if refusal is not None:
             raise refusal
 
+    def _ensure_not_below(self, step: int) -> None:
+        """A restart would resume from a later step, so a save below one needs `overwrite`."""
+        is_going_back = self._highest is not None and step < self._highest
+        if self._options.overwrite:
+            if is_going_back:
+                self._go_back_to(step)
+        elif self._highest is None or is_going_back:
+            try:
+                later = self._step_above(step)
+            except (StorageError, UnsupportedError):
+                # The save will report that, and the next one looks again.
+                return
+            if later is not None:
+                raise AlreadyExistsError(advice.for_step_below(step, f"step {later}"))
+        self._highest = step
+
+    def _step_above(self, step: int) -> int | None:
+        if self._pending and self.current is not None and self.current > step:
+            return self.current
+        later = self.place.step_above(step)
+        return None if later in self._passed_over else later
+
+    def _go_back_to(self, step: int) -> None:
+        self.place.abandon_local_steps(step)
+
     def _listed(self, place: Place) -> list[SavedStep]:
         return [step for step in place.steps() if step.number not in self._passed_over]
 
@@ -348,6 +379,7 @@ class StepManager:
             overwrite=self._options.overwrite or step in self._passed_over,
             # A step's folder may hold the user's own files, such as those that a rollback has left.
             beside=True,
+            on_begin=functools.partial(self.place.begin, step, overwrite=self._options.overwrite),
             on_commit=functools.partial(self.place.finalize, step),
         )
         if (base := self._base()) is None:

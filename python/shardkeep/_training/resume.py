@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from shardkeep import _arguments, _engine
+from shardkeep._arguments import Location
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import CorruptError, NotFoundError, PeerError, is_absent, warn
@@ -30,16 +32,44 @@ class _Fate(NamedTuple):
     is_foreign: bool = False
 
 
-def restore(place: Resumable, like: Any, options: load_api.Options) -> Restored | None:
-    """The newest step that loads, or None if the run has never saved one."""
+class _Search(NamedTuple):
+    """How the search for a step that loads has ended."""
+
+    # The best that was listed, and the first that loaded.
+    first: StepCopy | None
+    copy: StepCopy | None
+    tree: Any
+    # What is wrong with the copies before it: in the run's folder by step, and on the hosts.
+    damaged: dict[int, str]
+    damaged_locally: list[str]
+    # What a resume from `first` is to warn of.
+    warnings: list[str]
+
+
+def restore(
+    place: Resumable,
+    like: Any,
+    options: load_api.Options,
+    look_again: Callable[[Operation], None] | None = None,
+) -> Restored | None:
+    """The newest step that loads, or None if the run has never saved one.
+
+    If another job deletes a step during its load, all processes call `look_again`.
+    """
     fates = b"[]"
     group = ProcessGroup.of(options.processes)
     subject, timeout = f"{place.name} {options.timeout}", _arguments.seconds(options.timeout)
     with Operation("restore", group, subject=subject, timeout=timeout) as operation:
         _check(options)
-        copy, tree, damaged = _load_newest(operation, place, like, options)
+        search = _load_newest(operation, place, like, options, look_again)
+        first, copy, tree, damaged, damaged_locally, warnings = search
         if copy is not None:
             damage_to_first_copy = damaged.pop(copy.number, None)
+        if first is not None and copy is not None and copy.number != first.number:
+            verdict = operation.decide(
+                "check", b"", lambda _: json.dumps(place.check_resume(copy.number)).encode()
+            )
+            warnings = json.loads(verdict)
         if copy is not None and damaged:
             # Only now, so that a run with no good step keeps failing and never looks fresh.
             fates = operation.decide(
@@ -47,11 +77,13 @@ def restore(place: Resumable, like: Any, options: load_api.Options) -> Restored 
                 b"",
                 lambda _: json.dumps([_set_aside(place, step) for step in damaged]).encode(),
             )
+    if first is not None and copy is None:
+        heading = f"every step in {_engine.printable(place.name)} is damaged:"
+        raise CorruptError("\n  ".join([heading, *damaged_locally, *damaged.values()]))
+    for warning in damaged_locally + warnings:
+        warn(warning)
     if copy is None:
-        if not damaged:
-            return None
-        lines = [f"every step in {_engine.printable(place.name)} is damaged:", *damaged.values()]
-        raise CorruptError("\n  ".join(lines))
+        return None
 
     step, passed_over = copy.number, []
     for bad, fate in zip(damaged, map(_Fate._make, json.loads(fates)), strict=True):
@@ -72,21 +104,30 @@ def _check(options: load_api.Options) -> None:
 
 
 def _load_newest(
-    operation: Operation, place: Resumable, like: Any, options: load_api.Options
-) -> tuple[StepCopy | None, Any, dict[int, str]]:
-    """The first copy that loads, its tree, and the damage in those before it, by step.
+    operation: Operation,
+    place: Resumable,
+    like: Any,
+    options: load_api.Options,
+    look_again: Callable[[Operation], None] | None,
+) -> _Search:
+    """If another job deletes a step meanwhile, this starts again with a new listing."""
 
-    If another job deletes a step meanwhile, this starts again with a new listing.
-    """
+    def list_copies(_: list[bytes]) -> bytes:
+        copies = place.copies()
+        warnings = place.check_resume(copies[0].number if copies else None)
+        return json.dumps([copies, warnings]).encode()
+
     lost: StepCopy | None = None
     while True:
-        listed = operation.decide("list", b"", lambda _: json.dumps(place.copies()).encode())
-        damaged: dict[int, str] = {}
-        for copy in map(StepCopy._make, json.loads(listed)):
+        listed, warnings = json.loads(operation.decide("list", b"", list_copies))
+        copies = [StepCopy._make(copy) for copy in listed]
+        search = _Search(next(iter(copies), None), None, None, {}, [], warnings)
+        for copy in copies:
             operation.phase = f"load step {copy.number}"
             try:
                 # A load ends well in all processes or in none, so success takes no further round.
-                return copy, load_copy(operation.group, place, copy, like, options), damaged
+                tree = load_copy(operation.group, place.reading(copy), like, options)
+                return search._replace(copy=copy, tree=tree)
             except (CorruptError, NotFoundError, PeerError) as error:
                 damage, is_gone = agree_on_cause(operation, error)
                 if is_gone and copy != lost:
@@ -95,11 +136,13 @@ def _load_newest(
                 if not damage:
                     raise
                 if copy.local_name is None:
-                    damaged[copy.number] = damage
+                    search.damaged[copy.number] = damage
                 else:
-                    warn(f"Local step {copy.number} is damaged. {damage}")
+                    search.damaged_locally.append(f"Local step {copy.number} is damaged. {damage}")
         else:
-            return None, None, damaged
+            return search
+        if look_again is not None:
+            look_again(operation)
 
 
 def agree_on_cause(operation: Operation, error: Exception) -> tuple[str, bool]:
@@ -120,12 +163,15 @@ def agree_on_cause(operation: Operation, error: Exception) -> tuple[str, bool]:
 
 
 def load_copy(
-    group: ProcessGroup, place: Resumable, copy: StepCopy, like: Any, options: load_api.Options
+    group: ProcessGroup,
+    reading: contextlib.AbstractContextManager[Location],
+    like: Any,
+    options: load_api.Options,
 ) -> Any:
     """Loads one copy of a step, in all of `group` together."""
     with contextlib.ExitStack() as stack:
         try:
-            path = stack.enter_context(place.reading(copy))
+            path = stack.enter_context(reading)
         except BaseException as error:
             # The processes that have found the step must not wait for this one in the load.
             Operation("load", group).leave(error)

@@ -1,4 +1,4 @@
-//! Local steps: the names of their folders, and the file by which a run says which of them count.
+//! Local steps: the names of their folders, and the run file, which says which of them count.
 
 use std::fmt;
 
@@ -13,7 +13,7 @@ use crate::error::ensure;
 pub const DRAFT: &str = "root.draft";
 /// The name of a [`RunFile`], in the run's `directory`.
 pub const RUN_FILE: &str = "run.shardkeep";
-const RUN_FILE_VERSION: u64 = 1;
+const RUN_FILE_VERSION: u64 = 2;
 const RUN_FILE_BYTES: usize = 1 << 20;
 const MOST_REMOVALS: usize = 1024;
 
@@ -21,9 +21,9 @@ const MOST_REMOVALS: usize = 1024;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LocalName {
     pub step: u64,
-    /// A hash of the path of the run's `directory`, which tells a run from a copy of it.
+    /// A hash of the path of the run's `directory`, for when the run file cannot say whose this is.
     pub directory: u64,
-    /// The [`RunFile::id`], which tells a run from an earlier one at the same path.
+    /// The [`RunFile::id`].
     pub run: u64,
     /// The [`RunFile::epoch`] when the step was saved.
     pub epoch: u64,
@@ -71,25 +71,61 @@ struct Removal {
     last: u64,
 }
 
-/// What a run knows of its local steps. A host may come back at any time with old ones, so only
-/// this file can say that they were another run's, or were deleted.
+/// The run of which another is a copy. The copy may resume from the local steps that this had then.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    pub id: u64,
+    epoch: u64,
+    /// Its newest local step when it was copied.
+    pub last: u64,
+}
+
+/// The record of a run. A host may come back at any time with old local steps, so only this file
+/// can say that they were another run's, or were deleted.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RunFile {
     version: u64,
     /// Random.
     pub id: u64,
-    /// How many times steps have been deleted on request.
+    /// Where the run last began to save, which tells it from a copy. Version 1 does not say.
+    pub path: Option<String>,
+    pub origin: Option<Origin>,
+    /// Whether any step was ever committed, so that the run must not start from scratch.
+    #[serde(default)]
+    pub has_saved: bool,
+    /// Goes up whenever local steps are to stop counting, and tells later saves from those.
     pub epoch: u64,
-    /// Whether some host should have a step, so that finding none deserves a warning.
+    /// Whether some host should have a step.
     pub has_local_steps: bool,
+    /// The last that was noted, if it still counts. After a kill, hosts may have a later one.
+    pub newest_local_step: Option<u64>,
     /// Oldest first.
     removals: Vec<Removal>,
 }
 
 impl RunFile {
     pub fn new(id: u64) -> Self {
-        let removals = Vec::new();
-        Self { version: RUN_FILE_VERSION, id, epoch: 0, has_local_steps: false, removals }
+        Self {
+            version: RUN_FILE_VERSION,
+            id,
+            path: None,
+            origin: None,
+            has_saved: false,
+            epoch: 0,
+            has_local_steps: false,
+            newest_local_step: None,
+            removals: Vec::new(),
+        }
+    }
+
+    /// Makes this the file of a copy, whose later local steps the original will not take.
+    pub fn fork(&mut self, id: u64) {
+        // Version 1 does not note its newest step.
+        let last = if self.path.is_none() { Some(u64::MAX) } else { self.newest_local_step };
+        // A copy that has saved no local step of its own still goes by those of its origin.
+        self.origin =
+            self.origin.or(last.map(|last| Origin { id: self.id, epoch: self.epoch, last }));
+        self.id = id;
     }
 
     /// Whether a step is this run's, and has been neither deleted nor rolled back.
@@ -98,14 +134,41 @@ impl RunFile {
             name.epoch < removal.epoch && (removal.first..=removal.last).contains(&name.step)
         };
         // A later epoch means that this file has been put back from a backup.
-        name.run == self.id && name.epoch <= self.epoch && !self.removals.iter().any(covers)
+        let is_own = name.run == self.id && name.epoch <= self.epoch;
+        let is_inherited = self.origin.is_some_and(|origin| {
+            name.run == origin.id && name.epoch <= origin.epoch && name.step <= origin.last
+        });
+        (is_own || is_inherited) && !self.removals.iter().any(covers)
+    }
+
+    /// Notes that the hosts have committed this step, unless it does not count.
+    pub fn note_local_step(&mut self, name: &LocalName) {
+        if self.admits(name) {
+            self.has_saved = true;
+            self.has_local_steps = true;
+            self.newest_local_step = Some(name.step);
+            self.origin = None;
+        }
+    }
+
+    /// Notes that no host need have a step.
+    pub fn expect_no_local_step(&mut self) {
+        self.has_local_steps = false;
+        self.newest_local_step = None;
     }
 
     /// Disowns the steps from `first` to `last` that have been saved so far.
     pub fn remove(&mut self, first: u64, last: u64) {
         self.epoch = self.epoch.saturating_add(1);
-        self.removals.retain(|earlier| earlier.first < first || last < earlier.last);
-        self.removals.push(Removal { epoch: self.epoch, first, last });
+        self.remove_before(self.epoch, first, last);
+    }
+
+    /// Disowns the steps from `first` to `last` that were saved before `epoch`.
+    pub fn remove_before(&mut self, epoch: u64, first: u64, last: u64) {
+        self.newest_local_step.take_if(|step| (first..=last).contains(step));
+        self.removals
+            .retain(|other| other.first < first || last < other.last || epoch < other.epoch);
+        self.removals.push(Removal { epoch, first, last });
         if self.removals.len() > MOST_REMOVALS {
             // The two oldest become one that covers both, and perhaps more steps of long ago.
             let oldest = self.removals.remove(0);
@@ -135,7 +198,9 @@ impl RunFile {
                 "has a {RUN_FILE} of version {version}. Upgrade Shardkeep to open it."
             )));
         }
-        let file: Self = parse(body)?;
+        let mut file: Self = parse(body)?;
+        file.version = RUN_FILE_VERSION;
+        file.has_saved |= file.has_local_steps;
         ensure!(file.removals.len() <= MOST_REMOVALS, "has more than {MOST_REMOVALS} removals");
         Ok(file)
     }

@@ -44,14 +44,18 @@ pub(super) fn read_from_each(
     // Known once the catalog of some copy has listed all blocks.
     let mut lacking = None::<HashSet<_>>;
     let mut first_failure = None;
+    let mut outage = None;
     for position in 0.. {
         let is_needed = |block: &Block| intact.is_empty() || !intact.contains(&key(block));
         let attempt = copies.open(position).transpose().map(|copy| read(&copy?, &is_needed));
         let Attempt { asked, damage } = match attempt {
             None => break,
             Some(Ok(attempt)) => attempt,
-            // A copy that cannot be reached is as good as lost.
-            Some(Err(error @ (Error::Storage { .. } | Error::Corrupt(_)))) => {
+            Some(Err(error @ Error::Storage { .. })) => {
+                outage.get_or_insert(error);
+                continue;
+            }
+            Some(Err(error @ Error::Corrupt(_))) => {
                 first_failure.get_or_insert(error.to_string());
                 continue;
             }
@@ -71,6 +75,10 @@ pub(super) fn read_from_each(
         }
         let in_catalog = asked.damage.first().map(ToString::to_string);
         first_failure = first_failure.or(in_catalog).or(damage.first().map(&describe));
+    }
+    // A copy that is out of reach may be whole, so the checkpoint is not known to be damaged.
+    if let Some(outage) = outage {
+        return Err(outage);
     }
     let why = first_failure.unwrap_or_default();
     Err(Error::Corrupt(format!("{why}, and no other copy makes up for that.")))

@@ -4,7 +4,9 @@ use std::convert::Infallible;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
+use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -34,6 +36,9 @@ const MOST_SPARE_BUFFERS: usize = 4;
 const LARGEST_HEAD: usize = 8 << 10;
 /// A connection is closed if it takes longer to send a request, or to begin the next one.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
+/// A connection on which no request begins for this long is closed, even in the middle of a reply.
+/// Otherwise a host that has frozen would keep its turns for ever.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(40);
 
 type Reply = Response<Full<Bytes>>;
 
@@ -111,13 +116,20 @@ async fn accept(listener: TcpListener, files: Arc<ServedFiles>) {
 
 async fn converse(stream: TcpStream, files: Arc<ServedFiles>) {
     let _ = stream.set_nodelay(true);
-    let service = service_fn(move |request| {
+    let has_asked = AtomicBool::new(false);
+    let service = service_fn(|request| {
+        has_asked.store(true, Relaxed);
         let files = Arc::clone(&files);
         async move { Ok::<_, Infallible>(files.answer(request).await.unwrap_or_else(refusal)) }
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(LARGEST_HEAD);
-    let _ = http.serve_connection(TokioIo::new(stream), service).await;
+    let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service));
+    while tokio::time::timeout(REPLY_TIMEOUT, &mut connection).await.is_err() {
+        if !has_asked.swap(false, Relaxed) {
+            return;
+        }
+    }
 }
 
 fn refusal(status: StatusCode) -> Reply {

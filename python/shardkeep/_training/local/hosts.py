@@ -1,31 +1,51 @@
 """What a process knows of the local folders of all hosts, and how it finds out."""
 
+import contextlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from shardkeep import _engine, _threads
+from shardkeep import _engine
 from shardkeep._arguments import Location
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import CheckpointError, StorageError, log
+from shardkeep._errors import (
+    CheckpointError,
+    CorruptError,
+    NotFoundError,
+    PeerError,
+    StorageError,
+    is_absent,
+    log,
+)
+from shardkeep._load.opening import Opened
 from shardkeep._records import HeldStep
 from shardkeep._training.local import roster
 from shardkeep._training.local.roster import Roster
 from shardkeep._training.local.survey import SpreadStep, Survey
 from shardkeep._training.steps import run_file
+from shardkeep._training.steps.folder import FolderPlace
+
+# How often a reader starts again because another job has replaced the local step.
+ATTEMPTS = 20
 
 
 class Hosts:
     """The local steps of one run. One thread at a time changes this, in all processes alike."""
 
-    def __init__(self, folder: Location, directory: Location, replicas: int) -> None:
-        self.folder, self.directory, self.replicas = folder, directory, replicas
-        self.directory_hash = roster.directory_hash(directory)
-        self.run_file = run_file.CachedRunFile(directory)
+    def __init__(self, folder: Location, place: FolderPlace, replicas: int) -> None:
+        self.folder = folder
+        self.directory = place.location
+        self.replicas = replicas
+        self.directory_hash = roster.directory_hash(place.location)
+        self.record = place.record
+        self.record.has_hosts = True
         self._roster: Roster | None = None
+        # What the last survey found.
+        self.found = Survey([], [])
         # The newest step that is whole. It means nothing until `is_known`.
         self.newest: SpreadStep | None = None
         self.is_known = False
+        self._opened: _engine.SpreadStep | None = None
         self._has_warned_of_hosts = False
 
     @property
@@ -41,31 +61,42 @@ class Hosts:
         """Stops this process's server."""
         self._roster = None
 
-    def survey(self, operation: Operation, *, create: bool) -> Survey:
-        """Looks at every host's folder. With `create`, a run that has no file gets one."""
+    def survey(self, operation: Operation) -> None:
+        """Looks at every host's folder. It changes no step, and not the run file."""
         self.is_known = False
         run = None
+        damage = ""
         if operation.is_primary:
-            run = _threads.submit(lambda: self.run_file.reload(create=create), "shardkeep-run-file")
+            # First, so that it cannot name a step that was saved after the look at the hosts.
+            try:
+                run = self.record.reload()
+            except CorruptError as error:
+                damage = str(error)
 
         def combine(messages: list[bytes]) -> bytes:
-            assert run is not None
-            of_leaders = (json.loads(messages[host.positions[0]]) for host in self.roster.hosts)
-            held = [[HeldStep._make(step) for step in steps] for steps in of_leaders]
-            return Survey.of(held, run.result(), self.run_file.abandoned_from).encode()
+            reports = [json.loads(messages[host.positions[0]]) for host in self.roster.hosts]
+            held = [[HeldStep._make(step) for step in steps] for steps, _ in reports]
+            outage = max(outage for _, outage in reports)
+            survey = Survey.of(held, run, self.directory_hash)
+            found = survey._replace(damage=damage, outage=outage)
+            return json.dumps([found, self.record.abandoned_from]).encode()
 
-        try:
-            self._roster = roster.join(operation, self.folder, self.directory, self.replicas)
-            own = self._held(inspect=True) if self.roster.is_leader else []
-            survey = Survey.decode(operation.decide("survey", json.dumps(own).encode(), combine))
-        finally:
-            if run is not None:
-                run.wait()
-        self.newest = next((step for step in survey.steps if step.is_whole), None)
+        runs = [] if run is None else [run.id] if run.origin is None else [run.id, run.origin[0]]
+        self._roster = roster.join(operation, self.folder, self.directory, self.replicas, runs)
+        own = self._inspect() if self.roster.is_leader else ([], "")
+        found, abandoned_from = json.loads(
+            operation.decide("survey", json.dumps(own).encode(), combine)
+        )
+        self.found = Survey.from_json(found)
+        self.go_on_below(abandoned_from)
         self.is_known = True
-        return survey
 
-    def catch_up(self, operation: Operation, *, create: bool) -> None:
+    def go_on_below(self, limit: int | None) -> None:
+        """Makes `newest` the last whole step that the survey found, of those below `limit`."""
+        whole = (step for step in self.found.steps if step.is_whole)
+        self.newest = next((step for step in whole if limit is None or step.number < limit), None)
+
+    def catch_up(self, operation: Operation) -> None:
         """Makes a survey, unless all processes already know the same."""
         is_ready = self.is_known and self.is_serving
         known = [self.roster.token, self.newest and self.newest.name] if is_ready else None
@@ -74,7 +105,7 @@ class Hosts:
             return b"same" if is_ready and len(set(messages)) == 1 else b""
 
         if not operation.decide("compare", json.dumps(known).encode(), compare):
-            self.survey(operation, create=create)
+            self.survey(operation)
 
     def newest_number(self) -> int | None:
         """Asks no other process. Before a survey, it goes by this host's folder."""
@@ -104,13 +135,46 @@ class Hosts:
             directory.child(_engine.step_name(step.number)),
         )
 
-    def prune(self, *, sparing: Collection[str] = ()) -> None:
-        """Removes all steps but the newest from this host, also an earlier run's at our path."""
+    @contextlib.contextmanager
+    def reading(self, step: SpreadStep, directory: Location) -> Iterator[Location]:
+        """Around a load. It raises `NotFoundError` if another job replaces the step meanwhile."""
+        try:
+            self._opened = self.open(step, directory)
+            yield Opened(self._opened.source())
+        except (CorruptError, PeerError, StorageError) as error:
+            if is_absent(error) or not self.is_gone(step):
+                raise
+            raise NotFoundError(
+                f"local step {step.number} was deleted or replaced while it was being read"
+            ) from None
+
+    def damage_found(self, step: SpreadStep) -> list[tuple[int, int]]:
+        """Each share of the step last read in which this process found damage, with its host."""
+        assert self._opened is not None
+        order = self.roster.nearest_first
+        return [(share, order(step.holders[share])[n]) for share, n in self._opened.damaged()]
+
+    def is_gone(self, step: SpreadStep) -> bool:
+        """Whether this host has removed a step that it had. A step's root goes first."""
+        return self.roster.host in step.roots and step.name not in self._committed_here()
+
+    def make_room(self, name: str) -> None:
+        """Before the save of this name. A step that was committed stays until that one is whole,
+        unless `newest` has succeeded it."""
+        newest = -1 if self.newest is None else self.newest.number
+        later = [step.name for step in self.found.steps if step.number > newest]
+        self.prune(_engine.parse_local_name(name).run, sparing=[name, *later])
+
+    def prune(self, run: int, *, sparing: Collection[str] = ()) -> None:
+        """Removes all of a run's steps from this host but the newest."""
         if not self.roster.is_leader:
             return
         kept = {*sparing, self.newest and self.newest.name}
-        for held in self._held(inspect=False):
-            if held.name not in kept:
+        for held in self._held():
+            name = _engine.parse_local_name(held.name)
+            # A run with a file of version 1 gets a new id, as a copy does, but keeps its path.
+            has_old_id = name.run in self.roster.runs and name.directory == self.directory_hash
+            if held.name not in kept and (name.run == run or has_old_id):
                 self.remove(held.name)
 
     def remove(self, name: str) -> None:
@@ -133,16 +197,43 @@ class Hosts:
             )
 
     def _newest_on_this_host(self) -> str | None:
-        names = [held.name for held in self._held(inspect=False) if held.has_root]
+        names = self._committed_here()
         run = run_file.read(self.directory) if names else None
         return next((name for name in reversed(names) if run and run.admits(name)), None)
 
-    def _held(self, *, inspect: bool) -> list[HeldStep]:
-        """A folder that cannot be read counts as lost."""
+    def _committed_here(self) -> list[str]:
+        return [held.name for held in self._held() if held.has_root]
+
+    def _held(self) -> list[HeldStep]:
+        """The steps of all runs, by their names alone."""
         try:
-            held = _engine.held_steps(self.folder, inspect)
+            return _engine.held_steps(self.folder, False)
         except StorageError as error:
             log.warning("The local folder cannot be read: %s", error)
             return []
-        parse = _engine.parse_local_name
-        return [step for step in held if parse(step.name).directory == self.directory_hash]
+
+    def _inspect(self) -> tuple[list[HeldStep], str]:
+        """The steps on this host that may be this run's, or else why its folder cannot be read.
+
+        Another job may replace a step during the look, which would then show neither of the two.
+        """
+
+        def look(*, inspect: bool) -> list[HeldStep]:
+            held = _engine.held_steps(self.folder, inspect)
+            names = [_engine.parse_local_name(step.name) for step in held]
+            return [
+                step
+                for step, name in zip(held, names, strict=True)
+                if name.run in self.roster.runs or name.directory == self.directory_hash
+            ]
+
+        try:
+            for _ in range(ATTEMPTS):
+                held = look(inspect=True)
+                committed = {step.name for step in held if step.has_root}
+                if committed == {step.name for step in look(inspect=False) if step.has_root}:
+                    break
+        except StorageError as error:
+            log.warning("The local folder cannot be read: %s", error)
+            return [], str(error)
+        return held, ""

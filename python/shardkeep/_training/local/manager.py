@@ -6,12 +6,19 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from shardkeep import _arguments, _threads
+from shardkeep import _arguments, _engine, _threads, _unseen
 from shardkeep._arguments import Location
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import CorruptError, MismatchError, NotFoundError, PeerError, is_absent, warn
+from shardkeep._errors import (
+    AlreadyExistsError,
+    CorruptError,
+    MismatchError,
+    NotFoundError,
+    PeerError,
+    is_absent,
+    warn,
+)
 from shardkeep._load import api as load_api
-from shardkeep._load.opening import Opened
 from shardkeep._save import api as save_api
 from shardkeep._save.api import SaveJob, SaveReport
 from shardkeep._save.job import Job
@@ -19,7 +26,7 @@ from shardkeep._save.queue import SaveQueue
 from shardkeep._training import resume
 from shardkeep._training.callbacks import OnSave
 from shardkeep._training.local import save as local_save
-from shardkeep._training.local.hosts import Hosts
+from shardkeep._training.local.hosts import ATTEMPTS, Hosts
 from shardkeep._training.local.repair import RepairJob
 from shardkeep._training.local.resume import AllCopies
 from shardkeep._training.local.survey import SpreadStep
@@ -27,6 +34,8 @@ from shardkeep._training.manager import StepManager
 from shardkeep._training.policies import Policy
 from shardkeep._training.steps.folder import FolderPlace
 from shardkeep._training.steps.place import Deletion
+
+_TOO_FAST = "another job replaces the local step faster than it can be loaded"
 
 
 class LocalStepManager(StepManager):
@@ -50,11 +59,15 @@ class LocalStepManager(StepManager):
         on_save: OnSave | None,
     ) -> None:
         super().__init__(place, options, keep=keep, incremental=incremental, on_save=on_save)
-        self._hosts, self._every = Hosts(folder, place.location, replicas), every
+        self._hosts, self._every = Hosts(folder, place, replicas), every
         self._pending_local = SaveQueue()
         self._pending_title = ""
         # As `current`, for local steps.
         self._current_local: int | None = None
+        # The step and the error of the last local save, if that has failed.
+        self._local_failure: tuple[int, BaseException] | None = None
+        # The step of the pending local job, unless that is a repair.
+        self._saving_locally: int | None = None
         self._is_closed = False
 
     def is_due_locally(self, step: int) -> bool:
@@ -88,7 +101,7 @@ class LocalStepManager(StepManager):
                 save_durably(job)
 
         try:
-            self._settle_before_local_save()
+            self._prepare_local_save(step)
             options = dataclasses.replace(
                 self._options,
                 metrics=metrics,
@@ -100,6 +113,7 @@ class LocalStepManager(StepManager):
                 self._hosts, step, tree, options, call if is_fed else None
             )
             future = job.future if save_durably else self._callbacks.after(step, job.future)
+            self._saving_locally = step
             self._start(job, future)
             self._current_local = step
         except BaseException as error:
@@ -111,15 +125,28 @@ class LocalStepManager(StepManager):
             future.wait()
         return future
 
+    def settle_save(self) -> None:
+        super().settle_save()
+        failure = self._local_failure
+        durable = None if self._pending else self.current
+        if failure is not None and durable is not None and durable >= failure[0]:
+            self._forgive_local_failure()
+
     def settle_local(self) -> None:
         """Waits for the local save. A failure of the storage or the network is only a warning."""
         if not self._may_wait:
             return
         error = self._pending_local.outcome()
-        if not isinstance(error, OSError | CorruptError | PeerError) or is_absent(error):
+        step = self._saving_locally if self._pending_local else None
+        if step is not None:
+            self._forgive_local_failure()
+        if error is None or not _is_outage(error):
             self._pending_local.settle()
             return
         self._pending_local.dismiss()
+        if step is not None:
+            self._local_failure = step, error
+            _unseen.note_swallowed(error)
         warn(f"{self._pending_title} failed, and training goes on without it. {error}")
 
     def wait(self) -> None:
@@ -140,7 +167,12 @@ class LocalStepManager(StepManager):
             if self._may_wait and not self._pending_local:
                 self._is_closed = True
                 self._hosts.leave()
-                self._hosts.run_file.wait()
+                self._hosts.record.flush()
+        if self._may_wait and (failure := self._local_failure) is not None:
+            self._forgive_local_failure()
+            step, error = failure
+            error.add_note(f"Step {step}, the last of this job, has not been saved anywhere.")
+            raise error
 
     def restore(self, like: Any, options: load_api.Options) -> resume.Restored | None:
         if not self._may_wait:
@@ -149,12 +181,20 @@ class LocalStepManager(StepManager):
         options = dataclasses.replace(options, processes=self._processes)
         place, hosts = self._place_for(options), self._hosts
         assert isinstance(place, FolderPlace)
-        hosts.run_file.abandoned_from = self._current_local = None
+        hosts.record.forget_resume()
+        self._current_local = None
+        attempts = iter(range(ATTEMPTS))
+
+        def look_again(operation: Operation) -> None:
+            if next(attempts, None) is None:
+                raise NotFoundError(_TOO_FAST)
+            hosts.survey(operation)
+
         with self._serving():
             with self._surveying(options.timeout) as operation:
                 copies = AllCopies(hosts, place, is_primary=operation.is_primary)
-                copies.survey = hosts.survey(operation, create=not self._is_closed)
-            restored = self._resume(copies, like, options)
+                hosts.survey(operation)
+            restored = self._resume(copies, like, options, look_again)
             self._go_on_from(restored, copies)
         return restored
 
@@ -162,14 +202,40 @@ class LocalStepManager(StepManager):
         self.settle_local()
         self.settle()
         options = dataclasses.replace(options, processes=self._processes)
+        hosts = self._hosts
         with self._serving():
             if self._may_wait and load_api.callers(like, options).size == self.group.size:
                 with self._surveying(options.timeout) as operation:
-                    self._hosts.catch_up(operation, create=False)
-            if (local := self._only_on_hosts(step, options)) is not None:
-                opened = self._hosts.open(local, self.place.location)
-                return load_api.run(Opened(opened.source()), like, options)
+                    if (loaded := self._load_together(operation, step, like, options)) is not None:
+                        return loaded[0]
+            elif (local := self._only_on_hosts(step, options)) is not None:
+                with hosts.reading(local, self.place.location) as path:
+                    return load_api.run(path, like, options)
         return super().load(step, like, options)
+
+    def _load_together(
+        self, operation: Operation, step: int | None, like: Any, options: load_api.Options
+    ) -> tuple[Any] | None:
+        """The tree, if it is only on the hosts. It starts again if another job replaces it."""
+        hosts = self._hosts
+        lost = None
+        for _ in range(ATTEMPTS):
+            # A job that only reads does not hear of another job's saves.
+            if hosts.newest is None or not hosts.is_serving or hosts.is_gone(hosts.newest):
+                hosts.is_known = False
+            hosts.catch_up(operation)
+            if (local := self._only_on_hosts(step, options)) is None:
+                return None
+            try:
+                reading = hosts.reading(local, self.place.location)
+                return (resume.load_copy(operation.group, reading, like, options),)
+            except (CorruptError, NotFoundError, PeerError) as error:
+                _, is_gone = resume.agree_on_cause(operation, error)
+                if not is_gone or local.name == lost:
+                    raise
+                lost = local.name
+                hosts.is_known = False
+        raise NotFoundError(_TOO_FAST)
 
     def steps(self) -> list[int]:
         durable, local = super().steps(), self._hosts.newest_number()
@@ -195,6 +261,7 @@ class LocalStepManager(StepManager):
         with self._removing():
             super().rollback(step)
         self._current_local = step
+        self._forgive_local_failure()
         if not self._is_in_directory(step):
             self.current = None
 
@@ -206,12 +273,21 @@ class LocalStepManager(StepManager):
         return deletions
 
     def _begin_rollback(self, step: int) -> Sequence[Deletion]:
-        local, durable = self._hosts.newest_number(), [s.number for s in self._listed(self.place)]
+        found = self._hosts.found
+        local = self._hosts.newest_number()
+        durable = [saved.number for saved in self._listed(self.place)]
+        # Without a run file, the user's word is what makes a local step count again.
+        claimed = None
+        if not found.has_run_file and step not in durable:
+            claimed = next((s.name for s in found.strays if s.number == step and s.is_whole), None)
+            local = None if claimed is None else step
         deletions: Sequence[Deletion]
         if local == step and step not in durable:
             deletions = [self.place.plan_deletion(later) for later in durable if later > step]
         else:
             deletions = self.place.plan_rollback(step, self._passed_over)
+        if not found.has_run_file:
+            _engine.RunFile.renew(self.place.location, claimed)
         self.place.disown_local_steps(step + 1, None, leaves_none=local is None or local > step)
         return deletions
 
@@ -226,16 +302,16 @@ class LocalStepManager(StepManager):
         with self._serving():
             with self._surveying(self._options.timeout) as operation:
                 self.settle_local()
-                hosts.catch_up(operation, create=False)
-            hosts.run_file.forget()
+                hosts.survey(operation)
             try:
                 yield
             finally:
                 hosts.is_known, self._current_local = False, None
             with self._surveying(self._options.timeout) as operation:
-                survey = hosts.survey(operation, create=False)
+                hosts.survey(operation)
                 # A step that is not whole here may be whole with hosts outside this job.
-                hosts.prune(sparing=[step.name for step in survey.steps])
+                if runs := hosts.roster.runs:
+                    hosts.prune(runs[0], sparing=[step.name for step in hosts.found.steps])
                 operation.barrier("end")
 
     @contextlib.contextmanager
@@ -253,26 +329,29 @@ class LocalStepManager(StepManager):
 
     def _go_on_from(self, restored: resume.Restored | None, copies: AllCopies) -> None:
         """Makes the restored step the newest that counts, and starts to repair its copies."""
-        hosts, first_later = self._hosts, 0 if restored is None else restored.step + 1
-        usable = (s for s in copies.survey.steps if s.is_whole and s.number < first_later)
-        hosts.newest = next(usable, None)
-        if restored is not None:
-            self._current_local = restored.step
-        if (loss := copies.loss(restored)) is not None:
+        hosts = self._hosts
+        hosts.record.note_resume()
+        if restored is None:
+            if self.group.is_primary and not self._is_closed:
+                hosts.record.create()
+            return
+        self._current_local = restored.step
+        hosts.go_on_below(restored.step + 1)
+        if copies.loss(restored.step) is not None:
             # A host that comes back later must not take the run back to where it was.
-            hosts.run_file.abandoned_from = first_later
-        if restored is not None and restored.copy.local_name is not None:
-            step = copies.step_of(restored.copy)
-            if step.is_whole:
-                hosts.newest = step
-                self._repair(step, copies.damage_found(step))
-        if loss is not None:
-            warn(loss)
+            hosts.record.abandon(restored.step + 1)
+        if (
+            restored.copy.local_name is not None
+            and (step := copies.step_of(restored.copy)).is_whole
+        ):
+            hosts.newest = step
+            self._repair(step, hosts.damage_found(step))
 
     def _repair(self, step: SpreadStep, damaged: list[tuple[int, int]]) -> None:
         if not self._is_closed:
             timeout = _arguments.seconds(self._options.timeout)
             job = RepairJob(self._hosts, step, damaged, self.group, timeout)
+            self._saving_locally = None
             self._start(job, job.future)
 
     def _start(self, job: Job[Any], future: _threads.Future[Any]) -> None:
@@ -281,9 +360,16 @@ class LocalStepManager(StepManager):
 
         self._pending_local.start(job, future=future, on_start=note_title)
 
-    def _settle_before_local_save(self) -> None:
+    def _forgive_local_failure(self) -> None:
+        """Keeps it from failing `close`, and the program's exit."""
+        if self._local_failure is not None:
+            _unseen.note_seen(self._local_failure[1])
+            self._local_failure = None
+
+    def _prepare_local_save(self, step: int) -> None:
         try:
             self.settle_local()
+            self._ensure_not_below(step)
         except BaseException as error:
             Operation(local_save.KIND, self.group).leave(error)
             raise
@@ -292,6 +378,8 @@ class LocalStepManager(StepManager):
         """The local step, if it is `step` or for None the latest, and `directory` lacks it."""
         hosts = self._hosts
         local = hosts.newest if hosts.is_known and hosts.is_serving else None
+        if step is None and hosts.is_known and hosts.found.damage and hosts.found.strays:
+            raise CorruptError(hosts.found.damage)
         number = hosts.newest_number() if local is None else local.number
         if number is None or step not in (None, number):
             return None
@@ -305,5 +393,26 @@ class LocalStepManager(StepManager):
             )
         return local
 
+    def _step_above(self, step: int) -> int | None:
+        # Before a survey, processes would not agree. The save itself then looks at the hosts.
+        newest = self._hosts.newest if self._hosts.is_known else None
+        if newest is not None and newest.number > step:
+            return newest.number
+        return super()._step_above(step)
+
+    def _go_back_to(self, step: int) -> None:
+        if self._pending_local:
+            self._pending_local.outcome()
+        if not self._pending:
+            self.current = None
+        super()._go_back_to(step)
+        self._hosts.is_known = False
+
     def _is_in_directory(self, step: int) -> bool:
         return any(saved.number == step for saved in self._listed(self.place))
+
+
+def _is_outage(error: BaseException) -> bool:
+    """Whether the storage or the network has failed, so that the next local save may work."""
+    is_refusal = isinstance(error, AlreadyExistsError) or is_absent(error)
+    return isinstance(error, OSError | CorruptError | PeerError) and not is_refusal

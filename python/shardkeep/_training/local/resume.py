@@ -1,87 +1,112 @@
 """Offers a resume the local steps beside those in `directory`, and says what was lost."""
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 from shardkeep import _engine, _threads
 from shardkeep._arguments import Location
-from shardkeep._load.opening import Opened
+from shardkeep._errors import CorruptError, MismatchError
 from shardkeep._training.local.hosts import Hosts
-from shardkeep._training.local.survey import SpreadStep, Survey
-from shardkeep._training.resume import Restored
+from shardkeep._training.local.survey import SpreadStep
+from shardkeep._training.steps import advice
 from shardkeep._training.steps.folder import FolderPlace
 from shardkeep._training.steps.place import StepCopy
 
 
 class AllCopies:
-    """What one resume may choose from. Set `survey` before `resume.restore` gets this."""
+    """What one resume may choose from, once `hosts` has made a survey."""
 
     def __init__(self, hosts: Hosts, place: FolderPlace, *, is_primary: bool) -> None:
-        self._hosts, self._place = hosts, place
-        self.survey = Survey([], expects_steps=False, has_earlier_run=False)
-        self._opened: _engine.SpreadStep | None = None
+        self._hosts = hosts
+        self._place = place
         # The first listing of `directory` runs during the survey.
-        self._listing = _threads.submit(place.steps, "shardkeep-list") if is_primary else None
+        self._listing = _threads.submit(place.copies, "shardkeep-list") if is_primary else None
 
     @property
     def name(self) -> str:
         return self._place.name
 
     def copies(self) -> list[StepCopy]:
-        listing, self._listing = self._listing, None
-        saved = self._place.steps() if listing is None else listing.result()
-        durable, numbers = [StepCopy(s.number) for s in saved], {s.number for s in saved}
+        listing = self._listing
+        self._listing = None
+        durable = self._place.copies() if listing is None else listing.result()
+        numbers = {copy.number for copy in durable}
         local = [
             StepCopy(step.number, local_name=step.name, is_in_directory=step.number in numbers)
-            for step in self.survey.steps
+            for step in self._hosts.found.steps
             if (self._stands_for_durable(step) if step.number in numbers else step.is_whole)
         ]
-        # With neither, the place must say whether the run is a fresh one.
-        return sorted(local + durable, key=lambda copy: -copy.number) or self._place.copies()
+        return sorted(local + durable, key=lambda copy: -copy.number)
 
-    @contextlib.contextmanager
-    def reading(self, copy: StepCopy) -> Iterator[Location]:
+    def check_resume(self, step: int | None) -> list[str]:
+        found = self._hosts.found
+        run = _engine.printable(self.name)
+        stray = found.strays[0].number if found.strays else None
+        warnings = []
+        if found.damage:
+            raise CorruptError(found.damage)
+        if (loss := self.loss(step)) is not None:
+            if found.outage:
+                way_back = advice.to_start_over(run) if step is None else advice.to_go_back(step)
+                raise MismatchError(
+                    f"{loss}. It may be whole, since a host's folder cannot be read:"
+                    f" {found.outage}\n  Mend that folder, or leave that host out. {way_back}"
+                )
+            if step is None:
+                raise MismatchError(
+                    f"{loss}, and {run} has no other step. Start the job on the hosts that have it,"
+                    f" with the same `local`. {advice.to_start_over(run)}"
+                )
+            warnings.append(f"{loss}, so training resumes from step {step}.")
+        if stray is not None and not found.has_run_file and step is None:
+            warnings.append(
+                f"Training starts from scratch. Local step {stray} is of an earlier run at {run},"
+                f" and stays in {_engine.printable(self._hosts.folder)} until you remove it."
+            )
+        elif stray is not None and step is not None and stray > step:
+            if not found.has_run_file:
+                raise MismatchError(
+                    f"the hosts have local step {stray} of {run}, whose run.shardkeep is missing.\n"
+                    f"  {advice.for_unknown_local_steps(run)}"
+                )
+            warnings.append(
+                f"{run} is a copy of a run that has gone on to local step {stray} since, so"
+                f" training resumes from step {step}."
+            )
+        return warnings + self._place.check_folder(step)
+
+    def reading(self, copy: StepCopy) -> AbstractContextManager[Location]:
         if copy.local_name is None:
-            with self._place.reading(copy) as path:
-                yield path
-        else:
-            self._opened = self._hosts.open(self.step_of(copy), self._place.location)
-            yield Opened(self._opened.source())
+            return self._place.reading(copy)
+        return self._hosts.reading(self.step_of(copy), self._place.location)
 
     def set_aside(self, step: int) -> str | None:
         return self._place.set_aside(step)
 
     def step_of(self, copy: StepCopy) -> SpreadStep:
-        return next(step for step in self.survey.steps if step.name == copy.local_name)
+        return next(step for step in self._hosts.found.steps if step.name == copy.local_name)
 
-    def damage_found(self, step: SpreadStep) -> list[tuple[int, int]]:
-        """Each share of the step last read in which this process found damage, with its host."""
-        assert self._opened is not None
-        order = self._hosts.roster.nearest_first
-        return [(share, order(step.holders[share])[n]) for share, n in self._opened.damaged()]
-
-    def loss(self, restored: Restored | None) -> str | None:
-        """What to warn of, if a local step that was committed could not be read from the hosts."""
-        newest, run = next(iter(self.survey.steps), None), _engine.printable(self.name)
-        if newest is None and self.survey.expects_steps:
-            cause = f"No host has a local step of {run}, though the run has saved some"
-        elif newest is None and self.survey.has_earlier_run:
-            cause = f"The local steps on these hosts are of an earlier run at {run}"
-        elif newest is not None and not newest.is_whole:
-            cause = f"Local step {newest.number} has lost more copies than `replicas` allows"
-        elif newest is not None and (restored is None or restored.step < newest.number):
-            cause = f"Local step {newest.number} cannot be read"
-        else:
-            return None
-        if restored is None:
-            return f"{cause}, and no other step is left, so training starts from scratch."
-        if restored.copy.is_in_directory:
-            return f"{cause}, so training resumes from step {restored.step} in {run}."
-        return f"{cause}, so training resumes from local step {restored.step}."
+    def loss(self, resumed: int | None) -> str | None:
+        """What the hosts have lost, if they should have had a step to resume from instead."""
+        found = self._hosts.found
+        newest = next(iter(found.steps), None)
+        held = -1 if newest is None else newest.number
+        resumed = -1 if resumed is None else resumed
+        if found.noted is not None and found.noted > max(held, resumed):
+            return f"No host has local step {found.noted}"
+        if newest is None:
+            return (
+                "No host has a local step, though the run has saved some"
+                if found.expects_steps
+                else None
+            )
+        if not newest.is_whole:
+            return f"Local step {held} has lost more copies than `replicas` allows"
+        return f"Local step {held} cannot be read" if held > resumed else None
 
     def _stands_for_durable(self, step: SpreadStep) -> bool:
         """Whether to read this first, though `directory` has the step. That may be another save."""
-        (summary,) = _engine.summarize_steps([self._place.reserve(step.number)])
+        path = self._place.location.child(_engine.step_name(step.number))
+        (summary,) = _engine.summarize_steps([path])
         if summary is None:
             return step.is_whole
         return bool(step.roots) and summary.save_id == _engine.parse_local_name(step.name).save_id

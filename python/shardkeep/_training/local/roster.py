@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import ipaddress
 import json
@@ -37,6 +38,8 @@ class Roster:
     # This process, and its host.
     position: int
     host: int
+    # The id of the run, and that of the run of which it is a copy, as far as it has them.
+    runs: list[int]
     # What every request must carry.
     token: str = dataclasses.field(repr=False)
     # It stops when the roster is dropped. A process that is alone has none.
@@ -83,15 +86,17 @@ def directory_hash(directory: str) -> int:
     return int.from_bytes(hashlib.sha256(os.fsencode(directory)).digest()[:8], "big")
 
 
-def join(operation: Operation, folder: Location, directory: Location, replicas: int) -> Roster:
-    """Takes two rounds.
+def join(
+    operation: Operation, folder: Location, directory: Location, replicas: int, runs: list[int]
+) -> Roster:
+    """Takes two rounds. Only the primary's `runs` count.
 
     Neither a host's name nor a path says whether two containers have the same folder. So each
     process puts an empty file into its own, and looks for those of the others.
     """
     position = operation.group.position
     if operation.group.size == 1:
-        return Roster([Host([0], [""], 0)], position, 0, "", None)
+        return Roster([Host([0], [""], 0)], position, 0, runs, "", None)
     key = directory_hash(directory)
     prefix = f".{key:016x}-probe-"
     probe, seen = prefix + secrets.token_hex(8), list[str]()
@@ -101,10 +106,11 @@ def join(operation: Operation, folder: Location, directory: Location, replicas: 
         os.close(os.open(os.path.join(folder, probe), os.O_CREAT | os.O_EXCL | os.O_WRONLY))
     try:
         settings = f"directory={_engine.printable(directory)!r} and replicas={replicas}"
-        token = operation.decide("join", settings.encode(), _draw_token).decode()
+        welcome = functools.partial(_welcome, runs)
+        token, runs = json.loads(operation.decide("join", settings.encode(), welcome))
         with contextlib.suppress(OSError):
             seen = [name for name in os.listdir(folder) if name.startswith(prefix)]
-        server = _engine.PeerServer(folder, key, _own_address(), token)
+        server = _engine.PeerServer(folder, key, runs, _own_address(), token)
         member = _Member(probe, seen, server.address, _own_slice())
         verdict = operation.decide("join", json.dumps(member).encode(), _sort_into_hosts)
     except BaseException:
@@ -114,16 +120,17 @@ def join(operation: Operation, folder: Location, directory: Location, replicas: 
     _remove(folder, seen)
     hosts = [Host._make(host) for host in json.loads(verdict)]
     own = next(number for number, host in enumerate(hosts) if position in host.positions)
-    return Roster(hosts, position, own, token, server)
+    return Roster(hosts, position, own, runs, token, server)
 
 
-def _draw_token(settings: list[bytes]) -> bytes:
+def _welcome(runs: list[int], settings: list[bytes]) -> bytes:
+    """Gives all processes a new token, and the run's ids."""
     if (other := first_differing(settings)) is not None:
         raise MismatchError(
             f"processes passed different settings: one has {settings[0].decode()}, and another"
             f" {settings[other].decode()}"
         )
-    return secrets.token_hex(32).encode()
+    return json.dumps([secrets.token_hex(32), runs]).encode()
 
 
 def _sort_into_hosts(messages: list[bytes]) -> bytes:

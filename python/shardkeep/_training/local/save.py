@@ -1,5 +1,6 @@
 """Saves one step to the hosts' own folders, and commits it once its copies are whole."""
 
+import contextlib
 import dataclasses
 import json
 import secrets
@@ -10,17 +11,20 @@ from typing import Any
 from shardkeep import _engine
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import AlreadyExistsError, is_absent
+from shardkeep._errors import AlreadyExistsError, StorageError, is_absent
 from shardkeep._records import Sizes, Transaction
 from shardkeep._save import handshake
 from shardkeep._save.api import Options, SaveJob, SaveReport
 from shardkeep._training.local import placement
 from shardkeep._training.local.hosts import Hosts
 from shardkeep._training.local.survey import SpreadStep
+from shardkeep._training.steps import advice
 
 KIND = "local save"
 # The root spreads down a tree, in which this many hosts fetch it from each.
 _FAN_OUT = 8
+# How long to wait for the draft to come down that tree, before asking the primary's host itself.
+_SECONDS_FOR_DRAFT = 10
 
 
 class LocalSaveJob(SaveJob):
@@ -81,10 +85,10 @@ class LocalSaveJob(SaveJob):
         save, operation, hosts = self._save, self.operation, self._hosts
         assert save is not None
         started = time.perf_counter()
-        hosts.catch_up(operation, create=True)
+        hosts.catch_up(operation)
         name = self._debris = handshake.agree(operation, save, self._subject, False, self._name).id
         local, roster = hosts.on_this_host(name), hosts.roster
-        hosts.prune(sparing=[name])
+        hosts.make_room(name)
 
         begun, operation.phase = time.perf_counter(), "write"
         local.begin()
@@ -106,11 +110,11 @@ class LocalSaveJob(SaveJob):
             local.publish()
         # Other hosts may remove the previous step even if this one never hears the verdict.
         self._debris = None
-        operation.barrier("commit")
-        ended, hosts.newest = time.perf_counter(), step
-        if operation.is_primary:
-            hosts.run_file.note_commit()
-        hosts.prune()
+        operation.decide("commit", b"", lambda _: self._note_commit(name))
+        ended = time.perf_counter()
+        hosts.newest = step
+        hosts.found = hosts.found._replace(steps=[step], strays=[])
+        hosts.prune(_engine.parse_local_name(name).run)
 
         self.fed.wait()
         phases = {"begin": begun - started, "write": wrote - begun, "copy": copied - wrote}
@@ -120,15 +124,21 @@ class LocalSaveJob(SaveJob):
 
     def _name(self) -> Transaction:
         hosts = self._hosts
-        if hosts.newest and hosts.newest.number > self._step and not self._options.overwrite:
-            raise AlreadyExistsError(
-                f"It would replace local step {hosts.newest.number}, from which a restart would"
-                " resume. Call `rollback` if the run is to go on from an earlier step."
-            )
+        if hosts.newest and hosts.newest.number > self._step:
+            if not self._options.overwrite:
+                later = f"local step {hosts.newest.number}"
+                raise AlreadyExistsError(advice.for_step_below(self._step, later))
+            hosts.record.abandon(self._step)
         hosts.warn_if_too_few()
-        run = hosts.run_file.for_saving(has_steps=hosts.newest is not None)
+        run = hosts.record.begin_save(self._step, overwrite=self._options.overwrite)
         assert self.save_id is not None
         return Transaction(run.name_for(self._step, hosts.directory_hash, self.save_id), marker="")
+
+    def _note_commit(self, name: str) -> bytes:
+        """In the primary, once all hosts have the root and before any removes an earlier step."""
+        self._hosts.record.disown_abandoned_steps()
+        self._hosts.record.note_local_commit(name)
+        return b""
 
     def _placed(self, name: str, shares: list[int]) -> SpreadStep:
         """The step as it will be. The first holder of each share is the host that wrote it."""
@@ -145,9 +155,18 @@ class LocalSaveJob(SaveJob):
         wanted = [share for share, hosts in step.holders.items() if roster.host in hosts[1:]]
         own = wanted[positions.index(roster.position) :: len(positions)]
         if roster.is_leader and roster.host > 0:
-            local.fetch_draft(roster.address((roster.host - 1) // _FAN_OUT), monitor)
+            self._fetch_draft(local, (roster.host - 1) // _FAN_OUT)
         elif own:
-            local.fetch_draft(None, monitor)
+            self._fetch_draft(local, roster.host)
         if own:
             sources = {share: roster.routes(step.holders[share][:1]) for share in own}
             local.copy_shares(sources, monitor)
+
+    def _fetch_draft(self, local: _engine.LocalStep, host: int) -> None:
+        """The primary's host has had the draft since the last round, so it needs no wait."""
+        roster = self._hosts.roster
+        if host != 0:
+            with contextlib.suppress(StorageError):
+                local.fetch_draft(roster.address(host), _SECONDS_FOR_DRAFT, self.operation.monitor)
+                return
+        local.fetch_draft(roster.address(0), 0, self.operation.monitor)

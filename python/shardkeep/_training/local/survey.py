@@ -1,8 +1,7 @@
 """Puts together what each host holds into the steps that the job has."""
 
-import json
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from shardkeep import _engine
 from shardkeep._records import HeldStep
@@ -28,48 +27,63 @@ class SpreadStep(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """The local steps of one run."""
+    """The local steps of one run. Each list has the newest first."""
 
-    # Those that count, whole or not, newest first.
+    # Those that count, whole or not.
     steps: list[SpreadStep]
-    # Whether the run's file says that there should be one.
-    expects_steps: bool
-    # Whether hosts have steps of an earlier run at the same path.
-    has_earlier_run: bool
+    # Those of which the run file cannot say whether they count. If the file is missing or damaged,
+    # they were saved for the same path. Otherwise the run of which this is a copy has saved them.
+    strays: list[SpreadStep]
+    # Whether the run file says that there should be a step, and the last one that it has noted.
+    expects_steps: bool = False
+    noted: int | None = None
+    has_run_file: bool = False
+    # What is wrong with the run file, and with a host's folder.
+    damage: str = ""
+    outage: str = ""
 
     @classmethod
     def of(
-        cls, held: Sequence[Sequence[HeldStep]], run: _engine.RunFile | None, below: int | None
+        cls, held: Sequence[Sequence[HeldStep]], run: _engine.RunFile | None, directory_hash: int
     ) -> Self:
-        """`held` is by host. Steps from `below` up are left out."""
+        """`held` is by host."""
         by_name: dict[str, dict[int, HeldStep]] = {}
         for host, steps in enumerate(held):
             for step in steps:
                 by_name.setdefault(step.name, {})[host] = step
-        # A root on any host says that all copies were whole.
-        committed = [name for name, on in by_name.items() if any(s.has_root for s in on.values())]
 
         def recency(step: SpreadStep) -> tuple[int, float]:
             return step.number, max(held.created or 0 for held in by_name[step.name].values())
 
-        found = [_spread(name, by_name[name]) for name in committed if run and run.admits(name)]
-        found = [step for step in found if below is None or step.number < below]
-        runs = {_engine.parse_local_name(name).run for name in committed}
-        has_earlier_run = bool(runs - {run and run.id})
-        found.sort(key=recency, reverse=True)
-        return cls(found, bool(run and run.has_local_steps), has_earlier_run)
-
-    def encode(self) -> bytes:
-        return json.dumps(self).encode()
+        # A root on any host says that all copies were whole.
+        committed = [
+            _spread(name, on)
+            for name, on in by_name.items()
+            if any(s.has_root for s in on.values())
+        ]
+        committed.sort(key=recency, reverse=True)
+        names = {step.name: _engine.parse_local_name(step.name) for step in committed}
+        at_path = [step for step in committed if names[step.name].directory == directory_hash]
+        if run is None:
+            return cls([], at_path)
+        found = [step for step in committed if run.admits(step.name)]
+        if run.path is None:
+            # With a file of version 1, copies of a run share its id, and only their paths differ.
+            found = [step for step in found if step in at_path] or found
+        strays = []
+        if run.origin is not None:
+            origin, last = run.origin
+            strays = [s for s in committed if names[s.name].run == origin and s.number > last]
+        return cls(found, strays, run.has_local_steps, run.newest_local_step, has_run_file=True)
 
     @classmethod
-    def decode(cls, message: bytes) -> Self:
-        steps, expects_steps, has_earlier_run = json.loads(message)
-        decoded = [
-            SpreadStep(name, roots, {int(share): hosts for share, hosts in holders.items()})
-            for name, roots, holders in steps
-        ]
-        return cls(decoded, expects_steps, has_earlier_run)
+    def from_json(cls, fields: list[Any]) -> Self:
+        steps, strays, *rest = fields
+        return cls([_decode(*step) for step in steps], [_decode(*step) for step in strays], *rest)
+
+
+def _decode(name: str, roots: list[int], holders: dict[str, list[int]]) -> SpreadStep:
+    return SpreadStep(name, roots, {int(share): hosts for share, hosts in holders.items()})
 
 
 def _spread(name: str, by_host: dict[int, HeldStep]) -> SpreadStep:

@@ -2,13 +2,16 @@
 
 import contextlib
 import logging
+import posixpath
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from shardkeep import _arguments, _engine
 from shardkeep._arguments import Location
+from shardkeep._errors import MismatchError, NotFoundError
 from shardkeep._records import StepEntry, StepState
-from shardkeep._training.steps import run_file
+from shardkeep._training.steps import advice, run_file
+from shardkeep._training.steps.ignored import Ignored
 from shardkeep._training.steps.place import Deletion, SavedStep, StepCopy, refuse_foreign
 
 _log = logging.getLogger("shardkeep")
@@ -18,8 +21,12 @@ _WITHOUT_OUR_FILES = (StepState.OTHER, StepState.EMPTY)
 class FolderPlace:
     """A `Place` with each step at `location/<step>`. The engine knows the layout."""
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, ignored: Ignored) -> None:
         self._location = location
+        self._ignored = ignored
+        self.record = run_file.RunRecord(location)
+        # The run file as it was before `copies` listed the steps.
+        self._file_at_resume: _engine.RunFile | None = None
         # Steps that hold a checkpoint and no unfinished save, and so have no debris to reclaim.
         self._clean: set[int] = set()
         # In a bucket, folders that hold nothing of ours. Some stores list a deleted step's folder
@@ -35,25 +42,92 @@ class FolderPlace:
         return self._location
 
     def with_storage_options(self, options: Mapping[str, Any]) -> Self:
-        return type(self)(_arguments.location(str(self._location), options))
+        return type(self)(_arguments.location(str(self._location), options), self._ignored)
 
     def steps(self) -> list[SavedStep]:
-        return self._saved(_engine.list_steps(self._location))
+        return self._saved(_engine.list_steps(self._location, self._ignored_names()))
+
+    def step_above(self, step: int) -> int | None:
+        return _engine.step_above(self._location, step, self._ignored_names())
 
     def reserve(self, step: int) -> Location:
+        self._ignored.refuse_step(step)
         return self._path(step)
 
+    def begin(self, step: int, *, overwrite: bool) -> None:
+        self.record.begin_save(step, overwrite=overwrite)
+
     def finalize(self, step: int) -> None:
-        pass
+        self.record.note_durable_commit(step)
 
     def base(self, step: int) -> Location | None:
         return self._path(step)
 
     def copies(self) -> list[StepCopy]:
-        if not (steps := self.steps()):
-            for warning in _engine.ensure_fresh(self._location):
-                _log.warning("%s", warning)
-        return [StepCopy(step.number) for step in reversed(steps)]
+        # First, so that the file cannot tell of a step that was saved after the listing.
+        self._file_at_resume = run_file.read(self._location)
+        return [StepCopy(step.number) for step in reversed(self.steps())]
+
+    def check_resume(self, step: int | None) -> list[str]:
+        file = self._file_at_resume
+        if file is None or not file.has_local_steps:
+            return self.check_folder(step)
+        newest = file.newest_local_step
+        run = _engine.printable(self.name)
+        if step is None or (newest is not None and newest > step):
+            held = "local steps" if newest is None else f"local step {newest}"
+            way_back = advice.to_start_over(run) if step is None else advice.to_go_back(step)
+            raise MismatchError(
+                f"{run} has saved {held}, which this Checkpointer cannot reach. Pass the run's"
+                f" `local` to resume from there. {way_back}"
+            )
+        warnings = self.check_folder(step)
+        if newest is None:
+            warnings.append(
+                f"{run} has saved local steps, which may be later, but this Checkpointer has no"
+                f" `local`, so training resumes from step {step}."
+            )
+        return warnings
+
+    def check_folder(self, step: int | None) -> list[str]:
+        """As `check_resume`, but for what hosts may hold."""
+        file = self._file_at_resume
+        ignored = self._ignored_names()
+        if step is None and file is not None and file.has_saved:
+            raise MismatchError(
+                f"{_engine.printable(self.name)} has saved steps before, but none is left to resume"
+                f" from. Put one back. {advice.to_start_over(self.name)}"
+            )
+        # A file of version 1 was written before its folder was judged.
+        is_first_start = step is None and (file is None or file.path is None)
+        if is_first_start and (found := _engine.other_weights(self._location, ignored)):
+            weights = [advice.Finding(*fields) for fields in found]
+            raise MismatchError(advice.for_other_weights(self.name, weights))
+        found = _engine.later_entries(self._location, step, ignored)
+        later = [advice.Finding(*fields) for fields in found]
+        if later and step is not None:
+            # Another library's steps are among them, if the resume has found those damaged.
+            tried = [saved.number for saved in self.steps() if saved.number > step]
+            names = {posixpath.basename(self._find(number)) for number in tried}
+            later = [finding for finding in later if finding.name not in names]
+        if unread := [finding for finding in later if not finding.is_emptied]:
+            raise MismatchError(advice.for_later_entries(self.name, step, unread))
+        if step is None:
+            # The run has never committed a step, so an empty folder is that of a save that died.
+            return []
+        return [
+            f"Step {emptied.name} has lost its files, so training resumes from step {step}:"
+            f" {emptied.text}."
+            for emptied in later
+        ]
+
+    def note_resume(self, step: int | None) -> None:
+        self.record.forget_resume()
+        self.record.note_resume()
+        if step is None:
+            self.record.create()
+        else:
+            self.record.abandon(step + 1)
 
     @contextlib.contextmanager
     def reading(self, copy: StepCopy) -> Iterator[Location]:
@@ -66,6 +140,8 @@ class FolderPlace:
     def tidy(self, written: Collection[int]) -> list[SavedStep]:
         self._not_ours.difference_update(written)
         found = _engine.list_plain_steps(self._location, self._not_ours)
+        if self._ignored:
+            found = [step for step in found if str(step.number) not in self._ignored]
         if not self._location.is_local:
             states = (StepState.FOREIGN, *_WITHOUT_OUR_FILES)
             self._not_ours.update(step.number for step in found if step.state in states)
@@ -87,13 +163,14 @@ class FolderPlace:
         return _engine.Deletion(self._find(step))
 
     def plan_rollback(self, step: int, ignored: Collection[int]) -> Sequence[Deletion]:
-        return _engine.plan_rollback(self._location, step, set(ignored))
+        names = {posixpath.basename(self._find(number)) for number in ignored}
+        return _engine.plan_rollback(self._location, step, names | self._ignored_names())
 
-    def has_local_steps(self) -> bool:
-        run = run_file.read(self._location)
-        return run is not None and run.has_local_steps
+    def abandon_local_steps(self, first: int) -> None:
+        self.record.abandon(first)
 
     def disown_local_steps(self, first: int, last: int | None, *, leaves_none: bool) -> None:
+        self.record.forget_file()
         _engine.RunFile.disown(self._location, first, last, leaves_none)
 
     def hold(self, step: SavedStep) -> Callable[[], None] | None:
@@ -111,7 +188,17 @@ class FolderPlace:
 
     def _find(self, step: int) -> Location:
         """Another library's step may have another name than ours would."""
-        return Location(_engine.find_step(self._location, step), self._location.options)
+        if str(step) in self._ignored:
+            raise NotFoundError(
+                f"{_engine.printable(self.name)} has no step {step} but one to ignore"
+            )
+        path = _engine.find_step(self._location, step, self._ignored_names())
+        return Location(path, self._location.options)
+
+    def _ignored_names(self) -> set[str]:
+        if not self._ignored:
+            return set()
+        return {name for name in _engine.folder_names(self._location) if name in self._ignored}
 
     def _saved(self, found: list[StepEntry]) -> list[SavedStep]:
         return [

@@ -69,9 +69,12 @@ class Resumable(Protocol):
         """Tells this run from others, and stands for it in messages."""
 
     def copies(self) -> list[StepCopy]:
-        """What to resume from, best first. It is empty only for a fresh run.
+        """What to resume from, best first."""
 
-        Raises if there is no step to resume from, but there are signs of an earlier run.
+    def check_resume(self, step: int | None) -> list[str]:
+        """After `copies`: raises unless the run may go on from `step`, or for None from scratch.
+
+        Returns warnings about the later steps that are lost.
         """
 
     def reading(self, copy: StepCopy) -> AbstractContextManager[Location]:
@@ -92,6 +95,15 @@ class Place(Followed, Resumable, Protocol):
 
     def steps(self) -> list[SavedStep]:
         """The run's steps, ascending."""
+
+    def step_above(self, step: int) -> int | None:
+        """The run's highest step, if it is above this one. It never waits long."""
+
+    def note_resume(self, step: int | None) -> None:
+        """In the primary: follows a resume from `step`, or for None a start from scratch."""
+
+    def begin(self, step: int, *, overwrite: bool) -> None:
+        """Precedes the step's first file, in the primary process. If it raises, the save fails."""
 
     def reserve(self, step: int) -> Location:
         """Where to save a step. Every process calls this."""
@@ -124,8 +136,8 @@ class Place(Followed, Resumable, Protocol):
     def plan_rollback(self, step: int, ignored: Collection[int]) -> Sequence[Deletion]:
         """The deletions of all steps above `step`, ascending. Raises unless all are possible."""
 
-    def has_local_steps(self) -> bool:
-        """Whether the run has noted that its hosts hold a step."""
+    def abandon_local_steps(self, first: int) -> None:
+        """Has the next commit take the place of what hosts hold from step `first` up."""
 
     def disown_local_steps(self, first: int, last: int | None, *, leaves_none: bool) -> None:
         """Keeps every job from resuming from what hosts hold of these steps, now or later.

@@ -1,69 +1,189 @@
-"""The file in a run's `directory` that says which local steps count."""
+"""The file in a run's `directory` that says whether it has saved, and which local steps count."""
 
-import contextlib
+import threading
 import time
 
 from shardkeep import _engine, _threads
 from shardkeep._arguments import Location
-from shardkeep._errors import CheckpointError, CorruptError, log
+from shardkeep._errors import AlreadyExistsError, CheckpointError, CorruptError, StorageError, log
+from shardkeep._training.steps import advice
 
-# How often a job looks whether someone else has deleted steps.
-_SECONDS_BETWEEN_LOOKS = 60.0
+# How often a job notes its newest local step, and so learns whether someone else has deleted steps.
+_SECONDS_BETWEEN_NOTES = 60.0
 
 
 def read(directory: Location) -> _engine.RunFile | None:
-    """None if there is none. A damaged one admits no step either."""
-    with contextlib.suppress(CorruptError):
+    """None if the run has no file."""
+    try:
         return _engine.RunFile.read(directory)
-    return None
+    except CorruptError as error:
+        raise CorruptError(f"{error}\n  {advice.for_unknown_local_steps(directory)}") from None
 
 
-class CachedRunFile:
-    """The primary's copy, which keeps a slow `directory` out of the way of local saves."""
+class RunRecord:
+    """The run file as the primary process keeps it up to date while it saves.
+
+    A cached copy keeps a slow `directory` out of the way of local saves. The threads of a save to
+    `directory` and of a local save may call this at once.
+    """
 
     def __init__(self, directory: Location) -> None:
         self._directory = directory
-        self._file: _engine.RunFile | None = None
-        # The job went on from below this step, though hosts have had it or later ones. Those are
-        # disowned at the first local save, so that a job that only reads changes nothing.
+        # Whether this job saves local steps.
+        self.has_hosts = False
+        # The job goes on from below this step, though hosts may have it or later ones. Those are
+        # disowned at the job's next commit, so a job that saves nothing changes nothing.
         self.abandoned_from: int | None = None
+        # The epoch that has been begun for the saves that take their place.
+        self._successors_epoch: int | None = None
+        # Whether the job is known not to be saving below a local step.
+        self._has_checked = False
+
+        # Held while the file is changed.
+        self._lock = threading.Lock()
+        self._file: _engine.RunFile | None = None
+        self._is_ready = False
         self._update: _threads.Future[None] | None = None
-        self._next_look = 0.0
+        # This job's last commits, and the local one that it has last noted.
+        self._durable_step = -1
+        self._local_name: str | None = None
+        self._noted_name: str | None = None
+        self._next_note = 0.0
 
-    def reload(self, *, create: bool) -> _engine.RunFile | None:
-        self.forget()
-        self._file = _engine.RunFile.ensure(self._directory) if create else read(self._directory)
-        return self._file
+    def reload(self) -> _engine.RunFile | None:
+        """Reads the file again. No local save may be under way."""
+        self.flush()
+        with self._lock:
+            self._is_ready = False
+            self._file = None
+            self._file = read(self._directory)
+            return self._file
 
-    def forget(self) -> None:
-        self.wait()
-        self._file, self._next_look = None, 0.0
+    def forget_file(self) -> None:
+        """Before a deletion, which changes the file."""
+        self.flush()
+        self._is_ready = False
+        self._file = None
+        self._durable_step = -1
+        self._local_name = None
+        self._noted_name = None
 
-    def for_saving(self, *, has_steps: bool) -> _engine.RunFile:
-        """The file after which to name a new step. `has_steps` says if the hosts have any."""
-        if (first := self.abandoned_from) is not None:
-            self.forget()
-            self._file = _engine.RunFile.disown(self._directory, first, None, not has_steps)
-            self.abandoned_from = None
-        if (file := self._file) is None:
-            file = self._file = _engine.RunFile.ensure(self._directory)
-        return file
+    def forget_resume(self) -> None:
+        """Before a resume, after which the job may go on from another step."""
+        self.forget_file()
+        self.abandoned_from = None
+        self._successors_epoch = None
+        self._has_checked = False
 
-    def note_commit(self) -> None:
-        """Records in the background that there is a local step, whose loss deserves a warning."""
-        is_idle = self._update is None or self._update.done()
-        if is_idle and (file := self._file) is not None and time.monotonic() >= self._next_look:
-            self._update = _threads.submit(lambda: self._note(file), "shardkeep-run-file")
+    def create(self) -> None:
+        """At a first start. If the folder cannot be written, the first save will say so."""
+        try:
+            self._file = _engine.RunFile.ensure(self._directory)
+        except StorageError as error:
+            log.info("The run file could not be created: %s", error)
 
-    def wait(self) -> None:
+    def note_resume(self) -> None:
+        """The resume has judged the local steps, so the first save need not."""
+        self._has_checked = True
+
+    def abandon(self, first: int) -> None:
+        """Has the next commit take the place of the local steps from `first` up."""
+        if self.abandoned_from is None or first < self.abandoned_from:
+            self.abandoned_from = first
+        self._successors_epoch = None
+        self._is_ready = False
+
+    def begin_save(self, step: int, *, overwrite: bool) -> _engine.RunFile:
+        """Before a save writes anything. Returns the file after which to name a local step."""
+        if (file := self._file) is not None and self._is_ready:
+            return file
+        with self._lock:
+            file = self._file or read(self._directory)
+            if file is not None and file.has_local_steps and not self._has_checked:
+                self._check_not_below(file.newest_local_step, step, overwrite=overwrite)
+            self._has_checked = True
+            if not self.has_hosts and (file is None or not file.has_local_steps):
+                self.abandoned_from = None
+            if self.abandoned_from is not None and self._successors_epoch is None:
+                file = _engine.RunFile.begin_epoch(self._directory)
+                self._successors_epoch = file.epoch
+            elif file is None or not file.is_at_home(self._directory):
+                file = _engine.RunFile.ensure(self._directory)
+            self._file = file
+            self._is_ready = True
+            return file
+
+    def note_durable_commit(self, step: int) -> None:
+        self.disown_abandoned_steps()
+        self._durable_step = step
+        if (file := self._file) is None or not file.has_saved:
+            try:
+                with self._lock:
+                    self._file = _engine.RunFile.note_saved(self._directory)
+            except CheckpointError as error:
+                log.warning("Step %d could not be noted in the run file: %s", step, error)
+        self._update_if_due()
+
+    def note_local_commit(self, name: str) -> None:
+        """Returns at once, and notes the step in the background if that is due."""
+        self._local_name = name
+        self._update_if_due()
+
+    def disown_abandoned_steps(self) -> None:
+        """After a commit. If this fails the save must, since a restart may take an old step."""
+        if self._successors_epoch is None:
+            return
+        with self._lock:
+            first = self.abandoned_from
+            epoch = self._successors_epoch
+            if first is not None and epoch is not None:
+                self._file = _engine.RunFile.abandon(self._directory, first, epoch)
+                self.abandoned_from = None
+                self._successors_epoch = None
+                self._local_name = None
+                self._noted_name = None
+
+    def flush(self) -> None:
+        """Notes the last local step now. No local save may be under way."""
         if self._update is not None:
             self._update.wait()
+        if self._local_name != self._noted_name:
+            self._note()
 
-    def _note(self, file: _engine.RunFile) -> None:
-        try:
-            self._file = file.note_local_steps(self._directory)
-        except CheckpointError as error:
-            log.warning("The run's directory could not be told of its local steps: %s", error)
-            return
-        if self._file is not None:
-            self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+    def _check_not_below(self, newest: int | None, step: int, *, overwrite: bool) -> None:
+        if overwrite:
+            self.abandon(step)
+        elif newest is not None and newest > step:
+            raise AlreadyExistsError(advice.for_step_below(step, f"local step {newest}"))
+
+    def _is_due(self) -> bool:
+        if self._local_name is None or self._local_name == self._noted_name:
+            return False
+        if self._noted_name is None or time.monotonic() >= self._next_note:
+            return True
+        # A job without `local` must be able to tell that the hosts are ahead of `directory`.
+        noted = _engine.parse_local_name(self._noted_name).step
+        return noted <= self._durable_step < _engine.parse_local_name(self._local_name).step
+
+    def _update_if_due(self) -> None:
+        def update() -> None:
+            while self._is_due() and self._note():
+                pass
+
+        if (self._update is None or self._update.done()) and self._is_due():
+            self._update = _threads.submit(update, "shardkeep-run-file")
+
+    def _note(self) -> bool:
+        """Returns whether the file could be written."""
+        with self._lock:
+            if (name := self._local_name) is None:
+                return True
+            try:
+                self._file = _engine.RunFile.note_local_step(self._directory, name)
+            except CheckpointError as error:
+                log.warning("The run's directory could not be told of its local steps: %s", error)
+                return False
+            self._noted_name = name
+            is_noted = self._file is not None and self._file.admits(name)
+            self._next_note = time.monotonic() + (_SECONDS_BETWEEN_NOTES if is_noted else 0)
+            return True

@@ -53,6 +53,19 @@ class TieredPlace:
             if found.delete_after is None
         ]
 
+    def step_above(self, step: int) -> int | None:
+        return max((saved.number for saved in self.steps() if saved.number > step), default=None)
+
+    def check_resume(self, step: int | None) -> list[str]:
+        """`copies` has raised, if there was cause."""
+        return []
+
+    def note_resume(self, step: int | None) -> None:
+        """The service keeps the record of an execution."""
+
+    def begin(self, step: int, *, overwrite: bool) -> None:
+        """`reserve` has told the service."""
+
     def reserve(self, step: int) -> Location:
         self._unfit_bases.discard(step)
         return self._locate(self._client.resolve(self._id, step))
@@ -159,8 +172,8 @@ class TieredPlace:
             _engine.Source(path)
         return [self._plan(found) for found in known if found.step > step]
 
-    def has_local_steps(self) -> bool:
-        return False
+    def abandon_local_steps(self, first: int) -> None:
+        """An execution has none."""
 
     def disown_local_steps(self, first: int, last: int | None, *, leaves_none: bool) -> None:
         """An execution has none."""

@@ -97,14 +97,17 @@ pub fn clean_local_step(step: &LocalStep, dry_run: bool) -> Result<Cleaning> {
     Ok(Cleaning { debris, is_busy: false })
 }
 
-/// Lets whoever has `token` read the roots, indexes and packs of one `directory`'s local steps.
+/// Lets whoever has `token` read the roots, indexes and packs of the local steps that were saved
+/// for `directory`, or by one of `runs` under any path.
 pub fn serve_local_steps(
     folder: Arc<dyn ReadStore>,
     directory: u64,
+    runs: Vec<u64>,
     ip: IpAddr,
     token: &str,
 ) -> Result<PeerServer> {
-    let allows =
-        move |path: &str| LocalName::of_file(path).is_some_and(|n| n.directory == directory);
+    let allows = move |path: &str| {
+        LocalName::of_file(path).is_some_and(|n| n.directory == directory || runs.contains(&n.run))
+    };
     PeerServer::start(ip, token, folder, allows).during_at("listen on", ip)
 }

@@ -166,6 +166,8 @@ fn open_next(
     while let Some(holder) = holders.pop().filter(|_| !Stop::caused(&failure)) {
         match holder.open(name) {
             Ok(reader) => return Ok(reader),
+            // A holder that is out of reach may have the file, so it is not known to be missing.
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
             Err(error) => failure = error,
         }
     }

@@ -1,77 +1,229 @@
-//! Reads and changes the file in a run's `directory` that says which local steps count.
+//! Reads and changes the run file: whether a run has saved, and which of its local steps count.
 
+use std::fs;
 use std::ops::RangeInclusive;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
 
-use shardkeep_format::native::{RUN_FILE, RunFile};
+use shardkeep_format::native::{LocalName, RUN_FILE, RunFile};
 use shardkeep_store::Store;
 
 use crate::commit::owner;
 use crate::error::{During, place};
-use crate::runtime::Files;
+use crate::runtime::{Files, Location};
 use crate::{Error, Result};
 
 /// How often a change starts again, because another process changed the file first.
 const ATTEMPTS: usize = 40;
 
-/// `None` if the run has never had local steps.
-pub fn read_run_file(directory: &Arc<dyn Store>) -> Result<Option<RunFile>> {
-    directory.refresh();
-    Files { store: directory.clone() }.decode(RUN_FILE, RunFile::decode)
+/// What is under the run file's name.
+enum Stored {
+    Intact(RunFile),
+    Missing,
+    Damaged(Error),
 }
 
-/// The run's file. One that is missing or damaged is made anew, and then admits no earlier step.
-pub fn ensure_run_file(directory: &Arc<dyn Store>) -> Result<RunFile> {
-    let fresh = RunFile::new(owner::random()? as u64);
-    directory.create_folder().during("create", &**directory, "")?;
-    Ok(change(directory, |found| found.or(Some(fresh.clone())))?.unwrap_or(fresh))
+impl Stored {
+    fn read(directory: &Arc<dyn Store>) -> Result<(Self, Option<Vec<u8>>)> {
+        directory.refresh();
+        let bytes = Files { store: directory.clone() }.read(RUN_FILE)?;
+        let decoded = bytes.as_deref().map(RunFile::decode).transpose();
+        let stored = match decoded.map_err(|error| Error::decoding(&**directory, RUN_FILE, error)) {
+            Err(damage @ Error::Corrupt(_)) => Self::Damaged(damage),
+            result => result?.map_or(Self::Missing, Self::Intact),
+        };
+        Ok((stored, bytes))
+    }
+
+    fn unless_damaged(self) -> Result<Option<RunFile>> {
+        match self {
+            Self::Intact(file) => Ok(Some(file)),
+            Self::Missing => Ok(None),
+            Self::Damaged(damage) => Err(damage),
+        }
+    }
 }
 
-/// Notes that the hosts have a step of `run`, unless that run has ended or deleted steps since.
-pub fn note_local_steps(directory: &Arc<dyn Store>, run: &RunFile) -> Result<Option<RunFile>> {
-    change(directory, |found| {
-        let mut found = found.filter(|found| (found.id, found.epoch) == (run.id, run.epoch))?;
-        found.has_local_steps = true;
-        Some(found)
+/// The run's file, if it has one. That of a copied folder has a new id, which is not stored yet.
+pub fn read_run_file(run: &Location) -> Result<Option<RunFile>> {
+    let found = Stored::read(&run.store()?)?.0.unless_damaged()?;
+    found.map(|file| forked_if_copy(file, run)).transpose()
+}
+
+/// Whether the file was stored for this folder, and has not been moved or copied to it.
+pub fn is_at_home(file: &RunFile, run: &Location) -> bool {
+    file.path.as_ref() == Some(&canonical(run))
+}
+
+/// Readies the file for a save, and creates it if it is missing.
+pub fn ensure_run_file(run: &Location) -> Result<RunFile> {
+    change_at_home(run, |_| {})
+}
+
+/// Notes that a step is committed. A run without the file gets one.
+pub fn note_saved(run: &Location) -> Result<RunFile> {
+    change_at_home(run, |file| file.has_saved = true)
+}
+
+/// Tells the local steps that are saved from now on from earlier ones, which still count.
+pub fn begin_epoch(run: &Location) -> Result<RunFile> {
+    change_at_home(run, |file| file.epoch = file.epoch.saturating_add(1))
+}
+
+/// Notes that a step of `epoch` has taken the place of all earlier local steps from `first` up.
+pub fn abandon_local_steps(run: &Location, first: u64, epoch: u64) -> Result<RunFile> {
+    change_at_home(run, |file| {
+        file.remove_before(epoch, first, u64::MAX);
+        file.expect_no_local_step();
+        file.has_saved = true;
     })
 }
 
+/// Notes that the hosts have this step, unless it has been disowned or its run has been removed.
+pub fn note_local_steps(run: &Location, name: &LocalName) -> Result<Option<RunFile>> {
+    change(&run.store()?, |stored| {
+        let mut found = stored.unless_damaged()?.filter(|file| is_at_home(file, run));
+        if let Some(file) = &mut found {
+            file.note_local_step(name);
+        }
+        Ok(found)
+    })
+}
+
+/// Replaces a file that is missing or damaged. No local step counts afterwards, but for those
+/// that belong with `kept`.
+pub fn renew_run_file(run: &Location, kept: Option<&LocalName>) -> Result<RunFile> {
+    let mut renewed = new_file()?;
+    renewed.path = Some(canonical(run));
+    renewed.has_saved = true;
+    if let Some(name) = kept {
+        renewed.id = name.run;
+        renewed.epoch = name.epoch;
+        renewed.note_local_step(name);
+    }
+    let directory = run.store()?;
+    directory.create_folder().during("create", &*directory, "")?;
+    let stored = change(&directory, |stored| match stored {
+        Stored::Intact(file) => Ok(Some(file)),
+        Stored::Missing | Stored::Damaged(_) => Ok(Some(renewed.clone())),
+    })?;
+    Ok(stored.unwrap_or(renewed))
+}
+
 /// Makes sure that no job resumes from these local steps. `leaves_none` says that the hosts may
-/// have no others. It does nothing to a run that has never had local steps.
+/// have no others, and then a damaged file is replaced. A run without the file stays so.
 pub fn disown_local_steps(
     directory: &Arc<dyn Store>,
     steps: RangeInclusive<u64>,
     leaves_none: bool,
 ) -> Result<Option<RunFile>> {
-    change(directory, |found| {
-        let mut found = found?;
-        found.remove(*steps.start(), *steps.end());
-        found.has_local_steps &= !leaves_none;
-        Some(found)
+    change(directory, |stored| {
+        let mut file = match stored {
+            Stored::Intact(file) => file,
+            Stored::Damaged(_) if leaves_none => new_file()?,
+            Stored::Damaged(_) | Stored::Missing => return Ok(None),
+        };
+        file.has_saved = true;
+        file.remove(*steps.start(), *steps.end());
+        if leaves_none {
+            file.expect_no_local_step();
+        }
+        Ok(Some(file))
     })
 }
 
-/// Durably stores what `edit` makes of the file, unless that is `None`. A damaged file counts as none.
+fn new_file() -> Result<RunFile> {
+    Ok(RunFile::new(owner::random()? as u64))
+}
+
+/// The same for all spellings of a folder's path.
+fn canonical(run: &Location) -> String {
+    let resolved = run.local().and_then(|path| fs::canonicalize(path).ok());
+    resolved.map_or_else(|| run.spelling(), Into::into).to_string_lossy().into_owned()
+}
+
+/// A copy and its original may both go on, on the same hosts, so they must not share an id.
+fn forked_if_copy(mut file: RunFile, run: &Location) -> Result<RunFile> {
+    if !is_at_home(&file, run) && !has_moved(&file, run) {
+        file.fork(new_file()?.id);
+    }
+    Ok(file)
+}
+
+/// Whether the path in the file is known to lead to no second folder of this run. A bucket is not
+/// asked, since the caller may have no credentials for it.
+fn has_moved(file: &RunFile, run: &Location) -> bool {
+    let Some(home) = file.path.as_deref().map(Path::new).filter(|path| path.is_absolute()) else {
+        return false;
+    };
+    let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
+    if identity(home).is_some_and(|home| run.local().and_then(identity) == Some(home)) {
+        return true;
+    }
+    let read = || Stored::read(&Location::new(home, &Vec::new())?.store()?)?.0.unless_damaged();
+    read().is_ok_and(|other| other.is_none_or(|other| other.id != file.id))
+}
+
+/// As [`change`], for a job that saves: the file is created if need be, and becomes this folder's.
+fn change_at_home(run: &Location, edit: impl Fn(&mut RunFile)) -> Result<RunFile> {
+    let directory = run.store()?;
+    directory.create_folder().during("create", &*directory, "")?;
+    let fresh = new_file()?;
+    let stored = change(&directory, |stored| {
+        let mut file = match stored.unless_damaged()? {
+            Some(file) => forked_if_copy(file, run)?,
+            None => fresh.clone(),
+        };
+        file.path = Some(canonical(run));
+        edit(&mut file);
+        Ok(Some(file))
+    })?;
+    Ok(stored.unwrap_or(fresh))
+}
+
+/// Durably stores what `edit` makes of the file, unless that is `None`.
 fn change(
     directory: &Arc<dyn Store>,
-    edit: impl Fn(Option<RunFile>) -> Option<RunFile>,
+    edit: impl Fn(Stored) -> Result<Option<RunFile>>,
 ) -> Result<Option<RunFile>> {
-    let (files, store) = (Files { store: directory.clone() }, &**directory);
+    let store = &**directory;
     for _ in 0..ATTEMPTS {
-        store.refresh();
-        let old = files.read(RUN_FILE)?;
-        let decoded = old.as_deref().map(RunFile::decode).transpose();
-        let found = match decoded.map_err(|error| Error::decoding(store, RUN_FILE, error)) {
-            Err(Error::Corrupt(_)) => None,
-            result => result?,
-        };
-        let Some(new) = edit(found.clone()) else { return Ok(None) };
+        let (stored, old) = Stored::read(directory)?;
+        let Some(new) = edit(stored)? else { return Ok(None) };
         let bytes = new.encode().map_err(|error| Error::decoding(store, RUN_FILE, error))?;
-        if found.as_ref() == Some(&new)
+        if old.as_ref() == Some(&bytes)
             || store.swap(RUN_FILE, old.as_deref(), &bytes).during("write", store, RUN_FILE)?
         {
             return store.sync_folder().during("sync", store, "").map(|()| Some(new));
         }
     }
     Err(Error::AlreadyExists(format!("other processes keep changing {}/{RUN_FILE}", place(store))))
+}
+
+impl Location {
+    /// See [`note_saved`].
+    pub fn note_saved(&self) -> Result<RunFile> {
+        note_saved(self)
+    }
+
+    /// See [`begin_epoch`].
+    pub fn begin_epoch(&self) -> Result<RunFile> {
+        begin_epoch(self)
+    }
+
+    /// See [`abandon_local_steps`].
+    pub fn abandon_local_steps(&self, first: u64, epoch: u64) -> Result<RunFile> {
+        abandon_local_steps(self, first, epoch)
+    }
+
+    /// See [`renew_run_file`].
+    pub fn renew_run_file(&self, kept: Option<&LocalName>) -> Result<RunFile> {
+        renew_run_file(self, kept)
+    }
+
+    /// See [`is_at_home`].
+    pub fn is_home_of(&self, file: &RunFile) -> bool {
+        is_at_home(file, self)
+    }
 }

@@ -5,9 +5,11 @@
 //! `publish`. So a root on any host says that every copy was whole. Copies that have been lost are
 //! made again by the same calls.
 
-use std::io::ErrorKind;
+use std::fs::{self, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use shardkeep_array::Buffer;
 use shardkeep_format::limits;
@@ -44,6 +46,7 @@ impl LocalStep {
         let store = &*self.store;
         let marker = FileName::Pending { id: self.name.id, owner: owner::this_process() };
         store.create_folder().during("create", store, "")?;
+        make_private(store).during("set the mode of", store, "")?;
         match store.put(&marker.to_string(), &[]) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
             result => result.during("create", store, &marker.to_string()),
@@ -57,11 +60,18 @@ impl LocalStep {
     }
 
     /// Waits until `source` has the draft, and copies it. Without one, waits until it is here.
-    pub fn fetch_draft(&self, source: Option<&dyn ReadStore>, monitor: &Monitor) -> Result<()> {
+    /// Fails if it has not come within `patience`.
+    pub fn fetch_draft(
+        &self,
+        source: Option<&dyn ReadStore>,
+        patience: Duration,
+        monitor: &Monitor,
+    ) -> Result<()> {
+        let began = Instant::now();
         let mut pause = PAUSES[0];
         loop {
             match self.read_root(source.unwrap_or(&*self.store), DRAFT) {
-                Err(Error::Storage { source, .. }) if source.kind() == ErrorKind::NotFound => {}
+                Err(error) if is_missing_file(&error) && began.elapsed() < patience => {}
                 Ok((_, bytes)) if source.is_some() => return self.write(DRAFT, &bytes),
                 result => return result.map(drop),
             }
@@ -162,6 +172,22 @@ pub fn shares_of(root: &Root) -> Vec<u32> {
         .collect()
 }
 
+/// A local folder is often in a place that all accounts share, such as `/dev/shm`.
+fn make_private(store: &dyn Store) -> io::Result<()> {
+    let Some(path) = store.local_path("") else { return Ok(()) };
+    match fs::set_permissions(path, Permissions::from_mode(0o700)) {
+        // The folder is ours, so this is a file system without modes.
+        Err(e) if matches!(e.kind(), ErrorKind::Unsupported | ErrorKind::PermissionDenied) => {
+            Ok(())
+        }
+        result => result,
+    }
+}
+
+fn is_missing_file(error: &Error) -> bool {
+    matches!(error, Error::Storage { source, .. } if source.kind() == ErrorKind::NotFound)
+}
+
 fn read_file(store: &dyn ReadStore, name: &str, limit: u64) -> Result<Vec<u8>> {
     let mut file = store.open(name).during("open", store, name)?;
     let size = file.size();
@@ -175,15 +201,20 @@ fn read_file(store: &dyn ReadStore, name: &str, limit: u64) -> Result<Vec<u8>> {
 }
 
 /// What `read` makes of the first source for which it finds neither damage nor a failure.
+/// It reports damage only if all sources could be asked.
 fn first_good<T>(sources: Sources<'_>, read: impl Fn(&dyn ReadStore) -> Result<T>) -> Result<T> {
     let mut failures = Vec::new();
+    let mut outage = None;
     for source in sources {
         match read(&**source) {
+            Err(error @ Error::Storage { .. }) if !is_missing_file(&error) => outage = Some(error),
             Err(error @ (Error::Corrupt(_) | Error::Storage { .. })) => {
                 failures.push(error.to_string());
             }
             result => return result,
         }
     }
-    Err(Error::Corrupt(format!("no host has an intact copy: {}", failures.join("; "))))
+    Err(outage.unwrap_or_else(|| {
+        Error::Corrupt(format!("no host has an intact copy: {}", failures.join("; ")))
+    }))
 }

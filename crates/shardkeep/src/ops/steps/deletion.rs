@@ -6,7 +6,7 @@ use std::sync::Arc;
 use shardkeep_format::native::{FileName, ROOT};
 use shardkeep_store::Store;
 
-use super::listing::{StepState, at_once, list_steps, step_state};
+use super::listing::{StepState, at_once, list_steps_except, step_state};
 use crate::commit::{Folder, debris, owner, read_summary};
 use crate::error::{During, place};
 use crate::ops::clean::clean;
@@ -83,13 +83,16 @@ pub fn delete_any(store: &dyn Store) -> Result<()> {
     }
 }
 
-/// Plans the deletion of every step above `target`, but for those in `ignored`.
+/// Plans the deletion of every step above `target`, but for the entries in `ignored`.
 ///
 /// The highest comes last. So after a kill, a restart resumes where it would have before, and never
 /// from a step in between.
-pub fn plan_rollback(run: &Location, target: u64, ignored: &HashSet<u64>) -> Result<Vec<Deletion>> {
-    let mut steps = list_steps(run)?;
-    steps.retain(|step| !ignored.contains(&step.number));
+pub fn plan_rollback(
+    run: &Location,
+    target: u64,
+    ignored: &HashSet<String>,
+) -> Result<Vec<Deletion>> {
+    let steps = list_steps_except(run, ignored)?;
     let Some(kept) = steps.iter().find(|step| step.number == target && step.state.was_saved())
     else {
         return Err(Error::NotFound(format!("{run} has no step {target} to roll back to")));

@@ -1,5 +1,6 @@
-//! Tells a fresh run from a folder whose weights the listing of steps has passed over.
+//! Finds what the listing of a run's steps has passed over, and a resume must not.
 
+use std::collections::HashSet;
 use std::io::ErrorKind;
 
 use shardkeep_format::flax::Document;
@@ -9,70 +10,52 @@ use shardkeep_format::safetensors::Header;
 use shardkeep_format::zarr::Version;
 use shardkeep_format::{Signature, orbax, path, printable};
 
-use super::listing::{StepState, at_once, classify, is_in_other_format, list_steps};
-use super::names::NumberedName;
+use super::listing::{StepState, at_once, classify, entries, is_in_other_format};
+use super::names::{NumberedName, plain_step_number};
 use crate::formats::orbax::step::is_finished_step;
 use crate::runtime::{Files, Listing, Location, map_in_parallel};
 use crate::{Error, Result};
 
-/// How far to search each numbered folder for files of weights: levels down, and entries a level.
-const DEEPEST: usize = 2;
+/// How far to search each folder for files of weights: levels down, and entries a level.
+const DEEPEST: usize = 3;
 const MOST_ENTRIES: usize = 32;
-/// A word in a name that marks a log or a config, whatever its format. Each may have an `s` added.
-const SIDE_WORDS: [&str; 18] = [
-    "arg",
-    "cfg",
-    "config",
-    "eval",
-    "event",
-    "flag",
-    "history",
-    "hparam",
-    "log",
-    "metric",
-    "prediction",
-    "result",
-    "sample",
-    "setting",
-    "stat",
-    "tfevent",
-    "tokenizer",
-    "vocab",
-];
-/// A file that is called this, before its suffix, makes its folder a checkpoint.
-const MODEL_STEMS: [&str; 8] =
-    ["checkpoint", "ckpt", "flax_model", "model", "params", "pytorch_model", "state", "weights"];
 /// In the names of steps that have been moved out of the way, or are not whole yet.
 const DISOWNED: [&str; 4] = [".damaged", ".replaced", ".shardkeep-", orbax::TEMPORARY];
+const SAFETENSORS: &str = "a safetensors file";
+const DANGLING: &str = "is a link to something that is not there";
+const EMPTIED: &str = "is named as a step is, but is empty";
 
-enum Finding {
-    /// Why the run must not start from scratch.
-    Obstacle(Error),
-    Warning(String),
+/// An entry of a run's folder that is no step to resume from, but may hold the run's weights.
+pub struct Finding {
+    pub name: String,
+    /// A clause that says where it is, and what.
+    pub text: String,
+    /// Whether it has no files left, so that nothing could be read from it.
+    pub is_emptied: bool,
 }
 
-/// For a folder without steps: fails if it holds what a run has saved, and says what that is.
-///
-/// Returns warnings about what may be such a thing, and may as well be the weights that a new run
-/// starts from. Logs and configs are neither.
-pub fn ensure_fresh(run: &Location) -> Result<Vec<String>> {
+impl Finding {
+    fn new(run: &Location, name: &str, what: &str) -> Self {
+        let text = format!("{} {what}", run.join(name));
+        Self { name: name.into(), text, is_emptied: what == EMPTIED }
+    }
+}
+
+/// For a folder without steps: the entries that hold weights, or have held a step.
+/// Fails if the folder is itself a checkpoint.
+pub fn other_weights(run: &Location, ignored: &HashSet<String>) -> Result<Vec<Finding>> {
     let files = Files { store: run.store()? };
-    let Some(names) = files.list("")? else { return Ok(Vec::new()) };
+    let Some(mut names) = files.list("")? else { return Ok(Vec::new()) };
     if let Some(sign) = sign_of_checkpoint(&files, &names)? {
         return Err(Error::Mismatch(format!(
             "{run} is a checkpoint, and not the folder of a run: it holds {}",
             printable(sign)
         )));
     }
-    let is_disowned = |name: &&str| DISOWNED.iter().any(|mark| name.contains(mark));
-    let (numbered, mut others): (Vec<_>, Vec<_>) = (names.visible())
-        .filter(|name| !is_disowned(name))
-        .partition(|name| name.contains(|c: char| c.is_ascii_digit()));
-    others.retain(|name| !is_side_file(name));
-    others.truncate(MOST_ENTRIES);
-    let threads = at_once(&*files.store);
-    let mut findings =
-        map_in_parallel(&numbered, threads, |name| match examine(run, &files, name) {
+    names.0.retain(|name| !ignored.contains(name) && !is_disowned(name));
+    let names: Vec<_> = names.visible().collect();
+    let findings = map_in_parallel(&names, at_once(&*files.store), |name| {
+        match examine(run, &files, name) {
             // Someone's private file is no reason to stop, unless it is named as a step is.
             Err(Error::Storage { source, .. })
                 if source.kind() == ErrorKind::PermissionDenied
@@ -81,95 +64,112 @@ pub fn ensure_fresh(run: &Location) -> Result<Vec<String>> {
                 Ok(None)
             }
             result => result,
-        })?;
-    findings
-        .extend(map_in_parallel(&others, threads, |name| examine_unnumbered(run, &files, name))?);
-    let outcome = |finding| match finding {
-        Finding::Obstacle(error) => Err(error),
-        Finding::Warning(text) => Ok(text),
+        }
+    })?;
+    Ok(findings.into_iter().flatten().collect())
+}
+
+/// The entries that are named as steps above `resumed` are, and that may be or have been such
+/// steps. Those of our own that the listing has are left out, damaged or not.
+pub fn later_entries(
+    run: &Location,
+    resumed: Option<u64>,
+    ignored: &HashSet<String>,
+) -> Result<Vec<Finding>> {
+    let files = Files { store: run.store()? };
+    let mut names = entries(&*files.store, ignored)?;
+    names.retain(|name| {
+        NumberedName::parse(name).is_some_and(|n| n.has_step_prefix() && Some(n.number) > resumed)
+    });
+    names.sort();
+    let findings = map_in_parallel(&names, at_once(&*files.store), |name| {
+        let is_plain = plain_step_number(name).is_some();
+        let what = match classify(&*files.store, name)? {
+            state if state.was_saved() && is_plain => None,
+            state if state.was_saved() => Some("is a checkpoint that is named as a later step"),
+            StepState::Unfinished => None,
+            _ if is_unread_step(run, &files, name)? => Some("may be a later step"),
+            _ => missing_step(run, name).filter(|&what| is_plain || what != EMPTIED),
+        };
+        Ok(what.map(|what| Finding::new(run, name, what)))
+    })?;
+    Ok(findings.into_iter().flatten().collect())
+}
+
+/// Whether an entry is a checkpoint in a format without markers. Runs export safetensors beside
+/// their steps, and may put files of their own in a step's folder, so neither counts.
+fn is_unread_step(run: &Location, files: &Files, name: &str) -> Result<bool> {
+    let Some(inside) = files.list(name)?.filter(|inside| !inside.0.is_empty()) else {
+        return Ok(format_of_weights(files, name)?.is_some_and(|format| format != SAFETENSORS));
     };
-    findings.into_iter().flatten().map(outcome).collect()
+    let is_export = inside.visible().any(|file| file.ends_with(".safetensors"));
+    Ok(!is_export && plain_step_number(name).is_none() && is_in_other_format(&run.join(name))?)
+}
+
+fn is_disowned(name: &str) -> bool {
+    DISOWNED.iter().any(|mark| name.contains(mark))
 }
 
 /// The entry that shows the folder itself to be a checkpoint.
 fn sign_of_checkpoint<'a>(files: &Files, names: &'a Listing) -> Result<Option<&'a str>> {
     let members =
         [ROOT, MANIFEST, orbax::STEP_METADATA, Version::V2.file(), Version::V3.file(), ".zgroup"];
-    for name in &names.0 {
-        let is_model = MODEL_STEMS.iter().any(|stem| name.split('.').next() == Some(stem));
-        if members.contains(&name.as_str())
-            || FileName::parse(name).is_some()
-            || (is_model && format_of_weights(files, name)?.is_some())
-        {
-            return Ok(Some(name));
-        }
+    let is_member = |name: &&String| members.contains(&&***name) || FileName::parse(name).is_some();
+    if let Some(name) = names.0.iter().find(is_member) {
+        return Ok(Some(name));
     }
     Ok(is_finished_step(files.store.clone())?.then_some("a tree that Orbax saved"))
 }
 
-/// Looks at an entry with a digit in its name, as any library's steps have.
-fn examine(run: &Location, files: &Files, name: &str) -> Result<Option<Finding>> {
-    let (entry, numbered) = (run.join(name), NumberedName::parse(name));
-    let obstacle = |why: String| Ok(Some(Finding::Obstacle(Error::Mismatch(why))));
-    let advice = "To start from scratch, use another folder.";
-    if numbered.is_some() && entry.local().is_some_and(|path| !path.exists()) {
-        let why = format!("{entry} is a link to something that is not there");
-        return Ok(Some(Finding::Obstacle(Error::NotFound(why))));
-    }
-    let is_known = match classify(&*files.store, name)? {
-        StepState::Committed | StepState::Damaged => {
-            return obstacle(format!(
-                "{entry} looks like a step, but a step's name is a plain number. Rename it to \
-                 resume from it. {advice}"
-            ));
-        }
-        StepState::Unfinished => return Ok(None),
-        StepState::Empty if numbered.is_some() && entry.local().is_some_and(|p| p.is_dir()) => {
-            let text = format!("{entry} is empty, so the run starts from scratch.");
-            return Ok(Some(Finding::Warning(text)));
-        }
-        StepState::Foreign => true,
-        StepState::Other | StepState::Empty => !is_side_file(name) && is_in_other_format(&entry)?,
-    };
-    if is_known {
-        return obstacle(format!(
-            "{entry} is a checkpoint, but it is not clear which step of the run it is. Steps need \
-             whole numbers and one prefix, such as checkpoint_. Rename it, or read it with load. \
-             {advice}"
-        ));
-    }
-    match find_weights(files, name, 0)? {
-        Some((file, format)) => obstacle(format!(
-            "{} is {format}, which may hold an earlier run's weights, and from which this run \
-             cannot resume. {advice}",
-            run.join(&file)
-        )),
-        None => Ok(None),
+/// Why an entry that is named as a step has no files, if it has none. A bucket may go on listing
+/// the folder of a deleted step, so there this says nothing.
+fn missing_step(run: &Location, name: &str) -> Option<&'static str> {
+    let path = run.local()?.join(name);
+    let is_empty = path.read_dir().is_ok_and(|mut inside| inside.next().is_none());
+    match (path.is_symlink(), is_empty) {
+        (true, true) => Some("is a link to an empty folder"),
+        (true, false) => (!path.exists()).then_some(DANGLING),
+        (false, true) => Some(EMPTIED),
+        (false, false) => None,
     }
 }
 
-fn examine_unnumbered(run: &Location, files: &Files, name: &str) -> Result<Option<Finding>> {
-    let entry = run.join(name);
-    let holds_weights = || {
-        Ok::<_, Error>(match classify(&*files.store, name)? {
-            StepState::Other => list_steps(&entry)?.iter().any(|step| step.state.was_saved()),
-            state => state.was_saved(),
-        })
+fn examine(run: &Location, files: &Files, name: &str) -> Result<Option<Finding>> {
+    let found = |what: &str| Ok(Some(Finding::new(run, name, what)));
+    let has_digit = name.contains(|c: char| c.is_ascii_digit());
+    // A link such as `latest` may lead to a volume that is away.
+    match missing_step(run, name) {
+        Some(DANGLING) => return found(DANGLING),
+        Some(what) if NumberedName::parse(name).is_some_and(NumberedName::has_step_prefix) => {
+            return found(what);
+        }
+        _ => {}
+    }
+    let is_checkpoint = match classify(&*files.store, name)? {
+        StepState::Committed | StepState::Damaged if has_digit => {
+            return found("looks like a step, but a step's name is a plain number");
+        }
+        StepState::Unfinished => return Ok(None),
+        StepState::Other | StepState::Empty => is_in_other_format(&run.join(name))?,
+        StepState::Committed | StepState::Damaged | StepState::Foreign => true,
     };
-    // A folder that cannot be read, such as `lost+found`, is no reason to stop.
-    Ok(holds_weights().unwrap_or(false).then(|| {
-        Finding::Warning(format!(
-            "The run starts from scratch. {entry} holds weights, but is not one of its steps."
-        ))
-    }))
+    match (is_checkpoint, has_digit) {
+        (true, true) => found(
+            "is a checkpoint, but it is not clear which step it is: steps need whole numbers and \
+             one prefix, such as checkpoint_",
+        ),
+        (true, false) => found("is a checkpoint"),
+        (false, _) => Ok(find_weights(files, name, 0)?.map(|(file, format)| Finding {
+            name: name.into(),
+            text: format!("{} is {format}", run.join(&file)),
+            is_emptied: false,
+        })),
+    }
 }
 
 /// The first thing at or under `entry` that may hold weights, and what kind of thing it is.
 fn find_weights(files: &Files, entry: &str, depth: usize) -> Result<Option<(String, String)>> {
-    if is_side_file(entry) {
-        return Ok(None);
-    }
-    let Some(names) = files.list(entry)? else {
+    let Some(names) = files.list(entry)?.filter(|names| !names.0.is_empty()) else {
         return Ok(format_of_weights(files, entry)?.map(|format| (entry.into(), format)));
     };
     if depth > 0 && classify(&*files.store, entry)?.was_saved() {
@@ -193,18 +193,39 @@ fn find_weights(files: &Files, entry: &str, depth: usize) -> Result<Option<(Stri
 /// What kind of file this is, if it is of a kind in which weights are kept.
 fn format_of_weights(files: &Files, file: &str) -> Result<Option<String>> {
     let Some(mut reader) = files.open(file)? else { return Ok(None) };
-    let start = files.start(file, &mut *reader)?;
+    let start = match files.start(file, &mut *reader) {
+        Err(Error::Corrupt(_)) => return Ok(Some("a pointer to a file that is elsewhere".into())),
+        result => result?,
+    };
     Ok(match Signature::of(file, &start) {
         Some(format) if format.is_archive() => None,
         Some(format) => Some(format.to_string()),
-        None if Header::is_announced_by(&start) => Some("a safetensors file".into()),
+        None if Header::is_announced_by(&start) => Some(SAFETENSORS.into()),
         None if Document::starts_as_state_dict(&start) => Some("a msgpack file".into()),
         None => None,
     })
 }
 
-fn is_side_file(path: &str) -> bool {
-    let path = path.to_ascii_lowercase();
-    let mut words = path.split(|c: char| !c.is_ascii_alphabetic());
-    words.any(|word| SIDE_WORDS.contains(&word.strip_suffix('s').unwrap_or(word)))
+/// For a folder without steps: fails if it has [`other_weights`].
+pub fn ensure_fresh(run: &Location) -> Result<Vec<String>> {
+    match other_weights(run, &HashSet::new())?.into_iter().next() {
+        Some(finding) => Err(Error::Mismatch(finding.text)),
+        None => Ok(Vec::new()),
+    }
+}
+
+impl Location {
+    /// See [`other_weights`].
+    pub fn other_weights(&self, ignored: &HashSet<String>) -> Result<Vec<Finding>> {
+        other_weights(self, ignored)
+    }
+
+    /// See [`later_entries`].
+    pub fn later_entries(
+        &self,
+        resumed: Option<u64>,
+        ignored: &HashSet<String>,
+    ) -> Result<Vec<Finding>> {
+        later_entries(self, resumed, ignored)
+    }
 }

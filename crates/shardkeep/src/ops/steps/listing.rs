@@ -56,13 +56,18 @@ impl Step {
 
 /// The entries of `run` that are named by a number, and other libraries' steps, ascending.
 pub fn list_steps(run: &Location) -> Result<Vec<Step>> {
+    list_steps_except(run, &HashSet::new())
+}
+
+/// As [`list_steps`] would, if the entries in `ignored` were not there.
+pub fn list_steps_except(run: &Location, ignored: &HashSet<String>) -> Result<Vec<Step>> {
     let store = run.store()?;
-    let mut names = entries(&*store)?;
+    let mut names = entries(&*store, ignored)?;
     let mut plain = plain_steps(&*store, &names, &HashSet::new())?;
     // A listing is no snapshot. Retention may have deleted every step that it showed, in favour of
     // one that it did not, and such a run must not look fresh.
     while !plain.is_empty() && !plain.iter().any(|step| step.state.was_saved()) {
-        names = entries(&*store)?;
+        names = entries(&*store, ignored)?;
         let earlier = std::mem::replace(&mut plain, plain_steps(&*store, &names, &HashSet::new())?);
         if earlier == plain {
             break;
@@ -77,16 +82,31 @@ pub fn list_steps(run: &Location) -> Result<Vec<Step>> {
 /// The entries that are named as our steps are, ascending. Those in `skip` cost no request.
 pub fn list_plain_steps(run: &Location, skip: &HashSet<u64>) -> Result<Vec<Step>> {
     let store = run.store()?;
-    plain_steps(&*store, &entries(&*store)?, skip)
+    plain_steps(&*store, &entries(&*store, &HashSet::new())?, skip)
+}
+
+/// The highest step, if it is above `number`. A damaged one does not count. As a rule this takes one
+/// request, and it never waits long, since a training loop waits for it.
+pub fn step_above(run: &Location, number: u64, ignored: &HashSet<String>) -> Result<Option<u64>> {
+    Stop::briefly(|| {
+        let is_later = |name: &String| NumberedName::parse(name).is_some_and(|n| n.number > number);
+        if !entries(&*run.store()?, ignored)?.iter().any(is_later) {
+            return Ok(None);
+        }
+        let is_whole =
+            |step: &Step| matches!(step.state, StepState::Committed | StepState::Foreign);
+        let highest = list_steps_except(run, ignored)?.into_iter().rfind(is_whole);
+        Ok(highest.map(|step| step.number).filter(|&highest| highest > number))
+    })
 }
 
 /// Where a step is, or would be.
-pub fn find_step(run: &Location, number: u64) -> Result<Location> {
+pub fn find_step(run: &Location, number: u64, ignored: &HashSet<String>) -> Result<Location> {
     let plain = step_name(number);
     if classify(&*run.store()?, &plain)?.was_saved() {
         return Ok(run.join(&plain));
     }
-    let listed = list_steps(run)?.into_iter().find(|step| step.number == number);
+    let listed = list_steps_except(run, ignored)?.into_iter().find(|step| step.number == number);
     Ok(run.join(&listed.map_or(plain, |step| step.name)))
 }
 
@@ -135,11 +155,13 @@ pub(super) fn at_once(store: &dyn ReadStore) -> usize {
 }
 
 /// The names in a run's folder, which need not exist. A file in its place is an error.
-fn entries(run: &dyn ReadStore) -> Result<Vec<String>> {
-    match run.list() {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-        result => result.during("list", run, ""),
-    }
+pub(super) fn entries(run: &dyn ReadStore, ignored: &HashSet<String>) -> Result<Vec<String>> {
+    let mut names = match run.list() {
+        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+        result => result.during("list", run, "")?,
+    };
+    names.retain(|name| !ignored.contains(name));
+    Ok(names)
 }
 
 fn plain_steps(run: &dyn ReadStore, names: &[String], skip: &HashSet<u64>) -> Result<Vec<Step>> {
@@ -235,4 +257,16 @@ pub(super) fn classify(run: &dyn ReadStore, name: &str) -> Result<StepState> {
         false if has_our_files => StepState::Unfinished,
         false => StepState::Other,
     })
+}
+
+impl Location {
+    /// See [`list_steps_except`].
+    pub fn list_steps_except(&self, ignored: &HashSet<String>) -> Result<Vec<Step>> {
+        list_steps_except(self, ignored)
+    }
+
+    /// See [`step_above`].
+    pub fn step_above(&self, number: u64, ignored: &HashSet<String>) -> Result<Option<u64>> {
+        step_above(self, number, ignored)
+    }
 }

@@ -1,0 +1,274 @@
+"""A run with local steps resumes from the newest that survives, or raises."""
+
+import os
+import resource
+import shutil
+import signal
+import stat
+
+import numpy as np
+import pytest
+
+import shardkeep as sk
+from tests.local_steps.runs import Run
+from tests.support import golden
+from tests.support.oracle import assert_same, flip, noise
+from tests.support.paths import ROOT
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+
+@pytest.fixture
+def run(tmp_path):
+    return Run(tmp_path).using(replicas=0)
+
+
+def tree(value):
+    return {"value": value, "w": np.arange(500) + value}
+
+
+def train(run, until=0, sign=1):
+    """The step that it resumed from, and that step's value."""
+    with run.open() as ckpt:
+        state, last = ckpt.restore_or(tree(0))
+        assert_same(state, tree(state["value"]))
+        for step in range((last or 0) + 1, until + 1):
+            ckpt.maybe_save(step, tree(sign * step))
+    return last, state["value"]
+
+
+def without_local(run):
+    return run.using(local=None, local_every=None, replicas=1)
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize("restart", [lambda run: run.on(1), without_local])
+def test_a_run_that_has_only_local_steps_raises_where_they_are_out_of_reach(run, restart):
+    train(run, 8)
+    with pytest.raises(sk.MismatchError, match=r"local step 8.*To start over, remove the folder"):
+        train(restart(run), 2)
+    assert train(run) == (8, 8)
+
+    shutil.rmtree(run.directory)
+    assert train(restart(run), 10) == (None, 0)
+
+
+def test_a_job_without_local_goes_back_only_after_a_rollback(run):
+    train(run, 18)
+    with pytest.raises(sk.MismatchError, match=r"local step 18.*rollback\(10\)"):
+        train(without_local(run))
+    without_local(run).open().rollback(10)
+    assert train(without_local(run)) == train(run) == (10, 10)
+
+
+def test_the_run_file_shows_hosts_to_be_ahead_without_a_close(run):
+    ckpt = run.open()
+    for step in range(1, 13):
+        ckpt.maybe_save(step, tree(step))
+        ckpt.wait()
+        # As a killed job leaves it, once the note that was due has been written.
+        if (update := ckpt._manager._hosts.record._update) is not None:
+            update.wait()
+    with pytest.raises(sk.MismatchError, match="local step 12"):
+        train(without_local(run))
+    ckpt.close()
+
+
+def test_new_hosts_name_the_lost_step_and_it_never_comes_back(run):
+    train(run, 18)
+    with pytest.warns(RuntimeWarning, match="No host has local step 18.* from step 10"):
+        assert train(run.on(1)) == (10, 10)
+    assert train(run) == (18, 18)
+    # Its first save goes to the directory alone.
+    with pytest.warns(RuntimeWarning, match="No host has local step 18"):
+        train(run.on(1).using(every=11, local_every=100), 11, sign=-1)
+    assert train(run) == (11, -11)
+
+
+def test_a_returning_host_names_the_step_that_was_lost(run):
+    run = run.using(every=None)
+    train(run, 4)
+    shutil.copytree(run.folder(0), run.folder(1))
+    train(run.on(1), 12)
+    with pytest.warns(RuntimeWarning, match="No host has local step 12.* from step 4"):
+        assert train(run, 6, sign=-1) == (4, 4)
+    shutil.copytree(run.folder(1), run.folder(0), dirs_exist_ok=True)
+    assert train(run) == (6, -6)
+
+
+def test_a_host_whose_folder_cannot_be_read_is_not_taken_for_lost(run):
+    train(run, 14)
+    run.folder(1).symlink_to(run.folder(1))
+    with pytest.raises(sk.MismatchError, match=r"(?s)local step 14.*cannot be read"):
+        train(run.on(1))
+
+
+def test_a_run_whose_only_step_is_damaged_on_the_hosts_raises(run):
+    train(run, 4)
+    flip(next(run.step_folder(0).glob("*.pack")), 10)
+    with pytest.raises(sk.CorruptError, match=r"(?s)every step.*Local step 4 is damaged"):
+        train(run, 2)
+    assert run.held(0) == [4]
+
+
+@pytest.mark.parametrize("how", ["link", "dots", "move"])
+def test_local_steps_follow_the_run_under_any_path(run, how):
+    train(run, 14)
+    other = run.top / "other"
+    if how == "link":
+        other.symlink_to(run.directory)
+    elif how == "dots":
+        other = run.folder(0) / ".." / "run"
+    else:
+        run.directory.rename(other)
+    run = run.using(directory=other)
+    assert train(run, 16) == (14, 14)
+    assert (train(run), run.held(0)) == ((16, 16), [16])
+
+
+def test_a_copy_of_a_run_goes_on_beside_the_original(run):
+    train(run, 14)
+    fork = run.using(directory=shutil.copytree(run.directory, run.top / "fork"))
+    late = run.using(directory=shutil.copytree(run.directory, run.top / "late"))
+    assert train(fork, 18, sign=-1) == (14, 14)
+    assert train(run, 16) == (14, 14)
+    assert (train(fork), train(run), run.held(0)) == ((18, -18), (16, 16), [16, 18])
+    with pytest.warns(RuntimeWarning) as caught:
+        assert train(late) == (10, 10)
+    assert "No host has local step 14" in str(caught[0].message)
+
+
+def test_two_runs_behind_one_path_keep_their_steps(run):
+    for name in ("first", "second"):
+        (run.top / name).mkdir()
+    run.directory.symlink_to("first")
+    train(run, 8)
+    run.directory.unlink()
+    run.directory.symlink_to("second")
+    with pytest.warns(RuntimeWarning, match="Local step 8 is of an earlier run"):
+        assert train(run, 2, sign=-1) == (None, 0)
+    assert train(run) == (2, -2)
+    assert train(run.using(directory=run.top / "first")) == (8, 8)
+
+
+@pytest.mark.parametrize("step", [10, 14])
+@pytest.mark.parametrize("fault", ["damaged", "missing"])
+def test_a_lost_run_file_costs_no_step_and_a_rollback_mends_it(run, fault, step):
+    train(run, 14)
+    file = run.directory / "run.shardkeep"
+    flip(file, 60) if fault == "damaged" else file.unlink()
+    before = contents(run.top)
+    with pytest.raises(sk.CheckpointError, match=r"(?s)run\.shardkeep.*`rollback`"):
+        train(run, 16)
+    assert contents(run.top) == before
+    with run.open() as ckpt:
+        ckpt.rollback(step)
+    assert train(run, 16) == (step, step)
+    assert train(run) == (16, 16)
+
+
+@pytest.mark.parametrize(
+    "restart", [lambda run: run, lambda run: run.on(1), without_local], ids=["same", "new", "none"]
+)
+def test_a_loop_that_forgets_to_resume_cannot_save_below_a_local_step(run, restart):
+    train(run, 8)
+    with pytest.raises(sk.AlreadyExistsError, match="step 2 is below local step 8"):  # noqa: SIM117
+        with restart(run).open() as ckpt:
+            ckpt.save(2, tree(-2))
+    assert (train(run), without_local(run).open().steps()) == ((8, 8), [])
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_overwrite_disowns_the_later_steps_of_hosts_that_are_away(run, resumes):
+    train(run, 8)
+    shutil.copytree(run.folder(0), run.folder(1))
+    with run.on(1).using(overwrite=True).open() as ckpt:
+        if resumes:
+            ckpt.restore_or(tree(0))
+        ckpt.maybe_save(2, tree(-2))
+    shutil.copytree(run.folder(0), run.folder(1), dirs_exist_ok=True)
+    assert train(run.on(1)) == (2, -2)
+
+
+@pytest.fixture
+def small_disk():
+    """Files of more than 64 KiB cannot be written."""
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, limit[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+    signal.signal(signal.SIGXFSZ, handler)
+
+
+def test_close_raises_if_the_last_local_save_has_failed(run, small_disk):
+    too_large = noise((1 << 16,), np.uint32)
+    ckpt = run.open()
+    with pytest.warns(RuntimeWarning, match="local step 2 .* failed"):
+        ckpt.maybe_save(2, too_large)
+        ckpt.maybe_save(4, tree(4))
+    ckpt.close()
+
+    # It would have replaced step 4, which therefore stays.
+    ckpt = run.using(overwrite=True).open()
+    ckpt.maybe_save(2, too_large)
+    with pytest.warns(RuntimeWarning), pytest.raises(sk.StorageError, match="File too large"):
+        ckpt.close()
+    ckpt.close()
+    assert train(run) == (4, 4)
+
+
+class Interruption:
+    """A leaf that calls a function when a load first asks for its state."""
+
+    def __init__(self, *calls):
+        self.calls = list(calls)
+
+    def get_state(self):
+        if self.calls:
+            self.calls.pop()()
+        return 0
+
+    def set_state(self, state):
+        pass
+
+
+@pytest.mark.parametrize(
+    "read", [lambda c, like: c.load(like=like), lambda c, like: c.restore_or(like)[0]]
+)
+def test_a_reader_starts_again_if_the_trainer_replaces_the_local_step(run, read):
+    def save(step):
+        trainer.maybe_save(step, tree(step) | {"data": Interruption()})
+        trainer.wait()
+
+    with run.open() as trainer, run.open() as reader:
+        save(2)
+        state = read(reader, tree(0) | {"data": Interruption(lambda: save(4))})
+        assert_same(state["w"], tree(4)["w"])
+        save(6)
+        assert reader.load(at="value") == 6
+
+
+def test_local_steps_are_private(run):
+    usual = os.umask(0o022)
+    try:
+        train(run, 2)
+    finally:
+        os.umask(usual)
+    assert stat.S_IMODE(run.step_folder(0).stat().st_mode) == 0o700
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_golden_runs_resume_and_go_on(tmp_path, version):
+    shutil.copytree(ROOT / f"tests/data/golden/run-file-{version}", tmp_path, dirs_exist_ok=True)
+    before = contents(tmp_path)
+    with sk.Checkpointer(tmp_path / "run", local=tmp_path / "host", replicas=0) as ckpt:
+        assert_same(ckpt.restore_or(golden.counted(0)), (golden.counted(12), 12))
+        assert ckpt.steps() == [10, 12]
+        assert contents(tmp_path) == before
+        ckpt.maybe_save(13, golden.counted(13))
+    with sk.Checkpointer(tmp_path / "run", local=tmp_path / "host", replicas=0) as ckpt:
+        assert_same(ckpt.restore_or(golden.counted(0)), (golden.counted(13), 13))
