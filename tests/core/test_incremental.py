@@ -6,7 +6,7 @@ import pytest
 
 import shardkeep as sk
 from tests.support import scripts
-from tests.support.oracle import assert_same, flip, largest_pack, noise, size_of, weights
+from tests.support.oracle import assert_same, flip, largest_pack, noise, scatter, size_of, weights
 
 
 @pytest.mark.parametrize("compression", ["none", "float"])
@@ -51,8 +51,6 @@ def test_a_base_that_cannot_serve_never_makes_a_bad_checkpoint(tmp_path):
         sk.save(tmp_path / "new", tree, base=tmp_path / "base")
     sk.save(tmp_path / "base", tree)
     flip(largest_pack(tmp_path / "base"), 0)
-    with pytest.raises(sk.CorruptError, match="without a base"):
-        sk.save(tmp_path / "new", tree[:1], base=tmp_path / "base")
     sk.save(tmp_path / "again", tree[:1], base=tmp_path / "base")
     assert_same(sk.load(tmp_path / "again"), tree[:1])
     os.truncate(largest_pack(tmp_path / "base"), 10)
@@ -90,28 +88,35 @@ def is_whole(step, tree):
 
 
 @pytest.mark.parametrize("compression", ["none", "float"])
-@pytest.mark.parametrize(("fraction", "first"), [(0, 0), (0.5, 4), (1, 0), (1, 8), (0.15, 2)])
-def test_the_tenth_save_after_damage_is_whole(path, compression, fraction, first):
-    tree = frozen_tiles()
-    with sk.Checkpointer(path, incremental=True, compression=compression) as ckpt:
+@pytest.mark.parametrize("memory_limit", [None, 4 << 20])
+@pytest.mark.parametrize(("fraction", "first"), [(0, 0), (0.5, 2), (1, 1)])
+@pytest.mark.parametrize("is_large", [False, True])
+def test_the_next_save_after_damage_is_whole_and_warns(
+    path, caplog, compression, memory_limit, fraction, first, is_large
+):
+    tree = [weights((1 << 17,), seed=i) for i in range(4)] if is_large else frozen_tiles()
+    options = {"compression": compression, "memory_limit": memory_limit}
+    with sk.Checkpointer(path, incremental=True, **options) as ckpt:
         for step in range(first + 1):
             ckpt.save(step, tree).result()
         damage(path / str(first), fraction)
-        reports = [ckpt.save(first + n, tree).result() for n in range(1, 11)]
-    assert is_whole(path / str(first + 10), tree)
-    assert not is_whole(path / str(first), tree)
-    # Only the damaged tile is written again, and only once.
-    least = min(report.written_bytes for report in reports)
-    assert sum(report.written_bytes - least for report in reports) < 1.1 * tree[0].nbytes
+        healing, later = [ckpt.save(first + n, tree).result() for n in (1, 2)]
+    assert [is_whole(path / str(first + n), tree) for n in range(3)] == [False, True, True]
+    (warning,) = caplog.records
+    assert warning.levelname == "WARNING" and "is damaged" in warning.message
+    if not is_large:
+        # Only the damaged tile is written again.
+        assert healing.written_bytes - later.written_bytes < 1.1 * tree[0].nbytes
 
 
-def test_saves_on_one_fixed_base_take_turns_too_and_remember_the_damage(tmp_path):
-    tree = frozen_tiles()
-    sk.save(tmp_path / "base", tree)
-    damage(tmp_path / "base", 0.5)
-    for n in range(1, 13):
-        sk.save(tmp_path / str(n), tree, base=tmp_path / "base")
-    assert all(is_whole(tmp_path / str(n), tree) for n in (10, 11, 12))
+def test_damage_under_a_shared_patch_is_found(tmp_path):
+    before = weights((1 << 18,))
+    after = scatter(before, 0.001)
+    sk.save(tmp_path / "0", before)
+    assert sk.save(tmp_path / "1", after, base=tmp_path / "0").written_bytes < 0.05 * after.nbytes
+    damage(tmp_path / "1", 0.5)
+    sk.save(tmp_path / "2", after, base=tmp_path / "1")
+    assert_same(sk.load(tmp_path / "2"), after)
 
 
 @pytest.mark.parametrize("how", ["another process", "copied", "partly loaded", "failed verify"])

@@ -1,5 +1,6 @@
 //! Conversion, the listing of leaves, and the command.
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 
 use pyo3::prelude::*;
@@ -76,13 +77,17 @@ pub struct ListedLeaf {
     is_numeric_array: bool,
     nbytes: u64,
     sharding: Option<String>,
+    nonfinite: Option<u64>,
 }
 
 #[pyfunction]
 pub fn list_leaves(source: &Source) -> Vec<ListedLeaf> {
     let contents = source.0.contents();
-    let listed = format::list_leaves(&contents.tree, &contents.arrays);
-    let describe = |leaf: format::ListedLeaf<'_>| ListedLeaf {
+    let mut listed = format::list_leaves(&contents.tree, &contents.arrays);
+    listed.retain(|leaf| leaf.node.is_leaf());
+    let counts = source.0.nonfinite_counts(&listed);
+    let describe = |(leaf, nonfinite): (format::ListedLeaf<'_>, _)| ListedLeaf {
+        nonfinite,
         shape: leaf.shape().into(),
         kind: leaf.kind(),
         is_numeric_array: leaf.numbers().is_some(),
@@ -91,7 +96,17 @@ pub fn list_leaves(source: &Source) -> Vec<ListedLeaf> {
             .and_then(|(array, _)| Some(source.0.layout(array).sharding?.to_string())),
         name: leaf.name,
     };
-    listed.into_iter().filter(|leaf| leaf.node.is_leaf()).map(describe).collect()
+    listed.into_iter().zip(counts).map(describe).collect()
+}
+
+#[pyfunction]
+pub fn find_finite(
+    py: Python<'_>,
+    source: &Source,
+    names: HashSet<String>,
+    monitor: &Monitor,
+) -> PyResult<Vec<String>> {
+    interruptible(py, &monitor.0, || source.0.find_finite(&names, &monitor.0))
 }
 
 #[pyfunction]

@@ -192,6 +192,10 @@ impl Save {
         Ok((class(py, "Sizes")?.call1(sizes)?, shares))
     }
 
+    fn nonfinite_names(&self) -> Vec<String> {
+        self.session.nonfinite_names()
+    }
+
     fn abort(this: &Bound<'_, Self>) {
         let (py, feed, session) = Self::parts(this);
         py.detach(|| session.abort());

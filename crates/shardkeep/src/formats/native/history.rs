@@ -1,4 +1,5 @@
-//! What this process has seen of recent checkpoints, which decides how much of a base to check.
+//! What this process has seen of recent checkpoints, which decides how much of a base in an object
+//! store to check. On a file system, a save checks all that it shares.
 //!
 //! A tile that the process has neither written nor read is checked before it is shared. The others
 //! take turns: each pack is cut into [`ROUNDS`] stretches, and each save checks the next stretch of

@@ -2,10 +2,14 @@
 //! object store copies them, on its own side.
 //!
 //! Packs are linked before the first tile is looked at, so the base may be deleted meanwhile.
-//! Then the tiles that are [due](history) are checked, and those that fail are not shared. At the
-//! end, packs that turn out mostly dead give up their live tiles and are unlinked again.
+//! A tile that fails its check is not shared, but written again. At the end, packs that turn out
+//! mostly dead give up their live tiles and are unlinked again.
+//!
+//! On a file system every shared tile is checked. Small ones are checked first, many in one read.
+//! Large ones wait until a worker wants to share them, so that those that have changed are not read.
+//! An object store guards its own bytes, so there only the tiles that are [due](history) are checked.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use shardkeep_format::codec::Codec;
@@ -18,6 +22,7 @@ use super::check::{TileReader, find_damage, merge_reads};
 use super::encode::{TileIdentity, WriteBuffer};
 use super::packs::{Packed, Packs};
 use super::patcher::{Predecessors, SMALLEST_PATCHED};
+use super::sizing::Sizing;
 use crate::error::During;
 use crate::formats::native::history::{self, CheckpointKey, Seen};
 use crate::formats::native::read::{Native, StoredTile};
@@ -29,6 +34,8 @@ const LEAST_LIVE: f64 = 0.5;
 /// Of packs smaller than `SMALL_PACK`, only the largest few stay, or each save could add a file.
 const MOST_SMALL_PACKS: usize = 14;
 const SMALL_PACK: u64 = 64 << 20;
+/// A tile of this many stored bytes is worth a read of its own.
+const LARGE_TILE: u32 = 256 << 10;
 
 pub(super) struct Base {
     key: CheckpointKey,
@@ -41,13 +48,20 @@ pub(super) struct Base {
     tiles: HashMap<Hash, StoredTile>,
     /// Those that must be checked first.
     due: Vec<StoredTile>,
+    /// Those that a worker must check when it shares them.
+    deferred: HashSet<Hash>,
     pub predecessors: Predecessors,
 }
 
 impl Base {
     /// Links the packs that the process of the same rank wrote. Where the storage cannot, or a pack
     /// is missing or cut short, its tiles are written again.
-    pub fn link(store: Arc<dyn ReadStore>, packs: &Packs<'_>, plan: &Plan) -> Result<Self> {
+    pub fn link(
+        store: Arc<dyn ReadStore>,
+        packs: &Packs<'_>,
+        plan: &Plan,
+        sizing: &Sizing,
+    ) -> Result<Self> {
         let process = plan.process;
         let native = Native::open(Arc::clone(&store))?;
         let (old_sizes, mut stored) = native.stored_by(process)?;
@@ -72,20 +86,29 @@ impl Base {
         let predecessors = Predecessors::new(plan, &native.root.manifest, &stored, smallest);
         // Of equal tiles the first always serves, or each save could pick one that is not yet due.
         stored.sort_unstable_by_key(|tile| (tile.record.is_patch(), position(tile)));
-        let (mut tiles, mut due) = (HashMap::new(), Vec::new());
+        let is_bucket = packs.store.capabilities().has_high_latency;
+        let mut tiles = HashMap::new();
+        let mut due = Vec::new();
+        let mut deferred = HashSet::new();
         for tile @ StoredTile { record, size, .. } in stored {
             let Some(pack) = numbers[record.pack as usize] else { continue };
             let fits = size.max(record.length as usize) <= WriteBuffer::SMALLEST;
             if fits && record.codec != Codec::Repeat && !tiles.contains_key(&record.hash) {
                 let tile = StoredTile { record: Record { pack, ..record }, ..tile };
                 tiles.insert(record.hash, tile);
-                if seen.is_due(process, &record, old_sizes[record.pack as usize]) {
+                if is_bucket {
+                    let pack_size = old_sizes[record.pack as usize];
+                    due.extend(seen.is_due(process, &record, pack_size).then_some(tile));
+                } else if record.length >= LARGE_TILE && sizing.allows_patches {
+                    // A worker reads with the memory that it has for patches.
+                    deferred.insert(record.hash);
+                } else {
                     due.push(tile);
                 }
             }
         }
         due.sort_unstable_by_key(position);
-        Ok(Self { key, process, seen, sizes, tiles, due, predecessors })
+        Ok(Self { key, process, seen, sizes, tiles, due, deferred, predecessors })
     }
 
     /// Checks the tiles that are due, and all others if one of those is damaged. A damaged tile is
@@ -105,8 +128,10 @@ impl Base {
         others.sort_unstable_by_key(position);
         damaged.extend(find_damage(&others, packs, budget, monitor)?);
         self.tiles.retain(|hash, _| !damaged.contains(hash));
+        self.deferred.clear();
         tracing::warn!(
-            "The base {} is damaged. {} of its tiles will not be shared, but written again.",
+            "The base {} is damaged, so this save writes {} of its tiles again. \
+             `shardkeep verify` shows which other checkpoints share the damage.",
             printable(&self.key.location),
             damaged.len()
         );
@@ -119,7 +144,8 @@ impl Base {
         if self.predecessors.met_damage() {
             history::forget_all();
             tracing::warn!(
-                "The base {} is damaged. The tiles that could not be patched were written whole.",
+                "The base {} is damaged, so this save has written some of its tiles again. \
+                 `shardkeep verify` shows which other checkpoints share the damage.",
                 printable(&self.key.location)
             );
             return Seen::default();
@@ -128,14 +154,19 @@ impl Base {
         Seen { first_new_pack, ..self.seen.after_check(self.process) }
     }
 
-    /// The records that give a tile with this hash: of a whole tile, and perhaps of a patch on it.
-    pub fn find(&self, hash: Hash) -> Option<impl Iterator<Item = Record> + use<>> {
+    /// What gives a tile with this hash: a whole tile, and perhaps a patch on it.
+    pub fn find(&self, hash: Hash) -> Option<impl Iterator<Item = &StoredTile> + Clone> {
         let found = self.tiles.get(&hash)?;
         let base = match found.base {
-            Some(base) => Some(self.find_whole(base)?.record),
+            Some(base) => Some(self.find_whole(base)?),
             None => None,
         };
-        Some(base.into_iter().chain([found.record]))
+        Some(base.into_iter().chain([found]))
+    }
+
+    /// Whether `tile` must still be checked before it is shared.
+    pub fn is_unchecked(&self, tile: &StoredTile) -> bool {
+        self.deferred.contains(&tile.record.hash)
     }
 
     pub fn find_whole(&self, hash: Hash) -> Option<&StoredTile> {

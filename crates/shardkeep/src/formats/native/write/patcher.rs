@@ -49,7 +49,7 @@ pub(super) struct Predecessors {
     /// For each array, the patches that came out too large, less those that did not.
     failures: Vec<AtomicI32>,
     met_damage: AtomicBool,
-    /// A store may retry for minutes before a read fails, so the first failure ends all patching.
+    /// A store may retry for minutes before a read fails, so the first failure ends all reads.
     is_unreadable: AtomicBool,
 }
 
@@ -93,9 +93,35 @@ impl Predecessors {
         self.tiles.get(&key).copied()
     }
 
-    /// Whether a tile that was read to be patched failed its check.
+    /// Whether a tile that was read to be patched or shared failed its check.
     pub fn met_damage(&self) -> bool {
         self.met_damage.load(Relaxed)
+    }
+
+    /// Reads a tile of the base, and gives its elements to `visit`. Returns whether it was intact.
+    fn read(
+        &self,
+        tile: &StoredTile,
+        reader: &mut TileReader,
+        packs: &Packs<'_>,
+        mut visit: impl FnMut(&[u8]),
+    ) -> Result<bool> {
+        let mut is_intact = false;
+        let read = reader.read(std::slice::from_ref(tile), packs, |_, intact| {
+            if let Some(found) = intact {
+                visit(found.elements);
+                is_intact = true;
+            }
+            Ok(())
+        });
+        match read {
+            Err(Error::Storage { .. }) => self.is_unreadable.store(true, Relaxed),
+            result => result?,
+        }
+        if !is_intact {
+            self.met_damage.store(true, Relaxed);
+        }
+        Ok(is_intact)
     }
 
     /// Whether a patch on `whole` is likely enough to pay for reading it.
@@ -135,6 +161,17 @@ pub(super) struct Patcher {
 }
 
 impl Patcher {
+    /// Reads a tile of the base back, and returns whether it may be shared.
+    pub fn check(
+        &mut self,
+        tile: &StoredTile,
+        predecessors: &Predecessors,
+        packs: &Packs<'_>,
+    ) -> Result<bool> {
+        Ok(!predecessors.is_unreadable.load(Relaxed)
+            && predecessors.read(tile, &mut self.reader, packs, |_| {})?)
+    }
+
     /// Writes `tile` as a patch on `whole`, and returns the record that the index needs for `whole`.
     /// Returns `None`, and writes nothing, if that does not pay or `whole` cannot be read.
     pub fn patch(
@@ -152,21 +189,12 @@ impl Patcher {
             Some(buffer) => buffer,
             None => self.buffer.insert(WriteBuffer::new(WriteBuffer::SMALLEST)?),
         };
-        let (mut is_intact, mut length) = (false, None);
-        let read = self.reader.read(std::slice::from_ref(whole), packs, |_, intact| {
-            if let Some(old) = intact {
-                let out = &mut buffer.vacancy(most)[..most];
-                length = patch::encode(old.elements, tile, dtype.component().size(), out);
-                is_intact = true;
-            }
-            Ok(())
-        });
-        match read {
-            Err(Error::Storage { .. }) => predecessors.is_unreadable.store(true, Relaxed),
-            result => result?,
-        }
+        let mut length = None;
+        let is_intact = predecessors.read(whole, &mut self.reader, packs, |old| {
+            let out = &mut buffer.vacancy(most)[..most];
+            length = patch::encode(old, tile, dtype.component().size(), out);
+        })?;
         if !is_intact {
-            predecessors.met_damage.store(true, Relaxed);
             return Ok(None);
         }
         let failures = &predecessors.failures[identity.key.array as usize];

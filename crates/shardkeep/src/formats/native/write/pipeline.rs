@@ -8,8 +8,8 @@
 //!
 //! So a buffer is empty, with one worker, queued, or with one writer. The number of buffers bounds
 //! the memory, and the length of the queue tells whether storage is the bottleneck. Where a write is
-//! CPU work there are no writers, and workers append their own buffers. A worker that makes patches
-//! waits for its reads of the base, so each such read wakes a spare worker, while there are any.
+//! CPU work there are no writers, and workers append their own buffers. A worker waits for its reads
+//! of the base, to patch or check a tile, so each such read wakes a spare worker, while there are any.
 //!
 //! The end travels the same way: the feed is dropped, the workers flush and end, and then the writers
 //! do. An error or a cancellation does not, so every wait on a channel looks for one now and then.
@@ -75,7 +75,8 @@ pub fn write_tiles(
     let sizing = Sizing::new(options.budget, store.tuning(), bytes, options.base.is_some());
     store.set_parts_in_flight(sizing.parts);
     let packs = Packs::new(store, id, plan.process, bytes, sizing.lanes);
-    let mut base = match options.base.clone().map(|base| Base::link(base, &packs, &plan)) {
+    let link = |base: std::sync::Arc<dyn Store>| Base::link(base, &packs, &plan, &sizing);
+    let mut base = match options.base.clone().map(link) {
         Some(Err(_)) if options.base_is_optional => None,
         linked => linked.transpose()?,
     };
@@ -130,12 +131,10 @@ pub fn write_tiles(
         store.sync_folder().during("sync", store, "")?;
     }
     history::with_seen(&CheckpointKey { location: store.location(), id }, |known| *known = seen);
-    Ok(ProcessReport::new(
-        &plan,
-        index,
-        written,
-        findings.digests.into_values().map(Hash).collect(),
-    ))
+    let digests = findings.digests.into_values().map(Hash).collect();
+    let mut report = ProcessReport::new(&plan, index, written, digests);
+    report.nonfinite = findings.nonfinite;
+    Ok(report)
 }
 
 impl Pipeline<'_> {

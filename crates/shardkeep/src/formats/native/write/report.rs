@@ -1,9 +1,12 @@
 //! What each process reports when its files are durable, and the root that the reports add up to.
 
+use std::collections::BTreeMap;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
-use shardkeep_format::native::{IndexRef, Manifest, Notes, Root, SaveId, StoredArray, VERSION};
+use shardkeep_format::native::{
+    IndexRef, Manifest, NonfiniteLeaf, Notes, Root, SaveId, StoredArray, VERSION,
+};
 use shardkeep_format::{Container, Hash, Tree, Value};
 
 use super::Plan;
@@ -11,7 +14,8 @@ use super::agreement::check_agreement;
 use super::plan::LayoutTable;
 use crate::{Error, Result};
 
-/// One process's part in a save. Its size does not grow with the tiles or the shared arrays.
+/// One process's part in a save. Its size does not grow with the tiles, or with shared arrays that
+/// are finite.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ProcessReport {
     index: Option<IndexRef>,
@@ -21,6 +25,8 @@ pub struct ProcessReport {
     digests: Vec<Hash>,
     /// A list of what it has under each `PerProcess` node, in the order of their key paths.
     private: Manifest,
+    /// The NaNs and infinities in the tiles that it wrote, by the array's position in its plan.
+    pub(super) nonfinite: BTreeMap<usize, u64>,
 }
 
 impl ProcessReport {
@@ -33,7 +39,8 @@ impl ProcessReport {
         let mut table = LayoutTable::default();
         let arrays =
             adopt(&plan.manifest.arrays[plan.shared..], &plan.manifest, &mut table).collect();
-        Self { index, written, digests, private: Manifest { tree, arrays, layouts: table.layouts } }
+        let private = Manifest { tree, arrays, layouts: table.layouts };
+        Self { index, written, digests, private, nonfinite: BTreeMap::new() }
     }
 
     pub fn encode(&self) -> Result<Vec<u8>> {
@@ -73,7 +80,12 @@ fn per_process_nodes(tree: &Tree<usize>) -> Vec<(Vec<&Value>, &Tree<usize>)> {
 }
 
 /// The root of the save that `plan` describes, from the reports of all processes by rank.
-pub fn assemble(plan: &Plan, id: SaveId, notes: Notes, reports: &[ProcessReport]) -> Result<Root> {
+pub fn assemble(
+    plan: &Plan,
+    id: SaveId,
+    mut notes: Notes,
+    reports: &[ProcessReport],
+) -> Result<Root> {
     let digests = Vec::from_iter(reports.iter().map(|report| &report.digests[..]));
     let advice = "Wrap a value in shardkeep.PerProcess if each process has its own.";
     check_agreement(plan, &digests, advice)?;
@@ -82,7 +94,12 @@ pub fn assemble(plan: &Plan, id: SaveId, notes: Notes, reports: &[ProcessReport]
     let mut arrays: Vec<_> = adopt(&own.arrays[..plan.shared], own, &mut table).collect();
     let paths: Vec<_> = per_process_nodes(&own.tree).into_iter().map(|(path, _)| path).collect();
     let mut by_node = vec![Vec::new(); paths.len()];
-    for (rank, ProcessReport { private, .. }) in (0..).zip(reports) {
+    let mut counts = BTreeMap::new();
+    for (rank, ProcessReport { private, nonfinite, .. }) in (0..).zip(reports) {
+        for (&array, count) in nonfinite {
+            let position = array.checked_sub(plan.shared).map_or(array, |own| arrays.len() + own);
+            *counts.entry(position).or_default() += count;
+        }
         for (children, (_, child)) in by_node.iter_mut().zip(private.tree.children()) {
             children.push((Value::Int(rank), child.map(&mut |position| arrays.len() + position)));
         }
@@ -92,6 +109,7 @@ pub fn assemble(plan: &Plan, id: SaveId, notes: Notes, reports: &[ProcessReport]
     for (path, children) in paths.iter().zip(by_node) {
         graft(&mut tree, path, Tree::Branch(Container::PerProcess, children));
     }
+    notes.nonfinite = Some(NonfiniteLeaf::list(&tree, &counts));
     let manifest = Manifest { tree, arrays, layouts: table.layouts };
     let sound = manifest.validate(reports.len()).and(notes.validate());
     sound.map_err(|why| Error::Unsupported(format!("cannot save a tree that {why}")))?;

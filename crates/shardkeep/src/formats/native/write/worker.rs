@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use crossbeam_channel::{Receiver, Sender};
-use shardkeep_array::{Buffer, DType};
+use shardkeep_array::{Buffer, COUNTED_BLOCK, DType, count_nonfinite};
 use shardkeep_format::Hash;
 use shardkeep_format::codec::{Encoder, Sketch};
 use shardkeep_format::native::{Record, Tile, TileKey};
@@ -27,6 +27,8 @@ pub(super) struct Findings {
     pub reused: Vec<Record>,
     /// For each compared array, a sum over its tiles that does not depend on their order.
     pub digests: BTreeMap<usize, u128>,
+    /// For each array that has any, the NaNs and infinities in the tiles that this process writes.
+    pub nonfinite: BTreeMap<usize, u64>,
 }
 
 impl Findings {
@@ -35,6 +37,15 @@ impl Findings {
         self.reused.append(&mut other.reused);
         for (array, digest) in other.digests {
             *self.digests.entry(array).or_default() ^= digest;
+        }
+        for (array, count) in other.nonfinite {
+            self.add_nonfinite(array, count);
+        }
+    }
+
+    fn add_nonfinite(&mut self, array: usize, count: u64) {
+        if count > 0 {
+            *self.nonfinite.entry(array).or_default() += count;
         }
     }
 }
@@ -101,21 +112,30 @@ impl<'a> Worker<'a> {
             && let Some(slices) = view.slices(source, &tile.region)
             && (!is_own || self.may_be_unchanged(key, &slices, dtype))
         {
-            let hash = Hash::of_parts(slices);
-            if !is_own || self.share(key, hash) {
+            if !is_own {
+                return Ok(Hash::of_parts(slices));
+            }
+            let (hash, nonfinite) = hash_and_count(&slices, dtype);
+            if self.share(key, hash)? {
+                self.findings.add_nonfinite(held.array, nonfinite);
                 return Ok(hash);
             }
         }
         if is_own && base.is_none() && effort < Effort::Fast {
             let buffer = self.room(size)?;
             let buffer = self.buffer.insert(buffer);
-            view.gather(source, &tile.region, &mut buffer.vacancy(size)[..size]);
+            let vacancy = &mut buffer.vacancy(size)[..size];
+            let nonfinite = view.gather_and_count(source, &tile.region, vacancy);
+            self.findings.add_nonfinite(held.array, nonfinite);
             return Ok(buffer.accept_in_place(key, size, dtype, effort));
         }
         let copy = &mut scratch.reserve(TILE_BYTES).map_err(Error::resources)?[..size];
-        view.gather(source, &tile.region, copy);
+        let nonfinite = view.gather_and_count(source, &tile.region, copy);
+        if is_own {
+            self.findings.add_nonfinite(held.array, nonfinite);
+        }
         let identity = TileIdentity::of(key, copy, dtype);
-        if is_own && !self.share(key, identity.hash) && !self.patch(identity, copy, dtype)? {
+        if is_own && !self.share(key, identity.hash)? && !self.patch(identity, copy, dtype)? {
             let mut buffer = self.room(size)?;
             let (codec, length) =
                 compress(&mut self.encoder, copy, dtype, effort, buffer.vacancy(size));
@@ -129,13 +149,26 @@ impl<'a> Worker<'a> {
         before.is_none_or(|old| old.sketch.may_equal(Sketch::of(slices, dtype.component().size())))
     }
 
-    /// Shares a tile of the base that has this hash, and returns whether there is one.
-    fn share(&mut self, key: TileKey, hash: Hash) -> bool {
-        let Some(records) = self.pipeline.base.and_then(|base| base.find(hash)) else {
-            return false;
-        };
-        self.findings.reused.extend(records.map(|record| Record { key, ..record }));
-        true
+    /// Shares a tile of the base that has this hash, and returns whether there is an intact one.
+    fn share(&mut self, key: TileKey, hash: Hash) -> Result<bool> {
+        let Some(base) = self.pipeline.base else { return Ok(false) };
+        let Some(stored) = base.find(hash) else { return Ok(false) };
+        for tile in stored.clone().filter(|tile| base.is_unchecked(tile)) {
+            self.wake_spare_worker();
+            if !self.patcher.check(tile, &base.predecessors, self.pipeline.packs)? {
+                return Ok(false);
+            }
+        }
+        self.findings.reused.extend(stored.map(|tile| Record { key, ..tile.record }));
+        Ok(true)
+    }
+
+    /// Call it before a read of the base, which leaves this worker's core idle.
+    fn wake_spare_worker(&self) {
+        if let Some(alarm) = &self.alarm {
+            // If the channel is full, there is no one left to wake.
+            let _ = alarm.try_send(());
+        }
     }
 
     /// Stores a tile as a patch, and returns whether that paid.
@@ -146,10 +179,7 @@ impl<'a> Worker<'a> {
         let whole = predecessors.get(identity.key).and_then(|old| base.find_whole(old.whole?));
         let is_promising = |whole: &&_| predecessors.is_worth_trying(identity, tile.len(), whole);
         let Some(whole) = whole.filter(is_promising) else { return Ok(false) };
-        if let Some(alarm) = &self.alarm {
-            // If the channel is full, there is no one left to wake.
-            let _ = alarm.try_send(());
-        }
+        self.wake_spare_worker();
         let record = self.patcher.patch((identity, tile, dtype), whole, predecessors, packs)?;
         self.findings.reused.extend(record);
         Ok(record.is_some())
@@ -180,4 +210,12 @@ impl<'a> Worker<'a> {
         });
         self.full.send(buffer).map_err(|_| Error::Cancelled)
     }
+}
+
+/// The hash of a tile that lies in `slices`, and how many of its elements are NaN or infinite.
+fn hash_and_count(slices: &[&[u8]], dtype: DType) -> (Hash, u64) {
+    let mut count = 0;
+    let blocks = slices.iter().flat_map(|slice| slice.chunks(COUNTED_BLOCK));
+    let hash = Hash::of_parts(blocks.inspect(|block| count += count_nonfinite(dtype, block)));
+    (hash, count)
 }
