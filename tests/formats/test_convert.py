@@ -279,7 +279,7 @@ def test_what_is_at_the_target_is_never_harmed(path, out):
         (path, "shardkeep", False, "already a checkpoint"),
         (path, "safetensors", True, "another format"),
         (path, "orbax", True, "not empty"),
-        (out / "orbax", "orbax", True, "cannot be replaced atomically"),
+        (out / "orbax", "orbax", False, "already a checkpoint"),
         (out / "orbax", "safetensors", True, "another format"),
         (out / "one.safetensors", "safetensors", False, "exists"),
         (out / "one.safetensors", "orbax", True, "is a file"),

@@ -206,6 +206,11 @@ pub(crate) fn unlisted_shards(
 
 fn write_folder(job: &Job<'_>, claim: &Claim, shards: &[Shard], taken: &[String]) -> Result<u64> {
     let (store, replace) = (claim.store(), job.options.overwrite);
+    let is_model =
+        |name: &&String| [WHOLE, INDEX].contains(&name.as_str()) || encode::is_shard_name(name);
+    for name in taken.iter().filter(is_model) {
+        store.restrict_like(store, name).during("look at", store, name)?;
+    }
     let (written, outdated) = if shards.len() == 1 {
         (write_files(job, store, shards, &[WHOLE.into()])?, INDEX)
     } else {
