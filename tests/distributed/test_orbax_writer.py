@@ -44,8 +44,8 @@ def test_each_element_is_stored_once_and_orbax_restores_it(job, path):
             "rows": spread(VALUE, ["x"]),
             "half replicated": spread(VALUE, [None, "y"], (3, 2)),
             "replicated": spread(VALUE),
-            "numpy": VALUE if rank == 0 else VALUE * 0,
-            "step": rank,
+            "numpy": VALUE,
+            "step": 0,
         }
         ocp.PyTreeCheckpointer().save(path, tree)
         assert coordinator_keys() == []

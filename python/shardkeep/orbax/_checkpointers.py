@@ -4,10 +4,10 @@ import contextlib
 import dataclasses
 from typing import Any, Self
 
-from shardkeep._save import pending
+from shardkeep._load import opening
 from shardkeep._save.queue import SaveQueue
 from shardkeep.orbax import _metadata, _options, _paths, _registry, _restoring, _saving
-from shardkeep.orbax._composite import CompositeCheckpointHandler
+from shardkeep.orbax._composite import CompositeCheckpointHandler, check_before, check_has_all_items
 from shardkeep.orbax._descriptions import StepMetadata
 from shardkeep.orbax._handler_args import StandardRestore, StandardSave
 from shardkeep.orbax._handlers import PyTreeCheckpointHandler, StandardCheckpointHandler
@@ -19,6 +19,7 @@ from shardkeep.orbax._options import (
 )
 from shardkeep.orbax._paths import PathLike
 from shardkeep.orbax._registry import Handler
+from shardkeep.orbax._together import Restore
 
 
 class Checkpointer:
@@ -118,10 +119,16 @@ class Checkpointer:
             PeerError: Another process failed, died or did not come.
         """
         processes = _options.processes(self._multiprocessing_options)
-        with _restoring.together(directory, processes, self._async_options.timeout_secs):
-            _restoring.check_finished(directory)
-            given = _registry.make_args(self._handler, False, *args, **kwargs)
-            return self._handler.restore(_paths.as_path(directory), args=given)
+        restore = Restore(directory, processes, self._async_options.timeout_secs)
+        return restore.run(lambda: self._restore_once(directory, args, kwargs))
+
+    def _restore_once(self, directory: PathLike, args: Any, kwargs: Any) -> Any:
+        _restoring.check_finished(directory)
+        given = _registry.make_args(self._handler, False, *args, **kwargs)
+        if isinstance(self._handler, CompositeCheckpointHandler) and not given:
+            check_has_all_items(directory)
+        check_before(self._handler, directory)
+        return self._handler.restore(_paths.as_path(directory), args=given)
 
     def metadata(self, directory: PathLike) -> StepMetadata:
         """Describes a checkpoint without reading its arrays.
@@ -133,7 +140,9 @@ class Checkpointer:
             Its description. `item_metadata` is None if the handler finds nothing of its own there.
         """
         folder = _paths.as_path(directory)
-        pending.wait_for(_paths.location(folder))
+        return opening.from_one_save(_paths.location(folder), lambda: self._describe_once(folder))
+
+    def _describe_once(self, folder: _paths.Path) -> StepMetadata:
         if isinstance(self._handler, CompositeCheckpointHandler):
             return self._handler.metadata(folder)
         step = _metadata.read_step(folder)

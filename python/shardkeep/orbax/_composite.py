@@ -6,6 +6,7 @@ from typing import Any
 
 from shardkeep import _engine
 from shardkeep._errors import MismatchError, NotFoundError
+from shardkeep._load import opening
 from shardkeep._save.orbax import Item
 from shardkeep.orbax import _metadata, _options, _paths, _registry, _saving, _stored
 from shardkeep.orbax._descriptions import StepMetadata
@@ -174,6 +175,10 @@ class CompositeCheckpointHandler(BuiltinHandler):
             KeyError: The checkpoint lacks one of the items.
             ValueError: An item has neither arguments nor a known handler.
         """
+        where = _paths.location(directory)
+        return opening.from_one_save(where, lambda: self._restore_items(directory, args))
+
+    def _restore_items(self, directory: PathLike, args: Composite | None) -> Composite:
         places = _places(directory)
         wanted = args or {
             name: self._default_args(directory, name, places[name]) for name in places
@@ -191,6 +196,7 @@ class CompositeCheckpointHandler(BuiltinHandler):
                     f"A {type(handler).__name__} on a checkpoint that is not in Orbax's format",
                     f"There, {name!r} has no folder. Restore it with `args.PyTreeRestore`.",
                 )
+            check_before(handler, places[name])
             restored[name] = handler.restore(places[name], args=wanted[name])
         return Composite(**restored)
 
@@ -213,6 +219,10 @@ class CompositeCheckpointHandler(BuiltinHandler):
 
     def metadata(self, directory: PathLike) -> StepMetadata:
         """Describes the checkpoint, and each item that has a known handler. The rest are None."""
+        where = _paths.location(directory)
+        return opening.from_one_save(where, lambda: self._describe_items(directory))
+
+    def _describe_items(self, directory: PathLike) -> StepMetadata:
         places, step = _places(directory), _metadata.read_step(directory)
         known = self.known_handlers()
         handlers, items = _saved_handlers(step), dict.fromkeys(places)
@@ -236,6 +246,18 @@ class CompositeCheckpointHandler(BuiltinHandler):
 _registry.register_with_handler(CompositeCheckpointHandler, for_save=True, for_restore=True)(
     Composite
 )
+
+
+def check_before(handler: Handler, place: _stored.Place) -> None:
+    """Checks the files that a user's handler is about to read. Built-in ones check their own."""
+    if not isinstance(handler, BuiltinHandler) and not isinstance(place, _stored.Subtree):
+        _engine.check_orbax_files(_paths.location(place))
+
+
+def check_has_all_items(step: PathLike) -> None:
+    """For a restore that names no items, and so would not miss those that have yet to arrive."""
+    if _stored.top_keys(step) is None:
+        _engine.check_orbax_items(_paths.location(step))
 
 
 def _places(directory: PathLike) -> dict[str, _stored.Place]:

@@ -8,11 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from shardkeep import _engine
-from shardkeep._errors import CorruptError, MismatchError
+from shardkeep._errors import MismatchError
 from shardkeep._save.orbax import FilesItem, LeafOptions, TreeItem
 from shardkeep._tree import pytrees
-from shardkeep.orbax import _foreign, _metadata, _paths, _restoring, _stored, _trees
+from shardkeep.orbax import _foreign, _json_items, _metadata, _restoring, _stored, _trees
 from shardkeep.orbax._descriptions import TreeMetadata
 from shardkeep.orbax._errors import UnsupportedValueError
 from shardkeep.orbax._handler_args import (
@@ -276,17 +275,7 @@ class JsonCheckpointHandler(BuiltinHandler):
         """Returns the value in `directory`."""
         if isinstance(directory, Subtree):
             return _restoring.restore_tree(directory)
-        file = _paths.as_path(directory) / self._filename
-        try:
-            return json.loads(file.read_bytes())
-        except ValueError as error:
-            raise _DamagedJsonError(
-                f"{_engine.printable(str(file))} is not JSON: {error}"
-            ) from None
-
-
-class _DamagedJsonError(CorruptError, ValueError):
-    """Orbax lets the parser's `ValueError` through."""
+        return _json_items.read(directory, self._filename)
 
 
 class ArrayCheckpointHandler(BuiltinHandler):

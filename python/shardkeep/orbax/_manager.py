@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from shardkeep import _engine, _jax_private
 from shardkeep._errors import AlreadyExistsError, MismatchError, NotFoundError, log
+from shardkeep._load import opening
 from shardkeep._save.queue import Launch
 from shardkeep.orbax import _manager_options, _options, _restoring, _saving
 from shardkeep.orbax._composite import Composite
@@ -15,13 +16,14 @@ from shardkeep.orbax._handler_args import JsonSave
 from shardkeep.orbax._manager_items import METRIC_ITEM_NAME, Items
 from shardkeep.orbax._manager_options import CheckpointManagerOptions
 from shardkeep.orbax._metadata import RootMetadata, StepMetadata
-from shardkeep.orbax._paths import Path, PathLike, as_path
+from shardkeep.orbax._paths import Path, PathLike, as_path, location
 from shardkeep.orbax._registry import CheckpointHandlerRegistry
 from shardkeep.orbax._steps import listing, preservation, statistics
 from shardkeep.orbax._steps.folder import RunFolder
 from shardkeep.orbax._steps.names import StandardNameFormat
 from shardkeep.orbax._steps.records import CheckpointInfo, MissingStepError
 from shardkeep.orbax._steps.run import Decision, Run
+from shardkeep.orbax._together import Restore
 
 
 class StepAlreadyExistsError(AlreadyExistsError, ValueError):
@@ -283,21 +285,22 @@ class CheckpointManager:
             step = max(listing.checkpoint_steps(run), default=None)
         if step is None:
             raise NotFoundError(f"{_engine.printable(str(run))} has no steps")
-        path, options = self._find(step, run), self._job_options
-        with _restoring.together(path, options["processes"], options["timeout"]):
-            restored = self._items.restore(path, items, restore_kwargs, args)
+        step = _step_number(step)
+        path = self._path_when_saved(step, run)
+
+        def restore_once() -> Any:
+            _check_finished(step, path)
+            return self._items.restore(path, items, restore_kwargs, args)
+
+        options = self._job_options
+        restored = Restore(path, options["processes"], options["timeout"]).run(restore_once)
         statistics.log_restore(self._logger, step, run, began)
         return restored
 
-    def _find(self, step: int, directory: Path | None = None) -> Path:
-        self._run.await_commit(step := operator.index(step))
+    def _path_when_saved(self, step: int, directory: Path | None = None) -> Path:
+        self._run.await_commit(step)
         self._run.await_step(step)
-        path = self._run.folder.path_to_read(step, directory)
-        try:
-            _restoring.check_finished(path)
-        except FileNotFoundError as error:
-            raise MissingStepError(f"there is no step {step}: {error}") from None
-        return path
+        return self._run.folder.path_to_read(step, directory)
 
     def metadata(self, step: int | None = None) -> Any:
         """Describes a step, or the run.
@@ -312,7 +315,7 @@ class CheckpointManager:
             FileNotFoundError: There is no such step.
         """
         if step is not None:
-            return self._step_metadata(step)
+            return self._step_metadata(_step_number(step))
         if self._root_metadata is None:
             self._root_metadata = self._run.folder.read_root_metadata()
         if self._root_metadata is None:
@@ -320,8 +323,15 @@ class CheckpointManager:
         return self._root_metadata
 
     def _step_metadata(self, step: int) -> StepMetadata:
-        found, metrics = self._items.metadata(self._find(step)), self.metrics(step)
-        return found if metrics is None else dataclasses.replace(found, metrics=metrics)
+        path = self._path_when_saved(step)
+
+        def describe_once() -> StepMetadata:
+            _check_finished(step, path)
+            found = self._items.metadata(path)
+            metrics = self.metrics(step)
+            return found if metrics is None else dataclasses.replace(found, metrics=metrics)
+
+        return opening.from_one_save(location(path), describe_once)
 
     def item_metadata(self, step: int) -> Any:
         """Returns the `item_metadata` of `metadata(step)`: the single item's, or a `Composite`."""
@@ -331,7 +341,7 @@ class CheckpointManager:
 
     def metrics(self, step: int) -> Any:
         """Returns the metrics that are stored with a step, or None."""
-        self._run.await_step(step := operator.index(step))
+        self._run.await_step(step := _step_number(step))
         return listing.read_notes([self._run.folder.path_to_read(step)])[0].metrics
 
     def delete(self, step: int) -> None:
@@ -375,6 +385,23 @@ class CheckpointManager:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _step_number(step: int | str) -> int:
+    """Orbax also reads a step that is given as text, as it comes from a command line."""
+    if not isinstance(step, str):
+        return operator.index(step)
+    try:
+        return int(step)
+    except ValueError:
+        raise MissingStepError(f"there is no step {step!r}: a step is a whole number") from None
+
+
+def _check_finished(step: int, path: Path) -> None:
+    try:
+        _restoring.check_finished(path)
+    except FileNotFoundError as error:
+        raise MissingStepError(f"there is no step {step}: {error}") from None
 
 
 # Programs use this name in annotations.

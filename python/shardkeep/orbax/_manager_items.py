@@ -7,7 +7,12 @@ from typing import Any
 from shardkeep._errors import MismatchError
 from shardkeep._records import FolderState
 from shardkeep.orbax._checkpointers import AsyncCheckpointer, Checkpointer
-from shardkeep.orbax._composite import Composite, CompositeCheckpointHandler, CompositeOptions
+from shardkeep.orbax._composite import (
+    Composite,
+    CompositeCheckpointHandler,
+    CompositeOptions,
+    check_has_all_items,
+)
 from shardkeep.orbax._handler_args import JsonRestore, JsonSave
 from shardkeep.orbax._handlers import (
     JsonCheckpointHandler,
@@ -126,6 +131,8 @@ class Items:
         else:
             wanted = Composite(**{DEFAULT_ITEM_NAME: args}) if is_bare else self._composite(args)
         if not is_bare:
+            if not wanted:
+                check_has_all_items(step)
             return self._result(self.handler.restore(step, args=wanted), step)
         args = wanted.get(DEFAULT_ITEM_NAME)
         handler = self._bare_handler(args)
@@ -144,8 +151,9 @@ class Items:
         """
         if listing.state_of(step) == FolderState.NATIVE:
             return not isinstance(args, Composite) if self.is_single is None else self.is_single
-        if self.is_single is None:
-            self.is_single = DEFAULT_ITEM_NAME in subfolders(step)
+        # A step that has just been deleted says nothing about the others.
+        if self.is_single is None and (folders := subfolders(step)):
+            self.is_single = DEFAULT_ITEM_NAME in folders
         return False
 
     def _bare_handler(self, args: Any) -> Handler:

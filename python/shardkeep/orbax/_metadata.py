@@ -19,7 +19,15 @@ from shardkeep.orbax._descriptions import (
     TreeMetadata,
 )
 from shardkeep.orbax._paths import PathLike
-from shardkeep.orbax._stored import STEP_FILE, Kind, Leaf, Place, StoredTree, with_tree
+from shardkeep.orbax._stored import (
+    STEP_FILE,
+    Kind,
+    Leaf,
+    Place,
+    StoredTree,
+    has_tree_items,
+    with_tree,
+)
 
 __all__ = [
     "ArrayMetadata",
@@ -41,6 +49,7 @@ def read_step(path: PathLike) -> StepMetadata:
     fields = _paths.read_json(file)
     if fields is None:
         return _of_other_format(path)
+    _engine.check_orbax_files(_paths.location(path))
     if not isinstance(fields, dict) or not isinstance(fields.get("custom_metadata") or {}, dict):
         raise CorruptError(f"{_engine.printable(str(file))} does not describe a checkpoint")
     known = {field.name for field in dataclasses.fields(StepMetadata)} - {"item_metadata"}
@@ -56,6 +65,10 @@ def _of_other_format(path: PathLike) -> StepMetadata:
         found = describe(_paths.location(path))
     except (NotFoundError, UnsupportedError):
         return StepMetadata()
+    except CorruptError:
+        if has_tree_items(path):
+            return StepMetadata()
+        raise
     if found.format == "orbax":
         return StepMetadata()
     committed = round(found.created.timestamp() * 1e6) * 1000 if found.created else None

@@ -1,6 +1,7 @@
 """Reads stored leaves through the loader, each as its `RestoreArgs` ask."""
 
 import functools
+import re
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -24,6 +25,10 @@ from shardkeep.orbax._stored import Kind, Leaf, StoredTree
 
 AS_SAVED = RestoreArgs()
 _NUMBERS = (int, float, np.number)
+_ENGINES_ADVICE = re.compile(r"(Pass casting=|Give `like` the stored dtype).*$")
+_CAST_ADVICE = (
+    "Restore it in the stored dtype. For 64 bits, set jax_enable_x64 or ask for a NumPy array."
+)
 
 
 def read(
@@ -40,10 +45,18 @@ def read(
     wanted = [plan for plan in planned if type(plan) is Wanted]
     source = scales.checked(stored.source, wanted, asked=planned)
     with released_on_failure(wanted):
-        Reader(source, memory_limit, _engine.Monitor()).read(wanted)
+        try:
+            Reader(source, memory_limit, _engine.Monitor()).read(wanted)
+        except MismatchError as error:
+            raise _with_own_advice(error) from None
     seconds, nbytes = time.perf_counter() - began, sum(array.nbytes for array in wanted)
     activity.record("restore", stored.source.place, nbytes, seconds=seconds, stall=seconds)
     return [plan.result if type(plan) is Wanted else plan for plan in planned]
+
+
+def _with_own_advice(error: MismatchError) -> MismatchError:
+    """The engine's advice on a cast names options of `sk.load`, which Orbax's API lacks."""
+    return MismatchError(_ENGINES_ADVICE.sub(_CAST_ADVICE, str(error)))
 
 
 def _plan(stored: StoredTree, leaf: Leaf, args: RestoreArgs) -> Any:
@@ -71,7 +84,7 @@ def _plan(stored: StoredTree, leaf: Leaf, args: RestoreArgs) -> Any:
         if leaf.shape:
             raise MismatchError(f"an array of shape {leaf.shape} cannot be restored as a number")
         convert = args.restore_type if isinstance(args.restore_type, type) else _unchanged
-        return _on_host(leaf, args, lambda data: convert(data.item()))
+        return _on_host(leaf, args, functools.partial(_as_number, stored, leaf, convert))
     if issubclass(asked, jax.Array):
         return _on_devices(stored, leaf, args)
     raise MismatchError(f"numbers cannot be restored as {asked.__name__}")
@@ -83,6 +96,22 @@ _NAMED_TYPES = {"jax.Array": jax.Array, "np.ndarray": np.ndarray, "scalar": floa
 
 def _unchanged(value: Any) -> Any:
     return value
+
+
+def _as_number(stored: StoredTree, leaf: Leaf, convert: Any, data: NDArray[Any]) -> Any:
+    """As with arrays, a float may be rounded to another float, and nothing else may change."""
+    value = data.item()
+    try:
+        number = convert(value)
+    except (OverflowError, TypeError, ValueError):
+        number = None
+    is_rounded = isinstance(value, float) and isinstance(number, float | np.floating)
+    if number is value or is_rounded or number == value:
+        return number
+    raise MismatchError(
+        f"{stored.source.place}: {pytrees.name(leaf.keys)} is {value!r}, which the target's"
+        f" {convert.__name__} cannot hold. Give the target a {type(value).__name__} there."
+    )
 
 
 def _saved_type(stored: StoredTree, leaf: Leaf) -> type:
@@ -102,26 +131,39 @@ def _dtype(leaf: Leaf, args: RestoreArgs) -> dtypes.DType:
     return dtype
 
 
-def _origin(leaf: Leaf, dtype: dtypes.DType) -> int | NDArray[Any]:
-    return np.asarray(leaf.value).astype(dtype) if leaf.array is None else leaf.array
+def _origin(leaf: Leaf, dtype: dtypes.DType, casting: Casting) -> int | NDArray[Any]:
+    """The number of the stored array, or else the stored number as an array."""
+    if leaf.array is not None:
+        return leaf.array
+    number = np.asarray(leaf.value)
+    if number.dtype == dtype:
+        return number
+    if number.dtype == object:
+        raise MismatchError(f"an integer of {leaf.value.bit_length()} bits does not fit {dtype}")
+    try:
+        cast = _engine.cast(number.tobytes(), number.dtype.name, dtypes.name_of(dtype), casting)
+    except MismatchError as error:
+        raise _with_own_advice(error) from None
+    return np.frombuffer(cast, dtype).reshape(()).copy()
 
 
 def _on_host(leaf: Leaf, args: RestoreArgs, finish: Any) -> Any:
     dtype = _dtype(leaf, args)
-    if isinstance(origin := _origin(leaf, dtype), np.ndarray):
+    if isinstance(origin := _origin(leaf, dtype, Casting.CHECKED), np.ndarray):
         return finish(origin)
-    wanted = Wanted(origin, leaf.shape, dtype, Casting.UNSAFE, on_host=finish)
+    wanted = Wanted(origin, leaf.shape, dtype, Casting.CHECKED, on_host=finish)
     wanted.locate()
     return wanted
 
 
 def _on_devices(stored: StoredTree, leaf: Leaf, args: RestoreArgs) -> Wanted:
-    # Without x64, JAX narrows what Orbax hands it.
     dtype = _dtype(leaf, args)
-    if dtype.itemsize >= 8:
-        dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
-    # Orbax casts as NumPy does, whatever becomes of the values.
-    wanted = Wanted(_origin(leaf, dtype), _shape(leaf, args), dtype, Casting.UNSAFE)
+    casting = Casting.CHECKED
+    if dtype.itemsize >= 8 and (narrow := np.dtype(jax.dtypes.canonicalize_dtype(dtype))) != dtype:
+        # Without x64, JAX narrows what Orbax hands it. Nobody has asked for that.
+        dtype = narrow
+        casting = Casting.EXACT
+    wanted = Wanted(_origin(leaf, dtype, casting), _shape(leaf, args), dtype, casting)
     wanted.sharding, wanted.layout = _destination(stored, leaf, args)
     if isinstance(leaf.role, KeyRole):
         wanted.key_implementation = leaf.role.implementation

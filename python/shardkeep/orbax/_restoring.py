@@ -1,16 +1,13 @@
 """Restores a tree in each of Orbax's three ways: by arguments, by transforms, and by a target."""
 
-import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from shardkeep import _arguments, _engine
-from shardkeep._distributed.group import ProcessGroup
-from shardkeep._distributed.operation import Operation
+from shardkeep import _engine
 from shardkeep._errors import MismatchError, NotFoundError
 from shardkeep._records import FolderState
 from shardkeep._save import pending
@@ -45,27 +42,6 @@ def check_finished(path: PathLike) -> None:
             f"{_engine.printable(where)} is an incomplete checkpoint: its save or its deletion is"
             " still running, or was killed"
         )
-
-
-@contextlib.contextmanager
-def together(
-    path: PathLike, processes: Collection[int] | None = None, timeout: float | None = 600
-) -> Iterator[None]:
-    """A restore that no process leaves before all have read, and in which they fail together.
-
-    A process that fails raises its own error, even if another failed first. Programs catch it by
-    its type, and must then take the same branch in every process.
-    """
-    group, seconds = ProcessGroup.of(processes), _arguments.seconds(timeout)
-    operation = Operation("restore", group, subject=str(path), timeout=seconds)
-    try:
-        operation.phase = "read"
-        yield
-    except BaseException as error:
-        operation.leave(error)
-        raise
-    with operation:
-        operation.barrier("end")
 
 
 def restore_tree(

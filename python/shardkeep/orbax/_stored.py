@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from shardkeep import _engine
-from shardkeep._errors import MismatchError, NotFoundError, UnsupportedError
+from shardkeep._arguments import Location
+from shardkeep._errors import CorruptError, MismatchError, NotFoundError, UnsupportedError
 from shardkeep._load import opening
 from shardkeep._load.stored import pair
 from shardkeep._records import KeyRole, NodeKind, Role, UnreadableRole, View
-from shardkeep._save import pending
 from shardkeep._tree import dtypes, pytrees
 from shardkeep.orbax import _paths, _trees
 from shardkeep.orbax._paths import PathLike
@@ -73,7 +73,7 @@ class Leaf:
     @property
     def dtype(self) -> dtypes.DType:
         if isinstance(self.role, UnreadableRole):
-            raise UnsupportedError(self.role.reason)
+            raise self.role.error(self.role.reason)
         if self.array is None:
             return np.asarray(self.value).dtype
         return dtypes.from_name(self.dtype_name)
@@ -176,7 +176,10 @@ def with_tree(place: Place, use: Callable[[StoredTree], T], at: str | None = Non
     """What `use` makes of the tree at `place`, once this process's own saves to it have ended."""
     path, at = place if isinstance(place, Subtree) else (place, at)
     where = _paths.location(path)
-    pending.wait_for(where)
+    return opening.from_one_save(where, lambda: _with_tree(where, use, at))
+
+
+def _with_tree(where: Location, use: Callable[[StoredTree], T], at: str | None) -> T:
     names = _paths.names(where) or []
     has_tree = TREE_FILE in names or _OLD_TREE_FILE in names
 
@@ -199,6 +202,12 @@ def with_tree(place: Place, use: Callable[[StoredTree], T], at: str | None = Non
     return opening.read(where, open_tree)
 
 
+def has_tree_items(path: PathLike) -> bool:
+    """Such a folder is Orbax's. Its items may be sound even if it does not open as a whole."""
+    folder = _paths.as_path(path)
+    return any((folder / name / TREE_FILE).exists() for name in _paths.subfolders(folder))
+
+
 def top_keys(path: PathLike) -> list[str] | None:
     """The keys that stand for items in a checkpoint of another format, or else None."""
     names = _paths.names(path) or []
@@ -208,6 +217,10 @@ def top_keys(path: PathLike) -> list[str] | None:
         source = _engine.Source(_paths.location(path))
     except (NotFoundError, UnsupportedError):
         return None
+    except CorruptError:
+        if has_tree_items(path):
+            return None
+        raise
     if source.format == "orbax":
         return None
     return [str(keys[0]) for keys, _, _ in pytrees.paths(source.tree()) if len(keys) == 1]

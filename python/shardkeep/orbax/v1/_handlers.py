@@ -7,11 +7,10 @@ from typing import Any, TypeVar
 
 import jax
 
-from shardkeep._errors import NotFoundError
 from shardkeep._save.orbax import FilesItem, LeafOptions, TreeItem
 from shardkeep._tree import pytrees
 from shardkeep.multihost import is_primary_host
-from shardkeep.orbax import _metadata, _restoring, _saving
+from shardkeep.orbax import _json_items, _metadata, _restoring, _saving
 from shardkeep.orbax._errors import UnsupportedValueError
 from shardkeep.orbax._paths import Path
 from shardkeep.orbax._uncovered import refuse
@@ -168,14 +167,7 @@ class JsonHandler:
 
     async def load(self, directory: Path, abstract_checkpointable: None = None) -> Awaitable[Any]:
         """Returns the work of reading the value, also from the file that v0's handler writes."""
-
-        def read() -> Any:
-            for name in (self._filename, "data.json", "metadata"):
-                if (directory / name).exists():
-                    return json.loads((directory / name).read_bytes())
-            raise NotFoundError(f"there is no {self._filename} in {directory}")
-
-        return later(read)
+        return later(lambda: _json_items.read(directory, self._filename, "data.json", "metadata"))
 
     async def metadata(self, directory: Path) -> None:
         """There is nothing to say about JSON, short of reading it."""

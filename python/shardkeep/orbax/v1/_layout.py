@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 
+from shardkeep import _engine
 from shardkeep._errors import CheckpointError, NotFoundError, UnsupportedError
 from shardkeep._load import opening
 from shardkeep._tree import pytrees
@@ -53,6 +54,8 @@ class Found:
             raise InvalidLayoutError(
                 f"{self.path} is one tree, with no {wanted!r}: leave out `checkpointable_name`"
             )
+        if wanted == AUTO and STATE not in self.names:
+            self.check_has_all_items()
         in_order = sorted(self.names, key=lambda name: name != STATE)
         trees = (name for name in in_order if (self.path / name / TREE_FILE).exists())
         if found := next((name for name in trees if wanted in (name, AUTO)), None):
@@ -66,6 +69,11 @@ class Found:
         entries = opening.read(_paths.location(self.path), lambda source: source.tree())
         return [str(keys[0]) for keys, _, _ in pytrees.paths(entries) if len(keys) == 1]
 
+    def check_has_all_items(self) -> None:
+        """For a caller that goes by what is there, and so would not miss what has yet to arrive."""
+        if self.names is not None:
+            _engine.check_orbax_items(_paths.location(self.path))
+
     def check_has_names(self) -> None:
         if self.step is not None and self.names is None:
             raise InvalidLayoutError(
@@ -76,8 +84,7 @@ class Found:
 def find(where: PathLike, context: Context) -> Found:
     path = _paths.as_path(where)
     try:
-        _restoring.check_finished(path)
-        found = _identify(path)
+        found = opening.from_one_save(_paths.location(path), lambda: _identify(path))
     except (FileNotFoundError, ValueError) as error:
         raise InvalidLayoutError(str(error)) from error
     wants_safetensors = context.checkpoint_layout is CheckpointLayout.SAFETENSORS
@@ -87,6 +94,7 @@ def find(where: PathLike, context: Context) -> Found:
 
 
 def _identify(path: Path) -> Found:
+    _restoring.check_finished(path)
     inside = _paths.names(path) or []
     if STEP_FILE not in inside and TREE_FILE not in inside:
         try:

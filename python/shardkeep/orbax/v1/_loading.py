@@ -1,20 +1,20 @@
 """v1's loads."""
 
-import contextlib
 import functools
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import jax
 
+from shardkeep import _engine
 from shardkeep._load import api
-from shardkeep.orbax import _restoring
 from shardkeep.orbax._futures import run_sync, submit_as_caller
 from shardkeep.orbax._paths import PathLike, location
+from shardkeep.orbax._together import Restore
 from shardkeep.orbax.v1 import _leaves
 from shardkeep.orbax.v1._context import Context, active_processes, context_for_load, current_context
 from shardkeep.orbax.v1._handler_registry import NoEntryError, handler_for_load
-from shardkeep.orbax.v1._handlers import PyTreeHandler, check_target, later
+from shardkeep.orbax.v1._handlers import JsonHandler, PyTreeHandler, check_target, later
 from shardkeep.orbax.v1._layout import AUTO, STATE, Found, check_names, check_tree_name, find
 from shardkeep.orbax.v1._metadata import (
     FAULTS,
@@ -52,8 +52,7 @@ def load(
         >>> abstract = jax.tree.map(arrays.to_shape_dtype_struct, state)
         >>> state = load(path, abstract)
     """
-    with _together(path):
-        return _plan_load(path, abstract_state, checkpointable_name)()
+    return _join(path).run(lambda: _plan_load(path, abstract_state, checkpointable_name)())
 
 
 def load_async(
@@ -84,8 +83,7 @@ def load_checkpointables(path: PathLike, abstract_checkpointables: Any = None) -
         KeyError: A name is not stored, or its target does not fit what is.
         CorruptError: A file is damaged.
     """
-    with _together(path):
-        return _plan_named_load(path, abstract_checkpointables)()
+    return _join(path).run(lambda: _plan_named_load(path, abstract_checkpointables)())
 
 
 def load_checkpointables_async(
@@ -103,20 +101,19 @@ def check_abstract_state(abstract_state: Any) -> None:
     check_target(unwrapped(abstract_state), TypeError)
 
 
-def _together(path: PathLike) -> contextlib.AbstractContextManager[None]:
+def _join(path: PathLike) -> Restore:
     context = current_context()
-    return _restoring.together(path, active_processes(context), context.asynchronous.timeout_secs)
+    return Restore(path, active_processes(context), context.asynchronous.timeout_secs)
 
 
 def _in_background(path: PathLike, plan: Callable[[], Callable[[], T]]) -> AsyncResponse[T]:
     """Joins the other processes in this thread, so that their loads pair up in the order made."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_together(path))
-        read, joined = plan(), stack.pop_all()
+    restore = _join(path)
+    restore.check(plan)
 
     def finish() -> T:
-        with joined:
-            return read()
+        # The checkpoint may have been replaced since, so this plans again.
+        return restore.run(lambda: plan()())
 
     return FutureResponse(submit_as_caller(finish, "shardkeep-orbax"), lambda result: result)
 
@@ -144,6 +141,8 @@ def _plan_named_load(path: PathLike, abstract: Any) -> Callable[[], dict[str, An
     context = context_for_load()
     found = find_named(path, context)
     stored = found.top_keys() if found.names is None else found.names
+    if not targets:
+        found.check_has_all_items()
     targets = dict(targets or dict.fromkeys(stored))
     if absent := [name for name in targets if name not in stored]:
         raise KeyError(f"{found.path} has no checkpointables {absent}. It has {stored}.")
@@ -180,7 +179,10 @@ def _load_item(
         else:
             registry = context.checkpointables.registry
             handler = handler_for_load(registry, name or "", target, found.saved_by(name))
-            reading = await handler.load(found.path / name if name else found.path, target)
+            folder = found.path / name if name else found.path
+            if not isinstance(handler, PyTreeHandler | JsonHandler):
+                _engine.check_orbax_files(location(folder))
+            reading = await handler.load(folder, target)
         try:
             return await reading
         except Exception as error:
@@ -208,7 +210,6 @@ def _load_tensors(found: Found, target: Any, context: Context) -> Any:
         location(found.path),
         jax.tree.map(on_devices, target),
         extra="error" if target is None else "ignore",
-        casting="unsafe",
         memory_limit=context.memory.read_concurrent_bytes,
         processes=active_processes(context),
     )

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 import jax
 
 from shardkeep._errors import CorruptError, PeerError, StorageError
+from shardkeep._load import opening
 from shardkeep._load.describe import describe
 from shardkeep.orbax._futures import run_sync
 from shardkeep.orbax._metadata import read_step
@@ -72,6 +73,10 @@ def metadata(path: PathLike, checkpointable_name: str | None = AUTO) -> Checkpoi
         InvalidLayoutError: There is no finished checkpoint at `path`, or no such tree in it.
     """
     check_tree_name(checkpointable_name)
+    return opening.from_one_save(location(path), lambda: _describe_tree(path, checkpointable_name))
+
+
+def _describe_tree(path: PathLike, checkpointable_name: str | None) -> CheckpointMetadata[Any]:
     context = context_for_load()
     found = find(path, context)
     if found.format == "safetensors":
@@ -94,8 +99,13 @@ def checkpointables_metadata(path: PathLike) -> CheckpointMetadata[dict[str, Any
     Raises:
         InvalidLayoutError: There is no finished checkpoint at `path`, or it is one bare tree.
     """
+    return opening.from_one_save(location(path), lambda: _describe_all(path))
+
+
+def _describe_all(path: PathLike) -> CheckpointMetadata[dict[str, Any]]:
     context = context_for_load()
     found = find_named(path, context)
+    found.check_has_all_items()
     if found.names is None:
         trees = {name: PyTreeHandler()._describe(found.path, at=name) for name in found.top_keys()}
         return _described(found, trees)
