@@ -186,6 +186,15 @@ class Casting(enum.StrEnum):
     UNSAFE = enum.auto()
 
 
+class Objects(NamedTuple):
+    """What a save notes about the objects of its tree, so that a load can put them together."""
+
+    # For each object that the tree holds more than once, the names of its places.
+    shared: list[list[str]]
+    # For each node whose children have no keys, by its name, the names in its static data.
+    child_names: dict[str, list[str]]
+
+
 class ReadRequest(NamedTuple):
     """A region of a stored array to read. It has the shape of `memory`."""
 

@@ -1,5 +1,6 @@
 import warnings
 
+import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
@@ -81,6 +82,8 @@ def test_unsafe_casts_agree_with_numpy_and_ml_dtypes(path, source):
         (np.int32(-1), np.uint32),
         (np.int8(8), ml_dtypes.int4),
         (np.int32(70_000), np.float16),
+        (np.int32(1001), ml_dtypes.bfloat16),
+        (np.int64(2**53 + 1), np.float64),
         (np.int8(2), np.bool_),
         (np.complex64(1j), np.float32),
     ],
@@ -127,3 +130,12 @@ def test_dtype_casts_only_floating_point_arrays(path):
         assert (got["n"].dtype, got["z"].dtype, got["lr"]) == (np.int64, np.complex64, 0.1)
     with pytest.raises(sk.MismatchError, match="floating-point"):
         sk.load(path, dtype=np.int8)
+
+
+def test_python_numbers_come_back_where_like_has_their_abstract_form(path):
+    saved = {"tokens": 123_456_789_012.0, "step": 2**40, "rate": 0.1, "w": jnp.ones(2)}
+    sk.save(path, saved)
+    like = jax.eval_shape(lambda: {"tokens": 0.0, "step": 0, "rate": 0, "w": jnp.ones(2)})
+    loaded = sk.load(path, like)
+    for name in ("tokens", "step", "rate"):
+        assert (loaded[name], type(loaded[name])) == (saved[name], type(saved[name]))

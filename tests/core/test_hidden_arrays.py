@@ -1,4 +1,4 @@
-"""A save never leaves weights behind in a callable or an attribute without saying so."""
+"""A save never leaves weights behind in a callable, a static field or another attribute."""
 
 import collections
 import dataclasses
@@ -15,8 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax.training.train_state import TrainState
 
 import shardkeep as sk
+import shardkeep.orbax as ocp
+from shardkeep.orbax import v1
 from tests.support.oracle import assert_bits, sharded
 
 
@@ -154,12 +157,118 @@ class OpenPair(Pair):
     pass
 
 
-@pytest.mark.parametrize("kind", [State, RegisteredState, Params, OpenPair])
-def test_an_array_outside_the_fields_gets_a_warning(path, kind):
+@jax.tree_util.register_pytree_node_class
+class Flattens:
+    __slots__ = ("ema", "note", "step")
+
+    def __init__(self, step):
+        self.step = step
+
+    def tree_flatten(self):
+        return (self.step,), None
+
+    @classmethod
+    def tree_unflatten(cls, _, children):
+        return cls(*children)
+
+
+@pytest.mark.parametrize("kind", [State, RegisteredState, Params, OpenPair, Flattens])
+def test_an_array_outside_the_leaves_is_refused(path, kind):
     node, w = kind(step=1), np.ones(3)
-    node.note, node.ema = "no array", {"w": w}
-    with pytest.warns(RuntimeWarning, match=r"not saved: state/ema\. ") as caught:
-        sk.save(path, {"state": node})
-    assert caught[0].filename == __file__
-    with warnings.catch_warnings(action="error"):
-        sk.save(path, {"state": node, "w": w}, overwrite=True)
+    node.note = "no array"
+    sk.save(path, {"state": node})
+    node.ema = {"w": w}
+    # A load would not put the loaded `w` there.
+    for tree in ({"state": node}, {"state": node, "w": w}):
+        with pytest.raises(sk.UnsupportedError, match="state/ema: it holds arrays that are not"):
+            sk.save(path, tree, overwrite=True)
+
+
+@dataclasses.dataclass
+class Rotary:
+    base: float
+
+    def __post_init__(self):
+        self.table = np.arange(3) * self.base
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class RegisteredRotary(Rotary):
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class CachedRotary:
+    base: float
+
+    @functools.cached_property
+    def table(self):
+        return np.arange(3) * self.base
+
+
+class RotaryDict(dict):
+    def __init__(self, base):
+        super().__init__(base=base)
+        self.table = np.arange(3) * base
+
+
+@pytest.mark.parametrize("kind", [Rotary, RegisteredRotary, CachedRotary, RotaryDict])
+def test_a_derived_array_is_derived_again_from_the_loaded_leaves(path, kind):
+    node, like = kind(base=2.0), kind(base=5.0)
+    assert (node.table[1], like.table[1]) == (2, 5)
+    sk.save(path, {"rotary": node})
+    assert_bits(sk.load(path, {"rotary": like})["rotary"].table, np.array([0.0, 2, 4]))
+    node.table[0] = 7
+    with pytest.raises(sk.UnsupportedError, match="rotary/table"):
+        sk.save(path, {"rotary": node}, overwrite=True)
+
+
+def test_a_dict_whose_attributes_are_its_items_has_the_loaded_ones(path):
+    class Attributes(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            self.__dict__ = self
+
+    sk.save(path, Attributes(w=np.ones(2), step=3))
+    loaded = sk.load(path, Attributes(w=np.zeros(2), step=0))
+    assert (loaded.w[0], loaded["w"][0], loaded.step) == (1, 1, 3)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Features:
+    w: Any
+    projection: Any = dataclasses.field(metadata={"static": True})
+
+
+SAVES = {
+    "sk": sk.save,
+    "convert": lambda path, tree: sk.convert(tree, path),
+    "pytree": lambda path, tree: ocp.PyTreeCheckpointer().save(path, tree),
+    "standard": lambda path, tree: ocp.Checkpointer(ocp.StandardCheckpointHandler()).save(
+        path, tree
+    ),
+    "v1": v1.save,
+}
+
+
+@pytest.mark.parametrize("save", SAVES)
+@pytest.mark.parametrize("step", [1, np.int32(1)])
+def test_every_save_refuses_static_and_stray_arrays(path, save, step):
+    stray = RegisteredRotary(2.0)
+    stray.table += 1
+    with pytest.raises(sk.UnsupportedError, match="model/table: it holds arrays"):
+        SAVES[save](path, {"model": stray, "step": step})
+    static = Features(np.ones(2), Model(matrix=np.ones(2)))
+    with pytest.raises(sk.UnsupportedError, match="model/projection: it is static"):
+        SAVES[save](path, {"model": static, "step": step})
+    assert not path.exists()
+
+
+def test_functions_in_static_fields_may_close_over_constants(path):
+    rates = jnp.array([0.1, 0.01])
+    optimizer = optax.sgd(lambda step: rates[step])
+    state = TrainState.create(apply_fn=Model(w=rates).predict, params=jnp.ones(2), tx=optimizer)
+    sk.save(path, state)
+    assert sk.load(path, state).tx is optimizer

@@ -73,6 +73,9 @@ def test_renamed_flat_names_match_indices_in_like(path):
         ({"select": re.compile("w")}, "select must be a glob"),
         ({"mesh": sharded().mesh}, "`mesh` alone"),
         ({"missing": "ignore"}, "missing must be one of 'error', 'keep'"),
+        ({"resize": 1}, "resize must be True, a glob or a list of globs"),
+        ({"resize": {"w": "keep"}}, "resize must be"),
+        ({"dtype": {"w": "bfloat16"}}, "dtype must be a floating-point dtype"),
         ({"casting": "safe"}, "casting must be"),
         ({"memory_limit": "1GB"}, "memory_limit must be a positive number"),
         ({"sharding": "x"}, "sharding must be"),
@@ -158,19 +161,75 @@ def test_the_error_names_a_rename_that_works(path, stored, like, cause):
 
 
 @pytest.mark.parametrize(
-    ("shape", "kind"), [((3, 2), "transposed"), ((6,), "other shape and rank")]
+    ("shape", "kind"),
+    [((3, 2), "transposed"), ((6,), "other shape and rank"), ((4, 2), "longer and shorter")],
 )
 def test_resize_is_not_advised_where_it_would_scramble_or_fail(path, shape, kind):
     sk.save(path, {"w": np.ones((2, 3))})
-    with pytest.raises(sk.MismatchError, match=f"{kind} +w: stored") as caught:
-        sk.load(path, {"w": np.zeros(shape)})
-    assert "resize=" not in str(caught.value)
+    for resize in (False, True):
+        with pytest.raises(sk.MismatchError, match=f"{kind} +w: stored") as caught:
+            sk.load(path, {"w": np.zeros(shape)}, resize=resize)
+        assert "resize=True" not in str(caught.value)
+
+
+@pytest.mark.parametrize("resize", ["embed", ["emb*"], ("embed", "head")])
+def test_resize_changes_only_the_leaves_that_it_names_and_logs_them(path, caplog, resize):
+    sk.save(path, {"embed": np.ones((2, 3)), "head": np.ones(2), "norm": np.ones(2)})
+    like = {"embed": np.zeros((3, 2)), "head": np.zeros(2), "norm": np.zeros(2)}
+    assert sk.load(path, like, resize=resize)["embed"].tolist() == [[1, 1], [1, 1], [0, 0]]
+    assert caplog.messages == [
+        f"{path}: embed was padded with zeros and cropped from (2, 3) to (3, 2)"
+    ]
+    with pytest.raises(sk.MismatchError, match=r"other shape +norm"):
+        sk.load(path, like | {"norm": np.zeros(3)}, resize=resize)
+    with pytest.raises(sk.MismatchError, match="resize 'no' matches no leaf"):
+        sk.load(path, like, resize="no")
+
+
+def test_a_new_adapter_is_not_taken_for_a_matter_of_names(path):
+    sk.save(path, layers(1))
+    like = layers(0, boxed) | {"lora": boxed(np.zeros(5))}
+    with pytest.raises(sk.MismatchError, match='Pass missing="keep"') as caught:
+        sk.load(path, like)
+    assert "rename" not in str(caught.value)
+
+
+def test_no_rename_is_advised_where_two_subtrees_would_fit(path):
+    sk.save(path, {"average": layers(2), "params": layers(1)})
+    with pytest.raises(sk.MismatchError, match="would fit: average, params") as caught:
+        sk.load(path, layers(0))
+    assert "rename={" not in str(caught.value)
+
+
+def test_keeping_and_ignoring_are_not_advised_for_a_weight_that_may_be_renamed(path):
+    sk.save(path, {"w": np.ones(2), "embed": np.ones((4, 2))})
+    with pytest.raises(
+        sk.MismatchError, match="tokens has the shape of the stored embed"
+    ) as caught:
+        sk.load(path, {"w": np.zeros(2), "tokens": np.zeros((4, 2))})
+    assert "missing=" not in str(caught.value)
+
+
+def test_an_abstract_leaf_is_never_kept_as_a_weight(path):
+    sk.save(path, {"w": np.ones(2)})
+    like = {"w": np.zeros(2), "head": jax.ShapeDtypeStruct((3,), np.float32)}
+    for missing in ("error", "keep"):
+        with pytest.raises(sk.MismatchError, match=r"(?s) head\n.*put a real array there"):
+            sk.load(path, like, missing=missing)
+
+
+def test_a_list_of_paths_is_not_converted_as_a_tree_of_strings(saved, tmp_path):
+    with pytest.raises(sk.MismatchError, match="one checkpoint"):
+        sk.convert([str(saved), saved], tmp_path / "out")
 
 
 def test_keys_of_one_name_but_another_type_do_not_match(path):
     sk.save(path, {"a/b": 1, "c": {"0": 2}})
-    with pytest.raises(sk.MismatchError, match=r"(?s)checkpoint +a/b.*checkpoint +c/0"):
-        sk.load(path, {"a": {"b": 0}, "c": [0]})
+    like = {"a": {"b": 0}, "c": [0]}
+    with pytest.raises(sk.MismatchError, match=r"(?s)checkpoint +a/b.*checkpoint +c/0") as caught:
+        sk.load(path, like)
+    rename = ast.literal_eval(re.search(r"rename=(.*) matches", str(caught.value))[1])
+    assert sk.load(path, like, rename=rename) == {"a": {"b": 1}, "c": [2]}
 
 
 @pytest.mark.parametrize("shape", [(1600, 904), (400, 16), (3200, 8), (8, 0)])
@@ -179,7 +238,7 @@ def test_resize_pads_with_zeros_and_crops(path, shape):
     sk.save(path, jax.device_put(value, sharded([None, "x"])))
     expected = np.pad(value, [(0, 3000), (0, 3000)])[: shape[0], : shape[1]]
     like = jax.ShapeDtypeStruct(shape, np.float32, sharding=sharded(["x"]))
-    assert_bits(sk.load(path, like, resize=True), expected)
+    assert_bits(sk.load(path, like, resize="*"), expected)
     with pytest.raises(sk.MismatchError, match="other shape"):
         sk.load(path, np.zeros(5, np.float32), resize=True)
 

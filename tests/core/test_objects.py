@@ -228,3 +228,35 @@ def test_describe_gives_metrics_time_and_shardings(path):
     assert abs(found.created.timestamp() - (path / "1/root.shardkeep").stat().st_mtime) < 100
     assert [leaf.sharding for leaf in found.leaves] == ["P('x') on x=8", None]
     assert "top1" in found._repr_html_() and "on x=8" in found._repr_html_()
+
+
+class DictLoader(dict):
+    position = 0
+
+    def state_dict(self):
+        return {"position": self.position, "items": dict(self)}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+        self.update(state["items"])
+
+
+def test_a_dict_with_a_state_is_stored_as_that_state(path):
+    saved, loader = DictLoader(epoch=3), DictLoader(epoch=0)
+    saved.position = 1200
+    sk.save(path, {"data": saved})
+    assert sk.load(path, {"data": loader})["data"] is loader
+    assert (loader, loader.position) == ({"epoch": 3}, 1200)
+    # Earlier releases stored its items.
+    sk.save(path, {"data": {"epoch": 4}}, overwrite=True)
+    assert sk.load(path, {"data": loader})["data"] == {"epoch": 4}
+
+
+def test_an_object_that_refuses_or_cannot_give_its_state_is_named(path):
+    sk.save(path, {"train": {"loss": Loader({"other": 1})}})
+    with pytest.raises(KeyError, match="The Scaler at train/loss refused the state"):
+        sk.load(path, {"train": {"loss": Scaler(1)}})
+    broken = Loader()
+    del broken.state
+    with pytest.raises(AttributeError, match="The Loader at data could not give its state"):
+        sk.save(path, {"data": broken}, overwrite=True)

@@ -16,6 +16,7 @@ from flax import nnx
 from flax.training.train_state import TrainState
 
 import shardkeep as sk
+import shardkeep.orbax as ocp
 from tests.support.oracle import assert_bits, assert_same, noise
 
 PAYLOAD_NAN = struct.unpack("d", struct.pack("Q", 0xFFF8_0000_0000_1234))[0]
@@ -259,3 +260,14 @@ def test_per_process_values_work_in_one_process(path):
     assert_same(sk.load(path), {"data": [{"at": 5, "order": np.arange(3)}]})
     got = sk.load(path, {"data": sk.PerProcess({"at": 0, "order": np.zeros(3, int)})})
     assert_same(got["data"].value, {"at": 5, "order": np.arange(3)})
+
+
+@pytest.mark.parametrize("handler", [ocp.StandardCheckpointHandler, ocp.PyTreeCheckpointHandler])
+def test_orbax_refuses_a_tree_of_too_many_nodes(path, handler):
+    tree = [[[0] * 1000] * 1000] * 1000
+    checkpointer = ocp.Checkpointer(handler())
+    checkpointer.save(path, {"x": 1})
+    calls = (checkpointer.save, checkpointer.restore, ocp.v1.save, ocp.v1.load)
+    for call, where in zip(calls, [path.with_name("new"), path] * 2, strict=True):
+        with pytest.raises(sk.UnsupportedError, match="more than 4194304 nodes"):
+            call(where, {"x": tree})

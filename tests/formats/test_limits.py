@@ -291,3 +291,18 @@ def test_a_load_that_the_machine_cannot_hold_raises_before_it_touches_memory(cag
     assert caged(LOAD, write(tmp_path / "capped", zarray([2**27], [2**27])), mib=64).startswith(
         "MemoryError 'cannot allocate"
     )
+
+
+HUGE_TREES = {
+    "wide": "tree = {'x': [0] * 5_000_000}",
+    "many lists": "tree = {'x': [[0, 0] for _ in range(1_500_000)]}",
+    "shared": "tree = 0\nfor _ in range(9): tree = {'x': [tree] * 10}",
+}
+
+
+@pytest.mark.parametrize("tree", HUGE_TREES)
+@pytest.mark.parametrize("call", ["sk.save(path + '/new', tree)", "sk.load(path, tree)"])
+def test_a_tree_of_too_many_nodes_is_refused_before_it_is_taken_apart(path, caged, tree, call):
+    sk.save(path, {"x": 1})
+    outcome = caged(f"{HUGE_TREES[tree]}\n{call}", path, mib=512)
+    assert_refused(outcome, "more than 4194304 nodes")

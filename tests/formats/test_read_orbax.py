@@ -110,7 +110,7 @@ def test_options_of_load_apply(path):
     loaded = sk.load(path, select="a/*", rename={"^a": "c"}, dtype="bfloat16")
     assert_same(loaded, {"c": {"w": tree["a"]["w"].astype(ml_dtypes.bfloat16)}})
     like = {"a": {"w": np.ones((8, 8), np.float32)}}
-    resized = sk.load(path, like, resize=True, extra="ignore")
+    resized = sk.load(path, like, resize="a/w", extra="ignore")
     assert_bits(resized["a"]["w"], np.pad(tree["a"]["w"][:, :8], [(0, 2), (0, 0)]))
 
 

@@ -14,7 +14,7 @@ from shardkeep._display import activity, progress_bar
 from shardkeep._distributed import compare
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import MismatchError, warn
+from shardkeep._errors import MismatchError, abridge, log, warn
 from shardkeep._load import opening, scales
 from shardkeep._load.broadcast import read_and_broadcast
 from shardkeep._load.matching import Matcher, Rules
@@ -22,6 +22,7 @@ from shardkeep._load.objects import Like
 from shardkeep._load.options import float_dtype, view_of
 from shardkeep._load.positions import by_position
 from shardkeep._load.reader import Reader
+from shardkeep._load.resizing import Resize
 from shardkeep._load.target_sharding import chosen_spans_processes, spans_processes
 from shardkeep._load.wanted import released_on_failure
 from shardkeep._load.weight_map import WeightMap
@@ -46,7 +47,7 @@ def load(
     mesh: object = ...,
     missing: Literal["error", "keep"] = ...,
     extra: Literal["error", "ignore"] = ...,
-    resize: bool = ...,
+    resize: bool | str | Sequence[str] = ...,
     casting: Literal["checked", "unsafe"] = ...,
     broadcast: bool = ...,
     memory_limit: int | None = ...,
@@ -69,7 +70,7 @@ def load(
     mesh: object = ...,
     missing: Literal["error", "keep"] = ...,
     extra: Literal["error", "ignore"] = ...,
-    resize: bool = ...,
+    resize: bool | str | Sequence[str] = ...,
     casting: Literal["checked", "unsafe"] = ...,
     broadcast: bool = ...,
     memory_limit: int | None = ...,
@@ -91,7 +92,7 @@ def load(
     mesh: object = None,
     missing: Literal["error", "keep"] = "error",
     extra: Literal["error", "ignore"] = "error",
-    resize: bool = False,
+    resize: bool | str | Sequence[str] = False,
     casting: Literal["checked", "unsafe"] = "checked",
     broadcast: bool = False,
     memory_limit: int | None = None,
@@ -110,7 +111,7 @@ def load(
         like: Arrays or `jax.ShapeDtypeStruct`s, which give the result's containers, dtypes,
             shardings, layouts and memory kinds. Without it the containers are dicts, lists and
             tuples. An object with `set_state` or `load_state_dict` is set in place, once the whole
-            load has succeeded.
+            load has succeeded. An object that it holds twice is one object in the result.
         at: The name of a subtree, such as "model/params", that stands for the whole checkpoint
             in all that follows.
         select: Globs on leaf names, in which `*` crosses `/`.
@@ -120,11 +121,12 @@ def load(
         sharding: For all arrays: a `Sharding`, a `PartitionSpec`, a rule from
             `shardkeep.sharding`, or a tree with one of those for each part.
         mesh: The mesh for specs and rules, or for shardings in `like` whose mesh is abstract.
-        missing: "keep" takes leaves that are not stored from `like`. It is still an error if no
-            stored array matches one in `like`.
+        missing: "keep" takes leaves that are not stored from `like`, where they must be real. It is
+            still an error if no stored array matches one in `like`.
         extra: "ignore" skips stored leaves that `like` lacks.
-        resize: Pad arrays with zeros, or crop them, to the shapes in `like`.
-        casting: "checked" refuses a cast that does more than round. "unsafe" does as NumPy does.
+        resize: True pads arrays with zeros, or crops them, to the shapes in `like`. A glob or a
+            list of globs does so only for the leaves that it names, and may do both to one leaf.
+        casting: "checked" only lets a cast round floats. "unsafe" does as NumPy does.
         broadcast: Read replicated data once for the whole job, and spread it between devices.
         memory_limit: Bytes of working memory beyond the arrays themselves.
         timeout: Seconds to wait for another process that makes no progress.
@@ -187,7 +189,7 @@ class Options:
     mesh: Any = None
     missing: str = "error"
     extra: str = "error"
-    resize: bool = False
+    resize: bool | str | Sequence[str] = False
     casting: str = "checked"
     broadcast: bool = False
     memory_limit: int | None = None
@@ -195,20 +197,25 @@ class Options:
     processes: Collection[int] | None = None
     storage_options: Mapping[str, Any] | None = None
     progress: bool = False
+    # Whether training goes on from the result, which must then be the very state that was saved.
+    is_resume: bool = False
 
     def view(self) -> View:
         return view_of(at=self.at, select=self.select, rename=self.rename, mapping=self.mapping)
 
     def rules(self) -> Rules:
         dtype = None if self.dtype is None else float_dtype(self.dtype)
+        casting = Casting(_arguments.choice("casting", self.casting, "checked", "unsafe"))
+        is_exact = self.is_resume and casting is Casting.CHECKED
         return Rules(
             dtype=dtype,
             sharding=self.sharding,
             mesh=self.mesh,
             keep_missing=_arguments.choice("missing", self.missing, "error", "keep") == "keep",
             ignore_extra=_arguments.choice("extra", self.extra, "error", "ignore") == "ignore",
-            resize=self.resize,
-            casting=Casting(_arguments.choice("casting", self.casting, "checked", "unsafe")),
+            resize=Resize.of(self.resize),
+            casting=casting,
+            implied_casting=Casting.EXACT if is_exact else casting,
             by_name=bool(self.rename),
         )
 
@@ -226,6 +233,8 @@ def run(path: Path, like: Any, options: Options, *, collective: bool = False) ->
         location = _arguments.location(path, options.storage_options)
         reader = functools.partial(_load, target, options, group, operation, monitor)
         loaded = opening.read(location, reader, retry=not together)
+    for line in abridge(loaded.resized):
+        log.warning("%s: %s", _engine.printable(location), line)
     for message in loaded.warnings:
         warn(message)
     if target is not None:
@@ -246,6 +255,7 @@ class _Loaded(NamedTuple):
     tree: Any
     nbytes: int
     warnings: list[str]
+    resized: list[str]
 
 
 def _load(
@@ -265,9 +275,13 @@ def _load(
     # Unless `rename` or `mapping` has given the arrays names.
     if like is not None and source.format == "equinox" and entries[0].kind is NodeKind.LIST:
         entries = by_position(entries, like, source.place)
-    like = None if target is None else target.fitted_to(entries, group)
     matcher = Matcher(source, entries, rules, group)
-    leaves = matcher.all_arrays() if like is None else matcher.match(like)
+    if target is None:
+        leaves = matcher.all_arrays()
+    else:
+        like = target.fitted_to(entries, group)
+        ties = target.ties(like, [], options.at, is_resume=options.is_resume)
+        leaves = matcher.match(like, ties)
     wanted = matcher.wanted
     source = scales.checked(source, wanted, asked=[] if like is None else leaves)
 
@@ -282,13 +296,14 @@ def _load(
                 read_and_broadcast(reader, wanted, operation)
             else:
                 reader.read(wanted)
+        matcher.check_copies()
         operation.barrier("end")
     results = matcher.results(leaves)
     if target is None or like is None:
         tree = pytrees.build_plain(entries, lambda _: next(results))
     else:
-        tree = target.rebuild(like, results)
-    return _Loaded(tree, sum(array.nbytes for array in wanted), matcher.warnings)
+        tree = target.rebuild(like, results, ties)
+    return _Loaded(tree, sum(array.nbytes for array in wanted), matcher.warnings, matcher.resized)
 
 
 def _view(source: _engine.Source, like: Flattened | None, view: View) -> _engine.Source:

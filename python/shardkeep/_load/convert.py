@@ -55,7 +55,7 @@ def convert(
         rename: `{regex: replacement}`, applied in turn to the selected names.
         mapping: A `WeightMap`, which then stacks, splits, transposes and renames leaves.
         dtype: The dtype for all floating-point arrays.
-        casting: "checked" refuses a cast that does more than round. "unsafe" does as NumPy does.
+        casting: "checked" only lets a cast round floats. "unsafe" does as NumPy does.
         metadata: Plain values that take the place of the source's metadata and metrics.
         overwrite: Replace a checkpoint that is there. It stays whole until the new one is, which
             Orbax's format does not allow.
@@ -104,9 +104,13 @@ def convert(
     )
     if not isinstance(source, Mapping | Sequence) and pytrees.is_storable_key(source):
         raise MismatchError(f"source must be a path or a tree of arrays, not {source!r}")
+    if isinstance(source, list | tuple) and source and all(map(_is_path, source)):
+        raise MismatchError(
+            "source is a list of paths, and convert reads one checkpoint. Convert each by itself."
+        )
     pending.wait_for(destination)
     with progress_bar.show(progress, "Converting", monitor):
-        if isinstance(source, str | bytes | os.PathLike):
+        if _is_path(source):
             sizes = opening.read(
                 _arguments.location(cast(Path, source), storage_options),
                 lambda opened: _engine.convert(opened, destination, options, monitor),
@@ -115,3 +119,7 @@ def convert(
             sizes = _engine.convert(lending.in_memory(source), destination, options, monitor)
     seconds = {"total": time.perf_counter() - began}
     return SaveReport(sizes.nbytes, sizes.stored_bytes, sizes.stored_bytes, seconds)
+
+
+def _is_path(source: object) -> bool:
+    return isinstance(source, str | bytes | os.PathLike)

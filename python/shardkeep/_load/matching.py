@@ -1,32 +1,31 @@
 """Fits a checkpoint's leaves to what the caller asked for, and lists every difference."""
 
 import dataclasses
-import enum
 import functools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardkeep import _engine, _jax_private
 from shardkeep._distributed.group import ProcessGroup, name_processes
-from shardkeep._errors import MismatchError, UnsupportedError
-from shardkeep._load import target_sharding
+from shardkeep._errors import UnsupportedError
+from shardkeep._load import plain_values, resizing, target_sharding
 from shardkeep._load.differences import Difference, Differences, Kind
 from shardkeep._load.objects import AsStored
+from shardkeep._load.renames import Leftovers
+from shardkeep._load.resizing import Resize
 from shardkeep._load.rules import stored_tree
 from shardkeep._load.stored import Stored, own_nodes, pair
 from shardkeep._load.target_sharding import Destination
 from shardkeep._load.wanted import Wanted
 from shardkeep._records import Casting, Entry, KeyRole, NodeKind, Role, UnreadableRole
-from shardkeep._tree import dtypes, named, pytrees
+from shardkeep._tree import dtypes, pytrees, sharing
 from shardkeep._tree.hidden_arrays import HiddenArrays
 from shardkeep._tree.leaves import from_data, is_placeholder
-from shardkeep._tree.pytrees import Branch, Flattened, KeyPath, is_under, per_process_paths
-
-_NUMBERS = bool | int | float | complex
+from shardkeep._tree.pytrees import Flattened, KeyPath, is_under, per_process_paths
+from shardkeep._tree.sharing import Ties
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +35,10 @@ class Rules:
     mesh: Any
     keep_missing: bool
     ignore_extra: bool
-    resize: bool
+    resize: Resize
+    # For the casts that `dtype` asks for, and for those that `like` only implies.
     casting: Casting
+    implied_casting: Casting
     # Whether a leaf that has no match by its keys may match by its name, as renamed leaves must.
     by_name: bool
 
@@ -55,7 +56,12 @@ class Matcher:
         # For the user, once the load has succeeded.
         self.warnings: list[str] = []
         # Each `PerProcess` of `like` for which the checkpoint has no part of this process's.
-        self._unusable: list[KeyPath] = []
+        self._unusable: set[KeyPath] = set()
+        # The leaves that a glob of `resize` names, and a line for each leaf that is resized.
+        self._resizable: set[KeyPath] = set()
+        self.resized: list[str] = []
+        # Leaves that are one in the result and two in the checkpoint: both paths, and both values.
+        self._copies: list[tuple[KeyPath, KeyPath, Any, Any]] = []
         self._outsiders = functools.cache(lambda placement: group.outsiders(placement.holders))
         self._differences = Differences(source.place)
         self._choose: target_sharding.Chooser = lambda _: None
@@ -65,10 +71,11 @@ class Matcher:
         self._choose = target_sharding.chosen(
             self._rules.sharding, self._rules.mesh, self._abstract
         )
-        leaves, private = [], []
+        leaves = []
+        private: set[KeyPath] = set()
         for path, kind, content in pytrees.paths(self._entries):
             if kind is NodeKind.PER_PROCESS:
-                private.append(path)
+                private.add(path)
             elif kind is NodeKind.ARRAY:
                 try:
                     leaves.append(self._as_stored(path, content, is_under(path, private)))
@@ -78,34 +85,45 @@ class Matcher:
             raise self._differences.error("cannot be loaded that way", [])
         return leaves
 
-    def match(self, like: Flattened) -> list[Any]:
+    def match(self, like: Flattened, ties: Ties) -> list[Any]:
         """For each leaf of `like`, its value or the `Wanted` that will have it."""
         private = per_process_paths(like)
         all_stored = self._stored_leaves(private)
         # Those that no leaf of `like` has taken so far.
         stored = dict(all_stored)
-        wanted = [(path, leaf) for path, leaf in like.nodes if type(leaf) is not Branch]
+        wanted = like.leaves()
+        named = self._rules.resize.named(path for path, _ in wanted)
+        self._resizable = {ties.leaves.get(path, path) for path in named}
         self._choose = target_sharding.chosen(
             self._rules.sharding, self._rules.mesh, lambda: like.rebuild(x for _, x in wanted)
         )
         asked = [path for path, leaf in wanted if leaf is not None]
         pairs = pair(asked, stored, by_name=self._rules.by_name)
-        found = [stored.pop(pairs[path]) if path in pairs else None for path, _ in wanted]
-        leaves, missing, hidden = [], {}, HiddenArrays(like)
-        for (path, leaf), match in zip(wanted, found, strict=True):
+        found = {path: stored.pop(other) for path, other in pairs.items()}
+        values = dict(wanted)
+        for copy, first in ties.leaves.items():
+            # A checkpoint may have a shared leaf only once, under any of its names.
+            if copy in found and first in values and first not in found:
+                found[first] = found.pop(copy)
+        missing, hidden = {}, HiddenArrays(like)
+        for path, leaf in wanted:
             try:
-                if match is not None:
-                    kind, content = match
-                    leaf = self._as_like(path, leaf, kind, content, is_under(path, private))
-                elif leaf is None or is_under(path, self._unusable):
+                if path in found:
+                    first = ties.leaves.get(path, path)
+                    values[path] = self._as_like(first, leaf, *found[path], is_under(path, private))
+                    if first is not path:
+                        self._copies.append((first, path, values.get(first), values[path]))
+                elif leaf is None or path in ties.leaves:
                     pass
+                elif is_under(path, self._unusable):
+                    self._check_kept(leaf)
                 elif not is_placeholder(leaf) or hidden.are_in(leaf):
                     missing[path] = leaf
+                    self._check_kept(leaf)
             except Difference as difference:
                 self._differences.add(path, difference)
-            leaves.append(leaf)
 
-        matched = (leaf for (_, leaf), match in zip(wanted, found, strict=True) if match)
+        matched = (leaf for path, leaf in wanted if path in found)
         extra_shapes = [
             self._arrays[n].shape for kind, n in stored.values() if kind is NodeKind.ARRAY
         ]
@@ -120,27 +138,34 @@ class Matcher:
             advice = "`like` is a function. For the form of its result, pass jax.eval_shape(like)."
             raise self._differences.error("does not fit `like`", [advice])
         if self._differences:
-            stored_shapes = {
-                _engine.leaf_name(path): self._arrays[content].shape
-                if kind is NodeKind.ARRAY
-                else ()
-                for path, (kind, content) in all_stored.items()
-            }
-            wanted_shapes = {
-                _engine.leaf_name(path): _shape(leaf)
-                for (path, leaf), match in zip(wanted, found, strict=True)
-                if match or path in missing
-            }
-            raise self._differences.misfit(
-                stored_shapes, wanted_shapes, loads_no_array=loads_no_array
+            name = _engine.leaf_name
+            shapes = {name(path): self._shape_of(*node) for path, node in all_stored.items()}
+            leftovers = Leftovers(
+                missing={name(path): _shape(leaf) for path, leaf in missing.items()},
+                extra={name(path): shapes[name(path)] for path in stored},
+                pairs={name(other): name(path) for path, other in pairs.items()},
+                has_abstract=any(map(pytrees.is_abstract, missing.values())),
             )
-        return leaves
+            raise self._differences.misfit(leftovers, loads_no_array=loads_no_array)
+        return list(values.values())
+
+    def check_copies(self) -> None:
+        """Once all is read: raises if the stored copies of a shared leaf differ."""
+        copies = ((first, path, _result(a), _result(b)) for first, path, a, b in self._copies)
+        sharing.check_copies(self._place, copies)
 
     @staticmethod
     def results(leaves: list[Any]) -> Iterator[Any]:
-        return (leaf.result if type(leaf) is Wanted else leaf for leaf in leaves)
+        return map(_result, leaves)
 
-    def _stored_leaves(self, private: list[KeyPath]) -> dict[KeyPath, Stored]:
+    def _check_kept(self, leaf: Any) -> None:
+        if self._rules.keep_missing and pytrees.is_abstract(leaf):
+            raise Difference(Kind.ABSTRACT)
+
+    def _shape_of(self, kind: NodeKind, content: Any) -> tuple[int, ...]:
+        return self._arrays[content].shape if kind is NodeKind.ARRAY else ()
+
+    def _stored_leaves(self, private: Set[KeyPath]) -> dict[KeyPath, Stored]:
         """The leaves that are data. Under each `private` path, this process's stand at index 0."""
         leaves: dict[KeyPath, Stored] = {}
         for path, kind, content in own_nodes(self._entries, private, self._group):
@@ -153,7 +178,7 @@ class Matcher:
     def _check_per_process(self, path: KeyPath, kind: NodeKind, count: Any) -> None:
         if kind is NodeKind.PER_PROCESS and count == self._group.size:
             return
-        self._unusable.append(path)
+        self._unusable.add(path)
         why = f"saved by {count} processes, and loaded by {self._group.size}"
         if kind is not NodeKind.PER_PROCESS:
             self._differences.add(path, Difference(Kind.PER_PROCESS, "not saved as PerProcess"))
@@ -169,9 +194,7 @@ class Matcher:
     def _readable(self, number: int) -> tuple[tuple[int, ...], str, Role | KeyRole]:
         shape, dtype, role = self._arrays[number]
         if isinstance(role, UnreadableRole):
-            raise UnsupportedError(
-                f"{self._place}: {role.reason}\n  Pass select= to read the others."
-            )
+            raise role.error(f"{self._place}: {role.reason}\n  Pass select= to read the others.")
         return shape, dtype, role
 
     def _abstract(self) -> Any:
@@ -209,23 +232,20 @@ class Matcher:
             shape, name, role = self._readable(content)
             wanted = Wanted(content, shape, dtypes.from_name(name))
             wanted.on_host = functools.partial(from_data, role=role)
+        elif kind is NodeKind.VALUE and plain_values.stands_for_number(leaf, content):
+            return content
         elif pytrees.is_array(leaf):
             wanted = self._as_array(path, leaf, kind, content)
         elif kind is NodeKind.VALUE:
-            return _as_value(leaf, content)
+            return plain_values.as_value(leaf, content)
         else:
             shape, name, role = self._readable(content)
             example = "" if role is Role.TEXT else b"" if role is Role.BYTES else 0
             if shape and example == 0:
-                raise Difference(Kind.TYPE, f"stored {name}{list(shape)}, wanted {_kind(leaf)}")
-            _check_kind(leaf, example)
-
-            def convert(data: NDArray[Any]) -> Any:
-                try:
-                    return _as_value(leaf, data.item() if example == 0 else from_data(data, role))
-                except Difference as difference:
-                    raise MismatchError(f"{self._place}: {difference.detail}") from None
-
+                expected = plain_values.kind_of(leaf)
+                raise Difference(Kind.TYPE, f"stored {name}{list(shape)}, wanted {expected}")
+            plain_values.check_kind(leaf, example)
+            convert = functools.partial(plain_values.from_array, self._place, leaf, role)
             wanted = Wanted(content, shape, dtypes.from_name(name), on_host=convert)
         wanted.is_private = is_private
         return self._add(wanted)
@@ -245,12 +265,12 @@ class Matcher:
             shape, dtype = shape + data_shape, dtypes.from_name(name)
         else:
             raise UnsupportedError(f"`like` has the dtype {dtype}, which no checkpoint holds")
-        if shape != stored and not (self._rules.resize and len(shape) == len(stored)):
-            raise Difference.of_shapes(stored, shape)
-        origin = content if kind is NodeKind.ARRAY else _cast(content, dtype, self._rules.casting)
-        wanted = Wanted(
-            origin, shape, dtype, self._rules.casting, key_implementation=implementation
-        )
+        if shape != stored:
+            self._resize(path, stored, shape)
+        is_asked = self._rules.dtype is not None and dtypes.is_float(dtype)
+        casting = self._rules.casting if is_asked else self._rules.implied_casting
+        origin = content if kind is NodeKind.ARRAY else plain_values.cast(content, dtype, casting)
+        wanted = Wanted(origin, shape, dtype, casting, key_implementation=implementation)
         if isinstance(leaf, np.ndarray | np.generic):
             as_scalar = isinstance(leaf, np.generic)
             wanted.on_host = functools.partial(
@@ -263,6 +283,15 @@ class Matcher:
         destination = self._chosen(path) or target_sharding.like(leaf, self._rules.mesh)
         _send(wanted, destination, len(leaf.shape))
         return wanted
+
+    def _resize(self, path: KeyPath, stored: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+        """Raises unless the leaf may be padded or cropped to that shape."""
+        if len(stored) != len(wanted):
+            raise Difference.of_shapes(stored, wanted)
+        does_both = resizing.pads(stored, wanted) and resizing.crops(stored, wanted)
+        if path not in self._resizable and (does_both or not self._rules.resize.every_leaf):
+            raise Difference.of_shapes(stored, wanted)
+        self.resized.append(f"{pytrees.name(path)} was {resizing.describe(stored, wanted)}")
 
     def _dtype(self, dtype: dtypes.DType) -> dtypes.DType:
         chosen = self._rules.dtype
@@ -288,6 +317,10 @@ class Matcher:
         return wanted
 
 
+def _result(leaf: Any) -> Any:
+    return leaf.result if type(leaf) is Wanted else leaf
+
+
 def _loads_no_array(
     matched: Iterable[Any], missing: Iterable[Any], extra_shapes: list[tuple[int, ...]]
 ) -> bool:
@@ -308,38 +341,3 @@ def _send(wanted: Wanted, destination: Destination, rank: int) -> None:
     wanted.sharding, wanted.layout = destination.for_rank(rank)
     if len(getattr(wanted.sharding, "spec", ())) > rank:
         raise Difference.of_sharding(wanted.shape[:rank], wanted.sharding)
-
-
-def _kind(leaf: Any) -> str:
-    leaf = named.to_plain(leaf)
-    if isinstance(leaf, _NUMBERS):
-        return "a number"
-    plain = next((kind for kind in (str, bytes) if isinstance(leaf, kind)), type(leaf))
-    return f"a {plain.__name__}"
-
-
-def _check_kind(leaf: Any, value: Any) -> None:
-    if _kind(leaf) != _kind(value):
-        raise Difference(Kind.TYPE, f"stored {_kind(value)}, wanted {_kind(leaf)}")
-
-
-def _as_value(leaf: Any, value: Any) -> Any:
-    """A stored number keeps its own type: turning 0.5 into `like`'s int would lose it."""
-    # The members of one enum may have values of several kinds.
-    if not isinstance(leaf, enum.Enum):
-        _check_kind(leaf, value)
-    try:
-        return named.from_plain(leaf, value) if named.is_named(leaf) else value
-    except ValueError as error:
-        raise Difference(Kind.TYPE, str(error)) from None
-
-
-def _cast(number: Any, dtype: dtypes.DType, casting: Casting) -> NDArray[Any]:
-    source = np.asarray(number)
-    try:
-        if source.dtype == object:
-            raise MismatchError(f"an integer of {number.bit_length()} bits does not fit {dtype}")
-        cast = _engine.cast(source.tobytes(), source.dtype.name, dtypes.name_of(dtype), casting)
-    except MismatchError as error:
-        raise Difference(Kind.UNCASTABLE, str(error)) from None
-    return np.frombuffer(cast, dtype).reshape(())

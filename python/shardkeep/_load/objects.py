@@ -3,16 +3,17 @@
 import collections
 import contextlib
 import copy
-import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._load import stored
 from shardkeep._records import Entry, NodeKind
 from shardkeep._tree import named, pytrees, stateful
+from shardkeep._tree.hidden_arrays import with_derived_arrays
 from shardkeep._tree.leaves import is_placeholder
-from shardkeep._tree.pytrees import Branch, Flattened, KeyPath
+from shardkeep._tree.pytrees import Flattened, KeyPath
+from shardkeep._tree.sharing import Ties, ties_of
 
 _SEQUENCES = {NodeKind.LIST: list, NodeKind.TUPLE: tuple}
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
@@ -48,7 +49,7 @@ class Like:
         self._objects: dict[KeyPath, _Object] = {}
         # With the objects' present states.
         self.flat = Flattened(tree, self._take_state)
-        self._loaded: list[tuple[_Object, Any]] = []
+        self._loaded: list[tuple[KeyPath, _Object, Any]] = []
         # For the checkpoint that is being read: the objects that it has a state for, and those that
         # stay as they are.
         self._found: dict[KeyPath, _Object] = {}
@@ -83,25 +84,36 @@ class Like:
 
         return Flattened(self._tree, fit)
 
-    def rebuild(self, fitted: Flattened, leaves: Iterator[Any]) -> Any:
+    def ties(
+        self, fitted: Flattened, shared: list[list[str]], at: str | None, *, is_resume: bool
+    ) -> Ties:
+        """What is one object in the result. `shared` names what was one in the saved tree."""
+        if top := (at or "").rstrip("/"):
+            start = len(top) + 1
+            shared = [[n[start:] for n in names if n.startswith(f"{top}/")] for names in shared]
+        objects = {path: found.itself for path, found in self._found.items()}
+        return ties_of(fitted, saved=shared, stateful=objects, abstract_as_saved=is_resume)
+
+    def rebuild(self, fitted: Flattened, leaves: Iterator[Any], ties: Ties) -> Any:
         """The result of the load. Its objects are `like`'s own, and are not set yet."""
         self._loaded = []
 
-        def put_object_back(path: KeyPath, built: Any) -> Any:
+        def finish(path: KeyPath, built: Any) -> Any:
             if (found := self._found.get(path)) is not None:
-                self._loaded.append((found, built))
+                self._loaded.append((path, found, built))
                 return found.itself
-            return self._left[path].itself if path in self._left else built
+            return self._left[path].itself if path in self._left else with_derived_arrays(built)
 
-        return fitted.rebuild(leaves, put_object_back if self._objects else None)
+        return fitted.rebuild(leaves, finish, ties.nodes)
 
     def set_objects(self) -> None:
         """If one refuses its state, all get their earlier states back, as far as they take them."""
         touched = []
         try:
-            for found, state in self._loaded:
+            for path, found, state in self._loaded:
                 touched.append(found)
-                found.methods.set(state)
+                with stateful.naming(path, found.itself, "refused the state that is stored for it"):
+                    found.methods.set(state)
         except BaseException:
             for found in reversed(touched):
                 with contextlib.suppress(Exception):
@@ -112,13 +124,13 @@ class Like:
         if pytrees.is_ordinary(node) or (methods := stateful.accessors(node)) is None:
             return node
         # An object may hand out the very containers that it will change when it is set.
-        state = Flattened(methods.get())
-        leaves = (leaf for _, leaf in state.nodes if type(leaf) is not Branch)
+        state = Flattened(stateful.state_of(path, node, methods))
+        leaves = (leaf for _, leaf in state.leaves())
         self._objects[path] = _Object(node, methods, state.rebuild(leaves))
         return self._objects[path].state
 
 
-def _index(entries: Sequence[Entry], private: list[KeyPath], group: ProcessGroup) -> _Node:
+def _index(entries: Sequence[Entry], private: Set[KeyPath], group: ProcessGroup) -> _Node:
     nodes: dict[KeyPath, _Node] = {}
     for path, kind, content in stored.own_nodes(entries, private, group):
         nodes[path] = _Node(kind, content, {})
@@ -140,8 +152,8 @@ def _find(root: _Node, path: KeyPath) -> _Node | None:
 
 
 def _is_stored_by_fields(found: _Object, saved: _Node) -> bool:
-    """Earlier releases stored a dataclass as its fields, whatever methods it had."""
-    if not dataclasses.is_dataclass(found.itself) or saved.kind is not NodeKind.DICT:
+    """Earlier releases stored a dataclass's fields and a dict's items, whatever methods it had."""
+    if saved.kind is not NodeKind.DICT:
         return False
     fields, state = pytrees.open_node(found.itself), pytrees.open_node(found.state)
     keys = set(saved.children)

@@ -17,7 +17,7 @@ def float_dtype(dtype: Any) -> dtypes.DType:
         found = dtypes.from_name(dtype) if isinstance(dtype, str) else np.dtype(dtype)
         if dtypes.is_float(found):
             return dtypes.from_name(found.name)
-    except (TypeError, UnsupportedError):
+    except (TypeError, ValueError, UnsupportedError):
         pass
     raise MismatchError(f"dtype must be a floating-point dtype, not {dtype!r}")
 

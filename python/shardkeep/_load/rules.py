@@ -89,28 +89,27 @@ def stored_tree(
     """What a load onto devices would give, in the abstract, with None for all else."""
     import jax
 
-    rest = iter(entries)
-
-    def build() -> tuple[Any, Any]:
-        key, kind, content = next(rest)
-        if kind not in pytrees.CONTAINERS:
-            return key, abstract(*arrays[content]) if kind is NodeKind.ARRAY else None
-        children = dict([build() for _ in range(content)])
-        if kind is NodeKind.DICT:
-            # JAX sorts the keys of a plain dict, which it cannot do for every mix of types.
-            is_sortable = set(map(type, children)) in ({str}, {int})
-            return key, children if is_sortable else collections.OrderedDict(children)
-        items = list(children.values())
-        return key, {NodeKind.LIST: items, NodeKind.TUPLE: tuple(items)}.get(kind)
-
-    def abstract(shape: tuple[int, ...], dtype: str, role: Role | KeyRole) -> Any:
+    def abstract(shape: tuple[int, ...], dtype: str, role: object) -> Any:
         if role in (Role.TEXT, Role.BYTES, Role.SCALAR):
             return None
         if isinstance(role, KeyRole):
             return jax.ShapeDtypeStruct(shape[:-1], _key_dtype(role.implementation))
         return jax.ShapeDtypeStruct(shape, cast(dtypes.from_name(dtype)))
 
-    return build()[1]
+    return _build(iter(entries), lambda number: abstract(*arrays[number]))[1]
+
+
+def _build(entries: Iterator[Entry], array: Callable[[int], Any]) -> tuple[Any, Any]:
+    key, kind, content = next(entries)
+    if kind not in pytrees.CONTAINERS:
+        return key, array(content) if kind is NodeKind.ARRAY else None
+    children = dict([_build(entries, array) for _ in range(content)])
+    if kind is NodeKind.DICT:
+        # JAX sorts the keys of a plain dict, which it cannot do for every mix of types.
+        is_sortable = set(map(type, children)) in ({str}, {int})
+        return key, children if is_sortable else collections.OrderedDict(children)
+    items = list(children.values())
+    return key, {NodeKind.LIST: items, NodeKind.TUPLE: tuple(items)}.get(kind)
 
 
 @functools.cache

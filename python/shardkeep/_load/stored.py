@@ -1,7 +1,7 @@
 """A checkpoint's tree as one process sees it, and how its leaves pair with those of `like`."""
 
 import collections
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
 from typing import Any, TypeAlias
 
 from shardkeep import _engine
@@ -17,7 +17,7 @@ _BOX = "value"
 
 
 def own_nodes(
-    entries: Sequence[Entry], private: Sequence[KeyPath], group: ProcessGroup
+    entries: Sequence[Entry], private: Set[KeyPath], group: ProcessGroup
 ) -> Iterator[tuple[KeyPath, NodeKind, Any]]:
     """Each node with its path. Under a `private` path only this process's are left, at index 0.
 

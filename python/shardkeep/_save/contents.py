@@ -9,24 +9,20 @@ from numpy.typing import NDArray
 from shardkeep._devices.boxes import Box
 from shardkeep._devices.placement import Placement, place
 from shardkeep._distributed.group import ProcessGroup, name_processes
-from shardkeep._errors import MismatchError, UnsupportedError, abridge, warn
+from shardkeep._errors import MismatchError, UnsupportedError, abridge
 from shardkeep._records import (
     ArraySpec,
     KeyRole,
     Layout,
     NodeKind,
+    Objects,
     Role,
     SavedSharding,
 )
-from shardkeep._tree import dtypes, pytrees
-from shardkeep._tree.hidden_arrays import HiddenArrays
+from shardkeep._tree import child_names, dtypes, pytrees, sharing
+from shardkeep._tree.hidden_arrays import IN_CALLABLE, HiddenArrays
 from shardkeep._tree.leaves import Refusal, as_data, is_placeholder, stored_form
 from shardkeep._tree.pytrees import Flattened, KeyPath, is_under, per_process_paths
-
-_HOLDS_ARRAYS = (
-    "it is callable and holds arrays that are not leaves of the tree, so they would be lost."
-    " Make it a pytree, put its arrays in the tree, or leave it out."
-)
 
 
 @dataclasses.dataclass(slots=True)
@@ -61,19 +57,13 @@ class Contents:
         self._private = per_process_paths(flat)
         self._hidden = HiddenArrays(flat)
         self.entries = flat.entries(self._store)
-        self._refused += [
-            f"{pytrees.name(path)}: {_HOLDS_ARRAYS}" for path in self._hidden.partials()
-        ]
+        self._refused += [f"{pytrees.name(path)}: {why}" for path, why in self._hidden.refusals()]
         if self._refused:
             raise UnsupportedError("\n  ".join(["cannot save the tree:", *abridge(self._refused)]))
         if self._outside:
             heading = "cannot save arrays that have shards outside `processes`:"
             raise MismatchError("\n  ".join([heading, *abridge(self._outside)]))
-        if stray := [pytrees.name(path) for path in self._hidden.attributes()]:
-            warn(
-                f"these attributes hold arrays, and are not saved: {', '.join(abridge(stray))}."
-                " Make each a field or an item of its owner, or a load will take it from `like`."
-            )
+        self.objects = Objects(sharing.shared_names(flat), child_names.collect(flat))
 
     def _store(self, path: KeyPath, leaf: Any) -> tuple[NodeKind, Any]:
         try:
@@ -81,7 +71,7 @@ class Contents:
                 self._add(*data, is_under(path, self._private))
                 return NodeKind.ARRAY, len(self.specs) - 1
             if callable(leaf) and self._hidden.are_in(leaf):
-                raise Refusal(_HOLDS_ARRAYS)
+                raise Refusal(IN_CALLABLE)
         except _OutsideGroup as outside:
             self._outside.append(f"{pytrees.name(path)}: {outside}")
         except Refusal as refusal:

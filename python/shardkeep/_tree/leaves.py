@@ -26,7 +26,7 @@ def stored_form(path: KeyPath, node: Any) -> Any:
     if pytrees.is_ordinary(node):
         return node
     if (methods := stateful.accessors(node)) is not None:
-        node = methods.get()
+        node = stateful.state_of(path, node, methods)
     return named.to_plain(node)
 
 

@@ -7,7 +7,7 @@ import collections
 import copy
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -22,6 +22,9 @@ KeyPath: TypeAlias = tuple[Any, ...]
 CONTAINERS = frozenset({NodeKind.DICT, NodeKind.LIST, NodeKind.TUPLE, NodeKind.PER_PROCESS})
 _NEVER_NODES = frozenset({np.ndarray, type(None), bool, int, float, complex, str, bytes})
 _ORDINARY = _NEVER_NODES | {dict, list, tuple}
+# A tree with more nodes than this is measured before any more of it is taken apart.
+_LARGE_TREE = 50_000
+_MAX_NODES = 1 << 22
 # Gives what takes the place of the node at a path.
 Substitute: TypeAlias = Callable[[KeyPath, Any], Any]
 
@@ -49,18 +52,33 @@ class Branch(NamedTuple):
     keys: Sequence[Any]
     children: Sequence[Any]
     rebuild: Callable[[list[Any]], Any]
-    # The node itself, if it is of a class that may hold more than its children.
-    owner: Any = None
+    # The container or the object that was taken apart.
+    itself: Any
+    # For a class that is registered with JAX: its `PyTreeDef`, one level deep.
+    structure: Any = None
+    # Whether such a class gives its children only positions.
+    lacks_keys: bool = False
+
+    @property
+    def static(self) -> Any:
+        """What a registered class keeps in its structure, and not in its children."""
+        return None if self.structure is None else self.structure.node_data()[1]
 
 
 def name(path: KeyPath) -> str:
     """A leaf's name, fit for a message."""
-    return _engine.printable(_engine.leaf_name(path)) if path else "(the whole tree)"
+    keys = [key if is_storable_key(key) else ascii(key) for key in path]
+    return _engine.printable(_engine.leaf_name(keys)) if path else "(the whole tree)"
 
 
 def is_jax_array(leaf: object) -> bool:
     jax = sys.modules.get("jax")
     return jax is not None and isinstance(leaf, jax.Array)
+
+
+def is_abstract(leaf: object) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(leaf, jax.ShapeDtypeStruct)
 
 
 def _is_jax_leaf(node: object) -> bool:
@@ -79,16 +97,16 @@ def open_node(node: Any) -> Branch | None:
     kind = type(node)
     if kind is dict:
         return Branch(
-            NodeKind.DICT, list(node), list(node.values()), lambda new: _paired(node, new)
+            NodeKind.DICT, list(node), list(node.values()), lambda new: _paired(node, new), node
         )
     if kind is list or kind is tuple:
         return Branch(
-            NodeKind.LIST if kind is list else NodeKind.TUPLE, range(len(node)), node, kind
+            NodeKind.LIST if kind is list else NodeKind.TUPLE, range(len(node)), node, kind, node
         )
     if kind in _NEVER_NODES or _is_jax_leaf(node):
         return None
     if kind is PerProcess:
-        return Branch(NodeKind.PER_PROCESS, [0], [node.value], lambda new: PerProcess(new[0]))
+        return Branch(NodeKind.PER_PROCESS, [0], [node.value], lambda new: PerProcess(new[0]), node)
     if kind not in (collections.OrderedDict, collections.defaultdict) and (
         registered := _open_registered(node)
     ):
@@ -133,10 +151,12 @@ def is_ordinary(node: object) -> bool:
 def _open_registered(node: Any) -> Branch | None:
     if not is_registered(node):
         return None
-    flatten = sys.modules["jax"].tree_util.tree_flatten_with_path
-    pairs, structure = flatten(node, is_leaf=lambda x: x is not node)
+    tree_util = sys.modules["jax"].tree_util
+    pairs, structure = tree_util.tree_flatten_with_path(node, is_leaf=lambda x: x is not node)
     keys = [plain_key(path[0]) for path, _ in pairs]
-    return Branch(NodeKind.DICT, keys, [child for _, child in pairs], structure.unflatten, node)
+    children = [child for _, child in pairs]
+    lacks_keys = bool(pairs) and isinstance(pairs[0][0][0], tree_util.FlattenedIndexKey)
+    return Branch(NodeKind.DICT, keys, children, structure.unflatten, node, structure, lacks_keys)
 
 
 def plain_key(entry: Any) -> Any:
@@ -154,13 +174,53 @@ def is_storable_key(key: object) -> bool:
     return key is None or isinstance(key, int | float | complex | bytes | np.integer)
 
 
+def check_size(tree: Any) -> None:
+    """Raises if `tree` has too many nodes. It counts each level before it lists that level.
+
+    Only containers and JAX's nodes are opened, so the count may be too low but never too high.
+    """
+    level, count = [tree], 1
+    for _ in range(_engine.MAX_DEPTH):
+        below: list[Any] = []
+        for node in level:
+            kind = type(node)
+            if kind is list or kind is tuple:
+                children = node
+            elif kind is dict:
+                children = node.values()
+            elif kind not in _NEVER_NODES and (kind is PerProcess or is_registered(node)):
+                children = branch.children if (branch := open_node(node)) else ()
+            else:
+                continue
+            count += len(children)
+            if count > _MAX_NODES:
+                raise _too_many_nodes()
+            below += children
+        if not below:
+            return
+        level = below
+
+
+def _too_many_nodes() -> UnsupportedError:
+    return UnsupportedError(
+        f"the tree has more than {_MAX_NODES} nodes, or contains itself. Each leaf and each"
+        " container counts, as often as the tree holds it. Put long lists of numbers in arrays."
+    )
+
+
 class Flattened:
     """A tree as a list of nodes, parents first, from which a tree of the same form can be built."""
 
-    def __init__(self, tree: Any, substitute: Substitute | None = None) -> None:
-        """`substitute` sees each node before it is taken apart."""
+    def __init__(
+        self, tree: Any, substitute: Substitute | None = None, *, any_keys: bool = False
+    ) -> None:
+        """`substitute` sees each node before it is taken apart. `any_keys` allows keys that our own
+        format cannot store.
+        """
         # Each node's key path, and the node: a `Branch`, or a leaf.
         self.nodes: list[tuple[KeyPath, Any]] = []
+        self._tree = tree
+        self._any_keys = any_keys
         self._add((), tree, substitute)
 
     def _add(self, path: KeyPath, node: Any, substitute: Substitute | None) -> None:
@@ -169,13 +229,17 @@ class Flattened:
                 f"{name(path[:5])}/... is nested more than {_engine.MAX_DEPTH} deep,"
                 " or contains itself"
             )
+        if len(self.nodes) == _LARGE_TREE:
+            check_size(self._tree)
+        elif len(self.nodes) == _MAX_NODES:
+            raise _too_many_nodes()
         if substitute is not None:
             node = substitute(path, node)
         branch = open_node(node)
         self.nodes.append((path, node if branch is None else branch))
         if branch is not None:
             for key, child in zip(branch.keys, branch.children, strict=True):
-                if not is_storable_key(key):
+                if not (self._any_keys or is_storable_key(key)):
                     raise UnsupportedError(
                         f"{name(path)} has the key {key!a}. Keys can be strings, numbers, bytes,"
                         " None, and tuples of those."
@@ -191,9 +255,37 @@ class Flattened:
             entries.append(Entry(path[-1] if path else None, kind, content))
         return entries
 
-    def rebuild(self, leaves: Iterator[Any], substitute: Substitute | None = None) -> Any:
-        """The same containers around other leaves. `substitute` sees each node once it is built."""
+    def leaves(self) -> list[tuple[KeyPath, Any]]:
+        return [(path, node) for path, node in self.nodes if type(node) is not Branch]
+
+    def rebuild(
+        self,
+        leaves: Iterator[Any],
+        substitute: Substitute | None = None,
+        ties: Mapping[KeyPath, KeyPath] | None = None,
+    ) -> Any:
+        """The same containers around other leaves. `substitute` sees each node once it is built.
+
+        Each path in `ties` gets the very node that was built for the earlier path that it names.
+        """
+        if ties:
+            substitute = _tying(ties, substitute)
         return _rebuild(iter(self.nodes), leaves, substitute)
+
+
+def _tying(ties: Mapping[KeyPath, KeyPath], substitute: Substitute | None) -> Substitute:
+    originals: dict[KeyPath, Any] = dict.fromkeys(ties.values())
+
+    def tie(path: KeyPath, built: Any) -> Any:
+        if path in ties:
+            return originals[ties[path]]
+        if substitute is not None:
+            built = substitute(path, built)
+        if path in originals:
+            originals[path] = built
+        return built
+
+    return tie
 
 
 def _rebuild(
@@ -233,15 +325,15 @@ def _build_plain(entries: Iterator[Entry], array: Callable[[int], Any]) -> tuple
     return key, tuple(values) if kind is NodeKind.TUPLE else values
 
 
-def per_process_paths(flat: Flattened) -> list[KeyPath]:
-    found: list[KeyPath] = []
+def per_process_paths(flat: Flattened) -> set[KeyPath]:
+    found: set[KeyPath] = set()
     for path, node in flat.nodes:
         if type(node) is Branch and node.kind is NodeKind.PER_PROCESS:
             if is_under(path, found):
                 raise UnsupportedError(f"{name(path)} is a PerProcess inside a PerProcess")
-            found.append(path)
+            found.add(path)
     return found
 
 
-def is_under(path: KeyPath, parents: list[KeyPath]) -> bool:
-    return bool(parents) and any(path[: len(parent)] == parent for parent in parents)
+def is_under(path: KeyPath, parents: Set[KeyPath]) -> bool:
+    return bool(parents) and any(path[:depth] in parents for depth in range(len(path) + 1))

@@ -43,8 +43,21 @@ def flatten(
     tree: Any, is_leaf: Callable[[Any], bool] | None = is_terminal
 ) -> tuple[list[Keys], list[Any], Any]:
     """The keys of each terminal node, the nodes themselves, and the tree's structure."""
+    pytrees.check_size(tree)
     pairs, structure = tree_util.tree_flatten_with_path(tree, is_leaf=is_leaf)
-    return [tuple(map(_key, path)) for path, _ in pairs], [node for _, node in pairs], structure
+    paths = [tuple(map(_key, path)) for path, _ in pairs]
+    return _without_mixed_keys(paths), [node for _, node in pairs], structure
+
+
+def _without_mixed_keys(paths: list[Keys]) -> list[Keys]:
+    """A node with both positions and names, as `nnx.List` has, is stored as a dict."""
+    with_positions = {p[:depth] for p in paths for depth, key in enumerate(p) if type(key) is int}
+    if not with_positions:
+        return paths
+    parents = (p[:depth] for p in paths for depth, key in enumerate(p) if type(key) is str)
+    if not (mixed := with_positions.intersection(parents)):
+        return paths
+    return [tuple(str(key) if p[:d] in mixed else key for d, key in enumerate(p)) for p in paths]
 
 
 def as_text(keys: Iterable[Any]) -> tuple[str, ...]:
@@ -79,16 +92,17 @@ def serialize_tree(tree: Any, keep_empty_nodes: bool = False) -> Any:
     paths, nodes, _ = flatten(tree, is_terminal if keep_empty_nodes else None)
     if not paths:
         raise MismatchError("the tree has no leaves: pass keep_empty_nodes=True to keep its form")
+    return _with_lists(nest(zip(paths, range(len(paths)), strict=True)), nodes)
 
-    def with_lists(level: Any) -> Any:
-        if type(level) is int:
-            return nodes[level]
-        children = {key: with_lists(child) for key, child in level.items()}
-        if not all(isinstance(key, int) for key in children):
-            return children
-        return [children.get(index) for index in range(max(children) + 1)]
 
-    return with_lists(nest(zip(paths, range(len(paths)), strict=True)))
+def _with_lists(level: Any, nodes: Sequence[Any]) -> Any:
+    """Nested dicts of positions in `nodes`, with those nodes, and with lists for integer keys."""
+    if type(level) is int:
+        return nodes[level]
+    children = {key: _with_lists(child, nodes) for key, child in level.items()}
+    if not all(isinstance(key, int) for key in children):
+        return children
+    return [children.get(index) for index in range(max(children) + 1)]
 
 
 def deserialize_tree(serialized: Any, target: Any, keep_empty_nodes: bool = False) -> Any:

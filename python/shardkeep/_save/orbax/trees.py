@@ -15,7 +15,8 @@ from shardkeep._save.contents import Contents
 from shardkeep._save.orbax import shardings
 from shardkeep._save.orbax.items import LeafOptions, TreeItem
 from shardkeep._tree import dtypes, pytrees
-from shardkeep._tree.pytrees import Branch, KeyPath
+from shardkeep._tree.hidden_arrays import HiddenArrays
+from shardkeep._tree.pytrees import Branch, Flattened, KeyPath
 
 _NUMPY = OrbaxLeaf(is_jax=False, is_number=False, sharding=None)
 _NUMBER = OrbaxLeaf(is_jax=False, is_number=True, sharding=None)
@@ -44,7 +45,11 @@ class Trees:
 
     def add(self, name: str, item: TreeItem) -> OrbaxTree:
         self._item, self._top, self._entries = item, (name,) if name else (), list[Entry]()
-        self._add((), item.tree)
+        flat = Flattened(item.tree, any_keys=True)
+        for path, node in flat.nodes:
+            self._add(path, node)
+        for path, why in HiddenArrays(flat).refusals():
+            self._refuse(path, why)
         del self._item
         _, kind, content = self._entries[0]
         if kind in pytrees.CONTAINERS and content == 0 and not item.allows_empty:
@@ -64,23 +69,19 @@ class Trees:
         return contents
 
     def _add(self, path: KeyPath, node: Any) -> None:
-        if len(path) > _engine.MAX_DEPTH:
-            raise UnsupportedError(
-                f"{pytrees.name(path[:5])}/... is nested more than {_engine.MAX_DEPTH} deep,"
-                " or contains itself"
-            )
         # Orbax stores every key as text.
         key = str(path[-1]) if path else None
-        if (branch := _open(node)) is None:
+        if type(node) is not Branch:
             self._entries.append(Entry(key, *self._store(path, node)))
-        elif path and not branch.keys and _is_stored_as_none(node):
+        elif node.kind is NodeKind.PER_PROCESS:
+            self._entries.append(Entry(key, *self._store(path, node.itself)))
+        elif path and not node.keys and _is_stored_as_none(node.itself):
             self._entries.append(Entry(key, NodeKind.VALUE, None))
         else:
-            self._entries.append(Entry(key, branch.kind, len(branch.keys)))
-            if branch.kind is NodeKind.DICT:
-                self._check_keys(path, branch.keys)
-            for child_key, child in zip(branch.keys, branch.children, strict=True):
-                self._add((*path, child_key), child)
+            kind = NodeKind.LIST if _is_sequence(node) else node.kind
+            self._entries.append(Entry(key, kind, len(node.keys)))
+            if kind is NodeKind.DICT:
+                self._check_keys(path, node.keys)
 
     def _check_keys(self, path: KeyPath, keys: Sequence[Any]) -> None:
         texts = set(map(str, keys))
@@ -124,17 +125,15 @@ class Trees:
         self._refused.append(f"{_engine.printable(self._name(path))}: {why}")
 
 
-def _open(node: Any) -> Branch | None:
-    """As `open_node`, but a registered class whose children have only positions is a sequence."""
-    branch = None if isinstance(node, pytrees.PerProcess) else pytrees.open_node(node)
-    if branch is None or branch.owner is None or not branch.keys:
-        return branch
-    if list(branch.keys) != list(range(len(branch.keys))) or not pytrees.is_registered(node):
-        return branch
-    tree_util = sys.modules["jax"].tree_util
+def _is_sequence(branch: Branch) -> bool:
+    """Whether this is a registered class whose children have only positions."""
+    if branch.structure is None or not branch.keys:
+        return False
+    if list(branch.keys) != list(range(len(branch.keys))):
+        return False
+    node, tree_util = branch.itself, sys.modules["jax"].tree_util
     pairs, _ = tree_util.tree_flatten_with_path(node, is_leaf=lambda child: child is not node)
-    is_sequence = isinstance(pairs[0][0][0], tree_util.SequenceKey | tree_util.FlattenedIndexKey)
-    return branch._replace(kind=NodeKind.LIST) if is_sequence else branch
+    return isinstance(pairs[0][0][0], tree_util.SequenceKey | tree_util.FlattenedIndexKey)
 
 
 def _is_stored_as_none(empty: Any) -> bool:

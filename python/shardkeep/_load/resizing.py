@@ -1,0 +1,63 @@
+"""The `resize` argument: which leaves may be padded or cropped, and the log of those that were."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Iterable
+from typing import Any
+
+from shardkeep import _engine
+from shardkeep._errors import MismatchError
+from shardkeep._tree.pytrees import KeyPath
+
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Resize:
+    """Which leaves of a load may change their shapes."""
+
+    # Whether any leaf may be padded, or be cropped, but not both.
+    every_leaf: bool = False
+    # The leaves that these name may be padded, cropped, or both.
+    globs: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(argument: Any) -> "Resize":
+        if isinstance(argument, bool):
+            return Resize(every_leaf=argument)
+        globs = tuple(argument) if isinstance(argument, list | tuple) else (argument,)
+        if not all(isinstance(glob, str) for glob in globs):
+            raise MismatchError(f"resize must be True, a glob or a list of globs, not {argument!r}")
+        return Resize(globs=globs)
+
+    def named(self, paths: Iterable[KeyPath]) -> set[KeyPath]:
+        """The leaves that the globs name. Raises for a glob that names none."""
+        if not self.globs:
+            return set()
+        names = {path: _engine.leaf_name(path) for path in paths}
+        all_names = dict.fromkeys(names.values())
+        chosen: set[str] = set()
+        for glob in self.globs:
+            matches = [glob] if glob in all_names else fnmatch.filter(all_names, glob)
+            if not matches:
+                examples = _engine.printable(", ".join(list(all_names)[:4]))
+                raise MismatchError(
+                    f"resize {glob!a} matches no leaf of `like`. Names look like: {examples}."
+                )
+            chosen.update(matches)
+        return {path for path, name in names.items() if name in chosen}
+
+
+def pads(stored: Shape, wanted: Shape) -> bool:
+    return any(old < new for old, new in zip(stored, wanted, strict=True))
+
+
+def crops(stored: Shape, wanted: Shape) -> bool:
+    return pads(wanted, stored)
+
+
+def describe(stored: Shape, wanted: Shape) -> str:
+    done = ["padded with zeros"] if pads(stored, wanted) else []
+    if crops(stored, wanted):
+        done.append("cropped")
+    return f"{' and '.join(done)} from {stored} to {wanted}"
