@@ -62,11 +62,7 @@ class Trees:
         if self._refused:
             raise UnsupportedError("\n  ".join(["cannot save the tree:", *abridge(self._refused)]))
         arrays, self._arrays = self._arrays, {}
-        contents = Contents(arrays, self._group)
-        if not self._group.is_primary:
-            # Of a NumPy array or a number, the primary's is stored.
-            contents.host_arrays = []
-        return contents
+        return Contents(arrays, self._group)
 
     def _add(self, path: KeyPath, node: Any) -> None:
         # Orbax stores every key as text.
