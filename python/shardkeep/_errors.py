@@ -44,6 +44,10 @@ class CorruptError(CheckpointError):
     __module__ = "shardkeep"
 
 
+class AbsentChunksError(CorruptError):
+    """A checkpoint in JAX's pytree format lacks chunks. It may be unfinished, or whole."""
+
+
 class PeerError(CheckpointError):
     """Another process of the job failed, died or did not come. `rank` says which."""
 

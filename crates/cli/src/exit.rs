@@ -39,6 +39,7 @@ fn spell(hint: Hint) -> &'static str {
         }
         Hint::DropMetadata => "Pass --metadata '{}' to leave out the metadata and the metrics.",
         Hint::SelectOthers => "Pass --select to read the others.",
+        Hint::FillAbsentChunks => "If the save finished, pass --absent-chunks fill.",
         Hint::Verify => "`shardkeep verify` lists all damage.",
     }
 }

@@ -47,7 +47,7 @@ impl Show {
     pub fn run(self, session: &Session) -> Outcome {
         let source = match session.open_or_list(&self.path)? {
             Opened::Checkpoint(source) => source,
-            Opened::Run(run, steps) => Source::open(&run.join(&steps[steps.len() - 1].name))?,
+            Opened::Run(run, steps) => session.open_at(&run.join(&steps[steps.len() - 1].name))?,
         };
         let tree = select(&source.contents().tree, self.selection.globs(), &[])?;
         let mut listed = list_leaves(&tree, &source.contents().arrays);

@@ -84,7 +84,7 @@ fn nonfinite_lines(leaves: &[NonfiniteLeaf]) -> Vec<String> {
 fn check_run(session: &Session, run: &Location, steps: &[Step]) -> Finding {
     let (mut codes, mut entries, mut lines) = (Vec::new(), Vec::new(), Vec::new());
     for step in steps {
-        let mut found = match check(session, Source::open(&run.join(&step.name))) {
+        let mut found = match check(session, session.open_at(&run.join(&step.name))) {
             Ok(found) => found,
             // Retention has deleted it since the listing.
             Err(Error::NotFound(_)) => continue,

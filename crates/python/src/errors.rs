@@ -17,6 +17,9 @@ fn spell(hint: Hint) -> &'static str {
         }
         Hint::DropMetadata => "Pass metadata={} to leave out the metadata and the metrics.",
         Hint::SelectOthers => "Pass select= to read the others.",
+        Hint::FillAbsentChunks => {
+            "If the save finished, pass absent_chunks=\"fill\" to load, open, convert or verify."
+        }
         Hint::Verify => "shardkeep.verify lists all damage.",
     }
 }
@@ -29,6 +32,9 @@ pub fn raise(error: Error) -> PyErr {
             Error::NotFound(_) => plain("NotFoundError"),
             Error::AlreadyExists(_) => plain("AlreadyExistsError"),
             Error::Mismatch(_) => plain("MismatchError"),
+            Error::Corrupt(_) if error.parts().1.contains(&Hint::FillAbsentChunks) => {
+                plain("AbsentChunksError")
+            }
             Error::Corrupt(_) => plain("CorruptError"),
             Error::Cancelled => plain("CancelledError"),
             Error::Storage { source, .. } => match source.raw_os_error() {

@@ -127,6 +127,10 @@ impl Source {
         py.detach(|| self.0.view(options)).map(Self).map_err(raise)
     }
 
+    fn filling_absent_chunks(&self) -> Self {
+        Self(self.0.filling_absent_chunks())
+    }
+
     fn other_view(&self) -> Option<Self> {
         self.0.other_view().map(Self)
     }

@@ -61,6 +61,9 @@ pub struct LoadOptions {
     pub dtype: Option<DType>,
     /// What a cast does with a value that does not fit.
     pub casting: Casting,
+    /// Read an absent chunk of JAX's pytree format as the fill value. JAX leaves out chunks of zeros,
+    /// but so does a save that was killed.
+    pub fill_absent_chunks: bool,
     /// Bytes of working memory beyond the arrays themselves.
     pub memory_limit: Option<usize>,
     /// For an object store: its endpoint, credentials and so on, by name.
@@ -150,9 +153,10 @@ impl Checkpoint {
         Self::open_with(path, &LoadOptions::default())
     }
 
-    /// [`open`](Self::open), with the `storage_options` of `options`.
+    /// [`open`](Self::open), with the `storage_options` and `fill_absent_chunks` of `options`.
     pub fn open_with(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
-        Source::open(&Location::new(path, &options.storage_options)?).map(Self)
+        let source = Source::open(&Location::new(path, &options.storage_options)?)?;
+        Ok(Self(if options.fill_absent_chunks { source.filling_absent_chunks() } else { source }))
     }
 
     #[doc(hidden)]
@@ -241,7 +245,9 @@ impl Checkpoint {
         });
         let unwatched = Monitor::default();
         let reading = Reading::new(Budget::new(options.memory_limit)?, &unwatched);
-        self.0.read(targets.collect(), options.casting, &reading)?;
+        let source =
+            if options.fill_absent_chunks { &self.0.filling_absent_chunks() } else { &self.0 };
+        source.read(targets.collect(), options.casting, &reading)?;
         let arrays = wanted.iter().zip(buffers);
         arrays
             .map(|((array, region), bytes)| Array::new(dtype_of(*array), region.shape(), bytes))

@@ -20,12 +20,14 @@ pub enum Hint {
     DropMetadata,
     /// Leave out a leaf that cannot be read.
     SelectOthers,
+    /// Take the fill value for the chunks that a checkpoint in JAX's pytree format lacks.
+    FillAbsentChunks,
     /// List all damage.
     Verify,
 }
 
 impl Hint {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 9] = [
         Self::Overwrite,
         Self::SaveBeside,
         Self::UnsafeCast,
@@ -33,6 +35,7 @@ impl Hint {
         Self::ChangeLeaves,
         Self::DropMetadata,
         Self::SelectOthers,
+        Self::FillAbsentChunks,
         Self::Verify,
     ];
 
@@ -50,6 +53,7 @@ impl Hint {
                 "Set the option metadata to an empty dict to leave out the metadata and the metrics."
             }
             Self::SelectOthers => "Use select to read the other leaves.",
+            Self::FillAbsentChunks => "If the save finished, set the option fill_absent_chunks.",
             Self::Verify => "Verifying the checkpoint lists all damage.",
         }
     }

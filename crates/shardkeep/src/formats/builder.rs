@@ -7,6 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use shardkeep_array::{Casting, DType};
 use shardkeep_format::native::Notes;
 use shardkeep_format::numpy::EncodedArray;
+use shardkeep_format::zarr::Compression;
 use shardkeep_format::{
     ArrayInfo, FormatError, Hash, KeyPath, RawArray, Role, Tree, Value, abridge, limits,
 };
@@ -254,10 +255,20 @@ fn unchecked(format: Format, arrays: &[Stored]) -> Option<String> {
     let (all, count) = (arrays.len(), arrays.iter().filter(lacks_checksum).count());
     let which =
         if count == all { "its arrays".into() } else { format!("{count} of its {all} arrays") };
+    // The metadata of version 2 cannot say whether zstd's frames have checksums.
+    let may_have_some = |stored: &Stored| {
+        matches!(&stored.elements, Elements::Zarr(Zarr { metadata, .. })
+            if metadata.encoding.compression == Compression::Zstd { checksum: false })
+    };
+    let exception = if format == Format::Zarr && arrays.iter().any(may_have_some) {
+        ", except in the zstd chunks of a writer that adds them, as shardkeep.serialization does"
+    } else {
+        ""
+    };
     let mut clauses = Vec::from_iter((count > 0).then(|| {
         format!(
             "this {format} checkpoint has no checksums for {which}: their data is all there and \
-             decodes, but a flipped bit in it would not show"
+             decodes, but a flipped bit in it would not show{exception}"
         )
     }));
     let unreadable = Vec::from_iter(arrays.iter().filter_map(|array| array.info.as_unreadable()));

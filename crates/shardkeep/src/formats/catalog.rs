@@ -60,9 +60,31 @@ struct Found {
     /// By name, and by the address of the content.
     numbers: HashMap<(Arc<str>, usize), usize>,
     missing: usize,
-    guessed: usize,
-    /// The first few of the guessed chunks.
-    named: BTreeSet<String>,
+    unclear: ChunkNames,
+    suspect: ChunkNames,
+}
+
+/// A count of chunks, with the names of the first few.
+#[derive(Default)]
+struct ChunkNames {
+    count: usize,
+    first: BTreeSet<String>,
+}
+
+impl ChunkNames {
+    fn add(&mut self, name: String) {
+        self.count += 1;
+        self.first.insert(name);
+        if self.first.len() > MOST_NAMED {
+            self.first.pop_last();
+        }
+    }
+
+    /// `None` if there are none.
+    fn listed(self) -> Option<String> {
+        let names = abridge(self.first, self.count, MOST_NAMED);
+        (self.count > 0).then(|| printable(&names.join(", ")))
+    }
 }
 
 impl Found {
@@ -78,25 +100,29 @@ impl Found {
         self.all.blocks.push(block);
     }
 
-    fn note(&mut self, Missing { guessed }: Missing) {
+    fn note(&mut self, missing: Missing) {
         self.missing += 1;
-        let Some(name) = guessed else { return };
-        self.guessed += 1;
-        self.named.insert(name);
-        if self.named.len() > MOST_NAMED {
-            self.named.pop_last();
+        match missing {
+            Missing::LeftOut => {}
+            Missing::Unclear(name) => self.unclear.add(name),
+            Missing::Suspect(name) => self.suspect.add(name),
         }
     }
 
     fn finish(mut self, place: &str) -> Blocks {
-        if self.guessed > 0 {
-            let names = abridge(self.named, self.guessed, MOST_NAMED);
-            self.all.warnings.push(format!(
-                "{place}: the fill value stands in for the missing chunks {}. Their writer may have \
-                 left them out for holding nothing else, or they may be lost.",
-                printable(&names.join(", "))
-            ));
-        }
+        self.all.warnings.extend(self.unclear.listed().map(|names| {
+            format!(
+                "{place}: the fill value stands in for the missing chunks {names}. Their writer may \
+                 have left them out for holding nothing else, or they may be lost."
+            )
+        }));
+        self.all.absent_chunks = self.suspect.listed().map(|names| {
+            let why = format!(
+                "{place}: the chunks {names} are absent. JAX leaves out chunks that hold only zeros, \
+                 but a save that was killed looks the same."
+            );
+            Error::Corrupt(why).with_hint(Hint::FillAbsentChunks)
+        });
         self.all
     }
 }

@@ -47,7 +47,7 @@ impl Adapter for JaxPytree {
             let mut zarr = found.ok_or_else(|| files.missing(&keys.name(leaf)))?;
             // The format has no commit, so a save that was killed looks like one of fill values.
             if zarr.absent == Absent::Fill {
-                zarr.absent = Absent::Unclear;
+                zarr.absent = Absent::Suspect;
             }
             Ok(zarr)
         })?;

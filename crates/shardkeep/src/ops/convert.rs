@@ -38,6 +38,7 @@ pub fn convert_to(
     if options.max_shard_size.is_some() && options.to != Format::Safetensors {
         return Err(Error::Mismatch("a shard size applies only to safetensors".into()));
     }
+    let source = if options.fill_absent_chunks { &source.filling_absent_chunks() } else { source };
     let source = &source.view(ViewOptions {
         at: options.at.as_deref(),
         select: options.select.as_deref(),

@@ -109,6 +109,8 @@ pub(crate) struct Blocks {
     pub blocks: Vec<Block>,
     /// What kept the other wanted blocks from being found.
     pub damage: Vec<Error>,
+    /// Set if fill values stand in for chunks that an unfinished save would lack too.
+    pub absent_chunks: Option<Error>,
     pub warnings: Vec<String>,
 }
 

@@ -41,6 +41,7 @@ pub struct Source {
     warnings: Arc<Mutex<Vec<String>>>,
     /// Set if `store` and `catalog` are only the first of several copies.
     copies: Option<Arc<dyn Copies>>,
+    fills_absent_chunks: bool,
 }
 
 impl Source {
@@ -63,7 +64,14 @@ impl Source {
             taken: Arc::default(),
             warnings: Arc::default(),
             copies: None,
+            fills_absent_chunks: false,
         }
+    }
+
+    /// The same checkpoint, whose save the caller knows to have finished. In JAX's pytree format,
+    /// which cannot show that, an absent chunk then reads as the fill value.
+    pub fn filling_absent_chunks(&self) -> Self {
+        Self { fills_absent_chunks: true, ..self.clone() }
     }
 
     pub(crate) fn with_copies(self, copies: Arc<dyn Copies>) -> Self {
@@ -328,7 +336,12 @@ impl Source {
 
     fn find(&self, wanted: &[(usize, &Region)], budget: Budget) -> Result<Blocks> {
         let mut found = self.catalog.blocks(wanted, self.index_threads(budget))?;
-        self.warnings.lock().append(&mut found.warnings);
+        if !self.fills_absent_chunks {
+            // Any certain damage is the better error, and no option makes it load.
+            let absent = found.absent_chunks.take().filter(|_| found.damage.is_empty());
+            found.damage.extend(absent);
+            self.warnings.lock().append(&mut found.warnings);
+        }
         Ok(found)
     }
 

@@ -41,6 +41,8 @@ pub struct ConvertOptions {
     pub dtype: Option<DType>,
     /// What a cast does with a value that does not fit.
     pub casting: Casting,
+    /// As in [`LoadOptions`](crate::LoadOptions).
+    pub fill_absent_chunks: bool,
     /// A tree without arrays, which takes the place of the source's metadata and metrics.
     pub metadata: Option<Tree<()>>,
     /// Replace a checkpoint that is at the target, atomically. Orbax's format does not allow that.

@@ -21,8 +21,10 @@ pub(crate) enum Absent {
     Lost,
     /// Its writer left out those that hold only the fill value, and none can get lost unnoticed.
     Fill,
-    /// Either, and there is no telling which.
+    /// Either, and there is no telling which. Zarr's specification says to take the fill value.
     Unclear,
+    /// Either, and a save that was killed would look the same. So the caller must decide.
+    Suspect,
 }
 
 pub(crate) struct Zarr {
@@ -35,9 +37,11 @@ pub(crate) struct Zarr {
 }
 
 /// A chunk that is not there, and so holds the fill value.
-pub(crate) struct Missing {
-    /// Its name, if that is a guess.
-    pub guessed: Option<String>,
+pub(crate) enum Missing {
+    LeftOut,
+    /// As [`Absent`] says, with the chunk's name.
+    Unclear(String),
+    Suspect(String),
 }
 
 impl Zarr {
@@ -98,8 +102,11 @@ impl Zarr {
         let key = path::join(&self.prefix, &self.metadata.chunk_key(chunk.start()));
         let Some(extent) = self.keys.find(&key)? else {
             self.fill(chunk, &key, out)?;
-            let guessed = (self.absent == Absent::Unclear).then(|| self.keys.name(&key));
-            return Ok(Some(Missing { guessed }));
+            return Ok(Some(match self.absent {
+                Absent::Lost | Absent::Fill => Missing::LeftOut,
+                Absent::Unclear => Missing::Unclear(self.keys.name(&key)),
+                Absent::Suspect => Missing::Suspect(key),
+            }));
         };
         let Some(sharding) = &self.metadata.sharding else {
             return self.add(chunk, &key, extent, wanted, out).map(|()| None);
