@@ -21,7 +21,8 @@ class Service:
 
     def command(self, *options):
         places = ["--fast", self.fast, "--durable", self.durable, "--state", self.state]
-        return list(map(str, [*COMMAND, *places, "--listen", "127.0.0.1:0", *options]))
+        listen = [] if "--listen" in options else ["--listen", "127.0.0.1:0"]
+        return list(map(str, [*COMMAND, *places, *listen, *options]))
 
     def start(self, *options):
         """Starts, or after `kill -9` starts again; by default with the same options."""

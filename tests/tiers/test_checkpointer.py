@@ -111,7 +111,7 @@ def test_many_processes_save_resume_and_fail_together(service):
             assert all("token" in str(error) for error in errors)
 
 
-def test_resuming_looks_at_what_the_durable_tier_holds_now(service, caplog):
+def test_resuming_looks_at_what_the_durable_tier_holds_now(service):
     client = service.start()
     ckpt = sk.Checkpointer("run", tiers=client)
     for step in (3, 4):
@@ -127,9 +127,45 @@ def test_resuming_looks_at_what_the_durable_tier_holds_now(service, caplog):
             sk.Checkpointer(run, tiers=client).restore_or(0)
     assert sk.Checkpointer("logged", tiers=client).restore_or(0) == (0, None)
 
+
+def test_while_the_durable_tier_is_down_a_run_neither_starts_over_nor_goes_back(service, caplog):
+    client = service.start("--lease", "0")
+    for run, step in [("known", 1), ("evicted", 1), ("evicted", 2)]:
+        service.save(step, run)
+        client.wait(run, step)
+    shutil.rmtree(service.fast / "evicted/2")
+    sk.save(service.durable / "unseen/500", tree(500))
+
+    def resume(run):
+        return sk.Checkpointer(run, tiers=client).restore_or(tree(9))[1]
+
     with out_of_reach(service.durable):
-        assert sk.Checkpointer("new", tiers=client).restore_or(0) == (0, None)
-    assert "could not be searched" in caplog.text
+        with pytest.raises(sk.StorageError, match=r"does not start from scratch.*mounted"):
+            resume("unseen")
+        with pytest.raises(sk.StorageError, match=r"step 2 .* out of reach"):
+            resume("evicted")
+        assert resume("known") == 1
+        assert "could not be searched" in caplog.text
+    assert [resume(run) for run in ("unseen", "evicted", "new")] == [500, 2, None]
+
+
+def test_retention_and_overwrites_spare_the_users_files_in_both_tiers(service):
+    client = service.start()
+    notes = [service.durable / "run/1/eval/samples.txt", service.fast / "run/1/notes.txt"]
+    service.save(1)
+    client.wait("run", 1)
+    for file in notes:
+        file.parent.mkdir(exist_ok=True)
+        file.write_text("mine")
+    sk.save(client.resolve("run", 1), tree(5), overwrite=True)
+    client.finalize("run", 1)
+    assert_same(sk.load(client.wait("run", 1).durable_path), tree(5))
+    with sk.Checkpointer("run", tiers=client, keep=sk.Last(1)) as ckpt:
+        ckpt.save(2, tree(2))
+    service.settles({2: "durable"})
+    assert [file.read_text() for file in notes] == ["mine", "mine"]
+    assert os.listdir(service.fast / "run/1") == ["notes.txt"]
+    assert sorted(os.listdir(service.durable / "run/1")) == ["eval", "notes.txt"]
 
 
 def test_another_librarys_damaged_step_is_not_renamed(service):

@@ -198,8 +198,8 @@ def test_bad_requests_get_a_reason(service):
         *(("/resolve", body, 400, "JSON") for body in ["", "{", '["run", 1]', "null", b"\xff"]),
         *(("/resolve", ids(name), 400, "execution_id") for name in bad_ids),
         *(("/resolve", ids(step=n), 400, "step") for n in [-1, 1.5, "1", "..", None, 2**63]),
-        *((f"/{n}", ids(), 404, "no step run/1") for n in ["finalize", "prefetch", "delete"]),
-        ("/lease", ids(), 404, "no step run/1"),
+        *((f"/{n}", ids(), 404, "no step run/1") for n in ["finalize", "prefetch", "lease"]),
+        ("/delete", ids(), 404, "no step run/1"),
         ("/resolve", '{"step": 1}', 400, "execution_id"),
         ("/resolve", "[" * 10_000, 400, "JSON"),
         ("/delete", ids(aftre=1), 400, "aftre"),
@@ -208,8 +208,9 @@ def test_bad_requests_get_a_reason(service):
         ("/resolves", ids(), 404, "POST /resolve"),
         ("/list", "", 405, "GET"),
     ]
+    secret = json.loads(Path(f"{service.state}.token").read_text())["token"]
     for target, body, status, why in cases:
-        got, reason = ask(service, "POST", target, body)
+        got, reason = ask(service, "POST", target, body, Authorization=f"Bearer {secret}")
         assert (got, why in reason) == (status, True), (target, body[:100], reason)
     assert ask(service, "GET", "/list?execution_id=..")[0] == 400
     assert ask(service, "POST", "/resolve", ids(), Origin="http://localhost")[0] == 403
@@ -258,6 +259,22 @@ def test_the_client_retries_and_times_out():
     assert statuses == []
     with socket.create_server(("127.0.0.1", 0)) as silent:
         client = Client(f"http://127.0.0.1:{silent.getsockname()[1]}", timeout=0.05, retries=1)
+        with pytest.raises(sk.StorageError, match="timed out"):
+            client.health()
+
+
+def test_an_answer_that_never_ends_times_out():
+    class Endless(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            with contextlib.suppress(OSError):
+                while self.wfile.write(b" "):
+                    time.sleep(0.001)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Endless) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        client = Client(f"http://127.0.0.1:{server.server_port}", timeout=0.5, retries=0)
         with pytest.raises(sk.StorageError, match="timed out"):
             client.health()
 

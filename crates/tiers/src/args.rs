@@ -32,7 +32,7 @@ pub struct Args {
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     pub(crate) reservation: u32,
     /// The bearer token that every request must have. Other users can see it here, but not in the
-    /// environment.
+    /// environment. Without one, the service makes a token for the requests that delete or replace.
     #[arg(long, env = "SHARDKEEP_TOKEN", hide_env_values = true)]
     pub(crate) token: Option<String>,
 }

@@ -1,6 +1,7 @@
 //! The records of all steps: in memory, and written through to SQLite.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::Duration;
 use std::{fs, io};
@@ -67,6 +68,9 @@ impl Catalog {
             )),
             _ => failure("open", &place, error),
         };
+        // Whoever can read a database can also lock it. SQLite gives its journal the same mode, and
+        // reports whatever else is wrong with the path.
+        let _ = fs::File::options().write(true).create_new(true).mode(0o600).open(&path);
         let database = Connection::open(&path).map_err(failed)?;
         let (owner, version, tables) = identify(&database).map_err(failed)?;
         if owner != APPLICATION_ID && tables > 0 {

@@ -7,11 +7,14 @@ use shardkeep::engine::format::Hash;
 use shardkeep::engine::format::native::SideFile;
 use shardkeep::engine::store::Store;
 use shardkeep::engine::{
-    self, Budget, During, Inventory, Location, Monitor, Reading, Source, Transfer, if_there,
+    self, Budget, During, Inventory, Location, Monitor, Reading, Source, StepState, Transfer,
+    if_there,
 };
 use shardkeep::{Error, Result};
 
 use crate::key::Key;
+use crate::native;
+use crate::step::StepRecord;
 
 pub(crate) struct Fast {
     pub location: Location,
@@ -50,7 +53,7 @@ impl Fast {
     pub fn ensure_complete(&self, key: &Key) -> Result<()> {
         let unwatched = Monitor::default();
         let reading = Reading::new(Budget::new(None)?, &unwatched);
-        Source::open(&self.step(key))?.ensure_complete(&reading)
+        open(&self.step(key))?.ensure_complete(&reading)
     }
 
     /// The step's folder, and those that Orbax writes to before it renames one into place.
@@ -90,7 +93,26 @@ impl Fast {
         self.folder.join(format!(".shardkeep-fed-{}", Hash::of(durable.to_string().as_bytes())))
     }
 
-    /// Removes the step, with all that a save or a fetch of it may have left.
+    /// Deletes the step for good. Beside a step in our own format, users' files stay.
+    pub fn delete(&self, key: &Key, record: &StepRecord) -> Result<()> {
+        let store = self.step(key).store()?;
+        let names = engine::names(&*store)?;
+        if names.iter().all(|name| native::is_ours(name)) {
+            return self.remove(key);
+        }
+        if names.iter().any(|name| native::is_sign(name)) {
+            return native::delete(&*store);
+        }
+        let is_unfinished_save =
+            record.finalized == 0 && !record.in_durable && !record.is_inherited;
+        if is_unfinished_save || engine::step_state(&self.step(key))? == StepState::Foreign {
+            return self.remove(key);
+        }
+        // Only users' files are left.
+        Ok(())
+    }
+
+    /// Removes the step's folder, with all that a save or a fetch of it may have left.
     pub fn remove(&self, key: &Key) -> Result<()> {
         let (path, scrap) = (self.path(key, ""), self.path(key, SCRAP));
         remove_tree(&scrap)?;
@@ -126,9 +148,14 @@ impl Fast {
 /// Ends the name of a step that is on its way in or out.
 pub(crate) const SCRAP: &str = ".shardkeep-scrap";
 
+/// Whoever finalizes a step says that its save has finished, which JAX's pytree format cannot show.
+fn open(location: &Location) -> Result<Source> {
+    Ok(Source::open(location)?.filling_absent_chunks())
+}
+
 /// Reads all of a checkpoint, and checks it as far as its format allows.
 pub(crate) fn verify(location: &Location, monitor: &Monitor) -> Result<()> {
-    Source::open(location)?.verify(&Reading::new(Budget::new(None)?, monitor))
+    open(location)?.verify(&Reading::new(Budget::new(None)?, monitor))
 }
 
 pub(crate) fn remove_tree(path: &Path) -> Result<()> {

@@ -295,7 +295,7 @@ impl Task<'_> {
         if keeps_files {
             fast.set_aside(key)?;
         }
-        fast.remove(key)?;
+        fast.delete(key, &self.step)?;
         if self.step.in_durable || self.step.finalized > 0 {
             self.service.reach_durable()?;
             match (self.step.in_durable || durable.is_marked(key)?, keeps_files) {

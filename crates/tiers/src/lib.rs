@@ -13,11 +13,13 @@ mod http;
 mod jobs;
 mod key;
 mod log;
+mod native;
 mod plan;
 mod report;
 mod scan;
 mod service;
 mod step;
+mod token;
 
 use std::io::Write;
 use std::sync::Arc;
@@ -30,6 +32,7 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::service::Service;
+use crate::token::{Token, TokenFile};
 
 /// Connections that may wait to be accepted: all processes of a large job call at once.
 const BACKLOG: u32 = 16384;
@@ -50,7 +53,7 @@ pub fn run(args: Args, options: &StorageOptions) -> Result<()> {
         let mut interrupt = signal(SignalKind::interrupt()).during_at("catch", "SIGINT")?;
         let mut terminate = signal(SignalKind::terminate()).during_at("catch", "SIGTERM")?;
         tokio::select! {
-            result = serve(listener, Arc::clone(&service), args.token) => result,
+            result = serve(listener, Arc::clone(&service), &args) => result,
             _ = interrupt.recv() => Ok(()),
             _ = terminate.recv() => Ok(()),
         }
@@ -67,10 +70,15 @@ fn listen(address: std::net::SocketAddr) -> std::io::Result<TcpListener> {
     socket.listen(BACKLOG)
 }
 
-async fn serve(listener: TcpListener, service: Arc<Service>, token: Option<String>) -> Result<()> {
+async fn serve(listener: TcpListener, service: Arc<Service>, args: &Args) -> Result<()> {
     let address = listener.local_addr().during_at("find", "the port")?;
+    let token = match &args.token {
+        Some(secret) => Token::Given(secret.clone()),
+        None => Token::Made(TokenFile::create(&args.state, address)?),
+    };
     scan::start(&service).await?;
     jobs::start(&service)?;
     let _ = writeln!(std::io::stdout(), "listening on http://{address}");
-    axum::serve(listener, http::router(service, token)).await.during_at("serve on", address)
+    http::serve(listener, service, token).await;
+    Ok(())
 }

@@ -13,6 +13,7 @@ from typing import Any
 
 from shardkeep import _arguments, _engine
 from shardkeep._errors import CheckpointError, MismatchError, NotFoundError, StorageError
+from shardkeep._tiers import token as own_token
 
 _log = logging.getLogger("shardkeep")
 # Not the global generator, whose sequence a training script may rely on.
@@ -25,6 +26,9 @@ _ERRORS: dict[int, type[CheckpointError]] = {
     413: MismatchError,
 }
 _RETRIES_BEFORE_WARNING = 4
+_UNAUTHORIZED = 401
+# The endpoints that need a token even on loopback.
+_GUARDED = ("delete", "add_metrics")
 
 
 class Connection:
@@ -39,7 +43,10 @@ class Connection:
         if not is_fit or not self._url.hostname or self._url.username is not None:
             raise MismatchError("the URL of the tier service must be like http://HOST:PORT")
         self.url = self._url.geturl()
-        self._timeout = None if _arguments.seconds(timeout) == math.inf else timeout
+        self._timeout = _arguments.seconds(timeout)
+        self._may_find_token = not token
+        # Where the service last said that it keeps its own token.
+        self._token_file: str | None = None
         self._retries = _arguments.whole("retries", retries, 0)
         self._headers = {"Content-Type": "application/json"}
         if token := (token or os.environ.get("SHARDKEEP_TOKEN", "")).strip():
@@ -57,7 +64,7 @@ class Connection:
                 # At random, so that the processes of a job do not all come back together.
                 time.sleep(min(5.0, 0.05 * 2 ** min(attempt, 10)) * _jitter.uniform(0.5, 1))
             try:
-                status, content = self._send(name, body)
+                status, content = self._ask(name, body)
             except OSError as error:
                 failure = f"{service} does not answer: {_engine.printable(str(error))}"
             else:
@@ -77,20 +84,60 @@ class Connection:
                 _log.warning("Still trying, but %s", failure)
         raise StorageError(failure)
 
-    def _send(self, name: str, body: str | None) -> tuple[int, bytes]:
+    def _ask(self, name: str, body: str | None) -> tuple[int, bytes]:
+        """Sends a request, with the service's own token if it needs that and we can read it."""
+        if name not in _GUARDED or not self._may_find_token:
+            return self._send(name, body, None)
+        known = self._read_token()
+        status, content = self._send(name, body, known)
+        if status == _UNAUTHORIZED:
+            self._token_file = _token_file(content)
+            found = self._read_token()
+            if found not in (None, known):
+                return self._send(name, body, found)
+        return status, content
+
+    def _read_token(self) -> own_token.OwnToken | None:
+        path = self._token_file
+        return None if path is None else own_token.read(path)
+
+    def _send(
+        self, name: str, body: str | None, token: own_token.OwnToken | None
+    ) -> tuple[int, bytes]:
         # Only here, to spare programs that use no tiers the time that this import takes.
         import http.client
 
         is_secure = self._url.scheme == "https"
         connect = http.client.HTTPSConnection if is_secure else http.client.HTTPConnection
         method, target = "GET" if body is None else "POST", f"{self._url.path.rstrip('/')}/{name}"
+        timeout = None if self._timeout == math.inf else self._timeout
+        deadline = time.monotonic() + self._timeout
         try:
-            with contextlib.closing(connect(self._url.netloc, timeout=self._timeout)) as connection:
-                connection.request(method, target, body and body.encode(), self._headers)
-                response = connection.getresponse()
-                return response.status, response.read()
+            with contextlib.closing(connect(self._url.netloc, timeout=timeout)) as connection:
+                connection.connect()
+                headers = dict(self._headers)
+                if token is not None and connection.sock.getpeername()[:2] == token.address:
+                    headers["Authorization"] = f"Bearer {token.secret}"
+                connection.request(method, target, body and body.encode(), headers)
+                with connection.getresponse() as response:
+                    parts = []
+                    # The socket's timeout starts again with each byte that arrives.
+                    while part := response.read1():
+                        if time.monotonic() > deadline:
+                            raise TimeoutError("timed out")
+                        parts.append(part)
+                    if response.length:
+                        raise ConnectionError("the answer is cut short")
+                    return response.status, b"".join(parts)
         except http.client.HTTPException as error:
             raise ConnectionError(str(error)) from error
+
+
+def _token_file(refusal: bytes) -> str | None:
+    try:
+        return str(json.loads(refusal)["token_file"])
+    except (KeyError, TypeError, ValueError):
+        return None
 
 
 def _reason(content: bytes) -> str:

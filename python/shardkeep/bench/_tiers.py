@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import select
 import socket
 import subprocess
 import sys
@@ -17,6 +18,9 @@ from shardkeep.bench._folder import Folder
 from shardkeep.bench._metrics import Metrics
 from shardkeep.bench._trial import Trial
 from shardkeep.tiers import Client
+
+_LONGEST_START_SECONDS = 600
+_LONGEST_COPY_SECONDS = 6 * 3600
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +53,7 @@ def tiers(context: Context[TierOptions], metrics: Metrics) -> None:
         with metrics.measure("finalize", together=False):
             client.finalize(*step)
         with metrics.measure("until durable", together=False):
-            client.wait(*step, timeout=None)
+            client.wait(*step, timeout=_LONGEST_COPY_SECONDS)
         trial.load("restore", path, cached=False)
         if multihost.process_index() == 0:
             client.delete(*step)
@@ -80,6 +84,8 @@ def _start(context: Context[TierOptions], stack: contextlib.ExitStack) -> str:
     service = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
     stack.callback(service.kill)
     assert service.stdout is not None
-    if not (line := service.stdout.readline()).startswith("listening on "):
+    has_spoken = select.select([service.stdout], [], [], _LONGEST_START_SECONDS)[0]
+    line = service.stdout.readline() if has_spoken else ""
+    if not line.startswith("listening on "):
         raise StorageError("the tier service did not start")
     return line.split()[-1]

@@ -10,13 +10,15 @@ use std::sync::Arc;
 use shardkeep::engine::format::native::{ROOT, SideFile};
 use shardkeep::engine::store::{Stop, Store};
 use shardkeep::engine::{
-    During, Inventory, Location, Monitor, Transfer, if_there, read_summary, set_aside,
+    During, Inventory, Location, Monitor, StepState, Transfer, if_there, names, read_summary,
+    set_aside, step_state,
 };
 use shardkeep::{Error, Result};
 
 use crate::fast::verify;
 use crate::key::Key;
 use crate::log::log;
+use crate::native;
 
 /// Tells the tier from the empty folder that it is mounted on.
 const SIGN: &str = ".shardkeep-tier";
@@ -89,15 +91,27 @@ impl Durable {
         let is_wanted = |name: &String| {
             wanted.contains(name) || SideFile::parse(name).is_some_and(|file| Some(file.id) == id)
         };
-        for stale in Inventory::list(&*target)?.files.iter().filter(|f| !is_wanted(&f.name)) {
+        // Of a copy in another format that was cut short, any file may be left.
+        let was_cut_short = is_marked && !old.files.iter().any(|file| native::is_sign(&file.name));
+        let is_stale = |name: &String| !is_wanted(name) && (was_cut_short || native::is_ours(name));
+        for stale in Inventory::list(&*target)?.files.iter().filter(|file| is_stale(&file.name)) {
             target.remove(&stale.name).during("remove", &*target, &stale.name)?;
         }
         self.unmark(key)
     }
 
-    /// Removes the step, its commit marker first.
+    /// Removes the step, its commit marker first. Beside a step in our own format, users' files stay.
     pub fn remove(&self, key: &Key) -> Result<()> {
         let store = self.store(key);
+        if names(&*store)?.iter().any(|name| native::is_sign(name)) {
+            // This deletion has a tombstone of its own. A mark that outlasted it would claim the
+            // users' files.
+            self.unmark(key)?;
+            return native::delete(&*store);
+        }
+        if !self.is_marked(key)? && step_state(&self.step(key))? != StepState::Foreign {
+            return Ok(());
+        }
         let files = Inventory::list(&*store)?;
         // Deleting is how a full tier gets room again, so it goes on without the mark.
         let _ = self.mark(key);

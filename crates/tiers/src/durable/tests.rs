@@ -20,6 +20,9 @@ const ORBAX: [&str; 5] = [
     "state/d/0a",
 ];
 
+const OLD_PACK: &str = "0000000000000000000000000000000a-p0-0.pack";
+const NEW_PACK: &str = "0000000000000000000000000000000b-p0-0.pack";
+
 fn contents(names: &[&str], fill: u8) -> Contents {
     names.iter().map(|name| (name.to_string(), vec![fill; 5000])).collect()
 }
@@ -105,7 +108,7 @@ fn a_crash_at_any_operation_leaves_nothing_that_passes_for_a_whole_step() {
     crash_everywhere(&contents(&ORBAX, 1), &none);
     crash_everywhere(&none, &zarr);
     crash_everywhere(&zarr, &none);
-    crash_everywhere(&contents(&[ROOT, "a.pack"], 1), &contents(&[ROOT, "b.pack"], 2));
+    crash_everywhere(&contents(&[ROOT, OLD_PACK], 1), &contents(&[ROOT, NEW_PACK], 2));
 }
 
 #[test]
@@ -122,8 +125,8 @@ fn data_goes_first_and_the_commit_marker_last() {
 #[test]
 fn a_file_that_reads_back_wrong_stops_the_copy() {
     let [source, folder] = [scratch(), scratch()];
-    write(source.path(), &contents(&[ROOT, "a.pack"], 1));
-    let pack = folder.path().join("run/1/a.pack");
+    write(source.path(), &contents(&[ROOT, OLD_PACK], 1));
+    let pack = folder.path().join("run/1").join(OLD_PACK);
     let rot = move |_, operation: &Operation| {
         if operation.call == "open" && pack.exists() {
             fs::write(&pack, [2; 5000]).unwrap();

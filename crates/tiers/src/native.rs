@@ -1,0 +1,24 @@
+//! Tells the files of a checkpoint in our own format from what users have put beside them.
+
+use shardkeep::Result;
+use shardkeep::engine::format::native::{FileName, ROOT, SideFile};
+use shardkeep::engine::store::Store;
+use shardkeep::engine::{During, delete_any, is_partial, names};
+
+/// Whether a name in a step's folder shows that the step is in our own format.
+pub(crate) fn is_sign(name: &str) -> bool {
+    name == ROOT || FileName::parse(name).is_some()
+}
+
+/// Whether a save of ours, or a copy of one, has made the file of this name.
+pub(crate) fn is_ours(name: &str) -> bool {
+    is_sign(name) || SideFile::parse(name).is_some() || is_partial(name)
+}
+
+/// Deletes a checkpoint as retention does without tiers. Other files stay, and then so does the folder.
+pub(crate) fn delete(store: &dyn Store) -> Result<()> {
+    for name in names(store)?.iter().filter(|name| is_partial(name)) {
+        store.remove(name).during("remove", store, name)?;
+    }
+    delete_any(store)
+}
