@@ -365,3 +365,17 @@ def test_another_librarys_damaged_step_stays_where_it_is(path, name, caplog):
 def test_bad_options_are_refused_on_a_fresh_run(path, options, message):
     with pytest.raises(sk.MismatchError, match=message):
         sk.Checkpointer(path).restore_or(state=state(0), **options)
+
+
+def test_with_tiers_the_durable_folder_is_judged_too(service):
+    write(service.durable / "run/pretrained", "shardkeep")
+    service.start()
+    with pytest.raises(sk.MismatchError, match=re.escape("ignore=['pretrained']")):
+        sk.Checkpointer("run", tiers=service.url).restore_or(0)
+    with sk.Checkpointer("run", tiers=service.url, ignore="pretrained") as ckpt:
+        assert ckpt.restore_or(0) == (0, None)
+        ckpt.save(1, 1)
+        assert ckpt.restore_or(0) == (1, 1)
+        write(service.durable / "run/checkpoint_900", "orbax")
+        with pytest.raises(sk.MismatchError, match="checkpoint_900"):
+            ckpt.restore_or(0)

@@ -69,28 +69,28 @@ impl RunFile {
     #[staticmethod]
     fn renew(py: Python<'_>, run: Location, kept: Option<&str>) -> PyResult<Self> {
         let kept = kept.map(to_name).transpose()?;
-        waiting(py, || run.0.renew_run_file(kept.as_ref())).map(Self)
+        waiting(py, || engine::renew_run_file(&run.0, kept.as_ref())).map(Self)
     }
 
     #[staticmethod]
     fn begin_epoch(py: Python<'_>, run: Location) -> PyResult<Self> {
-        waiting(py, || run.0.begin_epoch()).map(Self)
+        waiting(py, || engine::begin_epoch(&run.0)).map(Self)
     }
 
     #[staticmethod]
     fn abandon(py: Python<'_>, run: Location, first: u64, epoch: u64) -> PyResult<Self> {
-        waiting(py, || run.0.abandon_local_steps(first, epoch)).map(Self)
+        waiting(py, || engine::abandon_local_steps(&run.0, first, epoch)).map(Self)
     }
 
     #[staticmethod]
     fn note_saved(py: Python<'_>, run: Location) -> PyResult<Self> {
-        waiting(py, || run.0.note_saved()).map(Self)
+        waiting(py, || engine::note_saved(&run.0)).map(Self)
     }
 
     #[staticmethod]
     fn note_local_step(py: Python<'_>, run: Location, name: &str) -> PyResult<Option<Self>> {
         let name = to_name(name)?;
-        Ok(waiting(py, || engine::note_local_steps(&run.0, &name))?.map(Self))
+        Ok(waiting(py, || engine::note_local_step(&run.0, &name))?.map(Self))
     }
 
     #[staticmethod]
@@ -106,7 +106,7 @@ impl RunFile {
     }
 
     fn is_at_home(&self, py: Python<'_>, run: Location) -> bool {
-        py.detach(|| run.0.is_home_of(&self.0))
+        py.detach(|| engine::is_at_home(&self.0, &run.0))
     }
 
     #[getter]

@@ -64,7 +64,7 @@ pub fn list_steps(
     run: Location,
     ignored: HashSet<String>,
 ) -> PyResult<Vec<Object<'_>>> {
-    from_steps(py, waiting(py, || run.0.list_steps_except(&ignored))?)
+    from_steps(py, waiting(py, || engine::list_steps_except(&run.0, &ignored))?)
 }
 
 #[pyfunction]
@@ -74,7 +74,7 @@ pub fn step_above(
     number: u64,
     ignored: HashSet<String>,
 ) -> PyResult<Option<u64>> {
-    waiting(py, || run.0.step_above(number, &ignored))
+    waiting(py, || engine::step_above(&run.0, number, &ignored))
 }
 
 #[pyfunction]
@@ -116,7 +116,7 @@ pub fn other_weights(
     run: Location,
     ignored: HashSet<String>,
 ) -> PyResult<Findings> {
-    let findings = waiting(py, || run.0.other_weights(&ignored))?;
+    let findings = waiting(py, || engine::other_weights(&run.0, &ignored))?;
     Ok(findings.into_iter().map(|found| (found.name, found.text, found.is_emptied)).collect())
 }
 
@@ -127,7 +127,7 @@ pub fn later_entries(
     resumed: Option<u64>,
     ignored: HashSet<String>,
 ) -> PyResult<Findings> {
-    let findings = waiting(py, || run.0.later_entries(resumed, &ignored))?;
+    let findings = waiting(py, || engine::later_entries(&run.0, resumed, &ignored))?;
     Ok(findings.into_iter().map(|found| (found.name, found.text, found.is_emptied)).collect())
 }
 

@@ -66,17 +66,19 @@ pub mod engine {
     pub use crate::ops::convert::convert_to;
     pub use crate::ops::copy::{Copied, Copier, Inventory, ListedFile, Transfer, is_commit_marker};
     pub use crate::ops::local::{
-        HeldStep, Holders, Inspection, LocalStep, SpreadStep, clean_local_step, disown_local_steps,
-        ensure_run_file, held_steps, note_local_steps, read_run_file, serve_local_steps, shares_of,
+        HeldStep, Holders, Inspection, LocalStep, SpreadStep, abandon_local_steps, begin_epoch,
+        clean_local_step, disown_local_steps, ensure_run_file, held_steps, is_at_home,
+        note_local_step, note_saved, read_run_file, renew_run_file, serve_local_steps, shares_of,
     };
     pub use crate::ops::steps::{
         Cause, Entry, FolderState, StepNotes, copy_folder, delete_folder, delete_step_folder,
         empty_folder, folder_states, hold_step, move_folder, read_step_notes, set_aside_in,
     };
     pub use crate::ops::steps::{
-        Deletion, Standing, Step, StepState, delete_any, ensure_fresh, find_step, is_taken,
-        list_plain_steps, list_steps, plain_step_number, plan_rollback, read_standings,
-        reclaim_steps, retire_step, set_aside, step_name, step_state, summarize_steps,
+        Deletion, Finding, Standing, Step, StepState, delete_any, find_step, is_taken,
+        later_entries, list_plain_steps, list_steps, list_steps_except, other_weights,
+        plain_step_number, plan_rollback, read_standings, reclaim_steps, retire_step, set_aside,
+        step_above, step_name, step_state, summarize_steps,
     };
     pub use crate::read::{
         BufferPool, Contents, HostPiece, Lender, Reading, Source, Split, Target,

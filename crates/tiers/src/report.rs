@@ -62,11 +62,15 @@ pub(crate) fn steps(service: &Service, execution: Option<&str>) -> Value {
 
 /// A run's steps, once the durable tier has been searched for them.
 pub(crate) fn search(service: &Service, execution: &str) -> Value {
-    let ScanResult { not_fresh, outage, warnings } = search_run(service, execution);
+    let ScanResult { not_fresh, outage, findings } = search_run(service, execution);
     let mut answer = steps(service, Some(execution));
     answer["not_fresh"] = json!(not_fresh);
     answer["outage"] = json!(outage);
-    answer["warnings"] = json!(warnings);
+    answer["findings"] = (findings.iter())
+        .map(
+            |found| json!({"name": found.name, "text": found.text, "is_emptied": found.is_emptied}),
+        )
+        .collect();
     answer
 }
 

@@ -1,12 +1,14 @@
 //! Finds the steps that the database does not know, and watches the durable tier.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use shardkeep::engine::store::{Stop, Store};
-use shardkeep::engine::{During, Inventory, ensure_fresh, names, step_state};
+use shardkeep::engine::{
+    During, Finding, Inventory, later_entries, names, other_weights, step_state,
+};
 use shardkeep::{Error, Result};
 use tokio::sync::mpsc::{Sender, channel};
 
@@ -113,7 +115,8 @@ pub(crate) struct ScanResult {
     pub not_fresh: Option<String>,
     /// Why the durable tier could not be searched.
     pub outage: Option<String>,
-    pub warnings: Vec<String>,
+    /// What may be a later step, or in a run without steps any other weights.
+    pub findings: Vec<Finding>,
 }
 
 /// Takes on the run's steps in the durable tier now, for a job that is about to resume.
@@ -122,15 +125,24 @@ pub(crate) fn search_run(service: &Service, run: &str) -> ScanResult {
         service.reach_durable()?;
         let keys = keys_of_run(&*service.durable.root, run, INCOMPLETE)?;
         keys.iter().try_for_each(|key| look_at(service, key))?;
-        let has_steps = of_execution(service.ledger.lock().catalog.steps(), run)
-            .any(|(_, step)| step.state != State::Reserved);
-        if has_steps { Ok(Vec::new()) } else { ensure_fresh(&service.durable.location.join(run)) }
+        let highest = of_execution(service.ledger.lock().catalog.steps(), run)
+            .filter(|(_, step)| step.state != State::Reserved)
+            .filter_map(|(key, _)| u64::try_from(key.step).ok())
+            .max();
+        let folder = service.durable.location.join(run);
+        if highest.is_some() {
+            let findings = later_entries(&folder, highest, &HashSet::new())?;
+            return Ok(ScanResult { findings, ..ScanResult::default() });
+        }
+        let findings = other_weights(&folder, &HashSet::new())?;
+        let not_fresh = findings.first().map(|finding| finding.text.clone());
+        Ok(ScanResult { not_fresh, outage: None, findings })
     };
     match Stop::briefly(search) {
-        Ok(warnings) => ScanResult { warnings, ..ScanResult::default() },
+        Ok(result) => result,
         Err(error @ Error::Storage { .. }) => {
             let why = format!("the durable tier could not be searched for steps: {error}");
-            ScanResult { not_fresh: Some(why.clone()), outage: Some(why), warnings: Vec::new() }
+            ScanResult { not_fresh: Some(why.clone()), outage: Some(why), findings: Vec::new() }
         }
         Err(error) => ScanResult { not_fresh: Some(error.to_string()), ..ScanResult::default() },
     }

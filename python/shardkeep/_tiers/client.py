@@ -274,7 +274,8 @@ class Listing(NamedTuple):
     not_fresh: str | None
     # Why the durable tier could not be searched.
     outage: str | None
-    warnings: list[str]
+    # What may be a later step, or in a run without steps any other weights.
+    findings: list[dict[str, Any]]
 
 
 def search(client: Client, execution_id: int | str) -> Listing:
@@ -285,7 +286,7 @@ def search(client: Client, execution_id: int | str) -> Listing:
         is_complete=answer["complete"],
         not_fresh=answer["not_fresh"],
         outage=answer["outage"],
-        warnings=answer["warnings"],
+        findings=answer["findings"],
     )
 
 

@@ -645,7 +645,7 @@ def _open_place(
     ignored: Ignored,
 ) -> Place:
     if tiers is not None:
-        return TieredPlace(tiers, directory, options)
+        return TieredPlace(tiers, directory, options, ignored)
     if isinstance(directory, int):
         raise MismatchError(f"{directory} is no folder. For an execution id, pass `tiers` too.")
     return FolderPlace(_arguments.location(directory, options), ignored)

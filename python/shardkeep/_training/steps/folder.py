@@ -21,9 +21,9 @@ _WITHOUT_OUR_FILES = (StepState.OTHER, StepState.EMPTY)
 class FolderPlace:
     """A `Place` with each step at `location/<step>`. The engine knows the layout."""
 
-    def __init__(self, location: Location, ignored: Ignored) -> None:
+    def __init__(self, location: Location, ignored: Ignored | None = None) -> None:
         self._location = location
-        self._ignored = ignored
+        self._ignored = ignored or Ignored()
         self.record = run_file.RunRecord(location)
         # The run file as it was before `copies` listed the steps.
         self._file_at_resume: _engine.RunFile | None = None

@@ -12,6 +12,8 @@ from shardkeep._errors import CorruptError, MismatchError, NotFoundError, Storag
 from shardkeep._records import StepState
 from shardkeep._tiers import evaluators
 from shardkeep._tiers.client import Client, Listing, Step, execution_name, search
+from shardkeep._training.steps import advice
+from shardkeep._training.steps.ignored import Ignored
 from shardkeep._training.steps.place import Deletion, SavedStep, StepCopy, refuse_foreign
 
 _log = logging.getLogger("shardkeep")
@@ -28,8 +30,13 @@ class TieredPlace:
     """A `Place` that asks the service where each step is. `options` reach the durable tier."""
 
     def __init__(
-        self, service: Client | str, execution_id: Any, options: Mapping[str, Any] | None
+        self,
+        service: Client | str,
+        execution_id: Any,
+        options: Mapping[str, Any] | None,
+        ignored: Ignored,
     ) -> None:
+        self._ignored = ignored
         self._client = service if isinstance(service, Client) else Client(service)
         self._id, self._options = execution_name(execution_id), options
         # Steps whose fast copy is damaged.
@@ -40,7 +47,7 @@ class TieredPlace:
         return f"execution {self._id}"
 
     def with_storage_options(self, options: Mapping[str, Any]) -> Self:
-        other = type(self)(self._client, self._id, options)
+        other = type(self)(self._client, self._id, options, self._ignored)
         other._unfit_bases = self._unfit_bases
         return other
 
@@ -67,6 +74,7 @@ class TieredPlace:
         """`reserve` has told the service."""
 
     def reserve(self, step: int) -> Location:
+        self._ignored.refuse_step(step)
         self._unfit_bases.discard(step)
         return self._locate(self._client.resolve(self._id, step))
 
@@ -100,10 +108,14 @@ class TieredPlace:
                     f" {listing.outage}"
                 )
             _log.warning("Going on with the steps that are known, since %s", listing.outage)
-        if not copies and listing.not_fresh:
+        if not copies and listing.not_fresh and not listing.findings:
             raise MismatchError(listing.not_fresh)
-        for warning in listing.warnings:
-            _log.warning("%s", warning)
+        found_there = (advice.Finding(**fields) for fields in listing.findings)
+        findings = [finding for finding in found_there if finding.name not in self._ignored]
+        if findings and not copies:
+            raise MismatchError(advice.for_other_weights(self.name, findings))
+        if unread := [finding for finding in findings if not finding.is_emptied]:
+            raise MismatchError(advice.for_later_entries(self.name, copies[0].number, unread))
         return copies
 
     @contextlib.contextmanager
@@ -170,7 +182,11 @@ class TieredPlace:
         # The later steps may be the only good ones, so this one must at least open.
         with self.reading(StepCopy(step)) as path:
             _engine.Source(path)
-        return [self._plan(found) for found in known if found.step > step]
+        return [
+            self._plan(found)
+            for found in known
+            if found.step > step and str(found.step) not in self._ignored
+        ]
 
     def abandon_local_steps(self, first: int) -> None:
         """An execution has none."""
@@ -206,7 +222,11 @@ class TieredPlace:
 
     def _saved(self) -> dict[int, Step]:
         found = self._client.steps(self._id)
-        return {step.step: step for step in found if step.state not in _NOT_SAVED}
+        return {
+            step.step: step
+            for step in found
+            if step.state not in _NOT_SAVED and str(step.step) not in self._ignored
+        }
 
     def _locate(self, path: str) -> Location:
         return _arguments.location(path, None if path.startswith("/") else self._options)

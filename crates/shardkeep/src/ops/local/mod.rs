@@ -11,5 +11,8 @@ mod step;
 
 pub use folder::{HeldStep, Inspection, clean_local_step, held_steps, serve_local_steps};
 pub use routes::{Holders, SpreadStep};
-pub use run_file::{disown_local_steps, ensure_run_file, note_local_steps, read_run_file};
+pub use run_file::{
+    abandon_local_steps, begin_epoch, disown_local_steps, ensure_run_file, is_at_home,
+    note_local_step, note_saved, read_run_file, renew_run_file,
+};
 pub use step::{LocalStep, shares_of};

@@ -81,7 +81,7 @@ pub fn abandon_local_steps(run: &Location, first: u64, epoch: u64) -> Result<Run
 }
 
 /// Notes that the hosts have this step, unless it has been disowned or its run has been removed.
-pub fn note_local_steps(run: &Location, name: &LocalName) -> Result<Option<RunFile>> {
+pub fn note_local_step(run: &Location, name: &LocalName) -> Result<Option<RunFile>> {
     change(&run.store()?, |stored| {
         let mut found = stored.unless_damaged()?.filter(|file| is_at_home(file, run));
         if let Some(file) = &mut found {
@@ -199,31 +199,4 @@ fn change(
         }
     }
     Err(Error::AlreadyExists(format!("other processes keep changing {}/{RUN_FILE}", place(store))))
-}
-
-impl Location {
-    /// See [`note_saved`].
-    pub fn note_saved(&self) -> Result<RunFile> {
-        note_saved(self)
-    }
-
-    /// See [`begin_epoch`].
-    pub fn begin_epoch(&self) -> Result<RunFile> {
-        begin_epoch(self)
-    }
-
-    /// See [`abandon_local_steps`].
-    pub fn abandon_local_steps(&self, first: u64, epoch: u64) -> Result<RunFile> {
-        abandon_local_steps(self, first, epoch)
-    }
-
-    /// See [`renew_run_file`].
-    pub fn renew_run_file(&self, kept: Option<&LocalName>) -> Result<RunFile> {
-        renew_run_file(self, kept)
-    }
-
-    /// See [`is_at_home`].
-    pub fn is_home_of(&self, file: &RunFile) -> bool {
-        is_at_home(file, self)
-    }
 }

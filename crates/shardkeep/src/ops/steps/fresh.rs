@@ -205,27 +205,3 @@ fn format_of_weights(files: &Files, file: &str) -> Result<Option<String>> {
         None => None,
     })
 }
-
-/// For a folder without steps: fails if it has [`other_weights`].
-pub fn ensure_fresh(run: &Location) -> Result<Vec<String>> {
-    match other_weights(run, &HashSet::new())?.into_iter().next() {
-        Some(finding) => Err(Error::Mismatch(finding.text)),
-        None => Ok(Vec::new()),
-    }
-}
-
-impl Location {
-    /// See [`other_weights`].
-    pub fn other_weights(&self, ignored: &HashSet<String>) -> Result<Vec<Finding>> {
-        other_weights(self, ignored)
-    }
-
-    /// See [`later_entries`].
-    pub fn later_entries(
-        &self,
-        resumed: Option<u64>,
-        ignored: &HashSet<String>,
-    ) -> Result<Vec<Finding>> {
-        later_entries(self, resumed, ignored)
-    }
-}

@@ -258,15 +258,3 @@ pub(super) fn classify(run: &dyn ReadStore, name: &str) -> Result<StepState> {
         false => StepState::Other,
     })
 }
-
-impl Location {
-    /// See [`list_steps_except`].
-    pub fn list_steps_except(&self, ignored: &HashSet<String>) -> Result<Vec<Step>> {
-        list_steps_except(self, ignored)
-    }
-
-    /// See [`step_above`].
-    pub fn step_above(&self, number: u64, ignored: &HashSet<String>) -> Result<Option<u64>> {
-        step_above(self, number, ignored)
-    }
-}

@@ -14,9 +14,10 @@ pub(crate) use folders::finish_deletions;
 pub use folders::{
     Cause, Entry, copy_folder, delete_folder, delete_step_folder, empty_folder, move_folder,
 };
-pub use fresh::ensure_fresh;
+pub use fresh::{Finding, later_entries, other_weights};
 pub use listing::{
-    Step, StepState, find_step, is_taken, list_plain_steps, list_steps, step_state, summarize_steps,
+    Step, StepState, find_step, is_taken, list_plain_steps, list_steps, list_steps_except,
+    step_above, step_state, summarize_steps,
 };
 pub use names::{plain_step_number, step_name};
 pub use orbax::{FolderState, StepNotes, folder_states, hold_step, read_step_notes};
