@@ -168,3 +168,14 @@ def test_bad_arguments_are_refused_before_any_tool_runs(calls, capsys, arguments
     assert main(arguments) == 2
     assert complaint in capsys.readouterr().err
     assert not calls()
+
+
+@pytest.mark.parametrize(
+    "index", ["https://me:hunter2@localhost/simple", "https://localhost/?t=hunter2", "me:hunter2@x"]
+)
+def test_an_index_with_a_secret_is_refused_and_not_shown(calls, capsys, index):
+    assert main(["image", "--dockerfile", "calls", "--jax-index", index]) == 2
+    shown = "".join(capsys.readouterr())
+    assert "--jax-index" in shown
+    assert "hunter2" not in shown
+    assert not calls()

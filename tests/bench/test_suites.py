@@ -128,3 +128,10 @@ def test_the_projects_suites_are_valid_and_make_runs_them():
     for file in files:
         assert parse(file)[1]
         assert file.stem in (ROOT / "Makefile").read_text()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_no_break_space_that_spoils_a_suite_is_named(write, capsys, encoding):
+    suite = write(CHECKPOINT + "repeats:\u00a02\n" + SAVE_LOAD, encoding=encoding)
+    assert main([str(suite), "--dry-run"]) == 2
+    assert "Line 2 has a no-break space (U+00A0)" in capsys.readouterr().err

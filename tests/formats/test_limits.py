@@ -1,5 +1,7 @@
 """Small files that declare too much are refused, within a cap on memory and on processor time."""
 
+import functools
+import io
 import json
 import os
 import resource
@@ -306,3 +308,73 @@ def test_a_tree_of_too_many_nodes_is_refused_before_it_is_taken_apart(path, cage
     sk.save(path, {"x": 1})
     outcome = caged(f"{HUGE_TREES[tree]}\n{call}", path, mib=512)
     assert_refused(outcome, "more than 4194304 nodes")
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+def one_tensor(shape):
+    return safetensors(
+        json.dumps({"a": {"dtype": "U8", "shape": shape, "data_offsets": [0, 0]}}).encode()
+    )
+
+
+NAMED_LIMITS = {
+    "100000000 bytes": {"a.safetensors": struct.pack("<Q", 200_000_000) + b"{"},
+    "64 axes": one_tensor([0] * 65),
+    "than 64 axes": {"a.msgpack": b"\xc7\x45\1\x93\xdc\0\x41" + bytes(65)},
+    "1048576 bytes": {"a.eqx": json.dumps({"a": "x" * 2**21}).encode() + b"\n" + npy([1])},
+    "127 deep": safetensors(b'{"a": ' + b"[" * 127),
+    "32 nested folders": zarray([1], [1], "/".join("a" * 40)),
+}
+
+
+@pytest.mark.parametrize("limit", NAMED_LIMITS)
+def test_a_refusal_names_the_limit(path, limit):
+    write(path, NAMED_LIMITS[limit])
+    with pytest.raises((sk.CorruptError, sk.UnsupportedError), match=limit):
+        sk.load(path / "a.eqx" if (path / "a.eqx").exists() else path)
+
+
+def test_a_key_of_too_many_nested_tuples_is_refused_by_its_limit(path):
+    key = functools.reduce(lambda inner, _: (inner,), range(17), 0)
+    with pytest.raises(sk.UnsupportedError, match="16 nested tuples"):
+        sk.save(path, {key: 1})
+
+
+ENDLESS = "{'w': np.broadcast_to(np.float32(1), (1 << 45,))}"
+
+
+@pytest.mark.parametrize(
+    ("call", "limit"),
+    [
+        (f"sk.save(path, {ENDLESS})", "67108864 tiles"),
+        (f"sk.convert({ENDLESS}, path)", "67108864 tiles"),
+        (f"sk.convert({ENDLESS}, path, to='orbax')", "70368744177664 bytes"),
+    ],
+    ids=["save", "convert", "orbax"],
+)
+def test_an_array_past_a_limit_is_not_planned(caged, path, call, limit):
+    assert_refused(caged("import numpy as np; " + call, path), limit)
+
+
+def unstacked(target):
+    return f"sk.open(path, mapping=sk.WeightMap([sk.MapRule('w', {target!r})], 'drop'))"
+
+
+@pytest.mark.parametrize(
+    ("call", "limit"),
+    [
+        (unstacked("w" * 4000 + "{i}"), "536870912 bytes of names"),
+        (unstacked("{i}" + "/abcdefghijklmnopqrs" * 150), "536870912 bytes of names"),
+        ("sk.load(path, rename={'(?:)' * n: 'x' * 99 for n in range(1, 9)})", "65536 bytes"),
+        ("sk.load(path, rename={'/0$': '/65000'})", "4194304 nodes"),
+    ],
+    ids=["long names", "deep names", "growing names", "long lists"],
+)
+def test_a_view_past_a_limit_is_refused_before_it_is_built(caged, path, call, limit):
+    sk.save(path, {"w": np.zeros(10**6, np.int8)} | {f"list{i}": [0] for i in range(1000)})
+    outcome = caged(call, path)
+    assert outcome.startswith("MismatchError") and limit in outcome, outcome

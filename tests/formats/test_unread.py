@@ -81,3 +81,17 @@ def test_a_flax_file_is_read_and_can_be_damaged_whatever_its_name(tmp_path):
     file.write_bytes(content[:-1])
     with pytest.raises(sk.CorruptError, match="truncated"):
         sk.load(file)
+
+
+@pytest.mark.parametrize("name", ["w.npy", "w.npz", "w.eqx", "w.pkl", "w"])
+def test_no_start_of_another_file_passes_for_msgpack(tmp_path, name):
+    writers = {
+        "w.npz": lambda file: np.savez(file, w=W),
+        "w.pkl": lambda file: pickle.dump(W, file),
+    }
+    content = written(writers.get(name, lambda file: np.save(file, W)))
+    error = sk.CorruptError if name in ("w.npy", "w.npz", "w.eqx") else sk.CheckpointError
+    for length in range(12):
+        (tmp_path / name).write_bytes(content[:length])
+        with pytest.raises(error):
+            sk.load(tmp_path / name)

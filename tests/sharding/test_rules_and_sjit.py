@@ -287,3 +287,8 @@ def test_each_thread_has_its_own_context(helper):
     annotated = (helper, {"a": P("x")})
     assert found == [(annotated, None), ((other, None), None), (annotated, None)]
     assert ours.with_sharding_constraint(found, P("x")) is found
+
+
+def test_the_problems_of_a_plan_are_fit_for_a_terminal_and_for_xml():
+    plan = ours.explain({"\x1b[2J\uffff": np.ones(3)}, P("x"), {"x": 2}, show=False)
+    assert plan.problems == [r"\u{1b}[2J\u{ffff}: axis 0 of length 3 does not divide into 2 shards"]

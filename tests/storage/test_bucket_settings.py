@@ -3,6 +3,7 @@
 import base64
 import json
 import logging
+import os
 import shlex
 import ssl
 import sys
@@ -202,3 +203,15 @@ def test_bad_settings_are_explained_without_their_values(url, options, message):
     with pytest.raises(sk.CheckpointError, match=message) as caught:
         sk.save(url, 1, storage_options=options)
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
+def test_a_url_that_was_turned_into_a_path_is_not_saved_on_this_disk(tmp_path, monkeypatch, scheme):
+    monkeypatch.chdir(tmp_path)
+    url = f"{scheme}://bucket/run?sig=hunter2"
+    for path in os.path.abspath(url), tmp_path / url, f"./{url}":
+        for call in sk.Checkpointer, sk.load, lambda path: sk.save(path, {"step": 1}):
+            with pytest.raises(sk.MismatchError, match=f"the URL itself, {scheme}://") as caught:
+                call(path)
+            assert "hunter2" not in str(caught.value)
+    assert not list(tmp_path.iterdir())

@@ -28,7 +28,9 @@ def test_a_placeholder_that_is_used_twice_takes_every_name_that_fits(path):
     "source", ["{a}.{a}", "{a}.{b}.{a}", "{a}.{b}.{b}.{c}", "{a}x{b}.{a}.{c}", "{a}.{b}.{a}.{b}"]
 )
 def test_placeholders_match_as_lazy_groups_with_backreferences_do(path, source):
-    names = ["".join(cs) for length in range(1, 11) for cs in itertools.product("x.", repeat=length)]
+    names = [
+        "".join(cs) for length in range(1, 11) for cs in itertools.product("x.", repeat=length)
+    ]
     save_names(path, names)
     words = list(dict.fromkeys(re.findall("{(.)}", source)))
     regex = source.replace(".", r"\.")
@@ -41,10 +43,10 @@ def test_placeholders_match_as_lazy_groups_with_backreferences_do(path, source):
 
 
 def test_a_search_that_gives_up_raises_and_drops_nothing(path):
-    save_names(path, ["x." * 300 + "y"])
+    save_names(path, ["x." * 300 + "yzy"])
     source = ".".join(f"{{{word}}}" for word in "abcdefabcdef") + "z{g}"
     with pytest.raises(sk.MismatchError, match="in more than 131072 ways"):
-        sk.load(path, mapping=WeightMap([MapRule(source, "{a}{{{b}-{c}-{d}-{e}-{f}-{g}")], "drop"))
+        sk.load(path, mapping=WeightMap([MapRule(source, "{a}-{b}-{c}-{d}-{e}-{f}-{g}")], "drop"))
 
 
 LAYERS = [f"model.layers.{layer}.{part}" for layer in range(120) for part in ("q.w", "mlp.w")]

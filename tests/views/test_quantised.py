@@ -64,9 +64,13 @@ def test_like_does_not_widen_it_while_the_scale_is_left_out(model):
 
 def test_it_loads_as_it_is_stored_or_together_with_its_scale(model):
     assert_same(sk.load(model, select="up.weight"), {"up.weight": FP8})
-    assert_same(sk.load(model, select="norm.*", dtype=np.float64), {"norm.scale": W[0].astype("f8")})
+    assert_same(
+        sk.load(model, select="norm.*", dtype=np.float64), {"norm.scale": W[0].astype("f8")}
+    )
     mapping = dropping(MapRule("up.weight", "k", "o i -> i o"), MapRule("up.weight_scale_inv", "s"))
-    assert_same(sk.load(model, {"k": WIDE.T, "s": SCALE * 0}, mapping=mapping), {"k": W.T, "s": SCALE})
+    assert_same(
+        sk.load(model, {"k": WIDE.T, "s": SCALE * 0}, mapping=mapping), {"k": W.T, "s": SCALE}
+    )
 
 
 def test_every_layer_of_a_stack_needs_its_scale(path):
@@ -75,7 +79,9 @@ def test_every_layer_of_a_stack_needs_its_scale(path):
     with pytest.raises(sk.MismatchError, match="1/w_scale"):
         sk.load(path, like, mapping=dropping(MapRule("{l}/w", "w"), MapRule("0/w_scale", "s")))
     like["s"] = np.stack([SCALE, SCALE])
-    loaded = sk.load(path, like, mapping=dropping(MapRule("{l}/w", "w"), MapRule("{l}/w_scale", "s")))
+    loaded = sk.load(
+        path, like, mapping=dropping(MapRule("{l}/w", "w"), MapRule("{l}/w_scale", "s"))
+    )
     assert_same(loaded["w"] * loaded["s"], np.stack([W / 1024, W / 512]))
 
 

@@ -131,7 +131,7 @@ impl Root {
 
     pub fn encode(&self) -> Result<Vec<u8>, FormatError> {
         self.manifest.tree.check_size()?;
-        self.check_tile_counts()?;
+        self.manifest.check_tile_counts()?;
         let mut body = serde_json::to_vec(self).map_err(|e| FormatError::Damaged(e.to_string()))?;
         body.push(b'\n');
         let fits = FIRST_LINE + body.len() <= limits::ROOT_BYTES;
@@ -144,17 +144,8 @@ impl Root {
         let root: Self = decode(bytes)?;
         root.notes.validate()?;
         root.manifest.validate(root.indexes.len())?;
-        root.check_tile_counts()?;
+        root.manifest.check_tile_counts()?;
         Ok(root)
-    }
-
-    fn check_tile_counts(&self) -> Result<(), FormatError> {
-        // Most arrays have fewer elements than the limit, and need no closer look.
-        let arrays = self.manifest.arrays.iter().enumerate();
-        let mut large = arrays.filter(|(_, array)| array.info.nbytes() > limits::TILES);
-        let fit = large.all(|(array, _)| self.manifest.tiling(array).count() <= limits::TILES);
-        ensure!(fit, "has an array of more than {} tiles", limits::TILES);
-        Ok(())
     }
 }
 

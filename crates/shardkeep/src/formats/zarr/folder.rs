@@ -140,13 +140,14 @@ impl Search<'_> {
         for name in names.visible() {
             self.patience = self.patience.saturating_sub(1);
             self.is_off |= self.patience == 0 && self.builder.arrays.is_empty();
-            self.is_off |= depth == DEEPEST && self.builder.arrays.is_empty();
             if self.is_off {
                 break;
             }
             if depth == DEEPEST {
                 let (place, folder) = (self.builder.files.place(), printable(folder));
-                return Err(Error::Unsupported(format!("{place}: {folder} is nested too deep")));
+                return Err(Error::Unsupported(format!(
+                    "{place}: {folder} is nested too deep: arrays may lie in up to {DEEPEST} nested folders"
+                )));
             }
             self.builder.count_entry()?;
             let child = path::join(folder, name);
