@@ -9,6 +9,7 @@ from typing import Any, Self
 from shardkeep import _engine, _jax_private
 from shardkeep._errors import AlreadyExistsError, MismatchError, NotFoundError, log
 from shardkeep._load import opening
+from shardkeep._save.orbax import Replace
 from shardkeep._save.queue import Launch
 from shardkeep.orbax import _manager_options, _options, _restoring, _saving
 from shardkeep.orbax._composite import Composite
@@ -232,7 +233,7 @@ class CheckpointManager:
                 named,
                 background=self._is_async,
                 launch=launch,
-                force=True,
+                replace=Replace.UNFINISHED,
                 custom_metadata=custom_metadata,
                 waited=max(0, waited),
                 **self._job_options,

@@ -174,9 +174,10 @@ class FolderPlace:
         _engine.RunFile.disown(self._location, first, last, leaves_none)
 
     def hold(self, step: SavedStep) -> Callable[[], None] | None:
-        if step.root_in is None or not step.is_deletable:
+        if not step.is_deletable:
             return None
-        return _engine.Hold(step.root_in).release
+        # A step without a root may be Orbax's, which a manager of `shardkeep.orbax` may delete.
+        return _engine.Hold(step.root_in or self._find(step.number)).release
 
     def add_metrics(self, step: int, metrics: dict[str, Any]) -> None:
         path = self._find(step)
