@@ -41,7 +41,8 @@ pub fn run(bytes: &[u8]) -> Option<()> {
         dtype: DType::Float32,
         role: Role::Array,
     };
-    let source = Source::in_memory(tree, LEAVES.map(info).into(), Arc::new(Filled)).unwrap();
+    let arrays = LEAVES.map(info).into();
+    let source = Source::in_memory(tree, arrays, Default::default(), Arc::new(Filled)).unwrap();
     let view = source.view(ViewOptions { mapping: Some(&mapping), ..Default::default() }).ok()?;
     let mut arrays = Vec::new();
     view.contents().tree.map(&mut |&array| arrays.push(array));

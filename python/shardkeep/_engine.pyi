@@ -14,6 +14,7 @@ from shardkeep._records import (
     HeldStep,
     Layout,
     LocalName,
+    Objects,
     OrbaxItem,
     OrbaxLeaf,
     ProcessReport,
@@ -211,6 +212,7 @@ class Source:
     def metrics(self) -> dict[str, Any]:
         """Those saved with it, and those added since."""
     def metadata(self) -> list[Entry]: ...
+    def objects(self) -> Objects: ...
     def arrays(self) -> list[StoredArray]: ...
     def tree(self) -> list[Entry]: ...
     def view(self, view: View) -> Source:
@@ -260,6 +262,7 @@ class Save(Feed):
         tree: Sequence[Entry],
         arrays: Sequence[ArraySpec],
         layouts: Sequence[Layout],
+        objects: Objects,
         metadata: Sequence[Entry],
         metrics: dict[str, Any],
         process: int,

@@ -220,6 +220,7 @@ class TreeInMemory(NamedTuple):
 
     tree: Sequence[Entry]
     arrays: Sequence[StoredArray]
+    objects: Objects
     # Gives pieces that make up each `(array, start, shape)`. It is called from another thread.
     lend: Callable[[Sequence[tuple[int, Sequence[int], Sequence[int]]]], Sequence[Piece]]
 

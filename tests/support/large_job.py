@@ -1,7 +1,7 @@
 """The engine's part in a save by thousands of processes, played one after another in this one."""
 
 from shardkeep import _arguments, _engine
-from shardkeep._records import ArraySpec, Entry, Layout, NodeKind, Piece, Role
+from shardkeep._records import ArraySpec, Entry, Layout, NodeKind, Objects, Piece, Role
 from shardkeep._tree.leaves import metadata_entries
 
 
@@ -19,6 +19,7 @@ def save_replicated(prefix, name, value, processes, played=None):
             tree=[Entry(None, NodeKind.ARRAY, 0)],
             arrays=[ArraySpec(value.shape, value.dtype.name, Role.ARRAY, 0, False)],
             layouts=layouts,
+            objects=Objects([], {}),
             metadata=metadata_entries(None),
             metrics={},
             process=process,

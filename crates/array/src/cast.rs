@@ -21,7 +21,7 @@ pub enum Casting {
 
 /// A checked cast met a value that the new dtype cannot hold.
 #[derive(Debug, thiserror::Error)]
-#[error("the {from} value {value} {} {to}", if *only_rounds { "would be rounded to" } else { "does not fit" })]
+#[error("the {from} value {value} {} {to}", self.problem())]
 pub struct LossyCast {
     value: String,
     from: DType,
@@ -33,6 +33,10 @@ impl LossyCast {
     /// Whether [`Casting::Checked`] would have rounded the value.
     pub fn only_rounds(&self) -> bool {
         self.only_rounds
+    }
+
+    fn problem(&self) -> &'static str {
+        if self.only_rounds { "would be rounded to" } else { "does not fit" }
     }
 }
 

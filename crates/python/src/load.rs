@@ -13,7 +13,7 @@ use crate::buffers::{CastingName, DTypeName, borrow_mut, region_of};
 use crate::errors::raise;
 use crate::location::Location;
 use crate::monitor::{Monitor, interruptible, waiting};
-use crate::records::record;
+use crate::records::{class, record};
 use crate::steps::from_metrics;
 use crate::trees::{from_arrays, from_tree};
 
@@ -106,6 +106,11 @@ impl Source {
 
     fn metadata<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
         from_tree(py, &self.0.contents().notes.metadata)
+    }
+
+    fn objects<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let objects = &self.0.contents().notes.objects;
+        class(py, "Objects")?.call1((&objects.shared, &objects.child_names))
     }
 
     fn arrays<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {

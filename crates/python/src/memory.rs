@@ -14,13 +14,14 @@ use crate::errors::{misuse, raise};
 use crate::feed::Piece;
 use crate::loans::Loans;
 use crate::records::record;
-use crate::trees::{Entry, to_role, to_tree};
+use crate::trees::{Entry, Objects, to_role, to_tree};
 
 record! { struct StoredArray<'py> { shape: Vec<usize>, dtype: DTypeName, role: Bound<'py, PyAny> } }
 record! {
     struct TreeInMemory<'py> {
         tree: Vec<Entry<'py>>,
         arrays: Vec<StoredArray<'py>>,
+        objects: Objects,
         lend: Bound<'py, PyAny>,
     }
 }
@@ -73,7 +74,8 @@ impl TreeInMemory<'_> {
             loans: Loans::new(),
             failure: Mutex::default(),
         });
-        let source = Source::in_memory(to_tree(&self.tree)?, arrays, lender.clone());
+        let objects = self.objects.into_engine();
+        let source = Source::in_memory(to_tree(&self.tree)?, arrays, objects, lender.clone());
         let result = source.map_err(raise).and_then(|source| work(&source));
         let failure = lender.failure.lock().take();
         failure.map_or(result, Err)

@@ -16,7 +16,7 @@ use crate::location::Location;
 use crate::monitor::Monitor;
 use crate::records::{class, record};
 use crate::steps::to_save_id;
-use crate::trees::{Entry, to_role, to_tree, to_value};
+use crate::trees::{Entry, Objects, to_role, to_tree, to_value};
 
 record! {
     struct ArraySpec<'py> {
@@ -62,13 +62,14 @@ pub struct Save {
 #[pymethods]
 impl Save {
     #[new]
-    #[pyo3(signature = (path, *, tree, arrays, layouts, metadata, metrics, process, processes, monitor, save_id=None))]
+    #[pyo3(signature = (path, *, tree, arrays, layouts, objects, metadata, metrics, process, processes, monitor, save_id=None))]
     #[allow(clippy::too_many_arguments, reason = "they are keywords")]
     fn new(
         path: Location,
         tree: Vec<Entry<'_>>,
         arrays: Vec<ArraySpec<'_>>,
         layouts: Vec<Layout>,
+        objects: Objects,
         metadata: Vec<Entry<'_>>,
         metrics: BTreeMap<String, Bound<'_, PyAny>>,
         process: u32,
@@ -85,6 +86,7 @@ impl Save {
         let notes = Notes {
             metadata: to_tree(&metadata)?,
             metrics: metrics.collect::<PyResult<_>>()?,
+            objects: objects.into_engine(),
             ..Notes::default()
         };
         let (mut session, feed) = SaveSession::new(store, plan, notes);

@@ -1,8 +1,11 @@
 //! Values and flat trees, between Python and Rust.
 
+use std::collections::BTreeMap;
+
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyComplex, PyFloat, PyInt, PyString, PyTuple};
+use shardkeep::engine::format::native::ObjectNotes;
 use shardkeep::engine::format::{self, ArrayInfo, KeyPath, Node, Role};
 use shardkeep::{Error, Tree, Value};
 
@@ -13,6 +16,13 @@ record! {
     struct Entry<'py> { key: Bound<'py, PyAny>, kind: Bound<'py, PyString>, content: Bound<'py, PyAny> }
 }
 record! { struct KeyRole { implementation: String } }
+record! { struct Objects { shared: Vec<Vec<String>>, child_names: BTreeMap<String, Vec<String>> } }
+
+impl Objects {
+    pub fn into_engine(self) -> ObjectNotes {
+        ObjectNotes { shared: self.shared, child_names: self.child_names }
+    }
+}
 
 pub fn to_value(object: &Bound<'_, PyAny>) -> PyResult<Value> {
     Ok(if let Ok(text) = object.cast::<PyString>() {

@@ -27,7 +27,7 @@ from shardkeep._load.target_sharding import chosen_spans_processes, spans_proces
 from shardkeep._load.wanted import released_on_failure
 from shardkeep._load.weight_map import WeightMap
 from shardkeep._records import Casting, NodeKind, View
-from shardkeep._tree import pytrees
+from shardkeep._tree import child_names, pytrees
 from shardkeep._tree.pytrees import Branch, Flattened
 
 T = TypeVar("T")
@@ -280,7 +280,9 @@ def _load(
         leaves = matcher.all_arrays()
     else:
         like = target.fitted_to(entries, group)
-        ties = target.ties(like, [], options.at, is_resume=options.is_resume)
+        objects = source.objects()
+        child_names.check(source.place, like, objects.child_names)
+        ties = target.ties(like, objects.shared, is_resume=options.is_resume)
         leaves = matcher.match(like, ties)
     wanted = matcher.wanted
     source = scales.checked(source, wanted, asked=[] if like is None else leaves)

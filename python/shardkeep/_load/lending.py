@@ -21,7 +21,7 @@ def in_memory(tree: Any) -> TreeInMemory:
                 " only others hold. Save it from all processes, and convert the checkpoint."
             )
     arrays = [StoredArray(tuple(spec.shape), spec.dtype, spec.role) for spec in contents.specs]
-    return TreeInMemory(contents.entries, arrays, _Lender(contents).lend)
+    return TreeInMemory(contents.entries, arrays, contents.objects, _Lender(contents).lend)
 
 
 class _Lender:

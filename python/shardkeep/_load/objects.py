@@ -84,13 +84,8 @@ class Like:
 
         return Flattened(self._tree, fit)
 
-    def ties(
-        self, fitted: Flattened, shared: list[list[str]], at: str | None, *, is_resume: bool
-    ) -> Ties:
+    def ties(self, fitted: Flattened, shared: list[list[str]], *, is_resume: bool) -> Ties:
         """What is one object in the result. `shared` names what was one in the saved tree."""
-        if top := (at or "").rstrip("/"):
-            start = len(top) + 1
-            shared = [[n[start:] for n in names if n.startswith(f"{top}/")] for names in shared]
         objects = {path: found.itself for path, found in self._found.items()}
         return ties_of(fitted, saved=shared, stateful=objects, abstract_as_saved=is_resume)
 

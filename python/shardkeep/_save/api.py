@@ -268,6 +268,7 @@ class SaveJob(Job[SaveReport]):
             tree=self._contents.entries,
             arrays=self._contents.specs,
             layouts=self._contents.layouts,
+            objects=self._contents.objects,
             metadata=metadata_entries(options.metadata),
             metrics=metric_values(options.metrics),
             process=operation.group.position,

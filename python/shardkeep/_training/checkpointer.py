@@ -283,7 +283,7 @@ class Checkpointer:
         mesh: object = None,
         missing: Literal["error", "keep"] = "error",
         extra: Literal["error", "ignore"] = "error",
-        resize: bool = False,
+        resize: bool | str | Sequence[str] = False,
         casting: Literal["checked", "unsafe"] = "checked",
         broadcast: bool = False,
         memory_limit: int | Inherit | None = INHERIT,
@@ -296,7 +296,8 @@ class Checkpointer:
 
         A damaged step is passed over with a warning, and renamed so that it can be saved again.
         The keywords are those of `shardkeep.load`, and are checked on a fresh run too. Those that
-        the `Checkpointer` also has default to its values.
+        the `Checkpointer` also has default to its values. Unlike `load`, it rounds no value to a
+        dtype of `like`: only `dtype` asks for that.
 
         Args:
             like: Arrays or `jax.ShapeDtypeStruct`s, which give the result's form, as in `load`.
@@ -344,6 +345,7 @@ class Checkpointer:
             timeout=self._options.timeout if timeout is INHERIT else timeout,
             storage_options=storage_options,
             progress=self._options.progress if progress is INHERIT else progress,
+            is_resume=True,
         )
         if (restored := self._manager.restore(like, options)) is not None:
             return restored.tree, restored.step
@@ -364,7 +366,7 @@ class Checkpointer:
         mesh: object = ...,
         missing: Literal["error", "keep"] = ...,
         extra: Literal["error", "ignore"] = ...,
-        resize: bool = ...,
+        resize: bool | str | Sequence[str] = ...,
         casting: Literal["checked", "unsafe"] = ...,
         broadcast: bool = ...,
         memory_limit: int | Inherit | None = ...,
@@ -387,7 +389,7 @@ class Checkpointer:
         mesh: object = ...,
         missing: Literal["error", "keep"] = ...,
         extra: Literal["error", "ignore"] = ...,
-        resize: bool = ...,
+        resize: bool | str | Sequence[str] = ...,
         casting: Literal["checked", "unsafe"] = ...,
         broadcast: bool = ...,
         memory_limit: int | Inherit | None = ...,
@@ -409,7 +411,7 @@ class Checkpointer:
         mesh: object = None,
         missing: Literal["error", "keep"] = "error",
         extra: Literal["error", "ignore"] = "error",
-        resize: bool = False,
+        resize: bool | str | Sequence[str] = False,
         casting: Literal["checked", "unsafe"] = "checked",
         broadcast: bool = False,
         memory_limit: int | Inherit | None = INHERIT,

@@ -23,15 +23,11 @@ def collect(tree: Flattened) -> dict[str, list[str]]:
     return {_name(path): names for path, _, names in _named_nodes(tree)}
 
 
-def check(place: str, like: Flattened, saved: Mapping[str, Sequence[str]], at: str | None) -> None:
-    """Raises if a node of `like` has its names in another order than the saved node had.
-
-    `saved` is from `collect`, and `at` is the name of the subtree that `like` stands for.
-    """
+def check(place: str, like: Flattened, saved: Mapping[str, Sequence[str]]) -> None:
+    """Raises if a node of `like` has its names in another order than the saved node had."""
     if not saved:
         return
     orders = dict.fromkeys(map(tuple, saved.values()))
-    top = (at.rstrip("/"),) if at else ()
 
     @functools.cache
     def any_other_order(names: tuple[str, ...], children: int) -> Sequence[str] | None:
@@ -41,7 +37,7 @@ def check(place: str, like: Flattened, saved: Mapping[str, Sequence[str]], at: s
     lines = []
     for path, children, names in _named_nodes(like):
         # A node that has been renamed or moved may be any of the saved ones.
-        other = saved.get(_name((*top, *path))) or any_other_order(tuple(names), children)
+        other = saved.get(_name(path)) or any_other_order(tuple(names), children)
         if other and _is_reordered(other, names, children):
             lines.append(f"{pytrees.name(path)}: stored {list(other)!a}, wanted {names!a}")
     if lines:

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{IndexRef, Manifest, SaveId};
+use super::{IndexRef, Manifest, ObjectNotes, SaveId};
 use crate::error::ensure;
 use crate::{FormatError, Hash, KeyPath, Tree, Value, json, limits, printable};
 
@@ -32,6 +32,8 @@ pub struct Notes {
     /// The leaves that have NaNs or infinities. `None` if the save did not count.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub nonfinite: Option<Vec<NonfiniteLeaf>>,
+    #[serde(default, skip_serializing_if = "ObjectNotes::is_empty")]
+    pub objects: ObjectNotes,
 }
 
 /// A leaf in which a save found NaNs or infinities.
@@ -82,6 +84,7 @@ impl Default for Notes {
             by_name: false,
             item: None,
             nonfinite: None,
+            objects: ObjectNotes::default(),
         }
     }
 }

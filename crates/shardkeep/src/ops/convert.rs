@@ -47,7 +47,11 @@ pub fn convert_to(
     })?;
     let contents = source.contents();
     let mut notes = match &options.metadata {
-        Some(metadata) => Notes { metadata: metadata.map(&mut |()| 0), ..Notes::default() },
+        Some(metadata) => Notes {
+            metadata: metadata.map(&mut |()| 0),
+            objects: contents.notes.objects.clone(),
+            ..Notes::default()
+        },
         None => Notes { metrics: source.metrics()?, ..contents.notes.clone() },
     };
     if options.mapping.is_some() && options.metadata.is_none() {

@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use shardkeep_array::{Buffer, Grid, Region, View};
+use shardkeep_format::native::ObjectNotes;
 use shardkeep_format::{ArrayInfo, Tree};
 use shardkeep_store::Reader;
 use shardkeep_store::sync::Mutex;
@@ -38,11 +39,14 @@ impl Source {
     pub fn in_memory(
         tree: Tree<usize>,
         arrays: Vec<ArrayInfo>,
+        objects: ObjectNotes,
         lender: Arc<dyn Lender>,
     ) -> Result<Self> {
         tree.validate(arrays.len()).map_err(|why| Error::Unsupported(format!("the tree {why}")))?;
         let supplier = Arc::new(Memory { lender, lent: Mutex::default() });
-        Ok(Self::supplied("the tree".into(), Contents::bare(tree, arrays), supplier))
+        let mut contents = Contents::bare(tree, arrays);
+        contents.notes.objects = objects;
+        Ok(Self::supplied("the tree".into(), contents, supplier))
     }
 }
 

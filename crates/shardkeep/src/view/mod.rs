@@ -36,6 +36,7 @@ impl Source {
             None => None,
             Some(at) => {
                 (notes.item, item) = (None, None);
+                notes.objects = notes.objects.within(at);
                 let found = subtree::subtree(&contents.tree, at)
                     .or_else(|| subtree::subtree(&contents.other_tree()?, at));
                 Some(found.ok_or_else(|| subtree::not_found(&self.place(), &contents.tree, at))?)
