@@ -71,8 +71,12 @@ class ListedLeaf:
     is_numeric_array: bool
     nbytes: int
     sharding: str | None
+    nonfinite: int | None
 
 def list_leaves(source: Source) -> list[ListedLeaf]: ...
+def find_finite(source: Source, names: set[str], monitor: Monitor) -> list[str]:
+    """Those of `names` that are finite leaves. It reads them only if the save did not count."""
+
 def printable(text: str) -> str: ...
 def set_failure_at_exit(has_failed: bool) -> None:
     """While this is set, the process exits with status 1 where it would have exited with 0."""
@@ -157,8 +161,6 @@ def delete_folder(folder: str) -> int:
     """Deletes all in a step, and returns its bytes. After a kill it is whole, or not listed."""
 
 def remove_orbax_step(step: str, trash: str | None, *, by_retention: bool) -> int | None: ...
-    """Moves a step, in place of what is at `target`."""
-
 def copy_folder(step: str, target: str) -> None:
     """Copies a step, in place of what is at `target`. The two share bytes where storage can."""
 
@@ -301,6 +303,9 @@ class Save(Feed):
         """For a local step, in place of `begin` and `write`."""
     def put_draft(self, local: LocalStep, reports: Sequence[bytes]) -> tuple[Sizes, list[int]]:
         """On the primary: drafts a local step's root. Also returns the shares that it has."""
+
+    def nonfinite_names(self) -> list[str]:
+        """On the primary, once it has made the root: the leaves with NaNs or infinities."""
 
 def parse_local_name(name: str) -> LocalName: ...
 def held_steps(folder: str, inspect: bool) -> list[HeldStep]:

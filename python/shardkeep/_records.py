@@ -330,6 +330,8 @@ class StepSummary(NamedTuple):
     # Seconds from 1970 to the commit.
     created: float
     metrics: dict[str, Any]
+    # The names of the leaves in which it counted NaNs or infinities.
+    nonfinite: list[str]
 
 
 class Standing(NamedTuple):

@@ -29,7 +29,7 @@ mod _engine {
     #[pymodule_export]
     use crate::buffers::{allocate, cast, dtype_names, free_memory};
     #[pymodule_export]
-    use crate::convert::{ListedLeaf, command, convert, implied_format, list_leaves};
+    use crate::convert::{ListedLeaf, command, convert, find_finite, implied_format, list_leaves};
     #[pymodule_export]
     use crate::feed::Feed;
     #[pymodule_export]

@@ -46,7 +46,8 @@ pub fn from_metrics<'py>(py: Python<'py>, metrics: &Metrics) -> PyResult<Bound<'
 fn from_summary(py: Python<'_>, summary: Summary) -> PyResult<Object<'_>> {
     let (id, created) = (summary.id.to_string(), summary.created as f64 / 1e3);
     let metrics = from_metrics(py, &summary.notes.metrics)?;
-    class(py, "StepSummary")?.call1((id, created, metrics))
+    let nonfinite = summary.notes.nonfinite_names().unwrap_or_default();
+    class(py, "StepSummary")?.call1((id, created, metrics, nonfinite))
 }
 
 pub fn to_save_id(text: &str) -> PyResult<SaveId> {

@@ -14,7 +14,7 @@ from shardkeep import _engine
 _MOST_UNFOLDED = 100
 _NUMBER = re.compile(r"(?<![0-9])(0|[1-9][0-9]{0,17})(?![0-9])")
 # Columns of amounts, which are set flush right.
-_AMOUNTS = frozenset({"size", "per device", "size (raw)"})
+_AMOUNTS = frozenset({"size", "per device", "size (raw)", "nonfinite"})
 # In a notebook, a table with more rows than this scrolls.
 _MOST_UNSCROLLED = 30
 # Translucent, so that a theme's own text can be read on it, be that light or dark.

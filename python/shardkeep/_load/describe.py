@@ -36,17 +36,25 @@ class LeafInfo:
     shape: tuple[int, ...]
     dtype: np.dtype[Any] | None
     nbytes: int
-    # It is no field, so that programs can go on unpacking and comparing the four above.
+    # These are no fields, so that programs can go on unpacking and comparing the four above.
     saved_sharding: dataclasses.InitVar[str | None] = None
+    counted: dataclasses.InitVar[int | None] = None
 
-    def __post_init__(self, saved_sharding: str | None) -> None:
+    def __post_init__(self, saved_sharding: str | None, counted: int | None) -> None:
         object.__setattr__(self, "_sharding", saved_sharding)
+        object.__setattr__(self, "_nonfinite", counted)
 
     @property
     def sharding(self) -> str | None:
         """How the saving program had the array split, as in `P('data', None) on data=8`."""
         sharding: str | None = vars(self)["_sharding"]
         return sharding
+
+    @property
+    def nonfinite(self) -> int | None:
+        """How many NaNs and infinities the save counted in it, or None if it did not count."""
+        count: int | None = vars(self)["_nonfinite"]
+        return count
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,9 +79,11 @@ class Description(tables.Report):
 
     def _table(self) -> tables.Table:
         columns = ["leaf", "shape", "dtype", "size"]
+        if any(leaf.nonfinite for leaf in self.leaves):
+            columns.append("nonfinite")
         if any(leaf.sharding for leaf in self.leaves):
             columns.append("sharding")
-        rows = [tables.Row(_cells(leaf)[: len(columns)]) for leaf in self.leaves]
+        rows = [_row(leaf, columns) for leaf in self.leaves]
         leaves = tables.count(len(rows), "leaf", "leaves")
         notes = {
             "saved": self.created and f"{self.created:%Y-%m-%dT%H:%M:%SZ}",
@@ -88,10 +98,18 @@ class Description(tables.Report):
         )
 
 
-def _cells(leaf: LeafInfo) -> list[str]:
+def _row(leaf: LeafInfo, columns: list[str]) -> tables.Row:
     # A Python number is stored in the root, and has no size of its own.
     size = tables.size(leaf.nbytes) if leaf.nbytes or leaf.shape else ""
-    return [leaf.name, str(leaf.shape), _kind(leaf.dtype), size, leaf.sharding or ""]
+    cells = {
+        "leaf": leaf.name,
+        "shape": str(leaf.shape),
+        "dtype": _kind(leaf.dtype),
+        "size": size,
+        "nonfinite": f"{leaf.nonfinite:,}" if leaf.nonfinite else "",
+        "sharding": leaf.sharding or "",
+    }
+    return tables.Row([cells[column] for column in columns])
 
 
 def _kind(dtype: np.dtype[Any] | None) -> str:
@@ -109,7 +127,7 @@ def describe(path: Path, *, storage_options: Mapping[str, Any] | None = None) ->
 
     Returns:
         The checkpoint's format, time, metadata and metrics, and each leaf's name, shape, dtype,
-        size and saved sharding.
+        size, saved sharding and count of NaNs and infinities.
 
     Raises:
         NotFoundError: There is no checkpoint at `path`.
@@ -130,7 +148,9 @@ def describe(path: Path, *, storage_options: Mapping[str, Any] | None = None) ->
 
 def _describe(source: _engine.Source) -> Description:
     leaves = [
-        LeafInfo(leaf.name, tuple(leaf.shape), _dtype(leaf), leaf.nbytes, leaf.sharding)
+        LeafInfo(
+            leaf.name, tuple(leaf.shape), _dtype(leaf), leaf.nbytes, leaf.sharding, leaf.nonfinite
+        )
         for leaf in _engine.list_leaves(source)
     ]
     metadata = pytrees.build_plain(source.metadata(), lambda _: None)

@@ -68,6 +68,8 @@ class Options:
     # does, in all processes.
     on_begin: Callable[[], None] | None = None
     on_commit: Callable[[], None] | None = None
+    # After that, it gives this the names of the leaves that have NaNs or infinities.
+    on_counted: Callable[[list[str]], None] | None = None
 
     def checked(self) -> "Options":
         base = None if self.base is None else _arguments.location(self.base, self.storage_options)
@@ -306,6 +308,9 @@ class SaveJob(Job[SaveReport]):
                 self.operation.check()
         with progress_bar.show(self._options.progress, "Saving", self.operation.monitor):
             report = self._write_and_commit()
+        if self._options.on_counted is not None and self.operation.is_primary:
+            assert self._save is not None
+            self._options.on_counted(self._save.nonfinite_names())
         seconds = report.seconds["total"]
         held = report.seconds.get("snapshot", 0) if self.is_unattended else self._stopwatch.stall()
         place = _engine.printable(self._location)

@@ -68,7 +68,7 @@ class Checkpointer:
         max_overhead: It also saves as often as possible while blocking training for at most this
             fraction of the time. With none of these three and no `local`, it saves every step.
         keep: `Last`, `Best`, `Every`, `Within` or another `Policy`, or several: a step stays if any
-            keeps it. The latest always stays. None keeps all.
+            keeps it. The latest always stays, as does the last before a divergence. None keeps all.
         ignore: Globs of entries in `directory` that are not this run's steps, such as the weights
             that it starts from. A first start raises for any other weights there.
         incremental: Write only what changed since the previous step.
@@ -295,6 +295,7 @@ class Checkpointer:
         """Resumes from the newest step that is whole, in `directory` or on the hosts.
 
         A damaged step is passed over with a warning, and renamed so that it can be saved again.
+        One that has diverged is taken, with a warning that names the last finite step.
         The keywords are those of `shardkeep.load`, and are checked on a fresh run too. Those that
         the `Checkpointer` also has default to its values. Unlike `load`, it rounds no value to a
         dtype of `like`: only `dtype` asks for that.
@@ -473,8 +474,12 @@ class Checkpointer:
         """
         return self._manager.steps()
 
-    def latest_step(self) -> int | None:
+    def latest_step(self, *, finite: bool = False) -> int | None:
         """Finds the step that a restart would try first, once a pending save has ended.
+
+        Args:
+            finite: Leave out the steps that have diverged. A step has if a leaf has a NaN or an
+                infinity, and had none in the last step that had not diverged.
 
         Returns:
             The highest committed step, or None if there is none.
@@ -482,7 +487,7 @@ class Checkpointer:
         Raises:
             CheckpointError: An earlier save has failed, or the run cannot be listed.
         """
-        return self._manager.latest_step()
+        return self._manager.latest_finite_step() if finite else self._manager.latest_step()
 
     def metrics(self, step: int) -> dict[str, Any]:
         """Reads a step's metrics, both saved and added, once a pending save has ended.

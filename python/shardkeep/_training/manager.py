@@ -27,7 +27,9 @@ from shardkeep._save.api import SaveJob, SaveReport
 from shardkeep._save.queue import SaveQueue
 from shardkeep._training import policies, removal, resume
 from shardkeep._training.callbacks import Callbacks, OnSave
+from shardkeep._training.divergence import Judge, counted_steps
 from shardkeep._training.follower import Follower
+from shardkeep._training.health import Health
 from shardkeep._training.latest import load_latest
 from shardkeep._training.policies import Policy
 from shardkeep._training.retention import Retention
@@ -76,6 +78,7 @@ class StepManager:
         self._callbacks = Callbacks(on_save)
         self._retention = Retention(place, keep, self._passed_over, self._callbacks)
         self._unchecked_metrics = policies.ranking_metrics(keep)
+        self._health = Health(place, self._passed_over)
         self._pid = os.getpid()
 
     @property
@@ -219,7 +222,9 @@ class StepManager:
         look_again: Callable[[Operation], None] | None = None,
     ) -> resume.Restored | None:
         self._highest = None
-        restored = resume.restore(place, like, options, look_again)
+        self._health.forget_saves()
+        check_values = functools.partial(self._health.check_resume, self._place_for(options))
+        restored = resume.restore(place, like, options, check_values, look_again)
         self._highest = -1 if restored is None else restored.step
         if restored is not None:
             self.current = restored.step if restored.copy.is_in_directory else None
@@ -267,6 +272,10 @@ class StepManager:
         self.settle()
         return self._latest(self.place)
 
+    def latest_finite_step(self) -> int | None:
+        self.settle()
+        return self._health.latest_finite_step()
+
     def metrics(self, step: int) -> dict[str, Any]:
         self.settle()
         with self.place.reading(StepCopy(step)) as path:
@@ -275,7 +284,9 @@ class StepManager:
     def best_step(self, metric: str, mode: str) -> int | None:
         listed = set(self.steps())
         steps = [step for step in self._listed(self.place) if step.number in listed]
-        known = [reading.step for reading in Summaries().read(steps, side_files=True)]
+        readings = Summaries().read(steps, side_files=True)
+        diverged = Judge().diverged(counted_steps(self.place, steps, readings))
+        known = policies.mark_diverged((reading.step for reading in readings), diverged)
         for step in steps:
             # Another library's step has no root of ours, but may have metrics.
             if step.root_in is None:
@@ -327,6 +338,7 @@ class StepManager:
             # Within the operation, so that the others hear of an error that only one process has.
             self.settle()
             self._retention.forget_roots()
+            self._health.forget_saves()
             # The primary has made its last pass by the end of the round, so nothing is predicted.
             self._last_saved = None
             refusal = removal.remove(operation, request, plan)
@@ -357,6 +369,7 @@ class StepManager:
 
     def _go_back_to(self, step: int) -> None:
         self.place.abandon_local_steps(step)
+        self._health.forget_saves()
 
     def _listed(self, place: Place) -> list[SavedStep]:
         return [step for step in place.steps() if step.number not in self._passed_over]
@@ -381,6 +394,7 @@ class StepManager:
             beside=True,
             on_begin=functools.partial(self.place.begin, step, overwrite=self._options.overwrite),
             on_commit=functools.partial(self.place.finalize, step),
+            on_counted=functools.partial(self._health.note_commit, step),
         )
         if (base := self._base()) is None:
             return options

@@ -182,14 +182,20 @@ def ranking_metrics(keep: Sequence[Policy] | None) -> list[str]:
 
 
 def rank(steps: Sequence[Step], metric: str, mode: str) -> list[Step]:
-    """The steps that have a number for `metric`, best first. A tie goes to the later step."""
+    """The steps that have a number for `metric`, best first, and those that have diverged last.
+
+    A tie goes to the later step.
+    """
 
     def is_scored(step: Step) -> bool:
         value = step.metrics.get(metric)
         return isinstance(value, int) or (isinstance(value, float) and not math.isnan(value))
 
-    sign = 1 if mode == "min" else -1
-    return sorted(filter(is_scored, steps), key=lambda s: (sign * s.metrics[metric], -s.number))
+    def order(step: Step) -> tuple[bool, float, int]:
+        value = step.metrics[metric]
+        return step.has_diverged, value if mode == "min" else -value, -step.number
+
+    return sorted(filter(is_scored, steps), key=order)
 
 
 def mark_diverged(steps: Iterable[Step], diverged: Container[int]) -> list[Step]:

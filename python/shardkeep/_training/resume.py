@@ -50,25 +50,31 @@ def restore(
     place: Resumable,
     like: Any,
     options: load_api.Options,
+    check_values: Callable[[StepCopy], list[str]],
     look_again: Callable[[Operation], None] | None = None,
 ) -> Restored | None:
     """The newest step that loads, or None if the run has never saved one.
 
-    If another job deletes a step during its load, all processes call `look_again`.
+    The primary calls `check_values` for what to warn of in that step. If another job deletes a step
+    during its load, all processes call `look_again`.
     """
+
+    def check(copy: StepCopy | None) -> list[str]:
+        if copy is None:
+            return place.check_resume(None)
+        return place.check_resume(copy.number) + check_values(copy)
+
     fates = b"[]"
     group = ProcessGroup.of(options.processes)
     subject, timeout = f"{place.name} {options.timeout}", _arguments.seconds(options.timeout)
     with Operation("restore", group, subject=subject, timeout=timeout) as operation:
         _check(options)
-        search = _load_newest(operation, place, like, options, look_again)
+        search = _load_newest(operation, place, like, options, check, look_again)
         first, copy, tree, damaged, damaged_locally, warnings = search
         if copy is not None:
             damage_to_first_copy = damaged.pop(copy.number, None)
         if first is not None and copy is not None and copy.number != first.number:
-            verdict = operation.decide(
-                "check", b"", lambda _: json.dumps(place.check_resume(copy.number)).encode()
-            )
+            verdict = operation.decide("check", b"", lambda _: json.dumps(check(copy)).encode())
             warnings = json.loads(verdict)
         if copy is not None and damaged:
             # Only now, so that a run with no good step keeps failing and never looks fresh.
@@ -108,13 +114,14 @@ def _load_newest(
     place: Resumable,
     like: Any,
     options: load_api.Options,
+    check: Callable[[StepCopy | None], list[str]],
     look_again: Callable[[Operation], None] | None,
 ) -> _Search:
     """If another job deletes a step meanwhile, this starts again with a new listing."""
 
     def list_copies(_: list[bytes]) -> bytes:
         copies = place.copies()
-        warnings = place.check_resume(copies[0].number if copies else None)
+        warnings = check(copies[0] if copies else None)
         return json.dumps([copies, warnings]).encode()
 
     lost: StepCopy | None = None

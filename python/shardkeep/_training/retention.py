@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardkeep import _engine, _threads
@@ -12,6 +12,7 @@ from shardkeep._display import activity
 from shardkeep._errors import CheckpointError, NotFoundError
 from shardkeep._training import policies
 from shardkeep._training.callbacks import Callbacks
+from shardkeep._training.divergence import Divergence, Judge, counted_steps
 from shardkeep._training.policies import Policy
 from shardkeep._training.steps.place import Place, SavedStep
 from shardkeep._training.summaries import Reading, Summaries
@@ -49,7 +50,9 @@ class Retention:
         callbacks: Callbacks,
     ) -> None:
         self._place, self._keep, self._ignored = place, keep, ignored
-        self._callbacks, self._summaries = callbacks, Summaries()
+        self._callbacks = callbacks
+        self._summaries = Summaries()
+        self._judge = Judge()
         # The steps that this job has saved, until the earlier ones have been told from them.
         self._own_steps: set[int] = set()
         # By save id: the earlier steps that `Best` cannot rank, each with the metric that it lacks.
@@ -115,20 +118,30 @@ class Retention:
         readings = self._summaries.read(steps, side_files=True)
         standings = [reading.standing for reading in readings if reading.standing is not None]
         has_evaluator = any(standing.added_metrics or standing.is_held for standing in standings)
-        doomed = {reading.step.number for reading in self._expired(steps, readings, saved)}
+        expired = self._expired(steps, readings, self._diverged(steps, readings), saved)
+        doomed = {reading.step.number for reading in expired}
         # The primary may have deleted a step since it was listed, so that it could not be judged.
         unread = {step.number for step in steps if step.root_in is not None}
         if unread := unread - {reading.step.number for reading in readings}:
             doomed |= unread - {step.number for step in self._place.steps()}
         return doomed, not has_evaluator
 
+    def _diverged(
+        self, steps: Sequence[SavedStep], readings: Sequence[Reading]
+    ) -> dict[int, Divergence]:
+        return self._judge.diverged(counted_steps(self._place, steps, readings))
+
     def _expired(
-        self, steps: Sequence[SavedStep], readable: Sequence[Reading], saved: int
+        self,
+        steps: Sequence[SavedStep],
+        readable: Sequence[Reading],
+        diverged: Mapping[int, Divergence],
+        saved: int,
     ) -> list[Reading]:
         """A step that is not `readable` is neither counted nor deleted."""
         assert self._keep is not None
         readings = {reading.step.number: reading for reading in readable}
-        known = [reading.step for reading in readings.values()]
+        known = policies.mark_diverged((reading.step for reading in readable), diverged)
         if self._unranked is None:
             earlier = [step for step in known if step.number not in self._own_steps]
             self._unranked = {
@@ -150,7 +163,7 @@ class Retention:
                 self._warn_of_metric(step.number, metric)
             elif step.number in deletable and step.number != saved and not is_held:
                 expired.append(reading)
-        return expired
+        return _spare_finite_steps(expired, diverged)
 
     def _work(self) -> None:
         with self._one_worker:
@@ -183,7 +196,9 @@ class Retention:
     def _make_pass(self, committed: list[int]) -> None:
         for step in committed:
             self.note_saved(step)
-        saved, expired = committed[-1], []
+        saved = committed[-1]
+        expired: list[Reading] = []
+        diverged: dict[int, Divergence] = {}
         with _logging_failure():
             steps = self._place.tidy(self._written)
             self._written.clear()
@@ -196,17 +211,23 @@ class Retention:
                 # Each deletion looks for holds by itself, so only metrics call for the side files.
                 side_files = policies.may_use_metrics(self._keep)
                 readings = self._summaries.read(steps, side_files=side_files)
-                expired = self._expired(steps, readings, saved)
+                diverged = self._diverged(steps, readings)
+                expired = self._expired(steps, readings, diverged, saved)
         for reading in expired:
+            # A step that has diverged may have got a hold since it was judged, or failed to go.
+            if any(cause.finite_step == reading.step.number for cause in diverged.values()):
+                continue
             with _logging_failure():
-                self._delete(reading, saved)
+                if self._delete(reading, saved):
+                    diverged.pop(reading.step.number, None)
 
-    def _delete(self, reading: Reading, successor: int) -> None:
+    def _delete(self, reading: Reading, successor: int) -> bool:
+        """Returns whether the step has gone."""
         step, began = reading.step.number, time.perf_counter()
         revision = None if reading.standing is None else reading.standing.revision
         with self._lock:
             if step in self._later_steps():
-                return
+                return False
             self._deletion = deletion = _Deletion(step, _threads.Event())
         try:
             self._summaries.forget(step)
@@ -218,6 +239,7 @@ class Retention:
         if nbytes is not None:
             place = f"step {step} of {_engine.printable(self._place.name)}"
             activity.record("delete", place, nbytes, seconds=time.perf_counter() - began, stall=0)
+        return nbytes is not None
 
     def _warn_of_metric(self, step: int, metric: str) -> None:
         if not self._has_warned_of_metric:
@@ -238,6 +260,19 @@ class Retention:
                 saved,
                 highest,
             )
+
+
+def _spare_finite_steps(
+    expired: Sequence[Reading], diverged: Mapping[int, Divergence]
+) -> list[Reading]:
+    """The last step before a divergence stays while any step that diverged from it does.
+
+    Those go first, since without it they would look like the steps of a run that has a mask.
+    """
+    numbers = {reading.step.number for reading in expired}
+    spared = {cause.finite_step for step, cause in diverged.items() if step not in numbers}
+    doomed = [reading for reading in expired if reading.step.number not in spared]
+    return sorted(doomed, key=lambda reading: reading.step.number not in diverged)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Reads what policies go by: each step's time and metrics."""
+"""Reads what policies go by: each step's time, metrics and nonfinite leaves."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,6 +14,8 @@ class Reading(NamedTuple):
 
     step: policies.Step
     save_id: str
+    # The names of the leaves in which the save counted NaNs or infinities.
+    nonfinite: frozenset[str]
     # None if its side files were not looked at.
     standing: Standing | None
 
@@ -46,4 +48,5 @@ class Summaries:
 
 def _reading(number: int, root: StepSummary, standing: Standing | None) -> Reading:
     metrics = root.metrics | (standing.added_metrics if standing else {})
-    return Reading(policies.Step(number, root.created, metrics), root.save_id, standing)
+    step = policies.Step(number, root.created, metrics)
+    return Reading(step, root.save_id, frozenset(root.nonfinite), standing)

@@ -28,12 +28,21 @@ impl Source {
         leaves.iter().map(count).collect()
     }
 
-    /// Those of `names` that are leaves without a NaN or an infinity. This reads them, so it serves
-    /// for a checkpoint whose save did not count.
+    /// Those of `names` that are leaves without a NaN or an infinity. It reads them only if the
+    /// save did not count.
     pub fn find_finite(&self, names: &HashSet<String>, monitor: &Monitor) -> Result<Vec<String>> {
         let contents = self.contents();
         let mut leaves = list_leaves(&contents.tree, &contents.arrays);
         leaves.retain(|leaf| names.contains(&leaf.name) && leaf.unreadable().is_none());
+        let counts = match self.nonfinite_counts(&leaves).into_iter().collect() {
+            Some(counts) => counts,
+            None => self.count_by_reading(&leaves, monitor)?,
+        };
+        let finite = leaves.into_iter().zip(counts).filter(|&(_, count)| count == 0);
+        Ok(finite.map(|(leaf, _)| leaf.name).collect())
+    }
+
+    fn count_by_reading(&self, leaves: &[ListedLeaf<'_>], monitor: &Monitor) -> Result<Vec<u64>> {
         let whole = |(leaf, listed): (usize, &ListedLeaf<'_>)| {
             let (array, info) = listed.numbers()?;
             Some(Part {
@@ -51,7 +60,6 @@ impl Source {
                 counts.lock()[leaf] += count;
             }
         })?;
-        let finite = leaves.into_iter().zip(counts.into_inner()).filter(|&(_, count)| count == 0);
-        Ok(finite.map(|(leaf, _)| leaf.name).collect())
+        Ok(counts.into_inner())
     }
 }

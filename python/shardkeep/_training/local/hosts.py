@@ -1,8 +1,9 @@
 """What a process knows of the local folders of all hosts, and how it finds out."""
 
 import contextlib
+import functools
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from shardkeep import _engine
@@ -19,6 +20,7 @@ from shardkeep._errors import (
 )
 from shardkeep._load.opening import Opened
 from shardkeep._records import HeldStep
+from shardkeep._training.divergence import UNREADABLE, CountedStep, Judge
 from shardkeep._training.local import roster
 from shardkeep._training.local.roster import Roster
 from shardkeep._training.local.survey import SpreadStep, Survey
@@ -44,7 +46,12 @@ class Hosts:
         self.found = Survey([], [])
         # The newest step that is whole. It means nothing until `is_known`.
         self.newest: SpreadStep | None = None
+        # If that has diverged, the last one that had not. It stays too.
+        self.finite: SpreadStep | None = None
         self.is_known = False
+        self._judge = Judge()
+        # By its name, the nonfinite leaves of a step that was saved or judged lately.
+        self._nonfinite: dict[str, frozenset[str]] = {}
         self._opened: _engine.SpreadStep | None = None
         self._has_warned_of_hosts = False
 
@@ -56,6 +63,11 @@ class Hosts:
     @property
     def is_serving(self) -> bool:
         return self._roster is not None
+
+    @property
+    def kept(self) -> list[SpreadStep]:
+        """`finite` and `newest`, as far as there are any."""
+        return [step for step in (self.finite, self.newest) if step is not None]
 
     def leave(self) -> None:
         """Stops this process's server."""
@@ -78,7 +90,7 @@ class Hosts:
             held = [[HeldStep._make(step) for step in steps] for steps, _ in reports]
             outage = max(outage for _, outage in reports)
             survey = Survey.of(held, run, self.directory_hash)
-            found = survey._replace(damage=damage, outage=outage)
+            found = survey._replace(damage=damage, outage=outage, diverged=self._diverged(survey))
             return json.dumps([found, self.record.abandoned_from]).encode()
 
         runs = [] if run is None else [run.id] if run.origin is None else [run.id, run.origin[0]]
@@ -94,12 +106,26 @@ class Hosts:
     def go_on_below(self, limit: int | None) -> None:
         """Makes `newest` the last whole step that the survey found, of those below `limit`."""
         whole = (step for step in self.found.steps if step.is_whole)
-        self.newest = next((step for step in whole if limit is None or step.number < limit), None)
+        below = [step for step in whole if limit is None or step.number < limit]
+        self.newest = next(iter(below), None)
+        finite = next((step for step in below if step.number not in self.found.diverged), None)
+        self.finite = None if finite is self.newest else finite
+
+    def step_to_spare(self, name: str, nonfinite: Collection[str]) -> int | None:
+        """In the primary: the step that must outlast a new save, because that has diverged."""
+        number = _engine.parse_local_name(name).step
+        earlier = [step.name for step in self.kept if step.number < number]
+        self._nonfinite = {old: self._nonfinite[old] for old in earlier if old in self._nonfinite}
+        self._nonfinite[name] = frozenset(nonfinite)
+        if not nonfinite:
+            return None
+        divergence = self._judge.diverged(self._counted([*earlier, name], self.kept)).get(number)
+        return None if divergence is None else divergence.finite_step
 
     def catch_up(self, operation: Operation) -> None:
         """Makes a survey, unless all processes already know the same."""
         is_ready = self.is_known and self.is_serving
-        known = [self.roster.token, self.newest and self.newest.name] if is_ready else None
+        known = [self.roster.token, *(step.name for step in self.kept)] if is_ready else None
 
         def compare(messages: list[bytes]) -> bytes:
             return b"same" if is_ready and len(set(messages)) == 1 else b""
@@ -107,20 +133,26 @@ class Hosts:
         if not operation.decide("compare", json.dumps(known).encode(), compare):
             self.survey(operation)
 
-    def newest_number(self) -> int | None:
-        """Asks no other process. Before a survey, it goes by this host's folder."""
-        if self.is_known:
-            return None if self.newest is None else self.newest.number
-        name = self._newest_on_this_host()
-        return None if name is None else _engine.parse_local_name(name).step
+    def numbers(self) -> list[int]:
+        """Those of the steps that are kept, ascending.
 
-    def newest_metrics(self) -> dict[str, Any]:
-        """Those of the step that `newest_number` gives, which must not be None."""
-        if self.is_known and self.is_serving and self.newest is not None:
-            return self.open(self.newest, self.directory).source().metrics()
-        name = self.newest.name if self.is_known and self.newest else self._newest_on_this_host()
-        assert name is not None
-        return _engine.Source(self.folder.child(name)).metrics()
+        This asks no other process. Before a survey, it goes by this host's folder.
+        """
+        return [_engine.parse_local_name(name).step for name in self._kept_names()]
+
+    def counted_steps(self) -> list[CountedStep]:
+        """The same steps, with their nonfinite leaves."""
+        return self._counted(self._kept_names(), self.kept if self.is_known else ())
+
+    def nonfinite_in(self, name: str) -> frozenset[str]:
+        return self._read_nonfinite(name, self.found.steps)
+
+    def metrics(self, number: int) -> dict[str, Any]:
+        """Those of a step that `numbers` gives."""
+        names = {_engine.parse_local_name(name).step: name for name in self._kept_names()}
+        if number not in names:
+            raise NotFoundError(f"local step {number} has just been replaced")
+        return self._source(names[number], self.kept if self.is_known else ()).metrics()
 
     def on_this_host(self, name: str) -> _engine.LocalStep:
         return _engine.LocalStep(self.folder, name, self.roster.token)
@@ -166,10 +198,10 @@ class Hosts:
         self.prune(_engine.parse_local_name(name).run, sparing=[name, *later])
 
     def prune(self, run: int, *, sparing: Collection[str] = ()) -> None:
-        """Removes all of a run's steps from this host but the newest."""
+        """Removes all of a run's steps from this host but those that are `kept`."""
         if not self.roster.is_leader:
             return
-        kept = {*sparing, self.newest and self.newest.name}
+        kept = {*sparing, *(step.name for step in self.kept)}
         for held in self._held():
             name = _engine.parse_local_name(held.name)
             # A run with a file of version 1 gets a new id, as a copy does, but keeps its path.
@@ -196,10 +228,55 @@ class Hosts:
                 count - 1,
             )
 
-    def _newest_on_this_host(self) -> str | None:
-        names = self._committed_here()
-        run = run_file.read(self.directory) if names else None
-        return next((name for name in reversed(names) if run and run.admits(name)), None)
+    def _kept_names(self) -> list[str]:
+        if self.is_known:
+            return [step.name for step in self.kept]
+        committed = self._committed_here()
+        run = run_file.read(self.directory) if committed else None
+        admitted = (name for name in committed if run and run.admits(name))
+        names = {_engine.parse_local_name(name).step: name for name in admitted}
+        if len(names) < 2:
+            return list(names.values())
+        newest = max(names)
+        divergence = self._judge.diverged(self._counted(names.values(), ())).get(newest)
+        numbers = [newest] if divergence is None else [divergence.finite_step, newest]
+        return [names[number] for number in numbers]
+
+    def _diverged(self, survey: Survey) -> list[int]:
+        # Of two saves of one step, the later counts.
+        whole = {step.number: step for step in reversed(survey.steps) if step.is_whole}
+        if len(whole) < 2:
+            return []
+        names = [step.name for step in whole.values()]
+        return list(self._judge.diverged(self._counted(names, list(whole.values()))))
+
+    def _counted(self, names: Iterable[str], spread: Collection[SpreadStep]) -> list[CountedStep]:
+        """Leaves out a step whose root is gone or damaged."""
+        steps = []
+        for name in names:
+            parts = _engine.parse_local_name(name)
+            read = functools.partial(self._reading_root, name, spread)
+            with contextlib.suppress(*UNREADABLE):
+                nonfinite = self._read_nonfinite(name, spread)
+                steps.append(CountedStep(parts.step, parts.save_id, nonfinite, read))
+        return steps
+
+    def _read_nonfinite(self, name: str, spread: Collection[SpreadStep]) -> frozenset[str]:
+        if (known := self._nonfinite.get(name)) is not None:
+            return known
+        leaves = _engine.list_leaves(self._source(name, spread))
+        return frozenset(leaf.name for leaf in leaves if leaf.nonfinite)
+
+    @contextlib.contextmanager
+    def _reading_root(self, name: str, spread: Collection[SpreadStep]) -> Iterator[Location]:
+        yield Opened(self._source(name, spread))
+
+    def _source(self, name: str, spread: Collection[SpreadStep]) -> _engine.Source:
+        """Good for a step's root. That may come from another host, if `spread` has the step."""
+        step = next((step for step in spread if step.name == name), None)
+        if step is not None and self.is_serving:
+            return self.open(step, self.directory).source()
+        return _engine.Source(self.folder.child(name))
 
     def _committed_here(self) -> list[str]:
         return [held.name for held in self._held() if held.has_root]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -60,6 +61,7 @@ class LocalStepManager(StepManager):
     ) -> None:
         super().__init__(place, options, keep=keep, incremental=incremental, on_save=on_save)
         self._hosts, self._every = Hosts(folder, place, replicas), every
+        self._health.local = self._hosts
         self._pending_local = SaveQueue()
         self._pending_title = ""
         # As `current`, for local steps.
@@ -107,6 +109,7 @@ class LocalStepManager(StepManager):
                 metrics=metrics,
                 metadata=self._options.metadata if metadata is None else metadata,
                 waited=time.perf_counter() - began,
+                on_counted=functools.partial(self._health.note_commit, step),
             )
             is_fed = save_durably is not None and self.is_ready_to_save and not is_urgent
             job = local_save.LocalSaveJob(
@@ -238,19 +241,22 @@ class LocalStepManager(StepManager):
         raise NotFoundError(_TOO_FAST)
 
     def steps(self) -> list[int]:
-        durable, local = super().steps(), self._hosts.newest_number()
-        return durable if local is None else sorted({*durable, local})
+        return sorted({*super().steps(), *self._hosts.numbers()})
 
     def latest_step(self) -> int | None:
         self.settle_local()
-        numbers = super().latest_step(), self._hosts.newest_number()
+        numbers = super().latest_step(), *self._hosts.numbers()
         return max((number for number in numbers if number is not None), default=None)
+
+    def latest_finite_step(self) -> int | None:
+        self.settle_local()
+        return super().latest_finite_step()
 
     def metrics(self, step: int) -> dict[str, Any]:
         self.settle_local()
         self.settle()
-        if step == self._hosts.newest_number() and not self._is_in_directory(step):
-            return self._hosts.newest_metrics()
+        if step in self._hosts.numbers() and not self._is_in_directory(step):
+            return self._hosts.metrics(step)
         return super().metrics(step)
 
     def delete(self, step: int) -> None:
@@ -266,29 +272,30 @@ class LocalStepManager(StepManager):
             self.current = None
 
     def _begin_deletion(self, step: int) -> Sequence[Deletion]:
-        is_local = self._hosts.newest_number() == step
-        is_only_local = is_local and not self._is_in_directory(step)
+        local = self._hosts.numbers()
+        is_only_local = step in local and not self._is_in_directory(step)
         deletions = [] if is_only_local else [self.place.plan_deletion(step)]
-        self.place.disown_local_steps(step, step, leaves_none=is_local)
+        self.place.disown_local_steps(step, step, leaves_none=local == [step])
         return deletions
 
     def _begin_rollback(self, step: int) -> Sequence[Deletion]:
         found = self._hosts.found
-        local = self._hosts.newest_number()
+        local = self._hosts.numbers()
         durable = [saved.number for saved in self._listed(self.place)]
         # Without a run file, the user's word is what makes a local step count again.
         claimed = None
         if not found.has_run_file and step not in durable:
             claimed = next((s.name for s in found.strays if s.number == step and s.is_whole), None)
-            local = None if claimed is None else step
+            local = [] if claimed is None else [step]
         deletions: Sequence[Deletion]
-        if local == step and step not in durable:
+        if step in local and step not in durable:
             deletions = [self.place.plan_deletion(later) for later in durable if later > step]
         else:
             deletions = self.place.plan_rollback(step, self._passed_over)
         if not found.has_run_file:
             _engine.RunFile.renew(self.place.location, claimed)
-        self.place.disown_local_steps(step + 1, None, leaves_none=local is None or local > step)
+        leaves_none = all(number > step for number in local)
+        self.place.disown_local_steps(step + 1, None, leaves_none=leaves_none)
         return deletions
 
     @contextlib.contextmanager
@@ -345,12 +352,12 @@ class LocalStepManager(StepManager):
             and (step := copies.step_of(restored.copy)).is_whole
         ):
             hosts.newest = step
-            self._repair(step, hosts.damage_found(step))
+            self._repair(hosts.damage_found(step))
 
-    def _repair(self, step: SpreadStep, damaged: list[tuple[int, int]]) -> None:
+    def _repair(self, damaged: list[tuple[int, int]]) -> None:
         if not self._is_closed:
             timeout = _arguments.seconds(self._options.timeout)
-            job = RepairJob(self._hosts, step, damaged, self.group, timeout)
+            job = RepairJob(self._hosts, damaged, self.group, timeout)
             self._saving_locally = None
             self._start(job, job.future)
 
@@ -375,18 +382,19 @@ class LocalStepManager(StepManager):
             raise
 
     def _only_on_hosts(self, step: int | None, options: load_api.Options) -> SpreadStep | None:
-        """The local step, if it is `step` or for None the latest, and `directory` lacks it."""
+        """The local step that is `step`, or for None the latest, if `directory` lacks it."""
         hosts = self._hosts
-        local = hosts.newest if hosts.is_known and hosts.is_serving else None
         if step is None and hosts.is_known and hosts.found.damage and hosts.found.strays:
             raise CorruptError(hosts.found.damage)
-        number = hosts.newest_number() if local is None else local.number
-        if number is None or step not in (None, number):
+        numbers = hosts.numbers()
+        number = max(numbers, default=None) if step is None else step
+        if number is None or number not in numbers:
             return None
         durable = [saved.number for saved in self._listed(self._place_for(options))]
         if number in durable or (step is None and number < max(durable, default=-1)):
             return None
-        if local is None:
+        local = next((kept for kept in hosts.kept if kept.number == number), None)
+        if local is None or not hosts.is_known or not hosts.is_serving:
             raise NotFoundError(
                 f"step {number} is only on the hosts, which this load cannot reach. Make it between"
                 " `restore_or` and `close`, or load a step that `directory` has."

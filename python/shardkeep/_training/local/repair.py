@@ -1,5 +1,6 @@
 """After a resume, makes again the copies that were lost, or that the load found damaged."""
 
+import functools
 import json
 
 from shardkeep import _threads
@@ -12,29 +13,36 @@ from shardkeep._training.local.survey import SpreadStep
 
 
 class RepairJob(Job[None]):
-    """`damaged` has each share that this process could not read, with the host that it asked.
+    """Repairs the newest step, and then the finite one if the hosts keep that too.
 
-    It replaces each file at once, and removes none. So a failure leaves the step no worse.
+    `damaged` has each share of the newest that this process could not read, with the host that it
+    asked. The job replaces each file at once, and removes none. So a failure leaves no step worse.
     """
 
     is_save = False
 
     def __init__(
-        self,
-        hosts: Hosts,
-        step: SpreadStep,
-        damaged: list[tuple[int, int]],
-        group: ProcessGroup,
-        timeout: float,
+        self, hosts: Hosts, damaged: list[tuple[int, int]], group: ProcessGroup, timeout: float
     ) -> None:
-        self._hosts, self._step, self._damaged = hosts, step, damaged
+        assert hosts.newest is not None
+        self._hosts = hosts
+        self._step = step = hosts.newest
+        self._damaged = damaged
         self.title = f"The repair of local step {step.number}"
         operation = Operation("repair of local copies", group, subject=step.name, timeout=timeout)
         super().__init__(operation, _threads.Future())
 
     def work(self) -> None:
-        step, roster = self._step, self._hosts.roster
-        verdict = self.operation.decide("plan", json.dumps(self._damaged).encode(), self._plan)
+        hosts = self._hosts
+        hosts.newest = self._repair(self._step, self._damaged)
+        if hosts.finite is not None:
+            hosts.finite = self._repair(hosts.finite, [])
+
+    def _repair(self, step: SpreadStep, damaged: list[tuple[int, int]]) -> SpreadStep:
+        """Returns the step as it is then."""
+        roster = self._hosts.roster
+        plan = functools.partial(self._plan, step)
+        verdict = self.operation.decide("plan", json.dumps(damaged).encode(), plan)
         copies = [(share, host) for share, host in json.loads(verdict)]
         own = {share for share, host in copies if host == roster.host}
         if roster.is_leader and (own or roster.host not in step.roots):
@@ -49,12 +57,12 @@ class RepairJob(Job[None]):
         for share, host in copies:
             if host not in holders[share]:
                 holders[share].append(host)
-        self._hosts.newest = SpreadStep(step.name, list(range(len(roster.hosts))), holders)
+        return SpreadStep(step.name, list(range(len(roster.hosts))), holders)
 
-    def _plan(self, messages: list[bytes]) -> bytes:
+    def _plan(self, step: SpreadStep, messages: list[bytes]) -> bytes:
         """Each share to copy, with the host that is to fetch it."""
         hosts = self._hosts
         damaged = {(share, host) for message in messages for share, host in json.loads(message)}
-        added = placement.replacements(self._step.holders, hosts.roster.slices, hosts.replicas)
+        added = placement.replacements(step.holders, hosts.roster.slices, hosts.replicas)
         missing = {(share, host) for share, new in added.items() for host in new}
         return json.dumps(sorted(damaged | missing)).encode()

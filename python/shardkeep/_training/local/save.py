@@ -36,7 +36,8 @@ class LocalSaveJob(SaveJob):
     4. Each host fetches the draft, and the shares of which it is to hold copies.
     5. Each host turns the draft into the root.
 
-    Only then does any host remove the previous step. So one of the two is always whole.
+    Only then does any host remove the previous step. So one of the two is always whole. If the new
+    step has diverged, the last one that had not stays too.
 
     If there is a `feeder`, it starts a save to `directory` whose snapshot feeds this one too.
     """
@@ -96,10 +97,11 @@ class LocalSaveJob(SaveJob):
         report = save.write_share(local, compression=compression, memory_limit=self._half_limit)
 
         def put_draft(reports: list[bytes]) -> bytes:
-            return json.dumps(save.put_draft(local, reports)).encode()
+            draft = save.put_draft(local, reports)
+            return json.dumps([*draft, hosts.step_to_spare(name, save.nonfinite_names())]).encode()
 
         wrote = time.perf_counter()
-        fields, shares = json.loads(operation.decide("draft", report.message, put_draft))
+        fields, shares, spared = json.loads(operation.decide("draft", report.message, put_draft))
         sizes, step = Sizes._make(fields), self._placed(name, shares)
         operation.phase = "copy"
         self._fetch_copies(local, step)
@@ -112,8 +114,9 @@ class LocalSaveJob(SaveJob):
         self._debris = None
         operation.decide("commit", b"", lambda _: self._note_commit(name))
         ended = time.perf_counter()
+        hosts.finite = next((kept for kept in hosts.kept if kept.number == spared), None)
         hosts.newest = step
-        hosts.found = hosts.found._replace(steps=[step], strays=[])
+        hosts.found = hosts.found._replace(steps=hosts.kept[::-1], strays=[])
         hosts.prune(_engine.parse_local_name(name).run)
 
         self.fed.wait()

@@ -41,6 +41,8 @@ class Survey(NamedTuple):
     # What is wrong with the run file, and with a host's folder.
     damage: str = ""
     outage: str = ""
+    # The numbers of the whole steps that have diverged from an earlier one.
+    diverged: Sequence[int] = ()
 
     @classmethod
     def of(
