@@ -8,6 +8,8 @@ import dataclasses
 import os
 import threading
 
+from shardkeep import _engine
+
 _ATTRIBUTE = "_shardkeep_failure"
 
 
@@ -54,6 +56,7 @@ def _update(failure: _Failure | None, sightings: int) -> None:
             _failures.discard(failure)
         else:
             _failures.add(failure)
+        _engine.set_failure_at_exit(bool(_failures))
 
 
 def _forget_the_parents() -> None:

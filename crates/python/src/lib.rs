@@ -4,6 +4,7 @@ mod buffers;
 mod convert;
 mod dlpack;
 mod errors;
+mod exit_status;
 mod feed;
 mod folders;
 mod load;
@@ -30,6 +31,8 @@ mod _engine {
     use crate::buffers::{allocate, cast, dtype_names, free_memory};
     #[pymodule_export]
     use crate::convert::{ListedLeaf, command, convert, find_finite, implied_format, list_leaves};
+    #[pymodule_export]
+    use crate::exit_status::set_failure_at_exit;
     #[pymodule_export]
     use crate::feed::Feed;
     #[pymodule_export]
