@@ -162,3 +162,13 @@ def test_the_endpoint_of_another_azure_service_is_not_taken_for_storage(azure, m
         monkeypatch.setenv("AZURE_ENDPOINT", other.endpoint)
         sk.save(azure / "a", 1)
     assert (azure.load("a"), other.log) == (1, [])
+
+
+def test_a_listing_that_repeats_a_page_ends_with_an_error(s3):
+    page = b"<IsTruncated>true</IsTruncated><NextContinuationToken>1</NextContinuationToken>"
+    reply = Reply(200, b"<ListBucketResult>" + page + b"</ListBucketResult>")
+    with faults.Proxy(s3.endpoint) as proxy:
+        proxy.rule = when(lambda request: "list-type" in request.query, lambda *_: reply)
+        ckpt = sk.Checkpointer(s3 / "run", storage_options=s3.behind(proxy).options)
+        with pytest.raises(sk.StorageError, match="repeats a page"):
+            ckpt.steps()

@@ -223,9 +223,7 @@ pub fn lacking<T: Send>(features: &[Feature], work: impl FnOnce() -> T + Send) -
             Feature::HardLinks => (libc::SYS_linkat, 0, BPF_JEQ, HERE as u32, libc::EPERM),
             Feature::DirectIo => (libc::SYS_fcntl, 1, BPF_JEQ, libc::F_SETFL as u32, libc::EINVAL),
             Feature::Preallocation => (libc::SYS_fallocate, 1, BPF_JEQ, 0, libc::EOPNOTSUPP),
-            Feature::Locks => {
-                (libc::SYS_fcntl, 1, BPF_JEQ, libc::F_OFD_SETLKW as u32, libc::ENOLCK)
-            }
+            Feature::Locks => (libc::SYS_fcntl, 1, BPF_JEQ, libc::F_OFD_SETLK as u32, libc::ENOLCK),
         };
         program.extend([
             step(BPF_LD | BPF_W | BPF_ABS, 0, 0),

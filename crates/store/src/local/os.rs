@@ -107,15 +107,23 @@ mod linux {
         Ok(fs::renameat_with(CWD, one, CWD, other, RenameFlags::EXCHANGE)?)
     }
 
-    /// Waits for sole use of `file`, until it is closed. The lock is of the kind that TensorStore takes.
-    pub fn lock(file: &File) -> io::Result<()> {
+    /// Takes sole use of `file` until it is closed, with the kind of lock that TensorStore takes.
+    /// Fails with `WouldBlock` if another has it.
+    pub fn try_lock(file: &File) -> io::Result<()> {
         // SAFETY: zeros are a valid `flock`, which covers the whole file.
         let mut lock: libc::flock = unsafe { std::mem::zeroed() };
         lock.l_type = libc::F_WRLCK as _;
         let descriptor = std::os::fd::AsRawFd::as_raw_fd(file);
         // SAFETY: the descriptor is open, and this command takes a pointer to a `flock`.
-        let status = unsafe { libc::fcntl(descriptor, libc::F_OFD_SETLKW, &raw const lock) };
-        if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+        let status = unsafe { libc::fcntl(descriptor, libc::F_OFD_SETLK, &raw const lock) };
+        match (status != 0).then(io::Error::last_os_error) {
+            None => Ok(()),
+            // POSIX allows this code too for a lock that is held, and SMB mounts use it.
+            Some(error) if error.raw_os_error() == Some(libc::EACCES) => {
+                Err(io::ErrorKind::WouldBlock.into())
+            }
+            Some(error) => Err(error),
+        }
     }
 
     pub fn read_vectored(file: &File, parts: &mut [IoSliceMut<'_>], at: u64) -> io::Result<usize> {
@@ -171,8 +179,8 @@ mod portable {
         Err(ErrorKind::Unsupported.into())
     }
 
-    pub fn lock(file: &File) -> io::Result<()> {
-        file.lock()
+    pub fn try_lock(file: &File) -> io::Result<()> {
+        Ok(file.try_lock()?)
     }
 
     pub fn read_vectored(file: &File, parts: &mut [IoSliceMut<'_>], at: u64) -> io::Result<usize> {

@@ -113,6 +113,7 @@ impl ReadStore for RemoteStore {
         let (prefix, mut names, mut exists) = (prefix.as_deref(), BTreeSet::new(), key.is_empty());
         let mut options =
             PaginatedListOptions { delimiter: Some("/".into()), ..Default::default() };
+        let mut tokens = BTreeSet::new();
         loop {
             let asked = &options;
             let page = wait(self.bucket.request(|objects| async move {
@@ -125,10 +126,15 @@ impl ReadStore for RemoteStore {
                 names.extend(path.as_ref().strip_prefix(prefix.unwrap_or("")).map(str::to_owned));
             }
             options.page_token = page.page_token.filter(|token| !token.is_empty());
-            if options.page_token.is_none() {
+            let Some(token) = &options.page_token else {
                 return exists
                     .then(|| names.into_iter().collect())
                     .ok_or(ErrorKind::NotFound.into());
+            };
+            if !tokens.insert(token.clone()) {
+                return Err(io::Error::other(
+                    "the server repeats a page, so its listing never ends",
+                ));
             }
         }
     }
