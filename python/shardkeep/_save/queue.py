@@ -40,7 +40,7 @@ class SaveQueue:
         future: _threads.Future[Any] | None = None,
         on_start: Callable[[], None] = lambda: None,
     ) -> None:
-        """Runs `job`, once the previous save is settled.
+        """Runs `job`. The caller must have settled the previous save.
 
         Args:
             job: The save, which has not been run.
