@@ -52,6 +52,21 @@ def reached_preemption(step: int) -> bool:
     return manager is not None and bool(manager.reached_sync_point(step))
 
 
+def has_preemption_notice() -> bool:
+    """Whether any process has told JAX's preemption service to stop the job. It takes a request."""
+    state = distributed_state()
+    try:
+        return bool(state and state.client.key_value_try_get_bytes("RECEIVED_PREEMPTION_NOTICE"))
+    except RuntimeError:
+        return False
+
+
+def is_recoverable() -> bool:
+    """Whether the job goes on when one of its processes dies."""
+    jax = sys.modules.get("jax")
+    return jax is not None and bool(jax.config.values.get("jax_enable_recoverability"))
+
+
 def weakly_typed(array: Any) -> Any:
     """The same buffers, weakly typed."""
     aval = array.aval.update(weak_type=True)

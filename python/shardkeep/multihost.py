@@ -7,8 +7,8 @@ Processes must make these calls in the same order. All of it also works in a sin
 import json
 import sys
 import time
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
 from shardkeep import _arguments, _jax_private
 from shardkeep._distributed import encoding
@@ -229,10 +229,9 @@ def assert_equal(
             return b""
         accounts = {ranks[i]: json.loads(digests[i]) for i in (0, other)}
         heading = f"{fail_message} Values differ between processes:".strip()
-        return "\n  ".join([heading, *differences(accounts)]).encode()
+        raise _UnequalError("\n  ".join([heading, *differences(accounts)]))
 
-    if complaint := _exchange("assert_equal", processes, timeout, digest, compare):
-        raise _UnequalError(complaint.decode())
+    _exchange("assert_equal", processes, timeout, digest, compare)
 
 
 def _group(processes: Collection[int] | None) -> ProcessGroup:
@@ -247,24 +246,56 @@ def _exchange(
     message: Callable[[], bytes],
     rule: Callable[[list[bytes]], bytes],
 ) -> bytes:
-    """One round, which also finds out whether all processes are in the same `call`."""
+    """One round, which also finds out whether all processes are in the same `call`.
+
+    If it succeeds, they are all at this point of the program. So no later call can be the partner
+    of an earlier one that failed, and the round tells each process which those were.
+    """
     group = _group(processes)
     ranks = group.ranks
 
     def judge(messages: list[bytes]) -> bytes:
-        calls, bodies = zip(*map(encoding.unpack, messages), strict=True)
-        if (other := first_differing(calls)) is None:
-            return encoding.pack([b"", rule(list(bodies))])
-        complaint = (
-            f"name mismatch: process {ranks[0]} is in {calls[0].decode()},"
-            f" and process {ranks[other]} is in {calls[other].decode()}"
-        )
-        return encoding.pack([complaint.encode(), b""])
+        calls, failures, bodies = zip(*map(encoding.unpack, messages), strict=True)
+        if (other := first_differing(calls)) is not None:
+            complaint = (
+                f"name mismatch: process {ranks[0]} is in {calls[0].decode()},"
+                f" and process {ranks[other]} is in {calls[other].decode()}"
+            )
+            return _Verdict(complaint, are_calls_different=True).encode()
+        try:
+            answer = rule(list(bodies))
+        except _UnequalError as error:
+            return _Verdict(str(error)).encode()
+        settled: dict[str, int] = {}
+        for latest in map(json.loads, set(failures)):
+            settled |= {key: max(number, settled.get(key, 0)) for key, number in latest.items()}
+        return _Verdict(settled=settled).encode(answer)
 
     with Operation("exchange", group, subject=f"{call} {timeout}") as operation:
         operation.timeout = _arguments.seconds(timeout)
-        verdict = operation.decide(call, encoding.pack([call.encode(), message()]), judge)
-    complaint, answer = encoding.unpack(verdict)
-    if complaint:
-        raise _UnequalError(complaint.decode())
+        member = operation.member
+        failures = json.dumps({} if member is None else member.latest_failures(group)).encode()
+        ours = encoding.pack([call.encode(), failures, message()])
+        verdict, answer = _Verdict.decode(operation.decide(call, ours, judge))
+        if verdict.are_calls_different:
+            operation.note_different_calls()
+        if member is not None:
+            member.settle(verdict.settled)
+    if verdict.complaint:
+        raise _UnequalError(verdict.complaint)
     return answer
+
+
+class _Verdict(NamedTuple):
+    complaint: str = ""
+    are_calls_different: bool = False
+    # For `Member.settle`.
+    settled: Mapping[str, int] = {}
+
+    def encode(self, answer: bytes = b"") -> bytes:
+        return encoding.pack([json.dumps(self).encode(), answer])
+
+    @classmethod
+    def decode(cls, message: bytes) -> tuple["_Verdict", bytes]:
+        fields, answer = encoding.unpack(message)
+        return cls._make(json.loads(fields)), answer

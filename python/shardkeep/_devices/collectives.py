@@ -25,14 +25,21 @@ class Replicas:
         self._mesh = jax.sharding.Mesh(np.array(placement.devices), ("shard", "replica"))
         self._apart = jax.NamedSharding(self._mesh, jax.P(("shard", "replica")))
 
-    def gather(self, parts: dict[Any, NDArray[Any] | None], size: int, dtype: dtypes.DType) -> Any:
-        """Gives each device the parts of its whole row. None stands for `size` zeros."""
+    def stage(self, parts: dict[Any, NDArray[Any] | None], size: int, dtype: dtypes.DType) -> Any:
+        """Does all of a `gather` that needs no other process. None stands for `size` zeros."""
         link = transfer.link
         given = {device: part for device, part in parts.items() if part is not None}
         shards = link.put(list(given.values()), list(given))
         shards += [link.zeros((size,), dtype, device) for device in parts if device not in given]
         apart = link.join(shards, (self._mesh.size * size,), dtype, self._apart)
-        return link.run(_gatherer(self._mesh), apart)
+        link.compile(_gatherer(self._mesh), apart)
+        # A device may report only now that it had no memory.
+        link.wait([apart])
+        return apart
+
+    def gather(self, staged: Any) -> Any:
+        """Gives each device the parts of its whole row."""
+        return transfer.link.run(_gatherer(self._mesh), staged)
 
     def paste(
         self, target: Any, whole: tuple[int, ...], box: Box, gathered: Any, offset: int

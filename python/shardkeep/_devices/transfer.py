@@ -129,6 +129,10 @@ class Link:
         wanted = formats.Format(layout, shard.sharding)
         return _apart_from_mesh(_jax().device_put, shard, wanted, donate=True)
 
+    def compile(self, program: Any, *arguments: Any) -> None:
+        """So that `run` has less left to do in which it could fail."""
+        _apart_from_mesh(lambda: program.lower(*arguments).compile())
+
     def run(self, program: Callable[..., Any], *arguments: Any) -> Any:
         """Runs a program that spans processes, which must all run it in the same order."""
         return _apart_from_mesh(program, *arguments)

@@ -4,52 +4,29 @@ The calls of one series are numbered in their order. Two things put a process's 
 and it then moves on by itself:
 
 - Other processes made a call that this one did not, and gave it up. This one passes over that
-  number, unless its own call has the same signature. Then it is merely late, and fails as they did.
+  number, unless its own call has the same signature. Then it may be late, and fails as they did.
+  `strays` sees to it that a wrong guess does no harm.
 - This process has replaced one that died. It passes over all calls that have failed or ended.
 """
 
 import collections
 import contextlib
-import hashlib
-import inspect
-import os
 import secrets
 import threading
-from typing import NamedTuple
+from collections.abc import Mapping
 
 from shardkeep import _jax_private
-from shardkeep._distributed import notices
+from shardkeep._distributed import notices, strays
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.kv_store import Coordinator, Mailbox
 from shardkeep._distributed.notices import Notice
+from shardkeep._distributed.pings import Responder
+from shardkeep._distributed.signature import Signature, short_hash
+from shardkeep._distributed.strays import FailedCall, FailedCalls, Standing
 from shardkeep._errors import MismatchError, PeerError
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 # By the coordinator's address and this process's rank.
 _members: dict[tuple[str, int], "Member"] = {}
-
-
-class Signature(NamedTuple):
-    """What tells one call from the next in its series, as far as one process can see."""
-
-    # A hash of the program's lines that led to the call.
-    site: str
-    # A hash of its path or name. It is empty if that is not known, and then matches any.
-    subject: str
-
-    @classmethod
-    def of(cls, subject: str = "") -> "Signature":
-        """The signature of the call that this thread is making."""
-        lines, frame = [], inspect.currentframe()
-        while frame is not None:
-            if not frame.f_code.co_filename.startswith(_PACKAGE):
-                lines.append((frame.f_code.co_name, frame.f_lineno))
-            frame = frame.f_back
-        return cls(_hash(lines), subject and _hash(subject))
-
-    def matches(self, other: "Signature") -> bool:
-        subjects = {self.subject, other.subject} - {""}
-        return self.site == other.site and len(subjects) <= 1
 
 
 class Call:
@@ -58,10 +35,31 @@ class Call:
     def __init__(self, series: "Series", signature: Signature) -> None:
         self.series, self.signature = series, signature
         self.number: int | None = None
+        # Whether it repeats a call that all processes refuse. It then gets no number.
+        self.is_refused = False
+        # Calls up to this number were made before an exchange that came before this call.
+        self.settled = series.settled
+        self.thread = threading.get_ident()
 
     def join(self) -> Mailbox:
         """The call's mailbox. It takes a lock, so the main thread should not be the one to ask."""
-        return self.series.mailbox(self.series.number(self))
+        self.series.assign_number(self)
+        if self.number is None:
+            raise strays.refusal()
+        return self.series.mailbox(self.number)
+
+    def report(self) -> bytes:
+        """For `strays.judge`, in the first round."""
+        return self.series.failed.report(self.signature, self.settled)
+
+    def note_meeting(self) -> None:
+        """After the first round has ended well."""
+        self.series.failed.forget_before(self.number or 0, self.settled)
+
+    def note_failure(self, standing: Standing) -> None:
+        """After the first round has failed."""
+        if self.number is not None:
+            self.series.note_failure(FailedCall(self.number, self.signature, standing, self.thread))
 
     def leave(self) -> None:
         """Says, once, that this process is done with the mailbox."""
@@ -76,14 +74,31 @@ class Series:
     """
 
     def __init__(
-        self, member: "Member", group: ProcessGroup, folder: Mailbox, record: Mailbox
+        self,
+        member: "Member",
+        group: ProcessGroup,
+        folder: Mailbox,
+        record: Mailbox,
+        key: str | None,
     ) -> None:
+        """`key` names the series in all processes. One that is within a call has none."""
         self.member, self.group, self._folder, self._record = member, group, folder, record
+        self.key = key
+        self.failed = FailedCalls()
         # Calls that have no number yet. It has no lock, which a signal handler could find held.
         self._unnumbered: collections.deque[Call] = collections.deque()
         self._numbering, self._recording = threading.Lock(), threading.Lock()
         self._last = self._recorded = 0
         self._has_caught_up = False
+
+    @property
+    def settled(self) -> int:
+        return 0 if self.key is None else self.member.settled.get(self.key, 0)
+
+    def note_failure(self, call: FailedCall) -> None:
+        # The program does not make the calls of an inner series, so none of those is stray.
+        if self.key is not None:
+            self.failed.add(call)
 
     def next_call(self, signature: Signature) -> Call:
         call = Call(self, signature)
@@ -92,21 +107,24 @@ class Series:
 
     def within(self, mailbox: Mailbox) -> "Series":
         """A new series of the same group, all of whose keys are deleted with `mailbox`."""
-        return Series(self.member, self.group, mailbox.child("calls"), mailbox.child("record"))
+        folder, record = mailbox.child("calls"), mailbox.child("record")
+        return Series(self.member, self.group, folder, record, key=None)
 
     def mailbox(self, number: int) -> Mailbox:
         return self._folder.child(number)
 
-    def number(self, call: Call) -> int:
-        """Numbers `call`, after all that were made before it."""
+    def assign_number(self, call: Call) -> None:
+        """Numbers or refuses `call`, after all that were made before it."""
         with self._numbering:
-            while call.number is None:
+            while call.number is None and not call.is_refused:
                 first = self._unnumbered.popleft()
+                if self.failed.refuses(first.signature, first.settled):
+                    first.is_refused = True
+                    continue
                 try:
-                    self._pass_over_others(first.signature)
+                    self._pass_over_others(first)
                 finally:
                     self._last = first.number = self._last + 1
-            return call.number
 
     def leave(self, number: int) -> None:
         """The last process to leave a call deletes its folder."""
@@ -120,12 +138,17 @@ class Series:
             if mailbox.count("left", retry=False) == self.group.size:
                 mailbox.remove()
 
-    def _pass_over_others(self, signature: Signature) -> None:
+    def _pass_over_others(self, call: Call) -> None:
         if not self._has_caught_up and self.member.has_rejoined():
             self._catch_up()
         self._has_caught_up = True
-        while (notice := notices.read(self.mailbox(self._last + 1), 1)) and notice.given_up:
-            if signature.matches(Signature(*notice.given_up)):
+        while self._last < call.settled:
+            self._last += 1
+            self.leave(self._last)
+        while (notice := notices.read(self.mailbox(self._last + 1), 1)) and notice.is_given_up:
+            theirs = Signature(*notice.signature)
+            self.note_failure(FailedCall(self._last + 1, theirs, Standing.MISSED, call.thread))
+            if call.signature.matches(theirs):
                 return
             self._last += 1
             self.leave(self._last)
@@ -147,7 +170,7 @@ class Series:
             has_failed = any(notice and notice.is_failure for notice in entries)
             # In a call that ended well, the predecessor may be among those that have left.
             if has_failed or "left" not in keys:
-                notice = Notice(f"process {rank} died, and has restarted", rank, is_absent=True)
+                notice = Notice(f"process {rank} died, and has restarted", rank, has_restarted=True)
                 notices.announce(self.mailbox(number), notice)
                 self.leave(number)
 
@@ -159,46 +182,63 @@ class Member:
         self.coordinator, self._rank = coordinator, rank
         self._token = secrets.token_hex(8).encode()
         self._calls = Mailbox(coordinator, "shardkeep")
-        # A key for each process and each series, which stays for as long as the job runs.
-        self._records = Mailbox(coordinator, "shardkeep-records")
+        # A few keys for each process and each series, which stay for as long as the job runs.
+        self.records = Mailbox(coordinator, "shardkeep-records")
+        self.pings = self.records.child("liveness")
+        self.responder = Responder(coordinator, self.pings, rank)
         self._series: dict[tuple[str, ProcessGroup], Series] = {}
+        # By a series' key: no call that this process makes from now on has this number, or less.
+        self.settled: dict[str, int] = {}
         self._has_rejoined: bool | None = None
 
     def series(self, name: str, group: ProcessGroup) -> Series:
         if (series := self._series.get((name, group))) is None:
-            key = _hash((name, list(group.ranks)))
-            series = Series(self, group, self._calls.child(key), self._records.child(key))
+            key = short_hash((name, list(group.ranks)))
+            series = Series(self, group, self._calls.child(key), self.records.child(key), key)
         return self._series.setdefault((name, group), series)
+
+    def latest_failures(self, group: ProcessGroup) -> dict[str, int]:
+        """For each series within `group`, the number of this thread's latest call that failed."""
+        latest = {}
+        for series in self._series.copy().values():
+            number = series.failed.latest_of(threading.get_ident())
+            if number > series.settled and set(series.group.ranks).issubset(group.ranks):
+                assert series.key is not None
+                latest[series.key] = number
+        return latest
+
+    def settle(self, numbers: Mapping[str, int]) -> None:
+        """After an exchange in which all have shared their `latest_failures`."""
+        for key, number in numbers.items():
+            self.settled[key] = max(number, self.settled.get(key, 0))
 
     def has_rejoined(self) -> bool:
         """Whether another process has had this one's rank."""
         if self._has_rejoined is None:
-            first = self._records.claim(f"members/{self._rank}", self._token)
+            first = self.records.claim(f"members/{self._rank}", self._token)
             self._has_rejoined = first != self._token
         return self._has_rejoined
 
 
 def next_call(series: str, group: ProcessGroup, subject: str = "") -> Call:
     """This process's next call in `series`. The nth call gets the same mailbox in every process."""
+    member = this_member(group.rank)
+    member.responder.start()
+    return member.series(series, group).next_call(Signature.of(subject))
+
+
+def this_member(rank: int) -> Member:
+    """This process, whose index in the job is `rank`. It takes no request."""
     if (state := _jax_private.distributed_state()) is None:
         raise MismatchError(
             "JAX has several processes, but no coordinator through which they could make this call"
             " together. Call jax.distributed.initialize() at the start of the program."
         )
-    member = _member(state.coordinator_address, group.rank)
+    address = state.coordinator_address
+    if (member := _members.get((address, rank))) is None:
+        # The coordinator is in the process whose `process_id` is 0. TPUs number them otherwise.
+        host = rank if state.process_id == 0 else 0 if state.process_id == rank else None
+        coordinator = Coordinator(state.client, address, host, lambda: state.client is not None)
+        member = _members.setdefault((address, rank), Member(coordinator, rank))
     member.coordinator.client = state.client
-    return member.series(series, group).next_call(Signature.of(subject))
-
-
-def _member(address: str, rank: int) -> Member:
-    if (member := _members.get((address, rank))) is not None:
-        return member
-    state = _jax_private.distributed_state()
-    # The coordinator is in the process whose `process_id` is 0. TPUs number processes otherwise.
-    host = rank if state.process_id == 0 else 0 if state.process_id == rank else None
-    coordinator = Coordinator(state.client, address, host, lambda: state.client is not None)
-    return _members.setdefault((address, rank), Member(coordinator, rank))
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+    return member

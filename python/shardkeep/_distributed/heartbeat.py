@@ -122,6 +122,10 @@ class Heartbeats:
             if rank not in self._others:
                 self._others[rank] = _Heartbeat(0, "start", 0, 0, None, now, now)
 
+    def unheard(self, ranks: Sequence[int]) -> list[int]:
+        """Those of `ranks` that are not known to have made the call."""
+        return [rank for rank in ranks if rank not in self._others]
+
     def silent(self, seconds: float) -> list[int]:
         limit = time.monotonic() - seconds
         return sorted(rank for rank, last in self._others.items() if last.heard < limit)

@@ -17,6 +17,14 @@ _SHARED = {kind.__name__: kind for kind in (AlreadyExistsError, MismatchError)}
 _LONGEST_MESSAGE = 4000
 
 
+class RestartedError(PeerError):
+    """A process died in this call. Its replacement is there for the next one."""
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message, rank)
+        self._is_absent = True
+
+
 @dataclasses.dataclass(frozen=True)
 class Notice:
     """Why a call has no further round."""
@@ -29,8 +37,14 @@ class Notice:
     shared_class: str = ""
     # False if a process has merely finished. That is an error only for one that wants more rounds.
     is_failure: bool = True
-    # The call's `Signature`, if it was given up before all processes had made it.
-    given_up: tuple[str, str] | None = None
+    # Whether the process that is to blame has died, and another has taken its place.
+    has_restarted: bool = False
+    # The `Signature` of the call in the process that wrote this.
+    signature: tuple[str, str] = ("", "")
+    # Whether that process gave the call up, and others may not have made it.
+    is_given_up: bool = False
+    # The least `Standing` that the call has in each process that was in it.
+    standing: int = 0
 
     def encode(self) -> bytes:
         fields = dataclasses.asdict(self) | {"message": self.message[:_LONGEST_MESSAGE]}
@@ -44,6 +58,8 @@ class Notice:
     def error(self) -> Exception:
         if self.shared_class:
             return _SHARED[self.shared_class](self.message)
+        if self.has_restarted:
+            return RestartedError(self.message, self.rank)
         return (absent if self.is_absent else PeerError)(self.message, self.rank)
 
 

@@ -5,19 +5,24 @@ may do it. `calls` says how their calls are matched, and `rounds` how messages t
 """
 
 import contextlib
+import dataclasses
 import errno
 import math
 import threading
 import time
 from collections.abc import Callable, Sequence
 from types import TracebackType
+from typing import Any
 
 from shardkeep import _engine, _threads
-from shardkeep._distributed import at_exit, calls, heartbeat
+from shardkeep._distributed import at_exit, calls, heartbeat, notices, strays
 from shardkeep._distributed.group import ProcessGroup, name_processes
 from shardkeep._distributed.heartbeat import Heartbeats, Pace
 from shardkeep._distributed.notices import Notice
+from shardkeep._distributed.pings import Pinger
 from shardkeep._distributed.rounds import Rounds
+from shardkeep._distributed.signature import Signature
+from shardkeep._distributed.strays import Standing
 from shardkeep._errors import AlreadyExistsError, CancelledError, MismatchError, PeerError, log
 
 # A file that has vanished may be the primary's clean-up after a failure not yet heard of here.
@@ -25,6 +30,7 @@ _VANISHED = (errno.ENOENT, errno.ESTALE)
 _FIRST_LOG_SECONDS = 10.0
 # How often the watcher looks whether `timeout` has changed, and with it the pace.
 _LONGEST_SLEEP = 0.5
+_SECONDS_BETWEEN_CHECKS = 0.05
 
 
 class Operation:
@@ -59,6 +65,7 @@ class Operation:
         self._round = self._stopped = 0
         self._waiting_since: float | None = None
         self._call: calls.Call | None = None
+        self._standing = Standing.ATTENDED
         # Set from joining to leaving.
         self._rounds: Rounds | None = None
         # What the others have yet to hear of a failure that was found here.
@@ -92,7 +99,7 @@ class Operation:
             if (rounds := self._joined_rounds()) is None:
                 raise CancelledError
             series = self._call.series.within(rounds.mailbox.child(f"inner/{name.encode().hex()}"))
-            call = self._inner_series.setdefault(name, series).next_call(calls.Signature.of())
+            call = self._inner_series.setdefault(name, series).next_call(Signature.of())
         self._inner.append(operation := Operation(kind, self.group, call=call))
         if self.failure is not None:
             operation._note_failure(self.failure)
@@ -108,15 +115,19 @@ class Operation:
         self.check()
         if rounds is None:
             raise CancelledError
+        report = self._call.report() if round == 1 else b""
         try:
             self._waiting_since = time.monotonic()
-            rounds.send(round, message)
+            rounds.send(round, message, report)
             if not self.is_primary:
                 return rounds.receive(round)
             others = rounds.gather(round)
         finally:
             self._waiting_since = None
         self.check()
+        if (standing := strays.judge([report, *rounds.remarks])) is not None:
+            self._standing = standing
+            raise self.shared(strays.refusal())
         try:
             verdict = rule([message, *others])
         except (AlreadyExistsError, MismatchError) as error:
@@ -126,6 +137,34 @@ class Operation:
 
     def barrier(self, phase: str) -> None:
         self.decide(phase, b"", lambda _: b"")
+
+    def note_different_calls(self) -> None:
+        """After the first round has shown that not all processes are in this call.
+
+        The others hear of it with this process's error, if that is the first to be announced.
+        """
+        self._standing = Standing.MISSED
+
+    @property
+    def member(self) -> calls.Member | None:
+        """This process's connection to the coordinator, unless it makes the call alone."""
+        return None if self._call is None else self._call.series.member
+
+    def wait_for(self, work: _threads.Future[Any], seconds: float = math.inf) -> bool:
+        """Returns True once `work` has ended, and False after `seconds` without progress.
+
+        It raises if this operation fails meanwhile.
+        """
+        done = self._progress()
+        deadline = time.monotonic() + seconds
+        while not work.wait(_SECONDS_BETWEEN_CHECKS):
+            self.check()
+            if (progress := self._progress()) != done:
+                done = progress
+                deadline = time.monotonic() + seconds
+            if time.monotonic() > deadline:
+                return False
+        return True
 
     def check(self) -> None:
         """Raises if this or another process has failed."""
@@ -201,9 +240,8 @@ class Operation:
         cause = f"{type(error).__name__}: {error}".removesuffix(": ")
         message = f"process {self.rank} failed in this {self.kind}. {cause}"
         # Ctrl-C is how a user ends a call that the other processes are not going to make.
-        if isinstance(error, KeyboardInterrupt) and self._round == 1 and self._call:
-            return Notice(message, self.rank, given_up=self._call.signature)
-        return Notice(message, self.rank)
+        is_given_up = isinstance(error, KeyboardInterrupt) and self._round == 1
+        return Notice(message, self.rank, is_given_up=is_given_up)
 
     def _note_failure(self, error: BaseException, notice: Notice | None = None) -> None:
         if self.failure is None:
@@ -220,7 +258,9 @@ class Operation:
         self._announce(self._joined_rounds())
 
     def _announce(self, rounds: Rounds | None) -> None:
-        if rounds and (notice := self._unannounced):
+        if rounds and self._call and (notice := self._unannounced):
+            signature = self._call.signature
+            notice = dataclasses.replace(notice, signature=signature, standing=self._standing)
             with contextlib.suppress(PeerError):
                 rounds.announce(notice)
             self._unannounced = None
@@ -245,7 +285,7 @@ class Operation:
             if not self._ended.is_set:
                 rounds.start()
                 is_listening = True
-                self._keep_watch(rounds)
+                self._keep_watch(rounds, Pinger(call.series.member.pings))
         except Exception as error:
             self._note_failure(error, self._notice_of(error))
             if self._rounds is None and call.number is not None:
@@ -257,9 +297,26 @@ class Operation:
         self._announce(joined)
         if joined and is_listening:
             joined.stop()
+        if joined:
+            self._note_first_round(call, joined)
         call.leave()
 
-    def _keep_watch(self, rounds: Rounds) -> None:
+    def _note_first_round(self, call: calls.Call, rounds: Rounds) -> None:
+        """Tells the call's series whether all processes have met."""
+        standing = self._standing
+        if rounds.finished:
+            call.note_meeting()
+            if standing is Standing.ATTENDED:
+                return
+        else:
+            with contextlib.suppress(PeerError):
+                if notice := notices.read(rounds.mailbox, 1):
+                    standing = max(standing, Standing(notice.standing))
+                    if call.signature.is_unrelated_to(Signature(*notice.signature)):
+                        standing = max(standing, Standing.MISSED)
+        call.note_failure(standing)
+
+    def _keep_watch(self, rounds: Rounds, pinger: Pinger) -> None:
         """Sends heartbeats, and looks for silence and for stalls, until the operation ends."""
         heartbeats = Heartbeats(rounds.mailbox, self.group)
         others = self.ranks[1:] if self.is_primary else self.ranks[:1]
@@ -271,13 +328,15 @@ class Operation:
             heartbeats.listen()
             if rounds.finished:
                 heartbeats.expect(others)
-            since, (done, _) = self._waiting_since, self.monitor.progress()
+            since = self._waiting_since
             behind = None if since is None else heartbeats.behind(self._round, others)
-            heartbeats.beat(self.phase, self._round, done, behind)
+            heartbeats.beat(self.phase, self._round, self._progress(), behind)
             if dead := heartbeats.silent(self._pace().silence):
                 self._blame(dead, f"died or froze in this {self.kind}{heartbeats.where(dead)}")
             elif since is None or behind is None:
                 logged_after = 0.0
+            elif dead := pinger.silent(heartbeats.unheard(behind), self._pace().silence):
+                self._blame(dead, f"died, froze or exited before this {self.kind}")
             elif stuck := self._stuck(rounds, heartbeats, behind, since):
                 self._blame(
                     stuck,
@@ -296,6 +355,11 @@ class Operation:
                     self.phase,
                     self.kind,
                 )
+
+    def _progress(self) -> int:
+        """The bytes that the engine has dealt with, for this operation and those within it."""
+        done, _ = self.monitor.progress()
+        return done + sum(operation._progress() for operation in self._inner)
 
     def _pace(self) -> Pace:
         return Pace.of(self.group.size, self.timeout, self._silence)
@@ -318,7 +382,6 @@ class Operation:
         return stuck
 
     def _blame(self, ranks: Sequence[int], what: str) -> None:
-        signature = self._call.signature if self._call else None
         message = f"{name_processes(ranks)} {what}"
-        notice = Notice(message, ranks[0], is_absent=True, given_up=signature)
+        notice = Notice(message, ranks[0], is_absent=True, is_given_up=True)
         self._fail(notice.error(), notice)

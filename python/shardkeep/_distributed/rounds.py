@@ -24,6 +24,7 @@ _PART = 2 << 20
 _LARGEST_REPLY = 1 << 30
 _HEADER = 8
 _ALL_SENT = b"all sent"
+_REMARKS = "remarks/"
 # Most calls end right after a verdict, so the next wait starts only if this much time passes.
 _LINGER_SECONDS = 0.2
 
@@ -41,6 +42,8 @@ class Rounds:
         self.mailbox, self._group, self._on_failure = mailbox, group, on_failure
         # How many rounds are known to have a verdict.
         self.finished = 0
+        # In the primary: the remarks that came with the messages that it last gathered.
+        self.remarks: list[bytes] = []
         # What the listener has heard, in order. None interrupts a wait.
         self._heard: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._nudges: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -54,11 +57,16 @@ class Rounds:
         """Starts the listener's thread. Like `stop`, this is not for the main thread to call."""
         threading.Thread(target=self._listen, name="shardkeep-listen", daemon=True).start()
 
-    def send(self, round: int, message: bytes) -> None:
-        """Adds this process's message to a round. The primary's own does not travel."""
+    def send(self, round: int, message: bytes, remark: bytes = b"") -> None:
+        """Adds this process's message to a round. The primary's own does not travel.
+
+        A `remark` is rare, and takes a request of its own.
+        """
         if round > 1:
             self._nudges.put(None)
         if not self._group.is_primary:
+            if remark:
+                self.mailbox.write(f"from/{round}/{_REMARKS}{self._group.rank}", remark)
             key, room = f"from/{round}/{self._group.rank}", _LARGEST_REPLY // self._group.size
             self.mailbox.write(key, self._split(key, message, min(room, _PART)))
         if self.mailbox.count(f"sent/{round}", retry=True) >= self._group.size:
@@ -72,6 +80,7 @@ class Rounds:
             found = self.mailbox.child(f"from/{round}").read_all()
             if notice := notices.read(self.mailbox, round):
                 self._end_with(notice)
+            self.remarks = [found.pop(key) for key in list(found) if key.startswith(_REMARKS)]
             if len(found) == self._group.size - 1:
                 ranks = self._group.ranks[1:]
                 return [self._join(f"from/{round}/{rank}", found[str(rank)]) for rank in ranks]

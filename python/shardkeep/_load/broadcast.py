@@ -8,7 +8,7 @@ import abc
 import collections
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -206,16 +206,29 @@ class _SharedWave(Wave):
         return requests
 
     def send(self) -> list[Any]:
-        group, size = self._group, self._plan.round_bytes
         buffers, self._buffers = self._buffers, {}
-        # A process that failed would leave the others hanging in the collective.
-        self._operation.barrier("broadcast")
-        for starts, spans in self._plan.rounds if group.placement.local else ():
-            parts: dict[Any, NDArray[Any] | None] = dict.fromkeys(group.replica_numbers)
-            for device, buffer in buffers.items():
-                if (start := starts.get(group.replica_numbers[device])) is not None:
-                    parts[device] = buffer[start : start + size].view(group.dtype)
-            count = size // group.dtype.itemsize
-            group.unpack(group.replicas.gather(parts, count, group.dtype), spans)
+        for starts, spans in self._plan.rounds:
+            if self._group.placement.local:
+                self._group.unpack(self._gather(buffers, starts), spans)
+            else:
+                self._operation.barrier("broadcast")
         self._operation.phase = "read"
         return []
+
+    def _gather(self, buffers: dict[Any, NDArray[Any]], starts: Mapping[int, int]) -> Any:
+        operation = self._operation
+        staged = self._stage(buffers, starts)
+        # A process that has failed by now would leave the others hanging in the collective.
+        operation.barrier("broadcast")
+        gathered = self._group.replicas.gather(staged)
+        transfer.poll_until_ready([gathered], lambda: operation.failure is None)
+        operation.check()
+        return gathered
+
+    def _stage(self, buffers: dict[Any, NDArray[Any]], starts: Mapping[int, int]) -> Any:
+        group, size = self._group, self._plan.round_bytes
+        parts: dict[Any, NDArray[Any] | None] = dict.fromkeys(group.replica_numbers)
+        for device, buffer in buffers.items():
+            if (start := starts.get(group.replica_numbers[device])) is not None:
+                parts[device] = buffer[start : start + size].view(group.dtype)
+        return group.replicas.stage(parts, size // group.dtype.itemsize, group.dtype)

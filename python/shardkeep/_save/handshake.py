@@ -53,6 +53,8 @@ def agree(
 
     def admit(claims: list[bytes]) -> bytes:
         paths, flags, trees = zip(*map(json.loads, claims), strict=True)
+        if first_differing(paths) is not None:
+            operation.note_different_calls()
         for what, values in (("paths", paths), ("values of overwrite", flags)):
             if (other := first_differing(values)) is not None:
                 raise MismatchError(

@@ -111,8 +111,7 @@ class Loop:
                 self._schedule.has_unanswered_signal = True
             raise
         finally:
-            computed = began + stopwatch.computing()
-            self._schedule.restart_clock(began, time.monotonic() - computed)
+            self._schedule.restart_clock(began, stopwatch.stall())
         if earlier_failure is not None:
             raise earlier_failure
         if is_preemption:
@@ -171,6 +170,7 @@ class Loop:
             self._local.settle_local()
         self._manager.settle_save()
         self._preempted = True
+        self._schedule.note_preemption_saved()
         self._schedule.yields_to_sigterm = not self._has_shown_preemption
 
     def _warn_of_unread_preemption(self) -> None:

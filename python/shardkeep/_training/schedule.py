@@ -20,7 +20,8 @@ from shardkeep import _jax_private, _threads
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import CheckpointError
-from shardkeep._training import sigterm
+from shardkeep._training import preemption, sigterm
+from shardkeep._training.minutes import Agreement, Minutes
 from shardkeep._training.voter import Voter
 
 
@@ -93,6 +94,9 @@ class Schedule:
         self._due: list[tuple[int, Reason]] = []
         self._failure: CheckpointError | None = None
         self._voter: Voter | None = None
+        # After JAX's notice, either JAX picks the step, or the primary's watch calls for a vote.
+        self._can_jax_pick = True
+        self._notice_watch: preemption.NoticeWatch | None = None
         self._pid = os.getpid()
 
     def wants(self, step: int) -> bool:
@@ -115,6 +119,8 @@ class Schedule:
                 self._advance(step)
             self._next_time = math.inf
             taken = self._take(Reason.CLOCK | _PREEMPTION)
+        if taken and (minutes := self._minutes) is not None:
+            minutes.note_start(self._tick)
         if Reason.SIGTERM in taken:
             _has_answered_sigterm = True
         return bool(taken & _PREEMPTION)
@@ -142,6 +148,22 @@ class Schedule:
         """After a save that held the loop from `began` for `stall` seconds."""
         share = stall / self._max_overhead if self._max_overhead else math.inf
         self._next_time = began + min(self._period, share)
+        if (minutes := self._minutes) is not None:
+            tick = self._tick
+            if self.saving is None:
+                minutes.note_end(tick)
+            else:
+                self.saving.add_done_callback(lambda _: minutes.note_end(tick))
+
+    def note_preemption_saved(self) -> None:
+        """After the save for a preemption has been committed. JAX may now hear of the signal."""
+        if self._notice_watch is not None:
+            self._notice_watch.note_answer()
+        sigterm.tell_jax()
+
+    @property
+    def _minutes(self) -> Minutes | None:
+        return None if self._voter is None else self._voter.minutes
 
     def close(self) -> None:
         """Gives SIGTERM back, and ends the voter's thread."""
@@ -153,9 +175,12 @@ class Schedule:
         if self._handles_sigterm:
             sigterm.listen(self._on_signal)
 
-    def _on_signal(self) -> bool:
+    def _on_signal(self) -> sigterm.Answer:
         self.has_unanswered_signal = True
-        return not self.yields_to_sigterm
+        if self.yields_to_sigterm:
+            return sigterm.Answer.NOTHING
+        # No loop may ever ask this schedule, while other code is waiting for JAX's notice.
+        return sigterm.Answer.TIME if self._step is None else sigterm.Answer.TIME_TO_SAVE
 
     def _has_news(self, keeps_time: bool) -> bool:
         is_time = keeps_time and time.monotonic() >= self._next_time
@@ -174,16 +199,26 @@ class Schedule:
         if self._step is None:
             self._start(step)
         self._step, self._tick = step, self._tick + 1
-        if _jax_private.reached_preemption(self._tick) and not _has_answered_sigterm:
-            self._due.append((self._tick, Reason.NOTICE))
+        if not _has_answered_sigterm:
+            self._heed_jax()
         if self._voter is None and self._has_news(keeps_time=True):
             self._due.append((self._tick, self._take_news(keeps_time=True)))
+
+    def _heed_jax(self) -> None:
+        if self._can_jax_pick:
+            if _jax_private.reached_preemption(self._tick):
+                self._due.append((self._tick, Reason.NOTICE))
+        elif self._notice_watch is not None and self._notice_watch.has_news():
+            self.has_unanswered_signal = True
 
     def _start(self, step: int) -> None:
         # While steps count up by one they equal the ticks, as callers of JAX's own check expect.
         self._tick, self._is_watching = step - 1, True
         self._listen()
         group = ProcessGroup.of(self._processes)
+        self._can_jax_pick = preemption.can_jax_pick_a_step(group)
+        if not self._can_jax_pick and group.is_primary and _jax_private.distributed_state():
+            self._notice_watch = preemption.NoticeWatch(self._series, group)
         if group.size > 1:
             self._voter = Voter(
                 self._series,
@@ -193,12 +228,17 @@ class Schedule:
                 cast=self._vote,
                 on_failure=self._note_failure,
             )
-            self._voter.start()
+            if (agreement := self._voter.start()) is not None:
+                self._due.append((agreement.tick, Reason(agreement.reasons)))
 
     def _vote(self, operation: Operation) -> None:
         def count(ballots: list[bytes]) -> bytes:
             ticks, reasons = zip(*map(json.loads, ballots), strict=True)
-            return json.dumps([max(ticks) + 1, functools.reduce(operator.or_, reasons)]).encode()
+            agreement = Agreement(max(ticks) + 1, functools.reduce(operator.or_, reasons))
+            is_for_a_save = bool(Reason(agreement.reasons) & ~Reason.FAILURE)
+            if is_for_a_save and (minutes := self._minutes) is not None:
+                minutes.note_agreement(agreement)
+            return json.dumps(agreement).encode()
 
         with self._lock:
             news = self._take_news(keeps_time=operation.is_primary)

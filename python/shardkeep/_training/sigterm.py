@@ -1,6 +1,7 @@
 """Tells listeners of SIGTERM, and leaves the signal as it was once the last has gone."""
 
 import ctypes
+import enum
 import os
 import signal
 import threading
@@ -8,8 +9,21 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple, TypeAlias
 
-# Called at each signal. It returns whether it needs the process to go on.
-Listener: TypeAlias = Callable[[], bool]
+
+class Answer(enum.IntEnum):
+    """What a listener needs after a signal. The highest answer counts."""
+
+    NOTHING = 0
+    # The process must go on.
+    TIME = 1
+    # Also, JAX must not hear of the signal before `tell_jax`. It would then wait for all processes
+    # of the job, for three minutes if one is dead, and a thread that asked it about preemption
+    # meanwhile would wait too, and hold the GIL.
+    TIME_TO_SAVE = 2
+
+
+# Called at each signal.
+Listener: TypeAlias = Callable[[], Answer]
 
 
 class _Previous(NamedTuple):
@@ -26,6 +40,8 @@ class _Previous(NamedTuple):
 _listeners: list[Listener] = []
 # Set while our handler is, or is called by one that was set after it.
 _previous: _Previous | None = None
+# The address of JAX's handler, while a signal is being kept from it.
+_untold: int | None = None
 
 
 def listen(listener: Listener) -> None:
@@ -46,6 +62,15 @@ def ignore(listener: Listener) -> None:
         _listeners.remove(listener)
     if not _listeners:
         _restore()
+        tell_jax()
+
+
+def tell_jax() -> None:
+    """Passes on the signal that has been kept from JAX, if there is one."""
+    global _untold
+    address, _untold = _untold, None
+    if address is not None:
+        ctypes.CFUNCTYPE(None, ctypes.c_int)(address)(signal.SIGTERM)
 
 
 def _python_api(name: str, *more: Any) -> Any:
@@ -81,6 +106,7 @@ def _restore(*, native: bool = True) -> bool:
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
+    global _untold
     answers = [listener() for listener in list(_listeners)]
     if (previous := _previous) is None:
         return
@@ -89,13 +115,17 @@ def _handle(number: int, frame: FrameType | None) -> None:
     if (not answers or (would_end_process and not any(answers))) and _restore():
         signal.raise_signal(number)
         return
-    if previous.is_jaxs and previous.address is not None:
-        ctypes.CFUNCTYPE(None, ctypes.c_int)(previous.address)(number)
+    if previous.is_jaxs:
+        _untold = previous.address
+        if Answer.TIME_TO_SAVE not in answers:
+            tell_jax()
     if callable(previous.handler):
         previous.handler(number, frame)
 
 
 def _leave_children_killable() -> None:
+    global _untold
+    _untold = None
     _listeners.clear()
     _restore(native=False)
 

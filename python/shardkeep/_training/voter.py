@@ -7,12 +7,14 @@ import contextlib
 import threading
 from collections.abc import Callable
 
-from shardkeep import _threads
+from shardkeep import _jax_private, _threads
 from shardkeep._distributed import at_exit, calls, notices
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.kv_store import Mailbox
 from shardkeep._distributed.operation import Operation
+from shardkeep._distributed.signature import Signature
 from shardkeep._errors import CheckpointError, MismatchError, PeerError
+from shardkeep._training.minutes import Agreement, Minutes
 
 _SUMMONS, _VOTE, _CLOSED = "summons", b"vote", b"closed"
 # How often it asks `has_news`, which takes no request.
@@ -46,11 +48,19 @@ class Voter:
         self._thread: int | None = None
         self._has_started = False
         self._closed, self._stopped = _threads.Event(), _threads.Event()
+        self._joined = _threads.Event()
+        # Only a job whose processes can be replaced keeps them.
+        self.minutes: Minutes | None = None
+        self._open_agreement: Agreement | None = None
 
-    def start(self) -> None:
+    def start(self) -> Agreement | None:
+        """Returns the `open_agreement` that this process has inherited, if any."""
         at_exit.register(self.close)
         _threads.start(self._serve, "shardkeep-voter", daemon=True)
         self._has_started = True
+        if _jax_private.is_recoverable():
+            self._joined.wait()
+        return self._open_agreement
 
     def close(self) -> None:
         """Ends the votes in all processes: no step is left that this one could save with them."""
@@ -66,17 +76,24 @@ class Voter:
         try:
             with contextlib.suppress(PeerError):
                 mailbox = self._call.join()
+                if _jax_private.is_recoverable():
+                    self.minutes = Minutes(mailbox.child("minutes"), self._group.rank)
+                    if self._call.series.member.has_rejoined():
+                        self._open_agreement = self.minutes.open_agreement()
+                self._joined.set()
                 self._attend_all(self._call.series.within(mailbox))
-                notice = notices.Notice("closed", given_up=self._call.signature)
+                notice = notices.Notice("closed", signature=self._call.signature, is_given_up=True)
                 notices.announce(mailbox, notice)
         finally:
+            self._joined.set()
             self._call.leave()
             self._stopped.set()
             at_exit.unregister(self.close)
 
     def _attend_all(self, votes: calls.Series) -> None:
         while True:
-            was_closed, call = self._closed.is_set, votes.next_call(calls.Signature("vote", ""))
+            was_closed = self._closed.is_set
+            call = votes.next_call(Signature("vote", ""))
             if self._await_summons(call.join()) == _CLOSED:
                 return
             has_one_closed = not self._attend(call)
@@ -106,6 +123,9 @@ class Voter:
                 self._cast(vote)
         except MismatchError:
             return False
+        except notices.RestartedError:
+            # The program did not call this vote, and the next one has the new process.
+            pass
         except PeerError as error:
             self._on_failure(error)
         finally:

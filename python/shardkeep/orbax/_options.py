@@ -14,7 +14,8 @@ class AsyncOptions:
     """Options of saves in the background.
 
     Attributes:
-        timeout_secs: How long to wait for another process that makes no progress.
+        timeout_secs: How long to wait for another process that makes no progress, and for the
+            futures of your own handlers.
         barrier_sync_fn: Never called, since processes meet through JAX's coordinator.
         post_finalization_callback: The primary process calls this after each commit.
         create_directories_asynchronously: Has no effect on what is saved.

@@ -55,14 +55,18 @@ class Handlers:
             self._waits += item.save(folder) or ()
 
     def wait(self) -> None:
-        """Waits for what `start` left running, but no longer than the save may still commit."""
+        """Waits for what `start` left running, until the save fails or times out."""
         waits, self._waits = self._waits, []
         if waits:
             done = _threads.submit(
                 lambda: [wait() for wait in waits], "shardkeep-item", daemon=True
             )
-            while not done.wait(0.05):
-                self._operation.check()
+            timeout = self._operation.timeout
+            if not self._operation.wait_for(done, timeout):
+                raise TimeoutError(
+                    f"the handlers of the items {list(self._items)} have not finished in"
+                    f" {timeout:g} s. If they are only slow, raise `timeout_secs`."
+                )
             done.result()
 
     def finalize(self) -> None:

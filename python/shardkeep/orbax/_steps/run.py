@@ -134,7 +134,7 @@ class Run:
             return json.dumps(steps, default=repr).encode()
 
         group = self.group if together else ProcessGroup.alone()
-        with self._operation("opening of a run", group) as operation:
+        with self._operation("opening of a run", group=group) as operation:
             listed = json.loads(operation.decide("list", b"", prepare))
         self.checkpoints = [
             CheckpointInfo(step, utc(seconds), metrics if with_metrics else None)
@@ -163,7 +163,7 @@ class Run:
             return Decision(should_save=False)
         if not decisions.needs_agreement(self._save_policy):
             return self._ask(step, earlier, is_preempted, sees_pending)
-        with self._operation("decision on a save") as operation:
+        with self._operation("decision on a save", step) as operation:
             own = self._ask(step, earlier, is_preempted, sees_pending)
             return Decision(*_agree(operation, step, lambda: own))
 
@@ -221,7 +221,7 @@ class Run:
         self.folder.with_damaged_metrics.discard(save.info.step)
 
     def _expire(self, save: Save) -> None:
-        with self._operation("choice of the steps to keep") as operation:
+        with self._operation("choice of the steps to keep", save.info.step) as operation:
             stays = preservation.ask(
                 self._preservation_policy, self.checkpoints, PreservationContext()
             )
@@ -248,7 +248,7 @@ class Run:
         self.checkpoints = [info for info in self.checkpoints if info.step not in save.expired]
         if save.expired and save.deletion is None:
             # It is made in this thread, so that all processes make their operations in one order.
-            save.deletion = self._operation("deletion of old steps")
+            save.deletion = self._operation("deletion of old steps", save.info.step)
         tidy = functools.partial(self._tidy, save, self._saves[:-1])
         if save.deletion is None:
             save.committed.add_done_callback(lambda _: tidy())
@@ -292,7 +292,7 @@ class Run:
     def delete(self, step: int) -> bool:
         """Returns whether the step was there, once it is gone for all processes."""
         self.await_step(step)
-        with self._operation("deletion") as operation:
+        with self._operation("deletion", step) as operation:
             existed = _agree(operation, step, lambda: self.folder.has(step))
             self._remove(operation, [step], lambda: self.folder.plan_deletion(step))
         self.checkpoints = [info for info in self.checkpoints if info.step != step]
@@ -351,7 +351,8 @@ class Run:
             return b"too late" if is_there else b"stopped"
 
         # Only the primary can know whether the commit came first.
-        with self._settling, self._operation("cancellation") as operation:
+        step = last[0].info.step if last else None
+        with self._settling, self._operation("cancellation", step) as operation:
             verdict = operation.decide("cancel", b"", stop)
             for save in last if verdict else ():
                 save.is_cancelled, save.was_too_late = True, verdict == b"too late"
@@ -387,8 +388,11 @@ class Run:
     def _awaited_part(self, save: Save) -> _threads.Future[Any]:
         return save.committed if self._deletes_in_background else save.tidied
 
-    def _operation(self, kind: str, group: ProcessGroup | None = None) -> Operation:
-        return Operation(kind, group or self.group, subject=self.folder.name, timeout=self._timeout)
+    def _operation(
+        self, kind: str, step: int | None = None, *, group: ProcessGroup | None = None
+    ) -> Operation:
+        subject = f"{self.folder.name} {step}"
+        return Operation(kind, group or self.group, subject=subject, timeout=self._timeout)
 
 
 def _agree(operation: Operation, step: int, value: Callable[[], Any]) -> Any:
