@@ -1,11 +1,20 @@
 """The exceptions that Shardkeep raises, its warnings and its logger."""
 
+import contextlib
+import functools
 import inspect
 import logging
 import os
+import traceback
 import warnings
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 log = logging.getLogger("shardkeep")
+_PACKAGE = os.path.dirname(__file__)
 
 
 class CheckpointError(Exception):
@@ -89,7 +98,34 @@ def abridge(lines: list[str], most: int = 10) -> list[str]:
 
 def warn(message: str) -> None:
     """Warns in the name of the line that called into this package."""
-    level, frame, package = 1, inspect.currentframe(), os.path.dirname(__file__)
-    while frame is not None and frame.f_code.co_filename.startswith(package):
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, RuntimeWarning, stacklevel=level)
+
+
+def releasing_on_error(save: Callable[P, T]) -> Callable[P, T]:
+    """Keeps the error of a call that saves from holding on to the tree.
+
+    A failed job refers to its error, whose traceback refers to the job. Only Python's collector
+    frees such a cycle, and until then the traceback's frames would keep a state on the devices.
+    """
+
+    @functools.wraps(save)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return save(*args, **kwargs)
+        except Exception as error:
+            del args, kwargs
+            _clear_own_frames(error)
+            raise
+
+    return call
+
+
+def _clear_own_frames(error: Exception) -> None:
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_filename.startswith(_PACKAGE):
+            # A frame that is still running refuses.
+            with contextlib.suppress(RuntimeError):
+                frame.clear()

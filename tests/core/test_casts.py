@@ -139,3 +139,45 @@ def test_python_numbers_come_back_where_like_has_their_abstract_form(path):
     loaded = sk.load(path, like)
     for name in ("tokens", "step", "rate"):
         assert (loaded[name], type(loaded[name])) == (saved[name], type(saved[name]))
+
+
+@pytest.mark.parametrize(
+    ("stored", "wanted"),
+    [
+        (np.full(2, 1.003, np.float32), jnp.bfloat16),
+        (np.full(2, 1e-9, np.float32), jnp.float16),
+        (np.full(2, 1e9 + 1), jnp.float32),
+        (0.1, jnp.float32),
+    ],
+)
+def test_a_resume_rounds_only_if_dtype_asks_for_it(path, stored, wanted):
+    like, rounded = {"x": jnp.zeros(np.shape(stored), wanted)}, np.asarray(stored).astype(wanted)
+    with sk.Checkpointer(path) as ckpt:
+        ckpt.save(1, {"x": stored})
+        with pytest.raises(sk.MismatchError, match=r"(?s)x: .*would be rounded.*dtype="):
+            ckpt.restore_or(like)
+        assert_bits(ckpt.restore_or(like, dtype=wanted)[0]["x"], rounded)
+        assert_bits(ckpt.load(1, like)["x"], rounded)
+
+
+def test_a_resume_casts_what_survives_and_never_changes_an_integer(path):
+    with sk.Checkpointer(path) as ckpt:
+        ckpt.save(1, {"w": np.full(2, 1.5), "n": np.full(2, 1001)})
+        like = {"w": jnp.zeros(2, jnp.bfloat16), "n": jnp.zeros(2, jnp.int16)}
+        state, _ = ckpt.restore_or(like)
+        assert_bits(state["w"], np.full(2, 1.5, jnp.bfloat16))
+        assert_bits(state["n"], np.full(2, 1001, np.int16))
+        for dtype in (None, jnp.bfloat16):
+            with pytest.raises(sk.MismatchError, match=r"(?s)1001 does not fit.*dtype="):
+                ckpt.restore_or(like | {"n": like["w"]}, dtype=dtype)
+
+
+@pytest.mark.parametrize("to", ["shardkeep", "orbax"])
+def test_a_resume_gives_back_python_numbers_from_any_format(path, to):
+    def make_state():
+        return {"tokens": 0.0, "step": 0, "w": jnp.ones(2)}
+
+    sk.convert(make_state() | {"tokens": 123_456_789_012.0, "step": 2**40}, path / "1", to=to)
+    with sk.Checkpointer(path) as ckpt:
+        state, _ = ckpt.restore_or(jax.eval_shape(make_state), init=make_state)
+    assert repr([state["tokens"], state["step"]]) == repr([123_456_789_012.0, 2**40])

@@ -264,7 +264,7 @@ def test_per_process_values_work_in_one_process(path):
 
 @pytest.mark.parametrize("handler", [ocp.StandardCheckpointHandler, ocp.PyTreeCheckpointHandler])
 def test_orbax_refuses_a_tree_of_too_many_nodes(path, handler):
-    tree = [[[0] * 1000] * 1000] * 1000
+    tree = [[0] * 1000] * 5000
     checkpointer = ocp.Checkpointer(handler())
     checkpointer.save(path, {"x": 1})
     calls = (checkpointer.save, checkpointer.restore, ocp.v1.save, ocp.v1.load)

@@ -8,7 +8,10 @@ fn spell(hint: Hint) -> &'static str {
     match hint {
         Hint::Overwrite => "Pass overwrite=True to replace it.",
         Hint::SaveBeside => "Pass overwrite=True to save beside them; they stay.",
-        Hint::UnsafeCast => "Pass casting=\"unsafe\" if that is intended.",
+        Hint::UnsafeCast => {
+            "Ask for a dtype that holds it, through `like` or dtype=. To let the value change, \
+             pass casting=\"unsafe\"."
+        }
         Hint::AskToRound => {
             "Give `like` the stored dtype, or pass dtype= to round all floating-point arrays."
         }

@@ -1,7 +1,10 @@
 """The `resize` argument: which leaves may be padded or cropped, and the log of those that were."""
 
+import bisect
+import collections
 import dataclasses
 import fnmatch
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -34,18 +37,31 @@ class Resize:
         """The leaves that the globs name. Raises for a glob that names none."""
         if not self.globs:
             return set()
-        names = {path: _engine.leaf_name(path) for path in paths}
-        all_names = dict.fromkeys(names.values())
-        chosen: set[str] = set()
+        by_name = collections.defaultdict(list)
+        for path in paths:
+            name = _engine.leaf_name(path)
+            # A variable of Flax NNX also goes by its own name.
+            for spelling in {name, name.removesuffix("/value")}:
+                by_name[spelling].append(path)
+        names = sorted(by_name)
+        chosen: set[KeyPath] = set()
         for glob in self.globs:
-            matches = [glob] if glob in all_names else fnmatch.filter(all_names, glob)
+            matches = [glob] if glob in by_name else _matches(glob, names)
             if not matches:
-                examples = _engine.printable(", ".join(list(all_names)[:4]))
+                examples = _engine.printable(", ".join(names[:4]))
                 raise MismatchError(
                     f"resize {glob!a} matches no leaf of `like`. Names look like: {examples}."
                 )
-            chosen.update(matches)
-        return {path for path, name in names.items() if name in chosen}
+            chosen.update(path for name in matches for path in by_name[name])
+        return chosen
+
+
+def _matches(glob: str, sorted_names: list[str]) -> list[str]:
+    """Only names that start as `glob` does are tried, since there may be a glob for each layer."""
+    prefix = re.split(r"[*?\[]", glob, maxsplit=1)[0]
+    start = bisect.bisect_left(sorted_names, prefix)
+    end = bisect.bisect_right(sorted_names, prefix, key=lambda name: name[: len(prefix)])
+    return fnmatch.filter(sorted_names[start:end], glob)
 
 
 def pads(stored: Shape, wanted: Shape) -> bool:
@@ -54,6 +70,11 @@ def pads(stored: Shape, wanted: Shape) -> bool:
 
 def crops(stored: Shape, wanted: Shape) -> bool:
     return pads(wanted, stored)
+
+
+def pads_and_crops(stored: Shape, wanted: Shape) -> bool:
+    """As is so for an array that lacks a transpose."""
+    return pads(stored, wanted) and crops(stored, wanted)
 
 
 def describe(stored: Shape, wanted: Shape) -> str:

@@ -13,7 +13,7 @@ from shardkeep._arguments import Path
 from shardkeep._display import activity, progress_bar
 from shardkeep._distributed.group import ProcessGroup, checked_ranks
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import MismatchError
+from shardkeep._errors import MismatchError, releasing_on_error
 from shardkeep._records import Sizes, Transaction
 from shardkeep._save import handshake, pending, snapshot, stall
 from shardkeep._save.contents import Contents
@@ -80,6 +80,7 @@ class Options:
         return dataclasses.replace(self, base=base, memory_limit=limit, processes=processes)
 
 
+@releasing_on_error
 def save(
     path: Path,
     tree: Any,
@@ -145,6 +146,7 @@ def save(
     return start(path, tree, options, background=False).result()
 
 
+@releasing_on_error
 def save_async(
     path: Path,
     tree: Any,

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from shardkeep import _arguments, _engine, _unseen
 from shardkeep._arguments import Location, Path
-from shardkeep._errors import MismatchError, PeerError
+from shardkeep._errors import MismatchError, PeerError, releasing_on_error
 from shardkeep._load import api as load_api
 from shardkeep._load.weight_map import WeightMap
 from shardkeep._save import api as save_api
@@ -210,6 +210,7 @@ class Checkpointer:
         """
         return self._loop.should_save(step)
 
+    @releasing_on_error
     def maybe_save(
         self,
         step: int,
@@ -236,6 +237,7 @@ class Checkpointer:
             self.save(step, tree, metrics, metadata)
         return due
 
+    @releasing_on_error
     def save(
         self,
         step: int,

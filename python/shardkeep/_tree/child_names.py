@@ -5,8 +5,10 @@ keeps their names in its static data. So a save notes the strings there, and a l
 """
 
 import collections
+import dataclasses
 import functools
-from collections.abc import Iterator, KeysView, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Iterator, KeysView, Mapping, Sequence
 from typing import Any
 
 from shardkeep import _engine
@@ -56,20 +58,39 @@ def _name(path: KeyPath) -> str:
 def _named_nodes(tree: Flattened) -> Iterator[tuple[KeyPath, int, list[str]]]:
     """The path, the number of children and the names of each node that has enough names."""
     for path, node in tree.nodes:
-        if type(node) is Branch and node.lacks_keys and len(node.keys) > 1:
+        if type(node) is not Branch or not node.lacks_keys:
+            continue
+        children = node.children
+        if len(children) == 1 and type(children[0]) in (list, tuple):
+            # Some classes put all their children into one.
+            children = children[0]
+        if len(children) > 1:
             counts = collections.Counter(_strings(node.static, _DEPTH))
             names = [name for name, count in counts.items() if count == 1]
-            if len(names) >= len(node.keys):
-                yield path, len(node.keys), names
+            if len(names) >= len(children):
+                yield path, len(children), names
 
 
 def _strings(static: Any, depth: int) -> Iterator[str]:
     if isinstance(static, str):
         if pytrees.is_storable_key(static):
             yield str.__str__(static)
-    elif depth and isinstance(static, tuple | list | KeysView | Mapping):
-        for part in static.items() if isinstance(static, Mapping) else static:
+    elif depth:
+        for part in _parts(static):
             yield from _strings(part, depth - 1)
+
+
+def _parts(static: Any) -> Iterable[Any]:
+    if isinstance(static, Mapping):
+        return static.items()
+    if isinstance(static, tuple | list | KeysView):
+        return static
+    if dataclasses.is_dataclass(static) and not isinstance(static, type):
+        return [getattr(static, field.name, None) for field in dataclasses.fields(static)]
+    if isinstance(static, sys.modules["jax"].tree_util.PyTreeDef) and static.node_data():
+        # Such as that of an `OrderedDict`, whose static data is its keys.
+        return [static.node_data()[1]]
+    return ()
 
 
 def _is_reordered(stored: Sequence[str], wanted: Sequence[str], children: int) -> bool:

@@ -76,7 +76,7 @@ def ties_of(
         abstract_as_saved: Abstract objects that were saved as one are one, even if `like` has two.
             `jax.eval_shape` makes two of an object that it returns twice.
     """
-    groups = {name: number for number, names in enumerate(saved) for name in names}
+    groups = _group_numbers(saved)
 
     def identities(path: KeyPath, node: Any) -> Sequence[Hashable]:
         if stateful and path in stateful:
@@ -93,6 +93,40 @@ def ties_of(
     return Ties(like, identities)
 
 
+def like_target(place: str, target: Any, restored: Any) -> Any:
+    """`restored`, which has the form of `target`, with one object wherever `target` has one."""
+
+    def as_jax_sees_it(_: KeyPath, node: Any) -> Any:
+        """One description, which may be a dataclass, can stand for many leaves."""
+        return node if isinstance(node, tuple) or pytrees.is_registered(node) else None
+
+    ties = ties_of(Flattened(target, as_jax_sees_it, any_keys=True))
+    if not ties.nodes:
+        return restored
+    flat = Flattened(restored, any_keys=True)
+    values = dict(flat.leaves())
+    pairs = ties.leaves.items()
+    check_copies(place, ((a, b, values.get(a), values.get(b)) for b, a in pairs))
+    return flat.rebuild(iter(values.values()), ties=ties.nodes)
+
+
+def saved_copies(
+    saved: Sequence[Sequence[str]], leaves: Iterable[KeyPath], taken: Iterable[KeyPath]
+) -> list[KeyPath]:
+    """Those of the stored `leaves` that were one with a `taken` leaf. `saved` is `shared_names`."""
+    if not saved:
+        return []
+    groups = _group_numbers(saved)
+
+    def identities(path: KeyPath) -> set[tuple[int, KeyPath]]:
+        """Each shared object that holds the leaf, with the leaf's path within it."""
+        parents = (_engine.leaf_name(path[:depth]) for depth in range(len(path) + 1))
+        return {(groups[name], path[i:]) for i, name in enumerate(parents) if name in groups}
+
+    loaded = set().union(*map(identities, taken))
+    return [path for path in leaves if not loaded.isdisjoint(identities(path))]
+
+
 def check_copies(place: str, copies: Iterable[tuple[KeyPath, KeyPath, Any, Any]]) -> None:
     """Raises if any two paths that are one leaf in the result have loaded different values."""
     lines = [
@@ -106,6 +140,10 @@ def check_copies(place: str, copies: Iterable[tuple[KeyPath, KeyPath, Any, Any]]
             "To load both values, give each place an object of its own, as copy.deepcopy makes."
         )
         raise MismatchError("\n  ".join([heading, *abridge(lines), advice]))
+
+
+def _group_numbers(saved: Sequence[Sequence[str]]) -> dict[str, int]:
+    return {name: number for number, names in enumerate(saved) for name in names}
 
 
 def _shareable(node: Any) -> Any:

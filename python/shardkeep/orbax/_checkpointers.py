@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from typing import Any, Self
 
+from shardkeep._errors import releasing_on_error
 from shardkeep._load import opening
 from shardkeep._save.queue import SaveQueue
 from shardkeep.orbax import _metadata, _options, _paths, _registry, _restoring, _saving
@@ -67,6 +68,7 @@ class Checkpointer:
         """The handler."""
         return self._handler
 
+    @releasing_on_error
     def save(
         self,
         directory: PathLike,
@@ -199,6 +201,7 @@ class AsyncCheckpointer(Checkpointer):
         )
         self._pending = SaveQueue()
 
+    @releasing_on_error
     def save(
         self,
         directory: PathLike,
@@ -287,6 +290,7 @@ class StandardCheckpointer(AsyncCheckpointer):
             temporary_path_class=temporary_path_class,
         )
 
+    @releasing_on_error
     def save(  # type: ignore[override]
         self,
         directory: PathLike,

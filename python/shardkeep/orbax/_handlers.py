@@ -11,6 +11,7 @@ import numpy as np
 from shardkeep._errors import MismatchError
 from shardkeep._save.orbax import FilesItem, LeafOptions, TreeItem
 from shardkeep._tree import pytrees
+from shardkeep._tree.hidden_arrays import HiddenArrays
 from shardkeep.orbax import _foreign, _json_items, _metadata, _restoring, _stored, _trees
 from shardkeep.orbax._descriptions import TreeMetadata
 from shardkeep.orbax._errors import UnsupportedValueError
@@ -72,7 +73,7 @@ def _tree_item(
 
 def _check_containers(tree: Any) -> None:
     """The save job opens more kinds of container than JAX does, and no target would match those."""
-    if all(map(pytrees.is_ordinary, jax.tree.leaves(tree))):
+    if all(map(pytrees.is_ordinary, _trees.leaves(tree))):
         return
     for keys, leaf in zip(*_trees.flatten(tree, None)[:2], strict=True):
         if pytrees.open_node(leaf) is not None:
@@ -250,8 +251,12 @@ def _standard_tree(tree: Any) -> Any:
             )
         return np.asarray(leaf)
 
-    is_ready = all(map(is_standard, jax.tree.leaves(tree)))
-    return tree if is_ready else jax.tree.map_with_path(convert, tree)
+    if all(map(is_standard, _trees.leaves(tree))):
+        return tree
+    # The save job sees only the new tree, whose nodes have lost what was outside their leaves.
+    for path, why in HiddenArrays(pytrees.Flattened(tree, any_keys=True)).refusals():
+        raise UnsupportedValueError(f"{pytrees.name(path)}: {why}")
+    return jax.tree.map_with_path(convert, tree)
 
 
 class JsonCheckpointHandler(BuiltinHandler):

@@ -7,7 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from shardkeep import _engine, _jax_private
-from shardkeep._errors import AlreadyExistsError, MismatchError, NotFoundError, log
+from shardkeep._errors import (
+    AlreadyExistsError,
+    MismatchError,
+    NotFoundError,
+    log,
+    releasing_on_error,
+)
 from shardkeep._load import opening
 from shardkeep._save.orbax import Replace
 from shardkeep._save.queue import Launch
@@ -182,6 +188,7 @@ class CheckpointManager:
         sees_pending = self._options.enable_should_save_is_saving_in_progress_check
         return self._run.decide(step, is_preempted=is_preempted, sees_pending=sees_pending)
 
+    @releasing_on_error
     def save(
         self,
         step: int,

@@ -66,7 +66,13 @@ def _check_whole(
         lines += abridge([f"not in the target      {pytrees.name(path)}" for path in extra])
         if {*map(_trees.as_text, missing)} & {*map(_trees.as_text, extra)}:
             lines.append("One has a list where the other has a dict.")
-        lines.append("Pass partial_restore=True to restore only what the two share.")
+        if missing:
+            lines.append(
+                "With partial_restore=True, what the checkpoint lacks is not restored and keeps the"
+                " target's value. So if it was renamed, restore it by its stored name."
+            )
+        else:
+            lines.append("Pass partial_restore=True to restore only what the two share.")
         title = f"{stored.source.place} and the target have structures that do not match:"
         raise MismatchError("\n  ".join([title, *lines]))
 

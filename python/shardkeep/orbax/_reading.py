@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from shardkeep import _engine, _jax_private
 from shardkeep._display import activity
 from shardkeep._errors import MismatchError
-from shardkeep._load import scales, target_sharding
+from shardkeep._load import resizing, scales, target_sharding
 from shardkeep._load.reader import Reader
 from shardkeep._load.wanted import Wanted, released_on_failure
 from shardkeep._records import Casting, KeyRole, Role
@@ -25,7 +25,7 @@ from shardkeep.orbax._stored import Kind, Leaf, StoredTree
 
 AS_SAVED = RestoreArgs()
 _NUMBERS = (int, float, np.number)
-_ENGINES_ADVICE = re.compile(r"(Pass casting=|Give `like` the stored dtype).*$")
+_ENGINES_ADVICE = re.compile(r"(Ask for a dtype that holds it|Give `like` the stored dtype).*$")
 _CAST_ADVICE = (
     "Restore it in the stored dtype. For 64 bits, set jax_enable_x64 or ask for a NumPy array."
 )
@@ -182,13 +182,14 @@ def _shape(leaf: Leaf, args: RestoreArgs) -> tuple[int, ...]:
     shape = tuple(args.global_shape)
     if is_key(args.dtype):
         shape += _jax_private.key_implementation(args.dtype)[2]
+    difference = f"stored with the shape {leaf.shape}, and wanted with {shape}"
     if len(shape) != len(leaf.shape):
-        raise MismatchError(f"stored with the shape {leaf.shape}, and wanted with {shape}")
+        raise MismatchError(difference)
     if shape != leaf.shape and args.strict:
-        raise MismatchError(
-            f"stored with the shape {leaf.shape}, and wanted with {shape}. Pass strict=False to pad"
-            " or crop it."
-        )
+        advice = "Pass strict=False to pad or crop it."
+        if resizing.pads_and_crops(leaf.shape, shape):
+            advice = "It may need a transpose or a reshape: restore it in the stored shape."
+        raise MismatchError(f"{difference}. {advice}")
     return shape
 
 

@@ -12,7 +12,7 @@ from shardkeep._errors import MismatchError, NotFoundError
 from shardkeep._records import FolderState
 from shardkeep._save import pending
 from shardkeep._save.orbax import TEMPORARY_SUFFIX
-from shardkeep._tree import pytrees
+from shardkeep._tree import pytrees, sharing
 from shardkeep.orbax import _foreign, _matching, _paths, _reading, _transforms, _trees
 from shardkeep.orbax._leaf_args import ArrayRestoreArgs, RestoreArgs, args_for, is_key, sharding_of
 from shardkeep.orbax._paths import PathLike
@@ -68,7 +68,8 @@ def restore_tree(
         chosen = list(map(_leaf_args, given))
         if item is not None:
             chosen = [_completed(stored, *pair) for pair in zip(nodes, chosen, strict=True)]
-        return structure.unflatten(_fill(stored, nodes, found, chosen, memory_limit))
+        restored = structure.unflatten(_fill(stored, nodes, found, chosen, memory_limit))
+        return sharing.like_target(stored.source.place, item, restored)
 
     return with_tree(path, restore, at)
 
@@ -141,7 +142,8 @@ def restore_transformed(
             name: value if rule.value_fn is None else rule.value_fn(value)
             for (name, (_, rule)), value in zip(origins.items(), values, strict=True)
         }
-        return _trees.from_flat_dict(new | restored, item, "/")
+        tree = _trees.from_flat_dict(new | restored, item, "/")
+        return sharing.like_target(stored.source.place, item, tree)
 
     return with_tree(path, restore)
 
@@ -186,7 +188,8 @@ def restore_like(
         args = [
             leaf and as_node(stored, leaf, node) for leaf, node in zip(found, nodes, strict=True)
         ]
-        return structure.unflatten(_fill(stored, nodes, found, args, memory_limit))
+        restored = structure.unflatten(_fill(stored, nodes, found, args, memory_limit))
+        return sharing.like_target(stored.source.place, target, restored)
 
     if target is None:
         return with_tree(path, restore_all)

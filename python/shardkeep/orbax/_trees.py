@@ -39,6 +39,12 @@ def _key(entry: Any) -> int | str:
     return key
 
 
+def leaves(tree: Any) -> list[Any]:
+    """As `jax.tree.leaves`, which would fill the memory with those of a tree past the limit."""
+    pytrees.check_size(tree)
+    return jax.tree.leaves(tree)
+
+
 def flatten(
     tree: Any, is_leaf: Callable[[Any], bool] | None = is_terminal
 ) -> tuple[list[Keys], list[Any], Any]:

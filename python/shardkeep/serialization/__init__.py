@@ -9,6 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from shardkeep._devices import downloads
+from shardkeep._errors import releasing_on_error
 from shardkeep.serialization import _metadata, _reading, _specs, _transactions, _writing
 from shardkeep.serialization._capture import capture as _capture_arrays
 from shardkeep.serialization._manager import (
@@ -46,6 +47,7 @@ _spec_has_metadata = _specs.spec_has_metadata
 _TIMEOUT_SECONDS = 300
 
 
+@releasing_on_error
 def run_serialization(arrays: Any, tensorstore_specs: Any) -> None:
     """Writes each array where its spec says, and returns once all processes' data is durable.
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from shardkeep import _arguments
+from shardkeep._errors import releasing_on_error
 from shardkeep._save.queue import SaveQueue
 from shardkeep.serialization import _reading, _transactions, _writing
 from shardkeep.serialization._capture import capture
@@ -121,6 +122,7 @@ class GlobalAsyncCheckpointManager(AsyncManager, GlobalAsyncCheckpointManagerBas
 
     __module__ = "shardkeep.serialization"
 
+    @releasing_on_error
     def serialize(
         self,
         arrays: Any,
@@ -151,6 +153,7 @@ class GlobalAsyncCheckpointManager(AsyncManager, GlobalAsyncCheckpointManagerBas
         job = _writing.WriteJob(self._timeout, lambda: capture(arrays, tensorstore_specs))
         self._start_job(job, on_commit_callback)
 
+    @releasing_on_error
     def serialize_with_paths(
         self,
         arrays: Any,

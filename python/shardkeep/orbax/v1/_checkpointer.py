@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
 from shardkeep import _engine, _jax_private, _threads
-from shardkeep._errors import MismatchError
+from shardkeep._errors import MismatchError, releasing_on_error
 from shardkeep._records import FolderState
 from shardkeep._save.orbax import Replace
 from shardkeep._save.queue import Launch
@@ -136,6 +136,7 @@ class Checkpointer:
         is_preempted = _jax_private.reached_preemption(step)
         return self._run.decide(step, is_preempted=is_preempted, replacing=replacing)
 
+    @releasing_on_error
     def save(
         self,
         step: int,
@@ -152,6 +153,7 @@ class Checkpointer:
         named = {checkpointable_name: state}
         return _saved(self._save(step, named, force, overwrite, metrics, custom_metadata))
 
+    @releasing_on_error
     def save_async(
         self,
         step: int,
@@ -168,6 +170,7 @@ class Checkpointer:
         named = {checkpointable_name: state}
         return self._save(step, named, force, overwrite, metrics, custom_metadata)
 
+    @releasing_on_error
     def save_checkpointables(
         self,
         step: int,
@@ -196,6 +199,7 @@ class Checkpointer:
         """
         return _saved(self._save(step, checkpointables, force, overwrite, metrics, custom_metadata))
 
+    @releasing_on_error
     def save_checkpointables_async(
         self,
         step: int,

@@ -10,7 +10,7 @@ import jax
 from shardkeep._save.orbax import FilesItem, LeafOptions, TreeItem
 from shardkeep._tree import pytrees
 from shardkeep.multihost import is_primary_host
-from shardkeep.orbax import _json_items, _metadata, _restoring, _saving
+from shardkeep.orbax import _json_items, _metadata, _restoring, _saving, _trees
 from shardkeep.orbax._errors import UnsupportedValueError
 from shardkeep.orbax._paths import Path
 from shardkeep.orbax._uncovered import refuse
@@ -127,7 +127,7 @@ def _leaf_options(*layers: Any) -> LeafOptions:
 
 def _is_tree_of(tree: Any, fits: Callable[[Any], bool]) -> bool:
     try:
-        return all(map(fits, jax.tree.leaves(tree)))
+        return all(map(fits, _trees.leaves(tree)))
     except (TypeError, ValueError):  # JAX cannot sort the keys of some dict.
         return False
 

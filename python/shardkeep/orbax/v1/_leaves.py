@@ -12,7 +12,7 @@ import numpy as np
 
 from shardkeep import _jax_private
 from shardkeep._tree import pytrees
-from shardkeep.orbax import _descriptions
+from shardkeep.orbax import _descriptions, _trees
 from shardkeep.orbax._descriptions import StorageMetadata
 from shardkeep.orbax._leaf_args import PLACEHOLDER, ArrayRestoreArgs, RestoreArgs
 
@@ -83,7 +83,7 @@ def _has(leaf: Any, name: str) -> bool:
 
 def misfits(tree: Any, fits: Any) -> str:
     """Names the first leaf for which `fits` is false. It is empty if there is none."""
-    if all(map(fits, jax.tree.leaves(tree))):
+    if all(map(fits, _trees.leaves(tree))):
         return ""
     path, leaf = next(pair for pair in jax.tree.leaves_with_path(tree) if not fits(pair[1]))
     name = pytrees.name(tuple(map(pytrees.plain_key, path)))

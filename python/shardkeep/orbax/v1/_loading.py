@@ -8,6 +8,7 @@ import jax
 
 from shardkeep import _engine
 from shardkeep._load import api
+from shardkeep._tree import sharing
 from shardkeep.orbax._futures import run_sync, submit_as_caller
 from shardkeep.orbax._paths import PathLike, location
 from shardkeep.orbax._together import Restore
@@ -206,10 +207,11 @@ def _load_tensors(found: Found, target: Any, context: Context) -> Any:
         sharding = _leaves.concrete_sharding(leaf) or replicated
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-    return api.load(
+    loaded = api.load(
         location(found.path),
         jax.tree.map(on_devices, target),
         extra="error" if target is None else "ignore",
         memory_limit=context.memory.read_concurrent_bytes,
         processes=active_processes(context),
     )
+    return sharing.like_target(str(found.path), target, loaded)

@@ -7,6 +7,7 @@ import json
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+from shardkeep._errors import releasing_on_error
 from shardkeep._save.orbax import HandlerItem, Item, OrbaxSaveJob
 from shardkeep.orbax import _saving
 from shardkeep.orbax._futures import run_sync
@@ -25,6 +26,7 @@ from shardkeep.orbax.v1._layout import INDICATOR_FILE, STATE, check_names
 from shardkeep.orbax.v1._responses import AsyncResponse, FutureResponse
 
 
+@releasing_on_error
 def save(
     path: PathLike,
     state: Any,
@@ -57,6 +59,7 @@ def save(
     )
 
 
+@releasing_on_error
 def save_async(
     path: PathLike,
     state: Any,
@@ -77,6 +80,7 @@ def save_async(
     )
 
 
+@releasing_on_error
 def save_checkpointables(
     path: PathLike,
     checkpointables: dict[str, Any],
@@ -101,6 +105,7 @@ def save_checkpointables(
     start(path, checkpointables, background=False, **options)
 
 
+@releasing_on_error
 def save_checkpointables_async(
     path: PathLike,
     checkpointables: dict[str, Any],
