@@ -1,6 +1,7 @@
 """What the tier service keeps from other accounts on its machine."""
 
 import json
+import shutil
 import stat
 
 import pytest
@@ -61,6 +62,22 @@ def test_a_client_finds_the_new_token_after_a_restart(service):
     assert json.loads(token_file(service).read_text())["token"] not in earlier
     client.delete("run", 2)
     service.settles({})
+
+
+@pytest.mark.parametrize("private", [None, ".", "run", "run/1"])
+def test_the_copies_of_a_private_step_are_private(service, private):
+    client = service.start("--lease", "0")
+    sk.save(client.resolve("run", 1), tree(1))
+    usual = mode(service.fast / "run/1")
+    if private is not None:
+        (service.fast / private).chmod(0o700)
+    client.finalize("run", 1)
+    client.wait("run", 1)
+    shutil.rmtree(service.fast / "run/1")
+    client.prefetch("run", 1)
+    assert_same(sk.load(client.wait("run", 1).path), tree(1))
+    for tier in (service.durable, service.fast):
+        assert mode(tier / "run/1") == (usual if private is None else 0o700)
 
 
 class Refuser(Server):

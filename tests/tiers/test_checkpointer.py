@@ -125,7 +125,7 @@ def test_resuming_looks_at_what_the_durable_tier_holds_now(service):
     for run, message in [("named", "checkpoint_7 is a checkpoint"), ("pickled", "is a pickle")]:
         with pytest.raises(sk.MismatchError, match=message):
             sk.Checkpointer(run, tiers=client).restore_or(0)
-    assert sk.Checkpointer("logged", tiers=client).restore_or(0) == (0, None)
+    assert sk.Checkpointer("logged", tiers=client, ignore=["*.pkl"]).restore_or(0) == (0, None)
 
 
 def test_while_the_durable_tier_is_down_a_run_neither_starts_over_nor_goes_back(service, caplog):

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use shardkeep::engine::format::Hash;
-use shardkeep::engine::format::native::SideFile;
+use shardkeep::engine::format::native::{ROOT, SideFile};
 use shardkeep::engine::store::Store;
 use shardkeep::engine::{
     self, Budget, During, Inventory, Location, Monitor, Reading, Source, StepState, Transfer,
@@ -130,7 +130,9 @@ impl Fast {
         self.remove(key)?;
         let scrap = self.location.join(&format!("{key}{SCRAP}"));
         let fetch = || {
-            let transfer = Transfer { from: source, to: &*scrap.store()?, monitor };
+            let target = scrap.store()?;
+            keep_private(source, &*target)?;
+            let transfer = Transfer { from: source, to: &*target, monitor };
             let mut files = Inventory::list(source)?;
             // Added metrics follow later, and a hold is on one copy only.
             files.files.retain(|file| SideFile::parse(&file.name).is_none());
@@ -147,6 +149,14 @@ impl Fast {
 
 /// Ends the name of a step that is on its way in or out.
 pub(crate) const SCRAP: &str = ".shardkeep-scrap";
+
+/// Makes the copy of a step no more open than the step, its run and its tier are.
+pub(crate) fn keep_private(step: &dyn Store, copy: &dyn Store) -> Result<()> {
+    for name in [ROOT, "", "..", "../.."] {
+        copy.restrict_like(step, name).during("look at", step, name)?;
+    }
+    Ok(())
+}
 
 /// Whoever finalizes a step says that its save has finished, which JAX's pytree format cannot show.
 fn open(location: &Location) -> Result<Source> {

@@ -15,7 +15,7 @@ use shardkeep::engine::{
 };
 use shardkeep::{Error, Result};
 
-use crate::fast::verify;
+use crate::fast::{keep_private, verify};
 use crate::key::Key;
 use crate::log::log;
 use crate::native;
@@ -82,6 +82,7 @@ impl Durable {
         }
         if !is_done {
             self.mark(key)?;
+            keep_private(source, &*target)?;
             transfer.copy(files)?;
         } else if !is_marked {
             return Ok(());
