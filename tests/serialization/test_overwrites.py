@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import shutil
 
 import jax
@@ -73,6 +74,25 @@ def test_an_overwrite_keeps_the_stored_codecs_and_attributes(path):
     (path / "c/0").unlink()
     with pytest.raises(sk.CorruptError, match="c/0 is missing"):
         sk.load(path)
+
+
+def test_an_overwrite_keeps_the_numbers_that_python_puts_in_attributes(path):
+    spec = ours.get_tensorstore_spec(path) | {"metadata": {"fill_value": 0, "dtype": "<f4"}}
+    write(ours, filled(1), spec, sharded())
+    attributes = {"range": [-math.inf, 0.1], "seed": 2**70 + 1}
+    (path / ".zattrs").write_text(json.dumps(attributes))
+    write(ours, filled(2), spec, sharded())
+    assert json.loads((path / ".zattrs").read_text()).items() >= attributes.items()
+
+
+@pytest.mark.parametrize("ocdbt", [False, True])
+def test_an_array_whose_files_are_private_stays_private(path, ocdbt):
+    spec = ours.get_tensorstore_spec(path / "w", ocdbt)
+    write(ours, filled(1), spec, HALVES)
+    for name in files(path):
+        (path / name).chmod(0o600)
+    write(ours, filled(2), spec, HALVES)
+    assert {(path / name).stat().st_mode & 0o777 for name in files(path)} == {0o600}
 
 
 @pytest.mark.parametrize("count", [1, 2])

@@ -104,6 +104,22 @@ pub(crate) fn wrapped(json: &Json) -> Option<&str> {
     json.as_object().filter(|fields| fields.len() == 1)?.get(NUMBER)?.as_str()
 }
 
+/// The reverse of [`parse`]: the numbers that it had to wrap are spelt as they were.
+pub(crate) fn spell(json: &Json) -> String {
+    if let Some(word) = wrapped(json).filter(|word| needs_wrapping(word.as_bytes())) {
+        return word.into();
+    }
+    match json {
+        Json::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(spell)).join(",")),
+        Json::Object(fields) => {
+            let field =
+                |(key, value): (&String, _)| format!("{}:{}", Json::from(&**key), spell(value));
+            format!("{{{}}}", Vec::from_iter(fields.iter().map(field)).join(","))
+        }
+        plain => plain.to_string(),
+    }
+}
+
 /// The dicts, lists and values that Python's `json` would make of what [`parse`] returned.
 pub fn to_tree(json: &Json) -> Result<Tree<usize>, FormatError> {
     if let Some(word) = wrapped(json) {

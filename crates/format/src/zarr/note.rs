@@ -38,5 +38,5 @@ pub fn with_note(version: Version, file: &[u8]) -> Result<Vec<u8>, FormatError> 
     };
     let malformed = || FormatError::Damaged("has attributes that are not an object".into());
     attributes.ok_or_else(malformed)?.insert(OWNER.into(), json!({NOTE: true}));
-    Ok(Json::Object(fields).to_string().into_bytes())
+    Ok(json::spell(&Json::Object(fields)).into_bytes())
 }

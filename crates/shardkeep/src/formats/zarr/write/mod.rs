@@ -162,6 +162,7 @@ impl Export {
             let kvstore = &mut export.kvstores[array.kvstore];
             array.adopt(document, &*kvstore.store)?;
             kvstore.old_side = Some(side);
+            kvstore.keep_private(array, side)?;
             if kvstore.config.is_none() && writers == Writers::Together {
                 // The document must move before any process touches the old chunks.
                 array.given.with_document = true;

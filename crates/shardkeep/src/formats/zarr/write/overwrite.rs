@@ -14,7 +14,7 @@
 use std::io::{ErrorKind, Write};
 
 use shardkeep_array::Buffer;
-use shardkeep_format::path;
+use shardkeep_format::{ocdbt, path};
 use shardkeep_store::{SequentialWriter, Stop, Store};
 
 use super::chunks::PendingChunk;
@@ -48,6 +48,15 @@ impl KvStore {
     /// The side with an old array that the commit must withdraw.
     fn outdated_side(&self) -> Option<Side> {
         self.old_side.filter(|&side| side != self.new_side)
+    }
+
+    /// Makes the new files no more open to other accounts than the old array on `side` is.
+    pub(super) fn keep_private(&self, array: &PlannedArray, side: Side) -> Result<()> {
+        let name = match self.config {
+            Some(_) => ocdbt::MANIFEST.into(),
+            None => side.path(array.metadata.version.file()),
+        };
+        self.store.restrict_like(&*self.store, &name).during("look at", &*self.store, &name)
     }
 
     /// Removes the array's document from one side, durably.
