@@ -8,7 +8,7 @@ use shardkeep::engine::format::native::{
     AddedMetrics, FileName, Index, LocalName, Root, RunFile, SideFile, Summary,
 };
 use shardkeep::engine::format::ocdbt::{self, History, Manifest, Node, Reference};
-use shardkeep::engine::format::zarr::{Inflater, Metadata, Version};
+use shardkeep::engine::format::zarr::{Inflater, Metadata, Version, has_note, with_note};
 use shardkeep::engine::format::{
     RawArray, Signature, flax, jax_pytree, json, numpy, orbax, path, safetensors, t5x,
 };
@@ -18,18 +18,20 @@ use super::{clouds, seal};
 
 type Parser = fn(&[u8]) -> Option<()>;
 
-pub const PARSERS: [(&str, Parser); 29] = [
+pub const PARSERS: [(&str, Parser); 31] = [
     ("root", root),
     ("index", index),
     ("tile", tile),
     ("manifest", manifest),
     ("node", node),
     ("zarr", |bytes| zarr(bytes).map(drop)),
+    ("zarr attributes", zarr_attributes),
     ("chunk", chunk),
     ("orbax tree", orbax_tree),
     ("orbax notes", orbax_notes),
     ("safetensors", safetensors),
     ("safetensors index", |bytes| safetensors::Index::decode(bytes).ok().map(drop)),
+    ("model file names", model_file_names),
     ("msgpack", msgpack),
     ("json", lenient_json),
     ("file name", |bytes| FileName::parse(str::from_utf8(bytes).ok()?).map(drop)),
@@ -200,6 +202,32 @@ fn zarr(bytes: &[u8]) -> Option<Metadata> {
     Some(metadata)
 }
 
+/// Adding the note must change nothing else.
+fn zarr_attributes(bytes: &[u8]) -> Option<()> {
+    for version in [Version::V2, Version::V3] {
+        has_note(version, bytes);
+        let noted = with_note(version, bytes).ok()?;
+        assert!(has_note(version, &noted));
+        let parse = |bytes| json::parse::<serde_json::Value>(bytes).unwrap();
+        let changed = if version == Version::V3 { "attributes" } else { "shardkeep" };
+        let [before, after] = [bytes, &noted].map(parse);
+        let mut fields = before.as_object().unwrap().iter();
+        assert!(fields.all(|(key, value)| key == changed || after[key] == *value));
+    }
+    Some(())
+}
+
+/// A folder's names, one on each line.
+fn model_file_names(bytes: &[u8]) -> Option<()> {
+    let names = str::from_utf8(bytes).ok()?.lines();
+    let models = safetensors::Index::models(names, ".safetensors");
+    for name in &models {
+        assert!(name.contains(".safetensors"));
+        assert!(safetensors::Index::part_count(name).is_none() || name.contains("-of-"));
+    }
+    (!models.is_empty()).then_some(())
+}
+
 /// An array's metadata, a zero byte, and what one of its keys holds: a chunk, or a shard of them.
 fn chunk(bytes: &[u8]) -> Option<()> {
     let (document, rest) = bytes.split_at(bytes.iter().position(|&byte| byte == 0)?);
@@ -309,6 +337,7 @@ fn jax_pytree(bytes: &[u8]) -> Option<()> {
 
 /// What is strict JSON, and has no long number, must mean the same.
 fn lenient_json(bytes: &[u8]) -> Option<()> {
+    json::find_typo(bytes);
     let lenient = json::parse::<serde_json::Value>(bytes);
     let has_long_number = bytes.windows(19).any(|run| run.iter().all(u8::is_ascii_digit));
     if let (Ok(strict), false) =

@@ -50,6 +50,9 @@ pub fn parsers(folders: &[Vec<u8>]) -> Vec<Vec<u8>> {
     }
     parts.push(format!("40-{0:016x}-{0:016x}-2-{0:032x}/{0:032x}-p3-0.pack", 0x1234).into());
     parts.extend([RUN_FILE.into(), b"bytes=4096-8191".into()]);
+    parts
+        .push(br#"{"attributes": {"shardkeep": {"stores_every_chunk": true}, "low": NaN}}"#.into());
+    parts.push(b"m.safetensors.index.fp16.json\nm.fp16-1-of-2.safetensors".into());
     parts.extend(super::mapping::SEEDS.map(Vec::from));
     parts.extend(super::clouds::SEEDS.map(Vec::from));
     for files in folders.iter().map(|folder| unpack(folder)) {

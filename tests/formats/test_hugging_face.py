@@ -49,6 +49,19 @@ def test_the_plain_model_wins_over_its_variants(tmp_path, stem):
     assert_same(sk.load(tmp_path), {"a": W + 2})
 
 
+@pytest.mark.parametrize("part", ["model-1-of-2", "model-00002-of-00002", "model-07-of-61.fp16"])
+def test_a_part_that_has_arrived_alone_does_not_pass_for_the_model(tmp_path, part):
+    save_file({"a": W}, tmp_path / f"{part}.safetensors")
+    with pytest.raises(sk.NotFoundError, match="has parts of a model"):
+        sk.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model-00001-of-00001", "best-of-3"])
+def test_a_file_that_is_not_one_of_several_needs_no_index(tmp_path, name):
+    save_file({"a": W}, tmp_path / f"{name}.safetensors")
+    assert_same(sk.load(tmp_path), {"a": W})
+
+
 def test_tensors_that_the_index_omits_or_misplaces_are_loaded(tmp_path):
     parts = {FIRST: {"a": W, "unlisted": W + 1, "b": W * 0}, SECOND: {"b": -W, "moved": W + 2}}
     write(tmp_path, parts, {"a": FIRST, "b": SECOND, "moved": FIRST})

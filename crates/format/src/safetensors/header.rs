@@ -99,6 +99,13 @@ impl Index {
         ending.starts_with('.') && ending.contains(".index.") && ending.ends_with(".json")
     }
 
+    /// Of how many parts a file's name says that it is one, as `model-00001-of-00004.safetensors` does.
+    pub fn part_count(name: &str) -> Option<u64> {
+        let (before, after) = name.rsplit_once("-of-")?;
+        let count = after.split(|c: char| !c.is_ascii_digit()).next()?;
+        count.parse().ok().filter(|_| before.ends_with(|c: char| c.is_ascii_digit()))
+    }
+
     /// Those of a folder's `names` that may each be a whole model, in files that end in `suffix`.
     /// A variant's index stands for its parts, but it is no rival of a plain index.
     pub fn models<'a>(names: impl Iterator<Item = &'a str>, suffix: &str) -> Vec<&'a str> {
@@ -110,7 +117,7 @@ impl Index {
         if !plain.is_empty() {
             return plain;
         }
-        let is_listed_part = |name: &str| !variants.is_empty() && name.contains("-of-0");
+        let is_listed_part = |name: &str| !variants.is_empty() && Self::part_count(name).is_some();
         let files =
             others.into_iter().filter(|name| name.ends_with(suffix) && !is_listed_part(name));
         variants.iter().copied().chain(files).collect()

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use shardkeep_format::native::{FileName, ROOT};
 use shardkeep_format::ocdbt::MANIFEST;
+use shardkeep_format::safetensors::Index;
 use shardkeep_format::safetensors::encode::INDEX;
 use shardkeep_format::{orbax, path, printable};
 use shardkeep_store::ReadStore;
@@ -123,8 +124,9 @@ fn model_file<'a>(files: &Files, names: &'a Listing) -> Result<Option<&'a str>> 
     if names.0.iter().any(|name| is_metadata(name)) {
         return Ok(None);
     }
+    let is_one_of_several = |name: &str| Index::part_count(name).is_some_and(|count| count > 1);
     match model_files(names)[..] {
-        [first, ..] if first.contains("-of-0") && !first.ends_with(".json") => {
+        [first, ..] if is_one_of_several(first) && !first.ends_with(".json") => {
             let index = if first.ends_with(".msgpack") { flax::INDEX } else { INDEX };
             Err(Error::NotFound(format!(
                 "{0} has parts of a model, but no {index} that lists them. To load one part, pass \
