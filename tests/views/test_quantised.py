@@ -92,6 +92,13 @@ def test_a_mapping_does_not_advise_dropping_a_scale(model):
     assert "drop" not in str(caught.value).partition("does not fit")[2]
 
 
+@pytest.mark.parametrize("weight", [WIDE, FP8], ids=["wide", "as stored"])
+def test_a_like_that_lacks_a_scale_is_not_advised_to_ignore_it(model, weight):
+    with pytest.raises(sk.MismatchError, match=r"a scale, not in `like` up\.weight_sc") as caught:
+        sk.load(model, {"up.weight": weight})
+    assert "ignore" not in str(caught.value).partition("does not fit")[2]
+
+
 def test_an_opened_array_is_not_widened(model):
     weight = sk.open(model)["up.weight"]
     assert_same(np.asarray(weight), FP8)

@@ -145,6 +145,10 @@ impl Source {
         self.0.has_scales()
     }
 
+    fn is_scale(&self, array: usize) -> bool {
+        self.0.is_scale(array)
+    }
+
     fn taking(&self, arrays: Vec<usize>, numbers: Vec<f64>) -> Self {
         Self(self.0.taking(&arrays, &numbers))
     }

@@ -14,6 +14,7 @@ class Kind(enum.StrEnum):
     MISSING = "not in the checkpoint"
     ABSTRACT = "abstract, not stored"
     EXTRA = "not in `like`"
+    SCALE = "a scale, not in `like`"
     SHAPE = "other shape"
     RANK = "other shape and rank"
     TRANSPOSED = "transposed"
@@ -93,6 +94,11 @@ class Differences:
             advice.append(cause)
         if advice:
             del allowing[Kind.MISSING], allowing[Kind.EXTRA]
+        if self._has(Kind.SCALE):
+            allowing.pop(Kind.EXTRA, None)
+            advice.append(
+                "A quantised weight is wrong without its scale. Ask for both, and apply the scale."
+            )
         if self._has(Kind.TRANSPOSED):
             advice.append("Ask for a transposed array in its stored shape, and then transpose it.")
         if self._has(Kind.RESHAPED):

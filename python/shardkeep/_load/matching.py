@@ -52,6 +52,7 @@ class Matcher:
         self.wanted: list[Wanted] = []
         self._place, self._arrays = source.place, source.arrays()
         self._entries, self._rules = entries, rules
+        self._is_scale = source.is_scale
         self._group = group
         # For the user, once the load has succeeded.
         self.warnings: list[str] = []
@@ -132,8 +133,9 @@ class Matcher:
             for path in missing:
                 self._differences.add(path, Difference(Kind.MISSING))
         if loads_no_array or not self._rules.ignore_extra:
-            for path in stored:
-                self._differences.add(path, Difference(Kind.EXTRA))
+            for path, (kind, content) in stored.items():
+                is_scale = kind is NodeKind.ARRAY and self._is_scale(content)
+                self._differences.add(path, Difference(Kind.SCALE if is_scale else Kind.EXTRA))
         if self._differences and [path for path, leaf in wanted if is_placeholder(leaf)] == [()]:
             advice = "`like` is a function. For the form of its result, pass jax.eval_shape(like)."
             raise self._differences.error("does not fit `like`", [advice])

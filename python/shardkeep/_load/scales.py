@@ -1,4 +1,4 @@
-"""Tells the engine which scales a caller loads, since it widens no quantised weight without its."""
+"""Tells the engine which scales a caller loads. It widens a quantised weight only with those."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -18,9 +18,10 @@ def checked(
     `asked` has a value or a `Wanted` for each leaf that the caller has named. A scale that merely
     comes along with the whole checkpoint does not count, because the caller may not know of it.
     """
-    if not source.has_scales:  # type: ignore[attr-defined]
+    if not source.has_scales:
         return source
-    arrays, numbers = [], []
+    arrays: list[int] = []
+    numbers: list[float] = []
     for leaf in asked:
         if type(leaf) is Wanted and isinstance(leaf.origin, int):
             arrays.append(leaf.origin)
@@ -30,8 +31,8 @@ def checked(
             value = value.item()
         if isinstance(value, float):
             numbers.append(value)
-    source = source.taking(arrays, numbers)  # type: ignore[attr-defined]
-    source.check_widening(  # type: ignore[attr-defined]
+    source = source.taking(arrays, numbers)
+    source.check_widening(
         [(one.origin, dtypes.name_of(one.dtype)) for one in wanted if isinstance(one.origin, int)]
     )
     return source

@@ -135,9 +135,10 @@ impl Source {
         !self.scales().is_empty()
     }
 
-    /// Whether a stored array is the scale of a quantised weight.
-    pub(crate) fn is_scale(&self, array: usize) -> bool {
-        self.scales().is_scale(array)
+    /// Whether an array is, or is made of, the scale of a quantised weight.
+    pub fn is_scale(&self, array: usize) -> bool {
+        let scales = self.scales();
+        self.origins(array).any(|stored| scales.is_scale(stored))
     }
 
     /// The same, for a caller who has asked for each of these arrays and numbers. It may widen the
