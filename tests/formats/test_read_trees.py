@@ -3,6 +3,8 @@
 import collections
 import json
 import shutil
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -43,12 +45,47 @@ def test_jaxs_format_keeps_its_containers_and_loads_onto_another_mesh(path):
 
 
 def test_jaxs_format_has_no_commit_so_missing_data_is_never_silent(path):
-    pytree_serialization.save({"zeros": jnp.zeros(4)}, path)
-    with pytest.warns(RuntimeWarning, match="fill value stands in"):
-        assert_same(sk.load(path), {"zeros": np.zeros(4, np.float32)})
+    tree = {"ones": np.ones(4, np.float32), "zeros": np.zeros(4, np.float32)}
+    copy = f"{path}-copy"
+    pytree_serialization.save(jax.tree.map(jnp.array, tree), path)
+    for call in (
+        lambda: sk.load(path),
+        lambda: sk.open(path)["zeros"][:],
+        lambda: sk.convert(path, copy),
+        lambda: sk.verify(path),
+    ):
+        with pytest.raises(sk.CorruptError, match='absent_chunks="fill"'):
+            call()
+    assert_same(sk.load(path, select="ones"), {"ones": tree["ones"]})
+    assert_same(sk.load(path, absent_chunks="fill"), tree)
+    assert_same(sk.open(path, absent_chunks="fill")["zeros"][:], tree["zeros"])
+    sk.convert(path, copy, absent_chunks="fill")
+    assert_same(sk.load(copy), tree)
+    with pytest.warns(RuntimeWarning, match="no checksums"):
+        sk.verify(path, absent_chunks="fill")
+    with pytest.raises(sk.MismatchError, match="absent_chunks"):
+        sk.load(path, absent_chunks="zeros")
+
+    command = [sys.executable, "-m", "shardkeep", "verify", str(path)]
+    refused = subprocess.run(command, capture_output=True, text=True)
+    assert (refused.returncode, "--absent-chunks fill" in refused.stdout) == (1, True)
+    assert subprocess.run([*command, "--absent-chunks=fill"], capture_output=True).returncode == 0
+    copying = [*command[:3], "cp", str(path), f"{path}-same"]
+    assert subprocess.run(copying, capture_output=True).returncode == 0
+    with pytest.raises(sk.CorruptError, match="absent_chunks"):
+        sk.load(f"{path}-same")
+
     shutil.rmtree(path / "array_store")
     with pytest.raises(sk.CorruptError, match=r"manifest\.ocdbt is missing"):
         sk.load(path)
+
+
+def test_a_run_does_not_pass_over_a_step_in_jaxs_format_that_may_be_whole(path):
+    path.mkdir()
+    for step, value in [(1, jnp.ones(4)), (2, jnp.zeros(4))]:
+        pytree_serialization.save({"w": value}, path / str(step))
+    with pytest.raises(sk.CorruptError, match="absent_chunks"):
+        sk.Checkpointer(path).restore_or({"w": np.ones(4, np.float32)})
 
 
 PARTS = [{"h/0/w": W, "wte": W + 1}, {"h/0/b": W[0], "h/1/w": W + 2}]

@@ -19,7 +19,7 @@ from shardkeep._load import opening, scales
 from shardkeep._load.broadcast import read_and_broadcast
 from shardkeep._load.matching import Matcher, Rules
 from shardkeep._load.objects import Like
-from shardkeep._load.options import float_dtype, view_of
+from shardkeep._load.options import fills_absent_chunks, float_dtype, view_of
 from shardkeep._load.positions import by_position
 from shardkeep._load.reader import Reader
 from shardkeep._load.resizing import Resize
@@ -49,6 +49,7 @@ def load(
     extra: Literal["error", "ignore"] = ...,
     resize: bool | str | Sequence[str] = ...,
     casting: Literal["checked", "unsafe"] = ...,
+    absent_chunks: Literal["error", "fill"] = ...,
     broadcast: bool = ...,
     memory_limit: int | None = ...,
     timeout: float | None = ...,
@@ -72,6 +73,7 @@ def load(
     extra: Literal["error", "ignore"] = ...,
     resize: bool | str | Sequence[str] = ...,
     casting: Literal["checked", "unsafe"] = ...,
+    absent_chunks: Literal["error", "fill"] = ...,
     broadcast: bool = ...,
     memory_limit: int | None = ...,
     timeout: float | None = ...,
@@ -94,6 +96,7 @@ def load(
     extra: Literal["error", "ignore"] = "error",
     resize: bool | str | Sequence[str] = False,
     casting: Literal["checked", "unsafe"] = "checked",
+    absent_chunks: Literal["error", "fill"] = "error",
     broadcast: bool = False,
     memory_limit: int | None = None,
     timeout: float | None = 600,
@@ -127,6 +130,8 @@ def load(
         resize: True pads arrays with zeros, or crops them, to the shapes in `like`. A glob or a
             list of globs does so only for the leaves that it names, and may do both to one leaf.
         casting: "checked" only lets a cast round floats. "unsafe" does as NumPy does.
+        absent_chunks: "fill" reads the chunks that a checkpoint in JAX's pytree format lacks as
+            zeros. JAX leaves out such chunks, but so does a save that was killed.
         broadcast: Read replicated data once for the whole job, and spread it between devices.
         memory_limit: Bytes of working memory beyond the arrays themselves.
         timeout: Seconds to wait for another process that makes no progress.
@@ -166,6 +171,7 @@ def load(
         extra=extra,
         resize=resize,
         casting=casting,
+        absent_chunks=absent_chunks,
         broadcast=broadcast,
         memory_limit=memory_limit,
         timeout=timeout,
@@ -191,6 +197,7 @@ class Options:
     extra: str = "error"
     resize: bool | str | Sequence[str] = False
     casting: str = "checked"
+    absent_chunks: str = "error"
     broadcast: bool = False
     memory_limit: int | None = None
     timeout: float | None = 600
@@ -232,7 +239,8 @@ def run(path: Path, like: Any, options: Options, *, collective: bool = False) ->
         operation.timeout = _arguments.seconds(options.timeout)
         location = _arguments.location(path, options.storage_options)
         reader = functools.partial(_load, target, options, group, operation, monitor)
-        loaded = opening.read(location, reader, retry=not together)
+        fills = fills_absent_chunks(options.absent_chunks)
+        loaded = opening.read(location, reader, retry=not together, fill_absent_chunks=fills)
     for line in abridge(loaded.resized):
         log.warning("%s: %s", _engine.printable(location), line)
     for message in loaded.warnings:

@@ -10,7 +10,7 @@ from shardkeep._arguments import Path
 from shardkeep._display import progress_bar
 from shardkeep._errors import MismatchError
 from shardkeep._load import lending, opening
-from shardkeep._load.options import float_dtype, view_of
+from shardkeep._load.options import fills_absent_chunks, float_dtype, view_of
 from shardkeep._load.weight_map import WeightMap
 from shardkeep._records import Conversion
 from shardkeep._save import pending
@@ -30,6 +30,7 @@ def convert(
     mapping: WeightMap | None = None,
     dtype: Any = None,
     casting: Literal["checked", "unsafe"] = "checked",
+    absent_chunks: Literal["error", "fill"] = "error",
     metadata: Mapping[Any, Any] | None = None,
     overwrite: bool = False,
     compression: Literal["auto", "float", "none"] = "auto",
@@ -56,6 +57,7 @@ def convert(
         mapping: A `WeightMap`, which then stacks, splits, transposes and renames leaves.
         dtype: The dtype for all floating-point arrays.
         casting: "checked" only lets a cast round floats. "unsafe" does as NumPy does.
+        absent_chunks: As for `load`.
         metadata: Plain values that take the place of the source's metadata and metrics.
         overwrite: Replace a checkpoint that is there. It stays whole until the new one is, which
             Orbax's format does not allow.
@@ -108,12 +110,14 @@ def convert(
         raise MismatchError(
             "source is a list of paths, and convert reads one checkpoint. Convert each by itself."
         )
+    fills = fills_absent_chunks(absent_chunks)
     pending.wait_for(destination)
     with progress_bar.show(progress, "Converting", monitor):
         if _is_path(source):
             sizes = opening.read(
                 _arguments.location(cast(Path, source), storage_options),
                 lambda opened: _engine.convert(opened, destination, options, monitor),
+                fill_absent_chunks=fills,
             )
         else:
             sizes = _engine.convert(lending.in_memory(source), destination, options, monitor)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import datetime
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from shardkeep._arguments import Path
 from shardkeep._display import progress_bar, tables
 from shardkeep._errors import warn
 from shardkeep._load import opening
+from shardkeep._load.options import fills_absent_chunks
 from shardkeep._tree import dtypes, pytrees
 
 
@@ -175,7 +176,11 @@ def _dtype(leaf: _engine.ListedLeaf) -> np.dtype[Any] | None:
 
 
 def verify(
-    path: Path, *, storage_options: Mapping[str, Any] | None = None, progress: bool = False
+    path: Path,
+    *,
+    absent_chunks: Literal["error", "fill"] = "error",
+    storage_options: Mapping[str, Any] | None = None,
+    progress: bool = False,
 ) -> None:
     """Reads the whole checkpoint, and raises a `CorruptError` that lists any damage.
 
@@ -184,6 +189,7 @@ def verify(
 
     Args:
         path: A checkpoint of any format that `load` reads.
+        absent_chunks: As for `load`.
         storage_options: The endpoint, credentials and the like for `s3://`, `gs://` or `az://`.
         progress: Show a bar on standard error.
 
@@ -202,8 +208,9 @@ def verify(
         ```
     """
     location, monitor = _arguments.location(path, storage_options), _engine.Monitor()
+    fills = fills_absent_chunks(absent_chunks)
     with progress_bar.show(progress, "Verifying", monitor):
-        opening.read(location, lambda source: _verify(source, monitor))
+        opening.read(location, lambda source: _verify(source, monitor), fill_absent_chunks=fills)
 
 
 def _verify(source: _engine.Source, monitor: _engine.Monitor) -> None:

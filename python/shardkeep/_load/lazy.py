@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -13,7 +13,7 @@ from shardkeep import _arguments, _engine
 from shardkeep._arguments import Path
 from shardkeep._errors import MismatchError, warn
 from shardkeep._load import opening
-from shardkeep._load.options import view_of
+from shardkeep._load.options import fills_absent_chunks, view_of
 from shardkeep._load.weight_map import WeightMap
 from shardkeep._records import NodeKind, ReadRequest, Role, UnreadableRole
 from shardkeep._tree import dtypes, pytrees
@@ -29,6 +29,7 @@ def open(
     path: Path,
     *,
     mapping: WeightMap | None = None,
+    absent_chunks: Literal["error", "fill"] = "error",
     storage_options: Mapping[str, Any] | None = None,
 ) -> Mapping[str, Any]:
     """Opens the checkpoint at `path` without reading its arrays. It needs no JAX, and no closing.
@@ -36,6 +37,7 @@ def open(
     Args:
         path: A checkpoint of any format that `load` reads.
         mapping: Rules that give the leaves other names and shapes.
+        absent_chunks: As for `load`.
         storage_options: The endpoint, credentials and the like for `s3://`, `gs://` or `az://`.
 
     Returns:
@@ -59,7 +61,11 @@ def open(
     """
     view = view_of(mapping=mapping)
     location = _arguments.location(path, storage_options)
-    return opening.read(location, lambda source: OpenCheckpoint(source.view(view)))
+    return opening.read(
+        location,
+        lambda source: OpenCheckpoint(source.view(view)),
+        fill_absent_chunks=fills_absent_chunks(absent_chunks),
+    )
 
 
 class OpenCheckpoint(Mapping[str, Any]):
@@ -120,7 +126,7 @@ class LazyArray:
         if copy is False:
             raise ValueError("a stored array cannot be had without a copy")
         if dtype is not None and dtypes.is_storable(np.dtype(dtype)):
-            self._source.check_widening([(self._number, dtypes.name_of(np.dtype(dtype)))])  # type: ignore[attr-defined]
+            self._source.check_widening([(self._number, dtypes.name_of(np.dtype(dtype)))])
         return np.asarray(self[...], dtype)
 
     def __getitem__(self, index: Any) -> Any:

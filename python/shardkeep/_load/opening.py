@@ -30,19 +30,30 @@ class Opened(Location):
         return self
 
 
-def read(location: str, reader: Callable[[_engine.Source], T], *, retry: bool = True) -> T:
+def read(
+    location: str,
+    reader: Callable[[_engine.Source], T],
+    *,
+    retry: bool = True,
+    fill_absent_chunks: bool = False,
+) -> T:
     """What `reader` makes of the checkpoint, once this process's own saves to it have ended.
 
     If another process replaces the checkpoint meanwhile, `reader` starts again on the new one.
     """
+
+    def open_source() -> _engine.Source:
+        source = _engine.Source(location)
+        return source.filling_absent_chunks() if fill_absent_chunks else source
+
     if isinstance(location, Opened):
         return _with_warnings(location.source, reader)
     pending.wait_for(location)
     for _ in range(_ATTEMPTS - 1 if retry else 0):
-        source = _engine.Source(location)
+        source = open_source()
         with contextlib.suppress(NotFoundError):
             return _with_warnings(source, reader)
-    return _with_warnings(_engine.Source(location), reader)
+    return _with_warnings(open_source(), reader)
 
 
 def from_one_save(location: str, reader: Callable[[], T], operation: Operation | None = None) -> T:

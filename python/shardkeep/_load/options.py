@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from shardkeep import _arguments
 from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._load.weight_map import WeightMap
 from shardkeep._records import View
@@ -54,3 +55,7 @@ def _renames(rename: Any) -> list[tuple[str, str]]:
         if all(isinstance(part, str) for pair in pairs for part in pair):
             return pairs
     raise MismatchError(f"rename must map regular expressions to strings, and is {rename!r}")
+
+
+def fills_absent_chunks(absent_chunks: Any) -> bool:
+    return _arguments.choice("absent_chunks", absent_chunks, "error", "fill") == "fill"

@@ -9,7 +9,14 @@ from shardkeep import _arguments, _engine
 from shardkeep._arguments import Location
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import CorruptError, NotFoundError, PeerError, is_absent, warn
+from shardkeep._errors import (
+    AbsentChunksError,
+    CorruptError,
+    NotFoundError,
+    PeerError,
+    is_absent,
+    warn,
+)
 from shardkeep._load import api as load_api
 from shardkeep._training.steps.place import Resumable, StepCopy
 
@@ -164,7 +171,9 @@ def agree_on_cause(operation: Operation, error: Exception) -> tuple[str, bool]:
         damages, losses = zip(*map(json.loads, messages), strict=True)
         return json.dumps([max(damages), any(losses)]).encode()
 
-    seen = [str(error) if isinstance(error, CorruptError) else "", isinstance(error, NotFoundError)]
+    # A step with absent chunks may be whole, so it must not be passed over as damaged.
+    is_damage = isinstance(error, CorruptError) and not isinstance(error, AbsentChunksError)
+    seen = [str(error) if is_damage else "", isinstance(error, NotFoundError)]
     damage, is_gone = json.loads(operation.decide("agree", json.dumps(seen).encode(), merge))
     return damage, is_gone
 

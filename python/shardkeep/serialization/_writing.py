@@ -57,7 +57,7 @@ class WriteJob(Job[None]):
     def work(self) -> None:
         operation = self.operation
         # The engine now has the only references to the pieces, so each goes once it is written.
-        export: Any = _engine.Export(self.writes, operation.monitor)
+        export = _engine.Export(self.writes, operation.monitor)
         self.writes = []
         operation.phase = "write"
         for future in self.futures:
@@ -93,7 +93,7 @@ class WriteJob(Job[None]):
         return b""
 
 
-def _conclude(export: Any) -> bytes:
+def _conclude(export: _engine.Export) -> bytes:
     export.conclude()
     return b""
 

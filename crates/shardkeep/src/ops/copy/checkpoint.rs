@@ -77,7 +77,8 @@ impl<'a> Copier<'a> {
 
     /// Returns whether the target had it already.
     fn verify_and_copy(&self, location: &Location, target: &Entry) -> Result<bool> {
-        let source = Source::open(location)?;
+        // The copy lacks the same chunks, so whoever loads it is still asked about them.
+        let source = Source::open(location)?.filling_absent_chunks();
         let from = location.store()?;
         let inside = names(&*from)?;
         if inside.iter().any(|name| name == BACKUP) {
