@@ -165,6 +165,22 @@ def test_a_checkpointer_waits_for_its_save_and_raises_its_error_wherever_it_is_i
     assert min(points(code + MANAGER_SWEEP, path)) > 50
 
 
+@pytest.mark.parametrize("options", ["every_seconds=1e-9", "local=folder + ' host', replicas=0"])
+def test_a_checkpointer_goes_on_saving_wherever_it_is_interrupted(path, options):
+    code = f"""
+    def check(n):
+        ckpt.wait()
+        assert ckpt.maybe_save(2 * n + 1, n), n
+        assert ckpt.load() == n
+        ckpt.wait()
+
+    files = ["checkpointer.py", "loop.py", "schedule.py", "local/manager.py", "queue.py"]
+    with sk.Checkpointer(folder, keep=sk.Last(1), {options}) as ckpt:
+        sweep(lambda n: ckpt.maybe_save(2 * n, n), check, files)
+    """
+    assert min(points(code, path)) > 20
+
+
 def test_an_orbax_manager_waits_for_its_save_and_raises_its_error_wherever_it_is_interrupted(path):
     code = """
     import logging

@@ -37,6 +37,21 @@ def test_sigterm_reaches_chained_handlers_and_outlasts_a_failed_save(path):
     assert signal.getsignal(signal.SIGTERM) == before
 
 
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_sigterm_outlasts_any_error_in_its_save(path, error):
+    class Failing:
+        def state_dict(self):
+            raise error
+
+        def load_state_dict(self, state): ...
+
+    with sk.Checkpointer(path, every=100) as ckpt:
+        signal.raise_signal(signal.SIGTERM)
+        with pytest.raises(error):
+            ckpt.maybe_save(1, {"data": Failing()})
+        assert ckpt.maybe_save(2, 2) and ckpt.preempted
+
+
 @pytest.mark.parametrize("every", [None, 2])
 def test_the_signal_can_be_left_alone(path, every):
     before = signal.getsignal(signal.SIGTERM)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardkeep import _arguments, _threads
-from shardkeep._errors import CheckpointError, MismatchError, is_absent, log
+from shardkeep._errors import MismatchError, is_absent, log
 from shardkeep._save import stall
 from shardkeep._save.api import SaveJob, SaveReport
 from shardkeep._training.local.manager import LocalStepManager
@@ -106,7 +106,7 @@ class Loop:
                 save_durably(None)
             if is_preemption:
                 self._answer_preemption()
-        except CheckpointError:
+        except BaseException:
             if is_preemption:
                 self._schedule.has_unanswered_signal = True
             raise

@@ -78,6 +78,8 @@ class Schedule:
             self._every = 1
         # By the monotonic clock. With `max_overhead` the first save is what measures the stall.
         self._next_time = time.monotonic() + (0 if max_overhead else self._period)
+        # From `take` to `restart_clock`.
+        self._is_clock_stopped = False
         # The latest save. The clock calls for no other until it is done.
         self.saving: _threads.Future[Any] | None = None
         self.has_unanswered_signal = False
@@ -117,7 +119,7 @@ class Schedule:
         with self._lock:
             if self._is_watching and step != self._step:
                 self._advance(step)
-            self._next_time = math.inf
+            self._is_clock_stopped = True
             taken = self._take(Reason.CLOCK | _PREEMPTION)
         if taken and (minutes := self._minutes) is not None:
             minutes.note_start(self._tick)
@@ -148,6 +150,7 @@ class Schedule:
         """After a save that held the loop from `began` for `stall` seconds."""
         share = stall / self._max_overhead if self._max_overhead else math.inf
         self._next_time = began + min(self._period, share)
+        self._is_clock_stopped = False
         if (minutes := self._minutes) is not None:
             tick = self._tick
             if self.saving is None:
@@ -183,7 +186,7 @@ class Schedule:
         return sigterm.Answer.TIME if self._step is None else sigterm.Answer.TIME_TO_SAVE
 
     def _has_news(self, keeps_time: bool) -> bool:
-        is_time = keeps_time and time.monotonic() >= self._next_time
+        is_time = keeps_time and not self._is_clock_stopped and time.monotonic() >= self._next_time
         is_time = is_time and not self._due and (self.saving is None or self.saving.done())
         return is_time or self.has_unanswered_signal or self.has_unraised_failure
 
@@ -199,6 +202,8 @@ class Schedule:
         if self._step is None:
             self._start(step)
         self._step, self._tick = step, self._tick + 1
+        # Ctrl-C may have kept the last step from reaching `restart_clock`.
+        self._is_clock_stopped = False
         if not _has_answered_sigterm:
             self._heed_jax()
         if self._voter is None and self._has_news(keeps_time=True):
