@@ -51,6 +51,12 @@ impl Access {
         }
     }
 
+    /// Makes a file that is already there no more open than this, where the storage has modes.
+    pub fn restrict(self, file: &File) -> io::Result<()> {
+        let _ = file.set_permissions(Permissions::from_mode(0o600));
+        self.admit_group(file, 0o060)
+    }
+
     /// Gives the group those of its bits that are in `mask`. If the storage or this account's
     /// rights do not allow that, the file stays its owner's alone.
     fn admit_group(self, file: &File, mask: u32) -> io::Result<()> {

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use tracing::debug;
 
+use super::access::Access;
 use super::{os, rename, write_durably};
 use crate::{Stop, optional};
 
@@ -44,6 +45,9 @@ pub(super) fn swap(path: &Path, expected: Option<&[u8]>, bytes: &[u8]) -> io::Re
         return fs::remove_file(&lock_path).map(|()| false);
     }
     lock.set_len(0)?;
+    if let Some(access) = Access::of_private(path)? {
+        access.restrict(&lock)?;
+    }
     // Closing a duplicate reports what closing the file would, and keeps the lock.
     write_durably(lock.try_clone()?, bytes)?;
     rename::confirmed(fs::rename(&lock_path, path), || rename::holds(path, bytes)).map(|()| true)
