@@ -9,7 +9,7 @@ use shardkeep::engine::{Destination, convert_to};
 use shardkeep::{Casting, Compression, Container, ConvertOptions, DType, Format, Tree};
 
 use crate::exit::{self, Outcome};
-use crate::options::{self, Memory, Reshaping, Selection};
+use crate::options::{self, AbsentChunks, Memory, Reshaping, Selection};
 use crate::session::Session;
 use crate::{signals, text};
 
@@ -50,13 +50,16 @@ pub struct Convert {
     #[arg(long, value_name = "SIZE", value_parser = options::size)]
     max_shard_size: Option<u64>,
     #[command(flatten)]
+    absent_chunks: AbsentChunks,
+    #[command(flatten)]
     memory: Memory,
 }
 
 impl Convert {
     pub fn run(self, session: &Session) -> Outcome {
         let options = self.options()?;
-        let (source, location) = (session.open(&self.source)?, session.locate(&self.target)?);
+        let source = self.absent_chunks.apply(session.open(&self.source)?);
+        let location = session.locate(&self.target)?;
         let target = Destination::new(&location, options.to)?;
         let report = signals::watch(session, "Converting", |monitor| {
             convert_to(&source, target, &options, monitor)

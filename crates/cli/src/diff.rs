@@ -11,7 +11,7 @@ use shardkeep::{DType, Result, Tree, Value};
 use crate::distance::{self, Distance};
 use crate::exit::{self, Outcome};
 use crate::numbers::Number;
-use crate::options::{Memory, Reshaping, Selection};
+use crate::options::{AbsentChunks, Memory, Reshaping, Selection};
 use crate::session::Session;
 use crate::text;
 
@@ -29,6 +29,8 @@ pub struct Diff {
     #[command(flatten)]
     selection: Selection,
     #[command(flatten)]
+    absent_chunks: AbsentChunks,
+    #[command(flatten)]
     memory: Memory,
 }
 
@@ -43,7 +45,8 @@ struct Pair<'a> {
 impl Diff {
     pub fn run(self, session: &Session) -> Outcome {
         let (rename, mapping) = (&self.reshaping.renames(), self.reshaping.mapping()?);
-        let [a, b] = self.subtrees([session.open(&self.a)?, session.open(&self.b)?])?;
+        let opened = [session.open(&self.a)?, session.open(&self.b)?];
+        let [a, b] = self.subtrees(opened.map(|source| self.absent_chunks.apply(source)))?;
         let a =
             a.view(ViewOptions { rename, mapping: mapping.as_ref(), ..ViewOptions::default() })?;
         let sources = [&a, &b];

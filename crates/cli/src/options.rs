@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use shardkeep::engine::Source;
 use shardkeep::engine::format::{limits, printable};
 use shardkeep::{Error, Result, WeightMap};
 
@@ -39,6 +40,19 @@ fn read_mapping(path: &Path) -> Result<WeightMap> {
         .and_then(|file| file.take(limits::MAPPING_BYTES as u64 + 1).read_to_end(&mut text))
         .map_err(|error| Error::Mismatch(format!("cannot read the mapping {name}: {error}")))?;
     WeightMap::from_json(text).map_err(|error| Error::Mismatch(format!("{name}: {error}")))
+}
+
+#[derive(clap::Args)]
+pub struct AbsentChunks {
+    /// What a read does with the chunks that a checkpoint in JAX's pytree format lacks
+    #[arg(long, value_name = "HOW", default_value = "error", value_parser = ["error", "fill"])]
+    absent_chunks: String,
+}
+
+impl AbsentChunks {
+    pub fn apply(&self, source: Source) -> Source {
+        if self.absent_chunks == "fill" { source.filling_absent_chunks() } else { source }
+    }
 }
 
 #[derive(clap::Args)]

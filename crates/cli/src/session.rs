@@ -25,9 +25,6 @@ pub struct Session {
     /// A setting of an object store, such as its endpoint; may be repeated
     #[arg(long = "storage-option", global = true, value_name = "KEY=VALUE")]
     storage_options: Vec<String>,
-    /// What a read does with the chunks that a checkpoint in JAX's pytree format lacks
-    #[arg(long, global = true, default_value = "error", value_parser = ["error", "fill"])]
-    absent_chunks: String,
     /// Log what the engine does, such as retries, to standard error
     #[arg(long, short, global = true)]
     verbose: bool,
@@ -75,18 +72,13 @@ impl Session {
     }
 
     pub fn open(&self, path: &Path) -> Result<Source> {
-        self.open_at(&self.locate(path)?)
-    }
-
-    pub fn open_at(&self, location: &Location) -> Result<Source> {
-        let source = Source::open(location)?;
-        Ok(if self.absent_chunks == "fill" { source.filling_absent_chunks() } else { source })
+        Source::open(&self.locate(path)?)
     }
 
     /// Opens a checkpoint, or else lists the steps of the run that is at `path`.
     pub fn open_or_list(&self, path: &Path) -> Result<Opened> {
         let run = self.locate(path)?;
-        let error = match self.open_at(&run) {
+        let error = match Source::open(&run) {
             Err(error @ Error::NotFound(_)) => error,
             result => return result.map(Opened::Checkpoint),
         };

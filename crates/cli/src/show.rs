@@ -11,7 +11,7 @@ use shardkeep::{Error, Format, Result, Tree};
 use crate::exit::{self, Outcome};
 use crate::fold::fold;
 use crate::grid::Grid;
-use crate::options::{Memory, Selection};
+use crate::options::{AbsentChunks, Memory, Selection};
 use crate::session::{Opened, Session};
 use crate::stats::{self, Stats};
 use crate::text;
@@ -32,6 +32,8 @@ pub struct Show {
     #[arg(long, value_name = "LEAF", conflicts_with_all = ["select", "stats"])]
     grid: Option<String>,
     #[command(flatten)]
+    absent_chunks: AbsentChunks,
+    #[command(flatten)]
     memory: Memory,
 }
 
@@ -47,8 +49,9 @@ impl Show {
     pub fn run(self, session: &Session) -> Outcome {
         let source = match session.open_or_list(&self.path)? {
             Opened::Checkpoint(source) => source,
-            Opened::Run(run, steps) => session.open_at(&run.join(&steps[steps.len() - 1].name))?,
+            Opened::Run(run, steps) => Source::open(&run.join(&steps[steps.len() - 1].name))?,
         };
+        let source = self.absent_chunks.apply(source);
         let tree = select(&source.contents().tree, self.selection.globs(), &[])?;
         let mut listed = list_leaves(&tree, &source.contents().arrays);
         listed.retain(|leaf| leaf.node.is_leaf());

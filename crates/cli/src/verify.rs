@@ -9,6 +9,7 @@ use shardkeep::engine::{Budget, Location, Reading, Source, Step};
 use shardkeep::{Error, Result};
 
 use crate::exit::{self, Outcome};
+use crate::options::AbsentChunks;
 use crate::session::{Opened, Session};
 use crate::text;
 
@@ -16,6 +17,8 @@ use crate::text;
 pub struct Verify {
     /// A checkpoint of any format, or a run for all its steps
     path: PathBuf,
+    #[command(flatten)]
+    absent_chunks: AbsentChunks,
 }
 
 /// What was found, in both forms of output.
@@ -28,8 +31,8 @@ struct Finding {
 impl Verify {
     pub fn run(self, session: &Session) -> Outcome {
         let Finding { code, json, lines } = match session.open_or_list(&self.path) {
-            Ok(Opened::Run(run, steps)) => check_run(session, &run, &steps),
-            Ok(Opened::Checkpoint(source)) => check(session, Ok(source))?,
+            Ok(Opened::Run(run, steps)) => check_run(session, &run, &steps, &self.absent_chunks),
+            Ok(Opened::Checkpoint(source)) => check(session, Ok(self.absent_chunks.apply(source)))?,
             Err(error) => check(session, Err(error))?,
         };
         session.print(|| json, || lines)?;
@@ -81,10 +84,11 @@ fn nonfinite_lines(leaves: &[NonfiniteLeaf]) -> Vec<String> {
 }
 
 /// One step that cannot be read does not keep the others from being checked.
-fn check_run(session: &Session, run: &Location, steps: &[Step]) -> Finding {
+fn check_run(session: &Session, run: &Location, steps: &[Step], absent: &AbsentChunks) -> Finding {
     let (mut codes, mut entries, mut lines) = (Vec::new(), Vec::new(), Vec::new());
     for step in steps {
-        let mut found = match check(session, session.open_at(&run.join(&step.name))) {
+        let opened = Source::open(&run.join(&step.name)).map(|source| absent.apply(source));
+        let mut found = match check(session, opened) {
             Ok(found) => found,
             // Retention has deleted it since the listing.
             Err(Error::NotFound(_)) => continue,
