@@ -57,6 +57,15 @@ def test_each_reads_what_the_other_wrote(job, path, ocdbt, we_write):
         assert len(dump(path)["versions"]) == 1
 
 
+def test_no_process_waits_in_the_collective_for_a_chunk_of_one_that_has_failed(job, path):
+    def work(rank, path):
+        specs = [spec | {"metadata": {"chunks": [3, 12]}} for spec in specs_in(path, False)]
+        ours.run_serialization(arrays(), specs[rank == 2 :])
+
+    for rank, error in enumerate(job.attempt(work, path)):
+        assert type(error).__name__ == ("MismatchError" if rank == 2 else "PeerError")
+
+
 @pytest.mark.parametrize("ocdbt", [False, True])
 def test_a_chunk_may_span_processes(job, path, ocdbt):
     def work(rank, path, ocdbt):

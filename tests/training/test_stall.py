@@ -37,7 +37,7 @@ def slow_step(monkeypatch):
     return start
 
 
-@pytest.mark.parametrize("where", ["tree", "metrics"])
+@pytest.mark.parametrize("where", ["tree", "metrics", "metadata"])
 @pytest.mark.parametrize("local", [False, True])
 def test_max_overhead_saves_every_step_that_takes_far_longer_than_a_save(
     tmp_path, slow_step, where, local
@@ -46,7 +46,8 @@ def test_max_overhead_saves_every_step_that_takes_far_longer_than_a_save(
     with sk.Checkpointer(tmp_path / "run", max_overhead=0.05, **options) as ckpt:
         for step in range(3):
             values = {"loss": slow_step()}
-            ckpt.maybe_save(step, *([values] if where == "tree" else [step, values]))
+            arguments = {"tree": step, where: {"last": values} if where == "metadata" else values}
+            ckpt.maybe_save(step, **arguments)
             ckpt.wait()
             # If the step had ended before the save, its hour passes here.
             time.sleep(0)

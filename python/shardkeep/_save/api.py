@@ -19,7 +19,7 @@ from shardkeep._save import handshake, pending, snapshot, stall
 from shardkeep._save.contents import Contents
 from shardkeep._save.job import Job
 from shardkeep._tree.leaves import metadata_entries, metric_values
-from shardkeep._tree.pytrees import is_jax_array
+from shardkeep._tree.pytrees import Flattened, is_jax_array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -287,9 +287,13 @@ class SaveJob(Job[SaveReport]):
 
     def _wait_for_scalars(self) -> None:
         """A metric such as the loss is often a JAX array, which the step has yet to compute."""
-        tables = (self._options.metrics, self._options.metadata)
-        values = [value for t in tables if isinstance(t, Mapping) for value in t.values()]
-        arrays = [value for value in values if is_jax_array(value)]
+        arrays = [
+            node
+            for table in (self._options.metrics, self._options.metadata)
+            if isinstance(table, Mapping)
+            for _, node in Flattened(dict(table), any_keys=True).nodes
+            if is_jax_array(node)
+        ]
         if not stall.wait_until_computed(arrays, lambda: self.operation.failure is None):
             assert self.operation.failure is not None
             raise self.operation.failure

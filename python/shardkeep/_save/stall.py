@@ -20,7 +20,6 @@ class _Total:
 
 class _ThisThread(threading.local):
     def __init__(self) -> None:
-        # The time that this thread has spent in `wait_until_computed`.
         self.computing = _Total()
 
 
@@ -28,21 +27,20 @@ _this_thread = _ThisThread()
 
 
 class Stopwatch:
-    """Runs from its creation, except while the thread that made it waits for JAX.
-
-    Any thread may read it.
-    """
+    """Runs from its creation. Any thread may read it."""
 
     def __init__(self) -> None:
         self._computing = _this_thread.computing
-        self._began = self._now()
+        self._computing_before = self._computing.seconds
+        self._began = time.perf_counter()
+
+    def computing(self) -> float:
+        """The seconds that the thread which made this has spent in `wait_until_computed` since."""
+        return self._computing.seconds - self._computing_before
 
     def stall(self) -> float:
-        """The seconds so far."""
-        return self._now() - self._began
-
-    def _now(self) -> float:
-        return time.perf_counter() - self._computing.seconds
+        """All other seconds so far."""
+        return time.perf_counter() - self._began - self.computing()
 
 
 def wait_until_computed(arrays: Iterable[Any], should_wait: Callable[[], bool]) -> bool:

@@ -38,7 +38,9 @@ def load_latest(
         contextlib.ExitStack() as stack,
     ):
         stack.callback(holder.release)
+        attempts = 0
         while (step := json.loads(operation.decide("choose", b"", choose))) is not None:
+            attempts += 1
             try:
                 if group.size > 1:
                     return resume.load_copy(group, place.reading(StepCopy(step)), like, options)
@@ -48,5 +50,7 @@ def load_latest(
                 _, is_gone = resume.agree_on_cause(operation, error)
                 if not is_gone or step == lost:
                     raise
+                if attempts == resume.MOST_ATTEMPTS:
+                    raise NotFoundError(resume.OUTPACED) from error
                 lost = step
     raise NotFoundError(f"{_engine.printable(place.name)} has no steps")

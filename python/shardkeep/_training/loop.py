@@ -111,7 +111,7 @@ class Loop:
                 self._schedule.has_unanswered_signal = True
             raise
         finally:
-            self._schedule.restart_clock(began, stopwatch.stall())
+            self._schedule.restart_clock(began, time.monotonic() - began - stopwatch.computing())
         if earlier_failure is not None:
             raise earlier_failure
         if is_preemption:

@@ -20,6 +20,10 @@ from shardkeep._errors import (
 from shardkeep._load import api as load_api
 from shardkeep._training.steps.place import Resumable, StepCopy
 
+# How often a load starts again because another job has deleted its step.
+MOST_ATTEMPTS = 100
+OUTPACED = "another job deletes this run's steps faster than they can be loaded. Have it keep more."
+
 
 class Restored(NamedTuple):
     tree: Any
@@ -132,7 +136,7 @@ def _load_newest(
         return json.dumps([copies, warnings]).encode()
 
     lost: StepCopy | None = None
-    while True:
+    for _ in range(MOST_ATTEMPTS):
         listed, warnings = json.loads(operation.decide("list", b"", list_copies))
         copies = [StepCopy._make(copy) for copy in listed]
         search = _Search(next(iter(copies), None), None, None, {}, [], warnings)
@@ -157,6 +161,7 @@ def _load_newest(
             return search
         if look_again is not None:
             look_again(operation)
+    raise NotFoundError(OUTPACED)
 
 
 def agree_on_cause(operation: Operation, error: Exception) -> tuple[str, bool]:

@@ -69,7 +69,10 @@ def run_serialization(arrays: Any, tensorstore_specs: Any) -> None:
         (restored,) = run_deserialization([kernel.sharding], specs)
         ```
     """
-    job = _writing.WriteJob(_TIMEOUT_SECONDS, lambda: _capture_arrays(arrays, tensorstore_specs))
+    specs = tensorstore_specs
+    job = _writing.WriteJob(
+        _TIMEOUT_SECONDS, lambda meet: _capture_arrays(arrays, specs, meet=meet), specs
+    )
     job.run(background=False).result()
 
 

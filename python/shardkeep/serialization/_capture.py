@@ -1,7 +1,7 @@
 """What the caller's thread does for a write: it checks the specs, and takes the snapshot."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,9 +19,16 @@ from shardkeep.serialization._specs import Place, Spec
 
 
 def capture(
-    arrays: Any, specs: Any, primary_host: int | None = None, replica_id: int = 0
+    arrays: Any,
+    specs: Any,
+    primary_host: int | None = None,
+    replica_id: int = 0,
+    meet: Callable[[], None] = lambda: None,
 ) -> list[ZarrWrite]:
-    """`arrays` is a pytree, and `specs` has a spec in place of each array."""
+    """`arrays` is a pytree, and `specs` has a spec in place of each array.
+
+    `meet` raises if another process has failed, and would leave this one hanging in a collective.
+    """
     if isinstance(arrays, Sequence) and isinstance(specs, Sequence):
         if len(arrays) != len(specs):
             raise MismatchError(f"there are {len(arrays)} arrays and {len(specs)} specs")
@@ -39,7 +46,7 @@ def capture(
         for dtype in reversed(spec.casts):
             array = array if array.dtype == dtype else array.astype(dtype)
         if processes > 1:
-            array = _with_whole_chunks(array, document.chunks, replica_id)
+            array = _with_whole_chunks(array, document.chunks, replica_id, meet)
         write = ZarrWrite(
             place=spec.origin.with_version(spec.version),
             config=spec.origin.config,
@@ -104,7 +111,9 @@ def _own_shards(array: Any, replica_id: int) -> list[tuple[tuple[int, ...], Any]
     ]
 
 
-def _with_whole_chunks(array: Any, chunks: tuple[int, ...], replica_id: int) -> Any:
+def _with_whole_chunks(
+    array: Any, chunks: tuple[int, ...], replica_id: int, meet: Callable[[], None]
+) -> Any:
     """`array`, gathered along the axes on which a chunk would need several processes' shards."""
     placement, shard = (
         place(array.sharding, array.shape)[0],
@@ -125,6 +134,7 @@ def _with_whole_chunks(array: Any, chunks: tuple[int, ...], replica_id: int) -> 
         raise UnsupportedError(f"chunks of {chunks} span processes, which needs a NamedSharding")
     # Any cut left inside a chunk could come to lie between processes once there are more replicas.
     kept = [None if axis in inside else names for axis, names in enumerate(array.sharding.spec)]
+    meet()
     return jax.jit(_unchanged, out_shardings=array.sharding.update(spec=jax.P(*kept)))(array)
 
 

@@ -150,7 +150,10 @@ class GlobalAsyncCheckpointManager(AsyncManager, GlobalAsyncCheckpointManagerBas
             self._transactions[transaction] = deferred
             deferred.add(lambda: capture(arrays, tensorstore_specs), on_commit_callback)
             return
-        job = _writing.WriteJob(self._timeout, lambda: capture(arrays, tensorstore_specs))
+        specs = tensorstore_specs
+        job = _writing.WriteJob(
+            self._timeout, lambda meet: capture(arrays, specs, meet=meet), specs
+        )
         self._start_job(job, on_commit_callback)
 
     @releasing_on_error

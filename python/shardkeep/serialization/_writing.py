@@ -5,15 +5,17 @@ import collections
 import os
 import threading
 from collections.abc import Callable, Generator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from shardkeep import _engine, _threads
 from shardkeep._distributed.group import ProcessGroup, place_in_job
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import PeerError, is_absent
+from shardkeep._errors import CancelledError, PeerError, is_absent
 from shardkeep._records import ZarrWrite
 from shardkeep._save.job import Job
 
+# Takes the snapshot. It calls its argument directly before any collective.
+Capture: TypeAlias = Callable[[Callable[[], None]], list[ZarrWrite]]
 _thread = threading.local()
 
 
@@ -36,8 +38,9 @@ class WriteJob(Job[None]):
     future: Commit
 
     def __init__(
-        self, timeout: float | None, capture: Callable[[], list[ZarrWrite]] = list
+        self, timeout: float | None, capture: Capture | None = None, specs: object = None
     ) -> None:
+        """`specs` tell this write from the next one that the same line of the program starts."""
         self.writes: list[ZarrWrite] = []
         # Of writes that the caller has started itself.
         self.futures: Sequence[Any] = ()
@@ -47,12 +50,22 @@ class WriteJob(Job[None]):
         # Other processes write their shards of the same arrays, and this job never hears of them.
         self._is_separate = timeout is None and place_in_job()[1] > 1
         group = ProcessGroup.alone() if timeout is None else ProcessGroup.of()
-        super().__init__(Operation("serialization", group, timeout=timeout or 0), Commit())
+        subject = "" if specs is None or group.size == 1 else repr(specs)
+        operation = Operation("serialization", group, subject=subject, timeout=timeout or 0)
+        super().__init__(operation, Commit())
 
     def prepare(self) -> None:
         # The function refers to the arrays, which the job must not keep alive.
-        capture, self._capture = self._capture, list
-        self.writes = capture()
+        capture, self._capture = self._capture, None
+        if capture is not None:
+            self.writes = capture(self._meet)
+
+    def _meet(self) -> None:
+        try:
+            self.operation.barrier("gather")
+        except CancelledError:
+            assert self.operation.failure is not None
+            raise self.explain(self.operation.failure) from None
 
     def work(self) -> None:
         operation = self.operation
@@ -60,8 +73,8 @@ class WriteJob(Job[None]):
         export = _engine.Export(self.writes, operation.monitor)
         self.writes = []
         operation.phase = "write"
-        for future in self.futures:
-            future.result()
+        if self.futures:
+            self._wait_for_futures()
         share = export.write(separately=self._is_separate)
         # Process 0 publishes for all that write where it does. The others publish for themselves.
         served = operation.decide("publish", share, export.publish)
@@ -74,8 +87,19 @@ class WriteJob(Job[None]):
             export.conclude()
         operation.decide("commit", b"", self._call_back)
 
+    def _wait_for_futures(self) -> None:
+        """They are the program's own, and may take any time. But another process may fail."""
+        futures = self.futures
+        done = _threads.submit(lambda: [f.result() for f in futures], "shardkeep-wait", daemon=True)
+        self.operation.wait_for(done)
+        done.result()
+
     def discard(self) -> None:
         self.writes = []
+        for future in self.futures:
+            if isinstance(future, Commit):
+                # This job's error stands for theirs.
+                future.add_done_callback(lambda ended: ended.exception())
 
     def explain(self, error: BaseException) -> BaseException:
         if isinstance(error, PeerError) and is_absent(error):
@@ -143,7 +167,7 @@ def _write_together(jobs: list[WriteJob]) -> None:
         merged = WriteJob(None)
         merged.writes = [write for job in jobs for write in job.writes]
         merged.run_here(background=False)
-        if merged.future.exception() is None:
+        if merged.future.error() is None:
             while jobs:
                 jobs.pop().future.set_result(None)
     # After a failure each is tried alone, so that the error reaches only its own call.
