@@ -115,3 +115,14 @@ def test_the_finite_step_survives_the_loss_of_one_host_after_another(job, run):
         assert job.run(resume, run, False) == [8] * 4
         assert [run.held(host) for host in range(4)] == [[2, 8]] * 4
     assert job.run(resume, run, True) == [2] * 4
+
+
+def test_the_first_local_step_after_a_resume_from_the_directory_is_judged(alone, caplog):
+    with sk.Checkpointer(alone.directory) as ckpt:
+        ckpt.save(1, state(1))
+    with alone.open() as ckpt:
+        ckpt.restore_or(state(0))
+        train(ckpt, range(2, 13), nan_from=2)
+        assert ckpt.latest_step(finite=True) == 1
+    (alarm,) = [message for message in caplog.messages if "diverged" in message]
+    assert "Step 2 has diverged" in alarm and "rollback(1)" in alarm

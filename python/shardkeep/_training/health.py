@@ -1,8 +1,9 @@
 """Tells a job whether its run has diverged: when it saves, when it resumes, and when it asks."""
 
 import functools
+import secrets
 import threading
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Sequence
 from typing import Protocol
 
 from shardkeep import _engine
@@ -33,66 +34,74 @@ class Health:
         self._ignored = ignored
         self.local: LocalSteps | None = None
         self._judge = Judge()
-        # This lock guards the three fields below it.
+        # This lock guards the fields below it.
         self._lock = threading.Lock()
-        self._highest = -1
-        # The nonfinite leaves of the last step that had not diverged, such as masks.
-        self._harmless = frozenset[str]()
-        # The leaves that are known to have diverged, until a step has recovered.
-        self._reported = frozenset[str]()
+        # The nonfinite leaves of this job's last save, by whether that went to `place`.
+        self._previous: dict[bool, frozenset[str]] = {}
+        # That of the last warning.
+        self._divergence: Divergence | None = None
+        # The last step in `place` that this job has saved or resumed from, and found finite.
+        self._durable: CountedStep | None = None
 
     def forget_saves(self) -> None:
         """After a resume or a deletion, from which the job may go on with an earlier step."""
         with self._lock:
-            self._highest = -1
-            self._harmless = frozenset()
-            self._reported = frozenset()
+            self._previous = {}
+            self._divergence = None
+            self._durable = None
 
     def latest_finite_step(self) -> int | None:
         steps = self._steps(self._place)
         diverged = self._judge.diverged(steps)
         return max((step.number for step in steps if step.number not in diverged), default=None)
 
-    def note_commit(self, step: int, nonfinite: Collection[str]) -> None:
+    def note_commit(
+        self, step: int, nonfinite: Collection[str], *, is_durable: bool = False
+    ) -> None:
         """Warns when the job's saves diverge, and again only if they have recovered in between.
 
-        It looks at the run only if the step has other nonfinite leaves than the one before.
+        It looks at the run only if the step has a nonfinite leaf that the one before did not.
         """
-        names = frozenset(nonfinite)
+        saved = _counted(self._place, step, frozenset(nonfinite))
         with self._lock:
-            if step < self._highest:
-                # A later save has overtaken this one.
-                self._harmless &= names
+            has_new_leaves = not saved.nonfinite <= self._previous.get(is_durable, frozenset())
+            self._previous[is_durable] = saved.nonfinite
+        if has_new_leaves:
+            self._check_save(saved, is_durable=is_durable)
+        with self._lock:
+            leaves = () if self._divergence is None else self._divergence.leaves
+            if is_durable and saved.nonfinite.isdisjoint(leaves):
+                self._durable = saved
+
+    def _check_save(self, saved: CountedStep, *, is_durable: bool) -> None:
+        try:
+            steps = self._steps(self._place) if is_durable else self._steps_at_hand()
+            divergence = self._compare(saved, steps)
+        except CheckpointError as error:
+            log.warning("%s", _describe_doubt(saved.number, error))
+            return
+        if divergence is None:
+            return
+        with self._lock:
+            known = self._divergence
+            if known is not None and known.finite_step >= divergence.finite_step:
                 return
-            self._highest = step
-            if names & self._reported:
-                return
-            try:
-                is_new = not names <= self._harmless
-                divergence = self._compare(self._place, step, names) if is_new else None
-            except CheckpointError as error:
-                log.warning("%s", _describe_doubt(step, error))
-                return
-            if divergence is None:
-                self._harmless = names
-                self._reported = frozenset()
-                return
-            has_warned = bool(self._reported)
-            self._reported |= frozenset(divergence.leaves)
-        if not has_warned:
-            log.warning("%s It was saved all the same. %s", *divergence.sentences(step))
+            self._divergence = divergence
+        log.warning("%s It was saved all the same. %s", *divergence.sentences(saved.number))
 
     def check_resume(self, place: Place, copy: StepCopy) -> list[str]:
         """The warning for a resume from this copy, if it has diverged."""
         try:
-            names = self._nonfinite_in(place, copy)
+            resumed = _counted(place, copy.number, self._nonfinite_in(place, copy))
         except CheckpointError:
             # The load meets the same error, and knows what to make of it.
             return []
         try:
-            divergence = self._compare(place, copy.number, names) if names else None
+            divergence = self._compare(resumed, self._steps(place)) if resumed.nonfinite else None
         except CheckpointError as error:
             return [_describe_doubt(copy.number, error)]
+        with self._lock:
+            self._durable = resumed if divergence is None and copy.is_in_directory else None
         if divergence is None:
             return []
         cause, advice = divergence.sentences(copy.number)
@@ -105,19 +114,36 @@ class Health:
             (summary,) = _engine.summarize_steps([path])
         return frozenset(() if summary is None else summary.nonfinite)
 
-    def _compare(self, place: Place, step: int, nonfinite: frozenset[str]) -> Divergence | None:
-        """Whether a step with these nonfinite leaves has diverged from the run's earlier ones."""
-        earlier = [counted for counted in self._steps(place) if counted.number < step]
-        last = CountedStep(step, "", nonfinite, functools.partial(place.reading, StepCopy(step)))
-        return self._judge.diverged([*earlier, last]).get(step)
+    def _compare(self, step: CountedStep, run: Sequence[CountedStep]) -> Divergence | None:
+        earlier = [other for other in run if other.number < step.number]
+        return self._judge.diverged([*earlier, step]).get(step.number)
 
     def _steps(self, place: Place) -> list[CountedStep]:
-        """Ascending. Where the hosts and `place` both have a step, a resume takes the latter's."""
+        """Where the hosts and `place` both have a step, a resume takes the latter's."""
+        local = self._local_steps()
         listed = [step for step in place.steps() if step.number not in self._ignored]
         durable = counted_steps(place, listed, Summaries().read(listed, side_files=False))
-        local = [] if self.local is None else self.local.counted_steps()
-        by_number = {step.number: step for step in local + durable}
-        return [by_number[number] for number in sorted(by_number)]
+        return _merge(local, durable)
+
+    def _steps_at_hand(self) -> list[CountedStep]:
+        """For a local save, which must not wait for a listing of `place`. That may be down."""
+        durable = self._durable
+        return _merge([] if durable is None else [durable], self._local_steps())
+
+    def _local_steps(self) -> list[CountedStep]:
+        return [] if self.local is None else self.local.counted_steps()
+
+
+def _counted(place: Place, step: int, nonfinite: frozenset[str]) -> CountedStep:
+    """A step whose root has not been read. Its id only has to differ from all others."""
+    reading = functools.partial(place.reading, StepCopy(step))
+    return CountedStep(step, secrets.token_hex(), nonfinite, reading)
+
+
+def _merge(steps: list[CountedStep], preferred: list[CountedStep]) -> list[CountedStep]:
+    """One step for each number, ascending."""
+    by_number = {step.number: step for step in steps + preferred}
+    return [by_number[number] for number in sorted(by_number)]
 
 
 def _describe_doubt(step: int, error: CheckpointError) -> str:

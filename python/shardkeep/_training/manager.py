@@ -394,7 +394,7 @@ class StepManager:
             beside=True,
             on_begin=functools.partial(self.place.begin, step, overwrite=self._options.overwrite),
             on_commit=functools.partial(self.place.finalize, step),
-            on_counted=functools.partial(self._health.note_commit, step),
+            on_counted=functools.partial(self._health.note_commit, step, is_durable=True),
         )
         if (base := self._base()) is None:
             return options
