@@ -48,6 +48,32 @@ def test_metrics_from_many_writers_are_all_kept_and_the_later_value_counts(where
         ckpt.add_metrics(1, {"new": 1, "loss": [1]})
 
 
+def test_the_later_value_counts_after_many_additions_and_a_repeat_adds_no_file(path):
+    run(path, [1])
+    writers = [sk.Checkpointer(path), sk.Checkpointer(path)]
+    for turn in range(140):
+        writers[turn % 2].add_metrics(1, {"last": turn % 3, f"task{turn}": turn})
+        if turn in (5, 31, 32, 33, 63, 64, 65, 128):
+            files = os.listdir(path / "1")
+            writers[0].add_metrics(1, {"last": turn % 3, f"task{turn}": turn})
+            assert sorted(os.listdir(path / "1")) == sorted(files)
+            assert writers[0].metrics(1)["last"] == turn % 3
+    assert writers[0].metrics(1) == {"last": 139 % 3} | {f"task{n}": n for n in range(140)}
+    writers[0].delete(1)
+    assert not (path / "1").exists()
+
+
+@pytest.mark.parametrize("to", ["shardkeep", "orbax"])
+def test_a_follower_that_is_far_behind_leaves_out_a_step_that_has_gone(path, to):
+    sk.convert(state(0), path / "0", to=to)
+    for step in range(1, 64):
+        shutil.copytree(path / "0", path / str(step))
+    following = sk.Checkpointer(path).follow(timeout=0)
+    assert next(following) == 0
+    shutil.rmtree(path / "2")
+    assert list(following) == [1, *range(3, 64)]
+
+
 def test_added_metrics_leave_the_root_alone_and_go_where_their_save_goes(path, tmp_path):
     run(path, [1, 2])
     ckpt, root = sk.Checkpointer(path), (path / "1/root.shardkeep").read_bytes()

@@ -1,6 +1,7 @@
 """Which steps and files a run keeps."""
 
 import os
+import shutil
 import threading
 import time
 
@@ -91,7 +92,7 @@ def test_one_pass_serves_all_saves_that_ended_meanwhile(path, monkeypatch, caplo
 
 def test_a_run_that_was_rolled_back_is_told_once_what_a_restart_would_resume(path, caplog):
     run(path, [10])
-    run(path, [5, 6])
+    run(path, [5, 6], overwrite=True)
     assert caplog.text.count("is below step 10") == 1
 
 
@@ -126,6 +127,30 @@ def test_steps_from_before_a_change_of_metric_stay(path, caplog):
                 ckpt.save(step, step, metrics={"error": step})
             assert ckpt.steps() == expected
         assert caplog.text.count("before the run had the metric 'error'") == 1
+
+
+def test_best_keeps_all_steps_until_one_has_its_metric(path, caplog):
+    with sk.Checkpointer(path, keep=sk.Best(1, "val_loss")) as ckpt:
+        for step, loss in enumerate([0.1, 0.5, 0.9]):
+            ckpt.save(step, step, metrics={"val/loss": loss})
+        assert ckpt.steps() == [0, 1, 2]
+        assert "no metric 'val_loss'" in caplog.text
+        ckpt.add_metrics(0, {"val_loss": 0.1})
+        ckpt.save(3, 3)
+        assert ckpt.steps() == [0, 3]
+
+
+def test_a_long_run_that_keeps_all_steps_is_not_listed_after_every_save(path, monkeypatch):
+    run(path, [0])
+    for step in range(1, 160):
+        shutil.copytree(path / "0", path / str(step))
+    tidy = Gate(monkeypatch, FolderPlace, "tidy")
+    tidy.opened.set()
+    with sk.Checkpointer(path) as ckpt:
+        for step in range(160, 181):
+            ckpt.save(step, step)
+            ckpt.wait()
+    assert len(tidy.calls) == 3
 
 
 def test_steps_between_evaluations_still_go_after_a_restart(path, caplog):

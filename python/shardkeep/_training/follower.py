@@ -26,6 +26,10 @@ class Holder:
         self._release: Callable[[], None] | None = None
         self._has_warned = False
 
+    @property
+    def is_holding(self) -> bool:
+        return self._release is not None
+
     def take(self, step: SavedStep) -> bool:
         """Returns False if the step is gone, or on its way out."""
         self.release()
@@ -98,13 +102,16 @@ class Follower:
 
     def _take_next(self, after: int) -> int | None:
         """Holds the lowest step above `after`, and returns its number."""
-        if self._ahead and self._holder.take(step := self._ahead.popleft()):
-            return step.number
-        self._ahead.clear()
+        if self._ahead:
+            step = self._ahead.popleft()
+            # The listing is old, so only a hold shows that the step is still there.
+            if self._holder.take(step) and self._holder.is_holding:
+                return step.number
+            self._ahead.clear()
         steps = self._list_steps()
         later = [step for step in steps if step.number > after]
         for position, step in enumerate(later):
             if self._holder.take(step):
-                self._ahead.extend(later[position + 1 : position + len(steps) // _LISTINGS])
+                self._ahead.extend(later[position + 1 :][: len(steps) // _LISTINGS])
                 return step.number
         return None

@@ -18,6 +18,9 @@ from shardkeep._training.steps.place import Place, SavedStep
 from shardkeep._training.summaries import Reading, Summaries
 
 _log = logging.getLogger("shardkeep")
+# A run that keeps all steps is tidied each time that it has grown by one part in this many. A look
+# at every step after each save would cost the square of its length.
+_GROWTH_PARTS = 16
 
 
 class _Save(NamedTuple):
@@ -63,6 +66,8 @@ class Retention:
         self._one_worker = threading.Lock()
         # The steps whose saves have ended, well or not, since the place was last tidied.
         self._written: set[int] = set()
+        # How many steps it had then.
+        self._length = 0
         # This lock guards the four fields below it.
         self._lock = threading.Lock()
         self._starting: int | None = None
@@ -170,6 +175,9 @@ class Retention:
             try:
                 while saves := self._wait_for_saves():
                     self._written.update(save.step for save in saves)
+                    if any(save.future.error() is not None for save in saves):
+                        # Its debris may be what fills the disk, so the next pass must not wait.
+                        self._length = 0
                     if committed := [s.step for s in saves if s.future.error() is None]:
                         self._make_pass(committed)
             except BaseException:
@@ -196,12 +204,15 @@ class Retention:
     def _make_pass(self, committed: list[int]) -> None:
         for step in committed:
             self.note_saved(step)
+        if self._keep is None and len(self._written) < self._length // _GROWTH_PARTS:
+            return
         saved = committed[-1]
         expired: list[Reading] = []
         diverged: dict[int, Divergence] = {}
         with _logging_failure():
             steps = self._place.tidy(self._written)
             self._written.clear()
+            self._length = len(steps)
             with self._lock:
                 later = self._later_steps() - {saved}
             steps = [s for s in steps if s.number not in later and s.number not in self._ignored]
