@@ -308,8 +308,13 @@ class Save(Feed):
         """On the primary, once it has made the root: the leaves with NaNs or infinities."""
 
 def parse_local_name(name: str) -> LocalName: ...
-def held_steps(folder: str, inspect: bool) -> list[HeldStep]:
-    """The steps of all runs in a host's local folder."""
+def held_steps(
+    folder: str, inspect: bool, run: tuple[int, list[int]] | None = None
+) -> list[HeldStep]:
+    """The steps in a host's local folder, but for those of other accounts.
+
+    Given the hash of a run's path and its ids, only that run's, which must all be readable.
+    """
 
 @final
 class RunFile:
@@ -333,12 +338,10 @@ class RunFile:
     def disown(run: str, first: int, last: int | None, leaves_none: bool) -> None: ...
     def is_at_home(self, run: str) -> bool: ...
     @property
-    def id(self) -> int: ...
+    def ids(self) -> list[int]:
+        """The run's own, and then those of the runs of which it is a copy."""
     @property
     def path(self) -> str | None: ...
-    @property
-    def origin(self) -> tuple[int, int] | None:
-        """The id of the run of which this is a copy, and that run's last local step by then."""
     @property
     def epoch(self) -> int: ...
     @property
@@ -348,6 +351,8 @@ class RunFile:
     @property
     def newest_local_step(self) -> int | None: ...
     def admits(self, name: str) -> bool: ...
+    def has_inherited(self, name: str, directory: int) -> bool: ...
+    def is_originals_later_step(self, name: str) -> bool: ...
     def name_for(self, step: int, directory: int, save_id: str) -> str: ...
 
 @final

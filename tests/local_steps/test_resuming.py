@@ -5,13 +5,14 @@ import resource
 import shutil
 import signal
 import stat
+import time
 
 import numpy as np
 import pytest
 
 import shardkeep as sk
 from tests.local_steps.runs import Run
-from tests.support import golden
+from tests.support import golden, scripts
 from tests.support.oracle import assert_same, flip, noise
 from tests.support.paths import ROOT
 
@@ -65,16 +66,22 @@ def test_a_job_without_local_goes_back_only_after_a_rollback(run):
 
 
 def test_the_run_file_shows_hosts_to_be_ahead_without_a_close(run):
-    ckpt = run.open()
-    for step in range(1, 13):
-        ckpt.maybe_save(step, tree(step))
-        ckpt.wait()
-        # As a killed job leaves it, once the note that was due has been written.
-        if (update := ckpt._manager._hosts.record._update) is not None:
-            update.wait()
-    with pytest.raises(sk.MismatchError, match="local step 12"):
-        train(without_local(run))
-    ckpt.close()
+    def resumes_without_local():
+        try:
+            return train(without_local(run)) == (10, 10)
+        except sk.MismatchError as error:
+            assert "local step 12" in str(error)
+            return False
+
+    with run.open() as ckpt:
+        for step in range(1, 13):
+            ckpt.maybe_save(step, tree(step))
+            ckpt.wait()
+        # The file is written in the background.
+        deadline = time.monotonic() + 50
+        while resumes_without_local():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
 
 
 def test_new_hosts_name_the_lost_step_and_it_never_comes_back(run):
@@ -139,6 +146,58 @@ def test_a_copy_of_a_run_goes_on_beside_the_original(run):
     with pytest.warns(RuntimeWarning) as caught:
         assert train(late) == (10, 10)
     assert "No host has local step 14" in str(caught[0].message)
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_a_copy_does_not_become_its_original_when_that_is_renamed(run, goes_on):
+    train(run, 14)
+    fork = run.using(directory=shutil.copytree(run.directory, run.top / "fork"))
+    last = 16 if goes_on else 14
+    train(run, last)
+    run = run.using(directory=run.directory.rename(run.top / "renamed"))
+    assert train(fork, 18, sign=-1) == (last, last)
+    assert train(run, 22) == (last, last)
+    assert (train(fork), train(run), run.held(0)) == ((18, -18), (22, 22), [18, 22])
+
+
+def test_a_copy_behind_its_originals_link_leaves_the_originals_step(run):
+    first = run.using(directory=run.top / "first")
+    (run.top / "first").mkdir()
+    run.directory.symlink_to("first")
+    train(run, 14)
+    shutil.copytree(run.top / "first", run.top / "second")
+    run.directory.unlink()
+    run.directory.symlink_to("second")
+    assert train(run, 18, sign=-1) == (14, 14)
+    assert (train(first), train(run)) == ((14, 14), (18, -18))
+
+
+def test_a_run_that_is_copied_to_a_bucket_goes_on_from_its_local_step(run, s3):
+    train(run.using(every=None), 8)
+    moved = run.using(directory=s3.upload(run.directory, "moved"), storage_options=s3.options)
+    assert train(moved, 12, sign=-1) == (8, 8)
+    assert (train(moved), train(run)) == ((12, -12), (8, 8))
+
+
+@pytest.mark.parametrize("restart", [lambda run: run.on(1), without_local], ids=["local", "none"])
+def test_a_deletion_does_not_let_an_abandoned_step_come_back(run, restart):
+    train(run, 14)
+    shutil.copytree(run.folder(0), run.folder(1))
+    train(run.on(1), 16)
+    with run.on(1).open() as ckpt:
+        ckpt.delete(16)
+    assert train(restart(run.using(local_every=100)).using(every=11), 11, sign=-1) == (10, 10)
+    assert train(run) == (11, -11)
+
+
+def test_deleting_an_old_hosts_step_does_not_hide_that_a_later_one_is_lost(run):
+    train(run, 14)
+    shutil.copytree(run.folder(0), run.folder(1))
+    train(run.on(1), 16)
+    with run.open() as ckpt:
+        ckpt.delete(14)
+    with pytest.warns(RuntimeWarning, match="No host has local step 16"):
+        assert train(run) == (10, 10)
 
 
 def test_two_runs_behind_one_path_keep_their_steps(run):
@@ -259,6 +318,37 @@ def test_local_steps_are_private(run):
     finally:
         os.umask(usual)
     assert stat.S_IMODE(run.step_folder(0).stat().st_mode) == 0o700
+
+
+def test_another_accounts_step_stops_only_the_run_that_needs_it():
+    code = """
+        import pathlib, tempfile
+        def resume(name):
+            with sk.Checkpointer(top / name, local=top / "shm", replicas=0) as ckpt:
+                step = ckpt.restore_or(0)[0] + 1
+                ckpt.maybe_save(step, step)
+            return step
+
+        with tempfile.TemporaryDirectory() as folder:
+            top = pathlib.Path(folder)
+            assert [resume("theirs"), resume("theirs")] == [1, 2]
+            (theirs,) = (top / "shm").iterdir()
+            theirs.chmod(0)
+            if is_root := os.geteuid() == 0:
+                top.chmod(0o777)
+                (top / "shm").chmod(0o1777)
+                os.seteuid(65534)
+            assert [resume("ours"), resume("ours")] == [1, 2]
+            assert len(list((top / "shm").iterdir())) == 2
+            try:
+                resume("theirs")
+            except sk.MismatchError as error:
+                print(error)
+            if is_root:
+                os.seteuid(0)
+    """
+    out, _ = scripts.run(code)
+    assert "local step 2. It may be whole" in out
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -194,6 +194,15 @@ def test_a_first_start_raises_for_any_weights_that_are_not_ignored(path, name, k
     assert sk.Checkpointer(path).restore_or("fresh") == ("fresh", None)
 
 
+def test_a_heap_of_other_files_hides_no_weights(path):
+    write(path / "outputs/params.pkl", "pickle")
+    for number in range(100):
+        for name in (f"image_{number}.png", f"rollout_{number}.txt"):
+            (path / "outputs" / name).touch()
+    with pytest.raises(sk.MismatchError, match=r"params\.pkl is a pickle"):
+        sk.Checkpointer(path).restore_or("fresh")
+
+
 def test_a_first_start_in_a_bucket_raises_for_other_weights(s3):
     sk.save(s3 / "run/start/here", 1, storage_options=s3.options)
     with pytest.raises(sk.MismatchError, match="start/here is a checkpoint"):
@@ -238,6 +247,18 @@ def test_a_run_whose_steps_are_gone_starts_over_only_once_its_folder_is_removed(
         sk.Checkpointer(path).restore_or(0)
     shutil.rmtree(path)
     assert sk.Checkpointer(path).restore_or(0) == (0, None)
+
+
+def test_a_run_without_a_file_is_known_to_have_saved_though_its_next_save_fails(path):
+    run(path, [1])
+    (path / "run.shardkeep").unlink()
+    (path / "2").write_text("in the way")
+    with pytest.raises(sk.CheckpointError), sk.Checkpointer(path) as ckpt:
+        ckpt.restore_or(state(0))
+        ckpt.save(2, state(2))
+    shutil.rmtree(path / "1")
+    with pytest.raises(sk.MismatchError, match="none is left"):
+        sk.Checkpointer(path).restore_or(0)
 
 
 def test_a_run_that_died_in_its_first_save_starts_from_scratch(path):
@@ -376,6 +397,9 @@ def test_with_tiers_the_durable_folder_is_judged_too(service):
         assert ckpt.restore_or(0) == (0, None)
         ckpt.save(1, 1)
         assert ckpt.restore_or(0) == (1, 1)
+        (service.durable / "run/5").mkdir()
+        with pytest.warns(RuntimeWarning, match="Step 5 has lost its files"):
+            assert ckpt.restore_or(0) == (1, 1)
         write(service.durable / "run/checkpoint_900", "orbax")
         with pytest.raises(sk.MismatchError, match="checkpoint_900"):
             ckpt.restore_or(0)

@@ -31,10 +31,12 @@ pub fn parse_local_name<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py,
 }
 
 #[pyfunction]
+#[pyo3(signature = (folder, inspect, run=None))]
 pub fn held_steps(
     py: Python<'_>,
     folder: Location,
     inspect: bool,
+    run: Option<(u64, Vec<u64>)>,
 ) -> PyResult<Vec<Bound<'_, PyAny>>> {
     let describe = |held: engine::HeldStep| {
         let found = if inspect { held.inspect()? } else { Inspection::default() };
@@ -44,7 +46,11 @@ pub fn held_steps(
         Ok((name, held.has_root, held.shares, found.damaged_shares, created, all_shares))
     };
     let listed = py.detach(|| {
-        let held = engine::held_steps(&*folder.0.store()?)?;
+        let folder = folder.0.store()?;
+        let held = match run {
+            Some((directory, ids)) => engine::RunKey { directory, ids }.held_steps(&*folder)?,
+            None => engine::held_steps(&*folder)?,
+        };
         held.into_iter().map(describe).collect::<shardkeep::Result<Vec<_>>>()
     });
     let record = class(py, "HeldStep")?;
@@ -110,18 +116,13 @@ impl RunFile {
     }
 
     #[getter]
-    fn id(&self) -> u64 {
-        self.0.id
+    fn ids(&self) -> Vec<u64> {
+        self.0.ids()
     }
 
     #[getter]
     fn path(&self) -> Option<&str> {
         self.0.path.as_deref()
-    }
-
-    #[getter]
-    fn origin(&self) -> Option<(u64, u64)> {
-        self.0.origin.map(|origin| (origin.id, origin.last))
     }
 
     #[getter]
@@ -148,6 +149,14 @@ impl RunFile {
         Ok(self.0.admits(&to_name(name)?))
     }
 
+    fn has_inherited(&self, name: &str, directory: u64) -> PyResult<bool> {
+        Ok(self.0.has_inherited(&to_name(name)?, directory))
+    }
+
+    fn is_originals_later_step(&self, name: &str) -> PyResult<bool> {
+        Ok(self.0.is_originals_later_step(&to_name(name)?))
+    }
+
     fn name_for(&self, step: u64, directory: u64, save_id: &str) -> PyResult<String> {
         let id = to_save_id(save_id)?;
         Ok(LocalName { step, directory, run: self.0.id, epoch: self.0.epoch, id }.to_string())
@@ -168,7 +177,8 @@ impl PeerServer {
         token: &str,
     ) -> PyResult<Self> {
         let ip = ip.parse().map_err(|_| misuse("not an IP address"))?;
-        let serve = |folder: Arc<_>| engine::serve_local_steps(folder, directory, runs, ip, token);
+        let run = engine::RunKey { directory, ids: runs };
+        let serve = |folder: Arc<_>| engine::serve_local_steps(folder, run, ip, token);
         folder
             .0
             .store()

@@ -66,8 +66,8 @@ pub mod engine {
     pub use crate::ops::convert::convert_to;
     pub use crate::ops::copy::{Copied, Copier, Inventory, ListedFile, Transfer, is_commit_marker};
     pub use crate::ops::local::{
-        HeldStep, Holders, Inspection, LocalStep, SpreadStep, abandon_local_steps, begin_epoch,
-        clean_local_step, disown_local_steps, ensure_run_file, held_steps, is_at_home,
+        HeldStep, Holders, Inspection, LocalStep, RunKey, SpreadStep, abandon_local_steps,
+        begin_epoch, clean_local_step, disown_local_steps, ensure_run_file, held_steps, is_at_home,
         note_local_step, note_saved, read_run_file, renew_run_file, serve_local_steps, shares_of,
     };
     pub use crate::ops::steps::{

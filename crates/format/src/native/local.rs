@@ -16,6 +16,8 @@ pub const RUN_FILE: &str = "run.shardkeep";
 const RUN_FILE_VERSION: u64 = 2;
 const RUN_FILE_BYTES: usize = 1 << 20;
 const MOST_REMOVALS: usize = 1024;
+const MOST_ORIGINS: usize = 16;
+const NO_LIMIT: u64 = u64::MAX;
 
 /// The name of the folder of one save of a local step. It is the same on every host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,13 +73,18 @@ struct Removal {
     last: u64,
 }
 
-/// The run of which another is a copy. The copy may resume from the local steps that this had then.
+/// A run of which this one is a copy. Its local steps up to `last` count for both.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Origin {
-    pub id: u64,
+struct Origin {
+    id: u64,
     epoch: u64,
-    /// Its newest local step when it was copied.
-    pub last: u64,
+    last: u64,
+}
+
+impl Origin {
+    fn admits(&self, name: &LocalName) -> bool {
+        name.run == self.id && name.epoch <= self.epoch && name.step <= self.last
+    }
 }
 
 /// The record of a run. A host may come back at any time with old local steps, so only this file
@@ -89,7 +96,11 @@ pub struct RunFile {
     pub id: u64,
     /// Where the run last began to save, which tells it from a copy. Version 1 does not say.
     pub path: Option<String>,
-    pub origin: Option<Origin>,
+    /// That folder's, on a file system. It tells a folder that was renamed from a copy.
+    pub inode: Option<u64>,
+    /// Oldest first.
+    #[serde(default)]
+    origins: Vec<Origin>,
     /// Whether any step was ever committed, so that the run must not start from scratch.
     #[serde(default)]
     pub has_saved: bool,
@@ -109,7 +120,8 @@ impl RunFile {
             version: RUN_FILE_VERSION,
             id,
             path: None,
-            origin: None,
+            inode: None,
+            origins: Vec::new(),
             has_saved: false,
             epoch: 0,
             has_local_steps: false,
@@ -118,14 +130,36 @@ impl RunFile {
         }
     }
 
-    /// Makes this the file of a copy, whose later local steps the original will not take.
-    pub fn fork(&mut self, id: u64) {
+    /// Gives the copy of a run its own id. It shares the local steps that the original had by then.
+    ///
+    /// If the original is gone, this may be a move between file systems, and it shares them all.
+    pub fn fork(&mut self, id: u64, is_original_gone: bool) {
         // Version 1 does not note its newest step.
-        let last = if self.path.is_none() { Some(u64::MAX) } else { self.newest_local_step };
-        // A copy that has saved no local step of its own still goes by those of its origin.
-        self.origin =
-            self.origin.or(last.map(|last| Origin { id: self.id, epoch: self.epoch, last }));
+        let shares_all = is_original_gone || self.path.is_none();
+        let last = if shares_all { Some(NO_LIMIT) } else { self.newest_local_step };
+        self.origins.extend(last.map(|last| Origin { id: self.id, epoch: self.epoch, last }));
+        if self.origins.len() > MOST_ORIGINS {
+            self.origins.remove(0);
+        }
         self.id = id;
+    }
+
+    /// Those under which hosts may hold this run's steps, starting with its own.
+    pub fn ids(&self) -> Vec<u64> {
+        std::iter::once(self.id).chain(self.origins.iter().map(|origin| origin.id)).collect()
+    }
+
+    /// Whether this run saved the step under an earlier id, and so may remove it.
+    /// `directory` is the hash of the run's path.
+    pub fn has_inherited(&self, name: &LocalName, directory: u64) -> bool {
+        name.directory == directory
+            && self.origins.iter().any(|origin| origin.last == NO_LIMIT && origin.admits(name))
+    }
+
+    /// Whether the original of this copy has saved the step since, while the copy has saved none.
+    pub fn is_originals_later_step(&self, name: &LocalName) -> bool {
+        let is_at_fork = |origin: &&Origin| self.newest_local_step == Some(origin.last);
+        self.origins.iter().filter(is_at_fork).any(|o| name.run == o.id && name.step > o.last)
     }
 
     /// Whether a step is this run's, and has been neither deleted nor rolled back.
@@ -135,9 +169,7 @@ impl RunFile {
         };
         // A later epoch means that this file has been put back from a backup.
         let is_own = name.run == self.id && name.epoch <= self.epoch;
-        let is_inherited = self.origin.is_some_and(|origin| {
-            name.run == origin.id && name.epoch <= origin.epoch && name.step <= origin.last
-        });
+        let is_inherited = self.origins.iter().any(|origin| origin.admits(name));
         (is_own || is_inherited) && !self.removals.iter().any(covers)
     }
 
@@ -147,7 +179,10 @@ impl RunFile {
             self.has_saved = true;
             self.has_local_steps = true;
             self.newest_local_step = Some(name.step);
-            self.origin = None;
+            // Whatever is saved under an earlier id from now on is another run's.
+            for origin in self.origins.iter_mut().filter(|origin| origin.last == NO_LIMIT) {
+                origin.last = name.step.saturating_sub(1);
+            }
         }
     }
 
@@ -202,6 +237,7 @@ impl RunFile {
         file.version = RUN_FILE_VERSION;
         file.has_saved |= file.has_local_steps;
         ensure!(file.removals.len() <= MOST_REMOVALS, "has more than {MOST_REMOVALS} removals");
+        ensure!(file.origins.len() <= MOST_ORIGINS, "has more than {MOST_ORIGINS} origins");
         Ok(file)
     }
 }
@@ -224,6 +260,14 @@ mod tests {
         let admitted = admitted.map(|(step, epoch)| run.admits(&name(step, epoch)));
         assert_eq!(admitted, [true, false, true, false, true, false]);
         assert!(!RunFile::new(8).admits(&name(400, 0)));
+    }
+
+    #[test]
+    fn a_run_can_be_copied_any_number_of_times() {
+        let mut run = RunFile::new(100);
+        (101..200).chain([7, 8]).for_each(|id| run.fork(id, true));
+        let run = RunFile::decode(&run.encode().unwrap()).unwrap();
+        assert!(run.admits(&name(400, 0)));
     }
 
     #[test]

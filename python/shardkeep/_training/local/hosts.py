@@ -93,7 +93,7 @@ class Hosts:
             found = survey._replace(damage=damage, outage=outage, diverged=self._diverged(survey))
             return json.dumps([found, self.record.abandoned_from]).encode()
 
-        runs = [] if run is None else [run.id] if run.origin is None else [run.id, run.origin[0]]
+        runs = [] if run is None else run.ids
         self._roster = roster.join(operation, self.folder, self.directory, self.replicas, runs)
         own = self._inspect() if self.roster.is_leader else ([], "")
         found, abandoned_from = json.loads(
@@ -203,10 +203,8 @@ class Hosts:
             return
         kept = {*sparing, *(step.name for step in self.kept)}
         for held in self._held():
-            name = _engine.parse_local_name(held.name)
-            # A run with a file of version 1 gets a new id, as a copy does, but keeps its path.
-            has_old_id = name.run in self.roster.runs and name.directory == self.directory_hash
-            if held.name not in kept and (name.run == run or has_old_id):
+            is_own = _engine.parse_local_name(held.name).run == run
+            if held.name not in kept and (is_own or held.name in self.found.inherited):
                 self.remove(held.name)
 
     def remove(self, name: str) -> None:
@@ -296,13 +294,7 @@ class Hosts:
         """
 
         def look(*, inspect: bool) -> list[HeldStep]:
-            held = _engine.held_steps(self.folder, inspect)
-            names = [_engine.parse_local_name(step.name) for step in held]
-            return [
-                step
-                for step, name in zip(held, names, strict=True)
-                if name.run in self.roster.runs or name.directory == self.directory_hash
-            ]
+            return _engine.held_steps(self.folder, inspect, (self.directory_hash, self.roster.runs))
 
         try:
             for _ in range(ATTEMPTS):

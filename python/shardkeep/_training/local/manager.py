@@ -275,7 +275,9 @@ class LocalStepManager(StepManager):
         local = self._hosts.numbers()
         is_only_local = step in local and not self._is_in_directory(step)
         deletions = [] if is_only_local else [self.place.plan_deletion(step)]
-        self.place.disown_local_steps(step, step, leaves_none=local == [step])
+        # A later step may be on hosts that are away, and its loss must not be forgotten.
+        is_last = local == [step] and (self._hosts.found.noted or 0) <= step
+        self.place.disown_local_steps(step, step, leaves_none=is_last)
         return deletions
 
     def _begin_rollback(self, step: int) -> Sequence[Deletion]:
@@ -313,7 +315,8 @@ class LocalStepManager(StepManager):
             try:
                 yield
             finally:
-                hosts.is_known, self._current_local = False, None
+                hosts.is_known = False
+                self._current_local = None
             with self._surveying(self._options.timeout) as operation:
                 hosts.survey(operation)
                 # A step that is not whole here may be whole with hosts outside this job.
@@ -337,10 +340,9 @@ class LocalStepManager(StepManager):
     def _go_on_from(self, restored: resume.Restored | None, copies: AllCopies) -> None:
         """Makes the restored step the newest that counts, and starts to repair its copies."""
         hosts = self._hosts
-        hosts.record.note_resume()
+        if self.group.is_primary:
+            hosts.record.note_resume(None if restored is None else restored.step)
         if restored is None:
-            if self.group.is_primary and not self._is_closed:
-                hosts.record.create()
             return
         self._current_local = restored.step
         hosts.go_on_below(restored.step + 1)

@@ -38,41 +38,9 @@ class AllCopies:
         return sorted(local + durable, key=lambda copy: -copy.number)
 
     def check_resume(self, step: int | None) -> list[str]:
-        found = self._hosts.found
-        run = _engine.printable(self.name)
-        stray = found.strays[0].number if found.strays else None
-        warnings = []
-        if found.damage:
-            raise CorruptError(found.damage)
-        if (loss := self.loss(step)) is not None:
-            if found.outage:
-                way_back = advice.to_start_over(run) if step is None else advice.to_go_back(step)
-                raise MismatchError(
-                    f"{loss}. It may be whole, since a host's folder cannot be read:"
-                    f" {found.outage}\n  Mend that folder, or leave that host out. {way_back}"
-                )
-            if step is None:
-                raise MismatchError(
-                    f"{loss}, and {run} has no other step. Start the job on the hosts that have it,"
-                    f" with the same `local`. {advice.to_start_over(run)}"
-                )
-            warnings.append(f"{loss}, so training resumes from step {step}.")
-        if stray is not None and not found.has_run_file and step is None:
-            warnings.append(
-                f"Training starts from scratch. Local step {stray} is of an earlier run at {run},"
-                f" and stays in {_engine.printable(self._hosts.folder)} until you remove it."
-            )
-        elif stray is not None and step is not None and stray > step:
-            if not found.has_run_file:
-                raise MismatchError(
-                    f"the hosts have local step {stray} of {run}, whose run.shardkeep is missing.\n"
-                    f"  {advice.for_unknown_local_steps(run)}"
-                )
-            warnings.append(
-                f"{run} is a copy of a run that has gone on to local step {stray} since, so"
-                f" training resumes from step {step}."
-            )
-        return warnings + self._place.check_folder(step)
+        if damage := self._hosts.found.damage:
+            raise CorruptError(damage)
+        return self._check_loss(step) + self._check_strays(step) + self._place.check_folder(step)
 
     def reading(self, copy: StepCopy) -> AbstractContextManager[Location]:
         if copy.local_name is None:
@@ -102,6 +70,42 @@ class AllCopies:
         if not newest.is_whole:
             return f"Local step {held} has lost more copies than `replicas` allows"
         return f"Local step {held} cannot be read" if held > resumed else None
+
+    def _check_loss(self, step: int | None) -> list[str]:
+        if (loss := self.loss(step)) is None:
+            return []
+        if outage := self._hosts.found.outage:
+            raise MismatchError(
+                f"{loss}. It may be whole, since a host's folder cannot be read: {outage}\n  Mend"
+                f" that folder, or leave that host out. {advice.to_go_on_from(self.name, step)}"
+            )
+        if step is None:
+            raise MismatchError(
+                f"{loss}, and {_engine.printable(self.name)} has no other step. Start the job on"
+                f" the hosts that have it, with the same `local`. {advice.to_start_over(self.name)}"
+            )
+        return [f"{loss}, so training resumes from step {step}."]
+
+    def _check_strays(self, step: int | None) -> list[str]:
+        found = self._hosts.found
+        if not found.strays or (step is not None and found.strays[0].number <= step):
+            return []
+        stray = found.strays[0].number
+        run = _engine.printable(self.name)
+        if found.has_run_file:
+            return [
+                f"{run} is a copy of a run that has gone on to local step {stray} since, so"
+                f" training resumes from step {step}."
+            ]
+        if step is None:
+            return [
+                f"Training starts from scratch. Local step {stray} is of an earlier run at {run},"
+                f" and stays in {_engine.printable(self._hosts.folder)} until you remove it."
+            ]
+        raise MismatchError(
+            f"the hosts have local step {stray} of {run}, whose run.shardkeep is missing.\n"
+            f"  {advice.for_unknown_local_steps(self.name)}"
+        )
 
     def _stands_for_durable(self, step: SpreadStep) -> bool:
         """Whether to read this first, though `directory` has the step. That may be another save."""

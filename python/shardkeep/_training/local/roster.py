@@ -38,7 +38,7 @@ class Roster:
     # This process, and its host.
     position: int
     host: int
-    # The id of the run, and that of the run of which it is a copy, as far as it has them.
+    # The id of the run, if it has one yet, and then those of the runs of which it is a copy.
     runs: list[int]
     # What every request must carry.
     token: str = dataclasses.field(repr=False)

@@ -38,6 +38,8 @@ class Survey(NamedTuple):
     expects_steps: bool = False
     noted: int | None = None
     has_run_file: bool = False
+    # The names of those that the run has saved under an earlier id, and may remove.
+    inherited: Sequence[str] = ()
     # What is wrong with the run file, and with a host's folder.
     damage: str = ""
     outage: str = ""
@@ -49,39 +51,50 @@ class Survey(NamedTuple):
         cls, held: Sequence[Sequence[HeldStep]], run: _engine.RunFile | None, directory_hash: int
     ) -> Self:
         """`held` is by host."""
-        by_name: dict[str, dict[int, HeldStep]] = {}
-        for host, steps in enumerate(held):
-            for step in steps:
-                by_name.setdefault(step.name, {})[host] = step
-
-        def recency(step: SpreadStep) -> tuple[int, float]:
-            return step.number, max(held.created or 0 for held in by_name[step.name].values())
-
-        # A root on any host says that all copies were whole.
-        committed = [
-            _spread(name, on)
-            for name, on in by_name.items()
-            if any(s.has_root for s in on.values())
+        committed = _committed(held)
+        at_path = [
+            step
+            for step in committed
+            if _engine.parse_local_name(step.name).directory == directory_hash
         ]
-        committed.sort(key=recency, reverse=True)
-        names = {step.name: _engine.parse_local_name(step.name) for step in committed}
-        at_path = [step for step in committed if names[step.name].directory == directory_hash]
         if run is None:
-            return cls([], at_path)
-        found = [step for step in committed if run.admits(step.name)]
+            return cls(steps=[], strays=at_path)
+        steps = [step for step in committed if run.admits(step.name)]
         if run.path is None:
             # With a file of version 1, copies of a run share its id, and only their paths differ.
-            found = [step for step in found if step in at_path] or found
-        strays = []
-        if run.origin is not None:
-            origin, last = run.origin
-            strays = [s for s in committed if names[s.name].run == origin and s.number > last]
-        return cls(found, strays, run.has_local_steps, run.newest_local_step, has_run_file=True)
+            steps = [step for step in steps if step in at_path] or steps
+        names = {step.name for on_host in held for step in on_host}
+        return cls(
+            steps,
+            strays=[step for step in committed if run.is_originals_later_step(step.name)],
+            expects_steps=run.has_local_steps,
+            noted=run.newest_local_step,
+            has_run_file=True,
+            inherited=[name for name in names if run.has_inherited(name, directory_hash)],
+        )
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> Self:
         steps, strays, *rest = fields
         return cls([_decode(*step) for step in steps], [_decode(*step) for step in strays], *rest)
+
+
+def _committed(held: Sequence[Sequence[HeldStep]]) -> list[SpreadStep]:
+    """Newest first. A root on any host says that all copies were whole."""
+    by_name: dict[str, dict[int, HeldStep]] = {}
+    for host, steps in enumerate(held):
+        for step in steps:
+            by_name.setdefault(step.name, {})[host] = step
+
+    def recency(step: SpreadStep) -> tuple[int, float]:
+        return step.number, max(part.created or 0 for part in by_name[step.name].values())
+
+    committed = [
+        _spread(name, by_host)
+        for name, by_host in by_name.items()
+        if any(part.has_root for part in by_host.values())
+    ]
+    return sorted(committed, key=recency, reverse=True)
 
 
 def _decode(name: str, roots: list[int], holders: dict[str, list[int]]) -> SpreadStep:

@@ -10,7 +10,8 @@ from shardkeep import _arguments, _engine
 from shardkeep._arguments import Location
 from shardkeep._errors import MismatchError, NotFoundError
 from shardkeep._records import StepEntry, StepState
-from shardkeep._training.steps import advice, run_file
+from shardkeep._training.steps import advice, findings, run_file
+from shardkeep._training.steps.findings import Finding
 from shardkeep._training.steps.ignored import Ignored
 from shardkeep._training.steps.place import Deletion, SavedStep, StepCopy, refuse_foreign
 
@@ -76,10 +77,9 @@ class FolderPlace:
         run = _engine.printable(self.name)
         if step is None or (newest is not None and newest > step):
             held = "local steps" if newest is None else f"local step {newest}"
-            way_back = advice.to_start_over(run) if step is None else advice.to_go_back(step)
             raise MismatchError(
                 f"{run} has saved {held}, which this Checkpointer cannot reach. Pass the run's"
-                f" `local` to resume from there. {way_back}"
+                f" `local` to resume from there. {advice.to_go_on_from(self.name, step)}"
             )
         warnings = self.check_folder(step)
         if newest is None:
@@ -99,34 +99,21 @@ class FolderPlace:
                 f" from. Put one back. {advice.to_start_over(self.name)}"
             )
         # A file of version 1 was written before its folder was judged.
-        is_first_start = step is None and (file is None or file.path is None)
-        if is_first_start and (found := _engine.other_weights(self._location, ignored)):
-            weights = [advice.Finding(*fields) for fields in found]
-            raise MismatchError(advice.for_other_weights(self.name, weights))
-        found = _engine.later_entries(self._location, step, ignored)
-        later = [advice.Finding(*fields) for fields in found]
+        if step is None and (file is None or file.path is None):
+            weights = _engine.other_weights(self._location, ignored)
+            findings.check_first_start(self.name, list(map(Finding._make, weights)))
+        later = list(map(Finding._make, _engine.later_entries(self._location, step, ignored)))
         if later and step is not None:
             # Another library's steps are among them, if the resume has found those damaged.
             tried = [saved.number for saved in self.steps() if saved.number > step]
             names = {posixpath.basename(self._find(number)) for number in tried}
             later = [finding for finding in later if finding.name not in names]
-        if unread := [finding for finding in later if not finding.is_emptied]:
-            raise MismatchError(advice.for_later_entries(self.name, step, unread))
-        if step is None:
-            # The run has never committed a step, so an empty folder is that of a save that died.
-            return []
-        return [
-            f"Step {emptied.name} has lost its files, so training resumes from step {step}:"
-            f" {emptied.text}."
-            for emptied in later
-        ]
+        return findings.check_later(self.name, step, later)
 
     def note_resume(self, step: int | None) -> None:
         self.record.forget_resume()
-        self.record.note_resume()
-        if step is None:
-            self.record.create()
-        else:
+        self.record.note_resume(step)
+        if step is not None:
             self.record.abandon(step + 1)
 
     @contextlib.contextmanager

@@ -38,6 +38,8 @@ class RunRecord:
         self._successors_epoch: int | None = None
         # Whether the job is known not to be saving below a local step.
         self._has_checked = False
+        # Whether it has resumed from a step, of which the file may not know.
+        self._has_resumed = False
 
         # Held while the file is changed.
         self._lock = threading.Lock()
@@ -74,17 +76,18 @@ class RunRecord:
         self.abandoned_from = None
         self._successors_epoch = None
         self._has_checked = False
+        self._has_resumed = False
 
-    def create(self) -> None:
-        """At a first start. If the folder cannot be written, the first save will say so."""
-        try:
-            self._file = _engine.RunFile.ensure(self._directory)
-        except StorageError as error:
-            log.info("The run file could not be created: %s", error)
-
-    def note_resume(self) -> None:
-        """The resume has judged the local steps, so the first save need not."""
+    def note_resume(self, step: int | None) -> None:
+        """After a resume, which has judged the local steps. A start from scratch makes the file."""
         self._has_checked = True
+        self._has_resumed = step is not None
+        if step is None:
+            try:
+                self._file = _engine.RunFile.ensure(self._directory)
+            except StorageError as error:
+                # The first save will say so, and an evaluator need not be able to write.
+                log.info("The run file could not be created: %s", error)
 
     def abandon(self, first: int) -> None:
         """Has the next commit take the place of the local steps from `first` up."""
@@ -98,12 +101,13 @@ class RunRecord:
         if (file := self._file) is not None and self._is_ready:
             return file
         with self._lock:
-            file = self._file or read(self._directory)
-            if file is not None and file.has_local_steps and not self._has_checked:
-                self._check_not_below(file.newest_local_step, step, overwrite=overwrite)
-            self._has_checked = True
-            if not self.has_hosts and (file is None or not file.has_local_steps):
-                self.abandoned_from = None
+            # The save of the same step to the other place may just have done all this.
+            if (file := self._file) is not None and self._is_ready:
+                return file
+            file = file or read(self._directory)
+            self._judge_later_steps(file, step, overwrite=overwrite)
+            if self._has_resumed and (file is None or not file.has_saved):
+                file = _engine.RunFile.note_saved(self._directory)
             if self.abandoned_from is not None and self._successors_epoch is None:
                 file = _engine.RunFile.begin_epoch(self._directory)
                 self._successors_epoch = file.epoch
@@ -150,20 +154,39 @@ class RunRecord:
         if self._local_name != self._noted_name:
             self._note()
 
-    def _check_not_below(self, newest: int | None, step: int, *, overwrite: bool) -> None:
-        if overwrite:
+    def _judge_later_steps(
+        self, file: _engine.RunFile | None, step: int, *, overwrite: bool
+    ) -> None:
+        """Raises if hosts have a step above this one, or else has its commit take their place."""
+        if file is None:
+            newest = None
+            has_local_steps = False
+        else:
+            newest = file.newest_local_step
+            has_local_steps = file.has_local_steps
+        if has_local_steps and not self._has_checked:
+            if overwrite:
+                self.abandon(step)
+            elif newest is not None and newest > step:
+                raise AlreadyExistsError(advice.for_step_below(step, f"local step {newest}"))
+        self._has_checked = True
+        if not self.has_hosts and not has_local_steps:
+            self.abandoned_from = None
+        # Once the newest has been deleted, the file cannot say what a host that is away has.
+        is_newest_deleted = file is not None and file.epoch > 0 and newest is None
+        if is_newest_deleted and self._has_resumed and self.abandoned_from is None:
             self.abandon(step)
-        elif newest is not None and newest > step:
-            raise AlreadyExistsError(advice.for_step_below(step, f"local step {newest}"))
 
     def _is_due(self) -> bool:
-        if self._local_name is None or self._local_name == self._noted_name:
+        # Another thread may change both.
+        newest = self._local_name
+        noted = self._noted_name
+        if newest is None or newest == noted:
             return False
-        if self._noted_name is None or time.monotonic() >= self._next_note:
+        if noted is None or time.monotonic() >= self._next_note:
             return True
         # A job without `local` must be able to tell that the hosts are ahead of `directory`.
-        noted = _engine.parse_local_name(self._noted_name).step
-        return noted <= self._durable_step < _engine.parse_local_name(self._local_name).step
+        return _step_of(noted) <= self._durable_step < _step_of(newest)
 
     def _update_if_due(self) -> None:
         def update() -> None:
@@ -187,3 +210,7 @@ class RunRecord:
             is_noted = self._file is not None and self._file.admits(name)
             self._next_note = time.monotonic() + (_SECONDS_BETWEEN_NOTES if is_noted else 0)
             return True
+
+
+def _step_of(local_name: str) -> int:
+    return _engine.parse_local_name(local_name).step

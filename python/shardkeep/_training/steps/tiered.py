@@ -12,7 +12,8 @@ from shardkeep._errors import CorruptError, MismatchError, NotFoundError, Storag
 from shardkeep._records import StepState
 from shardkeep._tiers import evaluators
 from shardkeep._tiers.client import Client, Listing, Step, execution_name, search
-from shardkeep._training.steps import advice
+from shardkeep._training.steps import findings
+from shardkeep._training.steps.findings import Finding
 from shardkeep._training.steps.ignored import Ignored
 from shardkeep._training.steps.place import Deletion, SavedStep, StepCopy, refuse_foreign
 
@@ -41,6 +42,8 @@ class TieredPlace:
         self._id, self._options = execution_name(execution_id), options
         # Steps whose fast copy is damaged.
         self._unfit_bases: set[int] = set()
+        # What else the durable tier held when `copies` listed the steps.
+        self._findings: list[Finding] = []
 
     @property
     def name(self) -> str:
@@ -64,8 +67,9 @@ class TieredPlace:
         return max((saved.number for saved in self.steps() if saved.number > step), default=None)
 
     def check_resume(self, step: int | None) -> list[str]:
-        """`copies` has raised, if there was cause."""
-        return []
+        if step is None:
+            findings.check_first_start(self.name, self._findings)
+        return findings.check_later(self.name, step, self._findings)
 
     def note_resume(self, step: int | None) -> None:
         """The service keeps the record of an execution."""
@@ -110,12 +114,8 @@ class TieredPlace:
             _log.warning("Going on with the steps that are known, since %s", listing.outage)
         if not copies and listing.not_fresh and not listing.findings:
             raise MismatchError(listing.not_fresh)
-        found_there = (advice.Finding(**fields) for fields in listing.findings)
-        findings = [finding for finding in found_there if finding.name not in self._ignored]
-        if findings and not copies:
-            raise MismatchError(advice.for_other_weights(self.name, findings))
-        if unread := [finding for finding in findings if not finding.is_emptied]:
-            raise MismatchError(advice.for_later_entries(self.name, copies[0].number, unread))
+        others = (Finding(**fields) for fields in listing.findings)
+        self._findings = [finding for finding in others if finding.name not in self._ignored]
         return copies
 
     @contextlib.contextmanager

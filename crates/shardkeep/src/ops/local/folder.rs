@@ -1,5 +1,6 @@
 //! A host's local folder: what it holds, what is debris in it, and what other hosts may read.
 
+use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -31,27 +32,59 @@ pub struct Inspection {
     pub damaged_shares: Vec<u32>,
 }
 
-/// The steps in a local folder, of any run, ascending. What a link leads to is someone else's.
+/// Tells the steps that may be one run's from the others in a local folder.
+pub struct RunKey {
+    /// The hash of the run's path.
+    pub directory: u64,
+    /// The ids in its run file.
+    pub ids: Vec<u64>,
+}
+
+impl RunKey {
+    fn matches(&self, name: &LocalName) -> bool {
+        name.directory == self.directory || self.ids.contains(&name.run)
+    }
+
+    /// This run's steps in a local folder, ascending. Fails if one of them cannot be read.
+    pub fn held_steps(&self, folder: &dyn Store) -> Result<Vec<HeldStep>> {
+        let own = local_steps(folder)?.into_iter().filter(|step| self.matches(&step.name));
+        own.map(HeldStep::list).collect()
+    }
+}
+
+/// The steps of any run in a local folder, ascending, but for those of other accounts.
 pub fn held_steps(folder: &dyn Store) -> Result<Vec<HeldStep>> {
+    let is_private = |listed: &Result<HeldStep>| {
+        matches!(listed, Err(Error::Storage { source, .. })
+            if source.kind() == ErrorKind::PermissionDenied)
+    };
+    let listed = local_steps(folder)?.into_iter().map(HeldStep::list);
+    listed.filter(|listed| !is_private(listed)).collect()
+}
+
+/// Ascending. What a link leads to is someone else's.
+fn local_steps(folder: &dyn Store) -> Result<Vec<LocalStep>> {
     let is_link = |name: &String| folder.local_path(name).is_some_and(|path| path.is_symlink());
-    let mut held = Vec::new();
-    for entry in names(folder)?.iter().filter(|name| !is_link(name)) {
-        let Some(name) = LocalName::parse(entry) else { continue };
-        let step = LocalStep::new(folder, name);
+    let mut steps: Vec<_> = (names(folder)?.iter())
+        .filter(|entry| !is_link(entry))
+        .filter_map(|entry| Some(LocalStep::new(folder, LocalName::parse(entry)?)))
+        .collect();
+    steps.sort_by_key(|step| step.name.step);
+    Ok(steps)
+}
+
+impl HeldStep {
+    fn list(step: LocalStep) -> Result<Self> {
         let files = names(&*step.store)?;
         let share = |file: &String| match FileName::parse(file)? {
-            FileName::Index { id, process } if id == name.id => Some(process),
+            FileName::Index { id, process } if id == step.name.id => Some(process),
             _ => None,
         };
         let mut shares: Vec<_> = files.iter().filter_map(share).collect();
         shares.sort_unstable();
-        held.push(HeldStep { step, has_root: files.iter().any(|file| file == ROOT), shares });
+        Ok(Self { step, has_root: files.iter().any(|file| file == ROOT), shares })
     }
-    held.sort_by_key(|held| held.step.name.step);
-    Ok(held)
-}
 
-impl HeldStep {
     /// It reads no tile, so a flipped bit in a pack is left for a load or a copy to find.
     pub fn inspect(&self) -> Result<Inspection> {
         let (store, id) = (&self.step.store, self.step.name.id);
@@ -97,17 +130,13 @@ pub fn clean_local_step(step: &LocalStep, dry_run: bool) -> Result<Cleaning> {
     Ok(Cleaning { debris, is_busy: false })
 }
 
-/// Lets whoever has `token` read the roots, indexes and packs of the local steps that were saved
-/// for `directory`, or by one of `runs` under any path.
+/// Lets whoever has `token` read the roots, indexes and packs of one run's local steps.
 pub fn serve_local_steps(
     folder: Arc<dyn ReadStore>,
-    directory: u64,
-    runs: Vec<u64>,
+    run: RunKey,
     ip: IpAddr,
     token: &str,
 ) -> Result<PeerServer> {
-    let allows = move |path: &str| {
-        LocalName::of_file(path).is_some_and(|n| n.directory == directory || runs.contains(&n.run))
-    };
+    let allows = move |path: &str| LocalName::of_file(path).is_some_and(|name| run.matches(&name));
     PeerServer::start(ip, token, folder, allows).during_at("listen on", ip)
 }

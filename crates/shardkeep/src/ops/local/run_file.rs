@@ -95,7 +95,7 @@ pub fn note_local_step(run: &Location, name: &LocalName) -> Result<Option<RunFil
 /// that belong with `kept`.
 pub fn renew_run_file(run: &Location, kept: Option<&LocalName>) -> Result<RunFile> {
     let mut renewed = new_file()?;
-    renewed.path = Some(canonical(run));
+    make_home(&mut renewed, run);
     renewed.has_saved = true;
     if let Some(name) = kept {
         renewed.id = name.run;
@@ -121,10 +121,13 @@ pub fn disown_local_steps(
     change(directory, |stored| {
         let mut file = match stored {
             Stored::Intact(file) => file,
-            Stored::Damaged(_) if leaves_none => new_file()?,
+            Stored::Damaged(_) if leaves_none => {
+                let mut file = new_file()?;
+                file.has_saved = true;
+                file
+            }
             Stored::Damaged(_) | Stored::Missing => return Ok(None),
         };
-        file.has_saved = true;
         file.remove(*steps.start(), *steps.end());
         if leaves_none {
             file.expect_no_local_step();
@@ -143,26 +146,38 @@ fn canonical(run: &Location) -> String {
     resolved.map_or_else(|| run.spelling(), Into::into).to_string_lossy().into_owned()
 }
 
+fn make_home(file: &mut RunFile, run: &Location) {
+    file.path = Some(canonical(run));
+    file.inode = run.local().and_then(identity).map(|(_, inode)| inode);
+}
+
+/// A folder's device and inode.
+fn identity(folder: &Path) -> Option<(u64, u64)> {
+    folder.metadata().ok().map(|found| (found.dev(), found.ino()))
+}
+
 /// A copy and its original may both go on, on the same hosts, so they must not share an id.
 fn forked_if_copy(mut file: RunFile, run: &Location) -> Result<RunFile> {
-    if !is_at_home(&file, run) && !has_moved(&file, run) {
-        file.fork(new_file()?.id);
+    if is_at_home(&file, run) {
+        return Ok(file);
+    }
+    // A bucket is not asked, since the caller may have no credentials for it.
+    let home = file.path.as_deref().map(Path::new).filter(|path| path.is_absolute());
+    let here = run.local().and_then(identity);
+    let is_other_mount = here.is_some() && home.and_then(identity) == here;
+    let is_original_gone = home.is_some_and(|home| has_left(home, file.id));
+    // Hosts number one shared device in different ways, so only the inode is compared.
+    let is_renamed = is_original_gone && here.is_some_and(|(_, inode)| file.inode == Some(inode));
+    if !is_other_mount && !is_renamed {
+        file.fork(new_file()?.id, is_original_gone);
     }
     Ok(file)
 }
 
-/// Whether the path in the file is known to lead to no second folder of this run. A bucket is not
-/// asked, since the caller may have no credentials for it.
-fn has_moved(file: &RunFile, run: &Location) -> bool {
-    let Some(home) = file.path.as_deref().map(Path::new).filter(|path| path.is_absolute()) else {
-        return false;
-    };
-    let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
-    if identity(home).is_some_and(|home| run.local().and_then(identity) == Some(home)) {
-        return true;
-    }
+/// Whether the run with this id is known to be no longer at `home`.
+fn has_left(home: &Path, id: u64) -> bool {
     let read = || Stored::read(&Location::new(home, &Vec::new())?.store()?)?.0.unless_damaged();
-    read().is_ok_and(|other| other.is_none_or(|other| other.id != file.id))
+    read().is_ok_and(|found| found.is_none_or(|file| file.id != id))
 }
 
 /// As [`change`], for a job that saves: the file is created if need be, and becomes this folder's.
@@ -175,7 +190,7 @@ fn change_at_home(run: &Location, edit: impl Fn(&mut RunFile)) -> Result<RunFile
             Some(file) => forked_if_copy(file, run)?,
             None => fresh.clone(),
         };
-        file.path = Some(canonical(run));
+        make_home(&mut file, run);
         edit(&mut file);
         Ok(Some(file))
     })?;

@@ -1,6 +1,6 @@
 //! Finds what the listing of a run's steps has passed over, and a resume must not.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io::ErrorKind;
 
 use shardkeep_format::flax::Document;
@@ -16,9 +16,9 @@ use crate::formats::orbax::step::is_finished_step;
 use crate::runtime::{Files, Listing, Location, map_in_parallel};
 use crate::{Error, Result};
 
-/// How far to search each folder for files of weights: levels down, and entries a level.
+/// How far to search each folder for files of weights: levels down, and entries of a kind.
 const DEEPEST: usize = 3;
-const MOST_ENTRIES: usize = 32;
+const MOST_OF_A_KIND: usize = 32;
 /// In the names of steps that have been moved out of the way, or are not whole yet.
 const DISOWNED: [&str; 4] = [".damaged", ".replaced", ".shardkeep-", orbax::TEMPORARY];
 const SAFETENSORS: &str = "a safetensors file";
@@ -182,12 +182,29 @@ fn find_weights(files: &Files, entry: &str, depth: usize) -> Result<Option<(Stri
     if depth == DEEPEST || names.has(orbax::STEP_METADATA) || names.has(orbax::V1_MARKER) {
         return Ok(None);
     }
-    for name in names.visible().filter(|name| !name.contains(orbax::TEMPORARY)).take(MOST_ENTRIES) {
+    for name in sample(&names) {
         if let Some(found) = find_weights(files, &path::join(entry, name), depth + 1)? {
             return Ok(Some(found));
         }
     }
     Ok(None)
+}
+
+/// The last few entries with each extension, so that a heap of images or logs hides no weights.
+fn sample(names: &Listing) -> Vec<&str> {
+    let mut counts = HashMap::new();
+    let mut chosen: Vec<_> = names.visible().filter(|n| !n.contains(orbax::TEMPORARY)).collect();
+    chosen.reverse();
+    chosen.retain(|name| {
+        let extension = name.rsplit_once('.').map_or("", |(_, extension)| extension);
+        // Numbers and hosts' names, as in `events.out.tfevents.17.host-3`, are all of one kind.
+        let kind = extension.bytes().all(|byte| byte.is_ascii_alphabetic()).then_some(extension);
+        let count = counts.entry(kind).or_insert(0);
+        *count += 1;
+        *count <= MOST_OF_A_KIND
+    });
+    chosen.reverse();
+    chosen
 }
 
 /// What kind of file this is, if it is of a kind in which weights are kept.
