@@ -110,4 +110,4 @@ def test_the_command_and_the_table_show_counts_only_where_there_are_any(path):
     assert [step["nonfinite"] for step in ask("verify", path)["steps"]] == [0, 40]
     for output in run("ls", path), run("show", path), str(sk.describe(path / "2")):
         assert "nonfinite" in output and " 40" in output
-    assert "w has nonfinite values (NaN or infinite): 40" in run("verify", path)
+    assert "w has NaNs or infinities: 40" in run("verify", path)

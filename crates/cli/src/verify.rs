@@ -78,7 +78,7 @@ fn nonfinite_lines(leaves: &[NonfiniteLeaf]) -> Vec<String> {
     const MOST_NAMED: usize = 10;
     let describe = |leaf: &NonfiniteLeaf| {
         let name = if leaf.name.is_empty() { "the tree".into() } else { printable(&leaf.name) };
-        format!("Note: {name} has nonfinite values (NaN or infinite): {}", leaf.count)
+        format!("Note: {name} has NaNs or infinities: {}", leaf.count)
     };
     abridge(leaves.iter().map(describe), leaves.len(), MOST_NAMED)
 }

@@ -118,7 +118,7 @@ pub struct Root {
     pub indexes: Vec<Option<IndexRef>>,
 }
 
-/// The fields of a root that do not grow with the checkpoint.
+/// The fields of a root that retention goes by. It leaves out the manifest, which may be large.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Summary {
     pub id: SaveId,

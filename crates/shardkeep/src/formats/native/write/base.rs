@@ -129,13 +129,16 @@ impl Base {
         damaged.extend(find_damage(&others, packs, budget, monitor)?);
         self.tiles.retain(|hash, _| !damaged.contains(hash));
         self.deferred.clear();
-        tracing::warn!(
-            "The base {} is damaged, so this save writes {} of its tiles again. \
-             `shardkeep verify` shows which other checkpoints share the damage.",
-            printable(&self.key.location),
-            damaged.len()
-        );
+        self.warn_of_damage();
         Ok(())
+    }
+
+    fn warn_of_damage(&self) {
+        tracing::warn!(
+            "The base {} is damaged, so this save writes the affected tiles again. \
+             `shardkeep verify` shows which other checkpoints share the damage.",
+            printable(&self.key.location)
+        );
     }
 
     /// What this process will know of the new checkpoint, which takes the next turn.
@@ -143,11 +146,7 @@ impl Base {
     pub fn successor(&self) -> Seen {
         if self.predecessors.met_damage() {
             history::forget_all();
-            tracing::warn!(
-                "The base {} is damaged, so this save has written some of its tiles again. \
-                 `shardkeep verify` shows which other checkpoints share the damage.",
-                printable(&self.key.location)
-            );
+            self.warn_of_damage();
             return Seen::default();
         }
         let first_new_pack = Some(self.sizes.len() as u32);
