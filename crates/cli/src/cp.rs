@@ -7,7 +7,8 @@ use serde_json::{Value as Json, json};
 use shardkeep::engine::format::native::RUN_FILE;
 use shardkeep::engine::format::printable;
 use shardkeep::engine::{
-    Copied, Copier, During, Entry, Location, Source, Step, list_steps, names, step_state,
+    Copied, Copier, Entry, Location, Source, Step, list_steps, names, note_saved, read_run_file,
+    step_state,
 };
 use shardkeep::{Error, Result};
 
@@ -47,7 +48,11 @@ impl Cp {
                 )));
             }
             Opened::Checkpoint(_) => {
-                let entry = Entry::at(&target)?;
+                let entry = Entry::at(&target).map_err(|_| {
+                    Error::Mismatch(format!(
+                        "{target} must end in the name that the copy is to have"
+                    ))
+                })?;
                 let copied = signals::watch(session, "Copying", |monitor| {
                     Copier::new(monitor).copy(&source, &entry)
                 })?;
@@ -58,6 +63,7 @@ impl Cp {
                 let rows = signals::watch(session, "Copying", |monitor| {
                     copy_run(&Copier::new(monitor), &source, &target, &steps[first..])
                 })?;
+                warn_of_local_steps(session, &source, &steps);
                 (rows, other_entries(&source)?)
             }
         };
@@ -105,11 +111,10 @@ fn copy_run(
         )));
     }
     let (from, to) = (run.store()?, target.store()?);
-    let folder = target.store()?;
-    folder
-        .restrict_like(&*from, "")
-        .and_then(|()| folder.create_folder())
-        .during("create", &*to, "")?;
+    copier.create_run(&*from, &*to)?;
+    // The copy gets a run file of its own, since the original's names local steps that it must not
+    // share. That comes first, so that a job on a copy without a step yet does not start afresh.
+    note_saved(target)?;
     if has_run_metadata(run)? {
         copier.copy_plain(&*from.child(RUN_METADATA.0), &to.child(RUN_METADATA.0))?;
     }
@@ -128,6 +133,15 @@ fn copy_run(
     }
     rows.reverse();
     Ok(rows)
+}
+
+fn warn_of_local_steps(session: &Session, run: &Location, steps: &[Step]) {
+    let newest = read_run_file(run).ok().flatten().and_then(|file| file.newest_local_step);
+    if let Some(newest) = newest.filter(|&newest| steps.iter().all(|step| step.number < newest)) {
+        session.tell(&format!(
+            "warning: step {newest} of {run} is only on its hosts' local storage, and is not copied"
+        ));
+    }
 }
 
 fn has_run_metadata(run: &Location) -> Result<bool> {

@@ -22,6 +22,9 @@ pub const TEMPORARY: &str = ".orbax-checkpoint-tmp";
 /// Marks a step whose deletion has begun: as a file in it, or as the end of its folder's name.
 /// It is ours, but Orbax too takes either for an unfinished save.
 pub const TOMBSTONE: &str = "deleted.orbax-checkpoint-tmp";
+/// An empty file in a bucket's folder, while `shardkeep cp` fills that with another library's files.
+/// Orbax takes it for an unfinished save too.
+pub const COPYING: &str = "copying.orbax-checkpoint-tmp";
 pub const METRICS: &str = "metrics/metrics";
 pub const TREE_METADATA: &str = "_METADATA";
 pub const SHARDINGS: &str = "_sharding";

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use shardkeep_format::native::{FileName, ROOT};
 use shardkeep_format::ocdbt::MANIFEST;
+use shardkeep_format::orbax::{COMMIT_MARKER, COPYING, TOMBSTONE};
 use shardkeep_format::safetensors::Index;
 use shardkeep_format::safetensors::encode::INDEX;
 use shardkeep_format::{orbax, path, printable};
@@ -81,6 +82,7 @@ fn open_at(
 ) -> Result<Option<Source>> {
     match (files.list("")?.filter(|names| !names.0.is_empty()), parent) {
         (Some(names), parent) => {
+            refuse_partial_folder(location, &names)?;
             let folder = Folder { names, parent };
             let found = open_folder(&files, &folder, watch)?;
             if found.is_some() || folder.names.0.iter().any(|name| FileName::parse(name).is_some())
@@ -92,6 +94,20 @@ fn open_at(
         (None, Some((parent, name))) => open_file(&parent, &name, location.to_string(), watch),
         (None, None) => Ok(None),
     }
+}
+
+/// Fails if a deletion or a copy is halfway through, where the rest could open as less or as damage.
+fn refuse_partial_folder(location: &Location, names: &Listing) -> Result<()> {
+    let why = if names.has(COMMIT_MARKER) {
+        return Ok(());
+    } else if names.has(TOMBSTONE) {
+        "is being deleted, or its deletion was killed. `shardkeep clean` removes the rest."
+    } else if names.has(COPYING) {
+        "is a copy that has not finished. If it has stopped, run `shardkeep cp` again."
+    } else {
+        return Ok(());
+    };
+    Err(Error::NotFound(format!("{location} {why}")))
 }
 
 fn is_metadata(name: &str) -> bool {

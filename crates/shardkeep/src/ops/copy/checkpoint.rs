@@ -6,18 +6,19 @@
 //! |---|---|---|
 //! | In our format | Under a save's marker | The marker turns into the root |
 //! | Any other folder, to a file system | Under a temporary name | It is renamed |
-//! | Any other folder, to a bucket | Beside a file of that name | Orbax's marker arrives, or that file goes |
+//! | Any other folder, to a bucket | Beside the file [`COPYING`] | Orbax's marker arrives, or that file goes |
 
 use std::collections::HashSet;
 use std::fs::File;
+use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use shardkeep_format::native::{FileName, ROOT, SaveId, SideFile, Summary};
-use shardkeep_format::orbax::{BACKUP, COMMIT_MARKER, TEMPORARY};
+use shardkeep_format::orbax::{BACKUP, COMMIT_MARKER, COPYING, STEP_METADATA, TEMPORARY};
 use shardkeep_format::printable;
-use shardkeep_store::Store;
+use shardkeep_store::{Stop, Store};
 
 use super::shared::{PackKey, SharedPacks};
 use super::{Inventory, ListedFile, write_in_order};
@@ -26,8 +27,8 @@ use crate::commit::hold::Hold;
 use crate::commit::metrics::copy_added_metrics;
 use crate::commit::{HEARTBEAT, owner};
 use crate::error::{During, if_there, place};
-use crate::ops::steps::Entry;
-use crate::read::{Reading, Source};
+use crate::ops::steps::{Entry, hold_step};
+use crate::read::{Format, Reading, Source};
 use crate::runtime::{Budget, Files, Location, Monitor, Transfer, map_in_parallel, names};
 use crate::{Error, Result};
 
@@ -60,12 +61,16 @@ impl<'a> Copier<'a> {
             Some(path) => Location::new(path, &Vec::new())?,
             None => source.clone(),
         };
-        // Retention then spares a step of a live run. A source that is read-only has to do without.
-        let hold = Hold::take(source.store()?).ok();
+        let hold = hold(source)?;
         self.written.store(0, Relaxed);
         let was_there = self.monitor.watching(|| self.verify_and_copy(source, target));
         hold.into_iter().for_each(Hold::release);
         Ok(Copied { was_there: was_there?, written_bytes: self.written.load(Relaxed) })
+    }
+
+    /// Creates the folder of a run's copy, which is as private as the run's own.
+    pub fn create_run(&self, from: &dyn Store, to: &dyn Store) -> Result<()> {
+        create_like(&[from], to)
     }
 
     /// Copies files that are no checkpoint, such as the metadata of a run of Orbax's.
@@ -95,7 +100,9 @@ impl<'a> Copier<'a> {
         };
         source.verify(&Reading::new(Budget::new(None)?, self.monitor))?;
         if inside.is_empty() {
-            self.copy_single_file(&Entry::at(location)?, target)
+            let file = Entry::at(location)?;
+            ensure_stands_alone(&file, source.contents().format)?;
+            self.copy_single_file(&file, target)
         } else if inside.iter().any(|name| name == ROOT) {
             self.copy_native(&from, &target.store(), is_unchanged)
         } else {
@@ -105,13 +112,6 @@ impl<'a> Copier<'a> {
 
     fn copy_single_file(&self, source: &Entry, target: &Entry) -> Result<bool> {
         let (from, to) = (&*source.parent, &*target.parent);
-        if source.name.ends_with(".json") {
-            return Err(Error::Mismatch(format!(
-                "{} only lists the files of a model. Copy its folder, {}.",
-                printable(&source.name),
-                place(from)
-            )));
-        }
         if !names(&*target.store())?.is_empty() || to.modified(&target.name).is_ok() {
             let is_file = Files { store: target.parent.clone() }.open(&target.name)?.is_some();
             let transfer = Transfer { from, to, monitor: self.monitor };
@@ -148,7 +148,7 @@ impl<'a> Copier<'a> {
             self.write(&**from, to, &files, &missing)?;
             return copy_added_metrics(&**from, &**to).map(|()| missing.is_empty());
         }
-        create_like(&**from, &**to)?;
+        create_like(&[&**from], &**to)?;
         to.restrict_like(&**from, ROOT).during("look at", &**from, ROOT)?;
         let marker = take_over_marker(&**to, id, &present)?;
         let _heartbeat = owner::heartbeat(Arc::clone(to), marker.clone(), HEARTBEAT)?;
@@ -164,7 +164,7 @@ impl<'a> Copier<'a> {
         self.write(&**from, to, &files, &missing)?;
         self.write(&**from, to, &metrics, &self.missing(&**from, to, &metrics)?)?;
         is_unchanged()?;
-        to.publish(&marker, ROOT, &root, false).during("commit", &**to, ROOT)?;
+        commit(&**to, &marker, &root)?;
         self.written.fetch_add(root.len() as u64, Relaxed);
         keep_time(&**from, &**to, (ROOT, ROOT));
         to.sync_folder().map(|()| false).during("sync", &**to, "")
@@ -181,7 +181,7 @@ impl<'a> Copier<'a> {
         let (parent, placed) = (&*target.parent, target.store());
         let present = names(&*placed)?;
         let is_in_place = parent.capabilities().has_high_latency;
-        let is_resumed = present.contains(&unfinished);
+        let is_resumed = is_in_place && present.iter().any(|name| name == COPYING);
         if !is_resumed && !Inventory::list(&*placed)?.files.is_empty() {
             return match self.missing(from, &placed, &files)?.first() {
                 None => Ok(true),
@@ -195,38 +195,32 @@ impl<'a> Copier<'a> {
         let to = if is_in_place { Arc::clone(&placed) } else { parent.child(&unfinished) };
         // An earlier attempt may have been to copy another checkpoint.
         let earlier = Inventory::list(&*to)?.files.into_iter().map(|file| file.name);
-        let earlier: Vec<_> = earlier.filter(|name| *name != unfinished).collect();
+        let earlier: Vec<_> = earlier.filter(|name| name != COPYING).collect();
         let (partial, earlier): (Vec<_>, Vec<_>) =
             earlier.into_iter().partition(|name| name.rsplit('/').next().is_some_and(is_partial));
         ensure_only(&*to, &files, earlier.iter())?;
         let missing = self.missing(from, &to, &files)?;
         to.remove_all(&partial).during("clear", &*to, "")?;
-        create_like(from, &*to)?;
+        // An empty folder that the user has made for the copy may be private too.
+        create_like(&[from, &*placed], &*to)?;
         if is_in_place && !is_resumed {
-            to.put(&unfinished, &[]).during("create", &*to, &unfinished)?;
+            to.put(COPYING, &[]).during("create", &*to, COPYING)?;
         }
         let marker = files.files.pop_if(|file| file.name == COMMIT_MARKER);
         self.write(from, &to, &files, &missing)?;
         is_unchanged()?;
-        self.write(
-            from,
-            &to,
-            &Inventory { files: Vec::from_iter(marker), ..Default::default() },
-            &missing,
-        )?;
+        let last = Inventory { files: Vec::from_iter(marker), folders: Vec::new() };
+        self.write(from, &to, &last, &missing)?;
         if is_in_place {
-            return to.remove(&unfinished).map(|()| false).during("remove", &*to, &unfinished);
+            return to.remove(COPYING).map(|()| false).during("remove", &*to, COPYING);
         }
         // Old versions of Orbax date a step by its folder.
         keep_time(from, &*to, ("", ""));
         // This removes only an empty folder.
         let _ = placed.remove_folder();
-        let renamed = parent.rename_folder(&unfinished, &target.name, false);
-        renamed.and_then(|()| parent.sync_folder()).map(|()| false).during(
-            "commit",
-            parent,
-            &target.name,
-        )
+        let name = &target.name;
+        parent.rename_folder(&unfinished, name, false).during("commit", parent, name)?;
+        parent.sync_folder().map(|()| false).during("sync", parent, "")
     }
 
     /// The names of the `files` that the target lacks. Fails if it has one with other bytes.
@@ -297,17 +291,40 @@ impl<'a> Copier<'a> {
     }
 }
 
-/// Creates the folder `to`, as private as `from`.
-fn create_like(from: &dyn Store, to: &dyn Store) -> Result<()> {
+/// Makes retention spare a step of a live run. A source that is read-only has to do without.
+fn hold(source: &Location) -> Result<Option<Hold>> {
+    // Without one of these, a step is dated by its folder, and a hold would change that date.
+    let records_its_time = |name: &String| name == ROOT || name == STEP_METADATA;
+    if !names(&*source.store()?)?.iter().any(records_its_time) {
+        return Ok(None);
+    }
+    Ok(hold_step(source).ok().flatten())
+}
+
+/// Fails if a file opens as a checkpoint only together with others beside it.
+fn ensure_stands_alone(file: &Entry, format: Format) -> Result<()> {
+    let is_index = file.name.ends_with(".json");
+    if !is_index && format != Format::T5x {
+        return Ok(());
+    }
+    Err(Error::Mismatch(format!(
+        "{} needs other files beside it. Copy its folder, {}.",
+        printable(&file.name),
+        place(&*file.parent)
+    )))
+}
+
+/// Creates the folder `to`, as private as each of the `models`.
+fn create_like(models: &[&dyn Store], to: &dyn Store) -> Result<()> {
     if to.local_path("").is_none() {
         return Ok(());
     }
+    // A store of its own, since each file is to be as private as its own original.
     let folder = to.child("");
-    folder
-        .restrict_like(from, "")
-        .and_then(|()| folder.create_folder())
-        .map(drop)
-        .during("create", to, "")
+    for &model in models {
+        folder.restrict_like(model, "").during("look at", model, "")?;
+    }
+    folder.create_folder().map(drop).during("create", to, "")
 }
 
 /// Puts this process's marker for save `id` in place of those of earlier attempts, whose files stay.
@@ -327,6 +344,18 @@ fn take_over_marker(to: &dyn Store, id: SaveId, present: &[String]) -> Result<St
         }
     }
     to.sync_folder().map(|()| marker).during("sync", to, "")
+}
+
+/// Turns the marker into the root. After a failure the files stay for the next attempt.
+fn commit(to: &dyn Store, marker: &str, root: &[u8]) -> Result<()> {
+    let published = to.publish(marker, ROOT, root, false);
+    let was_taken_over =
+        |error: &io::Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::AlreadyExists);
+    if published.as_ref().is_err_and(|error| !was_taken_over(error)) && to.modified(ROOT).is_err() {
+        // A bucket has dropped the marker, and without one the files would pass for a damaged step.
+        let _ = Stop::briefly(|| to.create_marker(marker));
+    }
+    published.during("commit", to, ROOT)
 }
 
 /// Fails if one of the `present` names in the target is no part of the copy.
