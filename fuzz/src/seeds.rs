@@ -6,9 +6,13 @@ use std::path::Path;
 
 use serde_json::json;
 use shardkeep::engine::array::{DType, Region, View};
+use shardkeep::engine::format::Hash;
 use shardkeep::engine::format::codec::{Encoder, OVERHEAD, Sample};
-use shardkeep::engine::format::native::ROOT;
+use shardkeep::engine::format::native::{ROOT, SaveId};
 use shardkeep::engine::format::ocdbt::{self, Config, History, NewFile, Value, encode_tree};
+use shardkeep::engine::format::orbax::{
+    BACKUP, BackupIndex, COMMIT_MARKER, Checksums, STEP_METADATA,
+};
 use shardkeep::engine::format::zarr::{ChunkEncoder, Effort, Elements, Metadata, Version};
 
 use super::folder::{Files, pack, unpack};
@@ -24,6 +28,7 @@ pub fn folders(golden: &Path) -> Vec<Vec<u8>> {
     folders.push(database(zarr(zarr_documents().next().unwrap())));
     folders.push(vec![("model.msgpack".into(), msgpack())]);
     folders.push(t5x());
+    folders.extend([our_orbax_step(), half_replaced_step()]);
     folders.extend(
         ["npz", "equinox", "jax", "flax"]
             .map(|name| files_in(&golden.join("samples").join(name), "")),
@@ -68,6 +73,35 @@ pub fn parsers(folders: &[Vec<u8>]) -> Vec<Vec<u8>> {
     let for_each_parser =
         |part| (0..PARSERS.len() as u8).map(move |which| [&[which][..], part].concat());
     parts.iter().map(Vec::as_slice).flat_map(for_each_parser).filter(|input| run(input)).collect()
+}
+
+/// A step with a JSON item, whose marker lists its hash, and Grain's item from two processes.
+fn our_orbax_step() -> Files {
+    let marker = |name: &str, contents: &[u8]| {
+        let mut checksums = Checksums::default();
+        checksums.add(name, contents);
+        checksums.encode()
+    };
+    let step = br#"{"item_handlers": {"config": "JsonHandler", "data": "CheckpointHandler"},
+        "custom_metadata": {"note": [1.5, null]}}"#;
+    let state = br#"{"next_index": 7}"#;
+    vec![
+        (STEP_METADATA.into(), step.into()),
+        (COMMIT_MARKER.into(), marker(STEP_METADATA, step)),
+        ("config/data.json".into(), state.into()),
+        (format!("config/{COMMIT_MARKER}"), marker("data.json", state)),
+        ("data/process_0-of-2.json".into(), state.into()),
+        ("data/process_1-of-2.json".into(), state.into()),
+        (format!("data/{COMMIT_MARKER}"), Checksums::default().encode()),
+    ]
+}
+
+/// The same step, once a save that replaces it in a bucket has moved its files to a backup.
+fn half_replaced_step() -> Files {
+    let (copied, contents): (Vec<_>, Vec<_>) = our_orbax_step().into_iter().unzip();
+    let index = BackupIndex { id: SaveId(Hash(7)), copied, kept: Vec::new() };
+    let copies = (0..).map(|position| index.copy_name(position)).zip(contents);
+    copies.chain([(BACKUP.into(), index.encode().unwrap())]).collect()
 }
 
 fn files_in(folder: &Path, prefix: &str) -> Files {

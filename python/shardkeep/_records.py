@@ -321,6 +321,8 @@ class StepNotes(NamedTuple):
 
     metadata: bytes | None
     metrics: bytes | None
+    # Whether the file of metrics fails its checksum.
+    has_damaged_metrics: bool
 
 
 class StepSummary(NamedTuple):

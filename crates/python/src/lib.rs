@@ -49,7 +49,7 @@ mod _engine {
     use crate::orbax_save::{OrbaxSave, clean_orbax_run, put_files};
     #[pymodule_export]
     use crate::orbax_steps::{
-        copy_folder, delete_folder, folder_names, folder_states, move_folder, read_step_notes,
+        copy_folder, delete_folder, folder_names, folder_states, read_step_notes, remove_orbax_step,
     };
     #[pymodule_export]
     use crate::save::Save;

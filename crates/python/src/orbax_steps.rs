@@ -1,7 +1,7 @@
 //! The steps of a run that is managed in Orbax's way.
 
 use pyo3::prelude::*;
-use shardkeep::engine::{self, Cause, Entry, FolderState};
+use shardkeep::engine::{self, Cause, Entry, FolderState, StepNotes};
 
 use crate::location::Location;
 use crate::monitor::waiting;
@@ -36,9 +36,10 @@ pub fn folder_states(
 #[pyfunction]
 pub fn read_step_notes(py: Python<'_>, steps: Vec<Location>) -> PyResult<Vec<Object<'_>>> {
     let steps: Vec<_> = steps.into_iter().map(|step| step.0).collect();
-    let (record, notes) =
-        (class(py, "StepNotes")?, waiting(py, || engine::read_step_notes(&steps))?);
-    notes.into_iter().map(|notes| record.call1((notes.metadata, notes.metrics))).collect()
+    let record = class(py, "StepNotes")?;
+    let convert =
+        |notes: StepNotes| record.call1((notes.metadata, notes.metrics, notes.has_damaged_metrics));
+    waiting(py, || engine::read_step_notes(&steps))?.into_iter().map(convert).collect()
 }
 
 #[pyfunction]
@@ -47,8 +48,8 @@ pub fn delete_folder(py: Python<'_>, folder: Location) -> PyResult<u64> {
 }
 
 #[pyfunction]
-#[pyo3(name = "remove_orbax_step", signature = (step, trash, *, by_retention))]
-pub fn move_folder(
+#[pyo3(signature = (step, trash, *, by_retention))]
+pub fn remove_orbax_step(
     py: Python<'_>,
     step: Location,
     trash: Option<Location>,

@@ -52,14 +52,15 @@ def read_notes(paths: Sequence[PathLike]) -> list[Notes]:
 
 
 def _decode(step: Location, files: StepNotes) -> Notes:
-    notes = Notes()
+    notes = Notes(has_damaged_metrics=files.has_damaged_metrics)
     if files.metadata is None and (summary := _engine.summarize_steps([step])[0]):
         notes.committed = round(summary.created * 1e9)
         with contextlib.suppress(CorruptError, NotFoundError, UnsupportedError):
             notes.metrics = _engine.Source(step).metrics() or None
     # A damaged step must not keep a manager from opening the run, and restoring another.
     try:
-        notes.metrics = notes.metrics if files.metrics is None else json.loads(files.metrics)
+        if files.metrics is not None and not files.has_damaged_metrics:
+            notes.metrics = json.loads(files.metrics)
     except (ValueError, RecursionError):
         notes.has_damaged_metrics = True
     with contextlib.suppress(ValueError, RecursionError):

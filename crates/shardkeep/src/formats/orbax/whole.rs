@@ -41,37 +41,37 @@ pub fn check_orbax_items(step: Arc<dyn ReadStore>) -> Result<()> {
 
 /// Who committed a folder.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Writer {
+pub(crate) enum Writer {
     Shardkeep,
     Unknown,
 }
 
 /// Compares the files that the marker of `folder` lists with their hashes.
-pub(super) fn check_files(files: &Files, folder: &str) -> Result<Writer> {
+pub(crate) fn check_files(files: &Files, folder: &str) -> Result<Writer> {
     let marker = path::join(folder, COMMIT_MARKER);
     let Some(checksums) = files.decode(&marker, Checksums::decode)?.flatten() else {
         return Ok(Writer::Unknown);
     };
-    let mut by_name = BTreeMap::<_, Vec<_>>::new();
-    for (name, hash) in checksums.files {
-        if !path::is_inside(&name) {
+    let check = |(name, hash): &(String, Hash)| {
+        if !path::is_inside(name) {
             return Err(files.damaged(&marker, "lists a file outside its folder"));
         }
-        by_name.entry(name).or_default().push(hash);
-    }
-    let check = |(name, hashes): &(String, Vec<Hash>)| {
         let file = path::join(folder, name);
         let fault = match files.read(&file)? {
-            Some(contents) if hashes.contains(&Hash::of(&contents)) => return Ok(()),
+            Some(contents) if Checksums::hash(name, &contents) == *hash => return Ok(()),
             Some(_) => "fails its checksum",
             // Orbax's users remove it in order to restore on other devices.
             None if name == SHARDINGS => return Ok(()),
+            // One tree, or one item of several, is whole without it.
+            None if name == STEP_METADATA => return Ok(()),
             None => "is missing",
         };
         let marker = printable(&marker);
         let why = format!("{fault}. If you changed it yourself, empty {marker}, which lists it.");
         Err(files.damaged(&file, &why))
     };
+    // A damaged list must not make us read one file again and again.
+    let by_name = BTreeMap::from_iter(checksums.files);
     let is_slow = files.store.capabilities().has_high_latency;
     let threads = if is_slow { files.store.tuning().in_flight } else { 1 };
     map_in_parallel(&Vec::from_iter(by_name), threads, check)?;

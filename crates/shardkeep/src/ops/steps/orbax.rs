@@ -12,8 +12,12 @@ use super::listing::{StepState, at_once, classify, is_in_other_format};
 use crate::commit::hold::{Hold, NO_SAVE};
 use crate::formats::orbax::committed::OldFolder;
 use crate::formats::orbax::step::is_finished_step;
+use crate::formats::orbax::whole::check_files;
 use crate::runtime::{Files, Location, map_in_parallel, names};
 use crate::{Error, Result};
+
+/// The folder of [`METRICS`].
+const METRICS_ITEM: &str = "metrics";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FolderState {
@@ -65,23 +69,35 @@ fn folder_state(location: &Location, run: &dyn ReadStore, name: &str) -> Result<
 pub struct StepNotes {
     pub metadata: Option<Vec<u8>>,
     pub metrics: Option<Vec<u8>>,
+    /// Whether the file of metrics fails its checksum.
+    pub has_damaged_metrics: bool,
+}
+
+impl StepNotes {
+    fn read(store: Arc<dyn ReadStore>) -> Result<Self> {
+        let files = Files { store };
+        let metadata = files.read(STEP_METADATA)?;
+        let metrics = files.read(METRICS)?;
+        let checked = metrics.as_ref().map(|_| check_files(&files, METRICS_ITEM)).transpose();
+        let has_damaged_metrics = match checked {
+            Err(Error::Corrupt(_)) => true,
+            checked => checked.map(|_| false)?,
+        };
+        Ok(Self { metadata, metrics, has_damaged_metrics })
+    }
 }
 
 pub fn read_step_notes(steps: &[Location]) -> Result<Vec<StepNotes>> {
     let threads = steps.first().map(Location::store).transpose()?.map_or(1, |it| at_once(&*it));
     map_in_parallel(steps, threads, |step| {
         let store: Arc<dyn ReadStore> = step.store()?;
-        let read = |store| {
-            let files = Files { store };
-            Ok(StepNotes { metadata: files.read(STEP_METADATA)?, metrics: files.read(METRICS)? })
-        };
-        let notes: StepNotes = read(Arc::clone(&store))?;
+        let notes = StepNotes::read(Arc::clone(&store))?;
         let metadata = notes.metadata.as_deref().and_then(|it| StepMetadata::decode(it).ok());
         if metadata.is_some_and(|metadata| !metadata.is_open) {
             return Ok(notes);
         }
         // A save may be replacing the step.
-        OldFolder::of(store)?.map_or(Ok(notes), |old| read(Arc::new(old)))
+        OldFolder::of(store)?.map_or(Ok(notes), |old| StepNotes::read(Arc::new(old)))
     })
 }
 

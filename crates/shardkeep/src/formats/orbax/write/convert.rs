@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use shardkeep_array::View;
 use shardkeep_format::orbax::encode::{EVERYWHERE, StepFields, StoredLeaf, TREE_HANDLER};
-use shardkeep_format::orbax::{BACKUP, COMMIT_MARKER, STEP_METADATA, TREE_METADATA};
+use shardkeep_format::orbax::{BACKUP, COMMIT_MARKER, Checksums, STEP_METADATA, TREE_METADATA};
 use shardkeep_format::{KeyPath, Role, Tree, printable};
 use shardkeep_store::Store;
 
 use super::content::Replace;
-use super::draft::{COMMIT_TEXT, Draft, Found, Placement, now};
+use super::draft::{Draft, Found, Placement, now};
 use super::files::put_files;
 use super::outline::{Content, Outline, OutputArray};
 use crate::error::{Hint, place};
@@ -46,25 +46,36 @@ pub(crate) fn convert(job: &Job<'_>, target: Destination) -> Result<u64> {
         let export = write_arrays(job, &outline, &target.location, folder)?;
         draft.open()?;
         export.commit()?;
-        outline.describe_in(&**folder, "null")
+        outline.write_description(&**folder, "null")
     };
     let written = match item {
-        Some(item) => {
-            let (folder, began) = (top.child(&item), now());
-            put_files(&*folder, &[]).and_then(|()| write(&folder)).and_then(|()| {
-                let step = (STEP_METADATA.into(), notes.encode(began, Some(now())));
-                put_files(&*folder, &[step, (COMMIT_MARKER.into(), COMMIT_TEXT.into())])
-            })
-        }
+        Some(item) => write_item(&top.child(&item), &notes, write).map(|()| Checksums::default()),
         None => write(&top),
     };
     match written {
-        Ok(()) => draft.commit(job.monitor),
+        Ok(checksums) => draft.commit(checksums, job.monitor),
         Err(error) => {
             draft.abort();
             Err(error)
         }
     }
+}
+
+/// Has `write` put a tree in `folder`, and makes that a checkpoint by itself, as well as an item.
+fn write_item(
+    folder: &Arc<dyn Store>,
+    notes: &StepFields,
+    write: impl FnOnce(&Arc<dyn Store>) -> Result<Checksums>,
+) -> Result<()> {
+    let began = now();
+    put_files(&**folder, &[])?;
+    let mut checksums = write(folder)?;
+    let step = notes.encode(began, Some(now()));
+    checksums.add(STEP_METADATA, &step);
+    put_files(
+        &**folder,
+        &[(STEP_METADATA.into(), step), (COMMIT_MARKER.into(), checksums.encode())],
+    )
 }
 
 /// If `target` is the only item of a step that is not there yet, as `run/100/default` is: a draft of

@@ -13,8 +13,8 @@ use shardkeep_format::native::{FileName, ROOT};
 use shardkeep_format::ocdbt::MANIFEST;
 use shardkeep_format::orbax::encode::StepFields;
 use shardkeep_format::orbax::{
-    ARRAY_METADATA, BACKUP, BackupIndex, COMMIT_MARKER, SHARDINGS, STEP_METADATA, STRINGS,
-    StepMetadata, TREE_METADATA,
+    ARRAY_METADATA, BACKUP, BackupIndex, COMMIT_MARKER, Checksums, SHARDINGS, STEP_METADATA,
+    STRINGS, StepMetadata, TREE_METADATA,
 };
 use shardkeep_store::{Stop, Store};
 
@@ -33,8 +33,6 @@ use crate::formats::orbax::ownership::users_entries;
 use crate::read::Format;
 use crate::runtime::{Files, Listing, Location, Monitor, names};
 use crate::{Error, Result};
-
-pub(super) const COMMIT_TEXT: &[u8] = b"Committed by Shardkeep\n";
 
 /// Where a save writes, and so how it commits.
 #[derive(Clone)]
@@ -191,8 +189,10 @@ impl Draft {
     }
 
     /// Commits the files, which are all durable, and returns their bytes. A failure aborts.
-    pub fn commit(mut self, monitor: &Monitor) -> Result<u64> {
-        let stored = match self.seal(monitor) {
+    ///
+    /// The `checksums` are those of the folder's own files, if it is itself an item.
+    pub fn commit(mut self, checksums: Checksums, monitor: &Monitor) -> Result<u64> {
+        let stored = match self.seal(checksums, monitor) {
             Ok(stored) => stored,
             Err(error) => {
                 self.abort();
@@ -211,16 +211,17 @@ impl Draft {
         Ok(stored)
     }
 
-    fn seal(&mut self, monitor: &Monitor) -> Result<u64> {
+    fn seal(&mut self, mut checksums: Checksums, monitor: &Monitor) -> Result<u64> {
         let is_counted = |name: &String| name != STEP_METADATA && self.is_new(name);
         let files = content_of(&self.folder)?.into_iter().filter(|(name, _)| is_counted(name));
         let mut stored = files.map(|(_, size)| size).sum();
         self.open()?;
         monitor.check()?;
         let folder = &*self.folder;
-        stored += NewFile::publish(folder, COMMIT_MARKER, COMMIT_TEXT, false)?;
-        self.claim.sync()?;
         let step = self.notes.encode(self.began, Some(now()));
+        checksums.add(STEP_METADATA, &step);
+        stored += NewFile::publish(folder, COMMIT_MARKER, &checksums.encode(), false)?;
+        self.claim.sync()?;
         stored += NewFile::publish(folder, STEP_METADATA, &step, true)?;
         self.claim.sync()?;
         if self.has_backup {

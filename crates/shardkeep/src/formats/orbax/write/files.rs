@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 use std::sync::Arc;
 
-use shardkeep_format::native::FileName;
+use shardkeep_format::native::{FileName, SideFile};
 use shardkeep_format::orbax::{COMMIT_MARKER, Checksums, STEP_METADATA};
 use shardkeep_format::{Hash, path, printable};
 use shardkeep_store::Store;
@@ -88,6 +88,7 @@ pub(super) fn hash_small_files(folder: &Arc<dyn Store>) -> Result<Checksums> {
         !name.starts_with('.')
             && ![STEP_METADATA, COMMIT_MARKER].contains(&name)
             && FileName::parse(name).is_none()
+            && SideFile::parse(name).is_none()
     };
     let mut small = walk(folder)?;
     small.retain(|(name, size)| *size <= LARGEST_HASHED && is_handlers(name));

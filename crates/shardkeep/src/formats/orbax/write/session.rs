@@ -183,9 +183,18 @@ impl OrbaxSession {
         check_agreement(&self.plan, &Vec::from_iter(digests.iter().map(Vec::as_slice)), ONE_VALUE)?;
         self.make_way()?;
         export.publish_all(&chunks)?;
-        self.items.iter().try_for_each(|item| self.complete(item).map(drop))?;
+        let mut own_checksums = Checksums::default();
+        for item in &self.items {
+            let checksums = self.complete(item)?;
+            match item.given.name.as_str() {
+                "" => own_checksums = checksums,
+                // In a bucket, Orbax opens an item by itself only if that has a marker too.
+                name => put_file(&*self.folder(name), COMMIT_MARKER, &checksums.encode())?,
+            }
+        }
         let draft = self.draft.lock().take();
-        let stored = draft.map_or(Ok(export.written_bytes()), |draft| draft.commit(monitor))?;
+        let stored = draft
+            .map_or(Ok(export.written_bytes()), |draft| draft.commit(own_checksums, monitor))?;
         Ok((self.plan.manifest.nbytes(), stored))
     }
 
@@ -203,10 +212,6 @@ impl OrbaxSession {
         put_files(&*folder, &given.files)?;
         for (name, contents) in &given.files {
             checksums.add(name, contents);
-        }
-        // In a bucket, Orbax opens an item by itself only if that has a marker too.
-        if !given.name.is_empty() {
-            put_file(&*folder, COMMIT_MARKER, &checksums.encode())?;
         }
         Ok(checksums)
     }

@@ -38,10 +38,7 @@ impl<S> Outline<S> {
 
     /// Once the arrays are in `folder`: writes the rest. `_METADATA`, which readers start from, comes
     /// after all that it names. The user's `metadata` is JSON.
-    pub fn describe_in(&self, folder: &dyn Store, metadata: &str) -> Result<()> {
-        self.write_description(folder, metadata).map(drop)
-    }
-
+    ///
     /// Returns the hashes of the files.
     pub fn write_description(&self, folder: &dyn Store, metadata: &str) -> Result<Checksums> {
         let mut checksums = Checksums::default();
