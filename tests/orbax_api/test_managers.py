@@ -299,3 +299,12 @@ def test_an_evaluator_keeps_a_copy_of_a_step_that_is_deleted(path):
     assert seen == [1, 3] and not os.listdir(path / "_SNAPSHOTS")
     with ours.checkpoint_utils.wait_for_new_checkpoint(path, until_step=4, timeout=0) as step:
         assert step == -1
+
+
+def test_a_step_may_be_given_as_text(ocp, path):
+    with manager(path, ocp) as run:
+        save(run, 5, ocp)
+        run.wait_until_finished()
+        assert run.restore("5") == {"step": 5}
+        with pytest.raises(FileNotFoundError):
+            run.restore("6")

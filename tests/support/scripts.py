@@ -25,7 +25,7 @@ def examples(page):
 def start(code, *arguments, **options):
     command = [sys.executable, "-c", PRELUDE + textwrap.dedent(code), *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, env=ENVIRONMENT, **pipes | options)
+    return subprocess.Popen(command, **{"env": ENVIRONMENT} | pipes | options)
 
 
 def run(code, *arguments, **options):

@@ -1,94 +1,20 @@
-//! A save in Orbax's format under a fault at every operation, on a file system and as in a bucket.
-#![allow(clippy::unwrap_used, clippy::panic)]
+//! Saves, forced or not.
 
-#[path = "support/orbax.rs"]
-mod orbax;
-
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Once};
-use std::time::UNIX_EPOCH;
+use std::sync::Once;
 
-use shardkeep::engine::store::faulty::{FaultyStore, Operation, Outcome};
-use shardkeep::engine::store::{Features, LocalStore, Store};
-use shardkeep::engine::{Placement, clean};
-use shardkeep::{Array, Error, LoadOptions, Result, Tree};
+use shardkeep::engine::store::faulty::{Operation, Outcome};
+use shardkeep::{Error, Result};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Storage {
-    Disk,
-    /// As NFS is.
-    DiskWithoutExchange,
-    Bucket,
-}
-
-/// The folder `run`, in which the checkpoint is called `1`.
-fn faulty(
-    run: &Path,
-    storage: Storage,
-    judge: impl Fn(usize, &Operation) -> Outcome + Send + Sync + 'static,
-) -> Arc<FaultyStore> {
-    let features = Features {
-        exclusive_rename: storage != Storage::DiskWithoutExchange,
-        ..Features::default()
-    };
-    let store = FaultyStore::new(LocalStore::new(run.to_owned(), features), judge);
-    Arc::new(if storage == Storage::Bucket { store.posing_as_bucket() } else { store })
-}
-
-fn sound(run: &Path, storage: Storage) -> Arc<FaultyStore> {
-    faulty(run, storage, |_, _| Outcome::Succeed)
-}
-
-fn save(run: Arc<FaultyStore>, storage: Storage, generation: u8, force: bool) -> Result<()> {
-    let placement = match storage {
-        Storage::Bucket => Placement::InPlace(run.child("1")),
-        _ => Placement::Beside(run, "1".into()),
-    };
-    orbax::save(placement, &[("a", vec![generation; 5000]), ("b", vec![generation])], force)
-}
-
-/// The generation that loads whole, or `None` if no checkpoint is there.
-fn generation(run: &Path) -> Option<u8> {
-    let loaded = match shardkeep::load(run.join("1"), &LoadOptions::default()) {
-        Err(Error::NotFound(_)) => return None,
-        result => result.unwrap_or_else(|error| panic!("{error}: {:?}", files(run))),
-    };
-    let leaf =
-        |name| loaded.get("state")?.get(name).and_then(Tree::as_array).and_then(Array::bytes);
-    let found = leaf("b").unwrap()[0];
-    assert_eq!(leaf("a").unwrap(), [found; 5000]);
-    assert_eq!(fs::read(run.join("1/own/file")).unwrap(), [found]);
-    Some(found)
-}
-
-fn entries(path: &Path) -> Vec<PathBuf> {
-    let inside = fs::read_dir(path).into_iter().flatten().map(|entry| entry.unwrap().path());
-    inside.flat_map(|path| [entries(&path), vec![path]].concat()).collect()
-}
-
-fn files(path: &Path) -> Vec<PathBuf> {
-    entries(path).into_iter().filter(|path| path.is_file()).collect()
-}
-
-/// Makes every unfinished save look as if it had been silent for long.
-fn let_time_pass(run: &Path) {
-    for path in entries(run).iter().filter(|path| path.extension() == Some("pending".as_ref())) {
-        File::open(path).unwrap().set_modified(UNIX_EPOCH).unwrap();
-    }
-}
-
-fn clean_up(run: &Path, storage: Storage) {
-    let store: Arc<dyn Store> = sound(run, storage);
-    clean(&store.child("1"), false).unwrap();
-    clean(&store, false).unwrap();
-}
+use crate::{
+    FAULTS, Storage, clean_up, failing_at, faulty, files, generation, let_time_pass, save, scratch,
+    sound,
+};
 
 /// Saves generation 2 with each fault at each operation, over generation 1 if there is an `old` one.
-/// A crash is a fault after which every operation fails.
 fn at_every_operation(storage: Storage, old: Option<u8>) {
-    // Thousands of syncs cost nothing in memory.
-    let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+    let folder = scratch();
     let run = &folder.path().join("run");
     let first = sound(run, storage);
     save(first.clone(), storage, 1, false).unwrap();
@@ -99,28 +25,18 @@ fn at_every_operation(storage: Storage, old: Option<u8>) {
         (Storage::Bucket, _) | (Storage::Disk, Some(_)) => 0,
         _ => first.log().iter().position(is_commit).unwrap() - 5,
     };
-    for (outcome, crash) in [(Outcome::Fail, false), (Outcome::FailAfter, true)] {
+    for (outcome, crash) in FAULTS {
         for at in start.. {
             fs::remove_dir_all(run).unwrap();
             fs::create_dir(run).unwrap();
             old.inspect(|&old| save(sound(run, storage), storage, old, false).unwrap());
-            let store = faulty(run, storage, move |number, _| match number {
-                _ if number == at => outcome,
-                _ if number > at && crash => Outcome::Fail,
-                _ => Outcome::Succeed,
-            });
+            let store = failing_at(run, storage, at, (outcome, crash));
             let result = save(store.clone(), storage, 2, old.is_some());
             let log = store.log();
             let case =
                 format!("{storage:?}, {outcome:?} at {at}, {:?}: {:?}", log.get(at), files(run));
             let found = generation(run);
-            // An old checkpoint in a bucket ends when its marker goes, after all new data is stored.
-            let is_marker = |it: &Operation| it.call == "remove" && it.file == "commit_success.txt";
-            let may_be_gone = match storage {
-                Storage::Disk => false,
-                Storage::DiskWithoutExchange => crash,
-                Storage::Bucket => log.iter().take(at + 1).any(is_marker),
-            };
+            let may_be_gone = storage == Storage::DiskWithoutExchange && crash;
             let is_allowed = found == old || (found.is_none() && may_be_gone);
             assert!(found == Some(2) || (is_allowed && result.is_err()), "{case}");
             if found.is_none() && !crash {
@@ -130,12 +46,14 @@ fn at_every_operation(storage: Storage, old: Option<u8>) {
             let_time_pass(run);
             clean_up(run, storage);
             let after = generation(run);
-            assert_eq!(
-                after,
-                if storage == Storage::Bucket { found } else { found.or(old) },
-                "{case}"
-            );
-            // In a bucket, the data of a forced save that was killed stays until the next one.
+            assert_eq!(after, found.or(old), "{case}");
+            // Orbax knows nothing of backups, and needs every file under its own name.
+            if let Some(generation) = after {
+                assert_eq!(fs::read(run.join("1/own/file")).unwrap(), [generation], "{case}");
+                assert!(run.join("1/commit_success.txt").exists(), "{case}");
+                assert!(!run.join("1/.shardkeep-old").exists(), "{case}");
+            }
+            // In a bucket, data that a forced save has left behind may stay until the next one.
             if storage != Storage::Bucket || old.is_none() {
                 assert_eq!(files(run).len(), after.map_or(0, |_| whole), "{case}");
             }
@@ -164,7 +82,7 @@ fn a_fault_anywhere_in_a_forced_save_leaves_the_old_or_the_new_checkpoint() {
 }
 
 #[test]
-fn in_a_bucket_the_old_checkpoint_stays_until_the_new_data_is_stored() {
+fn a_fault_anywhere_in_a_forced_save_in_a_bucket_leaves_the_old_or_the_new_checkpoint() {
     at_every_operation(Storage::Bucket, Some(1));
 }
 
