@@ -105,10 +105,7 @@ pub fn assemble(
         }
         arrays.extend(adopt(&private.arrays, private, &mut table));
     }
-    let mut tree = own.tree.clone();
-    for (path, children) in paths.iter().zip(by_node) {
-        graft(&mut tree, path, Tree::Branch(Container::PerProcess, children));
-    }
+    let tree = graft(&own.tree, &mut Vec::new(), &mut paths.into_iter().zip(by_node).collect());
     notes.nonfinite = Some(NonfiniteLeaf::list(&tree, &counts));
     let manifest = Manifest { tree, arrays, layouts: table.layouts };
     let sound = manifest.validate(reports.len()).and(notes.validate());
@@ -119,13 +116,21 @@ pub fn assemble(
     Ok(Root { version: VERSION, id, created, notes, manifest, indexes })
 }
 
-fn graft(tree: &mut Tree<usize>, path: &[&Value], subtree: Tree<usize>) {
-    match (path, tree) {
-        ([key, rest @ ..], Tree::Branch(_, children)) => {
-            if let Some((_, child)) = children.iter_mut().find(|(other, _)| other == *key) {
-                graft(child, rest, subtree);
-            }
-        }
-        (_, tree) => *tree = subtree,
+/// A copy of `tree`, which lies at `path`, whose `PerProcess` nodes have the children in `gathered`.
+fn graft<'a>(
+    tree: &'a Tree<usize>,
+    path: &mut Vec<&'a Value>,
+    gathered: &mut BTreeMap<Vec<&'a Value>, Vec<(Value, Tree<usize>)>>,
+) -> Tree<usize> {
+    let Tree::Branch(container, children) = tree else { return tree.clone() };
+    if *container == Container::PerProcess {
+        return Tree::Branch(*container, gathered.remove(path).unwrap_or_default());
     }
+    let copy = |(key, child): &'a (Value, Tree<usize>)| {
+        path.push(key);
+        let child = graft(child, path, gathered);
+        path.pop();
+        (key.clone(), child)
+    };
+    Tree::Branch(*container, children.iter().map(copy).collect())
 }
