@@ -219,6 +219,16 @@ class Source:
     def tree(self) -> list[Entry]: ...
     def view(self, view: View) -> Source:
         """The checkpoint as `view` makes it look. No array is read."""
+    def filling_absent_chunks(self) -> Source:
+        """The same, where the chunks that JAX's pytree format lacks read as the fill value."""
+    @property
+    def has_scales(self) -> bool:
+        """Whether a quantised weight has a scale beside it, in this view or not."""
+    def is_scale(self, array: int) -> bool: ...
+    def taking(self, arrays: Sequence[int], numbers: Sequence[float]) -> Source:
+        """The same, for a caller who loads these. It may widen the weights that they scale."""
+    def check_widening(self, wanted: Sequence[tuple[int, str]]) -> None:
+        """Raises if one of these arrays would need its scale to have that dtype."""
     def other_view(self) -> Source | None:
         """An Orbax step's only tree, or the step around such a tree."""
     def edges(self, array: int) -> list[list[int]]:
@@ -450,8 +460,15 @@ def open_zarr(places: Sequence[ZarrPlace]) -> list[Source | None]:
 @final
 class Export:
     def __new__(cls, writes: Sequence[ZarrWrite], monitor: Monitor) -> Export: ...
-    def write(self) -> bytes:
-        """Makes the chunks durable, and returns this process's share."""
+    def write(self, separately: bool) -> bytes:
+        """Makes the chunks durable, and returns this process's share.
+
+        `separately` says that other processes write and commit the other chunks by themselves.
+        """
     def publish(self, shares: Sequence[bytes]) -> bytes:
         """On the primary. Returns which shares their own processes must publish."""
     def publish_rest(self, rest: bytes, rank: int) -> None: ...
+    def install(self) -> None:
+        """After the commit of an overwrite, puts this process's chunks in their places."""
+    def conclude(self) -> None:
+        """Ends an overwrite, once all processes have installed their chunks."""
