@@ -134,8 +134,10 @@ def test_exit_waits_for_saves_and_reports_failures_that_nobody_asked_about(tmp_p
         sk.save_async(sys.argv[1] + "/a", np.arange(8_000_000))
         sk.save_async(sys.argv[1] + "/a", 2)
     """
-    _, err = scripts.run(code, tmp_path)
-    assert re.fullmatch(r"The save to .*/a failed\. AlreadyExistsError: .*\n", err)
+    with scripts.start(code, tmp_path) as process:
+        _, err = process.communicate(timeout=200)
+    assert process.returncode == 1
+    assert re.fullmatch(r"The save to .*/a failed\. AlreadyExistsError: .*\nshardkeep: .*\n", err)
     assert_bits(sk.load(tmp_path / "a"), np.arange(8_000_000))
     assert_bits(sk.load(tmp_path / "at-exit"), np.ones(2))
 

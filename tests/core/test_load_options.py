@@ -186,6 +186,17 @@ def test_resize_changes_only_the_leaves_that_it_names_and_logs_them(path, caplog
         sk.load(path, like, resize="no")
 
 
+def test_resize_pads_keys_only_by_name(path):
+    keys = jax.random.split(jax.random.key(0), 4)
+    sk.save(path, {"keys": keys[:2]})
+    for resize in (False, True):
+        with pytest.raises(sk.MismatchError, match="keys: the new keys would all be") as caught:
+            sk.load(path, {"keys": keys}, resize=resize)
+        assert "resize=" not in str(caught.value)
+    assert sk.load(path, {"keys": keys}, resize="keys")["keys"].shape == (4,)
+    assert sk.load(path, {"keys": keys[1:2]}, resize=True)["keys"][0] == keys[0]
+
+
 def test_a_new_adapter_is_not_taken_for_a_matter_of_names(path):
     sk.save(path, layers(1))
     like = layers(0, boxed) | {"lora": boxed(np.zeros(5))}

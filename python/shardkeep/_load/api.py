@@ -313,7 +313,8 @@ def _load(
         tree = pytrees.build_plain(entries, lambda _: next(results))
     else:
         tree = target.rebuild(like, results, ties)
-    return _Loaded(tree, sum(array.nbytes for array in wanted), matcher.warnings, matcher.resized)
+    resized = list(matcher.resized.values())
+    return _Loaded(tree, sum(array.nbytes for array in wanted), matcher.warnings, resized)
 
 
 def _view(source: _engine.Source, like: Flattened | None, view: View) -> _engine.Source:

@@ -19,6 +19,7 @@ class Kind(enum.StrEnum):
     RANK = "other shape and rank"
     TRANSPOSED = "transposed"
     RESHAPED = "longer and shorter"
+    MORE_KEYS = "more PRNG keys"
     TYPE = "other kind"
     PER_PROCESS = "other PerProcess"
     NO_RULE = "no rule matches"
@@ -33,7 +34,8 @@ class Difference(Exception):
 
     def __init__(self, kind: Kind, detail: str = "") -> None:
         super().__init__(kind, detail)
-        self.kind, self.detail = kind, detail
+        self.kind = kind
+        self.detail = detail
 
     @staticmethod
     def of_shapes(stored: tuple[int, ...], wanted: tuple[int, ...]) -> "Difference":
@@ -41,7 +43,7 @@ class Difference(Exception):
             kind = Kind.RANK
         elif sorted(stored) == sorted(wanted):
             kind = Kind.TRANSPOSED
-        elif resizing.pads(stored, wanted) and resizing.crops(stored, wanted):
+        elif resizing.pads_and_crops(stored, wanted):
             kind = Kind.RESHAPED
         else:
             kind = Kind.SHAPE

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import sys
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Collection, Iterable, Iterator, Set
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from shardkeep._load import plain_values, resizing, target_sharding
 from shardkeep._load.differences import Difference, Differences, Kind
 from shardkeep._load.objects import AsStored
 from shardkeep._load.renames import Leftovers
-from shardkeep._load.resizing import Resize
+from shardkeep._load.resizing import Resize, Shape
 from shardkeep._load.rules import stored_tree
 from shardkeep._load.stored import Stored, own_nodes, pair
 from shardkeep._load.target_sharding import Destination
@@ -50,9 +50,11 @@ class Matcher:
         self, source: _engine.Source, entries: list[Entry], rules: Rules, group: ProcessGroup
     ) -> None:
         self.wanted: list[Wanted] = []
-        self._place, self._arrays = source.place, source.arrays()
-        self._entries, self._rules = entries, rules
-        self._is_scale = source.is_scale
+        self._source = source
+        self._place = source.place
+        self._arrays = source.arrays()
+        self._entries = entries
+        self._rules = rules
         self._group = group
         # For the user, once the load has succeeded.
         self.warnings: list[str] = []
@@ -60,7 +62,7 @@ class Matcher:
         self._unusable: set[KeyPath] = set()
         # The leaves that a glob of `resize` names, and a line for each leaf that is resized.
         self._resizable: set[KeyPath] = set()
-        self.resized: list[str] = []
+        self.resized: dict[KeyPath, str] = {}
         # Leaves that are one in the result and two in the checkpoint: both paths, and both values.
         self._copies: list[tuple[KeyPath, KeyPath, Any, Any]] = []
         self._outsiders = functools.cache(lambda placement: group.outsiders(placement.holders))
@@ -89,30 +91,29 @@ class Matcher:
     def match(self, like: Flattened, ties: Ties) -> list[Any]:
         """For each leaf of `like`, its value or the `Wanted` that will have it."""
         private = per_process_paths(like)
-        all_stored = self._stored_leaves(private)
-        # Those that no leaf of `like` has taken so far.
-        stored = dict(all_stored)
-        wanted = like.leaves()
-        named = self._rules.resize.named(path for path, _ in wanted)
-        self._resizable = {ties.leaves.get(path, path) for path in named}
+        stored = self._stored_leaves(private)
+        asked = dict(like.leaves())
+        self._resizable = {ties.leaves.get(path, path) for path in self._rules.resize.named(asked)}
         self._choose = target_sharding.chosen(
-            self._rules.sharding, self._rules.mesh, lambda: like.rebuild(x for _, x in wanted)
+            self._rules.sharding, self._rules.mesh, lambda: like.rebuild(iter(asked.values()))
         )
-        asked = [path for path, leaf in wanted if leaf is not None]
-        pairs = pair(asked, stored, by_name=self._rules.by_name)
-        found = {path: stored.pop(other) for path, other in pairs.items()}
-        values = dict(wanted)
+        with_data = [path for path, leaf in asked.items() if leaf is not None]
+        pairs = pair(with_data, stored, by_name=self._rules.by_name)
+        found = {path: stored[other] for path, other in pairs.items()}
         for copy, first in ties.leaves.items():
             # A checkpoint may have a shared leaf only once, under any of its names.
-            if copy in found and first in values and first not in found:
+            if copy in found and first in asked and first not in found:
                 found[first] = found.pop(copy)
-        missing, hidden = {}, HiddenArrays(like)
-        for path, leaf in wanted:
+
+        values = dict(asked)
+        missing: dict[KeyPath, Any] = {}
+        hidden = HiddenArrays(like)
+        for path, leaf in asked.items():
             try:
                 if path in found:
                     first = ties.leaves.get(path, path)
                     values[path] = self._as_like(first, leaf, *found[path], is_under(path, private))
-                    if first is not path:
+                    if path in ties.leaves:
                         self._copies.append((first, path, values.get(first), values[path]))
                 elif leaf is None or path in ties.leaves:
                     pass
@@ -123,33 +124,54 @@ class Matcher:
                     self._check_kept(leaf)
             except Difference as difference:
                 self._differences.add(path, difference)
+        self._check_fit(asked, pairs, missing, self._extra(stored, pairs.values()))
+        return list(values.values())
 
-        matched = (leaf for path, leaf in wanted if path in found)
+    def _extra(
+        self, stored: dict[KeyPath, Stored], taken: Collection[KeyPath]
+    ) -> dict[KeyPath, Stored]:
+        """The stored leaves that `like` has no place for."""
+        extra = dict(stored)
+        for path in taken:
+            del extra[path]
+        # An NNX state lists a tied weight once. But a renamed leaf may bear another's old name.
+        if extra and not self._rules.by_name:
+            for path in sharing.saved_copies(self._source.objects().shared, extra, taken):
+                del extra[path]
+        return extra
+
+    def _check_fit(
+        self,
+        asked: dict[KeyPath, Any],
+        pairs: dict[KeyPath, KeyPath],
+        missing: dict[KeyPath, Any],
+        extra: dict[KeyPath, Stored],
+    ) -> None:
+        """Raises for all differences, leftover leaves included unless the rules allow those."""
         extra_shapes = [
-            self._arrays[n].shape for kind, n in stored.values() if kind is NodeKind.ARRAY
+            self._arrays[n].shape for kind, n in extra.values() if kind is NodeKind.ARRAY
         ]
-        loads_no_array = _loads_no_array(matched, missing.values(), extra_shapes)
+        loads_no_array = _loads_no_array(map(asked.get, pairs), missing.values(), extra_shapes)
         if loads_no_array or not self._rules.keep_missing:
             for path in missing:
                 self._differences.add(path, Difference(Kind.MISSING))
         if loads_no_array or not self._rules.ignore_extra:
-            for path, (kind, content) in stored.items():
-                is_scale = kind is NodeKind.ARRAY and self._is_scale(content)
+            for path, (kind, content) in extra.items():
+                is_scale = kind is NodeKind.ARRAY and self._source.is_scale(content)
                 self._differences.add(path, Difference(Kind.SCALE if is_scale else Kind.EXTRA))
-        if self._differences and [path for path, leaf in wanted if is_placeholder(leaf)] == [()]:
+        if not self._differences:
+            return
+        if is_placeholder(asked.get(())):
             advice = "`like` is a function. For the form of its result, pass jax.eval_shape(like)."
             raise self._differences.error("does not fit `like`", [advice])
-        if self._differences:
-            name = _engine.leaf_name
-            shapes = {name(path): self._shape_of(*node) for path, node in all_stored.items()}
-            leftovers = Leftovers(
-                missing={name(path): _shape(leaf) for path, leaf in missing.items()},
-                extra={name(path): shapes[name(path)] for path in stored},
-                pairs={name(other): name(path) for path, other in pairs.items()},
-                has_abstract=any(map(pytrees.is_abstract, missing.values())),
-            )
-            raise self._differences.misfit(leftovers, loads_no_array=loads_no_array)
-        return list(values.values())
+        name = _engine.leaf_name
+        leftovers = Leftovers(
+            missing={name(path): _shape(leaf) for path, leaf in missing.items()},
+            extra={name(path): self._shape_of(*node) for path, node in extra.items()},
+            pairs={name(other): name(path) for path, other in pairs.items()},
+            has_abstract=any(map(pytrees.is_abstract, missing.values())),
+        )
+        raise self._differences.misfit(leftovers, loads_no_array=loads_no_array)
 
     def check_copies(self) -> None:
         """Once all is read: raises if the stored copies of a shared leaf differ."""
@@ -268,7 +290,7 @@ class Matcher:
         else:
             raise UnsupportedError(f"`like` has the dtype {dtype}, which no checkpoint holds")
         if shape != stored:
-            self._resize(path, stored, shape)
+            self._resize(path, stored, shape, is_key=implementation is not None)
         is_asked = self._rules.dtype is not None and dtypes.is_float(dtype)
         casting = self._rules.casting if is_asked else self._rules.implied_casting
         origin = content if kind is NodeKind.ARRAY else plain_values.cast(content, dtype, casting)
@@ -286,14 +308,17 @@ class Matcher:
         _send(wanted, destination, len(leaf.shape))
         return wanted
 
-    def _resize(self, path: KeyPath, stored: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    def _resize(self, path: KeyPath, stored: Shape, wanted: Shape, *, is_key: bool) -> None:
         """Raises unless the leaf may be padded or cropped to that shape."""
         if len(stored) != len(wanted):
             raise Difference.of_shapes(stored, wanted)
-        does_both = resizing.pads(stored, wanted) and resizing.crops(stored, wanted)
-        if path not in self._resizable and (does_both or not self._rules.resize.every_leaf):
-            raise Difference.of_shapes(stored, wanted)
-        self.resized.append(f"{pytrees.name(path)} was {resizing.describe(stored, wanted)}")
+        if path not in self._resizable:
+            if is_key and resizing.pads(stored, wanted):
+                detail = "the new keys would all be equal. Load the stored ones, and split them."
+                raise Difference(Kind.MORE_KEYS, detail)
+            if resizing.pads_and_crops(stored, wanted) or not self._rules.resize.every_leaf:
+                raise Difference.of_shapes(stored, wanted)
+        self.resized[path] = f"{pytrees.name(path)} was {resizing.describe(stored, wanted)}"
 
     def _dtype(self, dtype: dtypes.DType) -> dtypes.DType:
         chosen = self._rules.dtype
