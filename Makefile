@@ -20,7 +20,7 @@ PIP := python -m pip install --quiet --disable-pip-version-check --no-compile
 # tests, the slowest files would come last.
 PYTEST := pytest --quiet --numprocesses 3 --dist loadfile --no-loadscope-reorder
 ENGINE_TESTS := formats storage tiers bench/test_cluster.py bench/test_runs.py core/test_integrity.py \
-  project/test_command.py serialization/test_buckets.py training/test_long_runs.py
+  project/test_command.py serialization/test_buckets.py training/test_long_runs.py training/test_model.py
 # Those that move JAX arrays, and spend little time waiting.
 POSED_TESTS := core/test_background.py core/test_casts.py core/test_load_options.py \
   core/test_resharding.py core/test_trees.py training/test_checkpointer.py training/test_resume.py \

@@ -17,7 +17,12 @@ if os.environ.get("SHARDKEEP_POSE_AS"):
     importlib.import_module("tests.support.accelerators").guard_transfers()
 
 # If these ran in their turn, at the end, one worker would still be at them when the rest are done.
-LONGEST_FILES = {"test_long_runs.py", "test_finetune.py", "test_checkpointer_processes.py"}
+LONGEST_FILES = {
+    "test_long_runs.py",
+    "test_model.py",
+    "test_finetune.py",
+    "test_checkpointer_processes.py",
+}
 
 
 def pytest_collection_modifyitems(items):

@@ -129,7 +129,7 @@ def test_losing_too_many_hosts_warns_and_they_cannot_bring_the_step_back_later(j
 def test_it_never_starts_from_scratch(job, run, lost):
     trained(job, run, 4)
     run.wipe(*lost)
-    for error in job.attempt(train, run, 2):
+    for error in job.attempt(train, run, 2, ("x",), (-1,), None):
         assert isinstance(error, sk.MismatchError)
         assert "ocal step 4" in str(error)
 

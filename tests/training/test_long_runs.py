@@ -1,127 +1,12 @@
 """Kills, restarts and many saves."""
 
-import shutil
-import textwrap
 import time
 
 import numpy as np
-import pytest
 
 import shardkeep as sk
 from tests.support import scripts
 from tests.support.oracle import assert_same
-
-MODEL = """
-    def tree(step):
-        return {"step": step, "frozen": np.arange(200_000), "w": np.arange(300_000) * (step + 2)}
-
-    def loss(step):
-        return float("nan") if step % 5 == 3 else step * 7 % 11
-
-    def open_run(folder):
-        return sk.Checkpointer(folder, keep=[sk.Last(2), sk.Best(1, "loss")], incremental=True)
-"""
-WORKER = f"""{MODEL}
-    ckpt = open_run(sys.argv[1])
-    for line in sys.stdin:
-        action, step = line.split()[0], int(line.split()[1])
-        print("started")
-        if action == "save":
-            ckpt.save(step, tree(step), metrics={{"loss": loss(step)}})
-        elif action == "score":
-            ckpt.add_metrics(step, {{"loss": -step % 13, "scored": True}})
-        else:
-            getattr(ckpt, action)(step)
-        ckpt.wait()
-        print("done")
-"""
-ACTIONS = {"save": 0.5, "score": 0.14, "delete": 0.08, "rollback": 0.08}
-ACTIONS |= {"hold": 0.08, "release": 0.04, "restart": 0.04, "rm -r": 0.04}
-
-
-def best_of(steps):
-    """`steps` has the metrics of each."""
-    ranked = [step for step in steps if not np.isnan(steps[step]["loss"])]
-    return min(ranked, key=lambda step: (steps[step]["loss"], -step), default=None)
-
-
-def outcome(action, step, steps, held, loss):
-    """The steps and their metrics, once an action has run to its end."""
-    if action == "save":
-        steps = steps | {step: {"loss": loss(step)}}
-        kept = {best_of(steps), held, *sorted(steps)[-2:]}
-    elif action == "score":
-        return steps | {step: {"loss": -step % 13, "scored": True}}
-    else:
-        kept = {n for n in steps if (n <= step if action == "rollback" else n != step)}
-    return {n: metrics for n, metrics in steps.items() if n in kept}
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_all_operations_with_kills_and_restarts_agree_with_a_model(path, seed):
-    model = {"np": np, "sk": sk}
-    exec(textwrap.dedent(MODEL), model)
-    tree, loss, rng = model["tree"], model["loss"], np.random.default_rng(seed)
-    steps, worker, follower, held, took = {}, None, None, None, {}
-
-    def kill():
-        nonlocal worker
-        if worker:
-            worker.kill()
-            worker, _ = None, worker.communicate()
-
-    try:
-        for _ in range(60):
-            action = str(rng.choice(list(ACTIONS), p=list(ACTIONS.values()))) if steps else "save"
-            step = max(steps, default=0) + 1 if action == "save" else int(rng.choice(sorted(steps)))
-            expected, is_killed = steps, False
-            if action == "restart":
-                kill()
-            elif action == "hold":
-                follower = sk.Checkpointer(path).follow(after=step - 1)
-                assert (held := next(follower)) == step
-            elif action == "release":
-                follower = held = None
-            elif action == "rm -r":
-                shutil.rmtree(path / str(step))
-                expected = outcome("delete", step, steps, held, loss)
-            else:
-                expected = outcome(action, step, steps, held, loss)
-                worker = worker or scripts.start(WORKER, path, stdin=-1)
-                print(action, step, file=worker.stdin, flush=True)
-                assert worker.stdout.readline() == "started\n"
-                began = time.perf_counter()
-                if is_killed := rng.random() < 0.3:
-                    time.sleep(rng.uniform(0, took.get(action, 0.005)))
-                    kill()
-                else:
-                    assert worker.stdout.readline() == "done\n", worker.stderr.read()
-                    took[action] = time.perf_counter() - began
-
-            with model["open_run"](path) as reader:
-                found = {n: reader.metrics(n) for n in reader.steps()}
-                if is_killed:
-                    # Each step is as it was before, or as it would be afterwards.
-                    assert set(steps) & set(expected) <= set(found) <= set(steps) | set(expected)
-                    for n, metrics in found.items():
-                        assert repr(metrics) in (repr(steps.get(n)), repr(expected.get(n)))
-                    if action == "rollback":
-                        assert max(found) in (max(steps), step)
-                    if action == "save" and step not in found:
-                        assert set(found) == set(steps)
-                else:
-                    assert repr(found) == repr(expected)
-                if action == "save" and not is_killed:
-                    assert {int(file.parent.name) for file in path.glob("*/*")} == set(found)
-                steps, held = found, held if held in found else None
-                for saved in steps:
-                    assert_same(reader.load(saved), tree(saved))
-                if steps:
-                    assert reader.restore_or(tree(0))[1] == max(steps)
-                assert reader.best_step("loss") == best_of(steps)
-    finally:
-        kill()
-
 
 TRAINER = """
     import jax, jax.numpy as jnp, optax
