@@ -7,6 +7,7 @@ import pytest
 
 import shardkeep as sk
 import shardkeep.orbax as ours
+from tests.support.jobs import Job
 
 
 def dataset():
@@ -52,3 +53,18 @@ def test_each_process_has_its_own_state_and_one_that_is_lost_is_an_error(path):
     first.with_name("process_1-of-2.json").write_text(first.read_text().replace("7", "9"))
     names = [leaf.name for leaf in sk.describe(path / "7").leaves]
     assert {"data/0/next_index", "data/1/next_index"} <= set(names)
+
+
+def test_each_process_resumes_its_own_iterator(path):
+    def save_and_resume(rank, path):
+        batches = dataset()
+        for _ in range(rank):
+            next(batches)
+        save_step(ours, path, batches)
+        batches = dataset()
+        with sk.Checkpointer(path) as ckpt:
+            ckpt.restore_or({"state": {"w": np.zeros(3, int)}, "data": sk.PerProcess(batches)})
+        return next(batches)
+
+    with Job(2) as job:
+        assert job.run(save_and_resume, path) == [7, 8]

@@ -202,6 +202,16 @@ def test_steps_that_are_single_files_are_followed_without_a_warning(path, caplog
     assert "cannot be held" not in caplog.text
 
 
+def test_a_conversion_replaces_a_checkpoint_and_leaves_the_users_files(path):
+    sk.convert(tree(1), path, to="orbax")
+    (path / "notes.txt").write_text("mine")
+    with pytest.raises(sk.AlreadyExistsError, match="overwrite"):
+        sk.convert(tree(2), path, to="orbax")
+    sk.convert(path, path, to="orbax", rename={"w": "v"}, overwrite=True)
+    assert real.PyTreeCheckpointer().restore(path)["v"].tolist() == [1, 1]
+    assert (path / "notes.txt").read_text() == "mine"
+
+
 OVERWRITES = {
     "forced": lambda path: ocp.PyTreeCheckpointer().save(path, tree(1), force=True),
     "native": lambda path: sk.save(path, tree(1), overwrite=True),

@@ -1,6 +1,7 @@
 """A restore gives what was saved, or raises, also where Orbax would go on without a word."""
 
 import json
+import os
 import shutil
 
 import jax
@@ -154,6 +155,8 @@ def test_a_half_copied_step_does_not_load_as_what_has_arrived(path, library, abs
         with pytest.raises(sk.CorruptError):
             load(path)
     assert sk.load(path / "params")["w"].tolist() == [1, 1]
+    wanted = ocp.args.Composite(params=ocp.args.StandardRestore())
+    assert composite().restore(path, wanted).params["w"].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -192,7 +195,10 @@ def test_host_values_that_differ_between_processes_are_refused_by_name(tmp_path)
         for name, item in items.items():
             with pytest.raises(sk.CheckpointError, match="position"):
                 composite().save(folder / name, ocp.args.Composite(data=item))
+        with manager(folder / "run", best_fn=LOSS) as run:
+            save(run, 1, metrics={"loss": rank + 5})
 
     with Job(2) as job:
         job.run(save_each, tmp_path)
-    assert not any(tmp_path.iterdir())
+    assert os.listdir(tmp_path) == ["run"]
+    assert manager(tmp_path / "run").metrics(1) == {"loss": 5}
