@@ -215,7 +215,7 @@ def test_both_managers_continue_a_run_in_shardkeeps_own_format(path):
     with manager(path, max_to_keep=2, best_fn=LOSS, best_mode="min") as run:
         assert run.restore(1, args=ours.args.StandardRestore(tree(0)))["w"].tolist() == [1, 1]
         run.save(3, args=ours.args.StandardSave(tree(3)), metrics={"loss": 0.5})
-    assert sorted(os.listdir(path)) == ["0", "3"]
+    assert sorted(os.listdir(path)) == ["0", "3", "run.shardkeep"]
 
 
 def test_a_run_in_a_bucket(s3, monkeypatch):

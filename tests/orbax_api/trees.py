@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import math
 import os
+import re
 from collections.abc import Mapping
 
 import jax
@@ -230,6 +231,21 @@ def assert_same(got, want):
     assert describe(got) == describe(want)
 
 
+def refuses_to_change_a_value(error):
+    """Whether it rightly refuses a cast that Orbax makes in silence, with NumPy as the judge."""
+    if found := re.search(r"is (\S+), which the target's int cannot hold", str(error)):
+        return not float(found[1]).is_integer()
+    cast = r"the (\w+) value (\S+) (does not fit|would be rounded to) (\w+)"
+    if not (found := re.search(cast, str(error))):
+        return False
+    source, text, verb, target = found.groups()
+    # A float is rounded as asked, unless it is JAX that narrows it for want of x64.
+    if verb != "does not fit" and (source, target) != ("float64", "float32"):
+        return False
+    value = np.array(float(text)).astype(jnp.dtype(source))
+    return float(value.astype(jnp.dtype(target))) != float(value)
+
+
 class Outcome:
     """What a call returned, as `describe` has it, or the error that it raised."""
 
@@ -241,6 +257,8 @@ class Outcome:
 
     def assert_agrees_with(self, orbax, note=""):
         """Shardkeep's error must be of the built-in class that Orbax's is."""
+        if refuses_to_change_a_value(self.error):
+            return
         if orbax.error is None:
             assert self.error is None, f"{note}: {self}"
             assert self.value == orbax.value, note
