@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use shardkeep_format::ocdbt::{MANIFEST, Manifest};
 use shardkeep_format::orbax::{
-    AGGREGATE, COMMIT_MARKER, Checksums, Handler, SHARDINGS, STEP_METADATA, StepMetadata,
-    TREE_METADATA, V1_MARKER,
+    AGGREGATE, COMMIT_MARKER, Checksums, Handler, STEP_METADATA, StepMetadata, TREE_METADATA,
+    V1_MARKER,
 };
 use shardkeep_format::{Hash, path, printable};
 use shardkeep_store::ReadStore;
@@ -60,8 +60,6 @@ pub(crate) fn check_files(files: &Files, folder: &str) -> Result<Writer> {
         let fault = match files.read(&file)? {
             Some(contents) if Checksums::hash(name, &contents) == *hash => return Ok(()),
             Some(_) => "fails its checksum",
-            // Orbax's users remove it in order to restore on other devices.
-            None if name == SHARDINGS => return Ok(()),
             // One tree, or one item of several, is whole without it.
             None if name == STEP_METADATA => return Ok(()),
             None => "is missing",

@@ -1,7 +1,7 @@
 //! Writes the files of a tree: its arrays, with a checksum after each chunk, and then its metadata.
 
 use shardkeep_array::Casting;
-use shardkeep_format::orbax::{Checksums, TREE_METADATA};
+use shardkeep_format::orbax::{Checksums, SHARDINGS, TREE_METADATA};
 use shardkeep_format::zarr::{self, Version};
 use shardkeep_store::Store;
 
@@ -43,7 +43,10 @@ impl<S> Outline<S> {
     pub fn write_description(&self, folder: &dyn Store, metadata: &str) -> Result<Checksums> {
         let mut checksums = Checksums::default();
         for (name, contents) in self.description.side_files() {
-            checksums.add(&name, contents.as_bytes());
+            // No value depends on the shardings, and Orbax's users edit them for other devices.
+            if name != SHARDINGS {
+                checksums.add(&name, contents.as_bytes());
+            }
             match name.contains('/') {
                 true => put_file(folder, &name, contents.as_bytes())?,
                 false => folder.put(&name, contents.as_bytes()).during("write", folder, &name)?,
