@@ -87,6 +87,9 @@ def resolve(path: str) -> str:
 def respell_mapping(text: bytes, inverse: bool) -> str:
     """Checks the JSON of a weight map, and returns its usual spelling, or that of its inverse."""
 
+def match_globs(globs: Sequence[str], names: Sequence[str]) -> list[list[int]]:
+    """For each name, the positions of the globs that match it."""
+
 def check_patterns(view: View) -> None:
     """Raises if a load would refuse these patterns whatever the checkpoint."""
 

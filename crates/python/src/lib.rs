@@ -38,7 +38,7 @@ mod _engine {
     #[pymodule_export]
     use crate::folders::{read_file, reclaim};
     #[pymodule_export]
-    use crate::load::{Reads, Source, check_patterns, respell_mapping};
+    use crate::load::{Reads, Source, check_patterns, match_globs, respell_mapping};
     #[pymodule_export]
     use crate::local::{LocalStep, PeerServer, RunFile, SpreadStep, held_steps, parse_local_name};
     #[pymodule_export]

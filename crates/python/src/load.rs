@@ -201,6 +201,12 @@ pub fn check_patterns(view: View) -> PyResult<()> {
 }
 
 #[pyfunction]
+pub fn match_globs(globs: Vec<String>, names: Vec<String>) -> PyResult<Vec<Vec<usize>>> {
+    let globs = engine::Globs::new(&globs).map_err(raise)?;
+    Ok(names.iter().map(|name| globs.matching(name)).collect())
+}
+
+#[pyfunction]
 pub fn respell_mapping(text: &[u8], inverse: bool) -> PyResult<String> {
     let mapping = WeightMap::from_json(text).map_err(raise)?;
     Ok(if inverse { mapping.inverse().map_err(raise)? } else { mapping }.to_json())

@@ -85,5 +85,5 @@ pub mod engine {
     };
     pub use crate::runtime::{Budget, Location, Monitor, StorageOptions, map_in_parallel, names};
     pub use crate::runtime::{LogSink, log_to};
-    pub use crate::view::{ViewOptions, check_patterns, select};
+    pub use crate::view::{Globs, ViewOptions, check_patterns, select};
 }

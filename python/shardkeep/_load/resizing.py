@@ -1,10 +1,7 @@
 """The `resize` argument: which leaves may be padded or cropped, and the log of those that were."""
 
-import bisect
 import collections
 import dataclasses
-import fnmatch
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -44,9 +41,13 @@ class Resize:
             for spelling in {name, name.removesuffix("/value")}:
                 by_name[spelling].append(path)
         names = sorted(by_name)
+        by_glob = collections.defaultdict(list)
+        for name, positions in zip(names, _engine.match_globs(self.globs, names), strict=True):
+            for position in positions:
+                by_glob[self.globs[position]].append(name)
         chosen: set[KeyPath] = set()
         for glob in self.globs:
-            matches = [glob] if glob in by_name else _matches(glob, names)
+            matches = [glob] if glob in by_name else by_glob[glob]
             if not matches:
                 examples = _engine.printable(", ".join(names[:4]))
                 raise MismatchError(
@@ -54,14 +55,6 @@ class Resize:
                 )
             chosen.update(path for name in matches for path in by_name[name])
         return chosen
-
-
-def _matches(glob: str, sorted_names: list[str]) -> list[str]:
-    """Only names that start as `glob` does are tried, since there may be a glob for each layer."""
-    prefix = re.split(r"[*?\[]", glob, maxsplit=1)[0]
-    start = bisect.bisect_left(sorted_names, prefix)
-    end = bisect.bisect_right(sorted_names, prefix, key=lambda name: name[: len(prefix)])
-    return fnmatch.filter(sorted_names[start:end], glob)
 
 
 def pads(stored: Shape, wanted: Shape) -> bool:

@@ -63,15 +63,16 @@ enum ScaleLeaf {
 #[derive(Default)]
 pub(super) struct Taken {
     pub arrays: HashSet<usize>,
-    /// A Python number has no identity but its value, which a load may round to `f32`.
-    pub numbers: Vec<f32>,
+    /// A Python number has no identity but its value, which a load may round. These are the bits of
+    /// each as an `f32`.
+    pub numbers: HashSet<u32>,
 }
 
 impl Taken {
     pub fn has(&self, scale: &Scale) -> bool {
         match scale.leaf {
             ScaleLeaf::Array(array) => self.arrays.contains(&array),
-            ScaleLeaf::Number(number) => self.numbers.contains(&(number as f32)),
+            ScaleLeaf::Number(number) => self.numbers.contains(&(number as f32).to_bits()),
         }
     }
 }

@@ -146,7 +146,7 @@ impl Source {
     pub fn taking(&self, arrays: &[usize], numbers: &[f64]) -> Self {
         let taken = Taken {
             arrays: arrays.iter().flat_map(|&array| self.origins(array)).collect(),
-            numbers: numbers.iter().map(|&number| number as f32).collect(),
+            numbers: numbers.iter().map(|&number| (number as f32).to_bits()).collect(),
         };
         Self { taken: Arc::new(taken), ..self.clone() }
     }

@@ -9,7 +9,7 @@ mod subtree;
 mod tally;
 
 pub use mapping::WeightMap;
-pub use select::{check_patterns, select};
+pub use select::{Globs, check_patterns, select};
 
 use crate::read::{Contents, Source};
 use crate::{Error, Result};

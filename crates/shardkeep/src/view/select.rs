@@ -62,21 +62,37 @@ pub(super) struct Picked {
 }
 
 pub(super) fn pick(tree: &Tree<usize>, globs: &[String]) -> Result<Picked> {
-    let patterns = globs.iter().map(|glob| compile_glob(glob)).collect::<Result<Vec<_>>>()?;
-    let literals: Vec<_> = globs.iter().map(|glob| translate(glob).literals).collect();
-    let shortlist = Shortlist::new(&literals)?;
+    let compiled = Globs::new(globs)?;
     let mut used = vec![false; globs.len()];
     let tree = prune(tree, &mut Vec::new(), &mut |name| {
-        let mut any = false;
-        for glob in shortlist.candidates(name) {
-            if globs[glob] == name || patterns[glob].is_match(name).unwrap_or(false) {
-                used[glob] = true;
-                any = true;
-            }
-        }
-        any
+        let matching = compiled.matching(name);
+        matching.iter().for_each(|&glob| used[glob] = true);
+        !matching.is_empty()
     });
     Ok(Picked { tree, used })
+}
+
+/// Any number of globs, of which each name meets only a few.
+pub struct Globs<'a> {
+    texts: &'a [String],
+    patterns: Vec<Regex>,
+    shortlist: Shortlist,
+}
+
+impl<'a> Globs<'a> {
+    pub fn new(texts: &'a [String]) -> Result<Self> {
+        let patterns = texts.iter().map(|glob| compile_glob(glob)).collect::<Result<_>>()?;
+        let literals: Vec<_> = texts.iter().map(|glob| translate(glob).literals).collect();
+        Ok(Self { texts, patterns, shortlist: Shortlist::new(&literals)? })
+    }
+
+    /// The positions of the globs that match `name`, or are that very name.
+    pub fn matching(&self, name: &str) -> Vec<usize> {
+        let mut found = self.shortlist.candidates(name);
+        found
+            .retain(|&i| self.texts[i] == name || self.patterns[i].is_match(name).unwrap_or(false));
+        found
+    }
 }
 
 /// As [`pick`], but every glob must match.
