@@ -160,6 +160,21 @@ def folder_names(folder: str) -> list[str]:
 
 def folder_states(run: str, names: Sequence[str]) -> list[FolderState]: ...
 def read_step_notes(steps: Sequence[str]) -> list[StepNotes]: ...
+def check_orbax_files(folder: str) -> None:
+    """Raises `CorruptError` if a small file of a step or an item is not as we wrote it."""
+
+def check_orbax_items(step: str) -> None:
+    """Raises `CorruptError` if a step lacks some of its items, or the file that lists them."""
+
+@final
+class Watch:
+    """Tells whether the checkpoint at a path has been replaced or deleted since this was made."""
+
+    def __new__(cls, path: str) -> Watch: ...
+    @property
+    def identity(self) -> str: ...
+    def has_changed(self) -> bool: ...
+
 def delete_folder(folder: str) -> int:
     """Deletes all in a step, and returns its bytes. After a kill it is whole, or not listed."""
 
