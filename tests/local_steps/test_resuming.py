@@ -160,6 +160,26 @@ def test_a_copy_does_not_become_its_original_when_that_is_renamed(run, goes_on):
     assert (train(fork), train(run), run.held(0)) == ((18, -18), (22, 22), [18, 22])
 
 
+def test_a_copy_that_has_saved_never_takes_its_renamed_originals_later_step(run):
+    train(run, 14)
+    fork = run.using(directory=shutil.copytree(run.directory, run.top / "fork"))
+    run = run.using(directory=run.directory.rename(run.top / "renamed"))
+    train(fork.using(every=15), 15, sign=-1)
+    train(run, 18)
+    with pytest.warns(RuntimeWarning, match="No host has a local step"):
+        assert train(fork) == (15, -15)
+    assert train(run) == (18, 18)
+
+
+def test_a_moved_run_still_names_a_lost_step_after_a_save_to_its_directory(run):
+    train(run, 14)
+    run = run.using(directory=run.directory.rename(run.top / "renamed"))
+    train(run.using(every=15), 15)
+    shutil.rmtree(run.top / "renamed/15")
+    with pytest.warns(RuntimeWarning, match="No host has local step 14"):
+        assert train(run.on(1)) == (10, 10)
+
+
 def test_a_copy_behind_its_originals_link_leaves_the_originals_step(run):
     first = run.using(directory=run.top / "first")
     (run.top / "first").mkdir()

@@ -65,8 +65,10 @@ class Run:
     # By their folders, the local steps that count, and those of which a kill has left that open.
     local: dict[Path, Save] = dataclasses.field(default_factory=dict)
     doubtful: dict[Path, Save] = dataclasses.field(default_factory=dict)
-    # The folders of all local steps that it has saved, whether they count or not.
-    owned: set[Path] = dataclasses.field(default_factory=set)
+    # All local steps that it has saved, whether they count or not.
+    owned: dict[Path, Save] = dataclasses.field(default_factory=dict)
+    # The copies that have found it gone, and so may take its local steps.
+    heirs: list["Run"] = dataclasses.field(default_factory=list)
     # None if a kill has left that open.
     has_saved: bool | None = False
     # Its last local step, and whether the job that saved it has closed, and so has noted it.
@@ -198,7 +200,7 @@ class World:
         is_local = self.host is not None and step % 2 == 0
         assert len(after - before) == is_local or not is_done
         # Rule 3, on the hosts.
-        assert before - after <= run.owned
+        assert before - after <= set(run.owned)
         if after <= before:
             newest = max(present_steps(run.local, before, self.host), default=None)
             assert newest in (None, *present_steps(run.local, after, self.host))
@@ -295,11 +297,15 @@ class World:
                 directory=shutil.copytree(run.directory, self.new_directory()),
                 local=dict(run.local),
                 doubtful=dict(run.doubtful),
-                owned=set(),
+                owned={},
+                heirs=[],
                 original=run,
                 has_saved_here=False,
             )
             copy.doubt(lambda step: not run.is_noted or step != run.last_local)
+            for other in self.runs:
+                if run in other.heirs:
+                    other.heirs.append(copy)
             self.runs.append(copy)
 
     def check(self):
@@ -364,7 +370,7 @@ class World:
         run = self.run
         before = self.local_folders()
         is_done = self.call(call, step)
-        assert before - self.local_folders() <= run.owned
+        assert before - self.local_folders() <= set(run.owned)
         self.settle_steps({n: save for n, save in run.steps.items() if not is_affected(n)}, is_done)
         if is_done:
             run.disown(is_affected)
@@ -394,14 +400,16 @@ class World:
         run = self.run
         is_durable = run.steps.get(save.step) is save
         # Steps that the job has gone back past may stop counting, and those above this one must.
-        run.doubt(lambda step: step > self.position)
         if is_done and run.is_noted:
-            run.disown(lambda step: step >= save.step)
+            run.local = {f: old for f, old in run.local.items() if old.step < save.step}
+        run.doubt(lambda step: step > self.position)
         if self.host is None or (run.last_local or 0) > self.position:
             run.last_local = None
         for folder in folders:
             run.local[folder] = save
-            run.owned.add(folder)
+            run.owned[folder] = save
+            for heir in run.heirs:
+                heir.doubtful[folder] = save
             run.last_local = save.step
             self.has_saved_locally = True
         if folders or not is_done:
@@ -416,11 +424,12 @@ class World:
         self.position = save.step
 
     def note_departure(self, original):
-        """A copy that finds its original gone may be what is left of it, and so takes its steps."""
+        """A copy that finds its original gone may be all that is left of it."""
         original.has_saved_here = False
         for run in self.runs:
             if run.original is original:
-                run.doubtful |= original.local | original.doubtful
+                run.doubtful |= original.owned
+                original.heirs.append(run)
 
     def some_step(self):
         run = self.start()

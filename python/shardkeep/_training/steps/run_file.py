@@ -172,9 +172,12 @@ class RunRecord:
         self._has_checked = True
         if not self.has_hosts and not has_local_steps:
             self.abandoned_from = None
+        if file is None or not self._has_resumed or self.abandoned_from is not None:
+            return
         # Once the newest has been deleted, the file cannot say what a host that is away has.
-        is_newest_deleted = file is not None and file.epoch > 0 and newest is None
-        if is_newest_deleted and self._has_resumed and self.abandoned_from is None:
+        is_newest_deleted = file.epoch > 0 and newest is None
+        # A copy must not take what its original goes on to save.
+        if is_newest_deleted or (has_local_steps and not file.is_at_home(self._directory)):
             self.abandon(step)
 
     def _is_due(self) -> bool:
