@@ -87,6 +87,7 @@ nav:
       - docs/object-stores.md
       - docs/format.md
       - docs/performance.md
+      - CHANGELOG.md
   - API:
       - docs/api/shardkeep.md
       - docs/api/training.md

@@ -19,6 +19,7 @@ PAGES = sorted(
 )
 # These are for looking things up. Any other page is a guide, and opens with a program.
 REFERENCE = {
+    "CHANGELOG.md",
     "CONTRIBUTING.md",
     "docs/architecture.md",
     "docs/checkpointer.md",

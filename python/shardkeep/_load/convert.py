@@ -59,8 +59,7 @@ def convert(
         casting: "checked" only lets a cast round floats. "unsafe" does as NumPy does.
         absent_chunks: As for `load`.
         metadata: Plain values that take the place of the source's metadata and metrics.
-        overwrite: Replace a checkpoint that is there. It stays whole until the new one is, which
-            Orbax's format does not allow.
+        overwrite: Replace a checkpoint that is there. It stays whole until the new one is.
         compression: As for `save`. safetensors never compresses, and Orbax's format does unless
             this is "none".
         max_shard_size: Bytes of tensors in each file of a safetensors folder: 5 GB by default.
