@@ -84,8 +84,14 @@ def test_a_run_does_not_pass_over_a_step_in_jaxs_format_that_may_be_whole(path):
     path.mkdir()
     for step, value in [(1, jnp.ones(4)), (2, jnp.zeros(4))]:
         pytree_serialization.save({"w": value}, path / str(step))
-    with pytest.raises(sk.CorruptError, match="absent_chunks"):
-        sk.Checkpointer(path).restore_or({"w": np.ones(4, np.float32)})
+    ckpt = sk.Checkpointer(path)
+    like = {"w": np.ones(4, np.float32)}
+    for call in (lambda: ckpt.restore_or(like), ckpt.load, lambda: ckpt.load(2)):
+        with pytest.raises(sk.CorruptError, match="absent_chunks"):
+            call()
+    zeros = {"w": np.zeros(4, np.float32)}
+    assert_same(ckpt.restore_or(like, absent_chunks="fill"), (zeros, 2))
+    assert_same([ckpt.load(step, absent_chunks="fill") for step in (None, 2)], [zeros, zeros])
 
 
 PARTS = [{"h/0/w": W, "wte": W + 1}, {"h/0/b": W[0], "h/1/w": W + 2}]

@@ -375,6 +375,7 @@ def test_another_librarys_damaged_step_stays_where_it_is(path, name, caplog):
         ({"missing": "ignore"}, "missing must be"),
         ({"extra": "keep"}, "extra must be"),
         ({"casting": "safe"}, "casting must be"),
+        ({"absent_chunks": "zeros"}, "absent_chunks must be"),
         ({"dtype": "int8"}, "dtype must be"),
         ({"memory_limit": -1}, "memory_limit must be"),
         ({"select": 5}, "select must be"),

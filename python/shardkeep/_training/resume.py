@@ -18,6 +18,7 @@ from shardkeep._errors import (
     warn,
 )
 from shardkeep._load import api as load_api
+from shardkeep._load.options import fills_absent_chunks
 from shardkeep._training.steps.place import Resumable, StepCopy
 
 # How often a load starts again because another job has deleted its step.
@@ -116,6 +117,7 @@ def restore(
 def _check(options: load_api.Options) -> None:
     """Raises now, on a fresh run too, what would otherwise be raised only at the first restart."""
     options.rules()
+    fills_absent_chunks(options.absent_chunks)
     _arguments.byte_limit(options.memory_limit)
     _engine.check_patterns(options.view())
 
