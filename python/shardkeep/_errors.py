@@ -7,7 +7,7 @@ import logging
 import os
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -21,6 +21,10 @@ class CheckpointError(Exception):
     """The base of all of Shardkeep's errors."""
 
     __module__ = "shardkeep"
+    # The engine sets these where its message ends in advice: what comes before the advice, and
+    # the names of the variants of its `Hint`.
+    _text = ""
+    _hints: Sequence[str] = ()
 
 
 class NotFoundError(CheckpointError, FileNotFoundError):
@@ -87,6 +91,13 @@ def absent(message: str, rank: int | None) -> PeerError:
 
 def is_absent(error: BaseException) -> bool:
     return isinstance(error, PeerError) and error._is_absent
+
+
+def with_advice(error: CheckpointError, hints: set[str], advice: str) -> CheckpointError:
+    """If the error has one of `hints`, the same error with `advice` in place of the engine's."""
+    if hints.isdisjoint(error._hints):
+        return error
+    return type(error)(f"{error._text}\n  {advice}")
 
 
 def abridge(lines: list[str], most: int = 10) -> list[str]:

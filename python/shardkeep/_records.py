@@ -61,6 +61,8 @@ class UnreadableRole(NamedTuple):
     reason: str
     # What to raise for an attempt to read it.
     error: type[Exception]
+    # How a load can leave the array out.
+    advice: str
 
 
 class StoredArray(NamedTuple):

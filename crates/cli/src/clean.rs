@@ -93,8 +93,8 @@ fn folders(top: &Location) -> Result<Vec<Location>> {
 /// The names in a folder that must exist.
 pub fn list(folder: &Location) -> Result<Vec<String>> {
     folder.store()?.list().map_err(|source| match source.kind() {
-        ErrorKind::NotFound => Error::NotFound(format!("{folder} does not exist")),
-        ErrorKind::NotADirectory => Error::NotFound(format!("{folder} is not a folder")),
+        ErrorKind::NotFound => Error::not_found(format!("{folder} does not exist")),
+        ErrorKind::NotADirectory => Error::not_found(format!("{folder} is not a folder")),
         _ => Error::Storage { context: format!("cannot list {folder}"), source },
     })
 }

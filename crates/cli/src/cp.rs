@@ -43,13 +43,13 @@ impl Cp {
         let target = session.locate(&self.target)?;
         let (rows, left_out) = match session.open_or_list(&self.source)? {
             Opened::Checkpoint(_) if self.last.is_some() => {
-                return Err(Error::Mismatch(format!(
+                return Err(Error::mismatch(format!(
                     "{source} is one checkpoint, and --last applies only to a run"
                 )));
             }
             Opened::Checkpoint(_) => {
                 let entry = Entry::at(&target).map_err(|_| {
-                    Error::Mismatch(format!(
+                    Error::mismatch(format!(
                         "{target} must end in the name that the copy is to have"
                     ))
                 })?;
@@ -106,7 +106,7 @@ fn copy_run(
     steps: &[Step],
 ) -> Result<Vec<Row>> {
     if Source::open(target).is_ok() {
-        return Err(Error::AlreadyExists(format!(
+        return Err(Error::already_exists(format!(
             "{target} is a checkpoint, and not the folder of a run. Choose another target."
         )));
     }

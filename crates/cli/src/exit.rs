@@ -3,8 +3,7 @@
 use std::io::ErrorKind;
 
 use serde_json::json;
-use shardkeep::Error;
-use shardkeep::engine::Hint;
+use shardkeep::{Error, Hint};
 
 use crate::session::Session;
 
@@ -28,8 +27,8 @@ Exit codes:
   6  what was asked for does not fit the checkpoint or the format
   7  the storage failed";
 
-fn spell(hint: Hint) -> &'static str {
-    match hint {
+fn spell(hint: Hint) -> Option<&'static str> {
+    Some(match hint {
         Hint::Overwrite => "Pass --overwrite to replace it.",
         Hint::SaveBeside => "Pass --overwrite to save beside them; they stay.",
         Hint::UnsafeCast => "Pass --casting unsafe if that is intended.",
@@ -41,16 +40,12 @@ fn spell(hint: Hint) -> &'static str {
         Hint::SelectOthers => "Pass --select to read the others.",
         Hint::FillAbsentChunks => "If the save finished, pass --absent-chunks fill.",
         Hint::Verify => "`shardkeep verify` lists all damage.",
-    }
+        Hint::StorageOptions => "The command takes storage_options as --storage-option KEY=VALUE.",
+    })
 }
 
 pub fn message(error: &Error) -> String {
-    let mut message = error.message(spell);
-    // The object stores' errors call their settings what Rust and Python do.
-    if message.contains("storage_options") {
-        message.push_str("\n  Pass each of the storage_options as --storage-option KEY=VALUE.");
-    }
-    message
+    error.spelled(spell)
 }
 
 /// The exit code of an error, and its name in JSON.

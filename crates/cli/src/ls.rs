@@ -92,7 +92,7 @@ impl Ls {
 /// Fails if `run` is something other than a folder that steps could be in.
 fn ensure_is_run(run: &Location) -> Result<()> {
     match Source::open(run) {
-        Ok(_) => Err(Error::Mismatch(format!(
+        Ok(_) => Err(Error::mismatch(format!(
             "{run} is a checkpoint, and not the folder of a run. `shardkeep show` lists its leaves."
         ))),
         Err(_) => clean::list(run).map(drop),

@@ -38,8 +38,8 @@ fn read_mapping(path: &Path) -> Result<WeightMap> {
     let (name, mut text) = (printable(&path.to_string_lossy()), Vec::new());
     File::open(path)
         .and_then(|file| file.take(limits::MAPPING_BYTES as u64 + 1).read_to_end(&mut text))
-        .map_err(|error| Error::Mismatch(format!("cannot read the mapping {name}: {error}")))?;
-    WeightMap::from_json(text).map_err(|error| Error::Mismatch(format!("{name}: {error}")))
+        .map_err(|error| Error::mismatch(format!("cannot read the mapping {name}: {error}")))?;
+    WeightMap::from_json(text).map_err(|error| Error::mismatch(format!("{name}: {error}")))
 }
 
 #[derive(clap::Args)]

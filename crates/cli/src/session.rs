@@ -62,7 +62,7 @@ impl Session {
         // The option may be a secret, so the error does not repeat it.
         let split = |option: &String| match option.split_once('=') {
             Some((key, value)) => Ok((key.to_owned(), value.to_owned())),
-            None => Err(Error::Mismatch("--storage-option takes KEY=VALUE".into())),
+            None => Err(Error::mismatch("--storage-option takes KEY=VALUE")),
         };
         self.storage_options.iter().map(split).collect()
     }

@@ -182,12 +182,12 @@ fn find<'a>(listed: &'a [ListedLeaf<'a>], name: &str) -> Result<&'a ListedLeaf<'
         },
         _ => format!("is the name of {} leaves", named.len()),
     };
-    Err(Error::Mismatch(format!("{} {why}", printable(name))))
+    Err(Error::mismatch(format!("{} {why}", printable(name))))
 }
 
 fn draw(session: &Session, source: &Source, leaf: &ListedLeaf<'_>) -> Outcome {
     let Some((array, info)) = leaf.numbers() else {
-        return Err(Error::Mismatch(format!("{} is no array: {}", leaf.label(), text::leaf(leaf))));
+        return Err(Error::mismatch(format!("{} is no array: {}", leaf.label(), text::leaf(leaf))));
     };
     let grid = Grid::of(source, array);
     let json = || {

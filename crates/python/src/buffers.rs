@@ -122,5 +122,5 @@ pub fn cast(source: &[u8], from: &str, to: &str, casting: CastingName) -> PyResu
     let (from, to) = (to_dtype(from)?, to_dtype(to)?);
     let mut target = vec![0; source.len() / from.size() * to.size()];
     let result = Cast::new(from, to, casting.0).run(source, &mut target);
-    result.map(|()| target).map_err(|lossy| raise(Error::Mismatch(lossy.to_string())))
+    result.map(|()| target).map_err(|lossy| raise(Error::mismatch(lossy.to_string())))
 }

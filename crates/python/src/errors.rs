@@ -1,11 +1,10 @@
 //! The engine's errors as the exceptions of `shardkeep._errors`.
 
 use pyo3::prelude::*;
-use shardkeep::Error;
-use shardkeep::engine::Hint;
+use shardkeep::{Error, Hint, Message};
 
-fn spell(hint: Hint) -> &'static str {
-    match hint {
+pub fn spell(hint: Hint) -> Option<&'static str> {
+    Some(match hint {
         Hint::Overwrite => "Pass overwrite=True to replace it.",
         Hint::SaveBeside => "Pass overwrite=True to save beside them; they stay.",
         Hint::UnsafeCast => {
@@ -24,25 +23,35 @@ fn spell(hint: Hint) -> &'static str {
             "If the save finished, pass absent_chunks=\"fill\" to load, open, convert or verify."
         }
         Hint::Verify => "shardkeep.verify lists all damage.",
-    }
+        Hint::StorageOptions => return None,
+    })
 }
 
 pub fn raise(error: Error) -> PyErr {
     Python::attach(|py| {
         let class = |name| py.import("shardkeep._errors")?.getattr(name);
-        let plain = |name| class(name)?.call1((error.message(spell),));
+        let Message { text, hints } = error.message();
+        let plain = |name| {
+            let exception = class(name)?.call1((error.spelled(spell),))?;
+            if !hints.is_empty() {
+                let names: Vec<_> = hints.iter().map(|hint| format!("{hint:?}")).collect();
+                exception.setattr("_text", &text)?;
+                exception.setattr("_hints", names)?;
+            }
+            Ok(exception)
+        };
         let exception = match &error {
             Error::NotFound(_) => plain("NotFoundError"),
             Error::AlreadyExists(_) => plain("AlreadyExistsError"),
             Error::Mismatch(_) => plain("MismatchError"),
-            Error::Corrupt(_) if error.parts().1.contains(&Hint::FillAbsentChunks) => {
+            Error::Corrupt(_) if hints.contains(&Hint::FillAbsentChunks) => {
                 plain("AbsentChunksError")
             }
             Error::Corrupt(_) => plain("CorruptError"),
             Error::Cancelled => plain("CancelledError"),
             Error::Storage { source, .. } => match source.raw_os_error() {
                 Some(errno) => {
-                    let message = error.to_string().replace(&format!(" (os error {errno})"), "");
+                    let message = text.replace(&format!(" (os error {errno})"), "");
                     class("StorageError").and_then(|class| class.call1((errno, message)))
                 }
                 None => plain("StorageError"),

@@ -82,7 +82,7 @@ pub fn to_tree(entries: &[Entry<'_>]) -> PyResult<Tree<usize>> {
         Ok((to_value(key)?, node))
     };
     Tree::unflatten(entries.iter().map(convert).collect::<PyResult<_>>()?)
-        .map_err(|why| raise(Error::Unsupported(format!("cannot save a tree that {why}"))))
+        .map_err(|why| raise(Error::unsupported(format!("cannot save a tree that {why}"))))
 }
 
 pub fn from_tree<'py>(py: Python<'py>, tree: &Tree<usize>) -> PyResult<Vec<Bound<'py, PyAny>>> {
@@ -134,7 +134,8 @@ pub fn from_arrays<'py>(py: Python<'py>, arrays: &[ArrayInfo]) -> PyResult<Vec<B
             Role::Unreadable(array) => {
                 let error = if array.is_damage { "CorruptError" } else { "UnsupportedError" };
                 let error = py.import("shardkeep._errors")?.getattr(error)?;
-                class(py, "UnreadableRole")?.call1((&array.reason, error))?
+                let advice = crate::errors::spell(shardkeep::Hint::SelectOthers);
+                class(py, "UnreadableRole")?.call1((&array.reason, error, advice))?
             }
         };
         stored_array.call1((PyTuple::new(py, &array.shape)?, array.dtype.name(), role))

@@ -68,10 +68,10 @@ pub fn parse_zarr_document<'py>(
             class(py, "ZarrDocument")?.call1((text, shape, chunks, found.dtype.name()))
         }
         Err(FormatError::Damaged(why)) => {
-            Err(raise(Error::Mismatch(format!("the spec's metadata {why}"))))
+            Err(raise(Error::mismatch(format!("the spec's metadata {why}"))))
         }
         Err(FormatError::Unsupported(why)) => {
-            Err(raise(Error::Unsupported(format!("the spec's metadata {why}"))))
+            Err(raise(Error::unsupported(format!("the spec's metadata {why}"))))
         }
     }
 }

@@ -210,7 +210,7 @@ impl Checkpoint {
         let locate =
             |(leaf, region): &(&Leaf, Region)| match self.0.contents().arrays.get(leaf.position) {
                 Some(info) if info.region().contains(region) => Ok((leaf.position, region.clone())),
-                _ => Err(Error::Mismatch(format!(
+                _ => Err(Error::mismatch(format!(
                     "{region} is not within {:?} {:?}",
                     leaf.name, leaf.shape
                 ))),

@@ -49,7 +49,7 @@ impl Array {
         {
             return Ok(array);
         }
-        Err(Error::Mismatch(format!("the bytes do not make a {dtype}{shape:?} cut by {grid:?}")))
+        Err(Error::mismatch(format!("the bytes do not make a {dtype}{shape:?} cut by {grid:?}")))
     }
 
     /// The type of the elements.

@@ -7,7 +7,7 @@ use std::io;
 
 pub use hint::Hint;
 use shardkeep_format::{FormatError, printable};
-use shardkeep_store::{ReadStore, Stop};
+use shardkeep_store::{NeedsOptions, ReadStore, Stop};
 
 /// A result with Shardkeep's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -17,14 +17,14 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     /// There is no checkpoint at the path.
-    #[error("{0}")]
-    NotFound(String),
+    #[error("{}", self.spelled(Hint::neutral))]
+    NotFound(Message),
     /// The path is taken.
-    #[error("{0}")]
-    AlreadyExists(String),
+    #[error("{}", self.spelled(Hint::neutral))]
+    AlreadyExists(Message),
     /// What was asked for does not fit what there is.
-    #[error("{0}")]
-    Mismatch(String),
+    #[error("{}", self.spelled(Hint::neutral))]
+    Mismatch(Message),
     /// The storage or the operating system failed.
     #[error("{context}: {source}")]
     Storage {
@@ -34,14 +34,29 @@ pub enum Error {
         source: io::Error,
     },
     /// A file of the checkpoint is damaged or missing.
-    #[error("{0}")]
-    Corrupt(String),
+    #[error("{}", self.spelled(Hint::neutral))]
+    Corrupt(Message),
     /// This version of Shardkeep cannot do it.
-    #[error("{0}")]
-    Unsupported(String),
+    #[error("{}", self.spelled(Hint::neutral))]
+    Unsupported(Message),
     /// The operation was stopped on request.
     #[error("the operation was cancelled")]
     Cancelled,
+}
+
+/// What happened, and what the user could do about it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message {
+    /// What happened, and where.
+    pub text: String,
+    /// The advice that names an option, in the order in which it is shown.
+    pub hints: Vec<Hint>,
+}
+
+impl Message {
+    fn new(text: impl Into<String>) -> Self {
+        Self { text: text.into(), hints: Vec::new() }
+    }
 }
 
 /// A store's folder, fit for a message.
@@ -50,11 +65,75 @@ pub(crate) fn place(store: &dyn ReadStore) -> String {
 }
 
 impl Error {
+    /// An [`Error::NotFound`] without hints.
+    pub fn not_found(text: impl Into<String>) -> Self {
+        Self::NotFound(Message::new(text))
+    }
+
+    /// An [`Error::AlreadyExists`] without hints.
+    pub fn already_exists(text: impl Into<String>) -> Self {
+        Self::AlreadyExists(Message::new(text))
+    }
+
+    /// An [`Error::Mismatch`] without hints.
+    pub fn mismatch(text: impl Into<String>) -> Self {
+        Self::Mismatch(Message::new(text))
+    }
+
+    /// An [`Error::Corrupt`] without hints.
+    pub fn corrupt(text: impl Into<String>) -> Self {
+        Self::Corrupt(Message::new(text))
+    }
+
+    /// An [`Error::Unsupported`] without hints.
+    pub fn unsupported(text: impl Into<String>) -> Self {
+        Self::Unsupported(Message::new(text))
+    }
+
+    /// The text and the hints, apart.
+    pub fn message(&self) -> Message {
+        match self {
+            Self::NotFound(message)
+            | Self::AlreadyExists(message)
+            | Self::Mismatch(message)
+            | Self::Corrupt(message)
+            | Self::Unsupported(message) => message.clone(),
+            Self::Storage { source, .. } if NeedsOptions::caused(source) => {
+                Message { text: self.to_string(), hints: vec![Hint::StorageOptions] }
+            }
+            Self::Storage { .. } | Self::Cancelled => Message::new(self.to_string()),
+        }
+    }
+
+    /// The text, followed by each hint that `spell` has words for.
+    pub fn spelled(&self, spell: impl Fn(Hint) -> Option<&'static str>) -> String {
+        let Message { mut text, hints } = self.message();
+        for hint in hints {
+            if let Some(advice) = spell(hint) {
+                text.extend([hint.separator(), advice]);
+            }
+        }
+        text
+    }
+
+    /// Adds a hint, unless this is a storage error or a cancellation.
+    pub(crate) fn with_hint(mut self, hint: Hint) -> Self {
+        if let Self::NotFound(message)
+        | Self::AlreadyExists(message)
+        | Self::Mismatch(message)
+        | Self::Corrupt(message)
+        | Self::Unsupported(message) = &mut self
+        {
+            message.hints.push(hint);
+        }
+        self
+    }
+
     /// `file` in `store` could not be decoded.
     pub(crate) fn decoding(store: &dyn ReadStore, file: &str, error: FormatError) -> Self {
         match error {
-            FormatError::Damaged(why) => Self::Corrupt(format!("{}: {file} {why}", place(store))),
-            FormatError::Unsupported(why) => Self::Unsupported(format!("{} {why}", place(store))),
+            FormatError::Damaged(why) => Self::corrupt(format!("{}: {file} {why}", place(store))),
+            FormatError::Unsupported(why) => Self::unsupported(format!("{} {why}", place(store))),
         }
     }
 
@@ -95,5 +174,20 @@ impl<T> During<T> for io::Result<T> {
             let context = format!("cannot {action} {}", printable(&place.to_string()));
             Error::Storage { context, source }
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hints_come_back_in_order_and_the_text_is_left_alone() {
+        let text = "a folder is named Set the option overwrite to replace it.";
+        assert_eq!(Error::mismatch(text).message(), Message::new(text));
+        let error = Error::mismatch(text).with_hint(Hint::Verify).with_hint(Hint::Overwrite);
+        assert_eq!(error.message().hints, [Hint::Verify, Hint::Overwrite]);
+        let only_verify = |hint| (hint == Hint::Verify).then_some("Verify.");
+        assert_eq!(error.spelled(only_verify), format!("{text}\n  Verify."));
     }
 }

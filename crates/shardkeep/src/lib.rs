@@ -26,7 +26,7 @@ mod view;
 
 pub use api::{Checkpoint, Leaf, LoadOptions, SaveOptions, SaveReport, load, save};
 pub use array::Array;
-pub use error::{Error, Result};
+pub use error::{Error, Hint, Message, Result};
 pub use formats::conversion::ConvertOptions;
 pub use formats::native::write::Compression;
 pub use ops::convert::convert;
@@ -47,7 +47,7 @@ pub mod engine {
     pub use crate::commit::metrics::{add_metrics, copy_added_metrics};
     pub use crate::commit::owner::has_ended;
     pub use crate::commit::{Tombstone, Transaction, delete, delete_save, read_summary, reclaim};
-    pub use crate::error::{During, Hint, if_there};
+    pub use crate::error::{During, if_there};
     pub use crate::formats::conversion::{Destination, Part, ReadAs, read_whole, scan};
     pub use crate::formats::native::write::{
         ArraySpec, Bytes, Feed, HeldBytes, Piece, Plan, ProcessReport, SaveSession,

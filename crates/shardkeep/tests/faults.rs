@@ -257,7 +257,10 @@ fn a_newer_format_is_unsupported_and_not_corrupt() {
         .unwrap();
     match shardkeep::load(folder.path(), &LoadOptions::default()) {
         Err(Error::Unsupported(message)) => {
-            assert!(message.contains(&format!("format version {}", VERSION + 1)), "{message}")
+            assert!(
+                message.text.contains(&format!("format version {}", VERSION + 1)),
+                "{message:?}"
+            )
         }
         other => panic!("{other:?}"),
     }

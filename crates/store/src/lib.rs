@@ -20,7 +20,7 @@ pub use local::{Features, LocalStore};
 pub use peer::{PeerServer, PeerStore};
 #[doc(hidden)]
 pub use remote::fuzzing;
-pub use remote::{Address, Cloud, Object, RemoteStore};
+pub use remote::{Address, AddressError, Cloud, NeedsOptions, Object, RemoteStore};
 pub use sequential::SequentialWriter;
 use shardkeep_array::Buffer;
 pub use stop::Stop;

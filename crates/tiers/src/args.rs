@@ -44,14 +44,14 @@ impl Args {
             |token: &String| !token.is_empty() && token.bytes().all(|b| b.is_ascii_graphic());
         if !self.token.iter().all(is_fit) {
             let why = "the token must be one or more ASCII characters, without spaces";
-            return Err(Error::Mismatch(why.into()));
+            return Err(Error::mismatch(why));
         }
         match self.listen.to_socket_addrs().during_at("listen on", &self.listen)?.next() {
             Some(address) if address.ip().is_loopback() || self.token.is_some() => Ok(address),
-            Some(address) => Err(Error::Mismatch(format!(
+            Some(address) => Err(Error::mismatch(format!(
                 "{address} is open to other machines, so it needs a token: set SHARDKEEP_TOKEN"
             ))),
-            None => Err(Error::Mismatch(format!("{:?} has no address", self.listen))),
+            None => Err(Error::mismatch(format!("{:?} has no address", self.listen))),
         }
     }
 }

@@ -60,9 +60,9 @@ impl Catalog {
         let place = printable(&path.to_string_lossy());
         let failed = |error: rusqlite::Error| match error.sqlite_error_code() {
             Some(ErrorCode::DatabaseBusy) => {
-                Error::AlreadyExists(format!("{place} is in use by another service"))
+                Error::already_exists(format!("{place} is in use by another service"))
             }
-            Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => Error::Corrupt(format!(
+            Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => Error::corrupt(format!(
                 "{place} is damaged, or is no database. Move it away, and the service will find \
                  the steps in the tiers again."
             )),
@@ -74,10 +74,10 @@ impl Catalog {
         let database = Connection::open(&path).map_err(failed)?;
         let (owner, version, tables) = identify(&database).map_err(failed)?;
         if owner != APPLICATION_ID && tables > 0 {
-            return Err(Error::Mismatch(format!("{place} is another program's database")));
+            return Err(Error::mismatch(format!("{place} is another program's database")));
         }
         if version as usize > MIGRATIONS.len() {
-            return Err(Error::Unsupported(format!(
+            return Err(Error::unsupported(format!(
                 "{place} has schema version {version}, and this Shardkeep reads up to version {}. \
                  Upgrade Shardkeep to open it.",
                 MIGRATIONS.len()

@@ -51,7 +51,7 @@ impl Service {
             _ => self.fast.step(key).store()?,
         };
         Stop::briefly(|| add_metrics(&*store, metrics)).map_err(|error| match error {
-            Error::NotFound(why) => Refusal(StatusCode::NOT_FOUND, why),
+            Error::NotFound(why) => Refusal(StatusCode::NOT_FOUND, why.text),
             other => other.into(),
         })?;
         let share = || self.reach_durable().and_then(|()| self.share_metrics(key));

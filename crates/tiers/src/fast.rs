@@ -25,7 +25,7 @@ impl Fast {
     pub fn open(path: &Path) -> Result<Self> {
         let location = Location::new(path, &Vec::new())?;
         let Some(folder) = location.local().map(Path::to_owned) else {
-            return Err(Error::Mismatch(format!("--fast must be a folder, not {location}")));
+            return Err(Error::mismatch(format!("--fast must be a folder, not {location}")));
         };
         location.store()?.create_folder().during_at("create", &location)?;
         Ok(Self { location, folder })

@@ -166,7 +166,7 @@ fn look_at(service: &Service, key: &Key) -> Result<()> {
     let adopted = if is_known { recognize(service, key) } else { adopt(service, key) };
     service.ledger.lock().busy.remove(key);
     match adopted {
-        Err(Error::Unsupported(why)) => log(format!("left as it is: {why}")),
+        Err(why @ Error::Unsupported(_)) => log(format!("left as it is: {why}")),
         result => result?,
     }
     Ok(())

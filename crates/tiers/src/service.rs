@@ -94,7 +94,7 @@ impl Service {
             let ours = real_path(&fast.folder);
             if ours.starts_with(&theirs) || theirs.starts_with(&ours) {
                 let why = "--fast and --durable must be two folders, neither inside the other";
-                return Err(Error::Mismatch(why.into()));
+                return Err(Error::mismatch(why));
             }
         }
         let ledger = Mutex::new(Ledger {

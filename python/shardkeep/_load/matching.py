@@ -218,7 +218,7 @@ class Matcher:
     def _readable(self, number: int) -> tuple[tuple[int, ...], str, Role | KeyRole]:
         shape, dtype, role = self._arrays[number]
         if isinstance(role, UnreadableRole):
-            raise role.error(f"{self._place}: {role.reason}\n  Pass select= to read the others.")
+            raise role.error(f"{self._place}: {role.reason}\n  {role.advice}")
         return shape, dtype, role
 
     def _abstract(self) -> Any:

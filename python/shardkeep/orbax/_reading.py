@@ -1,7 +1,6 @@
 """Reads stored leaves through the loader, each as its `RestoreArgs` ask."""
 
 import functools
-import re
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 
 from shardkeep import _engine, _jax_private
 from shardkeep._display import activity
-from shardkeep._errors import MismatchError
+from shardkeep._errors import MismatchError, with_advice
 from shardkeep._load import resizing, scales, target_sharding
 from shardkeep._load.reader import Reader
 from shardkeep._load.wanted import Wanted, released_on_failure
@@ -25,7 +24,8 @@ from shardkeep.orbax._stored import Kind, Leaf, StoredTree
 
 AS_SAVED = RestoreArgs()
 _NUMBERS = (int, float, np.number)
-_ENGINES_ADVICE = re.compile(r"(Ask for a dtype that holds it|Give `like` the stored dtype).*$")
+# The engine's advice on a cast names options of `sk.load`, which Orbax's API lacks.
+_CAST_HINTS = {"UnsafeCast", "AskToRound"}
 _CAST_ADVICE = (
     "Restore it in the stored dtype. For 64 bits, set jax_enable_x64 or ask for a NumPy array."
 )
@@ -48,15 +48,10 @@ def read(
         try:
             Reader(source, memory_limit, _engine.Monitor()).read(wanted)
         except MismatchError as error:
-            raise _with_own_advice(error) from None
+            raise with_advice(error, _CAST_HINTS, _CAST_ADVICE) from None
     seconds, nbytes = time.perf_counter() - began, sum(array.nbytes for array in wanted)
     activity.record("restore", stored.source.place, nbytes, seconds=seconds, stall=seconds)
     return [plan.result if type(plan) is Wanted else plan for plan in planned]
-
-
-def _with_own_advice(error: MismatchError) -> MismatchError:
-    """The engine's advice on a cast names options of `sk.load`, which Orbax's API lacks."""
-    return MismatchError(_ENGINES_ADVICE.sub(_CAST_ADVICE, str(error)))
 
 
 def _plan(stored: StoredTree, leaf: Leaf, args: RestoreArgs) -> Any:
@@ -143,7 +138,7 @@ def _origin(leaf: Leaf, dtype: dtypes.DType, casting: Casting) -> int | NDArray[
     try:
         cast = _engine.cast(number.tobytes(), number.dtype.name, dtypes.name_of(dtype), casting)
     except MismatchError as error:
-        raise _with_own_advice(error) from None
+        raise with_advice(error, _CAST_HINTS, _CAST_ADVICE) from None
     return np.frombuffer(cast, dtype).reshape(()).copy()
 
 

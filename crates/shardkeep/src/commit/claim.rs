@@ -129,7 +129,7 @@ impl Claim {
             is_contested?;
             std::thread::sleep(pause);
         }
-        Err(Error::AlreadyExists(format!(
+        Err(Error::already_exists(format!(
             "another save or conversion is writing to {}",
             place(&*store)
         )))

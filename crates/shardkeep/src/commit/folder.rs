@@ -50,7 +50,7 @@ impl Folder {
         let is_file =
             || store.local_path("").is_some_and(|path| path.components().as_path().is_file());
         Self::list(store).map_err(|error| match is_file() {
-            true => Error::AlreadyExists(format!(
+            true => Error::already_exists(format!(
                 "{} is a file, and a checkpoint is a folder",
                 place(store)
             )),
@@ -67,7 +67,7 @@ impl Folder {
             }
             None => return Ok(()),
         };
-        Err(Error::AlreadyExists(format!("{} {why}.", place(store))).with_hint(hint))
+        Err(Error::already_exists(format!("{} {why}.", place(store))).with_hint(hint))
     }
 
     pub fn has_pending(&self) -> bool {
@@ -84,7 +84,7 @@ impl Folder {
         } else if !self.ours.is_empty() && self.ours.iter().all(is_discarded) {
             "is a save that was aborted, or is being deleted".into()
         } else if !self.ours.is_empty() {
-            return Error::Corrupt(format!(
+            return Error::corrupt(format!(
                 "{place}: {ROOT} is missing, though data files are there"
             ));
         } else if let Some(step) = self.foreign.iter().filter_map(|n| n.parse::<u64>().ok()).max() {
@@ -94,7 +94,7 @@ impl Folder {
         } else {
             format!("is not a checkpoint: it has no {ROOT}")
         };
-        Error::NotFound(format!("{place} {why}"))
+        Error::not_found(format!("{place} {why}"))
     }
 }
 
@@ -121,10 +121,10 @@ fn read_root_once<T>(
     store.refresh();
     let mut reader = match store.open(ROOT) {
         Err(error) if error.kind() == ErrorKind::NotADirectory => {
-            return Err(Error::NotFound(format!("{place} is not a folder, as a checkpoint is")));
+            return Err(Error::not_found(format!("{place} is not a folder, as a checkpoint is")));
         }
         Err(error) if error.kind() == ErrorKind::NotFound => match Folder::list(store)? {
-            None => return Err(Error::NotFound(format!("{place} does not exist"))),
+            None => return Err(Error::not_found(format!("{place} does not exist"))),
             // A save committed between the two calls.
             Some(folder) if folder.has_root => store.open(ROOT).during("open", store, ROOT)?,
             Some(folder) => return Err(folder.explain(&place)),
@@ -139,7 +139,7 @@ fn read_root_once<T>(
     }
     if size > limits::ROOT_BYTES as u64 {
         let why = format!("is larger than any root, which has up to {} bytes", limits::ROOT_BYTES);
-        return Err(Error::Corrupt(format!("{place}: {ROOT} {why}")));
+        return Err(Error::corrupt(format!("{place}: {ROOT} {why}")));
     }
     let mut scratch = Buffer::default();
     let bytes = reader.read(0..size, &mut scratch).during("read", store, ROOT)?;

@@ -86,7 +86,7 @@ impl Hold {
         loop {
             let folder = Folder::list(store)?.unwrap_or_default();
             if !is_there()? {
-                return Err(Error::NotFound("the checkpoint has been deleted or replaced".into()));
+                return Err(Error::not_found("the checkpoint has been deleted or replaced"));
             }
             let is_contested = folder.ours.contains(&FileName::Discarded { id })
                 || folder.foreign.iter().any(|name| name == TOMBSTONE);

@@ -21,7 +21,7 @@ use crate::{Error, Result};
 const FIRST_TALLY: u32 = 32;
 
 fn gone(store: &dyn ReadStore) -> Error {
-    Error::NotFound(format!("{} was deleted or replaced", place(store)))
+    Error::not_found(format!("{} was deleted or replaced", place(store)))
 }
 
 /// Lists a folder that must still be a checkpoint. One that is gone must not pass for one that has
@@ -112,7 +112,7 @@ fn put_tally(store: &dyn Store, id: SaveId, sequence: u32) -> Result<()> {
 
 fn encode(metrics: Metrics) -> Result<Vec<u8>> {
     let encoded = AddedMetrics { metrics }.encode();
-    encoded.map_err(|why| Error::Unsupported(format!("the file of metrics {why}")))
+    encoded.map_err(|why| Error::unsupported(format!("the file of metrics {why}")))
 }
 
 /// Adds metrics to the checkpoint in `store`, durably, and all or none of them. They replace earlier

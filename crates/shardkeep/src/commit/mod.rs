@@ -124,7 +124,7 @@ impl Transaction {
 
     fn publish(&self, root: &Root) -> Result<u64> {
         let store = &*self.store;
-        let bytes = root.encode().map_err(|why| Error::Unsupported(format!("the root {why}")))?;
+        let bytes = root.encode().map_err(|why| Error::unsupported(format!("the root {why}")))?;
         store.sync_folder().during("sync", store, "")?;
         match store.publish(&self.marker, ROOT, &bytes, self.overwrite) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
@@ -132,8 +132,11 @@ impl Transaction {
                 if read_summary(store).is_ok_and(|summary| summary.id == self.id) {
                     return Ok(bytes.len() as u64);
                 }
-                Err(Error::AlreadyExists(format!("another save committed {} first.", place(store)))
-                    .with_hint(Hint::Overwrite))
+                Err(Error::already_exists(format!(
+                    "another save committed {} first.",
+                    place(store)
+                ))
+                .with_hint(Hint::Overwrite))
             }
             result => result.map(|()| bytes.len() as u64).during("commit", store, ROOT),
         }

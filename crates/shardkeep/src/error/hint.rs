@@ -1,9 +1,6 @@
 //! Advice that names an option or a call, which Rust, Python and the command each spell their way.
 
-use crate::Error;
-
-/// What the user could do about an [`Error`].
-#[doc(hidden)]
+/// What the user could do about an [`Error`](crate::Error).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hint {
     /// Replace what is at the target.
@@ -24,24 +21,14 @@ pub enum Hint {
     FillAbsentChunks,
     /// List all damage.
     Verify,
+    /// Set the options of an object store. The text already calls them `storage_options`.
+    StorageOptions,
 }
 
 impl Hint {
-    const ALL: [Self; 9] = [
-        Self::Overwrite,
-        Self::SaveBeside,
-        Self::UnsafeCast,
-        Self::AskToRound,
-        Self::ChangeLeaves,
-        Self::DropMetadata,
-        Self::SelectOthers,
-        Self::FillAbsentChunks,
-        Self::Verify,
-    ];
-
     /// The advice as a sentence that fits any caller.
-    fn neutral(self) -> &'static str {
-        match self {
+    pub(super) fn neutral(self) -> Option<&'static str> {
+        Some(match self {
             Self::Overwrite => "Set the option overwrite to replace it.",
             Self::SaveBeside => "Set the option overwrite to save beside them; they stay.",
             Self::UnsafeCast => "Set the option casting to unsafe if that is intended.",
@@ -55,62 +42,12 @@ impl Hint {
             Self::SelectOthers => "Use select to read the other leaves.",
             Self::FillAbsentChunks => "If the save finished, set the option fill_absent_chunks.",
             Self::Verify => "Verifying the checkpoint lists all damage.",
-        }
+            Self::StorageOptions => return None,
+        })
     }
 
     /// What comes before the advice in a message.
-    fn separator(self) -> &'static str {
+    pub(super) fn separator(self) -> &'static str {
         if matches!(self, Self::Overwrite | Self::SaveBeside) { " " } else { "\n  " }
-    }
-}
-
-// Programs match on the variants of `Error`, so these cannot gain a field. A hint is therefore kept
-// at the end of the message in its neutral words, which is also how Rust programs read it.
-impl Error {
-    /// Adds a hint. Storage errors and cancellations have none.
-    pub(crate) fn with_hint(mut self, hint: Hint) -> Self {
-        if let Self::NotFound(message)
-        | Self::AlreadyExists(message)
-        | Self::Mismatch(message)
-        | Self::Corrupt(message)
-        | Self::Unsupported(message) = &mut self
-        {
-            message.extend([hint.separator(), hint.neutral()]);
-        }
-        self
-    }
-
-    /// What happened, and the hints.
-    #[doc(hidden)]
-    pub fn parts(&self) -> (String, Vec<Hint>) {
-        let (message, mut hints) = (self.to_string(), Vec::new());
-        let mut rest = message.as_str();
-        while let Some((before, hint)) = Hint::ALL.into_iter().find_map(|hint| {
-            Some((rest.strip_suffix(hint.neutral())?.strip_suffix(hint.separator())?, hint))
-        }) {
-            hints.insert(0, hint);
-            rest = before;
-        }
-        (rest.into(), hints)
-    }
-
-    /// The message, with each hint in the caller's own words.
-    #[doc(hidden)]
-    pub fn message(&self, spell: impl Fn(Hint) -> &'static str) -> String {
-        let (mut message, hints) = self.parts();
-        message.extend(hints.into_iter().flat_map(|hint| [hint.separator(), spell(hint)]));
-        message
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn hints_come_back_in_order_and_the_text_is_left_alone() {
-        let text = format!("a folder named {} exists.", Hint::Overwrite.neutral());
-        let error = Hint::ALL.into_iter().fold(Error::Mismatch(text.clone()), Error::with_hint);
-        assert_eq!(error.parts(), (text, Hint::ALL.into()));
     }
 }

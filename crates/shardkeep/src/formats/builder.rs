@@ -69,7 +69,7 @@ impl Builder {
             return Ok(());
         }
         let place = self.files.place();
-        Err(Error::Unsupported(format!("{place} has more than {} entries", limits::NODES)))
+        Err(Error::unsupported(format!("{place} has more than {} entries", limits::NODES)))
     }
 
     pub fn add_zarr(&mut self, zarr: Zarr) -> Tree<usize> {
@@ -132,7 +132,7 @@ impl Builder {
 
     /// The open checkpoint, which messages call `place`.
     pub fn finish(mut self, format: Format, place: String, tree: Tree<usize>) -> Result<Source> {
-        let too_large = |why| Error::Unsupported(format!("{place} {why}"));
+        let too_large = |why| Error::unsupported(format!("{place} {why}"));
         tree.check_size().and(self.notes.metadata.check_size()).map_err(too_large)?;
         let tree = self.with_numbers(&place, tree)?;
         // Arrays are numbered in the order of the tree, and those that are not in it are dropped.

@@ -121,7 +121,7 @@ impl Found {
                 "{place}: the chunks {names} are absent. JAX leaves out chunks that hold only zeros, \
                  but a save that was killed looks the same."
             );
-            Error::Corrupt(why).with_hint(Hint::FillAbsentChunks)
+            Error::corrupt(why).with_hint(Hint::FillAbsentChunks)
         });
         self.all
     }
@@ -139,11 +139,11 @@ impl Foreign {
 
     fn cannot_read(&self, array: &Unreadable) -> Error {
         let message = format!("{}: {}", self.files.place(), array.reason);
-        if array.is_damage { Error::Corrupt(message) } else { Error::Unsupported(message) }
+        if array.is_damage { Error::corrupt(message) } else { Error::unsupported(message) }
     }
 
     fn too_many(&self, most: usize, what: &str) -> Error {
-        Error::Unsupported(format!(
+        Error::unsupported(format!(
             "{}: this read needs more than {most} {what}. Select fewer leaves at a time.",
             self.files.place()
         ))
@@ -171,7 +171,7 @@ impl Foreign {
                 Some(lost) if lost.is_damage => return Err(self.cannot_read(lost)),
                 _ => self.ensure_plausible(&[array])?,
             },
-            Elements::Lost(why) => return Err(Error::Corrupt(why.clone())),
+            Elements::Lost(why) => return Err(Error::corrupt(why.clone())),
         }
         Ok(None)
     }

@@ -44,7 +44,7 @@ pub(crate) fn open(location: &Location, latest_step: LatestStep) -> Result<Optio
         }
         debug!(%location, "the checkpoint changed while it was being opened");
     }
-    Err(Error::NotFound(format!("{location} was deleted or replaced while it was being read")))
+    Err(Error::not_found(format!("{location} was deleted or replaced while it was being read")))
 }
 
 pub(super) fn open_once(
@@ -107,7 +107,7 @@ fn refuse_partial_folder(location: &Location, names: &Listing) -> Result<()> {
     } else {
         return Ok(());
     };
-    Err(Error::NotFound(format!("{location} {why}")))
+    Err(Error::not_found(format!("{location} {why}")))
 }
 
 fn is_metadata(name: &str) -> bool {
@@ -144,7 +144,7 @@ fn model_file<'a>(files: &Files, names: &'a Listing) -> Result<Option<&'a str>> 
     match model_files(names)[..] {
         [first, ..] if is_one_of_several(first) && !first.ends_with(".json") => {
             let index = if first.ends_with(".msgpack") { flax::INDEX } else { INDEX };
-            Err(Error::NotFound(format!(
+            Err(Error::not_found(format!(
                 "{0} has parts of a model, but no {index} that lists them. To load one part, pass \
                  it: {0}/{1}",
                 files.place(),
@@ -174,7 +174,7 @@ fn open_file(files: &Files, name: &str, place: String, watch: &Watch) -> Result<
     let start = files.start(name, &mut *reader)?;
     if is_metadata(name) || [ROOT, MANIFEST].contains(&name) || FileName::parse(name).is_some() {
         let why = format!("is one file of a checkpoint. Pass its folder, {}.", files.place());
-        return Err(Error::NotFound(format!("{place} {why}")));
+        return Err(Error::not_found(format!("{place} {why}")));
     }
     for adapter in ADAPTERS {
         let mut builder = Builder::with_watch(files, watch);
@@ -184,7 +184,7 @@ fn open_file(files: &Files, name: &str, place: String, watch: &Watch) -> Result<
         }
     }
     Err(signatures::refuse(files, name, &start).unwrap_or_else(|| {
-        Error::NotFound(format!("{place} is not a folder, and not a checkpoint of {FORMATS}"))
+        Error::not_found(format!("{place} is not a folder, and not a checkpoint of {FORMATS}"))
     }))
 }
 
@@ -195,7 +195,7 @@ fn near_miss(
     names: &Listing,
     latest_step: Option<Location>,
 ) -> Result<Error> {
-    let not = |why: String| Ok(Error::NotFound(format!("{location} is not a checkpoint{why}")));
+    let not = |why: String| Ok(Error::not_found(format!("{location} is not a checkpoint{why}")));
     let has_steps = |step| not(format!(", but has numbered steps. Pass one, such as {step}."));
     if let Some(latest) = latest_step {
         return has_steps(latest);

@@ -42,9 +42,9 @@ pub(crate) fn largest_identified<'a>(
 pub(super) fn refusal(files: &Files, name: &str, format: Signature) -> Error {
     let (place, name, advice) = (files.place(), printable(name), format.advice());
     if format.is_read_alone() {
-        return Error::NotFound(format!("{place}/{name} is {format}. Pass that file itself."));
+        return Error::not_found(format!("{place}/{name} is {format}. Pass that file itself."));
     }
-    Error::Unsupported(format!(
+    Error::unsupported(format!(
         "{place}/{name} is {format}, which Shardkeep does not read. {advice}"
     ))
 }

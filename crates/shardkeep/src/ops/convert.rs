@@ -33,10 +33,10 @@ pub fn convert_to(
     monitor: &Monitor,
 ) -> Result<SaveReport> {
     if let Some(dtype) = options.dtype.filter(|dtype| !dtype.is_float()) {
-        return Err(Error::Mismatch(format!("dtype must be a floating-point dtype, not {dtype}")));
+        return Err(Error::mismatch(format!("dtype must be a floating-point dtype, not {dtype}")));
     }
     if options.max_shard_size.is_some() && options.to != Format::Safetensors {
-        return Err(Error::Mismatch("a shard size applies only to safetensors".into()));
+        return Err(Error::mismatch("a shard size applies only to safetensors"));
     }
     let source = if options.fill_absent_chunks { &source.filling_absent_chunks() } else { source };
     let source = &source.view(ViewOptions {
@@ -61,7 +61,7 @@ pub fn convert_to(
     if let Some(Item::Only(name)) = &contents.item {
         notes.item = Some(name.clone());
     }
-    notes.validate().map_err(|why| Error::Mismatch(format!("the metadata {why}")))?;
+    notes.validate().map_err(|why| Error::mismatch(format!("the metadata {why}")))?;
     let tree = contents.tree.clone();
     let mut arrays = Vec::new();
     tree.map(&mut |&array| arrays.push(array));

@@ -78,5 +78,5 @@ impl FromStr for Format {
 }
 
 pub(crate) fn not_written(name: &str) -> Error {
-    Error::Mismatch(format!("convert writes shardkeep, orbax or safetensors, not {name:?}"))
+    Error::mismatch(format!("convert writes shardkeep, orbax or safetensors, not {name:?}"))
 }

@@ -309,7 +309,7 @@ impl<'a> Loader<'a> {
 
     fn damaged(&self, block: &Block, message: String) -> Result<()> {
         let Some(survey) = &self.survey else {
-            return Err(Error::Corrupt(format!(
+            return Err(Error::corrupt(format!(
                 "{}: {} {message}.",
                 self.place,
                 self.contents.name_of(block.array)

@@ -42,7 +42,7 @@ impl Source {
         objects: ObjectNotes,
         lender: Arc<dyn Lender>,
     ) -> Result<Self> {
-        tree.validate(arrays.len()).map_err(|why| Error::Unsupported(format!("the tree {why}")))?;
+        tree.validate(arrays.len()).map_err(|why| Error::unsupported(format!("the tree {why}")))?;
         let supplier = Arc::new(Memory { lender, lent: Mutex::default() });
         let mut contents = Contents::bare(tree, arrays);
         contents.notes.objects = objects;

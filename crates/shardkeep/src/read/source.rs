@@ -160,7 +160,7 @@ impl Source {
             let scales = self.scales();
             for weight in self.origins(array) {
                 if let Some(scale) = scales.of(weight).iter().find(|scale| !self.taken.has(scale)) {
-                    return Err(Error::Mismatch(format!(
+                    return Err(Error::mismatch(format!(
                         "{}: {} is a quantised {stored} weight, and as {dtype} it would be wrong \
                          without its scale, {}.\n  Shardkeep does not dequantise. Keep the weight \
                          as {stored} with its scale, and apply the scale yourself.",
@@ -326,7 +326,7 @@ impl Source {
                 Ok(reader) => format!("is truncated to {} bytes", reader.size()),
                 Err(why) => why,
             };
-            return Err(Error::Corrupt(format!("{}: {} {why}", self.place, printable(&file.name))));
+            return Err(Error::corrupt(format!("{}: {} {why}", self.place, printable(&file.name))));
         }
         found.damage.pop().map_or(Ok(()), Err)
     }
@@ -375,7 +375,7 @@ impl Source {
             .iter()
             .map(|found| format!("{} {}", self.stored.name_of(found.array), found.message));
         let lines = abridge(lines.into_iter().chain(in_arrays), count, MOST_LISTED);
-        Err(Error::Corrupt(format!("{} is damaged:\n  {}", self.place(), lines.join("\n  "))))
+        Err(Error::corrupt(format!("{} is damaged:\n  {}", self.place(), lines.join("\n  "))))
     }
 
     fn index_threads(&self, budget: Budget) -> usize {
@@ -392,7 +392,7 @@ impl Source {
         };
         if is_doubtful && self.catalog.is_gone() {
             let why = "was deleted or replaced while it was being read";
-            return Err(Error::NotFound(format!("{} {why}", self.place)));
+            return Err(Error::not_found(format!("{} {why}", self.place)));
         }
         if result.as_ref().is_err_and(is_damage) {
             self.catalog.note_damage();

@@ -81,5 +81,5 @@ pub(super) fn read_from_each(
         return Err(outage);
     }
     let why = first_failure.unwrap_or_default();
-    Err(Error::Corrupt(format!("{why}, and no other copy makes up for that.")))
+    Err(Error::corrupt(format!("{why}, and no other copy makes up for that.")))
 }

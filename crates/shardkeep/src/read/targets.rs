@@ -103,7 +103,7 @@ impl<'a> Targets<'a> {
             let Some(memory) = memory.filter(|memory| rank == Some(memory.region().shape().len()))
             else {
                 let name = contents.name_of(array);
-                return Err(Error::Mismatch(format!("a region does not fit {name}")));
+                return Err(Error::mismatch(format!("a region does not fit {name}")));
             };
             let Some(composite) = composite else {
                 all.prepare_cast(array, dtype, None, casting);
@@ -169,7 +169,7 @@ impl<'a> Targets<'a> {
         for (array, mut regions) in regions {
             if !Region::are_apart(&mut regions) {
                 let (place, name) = (self.place, self.contents.name_of(array));
-                return Err(Error::Corrupt(format!("{place}: stored parts of {name} overlap")));
+                return Err(Error::corrupt(format!("{place}: stored parts of {name} overlap")));
             }
         }
         let targets = &*self;
@@ -177,7 +177,7 @@ impl<'a> Targets<'a> {
     }
 
     fn cannot_cast(&self, array: usize, lossy: &LossyCast) -> Error {
-        Error::Mismatch(format!(
+        Error::mismatch(format!(
             "{}: cannot cast {}: {lossy}.",
             self.place,
             self.contents.name_of(array)

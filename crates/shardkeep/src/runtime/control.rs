@@ -30,7 +30,7 @@ impl Budget {
     pub fn new(memory_limit: Option<usize>) -> Result<Self> {
         let threads = match std::env::var("SHARDKEEP_THREADS") {
             Ok(text) => text.trim().parse().ok().filter(|&n| n > 0).ok_or_else(|| {
-                Error::Mismatch(format!(
+                Error::mismatch(format!(
                     "SHARDKEEP_THREADS must be a positive number, not {text:?}"
                 ))
             })?,

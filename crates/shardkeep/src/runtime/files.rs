@@ -38,7 +38,7 @@ impl Files {
     }
 
     pub fn damaged(&self, file: &str, why: &str) -> Error {
-        Error::Corrupt(format!("{}: {} {why}", self.place(), printable(file)))
+        Error::corrupt(format!("{}: {} {why}", self.place(), printable(file)))
     }
 
     pub fn missing(&self, file: &str) -> Error {
@@ -49,7 +49,7 @@ impl Files {
         match error {
             FormatError::Damaged(why) => self.damaged(file, &why),
             FormatError::Unsupported(why) => {
-                Error::Unsupported(format!("{}: {} {why}", self.place(), printable(file)))
+                Error::unsupported(format!("{}: {} {why}", self.place(), printable(file)))
             }
         }
     }

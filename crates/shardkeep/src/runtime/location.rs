@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use shardkeep_format::printable;
-use shardkeep_store::{Address, Cloud, Features, LocalStore, RemoteStore, Store};
+use shardkeep_store::{Address, AddressError, Cloud, Features, LocalStore, RemoteStore, Store};
 
-use crate::{Error, Result};
+use crate::{Error, Hint, Result};
 
 /// Options for an object store, such as its endpoint and credentials.
 pub type StorageOptions = Vec<(String, String)>;
@@ -39,13 +39,20 @@ impl Location {
         };
         // The rest of a URL is not shown, since it may hold a password or a signature.
         let cloud = Cloud::of_scheme(scheme).ok_or_else(|| {
-            Error::Unsupported(format!(
+            Error::unsupported(format!(
                 "{scheme}:// is not supported. Use a local path, s3://, gs:// or az://."
             ))
         })?;
-        let rest = path.to_str().map(|text| &text[scheme.len() + 1..]).ok_or("must be UTF-8");
-        let address = rest.and_then(|rest| Address::parse(cloud, rest));
-        let address = address.map_err(|why| Error::Mismatch(format!("{scheme}://... {why}")))?;
+        let refuse = |why| Error::mismatch(format!("{scheme}://... {why}"));
+        let text = path.to_str().ok_or_else(|| refuse("must be UTF-8"))?;
+        let address =
+            Address::parse(cloud, &text[scheme.len() + 1..]).map_err(|error| match error {
+                AddressError::Malformed(why) => refuse(why),
+                AddressError::HasOptions => {
+                    refuse("takes only a bucket and a path. Pass all else in storage_options")
+                        .with_hint(Hint::StorageOptions)
+                }
+            })?;
         Ok(Self(Place::Remote(address, Arc::new(options.clone()))))
     }
 
@@ -91,10 +98,11 @@ impl Location {
     pub fn store(&self) -> Result<Arc<dyn Store>> {
         Ok(match &self.0 {
             Place::Local(path) => Arc::new(LocalStore::new(path.clone(), Features::default())),
-            Place::Remote(address, options) => Arc::new(
-                RemoteStore::new(address.clone(), options)
-                    .map_err(|why| Error::Mismatch(format!("{self}: {why}")))?,
-            ),
+            Place::Remote(address, options) => {
+                Arc::new(RemoteStore::new(address.clone(), options).map_err(|why| {
+                    Error::mismatch(format!("{self}: {why}")).with_hint(Hint::StorageOptions)
+                })?)
+            }
         })
     }
 }
@@ -112,14 +120,14 @@ fn resolve(path: &Path) -> Result<PathBuf> {
     let shown = printable(&text);
     let local = match text.split_once(":/") {
         Some(("file", _)) => file_url(&path.as_os_str().as_bytes()["file:".len()..])
-            .ok_or_else(|| Error::Unsupported(format!("{shown} names a file on another host")))?,
+            .ok_or_else(|| Error::unsupported(format!("{shown} names a file on another host")))?,
         _ => match (path.strip_prefix("~"), std::env::home_dir()) {
             (Ok(rest), Some(home)) => home.join(rest),
             _ => path.to_owned(),
         },
     };
     if local.as_os_str().is_empty() {
-        return Err(Error::Mismatch("the path is empty".into()));
+        return Err(Error::mismatch("the path is empty"));
     }
     let absolute = std::path::absolute(&local).map(|path| path.components().collect());
     absolute.map_err(|source| Error::Storage { context: format!("cannot resolve {shown}"), source })
@@ -136,7 +144,7 @@ fn ensure_is_no_url(path: &Path) -> Result<()> {
         if Cloud::of_scheme(scheme).is_some() || OTHER_SCHEMES.contains(&scheme) {
             // The rest of a URL is not shown, since it may hold a password or a signature.
             let shown = printable(&before.join(part).to_string_lossy());
-            return Err(Error::Mismatch(format!(
+            return Err(Error::mismatch(format!(
                 "{shown}/... is a URL that was turned into a local path, as os.path.abspath and \
                  Path.resolve do. Pass the URL itself, {scheme}://... If you do mean a local \
                  folder, rename {shown}."

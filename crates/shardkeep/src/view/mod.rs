@@ -50,9 +50,7 @@ impl Source {
             );
         };
         if self.has_composites() {
-            return Err(Error::Unsupported(
-                "a mapping cannot apply to the result of another".into(),
-            ));
+            return Err(Error::unsupported("a mapping cannot apply to the result of another"));
         }
         let (tree, added) = mapping::apply(mapping, self, &tree)?;
         (notes.by_name, notes.item) = (true, None);

@@ -44,7 +44,7 @@ pub(super) fn rename(tree: &Tree<usize>, renames: &[(String, String)]) -> Result
     }
     let clash = |a: usize, b: usize| {
         let [a, b, name] = [&old[a], &old[b], &new[b]].map(|name| printable(name));
-        Error::Mismatch(format!("rename puts both {a} and {b} at {name}"))
+        Error::mismatch(format!("rename puts both {a} and {b} at {name}"))
     };
     // Leaves go in first, so that a `None` or an empty container gives way to them.
     let (mut draft, mut owners) = (PartialTree::default(), HashMap::new());
@@ -53,7 +53,7 @@ pub(super) fn rename(tree: &Tree<usize>, renames: &[(String, String)]) -> Result
         let (steps, node) = &found[i];
         let steps = if new[i] == old[i] { steps.clone() } else { retrace(steps, &new[i]) };
         if steps.len() > limits::DEPTH {
-            return Err(Error::Mismatch(format!(
+            return Err(Error::mismatch(format!(
                 "rename nests {} more than {} deep",
                 printable(&old[i]),
                 limits::DEPTH
@@ -77,7 +77,7 @@ pub(super) fn rename(tree: &Tree<usize>, renames: &[(String, String)]) -> Result
 }
 
 fn too_large(why: FormatError) -> Error {
-    Error::Mismatch(format!("rename makes a tree that {why}"))
+    Error::mismatch(format!("rename makes a tree that {why}"))
 }
 
 /// Applies all renames, in turn, to one name after another.
@@ -133,7 +133,7 @@ impl<'a> Renamer<'a> {
         if renamed.len() > longest {
             let most = limits::RENAMED_BYTES;
             let why = format!("rename {pattern:?} makes a name of more than {most} bytes");
-            return Err(Error::Mismatch(why));
+            return Err(Error::mismatch(why));
         }
         Ok(renamed.into_owned())
     }

@@ -29,7 +29,7 @@ fn compile_glob(glob: &str) -> Result<Regex> {
 }
 
 pub(super) fn invalid(pattern: &str, error: impl std::fmt::Display) -> Error {
-    Error::Mismatch(format!(
+    Error::mismatch(format!(
         "the pattern {pattern:?} is not valid: {}",
         printable(&error.to_string())
     ))
@@ -49,7 +49,7 @@ pub(super) fn unmatched(option: &str, pattern: &str, tree: &Tree<usize>) -> Erro
         true
     });
     let names = names.join(", ");
-    Error::Mismatch(format!(
+    Error::mismatch(format!(
         "{option} {pattern:?} matches no leaf. Names look like: {names}.{hint}"
     ))
 }
@@ -100,7 +100,7 @@ fn pick_by_all(tree: &Tree<usize>, globs: &[String]) -> Result<Tree<usize>> {
     let picked = pick(tree, globs)?;
     match picked.used.iter().position(|used| !used) {
         Some(unused) => Err(unmatched("select", &globs[unused], tree)),
-        None => picked.tree.ok_or_else(|| Error::Mismatch("select is an empty list".into())),
+        None => picked.tree.ok_or_else(|| Error::mismatch("select is an empty list")),
     }
 }
 

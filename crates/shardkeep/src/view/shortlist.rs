@@ -37,7 +37,7 @@ impl Shortlist {
             .kind(Some(AhoCorasickKind::NoncontiguousNFA))
             .prefilter(false)
             .build(filed.keys())
-            .map_err(|error| Error::Mismatch(format!("the patterns are too long: {error}")))?;
+            .map_err(|error| Error::mismatch(format!("the patterns are too long: {error}")))?;
         Ok(Self { finder, filed: filed.into_values().collect(), unfiled })
     }
 

@@ -41,5 +41,5 @@ pub(super) fn not_found(place: &str, tree: &Tree<usize>, name: &str) -> Error {
         0 => "has nothing under it".into(),
         count => format!("has: {}", abridge(keys, count, MOST_NAMED).join(", ")),
     };
-    Error::Mismatch(format!("{place} has nothing at {name:?}. {parent} {there}."))
+    Error::mismatch(format!("{place} has nothing at {name:?}. {parent} {there}."))
 }

@@ -102,7 +102,7 @@ impl Bench {
     ) -> Result<State, String> {
         let look = |path: &&str| match generation(&self.root().join(path)) {
             Err(Error::Corrupt(why))
-                if is_reordered && why.contains("root.shardkeep is missing") =>
+                if is_reordered && why.text.contains("root.shardkeep is missing") =>
             {
                 Ok(None)
             }

@@ -33,9 +33,18 @@ pub struct Address {
     pub(super) key: String,
 }
 
+/// Why a URL is no address. It does not repeat the URL, which may hold a secret.
+#[derive(Debug, PartialEq, Eq)]
+pub enum AddressError {
+    /// The URL holds a user, a port or a signature.
+    HasOptions,
+    /// The text completes a sentence about the URL.
+    Malformed(&'static str),
+}
+
 impl Address {
-    /// `rest` is what follows the scheme. An error does not repeat it, as it may hold a secret.
-    pub fn parse(cloud: Cloud, rest: &str) -> Result<Self, &'static str> {
+    /// `rest` is what follows the scheme.
+    pub fn parse(cloud: Cloud, rest: &str) -> Result<Self, AddressError> {
         let rest = rest.strip_prefix("//").or(rest.strip_prefix('/')).unwrap_or(rest);
         let (bucket, key) = rest.split_once('/').unwrap_or((rest, ""));
         let is_signed = rest.split(['?', '&']).skip(1).any(|pair| {
@@ -43,19 +52,21 @@ impl Address {
             name == "sig" || name.ends_with("signature")
         });
         if is_signed || bucket.contains([':', '@']) {
-            return Err("takes only a bucket and a path. Pass all else in storage_options");
+            return Err(AddressError::HasOptions);
         }
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b".-_".contains(&byte);
         if !bucket.starts_with(|c: char| c.is_ascii_alphanumeric()) || !bucket.bytes().all(is_plain)
         {
-            return Err("must start with the name of a bucket");
+            return Err(AddressError::Malformed("must start with the name of a bucket"));
         }
         if key.split('/').any(|part| part == "..") || key.contains(|c: char| c.is_ascii_control()) {
-            return Err("cannot hold `..` or control characters");
+            return Err(AddressError::Malformed("cannot hold `..` or control characters"));
         }
         // Saves would succeed, but no listing would show them, and a run would start from scratch.
         if key.contains('\\') {
-            return Err("cannot hold a backslash, which some servers store as a slash");
+            return Err(AddressError::Malformed(
+                "cannot hold a backslash, which some servers store as a slash",
+            ));
         }
         Ok(Self { cloud, bucket: bucket.to_owned(), key: String::new() }.join(key))
     }

@@ -28,6 +28,24 @@ pub(super) struct Failure {
     pub is_in_doubt: bool,
 }
 
+/// The cause of an error that other `storage_options` could cure.
+#[derive(Debug)]
+pub struct NeedsOptions(pub(super) String);
+
+impl NeedsOptions {
+    pub fn caused(error: &io::Error) -> bool {
+        error.get_ref().is_some_and(|cause| cause.is::<Self>())
+    }
+}
+
+impl std::fmt::Display for NeedsOptions {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for NeedsOptions {}
+
 /// Codes with which a service asks for fewer requests. It has not carried out this one.
 const THROTTLING_CODES: [&str; 7] = [
     "SlowDown",
@@ -64,7 +82,12 @@ pub(super) fn is_transient(exchange: &Exchange) -> bool {
 }
 
 impl Failure {
-    fn new(kind: ErrorKind, message: String, class: Class, is_in_doubt: bool) -> Self {
+    fn new(
+        kind: ErrorKind,
+        message: impl Into<Box<dyn std::error::Error + Send + Sync>>,
+        class: Class,
+        is_in_doubt: bool,
+    ) -> Self {
         Self { error: io::Error::new(kind, message), class, is_in_doubt }
     }
 
@@ -121,14 +144,14 @@ impl Failure {
             (_, "NoSuchBucket" | "ContainerNotFound") => {
                 (ErrorKind::Other, format!("the bucket {bucket} does not exist"))
             }
-            _ if is_wrong_region(exchange) => (
-                ErrorKind::Other,
-                format!(
-                    "the region is wrong: the bucket {bucket} is in {}. Set that as region in \
-                     storage_options",
-                    exchange.region.as_deref().unwrap_or("another")
-                ),
-            ),
+            _ if is_wrong_region(exchange) => {
+                let region = exchange.region.as_deref().unwrap_or("another");
+                let message = format!(
+                    "the region is wrong: the bucket {bucket} is in {region}. Set that as region \
+                     in storage_options ({answer})"
+                );
+                return Self::new(ErrorKind::Other, NeedsOptions(message), Class::Permanent, false);
+            }
             (_, "RequestTimeTooSkewed") => (ErrorKind::Other, "this host's clock is wrong".into()),
             (401 | 403, _) | (_, "ExpiredToken" | "InvalidToken" | "InvalidSecurity") => {
                 (ErrorKind::PermissionDenied, "the credentials were refused".into())
@@ -176,7 +199,7 @@ impl Failure {
         };
         let cause = settings.redact(&cause);
         let message = format!("found no credentials ({cause}). {advice}, or pass storage_options");
-        Self::new(ErrorKind::PermissionDenied, message, class, false)
+        Self::new(ErrorKind::PermissionDenied, NeedsOptions(message), class, false)
     }
 }
 

@@ -23,8 +23,9 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
-pub use address::{Address, Cloud};
+pub use address::{Address, AddressError, Cloud};
 use bytes::Bytes;
+pub use failure::NeedsOptions;
 use marker::Commit;
 pub use object::Object;
 use object_store::list::PaginatedListOptions;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use tracing::{debug, info};
 
 use super::client::Connection;
-use super::failure::{Class, Failure, is_throttled, is_wrong_region};
+use super::failure::{Class, Failure, NeedsOptions, is_throttled, is_wrong_region};
 use super::process::Process;
 use super::settings::Settings;
 use super::throttle::{Outcome, backoff};
@@ -214,7 +214,10 @@ impl Retries<'_> {
             let seconds = spent.as_secs_f64();
             let message = format!("{error}. Gave up on try {number}, after {seconds:.1} s");
             info!("{settings}: {message}");
-            return Err(io::Error::new(error.kind(), message));
+            return Err(match NeedsOptions::caused(&error) {
+                true => io::Error::new(error.kind(), NeedsOptions(message)),
+                false => io::Error::new(error.kind(), message),
+            });
         }
         let longest = match is_throttled(&self.last) {
             true => LONGEST_PAUSE.min(self.timeout / FEWEST_TRIES),

@@ -47,7 +47,7 @@ impl<'a> NewFile<'a> {
         let size = self.writer.position();
         match self.writer.finish() {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                Err(Error::AlreadyExists(format!(
+                Err(Error::already_exists(format!(
                     "another program wrote {}/{} first",
                     place(self.store),
                     shardkeep_format::printable(self.name)

@@ -82,7 +82,7 @@ impl Refusals {
         }
         let count = self.lines.len();
         let lines = abridge(self.lines, count, MOST_NAMED).join("\n  ");
-        let mut error = Error::Unsupported(format!("{format} cannot hold:\n  {lines}"));
+        let mut error = Error::unsupported(format!("{format} cannot hold:\n  {lines}"));
         if self.of_leaves {
             error = error.with_hint(Hint::ChangeLeaves);
         }

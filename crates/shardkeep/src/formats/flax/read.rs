@@ -50,12 +50,12 @@ pub(crate) fn has_placeholder(tree: &Tree<usize>, prefix: &str) -> bool {
 pub(crate) fn ensure_is_whole(files: &Files, file: &str, tree: &Tree<usize>) -> Result<()> {
     let (place, file) = (files.place(), printable(file));
     if has_placeholder(tree, ORBAX_PLACEHOLDER) {
-        return Err(Error::NotFound(format!(
+        return Err(Error::not_found(format!(
             "{place}/{file} is one file of an Orbax checkpoint. Pass its folder, {place}."
         )));
     }
     if has_placeholder(tree, FLAX_PLACEHOLDER) {
-        return Err(Error::Unsupported(format!(
+        return Err(Error::unsupported(format!(
             "{place}/{file} lacks the sharded arrays that Flax stored in the folder beside it. \
              Load that folder, which holds zarr arrays."
         )));

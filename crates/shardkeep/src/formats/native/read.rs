@@ -91,7 +91,7 @@ impl Native {
     }
 
     fn damaged_index(&self, process: u32, why: &str) -> Error {
-        Error::Corrupt(format!("{}: {} {why}", place(&*self.store), self.index_name(process)))
+        Error::corrupt(format!("{}: {} {why}", place(&*self.store), self.index_name(process)))
     }
 
     /// Reads the header of an index and the pages that `choose` picks, unless `cache` has them.
@@ -285,7 +285,7 @@ impl Catalog for Native {
                 Err(damage) => why = self.damaged_index(process, &damage).to_string(),
             }
         }
-        if unlisted == 0 { Ok(()) } else { Err(Error::Corrupt(why)) }
+        if unlisted == 0 { Ok(()) } else { Err(Error::corrupt(why)) }
     }
 
     fn edges(&self, array: usize) -> Vec<Vec<usize>> {

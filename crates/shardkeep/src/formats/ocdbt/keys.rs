@@ -71,7 +71,7 @@ impl Keys {
     fn file(&self, key: &str) -> Result<String> {
         if !path::is_inside(key) {
             let (place, key) = (self.files.place(), printable(key));
-            return Err(Error::Corrupt(format!("{place} refers to {key}, which is outside it")));
+            return Err(Error::corrupt(format!("{place} refers to {key}, which is outside it")));
         }
         Ok(path::join(&self.folder, key))
     }

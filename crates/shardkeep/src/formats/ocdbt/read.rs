@@ -71,7 +71,7 @@ impl Database {
         if spent.fetch_add(bytes, Relaxed) + bytes <= limits::DATABASE_BYTES {
             return Ok(());
         }
-        Err(Error::Unsupported(format!(
+        Err(Error::unsupported(format!(
             "{}: {} has more than {} bytes of nodes and keys",
             self.files.place(),
             printable(&path::join(&self.folder, MANIFEST)),

@@ -76,7 +76,7 @@ impl Database {
         if *spent > limits::DATABASE_BYTES {
             let (place, most) = (self.files.place(), limits::DATABASE_BYTES);
             let why = format!("{place}: {MANIFEST} has more than {most} bytes of nodes and keys");
-            return Err(Error::Unsupported(why));
+            return Err(Error::unsupported(why));
         }
         for (i, entry) in node.entries.iter().enumerate() {
             let value = match entry {

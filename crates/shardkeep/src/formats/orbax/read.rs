@@ -32,7 +32,7 @@ pub(super) fn open(
     }
     let step = builder.decode(orbax::STEP_METADATA, StepMetadata::decode)?.unwrap_or_default();
     if parent_info.is_unfinished || is_unfinished(&files, names, &step)? {
-        return Err(Error::NotFound(format!(
+        return Err(Error::not_found(format!(
             "{} is an Orbax save that has not finished: it is still running, or was killed. Pass an \
              earlier step.",
             files.place()
@@ -186,7 +186,7 @@ fn unknown(
     let (files, mut children) = (builder.files.clone(), Vec::new());
     if depth == DEEPEST {
         let (place, folder) = (files.place(), printable(folder));
-        return Err(Error::Unsupported(format!(
+        return Err(Error::unsupported(format!(
             "{place}: {folder} is nested too deep: an item has up to {DEEPEST} nested folders"
         )));
     }

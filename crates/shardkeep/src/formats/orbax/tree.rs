@@ -76,7 +76,7 @@ impl Opener<'_> {
         let leaf = |leaf: &Leaf| {
             let (file, found) = match leaf.kind {
                 LeafKind::Text if !texts.insert(leaf.name()) => {
-                    return Err(Error::Corrupt(self.collision(&leaf.name())));
+                    return Err(Error::corrupt(self.collision(&leaf.name())));
                 }
                 LeafKind::Text => (orbax::STRINGS, self.text(&leaf.name())),
                 LeafKind::Aggregated => (orbax::AGGREGATE, aggregated.remove(&leaf.keys).cloned()),
@@ -146,7 +146,7 @@ impl Opener<'_> {
         let zarrs = self.builder.in_parallel(leaves, |leaf| {
             let name = leaf.name();
             Zarr::open(&keys, &name, version)?.ok_or_else(|| match &leaf.kind {
-                LeafKind::Custom(kind) => Error::Unsupported(format!(
+                LeafKind::Custom(kind) => Error::unsupported(format!(
                     "{}: {} was stored by a handler of the saving program's own, as {kind:?}",
                     files.place(),
                     printable(&self.file(&name))

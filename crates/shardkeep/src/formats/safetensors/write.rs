@@ -55,7 +55,7 @@ pub(crate) fn write(job: &Job<'_>, target: Destination) -> Result<u64> {
         );
     };
     if shards.len() > 1 {
-        return Err(Error::Mismatch(format!(
+        return Err(Error::mismatch(format!(
             "the tensors need {} files of that size, and {} is one. Name a folder instead.",
             shards.len(),
             printable(name)
@@ -157,14 +157,14 @@ fn shards(
         tensors.sort_by_key(|tensor| std::cmp::Reverse(tensor.info.dtype.size()));
         let header = encode::header(tensors.iter().map(|t| (&*t.name, &t.info)), metadata);
         let header =
-            header.map_err(|why| Error::Unsupported(format!("a safetensors file {why}")))?;
+            header.map_err(|why| Error::unsupported(format!("a safetensors file {why}")))?;
         Ok(Shard { header, tensors })
     };
     groups.into_iter().chain([group]).map(shard).collect()
 }
 
 fn exists(store: &dyn Store, name: &str) -> Error {
-    Error::AlreadyExists(format!("{}/{} exists.", place(store), printable(name)))
+    Error::already_exists(format!("{}/{} exists.", place(store), printable(name)))
         .with_hint(Hint::Overwrite)
 }
 
@@ -173,7 +173,7 @@ fn admit(job: &Job<'_>, store: &Arc<dyn Store>, names: Vec<String>) -> Result<Ve
     const ADVICE: &str =
         "Choose another folder, or move that file away: it may be of another model.";
     let find = |wanted: &[&str]| names.iter().find(|name| wanted.contains(&name.as_str()));
-    let refuse = |why: &str| Err(Error::AlreadyExists(format!("{} {why}", place(&**store))));
+    let refuse = |why: &str| Err(Error::already_exists(format!("{} {why}", place(&**store))));
     if find(&[ROOT, orbax::TREE_METADATA, orbax::STEP_METADATA]).is_some() {
         return refuse("is a checkpoint of another format. Choose another folder.");
     }

@@ -145,7 +145,7 @@ impl Search<'_> {
             }
             if depth == DEEPEST {
                 let (place, folder) = (self.builder.files.place(), printable(folder));
-                return Err(Error::Unsupported(format!(
+                return Err(Error::unsupported(format!(
                     "{place}: {folder} is nested too deep: arrays may lie in up to {DEEPEST} nested folders"
                 )));
             }
@@ -185,5 +185,5 @@ pub(crate) fn open_array(keys: &Keys, prefix: &str, version: Version) -> Result<
             return builder.finish(Format::Zarr, place, tree);
         }
     }
-    Err(Error::NotFound(format!("{place} is no zarr array: it has no {}", version.file())))
+    Err(Error::not_found(format!("{place} is no zarr array: it has no {}", version.file())))
 }

@@ -87,7 +87,7 @@ impl<'a> Copier<'a> {
         let from = location.store()?;
         let inside = names(&*from)?;
         if inside.iter().any(|name| name == BACKUP) {
-            return Err(Error::Mismatch(format!(
+            return Err(Error::mismatch(format!(
                 "{location} is being replaced. Copy it once that save has ended, or if the save was \
                  killed, once `shardkeep clean` has run."
             )));
@@ -96,7 +96,7 @@ impl<'a> Copier<'a> {
             if Source::open(location)?.contents().identity == source.contents().identity {
                 return Ok(());
             }
-            Err(Error::NotFound(format!("{location} was replaced while it was being copied")))
+            Err(Error::not_found(format!("{location} was replaced while it was being copied")))
         };
         source.verify(&Reading::new(Budget::new(None)?, self.monitor))?;
         if inside.is_empty() {
@@ -185,7 +185,7 @@ impl<'a> Copier<'a> {
         if !is_resumed && !Inventory::list(&*placed)?.files.is_empty() {
             return match self.missing(from, &placed, &files)?.first() {
                 None => Ok(true),
-                Some(name) => Err(Error::AlreadyExists(format!(
+                Some(name) => Err(Error::already_exists(format!(
                     "{} exists, and lacks {}. Choose another target, or remove that one.",
                     place(&*placed),
                     printable(name)
@@ -307,7 +307,7 @@ fn ensure_stands_alone(file: &Entry, format: Format) -> Result<()> {
     if !is_index && format != Format::T5x {
         return Ok(());
     }
-    Err(Error::Mismatch(format!(
+    Err(Error::mismatch(format!(
         "{} needs other files beside it. Copy its folder, {}.",
         printable(&file.name),
         place(&*file.parent)
@@ -369,7 +369,7 @@ fn ensure_only<'a>(
     let is_other =
         |name: &&String| !name.is_empty() && !name.starts_with('.') && !wanted.contains(name);
     present.find(is_other).map_or(Ok(()), |name| {
-        Err(Error::AlreadyExists(format!(
+        Err(Error::already_exists(format!(
             "{} holds other files, such as {}. Choose another target, or remove that one.",
             place(to),
             printable(name)
@@ -378,7 +378,7 @@ fn ensure_only<'a>(
 }
 
 fn differs(to: &dyn Store, name: &str) -> Error {
-    Error::AlreadyExists(format!(
+    Error::already_exists(format!(
         "{}/{} differs from its source, and is not replaced. Choose another target, or remove that \
          one.",
         place(to),

@@ -60,7 +60,7 @@ impl Inventory {
     pub fn list(store: &dyn Store) -> Result<Self> {
         if describe(store, "")?.is_some() {
             let place = place(store);
-            return Err(Error::Unsupported(format!("{place} is a file, and a step is a folder")));
+            return Err(Error::unsupported(format!("{place} is a file, and a step is a folder")));
         }
         Self::list_only(store, names(store)?)
     }
@@ -184,12 +184,12 @@ fn describe(store: &dyn Store, name: &str) -> Result<Option<ListedFile>> {
             Ok(Some(file(found.len(), since.unwrap_or_default().as_nanos())))
         }
         // Following a link would copy, and one day delete, what is not the step's own.
-        Some(found) if !found.is_dir() => Err(Error::Unsupported(format!(
+        Some(found) if !found.is_dir() => Err(Error::unsupported(format!(
             "{} is a link or a special file, and a step may hold only plain files",
             printable(&path.to_string_lossy())
         ))),
         None if name.contains(char::REPLACEMENT_CHARACTER) => {
-            Err(Error::Unsupported(format!("the name {name:?} is not UTF-8")))
+            Err(Error::unsupported(format!("the name {name:?} is not UTF-8")))
         }
         _ => Ok(None),
     }

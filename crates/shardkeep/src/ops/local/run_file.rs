@@ -215,5 +215,5 @@ fn change(
             return store.sync_folder().during("sync", store, "").map(|()| Some(new));
         }
     }
-    Err(Error::AlreadyExists(format!("other processes keep changing {}/{RUN_FILE}", place(store))))
+    Err(Error::already_exists(format!("other processes keep changing {}/{RUN_FILE}", place(store))))
 }

@@ -55,7 +55,7 @@ impl LocalStep {
 
     /// Returns the bytes in the draft.
     pub fn put_draft(&self, root: &Root) -> Result<u64> {
-        let bytes = root.encode().map_err(|why| Error::Unsupported(format!("the root {why}")))?;
+        let bytes = root.encode().map_err(|why| Error::unsupported(format!("the root {why}")))?;
         self.write(DRAFT, &bytes).map(|()| bytes.len() as u64)
     }
 
@@ -150,7 +150,7 @@ impl LocalStep {
         let bytes = read_file(source, file, limits::ROOT_BYTES as u64)?;
         let root = Root::decode(&bytes).map_err(|error| Error::decoding(source, file, error))?;
         if root.id != self.name.id {
-            return Err(Error::Corrupt(format!("{}: {file} is another save's", place(source))));
+            return Err(Error::corrupt(format!("{}: {file} is another save's", place(source))));
         }
         Ok((root, bytes))
     }
@@ -192,7 +192,7 @@ fn read_file(store: &dyn ReadStore, name: &str, limit: u64) -> Result<Vec<u8>> {
     let mut file = store.open(name).during("open", store, name)?;
     let size = file.size();
     if size > limit {
-        return Err(Error::Corrupt(format!(
+        return Err(Error::corrupt(format!(
             "{}: {name} has more than {limit} bytes",
             place(store)
         )));
@@ -215,6 +215,6 @@ fn first_good<T>(sources: Sources<'_>, read: impl Fn(&dyn ReadStore) -> Result<T
         }
     }
     Err(outage.unwrap_or_else(|| {
-        Error::Corrupt(format!("no host has an intact copy: {}", failures.join("; ")))
+        Error::corrupt(format!("no host has an intact copy: {}", failures.join("; ")))
     }))
 }

@@ -35,7 +35,7 @@ impl Deletion {
             StepState::Committed | StepState::Damaged => our_files(&*store)?,
             StepState::Unfinished if !is_link => clean(&store, true)?.debris,
             StepState::Foreign => {
-                return Err(Error::Unsupported(format!(
+                return Err(Error::unsupported(format!(
                     "{location} was written by another library, and Shardkeep deletes only its own \
                      checkpoints. Remove it yourself."
                 )));
@@ -95,7 +95,7 @@ pub fn plan_rollback(
     let steps = list_steps_except(run, ignored)?;
     let Some(kept) = steps.iter().find(|step| step.number == target && step.state.was_saved())
     else {
-        return Err(Error::NotFound(format!("{run} has no step {target} to roll back to")));
+        return Err(Error::not_found(format!("{run} has no step {target} to roll back to")));
     };
     // The later steps may be the only good ones.
     Source::open(&run.join(&kept.name))?;
@@ -107,7 +107,7 @@ pub fn plan_rollback(
 }
 
 fn in_use(store: &dyn Store) -> Error {
-    Error::AlreadyExists(format!("{} is not deleted, since a save is replacing it", place(store)))
+    Error::already_exists(format!("{} is not deleted, since a save is replacing it", place(store)))
 }
 
 fn our_files(store: &dyn Store) -> Result<Vec<(String, u64)>> {

@@ -41,7 +41,7 @@ pub struct Entry {
 impl Entry {
     pub fn at(location: &Location) -> Result<Self> {
         let Some((parent, name)) = location.split() else {
-            return Err(Error::Mismatch(format!("{location} is not in the folder of a run")));
+            return Err(Error::mismatch(format!("{location} is not in the folder of a run")));
         };
         Ok(Self { parent: parent.store()?, name })
     }
@@ -77,7 +77,7 @@ pub fn delete_step_folder(step: Entry, cause: Cause) -> Result<Option<u64>> {
     if doomed.is_empty() && !inside.has(TOMBSTONE) {
         return match cause {
             Cause::Retention => Ok(None),
-            Cause::Request => Err(Error::Unsupported(format!(
+            Cause::Request => Err(Error::unsupported(format!(
                 "{} was saved by neither Orbax nor Shardkeep, so it is not deleted. Remove it \
                  yourself.",
                 place(&*store)

@@ -47,7 +47,7 @@ pub fn other_weights(run: &Location, ignored: &HashSet<String>) -> Result<Vec<Fi
     let files = Files { store: run.store()? };
     let Some(mut names) = files.list("")? else { return Ok(Vec::new()) };
     if let Some(sign) = sign_of_checkpoint(&files, &names)? {
-        return Err(Error::Mismatch(format!(
+        return Err(Error::mismatch(format!(
             "{run} is a checkpoint, and not the folder of a run: it holds {}",
             printable(sign)
         )));

@@ -113,7 +113,7 @@ pub fn find_step(run: &Location, number: u64, ignored: &HashSet<String>) -> Resu
 /// The state of one step, in any format and whatever lies beside it.
 pub fn step_state(step: &Location) -> Result<StepState> {
     let Some((run, name)) = step.split() else {
-        return Err(Error::Mismatch(format!("{step} is not in the folder of a run")));
+        return Err(Error::mismatch(format!("{step} is not in the folder of a run")));
     };
     Ok(match classify(&*run.store()?, &name)? {
         StepState::Other | StepState::Empty if is_in_other_format(step)? => StepState::Foreign,

@@ -26,7 +26,7 @@ pub fn reclaim_steps(run: &Location, numbers: &[u64]) -> Result<Vec<Result<bool>
 /// that place. A step that is not there is no error.
 pub fn set_aside(step: &Location, why: &str) -> Result<Location> {
     let Some((run, name)) = step.split() else {
-        return Err(Error::Mismatch(format!("{step} is not in the folder of a run")));
+        return Err(Error::mismatch(format!("{step} is not in the folder of a run")));
     };
     Ok(run.join(&set_aside_in(&*run.store()?, &name, why)?))
 }

@@ -123,7 +123,7 @@ pub(in crate::view) fn apply(
         fitted.extend(uses.filter_map(|(carried, members)| planner.fit(rule, carried, members)));
     }
     // A short rule can call for millions of long names, so they are counted before any is kept.
-    let too_large = |why| Error::Mismatch(format!("{place}: the mapping makes a tree that {why}"));
+    let too_large = |why| Error::mismatch(format!("{place}: the mapping makes a tree that {why}"));
     let mut tally = Tally::default();
     for (name, ..) in fitted.iter().flat_map(Fitted::targets) {
         tally.add(&name).map_err(too_large)?;
@@ -161,7 +161,7 @@ impl<'a> Sources<'a> {
 }
 
 fn undecided(rule: &Rule, leaf: &Leaf<'_>) -> Error {
-    Error::Mismatch(format!(
+    Error::mismatch(format!(
         "the rule {} repeats placeholders, and could split {} among them in more than {} ways. \
          Put text in the place of some.",
         rule.spelt,

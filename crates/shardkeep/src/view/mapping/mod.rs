@@ -51,7 +51,7 @@ pub struct WeightMap {
 impl WeightMap {
     /// Reads a mapping, and checks all of it that does not depend on a checkpoint.
     pub fn from_json(text: impl AsRef<[u8]>) -> Result<Self> {
-        let refuse = |why: String| Error::Mismatch(format!("the mapping {why}"));
+        let refuse = |why: String| Error::mismatch(format!("the mapping {why}"));
         if text.as_ref().len() > limits::MAPPING_BYTES {
             return Err(refuse(format!("has more than {} bytes", limits::MAPPING_BYTES)));
         }

@@ -69,7 +69,7 @@ impl Problems {
             let lines = abridge(lines, count, MOST_LISTED).join("\n    ");
             message += &format!("\n  {}\n    {lines}", problem.heading());
         }
-        Err(Error::Mismatch(message))
+        Err(Error::mismatch(message))
     }
 }
 

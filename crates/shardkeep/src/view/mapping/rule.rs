@@ -103,7 +103,7 @@ pub(super) struct Rule {
 impl Rule {
     pub fn new(spelt: MapRule) -> Result<Self> {
         Self::understand(&spelt)
-            .map_err(|why| Error::Mismatch(format!("the rule {spelt} {}.", printable(&why))))
+            .map_err(|why| Error::mismatch(format!("the rule {spelt} {}.", printable(&why))))
     }
 
     pub fn inverse(&self) -> Result<Self> {
@@ -118,7 +118,7 @@ impl Rule {
         inverse.offset = self.spelt.offset.map(|offset| -offset * inverse.scale.unwrap_or(1.0));
         Self::understand(&inverse).map_err(|why| {
             let (rule, why) = (&self.spelt, printable(&why));
-            Error::Mismatch(format!("the rule {rule} has no inverse: read backwards, it {why}."))
+            Error::mismatch(format!("the rule {rule} has no inverse: read backwards, it {why}."))
         })
     }
 

@@ -34,7 +34,7 @@ pub(crate) fn check_agreement(plan: &Plan, digests: &[&[Hash]], advice: &str) ->
         return Ok(());
     }
     let count = lines.len();
-    Err(Error::Mismatch(format!(
+    Err(Error::mismatch(format!(
         "host values differ between processes:\n  {}\n  {advice}",
         abridge(lines, count, MOST_NAMED).join("\n  ")
     )))

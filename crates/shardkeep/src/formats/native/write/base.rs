@@ -248,7 +248,7 @@ impl Base {
     /// By the time that tiles are moved, the save has let go of the arrays.
     fn found_damaged_too_late(&self) -> Error {
         history::forget_all();
-        Error::Corrupt(format!(
+        Error::corrupt(format!(
             "the base {} has a tile that fails its checksum. Save again, with or without a base.",
             printable(&self.key.location)
         ))

@@ -125,7 +125,7 @@ impl Feed {
         });
         (array.map(|array| (array, self.plan.tiles(array, region))))
             .filter(|(_, tiles)| tiles.iter().all(|tile| region.contains(&tile.region)))
-            .ok_or_else(|| Error::Mismatch(format!("the piece {region} does not fit its array")))
+            .ok_or_else(|| Error::mismatch(format!("the piece {region} does not fit its array")))
     }
 
     /// A count that goes on after the feed has ended.

@@ -100,7 +100,7 @@ pub fn write_tiles(
     let buffer_size = pipeline.sizing.buffer_size;
     let findings = pipeline.run(batches)?;
     options.monitor.check()?;
-    let incomplete = || Error::Mismatch("the save was not given each tile exactly once".into());
+    let incomplete = || Error::mismatch("the save was not given each tile exactly once");
     if findings.tiles != tiles {
         return Err(incomplete());
     }

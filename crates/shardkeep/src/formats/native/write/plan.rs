@@ -64,7 +64,7 @@ impl Plan {
         (process, processes): (u32, u32),
         tile: impl Fn(usize, Dims) -> Dims,
     ) -> Result<Self> {
-        let refuse = |why| Error::Unsupported(format!("cannot save a tree that {why}"));
+        let refuse = |why| Error::unsupported(format!("cannot save a tree that {why}"));
         tree.validate(specs.len()).map_err(refuse)?;
         let (shared, private) = sorted_nodes(tree);
         let arrays_of = |nodes: Vec<(_, &Tree<usize>)>| -> Vec<usize> {

@@ -60,7 +60,7 @@ fn copy_tiles(
 ) -> Result<()> {
     let (name, target) = (output.name().to_owned(), *output.store());
     let Some(((source, reader), others)) = readers.split_first_mut() else {
-        return Err(Error::Corrupt(format!("{}: no host has {name}", place(target))));
+        return Err(Error::corrupt(format!("{}: no host has {name}", place(target))));
     };
     let mut visited = 0;
     let result = reader.read_pack(tiles, *source, &name, |record, intact| {
@@ -71,7 +71,7 @@ fn copy_tiles(
             Some(tile) => fill_with_zeros(output, record.offset)
                 .and_then(|()| output.write_all(tile.stored))
                 .during("write", target, &name),
-            None if others.is_empty() => Err(Error::Corrupt(format!(
+            None if others.is_empty() => Err(Error::corrupt(format!(
                 "{}: {name} fails its checksum at byte {}",
                 place(*source),
                 record.offset

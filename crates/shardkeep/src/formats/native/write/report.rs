@@ -44,12 +44,12 @@ impl ProcessReport {
     }
 
     pub fn encode(&self) -> Result<Vec<u8>> {
-        serde_json::to_vec(self).map_err(|error| Error::Unsupported(error.to_string()))
+        serde_json::to_vec(self).map_err(|error| Error::unsupported(error.to_string()))
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self> {
         serde_json::from_slice(bytes).map_err(|error| {
-            Error::Mismatch(format!("another process runs a different Shardkeep: {error}"))
+            Error::mismatch(format!("another process runs a different Shardkeep: {error}"))
         })
     }
 }
@@ -109,7 +109,7 @@ pub fn assemble(
     notes.nonfinite = Some(NonfiniteLeaf::list(&tree, &counts));
     let manifest = Manifest { tree, arrays, layouts: table.layouts };
     let sound = manifest.validate(reports.len()).and(notes.validate());
-    sound.map_err(|why| Error::Unsupported(format!("cannot save a tree that {why}")))?;
+    sound.map_err(|why| Error::unsupported(format!("cannot save a tree that {why}")))?;
     let created =
         SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |age| age.as_millis() as u64);
     let indexes = reports.iter().map(|report| report.index.clone()).collect();

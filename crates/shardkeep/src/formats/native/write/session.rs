@@ -228,5 +228,5 @@ impl SaveSession {
 }
 
 fn out_of_order(step: &str) -> Error {
-    Error::Mismatch(format!("this save is not at the point where it can {step}"))
+    Error::mismatch(format!("this save is not at the point where it can {step}"))
 }

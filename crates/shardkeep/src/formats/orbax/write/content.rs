@@ -50,7 +50,7 @@ impl Replace {
         if !is_finished {
             return Ok(());
         }
-        Err(Error::AlreadyExists(format!(
+        Err(Error::already_exists(format!(
             "{} already exists, and is not replaced. Another job may be saving to this run. Call \
              reload() to see its steps.",
             place(&**folder)
@@ -72,7 +72,7 @@ impl Replace {
         for name in in_the_way.iter().filter(|_| !shows_a_save || names.has(ROOT)) {
             let inside = walk(&folder.child(name))?;
             if files.open(name)?.is_some() || inside.iter().any(|(file, _)| !is_data_file(file)) {
-                return Err(Error::AlreadyExists(format!(
+                return Err(Error::already_exists(format!(
                     "{}/{} is no part of a checkpoint, and an item of that name would replace it. \
                      Move it out of the way.",
                     files.place(),

@@ -119,7 +119,7 @@ fn admit(store: &Arc<dyn Store>, names: Vec<String>) -> Result<Found> {
     let files = Files { store: store.clone() };
     let place = place(&**store);
     if is_orbaxs(&names) {
-        let error = Error::AlreadyExists(format!("{place} is already a checkpoint."));
+        let error = Error::already_exists(format!("{place} is already a checkpoint."));
         return Err(error.with_hint(Hint::Overwrite));
     }
     for name in &names {
@@ -127,7 +127,7 @@ fn admit(store: &Arc<dyn Store>, names: Vec<String>) -> Result<Found> {
             && (name.is_empty() || (files.open(name)?.is_none() && !has_files(&files, name)?));
         if !is_emptied {
             let name = printable(name);
-            return Err(Error::AlreadyExists(format!(
+            return Err(Error::already_exists(format!(
                 "{place} is not empty: it has {name}. Choose another folder."
             )));
         }

@@ -51,7 +51,7 @@ impl Placement {
         match (location.local(), location.split()) {
             (None, _) => location.store().map(Self::InPlace),
             (Some(_), Some((parent, name))) => Ok(Self::Beside(parent.store()?, name)),
-            (Some(_), None) => Err(Error::Mismatch(format!(
+            (Some(_), None) => Err(Error::mismatch(format!(
                 "{location} cannot be a checkpoint: its last part must be a name, in UTF-8"
             ))),
         }
@@ -286,7 +286,7 @@ fn take_over(folder: &dyn Store, replace: Replace) -> Result<()> {
 /// What is in a bucket's folder. Data files alone are what a failed save's last requests left.
 fn find_files(folder: &Arc<dyn Store>, replace: Replace, notes: &StepFields) -> Result<Found> {
     put_back_under_new_claim(folder)?;
-    let taken = || Error::AlreadyExists(format!("{} already exists", place(&**folder)));
+    let taken = || Error::already_exists(format!("{} already exists", place(&**folder)));
     if replace == Replace::Nothing && names(&**folder)?.iter().any(|name| name == COMMIT_MARKER) {
         return Err(taken());
     }

@@ -27,7 +27,7 @@ const MOST_HASHED: usize = 64;
 pub(super) fn check_name(name: &str) -> Result<()> {
     if name.contains('\0') || name.split('/').any(|part| matches!(part, "" | "." | "..")) {
         let name = printable(name);
-        return Err(Error::Mismatch(format!("\"{name}\" cannot name a file in a checkpoint")));
+        return Err(Error::mismatch(format!("\"{name}\" cannot name a file in a checkpoint")));
     }
     Ok(())
 }
@@ -114,7 +114,7 @@ pub(super) fn upload(source: &Path, folder: &dyn Store, monitor: &Monitor) -> Re
         let path = entry.path();
         let name = entry.file_name().into_string().map_err(|name| {
             let name = printable(&name.to_string_lossy());
-            Error::Unsupported(format!("a bucket cannot hold {name}, whose name is not UTF-8"))
+            Error::unsupported(format!("a bucket cannot hold {name}, whose name is not UTF-8"))
         })?;
         if path.is_dir() {
             return upload(&path, &*folder.child(&name), monitor);

@@ -131,7 +131,7 @@ impl OrbaxItem {
         let is_reserved = [STEP_METADATA, COMMIT_MARKER].contains(&&name[..]);
         if !name.is_empty() && (is_reserved || name.contains('/') || check_name(name).is_err()) {
             let name = printable(name);
-            return Err(Error::Mismatch(format!(
+            return Err(Error::mismatch(format!(
                 "\"{name}\" cannot name an item, which is a folder"
             )));
         }

@@ -103,7 +103,7 @@ impl OrbaxSession {
                 && outline.is_some()
                 && if_there(folder.modified(TREE_METADATA)).during("find", &*folder, "")?.is_some()
             {
-                return Err(Error::AlreadyExists(format!(
+                return Err(Error::already_exists(format!(
                     "{} already holds a tree",
                     place(&*folder)
                 )));
@@ -247,8 +247,8 @@ fn split_report(report: &[u8]) -> Result<(Vec<Hash>, Vec<u8>)> {
     let parts = report.split_first_chunk().and_then(|(count, rest)| {
         rest.split_at_checked(u32::from_le_bytes(*count) as usize * size_of::<Hash>())
     });
-    let (digests, chunks) = parts
-        .ok_or_else(|| Error::Mismatch("another process runs a different Shardkeep".into()))?;
+    let (digests, chunks) =
+        parts.ok_or_else(|| Error::mismatch("another process runs a different Shardkeep"))?;
     let digests = digests.as_chunks().0.iter().map(|bytes| Hash(u128::from_le_bytes(*bytes)));
     Ok((digests.collect(), chunks.into()))
 }

@@ -136,7 +136,7 @@ impl Temporary {
 
     fn taken(&self, why: &str) -> Error {
         let folder = place(&*self.parent);
-        Error::AlreadyExists(format!(
+        Error::already_exists(format!(
             "{}/{} {why}",
             folder.trim_end_matches('/'),
             printable(&self.target)

@@ -137,7 +137,7 @@ impl Export {
                     && view.dtype() == array.given.dtype
                     && Region::whole(&array.metadata.shape).contains(region)
             });
-            let misfit = || Error::Mismatch(format!("the piece {region} does not fit its array"));
+            let misfit = || Error::mismatch(format!("the piece {region} does not fit its array"));
             let array = array.ok_or_else(misfit)?;
             let grid = array.metadata.grid();
             for number in grid.overlapping(region) {
@@ -155,7 +155,7 @@ impl Export {
             let within = |other: &Region| region.intersect(other).map_or(0, |part| part.len());
             let given: usize = chunk.pieces.iter().map(|piece| within(piece.view.region())).sum();
             if given != within(&Region::whole(&array.metadata.shape)) {
-                return Err(Error::Mismatch(format!(
+                return Err(Error::mismatch(format!(
                     "the chunk {region} of {} is not whole",
                     array.name()
                 )));
@@ -246,7 +246,7 @@ impl KvStore {
 fn explain(error: io::Error, array: &PlannedArray) -> Error {
     match error.downcast::<Error>().map_err(io::Error::downcast::<LossyCast>) {
         Ok(error) => error,
-        Err(Ok(lossy)) => Error::Mismatch(format!("{}: {lossy}", array.name())),
+        Err(Ok(lossy)) => Error::mismatch(format!("{}: {lossy}", array.name())),
         Err(Err(source)) => {
             Error::Storage { context: format!("cannot encode {}", array.name()), source }
         }

@@ -72,7 +72,7 @@ impl Export {
         })?;
         self.monitor.check()?;
         if received.into_inner() != expected {
-            return Err(Error::Mismatch("the save was not given each chunk exactly once".into()));
+            return Err(Error::mismatch("the save was not given each chunk exactly once"));
         }
         Ok(digests.into_inner().into_values().map(Hash).collect())
     }

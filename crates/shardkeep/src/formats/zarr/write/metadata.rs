@@ -79,7 +79,7 @@ impl PlannedArray {
         let [found, ours] =
             [found, ours].map(|m| format!("{}{:?} in chunks of {:?}", m.dtype, m.shape, m.chunks));
         let difference = if found == ours { "other codecs".into() } else { ours };
-        Err(Error::Mismatch(format!(
+        Err(Error::mismatch(format!(
             "{} already holds {found}, and cannot take {difference}. Delete it, or write elsewhere.",
             self.name()
         )))

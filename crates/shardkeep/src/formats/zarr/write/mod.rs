@@ -190,10 +190,10 @@ impl Export {
                 (&given.place, given.document.as_bytes());
             let malformed = |what: &str, error| match error {
                 FormatError::Damaged(why) => {
-                    Error::Mismatch(format!("the {what} for {location} {why}"))
+                    Error::mismatch(format!("the {what} for {location} {why}"))
                 }
                 FormatError::Unsupported(why) => {
-                    Error::Unsupported(format!("the {what} for {location} {why}"))
+                    Error::unsupported(format!("the {what} for {location} {why}"))
                 }
             };
             let kvstore =
@@ -224,7 +224,7 @@ impl Export {
             let document = document.to_vec();
             let array = PlannedArray { given, kvstore, metadata, document, effort, cast };
             if !taken.insert((kvstore, array.key(""))) {
-                return Err(Error::Mismatch(format!("{} would be written twice", array.name())));
+                return Err(Error::mismatch(format!("{} would be written twice", array.name())));
             }
             kvstores[kvstore].arrays.push(arrays.len());
             arrays.push(array);

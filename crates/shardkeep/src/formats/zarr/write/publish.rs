@@ -100,7 +100,7 @@ impl Export {
     /// As [`publish`](Self::publish), where all processes must share their storage.
     pub(crate) fn publish_all(&self, reports: &[impl AsRef<[u8]>]) -> Result<()> {
         match decode::<Vec<(usize, String)>>(&self.publish(reports)?)?.first() {
-            Some((rank, _)) => Err(Error::Mismatch(format!(
+            Some((rank, _)) => Err(Error::mismatch(format!(
                 "process 0 does not see the files that process {rank} wrote"
             ))),
             None => Ok(()),
@@ -219,7 +219,7 @@ impl Export {
         Database::update(&kvstore.store, config, &self.monitor, |database| {
             if !self.may_add && database.uuid().is_some_and(|uuid| uuid != config.uuid) {
                 let place = place(&*kvstore.store);
-                return Err(Error::AlreadyExists(format!("another save wrote to {place} first")));
+                return Err(Error::already_exists(format!("another save wrote to {place} first")));
             }
             self.add_metadata(kvstore, database)?;
             written.iter().for_each(|written| written.add_to(database));
@@ -262,5 +262,5 @@ impl Export {
 
 fn decode<'a, T: Deserialize<'a>>(message: &'a [u8]) -> Result<T> {
     serde_json::from_slice(message)
-        .map_err(|_| Error::Mismatch("processes run different versions of Shardkeep".into()))
+        .map_err(|_| Error::mismatch("processes run different versions of Shardkeep"))
 }
