@@ -4,11 +4,10 @@ All of it goes through the job's coordinator and none through devices, so any th
 Processes must make these calls in the same order. All of it also works in a single process.
 """
 
-import json
 import sys
 import time
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from shardkeep import _arguments, _jax_private
 from shardkeep._distributed import encoding
@@ -30,6 +29,9 @@ __all__ = [
     "should_skip_process_sync",
     "sync_global_processes",
 ]
+
+V = TypeVar("V")
+R = TypeVar("R")
 
 
 class _UnequalError(MismatchError, AssertionError):
@@ -97,7 +99,7 @@ def sync_global_processes(
         ```
     """
     began = time.monotonic()
-    _exchange(f"the barrier {name!r}", processes, timeout, lambda: b"", lambda _: b"")
+    _exchange(f"the barrier {name!r}", processes, timeout, lambda: None, lambda _: None)
     if jax := sys.modules.get("jax"):
         event = "/jax/checkpoint/sync_global_devices_duration_sec"
         jax.monitoring.record_event_duration_secs(event, time.monotonic() - began)
@@ -126,7 +128,8 @@ def broadcast_one_to_some(
         UnsupportedError: A leaf is a function or another object, or its shards span processes.
         PeerError: Another process failed, died, or did not come within `timeout`.
     """
-    ranks, ours = _group(processes).ranks, Flattened(in_tree)
+    ranks = _group(processes).ranks
+    ours = Flattened(in_tree)
     sends = process_index() == ranks[0] if is_source is None else is_source
 
     def pick(messages: list[bytes]) -> bytes:
@@ -191,10 +194,8 @@ def all_gather(
         ```
     """
     ours = Flattened(in_tree)
-    gathered = _exchange(
-        "all_gather", processes, timeout, lambda: encoding.encode(ours), encoding.pack
-    )
-    return [encoding.decode(message, ours) for message in encoding.unpack(gathered)]
+    gathered = _exchange("all_gather", processes, timeout, lambda: encoding.encode(ours), list)
+    return [encoding.decode(message, ours) for message in gathered]
 
 
 def assert_equal(
@@ -219,15 +220,13 @@ def assert_equal(
     """
     ranks = _group(processes).ranks
 
-    def digest() -> bytes:
-        return json.dumps(
-            encoding.digests(encoding.encode(Flattened(in_tree))), sort_keys=True
-        ).encode()
+    def digest() -> dict[str, str]:
+        return dict(sorted(encoding.digests(encoding.encode(Flattened(in_tree))).items()))
 
-    def compare(digests: list[bytes]) -> bytes:
+    def compare(digests: list[dict[str, str]]) -> None:
         if (other := first_differing(digests)) is None:
-            return b""
-        accounts = {ranks[i]: json.loads(digests[i]) for i in (0, other)}
+            return
+        accounts = {ranks[i]: digests[i] for i in (0, other)}
         heading = f"{fail_message} Values differ between processes:".strip()
         raise _UnequalError("\n  ".join([heading, *differences(accounts)]))
 
@@ -243,9 +242,9 @@ def _exchange(
     call: str,
     processes: Collection[int] | None,
     timeout: float | None,
-    message: Callable[[], bytes],
-    rule: Callable[[list[bytes]], bytes],
-) -> bytes:
+    message: Callable[[], V],
+    rule: Callable[[list[V]], R],
+) -> R:
     """One round, which also finds out whether all processes are in the same `call`.
 
     If it succeeds, they are all at this point of the program. So no later call can be the partner
@@ -254,35 +253,35 @@ def _exchange(
     group = _group(processes)
     ranks = group.ranks
 
-    def judge(messages: list[bytes]) -> bytes:
-        calls, failures, bodies = zip(*map(encoding.unpack, messages), strict=True)
+    def judge(messages: list[tuple[str, dict[str, int], V]]) -> _Verdict:
+        calls, failures, bodies = zip(*messages, strict=True)
         if (other := first_differing(calls)) is not None:
             complaint = (
-                f"name mismatch: process {ranks[0]} is in {calls[0].decode()},"
-                f" and process {ranks[other]} is in {calls[other].decode()}"
+                f"name mismatch: process {ranks[0]} is in {calls[0]},"
+                f" and process {ranks[other]} is in {calls[other]}"
             )
-            return _Verdict(complaint, are_calls_different=True).encode()
+            return _Verdict(complaint, are_calls_different=True)
         try:
             answer = rule(list(bodies))
         except _UnequalError as error:
-            return _Verdict(str(error)).encode()
+            return _Verdict(str(error))
         settled: dict[str, int] = {}
-        for latest in map(json.loads, set(failures)):
+        for latest in failures:
             settled |= {key: max(number, settled.get(key, 0)) for key, number in latest.items()}
-        return _Verdict(settled=settled).encode(answer)
+        return _Verdict(settled=settled, answer=answer)
 
     with Operation("exchange", group, subject=f"{call} {timeout}") as operation:
         operation.timeout = _arguments.seconds(timeout)
         member = operation.member
-        failures = json.dumps({} if member is None else member.latest_failures(group)).encode()
-        ours = encoding.pack([call.encode(), failures, message()])
-        verdict, answer = _Verdict.decode(operation.decide(call, ours, judge))
+        failures = {} if member is None else member.latest_failures(group)
+        verdict = operation.gather(call, (call, failures, message()), judge)
         if verdict.are_calls_different:
             operation.note_different_calls()
         if member is not None:
             member.settle(verdict.settled)
     if verdict.complaint:
         raise _UnequalError(verdict.complaint)
+    answer: R = verdict.answer
     return answer
 
 
@@ -291,11 +290,4 @@ class _Verdict(NamedTuple):
     are_calls_different: bool = False
     # For `Member.settle`.
     settled: Mapping[str, int] = {}
-
-    def encode(self, answer: bytes = b"") -> bytes:
-        return encoding.pack([json.dumps(self).encode(), answer])
-
-    @classmethod
-    def decode(cls, message: bytes) -> tuple["_Verdict", bytes]:
-        fields, answer = encoding.unpack(message)
-        return cls._make(json.loads(fields)), answer
+    answer: Any = None

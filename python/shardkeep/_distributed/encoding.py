@@ -1,19 +1,17 @@
 """Host trees as bytes, exactly and without pickle."""
 
 import hashlib
-import struct
 from typing import Any
 
 import numpy as np
 
 from shardkeep import _engine
+from shardkeep._distributed.messages import pack, unpack
 from shardkeep._errors import UnsupportedError
 from shardkeep._records import Entry, KeyRole, NodeKind, Role, StoredArray
 from shardkeep._tree import dtypes, pytrees
 from shardkeep._tree.leaves import Refusal, as_data, from_data
 from shardkeep._tree.pytrees import Branch, Flattened, KeyPath
-
-_HEADER = struct.Struct("<Q")
 
 
 def encode(tree: Flattened) -> bytes:
@@ -83,19 +81,6 @@ def _exact(value: Any) -> str:
 
 def _hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
-
-
-def pack(parts: list[bytes]) -> bytes:
-    return b"".join(piece for part in parts for piece in (_HEADER.pack(len(part)), part))
-
-
-def unpack(message: bytes) -> list[bytes]:
-    parts, at = [], 0
-    while at < len(message):
-        start = at + _HEADER.size
-        at = start + _HEADER.unpack_from(message, at)[0]
-        parts.append(message[start:at])
-    return parts
 
 
 def _open(message: bytes) -> tuple[list[Entry], list[Any]]:

@@ -1,7 +1,8 @@
 """One call that several processes make together, and in which they fail together.
 
 Processes talk through the coordinator's key-value store and never through devices, so any thread
-may do it. `calls` says how their calls are matched, and `rounds` how messages travel.
+may do it. `calls` says how their calls are matched, `rounds` how messages travel, and `watchdog`
+how a dead process is noticed.
 """
 
 import contextlib
@@ -10,27 +11,27 @@ import errno
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 from shardkeep import _engine, _threads
-from shardkeep._distributed import at_exit, calls, heartbeat, notices, strays
-from shardkeep._distributed.group import ProcessGroup, name_processes
-from shardkeep._distributed.heartbeat import Heartbeats, Pace
+from shardkeep._distributed import at_exit, calls, heartbeat, messages, notices, strays
+from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.notices import Notice
 from shardkeep._distributed.pings import Pinger
 from shardkeep._distributed.rounds import Rounds
 from shardkeep._distributed.signature import Signature
 from shardkeep._distributed.strays import Standing
-from shardkeep._errors import AlreadyExistsError, CancelledError, MismatchError, PeerError, log
+from shardkeep._distributed.watchdog import Watchdog
+from shardkeep._errors import AlreadyExistsError, CancelledError, MismatchError, PeerError
 
 # A file that has vanished may be the primary's clean-up after a failure not yet heard of here.
 _VANISHED = (errno.ENOENT, errno.ESTALE)
-_FIRST_LOG_SECONDS = 10.0
-# How often the watcher looks whether `timeout` has changed, and with it the pace.
-_LONGEST_SLEEP = 0.5
 _SECONDS_BETWEEN_CHECKS = 0.05
+
+V = TypeVar("V")
+R = TypeVar("R")
 
 
 class Operation:
@@ -55,22 +56,31 @@ class Operation:
         timeout: float = math.inf,
         monitor: _engine.Monitor | None = None,
     ) -> None:
-        self.group, self.rank, self.ranks = group, group.rank, group.ranks
+        self.kind = kind
+        self.group = group
+        self.rank = group.rank
+        self.ranks = group.ranks
         self.is_primary = group.is_primary
-        self.kind, self.timeout, self.phase = kind, timeout, "start"
+        self.timeout = timeout
+        self.phase = "start"
         # The engine's work for this operation. A failure cancels it, and its progress is reported.
         self.monitor = monitor or _engine.Monitor()
         # The first thing that went wrong, in this process or in another.
         self.failure: BaseException | None = None
-        self._round = self._stopped = 0
-        self._waiting_since: float | None = None
+        self.round = 0
+        # How many processes had stopped when this one did. It is 0 until then.
+        self._stopped = 0
+        # When this process began to wait for others, while it does.
+        self.waiting_since: float | None = None
         self._call: calls.Call | None = None
         self._standing = Standing.ATTENDED
         # Set from joining to leaving.
         self._rounds: Rounds | None = None
         # What the others have yet to hear of a failure that was found here.
         self._unannounced: Notice | None = None
-        self._joined, self._ended, self._left = _threads.Event(), _threads.Event(), _threads.Event()
+        self._joined = _threads.Event()
+        self.ended = _threads.Event()
+        self._left = _threads.Event()
         self._watching = threading.Lock()
         # The operations that `inner` has made, and their series by name.
         self._inner: list[Operation] = []
@@ -79,11 +89,11 @@ class Operation:
             return
         self._call = call or calls.next_call(kind, group, subject)
         try:
-            self._silence = heartbeat.chosen_silence()
+            self.silence = heartbeat.chosen_silence()
             at_exit.register(self._leave_at_exit)
             _threads.start(self._watch, "shardkeep-watch", daemon=True)
         except BaseException as error:
-            self._ended.set()
+            self.ended.set()
             self._note_failure(error, self._notice_of(error))
             self._watch()
             raise
@@ -105,25 +115,46 @@ class Operation:
             operation._note_failure(self.failure)
         return operation
 
+    def gather(self, phase: str, value: V, rule: Callable[[list[V]], R]) -> R:
+        """One round: each process sends a `value`, and gets what the primary's `rule` makes of all.
+
+        The rule sees the values in the order of the ranks. `messages` says which types can travel.
+        """
+
+        def judge(sent: list[bytes]) -> bytes:
+            return messages.encode(rule([messages.decode(message) for message in sent]))
+
+        verdict: R = messages.decode(self.decide(phase, messages.encode(value), judge))
+        return verdict
+
+    def from_primary(self, phase: str, answer: Callable[[], R]) -> R:
+        """One round: once all processes have come, the primary calls `answer` for them all."""
+        return self.gather(phase, None, lambda _: answer())
+
+    def barrier(self, phase: str) -> None:
+        self.decide(phase, b"", lambda _: b"")
+
     def decide(self, phase: str, message: bytes, rule: Callable[[list[bytes]], bytes]) -> bytes:
-        """Sends `message` to the primary, and returns what `rule` makes there of all, by rank."""
-        self.phase, self._round = phase, self._round + 1
+        """The round of bytes on which `gather` and `barrier` are built."""
+        self.phase = phase
+        self.round += 1
         self.check()
         if self._call is None:
             return rule([message])
-        rounds, round = self._joined_rounds(), self._round
+        round = self.round
+        rounds = self._joined_rounds()
         self.check()
         if rounds is None:
             raise CancelledError
         report = self._call.report() if round == 1 else b""
         try:
-            self._waiting_since = time.monotonic()
+            self.waiting_since = time.monotonic()
             rounds.send(round, message, report)
             if not self.is_primary:
                 return rounds.receive(round)
             others = rounds.gather(round)
         finally:
-            self._waiting_since = None
+            self.waiting_since = None
         self.check()
         if (standing := strays.judge([report, *rounds.remarks])) is not None:
             self._standing = standing
@@ -134,9 +165,6 @@ class Operation:
             raise self.shared(error) from None
         rounds.publish(round, verdict)
         return verdict
-
-    def barrier(self, phase: str) -> None:
-        self.decide(phase, b"", lambda _: b"")
 
     def note_different_calls(self) -> None:
         """After the first round has shown that not all processes are in this call.
@@ -155,16 +183,21 @@ class Operation:
 
         It raises if this operation fails meanwhile.
         """
-        done = self._progress()
+        done = self.progress()
         deadline = time.monotonic() + seconds
         while not work.wait(_SECONDS_BETWEEN_CHECKS):
             self.check()
-            if (progress := self._progress()) != done:
+            if (progress := self.progress()) != done:
                 done = progress
                 deadline = time.monotonic() + seconds
             if time.monotonic() > deadline:
                 return False
         return True
+
+    def progress(self) -> int:
+        """The bytes that the engine has dealt with, for this operation and those within it."""
+        done, _ = self.monitor.progress()
+        return done + sum(operation.progress() for operation in self._inner)
 
     def check(self) -> None:
         """Raises if this or another process has failed."""
@@ -197,13 +230,16 @@ class Operation:
 
     def wait_until_alone(self, timeout: float) -> bool:
         """Calls `say_stopped`, waits for all other processes to, and says whether they have."""
-        stopped, deadline, pause = self.say_stopped(), time.monotonic() + timeout, 0.01
+        stopped = self.say_stopped()
+        deadline = time.monotonic() + timeout
+        pause = 0.01
         with contextlib.suppress(PeerError):
             while stopped < self.group.size and time.monotonic() < deadline:
                 time.sleep(pause)
                 if (rounds := self._rounds) is None:
                     break
-                stopped, pause = int(rounds.mailbox.read("stopped") or 0), min(2 * pause, 0.25)
+                stopped = int(rounds.mailbox.read("stopped") or 0)
+                pause = min(2 * pause, 0.25)
         return stopped == self.group.size
 
     def leave(self, error: BaseException | None = None) -> None:
@@ -212,7 +248,7 @@ class Operation:
             if error is not None:
                 self.fail(error)
         finally:
-            self._ended.set()
+            self.ended.set()
         if self._call is not None:
             self._left.wait()
 
@@ -240,12 +276,13 @@ class Operation:
         cause = f"{type(error).__name__}: {error}".removesuffix(": ")
         message = f"process {self.rank} failed in this {self.kind}. {cause}"
         # Ctrl-C is how a user ends a call that the other processes are not going to make.
-        is_given_up = isinstance(error, KeyboardInterrupt) and self._round == 1
+        is_given_up = isinstance(error, KeyboardInterrupt) and self.round == 1
         return Notice(message, self.rank, is_given_up=is_given_up)
 
     def _note_failure(self, error: BaseException, notice: Notice | None = None) -> None:
         if self.failure is None:
-            self._unannounced, self.failure = notice, error
+            self._unannounced = notice
+            self.failure = error
             self.monitor.cancel()
         if rounds := self._rounds:
             rounds.interrupt()
@@ -282,17 +319,18 @@ class Operation:
         try:
             self._rounds = rounds = Rounds(call.join(), self.group, self._note_failure)
             self._joined.set()
-            if not self._ended.is_set:
+            if not self.ended.is_set:
                 rounds.start()
                 is_listening = True
-                self._keep_watch(rounds, Pinger(call.series.member.pings))
+                if notice := Watchdog(self, rounds, Pinger(call.series.member.pings)).run():
+                    self._fail(notice.error(), notice)
         except Exception as error:
             self._note_failure(error, self._notice_of(error))
             if self._rounds is None and call.number is not None:
                 self._rounds = Rounds(call.join(), self.group, self._note_failure)
         self._joined.set()
         self._announce(self._rounds)
-        self._ended.wait()
+        self.ended.wait()
         joined, self._rounds = self._rounds, None
         self._announce(joined)
         if joined and is_listening:
@@ -316,72 +354,23 @@ class Operation:
                         standing = max(standing, Standing.MISSED)
         call.note_failure(standing)
 
-    def _keep_watch(self, rounds: Rounds, pinger: Pinger) -> None:
-        """Sends heartbeats, and looks for silence and for stalls, until the operation ends."""
-        heartbeats = Heartbeats(rounds.mailbox, self.group)
-        others = self.ranks[1:] if self.is_primary else self.ranks[:1]
-        if self._ended.wait(min(heartbeat.first_pause(self.group), self._pace().interval)):
-            return
-        heartbeats.beat(self.phase, self._round, 0, None)
-        logged_after = 0.0
-        while self._sleep_until_next_beat():
-            heartbeats.listen()
-            if rounds.finished:
-                heartbeats.expect(others)
-            since = self._waiting_since
-            behind = None if since is None else heartbeats.behind(self._round, others)
-            heartbeats.beat(self.phase, self._round, self._progress(), behind)
-            if dead := heartbeats.silent(self._pace().silence):
-                self._blame(dead, f"died or froze in this {self.kind}{heartbeats.where(dead)}")
-            elif since is None or behind is None:
-                logged_after = 0.0
-            elif dead := pinger.silent(heartbeats.unheard(behind), self._pace().silence):
-                self._blame(dead, f"died, froze or exited before this {self.kind}")
-            elif stuck := self._stuck(rounds, heartbeats, behind, since):
-                self._blame(
-                    stuck,
-                    f"made no progress for {self.timeout:g} s{heartbeats.where(stuck)}, and this"
-                    f" {self.kind} timed out in phase {self.phase!r}",
-                )
-            elif (waited := time.monotonic() - since) > max(
-                2 * logged_after, min(_FIRST_LOG_SECONDS, self.timeout / 3)
-            ):
-                logged_after = waited
-                log.warning(
-                    "Process %d has waited %.0f s for %s in phase %r of a %s.",
-                    self.rank,
-                    waited,
-                    name_processes(heartbeats.root_cause(behind)),
-                    self.phase,
-                    self.kind,
-                )
 
-    def _progress(self) -> int:
-        """The bytes that the engine has dealt with, for this operation and those within it."""
-        done, _ = self.monitor.progress()
-        return done + sum(operation._progress() for operation in self._inner)
+def decline(kind: str, group: ProcessGroup, error: BaseException) -> None:
+    """In place of an operation: tells the processes that do start it why this one will not."""
+    operation = Operation(kind, group)
+    try:
+        operation.fail(error)
+        # The primary of a save waits to hear this before it cleans up.
+        operation.say_stopped()
+    finally:
+        operation.leave()
 
-    def _pace(self) -> Pace:
-        return Pace.of(self.group.size, self.timeout, self._silence)
 
-    def _sleep_until_next_beat(self) -> bool:
-        """Returns whether there is still anything to watch."""
-        began = time.monotonic()
-        while (left := began + self._pace().interval - time.monotonic()) > 0:
-            if self._ended.wait(min(left, _LONGEST_SLEEP)):
-                return False
-        return self.failure is None
-
-    def _stuck(
-        self, rounds: Rounds, heartbeats: Heartbeats, behind: list[int], since: float
-    ) -> list[int]:
-        stuck = heartbeats.stuck(behind, since, self._pace().patience)
-        if stuck and self.is_primary:
-            # A process may have sent its message since its last beat.
-            return sorted(set(stuck).intersection(rounds.missing(self._round)))
-        return stuck
-
-    def _blame(self, ranks: Sequence[int], what: str) -> None:
-        message = f"{name_processes(ranks)} {what}"
-        notice = Notice(message, ranks[0], is_absent=True, is_given_up=True)
-        self._fail(notice.error(), notice)
+@contextlib.contextmanager
+def declining(kind: str, group: ProcessGroup) -> Iterator[None]:
+    """Surrounds what prepares an operation, and declines the operation if that raises."""
+    try:
+        yield
+    except BaseException as error:
+        decline(kind, group, error)
+        raise

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import time
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeVar, overload
+from typing import Any, Literal, NamedTuple, TypeVar, Unpack, overload
 
 from numpy.typing import DTypeLike
 
@@ -19,7 +19,7 @@ from shardkeep._load import opening, scales
 from shardkeep._load.broadcast import read_and_broadcast
 from shardkeep._load.matching import Matcher, Rules
 from shardkeep._load.objects import Like
-from shardkeep._load.options import fills_absent_chunks, float_dtype, view_of
+from shardkeep._load.options import LoadOptions, fills_absent_chunks, float_dtype, view_of
 from shardkeep._load.positions import by_position
 from shardkeep._load.reader import Reader
 from shardkeep._load.resizing import Resize
@@ -34,53 +34,9 @@ T = TypeVar("T")
 
 
 @overload
-def load(
-    path: Path,
-    like: None = ...,
-    *,
-    at: str | None = ...,
-    select: str | Sequence[str] | None = ...,
-    rename: Mapping[str, str] | None = ...,
-    mapping: WeightMap | None = ...,
-    dtype: DTypeLike | None = ...,
-    sharding: object = ...,
-    mesh: object = ...,
-    missing: Literal["error", "keep"] = ...,
-    extra: Literal["error", "ignore"] = ...,
-    resize: bool | str | Sequence[str] = ...,
-    casting: Literal["checked", "unsafe"] = ...,
-    absent_chunks: Literal["error", "fill"] = ...,
-    broadcast: bool = ...,
-    memory_limit: int | None = ...,
-    timeout: float | None = ...,
-    processes: Collection[int] | None = ...,
-    storage_options: Mapping[str, Any] | None = ...,
-    progress: bool = ...,
-) -> Any: ...
+def load(path: Path, like: None = ..., **options: Unpack[LoadOptions]) -> Any: ...
 @overload
-def load(
-    path: Path,
-    like: T,
-    *,
-    at: str | None = ...,
-    select: str | Sequence[str] | None = ...,
-    rename: Mapping[str, str] | None = ...,
-    mapping: WeightMap | None = ...,
-    dtype: DTypeLike | None = ...,
-    sharding: object = ...,
-    mesh: object = ...,
-    missing: Literal["error", "keep"] = ...,
-    extra: Literal["error", "ignore"] = ...,
-    resize: bool | str | Sequence[str] = ...,
-    casting: Literal["checked", "unsafe"] = ...,
-    absent_chunks: Literal["error", "fill"] = ...,
-    broadcast: bool = ...,
-    memory_limit: int | None = ...,
-    timeout: float | None = ...,
-    processes: Collection[int] | None = ...,
-    storage_options: Mapping[str, Any] | None = ...,
-    progress: bool = ...,
-) -> T: ...
+def load(path: Path, like: T, **options: Unpack[LoadOptions]) -> T: ...
 def load(
     path: Path,
     like: Any = None,
@@ -295,8 +251,8 @@ def _load(
     wanted = matcher.wanted
     source = scales.checked(source, wanted, asked=[] if like is None else leaves)
 
-    claim = f"{source.identity} {source.place}".encode()
-    operation.decide("begin", claim, functools.partial(_same_checkpoint, group))
+    claim = (source.identity, source.place)
+    operation.gather("begin", claim, functools.partial(_same_checkpoint, group))
     operation.phase = "read"
     reader = Reader(source, limit, monitor)
     nbytes = sum(array.nbytes for array in wanted) if options.progress else 0
@@ -353,11 +309,10 @@ def _is_collective(like: Like | None, options: Options) -> bool:
     )
 
 
-def _same_checkpoint(group: ProcessGroup, claims: list[bytes]) -> bytes:
-    identities, _, places = zip(*(claim.decode().partition(" ") for claim in claims), strict=True)
+def _same_checkpoint(group: ProcessGroup, claims: list[tuple[str, str]]) -> None:
+    identities, places = zip(*claims, strict=True)
     if (other := compare.first_differing(identities)) is not None:
         raise MismatchError(
             f"processes opened different checkpoints: process {group.primary} has {places[0]},"
             f" and process {group.ranks[other]} has another at {places[other]}"
         )
-    return b""

@@ -56,7 +56,7 @@ def read_and_broadcast(reader: Reader, wanted: Sequence[Wanted], operation: Oper
         for (placement, carrier), arrays in groups.items()
     ]
     claim = hashlib.sha256(repr((outline, reader.limit)).encode()).digest()
-    operation.decide("begin", claim, functools.partial(_same_request, operation.ranks))
+    operation.gather("begin", claim, functools.partial(_same_request, operation.ranks))
     operation.phase = "read"
     reader.read(alone)
     # Waves must be the same everywhere, so they are sized for the process with the most devices.
@@ -74,14 +74,13 @@ def read_and_broadcast(reader: Reader, wanted: Sequence[Wanted], operation: Oper
     reader.stream(waves, Budget.of(reader.limit))
 
 
-def _same_request(ranks: Sequence[int], claims: list[bytes]) -> bytes:
+def _same_request(ranks: Sequence[int], claims: list[bytes]) -> None:
     if (other := compare.first_differing(claims)) is not None:
         raise MismatchError(
             f"with broadcast=True all processes must ask for the same, but process {ranks[other]}"
             " asks for other leaves, shapes, dtypes, shardings or another memory_limit than"
             f" process {ranks[0]}"
         )
-    return b""
 
 
 def _carrier_on_devices(array: Wanted) -> str | None:

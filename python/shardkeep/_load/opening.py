@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import functools
-import json
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -71,7 +70,7 @@ def from_one_save(location: str, reader: Callable[[], T], operation: Operation |
         if operation is not None and (differing := _differing(operation, location, watch)):
             continue
         outcome = _attempt(location, watch, reader)
-        if operation is not None and operation.decide("end", b"" if outcome else b"changed", max):
+        if operation is not None and not operation.gather("end", bool(outcome), all):
             outcome.clear()
         if outcome:
             return outcome.pop()
@@ -103,22 +102,22 @@ def _attempt(location: str, watch: _engine.Watch, reader: Callable[[], T]) -> li
 
 def _differing(operation: Operation, location: str, watch: _engine.Watch) -> str:
     """Says which processes see different saves at one path, if any do."""
-    claim = json.dumps([location, watch.identity]).encode()
-    verdict = operation.decide("begin", claim, functools.partial(_compare, operation))
+    claim = (location, watch.identity)
+    verdict = operation.gather("begin", claim, functools.partial(_compare, operation))
     operation.phase = "read"
-    return verdict.decode()
+    return verdict
 
 
-def _compare(operation: Operation, claims: list[bytes]) -> bytes:
+def _compare(operation: Operation, claims: list[tuple[str, str]]) -> str:
     first_seen: dict[str, tuple[int, str]] = {}
-    for rank, (path, identity) in zip(operation.ranks, map(json.loads, claims), strict=True):
+    for rank, (path, identity) in zip(operation.ranks, claims, strict=True):
         first, expected = first_seen.setdefault(path, (rank, identity))
         if identity != expected:
             return (
                 f"processes {first} and {rank} do not see the same checkpoint at"
                 f" {_engine.printable(path)}. Restore from storage that all hosts share."
-            ).encode()
-    return b""
+            )
+    return ""
 
 
 def _with_warnings(source: _engine.Source, reader: Callable[[_engine.Source], T]) -> T:

@@ -1,16 +1,45 @@
-"""Checks of the options that `load` and `convert` share."""
+"""The types of `load`'s keywords, and checks of those that it shares with `convert`."""
 
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shardkeep import _arguments
 from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._load.weight_map import WeightMap
 from shardkeep._records import View
 from shardkeep._tree import dtypes
+
+
+class TreeOptions(TypedDict, total=False):
+    """The keywords that mean the same to `load` and to `Checkpointer.load`, for their overloads."""
+
+    at: str | None
+    select: str | Sequence[str] | None
+    rename: Mapping[str, str] | None
+    mapping: WeightMap | None
+    dtype: DTypeLike | None
+    sharding: object
+    mesh: object
+    missing: Literal["error", "keep"]
+    extra: Literal["error", "ignore"]
+    resize: bool | str | Sequence[str]
+    casting: Literal["checked", "unsafe"]
+    broadcast: bool
+    storage_options: Mapping[str, Any] | None
+
+
+class LoadOptions(TreeOptions, total=False):
+    """All keywords of `load`."""
+
+    absent_chunks: Literal["error", "fill"]
+    memory_limit: int | None
+    timeout: float | None
+    processes: Collection[int] | None
+    progress: bool
 
 
 def float_dtype(dtype: Any) -> dtypes.DType:

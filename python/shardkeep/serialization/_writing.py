@@ -77,15 +77,15 @@ class WriteJob(Job[None]):
             self._wait_for_futures()
         share = export.write(separately=self._is_separate)
         # Process 0 publishes for all that write where it does. The others publish for themselves.
-        served = operation.decide("publish", share, export.publish)
+        served = operation.gather("publish", share, export.publish)
         if not operation.is_primary:
             export.publish_rest(served, operation.rank)
         # The chunks that replace others were staged, and now move to their places.
         export.install()
-        operation.decide("install", b"", lambda _: _conclude(export))
+        operation.from_primary("install", export.conclude)
         if not operation.is_primary:
             export.conclude()
-        operation.decide("commit", b"", self._call_back)
+        operation.from_primary("commit", self._call_back)
 
     def _wait_for_futures(self) -> None:
         """They are the program's own, and may take any time. But another process may fail."""
@@ -107,19 +107,13 @@ class WriteJob(Job[None]):
             return BarrierTimeoutError(f"{error}. {advice}", error.rank)
         return error
 
-    def _call_back(self, _: list[bytes]) -> bytes:
+    def _call_back(self) -> None:
         _thread.is_calling_back = True
         try:
             for callback in self.callbacks:
                 callback()
         finally:
             _thread.is_calling_back = False
-        return b""
-
-
-def _conclude(export: _engine.Export) -> bytes:
-    export.conclude()
-    return b""
 
 
 def is_calling_back() -> bool:

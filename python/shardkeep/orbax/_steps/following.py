@@ -1,7 +1,6 @@
 """Waits for the steps that another job saves, as an evaluator does."""
 
 import contextlib
-import json
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -81,8 +80,7 @@ class _Snapshots:
 
 def _primary_says(group: ProcessGroup, question: Callable[[], bool]) -> bool:
     with Operation("end of a wait", group) as operation:
-        answer = operation.decide("ask", b"", lambda _: json.dumps(bool(question())).encode())
-    return bool(json.loads(answer))
+        return operation.from_primary("ask", lambda: bool(question()))
 
 
 def get_snapshot_dir_from_step_dir(

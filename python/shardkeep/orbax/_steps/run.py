@@ -9,7 +9,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -28,6 +28,8 @@ from shardkeep.orbax._steps.decisions import DecisionContext, SaveDecisionPolicy
 from shardkeep.orbax._steps.folder import FolderDeletion, RunFolder
 from shardkeep.orbax._steps.preservation import PreservationContext, PreservationPolicy
 from shardkeep.orbax._steps.records import CheckpointInfo, utc
+
+T = TypeVar("T")
 
 
 class Decision(NamedTuple):
@@ -121,7 +123,7 @@ class Run:
             _check_root_metadata(root_metadata)
         is_primary = self.group.is_primary
 
-        def prepare(_: list[bytes]) -> bytes:
+        def prepare() -> str:
             if create:
                 self.folder.create(mode)
             if create and is_primary:
@@ -131,11 +133,12 @@ class Run:
             if root_metadata is not None:
                 self.folder.write_root_metadata(root_metadata)
             steps = [(at.step, at.time.timestamp(), at.metrics) for at in self.folder.steps()]
-            return json.dumps(steps, default=repr).encode()
+            # The metrics are the user's, and may be of any type.
+            return json.dumps(steps, default=repr)
 
         group = self.group if together else ProcessGroup.alone()
         with self._operation("opening of a run", group=group) as operation:
-            listed = json.loads(operation.decide("list", b"", prepare))
+            listed = json.loads(operation.from_primary("list", prepare))
         self.checkpoints = [
             CheckpointInfo(step, utc(seconds), metrics if with_metrics else None)
             for step, seconds, metrics in listed
@@ -165,7 +168,7 @@ class Run:
             return self._ask(step, earlier, is_preempted, sees_pending)
         with self._operation("decision on a save", step) as operation:
             own = self._ask(step, earlier, is_preempted, sees_pending)
-            return Decision(*_agree(operation, step, lambda: own))
+            return _agree(operation, step, lambda: own)
 
     def _ask(
         self, step: int, earlier: list[CheckpointInfo], is_preempted: bool, sees_pending: bool
@@ -342,20 +345,22 @@ class Run:
         """Gives up the pending save, unless it is too late for that."""
         last, cause = self._saves[-1:], CancelledError("the save was cancelled")
 
-        def stop(_: list[bytes]) -> bytes:
+        def stop() -> bool | None:
+            """Returns whether it was too late, or None if there was no save to stop."""
             self._pending.abandon(cause)
             if not last or last[0].committed.error() is not cause:
-                return b""
+                return None
             # A save fails if it is stopped between its commit and the news of that to the others.
-            is_there = self.folder.was_saved_since(last[0].info.step, last[0].began)
-            return b"too late" if is_there else b"stopped"
+            return self.folder.was_saved_since(last[0].info.step, last[0].began)
 
         # Only the primary can know whether the commit came first.
         step = last[0].info.step if last else None
         with self._settling, self._operation("cancellation", step) as operation:
-            verdict = operation.decide("cancel", b"", stop)
-            for save in last if verdict else ():
-                save.is_cancelled, save.was_too_late = True, verdict == b"too late"
+            was_too_late = operation.from_primary("cancel", stop)
+            if last and was_too_late is not None:
+                save = last[0]
+                save.is_cancelled = True
+                save.was_too_late = was_too_late
                 if save.was_too_late:
                     save.fallback = _with(save.fallback, save.info)
         self._settle_save()
@@ -395,17 +400,17 @@ class Run:
         return Operation(kind, group or self.group, subject=subject, timeout=self._timeout)
 
 
-def _agree(operation: Operation, step: int, value: Callable[[], Any]) -> Any:
-    """The primary's JSON `value`, once all processes have come here for the same step."""
+def _agree(operation: Operation, step: int, value: Callable[[], T]) -> T:
+    """The primary's `value`, once all processes have come here for the same step."""
 
-    def check(steps: list[bytes]) -> bytes:
-        if len(different := sorted({int(other) for other in steps})) > 1:
+    def check(steps: list[int]) -> T:
+        if len(different := sorted(set(steps))) > 1:
             raise MismatchError(
                 f"processes are at different steps: {different[0]} and {different[1]}"
             )
-        return json.dumps(value()).encode()
+        return value()
 
-    return json.loads(operation.decide("agree", b"%d" % step, check))
+    return operation.gather("agree", int(step), check)
 
 
 def _with(checkpoints: list[CheckpointInfo], new: CheckpointInfo) -> list[CheckpointInfo]:
