@@ -7,7 +7,6 @@ from typing import Any
 from shardkeep import _engine
 from shardkeep._errors import MismatchError, NotFoundError
 from shardkeep._load import opening
-from shardkeep._save.orbax import Item
 from shardkeep.orbax import _metadata, _options, _paths, _registry, _saving, _stored
 from shardkeep.orbax._descriptions import StepMetadata
 from shardkeep.orbax._handlers import PyTreeCheckpointHandler
@@ -26,6 +25,7 @@ from shardkeep.orbax._registry import (
 )
 from shardkeep.orbax._saving import BuiltinHandler
 from shardkeep.orbax._uncovered import refuse
+from shardkeep.orbax._write import Item
 
 
 class _NoSuchItemError(KeyError, AttributeError):

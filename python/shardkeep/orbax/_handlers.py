@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from shardkeep._errors import MismatchError
-from shardkeep._save.orbax import FilesItem, LeafOptions, TreeItem
 from shardkeep._tree import pytrees
 from shardkeep._tree.hidden_arrays import HiddenArrays
 from shardkeep.orbax import _foreign, _json_items, _metadata, _restoring, _stored, _trees
@@ -31,6 +30,7 @@ from shardkeep.orbax._registry import register_with_handler
 from shardkeep.orbax._saving import BuiltinHandler
 from shardkeep.orbax._stored import Place, Subtree
 from shardkeep.orbax._uncovered import refuse
+from shardkeep.orbax._write import FilesItem, LeafOptions, TreeItem
 
 __all__ = [
     "ArrayCheckpointHandler",

@@ -15,7 +15,6 @@ from shardkeep._errors import (
     releasing_on_error,
 )
 from shardkeep._load import opening
-from shardkeep._save.orbax import Replace
 from shardkeep._save.queue import Launch
 from shardkeep.orbax import _manager_options, _options, _restoring, _saving
 from shardkeep.orbax._composite import Composite
@@ -31,6 +30,7 @@ from shardkeep.orbax._steps.names import StandardNameFormat
 from shardkeep.orbax._steps.records import CheckpointInfo, MissingStepError
 from shardkeep.orbax._steps.run import Decision, Run
 from shardkeep.orbax._together import Restore
+from shardkeep.orbax._write import Replace
 
 
 class StepAlreadyExistsError(AlreadyExistsError, ValueError):

@@ -15,7 +15,7 @@ from typing import IO, Any, TypeAlias
 from shardkeep import _arguments, _engine
 from shardkeep._arguments import Location
 from shardkeep._errors import CorruptError, NotFoundError
-from shardkeep._save.orbax import put_files
+from shardkeep.orbax._write import put_files
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

@@ -11,7 +11,6 @@ from shardkeep import _engine
 from shardkeep._errors import MismatchError, NotFoundError
 from shardkeep._records import FolderState
 from shardkeep._save import pending
-from shardkeep._save.orbax import TEMPORARY_SUFFIX
 from shardkeep._tree import pytrees, sharing
 from shardkeep.orbax import _foreign, _matching, _paths, _reading, _transforms, _trees
 from shardkeep.orbax._leaf_args import ArrayRestoreArgs, RestoreArgs, args_for, is_key, sharding_of
@@ -20,6 +19,7 @@ from shardkeep.orbax._reading import AS_SAVED
 from shardkeep.orbax._stored import Kind, Leaf, Place, StoredTree, with_tree
 from shardkeep.orbax._trees import Keys
 from shardkeep.orbax._uncovered import refuse
+from shardkeep.orbax._write import TEMPORARY_SUFFIX
 
 # The leaves that `StandardCheckpointHandler` takes.
 STANDARD_TYPES = (jax.Array, np.ndarray, int, float)

@@ -11,13 +11,13 @@ import jax
 
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
-from shardkeep._save.orbax import HandlerItem, Item, OrbaxOptions, OrbaxSaveJob
 from shardkeep._save.queue import Launch
 from shardkeep.orbax import _errors, _options, _paths, _registry
 from shardkeep.orbax._futures import Future, run_sync
 from shardkeep.orbax._options import MultiprocessingOptions
 from shardkeep.orbax._paths import PathLike
 from shardkeep.orbax._registry import AsyncCheckpointHandler, Handler
+from shardkeep.orbax._write import HandlerItem, Item, OrbaxOptions, OrbaxSaveJob
 
 # One item that is the folder itself, or items by the names of their folders.
 Contents: TypeAlias = Item | Mapping[str, Item]

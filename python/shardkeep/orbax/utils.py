@@ -4,7 +4,6 @@ import time
 
 import jax
 
-from shardkeep._save.orbax import TEMPORARY_SUFFIX
 from shardkeep.multihost import is_primary_host, reached_preemption
 from shardkeep.orbax._leaf_args import to_shape_dtype_struct
 from shardkeep.orbax._multihost import (
@@ -14,6 +13,7 @@ from shardkeep.orbax._multihost import (
 )
 from shardkeep.orbax._trees import deserialize_tree, from_flat_dict, serialize_tree, to_flat_dict
 from shardkeep.orbax._uncovered import uncovered
+from shardkeep.orbax._write import TEMPORARY_SUFFIX
 from shardkeep.orbax.path.step import (
     any_checkpoint_step,
     checkpoint_steps,

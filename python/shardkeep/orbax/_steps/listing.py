@@ -12,9 +12,9 @@ from shardkeep import _engine
 from shardkeep._arguments import Location
 from shardkeep._errors import CorruptError, MismatchError, NotFoundError, UnsupportedError
 from shardkeep._records import FolderState, StepNotes
-from shardkeep._save.orbax import TEMPORARY_SUFFIX
 from shardkeep.orbax._options import check_storage
 from shardkeep.orbax._paths import Path, PathLike, as_path, location
+from shardkeep.orbax._write import TEMPORARY_SUFFIX
 
 FINISHED = (FolderState.FINISHED, FolderState.NATIVE)
 TEMPORARY = (FolderState.UNFINISHED, FolderState.HALF_DELETED)

@@ -1,6 +1,5 @@
 """The names of a run's steps, and ways to find them."""
 
-from shardkeep._save.orbax import TEMPORARY_SUFFIX as TMP_DIR_SUFFIX
 from shardkeep.orbax._steps.listing import (
     all_temporary_paths,
     any_checkpoint_step,
@@ -24,6 +23,7 @@ from shardkeep.orbax._steps.names import (
     step_prefix_with_underscore,
 )
 from shardkeep.orbax._uncovered import uncovered
+from shardkeep.orbax._write import TEMPORARY_SUFFIX as TMP_DIR_SUFFIX
 
 # The names that these calls had before.
 is_checkpoint_finalized = is_path_finalized

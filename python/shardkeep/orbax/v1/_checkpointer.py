@@ -8,7 +8,6 @@ from typing import Any, NoReturn, Self
 from shardkeep import _engine, _jax_private, _threads
 from shardkeep._errors import MismatchError, releasing_on_error
 from shardkeep._records import FolderState
-from shardkeep._save.orbax import Replace
 from shardkeep._save.queue import Launch
 from shardkeep.orbax._paths import Path, PathLike
 from shardkeep.orbax._steps import decisions, listing, preservation, statistics
@@ -19,6 +18,7 @@ from shardkeep.orbax._steps.preservation import PreservationPolicy
 from shardkeep.orbax._steps.records import CheckpointInfo
 from shardkeep.orbax._steps.run import Decision, Run, Save
 from shardkeep.orbax._uncovered import refuse
+from shardkeep.orbax._write import Replace
 from shardkeep.orbax.v1 import _loading, _metadata, _saving
 from shardkeep.orbax.v1._context import Context, current_context, job_options
 from shardkeep.orbax.v1._handlers import check_state

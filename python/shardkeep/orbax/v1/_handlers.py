@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 import jax
 
-from shardkeep._save.orbax import FilesItem, LeafOptions, TreeItem
 from shardkeep._tree import pytrees
 from shardkeep.multihost import is_primary_host
 from shardkeep.orbax import _json_items, _metadata, _restoring, _saving, _trees
 from shardkeep.orbax._errors import UnsupportedValueError
 from shardkeep.orbax._paths import Path
 from shardkeep.orbax._uncovered import refuse
+from shardkeep.orbax._write import FilesItem, LeafOptions, TreeItem
 from shardkeep.orbax.v1 import _leaves
 from shardkeep.orbax.v1._awaited_path import PathAwaitingCreation
 from shardkeep.orbax.v1._context import Context, current_context, job_options

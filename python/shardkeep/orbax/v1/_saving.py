@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from shardkeep._errors import releasing_on_error
-from shardkeep._save.orbax import HandlerItem, Item, OrbaxSaveJob
 from shardkeep.orbax import _saving
 from shardkeep.orbax._futures import run_sync
 from shardkeep.orbax._paths import PathLike, as_path
+from shardkeep.orbax._write import HandlerItem, Item, OrbaxSaveJob
 from shardkeep.orbax.v1._awaited_path import CreatedPath
 from shardkeep.orbax.v1._context import (
     active_processes,

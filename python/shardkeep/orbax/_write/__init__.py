@@ -1,7 +1,7 @@
 """Writes one checkpoint in Orbax's format, from any group of processes, under one commit."""
 
-from shardkeep._save.orbax.folders import TEMPORARY_SUFFIX, clean_run, put_files
-from shardkeep._save.orbax.items import (
+from shardkeep.orbax._write.folders import TEMPORARY_SUFFIX, clean_run, put_files
+from shardkeep.orbax._write.items import (
     FilesItem,
     HandlerItem,
     Item,
@@ -10,7 +10,7 @@ from shardkeep._save.orbax.items import (
     Replace,
     TreeItem,
 )
-from shardkeep._save.orbax.job import OrbaxSaveJob
+from shardkeep.orbax._write.job import OrbaxSaveJob
 
 __all__ = [
     "TEMPORARY_SUFFIX",

@@ -12,11 +12,11 @@ from shardkeep._distributed.group import ProcessGroup
 from shardkeep._errors import MismatchError, UnsupportedError, abridge
 from shardkeep._records import Entry, NodeKind, OrbaxLeaf, OrbaxTree
 from shardkeep._save.contents import Contents
-from shardkeep._save.orbax import shardings
-from shardkeep._save.orbax.items import LeafOptions, TreeItem
 from shardkeep._tree import dtypes, pytrees
 from shardkeep._tree.hidden_arrays import HiddenArrays
 from shardkeep._tree.pytrees import Branch, Flattened, KeyPath
+from shardkeep.orbax._write import shardings
+from shardkeep.orbax._write.items import LeafOptions, TreeItem
 
 _NUMPY = OrbaxLeaf(is_jax=False, is_number=False, sharding=None)
 _NUMBER = OrbaxLeaf(is_jax=False, is_number=True, sharding=None)

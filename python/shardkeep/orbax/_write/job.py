@@ -15,8 +15,8 @@ from shardkeep._records import OrbaxItem, Sizes, StepFields
 from shardkeep._save import handshake, pending, snapshot, stall
 from shardkeep._save.api import SaveReport
 from shardkeep._save.job import Job
-from shardkeep._save.orbax.handlers import Handlers, operation_within
-from shardkeep._save.orbax.items import (
+from shardkeep.orbax._write.handlers import Handlers, operation_within
+from shardkeep.orbax._write.items import (
     FilesItem,
     HandlerItem,
     Item,
@@ -24,7 +24,7 @@ from shardkeep._save.orbax.items import (
     Replace,
     TreeItem,
 )
-from shardkeep._save.orbax.trees import Trees, to_json
+from shardkeep.orbax._write.trees import Trees, to_json
 
 
 class OrbaxSaveJob(Job[SaveReport]):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from shardkeep import _engine, _threads
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
-from shardkeep._save.orbax.items import HandlerItem
+from shardkeep.orbax._write.items import HandlerItem
 
 # The folders in which handlers are writing, each with the name of its item and with its save.
 _in_use: dict[pathlib.Path, tuple[str, Operation]] = {}
