@@ -15,7 +15,8 @@ from shardkeep._load.convert import convert
 from shardkeep._load.describe import Description, LeafInfo, describe, verify
 from shardkeep._load.lazy import open as open
 from shardkeep._load.weight_map import MapRule, WeightMap
-from shardkeep._save.api import SaveReport, save, save_async
+from shardkeep._save.api import save, save_async
+from shardkeep._save.driver import SaveReport
 from shardkeep._training.checkpointer import Checkpointer
 from shardkeep._training.policies import Best, Every, Last, Policy, Within
 from shardkeep._tree.pytrees import PerProcess

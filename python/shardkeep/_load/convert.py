@@ -14,7 +14,7 @@ from shardkeep._load.options import fills_absent_chunks, float_dtype, view_of
 from shardkeep._load.weight_map import WeightMap
 from shardkeep._records import Conversion
 from shardkeep._save import pending
-from shardkeep._save.api import SaveReport
+from shardkeep._save.driver import SaveReport
 from shardkeep._tree import pytrees
 from shardkeep._tree.leaves import metadata_entries
 

@@ -1,16 +1,16 @@
 """Runs a write in the background, and sees it to an end whatever happens to the caller."""
 
 import abc
+import contextlib
 import threading
-from typing import Generic, TypeVar
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
 
 from shardkeep import _threads, _unseen
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import is_absent, log
+from shardkeep._errors import log
 
 T = TypeVar("T")
-# How long the primary of a failed job waits for the others to stop writing.
-_SECONDS_TO_LEAVE = 5.0
 
 
 class Job(abc.ABC, Generic[T]):
@@ -34,12 +34,13 @@ class Job(abc.ABC, Generic[T]):
     # What the log calls this job.
     title = "A write"
     # The folder that it saves, if it is just one.
-    destination: str | None = None
+    folder: str | None = None
     # Whether its failure means that something the program asked for was not saved.
     is_save = True
 
     def __init__(self, operation: Operation, future: _threads.Future[T]) -> None:
-        self.operation, self.future = operation, future
+        self.operation = operation
+        self.future = future
         # Whether the caller has returned, and left the job to end by itself.
         self.is_unattended = False
         # Set once the caller's thread has done its part, or has given up.
@@ -64,20 +65,31 @@ class Job(abc.ABC, Generic[T]):
         """The error that the user gets for `error`."""
         return error
 
-    def run(self, *, background: bool) -> _threads.Future[T]:
-        """Returns once the job has ended, or in the `background` once the arrays are fed."""
+    def run(self, *, background: bool, beside: "Sequence[Job[Any]]" = ()) -> _threads.Future[T]:
+        """Returns once the job has ended, or in the `background` once the arrays are fed.
+
+        The jobs `beside` it take each step with it. An error in this thread aborts them all.
+        """
+        jobs = [self, *beside]
         try:
-            self.prepare()
-            has_thread = _threads.try_start(self._finish, "shardkeep")
-            self.feed(background=background, is_working=has_thread)
-            self.is_unattended = background
-            self.fed.set()
-            if not has_thread:
-                self._finish()
-            if not background or _threads.is_exiting():
-                self.future.wait()
+            for job in jobs:
+                job.prepare()
+            have_threads = [_threads.try_start(job._finish, "shardkeep") for job in jobs]
+            for job in jobs:
+                job.feed(background=background, is_working=all(have_threads))
+            for job in jobs:
+                job.is_unattended = background
+                job.fed.set()
+            for job, has_thread in zip(jobs, have_threads, strict=True):
+                if not has_thread:
+                    job._finish()
+                if not background or _threads.is_exiting():
+                    job.future.wait()
         except BaseException as error:
-            self.abort(error)
+            # If a second Ctrl-C interrupts one abort, the others still run.
+            with contextlib.ExitStack() as aborts:
+                for job in jobs:
+                    aborts.callback(job.abort, error)
             raise
         return self.future
 
@@ -94,16 +106,6 @@ class Job(abc.ABC, Generic[T]):
         finally:
             self.run_here(background=False)
 
-    def others_have_stopped(self) -> bool:
-        """For `discard`: whether no other process can still write.
-
-        The primary waits a little. If it stops waiting, the last process to stop cleans up.
-        """
-        operation = self.operation
-        is_stuck = operation.failure is not None and is_absent(operation.failure)
-        seconds = _SECONDS_TO_LEAVE if operation.is_primary and not is_stuck else 0
-        return operation.wait_until_alone(seconds)
-
     def _finish(self) -> None:
         with self._finishing:
             if self.future.done():
@@ -115,8 +117,8 @@ class Job(abc.ABC, Generic[T]):
                 first = self.operation.failure
                 self._report(self.explain(error if first is None else first))
             else:
-                if self.destination is not None:
-                    _unseen.note_success(self.destination)
+                if self.folder is not None:
+                    _unseen.note_success(self.folder)
                 self.future.set_result(result)
 
     def _work_and_leave(self) -> T:
@@ -136,5 +138,5 @@ class Job(abc.ABC, Generic[T]):
         if self.is_unattended:
             log.error("%s failed. %s: %s", self.title, type(error).__name__, error)
             if self.is_save:
-                _unseen.note_failure(error, self.destination)
+                _unseen.note_failure(error, self.folder)
         self.future.set_exception(error)

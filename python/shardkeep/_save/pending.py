@@ -15,7 +15,7 @@ class Pending:
     folder: str
     future: Future[Any]
     # The thread that takes its snapshot, and whether it has.
-    feeder: int
+    thread: int
     fed: Event
 
 
@@ -38,7 +38,7 @@ def register(location: str, future: Future[Any], fed: Event) -> None:
 
 def saves_to(*locations: str | None) -> list[Future[Any]]:
     """Leaves out a save that a signal handler has interrupted: waiting for it would never end."""
-    others = [p for p in _unfinished.copy() if p.fed.is_set or p.feeder != threading.get_ident()]
+    others = [p for p in _unfinished.copy() if p.fed.is_set or p.thread != threading.get_ident()]
     folders = {_identity(location) for location in locations if others and location}
     return [pending.future for pending in others if pending.folder in folders]
 

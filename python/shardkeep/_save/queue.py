@@ -1,6 +1,6 @@
 """Owns the one save that may be under way, and then its error."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from shardkeep import _threads, _unseen
@@ -40,33 +40,8 @@ class SaveQueue:
         future: _threads.Future[Any] | None = None,
         on_start: Callable[[], None] = lambda: None,
     ) -> None:
-        """Runs `job`. The caller must have settled the previous save.
-
-        Args:
-            job: The save, which has not been run.
-            background: Whether to return as soon as it has its arrays.
-            future: Is done once the job has ended, along with whatever must follow it. By default
-                it is the job's own.
-            on_start: The owner's bookkeeping. It runs if and only if the queue holds the save
-                afterwards, and it runs again if it is interrupted.
-        """
-
-        def hold() -> None:
-            self._save = _Save(job.operation, job.future if future is None else future)
-            on_start()
-
-        try:
-            job.run(background=background)
-            if not background:
-                job.future.result()
-            hold()
-        except BaseException as error:
-            if not job.is_unattended:
-                job.abort(error)
-            # It may have been too late to abort.
-            if job.is_unattended or job.future.error() is None:
-                hold()
-            raise
+        """Runs `job`, which `QueuedSave` describes along with `future` and `on_start`."""
+        start_together([QueuedSave(self, job, future, on_start)], background=background)
 
     def holds(self, future: _threads.Future[Any]) -> bool:
         return (save := self._save) is not None and save.future is future
@@ -115,3 +90,44 @@ class SaveQueue:
 
         save.operation.fail(cause)
         save.future.add_done_callback(excuse)
+
+
+class QueuedSave(NamedTuple):
+    """A job that has not been run, and the queue that is to hold it. That must be settled."""
+
+    queue: SaveQueue
+    job: Job[Any]
+    # Is done once the job has ended, along with whatever must follow it. By default, the job's own.
+    future: _threads.Future[Any] | None = None
+    # The owner's bookkeeping. It runs if and only if the queue holds the save afterwards, and it
+    # runs again if it is interrupted.
+    on_start: Callable[[], None] = lambda: None
+
+    def give_up(self, error: BaseException) -> None:
+        """After an error in the caller's thread: aborts the job, or else has the queue hold it."""
+        job = self.job
+        if not job.is_unattended:
+            job.abort(error)
+        # It may have been too late to abort.
+        if job.is_unattended or job.future.error() is None:
+            self._hold()
+
+    def _hold(self) -> None:
+        future = self.job.future if self.future is None else self.future
+        self.queue._save = _Save(self.job.operation, future)
+        self.on_start()
+
+
+def start_together(saves: Sequence[QueuedSave], *, background: bool = True) -> None:
+    """Runs jobs that may share a snapshot. In the `background`, returns once that is taken."""
+    try:
+        first, *others = [save.job for save in saves]
+        first.run(background=background, beside=others)
+        for save in saves:
+            if not background:
+                save.job.future.result()
+            save._hold()
+    except BaseException as error:
+        for save in saves:
+            save.give_up(error)
+        raise

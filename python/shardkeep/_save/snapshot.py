@@ -1,6 +1,7 @@
 """Hands a tree's elements to a running save, in a form that the caller can no longer change."""
 
 import collections
+import secrets
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from shardkeep._devices.downloads import Download, Downloader
 from shardkeep._records import Piece
 from shardkeep._save import stall
 from shardkeep._save.contents import Contents, DeviceArray
+from shardkeep._save.feeds import Feeds
 from shardkeep._save.parts import LARGEST_CUT, plan_downloads
 from shardkeep._save.staging import Staging
 
@@ -24,7 +26,41 @@ _DEFAULT_STAGING = 128 << 20
 _PUSH_BYTES, _PUSH_COUNT = 1 << 20, 128
 
 
-def feed(save: _engine.Feed, contents: Contents, *, staging: int | None, background: bool) -> None:
+class Snapshot:
+    """One tree's values at the time of a call, for all the saves that are attached to it.
+
+    Those saves have its `id`, of which only the primary's counts. Another snapshot of the same
+    values may be given the same one.
+    """
+
+    def __init__(self, tree: Any, id: str | None = None) -> None:
+        self.id = id or secrets.token_hex(16)
+        # The tree until the first save is attached, and then its contents until they are taken.
+        self.tree = tree
+        self.contents: Contents | None = None
+        self._feeds = Feeds()
+
+    def attach(self, save: _engine.Feed, contents: Contents) -> None:
+        """Adds a save that was planned from `contents`, as all the others were."""
+        self.tree = None
+        self.contents = contents
+        self._feeds.saves.append(save)
+
+    def take(self, *, staging: int | None, background: bool) -> None:
+        """Feeds all the saves, as `feed` describes. Calling it again does nothing."""
+        contents = self.contents
+        self.release()
+        if contents is not None:
+            feed(self._feeds, contents, staging=staging, background=background)
+            self._feeds.end()
+
+    def release(self) -> None:
+        """A save must not keep arrays alive that the caller may now delete."""
+        self.tree = None
+        self.contents = None
+
+
+def feed(save: Feeds, contents: Contents, *, staging: int | None, background: bool) -> None:
     """Returns once the save has, or is done with, all that it needs of `contents`.
 
     Copies take at most `staging` bytes. For a `background` save without that limit, accelerators'
@@ -56,7 +92,7 @@ def feed(save: _engine.Feed, contents: Contents, *, staging: int | None, backgro
             _feed_views(save, on_host)
 
 
-def _wait_until_computed(save: _engine.Feed, arrays: list[DeviceArray]) -> bool:
+def _wait_until_computed(save: Feeds, arrays: list[DeviceArray]) -> bool:
     """Returns False if the save fails first, as when the step's collective has lost a process."""
     return stall.wait_until_computed(
         (array.array for array in arrays), should_wait=lambda: save.push([], charged=False)
@@ -81,23 +117,21 @@ def _divide_numpy(
     return to_copy, to_lend
 
 
-def _feed_numpy(
-    save: _engine.Feed, to_copy: _HostArrays, to_lend: _HostArrays, background: bool
-) -> None:
+def _feed_numpy(save: Feeds, to_copy: _HostArrays, to_lend: _HostArrays, background: bool) -> None:
     """In the `background`, waits until the arrays that are only lent have been saved."""
     save.push([Piece(number, (0,) * a.ndim, a) for number, a in to_lend], charged=background)
     save.push([Piece(number, (0,) * a.ndim, a.copy()) for number, a in to_copy], charged=False)
     save.wait_below(0)
 
 
-def _feed_views(save: _engine.Feed, arrays: list[DeviceArray]) -> None:
+def _feed_views(save: Feeds, arrays: list[DeviceArray]) -> None:
     """A view of a CPU buffer is a snapshot: JAX neither changes nor frees a buffer that has one."""
     # Plain tuples take a fifth of the time of `Piece`s.
     link, pieces = transfer.link, list[tuple[int, Sequence[int], object]]()
     for array in arrays:
         number, boxes, placement = array.number, array.boxes, array.placement
         shards, positions = link.shards(array.array, placement), placement.positions
-        needed = save.shards(number, list(positions)) if array.is_shared else positions
+        needed = save.plan.shards(number, list(positions)) if array.is_shared else positions
         if len(needed) < len(shards):
             shards = [shards[positions[n]] for n in needed]
         views = zip(needed, link.views(shards, array.array.dtype), strict=True)
@@ -113,7 +147,7 @@ class _DeviceCopies:
     """Takes the arrays of accelerators to a save, with as many copies under way as fit."""
 
     def __init__(
-        self, save: _engine.Feed, arrays: list[DeviceArray], limit: int | None, background: bool
+        self, save: Feeds, arrays: list[DeviceArray], limit: int | None, background: bool
     ) -> None:
         platforms.warn_if_remote(d for p in {a.placement for a in arrays} for d in p.local)
         self._save, self._downloader = save, Downloader()
@@ -121,7 +155,7 @@ class _DeviceCopies:
         largest = self._staging.largest_piece
         # Under a limit, one piece travels while another is written.
         self._waiting = plan_downloads(
-            save, arrays, largest if limit is None else min(largest, limit // 2)
+            save.plan, arrays, largest if limit is None else min(largest, limit // 2)
         )
         if limit is None and not background:
             sizes = (download.nbytes for _, download in self._waiting)

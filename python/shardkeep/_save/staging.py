@@ -8,9 +8,9 @@ import os
 import time
 import weakref
 
-from shardkeep import _engine
 from shardkeep._devices import host_memory, platforms
 from shardkeep._errors import log, warn
+from shardkeep._save.feeds import Feeds
 
 # This fraction of the free memory is left to the engine's buffers, and to the rest of the program.
 _RESERVE = 1 / 4
@@ -19,7 +19,7 @@ _SMALLEST_PIECE = 4 << 20
 
 # For each save that is alive, the bytes of the copies that it has started and not yet pushed. It
 # has no lock, which a signal handler that saves could find held. Each use is one atomic call.
-_travelling: dict[weakref.ref[_engine.Feed], int] = {}
+_travelling: dict[weakref.ref[Feeds], int] = {}
 os.register_at_fork(after_in_child=_travelling.clear)
 # The most pinned memory that saves have held. XLA keeps it, so it looks taken but can be reused.
 _pinned_pool = 0
@@ -28,8 +28,9 @@ _pinned_pool = 0
 class Staging:
     """One save's share of the bound."""
 
-    def __init__(self, save: _engine.Feed, *, warns: bool) -> None:
-        self._save, self._warns = save, warns
+    def __init__(self, save: Feeds, *, warns: bool) -> None:
+        self._save = save
+        self._warns = warns
         self._key = weakref.ref(save, lambda key: _travelling.pop(key, None))
         _travelling[self._key] = self._pinned = 0
         held = _held_by_all()

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from shardkeep import _threads
 from shardkeep._errors import log
-from shardkeep._save.api import SaveReport
+from shardkeep._save.driver import SaveReport
 
 OnSave: TypeAlias = Callable[[int, SaveReport], object]
 

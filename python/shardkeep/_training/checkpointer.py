@@ -13,8 +13,8 @@ from shardkeep._arguments import Location, Path
 from shardkeep._errors import MismatchError, PeerError, releasing_on_error
 from shardkeep._load import api as load_api
 from shardkeep._load.weight_map import WeightMap
-from shardkeep._save import api as save_api
-from shardkeep._save.api import SaveReport
+from shardkeep._save.driver import SaveReport
+from shardkeep._save.native import Options
 from shardkeep._tiers.client import Client
 from shardkeep._training import policies
 from shardkeep._training.local.manager import LocalStepManager
@@ -144,7 +144,7 @@ class Checkpointer:
             raise MismatchError("local_every and replicas need `local`, a folder on each host")
         if on_save is not None and not callable(on_save):
             raise MismatchError(f"on_save must be a function, not a {type(on_save).__name__}")
-        self._options = save_api.Options(
+        self._options = Options(
             overwrite=overwrite,
             metadata=metadata,
             compression=compression,

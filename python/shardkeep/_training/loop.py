@@ -10,7 +10,9 @@ from typing import Any
 from shardkeep import _arguments, _threads
 from shardkeep._errors import MismatchError, is_absent, log
 from shardkeep._save import stall
-from shardkeep._save.api import SaveJob, SaveReport
+from shardkeep._save.driver import SaveReport
+from shardkeep._save.queue import QueuedSave, start_together
+from shardkeep._save.snapshot import Snapshot
 from shardkeep._training.local.manager import LocalStepManager
 from shardkeep._training.manager import StepManager
 from shardkeep._training.schedule import Schedule
@@ -79,34 +81,33 @@ class Loop:
             return saving
 
         is_preemption = self._schedule.take(step)
-        future: _threads.Future[SaveReport] | None = None
-        earlier_failure: Exception | None = None
-
-        def save_durably(twin: SaveJob | None) -> None:
-            nonlocal future, earlier_failure
+        snapshot = Snapshot(tree)
+        beside: list[QueuedSave] = []
+        try:
+            if local is not None and (is_preemption or local.needs_local_copy(step)):
+                try:
+                    beside.append(local.local_save(step, snapshot, metrics, metadata))
+                    if is_preemption or not local.is_ready_to_save:
+                        # With a snapshot of its own, nothing about `directory` can hold it up.
+                        start_together(beside)
+                        beside.clear()
+                        snapshot = Snapshot(tree, snapshot.id)
+                except BaseException as error:
+                    local.decline(error)
+                    raise
             earlier_failure = self._settle_before_save(is_preemption)
-            waited = stopwatch.stall()
-            future = self._manager.save(step, tree, metrics, metadata, waited=waited, twin=twin)
+            future = self._manager.save(
+                step, snapshot, metrics, metadata, waited=stopwatch.stall(), beside=beside
+            )
             self._schedule.saving = future
             if self._manager.group.size > 1:
                 vote = functools.partial(_vote_on_failure, self._schedule, self._manager, future)
                 future.add_done_callback(vote)
-
-        try:
-            if local is not None and (is_preemption or local.needs_local_copy(step)):
-                local.save_locally(
-                    step,
-                    tree,
-                    metrics,
-                    metadata,
-                    save_durably=save_durably,
-                    is_urgent=is_preemption,
-                )
-            else:
-                save_durably(None)
             if is_preemption:
                 self._answer_preemption()
-        except BaseException:
+        except BaseException as error:
+            for save in beside:
+                save.give_up(error)
             if is_preemption:
                 self._schedule.has_unanswered_signal = True
             raise
@@ -117,7 +118,6 @@ class Loop:
         if is_preemption:
             # The loop is about to end, so an error of `on_save` has no later call to wait for.
             self._manager.settle()
-        assert future is not None
         return future
 
     def close(self) -> None:

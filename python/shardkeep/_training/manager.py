@@ -22,11 +22,13 @@ from shardkeep._errors import (
     UnsupportedError,
 )
 from shardkeep._load import api as load_api
-from shardkeep._save import api as save_api
-from shardkeep._save.api import SaveJob, SaveReport
-from shardkeep._save.queue import SaveQueue
+from shardkeep._save.driver import SaveJob, SaveReport
+from shardkeep._save.native import Options
+from shardkeep._save.queue import QueuedSave, SaveQueue, start_together
+from shardkeep._save.snapshot import Snapshot
 from shardkeep._training import policies, removal, resume
 from shardkeep._training.callbacks import Callbacks, OnSave
+from shardkeep._training.destination import StepDestination
 from shardkeep._training.divergence import Judge, counted_steps
 from shardkeep._training.follower import Follower
 from shardkeep._training.health import Health
@@ -59,7 +61,7 @@ class StepManager:
     def __init__(
         self,
         place: Place,
-        options: save_api.Options,
+        options: Options,
         *,
         keep: Sequence[Policy] | None = None,
         incremental: bool = False,
@@ -119,16 +121,16 @@ class StepManager:
     def save(
         self,
         step: int,
-        tree: Any,
+        snapshot: Snapshot,
         metrics: Mapping[str, Any] | None = None,
         metadata: Mapping[Any, Any] | None = None,
         *,
         waited: float = 0.0,
-        twin: SaveJob | None = None,
+        beside: Sequence[QueuedSave] = (),
     ) -> _threads.Future[SaveReport]:
         """Starts to save a step. The loop has already `waited` so many seconds for that.
 
-        `twin` is a local save of the same tree, which has begun.
+        The saves `beside` it start with it, and share its snapshot.
         """
         if self.is_inherited:
             raise MismatchError("a forked process must make a Checkpointer of its own to save")
@@ -136,17 +138,23 @@ class StepManager:
         self.settle_save()
         with self._retention.sparing(step):
             try:
-                path, options = self.place.reserve(step), self._options_for(step, metrics, metadata)
-                if not options.overwrite:
+                path = self.place.reserve(step)
+                options = self._options_for(metrics, metadata)
+                replaces_foreign = step in self._passed_over
+                if not options.overwrite and not replaces_foreign:
                     _ensure_new(step, path)
                 self._ensure_not_below(step)
             except BaseException as error:
                 self.decline(error)
                 raise
             options = dataclasses.replace(options, waited=time.perf_counter() - began)
-            job = SaveJob(path, tree, options, twin=twin)
+            destination = StepDestination(
+                self.place, step, path, options, self._health, replaces_foreign=replaces_foreign
+            )
+            job = SaveJob(destination, snapshot)
             future = self._callbacks.after(step, job.future)
-            self._pending.start(job, future=future, on_start=lambda: self._note_start(step, future))
+            note_start = functools.partial(self._note_start, step, future)
+            start_together([*beside, QueuedSave(self._pending, job, future, note_start)])
         if _threads.is_exiting():
             future.wait()
         for metric in self._unchecked_metrics:
@@ -382,19 +390,12 @@ class StepManager:
         return self.place if given is None else self.place.with_storage_options(given)
 
     def _options_for(
-        self, step: int, metrics: Mapping[str, Any] | None, metadata: Mapping[Any, Any] | None
-    ) -> save_api.Options:
+        self, metrics: Mapping[str, Any] | None, metadata: Mapping[Any, Any] | None
+    ) -> Options:
         options = dataclasses.replace(
             self._options,
             metrics=metrics,
             metadata=self._options.metadata if metadata is None else metadata,
-            # The save goes beside the other library's files, which stay as they are.
-            overwrite=self._options.overwrite or step in self._passed_over,
-            # A step's folder may hold the user's own files, such as those that a rollback has left.
-            beside=True,
-            on_begin=functools.partial(self.place.begin, step, overwrite=self._options.overwrite),
-            on_commit=functools.partial(self.place.finalize, step),
-            on_counted=functools.partial(self._health.note_commit, step, is_durable=True),
         )
         if (base := self._base()) is None:
             return options

@@ -11,13 +11,15 @@ import jax
 
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
+from shardkeep._save.driver import SaveJob
 from shardkeep._save.queue import Launch
+from shardkeep._save.snapshot import Snapshot
 from shardkeep.orbax import _errors, _options, _paths, _registry
 from shardkeep.orbax._futures import Future, run_sync
 from shardkeep.orbax._options import MultiprocessingOptions
 from shardkeep.orbax._paths import PathLike
 from shardkeep.orbax._registry import AsyncCheckpointHandler, Handler
-from shardkeep.orbax._write import HandlerItem, Item, OrbaxOptions, OrbaxSaveJob
+from shardkeep.orbax._write import HandlerItem, Item, OrbaxDestination, OrbaxOptions
 
 # One item that is the folder itself, or items by the names of their folders.
 Contents: TypeAlias = Item | Mapping[str, Item]
@@ -120,11 +122,6 @@ def _users_item(handler: Handler, args: Any, blocking: bool) -> HandlerItem:
     return HandlerItem(save, _registry.typestr(named), finalize)
 
 
-class _Job(OrbaxSaveJob):
-    def explain(self, error: BaseException) -> BaseException:
-        return _errors.translated(super().explain(error))
-
-
 @contextlib.contextmanager
 def declining(processes: Any) -> Iterator[None]:
     """If the block fails before a save can start, tells the processes that have started theirs."""
@@ -143,7 +140,7 @@ def declining(processes: Any) -> Iterator[None]:
 
 def start(
     path: PathLike, handler: Handler, args: Any, *, background: bool, **options: Any
-) -> OrbaxSaveJob:
+) -> SaveJob:
     """As `start_items`, for what `handler` makes of `args`."""
     with declining(options.get("processes")):
         if _is_plain(handler):
@@ -163,13 +160,14 @@ def start_items(
     background: bool,
     launch: Launch | None = None,
     **options: Any,
-) -> OrbaxSaveJob:
+) -> SaveJob:
     """Returns once the save is committed or, in the `background`, once its values are safe.
 
     A caller that has a `SaveQueue` passes what starts the job there as `launch`.
     """
     with _errors.as_orbax():
-        job = _Job(_paths.location(path), items, OrbaxOptions(**options))
+        destination = OrbaxDestination(_paths.location(path), OrbaxOptions(**options))
+        job = SaveJob(destination, Snapshot(items))
         if launch is None:
             job.run(background=background)
         else:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from shardkeep import _arguments, _engine, _threads, _unseen
@@ -20,10 +20,10 @@ from shardkeep._errors import (
     warn,
 )
 from shardkeep._load import api as load_api
-from shardkeep._save import api as save_api
-from shardkeep._save.api import SaveJob, SaveReport
-from shardkeep._save.job import Job
-from shardkeep._save.queue import SaveQueue
+from shardkeep._save.driver import SaveJob, SaveReport
+from shardkeep._save.native import Options
+from shardkeep._save.queue import QueuedSave, SaveQueue, start_together
+from shardkeep._save.snapshot import Snapshot
 from shardkeep._training import resume
 from shardkeep._training.callbacks import OnSave
 from shardkeep._training.local import save as local_save
@@ -50,7 +50,7 @@ class LocalStepManager(StepManager):
     def __init__(
         self,
         place: FolderPlace,
-        options: save_api.Options,
+        options: Options,
         *,
         folder: Location,
         every: int,
@@ -85,48 +85,35 @@ class LocalStepManager(StepManager):
         tree: Any,
         metrics: Mapping[str, Any] | None,
         metadata: Mapping[Any, Any] | None,
-        *,
-        save_durably: Callable[[SaveJob], None] | None = None,
-        is_urgent: bool = False,
     ) -> _threads.Future[SaveReport]:
-        """Starts a local save, and then calls `save_durably` with it, to be that save's twin.
-
-        One snapshot feeds both, unless this one `is_urgent` or `directory` is still busy. Then the
-        local save takes a snapshot of its own, which nothing about `directory` can hold up.
-        """
-        began, has_called = time.perf_counter(), False
-
-        def call(job: SaveJob) -> None:
-            nonlocal has_called
-            if save_durably is not None and not has_called:
-                has_called = True
-                save_durably(job)
-
-        try:
-            self._prepare_local_save(step)
-            options = dataclasses.replace(
-                self._options,
-                metrics=metrics,
-                metadata=self._options.metadata if metadata is None else metadata,
-                waited=time.perf_counter() - began,
-                on_counted=functools.partial(self._health.note_commit, step),
-            )
-            is_fed = save_durably is not None and self.is_ready_to_save and not is_urgent
-            job = local_save.LocalSaveJob(
-                self._hosts, step, tree, options, call if is_fed else None
-            )
-            future = job.future if save_durably else self._callbacks.after(step, job.future)
-            self._saving_locally = step
-            self._start(job, future)
-            self._current_local = step
-        except BaseException as error:
-            if save_durably is not None and not has_called:
-                self.decline(error)
-            raise
-        call(job)
+        """Starts to save a step that goes only to the hosts."""
+        save = self.local_save(step, Snapshot(tree), metrics, metadata)
+        future = self._callbacks.after(step, save.job.future)
+        start_together([save._replace(future=future)])
         if _threads.is_exiting():
             future.wait()
         return future
+
+    def local_save(
+        self,
+        step: int,
+        snapshot: Snapshot,
+        metrics: Mapping[str, Any] | None,
+        metadata: Mapping[Any, Any] | None,
+    ) -> QueuedSave:
+        """A save to the hosts, which the caller must start or give up."""
+        began = time.perf_counter()
+        self._prepare_local_save(step)
+        options = dataclasses.replace(
+            self._options,
+            metrics=metrics,
+            metadata=self._options.metadata if metadata is None else metadata,
+            waited=time.perf_counter() - began,
+        )
+        destination = local_save.HostsDestination(self._hosts, step, options, self._health)
+        job = SaveJob(destination, snapshot)
+        note_start = functools.partial(self._note_local_start, job.title, step)
+        return QueuedSave(self._pending_local, job, on_start=note_start)
 
     def settle_save(self) -> None:
         super().settle_save()
@@ -360,14 +347,14 @@ class LocalStepManager(StepManager):
         if not self._is_closed:
             timeout = _arguments.seconds(self._options.timeout)
             job = RepairJob(self._hosts, damaged, self.group, timeout)
-            self._saving_locally = None
-            self._start(job, job.future)
+            note_start = functools.partial(self._note_local_start, job.title, None)
+            self._pending_local.start(job, on_start=note_start)
 
-    def _start(self, job: Job[Any], future: _threads.Future[Any]) -> None:
-        def note_title() -> None:
-            self._pending_title = job.title
-
-        self._pending_local.start(job, future=future, on_start=note_title)
+    def _note_local_start(self, title: str, step: int | None) -> None:
+        self._pending_title = title
+        self._saving_locally = step
+        if step is not None:
+            self._current_local = step
 
     def _forgive_local_failure(self) -> None:
         """Keeps it from failing `close`, and the program's exit."""

@@ -1,5 +1,6 @@
 """Writes one checkpoint in Orbax's format, from any group of processes, under one commit."""
 
+from shardkeep.orbax._write.destination import OrbaxDestination
 from shardkeep.orbax._write.folders import TEMPORARY_SUFFIX, clean_run, put_files
 from shardkeep.orbax._write.items import (
     FilesItem,
@@ -10,7 +11,6 @@ from shardkeep.orbax._write.items import (
     Replace,
     TreeItem,
 )
-from shardkeep.orbax._write.job import OrbaxSaveJob
 
 __all__ = [
     "TEMPORARY_SUFFIX",
@@ -18,8 +18,8 @@ __all__ = [
     "HandlerItem",
     "Item",
     "LeafOptions",
+    "OrbaxDestination",
     "OrbaxOptions",
-    "OrbaxSaveJob",
     "Replace",
     "TreeItem",
     "clean_run",

@@ -3,9 +3,10 @@
 import dataclasses
 import enum
 import pathlib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
+from shardkeep._save.destination import CommonOptions
 from shardkeep._tree.pytrees import KeyPath
 
 
@@ -68,8 +69,8 @@ class Replace(enum.StrEnum):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class OrbaxOptions:
-    """The options of a whole checkpoint. Those without a comment are as for `save`."""
+class OrbaxOptions(CommonOptions):
+    """The options of a whole checkpoint."""
 
     # As in Orbax: whether to replace all that is at the path.
     force: bool = False
@@ -80,15 +81,9 @@ class OrbaxOptions:
     metrics: Any = None
     # More files for the checkpoint's own folder.
     files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
-    timeout: float | None = 600
-    processes: Collection[int] | None = None
-    memory_limit: int | None = None
-    storage_options: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
     # The permissions of the checkpoint's folder, and of its items' folders.
     mode: int | None = None
     # Whether to write one item in place, with no commit, because another save will commit it.
     part_of_save: bool = False
-    # Seconds for which the caller was held up before this save could begin.
-    waited: float = 0.0
     # The primary calls this once it has committed. If it raises, the save does, in all processes.
     on_commit: Callable[[], None] | None = None

@@ -8,10 +8,11 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from shardkeep._errors import releasing_on_error
+from shardkeep._save.driver import SaveJob
 from shardkeep.orbax import _saving
 from shardkeep.orbax._futures import run_sync
 from shardkeep.orbax._paths import PathLike, as_path
-from shardkeep.orbax._write import HandlerItem, Item, OrbaxSaveJob
+from shardkeep.orbax._write import HandlerItem, Item
 from shardkeep.orbax.v1._awaited_path import CreatedPath
 from shardkeep.orbax.v1._context import (
     active_processes,
@@ -136,7 +137,7 @@ def start(
     background: bool,
     metrics: Any = None,
     **options: Any,
-) -> OrbaxSaveJob:
+) -> SaveJob:
     """Starts a save. `options` are the job's, and win over those of the current context."""
     with _declining():
         context = context_for_save()
