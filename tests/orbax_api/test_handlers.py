@@ -15,12 +15,13 @@ import jax
 import numpy as np
 import orbax.checkpoint as orbax
 import pytest
+from shardkeep._save.orbax import OrbaxSaveJob
 
 import shardkeep as sk
 import shardkeep.orbax as ours
 from shardkeep._distributed.operation import Operation
-from shardkeep._save.orbax import OrbaxSaveJob
-from shardkeep.orbax import _paths, _restoring
+from shardkeep.orbax import _paths
+from shardkeep.orbax._trees import restoring
 from tests.orbax_api import plays
 from tests.orbax_api.trees import assert_same, seeds
 from tests.support.jobs import Job, spread
@@ -346,7 +347,7 @@ def test_processes_that_all_fail_each_raise_their_own_error(pair, path):
         with (
             mock.patch.object(Operation, "__init__", watched),
             mock.patch.object(OrbaxSaveJob, "prepare", late(OrbaxSaveJob.prepare)),
-            mock.patch.object(_restoring, "check_finished", late(_restoring.check_finished)),
+            mock.patch.object(restoring, "check_finished", late(restoring.check_finished)),
         ):
             getattr(ours.PyTreeCheckpointer(), call)(path, {"a": {1}})
 

@@ -29,18 +29,15 @@ from shardkeep.orbax._checkpointers import (
     PyTreeCheckpointer,
     StandardCheckpointer,
 )
-from shardkeep.orbax._composite import CompositeCheckpointHandler, CompositeOptions
 from shardkeep.orbax._futures import Future
-from shardkeep.orbax._handlers import (
+from shardkeep.orbax._handlers.builtin import (
     ArrayCheckpointHandler,
     JsonCheckpointHandler,
     PyTreeCheckpointHandler,
     StandardCheckpointHandler,
 )
+from shardkeep.orbax._handlers.composite import CompositeCheckpointHandler, CompositeOptions
 from shardkeep.orbax._install import install
-from shardkeep.orbax._leaf_args import PLACEHOLDER, ArrayRestoreArgs, RestoreArgs, SaveArgs
-from shardkeep.orbax._manager import AbstractCheckpointManager, CheckpointManager
-from shardkeep.orbax._manager_options import CheckpointManagerOptions
 from shardkeep.orbax._options import AsyncOptions
 from shardkeep.orbax._registry import (
     AsyncCheckpointHandler,
@@ -48,7 +45,10 @@ from shardkeep.orbax._registry import (
     CheckpointHandlerRegistry,
     DefaultCheckpointHandlerRegistry,
 )
-from shardkeep.orbax._transforms import Transform, apply_transformations, merge_trees
+from shardkeep.orbax._run.manager import AbstractCheckpointManager, CheckpointManager
+from shardkeep.orbax._run.manager_options import CheckpointManagerOptions
+from shardkeep.orbax._trees.leaf_args import PLACEHOLDER, ArrayRestoreArgs, RestoreArgs, SaveArgs
+from shardkeep.orbax._trees.transforming import Transform, apply_transformations, merge_trees
 from shardkeep.orbax._uncovered import uncovered
 from shardkeep.orbax.path import step
 

@@ -7,11 +7,14 @@ from typing import Any, Self
 from shardkeep._errors import releasing_on_error
 from shardkeep._load import opening
 from shardkeep._save.queue import SaveQueue
-from shardkeep.orbax import _metadata, _options, _paths, _registry, _restoring, _saving
-from shardkeep.orbax._composite import CompositeCheckpointHandler, check_before, check_has_all_items
-from shardkeep.orbax._descriptions import StepMetadata
-from shardkeep.orbax._handler_args import StandardRestore, StandardSave
-from shardkeep.orbax._handlers import PyTreeCheckpointHandler, StandardCheckpointHandler
+from shardkeep.orbax import _options, _paths, _registry, _saving
+from shardkeep.orbax._handlers.arguments import StandardRestore, StandardSave
+from shardkeep.orbax._handlers.builtin import PyTreeCheckpointHandler, StandardCheckpointHandler
+from shardkeep.orbax._handlers.composite import (
+    CompositeCheckpointHandler,
+    check_before,
+    check_has_all_items,
+)
 from shardkeep.orbax._options import (
     AsyncOptions,
     AtomicityOptions,
@@ -21,6 +24,8 @@ from shardkeep.orbax._options import (
 from shardkeep.orbax._paths import PathLike
 from shardkeep.orbax._registry import Handler
 from shardkeep.orbax._together import Restore
+from shardkeep.orbax._trees import describing, restoring
+from shardkeep.orbax._trees.descriptions import StepMetadata
 
 
 class Checkpointer:
@@ -125,7 +130,7 @@ class Checkpointer:
         return restore.run(lambda: self._restore_once(directory, args, kwargs))
 
     def _restore_once(self, directory: PathLike, args: Any, kwargs: Any) -> Any:
-        _restoring.check_finished(directory)
+        restoring.check_finished(directory)
         given = _registry.make_args(self._handler, False, *args, **kwargs)
         if isinstance(self._handler, CompositeCheckpointHandler) and not given:
             check_has_all_items(directory)
@@ -147,7 +152,7 @@ class Checkpointer:
     def _describe_once(self, folder: _paths.Path) -> StepMetadata:
         if isinstance(self._handler, CompositeCheckpointHandler):
             return self._handler.metadata(folder)
-        step = _metadata.read_step(folder)
+        step = describing.read_step(folder)
         with contextlib.suppress(FileNotFoundError, NotImplementedError):
             step.item_metadata = _registry.call_if_defined(self._handler, "metadata", folder)
         return step

@@ -1,7 +1,6 @@
 """The arguments of each handler, and the means to add classes of your own."""
 
-from shardkeep.orbax._composite import Composite
-from shardkeep.orbax._handlers import (
+from shardkeep.orbax._handlers.arguments import (
     ArrayRestore,
     ArraySave,
     JsonRestore,
@@ -11,6 +10,7 @@ from shardkeep.orbax._handlers import (
     StandardRestore,
     StandardSave,
 )
+from shardkeep.orbax._handlers.composite import Composite
 from shardkeep.orbax._registry import (
     CheckpointArgs,
     get_registered_args_cls,

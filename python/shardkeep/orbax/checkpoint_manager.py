@@ -1,12 +1,12 @@
 """v0's manager of a run's steps."""
 
-from shardkeep.orbax._manager import CheckpointManager, StepAlreadyExistsError
-from shardkeep.orbax._manager_items import DEFAULT_ITEM_NAME, METRIC_ITEM_NAME
-from shardkeep.orbax._manager_options import CheckpointManagerOptions
-from shardkeep.orbax._metadata import RootMetadata, StepMetadata
 from shardkeep.orbax._options import AsyncOptions, FileOptions, MultiprocessingOptions
-from shardkeep.orbax._steps.folder import METADATA_ITEM_NAME
-from shardkeep.orbax._steps.records import CheckpointInfo
+from shardkeep.orbax._run.folder import METADATA_ITEM_NAME
+from shardkeep.orbax._run.manager import CheckpointManager, StepAlreadyExistsError
+from shardkeep.orbax._run.manager_items import DEFAULT_ITEM_NAME, METRIC_ITEM_NAME
+from shardkeep.orbax._run.manager_options import CheckpointManagerOptions
+from shardkeep.orbax._run.records import CheckpointInfo
+from shardkeep.orbax._trees.descriptions import RootMetadata, StepMetadata
 from shardkeep.orbax._uncovered import uncovered
 
 __all__ = [

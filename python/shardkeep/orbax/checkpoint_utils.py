@@ -1,11 +1,11 @@
 """Helpers for programs that restore checkpoints."""
 
-from shardkeep.orbax._leaf_args import construct_restore_args
-from shardkeep.orbax._steps.following import (
+from shardkeep.orbax._run.following import (
     checkpoints_iterator,
     get_snapshot_dir_from_step_dir,
     wait_for_new_checkpoint,
 )
+from shardkeep.orbax._trees.leaf_args import construct_restore_args
 from shardkeep.orbax._uncovered import uncovered
 
 __all__ = [

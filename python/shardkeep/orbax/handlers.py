@@ -1,12 +1,12 @@
 """The handlers, each of which saves and restores one kind of item."""
 
-from shardkeep.orbax._composite import CompositeCheckpointHandler
-from shardkeep.orbax._handlers import (
+from shardkeep.orbax._handlers.builtin import (
     ArrayCheckpointHandler,
     JsonCheckpointHandler,
     PyTreeCheckpointHandler,
     StandardCheckpointHandler,
 )
+from shardkeep.orbax._handlers.composite import CompositeCheckpointHandler
 from shardkeep.orbax._registry import (
     AsyncCheckpointHandler,
     CheckpointHandler,

@@ -1,6 +1,6 @@
 """Descriptions of leaves, trees, checkpoints and runs."""
 
-from shardkeep.orbax._descriptions import (
+from shardkeep.orbax._trees.descriptions import (
     ArrayMetadata,
     Metadata,
     RootMetadata,
@@ -9,7 +9,7 @@ from shardkeep.orbax._descriptions import (
     StorageMetadata,
     StringMetadata,
 )
-from shardkeep.orbax._shardings import (
+from shardkeep.orbax._trees.shardings import (
     NamedShardingMetadata,
     ShardingMetadata,
     SingleDeviceShardingMetadata,

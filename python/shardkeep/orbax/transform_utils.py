@@ -1,6 +1,6 @@
 """Fills a tree of one form with the leaves of another."""
 
-from shardkeep.orbax._transforms import (
+from shardkeep.orbax._trees.transforming import (
     Transform,
     apply_transformations,
     intersect_trees,

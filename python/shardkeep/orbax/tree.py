@@ -1,7 +1,12 @@
 """Functions that flatten pytrees as Orbax does."""
 
-from shardkeep.orbax._leaf_args import to_shape_dtype_struct
-from shardkeep.orbax._trees import deserialize_tree, from_flat_dict, serialize_tree, to_flat_dict
+from shardkeep.orbax._trees.flattening import (
+    deserialize_tree,
+    from_flat_dict,
+    serialize_tree,
+    to_flat_dict,
+)
+from shardkeep.orbax._trees.leaf_args import to_shape_dtype_struct
 from shardkeep.orbax._uncovered import uncovered
 
 __all__ = [

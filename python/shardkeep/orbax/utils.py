@@ -5,13 +5,18 @@ import time
 import jax
 
 from shardkeep.multihost import is_primary_host, reached_preemption
-from shardkeep.orbax._leaf_args import to_shape_dtype_struct
 from shardkeep.orbax._multihost import (
     broadcast_one_to_all,
     fully_replicated_host_local_array_to_global_array,
     sync_global_processes,
 )
-from shardkeep.orbax._trees import deserialize_tree, from_flat_dict, serialize_tree, to_flat_dict
+from shardkeep.orbax._trees.flattening import (
+    deserialize_tree,
+    from_flat_dict,
+    serialize_tree,
+    to_flat_dict,
+)
+from shardkeep.orbax._trees.leaf_args import to_shape_dtype_struct
 from shardkeep.orbax._uncovered import uncovered
 from shardkeep.orbax._write import TEMPORARY_SUFFIX
 from shardkeep.orbax.path.step import (

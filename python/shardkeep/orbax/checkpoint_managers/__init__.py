@@ -1,11 +1,6 @@
 """v0's manager, and its policies for saving and for keeping steps."""
 
-from shardkeep.orbax._manager import AbstractCheckpointManager, CheckpointManager
-from shardkeep.orbax._manager_options import (
-    CheckpointManagerOptions,
-    continuous_checkpointing_options,
-)
-from shardkeep.orbax._steps.decisions import (
+from shardkeep.orbax._run.decisions import (
     AnySavePolicy,
     ContinuousCheckpointingPolicy,
     DecisionContext,
@@ -15,7 +10,12 @@ from shardkeep.orbax._steps.decisions import (
     SaveDecisionPolicy,
     SpecificStepsPolicy,
 )
-from shardkeep.orbax._steps.preservation import (
+from shardkeep.orbax._run.manager import AbstractCheckpointManager, CheckpointManager
+from shardkeep.orbax._run.manager_options import (
+    CheckpointManagerOptions,
+    continuous_checkpointing_options,
+)
+from shardkeep.orbax._run.preservation import (
     AnyPreservationPolicy,
     BestN,
     CustomSteps,
@@ -27,7 +27,7 @@ from shardkeep.orbax._steps.preservation import (
     PreservationContext,
     PreservationPolicy,
 )
-from shardkeep.orbax._steps.records import PolicyCheckpointInfo
+from shardkeep.orbax._run.records import PolicyCheckpointInfo
 from shardkeep.orbax._uncovered import uncovered
 from shardkeep.orbax.checkpoint_managers import preservation_policy, save_decision_policy
 

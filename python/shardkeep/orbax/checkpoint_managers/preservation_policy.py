@@ -1,6 +1,6 @@
 """The policies that say which steps stay."""
 
-from shardkeep.orbax._steps.preservation import (
+from shardkeep.orbax._run.preservation import (
     AnyPreservationPolicy,
     BestN,
     CustomSteps,

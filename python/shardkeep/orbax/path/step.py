@@ -1,6 +1,6 @@
 """The names of a run's steps, and ways to find them."""
 
-from shardkeep.orbax._steps.listing import (
+from shardkeep.orbax._run.listing import (
     all_temporary_paths,
     any_checkpoint_step,
     checkpoint_steps,
@@ -10,7 +10,7 @@ from shardkeep.orbax._steps.listing import (
     step_from_checkpoint_name,
     tmp_checkpoints,
 )
-from shardkeep.orbax._steps.names import (
+from shardkeep.orbax._run.names import (
     Metadata,
     NameFormat,
     build_step_path,

@@ -1,6 +1,6 @@
 """Orbax's v1 API: functions that save and load, with their options in a `Context`."""
 
-from shardkeep.orbax._leaf_args import PLACEHOLDER
+from shardkeep.orbax._trees.leaf_args import PLACEHOLDER
 from shardkeep.orbax._uncovered import uncovered
 from shardkeep.orbax.v1 import arrays, errors, handlers, multihost, options, path, training
 from shardkeep.orbax.v1._context import Context

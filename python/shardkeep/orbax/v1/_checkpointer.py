@@ -10,13 +10,13 @@ from shardkeep._errors import MismatchError, releasing_on_error
 from shardkeep._records import FolderState
 from shardkeep._save.queue import Launch
 from shardkeep.orbax._paths import Path, PathLike
-from shardkeep.orbax._steps import decisions, listing, preservation, statistics
-from shardkeep.orbax._steps.decisions import SaveDecisionPolicy
-from shardkeep.orbax._steps.folder import RunFolder
-from shardkeep.orbax._steps.names import NameFormat, StandardNameFormat
-from shardkeep.orbax._steps.preservation import PreservationPolicy
-from shardkeep.orbax._steps.records import CheckpointInfo
-from shardkeep.orbax._steps.run import Decision, Run, Save
+from shardkeep.orbax._run import decisions, listing, preservation, statistics
+from shardkeep.orbax._run.decisions import SaveDecisionPolicy
+from shardkeep.orbax._run.folder import RunFolder
+from shardkeep.orbax._run.names import NameFormat, StandardNameFormat
+from shardkeep.orbax._run.preservation import PreservationPolicy
+from shardkeep.orbax._run.records import CheckpointInfo
+from shardkeep.orbax._run.run import Decision, Run, Save
 from shardkeep.orbax._uncovered import refuse
 from shardkeep.orbax._write import Replace
 from shardkeep.orbax.v1 import _loading, _metadata, _saving

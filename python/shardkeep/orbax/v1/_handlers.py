@@ -9,9 +9,11 @@ import jax
 
 from shardkeep._tree import pytrees
 from shardkeep.multihost import is_primary_host
-from shardkeep.orbax import _json_items, _metadata, _restoring, _saving, _trees
+from shardkeep.orbax import _saving
 from shardkeep.orbax._errors import UnsupportedValueError
+from shardkeep.orbax._handlers import json_items
 from shardkeep.orbax._paths import Path
+from shardkeep.orbax._trees import describing, flattening, restoring
 from shardkeep.orbax._uncovered import refuse
 from shardkeep.orbax._write import FilesItem, LeafOptions, TreeItem
 from shardkeep.orbax.v1 import _leaves
@@ -106,7 +108,7 @@ class PyTreeHandler:
     def _load(self, path: Path, target: Any, at: str | None = None) -> Any:
         context = self._context
         strict = not context.array.loading.enable_padding_and_truncation
-        return _restoring.restore_tree(
+        return restoring.restore_tree(
             path,
             target,
             jax.tree.map(lambda leaf: _leaves.restore_args(leaf, strict), target),
@@ -116,7 +118,7 @@ class PyTreeHandler:
         )
 
     def _describe(self, path: Path, at: str | None = None) -> Any:
-        return jax.tree.map(_leaves.describe, _metadata.read_tree(path, at).tree)
+        return jax.tree.map(_leaves.describe, describing.read_tree(path, at).tree)
 
 
 def _leaf_options(*layers: Any) -> LeafOptions:
@@ -127,7 +129,7 @@ def _leaf_options(*layers: Any) -> LeafOptions:
 
 def _is_tree_of(tree: Any, fits: Callable[[Any], bool]) -> bool:
     try:
-        return all(map(fits, _trees.leaves(tree)))
+        return all(map(fits, flattening.leaves(tree)))
     except (TypeError, ValueError):  # JAX cannot sort the keys of some dict.
         return False
 
@@ -167,7 +169,7 @@ class JsonHandler:
 
     async def load(self, directory: Path, abstract_checkpointable: None = None) -> Awaitable[Any]:
         """Returns the work of reading the value, also from the file that v0's handler writes."""
-        return later(lambda: _json_items.read(directory, self._filename, "data.json", "metadata"))
+        return later(lambda: json_items.read(directory, self._filename, "data.json", "metadata"))
 
     async def metadata(self, directory: Path) -> None:
         """There is nothing to say about JSON, short of reading it."""

@@ -7,10 +7,11 @@ from shardkeep import _engine
 from shardkeep._errors import CheckpointError, NotFoundError, UnsupportedError
 from shardkeep._load import opening
 from shardkeep._tree import pytrees
-from shardkeep.orbax import _metadata, _paths, _restoring
-from shardkeep.orbax._descriptions import StepMetadata
+from shardkeep.orbax import _paths
 from shardkeep.orbax._paths import Path, PathLike
-from shardkeep.orbax._stored import STEP_FILE, TREE_FILE
+from shardkeep.orbax._trees import describing, restoring
+from shardkeep.orbax._trees.descriptions import StepMetadata
+from shardkeep.orbax._trees.orbax_tree import STEP_FILE, TREE_FILE
 from shardkeep.orbax.v1._context import Context
 from shardkeep.orbax.v1._options import CheckpointLayout
 
@@ -94,14 +95,14 @@ def find(where: PathLike, context: Context) -> Found:
 
 
 def _identify(path: Path) -> Found:
-    _restoring.check_finished(path)
+    restoring.check_finished(path)
     inside = _paths.names(path) or []
     if STEP_FILE not in inside and TREE_FILE not in inside:
         try:
             return Found(path, opening.read(_paths.location(path), lambda source: source.format))
         except UnsupportedError as error:
             raise NotFoundError(str(error)) from None
-    step = _metadata.read_step(path) if STEP_FILE in inside else StepMetadata()
+    step = describing.read_step(path) if STEP_FILE in inside else StepMetadata()
     if TREE_FILE in inside or isinstance(step.item_handlers, str):
         return Found(path, "orbax", step)
     folders = set(_paths.subfolders(path))

@@ -12,9 +12,9 @@ import numpy as np
 
 from shardkeep import _jax_private
 from shardkeep._tree import pytrees
-from shardkeep.orbax import _descriptions, _trees
-from shardkeep.orbax._descriptions import StorageMetadata
-from shardkeep.orbax._leaf_args import PLACEHOLDER, ArrayRestoreArgs, RestoreArgs
+from shardkeep.orbax._trees import descriptions, flattening
+from shardkeep.orbax._trees.descriptions import StorageMetadata
+from shardkeep.orbax._trees.leaf_args import PLACEHOLDER, ArrayRestoreArgs, RestoreArgs
 
 _PLAIN = (int, float, bytes, str)
 
@@ -56,11 +56,11 @@ class NumpyMetadata:
     storage_metadata: StorageMetadata | None
 
 
-def describe(leaf: _descriptions.Metadata) -> Any:
+def describe(leaf: descriptions.Metadata) -> Any:
     """v1's form of a leaf's metadata. For a number or a string, that is an example of its type."""
-    if isinstance(leaf, _descriptions.ScalarMetadata):
+    if isinstance(leaf, descriptions.ScalarMetadata):
         return np.zeros((), leaf.dtype).item()
-    if not isinstance(leaf, _descriptions.ArrayMetadata):
+    if not isinstance(leaf, descriptions.ArrayMetadata):
         return "string"
     if leaf.sharding is None:
         return NumpyMetadata(leaf.shape, leaf.dtype, leaf.storage)
@@ -83,7 +83,7 @@ def _has(leaf: Any, name: str) -> bool:
 
 def misfits(tree: Any, fits: Any) -> str:
     """Names the first leaf for which `fits` is false. It is empty if there is none."""
-    if all(map(fits, _trees.leaves(tree))):
+    if all(map(fits, flattening.leaves(tree))):
         return ""
     path, leaf = next(pair for pair in jax.tree.leaves_with_path(tree) if not fits(pair[1]))
     name = pytrees.name(tuple(map(pytrees.plain_key, path)))

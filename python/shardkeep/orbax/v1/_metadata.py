@@ -10,8 +10,8 @@ from shardkeep._errors import CorruptError, PeerError, StorageError
 from shardkeep._load import opening
 from shardkeep._load.describe import describe
 from shardkeep.orbax._futures import run_sync
-from shardkeep.orbax._metadata import read_step
 from shardkeep.orbax._paths import Path, PathLike, location
+from shardkeep.orbax._trees.describing import read_step
 from shardkeep.orbax._uncovered import refuse
 from shardkeep.orbax.v1._context import Context, context_for_load
 from shardkeep.orbax.v1._handler_registry import handler_for_load

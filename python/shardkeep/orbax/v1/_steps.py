@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from shardkeep._errors import AlreadyExistsError, NotFoundError
 from shardkeep.orbax._paths import Path, PathLike
-from shardkeep.orbax._steps import listing, names
-from shardkeep.orbax._steps.names import NameFormat
-from shardkeep.orbax._steps.records import utc
+from shardkeep.orbax._run import listing, names
+from shardkeep.orbax._run.names import NameFormat
+from shardkeep.orbax._run.records import utc
 from shardkeep.orbax.v1 import _metadata
 
 T = TypeVar("T")

@@ -1,6 +1,6 @@
 """Abstract arrays, for targets."""
 
-from shardkeep.orbax._leaf_args import to_shape_dtype_struct
+from shardkeep.orbax._trees.leaf_args import to_shape_dtype_struct
 from shardkeep.orbax._uncovered import uncovered
 from shardkeep.orbax.v1._leaves import AbstractArray, AbstractShardedArray
 

@@ -1,6 +1,6 @@
 """The names of a run's steps."""
 
-from shardkeep.orbax._steps.names import NameFormat, composite_name_format
+from shardkeep.orbax._run.names import NameFormat, composite_name_format
 from shardkeep.orbax._uncovered import uncovered
 from shardkeep.orbax.v1._steps import standard_name_format
 

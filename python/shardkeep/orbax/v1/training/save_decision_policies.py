@@ -1,6 +1,6 @@
 """The policies that say which steps are saved."""
 
-from shardkeep.orbax._steps.decisions import (
+from shardkeep.orbax._run.decisions import (
     AnySavePolicy,
     ContinuousCheckpointingPolicy,
     DecisionContext,

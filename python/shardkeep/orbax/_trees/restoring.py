@@ -12,12 +12,19 @@ from shardkeep._errors import MismatchError, NotFoundError
 from shardkeep._records import FolderState
 from shardkeep._save import pending
 from shardkeep._tree import pytrees, sharing
-from shardkeep.orbax import _foreign, _matching, _paths, _reading, _transforms, _trees
-from shardkeep.orbax._leaf_args import ArrayRestoreArgs, RestoreArgs, args_for, is_key, sharding_of
+from shardkeep.orbax import _foreign, _paths
 from shardkeep.orbax._paths import PathLike
-from shardkeep.orbax._reading import AS_SAVED
-from shardkeep.orbax._stored import Kind, Leaf, Place, StoredTree, with_tree
-from shardkeep.orbax._trees import Keys
+from shardkeep.orbax._trees import flattening, matching, reading, transforming
+from shardkeep.orbax._trees.flattening import Keys
+from shardkeep.orbax._trees.leaf_args import (
+    ArrayRestoreArgs,
+    RestoreArgs,
+    args_for,
+    is_key,
+    sharding_of,
+)
+from shardkeep.orbax._trees.orbax_tree import Kind, Leaf, Place, StoredTree, with_tree
+from shardkeep.orbax._trees.reading import AS_SAVED
 from shardkeep.orbax._uncovered import refuse
 from shardkeep.orbax._write import TEMPORARY_SUFFIX
 
@@ -57,8 +64,8 @@ def restore_tree(
 
     def restore(stored: StoredTree) -> Any:
         target = stored.build(lambda leaf: leaf) if item is None else item
-        paths, nodes, structure = _trees.flatten(target)
-        found = nodes if item is None else _matching.match(stored, paths, nodes, partial=partial)
+        paths, nodes, structure = flattening.flatten(target)
+        found = nodes if item is None else matching.match(stored, paths, nodes, partial=partial)
         if restore_args is None:
             given = [None] * len(nodes)
         elif partial and item is not None:
@@ -85,17 +92,17 @@ def _fill(
 ) -> Iterator[Any]:
     """The restored value for each node that has a stored one, and the node itself for the rest."""
     requests = [(leaf, given) for leaf, given in zip(found, args, strict=True) if leaf is not None]
-    values = iter(_reading.read(stored, requests, limit))
+    values = iter(reading.read(stored, requests, limit))
     return (node if leaf is None else next(values) for node, leaf in zip(nodes, found, strict=True))
 
 
 def _args_by_path(restore_args: Any, paths: list[Keys], nodes: list[Any]) -> list[Any]:
     """For a partial restore, whose arguments may be those of a larger tree."""
-    given = _trees.to_flat_dict(restore_args, keep_empty_nodes=True)
+    given = flattening.to_flat_dict(restore_args, keep_empty_nodes=True)
     for path, node in zip(paths, nodes, strict=True):
-        if _trees.as_text(path) not in given and not _trees.is_empty(node):
+        if flattening.as_text(path) not in given and not flattening.is_empty(node):
             raise MismatchError(f"restore_args has nothing for {pytrees.name(path)}")
-    return [given.get(_trees.as_text(path)) for path in paths]
+    return [given.get(flattening.as_text(path)) for path in paths]
 
 
 def _completed(stored: StoredTree, node: Any, args: Any) -> Any:
@@ -131,18 +138,18 @@ def restore_transformed(
         )
     if any(rule.multi_value_fn is not None for rule in jax.tree.leaves(transforms)):
         refuse("`multi_value_fn` in a restore", "Restore first, then call `apply_transformations`.")
-    new, given = _transforms.by_name(item), _trees.to_flat_dict(restore_args, "/")
+    new, given = transforming.by_name(item), flattening.to_flat_dict(restore_args, "/")
 
     def restore(stored: StoredTree) -> Any:
-        old = _transforms.by_name(stored.build(lambda leaf: leaf if leaf.has_data else None))
-        origins = _transforms.origins(old, new, transforms, default_to_original)
+        old = transforming.by_name(stored.build(lambda leaf: leaf if leaf.has_data else None))
+        origins = transforming.origins(old, new, transforms, default_to_original)
         requests = [(old[at], _leaf_args(given[name])) for name, (at, _) in origins.items()]
-        values = _reading.read(stored, requests, memory_limit)
+        values = reading.read(stored, requests, memory_limit)
         restored = {
             name: value if rule.value_fn is None else rule.value_fn(value)
             for (name, (_, rule)), value in zip(origins.items(), values, strict=True)
         }
-        tree = _trees.from_flat_dict(new | restored, item, "/")
+        tree = flattening.from_flat_dict(new | restored, item, "/")
         return sharing.like_target(stored.source.place, item, tree)
 
     return with_tree(path, restore)
@@ -180,11 +187,11 @@ def restore_like(
 
     def restore_all(stored: StoredTree) -> Any:
         leaves = list(stored.leaves.values())
-        values = _reading.read(stored, [(x, as_saved(stored, x)) for x in leaves], memory_limit)
+        values = reading.read(stored, [(x, as_saved(stored, x)) for x in leaves], memory_limit)
         return stored.build(dict(zip(leaves, values, strict=True)).__getitem__)
 
     def restore(stored: StoredTree) -> Any:
-        found = _matching.match(stored, paths, nodes, partial=False)
+        found = matching.match(stored, paths, nodes, partial=False)
         args = [
             leaf and as_node(stored, leaf, node) for leaf, node in zip(found, nodes, strict=True)
         ]
@@ -193,11 +200,11 @@ def restore_like(
 
     if target is None:
         return with_tree(path, restore_all)
-    paths, nodes, structure = _trees.flatten(target)
+    paths, nodes, structure = flattening.flatten(target)
     for keys, node in zip(paths, nodes, strict=True):
-        if not isinstance(node, (jax.ShapeDtypeStruct, *STANDARD_TYPES)) and not _trees.is_empty(
-            node
-        ):
+        if not isinstance(
+            node, (jax.ShapeDtypeStruct, *STANDARD_TYPES)
+        ) and not flattening.is_empty(node):
             raise MismatchError(
                 f"{pytrees.name(keys)} is a {type(node).__name__} in the target, which must be"
                 " made of arrays, ShapeDtypeStructs, ints and floats. PyTreeRestore takes more."

@@ -12,8 +12,8 @@ from shardkeep import _engine
 from shardkeep._errors import MismatchError
 from shardkeep.orbax._options import check_storage
 from shardkeep.orbax._paths import Path, PathLike, as_path
-from shardkeep.orbax._steps import listing
-from shardkeep.orbax._steps.records import MissingStepError, utc
+from shardkeep.orbax._run import listing
+from shardkeep.orbax._run.records import MissingStepError, utc
 
 T = TypeVar("T", covariant=True)
 

@@ -16,20 +16,21 @@ from shardkeep._errors import (
 )
 from shardkeep._load import opening
 from shardkeep._save.queue import Launch
-from shardkeep.orbax import _manager_options, _options, _restoring, _saving
-from shardkeep.orbax._composite import Composite
-from shardkeep.orbax._handler_args import JsonSave
-from shardkeep.orbax._manager_items import METRIC_ITEM_NAME, Items
-from shardkeep.orbax._manager_options import CheckpointManagerOptions
-from shardkeep.orbax._metadata import RootMetadata, StepMetadata
+from shardkeep.orbax import _options, _saving
+from shardkeep.orbax._handlers.arguments import JsonSave
+from shardkeep.orbax._handlers.composite import Composite
 from shardkeep.orbax._paths import Path, PathLike, as_path, location
 from shardkeep.orbax._registry import CheckpointHandlerRegistry
-from shardkeep.orbax._steps import listing, preservation, statistics
-from shardkeep.orbax._steps.folder import RunFolder
-from shardkeep.orbax._steps.names import StandardNameFormat
-from shardkeep.orbax._steps.records import CheckpointInfo, MissingStepError
-from shardkeep.orbax._steps.run import Decision, Run
+from shardkeep.orbax._run import listing, manager_options, preservation, statistics
+from shardkeep.orbax._run.folder import RunFolder
+from shardkeep.orbax._run.manager_items import METRIC_ITEM_NAME, Items
+from shardkeep.orbax._run.manager_options import CheckpointManagerOptions
+from shardkeep.orbax._run.names import StandardNameFormat
+from shardkeep.orbax._run.records import CheckpointInfo, MissingStepError
+from shardkeep.orbax._run.run import Decision, Run
 from shardkeep.orbax._together import Restore
+from shardkeep.orbax._trees import restoring
+from shardkeep.orbax._trees.descriptions import RootMetadata, StepMetadata
 from shardkeep.orbax._write import Replace
 
 
@@ -79,7 +80,7 @@ class CheckpointManager:
         handler_registry: CheckpointHandlerRegistry | None = None,
     ) -> None:
         self._options = options = options or CheckpointManagerOptions()
-        _manager_options.check_best_mode(options.best_mode)
+        manager_options.check_best_mode(options.best_mode)
         _options.check_storage(temporary_path_class=options.temporary_path_class)
         self._logger = logger
         self._items = Items(
@@ -115,8 +116,8 @@ class CheckpointManager:
         )
         run = Run(
             folder,
-            _manager_options.save_policy(options),
-            _manager_options.preservation_policy(options),
+            manager_options.save_policy(options),
+            manager_options.preservation_policy(options),
             multiprocessing=options.multiprocessing_options,
             timeout=self._job_options["timeout"],
             deletes_in_background=options.enable_background_delete,
@@ -407,7 +408,7 @@ def _step_number(step: int | str) -> int:
 
 def _check_finished(step: int, path: Path) -> None:
     try:
-        _restoring.check_finished(path)
+        restoring.check_finished(path)
     except FileNotFoundError as error:
         raise MissingStepError(f"there is no step {step}: {error}") from None
 

@@ -6,11 +6,11 @@ from typing import Any
 from shardkeep._errors import MismatchError, abridge
 from shardkeep._tree import pytrees
 from shardkeep._tree.leaves import is_placeholder
-from shardkeep.orbax import _trees
 from shardkeep.orbax._errors import NodeTypeError
-from shardkeep.orbax._leaf_args import PLACEHOLDER
-from shardkeep.orbax._stored import Kind, Leaf, StoredTree
-from shardkeep.orbax._trees import Keys
+from shardkeep.orbax._trees import flattening
+from shardkeep.orbax._trees.flattening import Keys
+from shardkeep.orbax._trees.leaf_args import PLACEHOLDER
+from shardkeep.orbax._trees.orbax_tree import Kind, Leaf, StoredTree
 
 
 def match(
@@ -30,7 +30,7 @@ def match(
         _check_part(stored, paths, nodes, found)
 
     def is_kept(node: Any, leaf: Leaf | None) -> bool:
-        if leaf is None or leaf.kind is Kind.UNSTORED or _trees.is_empty(node):
+        if leaf is None or leaf.kind is Kind.UNSTORED or flattening.is_empty(node):
             return True
         # With `partial`, Orbax reads a placeholder's leaf like any other.
         return node is PLACEHOLDER and not partial
@@ -48,7 +48,7 @@ def _check_whole(
         if node is PLACEHOLDER:
             return path[:-1] in stored.containers and not isinstance(path[-1], int)
         # Some other formats keep nothing of an empty node.
-        return not stored.is_orbax and _trees.is_empty(node)
+        return not stored.is_orbax and flattening.is_empty(node)
 
     taken = set(found)
     missing = [
@@ -64,7 +64,7 @@ def _check_whole(
     if missing or extra:
         lines = abridge([f"not in the checkpoint  {pytrees.name(path)}" for path in missing])
         lines += abridge([f"not in the target      {pytrees.name(path)}" for path in extra])
-        if {*map(_trees.as_text, missing)} & {*map(_trees.as_text, extra)}:
+        if {*map(flattening.as_text, missing)} & {*map(flattening.as_text, extra)}:
             lines.append("One has a list where the other has a dict.")
         if missing:
             lines.append(

@@ -8,18 +8,16 @@ from shardkeep._load.describe import describe
 from shardkeep._records import UnreadableRole
 from shardkeep._tree import pytrees
 from shardkeep.orbax import _paths
-from shardkeep.orbax._descriptions import (
+from shardkeep.orbax._paths import PathLike
+from shardkeep.orbax._trees.descriptions import (
     ArrayMetadata,
-    Metadata,
-    RootMetadata,
     ScalarMetadata,
     StepMetadata,
     StorageMetadata,
     StringMetadata,
     TreeMetadata,
 )
-from shardkeep.orbax._paths import PathLike
-from shardkeep.orbax._stored import (
+from shardkeep.orbax._trees.orbax_tree import (
     STEP_FILE,
     Kind,
     Leaf,
@@ -28,19 +26,6 @@ from shardkeep.orbax._stored import (
     has_tree_items,
     with_tree,
 )
-
-__all__ = [
-    "ArrayMetadata",
-    "Metadata",
-    "RootMetadata",
-    "ScalarMetadata",
-    "StepMetadata",
-    "StorageMetadata",
-    "StringMetadata",
-    "TreeMetadata",
-    "read_step",
-    "read_tree",
-]
 
 
 def read_step(path: PathLike) -> StepMetadata:

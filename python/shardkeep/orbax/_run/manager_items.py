@@ -7,19 +7,14 @@ from typing import Any
 from shardkeep._errors import MismatchError
 from shardkeep._records import FolderState
 from shardkeep.orbax._checkpointers import AsyncCheckpointer, Checkpointer
-from shardkeep.orbax._composite import (
+from shardkeep.orbax._handlers.arguments import JsonRestore, JsonSave
+from shardkeep.orbax._handlers.builtin import JsonCheckpointHandler, PyTreeCheckpointHandler
+from shardkeep.orbax._handlers.composite import (
     Composite,
     CompositeCheckpointHandler,
     CompositeOptions,
     check_has_all_items,
 )
-from shardkeep.orbax._handler_args import JsonRestore, JsonSave
-from shardkeep.orbax._handlers import (
-    JsonCheckpointHandler,
-    PyTreeCheckpointHandler,
-)
-from shardkeep.orbax._manager_options import CheckpointManagerOptions
-from shardkeep.orbax._metadata import StepMetadata
 from shardkeep.orbax._paths import Path, subfolders
 from shardkeep.orbax._registry import (
     CheckpointHandlerRegistry,
@@ -28,7 +23,9 @@ from shardkeep.orbax._registry import (
     get_registered_args_cls,
     is_args,
 )
-from shardkeep.orbax._steps import listing
+from shardkeep.orbax._run import listing
+from shardkeep.orbax._run.manager_options import CheckpointManagerOptions
+from shardkeep.orbax._trees.descriptions import StepMetadata
 
 DEFAULT_ITEM_NAME = "default"
 METRIC_ITEM_NAME = "metrics"

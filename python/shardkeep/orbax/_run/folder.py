@@ -13,11 +13,11 @@ from shardkeep import _engine
 from shardkeep._arguments import Location
 from shardkeep._errors import CorruptError, MismatchError, log
 from shardkeep._records import FolderState
-from shardkeep.orbax._metadata import RootMetadata
 from shardkeep.orbax._paths import Path, PathLike, as_path, location, read_json
-from shardkeep.orbax._steps import listing, names
-from shardkeep.orbax._steps.names import NameFormat, StandardNameFormat
-from shardkeep.orbax._steps.records import CheckpointInfo, utc
+from shardkeep.orbax._run import listing, names
+from shardkeep.orbax._run.names import NameFormat, StandardNameFormat
+from shardkeep.orbax._run.records import CheckpointInfo, utc
+from shardkeep.orbax._trees.descriptions import RootMetadata
 from shardkeep.orbax._uncovered import refuse
 from shardkeep.orbax._write import clean_run, put_files
 

@@ -15,10 +15,11 @@ from shardkeep._load import opening
 from shardkeep._load.stored import pair
 from shardkeep._records import KeyRole, NodeKind, Role, UnreadableRole, View
 from shardkeep._tree import dtypes, pytrees
-from shardkeep.orbax import _paths, _trees
+from shardkeep.orbax import _paths
 from shardkeep.orbax._paths import PathLike
-from shardkeep.orbax._shardings import SavedShardings
-from shardkeep.orbax._trees import Keys
+from shardkeep.orbax._trees import flattening
+from shardkeep.orbax._trees.flattening import Keys
+from shardkeep.orbax._trees.shardings import SavedShardings
 
 T = TypeVar("T")
 STEP_FILE, TREE_FILE = "_CHECKPOINT_METADATA", "_METADATA"
@@ -106,8 +107,8 @@ class StoredTree:
         """The stored node at each of a target's paths. Other formats may match by name."""
         if self.is_orbax:
             return [self.leaves.get(path) for path in paths]
-        stored = {_trees.as_text(keys): leaf for keys, leaf in self.leaves.items()}
-        wanted = [_trees.as_text(path) for path in paths]
+        stored = {flattening.as_text(keys): leaf for keys, leaf in self.leaves.items()}
+        wanted = [flattening.as_text(path) for path in paths]
         pairs = pair(wanted, stored, by_name=self.source.matches_by_name)
         return [stored[pairs[path]] if path in pairs else None for path in wanted]
 

@@ -12,10 +12,10 @@ from shardkeep.orbax._options import (
     FileOptions,
     MultiprocessingOptions,
 )
-from shardkeep.orbax._steps import decisions, preservation
-from shardkeep.orbax._steps.decisions import SaveDecisionPolicy
-from shardkeep.orbax._steps.names import NameFormat
-from shardkeep.orbax._steps.preservation import PreservationPolicy
+from shardkeep.orbax._run import decisions, preservation
+from shardkeep.orbax._run.decisions import SaveDecisionPolicy
+from shardkeep.orbax._run.names import NameFormat
+from shardkeep.orbax._run.preservation import PreservationPolicy
 
 _WHEN_READ_ONLY = {
     "cleanup_tmp_directories": False,

@@ -6,8 +6,8 @@ from typing import Protocol, runtime_checkable
 
 from shardkeep._errors import MismatchError
 from shardkeep.orbax._options import MultiprocessingOptions
-from shardkeep.orbax._steps.preservation import Checkpoints
-from shardkeep.orbax._steps.records import PolicyCheckpointInfo
+from shardkeep.orbax._run.preservation import Checkpoints
+from shardkeep.orbax._run.records import PolicyCheckpointInfo
 
 
 @dataclasses.dataclass(kw_only=True)

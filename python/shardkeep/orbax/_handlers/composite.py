@@ -7,9 +7,8 @@ from typing import Any
 from shardkeep import _engine
 from shardkeep._errors import MismatchError, NotFoundError
 from shardkeep._load import opening
-from shardkeep.orbax import _metadata, _options, _paths, _registry, _saving, _stored
-from shardkeep.orbax._descriptions import StepMetadata
-from shardkeep.orbax._handlers import PyTreeCheckpointHandler
+from shardkeep.orbax import _options, _paths, _registry, _saving
+from shardkeep.orbax._handlers.builtin import PyTreeCheckpointHandler
 from shardkeep.orbax._options import (
     AsyncOptions,
     AtomicityOptions,
@@ -24,6 +23,8 @@ from shardkeep.orbax._registry import (
     Handler,
 )
 from shardkeep.orbax._saving import BuiltinHandler
+from shardkeep.orbax._trees import describing, orbax_tree
+from shardkeep.orbax._trees.descriptions import StepMetadata
 from shardkeep.orbax._uncovered import refuse
 from shardkeep.orbax._write import Item
 
@@ -189,7 +190,7 @@ class CompositeCheckpointHandler(BuiltinHandler):
                 where = _engine.printable(_paths.location(directory))
                 raise KeyError(f"{where} has no item {name!r}, only {list(places)}")
             handler = self.handler_for(name, wanted[name])
-            if isinstance(places[name], _stored.Subtree) and not isinstance(
+            if isinstance(places[name], orbax_tree.Subtree) and not isinstance(
                 handler, BuiltinHandler
             ):
                 refuse(
@@ -200,14 +201,14 @@ class CompositeCheckpointHandler(BuiltinHandler):
             restored[name] = handler.restore(places[name], args=wanted[name])
         return Composite(**restored)
 
-    def _default_args(self, directory: PathLike, name: str, place: _stored.Place) -> Any:
+    def _default_args(self, directory: PathLike, name: str, place: orbax_tree.Place) -> Any:
         known = self.known_handlers()
         if name in known:
             handler = known[name]
-        elif isinstance(place, _stored.Subtree):
+        elif isinstance(place, orbax_tree.Subtree):
             handler = PyTreeCheckpointHandler
         else:
-            saved = _saved_handlers(_metadata.read_step(directory))
+            saved = _saved_handlers(describing.read_step(directory))
             handler = _registry.handler_class_named(saved.get(name))
         advice = f"the item {name!r} cannot be restored without its CheckpointArgs"
         if handler is None:
@@ -223,13 +224,13 @@ class CompositeCheckpointHandler(BuiltinHandler):
         return opening.from_one_save(where, lambda: self._describe_items(directory))
 
     def _describe_items(self, directory: PathLike) -> StepMetadata:
-        places, step = _places(directory), _metadata.read_step(directory)
+        places, step = _places(directory), describing.read_step(directory)
         known = self.known_handlers()
         handlers, items = _saved_handlers(step), dict.fromkeys(places)
         for name, place in places.items():
             handler = known.get(name)
             handlers[name] = handlers.get(name) or (handler and _registry.typestr(handler))
-            if isinstance(place, _stored.Subtree) and not isinstance(handler, BuiltinHandler):
+            if isinstance(place, orbax_tree.Subtree) and not isinstance(handler, BuiltinHandler):
                 continue
             try:
                 items[name] = _registry.call_if_defined(handler, "metadata", place)
@@ -248,23 +249,23 @@ _registry.register_with_handler(CompositeCheckpointHandler, for_save=True, for_r
 )
 
 
-def check_before(handler: Handler, place: _stored.Place) -> None:
+def check_before(handler: Handler, place: orbax_tree.Place) -> None:
     """Checks the files that a user's handler is about to read. Built-in ones check their own."""
-    if not isinstance(handler, BuiltinHandler) and not isinstance(place, _stored.Subtree):
+    if not isinstance(handler, BuiltinHandler) and not isinstance(place, orbax_tree.Subtree):
         _engine.check_orbax_files(_paths.location(place))
 
 
 def check_has_all_items(step: PathLike) -> None:
     """For a restore that names no items, and so would not miss those that have yet to arrive."""
-    if _stored.top_keys(step) is None:
+    if orbax_tree.top_keys(step) is None:
         _engine.check_orbax_items(_paths.location(step))
 
 
-def _places(directory: PathLike) -> dict[str, _stored.Place]:
+def _places(directory: PathLike) -> dict[str, orbax_tree.Place]:
     """Where each item of a checkpoint is."""
     folder = _paths.as_path(directory)
-    if (keys := _stored.top_keys(folder)) is not None:
-        return {key: _stored.Subtree(folder, key) for key in keys}
+    if (keys := orbax_tree.top_keys(folder)) is not None:
+        return {key: orbax_tree.Subtree(folder, key) for key in keys}
     names = _paths.subfolders(folder)
     if not names and not folder.exists():
         raise NotFoundError(f"there is no checkpoint at {_engine.printable(str(folder))}")

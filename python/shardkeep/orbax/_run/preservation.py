@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from shardkeep._errors import MismatchError
-from shardkeep.orbax._steps.records import PolicyCheckpointInfo, utc
+from shardkeep.orbax._run.records import PolicyCheckpointInfo, utc
 
 Checkpoints: TypeAlias = Sequence[PolicyCheckpointInfo]
 

@@ -18,9 +18,9 @@ from shardkeep._load.wanted import Wanted, released_on_failure
 from shardkeep._records import Casting, KeyRole, Role
 from shardkeep._tree import dtypes, pytrees
 from shardkeep._tree.leaves import from_data
-from shardkeep.orbax._leaf_args import PLACEHOLDER, ArrayRestoreArgs, RestoreArgs, is_key
-from shardkeep.orbax._shardings import ShardingMetadata
-from shardkeep.orbax._stored import Kind, Leaf, StoredTree
+from shardkeep.orbax._trees.leaf_args import PLACEHOLDER, ArrayRestoreArgs, RestoreArgs, is_key
+from shardkeep.orbax._trees.orbax_tree import Kind, Leaf, StoredTree
+from shardkeep.orbax._trees.shardings import ShardingMetadata
 
 AS_SAVED = RestoreArgs()
 _NUMBERS = (int, float, np.number)

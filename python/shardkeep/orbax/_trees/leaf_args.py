@@ -7,15 +7,15 @@ import jax
 import numpy as np
 
 from shardkeep._errors import MismatchError
-from shardkeep.orbax import _descriptions
-from shardkeep.orbax._descriptions import (
+from shardkeep.orbax._trees import descriptions
+from shardkeep.orbax._trees.descriptions import (
     ArrayMetadata,
     ScalarMetadata,
     StepMetadata,
     StringMetadata,
     TreeMetadata,
 )
-from shardkeep.orbax._shardings import ShardingMetadata
+from shardkeep.orbax._trees.shardings import ShardingMetadata
 
 # In a target, stands for a leaf that is not to be read.
 PLACEHOLDER = ...
@@ -150,8 +150,8 @@ def construct_restore_args(
     if sharding_tree is None:
         shardings = [sharding_of(_without_keys(leaf), support_layout) for leaf in leaves]
     elif isinstance(target, TreeMetadata | StepMetadata):
-        inner: Any = jax.tree.structure(_descriptions.bare(target))
-        shardings = inner.flatten_up_to(_descriptions.bare(sharding_tree))
+        inner: Any = jax.tree.structure(descriptions.bare(target))
+        shardings = inner.flatten_up_to(descriptions.bare(sharding_tree))
     else:
         shardings = structure.flatten_up_to(sharding_tree)
     return structure.unflatten(

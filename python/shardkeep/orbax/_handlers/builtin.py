@@ -11,10 +11,10 @@ import numpy as np
 from shardkeep._errors import MismatchError
 from shardkeep._tree import pytrees
 from shardkeep._tree.hidden_arrays import HiddenArrays
-from shardkeep.orbax import _foreign, _json_items, _metadata, _restoring, _stored, _trees
-from shardkeep.orbax._descriptions import TreeMetadata
+from shardkeep.orbax import _foreign
 from shardkeep.orbax._errors import UnsupportedValueError
-from shardkeep.orbax._handler_args import (
+from shardkeep.orbax._handlers import json_items
+from shardkeep.orbax._handlers.arguments import (
     ArrayRestore,
     ArraySave,
     JsonRestore,
@@ -24,28 +24,15 @@ from shardkeep.orbax._handler_args import (
     StandardRestore,
     StandardSave,
 )
-from shardkeep.orbax._leaf_args import SaveArgs
 from shardkeep.orbax._options import MultiprocessingOptions
 from shardkeep.orbax._registry import register_with_handler
 from shardkeep.orbax._saving import BuiltinHandler
-from shardkeep.orbax._stored import Place, Subtree
+from shardkeep.orbax._trees import describing, flattening, orbax_tree, restoring
+from shardkeep.orbax._trees.descriptions import TreeMetadata
+from shardkeep.orbax._trees.leaf_args import SaveArgs
+from shardkeep.orbax._trees.orbax_tree import Place, Subtree
 from shardkeep.orbax._uncovered import refuse
 from shardkeep.orbax._write import FilesItem, LeafOptions, TreeItem
-
-__all__ = [
-    "ArrayCheckpointHandler",
-    "ArrayRestore",
-    "ArraySave",
-    "JsonCheckpointHandler",
-    "JsonRestore",
-    "JsonSave",
-    "PyTreeCheckpointHandler",
-    "PyTreeRestore",
-    "PyTreeSave",
-    "StandardCheckpointHandler",
-    "StandardRestore",
-    "StandardSave",
-]
 
 # Orbax's default for the gigabytes in flight. The engine's own is far below it.
 _AMPLE_GB = 96
@@ -62,7 +49,7 @@ def _limit(gigabytes: float | str | None) -> int | None:
 def _tree_item(
     tree: Any, save_args: Any, handler: str, *, custom_metadata: Any = None, compress: bool = True
 ) -> TreeItem:
-    if _trees.is_terminal(tree) and _trees.is_empty(tree):
+    if flattening.is_terminal(tree) and flattening.is_empty(tree):
         raise UnsupportedValueError("the item is empty, so there is nothing to save")
     _check_containers(tree)
     # Orbax raises what this raises.
@@ -73,9 +60,9 @@ def _tree_item(
 
 def _check_containers(tree: Any) -> None:
     """The save job opens more kinds of container than JAX does, and no target would match those."""
-    if all(map(pytrees.is_ordinary, _trees.leaves(tree))):
+    if all(map(pytrees.is_ordinary, flattening.leaves(tree))):
         return
-    for keys, leaf in zip(*_trees.flatten(tree, None)[:2], strict=True):
+    for keys, leaf in zip(*flattening.flatten(tree, None)[:2], strict=True):
         if pytrees.open_node(leaf) is not None:
             raise UnsupportedValueError(
                 f"{pytrees.name(keys)} is a {type(leaf).__name__}, which is not registered as a"
@@ -84,13 +71,15 @@ def _check_containers(tree: Any) -> None:
 
 
 def _leaf_options(tree: Any, save_args: Any) -> Callable[[Any, Any], LeafOptions | None]:
-    paths, _, structure = _trees.flatten(tree)
+    paths, _, structure = flattening.flatten(tree)
     options = {
-        _trees.as_text(path): LeafOptions(args.dtype, args.chunk_byte_size, tuple(args.shard_axes))
+        flattening.as_text(path): LeafOptions(
+            args.dtype, args.chunk_byte_size, tuple(args.shard_axes)
+        )
         for path, given in zip(paths, structure.flatten_up_to(save_args), strict=True)
         if isinstance(args := _foreign.converted(given, SaveArgs), SaveArgs)
     }
-    return lambda path, _: options.get(_trees.as_text(path))
+    return lambda path, _: options.get(flattening.as_text(path))
 
 
 def _check_plain_metadata(options: Any) -> None:
@@ -167,14 +156,14 @@ class PyTreeCheckpointHandler(BuiltinHandler):
         if given.legacy_transform_fn is not None:
             refuse("`legacy_transform_fn`", "Use `transforms`.")
         if given.transforms is None:
-            return _restoring.restore_tree(
+            return restoring.restore_tree(
                 directory,
                 given.item,
                 given.restore_args,
                 partial=given.partial_restore,
                 memory_limit=self._restore_limit,
             )
-        return _restoring.restore_transformed(
+        return restoring.restore_transformed(
             directory,
             given.item,
             given.restore_args,
@@ -185,7 +174,7 @@ class PyTreeCheckpointHandler(BuiltinHandler):
 
     def metadata(self, directory: Place) -> TreeMetadata:
         """Describes each leaf of the tree in `directory`."""
-        return _metadata.read_tree(directory)
+        return describing.read_tree(directory)
 
 
 class StandardCheckpointHandler(BuiltinHandler):
@@ -220,7 +209,7 @@ class StandardCheckpointHandler(BuiltinHandler):
     def restore(self, directory: Place, *args: Any, **kwargs: Any) -> Any:
         """Restores the tree in `directory`, given a `StandardRestore` or its fields."""
         given: StandardRestore = self._args(False, args, kwargs)
-        return _restoring.restore_like(
+        return restoring.restore_like(
             directory,
             given.item,
             strict=given.strict,
@@ -231,27 +220,27 @@ class StandardCheckpointHandler(BuiltinHandler):
 
     def metadata(self, directory: Place) -> TreeMetadata:
         """Describes each leaf of the tree in `directory`."""
-        return _metadata.read_tree(directory)
+        return describing.read_tree(directory)
 
 
 def _standard_tree(tree: Any) -> Any:
     """`tree` with arrays in place of NumPy's scalars, and of whatever else NumPy can convert."""
 
     def is_standard(leaf: Any) -> bool:
-        return isinstance(leaf, _restoring.STANDARD_TYPES) and not isinstance(leaf, np.generic)
+        return isinstance(leaf, restoring.STANDARD_TYPES) and not isinstance(leaf, np.generic)
 
     def convert(path: Any, leaf: Any) -> Any:
         if is_standard(leaf):
             return leaf
         if not hasattr(leaf, "__array__"):
-            name = pytrees.name(_trees.as_text(map(pytrees.plain_key, path)))
+            name = pytrees.name(flattening.as_text(map(pytrees.plain_key, path)))
             raise UnsupportedValueError(
                 f"{name} is a {type(leaf).__name__}, and StandardSave takes only arrays, ints and"
                 " floats. PyTreeSave takes strings too."
             )
         return np.asarray(leaf)
 
-    if all(map(is_standard, _trees.leaves(tree))):
+    if all(map(is_standard, flattening.leaves(tree))):
         return tree
     # The save job sees only the new tree, whose nodes have lost what was outside their leaves.
     for path, why in HiddenArrays(pytrees.Flattened(tree, any_keys=True)).refusals():
@@ -279,8 +268,8 @@ class JsonCheckpointHandler(BuiltinHandler):
     def restore(self, directory: Place, item: Any = None, args: JsonRestore | None = None) -> Any:
         """Returns the value in `directory`."""
         if isinstance(directory, Subtree):
-            return _restoring.restore_tree(directory)
-        return _json_items.read(directory, self._filename)
+            return restoring.restore_tree(directory)
+        return json_items.read(directory, self._filename)
 
 
 class ArrayCheckpointHandler(BuiltinHandler):
@@ -292,7 +281,7 @@ class ArrayCheckpointHandler(BuiltinHandler):
         self._name = checkpoint_name or "checkpoint"
 
     def _contents(self, args: ArraySave) -> TreeItem:
-        if not isinstance(args.item, (*_restoring.STANDARD_TYPES, np.number)):
+        if not isinstance(args.item, (*restoring.STANDARD_TYPES, np.number)):
             raise TypeError(
                 f"ArraySave takes an array or a number, not a {type(args.item).__name__}"
             )
@@ -301,12 +290,10 @@ class ArrayCheckpointHandler(BuiltinHandler):
     def restore(self, directory: Place, *args: Any, **kwargs: Any) -> Any:
         """Restores the array in `directory`, given an `ArrayRestore` or its fields."""
         given: ArrayRestore = self._args(False, args, kwargs)
-        if isinstance(directory, Subtree) or _stored.top_keys(directory) is not None:
-            return _restoring.restore_tree(directory, given.item, given.restore_args)
+        if isinstance(directory, Subtree) or orbax_tree.top_keys(directory) is not None:
+            return restoring.restore_tree(directory, given.item, given.restore_args)
         item = None if given.item is None else {self._name: given.item}
-        return _restoring.restore_tree(directory, item, {self._name: given.restore_args})[
-            self._name
-        ]
+        return restoring.restore_tree(directory, item, {self._name: given.restore_args})[self._name]
 
 
 for _handler, _for_save, _for_restore in [

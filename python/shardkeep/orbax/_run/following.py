@@ -13,9 +13,9 @@ from shardkeep._errors import CheckpointError, MismatchError, NotFoundError, log
 from shardkeep._training.follower import Follower
 from shardkeep._training.steps.place import SavedStep
 from shardkeep.orbax._paths import Path, PathLike, as_path, location
-from shardkeep.orbax._steps import listing, names
-from shardkeep.orbax._steps.folder import is_same
-from shardkeep.orbax._steps.names import NameFormat, StandardNameFormat
+from shardkeep.orbax._run import listing, names
+from shardkeep.orbax._run.folder import is_same
+from shardkeep.orbax._run.names import NameFormat, StandardNameFormat
 
 _SNAPSHOTS = "_SNAPSHOTS"
 

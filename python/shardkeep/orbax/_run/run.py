@@ -23,11 +23,11 @@ from shardkeep._save.queue import Launch, SaveQueue
 from shardkeep._training import removal
 from shardkeep.orbax import _options
 from shardkeep.orbax._paths import Path
-from shardkeep.orbax._steps import decisions, preservation
-from shardkeep.orbax._steps.decisions import DecisionContext, SaveDecisionPolicy
-from shardkeep.orbax._steps.folder import FolderDeletion, RunFolder
-from shardkeep.orbax._steps.preservation import PreservationContext, PreservationPolicy
-from shardkeep.orbax._steps.records import CheckpointInfo, utc
+from shardkeep.orbax._run import decisions, preservation
+from shardkeep.orbax._run.decisions import DecisionContext, SaveDecisionPolicy
+from shardkeep.orbax._run.folder import FolderDeletion, RunFolder
+from shardkeep.orbax._run.preservation import PreservationContext, PreservationPolicy
+from shardkeep.orbax._run.records import CheckpointInfo, utc
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shardkeep._errors import MismatchError
-from shardkeep.orbax._trees import from_flat_dict, to_flat_dict
+from shardkeep.orbax._trees.flattening import from_flat_dict, to_flat_dict
 
 
 @dataclasses.dataclass

@@ -1,12 +1,12 @@
-"""The arguments of the built-in handlers. `_handlers` ties each class to its handler."""
+"""The arguments of the built-in handlers. `builtin` ties each class to its handler."""
 
 import dataclasses
 from typing import Any
 
 from shardkeep._errors import MismatchError
-from shardkeep.orbax._descriptions import TreeMetadata, bare
-from shardkeep.orbax._leaf_args import RestoreArgs, SaveArgs
 from shardkeep.orbax._registry import CheckpointArgs
+from shardkeep.orbax._trees.descriptions import TreeMetadata, bare
+from shardkeep.orbax._trees.leaf_args import RestoreArgs, SaveArgs
 
 
 def _check_is_data(item: Any) -> None:

@@ -1,0 +1,1 @@
+"""The handlers that come with v0, and their arguments."""

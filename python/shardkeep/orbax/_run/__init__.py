@@ -1,0 +1,1 @@
+"""A run's steps, with their names and policies, and v0's manager of them."""

@@ -1,1 +1,0 @@
-"""What both of Orbax's managers share: the names, policies and life of a run's steps."""

@@ -1,0 +1,1 @@
+"""Restores and describes one tree, by Orbax's rules."""
