@@ -1,7 +1,6 @@
 //! Figures, values and tables as text for a terminal, and as JSON.
 
-use std::time::{Duration, UNIX_EPOCH};
-
+use chrono::{DateTime, SecondsFormat};
 use serde_json::{Value as Json, json};
 use shardkeep::engine::format::{ListedLeaf, printable};
 use shardkeep::{Container, Tree, Value};
@@ -18,8 +17,8 @@ pub fn size(bytes: u64) -> String {
 
 /// The moment so many milliseconds after 1970, in UTC.
 pub fn date(milliseconds: u64) -> Option<String> {
-    let time = UNIX_EPOCH + Duration::from_millis(milliseconds);
-    (milliseconds < END_OF_DATES).then(|| humantime::format_rfc3339_seconds(time).to_string())
+    let time = DateTime::from_timestamp_millis(milliseconds.try_into().ok()?)?;
+    (milliseconds < END_OF_DATES).then(|| time.to_rfc3339_opts(SecondsFormat::Secs, true))
 }
 
 pub fn count(number: usize, one: &str, many: &str) -> String {

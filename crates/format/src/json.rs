@@ -1,10 +1,10 @@
-//! JSON as Python writes it and as editors save it again: with NaN, long integers and any BOM.
+//! JSON as Python writes it: with NaN and long integers.
 
 mod typos;
 
 use std::borrow::Cow;
-use std::fmt::Write;
 
+use num_bigint::BigInt;
 use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 pub use typos::find_typo;
@@ -26,11 +26,12 @@ pub(crate) fn parse_up_to<T: DeserializeOwned>(
     bytes: &[u8],
     most: usize,
 ) -> Result<T, FormatError> {
-    let text = as_utf8(bytes);
-    if has_more_values(&text, most) {
+    // An editor may have saved the file again, with a byte-order mark.
+    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    if has_more_values(text, most) {
         return Err(unsupported!("has more than {most} values"));
     }
-    serde_json::from_slice(&strict(&text)).map_err(|error| match error.to_string() {
+    serde_json::from_slice(&strict(text)).map_err(|error| match error.to_string() {
         why if why.starts_with("recursion limit") => {
             damaged!("is nested more than {} deep: {why}", limits::JSON_DEPTH)
         }
@@ -60,17 +61,6 @@ fn past_string(text: &[u8], mut at: usize) -> usize {
         at += if text[at] == b'\\' { 2 } else { 1 };
     }
     at + 1
-}
-
-fn as_utf8(bytes: &[u8]) -> Cow<'_, [u8]> {
-    let (unit, text): (fn([u8; 2]) -> u16, _) = match bytes {
-        [0xef, 0xbb, 0xbf, text @ ..] => return text.into(),
-        [0xff, 0xfe, text @ ..] => (u16::from_le_bytes, text),
-        [0xfe, 0xff, text @ ..] => (u16::from_be_bytes, text),
-        _ => return bytes.into(),
-    };
-    let units: Vec<_> = text.as_chunks().0.iter().copied().map(unit).collect();
-    String::from_utf16(&units).map_or(bytes.into(), |text| text.into_bytes().into())
 }
 
 /// Wraps each number that a strict parser would refuse or round in a [`NUMBER`] object.
@@ -146,19 +136,10 @@ pub fn to_tree(json: &Json) -> Result<Tree<usize>, FormatError> {
 }
 
 fn hexadecimal(decimal: &str) -> Option<String> {
-    let (sign, digits) = decimal.strip_prefix('-').map_or(("", decimal), |digits| ("-", digits));
-    let mut words = vec![0u32];
-    for group in Some(digits).filter(|digits| digits.len() <= MOST_DIGITS)?.as_bytes().chunks(9) {
-        let mut carry = u64::from(str::from_utf8(group).ok()?.parse::<u32>().ok()?);
-        for word in &mut words {
-            carry += u64::from(*word) * 10u64.pow(group.len() as u32);
-            (*word, carry) = (carry as u32, carry >> 32);
-        }
-        words.extend((carry > 0).then_some(carry as u32));
+    if decimal.trim_start_matches('-').len() > MOST_DIGITS {
+        return None;
     }
-    let mut text = format!("{sign}0x{:x}", words.pop()?);
-    words.iter().rev().try_for_each(|word| write!(text, "{word:08x}")).ok()?;
-    Some(text)
+    Some(format!("{:#x}", decimal.parse::<BigInt>().ok()?))
 }
 
 /// The reverse of [`to_tree`]. Fails with the keys, each after a `/`, that lead to what JSON lacks.
@@ -217,10 +198,8 @@ mod tests {
             Value::Float(1.0),
             Value::Int(1),
         ];
-        let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for bytes in [text.as_bytes(), &utf16] {
-            let tree = to_tree(&parse(bytes).unwrap()).unwrap();
-            assert_eq!(tree, Tree::list(values.clone().map(Tree::Value)));
-        }
+        let tree = to_tree(&parse(text.as_bytes()).unwrap()).unwrap();
+        assert_eq!(tree, Tree::list(values.map(Tree::Value)));
+        assert_eq!(hexadecimal("-1180591620717411303425").unwrap(), "-0x400000000000000001");
     }
 }

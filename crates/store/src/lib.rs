@@ -18,7 +18,7 @@ use std::time::SystemTime;
 
 pub use local::{Features, LocalStore};
 pub use peer::{PeerServer, PeerStore};
-#[doc(hidden)]
+#[cfg(feature = "fuzzing")]
 pub use remote::fuzzing;
 pub use remote::{Address, AddressError, Cloud, NeedsOptions, Object, RemoteStore};
 pub use sequential::SequentialWriter;

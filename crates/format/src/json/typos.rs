@@ -1,12 +1,11 @@
 //! Names what people type or paste into a JSON file, and what a parser only calls unexpected.
 
-use super::{as_utf8, past_string};
+use super::past_string;
 
 /// The first such thing outside the strings of `bytes`, as a clause about the file.
 pub fn find_typo(bytes: &[u8]) -> Option<String> {
-    let bytes = as_utf8(bytes);
     let line = |at: usize| bytes[..at].iter().filter(|&&byte| byte == b'\n').count() + 1;
-    let text = match str::from_utf8(&bytes) {
+    let text = match str::from_utf8(bytes) {
         Ok(text) if !text.contains('\0') => text,
         Ok(_) => return Some("has zero bytes, as UTF-16 does. Save it as UTF-8".into()),
         Err(error) => {
@@ -22,7 +21,7 @@ pub fn find_typo(bytes: &[u8]) -> Option<String> {
         if let Some((what, advice)) = typo(first, rest) {
             return Some(format!("has {what} in line {}. {advice}", line(at)));
         }
-        at = if first == '"' { past_string(&bytes, at) } else { at + first.len_utf8() };
+        at = if first == '"' { past_string(bytes, at) } else { at + first.len_utf8() };
     }
     None
 }

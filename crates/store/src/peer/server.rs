@@ -17,6 +17,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use shardkeep_array::Buffer;
+use subtle::ConstantTimeEq;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::{AbortHandle, JoinSet};
@@ -145,8 +146,7 @@ fn refusal(status: StatusCode) -> Reply {
 /// Whether an `Authorization` header gives `token`. Its time says nothing of how much was right.
 pub fn is_bearer(header: &str, token: &str) -> bool {
     let (scheme, given) = header.split_once(' ').unwrap_or_default();
-    let difference = given.bytes().zip(token.bytes()).fold(0, |all, (a, b)| all | (a ^ b));
-    scheme.eq_ignore_ascii_case("bearer") && given.len() == token.len() && difference == 0
+    scheme.eq_ignore_ascii_case("bearer") && given.as_bytes().ct_eq(token.as_bytes()).into()
 }
 
 /// What a `Range` header asks for, if that is one range with both ends, and not too long.

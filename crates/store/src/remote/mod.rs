@@ -5,6 +5,7 @@ mod client;
 mod credentials;
 mod delete;
 mod failure;
+#[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod marker;
 mod object;

@@ -55,9 +55,11 @@ impl WeightMap {
         if text.as_ref().len() > limits::MAPPING_BYTES {
             return Err(refuse(format!("has more than {} bytes", limits::MAPPING_BYTES)));
         }
-        let Document { rules, rest } = json::parse(text.as_ref()).map_err(|why| {
-            let typo =
-                json::find_typo(text.as_ref()).map(|typo| format!("is malformed: it {typo}."));
+        // A byte-order mark selects UTF-16. Bytes that do not decode stay, for the error to name.
+        let (decoded, _, is_undecodable) = encoding_rs::UTF_8.decode(text.as_ref());
+        let text = if is_undecodable { text.as_ref() } else { decoded.as_bytes() };
+        let Document { rules, rest } = json::parse(text).map_err(|why| {
+            let typo = json::find_typo(text).map(|typo| format!("is malformed: it {typo}."));
             refuse(typo.unwrap_or_else(|| why.to_string()))
         })?;
         if rules.len() > limits::MAPPING_RULES {
