@@ -1,9 +1,7 @@
-"""Everything that programs may rely on is listed in `public_api.txt`, whose lines never go.
+"""`public_api.txt` is a snapshot of the public names, so that none changes by accident.
 
-After adding to the API, run this file to list the additions too. A line may then differ only by
-gaining an optional argument, or by a default of None that picks the value from other arguments.
-A line that ends in `**options` stays when a new one spells out all the keywords that it took.
-So does the line of a class that has gained a public base.
+After a change that is meant, run this file to take the snapshot again. If a documented name goes or
+changes, CHANGELOG.md needs the upgrade step.
 """
 
 import dataclasses
@@ -23,16 +21,6 @@ MODULES += [one.__name__.removeprefix("shardkeep") for one in public_modules(sha
 # Only Shardkeep makes these, so they may gain fields.
 RESULTS = {"Description", "LeafInfo", "SaveReport", "Context", "Metrics", "LeafView", "TreeInfo"}
 RESULTS |= {"Explanation", "LeafPlan", "SJITCompiledFunction", "Step"}
-_SHARED = "memory_limit timeout storage_options progress"
-# The keywords that each `**options` of a pinned line took.
-TOOK = {
-    "**save_options": f"overwrite metadata compression base {_SHARED}".split(),
-    "**load_options": (
-        f"select rename dtype sharding mesh missing extra resize casting broadcast {_SHARED}"
-    ).split(),
-}
-# A released argument that has another name now, and is still taken as a keyword under its old one.
-RENAMED = {"shardkeep.Checkpointer.restore_or(self, state": "like=ABSENT"}
 COMMANDS = {
     "shardkeep": ["ls", "show", "verify", "diff", "convert", "rm", "clean", "serve"],
     "shardkeep.bench": ["", "show", "image", "launch"],
@@ -104,41 +92,9 @@ def surface():
     return sorted({*python_lines(), *command_lines()})
 
 
-def spells_out(old, new):
-    """Whether `new` is the signature `old`, with every keyword that its `**options` took."""
-    start, _, options = old.removesuffix(")").rpartition(", ")
-    keywords = set(TOOK.get(options, ()))
-    if start in RENAMED:
-        before, _, old_name = start.rpartition(", ")
-        start, keywords = f"{before}, {RENAMED[start]}", keywords | {old_name}
-    if options not in TOOK or not new.startswith(f"{start}, "):
-        return False
-    return keywords <= set(re.findall(r"(\w+)=", new.removeprefix(start)))
-
-
-def with_kept_lines(lines, pinned):
-    """`lines`, and the pinned lines whose promise they keep in other words."""
-
-    def is_kept(old):
-        gained_base = old.startswith("class ") and any(new.startswith(f"{old}(") for new in lines)
-        return gained_base or any(spells_out(old, new) for new in lines)
-
-    return sorted({*lines, *filter(is_kept, pinned)})
-
-
 def test_the_public_surface_is_the_pinned_one():
-    pinned = PINNED.read_text().splitlines()
-    assert with_kept_lines(surface(), pinned) == pinned
-
-
-def test_options_may_be_spelt_out_only_if_all_are():
-    old = "f(self, a, **load_options)"
-    keywords = [f"{name}=None" for name in TOOK["**load_options"]]
-    assert spells_out(old, f"f(self, a, *, {', '.join(keywords)})")
-    assert not spells_out(old, f"f(self, a, *, {', '.join(keywords[1:])})")
-    assert not spells_out(old, f"f(self, b, *, {', '.join(keywords)})")
+    assert surface() == PINNED.read_text().splitlines()
 
 
 if __name__ == "__main__":
-    lines = with_kept_lines(surface(), PINNED.read_text().splitlines())
-    PINNED.write_text("".join(f"{line}\n" for line in lines))
+    PINNED.write_text("".join(f"{line}\n" for line in surface()))
