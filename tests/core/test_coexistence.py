@@ -15,14 +15,13 @@ from tests.support.oracle import assert_same
 
 # It stops with its data written, until its standard input closes.
 HELD_SAVE = """
-    from shardkeep._save import api as save_api
+    from tests.support import internals
 
-    def held(job, shares, commit=save_api.SaveJob._commit):
+    def hold():
         print("written")
         sys.stdin.read()
-        return commit(job, shares)
 
-    save_api.SaveJob._commit = held
+    internals.COMMIT.before(hold).start()
     try:
         sk.save(sys.argv[1], [np.full(300_000, int(sys.argv[2])) for _ in range(3)])
     except sk.AlreadyExistsError:

@@ -13,16 +13,16 @@ from tests.support.oracle import assert_bits
 # Each save is held between writing its data and committing, until all children have ended.
 CHILDREN = """
     import multiprocessing, threading
-    from shardkeep._save import api as save_api
+    from tests.support import internals
 
     folder, value, parent = sys.argv[1], np.arange(1_000_000), os.getpid()
-    written, release, commit = threading.Semaphore(0), threading.Event(), save_api.SaveJob._commit
+    written = threading.Semaphore(0)
+    release = threading.Event()
 
-    def held_commit(job, shares):
+    def hold():
         if os.getpid() == parent:
             written.release()
             release.wait()
-        return commit(job, shares)
 
     def refused(call):
         try:
@@ -44,7 +44,7 @@ CHILDREN = """
     sk.save(f"{folder}/one", "old")
     with sk.Checkpointer(f"{folder}/run", keep=sk.Last(1)) as ckpt:
         ckpt.save(0, "old").result()
-        save_api.SaveJob._commit = held_commit
+        internals.COMMIT.before(hold).start()
         ckpt.save(1, value)
         pending = sk.save_async(f"{folder}/one", value, overwrite=True)
         written.acquire(), written.acquire()

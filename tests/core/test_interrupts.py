@@ -78,12 +78,10 @@ def test_a_save_ends_wherever_it_is_interrupted_and_leaves_a_whole_checkpoint(pa
 
 def test_a_forced_save_in_orbaxs_format_leaves_a_whole_checkpoint_wherever_it_is_interrupted(path):
     code = """
-    from shardkeep._save.orbax import HandlerItem, OrbaxOptions, OrbaxSaveJob, TreeItem
+    from tests.support.orbax_items import save_step
 
     def call(n):
-        own = HandlerItem(lambda inside: (inside / str(n)).touch(), "Own")
-        items = {"state": TreeItem([n], "Tree"), "own": own}
-        OrbaxSaveJob(folder, items, OrbaxOptions(force=True)).run(background=False)
+        save_step(folder, [n], lambda inside: (inside / str(n)).touch(), force=True)
 
     def check(n):
         global stored
@@ -101,9 +99,9 @@ def test_a_forced_save_in_orbaxs_format_leaves_a_whole_checkpoint_wherever_it_is
 # `open_run`, `save`, `wait` and `steps` are those of one kind of manager. Each save is kept from
 # ending until the interrupted call is over. In a second sweep it then fails.
 MANAGER_SWEEP = """
-    from shardkeep._save.job import Job
+    from tests.support import internals
 
-    def finish_late(job, work_and_leave=Job._work_and_leave):
+    def finish_late(work_and_leave, job):
         if threading.current_thread().name == "shardkeep":
             while is_calling and job.operation.failure is None:
                 time.sleep(0.001)
@@ -144,7 +142,8 @@ MANAGER_SWEEP = """
         for step in steps()[:-2]:
             manager.delete(step)
 
-    Job._work_and_leave, jobs = finish_late, []
+    jobs = []
+    internals.JOB_WORK.wrap(finish_late).start()
     logging.disable()
     for fails in (False, True):
         manager = open_run(f"{folder}/{fails}")

@@ -13,6 +13,7 @@ from tests.support import scripts
 JOIN = """
     import faulthandler, jax, os, threading, time
     from shardkeep._jax_private import bind_collectives_to_loopback
+    from tests.support import internals
 
     address, rank, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
     jax.config.update("jax_enable_recoverability", "recoverable" in sys.argv)
@@ -97,7 +98,7 @@ def test_a_process_that_rejoins_a_recoverable_job_saves_with_the_survivor(start,
                 if death == "after a vote" and saves == 1:
                     os._exit(0)
                 if death == "in a vote":
-                    ckpt._loop._schedule._voter._cast = lambda vote: os._exit(0)
+                    internals.replace_vote(ckpt, lambda vote: os._exit(0))
                 ckpt.save(step, sk.PerProcess(is_replacement)).result()
                 saves += 1
                 if death == "after a save":

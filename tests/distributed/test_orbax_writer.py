@@ -5,6 +5,7 @@ import resource
 import signal
 import threading
 import time
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +15,11 @@ import pytest
 import shardkeep as sk
 import shardkeep.orbax as ocp
 from shardkeep._distributed import heartbeat
-from shardkeep._save import snapshot
-from shardkeep._save.orbax import HandlerItem, OrbaxOptions, OrbaxSaveJob, TreeItem
 from tests.distributed.test_process_faults import assert_blamed
+from tests.support import internals
 from tests.support.jobs import Job, coordinator_keys, spread
 from tests.support.oracle import abstract, assert_bits, noise, sharded
+from tests.support.orbax_items import save_step
 
 VALUE = noise((768, 1536))
 
@@ -29,11 +30,9 @@ def job():
         yield job
 
 
-def start(path, write=lambda folder: None, **options):
-    """In a job: saves `VALUE`, and what `write` puts in an item's folder."""
-    state = TreeItem({"w": spread(VALUE, ["x"])}, ocp.PyTreeCheckpointHandler.typestr())
-    items = {"state": state, "own": HandlerItem(write, "Own")}
-    return OrbaxSaveJob(path, items, OrbaxOptions(**options)).run(background=True)
+def save_in_the_background(path, write=lambda folder: None, force=False):
+    """In a job: saves `VALUE`, and what `write` puts in an item's folder, and waits for that."""
+    save_step(path, {"w": spread(VALUE, ["x"])}, write, force=force, kind=ocp.AsyncCheckpointer)
 
 
 def test_each_element_is_stored_once_and_orbax_restores_it(job, path):
@@ -60,15 +59,16 @@ def test_each_element_is_stored_once_and_orbax_restores_it(job, path):
 
 
 def test_in_a_bucket_every_process_stores_its_arrays_and_files(job, s3):
-    def save(rank, path, options):
+    def save(rank, path, environment):
         for text in ("old", "new"):
 
             def write(folder, text=text):
                 (folder / f"{text} {rank}").write_text(text)
 
-            start(path, write, storage_options=options, force=True).result()
+            with mock.patch.dict(os.environ, environment):
+                save_in_the_background(path, write, force=True)
 
-    job.run(save, s3 / "1", s3.options)
+    job.run(save, s3 / "1", s3.env)
     step = s3.load("1")
     assert step["own"] == {f"new {rank}": b"new" for rank in range(3)}
     assert_bits(step["state"]["w"], VALUE)
@@ -79,7 +79,7 @@ def test_a_full_disk_on_one_process_fails_all_and_the_old_checkpoint_stays(job, 
     def save(rank, path, culprit):
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000 if rank == culprit else -1, -1))
         try:
-            start(path, force=True).result()
+            save_in_the_background(path, force=True)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
 
@@ -93,7 +93,7 @@ def test_one_handlers_failure_ends_the_wait_for_the_others(job, path):
         def fail():
             raise KeyError("the handler gives up")
 
-        start(path, lambda _: [fail if rank == 1 else threading.Event().wait]).result()
+        save_in_the_background(path, lambda _: [fail if rank == 1 else threading.Event().wait])
 
     assert_blamed(job.attempt(save, path), 1, KeyError, "gives up")
     assert os.listdir(path.parent) == []
@@ -138,8 +138,8 @@ def test_a_killed_process_is_named_and_the_old_checkpoint_stays(job, path):
     def save(rank, path):
         heartbeat.SILENCE_SECONDS = 4
         if rank == 2:
-            snapshot.feed = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
-        start(path, force=True).result()
+            internals.FEED.before(lambda: os.kill(os.getpid(), signal.SIGKILL)).start()
+        save_in_the_background(path, force=True)
 
     ocp.PyTreeCheckpointer().save(path, {"old": 1})
     assert_blamed(job.attempt(save, path), 2, ChildProcessError, "died")

@@ -1,5 +1,6 @@
 """Processes that fail, die, dawdle or disagree."""
 
+import contextlib
 import logging.handlers
 import os
 import resource
@@ -11,10 +12,8 @@ import numpy as np
 import pytest
 
 import shardkeep as sk
-from shardkeep import _engine
 from shardkeep._distributed import at_exit, heartbeat
-from shardkeep._save import snapshot
-from shardkeep._save.api import SaveJob
+from tests.support import internals, scripts
 from tests.support.jobs import Job, coordinator_keys, spread
 from tests.support.oracle import assert_bits, flip, noise
 
@@ -56,7 +55,7 @@ def test_a_full_disk_on_one_process_fails_all(job, path, culprit):
 
 def test_a_process_that_finishes_after_the_abort_leaves_nothing(job, path):
     def save(rank, path):
-        def wait_for_the_abort(*arguments, **keywords):
+        def wait_for_the_abort(feed, *arguments, **keywords):
             while not (path / "began").exists() and not list(path.glob("*.pending")):
                 time.sleep(0.001)
             (path / "began").touch()
@@ -66,9 +65,7 @@ def test_a_process_that_finishes_after_the_abort_leaves_nothing(job, path):
                 time.sleep(0.001)
             feed(*arguments, **keywords)
 
-        feed = snapshot.feed
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(snapshot, "feed", wait_for_the_abort)
+        with internals.FEED.wrap(wait_for_the_abort):
             sk.save(path, spread(VALUE[:8], ["x"]), overwrite=True)
 
     path.mkdir()
@@ -82,7 +79,7 @@ def test_no_process_clears_up_after_a_primary_that_exits_while_it_commits(job, t
             while not (folder / name).exists():
                 time.sleep(0.005)
 
-        def exit_in_the_commit(self, reports):
+        def exit_in_the_commit(*_):
             # As after Ctrl-C in the interpreter's wait for this thread, which then goes on.
             at_exit._end_all()
             (folder / "left").touch()
@@ -90,14 +87,11 @@ def test_no_process_clears_up_after_a_primary_that_exits_while_it_commits(job, t
             packs.extend(folder.glob("step/*.pack"))
             raise SystemExit
 
-        def discard_late(self):
-            wait_for("left")
-            discard(self)
-
-        packs, discard = [], SaveJob.discard
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(SaveJob, "_commit", exit_in_the_commit)
-            patch.setattr(SaveJob, "discard", discard_late)
+        packs = []
+        with (
+            internals.COMMIT.set(exit_in_the_commit),
+            internals.DISCARD.before(lambda: wait_for("left")),
+        ):
             if rank < 2:
                 with pytest.raises((SystemExit, sk.PeerError)):
                     sk.save(folder / "step", sk.PerProcess(VALUE[:8]), processes=[0, 1])
@@ -223,9 +217,7 @@ def save_slowly(rank, path, pauses):
             time.sleep(pause)
             save.push([(0, (part << 18,), np.ones(1 << 18, np.float32))], False)
 
-    with pytest.MonkeyPatch.context() as patch:
-        if rank == 1:
-            patch.setattr(snapshot, "feed", feed)
+    with internals.FEED.set(feed) if rank == 1 else contextlib.nullcontext():
         sk.save(path, sk.PerProcess(np.ones(len(pauses) << 18, np.float32)), timeout=3)
 
 
@@ -249,7 +241,7 @@ def save_and_die(rank, path, victim):
 
     heartbeat.SILENCE_SECONDS = 4
     if rank == victim:
-        snapshot.feed = lambda *_, **__: die_once_writing()
+        internals.FEED.before(die_once_writing).start()
     sk.save(path, spread(VALUE, ["x"]), overwrite=True)
 
 
@@ -268,5 +260,5 @@ def test_a_killed_coordinator_leaves_storage_consistent(path):
         for outcome in job.attempt(save_and_die, path, 0):
             assert isinstance(outcome, ChildProcessError | sk.PeerError)
     assert sk.load(path) == "old"
-    _engine.reclaim(str(path))
+    scripts.clean(path)
     assert os.listdir(path) == ["root.shardkeep"]

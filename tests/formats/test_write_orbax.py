@@ -4,6 +4,7 @@ import json
 import os
 import re
 import resource
+from unittest import mock
 
 import jax
 import ml_dtypes
@@ -13,22 +14,17 @@ import pytest
 
 import shardkeep as sk
 import shardkeep.orbax as ocp
-from shardkeep._save.orbax import HandlerItem, OrbaxOptions, OrbaxSaveJob, TreeItem, clean_run
 from tests.project.test_command import run as command
 from tests.support import proxy, scripts
 from tests.support.oracle import assert_bits, assert_same, flip, noise, sharded, weights
+from tests.support.orbax_items import save_step
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
-TREE_HANDLER = ocp.PyTreeCheckpointHandler.typestr()
 
 
 def save(path, tree, *, force=False, **options):
     handler = ocp.PyTreeCheckpointHandler(**options)
     ocp.Checkpointer(handler).save(path, tree, force=force)
-
-
-def save_items(path, items, **options):
-    return OrbaxSaveJob(path, items, OrbaxOptions(**options)).run(background=False).result()
 
 
 def largest_file(folder):
@@ -123,18 +119,16 @@ def test_a_forced_save_that_fails_leaves_the_old_checkpoint(path):
 
 
 def test_orbaxs_managers_pass_over_a_killed_save_which_the_next_one_removes(tmp_path):
-    save_items(tmp_path / "1", {"default": TreeItem({"w": 1}, TREE_HANDLER)})
-    killed = f"""
-        import os
-        from shardkeep._save.orbax import *
-        items = dict(default=TreeItem(dict(w=2), ""), own=HandlerItem(lambda _: os._exit(0), ""))
-        OrbaxSaveJob({str(tmp_path / "2")!r}, items, OrbaxOptions()).run(background=False)
+    save_step(tmp_path / "1", {"w": 1}, lambda _: None)
+    killed = """
+        from tests.support.orbax_items import save_step
+        save_step(sys.argv[1], {"w": 2}, lambda _: os._exit(0))
     """
-    scripts.run(killed)
+    scripts.run(killed, tmp_path / "2")
     assert len(os.listdir(tmp_path)) == 2
     with real.CheckpointManager(tmp_path) as old, real.v1.training.Checkpointer(tmp_path) as new:
         assert (old.all_steps(), new.latest.step) == ([1], 1)
-    save_items(tmp_path / "2", {"default": TreeItem({"w": 2}, TREE_HANDLER)})
+    save_step(tmp_path / "2", {"w": 2}, lambda _: None)
     assert sorted(os.listdir(tmp_path)) == ["1", "2"]
 
 
@@ -144,9 +138,10 @@ def test_a_checkpoint_that_was_moved_aside_goes_only_once_another_has_its_place(
     (tmp_path / "1").rename(aside)
     (tmp_path / "1").mkdir()
     (tmp_path / "1/log").touch()
-    assert clean_run(tmp_path) == []
+    scripts.clean(tmp_path)
+    assert aside.exists()
     (tmp_path / "1/log").unlink()
-    assert clean_run(tmp_path) == [aside.name]
+    scripts.clean(tmp_path)
     assert (os.listdir(tmp_path), sk.load(tmp_path / "1")) == (["1"], {"w": 1})
 
 
@@ -167,7 +162,7 @@ def test_a_conversion_is_a_step_for_both_of_orbaxs_managers(path, tmp_path):
         sk.verify(tmp_path / "v0/5")
 
 
-def step_with_files(generation):
+def save_with_files(bucket, generation, force=False):
     """A handler's file may be named as a database's are, and alike in each save."""
 
     def write(folder):
@@ -175,15 +170,16 @@ def step_with_files(generation):
         (folder / "d" / ("0" * 32)).write_text(json.dumps(generation))
 
     tree = {"w": np.full(9999, generation)}
-    return {"state": TreeItem(tree, TREE_HANDLER), "own": HandlerItem(write, "Own")}
+    with mock.patch.dict(os.environ, bucket.env):
+        save_step(bucket / "1", tree, write, force=force)
 
 
 def test_a_forced_save_in_a_bucket_replaces_every_file(s3, tmp_path):
-    save_items(s3 / "1", step_with_files(1), storage_options=s3.options)
+    save_with_files(s3, 1)
     count = len(s3.names())
-    with pytest.raises(sk.AlreadyExistsError):
-        save_items(s3 / "1", step_with_files(2), storage_options=s3.options)
-    save_items(s3 / "1", step_with_files(2), storage_options=s3.options, force=True)
+    with pytest.raises(ValueError, match="exists"):
+        save_with_files(s3, 2)
+    save_with_files(s3, 2, force=True)
     assert len(s3.names()) == count
     assert s3.load("1")["own"] == {"d": {"0" * 32: b"2"}}
     copy = s3.download("1", tmp_path / "1")
@@ -191,11 +187,10 @@ def test_a_forced_save_in_a_bucket_replaces_every_file(s3, tmp_path):
 
 
 def test_a_forced_save_in_a_bucket_that_cannot_store_its_arrays_leaves_the_old_one(s3):
-    save_items(s3 / "1", step_with_files(1), storage_options=s3.options)
+    save_with_files(s3, 1)
     before = s3.names()
     with proxy.Proxy(s3.endpoint) as between, pytest.raises(sk.StorageError):
         between.rule = proxy.when(lambda it: it.method == "PUT" and "/d/" in it.target, proxy.deny)
-        options = s3.behind(between).options
-        save_items(s3 / "1", step_with_files(2), storage_options=options, force=True)
+        save_with_files(s3.behind(between), 2, force=True)
     assert s3.names() == before
     assert_bits(s3.load("1")["state"]["w"], np.full(9999, 1))

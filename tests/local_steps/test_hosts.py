@@ -17,11 +17,9 @@ import pytest
 
 import shardkeep as sk
 from shardkeep._distributed.operation import Operation
-from shardkeep._save import snapshot
-from shardkeep._save.api import SaveJob
 from shardkeep._training.local import roster
-from shardkeep._training.local.save import LocalSaveJob
 from tests.local_steps.runs import assert_state, expected, state_at, train, trained
+from tests.support import internals
 from tests.support.jobs import coordinator_keys, spread
 from tests.support.oracle import assert_bits, flip, noise
 
@@ -152,16 +150,14 @@ def test_a_step_on_hosts_that_do_not_answer_is_not_taken_for_damaged(job, run):
 
 def test_a_folder_that_is_wiped_during_a_save_fails_only_that_save(job, run):
     def save(rank, run):
-        fetch = LocalSaveJob._fetch_copies
-
-        def wipe_and_fetch(job, *arguments):
+        def wipe_and_fetch(fetch, job, *arguments):
             if rank == 0:
                 run.wipe(0)
             job.operation.barrier("wiped")
             fetch(job, *arguments)
 
         with run.open(rank) as ckpt, pytest.warns(RuntimeWarning, match="local step 2 .* failed"):
-            with mock.patch.object(LocalSaveJob, "_fetch_copies", wipe_and_fetch):
+            with internals.LOCAL_FETCH.wrap(wipe_and_fetch):
                 ckpt.maybe_save(2, state_at(2, rank))
                 ckpt.wait()
             ckpt.maybe_save(4, state_at(4, rank))
@@ -255,10 +251,11 @@ def test_a_local_step_loads_in_all_processes_or_in_one(job, run):
 
 def test_a_step_that_is_due_for_both_has_one_snapshot_and_waits_for_no_directory(job, run):
     def train(rank, run):
-        work, may_go_on = SaveJob._write_and_commit, threading.Event()
+        may_go_on = threading.Event()
+        feed = mock.Mock()
         with (
-            mock.patch.object(SaveJob, "_write_and_commit", lambda j: may_go_on.wait() and work(j)),
-            mock.patch.object(snapshot, "feed", wraps=snapshot.feed) as feed,
+            internals.WRITE.before(may_go_on.wait),
+            internals.FEED.before(feed),
             run.open(rank) as ckpt,
         ):
             try:
@@ -330,7 +327,7 @@ def test_an_error_that_one_process_raises_and_survives_keeps_local_saves_in_step
             ckpt.maybe_save(1, {"step": 1})
             deadline = time.monotonic() + 100
             # Until the vote has picked the step at which to raise the error.
-            while not ckpt._loop._schedule._due:
+            while not internals.has_voted(ckpt):
                 assert time.monotonic() < deadline
                 time.sleep(0.01)
             for step in (2, 3):
@@ -352,11 +349,9 @@ def save_until_stopped(rank, run, step, victim, rounds, cleans_up):
             raise sk.StorageError("stopped")
         return decide(operation, *arguments)
 
-    # A killed process removes nothing.
-    discard = LocalSaveJob.discard if cleans_up else lambda job: job._save.abort()
     with (
         mock.patch.object(Operation, "decide", failing),
-        mock.patch.object(LocalSaveJob, "discard", discard),
+        contextlib.nullcontext() if cleans_up else internals.leave_local_files(),
         warnings.catch_warnings(action="ignore"),
         # `close` raises the failure too.
         contextlib.suppress(sk.StorageError, sk.PeerError),
@@ -385,25 +380,21 @@ def test_a_save_that_stops_at_any_round_leaves_a_step_that_survives_a_lost_host(
 
 def test_preemption_saves_to_the_hosts_first_and_then_to_the_directory(job, run):
     def train(rank, run):
-        work = SaveJob._write_and_commit
-
-        def after_local_commit(job):
+        def wait_for_local_commit():
             deadline = time.monotonic() + 100
             while not list(run.folder(rank).glob("*/root.shardkeep")):
                 assert time.monotonic() < deadline
                 time.sleep(0.01)
-            return work(job)
 
         options = {"local": run.folder(rank), "local_every": 10**9, "handle_sigterm": False}
         with (
-            mock.patch.object(SaveJob, "_write_and_commit", after_local_commit),
+            internals.WRITE.before(wait_for_local_commit),
             sk.Checkpointer(run.directory, **options) as ckpt,
         ):
             for step in range(1, 10**5):
                 time.sleep(0.005)
                 if (rank, step) == (1, 3):
-                    # A real signal would reach JAX too, whose notice outlasts the test.
-                    ckpt._loop._schedule._on_signal()
+                    internals.pretend_sigterm(ckpt)
                 ckpt.maybe_save(step, {"step": step})
                 if ckpt.preempted:
                     return step, run.held(rank)
@@ -418,10 +409,10 @@ def test_a_process_listens_on_the_coordinators_route_and_only_until_it_closes(jo
     def addresses(rank, run):
         with run.open(rank) as ckpt:
             ckpt.restore_or(0)
-            joined = ckpt._manager._hosts.roster
+            joined = internals.hosts_of(ckpt).roster
             found = json.dumps(joined.hosts), joined.token
             del joined
-        assert not ckpt._manager._hosts.is_serving
+        assert not internals.hosts_of(ckpt).is_serving
         return found
 
     ((hosts, token),), ((_, next_token),) = (set(job.run(addresses, run)) for _ in range(2))

@@ -8,19 +8,14 @@ import signal
 import subprocess
 import sys
 import threading
-from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 import shardkeep as sk
-from shardkeep._save.api import SaveJob
-from shardkeep._training.local.roster import directory_hash
-from shardkeep._training.local.save import LocalSaveJob
-from shardkeep._training.steps import run_file
 from tests.local_steps.runs import Run
-from tests.support import proxy
+from tests.support import internals, proxy
 from tests.support.accelerators import posing
 from tests.support.oracle import assert_bits, flip, noise, sharded
 from tests.support.paths import ROOT
@@ -190,33 +185,29 @@ def test_delete_takes_the_local_copy_too(run, step, left):
         assert (ckpt.steps(), run.held(0), ckpt.restore_or(tree(0))[1]) == (left, [], 10)
 
 
-def test_steps_saved_after_another_job_has_rolled_back_count_again(run, monkeypatch):
-    monkeypatch.setattr(run_file, "_SECONDS_BETWEEN_NOTES", 0)
+def test_steps_saved_after_another_job_has_rolled_back_count_again(run):
     advance(run, 10)
-    with run.open() as ckpt:
+    with internals.SECONDS_BETWEEN_NOTES.set(0), run.open() as ckpt:
         ckpt.restore_or(tree(0))
         sk.Checkpointer(run.directory).rollback(10)
         for step in (12, 14):
             ckpt.maybe_save(step, tree(step))
             ckpt.wait()
-            ckpt._manager._hosts.record.flush()
+            internals.hosts_of(ckpt).record.flush()
     assert advance(run, 0) == 14
 
 
 def test_sigterm_commits_locally_while_an_earlier_durable_save_is_stuck(run):
-    work = SaveJob._write_and_commit
-
-    def once_step_11_is_local(job):
+    def wait_for_local_step_11():
         while not list(run.folder(0).glob("11-*/root.shardkeep")):
             assert not is_late.wait(0.01)
-        return work(job)
 
     is_late = threading.Event()
     (timer := threading.Timer(100, is_late.set)).start()
     with (
-        mock.patch.object(SaveJob, "_write_and_commit", once_step_11_is_local),
+        internals.WRITE.before(wait_for_local_step_11),
         # Otherwise this process would take JAX's later notices for answered.
-        mock.patch("shardkeep._training.schedule._has_answered_sigterm", False),
+        internals.HAS_ANSWERED_SIGTERM.set(False),
         sk.Checkpointer(run.directory, local=run.folder(0), **run.options) as ckpt,
     ):
         try:
@@ -269,7 +260,7 @@ def test_a_failed_start_of_a_durable_save_leaves_no_local_step(run):
 
 
 def test_ctrl_c_right_after_a_local_save_has_started_does_not_orphan_it(run):
-    def start_and_interrupt(job, start=LocalSaveJob.run, **options):
+    def start_and_interrupt(start, job, **options):
         futures.append(start(job, **options))
         raise KeyboardInterrupt
 
@@ -277,7 +268,7 @@ def test_ctrl_c_right_after_a_local_save_has_started_does_not_orphan_it(run):
     futures = []
     with run.open() as ckpt:
         with (
-            mock.patch.object(LocalSaveJob, "run", start_and_interrupt),
+            internals.LOCAL_RUN.wrap(start_and_interrupt),
             pytest.raises(KeyboardInterrupt),
         ):
             ckpt.maybe_save(4, tree(4))
@@ -353,4 +344,4 @@ def test_the_golden_folders_resume(run):
             weights, last = ckpt.restore_or(np.zeros((4, 12), np.int32))
             assert (last, ckpt.metrics(6)) == (6, {"loss": 0.25})
         assert_bits(weights, np.arange(48, dtype=np.int32).reshape(4, 12))
-    assert directory_hash("gs://bucket/run") == 0xE69E696CACD7EC22
+    assert internals.DIRECTORY_HASH.get()("gs://bucket/run") == 0xE69E696CACD7EC22

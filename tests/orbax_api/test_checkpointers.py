@@ -22,8 +22,8 @@ from flax.training.train_state import TrainState
 
 import shardkeep as sk
 import shardkeep.orbax as ours
-from shardkeep._save.orbax import OrbaxSaveJob
 from tests.orbax_api.trees import Layer, Nothing, Pair, assert_same, outcome
+from tests.support import internals
 from tests.support.oracle import abstract, flip, sharded, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
@@ -58,9 +58,11 @@ def test_items_are_folders_and_a_checkpoint_takes_more_files(ocp, path):
     assert_same(ocp.PyTreeCheckpointer().restore(path / "model_params"), state())
 
 
-def test_only_the_standard_checkpointer_saves_in_the_background(tmp_path, monkeypatch):
-    gate, work = threading.Event(), OrbaxSaveJob.work
-    monkeypatch.setattr(OrbaxSaveJob, "work", lambda job: gate.wait(60) and work(job))
+def test_only_the_standard_checkpointer_saves_in_the_background(tmp_path, request):
+    gate = threading.Event()
+    patch = internals.ORBAX_WRITE.before(lambda: gate.wait(60))
+    patch.start()
+    request.addfinalizer(patch.stop)
     tree = state() | {"host": np.arange(3)}
     ours.StandardCheckpointer().save(tmp_path / "later", tree)
     assert not (tmp_path / "later").exists()

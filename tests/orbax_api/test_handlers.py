@@ -21,9 +21,9 @@ import shardkeep as sk
 import shardkeep.orbax as ours
 from shardkeep._distributed.operation import Operation
 from shardkeep.orbax import _paths
-from shardkeep.orbax._trees import restoring
 from tests.orbax_api import plays
 from tests.orbax_api.trees import assert_same, seeds
+from tests.support import internals
 from tests.support.jobs import Job, spread
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
@@ -309,7 +309,7 @@ def test_one_processs_failure_reaches_the_other(pair, path):
         if stage == "leaves":
             items = {"tree": ours.args.PyTreeSave({"a": {1} if rank else 1})}
         # If the primary did not hear that the other has stopped, it would now hang.
-        with mock.patch("shardkeep._save.job._SECONDS_TO_LEAVE", 1e6):
+        with internals.SECONDS_TO_LEAVE.set(1e6):
             OURS.composite(ours.Checkpointer).save(path, OURS.Composite(**items))
 
     def restore(rank, path):
@@ -329,15 +329,10 @@ def test_one_processs_failure_reaches_the_other(pair, path):
 
 def test_processes_that_all_fail_each_raise_their_own_error(pair, path):
     def fail(rank, path, call):
-        def late(function):
+        def wait_for_the_other():
             """Process 0 gets to its own error only once it has heard of the other's."""
-
-            def wrapper(*args, **kwargs):
-                while rank == 0 and not any(each.failure for each in operations):
-                    time.sleep(0.01)
-                return function(*args, **kwargs)
-
-            return wrapper
+            while rank == 0 and not any(each.failure for each in operations):
+                time.sleep(0.01)
 
         def watched(operation, *args, **kwargs):
             begin(operation, *args, **kwargs)
@@ -346,8 +341,8 @@ def test_processes_that_all_fail_each_raise_their_own_error(pair, path):
         operations, begin = [], Operation.__init__
         with (
             mock.patch.object(Operation, "__init__", watched),
-            mock.patch.object(OrbaxSaveJob, "prepare", late(OrbaxSaveJob.prepare)),
-            mock.patch.object(restoring, "check_finished", late(restoring.check_finished)),
+            internals.ORBAX_PREPARE.before(wait_for_the_other),
+            internals.ORBAX_CHECK_FINISHED.before(wait_for_the_other),
         ):
             getattr(ours.PyTreeCheckpointer(), call)(path, {"a": {1}})
 
@@ -360,7 +355,7 @@ def test_a_handler_that_fails_before_its_tree_holds_up_no_other_process(pair, pa
     def save(rank, path, notes):
         tree = {"w": spread(np.arange(8), ["x"])}
         checkpointer = OURS.composite(ours.Checkpointer)
-        with mock.patch("shardkeep._save.job._SECONDS_TO_LEAVE", 0):
+        with internals.SECONDS_TO_LEAVE.set(0):
             checkpointer.save(path, OURS.Composite(model=OURS.Noted(notes[rank], tree)))
         assert_same(checkpointer.restore(path).model, ("n", tree))
 

@@ -11,6 +11,7 @@ import pytest
 
 import shardkeep as sk
 import shardkeep.orbax as ours
+from tests.support import internals
 
 LOSS = operator.itemgetter("loss")
 
@@ -191,7 +192,7 @@ def test_a_save_is_given_up_for_a_step_that_must_be_saved(path):
     with ours.v1.training.Checkpointer(path, save_decision_policy=policy) as run:
         gate = Gate()
         given_up = run.save_checkpointables_async(7, {"gate": gate})
-        operation = run._run._pending._save.operation
+        operation = internals.pending_operation(run)
 
         def open_once_cancelled():
             while operation.failure is None:

@@ -13,7 +13,6 @@ import time
 import pytest
 
 import shardkeep as sk
-from shardkeep import _arguments, _engine
 from shardkeep._save import pending
 from tests.support import old_orbax, scripts
 from tests.support import proxy as faults
@@ -78,7 +77,7 @@ def reclaim_after_a_day(s3, name):
     """Cleans up as a process would to which every marker looks a day old."""
     with faults.Proxy(s3.endpoint) as proxy:
         proxy.rule = age
-        _engine.reclaim(_arguments.location(s3 / name, s3.behind(proxy).options))
+        scripts.clean(s3 / name, s3.behind(proxy).env)
 
 
 def paused_at(matches, action):

@@ -15,7 +15,7 @@ import pytest
 
 from shardkeep._devices import placement, platforms, transfer
 from shardkeep._load import api as load_api
-from shardkeep._save.job import Job
+from tests.support import internals
 
 
 def exhausted(what):
@@ -235,4 +235,5 @@ def guard_transfers():
 
         return call
 
-    Job.run, load_api.run = guarded(Job.run), guarded(load_api.run)
+    internals.JOB_RUN.set(guarded(internals.JOB_RUN.get())).start()
+    load_api.run = guarded(load_api.run)

@@ -39,6 +39,13 @@ def run(code, *arguments, **options):
     return out, err
 
 
+def clean(path, env=()):
+    """Runs `shardkeep clean`, with these variables for a bucket."""
+    command = [sys.executable, "-m", "shardkeep", "clean", str(path)]
+    done = subprocess.run(command, env=ENVIRONMENT | dict(env), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def growth(action):
     """In a script on Linux: MiB by which resident memory peaks above its start during `action`."""
 

@@ -6,8 +6,8 @@ from xml.sax.saxutils import escape
 import pytest
 
 import shardkeep as sk
-from shardkeep import _arguments, _engine
 from tests.support import proxy as faults
+from tests.support import scripts
 from tests.support.oracle import assert_same
 from tests.support.runs import state
 
@@ -66,7 +66,7 @@ def test_a_put_that_lands_after_the_first_save_gave_up_blocks_no_restart(s3, pro
     with pytest.raises(sk.StorageError):
         impatient.save("run/0", state(0))
     # A clean-up that comes before the PUT must not forget the save.
-    _engine.reclaim(_arguments.location(s3 / "run/0", s3.options))
+    scripts.clean(s3 / "run/0", s3.env)
     assert proxy.forward(stalled.hits[0]).status == 200
     assert any(name.endswith(suffix) for name in s3.names("run/0"))
 

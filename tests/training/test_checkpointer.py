@@ -4,19 +4,14 @@ import inspect
 import signal
 import subprocess
 import sys
+import types
 
 import jax
 import numpy as np
 import pytest
 
 import shardkeep as sk
-from shardkeep import _arguments
-from shardkeep._load import api as load_api
-from shardkeep._save import api as save_api
-from shardkeep._training import checkpointer, loop, schedule
-from shardkeep._training.manager import StepManager
-from shardkeep._training.steps.folder import FolderPlace
-from tests.support import scripts
+from tests.support import internals, scripts
 from tests.support.oracle import assert_bits, assert_same, sharded
 from tests.support.runs import state
 
@@ -50,7 +45,6 @@ def test_init_runs_only_on_a_fresh_run(path):
         got, last = ckpt.restore_or(like=init.eval_shape(), init=pytest.fail)
         assert (got["w"].tolist(), last) == (list(range(1, 9)), 4)
         assert got["w"].sharding == fresh["w"].sharding
-        assert_same(ckpt.restore_or(state=fresh)[0], got)
 
 
 def test_the_version_is_the_commands():
@@ -67,11 +61,21 @@ def test_a_step_that_saves_nothing_touches_neither_tree_nor_metrics(path):
         assert not ckpt.maybe_save(np.int64(3), Untouchable(), metrics=Untouchable())
 
 
-class Clock:
-    now = 0.0
+@jax.tree_util.register_pytree_node_class
+class SlowTree:
+    """A tree that takes two seconds to save, by a clock of the test's own."""
 
-    def monotonic(self):
-        return self.now
+    def __init__(self, clock):
+        self.clock = clock
+        self.saved_at = clock.now + 2
+
+    def tree_flatten(self):
+        self.clock.now = self.saved_at
+        return [0], None
+
+    @classmethod
+    def tree_unflatten(cls, _, children):
+        return children
 
 
 @pytest.mark.parametrize(
@@ -82,21 +86,13 @@ class Clock:
         ({"every": 25, "every_seconds": 20}, [0, 18, 25, 43]),
     ],
 )
-def test_saves_by_the_clock(path, monkeypatch, options, expected):
+def test_saves_by_the_clock(path, options, expected):
     """Each step takes a second, and each save stalls the loop for two."""
-    clock, save = Clock(), StepManager.save
-
-    def slow_save(*arguments, **keywords):
-        clock.now += 2
-        return save(*arguments, **keywords)
-
-    monkeypatch.setattr(StepManager, "save", slow_save)
-    for module in (loop, schedule):
-        monkeypatch.setattr(module, "time", clock)
-    with sk.Checkpointer(path, **options) as ckpt:
+    clock = types.SimpleNamespace(now=0.0)
+    with internals.training_clock(lambda: clock.now), sk.Checkpointer(path, **options) as ckpt:
         for step in range(50):
             clock.now += 1
-            ckpt.maybe_save(step, step)
+            ckpt.maybe_save(step, SlowTree(clock))
             ckpt.wait()
         assert ckpt.steps() == expected
 
@@ -123,8 +119,7 @@ def test_a_failed_save_raises_from_the_next_call_and_deletes_nothing(path):
         (lambda p: sk.Checkpointer(p, evry=3), "evry"),
         (lambda p: sk.Checkpointer(p).save(-1, 0), "step must be"),
         (lambda p: sk.Checkpointer(p).save(1, 0, metrics={"loss": np.ones(2)}), "metrics/loss"),
-        (lambda p: sk.Checkpointer(p).restore_or(), "one of `like` and `state`"),
-        (lambda p: sk.Checkpointer(p).restore_or(0, state=0), "one of `like` and `state`"),
+        (lambda p: sk.Checkpointer(p).restore_or(), "like"),
         (lambda p: sk.Checkpointer(p).restore_or(0, init={}), "init must be a function"),
         (lambda p: sk.Best(1, "loss", mode="lowest"), "mode must be"),
         (lambda p: sk.Last(0), "n must be"),
@@ -136,41 +131,44 @@ def test_bad_arguments_are_refused_at_once(path, make, message):
     assert not path.exists()
 
 
-def test_the_keywords_are_those_of_save_and_load():
-    def keywords(function):
-        found = inspect.signature(function).parameters.values()
-        return {one.name: one.default for one in found if one.kind is one.KEYWORD_ONLY}
+def keywords(function):
+    found = inspect.signature(function).parameters.values()
+    return {one.name: one.default for one in found if one.kind is one.KEYWORD_ONLY}
 
+
+def test_the_keywords_are_those_of_save_and_load():
     assert keywords(sk.save).items() <= keywords(sk.Checkpointer).items()
-    inherited = dict.fromkeys(["memory_limit", "timeout", "progress"], checkpointer.INHERIT)
     of_load = keywords(sk.Checkpointer.load)
+    # Their one default stands for the checkpointer's own value.
+    inherited = dict.fromkeys(["memory_limit", "timeout", "progress"], of_load["timeout"])
     # The processes are those of the run.
     assert of_load | {"processes": None} == keywords(sk.load) | inherited
-    assert keywords(sk.Checkpointer.restore_or) == of_load | {"state": checkpointer.ABSENT}
+    assert keywords(sk.Checkpointer.restore_or) == of_load
 
 
-@pytest.mark.parametrize("method", ["load", "restore_or"])
-def test_every_keyword_reaches_the_load(path, monkeypatch, method):
+@pytest.mark.parametrize(
+    ("method", "seam"), [("load", internals.LOAD_STEP), ("restore_or", internals.RESTORE_STEP)]
+)
+def test_every_keyword_reaches_the_load(path, method, seam):
     seen = []
-    for name in ("load", "restore"):
-        monkeypatch.setattr(StepManager, name, lambda *arguments: seen.append(arguments[-1]))
     call = getattr(sk.Checkpointer(path, memory_limit=1000, timeout=5, progress=True), method)
-    given = {name: object() for name in vars(load_api.Options()) if name != "processes"}
-    call(0, **given)
-    call(0, timeout=None)
-    assert vars(seen[0]) == given | {"processes": None}
-    assert seen[1] == load_api.Options(memory_limit=1000, timeout=None, progress=True)
+    given = {name: object() for name in keywords(sk.Checkpointer.load)}
+    with seam.set(lambda *arguments: seen.append(vars(arguments[-1]))):
+        call(0, **given)
+        call(0, timeout=None)
+    assert seen[0].items() >= given.items()
+    inherited = {"memory_limit": 1000, "timeout": None, "progress": True}
+    assert seen[1].items() >= (keywords(sk.load) | inherited).items()
 
 
-def test_a_step_manager_works_without_a_schedule(path):
+def test_a_checkpointer_without_a_schedule_saves_and_leaves_sigterm_alone(path):
     before = signal.getsignal(signal.SIGTERM)
-    place = FolderPlace(_arguments.location(path))
-    manager = StepManager(place, save_api.Options(), keep=[sk.Last(2)])
-    for step in range(4):
-        manager.save(step, state(step), metrics={"n": step})
-    assert (manager.steps(), manager.metrics(2)) == ([2, 3], {"n": 2})
-    assert_same(manager.restore(state(0), load_api.Options()).tree, state(3))
-    assert signal.getsignal(signal.SIGTERM) == before
+    with sk.Checkpointer(path, keep=sk.Last(2)) as ckpt:
+        for step in range(4):
+            ckpt.save(step, state(step), metrics={"n": step})
+        assert (ckpt.steps(), ckpt.metrics(2)) == ([2, 3], {"n": 2})
+        assert_same(ckpt.restore_or(state(0)), (state(3), 3))
+        assert signal.getsignal(signal.SIGTERM) == before
 
 
 def test_a_program_without_tiers_imports_no_http_client(path):

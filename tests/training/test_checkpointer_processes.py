@@ -9,10 +9,7 @@ import pytest
 
 import shardkeep as sk
 from shardkeep._distributed import heartbeat
-from shardkeep._load import opening
-from shardkeep._save import handshake, snapshot
-from shardkeep._save import job as save_job
-from shardkeep._training import sigterm
+from tests.support import internals
 from tests.support.jobs import Job, coordinator_keys, spread
 from tests.support.oracle import assert_bits, flip, noise
 
@@ -45,8 +42,8 @@ def test_loops_of_different_speeds_save_the_same_steps(job, path, options):
 
 
 def train_until_preempted(rank, path):
-    sigterm.listen = lambda _: None  # JAX's own handler then turns the signal into its notice.
-    with sk.Checkpointer(path, every=10**9) as ckpt:
+    # JAX's own handler turns the signal into its notice.
+    with sk.Checkpointer(path, every=10**9, handle_sigterm=False) as ckpt:
         for step in range(1, 10**6):
             time.sleep(0.002 * (1 + rank))
             if (rank, step) == (1, 20):
@@ -160,7 +157,7 @@ def test_a_peers_error_leaves_the_block_without_waiting_for_another_save(path, e
         with sk.Checkpointer(path, every=1, timeout=None) as ckpt:
             for step in range(3):
                 if (rank, step) == (1, 1):
-                    snapshot.feed = stop
+                    internals.FEED.set(stop).start()
                 ckpt.maybe_save(step, state(step))
 
     def wait_for_threads(rank):
@@ -185,15 +182,15 @@ def test_files_that_a_peer_writes_after_an_aborted_first_save_block_no_restart(p
             (path / f"0/{transaction.id}-p1-0.pack").write_bytes(b"late")
             os.kill(os.getpid(), signal.SIGKILL)
 
-        def begin(*arguments):
+        def begin(real_begin, *arguments):
             transaction = real_begin(*arguments)
             arguments[0].barrier("all have seen the marker")
             if rank == 1:
                 write_late_and_die(transaction)
             raise RuntimeError("out of memory")
 
-        real_begin, handshake.begin = handshake.begin, begin
-        save_job._SECONDS_TO_LEAVE = 1
+        internals.BEGIN.wrap(begin).start()
+        internals.SECONDS_TO_LEAVE.set(1).start()
         sk.save(path / "0", state(0))
 
     with Job(2) as job:
@@ -283,9 +280,7 @@ def test_processes_list_the_same_steps_when_a_score_comes_after_the_pass(job, pa
 
 def test_all_start_again_if_the_latest_step_is_deleted_under_one(job, path):
     def work(rank, path):
-        read = opening.read
-
-        def overtaken(location, *arguments, **keywords):
+        def overtaken(read, location, *arguments, **keywords):
             step = int(os.path.basename(location))
             if rank == 2 and step % 2:
                 (path / f"later/{step + 1}").rename(path / str(step + 1))
@@ -295,8 +290,7 @@ def test_all_start_again_if_the_latest_step_is_deleted_under_one(job, path):
         ckpt = sk.Checkpointer(path)
         for step in (2, 4):
             sk.save(path / f"later/{step}", state(step))
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(opening, "read", overtaken)
+        with internals.OPEN.wrap(overtaken):
             ckpt.save(1, state(1))
             loaded = ckpt.load(like=state(0))
             ckpt.save(3, state(3))

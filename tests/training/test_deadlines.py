@@ -3,17 +3,19 @@
 import pytest
 
 import shardkeep as sk
-from shardkeep._load import opening
+from tests.support import internals
 
 
 @pytest.mark.parametrize("call", ["restore_or", "load"])
-def test_a_load_gives_up_if_every_step_goes_before_it_is_read(path, monkeypatch, call):
-    def overtaken(*arguments, read=opening.read, **keywords):
+def test_a_load_gives_up_if_every_step_goes_before_it_is_read(path, call):
+    def overtaken(read, *arguments, **keywords):
         (step,) = path.glob("[0-9]*")
         step.rename(path / str(int(step.name) + 1))
         return read(*arguments, **keywords)
 
     sk.save(path / "1", 0)
-    monkeypatch.setattr(opening, "read", overtaken)
-    with pytest.raises(sk.NotFoundError, match="faster than they can be loaded"):
+    with (
+        internals.OPEN.wrap(overtaken),
+        pytest.raises(sk.NotFoundError, match="faster than they can be loaded"),
+    ):
         getattr(sk.Checkpointer(path), call)(like=0)

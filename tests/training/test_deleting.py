@@ -5,8 +5,7 @@ import os
 import pytest
 
 import shardkeep as sk
-from shardkeep import _engine
-from shardkeep._training.steps.folder import FolderPlace
+from tests.support import internals
 from tests.support.oracle import assert_same, flip
 from tests.support.runs import run, state
 
@@ -53,11 +52,11 @@ def test_only_our_files_go_and_the_rest_do_not_stop_a_new_save(path, tmp_path):
     assert_same(sk.load(tmp_path / "other run"), state(5))
 
 
-def test_a_save_beside_other_files_still_replaces_no_checkpoint(path, monkeypatch):
+def test_a_save_beside_other_files_still_replaces_no_checkpoint(path):
     run(path, [1])
     # As if another job had committed just after the look.
-    monkeypatch.setattr(_engine, "is_taken", lambda _: False)
-    assert isinstance(sk.Checkpointer(path).save(1, 0).exception(), sk.AlreadyExistsError)
+    with internals.IS_TAKEN.set(lambda _: False):
+        assert isinstance(sk.Checkpointer(path).save(1, 0).exception(), sk.AlreadyExistsError)
     assert_same(sk.load(path / "1"), state(1))
 
 
@@ -76,11 +75,9 @@ def test_another_librarys_step_is_refused_before_anything_goes(path):
 
 
 @pytest.mark.parametrize("done", range(3))
-def test_a_rollback_that_is_cut_short_does_not_change_what_is_resumed(path, monkeypatch, done):
+def test_a_rollback_that_is_cut_short_does_not_change_what_is_resumed(path, done):
     run(path, range(4))
-    plan = FolderPlace.plan_rollback
-    with monkeypatch.context() as patch:
-        patch.setattr(FolderPlace, "plan_rollback", lambda *given: plan(*given)[:done])
+    with internals.PLAN_ROLLBACK.wrap(lambda plan, *given: plan(*given)[:done]):
         sk.Checkpointer(path).rollback(0)
     ckpt = sk.Checkpointer(path)
     assert (len(ckpt.steps()), ckpt.restore_or(state(0))[1]) == (4 - done, 3)

@@ -7,9 +7,7 @@ import shutil
 import pytest
 
 import shardkeep as sk
-from shardkeep._load import api as load_api
-from shardkeep._training.steps.folder import FolderPlace
-from tests.support import scripts
+from tests.support import internals, scripts
 from tests.support.oracle import assert_same, flip
 from tests.support.runs import run, state
 
@@ -100,15 +98,20 @@ def test_damaged_metrics_are_reported_and_cost_no_step(path):
     assert run(path, [2, 3], keep=sk.Best(1, "val")) == [1, 3]
 
 
-def test_a_score_that_arrives_during_a_pass_saves_its_step(path, monkeypatch):
-    delete = FolderPlace.delete
+def test_a_score_that_arrives_during_a_pass_saves_its_step(path):
+    class ScoresMeanwhile(sk.Policy):
+        """It is asked once the pass has read the steps' metrics."""
 
-    def score_first(place, step, *arguments, **keywords):
-        sk.Checkpointer(path).add_metrics(step, {"val": 0})
-        return delete(place, step, *arguments, **keywords)
+        def keeps(self, steps, now):
+            if len(steps) == 3:
+                sk.Checkpointer(path).add_metrics(2, {"val": 0})
+            return []
 
-    monkeypatch.setattr(FolderPlace, "delete", score_first)
-    assert run(path, [1, 2], keep=sk.Best(1, "val")) == [1, 2]
+    with sk.Checkpointer(path, keep=[sk.Best(1, "val"), ScoresMeanwhile()]) as ckpt:
+        for step, metrics in [(1, {"val": 1}), (2, {}), (3, {})]:
+            ckpt.save(step, step, metrics=metrics)
+            ckpt.wait()
+        assert ckpt.steps() == [1, 2, 3]
 
 
 def test_a_step_from_before_a_restart_is_ranked_once_it_has_a_score(path):
@@ -154,16 +157,15 @@ def test_another_hosts_hold_expires_and_a_break_releases_ours(path):
 
 
 @pytest.mark.parametrize("method", ["load", "restore_or"])
-def test_loading_the_latest_starts_again_if_it_is_deleted(where, monkeypatch, method):
-    trainer, load = where.open(), load_api._load
+def test_loading_the_latest_starts_again_if_it_is_deleted(where, method):
+    trainer = where.open()
     trainer.save(0, state(0)).result()
 
-    def overtaken(*arguments):
+    def overtaken():
         if (step := trainer.latest_step()) < 2:
             trainer.save(step + 1, state(step + 1))
             trainer.delete(step)
-        return load(*arguments)
 
-    monkeypatch.setattr(load_api, "_load", overtaken)
-    loaded = getattr(where.open(), method)(like=state(9))
+    with internals.LOAD.before(overtaken):
+        loaded = getattr(where.open(), method)(like=state(9))
     assert_same(loaded, state(2) if method == "load" else (state(2), 2))

@@ -1,19 +1,16 @@
 """Which steps and files a run keeps."""
 
+import functools
 import os
 import shutil
-import threading
 import time
 
 import numpy as np
 import pytest
 
 import shardkeep as sk
-from shardkeep import _arguments, _engine
-from shardkeep._training.callbacks import Callbacks
-from shardkeep._training.retention import Retention
-from shardkeep._training.steps.folder import FolderPlace
-from tests.support import scripts
+from tests.support import internals, scripts
+from tests.support.internals import Gate
 from tests.support.oracle import assert_bits, assert_same
 from tests.support.runs import run, state
 
@@ -46,25 +43,8 @@ def test_within_lets_old_steps_go(path):
     assert run(path, [3], keep=sk.Within(0.2)) == [3]
 
 
-class Gate:
-    """Holds up the calls of a function until it is opened, and lists their arguments."""
-
-    def __init__(self, monkeypatch, owner, name):
-        self.reached, self.opened, self.calls = threading.Event(), threading.Event(), []
-        function = getattr(owner, name)
-
-        def held(*arguments, **keywords):
-            self.calls.append(arguments)
-            self.reached.set()
-            assert self.opened.wait(60)
-            return function(*arguments, **keywords)
-
-        monkeypatch.setattr(owner, name, held)
-
-
-def test_deleting_holds_up_no_save_and_follows_a_durable_step(path, monkeypatch):
-    deletion = Gate(monkeypatch, _engine, "delete_step")
-    with sk.Checkpointer(path, keep=sk.Last(1)) as ckpt:
+def test_deleting_holds_up_no_save_and_follows_a_durable_step(path):
+    with Gate(internals.DELETE_STEP) as deletion, sk.Checkpointer(path, keep=sk.Last(1)) as ckpt:
         for step in range(2):
             ckpt.save(step, state(step))
         assert deletion.reached.wait(60)
@@ -73,12 +53,11 @@ def test_deleting_holds_up_no_save_and_follows_a_durable_step(path, monkeypatch)
             ckpt.save(step, state(step)).result()
         deletion.opened.set()
         assert ckpt.steps() == [3]
-    assert [os.path.basename(folder) for folder, *_ in deletion.calls] == ["0", "1", "2"]
+    assert [step for _, step, *_ in deletion.calls] == [0, 1, 2]
 
 
-def test_one_pass_serves_all_saves_that_ended_meanwhile(path, monkeypatch, caplog):
-    tidy = Gate(monkeypatch, FolderPlace, "tidy")
-    with sk.Checkpointer(path, keep=sk.Last(2)) as ckpt:
+def test_one_pass_serves_all_saves_that_ended_meanwhile(path, caplog):
+    with Gate(internals.TIDY) as tidy, sk.Checkpointer(path, keep=sk.Last(2)) as ckpt:
         ckpt.save(0, 0)
         assert tidy.reached.wait(60)
         for step in range(1, 20):
@@ -96,21 +75,25 @@ def test_a_run_that_was_rolled_back_is_told_once_what_a_restart_would_resume(pat
     assert caplog.text.count("is below step 10") == 1
 
 
-def test_a_step_that_another_job_saves_anew_during_a_pass_stays(path, monkeypatch):
+def test_a_step_that_another_job_saves_anew_during_a_pass_stays(path):
+    class SavesMeanwhile(sk.Policy):
+        """It is asked once the pass has read the steps."""
+
+        def keeps(self, steps, now):
+            sk.save(path / "1", "anew", overwrite=True)
+            return []
+
     run(path, [1])
-    deletion = Gate(monkeypatch, FolderPlace, "delete")
-    with sk.Checkpointer(path, keep=sk.Last(1)) as ckpt:
-        ckpt.save(2, 2)
-        assert deletion.reached.wait(60)
-        sk.save(path / "1", "anew", overwrite=True)
-        deletion.opened.set()
+    assert run(path, [2], keep=SavesMeanwhile()) == [1, 2]
     assert sk.load(path / "1") == "anew"
 
 
-def test_a_late_pass_spares_the_step_that_a_rolled_back_run_has_just_saved(path, monkeypatch):
+def test_a_late_pass_spares_the_step_that_a_rolled_back_run_has_just_saved(path):
     run(path, [2, 8, 9])
-    tidy = Gate(monkeypatch, FolderPlace, "tidy")
-    with sk.Checkpointer(path, keep=sk.Last(2), overwrite=True) as ckpt:
+    with (
+        Gate(internals.TIDY) as tidy,
+        sk.Checkpointer(path, keep=sk.Last(2), overwrite=True) as ckpt,
+    ):
         ckpt.save(1, "anew")
         assert tidy.reached.wait(60)
         ckpt.save(2, "anew").result()
@@ -140,13 +123,12 @@ def test_best_keeps_all_steps_until_one_has_its_metric(path, caplog):
         assert ckpt.steps() == [0, 3]
 
 
-def test_a_long_run_that_keeps_all_steps_is_not_listed_after_every_save(path, monkeypatch):
+def test_a_long_run_that_keeps_all_steps_is_not_listed_after_every_save(path):
     run(path, [0])
     for step in range(1, 160):
         shutil.copytree(path / "0", path / str(step))
-    tidy = Gate(monkeypatch, FolderPlace, "tidy")
-    tidy.opened.set()
-    with sk.Checkpointer(path) as ckpt:
+    with Gate(internals.TIDY) as tidy, sk.Checkpointer(path) as ckpt:
+        tidy.opened.set()
         for step in range(160, 181):
             ckpt.save(step, step)
             ckpt.wait()
@@ -177,12 +159,11 @@ def test_another_hosts_debris_in_a_saved_step_goes_once_it_is_old(path):
 
 
 STALLED_SAVE = """
-    from shardkeep._save import snapshot
-    feed = snapshot.feed
-    def stall(*arguments, **keywords):
+    from tests.support import internals
+    def stall(feed, *arguments, **keywords):
         feed(*arguments, **keywords)
         input()
-    snapshot.feed = stall
+    internals.FEED.wrap(stall).start()
     sk.save(sys.argv[1], np.arange(3_000_000), compression="none")
 """
 
@@ -224,9 +205,5 @@ def test_a_step_that_is_deleted_between_the_listing_and_its_reading_counts_as_de
     with sk.Checkpointer(path) as ckpt:
         for step in range(4):
             ckpt.save(step, step)
-    place = FolderPlace(_arguments.location(path))
-    listed = place.steps()
-    ckpt = sk.Checkpointer(path)
-    ckpt.delete(0)
-    retention = Retention(place, [sk.Last(2)], (), Callbacks(None))
-    assert retention.predict(listed, 3) == ({0, 1}, True)
+    delete = functools.partial(sk.Checkpointer(path).delete, 0)
+    assert internals.predict_deletions(path, [sk.Last(2)], 3, delete) == ({0, 1}, True)
