@@ -44,7 +44,7 @@ def test_folders_that_stay_in_listings_cost_no_requests_for_ever(s3, proxy):
 
     proxy.rule, requests = keep_folders, []
     options = {"keep": sk.Last(1), "storage_options": s3.behind(proxy).options}
-    with sk.Checkpointer(s3 / "run", **options) as ckpt:
+    with sk.Checkpointer(s3 / "run", overwrite=True, **options) as ckpt:
         for step in range(7):
             proxy.log.clear()
             ckpt.save(step, step)

@@ -19,6 +19,8 @@ def test_an_evaluators_scores_drive_best_and_its_step_is_spared_meanwhile(where)
         trainer.save(1, state(1)).result()
         for step in evaluator.follow(timeout=0):
             seen.append(step)
+            # While no step has the metric, all would stay. This score ranks the step last.
+            evaluator.add_metrics(step, {"val": 9})
             if step < 5:
                 trainer.save(step + 1, state(step + 1))
                 trainer.save(step + 2, state(step + 2))
@@ -95,7 +97,7 @@ def test_damaged_metrics_are_reported_and_cost_no_step(path):
     with pytest.raises(sk.CorruptError, match=r"\.metrics fails its checksum"):
         sk.verify(path / "1")
     assert_same(sk.load(path / "1"), state(1))
-    assert run(path, [2, 3], keep=sk.Best(1, "val")) == [1, 3]
+    assert run(path, [2, 3], {2: 1, 3: 0}, keep=sk.Best(1, "loss")) == [1, 3]
 
 
 def test_a_score_that_arrives_during_a_pass_saves_its_step(path):
