@@ -18,7 +18,7 @@ def loads_return_the_type_of_like(ckpt: sk.Checkpointer, like: State) -> None:
     assert_type(ckpt.load(like=like), State)
     assert_type(ckpt.restore_or(like), tuple[State, int | None])
     assert_type(ckpt.restore_or(like, init=lambda: State(0)), tuple[State, int | None])
-    assert_type(ckpt.restore_or(state=like), tuple[State, int | None])
+    assert_type(ckpt.restore_or(like=like), tuple[State, int | None])
 
 
 def loads_without_like_return_anything(ckpt: sk.Checkpointer) -> None:

@@ -386,7 +386,7 @@ def test_another_librarys_damaged_step_stays_where_it_is(path, name, caplog):
 )
 def test_bad_options_are_refused_on_a_fresh_run(path, options, message):
     with pytest.raises(sk.MismatchError, match=message):
-        sk.Checkpointer(path).restore_or(state=state(0), **options)
+        sk.Checkpointer(path).restore_or(state(0), **options)
 
 
 def test_with_tiers_the_durable_folder_is_judged_too(service):

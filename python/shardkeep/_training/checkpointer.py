@@ -42,18 +42,6 @@ class Inherit(enum.Enum):
 INHERIT: Final = Inherit.INHERIT
 
 
-class Absent(enum.Enum):
-    """The default of an argument that has two names. None is a tree too."""
-
-    ABSENT = enum.auto()
-
-    def __repr__(self) -> str:
-        return "ABSENT"
-
-
-ABSENT: Final = Absent.ABSENT
-
-
 class Checkpointer:
     """Keeps the steps of a training run in `directory/<step>`.
 
@@ -273,7 +261,7 @@ class Checkpointer:
 
     def restore_or(
         self,
-        like: T | Absent = ABSENT,
+        like: T,
         init: Callable[[], T] | None = None,
         *,
         at: str | None = None,
@@ -293,7 +281,6 @@ class Checkpointer:
         timeout: float | Inherit | None = INHERIT,
         storage_options: Mapping[str, Any] | None = None,
         progress: bool | Inherit = INHERIT,
-        state: T | Absent = ABSENT,
     ) -> tuple[T, int | None]:
         """Resumes from the newest step that is whole, in `directory` or on the hosts.
 
@@ -307,7 +294,6 @@ class Checkpointer:
             like: Arrays or `jax.ShapeDtypeStruct`s, which give the result's form, as in `load`.
             init: Makes the state of a fresh run, and is not called otherwise. With it `like` can be
                 abstract, so that a resume never holds two states in memory.
-            state: Another name for `like`.
 
         Returns:
             The step's tree and its number, or on a fresh run `(init(), None)`. Without `init`, a
@@ -326,10 +312,6 @@ class Checkpointer:
             first_step = 0 if last is None else last + 1
             ```
         """
-        if like is ABSENT and state is not ABSENT:
-            like = state
-        elif like is ABSENT or state is not ABSENT:
-            raise TypeError("restore_or() takes one of `like` and `state`, which mean the same")
         if init is not None and not callable(init):
             raise MismatchError(f"init must be a function, not a {type(init).__name__}")
         options = load_api.Options(
