@@ -39,7 +39,6 @@ impl Region {
     }
 
     /// The elements `flat` of a row-major array of this shape, as boxes that follow each other.
-    #[doc(hidden)]
     pub fn covering(shape: &[usize], flat: Range<usize>) -> Vec<Self> {
         let (mut found, mut at) = (Vec::new(), flat.start);
         while at < flat.end {
@@ -60,7 +59,6 @@ impl Region {
     }
 
     /// The least box that has all of `regions`, which are of one rank. `None` if there are none.
-    #[doc(hidden)]
     pub fn around<'a>(regions: impl IntoIterator<Item = &'a Self>) -> Option<Self> {
         regions.into_iter().cloned().reduce(|a, b| {
             Self::new(
@@ -70,7 +68,6 @@ impl Region {
     }
 
     /// The same box, with another range on one axis.
-    #[doc(hidden)]
     pub fn with_range(&self, axis: usize, range: Range<usize>) -> Self {
         let mut changed = self.clone();
         (changed.start[axis], changed.shape[axis]) = (range.start, range.len());
@@ -110,7 +107,6 @@ impl Region {
     }
 
     /// Whether the boxes share an element.
-    #[doc(hidden)]
     pub fn overlaps(&self, other: &Self) -> bool {
         self.ranges().zip(other.ranges()).all(|(a, b)| a.start.max(b.start) < a.end.min(b.end))
     }

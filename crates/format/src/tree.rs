@@ -120,7 +120,6 @@ impl<A> Tree<A> {
     }
 
     /// Calls `visit` on each node, parents first. It returns whether to go on into the children.
-    #[doc(hidden)]
     pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&[&'a Value], &'a Self) -> bool) {
         self.walk_from(&mut Vec::new(), visit);
     }
@@ -140,7 +139,6 @@ impl<A> Tree<A> {
     }
 }
 
-#[doc(hidden)]
 impl Tree<usize> {
     /// The nodes, parents first.
     pub fn flatten(&self) -> Vec<Entry> {

@@ -13,7 +13,7 @@ pub struct Watch(engine::Watch);
 impl Watch {
     #[new]
     fn new(py: Python<'_>, path: Location) -> PyResult<Self> {
-        waiting(py, || engine::Watch::of(&path.0)).map(Self)
+        waiting(py, || engine::watch(&path.0)).map(Self)
     }
 
     #[getter]

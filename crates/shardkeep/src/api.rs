@@ -147,6 +147,11 @@ pub struct Leaf {
 /// An open checkpoint. Opening reads only the root.
 pub struct Checkpoint(Source);
 
+/// [`Checkpoint::open`], in any store.
+pub fn open_in(store: Arc<dyn ReadStore>) -> Result<Checkpoint> {
+    Source::in_store(store).map(Checkpoint)
+}
+
 impl Checkpoint {
     /// Opens the checkpoint in the folder `path`.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
@@ -157,11 +162,6 @@ impl Checkpoint {
     pub fn open_with(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         let source = Source::open(&Location::new(path, &options.storage_options)?)?;
         Ok(Self(if options.fill_absent_chunks { source.filling_absent_chunks() } else { source }))
-    }
-
-    #[doc(hidden)]
-    pub fn in_store(store: Arc<dyn ReadStore>) -> Result<Self> {
-        Source::in_store(store).map(Self)
     }
 
     /// What was saved beside the tree. It has no arrays.

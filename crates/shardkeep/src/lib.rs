@@ -41,19 +41,19 @@ pub use view::WeightMap;
 pub mod engine {
     pub use {shardkeep_array as array, shardkeep_format as format, shardkeep_store as store};
 
-    pub use crate::api::save_to;
+    pub use crate::api::{open_in, save_to};
     pub use crate::commit::claim::is_partial;
     pub use crate::commit::hold::{Hold, new_holder};
     pub use crate::commit::metrics::{add_metrics, copy_added_metrics};
     pub use crate::commit::owner::has_ended;
-    pub use crate::commit::{Tombstone, Transaction, delete, delete_save, read_summary, reclaim};
+    pub use crate::commit::{Tombstone, Transaction, delete, read_summary, reclaim};
     pub use crate::error::{During, if_there};
     pub use crate::formats::conversion::{Destination, Part, ReadAs, read_whole, scan};
+    pub use crate::formats::detect::watch;
     pub use crate::formats::native::write::{
         ArraySpec, Bytes, Feed, HeldBytes, Piece, Plan, ProcessReport, SaveSession,
         TransactionName, WriteOptions, assemble,
     };
-    pub use crate::formats::ocdbt::keys::Keys;
     pub use crate::formats::orbax::committed::read_committed;
     pub use crate::formats::orbax::whole::{check_orbax_files, check_orbax_items};
     pub use crate::formats::orbax::write::{
@@ -64,7 +64,7 @@ pub mod engine {
     pub use crate::formats::zarr::write::{Export, ZarrArray, ZarrPiece, ZarrPlace};
     pub use crate::ops::clean::{Cleaning, clean};
     pub use crate::ops::convert::convert_to;
-    pub use crate::ops::copy::{Copied, Copier, Inventory, ListedFile, Transfer, is_commit_marker};
+    pub use crate::ops::copy::{Copied, Copier, Inventory, Transfer, is_commit_marker};
     pub use crate::ops::local::{
         HeldStep, Holders, Inspection, LocalStep, RunKey, SpreadStep, abandon_local_steps,
         begin_epoch, clean_local_step, disown_local_steps, ensure_run_file, held_steps, is_at_home,

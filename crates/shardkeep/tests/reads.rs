@@ -9,9 +9,9 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use shardkeep::engine::format::Hash;
 use shardkeep::engine::format::native::{Layout, ROOT};
-use shardkeep::engine::save_to;
 use shardkeep::engine::store::faulty::{FaultyStore, Outcome};
 use shardkeep::engine::store::{Features, LocalStore};
+use shardkeep::engine::{open_in, save_to};
 use shardkeep::{Array, Checkpoint, Compression, DType, LoadOptions, Region, SaveOptions, Tree};
 
 /// Each element of `region` as its row-major position in `shape`.
@@ -107,7 +107,7 @@ fn a_load_reads_only_the_tiles_that_it_needs_and_each_once() {
     shardkeep::save(folder.path(), &counting(&[2048, 2048], &[2]), &with(Compression::None))
         .unwrap();
     let store = watched(folder.path(), Duration::ZERO);
-    let checkpoint = Checkpoint::in_store(store.clone()).unwrap();
+    let checkpoint = open_in(store.clone()).unwrap();
     let leaf = &checkpoint.leaves()[0];
     let columns =
         [0..100, 100..512, 50..200].map(|columns| (leaf, Region::new([0..2048, columns])));
@@ -123,7 +123,7 @@ fn one_leaf_of_many_needs_one_page_of_the_index() {
     let store = watched(folder.path(), Duration::ZERO);
     let mut options = LoadOptions::default();
     options.select = Some(vec!["7777".into()]);
-    Checkpoint::in_store(store.clone()).unwrap().load(&options).unwrap();
+    open_in(store.clone()).unwrap().load(&options).unwrap();
     assert_eq!(bytes_read(&store, ".pack"), 16);
     assert!(bytes_read(&store, ".index") < 10_000 * 48 / 15);
 }

@@ -13,16 +13,6 @@ use crate::step::{State, StepRecord, now};
 /// Problems that the health report spells out.
 const MOST_LISTED: usize = 20;
 
-/// Since the start.
-#[derive(Default)]
-pub(crate) struct Counters {
-    pub copied_bytes: i64,
-    pub fetched_bytes: i64,
-    pub evictions: i64,
-    pub expirations: i64,
-    pub failures: i64,
-}
-
 fn problem<'a>(ledger: &'a Ledger, key: &Key, step: &'a StepRecord) -> Option<&'a String> {
     ledger.failed_jobs.get(key).map(|failed_job| &failed_job.error).or(step.error.as_ref())
 }

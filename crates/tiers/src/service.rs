@@ -16,7 +16,6 @@ use crate::durable::Durable;
 use crate::fast::Fast;
 use crate::key::Key;
 use crate::plan::Job;
-use crate::report::Counters;
 use crate::step::{State, StepRecord, now, term};
 
 /// Why a request was not carried out.
@@ -36,6 +35,16 @@ pub(crate) struct FailedJob {
     pub error: String,
     pub count: u32,
     pub retry_at: Instant,
+}
+
+/// What the service has done since it started.
+#[derive(Default)]
+pub(crate) struct Counters {
+    pub copied_bytes: i64,
+    pub fetched_bytes: i64,
+    pub evictions: i64,
+    pub expirations: i64,
+    pub failures: i64,
 }
 
 /// All that changes. Nothing touches the durable tier while it holds this.

@@ -1,5 +1,6 @@
 //! Shardkeep's own format, as `docs/format.md` specifies it.
 
+mod array;
 mod files;
 mod index;
 mod local;
@@ -9,10 +10,11 @@ mod root;
 mod side;
 mod tiling;
 
+pub use array::StoredArray;
 pub use files::{FileName, Owner, ROOT, SaveId};
 pub use index::{Index, IndexRef, Record, TileKey};
 pub use local::{DRAFT, LocalName, RUN_FILE, RunFile};
-pub use manifest::{Manifest, StoredArray};
+pub use manifest::Manifest;
 pub use objects::ObjectNotes;
 pub use root::{NonfiniteLeaf, Notes, Root, Summary, VERSION};
 pub use side::{AddedMetrics, Holder, METRICS_BYTES, Metrics, SideFile, SideKind};

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam_channel::Sender;
-pub use debris::{delete, delete_save, reclaim, take_part};
+pub use debris::{delete, reclaim, take_part};
 pub(crate) use folder::Folder;
 pub(crate) use folder::read_root;
 pub use folder::read_summary;

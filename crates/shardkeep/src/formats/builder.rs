@@ -13,7 +13,7 @@ use shardkeep_format::{
 };
 
 use super::catalog::{Elements, Foreign, Stored};
-use super::ocdbt::keys::Extent;
+use super::extent::Extent;
 use super::raw::Raw;
 use super::watch::Watch;
 use super::zarr::read::Zarr;

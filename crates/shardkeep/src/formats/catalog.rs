@@ -9,7 +9,7 @@ use shardkeep_format::zarr::Metadata;
 use shardkeep_format::{ArrayInfo, Unreadable, abridge, limits, printable};
 use shardkeep_store::sync::Mutex;
 
-use super::ocdbt::keys::Extent;
+use super::extent::{Extent, StoredRegion};
 use super::raw::{self, Raw};
 use super::watch::Watch;
 use super::zarr::read::{Missing, Zarr};
@@ -39,13 +39,6 @@ pub(crate) struct Stored {
     pub info: ArrayInfo,
     pub elements: Elements,
     pub sharding: Option<SavedSharding>,
-}
-
-/// A block, less its array's and its file's numbers.
-pub(crate) struct StoredRegion {
-    pub region: Region,
-    pub extent: Extent,
-    pub coding: Coding,
 }
 
 pub(crate) struct Foreign {

@@ -47,7 +47,12 @@ pub(crate) fn open(location: &Location, latest_step: LatestStep) -> Result<Optio
     Err(Error::not_found(format!("{location} was deleted or replaced while it was being read")))
 }
 
-pub(super) fn open_once(
+/// Watches whatever is at `location`, for a caller that opens it in several parts.
+pub fn watch(location: &Location) -> Result<Watch> {
+    Watch::of(location, |watch| open_once(location, |_| Ok(None), watch))
+}
+
+fn open_once(
     location: &Location,
     latest_step: LatestStep,
     watch: &Watch,

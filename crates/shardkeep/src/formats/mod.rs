@@ -9,6 +9,7 @@ mod builder;
 mod catalog;
 pub(crate) mod conversion;
 pub(crate) mod detect;
+mod extent;
 mod flax;
 mod jax_pytree;
 pub(crate) mod native;

@@ -7,8 +7,7 @@ use shardkeep_array::{Grid, Region};
 use shardkeep_format::ArrayInfo;
 use shardkeep_format::codec::Codec;
 
-use super::catalog::StoredRegion;
-use super::ocdbt::keys::Extent;
+use super::extent::{Extent, StoredRegion};
 use crate::read::Coding;
 
 /// Bytes in a block: little enough that a reader of some rows reads few others.

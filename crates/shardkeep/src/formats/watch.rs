@@ -12,7 +12,6 @@ use shardkeep_format::native::{ROOT, SaveId};
 use shardkeep_format::orbax::{BACKUP, COMMIT_MARKER, STEP_METADATA};
 use shardkeep_store::sync::Mutex;
 
-use super::detect;
 use crate::commit::read_summary;
 use crate::error::During;
 use crate::runtime::{Files, Location};
@@ -44,8 +43,12 @@ enum State {
 }
 
 impl Watch {
-    /// Watches whatever is at `location`, for a caller that opens it in several parts.
-    pub fn of(location: &Location) -> Result<Self> {
+    /// Watches whatever is at `location`. If that is neither one of our checkpoints nor a step of
+    /// Orbax's, `open` opens it, and so adds the files that it reads.
+    pub(super) fn of<T>(
+        location: &Location,
+        open: impl FnOnce(&Self) -> Result<T>,
+    ) -> Result<Self> {
         let files = Files { store: location.store()? };
         let watch = Self::of_orbax_step(location)?;
         if unless_outage(&files, is_present(&files, ROOT))? == Some(true) {
@@ -55,7 +58,7 @@ impl Watch {
         } else if watch.identity().is_empty() {
             watch.add(&files, ROOT, State::Absent);
             watch.add(&files, STEP_METADATA, State::Absent);
-            unless_outage(&files, detect::open_once(location, |_| Ok(None), &watch))?;
+            unless_outage(&files, open(&watch))?;
         }
         Ok(watch)
     }

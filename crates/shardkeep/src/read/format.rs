@@ -33,11 +33,9 @@ pub enum Format {
 
 impl Format {
     /// Those that [`convert`](crate::convert) writes.
-    #[doc(hidden)]
     pub const WRITTEN: [Self; 3] = [Self::Shardkeep, Self::Orbax, Self::Safetensors];
 
     /// What the command and the Python package call it.
-    #[doc(hidden)]
     pub fn name(self) -> &'static str {
         match self {
             Self::Shardkeep => "shardkeep",
@@ -53,7 +51,6 @@ impl Format {
     }
 
     /// The format to write if the user has named a target, and no format.
-    #[doc(hidden)]
     pub fn implied_by(target: &str) -> Self {
         if target.ends_with(".safetensors") { Self::Safetensors } else { Self::Shardkeep }
     }

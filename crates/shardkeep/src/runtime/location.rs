@@ -9,7 +9,8 @@ use std::sync::Arc;
 use shardkeep_format::printable;
 use shardkeep_store::{Address, AddressError, Cloud, Features, LocalStore, RemoteStore, Store};
 
-use crate::{Error, Hint, Result};
+use crate::error::Hint;
+use crate::{Error, Result};
 
 /// Options for an object store, such as its endpoint and credentials.
 pub type StorageOptions = Vec<(String, String)>;

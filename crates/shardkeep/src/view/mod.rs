@@ -9,7 +9,10 @@ mod subtree;
 mod tally;
 
 pub use mapping::WeightMap;
-pub use select::{Globs, check_patterns, select};
+use rename::{compile_rename, rename};
+pub use select::Globs;
+use select::{compile_glob, pick_by_all};
+use shardkeep_format::Tree;
 
 use crate::read::{Contents, Source};
 use crate::{Error, Result};
@@ -67,4 +70,21 @@ impl Source {
         let tree = self.contents().other_tree()?;
         Some(self.showing(Contents { item: None, ..self.contents().with_tree(tree) }, Vec::new()))
     }
+}
+
+/// The part of `tree` whose names match any of `globs`, with `renames` applied to them in turn.
+/// Items dropped from a list or a tuple leave `None`, so that the others keep their positions.
+pub fn select(
+    tree: &Tree<usize>,
+    globs: Option<&[String]>,
+    renames: &[(String, String)],
+) -> Result<Tree<usize>> {
+    let picked = globs.map_or_else(|| Ok(tree.clone()), |globs| pick_by_all(tree, globs))?;
+    if renames.is_empty() { Ok(picked) } else { rename(&picked, renames) }
+}
+
+/// Fails if [`select`] would refuse these patterns whatever the tree.
+pub fn check_patterns(globs: &[String], renames: &[(String, String)]) -> Result<()> {
+    globs.iter().try_for_each(|glob| compile_glob(glob).map(drop))?;
+    renames.iter().try_for_each(|(pattern, template)| compile_rename(pattern, template).map(drop))
 }

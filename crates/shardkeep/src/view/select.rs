@@ -3,28 +3,10 @@
 use fancy_regex::Regex;
 use shardkeep_format::{Container, KeyPath, Tree, Value, printable};
 
-use super::rename::{compile_rename, rename};
 use super::shortlist::Shortlist;
 use crate::{Error, Result};
 
-/// The part of `tree` whose names match any of `globs`, with `renames` applied to them in turn.
-/// Items dropped from a list or a tuple leave `None`, so that the others keep their positions.
-pub fn select(
-    tree: &Tree<usize>,
-    globs: Option<&[String]>,
-    renames: &[(String, String)],
-) -> Result<Tree<usize>> {
-    let picked = globs.map_or_else(|| Ok(tree.clone()), |globs| pick_by_all(tree, globs))?;
-    if renames.is_empty() { Ok(picked) } else { rename(&picked, renames) }
-}
-
-/// Fails if [`select`] would refuse these patterns whatever the tree.
-pub fn check_patterns(globs: &[String], renames: &[(String, String)]) -> Result<()> {
-    globs.iter().try_for_each(|glob| compile_glob(glob).map(drop))?;
-    renames.iter().try_for_each(|(pattern, template)| compile_rename(pattern, template).map(drop))
-}
-
-fn compile_glob(glob: &str) -> Result<Regex> {
+pub(super) fn compile_glob(glob: &str) -> Result<Regex> {
     Regex::new(&translate(glob).regex).map_err(|error| invalid(glob, error))
 }
 
@@ -96,7 +78,7 @@ impl<'a> Globs<'a> {
 }
 
 /// As [`pick`], but every glob must match.
-fn pick_by_all(tree: &Tree<usize>, globs: &[String]) -> Result<Tree<usize>> {
+pub(super) fn pick_by_all(tree: &Tree<usize>, globs: &[String]) -> Result<Tree<usize>> {
     let picked = pick(tree, globs)?;
     match picked.used.iter().position(|used| !used) {
         Some(unused) => Err(unmatched("select", &globs[unused], tree)),

@@ -16,8 +16,8 @@ use object_store::{Certificate, ClientOptions, ObjectStore, Result, RetryConfig}
 use tracing::{debug, info};
 
 use super::address::Cloud;
+use super::blob_deleter::BlobDeleter;
 use super::credentials::{Cached, aws, google};
-use super::delete::BlobDeleter;
 use super::settings::Settings;
 use super::throttle::Throttle;
 use super::transport::{Connector, lazy_client};

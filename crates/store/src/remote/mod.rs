@@ -1,6 +1,7 @@
 //! A folder in S3, Google Cloud Storage or Azure Blob Storage: the objects under one prefix.
 
 mod address;
+mod blob_deleter;
 mod client;
 mod credentials;
 mod delete;

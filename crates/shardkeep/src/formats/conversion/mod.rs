@@ -3,17 +3,18 @@
 mod cut;
 pub(crate) mod file;
 pub(crate) mod leaves;
+mod memory;
 mod spill;
 pub(crate) mod stream;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
+pub(crate) use memory::MemorySplit;
 use shardkeep_array::{Casting, DType};
 use shardkeep_format::native::Notes;
 use shardkeep_format::{ArrayInfo, Role, Tree, Value};
 use shardkeep_store::Store;
-pub(crate) use stream::MemorySplit;
 pub use stream::{Part, ReadAs, read_whole, scan};
 
 use crate::Result;

@@ -19,8 +19,8 @@ use shardkeep_store::Reader;
 use shardkeep_store::sync::Mutex;
 use tracing::debug;
 
-use super::MemorySplit;
 use super::cut;
+use super::memory::MemorySplit;
 use crate::read::{Reading, Source, SuppliedBlock, Supplier, Target};
 use crate::{Error, Result};
 

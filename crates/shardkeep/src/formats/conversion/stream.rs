@@ -9,40 +9,17 @@ use crossbeam_channel::RecvTimeoutError;
 use shardkeep_array::{Arena, Buffer, Casting, DType, Region, ensure_capacity};
 
 use super::Job;
-use super::cut::{self, Sizes};
+use super::cut;
+use super::memory::MemorySplit;
 use super::spill::Spill;
 use crate::read::{Reading, Source, Target};
 use crate::runtime::{Budget, Monitor, POLL, ThreadGroup};
 use crate::{Error, Result};
 
-const DEFAULT_LIMIT: usize = 1 << 30;
-/// Enough to keep an object store's requests in flight.
-const USUAL_BATCH: usize = 128 << 20;
-const SMALLEST_BATCH: usize = 1 << 20;
 /// Elements that a thread of [`scan`] takes at a time.
 const RUN: usize = 1 << 16;
 /// What such a thread may need to widen them.
 const RUN_SCRATCH: usize = 4 << 20;
-
-/// A memory limit in quarters: the batch being read, the batch in use, the reader's buffers and
-/// the writer's.
-#[derive(Clone, Copy)]
-pub(crate) struct MemorySplit {
-    pub quarter: Budget,
-}
-
-impl MemorySplit {
-    pub fn new(memory_limit: Option<usize>) -> Result<Self> {
-        let quarter = (memory_limit.unwrap_or(DEFAULT_LIMIT) / 4).max(SMALLEST_BATCH);
-        Ok(Self { quarter: Budget { memory: quarter, ..Budget::new(memory_limit)? } })
-    }
-
-    /// For elements of `item_size` bytes.
-    pub fn sizes(self, item_size: usize) -> Sizes {
-        let most = self.quarter.memory;
-        Sizes { usual: most.min(USUAL_BATCH) / item_size, most: most / item_size }
-    }
-}
 
 /// One region of an array in each of `N` checkpoints.
 #[derive(Clone, Debug)]

@@ -1,6 +1,5 @@
 //! Keys and their values, whether each is a file or all are in one OCDBT database.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use shardkeep_format::ocdbt::MANIFEST;
@@ -8,32 +7,13 @@ use shardkeep_format::{path, printable};
 use shardkeep_store::ReadStore;
 
 use super::read::Database;
+use crate::formats::extent::Extent;
 use crate::runtime::Files;
 use crate::{Error, Result};
 
-/// Where a value is.
-#[derive(Clone)]
-pub(crate) struct Extent {
-    pub file: Arc<str>,
-    pub range: Range<u64>,
-    /// Set if `range` is not of the file, but of these bytes that were decoded from it.
-    pub content: Option<Arc<Vec<u8>>>,
-}
-
-impl Extent {
-    pub fn length(&self) -> u64 {
-        self.range.end - self.range.start
-    }
-
-    /// The bytes of `part`, which counts from this extent's start.
-    pub fn part(&self, part: Range<u64>) -> Self {
-        Self { range: self.range.start + part.start..self.range.start + part.end, ..self.clone() }
-    }
-}
-
 /// What zarr calls a store. Clones share what has been read of a database.
 #[derive(Clone)]
-pub struct Keys {
+pub(crate) struct Keys {
     pub(crate) files: Files,
     folder: Arc<str>,
     pub(crate) database: Option<Arc<Database>>,

@@ -9,7 +9,7 @@ use shardkeep_format::ocdbt::{Entry, MANIFEST, Manifest, Node, Reference, Versio
 use shardkeep_format::{limits, path, printable};
 use shardkeep_store::sync::Mutex;
 
-use super::keys::Extent;
+use crate::formats::extent::Extent;
 use crate::runtime::Files;
 use crate::{Error, Result};
 

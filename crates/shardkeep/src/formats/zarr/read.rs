@@ -8,8 +8,8 @@ use shardkeep_format::{ArrayInfo, Role, path};
 
 use super::shard_indexes::ShardIndexes;
 use crate::Result;
-use crate::formats::catalog::StoredRegion;
-use crate::formats::ocdbt::keys::{Extent, Keys};
+use crate::formats::extent::{Extent, StoredRegion};
+use crate::formats::ocdbt::keys::Keys;
 use crate::formats::raw;
 use crate::read::Coding;
 use crate::runtime::fetch::unless_pointer;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::formats::ocdbt::keys::Extent;
+use crate::formats::extent::Extent;
 use crate::runtime::{Files, map_in_parallel};
 use crate::{Error, Result};
 

@@ -6,9 +6,10 @@ use shardkeep_array::{DType, Dims};
 use shardkeep_format::{ArrayInfo, Container, Role, Tree, limits, printable};
 
 use super::axes::Pattern;
-use super::names::{Bindings, Template};
+use super::names::Template;
 use super::problems::{MOST_LISTED, Problem, Problems};
 use super::rule::{End, Rule};
+use super::search::Bindings;
 use super::search::TooManySplits;
 use super::shapes::Space;
 use super::{Rest, WeightMap};

@@ -1,25 +1,10 @@
 //! Leaf names with `{placeholders}`: matching a name, and spelling one.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use shardkeep_format::limits;
 
-use super::search::{Search, TooManySplits};
-
-/// The text of each placeholder.
-pub(super) type Bindings<'a> = BTreeMap<&'a str, &'a str>;
-
-#[derive(Clone, Debug)]
-pub(super) enum Piece {
-    Text(String),
-    Placeholder(String),
-}
-
-impl Piece {
-    pub fn placeholder(&self) -> Option<&str> {
-        if let Self::Placeholder(word) = self { Some(word) } else { None }
-    }
-}
+use super::search::{Bindings, Piece, Search, TooManySplits};
 
 #[derive(Clone, Debug)]
 pub(super) struct Template(Vec<Piece>);

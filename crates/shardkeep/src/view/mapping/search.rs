@@ -1,11 +1,24 @@
 //! Searches for the texts of a template's placeholders that spell a name.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use shardkeep_format::limits;
 
-use super::names::{Bindings, Piece};
+/// The text of each placeholder.
+pub(super) type Bindings<'a> = BTreeMap<&'a str, &'a str>;
+
+#[derive(Clone, Debug)]
+pub(super) enum Piece {
+    Text(String),
+    Placeholder(String),
+}
+
+impl Piece {
+    pub fn placeholder(&self) -> Option<&str> {
+        if let Self::Placeholder(word) = self { Some(word) } else { None }
+    }
+}
 
 /// The search gave up, so the name may or may not match.
 #[derive(Debug, PartialEq)]

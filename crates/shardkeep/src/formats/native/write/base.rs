@@ -19,9 +19,9 @@ use shardkeep_store::ReadStore;
 
 use super::Plan;
 use super::check::{TileReader, find_damage, merge_reads};
-use super::encode::{TileIdentity, WriteBuffer};
+use super::encode::{SMALLEST_PATCHED, TileIdentity, WriteBuffer};
 use super::packs::{Packed, Packs};
-use super::patcher::{Predecessors, SMALLEST_PATCHED};
+use super::patcher::Predecessors;
 use super::sizing::Sizing;
 use crate::error::During;
 use crate::formats::native::history::{self, CheckpointKey, Seen};

@@ -5,9 +5,11 @@ use shardkeep_format::Hash;
 use shardkeep_format::codec::{Codec, Encoder, OVERHEAD, Sample, Sketch};
 use shardkeep_format::native::{Record, TileKey};
 
-use super::patcher::SMALLEST_PATCHED;
 use super::plan::TILE_BYTES;
 use crate::{Error, Result};
+
+/// A smaller tile is cheaper to write than to read back.
+pub(super) const SMALLEST_PATCHED: usize = 4 << 10;
 
 /// When tiles are compressed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -160,8 +162,7 @@ pub(super) enum Effort {
 }
 
 impl Compression {
-    /// `none`, `float` or `auto`, for callers that have checked the name.
-    #[doc(hidden)]
+    /// What the command and the Python package call `none` or `float`. Any other name is `Auto`.
     pub fn from_name(name: &str) -> Self {
         match name {
             "none" => Self::None,

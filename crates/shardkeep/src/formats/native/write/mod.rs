@@ -15,6 +15,7 @@ mod regions;
 mod replica;
 mod report;
 mod session;
+mod shared;
 mod sizing;
 mod worker;
 
@@ -22,9 +23,9 @@ pub use encode::Compression;
 pub use feed::{Bytes, Feed, HeldBytes, Piece};
 pub(crate) use feed::{Intake, feed};
 pub(crate) use part_size::fit_parts_to_job;
-pub use pipeline::WriteOptions;
 pub use plan::{ArraySpec, Plan};
 pub(crate) use plan::{SHORTEST_ROW, TILE_BYTES, tile_shape};
 pub(crate) use replica::PackCopy;
 pub use report::{ProcessReport, assemble};
 pub use session::{SaveSession, TransactionName};
+pub use shared::WriteOptions;

@@ -21,8 +21,6 @@ use super::packs::Packs;
 use crate::formats::native::read::StoredTile;
 use crate::{Error, Result};
 
-/// A smaller tile is cheaper to write than to read back.
-pub(super) const SMALLEST_PATCHED: usize = 4 << 10;
 /// A patch may have at most one part in so many of the stored bytes of its base.
 const LARGEST_PATCH: usize = 3;
 /// A pack's tiles get no more patches once those that they have reach one part in so many of them.

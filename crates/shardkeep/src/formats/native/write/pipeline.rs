@@ -14,52 +14,24 @@
 //! The end travels the same way: the feed is dropped, the workers flush and end, and then the writers
 //! do. An error or a cancellation does not, so every wait on a channel looks for one now and then.
 
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
-use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use crossbeam_channel::Receiver;
 use shardkeep_format::Hash;
 use shardkeep_format::native::{FileName, Index, Record, SaveId};
 use shardkeep_store::Store;
 use shardkeep_store::sync::Mutex;
 
+use super::ProcessReport;
 use super::base::Base;
-use super::encode::{Compression, WriteBuffer};
 use super::feed::{Batch, Intake};
 use super::packs::Packs;
+use super::shared::{Shared, WriteOptions};
 use super::sizing::Sizing;
 use super::worker::{Findings, Worker};
-use super::{Plan, ProcessReport};
 use crate::error::During;
 use crate::formats::native::history::{self, CheckpointKey, Seen};
-use crate::runtime::{Budget, Monitor, POLL, ThreadGroup};
 use crate::{Error, Result};
-
-pub struct WriteOptions<'a> {
-    pub compression: Compression,
-    pub budget: Budget,
-    /// An earlier checkpoint whose unchanged tiles are shared.
-    pub base: Option<std::sync::Arc<dyn Store>>,
-    /// Whether to write everything, and not to fail, if the base cannot be opened.
-    pub base_is_optional: bool,
-    pub monitor: &'a Monitor,
-}
-
-pub(super) struct Pipeline<'a> {
-    pub plan: &'a Plan,
-    pub options: &'a WriteOptions<'a>,
-    pub sizing: Sizing,
-    pub packs: &'a Packs<'a>,
-    pub base: Option<&'a Base>,
-    /// Buffers that are queued or being written.
-    pub unwritten: AtomicUsize,
-    group: ThreadGroup<'a>,
-    hand_back: Sender<WriteBuffer>,
-    empty: Receiver<WriteBuffer>,
-    buffers_made: AtomicUsize,
-    findings: Mutex<Findings>,
-}
 
 /// Writes the tiles that arrive at `intake`, and their index. All is durable on return, but for the
 /// folder's own entries.
@@ -83,22 +55,8 @@ pub fn write_tiles(
     if let Some(base) = &mut base {
         base.check(&packs, options.budget, options.monitor)?;
     }
-    let (hand_back, empty) = crossbeam_channel::unbounded();
-    let pipeline = Pipeline {
-        plan: &plan,
-        options,
-        sizing,
-        group: ThreadGroup::new(options.monitor),
-        packs: &packs,
-        base: base.as_ref(),
-        hand_back,
-        empty,
-        unwritten: AtomicUsize::new(0),
-        buffers_made: AtomicUsize::new(0),
-        findings: Mutex::default(),
-    };
-    let buffer_size = pipeline.sizing.buffer_size;
-    let findings = pipeline.run(batches)?;
+    let buffer_size = sizing.buffer_size;
+    let findings = run(Shared::new(&plan, options, sizing, &packs, base.as_ref()), batches)?;
     options.monitor.check()?;
     let incomplete = || Error::mismatch("the save was not given each tile exactly once");
     if findings.tiles != tiles {
@@ -137,65 +95,30 @@ pub fn write_tiles(
     Ok(report)
 }
 
-impl Pipeline<'_> {
-    fn run(self, batches: Receiver<Batch>) -> Result<Findings> {
-        let (full, queue) = crossbeam_channel::unbounded();
-        let (alarm, wake) = crossbeam_channel::bounded(self.sizing.spare_workers);
-        let first_spare = self.sizing.workers - self.sizing.spare_workers;
-        thread::scope(|scope| {
-            let this = &self;
-            for thread in 0..self.sizing.writers {
-                let queue = queue.clone();
-                self.group.spawn(scope, "sk-write", move || this.write(thread, &queue));
-            }
-            for thread in 0..self.sizing.workers {
-                let (batches, full, wake) = (batches.clone(), full.clone(), &wake);
-                let alarm = (thread < first_spare).then(|| alarm.clone());
-                self.group.spawn(scope, "sk-encode", move || {
-                    if thread < first_spare || this.receive(wake)?.is_some() {
-                        let findings = Worker::new(this, thread, &batches, full, alarm).run()?;
-                        this.findings.lock().add(findings);
-                    }
-                    Ok(())
-                });
-            }
-            drop((full, batches, alarm));
-        });
-        self.group.finish().map(|()| self.findings.into_inner())
-    }
-
-    /// The next item, or `None` once its senders are gone.
-    pub fn receive<T>(&self, channel: &Receiver<T>) -> Result<Option<T>> {
-        loop {
-            self.group.check()?;
-            match channel.recv_timeout(POLL) {
-                Ok(item) => return Ok(Some(item)),
-                Err(RecvTimeoutError::Disconnected) => return Ok(None),
-                Err(RecvTimeoutError::Timeout) => {}
-            }
+fn run(shared: Shared<'_>, batches: Receiver<Batch>) -> Result<Findings> {
+    let (full, queue) = crossbeam_channel::unbounded();
+    let (alarm, wake) = crossbeam_channel::bounded(shared.sizing.spare_workers);
+    let first_spare = shared.sizing.workers - shared.sizing.spare_workers;
+    let findings = Mutex::<Findings>::default();
+    thread::scope(|scope| {
+        let shared = &shared;
+        let findings = &findings;
+        for thread in 0..shared.sizing.writers {
+            let queue = queue.clone();
+            shared.group.spawn(scope, "sk-write", move || shared.write(thread, &queue));
         }
-    }
-
-    fn write(&self, thread: usize, queue: &Receiver<WriteBuffer>) -> Result<()> {
-        while let Some(buffer) = self.receive(queue)? {
-            self.store_buffer(thread, buffer)?;
-            self.unwritten.fetch_sub(1, Relaxed);
+        for thread in 0..shared.sizing.workers {
+            let (batches, full, wake) = (batches.clone(), full.clone(), &wake);
+            let alarm = (thread < first_spare).then(|| alarm.clone());
+            shared.group.spawn(scope, "sk-encode", move || {
+                if thread < first_spare || shared.receive(wake)?.is_some() {
+                    let found = Worker::new(shared, thread, &batches, full, alarm).run()?;
+                    findings.lock().add(found);
+                }
+                Ok(())
+            });
         }
-        Ok(())
-    }
-
-    pub fn store_buffer(&self, thread: usize, mut buffer: WriteBuffer) -> Result<()> {
-        self.packs.append(thread, &mut buffer)?;
-        self.hand_back.send(buffer).map_err(|_| Error::Cancelled)
-    }
-
-    pub fn empty_buffer(&self) -> Result<WriteBuffer> {
-        match self.empty.try_recv() {
-            Ok(buffer) => Ok(buffer),
-            Err(_) if self.buffers_made.fetch_add(1, Relaxed) < self.sizing.buffers => {
-                WriteBuffer::new(self.sizing.buffer_size)
-            }
-            Err(_) => self.receive(&self.empty)?.ok_or(Error::Cancelled),
-        }
-    }
+        drop((full, batches, alarm));
+    });
+    shared.group.finish().map(|()| findings.into_inner())
 }

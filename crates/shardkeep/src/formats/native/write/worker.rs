@@ -15,8 +15,8 @@ use super::encode::{Effort, TileIdentity, WriteBuffer, compress};
 use super::feed::{Batch, HeldPiece};
 use super::pace::{Handover, Pace};
 use super::patcher::Patcher;
-use super::pipeline::Pipeline;
 use super::plan::TILE_BYTES;
+use super::shared::Shared;
 use crate::{Error, Result};
 
 /// What workers found, apart from the tiles and patches that they wrote.
@@ -51,7 +51,7 @@ impl Findings {
 }
 
 pub(super) struct Worker<'a> {
-    pipeline: &'a Pipeline<'a>,
+    shared: &'a Shared<'a>,
     thread: usize,
     batches: &'a Receiver<Batch>,
     full: Sender<WriteBuffer>,
@@ -66,33 +66,33 @@ pub(super) struct Worker<'a> {
 
 impl<'a> Worker<'a> {
     pub fn new(
-        pipeline: &'a Pipeline<'a>,
+        shared: &'a Shared<'a>,
         thread: usize,
         batches: &'a Receiver<Batch>,
         full: Sender<WriteBuffer>,
         alarm: Option<Sender<()>>,
     ) -> Self {
         let (buffer, encoder, patcher, pace, findings) = Default::default();
-        Self { pipeline, thread, batches, full, alarm, buffer, encoder, patcher, pace, findings }
+        Self { shared, thread, batches, full, alarm, buffer, encoder, patcher, pace, findings }
     }
 
     pub fn run(mut self) -> Result<Findings> {
         let mut scratch = Buffer::default();
-        while let Some(batch) = self.pipeline.receive(self.batches)? {
+        while let Some(batch) = self.shared.receive(self.batches)? {
             let mut bytes = 0;
             for (held, tile) in batch {
                 let hash = self.take(&held, &tile, &mut scratch)?;
                 self.findings.tiles += 1;
-                if self.pipeline.plan.compare[held.array] {
+                if self.shared.plan.compare[held.array] {
                     *self.findings.digests.entry(held.array).or_default() ^=
                         tile_digest(&tile, hash);
                 }
                 bytes += (tile.region.len() * held.piece.view.dtype().size()) as u64;
             }
-            self.pipeline.options.monitor.advance(bytes);
+            self.shared.options.monitor.advance(bytes);
         }
         self.flush()?;
-        self.patcher.flush(self.pipeline.packs)?;
+        self.patcher.flush(self.shared.packs)?;
         Ok(self.findings)
     }
 
@@ -101,7 +101,7 @@ impl<'a> Worker<'a> {
     /// What is written is hashed in memory of our own. So even an array that its owner changes
     /// meanwhile is stored with checksums that fit it.
     fn take(&mut self, held: &HeldPiece, tile: &Tile, scratch: &mut Buffer) -> Result<Hash> {
-        let Pipeline { plan, options, base, .. } = self.pipeline;
+        let Shared { plan, options, base, .. } = self.shared;
         let (view, source) = (&held.piece.view, (*held.piece.bytes).as_ref());
         let (dtype, size) = (view.dtype(), tile.region.len() * view.dtype().size());
         let key = TileKey { array: held.array as u32, tile: tile.number };
@@ -145,17 +145,17 @@ impl<'a> Worker<'a> {
     }
 
     fn may_be_unchanged(&self, key: TileKey, slices: &[&[u8]], dtype: DType) -> bool {
-        let before = self.pipeline.base.and_then(|base| base.predecessors.get(key));
+        let before = self.shared.base.and_then(|base| base.predecessors.get(key));
         before.is_none_or(|old| old.sketch.may_equal(Sketch::of(slices, dtype.component().size())))
     }
 
     /// Shares a tile of the base that has this hash, and returns whether there is an intact one.
     fn share(&mut self, key: TileKey, hash: Hash) -> Result<bool> {
-        let Some(base) = self.pipeline.base else { return Ok(false) };
+        let Some(base) = self.shared.base else { return Ok(false) };
         let Some(stored) = base.find(hash) else { return Ok(false) };
         for tile in stored.clone().filter(|tile| base.is_unchecked(tile)) {
             self.wake_spare_worker();
-            if !self.patcher.check(tile, &base.predecessors, self.pipeline.packs)? {
+            if !self.patcher.check(tile, &base.predecessors, self.shared.packs)? {
                 return Ok(false);
             }
         }
@@ -173,7 +173,7 @@ impl<'a> Worker<'a> {
 
     /// Stores a tile as a patch, and returns whether that paid.
     fn patch(&mut self, identity: TileIdentity, tile: &[u8], dtype: DType) -> Result<bool> {
-        let Pipeline { base, sizing, packs, .. } = self.pipeline;
+        let Shared { base, sizing, packs, .. } = self.shared;
         let Some(base) = base.filter(|_| sizing.allows_patches) else { return Ok(false) };
         let predecessors = &base.predecessors;
         let whole = predecessors.get(identity.key).and_then(|old| base.find_whole(old.whole?));
@@ -192,17 +192,17 @@ impl<'a> Worker<'a> {
         }
         self.flush()?;
         let start = Instant::now();
-        let buffer = self.pipeline.empty_buffer();
+        let buffer = self.shared.empty_buffer();
         self.pace.note_wait(start.elapsed());
         buffer
     }
 
     fn flush(&mut self) -> Result<()> {
         let Some(buffer) = self.buffer.take() else { return Ok(()) };
-        if self.pipeline.sizing.writers == 0 {
-            return self.pipeline.store_buffer(self.thread, buffer);
+        if self.shared.sizing.writers == 0 {
+            return self.shared.store_buffer(self.thread, buffer);
         }
-        let is_idle = self.pipeline.unwritten.fetch_add(1, Relaxed) == 0;
+        let is_idle = self.shared.unwritten.fetch_add(1, Relaxed) == 0;
         self.pace.note_handover(&Handover {
             is_queued: !self.full.is_empty(),
             is_starved: is_idle && !self.batches.is_empty(),
