@@ -48,6 +48,7 @@ plugins:
             allow_inspection: false
             docstring_section_style: list
             docstring_options: {returns_named_value: false, returns_multiple_items: false}
+            extensions: [docs/site/exports.py]
             filters: public
             members_order: source
             merge_init_into_class: true

@@ -4,102 +4,70 @@ It writes Orbax's own format, with checksums, and reads all that `shardkeep.load
 """
 
 from shardkeep.orbax import (
-    args,
-    checkpoint_manager,
-    checkpoint_managers,
-    checkpoint_utils,
-    checkpointers,
-    experimental,
-    future,
-    handlers,
-    metadata,
-    multihost,
-    options,
-    path,
-    pathways,
-    test_utils,
-    transform_utils,
-    tree,
-    utils,
-    v1,
+    args as args,
+    checkpoint_manager as checkpoint_manager,
+    checkpoint_managers as checkpoint_managers,
+    checkpoint_utils as checkpoint_utils,
+    checkpointers as checkpointers,
+    experimental as experimental,
+    future as future,
+    handlers as handlers,
+    metadata as metadata,
+    multihost as multihost,
+    options as options,
+    path as path,
+    pathways as pathways,
+    test_utils as test_utils,
+    transform_utils as transform_utils,
+    tree as tree,
+    utils as utils,
+    v1 as v1,
 )
 from shardkeep.orbax._checkpointers import (
-    AsyncCheckpointer,
-    Checkpointer,
-    PyTreeCheckpointer,
-    StandardCheckpointer,
+    AsyncCheckpointer as AsyncCheckpointer,
+    Checkpointer as Checkpointer,
+    PyTreeCheckpointer as PyTreeCheckpointer,
+    StandardCheckpointer as StandardCheckpointer,
 )
-from shardkeep.orbax._futures import Future
+from shardkeep.orbax._futures import Future as Future
 from shardkeep.orbax._handlers.builtin import (
-    ArrayCheckpointHandler,
-    JsonCheckpointHandler,
-    PyTreeCheckpointHandler,
-    StandardCheckpointHandler,
+    ArrayCheckpointHandler as ArrayCheckpointHandler,
+    JsonCheckpointHandler as JsonCheckpointHandler,
+    PyTreeCheckpointHandler as PyTreeCheckpointHandler,
+    StandardCheckpointHandler as StandardCheckpointHandler,
 )
-from shardkeep.orbax._handlers.composite import CompositeCheckpointHandler, CompositeOptions
-from shardkeep.orbax._install import install
-from shardkeep.orbax._options import AsyncOptions
+from shardkeep.orbax._handlers.composite import (
+    CompositeCheckpointHandler as CompositeCheckpointHandler,
+    CompositeOptions as CompositeOptions,
+)
+from shardkeep.orbax._install import install as install
+from shardkeep.orbax._options import AsyncOptions as AsyncOptions
 from shardkeep.orbax._registry import (
-    AsyncCheckpointHandler,
-    CheckpointHandler,
-    CheckpointHandlerRegistry,
-    DefaultCheckpointHandlerRegistry,
+    AsyncCheckpointHandler as AsyncCheckpointHandler,
+    CheckpointHandler as CheckpointHandler,
+    CheckpointHandlerRegistry as CheckpointHandlerRegistry,
+    DefaultCheckpointHandlerRegistry as DefaultCheckpointHandlerRegistry,
 )
-from shardkeep.orbax._run.manager import AbstractCheckpointManager, CheckpointManager
-from shardkeep.orbax._run.manager_options import CheckpointManagerOptions
-from shardkeep.orbax._trees.leaf_args import PLACEHOLDER, ArrayRestoreArgs, RestoreArgs, SaveArgs
-from shardkeep.orbax._trees.transforming import Transform, apply_transformations, merge_trees
+from shardkeep.orbax._run.manager import (
+    AbstractCheckpointManager as AbstractCheckpointManager,
+    CheckpointManager as CheckpointManager,
+)
+from shardkeep.orbax._run.manager_options import (
+    CheckpointManagerOptions as CheckpointManagerOptions,
+)
+from shardkeep.orbax._trees.leaf_args import (
+    PLACEHOLDER as PLACEHOLDER,
+    ArrayRestoreArgs as ArrayRestoreArgs,
+    RestoreArgs as RestoreArgs,
+    SaveArgs as SaveArgs,
+)
+from shardkeep.orbax._trees.transforming import (
+    Transform as Transform,
+    apply_transformations as apply_transformations,
+    merge_trees as merge_trees,
+)
 from shardkeep.orbax._uncovered import uncovered
-from shardkeep.orbax.path import step
-
-__all__ = [
-    "PLACEHOLDER",
-    "AbstractCheckpointManager",
-    "ArrayCheckpointHandler",
-    "ArrayRestoreArgs",
-    "AsyncCheckpointHandler",
-    "AsyncCheckpointer",
-    "AsyncOptions",
-    "CheckpointHandler",
-    "CheckpointHandlerRegistry",
-    "CheckpointManager",
-    "CheckpointManagerOptions",
-    "Checkpointer",
-    "CompositeCheckpointHandler",
-    "CompositeOptions",
-    "DefaultCheckpointHandlerRegistry",
-    "Future",
-    "JsonCheckpointHandler",
-    "PyTreeCheckpointHandler",
-    "PyTreeCheckpointer",
-    "RestoreArgs",
-    "SaveArgs",
-    "StandardCheckpointHandler",
-    "StandardCheckpointer",
-    "Transform",
-    "apply_transformations",
-    "args",
-    "checkpoint_manager",
-    "checkpoint_managers",
-    "checkpoint_utils",
-    "checkpointers",
-    "experimental",
-    "future",
-    "handlers",
-    "install",
-    "merge_trees",
-    "metadata",
-    "multihost",
-    "options",
-    "path",
-    "pathways",
-    "step",
-    "test_utils",
-    "transform_utils",
-    "tree",
-    "utils",
-    "v1",
-]
+from shardkeep.orbax.path import step as step
 
 # The release of Orbax whose names and behaviour these follow, for programs that check it.
 __version__ = "0.12.13"

@@ -3,8 +3,9 @@
 import dis
 import inspect
 import re
+import sys
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, NoReturn
 
 from shardkeep._errors import UnsupportedError
@@ -52,9 +53,15 @@ def not_covered(name: str) -> str:
 
 
 def uncovered(module: str) -> Callable[[str], Any]:
-    """Returns the `__getattr__` for the public module of that name."""
+    """Returns the `__getattr__` for the public module of that name.
+
+    It also gives the module an `__all__`, so that the module lists each name only once. Type
+    checkers know the public names by their form, `from ... import name as name`.
+    """
 
     def __getattr__(name: str) -> Any:
+        if name == "__all__":
+            return _public_names(sys.modules[module])
         if name.startswith("__"):
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
         message = not_covered(f"{module}.{name}".removeprefix(f"{PACKAGE}."))
@@ -66,6 +73,18 @@ def uncovered(module: str) -> Callable[[str], Any]:
         raise AttributeError(message)
 
     return __getattr__
+
+
+def _public_names(module: ModuleType) -> list[str]:
+    """All of its names but the private ones, `uncovered`, and the libraries that it imports."""
+
+    def is_tool(thing: object) -> bool:
+        is_library = isinstance(thing, ModuleType) and not thing.__name__.startswith(PACKAGE)
+        return is_library or thing is uncovered
+
+    return sorted(
+        name for name, thing in vars(module).items() if name[0] != "_" and not is_tool(thing)
+    )
 
 
 def _is_importing(frame: FrameType | None) -> bool:

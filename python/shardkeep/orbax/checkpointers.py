@@ -1,18 +1,11 @@
 """The checkpointers, which save and restore whole folders."""
 
 from shardkeep.orbax._checkpointers import (
-    AsyncCheckpointer,
-    Checkpointer,
-    PyTreeCheckpointer,
-    StandardCheckpointer,
+    AsyncCheckpointer as AsyncCheckpointer,
+    Checkpointer as Checkpointer,
+    PyTreeCheckpointer as PyTreeCheckpointer,
+    StandardCheckpointer as StandardCheckpointer,
 )
 from shardkeep.orbax._uncovered import uncovered
-
-__all__ = [
-    "AsyncCheckpointer",
-    "Checkpointer",
-    "PyTreeCheckpointer",
-    "StandardCheckpointer",
-]
 
 __getattr__ = uncovered(__name__)

@@ -1,32 +1,19 @@
 """Descriptions of leaves, trees, checkpoints and runs."""
 
 from shardkeep.orbax._trees.descriptions import (
-    ArrayMetadata,
-    Metadata,
-    RootMetadata,
-    ScalarMetadata,
-    StepMetadata,
-    StorageMetadata,
-    StringMetadata,
+    ArrayMetadata as ArrayMetadata,
+    Metadata as Metadata,
+    RootMetadata as RootMetadata,
+    ScalarMetadata as ScalarMetadata,
+    StepMetadata as StepMetadata,
+    StorageMetadata as StorageMetadata,
+    StringMetadata as StringMetadata,
 )
 from shardkeep.orbax._trees.shardings import (
-    NamedShardingMetadata,
-    ShardingMetadata,
-    SingleDeviceShardingMetadata,
+    NamedShardingMetadata as NamedShardingMetadata,
+    ShardingMetadata as ShardingMetadata,
+    SingleDeviceShardingMetadata as SingleDeviceShardingMetadata,
 )
 from shardkeep.orbax._uncovered import uncovered
-
-__all__ = [
-    "ArrayMetadata",
-    "Metadata",
-    "NamedShardingMetadata",
-    "RootMetadata",
-    "ScalarMetadata",
-    "ShardingMetadata",
-    "SingleDeviceShardingMetadata",
-    "StepMetadata",
-    "StorageMetadata",
-    "StringMetadata",
-]
 
 __getattr__ = uncovered(__name__)

@@ -1,20 +1,12 @@
 """Functions that flatten pytrees as Orbax does."""
 
 from shardkeep.orbax._trees.flattening import (
-    deserialize_tree,
-    from_flat_dict,
-    serialize_tree,
-    to_flat_dict,
+    deserialize_tree as deserialize_tree,
+    from_flat_dict as from_flat_dict,
+    serialize_tree as serialize_tree,
+    to_flat_dict as to_flat_dict,
 )
-from shardkeep.orbax._trees.leaf_args import to_shape_dtype_struct
+from shardkeep.orbax._trees.leaf_args import to_shape_dtype_struct as to_shape_dtype_struct
 from shardkeep.orbax._uncovered import uncovered
-
-__all__ = [
-    "deserialize_tree",
-    "from_flat_dict",
-    "serialize_tree",
-    "to_flat_dict",
-    "to_shape_dtype_struct",
-]
 
 __getattr__ = uncovered(__name__)

@@ -4,54 +4,33 @@ import time
 
 import jax
 
-from shardkeep.multihost import is_primary_host, reached_preemption
+from shardkeep.multihost import (
+    is_primary_host as is_primary_host,
+    reached_preemption as reached_preemption,
+)
 from shardkeep.orbax._multihost import (
-    broadcast_one_to_all,
-    fully_replicated_host_local_array_to_global_array,
-    sync_global_processes,
+    broadcast_one_to_all as broadcast_one_to_all,
+    fully_replicated_host_local_array_to_global_array as fully_replicated_host_local_array_to_global_array,  # noqa: E501
+    sync_global_processes as sync_global_processes,
 )
 from shardkeep.orbax._trees.flattening import (
-    deserialize_tree,
-    from_flat_dict,
-    serialize_tree,
-    to_flat_dict,
+    deserialize_tree as deserialize_tree,
+    from_flat_dict as from_flat_dict,
+    serialize_tree as serialize_tree,
+    to_flat_dict as to_flat_dict,
 )
-from shardkeep.orbax._trees.leaf_args import to_shape_dtype_struct
+from shardkeep.orbax._trees.leaf_args import to_shape_dtype_struct as to_shape_dtype_struct
 from shardkeep.orbax._uncovered import uncovered
-from shardkeep.orbax._write import TEMPORARY_SUFFIX
 from shardkeep.orbax.path.step import (
-    any_checkpoint_step,
-    checkpoint_steps,
-    checkpoint_steps_paths,
-    get_save_directory,
-    is_checkpoint_finalized,
-    is_tmp_checkpoint,
-    step_from_checkpoint_name,
+    TMP_DIR_SUFFIX as TMP_DIR_SUFFIX,
+    any_checkpoint_step as any_checkpoint_step,
+    checkpoint_steps as checkpoint_steps,
+    checkpoint_steps_paths as checkpoint_steps_paths,
+    get_save_directory as get_save_directory,
+    is_checkpoint_finalized as is_checkpoint_finalized,
+    is_tmp_checkpoint as is_tmp_checkpoint,
+    step_from_checkpoint_name as step_from_checkpoint_name,
 )
-
-__all__ = [
-    "TMP_DIR_SUFFIX",
-    "any_checkpoint_step",
-    "broadcast_one_to_all",
-    "checkpoint_steps",
-    "checkpoint_steps_paths",
-    "deserialize_tree",
-    "from_flat_dict",
-    "fully_replicated_host_local_array_to_global_array",
-    "get_save_directory",
-    "is_checkpoint_finalized",
-    "is_primary_host",
-    "is_tmp_checkpoint",
-    "reached_preemption",
-    "record_saved_duration",
-    "serialize_tree",
-    "step_from_checkpoint_name",
-    "sync_global_processes",
-    "to_flat_dict",
-    "to_shape_dtype_struct",
-]
-
-TMP_DIR_SUFFIX = TEMPORARY_SUFFIX
 
 _last_start = time.time()
 

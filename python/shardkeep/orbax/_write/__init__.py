@@ -1,27 +1,17 @@
 """Writes one checkpoint in Orbax's format, from any group of processes, under one commit."""
 
-from shardkeep.orbax._write.destination import OrbaxDestination
-from shardkeep.orbax._write.folders import TEMPORARY_SUFFIX, clean_run, put_files
-from shardkeep.orbax._write.items import (
-    FilesItem,
-    HandlerItem,
-    Item,
-    LeafOptions,
-    OrbaxOptions,
-    Replace,
-    TreeItem,
+from shardkeep.orbax._write.destination import OrbaxDestination as OrbaxDestination
+from shardkeep.orbax._write.folders import (
+    TEMPORARY_SUFFIX as TEMPORARY_SUFFIX,
+    clean_run as clean_run,
+    put_files as put_files,
 )
-
-__all__ = [
-    "TEMPORARY_SUFFIX",
-    "FilesItem",
-    "HandlerItem",
-    "Item",
-    "LeafOptions",
-    "OrbaxDestination",
-    "OrbaxOptions",
-    "Replace",
-    "TreeItem",
-    "clean_run",
-    "put_files",
-]
+from shardkeep.orbax._write.items import (
+    FilesItem as FilesItem,
+    HandlerItem as HandlerItem,
+    Item as Item,
+    LeafOptions as LeafOptions,
+    OrbaxOptions as OrbaxOptions,
+    Replace as Replace,
+    TreeItem as TreeItem,
+)

@@ -1,62 +1,31 @@
 """v0's manager, and its policies for saving and for keeping steps."""
 
-from shardkeep.orbax._run.decisions import (
-    AnySavePolicy,
-    ContinuousCheckpointingPolicy,
-    DecisionContext,
-    FixedIntervalPolicy,
-    InitialSavePolicy,
-    PreemptionCheckpointingPolicy,
-    SaveDecisionPolicy,
-    SpecificStepsPolicy,
+from shardkeep.orbax._run.manager import (
+    AbstractCheckpointManager as AbstractCheckpointManager,
+    CheckpointManager as CheckpointManager,
 )
-from shardkeep.orbax._run.manager import AbstractCheckpointManager, CheckpointManager
 from shardkeep.orbax._run.manager_options import (
-    CheckpointManagerOptions,
-    continuous_checkpointing_options,
+    CheckpointManagerOptions as CheckpointManagerOptions,
+    continuous_checkpointing_options as continuous_checkpointing_options,
 )
 from shardkeep.orbax._run.preservation import (
-    AnyPreservationPolicy,
-    BestN,
-    CustomSteps,
-    EveryNSeconds,
-    EveryNSteps,
-    EveryNStepsClosest,
-    LatestDuration,
-    LatestN,
-    PreservationContext,
-    PreservationPolicy,
+    AnyPreservationPolicy as AnyPreservationPolicy,
+    BestN as BestN,
+    CustomSteps as CustomSteps,
+    EveryNSeconds as EveryNSeconds,
+    EveryNSteps as EveryNSteps,
+    EveryNStepsClosest as EveryNStepsClosest,
+    LatestDuration as LatestDuration,
+    LatestN as LatestN,
+    PreservationContext as PreservationContext,
+    PreservationPolicy as PreservationPolicy,
 )
-from shardkeep.orbax._run.records import PolicyCheckpointInfo
+from shardkeep.orbax._run.records import PolicyCheckpointInfo as PolicyCheckpointInfo
 from shardkeep.orbax._uncovered import uncovered
-from shardkeep.orbax.checkpoint_managers import preservation_policy, save_decision_policy
-
-__all__ = [
-    "AbstractCheckpointManager",
-    "AnyPreservationPolicy",
-    "AnySavePolicy",
-    "BestN",
-    "CheckpointManager",
-    "CheckpointManagerOptions",
-    "ContinuousCheckpointingPolicy",
-    "CustomSteps",
-    "DecisionContext",
-    "EveryNSeconds",
-    "EveryNSteps",
-    "EveryNStepsClosest",
-    "FixedIntervalPolicy",
-    "InitialSavePolicy",
-    "LatestDuration",
-    "LatestN",
-    "PolicyCheckpointInfo",
-    "PreemptionCheckpointingPolicy",
-    "PreservationContext",
-    "PreservationPolicy",
-    "SaveDecisionPolicy",
-    "SpecificStepsPolicy",
-    "continuous_checkpointing_options",
-    "preservation_policy",
-    "save_decision_policy",
-]
+from shardkeep.orbax.checkpoint_managers import (
+    preservation_policy as preservation_policy,
+    save_decision_policy as save_decision_policy,
+)
+from shardkeep.orbax.checkpoint_managers.save_decision_policy import *  # noqa: F403
 
 __getattr__ = uncovered(__name__)

@@ -1,32 +1,18 @@
 """The policies that say which steps stay."""
 
 from shardkeep.orbax._run.preservation import (
-    AnyPreservationPolicy,
-    BestN,
-    CustomSteps,
-    EveryNSeconds,
-    EveryNSteps,
-    EveryNStepsClosest,
-    LatestDuration,
-    LatestN,
-    PreservationContext,
-    PreservationPolicy,
-    PreserveAll,
+    AnyPreservationPolicy as AnyPreservationPolicy,
+    BestN as BestN,
+    CustomSteps as CustomSteps,
+    EveryNSeconds as EveryNSeconds,
+    EveryNSteps as EveryNSteps,
+    EveryNStepsClosest as EveryNStepsClosest,
+    LatestDuration as LatestDuration,
+    LatestN as LatestN,
+    PreservationContext as PreservationContext,
+    PreservationPolicy as PreservationPolicy,
+    PreserveAll as PreserveAll,
 )
 from shardkeep.orbax._uncovered import uncovered
-
-__all__ = [
-    "AnyPreservationPolicy",
-    "BestN",
-    "CustomSteps",
-    "EveryNSeconds",
-    "EveryNSteps",
-    "EveryNStepsClosest",
-    "LatestDuration",
-    "LatestN",
-    "PreservationContext",
-    "PreservationPolicy",
-    "PreserveAll",
-]
 
 __getattr__ = uncovered(__name__)

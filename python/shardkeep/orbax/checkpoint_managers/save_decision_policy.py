@@ -1,26 +1,15 @@
 """The policies that say which steps are saved."""
 
 from shardkeep.orbax._run.decisions import (
-    AnySavePolicy,
-    ContinuousCheckpointingPolicy,
-    DecisionContext,
-    FixedIntervalPolicy,
-    InitialSavePolicy,
-    PreemptionCheckpointingPolicy,
-    SaveDecisionPolicy,
-    SpecificStepsPolicy,
+    AnySavePolicy as AnySavePolicy,
+    ContinuousCheckpointingPolicy as ContinuousCheckpointingPolicy,
+    DecisionContext as DecisionContext,
+    FixedIntervalPolicy as FixedIntervalPolicy,
+    InitialSavePolicy as InitialSavePolicy,
+    PreemptionCheckpointingPolicy as PreemptionCheckpointingPolicy,
+    SaveDecisionPolicy as SaveDecisionPolicy,
+    SpecificStepsPolicy as SpecificStepsPolicy,
 )
 from shardkeep.orbax._uncovered import uncovered
-
-__all__ = [
-    "AnySavePolicy",
-    "ContinuousCheckpointingPolicy",
-    "DecisionContext",
-    "FixedIntervalPolicy",
-    "InitialSavePolicy",
-    "PreemptionCheckpointingPolicy",
-    "SaveDecisionPolicy",
-    "SpecificStepsPolicy",
-]
 
 __getattr__ = uncovered(__name__)

@@ -1,8 +1,6 @@
 """The paths of checkpoints."""
 
 from shardkeep.orbax._uncovered import uncovered
-from shardkeep.orbax.path import atomicity, step
-
-__all__ = ["atomicity", "step"]
+from shardkeep.orbax.path import atomicity as atomicity, step as step
 
 __getattr__ = uncovered(__name__)

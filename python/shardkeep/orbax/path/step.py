@@ -1,56 +1,34 @@
 """The names of a run's steps, and ways to find them."""
 
+from shardkeep.orbax import _write
 from shardkeep.orbax._run.listing import (
-    all_temporary_paths,
-    any_checkpoint_step,
-    checkpoint_steps,
-    checkpoint_steps_paths,
-    is_path_finalized,
-    is_path_temporary,
-    step_from_checkpoint_name,
-    tmp_checkpoints,
+    all_temporary_paths as all_temporary_paths,
+    any_checkpoint_step as any_checkpoint_step,
+    checkpoint_steps as checkpoint_steps,
+    checkpoint_steps_paths as checkpoint_steps_paths,
+    is_path_finalized as is_path_finalized,
+    is_path_temporary as is_path_temporary,
+    step_from_checkpoint_name as step_from_checkpoint_name,
+    tmp_checkpoints as tmp_checkpoints,
 )
 from shardkeep.orbax._run.names import (
-    Metadata,
-    NameFormat,
-    build_step_path,
-    composite_name_format,
-    find_step_path,
-    get_save_directory,
-    latest_step_metadata,
-    maybe_find_step_metadata,
-    standard_name_format,
-    step_prefix_with_underscore,
+    Metadata as Metadata,
+    NameFormat as NameFormat,
+    build_step_path as build_step_path,
+    composite_name_format as composite_name_format,
+    find_step_path as find_step_path,
+    get_save_directory as get_save_directory,
+    latest_step_metadata as latest_step_metadata,
+    maybe_find_step_metadata as maybe_find_step_metadata,
+    standard_name_format as standard_name_format,
+    step_prefix_with_underscore as step_prefix_with_underscore,
 )
 from shardkeep.orbax._uncovered import uncovered
-from shardkeep.orbax._write import TEMPORARY_SUFFIX as TMP_DIR_SUFFIX
+
+TMP_DIR_SUFFIX = _write.TEMPORARY_SUFFIX
 
 # The names that these calls had before.
 is_checkpoint_finalized = is_path_finalized
 is_tmp_checkpoint = is_path_temporary
-
-__all__ = [
-    "TMP_DIR_SUFFIX",
-    "Metadata",
-    "NameFormat",
-    "all_temporary_paths",
-    "any_checkpoint_step",
-    "build_step_path",
-    "checkpoint_steps",
-    "checkpoint_steps_paths",
-    "composite_name_format",
-    "find_step_path",
-    "get_save_directory",
-    "is_checkpoint_finalized",
-    "is_path_finalized",
-    "is_path_temporary",
-    "is_tmp_checkpoint",
-    "latest_step_metadata",
-    "maybe_find_step_metadata",
-    "standard_name_format",
-    "step_from_checkpoint_name",
-    "step_prefix_with_underscore",
-    "tmp_checkpoints",
-]
 
 __getattr__ = uncovered(__name__)

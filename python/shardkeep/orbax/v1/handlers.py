@@ -2,24 +2,13 @@
 
 from shardkeep.orbax._uncovered import uncovered
 from shardkeep.orbax.v1._handler_registry import (
-    CheckpointableHandler,
-    CheckpointableHandlerRegistry,
-    StatefulCheckpointable,
-    global_registry,
-    local_registry,
-    register_handler,
+    CheckpointableHandler as CheckpointableHandler,
+    CheckpointableHandlerRegistry as CheckpointableHandlerRegistry,
+    StatefulCheckpointable as StatefulCheckpointable,
+    global_registry as global_registry,
+    local_registry as local_registry,
+    register_handler as register_handler,
 )
-from shardkeep.orbax.v1._handlers import JsonHandler, PyTreeHandler
-
-__all__ = [
-    "CheckpointableHandler",
-    "CheckpointableHandlerRegistry",
-    "JsonHandler",
-    "PyTreeHandler",
-    "StatefulCheckpointable",
-    "global_registry",
-    "local_registry",
-    "register_handler",
-]
+from shardkeep.orbax.v1._handlers import JsonHandler as JsonHandler, PyTreeHandler as PyTreeHandler
 
 __getattr__ = uncovered(__name__)

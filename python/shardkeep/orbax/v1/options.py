@@ -1,36 +1,20 @@
 """The groups of options in a `Context`."""
 
-from shardkeep.orbax._options import AtomicityMode
+from shardkeep.orbax._options import AtomicityMode as AtomicityMode
 from shardkeep.orbax._uncovered import uncovered
 from shardkeep.orbax.v1._options import (
-    ArrayOptions,
-    AsyncOptions,
-    AtomicityOptions,
-    CheckpointablesOptions,
-    CheckpointLayout,
-    DeletionOptions,
-    FileOptions,
-    MemoryOptions,
-    MultiprocessingOptions,
-    PathwaysOptions,
-    PyTreeOptions,
-    SafetensorsOptions,
+    ArrayOptions as ArrayOptions,
+    AsyncOptions as AsyncOptions,
+    AtomicityOptions as AtomicityOptions,
+    CheckpointablesOptions as CheckpointablesOptions,
+    CheckpointLayout as CheckpointLayout,
+    DeletionOptions as DeletionOptions,
+    FileOptions as FileOptions,
+    MemoryOptions as MemoryOptions,
+    MultiprocessingOptions as MultiprocessingOptions,
+    PathwaysOptions as PathwaysOptions,
+    PyTreeOptions as PyTreeOptions,
+    SafetensorsOptions as SafetensorsOptions,
 )
-
-__all__ = [
-    "ArrayOptions",
-    "AsyncOptions",
-    "AtomicityMode",
-    "AtomicityOptions",
-    "CheckpointLayout",
-    "CheckpointablesOptions",
-    "DeletionOptions",
-    "FileOptions",
-    "MemoryOptions",
-    "MultiprocessingOptions",
-    "PathwaysOptions",
-    "PyTreeOptions",
-    "SafetensorsOptions",
-]
 
 __getattr__ = uncovered(__name__)

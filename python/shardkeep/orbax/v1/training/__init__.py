@@ -1,17 +1,15 @@
 """v1's manager of a run's steps, and its policies."""
 
 from shardkeep.orbax._uncovered import uncovered
-from shardkeep.orbax.v1._checkpointer import Checkpointer
-from shardkeep.orbax.v1._steps import CheckpointMetadata, RootMetadata
-from shardkeep.orbax.v1.training import errors, preservation_policies, save_decision_policies
-
-__all__ = [
-    "CheckpointMetadata",
-    "Checkpointer",
-    "RootMetadata",
-    "errors",
-    "preservation_policies",
-    "save_decision_policies",
-]
+from shardkeep.orbax.v1._checkpointer import Checkpointer as Checkpointer
+from shardkeep.orbax.v1._steps import (
+    CheckpointMetadata as CheckpointMetadata,
+    RootMetadata as RootMetadata,
+)
+from shardkeep.orbax.v1.training import (
+    errors as errors,
+    preservation_policies as preservation_policies,
+    save_decision_policies as save_decision_policies,
+)
 
 __getattr__ = uncovered(__name__)

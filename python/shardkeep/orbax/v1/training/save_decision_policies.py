@@ -1,26 +1,6 @@
 """The policies that say which steps are saved."""
 
-from shardkeep.orbax._run.decisions import (
-    AnySavePolicy,
-    ContinuousCheckpointingPolicy,
-    DecisionContext,
-    FixedIntervalPolicy,
-    InitialSavePolicy,
-    PreemptionCheckpointingPolicy,
-    SaveDecisionPolicy,
-    SpecificStepsPolicy,
-)
 from shardkeep.orbax._uncovered import uncovered
-
-__all__ = [
-    "AnySavePolicy",
-    "ContinuousCheckpointingPolicy",
-    "DecisionContext",
-    "FixedIntervalPolicy",
-    "InitialSavePolicy",
-    "PreemptionCheckpointingPolicy",
-    "SaveDecisionPolicy",
-    "SpecificStepsPolicy",
-]
+from shardkeep.orbax.checkpoint_managers.save_decision_policy import *  # noqa: F403
 
 __getattr__ = uncovered(__name__)
