@@ -245,7 +245,7 @@ def test_describe_lists_every_leaf_and_the_metadata(path):
     found = sk.describe(path)
     assert (found.format, found.nbytes) == ("shardkeep", 12)
     assert_same(found.metadata, {"loss": 0.5, "shape": (1, 2), 3: [float("inf")]})
-    assert [dataclasses.astuple(leaf) for leaf in found.leaves] == [
+    assert [dataclasses.astuple(leaf)[:4] for leaf in found.leaves] == [
         ("p/0", (2, 3), jnp.bfloat16, 12),
         ("step", (), np.int64, 0),
         ("f", (), None, 0),

@@ -31,31 +31,17 @@ class LeafInfo:
         dtype: The dtype in which it is stored.
         nbytes: Its size in memory. This is 0 for an array that cannot be read, and for numbers and
             short strings, which are stored with the tree's structure.
+        sharding: How the saving program had the array split, as in `P('data', None) on data=8`.
+        nonfinite: How many NaNs and infinities the save counted in it, or None if it did not count.
     """
 
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any] | None
     nbytes: int
-    # These are no fields, so that programs can go on unpacking and comparing the four above.
-    saved_sharding: dataclasses.InitVar[str | None] = None
-    counted: dataclasses.InitVar[int | None] = None
-
-    def __post_init__(self, saved_sharding: str | None, counted: int | None) -> None:
-        object.__setattr__(self, "_sharding", saved_sharding)
-        object.__setattr__(self, "_nonfinite", counted)
-
-    @property
-    def sharding(self) -> str | None:
-        """How the saving program had the array split, as in `P('data', None) on data=8`."""
-        sharding: str | None = vars(self)["_sharding"]
-        return sharding
-
-    @property
-    def nonfinite(self) -> int | None:
-        """How many NaNs and infinities the save counted in it, or None if it did not count."""
-        count: int | None = vars(self)["_nonfinite"]
-        return count
+    # They describe one save of the leaf, so equality ignores them.
+    sharding: str | None = dataclasses.field(default=None, compare=False)
+    nonfinite: int | None = dataclasses.field(default=None, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -207,7 +193,8 @@ def verify(
         shutil.rmtree("run/9000")
         ```
     """
-    location, monitor = _arguments.location(path, storage_options), _engine.Monitor()
+    location = _arguments.location(path, storage_options)
+    monitor = _engine.Monitor()
     fills = fills_absent_chunks(absent_chunks)
     with progress_bar.show(progress, "Verifying", monitor):
         opening.read(location, lambda source: _verify(source, monitor), fill_absent_chunks=fills)
