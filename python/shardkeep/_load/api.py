@@ -23,11 +23,12 @@ from shardkeep._load.options import LoadOptions, fills_absent_chunks, float_dtyp
 from shardkeep._load.positions import by_position
 from shardkeep._load.reader import Reader
 from shardkeep._load.resizing import Resize
+from shardkeep._load.stored import StoredTree
 from shardkeep._load.target_sharding import chosen_spans_processes, spans_processes
 from shardkeep._load.wanted import released_on_failure
 from shardkeep._load.weight_map import WeightMap
 from shardkeep._records import Casting, NodeKind, View
-from shardkeep._tree import child_names, pytrees
+from shardkeep._tree import child_names
 from shardkeep._tree.pytrees import Branch, Flattened
 
 T = TypeVar("T")
@@ -231,19 +232,20 @@ def _load(
     source: _engine.Source,
 ) -> _Loaded:
     like = None if target is None else target.flat
-    rules, limit = options.rules(), _arguments.byte_limit(options.memory_limit)
-    source = _view(source, like, options.view())
+    rules = options.rules()
+    limit = _arguments.byte_limit(options.memory_limit)
+    stored = _view(source, like, options.view())
+    source = stored.source
     if source.matches_by_name:
         rules = dataclasses.replace(rules, by_name=True)
-    entries = source.tree()
     # Unless `rename` or `mapping` has given the arrays names.
-    if like is not None and source.format == "equinox" and entries[0].kind is NodeKind.LIST:
-        entries = by_position(entries, like, source.place)
-    matcher = Matcher(source, entries, rules, group)
+    if like is not None and source.format == "equinox" and stored.root.kind is NodeKind.LIST:
+        stored = by_position(stored, like)
+    matcher = Matcher(stored, rules, group)
     if target is None:
-        leaves = matcher.all_arrays()
+        arrays = matcher.all_arrays()
     else:
-        like = target.fitted_to(entries, group)
+        like = target.fitted_to(stored, group)
         objects = source.objects()
         child_names.check(source.place, like, objects.child_names)
         ties = target.ties(like, objects.shared, is_resume=options.is_resume)
@@ -264,38 +266,33 @@ def _load(
                 reader.read(wanted)
         matcher.check_copies()
         operation.barrier("end")
-    results = matcher.results(leaves)
     if target is None or like is None:
-        tree = pytrees.build_plain(entries, lambda _: next(results))
+        tree = stored.build(lambda node: arrays[node].result if node.is_array else node.content)
     else:
-        tree = target.rebuild(like, results, ties)
+        tree = target.rebuild(like, matcher.results(leaves), ties)
     resized = list(matcher.resized.values())
     return _Loaded(tree, sum(array.nbytes for array in wanted), matcher.warnings, resized)
 
 
-def _view(source: _engine.Source, like: Flattened | None, view: View) -> _engine.Source:
+def _view(source: _engine.Source, like: Flattened | None, view: View) -> StoredTree:
     """The view of an Orbax step or of its only tree item, whichever is more like `like`."""
     if like is None or (other := source.other_view()) is None:
-        return source.view(view)
+        return StoredTree(source.view(view))
     try:
-        other = other.view(view)
+        second = StoredTree(other.view(view))
     except MismatchError:
-        return source.view(view)
+        return StoredTree(source.view(view))
     try:
-        source = source.view(view)
+        first = StoredTree(source.view(view))
     except MismatchError:
-        return other
-    names = {_engine.leaf_name(path) for path, node in like.nodes if type(node) is not Branch}
+        return second
+    names = {_engine.leaf_name(path) for path, _ in like.leaves()}
 
-    def fit(candidate: _engine.Source) -> int:
-        leaves = (
-            path
-            for path, kind, _ in pytrees.paths(candidate.tree())
-            if kind in (NodeKind.ARRAY, NodeKind.VALUE)
-        )
-        return sum(_engine.leaf_name(path) in names for path in leaves)
+    def fit(tree: StoredTree) -> int:
+        leaves = (n for n in tree.nodes.values() if n.kind in (NodeKind.ARRAY, NodeKind.VALUE))
+        return sum(_engine.leaf_name(leaf.path) in names for leaf in leaves)
 
-    return max(source, other, key=fit)
+    return max(first, second, key=fit)
 
 
 def _is_collective(like: Like | None, options: Options) -> bool:

@@ -14,10 +14,10 @@ from shardkeep._arguments import Path
 from shardkeep._errors import MismatchError, warn
 from shardkeep._load import opening
 from shardkeep._load.options import fills_absent_chunks, view_of
+from shardkeep._load.stored import Node, StoredTree
 from shardkeep._load.weight_map import WeightMap
-from shardkeep._records import NodeKind, ReadRequest, Role, UnreadableRole
-from shardkeep._tree import dtypes, pytrees
-from shardkeep._tree.leaves import from_data
+from shardkeep._records import ReadRequest, UnreadableRole
+from shardkeep._tree import dtypes
 
 # A stepped slice is read whole if it spans less than this, or else one index at a time.
 _MOST_SKIPPED = 16 << 20
@@ -72,23 +72,21 @@ class OpenCheckpoint(Mapping[str, Any]):
     """The leaves of a checkpoint by name."""
 
     def __init__(self, source: _engine.Source) -> None:
-        self._source, self._arrays = source, source.arrays()
-        self._leaves: dict[str, list[tuple[NodeKind, Any]]] = {}
-        for path, kind, content in pytrees.paths(source.tree()):
-            if kind is NodeKind.ARRAY or (kind is NodeKind.VALUE and content is not None):
-                self._leaves.setdefault(_engine.leaf_name(path), []).append((kind, content))
+        self._source = source
+        self._leaves: dict[str, list[Node]] = {}
+        for node in StoredTree(source).with_data():
+            self._leaves.setdefault(_engine.leaf_name(node.path), []).append(node)
 
     def __getitem__(self, name: str) -> Any:
-        (kind, content), *namesakes = self._leaves[name]
+        node, *namesakes = self._leaves[name]
         if namesakes:
             raise MismatchError(f"{self._source.place} has several leaves named {name!r}")
-        if kind is NodeKind.VALUE:
-            return content
-        shape, dtype, role = self._arrays[content]
-        if isinstance(role, UnreadableRole):
-            raise role.error(f"{self._source.place}: {role.reason}")
-        array = LazyArray(self._source, content, shape, dtypes.from_name(dtype))
-        return from_data(np.asarray(array), role) if role in (Role.TEXT, Role.BYTES) else array
+        if not node.is_array:
+            return node.content
+        if isinstance(node.role, UnreadableRole):
+            raise node.role.error(f"{self._source.place}: {node.role.reason}")
+        array = LazyArray(self._source, node)
+        return node.as_saved(np.asarray(array)) if node.is_text else array
 
     def __contains__(self, name: object) -> bool:
         return name in self._leaves
@@ -106,13 +104,14 @@ class OpenCheckpoint(Mapping[str, Any]):
 class LazyArray:
     """A stored array. Each use reads it anew, so keep the result if it is needed twice."""
 
-    def __init__(
-        self, source: _engine.Source, number: int, shape: tuple[int, ...], dtype: dtypes.DType
-    ) -> None:
-        self._source, self._number = source, number
-        self.shape, self.dtype = shape, dtype
-        self.ndim, self.size = len(shape), math.prod(shape)
-        self.nbytes = self.size * dtype.itemsize
+    def __init__(self, source: _engine.Source, node: Node) -> None:
+        self._source = source
+        self._number = node.content
+        self.shape = node.shape
+        self.dtype = node.dtype
+        self.ndim = len(self.shape)
+        self.size = math.prod(self.shape)
+        self.nbytes = self.size * self.dtype.itemsize
 
     def __repr__(self) -> str:
         return f"<stored array {self.dtype.name}{list(self.shape)}>"

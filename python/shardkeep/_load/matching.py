@@ -10,22 +10,27 @@ import numpy as np
 
 from shardkeep import _engine, _jax_private
 from shardkeep._distributed.group import ProcessGroup, name_processes
-from shardkeep._errors import UnsupportedError
+from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._load import plain_values, resizing, target_sharding
 from shardkeep._load.differences import Difference, Differences, Kind
 from shardkeep._load.objects import AsStored
+from shardkeep._load.pairing import pair
 from shardkeep._load.renames import Leftovers
 from shardkeep._load.resizing import Resize, Shape
-from shardkeep._load.rules import stored_tree
-from shardkeep._load.stored import Stored, own_nodes, pair
+from shardkeep._load.stored import Node, StoredTree, loaded_dtype
 from shardkeep._load.target_sharding import Destination
-from shardkeep._load.wanted import Wanted
-from shardkeep._records import Casting, Entry, KeyRole, NodeKind, Role, UnreadableRole
+from shardkeep._load.wanted import UnshardableError, Wanted
+from shardkeep._records import Casting, KeyRole, NodeKind, Role
 from shardkeep._tree import dtypes, pytrees, sharing
 from shardkeep._tree.hidden_arrays import HiddenArrays
 from shardkeep._tree.leaves import from_data, is_placeholder
 from shardkeep._tree.pytrees import Flattened, KeyPath, is_under, per_process_paths
 from shardkeep._tree.sharing import Ties
+
+_KEEP_NUMBER = (
+    "To keep it, put a Python number in `like`. To round a float, pass dtype=, which applies to all"
+    " floating-point arrays."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,14 +51,10 @@ class Rules:
 class Matcher:
     """Pairs stored leaves with those asked for. `wanted` then lists the arrays to read."""
 
-    def __init__(
-        self, source: _engine.Source, entries: list[Entry], rules: Rules, group: ProcessGroup
-    ) -> None:
+    def __init__(self, tree: StoredTree, rules: Rules, group: ProcessGroup) -> None:
         self.wanted: list[Wanted] = []
-        self._source = source
-        self._place = source.place
-        self._arrays = source.arrays()
-        self._entries = entries
+        self._tree = tree
+        self._place = tree.place
         self._rules = rules
         self._group = group
         # For the user, once the load has succeeded.
@@ -66,22 +67,22 @@ class Matcher:
         # Leaves that are one in the result and two in the checkpoint: both paths, and both values.
         self._copies: list[tuple[KeyPath, KeyPath, Any, Any]] = []
         self._outsiders = functools.cache(lambda placement: group.outsiders(placement.holders))
-        self._differences = Differences(source.place)
+        self._differences = Differences(tree.place)
         self._choose: target_sharding.Chooser = lambda _: None
 
-    def all_arrays(self) -> list[Any]:
-        """Without `like`: every array, in order."""
+    def all_arrays(self) -> dict[Node, Wanted]:
+        """Without `like`: every array."""
         self._choose = target_sharding.chosen(
-            self._rules.sharding, self._rules.mesh, self._abstract
+            self._rules.sharding, self._rules.mesh, lambda: self._tree.abstract(self._rules.dtype)
         )
-        leaves = []
+        leaves = {}
         private: set[KeyPath] = set()
-        for path, kind, content in pytrees.paths(self._entries):
-            if kind is NodeKind.PER_PROCESS:
+        for path, node in self._tree.nodes.items():
+            if node.kind is NodeKind.PER_PROCESS:
                 private.add(path)
-            elif kind is NodeKind.ARRAY:
+            elif node.is_array:
                 try:
-                    leaves.append(self._as_stored(path, content, is_under(path, private)))
+                    leaves[node] = self._as_stored(node, is_under(path, private))
                 except Difference as difference:
                     self._differences.add(path, difference)
         if self._differences:
@@ -112,7 +113,7 @@ class Matcher:
             try:
                 if path in found:
                     first = ties.leaves.get(path, path)
-                    values[path] = self._as_like(first, leaf, *found[path], is_under(path, private))
+                    values[path] = self._as_like(first, leaf, found[path], is_under(path, private))
                     if path in ties.leaves:
                         self._copies.append((first, path, values.get(first), values[path]))
                 elif leaf is None or path in ties.leaves:
@@ -128,15 +129,15 @@ class Matcher:
         return list(values.values())
 
     def _extra(
-        self, stored: dict[KeyPath, Stored], taken: Collection[KeyPath]
-    ) -> dict[KeyPath, Stored]:
+        self, stored: dict[KeyPath, Node], taken: Collection[KeyPath]
+    ) -> dict[KeyPath, Node]:
         """The stored leaves that `like` has no place for."""
         extra = dict(stored)
         for path in taken:
             del extra[path]
         # An NNX state lists a tied weight once. But a renamed leaf may bear another's old name.
         if extra and not self._rules.by_name:
-            for path in sharing.saved_copies(self._source.objects().shared, extra, taken):
+            for path in sharing.saved_copies(self._tree.source.objects().shared, extra, taken):
                 del extra[path]
         return extra
 
@@ -145,19 +146,17 @@ class Matcher:
         asked: dict[KeyPath, Any],
         pairs: dict[KeyPath, KeyPath],
         missing: dict[KeyPath, Any],
-        extra: dict[KeyPath, Stored],
+        extra: dict[KeyPath, Node],
     ) -> None:
         """Raises for all differences, leftover leaves included unless the rules allow those."""
-        extra_shapes = [
-            self._arrays[n].shape for kind, n in extra.values() if kind is NodeKind.ARRAY
-        ]
+        extra_shapes = [node.shape for node in extra.values() if node.is_array]
         loads_no_array = _loads_no_array(map(asked.get, pairs), missing.values(), extra_shapes)
         if loads_no_array or not self._rules.keep_missing:
             for path in missing:
                 self._differences.add(path, Difference(Kind.MISSING))
         if loads_no_array or not self._rules.ignore_extra:
-            for path, (kind, content) in extra.items():
-                is_scale = kind is NodeKind.ARRAY and self._source.is_scale(content)
+            for path, node in extra.items():
+                is_scale = node.is_array and self._tree.source.is_scale(node.content)
                 self._differences.add(path, Difference(Kind.SCALE if is_scale else Kind.EXTRA))
         if not self._differences:
             return
@@ -167,7 +166,7 @@ class Matcher:
         name = _engine.leaf_name
         leftovers = Leftovers(
             missing={name(path): _shape(leaf) for path, leaf in missing.items()},
-            extra={name(path): self._shape_of(*node) for path, node in extra.items()},
+            extra={name(path): node.shape for path, node in extra.items()},
             pairs={name(other): name(path) for path, other in pairs.items()},
             has_abstract=any(map(pytrees.is_abstract, missing.values())),
         )
@@ -186,17 +185,14 @@ class Matcher:
         if self._rules.keep_missing and pytrees.is_abstract(leaf):
             raise Difference(Kind.ABSTRACT)
 
-    def _shape_of(self, kind: NodeKind, content: Any) -> tuple[int, ...]:
-        return self._arrays[content].shape if kind is NodeKind.ARRAY else ()
-
-    def _stored_leaves(self, private: Set[KeyPath]) -> dict[KeyPath, Stored]:
+    def _stored_leaves(self, private: Set[KeyPath]) -> dict[KeyPath, Node]:
         """The leaves that are data. Under each `private` path, this process's stand at index 0."""
-        leaves: dict[KeyPath, Stored] = {}
-        for path, kind, content in own_nodes(self._entries, private, self._group):
+        leaves = {}
+        for path, node in self._tree.for_process(private, self._group).nodes.items():
             if path in private:
-                self._check_per_process(path, kind, content)
-            elif kind is NodeKind.ARRAY or (kind is NodeKind.VALUE and content is not None):
-                leaves[path] = kind, content
+                self._check_per_process(path, node.kind, node.content)
+            elif node.has_data:
+                leaves[path] = node
         return leaves
 
     def _check_per_process(self, path: KeyPath, kind: NodeKind, count: Any) -> None:
@@ -215,97 +211,94 @@ class Matcher:
             advice = 'With missing="keep" it keeps the value that it has in `like`.'
             self._differences.add(path, Difference(Kind.PER_PROCESS, f"{why}. {advice}"))
 
-    def _readable(self, number: int) -> tuple[tuple[int, ...], str, Role | KeyRole]:
-        shape, dtype, role = self._arrays[number]
-        if isinstance(role, UnreadableRole):
-            raise role.error(f"{self._place}: {role.reason}\n  {role.advice}")
-        return shape, dtype, role
-
-    def _abstract(self) -> Any:
-        return stored_tree(self._entries, self._arrays, self._dtype)
-
     def _chosen(self, path: KeyPath) -> Destination | None:
         try:
             return self._choose(path)
         except target_sharding.NoRule:
             raise Difference(Kind.NO_RULE) from None
 
-    def _as_stored(self, path: KeyPath, number: int, is_private: bool) -> Wanted:
-        shape, name, role = self._readable(number)
-        wanted = Wanted(number, shape, self._dtype(dtypes.from_name(name)), self._rules.casting)
-        if (
-            is_private
-            or role in (Role.TEXT, Role.BYTES, Role.SCALAR)
-            or not (chosen := self._chosen(path))
-        ):
-            wanted.on_host = functools.partial(from_data, role=role)
-            return self._add(wanted)
-        wanted.is_weak = role is Role.WEAK and dtypes.name_of(wanted.dtype) == name
-        rank = len(shape)
-        if isinstance(role, KeyRole):
-            wanted.key_implementation, rank = role.implementation, rank - 1
-        _send(wanted, chosen, rank)
-        return self._add(wanted)
+    def _as_stored(self, node: Node, is_private: bool) -> Wanted:
+        self._tree.check_readable(node)
+        dtype = loaded_dtype(node.dtype, self._rules.dtype)
+        casting = self._rules.casting
+        if not is_private and node.is_numeric_array and (destination := self._chosen(node.path)):
+            rank = len(node.shape) - 1 if isinstance(node.role, KeyRole) else len(node.shape)
+            wanted = self._on_devices(node, node.shape, dtype, casting, destination, rank)
+        else:
+            wanted = Wanted.of(node, dtype=dtype, casting=casting, on_host=node.as_saved)
+        self.wanted.append(wanted)
+        return wanted
 
-    def _as_like(
-        self, path: KeyPath, leaf: Any, kind: NodeKind, content: Any, is_private: bool
-    ) -> Any:
+    def _as_like(self, path: KeyPath, leaf: Any, node: Node, is_private: bool) -> Any:
+        self._tree.check_readable(node)
+        if not node.is_array:
+            if type(leaf) is AsStored or plain_values.stands_for_number(leaf, node.content):
+                return node.content
+            if not pytrees.is_array(leaf):
+                return plain_values.as_value(leaf, node.content)
         if type(leaf) is AsStored:
-            if kind is NodeKind.VALUE:
-                return content
-            shape, name, role = self._readable(content)
-            wanted = Wanted(content, shape, dtypes.from_name(name))
-            wanted.on_host = functools.partial(from_data, role=role)
-        elif kind is NodeKind.VALUE and plain_values.stands_for_number(leaf, content):
-            return content
+            wanted = Wanted.of(node, on_host=node.as_saved)
         elif pytrees.is_array(leaf):
-            wanted = self._as_array(path, leaf, kind, content)
-        elif kind is NodeKind.VALUE:
-            return plain_values.as_value(leaf, content)
+            wanted = self._as_array(path, leaf, node)
         else:
-            shape, name, role = self._readable(content)
-            example = "" if role is Role.TEXT else b"" if role is Role.BYTES else 0
-            if shape and example == 0:
-                expected = plain_values.kind_of(leaf)
-                raise Difference(Kind.TYPE, f"stored {name}{list(shape)}, wanted {expected}")
-            plain_values.check_kind(leaf, example)
-            convert = functools.partial(plain_values.from_array, self._place, leaf, role)
-            wanted = Wanted(content, shape, dtypes.from_name(name), on_host=convert)
+            plain_values.check_array(leaf, node)
+            convert = functools.partial(plain_values.from_array, self._place, leaf, node)
+            wanted = Wanted.of(node, on_host=convert)
         wanted.is_private = is_private
-        return self._add(wanted)
+        self.wanted.append(wanted)
+        return wanted
 
-    def _as_array(self, path: KeyPath, leaf: Any, kind: NodeKind, content: Any) -> Wanted:
-        shape, dtype, implementation = tuple(leaf.shape), leaf.dtype, None
-        stored, name, role = self._readable(content) if kind is NodeKind.ARRAY else ((), "", None)
-        if role in (Role.TEXT, Role.BYTES) or isinstance(content, str | bytes | tuple):
+    def _as_array(self, path: KeyPath, leaf: Any, node: Node) -> Wanted:
+        if node.is_text:
             raise Difference(Kind.TYPE, "stored a string, wanted an array")
-        if dtypes.is_storable(dtype):
-            dtype = self._dtype(dtypes.from_name(dtypes.name_of(dtype)))
-        elif (jax := sys.modules.get("jax")) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
-            implementation, label, data_shape = _jax_private.key_implementation(dtype)
-            if name != "uint32" or role not in (Role.ARRAY, KeyRole(label)):
-                found = role if isinstance(role, KeyRole) else name or "a number"
-                raise Difference(Kind.TYPE, f"stored {found}, wanted key:{label}")
-            shape, dtype = shape + data_shape, dtypes.from_name(name)
+        shape = tuple(leaf.shape)
+        implementation = None
+        if dtypes.is_storable(leaf.dtype):
+            dtype = loaded_dtype(dtypes.from_name(dtypes.name_of(leaf.dtype)), self._rules.dtype)
         else:
-            raise UnsupportedError(f"`like` has the dtype {dtype}, which no checkpoint holds")
-        if shape != stored:
-            self._resize(path, stored, shape, is_key=implementation is not None)
+            implementation, data_shape = _key_data(leaf.dtype, node)
+            shape += data_shape
+            dtype = node.dtype
+        if shape != node.shape:
+            self._resize(path, node.shape, shape, is_key=implementation is not None)
         is_asked = self._rules.dtype is not None and dtypes.is_float(dtype)
         casting = self._rules.casting if is_asked else self._rules.implied_casting
-        origin = content if kind is NodeKind.ARRAY else plain_values.cast(content, dtype, casting)
-        wanted = Wanted(origin, shape, dtype, casting, key_implementation=implementation)
         if isinstance(leaf, np.ndarray | np.generic):
-            as_scalar = isinstance(leaf, np.generic)
-            wanted.on_host = functools.partial(
-                from_data, role=Role.SCALAR if as_scalar else Role.ARRAY
-            )
-            return wanted
-        # Being weak changes how a value computes, so an exact resume needs the stored flag.
-        is_same = name == dtypes.name_of(dtype)
-        wanted.is_weak = role is Role.WEAK if is_same else getattr(leaf, "weak_type", False)
+            role = Role.SCALAR if isinstance(leaf, np.generic) else Role.ARRAY
+            finish = functools.partial(from_data, role=role)
+            return _want(node, shape, dtype, casting, on_host=finish)
         destination = self._chosen(path) or target_sharding.like(leaf, self._rules.mesh)
-        _send(wanted, destination, len(leaf.shape))
+        wanted = self._on_devices(node, shape, dtype, casting, destination, len(leaf.shape))
+        wanted.key_implementation = implementation
+        # Being weak changes how a value computes, so the stored flag counts unless there is a cast.
+        if node.dtype_name != dtypes.name_of(dtype):
+            wanted.is_weak = getattr(leaf, "weak_type", False)
+        return wanted
+
+    def _on_devices(
+        self,
+        node: Node,
+        shape: Shape,
+        dtype: dtypes.DType,
+        casting: Casting,
+        destination: Destination,
+        rank: int,
+    ) -> Wanted:
+        """`rank` leaves out the axes of a PRNG key's data, which cannot be cut."""
+        import jax
+
+        sharding, layout = destination.for_rank(rank)
+        if len(getattr(sharding, "spec", ())) > rank:
+            raise Difference.of_sharding(shape[:rank], sharding)
+        wanted = _want(node, shape, dtype, casting, sharding=sharding, layout=layout)
+        if dtype.itemsize >= 8 and (narrow := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
+            raise Difference(
+                Kind.NEEDS_X64,
+                f"JAX would narrow {dtype} to {narrow}. Set jax_enable_x64, or ask for {narrow} or"
+                " for NumPy in `like`.",
+            )
+        if wanted.placement and (outsiders := self._outsiders(wanted.placement)):
+            raise Difference(Kind.OUTSIDE, f"it has shards in {name_processes(outsiders)}")
         return wanted
 
     def _resize(self, path: KeyPath, stored: Shape, wanted: Shape, *, is_key: bool) -> None:
@@ -320,28 +313,27 @@ class Matcher:
                 raise Difference.of_shapes(stored, wanted)
         self.resized[path] = f"{pytrees.name(path)} was {resizing.describe(stored, wanted)}"
 
-    def _dtype(self, dtype: dtypes.DType) -> dtypes.DType:
-        chosen = self._rules.dtype
-        return chosen if chosen is not None and dtypes.is_float(dtype) else dtype
 
-    def _add(self, wanted: Wanted) -> Wanted:
-        if wanted.on_host is None and wanted.dtype.itemsize >= 8:
-            import jax
+def _want(node: Node, shape: Shape, dtype: dtypes.DType, casting: Casting, **place: Any) -> Wanted:
+    """`Wanted.of`, with its errors as differences."""
+    try:
+        return Wanted.of(node, shape=shape, dtype=dtype, casting=casting, **place)
+    except UnshardableError as error:
+        raise Difference.of_sharding(shape, place["sharding"]) from error
+    except MismatchError as error:
+        raise Difference(Kind.UNCASTABLE, f"{error}. {_KEEP_NUMBER}") from None
 
-            if (narrow := jax.dtypes.canonicalize_dtype(wanted.dtype)) != wanted.dtype:
-                raise Difference(
-                    Kind.NEEDS_X64,
-                    f"JAX would narrow {wanted.dtype} to {narrow}. Set jax_enable_x64, or ask for"
-                    f" {narrow} or for NumPy in `like`.",
-                )
-        try:
-            wanted.locate()
-        except (ValueError, IndexError, AssertionError) as error:
-            raise Difference.of_sharding(wanted.shape, wanted.sharding) from error
-        if wanted.placement and (outsiders := self._outsiders(wanted.placement)):
-            raise Difference(Kind.OUTSIDE, f"it has shards in {name_processes(outsiders)}")
-        self.wanted.append(wanted)
-        return wanted
+
+def _key_data(dtype: Any, node: Node) -> tuple[Any, Shape]:
+    """The implementation of the PRNG keys that `like` asks for, and the shape of a key's data."""
+    jax = sys.modules.get("jax")
+    if jax is None or not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        raise UnsupportedError(f"`like` has the dtype {dtype}, which no checkpoint holds")
+    implementation, label, shape = _jax_private.key_implementation(dtype)
+    if node.dtype_name != "uint32" or node.role not in (Role.ARRAY, KeyRole(label)):
+        found = node.role if isinstance(node.role, KeyRole) else node.dtype_name or "a number"
+        raise Difference(Kind.TYPE, f"stored {found}, wanted key:{label}")
+    return implementation, shape
 
 
 def _result(leaf: Any) -> Any:
@@ -361,10 +353,3 @@ def _loads_no_array(
 
 def _shape(leaf: Any) -> tuple[int, ...]:
     return tuple(leaf.shape) if pytrees.is_array(leaf) else ()
-
-
-def _send(wanted: Wanted, destination: Destination, rank: int) -> None:
-    """`rank` leaves out the axes of a PRNG key's data, which cannot be cut."""
-    wanted.sharding, wanted.layout = destination.for_rank(rank)
-    if len(getattr(wanted.sharding, "spec", ())) > rank:
-        raise Difference.of_sharding(wanted.shape[:rank], wanted.sharding)

@@ -3,19 +3,18 @@
 import collections
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from shardkeep._distributed.group import ProcessGroup
-from shardkeep._load import stored
-from shardkeep._records import Entry, NodeKind
+from shardkeep._load.stored import Node, StoredTree
+from shardkeep._records import NodeKind
 from shardkeep._tree import named, pytrees, stateful
 from shardkeep._tree.hidden_arrays import with_derived_arrays
 from shardkeep._tree.leaves import is_placeholder
 from shardkeep._tree.pytrees import Flattened, KeyPath
 from shardkeep._tree.sharing import Ties, ties_of
 
-_SEQUENCES = {NodeKind.LIST: list, NodeKind.TUPLE: tuple}
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
 
 
@@ -28,12 +27,6 @@ class _Object(NamedTuple):
     methods: stateful.Accessors
     # From before the load.
     state: Any
-
-
-class _Node(NamedTuple):
-    kind: NodeKind
-    content: Any
-    children: dict[Any, "_Node"]
 
 
 class Like:
@@ -55,28 +48,30 @@ class Like:
         self._found: dict[KeyPath, _Object] = {}
         self._left: dict[KeyPath, _Object] = {}
 
-    def fitted_to(self, entries: Sequence[Entry], group: ProcessGroup) -> Flattened:
+    def fitted_to(self, tree: StoredTree, group: ProcessGroup) -> Flattened:
         """The tree, with each state in the form that the checkpoint has for it."""
         if not self._objects:
             return self.flat
-        nodes = _index(entries, pytrees.per_process_paths(self.flat), group)
-        self._found, self._left = {}, {}
+        own = tree.for_process(pytrees.per_process_paths(self.flat), group)
+        self._found = {}
+        self._left = {}
         # The stored node for each path within a state that is being fitted.
-        inside: dict[KeyPath, _Node] = {}
+        inside: dict[KeyPath, Node] = {}
 
         def fit(path: KeyPath, node: Any) -> Any:
             parent = inside.get(path[:-1]) if path else None
-            saved = None if parent is None else _child(parent, path[-1])
+            saved = None if parent is None else parent.child(path[-1])
             found = self._objects.get(path)
             if found is not None and found.itself is node:
-                saved = _find(nodes, path)
+                saved = own.find(path)
                 if saved is not None and _is_stored_by_fields(found, saved):
                     return node
                 if saved is None or saved.kind is NodeKind.PLACEHOLDER:
                     self._left[path] = found
                     # Without a placeholder, the leaves of its state are reported as missing.
                     return found.state if saved is None else None
-                self._found[path], node = found, found.state
+                self._found[path] = found
+                node = found.state
             if saved is None:
                 return node
             inside[path] = saved
@@ -125,28 +120,7 @@ class Like:
         return self._objects[path].state
 
 
-def _index(entries: Sequence[Entry], private: Set[KeyPath], group: ProcessGroup) -> _Node:
-    nodes: dict[KeyPath, _Node] = {}
-    for path, kind, content in stored.own_nodes(entries, private, group):
-        nodes[path] = _Node(kind, content, {})
-        if path:
-            nodes[path[:-1]].children[path[-1]] = nodes[path]
-    return nodes[()]
-
-
-def _child(node: _Node, key: Any) -> _Node | None:
-    """Other formats turn numbers into strings where they are keys."""
-    return node.children.get(key) or node.children.get(str(key))
-
-
-def _find(root: _Node, path: KeyPath) -> _Node | None:
-    node: _Node | None = root
-    for key in path:
-        node = None if node is None else _child(node, key)
-    return node
-
-
-def _is_stored_by_fields(found: _Object, saved: _Node) -> bool:
+def _is_stored_by_fields(found: _Object, saved: Node) -> bool:
     """Earlier releases stored a dataclass's fields and a dict's items, whatever methods it had."""
     if saved.kind is not NodeKind.DICT:
         return False
@@ -157,14 +131,14 @@ def _is_stored_by_fields(found: _Object, saved: _Node) -> bool:
     )
 
 
-def _in_form_of(saved: _Node, present: Any) -> Any:
+def _in_form_of(saved: Node, present: Any) -> Any:
     """One level of a state to load into, with as much of the `present` one as fits."""
     if saved.kind is NodeKind.PLACEHOLDER:
         return present if is_placeholder(present) else None
     if saved.kind is NodeKind.VALUE and saved.content is None:
         return None
     if saved.kind not in pytrees.CONTAINERS:
-        is_device_array = pytrees.is_jax_array(present) and saved.kind is NodeKind.ARRAY
+        is_device_array = pytrees.is_jax_array(present) and saved.is_array
         return present if is_device_array or named.is_named(present) else AsStored()
 
     branch = pytrees.open_node(present)
@@ -174,7 +148,7 @@ def _in_form_of(saved: _Node, present: Any) -> Any:
         if branch.kind is NodeKind.PER_PROCESS or (has_same_keys and saved.kind is NodeKind.DICT):
             return present
     if saved.kind is not NodeKind.DICT:
-        return _SEQUENCES.get(saved.kind, list)(map(own.get, saved.children))
+        return saved.plain({key: own.get(key) for key in saved.children})
     mapping = copy.copy(present) if type(present) in _MAPPINGS else {}
     mapping.clear()
     mapping.update((key, own.get(key)) for key in saved.children)

@@ -3,21 +3,15 @@
 import enum
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from shardkeep import _engine
 from shardkeep._errors import MismatchError
 from shardkeep._load.differences import Difference, Kind
-from shardkeep._records import Casting, KeyRole, Role
-from shardkeep._tree import dtypes, named, pytrees
-from shardkeep._tree.leaves import from_data
+from shardkeep._load.stored import Node
+from shardkeep._records import Role
+from shardkeep._tree import named, pytrees
 
 _NUMBERS = bool | int | float | complex
-_KEEP_NUMBER = (
-    "To keep it, put a Python number in `like`. To round a float, pass dtype=, which applies to all"
-    " floating-point arrays."
-)
 
 
 def stands_for_number(leaf: Any, value: Any) -> bool:
@@ -27,16 +21,15 @@ def stands_for_number(leaf: Any, value: Any) -> bool:
     return bool(leaf.weak_type)
 
 
-def from_array(place: str, leaf: Any, role: Role | KeyRole, data: NDArray[Any]) -> Any:
+def from_array(place: str, leaf: Any, node: Node, data: NDArray[Any]) -> Any:
     """The value for `leaf`, from a stored array that holds one number or a long string."""
-    is_string = role in (Role.TEXT, Role.BYTES)
     try:
-        return as_value(leaf, from_data(data, role) if is_string else data.item())
+        return as_value(leaf, node.as_saved(data) if node.is_text else data.item())
     except Difference as difference:
         raise MismatchError(f"{place}: {difference.detail}") from None
 
 
-def kind_of(leaf: Any) -> str:
+def _kind_of(leaf: Any) -> str:
     leaf = named.to_plain(leaf)
     if isinstance(leaf, _NUMBERS):
         return "a number"
@@ -44,28 +37,28 @@ def kind_of(leaf: Any) -> str:
     return f"a {plain.__name__}"
 
 
-def check_kind(leaf: Any, value: Any) -> None:
-    if kind_of(leaf) != kind_of(value):
-        raise Difference(Kind.TYPE, f"stored {kind_of(value)}, wanted {kind_of(leaf)}")
+def check_array(leaf: Any, node: Node) -> None:
+    """Raises unless a stored array holds one value of the kind that `leaf` is."""
+    if node.is_text:
+        _check_kind(leaf, "" if node.role is Role.TEXT else b"")
+    elif node.shape:
+        stored = f"{node.dtype_name}{list(node.shape)}"
+        raise Difference(Kind.TYPE, f"stored {stored}, wanted {_kind_of(leaf)}")
+    else:
+        _check_kind(leaf, 0)
+
+
+def _check_kind(leaf: Any, value: Any) -> None:
+    if _kind_of(leaf) != _kind_of(value):
+        raise Difference(Kind.TYPE, f"stored {_kind_of(value)}, wanted {_kind_of(leaf)}")
 
 
 def as_value(leaf: Any, value: Any) -> Any:
     """A stored number keeps its own type: turning 0.5 into `like`'s int would lose it."""
     # The members of one enum may have values of several kinds.
     if not isinstance(leaf, enum.Enum):
-        check_kind(leaf, value)
+        _check_kind(leaf, value)
     try:
         return named.from_plain(leaf, value) if named.is_named(leaf) else value
     except ValueError as error:
         raise Difference(Kind.TYPE, str(error)) from None
-
-
-def cast(number: Any, dtype: dtypes.DType, casting: Casting) -> NDArray[Any]:
-    source = np.asarray(number)
-    try:
-        if source.dtype == object:
-            raise MismatchError(f"an integer of {number.bit_length()} bits does not fit {dtype}")
-        data = _engine.cast(source.tobytes(), source.dtype.name, dtypes.name_of(dtype), casting)
-    except MismatchError as error:
-        raise Difference(Kind.UNCASTABLE, f"{error}. {_KEEP_NUMBER}") from None
-    return np.frombuffer(data, dtype).reshape(())

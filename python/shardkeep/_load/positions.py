@@ -3,26 +3,27 @@
 from typing import Any
 
 from shardkeep._errors import MismatchError
-from shardkeep._records import Entry, NodeKind
+from shardkeep._load.stored import StoredTree
+from shardkeep._records import NodeKind
 from shardkeep._tree import pytrees
-from shardkeep._tree.pytrees import Branch, Flattened, KeyPath
+from shardkeep._tree.pytrees import Flattened, KeyPath
 
 
-def by_position(entries: list[Entry], like: Flattened, place: str) -> list[Entry]:
+def by_position(tree: StoredTree, like: Flattened) -> StoredTree:
     """`like`'s own tree, with the stored arrays where Equinox would have taken them from.
 
     Equinox writes each array and each number in the order of `jax.tree.leaves`, and nothing else.
     """
     import jax
 
-    numbers = [entry.content for entry in entries if entry.kind is NodeKind.ARRAY]
-    leaves = [(path, node) for path, node in like.nodes if type(node) is not Branch]
+    numbers = [node.content for node in tree.nodes.values() if node.is_array]
+    leaves = like.leaves()
     marked = like.rebuild(i if _is_written(leaf) else None for i, (_, leaf) in enumerate(leaves))
     paths = [leaves[i][0] for i in jax.tree.leaves(marked) if type(i) is int]
     if len(paths) != len(numbers):
         raise MismatchError(
-            f"{place} has {len(numbers)} arrays, and `like` has {len(paths)} arrays and numbers."
-            " An Equinox file has no names, so they must pair up in order."
+            f"{tree.place} has {len(numbers)} arrays, and `like` has {len(paths)} arrays and"
+            " numbers. An Equinox file has no names, so they must pair up in order."
         )
     stored = dict(zip(paths, numbers, strict=True))
 
@@ -30,13 +31,11 @@ def by_position(entries: list[Entry], like: Flattened, place: str) -> list[Entry
         if path in stored:
             return NodeKind.ARRAY, stored[path]
         # A string is not in the file, and keeps its value.
-        return (
-            (NodeKind.VALUE, leaf)
-            if isinstance(leaf, str | bytes)
-            else (NodeKind.PLACEHOLDER, None)
-        )
+        if isinstance(leaf, str | bytes):
+            return NodeKind.VALUE, leaf
+        return NodeKind.PLACEHOLDER, None
 
-    return like.entries(store)
+    return StoredTree(tree.source, pytrees.paths(like.entries(store)))
 
 
 def _is_written(leaf: Any) -> bool:

@@ -1,15 +1,12 @@
 """What a sharding rule is, and how one applies to the arrays of a checkpoint or of a tree."""
 
 import abc
-import collections
-import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from shardkeep import _engine
 from shardkeep._errors import MismatchError, abridge
-from shardkeep._records import Entry, KeyRole, NodeKind, Role, StoredArray
-from shardkeep._tree import dtypes, pytrees
+from shardkeep._tree import pytrees
 from shardkeep._tree.pytrees import Branch, KeyPath
 
 _KINDS = "a Sharding, a PartitionSpec or a rule"
@@ -79,44 +76,6 @@ class Assignment(NamedTuple):
     choice: Choice
     # The rule or spec that made the choice.
     rule: Any
-
-
-def stored_tree(
-    entries: Sequence[Entry],
-    arrays: Sequence[StoredArray],
-    cast: Callable[[dtypes.DType], dtypes.DType] = lambda dtype: dtype,
-) -> Any:
-    """What a load onto devices would give, in the abstract, with None for all else."""
-    import jax
-
-    def abstract(shape: tuple[int, ...], dtype: str, role: object) -> Any:
-        if role in (Role.TEXT, Role.BYTES, Role.SCALAR):
-            return None
-        if isinstance(role, KeyRole):
-            return jax.ShapeDtypeStruct(shape[:-1], _key_dtype(role.implementation))
-        return jax.ShapeDtypeStruct(shape, cast(dtypes.from_name(dtype)))
-
-    return _build(iter(entries), lambda number: abstract(*arrays[number]))[1]
-
-
-def _build(entries: Iterator[Entry], array: Callable[[int], Any]) -> tuple[Any, Any]:
-    key, kind, content = next(entries)
-    if kind not in pytrees.CONTAINERS:
-        return key, array(content) if kind is NodeKind.ARRAY else None
-    children = dict([_build(entries, array) for _ in range(content)])
-    if kind is NodeKind.DICT:
-        # JAX sorts the keys of a plain dict, which it cannot do for every mix of types.
-        is_sortable = set(map(type, children)) in ({str}, {int})
-        return key, children if is_sortable else collections.OrderedDict(children)
-    items = list(children.values())
-    return key, {NodeKind.LIST: items, NodeKind.TUPLE: tuple(items)}.get(kind)
-
-
-@functools.cache
-def _key_dtype(implementation: str) -> Any:
-    import jax
-
-    return jax.eval_shape(lambda: jax.random.key(0, impl=implementation)).dtype
 
 
 def assign(rules: Any, tree: Any, path: KeyPath = ()) -> Iterator[Assignment]:

@@ -6,21 +6,30 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
-from shardkeep import _jax_private
+from shardkeep import _engine, _jax_private
 from shardkeep._devices import platforms, transfer
 from shardkeep._devices.boxes import Box
 from shardkeep._devices.placement import Placement, place
-from shardkeep._records import Casting
+from shardkeep._errors import MismatchError
+from shardkeep._load.stored import Node
+from shardkeep._records import Casting, KeyRole, Role
 from shardkeep._tree import dtypes
 
 # The elements of each of an array's boxes: a list, or one array with a first axis for the boxes.
 Buffers: TypeAlias = list[NDArray[Any]] | NDArray[Any]
 
 
+class UnshardableError(Exception):
+    """The sharding does not fit the shape. Each API says so in its own words."""
+
+
 @dataclasses.dataclass(slots=True, eq=False)
 class Wanted:
+    """Making one works out the boxes to read, and may raise `UnshardableError`."""
+
     # The stored array's number, or the elements themselves where the root holds them.
     origin: int | NDArray[Any]
     shape: tuple[int, ...]
@@ -42,12 +51,39 @@ class Wanted:
     shards: dict[Any, transfer.Shard] = dataclasses.field(default_factory=dict)
     result: Any = None
 
-    def locate(self) -> None:
-        """Works out the boxes. Raises ValueError if the sharding does not fit the shape."""
+    def __post_init__(self) -> None:
         if self.sharding is None:
             self.boxes = {0: Box.whole(self.shape)}
-        else:
+            return
+        try:
             self.placement, self.boxes = place(self.sharding, self.shape)
+        except (ValueError, IndexError, AssertionError) as error:
+            raise UnshardableError(str(error)) from error
+
+    @classmethod
+    def of(
+        cls,
+        node: Node,
+        *,
+        shape: tuple[int, ...] | None = None,
+        dtype: dtypes.DType | None = None,
+        casting: Casting = Casting.CHECKED,
+        on_host: Callable[[NDArray[Any]], Any] | None = None,
+        sharding: Any = None,
+        layout: Any = None,
+    ) -> "Wanted":
+        """A stored leaf, which is as it was saved in all that the arguments leave open.
+
+        A number is cast at once, and raises `MismatchError` if `casting` forbids that.
+        """
+        shape = node.shape if shape is None else shape
+        dtype = node.dtype if dtype is None else dtype
+        origin = node.content if node.is_array else _cast(node.content, dtype, casting)
+        wanted = cls(origin, shape, dtype, casting, on_host, sharding, layout)
+        wanted.is_weak = node.role is Role.WEAK and dtype == node.dtype
+        if isinstance(node.role, KeyRole):
+            wanted.key_implementation = node.role.implementation
+        return wanted
 
     @property
     def shard_bytes(self) -> int:
@@ -84,7 +120,8 @@ class Wanted:
         if self.on_host is not None:
             self.result = self.on_host(buffers[0])
             return
-        link, placement = transfer.link, self.placement
+        link = transfer.link
+        placement = self.placement
         if placement is None:
             self._finish(link.put([buffers[0]], [None])[0])
             return
@@ -104,7 +141,8 @@ class Wanted:
 
     def join(self) -> None:
         """Makes the result from `shards`, which are all there and laid out."""
-        shards, self.shards = list(self.shards.values()), {}
+        shards = list(self.shards.values())
+        self.shards = {}
         if self.sharding is None:
             self._finish(shards[0])
         else:
@@ -118,6 +156,16 @@ class Wanted:
 
             array = jax.random.wrap_key_data(array, impl=self.key_implementation)
         self.result = array
+
+
+def _cast(number: Any, dtype: dtypes.DType, casting: Casting) -> NDArray[Any]:
+    stored = np.asarray(number)
+    if stored.dtype == dtype:
+        return stored
+    if stored.dtype == object:
+        raise MismatchError(f"an integer of {number.bit_length()} bits does not fit {dtype}")
+    data = _engine.cast(stored.tobytes(), stored.dtype.name, dtypes.name_of(dtype), casting)
+    return np.frombuffer(data, dtype).reshape(()).copy()
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from shardkeep import _arguments, _engine, _threads
 from shardkeep._devices.boxes import Box
 from shardkeep._errors import CorruptError, MismatchError, NotFoundError
 from shardkeep._load.reader import Reader
-from shardkeep._load.wanted import Wanted
+from shardkeep._load.wanted import UnshardableError, Wanted
 from shardkeep._records import Casting, ReadRequest
 from shardkeep._tree.dtypes import from_name
 from shardkeep.serialization import _specs
@@ -189,12 +189,10 @@ class _Origin:
         # Without x64, JAX narrows a 64-bit dtype. Nobody asked for that, so no value may change.
         dtype = np.dtype(jax.dtypes.canonicalize_dtype(asked))
         casting = Casting.UNSAFE if dtype == asked else Casting.EXACT
-        wanted = Wanted(number, shape, dtype, casting, sharding=sharding, layout=layout)
         try:
-            wanted.locate()
-        except ValueError as error:
+            return Wanted(number, shape, dtype, casting, sharding=sharding, layout=layout)
+        except UnshardableError as error:
             raise MismatchError(f"the sharding does not fit {self._name}: {error}") from None
-        return wanted
 
     def fill(self, requests: list[ReadRequest], limit: int | None, reads: _engine.Reads) -> None:
         """Each request's memory is zeroed, and stays so where the array does not reach."""

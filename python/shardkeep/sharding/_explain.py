@@ -15,10 +15,10 @@ from shardkeep._display import tables
 from shardkeep._errors import MismatchError, abridge
 from shardkeep._load import opening
 from shardkeep._load.options import float_dtype, view_of
-from shardkeep._load.rules import Assignment, assign, leaf_name, stored_tree
+from shardkeep._load.rules import Assignment, assign, leaf_name
+from shardkeep._load.stored import StoredTree
 from shardkeep._load.weight_map import WeightMap
-from shardkeep._records import View
-from shardkeep._tree import dtypes, pytrees
+from shardkeep._tree import pytrees
 from shardkeep.sharding._rules import TreePathShardingRule
 
 
@@ -158,7 +158,7 @@ def explain(
     floats = None if dtype is None else float_dtype(dtype)
     if isinstance(tree, str | os.PathLike):
         location = _arguments.location(tree, storage_options)
-        tree = opening.read(location, lambda source: _stored(source, view, floats))
+        tree = opening.read(location, lambda source: StoredTree(source.view(view)).abstract(floats))
     elif view != view_of() or floats is not None:
         raise MismatchError("at, select, rename, mapping and dtype need the path of a checkpoint")
     assignments = list(assign(rule, tree))
@@ -170,14 +170,6 @@ def explain(
     if show:
         explanation._show()
     return explanation
-
-
-def _stored(source: _engine.Source, view: View, floats: dtypes.DType | None) -> Any:
-    def cast(dtype: dtypes.DType) -> dtypes.DType:
-        return floats if floats is not None and dtypes.is_float(dtype) else dtype
-
-    source = source.view(view)
-    return stored_tree(source.tree(), source.arrays(), cast)
 
 
 def _axis_sizes(mesh: Any) -> dict[str, int]:

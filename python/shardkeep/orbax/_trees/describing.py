@@ -5,6 +5,7 @@ import dataclasses
 from shardkeep import _engine
 from shardkeep._errors import CorruptError, NotFoundError, UnsupportedError
 from shardkeep._load.describe import describe
+from shardkeep._load.stored import Node
 from shardkeep._records import UnreadableRole
 from shardkeep._tree import pytrees
 from shardkeep.orbax import _paths
@@ -19,11 +20,11 @@ from shardkeep.orbax._trees.descriptions import (
 )
 from shardkeep.orbax._trees.orbax_tree import (
     STEP_FILE,
-    Kind,
-    Leaf,
+    OrbaxTree,
     Place,
-    StoredTree,
     has_tree_items,
+    inline_value,
+    stored_name,
     with_tree,
 )
 
@@ -69,24 +70,25 @@ def read_tree(path: Place, at: str | None = None) -> TreeMetadata:
     return with_tree(path, _describe_tree, at)
 
 
-def _describe_tree(stored: StoredTree) -> TreeMetadata:
+def _describe_tree(stored: OrbaxTree) -> TreeMetadata:
     write_shapes = {
         ".".join(str(key["key"]) for key in entry["key_metadata"]): tuple(shape)
         for entry in stored.document.get("tree_metadata", {}).values()
         if isinstance(shape := entry["value_metadata"].get("write_shape"), list)
     }
 
-    def describe_leaf(leaf: Leaf) -> object:
-        name, folder = leaf.name, stored.folder
+    def describe_leaf(leaf: Node) -> object:
+        name = stored_name(leaf)
+        folder = stored.folder
         if not leaf.has_data:
-            return leaf.value
-        if leaf.kind is Kind.TEXT:
+            return inline_value(leaf)
+        if leaf.is_text:
             return StringMetadata(name, folder)
-        if leaf.kind is Kind.NUMBER or leaf.array is None:
+        if not leaf.is_numeric_array:
             return ScalarMetadata(name, folder, dtype=leaf.dtype)
         if isinstance(leaf.role, UnreadableRole):
             return ArrayMetadata(name, folder, leaf.shape, sharding=None, dtype=None)
-        chunks = _chunk_shape(stored.source.edges(leaf.array), leaf.shape)
+        chunks = _chunk_shape(stored.source.edges(leaf.content), leaf.shape)
         storage = StorageMetadata(chunks, write_shapes.get(name))
         sharding = stored.shardings.metadata(name)
         return ArrayMetadata(name, folder, leaf.shape, sharding, leaf.dtype, storage)
@@ -96,7 +98,7 @@ def _describe_tree(stored: StoredTree) -> TreeMetadata:
         custom = pytrees.build_plain(stored.source.metadata(), lambda _: None) or None
     use_zarr3 = bool(stored.document.get("use_zarr3"))
     return TreeMetadata(
-        tree=stored.build(describe_leaf), custom_metadata=custom, use_zarr3=use_zarr3
+        tree=stored.map_leaves(describe_leaf), custom_metadata=custom, use_zarr3=use_zarr3
     )
 
 

@@ -4,24 +4,31 @@ from collections.abc import Sequence
 from typing import Any
 
 from shardkeep._errors import MismatchError, abridge
+from shardkeep._load.stored import Node
+from shardkeep._records import NodeKind
 from shardkeep._tree import pytrees
 from shardkeep._tree.leaves import is_placeholder
 from shardkeep.orbax._errors import NodeTypeError
 from shardkeep.orbax._trees import flattening
 from shardkeep.orbax._trees.flattening import Keys
 from shardkeep.orbax._trees.leaf_args import PLACEHOLDER
-from shardkeep.orbax._trees.orbax_tree import Kind, Leaf, StoredTree
+from shardkeep.orbax._trees.orbax_tree import (
+    OrbaxTree,
+    is_list,
+)
 
 
 def match(
-    stored: StoredTree, paths: Sequence[Keys], nodes: Sequence[Any], *, partial: bool
-) -> list[Leaf | None]:
+    stored: OrbaxTree, paths: Sequence[Keys], nodes: Sequence[Any], *, partial: bool
+) -> list[Node | None]:
     """The stored node for each of a target's, or None where the target keeps its own."""
-    found = stored.find(paths)
+    found = stored.find_leaves(paths)
     if not stored.is_orbax:
         # Where a function was, there is nothing for a leaf that wants data.
         found = [
-            None if leaf and leaf.kind is Kind.UNSTORED and not is_placeholder(node) else leaf
+            None
+            if leaf and leaf.kind is NodeKind.PLACEHOLDER and not is_placeholder(node)
+            else leaf
             for node, leaf in zip(nodes, found, strict=True)
         ]
     if not partial:
@@ -29,8 +36,8 @@ def match(
     elif stored.is_orbax:
         _check_part(stored, paths, nodes, found)
 
-    def is_kept(node: Any, leaf: Leaf | None) -> bool:
-        if leaf is None or leaf.kind is Kind.UNSTORED or flattening.is_empty(node):
+    def is_kept(node: Any, leaf: Node | None) -> bool:
+        if leaf is None or leaf.kind is NodeKind.PLACEHOLDER or flattening.is_empty(node):
             return True
         # With `partial`, Orbax reads a placeholder's leaf like any other.
         return node is PLACEHOLDER and not partial
@@ -39,7 +46,7 @@ def match(
 
 
 def _check_whole(
-    stored: StoredTree, paths: Sequence[Keys], nodes: Sequence[Any], found: Sequence[Leaf | None]
+    stored: OrbaxTree, paths: Sequence[Keys], nodes: Sequence[Any], found: Sequence[Node | None]
 ) -> None:
     if len(found) == len(stored.leaves) and None not in found:
         return
@@ -57,7 +64,7 @@ def _check_whole(
         if leaf is None and not (path and may_lack(path, node))
     ]
     extra = [
-        leaf.keys
+        leaf.path
         for leaf in stored.leaves.values()
         if leaf not in taken and (stored.is_orbax or leaf.has_data)
     ]
@@ -73,12 +80,12 @@ def _check_whole(
             )
         else:
             lines.append("Pass partial_restore=True to restore only what the two share.")
-        title = f"{stored.source.place} and the target have structures that do not match:"
+        title = f"{stored.place} and the target have structures that do not match:"
         raise MismatchError("\n  ".join([title, *lines]))
 
 
 def _check_part(
-    stored: StoredTree, paths: Sequence[Keys], nodes: Sequence[Any], found: Sequence[Leaf | None]
+    stored: OrbaxTree, paths: Sequence[Keys], nodes: Sequence[Any], found: Sequence[Node | None]
 ) -> None:
     """Only dicts may differ in their keys."""
     lengths: dict[Keys, int] = {}
@@ -88,24 +95,23 @@ def _check_part(
             container = stored.containers.get(above)
             if container is None and above not in stored.leaves:
                 break
-            if container is None or container.is_list != isinstance(key, int):
+            if container is None or is_list(container) != isinstance(key, int):
                 raise _other_node(stored, above)
             if isinstance(key, int):
                 lengths[above] = key + 1
         if leaf is None and node is not None and path in stored.containers:
             raise _other_node(stored, path)
     for keys, length in lengths.items():
-        if length != stored.containers[keys].length:
+        if length != stored.containers[keys].content:
             raise MismatchError(
-                f"{stored.source.place}: {pytrees.name(keys)} has {stored.containers[keys].length}"
+                f"{stored.place}: {pytrees.name(keys)} has {stored.containers[keys].content}"
                 f" items in the checkpoint, and {length} in the target"
             )
 
 
-def _other_node(stored: StoredTree, keys: Keys) -> NodeTypeError:
+def _other_node(stored: OrbaxTree, keys: Keys) -> NodeTypeError:
     container = stored.containers.get(keys)
-    kind = "leaf" if container is None else "list" if container.is_list else "dict"
+    kind = "leaf" if container is None else "list" if is_list(container) else "dict"
     return NodeTypeError(
-        f"{stored.source.place}: {pytrees.name(keys)} is a {kind} in the checkpoint, and not in the"
-        " target"
+        f"{stored.place}: {pytrees.name(keys)} is a {kind} in the checkpoint, and not in the target"
     )

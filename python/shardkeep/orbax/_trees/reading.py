@@ -14,12 +14,16 @@ from shardkeep._display import activity
 from shardkeep._errors import MismatchError, with_advice
 from shardkeep._load import resizing, scales, target_sharding
 from shardkeep._load.reader import Reader
-from shardkeep._load.wanted import Wanted, released_on_failure
-from shardkeep._records import Casting, KeyRole, Role
+from shardkeep._load.stored import Node
+from shardkeep._load.wanted import UnshardableError, Wanted, released_on_failure
+from shardkeep._records import Casting, KeyRole, UnreadableRole
 from shardkeep._tree import dtypes, pytrees
-from shardkeep._tree.leaves import from_data
 from shardkeep.orbax._trees.leaf_args import PLACEHOLDER, ArrayRestoreArgs, RestoreArgs, is_key
-from shardkeep.orbax._trees.orbax_tree import Kind, Leaf, StoredTree
+from shardkeep.orbax._trees.orbax_tree import (
+    OrbaxTree,
+    inline_value,
+    stored_name,
+)
 from shardkeep.orbax._trees.shardings import ShardingMetadata
 
 AS_SAVED = RestoreArgs()
@@ -32,16 +36,17 @@ _CAST_ADVICE = (
 
 
 def read(
-    stored: StoredTree, requests: Iterable[tuple[Leaf, RestoreArgs]], memory_limit: int | None
+    stored: OrbaxTree, requests: Iterable[tuple[Node, RestoreArgs]], memory_limit: int | None
 ) -> list[Any]:
     """The value for each request. All are checked before any array is read."""
-    began, planned = time.perf_counter(), []
+    began = time.perf_counter()
+    planned = []
     for leaf, args in requests:
         try:
             planned.append(_plan(stored, leaf, args))
         except MismatchError as error:
-            place = stored.source.place
-            raise MismatchError(f"{place}: {pytrees.name(leaf.keys)}: {error}") from None
+            cause = with_advice(error, _CAST_HINTS, _CAST_ADVICE)
+            raise MismatchError(f"{stored.place}: {pytrees.name(leaf.path)}: {cause}") from None
     wanted = [plan for plan in planned if type(plan) is Wanted]
     source = scales.checked(stored.source, wanted, asked=planned)
     with released_on_failure(wanted):
@@ -49,25 +54,25 @@ def read(
             Reader(source, memory_limit, _engine.Monitor()).read(wanted)
         except MismatchError as error:
             raise with_advice(error, _CAST_HINTS, _CAST_ADVICE) from None
-    seconds, nbytes = time.perf_counter() - began, sum(array.nbytes for array in wanted)
-    activity.record("restore", stored.source.place, nbytes, seconds=seconds, stall=seconds)
+    seconds = time.perf_counter() - began
+    nbytes = sum(array.nbytes for array in wanted)
+    activity.record("restore", stored.place, nbytes, seconds=seconds, stall=seconds)
     return [plan.result if type(plan) is Wanted else plan for plan in planned]
 
 
-def _plan(stored: StoredTree, leaf: Leaf, args: RestoreArgs) -> Any:
+def _plan(stored: OrbaxTree, leaf: Node, args: RestoreArgs) -> Any:
     """The leaf's value if that is at hand, and otherwise the array to read for it."""
     asked = args.restore_type
     if not leaf.has_data:
-        return leaf.value
+        return inline_value(leaf)
     if asked is type(PLACEHOLDER):
         return PLACEHOLDER
-    if leaf.kind is Kind.TEXT:
+    if leaf.is_text:
         if asked not in (None, str, bytes, "string"):
             raise MismatchError(f"a string cannot be restored as {asked}")
-        if leaf.array is None:
-            return leaf.value
-        role = Role.TEXT if leaf.role is Role.TEXT else Role.BYTES
-        return _on_host(leaf, AS_SAVED, functools.partial(from_data, role=role))
+        if not leaf.is_array:
+            return inline_value(leaf)
+        return Wanted.of(leaf, on_host=leaf.as_saved)
     asked = _saved_type(stored, leaf) if asked is None else _NAMED_TYPES.get(asked, asked)
     if asked is jax.Array:
         return _on_devices(stored, leaf, args)
@@ -93,7 +98,7 @@ def _unchanged(value: Any) -> Any:
     return value
 
 
-def _as_number(stored: StoredTree, leaf: Leaf, convert: Any, data: NDArray[Any]) -> Any:
+def _as_number(stored: OrbaxTree, leaf: Node, convert: Any, data: NDArray[Any]) -> Any:
     """As with arrays, a float may be rounded to another float, and nothing else may change."""
     value = data.item()
     try:
@@ -104,74 +109,54 @@ def _as_number(stored: StoredTree, leaf: Leaf, convert: Any, data: NDArray[Any])
     if number is value or is_rounded or number == value:
         return number
     raise MismatchError(
-        f"{stored.source.place}: {pytrees.name(leaf.keys)} is {value!r}, which the target's"
+        f"{stored.place}: {pytrees.name(leaf.path)} is {value!r}, which the target's"
         f" {convert.__name__} cannot hold. Give the target a {type(value).__name__} there."
     )
 
 
-def _saved_type(stored: StoredTree, leaf: Leaf) -> type:
-    if leaf.kind is Kind.NUMBER:
+def _saved_type(stored: OrbaxTree, leaf: Node) -> type:
+    if not leaf.is_numeric_array:
         return float
-    was_on_devices = isinstance(leaf.role, KeyRole) or stored.shardings.metadata(leaf.name)
+    was_on_devices = isinstance(leaf.role, KeyRole) or stored.shardings.metadata(stored_name(leaf))
     return jax.Array if was_on_devices else np.ndarray
 
 
-def _dtype(leaf: Leaf, args: RestoreArgs) -> dtypes.DType:
-    own = leaf.dtype
+def _dtype(leaf: Node, args: RestoreArgs) -> dtypes.DType:
+    if isinstance(leaf.role, UnreadableRole):
+        raise leaf.role.error(leaf.role.reason)
     if args.dtype is None or is_key(args.dtype):
-        return own
+        return leaf.dtype
     dtype: dtypes.DType = np.dtype(args.dtype)
     if not dtypes.is_storable(dtype):
         raise MismatchError(f"numbers cannot be restored in the dtype {dtype}")
     return dtype
 
 
-def _origin(leaf: Leaf, dtype: dtypes.DType, casting: Casting) -> int | NDArray[Any]:
-    """The number of the stored array, or else the stored number as an array."""
-    if leaf.array is not None:
-        return leaf.array
-    number = np.asarray(leaf.value)
-    if number.dtype == dtype:
-        return number
-    if number.dtype == object:
-        raise MismatchError(f"an integer of {leaf.value.bit_length()} bits does not fit {dtype}")
-    try:
-        cast = _engine.cast(number.tobytes(), number.dtype.name, dtypes.name_of(dtype), casting)
-    except MismatchError as error:
-        raise with_advice(error, _CAST_HINTS, _CAST_ADVICE) from None
-    return np.frombuffer(cast, dtype).reshape(()).copy()
-
-
-def _on_host(leaf: Leaf, args: RestoreArgs, finish: Any) -> Any:
+def _on_host(leaf: Node, args: RestoreArgs, finish: Any) -> Any:
     dtype = _dtype(leaf, args)
-    if isinstance(origin := _origin(leaf, dtype, Casting.CHECKED), np.ndarray):
-        return finish(origin)
-    wanted = Wanted(origin, leaf.shape, dtype, Casting.CHECKED, on_host=finish)
-    wanted.locate()
-    return wanted
+    wanted = Wanted.of(leaf, dtype=dtype, on_host=finish)
+    return wanted if leaf.is_array else finish(wanted.origin)
 
 
-def _on_devices(stored: StoredTree, leaf: Leaf, args: RestoreArgs) -> Wanted:
+def _on_devices(stored: OrbaxTree, leaf: Node, args: RestoreArgs) -> Wanted:
     dtype = _dtype(leaf, args)
     casting = Casting.CHECKED
     if dtype.itemsize >= 8 and (narrow := np.dtype(jax.dtypes.canonicalize_dtype(dtype))) != dtype:
         # Without x64, JAX narrows what Orbax hands it. Nobody has asked for that.
         dtype = narrow
         casting = Casting.EXACT
-    wanted = Wanted(_origin(leaf, dtype, casting), _shape(leaf, args), dtype, casting)
-    wanted.sharding, wanted.layout = _destination(stored, leaf, args)
-    if isinstance(leaf.role, KeyRole):
-        wanted.key_implementation = leaf.role.implementation
-    wanted.is_weak = leaf.role is Role.WEAK and dtype == leaf.dtype
+    shape = _shape(leaf, args)
+    sharding, layout = _destination(stored, leaf, args)
     try:
-        wanted.locate()
-    except (ValueError, IndexError, AssertionError) as error:
-        spec = getattr(wanted.sharding, "spec", wanted.sharding)
-        raise MismatchError(f"the shape {wanted.shape} cannot be sharded by {spec}") from error
-    return wanted
+        return Wanted.of(
+            leaf, shape=shape, dtype=dtype, casting=casting, sharding=sharding, layout=layout
+        )
+    except UnshardableError as error:
+        spec = getattr(sharding, "spec", sharding)
+        raise MismatchError(f"the shape {shape} cannot be sharded by {spec}") from error
 
 
-def _shape(leaf: Leaf, args: RestoreArgs) -> tuple[int, ...]:
+def _shape(leaf: Node, args: RestoreArgs) -> tuple[int, ...]:
     if not isinstance(args, ArrayRestoreArgs) or args.global_shape is None:
         return leaf.shape
     shape = tuple(args.global_shape)
@@ -188,13 +173,13 @@ def _shape(leaf: Leaf, args: RestoreArgs) -> tuple[int, ...]:
     return shape
 
 
-def _destination(stored: StoredTree, leaf: Leaf, args: RestoreArgs) -> target_sharding.Destination:
+def _destination(stored: OrbaxTree, leaf: Node, args: RestoreArgs) -> target_sharding.Destination:
     given = None
     if isinstance(args, ArrayRestoreArgs):
         has_mesh = args.mesh is not None and args.mesh_axes is not None
         given = jax.NamedSharding(args.mesh, args.mesh_axes) if has_mesh else args.sharding
     if given is None:
-        saved = stored.shardings.on_devices(leaf.name)
+        saved = stored.shardings.on_devices(stored_name(leaf))
         if saved is None and stored.is_orbax:
             raise MismatchError("it was saved without a sharding: give one in ArrayRestoreArgs")
         return target_sharding.Destination(saved)

@@ -9,6 +9,7 @@ import numpy as np
 
 from shardkeep import _engine
 from shardkeep._errors import MismatchError, NotFoundError
+from shardkeep._load.stored import Node
 from shardkeep._records import FolderState
 from shardkeep._save import pending
 from shardkeep._tree import pytrees, sharing
@@ -23,7 +24,12 @@ from shardkeep.orbax._trees.leaf_args import (
     is_key,
     sharding_of,
 )
-from shardkeep.orbax._trees.orbax_tree import Kind, Leaf, Place, StoredTree, with_tree
+from shardkeep.orbax._trees.orbax_tree import (
+    OrbaxTree,
+    Place,
+    stored_name,
+    with_tree,
+)
 from shardkeep.orbax._trees.reading import AS_SAVED
 from shardkeep.orbax._uncovered import refuse
 from shardkeep.orbax._write import TEMPORARY_SUFFIX
@@ -62,8 +68,8 @@ def restore_tree(
 ) -> Any:
     """`item` gives the result's containers, and `restore_args` the form of its leaves."""
 
-    def restore(stored: StoredTree) -> Any:
-        target = stored.build(lambda leaf: leaf) if item is None else item
+    def restore(stored: OrbaxTree) -> Any:
+        target = stored.map_leaves(lambda leaf: leaf) if item is None else item
         paths, nodes, structure = flattening.flatten(target)
         found = nodes if item is None else matching.match(stored, paths, nodes, partial=partial)
         if restore_args is None:
@@ -76,7 +82,7 @@ def restore_tree(
         if item is not None:
             chosen = [_completed(stored, *pair) for pair in zip(nodes, chosen, strict=True)]
         restored = structure.unflatten(_fill(stored, nodes, found, chosen, memory_limit))
-        return sharing.like_target(stored.source.place, item, restored)
+        return sharing.like_target(stored.place, item, restored)
 
     return with_tree(path, restore, at)
 
@@ -88,7 +94,7 @@ def _leaf_args(given: Any) -> RestoreArgs:
 
 
 def _fill(
-    stored: StoredTree, nodes: list[Any], found: list[Any], args: list[Any], limit: int | None
+    stored: OrbaxTree, nodes: list[Any], found: list[Any], args: list[Any], limit: int | None
 ) -> Iterator[Any]:
     """The restored value for each node that has a stored one, and the node itself for the rest."""
     requests = [(leaf, given) for leaf, given in zip(found, args, strict=True) if leaf is not None]
@@ -105,7 +111,7 @@ def _args_by_path(restore_args: Any, paths: list[Keys], nodes: list[Any]) -> lis
     return [given.get(flattening.as_text(path)) for path in paths]
 
 
-def _completed(stored: StoredTree, node: Any, args: Any) -> Any:
+def _completed(stored: OrbaxTree, node: Any, args: Any) -> Any:
     """`args`, with what they leave open taken from the target's `node`."""
     if not isinstance(args, ArrayRestoreArgs):
         # Other formats note no devices, so the target's are the best there are.
@@ -140,8 +146,8 @@ def restore_transformed(
         refuse("`multi_value_fn` in a restore", "Restore first, then call `apply_transformations`.")
     new, given = transforming.by_name(item), flattening.to_flat_dict(restore_args, "/")
 
-    def restore(stored: StoredTree) -> Any:
-        old = transforming.by_name(stored.build(lambda leaf: leaf if leaf.has_data else None))
+    def restore(stored: OrbaxTree) -> Any:
+        old = transforming.by_name(stored.map_leaves(lambda leaf: leaf if leaf.has_data else None))
         origins = transforming.origins(old, new, transforms, default_to_original)
         requests = [(old[at], _leaf_args(given[name])) for name, (at, _) in origins.items()]
         values = reading.read(stored, requests, memory_limit)
@@ -150,7 +156,7 @@ def restore_transformed(
             for (name, (_, rule)), value in zip(origins.items(), values, strict=True)
         }
         tree = flattening.from_flat_dict(new | restored, item, "/")
-        return sharing.like_target(stored.source.place, item, tree)
+        return sharing.like_target(stored.place, item, tree)
 
     return with_tree(path, restore)
 
@@ -166,45 +172,43 @@ def restore_like(
 ) -> Any:
     """Each leaf gets the type, dtype, shape and sharding of `target`'s, or else the saved ones."""
 
-    def saved_sharding(stored: StoredTree, leaf: Leaf) -> Any:
+    def saved_sharding(stored: OrbaxTree, leaf: Node) -> Any:
         try:
-            return stored.shardings.on_devices(leaf.name)
+            return stored.shardings.on_devices(stored_name(leaf))
         except MismatchError as error:
             if fallback_sharding is None:
-                place = stored.source.place
-                raise MismatchError(f"{place}: {pytrees.name(leaf.keys)}: {error}") from None
+                raise MismatchError(f"{stored.place}: {pytrees.name(leaf.path)}: {error}") from None
             return fallback_sharding
 
-    def as_saved(stored: StoredTree, leaf: Leaf) -> RestoreArgs:
-        sharding = saved_sharding(stored, leaf) if leaf.kind is Kind.ARRAY else None
+    def as_saved(stored: OrbaxTree, leaf: Node) -> RestoreArgs:
+        sharding = saved_sharding(stored, leaf) if leaf.is_numeric_array else None
         return AS_SAVED if sharding is None else ArrayRestoreArgs(sharding=sharding)
 
-    def as_node(stored: StoredTree, leaf: Leaf, node: Any) -> RestoreArgs:
+    def as_node(stored: OrbaxTree, leaf: Node, node: Any) -> RestoreArgs:
         sharding = sharding_of(node, with_layout)
         if sharding is None and isinstance(node, jax.ShapeDtypeStruct):
             sharding = saved_sharding(stored, leaf)
         return args_for(node, sharding, strict=strict)
 
-    def restore_all(stored: StoredTree) -> Any:
+    def restore_all(stored: OrbaxTree) -> Any:
         leaves = list(stored.leaves.values())
         values = reading.read(stored, [(x, as_saved(stored, x)) for x in leaves], memory_limit)
-        return stored.build(dict(zip(leaves, values, strict=True)).__getitem__)
+        return stored.map_leaves(dict(zip(leaves, values, strict=True)).__getitem__)
 
-    def restore(stored: StoredTree) -> Any:
+    def restore(stored: OrbaxTree) -> Any:
         found = matching.match(stored, paths, nodes, partial=False)
         args = [
             leaf and as_node(stored, leaf, node) for leaf, node in zip(found, nodes, strict=True)
         ]
         restored = structure.unflatten(_fill(stored, nodes, found, args, memory_limit))
-        return sharing.like_target(stored.source.place, target, restored)
+        return sharing.like_target(stored.place, target, restored)
 
     if target is None:
         return with_tree(path, restore_all)
     paths, nodes, structure = flattening.flatten(target)
     for keys, node in zip(paths, nodes, strict=True):
-        if not isinstance(
-            node, (jax.ShapeDtypeStruct, *STANDARD_TYPES)
-        ) and not flattening.is_empty(node):
+        is_standard = isinstance(node, (jax.ShapeDtypeStruct, *STANDARD_TYPES))
+        if not is_standard and not flattening.is_empty(node):
             raise MismatchError(
                 f"{pytrees.name(keys)} is a {type(node).__name__} in the target, which must be"
                 " made of arrays, ShapeDtypeStructs, ints and floats. PyTreeRestore takes more."
