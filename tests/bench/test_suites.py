@@ -62,6 +62,14 @@ def test_lists_are_swept_on_every_mesh_without_the_invalid_combinations(write):
     assert cases[-1].label == "rate=2.0, fast=true, mesh (x:2x1 y:4)"
 
 
+@pytest.mark.parametrize("hint", ["numpy.dtype", "NamedOnlyForTypeCheckers"])
+def test_an_option_of_a_type_that_yaml_lacks_gets_the_plain_value(write, hint):
+    source = MINE.replace("import dataclasses", "import dataclasses, numpy")
+    write(source.replace("rate:", f"dtype: {hint} = 0\n    rate:"), "own.py")
+    _, cases = parse(write(benchmark("{benchmark: 'own.py:mine', options: {dtype: int8}}")))
+    assert [case.options.dtype for case in cases] == ["int8"]
+
+
 def test_paths_are_relative_to_the_file_that_has_them(write, tmp_path):
     write("name: base\nrepeats: 7\nfolder: out\ncheckpoint: {path: ../ckpt}\n", "in/base.yaml")
     suite, cases = parse(write("extends: in/base.yaml\nrepeats: 2\n" + SAVE_LOAD))
@@ -95,6 +103,10 @@ def benchmark(entry):
         (SAVE_LOAD + "checkpoint: {spec: {w: {shape: [1.5]}}}", "spec.w.shape[0]: expected a w"),
         (SAVE_LOAD + "checkpoint: {spec: {w: {shape: [], dtype: bfloat}}}", "mean 'bfloat16'?"),
         (SAVE_LOAD + "checkpoint: {spec: {a: {shape: []}, a/b: {shape: []}}}", "also hold 'a/b'"),
+        (SAVE_LOAD + "checkpoint: {spec: {w: {shape: [], scale: no}}}", "a number, not False"),
+        (SAVE_LOAD + "checkpoint: {spec: {w: {shape: [], sharding: [1]}}}", "sharding[0]: expec"),
+        (CHECKPOINT + SAVE_LOAD + "name: 7", "name: expected text, not 7. Put it in quotes."),
+        (CHECKPOINT + SAVE_LOAD + "meshes: [{mesh_axes: x}]", "mesh_axes: expected a list"),
         (benchmark("{benchmark: save_loads}"), "Did you mean 'save_load'?"),
         (benchmark("{benchmark: save_load, options: {colt: 1}}"), "options: unknown key 'colt'"),
         (benchmark("{benchmark: save_load, options: {contender: orbx}}"), "mean 'orbax'?"),

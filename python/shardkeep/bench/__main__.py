@@ -5,8 +5,11 @@ import io
 import sys
 
 if __name__ == "__main__":
-    if not all(map(importlib.util.find_spec, ["jax", "yaml"])):
-        sys.exit("error: benchmarks need JAX and PyYAML. Install Shardkeep with its extra `bench`.")
+    if not all(map(importlib.util.find_spec, ["jax", "pydantic", "yaml"])):
+        sys.exit(
+            "error: benchmarks need JAX, pydantic and PyYAML. Install Shardkeep with its extra"
+            " `bench`."
+        )
     from shardkeep.bench._command import main
 
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -1,26 +1,28 @@
-"""Builds dataclasses from YAML's plain values, with errors that say which key is wrong."""
+"""Has pydantic build dataclasses from YAML's plain values, and words its errors for a suite."""
 
-import collections.abc
-import contextlib
 import dataclasses
 import difflib
-import enum
-import pathlib
-import types
-import typing
+import functools
 from collections.abc import Collection
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
+
+import pydantic
+from pydantic_core import ErrorDetails, SchemaValidator, core_schema
 
 from shardkeep._errors import MismatchError
 
 T = TypeVar("T")
 
-_NOUNS = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "text",
-    type(None): "null",
+# What a value should have been, by the first word of the type of pydantic's error.
+_EXPECTED = {
+    "bool": "true or false",
+    "int": "a whole number",
+    "float": "a number",
+    "string": "text",
+    "list": "a list",
+    "tuple": "a list",
+    "sequence": "a list",
+    "dict": "keys with values",
 }
 
 
@@ -33,85 +35,92 @@ def unknown(what: str, name: object, known: Collection[str]) -> str:
 
 def build(kind: type[T], given: Any, where: str) -> T:
     """An instance of the dataclass `kind`. `where` is the path of keys that leads to `given`."""
-    prefix = f"{where}: " if where else ""
-    if not isinstance(given, dict):
-        raise MismatchError(f"{prefix}expected keys with values, not {given!r}")
-    fields = {f.name: f for f in dataclasses.fields(typing.cast(Any, kind)) if f.init}
-    for key in given:
-        if key not in fields:
-            raise MismatchError(prefix + unknown("key", key, fields))
-    for name, field in fields.items():
-        if name not in given and field.default is field.default_factory is dataclasses.MISSING:
-            raise MismatchError(f"{prefix}the key {name!r} is missing")
+    config = pydantic.ConfigDict(arbitrary_types_allowed=True)
+    # pydantic takes a config for a dataclass only if that is within another type.
+    adapter = pydantic.TypeAdapter(list[kind], config=config)  # type: ignore[valid-type]
     try:
-        hints = typing.get_type_hints(kind)
-    except NameError:
-        # A name that is imported only for type checkers.
-        hints = {}
-    values = {
-        key: _convert(value, hints.get(key, Any), f"{where}.{key}".lstrip("."))
-        for key, value in given.items()
-    }
-    try:
-        return kind(**values)
+        if not adapter.pydantic_complete:
+            # A field's type is imported only for type checkers, so only the keys can be checked.
+            return kind(**_check_keys(kind, given))
+        built: T = SchemaValidator(_for_yaml(adapter.core_schema)).validate_python([given])[0]
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        where = _path(where, given, first["loc"][1:])
+        complaint = _complaint(first)
     except ValueError as error:
-        raise MismatchError(f"{prefix}{error}") from None
+        complaint = str(error)
+    else:
+        return built
+    raise MismatchError(f"{where}: {complaint}" if where else complaint)
 
 
-def _convert(value: Any, hint: Any, where: str) -> Any:
-    origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
-    if origin in (typing.Union, types.UnionType):
-        return _convert_to_any(value, arguments, where)
-    if origin is Literal:
-        if value not in arguments:
-            raise MismatchError(f"{where}: {unknown('value', value, list(map(str, arguments)))}")
-    elif origin in (list, tuple, collections.abc.Sequence):
-        if not isinstance(value, list):
-            raise MismatchError(f"{where}: expected a list, not {value!r}")
-        is_uniform = len(arguments) == 1 or arguments[1:] == (...,)
-        items = [
-            _convert(item, arguments[0] if is_uniform else Any, f"{where}[{index}]")
-            for index, item in enumerate(value)
-        ]
-        return tuple(items) if origin is tuple else items
-    elif origin in (dict, collections.abc.Mapping):
-        if not isinstance(value, dict):
-            raise MismatchError(f"{where}: expected keys with values, not {value!r}")
-        of_key, of_item = arguments or (Any, Any)
-        return {
-            _convert(key, of_key, where): _convert(item, of_item, f"{where}.{key}")
-            for key, item in value.items()
-        }
-    elif origin in _NOUNS:
-        return _scalar(value, origin, where)
-    elif isinstance(origin, type) and dataclasses.is_dataclass(origin):
-        return build(origin, value, where)
-    elif isinstance(origin, type) and issubclass(origin, enum.Enum | pathlib.PurePath):
-        try:
-            return origin(value)
-        except (TypeError, ValueError) as error:
-            raise MismatchError(f"{where}: {error}") from None
+def _for_yaml(schema: Any) -> Any:
+    """A copy of pydantic's schema that takes no `yes` for 1, and suggests what a typo meant."""
+    if isinstance(schema, list):
+        return [_for_yaml(part) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    schema = {key: part if key == "default" else _for_yaml(part) for key, part in schema.items()}
+    match schema.get("type"):
+        case "bool" | "int" | "str":
+            return schema | {"strict": True}
+        case "is-instance":
+            # YAML cannot spell an object of another class, so the dataclass gets the plain value.
+            return core_schema.any_schema()
+        case "float":
+            # It cannot be strict, because 1e-3 is text to YAML 1.1.
+            check: Any = _check_not_bool
+        case "literal":
+            check = functools.partial(_check_choice, schema["expected"])
+        case "dataclass":
+            check = functools.partial(_check_keys, schema["cls"])
+        case _:
+            return schema
+    return core_schema.no_info_before_validator_function(check, schema, ref=schema.pop("ref", None))
+
+
+def _check_not_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {value!r}")
     return value
 
 
-def _convert_to_any(value: Any, hints: tuple[Any, ...], where: str) -> Any:
-    if type(value) in hints:
-        return value
-    errors = []
-    for hint in hints:
-        try:
-            return _convert(value, hint, where)
-        except MismatchError as error:
-            errors.append(error)
-    raise errors[0]
+def _check_choice(choices: list[Any], value: Any) -> Any:
+    if value not in choices:
+        raise ValueError(unknown("value", value, list(map(str, choices))))
+    return value
 
 
-def _scalar(value: Any, kind: type, where: str) -> Any:
-    if type(value) is kind:
-        return value
-    if kind is float and type(value) in (int, str):
-        # To YAML 1.1, 1e-3 is text.
-        with contextlib.suppress(ValueError):
-            return float(value)
-    advice = ". Put it in quotes." if kind is str and isinstance(value, int | float) else ""
-    raise MismatchError(f"{where}: expected {_NOUNS[kind]}, not {value!r}{advice}")
+def _check_keys(kind: Any, given: Any) -> Any:
+    if not isinstance(given, dict):
+        raise ValueError(f"expected keys with values, not {given!r}")
+    fields = {field.name: field for field in dataclasses.fields(kind) if field.init}
+    for key in given:
+        if key not in fields:
+            raise ValueError(unknown("key", key, fields))
+    for name, field in fields.items():
+        if name not in given and field.default is field.default_factory is dataclasses.MISSING:
+            raise ValueError(f"the key {name!r} is missing")
+    return given
+
+
+def _path(where: str, value: Any, location: tuple[int | str, ...]) -> str:
+    """Follows an error's location, without the members of unions that pydantic puts in it."""
+    for part in location:
+        if isinstance(value, dict) and part in value:
+            where = f"{where}.{part}".lstrip(".")
+            value = value[part]
+        elif isinstance(value, list) and isinstance(part, int) and part < len(value):
+            where = f"{where}[{part}]"
+            value = value[part]
+    return where
+
+
+def _complaint(error: ErrorDetails) -> str:
+    value = error["input"]
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"])
+    if (expected := _EXPECTED.get(error["type"].partition("_")[0])) is None:
+        return f"{error['msg']}, not {value!r}"
+    advice = ". Put it in quotes." if expected == "text" and isinstance(value, int | float) else ""
+    return f"expected {expected}, not {value!r}{advice}"
