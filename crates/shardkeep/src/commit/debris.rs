@@ -196,7 +196,7 @@ pub fn delete(store: &dyn Store) -> Result<()> {
 
 /// As [`delete`], but only if the checkpoint is save `id`, and no running save is about to replace
 /// it. Returns whether it was deleted.
-fn delete_save(store: &dyn Store, id: SaveId) -> Result<bool> {
+pub(crate) fn delete_save(store: &dyn Store, id: SaveId) -> Result<bool> {
     delete_unless(store, id, |_| false)
 }
 
