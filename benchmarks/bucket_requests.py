@@ -14,7 +14,7 @@ PROCESSES = 4096
 
 def main():
     value = np.arange(1 << 28, dtype=np.uint32)
-    with buckets.s3_server() as endpoint, Proxy(endpoint) as proxy:
+    with buckets.keep_off_the_clouds(), buckets.s3_server() as endpoint, Proxy(endpoint) as proxy:
         prefix = buckets.S3Prefix.fresh(endpoint).behind(proxy)
         save_replicated(prefix, "ckpt", value, PROCESSES)
         print(f"pieces of 8 MiB in the data      {value.nbytes >> 23}")

@@ -1,33 +1,21 @@
-"""Whether time and memory grow linearly: each workload at its full size and at a tenth of it.
+"""The benchmarks of `growth.yaml`: whether time and memory grow linearly."""
 
-The workloads on arrays need 12 GiB of memory, and 8 GiB in the temporary folder. The jobs, which have
-many rules, names or steps, need little. It fails if ten times a job takes over 15 times the CPU.
-"""
-
-import argparse
+import dataclasses
 import gc
-import multiprocessing
-import os
 import re
 import shutil
-import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
-
-os.environ.setdefault("JAX_PLATFORMS", "cpu")
-os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=8")
 
 import jax
 import numpy as np
 import xxhash
 
 import shardkeep as sk
-from tests.support.oracle import abstract, sharded
-from tests.support.scripts import growth
+from shardkeep import bench
 
 # At a scale of 10: the number of float32 leaves, and their shape.
 WORKLOADS: dict[str, Callable[[int], tuple[int, tuple[int, int]]]] = {
@@ -42,46 +30,39 @@ def fingerprint(tree: Any) -> list[int]:
     return [xxhash.xxh3_64_intdigest(np.asarray(shard.data)) for shard in shards]
 
 
-def measure(action: Callable[[], Any]) -> tuple[float, float, int]:
-    """Wall seconds, CPU seconds, and MiB of peak memory added."""
-    wall = cpu = 0.0
-
-    def timed() -> None:
-        nonlocal wall, cpu
-        began, began_cpu = time.perf_counter(), time.process_time()
-        action()
-        wall, cpu = time.perf_counter() - began, time.process_time() - began_cpu
-
-    peak = growth(timed)
-    return wall, cpu, peak
+@dataclasses.dataclass(frozen=True)
+class WorkloadOptions(bench.Options):
+    workload: str = "bytes"
+    scale: int = 1
 
 
-def prime(mib: int) -> None:
-    """As a suite's `prime_memory`. A virtual machine is slow to hand out idle memory."""
-    np.ones((mib + mib // 4) << 20, np.uint8)
+@bench.benchmark(WorkloadOptions)
+def workload(context: bench.Context[WorkloadOptions], metrics: bench.Metrics) -> None:
+    """It makes a tree of its own, since memory has no room for a suite's three copies."""
+    count, shape = WORKLOADS[context.options.workload](context.options.scale)
+    sharding = jax.NamedSharding(context.mesh, jax.P("devices"))
+    random = np.random.default_rng(0)
 
+    def shard(_: object) -> np.ndarray:
+        return random.random(sharding.shard_shape(shape), np.float32)
 
-def row(name: str, scale: int) -> str:
-    count, shape = WORKLOADS[name](scale)
-    rng, sharding, part = np.random.default_rng(0), sharded(["x"]), (shape[0] // 8, shape[1])
+    tree = {f"w{i}": jax.make_array_from_callback(shape, sharding, shard) for i in range(count)}
+    nbytes = sum(leaf.nbytes for leaf in jax.block_until_ready(tree).values())
+    metrics.record("leaves", count)
+    metrics.record("arrays", nbytes, "bytes")
+    gc.collect()
+    with metrics.measure("save"):
+        sk.save(context.path / "checkpoint", tree)
 
-    def leaf() -> jax.Array:
-        return jax.make_array_from_callback(shape, sharding, lambda _: rng.random(part, np.float32))
-
-    tree = jax.block_until_ready({f"w{i}": leaf() for i in range(count)})
-    mib, loaded = count * shape[0] * shape[1] * 4 >> 20, []
-    with tempfile.TemporaryDirectory() as folder:
-        save = measure(lambda: sk.save(f"{folder}/a", tree))
-        like, saved = jax.tree.map(lambda x: abstract(x, sharding), tree), fingerprint(tree)
-        tree.clear()
-        gc.collect()  # JAX frees buffers that came from NumPy only now.
-        prime(mib)
-        load = measure(lambda: loaded.append(jax.block_until_ready(sk.load(f"{folder}/a", like))))
+    like = dict.fromkeys(tree, jax.ShapeDtypeStruct(shape, np.float32, sharding=sharding))
+    saved = fingerprint(tree)
+    tree.clear()
+    gc.collect()  # JAX frees buffers that came from NumPy only now.
+    # As a suite's `prime_memory`. A virtual machine is slow to hand out idle memory.
+    np.ones(nbytes + nbytes // 4, np.uint8)
+    with metrics.measure("cold load"):
+        loaded = jax.block_until_ready(sk.load(context.path / "checkpoint", like))
     assert fingerprint(loaded) == saved, "the load differs from what was saved"
-    cells = [name, f"{count:,}", f"{mib:,}"]
-    for (wall, cpu, peak), arrays in (save, 0), (load, mib):
-        cells += [f"{wall:.2f}", f"{cpu:.2f}", f"{peak - arrays:,}"]
-    return " | ".join(cells)
 
 
 # Each job prepares itself at a size in a folder, and returns the call to time.
@@ -103,6 +84,11 @@ def rules(folder: Path, count: int) -> Call:
 def globs(folder: Path, count: int) -> Call:
     layer_names(folder, count)
     return lambda: sk.load(folder, select=[f"*.layers.{layer}.*" for layer in range(count)])
+
+
+def resize_globs(folder: Path, count: int) -> Call:
+    like = dict.fromkeys(layer_names(folder, count), np.zeros(2))
+    return lambda: sk.load(folder, like, resize=[f"*.layers.{layer}.*" for layer in range(count)])
 
 
 def renames(folder: Path, count: int) -> Call:
@@ -159,6 +145,7 @@ def kept_steps(folder: Path, count: int) -> Call:
 JOBS: dict[str, tuple[Callable[[Path, int], Call], int]] = {
     "rules": (rules, 2000),
     "globs": (globs, 500),
+    "resize-globs": (resize_globs, 500),
     "renames": (renames, 500),
     "experts": (experts, 3000),
     "per-process": (per_process, 1000),
@@ -169,47 +156,28 @@ JOBS: dict[str, tuple[Callable[[Path, int], Call], int]] = {
 MOST_GROWTH = 15
 
 
-def job_seconds(name: str) -> list[float]:
+@dataclasses.dataclass(frozen=True)
+class JobOptions(bench.Options):
+    job: str = dataclasses.field(default_factory=lambda: list(JOBS))
+
+
+@bench.benchmark(JobOptions)
+def job(context: bench.Context[JobOptions], metrics: bench.Metrics) -> None:
     """CPU seconds at a tenth of the job's size and in full, each the least of three runs."""
-    prepare, tenth = JOBS[name]
+    prepare, tenth = JOBS[context.options.job]
 
     def seconds(count: int) -> float:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(dir=context.path) as folder:
             call = prepare(Path(folder, "job"), count)
             began = time.process_time()
             call()
             return time.process_time() - began
 
-    return [min(seconds(count) for _ in range(3)) for count in (tenth, 10 * tenth)]
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    everything = [*WORKLOADS, *JOBS]
-    parser.add_argument("--only", nargs="+", choices=everything, default=everything)
-    names = parser.parse_args().only
-    too_steep = []
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        if workloads := [name for name in names if name in WORKLOADS]:
-            print(
-                "workload | leaves | MiB | save s | CPU s | added MiB"
-                " | cold load s | CPU s | added MiB"
-            )
-        for name in workloads:
-            for scale in 1, 10:
-                print(pool.submit(row, name, scale).result(), flush=True)
-        if jobs := [name for name in names if name in JOBS]:
-            print("job | size | CPU s | at ten times the size, CPU s | growth")
-        for name in jobs:
-            small, large = pool.submit(job_seconds, name).result()
-            cells = [name, f"{JOBS[name][1]:,}", f"{small:.3f}", f"{large:.3f}"]
-            print(" | ".join([*cells, f"{large / small:.1f}"]), flush=True)
-            if large > MOST_GROWTH * small:
-                too_steep.append(name)
-    if too_steep:
-        sys.exit(f"these took over {MOST_GROWTH} times the CPU: {', '.join(too_steep)}")
-
-
-if __name__ == "__main__":
-    main()
+    small, large = (min(seconds(count) for _ in range(3)) for count in (tenth, 10 * tenth))
+    metrics.record("size", tenth)
+    metrics.record("CPU", small, "s")
+    metrics.record("CPU at ten times the size", large, "s")
+    metrics.record("growth", large / small)
+    assert large <= MOST_GROWTH * small, (
+        f"ten times the size took {large / small:.1f} times the CPU"
+    )

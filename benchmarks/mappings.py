@@ -1,19 +1,9 @@
-"""Times a load of SmolLM2 through a weight map, and measures the memory of a large export.
+"""The benchmarks of `mappings.yaml`: a load through a weight map, and a large export."""
 
-The load downloads HuggingFaceTB/SmolLM2-135M-Instruct (270 MB). The export needs Linux, and room on
-the disk for three times its size.
-"""
-
-import argparse
+import dataclasses
+import functools
 import json
-import os
-import shutil
-import statistics
-import tempfile
-import time
-from pathlib import Path
-
-os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=8")
+from typing import Literal
 
 import jax
 import ml_dtypes
@@ -22,9 +12,13 @@ from safetensors.numpy import load_file
 
 import shardkeep as sk
 from examples.smollm import download, llama_mapping
+from shardkeep import bench
 from shardkeep.sharding import FSDPShardingRule
-from tests.support.oracle import assert_bits
-from tests.support.scripts import growth
+
+
+def assert_bits(got, want):
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    assert np.asarray(got).tobytes() == np.asarray(want).tobytes()
 
 
 def by_hand(folder, config, shardings):
@@ -57,67 +51,53 @@ def by_hand(folder, config, shardings):
     return jax.device_put(tree | {"layers": layers}, shardings)
 
 
-def time_loads(rounds):
+@functools.cache
+def checked_loads(mesh):
+    """The ways to load the model, once the mapping has given the same bits as the usual code."""
     folder = download()
     config = json.loads((folder / "config.json").read_text())
-    mapping, mesh = llama_mapping(config), jax.sharding.Mesh(jax.devices(), ("fsdp",))
-    onto = {"sharding": FSDPShardingRule("fsdp", mesh.size), "mesh": mesh}
+    mapping = llama_mapping(config)
+    onto = {"sharding": FSDPShardingRule("devices", mesh.size), "mesh": mesh}
     mapped = sk.load(folder, mapping=mapping, **onto)
     shardings = jax.tree.map(lambda x: x.sharding, mapped)
     jax.tree.map(assert_bits, mapped, by_hand(folder, config, shardings))
-    del mapped
-    loads = {
-        "through the mapping, sharded": lambda: sk.load(folder, mapping=mapping, **onto),
+    return {
+        "mapped, sharded": lambda: sk.load(folder, mapping=mapping, **onto),
         "plain, sharded": lambda: sk.load(folder, **onto),
         "plain, as NumPy": lambda: sk.load(folder),
         "safetensors, NumPy, device_put": lambda: by_hand(folder, config, shardings),
     }
-    seconds = {name: [] for name in loads}
-    for _ in range(rounds):
-        for name, load in loads.items():
-            began = time.perf_counter()
-            result = jax.block_until_ready(load())
-            seconds[name].append(time.perf_counter() - began)
-            del result
-    medians = {name: statistics.median(times) for name, times in seconds.items()}
-    ours = next(iter(medians.values()))
-    print(f"{'SmolLM2, from the page cache':34}{'seconds':>9}{'mapped / this':>15}")
-    for name, median in medians.items():
-        print(f"{name:34}{median:9.3f}{ours / median:15.2f}")
 
 
-def measure_exports(mib, limit_mib, where):
+@bench.benchmark(bench.Options)
+def load(context, metrics):
+    for name, call in checked_loads(context.mesh).items():
+        with metrics.measure(name):
+            loaded = jax.block_until_ready(call())
+        del loaded
+
+
+@dataclasses.dataclass(frozen=True)
+class ExportOptions(bench.Options):
+    source: Literal["checkpoint", "memory"] = "checkpoint"
+    mib: int = 4096
+    limit_mib: int = 256
+
+
+@bench.benchmark(ExportOptions)
+def export(context, metrics):
     """One stacked leaf, which is unstacked and transposed."""
+    options = context.options
     layer = np.random.default_rng(0).standard_normal((4096, 4096), np.float32)
     layer = layer.astype(ml_dtypes.bfloat16)
-    tree = {"w": np.broadcast_to(layer, ((mib << 20) // layer.nbytes, *layer.shape))}
+    layers = (options.mib << 20) // layer.nbytes
+    source = {"w": np.broadcast_to(layer, (layers, *layer.shape))}
+    if options.source == "checkpoint":
+        sk.save(context.path / "saved", source)
+        source = context.path / "saved"
+    target = context.path / "export"
     mapping = sk.WeightMap([sk.MapRule("w", "layers.{l}.weight", "l e f -> l f e")])
-    options = {"to": "safetensors", "mapping": mapping, "memory_limit": limit_mib << 20}
-    print(f"{f'Export of {mib} MiB within {limit_mib} MiB':34}{'seconds':>9}{'MiB added':>15}")
-    with tempfile.TemporaryDirectory(dir=where) as folder:
-        saved, export = Path(folder, "saved"), Path(folder, "export")
-        sk.save(saved, tree)
-        for name, source in [("from a checkpoint", saved), ("from memory", tree)]:
-            began = time.perf_counter()
-            added = growth(lambda source=source: sk.convert(source, export, **options))
-            print(f"{name:34}{time.perf_counter() - began:9.1f}{added:15}")
-            assert_bits(sk.open(export)[f"layers.{len(tree['w']) - 1}.weight"][:], layer.T)
-            shutil.rmtree(export)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["load", "export"])
-    parser.add_argument("--rounds", type=int, default=7, help="of each load")
-    parser.add_argument("--mib", type=int, default=4096, help="in the export")
-    parser.add_argument("--limit", type=int, default=256, help="the export's memory limit, in MiB")
-    parser.add_argument("--dir", help="where to write")
-    arguments = parser.parse_args()
-    if arguments.only != "load":
-        measure_exports(arguments.mib, arguments.limit, arguments.dir)
-    if arguments.only != "export":
-        time_loads(arguments.rounds)
-
-
-if __name__ == "__main__":
-    main()
+    limit = options.limit_mib << 20
+    with metrics.measure("export"):
+        sk.convert(source, target, to="safetensors", mapping=mapping, memory_limit=limit)
+    assert_bits(sk.open(target)[f"layers.{layers - 1}.weight"][:], layer.T)

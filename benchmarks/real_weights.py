@@ -1,15 +1,7 @@
-"""Saves real bfloat16 weights from one mesh, loads them onto another, and checks every bit.
+"""The benchmark of `real_weights.yaml`. It needs huggingface_hub and safetensors."""
 
-Downloads HuggingFaceTB/SmolLM2-135M-Instruct (270 MB). Needs huggingface_hub and safetensors.
-"""
-
-import os
-import sys
-import tempfile
-import time
+import dataclasses
 from typing import Any
-
-os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=8")
 
 import jax
 import numpy as np
@@ -17,6 +9,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
 import shardkeep as sk
+from shardkeep import bench
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -33,7 +26,14 @@ def has_same_bits(array: jax.Array, weight: np.ndarray) -> bool:
     return all(np.asarray(s.data).tobytes() == weight[s.index].tobytes() for s in shards)
 
 
-def main() -> None:
+@dataclasses.dataclass(frozen=True)
+class Options(bench.Options):
+    compression: str = "auto"
+
+
+@bench.benchmark(Options)
+def real_weights(context: bench.Context[Options], metrics: bench.Metrics) -> None:
+    """Saves by rows from all devices, and loads by columns onto half of them."""
     weights = load_file(hf_hub_download(MODEL, "model.safetensors"))
     devices = jax.devices()
     fewer = devices[: max(1, len(devices) // 2)]
@@ -43,23 +43,12 @@ def main() -> None:
         for name, w in weights.items()
     }
     jax.block_until_ready(params)
-    print(f"{MODEL}: {len(weights)} arrays, {sum(w.nbytes for w in weights.values()) / 1e6:.0f} MB")
-    print(f"Saved by rows from {len(devices)} devices, loaded by columns onto {len(fewer)}.")
-    for compression in ("auto", "float", "none"):
-        with tempfile.TemporaryDirectory() as folder:
-            report = sk.save(folder, params, compression=compression)
-            began = time.perf_counter()
-            loaded = jax.block_until_ready(sk.load(folder, like))
-            seconds = time.perf_counter() - began
-        if wrong := [name for name in weights if not has_same_bits(loaded[name], weights[name])]:
-            sys.exit(f"Other bits in {wrong}")
-        print(
-            f"  {compression:5}  {report.stored_bytes / 1e6:.0f} MB"
-            f" ({report.stored_bytes / report.nbytes:.2f} of the arrays),"
-            f" save {report.nbytes / report.seconds['total'] / 1e9:.1f} GB/s,"
-            f" load {report.nbytes / seconds / 1e9:.1f} GB/s, every bit the same"
-        )
-
-
-if __name__ == "__main__":
-    main()
+    path = context.path / "checkpoint"
+    with metrics.measure("save"):
+        report = sk.save(path, params, compression=context.options.compression)
+    with metrics.measure("load"):
+        loaded = jax.block_until_ready(sk.load(path, like))
+    wrong = [name for name in weights if not has_same_bits(loaded[name], weights[name])]
+    assert not wrong, f"other bits in {wrong}"
+    metrics.record("arrays", report.nbytes, "bytes")
+    metrics.record("size", report.stored_bytes, "bytes")

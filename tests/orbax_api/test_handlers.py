@@ -15,7 +15,6 @@ import jax
 import numpy as np
 import orbax.checkpoint as orbax
 import pytest
-from shardkeep._save.orbax import OrbaxSaveJob
 
 import shardkeep as sk
 import shardkeep.orbax as ours

@@ -1,9 +1,7 @@
 """A proxy before an object store, which counts requests, slows them, and makes chosen ones fail."""
 
-import contextlib
 import dataclasses
 import http.client
-import multiprocessing
 import threading
 import time
 from urllib.parse import urlsplit
@@ -47,26 +45,6 @@ class Proxy(Server):
         finally:
             if not own:
                 connection.close()
-
-
-def _serve(pipe, *settings):
-    with Proxy(*settings) as proxy:
-        pipe.send(proxy.endpoint)
-        while pipe.recv():
-            pipe.send(len(proxy.log))
-            proxy.log.clear()
-
-
-@contextlib.contextmanager
-def slow_proxy(*settings):
-    """Its endpoint, and a count of the requests since the last count. It has a GIL of its own."""
-    ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs, *settings))
-    process.start()
-    try:
-        yield ours.recv(), lambda: (ours.send(True), ours.recv())[1]
-    finally:
-        process.kill()
 
 
 def forward(proxy, request):
