@@ -19,14 +19,10 @@ PIP := python -m pip install --quiet --disable-pip-version-check --no-compile
 # Three workers fill two cores, since tests wait for servers and timeouts. Sorted by their number of
 # tests, the slowest files would come last.
 PYTEST := pytest --quiet --numprocesses 3 --dist loadfile --no-loadscope-reorder
-ENGINE_TESTS := formats storage tiers bench/test_cluster.py bench/test_runs.py core/test_integrity.py \
-  project/test_command.py serialization/test_buckets.py training/test_long_runs.py training/test_model.py
-# Those that move JAX arrays, and spend little time waiting.
-POSED_TESTS := core/test_background.py core/test_casts.py core/test_load_options.py \
-  core/test_resharding.py core/test_trees.py training/test_checkpointer.py training/test_resume.py \
-  training/test_checkpointer_processes.py distributed/test_processes.py distributed/test_groups.py
+CARGO_TEST := cargo test --locked --quiet --workspace --exclude shardkeep-python
 
-.PHONY: build demo dist docs smollm test test-arm test-models test-posed test-newest wheel lint format bench
+.PHONY: bench build check conformance demo dist docs format lint smollm test test-arm test-models \
+  test-newest test-posed wheel
 
 # Builds the engine, optimised, and installs the package into $(VENV) in place.
 build: $(VENV)/.installed
@@ -53,17 +49,28 @@ smollm: build
 test-models: build
 	$(BIN)/pytest --quiet tests/views/real_weights.py
 
-test: lint wheel
-	cargo test --locked --quiet --workspace --exclude shardkeep-python
+# The quick loop: the linters, Rust's unit tests, and the Python tests that are not marked slow.
+check: lint wheel
+	$(CARGO_TEST) --lib
+	PYTHONPATH=$(SITE) $(BIN)/$(PYTEST) -m "not slow"
+
+test: lint wheel conformance
+	$(CARGO_TEST)
 	PYTHONPATH=$(SITE) $(BIN)/$(PYTEST)
+
+# The stores' conformance suite as a program, which the Python tests run against their buckets.
+conformance:
+	mkdir -p target
+	$(CARGO_TEST) --test conformance --no-run --message-format=json-render-diagnostics > target/$@.json
+	cp "$$(sed -n 's|.*"executable":"\([^"]*/conformance-[^"]*\)".*|\1|p' target/$@.json)" target/$@
 
 # CPU devices take the code path of GPUs, and saves and loads run under JAX's transfer guard.
 test-posed: wheel
-	SHARDKEEP_POSE_AS=gpu PYTHONPATH=$(SITE) $(BIN)/$(PYTEST) $(POSED_TESTS:%=tests/%)
+	SHARDKEEP_POSE_AS=gpu PYTHONPATH=$(SITE) $(BIN)/$(PYTEST) -m posed
 
-# To save time, leaves out the files that mainly test the engine's storage and formats.
+# To save time, leaves out the tests that mainly test the engine's storage and formats.
 test-newest: wheel $(VENV)-newest/.installed
-	PYTHONPATH=$(SITE) $(VENV)-newest/bin/$(PYTEST) $(ENGINE_TESTS:%=--ignore=tests/%)
+	PYTHONPATH=$(SITE) $(VENV)-newest/bin/$(PYTEST) -m "not engine"
 
 # Needs Rust's standard library for $(ARM), and Debian's gcc-aarch64-linux-gnu and qemu-user.
 test-arm: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER := aarch64-linux-gnu-gcc

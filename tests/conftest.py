@@ -16,17 +16,24 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 if os.environ.get("SHARDKEEP_POSE_AS"):
     importlib.import_module("tests.support.accelerators").guard_transfers()
 
-# If these ran in their turn, at the end, one worker would still be at them when the rest are done.
-LONGEST_FILES = {
-    "test_long_runs.py",
-    "test_model.py",
-    "test_finetune.py",
-    "test_checkpointer_processes.py",
+MARKERS_OF_FIXTURES = {
+    "job": "processes",
+    "service": "processes",
+    "s3_endpoint": "bucket",
+    "azure_endpoint": "bucket",
 }
 
 
+def pytest_itemcollected(item):
+    for fixture in MARKERS_OF_FIXTURES.keys() & item.fixturenames:
+        item.add_marker(MARKERS_OF_FIXTURES[fixture])
+    if any(map(item.get_closest_marker, ["processes", "bucket", "longest"])):
+        item.add_marker("slow")
+
+
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
+    # If these ran last, one worker would still be at them when the others are done.
+    items.sort(key=lambda item: item.get_closest_marker("longest") is None)
 
 
 @pytest.fixture

@@ -1,8 +1,12 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.paths import ROOT
 from tests.support.scripts import ENVIRONMENT
+
+pytestmark = pytest.mark.processes
 
 
 def test_the_accelerator_benchmark_runs_on_cpus_that_pose_as_gpus(tmp_path):

@@ -200,6 +200,7 @@ def test_processes_combine_before_repeats_do():
     assert figure["read"].median == 3
 
 
+@pytest.mark.processes
 def test_a_running_tier_service_is_used_and_left_without_steps(tmp_path):
     command = [sys.executable, "-m", "shardkeep", "serve", "--listen=127.0.0.1:0"]
     command += [f"--{name}={tmp_path / name}" for name in ("fast", "durable", "state")]

@@ -16,6 +16,9 @@ from shardkeep import bench
 from shardkeep.bench._command import main
 from tests.support.paths import ROOT
 
+pytestmark = [pytest.mark.engine, pytest.mark.processes]
+
+
 DOCKERFILE = Path(bench.__file__).with_name("Dockerfile")
 MINE = """
 from shardkeep import bench, multihost

@@ -14,6 +14,9 @@ from shardkeep.bench._command import main
 from shardkeep.bench._results import Outcome, Quantity, Results
 from tests.support.paths import ROOT
 
+pytestmark = [pytest.mark.engine, pytest.mark.processes]
+
+
 PROBES = """
 import dataclasses, os, signal, subprocess, time
 import jax

@@ -224,6 +224,7 @@ def test_devices_that_only_look_local_are_named_before_anything_is_copied(path, 
     assert link.events == []
 
 
+@pytest.mark.processes
 def test_the_environment_says_what_cpu_devices_pose_as(monkeypatch):
     script = "from shardkeep._devices import platforms; print(platforms.POSE)"
     monkeypatch.setitem(scripts.ENVIRONMENT, "SHARDKEEP_POSE_AS", "tpu")

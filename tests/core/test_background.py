@@ -15,6 +15,8 @@ from shardkeep._save import pending, snapshot
 from tests.support import scripts
 from tests.support.oracle import assert_bits, assert_same, sharded, weights
 
+pytestmark = pytest.mark.posed
+
 
 @pytest.fixture
 def gate(path):
@@ -127,6 +129,7 @@ def test_a_failure_raises_from_result(tmp_path):
         pending.result()
 
 
+@pytest.mark.processes
 def test_exit_waits_for_saves_and_reports_failures_that_nobody_asked_about(tmp_path):
     code = """
         import atexit
@@ -142,6 +145,7 @@ def test_exit_waits_for_saves_and_reports_failures_that_nobody_asked_about(tmp_p
     assert_bits(sk.load(tmp_path / "at-exit"), np.ones(2))
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("call", ["save", "save_async"])
 def test_ctrl_c_stops_a_save_and_commits_nothing(path, call):
     sk.save(path, "old")
@@ -160,6 +164,7 @@ def test_ctrl_c_stops_a_save_and_commits_nothing(path, call):
     assert sk.load(path) == "old"
 
 
+@pytest.mark.processes
 def test_ctrl_c_stops_a_read(path):
     sk.save(path, np.broadcast_to(np.zeros(1 << 17), (1 << 14, 1 << 17)))
     code = """
@@ -202,6 +207,7 @@ def test_progress_shows_bytes_rate_and_time_left(path, capsys):
         assert re.search(rf"{verb} .* 4\.0/4\.0 MiB [\d.]+ [kMGT]B/s 0:00:00", err)
 
 
+@pytest.mark.processes
 def test_import_has_no_side_effects_and_loading_needs_no_jax(path):
     value = weights((16, 4), jax.numpy.bfloat16)
     sk.save(path, {"w": jax.device_put(value, sharded(["x"])), "key": jax.random.key(0)})

@@ -9,6 +9,8 @@ import pytest
 import shardkeep as sk
 from tests.support.oracle import DTYPES, assert_bits, noise, weights, width
 
+pytestmark = pytest.mark.posed
+
 
 def inputs(dtype):
     """Every value of a narrow dtype. Of a wide one: noise, and values around narrow types' ties."""

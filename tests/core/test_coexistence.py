@@ -29,6 +29,7 @@ HELD_SAVE = """
 """
 
 
+@pytest.mark.processes
 def test_of_two_jobs_that_have_both_written_their_data_one_wins_whole(path):
     jobs = [scripts.start(HELD_SAVE, path, number, stdin=-1) for number in range(2)]
     with jobs[0], jobs[1]:
@@ -41,6 +42,7 @@ def test_of_two_jobs_that_have_both_written_their_data_one_wins_whole(path):
     assert len(os.listdir(path)) == 3
 
 
+@pytest.mark.processes
 def test_a_killed_first_save_is_an_error_and_frees_its_path(path):
     with scripts.start(HELD_SAVE, path, 1, stdin=-1) as job:
         assert job.stdout.readline() == "written\n"
@@ -52,6 +54,7 @@ def test_a_killed_first_save_is_an_error_and_frees_its_path(path):
     assert os.listdir(path) == ["root.shardkeep"]
 
 
+@pytest.mark.processes
 def test_saving_needs_no_asyncio_and_leaves_logging_and_warnings_alone(path):
     code = """
         import logging, warnings

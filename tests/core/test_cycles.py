@@ -18,6 +18,9 @@ from shardkeep.orbax import v1
 from shardkeep.sharding import FSDPShardingRule, MeshShardingHelper, TreePathShardingRule, explain
 from tests.support.oracle import sharded
 
+pytestmark = pytest.mark.slow
+
+
 SHAPE = (8, 37)
 SHARDING = sharded(["x"])
 MESH = SHARDING.mesh

@@ -7,6 +7,9 @@ import pytest
 
 from tests.support import scripts
 
+pytestmark = pytest.mark.processes
+
+
 # Files can hold `small`, but not `large`, as on a disk that is nearly full.
 FULL_DISK = """
 import atexit, resource

@@ -4,11 +4,15 @@ import os
 import signal
 
 import numpy as np
+import pytest
 
 import shardkeep as sk
 from tests.support import scripts
 from tests.support.jobs import Job, coordinator_keys, spread
 from tests.support.oracle import assert_bits
+
+pytestmark = pytest.mark.processes
+
 
 # Each save is held between writing its data and committing, until all children have ended.
 CHILDREN = """

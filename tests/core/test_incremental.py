@@ -119,6 +119,7 @@ def test_damage_under_a_shared_patch_is_found(tmp_path):
     assert_same(sk.load(tmp_path / "2"), after)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("how", ["another process", "copied", "partly loaded", "failed verify"])
 def test_what_this_process_cannot_vouch_for_is_all_checked(tmp_path, how):
     tree, base = frozen_tiles(), tmp_path / "base"
@@ -142,6 +143,7 @@ def test_what_this_process_cannot_vouch_for_is_all_checked(tmp_path, how):
     assert report.written_bytes < 0.1 * report.nbytes
 
 
+@pytest.mark.processes
 def test_a_forked_child_vouches_for_nothing_that_its_parent_wrote(tmp_path):
     code = """
 import os, pathlib, sys, numpy as np, shardkeep as sk

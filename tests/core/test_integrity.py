@@ -13,6 +13,9 @@ from shardkeep._save import pending
 from tests.support import scripts
 from tests.support.oracle import assert_same, flip, largest_pack, noise, weights
 
+pytestmark = pytest.mark.engine
+
+
 TREE = {"params": {"embed": weights((600, 600)), "bias": weights((7,))}, "step": 3}
 
 
@@ -103,6 +106,7 @@ def test_a_copied_or_read_only_checkpoint_is_a_checkpoint(tmp_path):
     assert_same(sk.load(tmp_path / "b"), TREE)
 
 
+@pytest.mark.processes
 def test_a_full_disk_leaves_the_old_checkpoint_and_no_debris(path):
     sk.save(path, TREE)
     before = set(path.iterdir())
@@ -135,6 +139,7 @@ def assert_one_generation(tree):
     )
 
 
+@pytest.mark.processes
 def test_a_killed_overwrite_leaves_the_old_or_the_new_checkpoint(path):
     for delay in np.random.default_rng(0).uniform(0, 0.08, 20):
         with scripts.start(OVERWRITER, path) as process:
@@ -146,6 +151,7 @@ def test_a_killed_overwrite_leaves_the_old_or_the_new_checkpoint(path):
     assert os.listdir(path) == ["root.shardkeep"]
 
 
+@pytest.mark.processes
 def test_a_reader_that_races_overwrites_gets_one_generation_or_is_told_so(path):
     with scripts.start(OVERWRITER, path) as first, scripts.start(OVERWRITER, path) as second:
         try:

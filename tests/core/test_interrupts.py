@@ -52,6 +52,7 @@ def points(code, folder):
     return [int(line) for line in out.split()]
 
 
+@pytest.mark.processes
 def test_a_save_ends_wherever_it_is_interrupted_and_leaves_a_whole_checkpoint(path):
     code = """
     def blocking(n):
@@ -76,6 +77,7 @@ def test_a_save_ends_wherever_it_is_interrupted_and_leaves_a_whole_checkpoint(pa
     assert min(points(code, path)) > 50
 
 
+@pytest.mark.processes
 def test_a_forced_save_in_orbaxs_format_leaves_a_whole_checkpoint_wherever_it_is_interrupted(path):
     code = """
     from tests.support.orbax_items import save_step
@@ -152,6 +154,7 @@ MANAGER_SWEEP = """
 """
 
 
+@pytest.mark.processes
 def test_a_checkpointer_waits_for_its_save_and_raises_its_error_wherever_it_is_interrupted(path):
     code = """
     import logging
@@ -164,6 +167,7 @@ def test_a_checkpointer_waits_for_its_save_and_raises_its_error_wherever_it_is_i
     assert min(points(code + MANAGER_SWEEP, path)) > 50
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("options", ["every_seconds=1e-9", "local=folder + ' host', replicas=0"])
 def test_a_checkpointer_goes_on_saving_wherever_it_is_interrupted(path, options):
     code = f"""
@@ -180,6 +184,7 @@ def test_a_checkpointer_goes_on_saving_wherever_it_is_interrupted(path, options)
     assert min(points(code, path)) > 20
 
 
+@pytest.mark.processes
 def test_an_orbax_manager_waits_for_its_save_and_raises_its_error_wherever_it_is_interrupted(path):
     code = """
     import logging
@@ -194,6 +199,7 @@ def test_an_orbax_manager_waits_for_its_save_and_raises_its_error_wherever_it_is
     assert min(points(code + MANAGER_SWEEP, path)) > 50
 
 
+@pytest.mark.processes
 def test_serialization_ends_wherever_it_is_interrupted_and_the_next_call_works(path):
     code = """
     import jax
@@ -222,6 +228,7 @@ def test_serialization_ends_wherever_it_is_interrupted_and_the_next_call_works(p
     assert min(points(code, path)) > 20
 
 
+@pytest.mark.processes
 def test_a_signal_handler_can_wait_for_a_save_wherever_it_interrupts_one(path):
     code = """
     import faulthandler, itertools

@@ -8,6 +8,9 @@ import pytest
 import shardkeep as sk
 from tests.support.oracle import assert_bits, assert_same, sharded, weights
 
+pytestmark = pytest.mark.posed
+
+
 TREE = {
     "params": {"embed": np.arange(6).reshape(3, 2), "layers": [{"w": 1, "b": 2}, {"w": 3, "b": 4}]},
     "opt": ({"count": 5}, None, {}),

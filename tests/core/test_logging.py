@@ -4,6 +4,7 @@ import logging
 import threading
 
 import numpy as np
+import pytest
 
 import shardkeep as sk
 from tests.support import proxy, scripts
@@ -43,6 +44,7 @@ def test_a_retry_is_logged_before_the_save_returns_and_no_credential_is(s3, capl
     assert SECRET not in caplog.text
 
 
+@pytest.mark.processes
 def test_silent_by_default_and_safe_in_a_fork_and_at_exit(path):
     code = """
         import atexit, logging, threading, warnings

@@ -6,6 +6,9 @@ import pytest
 
 from tests.support import scripts
 
+pytestmark = pytest.mark.processes
+
+
 MEASURE = """
     import jax
     from tests.support.oracle import sharded

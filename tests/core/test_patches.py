@@ -165,6 +165,7 @@ def test_a_lost_pack_of_patches_is_reported_and_not_built_on(path, patched):
     assert_same(sk.load(path / "2"), patched)
 
 
+@pytest.mark.processes
 def test_the_command_reads_patched_checkpoints(path, patched):
     code = """
 import subprocess, sys

@@ -8,6 +8,8 @@ from jax.sharding import AxisType, make_single_device_sharding
 import shardkeep as sk
 from tests.support.oracle import DTYPES, abstract, assert_bits, noise, sharded, size_of, weights
 
+pytestmark = pytest.mark.posed
+
 
 def is_placeable(dtype):
     """Each version of JAX names some dtypes that it cannot put on a CPU."""

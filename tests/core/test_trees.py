@@ -19,6 +19,9 @@ import shardkeep as sk
 import shardkeep.orbax as ocp
 from tests.support.oracle import assert_bits, assert_same, noise
 
+pytestmark = pytest.mark.posed
+
+
 PAYLOAD_NAN = struct.unpack("d", struct.pack("Q", 0xFFF8_0000_0000_1234))[0]
 
 

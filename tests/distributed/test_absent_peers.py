@@ -12,6 +12,8 @@ from shardkeep._devices import transfer
 from tests.support.jobs import Job, spread
 from tests.support.oracle import noise
 
+pytestmark = pytest.mark.processes
+
 
 @pytest.mark.parametrize("end", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "freezes"])
 def test_a_peer_that_is_lost_between_saves_is_named_and_a_late_one_is_waited_for(path, end):

@@ -10,6 +10,9 @@ import pytest
 import shardkeep as sk
 from tests.support import scripts
 
+pytestmark = pytest.mark.processes
+
+
 JOIN = """
     import faulthandler, jax, os, threading, time
     from shardkeep._jax_private import bind_collectives_to_loopback

@@ -11,6 +11,9 @@ from shardkeep import multihost
 from tests.support.jobs import coordinator_keys, spread
 from tests.support.oracle import assert_bits, noise
 
+pytestmark = pytest.mark.posed
+
+
 VALUE = noise((64, 1024))
 
 

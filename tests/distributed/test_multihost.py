@@ -101,6 +101,7 @@ def test_names_and_values_that_differ_are_errors_everywhere(job):
         assert "exactly one source, and this has [0, 1]" in str(error)
 
 
+@pytest.mark.processes
 def test_a_barrier_times_out_naming_the_absent():
     def wait(rank):
         if rank == 0:

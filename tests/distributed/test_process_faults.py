@@ -17,6 +17,9 @@ from tests.support import internals, scripts
 from tests.support.jobs import Job, coordinator_keys, spread
 from tests.support.oracle import assert_bits, flip, noise
 
+pytestmark = pytest.mark.processes
+
+
 VALUE = noise((2048, 1024))
 
 

@@ -13,6 +13,9 @@ from tests.support.accelerators import posing
 from tests.support.jobs import Job, coordinator_keys, spread
 from tests.support.oracle import assert_bits, assert_same, flip, noise, scatter
 
+pytestmark = pytest.mark.posed
+
+
 VALUES = {
     "rows": noise((2048, 1024), jnp.bfloat16),
     "columns": noise((48, 64), np.int32),

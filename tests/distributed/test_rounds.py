@@ -17,6 +17,9 @@ from tests.support.coordinators import MemoryClient, SimulatedProcess, Watched, 
 from tests.support.jobs import coordinator_keys, spread
 from tests.support.oracle import assert_bits, noise
 
+pytestmark = pytest.mark.slow
+
+
 VALUE = noise((64, 1024))
 
 

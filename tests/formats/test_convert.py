@@ -24,6 +24,9 @@ from tests.support.oracle import (
 )
 from tests.support.paths import DATA
 
+pytestmark = pytest.mark.engine
+
+
 TARGETS = ["shardkeep", "orbax", "safetensors"]
 SAFETENSORS_DTYPES = {
     **{
@@ -137,6 +140,7 @@ def test_arrays_larger_than_the_limit_are_cut_and_joined_again(path, out, to):
     assert_tensors(read(out), tree)
 
 
+@pytest.mark.processes
 def test_memory_stays_within_the_limit(path, out):
     sk.save(path, {"w": np.broadcast_to(noise((4096,)), (12_000, 4096))}, compression="none")
     measure = """

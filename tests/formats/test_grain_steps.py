@@ -9,6 +9,8 @@ import shardkeep as sk
 import shardkeep.orbax as ours
 from tests.support.jobs import Job
 
+pytestmark = pytest.mark.engine
+
 
 def dataset():
     return iter(grain.MapDataset.range(100).to_iter_dataset(grain.ReadOptions(0, 0)))
@@ -55,6 +57,7 @@ def test_each_process_has_its_own_state_and_one_that_is_lost_is_an_error(path):
     assert {"data/0/next_index", "data/1/next_index"} <= set(names)
 
 
+@pytest.mark.processes
 def test_each_process_resumes_its_own_iterator(path):
     def save_and_resume(rank, path):
         batches = dataset()

@@ -11,6 +11,9 @@ from safetensors.numpy import save_file
 import shardkeep as sk
 from tests.support.oracle import assert_same
 
+pytestmark = pytest.mark.engine
+
+
 W = np.arange(6, dtype=np.float32).reshape(2, 3)
 INDEX = "model.safetensors.index.json"
 FIRST, SECOND = (f"model-0000{n}-of-00002.safetensors" for n in (1, 2))

@@ -18,7 +18,10 @@ import zstandard
 import shardkeep as sk
 from tests.support import scripts
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
+pytestmark = [
+    pytest.mark.engine,
+    pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits"),
+]
 
 # Makes each call that it is sent in a child of its own, which the kernel ends if it takes too much.
 CAGE = """
@@ -112,11 +115,13 @@ ROOTS = {
 }
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("why", ROOTS)
 def test_a_root_past_a_limit_is_refused_on_opening(caged, path, why):
     assert_refused(caged(DESCRIBE, forge(path, ROOTS[why])), why)
 
 
+@pytest.mark.processes
 def test_tiles_that_no_index_lists_are_not_all_looked_for(caged, path):
     def change(root, manifest):
         with_arrays(1000, shape=[2**26], tile=[1])(root, manifest)
@@ -129,6 +134,7 @@ def test_tiles_that_no_index_lists_are_not_all_looked_for(caged, path):
         assert_refused(caged(call, path), "lacks a tile")
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("to", ["shardkeep", "orbax", "safetensors"])
 def test_a_conversion_makes_no_plan_for_tiles_that_no_index_lists(caged, path, to):
     forge(path, with_arrays(100, shape=[2**45], tile=[2**20]))
@@ -141,6 +147,7 @@ def test_a_conversion_of_many_tiles_that_are_there_goes_ahead(path, tmp_path):
     assert np.concatenate(sk.load(tmp_path / "copy")).tolist() == list(range(5000))
 
 
+@pytest.mark.processes
 def test_an_empty_array_with_an_endless_axis_costs_nothing(caged, path):
     header = {"a": {"dtype": "U8", "shape": [0, 2**60], "data_offsets": [0, 0]}}
     write(path, safetensors(json.dumps(header).encode()))
@@ -152,10 +159,12 @@ def test_text_that_is_not_utf8_is_damage(path):
         sk.load(forge(path, with_arrays(1, role="text")))
 
 
+@pytest.mark.processes
 def test_arrays_cannot_share_the_records_of_an_index(caged, path):
     assert_refused(caged(LOAD, forge(path, with_arrays(2, key=0))), "one key")
 
 
+@pytest.mark.processes
 def test_a_root_of_100_000_terabyte_arrays_on_4096_processes_opens(caged, path):
     def change(root, manifest):
         with_arrays(100_000, shape=[2**20, 2**22], tile=[256, 4096])(root, manifest)
@@ -246,21 +255,25 @@ FILES = {
 }
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("case", FILES)
 def test_another_format_past_a_limit_is_refused(caged, path, case):
     files, why = FILES[case]
     assert_refused(caged(VERIFY, write(path, files())), why)
 
 
+@pytest.mark.processes
 def test_an_ocdbt_node_is_decompressed_only_up_to_the_limit(caged, path):
     assert_refused(caged(VERIFY, write(path, database(2**30, 1)), mib=768), "is over")
 
 
+@pytest.mark.processes
 def test_millions_of_missing_chunks_end_the_search(caged, path):
     outcome = caged(VERIFY, write(path, zarrays(4, [2**24], [1])), seconds=100, mib=1024)
     assert_refused(outcome, "chunks that are not there")
 
 
+@pytest.mark.processes
 def test_links_that_lead_in_a_circle_are_refused(caged, path):
     write(path, zarrays(1, [1], [1]))
     for name in "bc":
@@ -268,12 +281,14 @@ def test_links_that_lead_in_a_circle_are_refused(caged, path):
     assert_refused(caged(DESCRIBE, path), "nested too deep")
 
 
+@pytest.mark.processes
 def test_a_metadata_file_is_not_read_past_the_limit(caged, tmp_path):
     for name, why in [("root.shardkeep", "larger than any root"), ("_METADATA", "of metadata")]:
         os.truncate(write(tmp_path / name, {name: b"{"}) / name, 2**31)
         assert_refused(caged(DESCRIBE, tmp_path / name), why)
 
 
+@pytest.mark.processes
 def test_a_terabyte_of_fill_values_opens_and_a_part_of_it_loads(caged, path):
     write(path, zarray([2**20, 2**20], [2**12, 2**12]))
     part = "assert (sk.load(path, np.zeros((9, 9), 'u1'), resize=True) == 1).all()"
@@ -281,6 +296,7 @@ def test_a_terabyte_of_fill_values_opens_and_a_part_of_it_loads(caged, path):
         assert caged(call, path) == "accepted"
 
 
+@pytest.mark.processes
 def test_a_load_that_the_machine_cannot_hold_raises_before_it_touches_memory(caged, tmp_path):
     # The system would promise each of these alone.
     size = os.sysconf("SC_PHYS_PAGES") * resource.getpagesize() // 4
@@ -302,6 +318,7 @@ HUGE_TREES = {
 }
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("tree", HUGE_TREES)
 @pytest.mark.parametrize("call", ["sk.save(path + '/new', tree)", "sk.load(path, tree)"])
 def test_a_tree_of_too_many_nodes_is_refused_before_it_is_taken_apart(path, caged, tree, call):
@@ -347,6 +364,7 @@ def test_a_key_of_too_many_nested_tuples_is_refused_by_its_limit(path):
 ENDLESS = "{'w': np.broadcast_to(np.float32(1), (1 << 45,))}"
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("call", "limit"),
     [
@@ -364,6 +382,7 @@ def unstacked(target):
     return f"sk.open(path, mapping=sk.WeightMap([sk.MapRule('w', {target!r})], 'drop'))"
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("call", "limit"),
     [

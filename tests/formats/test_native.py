@@ -11,6 +11,9 @@ from tests.support.oracle import abstract, assert_same, noise, sharded, weights
 from tests.support.paths import DATA
 from tests.support.spec_reader import PATCH, PLANES, RAW, WINDOW, codecs_of, read_by_the_spec
 
+pytestmark = pytest.mark.engine
+
+
 RUNS = sorted((DATA / "golden").glob("v*"))
 
 

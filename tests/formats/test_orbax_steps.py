@@ -11,6 +11,9 @@ from orbax.checkpoint import v1
 import shardkeep as sk
 from tests.support.oracle import assert_same
 
+pytestmark = pytest.mark.engine
+
+
 MARKER, METADATA = "commit_success.txt", "_CHECKPOINT_METADATA"
 
 

@@ -17,6 +17,9 @@ from shardkeep._load import opening
 from tests.support import scripts
 from tests.support.oracle import abstract, assert_bits, assert_same, noise, sharded, weights
 
+pytestmark = pytest.mark.engine
+
+
 INDEX = "model.safetensors.index.json"
 
 
@@ -195,6 +198,7 @@ def test_a_path_that_is_nearly_right_is_explained(tmp_path, files, path, error, 
         sk.load(tmp_path / path)
 
 
+@pytest.mark.processes
 def test_no_other_library_is_needed(model):
     code = """
         sys.modules.update(dict.fromkeys(["jax", "orbax", "tensorstore", "safetensors", "flax"]))

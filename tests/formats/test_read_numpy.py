@@ -14,6 +14,9 @@ import pytest
 import shardkeep as sk
 from tests.support.oracle import abstract, assert_bits, assert_same, noise, sharded, weights
 
+pytestmark = pytest.mark.engine
+
+
 ARRAYS = {
     "encoder/kernel": weights((640, 520)),
     "fortran": np.asfortranarray(noise((16, 5, 3), np.int16)),

@@ -21,6 +21,9 @@ from tests.support import old_orbax
 from tests.support.jobs import spread
 from tests.support.oracle import abstract, assert_bits, assert_same, flip, noise, sharded, weights
 
+pytestmark = pytest.mark.engine
+
+
 DTYPES = ["bool", "int8", "uint16", "int32", "float16", "float32", "complex64"]
 DTYPES += [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.int4]
 SPECS = [(), ("x",), (None, "y"), ("x", "y"), (("x", "y"),)]

@@ -11,6 +11,9 @@ import tensorstore as ts
 import shardkeep as sk
 from tests.support.oracle import assert_same, weights
 
+pytestmark = pytest.mark.engine
+
+
 KERNEL = weights((6, 5))
 NAME = "target.head.kernel"
 

@@ -17,6 +17,9 @@ import shardkeep as sk
 from tests.support.oracle import assert_same, noise, sharded
 from tests.support.samples import FLAX_INDEX, W, write_flax_parts
 
+pytestmark = pytest.mark.engine
+
+
 Moments = collections.namedtuple("Moments", ["nu", "mu"])
 jax.export.register_namedtuple_serialization(Moments, serialized_name="tests.Moments")
 
@@ -44,6 +47,7 @@ def test_jaxs_format_keeps_its_containers_and_loads_onto_another_mesh(path):
     assert got["params"]["w"].sharding == like["params"]["w"].sharding
 
 
+@pytest.mark.processes
 def test_jaxs_format_has_no_commit_so_missing_data_is_never_silent(path):
     tree = {"ones": np.ones(4, np.float32), "zeros": np.zeros(4, np.float32)}
     copy = f"{path}-copy"

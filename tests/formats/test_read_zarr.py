@@ -14,6 +14,9 @@ from jax.experimental.array_serialization import serialization
 import shardkeep as sk
 from tests.support.oracle import abstract, assert_bits, assert_same, flip, noise, sharded, weights
 
+pytestmark = pytest.mark.engine
+
+
 DTYPES = ["bool", "uint8", "int16", "int64", "float16", "float32", "float64", "complex128"]
 
 

@@ -12,6 +12,9 @@ import pytest
 import shardkeep as sk
 from tests.support.oracle import assert_same
 
+pytestmark = pytest.mark.engine
+
+
 W = np.arange(6.0)
 
 

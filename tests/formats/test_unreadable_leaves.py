@@ -11,6 +11,9 @@ import tensorstore as ts
 import shardkeep as sk
 from tests.support.oracle import assert_same
 
+pytestmark = [pytest.mark.engine, pytest.mark.processes]
+
+
 W = np.arange(6, dtype=np.float32)
 
 

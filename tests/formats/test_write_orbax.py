@@ -19,7 +19,7 @@ from tests.support import proxy, scripts
 from tests.support.oracle import assert_bits, assert_same, flip, noise, sharded, weights
 from tests.support.orbax_items import save_step
 
-pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
+pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore:Sharding info not provided")]
 
 
 def save(path, tree, *, force=False, **options):
@@ -118,6 +118,7 @@ def test_a_forced_save_that_fails_leaves_the_old_checkpoint(path):
     assert (os.listdir(path.parent), sk.load(path)) == (["ckpt"], {"new": 2})
 
 
+@pytest.mark.processes
 def test_orbaxs_managers_pass_over_a_killed_save_which_the_next_one_removes(tmp_path):
     save_step(tmp_path / "1", {"w": 1}, lambda _: None)
     killed = """

@@ -28,6 +28,8 @@ from tests.support import scripts
 from tests.support.oracle import assert_bits, weights
 from tests.support.paths import ROOT
 
+pytestmark = pytest.mark.processes
+
 
 def on_gpus(*spec):
     """In a job: a sharding with one device in each process."""

@@ -8,9 +8,14 @@ import random
 import threading
 import time
 
+import pytest
+
 from tests.local_steps.runs import train, trained
 from tests.support.jobs import Job
 from tests.support.oracle import flip
+
+pytestmark = pytest.mark.processes
+
 
 MESHES = [(("x",), (-1,)), ((None, "x"), (-1,)), (("y", "x"), (2, 2))]
 

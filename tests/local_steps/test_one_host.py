@@ -146,6 +146,7 @@ def test_steps_of_an_earlier_run_at_the_same_path_are_neither_taken_nor_deleted(
     assert (run.held(0), advance(run, 0)) == ([2, 8], 2)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     "roll_back",
     [
@@ -312,6 +313,7 @@ def test_too_few_hosts_are_logged_once(run, caplog):
     assert caplog.text.count("replicas=1 needs 2 hosts, and the job has 1") == 1
 
 
+@pytest.mark.processes
 def test_the_command_lists_and_cleans_a_local_folder(run):
     advance(run, 4)
     committed = run.step_folder(0)

@@ -340,6 +340,7 @@ def test_local_steps_are_private(run):
     assert stat.S_IMODE(run.step_folder(0).stat().st_mode) == 0o700
 
 
+@pytest.mark.processes
 def test_another_accounts_step_stops_only_the_run_that_needs_it():
     code = """
         import pathlib, tempfile

@@ -6,6 +6,8 @@ import pytest
 
 import shardkeep.orbax as ours
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_save_does_not_wait_for_ever_for_a_handlers_future(path):
     class Stuck(ours.AsyncCheckpointHandler):

@@ -283,6 +283,7 @@ def pair():
         yield job
 
 
+@pytest.mark.processes
 def test_handlers_run_in_every_process(pair, path):
     def save_and_restore(rank, path):
         tree = {"w": spread(np.arange(8), ["x"])}
@@ -297,6 +298,7 @@ def test_handlers_run_in_every_process(pair, path):
     assert (path / "data" / "count").read_text() == "2"
 
 
+@pytest.mark.processes
 def test_one_processs_failure_reaches_the_other(pair, path):
     def save(rank, path, stage):
         items = {
@@ -326,6 +328,7 @@ def test_one_processs_failure_reaches_the_other(pair, path):
     assert list(map(type, pair.attempt(restore, path))) == [sk.PeerError, sk.MismatchError]
 
 
+@pytest.mark.processes
 def test_processes_that_all_fail_each_raise_their_own_error(pair, path):
     def fail(rank, path, call):
         def wait_for_the_other():
@@ -350,6 +353,7 @@ def test_processes_that_all_fail_each_raise_their_own_error(pair, path):
         assert all(isinstance(error, kind) for error in errors), errors
 
 
+@pytest.mark.processes
 def test_a_handler_that_fails_before_its_tree_holds_up_no_other_process(pair, path):
     def save(rank, path, notes):
         tree = {"w": spread(np.arange(8), ["x"])}
@@ -364,6 +368,7 @@ def test_a_handler_that_fails_before_its_tree_holds_up_no_other_process(pair, pa
     pair.run(save, path, ["n", "n"])
 
 
+@pytest.mark.processes
 def test_several_processes_handlers_in_a_bucket(pair, s3):
     def save(rank, url, environment):
         with mock.patch.dict(os.environ, environment):
@@ -378,6 +383,7 @@ def test_several_processes_handlers_in_a_bucket(pair, s3):
     assert pair.run(save, s3 / "step", s3.env) == [0, 1]
 
 
+@pytest.mark.processes
 def test_only_the_active_processes_take_part(pair, path):
     def alone(rank, path):
         options = ours.options.MultiprocessingOptions(primary_host=rank, active_processes={rank})
@@ -388,6 +394,7 @@ def test_only_the_active_processes_take_part(pair, path):
     assert pair.run(alone, path) == [{"rank": 0}, {"rank": 1}]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("seed", seeds(3))
 def test_random_calls_in_two_processes_agree_with_orbax(pair, seed, tmp_path):
     pair.run(lambda _, *arguments: plays.play(*arguments, restores=2), seed, tmp_path)

@@ -1,6 +1,11 @@
 """`install()` changes what `import` does, so each of these runs in a process of its own."""
 
+import pytest
+
 from tests.support import scripts
+
+pytestmark = pytest.mark.processes
+
 
 WITHOUT_ORBAX = """
 class Absent:

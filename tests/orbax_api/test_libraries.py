@@ -7,9 +7,13 @@ import json
 
 import numpy as np
 import orbax.checkpoint as real
+import pytest
 
 from tests.orbax_api.test_install import WITHOUT_ORBAX
 from tests.support import scripts
+
+pytestmark = pytest.mark.processes
+
 
 INSTALL = """
 import shardkeep.orbax

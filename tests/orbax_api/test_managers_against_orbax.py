@@ -12,6 +12,9 @@ from tests.orbax_api import runs
 from tests.orbax_api.trees import seeds
 from tests.support.jobs import Job
 
+pytestmark = pytest.mark.slow
+
+
 KINDS = {"v0": runs.V0, "v1": runs.V1}
 _barriers = itertools.count()
 
@@ -47,6 +50,7 @@ def pair():
         yield job
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("api", KINDS)
 @pytest.mark.parametrize("seed", seeds(1))
 def test_in_two_processes(pair, tmp_path, api, seed):
@@ -54,6 +58,7 @@ def test_in_two_processes(pair, tmp_path, api, seed):
         assert_agree(expected, found)
 
 
+@pytest.mark.processes
 def test_a_failure_in_one_process_deletes_nothing(pair, path):
     def train(rank, path):
         class Fragile:
@@ -76,6 +81,7 @@ def test_a_failure_in_one_process_deletes_nothing(pair, path):
     assert pair.run(train, path) == [(1, 1)] * 2
 
 
+@pytest.mark.processes
 def test_processes_agree_on_whether_a_cancelled_step_exists(pair, path):
     def train(rank, path):
         found = []

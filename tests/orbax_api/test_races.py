@@ -15,6 +15,9 @@ from tests.support import proxy
 from tests.support.jobs import Job, coordinator_keys, spread
 from tests.support.oracle import abstract
 
+pytestmark = pytest.mark.slow
+
+
 TREES = ("a", "z")
 
 
@@ -147,6 +150,7 @@ def test_keys_of_our_own_format_that_stand_for_items_come_from_one_save(path):
     assert (got.a, got.m, got.z) == ({"n": 2}, 2, {"n": 2})
 
 
+@pytest.mark.processes
 def test_all_processes_start_again_if_one_of_them_saw_the_change(step):
     def restore(rank, step):
         has_read = step.parent / "has read"

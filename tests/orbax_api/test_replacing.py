@@ -53,6 +53,7 @@ def restored_by(library, path):
     return number_in(library.Checkpointer(library.CompositeCheckpointHandler()).restore(path))
 
 
+@pytest.mark.processes
 def test_the_old_or_the_new_checkpoint_loads_at_every_moment_of_a_forced_save(bucket):
     s3, between = bucket
     save_items(s3 / "best", 1)
@@ -90,6 +91,7 @@ def test_a_forced_save_that_fails_puts_the_old_checkpoint_back(bucket, tmp_path)
     assert restored_by(real, s3.download("best", tmp_path / "best")) == 1
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("remedy", ["clean", "save"])
 def test_after_a_killed_forced_save_we_read_the_old_one_and_soon_orbax_does(
     bucket, tmp_path, remedy

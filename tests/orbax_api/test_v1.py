@@ -393,6 +393,7 @@ def save_and_load_together(rank, folder):
         assert v1.load(folder / f"own{rank}") == [rank]
 
 
+@pytest.mark.processes
 def test_several_processes(tmp_path):
     with Job(2) as job:
         job.run(save_and_load_together, str(tmp_path))

@@ -15,6 +15,9 @@ import shardkeep.orbax as ours
 from tests.orbax_api import trees
 from tests.orbax_api.test_v1 import context_with
 
+pytestmark = pytest.mark.slow
+
+
 NAMES = ["state", "pytree", "data"]
 
 

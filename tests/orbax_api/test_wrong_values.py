@@ -184,6 +184,7 @@ def test_a_target_does_not_change_an_integer_or_make_one_of_a_fraction(path, sto
         v1.load(path, {"x": target})
 
 
+@pytest.mark.processes
 def test_host_values_that_differ_between_processes_are_refused_by_name(tmp_path):
     def save_each(rank, folder):
         items = {

@@ -30,6 +30,9 @@ from tests.support.oracle import (
 )
 from tests.support.paths import DATA
 
+pytestmark = [pytest.mark.engine, pytest.mark.processes]
+
+
 COMMAND = [sys.executable, "-m", "shardkeep"]
 GOLDEN = DATA / "golden/v1/0"
 HOSTILE = "\x1b[2J\n\x9b\u202e"

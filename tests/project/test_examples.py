@@ -1,7 +1,11 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.paths import ROOT
+
+pytestmark = pytest.mark.processes
 
 
 def test_the_demo_resumes_on_another_mesh_with_the_same_losses():

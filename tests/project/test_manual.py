@@ -67,6 +67,7 @@ def test_a_guide_opens_with_a_program(page):
     assert "\n```python\n" in opening
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("page", sorted({*PAGES} - TESTED_ELSEWHERE))
 @pytest.mark.usefixtures("logging_put_back")
 def test_a_pages_programs_run_and_print_what_it_shows(page, tmp_path, monkeypatch, request):

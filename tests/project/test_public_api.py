@@ -11,9 +11,14 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 import shardkeep.orbax
 from shardkeep.orbax._install import public_modules
 from tests.support.paths import DATA
+
+pytestmark = pytest.mark.processes
+
 
 PINNED = DATA / "public_api.txt"
 MODULES = ["", ".bench", ".inspect", ".multihost", ".serialization", ".sharding", ".tiers"]

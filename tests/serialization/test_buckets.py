@@ -17,6 +17,8 @@ from tests.support.serialized import (
     write,
 )
 
+pytestmark = [pytest.mark.bucket, pytest.mark.engine]
+
 
 @pytest.fixture
 def gcs():

@@ -454,6 +454,7 @@ def test_64_bit_arrays_follow_the_callers_setting(path):
     assert_bits(read(ours, spec, dtype=np.int32), read(theirs, spec))
 
 
+@pytest.mark.processes
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_memory_is_bounded_and_a_pending_write_ends_without_tensorstore(path):
     script = """

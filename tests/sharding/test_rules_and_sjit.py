@@ -56,6 +56,7 @@ def helper():
     return MeshShardingHelper((2, -1), ("x", "y"))
 
 
+@pytest.mark.processes
 def test_the_package_imports_its_modules_on_first_use():
     scripts.run("""
         sk.inspect.sharding_info(np.zeros(3)), sk.inspect.tree_info({"a": np.zeros(3)})

@@ -228,6 +228,7 @@ def test_rules_shard_the_checkpoints_of_other_libraries(path, write):
     assert "<td" in sk.describe(path)._repr_html_()
 
 
+@pytest.mark.processes
 def test_loading_by_rules_compiles_nothing_again(path):
     code = """
         import jax

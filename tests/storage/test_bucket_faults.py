@@ -14,10 +14,12 @@ import pytest
 
 import shardkeep as sk
 from shardkeep._save import pending
-from tests.support import old_orbax, scripts
-from tests.support import proxy as faults
+from tests.support import old_orbax, proxy as faults, scripts
 from tests.support.oracle import assert_bits, noise
 from tests.support.proxy import when
+
+pytestmark = pytest.mark.engine
+
 
 SMALL, OLD = noise((200, 200)), noise((100,), seed=1)
 # It takes two parts.
@@ -227,6 +229,7 @@ def test_a_commit_that_arrives_after_its_save_gave_up_finds_its_data_or_fails(
         assert_bits(s3.load("a"), SMALL)
 
 
+@pytest.mark.processes
 def test_a_dry_run_does_not_list_a_save_whose_commit_may_arrive(s3, flaky, proxy):
     proxy.rule = when(is_commit, faults.reset)
     with pytest.raises(sk.StorageError, match="may still arrive"):
@@ -289,6 +292,7 @@ def test_the_first_retention_pass_looks_at_steps_side_by_side(s3, flaky, proxy):
     assert not together.broken
 
 
+@pytest.mark.processes
 def test_retention_still_runs_when_the_program_ends_during_a_save(s3, monkeypatch):
     for step in range(3):
         s3.save(f"run/{step}", step)
@@ -297,6 +301,7 @@ def test_retention_still_runs_when_the_program_ends_during_a_save(s3, monkeypatc
     assert s3.names("run") == ["3/root.shardkeep"]
 
 
+@pytest.mark.processes
 def test_ctrl_c_ends_any_wait_and_aborts_the_upload(s3, flaky, proxy, monkeypatch):
     script = """
         url, large = sys.argv[1], np.arange(3 << 20, dtype=np.float32)

@@ -13,10 +13,12 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
 import shardkeep as sk
-from tests.support import buckets
-from tests.support import proxy as faults
+from tests.support import buckets, proxy as faults
 from tests.support.buckets import KEY, SECRET
 from tests.support.loopback import Reply, Server, refusal
+
+pytestmark = [pytest.mark.bucket, pytest.mark.engine]
+
 
 FAR, PAST = "2200-01-01T00:00:00Z", "2001-01-01T00:00:00Z"
 

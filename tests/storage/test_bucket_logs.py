@@ -10,6 +10,8 @@ from tests.support import proxy as faults
 from tests.support.buckets import KEY, SECRET
 from tests.support.loopback import refusal
 
+pytestmark = [pytest.mark.bucket, pytest.mark.engine]
+
 
 @pytest.fixture
 def logged(caplog):

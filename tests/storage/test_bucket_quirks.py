@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 import shardkeep as sk
-from tests.support import buckets
-from tests.support import proxy as faults
+from tests.support import buckets, proxy as faults
 from tests.support.loopback import Reply, refusal
 from tests.support.oracle import assert_bits, flip, largest_pack, noise
 from tests.support.proxy import when
+
+pytestmark = [pytest.mark.bucket, pytest.mark.engine]
+
 
 SMALL = noise((200, 200))
 

@@ -12,6 +12,8 @@ from tests.support.jobs import Job
 from tests.support.large_job import save_replicated
 from tests.support.oracle import assert_bits, noise
 
+pytestmark = pytest.mark.engine
+
 
 @pytest.fixture
 def proxy(s3):
@@ -36,6 +38,7 @@ def admitting(per_second):
     return rule
 
 
+@pytest.mark.processes
 def test_eight_processes_save_through_20_requests_a_second(s3, proxy):
     def save(rank, url, options):
         tree = sk.PerProcess(noise((9 << 18,), seed=rank))

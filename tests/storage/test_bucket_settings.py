@@ -12,11 +12,12 @@ import pytest
 import trustme
 
 import shardkeep as sk
-from tests.support import buckets
-from tests.support import proxy as faults
+from tests.support import buckets, proxy as faults
 from tests.support.buckets import KEY, SECRET
 from tests.support.loopback import Reply, refusal
 from tests.support.oracle import assert_bits, noise
+
+pytestmark = pytest.mark.engine
 
 
 @pytest.fixture
@@ -87,6 +88,7 @@ def test_no_credentials_is_a_clear_error(s3, profile, tmp_path):
         assert "hunter2" not in str(caught.value)
 
 
+@pytest.mark.bucket
 def test_googles_default_credentials_sign_a_token(tmp_path, monkeypatch):
     key = trustme.CA(key_type=trustme.KeyType.RSA).private_key_pem.bytes().decode()
     account = {"private_key": key, "private_key_id": "1", "client_email": "me@example.test"}

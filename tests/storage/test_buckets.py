@@ -1,11 +1,9 @@
 """What works on a local path works on s3://, gs:// and az://."""
 
 import functools
-import json
 import os
 import pathlib
 import re
-import shutil
 import subprocess
 import sys
 
@@ -15,8 +13,7 @@ import pytest
 import safetensors.numpy
 
 import shardkeep as sk
-from tests.support import buckets, old_orbax, scripts
-from tests.support import proxy as faults
+from tests.support import buckets, old_orbax, proxy as faults, scripts
 from tests.support.jobs import Job, spread
 from tests.support.oracle import (
     abstract,
@@ -28,6 +25,9 @@ from tests.support.oracle import (
     sharded,
 )
 from tests.support.paths import ROOT
+
+pytestmark = [pytest.mark.bucket, pytest.mark.engine]
+
 
 MIB = 1 << 20
 
@@ -51,14 +51,10 @@ def cloud(fresh):
 @pytest.fixture(scope="session")
 def conformance():
     """The program of the suite that the local store passes too."""
-    if not shutil.which("cargo"):
-        pytest.skip("the suite is in Rust")
-    command = "cargo test --locked --workspace --exclude shardkeep-python --test conformance"
-    messages = subprocess.check_output(
-        [*command.split(), "--no-run", "--message-format=json"], cwd=ROOT
-    )
-    built = map(json.loads, messages.splitlines())
-    return next(m["executable"] for m in built if m.get("target", {}).get("name") == "conformance")
+    program = ROOT / "target/conformance"
+    if not program.exists():
+        pytest.skip("`make conformance` builds the suite")
+    return program
 
 
 def test_the_store_passes_the_conformance_suite(cloud, conformance):

@@ -7,6 +7,9 @@ from tests.support import buckets
 from tests.support.oracle import assert_same, flip, largest_pack, noise, scatter, weights
 from tests.support.proxy import Proxy
 
+pytestmark = pytest.mark.engine
+
+
 TREE = [noise((16_384,), seed=i) for i in range(72)]
 NBYTES = sum(leaf.nbytes for leaf in TREE)
 

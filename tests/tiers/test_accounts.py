@@ -13,6 +13,8 @@ from tests.support.loopback import Reply, Server
 from tests.support.oracle import assert_same
 from tests.support.tier_service import tree
 
+pytestmark = pytest.mark.engine
+
 
 def post(service, name, headers=None, **fields):
     body = {"execution_id": "run", "step": 1} | fields

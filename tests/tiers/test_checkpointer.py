@@ -13,6 +13,8 @@ from tests.support.jobs import Job, coordinator_keys, spread
 from tests.support.oracle import assert_bits, assert_same, flip, largest_pack, noise
 from tests.support.tier_service import out_of_reach, tree
 
+pytestmark = pytest.mark.engine
+
 
 def test_retention_applies_to_both_tiers_and_evicted_steps_load(service):
     client = service.start("--capacity", "0")

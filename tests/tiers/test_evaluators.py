@@ -2,8 +2,12 @@
 
 import shutil
 
+import pytest
+
 import shardkeep as sk
 from tests.support.tier_service import out_of_reach, tree, until
+
+pytestmark = pytest.mark.engine
 
 
 def test_added_metrics_follow_their_step_between_the_tiers(service):

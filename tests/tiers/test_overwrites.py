@@ -12,6 +12,8 @@ import shardkeep as sk
 from tests.support.oracle import assert_same, flip, largest_pack
 from tests.support.tier_service import out_of_reach, tree, until
 
+pytestmark = pytest.mark.engine
+
 
 def test_a_save_that_lands_after_an_eviction_is_copied(service):
     service.start("--lease", "0")

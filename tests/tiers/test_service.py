@@ -27,6 +27,8 @@ from tests.support.oracle import assert_same, largest_pack, size_of, weights
 from tests.support.paths import ROOT
 from tests.support.tier_service import tree, until
 
+pytestmark = pytest.mark.engine
+
 
 @pytest.mark.filterwarnings("ignore:Use `.*` instead:DeprecationWarning")
 def test_a_plain_http_client_saves_with_orbax(service):
@@ -279,6 +281,7 @@ def test_an_answer_that_never_ends_times_out():
             client.health()
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("script", "says"),
     [

@@ -3,7 +3,13 @@ import pytest
 from tests.support.runs import Where
 
 
-@pytest.fixture(params=["folder", "bucket", "tiers"])
+@pytest.fixture(
+    params=[
+        "folder",
+        pytest.param("bucket", marks=pytest.mark.bucket),
+        pytest.param("tiers", marks=pytest.mark.processes),
+    ]
+)
 def where(request, path):
     """An empty run, in each kind of place."""
     if request.param == "folder":

@@ -6,8 +6,7 @@ from xml.sax.saxutils import escape
 import pytest
 
 import shardkeep as sk
-from tests.support import proxy as faults
-from tests.support import scripts
+from tests.support import proxy as faults, scripts
 from tests.support.oracle import assert_same
 from tests.support.runs import state
 

@@ -15,6 +15,8 @@ from tests.support import internals, scripts
 from tests.support.oracle import assert_bits, assert_same, sharded
 from tests.support.runs import state
 
+pytestmark = pytest.mark.posed
+
 
 def test_a_fresh_run_gets_its_state_back_and_a_later_one_resumes(path):
     fresh = {"w": jax.device_put(np.zeros(8, np.float32), sharded(["x"]))}
@@ -47,6 +49,7 @@ def test_init_runs_only_on_a_fresh_run(path):
         assert got["w"].sharding == fresh["w"].sharding
 
 
+@pytest.mark.processes
 def test_the_version_is_the_commands():
     printed = subprocess.check_output([sys.executable, "-m", "shardkeep", "--version"], text=True)
     assert printed.split() == ["shardkeep", sk.__version__]
@@ -171,6 +174,7 @@ def test_a_checkpointer_without_a_schedule_saves_and_leaves_sigterm_alone(path):
         assert signal.getsignal(signal.SIGTERM) == before
 
 
+@pytest.mark.processes
 def test_a_program_without_tiers_imports_no_http_client(path):
     code = """
         with sk.Checkpointer(sys.argv[1]) as ckpt:

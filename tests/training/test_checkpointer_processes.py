@@ -13,6 +13,8 @@ from tests.support import internals
 from tests.support.jobs import Job, coordinator_keys, spread
 from tests.support.oracle import assert_bits, flip, noise
 
+pytestmark = [pytest.mark.longest, pytest.mark.posed, pytest.mark.processes]
+
 
 def state(step):
     return {"step": step, "w": spread(noise((64, 1024), seed=step), ["x"])}

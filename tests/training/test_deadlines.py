@@ -5,6 +5,8 @@ import pytest
 import shardkeep as sk
 from tests.support import internals
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("call", ["restore_or", "load"])
 def test_a_load_gives_up_if_every_step_goes_before_it_is_read(path, call):

@@ -127,6 +127,7 @@ def test_a_step_from_before_a_restart_is_ranked_once_it_has_a_score(path):
         assert ckpt.steps() == [1, 4]
 
 
+@pytest.mark.processes
 def test_a_hold_ends_with_its_process(where):
     code = f"""
         for step in sk.Checkpointer({where.directory!r}, **{where.options!r}).follow():

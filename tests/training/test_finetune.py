@@ -7,11 +7,15 @@ import sys
 import time
 
 import numpy as np
+import pytest
 
 import shardkeep as sk
 from tests.support import scripts
 from tests.support.oracle import assert_same
 from tests.support.paths import ROOT
+
+pytestmark = [pytest.mark.longest, pytest.mark.processes]
+
 
 EXAMPLE = ROOT / "examples/finetune.py"
 # Each trainer is a fork of this process, which spares it the imports. JAX has not started yet.

@@ -3,10 +3,14 @@
 import time
 
 import numpy as np
+import pytest
 
 import shardkeep as sk
 from tests.support import scripts
 from tests.support.oracle import assert_same
+
+pytestmark = [pytest.mark.engine, pytest.mark.longest, pytest.mark.slow]
+
 
 TRAINER = """
     import jax, jax.numpy as jnp, optax
@@ -36,6 +40,7 @@ TRAINER = """
 """
 
 
+@pytest.mark.processes
 def test_training_that_is_killed_twenty_times_ends_with_the_same_bits(tmp_path):
     scripts.run(TRAINER, tmp_path / "calm", "free")
     rng, resumed_at = np.random.default_rng(0), []
@@ -54,6 +59,7 @@ def test_training_that_is_killed_twenty_times_ends_with_the_same_bits(tmp_path):
     assert_same(sk.load(tmp_path / "killed/final"), sk.load(tmp_path / "calm/final"))
 
 
+@pytest.mark.processes
 def test_memory_threads_and_open_files_stay_flat_over_500_saves(path):
     code = """
         import gc, jax, psutil

@@ -28,6 +28,9 @@ from tests.support import scripts
 from tests.support.oracle import assert_same
 from tests.training.model_job import open_run, tree
 
+pytestmark = [pytest.mark.engine, pytest.mark.longest, pytest.mark.processes]
+
+
 # How often each method of `World` is the next event.
 EVENTS = {
     "save": 30,

@@ -16,6 +16,8 @@ from tests.support import old_orbax
 from tests.support.oracle import assert_same, flip, largest_pack
 from tests.support.runs import run, state
 
+pytestmark = pytest.mark.posed
+
 
 @pytest.mark.parametrize("damage", ["pack", "root", "no root"])
 def test_a_damaged_step_is_set_aside_and_can_be_saved_again(path, damage):

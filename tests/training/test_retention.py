@@ -168,6 +168,7 @@ STALLED_SAVE = """
 """
 
 
+@pytest.mark.processes
 def test_only_the_debris_of_dead_saves_is_reclaimed(path, tmp_path):
     sk.save(tmp_path / "other run", state(0))
     path.mkdir()

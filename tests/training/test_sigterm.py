@@ -60,6 +60,7 @@ def test_the_signal_can_be_left_alone(path, every):
         assert signal.getsignal(signal.SIGTERM) == before
 
 
+@pytest.mark.processes
 def test_a_forked_worker_can_still_be_terminated(path):
     code = """
         import multiprocessing
@@ -89,6 +90,7 @@ LOOP = """
 """
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("habit", "code", "steps", "warnings"),
     [("ignores", -signal.SIGTERM, ["2"], 1), ("reads", 0, ["2", "6"], 0)],

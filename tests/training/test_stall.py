@@ -9,6 +9,9 @@ import pytest
 
 import shardkeep as sk
 
+pytestmark = pytest.mark.slow
+
+
 HOUR = 3600
 
 

@@ -69,6 +69,7 @@ def test_a_checkpoint_that_has_been_replaced_is_not_mixed_with_the_new_one(opene
         opened["p/0/x"][0]
 
 
+@pytest.mark.processes
 def test_it_needs_no_jax_and_leaves_pythons_open_alone(opened, path):
     code = """
         import builtins

@@ -106,6 +106,7 @@ def test_an_opened_array_is_not_widened(model):
         np.asarray(weight, np.float32)
 
 
+@pytest.mark.processes
 def test_the_command_does_not_widen_it(model, tmp_path):
     words = ["convert", model, tmp_path / "out.safetensors", "--dtype", "bfloat16"]
     command = [sys.executable, "-m", "shardkeep", *words]

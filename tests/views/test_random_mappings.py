@@ -11,6 +11,9 @@ import shardkeep as sk
 from tests.support.oracle import abstract, assert_bits, sharded
 from tests.views.cases import random_model
 
+pytestmark = pytest.mark.slow
+
+
 DTYPES = [np.uint8, ml_dtypes.bfloat16, np.float32, np.complex64, np.int16]
 FORMATS = ["shardkeep", "safetensors", "orbax", "npz"]
 

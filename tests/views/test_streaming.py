@@ -78,6 +78,7 @@ def test_a_leaf_larger_than_the_limit_is_not_read_again_for_each_batch(stacked, 
     assert sorted(tmp_path.iterdir()) == [apart, together]
 
 
+@pytest.mark.processes
 def test_an_export_keeps_within_the_limit(tmp_path):
     code = """
         from tests.support.scripts import growth
@@ -107,6 +108,7 @@ def test_an_accelerator_gets_and_gives_a_stacked_leaf_a_part_at_a_time(tmp_path)
     assert_same(sk.load(tmp_path / "again"), layers)
 
 
+@pytest.mark.processes
 def test_each_process_reads_only_its_own_layers(tmp_path):
     def work(rank, folder):
         w = noise((8, 512, 1024))
