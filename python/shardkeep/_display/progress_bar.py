@@ -28,14 +28,15 @@ def show(enabled: bool, verb: str, monitor: _engine.Monitor, expected: int = 0) 
         redirect_stderr=False,
     )
     task = bar.add_task(verb, total=None, rate="0 bytes")
-    began, ended, drawing = time.perf_counter(), _threads.Event(), threading.Lock()
+    began = time.perf_counter()
+    ended = _threads.Event()
+    drawing = threading.Lock()
 
     def draw(at_least: int) -> None:
         done, total = monitor.progress()
         rate = filesize.decimal(int(done / (time.perf_counter() - began)))
-        bar.update(
-            task, completed=done, total=max(total, at_least) or None, rate=rate, refresh=True
-        )
+        total = max(total, at_least)
+        bar.update(task, completed=done, total=total or None, rate=rate, refresh=True)
 
     def keep_drawing() -> None:
         with drawing:

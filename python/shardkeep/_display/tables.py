@@ -48,7 +48,7 @@ class Row(NamedTuple):
 
 
 def fold(rows: list[Row], most: int = _MOST_UNFOLDED) -> list[Row]:
-    """A long table's like rows as one: `layers/{0..31}/kernel`. The first cell is the name."""
+    """In a long table, merges rows that differ only by numbers in the first cell: `w/{0..31}`."""
     if len(rows) <= most:
         return rows
     groups: dict[Any, list[list[str]]] = {}
@@ -106,26 +106,26 @@ class Table:
             return f"<tr>{''.join(cells)}</tr>"
 
         sides = ["right" if name in _AMOUNTS else "left" for name in self.columns]
-        title, frame = self.title, "width:fit-content;max-width:100%;margin:0.5em 0;overflow:auto"
+        title = self.title
+        frame = "width:fit-content;max-width:100%;margin:0.5em 0;overflow:auto"
         if len(self.rows) > _MOST_UNSCROLLED:
             # Some systems hide scroll bars, and the table would then seem to end early.
             title += f" (scroll for all {len(self.rows):,} rows)"
             frame += ";max-height:40em;border:1px solid gray"
         # The classes keep a notebook from setting `$a$` in a name as mathematics.
-        return "".join(
-            [
-                '<div class="tex2jax_ignore mathjax_ignore" style="font-family:monospace">',
-                tag("div", title, "font-weight:bold"),
-                f'<div style="{frame}">',
-                '<table style="margin:0;border-collapse:collapse;white-space:nowrap">',
-                f"<thead>{line('th', Row(self.columns))}</thead><tbody>",
-                *(line("td", row) for row in self.rows),
-                "</tbody></table></div>",
-                *(tag("div", note, "white-space:pre-wrap") for note in self.notes),
-                *(tag("div", f"! {line}", "width:fit-content", True) for line in self.warnings),
-                "</div>",
-            ]
-        )
+        parts = [
+            '<div class="tex2jax_ignore mathjax_ignore" style="font-family:monospace">',
+            tag("div", title, "font-weight:bold"),
+            f'<div style="{frame}">',
+            '<table style="margin:0;border-collapse:collapse;white-space:nowrap">',
+            f"<thead>{line('th', Row(self.columns))}</thead><tbody>",
+            *(line("td", row) for row in self.rows),
+            "</tbody></table></div>",
+            *(tag("div", note, "white-space:pre-wrap") for note in self.notes),
+            *(tag("div", f"! {w}", "width:fit-content", is_flagged=True) for w in self.warnings),
+            "</div>",
+        ]
+        return "".join(parts)
 
 
 def show(*renderables: Any) -> None:

@@ -17,7 +17,8 @@ _LINES = 10
 # A character's height in units of its width.
 _CHARACTER_ASPECT = 2.5
 # Beyond so many rows, or grids, the middle ones are left out.
-_MOST_ROWS, _MOST_GRIDS = 16, 8
+_MOST_ROWS = 16
+_MOST_GRIDS = 8
 _PALETTE = ["#364fc7", "#a35200", "#237032", "#a61e4d", "#0b7285", "#862e9c", "#7a6500", "#495057"]
 
 
@@ -61,11 +62,10 @@ def sharding_vis(
 
     def draw(shape: tuple[int, ...], sharding: Any) -> None:
         if sharding is None:
-            pictures = canvas.pictures(shape, (1,) * len(shape), lambda _: nowhere)
+            tables.show(*canvas.pictures(shape, (1,) * len(shape), lambda _: nowhere))
         else:
             spread = _spread.spread(sharding, len(shape))
-            pictures = canvas.pictures(shape, spread.cuts, spread.holders)
-        tables.show(*pictures)
+            tables.show(*canvas.pictures(shape, spread.cuts, spread.holders))
 
     _spread.when_known(arr, draw)
 
@@ -83,9 +83,11 @@ class _Canvas:
     ) -> Iterator[Any]:
         cut = [axis for axis, parts in enumerate(cuts) if parts > 1]
         whole = [axis for axis, parts in enumerate(cuts) if parts == 1]
-        shown, sliced = sorted((cut[-2:] + whole)[:2]), cut[:-2]
+        shown = sorted((cut[-2:] + whole)[:2])
+        sliced = cut[:-2]
         if len(shape) > 2:
-            yield self._rule(f"showing dims {shown} from original shape {shape}")
+            title = f" showing dims {shown} from original shape {shape} "
+            yield text(title.center(self.max_width, "\N{BOX DRAWINGS LIGHT HORIZONTAL}"), "dim")
         rows, columns = [1, 1, *(cuts[axis] for axis in shown)][-2:]
         aspect = shape[1] / max(shape[0], 1) if len(shape) == 2 else 0
         height = int(self.lines / rows) - 1 if len(shape) > 1 else 1
@@ -97,10 +99,8 @@ class _Canvas:
                 yield text("…")
                 continue
             fixed = dict(zip(sliced, slices[number], strict=True))
-            if fixed:
-                spans = (
-                    f"axis {a}: {_spread.span(shape[a], cuts[a], i)}" for a, i in fixed.items()
-                )
+            spans = [f"axis {a}: {_spread.span(shape[a], cuts[a], i)}" for a, i in fixed.items()]
+            if spans:
                 yield text(", ".join(spans), "italic")
 
             def cell(row: int, column: int, fixed: dict[int, int] = fixed) -> str:
@@ -109,14 +109,11 @@ class _Canvas:
 
             yield self._grid(cell, rows, columns, max(height, 1), width)
 
-    def _rule(self, title: str) -> Any:
-        line = f" {title} ".center(self.max_width, "\N{BOX DRAWINGS LIGHT HORIZONTAL}")
-        return text(line, "dim")
-
     def _grid(
         self, cell: Callable[[int, int], str], rows: int, columns: int, height: int, width: int
     ) -> Any:
-        from rich import align, box, table
+        from rich import box, table
+        from rich.align import Align
 
         kept_rows = _ends(rows, _MOST_ROWS)
         room = (self.max_width - 1) // columns - 1
@@ -138,13 +135,11 @@ class _Canvas:
         for each in widths:
             grid.add_column(width=each, overflow="fold")
         for i, line in enumerate(labels):
-            styles = [self._colour(i, j, len(labels), len(line)) for j in range(len(line))]
-            grid.add_row(
-                *(
-                    align.Align.center(text(label), style, vertical="middle", height=height)
-                    for label, style in zip(line, styles, strict=True)
-                )
-            )
+            cells = []
+            for j, label in enumerate(line):
+                style = self._colour(i, j, len(labels), len(line))
+                cells.append(Align.center(text(label), style, vertical="middle", height=height))
+            grid.add_row(*cells)
         return grid
 
     def _colour(self, row: int, column: int, rows: int, columns: int) -> str:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from shardkeep._devices import partition_specs
 from shardkeep._display import tables
 from shardkeep._display.tables import size, text
-from shardkeep._tree import pytrees
 from shardkeep.inspect import _spread
 
 _SMALL = 3 << 10
@@ -23,13 +22,15 @@ def label_array(arr: Any, name: str) -> None:
         arr: The array. Anything but a live JAX array is passed over.
         name: Its label.
     """
-    if not pytrees.is_jax_array(arr) or _spread.is_tracer(arr) or arr.is_deleted():
+    if not _spread.is_concrete(arr) or arr.is_deleted():
         return
     if _spread.is_key(arr):
         import jax
 
         arr = jax.random.key_data(arr)
-    key, forget = id(arr), _labels.pop
+    key = id(arr)
+    # The callback may run at exit, after this module's globals are gone.
+    forget = _labels.pop
     _labels[key] = str(name), weakref.ref(arr, lambda _: forget(key, None))
 
 
@@ -40,13 +41,14 @@ class _Live(NamedTuple):
 
 
 def _live_arrays() -> list[_Live]:
-    """Largest first. JAX also lists each shard that was looked at, which is the same memory."""
+    """The live arrays, largest first. A shard that JAX lists beside its array is left out."""
     import jax
 
     arrays = sorted(
         jax.live_arrays(), key=lambda a: (-a.sharding.num_devices, id(a) not in _labels)
     )
-    found, seen = [], set[Any]()
+    found = []
+    seen = set[Any]()
     for array in arrays:
         try:
             shards = array.addressable_shards if array.sharding.num_devices > 1 else ()
@@ -60,9 +62,8 @@ def _live_arrays() -> list[_Live]:
             seen |= buffers
             cuts = _spread.spread(array.sharding, array.ndim).cuts
             label = _labels.get(id(array), ("",))[0]
-            found.append(
-                _Live(array, label, partition_specs.nbytes(array.shape, array.dtype, cuts))
-            )
+            per_device = partition_specs.nbytes(array.shape, array.dtype, cuts)
+            found.append(_Live(array, label, per_device))
     return sorted(found, key=lambda live: (-live.per_device, -live.array.nbytes))
 
 
@@ -78,7 +79,9 @@ def print_array_stats(hide_small_arrays: bool = False) -> None:
     from rich.table import Table
 
     everything = _live_arrays()
-    rows, small, scalars = [], [], collections.defaultdict(list)
+    rows = []
+    small = []
+    scalars = collections.defaultdict(list)
     for array, label, each in everything:
         if not label and not array.shape:
             scalars[str(array.dtype)].append(each)

@@ -48,19 +48,19 @@ def simple_array_info(arr: Any, name: str | None = None) -> None:
 
 
 def _of_other(value: Any) -> list[Any]:
-    is_container = isinstance(value, Sized) and not isinstance(value, str | bytes)
+    """The lines for a value that is not an array."""
     if value is None:
         return [text(None)]
-    if is_container:
-        return [text(f"type: {type(value).__name__}"), text(f"len: {len(value)}")]
-    shown = value if isinstance(value, str | float) else reprlib.repr(value)
-    return [text(f"type: {type(value).__name__}"), text(f"value: {shown}")]
+    if isinstance(value, Sized) and not isinstance(value, str | bytes):
+        detail = f"len: {len(value)}"
+    else:
+        detail = f"value: {value if isinstance(value, str | float) else reprlib.repr(value)}"
+    return [text(f"type: {type(value).__name__}"), text(detail)]
 
 
 def _facts(array: Any) -> Iterator[Any]:
     """The lines that need no sharding. They are made early, so no tracer outlives its trace."""
-    is_traced = _spread.is_tracer(array)
-    is_live = pytrees.is_jax_array(array) and not is_traced
+    is_live = _spread.is_concrete(array)
     is_deleted = is_live and array.is_deleted()
     if not array.shape and _spread.is_numpy(array):
         yield text(f"value: {array}")
@@ -68,7 +68,7 @@ def _facts(array: Any) -> Iterator[Any]:
         yield from (text(f"value: {shard.data}") for shard in array.addressable_shards[:1])
     if _spread.is_numpy(array):
         yield text("numpy array", "bold")
-    elif is_traced:
+    elif _spread.is_tracer(array):
         yield text("called in jit", "dim")
     elif not is_live:
         yield text(type(array).__name__, "dim")

@@ -12,6 +12,7 @@ import numpy as np
 from shardkeep._devices import partition_specs
 from shardkeep._devices.placement import place
 from shardkeep._display import tables
+from shardkeep._tree import pytrees
 
 # Longer lists of devices are written as ranges.
 _MOST_LISTED = 8
@@ -35,10 +36,7 @@ class Spread:
         return not self.is_cut and len(self.ids[0]) > 1
 
     def holders(self, position: tuple[int, ...]) -> str:
-        number = 0
-        for index, parts in zip(position, self.cuts, strict=True):
-            number = number * parts + index
-        ids = self.ids[number]
+        ids = self.ids[np.ravel_multi_index(position, self.cuts)]
         listed = ",".join(map(str, ids)) if len(ids) <= _MOST_LISTED else shorten(ids)
         return f"{self.platform} {listed}"
 
@@ -52,14 +50,13 @@ def shorten(ids: Collection[int]) -> str:
 
 @functools.lru_cache(maxsize=256)
 def spread(sharding: Any, rank: int) -> Spread:
-    """It holds for any shape, even one that the compiler has to pad."""
+    """How `sharding` spreads any array of this rank, even one that the compiler has to pad."""
     import jax
 
     if isinstance(mesh := getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         cuts = partition_specs.cuts(sharding.spec, mesh.shape, rank)
-        used = [
-            mesh.axis_names.index(n) for names in partition_specs.axes(sharding.spec) for n in names
-        ]
+        axes = partition_specs.axes(sharding.spec)
+        used = [mesh.axis_names.index(name) for names in axes for name in names]
         numbers = np.arange(mesh.size).reshape(mesh.axis_sizes)
         table = np.moveaxis(numbers, used, range(len(used))).reshape(math.prod(cuts), -1)
         return Spread(cuts, "device", tuple(map(tuple, table.tolist())))
@@ -80,6 +77,10 @@ def span(length: int, parts: int, index: int) -> str:
 def is_tracer(array: Any) -> bool:
     jax = sys.modules.get("jax")
     return jax is not None and isinstance(array, jax.core.Tracer)
+
+
+def is_concrete(array: Any) -> bool:
+    return pytrees.is_jax_array(array) and not is_tracer(array)
 
 
 def is_numpy(array: Any) -> bool:

@@ -109,34 +109,39 @@ def tree_info(tree: Any, *, show: bool = True) -> TreeInfo:
         fullest = max(tree_info(state, show=False).device_bytes.values())
         ```
     """
-    leaves, seen, nbytes, host_bytes = [], set(), 0, 0
+    leaves = []
+    seen = set()
+    nbytes = host_bytes = 0
     loads: collections.Counter[_spread.Spread] = collections.Counter()
     for path, leaf in pytrees.Flattened(tree).nodes:
         if not pytrees.is_array(leaf):
             continue
-        shape, sharding = tuple(leaf.shape), _spread.known_sharding(leaf)
+        shape = tuple(leaf.shape)
+        sharding = _spread.known_sharding(leaf)
         spread = None if sharding is None else _spread.spread(sharding, len(shape))
         whole = partition_specs.nbytes(shape, leaf.dtype)
-        is_live = pytrees.is_jax_array(leaf) and not _spread.is_tracer(leaf)
-        each, on_host = 0, 0
+        is_live = _spread.is_concrete(leaf)
+        each = 0
+        on_host = whole if _spread.is_numpy(leaf) else 0
         if spread is None:
-            where, on_host = ("host", whole) if _spread.is_numpy(leaf) else ("unknown", 0)
+            where = "host" if _spread.is_numpy(leaf) else "unknown"
         elif is_live and leaf.is_deleted():
             where = "deleted"
         else:
-            where, each = (
-                _where(sharding, spread),
-                partition_specs.nbytes(shape, leaf.dtype, spread.cuts),
-            )
+            where = _where(sharding, spread)
+            each = partition_specs.nbytes(shape, leaf.dtype, spread.cuts)
             if "host" in (sharding.memory_kind or ""):
-                local = len(sharding.addressable_devices) if spread.platform != "device" else 0
-                where, each, on_host = f"{where} in {sharding.memory_kind}", 0, each * local
+                where += f" in {sharding.memory_kind}"
+                if spread.platform != "device":
+                    on_host = each * len(sharding.addressable_devices)
+                each = 0
         name = _engine.leaf_name(path)
         leaves.append(LeafView(name, shape, leaf.dtype, sharding, where, whole, each))
         # One abstract array may well stand for many real ones.
         if id(leaf) not in seen or not (is_live or _spread.is_numpy(leaf)):
             seen.add(id(leaf))
-            nbytes, host_bytes = nbytes + whole, host_bytes + on_host
+            nbytes += whole
+            host_bytes += on_host
             if spread is not None and each:
                 loads[spread] += each
 
@@ -160,6 +165,6 @@ def _where(sharding: Any, spread: _spread.Spread) -> str:
         return "replicated"
     if not spread.is_cut:
         return f"{spread.platform} {spread.ids[0][0]}"
-    return (
-        partition_specs.spell(sharding.spec) if hasattr(sharding, "spec") else f"cut {spread.cuts}"
-    )
+    if hasattr(sharding, "spec"):
+        return partition_specs.spell(sharding.spec)
+    return f"cut {spread.cuts}"

@@ -36,7 +36,7 @@ __all__ = [
     "transfer_shard_to_host",
 ]
 
-# As a `context`, None is TensorStore's default.
+# JAX exports a TensorStore context. Where one is expected, None stands for TensorStore's default.
 TS_CONTEXT = None
 # Private names of JAX's module that programs use.
 _DEFAULT_DRIVER = _specs.DEFAULT_DRIVER
@@ -69,10 +69,7 @@ def run_serialization(arrays: Any, tensorstore_specs: Any) -> None:
         (restored,) = run_deserialization([kernel.sharding], specs)
         ```
     """
-    specs = tensorstore_specs
-    job = _writing.WriteJob(
-        _TIMEOUT_SECONDS, lambda meet: _capture_arrays(arrays, specs, meet=meet), specs
-    )
+    job = _writing.WriteJob(_TIMEOUT_SECONDS, (arrays, tensorstore_specs))
     job.run(background=False).result()
 
 
@@ -108,7 +105,7 @@ async def async_serialize(
     if transaction is None:
         commit = _writing.submit(writes)
     else:
-        _transactions.join(transaction, None).add(lambda: writes, None)
+        _transactions.join(transaction, None).add(lambda: writes)
         # As in TensorStore, a write is done once its transaction has it.
         commit = _writing.Commit()
         commit.set_result(None)

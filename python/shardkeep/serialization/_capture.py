@@ -25,18 +25,20 @@ def capture(
     replica_id: int = 0,
     meet: Callable[[], None] = lambda: None,
 ) -> list[ZarrWrite]:
-    """`arrays` is a pytree, and `specs` has a spec in place of each array.
+    """Copies this process's shards. `arrays` is a pytree, and `specs` has a spec for each leaf.
 
-    `meet` raises if another process has failed, and would leave this one hanging in a collective.
+    `meet` runs before any collective, and raises if another process has failed and will not join.
     """
     if isinstance(arrays, Sequence) and isinstance(specs, Sequence):
         if len(arrays) != len(specs):
             raise MismatchError(f"there are {len(arrays)} arrays and {len(specs)} specs")
-        arrays, specs = list(arrays), list(specs)
+        arrays = list(arrays)
+        specs = list(specs)
     pairs: list[tuple[Any, Any]] = []
     jax.tree.map(lambda *pair: pairs.append(pair), arrays, specs)
     rank, processes = place_in_job()
-    writes, shards = [], []
+    writes = []
+    shards = []
     for array, given in pairs:
         spec = _specs.parse(given)
         if not isinstance(spec.origin, Place):
@@ -115,10 +117,8 @@ def _with_whole_chunks(
     array: Any, chunks: tuple[int, ...], replica_id: int, meet: Callable[[], None]
 ) -> Any:
     """`array`, gathered along the axes on which a chunk would need several processes' shards."""
-    placement, shard = (
-        place(array.sharding, array.shape)[0],
-        array.sharding.shard_shape(array.shape),
-    )
+    placement, _ = place(array.sharding, array.shape)
+    shard = array.sharding.shard_shape(array.shape)
     inside = [axis for axis in range(len(placement.grid)) if shard[axis] % chunks[axis]]
     if not inside or not array.size:
         return array

@@ -77,7 +77,8 @@ class AsyncManager:
             return
         self._pending.outcome()
         for transaction in self._transactions:
-            _transactions.wait_if_committing(transaction)
+            if transaction.commit_started:
+                transaction.future.exception()
         self.check_for_errors()
 
     def check_for_errors(self) -> None:
@@ -97,7 +98,8 @@ class AsyncManager:
     def _start_async_commit(self, on_commit_callback: Callable[[], object] | None) -> None:
         self.wait_until_finished()
         job = _writing.WriteJob(self._timeout)
-        job.futures, self._commit_futures = self._commit_futures, ()
+        job.futures = self._commit_futures
+        self._commit_futures = ()
         self._start_job(job, on_commit_callback)
 
     def _start_job(self, job: _writing.WriteJob, callback: Callable[[], object] | None) -> None:
@@ -150,10 +152,7 @@ class GlobalAsyncCheckpointManager(AsyncManager, GlobalAsyncCheckpointManagerBas
             self._transactions[transaction] = deferred
             deferred.add(lambda: capture(arrays, tensorstore_specs), on_commit_callback)
             return
-        specs = tensorstore_specs
-        job = _writing.WriteJob(
-            self._timeout, lambda meet: capture(arrays, specs, meet=meet), specs
-        )
+        job = _writing.WriteJob(self._timeout, (arrays, tensorstore_specs))
         self._start_job(job, on_commit_callback)
 
     @releasing_on_error

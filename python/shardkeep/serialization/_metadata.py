@@ -51,8 +51,8 @@ def complete(
     shard: tuple[int, ...],
     dtype: dtypes.DType,
 ) -> ZarrDocument:
-    """The document for an array with shards of shape `shard`. What is `given` comes first."""
-    return _complete(version, json.dumps(dict(given), default=_plain), shape, shard, dtype)
+    """The document for an array with shards of shape `shard`. `given` overrides the defaults."""
+    return _complete(version, json.dumps(dict(given), default=_numpy_to_json), shape, shard, dtype)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -61,15 +61,15 @@ def _complete(
 ) -> ZarrDocument:
     chunks = _default_chunks(version, shard, dtype.itemsize)
     # Zarr spells NaN and the infinities as strings.
-    wishes = json.loads(given, parse_constant=str)
+    wanted = json.loads(given, parse_constant=str)
     try:
         if version == 3:
-            dtype = dtypes.from_name(wishes.get("data_type", dtype.name))
+            dtype = dtypes.from_name(wanted.get("data_type", dtype.name))
         plain = _engine.zarr_document(version, shape, chunks, dtype.name, version == 2)
-        document = json.loads(plain) | wishes
+        document = json.loads(plain) | wanted
         if version == 3:
             # TensorStore refuses an array with a codec that the spec's own list lacks.
-            codecs = wishes.get("codecs", ["crc32c"])
+            codecs = wanted.get("codecs", ["crc32c"])
             document["codecs"] = _codecs(codecs, len(shape), dtype.itemsize)
         elif (compressor := document["compressor"]) is not None:
             document["compressor"] = _DEFAULTS.get((2, compressor["id"]), {}) | compressor
@@ -79,7 +79,7 @@ def _complete(
     return _engine.parse_zarr_document(version, text)
 
 
-def _plain(value: Any) -> Any:
+def _numpy_to_json(value: Any) -> Any:
     if not hasattr(value, "tolist"):
         raise MismatchError(f"a spec's metadata is JSON, which a {type(value).__name__} is not")
     return value.tolist()

@@ -23,7 +23,7 @@ from shardkeep.serialization._specs import Place, Spec
 
 # Arrays that are read side by side: one alone may have too few chunks to keep the storage busy.
 _SIDE_BY_SIDE = 4
-# The reader's own default stays well within this, for any store.
+# A memory limit of this size or more needs no enforcing: the reader's default stays well below.
 _AMPLE = 4 << 30
 
 
@@ -127,13 +127,13 @@ async def async_deserialize(
     origins = await asyncio.to_thread(_open, [_specs.parse(tensorstore_spec)])
     wanted = origins[0].want(0, in_type, global_shape, dtype)
     allowed = getattr(byte_limiter, "_max_bytes", _AMPLE)
-    limit, claim = _engine_limit(allowed), min(allowed, wanted.nbytes)
-    monitor, is_x64 = _engine.Monitor(), wanted.dtype.itemsize > 4
+    claim = min(allowed, wanted.nbytes)
+    monitor = _engine.Monitor()
 
     def read() -> None:
         # The caller may have enabled 64-bit dtypes for its own thread alone.
-        with jax.enable_x64(is_x64):
-            Reader(origins, limit, monitor).read([wanted])
+        with jax.enable_x64(wanted.dtype.itemsize > 4):
+            Reader(origins, _engine_limit(allowed), monitor).read([wanted])
 
     if byte_limiter is not None:
         await byte_limiter.wait_for_bytes(claim)
@@ -152,15 +152,18 @@ class _Origin:
     """The array that a spec stands for."""
 
     def __init__(self, spec: Spec, source: _engine.Source | None) -> None:
-        self.source, self._spec = source, spec
+        self.source = source
+        self._spec = spec
         if isinstance(spec.origin, np.ndarray):
-            self._name, self.shape, stored = "an inline array", spec.origin.shape, spec.origin.dtype
+            self._name = "an inline array"
+            self.shape, stored = spec.origin.shape, spec.origin.dtype
         elif source is None:
             document = ".zarray" if spec.version == 2 else "zarr.json"
             raise _NoArrayError(f"NOT_FOUND: no array is at {spec.origin}: it has no {document}")
         else:
             (array,) = source.arrays()
-            self._name, self.shape, stored = str(spec.origin), array.shape, from_name(array.dtype)
+            self._name = str(spec.origin)
+            self.shape, stored = array.shape, from_name(array.dtype)
         shape = tuple((spec.metadata or {}).get("shape", self.shape))
         dtype = stored if spec.dtype is None else spec.dtype
         if (shape, dtype) != (self.shape, stored):
@@ -172,11 +175,13 @@ class _Origin:
             self._check_rank(spec.bounds)
             cut = zip(self.shape, spec.bounds, strict=True)
             self.shape = tuple(n if bound is None else min(n, bound) for n, bound in cut)
-        self._dtypes, self._is_cut = (stored, *spec.casts), self.shape != shape
+        self._dtypes = (stored, *spec.casts)
+        self._is_cut = self.shape != shape
 
     def want(self, number: int, target: Any, shape: Sequence[int] | None, dtype: Any) -> Wanted:
         if isinstance(target, jax.ShapeDtypeStruct):
-            dtype, target = target.dtype if dtype is None else dtype, target.format
+            dtype = target.dtype if dtype is None else dtype
+            target = target.format
         # A `Format`, or what older releases called a `Layout`.
         sharding = getattr(target, "sharding", target)
         layout = getattr(target, "layout", None) or getattr(target, "device_local_layout", None)
@@ -250,10 +255,7 @@ class _Origins(list[_Origin]):
         return source.edges(0) if source else []
 
     def read(
-        self,
-        requests: Sequence[ReadRequest],
-        memory_limit: int | None,
-        reads: _engine.Reads,
+        self, requests: Sequence[ReadRequest], memory_limit: int | None, reads: _engine.Reads
     ) -> None:
         groups: dict[int, list[ReadRequest]] = {}
         for request in requests:

@@ -48,7 +48,8 @@ def get_tensorstore_spec(
         MismatchError: A URL has no bucket or no path, a local path with `ocdbt` is relative, or
             `arr` is given with another driver.
     """
-    scheme, path = None, os.path.normpath(str(ckpt_path))
+    scheme = None
+    path = os.path.normpath(str(ckpt_path))
     if url := re.fullmatch(r"(gs|s3):/(.*)", path, re.DOTALL):
         scheme, path = url.groups()
         if "/" not in path:
@@ -105,7 +106,7 @@ class Place:
     location: _arguments.Location
     # Empty, or with a slash at its end. None for a folder.
     prefix: str | None = None
-    # As JSON, for a database that does not exist yet.
+    # The OCDBT configuration as JSON. It is used only to create a database.
     config: str = dataclasses.field(default="{}", compare=False)
 
     def __str__(self) -> str:
@@ -143,8 +144,8 @@ def parse(spec: Any) -> Spec:
         url, _, last = spec.rpartition("|")
         driver, _, path = last.partition(":")
         spec = {"driver": driver, "kvstore": url, "path": urllib.parse.unquote(path)}
-    driver, schema = _member(spec, "driver"), spec.get("schema", {})
-    dtype = spec.get("dtype", schema.get("dtype"))
+    driver = _member(spec, "driver")
+    dtype = spec.get("dtype", spec.get("schema", {}).get("dtype"))
     dtype = None if dtype is None else as_dtype(dtype)
     if driver == "array":
         return Spec(_inline(spec, as_dtype(_member(spec, "dtype"))))
@@ -195,7 +196,8 @@ def _place(kvstore: Any) -> Place:
     kvstore = _as_json(kvstore)
     if isinstance(kvstore, str):
         return _place(_from_url(kvstore))
-    driver, path = _member(kvstore, "driver"), os.fspath(kvstore.get("path", ""))
+    driver = _member(kvstore, "driver")
+    path = os.fspath(kvstore.get("path", ""))
     if driver == "ocdbt":
         _refuse(kvstore, _REFUSED_FOR_OCDBT)
         base = _place(_member(kvstore, "base"))
@@ -271,7 +273,8 @@ def _inline(spec: Mapping[str, Any], dtype: dtypes.DType) -> NDArray[Any]:
         return np.zeros(shape, dtype)
     if "output" not in transform:
         return np.asarray(values[tuple(map(slice, shape))])
-    axes, index = np.indices(shape, sparse=True), []
+    axes = np.indices(shape, sparse=True)
+    index = []
     for rule in transform["output"]:
         steps = axes[rule["input_dimension"]] if "input_dimension" in rule else 0
         steps = np.asarray(rule.get("index_array", steps))

@@ -30,7 +30,9 @@ class Deferred:
 
     def __init__(self, transaction: Any, timeout: float | None) -> None:
         self._writes: dict[tuple[str, str | None], ZarrWrite] = {}
-        self._ended, self._has_run = threading.Lock(), False
+        # Whoever ends the transaction first takes this lock, and never releases it.
+        self._ended = threading.Lock()
+        self._has_run = False
         self._job = WriteJob(timeout)
         try:
             # A transaction has no hook for its commit, and waiting for its future would start it.
@@ -45,7 +47,7 @@ class Deferred:
             raise
 
     def add(
-        self, capture: Callable[[], list[ZarrWrite]], callback: Callable[[], object] | None
+        self, capture: Callable[[], list[ZarrWrite]], callback: Callable[[], object] | None = None
     ) -> None:
         try:
             self._writes |= {(w.place.location, w.place.prefix): w for w in capture()}
@@ -65,7 +67,8 @@ class Deferred:
         if not self._ended.acquire(blocking=False):
             raise MismatchError("an earlier write in this transaction has failed")
         self._has_run = True
-        self._job.writes, self._writes = list(self._writes.values()), {}
+        self._job.writes = list(self._writes.values())
+        self._writes = {}
         self._job.run_here(background=True)
         self._job.future.result()
 
@@ -95,8 +98,3 @@ def join(transaction: Any, timeout: float | None) -> Deferred:
         if transaction not in _deferred:
             _deferred[transaction] = Deferred(transaction, timeout)
         return _deferred[transaction]
-
-
-def wait_if_committing(transaction: Any) -> None:
-    if transaction.commit_started:
-        transaction.future.exception()

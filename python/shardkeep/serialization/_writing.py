@@ -5,7 +5,7 @@ import collections
 import os
 import threading
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from shardkeep import _engine, _threads
 from shardkeep._distributed.group import ProcessGroup, place_in_job
@@ -13,9 +13,8 @@ from shardkeep._distributed.operation import Operation
 from shardkeep._errors import CancelledError, PeerError, is_absent
 from shardkeep._records import ZarrWrite
 from shardkeep._save.job import Job
+from shardkeep.serialization._capture import capture
 
-# Takes the snapshot. It calls its argument directly before any collective.
-Capture: TypeAlias = Callable[[Callable[[], None]], list[ZarrWrite]]
 _thread = threading.local()
 
 
@@ -37,28 +36,28 @@ class WriteJob(Job[None]):
 
     future: Commit
 
-    def __init__(
-        self, timeout: float | None, capture: Capture | None = None, specs: object = None
-    ) -> None:
-        """`specs` tell this write from the next one that the same line of the program starts."""
+    def __init__(self, timeout: float | None, inputs: tuple[Any, Any] | None = None) -> None:
+        """`inputs` are the arrays and their specs. Without them, the owner sets `writes`."""
         self.writes: list[ZarrWrite] = []
-        # Of writes that the caller has started itself.
+        # The futures of writes that the caller has started itself.
         self.futures: Sequence[Any] = ()
         # Process 0 calls them once all is stored.
         self.callbacks: list[Callable[[], object]] = []
-        self._capture = capture
+        self._inputs = inputs
         # Other processes write their shards of the same arrays, and this job never hears of them.
         self._is_separate = timeout is None and place_in_job()[1] > 1
         group = ProcessGroup.alone() if timeout is None else ProcessGroup.of()
-        subject = "" if specs is None or group.size == 1 else repr(specs)
+        # The specs tell this write from the next one that the same line of the program starts.
+        subject = "" if inputs is None or group.size == 1 else repr(inputs[1])
         operation = Operation("serialization", group, subject=subject, timeout=timeout or 0)
         super().__init__(operation, Commit())
 
     def prepare(self) -> None:
-        # The function refers to the arrays, which the job must not keep alive.
-        capture, self._capture = self._capture, None
-        if capture is not None:
-            self.writes = capture(self._meet)
+        # The job must not keep the arrays alive.
+        inputs = self._inputs
+        self._inputs = None
+        if inputs is not None:
+            self.writes = capture(*inputs, meet=self._meet)
 
     def _meet(self) -> None:
         try:
@@ -88,7 +87,7 @@ class WriteJob(Job[None]):
         operation.from_primary("commit", self._call_back)
 
     def _wait_for_futures(self) -> None:
-        """They are the program's own, and may take any time. But another process may fail."""
+        """Waits without a timeout for the program's own writes, unless another process fails."""
         futures = self.futures
         done = _threads.submit(lambda: [f.result() for f in futures], "shardkeep-wait", daemon=True)
         self.operation.wait_for(done)
@@ -98,7 +97,7 @@ class WriteJob(Job[None]):
         self.writes = []
         for future in self.futures:
             if isinstance(future, Commit):
-                # This job's error stands for theirs.
+                # The program gets this job's error, so theirs count as seen.
                 future.add_done_callback(lambda ended: ended.exception())
 
     def explain(self, error: BaseException) -> BaseException:
@@ -130,7 +129,8 @@ class _Queue:
 
     def __init__(self) -> None:
         self._waiting: collections.deque[WriteJob] = collections.deque()
-        self._serving, self._is_served = threading.Lock(), False
+        self._serving = threading.Lock()
+        self._is_served = False
 
     def submit(self, job: WriteJob) -> None:
         try:

@@ -24,7 +24,7 @@ def _cache_key() -> Any:
     return jax.make_user_context(None)
 
 
-# While nothing has been compiled it costs nothing. Otherwise it waits until a context needs it.
+# Making the setting is free while nothing is compiled. Otherwise the first context makes it.
 if not _jax_private.has_started_backends():
     _cache_key()
 

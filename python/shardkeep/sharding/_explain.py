@@ -15,7 +15,7 @@ from shardkeep._display import tables
 from shardkeep._errors import MismatchError, abridge
 from shardkeep._load import opening
 from shardkeep._load.options import float_dtype, view_of
-from shardkeep._load.rules import Assignment, assign, leaf_name
+from shardkeep._load.rules import Assignment, LeafRule, assign, leaf_name
 from shardkeep._load.stored import StoredTree
 from shardkeep._load.weight_map import WeightMap
 from shardkeep._tree import pytrees
@@ -75,20 +75,19 @@ class Explanation(tables.Report):
     @property
     def problems(self) -> list[str]:
         """Everything that was flagged, fit for a terminal. It is empty for a sound plan."""
-        return [_engine.printable(line) for line in [*self._of_leaves(), *self._of_patterns()]]
+        lines = [f"{leaf.name}: {problem}" for leaf in self.leaves for problem in leaf.problems]
+        return [_engine.printable(line) for line in lines + self._pattern_problems()]
 
-    def _of_leaves(self) -> list[str]:
-        return [f"{leaf.name}: {problem}" for leaf in self.leaves for problem in leaf.problems]
-
-    def _of_patterns(self) -> list[str]:
+    def _pattern_problems(self) -> list[str]:
         return [f"unused pattern: {pattern}" for pattern in self.unused_patterns]
 
     def __repr__(self) -> str:
-        each, problems = tables.size(self.bytes_per_device), len(self.problems)
-        return f"<Explanation: {each} per device, {tables.count(problems, 'problem')}>"
+        problems = tables.count(len(self.problems), "problem")
+        return f"<Explanation: {tables.size(self.bytes_per_device)} per device, {problems}>"
 
     def _table(self) -> tables.Table:
-        rows, flags = [], []
+        rows = []
+        flags = []
         for leaf in self.leaves:
             spec = "" if leaf.spec is None else partition_specs.spell(leaf.spec)
             each = tables.size(leaf.bytes_per_device)
@@ -107,7 +106,7 @@ class Explanation(tables.Report):
             ["leaf", "shape", "dtype", "spec", "chosen by", "per device"],
             tables.fold(rows),
             [total],
-            [*warnings, *self._of_patterns()],
+            [*warnings, *self._pattern_problems()],
         )
 
 
@@ -153,7 +152,8 @@ def explain(
         assert not plan.problems
         ```
     """
-    sizes, large = _axis_sizes(mesh), _arguments.whole("large", large, 0)
+    sizes = _axis_sizes(mesh)
+    large = _arguments.whole("large", large, 0)
     view = view_of(at=at, select=select, rename=rename, mapping=mapping)
     floats = None if dtype is None else float_dtype(dtype)
     if isinstance(tree, str | os.PathLike):
@@ -162,11 +162,8 @@ def explain(
     elif view != view_of() or floats is not None:
         raise MismatchError("at, select, rename, mapping and dtype need the path of a checkpoint")
     assignments = list(assign(rule, tree))
-    explanation = Explanation(
-        sizes,
-        [_plan(assignment, sizes, large) for assignment in assignments],
-        list(_unused_patterns(rule, assignments)),
-    )
+    plans = [_plan(assignment, sizes, large) for assignment in assignments]
+    explanation = Explanation(sizes, plans, list(_unused_patterns(rule, assignments)))
     if show:
         explanation._show()
     return explanation
@@ -183,11 +180,8 @@ def _axis_sizes(mesh: Any) -> dict[str, int]:
 
 def _plan(assignment: Assignment, sizes: dict[str, int], large: int) -> LeafPlan:
     path, leaf, (spec, reason, _), _ = assignment
-    name, shape, nbytes = (
-        leaf_name(path),
-        tuple(leaf.shape),
-        partition_specs.nbytes(leaf.shape, leaf.dtype),
-    )
+    shape = tuple(leaf.shape)
+    nbytes = partition_specs.nbytes(shape, leaf.dtype)
     if not isinstance(spec, jax.P | None):
         sharding = getattr(spec, "sharding", spec)
         if not isinstance(sharding, jax.NamedSharding):
@@ -206,11 +200,11 @@ def _plan(assignment: Assignment, sizes: dict[str, int], large: int) -> LeafPlan
         if nbytes >= large and math.prod(cuts) == 1 and math.prod(sizes.values()) > 1:
             problems.append(f"{tables.size(nbytes)} replicated on every device")
     each = partition_specs.nbytes(shape, leaf.dtype, cuts)
-    return LeafPlan(name, shape, leaf.dtype, spec, reason, nbytes, each, tuple(problems))
+    return LeafPlan(leaf_name(path), shape, leaf.dtype, spec, reason, nbytes, each, tuple(problems))
 
 
 def _misfits(spec: Any, sizes: dict[str, int], shape: tuple[int, ...]) -> list[str]:
-    """Why `spec` makes no sense here."""
+    """Each reason why `spec` cannot be used for this shape on this mesh."""
     if spec is None:
         return ["no rule matches"]
     names = [name for group in partition_specs.axes(spec) for name in group]
@@ -224,10 +218,8 @@ def _misfits(spec: Any, sizes: dict[str, int], shape: tuple[int, ...]) -> list[s
 def _unused_patterns(rules: Any, assignments: list[Assignment]) -> Iterator[str]:
     used = {(id(assignment.rule), assignment.choice.pattern) for assignment in assignments}
     for rule in {id(rule): rule for rule in jax.tree.leaves(rules)}.values():
-        if (
-            isinstance(rule, TreePathShardingRule)
-            and type(rule).apply is TreePathShardingRule.apply
-        ):
+        # A subclass with its own `apply` does not say which patterns it used.
+        if isinstance(rule, TreePathShardingRule) and type(rule).apply is LeafRule.apply:
             for position, (pattern, _) in enumerate(rule.rules):
                 if (id(rule), position) not in used:
                     yield getattr(pattern, "pattern", str(pattern))

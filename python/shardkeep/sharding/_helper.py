@@ -44,7 +44,8 @@ class MeshShardingHelper:
     def __init__(
         self, axis_dims: Sequence[int], axis_names: Sequence[str], mesh_axis_splitting: bool = False
     ) -> None:
-        self.axis_dims, self.axis_names = tuple(axis_dims), _mesh.axis_names(axis_names)
+        self.axis_dims = tuple(axis_dims)
+        self.axis_names = _mesh.axis_names(axis_names)
         shape = _mesh.fit_shape(
             "axis_dims", self.axis_names, self.axis_dims, jax.device_count(), "devices"
         )
@@ -64,7 +65,9 @@ class MeshShardingHelper:
             The helper.
         """
         helper = cls.__new__(cls)
-        helper.axis_dims, helper.axis_names, helper._mesh = mesh.axis_sizes, mesh.axis_names, mesh
+        helper.axis_dims = mesh.axis_sizes
+        helper.axis_names = mesh.axis_names
+        helper._mesh = mesh
         return helper
 
     @property

@@ -56,12 +56,14 @@ def create_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> jax
     """
     axes = axis_names(config.mesh_axes)
     devices = jax.devices() if devices is None else list(devices)
-    if config.dcn_parallelism is None:
-        granules, outer, within = [devices], [1] * len(axes), ""
-    else:
+    granules = [devices]
+    outer = [1] * len(axes)
+    within = ""
+    if config.dcn_parallelism is not None:
         outer = _sizes("dcn_parallelism", config.dcn_parallelism, axes)
         unit = "process" if config.process_is_granule else "slice"
-        granules, within = _granules(devices, unit, math.prod(outer)), f" in each {unit}"
+        granules = _granules(devices, unit, math.prod(outer))
+        within = f" in each {unit}"
         counted = "processes" if config.process_is_granule else "slices"
         outer = fit_shape("dcn_parallelism", axes, outer, len(granules), counted)
     inner = _sizes("ici_parallelism", config.ici_parallelism, axes)

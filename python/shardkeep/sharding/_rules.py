@@ -35,10 +35,11 @@ class FSDPShardingRule(LeafRule):
         self.min_fsdp_size = min_fsdp_size
 
     def _choose(self, name: str, leaf: Any) -> Choice:
-        shape, parts = getattr(leaf, "shape", ()), self.fsdp_axis_size
+        shape = getattr(leaf, "shape", ())
         if math.prod(shape) < self.min_fsdp_size:
             return Choice(PartitionSpec(), "FSDP: too small")
-        if parts is None:
+        if (parts := self.fsdp_axis_size) is None:
+            # `n & -n` is the largest power of two that divides `n`.
             merit = {axis: n & -n for axis, n in enumerate(shape) if n > 1}
         else:
             merit = {axis: n for axis, n in enumerate(shape) if n % parts == 0}

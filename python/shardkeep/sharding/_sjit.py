@@ -23,12 +23,14 @@ class SJITCompiledFunction:
     ) -> None:
         functools.update_wrapper(self, fun, updated=())
         self.mesh = context.mesh_helper
-        self._context, self._options = context, options
+        self._context = context
+        self._options = options
         inputs, self._outputs, constraint = rules
-        self._inputs, constraint = _as_tuple(inputs), _as_tuple(constraint)
+        self._inputs = _as_tuple(inputs)
+        constraint = _as_tuple(constraint)
         self._static = static = _Static(fun, options)
         self._jitted: dict[Any, Any] = {}
-        # Specs fit every call, so that only rules need a look at each call's shapes.
+        # A spec fits every call. A rule must be matched again for each new set of shapes.
         self._has_rules = any(
             isinstance(leaf, ShardingRule) for leaf in jax.tree.leaves([inputs, self._outputs])
         )
@@ -100,11 +102,13 @@ def _as_tuple(rules: Any) -> Any:
 
 
 class _Static:
-    """Which arguments are static, by the reckoning of `jax.jit`."""
+    """Which arguments are static, as `jax.jit` works it out from their numbers and names."""
 
     def __init__(self, fun: Callable[..., Any], options: Mapping[str, Any]) -> None:
-        numbers, names = options.get("static_argnums"), options.get("static_argnames")
-        self._numbers, self._names = set(numbers or ()), set(names or ())
+        numbers = options.get("static_argnums")
+        names = options.get("static_argnames")
+        self._numbers = set(numbers or ())
+        self._names = set(names or ())
         if (numbers is None) == (names is None):
             return
         try:
