@@ -44,24 +44,23 @@ class Seam:
 # Any save. `JOB_WORK` is all that its own thread does.
 JOB_RUN = Seam("_save.job:Job", "run")
 JOB_WORK = Seam("_save.job:Job", "_work_and_leave")
-SECONDS_TO_LEAVE = Seam("_save.job", "_SECONDS_TO_LEAVE")
+SECONDS_TO_LEAVE = Seam("_save.destination", "_SECONDS_TO_LEAVE")
 FEED = Seam("_save.snapshot", "feed")
 
-# A save in Shardkeep's format. `WRITE` does not apply to a local step, which has its own.
+# A save in Shardkeep's format. None of these applies to a local step.
 BEGIN = Seam("_save.handshake", "begin")
-WRITE = Seam("_save.api:SaveJob", "_write_and_commit")
-COMMIT = Seam("_save.api:SaveJob", "_commit")
-DISCARD = Seam("_save.api:SaveJob", "discard")
+WRITE = Seam("_save.native:FolderDestination", "write")
+COMMIT = Seam("_save.native:FolderDestination", "commit")
+DISCARD = Seam("_save.native:FolderDestination", "abort")
 
 # A save in Orbax's format.
-ORBAX_PREPARE = Seam("_save.orbax:OrbaxSaveJob", "prepare")
-ORBAX_WRITE = Seam("_save.orbax:OrbaxSaveJob", "work")
+ORBAX_PREPARE = Seam("orbax._write.destination:OrbaxDestination", "plan")
+ORBAX_WRITE = Seam("orbax._write.destination:OrbaxDestination", "write")
 ORBAX_CHECK_FINISHED = Seam("orbax._trees.restoring", "check_finished")
 
 # The save of a local step.
-LOCAL_RUN = Seam("_training.local.save:LocalSaveJob", "run")
-LOCAL_FETCH = Seam("_training.local.save:LocalSaveJob", "_fetch_copies")
-LOCAL_DISCARD = Seam("_training.local.save:LocalSaveJob", "discard")
+LOCAL_FETCH = Seam("_training.local.save:HostsDestination", "_fetch_copies")
+LOCAL_DISCARD = Seam("_training.local.save:HostsDestination", "abort")
 DIRECTORY_HASH = Seam("_training.local.roster", "directory_hash")
 SECONDS_BETWEEN_NOTES = Seam("_training.steps.run_file", "_SECONDS_BETWEEN_NOTES")
 
@@ -72,7 +71,7 @@ DELETE_STEP = Seam("_training.steps.folder:FolderPlace", "delete")
 PLAN_ROLLBACK = Seam("_training.steps.folder:FolderPlace", "plan_rollback")
 LOAD_STEP = Seam("_training.manager:StepManager", "load")
 RESTORE_STEP = Seam("_training.manager:StepManager", "restore")
-HAS_ANSWERED_SIGTERM = Seam("_training.schedule", "_has_answered_sigterm")
+HAS_ANSWERED_SIGTERM = Seam("_training.preemption:Preemption", "has_answered_sigterm")
 
 # A load. `OPEN` gets the checkpoint's path first, and `LOAD` comes after it.
 OPEN = Seam("_load.opening", "read")
@@ -116,25 +115,24 @@ def training_clock(monotonic):
 
 def leave_local_files():
     """A patch under which a failed local save removes nothing, as if its process were killed."""
-    return LOCAL_DISCARD.set(lambda job: job._save.abort())
+    return LOCAL_DISCARD.set(lambda destination: destination._save.abort())
 
 
 def predict_deletions(directory, keep, saved, after_listing):
     """What a process other than the primary expects to go, and whether it is sure of that."""
     from shardkeep import _arguments
-    from shardkeep._training.callbacks import Callbacks
-    from shardkeep._training.retention import Retention
+    from shardkeep._training.expiry import Expiry
     from shardkeep._training.steps.folder import FolderPlace
 
     place = FolderPlace(_arguments.location(directory))
     listed = place.steps()
     after_listing()
-    return Retention(place, keep, (), Callbacks(None)).predict(listed, saved)
+    return Expiry(place, keep, failures=None).predict(listed, saved)
 
 
 def pretend_sigterm(ckpt):
     """A real signal would reach JAX too, whose notice outlasts the test."""
-    ckpt._loop._schedule._on_signal()
+    ckpt._preemption._on_signal()
 
 
 def has_voted(ckpt):
@@ -148,7 +146,7 @@ def replace_vote(ckpt, cast):
 
 def hosts_of(ckpt):
     """The hosts' `roster`, the run's `record`, and whether this process `is_serving`."""
-    return ckpt._manager._hosts
+    return ckpt._saver.local.hosts
 
 
 def pending_operation(checkpointer):

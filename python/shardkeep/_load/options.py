@@ -28,6 +28,7 @@ class TreeOptions(TypedDict, total=False):
     extra: Literal["error", "ignore"]
     resize: bool | str | Sequence[str]
     casting: Literal["checked", "unsafe"]
+    absent_chunks: Literal["error", "fill"]
     broadcast: bool
     storage_options: Mapping[str, Any] | None
 
@@ -35,7 +36,6 @@ class TreeOptions(TypedDict, total=False):
 class LoadOptions(TreeOptions, total=False):
     """All keywords of `load`."""
 
-    absent_chunks: Literal["error", "fill"]
     memory_limit: int | None
     timeout: float | None
     processes: Collection[int] | None

@@ -1,24 +1,22 @@
-"""Runs the user's code in background threads, and keeps its errors for the loop's thread."""
+"""Calls the user's `on_save` in the thread of each save."""
 
-import collections
 import threading
 from collections.abc import Callable
 from typing import TypeAlias
 
 from shardkeep import _threads
-from shardkeep._errors import log
 from shardkeep._save.driver import SaveReport
+from shardkeep._training.failures import Failures
 
 OnSave: TypeAlias = Callable[[int, SaveReport], object]
 
 
 class Callbacks:
-    """Calls `on_save`, and holds what it or a retention policy has raised."""
+    """Calls `on_save`, and leaves what that raises with `failures`."""
 
-    def __init__(self, on_save: OnSave | None) -> None:
+    def __init__(self, on_save: OnSave | None, failures: Failures) -> None:
         self._on_save = on_save
-        # Oldest first. Any thread appends, and the loop's thread takes them out.
-        self.errors = collections.deque[BaseException]()
+        self._failures = failures
         # Those that are in `on_save`. A local save's may be, beside that of a save to `directory`.
         self._threads: set[int] = set()
 
@@ -26,12 +24,6 @@ class Callbacks:
     def is_running_here(self) -> bool:
         """Whether the caller is `on_save` itself, which must not wait for its own end."""
         return threading.get_ident() in self._threads
-
-    def keep_error(self, error: BaseException, origin: str) -> None:
-        """It is logged too, since the program may never make another call."""
-        log.error("%s failed. %s: %s", origin, type(error).__name__, error)
-        error.add_note(f"{origin} raised this in the background.")
-        self.errors.append(error)
 
     def after(self, step: int, saving: _threads.Future[SaveReport]) -> _threads.Future[SaveReport]:
         """A future with the outcome of `saving`, which is done once `on_save` has run too."""
@@ -47,7 +39,7 @@ class Callbacks:
                 self._threads.add(threading.get_ident())
                 on_save(step, saving.result())
             except BaseException as error:
-                self.keep_error(error, f"on_save for step {step}")
+                self._failures.keep_callback_error(error, f"on_save for step {step}")
             finally:
                 self._threads.discard(threading.get_ident())
                 reported.set_result(saving.result())

@@ -1,27 +1,31 @@
-"""`Checkpointer`: a schedule and a step manager, joined for a training loop."""
+"""`Checkpointer`: the public calls on a run, and the assembly of the parts that serve them."""
 
 import concurrent.futures
 import enum
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
-from typing import Any, Final, Literal, Self, TypeVar, overload
+from typing import Any, Final, Literal, Self, TypeVar, Unpack, overload
 
 from numpy.typing import DTypeLike
 
-from shardkeep import _arguments, _engine, _unseen
-from shardkeep._arguments import Location, Path
+from shardkeep import _arguments, _unseen
+from shardkeep._arguments import Path
 from shardkeep._errors import MismatchError, PeerError, releasing_on_error
 from shardkeep._load import api as load_api
+from shardkeep._load.options import TreeOptions
 from shardkeep._load.weight_map import WeightMap
 from shardkeep._save.driver import SaveReport
 from shardkeep._save.native import Options
 from shardkeep._tiers.client import Client
 from shardkeep._training import policies
-from shardkeep._training.local.manager import LocalStepManager
+from shardkeep._training.local.steps import LocalSteps
 from shardkeep._training.loop import Loop
 from shardkeep._training.manager import StepManager
+from shardkeep._training.open_run import OpenRun
 from shardkeep._training.policies import Policy
-from shardkeep._training.schedule import Schedule
+from shardkeep._training.preemption import Preemption
+from shardkeep._training.saver import NewStep, Saver
+from shardkeep._training.schedule import Intervals
 from shardkeep._training.steps.folder import FolderPlace
 from shardkeep._training.steps.ignored import Ignored
 from shardkeep._training.steps.place import Place
@@ -121,12 +125,7 @@ class Checkpointer:
         storage_options: Mapping[str, Any] | None = None,
         progress: bool = False,
     ) -> None:
-        if every is not None:
-            every = _arguments.whole("every", every, 1)
-        if every_seconds is not None:
-            _arguments.positive("every_seconds", every_seconds)
-        if max_overhead is not None and _arguments.positive("max_overhead", max_overhead) >= 1:
-            raise MismatchError(f"max_overhead is a share of wall time below 1, not {max_overhead}")
+        intervals = Intervals(every, every_seconds, max_overhead).checked()
         replicas = _arguments.whole("replicas", replicas, 0)
         if local is None and (local_every is not None or replicas != 1):
             raise MismatchError("local_every and replicas need `local`, a folder on each host")
@@ -144,35 +143,12 @@ class Checkpointer:
             progress=progress,
         ).checked()
         place = _open_place(directory, tiers, storage_options, Ignored(ignore))
-        kept = policies.as_list(keep)
-        if local is None:
-            self._manager = StepManager(
-                place, self._options, keep=kept, incremental=incremental, on_save=on_save
-            )
-        elif isinstance(place, FolderPlace):
-            self._manager = LocalStepManager(
-                place,
-                self._options,
-                folder=_local_folder(local, place),
-                every=1 if local_every is None else _arguments.whole("local_every", local_every, 1),
-                replicas=replicas,
-                keep=kept,
-                incremental=incremental,
-                on_save=on_save,
-            )
-        else:
-            raise MismatchError("`local` cannot be combined with `tiers`")
-        schedule = Schedule(
-            place.name,
-            every=every,
-            every_seconds=every_seconds,
-            max_overhead=max_overhead,
-            timeout=_arguments.seconds(timeout),
-            processes=self._options.processes,
-            handle_sigterm=handle_sigterm,
-            has_local_steps=local is not None,
-        )
-        self._loop = Loop(self._manager, schedule)
+        run = OpenRun(place, self._options, on_save)
+        local_steps = None if local is None else LocalSteps(run, local, local_every, replicas)
+        self._saver = Saver(run, local_steps, policies.as_list(keep), incremental=incremental)
+        self._manager = StepManager(run, self._saver)
+        self._preemption = Preemption(handles_sigterm=handle_sigterm)
+        self._loop = Loop(run, self._saver, intervals, self._preemption)
 
     @property
     def preempted(self) -> bool:
@@ -181,7 +157,7 @@ class Checkpointer:
         After `close` it is also true if the signal came too late for any step to answer it. If a
         loop never reads this, it gets a warning, and the next SIGTERM is not caught.
         """
-        return self._loop.preempted
+        return self._preemption.tell_loop()
 
     def should_save(self, step: int) -> bool:
         """Says whether a step is due. All processes get the same answer.
@@ -257,7 +233,7 @@ class Checkpointer:
             UnsupportedError: A leaf cannot be stored.
             MismatchError: An argument is not valid, or this is closed.
         """
-        return self._loop.save(step, tree, metrics, metadata)
+        return self._loop.save(NewStep(step, tree, metrics, metadata))
 
     def restore_or(
         self,
@@ -344,23 +320,10 @@ class Checkpointer:
         step: int | None = ...,
         like: None = ...,
         *,
-        at: str | None = ...,
-        select: str | Sequence[str] | None = ...,
-        rename: Mapping[str, str] | None = ...,
-        mapping: WeightMap | None = ...,
-        dtype: DTypeLike | None = ...,
-        sharding: object = ...,
-        mesh: object = ...,
-        missing: Literal["error", "keep"] = ...,
-        extra: Literal["error", "ignore"] = ...,
-        resize: bool | str | Sequence[str] = ...,
-        casting: Literal["checked", "unsafe"] = ...,
-        absent_chunks: Literal["error", "fill"] = ...,
-        broadcast: bool = ...,
         memory_limit: int | Inherit | None = ...,
         timeout: float | Inherit | None = ...,
-        storage_options: Mapping[str, Any] | None = ...,
         progress: bool | Inherit = ...,
+        **options: Unpack[TreeOptions],
     ) -> Any: ...
     @overload
     def load(
@@ -368,23 +331,10 @@ class Checkpointer:
         step: int | None = ...,
         like: T = ...,
         *,
-        at: str | None = ...,
-        select: str | Sequence[str] | None = ...,
-        rename: Mapping[str, str] | None = ...,
-        mapping: WeightMap | None = ...,
-        dtype: DTypeLike | None = ...,
-        sharding: object = ...,
-        mesh: object = ...,
-        missing: Literal["error", "keep"] = ...,
-        extra: Literal["error", "ignore"] = ...,
-        resize: bool | str | Sequence[str] = ...,
-        casting: Literal["checked", "unsafe"] = ...,
-        absent_chunks: Literal["error", "fill"] = ...,
-        broadcast: bool = ...,
         memory_limit: int | Inherit | None = ...,
         timeout: float | Inherit | None = ...,
-        storage_options: Mapping[str, Any] | None = ...,
         progress: bool | Inherit = ...,
+        **options: Unpack[TreeOptions],
     ) -> T: ...
     def load(
         self,
@@ -601,7 +551,7 @@ class Checkpointer:
         Raises:
             CheckpointError: A save has failed.
         """
-        self._manager.wait()
+        self._saver.wait()
 
     def close(self) -> None:
         """Waits, and gives SIGTERM back. The steps can still be listed and loaded afterwards.
@@ -611,7 +561,7 @@ class Checkpointer:
                 made up for it.
         """
         try:
-            self._manager.close()
+            self._saver.close()
         finally:
             self._loop.close()
 
@@ -623,7 +573,7 @@ class Checkpointer:
     ) -> None:
         if isinstance(error, PeerError):
             # A pending save needs that process too, and could wait for it until JAX ends the job.
-            self._manager.abandon(error)
+            self._saver.abandon(error)
             self._loop.close()
             return
         try:
@@ -646,12 +596,3 @@ def _open_place(
     if isinstance(directory, int):
         raise MismatchError(f"{directory} is no folder. For an execution id, pass `tiers` too.")
     return FolderPlace(_arguments.location(directory, options), ignored)
-
-
-def _local_folder(local: Path, place: FolderPlace) -> Location:
-    folder = _arguments.location(local)
-    if not folder.is_local:
-        raise MismatchError(f"local must be a folder of this host, not {_engine.printable(folder)}")
-    if folder == place.location:
-        raise MismatchError("local must be another folder than `directory`, and each host's own")
-    return folder

@@ -1,7 +1,6 @@
 """Follows a run that another job is saving, and holds each step while it is in use."""
 
 import collections
-import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -48,7 +47,8 @@ class Holder:
         return True
 
     def release(self) -> None:
-        release, self._release = self._release, None
+        release = self._release
+        self._release = None
         if release is not None:
             release()
 
@@ -66,7 +66,9 @@ class Follower:
         group: ProcessGroup,
         peer_timeout: float | None,
     ) -> None:
-        self._name, self._list_steps, self._group = place.name, list_steps, group
+        self._name = place.name
+        self._list_steps = list_steps
+        self._group = group
         self._peer_timeout = _arguments.seconds(peer_timeout)
         self._holder = Holder(place)
         # In the primary: the next steps, by the last listing.
@@ -83,19 +85,19 @@ class Follower:
     def _wait_for_next(self, after: int, timeout: float) -> int | None:
         began = time.monotonic()
 
-        def look(_: list[bytes]) -> bytes:
+        def look() -> tuple[int | None, bool]:
             # Only a look that began after the time was up may end the wait.
             is_late = time.monotonic() - began >= timeout
             self._holder.release()
-            return json.dumps([self._take_next(after), is_late]).encode()
+            return self._take_next(after), is_late
 
         while True:
             with Operation(
                 "follow", self._group, subject=self._name, timeout=self._peer_timeout
             ) as operation:
-                step, is_late = json.loads(operation.decide("look", b"", look))
+                step, is_late = operation.from_primary("look", look)
             if step is not None or is_late:
-                return None if step is None else int(step)
+                return step
             waited = time.monotonic() - began
             pause = min(_SHORTEST_PAUSE + waited / 10, _LONGEST_PAUSE, timeout - waited)
             time.sleep(max(0, pause))

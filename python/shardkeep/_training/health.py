@@ -4,23 +4,13 @@ import functools
 import secrets
 import threading
 from collections.abc import Collection, Container, Sequence
-from typing import Protocol
 
 from shardkeep import _engine
 from shardkeep._errors import CheckpointError, log
 from shardkeep._training.divergence import CountedStep, Divergence, Judge, counted_steps
+from shardkeep._training.local.hosts import Hosts
 from shardkeep._training.steps.place import Place, StepCopy
 from shardkeep._training.summaries import Summaries
-
-
-class LocalSteps(Protocol):
-    """What the hosts keep of a run."""
-
-    def counted_steps(self) -> list[CountedStep]:
-        """The steps that they keep, ascending."""
-
-    def nonfinite_in(self, name: str) -> frozenset[str]:
-        """The nonfinite leaves of a step that the last survey found."""
 
 
 class Health:
@@ -29,10 +19,10 @@ class Health:
     The threads of a save to `place` and of a local save may call `note_commit` at once.
     """
 
-    def __init__(self, place: Place, ignored: Container[int]) -> None:
+    def __init__(self, place: Place, ignored: Container[int], hosts: Hosts | None) -> None:
         self._place = place
         self._ignored = ignored
-        self.local: LocalSteps | None = None
+        self._hosts = hosts
         self._judge = Judge()
         # This lock guards the fields below it.
         self._lock = threading.Lock()
@@ -108,8 +98,8 @@ class Health:
         return [f"{cause} Training resumes from it, since it is the newest. {advice}"]
 
     def _nonfinite_in(self, place: Place, copy: StepCopy) -> frozenset[str]:
-        if self.local is not None and copy.local_name is not None:
-            return self.local.nonfinite_in(copy.local_name)
+        if self._hosts is not None and copy.local_name is not None:
+            return self._hosts.nonfinite_in(copy.local_name)
         with place.reading(copy) as path:
             (summary,) = _engine.summarize_steps([path])
         return frozenset(() if summary is None else summary.nonfinite)
@@ -131,7 +121,7 @@ class Health:
         return _merge([] if durable is None else [durable], self._local_steps())
 
     def _local_steps(self) -> list[CountedStep]:
-        return [] if self.local is None else self.local.counted_steps()
+        return [] if self._hosts is None else self._hosts.counted_steps()
 
 
 def _counted(place: Place, step: int, nonfinite: frozenset[str]) -> CountedStep:

@@ -1,7 +1,6 @@
 """Loads a run's latest step, while another job may be saving and deleting steps."""
 
 import contextlib
-import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,34 +20,33 @@ def load_latest(
     options: load_api.Options,
 ) -> Any:
     """Starts again whenever the step is deleted during the load. The primary chooses for all."""
-    group, holder = load_api.callers(like, options), Holder(place)
+    group = load_api.callers(like, options)
+    holder = Holder(place)
     # The step that the last attempt did not find.
     lost: int | None = None
 
-    def choose(_: list[bytes]) -> bytes:
+    def choose() -> int | None:
         steps = list_steps()
         if steps and lost is not None:
             # Otherwise a run that saves faster than this loads would always be ahead.
             holder.take(steps[-1])
-        return json.dumps(steps[-1].number if steps else None).encode()
+        return steps[-1].number if steps else None
 
-    kind, timeout = "load of the latest step", _arguments.seconds(options.timeout)
+    timeout = _arguments.seconds(options.timeout)
     with (
-        Operation(kind, group, subject=place.name, timeout=timeout) as operation,
+        Operation(
+            "load of the latest step", group, subject=place.name, timeout=timeout
+        ) as operation,
         contextlib.ExitStack() as stack,
     ):
         stack.callback(holder.release)
         attempts = 0
-        while (step := json.loads(operation.decide("choose", b"", choose))) is not None:
+        while (step := operation.from_primary("choose", choose)) is not None:
             attempts += 1
             try:
-                if group.size > 1:
-                    return resume.load_copy(group, place.reading(StepCopy(step)), like, options)
-                with place.reading(StepCopy(step)) as path:
-                    return load_api.run(path, like, options)
+                return resume.load_copy(group, place.reading(StepCopy(step)), like, options)
             except (CorruptError, NotFoundError, PeerError) as error:
-                _, is_gone = resume.agree_on_cause(operation, error)
-                if not is_gone or step == lost:
+                if not resume.agree_on_cause(operation, error).is_gone or step == lost:
                     raise
                 if attempts == resume.MOST_ATTEMPTS:
                     raise NotFoundError(resume.OUTPACED) from error

@@ -1,6 +1,5 @@
 """Deletes steps on request. The primary does it, and all processes get its outcome."""
 
-import json
 import time
 from collections.abc import Callable, Sequence
 
@@ -27,10 +26,9 @@ def remove(
 ) -> Exception | None:
     """Carries out the plan once all processes have made the `request`. Returns any refusal."""
 
-    def carry_out(requests: list[bytes]) -> bytes:
+    def carry_out(requests: list[str]) -> tuple[str, str] | None:
         if len(different := sorted(set(requests))) > 1:
-            calls = " and ".join(call.decode() for call in different[:2])
-            raise MismatchError(f"processes made different calls: {calls}")
+            raise MismatchError(f"processes made different calls: {' and '.join(different[:2])}")
         try:
             for deletion in plan():
                 began = time.perf_counter()
@@ -40,10 +38,10 @@ def remove(
                     "delete", deletion.place, deletion.nbytes, seconds=seconds, stall=seconds
                 )
         except tuple(_REFUSALS.values()) as error:
-            return json.dumps([type(error).__name__, str(error)]).encode()
-        return b""
+            return type(error).__name__, str(error)
+        return None
 
-    if verdict := operation.decide("delete", request.encode(), carry_out):
-        kind, message = json.loads(verdict)
+    if refusal := operation.gather("delete", request, carry_out):
+        kind, message = refusal
         return _REFUSALS[kind](message)
     return None

@@ -1,14 +1,14 @@
 """Resumes from the newest step that is whole, on all processes together."""
 
 import contextlib
-import json
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from shardkeep import _arguments, _engine
 from shardkeep._arguments import Location
 from shardkeep._distributed.group import ProcessGroup
-from shardkeep._distributed.operation import Operation
+from shardkeep._distributed.operation import Operation, declining
 from shardkeep._errors import (
     AbsentChunksError,
     CorruptError,
@@ -37,6 +37,14 @@ class Restored(NamedTuple):
         return self.copy.number
 
 
+class Cause(NamedTuple):
+    """Why a load has failed, as far as any process saw it."""
+
+    # Empty if none found damage.
+    damage: str
+    is_gone: bool
+
+
 class _Fate(NamedTuple):
     """What became of a damaged step."""
 
@@ -44,18 +52,20 @@ class _Fate(NamedTuple):
     is_foreign: bool = False
 
 
-class _Search(NamedTuple):
-    """How the search for a step that loads has ended."""
+@dataclasses.dataclass
+class _Search:
+    """How far the search for a step that loads has come, in one listing of the run."""
 
-    # The best that was listed, and the first that loaded.
-    first: StepCopy | None
-    copy: StepCopy | None
-    tree: Any
-    # What is wrong with the copies before it: in the run's folder by step, and on the hosts.
-    damaged: dict[int, str]
-    damaged_locally: list[str]
-    # What a resume from `first` is to warn of.
+    # Best first.
+    copies: list[StepCopy]
+    # What a resume from the best one is to warn of.
     warnings: list[str]
+    # What is wrong with those that did not load: in the run's folder by step, and on the hosts.
+    damaged: dict[int, str] = dataclasses.field(default_factory=dict)
+    damaged_locally: list[str] = dataclasses.field(default_factory=list)
+    # The first that did.
+    loaded: StepCopy | None = None
+    tree: Any = None
 
 
 def restore(
@@ -76,42 +86,35 @@ def restore(
             return place.check_resume(None)
         return place.check_resume(copy.number) + check_values(copy)
 
-    fates = b"[]"
     group = ProcessGroup.of(options.processes)
-    subject, timeout = f"{place.name} {options.timeout}", _arguments.seconds(options.timeout)
+    subject = f"{place.name} {options.timeout}"
+    timeout = _arguments.seconds(options.timeout)
+    fates: dict[int, _Fate] = {}
     with Operation("restore", group, subject=subject, timeout=timeout) as operation:
         _check(options)
         search = _load_newest(operation, place, like, options, check, look_again)
-        first, copy, tree, damaged, damaged_locally, warnings = search
-        if copy is not None:
-            damage_to_first_copy = damaged.pop(copy.number, None)
-        if first is not None and copy is not None and copy.number != first.number:
-            verdict = operation.decide("check", b"", lambda _: json.dumps(check(copy)).encode())
-            warnings = json.loads(verdict)
-        if copy is not None and damaged:
+        if (copy := search.loaded) is not None:
+            if copy.number != search.copies[0].number:
+                search.warnings = operation.from_primary("check", lambda: check(copy))
             # Only now, so that a run with no good step keeps failing and never looks fresh.
-            fates = operation.decide(
-                "set aside",
-                b"",
-                lambda _: json.dumps([_set_aside(place, step) for step in damaged]).encode(),
-            )
-    if first is not None and copy is None:
+            if later := [step for step in search.damaged if step != copy.number]:
+                fates = operation.from_primary(
+                    "set aside", lambda: {step: _set_aside(place, step) for step in later}
+                )
+    if search.copies and copy is None:
         heading = f"every step in {_engine.printable(place.name)} is damaged:"
-        raise CorruptError("\n  ".join([heading, *damaged_locally, *damaged.values()]))
-    for warning in damaged_locally + warnings:
+        lines = [heading, *search.damaged_locally, *search.damaged.values()]
+        raise CorruptError("\n  ".join(lines))
+    for warning in search.damaged_locally + search.warnings:
         warn(warning)
     if copy is None:
         return None
-
-    step, passed_over = copy.number, []
-    for bad, fate in zip(damaged, map(_Fate._make, json.loads(fates)), strict=True):
-        news = f"Step {bad} is damaged, so training resumes from step {step}."
-        warn(f"{news} {fate.sentence} {damaged[bad]}")
-        if fate.is_foreign:
-            passed_over.append(bad)
-    if damage_to_first_copy:
-        warn(f"Step {step} was read from the durable tier. In the fast one, {damage_to_first_copy}")
-    return Restored(tree, copy, passed_over)
+    for step, fate in fates.items():
+        news = f"Step {step} is damaged, so training resumes from step {copy.number}."
+        warn(f"{news} {fate.sentence} {search.damaged[step]}")
+    if damage := search.damaged.get(copy.number):
+        warn(f"Step {copy.number} was read from the durable tier. In the fast one, {damage}")
+    return Restored(search.tree, copy, [step for step, fate in fates.items() if fate.is_foreign])
 
 
 def _check(options: load_api.Options) -> None:
@@ -132,22 +135,20 @@ def _load_newest(
 ) -> _Search:
     """If another job deletes a step meanwhile, this starts again with a new listing."""
 
-    def list_copies(_: list[bytes]) -> bytes:
+    def list_copies() -> tuple[list[StepCopy], list[str]]:
         copies = place.copies()
-        warnings = check(copies[0] if copies else None)
-        return json.dumps([copies, warnings]).encode()
+        return copies, check(copies[0] if copies else None)
 
     lost: StepCopy | None = None
     for _ in range(MOST_ATTEMPTS):
-        listed, warnings = json.loads(operation.decide("list", b"", list_copies))
-        copies = [StepCopy._make(copy) for copy in listed]
-        search = _Search(next(iter(copies), None), None, None, {}, [], warnings)
-        for copy in copies:
+        search = _Search(*operation.from_primary("list", list_copies))
+        for copy in search.copies:
             operation.phase = f"load step {copy.number}"
             try:
                 # A load ends well in all processes or in none, so success takes no further round.
-                tree = load_copy(operation.group, place.reading(copy), like, options)
-                return search._replace(copy=copy, tree=tree)
+                search.tree = load_copy(operation.group, place.reading(copy), like, options)
+                search.loaded = copy
+                return search
             except (CorruptError, NotFoundError, PeerError) as error:
                 damage, is_gone = agree_on_cause(operation, error)
                 if is_gone and copy != lost:
@@ -166,23 +167,18 @@ def _load_newest(
     raise NotFoundError(OUTPACED)
 
 
-def agree_on_cause(operation: Operation, error: Exception) -> tuple[str, bool]:
-    """After a failed load: the damage that any process found, and whether any found the step gone.
-
-    One process may see what the others only hear of.
-    """
+def agree_on_cause(operation: Operation, error: Exception) -> Cause:
+    """A round after a failed load, since one process may see what the others only hear of."""
     if is_absent(error):
         raise error
 
-    def merge(messages: list[bytes]) -> bytes:
-        damages, losses = zip(*map(json.loads, messages), strict=True)
-        return json.dumps([max(damages), any(losses)]).encode()
+    def merge(causes: list[Cause]) -> Cause:
+        return Cause(max(c.damage for c in causes), any(c.is_gone for c in causes))
 
     # A step with absent chunks may be whole, so it must not be passed over as damaged.
     is_damage = isinstance(error, CorruptError) and not isinstance(error, AbsentChunksError)
-    seen = [str(error) if is_damage else "", isinstance(error, NotFoundError)]
-    damage, is_gone = json.loads(operation.decide("agree", json.dumps(seen).encode(), merge))
-    return damage, is_gone
+    seen = Cause(str(error) if is_damage else "", isinstance(error, NotFoundError))
+    return operation.gather("agree", seen, merge)
 
 
 def load_copy(
@@ -193,12 +189,9 @@ def load_copy(
 ) -> Any:
     """Loads one copy of a step, in all of `group` together."""
     with contextlib.ExitStack() as stack:
-        try:
+        # The processes that have found the step must not wait for this one in the load.
+        with declining("load", group):
             path = stack.enter_context(reading)
-        except BaseException as error:
-            # The processes that have found the step must not wait for this one in the load.
-            Operation("load", group).leave(error)
-            raise
         return load_api.run(path, like, options, collective=True)
 
 

@@ -1,23 +1,22 @@
 """Deletes the steps that no policy keeps, in the background."""
 
 import contextlib
-import logging
 import threading
 import time
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from shardkeep import _engine, _threads
 from shardkeep._display import activity
-from shardkeep._errors import CheckpointError, NotFoundError
-from shardkeep._training import policies
-from shardkeep._training.callbacks import Callbacks
-from shardkeep._training.divergence import Divergence, Judge, counted_steps
+from shardkeep._errors import CheckpointError, NotFoundError, log
+from shardkeep._training.expiry import Expiry, Plan
+from shardkeep._training.failures import Failures
 from shardkeep._training.policies import Policy
 from shardkeep._training.steps.place import Place, SavedStep
 from shardkeep._training.summaries import Reading, Summaries
 
-_log = logging.getLogger("shardkeep")
+# How long another process waits for the primary to delete a step that it may have kept.
+_SECONDS_TO_DELETE = 5.0
 # A run that keeps all steps is tidied each time that it has grown by one part in this many. A look
 # at every step after each save would cost the square of its length.
 _GROWTH_PARTS = 16
@@ -42,7 +41,8 @@ class Retention:
     interpreter waits for it at exit. A pass neither counts nor deletes a step whose save began
     after those that it follows. What it cannot remove is logged, and tried again in the next.
 
-    Other processes only call `note_saved` and `predict`, to know what the primary will delete.
+    `Expiry` plans each pass, and the place deletes. Other processes delete nothing, but work out
+    the same plan to know which steps are left.
     """
 
     def __init__(
@@ -50,17 +50,14 @@ class Retention:
         place: Place,
         keep: Sequence[Policy] | None,
         ignored: Container[int],
-        callbacks: Callbacks,
+        failures: Failures,
     ) -> None:
-        self._place, self._keep, self._ignored = place, keep, ignored
-        self._callbacks = callbacks
-        self._summaries = Summaries()
-        self._judge = Judge()
-        # The steps that this job has saved, until the earlier ones have been told from them.
-        self._own_steps: set[int] = set()
-        # By save id: the earlier steps that `Best` cannot rank, each with the metric that it lacks.
-        self._unranked: dict[str, str] | None = None
-        self._has_warned_of_metric = self._has_warned_of_rollback = False
+        self._place = place
+        self._ignored = ignored
+        self._expiry = None if keep is None else Expiry(place, keep, failures)
+        self._has_warned_of_rollback = False
+        # In another process: the last step whose commit has made the primary start a pass.
+        self._last_saved: int | None = None
 
         self._worker: _threads.Future[None] | None = None
         self._one_worker = threading.Lock()
@@ -80,7 +77,8 @@ class Retention:
         """Keeps deletions away from `step` while the block starts to save it."""
         try:
             with self._lock:
-                self._starting, deletion = step, self._deletion
+                self._starting = step
+                deletion = self._deletion
             if deletion is not None and deletion.step == step:
                 deletion.ended.wait()
             yield
@@ -103,72 +101,37 @@ class Retention:
         with self._one_worker:
             pass
 
-    def note_saved(self, step: int) -> None:
-        self._summaries.forget(step)
-        if self._unranked is None and self._keep is not None:
-            self._own_steps.add(step)
+    def note_primarys_pass(self, step: int) -> None:
+        """In another process, after this step's commit."""
+        self._last_saved = step
+        if self._expiry is not None:
+            self._expiry.note_saved(step)
 
-    def forget_roots(self) -> None:
-        """After a deletion on request, which another save of the same step may follow."""
-        self._summaries = Summaries()
+    def forget_steps(self) -> None:
+        """In a deletion on request, which another save of the same step may follow."""
+        # The primary has made its last pass by the end of that round, so nothing is predicted.
+        self._last_saved = None
+        if self._expiry is not None:
+            self._expiry.summaries = Summaries()
 
-    def predict(self, steps: Sequence[SavedStep], saved: int) -> tuple[set[int], bool]:
-        """Those of `steps` that the primary deletes now that step `saved` is durable.
-
-        Also returns whether that is certain. In a run with an evaluator it is not, since the
-        primary may have judged before a score was added, or while a step was still held.
-        """
-        if self._keep is None:
-            return set(), True
-        readings = self._summaries.read(steps, side_files=True)
-        standings = [reading.standing for reading in readings if reading.standing is not None]
-        has_evaluator = any(standing.added_metrics or standing.is_held for standing in standings)
-        expired = self._expired(steps, readings, self._diverged(steps, readings), saved)
-        doomed = {reading.step.number for reading in expired}
-        # The primary may have deleted a step since it was listed, so that it could not be judged.
-        unread = {step.number for step in steps if step.root_in is not None}
-        if unread := unread - {reading.step.number for reading in readings}:
-            doomed |= unread - {step.number for step in self._place.steps()}
-        return doomed, not has_evaluator
-
-    def _diverged(
-        self, steps: Sequence[SavedStep], readings: Sequence[Reading]
-    ) -> dict[int, Divergence]:
-        return self._judge.diverged(counted_steps(self._place, steps, readings))
-
-    def _expired(
-        self,
-        steps: Sequence[SavedStep],
-        readable: Sequence[Reading],
-        diverged: Mapping[int, Divergence],
-        saved: int,
-    ) -> list[Reading]:
-        """A step that is not `readable` is neither counted nor deleted."""
-        assert self._keep is not None
-        readings = {reading.step.number: reading for reading in readable}
-        known = policies.mark_diverged((reading.step for reading in readable), diverged)
-        if self._unranked is None:
-            earlier = [step for step in known if step.number not in self._own_steps]
-            self._unranked = {
-                readings[number].save_id: metric
-                for metric in policies.ranking_metrics(self._keep)
-                for number in policies.unranked(earlier, metric)
-            }
-        try:
-            unwanted = policies.expired(self._keep, known, time.time())
-        except Exception as error:
-            self._callbacks.keep_error(error, "A retention policy")
-            return []
-        deletable = {step.number for step in steps if step.is_deletable and not step.is_held}
-        expired = []
-        for reading in (readings[number] for number in unwanted):
-            step, metric = reading.step, self._unranked.get(reading.save_id)
-            is_held = reading.standing is not None and reading.standing.is_held
-            if metric is not None and metric not in step.metrics:
-                self._warn_of_metric(step.number, metric)
-            elif step.number in deletable and step.number != saved and not is_held:
-                expired.append(reading)
-        return _spare_finite_steps(expired, diverged)
+    def steps_left(self, list_steps: Callable[[], Sequence[SavedStep]]) -> set[int]:
+        """After `wait`: the run's steps, without those that the primary may still be deleting."""
+        steps = list_steps()
+        numbers = {step.number for step in steps}
+        if self._expiry is None or self._last_saved is None:
+            return numbers
+        doomed, is_certain = self._expiry.predict(steps, self._last_saved)
+        if is_certain:
+            return numbers - doomed
+        # Only time can tell whether the primary has kept them. Each deletion extends the wait.
+        deadline = time.monotonic() + _SECONDS_TO_DELETE
+        while doomed and time.monotonic() < deadline:
+            time.sleep(0.1)
+            numbers = {step.number for step in list_steps()}
+            if not doomed <= numbers:
+                doomed &= numbers
+                deadline = time.monotonic() + _SECONDS_TO_DELETE
+        return numbers
 
     def _work(self) -> None:
         with self._one_worker:
@@ -202,29 +165,32 @@ class Retention:
         return {self._starting, *(save.step for save in self._saves)}
 
     def _make_pass(self, committed: list[int]) -> None:
-        for step in committed:
-            self.note_saved(step)
-        if self._keep is None and len(self._written) < self._length // _GROWTH_PARTS:
+        if self._expiry is not None:
+            for step in committed:
+                self._expiry.note_saved(step)
+        elif len(self._written) < self._length // _GROWTH_PARTS:
             return
         saved = committed[-1]
-        expired: list[Reading] = []
-        diverged: dict[int, Divergence] = {}
         with _logging_failure():
-            steps = self._place.tidy(self._written)
-            self._written.clear()
-            self._length = len(steps)
-            with self._lock:
-                later = self._later_steps() - {saved}
-            steps = [s for s in steps if s.number not in later and s.number not in self._ignored]
-            if steps and steps[-1].number > saved:
-                self._warn_of_rollback(saved, steps[-1].number)
-            if self._keep is not None:
-                # Each deletion looks for holds by itself, so only metrics call for the side files.
-                side_files = policies.may_use_metrics(self._keep)
-                readings = self._summaries.read(steps, side_files=side_files)
-                diverged = self._diverged(steps, readings)
-                expired = self._expired(steps, readings, diverged, saved)
-        for reading in expired:
+            steps = self._tidy(saved)
+            if self._expiry is not None:
+                self._carry_out(self._expiry.plan(steps, saved), saved)
+
+    def _tidy(self, saved: int) -> list[SavedStep]:
+        """Removes debris, and returns the steps that count in the pass after step `saved`."""
+        steps = self._place.tidy(self._written)
+        self._written.clear()
+        self._length = len(steps)
+        with self._lock:
+            later = self._later_steps() - {saved}
+        steps = [s for s in steps if s.number not in later and s.number not in self._ignored]
+        if steps and steps[-1].number > saved:
+            self._warn_of_rollback(saved, steps[-1].number)
+        return steps
+
+    def _carry_out(self, plan: Plan, saved: int) -> None:
+        diverged = dict(plan.diverged)
+        for reading in plan.expired:
             # A step that has diverged may have got a hold since it was judged, or failed to go.
             if any(cause.finite_step == reading.step.number for cause in diverged.values()):
                 continue
@@ -234,14 +200,16 @@ class Retention:
 
     def _delete(self, reading: Reading, successor: int) -> bool:
         """Returns whether the step has gone."""
-        step, began = reading.step.number, time.perf_counter()
+        assert self._expiry is not None
+        step = reading.step.number
+        began = time.perf_counter()
         revision = None if reading.standing is None else reading.standing.revision
         with self._lock:
             if step in self._later_steps():
                 return False
             self._deletion = deletion = _Deletion(step, _threads.Event())
         try:
-            self._summaries.forget(step)
+            self._expiry.summaries.forget(step)
             nbytes = self._place.delete(
                 step, reading.save_id, successor=successor, revision=revision
             )
@@ -252,38 +220,15 @@ class Retention:
             activity.record("delete", place, nbytes, seconds=time.perf_counter() - began, stall=0)
         return nbytes is not None
 
-    def _warn_of_metric(self, step: int, metric: str) -> None:
-        if not self._has_warned_of_metric:
-            self._has_warned_of_metric = True
-            _log.warning(
-                "Step %d was saved before the run had the metric %r, so Best cannot rank it. Such"
-                " steps stay until they get that metric, or you delete them.",
-                step,
-                metric,
-            )
-
     def _warn_of_rollback(self, saved: int, highest: int) -> None:
         if not self._has_warned_of_rollback:
             self._has_warned_of_rollback = True
-            _log.warning(
+            log.warning(
                 "Step %d is below step %d, from which a restart would resume. Call `rollback` if"
                 " the run is to go on from an earlier step.",
                 saved,
                 highest,
             )
-
-
-def _spare_finite_steps(
-    expired: Sequence[Reading], diverged: Mapping[int, Divergence]
-) -> list[Reading]:
-    """The last step before a divergence stays while any step that diverged from it does.
-
-    Those go first, since without it they would look like the steps of a run that has a mask.
-    """
-    numbers = {reading.step.number for reading in expired}
-    spared = {cause.finite_step for step, cause in diverged.items() if step not in numbers}
-    doomed = [reading for reading in expired if reading.step.number not in spared]
-    return sorted(doomed, key=lambda reading: reading.step.number not in diverged)
 
 
 @contextlib.contextmanager
@@ -294,4 +239,4 @@ def _logging_failure() -> Iterator[None]:
     except NotFoundError:
         pass
     except CheckpointError as error:
-        _log.warning("Old steps could not be removed: %s", error)
+        log.warning("Old steps could not be removed: %s", error)

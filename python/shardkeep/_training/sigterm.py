@@ -68,7 +68,8 @@ def ignore(listener: Listener) -> None:
 def tell_jax() -> None:
     """Passes on the signal that has been kept from JAX, if there is one."""
     global _untold
-    address, _untold = _untold, None
+    address = _untold
+    _untold = None
     if address is not None:
         ctypes.CFUNCTYPE(None, ctypes.c_int)(address)(signal.SIGTERM)
 

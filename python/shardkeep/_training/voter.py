@@ -16,7 +16,10 @@ from shardkeep._distributed.signature import Signature
 from shardkeep._errors import CheckpointError, MismatchError, PeerError
 from shardkeep._training.minutes import Agreement, Minutes
 
-_SUMMONS, _VOTE, _CLOSED = "summons", b"vote", b"closed"
+# The key that calls a vote, and its two values.
+_SUMMONS = "summons"
+_VOTE = b"vote"
+_CLOSED = b"closed"
 # How often it asks `has_news`, which takes no request.
 _POLL_SECONDS = 0.02
 _SECONDS_TO_CLOSE = 30.0
@@ -40,14 +43,18 @@ class Voter:
         cast: Callable[[Operation], None],
         on_failure: Callable[[CheckpointError], None],
     ) -> None:
-        self._group, self._timeout = group, timeout
-        self._has_news, self._cast, self._on_failure = has_news, cast, on_failure
+        self._group = group
+        self._timeout = timeout
+        self._has_news = has_news
+        self._cast = cast
+        self._on_failure = on_failure
         # This call lasts for as long as the loop, and the votes are a series within its mailbox.
         self._call = calls.next_call(f"schedule of {run}", group)
         self._open_vote: Operation | None = None
         self._thread: int | None = None
         self._has_started = False
-        self._closed, self._stopped = _threads.Event(), _threads.Event()
+        self._closed = _threads.Event()
+        self._stopped = _threads.Event()
         self._joined = _threads.Event()
         # Only a job whose processes can be replaced keeps them.
         self.minutes: Minutes | None = None

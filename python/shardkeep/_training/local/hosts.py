@@ -2,12 +2,12 @@
 
 import contextlib
 import functools
-import json
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from shardkeep import _engine
 from shardkeep._arguments import Location
+from shardkeep._distributed.compare import first_differing
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import (
     CheckpointError,
@@ -29,6 +29,7 @@ from shardkeep._training.steps.folder import FolderPlace
 
 # How often a reader starts again because another job has replaced the local step.
 ATTEMPTS = 20
+OUTPACED = "another job replaces the local step faster than it can be loaded"
 
 
 class Hosts:
@@ -85,21 +86,17 @@ class Hosts:
             except CorruptError as error:
                 damage = str(error)
 
-        def combine(messages: list[bytes]) -> bytes:
-            reports = [json.loads(messages[host.positions[0]]) for host in self.roster.hosts]
-            held = [[HeldStep._make(step) for step in steps] for steps, _ in reports]
-            outage = max(outage for _, outage in reports)
-            survey = Survey.of(held, run, self.directory_hash)
+        def combine(reports: list[tuple[list[HeldStep], str]]) -> tuple[Survey, int | None]:
+            by_host = [reports[host.positions[0]] for host in self.roster.hosts]
+            outage = max(outage for _, outage in by_host)
+            survey = Survey.of([held for held, _ in by_host], run, self.directory_hash)
             found = survey._replace(damage=damage, outage=outage, diverged=self._diverged(survey))
-            return json.dumps([found, self.record.abandoned_from]).encode()
+            return found, self.record.abandoned_from
 
         runs = [] if run is None else run.ids
         self._roster = roster.join(operation, self.folder, self.directory, self.replicas, runs)
         own = self._inspect() if self.roster.is_leader else ([], "")
-        found, abandoned_from = json.loads(
-            operation.decide("survey", json.dumps(own).encode(), combine)
-        )
-        self.found = Survey.from_json(found)
+        self.found, abandoned_from = operation.gather("survey", own, combine)
         self.go_on_below(abandoned_from)
         self.is_known = True
 
@@ -127,10 +124,8 @@ class Hosts:
         is_ready = self.is_known and self.is_serving
         known = [self.roster.token, *(step.name for step in self.kept)] if is_ready else None
 
-        def compare(messages: list[bytes]) -> bytes:
-            return b"same" if is_ready and len(set(messages)) == 1 else b""
-
-        if not operation.decide("compare", json.dumps(known).encode(), compare):
+        is_same = operation.gather("compare", known, lambda states: first_differing(states) is None)
+        if not (is_ready and is_same):
             self.survey(operation)
 
     def numbers(self) -> list[int]:
@@ -145,6 +140,7 @@ class Hosts:
         return self._counted(self._kept_names(), self.kept if self.is_known else ())
 
     def nonfinite_in(self, name: str) -> frozenset[str]:
+        """The nonfinite leaves of a step that the last survey found."""
         return self._read_nonfinite(name, self.found.steps)
 
     def metrics(self, number: int) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """After a resume, makes again the copies that were lost, or that the load found damaged."""
 
 import functools
-import json
 
 from shardkeep import _threads
 from shardkeep._distributed.group import ProcessGroup
@@ -26,7 +25,7 @@ class RepairJob(Job[None]):
     ) -> None:
         assert hosts.newest is not None
         self._hosts = hosts
-        self._step = step = hosts.newest
+        step = hosts.newest
         self._damaged = damaged
         self.title = f"The repair of local step {step.number}"
         operation = Operation("repair of local copies", group, subject=step.name, timeout=timeout)
@@ -34,19 +33,19 @@ class RepairJob(Job[None]):
 
     def work(self) -> None:
         hosts = self._hosts
-        hosts.newest = self._repair(self._step, self._damaged)
+        assert hosts.newest is not None
+        hosts.newest = self._repair(hosts.newest, self._damaged)
         if hosts.finite is not None:
             hosts.finite = self._repair(hosts.finite, [])
 
     def _repair(self, step: SpreadStep, damaged: list[tuple[int, int]]) -> SpreadStep:
         """Returns the step as it is then."""
         roster = self._hosts.roster
-        plan = functools.partial(self._plan, step)
-        verdict = self.operation.decide("plan", json.dumps(damaged).encode(), plan)
-        copies = [(share, host) for share, host in json.loads(verdict)]
+        copies = self.operation.gather("plan", damaged, functools.partial(self._plan, step))
         own = {share for share, host in copies if host == roster.host}
         if roster.is_leader and (own or roster.host not in step.roots):
-            local, monitor = self._hosts.on_this_host(step.name), self.operation.monitor
+            local = self._hosts.on_this_host(step.name)
+            monitor = self.operation.monitor
             self.operation.phase = "copy"
             local.begin()
             local.copy_root(roster.routes(step.roots), monitor)
@@ -59,10 +58,12 @@ class RepairJob(Job[None]):
                 holders[share].append(host)
         return SpreadStep(step.name, list(range(len(roster.hosts))), holders)
 
-    def _plan(self, step: SpreadStep, messages: list[bytes]) -> bytes:
+    def _plan(
+        self, step: SpreadStep, reports: list[list[tuple[int, int]]]
+    ) -> list[tuple[int, int]]:
         """Each share to copy, with the host that is to fetch it."""
         hosts = self._hosts
-        damaged = {(share, host) for message in messages for share, host in json.loads(message)}
+        damaged = {copy for report in reports for copy in report}
         added = placement.replacements(step.holders, hosts.roster.slices, hosts.replicas)
         missing = {(share, host) for share, new in added.items() for host in new}
-        return json.dumps(sorted(damaged | missing)).encode()
+        return sorted(damaged | missing)

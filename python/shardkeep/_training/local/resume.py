@@ -4,8 +4,9 @@ from contextlib import AbstractContextManager
 
 from shardkeep import _engine, _threads
 from shardkeep._arguments import Location
-from shardkeep._errors import CorruptError, MismatchError
-from shardkeep._training.local.hosts import Hosts
+from shardkeep._distributed.operation import Operation
+from shardkeep._errors import CorruptError, MismatchError, NotFoundError
+from shardkeep._training.local.hosts import ATTEMPTS, OUTPACED, Hosts
 from shardkeep._training.local.survey import SpreadStep
 from shardkeep._training.steps import advice
 from shardkeep._training.steps.folder import FolderPlace
@@ -20,6 +21,7 @@ class AllCopies:
         self._place = place
         # The first listing of `directory` runs during the survey.
         self._listing = _threads.submit(place.copies, "shardkeep-list") if is_primary else None
+        self._attempts = 0
 
     @property
     def name(self) -> str:
@@ -36,6 +38,13 @@ class AllCopies:
             if (self._stands_for_durable(step) if step.number in numbers else step.is_whole)
         ]
         return sorted(local + durable, key=lambda copy: -copy.number)
+
+    def look_again(self, operation: Operation) -> None:
+        """In all processes, after another job has replaced a step during its load."""
+        self._attempts += 1
+        if self._attempts > ATTEMPTS:
+            raise NotFoundError(OUTPACED)
+        self._hosts.survey(operation)
 
     def check_resume(self, step: int | None) -> list[str]:
         if damage := self._hosts.found.damage:

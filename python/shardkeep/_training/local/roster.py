@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import hashlib
 import ipaddress
-import json
 import os
 import secrets
 import socket
@@ -99,7 +98,8 @@ def join(
         return Roster([Host([0], [""], 0)], position, 0, runs, "", None)
     key = directory_hash(directory)
     prefix = f".{key:016x}-probe-"
-    probe, seen = prefix + secrets.token_hex(8), list[str]()
+    probe = prefix + secrets.token_hex(8)
+    seen: list[str] = []
     # If the folder is of no use, this process counts as a host, whose saves fail with the cause.
     with contextlib.suppress(OSError):
         os.makedirs(folder, exist_ok=True)
@@ -107,34 +107,32 @@ def join(
     try:
         settings = f"directory={_engine.printable(directory)!r} and replicas={replicas}"
         welcome = functools.partial(_welcome, runs)
-        token, runs = json.loads(operation.decide("join", settings.encode(), welcome))
+        token, runs = operation.gather("join", settings, welcome)
         with contextlib.suppress(OSError):
             seen = [name for name in os.listdir(folder) if name.startswith(prefix)]
         server = _engine.PeerServer(folder, key, runs, _own_address(), token)
         member = _Member(probe, seen, server.address, _own_slice())
-        verdict = operation.decide("join", json.dumps(member).encode(), _sort_into_hosts)
+        hosts = operation.gather("join", member, _sort_into_hosts)
     except BaseException:
         _remove(folder, [probe])
         raise
     # Those of a job that was killed here go too.
     _remove(folder, seen)
-    hosts = [Host._make(host) for host in json.loads(verdict)]
     own = next(number for number, host in enumerate(hosts) if position in host.positions)
     return Roster(hosts, position, own, runs, token, server)
 
 
-def _welcome(runs: list[int], settings: list[bytes]) -> bytes:
+def _welcome(runs: list[int], settings: list[str]) -> tuple[str, list[int]]:
     """Gives all processes a new token, and the run's ids."""
     if (other := first_differing(settings)) is not None:
         raise MismatchError(
-            f"processes passed different settings: one has {settings[0].decode()}, and another"
-            f" {settings[other].decode()}"
+            f"processes passed different settings: one has {settings[0]}, and another"
+            f" {settings[other]}"
         )
-    return json.dumps([secrets.token_hex(32), runs]).encode()
+    return secrets.token_hex(32), runs
 
 
-def _sort_into_hosts(messages: list[bytes]) -> bytes:
-    members = [_Member._make(json.loads(message)) for message in messages]
+def _sort_into_hosts(members: list[_Member]) -> list[Host]:
     _check_reachable([member.address for member in members])
     positions = {member.probe: position for position, member in enumerate(members)}
     hosts: list[Host] = []
@@ -146,7 +144,7 @@ def _sort_into_hosts(messages: list[bytes]) -> bytes:
         host_of.append(hosts[-1] if first == position else host_of[first])
         host_of[position].positions.append(position)
         host_of[position].addresses.append(member.address)
-    return json.dumps(hosts).encode()
+    return hosts
 
 
 def _check_reachable(addresses: list[str]) -> None:

@@ -1,7 +1,7 @@
 """Puts together what each host holds into the steps that the job has."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from shardkeep import _engine
 from shardkeep._records import HeldStep
@@ -73,11 +73,6 @@ class Survey(NamedTuple):
             inherited=[name for name in names if run.has_inherited(name, directory_hash)],
         )
 
-    @classmethod
-    def from_json(cls, fields: list[Any]) -> Self:
-        steps, strays, *rest = fields
-        return cls([_decode(*step) for step in steps], [_decode(*step) for step in strays], *rest)
-
 
 def _committed(held: Sequence[Sequence[HeldStep]]) -> list[SpreadStep]:
     """Newest first. A root on any host says that all copies were whole."""
@@ -95,10 +90,6 @@ def _committed(held: Sequence[Sequence[HeldStep]]) -> list[SpreadStep]:
         if any(part.has_root for part in by_host.values())
     ]
     return sorted(committed, key=recency, reverse=True)
-
-
-def _decode(name: str, roots: list[int], holders: dict[str, list[int]]) -> SpreadStep:
-    return SpreadStep(name, roots, {int(share): hosts for share, hosts in holders.items()})
 
 
 def _spread(name: str, by_host: dict[int, HeldStep]) -> SpreadStep:

@@ -39,7 +39,8 @@ class TieredPlace:
     ) -> None:
         self._ignored = ignored
         self._client = service if isinstance(service, Client) else Client(service)
-        self._id, self._options = execution_name(execution_id), options
+        self._id = execution_name(execution_id)
+        self._options = options
         # Steps whose fast copy is damaged.
         self._unfit_bases: set[int] = set()
         # What else the durable tier held when `copies` listed the steps.

@@ -1,0 +1,116 @@
+"""Chooses the steps that retention deletes. Every rule that spares a step from it is here."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from shardkeep._errors import log
+from shardkeep._training import policies
+from shardkeep._training.divergence import Divergence, Judge, counted_steps
+from shardkeep._training.failures import Failures
+from shardkeep._training.policies import Policy
+from shardkeep._training.steps.place import Place, SavedStep
+from shardkeep._training.summaries import Reading, Summaries
+
+
+class Plan(NamedTuple):
+    """What one pass of retention is to do."""
+
+    # In the order in which to delete them.
+    expired: list[Reading]
+    diverged: dict[int, Divergence]
+
+
+class Expiry:
+    """Applies the policies to a run's steps. It reads those, and changes none."""
+
+    def __init__(self, place: Place, keep: Sequence[Policy], failures: Failures) -> None:
+        self._place = place
+        self._keep = keep
+        self._failures = failures
+        self.summaries = Summaries()
+        self._judge = Judge()
+        # The steps that this job has saved, until the earlier ones have been told from them.
+        self._own_steps: set[int] = set()
+        # By save id: the earlier steps that `Best` cannot rank, each with the metric that it lacks.
+        self._unranked: dict[str, str] | None = None
+        self._has_warned_of_metric = False
+
+    def note_saved(self, step: int) -> None:
+        self.summaries.forget(step)
+        if self._unranked is None:
+            self._own_steps.add(step)
+
+    def plan(self, steps: Sequence[SavedStep], saved: int) -> Plan:
+        """In the primary, now that step `saved` is durable."""
+        # Each deletion looks for holds by itself, so only metrics call for the side files.
+        side_files = policies.may_use_metrics(self._keep)
+        return self._plan(steps, self.summaries.read(steps, side_files=side_files), saved)
+
+    def predict(self, steps: Sequence[SavedStep], saved: int) -> tuple[set[int], bool]:
+        """In another process: those of `steps` that the primary deletes.
+
+        Also returns whether that is certain. In a run with an evaluator it is not, since the
+        primary may have judged before a score was added, or while a step was still held.
+        """
+        readings = self.summaries.read(steps, side_files=True)
+        standings = [reading.standing for reading in readings if reading.standing is not None]
+        has_evaluator = any(standing.added_metrics or standing.is_held for standing in standings)
+        doomed = {reading.step.number for reading in self._plan(steps, readings, saved).expired}
+        # The primary may have deleted a step since it was listed, so that it could not be judged.
+        unread = {step.number for step in steps if step.root_in is not None}
+        if unread := unread - {reading.step.number for reading in readings}:
+            doomed |= unread - {step.number for step in self._place.steps()}
+        return doomed, not has_evaluator
+
+    def _plan(self, steps: Sequence[SavedStep], readable: Sequence[Reading], saved: int) -> Plan:
+        """A step that is not `readable` is neither counted nor deleted."""
+        diverged = self._judge.diverged(counted_steps(self._place, steps, readable))
+        readings = {reading.step.number: reading for reading in readable}
+        known = policies.mark_diverged((reading.step for reading in readable), diverged)
+        if self._unranked is None:
+            earlier = [step for step in known if step.number not in self._own_steps]
+            self._unranked = {
+                readings[number].save_id: metric
+                for metric in policies.ranking_metrics(self._keep)
+                for number in policies.unranked(earlier, metric)
+            }
+        try:
+            unwanted = policies.expired(self._keep, known, time.time())
+        except Exception as error:
+            self._failures.keep_callback_error(error, "A retention policy")
+            return Plan([], diverged)
+        deletable = {step.number for step in steps if step.is_deletable and not step.is_held}
+        expired = []
+        for number in unwanted:
+            reading = readings[number]
+            metric = self._unranked.get(reading.save_id)
+            is_held = reading.standing is not None and reading.standing.is_held
+            if metric is not None and metric not in reading.step.metrics:
+                self._warn_of_metric(number, metric)
+            elif number in deletable and number != saved and not is_held:
+                expired.append(reading)
+        return Plan(_spare_finite_steps(expired, diverged), diverged)
+
+    def _warn_of_metric(self, step: int, metric: str) -> None:
+        if not self._has_warned_of_metric:
+            self._has_warned_of_metric = True
+            log.warning(
+                "Step %d was saved before the run had the metric %r, so Best cannot rank it. Such"
+                " steps stay until they get that metric, or you delete them.",
+                step,
+                metric,
+            )
+
+
+def _spare_finite_steps(
+    expired: Sequence[Reading], diverged: Mapping[int, Divergence]
+) -> list[Reading]:
+    """The last step before a divergence stays while any step that diverged from it does.
+
+    Those go first, since without it they would look like the steps of a run that has a mask.
+    """
+    numbers = {reading.step.number for reading in expired}
+    spared = {cause.finite_step for step, cause in diverged.items() if step not in numbers}
+    doomed = [reading for reading in expired if reading.step.number not in spared]
+    return sorted(doomed, key=lambda reading: reading.step.number not in diverged)
