@@ -345,7 +345,7 @@ def save_until_stopped(rank, run, step, victim, rounds, cleans_up):
     decide = Operation.decide
 
     def failing(operation, *arguments):
-        if (operation.kind, rank, operation._round) == ("local save", victim, rounds):
+        if (operation.kind, rank, operation.round) == ("local save", victim, rounds):
             raise sk.StorageError("stopped")
         return decide(operation, *arguments)
 

@@ -269,7 +269,7 @@ def test_ctrl_c_right_after_a_local_save_has_started_does_not_orphan_it(run):
     futures = []
     with run.open() as ckpt:
         with (
-            internals.LOCAL_RUN.wrap(start_and_interrupt),
+            internals.JOB_RUN.wrap(start_and_interrupt),
             pytest.raises(KeyboardInterrupt),
         ):
             ckpt.maybe_save(4, tree(4))
