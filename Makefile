@@ -119,11 +119,18 @@ format: $(VENV)/.installed
 bench: export PYTHONPATH := .
 bench: build
 	$(BIN)/python -m shardkeep.bench benchmarks/train.yaml --chart docs/benchmark.svg
-	for suite in many tmpfs processes serializer loop sparse tiers; do \
+	for suite in many tmpfs processes serializer loop sparse tiers real_weights; do \
 	  $(BIN)/python -m shardkeep.bench benchmarks/$$suite.yaml || exit; \
 	done
+	for suite in training idle growth mappings; do \
+	  $(BIN)/python -m shardkeep.bench benchmarks/$$suite.yaml --details || exit; \
+	done
+	for suite in object_store local_steps local_steps_large; do \
+	  $(BIN)/python benchmarks/slow_bucket.py benchmarks/$$suite.yaml || exit; \
+	done
 	SHARDKEEP_POSE_AS=gpu $(BIN)/python -m shardkeep.bench benchmarks/posed.yaml
-	for script in training growth rounds object_store local_steps bucket_requests tier_clients command mappings real_weights; do \
+	SHARDKEEP_POSE_AS=gpu $(BIN)/python benchmarks/slow_bucket.py benchmarks/object_store.yaml --only "onto devices"
+	for script in failures rounds bucket_requests tier_clients command; do \
 	  $(BIN)/python benchmarks/$$script.py || exit; \
 	done
 	cargo bench --quiet --bench scale --bench codec

@@ -25,7 +25,8 @@ class Plain:
         self._connections = connections
 
     def _each_piece(self, path, array, send):
-        starts, data = queue.SimpleQueue(), memoryview(array).cast("B")
+        data = memoryview(array).cast("B")
+        starts = queue.SimpleQueue()
         for start in range(0, len(data), PIECE):
             starts.put(start)
 
@@ -34,9 +35,8 @@ class Plain:
             with client, contextlib.suppress(queue.Empty):
                 while True:
                     start = starts.get_nowait()
-                    send(
-                        client, path.removeprefix("s3:/") + f"/{start}", data[start : start + PIECE]
-                    )
+                    key = path.removeprefix("s3:/") + f"/{start}"
+                    send(client, key, data[start : start + PIECE])
 
         with concurrent.futures.ThreadPoolExecutor(self._connections) as pool:
             list(pool.map(work, range(self._connections)))
