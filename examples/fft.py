@@ -12,12 +12,18 @@ os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=1"
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxlib import _jax
 
-from shardkeep._jax_private import bind_collectives_to_loopback
 from shardkeep.inspect import sharding_info
 from shardkeep.sharding import MeshShardingHelper
 
 PROCESSES, SHAPE = 8, (128, 128, 128)
+
+
+def bind_collectives_to_loopback() -> None:
+    """JAX would listen on the address of the host's name, and has no public setting for that."""
+    make = _jax.make_gloo_tcp_collectives
+    _jax.make_gloo_tcp_collectives = lambda **options: make(**options | {"hostname": "127.0.0.1"})
 
 
 def join_job(rank: int, address: str) -> None:
