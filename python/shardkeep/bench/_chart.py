@@ -8,10 +8,17 @@ from shardkeep import _engine
 from shardkeep.bench import _results, _table
 from shardkeep.bench._results import Outcome, Quantity, Results
 
-_MARGIN, _ROW, _BAR, _PANEL = 20, 24, 170, 250
+_MARGIN = 20
+_ROW = 24
+_BAR = 170
+_PANEL = 250
 # A generous mean width of a character, since the reader's font is unknown.
 _CHARACTER = 7.2
-_INK, _FAINT, _OURS, _OTHERS, _LIMIT = "#1f2328", "#59636e", "#0b6bcb", "#9aa4af", "#d8dee4"
+_INK = "#1f2328"
+_FAINT = "#59636e"
+_OURS = "#0b6bcb"
+_OTHERS = "#9aa4af"
+_LIMIT = "#d8dee4"
 
 
 class _Bar(NamedTuple):
@@ -26,7 +33,8 @@ def draw(results: Results) -> str:
     _add(svg, "title", f"{results.suite}: benchmark results")
     _add(svg, "rect", width="100%", height="100%", fill="white")
     notes = [_table.setting(results), "Bars are medians, and lines span the repeats."]
-    width, top = max(map(len, notes)) * _CHARACTER * 0.85, _MARGIN
+    width = max(map(len, notes)) * _CHARACTER * 0.85
+    top = _MARGIN
     for title, cases in results.tables().items():
         if not (panels := _panels(cases, results.chart)):
             continue
@@ -58,7 +66,7 @@ def draw(results: Results) -> str:
 
 
 def _panels(cases: list[Outcome], wanted: list[str] | None) -> dict[str, list[_Bar]]:
-    """A lone case has no rival, so its figures stand beside each other, in a panel a unit."""
+    """One panel for each figure. A table with a single case gets one for each unit instead."""
     measured = _results.figure_names(cases)
     names = [name for name in wanted or measured if name in measured]
     if len(cases) > 1:
@@ -73,7 +81,7 @@ def _panels(cases: list[Outcome], wanted: list[str] | None) -> dict[str, list[_B
 
 
 def _panel(svg: Element, name: str, bars: list[_Bar], left: float, top: float) -> None:
-    """Its scale is linear and starts at zero."""
+    """Draws the bars on a linear scale that starts at zero."""
     _add(svg, "text", name, x=left, y=top, fill=_INK, font_weight="bold")
     most = max((max(bar.quantity.repeats) for bar in bars if bar.quantity), default=0)
     scale = _BAR / most if most > 0 else 0
@@ -88,7 +96,7 @@ def _panel(svg: Element, name: str, bars: list[_Bar], left: float, top: float) -
         )
         _add(svg, "rect", x=left, y=y - 8, width=length, height=16, fill=colour)
         _add(svg, "line", x1=left + low, x2=left + high, y1=y, y2=y, stroke=_INK)
-        value = _table.spell(quantity.median, quantity.unit)
+        value = _table.format_value(quantity.median, quantity.unit)
         _add(svg, "text", value, x=left + high + 6, y=y + 4, fill=_INK, font_size=12)
 
 
@@ -100,8 +108,8 @@ def _colour(case: Outcome) -> str:
 
 
 def _add(svg: Element, tag: str, text: str | None = None, **attributes: str | float) -> None:
-    spelt = {
+    formatted = {
         name.replace("_", "-"): value if isinstance(value, str) else f"{round(value, 1):g}"
         for name, value in attributes.items()
     }
-    ElementTree.SubElement(svg, tag, spelt).text = text and _engine.printable(text)
+    ElementTree.SubElement(svg, tag, formatted).text = text and _engine.printable(text)

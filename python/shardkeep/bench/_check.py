@@ -22,7 +22,8 @@ class Expected:
         structures: list[Any] = [jax.tree.structure(tree) for tree in (loaded, like)]
         if structures[0] != structures[1]:
             raise MismatchError("the load gave a tree of another structure")
-        leaves, faults = jax.tree.leaves(loaded), []
+        leaves = jax.tree.leaves(loaded)
+        faults = []
         for (path, wanted), leaf, found, saved in zip(
             jax.tree.leaves_with_path(like), leaves, _checksums(leaves), self._sums, strict=True
         ):
@@ -58,7 +59,8 @@ def _shard_term(shard: Any) -> int:
     data = np.asarray(shard.data)
     width = min(data.itemsize, 4)
     words = np.ascontiguousarray(data).reshape(-1).view(f"u{width}")
-    shape, starts = list(data.shape) or [1], [part.start or 0 for part in shard.index] or [0]
+    shape = list(data.shape) or [1]
+    starts = [part.start or 0 for part in shard.index] or [0]
     shape[-1] *= data.itemsize // width
     starts[-1] *= data.itemsize // width
     words = words.reshape(shape)

@@ -107,7 +107,8 @@ class Checkpoint:
             arrays = list(pool.map(lambda name: leaves[name].make(name, mesh, self.seed), leaves))
         tree: dict[str, Any] = {}
         for name, array in zip(leaves, arrays, strict=True):
-            node, (*parents, last) = tree, name.split("/")
+            node = tree
+            *parents, last = name.split("/")
             for key in parents:
                 node = node.setdefault(key, {})
             node[last] = array

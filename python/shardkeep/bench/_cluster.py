@@ -9,7 +9,7 @@ import jax
 
 from shardkeep import multihost
 from shardkeep._errors import CheckpointError, MismatchError
-from shardkeep.bench import _folder, _machine, _results, _run
+from shardkeep.bench import _folder, _machine, _run
 from shardkeep.bench._results import Outcome
 from shardkeep.bench._suite import Case, Suite
 
@@ -38,8 +38,9 @@ def join(suite: Suite, coordinator: str | None, rank: int | None, run_id: int) -
 def run(
     suite: Suite, cases: list[Case], chosen: list[int], run_id: int
 ) -> Generator[tuple[Outcome, dict[str, Any]]]:
-    """Each case's outcome in turn. A failure leaves the processes out of step, and so is last."""
-    runner, scratch = _run.Runner(suite, run_id), _run.scratch_folder(suite, run_id)
+    """Yields each case's outcome. It stops at a failure, which leaves the processes out of step."""
+    runner = _run.Runner(suite, run_id)
+    scratch = _run.scratch_folder(suite, run_id)
     hardware = _machine.hardware(scratch)
     try:
         for number in chosen:
@@ -49,7 +50,7 @@ def run(
                 traceback.print_exc()
                 reason = f"{type(error).__name__}: {error}"
                 _tell_the_others(reason)
-                yield _results.failed(cases[number], reason), hardware
+                yield cases[number].outcome(status="failed", reason=reason), hardware
                 return
             yield outcome, hardware
     finally:
@@ -59,7 +60,7 @@ def run(
 
 
 def _tell_the_others(reason: str) -> None:
-    """A barrier of another name fails the one that they wait at, and its name gives the reason."""
+    """Enters a barrier that is named for the reason. The others' barrier fails, and quotes it."""
     if _FAILED not in reason:
         with contextlib.suppress(CheckpointError):
             multihost.sync_global_processes(f"{_FAILED} {reason[:500]}", timeout=30)

@@ -160,7 +160,7 @@ def _collect(
 
 
 def _present(results: Results, earlier: Results | None, options: argparse.Namespace) -> None:
-    _table.show(results, earlier, options.details, Console(stderr=options.json))
+    _table.show(results, earlier, Console(stderr=options.json), details=options.details)
     if options.json:
         print(results.to_json(), end="")
     measured = _results.figure_names(results.cases)

@@ -1,10 +1,11 @@
 """The libraries that the built-in benchmarks race, behind one interface."""
 
+import abc
 import functools
 import importlib
 import os
 from collections.abc import Callable
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import jax
 import numpy as np
@@ -28,13 +29,17 @@ Name: TypeAlias = Literal[
 Wait: TypeAlias = Callable[[], object]
 
 
-class Contender(Protocol):
+class Contender(abc.ABC):
+    @abc.abstractmethod
     def start_save(self, path: Folder, tree: Any) -> Wait:
         """Returns when training could go on, with a function that waits for the rest."""
 
+    @abc.abstractmethod
     def load(self, path: Folder, like: Any) -> Any: ...
 
-    def load_by_shardkeep(self, path: Folder, like: Any) -> Any: ...
+    def load_by_shardkeep(self, path: Folder, like: Any) -> Any:
+        """Has Shardkeep load the files that this contender wrote."""
+        return sk.load(path, like)
 
 
 @functools.cache
@@ -67,11 +72,7 @@ def _import(module: str) -> Any:
         raise Skip(f"{error.name} is not installed") from None
 
 
-def _flatten(like: Any) -> tuple[list[Any], Any]:
-    return jax.tree.flatten(like)
-
-
-class _Shardkeep:
+class _Shardkeep(Contender):
     def __init__(self, compression: Literal["auto", "float", "none"]) -> None:
         self._compression = compression
 
@@ -81,10 +82,8 @@ class _Shardkeep:
     def load(self, path: Folder, like: Any) -> Any:
         return sk.load(path, like)
 
-    load_by_shardkeep = load
 
-
-class _Orbax:
+class _Orbax(Contender):
     """Orbax, or Shardkeep's replacement for it."""
 
     def __init__(self, module: Any) -> None:
@@ -97,9 +96,6 @@ class _Orbax:
 
     def load(self, path: Folder, like: Any) -> Any:
         return self._checkpointer.restore(str(path), like)
-
-    def load_by_shardkeep(self, path: Folder, like: Any) -> Any:
-        return sk.load(path, like)
 
 
 class _UncompressedOrbax(_Orbax):
@@ -116,7 +112,7 @@ class _UncompressedOrbax(_Orbax):
         return self._checkpointer.restore(str(path), args=arguments)
 
 
-class _Serializer:
+class _Serializer(Contender):
     """JAX's serializer, or Shardkeep's replacement for it: a zarr folder for each leaf."""
 
     def __init__(self, module: Any) -> None:
@@ -129,15 +125,16 @@ class _Serializer:
         return wait
 
     def load(self, path: Folder, like: Any) -> Any:
-        leaves, structure = _flatten(like)
-        shardings, paths = [x.sharding for x in leaves], [f"{path}/{n}" for n in range(len(leaves))]
-        return structure.unflatten(self._manager.deserialize_with_paths(shardings, paths))
+        leaves, structure = jax.tree.flatten(like)
+        shardings = [leaf.sharding for leaf in leaves]
+        paths = [f"{path}/{n}" for n in range(len(leaves))]
+        return jax.tree.unflatten(structure, self._manager.deserialize_with_paths(shardings, paths))
 
     def load_by_shardkeep(self, path: Folder, like: Any) -> Any:
         return get("shardkeep-serialization").load(path, like)
 
 
-class _Safetensors:
+class _Safetensors(Contender):
     """Gathers the arrays on the host, and blocks until it has written them to one file."""
 
     def __init__(self) -> None:
@@ -153,13 +150,14 @@ class _Safetensors:
         return lambda: None
 
     def load(self, path: Folder, like: Any) -> Any:
-        leaves, structure = _flatten(like)
+        leaves, structure = jax.tree.flatten(like)
         with self._open(f"{path}/all.safetensors", "np") as file:
-            return structure.unflatten(
+            put = [
                 jax.device_put(file.get_tensor(str(n)), x.sharding) for n, x in enumerate(leaves)
-            )
+            ]
+        return jax.tree.unflatten(structure, put)
 
     def load_by_shardkeep(self, path: Folder, like: Any) -> Any:
-        leaves, structure = _flatten(like)
+        leaves, structure = jax.tree.flatten(like)
         loaded = sk.load(path / "all.safetensors", {str(n): x for n, x in enumerate(leaves)})
-        return structure.unflatten(loaded[str(n)] for n in range(len(leaves)))
+        return jax.tree.unflatten(structure, [loaded[str(n)] for n in range(len(leaves))])

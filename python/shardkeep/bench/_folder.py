@@ -32,6 +32,13 @@ def remove(folder: Folder) -> None:
         shutil.rmtree(folder)
 
 
+def remove_together(folder: Folder) -> None:
+    """All processes call this. Process 0 removes the folder, and the others wait for it."""
+    if multihost.process_index() == 0:
+        remove(folder)
+    multihost.sync_global_processes("a folder is removed")
+
+
 def size(folder: Folder) -> int:
     if is_local(folder):
         return sum(file.stat().st_size for file in _files(folder))
@@ -44,7 +51,7 @@ def flush(folder: Folder) -> None:
         os.sync()
 
 
-def set_cached(folder: Folder, cached: bool) -> None:
+def set_cached(folder: Folder, *, cached: bool) -> None:
     """Reads the files into the page cache of every host, or drops them from it."""
     hosts = multihost.all_gather(socket.gethostname())
     if not is_local(folder) or hosts.index(socket.gethostname()) != multihost.process_index():

@@ -50,11 +50,14 @@ def build(options: argparse.Namespace) -> int:
     for name in names:
         command += ["--tag", name]
     pushes = [["docker", "push", name] for name in names if options.push]
-    return run_tools([[*command, str(options.source.resolve())], *pushes], options.dry_run)
+    command.append(str(options.source.resolve()))
+    return run_tools([command, *pushes], dry_run=options.dry_run)
 
 
 def _build_arguments(options: argparse.Namespace) -> dict[str, str | None]:
-    version, index, requirement = options.jax_version, options.jax_index, DEVICES[options.device]
+    version = options.jax_version
+    index = options.jax_index
+    requirement = DEVICES[options.device]
     if re.fullmatch(r"\d+\.\d+\.\d+[\w.]*", version):
         requirement += f"=={version}"
     elif version not in ("newest", "nightly"):
@@ -78,7 +81,7 @@ def _build_arguments(options: argparse.Namespace) -> dict[str, str | None]:
     }
 
 
-def run_tools(commands: list[list[str]], dry_run: bool) -> int:
+def run_tools(commands: list[list[str]], *, dry_run: bool) -> int:
     """Prints and runs each command, up to the first that fails."""
     for command in commands:
         print(shlex.join(command), flush=True)

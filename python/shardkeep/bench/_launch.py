@@ -13,7 +13,9 @@ from shardkeep import _arguments
 from shardkeep._errors import MismatchError
 from shardkeep.bench import _folder, _image, _results, _suite_file
 
-_SUITE_MOUNT, _PORT, _JOB = "/suite", 8476, "hosts"
+_SUITE_MOUNT = "/suite"
+_PORT = 8476
+_JOB = "hosts"
 _RESOURCES = {"tpu": "google.com/tpu", "gpu": "nvidia.com/gpu"}
 _INDEX = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
 

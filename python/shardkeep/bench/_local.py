@@ -18,7 +18,7 @@ from typing import Any
 
 import yaml
 
-from shardkeep.bench import _fields, _folder, _results, _run
+from shardkeep.bench import _fields, _folder, _run
 from shardkeep.bench._results import Outcome
 from shardkeep.bench._suite import Case, Suite
 
@@ -27,7 +27,8 @@ def run(
     data: dict[str, Any], suite: Suite, cases: list[Case], chosen: list[int], run_id: int
 ) -> Generator[tuple[Outcome, dict[str, Any]]]:
     """Each chosen case's outcome in turn, with the hardware as its job saw it."""
-    scratch, waiting = _run.scratch_folder(suite, run_id), list(chosen)
+    scratch = _run.scratch_folder(suite, run_id)
+    waiting = list(chosen)
     # A folder that cannot be reached should fail once, and not for each case.
     _folder.create(scratch)
     _folder.size(scratch)
@@ -37,9 +38,10 @@ def run(
         try:
             with _job(order, suite.processes) as reports:
                 for _ in batch:
-                    case, report = cases[waiting.pop(0)], reports.get()
+                    case = cases[waiting.pop(0)]
+                    report = reports.get()
                     if "failure" in report:
-                        yield _results.failed(case, report["failure"]), {}
+                        yield case.outcome(status="failed", reason=report["failure"]), {}
                         break
                     yield _fields.build(Outcome, report["outcome"], ""), report["hardware"]
         finally:

@@ -48,7 +48,8 @@ def hardware(folder: str) -> dict[str, Any]:
 
 
 def _file_system(folder: str) -> str:
-    real, mounts = Path(folder).resolve(), map(str.split, _read("/proc/self/mounts").splitlines())
+    real = Path(folder).resolve()
+    mounts = map(str.split, _read("/proc/self/mounts").splitlines())
     kinds = {Path(point.replace("\\040", " ")): kind for _, point, kind, *_ in mounts}
     return next((kinds[point] for point in [real, *real.parents] if point in kinds), "unknown")
 

@@ -25,7 +25,7 @@ _IO_COUNTERS = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class Measurement:
     """One quantity of a figure, and how the readings of all processes combine."""
 
     value: float
@@ -39,7 +39,7 @@ class Metrics:
     def __init__(self, *, _prime_bytes: int = 0) -> None:
         self._prime_bytes = _prime_bytes
         # By figure and quantity. A figure's first quantity is the one that tables show.
-        self._figures: dict[str, dict[str, Reading]] = {}
+        self._figures: dict[str, dict[str, Measurement]] = {}
         # The peak resident size so far of each `measure` that is open.
         self._peaks: list[int] = []
 
@@ -65,23 +65,27 @@ class Metrics:
             self._line_up(name)
         resident = self._restart_peak()
         self._peaks.append(resident or 0)
-        io_before, cpu, began = _counters("io"), time.process_time(), time.perf_counter()
+        io_before = _counters("io")
+        cpu = time.process_time()
+        began = time.perf_counter()
         try:
             yield
         except BaseException:
             del self._figures[name], self._peaks[-1]
             raise
-        figure["time"] = Reading(time.perf_counter() - began, "s", "max")
-        figure["cpu"] = Reading(time.process_time() - cpu, "s", "sum")
+        figure["time"] = Measurement(time.perf_counter() - began, "s", "max")
+        figure["cpu"] = Measurement(time.process_time() - cpu, "s", "sum")
         io_after = _counters("io")
         self._restart_peak()
         peak = self._peaks.pop()
         if resident is not None:
-            figure["peak_rss"] = Reading(peak, "bytes", "max")
-            figure["added_rss"] = Reading(peak - resident, "bytes", "max")
+            figure["peak_rss"] = Measurement(peak, "bytes", "max")
+            figure["added_rss"] = Measurement(peak - resident, "bytes", "max")
         for quantity, counter in _IO_COUNTERS.items():
             if counter in io_after:
-                figure[quantity] = Reading(io_after[counter] - io_before[counter], "bytes", "sum")
+                figure[quantity] = Measurement(
+                    io_after[counter] - io_before[counter], "bytes", "sum"
+                )
 
     def record(
         self,
@@ -105,9 +109,9 @@ class Metrics:
         _arguments.choice("combine", combine, "max", "min", "sum", "mean")
         if not math.isfinite(value):
             raise MismatchError(f"the figure {name!r} must be a finite number, not {value!r}")
-        self._new(name)["value"] = Reading(float(value), unit, combine)
+        self._new(name)["value"] = Measurement(float(value), unit, combine)
 
-    def _new(self, name: str) -> dict[str, Reading]:
+    def _new(self, name: str) -> dict[str, Measurement]:
         if not isinstance(name, str) or name in self._figures:
             raise MismatchError(f"each figure of a repeat needs a text of its own, unlike {name!r}")
         return self._figures.setdefault(name, {})

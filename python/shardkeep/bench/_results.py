@@ -7,13 +7,10 @@ import os
 import statistics
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from shardkeep._errors import MismatchError
 from shardkeep.bench import _fields
-
-if TYPE_CHECKING:
-    from shardkeep.bench._suite import Case
 
 DEFAULT_FOLDER = Path("bench-results")
 _HEADER = {"format": "shardkeep-bench", "version": 1}
@@ -86,23 +83,14 @@ class Results:
         return json.dumps(_HEADER | dataclasses.asdict(self), indent=1) + "\n"
 
 
-def blank(case: "Case") -> Outcome:
-    mesh = json.loads(json.dumps(case.mesh, default=dataclasses.asdict))
-    return Outcome(case.title, case.label, case.settings(), mesh)
-
-
-def failed(case: "Case", reason: str) -> Outcome:
-    return dataclasses.replace(blank(case), status="failed", reason=reason)
-
-
 def figure_names(cases: list[Outcome]) -> list[str]:
-    """In the order of the case that has the most."""
+    """The names of all figures, in the order of the case that has the most."""
     fullest_first = sorted(cases, key=lambda case: -len(case.figures))
     return list(dict.fromkeys(name for case in fullest_first for name in case.figures))
 
 
 def summarise(repeats: list[list[Any]]) -> dict[str, dict[str, Quantity]]:
-    """From readings by repeat, process, figure and quantity. Any of them may lack some."""
+    """Combines readings that are nested by repeat, process, figure and quantity, with any gaps."""
     found: dict[str, dict[str, list[tuple[int, int, Any]]]] = {}
     for repeat, processes in enumerate(repeats):
         for process, figures in enumerate(processes):
@@ -135,7 +123,7 @@ def add_folder_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def make_folder(folder: Path) -> None:
-    """The default one appears unasked, so it keeps itself out of Git."""
+    """Creates the folder for results. Nobody asked for the default one, so Git ignores it."""
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     if is_new and folder == DEFAULT_FOLDER:

@@ -20,7 +20,7 @@ from shardkeep.bench._folder import Folder
 from shardkeep.bench._metrics import Metrics
 from shardkeep.bench._results import Outcome
 from shardkeep.bench._suite import Case, Suite
-from shardkeep.sharding import MeshConfig, create_mesh
+from shardkeep.sharding import create_mesh
 
 
 def use_cpu_devices(suite: Suite) -> None:
@@ -30,7 +30,7 @@ def use_cpu_devices(suite: Suite) -> None:
 
 
 def join(coordinator: str, processes: int, rank: int) -> None:
-    """Joins a job. One whose coordinator is on loopback is on one machine, and stays private."""
+    """Joins a job. If its coordinator is on loopback, its collectives listen only there too."""
     is_local = coordinator.startswith("localhost:")
     with contextlib.suppress(ValueError):
         is_local = ipaddress.IPv4Address(coordinator.rpartition(":")[0]).is_loopback
@@ -54,18 +54,17 @@ def scratch_folder(suite: Suite, run_id: int) -> Folder:
 
 class Runner:
     def __init__(self, suite: Suite, run_id: int) -> None:
-        self._suite, self._run_id = suite, run_id
+        self._suite = suite
+        self._run_id = run_id
         self._made: tuple[Mesh, Any] | None = None
 
     def run(self, number: int, case: Case) -> Outcome:
-        mesh = _mesh(case.mesh)
-        tree, repeats = self._tree(mesh), []
-        outcome = dataclasses.replace(
-            _results.blank(case),
-            leaves=len(jax.tree.leaves(tree)),
-            nbytes=_checkpoint.nbytes(tree),
-        )
-        prime = int(self._suite.prime_memory * outcome.nbytes / multihost.process_count())
+        mesh = Mesh(jax.devices(), ("devices",)) if case.mesh is None else create_mesh(case.mesh)
+        tree = self._tree(mesh)
+        repeats = []
+        nbytes = _checkpoint.nbytes(tree)
+        outcome = case.outcome(leaves=len(jax.tree.leaves(tree)), nbytes=nbytes)
+        prime = int(self._suite.prime_memory * nbytes / multihost.process_count())
         for index in range(case.repeats):
             metrics = Metrics(_prime_bytes=prime)
             with _fresh(scratch_folder(self._suite, self._run_id) / f"{number}-{index}") as path:
@@ -78,7 +77,9 @@ class Runner:
                     return dataclasses.replace(outcome, status="skipped", reason=str(skip))
                 del copy
             gc.collect()
-            if not any(gathered := _gather(metrics)):
+            own = json.dumps(metrics._figures, default=dataclasses.asdict)
+            gathered = [json.loads(figures) for figures in multihost.all_gather(own)]
+            if not any(gathered):
                 raise MismatchError(
                     "the benchmark measured nothing with the `metrics` it was given"
                 )
@@ -92,10 +93,6 @@ class Runner:
         return self._made[1]
 
 
-def _mesh(config: MeshConfig | None) -> Mesh:
-    return Mesh(jax.devices(), ("devices",)) if config is None else create_mesh(config)
-
-
 @contextlib.contextmanager
 def _fresh(path: Folder) -> Iterator[Folder]:
     """After an error the processes are out of step, so removal is left to whoever ends the run."""
@@ -105,8 +102,3 @@ def _fresh(path: Folder) -> Iterator[Folder]:
     multihost.sync_global_processes("the repeat ends", timeout=None)
     if multihost.process_index() == 0:
         _folder.remove(path)
-
-
-def _gather(metrics: Metrics) -> list[Any]:
-    own = json.dumps(metrics._figures, default=dataclasses.asdict)
-    return [json.loads(figures) for figures in multihost.all_gather(own)]

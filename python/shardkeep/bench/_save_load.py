@@ -28,7 +28,8 @@ class SaveLoadOptions(Options):
 
 @benchmark(SaveLoadOptions)
 def save_load(context: Context[SaveLoadOptions], metrics: Metrics) -> None:
-    options, path = context.options, context.path / "checkpoint"
+    options = context.options
+    path = context.path / "checkpoint"
     if options.contender == "storage":
         _storage_limit.measure(context.path, _checkpoint.nbytes(context.pytree), metrics)
         return
@@ -64,7 +65,8 @@ class ReshardOptions(Options):
 
 @benchmark(ReshardOptions)
 def reshard(context: Context[ReshardOptions], metrics: Metrics) -> None:
-    options, path = context.options, context.path / "checkpoint"
+    options = context.options
+    path = context.path / "checkpoint"
     mesh = context.mesh if options.onto.mesh is None else create_mesh(options.onto.mesh)
     trial = Trial(options.contender, context.pytree, metrics)
     like = _onto(trial.like, mesh, options.onto.sharding)

@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 
 import shardkeep as sk
-from shardkeep import _arguments, multihost
+from shardkeep import _arguments
 from shardkeep._errors import MismatchError
 from shardkeep.bench import _checkpoint, _folder
 from shardkeep.bench._check import Expected
 from shardkeep.bench._definition import Context, Options, benchmark
-from shardkeep.bench._folder import Folder
 from shardkeep.bench._metrics import Metrics
 
 
@@ -33,7 +32,8 @@ class SparseOptions(Options):
 @benchmark(SparseOptions)
 def sparse(context: Context[SparseOptions], metrics: Metrics) -> None:
     """Reinforcement learning: each step changes a share of the elements, and is saved."""
-    options, path = context.options, context.path
+    options = context.options
+    path = context.path
     state = _checkpoint.fresh_copy(context.pytree)
     sk.save(path / "0", state)
     state = jax.block_until_ready(_change(state, options.changed, 1))
@@ -42,22 +42,16 @@ def sparse(context: Context[SparseOptions], metrics: Metrics) -> None:
     with metrics.measure("first save"):
         written = [sk.save(path / "1", state, base=path / "0").written_bytes]
     for step in range(2, options.steps + 1):
-        _remove(path / str(step - 2))
+        _folder.remove_together(path / str(step - 2))
         state = _change(state, options.changed, step)
         written.append(sk.save(path / str(step), state, base=path / str(step - 1)).written_bytes)
-    _remove(path / str(options.steps - 1))
+    _folder.remove_together(path / str(options.steps - 1))
     with metrics.measure("last load"):
         loaded = jax.block_until_ready(sk.load(path / str(options.steps), state))
     Expected(state).check(loaded, state)
     metrics.record("full written", full.written_bytes, "bytes", combine="sum")
     metrics.record("first written", written[0], "bytes", combine="sum")
     metrics.record("mean written", statistics.fmean(written), "bytes", combine="sum")
-
-
-def _remove(step: Folder) -> None:
-    if multihost.process_index() == 0:
-        _folder.remove(step)
-    multihost.sync_global_processes("a step is gone")
 
 
 @functools.partial(jax.jit, static_argnums=1, donate_argnums=0)

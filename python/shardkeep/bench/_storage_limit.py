@@ -43,7 +43,7 @@ def measure(folder: Folder, nbytes: int, metrics: Metrics) -> None:
             os.posix_fallocate(descriptor, 0, size)
             transfer(os.pwritev)
             os.fsync(descriptor)
-        _folder.set_cached(folder, False)
+        _folder.set_cached(folder, cached=False)
         with metrics.measure("cold load"):
             transfer(os.preadv)
     finally:

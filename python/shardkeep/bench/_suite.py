@@ -19,6 +19,7 @@ from shardkeep._errors import MismatchError
 from shardkeep.bench import _fields, _save_load, _sparse, _suite_file, _tiers, _training
 from shardkeep.bench._checkpoint import Checkpoint
 from shardkeep.bench._definition import Benchmark, Options
+from shardkeep.bench._results import Outcome
 from shardkeep.sharding import MeshConfig
 
 _BUILT_IN = {
@@ -86,19 +87,25 @@ class Case:
         """The options as JSON has them."""
         return dict(json.loads(json.dumps(dataclasses.asdict(self.options), default=str)))
 
+    def outcome(self, **fields: Any) -> Outcome:
+        mesh = json.loads(json.dumps(self.mesh, default=dataclasses.asdict))
+        return Outcome(self.title, self.label, self.settings(), mesh, **fields)
+
 
 def parse(data: dict[str, Any]) -> tuple[Suite, list[Case]]:
     suite = _fields.build(Suite, data, "")
     meshes: list[MeshConfig | None] = [*suite.meshes] or [None]
     tables = collections.defaultdict(list)
     for number, entry in enumerate(suite.benchmarks):
-        where, repeats = f"benchmarks[{number}]", entry.repeats or suite.repeats
+        where = f"benchmarks[{number}]"
+        repeats = entry.repeats or suite.repeats
         benchmark = _find(entry.benchmark, where)
         title = entry.name or entry.benchmark.rpartition(":")[2]
         sweep = _sweep(benchmark.options, entry.options or {}, f"{where}.options")
         for mesh, options in itertools.product(meshes, sweep):
             tables[title].append(Case(title, benchmark, options, mesh, repeats))
-    return suite, [case for table in tables.values() for case in _labelled(table, len(meshes) > 1)]
+    labelled = [_labelled(table, show_mesh=len(meshes) > 1) for table in tables.values()]
+    return suite, list(itertools.chain(*labelled))
 
 
 def _sweep(kind: type[Options], given: dict[str, Any], where: str) -> list[Options]:
@@ -122,9 +129,10 @@ def _sweep(kind: type[Options], given: dict[str, Any], where: str) -> list[Optio
     return valid
 
 
-def _labelled(table: list[Case], show_mesh: bool) -> list[Case]:
+def _labelled(table: list[Case], *, show_mesh: bool) -> list[Case]:
     """Names each row by its contender, and by what tells it from that contender's other rows."""
-    settings, labelled = [case.settings() for case in table], dict[str, Case]()
+    settings = [case.settings() for case in table]
+    labelled = dict[str, Case]()
     for case, own in zip(table, settings, strict=True):
         rivals = [other for other in settings if other.get("contender") == own.get("contender")]
         parts = [str(own["contender"])] if "contender" in own else []
@@ -144,7 +152,8 @@ def _labelled(table: list[Case], show_mesh: bool) -> list[Case]:
 
 def _brief(value: Any) -> str:
     if isinstance(value, dict) and "mesh_axes" in value:
-        ici, dcn = value["ici_parallelism"], value["dcn_parallelism"] or {}
+        ici = value["ici_parallelism"]
+        dcn = value["dcn_parallelism"] or {}
         sizes = [
             f"{axis}:{f'{dcn[axis]}x' if axis in dcn else ''}{ici.get(axis, 1)}"
             for axis in value["mesh_axes"]
@@ -178,7 +187,7 @@ def _find(name: str, where: str) -> Benchmark:
 
 @functools.cache
 def _import_file(file: Path) -> ModuleType:
-    """Its neighbours can be imported from it, and its name shadows no module."""
+    """Imports a file under a name that shadows no module. It can import the files beside it."""
     name = "_benchmark" + re.sub(r"\W", "_", str(file))
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec is not None and spec.loader is not None

@@ -22,8 +22,8 @@ _DETAILS = {
 }
 
 
-def spell(value: float, unit: str) -> str:
-    """About three digits, in a unit that needs few more."""
+def format_value(value: float, unit: str) -> str:
+    """The value with about three digits, in a unit that suits its size."""
     if unit == "bytes":
         return f"{value / 2**20:,.0f} MiB" if 100 << 20 <= value < 10 << 30 else tables.size(value)
     if unit == "s" and 0 < abs(value) < 0.001:
@@ -38,7 +38,7 @@ def setting(results: Results) -> str:
     parts = []
     if case := next((case for case in results.cases if case.leaves), None):
         leaves = tables.count(case.leaves, "leaf", "leaves")
-        parts.append(f"{spell(case.nbytes, 'bytes')} in {leaves}")
+        parts.append(f"{format_value(case.nbytes, 'bytes')} in {leaves}")
     # A run in which every case failed has no hardware.
     with contextlib.suppress(KeyError):
         hardware = results.hardware
@@ -51,7 +51,7 @@ def setting(results: Results) -> str:
     return "; ".join(parts)
 
 
-def show(results: Results, earlier: Results | None, details: bool, console: Console) -> None:
+def show(results: Results, earlier: Results | None, console: Console, *, details: bool) -> None:
     def say(text: str, style: str = "") -> None:
         console.print(tables.text(text, style), soft_wrap=True)
 
@@ -92,7 +92,10 @@ def _details(title: str, cases: list[Outcome], earlier: Results | None) -> Table
                     tables.text(case.label),
                     tables.text(name),
                     _cell(main, old.headline(name) if old else None),
-                    *(tables.text(spell(pick(main.repeats), main.unit)) for pick in (min, max)),
+                    *(
+                        tables.text(format_value(pick(main.repeats), main.unit))
+                        for pick in (min, max)
+                    ),
                     *(_cell(quantities.get(key), before.get(key)) for key in _DETAILS),
                 )
     return table
@@ -101,11 +104,10 @@ def _details(title: str, cases: list[Outcome], earlier: Results | None) -> Table
 def _cell(now: Quantity | None, before: Quantity | None) -> Text:
     if now is None:
         return Text()
-    cell: Text = tables.text(spell(now.median, now.unit))
+    cell: Text = tables.text(format_value(now.median, now.unit))
     if before is not None and before.unit == now.unit and before.median:
-        overlap = min(now.repeats) <= max(before.repeats) and min(before.repeats) <= max(
-            now.repeats
-        )
+        least = max(min(now.repeats), min(before.repeats))
+        overlap = least <= min(max(now.repeats), max(before.repeats))
         change = (now.median - before.median) / abs(before.median)
         cell.append(f" ({'~' * overlap}{change:+.0%})", "dim" if overlap else "bold")
     return cell
@@ -119,7 +121,8 @@ def _differences(now: Results, before: Results) -> list[str]:
         checkpoint = ", ".join(f"{nbytes:,} bytes in {n:,} leaves" for n, nbytes in sorted(sizes))
         return {"checkpoint": checkpoint, **results.versions, **results.hardware}
 
-    new, old = facts(now), facts(before)
+    new = facts(now)
+    old = facts(before)
     lines = [
         f"{name} was {old.get(name, 'absent')}, and is {new.get(name, 'absent')}"
         for name in old | new
@@ -142,7 +145,7 @@ def _table(names: list[str], figures: list[str]) -> Table:
 
 
 def _print(console: Console, table: Table) -> None:
-    """A file or a pipe has no edge, so nothing in it is folded."""
+    """Folds long cells only in a terminal, since a file or a pipe has no width."""
     if not console.is_terminal:
         console.width = 10_000
     console.print(table)

@@ -45,7 +45,8 @@ def tiers(context: Context[TierOptions], metrics: Metrics) -> None:
     step = f"bench-{context.run_id}-{os.path.basename(context.path)}", context.repeat_index
     with _service(context) as url:
         client = Client(url)
-        # A save ends with a barrier too. Calls to the service need no memory primed.
+        # Calls to the service skip the priming of memory, and so its barrier. This one lines the
+        # processes up for `resolve`, and the one that ends a save does so for `finalize`.
         multihost.sync_global_processes("resolve")
         with metrics.measure("resolve", together=False):
             path = Folder(client.resolve(*step))

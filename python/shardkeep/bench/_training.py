@@ -28,7 +28,8 @@ class IncrementalOptions(Options):
 @benchmark(IncrementalOptions)
 def incremental(context: Context[IncrementalOptions], metrics: Metrics) -> None:
     """Fine-tuning: the tree stays frozen, and an adapter of `changed` times its size is trained."""
-    mesh, path = context.mesh, context.path
+    mesh = context.mesh
+    path = context.path
     rows = context.options.changed * _checkpoint.nbytes(context.pytree) / 4096
     shape = (max(1, round(rows / mesh.size)) * mesh.size, 1024)
     adapter = _checkpoint.ArraySpec(shape, sharding=[list(mesh.axis_names)])
@@ -43,9 +44,7 @@ def incremental(context: Context[IncrementalOptions], metrics: Metrics) -> None:
         part = sk.save(path / "next", after, base=path / "base")
     metrics.record("full written", full.written_bytes, "bytes", combine="sum")
     metrics.record("incremental written", part.written_bytes, "bytes", combine="sum")
-    if multihost.process_index() == 0:
-        _folder.remove(path / "base")
-    multihost.sync_global_processes("the base is gone")
+    _folder.remove_together(path / "base")
     Expected(after).check(sk.load(path / "next", after), after)
 
 
@@ -76,9 +75,11 @@ def _seconds_a_step(state: Any, steps: int) -> float:
 @benchmark(BackgroundOptions)
 def background(context: Context[BackgroundOptions], metrics: Metrics) -> None:
     """Trains on through a save. What those steps take beyond their usual time is lost."""
-    contender, path = _contenders.get(context.options.contender), context.path / "checkpoint"
+    contender = _contenders.get(context.options.contender)
+    path = context.path / "checkpoint"
     usual = _seconds_a_step(_checkpoint.fresh_copy(context.pytree), context.options.steps)
-    state, steps = _checkpoint.fresh_copy(context.pytree), 0
+    state = _checkpoint.fresh_copy(context.pytree)
+    steps = 0
 
     def finish(wait: _contenders.Wait) -> None:
         wait()
@@ -90,7 +91,8 @@ def background(context: Context[BackgroundOptions], metrics: Metrics) -> None:
         saving = pool.submit(finish, contender.start_save(path, state))
         stall = time.perf_counter() - began
         while not (steps and saving.done()):
-            state, steps = jax.block_until_ready(_train_step(state)), steps + 1
+            state = jax.block_until_ready(_train_step(state))
+            steps = steps + 1
         taken = time.perf_counter() - began
         saving.result()
     # Steps are timed again, so that a machine whose speed drifts does not pass for a cost.

@@ -18,18 +18,20 @@ class Trial:
     def __init__(self, name: _contenders.Name, tree: Any, metrics: Metrics) -> None:
         self.contender = _contenders.get(name)
         self.like = _checkpoint.abstract(tree)
-        self._tree, self._metrics = tree, metrics
+        self._tree = tree
+        self._metrics = metrics
 
     @functools.cached_property
     def expected(self) -> Expected:
-        """Made after the save, which must not find the arrays on the host already."""
+        """Taken only after the save, since it copies the arrays to the host, where they stay."""
         return Expected(self._tree)
 
     def save(self, figure: str, path: Folder, *, itemise: bool = False) -> None:
         """Times a save until it is durable. `itemise` adds its stall and its CPU time."""
         _folder.flush(path)
         with self._metrics.measure(figure):
-            began, cpu = time.perf_counter(), time.process_time()
+            began = time.perf_counter()
+            cpu = time.process_time()
             wait = self.contender.start_save(path, self._tree)
             stall = time.perf_counter() - began
             wait()
@@ -51,7 +53,7 @@ class Trial:
     ) -> None:
         """Times a load until the arrays are ready on the devices, and then checks them."""
         like = self.like if like is None else like
-        _folder.set_cached(path, cached)
+        _folder.set_cached(path, cached=cached)
         with self._metrics.measure(figure):
             loaded = jax.block_until_ready((by or self.contender.load)(path, like))
         self.expected.check(loaded, like)
