@@ -134,6 +134,7 @@ def test_the_command_line_chooses_cases_and_overrides_every_repeat(write, capsys
     assert main([str(file), "--only", "nobody"]) == 2
 
 
+@pytest.mark.slow
 def test_the_projects_suites_are_valid_and_make_runs_them():
     files = sorted((ROOT / "benchmarks").glob("*.yaml"))
     assert files
