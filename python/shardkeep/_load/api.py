@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import time
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeVar, Unpack, overload
+from typing import Any, Literal, NamedTuple, Self, TypeVar, Unpack, overload
 
 from numpy.typing import DTypeLike
 
@@ -116,27 +116,7 @@ def load(
         params = sk.load("run/final", at="params", dtype=jnp.bfloat16)
         ```
     """
-    options = Options(
-        at=at,
-        select=select,
-        rename=rename,
-        mapping=mapping,
-        dtype=dtype,
-        sharding=sharding,
-        mesh=mesh,
-        missing=missing,
-        extra=extra,
-        resize=resize,
-        casting=casting,
-        absent_chunks=absent_chunks,
-        broadcast=broadcast,
-        memory_limit=memory_limit,
-        timeout=timeout,
-        processes=processes,
-        storage_options=storage_options,
-        progress=progress,
-    )
-    return run(path, like, options)
+    return run(path, like, Options.among(locals()))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -164,6 +144,12 @@ class Options:
     # Whether training goes on from the result, which must then be the very state that was saved.
     is_resume: bool = False
 
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
+        """Picks the options out of the arguments of a public function, as `locals()` gives them."""
+        names = (field.name for field in dataclasses.fields(cls))
+        return cls(**{name: arguments[name] for name in names if name in arguments})
+
     def view(self) -> View:
         return view_of(at=self.at, select=self.select, rename=self.rename, mapping=self.mapping)
 
@@ -184,27 +170,37 @@ class Options:
         )
 
 
-def run(path: Path, like: Any, options: Options, *, collective: bool = False) -> Any:
+def run(
+    path: Path | _engine.Source, like: Any, options: Options, *, collective: bool = False
+) -> Any:
     """`load`. A `collective` one involves all `processes`, whatever its arguments."""
-    monitor, group = _engine.Monitor(), ProcessGroup.of(options.processes)
+    group = ProcessGroup.of(options.processes)
     if options.mesh is not None and options.sharding is None and like is None:
         raise MismatchError("`mesh` alone shards nothing: pass `sharding` or `like` with it")
-    began, target = time.perf_counter(), None if like is None else Like(like)
+    began = time.perf_counter()
+    target = None if like is None else Like(like)
     together = group.size > 1 and (collective or _is_collective(target, options))
-    members, subject = group if together else ProcessGroup.alone(), f"{path} {options.timeout}"
-    with Operation("load", members, subject=subject, monitor=monitor) as operation:
+    members = group if together else ProcessGroup.alone()
+    name = path.place if isinstance(path, _engine.Source) else path
+    with Operation("load", members, subject=f"{name} {options.timeout}") as operation:
         operation.timeout = _arguments.seconds(options.timeout)
-        location = _arguments.location(path, options.storage_options)
-        reader = functools.partial(_load, target, options, group, operation, monitor)
+        checkpoint: str | _engine.Source
+        if isinstance(path, _engine.Source):
+            checkpoint = path
+            place = _engine.printable(path.place)
+        else:
+            checkpoint = _arguments.location(path, options.storage_options)
+            place = _engine.printable(checkpoint)
+        reader = functools.partial(_load, target, options, group, operation)
         fills = fills_absent_chunks(options.absent_chunks)
-        loaded = opening.read(location, reader, retry=not together, fill_absent_chunks=fills)
+        loaded = opening.read(checkpoint, reader, retry=not together, fill_absent_chunks=fills)
     for line in abridge(loaded.resized):
-        log.warning("%s: %s", _engine.printable(location), line)
+        log.warning("%s: %s", place, line)
     for message in loaded.warnings:
         warn(message)
     if target is not None:
         target.set_objects()
-    seconds, place = time.perf_counter() - began, _engine.printable(location)
+    seconds = time.perf_counter() - began
     activity.record("restore", place, loaded.nbytes, seconds=seconds, stall=seconds)
     return loaded.tree
 
@@ -228,7 +224,6 @@ def _load(
     options: Options,
     group: ProcessGroup,
     operation: Operation,
-    monitor: _engine.Monitor,
     source: _engine.Source,
 ) -> _Loaded:
     like = None if target is None else target.flat
@@ -256,10 +251,10 @@ def _load(
     claim = (source.identity, source.place)
     operation.gather("begin", claim, functools.partial(_same_checkpoint, group))
     operation.phase = "read"
-    reader = Reader(source, limit, monitor)
-    nbytes = sum(array.nbytes for array in wanted) if options.progress else 0
+    reader = Reader(source, limit, operation.monitor)
+    nbytes = sum(array.nbytes for array in wanted)
     with released_on_failure(wanted):
-        with progress_bar.show(options.progress, "Loading", monitor, nbytes):
+        with progress_bar.show(options.progress, "Loading", operation.monitor, nbytes):
             if options.broadcast and len(operation.ranks) > 1:
                 read_and_broadcast(reader, wanted, operation)
             else:
@@ -270,8 +265,7 @@ def _load(
         tree = stored.build(lambda node: arrays[node].result if node.is_array else node.content)
     else:
         tree = target.rebuild(like, matcher.results(leaves), ties)
-    resized = list(matcher.resized.values())
-    return _Loaded(tree, sum(array.nbytes for array in wanted), matcher.warnings, resized)
+    return _Loaded(tree, nbytes, matcher.warnings, list(matcher.resized.values()))
 
 
 def _view(source: _engine.Source, like: Flattened | None, view: View) -> StoredTree:

@@ -196,12 +196,10 @@ class _SharedWave(Wave):
         for device, buffer in self._buffers.items():
             for span in self._plan.parts[group.replica_numbers[device]].spans:
                 array = group.arrays[span.array]
-                assert isinstance(array.origin, int)
                 corner = array.boxes[group.placement.local[device]].start
                 start = [a + b for a, b in zip(corner, span.box.start, strict=True)]
                 elements = np.ndarray(span.box.shape, array.dtype, buffer, span.offset)
-                name = dtypes.name_of(array.dtype)
-                requests.append(ReadRequest(array.origin, start, name, elements, array.casting))
+                requests.append(array.request(start, elements))
         return requests
 
     def send(self) -> list[Any]:

@@ -225,7 +225,7 @@ class Matcher:
             rank = len(node.shape) - 1 if isinstance(node.role, KeyRole) else len(node.shape)
             wanted = self._on_devices(node, node.shape, dtype, casting, destination, rank)
         else:
-            wanted = Wanted.of(node, dtype=dtype, casting=casting, on_host=node.as_saved)
+            wanted = Wanted(node, dtype=dtype, casting=casting, on_host=node.as_saved)
         self.wanted.append(wanted)
         return wanted
 
@@ -237,13 +237,13 @@ class Matcher:
             if not pytrees.is_array(leaf):
                 return plain_values.as_value(leaf, node.content)
         if type(leaf) is AsStored:
-            wanted = Wanted.of(node, on_host=node.as_saved)
+            wanted = Wanted(node, on_host=node.as_saved)
         elif pytrees.is_array(leaf):
             wanted = self._as_array(path, leaf, node)
         else:
             plain_values.check_array(leaf, node)
             convert = functools.partial(plain_values.from_array, self._place, leaf, node)
-            wanted = Wanted.of(node, on_host=convert)
+            wanted = Wanted(node, on_host=convert)
         wanted.is_private = is_private
         self.wanted.append(wanted)
         return wanted
@@ -315,9 +315,9 @@ class Matcher:
 
 
 def _want(node: Node, shape: Shape, dtype: dtypes.DType, casting: Casting, **place: Any) -> Wanted:
-    """`Wanted.of`, with its errors as differences."""
+    """Makes a `Wanted`, and raises its errors as differences."""
     try:
-        return Wanted.of(node, shape=shape, dtype=dtype, casting=casting, **place)
+        return Wanted(node, shape=shape, dtype=dtype, casting=casting, **place)
     except UnshardableError as error:
         raise Difference.of_sharding(shape, place["sharding"]) from error
     except MismatchError as error:

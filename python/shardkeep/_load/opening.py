@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from shardkeep import _engine
-from shardkeep._arguments import Location
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import MismatchError, NotFoundError, warn
 from shardkeep._save import pending
@@ -18,19 +17,8 @@ _ATTEMPTS = 10
 _watched = contextvars.ContextVar[str | None]("watched", default=None)
 
 
-class Opened(Location):
-    """In place of a path: a checkpoint that is open already, since it lies in no one folder."""
-
-    source: _engine.Source
-
-    def __new__(cls, source: _engine.Source) -> "Opened":
-        self = str.__new__(cls, source.place)
-        self.source, self.options = source, []
-        return self
-
-
 def read(
-    location: str,
+    location: str | _engine.Source,
     reader: Callable[[_engine.Source], T],
     *,
     retry: bool = True,
@@ -39,14 +27,15 @@ def read(
     """What `reader` makes of the checkpoint, once this process's own saves to it have ended.
 
     If another process replaces the checkpoint meanwhile, `reader` starts again on the new one.
+    A checkpoint that lies in no one folder, such as a local step, is passed already open.
     """
+    if isinstance(location, _engine.Source):
+        return _with_warnings(location, reader)
 
     def open_source() -> _engine.Source:
         source = _engine.Source(location)
         return source.filling_absent_chunks() if fill_absent_chunks else source
 
-    if isinstance(location, Opened):
-        return _with_warnings(location.source, reader)
     pending.wait_for(location)
     for _ in range(_ATTEMPTS - 1 if retry else 0):
         source = open_source()

@@ -1,9 +1,8 @@
 """One array that a load will produce: its form, its place, and how to make it from host memory."""
 
 import contextlib
-import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,7 +14,7 @@ from shardkeep._devices.boxes import Box
 from shardkeep._devices.placement import Placement, place
 from shardkeep._errors import MismatchError
 from shardkeep._load.stored import Node
-from shardkeep._records import Casting, KeyRole, Role
+from shardkeep._records import Casting, KeyRole, ReadRequest, Role
 from shardkeep._tree import dtypes
 
 # The elements of each of an array's boxes: a list, or one array with a first axis for the boxes.
@@ -26,43 +25,15 @@ class UnshardableError(Exception):
     """The sharding does not fit the shape. Each API says so in its own words."""
 
 
-@dataclasses.dataclass(slots=True, eq=False)
 class Wanted:
-    """Making one works out the boxes to read, and may raise `UnshardableError`."""
+    """A stored leaf that is to be read. It is as it was saved in all that the arguments leave open.
 
-    # The stored array's number, or the elements themselves where the root holds them.
-    origin: int | NDArray[Any]
-    shape: tuple[int, ...]
-    dtype: dtypes.DType
-    casting: Casting = Casting.CHECKED
-    # Set for a result that is no JAX array: what to make of the elements.
-    on_host: Callable[[NDArray[Any]], Any] | None = None
-    # None leaves a JAX array uncommitted, on the default device.
-    sharding: Any = None
-    layout: Any = None
-    is_weak: bool = False
-    key_implementation: Any = None
-    # Whether this is under a `PerProcess`.
-    is_private: bool = False
-    placement: Placement | None = None
-    # What this process needs, by shard number.
-    boxes: dict[int, Box] = dataclasses.field(default_factory=dict)
-    # While the result is being built: what has arrived on each device.
-    shards: dict[Any, transfer.Shard] = dataclasses.field(default_factory=dict)
-    result: Any = None
+    Making one works out the boxes to read, and may raise `UnshardableError`. A Python number is
+    cast at once, and raises `MismatchError` if `casting` forbids that.
+    """
 
-    def __post_init__(self) -> None:
-        if self.sharding is None:
-            self.boxes = {0: Box.whole(self.shape)}
-            return
-        try:
-            self.placement, self.boxes = place(self.sharding, self.shape)
-        except (ValueError, IndexError, AssertionError) as error:
-            raise UnshardableError(str(error)) from error
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         node: Node,
         *,
         shape: tuple[int, ...] | None = None,
@@ -71,19 +42,41 @@ class Wanted:
         on_host: Callable[[NDArray[Any]], Any] | None = None,
         sharding: Any = None,
         layout: Any = None,
-    ) -> "Wanted":
-        """A stored leaf, which is as it was saved in all that the arguments leave open.
-
-        A number is cast at once, and raises `MismatchError` if `casting` forbids that.
-        """
-        shape = node.shape if shape is None else shape
-        dtype = node.dtype if dtype is None else dtype
-        origin = node.content if node.is_array else _cast(node.content, dtype, casting)
-        wanted = cls(origin, shape, dtype, casting, on_host, sharding, layout)
-        wanted.is_weak = node.role is Role.WEAK and dtype == node.dtype
+    ) -> None:
+        self.shape = node.shape if shape is None else shape
+        self.dtype = node.dtype if dtype is None else dtype
+        self.casting = casting
+        # The stored array's number, or the elements themselves where the root holds them.
+        self.origin: int | NDArray[Any] = (
+            node.content if node.is_array else _cast(node.content, self.dtype, casting)
+        )
+        # Set for a result that is no JAX array: what to make of the elements.
+        self.on_host = on_host
+        # None leaves a JAX array uncommitted, on the default device.
+        self.sharding = sharding
+        self.layout = layout
+        self.is_weak = node.role is Role.WEAK and self.dtype == node.dtype
+        self.key_implementation: Any = None
         if isinstance(node.role, KeyRole):
-            wanted.key_implementation = node.role.implementation
-        return wanted
+            self.key_implementation = node.role.implementation
+        # Whether this is under a `PerProcess`.
+        self.is_private = False
+        # While the result is being built: what has arrived on each device.
+        self.shards: dict[Any, transfer.Shard] = {}
+        self.result: Any = None
+        self.placement: Placement | None = None
+        # What this process needs, by shard number.
+        self.boxes = {0: Box.whole(self.shape)}
+        if sharding is not None:
+            try:
+                self.placement, self.boxes = place(sharding, self.shape)
+            except (ValueError, IndexError, AssertionError) as error:
+                raise UnshardableError(str(error)) from error
+
+    def request(self, start: Sequence[int], memory: NDArray[Any]) -> ReadRequest:
+        """Asks for the stored elements from `start` on, as many as fill `memory`."""
+        assert isinstance(self.origin, int)
+        return ReadRequest(self.origin, start, dtypes.name_of(self.dtype), memory, self.casting)
 
     @property
     def shard_bytes(self) -> int:

@@ -37,20 +37,16 @@ class WholeArrays(Wave):
         self._buffers = allocate_shards(self._arrays)
         requests = []
         for array, buffers in zip(self._arrays, self._buffers, strict=True):
-            origin, name = array.origin, dtypes.name_of(array.dtype)
-            if not isinstance(origin, int):
+            if not isinstance(array.origin, int):
                 for buffer in buffers:
-                    buffer[...] = origin
+                    buffer[...] = array.origin
             elif _is_read_whole(array, buffers):
                 assert isinstance(buffers, np.ndarray)
                 whole = buffers.reshape(array.shape)
-                requests.append(ReadRequest(origin, (0,) * whole.ndim, name, whole, array.casting))
+                requests.append(array.request((0,) * whole.ndim, whole))
             else:
                 pairs = zip(array.boxes.values(), buffers, strict=True)
-                requests += [
-                    ReadRequest(origin, box.start, name, memory, array.casting)
-                    for box, memory in pairs
-                ]
+                requests += [array.request(box.start, memory) for box, memory in pairs]
         return requests
 
     def send(self) -> list[Any]:
@@ -74,25 +70,16 @@ class _Regions(Wave):
         self.is_last = False
 
     def begin(self) -> list[ReadRequest]:
-        array, boxes = self._array, self._boxes
-        assert isinstance(array.origin, int)
-        memory = _engine.allocate([box.size * array.dtype.itemsize for box in boxes.values()])
-        requests = [
-            ReadRequest(
-                array.origin,
-                box.start,
-                dtypes.name_of(array.dtype),
-                np.ndarray(box.shape, array.dtype, raw),
-                array.casting,
-            )
-            for box, raw in zip(boxes.values(), memory, strict=True)
-        ]
-        self._buffers = {n: request.memory for n, request in zip(boxes, requests, strict=True)}
-        return requests
+        dtype = self._array.dtype
+        memory = _engine.allocate([box.size * dtype.itemsize for box in self._boxes.values()])
+        for (number, box), raw in zip(self._boxes.items(), memory, strict=True):
+            self._buffers[number] = np.ndarray(box.shape, dtype, raw)
+        return [self._array.request(box.start, self._buffers[n]) for n, box in self._boxes.items()]
 
     def _put(self, dtype: dtypes.DType) -> dict[Any, transfer.Shard]:
         """Sends each region to all devices that have its shard."""
-        buffers, self._buffers, array = self._buffers, {}, self._array
+        array = self._array
+        buffers, self._buffers = self._buffers, {}
         numbers = {device: n for device, n in array.local_shards.items() if n in buffers}
         pieces = transfer.link.put(
             [buffers[number].view(dtype) for number in numbers.values()],

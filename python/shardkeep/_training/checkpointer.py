@@ -290,26 +290,7 @@ class Checkpointer:
         """
         if init is not None and not callable(init):
             raise MismatchError(f"init must be a function, not a {type(init).__name__}")
-        options = load_api.Options(
-            at=at,
-            select=select,
-            rename=rename,
-            mapping=mapping,
-            dtype=dtype,
-            sharding=sharding,
-            mesh=mesh,
-            missing=missing,
-            extra=extra,
-            resize=resize,
-            casting=casting,
-            absent_chunks=absent_chunks,
-            broadcast=broadcast,
-            memory_limit=self._options.memory_limit if memory_limit is INHERIT else memory_limit,
-            timeout=self._options.timeout if timeout is INHERIT else timeout,
-            storage_options=storage_options,
-            progress=self._options.progress if progress is INHERIT else progress,
-            is_resume=True,
-        )
+        options = self._load_options(locals() | {"is_resume": True})
         if (restored := self._manager.restore(like, options)) is not None:
             return restored.tree, restored.step
         return (like if init is None else init()), None
@@ -381,27 +362,15 @@ class Checkpointer:
             params = sk.Checkpointer("run").load(400, at="params")
             ```
         """
-        options = load_api.Options(
-            at=at,
-            select=select,
-            rename=rename,
-            mapping=mapping,
-            dtype=dtype,
-            sharding=sharding,
-            mesh=mesh,
-            missing=missing,
-            extra=extra,
-            resize=resize,
-            casting=casting,
-            absent_chunks=absent_chunks,
-            broadcast=broadcast,
-            memory_limit=self._options.memory_limit if memory_limit is INHERIT else memory_limit,
-            timeout=self._options.timeout if timeout is INHERIT else timeout,
-            storage_options=storage_options,
-            progress=self._options.progress if progress is INHERIT else progress,
-        )
+        options = self._load_options(locals())
         step = None if step is None else _arguments.whole("step", step, 0)
         return self._manager.load(step, like, options)
+
+    def _load_options(self, arguments: Mapping[str, Any]) -> load_api.Options:
+        """The keywords among a method's `arguments`, with this object's values for `INHERIT`."""
+        inherited = (name for name, value in arguments.items() if value is INHERIT)
+        own = {name: getattr(self._options, name) for name in inherited}
+        return load_api.Options.among({**arguments, **own})
 
     def steps(self) -> list[int]:
         """Lists the run, once pending saves and deletions have ended.

@@ -12,7 +12,6 @@ from typing import NamedTuple
 from shardkeep import _engine
 from shardkeep._arguments import Location
 from shardkeep._errors import CorruptError, NotFoundError, UnsupportedError, abridge
-from shardkeep._load.opening import Opened
 from shardkeep._training.steps.place import Resumable, SavedStep, StepCopy
 from shardkeep._training.summaries import Reading
 
@@ -28,7 +27,7 @@ class CountedStep(NamedTuple):
     save_id: str
     # The names of the leaves that have NaNs or infinities. Empty if the save did not count.
     nonfinite: frozenset[str]
-    reading: Callable[[], AbstractContextManager[Location]]
+    reading: Callable[[], AbstractContextManager[Location | _engine.Source]]
 
 
 class Divergence(NamedTuple):
@@ -106,7 +105,7 @@ class Judge:
         known = self._is_finite.setdefault((step.number, step.save_id), {})
         if unknown := set(names.difference(known)):
             with step.reading() as path:
-                source = path.source if isinstance(path, Opened) else _engine.Source(path)
+                source = path if isinstance(path, _engine.Source) else _engine.Source(path)
                 finite = set(_engine.find_finite(source, unknown, _engine.Monitor()))
             known.update({name: name in finite for name in unknown})
         return sorted(name for name in names if known[name])

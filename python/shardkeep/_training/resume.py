@@ -183,7 +183,7 @@ def agree_on_cause(operation: Operation, error: Exception) -> Cause:
 
 def load_copy(
     group: ProcessGroup,
-    reading: contextlib.AbstractContextManager[Location],
+    reading: contextlib.AbstractContextManager[Location | _engine.Source],
     like: Any,
     options: load_api.Options,
 ) -> Any:

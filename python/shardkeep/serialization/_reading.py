@@ -15,9 +15,9 @@ from shardkeep import _arguments, _engine, _threads
 from shardkeep._devices.boxes import Box
 from shardkeep._errors import CorruptError, MismatchError, NotFoundError
 from shardkeep._load.reader import Reader
+from shardkeep._load.stored import Node, StoredTree
 from shardkeep._load.wanted import UnshardableError, Wanted
-from shardkeep._records import Casting, ReadRequest
-from shardkeep._tree.dtypes import from_name
+from shardkeep._records import Casting, NodeKind, ReadRequest
 from shardkeep.serialization import _specs
 from shardkeep.serialization._specs import Place, Spec
 
@@ -161,9 +161,10 @@ class _Origin:
             document = ".zarray" if spec.version == 2 else "zarr.json"
             raise _NoArrayError(f"NOT_FOUND: no array is at {spec.origin}: it has no {document}")
         else:
-            (array,) = source.arrays()
+            (array,) = StoredTree(source).with_data()
             self._name = str(spec.origin)
-            self.shape, stored = array.shape, from_name(array.dtype)
+            self.shape = array.shape
+            stored = array.dtype
         shape = tuple((spec.metadata or {}).get("shape", self.shape))
         dtype = stored if spec.dtype is None else spec.dtype
         if (shape, dtype) != (self.shape, stored):
@@ -194,8 +195,12 @@ class _Origin:
         # Without x64, JAX narrows a 64-bit dtype. Nobody asked for that, so no value may change.
         dtype = np.dtype(jax.dtypes.canonicalize_dtype(asked))
         casting = Casting.UNSAFE if dtype == asked else Casting.EXACT
+        # To the reader, all specs together are one source, in which this array has `number`.
+        node = Node((), NodeKind.ARRAY, number, self.shape, self._dtypes[0].name)
         try:
-            return Wanted(number, shape, dtype, casting, sharding=sharding, layout=layout)
+            return Wanted(
+                node, shape=shape, dtype=dtype, casting=casting, sharding=sharding, layout=layout
+            )
         except UnshardableError as error:
             raise MismatchError(f"the sharding does not fit {self._name}: {error}") from None
 

@@ -18,7 +18,6 @@ from shardkeep._errors import (
     is_absent,
     log,
 )
-from shardkeep._load.opening import Opened
 from shardkeep._records import HeldStep
 from shardkeep._training.divergence import UNREADABLE, CountedStep, Judge
 from shardkeep._training.local import roster
@@ -164,11 +163,11 @@ class Hosts:
         )
 
     @contextlib.contextmanager
-    def reading(self, step: SpreadStep, directory: Location) -> Iterator[Location]:
+    def reading(self, step: SpreadStep, directory: Location) -> Iterator[_engine.Source]:
         """Around a load. It raises `NotFoundError` if another job replaces the step meanwhile."""
         try:
             self._opened = self.open(step, directory)
-            yield Opened(self._opened.source())
+            yield self._opened.source()
         except (CorruptError, PeerError, StorageError) as error:
             if is_absent(error) or not self.is_gone(step):
                 raise
@@ -262,8 +261,8 @@ class Hosts:
         return frozenset(leaf.name for leaf in leaves if leaf.nonfinite)
 
     @contextlib.contextmanager
-    def _reading_root(self, name: str, spread: Collection[SpreadStep]) -> Iterator[Location]:
-        yield Opened(self._source(name, spread))
+    def _reading_root(self, name: str, spread: Collection[SpreadStep]) -> Iterator[_engine.Source]:
+        yield self._source(name, spread)
 
     def _source(self, name: str, spread: Collection[SpreadStep]) -> _engine.Source:
         """Good for a step's root. That may come from another host, if `spread` has the step."""

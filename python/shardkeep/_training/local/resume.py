@@ -51,7 +51,7 @@ class AllCopies:
             raise CorruptError(damage)
         return self._check_loss(step) + self._check_strays(step) + self._place.check_folder(step)
 
-    def reading(self, copy: StepCopy) -> AbstractContextManager[Location]:
+    def reading(self, copy: StepCopy) -> AbstractContextManager[Location | _engine.Source]:
         if copy.local_name is None:
             return self._place.reading(copy)
         return self._hosts.reading(self.step_of(copy), self._place.location)

@@ -77,8 +77,8 @@ class Resumable(Protocol):
         Returns warnings about the later steps that are lost.
         """
 
-    def reading(self, copy: StepCopy) -> AbstractContextManager[Location]:
-        """Where a copy stays for as long as the block runs."""
+    def reading(self, copy: StepCopy) -> AbstractContextManager[Location | _engine.Source]:
+        """A copy's folder, or the open copy if it has none. It stays while the block runs."""
 
     def set_aside(self, step: int) -> str | None:
         """Moves a damaged step away, and returns its path. None if it is another library's."""
@@ -89,6 +89,9 @@ class Place(Followed, Resumable, Protocol):
 
     Retention's thread calls `tidy` and `delete` while the loop's thread calls the rest.
     """
+
+    def reading(self, copy: StepCopy) -> AbstractContextManager[Location]:
+        """The folder in which a copy stays for as long as the block runs."""
 
     def with_storage_options(self, options: Mapping[str, Any]) -> Self:
         """The same run, reached with other options."""

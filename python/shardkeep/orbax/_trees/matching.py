@@ -12,10 +12,7 @@ from shardkeep.orbax._errors import NodeTypeError
 from shardkeep.orbax._trees import flattening
 from shardkeep.orbax._trees.flattening import Keys
 from shardkeep.orbax._trees.leaf_args import PLACEHOLDER
-from shardkeep.orbax._trees.orbax_tree import (
-    OrbaxTree,
-    is_list,
-)
+from shardkeep.orbax._trees.orbax_tree import OrbaxTree, is_list
 
 
 def match(

@@ -19,11 +19,7 @@ from shardkeep._load.wanted import UnshardableError, Wanted, released_on_failure
 from shardkeep._records import Casting, KeyRole, UnreadableRole
 from shardkeep._tree import dtypes, pytrees
 from shardkeep.orbax._trees.leaf_args import PLACEHOLDER, ArrayRestoreArgs, RestoreArgs, is_key
-from shardkeep.orbax._trees.orbax_tree import (
-    OrbaxTree,
-    inline_value,
-    stored_name,
-)
+from shardkeep.orbax._trees.orbax_tree import OrbaxTree, inline_value, stored_name
 from shardkeep.orbax._trees.shardings import ShardingMetadata
 
 AS_SAVED = RestoreArgs()
@@ -72,10 +68,8 @@ def _plan(stored: OrbaxTree, leaf: Node, args: RestoreArgs) -> Any:
             raise MismatchError(f"a string cannot be restored as {asked}")
         if not leaf.is_array:
             return inline_value(leaf)
-        return Wanted.of(leaf, on_host=leaf.as_saved)
+        return Wanted(leaf, on_host=leaf.as_saved)
     asked = _saved_type(stored, leaf) if asked is None else _NAMED_TYPES.get(asked, asked)
-    if asked is jax.Array:
-        return _on_devices(stored, leaf, args)
     if not isinstance(asked, type):
         raise MismatchError(f"restore_type must be a class, not {asked!r}")
     if issubclass(asked, np.ndarray):
@@ -85,7 +79,7 @@ def _plan(stored: OrbaxTree, leaf: Node, args: RestoreArgs) -> Any:
             raise MismatchError(f"an array of shape {leaf.shape} cannot be restored as a number")
         convert = args.restore_type if isinstance(args.restore_type, type) else _unchanged
         return _on_host(leaf, args, functools.partial(_as_number, stored, leaf, convert))
-    if issubclass(asked, jax.Array):
+    if asked is jax.Array or issubclass(asked, jax.Array):
         return _on_devices(stored, leaf, args)
     raise MismatchError(f"numbers cannot be restored as {asked.__name__}")
 
@@ -133,8 +127,7 @@ def _dtype(leaf: Node, args: RestoreArgs) -> dtypes.DType:
 
 
 def _on_host(leaf: Node, args: RestoreArgs, finish: Any) -> Any:
-    dtype = _dtype(leaf, args)
-    wanted = Wanted.of(leaf, dtype=dtype, on_host=finish)
+    wanted = Wanted(leaf, dtype=_dtype(leaf, args), on_host=finish)
     return wanted if leaf.is_array else finish(wanted.origin)
 
 
@@ -148,7 +141,7 @@ def _on_devices(stored: OrbaxTree, leaf: Node, args: RestoreArgs) -> Wanted:
     shape = _shape(leaf, args)
     sharding, layout = _destination(stored, leaf, args)
     try:
-        return Wanted.of(
+        return Wanted(
             leaf, shape=shape, dtype=dtype, casting=casting, sharding=sharding, layout=layout
         )
     except UnshardableError as error:

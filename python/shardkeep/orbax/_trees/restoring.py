@@ -24,12 +24,7 @@ from shardkeep.orbax._trees.leaf_args import (
     is_key,
     sharding_of,
 )
-from shardkeep.orbax._trees.orbax_tree import (
-    OrbaxTree,
-    Place,
-    stored_name,
-    with_tree,
-)
+from shardkeep.orbax._trees.orbax_tree import OrbaxTree, Place, stored_name, with_tree
 from shardkeep.orbax._trees.reading import AS_SAVED
 from shardkeep.orbax._uncovered import refuse
 from shardkeep.orbax._write import TEMPORARY_SUFFIX

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from shardkeep import _engine
 from shardkeep._errors import CheckpointError, NotFoundError, UnsupportedError
 from shardkeep._load import opening
-from shardkeep._tree import pytrees
+from shardkeep._load.stored import StoredTree
 from shardkeep.orbax import _paths
 from shardkeep.orbax._paths import Path, PathLike
 from shardkeep.orbax._trees import describing, restoring
@@ -67,8 +67,8 @@ class Found:
 
     def top_keys(self) -> list[str]:
         """In a checkpoint without Orbax's markers, these stand for the checkpointables."""
-        entries = opening.read(_paths.location(self.path), lambda source: source.tree())
-        return [str(keys[0]) for keys, _, _ in pytrees.paths(entries) if len(keys) == 1]
+        stored = opening.read(_paths.location(self.path), StoredTree)
+        return [str(key) for key in stored.root.children]
 
     def check_has_all_items(self) -> None:
         """For a caller that goes by what is there, and so would not miss what has yet to arrive."""
