@@ -42,8 +42,8 @@ def location(path: Path, storage_options: Mapping[str, Any] | None = None) -> Lo
         for name, value in (storage_options or {}).items()
         if value is not None
     ]
-    spelt = Location(os.path.expanduser(os.fsdecode(path)), options)
-    return Location(_engine.resolve(spelt), options)
+    given = Location(os.path.expanduser(os.fsdecode(path)), options)
+    return Location(_engine.resolve(given), options)
 
 
 def choice(name: str, value: str, *allowed: str) -> str:

@@ -26,7 +26,7 @@ _lock = threading.RLock()
 
 
 def note_failure(error: BaseException, destination: str | None) -> None:
-    """After a save has failed, and its caller has already returned."""
+    """Records the failure of a save whose caller has already returned."""
     _update(vars(error).setdefault(_ATTRIBUTE, _Failure(destination)), 0)
 
 
@@ -38,7 +38,7 @@ def note_success(destination: str) -> None:
 
 
 def note_seen(error: BaseException | None) -> None:
-    """Before `error` goes to the program. It may be any error, or none."""
+    """Records that `error` is going to the program. It may be any error, or None."""
     _update(getattr(error, _ATTRIBUTE, None), 1)
 
 

@@ -31,4 +31,4 @@ def test_other_objects_are_not_sent():
 @pytest.mark.parametrize("name", ["signal:Signals", "shardkeep._errors:log", "shardkeep._new:Step"])
 def test_an_unknown_type_is_refused(name):
     with pytest.raises(sk.MismatchError, match="same version"):
-        messages.decode(messages.pack([json.dumps({name: 2}).encode()]))
+        messages.decode(messages._pack([json.dumps({name: 2}).encode()]))

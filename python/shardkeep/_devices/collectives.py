@@ -63,7 +63,8 @@ def _gatherer(mesh: Any) -> Any:
     def gather(part: Any) -> Any:
         return jax.lax.all_gather(part, "replica", tiled=True)
 
-    apart, rows = jax.P(("shard", "replica")), jax.P("shard")
+    apart = jax.P(("shard", "replica"))
+    rows = jax.P("shard")
     return jax.jit(
         jax.shard_map(gather, mesh=mesh, in_specs=apart, out_specs=rows, check_vma=False)
     )

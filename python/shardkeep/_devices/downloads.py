@@ -46,7 +46,8 @@ class Downloader:
         self._can_pin = True
 
     def start(self, downloads: Sequence[Download]) -> None:
-        to_pin, pageable = list[Download](), list[Download]()
+        to_pin = list[Download]()
+        pageable = list[Download]()
         for download in downloads:
             if download.needs_cut:
                 _cut(download)
@@ -116,17 +117,21 @@ def _cut(download: Download) -> None:
         if not transfer.is_out_of_memory(error):
             raise
     else:
-        download.source, download.held = cut, wanted
+        download.source = cut
+        download.held = wanted
 
 
 def to_host(arrays: Sequence[Any]) -> list[NDArray[Any]]:
     """A snapshot of each single-device array. All copies start before the first is waited for."""
-    downloads, downloader = [], Downloader()
+    downloads = []
+    downloader = Downloader()
     platforms.warn_if_remote(device for array in arrays for device in array.devices())
     with transfer.explicit():
         for array in arrays:
-            placement, whole = place(array.sharding, array.shape)[0], Box.whole(array.shape)
-            (shard,), (device,) = transfer.link.shards(array, placement), placement.local
+            placement = place(array.sharding, array.shape)[0]
+            whole = Box.whole(array.shape)
+            (shard,) = transfer.link.shards(array, placement)
+            (device,) = placement.local
             is_offloaded = platforms.is_in_host_memory(array.sharding)
             downloads.append(Download(shard, device, whole, whole, array.nbytes, is_offloaded))
         downloader.start([d for d in downloads if not platforms.is_host(d.device)])

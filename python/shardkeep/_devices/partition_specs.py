@@ -20,13 +20,13 @@ def cuts(spec: Any, sizes: Mapping[Any, int], rank: int) -> tuple[int, ...]:
 
 
 def nbytes(shape: tuple[int, ...], dtype: Any, cuts: tuple[int, ...] = ()) -> int:
-    """Of the largest shard, or with no `cuts` of the whole array."""
+    """The size of the largest shard, or with no `cuts` that of the whole array."""
     parts = cuts or [1] * len(shape)
     elements = math.prod(-(-n // k) for n, k in zip(shape, parts, strict=True))
     return int(elements * dtype.itemsize)
 
 
-def spell(spec: Any) -> str:
-    """The same in every version of JAX."""
+def format_spec(spec: Any) -> str:
+    """The spec as text, which is the same in every version of JAX."""
     is_whole = all(entry is None for entry in spec)
     return "P()" if is_whole else f"P{tuple(spec)}"

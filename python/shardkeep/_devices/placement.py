@@ -52,7 +52,8 @@ def place(sharding: Any, shape: tuple[int, ...]) -> tuple[Placement, dict[int, B
     placement = _place_grid(sharding, cuts_per_axis)
     boxes = {}
     for number in placement.local.values():
-        start, rest = [0] * len(shape), number
+        start = [0] * len(shape)
+        rest = number
         for axis, cuts in reversed(list(enumerate(placement.grid))):
             rest, position = divmod(rest, cuts)
             start[axis] = position * shard[axis]
@@ -64,7 +65,8 @@ def place(sharding: Any, shape: tuple[int, ...]) -> tuple[Placement, dict[int, B
 def _place_grid(sharding: Any, grid: tuple[int, ...]) -> Placement:
     """The walk over all devices, done once for a sharding and not once for each shape."""
     devices: list[list[Any]] = [[] for _ in range(math.prod(grid))]
-    local, addressable = {}, sharding.addressable_devices
+    local = {}
+    addressable = sharding.addressable_devices
     for device, index in sharding.devices_indices_map(grid).items():
         number = 0
         for part, cuts in zip(index, grid, strict=True):

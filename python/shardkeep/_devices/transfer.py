@@ -67,7 +67,7 @@ class Link:
 
     def copy_to_pinned(self, shards: Sequence[Shard]) -> list[Shard]:
         """Starts copies to pinned host memory, even of shards that are there already."""
-        pinned = [_pinned_memory_of(shard.device) for shard in shards]
+        pinned = [_single_device_sharding(shard.device, "pinned_host") for shard in shards]
         return list(_jax().device_put(list(shards), pinned, may_alias=False))
 
     def copy_to_pageable(self, shard: Shard) -> None:
@@ -130,7 +130,7 @@ class Link:
         return _apart_from_mesh(_jax().device_put, shard, wanted, donate=True)
 
     def compile(self, program: Any, *arguments: Any) -> None:
-        """So that `run` has less left to do in which it could fail."""
+        """Compiles ahead, so that `run` cannot fail to compile while other processes wait in it."""
         _apart_from_mesh(lambda: program.lower(*arguments).compile())
 
     def run(self, program: Callable[..., Any], *arguments: Any) -> Any:
@@ -163,10 +163,6 @@ def poll_until_ready(arrays: Sequence[Any], should_wait: Callable[[], bool]) -> 
 def on_one_device(sharding: Any, device: Any) -> Any:
     """The sharding of the part of an array that is on `device`."""
     return _single_device_sharding(device, sharding.memory_kind)
-
-
-def _pinned_memory_of(device: Any) -> Any:
-    return _single_device_sharding(device, "pinned_host")
 
 
 @functools.cache

@@ -5,7 +5,7 @@ and it then moves on by itself:
 
 - Other processes made a call that this one did not, and gave it up. This one passes over that
   number, unless its own call has the same signature. Then it may be late, and fails as they did.
-  `strays` sees to it that a wrong guess does no harm.
+  `strays` refuses the next call if that guess could pair two different steps.
 - This process has replaced one that died. It passes over all calls that have failed or ended.
 """
 
@@ -22,7 +22,7 @@ from shardkeep._distributed.kv_store import Coordinator, Mailbox
 from shardkeep._distributed.notices import Notice
 from shardkeep._distributed.pings import Responder
 from shardkeep._distributed.signature import Signature, short_hash
-from shardkeep._distributed.strays import FailedCall, FailedCalls, Standing
+from shardkeep._distributed.strays import Attendance, FailedCall, FailedCalls
 from shardkeep._errors import MismatchError, PeerError
 
 # By the coordinator's address and this process's rank.
@@ -33,11 +33,12 @@ class Call:
     """One process's part in one call. Making it takes no request, and fixes its place in order."""
 
     def __init__(self, series: "Series", signature: Signature) -> None:
-        self.series, self.signature = series, signature
+        self.series = series
+        self.signature = signature
         self.number: int | None = None
         # Whether it repeats a call that all processes refuse. It then gets no number.
         self.is_refused = False
-        # Calls up to this number were made before an exchange that came before this call.
+        # An earlier exchange has shown that all processes are past the calls up to this number.
         self.settled = series.settled
         self.thread = threading.get_ident()
 
@@ -49,17 +50,19 @@ class Call:
         return self.series.mailbox(self.number)
 
     def report(self) -> bytes:
-        """For `strays.judge`, in the first round."""
+        """What this process sends in the first round about its earlier calls that failed."""
         return self.series.failed.report(self.signature, self.settled)
 
     def note_meeting(self) -> None:
-        """After the first round has ended well."""
+        """Notes that the first round has ended well, so all processes are in this call."""
         self.series.failed.forget_before(self.number or 0, self.settled)
 
-    def note_failure(self, standing: Standing) -> None:
-        """After the first round has failed."""
+    def note_failure(self, attendance: Attendance) -> None:
+        """Notes that the first round has failed."""
         if self.number is not None:
-            self.series.note_failure(FailedCall(self.number, self.signature, standing, self.thread))
+            self.series.note_failure(
+                FailedCall(self.number, self.signature, attendance, self.thread)
+            )
 
     def leave(self) -> None:
         """Says, once, that this process is done with the mailbox."""
@@ -82,12 +85,16 @@ class Series:
         key: str | None,
     ) -> None:
         """`key` names the series in all processes. One that is within a call has none."""
-        self.member, self.group, self._folder, self._record = member, group, folder, record
+        self.member = member
+        self.group = group
+        self._folder = folder
+        self._record = record
         self.key = key
         self.failed = FailedCalls()
         # Calls that have no number yet. It has no lock, which a signal handler could find held.
         self._unnumbered: collections.deque[Call] = collections.deque()
-        self._numbering, self._recording = threading.Lock(), threading.Lock()
+        self._numbering = threading.Lock()
+        self._recording = threading.Lock()
         self._last = self._recorded = 0
         self._has_caught_up = False
 
@@ -107,7 +114,8 @@ class Series:
 
     def within(self, mailbox: Mailbox) -> "Series":
         """A new series of the same group, all of whose keys are deleted with `mailbox`."""
-        folder, record = mailbox.child("calls"), mailbox.child("record")
+        folder = mailbox.child("calls")
+        record = mailbox.child("record")
         return Series(self.member, self.group, folder, record, key=None)
 
     def mailbox(self, number: int) -> Mailbox:
@@ -147,7 +155,7 @@ class Series:
             self.leave(self._last)
         while (notice := notices.read(self.mailbox(self._last + 1), 1)) and notice.is_given_up:
             theirs = Signature(*notice.signature)
-            self.note_failure(FailedCall(self._last + 1, theirs, Standing.MISSED, call.thread))
+            self.note_failure(FailedCall(self._last + 1, theirs, Attendance.MISSED, call.thread))
             if call.signature.matches(theirs):
                 return
             self._last += 1
@@ -160,7 +168,8 @@ class Series:
             folder, _, key = path.partition("/")
             calls[int(folder)][key] = value
         self._recorded = int(self._record.read("latest") or 0)
-        self._last, rank = max(self._last, self._recorded), self.group.rank
+        self._last = max(self._last, self._recorded)
+        rank = self.group.rank
         traces = {notices.entry_key(1), f"from/1/{rank}", f"heartbeats/{rank}"}
         for number, keys in sorted(calls.items()):
             if number > self._last and traces.isdisjoint(keys):
@@ -176,10 +185,11 @@ class Series:
 
 
 class Member:
-    """One process's standing with the coordinator, from its start to its end."""
+    """What one process keeps about its calls through the coordinator, from its start to its end."""
 
     def __init__(self, coordinator: Coordinator, rank: int) -> None:
-        self.coordinator, self._rank = coordinator, rank
+        self.coordinator = coordinator
+        self._rank = rank
         self._token = secrets.token_hex(8).encode()
         self._calls = Mailbox(coordinator, "shardkeep")
         # A few keys for each process and each series, which stay for as long as the job runs.
@@ -208,7 +218,7 @@ class Member:
         return latest
 
     def settle(self, numbers: Mapping[str, int]) -> None:
-        """After an exchange in which all have shared their `latest_failures`."""
+        """Notes the `latest_failures` of all processes, which an exchange has shared."""
         for key, number in numbers.items():
             self.settled[key] = max(number, self.settled.get(key, 0))
 
@@ -237,6 +247,7 @@ def this_member(rank: int) -> Member:
     address = state.coordinator_address
     if (member := _members.get((address, rank))) is None:
         # The coordinator is in the process whose `process_id` is 0. TPUs number them otherwise.
+        # So its rank is known only in that process, or where ids and ranks seem to agree.
         host = rank if state.process_id == 0 else 0 if state.process_id == rank else None
         coordinator = Coordinator(state.client, address, host, lambda: state.client is not None)
         member = _members.setdefault((address, rank), Member(coordinator, rank))

@@ -11,7 +11,11 @@ def first_differing(values: Sequence[object]) -> int | None:
 
 
 def differences(accounts: dict[int, dict[str, str]]) -> list[str]:
-    """Lines on where two processes disagree. Each gives an account by name; names end at a tab."""
+    """A line for each node that two processes describe differently.
+
+    `accounts` has each process's descriptions by its rank. Their keys are the nodes' names, and
+    anything after a tab in a key only tells equal names apart.
+    """
     (first, ours), (other, theirs) = accounts.items()
 
     def brief(account: str | None) -> str:

@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 
 from shardkeep import _engine
-from shardkeep._distributed.messages import pack, unpack
+from shardkeep._distributed import messages
 from shardkeep._errors import UnsupportedError
 from shardkeep._records import Entry, KeyRole, NodeKind, Role, StoredArray
 from shardkeep._tree import dtypes, pytrees
 from shardkeep._tree.leaves import Refusal, as_data, from_data
-from shardkeep._tree.pytrees import Branch, Flattened, KeyPath
+from shardkeep._tree.pytrees import Flattened, KeyPath
 
 
 def encode(tree: Flattened) -> bytes:
     """JAX arrays travel as NumPy arrays, and PRNG keys as their data."""
-    specs, buffers = [], []
+    specs = []
+    buffers = []
 
     def store(path: KeyPath, leaf: Any) -> tuple[NodeKind, Any]:
         try:
@@ -39,7 +40,7 @@ def encode(tree: Flattened) -> bytes:
         return NodeKind.ARRAY, len(specs) - 1
 
     entries = tuple(tree.entries(store))
-    return pack([_engine.value_to_json((entries, tuple(specs))).encode(), *buffers])
+    return messages.encode([_engine.value_to_json((entries, tuple(specs))).encode(), *buffers])
 
 
 def decode(message: bytes, like: Flattened) -> Any:
@@ -50,7 +51,7 @@ def decode(message: bytes, like: Flattened) -> Any:
         for path, kind, content in pytrees.paths(entries)
         if kind not in pytrees.CONTAINERS
     }
-    ours = [path for path, node in like.nodes if type(node) is not Branch]
+    ours = [path for path, _ in like.leaves()]
     if len(entries) == len(like.nodes) and leaves.keys() == set(ours):
         return like.rebuild(leaves[path] for path in ours)
     return pytrees.build_plain(entries, arrays.__getitem__)
@@ -84,7 +85,7 @@ def _hash(data: bytes) -> str:
 
 
 def _open(message: bytes) -> tuple[list[Entry], list[Any]]:
-    header, *buffers = unpack(message)
+    header, *buffers = messages.decode(message)
     entries, specs = _engine.value_from_json(header)
     arrays = []
     for (shape, dtype, role), buffer in zip(specs, buffers, strict=True):

@@ -57,7 +57,8 @@ class ProcessGroup:
     @classmethod
     def of(cls, processes: Iterable[int] | None = None) -> "ProcessGroup":
         """The group that the argument `processes` names. None stands for the whole job."""
-        ranks, (rank, count) = checked_ranks(processes), place_in_job()
+        ranks = checked_ranks(processes)
+        (rank, count) = place_in_job()
         if ranks is not None and ranks[-1] >= count:
             raise MismatchError(f"the job has {count} processes, so it has no process {ranks[-1]}")
         if ranks is None or len(ranks) == count:

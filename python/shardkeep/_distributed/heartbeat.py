@@ -21,7 +21,8 @@ _SILENCE_VARIABLE = "SHARDKEEP_SILENCE_SECONDS"
 # A whole group beats at most this often. A beat is two requests, and two operations may overlap.
 _BEATS_PER_SECOND = 225
 _BEATS_PER_SILENCE = 5
-_USUAL_INTERVAL, _SHORTEST_INTERVAL = 2.0, 0.05
+_USUAL_INTERVAL = 2.0
+_SHORTEST_INTERVAL = 0.05
 # So many processes beat at the same moment.
 _BATCH = 32
 _MOST_NAMED = 8
@@ -85,7 +86,8 @@ class Heartbeats:
     """Sends this process's heartbeats, and judges the other processes by theirs."""
 
     def __init__(self, mailbox: Mailbox, group: ProcessGroup) -> None:
-        self._mailbox, self._group = mailbox.child("heartbeats"), group
+        self._mailbox = mailbox.child("heartbeats")
+        self._group = group
         self._beats = 0
         self._others: dict[int, _Heartbeat] = {}
 
@@ -103,10 +105,8 @@ class Heartbeats:
         now = time.monotonic()
         for rank, note in notes.items():
             beat, phase, round, done, awaited = json.loads(note)
-            new, old = (
-                _Heartbeat(beat, phase, round, done, awaited, now, now),
-                self._others.get(rank),
-            )
+            new = _Heartbeat(beat, phase, round, done, awaited, now, now)
+            old = self._others.get(rank)
             if old is not None and old.beat == beat:
                 continue
             # Waiting for another is not this process's fault, so it counts as progress.

@@ -42,7 +42,8 @@ class Coordinator:
 
     def request(self, send: Callable[[], T], *, expect: str = "", retry: bool = True) -> T | None:
         """What `send` returns, or None for the status code `expect`. Else it raises `PeerError`."""
-        deadline, pause = None, 0.02
+        deadline = None
+        pause = 0.02
         while True:
             try:
                 result = send()
@@ -67,7 +68,8 @@ class Mailbox:
     """The keys under one folder. A coordinator that stays out of reach raises `PeerError`."""
 
     def __init__(self, coordinator: Coordinator, folder: str) -> None:
-        self._coordinator, self._folder = coordinator, folder
+        self._coordinator = coordinator
+        self._folder = folder
         self._request = coordinator.request
 
     @property

@@ -40,11 +40,11 @@ def encode(message: object) -> bytes:
         raise TypeError(f"a {kind.__name__} cannot be sent to another process")
 
     text = json.dumps(plain(message), separators=(",", ":"))
-    return pack([text.encode(), *attachments])
+    return _pack([text.encode(), *attachments])
 
 
 def decode(data: bytes) -> Any:
-    text, *attachments = unpack(data)
+    text, *attachments = _unpack(data)
 
     def typed(tagged: dict[str, Any]) -> Any:
         ((name, content),) = tagged.items()
@@ -58,12 +58,12 @@ def decode(data: bytes) -> Any:
     return json.loads(text, object_hook=typed)
 
 
-def pack(parts: list[bytes]) -> bytes:
+def _pack(parts: list[bytes]) -> bytes:
     """Joins `parts`, each after its length."""
     return b"".join(piece for part in parts for piece in (_LENGTH.pack(len(part)), part))
 
 
-def unpack(data: bytes) -> list[bytes]:
+def _unpack(data: bytes) -> list[bytes]:
     parts = []
     end = 0
     while end < len(data):

@@ -43,8 +43,8 @@ class Notice:
     signature: tuple[str, str] = ("", "")
     # Whether that process gave the call up, and others may not have made it.
     is_given_up: bool = False
-    # The least `Standing` that the call has in each process that was in it.
-    standing: int = 0
+    # The least `Attendance` that the call has in each process that was in it.
+    attendance: int = 0
 
     def encode(self) -> bytes:
         fields = dataclasses.asdict(self) | {"message": self.message[:_LONGEST_MESSAGE]}
@@ -79,7 +79,7 @@ def read(mailbox: Mailbox, round: int) -> Notice | None:
 def announce(mailbox: Mailbox, notice: Notice, round: int = 1) -> None:
     """Ends the log with `notice`, unless it has ended. All entries before `round` are verdicts."""
     ours = notice.encode()
-    while (standing := mailbox.claim(entry_key(round), ours)).startswith(VERDICT):
+    while (entry := mailbox.claim(entry_key(round), ours)).startswith(VERDICT):
         round += 1
-    if standing == ours:
+    if entry == ours:
         mailbox.write(primary_key(round), ours)

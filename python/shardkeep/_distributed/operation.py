@@ -12,7 +12,6 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from types import TracebackType
 from typing import Any, TypeVar
 
 from shardkeep import _engine, _threads
@@ -22,11 +21,11 @@ from shardkeep._distributed.notices import Notice
 from shardkeep._distributed.pings import Pinger
 from shardkeep._distributed.rounds import Rounds
 from shardkeep._distributed.signature import Signature
-from shardkeep._distributed.strays import Standing
+from shardkeep._distributed.strays import Attendance
 from shardkeep._distributed.watchdog import Watchdog
 from shardkeep._errors import AlreadyExistsError, CancelledError, MismatchError, PeerError
 
-# A file that has vanished may be the primary's clean-up after a failure not yet heard of here.
+# A file may vanish because the primary cleans up after a failure that this process has yet to hear.
 _VANISHED = (errno.ENOENT, errno.ESTALE)
 _SECONDS_BETWEEN_CHECKS = 0.05
 
@@ -73,7 +72,7 @@ class Operation:
         # When this process began to wait for others, while it does.
         self.waiting_since: float | None = None
         self._call: calls.Call | None = None
-        self._standing = Standing.ATTENDED
+        self._attendance = Attendance.ATTENDED
         # Set from joining to leaving.
         self._rounds: Rounds | None = None
         # What the others have yet to hear of a failure that was found here.
@@ -156,8 +155,8 @@ class Operation:
         finally:
             self.waiting_since = None
         self.check()
-        if (standing := strays.judge([report, *rounds.remarks])) is not None:
-            self._standing = standing
+        if (attendance := strays.judge([report, *rounds.remarks])) is not None:
+            self._attendance = attendance
             raise self.shared(strays.refusal())
         try:
             verdict = rule([message, *others])
@@ -171,7 +170,7 @@ class Operation:
 
         The others hear of it with this process's error, if that is the first to be announced.
         """
-        self._standing = Standing.MISSED
+        self._attendance = Attendance.MISSED
 
     @property
     def member(self) -> calls.Member | None:
@@ -255,9 +254,7 @@ class Operation:
     def __enter__(self) -> "Operation":
         return self
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.leave(error)
         failure, self.failure = self.failure, CancelledError()
         # Whatever went wrong here after the first failure is only its consequence.
@@ -297,7 +294,7 @@ class Operation:
     def _announce(self, rounds: Rounds | None) -> None:
         if rounds and self._call and (notice := self._unannounced):
             signature = self._call.signature
-            notice = dataclasses.replace(notice, signature=signature, standing=self._standing)
+            notice = dataclasses.replace(notice, signature=signature, attendance=self._attendance)
             with contextlib.suppress(PeerError):
                 rounds.announce(notice)
             self._unannounced = None
@@ -341,18 +338,18 @@ class Operation:
 
     def _note_first_round(self, call: calls.Call, rounds: Rounds) -> None:
         """Tells the call's series whether all processes have met."""
-        standing = self._standing
+        attendance = self._attendance
         if rounds.finished:
             call.note_meeting()
-            if standing is Standing.ATTENDED:
+            if attendance is Attendance.ATTENDED:
                 return
         else:
             with contextlib.suppress(PeerError):
                 if notice := notices.read(rounds.mailbox, 1):
-                    standing = max(standing, Standing(notice.standing))
+                    attendance = max(attendance, Attendance(notice.attendance))
                     if call.signature.is_unrelated_to(Signature(*notice.signature)):
-                        standing = max(standing, Standing.MISSED)
-        call.note_failure(standing)
+                        attendance = max(attendance, Attendance.MISSED)
+        call.note_failure(attendance)
 
 
 def decline(kind: str, group: ProcessGroup, error: BaseException) -> None:

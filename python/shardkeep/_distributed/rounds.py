@@ -39,7 +39,9 @@ class Rounds:
     def __init__(
         self, mailbox: Mailbox, group: ProcessGroup, on_failure: Callable[[Exception], None]
     ) -> None:
-        self.mailbox, self._group, self._on_failure = mailbox, group, on_failure
+        self.mailbox = mailbox
+        self._group = group
+        self._on_failure = on_failure
         # How many rounds are known to have a verdict.
         self.finished = 0
         # In the primary: the remarks that came with the messages that it last gathered.
@@ -67,7 +69,8 @@ class Rounds:
         if not self._group.is_primary:
             if remark:
                 self.mailbox.write(f"from/{round}/{_REMARKS}{self._group.rank}", remark)
-            key, room = f"from/{round}/{self._group.rank}", _LARGEST_REPLY // self._group.size
+            key = f"from/{round}/{self._group.rank}"
+            room = _LARGEST_REPLY // self._group.size
             self.mailbox.write(key, self._split(key, message, min(room, _PART)))
         if self.mailbox.count(f"sent/{round}", retry=True) >= self._group.size:
             self.mailbox.write(primary_key(round), _ALL_SENT)
@@ -96,8 +99,8 @@ class Rounds:
     def publish(self, round: int, verdict: bytes) -> None:
         """In the primary: ends a round, unless a failure has ended it meanwhile."""
         key = entry_key(round)
-        standing = self.mailbox.claim(key, VERDICT + self._split(key, verdict, _PART))
-        if notice := Notice.decode(standing):
+        entry = self.mailbox.claim(key, VERDICT + self._split(key, verdict, _PART))
+        if notice := Notice.decode(entry):
             self._end_with(notice)
         self.finished = round
 
@@ -123,7 +126,8 @@ class Rounds:
     def stop(self) -> None:
         """Ends the listener's thread, which must have started."""
         with self._lock:
-            self._is_stopping, key = True, self._awaited_key
+            self._is_stopping = True
+            key = self._awaited_key
         self._nudges.put(None)
         with contextlib.suppress(PeerError):
             if key is not None:
@@ -145,7 +149,8 @@ class Rounds:
         raise CancelledError
 
     def _listen(self) -> None:
-        key_of, round = primary_key if self._group.is_primary else entry_key, 1
+        key_of = primary_key if self._group.is_primary else entry_key
+        round = 1
         try:
             while self._await(key_of(round)):
                 entry = self.mailbox.wait(key_of(round))

@@ -19,7 +19,8 @@ class Signature(NamedTuple):
     @classmethod
     def of(cls, subject: str = "") -> "Signature":
         """The signature of the call that this thread is making."""
-        lines, frame = [], inspect.currentframe()
+        lines = []
+        frame = inspect.currentframe()
         while frame is not None:
             if not frame.f_code.co_filename.startswith(_PACKAGE):
                 lines.append((frame.f_code.co_name, frame.f_lineno))

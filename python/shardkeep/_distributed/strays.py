@@ -1,4 +1,4 @@
-"""Keeps calls from pairing one off, after a call that some process may not have made.
+"""Keeps one process's call from pairing with another's next call, after a call has failed.
 
 Say that process 1 gives up a call, and that process 0 then makes one with the same signature.
 Either process 0 is late, or process 1's call was a stray one and process 0 is a turn of the loop
@@ -19,7 +19,7 @@ from shardkeep._distributed.signature import Signature
 from shardkeep._errors import MismatchError
 
 
-class Standing(enum.IntEnum):
+class Attendance(enum.IntEnum):
     """What a process knows of a call that failed in its first round."""
 
     # It was there, but others may not have been.
@@ -33,13 +33,13 @@ class Standing(enum.IntEnum):
 class FailedCall(NamedTuple):
     number: int
     signature: Signature
-    standing: Standing
+    attendance: Attendance
     # An exchange says nothing about the calls of other threads.
     thread: int
 
 
 class FailedCalls:
-    """Those of one series. Any thread may use it, since each change is one atomic call.
+    """The failed calls of a series. Any thread may use it, since each change is atomic.
 
     `settled` is the highest number that an exchange had settled when the call in question was made.
     """
@@ -52,7 +52,7 @@ class FailedCalls:
 
     def refuses(self, signature: Signature, settled: int) -> bool:
         return any(
-            call.standing is Standing.REFUSED and signature.matches(call.signature)
+            call.attendance is Attendance.REFUSED and signature.matches(call.signature)
             for call in self._after(settled)
         )
 
@@ -60,15 +60,15 @@ class FailedCalls:
         """What `judge` needs to know of this process. It is empty unless a call has failed."""
         if not (calls := self._after(settled)):
             return b""
-        has_missed = any(call.standing is not Standing.ATTENDED for call in calls)
+        has_missed = any(call.attendance is not Attendance.ATTENDED for call in calls)
         repeats = any(signature.matches(call.signature) for call in calls)
         return json.dumps([has_missed, repeats, signature.subject]).encode()
 
     def forget_before(self, number: int, settled: int) -> None:
-        """After all processes have met in the call `number`."""
+        """Forgets the earlier failures, once all processes have met in the call `number`."""
         for call in self._calls.copy():
             # Processes learn of a meeting at different times, but must begin to accept together.
-            is_binding = call.standing is Standing.REFUSED and call.number > settled
+            is_binding = call.attendance is Attendance.REFUSED and call.number > settled
             if call.number < number and not is_binding:
                 self._calls.discard(call)
 
@@ -80,7 +80,7 @@ class FailedCalls:
         return [call for call in self._calls.copy() if call.number > number]
 
 
-def judge(reports: Sequence[bytes]) -> Standing | None:
+def judge(reports: Sequence[bytes]) -> Attendance | None:
     """None if the processes are surely in the same call, and otherwise what each is to remember."""
     if not (given := [json.loads(report) for report in reports if report]):
         return None
@@ -88,8 +88,8 @@ def judge(reports: Sequence[bytes]) -> Standing | None:
     if not any(have_missed):
         return None
     if any(repeat):
-        return Standing.REFUSED
-    return Standing.MISSED if len(set(subjects) - {""}) > 1 else None
+        return Attendance.REFUSED
+    return Attendance.MISSED if len(set(subjects) - {""}) > 1 else None
 
 
 def refusal() -> MismatchError:

@@ -25,7 +25,7 @@ from shardkeep._load.reader import Reader
 from shardkeep._load.resizing import Resize
 from shardkeep._load.stored import StoredTree
 from shardkeep._load.target_sharding import chosen_spans_processes, spans_processes
-from shardkeep._load.wanted import released_on_failure
+from shardkeep._load.wanted import released_on_failure, result_of
 from shardkeep._load.weight_map import WeightMap
 from shardkeep._records import Casting, NodeKind, View
 from shardkeep._tree import child_names
@@ -173,7 +173,7 @@ class Options:
 def run(
     path: Path | _engine.Source, like: Any, options: Options, *, collective: bool = False
 ) -> Any:
-    """`load`. A `collective` one involves all `processes`, whatever its arguments."""
+    """Does the work of `load`. If `collective`, all `processes` take part whatever they ask for."""
     group = ProcessGroup.of(options.processes)
     if options.mesh is not None and options.sharding is None and like is None:
         raise MismatchError("`mesh` alone shards nothing: pass `sharding` or `like` with it")
@@ -233,7 +233,7 @@ def _load(
     source = stored.source
     if source.matches_by_name:
         rules = dataclasses.replace(rules, by_name=True)
-    # Unless `rename` or `mapping` has given the arrays names.
+    # Equinox's arrays are a list, unless `rename` or `mapping` has given them names.
     if like is not None and source.format == "equinox" and stored.root.kind is NodeKind.LIST:
         stored = by_position(stored, like)
     matcher = Matcher(stored, rules, group)
@@ -264,7 +264,7 @@ def _load(
     if target is None or like is None:
         tree = stored.build(lambda node: arrays[node].result if node.is_array else node.content)
     else:
-        tree = target.rebuild(like, matcher.results(leaves), ties)
+        tree = target.rebuild(like, map(result_of, leaves), ties)
     return _Loaded(tree, nbytes, matcher.warnings, list(matcher.resized.values()))
 
 
@@ -290,7 +290,7 @@ def _view(source: _engine.Source, like: Flattened | None, view: View) -> StoredT
 
 
 def _is_collective(like: Like | None, options: Options) -> bool:
-    """Judged by the arguments alone, so that a process that cannot open the path still joins."""
+    """This goes by the arguments alone, so a process that cannot open the path still joins."""
     nodes = [node for _, node in like.flat.nodes] if like else []
     return (
         options.broadcast

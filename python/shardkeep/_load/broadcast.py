@@ -32,7 +32,8 @@ from shardkeep._tree import dtypes
 
 _BYTE = np.dtype(np.uint8)
 # What one collective brings to each device, for results on devices and for those on the host.
-_DEVICE_WAVE, _HOST_WAVE = 512 << 20, 64 << 20
+_DEVICE_WAVE = 512 << 20
+_HOST_WAVE = 64 << 20
 
 
 def read_and_broadcast(reader: Reader, wanted: Sequence[Wanted], operation: Operation) -> None:
@@ -100,11 +101,13 @@ def _shard_shape(array: Wanted) -> tuple[int, ...]:
 class _Group(abc.ABC):
     """Arrays with one placement, and their results so far."""
 
-    # In which their bytes travel.
+    # The dtype in which their bytes travel.
     dtype: dtypes.DType = _BYTE
 
     def __init__(self, placement: Placement, arrays: list[Wanted]) -> None:
-        self.placement, self.arrays, self.replicas = placement, arrays, Replicas(placement)
+        self.placement = placement
+        self.arrays = arrays
+        self.replicas = Replicas(placement)
         self._lacking = [array.shard_bytes for array in arrays]
         # Each local device's number among the holders of its shard.
         self.replica_numbers = {
@@ -139,7 +142,8 @@ class _OnDevices(_Group):
     def unpack(self, gathered: Any, spans: list[Span]) -> None:
         link = transfer.link
         for span in spans:
-            array, offset = self.arrays[span.array], span.offset // self.dtype.itemsize
+            array = self.arrays[span.array]
+            offset = span.offset // self.dtype.itemsize
             shape = _shard_shape(array)
             array.result = self.replicas.paste(array.result, shape, span.box, gathered, offset)
             if self._completes(span):
@@ -158,7 +162,8 @@ class _OnHost(_Group):
         return _HOST_WAVE if limit is None else min(_HOST_WAVE, limit // 4 // most_devices)
 
     def unpack(self, gathered: Any, spans: list[Span]) -> None:
-        link, shards = transfer.link, self.replicas.shards(gathered)
+        link = transfer.link
+        shards = self.replicas.shards(gathered)
         holders = self.placement.local_holders
         rows = {number: link.elements(shards[devices[0]]) for number, devices in holders.items()}
         for span in spans:
@@ -178,7 +183,9 @@ class _SharedWave(Wave):
     """Each local device's part of a wave, and the collectives that follow once all are read."""
 
     def __init__(self, group: _Group, plan: WavePlan, operation: Operation) -> None:
-        self._group, self._plan, self._operation = group, plan, operation
+        self._group = group
+        self._plan = plan
+        self._operation = operation
         # A buffer reaches to the end of the last round that sends from it.
         starts = {r: start for round in plan.rounds for r, start in round.starts.items()}
         self._sizes = {
@@ -190,7 +197,8 @@ class _SharedWave(Wave):
         self._buffers: dict[Any, NDArray[Any]] = {}
 
     def begin(self) -> list[ReadRequest]:
-        group, requests = self._group, []
+        group = self._group
+        requests = []
         memory = _engine.allocate(list(self._sizes.values()))
         self._buffers = dict(zip(self._sizes, memory, strict=True))
         for device, buffer in self._buffers.items():
@@ -223,7 +231,8 @@ class _SharedWave(Wave):
         return gathered
 
     def _stage(self, buffers: dict[Any, NDArray[Any]], starts: Mapping[int, int]) -> Any:
-        group, size = self._group, self._plan.round_bytes
+        group = self._group
+        size = self._plan.round_bytes
         parts: dict[Any, NDArray[Any] | None] = dict.fromkeys(group.replica_numbers)
         for device, buffer in buffers.items():
             if (start := starts.get(group.replica_numbers[device])) is not None:

@@ -87,7 +87,8 @@ def convert(
         sk.convert("run/9000", "model.safetensors", at="params", dtype="bfloat16")
         ```
     """
-    began, monitor = time.perf_counter(), _engine.Monitor()
+    began = time.perf_counter()
+    monitor = _engine.Monitor()
     if max_shard_size is not None:
         _arguments.positive("max_shard_size", max_shard_size)
     destination = _arguments.location(target, storage_options)

@@ -142,10 +142,9 @@ class LazyArray:
             self._read([([indices[0] for indices in ranges], result)])
             return result
         # Leading axes are taken one index at a time, until little that is not wanted remains.
+        most_skipped = _MOST_SKIPPED // result.itemsize
         lead = 0
-        while (
-            math.prod(spans[lead:]) - math.prod(result.shape[lead:])
-        ) * result.itemsize > _MOST_SKIPPED:
+        while math.prod(spans[lead:]) - math.prod(result.shape[lead:]) > most_skipped:
             lead += 1
         shape = [*[1] * lead, *spans[lead:]]
         steps: tuple[Any, ...] = (
@@ -184,10 +183,10 @@ def _parse_index(index: Any, shape: tuple[int, ...]) -> tuple[list[range], tuple
     given = sum(1 for item in items if item is not None and item is not ...)
     if given > len(shape):
         raise IndexError(f"{given} indices are too many for an array of shape {shape}")
-    ranges: list[range] = []
-    rest: list[Any] = []
     if sum(1 for item in items if item is ...) > 1:
         raise IndexError("an index can have only one ellipsis")
+    ranges: list[range] = []
+    rest: list[Any] = []
     for item in items:
         if item is None:
             rest.append(None)

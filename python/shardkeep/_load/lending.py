@@ -34,7 +34,8 @@ class _Lender:
 
     def lend(self, regions: Sequence[tuple[int, Sequence[int], Sequence[int]]]) -> list[Piece]:
         """Pieces that make up each `(array, start, shape)`."""
-        pieces, on_devices = [], []
+        pieces = []
+        on_devices = []
         for number, start, shape in regions:
             box = Box(tuple(start), tuple(shape))
             if (array := self._on_host.get(number)) is not None:
@@ -47,7 +48,8 @@ class _Lender:
         return pieces
 
     def _from_devices(self, regions: list[tuple[DeviceArray, Box]]) -> list[Piece]:
-        pieces, downloads = [], []
+        pieces = []
+        downloads = []
         for array, box in regions:
             shards = transfer.link.shards(array.array, array.placement)
             owners = zip(array.placement.local.items(), shards, strict=True)

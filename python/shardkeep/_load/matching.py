@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import sys
-from collections.abc import Collection, Iterable, Iterator, Set
+from collections.abc import Collection, Iterable, Set
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,8 @@ from shardkeep._load.pairing import pair
 from shardkeep._load.renames import Leftovers
 from shardkeep._load.resizing import Resize, Shape
 from shardkeep._load.stored import Node, StoredTree, loaded_dtype
-from shardkeep._load.target_sharding import Destination
-from shardkeep._load.wanted import UnshardableError, Wanted
+from shardkeep._load.target_sharding import ArrayFormat
+from shardkeep._load.wanted import UnshardableError, Wanted, result_of
 from shardkeep._records import Casting, KeyRole, NodeKind, Role
 from shardkeep._tree import dtypes, pytrees, sharing
 from shardkeep._tree.hidden_arrays import HiddenArrays
@@ -71,7 +71,7 @@ class Matcher:
         self._choose: target_sharding.Chooser = lambda _: None
 
     def all_arrays(self) -> dict[Node, Wanted]:
-        """Without `like`: every array."""
+        """For a load without `like`: wants every stored array."""
         self._choose = target_sharding.chosen(
             self._rules.sharding, self._rules.mesh, lambda: self._tree.abstract(self._rules.dtype)
         )
@@ -173,13 +173,9 @@ class Matcher:
         raise self._differences.misfit(leftovers, loads_no_array=loads_no_array)
 
     def check_copies(self) -> None:
-        """Once all is read: raises if the stored copies of a shared leaf differ."""
-        copies = ((first, path, _result(a), _result(b)) for first, path, a, b in self._copies)
+        """Raises if the stored copies of a shared leaf differ. They must have been read."""
+        copies = ((first, path, result_of(a), result_of(b)) for first, path, a, b in self._copies)
         sharing.check_copies(self._place, copies)
-
-    @staticmethod
-    def results(leaves: list[Any]) -> Iterator[Any]:
-        return map(_result, leaves)
 
     def _check_kept(self, leaf: Any) -> None:
         if self._rules.keep_missing and pytrees.is_abstract(leaf):
@@ -211,7 +207,7 @@ class Matcher:
             advice = 'With missing="keep" it keeps the value that it has in `like`.'
             self._differences.add(path, Difference(Kind.PER_PROCESS, f"{why}. {advice}"))
 
-    def _chosen(self, path: KeyPath) -> Destination | None:
+    def _chosen(self, path: KeyPath) -> ArrayFormat | None:
         try:
             return self._choose(path)
         except target_sharding.NoRule:
@@ -221,9 +217,9 @@ class Matcher:
         self._tree.check_readable(node)
         dtype = loaded_dtype(node.dtype, self._rules.dtype)
         casting = self._rules.casting
-        if not is_private and node.is_numeric_array and (destination := self._chosen(node.path)):
+        if not is_private and node.is_numeric_array and (array_format := self._chosen(node.path)):
             rank = len(node.shape) - 1 if isinstance(node.role, KeyRole) else len(node.shape)
-            wanted = self._on_devices(node, node.shape, dtype, casting, destination, rank)
+            wanted = self._on_devices(node, node.shape, dtype, casting, array_format, rank)
         else:
             wanted = Wanted(node, dtype=dtype, casting=casting, on_host=node.as_saved)
         self.wanted.append(wanted)
@@ -267,8 +263,8 @@ class Matcher:
             role = Role.SCALAR if isinstance(leaf, np.generic) else Role.ARRAY
             finish = functools.partial(from_data, role=role)
             return _want(node, shape, dtype, casting, on_host=finish)
-        destination = self._chosen(path) or target_sharding.like(leaf, self._rules.mesh)
-        wanted = self._on_devices(node, shape, dtype, casting, destination, len(leaf.shape))
+        array_format = self._chosen(path) or target_sharding.like(leaf, self._rules.mesh)
+        wanted = self._on_devices(node, shape, dtype, casting, array_format, len(leaf.shape))
         wanted.key_implementation = implementation
         # Being weak changes how a value computes, so the stored flag counts unless there is a cast.
         if node.dtype_name != dtypes.name_of(dtype):
@@ -281,13 +277,13 @@ class Matcher:
         shape: Shape,
         dtype: dtypes.DType,
         casting: Casting,
-        destination: Destination,
+        array_format: ArrayFormat,
         rank: int,
     ) -> Wanted:
         """`rank` leaves out the axes of a PRNG key's data, which cannot be cut."""
         import jax
 
-        sharding, layout = destination.for_rank(rank)
+        sharding, layout = array_format.for_rank(rank)
         if len(getattr(sharding, "spec", ())) > rank:
             raise Difference.of_sharding(shape[:rank], sharding)
         wanted = _want(node, shape, dtype, casting, sharding=sharding, layout=layout)
@@ -334,10 +330,6 @@ def _key_data(dtype: Any, node: Node) -> tuple[Any, Shape]:
         found = node.role if isinstance(node.role, KeyRole) else node.dtype_name or "a number"
         raise Difference(Kind.TYPE, f"stored {found}, wanted key:{label}")
     return implementation, shape
-
-
-def _result(leaf: Any) -> Any:
-    return leaf.result if type(leaf) is Wanted else leaf
 
 
 def _loads_no_array(

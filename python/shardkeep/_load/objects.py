@@ -25,7 +25,7 @@ class AsStored:
 class _Object(NamedTuple):
     itself: Any
     methods: stateful.Accessors
-    # From before the load.
+    # Its state from before the load.
     state: Any
 
 
@@ -40,7 +40,7 @@ class Like:
     def __init__(self, tree: Any) -> None:
         self._tree = tree
         self._objects: dict[KeyPath, _Object] = {}
-        # With the objects' present states.
+        # The tree with the objects' present states.
         self.flat = Flattened(tree, self._take_state)
         self._loaded: list[tuple[KeyPath, _Object, Any]] = []
         # For the checkpoint that is being read: the objects that it has a state for, and those that
@@ -97,7 +97,7 @@ class Like:
         return fitted.rebuild(leaves, finish, ties.nodes)
 
     def set_objects(self) -> None:
-        """If one refuses its state, all get their earlier states back, as far as they take them."""
+        """Sets each object. If one refuses, all get their earlier states back where they can."""
         touched = []
         try:
             for path, found, state in self._loaded:
@@ -124,7 +124,8 @@ def _is_stored_by_fields(found: _Object, saved: Node) -> bool:
     """Earlier releases stored a dataclass's fields and a dict's items, whatever methods it had."""
     if saved.kind is not NodeKind.DICT:
         return False
-    fields, state = pytrees.open_node(found.itself), pytrees.open_node(found.state)
+    fields = pytrees.open_node(found.itself)
+    state = pytrees.open_node(found.state)
     keys = set(saved.children)
     return (
         fields is not None and set(fields.keys) == keys and (not state or set(state.keys) != keys)

@@ -64,23 +64,22 @@ def view_of(*, at: Any = None, select: Any = None, rename: Any = None, mapping: 
 def _globs(select: Any) -> list[str] | None:
     if select is None:
         return None
-    globs = (
-        list(select) if isinstance(select, Iterable) and not isinstance(select, str) else [select]
-    )
+    is_many = isinstance(select, Iterable) and not isinstance(select, str)
+    globs = list(select) if is_many else [select]
     if not all(isinstance(glob, str) for glob in globs):
         raise MismatchError(f"select must be a glob or a list of globs, not {select!r}")
     return globs
 
 
 def _renames(rename: Any) -> list[tuple[str, str]]:
-    def spell(pattern: Any) -> Any:
+    def as_text(pattern: Any) -> Any:
         if not isinstance(pattern, re.Pattern):
             return pattern
         flags = "".join(letter for letter in "imsx" if pattern.flags & getattr(re, letter.upper()))
         return f"(?{flags}){pattern.pattern}" if flags else pattern.pattern
 
     if isinstance(rename, Mapping | None):
-        pairs = [(spell(pattern), replacement) for pattern, replacement in (rename or {}).items()]
+        pairs = [(as_text(pattern), replacement) for pattern, replacement in (rename or {}).items()]
         if all(isinstance(part, str) for pair in pairs for part in pair):
             return pairs
     raise MismatchError(f"rename must map regular expressions to strings, and is {rename!r}")

@@ -37,7 +37,8 @@ class Reader:
 
     def read(self, wanted: Sequence[Wanted]) -> None:
         """Sets the result of each."""
-        direct, staged = list[Wanted](), list[Wanted]()
+        direct = list[Wanted]()
+        staged = list[Wanted]()
         for array in wanted:
             (staged if array.is_staged else direct).append(array)
         # The buffers of these arrays become the results, so they count against no limit.
@@ -68,7 +69,8 @@ class Reader:
 
     def _waves(self, arrays: list[Wanted], budget: Budget) -> Iterator[Wave]:
         small: list[Wanted] = []
-        filled, most = 0, budget.wave_bytes
+        filled = 0
+        most = budget.wave_bytes
         for array in arrays:
             nbytes = array.nbytes
             if nbytes > most and isinstance(array.origin, int):
@@ -76,7 +78,8 @@ class Reader:
                 continue
             if small and filled + nbytes > most:
                 yield WholeArrays(small, filled)
-                small, filled = [], 0
+                small = []
+                filled = 0
             small.append(array)
             filled += nbytes
         if small:

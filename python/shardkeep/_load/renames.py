@@ -30,7 +30,8 @@ class Leftovers(NamedTuple):
 
 def likely_rename(leftovers: Leftovers) -> str | None:
     """Advice on how the missing leaves may be stored under other names, if they seem to be."""
-    missing, extra = leftovers.missing, leftovers.extra
+    missing = leftovers.missing
+    extra = leftovers.extra
     if not missing.keys().isdisjoint(extra):
         return (
             'Some names are equal, but their keys are not: "a/b" is not {"a": {"b": ...}}, and "0"'
@@ -46,9 +47,11 @@ def likely_rename(leftovers: Leftovers) -> str | None:
     if len(rivals := _rival_prefixes(gained, extra)) > 1:
         names = _engine.printable(", ".join(abridge(rivals, 4)))
         return f"Several stored subtrees would fit: {names}. Choose one with at= or rename=."
-    spelt = _engine.printable(json.dumps(dict(best), ensure_ascii=False))
+    argument = _engine.printable(json.dumps(dict(best), ensure_ascii=False))
     reason = guesses[best]
-    return f"The names seem to differ by {reason}: rename={spelt} would match {len(gained)} more."
+    return (
+        f"The names seem to differ by {reason}: rename={argument} would match {len(gained)} more."
+    )
 
 
 def _renamed(name: str, rename: Rename) -> str:

@@ -61,17 +61,13 @@ def pads(stored: Shape, wanted: Shape) -> bool:
     return any(old < new for old, new in zip(stored, wanted, strict=True))
 
 
-def crops(stored: Shape, wanted: Shape) -> bool:
-    return pads(wanted, stored)
-
-
 def pads_and_crops(stored: Shape, wanted: Shape) -> bool:
-    """As is so for an array that lacks a transpose."""
-    return pads(stored, wanted) and crops(stored, wanted)
+    """Whether one axis grows and another shrinks, which suggests a forgotten transpose."""
+    return pads(stored, wanted) and pads(wanted, stored)
 
 
 def describe(stored: Shape, wanted: Shape) -> str:
     done = ["padded with zeros"] if pads(stored, wanted) else []
-    if crops(stored, wanted):
+    if pads(wanted, stored):
         done.append("cropped")
     return f"{' and '.join(done)} from {stored} to {wanted}"

@@ -1,7 +1,7 @@
 """What a sharding rule is, and how one applies to the arrays of a checkpoint or of a tree."""
 
 import abc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from shardkeep import _engine
@@ -31,7 +31,7 @@ class ShardingRule(abc.ABC):
 
 
 class Choice(NamedTuple):
-    # None where a strict rule has no answer.
+    # This is None where a strict rule has no answer.
     spec: Any
     reason: str
     # The position of the pattern that matched, if one did.
@@ -48,7 +48,7 @@ class LeafRule(ShardingRule):
         import jax
 
         pairs, structure = jax.tree.flatten_with_path(pytree)
-        names = [leaf_name(map(pytrees.plain_key, path)) for path, _ in pairs]
+        names = [pytrees.leaf_name(map(pytrees.plain_key, path)) for path, _ in pairs]
         specs = [self._choose(n, leaf).spec for n, (_, leaf) in zip(names, pairs, strict=True)]
         if unmatched := [
             _engine.printable(n) for n, s in zip(names, specs, strict=True) if s is None
@@ -56,11 +56,6 @@ class LeafRule(ShardingRule):
             remedy = "Add a pattern, or pass strict=False to replicate such leaves."
             raise MismatchError("\n  ".join(["no pattern matches:", *abridge(unmatched), remedy]))
         return jax.tree.unflatten(structure, specs)
-
-
-def leaf_name(keys: Iterable[Any]) -> str:
-    """As in a checkpoint. JAX allows more kinds of key than a checkpoint does."""
-    return _engine.leaf_name([key if pytrees.is_storable_key(key) else str(key) for key in keys])
 
 
 def is_rule(node: Any) -> bool:
@@ -87,7 +82,8 @@ def assign(rules: Any, tree: Any, path: KeyPath = ()) -> Iterator[Assignment]:
 
     if isinstance(rules, LeafRule) and type(rules).apply is LeafRule.apply:
         for below, leaf in _arrays(tree):
-            yield Assignment(path + below, leaf, rules._choose(leaf_name(below), leaf), rules)
+            choice = rules._choose(pytrees.leaf_name(below), leaf)
+            yield Assignment(path + below, leaf, choice, rules)
     elif isinstance(rules, ShardingRule):
         for found in assign(rules.apply(_only_arrays(tree)), tree, path):
             choice = Choice(found.choice.spec, type(rules).__name__)

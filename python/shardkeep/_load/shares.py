@@ -68,7 +68,8 @@ def plan_waves(forms: Sequence[Form], replicas: int, wave_bytes: int) -> list[Wa
     """Lays one shard of each array end to end, and gives each replica equal stretches of that."""
     total = sum(math.prod(form.shard) * form.item_size for form in forms)
     count = -(-total // wave_bytes) * replicas
-    window_bytes, done = total // count // _WINDOWS_IN_A_PART, 0
+    window_bytes = total // count // _WINDOWS_IN_A_PART
+    done = 0
     waves: dict[int, dict[int, Part]] = {}
     for array, (shard, item_size, edges) in enumerate(forms):
         for box in windows(Box.whole(shard), edges, window_bytes // item_size):
@@ -85,11 +86,13 @@ def _plan_rounds(parts: dict[int, Part], forms: Sequence[Form], most: int) -> Wa
     size = _rounded(min(most, max(part.nbytes for part in parts.values())))
     rounds: list[Round] = []
     for replica, part in parts.items():
-        number, start = -1, -size
+        number = -1
+        start = -size
         for span in part.spans:
             for slab in _slabs(span, forms[span.array].item_size, size):
                 if slab.offset + slab.nbytes > start + size:
-                    number, start = number + 1, slab.offset
+                    number = number + 1
+                    start = slab.offset
                     if number == len(rounds):
                         rounds.append(Round({}, []))
                     rounds[number].starts[replica] = start
@@ -100,7 +103,8 @@ def _plan_rounds(parts: dict[int, Part], forms: Sequence[Form], most: int) -> Wa
 
 def _slabs(span: Span, item_size: int, size: int) -> Iterator[Span]:
     """Cuts a span into pieces of at most `size` bytes that follow one another in its buffer."""
-    box, offset = span.box, span.offset
+    box = span.box
+    offset = span.offset
     inner = [math.prod(box.shape[axis + 1 :]) * item_size for axis in range(len(box.shape))]
     steps = [max(1, size // row) for row in inner]
     edges = [range(*bounds) for bounds in zip(box.start, box.stop, steps, strict=True)]

@@ -160,7 +160,7 @@ def loaded_dtype(dtype: dtypes.DType, floats: dtypes.DType | None) -> dtypes.DTy
 def _build(
     node: Node, leaf: Callable[[Node], Any], container: Callable[[Node, dict[Any, Any]], Any]
 ) -> Any:
-    """As a closure, this would refer to itself, and keep the loaded arrays alive in a cycle."""
+    """This is no closure, since that would keep the loaded arrays alive in a reference cycle."""
     if node.kind not in pytrees.CONTAINERS:
         return leaf(node)
     children = {key: _build(child, leaf, container) for key, child in node.children.items()}

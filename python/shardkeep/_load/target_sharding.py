@@ -11,15 +11,17 @@ from shardkeep._tree import dtypes, pytrees
 from shardkeep._tree.pytrees import KeyPath
 
 
-class Destination(NamedTuple):
+class ArrayFormat(NamedTuple):
+    """As JAX's `Format`, but either part may be left open."""
+
     # None leaves the array uncommitted, on the default device.
     sharding: Any = None
     layout: Any = None
 
-    def for_rank(self, rank: int) -> "Destination":
+    def for_rank(self, rank: int) -> "ArrayFormat":
         """Scalars, which no spec can cut, are replicated."""
         if rank == 0 and getattr(self.sharding, "spec", None):
-            return Destination(self.sharding.update(spec=()))
+            return ArrayFormat(self.sharding.update(spec=()))
         return self
 
 
@@ -27,7 +29,7 @@ class NoRule(Exception):
     """The rules have no answer for a leaf."""
 
 
-Chooser: TypeAlias = Callable[[KeyPath], Destination | None]
+Chooser: TypeAlias = Callable[[KeyPath], ArrayFormat | None]
 
 
 def chosen(argument: Any, mesh: Any, tree: Callable[[], Any]) -> Chooser:
@@ -38,15 +40,15 @@ def chosen(argument: Any, mesh: Any, tree: Callable[[], Any]) -> Chooser:
         everything = given(argument, mesh)
         return lambda _: everything
     specs = {found.path: found.choice.spec for found in assign(argument, tree())}
-    destination = functools.cache(lambda spec: given(spec, mesh))
+    array_format = functools.cache(lambda spec: given(spec, mesh))
 
-    def choose(path: KeyPath) -> Destination | None:
+    def choose(path: KeyPath) -> ArrayFormat | None:
         if path not in specs:
             return None
         if (spec := specs[path]) is None:
             raise NoRule
         try:
-            return destination(spec) if isinstance(spec, Hashable) else given(spec, mesh)
+            return array_format(spec) if isinstance(spec, Hashable) else given(spec, mesh)
         except MismatchError as error:
             raise MismatchError(f"{pytrees.name(path)}: {error}") from None
 
@@ -59,27 +61,27 @@ def _is_one_sharding(argument: Any) -> bool:
     return isinstance(getattr(argument, "sharding", argument), jax.P | jax.sharding.Sharding)
 
 
-def given(argument: Any, mesh: Any) -> Destination:
+def given(argument: Any, mesh: Any) -> ArrayFormat:
     sharding = _with_devices(getattr(argument, "sharding", argument), mesh)
-    return Destination(sharding, getattr(argument, "layout", None))
+    return ArrayFormat(sharding, getattr(argument, "layout", None))
 
 
-def like(leaf: Any, mesh: Any) -> Destination:
+def like(leaf: Any, mesh: Any) -> ArrayFormat:
     import jax
 
     sharding = getattr(leaf, "sharding", None)
     if sharding is None:
         # As JAX does with a new array: replicated on the current mesh, if there is one.
         has_mesh = _current(mesh) is not None
-        return Destination(_with_devices(jax.P(), mesh) if has_mesh else None)
+        return ArrayFormat(_with_devices(jax.P(), mesh) if has_mesh else None)
     is_concrete = pytrees.is_jax_array(leaf)
     if is_concrete and not leaf.committed and sharding.num_devices == 1:
-        return Destination()
+        return ArrayFormat()
     layout = None
     if dtypes.is_storable(leaf.dtype) and not (is_concrete and leaf.is_deleted()):
         layout = getattr(getattr(leaf, "format", None), "layout", None)
     is_definite = hasattr(layout, "major_to_minor")
-    return Destination(_with_devices(sharding, mesh), layout if is_definite else None)
+    return ArrayFormat(_with_devices(sharding, mesh), layout if is_definite else None)
 
 
 def chosen_spans_processes(argument: Any, mesh: Any) -> bool:
@@ -123,7 +125,8 @@ def _with_devices(sharding: Any, mesh: Any) -> Any:
 
     if not _lacks_devices(sharding):
         return sharding
-    spec, mesh = getattr(sharding, "spec", sharding), _current(mesh)
+    spec = getattr(sharding, "spec", sharding)
+    mesh = _current(mesh)
     if not isinstance(mesh, jax.sharding.Mesh):
         raise MismatchError(f"{spec} names no devices: pass a `mesh` that has them")
     try:

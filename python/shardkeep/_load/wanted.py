@@ -85,7 +85,7 @@ class Wanted:
 
     @property
     def nbytes(self) -> int:
-        """Of this process's boxes."""
+        """The size of this process's boxes."""
         return len(self.boxes) * self.shard_bytes
 
     @property
@@ -149,6 +149,11 @@ class Wanted:
 
             array = jax.random.wrap_key_data(array, impl=self.key_implementation)
         self.result = array
+
+
+def result_of(leaf: Any) -> Any:
+    """The array that a `Wanted` has become. Any other leaf was at hand without a read."""
+    return leaf.result if type(leaf) is Wanted else leaf
 
 
 def _cast(number: Any, dtype: dtypes.DType, casting: Casting) -> NDArray[Any]:

@@ -30,7 +30,8 @@ Edges = Sequence[Sequence[int]]
 
 class WholeArrays(Wave):
     def __init__(self, arrays: list[Wanted], nbytes: int) -> None:
-        self._arrays, self.nbytes = arrays, nbytes
+        self._arrays = arrays
+        self.nbytes = nbytes
         self._buffers: list[Buffers] = []
 
     def begin(self) -> list[ReadRequest]:
@@ -55,7 +56,7 @@ class WholeArrays(Wave):
             if isinstance(array.origin, int) and _is_read_whole(array, buffers):
                 buffers = _cut_into_shards(array, buffers)
             array.assemble(buffers)
-        # A wave that counts for nothing holds results on the host, which travel nowhere.
+        # If `nbytes` is 0, the results stay on the host, so there is no transfer to wait for.
         return [array.result for array in self._arrays] if self.nbytes else []
 
 
@@ -63,7 +64,8 @@ class _Regions(Wave):
     """A region of each of some shards of one array, by shard number."""
 
     def __init__(self, array: Wanted, boxes: dict[int, Box]) -> None:
-        self._array, self._boxes = array, boxes
+        self._array = array
+        self._boxes = boxes
         self.nbytes = sum(box.size for box in boxes.values()) * array.dtype.itemsize
         self._buffers: dict[int, NDArray[Any]] = {}
         # Whether the array is whole after this wave.
@@ -100,8 +102,11 @@ class _WholeShards(_Regions):
 
 class _Window(_Regions):
     def send(self) -> list[Any]:
-        array, link, carrier = self._array, transfer.link, dtypes.carrier(self._array.dtype)
-        pieces, shards = self._put(carrier), array.shards
+        array = self._array
+        link = transfer.link
+        carrier = dtypes.carrier(self._array.dtype)
+        pieces = self._put(carrier)
+        shards = array.shards
         for device, piece in pieces.items():
             number = array.local_shards[device]
             whole = array.boxes[number]
@@ -119,7 +124,7 @@ class _Window(_Regions):
 
 
 def waves_of(array: Wanted, edges: Edges, budget: Budget) -> list[Wave]:
-    """For an array that is too large for one wave. `edges` are where its stored tiles start."""
+    """Cuts up an array that is too large for one wave. `edges` are where its tiles start."""
     waves: list[_Regions]
     if array.shard_bytes > budget.largest_shard and not array.is_offloaded:
         size = budget.wave_bytes // array.dtype.itemsize
@@ -159,7 +164,8 @@ def _is_read_whole(array: Wanted, buffers: Buffers) -> bool:
 def _cut_into_shards(array: Wanted, buffers: Any) -> Buffers:
     """Reorders `buffers`, which hold the array row by row, so that each holds one of its boxes."""
     assert array.placement is not None
-    grid, numbers = array.placement.grid, list(array.boxes)
+    grid = array.placement.grid
+    numbers = list(array.boxes)
     if len(grid) > 1 and buffers.size:
         shape, axes = _tiled_form(array.shape, grid)
         # With each run of bytes as one element, NumPy copies whole runs.
@@ -184,11 +190,13 @@ def allocate_shards(arrays: Sequence[Wanted]) -> list[Buffers]:
     sizes: list[int] = []
     counts = []
     for array in arrays:
-        shards, size = len(array.boxes), array.shard_bytes
+        shards = len(array.boxes)
+        size = array.shard_bytes
         is_shared = shards > 1 and size < _SMALL_SHARD and size % _ALIGNMENT == 0
         counts.append(1 if is_shared else shards)
         sizes += [shards * size] if is_shared else [size] * shards
-    memory, buffers = iter(_engine.allocate(sizes)), list[Buffers]()
+    memory = iter(_engine.allocate(sizes))
+    buffers = list[Buffers]()
     for array, count in zip(arrays, counts, strict=True):
         boxes = list(array.boxes.values())
         if count < len(boxes):

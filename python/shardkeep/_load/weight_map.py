@@ -66,7 +66,7 @@ class MapRule:
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
-        _respell(json.dumps({"rules": [self._given()]}))
+        _checked_json(json.dumps({"rules": [self._given()]}))
 
     def __repr__(self) -> str:
         given = self._given()
@@ -126,7 +126,7 @@ class WeightMap:
         # Inverting a scale twice could round it, so an inverse remembers where it came from.
         if (original := vars(self).get("_original")) is not None:
             return cast(WeightMap, original)
-        inverse = self.from_json(_respell(self.to_json(), inverse=True))
+        inverse = self.from_json(_checked_json(self.to_json(), inverse=True))
         vars(inverse)["_original"] = self
         return inverse
 
@@ -137,7 +137,7 @@ class WeightMap:
             JSON with one rule on each line.
         """
         rules = [rule._given() for rule in self.rules]
-        return _respell(json.dumps({"rules": rules, "rest": self.rest}))
+        return _checked_json(json.dumps({"rules": rules, "rest": self.rest}))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "WeightMap":
@@ -154,11 +154,11 @@ class WeightMap:
         """
         if not isinstance(text, str | bytes):
             raise MismatchError(f"from_json takes the text of a mapping, not {text!r}")
-        document = json.loads(_respell(text))
+        document = json.loads(_checked_json(text))
         return cls([MapRule(**fields) for fields in document["rules"]], document["rest"])
 
 
-def _respell(text: str | bytes, *, inverse: bool = False) -> str:
+def _checked_json(text: str | bytes, *, inverse: bool = False) -> str:
     encoded = text.encode("utf-8", "surrogatepass") if isinstance(text, str) else text
     return _engine.respell_mapping(encoded, inverse)
 
@@ -198,10 +198,7 @@ def _number(name: str, value: Any) -> float | None:
     if value is None:
         return None
     number = value.item() if getattr(value, "shape", None) == () else value
-    if (
-        isinstance(number, bool)
-        or not isinstance(number, numbers.Real)
-        or not math.isfinite(number)
-    ):
+    is_real = isinstance(number, numbers.Real) and not isinstance(number, bool)
+    if not (is_real and math.isfinite(number)):
         raise MismatchError(f"{name} must be a finite number, not {value!r}")
     return float(number)

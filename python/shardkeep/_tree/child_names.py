@@ -11,7 +11,6 @@ import sys
 from collections.abc import Iterable, Iterator, KeysView, Mapping, Sequence
 from typing import Any
 
-from shardkeep import _engine
 from shardkeep._errors import MismatchError, abridge
 from shardkeep._tree import pytrees
 from shardkeep._tree.pytrees import Branch, Flattened, KeyPath
@@ -22,7 +21,7 @@ _DEPTH = 4
 
 def collect(tree: Flattened) -> dict[str, list[str]]:
     """The static names of each node that has any, by the node's name."""
-    return {_name(path): names for path, _, names in _named_nodes(tree)}
+    return {pytrees.leaf_name(path): names for path, _, names in _named_nodes(tree)}
 
 
 def check(place: str, like: Flattened, saved: Mapping[str, Sequence[str]]) -> None:
@@ -39,7 +38,7 @@ def check(place: str, like: Flattened, saved: Mapping[str, Sequence[str]]) -> No
     lines = []
     for path, children, names in _named_nodes(like):
         # A node that has been renamed or moved may be any of the saved ones.
-        other = saved.get(_name(path)) or any_other_order(tuple(names), children)
+        other = saved.get(pytrees.leaf_name(path)) or any_other_order(tuple(names), children)
         if other and _is_reordered(other, names, children):
             lines.append(f"{pytrees.name(path)}: stored {list(other)!a}, wanted {names!a}")
     if lines:
@@ -49,10 +48,6 @@ def check(place: str, like: Flattened, saved: Mapping[str, Sequence[str]]) -> No
         )
         advice = "Build the object with its children in the stored order."
         raise MismatchError("\n  ".join([heading, *abridge(lines), advice]))
-
-
-def _name(path: KeyPath) -> str:
-    return _engine.leaf_name([key if pytrees.is_storable_key(key) else str(key) for key in path])
 
 
 def _named_nodes(tree: Flattened) -> Iterator[tuple[KeyPath, int, list[str]]]:

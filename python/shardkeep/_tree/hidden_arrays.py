@@ -166,7 +166,7 @@ def _constructed(node: Any) -> Any:
 
 
 def _attributes(owner: Any) -> dict[str, Any]:
-    """Those in its `__dict__` and in its slots, whatever the class makes of other names."""
+    """The values in the `__dict__` and the slots of `owner`. It calls no `__getattr__`."""
     state: Any = object.__getstate__(owner)
     parts = state if isinstance(state, tuple) else (state,)
     return {name: value for part in parts if part for name, value in part.items()}
@@ -174,7 +174,8 @@ def _attributes(owner: Any) -> dict[str, Any]:
 
 def _search(owner: Any, skipped: Set[int], parts: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
     """The arrays that `parts` leads to from `owner`, in an order that depends on nothing else."""
-    queue, seen = [owner], {id(owner): owner}
+    queue = [owner]
+    seen = {id(owner): owner}
     while queue:
         item = queue.pop()
         if id(item) in skipped:
@@ -195,7 +196,7 @@ def _data_parts(item: Any) -> Iterable[Any]:
 
 
 def _is_array(item: Any) -> bool:
-    """Of any library: NumPy, JAX, PyTorch, CuPy and the rest all speak DLPack."""
+    """Whether `item` is any library's array. NumPy, JAX, PyTorch and CuPy all have DLPack."""
     if issubclass(type(item), np.ndarray):
         return bool(item.dtype != object)
     return hasattr(type(item), "__dlpack__") or type(item) is array.array

@@ -118,8 +118,7 @@ def metadata_entries(metadata: Mapping[Any, Any] | None) -> list[Entry]:
 
 
 def metric_values(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
-    if not isinstance(metrics, Mapping | None) or not all(
-        isinstance(k, str) for k in metrics or {}
-    ):
+    metrics = {} if metrics is None else metrics
+    if not isinstance(metrics, Mapping) or not all(isinstance(key, str) for key in metrics):
         raise UnsupportedError("metrics must be a mapping from names to scalars")
-    return {key: plain_value(("metrics", key), value) for key, value in (metrics or {}).items()}
+    return {key: plain_value(("metrics", key), value) for key, value in metrics.items()}

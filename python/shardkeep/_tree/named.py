@@ -30,7 +30,7 @@ def to_plain(leaf: Any) -> Any:
         return os.fspath(leaf)
     dtype = _as_dtype(leaf)
     # A structured dtype has no name that gives it back, so it is refused as other objects are.
-    return leaf if dtype is None or dtype.names is not None or dtype.shape else _spell(dtype)
+    return leaf if dtype is None or dtype.names is not None or dtype.shape else _dtype_name(dtype)
 
 
 def from_plain(like: Any, value: Any) -> Any:
@@ -74,5 +74,5 @@ def _as_dtype(leaf: object) -> dtypes.DType | None:
     return np.dtype(leaf) if jnp is not None and type(leaf) is type(jnp.float32) else None
 
 
-def _spell(dtype: dtypes.DType) -> str:
+def _dtype_name(dtype: dtypes.DType) -> str:
     return dtype.name if dtype.isnative and dtype.kind not in "SU" else dtype.str

@@ -7,7 +7,7 @@ import collections
 import copy
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -65,6 +65,11 @@ class Branch(NamedTuple):
         return None if self.structure is None else self.structure.node_data()[1]
 
 
+def leaf_name(keys: Iterable[Any]) -> str:
+    """A leaf's name as a checkpoint has it. A key that no checkpoint can hold counts as text."""
+    return _engine.leaf_name([key if is_storable_key(key) else str(key) for key in keys])
+
+
 def name(path: KeyPath) -> str:
     """A leaf's name, fit for a message."""
     keys = [key if is_storable_key(key) else ascii(key) for key in path]
@@ -87,7 +92,7 @@ def _is_jax_leaf(node: object) -> bool:
 
 
 def is_array(leaf: object) -> bool:
-    """Of NumPy or JAX, or abstract."""
+    """Whether `leaf` is an array of NumPy or JAX, or an abstract one."""
     has_both = hasattr(leaf, "shape") and hasattr(leaf, "dtype")
     return has_both and not isinstance(leaf, str | bytes | type)
 
@@ -179,7 +184,8 @@ def check_size(tree: Any) -> None:
 
     Only containers and JAX's nodes are opened, so the count may be too low but never too high.
     """
-    level, count = [tree], 1
+    level = [tree]
+    count = 1
     for _ in range(_engine.MAX_DEPTH):
         below: list[Any] = []
         for node in level:

@@ -106,7 +106,7 @@ def _of_sharding(shape: tuple[int, ...], sharding: Any, spread: _spread.Spread) 
     import jax
 
     if isinstance(sharding, jax.NamedSharding):
-        yield text(f"NamedSharding: {partition_specs.spell(sharding.spec)}")
+        yield text(f"NamedSharding: {partition_specs.format_spec(sharding.spec)}")
     elif sharding.num_devices > 1:
         yield text(type(sharding).__name__)
     elif jax.device_count() > 1:

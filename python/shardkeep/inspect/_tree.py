@@ -166,5 +166,5 @@ def _where(sharding: Any, spread: _spread.Spread) -> str:
     if not spread.is_cut:
         return f"{spread.platform} {spread.ids[0][0]}"
     if hasattr(sharding, "spec"):
-        return partition_specs.spell(sharding.spec)
+        return partition_specs.format_spec(sharding.spec)
     return f"cut {spread.cuts}"

@@ -15,7 +15,7 @@ from shardkeep._display import tables
 from shardkeep._errors import MismatchError, abridge
 from shardkeep._load import opening
 from shardkeep._load.options import float_dtype, view_of
-from shardkeep._load.rules import Assignment, LeafRule, assign, leaf_name
+from shardkeep._load.rules import Assignment, LeafRule, assign
 from shardkeep._load.stored import StoredTree
 from shardkeep._load.weight_map import WeightMap
 from shardkeep._tree import pytrees
@@ -89,7 +89,7 @@ class Explanation(tables.Report):
         rows = []
         flags = []
         for leaf in self.leaves:
-            spec = "" if leaf.spec is None else partition_specs.spell(leaf.spec)
+            spec = "" if leaf.spec is None else partition_specs.format_spec(leaf.spec)
             each = tables.size(leaf.bytes_per_device)
             cells = [leaf.name, str(leaf.shape), str(leaf.dtype), spec, leaf.rule, each]
             rows.append(tables.Row(cells, bool(leaf.problems)))
@@ -200,7 +200,9 @@ def _plan(assignment: Assignment, sizes: dict[str, int], large: int) -> LeafPlan
         if nbytes >= large and math.prod(cuts) == 1 and math.prod(sizes.values()) > 1:
             problems.append(f"{tables.size(nbytes)} replicated on every device")
     each = partition_specs.nbytes(shape, leaf.dtype, cuts)
-    return LeafPlan(leaf_name(path), shape, leaf.dtype, spec, reason, nbytes, each, tuple(problems))
+    return LeafPlan(
+        pytrees.leaf_name(path), shape, leaf.dtype, spec, reason, nbytes, each, tuple(problems)
+    )
 
 
 def _misfits(spec: Any, sizes: dict[str, int], shape: tuple[int, ...]) -> list[str]:

@@ -30,7 +30,7 @@ from shardkeep.orbax._saving import BuiltinHandler
 from shardkeep.orbax._trees import describing, flattening, orbax_tree, restoring
 from shardkeep.orbax._trees.descriptions import TreeMetadata
 from shardkeep.orbax._trees.leaf_args import SaveArgs
-from shardkeep.orbax._trees.orbax_tree import Place, Subtree
+from shardkeep.orbax._trees.orbax_tree import Subtree, TreeLocation
 from shardkeep.orbax._uncovered import refuse
 from shardkeep.orbax._write import FilesItem, LeafOptions, TreeItem
 
@@ -150,7 +150,7 @@ class PyTreeCheckpointHandler(BuiltinHandler):
             compress=self._use_compression is not False,
         )
 
-    def restore(self, directory: Place, *args: Any, **kwargs: Any) -> Any:
+    def restore(self, directory: TreeLocation, *args: Any, **kwargs: Any) -> Any:
         """Restores the tree in `directory`, given a `PyTreeRestore` or its fields."""
         given: PyTreeRestore = self._args(False, args, kwargs)
         if given.legacy_transform_fn is not None:
@@ -172,7 +172,7 @@ class PyTreeCheckpointHandler(BuiltinHandler):
             memory_limit=self._restore_limit,
         )
 
-    def metadata(self, directory: Place) -> TreeMetadata:
+    def metadata(self, directory: TreeLocation) -> TreeMetadata:
         """Describes each leaf of the tree in `directory`."""
         return describing.read_tree(directory)
 
@@ -206,7 +206,7 @@ class StandardCheckpointHandler(BuiltinHandler):
             tree, args.save_args, self.typestr(), custom_metadata=args.custom_metadata
         )
 
-    def restore(self, directory: Place, *args: Any, **kwargs: Any) -> Any:
+    def restore(self, directory: TreeLocation, *args: Any, **kwargs: Any) -> Any:
         """Restores the tree in `directory`, given a `StandardRestore` or its fields."""
         given: StandardRestore = self._args(False, args, kwargs)
         return restoring.restore_like(
@@ -218,7 +218,7 @@ class StandardCheckpointHandler(BuiltinHandler):
             memory_limit=self._restore_limit,
         )
 
-    def metadata(self, directory: Place) -> TreeMetadata:
+    def metadata(self, directory: TreeLocation) -> TreeMetadata:
         """Describes each leaf of the tree in `directory`."""
         return describing.read_tree(directory)
 
@@ -265,7 +265,9 @@ class JsonCheckpointHandler(BuiltinHandler):
     def _contents(self, args: JsonSave) -> FilesItem:
         return FilesItem({self._filename: json.dumps(args.item).encode()}, self.typestr())
 
-    def restore(self, directory: Place, item: Any = None, args: JsonRestore | None = None) -> Any:
+    def restore(
+        self, directory: TreeLocation, item: Any = None, args: JsonRestore | None = None
+    ) -> Any:
         """Returns the value in `directory`."""
         if isinstance(directory, Subtree):
             return restoring.restore_tree(directory)
@@ -287,7 +289,7 @@ class ArrayCheckpointHandler(BuiltinHandler):
             )
         return _tree_item({self._name: args.item}, {self._name: args.save_args}, self.typestr())
 
-    def restore(self, directory: Place, *args: Any, **kwargs: Any) -> Any:
+    def restore(self, directory: TreeLocation, *args: Any, **kwargs: Any) -> Any:
         """Restores the array in `directory`, given an `ArrayRestore` or its fields."""
         given: ArrayRestore = self._args(False, args, kwargs)
         if isinstance(directory, Subtree) or orbax_tree.top_keys(directory) is not None:

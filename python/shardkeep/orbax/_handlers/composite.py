@@ -201,7 +201,7 @@ class CompositeCheckpointHandler(BuiltinHandler):
             restored[name] = handler.restore(places[name], args=wanted[name])
         return Composite(**restored)
 
-    def _default_args(self, directory: PathLike, name: str, place: orbax_tree.Place) -> Any:
+    def _default_args(self, directory: PathLike, name: str, place: orbax_tree.TreeLocation) -> Any:
         known = self.known_handlers()
         if name in known:
             handler = known[name]
@@ -249,7 +249,7 @@ _registry.register_with_handler(CompositeCheckpointHandler, for_save=True, for_r
 )
 
 
-def check_before(handler: Handler, place: orbax_tree.Place) -> None:
+def check_before(handler: Handler, place: orbax_tree.TreeLocation) -> None:
     """Checks the files that a user's handler is about to read. Built-in ones check their own."""
     if not isinstance(handler, BuiltinHandler) and not isinstance(place, orbax_tree.Subtree):
         _engine.check_orbax_files(_paths.location(place))
@@ -261,7 +261,7 @@ def check_has_all_items(step: PathLike) -> None:
         _engine.check_orbax_items(_paths.location(step))
 
 
-def _places(directory: PathLike) -> dict[str, orbax_tree.Place]:
+def _places(directory: PathLike) -> dict[str, orbax_tree.TreeLocation]:
     """Where each item of a checkpoint is."""
     folder = _paths.as_path(directory)
     if (keys := orbax_tree.top_keys(folder)) is not None:

@@ -21,7 +21,7 @@ from shardkeep.orbax._trees.descriptions import (
 from shardkeep.orbax._trees.orbax_tree import (
     STEP_FILE,
     OrbaxTree,
-    Place,
+    TreeLocation,
     has_tree_items,
     inline_value,
     stored_name,
@@ -65,7 +65,7 @@ def _of_other_format(path: PathLike) -> StepMetadata:
     )
 
 
-def read_tree(path: Place, at: str | None = None) -> TreeMetadata:
+def read_tree(path: TreeLocation, at: str | None = None) -> TreeMetadata:
     """Describes each leaf of a tree in any format, without reading its arrays."""
     return with_tree(path, _describe_tree, at)
 

@@ -20,14 +20,11 @@ def match(
 ) -> list[Node | None]:
     """The stored node for each of a target's, or None where the target keeps its own."""
     found = stored.find_leaves(paths)
-    if not stored.is_orbax:
+    for position, (node, leaf) in enumerate(zip(nodes, found, strict=True)):
         # Where a function was, there is nothing for a leaf that wants data.
-        found = [
-            None
-            if leaf and leaf.kind is NodeKind.PLACEHOLDER and not is_placeholder(node)
-            else leaf
-            for node, leaf in zip(nodes, found, strict=True)
-        ]
+        was_function = leaf is not None and leaf.kind is NodeKind.PLACEHOLDER
+        if was_function and not stored.is_orbax and not is_placeholder(node):
+            found[position] = None
     if not partial:
         _check_whole(stored, paths, nodes, found)
     elif stored.is_orbax:

@@ -33,7 +33,7 @@ class Subtree(NamedTuple):
     at: str
 
 
-Place: TypeAlias = PathLike | Subtree
+TreeLocation: TypeAlias = PathLike | Subtree
 
 
 class OrbaxTree(StoredTree):
@@ -117,7 +117,7 @@ def inline_value(leaf: Node) -> Any:
     return leaf.plain({}) if leaf.kind in pytrees.CONTAINERS else leaf.content
 
 
-def with_tree(place: Place, use: Callable[[OrbaxTree], T], at: str | None = None) -> T:
+def with_tree(place: TreeLocation, use: Callable[[OrbaxTree], T], at: str | None = None) -> T:
     """What `use` makes of the tree at `place`, once this process's own saves to it have ended."""
     path, at = place if isinstance(place, Subtree) else (place, at)
     where = _paths.location(path)
@@ -148,7 +148,7 @@ def _with_tree(where: Location, use: Callable[[OrbaxTree], T], at: str | None) -
 
 
 def has_tree_items(path: PathLike) -> bool:
-    """Such a folder is Orbax's. Its items may be sound even if it does not open as a whole."""
+    """Whether a subfolder has an Orbax tree, which may be sound even if `path` does not open."""
     folder = _paths.as_path(path)
     return any((folder / name / TREE_FILE).exists() for name in _paths.subfolders(folder))
 

@@ -15,7 +15,7 @@ from shardkeep._errors import MismatchError, with_advice
 from shardkeep._load import resizing, scales, target_sharding
 from shardkeep._load.reader import Reader
 from shardkeep._load.stored import Node
-from shardkeep._load.wanted import UnshardableError, Wanted, released_on_failure
+from shardkeep._load.wanted import UnshardableError, Wanted, released_on_failure, result_of
 from shardkeep._records import Casting, KeyRole, UnreadableRole
 from shardkeep._tree import dtypes, pytrees
 from shardkeep.orbax._trees.leaf_args import PLACEHOLDER, ArrayRestoreArgs, RestoreArgs, is_key
@@ -53,7 +53,7 @@ def read(
     seconds = time.perf_counter() - began
     nbytes = sum(array.nbytes for array in wanted)
     activity.record("restore", stored.place, nbytes, seconds=seconds, stall=seconds)
-    return [plan.result if type(plan) is Wanted else plan for plan in planned]
+    return list(map(result_of, planned))
 
 
 def _plan(stored: OrbaxTree, leaf: Node, args: RestoreArgs) -> Any:
@@ -139,7 +139,7 @@ def _on_devices(stored: OrbaxTree, leaf: Node, args: RestoreArgs) -> Wanted:
         dtype = narrow
         casting = Casting.EXACT
     shape = _shape(leaf, args)
-    sharding, layout = _destination(stored, leaf, args)
+    sharding, layout = _array_format(stored, leaf, args)
     try:
         return Wanted(
             leaf, shape=shape, dtype=dtype, casting=casting, sharding=sharding, layout=layout
@@ -166,7 +166,7 @@ def _shape(leaf: Node, args: RestoreArgs) -> tuple[int, ...]:
     return shape
 
 
-def _destination(stored: OrbaxTree, leaf: Node, args: RestoreArgs) -> target_sharding.Destination:
+def _array_format(stored: OrbaxTree, leaf: Node, args: RestoreArgs) -> target_sharding.ArrayFormat:
     given = None
     if isinstance(args, ArrayRestoreArgs):
         has_mesh = args.mesh is not None and args.mesh_axes is not None
@@ -175,9 +175,9 @@ def _destination(stored: OrbaxTree, leaf: Node, args: RestoreArgs) -> target_sha
         saved = stored.shardings.on_devices(stored_name(leaf))
         if saved is None and stored.is_orbax:
             raise MismatchError("it was saved without a sharding: give one in ArrayRestoreArgs")
-        return target_sharding.Destination(saved)
+        return target_sharding.ArrayFormat(saved)
     if isinstance(given, ShardingMetadata):
-        return target_sharding.Destination(given.to_jax_sharding())
+        return target_sharding.ArrayFormat(given.to_jax_sharding())
     if not isinstance(getattr(given, "sharding", given), jax.sharding.Sharding):
         raise MismatchError(f"sharding must be a jax.sharding.Sharding, not {given!r}")
     return target_sharding.given(given, mesh=None)

@@ -24,7 +24,7 @@ from shardkeep.orbax._trees.leaf_args import (
     is_key,
     sharding_of,
 )
-from shardkeep.orbax._trees.orbax_tree import OrbaxTree, Place, stored_name, with_tree
+from shardkeep.orbax._trees.orbax_tree import OrbaxTree, TreeLocation, stored_name, with_tree
 from shardkeep.orbax._trees.reading import AS_SAVED
 from shardkeep.orbax._uncovered import refuse
 from shardkeep.orbax._write import TEMPORARY_SUFFIX
@@ -36,7 +36,8 @@ _COMMIT_FILE = "commit_success.txt"
 
 def check_finished(path: PathLike) -> None:
     """Waits for this process's saves to `path`, and raises unless something whole is there."""
-    where, folder = _paths.location(path), _paths.as_path(path)
+    where = _paths.location(path)
+    folder = _paths.as_path(path)
     pending.wait_for(where)
     names = _paths.names(where)
     if names is None and not folder.exists():
@@ -53,7 +54,7 @@ def check_finished(path: PathLike) -> None:
 
 
 def restore_tree(
-    path: Place,
+    path: TreeLocation,
     item: Any = None,
     restore_args: Any = None,
     *,
@@ -124,7 +125,7 @@ def _completed(stored: OrbaxTree, node: Any, args: Any) -> Any:
 
 
 def restore_transformed(
-    path: Place,
+    path: TreeLocation,
     item: Any,
     restore_args: Any,
     transforms: Any,
@@ -139,7 +140,8 @@ def restore_transformed(
         )
     if any(rule.multi_value_fn is not None for rule in jax.tree.leaves(transforms)):
         refuse("`multi_value_fn` in a restore", "Restore first, then call `apply_transformations`.")
-    new, given = transforming.by_name(item), flattening.to_flat_dict(restore_args, "/")
+    new = transforming.by_name(item)
+    given = flattening.to_flat_dict(restore_args, "/")
 
     def restore(stored: OrbaxTree) -> Any:
         old = transforming.by_name(stored.map_leaves(lambda leaf: leaf if leaf.has_data else None))
@@ -157,7 +159,7 @@ def restore_transformed(
 
 
 def restore_like(
-    path: Place,
+    path: TreeLocation,
     target: Any,
     *,
     strict: bool,
