@@ -8,13 +8,14 @@ import os
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 log = logging.getLogger("shardkeep")
-_PACKAGE = os.path.dirname(__file__)
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class CheckpointError(Exception):
@@ -107,11 +108,18 @@ def abridge(lines: list[str], most: int = 10) -> list[str]:
     return [*lines[: most - 1], f"{lines[most - 1]} (and {len(lines) - most} more)"]
 
 
+def is_own_frame(frame: FrameType) -> bool:
+    """Whether the frame runs this package's code, and not the program's."""
+    return frame.f_code.co_filename.startswith(_PACKAGE)
+
+
 def warn(message: str) -> None:
     """Warns in the name of the line that called into this package."""
-    level, frame = 1, inspect.currentframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        level, frame = level + 1, frame.f_back
+    level = 1
+    frame = inspect.currentframe()
+    while frame is not None and is_own_frame(frame):
+        level += 1
+        frame = frame.f_back
     warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
@@ -136,7 +144,7 @@ def releasing_on_error(save: Callable[P, T]) -> Callable[P, T]:
 
 def _clear_own_frames(error: Exception) -> None:
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_code.co_filename.startswith(_PACKAGE):
+        if is_own_frame(frame):
             # A frame that is still running refuses.
             with contextlib.suppress(RuntimeError):
                 frame.clear()

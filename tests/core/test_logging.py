@@ -76,3 +76,14 @@ def test_silent_by_default_and_safe_in_a_fork_and_at_exit(path):
     out, err = scripts.run(code, path)
     assert not err
     assert "-child" in out.splitlines()[-1]
+
+
+def test_a_warning_names_a_caller_whose_folder_starts_with_the_packages_name(tmp_path):
+    np.save(tmp_path / "unchecked.npy", np.ones(3))
+    caller = f"{sk.__path__[0]}_experiments/train.py"
+    with pytest.warns(RuntimeWarning) as caught:
+        exec(
+            compile("sk.verify(path)", caller, "exec"),
+            {"sk": sk, "path": tmp_path / "unchecked.npy"},
+        )
+    assert [warning.filename for warning in caught] == [caller]

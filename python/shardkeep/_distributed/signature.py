@@ -2,10 +2,9 @@
 
 import hashlib
 import inspect
-import os
 from typing import NamedTuple
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+from shardkeep._errors import is_own_frame
 
 
 class Signature(NamedTuple):
@@ -22,7 +21,7 @@ class Signature(NamedTuple):
         lines = []
         frame = inspect.currentframe()
         while frame is not None:
-            if not frame.f_code.co_filename.startswith(_PACKAGE):
+            if not is_own_frame(frame):
                 lines.append((frame.f_code.co_name, frame.f_lineno))
             frame = frame.f_back
         return cls(short_hash(lines), subject and short_hash(subject))
