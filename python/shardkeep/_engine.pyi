@@ -260,6 +260,7 @@ class Source:
         """Fills the memory of each request. None may overlap another."""
     def verify(self, monitor: Monitor) -> None: ...
 
+@final
 class Feed:
     """The end of a save at which the caller's thread hands over arrays."""
 
@@ -279,12 +280,10 @@ class Feed:
         """Waits until the charged pieces still in use have at most this many bytes."""
     def held_bytes(self) -> int:
         """The bytes of the charged pieces still in use."""
-    def end_feed(self) -> None: ...
-    def also_feed(self, twin: Feed) -> None:
-        """From now on, the four calls above cover a second save with the same plan."""
+    def end(self) -> None: ...
 
 @final
-class Save(Feed):
+class Save:
     def __new__(
         cls,
         path: str,
@@ -298,25 +297,26 @@ class Save(Feed):
         process: int,
         processes: int,
         monitor: Monitor,
-        save_id: str | None = None,
     ) -> Save: ...
+    @property
+    def feed(self) -> Feed: ...
     def outline(self) -> list[tuple[str, str]]:
         """The name (up to a tab) and description of each node that processes must agree on."""
     def fingerprint(self) -> str:
         """A hash of the outline."""
-    def begin(self, overwrite: bool, beside: bool) -> Transaction:
-        """On the primary: puts the save's marker in the folder, if need be `beside` other files."""
+    def begin(self, id: str, existing: str) -> Transaction:
+        """On the primary: puts the save's marker in the folder. `existing` is an `Existing`."""
     def sees(self, transaction: Transaction) -> bool: ...
     def write(
         self,
-        transaction: Transaction,
+        to: Transaction | LocalStep,
         *,
         compression: str,
         base: str | None,
         base_is_optional: bool,
         memory_limit: int | None,
     ) -> ProcessReport:
-        """Writes until the feed ends."""
+        """Writes until the feed ends. A local step needs no `begin`."""
     def commit(self, reports: Sequence[bytes]) -> Sizes:
         """On the primary, with the message of each process's report."""
     def abort(self) -> None:
@@ -325,10 +325,6 @@ class Save(Feed):
         """As `abort`. Returns whether a tombstone may be left for what others still write."""
     def finish_abort(self) -> None:
         """Removes that tombstone, once the other processes have left."""
-    def write_share(
-        self, local: LocalStep, *, compression: str, memory_limit: int | None
-    ) -> ProcessReport:
-        """For a local step, in place of `begin` and `write`."""
     def put_draft(self, local: LocalStep, reports: Sequence[bytes]) -> tuple[Sizes, list[int]]:
         """On the primary: drafts a local step's root. Also returns the shares that it has."""
 
@@ -423,7 +419,7 @@ class SpreadStep:
         """The shares in which reads have found damage, each with its host's place in their list."""
 
 @final
-class OrbaxSave(Feed):
+class OrbaxSave:
     """As `Save`, in Orbax's format. Unless it `commits`, it writes in another save's folder."""
 
     def __new__(
@@ -440,6 +436,8 @@ class OrbaxSave(Feed):
         processes: int,
         monitor: Monitor,
     ) -> OrbaxSave: ...
+    @property
+    def feed(self) -> Feed: ...
     def outline(self) -> list[tuple[str, str]]: ...
     def fingerprint(self) -> str: ...
     def begin(self, replace: str) -> Transaction: ...

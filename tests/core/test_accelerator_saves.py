@@ -52,14 +52,14 @@ def storage(monkeypatch):
 
 @both_platforms
 def test_all_copies_start_at_once_and_each_is_pushed_as_it_lands(path, platform, monkeypatch):
-    tree, push = on_devices(), _engine.Save.push
+    tree, push = on_devices(), _engine.Feed.push
     with simulated(platform) as link, jax.transfer_guard("disallow"):
 
         def record(save, pieces, charged):
             link.events += ["push"] if pieces else []
             return push(save, pieces, charged)
 
-        monkeypatch.setattr(_engine.Save, "push", record)
+        monkeypatch.setattr(_engine.Feed, "push", record)
         pending = sk.save_async(path, tree)
         link.donate(tree)
         pending.result()
@@ -204,9 +204,9 @@ def test_a_save_that_fails_while_it_waits_for_memory_returns(path, monkeypatch):
 def test_device_copies_start_before_numpy_arrays_are_written(path, monkeypatch):
     tree = {"host": noise((MIB,)), "device": jax.device_put(noise((8, 8192)), sharded(["x"]))}
     with simulated() as link:
-        wait = _engine.Save.wait_below
+        wait = _engine.Feed.wait_below
         monkeypatch.setattr(
-            _engine.Save, "wait_below", lambda *a: (link.events.append("wait"), wait(*a))[1]
+            _engine.Feed, "wait_below", lambda *a: (link.events.append("wait"), wait(*a))[1]
         )
         sk.save_async(path, tree, memory_limit=4 * MIB).result()
     assert link.events[:2] == ["pin", "wait"]

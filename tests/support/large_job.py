@@ -1,5 +1,7 @@
 """The engine's part in a save by thousands of processes, played one after another in this one."""
 
+import secrets
+
 from shardkeep import _arguments, _engine
 from shardkeep._records import ArraySpec, Entry, Layout, NodeKind, Objects, Piece, Role
 from shardkeep._tree.leaves import metadata_entries
@@ -28,13 +30,13 @@ def save_replicated(prefix, name, value, processes, played=None):
         )
 
     primary, reports = start(0), []
-    transaction = primary.begin(False, False)
+    transaction = primary.begin(secrets.token_hex(16), "refuse")
     for process in range(played or processes):
         save = start(process) if process else primary
         assert save is primary or save.sees(transaction)
-        if save.shards(0, [0]):
-            save.push([Piece(0, (0,) * value.ndim, value)], False)
-        save.end_feed()
+        if save.feed.shards(0, [0]):
+            save.feed.push([Piece(0, (0,) * value.ndim, value)], False)
+        save.feed.end()
         report = save.write(
             transaction, compression="none", base=None, base_is_optional=False, memory_limit=None
         )

@@ -1,6 +1,6 @@
 //! The end of a save at which the caller's thread hands over arrays, whatever the format.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use pyo3::prelude::*;
 use shardkeep::DType;
@@ -17,11 +17,11 @@ record! {
     struct Piece<'py> { array: usize, start: Vec<usize>, elements: Bound<'py, PyAny> }
 }
 
+/// A save declares this after its session, so that the loans outlive all that the session holds.
 #[allow(clippy::disallowed_types, reason = "only a Python object owns it, and never the engine")]
-type Twin = Py<Feed>;
+pub type SharedFeed = Py<Feed>;
 
-/// The base class of each kind of save. So its loans are dropped after all that the save holds.
-#[pyclass(frozen, subclass, weakref, module = "shardkeep._engine")]
+#[pyclass(frozen, module = "shardkeep._engine")]
 pub struct Feed {
     plan: Arc<Plan>,
     dtypes: Vec<DType>,
@@ -29,8 +29,6 @@ pub struct Feed {
     feed: Mutex<Option<Arc<engine::Feed>>>,
     held_bytes: Arc<engine::HeldBytes>,
     pub loans: Loans,
-    /// A save with the same plan, which gets all that this one does.
-    twin: OnceLock<Twin>,
 }
 
 #[pymethods]
@@ -48,56 +46,56 @@ impl Feed {
         self.plan.edges(array)
     }
 
-    fn also_feed(&self, twin: Twin) -> PyResult<()> {
-        self.twin.set(twin).map_err(|_| misuse("the save has a twin already"))
-    }
-
+    #[allow(unsafe_code)]
     fn push(&self, py: Python<'_>, pieces: Vec<Piece<'_>>, charged: bool) -> PyResult<bool> {
-        let mut is_running = false;
-        for save in self.with_twin() {
-            is_running |= save.push_own(py, &pieces, charged)?;
-        }
-        Ok(is_running)
+        let lend = |Piece { array, start, elements }| {
+            // SAFETY: `push` has the same contract as `lend`, which `_engine.pyi` states.
+            let (view, bytes) = unsafe { self.loans.lend(elements, &start, self.dtypes[array])? };
+            let charge = if charged { view.region().len() * view.dtype().size() } else { 0 };
+            Ok(engine::Piece { spec: array, view, bytes, charge })
+        };
+        let feed = self.feed()?;
+        let pieces = pieces.into_iter().map(lend).collect::<PyResult<Vec<_>>>()?;
+        self.detached(py, || feed.push(pieces))
     }
 
     fn wait_below(&self, py: Python<'_>, limit: usize) -> PyResult<()> {
-        for save in self.with_twin() {
-            let feed = save.feed()?;
-            while !save.detached(py, || Ok(feed.wait_below(limit, POLL)))? {
-                py.check_signals()?;
-            }
+        let feed = self.feed()?;
+        while !self.detached(py, || Ok(feed.wait_below(limit, POLL)))? {
+            py.check_signals()?;
         }
         Ok(())
     }
 
     fn held_bytes(&self, py: Python<'_>) -> usize {
-        let held = self.with_twin().map(|save| save.held_bytes.get()).max().unwrap_or(0);
-        self.with_twin().for_each(|save| save.loans.collect(py));
+        let held = self.held_bytes.get();
+        self.loans.collect(py);
         held
     }
 
-    fn end_feed(&self) {
-        self.with_twin().for_each(|save| drop(save.feed.lock().take()));
+    fn end(&self) {
+        drop(self.feed.lock().take());
     }
 }
 
 impl Feed {
     /// `dtypes` are those of the plan's specs.
-    pub fn new(
+    pub fn create(
+        py: Python<'_>,
         plan: &Arc<Plan>,
         dtypes: Vec<DType>,
         feed: engine::Feed,
         monitor: &Monitor,
-    ) -> Self {
-        Self {
+    ) -> PyResult<SharedFeed> {
+        let feed = Self {
             plan: Arc::clone(plan),
             dtypes,
             monitor: Arc::clone(&monitor.0),
             held_bytes: feed.held_bytes(),
             feed: Mutex::new(Some(Arc::new(feed))),
             loans: Loans::new(),
-            twin: OnceLock::new(),
-        }
+        };
+        SharedFeed::new(py, feed)
     }
 
     /// Runs `work` without the GIL, and then frees the arrays that the save is done with.
@@ -114,22 +112,11 @@ impl Feed {
         result.map_err(raise)
     }
 
-    fn with_twin(&self) -> impl Iterator<Item = &Self> {
-        std::iter::once(self).chain(self.twin.get().map(Twin::get))
-    }
-
-    #[allow(unsafe_code)]
-    fn push_own(&self, py: Python<'_>, pieces: &[Piece<'_>], charged: bool) -> PyResult<bool> {
-        let lend = |Piece { array, start, elements }: &Piece<'_>| {
-            let dtype = self.dtypes[*array];
-            // SAFETY: `push` has the same contract as `lend`, which `_engine.pyi` states.
-            let (view, bytes) = unsafe { self.loans.lend(elements.clone(), start, dtype)? };
-            let charge = if charged { view.region().len() * view.dtype().size() } else { 0 };
-            Ok(engine::Piece { spec: *array, view, bytes, charge })
-        };
-        let feed = self.feed()?;
-        let pieces = pieces.iter().map(lend).collect::<PyResult<Vec<_>>>()?;
-        self.detached(py, || feed.push(pieces))
+    /// Runs `work`, which makes a failed save let go of its arrays, and then frees those.
+    pub fn releasing<T: Send>(&self, py: Python<'_>, work: impl FnOnce() -> T + Send) -> T {
+        let result = py.detach(work);
+        self.loans.collect(py);
+        result
     }
 
     fn feed(&self) -> PyResult<Arc<engine::Feed>> {

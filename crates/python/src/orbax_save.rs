@@ -8,7 +8,7 @@ use shardkeep::engine::{self, Budget, LeafKind, OrbaxArrays, OrbaxSession, Place
 
 use crate::buffers::DTypeName;
 use crate::errors::raise;
-use crate::feed::Feed;
+use crate::feed::{Feed, SharedFeed};
 use crate::location::Location;
 use crate::monitor::{Monitor, interruptible, waiting};
 use crate::records::{class, record};
@@ -58,9 +58,11 @@ impl OrbaxItem<'_> {
     }
 }
 
-#[pyclass(frozen, extends = Feed, module = "shardkeep._engine")]
+#[pyclass(frozen, module = "shardkeep._engine")]
 pub struct OrbaxSave {
     session: OrbaxSession,
+    #[pyo3(get)]
+    feed: SharedFeed,
 }
 
 #[pymethods]
@@ -69,6 +71,7 @@ impl OrbaxSave {
     #[pyo3(signature = (path, *, items, arrays, leaves, layouts, notes, commits, process, processes, monitor))]
     #[allow(clippy::too_many_arguments, reason = "they are keywords")]
     fn new(
+        py: Python<'_>,
         path: Location,
         items: Vec<OrbaxItem<'_>>,
         arrays: Vec<ArraySpec<'_>>,
@@ -79,7 +82,7 @@ impl OrbaxSave {
         process: u32,
         processes: u32,
         monitor: &Monitor,
-    ) -> PyResult<PyClassInitializer<Self>> {
+    ) -> PyResult<Self> {
         let arrays = OrbaxArrays {
             specs: arrays.into_iter().map(ArraySpec::into_engine).collect::<PyResult<_>>()?,
             leaves: leaves.into_iter().map(OrbaxLeaf::into_engine).collect(),
@@ -95,8 +98,8 @@ impl OrbaxSave {
         let notes = encode::StepFields { handlers, metadata, metrics };
         let place = (path.0, placement.map_err(raise)?);
         let (session, feed) = OrbaxSession::new(place, items, arrays, notes).map_err(raise)?;
-        let feed = Feed::new(session.plan(), dtypes, feed, monitor);
-        Ok(PyClassInitializer::from(feed).add_subclass(Self { session }))
+        let feed = Feed::create(py, session.plan(), dtypes, feed, monitor)?;
+        Ok(Self { session, feed })
     }
 
     fn outline(&self, py: Python<'_>) -> Vec<(String, String)> {
@@ -107,21 +110,20 @@ impl OrbaxSave {
         py.detach(|| fingerprint(&self.session.outline()))
     }
 
-    fn begin<'py>(this: &Bound<'py, Self>, replace: &str) -> PyResult<Bound<'py, PyAny>> {
+    fn begin<'py>(&self, py: Python<'py>, replace: &str) -> PyResult<Bound<'py, PyAny>> {
         let replace = match replace {
             "everything" => Replace::Everything,
             "checkpoint" => Replace::Checkpoint,
             "unfinished" => Replace::Unfinished,
             _ => Replace::Nothing,
         };
-        let (py, feed, session) = Self::parts(this);
         class(py, "Transaction")?
-            .call1(interruptible(py, &feed.monitor, || session.begin(replace))?)
+            .call1(interruptible(py, &self.feed.get().monitor, || self.session.begin(replace))?)
     }
 
-    fn sees(this: &Bound<'_, Self>, transaction: Transaction) -> PyResult<bool> {
-        let (py, feed, session) = Self::parts(this);
-        interruptible(py, &feed.monitor, || session.sees(&transaction.id, &transaction.marker))
+    fn sees(&self, py: Python<'_>, transaction: Transaction) -> PyResult<bool> {
+        let Transaction { id, marker } = transaction;
+        interruptible(py, &self.feed.get().monitor, || self.session.sees(&id, &marker))
     }
 
     fn local_folder(&self, item: &str) -> Option<PathBuf> {
@@ -129,43 +131,36 @@ impl OrbaxSave {
     }
 
     fn write<'py>(
-        this: &Bound<'py, Self>,
+        &self,
+        py: Python<'py>,
         memory_limit: Option<usize>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (py, feed, session) = Self::parts(this);
-        let write = || session.write(Budget::new(memory_limit)?, &feed.monitor);
+        let feed = self.feed.get();
+        let write = || self.session.write(Budget::new(memory_limit)?, &feed.monitor);
         class(py, "ProcessReport")?.call1(feed.loans.collecting(py, &feed.monitor, write)?)
     }
 
-    fn make_way(this: &Bound<'_, Self>) -> PyResult<()> {
-        let (py, feed, session) = Self::parts(this);
-        feed.detached(py, || session.make_way())
+    fn make_way(&self, py: Python<'_>) -> PyResult<()> {
+        self.feed.get().detached(py, || self.session.make_way())
     }
 
-    fn upload(this: &Bound<'_, Self>, item: &str, source: PathBuf) -> PyResult<u64> {
-        let (py, feed, session) = Self::parts(this);
-        feed.detached(py, || session.upload(item, &source, &feed.monitor))
+    fn upload(&self, py: Python<'_>, item: &str, source: PathBuf) -> PyResult<u64> {
+        let feed = self.feed.get();
+        feed.detached(py, || self.session.upload(item, &source, &feed.monitor))
     }
 
-    fn commit<'py>(this: &Bound<'py, Self>, reports: Vec<Vec<u8>>) -> PyResult<Bound<'py, PyAny>> {
-        let (py, feed, session) = Self::parts(this);
-        class(py, "Sizes")?.call1(feed.detached(py, || session.commit(&reports, &feed.monitor))?)
+    fn commit<'py>(&self, py: Python<'py>, reports: Vec<Vec<u8>>) -> PyResult<Bound<'py, PyAny>> {
+        let feed = self.feed.get();
+        let sizes = feed.detached(py, || self.session.commit(&reports, &feed.monitor))?;
+        class(py, "Sizes")?.call1(sizes)
     }
 
-    fn stop(this: &Bound<'_, Self>) {
-        let (py, feed, session) = Self::parts(this);
-        py.detach(|| session.stop());
-        feed.loans.collect(py);
+    fn stop(&self, py: Python<'_>) {
+        self.feed.get().releasing(py, || self.session.stop());
     }
 
     fn abort(&self, py: Python<'_>) {
         py.detach(|| self.session.abort());
-    }
-}
-
-impl OrbaxSave {
-    fn parts<'a, 'py>(this: &'a Bound<'py, Self>) -> (Python<'py>, &'a Feed, &'a OrbaxSession) {
-        (this.py(), this.as_super().get(), &this.get().session)
     }
 }
 

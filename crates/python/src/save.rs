@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use pyo3::prelude::*;
 use shardkeep::Compression;
-use shardkeep::engine::format::native::{self, Notes, SaveId};
+use shardkeep::engine::format::native::{self, Notes};
 use shardkeep::engine::format::{ArrayInfo, Hash};
-use shardkeep::engine::{self, Budget, Plan, SaveSession, TransactionName, WriteOptions};
+use shardkeep::engine::{self, Budget, Existing, Plan, SaveSession, TransactionName, WriteOptions};
 
 use crate::buffers::DTypeName;
-use crate::errors::{misuse, raise};
-use crate::feed::Feed;
+use crate::errors::raise;
+use crate::feed::{Feed, SharedFeed};
 use crate::local::LocalStep;
 use crate::location::Location;
 use crate::monitor::Monitor;
@@ -49,22 +49,31 @@ impl Layout {
 
 impl Transaction {
     fn into_engine(self) -> PyResult<TransactionName> {
-        let id = SaveId::parse(&self.id).ok_or_else(|| misuse("a malformed save id"))?;
-        Ok(TransactionName { id, marker: self.marker })
+        Ok(TransactionName { id: to_save_id(&self.id)?, marker: self.marker })
     }
 }
 
-#[pyclass(frozen, extends = Feed, module = "shardkeep._engine")]
+/// Where a process writes its share.
+#[derive(FromPyObject)]
+enum Share<'py> {
+    Folder(Transaction),
+    Local(Bound<'py, LocalStep>),
+}
+
+#[pyclass(frozen, module = "shardkeep._engine")]
 pub struct Save {
     session: SaveSession,
+    #[pyo3(get)]
+    feed: SharedFeed,
 }
 
 #[pymethods]
 impl Save {
     #[new]
-    #[pyo3(signature = (path, *, tree, arrays, layouts, objects, metadata, metrics, process, processes, monitor, save_id=None))]
+    #[pyo3(signature = (path, *, tree, arrays, layouts, objects, metadata, metrics, process, processes, monitor))]
     #[allow(clippy::too_many_arguments, reason = "they are keywords")]
     fn new(
+        py: Python<'_>,
         path: Location,
         tree: Vec<Entry<'_>>,
         arrays: Vec<ArraySpec<'_>>,
@@ -75,8 +84,7 @@ impl Save {
         process: u32,
         processes: u32,
         monitor: &Monitor,
-        save_id: Option<&str>,
-    ) -> PyResult<PyClassInitializer<Self>> {
+    ) -> PyResult<Self> {
         let specs = arrays.into_iter().map(ArraySpec::into_engine).collect::<PyResult<Vec<_>>>()?;
         let layouts: Vec<_> = layouts.into_iter().map(Layout::into_engine).collect();
         let plan =
@@ -89,13 +97,10 @@ impl Save {
             objects: objects.into_engine(),
             ..Notes::default()
         };
-        let (mut session, feed) = SaveSession::new(store, plan, notes);
-        if let Some(id) = save_id {
-            session.use_id(to_save_id(id)?);
-        }
+        let (session, feed) = SaveSession::new(store, plan, notes);
         let dtypes = specs.iter().map(|spec| spec.info.dtype).collect();
-        let feed = Feed::new(session.plan(), dtypes, feed, monitor);
-        Ok(PyClassInitializer::from(feed).add_subclass(Self { session }))
+        let feed = Feed::create(py, session.plan(), dtypes, feed, monitor)?;
+        Ok(Self { session, feed })
     }
 
     fn outline(&self, py: Python<'_>) -> Vec<(String, String)> {
@@ -106,87 +111,72 @@ impl Save {
         py.detach(|| fingerprint(&self.session.plan().outline()))
     }
 
-    fn begin<'py>(
-        this: &Bound<'py, Self>,
-        overwrite: bool,
-        beside: bool,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        let (py, feed, session) = Self::parts(this);
-        let TransactionName { id, marker } = feed.detached(py, || match beside && !overwrite {
-            true => session.begin_beside(),
-            false => session.begin(overwrite),
-        })?;
-        class(py, "Transaction")?.call1((id.to_string(), marker))
+    fn begin<'py>(&self, py: Python<'py>, id: &str, existing: &str) -> PyResult<Bound<'py, PyAny>> {
+        let id = to_save_id(id)?;
+        let existing = match existing {
+            "overwrite" => Existing::Overwrite,
+            "keep_other_files" => Existing::KeepOtherFiles,
+            _ => Existing::Refuse,
+        };
+        let begun = self.feed.get().detached(py, || self.session.begin(Some(id), existing))?;
+        class(py, "Transaction")?.call1((begun.id.to_string(), begun.marker))
     }
 
-    fn sees(this: &Bound<'_, Self>, transaction: Transaction) -> PyResult<bool> {
-        let (py, feed, session) = Self::parts(this);
+    fn sees(&self, py: Python<'_>, transaction: Transaction) -> PyResult<bool> {
         let transaction = transaction.into_engine()?;
-        feed.detached(py, || session.sees(&transaction))
+        self.feed.get().detached(py, || self.session.sees(&transaction))
     }
 
-    #[pyo3(signature = (transaction, *, compression, base, base_is_optional, memory_limit))]
+    #[pyo3(signature = (to, *, compression, base, base_is_optional, memory_limit))]
     fn write<'py>(
-        this: &Bound<'py, Self>,
-        transaction: Transaction,
+        &self,
+        py: Python<'py>,
+        to: Share<'py>,
         compression: &str,
         base: Option<Location>,
         base_is_optional: bool,
         memory_limit: Option<usize>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (py, feed, session) = Self::parts(this);
-        let transaction = transaction.into_engine()?;
-        let report = feed.loans.collecting(py, &feed.monitor, || {
-            let options = WriteOptions {
+        let Feed { loans, monitor, .. } = self.feed.get();
+        let options = || -> shardkeep::Result<_> {
+            Ok(WriteOptions {
                 compression: Compression::from_name(compression),
                 base: base.map(|base| base.0.store()).transpose()?,
                 base_is_optional,
                 budget: Budget::new(memory_limit)?,
-                monitor: &feed.monitor,
-            };
-            let report = session.write(&transaction, &options)?;
-            Ok((report.encode()?, report.written))
-        })?;
-        class(py, "ProcessReport")?.call1(report)
+                monitor,
+            })
+        };
+        let report = match to {
+            Share::Folder(transaction) => {
+                let transaction = transaction.into_engine()?;
+                loans.collecting(py, monitor, || self.session.write(&transaction, &options()?))?
+            }
+            Share::Local(local) => {
+                let step = &local.get().step;
+                let write = || self.session.write_share(&*step.store, step.name.id, &options()?);
+                loans.collecting(py, monitor, write)?
+            }
+        };
+        let message = py.detach(|| report.encode()).map_err(raise)?;
+        class(py, "ProcessReport")?.call1((message, report.written))
     }
 
-    fn commit<'py>(this: &Bound<'py, Self>, reports: Vec<Vec<u8>>) -> PyResult<Bound<'py, PyAny>> {
-        let (py, feed, session) = Self::parts(this);
+    fn commit<'py>(&self, py: Python<'py>, reports: Vec<Vec<u8>>) -> PyResult<Bound<'py, PyAny>> {
+        let feed = self.feed.get();
         let sizes =
-            feed.detached(py, || session.commit(&decode_reports(&reports)?, &feed.monitor))?;
+            feed.detached(py, || self.session.commit(&decode_reports(&reports)?, &feed.monitor))?;
         class(py, "Sizes")?.call1((sizes.nbytes, sizes.stored_bytes, sizes.root_bytes))
     }
 
-    #[pyo3(signature = (local, *, compression, memory_limit))]
-    fn write_share<'py>(
-        this: &Bound<'py, Self>,
-        local: &LocalStep,
-        compression: &str,
-        memory_limit: Option<usize>,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        let (py, feed, session) = Self::parts(this);
-        let report = feed.loans.collecting(py, &feed.monitor, || {
-            let options = WriteOptions {
-                compression: Compression::from_name(compression),
-                base: None,
-                base_is_optional: false,
-                budget: Budget::new(memory_limit)?,
-                monitor: &feed.monitor,
-            };
-            let report = session.write_share(&*local.step.store, local.step.name.id, &options)?;
-            Ok((report.encode()?, report.written))
-        })?;
-        class(py, "ProcessReport")?.call1(report)
-    }
-
     fn put_draft<'py>(
-        this: &Bound<'py, Self>,
+        &self,
+        py: Python<'py>,
         local: &LocalStep,
         reports: Vec<Vec<u8>>,
     ) -> PyResult<(Bound<'py, PyAny>, Vec<u32>)> {
-        let (py, feed, session) = Self::parts(this);
-        let (sizes, shares) = feed.detached(py, || {
-            let root = session.root(local.step.name.id, &decode_reports(&reports)?)?;
+        let (sizes, shares) = self.feed.get().detached(py, || {
+            let root = self.session.root(local.step.name.id, &decode_reports(&reports)?)?;
             let root_bytes = local.step.put_draft(&root)?;
             let sizes = (root.manifest.nbytes(), root.data_bytes() + root_bytes, root_bytes);
             Ok((sizes, engine::shares_of(&root)))
@@ -198,33 +188,21 @@ impl Save {
         self.session.nonfinite_names()
     }
 
-    fn abort(this: &Bound<'_, Self>) {
-        let (py, feed, session) = Self::parts(this);
-        py.detach(|| session.abort());
-        feed.loans.collect(py);
+    fn abort(&self, py: Python<'_>) {
+        self.feed.get().releasing(py, || self.session.abort());
     }
 
-    fn abort_during_writes(this: &Bound<'_, Self>) -> bool {
-        let (py, feed, session) = Self::parts(this);
-        let has_tombstone = py.detach(|| session.abort_during_writes());
-        feed.loans.collect(py);
-        has_tombstone
+    fn abort_during_writes(&self, py: Python<'_>) -> bool {
+        self.feed.get().releasing(py, || self.session.abort_during_writes())
     }
 
-    fn finish_abort(this: &Bound<'_, Self>) {
-        let (py, _, session) = Self::parts(this);
-        py.detach(|| session.finish_abort());
+    fn finish_abort(&self, py: Python<'_>) {
+        py.detach(|| self.session.finish_abort());
     }
 }
 
 fn decode_reports(reports: &[Vec<u8>]) -> shardkeep::Result<Vec<engine::ProcessReport>> {
     reports.iter().map(|report| engine::ProcessReport::decode(report)).collect()
-}
-
-impl Save {
-    fn parts<'a, 'py>(this: &'a Bound<'py, Self>) -> (Python<'py>, &'a Feed, &'a SaveSession) {
-        (this.py(), this.as_super().get(), &this.get().session)
-    }
 }
 
 /// Equal in processes whose outlines are.

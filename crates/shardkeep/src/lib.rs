@@ -51,7 +51,7 @@ pub mod engine {
     pub use crate::formats::conversion::{Destination, Part, ReadAs, read_whole, scan};
     pub use crate::formats::detect::watch;
     pub use crate::formats::native::write::{
-        ArraySpec, Bytes, Feed, HeldBytes, Piece, Plan, ProcessReport, SaveSession,
+        ArraySpec, Bytes, Existing, Feed, HeldBytes, Piece, Plan, ProcessReport, SaveSession,
         TransactionName, WriteOptions, assemble,
     };
     pub use crate::formats::orbax::committed::read_committed;

@@ -31,4 +31,4 @@ class Feeds:
 
     def end(self) -> None:
         for save in self.saves:
-            save.end_feed()
+            save.end()

@@ -1,6 +1,7 @@
 """Destinations in Shardkeep's own format."""
 
 import dataclasses
+import enum
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -35,6 +36,15 @@ class Options(CommonOptions):
         return dataclasses.replace(super().checked(), base=base)
 
 
+class Existing(enum.StrEnum):
+    """What a save does about the files that are in its folder already."""
+
+    REFUSE = enum.auto()
+    # Refuses only a checkpoint.
+    KEEP_OTHER_FILES = enum.auto()
+    OVERWRITE = enum.auto()
+
+
 class NativeDestination(Destination):
     """All of these make the same plan of a tree, so they can share a snapshot."""
 
@@ -56,9 +66,21 @@ class NativeDestination(Destination):
             process=group.position,
             processes=group.size,
             monitor=self.operation.monitor,
-            save_id=snapshot.id,
         )
-        snapshot.attach(self._save, contents)
+        snapshot.attach(self._save.feed, contents)
+
+    def _write_to(self, place: Transaction | _engine.LocalStep) -> ProcessReport:
+        return self._save.write(
+            place,
+            compression=self.options.compression,
+            base=self._base,
+            base_is_optional=self.options.base_is_optional,
+            memory_limit=self.options.half_limit,
+        )
+
+    @property
+    def _base(self) -> str | None:
+        return None if self.options.base is None else os.fspath(self.options.base)
 
     def _wait_for_scalars(self) -> None:
         """A metric such as the loss is often a JAX array, which the step has yet to compute."""
@@ -77,6 +99,8 @@ class NativeDestination(Destination):
 class FolderDestination(NativeDestination):
     """A folder that all processes see, on a file system or in a bucket."""
 
+    _without_overwrite = Existing.REFUSE
+
     def folders_needed(self) -> Sequence[str | None]:
         return [self.location, self._base]
 
@@ -87,13 +111,7 @@ class FolderDestination(NativeDestination):
         )
 
     def write(self) -> ProcessReport:
-        return self._save.write(
-            self._transaction,
-            compression=self.options.compression,
-            base=self._base,
-            base_is_optional=self.options.base_is_optional,
-            memory_limit=self.options.half_limit,
-        )
+        return self._write_to(self._transaction)
 
     def commit(self, reports: list[bytes]) -> Sizes:
         try:
@@ -112,10 +130,7 @@ class FolderDestination(NativeDestination):
         elif self._save.abort_during_writes() and self._others_have_stopped():
             self._save.finish_abort()
 
-    @property
-    def _base(self) -> str | None:
-        return None if self.options.base is None else os.fspath(self.options.base)
-
     def _claim(self) -> Transaction:
         """In the primary, once all processes have agreed."""
-        return self._save.begin(bool(self.options.overwrite), beside=False)
+        existing = Existing.OVERWRITE if self.options.overwrite else self._without_overwrite
+        return self._save.begin(self._id, existing)

@@ -4,7 +4,7 @@ import dataclasses
 
 from shardkeep._arguments import Location
 from shardkeep._records import Sizes, Transaction
-from shardkeep._save.native import FolderDestination, Options
+from shardkeep._save.native import Existing, FolderDestination, Options
 from shardkeep._training.health import Health
 from shardkeep._training.steps.place import Place
 
@@ -15,6 +15,9 @@ class StepDestination(FolderDestination):
     If it `replaces_foreign`, another library's damaged step is there. The save then goes beside
     that library's files, which stay as they are.
     """
+
+    # A step's folder may hold the user's own files, such as those that a rollback has left.
+    _without_overwrite = Existing.KEEP_OTHER_FILES
 
     def __init__(
         self,
@@ -45,5 +48,4 @@ class StepDestination(FolderDestination):
 
     def _claim(self) -> Transaction:
         self._place.begin(self._step, overwrite=self._may_replace_step)
-        # A step's folder may hold the user's own files, such as those that a rollback has left.
-        return self._save.begin(bool(self.options.overwrite), beside=True)
+        return super()._claim()

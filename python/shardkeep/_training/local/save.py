@@ -64,9 +64,7 @@ class HostsDestination(NativeDestination):
         """Returns once this host has its copies and the root."""
         operation = self.operation
         self._local.begin()
-        report = self._save.write_share(
-            self._local, compression=self.options.compression, memory_limit=self.options.half_limit
-        )
+        report = self._write_to(self._local)
 
         self.phases.enter("copy")
         draft = operation.decide("draft", report.message, self._put_draft)

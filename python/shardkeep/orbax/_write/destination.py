@@ -80,7 +80,7 @@ class OrbaxDestination(Destination):
             processes=group.size,
             monitor=self.operation.monitor,
         )
-        snapshot.attach(self._save, contents)
+        snapshot.attach(self._save.feed, contents)
         self._item_names = [name for name in items if name]
         with_handler = {name: item for name, item in items.items() if isinstance(item, HandlerItem)}
         self._handlers = Handlers(with_handler, self._save, self.operation)

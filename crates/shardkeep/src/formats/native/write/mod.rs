@@ -27,5 +27,5 @@ pub use plan::{ArraySpec, Plan};
 pub(crate) use plan::{SHORTEST_ROW, TILE_BYTES, tile_shape};
 pub(crate) use replica::PackCopy;
 pub use report::{ProcessReport, assemble};
-pub use session::{SaveSession, TransactionName};
+pub use session::{Existing, SaveSession, TransactionName};
 pub use shared::WriteOptions;

@@ -27,6 +27,16 @@ pub struct TransactionName {
     pub marker: String,
 }
 
+/// What a save does about the files that are in its folder already.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Existing {
+    Refuse,
+    /// Refuses only a checkpoint, and writes beside all else.
+    KeepOtherFiles,
+    /// Replaces a checkpoint, and writes beside all else.
+    Overwrite,
+}
+
 /// One process's part in a save.
 ///
 /// One thread pushes the arrays into the [`Feed`] and then drops it. Meanwhile another calls
@@ -38,8 +48,6 @@ pub struct SaveSession {
     plan: Arc<Plan>,
     notes: Notes,
     stored_tree: Option<Tree<usize>>,
-    /// Set if the caller has chosen the save's id.
-    id: Option<SaveId>,
     /// There until `write` or `abort` takes it.
     intake: Mutex<Option<Intake>>,
     /// On the primary, there from `begin` until `commit` or `abort` takes it.
@@ -54,21 +62,17 @@ impl SaveSession {
     pub fn new(store: Arc<dyn Store>, plan: Plan, notes: Notes) -> (Self, Feed) {
         let plan = Arc::new(plan);
         let (feed, intake) = feed(Arc::clone(&plan));
-        let (intake, transaction) = (Mutex::new(Some(intake)), Mutex::new(None));
-        (
-            Self {
-                store,
-                plan,
-                notes,
-                stored_tree: None,
-                id: None,
-                intake,
-                transaction,
-                tombstone: Mutex::new(None),
-                nonfinite_names: Mutex::default(),
-            },
-            feed,
-        )
+        let session = Self {
+            store,
+            plan,
+            notes,
+            stored_tree: None,
+            intake: Mutex::new(Some(intake)),
+            transaction: Mutex::default(),
+            tombstone: Mutex::default(),
+            nonfinite_names: Mutex::default(),
+        };
+        (session, feed)
     }
 
     /// Stores `tree` in place of the planned one. Its arrays are positions in the same specs.
@@ -76,28 +80,20 @@ impl SaveSession {
         self.stored_tree = Some(tree.map(&mut |&spec| self.plan.position(spec).unwrap_or(spec)));
     }
 
-    /// Gives the save this random id, which a local save of the same snapshot has too.
-    pub fn use_id(&mut self, id: SaveId) {
-        self.id = Some(id);
-    }
-
     pub fn plan(&self) -> &Arc<Plan> {
         &self.plan
     }
 
-    /// Puts the save's marker in the folder.
-    pub fn begin(&self, overwrite: bool) -> Result<TransactionName> {
-        let transaction = Transaction::begin_as(Arc::clone(&self.store), overwrite, self.id)?;
+    /// Puts the save's marker in the folder. An `id` must be random, as the default is.
+    pub fn begin(&self, id: Option<SaveId>, existing: Existing) -> Result<TransactionName> {
+        let may_hold_files = existing != Existing::Refuse;
+        let mut transaction = Transaction::begin_as(Arc::clone(&self.store), may_hold_files, id)?;
+        if existing == Existing::KeepOtherFiles {
+            transaction.forbid_overwrite();
+        }
         let name =
             TransactionName { id: transaction.id(), marker: transaction.marker().to_owned() };
         *self.transaction.lock() = Some(transaction);
-        Ok(name)
-    }
-
-    /// As [`begin`](Self::begin) without `overwrite`, but the folder may hold other files.
-    pub fn begin_beside(&self) -> Result<TransactionName> {
-        let name = self.begin(true)?;
-        self.transaction.lock().iter_mut().for_each(Transaction::forbid_overwrite);
         Ok(name)
     }
 
@@ -122,7 +118,8 @@ impl SaveSession {
         options: &WriteOptions<'_>,
     ) -> Result<ProcessReport> {
         let intake = self.intake.lock().take().ok_or_else(|| out_of_order("write"))?;
-        let (store, id) = (&*self.store, transaction.id);
+        let store = &*self.store;
+        let id = transaction.id;
         let budget = fit_parts_to_job(store, options.budget, self.plan.processes);
         let options = WriteOptions { budget, base: options.base.clone(), ..*options };
         let write = || write_tiles(intake, store, id, &options);
@@ -171,9 +168,7 @@ impl SaveSession {
 
     /// Lets go of all pieces, and undoes a transaction that has not committed.
     pub fn abort(&self) {
-        let (intake, transaction) = (self.intake.lock().take(), self.transaction.lock().take());
-        drop(intake);
-        if let Some(transaction) = transaction {
+        if let Some(transaction) = self.stop() {
             transaction.abort();
         }
     }
@@ -181,13 +176,18 @@ impl SaveSession {
     /// As [`abort`](Self::abort), while other processes may still be writing. Returns whether the
     /// save may have a tombstone for [`finish_abort`](Self::finish_abort).
     pub fn abort_during_writes(&self) -> bool {
-        let (intake, transaction) = (self.intake.lock().take(), self.transaction.lock().take());
-        drop(intake);
-        if let Some(transaction) = transaction {
+        if let Some(transaction) = self.stop() {
             let tombstone = transaction.abort_during_writes();
             *self.tombstone.lock() = tombstone;
         }
         self.tombstone.lock().is_some()
+    }
+
+    /// Lets go of all pieces, and returns the transaction if it is still open.
+    fn stop(&self) -> Option<Transaction> {
+        let intake = self.intake.lock().take();
+        drop(intake);
+        self.transaction.lock().take()
     }
 
     /// Once all other processes have left an aborted save: removes its last traces.
@@ -207,7 +207,9 @@ impl SaveSession {
         options: &WriteOptions<'_>,
         produce: impl FnOnce() -> Result<()>,
     ) -> Result<(Committed, u64)> {
-        let (transaction, monitor) = (self.begin(overwrite)?, options.monitor);
+        let existing = if overwrite { Existing::Overwrite } else { Existing::Refuse };
+        let transaction = self.begin(None, existing)?;
+        let monitor = options.monitor;
         let report = thread::scope(|scope| {
             let writer = (thread::Builder::new().name("sk-save".into()))
                 .spawn_scoped(scope, || monitor.watching(|| self.write(&transaction, options)))
