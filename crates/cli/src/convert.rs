@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::json;
 use shardkeep::engine::format::json::{parse, to_tree};
-use shardkeep::engine::{Destination, convert_to};
+use shardkeep::engine::{ConvertTarget, convert_to};
 use shardkeep::{Casting, Compression, Container, ConvertOptions, DType, Format, Tree};
 
 use crate::exit::{self, Outcome};
@@ -60,7 +60,7 @@ impl Convert {
         let options = self.options()?;
         let source = self.absent_chunks.apply(session.open(&self.source)?);
         let location = session.locate(&self.target)?;
-        let target = Destination::new(&location, options.to)?;
+        let target = ConvertTarget::new(&location, options.to)?;
         let report = signals::watch(session, "Converting", |monitor| {
             convert_to(&source, target, &options, monitor)
         })?;

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ffi::OsString;
 
 use pyo3::prelude::*;
-use shardkeep::engine::{self, Destination, convert_to, format};
+use shardkeep::engine::{self, ConvertTarget, convert_to, format};
 use shardkeep::{Compression, ConvertOptions, Format};
 
 use crate::buffers::{DTypeName, to_casting};
@@ -54,7 +54,7 @@ pub fn convert<'py>(
     options.memory_limit = given.memory_limit;
     let run = |source: &engine::Source| {
         interruptible(py, &monitor.0, || {
-            convert_to(source, Destination::new(&target.0, options.to)?, &options, &monitor.0)
+            convert_to(source, ConvertTarget::new(&target.0, options.to)?, &options, &monitor.0)
         })
     };
     let report = match source.cast::<Source>() {

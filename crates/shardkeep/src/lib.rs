@@ -48,7 +48,7 @@ pub mod engine {
     pub use crate::commit::owner::has_ended;
     pub use crate::commit::{Tombstone, Transaction, delete, read_summary, reclaim};
     pub use crate::error::{During, if_there};
-    pub use crate::formats::conversion::{Destination, Part, ReadAs, read_whole, scan};
+    pub use crate::formats::conversion::{ConvertTarget, Part, ReadAs, read_whole, scan};
     pub use crate::formats::detect::watch;
     pub use crate::formats::native::write::{
         ArraySpec, Bytes, Existing, Feed, HeldBytes, Piece, Plan, ProcessReport, SaveSession,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use shardkeep::engine::store::faulty::{FaultyStore, Operation, Outcome};
 use shardkeep::engine::store::{Features, LocalStore, Store};
-use shardkeep::engine::{Destination, Location, Monitor, Source, clean, convert_to};
+use shardkeep::engine::{ConvertTarget, Location, Monitor, Source, clean, convert_to};
 use shardkeep::{Array, ConvertOptions, DType, Error, Format, LoadOptions, SaveOptions, Tree};
 use tempfile::TempDir;
 
@@ -79,7 +79,8 @@ fn convert(
     options.max_shard_size = (kind == Kind::Shards).then_some(2000);
     (options.overwrite, options.memory_limit) = (overwrite, Some(1));
     let location = Location::new(folder.location(), &Vec::new())?;
-    let target = Destination { location, folder, file: (kind == Kind::File).then(|| FILE.into()) };
+    let target =
+        ConvertTarget { location, folder, file: (kind == Kind::File).then(|| FILE.into()) };
     convert_to(&Source::in_store(source)?, target, &options, monitor).map(drop)
 }
 

@@ -1,7 +1,7 @@
 //! The tier service, `shardkeep serve`: jobs save to a fast folder, and it makes the steps durable.
 //!
-//! Requests (`http`, `service`) only change a step's record in the `catalog`. Workers (`jobs`) do
-//! what a pure function of the records (`plan`) says is due. Every job can be run again from any
+//! Requests (`http`, `service`) only change a step's record in the `catalog`. The `workers` do
+//! what a pure function of the records (`plan`) says is due. Every action can be run again from any
 //! point, so a restart needs no recovery of its own.
 
 mod args;
@@ -10,7 +10,6 @@ mod durable;
 mod evaluators;
 mod fast;
 mod http;
-mod jobs;
 mod key;
 mod log;
 mod native;
@@ -20,6 +19,7 @@ mod scan;
 mod service;
 mod step;
 mod token;
+mod workers;
 
 use std::io::Write;
 use std::sync::Arc;
@@ -77,7 +77,7 @@ async fn serve(listener: TcpListener, service: Arc<Service>, args: &Args) -> Res
         None => Token::Made(TokenFile::create(&args.state, address)?),
     };
     scan::start(&service).await?;
-    jobs::start(&service)?;
+    workers::start(&service)?;
     let _ = writeln!(std::io::stdout(), "listening on http://{address}");
     http::serve(listener, service, token).await;
     Ok(())

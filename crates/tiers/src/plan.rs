@@ -5,7 +5,7 @@ use crate::key::Key;
 use crate::step::{State, StepRecord};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Job {
+pub(crate) enum Action {
     Remove,
     /// Starts a deletion that was waiting for a later step.
     Retire,
@@ -15,29 +15,31 @@ pub(crate) enum Job {
     Fetch,
 }
 
-impl Job {
+impl Action {
     pub fn is_transfer(self) -> bool {
         matches!(self, Self::Copy | Self::Fetch)
     }
 }
 
-/// At most one job a step, most urgent first. Copies go in the order of their finalization.
-pub(crate) fn due(steps: &Steps, capacity: Option<i64>, now: i64) -> Vec<(Job, &Key)> {
-    let job = |key, step: &StepRecord| match step.state {
-        State::Deleting | State::SettingAside => Some(Job::Remove),
-        _ if is_superseded(steps, key, step) => Some(Job::Retire),
-        State::Reserved if !step.is_leased(now) => Some(Job::Expire),
-        State::Copying => Some(Job::Copy),
-        State::Evicting => Some(Job::Evict),
-        State::Fetching => Some(Job::Fetch),
+/// At most one action for each step, most urgent first. Copies go in the order of their finalization.
+pub(crate) fn due(steps: &Steps, capacity: Option<i64>, now: i64) -> Vec<(Action, &Key)> {
+    let action = |key, step: &StepRecord| match step.state {
+        State::Deleting | State::SettingAside => Some(Action::Remove),
+        _ if is_superseded(steps, key, step) => Some(Action::Retire),
+        State::Reserved if !step.is_leased(now) => Some(Action::Expire),
+        State::Copying => Some(Action::Copy),
+        State::Evicting => Some(Action::Evict),
+        State::Fetching => Some(Action::Fetch),
         _ => None,
     };
-    let mut jobs: Vec<_> =
-        steps.iter().filter_map(|(key, step)| Some((job(key, step)?, key))).collect();
+    let mut actions: Vec<_> =
+        steps.iter().filter_map(|(key, step)| Some((action(key, step)?, key))).collect();
     let victims = victims(steps, capacity, now).into_iter();
-    jobs.extend(victims.filter(|key| job(key, &steps[key]).is_none()).map(|key| (Job::Evict, key)));
-    jobs.sort_by_key(|&(job, key)| (job, steps[key].finalized));
-    jobs
+    actions.extend(
+        victims.filter(|key| action(key, &steps[key]).is_none()).map(|key| (Action::Evict, key)),
+    );
+    actions.sort_by_key(|&(action, key)| (action, steps[key].finalized));
+    actions
 }
 
 /// Whether a deletion that waits for a later step may go ahead. Until then this step may be all that
@@ -87,10 +89,10 @@ mod tests {
         }
     }
 
-    fn plan(steps: &[StepRecord], capacity: Option<i64>) -> Vec<(Job, i64)> {
+    fn plan(steps: &[StepRecord], capacity: Option<i64>) -> Vec<(Action, i64)> {
         let keys = (0..).map(|step| Key { execution: "run".into(), step });
         let steps = keys.zip(steps.iter().cloned()).collect();
-        due(&steps, capacity, 100).into_iter().map(|(job, key)| (job, key.step)).collect()
+        due(&steps, capacity, 100).into_iter().map(|(action, key)| (action, key.step)).collect()
     }
 
     #[test]
@@ -104,28 +106,31 @@ mod tests {
             step(State::Evicted, 0),
         ];
         assert_eq!(plan(&steps, Some(50)), []);
-        assert_eq!(plan(&steps, Some(40)), [(Job::Evict, 4)]);
-        assert_eq!(plan(&steps, Some(0)), [(Job::Evict, 4), (Job::Evict, 3)]);
+        assert_eq!(plan(&steps, Some(40)), [(Action::Evict, 4)]);
+        assert_eq!(plan(&steps, Some(0)), [(Action::Evict, 4), (Action::Evict, 3)]);
     }
 
     #[test]
     fn a_durable_step_goes_only_when_what_replaces_it_is_durable() {
         let old = || StepRecord { delete_after: Some(2), ..step(State::Durable, 0) };
         let (copying, durable) = (|| step(State::Copying, 0), || step(State::Durable, 0));
-        assert_eq!(plan(&[old(), durable(), copying()], None), [(Job::Copy, 2)]);
-        assert_eq!(plan(&[old(), copying(), durable()], None), [(Job::Copy, 1)]);
+        assert_eq!(plan(&[old(), durable(), copying()], None), [(Action::Copy, 2)]);
+        assert_eq!(plan(&[old(), copying(), durable()], None), [(Action::Copy, 1)]);
         assert_eq!(plan(&[old(), durable(), step(State::Damaged, 0)], None), []);
-        assert_eq!(plan(&[old(), durable(), durable()], None), [(Job::Retire, 0)]);
+        assert_eq!(plan(&[old(), durable(), durable()], None), [(Action::Retire, 0)]);
         let rewritten = StepRecord { in_durable: true, ..copying() };
-        assert_eq!(plan(&[old(), durable(), durable(), rewritten.clone()], None)[0].0, Job::Retire);
+        assert_eq!(
+            plan(&[old(), durable(), durable(), rewritten.clone()], None)[0].0,
+            Action::Retire
+        );
         assert_eq!(plan(&[old(), durable(), step(State::Damaged, 0), rewritten], None).len(), 1);
     }
 
     #[test]
     fn a_step_that_is_not_copied_yet_goes_only_when_what_replaces_it_is_finalized() {
         let old = || StepRecord { delete_after: Some(1), ..step(State::Copying, 0) };
-        assert_eq!(plan(&[old()], None), [(Job::Copy, 0)]);
-        assert_eq!(plan(&[old(), step(State::Damaged, 0)], None), [(Job::Copy, 0)]);
-        assert_eq!(plan(&[old(), step(State::Copying, 0)], None)[0], (Job::Retire, 0));
+        assert_eq!(plan(&[old()], None), [(Action::Copy, 0)]);
+        assert_eq!(plan(&[old(), step(State::Damaged, 0)], None), [(Action::Copy, 0)]);
+        assert_eq!(plan(&[old(), step(State::Copying, 0)], None)[0], (Action::Retire, 0));
     }
 }

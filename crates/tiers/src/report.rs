@@ -14,7 +14,7 @@ use crate::step::{State, StepRecord, now};
 const MOST_LISTED: usize = 20;
 
 fn problem<'a>(ledger: &'a Ledger, key: &Key, step: &'a StepRecord) -> Option<&'a String> {
-    ledger.failed_jobs.get(key).map(|failed_job| &failed_job.error).or(step.error.as_ref())
+    ledger.failed_actions.get(key).map(|failed_action| &failed_action.error).or(step.error.as_ref())
 }
 
 fn fast_bytes(ledger: &Ledger) -> i64 {

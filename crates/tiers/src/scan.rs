@@ -17,7 +17,7 @@ use crate::durable::INCOMPLETE;
 use crate::fast::SCRAP;
 use crate::key::{Key, checked_id};
 use crate::log::log;
-use crate::plan::Job;
+use crate::plan::Action;
 use crate::service::Service;
 use crate::step::{State, StepRecord};
 
@@ -160,7 +160,7 @@ fn look_at(service: &Service, key: &Key) -> Result<()> {
             return Ok(());
         }
         // This keeps the workers off it.
-        ledger.busy.insert(key.clone(), (Job::Expire, Arc::default()));
+        ledger.busy.insert(key.clone(), (Action::Expire, Arc::default()));
         known.is_some()
     };
     let adopted = if is_known { recognize(service, key) } else { adopt(service, key) };

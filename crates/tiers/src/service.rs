@@ -15,7 +15,7 @@ use crate::catalog::{Catalog, of_execution};
 use crate::durable::Durable;
 use crate::fast::Fast;
 use crate::key::Key;
-use crate::plan::Job;
+use crate::plan::Action;
 use crate::step::{State, StepRecord, now, term};
 
 /// Why a request was not carried out.
@@ -29,9 +29,9 @@ impl From<Error> for Refusal {
     }
 }
 
-/// A job that failed, and will be tried again.
-pub(crate) struct FailedJob {
-    pub job: Job,
+/// An action that failed, and will be tried again.
+pub(crate) struct FailedAction {
+    pub action: Action,
     pub error: String,
     pub count: u32,
     pub retry_at: Instant,
@@ -51,8 +51,8 @@ pub(crate) struct Counters {
 pub(crate) struct Ledger {
     pub catalog: Catalog,
     /// The steps that a worker has to itself, and how to stop it.
-    pub busy: HashMap<Key, (Job, Arc<Monitor>)>,
-    pub failed_jobs: HashMap<Key, FailedJob>,
+    pub busy: HashMap<Key, (Action, Arc<Monitor>)>,
+    pub failed_actions: HashMap<Key, FailedAction>,
     /// Why the durable tier could not be reached when it was last tried.
     pub outage: Option<String>,
     pub counters: Counters,
@@ -85,7 +85,7 @@ pub(crate) struct Service {
     pub lease: u32,
     pub reservation: u32,
     pub ledger: Mutex<Ledger>,
-    /// Tells the workers that a job may be due.
+    /// Tells the workers that an action may be due.
     pub wake: Condvar,
     /// Held while a step in the durable tier is compared with its record. It comes before `ledger`.
     pub adopting: Mutex<()>,
@@ -109,7 +109,7 @@ impl Service {
         let ledger = Mutex::new(Ledger {
             catalog: Catalog::open(&args.state)?,
             busy: HashMap::new(),
-            failed_jobs: HashMap::new(),
+            failed_actions: HashMap::new(),
             outage: None,
             counters: Counters::default(),
             is_stopping: false,
@@ -315,7 +315,10 @@ impl Service {
     pub fn is_deleting(&self, key: &Key) -> bool {
         let ledger = self.ledger.lock();
         ledger.catalog.get(key).is_some_and(|step| step.state.is_leaving())
-            && ledger.failed_jobs.get(key).is_none_or(|failed_job| failed_job.job != Job::Remove)
+            && ledger
+                .failed_actions
+                .get(key)
+                .is_none_or(|failed_action| failed_action.action != Action::Remove)
     }
 
     /// Deletes the step as soon as step `after` of its execution, or a later one, is durable.

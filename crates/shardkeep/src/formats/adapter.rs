@@ -6,7 +6,7 @@ use shardkeep_format::Tree;
 use shardkeep_store::Store;
 
 use super::builder::Builder;
-use super::conversion::{Destination, Job};
+use super::conversion::{Conversion, ConvertTarget};
 use crate::Result;
 use crate::read::{Format, not_written};
 use crate::runtime::{Files, Listing};
@@ -51,7 +51,7 @@ pub(crate) trait Adapter: Sync {
     }
 
     /// Does a conversion to this format, and returns the bytes in the new files.
-    fn write(&self, _job: &Job<'_>, _target: Destination) -> Result<u64> {
+    fn write(&self, _job: &Conversion<'_>, _target: ConvertTarget) -> Result<u64> {
         Err(not_written(self.format().name()))
     }
 

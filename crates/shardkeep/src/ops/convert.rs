@@ -6,7 +6,7 @@ use shardkeep_format::native::Notes;
 use shardkeep_format::{Tree, Value};
 use tracing::debug;
 
-use crate::formats::conversion::{ConvertOptions, Destination, Job, MemorySplit};
+use crate::formats::conversion::{Conversion, ConvertOptions, ConvertTarget, MemorySplit};
 use crate::formats::{ADAPTERS, leftovers, native};
 use crate::read::{Format, Item, Source};
 use crate::runtime::{Location, Monitor};
@@ -21,14 +21,14 @@ pub fn convert(
     options: &ConvertOptions,
 ) -> Result<SaveReport> {
     let source = Source::open(&Location::new(source, &options.storage_options)?)?;
-    let target = Destination::new(&Location::new(target, &options.storage_options)?, options.to)?;
+    let target = ConvertTarget::new(&Location::new(target, &options.storage_options)?, options.to)?;
     convert_to(&source, target, options, &Monitor::default())
 }
 
 /// [`convert`], from an open checkpoint to any store.
 pub fn convert_to(
     source: &Source,
-    target: Destination,
+    target: ConvertTarget,
     options: &ConvertOptions,
     monitor: &Monitor,
 ) -> Result<SaveReport> {
@@ -68,8 +68,9 @@ pub fn convert_to(
     source.ensure_plausible(&arrays)?;
     let memory = MemorySplit::new(options.memory_limit)?;
     let scratch = target.folder.local_path("");
-    let job = Job { source, tree, notes, options, memory, monitor, scratch, leftovers };
-    source.check_widening(arrays.iter().map(|&array| (array, job.info(array).dtype)))?;
+    let conversion =
+        Conversion { source, tree, notes, options, memory, monitor, scratch, leftovers };
+    source.check_widening(arrays.iter().map(|&array| (array, conversion.info(array).dtype)))?;
     debug!(
         source = source.place(),
         target = %target.location,
@@ -79,12 +80,12 @@ pub fn convert_to(
     );
     let adapter = ADAPTERS.iter().find(|adapter| adapter.format() == options.to);
     let stored_bytes = monitor.watching(|| match adapter {
-        Some(adapter) => adapter.write(&job, target),
-        None => native::convert::write(&job, target.folder),
+        Some(adapter) => adapter.write(&conversion, target),
+        None => native::convert::write(&conversion, target.folder),
     })?;
     debug!(stored_bytes, "converted");
     let mut nbytes = 0;
-    job.tree.map(&mut |&array| nbytes += job.info(array).nbytes() as u64);
+    conversion.tree.map(&mut |&array| nbytes += conversion.info(array).nbytes() as u64);
     Ok(SaveReport { nbytes, stored_bytes, written_bytes: stored_bytes })
 }
 

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use shardkeep_array::DType;
 use shardkeep_format::{ArrayInfo, Role, Tree, Value, abridge, json};
 
-use super::Job;
+use super::Conversion;
 use crate::error::Hint;
 use crate::read::Format;
 use crate::{Error, Result};
@@ -19,9 +19,12 @@ pub(crate) enum Elements {
 }
 
 /// A leaf as an array: a Python number becomes the one without axes that NumPy would make of it.
-pub(crate) fn as_array(job: &Job<'_>, leaf: &Tree<usize>) -> Option<(ArrayInfo, Elements)> {
+pub(crate) fn as_array(
+    conversion: &Conversion<'_>,
+    leaf: &Tree<usize>,
+) -> Option<(ArrayInfo, Elements)> {
     let (dtype, bytes) = match *leaf {
-        Tree::Array(array) => return Some((job.info(array), Elements::Stored(array))),
+        Tree::Array(array) => return Some((conversion.info(array), Elements::Stored(array))),
         Tree::Value(Value::Bool(value)) => (DType::Bool, vec![u8::from(value)]),
         Tree::Value(Value::Int(value)) => (DType::Int64, value.to_le_bytes().into()),
         Tree::Value(Value::Float(value)) => (DType::Float64, value.to_le_bytes().into()),

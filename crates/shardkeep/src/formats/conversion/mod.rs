@@ -59,13 +59,13 @@ pub struct ConvertOptions {
 }
 
 /// A folder to write in, and the name of the one file to write there, if that is all.
-pub struct Destination {
+pub struct ConvertTarget {
     pub location: Location,
     pub folder: Arc<dyn Store>,
     pub file: Option<String>,
 }
 
-impl Destination {
+impl ConvertTarget {
     pub fn new(location: &Location, format: Format) -> Result<Self> {
         let is_file =
             |name: &str| format == Format::Safetensors && Format::implied_by(name) == format;
@@ -78,7 +78,7 @@ impl Destination {
 }
 
 /// One conversion. Each format's `write` does it, and returns the bytes in the new files.
-pub(crate) struct Job<'a> {
+pub(crate) struct Conversion<'a> {
     pub source: &'a Source,
     /// What to write. Its arrays are the source's.
     pub tree: Tree<usize>,
@@ -92,7 +92,7 @@ pub(crate) struct Job<'a> {
     pub leftovers: FindLeftovers,
 }
 
-impl Job<'_> {
+impl Conversion<'_> {
     /// An array of the source, as it is to be written.
     pub fn info(&self, array: usize) -> ArrayInfo {
         let mut info = self.source.contents().arrays[array].clone();

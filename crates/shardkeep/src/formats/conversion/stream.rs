@@ -8,7 +8,7 @@ use std::thread;
 use crossbeam_channel::RecvTimeoutError;
 use shardkeep_array::{Arena, Buffer, Casting, DType, Region, ensure_capacity};
 
-use super::Job;
+use super::Conversion;
 use super::cut;
 use super::memory::MemorySplit;
 use super::spill::Spill;
@@ -139,7 +139,7 @@ impl<const N: usize> Stream<'_, N> {
     }
 }
 
-impl Job<'_> {
+impl Conversion<'_> {
     /// The parts of an array of the source: in row-major order, or else cut only at `allowed` edges.
     pub(crate) fn parts(
         &self,

@@ -8,41 +8,46 @@ use shardkeep_format::{Container, Tree};
 use shardkeep_store::Store;
 
 use super::write::{ArraySpec, Feed, Piece, Plan, SaveSession, WriteOptions};
-use crate::formats::conversion::Job;
+use crate::formats::conversion::Conversion;
 use crate::formats::conversion::stream::Part;
 use crate::runtime::{Monitor, POLL};
 use crate::{Error, Result};
 
-pub(crate) fn write(job: &Job<'_>, store: Arc<dyn Store>) -> Result<u64> {
+pub(crate) fn write(conversion: &Conversion<'_>, store: Arc<dyn Store>) -> Result<u64> {
     let (mut specs, mut layouts, mut arrays) = (Vec::new(), Vec::new(), Vec::new());
-    let numbered = job.tree.map(&mut |&array| {
-        specs.push(ArraySpec { info: job.info(array), layout: arrays.len(), compare: false });
-        layouts.push(layout(job, array));
+    let numbered = conversion.tree.map(&mut |&array| {
+        specs.push(ArraySpec {
+            info: conversion.info(array),
+            layout: arrays.len(),
+            compare: false,
+        });
+        layouts.push(layout(conversion, array));
         arrays.push(array);
         arrays.len() - 1
     });
     // This one process writes what every process had, so the plan must not take any of it for private.
     let plan = Plan::new(&all_shared(numbered.clone()), &specs, &layouts, 0, 1)?;
-    let parts_of = |(spec, &array)| job.parts(spec, array, Some(&plan.edges(spec)));
+    let parts_of = |(spec, &array)| conversion.parts(spec, array, Some(&plan.edges(spec)));
     let mut parts: Vec<_> = arrays.iter().enumerate().flat_map(parts_of).collect();
-    parts.sort_by_key(|part| job.source.turn(part.arrays[0].array));
-    let (mut session, feed) = SaveSession::new(store, plan, job.notes.clone());
+    parts.sort_by_key(|part| conversion.source.turn(part.arrays[0].array));
+    let (mut session, feed) = SaveSession::new(store, plan, conversion.notes.clone());
     session.store_as(&numbered);
     let writing = WriteOptions {
-        compression: job.options.compression,
-        budget: job.memory.quarter,
+        compression: conversion.options.compression,
+        budget: conversion.memory.quarter,
         base: None,
         base_is_optional: false,
         monitor: &Monitor::default(),
     };
-    let (committed, _) =
-        session.run(job.options.overwrite, &writing, || feed_all(job, feed, &parts))?;
+    let (committed, _) = session
+        .run(conversion.options.overwrite, &writing, || feed_all(conversion, feed, &parts))?;
     Ok(committed.stored_bytes)
 }
 
 /// The source's shards and sharding, so that equal data has equal tiles, and `show` still tells.
-fn layout(job: &Job<'_>, array: usize) -> Layout {
-    let (shape, split) = (&job.source.contents().arrays[array].shape, job.source.layout(array));
+fn layout(conversion: &Conversion<'_>, array: usize) -> Layout {
+    let (shape, split) =
+        (&conversion.source.contents().arrays[array].shape, conversion.source.layout(array));
     let mut grid = Dims::new();
     // Without either, the parts are chunks that may be tiny.
     if split.sharding.is_some() || !split.holders.is_empty() {
@@ -63,8 +68,8 @@ pub(crate) fn all_shared(tree: Tree<usize>) -> Tree<usize> {
     )
 }
 
-fn feed_all(job: &Job<'_>, feed: Feed, parts: &[Part<1>]) -> Result<()> {
-    job.stream(parts, |batch| {
+fn feed_all(conversion: &Conversion<'_>, feed: Feed, parts: &[Part<1>]) -> Result<()> {
+    conversion.stream(parts, |batch| {
         let pieces = batch.into_iter().map(|(part, [bytes])| Piece {
             spec: part.leaf,
             view: View::contiguous(part.region.clone(), part.arrays[0].dtype),
@@ -75,7 +80,7 @@ fn feed_all(job: &Job<'_>, feed: Feed, parts: &[Part<1>]) -> Result<()> {
             return Err(Error::Cancelled);
         }
         while !feed.wait_below(0, POLL) {
-            job.monitor.check()?;
+            conversion.monitor.check()?;
         }
         Ok(())
     })

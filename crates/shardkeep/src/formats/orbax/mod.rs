@@ -17,7 +17,7 @@ use shardkeep_store::Store;
 
 use super::adapter::{Adapter, Folder};
 use super::builder::Builder;
-use super::conversion::{Destination, Job};
+use super::conversion::{Conversion, ConvertTarget};
 use crate::Result;
 use crate::read::Format;
 
@@ -37,8 +37,8 @@ impl Adapter for Orbax {
         read::open(builder, &folder.names, &parent.transpose()?.unwrap_or_default())
     }
 
-    fn write(&self, job: &Job<'_>, target: Destination) -> Result<u64> {
-        write::convert(job, target)
+    fn write(&self, conversion: &Conversion<'_>, target: ConvertTarget) -> Result<u64> {
+        write::convert(conversion, target)
     }
 
     fn leftovers(&self, store: &Arc<dyn Store>, names: &[String]) -> Result<Vec<String>> {

@@ -13,7 +13,7 @@ use shardkeep_store::Store;
 
 use super::adapter::Adapter;
 use super::builder::Builder;
-use super::conversion::{Destination, Job};
+use super::conversion::{Conversion, ConvertTarget};
 use crate::Result;
 use crate::read::Format;
 use crate::runtime::Listing;
@@ -57,8 +57,8 @@ impl Adapter for Safetensors {
         }
     }
 
-    fn write(&self, job: &Job<'_>, target: Destination) -> Result<u64> {
-        write::write(job, target)
+    fn write(&self, conversion: &Conversion<'_>, target: ConvertTarget) -> Result<u64> {
+        write::write(conversion, target)
     }
 
     fn leftovers(&self, store: &Arc<dyn Store>, names: &[String]) -> Result<Vec<String>> {

@@ -13,7 +13,7 @@ use crate::commit::claim::Claim;
 use crate::error::{During, Hint, place};
 use crate::formats::conversion::file::NewFile;
 use crate::formats::conversion::leaves::{self, Elements, Refusals};
-use crate::formats::conversion::{Destination, Job};
+use crate::formats::conversion::{Conversion, ConvertTarget};
 use crate::read::Format;
 use crate::runtime::Files;
 use crate::{Error, Result};
@@ -38,20 +38,21 @@ impl Shard {
     }
 }
 
-pub(crate) fn write(job: &Job<'_>, target: Destination) -> Result<u64> {
+pub(crate) fn write(conversion: &Conversion<'_>, target: ConvertTarget) -> Result<u64> {
     let mut refusals = Refusals::default();
-    let (tensors, metadata) = (tensors(job, &mut refusals), metadata(job, &mut refusals));
+    let (tensors, metadata) =
+        (tensors(conversion, &mut refusals), metadata(conversion, &mut refusals));
     refusals.check(Format::Safetensors)?;
     let default = if target.file.is_some() { u64::MAX } else { DEFAULT_SHARD_SIZE };
-    let shards = shards(tensors, &metadata, job.options.max_shard_size.unwrap_or(default))?;
+    let shards = shards(tensors, &metadata, conversion.options.max_shard_size.unwrap_or(default))?;
     let Some(name) = &target.file else {
-        let admit = |store: &_, names| admit(job, store, names);
+        let admit = |store: &_, names| admit(conversion, store, names);
         return Claim::run(
             target.folder,
             Format::Safetensors,
-            job.leftovers,
+            conversion.leftovers,
             admit,
-            |claim, taken| write_folder(job, claim, &shards, &taken),
+            |claim, taken| write_folder(conversion, claim, &shards, &taken),
         );
     };
     if shards.len() > 1 {
@@ -62,26 +63,26 @@ pub(crate) fn write(job: &Job<'_>, target: Destination) -> Result<u64> {
         )));
     }
     let store = &*target.folder;
-    if !job.options.overwrite && store.modified(name).is_ok() {
+    if !conversion.options.overwrite && store.modified(name).is_ok() {
         return Err(exists(store, name));
     }
     let made_folder = store.create_folder().during("create", store, "")?;
-    let written = write_files(job, store, &shards, std::slice::from_ref(name));
+    let written = write_files(conversion, store, &shards, std::slice::from_ref(name));
     if written.is_err() && made_folder {
         let _ = store.remove_folder();
     }
     written.and_then(|bytes| store.sync_folder().map(|()| bytes).during("sync", store, ""))
 }
 
-fn tensors(job: &Job<'_>, refusals: &mut Refusals) -> Vec<Tensor> {
+fn tensors(conversion: &Conversion<'_>, refusals: &mut Refusals) -> Vec<Tensor> {
     let (mut tensors, mut names) = (Vec::new(), HashSet::new());
-    job.tree.walk(&mut |path, node| {
+    conversion.tree.walk(&mut |path, node| {
         let (path, mut refuse) = (KeyPath(path), |path, what: &str| refusals.leaf(path, what));
         if !node.is_leaf() {
             return true;
         }
         let name = path.name();
-        match leaves::as_array(job, node) {
+        match leaves::as_array(conversion, node) {
             None => refuse(path, leaves::kind(node)),
             Some((info, _)) if info.role == Role::Text => refuse(path, "a string"),
             Some((info, _)) if info.role == Role::Bytes => refuse(path, "a byte string"),
@@ -98,16 +99,16 @@ fn tensors(job: &Job<'_>, refusals: &mut Refusals) -> Vec<Tensor> {
         true
     });
     tensors.sort_by_key(|tensor| match tensor.elements {
-        Elements::Stored(array) => job.source.turn(array),
+        Elements::Stored(array) => conversion.source.turn(array),
         Elements::Given(_) => 0,
     });
     tensors
 }
 
 /// The format has only strings, so other values are written as JSON.
-fn metadata(job: &Job<'_>, refusals: &mut Refusals) -> BTreeMap<String, String> {
+fn metadata(conversion: &Conversion<'_>, refusals: &mut Refusals) -> BTreeMap<String, String> {
     let mut strings = BTreeMap::new();
-    match &job.notes.metadata {
+    match &conversion.notes.metadata {
         Tree::Branch(Container::Dict, entries) => {
             for (key, value) in entries {
                 let name = format!("metadata/{}", printable(&key.to_string()));
@@ -125,8 +126,10 @@ fn metadata(job: &Job<'_>, refusals: &mut Refusals) -> BTreeMap<String, String> 
         Tree::Value(Value::None) => {}
         other => drop(strings.insert("metadata".into(), refusals.json("metadata", other))),
     }
-    if !job.notes.metrics.is_empty()
-        && strings.insert("metrics".into(), refusals.json("metrics", &job.metrics())).is_some()
+    if !conversion.notes.metrics.is_empty()
+        && strings
+            .insert("metrics".into(), refusals.json("metrics", &conversion.metrics()))
+            .is_some()
     {
         refusals.metadata("metadata/metrics", "a key that the metrics need");
     }
@@ -169,7 +172,11 @@ fn exists(store: &dyn Store, name: &str) -> Error {
 }
 
 /// A model's configuration and tokenizer may be in the folder, but nothing that hides the tensors.
-fn admit(job: &Job<'_>, store: &Arc<dyn Store>, names: Vec<String>) -> Result<Vec<String>> {
+fn admit(
+    conversion: &Conversion<'_>,
+    store: &Arc<dyn Store>,
+    names: Vec<String>,
+) -> Result<Vec<String>> {
     const ADVICE: &str =
         "Choose another folder, or move that file away: it may be of another model.";
     let find = |wanted: &[&str]| names.iter().find(|name| wanted.contains(&name.as_str()));
@@ -177,7 +184,7 @@ fn admit(job: &Job<'_>, store: &Arc<dyn Store>, names: Vec<String>) -> Result<Ve
     if find(&[ROOT, orbax::TREE_METADATA, orbax::STEP_METADATA]).is_some() {
         return refuse("is a checkpoint of another format. Choose another folder.");
     }
-    if let Some(name) = find(&[INDEX, WHOLE]).filter(|_| !job.options.overwrite) {
+    if let Some(name) = find(&[INDEX, WHOLE]).filter(|_| !conversion.options.overwrite) {
         return Err(exists(&**store, name));
     }
     match unlisted_shards(store, &names)?.as_deref() {
@@ -204,15 +211,20 @@ pub(crate) fn unlisted_shards(
     Ok(listed.map(|listed| shards.filter(|name| !listed.contains(*name)).cloned().collect()))
 }
 
-fn write_folder(job: &Job<'_>, claim: &Claim, shards: &[Shard], taken: &[String]) -> Result<u64> {
-    let (store, replace) = (claim.store(), job.options.overwrite);
+fn write_folder(
+    conversion: &Conversion<'_>,
+    claim: &Claim,
+    shards: &[Shard],
+    taken: &[String],
+) -> Result<u64> {
+    let (store, replace) = (claim.store(), conversion.options.overwrite);
     let is_model =
         |name: &&String| [WHOLE, INDEX].contains(&name.as_str()) || encode::is_shard_name(name);
     for name in taken.iter().filter(is_model) {
         store.restrict_like(store, name).during("look at", store, name)?;
     }
     let (written, outdated) = if shards.len() == 1 {
-        (write_files(job, store, shards, &[WHOLE.into()])?, INDEX)
+        (write_files(conversion, store, shards, &[WHOLE.into()])?, INDEX)
     } else {
         let named =
             |suffix| (0..shards.len()).map(move |i| encode::shard_name(i, shards.len(), suffix));
@@ -220,7 +232,7 @@ fn write_folder(job: &Job<'_>, claim: &Claim, shards: &[Shard], taken: &[String]
         let id = claim.id();
         let suffix = named(None).any(|name| taken.contains(&name)).then(|| &id[..8]);
         let names: Vec<_> = named(suffix).collect();
-        let written = write_files(job, store, shards, &names)?;
+        let written = write_files(conversion, store, shards, &names)?;
         let weight_map = shards.iter().zip(&names).flat_map(|(shard, file)| {
             shard.tensors.iter().map(move |tensor| (&*tensor.name, file.as_str()))
         });
@@ -245,7 +257,7 @@ enum Segment<'a> {
 }
 
 fn write_files(
-    job: &Job<'_>,
+    conversion: &Conversion<'_>,
     store: &dyn Store,
     shards: &[Shard],
     names: &[String],
@@ -256,7 +268,7 @@ fn write_files(
         for tensor in &shard.tensors {
             match &tensor.elements {
                 Elements::Given(bytes) => segments.push(Segment::Write(bytes)),
-                Elements::Stored(array) => job.parts(0, *array, None).for_each(|part| {
+                Elements::Stored(array) => conversion.parts(0, *array, None).for_each(|part| {
                     parts.push(part);
                     segments.push(Segment::Copy);
                 }),
@@ -267,7 +279,7 @@ fn write_files(
     // Takes the segments up to the next copy, and makes that of `copied`.
     let mut proceed = |copied: &[u8]| {
         for segment in segments.by_ref() {
-            job.monitor.check()?;
+            conversion.monitor.check()?;
             match (segment, &mut file) {
                 (Segment::Write(bytes), Some(file)) => file.write(bytes)?,
                 (Segment::Copy, Some(file)) => return file.write(copied),
@@ -277,9 +289,9 @@ fn write_files(
                     file = Some(NewFile::new(
                         store,
                         name,
-                        job.options.overwrite,
+                        conversion.options.overwrite,
                         size,
-                        job.memory.quarter.memory,
+                        conversion.memory.quarter.memory,
                     )?);
                 }
                 _ => {}
@@ -287,8 +299,9 @@ fn write_files(
         }
         Ok(())
     };
-    job.stream(&parts, |batch| batch.into_iter().try_for_each(|(_, [bytes])| proceed(&bytes)))?;
+    conversion
+        .stream(&parts, |batch| batch.into_iter().try_for_each(|(_, [bytes])| proceed(&bytes)))?;
     proceed(&[])?;
-    job.monitor.check()?;
+    conversion.monitor.check()?;
     Ok(written + file.map_or(Ok(0), NewFile::finish)?)
 }

@@ -14,7 +14,7 @@ use super::files::put_files;
 use super::outline::{Content, Outline, OutputArray};
 use crate::error::{Hint, place};
 use crate::formats::conversion::leaves::{self, Elements, Refusals};
-use crate::formats::conversion::{Destination, Job, read_whole};
+use crate::formats::conversion::{Conversion, ConvertTarget, read_whole};
 use crate::formats::native::write::{Compression, tile_shape};
 use crate::formats::orbax::step::{has_files, step_number};
 use crate::formats::zarr::write::{Export, ZarrPiece};
@@ -25,25 +25,25 @@ use crate::{Error, Result};
 /// What Orbax's two managers call a step's only item.
 const ONLY_ITEMS: [&str; 2] = ["default", "state"];
 
-pub(crate) fn convert(job: &Job<'_>, target: Destination) -> Result<u64> {
+pub(crate) fn convert(conversion: &Conversion<'_>, target: ConvertTarget) -> Result<u64> {
     let mut refusals = Refusals::default();
-    let outline = Outline::of(&job.tree, &mut refusals, &|leaf| content(job, leaf))?;
-    if job.tree.children().is_empty() {
+    let outline = Outline::of(&conversion.tree, &mut refusals, &|leaf| content(conversion, leaf))?;
+    if conversion.tree.children().is_empty() {
         refusals.leaf(KeyPath(&[]), "a tree without keys");
     }
     let notes = StepFields {
         handlers: format!("\"{TREE_HANDLER}\""),
-        metadata: refusals.json("metadata", &job.notes.metadata),
-        metrics: refusals.json("metrics", &job.metrics()),
+        metadata: refusals.json("metadata", &conversion.notes.metadata),
+        metrics: refusals.json("metrics", &conversion.metrics()),
     };
     refusals.check(Format::Orbax)?;
     let (mut draft, item) = match new_step(&target.location, &notes)? {
         Some((draft, item)) => (draft, Some(item)),
-        None => (draft_of_tree(job, &target, notes.clone())?, None),
+        None => (draft_of_tree(conversion, &target, notes.clone())?, None),
     };
     let top = Arc::clone(draft.folder());
     let mut write = |folder: &Arc<dyn Store>| {
-        let export = write_arrays(job, &outline, &target.location, folder)?;
+        let export = write_arrays(conversion, &outline, &target.location, folder)?;
         draft.open()?;
         export.commit()?;
         outline.write_description(&**folder, "null")
@@ -53,7 +53,7 @@ pub(crate) fn convert(job: &Job<'_>, target: Destination) -> Result<u64> {
         None => write(&top),
     };
     match written {
-        Ok(checksums) => draft.commit(checksums, job.monitor),
+        Ok(checksums) => draft.commit(checksums, conversion.monitor),
         Err(error) => {
             draft.abort();
             Err(error)
@@ -99,9 +99,13 @@ fn new_step(target: &Location, notes: &StepFields) -> Result<Option<(Draft, Stri
 }
 
 /// A draft of a folder that is one tree. With `overwrite` it replaces a checkpoint of this format.
-fn draft_of_tree(job: &Job<'_>, target: &Destination, notes: StepFields) -> Result<Draft> {
+fn draft_of_tree(
+    conversion: &Conversion<'_>,
+    target: &ConvertTarget,
+    notes: StepFields,
+) -> Result<Draft> {
     let folder = Arc::clone(&target.folder);
-    if !job.options.overwrite || !is_orbaxs(&names(&*folder)?) {
+    if !conversion.options.overwrite || !is_orbaxs(&names(&*folder)?) {
         return Draft::in_folder(folder, notes, admit);
     }
     let placement = match folder.capabilities().has_high_latency {
@@ -135,14 +139,14 @@ fn admit(store: &Arc<dyn Store>, names: Vec<String>) -> Result<Found> {
     Ok(Found::default())
 }
 
-fn content(job: &Job<'_>, leaf: &Tree<usize>) -> Result<Content<Elements>> {
-    let Some((info, source)) = leaves::as_array(job, leaf) else {
+fn content(conversion: &Conversion<'_>, leaf: &Tree<usize>) -> Result<Content<Elements>> {
+    let Some((info, source)) = leaves::as_array(conversion, leaf) else {
         return Ok(Content::Refused(leaves::kind(leaf).into()));
     };
     let chunks = tile_shape(info.shape.clone(), info.dtype.size());
     let stored = match (&info.role, &source) {
         (Role::Text, &Elements::Stored(array)) => {
-            let text = String::from_utf8(read_whole(job.source, array)?);
+            let text = String::from_utf8(read_whole(conversion.source, array)?);
             let refused = |_| Content::Refused("a string that is not Unicode".into());
             return Ok(text.map_or_else(refused, Content::Text));
         }
@@ -160,14 +164,14 @@ fn content(job: &Job<'_>, leaf: &Tree<usize>) -> Result<Content<Elements>> {
 
 /// Writes the chunks, and leaves it to the caller to commit them.
 fn write_arrays(
-    job: &Job<'_>,
+    conversion: &Conversion<'_>,
     outline: &Outline<Elements>,
     location: &Location,
     folder: &Arc<dyn Store>,
 ) -> Result<Export> {
-    let arrays = outline.zarr_arrays(location, job.options.compression != Compression::None);
+    let arrays = outline.zarr_arrays(location, conversion.options.compression != Compression::None);
     let open = |_: &_| Ok(Arc::clone(folder));
-    let export = Export::begin_in(arrays, open, job.memory.quarter, &Arc::default())?;
+    let export = Export::begin_in(arrays, open, conversion.memory.quarter, &Arc::default())?;
     let (mut parts, mut numbers) = (Vec::new(), Vec::new());
     for (array, (_, OutputArray { info, chunks, source, .. })) in outline.arrays.iter().enumerate()
     {
@@ -180,12 +184,12 @@ fn write_arrays(
             Elements::Stored(stored) => {
                 let starts = |(&n, &chunk): (&usize, &usize)| (0..n).step_by(chunk).collect();
                 let edges: Vec<_> = info.shape.iter().zip(chunks).map(starts).collect();
-                parts.extend(job.parts(array, *stored, Some(&edges)));
+                parts.extend(conversion.parts(array, *stored, Some(&edges)));
             }
         }
     }
-    parts.sort_by_key(|part| job.source.turn(part.arrays[0].array));
-    job.stream(&parts, |batch| {
+    parts.sort_by_key(|part| conversion.source.turn(part.arrays[0].array));
+    conversion.stream(&parts, |batch| {
         let pieces = batch.into_iter().map(|(part, [bytes])| ZarrPiece {
             array: part.leaf,
             view: View::contiguous(part.region.clone(), part.arrays[0].dtype),

@@ -12,8 +12,8 @@ use shardkeep::{Error, Result};
 use crate::fast::verify;
 use crate::key::Key;
 use crate::log::log;
-use crate::plan::{self, Job};
-use crate::service::{FailedJob, Ledger, Refusal, Service};
+use crate::plan::{self, Action};
+use crate::service::{FailedAction, Ledger, Refusal, Service};
 use crate::step::{State, StepRecord, now, term};
 
 /// There are more workers than this, so that long copies never hold up the making of room.
@@ -38,42 +38,42 @@ pub(crate) fn start(service: &Arc<Service>) -> Result<()> {
     Ok(())
 }
 
-/// Waits for a job that may start, and takes it. `None` once the service stops.
+/// Waits for an action that may start, and takes it. `None` once the service stops.
 fn next(service: &Service) -> Option<Task<'_>> {
     let mut ledger = service.ledger.lock();
     while !ledger.is_stopping {
-        let Ledger { catalog, busy, failed_jobs, .. } = &mut *ledger;
+        let Ledger { catalog, busy, failed_actions, .. } = &mut *ledger;
         let due = plan::due(catalog.steps(), service.capacity, now());
-        let jobs: HashMap<_, _> = due.iter().map(|&(job, key)| (key, job)).collect();
-        failed_jobs.retain(|key, failed_job| jobs.get(key) == Some(&failed_job.job));
-        let transfers = busy.values().filter(|(job, _)| job.is_transfer()).count();
+        let actions: HashMap<_, _> = due.iter().map(|&(action, key)| (key, action)).collect();
+        failed_actions.retain(|key, failed_action| actions.get(key) == Some(&failed_action.action));
+        let transfers = busy.values().filter(|(action, _)| action.is_transfer()).count();
         // One copy at a time for each run, so that its steps become durable in their order.
         let is_copying = |run: &str| {
-            busy.iter().any(|(key, (job, _))| *job == Job::Copy && key.execution == run)
+            busy.iter().any(|(key, (action, _))| *action == Action::Copy && key.execution == run)
         };
-        let may_start = |&(job, key): &(Job, &Key)| {
+        let may_start = |&(action, key): &(Action, &Key)| {
             !busy.contains_key(key)
-                && failed_jobs
+                && failed_actions
                     .get(key)
-                    .is_none_or(|failed_job| failed_job.retry_at <= Instant::now())
-                && (!job.is_transfer() || transfers < MOST_TRANSFERS)
-                && (job != Job::Copy || !is_copying(&key.execution))
+                    .is_none_or(|failed_action| failed_action.retry_at <= Instant::now())
+                && (!action.is_transfer() || transfers < MOST_TRANSFERS)
+                && (action != Action::Copy || !is_copying(&key.execution))
         };
-        if let Some((job, key)) = due.into_iter().find(may_start) {
+        if let Some((action, key)) = due.into_iter().find(may_start) {
             let (key, step, monitor) = (key.clone(), catalog.get(key)?, Arc::<Monitor>::default());
-            busy.insert(key.clone(), (job, Arc::clone(&monitor)));
-            return Some(Task { service, job, key, step, monitor });
+            busy.insert(key.clone(), (action, Arc::clone(&monitor)));
+            return Some(Task { service, action, key, step, monitor });
         }
-        let pause = if failed_jobs.is_empty() { Duration::from_secs(1) } else { FIRST_PAUSE };
+        let pause = if failed_actions.is_empty() { Duration::from_secs(1) } else { FIRST_PAUSE };
         ledger = service.wake.wait_for(ledger, pause);
     }
     None
 }
 
-/// A job under way. Requests may change the record meanwhile, so each change here looks first.
+/// An action under way. Requests may change the record meanwhile, so each change here looks first.
 struct Task<'a> {
     service: &'a Service,
-    job: Job,
+    action: Action,
     key: Key,
     /// The record as it was at the start.
     step: StepRecord,
@@ -82,31 +82,33 @@ struct Task<'a> {
 
 impl Task<'_> {
     fn run(&self) -> Result<()> {
-        match self.job {
-            Job::Remove => self.remove(),
-            Job::Retire => self.retire(),
-            Job::Evict => self.evict(),
-            Job::Expire => self.expire(),
-            Job::Copy => self.copy(),
-            Job::Fetch => self.fetch(),
+        match self.action {
+            Action::Remove => self.remove(),
+            Action::Retire => self.retire(),
+            Action::Evict => self.evict(),
+            Action::Expire => self.expire(),
+            Action::Copy => self.copy(),
+            Action::Fetch => self.fetch(),
         }
     }
 
     fn finish(&self, outcome: Result<()>) {
         let mut ledger = self.service.ledger.lock();
         ledger.busy.remove(&self.key);
-        let earlier = ledger.failed_jobs.remove(&self.key);
+        let earlier = ledger.failed_actions.remove(&self.key);
         self.service.wake.notify_all();
         let error = match outcome {
             Ok(()) | Err(Error::Cancelled) => return,
             Err(error) => error.to_string(),
         };
-        let count = earlier.map_or(1, |failed_job| failed_job.count + 1);
+        let count = earlier.map_or(1, |failed_action| failed_action.count + 1);
         let pause = LONGEST_PAUSE.min(FIRST_PAUSE * (1 << (count - 1).min(8)));
-        let (job, retry_at) = (self.job, Instant::now() + pause);
+        let (action, retry_at) = (self.action, Instant::now() + pause);
         ledger.counters.failures += 1;
         let line = format!("{}: {error}; will retry (attempt {count})", self.key);
-        ledger.failed_jobs.insert(self.key.clone(), FailedJob { job, error, count, retry_at });
+        ledger
+            .failed_actions
+            .insert(self.key.clone(), FailedAction { action, error, count, retry_at });
         drop(ledger);
         if count.is_power_of_two() {
             log(line);
