@@ -1,7 +1,6 @@
 """Takes a save through its steps, whatever its destination."""
 
 import dataclasses
-import json
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 from shardkeep import _arguments, _engine, _threads
 from shardkeep._display import activity, progress_bar
 from shardkeep._distributed.group import ProcessGroup
-from shardkeep._records import Sizes
 from shardkeep._save import pending, stall
 from shardkeep._save.destination import Destination
 from shardkeep._save.job import Job
@@ -72,9 +70,10 @@ class SaveJob(Job[SaveReport]):
             # wait, or remove a folder under it. That is never why this process's tree was refused.
             first = self.operation.failure
             may_be_consequence = self._destination.begins_early and self._is_planned
-            if first is None or first is error or not may_be_consequence:
+            cause = self.explain(first if may_be_consequence and first is not None else error)
+            if cause is error:
                 raise
-            raise self.explain(first) from None
+            raise cause.with_traceback(error.__traceback__) from None
 
     def prepare(self) -> None:
         destination = self._destination
@@ -112,7 +111,7 @@ class SaveJob(Job[SaveReport]):
             operation.phase = "write"
             message, written = destination.write()
             destination.phases.enter("commit")
-            sizes = Sizes._make(json.loads(operation.decide("commit", message, self._commit)))
+            sizes = operation.gather("commit", message, destination.commit)
             destination.phases.enter(None)
             total = time.perf_counter() - self._began
         self.fed.wait()
@@ -147,6 +146,3 @@ class SaveJob(Job[SaveReport]):
     def _begin(self) -> None:
         self._destination.phases.enter("begin")
         self._destination.begin()
-
-    def _commit(self, reports: list[bytes]) -> bytes:
-        return json.dumps(self._destination.commit(reports)).encode()

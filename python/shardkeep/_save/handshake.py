@@ -1,12 +1,11 @@
 """Before a save writes a byte: do all processes mean the same path, tree and storage?"""
 
-import json
 import time
 from collections.abc import Callable
+from typing import NoReturn
 
 from shardkeep import _engine
 from shardkeep._distributed.compare import differences, first_differing
-from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import MismatchError
 from shardkeep._records import Transaction
@@ -51,8 +50,9 @@ def agree(
     if group.size == 1:
         return start()
 
-    def admit(claims: list[bytes]) -> bytes:
-        paths, flags, trees = zip(*map(json.loads, claims), strict=True)
+    def admit(claims: list[tuple[str, bool, str]]) -> Transaction | int:
+        """Returns the position of a process whose tree differs, if there is one."""
+        paths, flags, trees = zip(*claims, strict=True)
         if first_differing(paths) is not None:
             operation.note_different_calls()
         for what, values in (("paths", paths), ("values of overwrite", flags)):
@@ -61,20 +61,17 @@ def agree(
                     f"processes passed different {what}: process {group.primary} has {values[0]!r},"
                     f" and process {group.ranks[other]} has {values[other]!r}"
                 )
-        other = first_differing(trees)
-        return json.dumps({"differs": other} if other else {"begun": start()}).encode()
+        return first_differing(trees) or start()
 
-    claim = json.dumps([location, overwrite, save.fingerprint()]).encode()
-    verdict = json.loads(operation.decide("begin", claim, admit))
-    if other := verdict.get("differs"):
-        outline = json.dumps(save.outline()).encode() if group.position in (0, other) else b""
-        is_native = isinstance(save, _engine.Save)
-        operation.decide("begin", outline, lambda both: _differ(group, both, other, is_native))
-    return Transaction._make(verdict["begun"])
+    verdict = operation.gather("begin", (location, overwrite, save.fingerprint()), admit)
+    if isinstance(verdict, Transaction):
+        return verdict
+    compared = (0, verdict)
 
+    def refuse(outlines: list[list[tuple[str, str]]]) -> NoReturn:
+        lines = differences({group.ranks[i]: dict(outlines[i]) for i in compared})
+        if isinstance(save, _engine.Save):
+            lines.append("Wrap a value in shardkeep.PerProcess if each process has its own.")
+        raise MismatchError("\n  ".join(["processes passed different trees:", *lines]))
 
-def _differ(group: ProcessGroup, outlines: list[bytes], other: int, has_per_process: bool) -> bytes:
-    lines = differences({group.ranks[i]: dict(json.loads(outlines[i])) for i in (0, other)})
-    if has_per_process:
-        lines.append("Wrap a value in shardkeep.PerProcess if each process has its own.")
-    raise MismatchError("\n  ".join(["processes passed different trees:", *lines]))
+    operation.gather("begin", save.outline() if group.position in compared else [], refuse)

@@ -1,18 +1,12 @@
 """Owns the one save that may be under way, and then its error."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from shardkeep import _threads, _unseen
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import PeerError
 from shardkeep._save.job import Job
-
-
-class Launch(Protocol):
-    """Starts a job as `SaveQueue.start` does."""
-
-    def __call__(self, job: Job[Any], *, background: bool) -> None: ...
 
 
 class _Save(NamedTuple):

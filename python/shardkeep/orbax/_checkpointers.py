@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from shardkeep._errors import releasing_on_error
 from shardkeep._load import opening
+from shardkeep._save.driver import SaveJob
 from shardkeep._save.queue import SaveQueue
 from shardkeep.orbax import _options, _paths, _registry, _saving
 from shardkeep.orbax._handlers.arguments import StandardRestore, StandardSave
@@ -96,17 +97,18 @@ class Checkpointer:
             StorageError: The storage failed.
             PeerError: Another process failed, died or did not come.
         """
-        self._start(directory, args, kwargs, False, force=force, custom_metadata=custom_metadata)
+        options = {"force": force, "custom_metadata": custom_metadata}
+        self._job(directory, args, kwargs, False, **options).run(background=False).result()
 
-    def _start(
+    def _job(
         self, directory: PathLike, args: Any, kwargs: Any, background: bool, **options: Any
-    ) -> None:
+    ) -> SaveJob:
         options |= _options.storage(
             self._multiprocessing_options, self._file_options, self._async_options
         )
         with _saving.declining(options["processes"]):
             given = _registry.make_args(self._handler, True, *args, **kwargs)
-        _saving.start(directory, self._handler, given, background=background, **options)
+        return _saving.job_for(directory, self._handler, given, background=background, **options)
 
     def restore(self, directory: PathLike, *args: Any, **kwargs: Any) -> Any:
         """Restores a checkpoint, once this process's own saves to its folder have ended.
@@ -218,7 +220,7 @@ class AsyncCheckpointer(Checkpointer):
         """Waits for the last save, and starts this one. See `Checkpointer.save`."""
         self.wait_until_finished()
         options = {"force": force, "custom_metadata": custom_metadata}
-        self._start(directory, args, kwargs, True, launch=self._pending.start, **options)
+        self._pending.start(self._job(directory, args, kwargs, True, **options))
 
     def restore(self, directory: PathLike, *args: Any, **kwargs: Any) -> Any:
         """Waits for the last save, and restores. See `Checkpointer.restore`."""

@@ -1,8 +1,5 @@
 """Errors that are both Shardkeep's and of the type that Orbax raises for the same cause."""
 
-import contextlib
-from collections.abc import Iterator
-
 from shardkeep._errors import AlreadyExistsError, MismatchError, UnsupportedError
 
 
@@ -25,14 +22,3 @@ def translated(error: BaseException) -> BaseException:
     if type(error) is UnsupportedError:
         return UnsupportedValueError(*error.args)
     return error
-
-
-@contextlib.contextmanager
-def as_orbax() -> Iterator[None]:
-    """Raises the errors of its block as `translated` gives them."""
-    try:
-        yield
-    except (AlreadyExistsError, UnsupportedError) as error:
-        if (other := translated(error)) is error:
-            raise
-        raise other.with_traceback(error.__traceback__) from None

@@ -4,17 +4,16 @@ import abc
 import contextlib
 import json
 import pathlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeAlias
 
 import jax
 
+from shardkeep._distributed import operation
 from shardkeep._distributed.group import ProcessGroup
-from shardkeep._distributed.operation import Operation
 from shardkeep._save.driver import SaveJob
-from shardkeep._save.queue import Launch
 from shardkeep._save.snapshot import Snapshot
-from shardkeep.orbax import _errors, _options, _paths, _registry
+from shardkeep.orbax import _options, _paths, _registry
 from shardkeep.orbax._futures import Future, run_sync
 from shardkeep.orbax._options import MultiprocessingOptions
 from shardkeep.orbax._paths import PathLike
@@ -83,12 +82,13 @@ class BuiltinHandler(AsyncCheckpointHandler):
         else:
             places = [(folder, contents)]
         processes = _options.processes(self._multiprocessing_options)
-        return [
-            start_items(
-                place, item, background=background, processes=processes, part_of_save=True
-            ).future
-            for place, item in places
-        ]
+        futures: list[Future] = []
+        for place, item in places:
+            job = job_for_items(place, item, processes=processes, part_of_save=True)
+            futures.append(job.run(background=background))
+            if not background:
+                job.future.result()
+        return futures
 
 
 def _is_plain(handler: Handler) -> bool:
@@ -122,26 +122,15 @@ def _users_item(handler: Handler, args: Any, blocking: bool) -> HandlerItem:
     return HandlerItem(save, _registry.typestr(named), finalize)
 
 
-@contextlib.contextmanager
-def declining(processes: Any) -> Iterator[None]:
+def declining(processes: Any) -> contextlib.AbstractContextManager[None]:
     """If the block fails before a save can start, tells the processes that have started theirs."""
-    try:
-        yield
-    except BaseException as error:
-        operation = Operation("save", ProcessGroup.of(processes))
-        try:
-            operation.fail(error)
-            # The primary waits to hear this before it cleans up.
-            operation.say_stopped()
-        finally:
-            operation.leave()
-        raise
+    return operation.declining("save", ProcessGroup.of(processes))
 
 
-def start(
+def job_for(
     path: PathLike, handler: Handler, args: Any, *, background: bool, **options: Any
 ) -> SaveJob:
-    """As `start_items`, for what `handler` makes of `args`."""
+    """As `job_for_items`, for what `handler` makes of `args`."""
     with declining(options.get("processes")):
         if _is_plain(handler):
             contents = handler._contents(args)
@@ -150,28 +139,10 @@ def start(
             contents = _users_item(handler, args, blocking=not background)
         # Orbax raises what this raises.
         json.dumps(options.get("custom_metadata"))
-    return start_items(path, contents, background=background, **options)
+    return job_for_items(path, contents, **options)
 
 
-def start_items(
-    path: PathLike,
-    items: Contents,
-    *,
-    background: bool,
-    launch: Launch | None = None,
-    **options: Any,
-) -> SaveJob:
-    """Returns once the save is committed or, in the `background`, once its values are safe.
-
-    A caller that has a `SaveQueue` passes what starts the job there as `launch`.
-    """
-    with _errors.as_orbax():
-        destination = OrbaxDestination(_paths.location(path), OrbaxOptions(**options))
-        job = SaveJob(destination, Snapshot(items))
-        if launch is None:
-            job.run(background=background)
-        else:
-            launch(job, background=background)
-    if not background:
-        job.future.result()
-    return job
+def job_for_items(path: PathLike, items: Contents, **options: Any) -> SaveJob:
+    """A save with these `OrbaxOptions`, which the caller must run at once."""
+    destination = OrbaxDestination(_paths.location(path), OrbaxOptions(**options))
+    return SaveJob(destination, Snapshot(items))

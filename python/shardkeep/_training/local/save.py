@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 
 from shardkeep import _engine
 from shardkeep._distributed.group import ProcessGroup
@@ -67,9 +66,8 @@ class HostsDestination(NativeDestination):
         report = self._write_to(self._local)
 
         self.phases.enter("copy")
-        draft = operation.decide("draft", report.message, self._put_draft)
-        sizes, shares, self._spared = json.loads(draft)
-        self._sizes = Sizes._make(sizes)
+        draft = operation.gather("draft", report.message, self._put_draft)
+        self._sizes, shares, self._spared = draft
         self._spread = self._placed(self._folder, shares)
         operation.phase = "copy"
         self._fetch_copies(self._local, self._spread)
@@ -118,10 +116,11 @@ class HostsDestination(NativeDestination):
         run = hosts.record.begin_save(self._step, overwrite=self.options.overwrite)
         return Transaction(run.name_for(self._step, hosts.directory_hash, self._id), marker="")
 
-    def _put_draft(self, reports: list[bytes]) -> bytes:
+    def _put_draft(self, reports: list[bytes]) -> tuple[Sizes, list[int], int | None]:
+        """Returns the sizes, the shares that have data, and an earlier step that is to stay."""
         sizes, shares = self._save.put_draft(self._local, reports)
         spared = self._hosts.step_to_spare(self._folder, self._save.nonfinite_names())
-        return json.dumps([sizes, shares, spared]).encode()
+        return sizes, shares, spared
 
     def _placed(self, name: str, shares: list[int]) -> SpreadStep:
         """The step as it will be. The first holder of each share is the host that wrote it."""

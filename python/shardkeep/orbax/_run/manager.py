@@ -15,7 +15,7 @@ from shardkeep._errors import (
     releasing_on_error,
 )
 from shardkeep._load import opening
-from shardkeep._save.queue import Launch
+from shardkeep._save.driver import SaveJob
 from shardkeep.orbax import _options, _saving
 from shardkeep.orbax._handlers.arguments import JsonSave
 from shardkeep.orbax._handlers.composite import Composite
@@ -234,20 +234,19 @@ class CheckpointManager:
         if metrics is not None and stores_metrics:
             named = Composite(**{**named, METRIC_ITEM_NAME: JsonSave(metrics)})
 
-        def start(path: Path, launch: Launch) -> None:
-            _saving.start(
+        def job_at(path: Path) -> SaveJob:
+            return _saving.job_for(
                 path,
                 self._items.handler,
                 named,
                 background=self._is_async,
-                launch=launch,
                 replace=Replace.UNFINISHED,
                 custom_metadata=custom_metadata,
                 waited=max(0, waited),
                 **self._job_options,
             )
 
-        self._run.save(step, metrics, start)
+        self._run.save(step, metrics, job_at, background=self._is_async)
         if not self._is_async:
             self._run.make_room()
         statistics.log_save(

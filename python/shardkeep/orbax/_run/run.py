@@ -19,7 +19,7 @@ from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import CancelledError, MismatchError, log
 from shardkeep._save.job import Job
-from shardkeep._save.queue import Launch, SaveQueue
+from shardkeep._save.queue import SaveQueue
 from shardkeep._training import removal
 from shardkeep.orbax import _options
 from shardkeep.orbax._paths import Path
@@ -185,31 +185,27 @@ class Run:
         answer = self._save_policy.should_save(now, previous_steps=earlier, context=context)
         return Decision(bool(answer), bool(cancellations))
 
-    def save(self, step: int, metrics: Any, start: Callable[[Path, Launch], None]) -> Save:
-        """Has `start` begin to save a step at a path, which may hold other files.
+    def save(
+        self, step: int, metrics: Any, job_at: Callable[[Path], Job[Any]], *, background: bool
+    ) -> Save:
+        """Starts the job that `job_at` makes for the step's path, which may hold other files.
 
         If the preservation policy raises, the step is still saved, and no other is deleted.
         """
         self.make_room()
         self.await_step(step)
         info = CheckpointInfo(step, utc(time.time()), _copied(metrics))
-        save: Save | None = None
-
-        def launch(job: Job[Any], *, background: bool) -> None:
-            nonlocal save
-            tidied = _threads.Future[None]()
-            save = new = Save(info, job.future, self.checkpoints, [], tidied, began=time.time_ns())
-            self._pending.start(job, background=background, on_start=lambda: self._note_start(new))
-
         # Under an earlier format's name, a replaced step would otherwise stay beside the new one.
         path = self.folder.path_of(step) if step in self.steps else self.folder.path_to_save(step)
+        job = job_at(path)
+        tidied = _threads.Future[None]()
+        save = Save(info, job.future, self.checkpoints, [], tidied, began=time.time_ns())
         try:
-            start(path, launch)
-            assert save is not None
+            self._pending.start(job, background=background, on_start=lambda: self._note_start(save))
             self._expire(save)
             self._tidy_after(save)
         except BaseException:
-            if save is not None and save in self._saves:
+            if save in self._saves:
                 self._tidy_after(save)
             raise
         return save

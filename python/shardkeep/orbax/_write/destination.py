@@ -106,7 +106,7 @@ class OrbaxDestination(Destination):
         self.operation.check()
         self._handlers.wait()
         if self._handlers.need_upload:
-            self.operation.decide("upload", b"", self._make_way)
+            self.operation.from_primary("upload", self._make_way)
             written += self._handlers.upload()
         return ProcessReport(message, written)
 
@@ -133,7 +133,6 @@ class OrbaxDestination(Destination):
     def explain(self, error: BaseException) -> BaseException:
         return _errors.translated(error)
 
-    def _make_way(self, _: list[bytes]) -> bytes:
+    def _make_way(self) -> None:
         self._handlers.finalize()
         self._save.make_way()
-        return b""

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self
 from shardkeep import _engine, _jax_private, _threads
 from shardkeep._errors import MismatchError, releasing_on_error
 from shardkeep._records import FolderState
-from shardkeep._save.queue import Launch
+from shardkeep._save.driver import SaveJob
 from shardkeep.orbax._paths import Path, PathLike
 from shardkeep.orbax._run import decisions, listing, preservation, statistics
 from shardkeep.orbax._run.decisions import SaveDecisionPolicy
@@ -234,12 +234,10 @@ class Checkpointer:
             run.make_room()
             raise StepAlreadyExistsError(f"step {step} exists. To replace it, pass overwrite=True.")
 
-        def start(path: Path, launch: Launch) -> None:
-            _saving.start(
+        def job_at(path: Path) -> SaveJob:
+            return _saving.job_for(
                 path,
                 checkpointables,
-                background=True,
-                launch=launch,
                 metrics=metrics,
                 replace=Replace.CHECKPOINT if overwrite else Replace.UNFINISHED,
                 custom_metadata=custom_metadata,
@@ -255,7 +253,7 @@ class Checkpointer:
                 run.cancel()
             run.make_room()
             waited = time.time() - began
-            save = run.save(step, metrics, start)
+            save = run.save(step, metrics, job_at, background=True)
         statistics.log_save(self._logger, step, self.directory, began, waited, synchronous=False)
         return _SaveResponse(run, save)
 

@@ -62,9 +62,8 @@ class PyTreeHandler:
         options: dict[str, Any] = job_options(self._context)
         options |= {"part_of_save": True, "on_commit": None}
         item = self._item(checkpointable)
-        job = _saving.start_items(
-            await directory.await_creation(), item, background=True, **options
-        )
+        job = _saving.job_for_items(await directory.await_creation(), item, **options)
+        job.run(background=True)
 
         async def finish() -> None:
             await asyncio.to_thread(job.future.result)

@@ -21,8 +21,7 @@ from shardkeep.orbax.v1._context import (
     job_options,
 )
 from shardkeep.orbax.v1._handler_registry import Handler, handler_for_save, typestr
-from shardkeep.orbax.v1._handlers import JsonHandler, MetricsHandler, PyTreeHandler
-from shardkeep.orbax.v1._handlers import check_state as check_state
+from shardkeep.orbax.v1._handlers import JsonHandler, MetricsHandler, PyTreeHandler, check_state
 from shardkeep.orbax.v1._layout import INDICATOR_FILE, STATE, check_names
 from shardkeep.orbax.v1._responses import AsyncResponse, FutureResponse
 
@@ -103,7 +102,7 @@ def save_checkpointables(
         KeyError: No handler takes one of them.
     """
     options = {"force": overwrite, "custom_metadata": custom_metadata}
-    start(path, checkpointables, background=False, **options)
+    job_for(path, checkpointables, **options).run(background=False).result()
 
 
 @releasing_on_error
@@ -120,8 +119,8 @@ def save_checkpointables_async(
         A response whose `result()` waits for the commit, and raises if the save failed.
     """
     options = {"force": overwrite, "custom_metadata": custom_metadata}
-    job = start(path, checkpointables, background=True, **options)
-    return FutureResponse(job.future, lambda report: None)
+    saving = job_for(path, checkpointables, **options).run(background=True)
+    return FutureResponse(saving, lambda report: None)
 
 
 def check_checkpointables(checkpointables: object) -> None:
@@ -130,15 +129,10 @@ def check_checkpointables(checkpointables: object) -> None:
     check_names(checkpointables)
 
 
-def start(
-    path: PathLike,
-    checkpointables: dict[str, Any],
-    *,
-    background: bool,
-    metrics: Any = None,
-    **options: Any,
+def job_for(
+    path: PathLike, checkpointables: dict[str, Any], *, metrics: Any = None, **options: Any
 ) -> SaveJob:
-    """Starts a save. `options` are the job's, and win over those of the current context."""
+    """A save to run at once. Its `options` win over those of the current context."""
     with _declining():
         context = context_for_save()
         check_checkpointables(checkpointables)
@@ -151,7 +145,7 @@ def start(
         if metrics:
             items["metrics"] = MetricsHandler()._item(metrics)
     options = job_options(context) | {"files": {INDICATOR_FILE: b""}} | options
-    return _saving.start_items(path, items, background=background, **options)
+    return _saving.job_for_items(path, items, **options)
 
 
 def _declining() -> contextlib.AbstractContextManager[None]:
