@@ -23,7 +23,7 @@ from shardkeep.orbax._options import (
     MultiprocessingOptions,
 )
 from shardkeep.orbax._paths import PathLike
-from shardkeep.orbax._registry import Handler
+from shardkeep.orbax._registry import Handler, Purpose
 from shardkeep.orbax._together import Restore
 from shardkeep.orbax._trees import describing, restoring
 from shardkeep.orbax._trees.descriptions import StepMetadata
@@ -50,6 +50,8 @@ class Checkpointer:
         ```
     """
 
+    _saves_in_background = False
+
     def __init__(
         self,
         handler: Handler,
@@ -66,7 +68,8 @@ class Checkpointer:
         )
         # Flax reads this attribute.
         self._handler = _registry.with_args(handler)
-        self._multiprocessing_options, self._file_options = multiprocessing_options, file_options
+        self._multiprocessing_options = multiprocessing_options
+        self._file_options = file_options
         self._async_options = AsyncOptions()
 
     @property
@@ -97,18 +100,19 @@ class Checkpointer:
             StorageError: The storage failed.
             PeerError: Another process failed, died or did not come.
         """
-        options = {"force": force, "custom_metadata": custom_metadata}
-        self._job(directory, args, kwargs, False, **options).run(background=False).result()
-
-    def _job(
-        self, directory: PathLike, args: Any, kwargs: Any, background: bool, **options: Any
-    ) -> SaveJob:
-        options |= _options.storage(
+        options = _options.storage(
             self._multiprocessing_options, self._file_options, self._async_options
         )
+        options |= {"force": force, "custom_metadata": custom_metadata}
         with _saving.declining(options["processes"]):
-            given = _registry.make_args(self._handler, True, *args, **kwargs)
-        return _saving.job_for(directory, self._handler, given, background=background, **options)
+            given = _registry.make_args(self._handler, Purpose.SAVE, *args, **kwargs)
+        background = self._saves_in_background
+        self._start(
+            _saving.job_for(directory, self._handler, given, background=background, **options)
+        )
+
+    def _start(self, job: SaveJob) -> None:
+        job.run(background=False).result()
 
     def restore(self, directory: PathLike, *args: Any, **kwargs: Any) -> Any:
         """Restores a checkpoint, once this process's own saves to its folder have ended.
@@ -133,7 +137,7 @@ class Checkpointer:
 
     def _restore_once(self, directory: PathLike, args: Any, kwargs: Any) -> Any:
         restoring.check_finished(directory)
-        given = _registry.make_args(self._handler, False, *args, **kwargs)
+        given = _registry.make_args(self._handler, Purpose.RESTORE, *args, **kwargs)
         if isinstance(self._handler, CompositeCheckpointHandler) and not given:
             check_has_all_items(directory)
         check_before(self._handler, directory)
@@ -183,6 +187,8 @@ class AsyncCheckpointer(Checkpointer):
     The other arguments are those of `Checkpointer`.
     """
 
+    _saves_in_background = True
+
     def __init__(
         self,
         handler: Handler,
@@ -219,8 +225,10 @@ class AsyncCheckpointer(Checkpointer):
     ) -> None:
         """Waits for the last save, and starts this one. See `Checkpointer.save`."""
         self.wait_until_finished()
-        options = {"force": force, "custom_metadata": custom_metadata}
-        self._pending.start(self._job(directory, args, kwargs, True, **options))
+        super().save(directory, *args, force=force, custom_metadata=custom_metadata, **kwargs)
+
+    def _start(self, job: SaveJob) -> None:
+        self._pending.start(job)
 
     def restore(self, directory: PathLike, *args: Any, **kwargs: Any) -> Any:
         """Waits for the last save, and restores. See `Checkpointer.restore`."""

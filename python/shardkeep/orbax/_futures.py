@@ -30,7 +30,8 @@ class ChainedFuture:
     """Waits for each of `futures`, and then calls `cb`."""
 
     def __init__(self, futures: Sequence[Future], cb: Callable[[], None]) -> None:
-        self._futures, self._callback = futures, cb
+        self._futures = futures
+        self._callback = cb
 
     def result(self, timeout: float | None = None) -> None:
         """Waits for up to `timeout` seconds for each future."""
@@ -65,7 +66,8 @@ class CommitFutureAwaitingContractedSignals:
 def submit_as_caller(work: Callable[[], T], name: str) -> _threads.Future[T]:
     """Runs `work` in a new thread, with this one's v1 `Context`, JAX mesh and width of dtypes."""
     variables = contextvars.copy_context()
-    mesh, is_x64 = _jax_private.concrete_mesh(), jax.enable_x64.value
+    mesh = _jax_private.concrete_mesh()
+    is_x64 = jax.enable_x64.value
 
     def run() -> T:
         with jax.set_mesh(mesh), jax.enable_x64(is_x64):

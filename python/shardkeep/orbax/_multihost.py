@@ -81,6 +81,7 @@ def fully_replicated_host_local_array_to_global_array(arr: jax.Array) -> jax.Arr
     copies = [shard.data for shard in arr.addressable_shards]
     if copies[0].shape != arr.shape:
         copies = [copy.reshape(arr.shape[1:]) for copy in copies]
-    shape, mesh = copies[0].shape, jax.sharding.Mesh(jax.devices(), "x")
+    shape = copies[0].shape
+    mesh = jax.sharding.Mesh(jax.devices(), "x")
     sharding = jax.NamedSharding(mesh, jax.P(None) if shape else jax.P())
     return jax.make_array_from_single_device_arrays(shape, sharding, copies)

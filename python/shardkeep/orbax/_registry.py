@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -59,6 +60,14 @@ class CheckpointArgs:
     """The base of the classes that hold the arguments of a handler's `save` or `restore`."""
 
 
+class Purpose(enum.Enum):
+    """The call of a handler that a class of arguments is for."""
+
+    SAVE = enum.auto()
+    RESTORE = enum.auto()
+
+
+# The class of handlers for each class of arguments.
 _FOR_SAVE: dict[type, type] = {}
 _FOR_RESTORE: dict[type, type] = {}
 _BY_TYPESTR: dict[str, type] = {}
@@ -117,7 +126,7 @@ def register_with_handler(
 
 
 def is_args(thing: Any) -> bool:
-    """Whether `thing` is a `CheckpointArgs`: ours, or like Grain's without `install()`, Orbax's."""
+    """Whether `thing` derives from our `CheckpointArgs`, or from Orbax's as Grain's may."""
     cls = type(thing)
     is_foreign = _foreign.is_like(cls, CheckpointArgs)
     if is_foreign:
@@ -161,7 +170,7 @@ def get_registered_handler_cls(arg: Any) -> type:
     return found
 
 
-def _args_class(table: dict[type, type], handler: Handler) -> type | None:
+def _registered_args(table: dict[type, type], handler: Handler) -> type | None:
     if _class_of(handler) not in table.values():
         _adopt(_class_of(handler))
     return next((args for args, cls in table.items() if cls is _class_of(handler)), None)
@@ -173,7 +182,8 @@ def get_registered_args_cls(handler: Handler) -> tuple[type, type]:
     Raises:
         ValueError: One of the two is not registered.
     """
-    for_save, for_restore = _args_class(_FOR_SAVE, handler), _args_class(_FOR_RESTORE, handler)
+    for_save = _registered_args(_FOR_SAVE, handler)
+    for_restore = _registered_args(_FOR_RESTORE, handler)
     if for_save is None or for_restore is None:
         raise MismatchError(
             f"{_class_of(handler).__name__} needs CheckpointArgs both for save and for restore:"
@@ -184,16 +194,20 @@ def get_registered_args_cls(handler: Handler) -> tuple[type, type]:
 
 def has_registered_args(handler: Handler) -> bool:
     """Whether a handler has classes of arguments both for `save` and for `restore`."""
-    return all(_args_class(table, handler) for table in (_FOR_SAVE, _FOR_RESTORE))
+    return all(_registered_args(table, handler) for table in (_FOR_SAVE, _FOR_RESTORE))
 
 
-def make_args(handler: Handler, for_save: bool, /, *args: Any, **kwargs: Any) -> Any:
+def args_class(handler: Handler, purpose: Purpose) -> type:
+    for_save, for_restore = get_registered_args_cls(handler)
+    return for_save if purpose is Purpose.SAVE else for_restore
+
+
+def make_args(handler: Handler, purpose: Purpose, /, *args: Any, **kwargs: Any) -> Any:
     """The `CheckpointArgs` among a call's arguments, or else new ones that hold them."""
     for argument in (*args, *kwargs.values()):
         if is_args(argument):
             return argument
-    save_class, restore_class = get_registered_args_cls(handler)
-    return (save_class if for_save else restore_class)(*args, **kwargs)
+    return args_class(handler, purpose)(*args, **kwargs)
 
 
 class Unregistered(AsyncCheckpointHandler):
@@ -238,7 +252,7 @@ def with_args(handler: Handler) -> Handler:
 
 
 def call_if_defined(handler: Handler, method: str, *args: Any) -> Any:
-    """A handler that inherits from nothing may lack the methods that are optional."""
+    """Calls an optional method, which a handler without our base class may lack."""
     return getattr(handler, method)(*args) if hasattr(handler, method) else None
 
 
@@ -297,8 +311,8 @@ class DefaultCheckpointHandlerRegistry:
 
 def add_both_ways(registry: CheckpointHandlerRegistry, item: str, handler: Handler) -> None:
     """Makes `handler` the one that saves and restores `item`."""
-    for args_class in dict.fromkeys(get_registered_args_cls(handler)):
-        registry.add(item, args_class, handler)
+    for cls in dict.fromkeys(get_registered_args_cls(handler)):
+        registry.add(item, cls, handler)
 
 
 def create_default_handler_registry(**items_to_handlers: Handler) -> CheckpointHandlerRegistry:

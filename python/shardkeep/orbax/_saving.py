@@ -17,7 +17,7 @@ from shardkeep.orbax import _options, _paths, _registry
 from shardkeep.orbax._futures import Future, run_sync
 from shardkeep.orbax._options import MultiprocessingOptions
 from shardkeep.orbax._paths import PathLike
-from shardkeep.orbax._registry import AsyncCheckpointHandler, Handler
+from shardkeep.orbax._registry import AsyncCheckpointHandler, Handler, Purpose
 from shardkeep.orbax._write import HandlerItem, Item, OrbaxDestination, OrbaxOptions
 
 # One item that is the folder itself, or items by the names of their folders.
@@ -59,13 +59,13 @@ class BuiltinHandler(AsyncCheckpointHandler):
         """As `save`, but returns futures once the values are safe from donation and mutation."""
         return self._write_into(directory, args, kwargs, background=True)
 
-    def _args(self, for_save: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A subclass need not have registered arguments of its own."""
+    def _args(self, purpose: Purpose, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Makes the built-in class's arguments, since a subclass need not register its own."""
         builtin = next(cls for cls in type(self).__mro__ if "_orbax_module" in vars(cls))
         given = {
             name: value for name, value in kwargs.items() if name != "args" or value is not None
         }
-        return _registry.make_args(builtin, for_save, *args, **given)
+        return _registry.make_args(builtin, purpose, *args, **given)
 
     def _write_into(
         self,
@@ -75,7 +75,7 @@ class BuiltinHandler(AsyncCheckpointHandler):
         *,
         background: bool,
     ) -> list[Future]:
-        contents = self._contents(self._args(True, args, kwargs))
+        contents = self._contents(self._args(Purpose.SAVE, args, kwargs))
         folder = _paths.as_path(directory)
         if isinstance(contents, Mapping):
             places = [(folder / name, item) for name, item in contents.items()]
@@ -107,7 +107,7 @@ def item_of(handler: Handler, args: Any) -> Item:
     return contents
 
 
-def _users_item(handler: Handler, args: Any, blocking: bool) -> HandlerItem:
+def _users_item(handler: Handler, args: Any, *, blocking: bool) -> HandlerItem:
     def save(folder: pathlib.Path) -> list[Callable[[], object]]:
         if blocking or not hasattr(handler, "async_save"):
             handler.save(_paths.as_path(folder), args=args)
@@ -137,7 +137,7 @@ def job_for(
             options.setdefault("memory_limit", handler._save_limit)
         else:
             contents = _users_item(handler, args, blocking=not background)
-        # Orbax raises what this raises.
+        # For metadata that is not JSON, Orbax raises the error of `json` itself.
         json.dumps(options.get("custom_metadata"))
     return job_for_items(path, contents, **options)
 

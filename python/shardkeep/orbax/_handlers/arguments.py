@@ -55,7 +55,8 @@ class PyTreeRestore(CheckpointArgs):
     partial_restore: bool = False
 
     def __post_init__(self) -> None:
-        self.item, self.restore_args = bare(self.item), bare(self.restore_args)
+        self.item = bare(self.item)
+        self.restore_args = bare(self.restore_args)
         self.transforms = bare(self.transforms)
 
 

@@ -25,7 +25,7 @@ from shardkeep.orbax._handlers.arguments import (
     StandardSave,
 )
 from shardkeep.orbax._options import MultiprocessingOptions
-from shardkeep.orbax._registry import register_with_handler
+from shardkeep.orbax._registry import Purpose, register_with_handler
 from shardkeep.orbax._saving import BuiltinHandler
 from shardkeep.orbax._trees import describing, flattening, orbax_tree, restoring
 from shardkeep.orbax._trees.descriptions import TreeMetadata
@@ -52,14 +52,14 @@ def _tree_item(
     if flattening.is_terminal(tree) and flattening.is_empty(tree):
         raise UnsupportedValueError("the item is empty, so there is nothing to save")
     _check_containers(tree)
-    # Orbax raises what this raises.
+    # For metadata that is not JSON, Orbax raises the error of `json` itself.
     json.dumps(custom_metadata)
     options = None if save_args is None else _leaf_options(tree, save_args)
     return TreeItem(tree, handler, options, compress, custom_metadata, allows_empty=True)
 
 
 def _check_containers(tree: Any) -> None:
-    """The save job opens more kinds of container than JAX does, and no target would match those."""
+    """Refuses containers that JAX takes for leaves, since no target could restore them."""
     if all(map(pytrees.is_ordinary, flattening.leaves(tree))):
         return
     for keys, leaf in zip(*flattening.flatten(tree, None)[:2], strict=True):
@@ -70,7 +70,7 @@ def _check_containers(tree: Any) -> None:
             )
 
 
-def _leaf_options(tree: Any, save_args: Any) -> Callable[[Any, Any], LeafOptions | None]:
+def _leaf_options(tree: Any, save_args: Any) -> Callable[[Any], LeafOptions | None]:
     paths, _, structure = flattening.flatten(tree)
     options = {
         flattening.as_text(path): LeafOptions(
@@ -79,7 +79,7 @@ def _leaf_options(tree: Any, save_args: Any) -> Callable[[Any, Any], LeafOptions
         for path, given in zip(paths, structure.flatten_up_to(save_args), strict=True)
         if isinstance(args := _foreign.converted(given, SaveArgs), SaveArgs)
     }
-    return lambda path, _: options.get(flattening.as_text(path))
+    return lambda path: options.get(flattening.as_text(path))
 
 
 def _check_plain_metadata(options: Any) -> None:
@@ -152,7 +152,7 @@ class PyTreeCheckpointHandler(BuiltinHandler):
 
     def restore(self, directory: TreeLocation, *args: Any, **kwargs: Any) -> Any:
         """Restores the tree in `directory`, given a `PyTreeRestore` or its fields."""
-        given: PyTreeRestore = self._args(False, args, kwargs)
+        given: PyTreeRestore = self._args(Purpose.RESTORE, args, kwargs)
         if given.legacy_transform_fn is not None:
             refuse("`legacy_transform_fn`", "Use `transforms`.")
         if given.transforms is None:
@@ -208,7 +208,7 @@ class StandardCheckpointHandler(BuiltinHandler):
 
     def restore(self, directory: TreeLocation, *args: Any, **kwargs: Any) -> Any:
         """Restores the tree in `directory`, given a `StandardRestore` or its fields."""
-        given: StandardRestore = self._args(False, args, kwargs)
+        given: StandardRestore = self._args(Purpose.RESTORE, args, kwargs)
         return restoring.restore_like(
             directory,
             given.item,
@@ -242,7 +242,7 @@ def _standard_tree(tree: Any) -> Any:
 
     if all(map(is_standard, flattening.leaves(tree))):
         return tree
-    # The save job sees only the new tree, whose nodes have lost what was outside their leaves.
+    # Mapping drops arrays that a node keeps outside its leaves, so look for those first.
     for path, why in HiddenArrays(pytrees.Flattened(tree, any_keys=True)).refusals():
         raise UnsupportedValueError(f"{pytrees.name(path)}: {why}")
     return jax.tree.map_with_path(convert, tree)
@@ -291,7 +291,7 @@ class ArrayCheckpointHandler(BuiltinHandler):
 
     def restore(self, directory: TreeLocation, *args: Any, **kwargs: Any) -> Any:
         """Restores the array in `directory`, given an `ArrayRestore` or its fields."""
-        given: ArrayRestore = self._args(False, args, kwargs)
+        given: ArrayRestore = self._args(Purpose.RESTORE, args, kwargs)
         if isinstance(directory, Subtree) or orbax_tree.top_keys(directory) is not None:
             return restoring.restore_tree(directory, given.item, given.restore_args)
         item = None if given.item is None else {self._name: given.item}

@@ -1,5 +1,6 @@
 """A checkpoint of named items, each with a folder and a handler of its own."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -136,7 +137,8 @@ class CompositeCheckpointHandler(BuiltinHandler):
 
     def handler_for(self, name: str, args: Any) -> Handler:
         """The handler for an item and its arguments, which may be None if it has one already."""
-        registry, known = self._registry, self.known_handlers().get(name)
+        registry = self._registry
+        known = self.known_handlers().get(name)
         if args is None:
             if known is None:
                 raise MismatchError(f"the item {name!r} has no handler yet: give it CheckpointArgs")
@@ -159,7 +161,8 @@ class CompositeCheckpointHandler(BuiltinHandler):
     def _contents(self, args: Composite) -> dict[str, Item]:
         if not isinstance(args, Composite) or not args:
             raise MismatchError("a save of named items needs a Composite with at least one")
-        items, limits = {}, []
+        items = {}
+        limits = []
         for name in sorted(args):
             handler = self.handler_for(name, args[name])
             if args[name] is None:
@@ -214,7 +217,7 @@ class CompositeCheckpointHandler(BuiltinHandler):
         if handler is None:
             raise MismatchError(advice)
         try:
-            return _registry.get_registered_args_cls(handler)[1]()
+            return _registry.args_class(handler, _registry.Purpose.RESTORE)()
         except TypeError as error:
             raise MismatchError(advice) from error
 
@@ -224,18 +227,18 @@ class CompositeCheckpointHandler(BuiltinHandler):
         return opening.from_one_save(where, lambda: self._describe_items(directory))
 
     def _describe_items(self, directory: PathLike) -> StepMetadata:
-        places, step = _places(directory), describing.read_step(directory)
+        places = _places(directory)
+        step = describing.read_step(directory)
         known = self.known_handlers()
-        handlers, items = _saved_handlers(step), dict.fromkeys(places)
+        handlers = _saved_handlers(step)
+        items = dict.fromkeys(places)
         for name, place in places.items():
             handler = known.get(name)
             handlers[name] = handlers.get(name) or (handler and _registry.typestr(handler))
             if isinstance(place, orbax_tree.Subtree) and not isinstance(handler, BuiltinHandler):
                 continue
-            try:
+            with contextlib.suppress(FileNotFoundError):
                 items[name] = _registry.call_if_defined(handler, "metadata", place)
-            except FileNotFoundError:
-                continue
         return dataclasses.replace(step, item_handlers=handlers, item_metadata=Composite(**items))
 
     def close(self) -> None:
@@ -256,7 +259,7 @@ def check_before(handler: Handler, place: orbax_tree.TreeLocation) -> None:
 
 
 def check_has_all_items(step: PathLike) -> None:
-    """For a restore that names no items, and so would not miss those that have yet to arrive."""
+    """Raises if an item is missing, which a restore that names none would not notice."""
     if orbax_tree.top_keys(step) is None:
         _engine.check_orbax_items(_paths.location(step))
 

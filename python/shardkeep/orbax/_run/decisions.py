@@ -96,7 +96,8 @@ class ContinuousCheckpointingPolicy(SaveDecisionPolicy):
     def should_save(
         self, step: PolicyCheckpointInfo, previous_steps: Checkpoints, *, context: DecisionContext
     ) -> bool:
-        target, is_deferred = self.target_interval_steps, False
+        target = self.target_interval_steps
+        is_deferred = False
         if target is not None:
             steps_to_go = -step.step % target
             if steps_to_go == 0:
@@ -106,7 +107,8 @@ class ContinuousCheckpointingPolicy(SaveDecisionPolicy):
             is_deferred = steps_to_go <= (self.deferral_window_steps or 0)
         if context.is_saving_in_progress or not previous_steps:
             return not context.is_saving_in_progress
-        elapsed, least = step.time - previous_steps[-1].time, self.minimum_interval_secs
+        elapsed = step.time - previous_steps[-1].time
+        least = self.minimum_interval_secs
         return not is_deferred and (least is None or elapsed.total_seconds() >= least)
 
 

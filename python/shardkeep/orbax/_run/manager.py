@@ -4,7 +4,7 @@ import dataclasses
 import operator
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 from shardkeep import _engine, _jax_private
 from shardkeep._errors import (
@@ -18,10 +18,10 @@ from shardkeep._load import opening
 from shardkeep._save.driver import SaveJob
 from shardkeep.orbax import _options, _saving
 from shardkeep.orbax._handlers.arguments import JsonSave
-from shardkeep.orbax._handlers.composite import Composite
 from shardkeep.orbax._paths import Path, PathLike, as_path, location
 from shardkeep.orbax._registry import CheckpointHandlerRegistry
-from shardkeep.orbax._run import listing, manager_options, preservation, statistics
+from shardkeep.orbax._run import listing, manager_options, preservation
+from shardkeep.orbax._run.base_manager import BaseManager
 from shardkeep.orbax._run.folder import RunFolder
 from shardkeep.orbax._run.manager_items import METRIC_ITEM_NAME, Items
 from shardkeep.orbax._run.manager_options import CheckpointManagerOptions
@@ -38,7 +38,7 @@ class StepAlreadyExistsError(AlreadyExistsError, ValueError):
     """A save was forced for a step that the run has."""
 
 
-class CheckpointManager:
+class CheckpointManager(BaseManager):
     """Saves, restores and deletes the steps of a run. Every process of the job makes its calls.
 
     The steps are in Orbax's format. It also restores and deletes those of `shardkeep.Checkpointer`.
@@ -90,9 +90,10 @@ class CheckpointManager:
             handlers=item_handlers,
             registry=handler_registry,
         )
-        self._is_async, async_options = options.enable_async_checkpointing, options.async_options
+        self._is_async = options.enable_async_checkpointing
+        async_options = options.async_options
         if checkpointers is not None:
-            timeouts = [one._async_options.timeout_secs for one in self._items.async_checkpointers]
+            timeouts = self._items.async_timeouts
             self._is_async = bool(timeouts)
             if timeouts and async_options is None:
                 async_options = _options.AsyncOptions(timeout_secs=max(timeouts))
@@ -136,11 +137,6 @@ class CheckpointManager:
         return run
 
     @property
-    def directory(self) -> Path:
-        """The run's folder."""
-        return self._run.folder.directory
-
-    @property
     def _checkpoints(self) -> list[CheckpointInfo]:
         """Subclasses that were written for Orbax read this, and `_options`."""
         return self._run.checkpoints
@@ -161,17 +157,14 @@ class CheckpointManager:
 
     def best_step(self) -> int | None:
         """Returns the best step by `best_fn`, or without that option the latest. None if none."""
-        options, checkpoints = self._options, self._checkpoints
-        if options.best_fn is None:
+        best_fn = self._options.best_fn
+        if best_fn is None:
             return self.latest_step()
+        checkpoints = self._checkpoints
         ranked = preservation.ranking(
-            checkpoints, options.best_fn, reverse=options.best_mode == "min"
+            checkpoints, best_fn, reverse=self._options.best_mode == "min"
         )
         return checkpoints[ranked[-1]].step if ranked else None
-
-    def reload(self) -> None:
-        """Lists the run's folder again, to see what other jobs have saved and deleted."""
-        self._run.reload()
 
     def reached_preemption(self, step: int) -> bool:
         """Returns whether a preempted job is to save at this step. All processes get one answer."""
@@ -218,23 +211,20 @@ class CheckpointManager:
             StepAlreadyExistsError: The save is forced, and the step exists.
             ValueError: The arguments do not fit the manager's items.
         """
-        began, step = time.time(), operator.index(step)
+        began = time.time()
+        step = operator.index(step)
         self._items.check_save(items, args)
         decision = Decision(should_save=True) if force else self._decide(step)
         if not decision.should_save:
             return False
-        if decision.cancels_pending:
-            self._run.cancel()
-        self._run.make_room()
-        waited = time.time() - began
-        if step in self.all_steps():
-            raise StepAlreadyExistsError(f"step {step} exists. To replace it, delete it first.")
-        named = self._items.save_args(items, save_kwargs, args)
-        stores_metrics = self._options.best_fn and not self._options.prevent_write_metrics
-        if metrics is not None and stores_metrics:
-            named = Composite(**{**named, METRIC_ITEM_NAME: JsonSave(metrics)})
 
-        def job_at(path: Path) -> SaveJob:
+        def job_at(path: Path, waited: float) -> SaveJob:
+            if step in self.all_steps():
+                raise StepAlreadyExistsError(f"step {step} exists. To replace it, delete it first.")
+            named = self._items.save_args(items, save_kwargs, args)
+            stores_metrics = self._options.best_fn and not self._options.prevent_write_metrics
+            if metrics is not None and stores_metrics:
+                named |= {METRIC_ITEM_NAME: JsonSave(metrics)}
             return _saving.job_for(
                 path,
                 self._items.handler,
@@ -242,22 +232,17 @@ class CheckpointManager:
                 background=self._is_async,
                 replace=Replace.UNFINISHED,
                 custom_metadata=custom_metadata,
-                waited=max(0, waited),
+                waited=waited,
                 **self._job_options,
             )
 
-        self._run.save(step, metrics, job_at, background=self._is_async)
+        save = self._run.save(
+            step, metrics, job_at, decision=decision, called_at=began, background=self._is_async
+        )
         if not self._is_async:
             self._run.make_room()
-        statistics.log_save(
-            self._logger,
-            step,
-            self.directory,
-            began,
-            waited,
-            synchronous=not self._is_async,
-            reached_preemption=self.reached_preemption(step),
-        )
+        is_preempted = self.reached_preemption(step)
+        self._log_save(save, began, synchronous=not self._is_async, reached_preemption=is_preempted)
         return True
 
     def restore(
@@ -286,7 +271,8 @@ class CheckpointManager:
             KeyError: The step lacks one of the items.
             ValueError: The arguments do not fit the step.
         """
-        began, run = time.time(), self.directory if directory is None else as_path(directory)
+        began = time.time()
+        run = self.directory if directory is None else as_path(directory)
         if step is None and directory is None:
             step = self.latest_step()
         elif step is None:
@@ -302,7 +288,7 @@ class CheckpointManager:
 
         options = self._job_options
         restored = Restore(path, options["processes"], options["timeout"]).run(restore_once)
-        statistics.log_restore(self._logger, step, run, began)
+        self._log_restore(step, run, began)
         return restored
 
     def _path_when_saved(self, step: int, directory: Path | None = None) -> Path:
@@ -365,10 +351,6 @@ class CheckpointManager:
         else:
             raise NotFoundError(f"there is no step {step} to delete")
 
-    def is_saving_in_progress(self) -> bool:
-        """Returns whether a save has yet to end in this process."""
-        return self._run.is_saving
-
     def wait_until_finished(self) -> None:
         """Waits for the pending save and its deletions, and raises the error of either once."""
         self._run.wait()
@@ -387,12 +369,6 @@ class CheckpointManager:
             self._run.wait()
         finally:
             self._items.handler.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 def _step_number(step: int | str) -> int:

@@ -20,7 +20,8 @@ from shardkeep.orbax._registry import (
     CheckpointHandlerRegistry,
     DefaultCheckpointHandlerRegistry,
     Handler,
-    get_registered_args_cls,
+    Purpose,
+    args_class,
     is_args,
 )
 from shardkeep.orbax._run import listing
@@ -37,7 +38,7 @@ class Items:
     Attributes:
         is_single: Whether a step is one item in the folder `default`, which calls take and give
             bare. The manager's arguments decide that, or else the first call does.
-        checkpointers: Those of the legacy form.
+        async_timeouts: The timeout of each `AsyncCheckpointer` in the legacy form.
     """
 
     def __init__(
@@ -54,18 +55,14 @@ class Items:
             raise MismatchError(f"handler_registry takes the place of {others[0]}: pass only one")
         if checkpointers and (names or handlers):
             raise MismatchError("checkpointers takes the place of item_names and item_handlers")
-        self.checkpointers: list[Checkpointer] = []
+        self.async_timeouts: list[int] = []
         if checkpointers is not None:
             handlers = self._handlers_of(checkpointers)
         is_single = handlers is not None and not isinstance(handlers, Mapping)
         if is_single and names:
             raise MismatchError("with item_names, item_handlers must be a dict of handlers by name")
 
-        shared = CompositeOptions(
-            multiprocessing_options=options.multiprocessing_options,
-            file_options=options.file_options,
-            async_options=options.async_options,
-        )
+        shared = CompositeOptions(options.multiprocessing_options)
         metrics = JsonCheckpointHandler(
             filename=METRIC_ITEM_NAME, multiprocessing_options=options.multiprocessing_options
         )
@@ -87,20 +84,17 @@ class Items:
 
     def _handlers_of(self, checkpointers: Any) -> Any:
         is_dict = isinstance(checkpointers, dict)
-        self.checkpointers = list(checkpointers.values()) if is_dict else [checkpointers]
-        for one in self.checkpointers:
+        for one in checkpointers.values() if is_dict else [checkpointers]:
             if not isinstance(one, Checkpointer):
                 raise MismatchError(
                     f"checkpointers must be a Checkpointer or a dict of them, but has a"
                     f" {type(one).__name__}. Pass options by keyword."
                 )
+            if isinstance(one, AsyncCheckpointer):
+                self.async_timeouts.append(one._async_options.timeout_secs)
         if is_dict:
             return {name: one.handler for name, one in checkpointers.items()}
         return checkpointers.handler
-
-    @property
-    def async_checkpointers(self) -> list[AsyncCheckpointer]:
-        return [one for one in self.checkpointers if isinstance(one, AsyncCheckpointer)]
 
     def check_save(self, items: Any, args: Any) -> None:
         if items is None and args is None:
@@ -112,19 +106,14 @@ class Items:
     def save_args(self, items: Any, keywords: Any, args: Any) -> Composite:
         if args is not None:
             return self._composite(args)
-        if self.is_single:
-            items, keywords = {DEFAULT_ITEM_NAME: items}, {DEFAULT_ITEM_NAME: keywords}
-        made = {
-            name: self._args_classes(name)[0](item, **((keywords or {}).get(name) or {}))
-            for name, item in items.items()
-        }
-        return Composite(**made)
+        return self._legacy_args(Purpose.SAVE, items, keywords, bool(self.is_single))
 
     def restore(self, step: Path, items: Any, keywords: Any, args: Any) -> Any:
         is_bare = self._is_bare(step, args)
-        _check(items, args, is_bare or bool(self.is_single))
+        is_single = is_bare or bool(self.is_single)
+        _check(items, args, is_single)
         if args is None:
-            wanted = self._restore_args(items, keywords, is_bare or bool(self.is_single))
+            wanted = self._legacy_args(Purpose.RESTORE, items, keywords, is_single)
         else:
             wanted = Composite(**{DEFAULT_ITEM_NAME: args}) if is_bare else self._composite(args)
         if not is_bare:
@@ -133,16 +122,17 @@ class Items:
             return self._result(self.handler.restore(step, args=wanted), step)
         args = wanted.get(DEFAULT_ITEM_NAME)
         handler = self._bare_handler(args)
-        return handler.restore(step, args=args or get_registered_args_cls(handler)[1]())
+        return handler.restore(step, args=args or args_class(handler, Purpose.RESTORE)())
 
     def metadata(self, step: Path) -> StepMetadata:
-        is_bare, found = self._is_bare(step, None), self.handler.metadata(step)
+        is_bare = self._is_bare(step, None)
+        found = self.handler.metadata(step)
         if is_bare:
             return dataclasses.replace(found, item_metadata=self._bare_handler(None).metadata(step))
         return dataclasses.replace(found, item_metadata=self._result(found.item_metadata, step))
 
     def _is_bare(self, step: Path, args: Any) -> bool:
-        """Whether the step itself is the single item, as one of `shardkeep.Checkpointer` can be.
+        """Whether the whole step is the single item, as a step in Shardkeep's format can be.
 
         Such a step does not say whether its keys are items, so it leaves `is_single` open.
         """
@@ -158,24 +148,30 @@ class Items:
             return self.handler.handler_for(DEFAULT_ITEM_NAME, args)
         return self.handler.known_handlers().get(DEFAULT_ITEM_NAME) or PyTreeCheckpointHandler()
 
-    def _restore_args(self, items: Any, keywords: Any, is_single: bool) -> Composite:
+    def _legacy_args(
+        self, purpose: Purpose, items: Any, keywords: Any, is_single: bool
+    ) -> Composite:
+        """Makes the `args` that bare items, and the keywords for their handlers, stand for."""
         if is_single:
             items = None if items is None else {DEFAULT_ITEM_NAME: items}
             keywords = None if keywords is None else {DEFAULT_ITEM_NAME: keywords}
-        items, keywords = items or {}, keywords or {}
+        items = items or {}
+        keywords = keywords or {}
+        # Only a restore can do without the item itself.
+        names = items.keys() if purpose is Purpose.SAVE else {**items, **keywords}
         made = {
-            name: self._args_classes(name)[1](items.get(name), **(keywords.get(name) or {}))
-            for name in {**items, **keywords}
+            name: self._args_class(name, purpose)(items.get(name), **(keywords.get(name) or {}))
+            for name in names
         }
         return Composite(**made)
 
-    def _args_classes(self, name: str) -> tuple[type, type]:
+    def _args_class(self, name: str, purpose: Purpose) -> type:
         if (handler := self.handler.known_handlers().get(name)) is None:
             raise MismatchError(
                 f"the manager has no handler for the item {name!r}. Pass args= in place of items,"
                 " such as args=StandardSave(tree), or give the manager item_handlers."
             )
-        return get_registered_args_cls(handler)
+        return args_class(handler, purpose)
 
     def _composite(self, args: Any) -> Composite:
         return Composite(**({DEFAULT_ITEM_NAME: args} if self.is_single else args))

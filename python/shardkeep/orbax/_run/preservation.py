@@ -98,7 +98,8 @@ class EveryNSteps(_ByPosition):
             raise MismatchError(f"max_to_keep must be None or at least 1, not {self.max_to_keep}")
 
     def _keeps(self, checkpoints: Checkpoints) -> Iterable[int]:
-        interval, steps = _nonzero(self.interval_steps), [info.step for info in checkpoints]
+        interval = _nonzero(self.interval_steps)
+        steps = [info.step for info in checkpoints]
         if self.exact_interval:
             kept = [position for position, step in enumerate(steps) if step % interval == 0]
         else:
@@ -117,7 +118,8 @@ class EveryNStepsClosest(_ByPosition):
     max_to_keep: int | None = None
 
     def _keeps(self, checkpoints: Checkpoints) -> Iterable[int]:
-        interval, positions = _nonzero(self.interval_steps), range(len(checkpoints))
+        interval = _nonzero(self.interval_steps)
+        positions = range(len(checkpoints))
         multiples = [round(info.step / interval) * interval for info in checkpoints]
         # The nearest comes last, and of two that are equally near, the later one.
         ranked = sorted(positions, key=lambda at: -abs(checkpoints[at].step - multiples[at]))
@@ -175,7 +177,8 @@ class LatestDuration(_ByPosition):
     duration: datetime.timedelta
 
     def _keeps(self, checkpoints: Checkpoints) -> Iterable[int]:
-        oldest, positions = utc(time.time()) - self.duration, range(len(checkpoints))
+        oldest = utc(time.time()) - self.duration
+        positions = range(len(checkpoints))
         return itertools.dropwhile(lambda at: checkpoints[at].time < oldest, positions)
 
 

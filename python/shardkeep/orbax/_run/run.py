@@ -51,6 +51,8 @@ class Save:
     tidied: _threads.Future[None]
     # When it began, in nanoseconds from 1970.
     began: int
+    # Seconds for which the caller waited for earlier saves.
+    waited: float
     # Whether its error is that of a cancellation, and if so whether the commit came first.
     is_cancelled: bool = False
     was_too_late: bool = False
@@ -83,10 +85,13 @@ class Run:
         timeout: float | None,
         deletes_in_background: bool = False,
     ) -> None:
-        self.folder, self._multiprocessing = folder, multiprocessing
-        self._save_policy, self._preservation_policy = save_policy, preservation_policy
+        self.folder = folder
+        self._multiprocessing = multiprocessing
+        self._save_policy = save_policy
+        self._preservation_policy = preservation_policy
         self._processes = _options.processes(multiprocessing)
-        self._timeout, self._deletes_in_background = timeout or math.inf, deletes_in_background
+        self._timeout = timeout or math.inf
+        self._deletes_in_background = deletes_in_background
         # In the order of their saves.
         self.checkpoints: list[CheckpointInfo] = []
         self._pending = SaveQueue()
@@ -106,7 +111,9 @@ class Run:
     @property
     def is_saving(self) -> bool:
         """Whether a new save would have to wait."""
-        return any(not self._awaited_part(save).done() for save in self._saves)
+        if self._deletes_in_background:
+            return not all(save.committed.done() for save in self._saves)
+        return not all(save.tidied.done() for save in self._saves)
 
     def open(
         self,
@@ -186,20 +193,33 @@ class Run:
         return Decision(bool(answer), bool(cancellations))
 
     def save(
-        self, step: int, metrics: Any, job_at: Callable[[Path], Job[Any]], *, background: bool
+        self,
+        step: int,
+        metrics: Any,
+        job_at: Callable[[Path, float], Job[Any]],
+        *,
+        decision: Decision,
+        called_at: float,
+        background: bool,
     ) -> Save:
-        """Starts the job that `job_at` makes for the step's path, which may hold other files.
+        """Waits for the previous save, or cancels it if the `decision` says so, and saves a step.
 
-        If the preservation policy raises, the step is still saved, and no other is deleted.
+        `job_at` gets the step's path, which may hold other files, and the seconds since
+        `called_at`. If the preservation policy raises, the step is still saved, and none deleted.
         """
+        if decision.cancels_pending:
+            self.cancel()
         self.make_room()
+        waited = max(0, time.time() - called_at)
         self.await_step(step)
         info = CheckpointInfo(step, utc(time.time()), _copied(metrics))
         # Under an earlier format's name, a replaced step would otherwise stay beside the new one.
         path = self.folder.path_of(step) if step in self.steps else self.folder.path_to_save(step)
-        job = job_at(path)
+        job = job_at(path, waited)
         tidied = _threads.Future[None]()
-        save = Save(info, job.future, self.checkpoints, [], tidied, began=time.time_ns())
+        save = Save(
+            info, job.future, self.checkpoints, [], tidied, began=time.time_ns(), waited=waited
+        )
         try:
             self._pending.start(job, background=background, on_start=lambda: self._note_start(save))
             self._expire(save)
@@ -211,7 +231,7 @@ class Run:
         return save
 
     def _note_start(self, save: Save) -> None:
-        """It runs again if Ctrl-C interrupts it."""
+        """Adds the new step to the cache. It runs again if Ctrl-C interrupts it."""
         save.info.time = utc(time.time())
         with self._settling:
             if save not in self._saves:
@@ -233,7 +253,7 @@ class Run:
         save.info.time = utc(seconds)
 
     def _deletable(self, expired: list[int], new: int) -> list[int]:
-        """Of the steps that the policy has let go, those about which it cannot have been misled."""
+        """Returns the `expired` steps, unless damaged metrics or a stale cache made them expire."""
         expired = [step for step in expired if step not in self.folder.with_damaged_metrics]
         kept = [step for step in self.steps if step not in expired]
         # The cache may have steps that are gone. If it has no others, the run would be left empty.
@@ -339,7 +359,8 @@ class Run:
 
     def cancel(self) -> None:
         """Gives up the pending save, unless it is too late for that."""
-        last, cause = self._saves[-1:], CancelledError("the save was cancelled")
+        last = self._saves[-1:]
+        cause = CancelledError("the save was cancelled")
 
         def stop() -> bool | None:
             """Returns whether it was too late, or None if there was no save to stop."""
@@ -385,9 +406,6 @@ class Run:
                 self._saves.remove(save)
             if error is not None:
                 raise error
-
-    def _awaited_part(self, save: Save) -> _threads.Future[Any]:
-        return save.committed if self._deletes_in_background else save.tidied
 
     def _operation(
         self, kind: str, step: int | None = None, *, group: ProcessGroup | None = None

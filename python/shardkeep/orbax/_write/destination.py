@@ -22,11 +22,11 @@ from shardkeep.orbax._write.items import (
     Replace,
     TreeItem,
 )
-from shardkeep.orbax._write.trees import Trees, to_json
+from shardkeep.orbax._write.trees import Trees
 
 
 class OrbaxDestination(Destination):
-    """Its snapshot is of items by name, or of one item that is the folder itself."""
+    """Saves a snapshot of several items by name, or of one item that is the folder itself."""
 
     # Handlers need their folders in the caller's thread.
     begins_early = True
@@ -64,8 +64,9 @@ class OrbaxDestination(Destination):
         handlers = {name: item.handler for name, item in items.items()}
         notes = StepFields(
             handlers=json.dumps(handlers if is_composite else handlers[""]),
-            metadata=to_json("custom_metadata", dict(options.custom_metadata or {})),
-            metrics=to_json("metrics", {} if options.metrics is None else options.metrics),
+            metadata=json.dumps(dict(options.custom_metadata or {})),
+            # As in Orbax, a step's metrics are an item of their own.
+            metrics="{}",
         )
         contents = trees.contents()
         self._save = _engine.OrbaxSave(

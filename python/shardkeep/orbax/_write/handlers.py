@@ -15,7 +15,7 @@ _in_use: dict[pathlib.Path, tuple[str, Operation]] = {}
 
 
 def operation_within(path: str, group: ProcessGroup) -> Operation | None:
-    """For a save that a handler starts in its folder: a part of the save that called it."""
+    """If a handler is saving in its item's folder, returns a part of the outer operation."""
     inner = pathlib.Path(path)
     for folder in (inner, *inner.parents):
         if (found := _in_use.get(folder)) and found[1].group == group:
@@ -33,7 +33,9 @@ class Handlers:
     def __init__(
         self, items: Mapping[str, HandlerItem], save: _engine.OrbaxSave, operation: Operation
     ) -> None:
-        self._items, self._save, self._operation = dict(items), save, operation
+        self._items = dict(items)
+        self._save = save
+        self._operation = operation
         self._folders: dict[str, pathlib.Path] = {}
         self._staged: list[str] = []
         self._waits: list[Callable[[], object]] = []
@@ -43,7 +45,7 @@ class Handlers:
         return bool(self._staged)
 
     def start(self) -> None:
-        """In the caller's thread, once the items' folders exist."""
+        """Calls each handler. This runs in the caller's thread, once the folders exist."""
         for name, item in self._items.items():
             if (folder := self._save.local_folder(name)) is None:
                 folder = pathlib.Path(tempfile.mkdtemp(prefix="shardkeep-item-"))
@@ -70,13 +72,13 @@ class Handlers:
             done.result()
 
     def finalize(self) -> None:
-        """On the primary, once all processes have waited."""
+        """Finalizes each item. The primary calls this once all processes have waited."""
         for name, item in self._items.items():
             if item.finalize is not None:
                 item.finalize(self._folders[name])
 
     def upload(self) -> int:
-        """Returns the bytes."""
+        """Copies the local folders to the bucket, and returns the number of bytes."""
         return sum(self._save.upload(name, self._folders[name]) for name in self._staged)
 
     def close(self) -> None:

@@ -25,8 +25,8 @@ class TreeItem:
 
     tree: Any
     handler: str
-    # Called with the key path of each array or number, and the leaf.
-    leaf_options: Callable[[KeyPath, Any], LeafOptions | None] | None = None
+    # Called with the key path of each array or number.
+    leaf_options: Callable[[KeyPath], LeafOptions | None] | None = None
     use_compression: bool = True
     custom_metadata: Any = None
     # Whether to write a tree without keys, and not to refuse it.
@@ -78,7 +78,6 @@ class OrbaxOptions(CommonOptions):
     replace: Replace = Replace.NOTHING
     # JSON values for `_CHECKPOINT_METADATA`.
     custom_metadata: Mapping[str, Any] | None = None
-    metrics: Any = None
     # More files for the checkpoint's own folder.
     files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
     # The permissions of the checkpoint's folder, and of its items' folders.

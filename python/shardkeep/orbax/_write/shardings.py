@@ -2,21 +2,20 @@
 
 import functools
 import json
-import sys
 from typing import Any
 
+import jax
 import numpy as np
 
 
 @functools.lru_cache(maxsize=256)
 def spell(sharding: Any) -> str | None:
-    """None for a kind of sharding that the file cannot hold."""
-    kinds = sys.modules["jax"].sharding
+    """Returns the JSON, or None for a kind of sharding that the file cannot hold."""
     # JAX is retiring the name of this class, and older versions have no other test for it.
     if type(sharding).__name__ == "SingleDeviceSharding":
         (device,) = sharding.device_set
         return json.dumps({"sharding_type": "SingleDeviceSharding", "device_str": str(device)})
-    if not isinstance(sharding, kinds.NamedSharding):
+    if not isinstance(sharding, jax.NamedSharding):
         return None
     mesh = sharding.mesh
     devices = np.array([{"id": device.id} for device in mesh.devices.flat], object)

@@ -1,10 +1,10 @@
 """Takes the trees of a save apart as Orbax does, into the engine's terms."""
 
 import json
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from shardkeep import _arguments, _engine
@@ -26,13 +26,6 @@ _HOST_LOCAL = (
 )
 
 
-def to_json(name: str, value: Any) -> str:
-    try:
-        return json.dumps(value)
-    except (TypeError, ValueError) as error:
-        raise UnsupportedError(f"{name} cannot be stored as JSON: {error}") from None
-
-
 class Trees:
     """The trees of one save. Their arrays are numbered in one series."""
 
@@ -44,7 +37,9 @@ class Trees:
         self._refused: list[str] = []
 
     def add(self, name: str, item: TreeItem) -> OrbaxTree:
-        self._item, self._top, self._entries = item, (name,) if name else (), list[Entry]()
+        self._item = item
+        self._top = (name,) if name else ()
+        self._entries = list[Entry]()
         flat = Flattened(item.tree, any_keys=True)
         for path, node in flat.nodes:
             self._add(path, node)
@@ -54,8 +49,9 @@ class Trees:
         _, kind, content = self._entries[0]
         if kind in pytrees.CONTAINERS and content == 0 and not item.allows_empty:
             self._refuse((), "it has no keys")
-        metadata = to_json("custom_metadata", item.custom_metadata)
-        return OrbaxTree(self._entries, bool(item.use_compression), metadata)
+        return OrbaxTree(
+            self._entries, bool(item.use_compression), json.dumps(item.custom_metadata)
+        )
 
     def contents(self) -> Contents:
         """All arrays that were added. Raises, naming the leaves, if some cannot be stored."""
@@ -99,7 +95,7 @@ class Trees:
             self._refuse(path, f"Orbax's format cannot hold this {type(leaf).__name__}")
             return NodeKind.VALUE, None
         name = self._name(path)
-        if self._item.leaf_options and (options := self._item.leaf_options(path, leaf)):
+        if self._item.leaf_options and (options := self._item.leaf_options(path)):
             how = _with_options(how, options, name, array)
         number = len(self.leaves)
         self._arrays[f"{name} ({number})" if name in self._arrays else name] = array
@@ -127,9 +123,9 @@ def _is_sequence(branch: Branch) -> bool:
         return False
     if list(branch.keys) != list(range(len(branch.keys))):
         return False
-    node, tree_util = branch.itself, sys.modules["jax"].tree_util
-    pairs, _ = tree_util.tree_flatten_with_path(node, is_leaf=lambda child: child is not node)
-    return isinstance(pairs[0][0][0], tree_util.SequenceKey | tree_util.FlattenedIndexKey)
+    pairs = jax.tree.leaves_with_path(branch.itself, is_leaf=lambda node: node is not branch.itself)
+    first_key = pairs[0][0][0]
+    return isinstance(first_key, jax.tree_util.SequenceKey | jax.tree_util.FlattenedIndexKey)
 
 
 def _is_stored_as_none(empty: Any) -> bool:
@@ -138,7 +134,9 @@ def _is_stored_as_none(empty: Any) -> bool:
 
 
 def _with_options(how: OrbaxLeaf, options: LeafOptions, name: str, array: Any) -> OrbaxLeaf:
-    name, dtype, most = _engine.printable(name), None, options.chunk_byte_size
+    name = _engine.printable(name)
+    dtype = None
+    most = options.chunk_byte_size
     # The data of PRNG keys is never cast.
     if options.dtype is not None and dtypes.is_storable(array.dtype):
         if not dtypes.is_storable(wanted := np.dtype(options.dtype)):

@@ -3,14 +3,15 @@
 import operator
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, TypeVar
 
 from shardkeep import _engine, _jax_private, _threads
 from shardkeep._errors import MismatchError, releasing_on_error
 from shardkeep._records import FolderState
 from shardkeep._save.driver import SaveJob
 from shardkeep.orbax._paths import Path, PathLike
-from shardkeep.orbax._run import decisions, listing, preservation, statistics
+from shardkeep.orbax._run import decisions, listing, preservation
+from shardkeep.orbax._run.base_manager import BaseManager
 from shardkeep.orbax._run.decisions import SaveDecisionPolicy
 from shardkeep.orbax._run.folder import RunFolder
 from shardkeep.orbax._run.names import NameFormat, StandardNameFormat
@@ -32,8 +33,10 @@ from shardkeep.orbax.v1._steps import (
     StepNotFoundError,
 )
 
+T = TypeVar("T")
 
-class Checkpointer:
+
+class Checkpointer(BaseManager):
     """Saves, loads and deletes the steps of a run. Every process of the job makes its calls.
 
     The steps are in Orbax's format. It also loads and deletes those of `shardkeep.Checkpointer`.
@@ -76,7 +79,8 @@ class Checkpointer:
         lightweight_initialize: bool = False,
         logger: Any = None,
     ) -> None:
-        self._context, self._logger = Context(context or current_context()), logger
+        self._context = Context(context or current_context())
+        self._logger = logger
         save_policy = save_decision_policy or decisions.ContinuousCheckpointingPolicy()
         default_preservation = _default_preservation(save_policy)
         if isinstance(step_name_format, DescribingNameFormat):
@@ -101,11 +105,6 @@ class Checkpointer:
             remove_unfinished=cleanup_tmp_directories,
             with_metrics=not lightweight_initialize,
         )
-
-    @property
-    def directory(self) -> Path:
-        """The run's folder."""
-        return self._run.folder.directory
 
     @property
     def checkpoints(self) -> Sequence[CheckpointMetadata[None]]:
@@ -227,14 +226,15 @@ class Checkpointer:
         metrics: Any,
         custom_metadata: Any,
     ) -> AsyncResponse[bool] | None:
-        began, step, run = time.time(), _number(step), self._run
+        began = time.time()
+        step = _number(step)
         _saving.check_checkpointables(checkpointables)
-        if step in run.steps and not overwrite:
+        if step in self._run.steps and not overwrite:
             # If that step's save fails, its error is the one to raise.
-            run.make_room()
+            self._run.make_room()
             raise StepAlreadyExistsError(f"step {step} exists. To replace it, pass overwrite=True.")
 
-        def job_at(path: Path) -> SaveJob:
+        def job_at(path: Path, waited: float) -> SaveJob:
             return _saving.job_for(
                 path,
                 checkpointables,
@@ -242,20 +242,18 @@ class Checkpointer:
                 replace=Replace.CHECKPOINT if overwrite else Replace.UNFINISHED,
                 custom_metadata=custom_metadata,
                 processes=self._processes,
-                waited=max(0, waited),
+                waited=waited,
             )
 
         with current_context(self._context):
             decision = Decision(True) if force else self._decide(step, replacing=overwrite)
             if not decision.should_save:
                 return None
-            if decision.cancels_pending:
-                run.cancel()
-            run.make_room()
-            waited = time.time() - began
-            save = run.save(step, metrics, job_at, background=True)
-        statistics.log_save(self._logger, step, self.directory, began, waited, synchronous=False)
-        return _SaveResponse(run, save)
+            save = self._run.save(
+                step, metrics, job_at, decision=decision, called_at=began, background=True
+            )
+        self._log_save(save, began, synchronous=False)
+        return _SaveResponse(self._run, save)
 
     def load(
         self,
@@ -266,7 +264,8 @@ class Checkpointer:
     ) -> Any:
         """As `load_checkpointables`, for one tree. `abstract_state` is as for `v1.load`."""
         _loading.check_abstract_state(abstract_state)
-        name, target = checkpointable_name, _loading.unwrapped(abstract_state)
+        name = checkpointable_name
+        target = _loading.unwrapped(abstract_state)
 
         def load(path: Path) -> Any:
             if name == STATE and _native_tree_name(path) is None:
@@ -286,17 +285,16 @@ class Checkpointer:
             StepNotFoundError: It is not among `checkpoints`.
             KeyError: A name is not stored, or its target does not fit what is.
         """
-        wanted = abstract_checkpointables
-        loaded: dict[str, Any] = self._load(
-            step, lambda at: _loading.load_checkpointables(at, wanted)
+        return self._load(
+            step, lambda at: _loading.load_checkpointables(at, abstract_checkpointables)
         )
-        return loaded
 
-    def _load(self, step: Any, load: Callable[[Path], Any]) -> Any:
-        began, found = time.time(), self._find(step)
+    def _load(self, step: Any, load: Callable[[Path], T]) -> T:
+        began = time.time()
+        found = self._find(step)
         with current_context(self._context):
             loaded = load(found.path)
-        statistics.log_restore(self._logger, found.step, self.directory, began)
+        self._log_restore(found.step, self.directory, began)
         return loaded
 
     def load_async(self, step: Any = None, abstract_state: Any = None) -> NoReturn:
@@ -314,8 +312,7 @@ class Checkpointer:
 
     def _find(self, step: Any) -> CheckpointMetadata[None]:
         """A listed step, once it is committed. If its save fails, this raises that error."""
-        steps = self._run.steps
-        number = max(steps, default=None) if step is None else _number(step)
+        number = max(self._run.steps, default=None) if step is None else _number(step)
         if number is None:
             raise StepNotFoundError(f"{_engine.printable(self._run.folder.name)} has no steps")
         self._run.await_commit(number)
@@ -402,27 +399,9 @@ class Checkpointer:
         if number is not None and number in self._run.steps:
             self._run.delete(number)
 
-    def reload(self) -> None:
-        """Lists the run's folder again, to see what other jobs have saved and deleted."""
-        self._run.reload()
-
-    def is_saving_in_progress(self) -> bool:
-        """Returns whether a save has yet to end in this process."""
-        return self._run.is_saving
-
     def wait(self) -> None:
         """Waits for the pending save and its deletions, and raises the error of either once."""
         self._run.wait()
-
-    def close(self) -> None:
-        """As `wait`. Leaving a `with` block calls this."""
-        self._run.wait()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     # The names that these calls had before.
     load_pytree = load
@@ -436,7 +415,8 @@ class _SaveResponse:
     """It is done once the save has ended, and the steps that it made expire are gone."""
 
     def __init__(self, run: Run, save: Save) -> None:
-        self._run, self._save = run, save
+        self._run = run
+        self._save = save
 
     def result(self, timeout: float | None = None) -> bool:
         if not self._save.tidied.wait(timeout):

@@ -59,8 +59,7 @@ class PyTreeHandler:
 
     async def save(self, directory: PathAwaitingCreation, checkpointable: Any) -> Awaitable[None]:
         """Starts to save a tree in `directory`, for a handler that wraps this one."""
-        options: dict[str, Any] = job_options(self._context)
-        options |= {"part_of_save": True, "on_commit": None}
+        options = job_options(self._context) | {"part_of_save": True, "on_commit": None}
         item = self._item(checkpointable)
         job = _saving.job_for_items(await directory.await_creation(), item, **options)
         job.run(background=True)
@@ -90,7 +89,8 @@ class PyTreeHandler:
     def _item(self, tree: Any) -> TreeItem:
         check_state(tree)
         saving = self._context.array.saving
-        shared, chosen = saving.storage_options, {}
+        shared = saving.storage_options
+        chosen = {}
         if saving.scoped_storage_options_creator is not None:
             for path, leaf in jax.tree.leaves_with_path(tree):
                 own = saving.scoped_storage_options_creator(path, leaf)
@@ -100,7 +100,7 @@ class PyTreeHandler:
         return TreeItem(
             tree,
             self._TYPESTR,
-            leaf_options=None if is_plain else lambda path, _: chosen.get(path, default),
+            leaf_options=None if is_plain else lambda path: chosen.get(path, default),
             use_compression=saving.use_compression,
         )
 
@@ -157,7 +157,8 @@ class JsonHandler:
 
     async def save(self, directory: PathAwaitingCreation, checkpointable: Any) -> Awaitable[None]:
         """Returns the work of writing the value as it is now, which only the primary does."""
-        text, folder = json.dumps(checkpointable), await directory.await_creation()
+        text = json.dumps(checkpointable)
+        folder = await directory.await_creation()
         is_primary = is_primary_host(current_context().multiprocessing.primary_host)
 
         def write() -> None:

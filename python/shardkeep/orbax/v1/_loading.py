@@ -1,7 +1,8 @@
 """v1's loads."""
 
+import contextlib
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -111,12 +112,9 @@ def _in_background(path: PathLike, plan: Callable[[], Callable[[], T]]) -> Async
     """Joins the other processes in this thread, so that their loads pair up in the order made."""
     restore = _join(path)
     restore.check(plan)
-
-    def finish() -> T:
-        # The checkpoint may have been replaced since, so this plans again.
-        return restore.run(lambda: plan()())
-
-    return FutureResponse(submit_as_caller(finish, "shardkeep-orbax"), lambda result: result)
+    # The checkpoint may be replaced before the thread reads it, so the thread plans again.
+    loading = submit_as_caller(lambda: restore.run(lambda: plan()()), "shardkeep-orbax")
+    return FutureResponse(loading, lambda result: result)
 
 
 def unwrapped(target: Any) -> Any:
@@ -126,12 +124,13 @@ def unwrapped(target: Any) -> Any:
 def _plan_load(path: PathLike, abstract_state: Any, wanted: str | None) -> Callable[[], Any]:
     check_tree_name(wanted)
     check_abstract_state(abstract_state)
-    context, target = context_for_load(), unwrapped(abstract_state)
+    context = context_for_load()
+    target = unwrapped(abstract_state)
     found = find(path, context)
     if found.format == "safetensors":
         return functools.partial(_load_tensors, found, target, context)
     name = found.tree_name(wanted)
-    return functools.partial(_load_item, found, name, target, context, _unchanged)
+    return functools.partial(_load_item, found, name, target, context, contextlib.nullcontext)
 
 
 def _plan_named_load(path: PathLike, abstract: Any) -> Callable[[], dict[str, Any]]:
@@ -153,15 +152,15 @@ def _plan_named_load(path: PathLike, abstract: Any) -> Callable[[], dict[str, An
     }
 
 
-def _unchanged(name: str | None, error: Exception) -> Exception:
-    return error
-
-
-def _as_key_error(name: str | None, error: Exception) -> Exception:
+@contextlib.contextmanager
+def _as_key_error(name: str | None) -> Iterator[None]:
     """Callers of Orbax's `load_checkpointables` catch `KeyError` for a target that does not fit."""
-    if isinstance(error, FAULTS):
-        return error
-    return NoEntryError(f"the checkpointable {name!r} cannot be loaded: {error}")
+    try:
+        yield
+    except FAULTS:
+        raise
+    except Exception as error:
+        raise NoEntryError(f"the checkpointable {name!r} cannot be loaded: {error}") from error
 
 
 def _load_item(
@@ -169,7 +168,7 @@ def _load_item(
     name: str | None,
     target: Any,
     context: Context,
-    explain: Callable[[str | None, Exception], Exception],
+    explaining: Callable[[str | None], contextlib.AbstractContextManager[Any]],
 ) -> Any:
     """Loads the checkpointable `name`, or the whole checkpoint if that is None."""
 
@@ -184,12 +183,8 @@ def _load_item(
             if not isinstance(handler, PyTreeHandler | JsonHandler):
                 _engine.check_orbax_files(location(folder))
             reading = await handler.load(folder, target)
-        try:
+        with explaining(name):
             return await reading
-        except Exception as error:
-            if (explained := explain(name, error)) is error:
-                raise
-            raise explained from error
 
     return run_sync(through_handler())
 

@@ -23,7 +23,8 @@ class FutureResponse(Generic[T]):
     """The response whose result is `convert` of the future's."""
 
     def __init__(self, future: _threads.Future[Any], convert: Callable[[Any], T]) -> None:
-        self._future, self._convert = future, convert
+        self._future = future
+        self._convert = convert
 
     def result(self, timeout: float | None = None) -> T:
         return self._convert(self._future.result(timeout))
