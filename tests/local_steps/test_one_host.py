@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import shardkeep as sk
+from shardkeep import _threads
 from tests.local_steps.runs import Run
 from tests.support import internals, proxy
 from tests.support.accelerators import posing
@@ -69,6 +70,30 @@ def test_which_steps_go_where(run):
         ckpt.save(8, tree(8))
     assert sorted(saved) == [(2, True), (3, False), (4, True), (6, False), (8, False), (8, True)]
     assert (durable(run), run.held(0)) == ([3, 6, 8], [8])
+
+
+def test_a_step_is_safe_on_return_if_only_one_of_its_two_saves_gets_a_thread(run, monkeypatch):
+    changed = threading.Event()
+    try_start = _threads.try_start
+    jobs = []
+
+    def start_only_the_first_job(work, name, **options):
+        if getattr(work, "__name__", "") != "_finish":
+            return try_start(work, name, **options)
+        jobs.append(work)
+        return len(jobs) == 1 and try_start(lambda: (changed.wait(1), work()), name)
+
+    state = tree(1)
+    with run.using(every=1, local_every=1).open() as ckpt:
+        monkeypatch.setattr(_threads, "try_start", start_only_the_first_job)
+        ckpt.save(1, state)
+        state["w"][:] = 0
+        changed.set()
+    monkeypatch.undo()
+    assert len(jobs) == 2
+    # Only the local step is left to resume from.
+    shutil.rmtree(run.directory / "1")
+    assert advance(run, 1) == 1
 
 
 def test_local_alone_saves_every_step_there_and_none_to_the_directory(run):

@@ -75,15 +75,17 @@ class Job(abc.ABC, Generic[T]):
             for job in jobs:
                 job.prepare()
             have_threads = [_threads.try_start(job._finish, "shardkeep") for job in jobs]
+            is_working = all(have_threads)
             for job in jobs:
-                job.feed(background=background, is_working=all(have_threads))
+                job.feed(background=background, is_working=is_working)
             for job in jobs:
                 job.is_unattended = background
                 job.fed.set()
             for job, has_thread in zip(jobs, have_threads, strict=True):
                 if not has_thread:
                     job._finish()
-                if not background or _threads.is_exiting():
+                # Unless all jobs were working, the arrays were only lent to them, and not copied.
+                if not background or not is_working or _threads.is_exiting():
                     job.future.wait()
         except BaseException as error:
             # If a second Ctrl-C interrupts one abort, the others still run.
