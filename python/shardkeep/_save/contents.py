@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardkeep._devices import partition_specs
 from shardkeep._devices.boxes import Box
 from shardkeep._devices.placement import Placement, place
 from shardkeep._distributed.group import ProcessGroup, name_processes
@@ -83,20 +84,21 @@ class Contents:
         owners = (self._group.position,) if private else range(self._group.size)
         if isinstance(array, np.ndarray):
             self.host_arrays.append((number, array))
-            layout, is_local = self._layout(None, None, owners), True
+            is_local = True
+            layout = self._layout(None, None, owners)
         else:
-            sharding, is_local = array.sharding, array.is_fully_addressable
+            sharding = array.sharding
+            is_local = array.is_fully_addressable
             if private and not is_local:
                 raise Refusal("it spans processes, so it cannot be PerProcess")
             placement, boxes = place(sharding, array.shape)
             layout = self._layout(sharding, placement, owners if is_local else None)
-
             self.device_arrays.append(DeviceArray(number, array, placement, boxes, not is_local))
         dtype = dtypes.name_of(array.dtype)
         self.specs.append(ArraySpec(array.shape, dtype, role, layout, is_local and not private))
 
     def _layout(self, sharding: Any, placement: Placement | None, owners: Any) -> int:
-        """The number of a layout. `owners` hold every shard, unless that is None."""
+        """The number of a layout. Each of `owners` has every shard. If None, `placement` says."""
         if (number := self._layout_numbers.get((placement, owners))) is None:
             groups = placement.holders if placement else ((),)
             if placement and owners is None:
@@ -132,6 +134,6 @@ class Contents:
 def _describe(sharding: Any) -> SavedSharding | None:
     if not hasattr(sharding, "spec"):
         return None
-    axes = (() if p is None else p if isinstance(p, tuple) else (p,) for p in sharding.spec)
+    axes = partition_specs.axes(sharding.spec)
     mesh = tuple((str(axis), size) for axis, size in sharding.mesh.shape.items())
     return SavedSharding(mesh, tuple(tuple(map(str, names)) for names in axes))

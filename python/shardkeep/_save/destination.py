@@ -66,7 +66,7 @@ class Destination(abc.ABC):
     failure at any step leads to `abort`.
     """
 
-    # Whether `begin` runs in the caller's thread, before the snapshot, and not beside it.
+    # Whether `begin` runs in the caller's thread before the snapshot, and not in the job's thread.
     begins_early: ClassVar[bool] = False
     # Whether the save stays on the hosts' own storage.
     is_local: ClassVar[bool] = False
@@ -107,7 +107,7 @@ class Destination(abc.ABC):
         """Agrees with the other processes on what to save, and claims the place."""
 
     def after_snapshot(self) -> None:  # noqa: B027
-        """In the caller's thread, while `write` may be running."""
+        """Runs in the caller's thread, while `write` may be running."""
 
     @abc.abstractmethod
     def write(self) -> ProcessReport:
@@ -115,10 +115,10 @@ class Destination(abc.ABC):
 
     @abc.abstractmethod
     def commit(self, reports: list[bytes]) -> Sizes:
-        """In the primary, with the message of each process's report."""
+        """Runs only in the primary, which gets the message of each process's report."""
 
     def after_commit(self) -> None:  # noqa: B027
-        """In every process, once it has heard that the save has committed."""
+        """Runs in every process, once it has heard that the save has committed."""
 
     @abc.abstractmethod
     def abort(self) -> None:

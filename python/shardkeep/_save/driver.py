@@ -67,7 +67,8 @@ class SaveJob(Job[SaveReport]):
             return super().run(background=background, beside=beside)
         except Exception as error:
             # If the caller's thread takes part in rounds, another process's failure can cancel its
-            # wait, or remove a folder under it. That is never why this process's tree was refused.
+            # wait, or remove a folder under it. The caller then gets that failure instead. But an
+            # error from `plan` is about this process's own tree, and is raised as it is.
             first = self.operation.failure
             may_be_consequence = self._destination.begins_early and self._is_planned
             cause = self.explain(first if may_be_consequence and first is not None else error)
@@ -140,8 +141,7 @@ class SaveJob(Job[SaveReport]):
 
     def _wait_for_earlier_saves(self) -> None:
         for earlier in self._earlier:
-            while not earlier.wait(0.05):
-                self.operation.check()
+            self.operation.wait_for(earlier)
 
     def _begin(self) -> None:
         self._destination.phases.enter("begin")

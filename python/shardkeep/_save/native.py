@@ -46,7 +46,7 @@ class Existing(enum.StrEnum):
 
 
 class NativeDestination(Destination):
-    """All of these make the same plan of a tree, so they can share a snapshot."""
+    """A place for Shardkeep's format. All such places plan alike, so they can share a snapshot."""
 
     options: Options
 

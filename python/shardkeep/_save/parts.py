@@ -11,7 +11,8 @@ from shardkeep._devices.boxes import Box, windows
 from shardkeep._devices.downloads import Download
 from shardkeep._save.contents import DeviceArray
 
-# A cut takes device memory until it has landed, so none is larger than this.
+# A cut is a region that is sliced out of a shard on its device. It takes device memory until it
+# has reached the host, so none is larger than this.
 LARGEST_CUT = 128 << 20
 # A cut needs a compilation, which is not worth it to save or to balance a tenth of the bytes.
 _TOLERANCE = 1.1
@@ -45,11 +46,12 @@ def plan_downloads(
     array = None
     for part in parts:
         if part.array is not array:
-            array, placement = part.array, part.array.placement
-            shards = transfer.link.shards(array.array, placement)
-            by_device = dict(zip(placement.local, shards, strict=True))
+            array = part.array
+            shards = transfer.link.shards(array.array, array.placement)
+            by_device = dict(zip(array.placement.local, shards, strict=True))
             is_offloaded = platforms.is_in_host_memory(array.array.sharding)
-        source, held = by_device[part.device], array.boxes[part.shard]
+        source = by_device[part.device]
+        held = array.boxes[part.shard]
         download = Download(source, part.device, held, part.box, part.nbytes, is_offloaded)
         downloads.append((array.number, download))
     return downloads
@@ -70,7 +72,9 @@ def _needed_parts(save: _engine.Feed, array: DeviceArray) -> Iterator[_Part]:
 
 def _divide(save: _engine.Feed, part: _Part, largest: int, fair_share: int) -> list[_Part]:
     """Cuts a part that is too large for the host, or for one of several devices that hold it."""
-    array, size, holders = part.array, largest, len(part.holders)
+    array = part.array
+    size = largest
+    holders = len(part.holders)
     if holders > 1 and part.nbytes > fair_share * _TOLERANCE:
         size = min(size, max(-(-part.nbytes // holders), fair_share // 2))
     if part.nbytes > size or part.box != array.boxes[part.shard]:
@@ -83,7 +87,7 @@ def _divide(save: _engine.Feed, part: _Part, largest: int, fair_share: int) -> l
 
 
 def _deal(parts: list[_Part]) -> None:
-    """Gives each part to the holder that has least to copy: first those with no choice."""
+    """Gives each part to its holder with the least to copy. Parts with few holders go first."""
     loads: collections.Counter[Any] = collections.Counter()
     for part in sorted(parts, key=lambda part: (len(part.holders), -part.nbytes)):
         part.device = min(part.holders, key=loads.__getitem__)

@@ -25,7 +25,7 @@ os.register_at_fork(after_in_child=_unfinished.clear)
 
 
 def _identity(location: str) -> str:
-    """One spelling for a folder. A URL has only one already."""
+    """The same string for all paths that lead to one folder. URLs are normalised already."""
     return os.path.realpath(location) if os.path.isabs(location) else str(location)
 
 
@@ -37,7 +37,10 @@ def register(location: str, future: Future[Any], fed: Event) -> None:
 
 
 def saves_to(*locations: str | None) -> list[Future[Any]]:
-    """Leaves out a save that a signal handler has interrupted: waiting for it would never end."""
+    """The futures of the unfinished saves to these folders.
+
+    A save that a signal handler has interrupted is left out: waiting for it would never end.
+    """
     others = [p for p in _unfinished.copy() if p.fed.is_set or p.thread != threading.get_ident()]
     folders = {_identity(location) for location in locations if others and location}
     return [pending.future for pending in others if pending.folder in folders]

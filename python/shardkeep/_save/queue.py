@@ -87,11 +87,11 @@ class SaveQueue:
 
 
 class QueuedSave(NamedTuple):
-    """A job that has not been run, and the queue that is to hold it. That must be settled."""
+    """A job that has not been run, and the queue that is to hold it, which must be empty."""
 
     queue: SaveQueue
     job: Job[Any]
-    # Is done once the job has ended, along with whatever must follow it. By default, the job's own.
+    # This is done once the job and whatever follows it have ended. By default it is the job's own.
     future: _threads.Future[Any] | None = None
     # The owner's bookkeeping. It runs if and only if the queue holds the save afterwards, and it
     # runs again if it is interrupted.

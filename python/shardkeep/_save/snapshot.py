@@ -17,20 +17,21 @@ from shardkeep._save.feeds import Feeds
 from shardkeep._save.parts import LARGEST_CUT, plan_downloads
 from shardkeep._save.staging import Staging
 
-# As `staging`, for a save that writes nothing until it has all: waiting would then never end.
+# The `staging` of a save that has no thread, and so writes nothing until it has been fed.
 UNLIMITED = 1 << 60
 # Without a `memory_limit`: for copies of NumPy arrays, and the least that a blocking save stages.
 _DEFAULT_STAGING = 128 << 20
 # Pieces go to the engine in lists of about this many bytes, or this many pieces. With longer
 # lists, the objects of small shards would live long enough to wake the garbage collector.
-_PUSH_BYTES, _PUSH_COUNT = 1 << 20, 128
+_PUSH_BYTES = 1 << 20
+_PUSH_COUNT = 128
 
 
 class Snapshot:
     """One tree's values at the time of a call, for all the saves that are attached to it.
 
-    Those saves have its `id`, of which only the primary's counts. Another snapshot of the same
-    values may be given the same one.
+    Its `id` becomes the id of those saves, and all processes use the primary's. Another snapshot of
+    the same values may be given the same id.
     """
 
     def __init__(self, tree: Any, id: str | None = None) -> None:
@@ -55,7 +56,7 @@ class Snapshot:
             self._feeds.end()
 
     def release(self) -> None:
-        """A save must not keep arrays alive that the caller may now delete."""
+        """Lets go of the arrays, which the caller may now want to delete."""
         self.tree = None
         self.contents = None
 
@@ -105,7 +106,7 @@ _HostArrays = list[tuple[int, NDArray[Any]]]
 def _divide_numpy(
     arrays: _HostArrays, staging: int | None, background: bool
 ) -> tuple[_HostArrays, _HostArrays]:
-    """Those to copy, and the rest. If the caller waits for the whole save, none needs a copy."""
+    """The arrays to copy, and those to lend. If the caller waits for the save, all are lent."""
     if not (background and arrays):
         return [], arrays
     room = min(_DEFAULT_STAGING, host_memory.free_bytes() // 4) if staging is None else staging
@@ -126,16 +127,18 @@ def _feed_numpy(save: Feeds, to_copy: _HostArrays, to_lend: _HostArrays, backgro
 
 def _feed_views(save: Feeds, arrays: list[DeviceArray]) -> None:
     """A view of a CPU buffer is a snapshot: JAX neither changes nor frees a buffer that has one."""
+    link = transfer.link
     # Plain tuples take a fifth of the time of `Piece`s.
-    link, pieces = transfer.link, list[tuple[int, Sequence[int], object]]()
+    pieces: list[tuple[int, Sequence[int], object]] = []
     for array in arrays:
-        number, boxes, placement = array.number, array.boxes, array.placement
-        shards, positions = link.shards(array.array, placement), placement.positions
+        number = array.number
+        shards = link.shards(array.array, array.placement)
+        positions = array.placement.positions
         needed = save.plan.shards(number, list(positions)) if array.is_shared else positions
         if len(needed) < len(shards):
             shards = [shards[positions[n]] for n in needed]
         views = zip(needed, link.views(shards, array.array.dtype), strict=True)
-        pieces += [(number, boxes[n].start, view) for n, view in views]
+        pieces += [(number, array.boxes[n].start, view) for n, view in views]
         if len(pieces) >= _PUSH_COUNT:
             if not save.push(pieces, charged=False):
                 return
@@ -150,7 +153,8 @@ class _DeviceCopies:
         self, save: Feeds, arrays: list[DeviceArray], limit: int | None, background: bool
     ) -> None:
         platforms.warn_if_remote(d for p in {a.placement for a in arrays} for d in p.local)
-        self._save, self._downloader = save, Downloader()
+        self._save = save
+        self._downloader = Downloader()
         self._staging = Staging(save, warns=background)
         largest = self._staging.largest_piece
         # Under a limit, one piece travels while another is written.
@@ -164,18 +168,19 @@ class _DeviceCopies:
         self._started: collections.deque[tuple[int, Download]] = collections.deque()
         self._travelling = 0
         # By device, the bytes of the cuts that have not landed.
-        self._cuts: collections.Counter[Any] = collections.Counter()
-        self._is_cut: set[Download] = set()
+        self._cut_bytes: collections.Counter[Any] = collections.Counter()
+        self._cuts: set[Download] = set()
 
     def start_more(self) -> None:
         """Starts, in one batch, as many of the next copies as fit."""
-        batch, room = [], self._room() if self._waiting else 0
+        batch = []
+        room = self._room() if self._waiting else 0
         while self._waiting and (download := self._waiting[0][1]).nbytes <= room:
             if download.needs_cut:
-                if self._cuts[download.device] > LARGEST_CUT:
+                if self._cut_bytes[download.device] > LARGEST_CUT:
                     break
-                self._cuts[download.device] += download.nbytes
-                self._is_cut.add(download)
+                self._cut_bytes[download.device] += download.nbytes
+                self._cuts.add(download)
             room -= download.nbytes
             self._travelling += download.nbytes
             self._started.append(self._waiting.popleft())
@@ -198,7 +203,7 @@ class _DeviceCopies:
         """Lets go of the device's buffers, even if a traceback keeps this object alive."""
         self._waiting.clear()
         self._started.clear()
-        self._is_cut.clear()
+        self._cuts.clear()
         self._staging.note(0)
 
     def _room(self) -> int:
@@ -213,17 +218,19 @@ class _DeviceCopies:
 
     def _land_until(self, travelling: int) -> bool:
         """Pushes copies as they land, and returns whether the save is still running."""
-        pieces, nbytes = [], 0
+        pieces = []
+        nbytes = 0
         while self._travelling > travelling:
             number, download = self._started.popleft()
             pieces.append(Piece(number, download.wanted.start, self._downloader.land(download)))
             nbytes += download.nbytes
             self._travelling -= download.nbytes
-            if download in self._is_cut:
-                self._is_cut.remove(download)
-                self._cuts[download.device] -= download.nbytes
+            if download in self._cuts:
+                self._cuts.remove(download)
+                self._cut_bytes[download.device] -= download.nbytes
             if nbytes >= _PUSH_BYTES or len(pieces) >= _PUSH_COUNT:
                 if not self._save.push(pieces, charged=True):
                     return False
-                pieces, nbytes = [], 0
+                pieces = []
+                nbytes = 0
         return self._save.push(pieces, charged=True)

@@ -32,7 +32,8 @@ class Staging:
         self._save = save
         self._warns = warns
         self._key = weakref.ref(save, lambda key: _travelling.pop(key, None))
-        _travelling[self._key] = self._pinned = 0
+        _travelling[self._key] = 0
+        self._pinned = 0
         held = _held_by_all()
         without_copies = _free_bytes(held) + held
         self._reserve = int(without_copies * _RESERVE)
@@ -43,7 +44,8 @@ class Staging:
     def room(self, travelling: int, next_size: int) -> int:
         """The bytes of copies that may start now, beside those of this save that are travelling."""
         _travelling[self._key] = travelling
-        held, all_travelling = _held_by_all(), sum(_travelling.copy().values())
+        held = _held_by_all()
+        all_travelling = sum(_travelling.copy().values())
         # Other processes on this host see the same free memory, so it is taken a share at a time.
         spare = _free_bytes(held) - self._reserve
         share = max(spare // host_memory.sharers(), min(spare, next_size))
