@@ -5,9 +5,8 @@ use std::path::PathBuf;
 
 use serde_json::json;
 use shardkeep::engine::format::native::{FileName, LocalName, ROOT};
-use shardkeep::engine::format::orbax::TEMPORARY;
 use shardkeep::engine::format::printable;
-use shardkeep::engine::{Cleaning, LocalStep, Location, clean, clean_local_step};
+use shardkeep::engine::{Cleaning, LocalStep, Location, TemporaryName, clean, clean_local_step};
 use shardkeep::{Error, Result};
 
 use crate::exit::{self, Outcome};
@@ -67,7 +66,7 @@ impl Clean {
     }
 
     fn clean(&self, folder: &Location) -> Result<Cleaning> {
-        let store = folder.store()?;
+        let store = folder.folder()?;
         match folder.split().and_then(|(_, name)| LocalName::parse(&name)) {
             Some(name) => clean_local_step(&LocalStep { name, store }, self.dry_run),
             None => clean(&store, self.dry_run),
@@ -82,7 +81,7 @@ fn folders(top: &Location) -> Result<Vec<Location>> {
         names.clear();
     }
     // A temporary folder of a save in Orbax's format goes as a whole, when `top` is cleaned.
-    names.retain(|name| FileName::parse(name).is_none() && !name.contains(TEMPORARY));
+    names.retain(|name| FileName::parse(name).is_none() && !TemporaryName::is_unfinished(name));
     names.sort();
     let is_folder = |child: &Location| {
         child.local().is_none_or(|path| path.symlink_metadata().is_ok_and(|entry| entry.is_dir()))
@@ -92,9 +91,9 @@ fn folders(top: &Location) -> Result<Vec<Location>> {
 
 /// The names in a folder that must exist.
 pub fn list(folder: &Location) -> Result<Vec<String>> {
-    folder.store()?.list().map_err(|source| match source.kind() {
+    folder.folder()?.list().map_err(|error| match error.kind() {
         ErrorKind::NotFound => Error::not_found(format!("{folder} does not exist")),
         ErrorKind::NotADirectory => Error::not_found(format!("{folder} is not a folder")),
-        _ => Error::Storage { context: format!("cannot list {folder}"), source },
+        _ => error,
     })
 }

@@ -7,7 +7,7 @@ use serde_json::{Value as Json, json};
 use shardkeep::engine::format::native::RUN_FILE;
 use shardkeep::engine::format::printable;
 use shardkeep::engine::{
-    Copied, Copier, Entry, Location, Source, Step, list_steps, names, note_saved, read_run_file,
+    Copied, Copier, Entry, Location, Source, Step, list_steps, note_saved, read_run_file,
     step_state,
 };
 use shardkeep::{Error, Result};
@@ -110,13 +110,13 @@ fn copy_run(
             "{target} is a checkpoint, and not the folder of a run. Choose another target."
         )));
     }
-    let (from, to) = (run.store()?, target.store()?);
-    copier.create_run(&*from, &*to)?;
+    let (from, to) = (run.folder()?, target.folder()?);
+    copier.create_run(&from, &to)?;
     // The copy gets a run file of its own, since the original's names local steps that it must not
     // share. That comes first, so that a job on a copy without a step yet does not start afresh.
     note_saved(target)?;
     if has_run_metadata(run)? {
-        copier.copy_plain(&*from.child(RUN_METADATA.0), &to.child(RUN_METADATA.0))?;
+        copier.copy_plain(&from.child(RUN_METADATA.0), &to.child(RUN_METADATA.0))?;
     }
     let mut rows = Vec::new();
     for step in steps.iter().rev() {
@@ -145,14 +145,14 @@ fn warn_of_local_steps(session: &Session, run: &Location, steps: &[Step]) {
 }
 
 fn has_run_metadata(run: &Location) -> Result<bool> {
-    Ok(names(&*run.join(RUN_METADATA.0).store()?)?.iter().any(|name| name == RUN_METADATA.1))
+    Ok(run.join(RUN_METADATA.0).folder()?.names()?.iter().any(|name| name == RUN_METADATA.1))
 }
 
 /// What a run's folder holds besides its steps and its own records.
 fn other_entries(run: &Location) -> Result<Vec<String>> {
     let steps = list_steps(run)?;
     let has_metadata = has_run_metadata(run)?;
-    let mut found = names(&*run.store()?)?;
+    let mut found = run.folder()?.names()?;
     found.retain(|name| {
         let is_record = name == RUN_FILE || (has_metadata && name == RUN_METADATA.0);
         let is_step = steps.iter().any(|step| step.name == *name && step.state.was_saved());

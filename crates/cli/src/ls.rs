@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde_json::{Value as Json, json};
 use shardkeep::engine::format::orbax;
 use shardkeep::engine::{
-    Location, Source, Step, StepState, held_steps, list_steps, map_in_parallel,
+    Location, Source, Step, StepState, TemporaryName, held_steps, list_steps, map_in_parallel,
 };
 use shardkeep::{Error, Format, Result, Value};
 
@@ -44,7 +44,7 @@ impl Ls {
         let run = session.locate(&self.run)?;
         let found = list_steps(&run).or_else(|error| ensure_is_run(&run).and(Err(error)))?;
         if found.is_empty() {
-            let held = held_steps(&*run.store()?)?;
+            let held = held_steps(&run.folder()?)?;
             if !held.is_empty() {
                 return local::list(session, &run, &held);
             }
@@ -103,7 +103,7 @@ fn ensure_is_run(run: &Location) -> Result<()> {
 fn has_only_other_files(step: &Step, location: &Location) -> bool {
     let is_orbaxs = |name: &String| {
         [orbax::STEP_METADATA, orbax::V1_MARKER].contains(&&**name)
-            || name.contains(orbax::TEMPORARY)
+            || TemporaryName::is_unfinished(name)
     };
     step.state == StepState::Other
         && !clean::list(location).unwrap_or_default().iter().any(is_orbaxs)

@@ -70,9 +70,9 @@ impl Rm {
         let step = location.split().and_then(|(run, name)| Some((run, plain_step_number(&name)?)));
         match (self.after, step) {
             (Some(kept), _) => {
-                disown_local_steps(&location.store()?, kept.saturating_add(1)..=u64::MAX, true)
+                disown_local_steps(&location.folder()?, kept.saturating_add(1)..=u64::MAX, true)
             }
-            (None, Some((run, step))) => disown_local_steps(&run.store()?, step..=step, false),
+            (None, Some((run, step))) => disown_local_steps(&run.folder()?, step..=step, false),
             (None, None) => Ok(None),
         }
         .map(drop)

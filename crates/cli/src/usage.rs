@@ -1,11 +1,8 @@
 //! The room that a run's steps take, when hard links let them share files.
 
 use std::collections::HashMap;
-use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 
-use shardkeep::engine::{Inventory, Location};
+use shardkeep::engine::Location;
 
 /// The files of one step, by device and inode, with their sizes.
 #[derive(Default)]
@@ -16,30 +13,19 @@ pub struct Files {
 }
 
 impl Files {
-    /// What vanishes meanwhile, or cannot be read, does not count.
+    /// What vanishes meanwhile, or cannot be read, does not count. Nor does what a symbolic link
+    /// leads to, which takes room elsewhere.
     pub fn of(step: &Location) -> Self {
         let mut files = Self::default();
-        match step.local() {
-            Some(path) => files.add(path),
-            None => {
-                let listed = step.store().and_then(|store| Inventory::list(&*store));
-                files.other_bytes = listed.map_or(0, |found| found.bytes() as u64);
+        let Some((run, name)) = step.split() else { return files };
+        let found = run.folder().and_then(|run| run.walk_only(vec![name]));
+        for file in found.unwrap_or_default().files {
+            match file.identity {
+                Some(identity) => drop(files.linkable.insert(identity, file.size)),
+                None => files.other_bytes += file.size,
             }
         }
         files
-    }
-
-    /// Follows no symbolic link, since what that leads to takes room elsewhere.
-    fn add(&mut self, path: &Path) {
-        match fs::symlink_metadata(path) {
-            Ok(found) if found.is_dir() => {
-                fs::read_dir(path).into_iter().flatten().flatten().for_each(|e| self.add(&e.path()))
-            }
-            Ok(found) if found.is_file() => {
-                self.linkable.insert((found.dev(), found.ino()), found.len());
-            }
-            _ => {}
-        }
     }
 }
 

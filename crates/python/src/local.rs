@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use shardkeep::engine::format::native::{self, LocalName};
-use shardkeep::engine::store::{self, PeerStore, ReadStore};
-use shardkeep::engine::{self, Inspection};
+use shardkeep::engine::store::{self, PeerStore};
+use shardkeep::engine::{self, Inspection, ReadFolder};
 
 use crate::errors::{misuse, raise};
 use crate::load::Source;
@@ -46,10 +46,10 @@ pub fn held_steps(
         Ok((name, held.has_root, held.shares, found.damaged_shares, created, all_shares))
     };
     let listed = py.detach(|| {
-        let folder = folder.0.store()?;
+        let folder = folder.0.folder()?;
         let held = match run {
-            Some((directory, ids)) => engine::RunKey { directory, ids }.held_steps(&*folder)?,
-            None => engine::held_steps(&*folder)?,
+            Some((directory, ids)) => engine::RunKey { directory, ids }.held_steps(&folder)?,
+            None => engine::held_steps(&folder)?,
         };
         held.into_iter().map(describe).collect::<shardkeep::Result<Vec<_>>>()
     });
@@ -108,7 +108,7 @@ impl RunFile {
         leaves_none: bool,
     ) -> PyResult<()> {
         let steps = first..=last.unwrap_or(u64::MAX);
-        waiting(py, || engine::disown_local_steps(&run.0.store()?, steps, leaves_none)).map(drop)
+        waiting(py, || engine::disown_local_steps(&run.0.folder()?, steps, leaves_none)).map(drop)
     }
 
     fn is_at_home(&self, py: Python<'_>, run: Location) -> bool {
@@ -178,13 +178,9 @@ impl PeerServer {
     ) -> PyResult<Self> {
         let ip = ip.parse().map_err(|_| misuse("not an IP address"))?;
         let run = engine::RunKey { directory, ids: runs };
-        let serve = |folder: Arc<_>| engine::serve_local_steps(folder, run, ip, token);
-        folder
-            .0
-            .store()
-            .and_then(|folder| serve(folder as Arc<dyn ReadStore>))
-            .map(Self)
-            .map_err(raise)
+        let serve =
+            |folder: engine::Folder| engine::serve_local_steps(folder.read_only(), run, ip, token);
+        folder.0.folder().and_then(serve).map(Self).map_err(raise)
     }
 
     #[getter]
@@ -202,7 +198,7 @@ pub struct LocalStep {
 /// The step's folder on each host that one call has named. A host that is down is waited for once.
 struct Folders<'a> {
     of: &'a LocalStep,
-    peers: HashMap<SocketAddr, Arc<dyn ReadStore>>,
+    peers: HashMap<SocketAddr, ReadFolder>,
 }
 
 impl<'a> Folders<'a> {
@@ -210,13 +206,14 @@ impl<'a> Folders<'a> {
         Self { of, peers: HashMap::new() }
     }
 
-    fn on(&mut self, hosts: Hosts) -> PyResult<Vec<Arc<dyn ReadStore>>> {
+    fn on(&mut self, hosts: Hosts) -> PyResult<Vec<ReadFolder>> {
         let LocalStep { step, token } = self.of;
         let folder = |host: Option<String>| {
-            let Some(address) = host else { return Ok(step.store.clone() as Arc<dyn ReadStore>) };
+            let Some(address) = host else { return Ok(step.store.read_only()) };
             let address = address.parse().map_err(|_| misuse("not the address of a host"))?;
-            let reach = || PeerStore::new(address, token).read_child(&step.name.to_string());
-            Ok(Arc::clone(self.peers.entry(address).or_insert_with(reach)))
+            let reach =
+                || ReadFolder::new(PeerStore::new(address, token)).child(&step.name.to_string());
+            Ok(self.peers.entry(address).or_insert_with(reach).clone())
         };
         hosts.into_iter().map(folder).collect()
     }
@@ -230,7 +227,7 @@ impl<'a> Folders<'a> {
 impl LocalStep {
     #[new]
     fn new(folder: Location, name: &str, token: String) -> PyResult<Self> {
-        let step = engine::LocalStep::new(&*folder.0.store().map_err(raise)?, to_name(name)?);
+        let step = engine::LocalStep::new(&folder.0.folder().map_err(raise)?, to_name(name)?);
         Ok(Self { step, token })
     }
 
@@ -247,9 +244,7 @@ impl LocalStep {
     ) -> PyResult<()> {
         let peer = Folders::new(self).on(Vec::from_iter(host.map(Some)))?.pop();
         let patience = Duration::from_secs(seconds);
-        interruptible(py, &monitor.0, || {
-            self.step.fetch_draft(peer.as_deref(), patience, &monitor.0)
-        })
+        interruptible(py, &monitor.0, || self.step.fetch_draft(peer.as_ref(), patience, &monitor.0))
     }
 
     fn copy_root(&self, py: Python<'_>, hosts: Hosts, monitor: &Monitor) -> PyResult<()> {
@@ -293,8 +288,8 @@ impl LocalStep {
         let mut folders = Folders::new(self);
         let (roots, holders) = (folders.on(roots)?, folders.of_shares(shares)?);
         waiting(py, || {
-            let (root, durable) = (self.step.root(&roots)?, durable.0.store()?);
-            Ok(SpreadStep(engine::SpreadStep::new(place, root, holders, Some(durable))))
+            let (root, durable) = (self.step.root(&roots)?, durable.0.folder()?);
+            Ok(SpreadStep(engine::SpreadStep::new(place, root, holders, Some(durable.read_only()))))
         })
     }
 }

@@ -93,7 +93,7 @@ impl OrbaxSave {
         let dtypes = arrays.specs.iter().map(|spec| spec.info.dtype).collect();
         let items = items.into_iter().map(OrbaxItem::into_engine).collect::<PyResult<_>>()?;
         let placement =
-            if commits { Placement::of(&path.0) } else { path.0.store().map(Placement::Within) };
+            if commits { Placement::of(&path.0) } else { path.0.folder().map(Placement::Within) };
         let StepFields { handlers, metadata, metrics } = notes;
         let notes = encode::StepFields { handlers, metadata, metrics };
         let place = (path.0, placement.map_err(raise)?);
@@ -166,10 +166,10 @@ impl OrbaxSave {
 
 #[pyfunction]
 pub fn clean_orbax_run(py: Python<'_>, run: Location) -> PyResult<Vec<String>> {
-    waiting(py, || engine::clean_orbax_run(&*run.0.store()?))
+    waiting(py, || engine::clean_orbax_run(&run.0.folder()?))
 }
 
 #[pyfunction]
 pub fn put_files(py: Python<'_>, folder: Location, files: Vec<(String, Vec<u8>)>) -> PyResult<()> {
-    waiting(py, || engine::put_files(&*folder.0.store()?, &files))
+    waiting(py, || engine::put_files(&folder.0.folder()?, &files))
 }

@@ -11,7 +11,7 @@ type Object<'py> = Bound<'py, PyAny>;
 
 #[pyfunction]
 pub fn folder_names(py: Python<'_>, folder: Location) -> PyResult<Vec<String>> {
-    waiting(py, || engine::read_committed(&folder.0, |store| engine::names(&*store)))
+    waiting(py, || engine::read_committed(&folder.0, |store| store.names()))
 }
 
 #[pyfunction]

@@ -89,7 +89,7 @@ impl Save {
         let layouts: Vec<_> = layouts.into_iter().map(Layout::into_engine).collect();
         let plan =
             Plan::new(&to_tree(&tree)?, &specs, &layouts, process, processes).map_err(raise)?;
-        let store = path.0.store().map_err(raise)?;
+        let store = path.0.folder().map_err(raise)?;
         let metrics = metrics.into_iter().map(|(name, value)| Ok((name, to_value(&value)?)));
         let notes = Notes {
             metadata: to_tree(&metadata)?,
@@ -141,7 +141,7 @@ impl Save {
         let options = || -> shardkeep::Result<_> {
             Ok(WriteOptions {
                 compression: Compression::from_name(compression),
-                base: base.map(|base| base.0.store()).transpose()?,
+                base: base.map(|base| base.0.folder()).transpose()?,
                 base_is_optional,
                 budget: Budget::new(memory_limit)?,
                 monitor,
@@ -154,7 +154,7 @@ impl Save {
             }
             Share::Local(local) => {
                 let step = &local.get().step;
-                let write = || self.session.write_share(&*step.store, step.name.id, &options()?);
+                let write = || self.session.write_share(&step.store, step.name.id, &options()?);
                 loans.collecting(py, monitor, write)?
             }
         };

@@ -8,10 +8,10 @@ use crate::monitor::waiting;
 
 #[pyfunction]
 pub fn total_size(py: Python<'_>, folder: Location) -> PyResult<i64> {
-    waiting(py, || Ok(Inventory::list(&*folder.0.store()?)?.bytes()))
+    waiting(py, || Ok(Inventory::list(&*folder.0.folder()?)?.bytes()))
 }
 
 #[pyfunction]
 pub fn remove_all(py: Python<'_>, folder: Location) -> PyResult<()> {
-    waiting(py, || engine::empty_folder(&*folder.0.store()?).map(drop))
+    waiting(py, || engine::empty_folder(&folder.0.folder()?).map(drop))
 }

@@ -21,7 +21,7 @@ pub fn add_metrics(
 ) -> PyResult<()> {
     let values = metrics.into_iter().map(|(name, value)| Ok((name, to_value(&value)?)));
     let metrics = values.collect::<PyResult<_>>()?;
-    waiting(py, || engine::add_metrics(&*step.0.store()?, metrics))
+    waiting(py, || engine::add_metrics(&step.0.folder()?, metrics))
 }
 
 #[pyfunction]

@@ -161,7 +161,7 @@ pub fn delete_step(
     let id = to_save_id(save_id)?;
     waiting(py, || {
         let bytes = engine::Source::open(&step.0).and_then(|source| source.stored_bytes());
-        let is_deleted = engine::retire_step(&*step.0.store()?, id, revision)?;
+        let is_deleted = engine::retire_step(&step.0.folder()?, id, revision)?;
         Ok(is_deleted.then(|| bytes.unwrap_or(0)))
     })
 }

@@ -3,7 +3,6 @@
 //! `cargo bench --bench scale [-- PROCESSES]`
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::time::Instant;
 
 use shardkeep::engine::format::codec::Codec;
@@ -120,8 +119,8 @@ fn simulate(mesh: &Mesh) -> Outcome<()> {
     }
 
     let folder = tempfile::tempdir()?;
-    let (primary, store) = (plan(0)?, Location::new(folder.path(), &Vec::new())?.store()?);
-    let transaction = Transaction::begin(Arc::clone(&store), false)?;
+    let (primary, store) = (plan(0)?, Location::new(folder.path(), &Vec::new())?.folder()?);
+    let transaction = Transaction::begin(store.clone(), false)?;
     let began = Instant::now();
     let committed = transaction.finish(|id| {
         let reports =

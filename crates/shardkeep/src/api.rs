@@ -6,8 +6,8 @@ use std::sync::Arc;
 use shardkeep_array::{Arena, Casting, DType, Region, View, ensure_capacity};
 use shardkeep_format::native::{Layout, Notes};
 use shardkeep_format::{ArrayInfo, Container, ListedLeaf, Tree, Value, list_leaves};
-use shardkeep_store::{ReadStore, Store};
 
+use crate::folder::{Folder, ReadFolder};
 use crate::formats::native::convert::all_shared;
 use crate::formats::native::write::{ArraySpec, Piece, Plan, SaveSession, WriteOptions};
 use crate::read::{Reading, Source, Target};
@@ -78,15 +78,11 @@ pub fn save(
     tree: &Tree<Array>,
     options: &SaveOptions,
 ) -> Result<SaveReport> {
-    save_to(Location::new(path, &options.storage_options)?.store()?, tree, options)
+    save_to(Location::new(path, &options.storage_options)?.folder()?, tree, options)
 }
 
 /// [`save`], to any store.
-pub fn save_to(
-    store: Arc<dyn Store>,
-    tree: &Tree<Array>,
-    options: &SaveOptions,
-) -> Result<SaveReport> {
+pub fn save_to(store: Folder, tree: &Tree<Array>, options: &SaveOptions) -> Result<SaveReport> {
     let (mut specs, mut layouts, mut pieces) = (Vec::new(), Vec::<Layout>::new(), Vec::new());
     let numbered = tree.map(&mut |array| {
         let spec = specs.len();
@@ -105,7 +101,7 @@ pub fn save_to(
     let metadata =
         options.metadata.iter().map(|(key, value)| (key.as_str(), Tree::Value(value.clone())));
     let notes = Notes { metadata: Tree::dict(metadata), ..Notes::default() };
-    let open = |base| Location::new(base, &options.storage_options)?.store();
+    let open = |base| Location::new(base, &options.storage_options)?.folder();
     let writing = WriteOptions {
         compression: options.compression,
         budget: Budget::new(options.memory_limit)?,
@@ -148,7 +144,7 @@ pub struct Leaf {
 pub struct Checkpoint(Source);
 
 /// [`Checkpoint::open`], in any store.
-pub fn open_in(store: Arc<dyn ReadStore>) -> Result<Checkpoint> {
+pub fn open_in(store: ReadFolder) -> Result<Checkpoint> {
     Source::in_store(store).map(Checkpoint)
 }
 

@@ -7,7 +7,7 @@ use std::io;
 
 pub use hint::Hint;
 use shardkeep_format::{FormatError, printable};
-use shardkeep_store::{NeedsOptions, ReadStore, Stop};
+use shardkeep_store::{NeedsOptions, Stop};
 
 /// A result with Shardkeep's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -59,11 +59,6 @@ impl Message {
     }
 }
 
-/// A store's folder, fit for a message.
-pub(crate) fn place(store: &dyn ReadStore) -> String {
-    printable(&store.location())
-}
-
 impl Error {
     /// An [`Error::NotFound`] without hints.
     pub fn not_found(text: impl Into<String>) -> Self {
@@ -88,6 +83,14 @@ impl Error {
     /// An [`Error::Unsupported`] without hints.
     pub fn unsupported(text: impl Into<String>) -> Self {
         Self::Unsupported(Message::new(text))
+    }
+
+    /// The kind of the system's own error. That is `Other` for all but [`Error::Storage`].
+    pub fn kind(&self) -> io::ErrorKind {
+        match self {
+            Self::Storage { source, .. } => source.kind(),
+            _ => io::ErrorKind::Other,
+        }
     }
 
     /// The text and the hints, apart.
@@ -129,11 +132,11 @@ impl Error {
         self
     }
 
-    /// `file` in `store` could not be decoded.
-    pub(crate) fn decoding(store: &dyn ReadStore, file: &str, error: FormatError) -> Self {
+    /// `file` in `folder` could not be decoded.
+    pub(crate) fn decoding(folder: impl Display, file: &str, error: FormatError) -> Self {
         match error {
-            FormatError::Damaged(why) => Self::corrupt(format!("{}: {file} {why}", place(store))),
-            FormatError::Unsupported(why) => Self::unsupported(format!("{} {why}", place(store))),
+            FormatError::Damaged(why) => Self::corrupt(format!("{folder}: {file} {why}")),
+            FormatError::Unsupported(why) => Self::unsupported(format!("{folder} {why}")),
         }
     }
 
@@ -142,8 +145,8 @@ impl Error {
     }
 }
 
-/// `None` in place of the error that something is not there.
-pub fn if_there<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+/// `None` in place of the storage's error that something is not there.
+pub fn if_there<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         result => result.map(Some),
@@ -151,18 +154,18 @@ pub fn if_there<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 pub trait During<T> {
-    /// Says what failed: `action` on `file` in `store`, or on the folder if `file` is empty.
-    fn during(self, action: &str, store: &dyn ReadStore, file: &str) -> Result<T>;
+    /// Says what failed: `action` on `file` in `folder`, or on the folder if `file` is empty.
+    fn during(self, action: &str, folder: impl Display, file: &str) -> Result<T>;
 
     /// Says what failed: `action` on something that is in no store, such as a path or an address.
     fn during_at(self, action: &str, place: impl Display) -> Result<T>;
 }
 
 impl<T> During<T> for io::Result<T> {
-    fn during(self, action: &str, store: &dyn ReadStore, file: &str) -> Result<T> {
+    fn during(self, action: &str, folder: impl Display, file: &str) -> Result<T> {
         let separator = if file.is_empty() { "" } else { "/" };
         self.or_else(|source| {
-            Err(source).during_at(action, format_args!("{}{separator}{file}", store.location()))
+            Err(source).during_at(action, format_args!("{folder}{separator}{file}"))
         })
     }
 

@@ -18,6 +18,7 @@ mod api;
 mod array;
 mod commit;
 mod error;
+mod folder;
 mod formats;
 mod ops;
 mod read;
@@ -42,12 +43,14 @@ pub mod engine {
     pub use {shardkeep_array as array, shardkeep_format as format, shardkeep_store as store};
 
     pub use crate::api::{open_in, save_to};
-    pub use crate::commit::claim::is_partial;
     pub use crate::commit::hold::{Hold, new_holder};
     pub use crate::commit::metrics::{add_metrics, copy_added_metrics};
     pub use crate::commit::owner::has_ended;
     pub use crate::commit::{Tombstone, Transaction, delete, read_summary, reclaim};
     pub use crate::error::{During, if_there};
+    pub use crate::folder::{
+        Folder, Inventory, ReadFolder, TemporaryName, Transfer, is_commit_marker,
+    };
     pub use crate::formats::conversion::{ConvertTarget, Part, ReadAs, read_whole, scan};
     pub use crate::formats::detect::watch;
     pub use crate::formats::native::write::{
@@ -64,7 +67,7 @@ pub mod engine {
     pub use crate::formats::zarr::write::{Export, ZarrArray, ZarrPiece, ZarrPlace};
     pub use crate::ops::clean::{Cleaning, clean};
     pub use crate::ops::convert::convert_to;
-    pub use crate::ops::copy::{Copied, Copier, Inventory, Transfer, is_commit_marker};
+    pub use crate::ops::copy::{Copied, Copier};
     pub use crate::ops::local::{
         HeldStep, Holders, Inspection, LocalStep, RunKey, SpreadStep, abandon_local_steps,
         begin_epoch, clean_local_step, disown_local_steps, ensure_run_file, held_steps, is_at_home,
@@ -83,7 +86,7 @@ pub mod engine {
     pub use crate::read::{
         BufferPool, Contents, HostPiece, Lender, Reading, Source, Split, Target,
     };
-    pub use crate::runtime::{Budget, Location, Monitor, StorageOptions, map_in_parallel, names};
+    pub use crate::runtime::{Budget, Location, Monitor, StorageOptions, map_in_parallel};
     pub use crate::runtime::{LogSink, log_to};
     pub use crate::view::{Globs, ViewOptions, check_patterns, select};
 }

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use shardkeep::engine::store::faulty::{FaultyStore, Operation, Outcome};
-use shardkeep::engine::store::{Features, LocalStore, Store};
-use shardkeep::engine::{ConvertTarget, Location, Monitor, Source, clean, convert_to};
+use shardkeep::engine::store::{Features, LocalStore};
+use shardkeep::engine::{ConvertTarget, Folder, Location, Monitor, Source, clean, convert_to};
 use shardkeep::{Array, ConvertOptions, DType, Error, Format, LoadOptions, SaveOptions, Tree};
 use tempfile::TempDir;
 
@@ -55,7 +55,7 @@ impl Bench {
     fn convert(
         &self,
         generation: u8,
-        folder: Arc<dyn Store>,
+        folder: Folder,
         kind: Kind,
         overwrite: bool,
     ) -> shardkeep::Result<()> {
@@ -64,8 +64,8 @@ impl Bench {
 }
 
 fn convert(
-    source: Arc<dyn Store>,
-    folder: Arc<dyn Store>,
+    source: Folder,
+    folder: Folder,
     kind: Kind,
     overwrite: bool,
     monitor: &Monitor,
@@ -81,18 +81,18 @@ fn convert(
     let location = Location::new(folder.location(), &Vec::new())?;
     let target =
         ConvertTarget { location, folder, file: (kind == Kind::File).then(|| FILE.into()) };
-    convert_to(&Source::in_store(source)?, target, &options, monitor).map(drop)
+    convert_to(&Source::in_store(source.read_only())?, target, &options, monitor).map(drop)
 }
 
-fn local(path: &Path) -> Arc<dyn Store> {
-    Arc::new(LocalStore::new(path.to_owned(), Features::default()))
+fn local(path: &Path) -> Folder {
+    Folder::new(LocalStore::new(path.to_owned(), Features::default()))
 }
 
 fn faulty(
     path: &Path,
     judge: impl Fn(usize, &Operation) -> Outcome + Send + Sync + 'static,
-) -> Arc<FaultyStore> {
-    Arc::new(FaultyStore::new(LocalStore::new(path.to_owned(), Features::default()), judge))
+) -> FaultyStore {
+    FaultyStore::new(LocalStore::new(path.to_owned(), Features::default()), judge)
 }
 
 /// The generation that loads whole, or `None` if no checkpoint is there.
@@ -139,7 +139,7 @@ fn at_every_operation(bench: &Bench, old: Option<Kind>, kind: Kind) {
                 _ if number > at && crash => Outcome::Fail,
                 _ => Outcome::Succeed,
             });
-            let result = bench.convert(2, store.clone(), kind, old.is_some());
+            let result = bench.convert(2, Folder::new(store.clone()), kind, old.is_some());
             let case = format!("{old:?} to {kind:?}, {outcome:?} at {:?}", store.log().get(at));
             let found = generation(&target, kind);
             assert!(found == Some(2) || (found == old.map(|_| 1) && result.is_err()), "{case}");
@@ -192,7 +192,7 @@ fn a_fault_or_a_cancellation_at_any_read_of_the_source_leaves_nothing() {
                 }
                 if number == at && !cancel { Outcome::Fail } else { Outcome::Succeed }
             });
-            match convert(source.clone(), local(&target), kind, false, &monitor) {
+            match convert(Folder::new(source.clone()), local(&target), kind, false, &monitor) {
                 Ok(()) => assert_eq!(generation(&target, kind), Some(2)),
                 Err(error) => {
                     assert_eq!(matches!(error, Error::Cancelled), cancel, "{error}");
@@ -221,7 +221,7 @@ fn the_next_conversion_clears_up_after_one_that_crashed() {
             }
             Outcome::Succeed
         });
-        bench.convert(1, store, kind, false).unwrap_err();
+        bench.convert(1, Folder::new(store), kind, false).unwrap_err();
         let debris = files(&target);
         assert!(debris.len() > 1 && clean(&local(&target), false).unwrap().is_busy);
         assert_eq!(files(&target), debris);
@@ -248,7 +248,7 @@ fn a_second_conversion_keeps_out_of_a_folder_that_is_being_written() {
             }
             Outcome::Succeed
         });
-        bench.convert(2, store, kind, false).unwrap();
+        bench.convert(2, Folder::new(store), kind, false).unwrap();
         assert_eq!(generation(&target, kind), Some(2));
     }
 }
@@ -265,7 +265,7 @@ fn a_conversion_that_was_taken_for_dead_cannot_commit() {
         }
         Outcome::Succeed
     });
-    bench.convert(2, store, Kind::Shards, false).unwrap_err();
+    bench.convert(2, Folder::new(store), Kind::Shards, false).unwrap_err();
     assert_eq!(generation(&target, Kind::Shards), None);
 }
 
@@ -275,7 +275,7 @@ fn shards_are_durable_before_the_index_and_the_index_before_old_shards_go() {
     let target = bench.fresh_target();
     bench.convert(1, local(&target), Kind::Shards, false).unwrap();
     let store = faulty(&target, |_, _| Outcome::Succeed);
-    bench.convert(2, store.clone(), Kind::Shards, true).unwrap();
+    bench.convert(2, Folder::new(store.clone()), Kind::Shards, true).unwrap();
     let mut log = store.log();
     log.retain(|operation| match operation.call {
         "finish" | "remove" => operation.file.starts_with("model"),

@@ -3,15 +3,14 @@
 
 use std::fs;
 use std::path::Path;
-use std::sync::Arc;
 
 use shardkeep::engine::format::Hash;
 use shardkeep::engine::format::native::{Metrics, ROOT, SaveId, VERSION};
 use shardkeep::engine::store::faulty::{FaultyStore, Operation, Outcome};
 use shardkeep::engine::store::{Features, LocalStore};
 use shardkeep::engine::{
-    Hold, Source, Tombstone, Transaction, add_metrics, delete, delete_any, read_summary, reclaim,
-    retire_step, save_to,
+    Folder, Hold, Source, Tombstone, Transaction, add_metrics, delete, delete_any, read_summary,
+    reclaim, retire_step, save_to,
 };
 use shardkeep::{Array, Compression, DType, Error, LoadOptions, SaveOptions, Tree};
 
@@ -58,8 +57,8 @@ fn faulty(
     path: &Path,
     features: Features,
     judge: impl Fn(usize, &Operation) -> Outcome + Send + Sync + 'static,
-) -> Arc<FaultyStore> {
-    Arc::new(FaultyStore::new(LocalStore::new(path.to_owned(), features), judge))
+) -> FaultyStore {
+    FaultyStore::new(LocalStore::new(path.to_owned(), features), judge)
 }
 
 fn files(path: &Path) -> Vec<String> {
@@ -69,7 +68,7 @@ fn files(path: &Path) -> Vec<String> {
 
 /// Runs `attempt` with each fault at each operation, until one gets to its end untouched. A crash is
 /// a fault after which every operation fails.
-fn at_every_operation(features: Features, attempt: impl Fn(&Path, Arc<FaultyStore>, bool)) {
+fn at_every_operation(features: Features, attempt: impl Fn(&Path, FaultyStore, bool)) {
     for (outcome, crash) in
         [(Outcome::Fail, false), (Outcome::FailAfter, false), (Outcome::FailAfter, true)]
     {
@@ -81,7 +80,7 @@ fn at_every_operation(features: Features, attempt: impl Fn(&Path, Arc<FaultyStor
                 _ if number > at && crash => Outcome::Fail,
                 _ => Outcome::Succeed,
             });
-            attempt(&path, Arc::clone(&store), crash);
+            attempt(&path, store.clone(), crash);
             if store.log().len() <= at {
                 assert!(at > 5, "only {at} operations");
                 break;
@@ -94,7 +93,7 @@ fn at_every_operation(features: Features, attempt: impl Fn(&Path, Arc<FaultyStor
 fn a_fault_anywhere_in_a_first_save_leaves_nothing_or_the_checkpoint() {
     for features in FILE_SYSTEMS {
         at_every_operation(features, |path, store, crash| {
-            let result = save_to(store, &tree(1), &options(false, None));
+            let result = save_to(Folder::new(store), &tree(1), &options(false, None));
             match generation(path) {
                 None => assert!(
                     result.is_err() && (crash || files(path).is_empty()),
@@ -114,7 +113,8 @@ fn a_fault_anywhere_in_an_overwrite_leaves_the_old_or_the_new_checkpoint() {
     {
         at_every_operation(features, |path, store, _| {
             shardkeep::save(path, &tree(1), &options(false, None)).unwrap();
-            let result = save_to(store, &tree(2), &options(true, incremental.then_some(path)));
+            let result =
+                save_to(Folder::new(store), &tree(2), &options(true, incremental.then_some(path)));
             let found = generation(path);
             assert!(
                 found == Some(2) || (found == Some(1) && result.is_err()),
@@ -130,7 +130,7 @@ fn a_fault_anywhere_in_an_incremental_step_leaves_its_base_whole() {
     shardkeep::save(base.path(), &tree(1), &options(false, None)).unwrap();
     for features in FILE_SYSTEMS {
         at_every_operation(features, |path, store, _| {
-            let result = save_to(store, &tree(2), &options(false, Some(base.path())));
+            let result = save_to(Folder::new(store), &tree(2), &options(false, Some(base.path())));
             let found = generation(path);
             assert!(found == Some(2) || (found.is_none() && result.is_err()), "{result:?}");
         });
@@ -148,8 +148,8 @@ fn a_deletion_that_is_killed_on_a_full_disk_can_still_be_finished() {
         "sync_folder" => Outcome::Fail,
         _ => Outcome::Succeed,
     });
-    assert!(delete(&*store).is_err());
-    reclaim(&LocalStore::new(folder.path().to_owned(), ALL_FEATURES)).unwrap();
+    assert!(delete(&Folder::new(store.clone())).is_err());
+    reclaim(&plain(folder.path())).unwrap();
     assert_eq!(files(folder.path()), [""; 0]);
 }
 
@@ -157,9 +157,9 @@ fn a_deletion_that_is_killed_on_a_full_disk_can_still_be_finished() {
 fn a_fault_anywhere_in_a_deletion_leaves_the_checkpoint_or_none() {
     at_every_operation(ALL_FEATURES, |path, store, _| {
         shardkeep::save(path, &tree(1), &options(false, None)).unwrap();
-        let result = delete(&*store);
+        let result = delete(&Folder::new(store.clone()));
         if generation(path).is_none() {
-            reclaim(&LocalStore::new(path.to_owned(), ALL_FEATURES)).unwrap();
+            reclaim(&plain(path)).unwrap();
             assert_eq!(files(path), [""; 0]);
         } else {
             assert!(result.is_err());
@@ -172,7 +172,7 @@ fn data_is_durable_before_the_root_and_the_root_before_old_data_goes() {
     let folder = tempfile::tempdir().unwrap();
     shardkeep::save(folder.path(), &tree(1), &options(false, None)).unwrap();
     let store = faulty(folder.path(), ALL_FEATURES, |_, _| Outcome::Succeed);
-    save_to(store.clone(), &tree(2), &options(true, None)).unwrap();
+    save_to(Folder::new(store.clone()), &tree(2), &options(true, None)).unwrap();
     let mut calls: Vec<_> = store.log().iter().map(|operation| operation.call).collect();
     calls.retain(|call| !["list", "open", "read"].contains(call));
     calls.dedup();
@@ -192,7 +192,7 @@ fn the_loser_of_a_race_removes_only_its_own_files() {
             Outcome::Succeed
         });
         assert!(matches!(
-            save_to(store, &tree(2), &options(false, None)),
+            save_to(Folder::new(store), &tree(2), &options(false, None)),
             Err(Error::AlreadyExists(_))
         ));
         assert_eq!((generation(folder.path()), files(folder.path()).len()), (Some(1), 3));
@@ -211,7 +211,7 @@ fn an_overwrite_at_any_point_of_another_harms_neither() {
             }
             Outcome::Succeed
         });
-        save_to(store.clone(), &tree(2), &options(true, None)).unwrap();
+        save_to(Folder::new(store.clone()), &tree(2), &options(true, None)).unwrap();
         let published = store.log().iter().position(|op| op.call == "publish").unwrap();
         let last = if at <= published { 2 } else { 3 };
         assert_eq!((generation(folder.path()), files(folder.path()).len()), (Some(last), 3));
@@ -227,18 +227,18 @@ fn a_save_that_was_taken_for_dead_cannot_commit() {
         if operation.call == "publish" {
             let marker = files(&path).into_iter().find(|name| name.ends_with(".pending")).unwrap();
             fs::File::open(path.join(marker)).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
-            reclaim(&LocalStore::new(path.clone(), ALL_FEATURES)).unwrap();
+            reclaim(&plain(&path)).unwrap();
         }
         Outcome::Succeed
     });
-    assert!(save_to(store, &tree(2), &options(true, None)).is_err());
+    assert!(save_to(Folder::new(store), &tree(2), &options(true, None)).is_err());
     assert_eq!((generation(folder.path()), files(folder.path()).len()), (Some(1), 3));
 }
 
 #[test]
 fn a_name_claimed_by_a_save_that_died_becomes_free_again() {
     let folder = tempfile::tempdir().unwrap();
-    let store = Arc::new(LocalStore::new(folder.path().to_owned(), FILE_SYSTEMS[2]));
+    let store = Folder::new(LocalStore::new(folder.path().to_owned(), FILE_SYSTEMS[2]));
     let marker = folder.path().join(Transaction::begin(store, false).unwrap().marker());
     fs::write(&marker, "the root to be").unwrap();
     fs::write(folder.path().join(ROOT), "").unwrap();
@@ -270,19 +270,19 @@ fn score(name: &str, value: i64) -> Metrics {
     Metrics::from([(name.into(), value.into())])
 }
 
-fn plain(path: &Path) -> Arc<LocalStore> {
-    Arc::new(LocalStore::new(path.to_owned(), ALL_FEATURES))
+fn plain(path: &Path) -> Folder {
+    Folder::new(LocalStore::new(path.to_owned(), ALL_FEATURES))
 }
 
 fn metrics(path: &Path) -> Metrics {
-    Source::in_store(plain(path)).unwrap().metrics().unwrap()
+    Source::in_store(plain(path).read_only()).unwrap().metrics().unwrap()
 }
 
 /// A small checkpoint, for sweeps in which its contents do not matter.
 fn save_small(path: &Path) -> SaveId {
     let array = Tree::Array(Array::new(DType::UInt8, &[100], bytes(1, 100)).unwrap());
     shardkeep::save(path, &Tree::dict([("w", array)]), &options(false, None)).unwrap();
-    read_summary(&*plain(path)).unwrap().id
+    read_summary(&plain(path)).unwrap().id
 }
 
 #[test]
@@ -292,18 +292,18 @@ fn a_fault_anywhere_in_a_requested_deletion_spares_other_files_and_can_be_made_g
     for damage in damages {
         at_every_operation(ALL_FEATURES, |path, store, _| {
             save_small(path);
-            add_metrics(&*plain(path), score("loss", 1)).unwrap();
+            add_metrics(&plain(path), score("loss", 1)).unwrap();
             fs::write(path.join("notes.txt"), "mine").unwrap();
             damage(&path.join(ROOT));
             let load = || shardkeep::load(path, &LoadOptions::default());
             let was_whole = load().is_ok();
-            let result = delete_any(&*store);
+            let result = delete_any(&Folder::new(store.clone()));
             match load() {
                 Ok(_) => assert!(result.is_err() && metrics(path) == score("loss", 1)),
                 Err(Error::NotFound(_)) => {}
                 Err(error) => assert!(!was_whole && result.is_err(), "{error}"),
             }
-            delete_any(&*plain(path)).unwrap();
+            delete_any(&plain(path)).unwrap();
             assert_eq!(files(path), ["notes.txt"]);
         });
     }
@@ -314,13 +314,13 @@ fn a_fault_anywhere_in_adding_metrics_adds_all_or_none_and_leaves_the_root() {
     at_every_operation(ALL_FEATURES, |path, store, _| {
         save_small(path);
         let root = fs::read(path.join(ROOT)).unwrap();
-        add_metrics(&*plain(path), score("loss", 1)).unwrap();
+        add_metrics(&plain(path), score("loss", 1)).unwrap();
         let new = Metrics::from_iter(score("loss", 2).into_iter().chain(score("top1", 3)));
-        let result = add_metrics(&*store, new.clone());
+        let result = add_metrics(&Folder::new(store.clone()), new.clone());
         let found = metrics(path);
         assert!(found == new || (result.is_err() && found == score("loss", 1)), "{found:?}");
         assert_eq!(fs::read(path.join(ROOT)).unwrap(), root);
-        delete(&*plain(path)).unwrap();
+        delete(&plain(path)).unwrap();
         assert!(!path.exists());
     });
 }
@@ -334,11 +334,11 @@ fn metrics_that_are_added_at_any_point_of_a_deletion_leave_nothing_behind() {
         let rival = plain(&path);
         let store = faulty(&path, ALL_FEATURES, move |number, _| {
             if number == at {
-                delete(&*rival).unwrap();
+                delete(&rival).unwrap();
             }
             Outcome::Succeed
         });
-        let _ = add_metrics(&*store, score("loss", 1));
+        let _ = add_metrics(&Folder::new(store.clone()), score("loss", 1));
         assert_eq!(path.exists(), store.log().len() <= at, "{at}: {:?}", files(&path));
     }
 }
@@ -353,19 +353,19 @@ fn a_hold_that_is_granted_at_any_point_of_retention_keeps_the_step() {
         let (reader, (sender, readers)) = (plain(&path), std::sync::mpsc::channel());
         let store = faulty(&path, ALL_FEATURES, move |number, _| {
             if number == at {
-                let reader = Arc::clone(&reader);
+                let reader = reader.clone();
                 sender.send(std::thread::spawn(move || Hold::take(reader))).unwrap();
                 std::thread::sleep(std::time::Duration::from_millis(50));
             }
             Outcome::Succeed
         });
-        let is_deleted = retire_step(&*store, id, None).unwrap();
+        let is_deleted = retire_step(&Folder::new(store.clone()), id, None).unwrap();
         let hold = readers.try_recv().ok().and_then(|reader| reader.join().unwrap().ok());
         assert_eq!((hold.is_none(), !path.exists()), (is_deleted, is_deleted), "{at}");
         if let Some(hold) = hold {
             granted += 1;
             hold.release();
-            assert!(retire_step(&*plain(&path), id, None).unwrap());
+            assert!(retire_step(&plain(&path), id, None).unwrap());
         }
     }
     assert!((1..20).contains(&granted));

@@ -11,17 +11,17 @@ use shardkeep::engine::array::View;
 use shardkeep::engine::format::native::{Layout, LocalName, Notes, SaveId};
 use shardkeep::engine::format::{ArrayInfo, Hash, Role};
 use shardkeep::engine::store::faulty::{FaultyStore, Outcome};
-use shardkeep::engine::store::{Features, LocalStore, ReadStore, Store};
+use shardkeep::engine::store::{Features, LocalStore};
 use shardkeep::engine::{
-    ArraySpec, Budget, Holders, LocalStep, Monitor, Piece, Plan, SaveSession, SpreadStep,
-    WriteOptions, clean_local_step, held_steps, read_whole,
+    ArraySpec, Budget, Folder, Holders, LocalStep, Monitor, Piece, Plan, ReadFolder, SaveSession,
+    SpreadStep, WriteOptions, clean_local_step, held_steps, read_whole,
 };
 use shardkeep::{Compression, DType, Region, Result, Tree};
 
 const HOSTS: usize = 3;
 const SHARD: usize = 3000;
 
-type Folders = Vec<Arc<dyn Store>>;
+type Folders = Vec<Folder>;
 
 fn values(step: u64) -> Vec<u8> {
     (0..HOSTS * SHARD).map(|i| (i % 251) as u8 ^ step as u8).collect()
@@ -41,7 +41,7 @@ fn faulty(top: &Path, judge: impl Fn(usize) -> Outcome + Send + Sync + 'static) 
     let folder = |host| {
         let (store, shared) =
             (LocalStore::new(host_path(top, host), Features::default()), shared.clone());
-        Arc::new(FaultyStore::new(store, move |_, _| shared.1(shared.0.fetch_add(1, Relaxed)))) as _
+        Folder::new(FaultyStore::new(store, move |_, _| shared.1(shared.0.fetch_add(1, Relaxed))))
     };
     (0..HOSTS).map(folder).collect()
 }
@@ -51,11 +51,11 @@ fn sound(top: &Path) -> Folders {
 }
 
 fn on_each(folders: &Folders, step: u64) -> Vec<LocalStep> {
-    folders.iter().map(|folder| LocalStep::new(&**folder, name(step))).collect()
+    folders.iter().map(|folder| LocalStep::new(folder, name(step))).collect()
 }
 
-fn source(step: &LocalStep) -> Arc<dyn ReadStore> {
-    step.store.clone()
+fn source(step: &LocalStep) -> ReadFolder {
+    step.store.read_only()
 }
 
 /// A session that has been fed the shard of one process.
@@ -86,11 +86,11 @@ fn save(folders: &Folders, step: u64, has_committed: &mut bool) -> Result<()> {
     let mut reports = Vec::new();
     for (process, local) in steps.iter().enumerate() {
         local.begin()?;
-        reports.push(fed(local, process)?.write_share(&*local.store, local.name.id, &options)?);
+        reports.push(fed(local, process)?.write_share(&local.store, local.name.id, &options)?);
     }
     steps[0].put_draft(&fed(&steps[0], 0)?.root(name(step).id, &reports)?)?;
     for (host, local) in steps.iter().enumerate() {
-        local.fetch_draft((host > 0).then_some(&*source(&steps[0])), Duration::ZERO, monitor)?;
+        local.fetch_draft((host > 0).then_some(&source(&steps[0])), Duration::ZERO, monitor)?;
         let share = (host + HOSTS - 1) % HOSTS;
         local.copy_share(&local.draft()?, share as u32, &[source(&steps[share])], monitor)?;
     }
@@ -115,7 +115,7 @@ fn repair(folders: &Folders) -> Result<()> {
 fn resumed(top: &Path, lost: Option<usize>) -> Option<u64> {
     let mut folders = sound(top);
     lost.map(|host| folders.remove(host));
-    let held = Vec::from_iter(folders.iter().flat_map(|folder| held_steps(&**folder).unwrap()));
+    let held = Vec::from_iter(folders.iter().flat_map(|folder| held_steps(folder).unwrap()));
     [2, 1].into_iter().find(|&step| {
         let (mut root, mut holders) = (None, Holders::new());
         for held in held.iter().filter(|held| held.step.name.step == step) {
@@ -170,7 +170,7 @@ fn a_fault_anywhere_in_a_save_leaves_a_step_that_survives_the_loss_of_any_host()
             let found = resumed(top, lost);
             assert!(found == Some(2) || (found == Some(1) && !has_committed), "{found:?} {lost:?}");
         }
-        let held = || sound(top).into_iter().flat_map(|folder| held_steps(&*folder).unwrap());
+        let held = || sound(top).into_iter().flat_map(|folder| held_steps(&folder).unwrap());
         let new = Vec::from_iter(held().filter(|held| held.step.name.step == 2));
         if new.iter().any(|held| held.has_root) {
             assert_eq!(Vec::from_iter(new.iter().map(|held| held.shares.len())), [2; HOSTS]);

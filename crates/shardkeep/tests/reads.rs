@@ -2,7 +2,6 @@
 #![allow(clippy::unwrap_used)]
 
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use proptest::prelude::*;
@@ -11,7 +10,7 @@ use shardkeep::engine::format::Hash;
 use shardkeep::engine::format::native::{Layout, ROOT};
 use shardkeep::engine::store::faulty::{FaultyStore, Outcome};
 use shardkeep::engine::store::{Features, LocalStore};
-use shardkeep::engine::{open_in, save_to};
+use shardkeep::engine::{Folder, ReadFolder, open_in, save_to};
 use shardkeep::{Array, Checkpoint, Compression, DType, LoadOptions, Region, SaveOptions, Tree};
 
 /// Each element of `region` as its row-major position in `shape`.
@@ -36,14 +35,11 @@ fn with(compression: Compression) -> SaveOptions {
     options
 }
 
-fn watched(path: &Path, delay: Duration) -> Arc<FaultyStore> {
-    Arc::new(FaultyStore::new(
-        LocalStore::new(path.to_owned(), Features::default()),
-        move |_, _| {
-            std::thread::sleep(delay);
-            Outcome::Succeed
-        },
-    ))
+fn watched(path: &Path, delay: Duration) -> FaultyStore {
+    FaultyStore::new(LocalStore::new(path.to_owned(), Features::default()), move |_, _| {
+        std::thread::sleep(delay);
+        Outcome::Succeed
+    })
 }
 
 fn bytes_read(store: &FaultyStore, extension: &str) -> u64 {
@@ -107,7 +103,7 @@ fn a_load_reads_only_the_tiles_that_it_needs_and_each_once() {
     shardkeep::save(folder.path(), &counting(&[2048, 2048], &[2]), &with(Compression::None))
         .unwrap();
     let store = watched(folder.path(), Duration::ZERO);
-    let checkpoint = open_in(store.clone()).unwrap();
+    let checkpoint = open_in(ReadFolder::new(store.clone())).unwrap();
     let leaf = &checkpoint.leaves()[0];
     let columns =
         [0..100, 100..512, 50..200].map(|columns| (leaf, Region::new([0..2048, columns])));
@@ -123,7 +119,7 @@ fn one_leaf_of_many_needs_one_page_of_the_index() {
     let store = watched(folder.path(), Duration::ZERO);
     let mut options = LoadOptions::default();
     options.select = Some(vec!["7777".into()]);
-    open_in(store.clone()).unwrap().load(&options).unwrap();
+    open_in(ReadFolder::new(store.clone())).unwrap().load(&options).unwrap();
     assert_eq!(bytes_read(&store, ".pack"), 16);
     assert!(bytes_read(&store, ".index") < 10_000 * 48 / 15);
 }
@@ -134,6 +130,6 @@ fn auto_compresses_when_the_storage_is_slow() {
     let store = watched(folder.path(), Duration::from_millis(200));
     let mut options = with(Compression::Auto);
     options.memory_limit = Some(16 << 20);
-    let report = save_to(store, &counting(&[16 << 20], &[]), &options).unwrap();
+    let report = save_to(Folder::new(store), &counting(&[16 << 20], &[]), &options).unwrap();
     assert!(report.stored_bytes < report.nbytes * 4 / 5, "{report:?}");
 }

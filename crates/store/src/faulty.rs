@@ -10,7 +10,10 @@ use std::time::SystemTime;
 use shardkeep_array::Buffer;
 
 use crate::sync::Mutex;
-use crate::{Capabilities, Object, ReadStore, Reader, Store, Tuning, Writer};
+use crate::{
+    Capabilities, IfExists, ListStore, Object, ReadStore, Reader, RenameStore, Store, Tuning,
+    Writer,
+};
 
 /// One call on a store.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,6 +73,7 @@ impl Injector {
     }
 }
 
+#[derive(Clone)]
 pub struct FaultyStore {
     inner: Arc<dyn Store>,
     injector: Arc<Injector>,
@@ -89,8 +93,7 @@ impl FaultyStore {
         Self { inner: Arc::new(inner), injector }
     }
 
-    /// Makes it claim the latency of an object store, by which Orbax's format tells how to commit,
-    /// and refuse to move folders.
+    /// Makes it claim to be an object store, which cannot rename.
     pub fn posing_as_bucket(self) -> Self {
         self.injector.poses_as_bucket.store(true, Relaxed);
         self
@@ -99,6 +102,10 @@ impl FaultyStore {
     /// The operations so far, in the order in which they began.
     pub fn log(&self) -> Vec<Operation> {
         self.injector.log.lock().clone()
+    }
+
+    fn renaming(&self) -> io::Result<&dyn RenameStore> {
+        self.inner.as_rename_store().ok_or(io::ErrorKind::Unsupported.into())
     }
 
     fn wrap<F>(&self, name: &str, inner: F) -> Box<FaultyFile<F>> {
@@ -117,8 +124,15 @@ impl ReadStore for FaultyStore {
 
     fn capabilities(&self) -> Capabilities {
         let mut capabilities = self.inner.capabilities();
-        capabilities.has_high_latency |= self.injector.poses_as_bucket.load(Relaxed);
+        if self.injector.poses_as_bucket.load(Relaxed) {
+            capabilities.is_bucket = true;
+            capabilities.has_high_latency = true;
+        }
         capabilities
+    }
+
+    fn as_list_store(&self) -> Option<&dyn ListStore> {
+        Some(self)
     }
 
     fn read_child(&self, name: &str) -> Arc<dyn ReadStore> {
@@ -133,16 +147,8 @@ impl ReadStore for FaultyStore {
         self.inner.local_path(name)
     }
 
-    fn list(&self) -> io::Result<Vec<String>> {
-        self.injector.run("list", "", || self.inner.list())
-    }
-
     fn refresh(&self) {
         self.inner.refresh();
-    }
-
-    fn modified(&self, name: &str) -> io::Result<SystemTime> {
-        self.injector.run("modified", name, || self.inner.modified(name))
     }
 
     fn open(&self, name: &str) -> io::Result<Box<dyn Reader>> {
@@ -150,7 +156,21 @@ impl ReadStore for FaultyStore {
     }
 }
 
+impl ListStore for FaultyStore {
+    fn list(&self) -> io::Result<Vec<String>> {
+        self.injector.run("list", "", || self.inner.list())
+    }
+
+    fn modified(&self, name: &str) -> io::Result<SystemTime> {
+        self.injector.run("modified", name, || self.inner.modified(name))
+    }
+}
+
 impl Store for FaultyStore {
+    fn as_rename_store(&self) -> Option<&dyn RenameStore> {
+        (!self.capabilities().is_bucket).then_some(self)
+    }
+
     fn child(&self, name: &str) -> Arc<dyn Store> {
         Arc::new(Self { inner: self.inner.child(name), injector: Arc::clone(&self.injector) })
     }
@@ -184,8 +204,13 @@ impl Store for FaultyStore {
             .wrap(name, self.injector.run("create", name, || self.inner.create(name, size_hint))?))
     }
 
-    fn stage(&self, name: &str, size_hint: u64, replace: bool) -> io::Result<Box<dyn Writer>> {
-        let stage = || self.inner.stage(name, size_hint, replace);
+    fn stage(
+        &self,
+        name: &str,
+        size_hint: u64,
+        if_exists: IfExists,
+    ) -> io::Result<Box<dyn Writer>> {
+        let stage = || self.inner.stage(name, size_hint, if_exists);
         Ok(self.wrap(name, self.injector.run("stage", name, stage)?))
     }
 
@@ -205,8 +230,14 @@ impl Store for FaultyStore {
         self.injector.run("put", marker, || self.inner.create_marker(marker))
     }
 
-    fn publish(&self, marker: &str, name: &str, bytes: &[u8], replace: bool) -> io::Result<()> {
-        self.injector.run("publish", name, || self.inner.publish(marker, name, bytes, replace))
+    fn publish(
+        &self,
+        marker: &str,
+        name: &str,
+        bytes: &[u8],
+        if_exists: IfExists,
+    ) -> io::Result<()> {
+        self.injector.run("publish", name, || self.inner.publish(marker, name, bytes, if_exists))
     }
 
     fn revoke(&self, marker: &str, name: &str) -> io::Result<bool> {
@@ -221,29 +252,27 @@ impl Store for FaultyStore {
         self.injector.run("swap", name, || self.inner.swap(name, expected, bytes))
     }
 
-    fn rename_folder(&self, from: &str, to: &str, exchange: bool) -> io::Result<()> {
-        self.injector.run("rename_folder", to, || self.inner.rename_folder(from, to, exchange))
+    fn remove(&self, name: &str) -> io::Result<()> {
+        self.injector.run("remove", name, || self.inner.remove(name))
+    }
+}
+
+impl RenameStore for FaultyStore {
+    fn move_here(&self, name: &str, source: &dyn ReadStore, source_name: &str) -> io::Result<()> {
+        self.injector
+            .run("move_here", name, || self.renaming()?.move_here(name, source, source_name))
     }
 
-    fn move_here(&self, name: &str, source: &dyn ReadStore, source_name: &str) -> io::Result<()> {
-        self.injector.run("move_here", source_name, || {
-            if self.injector.poses_as_bucket.load(Relaxed) {
-                return Err(io::ErrorKind::Unsupported.into());
-            }
-            self.inner.move_here(name, source, source_name)
-        })
+    fn exchange(&self, first: &str, second: &str) -> io::Result<()> {
+        self.injector.run("exchange", second, || self.renaming()?.exchange(first, second))
     }
 
     fn remove_tree(&self, name: &str) -> io::Result<()> {
-        self.injector.run("remove_tree", name, || self.inner.remove_tree(name))
+        self.injector.run("remove_tree", name, || self.renaming()?.remove_tree(name))
     }
 
     fn sync_tree(&self) -> io::Result<()> {
-        self.injector.run("sync_tree", "", || self.inner.sync_tree())
-    }
-
-    fn remove(&self, name: &str) -> io::Result<()> {
-        self.injector.run("remove", name, || self.inner.remove(name))
+        self.injector.run("sync_tree", "", || self.renaming()?.sync_tree())
     }
 }
 
@@ -258,9 +287,9 @@ impl Reader for FaultyFile<Box<dyn Reader>> {
         self.inner.size()
     }
 
-    fn read<'a>(&mut self, range: Range<u64>, scratch: &'a mut Buffer) -> io::Result<&'a [u8]> {
+    fn fetch(&mut self, range: Range<u64>, scratch: &mut Buffer) -> io::Result<Range<usize>> {
         let operation = Operation { call: "read", file: self.name.clone(), range: range.clone() };
-        self.injector.run_operation(operation, || self.inner.read(range, scratch))
+        self.injector.run_operation(operation, || self.inner.fetch(range, scratch))
     }
 }
 

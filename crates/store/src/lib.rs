@@ -16,7 +16,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-pub use local::{Features, LocalStore};
+pub use local::{Features, LocalStore, is_partial};
 pub use peer::{PeerServer, PeerStore};
 #[cfg(feature = "fuzzing")]
 pub use remote::fuzzing;
@@ -42,16 +42,33 @@ pub struct Tuning {
 }
 
 /// What differs between kinds of storage, for callers that must act on it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Capabilities {
     /// Whether a listing shows exactly what is there, which may be a symbolic link. An object store
     /// has no links, and may go on listing a folder that has been emptied.
     pub has_exact_listings: bool,
+    /// Whether this is an object store. There a folder exists just as long as it holds something, and
+    /// other libraries commit a checkpoint with a marker and not with a rename.
+    pub is_bucket: bool,
     /// Whether even a small request takes milliseconds, so that it pays to make many at once.
     pub has_high_latency: bool,
     /// Whether the store tries a failed request again by itself. An error that still comes through
     /// is an outage, and says nothing about the file.
     pub retries_requests: bool,
+}
+
+/// What a write does if its file exists.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IfExists {
+    /// It fails with `AlreadyExists`.
+    Fail,
+    Replace,
+}
+
+impl IfExists {
+    pub fn replace_if(overwrite: bool) -> Self {
+        if overwrite { Self::Replace } else { Self::Fail }
+    }
 }
 
 /// One folder of files, as far as reading goes. This is all that a load needs.
@@ -76,14 +93,14 @@ pub trait ReadStore: Send + Sync {
         None
     }
 
-    /// The names of the files and folders in the folder, in any order.
-    fn list(&self) -> io::Result<Vec<String>>;
+    /// `None` if files can only be opened by their names, as on another host.
+    fn as_list_store(&self) -> Option<&dyn ListStore> {
+        None
+    }
 
     /// Makes the next [`open`](Self::open) see the files that other hosts have replaced, where the
     /// storage would otherwise answer from a cache.
     fn refresh(&self) {}
-
-    fn modified(&self, name: &str) -> io::Result<SystemTime>;
 
     /// `name` may lead into folders, through `/`.
     fn open(&self, name: &str) -> io::Result<Box<dyn Reader>>;
@@ -94,10 +111,23 @@ pub trait ReadStore: Send + Sync {
     }
 }
 
+/// A folder that can say what it holds.
+pub trait ListStore: ReadStore {
+    /// The names of the files and folders in the folder, in any order.
+    fn list(&self) -> io::Result<Vec<String>>;
+
+    fn modified(&self, name: &str) -> io::Result<SystemTime>;
+}
+
 /// One folder of files that are written once.
 ///
 /// It needs no locks and no renames of folders, so that object stores can implement it too.
-pub trait Store: ReadStore {
+pub trait Store: ListStore {
+    /// `None` for an object store.
+    fn as_rename_store(&self) -> Option<&dyn RenameStore> {
+        None
+    }
+
     /// A folder in this one, which need not exist.
     fn child(&self, name: &str) -> Arc<dyn Store>;
 
@@ -129,11 +159,12 @@ pub trait Store: ReadStore {
     fn create(&self, name: &str, size_hint: u64) -> io::Result<Box<dyn Writer>>;
 
     /// Like [`create`](Self::create), but the file appears all at once, when it is finished, and
-    /// leaves nothing if it is dropped before. Unless `replace` is set, finishing fails with
-    /// `AlreadyExists` if `name` exists. An object store looks just before a large file appears,
+    /// leaves nothing if it is dropped before. `if_exists` applies when it is finished. An object
+    /// store looks just before a large file appears,
     /// and so does a file system with neither exclusive renames nor hard links. A file that
     /// replaces a private one is as private.
-    fn stage(&self, name: &str, size_hint: u64, replace: bool) -> io::Result<Box<dyn Writer>>;
+    fn stage(&self, name: &str, size_hint: u64, if_exists: IfExists)
+    -> io::Result<Box<dyn Writer>>;
 
     /// A new small file. Its contents are durable on return.
     fn put(&self, name: &str, bytes: &[u8]) -> io::Result<()>;
@@ -153,8 +184,13 @@ pub trait Store: ReadStore {
     /// Turns the file `marker` into `name` with these contents, which appear all at once.
     ///
     /// Fails with `NotFound` if `marker` is gone or [revoked](Self::revoke).
-    /// Unless `replace` is set, fails with `AlreadyExists` if `name` exists.
-    fn publish(&self, marker: &str, name: &str, bytes: &[u8], replace: bool) -> io::Result<()>;
+    fn publish(
+        &self,
+        marker: &str,
+        name: &str,
+        bytes: &[u8],
+        if_exists: IfExists,
+    ) -> io::Result<()>;
 
     /// Removes `marker`, so that it cannot be published as `name` from now on. Returns `false`, and
     /// leaves it, if it is too late for that: a request that publishes it may be on its way.
@@ -176,35 +212,6 @@ pub trait Store: ReadStore {
     /// not exist. Returns whether it did.
     fn swap(&self, name: &str, expected: Option<&[u8]>, bytes: &[u8]) -> io::Result<bool>;
 
-    /// Gives a folder in this one the name `to`, all at once. Without `exchange`, that fails with
-    /// `AlreadyExists` if `to` exists. With it the two swap names, or it fails with `Unsupported`.
-    ///
-    /// Only a file system has this call and the next two. Orbax's format commits with them there.
-    fn rename_folder(&self, _from: &str, _to: &str, _exchange: bool) -> io::Result<()> {
-        Err(io::ErrorKind::Unsupported.into())
-    }
-
-    /// Renames a file or a folder of `source` to `name` in this folder. It replaces no folder that
-    /// holds anything, and no file where the file system has exclusive renames.
-    fn move_here(
-        &self,
-        _name: &str,
-        _source: &dyn ReadStore,
-        _source_name: &str,
-    ) -> io::Result<()> {
-        Err(io::ErrorKind::Unsupported.into())
-    }
-
-    /// Removes a folder in this one with all that it holds, and follows no link.
-    fn remove_tree(&self, _name: &str) -> io::Result<()> {
-        Err(io::ErrorKind::Unsupported.into())
-    }
-
-    /// Makes all files and folders under this one durable, whoever wrote them.
-    fn sync_tree(&self) -> io::Result<()> {
-        Ok(())
-    }
-
     /// Removes a file. One that is already gone is no error.
     fn remove(&self, name: &str) -> io::Result<()>;
 
@@ -213,12 +220,35 @@ pub trait Store: ReadStore {
     }
 }
 
+/// The calls on whole folders that only a file system has. Orbax's format commits with them there.
+pub trait RenameStore {
+    /// Renames a file or a folder of `source` to `name` in this folder, all at once. That fails with
+    /// `AlreadyExists` if `name` is a folder that holds anything, and where the file system has
+    /// exclusive renames, if it exists at all.
+    fn move_here(&self, name: &str, source: &dyn ReadStore, source_name: &str) -> io::Result<()>;
+
+    /// Makes two folders in this one swap names, all at once, or fails with `Unsupported`.
+    fn exchange(&self, first: &str, second: &str) -> io::Result<()>;
+
+    /// Removes a file, or a folder with all that it holds, and follows no link.
+    fn remove_tree(&self, name: &str) -> io::Result<()>;
+
+    /// Makes all files and folders under this one durable, whoever wrote them.
+    fn sync_tree(&self) -> io::Result<()>;
+}
+
 /// An open file, used by one thread.
 pub trait Reader: Send {
     fn size(&self) -> u64;
 
+    /// Reads the bytes of `range` into `scratch`, and returns where they are in it.
+    fn fetch(&mut self, range: Range<u64>, scratch: &mut Buffer) -> io::Result<Range<usize>>;
+
     /// The bytes of `range`, read into some part of `scratch`.
-    fn read<'a>(&mut self, range: Range<u64>, scratch: &'a mut Buffer) -> io::Result<&'a [u8]>;
+    fn read<'a>(&mut self, range: Range<u64>, scratch: &'a mut Buffer) -> io::Result<&'a [u8]> {
+        let fetched = self.fetch(range, scratch)?;
+        Ok(&scratch[fetched])
+    }
 
     /// Fills `parts` with the bytes from `offset` on, if that is cheaper than [`read`](Self::read)
     /// and a copy. Returns whether it did.

@@ -5,7 +5,7 @@ use std::ops::Deref;
 
 use shardkeep_array::{Buffer, PAGE};
 
-use crate::{Store, Writer};
+use crate::{IfExists, Store, Writer};
 
 /// A [staged](Store::stage) file as an [`io::Write`]. It appears when it is finished, and leaves
 /// nothing if it is dropped before.
@@ -13,7 +13,7 @@ pub struct SequentialWriter<S> {
     store: S,
     name: String,
     size_hint: u64,
-    replace: bool,
+    if_exists: IfExists,
     /// Created when the buffer is first full, so that a small file is made with its exact size.
     file: Option<Box<dyn Writer>>,
     buffer: Buffer,
@@ -24,9 +24,9 @@ pub struct SequentialWriter<S> {
 impl<S: Deref<Target: Store>> SequentialWriter<S> {
     /// `buffer` is a whole number of pages, and sets the size of each write. The other arguments are
     /// those of [`Store::stage`].
-    pub fn new(store: S, name: &str, size_hint: u64, replace: bool, buffer: Buffer) -> Self {
+    pub fn new(store: S, name: &str, size_hint: u64, if_exists: IfExists, buffer: Buffer) -> Self {
         let name = name.to_owned();
-        Self { store, name, size_hint, replace, file: None, buffer, filled: 0, position: 0 }
+        Self { store, name, size_hint, if_exists, file: None, buffer, filled: 0, position: 0 }
     }
 
     /// Like [`new`](Self::new), with a buffer of its own of about `memory` bytes at most.
@@ -34,18 +34,11 @@ impl<S: Deref<Target: Store>> SequentialWriter<S> {
         store: S,
         name: &str,
         size_hint: u64,
-        replace: bool,
+        if_exists: IfExists,
         memory: usize,
     ) -> io::Result<Self> {
         let length = memory.min(size_hint as usize).max(1).next_multiple_of(PAGE);
-        Ok(Self::new(store, name, size_hint, replace, Buffer::paged(length)?))
-    }
-
-    /// Makes `bytes` appear as `name`, all at once.
-    pub fn write_whole(store: S, name: &str, bytes: &[u8], replace: bool) -> io::Result<()> {
-        let mut file = Self::with_memory(store, name, bytes.len() as u64, replace, bytes.len())?;
-        file.write_all(bytes)?;
-        file.finish().map(drop)
+        Ok(Self::new(store, name, size_hint, if_exists, Buffer::paged(length)?))
     }
 
     pub fn store(&self) -> &S {
@@ -79,7 +72,7 @@ impl<S: Deref<Target: Store>> SequentialWriter<S> {
     fn drain(&mut self) -> io::Result<&dyn Writer> {
         let file = match &mut self.file {
             Some(file) => file,
-            slot => slot.insert(self.store.stage(&self.name, self.size_hint, self.replace)?),
+            slot => slot.insert(self.store.stage(&self.name, self.size_hint, self.if_exists)?),
         };
         let padded = self.filled.next_multiple_of(file.alignment());
         self.buffer[self.filled..padded].fill(0);

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use shardkeep_array::Buffer;
 use shardkeep_store::{
-    Address, Cloud, Features, LocalStore, RemoteStore, SequentialWriter, Store, Writer,
+    Address, Cloud, Features, IfExists, LocalStore, RemoteStore, SequentialWriter, Store, Writer,
 };
 
 const MIB: usize = 1 << 20;
@@ -183,15 +183,15 @@ fn a_staged_file_appears_whole_or_not_at_all(store: &dyn Store) {
             writer.append(&pattern(seed, length)).unwrap();
             writer
         };
-        drop(stage(1, false));
+        drop(stage(1, IfExists::Fail));
         assert_eq!(names(store), [""; 0]);
-        let (first, second) = (stage(2, false), stage(3, false));
+        let (first, second) = (stage(2, IfExists::Fail), stage(3, IfExists::Fail));
         assert_eq!(kind(store.open("file")), Some(ErrorKind::NotFound));
         first.finish(length as u64).unwrap();
         assert_eq!(kind(second.finish(length as u64)), Some(ErrorKind::AlreadyExists));
         drop((first, second));
         assert!(contents(store, "file") == pattern(2, length)[..]);
-        stage(4, true).finish(length as u64).unwrap();
+        stage(4, IfExists::Replace).finish(length as u64).unwrap();
         assert!(contents(store, "file") == pattern(4, length)[..]);
         assert_eq!(names(store), ["file"]);
         store.remove("file").unwrap();
@@ -201,7 +201,8 @@ fn a_staged_file_appears_whole_or_not_at_all(store: &dyn Store) {
 fn a_file_is_written_in_pieces_of_any_length(store: &dyn Store) {
     for length in [0, 1, 8192, 8193, 30_000] {
         let bytes = pattern(length as u8, length);
-        let mut file = SequentialWriter::with_memory(store, "file", 1 << 20, false, 8192).unwrap();
+        let mut file =
+            SequentialWriter::with_memory(store, "file", 1 << 20, IfExists::Fail, 8192).unwrap();
         bytes.chunks(777).for_each(|piece| file.write_all(piece).unwrap());
         file.flush().unwrap();
         assert_eq!(kind(store.open("file")), Some(ErrorKind::NotFound));
@@ -224,17 +225,20 @@ fn a_link_outlives_its_source(store: &dyn Store) {
 fn publishing_consumes_the_marker(store: &dyn Store) {
     ["a", "b", "c"].into_iter().for_each(|marker| store.put(marker, b"").unwrap());
     store.touch("c").unwrap();
-    store.publish("a", "root", b"first", false).unwrap();
-    assert_eq!(kind(store.publish("b", "root", b"second", false)), Some(ErrorKind::AlreadyExists));
+    store.publish("a", "root", b"first", IfExists::Fail).unwrap();
+    assert_eq!(
+        kind(store.publish("b", "root", b"second", IfExists::Fail)),
+        Some(ErrorKind::AlreadyExists)
+    );
     assert_eq!(contents(store, "root"), b"first");
-    store.publish("c", "root", b"third", true).unwrap();
+    store.publish("c", "root", b"third", IfExists::Replace).unwrap();
     assert_eq!(contents(store, "root"), b"third");
     assert!(store.revoke("b", "root").unwrap());
     assert_eq!(names(store), ["root"]);
 }
 
 fn a_revoked_marker_cannot_be_published(store: &dyn Store) {
-    for replace in [false, true] {
+    for replace in [IfExists::Fail, IfExists::Replace] {
         store.put("marker", b"").unwrap();
         assert!(store.revoke("marker", "root").unwrap());
         assert_eq!(kind(store.touch("marker")), Some(ErrorKind::NotFound));
@@ -244,7 +248,7 @@ fn a_revoked_marker_cannot_be_published(store: &dyn Store) {
 }
 
 fn one_of_many_publishers_wins(store: &dyn Store) {
-    let race = |replace: bool| -> Vec<String> {
+    let race = |replace: IfExists| -> Vec<String> {
         let publish = |name: String| {
             store.put(&name, b"").unwrap();
             match kind(store.publish(&name, "root", name.as_bytes(), replace)) {
@@ -253,14 +257,14 @@ fn one_of_many_publishers_wins(store: &dyn Store) {
             }
         };
         thread::scope(|scope| {
-            let start = |i| scope.spawn(move || publish(format!("{replace}{i}")));
+            let start = |i| scope.spawn(move || publish(format!("{replace:?}{i}")));
             let threads: Vec<_> = (0..4).map(start).collect();
             threads.into_iter().filter_map(|thread| thread.join().unwrap()).collect()
         })
     };
     let root = || String::from_utf8(contents(store, "root")).unwrap();
-    assert_eq!(race(false), [root()]);
-    let all = race(true);
+    assert_eq!(race(IfExists::Fail), [root()]);
+    let all = race(IfExists::Replace);
     assert!(all.len() == 4 && all.contains(&root()), "{all:?}");
 }
 
@@ -269,7 +273,7 @@ fn publishing_and_revoking_have_one_outcome(store: &dyn Store) {
         let (marker, root) = (&format!("marker{round}"), &format!("root{round}"));
         store.put(marker, b"").unwrap();
         thread::scope(|scope| {
-            let publisher = scope.spawn(|| store.publish(marker, root, b"x", false));
+            let publisher = scope.spawn(|| store.publish(marker, root, b"x", IfExists::Fail));
             thread::sleep(Duration::from_millis(round));
             // This is when clean-up would delete the save's data.
             let is_ruled_out = store.revoke(marker, root).unwrap() && store.open(root).is_err();

@@ -48,9 +48,9 @@ impl Service {
                 return Err(Refusal(StatusCode::NOT_FOUND, format!("step {key} is not finalized")));
             }
             _ if state.is_cold() => self.durable.store(key),
-            _ => self.fast.step(key).store()?,
+            _ => self.fast.step(key).folder()?,
         };
-        Stop::briefly(|| add_metrics(&*store, metrics)).map_err(|error| match error {
+        Stop::briefly(|| add_metrics(&store, metrics)).map_err(|error| match error {
             Error::NotFound(why) => Refusal(StatusCode::NOT_FOUND, why.text),
             other => other.into(),
         })?;
@@ -69,8 +69,8 @@ impl Service {
 
     /// Gives each tier's copy of a step the added metrics of the other. Call it under `annotating`.
     pub fn share_metrics(&self, key: &Key) -> Result<()> {
-        let (fast, durable) = (self.fast.step(key).store()?, self.durable.store(key));
-        copy_added_metrics(&*fast, &*durable)?;
-        copy_added_metrics(&*durable, &*fast)
+        let (fast, durable) = (self.fast.step(key).folder()?, self.durable.store(key));
+        copy_added_metrics(&fast, &durable)?;
+        copy_added_metrics(&durable, &fast)
     }
 }

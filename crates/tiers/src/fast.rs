@@ -1,14 +1,13 @@
 //! The fast tier: a folder in which a step appears and vanishes by one rename.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use shardkeep::engine::format::Hash;
 use shardkeep::engine::format::native::{ROOT, SideFile};
-use shardkeep::engine::store::Store;
+use shardkeep::engine::format::orbax::TEMPORARY;
 use shardkeep::engine::{
-    self, Budget, During, Inventory, Location, Monitor, Reading, Source, StepState, Transfer,
-    if_there,
+    self, Budget, Folder, Inventory, Location, Monitor, Reading, Source, StepState, TemporaryName,
+    Transfer, if_there,
 };
 use shardkeep::{Error, Result};
 
@@ -18,16 +17,17 @@ use crate::step::StepRecord;
 
 pub(crate) struct Fast {
     pub location: Location,
-    pub folder: PathBuf,
+    pub folder: Folder,
 }
 
 impl Fast {
     pub fn open(path: &Path) -> Result<Self> {
         let location = Location::new(path, &Vec::new())?;
-        let Some(folder) = location.local().map(Path::to_owned) else {
+        if location.local().is_none() {
             return Err(Error::mismatch(format!("--fast must be a folder, not {location}")));
-        };
-        location.store()?.create_folder().during_at("create", &location)?;
+        }
+        let folder = location.folder()?;
+        folder.create()?;
         Ok(Self { location, folder })
     }
 
@@ -35,18 +35,15 @@ impl Fast {
         self.location.join(&key.to_string())
     }
 
-    fn path(&self, key: &Key, suffix: &str) -> PathBuf {
-        self.folder.join(format!("{key}{suffix}"))
-    }
-
     /// False only if the step is known not to be there.
     pub fn may_have(&self, key: &Key) -> bool {
-        !matches!(if_there(fs::symlink_metadata(self.path(key, ""))), Ok(None))
+        let name = key.to_string();
+        self.folder.is_link(&name) || self.folder.has(&name).unwrap_or(true)
     }
 
     pub fn files(&self, key: &Key) -> Result<Inventory> {
-        let store = self.step(key).store()?;
-        Inventory::list(&*store)?.without_debris(&*store)
+        let store = self.step(key).folder()?;
+        Inventory::list(&store)?.without_debris(&store)
     }
 
     /// Fails unless the step is committed, and has all its files at their full sizes.
@@ -57,12 +54,14 @@ impl Fast {
     }
 
     /// The step's folder, and those that Orbax writes to before it renames one into place.
-    fn drafts(&self, key: &Key) -> Result<Vec<Location>> {
-        let run = self.location.join(&key.execution);
-        let prefix = format!("{}{}", key.step, engine::format::orbax::TEMPORARY);
-        let names = engine::names(&*run.store()?)?;
+    fn drafts(&self, key: &Key) -> Result<Vec<String>> {
+        let prefix = format!("{}{TEMPORARY}", key.step);
+        let names = self.folder.child(&key.execution).names()?;
         let others = names.iter().filter(|name| name.starts_with(&prefix));
-        Ok(others.map(|name| run.join(name)).chain([self.step(key)]).collect())
+        Ok(others
+            .map(|name| format!("{}/{name}", key.execution))
+            .chain([key.to_string()])
+            .collect())
     }
 
     /// When a save of the step last wrote anything, in seconds from 1970. Zero unless that is
@@ -70,7 +69,7 @@ impl Fast {
     pub fn last_write(&self, key: &Key, known: &Inventory) -> Result<i64> {
         let mut latest = 0;
         for draft in self.drafts(key)? {
-            match Inventory::list(&*draft.store()?) {
+            match Inventory::list(&self.folder.child(&draft)) {
                 Err(Error::Unsupported(_)) => {}
                 found => latest = latest.max(found?.modified()),
             }
@@ -81,27 +80,23 @@ impl Fast {
     /// Whether steps have gone from here to `durable`. It outlives the database, so that an empty
     /// mount point is not then taken for a new tier.
     pub fn has_fed(&self, durable: &Location) -> bool {
-        self.receipt(durable).exists()
+        self.folder.has(&receipt(durable)).unwrap_or(false)
     }
 
     pub fn note_fed(&self, durable: &Location) {
         // A full fast tier must not hold up the copies that will empty it.
-        let _ = fs::File::create_new(self.receipt(durable));
-    }
-
-    fn receipt(&self, durable: &Location) -> PathBuf {
-        self.folder.join(format!(".shardkeep-fed-{}", Hash::of(durable.to_string().as_bytes())))
+        let _ = self.folder.mark(&receipt(durable));
     }
 
     /// Deletes the step for good. Beside a step in our own format, users' files stay.
     pub fn delete(&self, key: &Key, record: &StepRecord) -> Result<()> {
-        let store = self.step(key).store()?;
-        let names = engine::names(&*store)?;
+        let store = self.step(key).folder()?;
+        let names = store.names()?;
         if names.iter().all(|name| native::is_ours(name)) {
             return self.remove(key);
         }
         if names.iter().any(|name| native::is_sign(name)) {
-            return native::delete(&*store);
+            return native::delete(&store);
         }
         let is_unfinished_save =
             record.finalized == 0 && !record.in_durable && !record.is_inherited;
@@ -114,11 +109,12 @@ impl Fast {
 
     /// Removes the step's folder, with all that a save or a fetch of it may have left.
     pub fn remove(&self, key: &Key) -> Result<()> {
-        let (path, scrap) = (self.path(key, ""), self.path(key, SCRAP));
-        remove_tree(&scrap)?;
-        if_there(fs::rename(&path, &scrap)).during_at("remove", path.display())?;
-        remove_tree(&scrap)?;
-        self.drafts(key)?.iter().filter_map(Location::local).try_for_each(remove_tree)
+        let folder = &self.folder;
+        let scrap = TemporaryName::Scrap.of(key);
+        folder.remove_tree(&scrap)?;
+        if_there(folder.rename(&key.to_string(), folder, &scrap))?;
+        folder.remove_tree(&scrap)?;
+        self.drafts(key)?.iter().try_for_each(|draft| folder.remove_tree(draft))
     }
 
     pub fn set_aside(&self, key: &Key) -> Result<()> {
@@ -126,34 +122,35 @@ impl Fast {
     }
 
     /// Brings the step from `source`, checks it, and returns its files.
-    pub fn fetch(&self, key: &Key, source: &dyn Store, monitor: &Monitor) -> Result<Inventory> {
+    pub fn fetch(&self, key: &Key, source: &Folder, monitor: &Monitor) -> Result<Inventory> {
         self.remove(key)?;
-        let scrap = self.location.join(&format!("{key}{SCRAP}"));
+        let scrap = TemporaryName::Scrap.of(key);
         let fetch = || {
-            let target = scrap.store()?;
-            keep_private(source, &*target)?;
-            let transfer = Transfer { from: source, to: &*target, monitor };
+            let target = self.folder.child(&scrap);
+            keep_private(source, &target)?;
+            let transfer = Transfer { from: source, to: &target, monitor };
             let mut files = Inventory::list(source)?;
             // Added metrics follow later, and a hold is on one copy only.
             files.files.retain(|file| SideFile::parse(&file.name).is_none());
             transfer.copy(&files)?;
-            verify(&scrap, monitor)?;
-            fs::rename(self.path(key, SCRAP), self.path(key, "")).during_at("rename", &scrap)?;
-            let run = self.location.join(&key.execution);
-            run.store()?.sync_folder().during_at("sync", run)?;
+            verify(&self.location.join(&scrap), monitor)?;
+            self.folder.commit_folder(&scrap, &key.to_string())?;
+            self.folder.child(&key.execution).sync()?;
             self.files(key)
         };
         fetch().inspect_err(|_| drop(self.remove(key)))
     }
 }
 
-/// Ends the name of a step that is on its way in or out.
-pub(crate) const SCRAP: &str = ".shardkeep-scrap";
+/// The file that says that steps have gone to `durable`.
+fn receipt(durable: &Location) -> String {
+    format!(".shardkeep-fed-{}", Hash::of(durable.to_string().as_bytes()))
+}
 
 /// Makes the copy of a step no more open than the step, its run and its tier are.
-pub(crate) fn keep_private(step: &dyn Store, copy: &dyn Store) -> Result<()> {
+pub(crate) fn keep_private(step: &Folder, copy: &Folder) -> Result<()> {
     for name in [ROOT, "", "..", "../.."] {
-        copy.restrict_like(step, name).during("look at", step, name)?;
+        copy.restrict_like(step, name)?;
     }
     Ok(())
 }
@@ -166,9 +163,4 @@ fn open(location: &Location) -> Result<Source> {
 /// Reads all of a checkpoint, and checks it as far as its format allows.
 pub(crate) fn verify(location: &Location, monitor: &Monitor) -> Result<()> {
     open(location)?.verify(&Reading::new(Budget::new(None)?, monitor))
-}
-
-pub(crate) fn remove_tree(path: &Path) -> Result<()> {
-    let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
-    if_there(removed).map(drop).during_at("remove", path.display())
 }

@@ -2,8 +2,8 @@
 
 use shardkeep::Result;
 use shardkeep::engine::format::native::{FileName, ROOT, SideFile};
-use shardkeep::engine::store::Store;
-use shardkeep::engine::{During, delete_any, is_partial, names};
+use shardkeep::engine::store::is_partial;
+use shardkeep::engine::{Folder, delete_any};
 
 /// Whether a name in a step's folder shows that the step is in our own format.
 pub(crate) fn is_sign(name: &str) -> bool {
@@ -16,9 +16,9 @@ pub(crate) fn is_ours(name: &str) -> bool {
 }
 
 /// Deletes a checkpoint as retention does without tiers. Other files stay, and then so does the folder.
-pub(crate) fn delete(store: &dyn Store) -> Result<()> {
-    for name in names(store)?.iter().filter(|name| is_partial(name)) {
-        store.remove(name).during("remove", store, name)?;
+pub(crate) fn delete(store: &Folder) -> Result<()> {
+    for name in store.names()?.iter().filter(|name| is_partial(name)) {
+        store.remove(name)?;
     }
     delete_any(store)
 }

@@ -5,16 +5,14 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use shardkeep::engine::store::{Stop, Store};
+use shardkeep::engine::store::Stop;
 use shardkeep::engine::{
-    During, Finding, Inventory, later_entries, names, other_weights, step_state,
+    During, Finding, Folder, Inventory, TemporaryName, later_entries, other_weights, step_state,
 };
 use shardkeep::{Error, Result};
 use tokio::sync::mpsc::{Sender, channel};
 
 use crate::catalog::of_execution;
-use crate::durable::INCOMPLETE;
-use crate::fast::SCRAP;
 use crate::key::{Key, checked_id};
 use crate::log::log;
 use crate::plan::Action;
@@ -69,22 +67,22 @@ fn recover_vanished(service: &Service) {
 }
 
 /// The steps that have a folder in a tier, or a file that ends in `suffix`.
-fn keys(tier: &dyn Store, suffix: &str) -> Result<BTreeSet<Key>> {
+fn keys(tier: &Folder, temporary: TemporaryName) -> Result<BTreeSet<Key>> {
     let mut keys = BTreeSet::new();
-    for run in names(tier)?.into_iter().filter_map(|name| checked_id(name).ok()) {
-        keys.extend(keys_of_run(tier, &run, suffix)?);
+    for run in tier.names()?.into_iter().filter_map(|name| checked_id(name).ok()) {
+        keys.extend(keys_of_run(tier, &run, temporary)?);
     }
     Ok(keys)
 }
 
-fn keys_of_run(tier: &dyn Store, run: &str, suffix: &str) -> Result<BTreeSet<Key>> {
-    let key = |name: &String| Key::from_names(run, name.strip_suffix(suffix).unwrap_or(name));
-    Ok(names(&*tier.child(run))?.iter().filter_map(key).collect())
+fn keys_of_run(tier: &Folder, run: &str, temporary: TemporaryName) -> Result<BTreeSet<Key>> {
+    let key = |name: &String| Key::from_names(run, temporary.strip(name).unwrap_or(name));
+    Ok(tier.child(run).names()?.iter().filter_map(key).collect())
 }
 
 /// Takes on the complete steps in the fast tier. All else there may be someone's, and stays.
 fn scan_fast(service: &Service) -> Result<()> {
-    for key in keys(&*service.fast.location.store()?, SCRAP)? {
+    for key in keys(&service.fast.folder, TemporaryName::Scrap)? {
         let state = service.ledger.lock().catalog.get(&key).map(|step| step.state);
         match state {
             None if !service.fast.may_have(&key) => service.fast.remove(&key)?,
@@ -101,7 +99,7 @@ fn scan_fast(service: &Service) -> Result<()> {
 }
 
 fn scan_durable(service: &Service, progress: Option<&Sender<()>>) -> Result<()> {
-    for key in keys(&*service.durable.root, INCOMPLETE)? {
+    for key in keys(&service.durable.root, TemporaryName::Incomplete)? {
         let _ = progress.map(|progress| progress.try_send(()));
         look_at(service, &key)?;
     }
@@ -123,7 +121,7 @@ pub(crate) struct ScanResult {
 pub(crate) fn search_run(service: &Service, run: &str) -> ScanResult {
     let search = || {
         service.reach_durable()?;
-        let keys = keys_of_run(&*service.durable.root, run, INCOMPLETE)?;
+        let keys = keys_of_run(&service.durable.root, run, TemporaryName::Incomplete)?;
         keys.iter().try_for_each(|key| look_at(service, key))?;
         let highest = of_execution(service.ledger.lock().catalog.steps(), run)
             .filter(|(_, step)| step.state != State::Reserved)
@@ -182,7 +180,7 @@ fn recognize(service: &Service, key: &Key) -> Result<()> {
 
 fn adopt(service: &Service, key: &Key) -> Result<()> {
     let durable = &service.durable;
-    let files = Inventory::list(&*durable.store(key))?;
+    let files = Inventory::list(&durable.store(key))?;
     if !files.is_committed() {
         if durable.is_marked(key)? {
             return durable.remove(key);

@@ -100,7 +100,7 @@ impl Service {
         let durable = Durable::open(Location::new(&args.durable, options)?)?;
         let fast = Fast::open(&args.fast)?;
         if let Some(theirs) = durable.location.local().map(real_path) {
-            let ours = real_path(&fast.folder);
+            let ours = real_path(fast.location.local().unwrap_or(&args.fast));
             if ours.starts_with(&theirs) || theirs.starts_with(&ours) {
                 let why = "--fast and --durable must be two folders, neither inside the other";
                 return Err(Error::mismatch(why));
@@ -228,7 +228,7 @@ impl Service {
             State::Durable if seen.finalized == 0 => {
                 let files = self.fast.files(key).unwrap_or_default();
                 files.fingerprint() == seen.fingerprint
-                    && Inventory::list(&*self.durable.store(key))?.has_more_than(&files)
+                    && Inventory::list(&self.durable.store(key))?.has_more_than(&files)
                     && self.durable.is_sound(key, &Monitor::default())?
             }
             _ => false,

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 use shardkeep::Result;
-use shardkeep::engine::{During, if_there, new_holder};
+use shardkeep::engine::{During, new_holder};
 
 pub(crate) enum Token {
     /// Every request needs it.
@@ -47,7 +47,10 @@ impl TokenFile {
             getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
             let secret: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
             // An existing file could have another owner or mode, or be a link.
-            if_there(fs::remove_file(&path))?;
+            match fs::remove_file(&path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                removed => removed?,
+            }
             let mut file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
             file.lock()?;
             let fields = json!({

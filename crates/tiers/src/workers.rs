@@ -135,8 +135,8 @@ impl Task<'_> {
             Err(error) => return self.give_up_copy(error),
             Ok(files) => files,
         };
-        let source = fast.step(key).store()?;
-        durable.publish(key, (&*source, &files), self.step.in_durable, &self.monitor)?;
+        let source = fast.step(key).folder()?;
+        durable.publish(key, (&source, &files), self.step.in_durable, &self.monitor)?;
         fast.note_fed(&durable.location);
         let _turn = self.service.annotating.lock();
         self.service.share_metrics(key)?;
@@ -185,7 +185,7 @@ impl Task<'_> {
     fn clear_for_eviction(&self) -> Result<Option<State>> {
         let (Service { fast, durable, lease, .. }, key) = (self.service, &self.key);
         self.service.reach_durable()?;
-        let kept = Inventory::list(&*durable.store(key))?;
+        let kept = Inventory::list(&durable.store(key))?;
         let files = fast.files(key).unwrap_or_default();
         let is_same = files.fingerprint() == self.step.fingerprint;
         let is_changed = !is_same && fast.may_have(key);
@@ -224,7 +224,7 @@ impl Task<'_> {
     fn fetch(&self) -> Result<()> {
         let (Service { fast, durable, lease, .. }, key) = (self.service, &self.key);
         self.service.reach_durable()?;
-        match fast.fetch(key, &*durable.store(key), &self.monitor) {
+        match fast.fetch(key, &durable.store(key), &self.monitor) {
             Ok(files) => {
                 let _turn = self.service.annotating.lock();
                 self.service.share_metrics(key)?;

@@ -6,16 +6,13 @@
 //! of the format that no such commit needs is garbage, which the holder of any later claim removes.
 
 use std::fmt::Display;
-use std::sync::Arc;
 use std::time::Duration;
 
 use shardkeep_format::native::FileName;
-use shardkeep_format::printable;
-use shardkeep_store::{Stop, Store};
+use shardkeep_store::{Stop, is_partial};
 
 use super::Transaction;
-use crate::error::{During, place};
-use crate::runtime::names;
+use crate::folder::Folder;
 use crate::{Error, Result};
 
 /// Two that claim a folder at once both step back, each for a random time.
@@ -26,18 +23,12 @@ pub(crate) fn flag(format: impl Display) -> String {
     format!(".shardkeep-{format}.unfinished")
 }
 
-/// Whether this is the name under which a local store stages a file.
-pub fn is_partial(name: &str) -> bool {
-    let id = name.strip_prefix(".shardkeep-").and_then(|rest| rest.strip_suffix(".partial"));
-    id.is_some_and(|id| id.len() == 16 && id.bytes().all(|digit| digit.is_ascii_hexdigit()))
-}
-
 /// Lists what conversions that have ended left among the names in a folder, in the order in which
 /// to remove it. A name that ends in `/` is an empty folder.
-pub(crate) type FindLeftovers = fn(&Arc<dyn Store>, &[String]) -> Result<Vec<String>>;
+pub(crate) type FindLeftovers = fn(&Folder, &[String]) -> Result<Vec<String>>;
 
 /// Removes the leftovers, unless a save or a conversion is running in the folder.
-pub(crate) fn remove_leftovers(store: Arc<dyn Store>, leftovers: FindLeftovers) -> Result<()> {
+pub(crate) fn remove_leftovers(store: Folder, leftovers: FindLeftovers) -> Result<()> {
     match Claim::take(store, leftovers) {
         Ok(claim) => {
             let removed = claim.remove_abandoned();
@@ -50,7 +41,7 @@ pub(crate) fn remove_leftovers(store: Arc<dyn Store>, leftovers: FindLeftovers) 
 }
 
 pub(crate) struct Claim {
-    store: Arc<dyn Store>,
+    store: Folder,
     transaction: Transaction,
     leftovers: FindLeftovers,
 }
@@ -59,10 +50,10 @@ impl Claim {
     /// Runs `write` with the folder to itself, if `admit` accepts the visible names that are there.
     /// Whatever comes of it, only a committed checkpoint stays.
     pub fn run<T>(
-        store: Arc<dyn Store>,
+        store: Folder,
         format: impl Display,
         leftovers: FindLeftovers,
-        admit: impl FnOnce(&Arc<dyn Store>, Vec<String>) -> Result<T>,
+        admit: impl FnOnce(&Folder, Vec<String>) -> Result<T>,
         write: impl FnOnce(&Self, T) -> Result<u64>,
     ) -> Result<u64> {
         let (claim, admitted) = Self::begin(store, format, leftovers, admit)?;
@@ -74,14 +65,14 @@ impl Claim {
     /// The first half of [`run`](Self::run). Dropping the claim without [`end`](Self::end) is like
     /// being killed.
     pub fn begin<T>(
-        store: Arc<dyn Store>,
+        store: Folder,
         format: impl Display,
         leftovers: FindLeftovers,
-        admit: impl FnOnce(&Arc<dyn Store>, Vec<String>) -> Result<T>,
+        admit: impl FnOnce(&Folder, Vec<String>) -> Result<T>,
     ) -> Result<(Self, T)> {
         let (claim, flag) = (Self::take(store, leftovers)?, flag(format));
         let admitted = claim.remove_abandoned().and_then(|()| {
-            let mut found = names(claim.store())?;
+            let mut found = claim.store().names()?;
             found.retain(|name| !name.starts_with('.') && FileName::parse(name).is_none());
             admit(&claim.store, found)
         });
@@ -92,7 +83,7 @@ impl Claim {
                 return Err(error);
             }
         };
-        match claim.store.put(&flag, &[]).during("create", claim.store(), &flag) {
+        match claim.store.put(&flag, &[]) {
             Ok(()) => Ok((claim, admitted)),
             Err(error) => {
                 claim.end();
@@ -113,14 +104,14 @@ impl Claim {
         self.transaction.marker()
     }
 
-    fn take(store: Arc<dyn Store>, leftovers: FindLeftovers) -> Result<Self> {
+    fn take(store: Folder, leftovers: FindLeftovers) -> Result<Self> {
         for _ in 0..ATTEMPTS {
-            let transaction = Transaction::begin(Arc::clone(&store), true)?;
+            let transaction = Transaction::begin(store.clone(), true)?;
             let is_rival = |name: &String| {
                 matches!(FileName::parse(name), Some(FileName::Pending { .. }))
                     && name != transaction.marker()
             };
-            let is_contested = names(&*store).map(|names| names.iter().any(is_rival));
+            let is_contested = store.names().map(|names| names.iter().any(is_rival));
             if matches!(is_contested, Ok(false)) {
                 return Ok(Self { store, transaction, leftovers });
             }
@@ -129,14 +120,11 @@ impl Claim {
             is_contested?;
             std::thread::sleep(pause);
         }
-        Err(Error::already_exists(format!(
-            "another save or conversion is writing to {}",
-            place(&*store)
-        )))
+        Err(Error::already_exists(format!("another save or conversion is writing to {store}")))
     }
 
-    pub fn store(&self) -> &dyn Store {
-        &*self.store
+    pub fn store(&self) -> &Folder {
+        &self.store
     }
 
     /// Random digits, for names that must be new.
@@ -148,12 +136,8 @@ impl Claim {
     /// files written under it may then be gone.
     pub fn sync(&self) -> Result<()> {
         let (store, marker) = (self.store(), self.transaction.marker());
-        store.sync_folder().during("sync", store, "")?;
-        store.modified(marker).map(drop).during("find", store, marker)
-    }
-
-    pub fn remove(&self, name: &str) -> Result<()> {
-        self.store.remove(name).during("remove", self.store(), &printable(name))
+        store.sync()?;
+        store.modified(marker).map(drop)
     }
 
     /// Clears up after a conversion that was killed.
@@ -163,7 +147,7 @@ impl Claim {
 
     /// If there are leftovers, removes them and the files that `also` picks.
     fn remove_all(&self, also: fn(&str) -> bool) -> Result<()> {
-        let names = names(self.store())?;
+        let names = self.store().names()?;
         let doomed = (self.leftovers)(&self.store, &names)?;
         if doomed.is_empty() {
             return Ok(());
@@ -172,8 +156,8 @@ impl Claim {
         self.sync()?;
         for name in names.iter().filter(|name| also(name)).chain(&doomed) {
             match name.strip_suffix('/') {
-                Some(folder) => drop(self.store.child(folder).remove_folder()),
-                None => self.remove(name)?,
+                Some(folder) => drop(self.store.child(folder).remove_empty()),
+                None => self.store.remove(name)?,
             }
         }
         Ok(())

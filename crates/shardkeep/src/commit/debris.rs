@@ -7,10 +7,10 @@ use std::collections::HashSet;
 use std::io::ErrorKind;
 
 use shardkeep_format::native::{FileName, ROOT, SaveId, SideFile};
-use shardkeep_store::{Stop, Store};
+use shardkeep_store::Stop;
 
-use super::{Folder, owner, read_summary};
-use crate::error::During;
+use super::{SaveFiles, owner, read_summary};
+use crate::folder::Folder;
 use crate::{Error, Result};
 
 /// What a tombstone holds if it must outlast its save's files. Any other is empty.
@@ -23,29 +23,20 @@ pub(crate) fn best_effort(cleaned: Result<()>) {
     }
 }
 
-fn remove(store: &dyn Store, name: &str) -> Result<()> {
-    store.remove(name).during("remove", store, name)
-}
-
-fn remove_all(store: &dyn Store, files: impl Iterator<Item = FileName>) -> Result<()> {
-    let names: Vec<_> = files.map(|file| file.to_string()).collect();
-    store.remove_all(&names).during("remove files from", store, "")
-}
-
 pub(crate) fn remove_side_files<'a>(
-    store: &dyn Store,
+    store: &Folder,
     mut files: impl Iterator<Item = &'a SideFile>,
 ) -> Result<()> {
-    files.try_for_each(|file| remove(store, &file.name))
+    files.try_for_each(|file| store.remove(&file.name))
 }
 
-fn remove_where(store: &dyn Store, doomed: impl Fn(FileName) -> bool) -> Result<()> {
-    let files = Folder::list(store)?.into_iter().flat_map(|folder| folder.ours);
-    remove_all(store, files.filter(|&file| doomed(file)))
+fn remove_where(store: &Folder, doomed: impl Fn(FileName) -> bool) -> Result<()> {
+    let files = SaveFiles::list(store)?.into_iter().flat_map(|folder| folder.ours);
+    store.remove_all(files.filter(|&file| doomed(file)))
 }
 
 /// Whether the root may name save `id`. One that cannot be decoded may.
-pub(crate) fn may_be_committed(store: &dyn Store, id: SaveId) -> Result<bool> {
+pub(crate) fn may_be_committed(store: &Folder, id: SaveId) -> Result<bool> {
     match store.open(ROOT) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
         Ok(root) if root.size() == 0 => return Ok(false),
@@ -60,30 +51,30 @@ pub(crate) fn may_be_committed(store: &dyn Store, id: SaveId) -> Result<bool> {
 
 /// Rules out the commit of save `id`, and removes its files unless it has committed, or is past
 /// being stopped.
-pub(crate) fn discard(store: &dyn Store, id: SaveId, marker: Option<&str>) -> Result<()> {
+pub(crate) fn discard(store: &Folder, id: SaveId, marker: Option<&str>) -> Result<()> {
     let tombstone = FileName::Discarded { id }.to_string();
     if marker.is_some() {
         // With this, whoever comes next can finish the job. A full disk must not stop it, though.
         let _ = store.put(&tombstone, &[]);
     }
     remove_data(store, id, marker)?;
-    remove(store, &tombstone)
+    store.remove(&tombstone)
 }
 
 /// As [`discard`], for a save of which more files may yet arrive. In a folder without a root they
 /// would pass for a damaged checkpoint, so the tombstone stays to say what they are.
-pub(crate) fn discard_with_late_files(store: &dyn Store, id: SaveId, marker: &str) -> Result<()> {
+pub(crate) fn discard_with_late_files(store: &Folder, id: SaveId, marker: &str) -> Result<()> {
     let tombstone = FileName::Discarded { id }.to_string();
     let written = store.put(&tombstone, LATE_FILES);
     // A full disk still makes the file. A bucket may not have, and then the marker must stay.
     if store.capabilities().retries_requests {
-        written.during("create", store, &tombstone)?;
+        written?;
     }
     remove_data(store, id, Some(marker))
 }
 
 /// Whether `file` is a tombstone that must stay, because more files of its save may yet arrive.
-pub(crate) fn awaits_late_files(store: &dyn Store, folder: &Folder, file: FileName) -> bool {
+pub(crate) fn awaits_late_files(store: &Folder, folder: &SaveFiles, file: FileName) -> bool {
     let name = file.to_string();
     matches!(file, FileName::Discarded { .. })
         && !folder.has_root
@@ -91,19 +82,19 @@ pub(crate) fn awaits_late_files(store: &dyn Store, folder: &Folder, file: FileNa
         && !owner::is_silent(store, &name)
 }
 
-fn remove_data(store: &dyn Store, id: SaveId, marker: Option<&str>) -> Result<()> {
-    let revoke = |marker| store.revoke(marker, ROOT).during("remove", store, marker);
+fn remove_data(store: &Folder, id: SaveId, marker: Option<&str>) -> Result<()> {
+    let revoke = |marker| store.revoke(marker, ROOT);
     if marker.map_or(Ok(true), revoke)? && !may_be_committed(store, id)? {
-        let folder = Folder::list(store)?.unwrap_or_default();
+        let folder = SaveFiles::list(store)?.unwrap_or_default();
         remove_side_files(store, folder.side.iter().filter(|file| file.id == id))?;
         let is_data = |file: &FileName| file.id() == id && file.process().is_some();
-        remove_all(store, folder.ours.into_iter().filter(is_data))?;
+        store.remove_all(folder.ours.into_iter().filter(is_data))?;
     }
     Ok(())
 }
 
 /// Discards the saves that were killed or half deleted. Returns whether there were any.
-pub(crate) fn reclaim_dead(store: &dyn Store, folder: &Folder) -> Result<bool> {
+pub(crate) fn reclaim_dead(store: &Folder, folder: &SaveFiles) -> Result<bool> {
     let is_empty = |name: &str| store.open(name).is_ok_and(|file| file.size() == 0);
     let (mut dead, mut pending, mut any_alive) = (Vec::new(), HashSet::new(), false);
     for &file in &folder.ours {
@@ -120,7 +111,7 @@ pub(crate) fn reclaim_dead(store: &dyn Store, folder: &Folder) -> Result<bool> {
     // An empty root beside a filled marker is a claim, on a file system that has no better means.
     let mut markers = dead.iter().flat_map(|(_, marker)| marker);
     if !any_alive && markers.any(|marker| !is_empty(marker)) && is_empty(ROOT) {
-        remove(store, ROOT)?;
+        store.remove(ROOT)?;
     }
     for &file in &folder.ours {
         if !matches!(file, FileName::Discarded { id } if !pending.contains(&id)) {
@@ -137,8 +128,8 @@ pub(crate) fn reclaim_dead(store: &dyn Store, folder: &Folder) -> Result<bool> {
 }
 
 /// After save `winner` has committed: removes the files of every other save that is not running.
-pub(crate) fn sweep(store: &dyn Store, winner: SaveId) -> Result<()> {
-    let Some(mut seen) = Folder::list(store)? else { return Ok(()) };
+pub(crate) fn sweep(store: &Folder, winner: SaveId) -> Result<()> {
+    let Some(mut seen) = SaveFiles::list(store)? else { return Ok(()) };
     seen.ours.retain(|file| file.id() != winner);
     seen.side.retain(|file| file.id != winner);
     if seen.ours.is_empty() && seen.side.is_empty() {
@@ -146,7 +137,7 @@ pub(crate) fn sweep(store: &dyn Store, winner: SaveId) -> Result<()> {
     }
     // A listing is no snapshot: it can miss a marker and show files that came after it. A second
     // listing cannot miss the marker of any save that the first one showed.
-    let Some(folder) = Folder::list(store)? else { return Ok(()) };
+    let Some(folder) = SaveFiles::list(store)? else { return Ok(()) };
     let markers = folder.ours.iter().filter(|file| matches!(file, FileName::Pending { .. }));
     let pending: HashSet<_> = markers.map(|file| file.id()).collect();
     if read_summary(store)?.id != winner {
@@ -154,19 +145,19 @@ pub(crate) fn sweep(store: &dyn Store, winner: SaveId) -> Result<()> {
         return Ok(());
     }
     remove_side_files(store, seen.side.iter())?;
-    remove_all(store, seen.ours.into_iter().filter(|file| !pending.contains(&file.id())))?;
+    store.remove_all(seen.ours.into_iter().filter(|file| !pending.contains(&file.id())))?;
     reclaim_dead(store, &folder).map(drop)
 }
 
 /// Runs `write`, which is one process's part in the save whose marker is `marker`. If that fails, or
 /// the save was aborted meanwhile, removes what it wrote: the primary may have finished cleaning up.
 pub fn take_part<T>(
-    store: &dyn Store,
+    store: &Folder,
     (id, marker): (SaveId, &str),
     process: u32,
     write: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    let still_pending = |share| store.modified(marker).map(|_| share).during("find", store, marker);
+    let still_pending = |share| store.modified(marker).map(|_| share);
     write().and_then(still_pending).inspect_err(|_| {
         let ours = |file: FileName| file.id() == id && file.process() == Some(process);
         best_effort(Stop::briefly(|| remove_where(store, ours)));
@@ -175,10 +166,10 @@ pub fn take_part<T>(
 
 /// Removes the debris of dead saves from a folder, and the folder if it held nothing else. Returns
 /// whether it had a checkpoint and no marker of any kind.
-pub fn reclaim(store: &dyn Store) -> Result<bool> {
-    let Some(folder) = Folder::list(store)? else {
+pub fn reclaim(store: &Folder) -> Result<bool> {
+    let Some(folder) = SaveFiles::list(store)? else {
         // In Azure Data Lake an emptied directory has no listing, but is still in its parent's.
-        let _ = store.remove_folder();
+        let _ = store.remove_empty();
         return Ok(false);
     };
     if reclaim_dead(store, &folder)?
@@ -190,13 +181,13 @@ pub fn reclaim(store: &dyn Store) -> Result<bool> {
 }
 
 /// Deletes a checkpoint, root first. Files that are not its own stay, and then so does the folder.
-pub fn delete(store: &dyn Store) -> Result<()> {
+pub fn delete(store: &Folder) -> Result<()> {
     delete_save(store, read_summary(store)?.id).map(drop)
 }
 
 /// As [`delete`], but only if the checkpoint is save `id`, and no running save is about to replace
 /// it. Returns whether it was deleted.
-pub(crate) fn delete_save(store: &dyn Store, id: SaveId) -> Result<bool> {
+pub(crate) fn delete_save(store: &Folder, id: SaveId) -> Result<bool> {
     delete_unless(store, id, |_| false)
 }
 
@@ -204,11 +195,11 @@ pub(crate) fn delete_save(store: &dyn Store, id: SaveId) -> Result<bool> {
 /// again once the tombstone is there, so a reader that marks the folder and then sees no tombstone
 /// is safe.
 pub(crate) fn delete_unless(
-    store: &dyn Store,
+    store: &Folder,
     id: SaveId,
-    is_wanted: impl Fn(&Folder) -> bool,
+    is_wanted: impl Fn(&SaveFiles) -> bool,
 ) -> Result<bool> {
-    let folder = Folder::list(store)?.unwrap_or_default();
+    let folder = SaveFiles::list(store)?.unwrap_or_default();
     if is_wanted(&folder) {
         return Ok(false);
     }
@@ -226,30 +217,31 @@ pub(crate) fn delete_unless(
     // A save that has not heard of its own success would try again, once the root is gone.
     let is_own_marker =
         |file: &FileName| file.id() == id && matches!(file, FileName::Pending { .. });
-    remove_all(store, files.into_iter().filter(is_own_marker))?;
+    store.remove_all(files.into_iter().filter(is_own_marker))?;
     let tombstone = FileName::Discarded { id }.to_string();
-    let is_full = match store.put(&tombstone, &[]).map_err(|error| (error.kind(), error)) {
-        Ok(()) | Err((ErrorKind::AlreadyExists, _)) => false,
-        Err((ErrorKind::StorageFull | ErrorKind::QuotaExceeded, _)) => true,
-        Err((_, error)) => return Err(error).during("create", store, &tombstone),
+    let is_full = match store.mark(&tombstone) {
+        Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
+            true
+        }
+        marked => marked.map(|()| false)?,
     };
     // No storage removes a file on a condition, so the last look comes just before.
-    if is_wanted(&Folder::list(store)?.unwrap_or_default()) || read_summary(store)?.id != id {
-        return remove(store, &tombstone).map(|()| false);
+    if is_wanted(&SaveFiles::list(store)?.unwrap_or_default()) || read_summary(store)?.id != id {
+        return store.remove(&tombstone).map(|()| false);
     }
-    remove(store, ROOT)?;
+    store.remove(ROOT)?;
     // Deleting is how a full disk gets room again, so the tombstone may have to take the root's.
     if is_full {
         let _ = store.put(&tombstone, &[]);
     }
-    store.sync_folder().during("sync", store, "")?;
+    store.sync()?;
     discard(store, id, None)?;
     remove_folder(store, id);
     Ok(true)
 }
 
 /// Deletes what is left of a checkpoint whose root is damaged or lost, so that it has no known id.
-pub(crate) fn delete_damaged(store: &dyn Store, folder: &Folder) -> Result<()> {
+pub(crate) fn delete_damaged(store: &Folder, folder: &SaveFiles) -> Result<()> {
     let ids =
         folder.ours.iter().map(|file| file.id()).chain(folder.side.iter().map(|file| file.id));
     let ids: HashSet<_> = ids.collect();
@@ -258,19 +250,19 @@ pub(crate) fn delete_damaged(store: &dyn Store, folder: &Folder) -> Result<()> {
         let _ = store.put(&FileName::Discarded { id }.to_string(), &[]);
     }
     if folder.has_root {
-        remove(store, ROOT)?;
+        store.remove(ROOT)?;
     }
-    store.sync_folder().during("sync", store, "")?;
+    store.sync()?;
     ids.iter().try_for_each(|&id| discard(store, id, None))?;
-    let _ = store.remove_folder();
+    let _ = store.remove_empty();
     Ok(())
 }
 
 /// Removes the folder that held save `id`, if nothing else is in it. NFS keeps a deleted file under
 /// a hidden name while it is open. Then a tombstone tells the next clean-up to try again.
-fn remove_folder(store: &dyn Store, id: SaveId) {
+fn remove_folder(store: &Folder, id: SaveId) {
     let is_held = |names: Vec<String>| names.iter().all(|name| name.starts_with(".nfs"));
-    if store.remove_folder().is_err_and(|error| error.kind() == ErrorKind::DirectoryNotEmpty)
+    if store.remove_empty().is_err_and(|error| error.kind() == ErrorKind::DirectoryNotEmpty)
         && store.list().is_ok_and(is_held)
     {
         let _ = store.put(&FileName::Discarded { id }.to_string(), &[]);

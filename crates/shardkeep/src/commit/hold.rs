@@ -1,17 +1,17 @@
 //! A reader's hold on a step, which retention honours for as long as the reader lives.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::Sender;
 use shardkeep_format::Hash;
 use shardkeep_format::native::{FileName, Holder, SaveId, SideFile, SideKind};
 use shardkeep_format::orbax::TOMBSTONE;
-use shardkeep_store::{ReadStore, Stop, Store};
+use shardkeep_store::Stop;
 
 use super::debris::{best_effort, remove_side_files};
-use super::{Folder, owner, read_summary};
-use crate::error::{During, if_there};
+use super::{SaveFiles, owner, read_summary};
+use crate::error::if_there;
+use crate::folder::{Folder, ReadFolder};
 use crate::{Error, Result};
 
 const HEARTBEAT: Duration = Duration::from_secs(30);
@@ -29,47 +29,46 @@ pub fn new_holder() -> Result<Holder> {
 }
 
 /// Whether this is the hold of a reader that has died.
-pub(crate) fn is_expired(store: &dyn ReadStore, file: &SideFile) -> bool {
+pub(crate) fn is_expired(store: &ReadFolder, file: &SideFile) -> bool {
     matches!(file.kind, SideKind::Hold(holder)
         if owner::has_ended(holder.owner) || owner::is_older_than(store, &file.name, EXPIRY))
 }
 
-pub(crate) fn is_held(store: &dyn ReadStore, folder: &Folder, id: SaveId) -> bool {
+pub(crate) fn is_held(store: &ReadFolder, folder: &SaveFiles, id: SaveId) -> bool {
     let is_hold = |file: &&SideFile| file.id == id && matches!(file.kind, SideKind::Hold(_));
     folder.side.iter().filter(is_hold).any(|file| !is_expired(store, file))
 }
 
 /// Whether a live reader holds the step in `store`, whatever its format.
-pub(crate) fn has_live_hold(store: &dyn ReadStore) -> Result<bool> {
-    let folder = Folder::list(store)?.unwrap_or_default();
+pub(crate) fn has_live_hold(store: &ReadFolder) -> Result<bool> {
+    let folder = SaveFiles::list(store)?.unwrap_or_default();
     Ok(folder.side.iter().any(|file| is_held(store, &folder, file.id)))
 }
 
 /// It ends with [`release`](Self::release). One that is only dropped expires.
 pub struct Hold {
-    store: Arc<dyn Store>,
+    store: Folder,
     file: SideFile,
     _heartbeat: Sender<()>,
 }
 
 impl Hold {
     /// Fails with `NotFound` if the checkpoint is gone, or retention got to it first.
-    pub fn take(store: Arc<dyn Store>) -> Result<Self> {
-        let id = read_summary(&*store)?.id;
-        Self::take_while(Arc::clone(&store), id, || Ok(read_summary(&*store)?.id == id))
+    pub fn take(store: Folder) -> Result<Self> {
+        let id = read_summary(&store)?.id;
+        Self::take_while(store.clone(), id, || Ok(read_summary(&store)?.id == id))
     }
 
     /// As [`take`](Self::take), for save `id` of any format. `is_there` says if it still is.
     pub(crate) fn take_while(
-        store: Arc<dyn Store>,
+        store: Folder,
         id: SaveId,
         is_there: impl Fn() -> Result<bool>,
     ) -> Result<Self> {
         let file = SideFile::hold(id, new_holder()?);
-        let _heartbeat = owner::heartbeat(Arc::clone(&store), file.name.clone(), HEARTBEAT)?;
+        let _heartbeat = owner::heartbeat(store.clone(), file.name.clone(), HEARTBEAT)?;
         // A reader that may not write must find that out soon.
-        let put = Stop::briefly(|| if_there(store.put(&file.name, &[])));
-        put.during("create", &*store, &file.name)?;
+        Stop::briefly(|| if_there(store.put(&file.name, &[])))?;
         let hold = Self { store, file, _heartbeat };
         match hold.confirm(is_there) {
             Ok(()) => Ok(hold),
@@ -82,9 +81,9 @@ impl Hold {
 
     /// Waits for a deletion that has begun to see this hold and give up, or to go through.
     fn confirm(&self, is_there: impl Fn() -> Result<bool>) -> Result<()> {
-        let (store, id, began) = (&*self.store, self.file.id, Instant::now());
+        let (store, id, began) = (&self.store, self.file.id, Instant::now());
         loop {
-            let folder = Folder::list(store)?.unwrap_or_default();
+            let folder = SaveFiles::list(store)?.unwrap_or_default();
             if !is_there()? {
                 return Err(Error::not_found("the checkpoint has been deleted or replaced"));
             }
@@ -100,12 +99,12 @@ impl Hold {
     }
 
     pub fn release(self) {
-        let store = &*self.store;
+        let store = &self.store;
         Stop::briefly(|| {
             best_effort(remove_side_files(store, [&self.file].into_iter()));
             // This file may have been all that kept a deleted step's folder.
             if store.capabilities().has_exact_listings {
-                let _ = store.remove_folder();
+                let _ = store.remove_empty();
             }
         });
     }

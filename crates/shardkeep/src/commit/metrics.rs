@@ -7,47 +7,45 @@
 //! addition slower than the last. So once there are many, a writer first puts a *tally* for its
 //! number, under a name that can be guessed, and the next finds the last tally by bisection.
 
-use shardkeep_array::Buffer;
 use shardkeep_format::Hash;
 use shardkeep_format::native::{AddedMetrics, METRICS_BYTES, Metrics, SaveId, SideFile};
-use shardkeep_store::{ReadStore, Store};
 
 use super::debris::{best_effort, remove_side_files};
-use super::{Folder, owner, read_summary};
-use crate::error::{During, if_there, place};
+use super::{SaveFiles, owner, read_summary};
+use crate::error::if_there;
+use crate::folder::{Folder, ReadFolder};
 use crate::{Error, Result};
 
 /// The first sequence number that gets a tally.
 const FIRST_TALLY: u32 = 32;
 
-fn gone(store: &dyn ReadStore) -> Error {
-    Error::not_found(format!("{} was deleted or replaced", place(store)))
+fn gone(store: &ReadFolder) -> Error {
+    Error::not_found(format!("{store} was deleted or replaced"))
 }
 
 /// Lists a folder that must still be a checkpoint. One that is gone must not pass for one that has
 /// no added metrics.
-pub(crate) fn list_checkpoint(store: &dyn ReadStore) -> Result<Folder> {
-    Folder::list(store)?.filter(|folder| folder.has_root).ok_or_else(|| gone(store))
+pub(crate) fn list_checkpoint(store: &ReadFolder) -> Result<SaveFiles> {
+    SaveFiles::list(store)?.filter(|folder| folder.has_root).ok_or_else(|| gone(store))
 }
 
 /// The files of save `id`'s added metrics, earliest first.
-pub(crate) fn files_of(folder: &Folder, id: SaveId) -> Vec<&SideFile> {
+pub(crate) fn files_of(folder: &SaveFiles, id: SaveId) -> Vec<&SideFile> {
     let mut files: Vec<_> =
         folder.side.iter().filter(|file| file.id == id && file.sequence().is_some()).collect();
     files.sort_by_key(|file| (file.sequence(), &file.name));
     files
 }
 
-fn read_file(store: &dyn ReadStore, name: &str) -> Result<Vec<u8>> {
-    let opened = if_there(store.open(name)).during("open", store, name)?;
-    let mut reader = opened.ok_or_else(|| gone(store))?;
+fn read_file(store: &ReadFolder, name: &str) -> Result<Vec<u8>> {
+    let mut reader = if_there(store.open(name))?.ok_or_else(|| gone(store))?;
     // One byte more than the limit is enough for the decoder to refuse the file.
     let size = reader.size().min(METRICS_BYTES as u64 + 1);
-    Ok(reader.read(0..size, &mut Buffer::default()).during("read", store, name)?.to_vec())
+    store.fetch(name, &mut *reader, 0..size)
 }
 
 /// The metrics that have been added to save `id`, by the files that `folder` lists.
-pub(crate) fn read_added(store: &dyn ReadStore, folder: &Folder, id: SaveId) -> Result<Metrics> {
+pub(crate) fn read_added(store: &ReadFolder, folder: &SaveFiles, id: SaveId) -> Result<Metrics> {
     let mut metrics = Metrics::new();
     for file in files_of(folder, id).into_iter().filter(|file| !file.is_tally()) {
         metrics.extend(read_metrics(store, file)?);
@@ -55,13 +53,13 @@ pub(crate) fn read_added(store: &dyn ReadStore, folder: &Folder, id: SaveId) -> 
     Ok(metrics)
 }
 
-fn read_metrics(store: &dyn ReadStore, file: &SideFile) -> Result<Metrics> {
+fn read_metrics(store: &ReadFolder, file: &SideFile) -> Result<Metrics> {
     let added = AddedMetrics::decode(&read_file(store, &file.name)?);
     Ok(added.map_err(|error| Error::decoding(store, &file.name, error))?.metrics)
 }
 
 /// Whether the newest of `files` already give these values.
-fn are_known(store: &dyn ReadStore, files: &[&SideFile], metrics: &Metrics) -> bool {
+fn are_known(store: &ReadFolder, files: &[&SideFile], metrics: &Metrics) -> bool {
     let mut known = Metrics::new();
     for file in files.iter().rev().filter(|file| !file.is_tally()).take(FIRST_TALLY as usize) {
         let Ok(mut older) = read_metrics(store, file) else { return false };
@@ -74,12 +72,12 @@ fn are_known(store: &dyn ReadStore, files: &[&SideFile], metrics: &Metrics) -> b
     metrics.iter().all(|(name, value)| known.get(name) == Some(value))
 }
 
-fn exists(store: &dyn ReadStore, file: &SideFile) -> Result<bool> {
-    Ok(if_there(store.open(&file.name)).during("open", store, &file.name)?.is_some())
+fn exists(store: &ReadFolder, file: &SideFile) -> Result<bool> {
+    Ok(if_there(store.open(&file.name))?.is_some())
 }
 
 /// The highest sequence number, if tallies tell it faster than a listing would.
-fn last_tally(store: &dyn ReadStore, id: SaveId) -> Result<Option<u32>> {
+fn last_tally(store: &ReadFolder, id: SaveId) -> Result<Option<u32>> {
     let is_taken = |sequence| exists(store, &SideFile::tally(id, sequence));
     if store.capabilities().has_high_latency || !is_taken(FIRST_TALLY)? {
         return Ok(None);
@@ -101,7 +99,7 @@ fn last_tally(store: &dyn ReadStore, id: SaveId) -> Result<Option<u32>> {
     Ok(Some(taken))
 }
 
-fn put_tally(store: &dyn Store, id: SaveId, sequence: u32) -> Result<()> {
+fn put_tally(store: &Folder, id: SaveId, sequence: u32) -> Result<()> {
     let tally = SideFile::tally(id, sequence);
     // All tallies have the same bytes, and a link costs less than a file.
     if store.link(&tally.name, store, &SideFile::tally(id, sequence - 1).name).is_ok() {
@@ -117,7 +115,7 @@ fn encode(metrics: Metrics) -> Result<Vec<u8>> {
 
 /// Adds metrics to the checkpoint in `store`, durably, and all or none of them. They replace earlier
 /// values of the same names.
-pub fn add_metrics(store: &dyn Store, metrics: Metrics) -> Result<()> {
+pub fn add_metrics(store: &Folder, metrics: Metrics) -> Result<()> {
     let id = read_summary(store)?.id;
     let bytes = encode(metrics.clone())?;
     // Every process of a job may add the same values. Beside a tally their file is named by its
@@ -129,7 +127,7 @@ pub fn add_metrics(store: &dyn Store, metrics: Metrics) -> Result<()> {
             let folder = list_checkpoint(store)?;
             let files = files_of(&folder, id);
             if are_known(store, &files, &metrics) {
-                return store.sync_folder().during("sync", store, "");
+                return store.sync();
             }
             files.last().and_then(|file| file.sequence())
         }
@@ -147,8 +145,8 @@ pub fn add_metrics(store: &dyn Store, metrics: Metrics) -> Result<()> {
 }
 
 /// Gives `to` the added metrics that only `from` has, if both are copies of one save.
-pub fn copy_added_metrics(from: &dyn ReadStore, to: &dyn Store) -> Result<()> {
-    let source = Folder::list(from)?.unwrap_or_default();
+pub fn copy_added_metrics(from: &ReadFolder, to: &Folder) -> Result<()> {
+    let source = SaveFiles::list(from)?.unwrap_or_default();
     if source.side.is_empty() {
         return Ok(());
     }
@@ -161,15 +159,15 @@ pub fn copy_added_metrics(from: &dyn ReadStore, to: &dyn Store) -> Result<()> {
     missing.try_for_each(|file| write_file(to, file, &read_file(from, &file.name)?))
 }
 
-fn write_file(store: &dyn Store, file: &SideFile, bytes: &[u8]) -> Result<()> {
+fn write_file(store: &Folder, file: &SideFile, bytes: &[u8]) -> Result<()> {
     // If the name is taken, it is by these bytes.
-    let written = store.swap(&file.name, None, bytes).and_then(|_| store.sync_folder());
+    let written = store.swap(&file.name, None, bytes).and_then(|_| store.sync());
     match read_summary(store) {
-        Ok(summary) if summary.id == file.id => written.during("create", store, &file.name),
+        Ok(summary) if summary.id == file.id => written,
         Ok(_) | Err(Error::NotFound(_)) => {
             // The deletion may have listed the folder before this file was there.
             best_effort(remove_side_files(store, [file].into_iter()));
-            let _ = store.remove_folder();
+            let _ = store.remove_empty();
             Err(gone(store))
         }
         Err(error) => Err(error),

@@ -2,25 +2,24 @@
 
 pub(crate) mod claim;
 pub(crate) mod debris;
-mod folder;
 pub(crate) mod hold;
 pub(crate) mod metrics;
 pub(crate) mod owner;
+mod save_files;
 
 use std::io::ErrorKind;
-use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam_channel::Sender;
 pub use debris::{delete, reclaim, take_part};
-pub(crate) use folder::Folder;
-pub(crate) use folder::read_root;
-pub use folder::read_summary;
+pub use save_files::read_summary;
+pub(crate) use save_files::{SaveFiles, read_root};
 use shardkeep_format::Hash;
 use shardkeep_format::native::{FileName, ROOT, Root, SaveId};
-use shardkeep_store::{Stop, Store};
+use shardkeep_store::{IfExists, Stop};
 
-use crate::error::{During, Hint, place};
+use crate::error::Hint;
+use crate::folder::Folder;
 use crate::{Error, Result};
 
 pub(crate) const HEARTBEAT: Duration = Duration::from_secs(60);
@@ -36,7 +35,7 @@ pub struct Committed {
 /// One attempt to put a checkpoint in a folder. The primary process holds it, and ends it with
 /// [`finish`](Self::finish) or [`abort`](Self::abort). Dropping it is like being killed.
 pub struct Transaction {
-    store: Arc<dyn Store>,
+    store: Folder,
     id: SaveId,
     marker: String,
     overwrite: bool,
@@ -45,26 +44,26 @@ pub struct Transaction {
 }
 
 impl Transaction {
-    pub fn begin(store: Arc<dyn Store>, overwrite: bool) -> Result<Self> {
+    pub fn begin(store: Folder, overwrite: bool) -> Result<Self> {
         Self::begin_as(store, overwrite, None)
     }
 
     /// As [`begin`](Self::begin), with a random `id` that the caller has drawn.
-    pub fn begin_as(store: Arc<dyn Store>, overwrite: bool, id: Option<SaveId>) -> Result<Self> {
+    pub fn begin_as(store: Folder, overwrite: bool, id: Option<SaveId>) -> Result<Self> {
         let id = id.unwrap_or(SaveId(Hash(owner::random()?)));
         let marker = FileName::Pending { id, owner: owner::this_process() }.to_string();
-        if let Some(folder) = Folder::list_for_writing(&*store)? {
+        if let Some(folder) = SaveFiles::list_for_writing(&store)? {
             // The room that killed saves hold may be the room that this one needs.
-            let reclaimed = debris::reclaim_dead(&*store, &folder).unwrap_or(true);
+            let reclaimed = debris::reclaim_dead(&store, &folder).unwrap_or(true);
             if !overwrite {
-                let fresh = if reclaimed { Folder::list(&*store)? } else { Some(folder) };
-                fresh.map_or(Ok(()), |folder| folder.ensure_free(&*store))?;
+                let fresh = if reclaimed { SaveFiles::list(&store)? } else { Some(folder) };
+                fresh.map_or(Ok(()), |folder| folder.ensure_free(&store))?;
             }
         }
         if overwrite {
-            keep_private(&*store)?;
+            keep_private(&store)?;
         }
-        let _heartbeat = owner::heartbeat(Arc::clone(&store), marker.clone(), HEARTBEAT)?;
+        let _heartbeat = owner::heartbeat(store.clone(), marker.clone(), HEARTBEAT)?;
         let mut this = Self { store, id, marker, overwrite, made_folder: false, _heartbeat };
         match this.put_marker() {
             Ok(()) => Ok(this),
@@ -82,14 +81,14 @@ impl Transaction {
     }
 
     fn put_marker(&mut self) -> Result<()> {
-        let store = &*self.store;
+        let store = &self.store;
         let mut tries = 0;
         loop {
-            self.made_folder |= store.create_folder().during("create", store, "")?;
+            self.made_folder |= store.create()?;
             match store.create_marker(&self.marker) {
                 // Another process's clean-up removed the folder while it was still empty.
                 Err(error) if error.kind() == ErrorKind::NotFound && tries < 3 => tries += 1,
-                result => return result.during("create", store, &self.marker),
+                result => return result,
             }
         }
     }
@@ -116,43 +115,40 @@ impl Transaction {
             return published;
         }
         // Until this sync a power cut could bring the old root back, so the old files must stay.
-        self.store.sync_folder().during("sync", &*self.store, "")?;
+        self.store.sync()?;
         // The checkpoint is safe. What cannot be removed now goes with the next save here.
-        debris::best_effort(debris::sweep(&*self.store, self.id));
+        debris::best_effort(debris::sweep(&self.store, self.id));
         published
     }
 
     fn publish(&self, root: &Root) -> Result<u64> {
-        let store = &*self.store;
+        let store = &self.store;
         let bytes = root.encode().map_err(|why| Error::unsupported(format!("the root {why}")))?;
-        store.sync_folder().during("sync", store, "")?;
-        match store.publish(&self.marker, ROOT, &bytes, self.overwrite) {
+        store.sync()?;
+        match store.publish(&self.marker, ROOT, &bytes, IfExists::replace_if(self.overwrite)) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                 // On a network file system a resent request can collide with its own success.
                 if read_summary(store).is_ok_and(|summary| summary.id == self.id) {
                     return Ok(bytes.len() as u64);
                 }
-                Err(Error::already_exists(format!(
-                    "another save committed {} first.",
-                    place(store)
-                ))
-                .with_hint(Hint::Overwrite))
+                Err(Error::already_exists(format!("another save committed {store} first."))
+                    .with_hint(Hint::Overwrite))
             }
-            result => result.map(|()| bytes.len() as u64).during("commit", store, ROOT),
+            result => result.map(|()| bytes.len() as u64),
         }
     }
 
     /// Removes this save's files, as far as the storage lets it.
     pub fn abort(self) {
         debris::best_effort(Stop::briefly(|| {
-            if self.store.has_writes_in_doubt() && self.has_no_root() {
-                debris::discard_with_late_files(&*self.store, self.id, &self.marker)
+            if self.store.store().has_writes_in_doubt() && self.has_no_root() {
+                debris::discard_with_late_files(&self.store, self.id, &self.marker)
             } else {
-                debris::discard(&*self.store, self.id, Some(&self.marker))
+                debris::discard(&self.store, self.id, Some(&self.marker))
             }
         }));
         if self.made_folder {
-            let _ = self.store.remove_folder();
+            let _ = self.store.remove_empty();
         }
     }
 
@@ -164,9 +160,7 @@ impl Transaction {
             return None;
         }
         let Self { store, id, marker, made_folder, .. } = self;
-        debris::best_effort(Stop::briefly(|| {
-            debris::discard_with_late_files(&*store, id, &marker)
-        }));
+        debris::best_effort(Stop::briefly(|| debris::discard_with_late_files(&store, id, &marker)));
         Tombstone::removable(store, id).map(|tombstone| Tombstone { made_folder, ..tombstone })
     }
 
@@ -177,7 +171,7 @@ impl Transaction {
 
 /// The file that disowns whatever the processes of an aborted save still write.
 pub struct Tombstone {
-    store: Arc<dyn Store>,
+    store: Folder,
     id: SaveId,
     made_folder: bool,
 }
@@ -185,7 +179,7 @@ pub struct Tombstone {
 impl Tombstone {
     /// The tombstone that save `id` has if it is aborted. `None` in a bucket, where it must stay,
     /// since a request can land after the process that sent it has stopped.
-    pub fn removable(store: Arc<dyn Store>, id: SaveId) -> Option<Self> {
+    pub fn removable(store: Folder, id: SaveId) -> Option<Self> {
         (!store.capabilities().retries_requests).then_some(Self { store, id, made_folder: false })
     }
 
@@ -195,30 +189,27 @@ impl Tombstone {
     /// mount can remember that a file was missing.
     pub fn remove(self) {
         if self.store.modified(&FileName::Discarded { id: self.id }.to_string()).is_ok() {
-            debris::best_effort(debris::discard(&*self.store, self.id, None));
+            debris::best_effort(debris::discard(&self.store, self.id, None));
         }
         if self.made_folder {
-            let _ = self.store.remove_folder();
+            let _ = self.store.remove_empty();
         }
     }
 }
 
 /// Makes the files of a save as private as the checkpoint that it replaces.
-pub(crate) fn keep_private(store: &dyn Store) -> Result<()> {
-    store.restrict_like(store, ROOT).during("look at", store, ROOT)
+pub(crate) fn keep_private(store: &Folder) -> Result<()> {
+    store.restrict_like(store, ROOT)
 }
 
 /// Whether another process's `marker` is in the folder as this process sees it.
-pub fn sees_marker(store: &dyn Store, marker: &str) -> Result<bool> {
+pub fn sees_marker(store: &Folder, marker: &str) -> Result<bool> {
     keep_private(store)?;
     // Creating the folder gets past a network file system's memory that it did not exist.
-    let made_folder = store.create_folder().during("create", store, "")?;
-    let found = match store.modified(marker) {
-        Err(error) if error.kind() == ErrorKind::NotFound => false,
-        result => result.map(|_| true).during("look for", store, marker)?,
-    };
+    let made_folder = store.create()?;
+    let found = store.has(marker)?;
     if made_folder && !found {
-        let _ = store.remove_folder();
+        let _ = store.remove_empty();
     }
     Ok(found)
 }

@@ -1,7 +1,6 @@
 //! Whether the process behind an unfinished save, or a hold, is gone.
 
 use std::fs;
-use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam_channel::{RecvTimeoutError, Sender};
@@ -9,9 +8,8 @@ use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 use shardkeep_format::Hash;
 use shardkeep_format::native::Owner;
-use shardkeep_store::{ReadStore, Store};
 
-use crate::error::place;
+use crate::folder::{Folder, ReadFolder};
 use crate::{Error, Result};
 
 /// A live save touches its marker every minute.
@@ -33,31 +31,27 @@ pub fn has_ended(owner: Owner) -> bool {
     is_local && pid.is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH))
 }
 
-pub(crate) fn is_dead(owner: Owner, store: &dyn ReadStore, marker: &str) -> bool {
+pub(crate) fn is_dead(owner: Owner, store: &ReadFolder, marker: &str) -> bool {
     has_ended(owner) || is_silent(store, marker)
 }
 
 /// Whether a file has not changed for so long that nobody can be working on it.
-pub(crate) fn is_silent(store: &dyn ReadStore, name: &str) -> bool {
+pub(crate) fn is_silent(store: &ReadFolder, name: &str) -> bool {
     is_older_than(store, name, SILENCE_OF_THE_DEAD)
 }
 
-pub(crate) fn is_older_than(store: &dyn ReadStore, name: &str, limit: Duration) -> bool {
+pub(crate) fn is_older_than(store: &ReadFolder, name: &str, limit: Duration) -> bool {
     let age = store.modified(name).ok().and_then(|time| time.elapsed().ok());
     age.is_some_and(|age| age > limit)
 }
 
 /// Touches a file now and then, to show that its owner lives, until the result is dropped.
-pub(crate) fn heartbeat(
-    store: Arc<dyn Store>,
-    name: String,
-    every: Duration,
-) -> Result<Sender<()>> {
+pub(crate) fn heartbeat(store: Folder, name: String, every: Duration) -> Result<Sender<()>> {
     let (beating, stopped) = crossbeam_channel::bounded(0);
     let beat = move || {
         while stopped.recv_timeout(every) == Err(RecvTimeoutError::Timeout) {
-            if let Err(error) = store.touch(&name) {
-                tracing::info!("cannot refresh the marker {name} in {}: {error}", place(&*store));
+            if let Err(error) = store.store().touch(&name) {
+                tracing::info!("cannot refresh the marker {name} in {store}: {error}");
             }
         }
     };

@@ -1,21 +1,19 @@
 //! What the engine needs to know of another library's format.
 
-use std::sync::Arc;
-
 use shardkeep_format::Tree;
-use shardkeep_store::Store;
 
 use super::builder::Builder;
 use super::conversion::{Conversion, ConvertTarget};
 use crate::Result;
+use crate::folder::Folder;
+use crate::folder::{Listing, ReadFolder};
 use crate::read::{Format, not_written};
-use crate::runtime::{Files, Listing};
 
 /// A folder whose format is to be found.
-pub(crate) struct Folder {
+pub(crate) struct Candidate {
     pub names: Listing,
     /// The folder that it is in, and its name there. The root of a bucket has none.
-    pub parent: Option<(Files, String)>,
+    pub parent: Option<(ReadFolder, String)>,
 }
 
 /// One format's detection, reader and writer. A format implements the methods that apply to it.
@@ -36,7 +34,11 @@ pub(crate) trait Adapter: Sync {
         Vec::new()
     }
 
-    fn open_folder(&self, _builder: &mut Builder, _folder: &Folder) -> Result<Option<Tree<usize>>> {
+    fn open_folder(
+        &self,
+        _builder: &mut Builder,
+        _folder: &Candidate,
+    ) -> Result<Option<Tree<usize>>> {
         Ok(None)
     }
 
@@ -57,7 +59,7 @@ pub(crate) trait Adapter: Sync {
 
     /// Those of a folder's `names` that a killed conversion wrote and that no commit needs, in the
     /// order in which to remove them.
-    fn leftovers(&self, _store: &Arc<dyn Store>, _names: &[String]) -> Result<Vec<String>> {
+    fn leftovers(&self, _store: &Folder, _names: &[String]) -> Result<Vec<String>> {
         Ok(Vec::new())
     }
 }

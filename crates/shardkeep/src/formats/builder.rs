@@ -17,12 +17,13 @@ use super::extent::Extent;
 use super::raw::Raw;
 use super::watch::Watch;
 use super::zarr::read::Zarr;
+use crate::folder::ReadFolder;
 use crate::read::{Contents, Format, Item, Reading, Source, Target};
-use crate::runtime::{Budget, Files, Monitor, map_in_parallel};
+use crate::runtime::{Budget, Monitor, map_in_parallel};
 use crate::{Error, Result};
 
 pub(crate) struct Builder {
-    pub files: Files,
+    pub files: ReadFolder,
     pub arrays: Vec<Stored>,
     /// Arrays of no axes that stand for Python numbers.
     pub numbers: Vec<usize>,
@@ -37,12 +38,12 @@ pub(crate) struct Builder {
 }
 
 impl Builder {
-    pub fn new(files: &Files) -> Self {
+    pub fn new(files: &ReadFolder) -> Self {
         Self::with_watch(files, &Watch::default())
     }
 
     /// A builder that adds the files that it reads to `watch`.
-    pub fn with_watch(files: &Files, watch: &Watch) -> Self {
+    pub fn with_watch(files: &ReadFolder, watch: &Watch) -> Self {
         Self {
             files: files.clone(),
             arrays: Vec::new(),
@@ -68,7 +69,7 @@ impl Builder {
         if self.entries <= limits::NODES {
             return Ok(());
         }
-        let place = self.files.place();
+        let place = self.files.to_string();
         Err(Error::unsupported(format!("{place} has more than {} entries", limits::NODES)))
     }
 
@@ -126,7 +127,7 @@ impl Builder {
         items: &[I],
         work: impl Fn(&I) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
-        let threads = Budget::new(None)?.threads + self.files.store.tuning().in_flight;
+        let threads = Budget::new(None)?.threads + self.files.tuning().in_flight;
         map_in_parallel(items, threads, work)
     }
 
@@ -168,7 +169,7 @@ impl Builder {
             unchecked: unchecked(format, &arrays),
             item: self.item,
         };
-        let store = Arc::clone(&self.files.store);
+        let store = self.files.clone();
         let catalog = Foreign { files: self.files, arrays, watch: self.watch };
         Ok(Source::new(store, place, contents, Arc::new(catalog)))
     }
@@ -203,7 +204,7 @@ impl Builder {
         });
         let unwatched = Monitor::default();
         let reading = Reading::new(Budget::new(None)?, &unwatched);
-        Source::new(Arc::clone(&self.files.store), place.into(), contents, catalog.clone()).read(
+        Source::new(self.files.clone(), place.into(), contents, catalog.clone()).read(
             targets.collect(),
             Casting::Checked,
             &reading,

@@ -15,8 +15,9 @@ use super::watch::Watch;
 use super::zarr::read::{Missing, Zarr};
 use super::zarr::shard_indexes::ShardIndexes;
 use crate::error::Hint;
+use crate::folder::ReadFolder;
 use crate::read::{Block, Blocks, Catalog, Coding, DataFile, Split};
-use crate::runtime::{Files, Monitor, ThreadGroup};
+use crate::runtime::{Monitor, ThreadGroup};
 use crate::{Error, Result};
 
 /// Past this much damage, the search for more ends.
@@ -42,7 +43,7 @@ pub(crate) struct Stored {
 }
 
 pub(crate) struct Foreign {
-    pub files: Files,
+    pub files: ReadFolder,
     pub arrays: Vec<Stored>,
     pub watch: Watch,
 }
@@ -131,14 +132,14 @@ impl Foreign {
     }
 
     fn cannot_read(&self, array: &Unreadable) -> Error {
-        let message = format!("{}: {}", self.files.place(), array.reason);
+        let message = format!("{}: {}", self.files, array.reason);
         if array.is_damage { Error::corrupt(message) } else { Error::unsupported(message) }
     }
 
     fn too_many(&self, most: usize, what: &str) -> Error {
         Error::unsupported(format!(
             "{}: this read needs more than {most} {what}. Select fewer leaves at a time.",
-            self.files.place()
+            self.files
         ))
     }
 
@@ -206,7 +207,7 @@ impl Catalog for Foreign {
             })
         };
         let mut indexes = ShardIndexes::default();
-        if self.files.store.capabilities().has_high_latency {
+        if self.files.capabilities().has_high_latency {
             let places = chunks().map(|(array, chunk)| match &self.arrays[array].elements {
                 Elements::Zarr(zarr) => zarr.shard_index(chunk),
                 _ => Ok(None),
@@ -234,7 +235,7 @@ impl Catalog for Foreign {
             }
             Ok(())
         })?;
-        Ok(found.into_inner().finish(&self.files.place()))
+        Ok(found.into_inner().finish(&self.files.to_string()))
     }
 
     fn ensure_plausible(&self, arrays: &[usize]) -> Result<()> {

@@ -8,19 +8,19 @@ use shardkeep_format::orbax::{COMMIT_MARKER, COPYING, TOMBSTONE};
 use shardkeep_format::safetensors::Index;
 use shardkeep_format::safetensors::encode::INDEX;
 use shardkeep_format::{orbax, path, printable};
-use shardkeep_store::ReadStore;
 use tracing::debug;
 
 use super::ADAPTERS;
-use super::adapter::Folder;
+use super::adapter::Candidate;
 use super::builder::Builder;
 use super::native::read::Native;
 use super::orbax::committed::read_or_old;
 use super::orbax::step::step_number;
 use super::watch::Watch;
 use super::{flax, signatures};
+use crate::folder::{Listing, ReadFolder, TemporaryName};
 use crate::read::Source;
-use crate::runtime::{Files, Listing, Location};
+use crate::runtime::Location;
 use crate::{Error, Result};
 
 const FORMATS: &str = "Shardkeep, Orbax, zarr, safetensors, Flax, T5X, JAX, NumPy or Equinox";
@@ -57,38 +57,36 @@ fn open_once(
     latest_step: LatestStep,
     watch: &Watch,
 ) -> Result<Option<Source>> {
-    let parent =
-        location.split().and_then(|(p, name)| Some((Files { store: p.store().ok()? }, name)));
+    let parent = location.split().and_then(|(p, name)| Some((p.folder().ok()?.read_only(), name)));
     read_or_old(location, |old| {
         let Some(old) = old else {
-            let files = Files { store: location.store()? };
+            let files = location.folder()?.read_only();
             return open_at(location, files, parent.clone(), latest_step, watch);
         };
-        let store: Arc<dyn ReadStore> = Arc::new(old.clone());
+        let store = ReadFolder::new(old.clone());
         if store.modified(ROOT).is_ok() {
-            let native = Native::open(Arc::clone(&store))?;
+            let native = Native::open(store.clone())?;
             let contents = native.contents();
             return Ok(Some(Source::new(store, location.to_string(), contents, Arc::new(native))));
         }
-        let parent = parent.clone().map(|(files, name)| {
-            (old.parent().map_or(files, |above| Files { store: Arc::new(above) }), name)
-        });
-        open_at(location, Files { store }, parent, latest_step, watch)
+        let parent =
+            parent.clone().map(|(files, name)| (old.parent().map_or(files, ReadFolder::new), name));
+        open_at(location, store, parent, latest_step, watch)
     })
 }
 
 /// `files` are those at `location`, and `parent` has the folder above and their name in it.
 fn open_at(
     location: &Location,
-    files: Files,
-    parent: Option<(Files, String)>,
+    files: ReadFolder,
+    parent: Option<(ReadFolder, String)>,
     latest_step: LatestStep,
     watch: &Watch,
 ) -> Result<Option<Source>> {
-    match (files.list("")?.filter(|names| !names.0.is_empty()), parent) {
+    match (files.listing("")?.filter(|names| !names.0.is_empty()), parent) {
         (Some(names), parent) => {
             refuse_partial_folder(location, &names)?;
-            let folder = Folder { names, parent };
+            let folder = Candidate { names, parent };
             let found = open_folder(&files, &folder, watch)?;
             if found.is_some() || folder.names.0.iter().any(|name| FileName::parse(name).is_some())
             {
@@ -119,16 +117,16 @@ fn is_metadata(name: &str) -> bool {
     ADAPTERS.iter().any(|adapter| adapter.metadata_files().contains(&name))
 }
 
-fn open_folder(files: &Files, folder: &Folder, watch: &Watch) -> Result<Option<Source>> {
+fn open_folder(files: &ReadFolder, folder: &Candidate, watch: &Watch) -> Result<Option<Source>> {
     if let Some(file) = model_file(files, &folder.names)? {
-        debug!(place = files.place(), file, "one file stands for the folder");
-        return open_file(files, file, files.place(), watch);
+        debug!(place = files.to_string(), file, "one file stands for the folder");
+        return open_file(files, file, files.to_string(), watch);
     }
     for adapter in ADAPTERS {
         let mut builder = Builder::with_watch(files, watch);
         if let Some(tree) = adapter.open_folder(&mut builder, folder)? {
-            debug!(place = files.place(), format = %adapter.format(), "recognised a folder");
-            return builder.finish(adapter.format(), files.place(), tree).map(Some);
+            debug!(place = files.to_string(), format = %adapter.format(), "recognised a folder");
+            return builder.finish(adapter.format(), files.to_string(), tree).map(Some);
         }
     }
     Ok(None)
@@ -141,7 +139,7 @@ fn model_files(names: &Listing) -> Vec<&str> {
 }
 
 /// The file that stands for a folder such as Hugging Face's, if there is no doubt which.
-fn model_file<'a>(files: &Files, names: &'a Listing) -> Result<Option<&'a str>> {
+fn model_file<'a>(files: &ReadFolder, names: &'a Listing) -> Result<Option<&'a str>> {
     if names.0.iter().any(|name| is_metadata(name)) {
         return Ok(None);
     }
@@ -152,7 +150,7 @@ fn model_file<'a>(files: &Files, names: &'a Listing) -> Result<Option<&'a str>> 
             Err(Error::not_found(format!(
                 "{0} has parts of a model, but no {index} that lists them. To load one part, pass \
                  it: {0}/{1}",
-                files.place(),
+                files.to_string(),
                 printable(first)
             )))
         }
@@ -166,19 +164,24 @@ fn has_numbers(names: &Listing) -> bool {
     names.visible().any(|name| name.parse::<u64>().is_ok())
 }
 
-fn open_file(files: &Files, name: &str, place: String, watch: &Watch) -> Result<Option<Source>> {
-    let Some(mut reader) = files.open(name)? else {
+fn open_file(
+    files: &ReadFolder,
+    name: &str,
+    place: String,
+    watch: &Watch,
+) -> Result<Option<Source>> {
+    let Some(mut reader) = files.open_if_there(name)? else {
         // An object store has no links, and may go on listing a folder that has been emptied.
-        let is_listed = files.store.capabilities().has_exact_listings
-            && files.list("").ok().flatten().is_some_and(|names| names.has(name));
-        return match is_listed && files.list(name)?.is_none() {
+        let is_listed = files.capabilities().has_exact_listings
+            && files.listing("").ok().flatten().is_some_and(|names| names.has(name));
+        return match is_listed && files.listing(name)?.is_none() {
             true => Err(files.damaged(name, "is a link to something that is not there")),
             false => Ok(None),
         };
     };
     let start = files.start(name, &mut *reader)?;
     if is_metadata(name) || [ROOT, MANIFEST].contains(&name) || FileName::parse(name).is_some() {
-        let why = format!("is one file of a checkpoint. Pass its folder, {}.", files.place());
+        let why = format!("is one file of a checkpoint. Pass its folder, {files}.");
         return Err(Error::not_found(format!("{place} {why}")));
     }
     for adapter in ADAPTERS {
@@ -196,7 +199,7 @@ fn open_file(files: &Files, name: &str, place: String, watch: &Watch) -> Result<
 /// What a folder that is no checkpoint holds instead.
 fn near_miss(
     location: &Location,
-    files: &Files,
+    files: &ReadFolder,
     names: &Listing,
     latest_step: Option<Location>,
 ) -> Result<Error> {
@@ -205,7 +208,7 @@ fn near_miss(
     if let Some(latest) = latest_step {
         return has_steps(latest);
     }
-    if let Some(name) = names.visible().find(|name| name.contains(orbax::TEMPORARY)) {
+    if let Some(name) = names.visible().find(|name| TemporaryName::is_unfinished(name)) {
         return not(format!(": its {} is an Orbax save that has not finished", printable(name)));
     }
     let numbered = names.visible().filter_map(|name| Some((step_number(name)?.1, name))).max();
@@ -225,17 +228,17 @@ fn near_miss(
 }
 
 /// A file or a folder under this one that looks like a checkpoint.
-fn checkpoint_within(files: &Files, names: &Listing) -> Result<Option<String>> {
+fn checkpoint_within(files: &ReadFolder, names: &Listing) -> Result<Option<String>> {
     let is_checkpoint = |inner: Listing| {
         inner.visible().any(|name| name == ROOT || is_metadata(name))
             || !model_files(&inner).is_empty()
     };
     // The Hugging Face cache keeps a model's files two levels down.
-    let snapshots = files.list("snapshots")?.unwrap_or_default();
+    let snapshots = files.listing("snapshots")?.unwrap_or_default();
     let snapshots = snapshots.visible().map(|name| path::join("snapshots", name));
     let models = model_files(names);
     for name in snapshots.chain(names.visible().take(64).map(String::from)) {
-        if models.contains(&&*name) || files.list(&name)?.is_some_and(is_checkpoint) {
+        if models.contains(&&*name) || files.listing(&name)?.is_some_and(is_checkpoint) {
             return Ok(Some(name));
         }
     }

@@ -5,7 +5,7 @@ use shardkeep_format::jax_pytree::{ARRAYS, FILE, decode};
 use shardkeep_format::ocdbt::MANIFEST;
 use shardkeep_format::zarr::Version;
 
-use super::adapter::{Adapter, Folder};
+use super::adapter::{Adapter, Candidate};
 use super::builder::{Builder, replace_arrays};
 use super::ocdbt::keys::Keys;
 use super::zarr::read::{Absent, Zarr};
@@ -23,7 +23,11 @@ impl Adapter for JaxPytree {
         &[FILE]
     }
 
-    fn open_folder(&self, builder: &mut Builder, folder: &Folder) -> Result<Option<Tree<usize>>> {
+    fn open_folder(
+        &self,
+        builder: &mut Builder,
+        folder: &Candidate,
+    ) -> Result<Option<Tree<usize>>> {
         if !folder.names.has(FILE) {
             return Ok(None);
         }

@@ -23,13 +23,11 @@ mod t5x;
 pub(crate) mod watch;
 pub(crate) mod zarr;
 
-use std::sync::Arc;
-
 use adapter::Adapter;
-use shardkeep_store::Store;
 
 use crate::Result;
 use crate::commit::claim::flag;
+use crate::folder::Folder;
 
 /// In the order in which they are tried. T5X's folders look like early Orbax's, those and JAX's
 /// hold zarr arrays, and NumPy's files start as msgpack may.
@@ -45,7 +43,7 @@ pub(crate) static ADAPTERS: [&dyn Adapter; 8] = [
 ];
 
 /// What conversions that have ended left among `names`, in the order in which to remove it.
-pub(crate) fn leftovers(store: &Arc<dyn Store>, names: &[String]) -> Result<Vec<String>> {
+pub(crate) fn leftovers(store: &Folder, names: &[String]) -> Result<Vec<String>> {
     let mut found = Vec::new();
     for adapter in ADAPTERS {
         let flag = flag(adapter.format());

@@ -13,8 +13,8 @@ use shardkeep_store::Reader;
 use super::adapter::Adapter;
 use super::builder::Builder;
 use crate::error::During;
+use crate::folder::ReadFolder;
 use crate::read::Format;
-use crate::runtime::Files;
 use crate::{Error, Result};
 
 /// Members of an archive whose headers one thread reads in turn.
@@ -113,7 +113,7 @@ impl Adapter for Equinox {
 
 /// What a parser makes of a file and its size. A failure of the storage is not taken for damage.
 fn parse<T>(
-    files: &Files,
+    files: &ReadFolder,
     name: &str,
     parser: impl FnOnce(&dyn ReaderAt, u64) -> Result<T, FormatError>,
 ) -> Result<T> {
@@ -123,7 +123,7 @@ fn parse<T>(
         Window { reader, scratch: Buffer::default(), start: 0, bytes: Vec::new(), failure: None };
     let file = RandomAccess(RefCell::new(window));
     let parsed = parser(&file, size);
-    file.0.into_inner().failure.map_or(Ok(()), Err).during("read", &*files.store, name)?;
+    file.0.into_inner().failure.map_or(Ok(()), Err).during("read", files, name)?;
     parsed.map_err(|error| files.undecodable(name, error))
 }
 

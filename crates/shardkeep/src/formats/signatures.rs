@@ -4,16 +4,16 @@ use std::io::ErrorKind;
 
 use shardkeep_format::{Signature, printable};
 
-use crate::runtime::{Files, Listing};
+use crate::folder::{Listing, ReadFolder};
 use crate::{Error, Result};
 
 /// Files of one folder to look into.
 const MOST_OPENED: usize = 64;
 
 /// The size and the format of a file, if it has a signature and may hold weights.
-pub(crate) fn identify(files: &Files, name: &str) -> Result<Option<(u64, Signature)>> {
+pub(crate) fn identify(files: &ReadFolder, name: &str) -> Result<Option<(u64, Signature)>> {
     let read = || {
-        let Some(mut reader) = files.open(name)? else { return Ok(None) };
+        let Some(mut reader) = files.open_if_there(name)? else { return Ok(None) };
         let format = Signature::of(name, &files.start(name, &mut *reader)?);
         Ok(format.filter(|format| !format.is_archive()).map(|format| (reader.size(), format)))
     };
@@ -29,7 +29,7 @@ pub(crate) fn identify(files: &Files, name: &str) -> Result<Option<(u64, Signatu
 
 /// The largest such file among `names`, with its format.
 pub(crate) fn largest_identified<'a>(
-    files: &Files,
+    files: &ReadFolder,
     names: &'a Listing,
 ) -> Result<Option<(&'a str, Signature)>> {
     let mut found = Vec::new();
@@ -39,8 +39,8 @@ pub(crate) fn largest_identified<'a>(
     Ok(found.into_iter().max_by_key(|(size, ..)| *size).map(|(_, name, format)| (name, format)))
 }
 
-pub(super) fn refusal(files: &Files, name: &str, format: Signature) -> Error {
-    let (place, name, advice) = (files.place(), printable(name), format.advice());
+pub(super) fn refusal(files: &ReadFolder, name: &str, format: Signature) -> Error {
+    let (place, name, advice) = (files.to_string(), printable(name), format.advice());
     if format.is_read_alone() {
         return Error::not_found(format!("{place}/{name} is {format}. Pass that file itself."));
     }
@@ -50,6 +50,6 @@ pub(super) fn refusal(files: &Files, name: &str, format: Signature) -> Error {
 }
 
 /// The error for a file that could not be read, if that is because of its format.
-pub(super) fn refuse(files: &Files, name: &str, start: &[u8]) -> Option<Error> {
+pub(super) fn refuse(files: &ReadFolder, name: &str, start: &[u8]) -> Option<Error> {
     Signature::of(name, start).map(|format| refusal(files, name, format))
 }

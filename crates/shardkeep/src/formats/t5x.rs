@@ -4,7 +4,7 @@ use shardkeep_format::Tree;
 use shardkeep_format::orbax::{STEP_METADATA, TREE_METADATA};
 use shardkeep_format::t5x::{FILE, is_announced_by};
 
-use super::adapter::{Adapter, Folder};
+use super::adapter::{Adapter, Candidate};
 use super::builder::Builder;
 use super::flax::read::{ORBAX_PLACEHOLDER, document, has_placeholder};
 use crate::Result;
@@ -17,12 +17,16 @@ impl Adapter for T5x {
         Format::T5x
     }
 
-    fn open_folder(&self, builder: &mut Builder, folder: &Folder) -> Result<Option<Tree<usize>>> {
+    fn open_folder(
+        &self,
+        builder: &mut Builder,
+        folder: &Candidate,
+    ) -> Result<Option<Tree<usize>>> {
         let names = &folder.names;
         if !names.has(FILE) || names.has(TREE_METADATA) || names.has(STEP_METADATA) {
             return Ok(None);
         }
-        let Some(mut reader) = builder.files.open(FILE)? else { return Ok(None) };
+        let Some(mut reader) = builder.files.open_if_there(FILE)? else { return Ok(None) };
         let start = builder.files.start(FILE, &mut *reader)?;
         self.open_file(builder, FILE, &start)
     }

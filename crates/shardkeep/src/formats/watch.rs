@@ -13,8 +13,8 @@ use shardkeep_format::orbax::{BACKUP, COMMIT_MARKER, STEP_METADATA};
 use shardkeep_store::sync::Mutex;
 
 use crate::commit::read_summary;
-use crate::error::During;
-use crate::runtime::{Files, Location};
+use crate::folder::ReadFolder;
+use crate::runtime::Location;
 use crate::{Error, Result};
 
 /// Files that change whenever a checkpoint does, and their state when they were first seen. Clones
@@ -26,7 +26,7 @@ pub struct Watch {
 
 #[derive(Clone)]
 struct Sign {
-    files: Files,
+    files: ReadFolder,
     file: String,
     state: State,
 }
@@ -49,10 +49,10 @@ impl Watch {
         location: &Location,
         open: impl FnOnce(&Self) -> Result<T>,
     ) -> Result<Self> {
-        let files = Files { store: location.store()? };
+        let files = location.folder()?;
         let watch = Self::of_orbax_step(location)?;
         if unless_outage(&files, is_present(&files, ROOT))? == Some(true) {
-            if let Some(summary) = unless_outage(&files, read_summary(&*files.store))? {
+            if let Some(summary) = unless_outage(&files, read_summary(&files))? {
                 watch.add(&files, ROOT, State::Root(summary.id));
             }
         } else if watch.identity().is_empty() {
@@ -67,14 +67,14 @@ impl Watch {
     /// is only watched for its removal.
     pub(super) fn of_orbax_step(location: &Location) -> Result<Self> {
         let watch = Self::default();
-        let files = Files { store: location.store()? };
-        if files.store.local_path("").is_some_and(|folder| folder.is_dir()) {
+        let files = location.folder()?;
+        if files.local_path("").is_some_and(|folder| folder.is_dir()) {
             watch.add(&files, "", State::Present);
         }
         if !watch.add_step(&files)?
-            && let Some(store) = location.split().and_then(|(parent, _)| parent.store().ok())
+            && let Some(store) = location.split().and_then(|(parent, _)| parent.folder().ok())
         {
-            watch.add_step(&Files { store })?;
+            watch.add_step(&store)?;
         }
         Ok(watch)
     }
@@ -82,7 +82,7 @@ impl Watch {
     /// Returns whether the folder is a step. Its metadata has the time at which its save began. In
     /// a bucket, its marker is the first file that a deletion removes. A step with a backup is the
     /// old checkpoint for as long as that is there.
-    fn add_step(&self, step: &Files) -> Result<bool> {
+    fn add_step(&self, step: &ReadFolder) -> Result<bool> {
         if let Some(index) = unless_outage(step, step.read(BACKUP))?.flatten() {
             self.add(step, BACKUP, State::Contents(Hash::of(&index)));
             return Ok(true);
@@ -99,13 +99,13 @@ impl Watch {
     }
 
     /// Watches the time of a file, and returns it.
-    pub(super) fn add_file(&self, files: &Files, file: &str) -> Option<SystemTime> {
-        let time = files.store.modified(file).ok()?;
+    pub(super) fn add_file(&self, files: &ReadFolder, file: &str) -> Option<SystemTime> {
+        let time = files.modified(file).ok()?;
         self.add(files, file, State::Modified(time));
         Some(time)
     }
 
-    fn add(&self, files: &Files, file: &str, state: State) {
+    fn add(&self, files: &ReadFolder, file: &str, state: State) {
         self.signs.lock().push(Sign { files: files.clone(), file: file.into(), state });
     }
 
@@ -132,7 +132,7 @@ impl Sign {
         match *state {
             State::Present => matches!(is_present(files, file), Ok(false)),
             State::Absent => matches!(is_present(files, file), Ok(true)),
-            State::Modified(time) => match files.store.modified(file) {
+            State::Modified(time) => match files.modified(file) {
                 Ok(now) => now != time,
                 Err(error) => error.kind() == ErrorKind::NotFound,
             },
@@ -143,7 +143,7 @@ impl Sign {
                 }
                 Err(_) => false,
             },
-            State::Root(id) => match read_summary(&*files.store) {
+            State::Root(id) => match read_summary(files) {
                 Ok(summary) => summary.id != id,
                 Err(error) => matches!(error, Error::NotFound(_)),
             },
@@ -151,25 +151,24 @@ impl Sign {
     }
 }
 
-fn is_present(files: &Files, file: &str) -> Result<bool> {
-    match files.store.modified(file) {
+fn is_present(files: &ReadFolder, file: &str) -> Result<bool> {
+    match files.modified(file) {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
             Ok(false)
         }
-        result => result.map(|_| true).during("find", &*files.store, file),
+        result => result.map(|_| true),
     }
 }
 
 /// `None` for an error that the reader will meet too, if it needs that file. But a bucket that fails
 /// now may answer later, and the reader would then go unwatched.
-fn unless_outage<T>(files: &Files, result: Result<T>) -> Result<Option<T>> {
-    let is_bucket = files.store.capabilities().has_high_latency;
+fn unless_outage<T>(files: &ReadFolder, result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(Error::Cancelled) => Err(Error::Cancelled),
-        Err(Error::Storage { context, source })
-            if is_bucket && source.kind() != ErrorKind::PermissionDenied =>
+        Err(error @ Error::Storage { .. })
+            if files.is_bucket() && error.kind() != ErrorKind::PermissionDenied =>
         {
-            Err(Error::Storage { context, source })
+            Err(error)
         }
         result => Ok(result.ok()),
     }

@@ -1,21 +1,19 @@
 //! Lists all that is provably garbage in a folder, and removes it on request.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 
 use shardkeep_format::native::{FileName, Owner, ROOT, SideFile, SideKind};
-use shardkeep_store::Store;
+use shardkeep_store::is_partial;
 
 use super::steps::finish_deletions;
 use crate::Result;
-use crate::commit::claim::{is_partial, remove_leftovers};
-use crate::commit::{Folder, debris, hold, owner, read_summary};
-use crate::error::During;
+use crate::commit::claim::remove_leftovers;
+use crate::commit::{SaveFiles, debris, hold, owner, read_summary};
+use crate::folder::Folder;
 use crate::formats::leftovers;
 use crate::formats::orbax::write::{
     abandoned_files, backup_debris, clean_orbax_run, undo_replacement,
 };
-use crate::runtime::names;
 
 #[derive(Debug, Default)]
 pub struct Cleaning {
@@ -27,14 +25,14 @@ pub struct Cleaning {
 
 /// Removes what killed saves, deletions and conversions left in a folder, and the folder if it held
 /// nothing else. A `dry_run` only lists it.
-pub fn clean(store: &Arc<dyn Store>, dry_run: bool) -> Result<Cleaning> {
+pub fn clean(store: &Folder, dry_run: bool) -> Result<Cleaning> {
     let mut cleaning = clean_files(store, dry_run)?;
     cleaning.debris.extend(finish_deletions(store, dry_run)?);
     // On a file system, a save in Orbax's format leaves a folder beside its checkpoint's.
-    if !store.capabilities().has_high_latency {
-        let mut files = abandoned_files(&**store)?;
+    if store.can_rename() {
+        let mut files = abandoned_files(store)?;
         if !dry_run {
-            clean_orbax_run(&**store)?;
+            clean_orbax_run(store)?;
             files.retain(|(name, _)| store.modified(name).is_err());
         }
         cleaning.debris.extend(files);
@@ -42,15 +40,15 @@ pub fn clean(store: &Arc<dyn Store>, dry_run: bool) -> Result<Cleaning> {
     Ok(cleaning)
 }
 
-fn clean_files(store: &Arc<dyn Store>, dry_run: bool) -> Result<Cleaning> {
-    let Some(folder) = Folder::list(&**store)? else { return Ok(Cleaning::default()) };
-    let (mut doomed, is_busy) = of_saves(&**store, &folder)?;
-    let stale = stale_side_files(&**store, &folder)?;
+fn clean_files(store: &Folder, dry_run: bool) -> Result<Cleaning> {
+    let Some(folder) = SaveFiles::list(store)? else { return Ok(Cleaning::default()) };
+    let (mut doomed, is_busy) = of_saves(store, &folder)?;
+    let stale = stale_side_files(store, &folder)?;
     doomed.extend(stale.iter().map(|file| file.name.clone()));
-    let all = names(&**store)?;
+    let all = store.names()?;
     let converted = if is_busy { Vec::new() } else { leftovers(store, &all)? };
     let backup = if is_busy { Vec::new() } else { backup_debris(store, &all)? };
-    let has_ended = |name: &String| !converted.is_empty() || owner::is_silent(&**store, name);
+    let has_ended = |name: &String| !converted.is_empty() || owner::is_silent(store, name);
     let partial: Vec<_> = all.iter().filter(|name| is_partial(name) && has_ended(name)).collect();
     let is_unfinished = !doomed.is_empty() || !converted.is_empty();
     doomed.extend(converted.iter().chain(&backup).chain(partial.iter().copied()).cloned());
@@ -64,29 +62,29 @@ fn clean_files(store: &Arc<dyn Store>, dry_run: bool) -> Result<Cleaning> {
     }
 
     // The list may be out of date by now. Each of these calls proves its case again.
-    debris::remove_side_files(&**store, stale.into_iter())?;
-    debris::reclaim_dead(&**store, &folder)?;
-    if let Ok(summary) = read_summary(&**store) {
-        store.sync_folder().during("sync", &**store, "")?;
-        debris::sweep(&**store, summary.id)?;
+    debris::remove_side_files(store, stale.into_iter())?;
+    debris::reclaim_dead(store, &folder)?;
+    if let Ok(summary) = read_summary(store) {
+        store.sync()?;
+        debris::sweep(store, summary.id)?;
     }
     if converted.is_empty() {
-        partial.iter().try_for_each(|name| store.remove(name).during("remove", &**store, name))?;
+        partial.iter().try_for_each(|name| store.remove(name))?;
     } else {
-        remove_leftovers(Arc::clone(store), leftovers)?;
+        remove_leftovers(store.clone(), leftovers)?;
     }
     if !backup.is_empty() {
         undo_replacement(store)?;
     }
     debris.retain(|(name, _)| store.modified(name).is_err());
     if is_unfinished {
-        let _ = store.remove_folder();
+        let _ = store.remove_empty();
     }
     Ok(Cleaning { debris, is_busy })
 }
 
 /// The side files of checkpoints that are gone, and those of readers and writers that have died.
-fn stale_side_files<'a>(store: &dyn Store, folder: &'a Folder) -> Result<Vec<&'a SideFile>> {
+fn stale_side_files<'a>(store: &Folder, folder: &'a SaveFiles) -> Result<Vec<&'a SideFile>> {
     let mut stale = Vec::new();
     for file in &folder.side {
         let has = |wanted: FileName| folder.ours.contains(&wanted);
@@ -107,15 +105,15 @@ fn stale_side_files<'a>(store: &dyn Store, folder: &'a Folder) -> Result<Vec<&'a
 }
 
 /// A dead save's commit may still be on its way to an object store.
-fn may_commit(store: &dyn Store, owner: Owner, marker: &str) -> Result<bool> {
+fn may_commit(store: &Folder, owner: Owner, marker: &str) -> Result<bool> {
     if !owner::is_dead(owner, store, marker) {
         return Ok(true);
     }
-    store.is_sealed(marker, ROOT).during("read", store, marker)
+    store.is_sealed(marker, ROOT)
 }
 
 /// The files of saves that have ended without being the checkpoint, and whether any has not ended.
-fn of_saves(store: &dyn Store, folder: &Folder) -> Result<(Vec<String>, bool)> {
+fn of_saves(store: &Folder, folder: &SaveFiles) -> Result<(Vec<String>, bool)> {
     let (mut alive, mut marked) = (HashSet::new(), HashSet::new());
     for &file in &folder.ours {
         match file {

@@ -4,11 +4,10 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 
 use shardkeep_format::native::{Metrics, SaveId};
-use shardkeep_store::ReadStore;
 
 use super::steps::list_steps;
 use crate::commit::metrics::{list_checkpoint, read_added};
-use crate::error::place;
+use crate::folder::ReadFolder;
 use crate::formats::detect;
 use crate::formats::native::read::Native;
 use crate::read::{Format, Source};
@@ -18,7 +17,7 @@ use crate::{Error, Result};
 impl Source {
     /// Opens the checkpoint at `location`, which is a folder or a file of any format.
     pub fn open(location: &Location) -> Result<Self> {
-        let source = match Self::in_store(location.store()?) {
+        let source = match Self::in_store(location.folder()?.read_only()) {
             Err(error @ Error::NotFound(_)) => detect::open(location, latest_step)?.ok_or(error),
             result => result,
         }?;
@@ -32,7 +31,8 @@ impl Source {
         let contents = self.contents();
         let mut metrics = contents.notes.metrics.clone();
         let id = SaveId::parse(&contents.identity).filter(|_| contents.format == Format::Shardkeep);
-        let Some(id) = id else { return Ok(metrics) };
+        // A step on the hosts has no added metrics, and its files cannot be listed.
+        let Some(id) = id.filter(|_| self.store().can_list()) else { return Ok(metrics) };
         match list_checkpoint(self.store()) {
             // One may be allowed to read a checkpoint's files, but not to list them.
             Err(Error::Storage { source, .. }) if source.kind() == ErrorKind::PermissionDenied => {
@@ -44,8 +44,8 @@ impl Source {
     }
 
     /// Opens a checkpoint of our own format.
-    pub fn in_store(store: Arc<dyn ReadStore>) -> Result<Self> {
-        let (native, place) = (Native::open(Arc::clone(&store))?, place(&*store));
+    pub fn in_store(store: ReadFolder) -> Result<Self> {
+        let (native, place) = (Native::open(store.clone())?, store.to_string());
         Ok(Self::new(store, place, native.contents(), Arc::new(native)))
     }
 }

@@ -14,8 +14,8 @@ use std::sync::Arc;
 use shardkeep_array::Region;
 use shardkeep_format::codec::Codec;
 use shardkeep_format::{Hash, printable};
+use shardkeep_store::Reader;
 use shardkeep_store::sync::Mutex;
-use shardkeep_store::{ReadStore, Reader};
 
 use super::catalog::{Block, Blocks, Coding, DataFile};
 use super::chunks::ChunkRead;
@@ -26,8 +26,9 @@ use super::reads::{Read, plan_reads};
 use super::targets::{BlockOutput, Targets};
 use super::tiles::{FetchedTile, TileDecoder};
 use crate::error::{During, Hint};
+use crate::folder::{ReadFolder, unless_pointer};
 use crate::runtime::ThreadGroup;
-use crate::runtime::fetch::{InMemory, Stream, open_exactly, unless_pointer};
+use crate::runtime::stream::{InMemory, Stream};
 use crate::{Error, Result};
 
 /// A thread's decoded tile and the codec's planes, or its window on a zstd stream.
@@ -46,7 +47,7 @@ pub(super) struct Damage {
 }
 
 pub(super) struct Loader<'a> {
-    pub store: &'a dyn ReadStore,
+    pub store: &'a ReadFolder,
     pub place: &'a str,
     pub contents: &'a Contents,
     /// Set to go on past damage.
@@ -130,7 +131,7 @@ impl<'a> Loader<'a> {
         let file = &files[read.file];
         let reader: Box<dyn Reader> = match &file.content {
             Some(bytes) => Box::new(InMemory(Arc::clone(bytes))),
-            None => match open_exactly(self.store, &file.name, file.size)? {
+            None => match self.store.open_exactly(&file.name, file.size)? {
                 Ok(reader) => reader,
                 Err(why) => return self.unreadable(read.blocks, file, &why).map(|()| None),
             },

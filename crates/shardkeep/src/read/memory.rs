@@ -100,7 +100,7 @@ impl Reader for HostPiece {
         (self.view.region().len() * self.view.dtype().size()) as u64
     }
 
-    fn read<'a>(&mut self, range: Range<u64>, scratch: &'a mut Buffer) -> io::Result<&'a [u8]> {
+    fn fetch(&mut self, range: Range<u64>, scratch: &mut Buffer) -> io::Result<Range<usize>> {
         let (whole, item_size) = (self.view.region(), self.view.dtype().size());
         let elements = range.start as usize / item_size..range.end as usize / item_size;
         let (out, mut filled) = (scratch.reserve(elements.len() * item_size)?, 0);
@@ -111,6 +111,6 @@ impl Reader for HostPiece {
             self.view.gather((*self.bytes).as_ref(), &part, &mut out[filled..end]);
             filled = end;
         }
-        Ok(out)
+        Ok(0..out.len())
     }
 }

@@ -5,16 +5,16 @@ use std::ops::Range;
 use shardkeep_array::Buffer;
 use shardkeep_format::codec::patch::is_intact;
 use shardkeep_format::printable;
-use shardkeep_store::{ReadStore, Reader};
+use shardkeep_store::Reader;
 
 use super::catalog::{Block, DataFile, Patch};
 use crate::Result;
 use crate::error::During;
-use crate::runtime::fetch::open_exactly;
+use crate::folder::ReadFolder;
 
 /// One thread's window on the files of patches.
 pub(super) struct PatchReader<'a> {
-    store: &'a dyn ReadStore,
+    store: &'a ReadFolder,
     files: &'a [DataFile],
     /// Bytes up to which neighbouring patches are fetched together.
     read_size: u64,
@@ -26,7 +26,7 @@ pub(super) struct PatchReader<'a> {
 }
 
 impl<'a> PatchReader<'a> {
-    pub fn new(store: &'a dyn ReadStore, files: &'a [DataFile], read_size: usize) -> Self {
+    pub fn new(store: &'a ReadFolder, files: &'a [DataFile], read_size: usize) -> Self {
         let (open, scratch, fetched) = Default::default();
         Self { store, files, read_size: read_size as u64, open, scratch, fetched }
     }
@@ -39,7 +39,7 @@ impl<'a> PatchReader<'a> {
             Some((_, reader)) => reader,
             None => {
                 self.fetched = Default::default();
-                match open_exactly(self.store, &file.name, file.size)? {
+                match self.store.open_exactly(&file.name, file.size)? {
                     Ok(reader) => reader,
                     Err(why) => {
                         return Ok(Err(format!("cannot be read: {} {why}", printable(&file.name))));
@@ -51,9 +51,8 @@ impl<'a> PatchReader<'a> {
         if range.start < self.fetched.0.start || range.end > self.fetched.0.end {
             let wanted =
                 with_neighbours(patch, later, self.read_size, self.store.tuning().read_gap);
-            let bytes = reader.read(wanted.clone(), &mut self.scratch);
-            let address = bytes.during("read", self.store, &file.name)?.as_ptr().addr();
-            self.fetched = (wanted, address - self.scratch.as_ptr().addr());
+            let fetched = reader.fetch(wanted.clone(), &mut self.scratch);
+            self.fetched = (wanted, fetched.during("read", self.store, &file.name)?.start);
         }
         let start = self.fetched.1 + (range.start - self.fetched.0.start) as usize;
         let bytes = &self.scratch[start..][..(range.end - range.start) as usize];

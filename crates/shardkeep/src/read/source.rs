@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use shardkeep_array::{Casting, DType, Region};
 use shardkeep_format::{ArrayInfo, Hash, Tree, abridge, printable};
-use shardkeep_store::ReadStore;
 use shardkeep_store::sync::Mutex;
 
 use super::Format;
@@ -17,8 +16,8 @@ use super::scales::{Scales, Taken, is_widened};
 use super::spares::{Attempt, Copies, read_from_each};
 use super::supplied::{Supplied, Supplier};
 use super::targets::{Target, Targets};
+use crate::folder::ReadFolder;
 use crate::runtime::Budget;
-use crate::runtime::fetch::open_exactly;
 use crate::{Error, Result};
 
 /// Lines of damage that one error lists.
@@ -26,7 +25,7 @@ const MOST_LISTED: usize = 50;
 
 #[derive(Clone)]
 pub struct Source {
-    store: Arc<dyn ReadStore>,
+    store: ReadFolder,
     place: String,
     catalog: Arc<dyn Catalog>,
     /// What the files hold. Messages name arrays as it does.
@@ -46,7 +45,7 @@ pub struct Source {
 
 impl Source {
     pub(crate) fn new(
-        store: Arc<dyn ReadStore>,
+        store: ReadFolder,
         place: String,
         contents: Contents,
         catalog: Arc<dyn Catalog>,
@@ -81,14 +80,19 @@ impl Source {
     pub(super) fn supplied(place: String, contents: Contents, supplier: Arc<dyn Supplier>) -> Self {
         let copy = Arc::new(contents.with_tree(Tree::Placeholder));
         let supplied = Arc::new(Supplied { supplier, contents: copy, place: place.clone() });
-        Self::new(supplied.clone(), place, contents, supplied)
+        Self::new(ReadFolder::shared(supplied.clone()), place, contents, supplied)
     }
 
     /// The same view, of stored arrays that `supplier` has a copy of in `place`.
     pub(crate) fn supplied_by(&self, place: &str, supplier: Arc<dyn Supplier>) -> Self {
         let contents = Arc::clone(&self.stored);
         let supplied = Arc::new(Supplied { supplier, contents, place: place.into() });
-        Self { store: supplied.clone(), catalog: supplied, copies: None, ..self.clone() }
+        Self {
+            store: ReadFolder::shared(supplied.clone()),
+            catalog: supplied,
+            copies: None,
+            ..self.clone()
+        }
     }
 
     /// The same checkpoint with other contents, whose arrays keep their numbers. Those that are
@@ -178,8 +182,8 @@ impl Source {
         &self.shown
     }
 
-    pub(crate) fn store(&self) -> &dyn ReadStore {
-        &*self.store
+    pub(crate) fn store(&self) -> &ReadFolder {
+        &self.store
     }
 
     /// Where the checkpoint is, fit for a message.
@@ -300,7 +304,7 @@ impl Source {
             let mut asked = copy.catalog.blocks(&wanted, threads)?;
             asked.blocks.retain(|block| targets.need(block) && is_needed(block));
             let survey = Some(Mutex::default());
-            let loader = Loader { store: &*copy.store, survey, ..self.loader() };
+            let loader = Loader { store: &copy.store, survey, ..self.loader() };
             let damage = loader.run(&mut asked, targets, reading)?;
             Ok(Attempt { asked, damage })
         })
@@ -321,7 +325,7 @@ impl Source {
         // An index also lists the packs of its base that it had no use for.
         let used = found.files.iter().zip(ends).filter(|(f, end)| *end > 0 && f.content.is_none());
         for (file, end) in used {
-            let why = match open_exactly(&*self.store, &file.name, file.size)? {
+            let why = match self.store.open_exactly(&file.name, file.size)? {
                 Ok(reader) if reader.size() >= end => continue,
                 Ok(reader) => format!("is truncated to {} bytes", reader.size()),
                 Err(why) => why,
@@ -332,7 +336,7 @@ impl Source {
     }
 
     fn loader(&self) -> Loader<'_> {
-        Loader { store: &*self.store, place: &self.place, contents: &self.stored, survey: None }
+        Loader { store: &self.store, place: &self.place, contents: &self.stored, survey: None }
     }
 
     fn find(&self, wanted: &[(usize, &Region)], budget: Budget) -> Result<Blocks> {

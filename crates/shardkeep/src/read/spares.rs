@@ -4,16 +4,16 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use shardkeep_array::Region;
-use shardkeep_store::ReadStore;
 
 use super::catalog::{Block, Blocks, Catalog};
 use super::loader::Damage;
+use crate::folder::ReadFolder;
 use crate::{Error, Result};
 
 /// One copy of a checkpoint. All copies have the same blocks, though perhaps at other offsets.
 #[derive(Clone)]
 pub(crate) struct StoredCopy {
-    pub store: Arc<dyn ReadStore>,
+    pub store: ReadFolder,
     pub catalog: Arc<dyn Catalog>,
 }
 

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use shardkeep_array::Region;
 use shardkeep_format::Hash;
@@ -93,19 +92,11 @@ impl ReadStore for Supplied {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { has_exact_listings: true, has_high_latency: false, retries_requests: false }
+        Capabilities::default()
     }
 
     fn read_child(&self, _name: &str) -> Arc<dyn ReadStore> {
         Arc::new(self.clone())
-    }
-
-    fn list(&self) -> io::Result<Vec<String>> {
-        Err(io::ErrorKind::Unsupported.into())
-    }
-
-    fn modified(&self, _name: &str) -> io::Result<SystemTime> {
-        Err(io::ErrorKind::Unsupported.into())
     }
 
     fn open(&self, name: &str) -> io::Result<Box<dyn Reader>> {

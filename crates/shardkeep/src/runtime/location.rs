@@ -95,8 +95,7 @@ impl Location {
         }
     }
 
-    /// This location as a folder.
-    pub fn store(&self) -> Result<Arc<dyn Store>> {
+    pub(crate) fn store(&self) -> Result<Arc<dyn Store>> {
         Ok(match &self.0 {
             Place::Local(path) => Arc::new(LocalStore::new(path.clone(), Features::default())),
             Place::Remote(address, options) => {

@@ -2,13 +2,11 @@
 
 use std::fs;
 use std::path::Path;
-use std::sync::Arc;
 
 use shardkeep::Result;
-use shardkeep::engine::store::Store;
 use shardkeep::engine::{
-    Cause, Copier, Entry, FolderState, Location, Monitor, delete_step_folder, empty_folder,
-    folder_states, move_folder,
+    Cause, Copier, Entry, Folder, FolderState, Location, Monitor, delete_step_folder, empty_folder,
+    folder_states, move_folder, set_aside_in,
 };
 
 use crate::{
@@ -17,8 +15,8 @@ use crate::{
 
 const STORAGES: [Storage; 2] = [Storage::Disk, Storage::Bucket];
 
-fn step(run: &Arc<dyn Store>) -> Entry {
-    Entry { parent: Arc::clone(run), name: "1".into() }
+fn step(run: &Folder) -> Entry {
+    Entry { parent: run.clone(), name: "1".into() }
 }
 
 fn location(path: &Path) -> Location {
@@ -38,7 +36,7 @@ fn is_listed(run: &Path, case: &str) -> bool {
 fn at_every_operation(
     storage: Storage,
     prepare: impl Fn(&Path),
-    act: impl Fn(&Arc<dyn Store>) -> Result<()>,
+    act: impl Fn(&Folder) -> Result<()>,
     check: impl Fn(&Path, bool, &str),
 ) {
     let attempt = |at, fault| {
@@ -49,14 +47,15 @@ fn at_every_operation(
         save(sound(&run, storage), storage, 1, false).unwrap();
         prepare(&run);
         let store = failing_at(top, storage, at, fault);
-        let succeeded = act(&(store.clone() as Arc<dyn Store>)).is_ok();
+        let succeeded = act(&Folder::new(store.clone())).is_ok();
         let log = store.log();
         let case = format!("{storage:?}, {fault:?} at {at}, {:?}: {:?}", log.get(at), files(top));
         check(top, succeeded, &case);
         (succeeded, log)
     };
     let (succeeded, log) = attempt(usize::MAX, FAULTS[0]);
-    assert!(succeeded && log.len() > 5);
+    let is_one_rename = log.iter().map(|it| it.call).eq(["move_here", "sync_folder"]);
+    assert!(succeeded && (log.len() > 5 || is_one_rename));
     for (at, operation) in log.iter().enumerate() {
         // A crash at a read leaves what a crash at the last change before it does.
         let changes_nothing = ["open", "read", "list", "modified"].contains(&operation.call);
@@ -68,7 +67,7 @@ fn at_every_operation(
     }
 }
 
-fn delete(top: &Arc<dyn Store>) -> Result<()> {
+fn delete(top: &Folder) -> Result<()> {
     delete_step_folder(step(&top.child("run")), Cause::Retention).map(drop)
 }
 
@@ -81,7 +80,7 @@ fn a_deletion_leaves_the_whole_step_or_what_a_clean_up_removes() {
                 assert!(!succeeded, "{case}");
                 clean_up(&run, storage);
                 assert!(is_listed(&run, case));
-                delete(&(sound(top, storage) as Arc<dyn Store>)).unwrap();
+                delete(&Folder::new(sound(top, storage))).unwrap();
             } else if !succeeded {
                 clean_up(&run, storage);
             }
@@ -98,7 +97,7 @@ fn a_users_file_outlasts_a_deletion_and_its_clean_up() {
         let check = |top: &Path, _, case: &str| {
             let run = top.join("run");
             if is_listed(&run, case) {
-                delete(&(sound(top, storage) as Arc<dyn Store>)).unwrap();
+                delete(&Folder::new(sound(top, storage))).unwrap();
             }
             clean_up(&run, storage);
             assert_eq!(files(top), [run.join("1/notes.txt")], "{case}");
@@ -109,7 +108,7 @@ fn a_users_file_outlasts_a_deletion_and_its_clean_up() {
 
 #[test]
 fn the_removal_of_a_whole_run_in_a_bucket_leaves_no_step_in_part() {
-    let remove = |top: &Arc<dyn Store>| empty_folder(&*top.child("run")).map(drop);
+    let remove = |top: &Folder| empty_folder(&top.child("run")).map(drop);
     let check = |top: &Path, succeeded: bool, case: &str| {
         is_listed(&top.join("run"), case);
         assert!(!succeeded || files(top).is_empty(), "{case}");
@@ -119,7 +118,7 @@ fn the_removal_of_a_whole_run_in_a_bucket_leaves_no_step_in_part() {
 
 #[test]
 fn a_step_that_is_moved_is_whole_in_one_place_at_least() {
-    let to_trash = |top: &Arc<dyn Store>| {
+    let to_trash = |top: &Folder| {
         move_folder(step(&top.child("run")), step(&top.child("trash")), Cause::Retention).map(drop)
     };
     for storage in STORAGES {
@@ -128,7 +127,7 @@ fn a_step_that_is_moved_is_whole_in_one_place_at_least() {
             clean_up(&run, storage);
             if is_listed(&run, case) {
                 assert!(!succeeded, "{case}");
-                to_trash(&(sound(top, storage) as Arc<dyn Store>)).unwrap();
+                to_trash(&Folder::new(sound(top, storage))).unwrap();
             }
             let trash = top.join("trash");
             clean_up(&trash, storage);
@@ -138,8 +137,27 @@ fn a_step_that_is_moved_is_whole_in_one_place_at_least() {
     }
 }
 
+#[test]
+fn a_step_that_is_set_aside_is_whole_in_one_place_at_least() {
+    let set_aside = |top: &Folder| set_aside_in(&top.child("run"), "1", "damaged").map(drop);
+    for storage in STORAGES {
+        let check = |top: &Path, succeeded: bool, case: &str| {
+            let run = top.join("run");
+            if is_listed(&run, case) {
+                assert!(!succeeded, "{case}");
+                return;
+            }
+            let aside = top.join("aside");
+            fs::create_dir(&aside).unwrap();
+            fs::rename(run.join("1.damaged"), aside.join("1")).unwrap();
+            assert!(is_listed(&aside, case), "{case}");
+        };
+        at_every_operation(storage, |_| (), set_aside, check);
+    }
+}
+
 /// Copies the step in `source` to the folder `copy`.
-fn copy(source: &Path, top: &Arc<dyn Store>) -> Result<()> {
+fn copy(source: &Path, top: &Folder) -> Result<()> {
     let monitor = Monitor::default();
     let copier = Copier::new(&monitor);
     copier.copy(&location(&source.join("1")), &step(&top.child("copy"))).map(drop)
@@ -154,7 +172,7 @@ fn a_copy_is_whole_or_unfinished_and_then_resumes() {
         let check = |top: &Path, succeeded: bool, case: &str| {
             let target = top.join("copy");
             assert!(is_listed(&target, case) || !succeeded, "{case}");
-            copy(source, &(sound(top, storage) as Arc<dyn Store>)).unwrap();
+            copy(source, &Folder::new(sound(top, storage))).unwrap();
             assert!(is_listed(&target, case), "{case}");
             assert_eq!(files(&target).len(), files(source).len(), "{case}");
         };
@@ -174,7 +192,7 @@ fn a_copy_in_our_own_format_is_whole_or_unfinished_and_then_resumes() {
         let target = top.join("copy");
         assert!(generation(&target).is_some() || !succeeded, "{case}");
         let_time_pass(&target);
-        copy(source, &(sound(top, Storage::Disk) as Arc<dyn Store>)).unwrap();
+        copy(source, &Folder::new(sound(top, Storage::Disk))).unwrap();
         assert_eq!(generation(&target), Some(1), "{case}");
         assert_eq!(files(&target).len(), files(source).len(), "{case}");
     };

@@ -8,12 +8,11 @@ mod saves;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use shardkeep::engine::store::faulty::{FaultyStore, Operation, Outcome};
-use shardkeep::engine::store::{Features, LocalStore, Store};
-use shardkeep::engine::{Placement, clean};
+use shardkeep::engine::store::{Features, LocalStore};
+use shardkeep::engine::{Folder, Placement, clean};
 use shardkeep::{Array, Error, LoadOptions, Result, Tree, Value};
 
 /// A fault, and whether it is a crash, after which every operation fails.
@@ -32,20 +31,21 @@ fn faulty(
     run: &Path,
     storage: Storage,
     judge: impl Fn(usize, &Operation) -> Outcome + Send + Sync + 'static,
-) -> Arc<FaultyStore> {
+) -> FaultyStore {
     let features = Features {
         exclusive_rename: storage != Storage::DiskWithoutExchange,
         ..Features::default()
     };
     let store = FaultyStore::new(LocalStore::new(run.to_owned(), features), judge);
-    Arc::new(if storage == Storage::Bucket { store.posing_as_bucket() } else { store })
+    if storage == Storage::Bucket { store.posing_as_bucket() } else { store }
 }
 
-fn sound(run: &Path, storage: Storage) -> Arc<FaultyStore> {
+fn sound(run: &Path, storage: Storage) -> FaultyStore {
     faulty(run, storage, |_, _| Outcome::Succeed)
 }
 
-fn save(run: Arc<FaultyStore>, storage: Storage, generation: u8, force: bool) -> Result<()> {
+fn save(run: FaultyStore, storage: Storage, generation: u8, force: bool) -> Result<()> {
+    let run = Folder::new(run);
     let placement = match storage {
         Storage::Bucket => Placement::InPlace(run.child("1")),
         _ => Placement::Beside(run, "1".into()),
@@ -87,7 +87,7 @@ fn let_time_pass(run: &Path) {
 }
 
 fn clean_up(run: &Path, storage: Storage) {
-    let store: Arc<dyn Store> = sound(run, storage);
+    let store = Folder::new(sound(run, storage));
     clean(&store.child("1"), false).unwrap();
     clean(&store, false).unwrap();
 }
@@ -98,7 +98,7 @@ fn scratch() -> tempfile::TempDir {
 }
 
 /// As [`faulty`], with one of the [`FAULTS`] at the operation of this number.
-fn failing_at(run: &Path, storage: Storage, at: usize, fault: (Outcome, bool)) -> Arc<FaultyStore> {
+fn failing_at(run: &Path, storage: Storage, at: usize, fault: (Outcome, bool)) -> FaultyStore {
     let (outcome, crash) = fault;
     faulty(run, storage, move |number, _| match number {
         _ if number == at => outcome,

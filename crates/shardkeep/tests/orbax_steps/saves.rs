@@ -20,7 +20,7 @@ fn at_every_operation(storage: Storage, old: Option<u8>) {
     save(first.clone(), storage, 1, false).unwrap();
     let whole = files(run).len();
     // On a disk, all saves are alike until their commits, so one of them is swept from its start.
-    let is_commit = |it: &Operation| it.call == "rename_folder";
+    let is_commit = |it: &Operation| it.call == "move_here";
     let start = match (storage, old) {
         (Storage::Bucket, _) | (Storage::Disk, Some(_)) => 0,
         _ => first.log().iter().position(is_commit).unwrap() - 5,

@@ -129,7 +129,7 @@ impl Bench {
         };
         for folder in scenario.paths.iter().map(|path| root.join(path)).filter(|path| path.is_dir())
         {
-            let store = Location::new(folder, &Vec::new()).unwrap().store().unwrap();
+            let store = Location::new(folder, &Vec::new()).unwrap().folder().unwrap();
             clean(&store, false).map_err(|error| format!("cleaning: {error}"))?;
         }
         self.state(scenario, &[state], false).map(drop)
@@ -306,7 +306,7 @@ fn a_save_in_orbaxs_format_survives_a_power_cut_or_a_failure_at_any_call() {
                 image.restore(&bench.empty_root());
                 if may_be_aside {
                     let run = Location::new(bench.root().join("run"), &Vec::new()).unwrap();
-                    clean(&run.store().unwrap(), false).unwrap();
+                    clean(&run.folder().unwrap(), false).unwrap();
                 }
                 let allowed = if is_in_order { allowed } else { &[allowed, &[&[None]]].concat() };
                 let state = bench.state(scenario, allowed, false);

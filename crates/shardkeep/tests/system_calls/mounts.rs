@@ -177,11 +177,12 @@ fn a_folder_that_outlives_its_checkpoint_on_nfs_is_removed_later() {
     let bench = Bench::new();
     let folder = bench.empty_root().join("step");
     save(&folder, 1, None).unwrap();
-    let (store, held) = (Location::new(&folder, &Vec::new()).unwrap().store().unwrap(), ".nfs00a1");
+    let (store, held) =
+        (Location::new(&folder, &Vec::new()).unwrap().folder().unwrap(), ".nfs00a1");
     store.put(held, b"still open").unwrap();
-    delete(&*store).unwrap();
-    assert!(!reclaim(&*store).unwrap() && generation(&folder).unwrap().is_none());
+    delete(&store).unwrap();
+    assert!(!reclaim(&store).unwrap() && generation(&folder).unwrap().is_none());
     store.remove(held).unwrap();
-    reclaim(&*store).unwrap();
+    reclaim(&store).unwrap();
     assert!(!folder.exists());
 }

@@ -115,10 +115,9 @@ fn write_zarr<const G: u8, const IN_DATABASE: bool>(root: &Path, _: &Path) -> Re
 
 /// Generation 1 as the tier service copies it.
 fn copy_folder(root: &Path, sources: &Path) -> Result<()> {
-    let store = |path| Location::new(path, &Vec::new())?.store();
+    let store = |path| Location::new(path, &Vec::new())?.folder();
     let (from, to) = (store(sources.join("1"))?, store(root.join("run/1"))?);
-    Transfer { from: &*from, to: &*to, monitor: &Monitor::default() }
-        .copy(&Inventory::list(&*from)?)
+    Transfer { from: &from, to: &to, monitor: &Monitor::default() }.copy(&Inventory::list(&from)?)
 }
 
 fn first_step(root: &Path, _: &Path) -> Result<()> {
@@ -156,7 +155,7 @@ pub const SCENARIOS: [Scenario; 12] = [
         prepare: first_step,
         act: |root, _| {
             save(&root.join("run/2"), 2, Some(&root.join("run/1")))?;
-            delete(&*Location::new(root.join("run/1"), &Vec::new())?.store()?)
+            delete(&Location::new(root.join("run/1"), &Vec::new())?.folder()?)
         },
     },
     creation("conversion", |root, sources| {

@@ -18,10 +18,14 @@ use std::time::SystemTime;
 
 use access::Access;
 use os::FileSystem;
+pub use rename::is_partial;
 use tracing::debug;
 
 use crate::sync::Mutex;
-use crate::{Capabilities, ReadStore, Reader, Store, Tuning, Writer, optional};
+use crate::{
+    Capabilities, IfExists, ListStore, ReadStore, Reader, RenameStore, Store, Tuning, Writer,
+    optional,
+};
 
 /// Calls that some file systems refuse. Each is tried if set here, and has a fallback.
 #[derive(Clone, Copy, Debug)]
@@ -116,7 +120,11 @@ impl ReadStore for LocalStore {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { has_exact_listings: true, has_high_latency: false, retries_requests: false }
+        Capabilities { has_exact_listings: true, ..Capabilities::default() }
+    }
+
+    fn as_list_store(&self) -> Option<&dyn ListStore> {
+        Some(self)
     }
 
     fn read_child(&self, name: &str) -> Arc<dyn ReadStore> {
@@ -127,11 +135,6 @@ impl ReadStore for LocalStore {
         Some(self.path(name))
     }
 
-    fn list(&self) -> io::Result<Vec<String>> {
-        let entries = fs::read_dir(&self.folder)?;
-        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
-    }
-
     fn refresh(&self) {
         // gcsfuse can keep a file's metadata for ever, but updates it from each listing.
         if self.file_system == FileSystem::Fuse {
@@ -139,16 +142,27 @@ impl ReadStore for LocalStore {
         }
     }
 
-    fn modified(&self, name: &str) -> io::Result<SystemTime> {
-        fs::metadata(self.path(name))?.modified()
-    }
-
     fn open(&self, name: &str) -> io::Result<Box<dyn Reader>> {
         Ok(Box::new(reader::LocalReader::open(&self.path(name), self.features.direct_io)?))
     }
 }
 
+impl ListStore for LocalStore {
+    fn list(&self) -> io::Result<Vec<String>> {
+        let entries = fs::read_dir(&self.folder)?;
+        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+    }
+
+    fn modified(&self, name: &str) -> io::Result<SystemTime> {
+        fs::metadata(self.path(name))?.modified()
+    }
+}
+
 impl Store for LocalStore {
+    fn as_rename_store(&self) -> Option<&dyn RenameStore> {
+        Some(self)
+    }
+
     fn child(&self, name: &str) -> Arc<dyn Store> {
         Arc::new(Self {
             folder: self.path(name),
@@ -191,8 +205,13 @@ impl Store for LocalStore {
         Ok(Box::new(writer::LocalWriter::create(self, name, size_hint, self.access())?))
     }
 
-    fn stage(&self, name: &str, size_hint: u64, replace: bool) -> io::Result<Box<dyn Writer>> {
-        Ok(Box::new(staged::Staged::new(self, name, size_hint, replace)?))
+    fn stage(
+        &self,
+        name: &str,
+        size_hint: u64,
+        if_exists: IfExists,
+    ) -> io::Result<Box<dyn Writer>> {
+        Ok(Box::new(staged::Staged::new(self, name, size_hint, if_exists)?))
     }
 
     fn put(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
@@ -219,11 +238,17 @@ impl Store for LocalStore {
         os::close(reopened.map_err(|error| cannot_commit("write to an existing file", error))?)
     }
 
-    fn publish(&self, marker: &str, name: &str, bytes: &[u8], replace: bool) -> io::Result<()> {
+    fn publish(
+        &self,
+        marker: &str,
+        name: &str,
+        bytes: &[u8],
+        if_exists: IfExists,
+    ) -> io::Result<()> {
         let (from, to) = (self.path(marker), self.path(name));
         write_durably(File::options().write(true).open(&from)?, bytes)?;
         let has_arrived = || rename::holds(&to, bytes);
-        if replace {
+        if if_exists == IfExists::Replace {
             return rename::confirmed(fs::rename(&from, &to), has_arrived);
         }
         let renamed = self.rename_exclusively(&from, &to, || {
@@ -244,23 +269,6 @@ impl Store for LocalStore {
 
     fn swap(&self, name: &str, expected: Option<&[u8]>, bytes: &[u8]) -> io::Result<bool> {
         swap::swap(&self.path(name), expected, bytes)
-    }
-
-    fn rename_folder(&self, from: &str, to: &str, exchange: bool) -> io::Result<()> {
-        folders::rename(&self.path(from), &self.path(to), exchange, self.features)
-    }
-
-    fn move_here(&self, name: &str, source: &dyn ReadStore, source_name: &str) -> io::Result<()> {
-        let source = source.local_path(source_name).ok_or(ErrorKind::CrossesDevices)?;
-        folders::rename(&source, &self.path(name), false, self.features)
-    }
-
-    fn remove_tree(&self, name: &str) -> io::Result<()> {
-        optional(fs::remove_dir_all(self.path(name))).map(drop)
-    }
-
-    fn sync_tree(&self) -> io::Result<()> {
-        folders::sync_tree(&self.folder)
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {

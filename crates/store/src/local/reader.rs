@@ -73,7 +73,7 @@ impl Reader for LocalReader {
         self.size
     }
 
-    fn read<'a>(&mut self, range: Range<u64>, scratch: &'a mut Buffer) -> io::Result<&'a [u8]> {
+    fn fetch(&mut self, range: Range<u64>, scratch: &mut Buffer) -> io::Result<Range<usize>> {
         if range.end > self.size {
             return Err(ErrorKind::UnexpectedEof.into());
         }
@@ -86,12 +86,12 @@ impl Reader for LocalReader {
                     debug!("a direct read was refused, so the page cache is used: {error}");
                     self.probe = None;
                 }
-                result => return result.map(|()| &pages[lead..end]),
+                result => return result.map(|()| lead..end),
             }
         }
         self.set_direct(false)?;
         self.file.read_exact_at(&mut pages[lead..end], range.start)?;
-        Ok(&pages[lead..end])
+        Ok(lead..end)
     }
 
     fn read_in_place(&mut self, mut offset: u64, parts: &mut [&mut [u8]]) -> io::Result<bool> {

@@ -85,3 +85,9 @@ pub(super) fn random_id() -> io::Result<String> {
 pub(super) fn hidden_name(folder: &str) -> io::Result<String> {
     Ok(format!("{folder}.shardkeep-{}.partial", random_id()?))
 }
+
+/// Whether this is the name under which a local store stages a file that is not whole yet.
+pub fn is_partial(name: &str) -> bool {
+    let id = name.strip_prefix(".shardkeep-").and_then(|rest| rest.strip_suffix(".partial"));
+    id.is_some_and(|id| id.len() == 16 && id.bytes().all(|digit| digit.is_ascii_hexdigit()))
+}

@@ -7,29 +7,38 @@ use std::{fs, io};
 use super::access::Access;
 use super::writer::LocalWriter;
 use super::{LocalStore, rename};
-use crate::{Writer, optional};
+use crate::{IfExists, Writer, optional};
 
 pub(super) struct Staged {
     store: LocalStore,
     writer: Box<dyn Writer>,
     hidden: PathBuf,
     target: PathBuf,
-    replace: bool,
+    if_exists: IfExists,
 }
 
 impl Staged {
-    pub fn new(store: &LocalStore, name: &str, size_hint: u64, replace: bool) -> io::Result<Self> {
+    pub fn new(
+        store: &LocalStore,
+        name: &str,
+        size_hint: u64,
+        if_exists: IfExists,
+    ) -> io::Result<Self> {
         let folder = &name[..name.rfind('/').map_or(0, |slash| slash + 1)];
         store.check_rename(folder)?;
         let hidden = rename::hidden_name(folder)?;
-        let replaced = if replace { Access::of_private(&store.path(name))? } else { None };
+        let replaced = if if_exists == IfExists::Replace {
+            Access::of_private(&store.path(name))?
+        } else {
+            None
+        };
         let access = Access::stricter(store.access(), replaced);
         Ok(Self {
             writer: Box::new(LocalWriter::create(store, &hidden, size_hint, access)?),
             hidden: store.path(&hidden),
             target: store.path(name),
             store: store.clone(),
-            replace,
+            if_exists,
         })
     }
 }
@@ -50,7 +59,7 @@ impl Writer for Staged {
             io::Result::Ok((file.ino(), file.len(), file.modified()?))
         };
         let (from, to, ours) = (&self.hidden, &self.target, identity(&self.hidden)?);
-        let renamed = if self.replace {
+        let renamed = if self.if_exists == IfExists::Replace {
             fs::rename(from, to)
         } else {
             // An empty file that claimed the name would, after a crash, pass for a damaged one.
@@ -60,7 +69,7 @@ impl Writer for Staged {
             })
         };
         rename::confirmed(renamed, || identity(to).is_ok_and(|found| found == ours))?;
-        if !self.replace {
+        if self.if_exists == IfExists::Fail {
             let _ = fs::remove_file(from);
         }
         Ok(())

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode, header};
@@ -136,19 +136,11 @@ impl ReadStore for PeerStore {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { has_exact_listings: false, has_high_latency: false, retries_requests: true }
+        Capabilities { retries_requests: true, ..Capabilities::default() }
     }
 
     fn read_child(&self, name: &str) -> Arc<dyn ReadStore> {
         Arc::new(self.join(name))
-    }
-
-    fn list(&self) -> io::Result<Vec<String>> {
-        Err(ErrorKind::Unsupported.into())
-    }
-
-    fn modified(&self, _name: &str) -> io::Result<SystemTime> {
-        Err(ErrorKind::Unsupported.into())
     }
 
     fn open(&self, name: &str) -> io::Result<Box<dyn Reader>> {
@@ -171,7 +163,7 @@ impl Reader for PeerReader {
         self.size
     }
 
-    fn read<'a>(&mut self, range: Range<u64>, scratch: &'a mut Buffer) -> io::Result<&'a [u8]> {
+    fn fetch(&mut self, range: Range<u64>, scratch: &mut Buffer) -> io::Result<Range<usize>> {
         if range.end > self.size {
             return Err(ErrorKind::UnexpectedEof.into());
         }
@@ -180,6 +172,6 @@ impl Reader for PeerReader {
         for (start, part) in starts.zip(out.chunks_mut(LARGEST_RANGE as usize)) {
             self.file.retrying(async || self.file.fetch(start, part).await)?;
         }
-        Ok(out)
+        Ok(0..out.len())
     }
 }

@@ -14,6 +14,7 @@ use super::failure::is_throttled;
 use super::object::{Object, version_of};
 use super::process::wait;
 use super::retry::Retries;
+use crate::IfExists;
 use crate::optional;
 
 const REVOKED: &[u8] = b"revoked\n";
@@ -93,14 +94,15 @@ pub(super) struct Commit<'a> {
     pub marker: &'a Object,
     pub root: &'a Object,
     pub bytes: Bytes,
-    pub replace: bool,
+    pub if_exists: IfExists,
     /// Whether a PUT of the root may have arrived unseen, or may yet. Then the marker must stay.
     pub is_in_doubt: bool,
 }
 
 impl Commit<'_> {
     pub fn run(&mut self, mut seen: Option<Seen>) -> io::Result<()> {
-        let mut expected = if self.replace { version(self.root)? } else { None };
+        let mut expected =
+            if self.if_exists == IfExists::Replace { version(self.root)? } else { None };
         let mut retries = self.root.bucket.retries();
         loop {
             let seal = seal_for(expected.as_ref());
@@ -130,7 +132,7 @@ impl Commit<'_> {
             if current != expected {
                 // The condition of every PUT so far is false for good.
                 (self.is_in_doubt, retries.is_in_doubt) = (false, false);
-                if !self.replace {
+                if self.if_exists == IfExists::Fail {
                     return Err(ErrorKind::AlreadyExists.into());
                 }
             }

@@ -41,7 +41,9 @@ use tokio::sync::Semaphore;
 use upload::Upload;
 
 use crate::sync::Mutex;
-use crate::{Capabilities, ReadStore, Reader, Stop, Store, Tuning, Writer, optional};
+use crate::{
+    Capabilities, IfExists, ListStore, ReadStore, Reader, Stop, Store, Tuning, Writer, optional,
+};
 
 const IN_FLIGHT: usize = 32;
 const DEFAULT_PARTS_IN_FLIGHT: usize = 8;
@@ -99,7 +101,16 @@ impl ReadStore for RemoteStore {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { has_exact_listings: false, has_high_latency: true, retries_requests: true }
+        Capabilities {
+            has_exact_listings: false,
+            is_bucket: true,
+            has_high_latency: true,
+            retries_requests: true,
+        }
+    }
+
+    fn as_list_store(&self) -> Option<&dyn ListStore> {
+        Some(self)
     }
 
     fn read_child(&self, name: &str) -> Arc<dyn ReadStore> {
@@ -110,6 +121,23 @@ impl ReadStore for RemoteStore {
         self.object(name).ok()
     }
 
+    fn open(&self, name: &str) -> io::Result<Box<dyn Reader>> {
+        Ok(Box::new(RemoteReader::open(self.object(name)?)?))
+    }
+
+    fn open_immutable(&self, name: &str) -> io::Result<Box<dyn Reader>> {
+        let slot = Arc::clone(self.opened.lock().entry(name.to_owned()).or_default());
+        let mut known = slot.lock();
+        if let Some(reader) = &*known {
+            return Ok(Box::new(reader.clone()));
+        }
+        let reader = RemoteReader::open(self.object(name)?)?;
+        *known = reader.for_later();
+        Ok(Box::new(reader))
+    }
+}
+
+impl ListStore for RemoteStore {
     fn list(&self) -> io::Result<Vec<String>> {
         let key = &self.address.key;
         let prefix = (!key.is_empty()).then(|| format!("{key}/"));
@@ -145,21 +173,6 @@ impl ReadStore for RemoteStore {
     fn modified(&self, name: &str) -> io::Result<SystemTime> {
         Ok(self.object(name)?.head()?.last_modified.into())
     }
-
-    fn open(&self, name: &str) -> io::Result<Box<dyn Reader>> {
-        Ok(Box::new(RemoteReader::open(self.object(name)?)?))
-    }
-
-    fn open_immutable(&self, name: &str) -> io::Result<Box<dyn Reader>> {
-        let slot = Arc::clone(self.opened.lock().entry(name.to_owned()).or_default());
-        let mut known = slot.lock();
-        if let Some(reader) = &*known {
-            return Ok(Box::new(reader.clone()));
-        }
-        let reader = RemoteReader::open(self.object(name)?)?;
-        *known = reader.for_later();
-        Ok(Box::new(reader))
-    }
 }
 
 impl Store for RemoteStore {
@@ -192,12 +205,17 @@ impl Store for RemoteStore {
     }
 
     fn create(&self, name: &str, size_hint: u64) -> io::Result<Box<dyn Writer>> {
-        self.stage(name, size_hint, true)
+        self.stage(name, size_hint, IfExists::Replace)
     }
 
-    fn stage(&self, name: &str, size_hint: u64, replace: bool) -> io::Result<Box<dyn Writer>> {
+    fn stage(
+        &self,
+        name: &str,
+        size_hint: u64,
+        if_exists: IfExists,
+    ) -> io::Result<Box<dyn Writer>> {
         let (slots, part) = (Arc::clone(&self.slots.lock()), self.part_size.load(Relaxed));
-        Ok(Box::new(Upload::new(self.object(name)?, size_hint, part, slots, replace)))
+        Ok(Box::new(Upload::new(self.object(name)?, size_hint, part, slots, if_exists)))
     }
 
     fn put(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
@@ -218,13 +236,19 @@ impl Store for RemoteStore {
         self.object(name)?.copy_from(&source.ok_or(ErrorKind::CrossesDevices)?)
     }
 
-    fn publish(&self, marker: &str, name: &str, bytes: &[u8], replace: bool) -> io::Result<()> {
+    fn publish(
+        &self,
+        marker: &str,
+        name: &str,
+        bytes: &[u8],
+        if_exists: IfExists,
+    ) -> io::Result<()> {
         let made = self.made.lock().take().filter(|(made, _)| made == marker);
         let mut commit = Commit {
             marker: &self.object(marker)?,
             root: &self.object(name)?,
             bytes: Bytes::copy_from_slice(bytes),
-            replace,
+            if_exists,
             is_in_doubt: false,
         };
         match commit.run(made.map(|(_, version)| (Bytes::new(), version))) {

@@ -43,7 +43,7 @@ impl RemoteReader {
         (self.meta.size > FIRST_BYTES).then(|| Self { first: Bytes::new(), ..self.clone() })
     }
 
-    async fn fetch(&self, start: u64, out: &mut [u8]) -> io::Result<()> {
+    async fn download(&self, start: u64, out: &mut [u8]) -> io::Result<()> {
         let (mut retries, mut filled) = (self.object.bucket.retries(), 0);
         let replaced = || {
             io::Error::new(ErrorKind::StaleNetworkFileHandle, "it was replaced while it was read")
@@ -84,7 +84,7 @@ impl Reader for RemoteReader {
         self.meta.size
     }
 
-    fn read<'a>(&mut self, range: Range<u64>, scratch: &'a mut Buffer) -> io::Result<&'a [u8]> {
+    fn fetch(&mut self, range: Range<u64>, scratch: &mut Buffer) -> io::Result<Range<usize>> {
         if range.end > self.meta.size {
             return Err(ErrorKind::UnexpectedEof.into());
         }
@@ -93,8 +93,8 @@ impl Reader for RemoteReader {
         let (head, rest) = out.split_at_mut(known.len().min(out.len()));
         head.copy_from_slice(&known[..head.len()]);
         if !rest.is_empty() {
-            wait(self.fetch(range.start + head.len() as u64, rest))?;
+            wait(self.download(range.start + head.len() as u64, rest))?;
         }
-        Ok(out)
+        Ok(0..out.len())
     }
 }

@@ -14,6 +14,7 @@ use tokio::task::JoinHandle;
 
 use super::object::Object;
 use super::process::{Process, wait};
+use crate::IfExists;
 use crate::sync::Mutex;
 use crate::{Stop, Writer, optional};
 
@@ -61,7 +62,7 @@ pub(super) struct Upload {
     /// One for each part that may be on its way, shared with other uploads.
     slots: Arc<Semaphore>,
     /// Whether an object of the same name gives way.
-    replace: bool,
+    if_exists: IfExists,
     state: Mutex<State>,
 }
 
@@ -71,9 +72,9 @@ impl Upload {
         size_hint: u64,
         least_part: usize,
         slots: Arc<Semaphore>,
-        replace: bool,
+        if_exists: IfExists,
     ) -> Self {
-        Self { object, size_hint, least_part, slots, replace, state: Mutex::default() }
+        Self { object, size_hint, least_part, slots, if_exists, state: Mutex::default() }
     }
 
     fn take_filled(state: &mut State) -> Bytes {
@@ -150,7 +151,7 @@ impl Upload {
         parts.sort_unstable_by_key(|(number, _)| *number);
         let parts: Vec<_> = parts.into_iter().map(|(_, part)| part).collect();
         // Completing takes no condition.
-        if !self.replace && optional(self.object.head())?.is_some() {
+        if self.if_exists == IfExists::Fail && optional(self.object.head())?.is_some() {
             return Err(ErrorKind::AlreadyExists.into());
         }
         let (mut retries, path, parts) = (self.object.bucket.retries(), &self.object.path, &parts);
@@ -192,7 +193,8 @@ impl Writer for Upload {
         if state.parts_started > 0 {
             return self.complete(state, size);
         }
-        let mode = if self.replace { PutMode::Overwrite } else { PutMode::Create };
+        let mode =
+            if self.if_exists == IfExists::Replace { PutMode::Overwrite } else { PutMode::Create };
         self.object.put(&Self::take_filled(state), &mode).map(drop)
     }
 }

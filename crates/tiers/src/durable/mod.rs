@@ -5,13 +5,12 @@
 
 use std::collections::HashSet;
 use std::io;
-use std::sync::Arc;
 
 use shardkeep::engine::format::native::{ROOT, SideFile};
-use shardkeep::engine::store::{Stop, Store};
+use shardkeep::engine::store::Stop;
 use shardkeep::engine::{
-    During, Inventory, Location, Monitor, StepState, Transfer, if_there, names, read_summary,
-    set_aside, step_state,
+    During, Folder, Inventory, Location, Monitor, StepState, TemporaryName, Transfer, if_there,
+    read_summary, set_aside, step_state,
 };
 use shardkeep::{Error, Result};
 
@@ -22,30 +21,29 @@ use crate::native;
 
 /// Tells the tier from the empty folder that it is mounted on.
 const SIGN: &str = ".shardkeep-tier";
-pub(crate) const INCOMPLETE: &str = ".incomplete";
 
 pub(crate) struct Durable {
     pub location: Location,
-    pub root: Arc<dyn Store>,
+    pub root: Folder,
 }
 
 impl Durable {
     pub fn open(location: Location) -> Result<Self> {
-        Ok(Self { root: location.store()?, location })
+        Ok(Self { root: location.folder()?, location })
     }
 
     pub fn step(&self, key: &Key) -> Location {
         self.location.join(&key.to_string())
     }
 
-    pub fn store(&self, key: &Key) -> Arc<dyn Store> {
+    pub fn store(&self, key: &Key) -> Folder {
         self.root.child(&key.to_string())
     }
 
     /// Fails unless the tier answers. It is set up first, unless it should already hold steps.
     pub fn reach(&self, has_steps: bool) -> Result<()> {
         // Briefly, or an outage would go unreported for as long as the store retries.
-        if Stop::briefly(|| has_file(&*self.root, SIGN))? {
+        if Stop::briefly(|| self.root.has(SIGN))? {
             return Ok(());
         }
         if has_steps {
@@ -54,7 +52,7 @@ impl Durable {
             );
             return Err(io::Error::other(why)).during_at("use", &self.location);
         }
-        put_sign(&*self.root, SIGN)
+        put_sign(&self.root, SIGN)
     }
 
     /// Copies `files` from `source` to the step's folder. A checkpoint that is in the way is replaced
@@ -62,13 +60,13 @@ impl Durable {
     pub fn publish(
         &self,
         key: &Key,
-        (source, files): (&dyn Store, &Inventory),
+        (source, files): (&Folder, &Inventory),
         is_ours: bool,
         monitor: &Monitor,
     ) -> Result<()> {
         let target = self.store(key);
-        let transfer = Transfer { from: source, to: &*target, monitor };
-        let (old, is_marked) = (Inventory::list(&*target)?, self.is_marked(key)?);
+        let transfer = Transfer { from: source, to: &target, monitor };
+        let (old, is_marked) = (Inventory::list(&target)?, self.is_marked(key)?);
         let is_in_the_way = old.is_committed() || !(is_marked || old.files.is_empty());
         let is_done = is_in_the_way && files.are_in(&old) && transfer.is_done(files)?;
         if is_in_the_way && !is_done {
@@ -82,21 +80,21 @@ impl Durable {
         }
         if !is_done {
             self.mark(key)?;
-            keep_private(source, &*target)?;
+            keep_private(source, &target)?;
             transfer.copy(files)?;
         } else if !is_marked {
             return Ok(());
         }
         let wanted: HashSet<_> = files.files.iter().map(|f| &f.name).collect();
-        let id = read_summary(&*target).ok().map(|summary| summary.id);
+        let id = read_summary(&target).ok().map(|summary| summary.id);
         let is_wanted = |name: &String| {
             wanted.contains(name) || SideFile::parse(name).is_some_and(|file| Some(file.id) == id)
         };
         // Of a copy in another format that was cut short, any file may be left.
         let was_cut_short = is_marked && !old.files.iter().any(|file| native::is_sign(&file.name));
         let is_stale = |name: &String| !is_wanted(name) && (was_cut_short || native::is_ours(name));
-        for stale in Inventory::list(&*target)?.files.iter().filter(|file| is_stale(&file.name)) {
-            target.remove(&stale.name).during("remove", &*target, &stale.name)?;
+        for stale in Inventory::list(&target)?.files.iter().filter(|file| is_stale(&file.name)) {
+            target.remove(&stale.name)?;
         }
         self.unmark(key)
     }
@@ -104,19 +102,19 @@ impl Durable {
     /// Removes the step, its commit marker first. Beside a step in our own format, users' files stay.
     pub fn remove(&self, key: &Key) -> Result<()> {
         let store = self.store(key);
-        if names(&*store)?.iter().any(|name| native::is_sign(name)) {
+        if store.names()?.iter().any(|name| native::is_sign(name)) {
             // This deletion has a tombstone of its own. A mark that outlasted it would claim the
             // users' files.
             self.unmark(key)?;
-            return native::delete(&*store);
+            return native::delete(&store);
         }
         if !self.is_marked(key)? && step_state(&self.step(key))? != StepState::Foreign {
             return Ok(());
         }
-        let files = Inventory::list(&*store)?;
+        let files = Inventory::list(&store)?;
         // Deleting is how a full tier gets room again, so it goes on without the mark.
         let _ = self.mark(key);
-        files.remove(&*store)?;
+        files.remove(&store)?;
         self.unmark(key)
     }
 
@@ -128,7 +126,7 @@ impl Durable {
 
     /// Whether the step is there whole, and passes its checks.
     pub fn is_sound(&self, key: &Key, monitor: &Monitor) -> Result<bool> {
-        if !Inventory::list(&*self.store(key))?.is_committed() && self.is_marked(key)? {
+        if !Inventory::list(&self.store(key))?.is_committed() && self.is_marked(key)? {
             return Ok(false);
         }
         match verify(&self.step(key), monitor) {
@@ -139,36 +137,29 @@ impl Durable {
 
     /// Whether the step is committed, with files of these names and sizes.
     pub fn holds(&self, key: &Key, files: &Inventory) -> Result<bool> {
-        Ok(files.is_committed() && files.are_in(&Inventory::list(&*self.store(key))?))
+        Ok(files.is_committed() && files.are_in(&Inventory::list(&self.store(key))?))
     }
 
     pub fn is_marked(&self, key: &Key) -> Result<bool> {
-        has_file(&*self.root, &format!("{key}{INCOMPLETE}"))
+        self.root.has(&TemporaryName::Incomplete.of(key))
     }
 
     fn mark(&self, key: &Key) -> Result<()> {
-        put_sign(&*self.root.child(&key.execution), &format!("{}{INCOMPLETE}", key.step))
+        put_sign(&self.root.child(&key.execution), &TemporaryName::Incomplete.of(key.step))
     }
 
     fn unmark(&self, key: &Key) -> Result<()> {
-        let (run, name) = (self.root.child(&key.execution), format!("{}{INCOMPLETE}", key.step));
-        let removed = run.remove(&name).and_then(|()| if_there(run.sync_folder()));
-        removed.map(drop).during("remove", &*run, &name)
+        let run = self.root.child(&key.execution);
+        run.remove(&TemporaryName::Incomplete.of(key.step))?;
+        if_there(run.sync()).map(drop)
     }
-}
-
-fn has_file(store: &dyn Store, name: &str) -> Result<bool> {
-    Ok(if_there(store.modified(name)).during("look for", store, name)?.is_some())
 }
 
 /// Makes sure, durably, that the folder has an empty file of this name.
-fn put_sign(store: &dyn Store, name: &str) -> Result<()> {
-    store.create_folder().during("create", store, "")?;
-    match store.put(name, &[]) {
-        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
-        _ => store.sync_folder(),
-    }
-    .during("create", store, name)
+fn put_sign(store: &Folder, name: &str) -> Result<()> {
+    store.create()?;
+    store.mark(name)?;
+    store.sync()
 }
 
 #[cfg(test)]

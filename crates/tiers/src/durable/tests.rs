@@ -44,7 +44,7 @@ fn write(folder: &Path, contents: &Contents) {
 }
 
 fn read(folder: &Path) -> Contents {
-    let files = Inventory::list(&local(folder)).unwrap().files.into_iter();
+    let files = Inventory::list(&Folder::new(local(folder))).unwrap().files.into_iter();
     files.map(|file| (file.name.clone(), fs::read(folder.join(file.name)).unwrap())).collect()
 }
 
@@ -52,7 +52,7 @@ fn tier(
     folder: &Path,
     judge: impl Fn(usize, &Operation) -> Outcome + Send + Sync + 'static,
 ) -> Durable {
-    let root = Arc::new(FaultyStore::new(local(folder), judge));
+    let root = Folder::new(FaultyStore::new(local(folder), judge));
     Durable { location: Location::new(folder, &Vec::new()).unwrap(), root }
 }
 
@@ -61,7 +61,8 @@ fn key() -> Key {
 }
 
 fn publish(durable: &Durable, source: &Path, is_ours: bool) -> Result<()> {
-    let (source, monitor) = (local(source), Monitor::default());
+    let source = Folder::new(local(source));
+    let monitor = Monitor::default();
     durable.publish(&key(), (&source, &Inventory::list(&source)?), is_ours, &monitor)
 }
 
@@ -115,8 +116,9 @@ fn a_crash_at_any_operation_leaves_nothing_that_passes_for_a_whole_step() {
 fn data_goes_first_and_the_commit_marker_last() {
     let [source, folder] = [scratch(), scratch()];
     write(source.path(), &contents(&ORBAX, 1));
-    let root = Arc::new(FaultyStore::new(local(folder.path()), |_, _| Outcome::Succeed));
-    let durable = Durable { root: root.clone(), ..tier(folder.path(), |_, _| Outcome::Succeed) };
+    let root = FaultyStore::new(local(folder.path()), |_, _| Outcome::Succeed);
+    let durable =
+        Durable { root: Folder::new(root.clone()), ..tier(folder.path(), |_, _| Outcome::Succeed) };
     publish(&durable, source.path(), false).unwrap();
     let staged = root.log().into_iter().filter(|operation| operation.call == "stage");
     assert_eq!(staged.map(|operation| operation.file).rev().collect::<Vec<_>>(), ORBAX);

@@ -1,24 +1,22 @@
 //! What the writers of a conversion share: its options, and the stream of the source's arrays.
 
 mod cut;
-pub(crate) mod file;
 pub(crate) mod leaves;
 mod memory;
 mod spill;
 pub(crate) mod stream;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 pub(crate) use memory::MemorySplit;
 use shardkeep_array::{Casting, DType};
 use shardkeep_format::native::Notes;
 use shardkeep_format::{ArrayInfo, Role, Tree, Value};
-use shardkeep_store::Store;
 pub use stream::{Part, ReadAs, read_whole, scan};
 
 use crate::Result;
 use crate::commit::claim::FindLeftovers;
+use crate::folder::Folder;
 use crate::formats::native::write::Compression;
 use crate::read::{Format, Source};
 use crate::runtime::{Location, Monitor};
@@ -61,7 +59,7 @@ pub struct ConvertOptions {
 /// A folder to write in, and the name of the one file to write there, if that is all.
 pub struct ConvertTarget {
     pub location: Location,
-    pub folder: Arc<dyn Store>,
+    pub folder: Folder,
     pub file: Option<String>,
 }
 
@@ -73,7 +71,7 @@ impl ConvertTarget {
             Some((folder, name)) if is_file(&name) => (folder, Some(name)),
             _ => (location.clone(), None),
         };
-        Ok(Self { folder: location.store()?, location, file })
+        Ok(Self { folder: location.folder()?, location, file })
     }
 }
 

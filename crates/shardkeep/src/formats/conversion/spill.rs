@@ -234,10 +234,10 @@ impl Reader for SpillFile {
         self.size
     }
 
-    fn read<'a>(&mut self, range: Range<u64>, scratch: &'a mut Buffer) -> io::Result<&'a [u8]> {
+    fn fetch(&mut self, range: Range<u64>, scratch: &mut Buffer) -> io::Result<Range<usize>> {
         let bytes = scratch.reserve((range.end - range.start) as usize)?;
         self.file.read_exact_at(bytes, range.start)?;
-        Ok(bytes)
+        Ok(0..bytes.len())
     }
 }
 

@@ -10,8 +10,8 @@ use shardkeep_format::safetensors::Index;
 
 use super::adapter::Adapter;
 use super::builder::Builder;
+use crate::folder::Listing;
 use crate::read::Format;
-use crate::runtime::Listing;
 use crate::{Error, Result};
 
 const SUFFIX: &str = ".msgpack";

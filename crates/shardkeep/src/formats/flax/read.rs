@@ -8,10 +8,10 @@ use shardkeep_format::{Tree, Value, printable};
 
 use super::specs;
 use crate::error::During;
+use crate::folder::ReadFolder;
 use crate::formats::builder::{Builder, replace_arrays};
 use crate::formats::signatures;
-use crate::runtime::Files;
-use crate::runtime::fetch::Stream;
+use crate::runtime::stream::Stream;
 use crate::{Error, Result};
 
 /// Starts a string that stands for a leaf that Orbax stored beside the file, and precedes its name.
@@ -26,10 +26,10 @@ pub(crate) fn document(builder: &mut Builder, file: &str) -> Result<Tree<usize>>
     let mut reader = files.open_needed(file)?;
     let start = files.start(file, &mut *reader)?;
     // As much as costs no more than the request itself.
-    let (size, window) = (reader.size(), (files.store.tuning().read_gap as usize).max(16 << 10));
+    let (size, window) = (reader.size(), (files.tuning().read_gap as usize).max(16 << 10));
     let mut stream = Stream::new(&mut *reader, &mut scratch, 0..size, window);
     let decoded = Document::decode(&mut stream, size);
-    stream.finish().during("read", &*files.store, file)?;
+    stream.finish().during("read", files, file)?;
     let Document { tree, arrays } = decoded.map_err(|error| {
         signatures::refuse(files, file, &start).unwrap_or_else(|| files.undecodable(file, error))
     })?;
@@ -47,8 +47,8 @@ pub(crate) fn has_placeholder(tree: &Tree<usize>, prefix: &str) -> bool {
 }
 
 /// Fails if a file that was opened alone has placeholders for some of its leaves.
-pub(crate) fn ensure_is_whole(files: &Files, file: &str, tree: &Tree<usize>) -> Result<()> {
-    let (place, file) = (files.place(), printable(file));
+pub(crate) fn ensure_is_whole(files: &ReadFolder, file: &str, tree: &Tree<usize>) -> Result<()> {
+    let (place, file) = (files.to_string(), printable(file));
     if has_placeholder(tree, ORBAX_PLACEHOLDER) {
         return Err(Error::not_found(format!(
             "{place}/{file} is one file of an Orbax checkpoint. Pass its folder, {place}."

@@ -9,10 +9,10 @@ use shardkeep_format::zarr::Version;
 use shardkeep_format::{FormatError, KeyPath, Tree, path, printable};
 
 use crate::Result;
+use crate::folder::ReadFolder;
 use crate::formats::builder::Builder;
 use crate::formats::ocdbt::keys::Keys;
 use crate::formats::zarr::read::Zarr;
-use crate::runtime::Files;
 
 /// Replaces each spec in `tree`, which is that of `file`, with the zarr array that it describes.
 pub(super) fn follow(builder: &mut Builder, file: &str, tree: &mut Tree<usize>) -> Result<()> {
@@ -56,7 +56,7 @@ fn decode(tree: &Tree<usize>) -> Result<Vec<Spec>, FormatError> {
     found.into_iter().map(check).collect()
 }
 
-fn open(files: &Files, keys: &Keys, spec: &Spec) -> Result<Zarr> {
+fn open(files: &ReadFolder, keys: &Keys, spec: &Spec) -> Result<Zarr> {
     let document = keys.name(&path::join(&spec.path, Version::V2.file()));
     let zarr =
         Zarr::open(keys, &spec.path, Version::V2)?.ok_or_else(|| files.missing(&document))?;

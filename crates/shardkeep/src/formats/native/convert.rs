@@ -5,15 +5,15 @@ use std::sync::Arc;
 use shardkeep_array::{Dims, View};
 use shardkeep_format::native::Layout;
 use shardkeep_format::{Container, Tree};
-use shardkeep_store::Store;
 
 use super::write::{ArraySpec, Feed, Piece, Plan, SaveSession, WriteOptions};
+use crate::folder::Folder;
 use crate::formats::conversion::Conversion;
 use crate::formats::conversion::stream::Part;
 use crate::runtime::{Monitor, POLL};
 use crate::{Error, Result};
 
-pub(crate) fn write(conversion: &Conversion<'_>, store: Arc<dyn Store>) -> Result<u64> {
+pub(crate) fn write(conversion: &Conversion<'_>, store: Folder) -> Result<u64> {
     let (mut specs, mut layouts, mut arrays) = (Vec::new(), Vec::new(), Vec::new());
     let numbered = conversion.tree.map(&mut |&array| {
         specs.push(ArraySpec {

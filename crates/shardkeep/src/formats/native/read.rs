@@ -1,21 +1,19 @@
 //! The catalog of Shardkeep's own format: from the root to the index pages that a read needs.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::Arc;
 
 use shardkeep_array::{Buffer, Region};
 use shardkeep_format::Hash;
 use shardkeep_format::native::{
     FileName, Index, IndexRef, Record, Root, StoredArray, Tile, TileKey,
 };
-use shardkeep_store::ReadStore;
 use shardkeep_store::sync::Mutex;
 
 use super::history::{self, CheckpointKey, TilePosition};
 use crate::commit::{read_root, read_summary};
-use crate::error::{During, place};
+use crate::error::During;
+use crate::folder::ReadFolder;
 use crate::read::{Block, Blocks, Catalog, Coding, Contents, DataFile, Format, Item, Patch, Split};
-use crate::runtime::fetch::open_exactly;
 use crate::runtime::map_in_parallel;
 use crate::{Error, Result};
 
@@ -25,7 +23,7 @@ const BATCH: usize = 1 << 17;
 const FEW_TILES: u64 = 1 << 12;
 
 pub(crate) struct Native {
-    store: Arc<dyn ReadStore>,
+    store: ReadFolder,
     pub root: Root,
     /// By process: what has been read of its index, so that a load in several passes reads it once.
     indexes: Vec<Mutex<Option<OpenIndex>>>,
@@ -59,12 +57,12 @@ impl OpenIndex {
 }
 
 impl Native {
-    pub fn open(store: Arc<dyn ReadStore>) -> Result<Self> {
-        let root = read_root(&*store, Root::decode)?;
+    pub fn open(store: ReadFolder) -> Result<Self> {
+        let root = read_root(&store, Root::decode)?;
         Ok(Self::with_root(store, root))
     }
 
-    pub fn with_root(store: Arc<dyn ReadStore>, root: Root) -> Self {
+    pub fn with_root(store: ReadFolder, root: Root) -> Self {
         let indexes = root.indexes.iter().map(|_| Mutex::default()).collect();
         Self { store, root, indexes }
     }
@@ -91,7 +89,7 @@ impl Native {
     }
 
     fn damaged_index(&self, process: u32, why: &str) -> Error {
-        Error::corrupt(format!("{}: {} {why}", place(&*self.store), self.index_name(process)))
+        Error::corrupt(format!("{}: {} {why}", self.store, self.index_name(process)))
     }
 
     /// Reads the header of an index and the pages that `choose` picks, unless `cache` has them.
@@ -102,14 +100,14 @@ impl Native {
         cache: &'a mut Option<OpenIndex>,
         choose: impl FnOnce(&Index) -> Vec<usize>,
     ) -> Result<&'a OpenIndex> {
-        let (store, name) = (&*self.store, self.index_name(process));
+        let (store, name) = (&self.store, self.index_name(process));
         let damaged = |error| Error::decoding(store, &name, error);
         let (mut reader, mut scratch) = (None, Buffer::default());
         let mut read = |range| -> Result<Vec<u8>> {
             let reader = match &mut reader {
                 Some(reader) => reader,
                 None => {
-                    let opened = open_exactly(store, &name, Some(entry.size))?;
+                    let opened = store.open_exactly(&name, Some(entry.size))?;
                     reader.insert(opened.map_err(|why| self.damaged_index(process, &why))?)
                 }
             };
@@ -276,11 +274,10 @@ impl Catalog for Native {
         if unlisted <= FEW_TILES {
             return Ok(());
         }
-        let mut why =
-            format!("{}: the root declares more tiles than its indexes list", place(&*self.store));
+        let mut why = format!("{}: the root declares more tiles than its indexes list", self.store);
         for (process, entry) in (0..).zip(&self.root.indexes) {
             let Some(entry) = entry.as_ref().filter(|_| unlisted > 0) else { continue };
-            match open_exactly(&*self.store, &self.index_name(process), Some(entry.size))? {
+            match self.store.open_exactly(&self.index_name(process), Some(entry.size))? {
                 Ok(_) => unlisted = unlisted.saturating_sub(entry.most_records()),
                 Err(damage) => why = self.damaged_index(process, &damage).to_string(),
             }
@@ -329,7 +326,7 @@ impl Catalog for Native {
     }
 
     fn is_gone(&self) -> bool {
-        match read_summary(&*self.store) {
+        match read_summary(&self.store) {
             Ok(summary) => summary.id != self.root.id,
             Err(error) => matches!(error, Error::NotFound(_)),
         }

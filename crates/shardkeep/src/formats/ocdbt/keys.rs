@@ -4,37 +4,36 @@ use std::sync::Arc;
 
 use shardkeep_format::ocdbt::MANIFEST;
 use shardkeep_format::{path, printable};
-use shardkeep_store::ReadStore;
 
 use super::read::Database;
+use crate::folder::ReadFolder;
 use crate::formats::extent::Extent;
-use crate::runtime::Files;
 use crate::{Error, Result};
 
 /// What zarr calls a store. Clones share what has been read of a database.
 #[derive(Clone)]
 pub(crate) struct Keys {
-    pub(crate) files: Files,
+    pub(crate) files: ReadFolder,
     folder: Arc<str>,
     pub(crate) database: Option<Arc<Database>>,
 }
 
 impl Keys {
     /// Each key is a file under this folder.
-    pub fn files(store: Arc<dyn ReadStore>) -> Self {
-        Self::under(&Files { store }, "")
+    pub fn files(store: ReadFolder) -> Self {
+        Self::under(&store, "")
     }
 
     /// The database in this folder, as it is now, or `None` if it has no manifest.
-    pub fn ocdbt(store: Arc<dyn ReadStore>) -> Result<Option<Self>> {
-        Self::database_in(&Files { store }, "")
+    pub fn ocdbt(store: ReadFolder) -> Result<Option<Self>> {
+        Self::database_in(&store, "")
     }
 
-    pub(crate) fn under(files: &Files, folder: &str) -> Self {
+    pub(crate) fn under(files: &ReadFolder, folder: &str) -> Self {
         Self { files: files.clone(), folder: folder.into(), database: None }
     }
 
-    pub(crate) fn database_in(files: &Files, folder: &str) -> Result<Option<Self>> {
+    pub(crate) fn database_in(files: &ReadFolder, folder: &str) -> Result<Option<Self>> {
         let keys =
             |database| Self { database: Some(Arc::new(database)), ..Self::under(files, folder) };
         Ok(Database::open(files, folder)?.map(keys))
@@ -50,7 +49,7 @@ impl Keys {
 
     fn file(&self, key: &str) -> Result<String> {
         if !path::is_inside(key) {
-            let (place, key) = (self.files.place(), printable(key));
+            let (place, key) = (self.files.to_string(), printable(key));
             return Err(Error::corrupt(format!("{place} refers to {key}, which is outside it")));
         }
         Ok(path::join(&self.folder, key))
@@ -61,7 +60,7 @@ impl Keys {
             return database.find(key.as_bytes());
         }
         let file = self.file(key)?;
-        let size = self.files.open(&file)?.map(|reader| reader.size());
+        let size = self.files.open_if_there(&file)?.map(|reader| reader.size());
         Ok(size.map(|size| Extent { file: file.into(), range: 0..size, content: None }))
     }
 

@@ -9,12 +9,12 @@ use shardkeep_format::ocdbt::{Entry, MANIFEST, Manifest, Node, Reference, Versio
 use shardkeep_format::{limits, path, printable};
 use shardkeep_store::sync::Mutex;
 
+use crate::folder::ReadFolder;
 use crate::formats::extent::Extent;
-use crate::runtime::Files;
 use crate::{Error, Result};
 
 pub(crate) struct Database {
-    files: Files,
+    files: ReadFolder,
     folder: String,
     pub version: Version,
     root: Slot,
@@ -34,7 +34,7 @@ struct Loaded {
 
 impl Database {
     /// `None` if `folder` has no manifest.
-    pub fn open(files: &Files, folder: &str) -> Result<Option<Self>> {
+    pub fn open(files: &ReadFolder, folder: &str) -> Result<Option<Self>> {
         let manifest = |name: &str| files.decode(&path::join(folder, name), Manifest::decode);
         let Some(mut found) = manifest(MANIFEST)? else { return Ok(None) };
         if found.config.is_numbered {
@@ -42,7 +42,7 @@ impl Database {
                 let number = name.strip_prefix("manifest.").unwrap_or_default();
                 number.len() == 16 && number.bytes().all(|digit| digit.is_ascii_hexdigit())
             };
-            let names = files.list(folder)?.unwrap_or_default();
+            let names = files.listing(folder)?.unwrap_or_default();
             let newest = names.visible().filter(is_numbered).last();
             found = newest.map(manifest).transpose()?.flatten().unwrap_or(found);
         }
@@ -73,7 +73,7 @@ impl Database {
         }
         Err(Error::unsupported(format!(
             "{}: {} has more than {} bytes of nodes and keys",
-            self.files.place(),
+            self.files,
             printable(&path::join(&self.folder, MANIFEST)),
             limits::DATABASE_BYTES
         )))

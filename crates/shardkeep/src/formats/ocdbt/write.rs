@@ -2,17 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use shardkeep_format::limits;
 use shardkeep_format::ocdbt::{
     Config, Entry, History, MANIFEST, NewFile, Node, Reference, Value, Version, encode_tree,
 };
-use shardkeep_store::Store;
 
-use crate::error::{During, place};
-use crate::runtime::{Files, Monitor};
+use crate::error::During;
+use crate::folder::{Folder, ReadFolder};
+use crate::runtime::Monitor;
 use crate::{Error, Result};
 
 /// The folder of a database's data files.
@@ -42,7 +41,7 @@ pub(crate) fn new_file_name() -> Result<String> {
 }
 
 pub(crate) struct Database {
-    files: Files,
+    files: ReadFolder,
     /// The bytes of the manifest, and what they say.
     manifest: Option<(Vec<u8>, History)>,
     pub values: BTreeMap<Vec<u8>, Value>,
@@ -50,7 +49,7 @@ pub(crate) struct Database {
 
 impl Database {
     /// One that does not exist is empty.
-    pub fn open(files: Files) -> Result<Self> {
+    pub fn open(files: ReadFolder) -> Result<Self> {
         let manifest =
             files.decode(MANIFEST, |bytes| Ok((bytes.into(), History::decode(bytes)?)))?;
         let newest = manifest.as_ref().and_then(|(_, history)| history.manifest.versions.last());
@@ -74,7 +73,7 @@ impl Database {
         }
         *spent += node.footprint + node.entries.len() * prefix.len();
         if *spent > limits::DATABASE_BYTES {
-            let (place, most) = (self.files.place(), limits::DATABASE_BYTES);
+            let (place, most) = (self.files.to_string(), limits::DATABASE_BYTES);
             let why = format!("{place}: {MANIFEST} has more than {most} bytes of nodes and keys");
             return Err(Error::unsupported(why));
         }
@@ -120,7 +119,7 @@ impl Database {
     /// Makes a new version with what `change` does to the newest. If another writer makes one
     /// first, this pauses and starts again. `config` is for a database that does not exist.
     pub fn update(
-        store: &Arc<dyn Store>,
+        store: &Folder,
         config: &Config,
         monitor: &Monitor,
         change: impl FnMut(&mut Self) -> Result<()>,
@@ -129,29 +128,29 @@ impl Database {
     }
 
     fn update_with(
-        store: &Arc<dyn Store>,
+        store: &Folder,
         config: &Config,
         mut change: impl FnMut(&mut Self) -> Result<()>,
         mut sleep: impl FnMut(Duration) -> Result<()>,
     ) -> Result<()> {
         for attempt in 1..=MOST_ATTEMPTS {
             let started = Instant::now();
-            let mut database = Self::open(Files { store: store.clone() })?;
+            let mut database = Self::open(store.read_only())?;
             change(&mut database)?;
-            if database.commit(&**store, config)? {
+            if database.commit(store, config)? {
                 return Ok(());
             } else if attempt < MOST_ATTEMPTS {
-                tracing::debug!("another writer changed {} first", place(&**store));
+                tracing::debug!("another writer changed {} first", store.to_string());
                 sleep(backoff(attempt, started.elapsed())?)?;
             }
         }
         let why = format!("other writers changed it first, {MOST_ATTEMPTS} times in a row");
-        Err(io::Error::new(ErrorKind::ResourceBusy, why)).during("write", &**store, MANIFEST)
+        Err(io::Error::new(ErrorKind::ResourceBusy, why)).during("write", store, MANIFEST)
     }
 
     /// Makes `values` the next version, unless another writer has made one since this was opened.
     /// Returns whether it did.
-    fn commit(mut self, store: &dyn Store, config: &Config) -> Result<bool> {
+    fn commit(mut self, store: &Folder, config: &Config) -> Result<bool> {
         let (before, history) = self.manifest.take().unzip();
         let history = history.unwrap_or_else(|| History::new(config.clone()));
         let fetched = history.wanted().map(|node| self.fetch(node)).collect::<Result<_>>()?;
@@ -162,12 +161,12 @@ impl Database {
         let manifest = manifest.map_err(|error| self.files.undecodable(MANIFEST, error))?;
 
         let data = store.child(DATA);
-        let stored = data.create_folder().and_then(|_| store.put(&file.name, &file.bytes));
-        stored.and_then(|()| data.sync_folder()).during("write", store, &file.name)?;
-        let is_ours =
-            store.swap(MANIFEST, before.as_deref(), &manifest).during("write", store, MANIFEST)?;
+        data.create()?;
+        store.put(&file.name, &file.bytes)?;
+        data.sync()?;
+        let is_ours = store.swap(MANIFEST, before.as_deref(), &manifest)?;
         // A lost file of nodes stays: on a network, a swap can take effect and still be reported lost.
-        store.sync_folder().during("sync", store, "").map(|()| is_ours)
+        store.sync().map(|()| is_ours)
     }
 }
 
@@ -180,7 +179,7 @@ mod tests {
     /// attempts. Returns the outcome, the pauses, and the database afterwards.
     fn race(losses: u32) -> Result<(Result<()>, Vec<Duration>, Database)> {
         let folder = tempfile::tempdir().map_err(Error::resources)?;
-        let store = Location::new(folder.path(), &Vec::new())?.store()?;
+        let store = Location::new(folder.path(), &Vec::new())?.folder()?;
         let config =
             Config::from_json("{}", random()?).map_err(|e| Error::decoding(&*store, "", e))?;
         let add = |database: &mut Database, key: &str| {
@@ -199,7 +198,7 @@ mod tests {
             pauses.push(pause);
             Ok(())
         });
-        Ok((outcome, pauses, Database::open(Files { store })?))
+        Ok((outcome, pauses, Database::open(store.read_only())?))
     }
 
     #[test]

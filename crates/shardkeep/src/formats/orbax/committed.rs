@@ -11,16 +11,17 @@ use std::time::SystemTime;
 use shardkeep_format::native::{ROOT, SaveId};
 use shardkeep_format::orbax::{BACKUP, BackupIndex};
 use shardkeep_format::path;
-use shardkeep_store::{Capabilities, ReadStore, Reader, Tuning};
+use shardkeep_store::{Capabilities, ListStore, ReadStore, Reader, Tuning};
 
-use crate::runtime::{Files, Location, map_in_parallel};
+use crate::folder::ReadFolder;
+use crate::runtime::{Location, map_in_parallel};
 use crate::{Error, Result};
 
 /// How often a read starts again, because a save began or ended its commit meanwhile.
 const ATTEMPTS: usize = 8;
 
 /// The index of the backup in a folder, unless a save in our own format has committed there since.
-pub(crate) fn read_index(files: &Files) -> Result<Option<BackupIndex>> {
+pub(crate) fn read_index(files: &ReadFolder) -> Result<Option<BackupIndex>> {
     let Some(index) = files.decode(BACKUP, BackupIndex::decode)? else { return Ok(None) };
     let Some(root) = files.read(ROOT)? else { return Ok(Some(index)) };
     let Some(position) = index.copied.iter().position(|name| name == ROOT) else { return Ok(None) };
@@ -31,7 +32,7 @@ pub(crate) fn read_index(files: &Files) -> Result<Option<BackupIndex>> {
 #[derive(Clone)]
 pub(crate) struct OldFolder {
     /// The folder that has the backup.
-    top: Arc<dyn ReadStore>,
+    top: ReadFolder,
     /// Where each old file is now. Both are paths from `top`.
     places: Arc<BTreeMap<String, String>>,
     save: SaveId,
@@ -41,8 +42,8 @@ pub(crate) struct OldFolder {
 
 impl OldFolder {
     /// `None` unless `top` has a backup.
-    pub fn of(top: Arc<dyn ReadStore>) -> Result<Option<Self>> {
-        let Some(index) = read_index(&Files { store: Arc::clone(&top) })? else { return Ok(None) };
+    pub fn of(top: ReadFolder) -> Result<Option<Self>> {
+        let Some(index) = read_index(&top)? else { return Ok(None) };
         let copies = index.copied.iter().enumerate();
         let copies = copies.map(|(position, name)| (name.clone(), index.copy_name(position)));
         let kept = index.kept.iter().map(|name| (name.clone(), name.clone()));
@@ -62,7 +63,7 @@ impl OldFolder {
         }
         let found =
             map_in_parallel(&candidates, candidates.len(), |(top, below)| {
-                match Self::of(top.store()?) {
+                match Self::of(top.folder()?.read_only()) {
                     Err(Error::Storage { source, .. })
                         if source.kind() == ErrorKind::PermissionDenied =>
                     {
@@ -90,7 +91,7 @@ impl ReadStore for OldFolder {
     fn location(&self) -> String {
         match &self.folder[..] {
             "" => self.top.location(),
-            folder => self.top.read_child(folder).location(),
+            folder => self.top.child(folder).location(),
         }
     }
 
@@ -102,10 +103,20 @@ impl ReadStore for OldFolder {
         self.top.capabilities()
     }
 
+    fn as_list_store(&self) -> Option<&dyn ListStore> {
+        Some(self)
+    }
+
     fn read_child(&self, name: &str) -> Arc<dyn ReadStore> {
         Arc::new(Self { folder: path::join(&self.folder, name), ..self.clone() })
     }
 
+    fn open(&self, name: &str) -> io::Result<Box<dyn Reader>> {
+        self.top.store().open(self.place_of(name)?)
+    }
+}
+
+impl ListStore for OldFolder {
     fn list(&self) -> io::Result<Vec<String>> {
         let prefix = if self.folder.is_empty() { String::new() } else { self.folder.clone() + "/" };
         let inside = self.places.range(prefix.clone()..);
@@ -118,11 +129,11 @@ impl ReadStore for OldFolder {
     }
 
     fn modified(&self, name: &str) -> io::Result<SystemTime> {
-        self.top.modified(self.place_of(name)?)
-    }
-
-    fn open(&self, name: &str) -> io::Result<Box<dyn Reader>> {
-        self.top.open(self.place_of(name)?)
+        self.top
+            .store()
+            .as_list_store()
+            .ok_or(ErrorKind::Unsupported)?
+            .modified(self.place_of(name)?)
     }
 }
 
@@ -151,12 +162,9 @@ pub(crate) fn read_or_old<T>(
 }
 
 /// What `read` finds in the folder at `location`, as of the last commit there.
-pub fn read_committed<T>(
-    location: &Location,
-    read: impl Fn(Arc<dyn ReadStore>) -> Result<T>,
-) -> Result<T> {
+pub fn read_committed<T>(location: &Location, read: impl Fn(ReadFolder) -> Result<T>) -> Result<T> {
     read_or_old(location, |old| match old {
-        Some(old) => read(Arc::new(old.clone())),
-        None => read(location.store()?),
+        Some(old) => read(ReadFolder::new(old.clone())),
+        None => read(location.folder()?.read_only()),
     })
 }

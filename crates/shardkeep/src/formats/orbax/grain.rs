@@ -4,9 +4,9 @@ use shardkeep_array::DType;
 use shardkeep_format::{ArrayInfo, Container, FormatError, Role, Tree, Value, json, path};
 
 use crate::Result;
+use crate::folder::Listing;
 use crate::formats::builder::Builder;
 use crate::formats::catalog::{Elements, Stored};
-use crate::runtime::Listing;
 
 /// A name that claims more processes is not Grain's.
 const MOST_PROCESSES: usize = 1 << 16;

@@ -9,16 +9,14 @@ mod tree;
 pub(crate) mod whole;
 pub(crate) mod write;
 
-use std::sync::Arc;
-
 use shardkeep_format::Tree;
 use shardkeep_format::orbax::{STEP_METADATA, TREE_METADATA};
-use shardkeep_store::Store;
 
-use super::adapter::{Adapter, Folder};
+use super::adapter::{Adapter, Candidate};
 use super::builder::Builder;
 use super::conversion::{Conversion, ConvertTarget};
 use crate::Result;
+use crate::folder::Folder;
 use crate::read::Format;
 
 pub(super) struct Orbax;
@@ -32,7 +30,11 @@ impl Adapter for Orbax {
         &[STEP_METADATA, TREE_METADATA]
     }
 
-    fn open_folder(&self, builder: &mut Builder, folder: &Folder) -> Result<Option<Tree<usize>>> {
+    fn open_folder(
+        &self,
+        builder: &mut Builder,
+        folder: &Candidate,
+    ) -> Result<Option<Tree<usize>>> {
         let parent = folder.parent.as_ref().map(|(files, name)| step::ParentInfo::of(files, name));
         read::open(builder, &folder.names, &parent.transpose()?.unwrap_or_default())
     }
@@ -41,7 +43,7 @@ impl Adapter for Orbax {
         write::convert(conversion, target)
     }
 
-    fn leftovers(&self, store: &Arc<dyn Store>, names: &[String]) -> Result<Vec<String>> {
+    fn leftovers(&self, store: &Folder, names: &[String]) -> Result<Vec<String>> {
         write::uncommitted(store, names)
     }
 }

@@ -6,13 +6,14 @@ use shardkeep_format::native::{FileName, ROOT, SideFile};
 use shardkeep_format::ocdbt::MANIFEST;
 use shardkeep_format::orbax::{self, BACKUP, BackupIndex, Handler, StepMetadata};
 use shardkeep_format::zarr::Version;
+use shardkeep_store::is_partial;
 
 use super::committed::read_index;
 use super::step::{holds_tree, is_marked};
-use crate::commit::claim::{flag, is_partial};
+use crate::commit::claim::flag;
+use crate::folder::{Listing, ReadFolder, TemporaryName};
 use crate::formats::ocdbt::write::DATA;
 use crate::read::Format;
-use crate::runtime::{Files, Listing};
 use crate::{Error, Result};
 
 /// Items that Orbax adds by itself, and that the step's metadata may not list.
@@ -20,7 +21,7 @@ const UNLISTED_ITEMS: [&str; 2] = ["metrics", "descriptor"];
 
 /// Those of a step's `names` that no save wrote, as far as the step shows. All that is in an item's
 /// folder belongs to the item.
-pub(crate) fn users_entries(files: &Files, names: &Listing) -> Result<Vec<String>> {
+pub(crate) fn users_entries(files: &ReadFolder, names: &Listing) -> Result<Vec<String>> {
     let step = match files.decode(orbax::STEP_METADATA, StepMetadata::decode) {
         Err(Error::Corrupt(_)) => None,
         step => step?,
@@ -51,7 +52,7 @@ pub(crate) fn users_entries(files: &Files, names: &Listing) -> Result<Vec<String
 /// Whether only Orbax or Shardkeep gives a file this name.
 fn is_bookkeeping(name: &str) -> bool {
     [orbax::STEP_METADATA, orbax::COMMIT_MARKER, orbax::V1_MARKER, ROOT].contains(&name)
-        || name.contains(orbax::TEMPORARY)
+        || TemporaryName::is_unfinished(name)
         || name == flag(Format::Orbax)
         || is_partial(name)
         || BackupIndex::is_part(name)
@@ -59,7 +60,7 @@ fn is_bookkeeping(name: &str) -> bool {
         || SideFile::parse(name).is_some()
 }
 
-fn is_part_of_tree(files: &Files, name: &str) -> Result<bool> {
+fn is_part_of_tree(files: &ReadFolder, name: &str) -> Result<bool> {
     use orbax::{AGGREGATE, ARRAY_METADATA, SHARDINGS, STRINGS, TREE_METADATA};
 
     if [TREE_METADATA, SHARDINGS, STRINGS, ARRAY_METADATA, AGGREGATE, DATA].contains(&name)
@@ -69,18 +70,18 @@ fn is_part_of_tree(files: &Files, name: &str) -> Result<bool> {
         return Ok(true);
     }
     // Without OCDBT, each leaf is a zarr array in a folder.
-    let inner = files.list(name)?.unwrap_or_default();
+    let inner = files.listing(name)?.unwrap_or_default();
     Ok(inner.has(Version::V2.file()) || inner.has(Version::V3.file()))
 }
 
 /// Old versions of Orbax list no items, and nor does a save that has only just begun.
 fn is_unlisted_item(
-    files: &Files,
+    files: &ReadFolder,
     names: &Listing,
     step: &StepMetadata,
     name: &str,
 ) -> Result<bool> {
-    let Some(inner) = files.list(name)? else { return Ok(false) };
+    let Some(inner) = files.listing(name)? else { return Ok(false) };
     if UNLISTED_ITEMS.contains(&name) && inner.visible().any(|file| file.starts_with(name)) {
         return Ok(!names.has(ROOT));
     }

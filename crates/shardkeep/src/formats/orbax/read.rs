@@ -7,9 +7,9 @@ use shardkeep_format::{ArrayInfo, RawArray, Role, Tree, json, path, printable};
 use super::step::{ParentInfo, holds_bare_items, holds_tree, is_marked, is_unfinished};
 use super::whole::{Writer, check_files, item_folders, refuse_bare_database};
 use super::{grain, tree};
+use crate::folder::{Listing, ReadFolder};
 use crate::formats::builder::Builder;
 use crate::read::Item;
-use crate::runtime::{Files, Listing};
 use crate::{Error, Result};
 
 /// Folders within an item of an unknown kind.
@@ -33,9 +33,8 @@ pub(super) fn open(
     let step = builder.decode(orbax::STEP_METADATA, StepMetadata::decode)?.unwrap_or_default();
     if parent_info.is_unfinished || is_unfinished(&files, names, &step)? {
         return Err(Error::not_found(format!(
-            "{} is an Orbax save that has not finished: it is still running, or was killed. Pass an \
-             earlier step.",
-            files.place()
+            "{files} is an Orbax save that has not finished: it is still running, or was killed. Pass an \
+             earlier step."
         )));
     }
     let writer = check_marked_files(&files, "", names)?;
@@ -58,7 +57,7 @@ pub(super) fn open(
     Ok(Some(tree))
 }
 
-fn check_marked_files(files: &Files, folder: &str, names: &Listing) -> Result<Writer> {
+fn check_marked_files(files: &ReadFolder, folder: &str, names: &Listing) -> Result<Writer> {
     if names.has(orbax::COMMIT_MARKER) { check_files(files, folder) } else { Ok(Writer::Unknown) }
 }
 
@@ -142,14 +141,19 @@ fn content(names: &Listing) -> impl Iterator<Item = &str> {
 }
 
 /// The file of a JSON item. One that is `known` to be such an item may call its file anything.
-fn json_file(files: &Files, folder: &str, names: &Listing, known: bool) -> Result<Option<String>> {
+fn json_file(
+    files: &ReadFolder,
+    folder: &str,
+    names: &Listing,
+    known: bool,
+) -> Result<Option<String>> {
     let usual = JSON_FILES.into_iter().find(|name| names.has(name));
     let mut others = content(names).filter(|name| known && !name.starts_with("README"));
     let Some(file) = usual.or(others.next().filter(|_| others.next().is_none())) else {
         return Ok(None);
     };
     let file = path::join(folder, file);
-    Ok(files.open(&file)?.map(|_| file))
+    Ok(files.open_if_there(&file)?.map(|_| file))
 }
 
 fn random_key(
@@ -185,7 +189,7 @@ fn unknown(
 ) -> Result<Tree<usize>> {
     let (files, mut children) = (builder.files.clone(), Vec::new());
     if depth == DEEPEST {
-        let (place, folder) = (files.place(), printable(folder));
+        let (place, folder) = (files.to_string(), printable(folder));
         return Err(Error::unsupported(format!(
             "{place}: {folder} is nested too deep: an item has up to {DEEPEST} nested folders"
         )));
@@ -196,13 +200,13 @@ fn unknown(
     for name in content(names) {
         builder.count_entry()?;
         let path = path::join(folder, name);
-        let child = if let Some(size) = files.open(&path)?.map(|reader| reader.size()) {
+        let child = if let Some(size) = files.open_if_there(&path)?.map(|reader| reader.size()) {
             let shape = std::iter::once(size as usize).collect();
             let info = ArrayInfo { shape, dtype: DType::UInt8, role: Role::Bytes };
             builder
                 .add_raw(&path.into(), RawArray { info, parts: std::iter::once(0..size).collect() })
         } else {
-            let inner = files.list(&path)?.ok_or_else(|| files.missing(&path))?;
+            let inner = files.listing(&path)?.ok_or_else(|| files.missing(&path))?;
             let handler = match json_file(&files, &path, &inner, false)? {
                 _ if holds_tree(&files, &path, &inner)? => Handler::Tree,
                 Some(_) if content(&inner).count() == 1 => Handler::Json,

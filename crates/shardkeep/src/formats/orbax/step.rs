@@ -1,19 +1,17 @@
 //! Tells whether a folder is a step of Orbax's, and whether its save has finished.
 
 use std::io::ErrorKind;
-use std::sync::Arc;
 
 use shardkeep_format::flax::Document;
 use shardkeep_format::native::{FileName, ROOT};
 use shardkeep_format::ocdbt::MANIFEST;
 use shardkeep_format::orbax::{self, Handler, StepMetadata};
 use shardkeep_format::path;
-use shardkeep_store::ReadStore;
 
 use super::committed::OldFolder;
 use crate::commit::claim::flag;
+use crate::folder::{Listing, ReadFolder, TemporaryName};
 use crate::read::Format;
-use crate::runtime::{Files, Listing};
 use crate::{Error, Result};
 
 /// The part of a tree's database that its first process writes.
@@ -21,20 +19,20 @@ const FIRST_DATABASE: &str = "ocdbt.process_0";
 
 /// Whether Orbax saved a step here, and finished. It may have been damaged since. The caller rules
 /// out a folder with a temporary name.
-pub(crate) fn is_finished_step(store: Arc<dyn ReadStore>) -> Result<bool> {
-    let files = Files { store };
-    let Some(names) = files.list("")? else { return Ok(false) };
+pub(crate) fn is_finished_step(store: ReadFolder) -> Result<bool> {
+    let Some(names) = store.listing("")? else { return Ok(false) };
     let check = || {
         if names.has(orbax::BACKUP)
-            && let Some(old) = OldFolder::of(Arc::clone(&files.store))?
+            && let Some(old) = OldFolder::of(store.clone())?
         {
-            return Ok(old.modified(ROOT).is_ok() || is_finished_step(Arc::new(old))?);
+            let old = ReadFolder::new(old);
+            return Ok(old.modified(ROOT).is_ok() || is_finished_step(old)?);
         }
-        let step = files.decode(orbax::STEP_METADATA, StepMetadata::decode)?.unwrap_or_default();
-        Ok(!is_unfinished(&files, &names, &step)?
+        let step = store.decode(orbax::STEP_METADATA, StepMetadata::decode)?.unwrap_or_default();
+        Ok(!is_unfinished(&store, &names, &step)?
             && (is_marked(&names)
-                || holds_tree(&files, "", &names)?
-                || holds_bare_items(&files, &names)?))
+                || holds_tree(&store, "", &names)?
+                || holds_bare_items(&store, &names)?))
     };
     check().or_else(|error| if matches!(error, Error::Corrupt(_)) { Ok(true) } else { Err(error) })
 }
@@ -43,14 +41,18 @@ pub(crate) fn is_finished_step(store: Arc<dyn ReadStore>) -> Result<bool> {
 ///
 /// In a bucket Orbax writes a step in place, and commits it with its marker. On a file system it
 /// renames a temporary folder, so that a step needs neither that marker nor a commit time.
-pub(super) fn is_unfinished(files: &Files, names: &Listing, step: &StepMetadata) -> Result<bool> {
+pub(super) fn is_unfinished(
+    files: &ReadFolder,
+    names: &Listing,
+    step: &StepMetadata,
+) -> Result<bool> {
     if names.has(orbax::COMMIT_MARKER) {
         return Ok(false);
     }
     if names.visible().any(is_temporary) {
         return Ok(true);
     }
-    if files.store.capabilities().has_high_latency {
+    if files.is_bucket() {
         // The v1 API writes its own marker first, and the metadata last. A step with neither sign
         // is a copy of one that was renamed into place.
         return Ok(step.is_open || names.has(orbax::V1_MARKER));
@@ -60,7 +62,7 @@ pub(super) fn is_unfinished(files: &Files, names: &Listing, step: &StepMetadata)
 
 /// Whether a step on a file system shows that it is being written in place: by a conversion of
 /// ours, or by Orbax in a bucket that is mounted here.
-fn is_being_written(files: &Files, names: &Listing) -> Result<bool> {
+fn is_being_written(files: &ReadFolder, names: &Listing) -> Result<bool> {
     let is_unmerged = |names: &Listing| names.has(FIRST_DATABASE) && !names.has(MANIFEST);
     // A conversion's marker is no data either.
     let is_data = |name: &str| name != orbax::STEP_METADATA && FileName::parse(name).is_none();
@@ -69,7 +71,7 @@ fn is_being_written(files: &Files, names: &Listing) -> Result<bool> {
         return Ok(true);
     }
     for item in names.visible().take(64) {
-        if files.list(item)?.is_some_and(|inner| is_unmerged(&inner)) {
+        if files.listing(item)?.is_some_and(|inner| is_unmerged(&inner)) {
             return Ok(true);
         }
     }
@@ -77,7 +79,7 @@ fn is_being_written(files: &Files, names: &Listing) -> Result<bool> {
 }
 
 fn is_temporary(name: &str) -> bool {
-    name.contains(orbax::TEMPORARY)
+    TemporaryName::is_unfinished(name)
 }
 
 /// What a path's parent folder says about it, if that is a step and the path one of its items.
@@ -90,17 +92,17 @@ pub(super) struct ParentInfo {
 impl ParentInfo {
     /// A parent that cannot be read says nothing. But an object store that fails may be hiding
     /// that the save has not finished.
-    pub fn of(parent: &Files, name: &str) -> Result<Self> {
-        let is_bucket = parent.store.capabilities().has_high_latency;
+    pub fn of(parent: &ReadFolder, name: &str) -> Result<Self> {
+        let is_bucket = parent.is_bucket();
         let read = || {
             let step =
                 parent.decode(orbax::STEP_METADATA, StepMetadata::decode)?.unwrap_or_default();
             // Any other folder is not listed: it may be large, or not ours to list.
             let is_in_doubt =
-                step.is_open || (is_bucket && parent.open(orbax::V1_MARKER)?.is_some());
+                step.is_open || (is_bucket && parent.open_if_there(orbax::V1_MARKER)?.is_some());
             Ok(Self {
                 is_unfinished: is_in_doubt
-                    && is_unfinished(parent, &parent.list("")?.unwrap_or_default(), &step)?,
+                    && is_unfinished(parent, &parent.listing("")?.unwrap_or_default(), &step)?,
                 handler: step.items.get(name).copied(),
             })
         };
@@ -114,7 +116,7 @@ impl ParentInfo {
             Err(error) if is_outage(&error) => return Err(error),
             info => info.unwrap_or_default(),
         };
-        let location = parent.store.location();
+        let location = parent.location();
         info.is_unfinished |=
             is_temporary(name) || location.rsplit('/').next().is_some_and(is_temporary);
         Ok(info)
@@ -128,7 +130,7 @@ pub(super) fn is_marked(names: &Listing) -> bool {
 }
 
 /// Whether a folder holds a tree, or what is left of one.
-pub(super) fn holds_tree(files: &Files, folder: &str, names: &Listing) -> Result<bool> {
+pub(super) fn holds_tree(files: &ReadFolder, folder: &str, names: &Listing) -> Result<bool> {
     if names.has(orbax::TREE_METADATA) || names.has(orbax::SHARDINGS) {
         return Ok(true);
     }
@@ -138,7 +140,8 @@ pub(super) fn holds_tree(files: &Files, folder: &str, names: &Listing) -> Result
         }
     }
     let file = path::join(folder, orbax::AGGREGATE);
-    let reader = names.has(orbax::AGGREGATE).then(|| files.open(&file)).transpose()?.flatten();
+    let reader =
+        names.has(orbax::AGGREGATE).then(|| files.open_if_there(&file)).transpose()?.flatten();
     let Some(mut reader) = reader else { return Ok(false) };
     // TensorFlow writes a text file of that name.
     files
@@ -148,10 +151,11 @@ pub(super) fn holds_tree(files: &Files, folder: &str, names: &Listing) -> Result
 
 /// Whether any file lies under a folder. Some object stores go on listing folders that have been
 /// emptied, so a folder's name alone is no sign of anything.
-pub(crate) fn has_files(files: &Files, folder: &str) -> Result<bool> {
-    for name in files.list(folder)?.unwrap_or_default().0.iter().filter(|name| !name.is_empty()) {
+pub(crate) fn has_files(files: &ReadFolder, folder: &str) -> Result<bool> {
+    for name in files.listing(folder)?.unwrap_or_default().0.iter().filter(|name| !name.is_empty())
+    {
         let inner = path::join(folder, name);
-        if files.open(&inner)?.is_some() || has_files(files, &inner)? {
+        if files.open_if_there(&inner)?.is_some() || has_files(files, &inner)? {
             return Ok(true);
         }
     }
@@ -159,12 +163,12 @@ pub(crate) fn has_files(files: &Files, folder: &str) -> Result<bool> {
 }
 
 /// Whether a folder without markers is a step, as older versions wrote it.
-pub(super) fn holds_bare_items(files: &Files, names: &Listing) -> Result<bool> {
+pub(super) fn holds_bare_items(files: &ReadFolder, names: &Listing) -> Result<bool> {
     if names.visible().any(|name| step_number(name).is_some()) {
         return Ok(false);
     }
     for name in names.visible().take(64) {
-        if let Some(inner) = files.list(name)?
+        if let Some(inner) = files.listing(name)?
             && holds_tree(files, name, &inner)?
         {
             return Ok(!inner.has(orbax::STEP_METADATA) && !is_temporary(name));

@@ -8,12 +8,12 @@ use shardkeep_format::orbax::{self, Leaf, LeafKind, TreeMetadata};
 use shardkeep_format::zarr::Version;
 use shardkeep_format::{Role, Tree, Value, json, path, printable};
 
+use crate::folder::Listing;
 use crate::formats::builder::{Builder, replace_arrays};
 use crate::formats::catalog::{Elements, Stored};
 use crate::formats::flax::read::{ORBAX_PLACEHOLDER, document};
 use crate::formats::ocdbt::keys::Keys;
 use crate::formats::zarr::read::{Absent, Zarr};
-use crate::runtime::Listing;
 use crate::{Error, Result};
 
 /// The tree in `folder`, which has these `names`, and the metadata that was saved with it.
@@ -100,7 +100,7 @@ impl Opener<'_> {
     fn collision(&self, name: &str) -> String {
         format!(
             "{}: Orbax stored two leaves under the one name {}, so the value of one is lost",
-            self.builder.files.place(),
+            self.builder.files,
             printable(&self.file(name))
         )
     }
@@ -147,8 +147,7 @@ impl Opener<'_> {
             let name = leaf.name();
             Zarr::open(&keys, &name, version)?.ok_or_else(|| match &leaf.kind {
                 LeafKind::Custom(kind) => Error::unsupported(format!(
-                    "{}: {} was stored by a handler of the saving program's own, as {kind:?}",
-                    files.place(),
+                    "{files}: {} was stored by a handler of the saving program's own, as {kind:?}",
                     printable(&self.file(&name))
                 )),
                 _ => files.missing(&keys.name(&path::join(&name, version.file()))),
@@ -186,7 +185,8 @@ impl Opener<'_> {
         let mut open: HashSet<_> = zarrs.iter().filter(could_be).map(|z| &z.prefix).collect();
         let (files, folder) = (&self.builder.files, self.file(orbax::ARRAY_METADATA));
         let mut found = HashMap::new();
-        let names = if open.is_empty() { None } else { files.list(&folder)? }.unwrap_or_default();
+        let names =
+            if open.is_empty() { None } else { files.listing(&folder)? }.unwrap_or_default();
         let is_list =
             |name: &&str| name.strip_prefix("process_").is_some_and(|n| n.parse::<u32>().is_ok());
         for name in names.visible().filter(is_list) {

@@ -1,7 +1,6 @@
 //! Checks that all of a step has arrived, and that its small files are as they were written.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use shardkeep_format::ocdbt::{MANIFEST, Manifest};
 use shardkeep_format::orbax::{
@@ -9,11 +8,11 @@ use shardkeep_format::orbax::{
     V1_MARKER,
 };
 use shardkeep_format::{Hash, path, printable};
-use shardkeep_store::ReadStore;
 
 use super::step::holds_tree;
+use crate::folder::{Listing, ReadFolder};
 use crate::formats::ocdbt::write::DATA;
-use crate::runtime::{Files, Listing, map_in_parallel};
+use crate::runtime::map_in_parallel;
 use crate::{Error, Result};
 
 /// What v0's manager calls a step's item if there is no other.
@@ -26,14 +25,14 @@ const HALF_COPIED: &str =
     "is missing, so the step may be half copied. To load one of its items, ask for that alone.";
 
 /// Fails if a small file of a step's or an item's own folder is not as Shardkeep wrote it.
-pub fn check_orbax_files(folder: Arc<dyn ReadStore>) -> Result<()> {
-    check_files(&Files { store: folder }, "").map(drop)
+pub fn check_orbax_files(folder: ReadFolder) -> Result<()> {
+    check_files(&folder, "").map(drop)
 }
 
 /// Fails if a step lacks some of its items, or the file that lists them.
-pub fn check_orbax_items(step: Arc<dyn ReadStore>) -> Result<()> {
-    let files = Files { store: step };
-    let names = files.list("")?.unwrap_or_default();
+pub fn check_orbax_items(step: ReadFolder) -> Result<()> {
+    let files = step;
+    let names = files.listing("")?.unwrap_or_default();
     let writer = check_files(&files, "")?;
     let step = files.decode(STEP_METADATA, StepMetadata::decode)?.unwrap_or_default();
     item_folders(&files, &names, &step, writer).map(drop)
@@ -47,7 +46,7 @@ pub(crate) enum Writer {
 }
 
 /// Compares the files that the marker of `folder` lists with their hashes.
-pub(crate) fn check_files(files: &Files, folder: &str) -> Result<Writer> {
+pub(crate) fn check_files(files: &ReadFolder, folder: &str) -> Result<Writer> {
     let marker = path::join(folder, COMMIT_MARKER);
     let Some(checksums) = files.decode(&marker, Checksums::decode)?.flatten() else {
         return Ok(Writer::Unknown);
@@ -70,22 +69,21 @@ pub(crate) fn check_files(files: &Files, folder: &str) -> Result<Writer> {
     };
     // A damaged list must not make us read one file again and again.
     let by_name = BTreeMap::from_iter(checksums.files);
-    let is_slow = files.store.capabilities().has_high_latency;
-    let threads = if is_slow { files.store.tuning().in_flight } else { 1 };
-    map_in_parallel(&Vec::from_iter(by_name), threads, check)?;
+
+    map_in_parallel(&Vec::from_iter(by_name), files.threads(), check)?;
     Ok(Writer::Shardkeep)
 }
 
 /// The folders in a step, each with the names in it. Fails if there are signs of more.
 pub(super) fn item_folders<'a>(
-    files: &Files,
+    files: &ReadFolder,
     names: &'a Listing,
     step: &StepMetadata,
     writer: Writer,
 ) -> Result<Vec<(&'a str, Listing)>> {
     let mut folders = Vec::new();
     for name in names.visible().filter(|name| ![STEP_METADATA, COMMIT_MARKER].contains(name)) {
-        folders.extend(files.list(name)?.map(|inner| (name, inner)));
+        folders.extend(files.listing(name)?.map(|inner| (name, inner)));
     }
     // In a bucket, an item without a marker has no folder if its handler wrote nothing.
     let marks_items =
@@ -133,7 +131,7 @@ fn had_step_metadata(names: &Listing, folders: &[(&str, Listing)], writer: Write
 
 /// Fails if all that has arrived of a tree, or of a step, is a database. That would otherwise open
 /// as plain zarr arrays, under other names and without the other leaves.
-pub(super) fn refuse_bare_database(files: &Files, names: &Listing) -> Result<()> {
+pub(super) fn refuse_bare_database(files: &ReadFolder, names: &Listing) -> Result<()> {
     let check = |folder: &str, names: &Listing| -> Result<()> {
         if !names.has(MANIFEST) || holds_tree(files, folder, names)? {
             return Ok(());
@@ -148,7 +146,7 @@ pub(super) fn refuse_bare_database(files: &Files, names: &Listing) -> Result<()>
         Ok(())
     };
     // Whoever opens one process's part of a database asks for just that.
-    if files.store.location().contains("/ocdbt.process_") {
+    if files.location().contains("/ocdbt.process_") {
         return Ok(());
     }
     check("", names)?;
@@ -157,12 +155,12 @@ pub(super) fn refuse_bare_database(files: &Files, names: &Listing) -> Result<()>
         return Ok(());
     }
     for name in names.visible().filter(|name| super::step::step_number(name).is_none()) {
-        check(name, &files.list(name)?.unwrap_or_default())?;
+        check(name, &files.listing(name)?.unwrap_or_default())?;
     }
     Ok(())
 }
 
-fn half_copied_tree(files: &Files, folder: &str) -> Error {
+fn half_copied_tree(files: &ReadFolder, folder: &str) -> Error {
     let why = "is missing from this tree of Orbax's, which may be half copied";
     files.damaged(&path::join(folder, TREE_METADATA), why)
 }

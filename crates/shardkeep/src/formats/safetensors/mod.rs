@@ -3,20 +3,17 @@
 mod read;
 mod write;
 
-use std::sync::Arc;
-
 pub(super) use read::absent_from_part;
 use shardkeep_format::Tree;
 use shardkeep_format::safetensors::encode::{INDEX, WHOLE};
 use shardkeep_format::safetensors::{Header, Index};
-use shardkeep_store::Store;
 
 use super::adapter::Adapter;
 use super::builder::Builder;
 use super::conversion::{Conversion, ConvertTarget};
 use crate::Result;
+use crate::folder::{Folder, Listing};
 use crate::read::Format;
-use crate::runtime::Listing;
 
 const SUFFIX: &str = ".safetensors";
 /// What transformers and diffusers load from a folder that also has other files, such as variants.
@@ -61,7 +58,7 @@ impl Adapter for Safetensors {
         write::write(conversion, target)
     }
 
-    fn leftovers(&self, store: &Arc<dyn Store>, names: &[String]) -> Result<Vec<String>> {
+    fn leftovers(&self, store: &Folder, names: &[String]) -> Result<Vec<String>> {
         Ok(write::unlisted_shards(store, names)?.unwrap_or_default())
     }
 }

@@ -9,11 +9,11 @@ use shardkeep_format::safetensors::{Header, Index};
 use shardkeep_format::{ArrayInfo, RawArray, Tree, Value, abridge, limits, printable};
 
 use crate::Result;
+use crate::folder::ReadFolder;
 use crate::formats::builder::Builder;
 use crate::formats::signatures;
-use crate::runtime::Files;
 
-fn header(files: &Files, file: &str) -> Result<Header> {
+fn header(files: &ReadFolder, file: &str) -> Result<Header> {
     let mut reader = files.open_needed(file)?;
     let (size, start) = (reader.size(), files.start(file, &mut *reader)?);
     let damaged = |error| {

@@ -1,21 +1,19 @@
 //! safetensors as a target: one file, or the shards and the index of a Hugging Face folder.
 
 use std::collections::{BTreeMap, HashSet};
-use std::sync::Arc;
 
 use shardkeep_format::native::ROOT;
 use shardkeep_format::safetensors::Index;
 use shardkeep_format::safetensors::encode::{self, INDEX, WHOLE};
 use shardkeep_format::{ArrayInfo, Container, KeyPath, Role, Tree, Value, orbax, printable};
-use shardkeep_store::Store;
+use shardkeep_store::IfExists;
 
 use crate::commit::claim::Claim;
-use crate::error::{During, Hint, place};
-use crate::formats::conversion::file::NewFile;
+use crate::error::Hint;
+use crate::folder::{Folder, NewFile};
 use crate::formats::conversion::leaves::{self, Elements, Refusals};
 use crate::formats::conversion::{Conversion, ConvertTarget};
 use crate::read::Format;
-use crate::runtime::Files;
 use crate::{Error, Result};
 
 const DEFAULT_SHARD_SIZE: u64 = 5_000_000_000;
@@ -62,16 +60,16 @@ pub(crate) fn write(conversion: &Conversion<'_>, target: ConvertTarget) -> Resul
             printable(name)
         )));
     }
-    let store = &*target.folder;
+    let store = &target.folder;
     if !conversion.options.overwrite && store.modified(name).is_ok() {
         return Err(exists(store, name));
     }
-    let made_folder = store.create_folder().during("create", store, "")?;
+    let made_folder = store.create()?;
     let written = write_files(conversion, store, &shards, std::slice::from_ref(name));
     if written.is_err() && made_folder {
-        let _ = store.remove_folder();
+        let _ = store.remove_empty();
     }
-    written.and_then(|bytes| store.sync_folder().map(|()| bytes).during("sync", store, ""))
+    written.and_then(|bytes| store.sync().map(|()| bytes))
 }
 
 fn tensors(conversion: &Conversion<'_>, refusals: &mut Refusals) -> Vec<Tensor> {
@@ -166,26 +164,21 @@ fn shards(
     groups.into_iter().chain([group]).map(shard).collect()
 }
 
-fn exists(store: &dyn Store, name: &str) -> Error {
-    Error::already_exists(format!("{}/{} exists.", place(store), printable(name)))
-        .with_hint(Hint::Overwrite)
+fn exists(store: &Folder, name: &str) -> Error {
+    Error::already_exists(format!("{store}/{} exists.", printable(name))).with_hint(Hint::Overwrite)
 }
 
 /// A model's configuration and tokenizer may be in the folder, but nothing that hides the tensors.
-fn admit(
-    conversion: &Conversion<'_>,
-    store: &Arc<dyn Store>,
-    names: Vec<String>,
-) -> Result<Vec<String>> {
+fn admit(conversion: &Conversion<'_>, store: &Folder, names: Vec<String>) -> Result<Vec<String>> {
     const ADVICE: &str =
         "Choose another folder, or move that file away: it may be of another model.";
     let find = |wanted: &[&str]| names.iter().find(|name| wanted.contains(&name.as_str()));
-    let refuse = |why: &str| Err(Error::already_exists(format!("{} {why}", place(&**store))));
+    let refuse = |why: &str| Err(Error::already_exists(format!("{store} {why}")));
     if find(&[ROOT, orbax::TREE_METADATA, orbax::STEP_METADATA]).is_some() {
         return refuse("is a checkpoint of another format. Choose another folder.");
     }
     if let Some(name) = find(&[INDEX, WHOLE]).filter(|_| !conversion.options.overwrite) {
-        return Err(exists(&**store, name));
+        return Err(exists(store, name));
     }
     match unlisted_shards(store, &names)?.as_deref() {
         Some([]) => Ok(names),
@@ -196,12 +189,9 @@ fn admit(
 
 /// Those of `names` that are named as our shards are, and that the index does not list. `None` if
 /// the index is malformed.
-pub(crate) fn unlisted_shards(
-    store: &Arc<dyn Store>,
-    names: &[String],
-) -> Result<Option<Vec<String>>> {
+pub(crate) fn unlisted_shards(store: &Folder, names: &[String]) -> Result<Option<Vec<String>>> {
     let file = |(_, file): (_, String)| file.trim_start_matches("./").to_owned();
-    let listed = match (Files { store: store.clone() }).read(INDEX)? {
+    let listed = match (store.clone()).read(INDEX)? {
         None => Some(HashSet::new()),
         Some(bytes) => {
             Index::decode(&bytes).ok().map(|i| i.tensors.into_iter().map(file).collect())
@@ -221,7 +211,7 @@ fn write_folder(
     let is_model =
         |name: &&String| [WHOLE, INDEX].contains(&name.as_str()) || encode::is_shard_name(name);
     for name in taken.iter().filter(is_model) {
-        store.restrict_like(store, name).during("look at", store, name)?;
+        store.restrict_like(store, name)?;
     }
     let (written, outdated) = if shards.len() == 1 {
         (write_files(conversion, store, shards, &[WHOLE.into()])?, INDEX)
@@ -238,12 +228,12 @@ fn write_folder(
         });
         let index = encode::index(weight_map, shards.iter().map(Shard::nbytes).sum());
         claim.sync()?;
-        (written + NewFile::publish(store, INDEX, &index, replace)?, WHOLE)
+        (written + store.write(INDEX, &index, IfExists::replace_if(replace))?, WHOLE)
     };
     // Readers prefer the whole file, so shards that replace it are committed by its removal.
     if taken.iter().any(|name| name == outdated) {
         claim.sync()?;
-        claim.remove(outdated)?;
+        store.remove(outdated)?;
     }
     Ok(written)
 }
@@ -258,7 +248,7 @@ enum Segment<'a> {
 
 fn write_files(
     conversion: &Conversion<'_>,
-    store: &dyn Store,
+    store: &Folder,
     shards: &[Shard],
     names: &[String],
 ) -> Result<u64> {
@@ -286,10 +276,9 @@ fn write_files(
                 (Segment::Open(shard, name), _) => {
                     written += file.take().map_or(Ok(0), NewFile::finish)?;
                     let size = shard.header.len() as u64 + shard.nbytes();
-                    file = Some(NewFile::new(
-                        store,
+                    file = Some(store.new_file(
                         name,
-                        conversion.options.overwrite,
+                        IfExists::replace_if(conversion.options.overwrite),
                         size,
                         conversion.memory.quarter.memory,
                     )?);

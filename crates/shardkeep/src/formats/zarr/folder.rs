@@ -6,13 +6,13 @@ use shardkeep_format::{ArrayInfo, Container, FormatError, Tree, Value, orbax, pa
 
 use super::STAGING;
 use super::read::Zarr;
-use crate::formats::adapter::{Adapter, Folder};
+use crate::folder::Listing;
+use crate::formats::adapter::{Adapter, Candidate};
 use crate::formats::builder::Builder;
 use crate::formats::ocdbt::keys::Keys;
 use crate::formats::ocdbt::read::Database;
 use crate::formats::signatures;
 use crate::read::{Format, Source};
-use crate::runtime::Listing;
 use crate::{Error, Result};
 
 const VERSIONS: [Version; 2] = [Version::V3, Version::V2];
@@ -31,7 +31,11 @@ impl Adapter for Arrays {
         &[".zarray", "zarr.json"]
     }
 
-    fn open_folder(&self, builder: &mut Builder, folder: &Folder) -> Result<Option<Tree<usize>>> {
+    fn open_folder(
+        &self,
+        builder: &mut Builder,
+        folder: &Candidate,
+    ) -> Result<Option<Tree<usize>>> {
         if let Some(keys) = Keys::database_in(&builder.files, "")?
             && let Some(database) = &keys.database
         {
@@ -144,14 +148,14 @@ impl Search<'_> {
                 break;
             }
             if depth == DEEPEST {
-                let (place, folder) = (self.builder.files.place(), printable(folder));
+                let (place, folder) = (self.builder.files.to_string(), printable(folder));
                 return Err(Error::unsupported(format!(
                     "{place}: {folder} is nested too deep: arrays may lie in up to {DEEPEST} nested folders"
                 )));
             }
             self.builder.count_entry()?;
             let child = path::join(folder, name);
-            match self.builder.files.list(&child)? {
+            match self.builder.files.listing(&child)? {
                 Some(inner) => {
                     children
                         .extend(self.folder(&child, &inner, depth + 1)?.map(|tree| (name, tree)));
@@ -172,7 +176,7 @@ impl Search<'_> {
 
 /// Opens the one zarr array under `prefix`.
 pub(crate) fn open_array(keys: &Keys, prefix: &str, version: Version) -> Result<Source> {
-    let place = path::join(&keys.files.place(), &printable(prefix));
+    let place = path::join(&keys.files.to_string(), &printable(prefix));
     let mut builder = Builder::new(&keys.files);
     let is_folder = keys.database.is_none();
     let staged = is_folder.then(|| path::join(prefix, STAGING));

@@ -8,11 +8,11 @@ use shardkeep_format::{ArrayInfo, Role, path};
 
 use super::shard_indexes::ShardIndexes;
 use crate::Result;
+use crate::folder::unless_pointer;
 use crate::formats::extent::{Extent, StoredRegion};
 use crate::formats::ocdbt::keys::Keys;
 use crate::formats::raw;
 use crate::read::Coding;
-use crate::runtime::fetch::unless_pointer;
 
 /// What it means that a chunk is not there.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -167,7 +167,7 @@ impl Zarr {
 
     fn damaged(&self, key: &str, extent: &Extent, why: impl ToString) -> crate::Error {
         let (files, why) = (&self.keys.files, why.to_string());
-        match (&self.keys.database, files.open(&extent.file)) {
+        match (&self.keys.database, files.open_if_there(&extent.file)) {
             (None, Ok(Some(mut file))) => {
                 files.damaged(&extent.file, &unless_pointer(&mut *file, why))
             }

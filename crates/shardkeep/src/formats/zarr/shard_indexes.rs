@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use crate::folder::ReadFolder;
 use crate::formats::extent::Extent;
-use crate::runtime::{Files, map_in_parallel};
+use crate::runtime::map_in_parallel;
 use crate::{Error, Result};
 
 /// A request covers at most this much of a file, and all indexes together take no more than `HELD`.
@@ -24,7 +25,7 @@ struct FileRange {
 impl ShardIndexes {
     /// Leaves out what is damaged. Whoever then reads it alone can say which chunk that is.
     pub fn fetch(
-        files: &Files,
+        files: &ReadFolder,
         places: impl Iterator<Item = Result<Option<Extent>>>,
         threads: usize,
     ) -> Result<Self> {

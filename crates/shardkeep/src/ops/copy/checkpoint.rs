@@ -10,26 +10,25 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io::{self, ErrorKind};
-use std::sync::Arc;
+use std::io::ErrorKind;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use shardkeep_format::native::{FileName, ROOT, SaveId, SideFile, Summary};
-use shardkeep_format::orbax::{BACKUP, COMMIT_MARKER, COPYING, STEP_METADATA, TEMPORARY};
+use shardkeep_format::orbax::{BACKUP, COMMIT_MARKER, COPYING, STEP_METADATA};
 use shardkeep_format::printable;
-use shardkeep_store::{Stop, Store};
+use shardkeep_store::{IfExists, Stop, is_partial};
 
 use super::shared::{PackKey, SharedPacks};
-use super::{Inventory, ListedFile, write_in_order};
-use crate::commit::claim::is_partial;
+
 use crate::commit::hold::Hold;
 use crate::commit::metrics::copy_added_metrics;
 use crate::commit::{HEARTBEAT, owner};
-use crate::error::{During, if_there, place};
+use crate::error::if_there;
+use crate::folder::{Folder, Inventory, ListedFile, TemporaryName, Transfer};
 use crate::ops::steps::{Entry, hold_step};
 use crate::read::{Format, Reading, Source};
-use crate::runtime::{Budget, Files, Location, Monitor, Transfer, map_in_parallel, names};
+use crate::runtime::{Budget, Location, Monitor, map_in_parallel};
 use crate::{Error, Result};
 
 /// What the copy of one checkpoint did.
@@ -69,12 +68,12 @@ impl<'a> Copier<'a> {
     }
 
     /// Creates the folder of a run's copy, which is as private as the run's own.
-    pub fn create_run(&self, from: &dyn Store, to: &dyn Store) -> Result<()> {
+    pub fn create_run(&self, from: &Folder, to: &Folder) -> Result<()> {
         create_like(&[from], to)
     }
 
     /// Copies files that are no checkpoint, such as the metadata of a run of Orbax's.
-    pub fn copy_plain(&self, from: &dyn Store, to: &Arc<dyn Store>) -> Result<()> {
+    pub fn copy_plain(&self, from: &Folder, to: &Folder) -> Result<()> {
         let files = Inventory::list(from)?;
         let missing = self.missing(from, to, &files)?;
         self.write(from, to, &files, &missing)
@@ -84,8 +83,8 @@ impl<'a> Copier<'a> {
     fn verify_and_copy(&self, location: &Location, target: &Entry) -> Result<bool> {
         // The copy lacks the same chunks, so whoever loads it is still asked about them.
         let source = Source::open(location)?.filling_absent_chunks();
-        let from = location.store()?;
-        let inside = names(&*from)?;
+        let from = location.folder()?;
+        let inside = from.names()?;
         if inside.iter().any(|name| name == BACKUP) {
             return Err(Error::mismatch(format!(
                 "{location} is being replaced. Copy it once that save has ended, or if the save was \
@@ -106,105 +105,102 @@ impl<'a> Copier<'a> {
         } else if inside.iter().any(|name| name == ROOT) {
             self.copy_native(&from, &target.store(), is_unchanged)
         } else {
-            self.copy_foreign(&*from, target, is_unchanged)
+            self.copy_foreign(&from, target, is_unchanged)
         }
     }
 
     fn copy_single_file(&self, source: &Entry, target: &Entry) -> Result<bool> {
-        let (from, to) = (&*source.parent, &*target.parent);
-        if !names(&*target.store())?.is_empty() || to.modified(&target.name).is_ok() {
-            let is_file = Files { store: target.parent.clone() }.open(&target.name)?.is_some();
+        let (from, to) = (&source.parent, &target.parent);
+        if !target.store().names()?.is_empty() || to.modified(&target.name).is_ok() {
+            let is_file = target.parent.open_if_there(&target.name)?.is_some();
             let transfer = Transfer { from, to, monitor: self.monitor };
             let is_same = is_file && transfer.has_arrived(&source.name, &target.name)?;
             return if is_same { Ok(true) } else { Err(differs(to, &target.name)) };
         }
-        to.create_folder().during("create", to, "")?;
-        let size = from.open(&source.name).during("open", from, &source.name)?.size();
+        to.create()?;
+        let size = from.open(&source.name)?.size();
         self.send(from, to, (&source.name, &target.name), size)?;
-        to.sync_folder().map(|()| false).during("sync", to, "")
+        to.sync().map(|()| false)
     }
 
     fn copy_native(
         &self,
-        from: &Arc<dyn Store>,
-        to: &Arc<dyn Store>,
+        from: &Folder,
+        to: &Folder,
         is_unchanged: impl Fn() -> Result<()>,
     ) -> Result<bool> {
-        let files = Files { store: from.clone() };
+        let files = from.clone();
         let root = files.read(ROOT)?.ok_or_else(|| files.missing(ROOT))?;
         let id = Summary::decode(&root).map_err(|error| files.undecodable(ROOT, error))?.id;
-        let mut files = Inventory::list(&**from)?.without_debris(&**from)?;
-        let present = names(&**to)?;
+        let mut files = Inventory::list(from)?.without_debris(from)?;
+        let present = to.names()?;
         let is_own = |name: &String| {
             let of_save = FileName::parse(name).map(FileName::id);
             of_save.or(SideFile::parse(name).map(|file| file.id)) == Some(id)
         };
         let was_there = present.iter().any(|name| name == ROOT);
         if !was_there {
-            ensure_only(&**to, &files, present.iter().filter(|name| !is_own(name)))?;
+            ensure_only(to, &files, present.iter().filter(|name| !is_own(name)))?;
         }
-        let missing = self.missing(&**from, to, &files)?;
+        let missing = self.missing(from, to, &files)?;
         if was_there {
-            self.write(&**from, to, &files, &missing)?;
-            return copy_added_metrics(&**from, &**to).map(|()| missing.is_empty());
+            self.write(from, to, &files, &missing)?;
+            return copy_added_metrics(from, to).map(|()| missing.is_empty());
         }
-        create_like(&[&**from], &**to)?;
-        to.restrict_like(&**from, ROOT).during("look at", &**from, ROOT)?;
-        let marker = take_over_marker(&**to, id, &present)?;
-        let _heartbeat = owner::heartbeat(Arc::clone(to), marker.clone(), HEARTBEAT)?;
+        create_like(&[from], to)?;
+        to.restrict_like(from, ROOT)?;
+        let marker = take_over_marker(to, id, &present)?;
+        let _heartbeat = owner::heartbeat(to.clone(), marker.clone(), HEARTBEAT)?;
         // Added metrics come before the root, or retention could judge the step without them.
         files.files.retain(|file| file.name != ROOT);
         let is_metrics = |name: &String| {
             SideFile::parse(name).is_some_and(|it| it.id == id && it.sequence().is_some())
         };
-        let metrics = Inventory::list_only(
-            &**from,
-            names(&**from)?.into_iter().filter(is_metrics).collect(),
-        )?;
-        self.write(&**from, to, &files, &missing)?;
-        self.write(&**from, to, &metrics, &self.missing(&**from, to, &metrics)?)?;
+        let metrics =
+            Inventory::list_only(from, from.names()?.into_iter().filter(is_metrics).collect())?;
+        self.write(from, to, &files, &missing)?;
+        self.write(from, to, &metrics, &self.missing(from, to, &metrics)?)?;
         is_unchanged()?;
-        commit(&**to, &marker, &root)?;
+        commit(to, &marker, &root)?;
         self.written.fetch_add(root.len() as u64, Relaxed);
-        keep_time(&**from, &**to, (ROOT, ROOT));
-        to.sync_folder().map(|()| false).during("sync", &**to, "")
+        keep_time(from, to, (ROOT, ROOT));
+        to.sync().map(|()| false)
     }
 
     fn copy_foreign(
         &self,
-        from: &dyn Store,
+        from: &Folder,
         target: &Entry,
         is_unchanged: impl Fn() -> Result<()>,
     ) -> Result<bool> {
         let mut files = Inventory::list(from)?.without_holds();
-        let unfinished = format!("{}{TEMPORARY}-copy", target.name);
-        let (parent, placed) = (&*target.parent, target.store());
-        let present = names(&*placed)?;
-        let is_in_place = parent.capabilities().has_high_latency;
+        let unfinished = TemporaryName::Copy.of(&target.name);
+        let (parent, placed) = (&target.parent, target.store());
+        let present = placed.names()?;
+        let is_in_place = !parent.can_rename();
         let is_resumed = is_in_place && present.iter().any(|name| name == COPYING);
-        if !is_resumed && !Inventory::list(&*placed)?.files.is_empty() {
+        if !is_resumed && !Inventory::list(&placed)?.files.is_empty() {
             return match self.missing(from, &placed, &files)?.first() {
                 None => Ok(true),
                 Some(name) => Err(Error::already_exists(format!(
-                    "{} exists, and lacks {}. Choose another target, or remove that one.",
-                    place(&*placed),
+                    "{placed} exists, and lacks {}. Choose another target, or remove that one.",
                     printable(name)
                 ))),
             };
         }
-        let to = if is_in_place { Arc::clone(&placed) } else { parent.child(&unfinished) };
+        let to = if is_in_place { placed.clone() } else { parent.child(&unfinished) };
         // An earlier attempt may have been to copy another checkpoint.
-        let earlier = Inventory::list(&*to)?.files.into_iter().map(|file| file.name);
+        let earlier = Inventory::list(&to)?.files.into_iter().map(|file| file.name);
         let earlier: Vec<_> = earlier.filter(|name| name != COPYING).collect();
         let (partial, earlier): (Vec<_>, Vec<_>) =
             earlier.into_iter().partition(|name| name.rsplit('/').next().is_some_and(is_partial));
-        ensure_only(&*to, &files, earlier.iter())?;
+        ensure_only(&to, &files, earlier.iter())?;
         let missing = self.missing(from, &to, &files)?;
-        to.remove_all(&partial).during("clear", &*to, "")?;
+        to.remove_all(&partial)?;
         // An empty folder that the user has made for the copy may be private too.
-        create_like(&[from, &*placed], &*to)?;
+        create_like(&[from, &placed], &to)?;
         if is_in_place && !is_resumed {
-            to.put(COPYING, &[]).during("create", &*to, COPYING)?;
+            to.put(COPYING, &[])?;
         }
         let marker = files.files.pop_if(|file| file.name == COMMIT_MARKER);
         self.write(from, &to, &files, &missing)?;
@@ -212,32 +208,27 @@ impl<'a> Copier<'a> {
         let last = Inventory { files: Vec::from_iter(marker), folders: Vec::new() };
         self.write(from, &to, &last, &missing)?;
         if is_in_place {
-            return to.remove(COPYING).map(|()| false).during("remove", &*to, COPYING);
+            return to.remove(COPYING).map(|()| false);
         }
         // Old versions of Orbax date a step by its folder.
-        keep_time(from, &*to, ("", ""));
+        keep_time(from, &to, ("", ""));
         // This removes only an empty folder.
-        let _ = placed.remove_folder();
+        let _ = placed.remove_empty();
         let name = &target.name;
-        parent.rename_folder(&unfinished, name, false).during("commit", parent, name)?;
-        parent.sync_folder().map(|()| false).during("sync", parent, "")
+        parent.commit_folder(&unfinished, name)?;
+        parent.sync().map(|()| false)
     }
 
     /// The names of the `files` that the target lacks. Fails if it has one with other bytes.
-    fn missing(
-        &self,
-        from: &dyn Store,
-        to: &Arc<dyn Store>,
-        files: &Inventory,
-    ) -> Result<Vec<String>> {
-        let transfer = Transfer { from, to: &**to, monitor: self.monitor };
+    fn missing(&self, from: &Folder, to: &Folder, files: &Inventory) -> Result<Vec<String>> {
+        let transfer = Transfer { from, to, monitor: self.monitor };
         let missing = map_in_parallel(&files.files, transfer.threads(), |file| {
             let name = &file.name;
-            if if_there(to.open(name)).during("open", &**to, name)?.is_none() {
+            if if_there(to.open(name))?.is_none() {
                 return Ok(Some(name.clone()));
             }
             if !transfer.has_arrived(name, name)? {
-                return Err(differs(&**to, name));
+                return Err(differs(to, name));
             }
             PackKey::of(from, file)?.inspect(|&key| self.packs.add(key, to, name));
             Ok(None)
@@ -250,41 +241,36 @@ impl<'a> Copier<'a> {
     /// Writes those of `files` that are `missing`, which is sorted.
     fn write(
         &self,
-        from: &dyn Store,
-        to: &Arc<dyn Store>,
+        from: &Folder,
+        to: &Folder,
         files: &Inventory,
         missing: &[String],
     ) -> Result<()> {
-        let transfer = Transfer { from, to: &**to, monitor: self.monitor };
-        write_in_order(
-            files,
-            &**to,
-            transfer.threads(),
-            |file @ ListedFile { name, size, .. }| {
-                if missing.binary_search(name).is_err() {
-                    return Ok(());
-                }
-                let Some(key) = PackKey::of(from, file)? else {
-                    return self.send(from, &**to, (name, name), *size);
-                };
-                if !self.packs.link(key, &transfer, name)? {
-                    self.send(from, &**to, (name, name), *size)?;
-                }
-                self.packs.add(key, to, name);
-                Ok(())
-            },
-        )
+        let transfer = Transfer { from, to, monitor: self.monitor };
+        files.write_in_order(to, transfer.threads(), |file @ ListedFile { name, size, .. }| {
+            if missing.binary_search(name).is_err() {
+                return Ok(());
+            }
+            let Some(key) = PackKey::of(from, file)? else {
+                return self.send(from, to, (name, name), *size);
+            };
+            if !self.packs.link(key, &transfer, name)? {
+                self.send(from, to, (name, name), *size)?;
+            }
+            self.packs.add(key, to, name);
+            Ok(())
+        })
     }
 
     /// Copies one file, as private and as old as it is.
-    fn send(&self, from: &dyn Store, to: &dyn Store, names: (&str, &str), size: u64) -> Result<()> {
+    fn send(&self, from: &Folder, to: &Folder, names: (&str, &str), size: u64) -> Result<()> {
         let (source, target) = names;
         // A store of its own, since what is set for this file must not hold for the others.
         let folder = if to.local_path("").is_some() { Some(to.child("")) } else { None };
-        let to = folder.as_deref().unwrap_or(to);
-        to.restrict_like(from, source).during("look at", from, source)?;
+        let to = folder.as_ref().unwrap_or(to);
+        to.restrict_like(from, source)?;
         self.monitor.expect(size);
-        Transfer { from, to, monitor: self.monitor }.copy_new_file(source, target)?;
+        Transfer { from, to, monitor: self.monitor }.copy_file(source, target, IfExists::Fail)?;
         self.written.fetch_add(size, Relaxed);
         keep_time(from, to, names);
         Ok(())
@@ -295,7 +281,7 @@ impl<'a> Copier<'a> {
 fn hold(source: &Location) -> Result<Option<Hold>> {
     // Without one of these, a step is dated by its folder, and a hold would change that date.
     let records_its_time = |name: &String| name == ROOT || name == STEP_METADATA;
-    if !names(&*source.store()?)?.iter().any(records_its_time) {
+    if !source.folder()?.names()?.iter().any(records_its_time) {
         return Ok(None);
     }
     Ok(hold_step(source).ok().flatten())
@@ -310,57 +296,57 @@ fn ensure_stands_alone(file: &Entry, format: Format) -> Result<()> {
     Err(Error::mismatch(format!(
         "{} needs other files beside it. Copy its folder, {}.",
         printable(&file.name),
-        place(&*file.parent)
+        file.parent
     )))
 }
 
 /// Creates the folder `to`, as private as each of the `models`.
-fn create_like(models: &[&dyn Store], to: &dyn Store) -> Result<()> {
+fn create_like(models: &[&Folder], to: &Folder) -> Result<()> {
     if to.local_path("").is_none() {
         return Ok(());
     }
     // A store of its own, since each file is to be as private as its own original.
     let folder = to.child("");
     for &model in models {
-        folder.restrict_like(model, "").during("look at", model, "")?;
+        folder.restrict_like(model, "")?;
     }
-    folder.create_folder().map(drop).during("create", to, "")
+    folder.create().map(drop)
 }
 
 /// Puts this process's marker for save `id` in place of those of earlier attempts, whose files stay.
-fn take_over_marker(to: &dyn Store, id: SaveId, present: &[String]) -> Result<String> {
+fn take_over_marker(to: &Folder, id: SaveId, present: &[String]) -> Result<String> {
     let marker = FileName::Pending { id, owner: owner::this_process() }.to_string();
     if !present.contains(&marker) {
-        to.create_marker(&marker).during("create", to, &marker)?;
+        to.create_marker(&marker)?;
     }
     for name in present.iter().filter(|name| **name != marker) {
         match FileName::parse(name) {
             Some(FileName::Pending { .. }) => {
-                to.revoke(name, ROOT).during("remove", to, name)?;
+                to.revoke(name, ROOT)?;
             }
-            Some(FileName::Discarded { .. }) => to.remove(name).during("remove", to, name)?,
-            _ if is_partial(name) => to.remove(name).during("remove", to, name)?,
+            Some(FileName::Discarded { .. }) => to.remove(name)?,
+            _ if is_partial(name) => to.remove(name)?,
             _ => {}
         }
     }
-    to.sync_folder().map(|()| marker).during("sync", to, "")
+    to.sync().map(|()| marker)
 }
 
 /// Turns the marker into the root. After a failure the files stay for the next attempt.
-fn commit(to: &dyn Store, marker: &str, root: &[u8]) -> Result<()> {
-    let published = to.publish(marker, ROOT, root, false);
+fn commit(to: &Folder, marker: &str, root: &[u8]) -> Result<()> {
+    let published = to.publish(marker, ROOT, root, IfExists::Fail);
     let was_taken_over =
-        |error: &io::Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::AlreadyExists);
+        |error: &Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::AlreadyExists);
     if published.as_ref().is_err_and(|error| !was_taken_over(error)) && to.modified(ROOT).is_err() {
         // A bucket has dropped the marker, and without one the files would pass for a damaged step.
         let _ = Stop::briefly(|| to.create_marker(marker));
     }
-    published.during("commit", to, ROOT)
+    published
 }
 
 /// Fails if one of the `present` names in the target is no part of the copy.
 fn ensure_only<'a>(
-    to: &dyn Store,
+    to: &Folder,
     files: &Inventory,
     mut present: impl Iterator<Item = &'a String>,
 ) -> Result<()> {
@@ -370,25 +356,23 @@ fn ensure_only<'a>(
         |name: &&String| !name.is_empty() && !name.starts_with('.') && !wanted.contains(name);
     present.find(is_other).map_or(Ok(()), |name| {
         Err(Error::already_exists(format!(
-            "{} holds other files, such as {}. Choose another target, or remove that one.",
-            place(to),
+            "{to} holds other files, such as {}. Choose another target, or remove that one.",
             printable(name)
         )))
     })
 }
 
-fn differs(to: &dyn Store, name: &str) -> Error {
+fn differs(to: &Folder, name: &str) -> Error {
     Error::already_exists(format!(
-        "{}/{} differs from its source, and is not replaced. Choose another target, or remove that \
+        "{to}/{} differs from its source, and is not replaced. Choose another target, or remove that \
          one.",
-        place(to),
         printable(name)
     ))
 }
 
 /// Gives a copy on a file system the time of its source, where the storage allows that. Formats
 /// that record no time of their own are dated by it.
-fn keep_time(from: &dyn Store, to: &dyn Store, (source, target): (&str, &str)) {
+fn keep_time(from: &Folder, to: &Folder, (source, target): (&str, &str)) {
     if let Some(path) = to.local_path(target)
         && let Ok(time) = from.modified(source)
     {

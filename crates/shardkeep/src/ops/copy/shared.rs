@@ -3,18 +3,15 @@
 
 use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
 
 use shardkeep_array::Buffer;
 use shardkeep_format::Hash;
 use shardkeep_format::native::FileName;
-use shardkeep_store::Store;
 use shardkeep_store::sync::Mutex;
 
-use super::ListedFile;
 use crate::Result;
 use crate::error::During;
-use crate::runtime::Transfer;
+use crate::folder::{Folder, ListedFile, Transfer};
 
 /// Bytes at each end of a pack by which it is looked up.
 const SAMPLE: u64 = 64 << 10;
@@ -35,10 +32,7 @@ pub(super) enum PackKey {
 
 impl PackKey {
     /// `None` for a file that is no pack.
-    pub fn of(
-        store: &dyn Store,
-        ListedFile { name, size, .. }: &ListedFile,
-    ) -> Result<Option<Self>> {
+    pub fn of(store: &Folder, ListedFile { name, size, .. }: &ListedFile) -> Result<Option<Self>> {
         if !matches!(FileName::parse(name), Some(FileName::Pack { .. })) {
             return Ok(None);
         }
@@ -46,7 +40,7 @@ impl PackKey {
             let found = path.metadata().during("look at", store, name)?;
             return Ok(Some(Self::Inode { device: found.dev(), inode: found.ino() }));
         }
-        let mut reader = store.open(name).during("open", store, name)?;
+        let mut reader = store.open(name)?;
         let (mut scratch, mut ends) = (Buffer::default(), Vec::new());
         for range in [0..SAMPLE.min(*size), size.saturating_sub(SAMPLE)..*size] {
             ends.extend_from_slice(reader.read(range, &mut scratch).during("read", store, name)?);
@@ -56,23 +50,23 @@ impl PackKey {
 }
 
 /// A pack in the target: its step's folder, and its name there.
-type Placed = (Arc<dyn Store>, String);
+type Placed = (Folder, String);
 
 /// The packs that have been copied so far.
 #[derive(Default)]
 pub(super) struct SharedPacks(Mutex<HashMap<PackKey, Placed>>);
 
 impl SharedPacks {
-    pub fn add(&self, key: PackKey, folder: &Arc<dyn Store>, name: &str) {
-        self.0.lock().insert(key, (Arc::clone(folder), name.to_owned()));
+    pub fn add(&self, key: PackKey, folder: &Folder, name: &str) {
+        self.0.lock().insert(key, (folder.clone(), name.to_owned()));
     }
 
     /// Makes the pack `name` from an earlier copy, if there is one with its bytes and the target can
     /// link. Returns whether it did.
     pub fn link(&self, key: PackKey, transfer: &Transfer<'_>, name: &str) -> Result<bool> {
         let Some((folder, earlier)) = self.0.lock().get(&key).cloned() else { return Ok(false) };
-        let with_earlier = Transfer { to: &*folder, ..*transfer };
+        let with_earlier = Transfer { to: &folder, ..*transfer };
         Ok(with_earlier.has_arrived(name, &earlier)?
-            && transfer.to.link(name, &*folder, &earlier).is_ok())
+            && transfer.to.link(name, &folder, &earlier).is_ok())
     }
 }

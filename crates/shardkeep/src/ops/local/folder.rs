@@ -2,17 +2,16 @@
 
 use std::io::ErrorKind;
 use std::net::IpAddr;
-use std::sync::Arc;
 
 use shardkeep_format::native::{FileName, LocalName, ROOT, Root};
-use shardkeep_store::{PeerServer, ReadStore, Store};
+use shardkeep_store::PeerServer;
 
 use super::LocalStep;
 use crate::commit::owner;
 use crate::error::During;
+use crate::folder::{Folder, ReadFolder};
 use crate::formats::native::read::Native;
 use crate::ops::clean::Cleaning;
-use crate::runtime::names;
 use crate::{Error, Result};
 
 /// One save of a step, as far as the names of its files on this host tell.
@@ -46,14 +45,14 @@ impl RunKey {
     }
 
     /// This run's steps in a local folder, ascending. Fails if one of them cannot be read.
-    pub fn held_steps(&self, folder: &dyn Store) -> Result<Vec<HeldStep>> {
+    pub fn held_steps(&self, folder: &Folder) -> Result<Vec<HeldStep>> {
         let own = local_steps(folder)?.into_iter().filter(|step| self.matches(&step.name));
         own.map(HeldStep::list).collect()
     }
 }
 
 /// The steps of any run in a local folder, ascending, but for those of other accounts.
-pub fn held_steps(folder: &dyn Store) -> Result<Vec<HeldStep>> {
+pub fn held_steps(folder: &Folder) -> Result<Vec<HeldStep>> {
     let is_private = |listed: &Result<HeldStep>| {
         matches!(listed, Err(Error::Storage { source, .. })
             if source.kind() == ErrorKind::PermissionDenied)
@@ -63,9 +62,9 @@ pub fn held_steps(folder: &dyn Store) -> Result<Vec<HeldStep>> {
 }
 
 /// Ascending. What a link leads to is someone else's.
-fn local_steps(folder: &dyn Store) -> Result<Vec<LocalStep>> {
-    let is_link = |name: &String| folder.local_path(name).is_some_and(|path| path.is_symlink());
-    let mut steps: Vec<_> = (names(folder)?.iter())
+fn local_steps(folder: &Folder) -> Result<Vec<LocalStep>> {
+    let is_link = |name: &String| folder.is_link(name);
+    let mut steps: Vec<_> = (folder.names()?.iter())
         .filter(|entry| !is_link(entry))
         .filter_map(|entry| Some(LocalStep::new(folder, LocalName::parse(entry)?)))
         .collect();
@@ -75,7 +74,7 @@ fn local_steps(folder: &dyn Store) -> Result<Vec<LocalStep>> {
 
 impl HeldStep {
     fn list(step: LocalStep) -> Result<Self> {
-        let files = names(&*step.store)?;
+        let files = step.store.names()?;
         let share = |file: &String| match FileName::parse(file)? {
             FileName::Index { id, process } if id == step.name.id => Some(process),
             _ => None,
@@ -88,8 +87,8 @@ impl HeldStep {
     /// It reads no tile, so a flipped bit in a pack is left for a load or a copy to find.
     pub fn inspect(&self) -> Result<Inspection> {
         let (store, id) = (&self.step.store, self.step.name.id);
-        let native = match self.step.read_root(&**store, ROOT) {
-            Ok((root, _)) => Native::with_root(store.clone(), root),
+        let native = match self.step.read_root(store, ROOT) {
+            Ok((root, _)) => Native::with_root(store.read_only(), root),
             Err(Error::Corrupt(_) | Error::Storage { .. }) => return Ok(Inspection::default()),
             Err(error) => return Err(error),
         };
@@ -109,7 +108,7 @@ impl HeldStep {
 ///
 /// A step with a root stays, even beside a later one: other hosts may have lost that one.
 pub fn clean_local_step(step: &LocalStep, dry_run: bool) -> Result<Cleaning> {
-    let (store, mut files) = (&*step.store, step.files()?);
+    let (store, mut files) = (&step.store, step.files()?);
     let is_alive = |name: &String| {
         matches!(FileName::parse(name), Some(FileName::Pending { owner, .. })
             if !owner::is_dead(owner, store, name))
@@ -124,19 +123,19 @@ pub fn clean_local_step(step: &LocalStep, dry_run: bool) -> Result<Cleaning> {
     let size = |name: &String| store.open(name).map_or(0, |file| file.size());
     let debris = files.iter().map(|name| (name.clone(), size(name))).collect();
     if !dry_run {
-        store.remove_all(&files).during("remove files from", store, "")?;
-        let _ = store.remove_folder();
+        store.remove_all(&files)?;
+        let _ = store.remove_empty();
     }
     Ok(Cleaning { debris, is_busy: false })
 }
 
 /// Lets whoever has `token` read the roots, indexes and packs of one run's local steps.
 pub fn serve_local_steps(
-    folder: Arc<dyn ReadStore>,
+    folder: ReadFolder,
     run: RunKey,
     ip: IpAddr,
     token: &str,
 ) -> Result<PeerServer> {
     let allows = move |path: &str| LocalName::of_file(path).is_some_and(|name| run.matches(&name));
-    PeerServer::start(ip, token, folder, allows).during_at("listen on", ip)
+    PeerServer::start(ip, token, folder.store().clone(), allows).during_at("listen on", ip)
 }

@@ -4,20 +4,20 @@ use std::collections::{BTreeSet, HashMap};
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use shardkeep_array::Buffer;
-use shardkeep_format::native::{FileName, ROOT, Root};
+use shardkeep_format::native::{FileName, Root};
 use shardkeep_store::sync::Mutex;
 use shardkeep_store::{Capabilities, ReadStore, Reader, Stop, Tuning};
 
+use crate::folder::ReadFolder;
 use crate::formats::native::read::Native;
 use crate::read::{Copies, Source, StoredCopy};
-use crate::runtime::fetch::InMemory;
+use crate::runtime::stream::InMemory;
 use crate::{Error, Result};
 
 /// For each share, the step's folder on each host that has it, best first.
-pub type Holders = HashMap<u32, Vec<Arc<dyn ReadStore>>>;
+pub type Holders = HashMap<u32, Vec<ReadFolder>>;
 
 /// A step that is read from its holders, and where they all fail from the same save in `directory`.
 pub struct SpreadStep {
@@ -25,7 +25,7 @@ pub struct SpreadStep {
     root: Root,
     holders: Arc<Holders>,
     /// Where the step is, if the same snapshot was saved to `directory` too.
-    durable: Option<Arc<dyn ReadStore>>,
+    durable: Option<ReadFolder>,
     opened: Mutex<HashMap<usize, Option<StoredCopy>>>,
     damaged: Mutex<BTreeSet<(u32, usize)>>,
 }
@@ -36,7 +36,7 @@ impl SpreadStep {
         place: String,
         root: Root,
         holders: Holders,
-        durable: Option<Arc<dyn ReadStore>>,
+        durable: Option<ReadFolder>,
     ) -> Arc<Self> {
         let (opened, damaged) = Default::default();
         Arc::new(Self { place, root, holders: Arc::new(holders), durable, opened, damaged })
@@ -45,7 +45,7 @@ impl SpreadStep {
     pub fn source(self: &Arc<Self>) -> Source {
         let (store, native) = self.on_hosts(0);
         let (contents, catalog) = (native.contents(), Arc::new(native));
-        let first = StoredCopy { store: Arc::clone(&store), catalog: catalog.clone() };
+        let first = StoredCopy { store: store.clone(), catalog: catalog.clone() };
         self.opened.lock().insert(0, Some(first));
         Source::new(store, self.place.clone(), contents, catalog).with_copies(self.clone())
     }
@@ -55,15 +55,15 @@ impl SpreadStep {
         self.damaged.lock().iter().copied().collect()
     }
 
-    fn on_hosts(&self, first: usize) -> (Arc<dyn ReadStore>, Native) {
+    fn on_hosts(&self, first: usize) -> (ReadFolder, Native) {
         let (place, holders) = (self.place.clone(), Arc::clone(&self.holders));
-        let store = Arc::new(Routes { place, holders, first, known: None });
+        let store = ReadFolder::new(Routes { place, holders, first, known: None });
         (store.clone(), Native::with_root(store, self.root.clone()))
     }
 
     fn in_directory(&self) -> Result<Option<StoredCopy>> {
         let Some(store) = self.durable.clone() else { return Ok(None) };
-        let native = match Native::open(Arc::clone(&store)) {
+        let native = match Native::open(store.clone()) {
             Err(Error::NotFound(_)) => return Ok(None),
             result => result?,
         };
@@ -126,22 +126,12 @@ impl ReadStore for Routes {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { has_exact_listings: false, has_high_latency: false, retries_requests: false }
+        Capabilities::default()
     }
 
     fn read_child(&self, name: &str) -> Arc<dyn ReadStore> {
         let place = format!("{}/{name}", self.place);
         Arc::new(Self { place, holders: Arc::default(), first: 0, known: None })
-    }
-
-    /// A reader lists a checkpoint only for its root and its side files.
-    /// A local step has no side files.
-    fn list(&self) -> io::Result<Vec<String>> {
-        Ok(vec![ROOT.into()])
-    }
-
-    fn modified(&self, _name: &str) -> io::Result<SystemTime> {
-        Err(ErrorKind::Unsupported.into())
     }
 
     fn open(&self, name: &str) -> io::Result<Box<dyn Reader>> {
@@ -159,12 +149,12 @@ impl ReadStore for Routes {
 
 /// Opens a file at the last of `holders` that can, and takes those that it tries off the list.
 fn open_next(
-    holders: &mut Vec<Arc<dyn ReadStore>>,
+    holders: &mut Vec<ReadFolder>,
     name: &str,
     mut failure: io::Error,
 ) -> io::Result<Box<dyn Reader>> {
     while let Some(holder) = holders.pop().filter(|_| !Stop::caused(&failure)) {
-        match holder.open(name) {
+        match holder.store().open(name) {
             Ok(reader) => return Ok(reader),
             // A holder that is out of reach may have the file, so it is not known to be missing.
             Err(error) if error.kind() == ErrorKind::NotFound => {}
@@ -180,7 +170,7 @@ struct Failover {
     size: u64,
     reader: Box<dyn Reader>,
     /// The next is last.
-    others: Vec<Arc<dyn ReadStore>>,
+    others: Vec<ReadFolder>,
 }
 
 impl Failover {
@@ -202,10 +192,8 @@ impl Reader for Failover {
         self.size
     }
 
-    fn read<'a>(&mut self, range: Range<u64>, scratch: &'a mut Buffer) -> io::Result<&'a [u8]> {
-        let address =
-            self.trying(|reader| Ok(reader.read(range.clone(), scratch)?.as_ptr().addr()))?;
-        Ok(&scratch[address - scratch.as_ptr().addr()..][..(range.end - range.start) as usize])
+    fn fetch(&mut self, range: Range<u64>, scratch: &mut Buffer) -> io::Result<Range<usize>> {
+        self.trying(|reader| reader.fetch(range.clone(), scratch))
     }
 
     fn read_in_place(&mut self, offset: u64, parts: &mut [&mut [u8]]) -> io::Result<bool> {

@@ -4,14 +4,12 @@ use std::fs;
 use std::ops::RangeInclusive;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::Arc;
 
 use shardkeep_format::native::{LocalName, RUN_FILE, RunFile};
-use shardkeep_store::Store;
 
 use crate::commit::owner;
-use crate::error::{During, place};
-use crate::runtime::{Files, Location};
+use crate::folder::Folder;
+use crate::runtime::Location;
 use crate::{Error, Result};
 
 /// How often a change starts again, because another process changed the file first.
@@ -25,11 +23,11 @@ enum Stored {
 }
 
 impl Stored {
-    fn read(directory: &Arc<dyn Store>) -> Result<(Self, Option<Vec<u8>>)> {
+    fn read(directory: &Folder) -> Result<(Self, Option<Vec<u8>>)> {
         directory.refresh();
-        let bytes = Files { store: directory.clone() }.read(RUN_FILE)?;
+        let bytes = directory.read(RUN_FILE)?;
         let decoded = bytes.as_deref().map(RunFile::decode).transpose();
-        let stored = match decoded.map_err(|error| Error::decoding(&**directory, RUN_FILE, error)) {
+        let stored = match decoded.map_err(|error| Error::decoding(directory, RUN_FILE, error)) {
             Err(damage @ Error::Corrupt(_)) => Self::Damaged(damage),
             result => result?.map_or(Self::Missing, Self::Intact),
         };
@@ -47,7 +45,7 @@ impl Stored {
 
 /// The run's file, if it has one. That of a copied folder has a new id, which is not stored yet.
 pub fn read_run_file(run: &Location) -> Result<Option<RunFile>> {
-    let found = Stored::read(&run.store()?)?.0.unless_damaged()?;
+    let found = Stored::read(&run.folder()?)?.0.unless_damaged()?;
     found.map(|file| forked_if_copy(file, run)).transpose()
 }
 
@@ -84,7 +82,7 @@ pub fn abandon_local_steps(run: &Location, first: u64, epoch: u64) -> Result<Run
 
 /// Notes that the hosts have this step, unless it has been disowned or its run has been removed.
 pub fn note_local_step(run: &Location, name: &LocalName) -> Result<Option<RunFile>> {
-    change(&run.store()?, |stored| {
+    change(&run.folder()?, |stored| {
         let mut found = stored.unless_damaged()?.filter(|file| is_at_home(file, run));
         if let Some(file) = &mut found {
             file.note_local_step(name);
@@ -104,8 +102,8 @@ pub fn renew_run_file(run: &Location, kept: Option<&LocalName>) -> Result<RunFil
         renewed.epoch = name.epoch;
         renewed.note_local_step(name);
     }
-    let directory = run.store()?;
-    directory.create_folder().during("create", &*directory, "")?;
+    let directory = run.folder()?;
+    directory.create()?;
     let stored = change(&directory, |stored| match stored {
         Stored::Intact(file) => Ok(Some(file)),
         Stored::Missing | Stored::Damaged(_) => Ok(Some(renewed.clone())),
@@ -116,7 +114,7 @@ pub fn renew_run_file(run: &Location, kept: Option<&LocalName>) -> Result<RunFil
 /// Makes sure that no job resumes from these local steps. `leaves_none` says that the hosts may
 /// have no others, and then a damaged file is replaced. A run without the file stays so.
 pub fn disown_local_steps(
-    directory: &Arc<dyn Store>,
+    directory: &Folder,
     steps: RangeInclusive<u64>,
     leaves_none: bool,
 ) -> Result<Option<RunFile>> {
@@ -178,14 +176,14 @@ fn forked_if_copy(mut file: RunFile, run: &Location) -> Result<RunFile> {
 
 /// Whether the run with this id is known to be no longer at `home`.
 fn has_left(home: &Path, id: u64) -> bool {
-    let read = || Stored::read(&Location::new(home, &Vec::new())?.store()?)?.0.unless_damaged();
+    let read = || Stored::read(&Location::new(home, &Vec::new())?.folder()?)?.0.unless_damaged();
     read().is_ok_and(|found| found.is_none_or(|file| file.id != id))
 }
 
 /// As [`change`], for a job that saves: the file is created if need be, and becomes this folder's.
 fn change_at_home(run: &Location, edit: impl Fn(&mut RunFile)) -> Result<RunFile> {
-    let directory = run.store()?;
-    directory.create_folder().during("create", &*directory, "")?;
+    let directory = run.folder()?;
+    directory.create()?;
     let fresh = new_file()?;
     let stored = change(&directory, |stored| {
         let mut file = match stored.unless_damaged()? {
@@ -201,19 +199,17 @@ fn change_at_home(run: &Location, edit: impl Fn(&mut RunFile)) -> Result<RunFile
 
 /// Durably stores what `edit` makes of the file, unless that is `None`.
 fn change(
-    directory: &Arc<dyn Store>,
+    directory: &Folder,
     edit: impl Fn(Stored) -> Result<Option<RunFile>>,
 ) -> Result<Option<RunFile>> {
-    let store = &**directory;
+    let store = directory;
     for _ in 0..ATTEMPTS {
         let (stored, old) = Stored::read(directory)?;
         let Some(new) = edit(stored)? else { return Ok(None) };
         let bytes = new.encode().map_err(|error| Error::decoding(store, RUN_FILE, error))?;
-        if old.as_ref() == Some(&bytes)
-            || store.swap(RUN_FILE, old.as_deref(), &bytes).during("write", store, RUN_FILE)?
-        {
-            return store.sync_folder().during("sync", store, "").map(|()| Some(new));
+        if old.as_ref() == Some(&bytes) || store.swap(RUN_FILE, old.as_deref(), &bytes)? {
+            return store.sync().map(|()| Some(new));
         }
     }
-    Err(Error::already_exists(format!("other processes keep changing {}/{RUN_FILE}", place(store))))
+    Err(Error::already_exists(format!("other processes keep changing {store}/{RUN_FILE}")))
 }

@@ -11,46 +11,42 @@ use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use shardkeep_array::Buffer;
 use shardkeep_format::limits;
 use shardkeep_format::native::{DRAFT, FileName, LocalName, ROOT, Root};
-use shardkeep_store::{ReadStore, SequentialWriter, Store};
+use shardkeep_store::{IfExists, is_partial};
 
 use super::routes::Routes;
-use crate::commit::claim::is_partial;
 use crate::commit::owner;
-use crate::error::{During, place};
+use crate::error::During;
+use crate::folder::{Folder, ReadFolder};
 use crate::formats::native::read::Native;
 use crate::formats::native::write::PackCopy;
-use crate::runtime::{Monitor, names};
+use crate::runtime::Monitor;
 use crate::{Error, Result};
 
 /// The pause between two looks for a draft grows with the wait, between these two.
 const PAUSES: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(100)];
 
-type Sources<'a> = &'a [Arc<dyn ReadStore>];
+type Sources<'a> = &'a [ReadFolder];
 
 pub struct LocalStep {
     pub name: LocalName,
-    pub store: Arc<dyn Store>,
+    pub store: Folder,
 }
 
 impl LocalStep {
     /// `folder` is the host's local folder.
-    pub fn new(folder: &dyn Store, name: LocalName) -> Self {
+    pub fn new(folder: &Folder, name: LocalName) -> Self {
         Self { name, store: folder.child(&name.to_string()) }
     }
 
     /// Makes the folder, with a marker that keeps clean-up off it while this process lives.
     pub fn begin(&self) -> Result<()> {
-        let store = &*self.store;
+        let store = &self.store;
         let marker = FileName::Pending { id: self.name.id, owner: owner::this_process() };
-        store.create_folder().during("create", store, "")?;
+        store.create()?;
         make_private(store).during("set the mode of", store, "")?;
-        match store.put(&marker.to_string(), &[]) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-            result => result.during("create", store, &marker.to_string()),
-        }
+        store.mark(&marker.to_string())
     }
 
     /// Returns the bytes in the draft.
@@ -63,15 +59,16 @@ impl LocalStep {
     /// Fails if it has not come within `patience`.
     pub fn fetch_draft(
         &self,
-        source: Option<&dyn ReadStore>,
+        source: Option<&ReadFolder>,
         patience: Duration,
         monitor: &Monitor,
     ) -> Result<()> {
         let began = Instant::now();
         let mut pause = PAUSES[0];
         loop {
-            match self.read_root(source.unwrap_or(&*self.store), DRAFT) {
-                Err(error) if is_missing_file(&error) && began.elapsed() < patience => {}
+            match self.read_root(source.unwrap_or(&self.store), DRAFT) {
+                Err(error) if error.kind() == ErrorKind::NotFound && began.elapsed() < patience => {
+                }
                 Ok((_, bytes)) if source.is_some() => return self.write(DRAFT, &bytes),
                 result => return result.map(drop),
             }
@@ -91,7 +88,7 @@ impl LocalStep {
     }
 
     pub fn draft(&self) -> Result<Root> {
-        Ok(self.read_root(&*self.store, DRAFT)?.0)
+        Ok(self.read_root(&self.store, DRAFT)?.0)
     }
 
     /// Copies a share from its holders. The index comes last, so it stands for the whole share.
@@ -103,35 +100,38 @@ impl LocalStep {
         monitor: &Monitor,
     ) -> Result<()> {
         let Some(Some(entry)) = root.indexes.get(process as usize) else { return Ok(()) };
-        let (id, target) = (self.name.id, &*self.store);
+        let (id, target) = (self.name.id, &self.store);
         let name = FileName::Index { id, process }.to_string();
         let (index, (sizes, tiles)) = first_good(sources, |source| {
-            let index = Arc::new(read_file(source, &name, entry.size)?);
+            let index = Arc::new(source.read_up_to(&name, entry.size)?);
             let in_memory = Routes::to_one_file(source.location(), name.clone(), index.clone());
-            Ok((index, Native::with_root(Arc::new(in_memory), root.clone()).stored_by(process)?))
+            Ok((
+                index,
+                Native::with_root(ReadFolder::new(in_memory), root.clone()).stored_by(process)?,
+            ))
         })?;
         let packs = (0..).map(|number| FileName::Pack { id, process, number }).zip(sizes).collect();
         PackCopy { packs, tiles, sources, target, monitor }.run()?;
-        target.sync_folder().during("sync", target, "")?;
+        target.sync()?;
         self.write(&name, &index)?;
-        target.sync_folder().during("sync", target, "")
+        target.sync()
     }
 
     /// Turns the draft into the root, and removes the markers.
     pub fn publish(&self) -> Result<()> {
-        let store = &*self.store;
+        let store = &self.store;
         let (_, bytes) = self.read_root(store, DRAFT)?;
-        store.sync_folder().during("sync", store, "")?;
-        store.publish(DRAFT, ROOT, &bytes, true).during("commit", store, ROOT)?;
-        store.sync_folder().during("sync", store, "")?;
-        let mut markers = names(store)?;
+        store.sync()?;
+        store.publish(DRAFT, ROOT, &bytes, IfExists::Replace)?;
+        store.sync()?;
+        let mut markers = store.names()?;
         markers.retain(|name| matches!(FileName::parse(name), Some(FileName::Pending { .. })));
-        store.remove_all(&markers).during("remove files from", store, "")
+        store.remove_all(&markers)
     }
 
     /// Our files, in the order in which to remove them: whatever stands for others comes first.
     pub(super) fn files(&self) -> Result<Vec<String>> {
-        let mut files = names(&*self.store)?;
+        let mut files = self.store.names()?;
         files.retain(|name| {
             [ROOT, DRAFT].contains(&&**name) || FileName::parse(name).is_some() || is_partial(name)
         });
@@ -141,26 +141,22 @@ impl LocalStep {
 
     /// Files that are not ours stay, and with them the folder.
     pub fn remove(&self) -> Result<()> {
-        self.store.remove_all(&self.files()?).during("remove files from", &*self.store, "")?;
-        let _ = self.store.remove_folder();
+        self.store.remove_all(&self.files()?)?;
+        let _ = self.store.remove_empty();
         Ok(())
     }
 
-    pub(super) fn read_root(&self, source: &dyn ReadStore, file: &str) -> Result<(Root, Vec<u8>)> {
-        let bytes = read_file(source, file, limits::ROOT_BYTES as u64)?;
+    pub(super) fn read_root(&self, source: &ReadFolder, file: &str) -> Result<(Root, Vec<u8>)> {
+        let bytes = source.read_up_to(file, limits::ROOT_BYTES as u64)?;
         let root = Root::decode(&bytes).map_err(|error| Error::decoding(source, file, error))?;
         if root.id != self.name.id {
-            return Err(Error::corrupt(format!("{}: {file} is another save's", place(source))));
+            return Err(Error::corrupt(format!("{source}: {file} is another save's")));
         }
         Ok((root, bytes))
     }
 
     fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        SequentialWriter::write_whole(&*self.store, name, bytes, true).during(
-            "write",
-            &*self.store,
-            name,
-        )
+        self.store.write(name, bytes, IfExists::Replace).map(drop)
     }
 }
 
@@ -173,7 +169,7 @@ pub fn shares_of(root: &Root) -> Vec<u32> {
 }
 
 /// A local folder is often in a place that all accounts share, such as `/dev/shm`.
-fn make_private(store: &dyn Store) -> io::Result<()> {
+fn make_private(store: &Folder) -> io::Result<()> {
     let Some(path) = store.local_path("") else { return Ok(()) };
     match fs::set_permissions(path, Permissions::from_mode(0o700)) {
         // The folder is ours, so this is a file system without modes.
@@ -184,30 +180,16 @@ fn make_private(store: &dyn Store) -> io::Result<()> {
     }
 }
 
-fn is_missing_file(error: &Error) -> bool {
-    matches!(error, Error::Storage { source, .. } if source.kind() == ErrorKind::NotFound)
-}
-
-fn read_file(store: &dyn ReadStore, name: &str, limit: u64) -> Result<Vec<u8>> {
-    let mut file = store.open(name).during("open", store, name)?;
-    let size = file.size();
-    if size > limit {
-        return Err(Error::corrupt(format!(
-            "{}: {name} has more than {limit} bytes",
-            place(store)
-        )));
-    }
-    Ok(file.read(0..size, &mut Buffer::default()).during("read", store, name)?.to_vec())
-}
-
 /// What `read` makes of the first source for which it finds neither damage nor a failure.
 /// It reports damage only if all sources could be asked.
-fn first_good<T>(sources: Sources<'_>, read: impl Fn(&dyn ReadStore) -> Result<T>) -> Result<T> {
+fn first_good<T>(sources: Sources<'_>, read: impl Fn(&ReadFolder) -> Result<T>) -> Result<T> {
     let mut failures = Vec::new();
     let mut outage = None;
     for source in sources {
-        match read(&**source) {
-            Err(error @ Error::Storage { .. }) if !is_missing_file(&error) => outage = Some(error),
+        match read(source) {
+            Err(error @ Error::Storage { .. }) if error.kind() != ErrorKind::NotFound => {
+                outage = Some(error)
+            }
             Err(error @ (Error::Corrupt(_) | Error::Storage { .. })) => {
                 failures.push(error.to_string());
             }

@@ -1,14 +1,12 @@
 //! Deletes steps on request: first a plan that touches nothing, and then the deletion.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
 use shardkeep_format::native::{FileName, ROOT};
-use shardkeep_store::Store;
 
-use super::listing::{StepState, at_once, list_steps_except, step_state};
-use crate::commit::{Folder, debris, owner, read_summary};
-use crate::error::{During, place};
+use super::listing::{StepState, list_steps_except, step_state};
+use crate::commit::{SaveFiles, debris, owner, read_summary};
+use crate::folder::Folder;
 use crate::ops::clean::clean;
 use crate::read::Source;
 use crate::runtime::{Location, map_in_parallel};
@@ -21,7 +19,7 @@ pub struct Deletion {
     pub is_link: bool,
     /// The files that go, with their sizes.
     pub files: Vec<(String, u64)>,
-    store: Arc<dyn Store>,
+    store: Folder,
 }
 
 impl Deletion {
@@ -29,10 +27,10 @@ impl Deletion {
     pub fn plan(location: &Location) -> Result<Self> {
         let state = step_state(location)?;
         let is_link = location.local().is_some_and(|path| path.is_symlink());
-        let (location, store) = (location.clone(), location.store()?);
+        let (location, store) = (location.clone(), location.folder()?);
         let files = match state {
             StepState::Committed | StepState::Damaged if is_link => Vec::new(),
-            StepState::Committed | StepState::Damaged => our_files(&*store)?,
+            StepState::Committed | StepState::Damaged => our_files(&store)?,
             StepState::Unfinished if !is_link => clean(&store, true)?.debris,
             StepState::Foreign => {
                 return Err(Error::unsupported(format!(
@@ -41,7 +39,7 @@ impl Deletion {
                 )));
             }
             // Opening it says best what is there instead.
-            _ => return Err(Source::open(&location).err().unwrap_or_else(|| in_use(&*store))),
+            _ => return Err(Source::open(&location).err().unwrap_or_else(|| in_use(&store))),
         };
         Ok(Self { location, is_link, files, store })
     }
@@ -53,25 +51,25 @@ impl Deletion {
     /// A kill leaves the checkpoint as it was, or debris that this or any clean-up removes.
     pub fn run(&self) -> Result<()> {
         let Some((parent, name)) = self.location.split().filter(|_| self.is_link) else {
-            return delete_any(&*self.store);
+            return delete_any(&self.store);
         };
-        let parent = parent.store()?;
-        parent.remove(&name).and_then(|()| parent.sync_folder()).during("remove", &*parent, &name)
+        let parent = parent.folder()?;
+        parent.remove(&name).and_then(|()| parent.sync())
     }
 }
 
 /// Deletes the checkpoint in `store` even if it is damaged, or else the debris that is there.
-pub fn delete_any(store: &dyn Store) -> Result<()> {
-    let folder = Folder::list(store)?.unwrap_or_default();
+pub fn delete_any(store: &Folder) -> Result<()> {
+    let folder = SaveFiles::list(store)?.unwrap_or_default();
     if debris::reclaim_dead(store, &folder)? {
-        let _ = store.remove_folder();
+        let _ = store.remove_empty();
     }
-    let folder = Folder::list(store)?.unwrap_or_default();
+    let folder = SaveFiles::list(store)?.unwrap_or_default();
     match read_summary(store) {
         Ok(summary) => {
             // What replaced saves have left would pass for a damaged step once the root is gone.
             if folder.ours.iter().any(|file| file.id() != summary.id) {
-                store.sync_folder().during("sync", store, "")?;
+                store.sync()?;
                 debris::sweep(store, summary.id)?;
             }
             debris::delete_save(store, summary.id)?.then_some(()).ok_or_else(|| in_use(store))
@@ -106,16 +104,16 @@ pub fn plan_rollback(
     later.map(|step| Deletion::plan(&run.join(&step.name))).collect()
 }
 
-fn in_use(store: &dyn Store) -> Error {
-    Error::already_exists(format!("{} is not deleted, since a save is replacing it", place(store)))
+fn in_use(store: &Folder) -> Error {
+    Error::already_exists(format!("{store} is not deleted, since a save is replacing it"))
 }
 
-fn our_files(store: &dyn Store) -> Result<Vec<(String, u64)>> {
+fn our_files(store: &Folder) -> Result<Vec<(String, u64)>> {
     let id = match read_summary(store) {
         Err(Error::Corrupt(_)) => None,
         result => Some(result?.id),
     };
-    let folder = Folder::list(store)?.unwrap_or_default();
+    let folder = SaveFiles::list(store)?.unwrap_or_default();
     let is_rival = |file: &FileName| {
         matches!(*file, FileName::Pending { id: other, owner }
             if Some(other) != id && !owner::is_dead(owner, store, &file.to_string()))
@@ -127,7 +125,7 @@ fn our_files(store: &dyn Store) -> Result<Vec<(String, u64)>> {
     names.extend(folder.side.into_iter().map(|file| file.name));
     names.extend(folder.has_root.then(|| ROOT.to_owned()));
     names.sort();
-    let threads = at_once(store);
+    let threads = store.threads();
     map_in_parallel(&names, threads, |name| {
         Ok((name.clone(), store.open(name).map_or(0, |file| file.size())))
     })

@@ -7,19 +7,18 @@
 //! the tombstone.
 
 use std::io::ErrorKind;
-use std::sync::Arc;
 
 use shardkeep_format::json;
 use shardkeep_format::native::{FileName, ROOT, SideFile};
-use shardkeep_format::orbax::{COMMIT_MARKER, STEP_METADATA, TEMPORARY, TOMBSTONE};
-use shardkeep_store::Store;
+use shardkeep_format::orbax::{COMMIT_MARKER, STEP_METADATA, TOMBSTONE};
 
 use super::deletion::delete_any;
 use crate::commit::hold::has_live_hold;
-use crate::error::{During, if_there, place};
+use crate::error::if_there;
+use crate::folder::{Folder, Inventory, Listing, TemporaryName};
 use crate::formats::orbax::ownership::users_entries;
-use crate::ops::copy::{Inventory, duplicate};
-use crate::runtime::{Files, Listing, Location, names};
+
+use crate::runtime::Location;
 use crate::{Error, Result};
 
 /// Why a step is deleted.
@@ -34,7 +33,7 @@ pub enum Cause {
 /// A name in a folder.
 #[derive(Clone)]
 pub struct Entry {
-    pub parent: Arc<dyn Store>,
+    pub parent: Folder,
     pub name: String,
 }
 
@@ -43,20 +42,15 @@ impl Entry {
         let Some((parent, name)) = location.split() else {
             return Err(Error::mismatch(format!("{location} is not in the folder of a run")));
         };
-        Ok(Self { parent: parent.store()?, name })
+        Ok(Self { parent: parent.folder()?, name })
     }
 
-    pub(crate) fn store(&self) -> Arc<dyn Store> {
+    pub(crate) fn store(&self) -> Folder {
         self.parent.child(&self.name)
     }
 
     fn is_link(&self) -> bool {
-        self.parent.local_path(&self.name).is_some_and(|path| path.is_symlink())
-    }
-
-    /// All that is under it. Links among its files, or an error, leave that empty.
-    fn inventory(&self) -> Inventory {
-        Inventory::list(&*self.store()).unwrap_or_default()
+        self.parent.is_link(&self.name)
     }
 }
 
@@ -65,11 +59,11 @@ impl Entry {
 ///
 /// Returns the bytes in the files, or `None` if retention must leave the step.
 pub fn delete_step_folder(step: Entry, cause: Cause) -> Result<Option<u64>> {
-    if step.name.contains(TEMPORARY) || step.is_link() {
+    if TemporaryName::is_unfinished(&step.name) || step.is_link() {
         return delete_folder(step).map(Some);
     }
     let store = step.store();
-    let inside = Listing(names(&*store)?);
+    let inside = Listing(store.names()?);
     if inside.0.is_empty() {
         return Ok(Some(0));
     }
@@ -78,20 +72,19 @@ pub fn delete_step_folder(step: Entry, cause: Cause) -> Result<Option<u64>> {
         return match cause {
             Cause::Retention => Ok(None),
             Cause::Request => Err(Error::unsupported(format!(
-                "{} was saved by neither Orbax nor Shardkeep, so it is not deleted. Remove it \
-                 yourself.",
-                place(&*store)
+                "{store} was saved by neither Orbax nor Shardkeep, so it is not deleted. Remove it \
+                 yourself."
             ))),
         };
     }
-    if !is_half_deleted(&inside) && !condemn(&*store, &doomed, cause)? {
+    if !is_half_deleted(&inside) && !condemn(&store, &doomed, cause)? {
         return Ok(None);
     }
     let takes_all = inside.0.iter().all(|name| name == TOMBSTONE || doomed.contains(name));
     if takes_all && let Some(bytes) = delete_by_rename(&step)? {
         return Ok(Some(bytes));
     }
-    delete_in_place(&*store, doomed).map(Some)
+    delete_in_place(&store, doomed).map(Some)
 }
 
 /// Deletes a folder with all that is in it, or of a link only the link. Returns the bytes in its
@@ -99,17 +92,14 @@ pub fn delete_step_folder(step: Entry, cause: Cause) -> Result<Option<u64>> {
 pub fn delete_folder(folder: Entry) -> Result<u64> {
     if folder.is_link() {
         let Entry { parent, name } = &folder;
-        parent
-            .remove(name)
-            .and_then(|()| parent.sync_folder())
-            .during("remove", &**parent, name)?;
+        parent.remove(name).and_then(|()| parent.sync())?;
         return Ok(0);
     }
-    delete_by_rename(&folder)?.map_or_else(|| empty_folder(&*folder.store()), Ok)
+    delete_by_rename(&folder)?.map_or_else(|| empty_folder(&folder.store()), Ok)
 }
 
 /// As [`delete_folder`], without a rename. Each checkpoint under the folder goes as a step does.
-pub fn empty_folder(folder: &dyn Store) -> Result<u64> {
+pub fn empty_folder(folder: &Folder) -> Result<u64> {
     let inventory = Inventory::list(folder)?;
     let is_top_of_checkpoint = |name: &str| name == ROOT || name == STEP_METADATA;
     if !inventory.files.iter().any(|file| is_top_of_checkpoint(&file.name)) {
@@ -118,38 +108,38 @@ pub fn empty_folder(folder: &dyn Store) -> Result<u64> {
         // A step comes before its items.
         tops.sort_unstable();
         for inner in tops.into_iter().map(|(inner, _)| folder.child(inner)) {
-            delete_in_place(&*inner, names(&*inner)?)?;
+            delete_in_place(&inner, inner.names()?)?;
         }
     }
-    delete_in_place(folder, names(folder)?).map(|_| inventory.bytes() as u64)
+    delete_in_place(folder, folder.names()?).map(|_| inventory.bytes() as u64)
 }
 
 /// Moves a step, with users' files, to `target` in place of what is there. Returns whether it did.
 pub fn move_folder(step: Entry, target: Entry, cause: Cause) -> Result<bool> {
     let store = step.store();
-    let inside = names(&*store)?;
+    let inside = store.names()?;
     if inside.is_empty() {
         return Ok(true);
     }
-    if cause == Cause::Retention && has_live_hold(&*store)? {
+    if cause == Cause::Retention && has_live_hold(&store)? {
         return Ok(false);
     }
     delete_folder(target.clone())?;
     // A tombstone would unlist a step that has no marker, and after a kill it would be deleted.
     let is_marked = inside.iter().any(|name| name == COMMIT_MARKER || name == ROOT);
     let is_condemned = is_marked && !step.is_link();
-    if is_condemned && !condemn(&*store, &inside, cause)? {
+    if is_condemned && !condemn(&store, &inside, cause)? {
         return Ok(false);
     }
-    let (run, trash) = (&*step.parent, &*target.parent);
-    trash.create_folder().during("create", trash, "")?;
-    if trash.move_here(&target.name, run, &step.name).is_err() {
-        duplicate(&*store, &*target.store())?;
+    let (run, trash) = (&step.parent, &target.parent);
+    trash.create()?;
+    if run.rename(&step.name, trash, &target.name).is_err() {
+        store.copy_to(&target.store())?;
         return delete_folder(step).map(|_| true);
     }
-    trash.sync_folder().and_then(|()| run.sync_folder()).during("move", run, &step.name)?;
+    trash.sync().and_then(|()| run.sync())?;
     if is_condemned {
-        target.store().remove(TOMBSTONE).during("remove", &*target.store(), TOMBSTONE)?;
+        target.store().remove(TOMBSTONE)?;
     }
     Ok(true)
 }
@@ -157,20 +147,17 @@ pub fn move_folder(step: Entry, target: Entry, cause: Cause) -> Result<bool> {
 /// Copies a step to `target`, in place of what is there. The bytes are shared if storage can do so.
 pub fn copy_folder(step: Entry, target: Entry) -> Result<()> {
     delete_folder(target.clone())?;
-    duplicate(&*step.store(), &*target.store())
+    step.store().copy_to(&target.store())
 }
 
 /// Ends the deletions that were killed in `folder`: its own, and those of the steps that it holds
 /// under a tombstone's name. Returns their files with their sizes. A `dry_run` only lists them.
-pub(crate) fn finish_deletions(
-    folder: &Arc<dyn Store>,
-    dry_run: bool,
-) -> Result<Vec<(String, u64)>> {
-    let inside = Listing(names(&**folder)?);
+pub(crate) fn finish_deletions(folder: &Folder, dry_run: bool) -> Result<Vec<(String, u64)>> {
+    let inside = Listing(folder.names()?);
     let mut found = Vec::new();
-    for name in inside.0.iter().filter(|name| is_hidden(name)) {
-        let step = Entry { parent: Arc::clone(folder), name: name.clone() };
-        let files = step.inventory().files.into_iter();
+    for name in inside.0.iter().filter(|name| TemporaryName::Deleted.strip(name).is_some()) {
+        let step = Entry { parent: folder.clone(), name: name.clone() };
+        let files = step.store().walk().unwrap_or_default().files.into_iter();
         found.extend(files.map(|file| (format!("{name}/{}", file.name), file.size)));
         if !dry_run {
             delete_folder(step)?;
@@ -179,18 +166,13 @@ pub(crate) fn finish_deletions(
     if is_half_deleted(&inside) {
         let doomed = doomed_entries(folder, &inside)?;
         let listed = doomed.iter().cloned().chain([TOMBSTONE.to_owned()]).collect();
-        let files = Inventory::list_only(&**folder, listed).unwrap_or_default().files;
+        let files = Inventory::list_only(folder, listed).unwrap_or_default().files;
         found.extend(files.into_iter().map(|file| (file.name, file.size)));
         if !dry_run {
-            delete_in_place(&**folder, doomed)?;
+            delete_in_place(folder, doomed)?;
         }
     }
     Ok(found)
-}
-
-/// Whether this is the name that a folder has while it is being deleted.
-fn is_hidden(name: &str) -> bool {
-    name.strip_suffix(TOMBSTONE).is_some_and(|step| step.ends_with('.'))
 }
 
 /// Whether a deletion has got so far that the step is no longer listed.
@@ -199,16 +181,15 @@ fn is_half_deleted(inside: &Listing) -> bool {
 }
 
 /// The entries of a step that its deletion removes, the tombstone aside.
-fn doomed_entries(step: &Arc<dyn Store>, inside: &Listing) -> Result<Vec<String>> {
-    let files = Files { store: step.clone() };
+fn doomed_entries(step: &Folder, inside: &Listing) -> Result<Vec<String>> {
     // The metadata that tells users' files from the step's may be gone by now.
-    let tombstone = if is_half_deleted(inside) { files.read(TOMBSTONE)? } else { None };
+    let tombstone = if is_half_deleted(inside) { step.read(TOMBSTONE)? } else { None };
     let listed = tombstone.and_then(|bytes| json::parse::<Vec<String>>(&bytes).ok());
     let mut doomed = inside.0.clone();
     match listed {
         Some(listed) => doomed.retain(|name| listed.contains(name)),
         None => {
-            let users = users_entries(&files, inside)?;
+            let users = users_entries(step, inside)?;
             doomed.retain(|name| !users.contains(name));
         }
     }
@@ -218,52 +199,55 @@ fn doomed_entries(step: &Arc<dyn Store>, inside: &Listing) -> Result<Vec<String>
 
 /// Puts the tombstone, unless a reader holds the step against retention. Returns whether the step
 /// may go. A reader puts its hold and then looks for a tombstone, so at least one sees the other.
-fn condemn(step: &dyn Store, doomed: &[String], cause: Cause) -> Result<bool> {
+fn condemn(step: &Folder, doomed: &[String], cause: Cause) -> Result<bool> {
     let must_stay = || Ok::<_, Error>(cause == Cause::Retention && has_live_hold(step)?);
     if must_stay()? {
         return Ok(false);
     }
     match put_tombstone(step, doomed) {
         // Deleting is how a full disk gets room again, and a rename needs no tombstone.
-        Err(Error::Storage { source, .. })
-            if matches!(source.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {}
+        Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
+        }
         result => result?,
     }
     if must_stay()? {
-        return step.remove(TOMBSTONE).map(|()| false).during("remove", step, TOMBSTONE);
+        return step.remove(TOMBSTONE).map(|()| false);
     }
     Ok(true)
 }
 
-fn put_tombstone(step: &dyn Store, doomed: &[String]) -> Result<()> {
+fn put_tombstone(step: &Folder, doomed: &[String]) -> Result<()> {
     let bytes = serde_json::to_vec(doomed).map_err(|error| Error::resources(error.into()))?;
-    let put = match step.put(TOMBSTONE, &bytes) {
+    match step.put(TOMBSTONE, &bytes) {
         // It is that of a deletion that was killed while the step was whole.
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
             step.remove(TOMBSTONE).and_then(|()| step.put(TOMBSTONE, &bytes))
         }
         put => put,
-    };
-    put.during("create", step, TOMBSTONE)
+    }
 }
 
 /// `None` if the storage cannot rename the folder, as buckets and mounts of them cannot.
 fn delete_by_rename(folder: &Entry) -> Result<Option<u64>> {
     let Entry { parent, name } = folder;
-    if parent.capabilities().has_high_latency {
+    if !parent.can_rename() {
         return Ok(None);
     }
-    let hidden = if is_hidden(name) { name.clone() } else { format!("{name}.{TOMBSTONE}") };
-    let hidden = Entry { parent: Arc::clone(parent), name: hidden };
+    let hidden = if TemporaryName::Deleted.strip(name).is_some() {
+        name.clone()
+    } else {
+        TemporaryName::Deleted.of(name)
+    };
+    let hidden = Entry { parent: parent.clone(), name: hidden };
     let remove = || {
-        let bytes = hidden.inventory().bytes() as u64;
-        parent.remove_tree(&hidden.name).during("remove", &**parent, &hidden.name).map(|()| bytes)
+        let bytes = Inventory::list(&hidden.store()).unwrap_or_default().bytes() as u64;
+        parent.remove_tree(&hidden.name).map(|()| bytes)
     };
     let left_before = remove()?;
-    match if_there(parent.move_here(&hidden.name, &**parent, name)) {
+    match if_there(parent.rename(name, parent, &hidden.name)) {
         Ok(None) => Ok(Some(left_before)),
         Ok(Some(())) => {
-            parent.sync_folder().during("remove", &**parent, name)?;
+            parent.sync()?;
             remove().map(Some)
         }
         Err(_) => Ok(None),
@@ -271,8 +255,8 @@ fn delete_by_rename(folder: &Entry) -> Result<Option<u64>> {
 }
 
 /// Removes these entries of a step, and its folder if that is then empty. Returns their bytes.
-fn delete_in_place(step: &dyn Store, mut doomed: Vec<String>) -> Result<u64> {
-    let inside = Listing(names(step)?);
+fn delete_in_place(step: &Folder, mut doomed: Vec<String>) -> Result<u64> {
+    let inside = Listing(step.names()?);
     if inside.0.is_empty() {
         return Ok(0);
     }
@@ -280,10 +264,10 @@ fn delete_in_place(step: &dyn Store, mut doomed: Vec<String>) -> Result<u64> {
     if !inside.has(TOMBSTONE) {
         put_tombstone(step, &doomed)?;
     }
-    step.sync_folder().during("sync", step, "")?;
+    step.sync()?;
     let inventory = match Inventory::list_only(step, doomed.clone()) {
         // An item has links, which only the removal of its whole folder can deal with.
-        Err(Error::Unsupported(_)) if !step.capabilities().has_high_latency => None,
+        Err(Error::Unsupported(_)) if step.can_rename() => None,
         listed => Some(listed?),
     };
     let is_native = |name: &str| name == ROOT || FileName::parse(name).is_some();
@@ -293,13 +277,9 @@ fn delete_in_place(step: &dyn Store, mut doomed: Vec<String>) -> Result<u64> {
     match &inventory {
         Some(inventory) => inventory.remove_contents(step)?,
         None => {
-            step.remove(COMMIT_MARKER)
-                .and_then(|()| step.sync_folder())
-                .during("clear", step, "")?;
+            step.remove(COMMIT_MARKER).and_then(|()| step.sync())?;
             for name in &doomed {
-                step.remove(name)
-                    .or_else(|_| step.remove_tree(name))
-                    .during("remove", step, name)?;
+                step.remove_tree(name)?;
             }
         }
     }
@@ -307,7 +287,7 @@ fn delete_in_place(step: &dyn Store, mut doomed: Vec<String>) -> Result<u64> {
     let mut last: Vec<_> =
         inside.0.into_iter().filter(|it| SideFile::parse(it).is_some()).collect();
     last.push(TOMBSTONE.to_owned());
-    step.remove_all(&last).during("clear", step, "")?;
-    let _ = step.remove_folder();
+    step.remove_all(&last)?;
+    let _ = step.remove_empty();
     Ok(inventory.map_or(0, |inventory| inventory.bytes() as u64))
 }

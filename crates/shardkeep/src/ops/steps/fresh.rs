@@ -10,10 +10,11 @@ use shardkeep_format::safetensors::Header;
 use shardkeep_format::zarr::Version;
 use shardkeep_format::{Signature, orbax, path, printable};
 
-use super::listing::{StepState, at_once, classify, entries, is_in_other_format};
+use super::listing::{StepState, classify, entries, is_in_other_format};
 use super::names::{NumberedName, plain_step_number};
+use crate::folder::{Listing, ReadFolder, TemporaryName};
 use crate::formats::orbax::step::is_finished_step;
-use crate::runtime::{Files, Listing, Location, map_in_parallel};
+use crate::runtime::{Location, map_in_parallel};
 use crate::{Error, Result};
 
 /// How far to search each folder for files of weights: levels down, and entries of a kind.
@@ -44,8 +45,8 @@ impl Finding {
 /// For a folder without steps: the entries that hold weights, or have held a step.
 /// Fails if the folder is itself a checkpoint.
 pub fn other_weights(run: &Location, ignored: &HashSet<String>) -> Result<Vec<Finding>> {
-    let files = Files { store: run.store()? };
-    let Some(mut names) = files.list("")? else { return Ok(Vec::new()) };
+    let files = run.folder()?;
+    let Some(mut names) = files.listing("")? else { return Ok(Vec::new()) };
     if let Some(sign) = sign_of_checkpoint(&files, &names)? {
         return Err(Error::mismatch(format!(
             "{run} is a checkpoint, and not the folder of a run: it holds {}",
@@ -54,7 +55,7 @@ pub fn other_weights(run: &Location, ignored: &HashSet<String>) -> Result<Vec<Fi
     }
     names.0.retain(|name| !ignored.contains(name) && !is_disowned(name));
     let names: Vec<_> = names.visible().collect();
-    let findings = map_in_parallel(&names, at_once(&*files.store), |name| {
+    let findings = map_in_parallel(&names, files.threads(), |name| {
         match examine(run, &files, name) {
             // Someone's private file is no reason to stop, unless it is named as a step is.
             Err(Error::Storage { source, .. })
@@ -76,15 +77,15 @@ pub fn later_entries(
     resumed: Option<u64>,
     ignored: &HashSet<String>,
 ) -> Result<Vec<Finding>> {
-    let files = Files { store: run.store()? };
-    let mut names = entries(&*files.store, ignored)?;
+    let files = run.folder()?;
+    let mut names = entries(&files, ignored)?;
     names.retain(|name| {
         NumberedName::parse(name).is_some_and(|n| n.has_step_prefix() && Some(n.number) > resumed)
     });
     names.sort();
-    let findings = map_in_parallel(&names, at_once(&*files.store), |name| {
+    let findings = map_in_parallel(&names, files.threads(), |name| {
         let is_plain = plain_step_number(name).is_some();
-        let what = match classify(&*files.store, name)? {
+        let what = match classify(&files, name)? {
             state if state.was_saved() && is_plain => None,
             state if state.was_saved() => Some("is a checkpoint that is named as a later step"),
             StepState::Unfinished => None,
@@ -98,8 +99,8 @@ pub fn later_entries(
 
 /// Whether an entry is a checkpoint in a format without markers. Runs export safetensors beside
 /// their steps, and may put files of their own in a step's folder, so neither counts.
-fn is_unread_step(run: &Location, files: &Files, name: &str) -> Result<bool> {
-    let Some(inside) = files.list(name)?.filter(|inside| !inside.0.is_empty()) else {
+fn is_unread_step(run: &Location, files: &ReadFolder, name: &str) -> Result<bool> {
+    let Some(inside) = files.listing(name)?.filter(|inside| !inside.0.is_empty()) else {
         return Ok(format_of_weights(files, name)?.is_some_and(|format| format != SAFETENSORS));
     };
     let is_export = inside.visible().any(|file| file.ends_with(".safetensors"));
@@ -111,14 +112,14 @@ fn is_disowned(name: &str) -> bool {
 }
 
 /// The entry that shows the folder itself to be a checkpoint.
-fn sign_of_checkpoint<'a>(files: &Files, names: &'a Listing) -> Result<Option<&'a str>> {
+fn sign_of_checkpoint<'a>(files: &ReadFolder, names: &'a Listing) -> Result<Option<&'a str>> {
     let members =
         [ROOT, MANIFEST, orbax::STEP_METADATA, Version::V2.file(), Version::V3.file(), ".zgroup"];
     let is_member = |name: &&String| members.contains(&&***name) || FileName::parse(name).is_some();
     if let Some(name) = names.0.iter().find(is_member) {
         return Ok(Some(name));
     }
-    Ok(is_finished_step(files.store.clone())?.then_some("a tree that Orbax saved"))
+    Ok(is_finished_step(files.clone())?.then_some("a tree that Orbax saved"))
 }
 
 /// Why an entry that is named as a step has no files, if it has none. A bucket may go on listing
@@ -134,7 +135,7 @@ fn missing_step(run: &Location, name: &str) -> Option<&'static str> {
     }
 }
 
-fn examine(run: &Location, files: &Files, name: &str) -> Result<Option<Finding>> {
+fn examine(run: &Location, files: &ReadFolder, name: &str) -> Result<Option<Finding>> {
     let found = |what: &str| Ok(Some(Finding::new(run, name, what)));
     let has_digit = name.contains(|c: char| c.is_ascii_digit());
     // A link such as `latest` may lead to a volume that is away.
@@ -145,7 +146,7 @@ fn examine(run: &Location, files: &Files, name: &str) -> Result<Option<Finding>>
         }
         _ => {}
     }
-    let is_checkpoint = match classify(&*files.store, name)? {
+    let is_checkpoint = match classify(files, name)? {
         StepState::Committed | StepState::Damaged if has_digit => {
             return found("looks like a step, but a step's name is a plain number");
         }
@@ -168,11 +169,11 @@ fn examine(run: &Location, files: &Files, name: &str) -> Result<Option<Finding>>
 }
 
 /// The first thing at or under `entry` that may hold weights, and what kind of thing it is.
-fn find_weights(files: &Files, entry: &str, depth: usize) -> Result<Option<(String, String)>> {
-    let Some(names) = files.list(entry)?.filter(|names| !names.0.is_empty()) else {
+fn find_weights(files: &ReadFolder, entry: &str, depth: usize) -> Result<Option<(String, String)>> {
+    let Some(names) = files.listing(entry)?.filter(|names| !names.0.is_empty()) else {
         return Ok(format_of_weights(files, entry)?.map(|format| (entry.into(), format)));
     };
-    if depth > 0 && classify(&*files.store, entry)?.was_saved() {
+    if depth > 0 && classify(files, entry)?.was_saved() {
         return Ok(Some((entry.into(), "a checkpoint".into())));
     }
     if names.has(Version::V2.file()) || names.has(Version::V3.file()) {
@@ -193,7 +194,7 @@ fn find_weights(files: &Files, entry: &str, depth: usize) -> Result<Option<(Stri
 /// The last few entries with each extension, so that a heap of images or logs hides no weights.
 fn sample(names: &Listing) -> Vec<&str> {
     let mut counts = HashMap::new();
-    let mut chosen: Vec<_> = names.visible().filter(|n| !n.contains(orbax::TEMPORARY)).collect();
+    let mut chosen: Vec<_> = names.visible().filter(|n| !TemporaryName::is_unfinished(n)).collect();
     chosen.reverse();
     chosen.retain(|name| {
         let extension = name.rsplit_once('.').map_or("", |(_, extension)| extension);
@@ -208,8 +209,8 @@ fn sample(names: &Listing) -> Vec<&str> {
 }
 
 /// What kind of file this is, if it is of a kind in which weights are kept.
-fn format_of_weights(files: &Files, file: &str) -> Result<Option<String>> {
-    let Some(mut reader) = files.open(file)? else { return Ok(None) };
+fn format_of_weights(files: &ReadFolder, file: &str) -> Result<Option<String>> {
+    let Some(mut reader) = files.open_if_there(file)? else { return Ok(None) };
     let start = match files.start(file, &mut *reader) {
         Err(Error::Corrupt(_)) => return Ok(Some("a pointer to a file that is elsewhere".into())),
         result => result?,

@@ -4,14 +4,15 @@ use std::collections::{BTreeMap, HashSet};
 use std::io::ErrorKind;
 
 use shardkeep_format::native::{FileName, ROOT, Summary};
-use shardkeep_store::{ReadStore, Stop};
+use shardkeep_store::Stop;
 
 use super::names::{NumberedName, plain_step_number, step_name};
 use crate::commit::read_summary;
-use crate::error::During;
+use crate::error::if_there;
+use crate::folder::ReadFolder;
 use crate::formats::detect;
 use crate::formats::orbax::step::is_finished_step;
-use crate::runtime::{Location, map_in_parallel, names};
+use crate::runtime::{Location, map_in_parallel};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,8 +49,8 @@ pub struct Step {
 }
 
 impl Step {
-    fn new(run: &dyn ReadStore, number: u64, name: &str, state: StepState) -> Self {
-        let is_link = run.local_path(name).is_some_and(|path| path.is_symlink());
+    fn new(run: &ReadFolder, number: u64, name: &str, state: StepState) -> Self {
+        let is_link = run.is_link(name);
         Self { number, name: name.into(), state, is_link }
     }
 }
@@ -61,19 +62,19 @@ pub fn list_steps(run: &Location) -> Result<Vec<Step>> {
 
 /// As [`list_steps`] would, if the entries in `ignored` were not there.
 pub fn list_steps_except(run: &Location, ignored: &HashSet<String>) -> Result<Vec<Step>> {
-    let store = run.store()?;
-    let mut names = entries(&*store, ignored)?;
-    let mut plain = plain_steps(&*store, &names, &HashSet::new())?;
+    let store = run.folder()?;
+    let mut names = entries(&store, ignored)?;
+    let mut plain = plain_steps(&store, &names, &HashSet::new())?;
     // A listing is no snapshot. Retention may have deleted every step that it showed, in favour of
     // one that it did not, and such a run must not look fresh.
     while !plain.is_empty() && !plain.iter().any(|step| step.state.was_saved()) {
-        names = entries(&*store, ignored)?;
-        let earlier = std::mem::replace(&mut plain, plain_steps(&*store, &names, &HashSet::new())?);
+        names = entries(&store, ignored)?;
+        let earlier = std::mem::replace(&mut plain, plain_steps(&store, &names, &HashSet::new())?);
         if earlier == plain {
             break;
         }
     }
-    let foreign = foreign_steps(run, &*store, &names, &plain)?;
+    let foreign = foreign_steps(run, &store, &names, &plain)?;
     let by_number: BTreeMap<_, _> =
         plain.into_iter().chain(foreign).map(|step| (step.number, step)).collect();
     Ok(by_number.into_values().collect())
@@ -81,8 +82,8 @@ pub fn list_steps_except(run: &Location, ignored: &HashSet<String>) -> Result<Ve
 
 /// The entries that are named as our steps are, ascending. Those in `skip` cost no request.
 pub fn list_plain_steps(run: &Location, skip: &HashSet<u64>) -> Result<Vec<Step>> {
-    let store = run.store()?;
-    plain_steps(&*store, &entries(&*store, &HashSet::new())?, skip)
+    let store = run.folder()?;
+    plain_steps(&store, &entries(&store, &HashSet::new())?, skip)
 }
 
 /// The highest step, if it is above `number`. A damaged one does not count. As a rule this takes one
@@ -90,7 +91,7 @@ pub fn list_plain_steps(run: &Location, skip: &HashSet<u64>) -> Result<Vec<Step>
 pub fn step_above(run: &Location, number: u64, ignored: &HashSet<String>) -> Result<Option<u64>> {
     Stop::briefly(|| {
         let is_later = |name: &String| NumberedName::parse(name).is_some_and(|n| n.number > number);
-        if !entries(&*run.store()?, ignored)?.iter().any(is_later) {
+        if !entries(&run.folder()?.read_only(), ignored)?.iter().any(is_later) {
             return Ok(None);
         }
         let is_whole =
@@ -103,7 +104,7 @@ pub fn step_above(run: &Location, number: u64, ignored: &HashSet<String>) -> Res
 /// Where a step is, or would be.
 pub fn find_step(run: &Location, number: u64, ignored: &HashSet<String>) -> Result<Location> {
     let plain = step_name(number);
-    if classify(&*run.store()?, &plain)?.was_saved() {
+    if classify(&run.folder()?.read_only(), &plain)?.was_saved() {
         return Ok(run.join(&plain));
     }
     let listed = list_steps_except(run, ignored)?.into_iter().find(|step| step.number == number);
@@ -115,7 +116,7 @@ pub fn step_state(step: &Location) -> Result<StepState> {
     let Some((run, name)) = step.split() else {
         return Err(Error::mismatch(format!("{step} is not in the folder of a run")));
     };
-    Ok(match classify(&*run.store()?, &name)? {
+    Ok(match classify(&run.folder()?.read_only(), &name)? {
         StepState::Other | StepState::Empty if is_in_other_format(step)? => StepState::Foreign,
         state => state,
     })
@@ -130,11 +131,11 @@ pub fn summarize_steps(steps: &[Location]) -> Result<Vec<Option<Summary>>> {
 pub(super) fn read_each<S: Sync, T: Send>(
     steps: &[S],
     location: fn(&S) -> &Location,
-    read: impl Fn(&dyn ReadStore, &S) -> Result<T> + Sync,
+    read: impl Fn(&ReadFolder, &S) -> Result<T> + Sync,
 ) -> Result<Vec<Option<T>>> {
     let remote = steps.iter().map(location).find(|step| step.local().is_none());
-    let threads = remote.map(Location::store).transpose()?.map_or(1, |store| at_once(&*store));
-    map_in_parallel(steps, threads, |step| match read(&*location(step).store()?, step) {
+    let threads = remote.map(Location::folder).transpose()?.map_or(1, |store| store.threads());
+    map_in_parallel(steps, threads, |step| match read(&*location(step).folder()?, step) {
         Err(Error::Corrupt(_) | Error::NotFound(_) | Error::Unsupported(_)) => Ok(None),
         result => result.map(Some),
     })
@@ -144,31 +145,23 @@ pub(super) fn read_each<S: Sync, T: Send>(
 /// request, and it never waits long, since a training loop waits for it.
 pub fn is_taken(step: &Location) -> Result<bool> {
     Stop::briefly(|| {
-        Ok(!names(&*step.store()?)?.is_empty()
+        Ok(!step.folder()?.names()?.is_empty()
             && matches!(step_state(step)?, StepState::Committed | StepState::Foreign))
     })
 }
 
-/// How many steps to look at side by side.
-pub(super) fn at_once(store: &dyn ReadStore) -> usize {
-    if store.capabilities().has_high_latency { store.tuning().in_flight } else { 1 }
-}
-
 /// The names in a run's folder, which need not exist. A file in its place is an error.
-pub(super) fn entries(run: &dyn ReadStore, ignored: &HashSet<String>) -> Result<Vec<String>> {
-    let mut names = match run.list() {
-        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
-        result => result.during("list", run, "")?,
-    };
+pub(super) fn entries(run: &ReadFolder, ignored: &HashSet<String>) -> Result<Vec<String>> {
+    let mut names = if_there(run.list())?.unwrap_or_default();
     names.retain(|name| !ignored.contains(name));
     Ok(names)
 }
 
-fn plain_steps(run: &dyn ReadStore, names: &[String], skip: &HashSet<u64>) -> Result<Vec<Step>> {
+fn plain_steps(run: &ReadFolder, names: &[String], skip: &HashSet<u64>) -> Result<Vec<Step>> {
     let numbers = names.iter().filter_map(|name| plain_step_number(name));
     let mut numbers: Vec<_> = numbers.filter(|number| !skip.contains(number)).collect();
     numbers.sort_unstable();
-    map_in_parallel(&numbers, at_once(run), |&number| {
+    map_in_parallel(&numbers, run.threads(), |&number| {
         let name = step_name(number);
         Ok(Step::new(run, number, &name, classify(run, &name)?))
     })
@@ -181,7 +174,7 @@ fn plain_steps(run: &dyn ReadStore, names: &[String], skip: &HashSet<u64>) -> Re
 /// they count only while there is no plain step at all.
 fn foreign_steps(
     run: &Location,
-    store: &dyn ReadStore,
+    store: &ReadFolder,
     names: &[String],
     plain: &[Step],
 ) -> Result<Vec<Step>> {
@@ -193,12 +186,12 @@ fn foreign_steps(
     let candidates: Vec<_> = (names.iter().filter_map(|name| NumberedName::parse(name)))
         .filter(|name| first.is_none_or(|first| name.number < first) && is_unexplained(name.name))
         .collect();
-    let by_orbax = map_in_parallel(&candidates, at_once(store), |name| {
-        Ok(name.is_orbax_style() && is_finished_step(store.read_child(name.name))?)
+    let by_orbax = map_in_parallel(&candidates, store.threads(), |name| {
+        Ok(name.is_orbax_style() && is_finished_step(store.child(name.name))?)
     })?;
     let candidates: Vec<_> = candidates.into_iter().zip(by_orbax).collect();
     let orbax_prefix = candidates.iter().find(|(_, by_orbax)| *by_orbax).map(|(n, _)| n.prefix);
-    let found = map_in_parallel(&candidates, at_once(store), |&(name, by_orbax)| {
+    let found = map_in_parallel(&candidates, store.threads(), |&(name, by_orbax)| {
         let may_count = first.is_none()
             && name.has_step_prefix()
             && orbax_prefix.is_none_or(|prefix| prefix == name.prefix);
@@ -226,7 +219,7 @@ pub(super) fn is_in_other_format(location: &Location) -> Result<bool> {
 }
 
 /// The state of a folder in `run`, as far as our markers and Orbax's tell it.
-pub(super) fn classify(run: &dyn ReadStore, name: &str) -> Result<StepState> {
+pub(super) fn classify(run: &ReadFolder, name: &str) -> Result<StepState> {
     let root = format!("{name}/{ROOT}");
     match run.open(&root) {
         Ok(root) if root.size() > 0 => return Ok(StepState::Committed),
@@ -234,18 +227,18 @@ pub(super) fn classify(run: &dyn ReadStore, name: &str) -> Result<StepState> {
         Err(error)
             if run.capabilities().retries_requests && error.kind() != ErrorKind::NotFound =>
         {
-            return Err(error).during("open", run, &root);
+            return Err(error);
         }
         _ => {}
     }
-    let step = run.read_child(name);
-    let inside = names(&*step)?;
+    let step = run.child(name);
+    let inside = step.names()?;
     if inside.is_empty() {
         return Ok(StepState::Empty);
     }
     let has_our_files = inside.iter().any(|name| name == ROOT || FileName::parse(name).is_some());
     if has_our_files {
-        match read_summary(&*step) {
+        match read_summary(&step) {
             Ok(_) => return Ok(StepState::Committed),
             Err(Error::Corrupt(_)) => return Ok(StepState::Damaged),
             Err(Error::NotFound(_)) => {}

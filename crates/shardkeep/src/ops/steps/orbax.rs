@@ -1,19 +1,17 @@
 //! The steps of a run that is managed in Orbax's way.
 
-use std::sync::Arc;
-
 use shardkeep_format::native::ROOT;
 use shardkeep_format::orbax::{
-    COMMIT_MARKER, Handler, METRICS, STEP_METADATA, StepMetadata, TEMPORARY, TOMBSTONE, V1_MARKER,
+    COMMIT_MARKER, Handler, METRICS, STEP_METADATA, StepMetadata, TOMBSTONE, V1_MARKER,
 };
-use shardkeep_store::ReadStore;
 
-use super::listing::{StepState, at_once, classify, is_in_other_format};
+use super::listing::{StepState, classify, is_in_other_format};
 use crate::commit::hold::{Hold, NO_SAVE};
+use crate::folder::{ReadFolder, TemporaryName};
 use crate::formats::orbax::committed::OldFolder;
 use crate::formats::orbax::step::is_finished_step;
 use crate::formats::orbax::whole::check_files;
-use crate::runtime::{Files, Location, map_in_parallel, names};
+use crate::runtime::{Location, map_in_parallel};
 use crate::{Error, Result};
 
 /// The folder of [`METRICS`].
@@ -35,18 +33,18 @@ pub enum FolderState {
 
 /// The state of each of these entries of `run`.
 pub fn folder_states(run: &Location, entries: &[String]) -> Result<Vec<FolderState>> {
-    let store = run.store()?;
-    map_in_parallel(entries, at_once(&*store), |name| folder_state(run, &*store, name))
+    let store = run.folder()?;
+    map_in_parallel(entries, store.threads(), |name| folder_state(run, &store, name))
 }
 
-fn folder_state(location: &Location, run: &dyn ReadStore, name: &str) -> Result<FolderState> {
+fn folder_state(location: &Location, run: &ReadFolder, name: &str) -> Result<FolderState> {
     if name.ends_with(TOMBSTONE) {
         return Ok(FolderState::HalfDeleted);
     }
-    if name.contains(TEMPORARY) && run.local_path(name).is_none_or(|path| path.is_dir()) {
+    if TemporaryName::is_unfinished(name) && run.local_path(name).is_none_or(|path| path.is_dir()) {
         return Ok(FolderState::Unfinished);
     }
-    let inside = names(&*run.read_child(name))?;
+    let inside = run.child(name).names()?;
     let has = |wanted: &str| inside.iter().any(|name| name == wanted);
     if has(COMMIT_MARKER) && !has(ROOT) {
         return Ok(FolderState::Finished);
@@ -54,8 +52,9 @@ fn folder_state(location: &Location, run: &dyn ReadStore, name: &str) -> Result<
     if has(TOMBSTONE) && !has(ROOT) {
         return Ok(FolderState::HalfDeleted);
     }
-    let is_begun =
-        has(STEP_METADATA) || has(V1_MARKER) || inside.iter().any(|name| name.contains(TEMPORARY));
+    let is_begun = has(STEP_METADATA)
+        || has(V1_MARKER)
+        || inside.iter().any(|name| TemporaryName::is_unfinished(name));
     Ok(match classify(run, name)? {
         StepState::Committed | StepState::Damaged => FolderState::Native,
         StepState::Foreign => FolderState::Finished,
@@ -74,11 +73,10 @@ pub struct StepNotes {
 }
 
 impl StepNotes {
-    fn read(store: Arc<dyn ReadStore>) -> Result<Self> {
-        let files = Files { store };
-        let metadata = files.read(STEP_METADATA)?;
-        let metrics = files.read(METRICS)?;
-        let checked = metrics.as_ref().map(|_| check_files(&files, METRICS_ITEM)).transpose();
+    fn read(store: ReadFolder) -> Result<Self> {
+        let metadata = store.read(STEP_METADATA)?;
+        let metrics = store.read(METRICS)?;
+        let checked = metrics.as_ref().map(|_| check_files(&store, METRICS_ITEM)).transpose();
         let has_damaged_metrics = match checked {
             Err(Error::Corrupt(_)) => true,
             checked => checked.map(|_| false)?,
@@ -88,16 +86,16 @@ impl StepNotes {
 }
 
 pub fn read_step_notes(steps: &[Location]) -> Result<Vec<StepNotes>> {
-    let threads = steps.first().map(Location::store).transpose()?.map_or(1, |it| at_once(&*it));
+    let threads = steps.first().map(Location::folder).transpose()?.map_or(1, |it| it.threads());
     map_in_parallel(steps, threads, |step| {
-        let store: Arc<dyn ReadStore> = step.store()?;
-        let notes = StepNotes::read(Arc::clone(&store))?;
+        let store: ReadFolder = step.folder()?.read_only();
+        let notes = StepNotes::read(store.clone())?;
         let metadata = notes.metadata.as_deref().and_then(|it| StepMetadata::decode(it).ok());
         if metadata.is_some_and(|metadata| !metadata.is_open) {
             return Ok(notes);
         }
         // A save may be replacing the step.
-        OldFolder::of(store)?.map_or(Ok(notes), |old| StepNotes::read(Arc::new(old)))
+        OldFolder::of(store)?.map_or(Ok(notes), |old| StepNotes::read(ReadFolder::new(old)))
     })
 }
 
@@ -106,19 +104,19 @@ pub fn read_step_notes(steps: &[Location]) -> Result<Vec<StepNotes>> {
 ///
 /// Fails with `NotFound` if the step is gone, or retention got to it first.
 pub fn hold_step(step: &Location) -> Result<Option<Hold>> {
-    let store = step.store()?;
-    let is_finished = || is_finished_step(store.clone());
-    match Hold::take(Arc::clone(&store)) {
+    let store = step.folder()?;
+    let is_finished = || is_finished_step(store.read_only());
+    match Hold::take(store.clone()) {
         Err(Error::NotFound(_)) if is_finished()? => {}
         Err(Error::NotFound(_)) if is_in_other_format(step)? => return Ok(None),
         Err(Error::Corrupt(_)) => return Ok(None),
         taken => return taken.map(Some),
     }
-    let metadata = Files { store: store.clone() }.read(STEP_METADATA)?;
+    let metadata = store.read(STEP_METADATA)?;
     let handler = metadata.and_then(|bytes| StepMetadata::decode(&bytes).ok()?.handler);
     // The folder is itself one item, whose reader would take the hold for a part of it.
     if handler.is_some_and(|handler| handler != Handler::Tree) {
         return Ok(None);
     }
-    Hold::take_while(Arc::clone(&store), NO_SAVE, is_finished).map(Some)
+    Hold::take_while(store.clone(), NO_SAVE, is_finished).map(Some)
 }

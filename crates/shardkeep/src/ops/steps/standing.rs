@@ -2,13 +2,13 @@
 
 use shardkeep_format::Hash;
 use shardkeep_format::native::{Metrics, SaveId};
-use shardkeep_store::Store;
 
 use super::listing::read_each;
 use crate::Result;
 use crate::commit::hold::is_held;
 use crate::commit::metrics::{files_of, list_checkpoint, read_added};
-use crate::commit::{Folder, debris};
+use crate::commit::{SaveFiles, debris};
+use crate::folder::Folder;
 use crate::runtime::Location;
 
 /// What a step's side files say.
@@ -19,7 +19,7 @@ pub struct Standing {
     pub is_held: bool,
 }
 
-fn revision(folder: &Folder, id: SaveId) -> String {
+fn revision(folder: &SaveFiles, id: SaveId) -> String {
     let names = files_of(folder, id).into_iter().map(|file| file.name.as_bytes());
     Hash::of_parts(names).to_string()
 }
@@ -42,7 +42,7 @@ pub fn read_standings(steps: &[(Location, SaveId)]) -> Result<Vec<Option<Standin
 
 /// Deletes a step that retention has let go, and returns whether it did. The step stays if it is
 /// another save by now, if a reader holds it, or if it has gained metrics since it was judged.
-pub fn retire_step(store: &dyn Store, id: SaveId, judged_revision: Option<&str>) -> Result<bool> {
+pub fn retire_step(store: &Folder, id: SaveId, judged_revision: Option<&str>) -> Result<bool> {
     debris::delete_unless(store, id, |folder| {
         is_held(store, folder, id) || judged_revision.is_some_and(|it| it != revision(folder, id))
     })

@@ -10,12 +10,10 @@
 //! An object store guards its own bytes, so there only the tiles that are [due](history) are checked.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 
 use shardkeep_format::codec::Codec;
 use shardkeep_format::native::{FileName, Record};
 use shardkeep_format::{Hash, printable};
-use shardkeep_store::ReadStore;
 
 use super::Plan;
 use super::check::{TileReader, find_damage, merge_reads};
@@ -23,7 +21,7 @@ use super::encode::{SMALLEST_PATCHED, TileIdentity, WriteBuffer};
 use super::packs::{Packed, Packs};
 use super::patcher::Predecessors;
 use super::sizing::Sizing;
-use crate::error::During;
+use crate::folder::ReadFolder;
 use crate::formats::native::history::{self, CheckpointKey, Seen};
 use crate::formats::native::read::{Native, StoredTile};
 use crate::runtime::{Budget, Monitor, map_in_parallel};
@@ -57,13 +55,13 @@ impl Base {
     /// Links the packs that the process of the same rank wrote. Where the storage cannot, or a pack
     /// is missing or cut short, its tiles are written again.
     pub fn link(
-        store: Arc<dyn ReadStore>,
+        store: ReadFolder,
         packs: &Packs<'_>,
         plan: &Plan,
         sizing: &Sizing,
     ) -> Result<Self> {
         let process = plan.process;
-        let native = Native::open(Arc::clone(&store))?;
+        let native = Native::open(store.clone())?;
         let (old_sizes, mut stored) = native.stored_by(process)?;
         let filled = (0..).zip(old_sizes.iter().copied()).filter(|&(_, size)| size > 0);
         let links: Vec<_> = filled.map(|(old, size)| (old, size, packs.next_number())).collect();
@@ -73,7 +71,7 @@ impl Base {
             if !store.open(&old).is_ok_and(|file| file.size() == size) {
                 return Ok(0);
             }
-            Ok(packs.store.link(&packs.name(new), &*store, &old).map_or(0, |()| size))
+            Ok(packs.store.link(&packs.name(new), &store, &old).map_or(0, |()| size))
         })?;
         let mut numbers = vec![None; old_sizes.len()];
         for (&(old, _, new), &size) in links.iter().zip(&sizes) {
@@ -86,7 +84,7 @@ impl Base {
         let predecessors = Predecessors::new(plan, &native.root.manifest, &stored, smallest);
         // Of equal tiles the first always serves, or each save could pick one that is not yet due.
         stored.sort_unstable_by_key(|tile| (tile.record.is_patch(), position(tile)));
-        let is_bucket = packs.store.capabilities().has_high_latency;
+        let is_bucket = packs.store.is_bucket();
         let mut tiles = HashMap::new();
         let mut due = Vec::new();
         let mut deferred = HashSet::new();
@@ -195,7 +193,7 @@ impl Base {
             names.push(packs.name(number));
             *size = 0;
         }
-        packs.store.remove_all(&names).during("remove packs from", packs.store, "")?;
+        packs.store.remove_all(&names)?;
         Ok(Packed { sizes: self.sizes, records })
     }
 

@@ -7,12 +7,13 @@ use shardkeep_array::Buffer;
 use shardkeep_format::Hash;
 use shardkeep_format::codec::{Codec, Decoder, patch};
 use shardkeep_format::native::Record;
+use shardkeep_store::Reader;
 use shardkeep_store::sync::Mutex;
-use shardkeep_store::{ReadStore, Reader};
 
 use super::packs::Packs;
 use super::plan::TILE_BYTES;
 use crate::error::During;
+use crate::folder::ReadFolder;
 use crate::formats::native::read::StoredTile;
 use crate::runtime::{Budget, Monitor, ThreadGroup};
 use crate::{Error, Result};
@@ -120,7 +121,7 @@ impl TileReader {
     pub fn read_pack(
         &mut self,
         tiles: &[StoredTile],
-        store: &dyn ReadStore,
+        store: &ReadFolder,
         name: &str,
         mut visit: impl FnMut(&Record, Option<IntactTile<'_>>) -> Result<()>,
     ) -> Result<()> {
@@ -128,7 +129,7 @@ impl TileReader {
         let end = tiles.iter().map(|tile| range_of(&tile.record).end).fold(start, u64::max);
         let file = match self.open.take().filter(|(open, _)| *open == pack) {
             Some((_, file)) => file,
-            None => store.open_immutable(name).during("open", store, name)?,
+            None => store.open_immutable(name)?,
         };
         let (_, file) = self.open.insert((pack, file));
         let fetched = file.read(start..end, &mut self.fetched).during("read", store, name)?;

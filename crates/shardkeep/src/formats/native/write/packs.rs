@@ -5,12 +5,13 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use shardkeep_format::native::{FileName, Record, SaveId};
+use shardkeep_store::Writer;
 use shardkeep_store::sync::Mutex;
-use shardkeep_store::{Store, Writer};
 
 use super::encode::WriteBuffer;
 use crate::Result;
 use crate::error::During;
+use crate::folder::Folder;
 use crate::runtime::map_in_parallel;
 
 /// A lane starts a new pack once this much has gone to its last.
@@ -34,7 +35,7 @@ struct Lane {
 
 /// Several files take writes at once, since buffered writes to one file hold its lock.
 pub(super) struct Packs<'a> {
-    pub store: &'a dyn Store,
+    pub store: &'a Folder,
     id: SaveId,
     process: u32,
     lanes: Vec<Mutex<Lane>>,
@@ -55,13 +56,7 @@ pub(super) struct Packed {
 }
 
 impl<'a> Packs<'a> {
-    pub fn new(
-        store: &'a dyn Store,
-        id: SaveId,
-        process: u32,
-        expected: u64,
-        writers: usize,
-    ) -> Self {
+    pub fn new(store: &'a Folder, id: SaveId, process: u32, expected: u64, writers: usize) -> Self {
         let lanes = expected.div_ceil(BYTES_PER_LANE).clamp(1, writers as u64);
         Self {
             store,
@@ -126,7 +121,7 @@ impl<'a> Packs<'a> {
                 let number = self.next_number();
                 let name = self.name(number);
                 let hint = expected.saturating_sub(lane.total).clamp(length, PACK_BYTES);
-                let writer = self.store.create(&name, hint).during("create", self.store, &name)?;
+                let writer = self.store.create_large(&name, hint)?;
                 let pack = Arc::new(Pack { number, writer, records: Mutex::default() });
                 lane.filled = 0;
                 (Arc::clone(&pack), lane.open.replace(pack))

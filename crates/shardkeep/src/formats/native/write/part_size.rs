@@ -1,8 +1,9 @@
 //! How large the parts of an upload are. A service takes only so many requests a second, however
 //! many processes send them, so parts grow with the job.
 
-use shardkeep_store::{Store, Tuning};
+use shardkeep_store::Tuning;
 
+use crate::folder::Folder;
 use crate::runtime::Budget;
 
 /// Parts double at each of these numbers of processes.
@@ -11,14 +12,14 @@ const LARGER_FROM: [u32; 3] = [128, 512, 2048];
 const FEWEST_IN_MEMORY: usize = 8;
 
 /// Sets the store's part size, and returns the budget for the save. Larger parts get no more memory.
-pub(crate) fn fit_parts_to_job(store: &dyn Store, budget: Budget, processes: u32) -> Budget {
+pub(crate) fn fit_parts_to_job(store: &Folder, budget: Budget, processes: u32) -> Budget {
     let tuning = store.tuning();
     let suited = budget.suited_to(tuning);
     let size = part_size(tuning, suited.memory, processes);
     if size == tuning.part_size {
         return budget;
     }
-    store.set_part_size(size);
+    store.store().set_part_size(size);
     Budget { is_limited: true, ..suited }
 }
 

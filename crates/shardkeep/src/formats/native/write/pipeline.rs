@@ -19,7 +19,6 @@ use std::thread;
 use crossbeam_channel::Receiver;
 use shardkeep_format::Hash;
 use shardkeep_format::native::{FileName, Index, Record, SaveId};
-use shardkeep_store::Store;
 use shardkeep_store::sync::Mutex;
 
 use super::ProcessReport;
@@ -29,7 +28,7 @@ use super::packs::Packs;
 use super::shared::{Shared, WriteOptions};
 use super::sizing::Sizing;
 use super::worker::{Findings, Worker};
-use crate::error::During;
+use crate::folder::Folder;
 use crate::formats::native::history::{self, CheckpointKey, Seen};
 use crate::{Error, Result};
 
@@ -37,7 +36,7 @@ use crate::{Error, Result};
 /// folder's own entries.
 pub fn write_tiles(
     intake: Intake,
-    store: &dyn Store,
+    store: &Folder,
     id: SaveId,
     options: &WriteOptions<'_>,
 ) -> Result<ProcessReport> {
@@ -45,9 +44,9 @@ pub fn write_tiles(
     let (tiles, bytes) = plan.workload();
     options.monitor.expect(bytes);
     let sizing = Sizing::new(options.budget, store.tuning(), bytes, options.base.is_some());
-    store.set_parts_in_flight(sizing.parts);
+    store.store().set_parts_in_flight(sizing.parts);
     let packs = Packs::new(store, id, plan.process, bytes, sizing.lanes);
-    let link = |base: std::sync::Arc<dyn Store>| Base::link(base, &packs, &plan, &sizing);
+    let link = |base: Folder| Base::link(base.read_only(), &packs, &plan, &sizing);
     let mut base = match options.base.clone().map(link) {
         Some(Err(_)) if options.base_is_optional => None,
         linked => linked.transpose()?,
@@ -80,13 +79,13 @@ pub fn write_tiles(
             return Err(incomplete());
         }
         let name = FileName::Index { id, process: plan.process }.to_string();
-        store.put(&name, &file).during("write", store, &name)?;
+        store.put(&name, &file)?;
         written += entry.size;
         index = Some(entry);
     }
     // The primary's sync of the folder does not cover what another host's client has cached.
     if plan.process != 0 {
-        store.sync_folder().during("sync", store, "")?;
+        store.sync()?;
     }
     history::with_seen(&CheckpointKey { location: store.location(), id }, |known| *known = seen);
     let digests = findings.digests.into_values().map(Hash).collect();

@@ -1,13 +1,10 @@
 //! Copies one process's index and packs, byte for byte, and checks every tile on the way.
 
-use std::io::{self, Read, Write};
-use std::sync::Arc;
-
 use shardkeep_format::native::FileName;
-use shardkeep_store::{ReadStore, SequentialWriter, Store};
+use shardkeep_store::IfExists;
 
 use super::check::{TileReader, merge_reads};
-use crate::error::{During, place};
+use crate::folder::{Folder, NewFile, ReadFolder};
 use crate::formats::native::read::StoredTile;
 use crate::runtime::{Monitor, map_in_parallel};
 use crate::{Error, Result};
@@ -21,12 +18,10 @@ pub(crate) struct PackCopy<'a> {
     pub packs: Vec<(FileName, u64)>,
     pub tiles: Vec<StoredTile>,
     /// Each tile comes from the first of these that has it intact.
-    pub sources: &'a [Arc<dyn ReadStore>],
-    pub target: &'a dyn Store,
+    pub sources: &'a [ReadFolder],
+    pub target: &'a Folder,
     pub monitor: &'a Monitor,
 }
-
-type Output<'a> = SequentialWriter<&'a dyn Store>;
 
 impl PackCopy<'_> {
     /// Each pack appears whole or not at all, and replaces what had its name.
@@ -38,42 +33,40 @@ impl PackCopy<'_> {
 
     fn copy_pack(&self, tiles: &[StoredTile]) -> Result<()> {
         let (name, size) = self.packs[tiles[0].record.pack as usize];
-        let (name, target) = (name.to_string(), self.target);
-        let mut output = SequentialWriter::with_memory(target, &name, size, true, READ_SIZE)
-            .map_err(Error::resources)?;
+        let mut output =
+            self.target.new_file(&name.to_string(), IfExists::Replace, size, READ_SIZE)?;
         let mut readers: Vec<_> =
-            self.sources.iter().map(|source| (&**source, TileReader::default())).collect();
+            self.sources.iter().map(|source| (source, TileReader::default())).collect();
         for run in merge_reads(tiles, 0, READ_SIZE) {
             self.monitor.check()?;
             copy_tiles(run, &mut readers, &mut output)?;
             self.monitor.advance(run.iter().map(|tile| tile.size as u64).sum());
         }
-        fill_with_zeros(&mut output, size).during("write", target, &name)?;
-        output.finish().map(drop).during("write", target, &name)
+        output.fill_with_zeros(size)?;
+        output.finish().map(drop)
     }
 }
 
 fn copy_tiles(
     tiles: &[StoredTile],
-    readers: &mut [(&dyn ReadStore, TileReader)],
-    output: &mut Output<'_>,
+    readers: &mut [(&ReadFolder, TileReader)],
+    output: &mut NewFile<'_>,
 ) -> Result<()> {
-    let (name, target) = (output.name().to_owned(), *output.store());
+    let name = output.name().to_owned();
     let Some(((source, reader), others)) = readers.split_first_mut() else {
-        return Err(Error::corrupt(format!("{}: no host has {name}", place(target))));
+        return Err(Error::corrupt(format!("{}: no host has {name}", output.folder)));
     };
     let mut visited = 0;
-    let result = reader.read_pack(tiles, *source, &name, |record, intact| {
+    let result = reader.read_pack(tiles, source, &name, |record, intact| {
         visited += 1;
         match intact {
             // Tiles with equal contents may share their bytes.
             _ if record.offset < output.position() => Ok(()),
-            Some(tile) => fill_with_zeros(output, record.offset)
-                .and_then(|()| output.write_all(tile.stored))
-                .during("write", target, &name),
+            Some(tile) => {
+                output.fill_with_zeros(record.offset).and_then(|()| output.write(tile.stored))
+            }
             None if others.is_empty() => Err(Error::corrupt(format!(
-                "{}: {name} fails its checksum at byte {}",
-                place(*source),
+                "{source}: {name} fails its checksum at byte {}",
                 record.offset
             ))),
             None => copy_tiles(&tiles[visited - 1..visited], others, output),
@@ -85,8 +78,4 @@ fn copy_tiles(
         }
         result => result,
     }
-}
-
-fn fill_with_zeros(output: &mut Output<'_>, end: u64) -> io::Result<()> {
-    io::copy(&mut io::repeat(0).take(end.saturating_sub(output.position())), output).map(drop)
 }

@@ -5,7 +5,6 @@ use std::{panic, thread};
 
 use shardkeep_format::Tree;
 use shardkeep_format::native::{Notes, Root, SaveId};
-use shardkeep_store::Store;
 use shardkeep_store::sync::Mutex;
 
 use super::feed::{Intake, feed};
@@ -13,6 +12,7 @@ use super::part_size::fit_parts_to_job;
 use super::pipeline::write_tiles;
 use super::{Feed, Plan, ProcessReport, WriteOptions, assemble};
 use crate::commit::{Committed, Tombstone, Transaction, sees_marker, take_part};
+use crate::folder::Folder;
 use crate::formats::native::history::{self, CheckpointKey};
 use crate::runtime::Monitor;
 use crate::{Error, Result};
@@ -44,7 +44,7 @@ pub enum Existing {
 /// [`commit`](Self::commit) on the primary, or [`abort`](Self::abort) after any failure. Carrying
 /// the results between processes is the caller's job. A single process can call [`run`](Self::run).
 pub struct SaveSession {
-    store: Arc<dyn Store>,
+    store: Folder,
     plan: Arc<Plan>,
     notes: Notes,
     stored_tree: Option<Tree<usize>>,
@@ -59,7 +59,7 @@ pub struct SaveSession {
 }
 
 impl SaveSession {
-    pub fn new(store: Arc<dyn Store>, plan: Plan, notes: Notes) -> (Self, Feed) {
+    pub fn new(store: Folder, plan: Plan, notes: Notes) -> (Self, Feed) {
         let plan = Arc::new(plan);
         let (feed, intake) = feed(Arc::clone(&plan));
         let session = Self {
@@ -87,7 +87,7 @@ impl SaveSession {
     /// Puts the save's marker in the folder. An `id` must be random, as the default is.
     pub fn begin(&self, id: Option<SaveId>, existing: Existing) -> Result<TransactionName> {
         let may_hold_files = existing != Existing::Refuse;
-        let mut transaction = Transaction::begin_as(Arc::clone(&self.store), may_hold_files, id)?;
+        let mut transaction = Transaction::begin_as(self.store.clone(), may_hold_files, id)?;
         if existing == Existing::KeepOtherFiles {
             transaction.forbid_overwrite();
         }
@@ -99,8 +99,8 @@ impl SaveSession {
 
     /// Whether this process sees the primary's marker, and so shares its storage.
     pub fn sees(&self, transaction: &TransactionName) -> Result<bool> {
-        *self.tombstone.lock() = Tombstone::removable(Arc::clone(&self.store), transaction.id);
-        Ok(self.is_bystander() || sees_marker(&*self.store, &transaction.marker)?)
+        *self.tombstone.lock() = Tombstone::removable(self.store.clone(), transaction.id);
+        Ok(self.is_bystander() || sees_marker(&self.store, &transaction.marker)?)
     }
 
     /// Whether this process leaves the storage alone. In a large job, the checks of those that have
@@ -118,7 +118,7 @@ impl SaveSession {
         options: &WriteOptions<'_>,
     ) -> Result<ProcessReport> {
         let intake = self.intake.lock().take().ok_or_else(|| out_of_order("write"))?;
-        let store = &*self.store;
+        let store = &self.store;
         let id = transaction.id;
         let budget = fit_parts_to_job(store, options.budget, self.plan.processes);
         let options = WriteOptions { budget, base: options.base.clone(), ..*options };
@@ -132,7 +132,7 @@ impl SaveSession {
     /// In place of `begin` and `write`: writes this process's share of a local step to `store`.
     pub fn write_share(
         &self,
-        store: &dyn Store,
+        store: &Folder,
         id: SaveId,
         options: &WriteOptions<'_>,
     ) -> Result<ProcessReport> {

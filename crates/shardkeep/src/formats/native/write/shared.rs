@@ -3,8 +3,8 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::folder::Folder;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
-use shardkeep_store::Store;
 
 use super::base::Base;
 use super::encode::{Compression, WriteBuffer};
@@ -18,7 +18,7 @@ pub struct WriteOptions<'a> {
     pub compression: Compression,
     pub budget: Budget,
     /// An earlier checkpoint whose unchanged tiles are shared.
-    pub base: Option<std::sync::Arc<dyn Store>>,
+    pub base: Option<Folder>,
     /// Whether to write everything, and not to fail, if the base cannot be opened.
     pub base_is_optional: bool,
     pub monitor: &'a Monitor,

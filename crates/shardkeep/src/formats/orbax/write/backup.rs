@@ -7,19 +7,17 @@
 //! holder of the folder's next claim puts the copies back.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
 use shardkeep_format::native::{FileName, ROOT, SaveId};
 use shardkeep_format::orbax::{BACKUP, BackupIndex, COMMIT_MARKER, STEP_METADATA};
-use shardkeep_store::Store;
+use shardkeep_store::IfExists;
 
-use super::content::{content_of, is_data_file, is_under, remove};
+use super::content::{content_of, is_data_file, is_under};
 use crate::commit::claim::Claim;
-use crate::error::During;
-use crate::formats::conversion::file::NewFile;
+use crate::folder::{Folder, Transfer};
 use crate::formats::orbax::committed::read_index;
 use crate::formats::orbax::ownership::users_entries;
-use crate::runtime::{Files, Monitor, Transfer, map_in_parallel, names};
+use crate::runtime::{Monitor, map_in_parallel};
 use crate::{Error, Result};
 
 /// Backs up the files `copied`, which the save may overwrite, and lists those that are `kept`.
@@ -31,41 +29,40 @@ pub(super) fn make(claim: &Claim, copied: Vec<String>, kept: Vec<String>) -> Res
     let pairs = index.copied.iter().enumerate().map(|(n, name)| (name.clone(), index.copy_name(n)));
     copy_all(folder, &pairs.collect::<Vec<_>>())?;
     claim.sync()?;
-    NewFile::publish(folder, BACKUP, &bytes, false).map(drop)
+    folder.write(BACKUP, &bytes, IfExists::Fail).map(drop)
 }
 
 /// Makes the folder what it was before a save began to replace its checkpoint, if one did and has
 /// not committed, and then removes the backup. `check` fails if the caller has lost its claim.
-pub(super) fn put_back(folder: &Arc<dyn Store>, check: impl Fn() -> Result<()>) -> Result<()> {
-    let mut parts = names(&**folder)?;
+pub(super) fn put_back(folder: &Folder, check: impl Fn() -> Result<()>) -> Result<()> {
+    let mut parts = folder.names()?;
     parts.retain(|name| BackupIndex::is_part(name));
     if parts.is_empty() {
         return Ok(());
     }
-    if let Some(index) = read_index(&Files { store: folder.clone() })? {
+    if let Some(index) = read_index(folder)? {
         let doomed = written_since(folder, &index)?;
         check()?;
-        remove(&**folder, [COMMIT_MARKER.to_owned()])?;
+        folder.remove(COMMIT_MARKER)?;
         // The metadata says which files are the failed save's, so it goes last.
-        remove(&**folder, doomed.into_iter().filter(|name| name != STEP_METADATA))?;
-        remove(&**folder, [STEP_METADATA.to_owned()])?;
+        folder.remove_all(doomed.into_iter().filter(|name| name != STEP_METADATA))?;
+        folder.remove(STEP_METADATA)?;
         let pairs = index.copied.iter().enumerate();
         let pairs = pairs.map(|(position, name)| (index.copy_name(position), name.clone()));
         let (last, first): (Vec<_>, Vec<_>) =
             pairs.partition(|(_, name)| name == COMMIT_MARKER || name == ROOT);
-        copy_all(&**folder, &first)?;
+        copy_all(folder, &first)?;
         check()?;
-        copy_all(&**folder, &last)?;
+        copy_all(folder, &last)?;
     }
     check()?;
-    remove(&**folder, [BACKUP.to_owned()])?;
-    remove(&**folder, parts.into_iter().filter(|name| name != BACKUP))
+    folder.remove(BACKUP)?;
+    folder.remove_all(parts.into_iter().filter(|name| name != BACKUP))
 }
 
 /// The files that the replacing save has written, or may have overwritten.
-pub(super) fn written_since(folder: &Arc<dyn Store>, index: &BackupIndex) -> Result<Vec<String>> {
-    let files = Files { store: folder.clone() };
-    let users = users_entries(&files, &files.list("")?.unwrap_or_default())?;
+pub(super) fn written_since(folder: &Folder, index: &BackupIndex) -> Result<Vec<String>> {
+    let users = users_entries(folder, &folder.listing("")?.unwrap_or_default())?;
     let kept: HashSet<_> = index.kept.iter().collect();
     let copied: HashSet<_> = index.copied.iter().collect();
     let is_written = |name: &String| {
@@ -76,13 +73,12 @@ pub(super) fn written_since(folder: &Arc<dyn Store>, index: &BackupIndex) -> Res
 }
 
 /// Copies the first file of each pair to the second.
-fn copy_all(folder: &dyn Store, pairs: &[(String, String)]) -> Result<()> {
+fn copy_all(folder: &Folder, pairs: &[(String, String)]) -> Result<()> {
     let transfer = Transfer { from: folder, to: folder, monitor: &Monitor::default() };
-    let threads =
-        if folder.capabilities().has_high_latency { folder.tuning().in_flight } else { 1 };
-    map_in_parallel(pairs, threads, |(source, target)| {
+
+    map_in_parallel(pairs, folder.threads(), |(source, target)| {
         if let Some((inner, _)) = target.rsplit_once('/') {
-            folder.child(inner).create_folder().during("create", folder, inner)?;
+            folder.child(inner).create()?;
         }
         transfer.link_or_copy(source, target)
     })?;

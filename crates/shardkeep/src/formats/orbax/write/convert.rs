@@ -6,20 +6,20 @@ use shardkeep_array::View;
 use shardkeep_format::orbax::encode::{EVERYWHERE, StepFields, StoredLeaf, TREE_HANDLER};
 use shardkeep_format::orbax::{BACKUP, COMMIT_MARKER, Checksums, STEP_METADATA, TREE_METADATA};
 use shardkeep_format::{KeyPath, Role, Tree, printable};
-use shardkeep_store::Store;
 
 use super::content::Replace;
 use super::draft::{Draft, Found, Placement, now};
 use super::files::put_files;
 use super::outline::{Content, Outline, OutputArray};
-use crate::error::{Hint, place};
+use crate::error::Hint;
+use crate::folder::Folder;
 use crate::formats::conversion::leaves::{self, Elements, Refusals};
 use crate::formats::conversion::{Conversion, ConvertTarget, read_whole};
 use crate::formats::native::write::{Compression, tile_shape};
 use crate::formats::orbax::step::{has_files, step_number};
 use crate::formats::zarr::write::{Export, ZarrPiece};
 use crate::read::Format;
-use crate::runtime::{Files, Location, names};
+use crate::runtime::Location;
 use crate::{Error, Result};
 
 /// What Orbax's two managers call a step's only item.
@@ -41,12 +41,12 @@ pub(crate) fn convert(conversion: &Conversion<'_>, target: ConvertTarget) -> Res
         Some((draft, item)) => (draft, Some(item)),
         None => (draft_of_tree(conversion, &target, notes.clone())?, None),
     };
-    let top = Arc::clone(draft.folder());
-    let mut write = |folder: &Arc<dyn Store>| {
+    let top = draft.folder().clone();
+    let mut write = |folder: &Folder| {
         let export = write_arrays(conversion, &outline, &target.location, folder)?;
         draft.open()?;
         export.commit()?;
-        outline.write_description(&**folder, "null")
+        outline.write_description(folder, "null")
     };
     let written = match item {
         Some(item) => write_item(&top.child(&item), &notes, write).map(|()| Checksums::default()),
@@ -63,19 +63,16 @@ pub(crate) fn convert(conversion: &Conversion<'_>, target: ConvertTarget) -> Res
 
 /// Has `write` put a tree in `folder`, and makes that a checkpoint by itself, as well as an item.
 fn write_item(
-    folder: &Arc<dyn Store>,
+    folder: &Folder,
     notes: &StepFields,
-    write: impl FnOnce(&Arc<dyn Store>) -> Result<Checksums>,
+    write: impl FnOnce(&Folder) -> Result<Checksums>,
 ) -> Result<()> {
     let began = now();
-    put_files(&**folder, &[])?;
+    put_files(folder, &[])?;
     let mut checksums = write(folder)?;
     let step = notes.encode(began, Some(now()));
     checksums.add(STEP_METADATA, &step);
-    put_files(
-        &**folder,
-        &[(STEP_METADATA.into(), step), (COMMIT_MARKER.into(), checksums.encode())],
-    )
+    put_files(folder, &[(STEP_METADATA.into(), step), (COMMIT_MARKER.into(), checksums.encode())])
 }
 
 /// If `target` is the only item of a step that is not there yet, as `run/100/default` is: a draft of
@@ -88,7 +85,7 @@ fn new_step(target: &Location, notes: &StepFields) -> Result<Option<(Draft, Stri
     }
     let is_there = match step.local() {
         Some(path) => path.exists(),
-        None => has_files(&Files { store: step.store()? }, "")?,
+        None => has_files(&step.folder()?.read_only(), "")?,
     };
     if is_there {
         return Ok(None);
@@ -104,11 +101,11 @@ fn draft_of_tree(
     target: &ConvertTarget,
     notes: StepFields,
 ) -> Result<Draft> {
-    let folder = Arc::clone(&target.folder);
-    if !conversion.options.overwrite || !is_orbaxs(&names(&*folder)?) {
+    let folder = target.folder.clone();
+    if !conversion.options.overwrite || !is_orbaxs(&folder.names()?) {
         return Draft::in_folder(folder, notes, admit);
     }
-    let placement = match folder.capabilities().has_high_latency {
+    let placement = match folder.is_bucket() {
         true => Placement::InPlace(folder),
         false => Placement::of(&target.location)?,
     };
@@ -119,16 +116,16 @@ fn is_orbaxs(names: &[String]) -> bool {
     names.iter().any(|name| [TREE_METADATA, STEP_METADATA, BACKUP].contains(&name.as_str()))
 }
 
-fn admit(store: &Arc<dyn Store>, names: Vec<String>) -> Result<Found> {
-    let files = Files { store: store.clone() };
-    let place = place(&**store);
+fn admit(store: &Folder, names: Vec<String>) -> Result<Found> {
+    let place = store.to_string();
     if is_orbaxs(&names) {
         let error = Error::already_exists(format!("{place} is already a checkpoint."));
         return Err(error.with_hint(Hint::Overwrite));
     }
     for name in &names {
         let is_emptied = !store.capabilities().has_exact_listings
-            && (name.is_empty() || (files.open(name)?.is_none() && !has_files(&files, name)?));
+            && (name.is_empty()
+                || (store.open_if_there(name)?.is_none() && !has_files(store, name)?));
         if !is_emptied {
             let name = printable(name);
             return Err(Error::already_exists(format!(
@@ -167,10 +164,10 @@ fn write_arrays(
     conversion: &Conversion<'_>,
     outline: &Outline<Elements>,
     location: &Location,
-    folder: &Arc<dyn Store>,
+    folder: &Folder,
 ) -> Result<Export> {
     let arrays = outline.zarr_arrays(location, conversion.options.compression != Compression::None);
-    let open = |_: &_| Ok(Arc::clone(folder));
+    let open = |_: &_| Ok(folder.clone());
     let export = Export::begin_in(arrays, open, conversion.memory.quarter, &Arc::default())?;
     let (mut parts, mut numbers) = (Vec::new(), Vec::new());
     for (array, (_, OutputArray { info, chunks, source, .. })) in outline.arrays.iter().enumerate()

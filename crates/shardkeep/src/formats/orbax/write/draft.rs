@@ -6,7 +6,6 @@
 //! whole. On a file system the folder is a [`Temporary`], which is then renamed.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use shardkeep_format::native::{FileName, ROOT};
@@ -16,41 +15,40 @@ use shardkeep_format::orbax::{
     ARRAY_METADATA, BACKUP, BackupIndex, COMMIT_MARKER, Checksums, SHARDINGS, STEP_METADATA,
     STRINGS, StepMetadata, TREE_METADATA,
 };
-use shardkeep_store::{Stop, Store};
+use shardkeep_store::{IfExists, Stop};
 
 use super::backup;
-use super::content::{Replace, content_of, is_data_file, is_under, remove};
+use super::content::{Replace, content_of, is_data_file, is_under};
 use super::temporary::Temporary;
 use crate::commit::claim::{Claim, flag};
 use crate::commit::debris::best_effort;
 use crate::commit::owner;
-use crate::error::{During, place};
-use crate::formats::conversion::file::NewFile;
+use crate::folder::{Folder, Listing};
 use crate::formats::leftovers;
 use crate::formats::ocdbt::write::DATA;
 use crate::formats::orbax::committed::read_index;
 use crate::formats::orbax::ownership::users_entries;
 use crate::read::Format;
-use crate::runtime::{Files, Listing, Location, Monitor, names};
+use crate::runtime::{Location, Monitor};
 use crate::{Error, Result};
 
 /// Where a save writes, and so how it commits.
 #[derive(Clone)]
 pub enum Placement {
     /// Beside the folder of this name, on a file system.
-    Beside(Arc<dyn Store>, String),
+    Beside(Folder, String),
     /// In the folder itself, in a bucket.
-    InPlace(Arc<dyn Store>),
+    InPlace(Folder),
     /// In a folder that another save will commit.
-    Within(Arc<dyn Store>),
+    Within(Folder),
 }
 
 impl Placement {
     /// For a checkpoint at `location`.
     pub fn of(location: &Location) -> Result<Self> {
         match (location.local(), location.split()) {
-            (None, _) => location.store().map(Self::InPlace),
-            (Some(_), Some((parent, name))) => Ok(Self::Beside(parent.store()?, name)),
+            (None, _) => location.folder().map(Self::InPlace),
+            (Some(_), Some((parent, name))) => Ok(Self::Beside(parent.folder()?, name)),
             (Some(_), None) => Err(Error::mismatch(format!(
                 "{location} cannot be a checkpoint: its last part must be a name, in UTF-8"
             ))),
@@ -69,7 +67,7 @@ pub(super) struct Found {
 
 /// The primary holds it, and ends it with [`commit`](Self::commit) or [`abort`](Self::abort).
 pub(super) struct Draft {
-    folder: Arc<dyn Store>,
+    folder: Folder,
     claim: Claim,
     temporary: Option<Temporary>,
     notes: StepFields,
@@ -96,12 +94,12 @@ impl Draft {
         let draft = match placement {
             Placement::Within(_) => return Ok(None),
             Placement::InPlace(folder) => {
-                take_over(&**folder, replace)?;
+                take_over(folder, replace)?;
                 let admit = |folder: &_, _| find_files(folder, replace, &notes);
-                Self::in_folder(Arc::clone(folder), notes.clone(), admit)?
+                Self::in_folder(folder.clone(), notes.clone(), admit)?
             }
             Placement::Beside(parent, name) => {
-                let temporary = Temporary::new(Arc::clone(parent), name, replace, &notes)?;
+                let temporary = Temporary::new(parent.clone(), name, replace, &notes)?;
                 let draft = temporary.create().and_then(|()| {
                     Self::in_folder(temporary.folder(), notes, |_, _| Ok(Found::default()))
                 });
@@ -114,12 +112,12 @@ impl Draft {
 
     /// `admit` gets the visible names in the folder, and says what becomes of its files.
     pub fn in_folder(
-        folder: Arc<dyn Store>,
+        folder: Folder,
         notes: StepFields,
-        admit: impl FnOnce(&Arc<dyn Store>, Vec<String>) -> Result<Found>,
+        admit: impl FnOnce(&Folder, Vec<String>) -> Result<Found>,
     ) -> Result<Self> {
         let (claim, Found { old, spared }) =
-            Claim::begin(Arc::clone(&folder), Format::Orbax, leftovers, admit)?;
+            Claim::begin(folder.clone(), Format::Orbax, leftovers, admit)?;
         let mut draft = Self {
             folder,
             claim,
@@ -141,7 +139,7 @@ impl Draft {
         Ok(draft)
     }
 
-    pub fn folder(&self) -> &Arc<dyn Store> {
+    pub fn folder(&self) -> &Folder {
         &self.folder
     }
 
@@ -166,7 +164,7 @@ impl Draft {
         if self.is_open {
             return self.claim.sync();
         }
-        let (folder, replaces) = (&*self.folder, !self.old.is_empty());
+        let (folder, replaces) = (&self.folder, !self.old.is_empty());
         let is_in_the_way = |name: &String| {
             let is_random = is_data_file(name) || FileName::parse(name).is_some();
             !is_random || self.unpredictable.iter().any(|item| name.starts_with(item))
@@ -177,14 +175,19 @@ impl Draft {
             let kept = random.iter().chain(&self.spared).cloned().collect();
             backup::make(&self.claim, named.clone(), kept)?;
             self.claim.sync()?;
-            self.claim.remove(COMMIT_MARKER)?;
+            self.claim.store().remove(COMMIT_MARKER)?;
         }
-        NewFile::publish(folder, STEP_METADATA, &self.notes.encode(self.began, None), replaces)?;
+        folder.write(
+            STEP_METADATA,
+            &self.notes.encode(self.began, None),
+            IfExists::replace_if(replaces),
+        )?;
         self.is_open = true;
         // Readers would take what is left of a checkpoint in our own format for a damaged one.
-        remove(folder, self.old.take(ROOT))?;
+        folder.remove_all(self.old.take(ROOT))?;
         self.old = random.into_iter().collect();
-        remove(folder, named.into_iter().filter(|name| name != STEP_METADATA && name != ROOT))?;
+        folder
+            .remove_all(named.into_iter().filter(|name| name != STEP_METADATA && name != ROOT))?;
         self.claim.sync()
     }
 
@@ -199,13 +202,13 @@ impl Draft {
                 return Err(error);
             }
         };
-        best_effort(remove(&*self.folder, self.old));
+        best_effort(self.folder.remove_all(self.old));
         if self.has_backup {
             best_effort(remove_copies(&self.claim));
         }
         self.claim.end();
         if let Some(temporary) = self.temporary {
-            let synced = self.folder.sync_folder().during("sync", &*self.folder, "");
+            let synced = self.folder.sync();
             synced.and_then(|()| temporary.commit()).inspect_err(|_| temporary.discard())?;
         }
         Ok(stored)
@@ -217,15 +220,15 @@ impl Draft {
         let mut stored = files.map(|(_, size)| size).sum();
         self.open()?;
         monitor.check()?;
-        let folder = &*self.folder;
+        let folder = &self.folder;
         let step = self.notes.encode(self.began, Some(now()));
         checksums.add(STEP_METADATA, &step);
-        stored += NewFile::publish(folder, COMMIT_MARKER, &checksums.encode(), false)?;
+        stored += folder.write(COMMIT_MARKER, &checksums.encode(), IfExists::Fail)?;
         self.claim.sync()?;
-        stored += NewFile::publish(folder, STEP_METADATA, &step, true)?;
+        stored += folder.write(STEP_METADATA, &step, IfExists::Replace)?;
         self.claim.sync()?;
         if self.has_backup {
-            self.claim.remove(BACKUP)?;
+            self.claim.store().remove(BACKUP)?;
         }
         Ok(stored)
     }
@@ -237,7 +240,7 @@ impl Draft {
     /// Removes what was written, and puts back what it replaced, as far as the storage lets it.
     pub fn abort(self) {
         // A write that lands late would spoil what is put back. Readers then keep to the backup.
-        if self.has_backup && !self.folder.has_writes_in_doubt() {
+        if self.has_backup && !self.folder.store().has_writes_in_doubt() {
             best_effort(Stop::briefly(|| backup::put_back(&self.folder, || self.claim.sync())));
         }
         if !self.is_open && !self.old.is_empty() {
@@ -245,7 +248,7 @@ impl Draft {
                 let found = content_of(&self.folder)?.into_iter().map(|(name, _)| name);
                 self.claim.sync()?;
                 let is_new = |name: &String| is_data_file(name) && self.is_new(name);
-                remove(&*self.folder, found.filter(is_new))
+                self.folder.remove_all(found.filter(is_new))
             }));
         }
         self.claim.end();
@@ -259,14 +262,16 @@ pub(super) fn now() -> u128 {
 
 fn remove_copies(claim: &Claim) -> Result<()> {
     let copies = format!("{BACKUP}-{}-", claim.id());
-    remove(claim.store(), names(claim.store())?.into_iter().filter(|it| it.starts_with(&copies)))
+    claim
+        .store()
+        .remove_all(claim.store().names()?.into_iter().filter(|it| it.starts_with(&copies)))
 }
 
 /// A job that restarts on other hosts saves the same step again, and cannot wait an hour to learn
 /// that its earlier save has died. So in a bucket the later save wins, and the earlier one cannot
 /// commit, unless that is running on this host.
-fn take_over(folder: &dyn Store, replace: Replace) -> Result<()> {
-    let found = names(folder)?;
+fn take_over(folder: &Folder, replace: Replace) -> Result<()> {
+    let found = folder.names()?;
     let has = |name: &str| found.iter().any(|other| other == name);
     let may_replace = matches!(replace, Replace::Checkpoint | Replace::Everything);
     let is_taken = (has(COMMIT_MARKER) || has(BACKUP)) && !may_replace;
@@ -277,17 +282,17 @@ fn take_over(folder: &dyn Store, replace: Replace) -> Result<()> {
         if let Some(FileName::Pending { owner, .. }) = FileName::parse(name)
             && (owner.host == 0 || owner.host != owner::this_process().host)
         {
-            folder.revoke(name, ROOT).during("remove", folder, name)?;
+            folder.revoke(name, ROOT)?;
         }
     }
     Ok(())
 }
 
 /// What is in a bucket's folder. Data files alone are what a failed save's last requests left.
-fn find_files(folder: &Arc<dyn Store>, replace: Replace, notes: &StepFields) -> Result<Found> {
+fn find_files(folder: &Folder, replace: Replace, notes: &StepFields) -> Result<Found> {
     put_back_under_new_claim(folder)?;
-    let taken = || Error::already_exists(format!("{} already exists", place(&**folder)));
-    if replace == Replace::Nothing && names(&**folder)?.iter().any(|name| name == COMMIT_MARKER) {
+    let taken = || Error::already_exists(format!("{folder} already exists"));
+    if replace == Replace::Nothing && folder.names()?.iter().any(|name| name == COMMIT_MARKER) {
         return Err(taken());
     }
     let users = replace.admit(folder, notes)?;
@@ -300,19 +305,18 @@ fn find_files(folder: &Arc<dyn Store>, replace: Replace, notes: &StepFields) -> 
 }
 
 /// Undoes a killed replacement, for a caller that has just claimed the folder.
-fn put_back_under_new_claim(folder: &Arc<dyn Store>) -> Result<()> {
+fn put_back_under_new_claim(folder: &Folder) -> Result<()> {
     let is_marker = |name: &String| matches!(FileName::parse(name), Some(FileName::Pending { .. }));
     // Whoever takes the folder over removes the caller's marker, which is now the only one.
-    let markers: Vec<_> = names(&**folder)?.into_iter().filter(is_marker).collect();
-    let is_there =
-        |marker: &String| folder.modified(marker).map(drop).during("find", &**folder, marker);
+    let markers: Vec<_> = folder.names()?.into_iter().filter(is_marker).collect();
+    let is_there = |marker: &String| folder.modified(marker).map(drop);
     backup::put_back(folder, || markers.iter().try_for_each(is_there))
 }
 
 /// Puts back the checkpoint that a dead save had begun to replace, unless another save is running.
-pub(crate) fn undo_replacement(folder: &Arc<dyn Store>) -> Result<()> {
+pub(crate) fn undo_replacement(folder: &Folder) -> Result<()> {
     let admit = |folder: &_, _| put_back_under_new_claim(folder);
-    match Claim::begin(Arc::clone(folder), Format::Orbax, leftovers, admit) {
+    match Claim::begin(folder.clone(), Format::Orbax, leftovers, admit) {
         Ok((claim, ())) => claim.end(),
         Err(Error::AlreadyExists(_)) => {}
         Err(error) => return Err(error),
@@ -321,10 +325,10 @@ pub(crate) fn undo_replacement(folder: &Arc<dyn Store>) -> Result<()> {
 }
 
 /// The files that [`undo_replacement`] would remove for good. The folder has these `present` names.
-pub(crate) fn backup_debris(folder: &Arc<dyn Store>, present: &[String]) -> Result<Vec<String>> {
+pub(crate) fn backup_debris(folder: &Folder, present: &[String]) -> Result<Vec<String>> {
     let mut found: Vec<_> = present.iter().filter(|it| BackupIndex::is_part(it)).cloned().collect();
     if !found.is_empty()
-        && let Some(index) = read_index(&Files { store: folder.clone() })?
+        && let Some(index) = read_index(folder)?
     {
         let copied: HashSet<_> = index.copied.iter().collect();
         let written = backup::written_since(folder, &index)?;
@@ -334,19 +338,18 @@ pub(crate) fn backup_debris(folder: &Arc<dyn Store>, present: &[String]) -> Resu
 }
 
 /// The files of a draft that began and did not commit, latest first. Folders end in `/`.
-pub(crate) fn uncommitted(folder: &Arc<dyn Store>, present: &[String]) -> Result<Vec<String>> {
-    let files = Files { store: folder.clone() };
-    let step = files.read(STEP_METADATA)?;
+pub(crate) fn uncommitted(folder: &Folder, present: &[String]) -> Result<Vec<String>> {
+    let step = folder.read(STEP_METADATA)?;
     let step = step.and_then(|bytes| StepMetadata::decode(&bytes).ok());
     // Beside a backup, some of the files are the old checkpoint's.
     let has_checkpoint = present.iter().any(|name| name == COMMIT_MARKER || name == BACKUP);
     if has_checkpoint || !step.is_some_and(|step| step.is_open) {
         return Ok(Vec::new());
     }
-    if !folder.capabilities().has_high_latency {
-        return tree_files(&**folder);
+    if !folder.is_bucket() {
+        return tree_files(folder);
     }
-    let users = users_entries(&files, &Listing(present.to_vec()))?;
+    let users = users_entries(folder, &Listing(present.to_vec()))?;
     let mut found: Vec<_> = content_of(folder)?.into_iter().map(|(name, _)| name).collect();
     found.retain(|name| !is_under(name, &users));
     found.sort_by_key(|name| name == STEP_METADATA);
@@ -354,8 +357,8 @@ pub(crate) fn uncommitted(folder: &Arc<dyn Store>, present: &[String]) -> Result
 }
 
 /// The same for a conversion on a file system, where the folder is one tree.
-fn tree_files(folder: &dyn Store) -> Result<Vec<String>> {
-    let (present, mut found) = (names(folder)?, Vec::new());
+fn tree_files(folder: &Folder) -> Result<Vec<String>> {
+    let (present, mut found) = (folder.names()?, Vec::new());
     let all = [TREE_METADATA, ARRAY_METADATA, SHARDINGS, STRINGS, MANIFEST, DATA, STEP_METADATA];
     // A local store writes the manifest under such a name first.
     let lock = format!("{MANIFEST}.__lock");
@@ -367,7 +370,7 @@ fn tree_files(folder: &dyn Store) -> Result<Vec<String>> {
         }
         // What a link leads to is not ours.
         if folder.local_path(name).is_none_or(|path| !path.is_symlink()) {
-            let inner = names(&*folder.child(name))?.into_iter().chain([String::new()]);
+            let inner = folder.child(name).names()?.into_iter().chain([String::new()]);
             found.extend(inner.map(|file| format!("{name}/{file}")));
         }
     }

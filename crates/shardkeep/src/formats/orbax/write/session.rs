@@ -7,7 +7,6 @@ use std::sync::Arc;
 use shardkeep_format::orbax::encode::StepFields;
 use shardkeep_format::orbax::{COMMIT_MARKER, Checksums, TREE_METADATA};
 use shardkeep_format::{Hash, path};
-use shardkeep_store::Store;
 use shardkeep_store::sync::Mutex;
 
 use super::content::Replace;
@@ -17,7 +16,8 @@ use super::items::{OrbaxArrays, OrbaxItem, PlannedItem, plan};
 use super::temporary::discard;
 use crate::commit::debris::best_effort;
 use crate::commit::sees_marker;
-use crate::error::{During, if_there, place};
+use crate::error::if_there;
+use crate::folder::Folder;
 use crate::formats::native::write::agreement::check_agreement;
 use crate::formats::native::write::{Feed, Intake, Plan, feed, fit_parts_to_job};
 use crate::formats::zarr::write::Export;
@@ -98,15 +98,12 @@ impl OrbaxSession {
         (*self.temporary.lock(), *self.draft.lock()) = (temporary.clone(), draft);
         for PlannedItem { given, outline } in &self.items {
             let folder = self.folder(&given.name);
-            folder.create_folder().during("create", &*folder, "")?;
+            folder.create()?;
             if matches!(self.placement, Placement::Within(_))
                 && outline.is_some()
-                && if_there(folder.modified(TREE_METADATA)).during("find", &*folder, "")?.is_some()
+                && if_there(folder.modified(TREE_METADATA))?.is_some()
             {
-                return Err(Error::already_exists(format!(
-                    "{} already holds a tree",
-                    place(&*folder)
-                )));
+                return Err(Error::already_exists(format!("{folder} already holds a tree")));
             }
         }
         Ok((temporary, marker))
@@ -115,14 +112,14 @@ impl OrbaxSession {
     /// Whether this process sees what the primary has begun, and so shares its storage.
     pub fn sees(&self, temporary: &str, marker: &str) -> Result<bool> {
         *self.temporary.lock() = temporary.into();
-        Ok(marker.is_empty() || sees_marker(&*self.folder(""), marker)?)
+        Ok(marker.is_empty() || sees_marker(&self.folder(""), marker)?)
     }
 
     /// Where an item is written.
-    pub fn folder(&self, item: &str) -> Arc<dyn Store> {
+    pub fn folder(&self, item: &str) -> Folder {
         let top = match &self.placement {
             Placement::Beside(parent, _) => parent.child(&self.temporary.lock()),
-            Placement::InPlace(folder) | Placement::Within(folder) => Arc::clone(folder),
+            Placement::InPlace(folder) | Placement::Within(folder) => folder.clone(),
         };
         if item.is_empty() { top } else { top.child(item) }
     }
@@ -143,11 +140,11 @@ impl OrbaxSession {
                 name => self.location.join(name),
             };
             let folder = self.folder(&given.name);
-            budget = fit_parts_to_job(&*folder, budget, self.plan.processes);
+            budget = fit_parts_to_job(&folder, budget, self.plan.processes);
             arrays.extend(outline.zarr_arrays(&location, tree.compressed));
             folders.insert(location.spelling(), folder);
         }
-        let open = |location: &Location| Ok(Arc::clone(&folders[&location.spelling()]));
+        let open = |location: &Location| Ok(folders[&location.spelling()].clone());
         let mut export = Export::begin_in(arrays, open, budget, monitor)?;
         // A disk takes weights faster than the cores can shrink them by a tenth. A network may not.
         if !self.folder("").capabilities().has_high_latency {
@@ -171,7 +168,7 @@ impl OrbaxSession {
 
     /// Copies the files that a handler wrote in a local folder into its item. Returns their bytes.
     pub fn upload(&self, item: &str, source: &Path, monitor: &Monitor) -> Result<u64> {
-        upload(source, &*self.folder(item), monitor)
+        upload(source, &self.folder(item), monitor)
     }
 
     /// On the primary, with the reports of all processes by rank. Returns the bytes in the arrays,
@@ -189,7 +186,7 @@ impl OrbaxSession {
             match item.given.name.as_str() {
                 "" => own_checksums = checksums,
                 // In a bucket, Orbax opens an item by itself only if that has a marker too.
-                name => put_file(&*self.folder(name), COMMIT_MARKER, &checksums.encode())?,
+                name => put_file(&self.folder(name), COMMIT_MARKER, &checksums.encode())?,
             }
         }
         let draft = self.draft.lock().take();
@@ -203,13 +200,13 @@ impl OrbaxSession {
         let folder = self.folder(&given.name);
         let mut checksums = Checksums::default();
         if given.has_handler {
-            folder.sync_tree().during("sync", &*folder, "")?;
+            folder.sync_tree()?;
             checksums = hash_small_files(&folder)?;
         }
         if let Some((tree, outline)) = given.tree.as_ref().zip(outline.as_ref()) {
-            checksums = outline.write_description(&*folder, &tree.metadata)?;
+            checksums = outline.write_description(&folder, &tree.metadata)?;
         }
-        put_files(&*folder, &given.files)?;
+        put_files(&folder, &given.files)?;
         for (name, contents) in &given.files {
             checksums.add(name, contents);
         }
@@ -229,7 +226,7 @@ impl OrbaxSession {
         let (draft, temporary) = (self.draft.lock().take(), self.temporary.lock().clone());
         match (draft, &self.placement) {
             (Some(draft), _) => draft.abort(),
-            (None, Placement::Beside(parent, _)) => best_effort(discard(&**parent, &temporary)),
+            (None, Placement::Beside(parent, _)) => best_effort(discard(parent, &temporary)),
             (None, _) => {}
         }
     }

@@ -3,12 +3,11 @@
 use shardkeep_array::Casting;
 use shardkeep_format::orbax::{Checksums, SHARDINGS, TREE_METADATA};
 use shardkeep_format::zarr::{self, Version};
-use shardkeep_store::Store;
 
 use super::files::put_file;
 use super::outline::{Outline, OutputArray};
 use crate::Result;
-use crate::error::During;
+use crate::folder::Folder;
 use crate::formats::orbax::whole::DATABASE_LIMITS;
 use crate::formats::zarr::write::{ZarrArray, ZarrPlace};
 use crate::runtime::Location;
@@ -40,7 +39,7 @@ impl<S> Outline<S> {
     /// after all that it names. The user's `metadata` is JSON.
     ///
     /// Returns the hashes of the files.
-    pub fn write_description(&self, folder: &dyn Store, metadata: &str) -> Result<Checksums> {
+    pub fn write_description(&self, folder: &Folder, metadata: &str) -> Result<Checksums> {
         let mut checksums = Checksums::default();
         for (name, contents) in self.description.side_files() {
             // No value depends on the shardings, and Orbax's users edit them for other devices.
@@ -49,10 +48,10 @@ impl<S> Outline<S> {
             }
             match name.contains('/') {
                 true => put_file(folder, &name, contents.as_bytes())?,
-                false => folder.put(&name, contents.as_bytes()).during("write", folder, &name)?,
+                false => folder.put(&name, contents.as_bytes())?,
             }
         }
-        folder.sync_folder().during("sync", folder, "")?;
+        folder.sync()?;
         let tree = self.description.tree(metadata);
         checksums.add(TREE_METADATA, &tree);
         put_file(folder, TREE_METADATA, &tree).map(|()| checksums)

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use shardkeep_array::{Buffer, LossyCast, PAGE, Region};
 use shardkeep_format::zarr::{ChunkEncoder, Elements};
-use shardkeep_store::Tuning;
 use shardkeep_store::sync::Mutex;
+use shardkeep_store::{IfExists, Tuning};
 
 use super::spool::{self, Cores, Spool};
 use super::{Export, KvStore, PlannedArray, Writers, ZarrPiece};
-use crate::error::During;
+use crate::folder::Folder;
 use crate::formats::ocdbt::write::new_file_name;
 use crate::runtime::ThreadGroup;
 use crate::{Error, Result};
@@ -192,10 +192,10 @@ impl Export {
                 let buffer =
                     worker.buffer.take().map_or_else(|| Buffer::paged(context.buffer_size), Ok);
                 Spool::new(
-                    Arc::clone(&kvstore.store),
+                    Arc::clone(kvstore.store.store()),
                     &name,
                     size_hint,
-                    true,
+                    IfExists::Replace,
                     buffer.map_err(Error::resources)?,
                 )
             }
@@ -232,11 +232,7 @@ impl KvStore {
     pub(super) fn make_folder_of(&self, name: &str) -> Result<()> {
         let folder = name.rsplit_once('/').map_or("", |(folder, _)| folder);
         if !self.folders.lock().contains(folder) {
-            self.in_folder(folder, |store| store.create_folder()).during(
-                "create",
-                &*self.store,
-                folder,
-            )?;
+            self.in_folder(folder, Folder::create)?;
             self.folders.lock().insert(folder.into());
         }
         Ok(())

@@ -2,9 +2,9 @@
 
 use shardkeep_format::printable;
 use shardkeep_format::zarr::{Metadata, Version, has_note, with_note};
-use shardkeep_store::Store;
 
 use super::PlannedArray;
+use crate::folder::Folder;
 use crate::{Error, Result};
 
 /// A metadata file that is yet to be written.
@@ -17,7 +17,7 @@ pub(super) struct MetadataFile {
 
 impl PlannedArray {
     /// Takes on the `stored` document of the array that this one replaces, which must fit.
-    pub(super) fn adopt(&mut self, stored: Vec<u8>, store: &dyn Store) -> Result<()> {
+    pub(super) fn adopt(&mut self, stored: Vec<u8>, store: &Folder) -> Result<()> {
         let found = self.decode(&stored, store)?;
         // We add this codec by default, and other writers do not.
         self.metadata.encoding.crc32c = found.encoding.crc32c;
@@ -31,7 +31,7 @@ impl PlannedArray {
     /// stored. The document comes last. `read` gives one of the array's files by its name.
     pub(super) fn lacking_files(
         &self,
-        store: &dyn Store,
+        store: &Folder,
         read: impl Fn(&str) -> Result<Option<Vec<u8>>>,
     ) -> Result<Vec<MetadataFile>> {
         let version = self.metadata.version;
@@ -63,7 +63,7 @@ impl PlannedArray {
         Ok(files)
     }
 
-    fn decode(&self, stored: &[u8], store: &dyn Store) -> Result<Metadata> {
+    fn decode(&self, stored: &[u8], store: &Folder) -> Result<Metadata> {
         let version = self.metadata.version;
         Metadata::decode(version, stored)
             .map_err(|error| Error::decoding(store, &printable(&self.key(version.file())), error))

@@ -23,15 +23,15 @@ use std::sync::Arc;
 use shardkeep_array::{Cast, Casting, DType, View};
 use shardkeep_format::zarr::{Effort, Metadata, Version};
 use shardkeep_format::{FormatError, ocdbt, printable};
-use shardkeep_store::Store;
 use shardkeep_store::sync::Mutex;
 
 use self::chunks::WorkerState;
 use self::overwrite::Side;
 pub use self::place::ZarrPlace;
+use crate::folder::{Folder, ReadFolder};
 use crate::formats::native::write::Bytes;
 use crate::formats::ocdbt::write::{Database, random};
-use crate::runtime::{Budget, Files, Location, Monitor, map_in_parallel};
+use crate::runtime::{Budget, Location, Monitor, map_in_parallel};
 use crate::{Error, Result};
 
 /// An array to write. If one is there already, it must have the same shape, dtype, chunks and codecs.
@@ -69,7 +69,7 @@ enum Writers {
 
 /// A folder that holds one array, or a database.
 struct KvStore {
-    store: Arc<dyn Store>,
+    store: Folder,
     /// Set for a database.
     config: Option<ocdbt::Config>,
     arrays: Vec<usize>,
@@ -85,8 +85,8 @@ struct KvStore {
 }
 
 impl KvStore {
-    fn files(&self) -> Files {
-        Files { store: self.store.clone() }
+    fn files(&self) -> ReadFolder {
+        self.store.read_only()
     }
 }
 
@@ -153,14 +153,14 @@ impl Export {
         budget: Budget,
         monitor: &Arc<Monitor>,
     ) -> Result<Self> {
-        let mut export = Self::begin_in(given, Location::store, budget, monitor)?;
+        let mut export = Self::begin_in(given, Location::folder, budget, monitor)?;
         export.may_add = true;
         export.writers = writers;
         let found = export.map(&export.kvstores, |kvstore| export.find_old_arrays(kvstore))?;
         for OldArray { array, side, document } in found.into_iter().flatten() {
             let array = &mut export.arrays[array];
             let kvstore = &mut export.kvstores[array.kvstore];
-            array.adopt(document, &*kvstore.store)?;
+            array.adopt(document, &kvstore.store)?;
             kvstore.old_side = Some(side);
             kvstore.keep_private(array, side)?;
             if kvstore.config.is_none() && writers == Writers::Together {
@@ -179,7 +179,7 @@ impl Export {
     /// hold now, which the caller may yet remove, and publishes only databases that are new.
     pub(crate) fn begin_in(
         given: Vec<ZarrArray>,
-        open: impl Fn(&Location) -> Result<Arc<dyn Store>>,
+        open: impl Fn(&Location) -> Result<Folder>,
         budget: Budget,
         monitor: &Arc<Monitor>,
     ) -> Result<Self> {

@@ -11,17 +11,18 @@
 //! After a kill between 2 and 4 the array lies in `STAGING`, so the next write goes straight to the
 //! array's own folder.
 
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 
 use shardkeep_array::Buffer;
 use shardkeep_format::{ocdbt, path};
-use shardkeep_store::{SequentialWriter, Stop, Store};
+use shardkeep_store::{IfExists, Stop};
 
 use super::chunks::PendingChunk;
 use super::{Export, KvStore, PlannedArray};
 use crate::Result;
 use crate::commit::debris::best_effort;
 use crate::error::{During, if_there};
+use crate::folder::Folder;
 use crate::formats::ocdbt::write::Database;
 use crate::formats::zarr::STAGING;
 
@@ -56,26 +57,25 @@ impl KvStore {
             Some(_) => ocdbt::MANIFEST.into(),
             None => side.path(array.metadata.version.file()),
         };
-        self.store.restrict_like(&*self.store, &name).during("look at", &*self.store, &name)
+        self.store.restrict_like(&self.store, &name)
     }
 
     /// Removes the array's document from one side, durably.
     fn withdraw(&self, array: &PlannedArray, side: Side) -> Result<()> {
         let name = side.path(array.metadata.version.file());
-        self.store.remove(&name).during("remove", &*self.store, &name)?;
+        self.store.remove(&name)?;
         self.sync_side(side)
     }
 
     pub(super) fn sync_side(&self, side: Side) -> Result<()> {
         let folder = if side == Side::Staging { STAGING } else { "" };
-        let synced = self.in_folder(folder, |store| if_there(store.sync_folder()));
-        synced.map(drop).during("sync", &*self.store, folder)
+        if_there(self.in_folder(folder, Folder::sync)).map(drop)
     }
 
     /// Removes the chunks of this process from `STAGING`.
     pub(super) fn remove_staged_chunks(&self) -> Result<()> {
         let names: Vec<_> = self.chunks.lock().iter().map(|key| Side::Staging.path(key)).collect();
-        self.store.remove_all(&names).during("remove files from", &*self.store, STAGING)
+        self.store.remove_all(&names)
     }
 }
 
@@ -108,13 +108,13 @@ impl Export {
         let mut places: Vec<_> = self.kvstores.iter().zip(keys).collect();
         places.retain(|(kvstore, _)| kvstore.old_side == Some(Side::Main));
         self.each(&places, |(kvstore, keys)| {
-            let store = &*kvstore.store;
+            let store = &kvstore.store;
             // The document may be that of another process's first write, with nothing to remove.
             let Some(config) = &kvstore.config else {
                 for key in keys {
-                    if if_there(store.modified(key)).during("look for", store, key)?.is_some() {
+                    if if_there(store.modified(key))?.is_some() {
                         self.write_metadata(kvstore, Side::Main)?;
-                        return store.remove_all(keys).during("remove files from", store, "");
+                        return store.remove_all(keys);
                     }
                 }
                 return Ok(());
@@ -154,11 +154,10 @@ impl Export {
     pub(super) fn switch_back(&self) {
         let replaced = self.kvstores_where(|kvstore| kvstore.outdated_side().is_some());
         let restore = |kvstore: &KvStore| {
-            let (array, store) = (self.array_in(kvstore), &*kvstore.store);
+            let (array, store) = (self.array_in(kvstore), &kvstore.store);
             let side = kvstore.old_side.unwrap_or_default();
             let name = side.path(array.metadata.version.file());
-            let written = SequentialWriter::write_whole(store, &name, &array.document, true);
-            written.during("write", store, &name)?;
+            store.write(&name, &array.document, IfExists::Replace)?;
             kvstore.sync_side(side)
         };
         let withdraw =
@@ -180,7 +179,7 @@ impl Export {
         }
         self.each(&staged, |(kvstore, key)| {
             kvstore.make_folder_of(key)?;
-            install_chunk(&*kvstore.store, key).during("write", &*kvstore.store, key)
+            install_chunk(&kvstore.store, key)
         })?;
         self.sync_folders()
     }
@@ -198,16 +197,13 @@ impl Export {
     }
 
     fn remove_staging(&self, kvstore: &KvStore) -> Result<()> {
-        let (array, store) = (self.array_in(kvstore), &*kvstore.store);
+        let (array, store) = (self.array_in(kvstore), &kvstore.store);
         kvstore.withdraw(array, Side::Staging)?;
-        match store.remove_tree(STAGING) {
-            Err(error) if error.kind() == ErrorKind::Unsupported => {
-                let attributes = Side::Staging.path(array.metadata.version.attributes_file());
-                store.remove(&attributes).during("remove", store, &attributes)?;
-                kvstore.remove_staged_chunks()
-            }
-            removed => removed.during("remove", store, STAGING),
+        if store.can_rename() {
+            return store.remove_tree(STAGING);
         }
+        store.remove(&Side::Staging.path(array.metadata.version.attributes_file()))?;
+        kvstore.remove_staged_chunks()
     }
 
     fn kvstores_where(&self, is_wanted: impl Fn(&KvStore) -> bool) -> Vec<&KvStore> {
@@ -216,7 +212,7 @@ impl Export {
 }
 
 /// The staged chunk stays, since readers use it until all chunks are in place.
-fn install_chunk(store: &dyn Store, key: &str) -> std::io::Result<()> {
+fn install_chunk(store: &Folder, key: &str) -> Result<()> {
     let staged = Side::Staging.path(key);
     let linked = match store.link(key, store, &staged) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
@@ -232,10 +228,11 @@ fn install_chunk(store: &dyn Store, key: &str) -> std::io::Result<()> {
     let mut reader = store.open(&staged)?;
     let size = reader.size();
     let part = store.tuning().read_size;
-    let mut writer = SequentialWriter::with_memory(store, key, size, true, part)?;
+    let mut writer = store.new_file(key, IfExists::Replace, size, part)?;
     let mut scratch = Buffer::default();
     for start in (0..size).step_by(part) {
-        writer.write_all(reader.read(start..size.min(start + part as u64), &mut scratch)?)?;
+        let bytes = reader.read(start..size.min(start + part as u64), &mut scratch);
+        writer.write(bytes.during("read", store, &staged)?)?;
     }
     writer.finish().map(drop)
 }

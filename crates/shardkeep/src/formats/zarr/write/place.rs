@@ -59,7 +59,11 @@ impl ZarrPlace {
     }
 
     fn keys(&self) -> Result<Option<Keys>> {
-        let store = self.location.store()?;
-        if self.prefix.is_some() { Keys::ocdbt(store) } else { Ok(Some(Keys::files(store))) }
+        let store = self.location.folder()?;
+        if self.prefix.is_some() {
+            Keys::ocdbt(store.read_only())
+        } else {
+            Ok(Some(Keys::files(store.read_only())))
+        }
     }
 }

@@ -1,19 +1,19 @@
 //! Makes what has been written appear: for one process, or by one process for many.
 
-use std::io::ErrorKind;
 use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use shardkeep_format::Hash;
 use shardkeep_format::ocdbt::{Config, Reference, Value};
-use shardkeep_store::{SequentialWriter, Stop, Store};
+use shardkeep_store::{IfExists, Stop};
 
 use super::metadata::MetadataFile;
 use super::overwrite::Side;
 use super::{Export, KvStore};
 use crate::commit::debris::best_effort;
-use crate::error::{During, place};
+use crate::error::if_there;
+use crate::folder::Folder;
 use crate::formats::ocdbt::write::Database;
 use crate::{Error, Result};
 
@@ -56,14 +56,11 @@ struct Contribution {
 
 impl Contribution {
     /// Whether process 0, which has the database in `store`, can see the data files.
-    fn is_visible_in(&self, store: &dyn Store) -> Result<bool> {
+    fn is_visible_in(&self, store: &Folder) -> Result<bool> {
         let Some(file) = self.written.files.first().filter(|_| self.rank != 0) else {
             return Ok(true);
         };
-        match store.open(file) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
-            opened => opened.map(|_| true).during("open", store, file),
-        }
+        Ok(if_there(store.open(file))?.is_some())
     }
 }
 
@@ -83,8 +80,8 @@ impl Drop for KvStore {
 }
 
 impl KvStore {
-    pub(super) fn in_folder<T>(&self, folder: &str, action: impl FnOnce(&dyn Store) -> T) -> T {
-        if folder.is_empty() { action(&*self.store) } else { action(&*self.store.child(folder)) }
+    pub(super) fn in_folder<T>(&self, folder: &str, action: impl FnOnce(&Folder) -> T) -> T {
+        if folder.is_empty() { action(&self.store) } else { action(&self.store.child(folder)) }
     }
 }
 
@@ -124,11 +121,7 @@ impl Export {
         let folders: Vec<_> = self.kvstores.iter().enumerate().flat_map(of_kvstore).collect();
         self.each(&folders, |(number, folder)| {
             let kvstore = &self.kvstores[*number];
-            kvstore.in_folder(folder, |store| store.sync_folder()).during(
-                "sync",
-                &*kvstore.store,
-                folder,
-            )
+            kvstore.in_folder(folder, Folder::sync)
         })
     }
 
@@ -163,7 +156,7 @@ impl Export {
         let targets = self.map(&parts, |part| {
             let kvstore = databases.iter().find(|(ours, _)| *ours == part.identity);
             let Some(&(_, kvstore)) = kvstore else { return Ok(None) };
-            Ok(part.is_visible_in(&*kvstore.store)?.then_some(kvstore))
+            Ok(part.is_visible_in(&kvstore.store)?.then_some(kvstore))
         })?;
         let placed = || parts.iter().zip(&targets);
         let publish = |kvstore: &KvStore| {
@@ -218,7 +211,7 @@ impl Export {
     ) -> Result<()> {
         Database::update(&kvstore.store, config, &self.monitor, |database| {
             if !self.may_add && database.uuid().is_some_and(|uuid| uuid != config.uuid) {
-                let place = place(&*kvstore.store);
+                let place = kvstore.store.to_string();
                 return Err(Error::already_exists(format!("another save wrote to {place} first")));
             }
             self.add_metadata(kvstore, database)?;
@@ -231,7 +224,7 @@ impl Export {
     pub(super) fn add_metadata(&self, kvstore: &KvStore, database: &mut Database) -> Result<()> {
         let arrays: Vec<_> = kvstore.arrays.iter().map(|&array| &self.arrays[array]).collect();
         let lacking = self.map(&arrays, |array| {
-            array.lacking_files(&*kvstore.store, |name| database.get(&array.key(name)))
+            array.lacking_files(&kvstore.store, |name| database.get(&array.key(name)))
         })?;
         for (array, files) in arrays.into_iter().zip(lacking) {
             for file in files.into_iter().filter(|file| array.given.with_document || file.is_update)
@@ -244,15 +237,15 @@ impl Export {
 
     /// The same for one side of a folder.
     pub(super) fn write_metadata(&self, kvstore: &KvStore, side: Side) -> Result<()> {
-        let (array, store) = (self.array_in(kvstore), &*kvstore.store);
+        let (array, store) = (self.array_in(kvstore), &kvstore.store);
         let lacking = || array.lacking_files(store, |name| kvstore.files().read(&side.path(name)));
         for MetadataFile { name, bytes, is_update } in lacking()? {
             let name = side.path(name);
             kvstore.make_folder_of(&name)?;
-            match SequentialWriter::write_whole(store, &name, &bytes, is_update) {
+            match store.write(&name, &bytes, IfExists::replace_if(is_update)) {
                 // Another writer was first, and its document must fit too.
-                Err(error) if error.kind() == ErrorKind::AlreadyExists => drop(lacking()?),
-                result => result.during("write", store, &name)?,
+                Err(Error::AlreadyExists(_)) => drop(lacking()?),
+                result => drop(result?),
             }
             kvstore.sync_side(side)?;
         }

@@ -54,8 +54,9 @@ pub(super) fn append(
 
 /// Makes the file durable, but not yet its name. Gives the buffer back.
 pub(super) fn finish(spool: Spool) -> Result<Buffer> {
-    let (store, name) = (Arc::clone(spool.store()), spool.name().to_owned());
-    spool.finish().during("write", &*store, &name)
+    let location = spool.store().location();
+    let name = spool.name().to_owned();
+    spool.finish().during("write", location, &name)
 }
 
 struct Sink<'a> {
@@ -72,7 +73,7 @@ impl Write for Sink<'_> {
         }
         self.core = None;
         let written = self.spool.write(bytes);
-        let written = written.during("write", &**self.spool.store(), self.spool.name());
+        let written = written.during("write", self.spool.store().location(), self.spool.name());
         let count = written
             .and_then(|count| self.group.check().map(|()| count))
             .map_err(io::Error::other)?;

@@ -2,19 +2,18 @@
 
 use std::io::ErrorKind;
 
-use shardkeep_array::Buffer;
 use shardkeep_format::native::{FileName, ROOT, SideFile, Summary};
 use shardkeep_format::{FormatError, limits, printable};
-use shardkeep_store::ReadStore;
 
-use crate::error::{During, Hint, place};
+use crate::error::{Hint, if_there};
+use crate::folder::ReadFolder;
 use crate::{Error, Result};
 
 /// How often to start again on a root that a save replaces midway, as it can across a network.
 const REREADS: usize = 8;
 
 #[derive(Default)]
-pub(crate) struct Folder {
+pub(crate) struct SaveFiles {
     pub has_root: bool,
     pub ours: Vec<FileName>,
     pub side: Vec<SideFile>,
@@ -22,13 +21,10 @@ pub(crate) struct Folder {
     pub foreign: Vec<String>,
 }
 
-impl Folder {
+impl SaveFiles {
     /// `None` if there is no such folder.
-    pub fn list(store: &dyn ReadStore) -> Result<Option<Self>> {
-        let names = match store.list() {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            result => result.during("list", store, "")?,
-        };
+    pub fn list(store: &ReadFolder) -> Result<Option<Self>> {
+        let Some(names) = if_there(store.list())? else { return Ok(None) };
         let mut folder = Self::default();
         for name in names {
             match FileName::parse(&name) {
@@ -41,25 +37,24 @@ impl Folder {
                 },
             }
         }
-        folder.foreign.sort();
+
         Ok(Some(folder))
     }
 
     /// As [`list`](Self::list), but a file in the folder's place means that the path is taken.
-    pub fn list_for_writing(store: &dyn ReadStore) -> Result<Option<Self>> {
+    pub fn list_for_writing(store: &ReadFolder) -> Result<Option<Self>> {
         let is_file =
             || store.local_path("").is_some_and(|path| path.components().as_path().is_file());
         Self::list(store).map_err(|error| match is_file() {
-            true => Error::already_exists(format!(
-                "{} is a file, and a checkpoint is a folder",
-                place(store)
-            )),
+            true => {
+                Error::already_exists(format!("{store} is a file, and a checkpoint is a folder"))
+            }
             false => error,
         })
     }
 
     /// Fails unless a save without `overwrite` may go here.
-    pub fn ensure_free(&self, store: &dyn ReadStore) -> Result<()> {
+    pub fn ensure_free(&self, store: &ReadFolder) -> Result<()> {
         let (why, hint) = match self.foreign.first() {
             _ if self.has_root => ("is already a checkpoint".into(), Hint::Overwrite),
             Some(name) => {
@@ -67,7 +62,7 @@ impl Folder {
             }
             None => return Ok(()),
         };
-        Err(Error::already_exists(format!("{} {why}.", place(store))).with_hint(hint))
+        Err(Error::already_exists(format!("{store} {why}.")).with_hint(hint))
     }
 
     pub fn has_pending(&self) -> bool {
@@ -100,40 +95,36 @@ impl Folder {
 
 /// Reads the root and decodes it, or says what the path is instead.
 pub(crate) fn read_root<T>(
-    store: &dyn ReadStore,
+    store: &ReadFolder,
     decode: fn(&[u8]) -> Result<T, FormatError>,
 ) -> Result<T> {
     for _ in 0..REREADS {
         match read_root_once(store, decode) {
-            Err(Error::Storage { source, .. })
-                if source.kind() == ErrorKind::StaleNetworkFileHandle => {}
+            Err(error) if error.kind() == ErrorKind::StaleNetworkFileHandle => {}
             result => return result,
         }
     }
     read_root_once(store, decode)
 }
 
-fn read_root_once<T>(
-    store: &dyn ReadStore,
-    decode: fn(&[u8]) -> Result<T, FormatError>,
-) -> Result<T> {
-    let place = place(store);
+fn read_root_once<T>(store: &ReadFolder, decode: fn(&[u8]) -> Result<T, FormatError>) -> Result<T> {
+    let place = store.to_string();
     store.refresh();
     let mut reader = match store.open(ROOT) {
         Err(error) if error.kind() == ErrorKind::NotADirectory => {
             return Err(Error::not_found(format!("{place} is not a folder, as a checkpoint is")));
         }
-        Err(error) if error.kind() == ErrorKind::NotFound => match Folder::list(store)? {
+        Err(error) if error.kind() == ErrorKind::NotFound => match SaveFiles::list(store)? {
             None => return Err(Error::not_found(format!("{place} does not exist"))),
             // A save committed between the two calls.
-            Some(folder) if folder.has_root => store.open(ROOT).during("open", store, ROOT)?,
+            Some(folder) if folder.has_root => store.open(ROOT)?,
             Some(folder) => return Err(folder.explain(&place)),
         },
-        result => result.during("open", store, ROOT)?,
+        result => result?,
     };
     let size = reader.size();
     if size == 0
-        && let Some(folder) = Folder::list(store)?.filter(Folder::has_pending)
+        && let Some(folder) = SaveFiles::list(store)?.filter(SaveFiles::has_pending)
     {
         return Err(folder.explain(&place));
     }
@@ -141,11 +132,10 @@ fn read_root_once<T>(
         let why = format!("is larger than any root, which has up to {} bytes", limits::ROOT_BYTES);
         return Err(Error::corrupt(format!("{place}: {ROOT} {why}")));
     }
-    let mut scratch = Buffer::default();
-    let bytes = reader.read(0..size, &mut scratch).during("read", store, ROOT)?;
-    decode(bytes).map_err(|error| Error::decoding(store, ROOT, error))
+    decode(&store.fetch(ROOT, &mut *reader, 0..size)?)
+        .map_err(|error| Error::decoding(store, ROOT, error))
 }
 
-pub fn read_summary(store: &dyn ReadStore) -> Result<Summary> {
+pub fn read_summary(store: &ReadFolder) -> Result<Summary> {
     read_root(store, Summary::decode)
 }
