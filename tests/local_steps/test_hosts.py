@@ -166,6 +166,40 @@ def test_a_folder_that_is_wiped_during_a_save_fails_only_that_save(job, run):
     assert trained(job, run) == (4, [4], [])
 
 
+def test_a_share_that_a_failed_process_has_removed_is_not_taken_for_damage(job, run):
+    def save(rank, run):
+        def fail_or_fetch_late(fetch, *arguments):
+            if rank == 1:
+                raise sk.StorageError("stopped")
+            if rank == 2:
+                deadline = time.monotonic() + 100
+                while run.held(1):
+                    assert time.monotonic() < deadline
+                    time.sleep(0.01)
+            fetch(*arguments)
+
+        def keep_draft(abort, destination):
+            if rank != 0:
+                abort(destination)
+
+        with (
+            # No process hears of the failure until it asks, or begins the next round.
+            internals.SECONDS_TO_LINGER.set(100),
+            internals.LOCAL_FETCH.wrap(fail_or_fetch_late),
+            internals.LOCAL_DISCARD.wrap(keep_draft),
+            warnings.catch_warnings(action="ignore"),
+            run.open(rank) as ckpt,
+        ):
+            ckpt.maybe_save(2, state_at(2, rank))
+            ckpt.wait()
+            # Process 1 goes on serving its empty folder.
+            sk.multihost.sync_global_processes("failed")
+
+    errors = job.attempt(save, run)
+    assert isinstance(errors[2], sk.PeerError), errors[2]
+    assert all("stopped" in str(error) for error in errors)
+
+
 def test_two_replicas_survive_two_lost_hosts(job, run):
     run = run.using(replicas=2)
     trained(job, run, 4)

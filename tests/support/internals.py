@@ -62,6 +62,7 @@ ORBAX_CHECK_FINISHED = Seam("orbax._trees.restoring", "check_finished")
 LOCAL_FETCH = Seam("_training.local.save:HostsDestination", "_fetch_copies")
 LOCAL_DISCARD = Seam("_training.local.save:HostsDestination", "abort")
 DIRECTORY_HASH = Seam("_training.local.roster", "directory_hash")
+SECONDS_TO_LINGER = Seam("_distributed.rounds", "_LINGER_SECONDS")
 SECONDS_BETWEEN_NOTES = Seam("_training.steps.run_file", "_SECONDS_BETWEEN_NOTES")
 
 # A run in a folder.

@@ -210,10 +210,15 @@ class Operation:
 
     def fail(self, error: BaseException) -> None:
         """Stops this process's work, and tells the others why. Only the first failure counts."""
-        if (rounds := self._rounds) and getattr(error, "errno", None) in _VANISHED:
+        if getattr(error, "errno", None) in _VANISHED:
+            self.look_for_failure()
+        self._fail(error, self._notice_of(error))
+
+    def look_for_failure(self) -> None:
+        """Asks at once whether another process has failed, after an error that this may explain."""
+        if rounds := self._rounds:
             with contextlib.suppress(PeerError):
                 rounds.look_for_failure()
-        self._fail(error, self._notice_of(error))
 
     def say_stopped(self) -> int:
         """After a failure: tells the others, once, that this process will write and commit no more.

@@ -6,7 +6,7 @@ import dataclasses
 from shardkeep import _engine
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import AlreadyExistsError, StorageError, is_absent
+from shardkeep._errors import AlreadyExistsError, CorruptError, StorageError, is_absent
 from shardkeep._records import ProcessReport, Sizes, Transaction
 from shardkeep._save import handshake
 from shardkeep._save.native import NativeDestination, Options
@@ -70,7 +70,12 @@ class HostsDestination(NativeDestination):
         self._sizes, shares, self._spared = draft
         self._spread = self._placed(self._folder, shares)
         operation.phase = "copy"
-        self._fetch_copies(self._local, self._spread)
+        try:
+            self._fetch_copies(self._local, self._spread)
+        except (CorruptError, StorageError):
+            # A process that has failed removes its files, and may stop its server too.
+            operation.look_for_failure()
+            raise
 
         self.phases.enter("commit")
         self._is_publishing = True
