@@ -17,7 +17,7 @@ class Callbacks:
     def __init__(self, on_save: OnSave | None, failures: Failures) -> None:
         self._on_save = on_save
         self._failures = failures
-        # Those that are in `on_save`. A local save's may be, beside that of a save to `directory`.
+        # The threads that are in `on_save`. A local save and a durable one may be there at once.
         self._threads: set[int] = set()
 
     @property

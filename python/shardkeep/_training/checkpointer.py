@@ -292,7 +292,7 @@ class Checkpointer:
             raise MismatchError(f"init must be a function, not a {type(init).__name__}")
         options = self._load_options(locals() | {"is_resume": True})
         if (restored := self._manager.restore(like, options)) is not None:
-            return restored.tree, restored.step
+            return restored.tree, restored.copy.number
         return (like if init is None else init()), None
 
     @overload

@@ -69,7 +69,7 @@ class Failures:
             raise
 
     def keep_callback_error(self, error: BaseException, origin: str) -> None:
-        """It is logged too, since the program may never make another call."""
+        """Keeps an error for the loop, and logs it in case the program makes no further call."""
         log.error("%s failed. %s: %s", origin, type(error).__name__, error)
         error.add_note(f"{origin} raised this in the background.")
         self._callback_errors.append(error)
@@ -80,12 +80,12 @@ class Failures:
             raise self._callback_errors.popleft()
 
     def keep_lost_step(self, step: int, error: BaseException) -> None:
-        """After a local save has failed. It fails `close` and the exit, unless it is forgiven."""
+        """Keeps a local save's error, which fails `close` and the exit unless it is forgiven."""
         self._lost_step = step, error
         _unseen.note_swallowed(error)
 
     def forgive_lost_step(self, *, up_to: int | None = None) -> None:
-        """After another save or a rollback has made up for it. With `up_to`, a later one stays."""
+        """Drops the kept error, unless its step is above `up_to`."""
         if self._lost_step is None:
             return
         step, error = self._lost_step

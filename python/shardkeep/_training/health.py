@@ -28,13 +28,13 @@ class Health:
         self._lock = threading.Lock()
         # The nonfinite leaves of this job's last save, by whether that went to `place`.
         self._previous: dict[bool, frozenset[str]] = {}
-        # That of the last warning.
+        # The divergence that the last warning was about.
         self._divergence: Divergence | None = None
         # The last step in `place` that this job has saved or resumed from, and found finite.
         self._durable: CountedStep | None = None
 
     def forget_saves(self) -> None:
-        """After a resume or a deletion, from which the job may go on with an earlier step."""
+        """Starts afresh, since after a resume or a deletion the job may be at an earlier step."""
         with self._lock:
             self._previous = {}
             self._divergence = None
@@ -116,7 +116,7 @@ class Health:
         return _merge(local, durable)
 
     def _steps_at_hand(self) -> list[CountedStep]:
-        """For a local save, which must not wait for a listing of `place`. That may be down."""
+        """The steps known without a listing. A local save must not wait for `place`."""
         durable = self._durable
         return _merge([] if durable is None else [durable], self._local_steps())
 

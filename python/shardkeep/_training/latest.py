@@ -1,12 +1,11 @@
 """Loads a run's latest step, while another job may be saving and deleting steps."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from shardkeep import _arguments, _engine
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import CorruptError, NotFoundError, PeerError
+from shardkeep._errors import NotFoundError
 from shardkeep._load import api as load_api
 from shardkeep._training import resume
 from shardkeep._training.follower import Holder
@@ -22,33 +21,25 @@ def load_latest(
     """Starts again whenever the step is deleted during the load. The primary chooses for all."""
     group = load_api.callers(like, options)
     holder = Holder(place)
-    # The step that the last attempt did not find.
-    lost: int | None = None
 
-    def choose() -> int | None:
-        steps = list_steps()
-        if steps and lost is not None:
-            # Otherwise a run that saves faster than this loads would always be ahead.
+    def find_latest(lost: StepCopy | None) -> StepCopy | None:
+        if not (steps := list_steps()):
+            return None
+        if lost is not None:
+            # Without a hold, a run that saves faster than this loads would always be ahead.
             holder.take(steps[-1])
-        return steps[-1].number if steps else None
+        return StepCopy(steps[-1].number)
 
+    def choose(lost: StepCopy | None) -> StepCopy | None:
+        return operation.from_primary("choose", lambda: find_latest(lost))
+
+    kind = "load of the latest step"
     timeout = _arguments.seconds(options.timeout)
-    with (
-        Operation(
-            "load of the latest step", group, subject=place.name, timeout=timeout
-        ) as operation,
-        contextlib.ExitStack() as stack,
-    ):
-        stack.callback(holder.release)
-        attempts = 0
-        while (step := operation.from_primary("choose", choose)) is not None:
-            attempts += 1
-            try:
-                return resume.load_copy(group, place.reading(StepCopy(step)), like, options)
-            except (CorruptError, NotFoundError, PeerError) as error:
-                if not resume.agree_on_cause(operation, error).is_gone or step == lost:
-                    raise
-                if attempts == resume.MOST_ATTEMPTS:
-                    raise NotFoundError(resume.OUTPACED) from error
-                lost = step
-    raise NotFoundError(f"{_engine.printable(place.name)} has no steps")
+    with Operation(kind, group, subject=place.name, timeout=timeout) as operation:
+        try:
+            loaded = resume.load_chosen(operation, choose, place.reading, like, options)
+        finally:
+            holder.release()
+    if loaded is None:
+        raise NotFoundError(f"{_engine.printable(place.name)} has no steps")
+    return loaded.tree

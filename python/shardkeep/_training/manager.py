@@ -41,12 +41,12 @@ class StepManager:
         place = self._place_for(options)
         if self._local is not None and run.may_wait:
             with self._local.resuming(place, options.timeout) as copies:
-                restored = self._resume(copies, like, options, copies.look_again)
+                restored = self._resume(copies, like, options, self._local.hosts.survey)
                 self._local.go_on_from(None if restored is None else restored.copy, copies)
             return restored
         restored = self._resume(place, like, options)
         if run.group.is_primary and run.may_wait:
-            run.place.note_resume(None if restored is None else restored.step)
+            run.place.note_resume(None if restored is None else restored.copy.number)
         return restored
 
     def _resume(

@@ -31,11 +31,11 @@ class Minutes:
         self._write("agreed", agreement)
 
     def note_start(self, tick: int) -> None:
-        """Before this process starts a save. If it dies in that, the save fails."""
+        """Records that this process starts a save, which therefore fails if the process dies."""
         self._write(self._own_key, tick)
 
     def note_end(self, tick: int) -> None:
-        """After that save has ended, in whatever way."""
+        """Records that the save has ended, well or not."""
         self._write("ended", tick)
 
     def open_agreement(self) -> Agreement | None:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from shardkeep import _arguments, _engine
 from shardkeep._arguments import Location
@@ -22,8 +22,19 @@ from shardkeep._load.options import fills_absent_chunks
 from shardkeep._training.steps.place import Resumable, StepCopy
 
 # How often a load starts again because another job has deleted its step.
-MOST_ATTEMPTS = 100
-OUTPACED = "another job deletes this run's steps faster than they can be loaded. Have it keep more."
+_MOST_ATTEMPTS = 100
+_OUTPACED = (
+    "another job deletes this run's steps faster than they can be loaded. Have it keep more, or"
+    " save less often."
+)
+
+Copy = TypeVar("Copy")
+
+
+class Loaded(NamedTuple):
+    """The result of a load. None cannot stand for no result, since None is a tree too."""
+
+    tree: Any
 
 
 class Restored(NamedTuple):
@@ -32,12 +43,8 @@ class Restored(NamedTuple):
     # Later steps that are damaged, and stay where they are because another library wrote them.
     passed_over: list[int]
 
-    @property
-    def step(self) -> int:
-        return self.copy.number
 
-
-class Cause(NamedTuple):
+class _Cause(NamedTuple):
     """Why a load has failed, as far as any process saw it."""
 
     # Empty if none found damage.
@@ -140,17 +147,17 @@ def _load_newest(
         return copies, check(copies[0] if copies else None)
 
     lost: StepCopy | None = None
-    for _ in range(MOST_ATTEMPTS):
+    for _ in range(_MOST_ATTEMPTS):
         search = _Search(*operation.from_primary("list", list_copies))
         for copy in search.copies:
             operation.phase = f"load step {copy.number}"
             try:
                 # A load ends well in all processes or in none, so success takes no further round.
-                search.tree = load_copy(operation.group, place.reading(copy), like, options)
+                search.tree = _load_copy(operation.group, place.reading(copy), like, options)
                 search.loaded = copy
                 return search
             except (CorruptError, NotFoundError, PeerError) as error:
-                damage, is_gone = agree_on_cause(operation, error)
+                damage, is_gone = _agree_on_cause(operation, error)
                 if is_gone and copy != lost:
                     lost = copy
                     break
@@ -164,24 +171,48 @@ def _load_newest(
             return search
         if look_again is not None:
             look_again(operation)
-    raise NotFoundError(OUTPACED)
+    raise NotFoundError(_OUTPACED)
 
 
-def agree_on_cause(operation: Operation, error: Exception) -> Cause:
+def load_chosen(
+    operation: Operation,
+    choose: Callable[[Copy | None], Copy | None],
+    reading: Callable[[Copy], contextlib.AbstractContextManager[Location | _engine.Source]],
+    like: Any,
+    options: load_api.Options,
+) -> Loaded | None:
+    """Loads the copy of a step that `choose` returns, if any. It never falls back to another.
+
+    If another job deletes that copy meanwhile, all processes call `choose` again with the lost one.
+    """
+    lost = None
+    for _ in range(_MOST_ATTEMPTS):
+        if (copy := choose(lost)) is None:
+            return None
+        try:
+            return Loaded(_load_copy(operation.group, reading(copy), like, options))
+        except (CorruptError, NotFoundError, PeerError) as error:
+            if not _agree_on_cause(operation, error).is_gone or copy == lost:
+                raise
+            lost = copy
+    raise NotFoundError(_OUTPACED)
+
+
+def _agree_on_cause(operation: Operation, error: Exception) -> _Cause:
     """A round after a failed load, since one process may see what the others only hear of."""
     if is_absent(error):
         raise error
 
-    def merge(causes: list[Cause]) -> Cause:
-        return Cause(max(c.damage for c in causes), any(c.is_gone for c in causes))
+    def merge(causes: list[_Cause]) -> _Cause:
+        return _Cause(max(c.damage for c in causes), any(c.is_gone for c in causes))
 
     # A step with absent chunks may be whole, so it must not be passed over as damaged.
     is_damage = isinstance(error, CorruptError) and not isinstance(error, AbsentChunksError)
-    seen = Cause(str(error) if is_damage else "", isinstance(error, NotFoundError))
+    seen = _Cause(str(error) if is_damage else "", isinstance(error, NotFoundError))
     return operation.gather("agree", seen, merge)
 
 
-def load_copy(
+def _load_copy(
     group: ProcessGroup,
     reading: contextlib.AbstractContextManager[Location | _engine.Source],
     like: Any,

@@ -234,7 +234,7 @@ class Saver:
         return None if step is None else self._run.place.base(step)
 
     def _note_start(self, step: int, future: _threads.Future[SaveReport]) -> None:
-        """It runs again if Ctrl-C interrupts it."""
+        """Records that a save has started. It must be safe to run again after Ctrl-C."""
         self.current = step
         self._needs_full_save = False
         self._run.passed_over.discard(step)
@@ -242,7 +242,7 @@ class Saver:
             self.retention.follow(step, future)
 
     def _warn_of_missing_metrics(self, step: NewStep) -> None:
-        """Only for the job's first step, where it may show a misspelt name."""
+        """Warns only at the job's first save, where a missing metric may be a misspelt name."""
         for metric in self._unchecked_metrics:
             if metric not in (step.metrics or ()):
                 log.warning(

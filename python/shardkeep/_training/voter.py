@@ -56,7 +56,7 @@ class Voter:
         self._closed = _threads.Event()
         self._stopped = _threads.Event()
         self._joined = _threads.Event()
-        # Only a job whose processes can be replaced keeps them.
+        # Only a job whose processes can be replaced keeps minutes.
         self.minutes: Minutes | None = None
         self._open_agreement: Agreement | None = None
 

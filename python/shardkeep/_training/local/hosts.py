@@ -26,9 +26,8 @@ from shardkeep._training.local.survey import SpreadStep, Survey
 from shardkeep._training.steps import run_file
 from shardkeep._training.steps.folder import FolderPlace
 
-# How often a reader starts again because another job has replaced the local step.
-ATTEMPTS = 20
-OUTPACED = "another job replaces the local step faster than it can be loaded"
+# How often a survey looks at a folder again, because another job has replaced a step in it.
+_MOST_LOOKS = 20
 
 
 class Hosts:
@@ -66,7 +65,7 @@ class Hosts:
 
     @property
     def kept(self) -> list[SpreadStep]:
-        """`finite` and `newest`, as far as there are any."""
+        """The steps that the hosts keep, ascending: `finite` and `newest`, where they exist."""
         return [step for step in (self.finite, self.newest) if step is not None]
 
     def leave(self) -> None:
@@ -122,20 +121,19 @@ class Hosts:
         """Makes a survey, unless all processes already know the same."""
         is_ready = self.is_known and self.is_serving
         known = [self.roster.token, *(step.name for step in self.kept)] if is_ready else None
-
         is_same = operation.gather("compare", known, lambda states: first_differing(states) is None)
         if not (is_ready and is_same):
             self.survey(operation)
 
     def numbers(self) -> list[int]:
-        """Those of the steps that are kept, ascending.
+        """The numbers of the steps that are kept, ascending.
 
         This asks no other process. Before a survey, it goes by this host's folder.
         """
         return [_engine.parse_local_name(name).step for name in self._kept_names()]
 
     def counted_steps(self) -> list[CountedStep]:
-        """The same steps, with their nonfinite leaves."""
+        """The steps that are kept, with their nonfinite leaves."""
         return self._counted(self._kept_names(), self.kept if self.is_known else ())
 
     def nonfinite_in(self, name: str) -> frozenset[str]:
@@ -143,7 +141,7 @@ class Hosts:
         return self._read_nonfinite(name, self.found.steps)
 
     def metrics(self, number: int) -> dict[str, Any]:
-        """Those of a step that `numbers` gives."""
+        """The metrics of a step that `numbers` lists."""
         names = {_engine.parse_local_name(name).step: name for name in self._kept_names()}
         if number not in names:
             raise NotFoundError(f"local step {number} has just been replaced")
@@ -152,7 +150,7 @@ class Hosts:
     def on_this_host(self, name: str) -> _engine.LocalStep:
         return _engine.LocalStep(self.folder, name, self.roster.token)
 
-    def open(self, step: SpreadStep, directory: Location) -> _engine.SpreadStep:
+    def _open(self, step: SpreadStep, directory: Location) -> _engine.SpreadStep:
         """Reads each share from its nearest holder, and last from the same save in `directory`."""
         routes = self.roster.routes
         return self.on_this_host(step.name).open(
@@ -163,10 +161,15 @@ class Hosts:
         )
 
     @contextlib.contextmanager
-    def reading(self, step: SpreadStep, directory: Location) -> Iterator[_engine.Source]:
-        """Around a load. It raises `NotFoundError` if another job replaces the step meanwhile."""
+    def reading(
+        self, step: SpreadStep, directory: Location | None = None
+    ) -> Iterator[_engine.Source]:
+        """Surrounds a load. It raises `NotFoundError` if another job replaces the step meanwhile.
+
+        `directory` is the run's, with other storage options.
+        """
         try:
-            self._opened = self.open(step, directory)
+            self._opened = self._open(step, directory or self.directory)
             yield self._opened.source()
         except (CorruptError, PeerError, StorageError) as error:
             if is_absent(error) or not self.is_gone(step):
@@ -186,8 +189,7 @@ class Hosts:
         return self.roster.host in step.roots and step.name not in self._committed_here()
 
     def make_room(self, name: str) -> None:
-        """Before the save of this name. A step that was committed stays until that one is whole,
-        unless `newest` has succeeded it."""
+        """Removes old steps before the save of `name`, but no committed one above `newest`."""
         newest = -1 if self.newest is None else self.newest.number
         later = [step.name for step in self.found.steps if step.number > newest]
         self.prune(_engine.parse_local_name(name).run, sparing=[name, *later])
@@ -265,10 +267,10 @@ class Hosts:
         yield self._source(name, spread)
 
     def _source(self, name: str, spread: Collection[SpreadStep]) -> _engine.Source:
-        """Good for a step's root. That may come from another host, if `spread` has the step."""
+        """Opens a step to read its root, which may come from another host if `spread` has it."""
         step = next((step for step in spread if step.name == name), None)
         if step is not None and self.is_serving:
-            return self.open(step, self.directory).source()
+            return self._open(step, self.directory).source()
         return _engine.Source(self.folder.child(name))
 
     def _committed_here(self) -> list[str]:
@@ -292,7 +294,7 @@ class Hosts:
             return _engine.held_steps(self.folder, inspect, (self.directory_hash, self.roster.runs))
 
         try:
-            for _ in range(ATTEMPTS):
+            for _ in range(_MOST_LOOKS):
                 held = look(inspect=True)
                 committed = {step.name for step in held if step.has_root}
                 if committed == {step.name for step in look(inspect=False) if step.has_root}:

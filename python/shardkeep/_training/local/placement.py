@@ -11,11 +11,13 @@ def copy_targets(slices: Sequence[int], replicas: int) -> list[list[int]]:
     gets the same number of copies.
     """
     ring = sorted(range(len(slices)), key=slices.__getitem__)
-    sizes, wanted = collections.Counter(slices), min(replicas, len(ring) - 1)
+    sizes = collections.Counter(slices)
+    wanted = min(replicas, len(ring) - 1)
     targets: list[list[int]] = [[] for _ in ring]
     start = 0
     for _, size in sorted(sizes.items()):
-        members, outsiders = ring[start : start + size], ring[start + size :] + ring[:start]
+        members = ring[start : start + size]
+        outsiders = ring[start + size :] + ring[:start]
         for place, host in enumerate(members):
             chosen = targets[host]
             for replica in range(min(wanted, len(outsiders))):

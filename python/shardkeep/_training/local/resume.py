@@ -4,9 +4,8 @@ from contextlib import AbstractContextManager
 
 from shardkeep import _engine, _threads
 from shardkeep._arguments import Location
-from shardkeep._distributed.operation import Operation
-from shardkeep._errors import CorruptError, MismatchError, NotFoundError
-from shardkeep._training.local.hosts import ATTEMPTS, OUTPACED, Hosts
+from shardkeep._errors import CorruptError, MismatchError
+from shardkeep._training.local.hosts import Hosts
 from shardkeep._training.local.survey import SpreadStep
 from shardkeep._training.steps import advice
 from shardkeep._training.steps.folder import FolderPlace
@@ -21,7 +20,6 @@ class AllCopies:
         self._place = place
         # The first listing of `directory` runs during the survey.
         self._listing = _threads.submit(place.copies, "shardkeep-list") if is_primary else None
-        self._attempts = 0
 
     @property
     def name(self) -> str:
@@ -35,16 +33,9 @@ class AllCopies:
         local = [
             StepCopy(step.number, local_name=step.name, is_in_directory=step.number in numbers)
             for step in self._hosts.found.steps
-            if (self._stands_for_durable(step) if step.number in numbers else step.is_whole)
+            if (self._is_preferred(step) if step.number in numbers else step.is_whole)
         ]
         return sorted(local + durable, key=lambda copy: -copy.number)
-
-    def look_again(self, operation: Operation) -> None:
-        """In all processes, after another job has replaced a step during its load."""
-        self._attempts += 1
-        if self._attempts > ATTEMPTS:
-            raise NotFoundError(OUTPACED)
-        self._hosts.survey(operation)
 
     def check_resume(self, step: int | None) -> list[str]:
         if damage := self._hosts.found.damage:
@@ -63,19 +54,17 @@ class AllCopies:
         return next(step for step in self._hosts.found.steps if step.name == copy.local_name)
 
     def loss(self, resumed: int | None) -> str | None:
-        """What the hosts have lost, if they should have had a step to resume from instead."""
+        """Describes a local step that the hosts should have had, and have lost. None if none."""
         found = self._hosts.found
         newest = next(iter(found.steps), None)
         held = -1 if newest is None else newest.number
         resumed = -1 if resumed is None else resumed
         if found.noted is not None and found.noted > max(held, resumed):
             return f"No host has local step {found.noted}"
+        if newest is None and found.expects_steps:
+            return "No host has a local step, though the run has saved some"
         if newest is None:
-            return (
-                "No host has a local step, though the run has saved some"
-                if found.expects_steps
-                else None
-            )
+            return None
         if not newest.is_whole:
             return f"Local step {held} has lost more copies than `replicas` allows"
         return f"Local step {held} cannot be read" if held > resumed else None
@@ -116,8 +105,8 @@ class AllCopies:
             f"  {advice.for_unknown_local_steps(self.name)}"
         )
 
-    def _stands_for_durable(self, step: SpreadStep) -> bool:
-        """Whether to read this first, though `directory` has the step. That may be another save."""
+    def _is_preferred(self, step: SpreadStep) -> bool:
+        """Whether to prefer this to the same step in `directory`, which may be another save."""
         path = self._place.location.child(_engine.step_name(step.number))
         (summary,) = _engine.summarize_steps([path])
         if summary is None:

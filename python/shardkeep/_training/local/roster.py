@@ -41,7 +41,7 @@ class Roster:
     runs: list[int]
     # What every request must carry.
     token: str = dataclasses.field(repr=False)
-    # It stops when the roster is dropped. A process that is alone has none.
+    # The server stops when the roster is dropped. A process that is alone has none.
     server: _engine.PeerServer | None
 
     @property
@@ -81,14 +81,14 @@ class _Member(NamedTuple):
 
 
 def directory_hash(directory: str) -> int:
-    """What the names of local steps have of their run's `directory`."""
+    """The hash of a run's `directory` that is part of the name of each of its local steps."""
     return int.from_bytes(hashlib.sha256(os.fsencode(directory)).digest()[:8], "big")
 
 
 def join(
     operation: Operation, folder: Location, directory: Location, replicas: int, runs: list[int]
 ) -> Roster:
-    """Takes two rounds. Only the primary's `runs` count.
+    """Makes the roster, in two rounds. Only the primary's `runs` count.
 
     Neither a host's name nor a path says whether two containers have the same folder. So each
     process puts an empty file into its own, and looks for those of the others.
@@ -116,7 +116,7 @@ def join(
     except BaseException:
         _remove(folder, [probe])
         raise
-    # Those of a job that was killed here go too.
+    # This also removes the probes that a killed job has left.
     _remove(folder, seen)
     own = next(number for number, host in enumerate(hosts) if position in host.positions)
     return Roster(hosts, position, own, runs, token, server)

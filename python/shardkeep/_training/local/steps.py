@@ -2,11 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardkeep import _arguments, _engine
 from shardkeep._arguments import Path
-from shardkeep._distributed.operation import Operation
 from shardkeep._errors import (
     AlreadyExistsError,
     CorruptError,
@@ -19,22 +18,16 @@ from shardkeep._errors import (
 from shardkeep._load import api as load_api
 from shardkeep._save.job import Job
 from shardkeep._save.queue import QueuedSave, SaveQueue, start_together
-from shardkeep._training import resume
-from shardkeep._training.local.hosts import ATTEMPTS, OUTPACED, Hosts
+from shardkeep._training.local.hosts import Hosts
 from shardkeep._training.local.repair import RepairJob
 from shardkeep._training.local.resume import AllCopies
 from shardkeep._training.local.survey import SpreadStep
 from shardkeep._training.open_run import OpenRun
+from shardkeep._training.resume import Loaded, load_chosen
 from shardkeep._training.steps.folder import FolderPlace
 from shardkeep._training.steps.place import Deletion, Place, StepCopy
 
 _SURVEY = "survey of local steps"
-
-
-class Loaded(NamedTuple):
-    """The result of a load. A bare None would not do for no result, since it is a tree too."""
-
-    tree: Any
 
 
 class LocalSteps:
@@ -155,42 +148,23 @@ class LocalSteps:
     ) -> Loaded | None:
         """Loads a step, or for None the latest, if the hosts have it and `place` does not."""
         run = self._run
+        hosts = self.hosts
+
+        def choose(lost: SpreadStep | None) -> SpreadStep | None:
+            # A job that only reads does not hear of another job's saves.
+            if lost or hosts.newest is None or not hosts.is_serving or hosts.is_gone(hosts.newest):
+                hosts.is_known = False
+            hosts.catch_up(operation)
+            return self._only_on_hosts(step, place)
+
         with self._serving():
             if run.may_wait and load_api.callers(like, options).size == run.group.size:
                 with run.operation(_SURVEY, options.timeout) as operation:
-                    return self._load_together(operation, step, place, like, options)
+                    return load_chosen(operation, choose, hosts.reading, like, options)
             if (local := self._only_on_hosts(step, place)) is None:
                 return None
-            with self.hosts.reading(local, self._place.location) as path:
+            with hosts.reading(local) as path:
                 return Loaded(load_api.run(path, like, options))
-
-    def _load_together(
-        self,
-        operation: Operation,
-        step: int | None,
-        place: Place,
-        like: Any,
-        options: load_api.Options,
-    ) -> Loaded | None:
-        """It starts again if another job replaces the step."""
-        hosts = self.hosts
-        lost = None
-        for _ in range(ATTEMPTS):
-            # A job that only reads does not hear of another job's saves.
-            if hosts.newest is None or not hosts.is_serving or hosts.is_gone(hosts.newest):
-                hosts.is_known = False
-            hosts.catch_up(operation)
-            if (local := self._only_on_hosts(step, place)) is None:
-                return None
-            try:
-                reading = hosts.reading(local, self._place.location)
-                return Loaded(resume.load_copy(operation.group, reading, like, options))
-            except (CorruptError, NotFoundError, PeerError) as error:
-                if not resume.agree_on_cause(operation, error).is_gone or local.name == lost:
-                    raise
-                lost = local.name
-                hosts.is_known = False
-        raise NotFoundError(OUTPACED)
 
     def _only_on_hosts(self, step: int | None, place: Place) -> SpreadStep | None:
         """The local step that is `step`, or for None the latest, if `place` lacks it."""

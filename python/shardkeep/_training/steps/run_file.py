@@ -62,7 +62,7 @@ class RunRecord:
             return self._file
 
     def forget_file(self) -> None:
-        """Before a deletion, which changes the file."""
+        """Drops the cached file before a deletion, which changes it."""
         self.flush()
         self._is_ready = False
         self._file = None
@@ -71,7 +71,7 @@ class RunRecord:
         self._noted_name = None
 
     def forget_resume(self) -> None:
-        """Before a resume, after which the job may go on from another step."""
+        """Forgets all about the last resume, since the next one may pick another step."""
         self.forget_file()
         self.abandoned_from = None
         self._successors_epoch = None
@@ -98,10 +98,11 @@ class RunRecord:
 
     def begin_save(self, step: int, *, overwrite: bool) -> _engine.RunFile:
         """Before a save writes anything. Returns the file after which to name a local step."""
+        # A local save must not wait for the lock, which a slow write of the file may hold.
         if (file := self._file) is not None and self._is_ready:
             return file
         with self._lock:
-            # The save of the same step to the other place may just have done all this.
+            # The other save of this step, local or not, may have done all this meanwhile.
             if (file := self._file) is not None and self._is_ready:
                 return file
             file = file or read(self._directory)
@@ -134,7 +135,7 @@ class RunRecord:
         self._update_if_due()
 
     def disown_abandoned_steps(self) -> None:
-        """After a commit. If this fails the save must, since a restart may take an old step."""
+        """Follows a commit. Its error must fail the save, or a restart may take an old step."""
         if self._successors_epoch is None:
             return
         with self._lock:
@@ -158,12 +159,8 @@ class RunRecord:
         self, file: _engine.RunFile | None, step: int, *, overwrite: bool
     ) -> None:
         """Raises if hosts have a step above this one, or else has its commit take their place."""
-        if file is None:
-            newest = None
-            has_local_steps = False
-        else:
-            newest = file.newest_local_step
-            has_local_steps = file.has_local_steps
+        newest = None if file is None else file.newest_local_step
+        has_local_steps = file is not None and file.has_local_steps
         if has_local_steps and not self._has_checked:
             if overwrite:
                 self.abandon(step)
@@ -181,7 +178,7 @@ class RunRecord:
             self.abandon(step)
 
     def _is_due(self) -> bool:
-        # Another thread may change both.
+        # Each is read once, since another thread may change them.
         newest = self._local_name
         noted = self._noted_name
         if newest is None or newest == noted:
