@@ -15,7 +15,7 @@ from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._records import ZarrDocument, ZarrPiece, ZarrWrite
 from shardkeep._tree import dtypes, leaves
 from shardkeep.serialization import _metadata, _specs
-from shardkeep.serialization._specs import Place, Spec
+from shardkeep.serialization._specs import ArrayLocation, Spec
 
 
 def capture(
@@ -41,7 +41,7 @@ def capture(
     shards = []
     for array, given in pairs:
         spec = _specs.parse(given)
-        if not isinstance(spec.origin, Place):
+        if not isinstance(spec.origin, ArrayLocation):
             raise UnsupportedError("what is written to the array driver would be stored nowhere")
         _check(array, spec.origin, processes)
         document = _document(array, spec, spec.origin)
@@ -66,7 +66,7 @@ def capture(
     return writes
 
 
-def _check(array: Any, where: Place, processes: int) -> None:
+def _check(array: Any, where: ArrayLocation, processes: int) -> None:
     if not isinstance(array, jax.Array):
         raise TypeError(f"only a jax.Array can be written to {where}, not a {type(array).__name__}")
     try:
@@ -82,7 +82,7 @@ def _check(array: Any, where: Place, processes: int) -> None:
         )
 
 
-def _document(array: Any, spec: Spec, where: Place) -> ZarrDocument:
+def _document(array: Any, spec: Spec, where: ArrayLocation) -> ZarrDocument:
     given = spec.metadata or {}
     if not isinstance(given, dict):
         raise MismatchError(f"the metadata for {where} must be a dict")

@@ -19,7 +19,7 @@ from shardkeep._load.stored import Node, StoredTree
 from shardkeep._load.wanted import UnshardableError, Wanted
 from shardkeep._records import Casting, NodeKind, ReadRequest
 from shardkeep.serialization import _specs
-from shardkeep.serialization._specs import Place, Spec
+from shardkeep.serialization._specs import ArrayLocation, Spec
 
 # Arrays that are read side by side: one alone may have too few chunks to keep the storage busy.
 _SIDE_BY_SIDE = 4
@@ -286,10 +286,13 @@ class _Origins(list[_Origin]):
 
 
 def _open(specs: list[Spec]) -> _Origins:
-    places = [s.origin.with_version(s.version) for s in specs if isinstance(s.origin, Place)]
+    places = [
+        s.origin.with_version(s.version) for s in specs if isinstance(s.origin, ArrayLocation)
+    ]
     sources = iter(_engine.open_zarr(places))
     return _Origins(
-        _Origin(spec, next(sources) if isinstance(spec.origin, Place) else None) for spec in specs
+        _Origin(spec, next(sources) if isinstance(spec.origin, ArrayLocation) else None)
+        for spec in specs
     )
 
 

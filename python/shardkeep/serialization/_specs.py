@@ -100,7 +100,7 @@ def spec_has_metadata(tree: Any) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Place:
+class ArrayLocation:
     """Where a zarr array is: a folder, or the keys that start with `prefix` in a database."""
 
     location: _arguments.Location
@@ -115,18 +115,18 @@ class Place:
     def with_version(self, version: int) -> ZarrPlace:
         return ZarrPlace(self.location, self.prefix, version)
 
-    def child(self, path: str) -> "Place":
+    def child(self, path: str) -> "ArrayLocation":
         if not (path := path.strip("/")):
             return self
         if self.prefix is None:
-            return Place(self.location.child(path))
-        return Place(self.location, f"{self.prefix}{path}/", self.config)
+            return ArrayLocation(self.location.child(path))
+        return ArrayLocation(self.location, f"{self.prefix}{path}/", self.config)
 
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
     # A place, or the elements of the `array` driver.
-    origin: Place | NDArray[Any]
+    origin: ArrayLocation | NDArray[Any]
     version: int = 2
     metadata: Mapping[str, Any] | None = None
     # The stored dtype, where the spec gives it, and those of the `cast` drivers from there up.
@@ -157,7 +157,7 @@ def parse(spec: Any) -> Spec:
     if driver not in _VERSIONS:
         raise UnsupportedError(f"the driver {driver!r} is not one of zarr, zarr3, cast and array")
     _refuse(spec, _REFUSED)
-    place = _place(_member(spec, "kvstore")).child(str(spec.get("path", "")))
+    place = _array_location(_member(spec, "kvstore")).child(str(spec.get("path", "")))
     fills = spec.get("fill_missing_data_reads", True)
     return Spec(place, _VERSIONS[driver], spec.get("metadata"), dtype, (), bounds, fills)
 
@@ -192,24 +192,24 @@ def _refuse(spec: Mapping[str, Any], names: tuple[str, ...]) -> None:
             raise UnsupportedError(f"{name!r} in a spec is not supported")
 
 
-def _place(kvstore: Any) -> Place:
+def _array_location(kvstore: Any) -> ArrayLocation:
     kvstore = _as_json(kvstore)
     if isinstance(kvstore, str):
-        return _place(_from_url(kvstore))
+        return _array_location(_from_url(kvstore))
     driver = _member(kvstore, "driver")
     path = os.fspath(kvstore.get("path", ""))
     if driver == "ocdbt":
         _refuse(kvstore, _REFUSED_FOR_OCDBT)
-        base = _place(_member(kvstore, "base"))
+        base = _array_location(_member(kvstore, "base"))
         if base.prefix is not None:
             raise UnsupportedError("an OCDBT database inside another is not supported")
-        return Place(base.location, "", json.dumps(kvstore.get("config", {}))).child(path)
+        return ArrayLocation(base.location, "", json.dumps(kvstore.get("config", {}))).child(path)
     if driver in ("file", "gfile"):
-        return Place(_arguments.location(path))
+        return ArrayLocation(_arguments.location(path))
     if driver not in _SCHEMES:
         raise UnsupportedError(f"the kvstore {driver!r} is not one of file, ocdbt, s3 and gcs")
     url = f"{_SCHEMES[driver]}://{_member(kvstore, 'bucket')}/{path}"
-    return Place(_arguments.location(url, _storage_options(kvstore)))
+    return ArrayLocation(_arguments.location(url, _storage_options(kvstore)))
 
 
 def _from_url(url: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 
 
 @functools.lru_cache(maxsize=256)
-def spell(sharding: Any) -> str | None:
+def format_sharding(sharding: Any) -> str | None:
     """Returns the JSON, or None for a kind of sharding that the file cannot hold."""
     # JAX is retiring the name of this class, and older versions have no other test for it.
     if type(sharding).__name__ == "SingleDeviceSharding":

@@ -107,7 +107,7 @@ class Trees:
         sharding = getattr(array, "sharding", None)
         if self._group.size > 1 and sharding is not None and sharding.is_fully_addressable:
             self._refuse(path, _HOST_LOCAL)
-        return OrbaxLeaf(is_jax=True, is_number=False, sharding=shardings.spell(sharding))
+        return OrbaxLeaf(is_jax=True, is_number=False, sharding=shardings.format_sharding(sharding))
 
     def _name(self, path: KeyPath) -> str:
         name = "/".join(map(str, (*self._top, *path))) or "(the whole tree)"
