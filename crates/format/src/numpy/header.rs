@@ -1,12 +1,11 @@
 //! The header of a `.npy` file: a signature, a version, a length, and a Python dict as text.
 
-use std::io::Read;
+use std::io::{self, Read};
 
 use serde::Deserialize;
 use serde_json::Value as Json;
 use shardkeep_array::{DType, Dims};
 
-use super::truncated;
 use crate::error::{damaged, ensure, unsupported};
 use crate::zarr::{Encoding, Metadata, element};
 use crate::{FormatError, json, limits};
@@ -57,6 +56,10 @@ impl Header {
         let order = if self.fortran_order { axes.rev().collect() } else { axes.collect() };
         Metadata::one_chunk(self.shape.clone(), dtype, Encoding { order, big_endian, ..encoding })
     }
+}
+
+pub(super) fn truncated(_: io::Error) -> FormatError {
+    damaged!("is truncated or damaged within the header of an array")
 }
 
 /// Respells a literal of dicts, lists, tuples, strings, integers and truth values.

@@ -6,10 +6,11 @@ pub mod npz;
 use std::io::{self, BufRead, Read};
 use std::ops::Range;
 
+use header::truncated;
 pub use header::{Header, MAGIC};
 pub use rawzip::ReaderAt;
 
-use crate::error::{damaged, ensure};
+use crate::error::ensure;
 use crate::zarr::Metadata;
 use crate::{FormatError, Tree, json, limits};
 
@@ -62,10 +63,6 @@ impl Sequence {
 
 fn elements_bytes(metadata: &Metadata) -> u64 {
     (metadata.shape.iter().product::<usize>() * metadata.dtype.size()) as u64
-}
-
-fn truncated(_: io::Error) -> FormatError {
-    damaged!("is truncated or damaged within the header of an array")
 }
 
 /// A range of a file as a stream.

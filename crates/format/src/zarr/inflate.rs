@@ -6,48 +6,10 @@ use std::io::{self, BufRead, Cursor, ErrorKind, Read};
 use crc_fast::{CrcAlgorithm, Digest};
 use flate2::CrcReader;
 use flate2::bufread::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
-use serde_json::Value as Json;
 use shardkeep_array::Buffer;
 use zstd_safe::{DCtx, InBuffer, OutBuffer, ResetDirective};
 
-use super::{Encoding, ZipMember};
-use crate::FormatError;
-use crate::error::unsupported;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Compression {
-    #[default]
-    None,
-    Zstd {
-        checksum: bool,
-    },
-    Gzip,
-    Zlib,
-    Blosc,
-    /// With no header and no checksum, as in a zip archive.
-    Deflate,
-}
-
-impl Compression {
-    pub(super) fn named(name: &str, settings: &Json) -> Result<Self, FormatError> {
-        match (name, settings["cname"].as_str()) {
-            ("zstd", _) => Ok(Self::Zstd { checksum: settings["checksum"] == true }),
-            ("gzip", _) => Ok(Self::Gzip),
-            ("zlib", _) => Ok(Self::Zlib),
-            ("blosc", None | Some("lz4" | "lz4hc" | "blosclz" | "zstd" | "zlib")) => {
-                Ok(Self::Blosc)
-            }
-            ("blosc", Some(inner)) => {
-                Err(unsupported!("uses blosc with {inner:?}, which Shardkeep cannot read"))
-            }
-            _ => Err(unsupported!("uses the codec {name:?}, which Shardkeep cannot read")),
-        }
-    }
-
-    pub(super) fn has_checksum(self) -> bool {
-        matches!(self, Self::Zstd { checksum: true } | Self::Gzip | Self::Zlib)
-    }
-}
+use super::{Compression, Encoding, ZipMember};
 
 /// It holds scratch memory, so each thread keeps one.
 #[derive(Default)]

@@ -11,16 +11,6 @@ use crate::{FormatError, json};
 const OWNER: &str = "shardkeep";
 const NOTE: &str = "stores_every_chunk";
 
-impl Version {
-    /// The name of the file with an array's attributes.
-    pub fn attributes_file(self) -> &'static str {
-        match self {
-            Self::V2 => ".zattrs",
-            Self::V3 => self.file(),
-        }
-    }
-}
-
 /// Whether `file`, the contents of an array's [`Version::attributes_file`], has the note.
 pub fn has_note(version: Version, file: &[u8]) -> bool {
     json::parse::<Json>(file).is_ok_and(|fields| {

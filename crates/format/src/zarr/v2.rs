@@ -4,7 +4,8 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 use shardkeep_array::Dims;
 
-use super::{Compression, Encoding, Metadata, Version, element, separator};
+use super::metadata::separator;
+use super::{Compression, Encoding, Metadata, Version, element};
 use crate::FormatError;
 use crate::error::{ensure, unsupported};
 

@@ -5,9 +5,10 @@ use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 use shardkeep_array::Dims;
 
-use super::{Compression, Encoding, Metadata, Sharding, Version, check_rank, element, separator};
+use super::metadata::separator;
+use super::{Compression, Encoding, Metadata, Sharding, Version, element};
 use crate::error::{damaged, ensure, unsupported};
-use crate::{FormatError, printable};
+use crate::{FormatError, limits, printable};
 
 #[derive(Deserialize)]
 pub(super) struct ArrayDocument {
@@ -39,7 +40,7 @@ fn unknown(what: &str, extension: &Json) -> FormatError {
 impl ArrayDocument {
     pub fn resolve(self) -> Result<Metadata, FormatError> {
         ensure!(self.zarr_format == 3, "is not of zarr version 3");
-        check_rank(self.shape.len())?;
+        limits::check_rank(self.shape.len())?;
         if let Some(transformer) = self.storage_transformers.first() {
             return Err(unknown("storage transformer", transformer));
         }

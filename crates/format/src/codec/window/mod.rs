@@ -11,6 +11,7 @@
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 mod choice;
+mod groups;
 #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
 mod neon;
 mod portable;
@@ -20,24 +21,13 @@ mod shuffles;
 mod tests;
 
 pub use choice::Sample;
+pub use groups::Window;
+use groups::{GROUP, decode_groups, encode_groups};
 
 use crate::FormatError;
 use crate::error::ensure;
 
-/// Words in a group.
-const GROUP: usize = 32;
 const HEADER: usize = 3;
-
-/// How the symbols of one tile are coded.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Window {
-    /// Bytes in a word: 2 or 4.
-    width: usize,
-    /// Bits in a code: 1 to 7.
-    bits: usize,
-    /// The symbol whose code is 0.
-    first: u8,
-}
 
 impl Window {
     /// Writes `tile` to `out`, which is at least as long. Returns the length, or `None` if it would
@@ -63,25 +53,6 @@ impl Window {
             Kernel::Neon => unsafe { neon::encode(self, words, groups, escapes) },
         }?;
         Some(HEADER + groups_size + tail_size + escaped).filter(|&length| length < tile.len())
-    }
-
-    fn escape(self) -> u8 {
-        (1 << self.bits) - 1
-    }
-
-    /// Bytes of a group before its bit planes.
-    fn uncoded_size(self) -> usize {
-        (self.width - 1) * GROUP
-    }
-
-    fn group_size(self) -> usize {
-        self.uncoded_size() + 4 * self.bits
-    }
-
-    /// The bytes of the groups of a tile of `size` bytes, and those of the words after them.
-    fn sections(self, size: usize) -> (usize, usize) {
-        let decoded = self.width * GROUP;
-        (size / decoded * self.group_size(), size % decoded)
     }
 }
 
@@ -167,46 +138,4 @@ impl<'a> WindowReader<'a> {
         ensure!(is_used, "has the wrong length");
         Ok(())
     }
-}
-
-/// The loop that all kernels share. `encode` takes the words of a group, fills the group, puts its
-/// escapes at the start of the array, and returns their number. Returns the number of all escapes,
-/// or `None` if there may be no room for them.
-#[inline(always)]
-fn encode_groups(
-    window: Window,
-    words: &[u8],
-    groups: &mut [u8],
-    escapes: &mut [u8],
-    encode: impl Fn(&[u8], &mut [u8], &mut [u8; GROUP]) -> usize,
-) -> Option<usize> {
-    let mut escaped = 0;
-    let groups = groups.chunks_exact_mut(window.group_size());
-    for (words, group) in words.chunks_exact(window.width * GROUP).zip(groups) {
-        escaped += encode(words, group, escapes.get_mut(escaped..)?.first_chunk_mut()?);
-    }
-    Some(escaped)
-}
-
-/// The inverse of [`encode_groups`]. Returns how many escapes the groups use, which is more than
-/// there are if the tile is damaged.
-#[inline(always)]
-fn decode_groups(
-    window: Window,
-    groups: &[u8],
-    escapes: &[u8],
-    words: &mut [u8],
-    decode: impl Fn(&[u8], &[u8; GROUP], &mut [u8]) -> usize,
-) -> usize {
-    let (mut escaped, mut padded) = (0, [0; GROUP]);
-    let groups = groups.chunks_exact(window.group_size());
-    for (words, group) in words.chunks_exact_mut(window.width * GROUP).zip(groups) {
-        let unused = escapes.get(escaped..).unwrap_or_default();
-        let next = unused.first_chunk().unwrap_or_else(|| {
-            padded[..unused.len()].copy_from_slice(unused);
-            &padded
-        });
-        escaped += decode(group, next, words);
-    }
-    escaped
 }
