@@ -1,11 +1,11 @@
-//! How much memory this process can fill. The machine would promise more, and then kill the process
-//! for using it.
+//! How much memory this process can fill. Linux lets a process allocate more than that, and kills
+//! it when it touches the pages.
 
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-/// Less than this is not worth asking the system about.
+/// A request for fewer bytes than this is not checked.
 const SURELY_THERE: usize = 256 << 20;
 
 /// Fails if this process could not fill `bytes` more, even with the machine or its container to

@@ -95,7 +95,7 @@ pub struct Cast {
     to: DType,
     casting: Casting,
     scaling: Option<Scaling>,
-    /// For sources of one or two bytes: every result, and whether it is faithful.
+    /// For sources of one or two bytes: every result, and whether `casting` allows it.
     table: Vec<(u32, bool)>,
 }
 
@@ -352,34 +352,26 @@ mod tests {
 
     use super::*;
 
-    fn cast(from: DType, to: DType, source: &[u8]) -> Result<Vec<u8>, LossyCast> {
-        let mut target = vec![0; source.len() / from.size() * to.size()];
-        Cast::new(from, to, Casting::Checked).run(source, &mut target).map(|()| target)
-    }
-
     #[test]
-    fn a_checked_cast_names_the_value_that_overflows() {
-        let source = [1.0f32, -1e6].map(f32::to_le_bytes).concat();
-        let error = cast(DType::Float32, DType::Float16, &source).unwrap_err();
-        assert_eq!(error.to_string(), "the float32 value -1000000.0 does not fit float16");
-    }
+    fn a_checked_cast_takes_what_fits_and_names_what_does_not() {
+        use DType::{BFloat16, Float16, Float32, Float64, Int8, Int32, Int64};
 
-    #[test]
-    fn a_checked_cast_to_integers_takes_only_whole_numbers() {
-        let from_floats = |values: [f32; 2]| {
-            cast(DType::Float32, DType::Int8, &values.map(f32::to_le_bytes).concat())
+        let cast = |from: DType, to: DType, source: &[u8]| {
+            let mut target = vec![0; source.len() / from.size() * to.size()];
+            Cast::new(from, to, Casting::Checked).run(source, &mut target).map(|()| target)
         };
-        assert_eq!(from_floats([-0.0, 127.0]).unwrap(), [0, 127]);
-        let error = from_floats([1.0, 0.9]).unwrap_err();
-        assert_eq!(error.to_string(), "the float32 value 0.9 does not fit int8");
-    }
-
-    #[test]
-    fn a_checked_cast_never_rounds_an_integer() {
-        assert!(cast(DType::Int32, DType::BFloat16, &1000i32.to_le_bytes()).is_ok());
-        let error = cast(DType::Int32, DType::BFloat16, &1001i32.to_le_bytes()).unwrap_err();
-        assert_eq!(error.to_string(), "the int32 value 1001 does not fit bfloat16");
-        assert!(cast(DType::Int64, DType::Float64, &i64::MAX.to_le_bytes()).is_err());
+        let floats = |values: [f32; 2]| values.map(f32::to_le_bytes).concat();
+        assert_eq!(cast(Float32, Int8, &floats([-0.0, 127.0])).unwrap(), [0, 127]);
+        assert!(cast(Int32, BFloat16, &1000i32.to_le_bytes()).is_ok());
+        for (from, to, source, value) in [
+            (Float32, Float16, floats([1.0, -1e6]), "-1000000.0"),
+            (Float32, Int8, floats([1.0, 0.9]), "0.9"),
+            (Int32, BFloat16, 1001i32.to_le_bytes().into(), "1001"),
+            (Int64, Float64, i64::MAX.to_le_bytes().into(), "9223372036854775807"),
+        ] {
+            let error = cast(from, to, &source).unwrap_err();
+            assert_eq!(error.to_string(), format!("the {from} value {value} does not fit {to}"));
+        }
     }
 
     #[test]

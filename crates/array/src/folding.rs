@@ -90,7 +90,8 @@ impl Folding {
     /// within that memory.
     pub fn locate(&self, part: &Region, held: &Region, item_size: usize) -> (usize, Strides) {
         assert!(self.factors.contains(part) && !part.is_empty(), "a box is outside its array");
-        let (bounds, of_axes) = (self.bounds(part), row_major(held.shape(), item_size));
+        let bounds = self.bounds(part);
+        let of_axes = row_major(held.shape(), item_size);
         assert!(held.contains(&bounds), "a box is outside its memory");
         let mut strides: Strides = part.shape().iter().map(|_| 0).collect();
         for (axis, mut stride) in self.axes.iter().zip(of_axes.iter().copied()) {
@@ -126,7 +127,8 @@ mod tests {
 
     #[test]
     fn a_box_is_located_by_the_strides_of_its_factors() {
-        let (part, held) = (Region::new([1..3, 10..12, 1..3]), Region::new([4..12, 0..2]));
+        let part = Region::new([1..3, 10..12, 1..3]);
+        let held = Region::new([4..12, 0..2]);
         assert_eq!(folding().bounds(&part), Region::new([5..11, 0..2]));
         assert_eq!(folding().locate(&part, &held, 2), (4, Strides::from(&[4, 2, 16][..])));
     }

@@ -27,7 +27,8 @@ impl Grid {
         let mut step: Dims = bounds.shape().into();
         for n in step.iter_mut().rev() {
             let whole = (*n).max(1);
-            (*n, elements) = (elements.clamp(1, whole), elements / whole);
+            *n = elements.clamp(1, whole);
+            elements /= whole;
         }
         Self::over(bounds, &step)
     }
@@ -46,7 +47,8 @@ impl Grid {
     pub fn cell(&self, mut number: usize) -> Region {
         let mut position: Dims = self.counts.clone();
         for (slot, &count) in position.iter_mut().zip(&self.counts).rev() {
-            (*slot, number) = (number % count, number / count);
+            *slot = number % count;
+            number /= count;
         }
         Region::new(self.bounds.ranges().zip(&self.step).zip(position).map(
             |((range, &step), i)| {
@@ -65,7 +67,8 @@ impl Grid {
         }));
         let counts = self.counts.clone();
         (0..if inside.is_some() { span.len() } else { 0 }).map(move |mut rest| {
-            let (mut number, mut stride) = (0, 1);
+            let mut number = 0;
+            let mut stride = 1;
             for (range, &count) in span.ranges().zip(&counts).rev() {
                 number += (range.start + rest % range.len()) * stride;
                 rest /= range.len();
@@ -87,7 +90,8 @@ mod tests {
         fn slabs_are_small_and_follow_each_other(
             shape in prop::collection::vec(1..6usize, 0..4), elements in 1..70usize
         ) {
-            let (slabs, mut next) = (Grid::slabs(Region::whole(&shape), elements), 0);
+            let slabs = Grid::slabs(Region::whole(&shape), elements);
+            let mut next = 0;
             for slab in (0..slabs.count()).map(|i| slabs.cell(i)) {
                 let first = slab.start().iter().zip(&shape).fold(0, |at, (i, n)| at * n + i);
                 prop_assert!(first == next && slab.len() <= elements);

@@ -39,10 +39,9 @@ pub struct Buffer {
 impl Buffer {
     /// A buffer of its own, aligned to [`PAGE`].
     pub fn paged(len: usize) -> io::Result<Self> {
-        Arena::new(len).carve(len.max(1)).map(|mut buffer| {
-            buffer.len = len;
-            buffer
-        })
+        let mut buffer = Arena::new(len).carve(len.max(1))?;
+        buffer.len = len;
+        Ok(buffer)
     }
 
     /// Makes this a [`paged`](Self::paged) buffer of at least `len` bytes. Its contents may be lost.
@@ -125,7 +124,8 @@ impl Arena {
             return self.carve(len);
         }
         self.expected = self.expected.saturating_sub(len);
-        let (mut lines, count) = (Vec::new(), len.div_ceil(ALIGNMENT));
+        let mut lines = Vec::new();
+        let count = len.div_ceil(ALIGNMENT);
         lines.try_reserve_exact(count)?;
         lines.resize(count, Line([0; ALIGNMENT]));
         Ok(Buffer { backing: Backing::Heap(lines), len })

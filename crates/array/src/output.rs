@@ -98,7 +98,8 @@ mod tests {
 
     #[test]
     fn only_the_shared_elements_are_visited() {
-        let (mut bytes, source) = ([0; 6], [1, 2, 3, 4]);
+        let mut bytes = [0; 6];
+        let source = [1, 2, 3, 4];
         let output = OutputArray::new(&mut bytes, Region::new([0..2, 2..5]), 1).unwrap();
         // SAFETY: this is the only call.
         unsafe {

@@ -40,16 +40,19 @@ impl Region {
 
     /// The elements `flat` of a row-major array of this shape, as boxes that follow each other.
     pub fn covering(shape: &[usize], flat: Range<usize>) -> Vec<Self> {
-        let (mut found, mut at) = (Vec::new(), flat.start);
+        let mut found = Vec::new();
+        let mut at = flat.start;
         while at < flat.end {
             let mut ranges = vec![0..0; shape.len()];
             // From the last axis on, take whole axes, then a part of one, then single indices.
-            let (mut stride, mut is_whole) = (1, true);
+            let mut stride = 1;
+            let mut is_whole = true;
             for (range, &n) in ranges.iter_mut().zip(shape).rev() {
                 let index = at / stride % n;
                 let count = if is_whole { ((flat.end - at) / stride).min(n - index) } else { 1 };
-                (*range, stride, is_whole) =
-                    (index..index + count, stride * n, is_whole && count == n);
+                *range = index..index + count;
+                stride *= n;
+                is_whole &= count == n;
             }
             let region = Self::new(ranges);
             at += region.len();
@@ -133,18 +136,18 @@ impl Region {
                 return false;
             }
             set.sort_unstable_by_key(|region| region.start[axis]);
-            let (count, end_of) = (set.len(), |r: &Self| r.start[axis] + r.shape[axis]);
+            let count = set.len();
+            let end_of = |r: &Self| r.start[axis] + r.shape[axis];
             while let [first, ..] = set {
-                let (mut end, mut length) = (end_of(first), 1);
+                let mut end = end_of(first);
+                let mut length = 1;
                 while length < set.len() && set[length].start[axis] < end {
-                    (end, length) = (end.max(end_of(set[length])), length + 1);
+                    end = end.max(end_of(set[length]));
+                    length += 1;
                 }
                 let (part, rest) = set.split_at_mut(length);
-                sets.push((
-                    part,
-                    (axis + 1) % rank,
-                    if length == count { failures + 1 } else { 1 },
-                ));
+                let failures = if length == count { failures + 1 } else { 1 };
+                sets.push((part, (axis + 1) % rank, failures));
                 set = rest;
             }
         }

@@ -35,11 +35,13 @@ pub(crate) struct Runs<'a> {
 
 impl<'a> Runs<'a> {
     pub fn new(shape: &'a [usize], item_size: usize, strides: [&'a [isize]; 2]) -> Self {
-        let (mut outer, mut length) = (shape, item_size);
+        let mut outer = shape;
+        let mut length = item_size;
         while let [rest @ .., n] = outer
             && (*n == 1 || strides.iter().all(|s| s[rest.len()] == length as isize))
         {
-            (outer, length) = (rest, length * n);
+            outer = rest;
+            length *= n;
         }
         Self { outer, strides, length }
     }
@@ -92,7 +94,8 @@ impl View {
 
     /// A view with one stride in bytes per axis of `region`.
     pub fn strided(region: Region, dtype: DType, strides: &[isize], big_endian: bool) -> Self {
-        let (mut origin, mut span) = (0, 0);
+        let mut origin = 0;
+        let mut span = 0;
         if !region.is_empty() {
             span = dtype.size();
             for (&n, &stride) in region.shape().iter().zip(strides) {
@@ -196,7 +199,8 @@ mod tests {
         let bytes: Vec<u8> = (0..6u16).flat_map(u16::to_be_bytes).collect();
         let view = View::strided(Region::new([10..12, 0..3]), DType::UInt16, &[2, -4], true);
         assert_eq!((view.origin(), view.span()), (8, 12));
-        let (part, mut out) = (Region::new([10..12, 1..3]), [0; 8]);
+        let part = Region::new([10..12, 1..3]);
+        let mut out = [0; 8];
         view.gather(&bytes, &part, &mut out);
         assert_eq!(out, [2, 0, 0, 0, 3, 0, 1, 0]);
     }

@@ -259,7 +259,9 @@ mod tests {
             let from: Vec<_> = order.iter().map(|&i| row_major(&stored, dtype.size())[i]).collect();
             let source: Vec<_> = (0..size).map(|i| (i.wrapping_mul(0x9e37_79b9) >> 11) as u8).collect();
 
-            let (whole, mut expected, mut copied) = (Region::whole(&shape), vec![0; size], vec![0; size]);
+            let whole = Region::whole(&shape);
+            let mut expected = vec![0; size];
+            let mut copied = vec![0; size];
             View::strided(whole.clone(), dtype, &from, false).gather(&source, &whole, &mut expected);
             let to = row_major(&shape, dtype.size());
             // SAFETY: `copied` is a row-major array of this shape.

@@ -74,8 +74,10 @@ fn encode(
 
 /// Each tile comes from main memory and goes to one buffer, as in a save or a load.
 fn measure(codec: Codec, tiles: &[Tile<'_>]) -> Result<()> {
-    let (mut encoder, mut decoder) = (Encoder::default(), Decoder::default());
-    let (mut out, mut stored) = (vec![0; TILE + OVERHEAD], Vec::new());
+    let mut encoder = Encoder::default();
+    let mut decoder = Decoder::default();
+    let mut out = vec![0; TILE + OVERHEAD];
+    let mut stored = Vec::new();
     for &(tile, dtype) in tiles {
         let (codec, length) = encode(codec, (tile, dtype), &mut encoder, &mut out);
         let bytes = out[..length].to_vec();

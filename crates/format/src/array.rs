@@ -36,7 +36,7 @@ pub struct Unreadable {
     pub is_damage: bool,
 }
 
-/// An array, less its elements.
+/// The shape, dtype and role of an array.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ArrayInfo {
     pub shape: Dims,
@@ -45,8 +45,8 @@ pub struct ArrayInfo {
 }
 
 impl ArrayInfo {
-    /// It has one element whatever the array's `shape`, so that no read of it succeeds for being
-    /// empty.
+    /// A stand-in for an array that cannot be read. It has one element whatever the `shape`,
+    /// because a read of no elements would succeed.
     pub fn unreadable(shape: Dims, reason: String) -> Self {
         Self::stand_in(Unreadable { shape, reason, is_damage: false })
     }

@@ -10,6 +10,8 @@ pub enum FormatError {
     Unsupported(String),
 }
 
+pub(crate) type Result<T, E = FormatError> = std::result::Result<T, E>;
+
 /// Returns [`FormatError::Damaged`] unless the condition holds.
 macro_rules! ensure {
     ($condition:expr, $($message:tt)*) => {

@@ -7,7 +7,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 use rmp::Marker;
 use shardkeep_array::{DType, Dims, byte_size};
 
-use crate::error::{damaged, ensure, unsupported};
+use crate::error::{Result, damaged, ensure, unsupported};
 use crate::{ArrayInfo, Container, FormatError, RawArray, Role, Tree, Value, limits};
 
 const CHUNKED: &str = "__msgpack_chunked_array__";
@@ -36,8 +36,8 @@ impl Document {
         )
     }
 
-    /// Decodes a file of `size` bytes. To tell a failure of `file` from damage is the caller's job.
-    pub fn decode(file: impl Read + Seek, size: u64) -> Result<Self, FormatError> {
+    /// Decodes a file of `size` bytes. A failed read of `file` is reported as damage too.
+    pub fn decode(file: impl Read + Seek, size: u64) -> Result<Self> {
         let mut parser = Parser { file, at: 0, size, nodes: 0, arrays: Vec::new() };
         let tree = parser.tree(0)?;
         ensure!(parser.at == size, "has bytes past the end of its tree");
@@ -67,40 +67,36 @@ fn malformed() -> FormatError {
     damaged!("has a malformed array")
 }
 
-fn too_many() -> FormatError {
-    damaged!("has more than {} nodes", limits::NODES)
-}
-
 fn unreadable(error: io::Error) -> FormatError {
     damaged!("cannot be read: {error}")
 }
 
 impl<R: Read + Seek> Parser<R> {
-    fn advance(&mut self, count: u64) -> Result<(), FormatError> {
+    fn advance(&mut self, count: u64) -> Result<()> {
         ensure!(count <= self.size - self.at, "is truncated");
         self.at += count;
         Ok(())
     }
 
-    fn bytes(&mut self, count: u64) -> Result<Vec<u8>, FormatError> {
+    fn bytes(&mut self, count: u64) -> Result<Vec<u8>> {
         self.advance(count)?;
         let mut bytes = vec![0; count as usize];
         self.file.read_exact(&mut bytes).map_err(unreadable).map(|()| bytes)
     }
 
-    fn unsigned(&mut self, size: usize) -> Result<u64, FormatError> {
+    fn unsigned(&mut self, size: usize) -> Result<u64> {
         self.advance(size as u64)?;
         let mut bytes = [0; 8];
         self.file.read_exact(&mut bytes[8 - size..]).map_err(unreadable)?;
         Ok(u64::from_be_bytes(bytes))
     }
 
-    fn text(&mut self, length: u64) -> Result<Value, FormatError> {
+    fn text(&mut self, length: u64) -> Result<Value> {
         let text = String::from_utf8(self.bytes(length)?);
         text.map(Value::Str).map_err(|_| damaged!("has a string that is not UTF-8"))
     }
 
-    fn token(&mut self) -> Result<Token, FormatError> {
+    fn token(&mut self) -> Result<Token> {
         use Marker::*;
 
         let byte = self.unsigned(1)? as u8;
@@ -134,25 +130,25 @@ impl<R: Read + Seek> Parser<R> {
         Ok(Token::Value(value))
     }
 
-    fn tree(&mut self, depth: usize) -> Result<Tree<usize>, FormatError> {
-        ensure!(depth <= limits::DEPTH, "is nested more than {} deep", limits::DEPTH);
+    fn tree(&mut self, depth: usize) -> Result<Tree<usize>> {
+        limits::check_depth(depth)?;
         self.nodes += 1;
-        if self.nodes > limits::NODES {
-            return Err(too_many());
+        limits::check_nodes(self.nodes)?;
+        let token = self.token()?;
+        if let Token::List(count) | Token::Map(count) = token {
+            limits::check_nodes(count as usize)?;
         }
-        match self.token()? {
+        match token {
             Token::Value(value) => Ok(Tree::Value(value)),
             Token::Bytes(length) => self.bytes(length).map(Value::Bytes).map(Tree::Value),
-            Token::List(count) | Token::Map(count) if count > limits::NODES as u64 => {
-                Err(too_many())
-            }
             Token::List(count) => {
                 let items = (0..count as i64).map(|i| Ok((i.into(), self.tree(depth + 1)?)));
-                Ok(Tree::Branch(Container::List, items.collect::<Result<_, FormatError>>()?))
+                Ok(Tree::Branch(Container::List, items.collect::<Result<_>>()?))
             }
             Token::Map(count) => self.map(count, depth),
             Token::Extension(length) => {
-                let (kind, start) = (self.unsigned(1)?, self.at);
+                let kind = self.unsigned(1)?;
+                let start = self.at;
                 let tree = self.extension(kind, depth)?;
                 ensure!(self.at - start == length, "has an extension of the wrong length");
                 Ok(tree)
@@ -160,7 +156,7 @@ impl<R: Read + Seek> Parser<R> {
         }
     }
 
-    fn map(&mut self, count: u64, depth: usize) -> Result<Tree<usize>, FormatError> {
+    fn map(&mut self, count: u64, depth: usize) -> Result<Tree<usize>> {
         let first_array = self.arrays.len();
         let child = |_| match self.tree(depth + 1)? {
             Tree::Value(key) => Ok((key, self.tree(depth + 1)?)),
@@ -174,7 +170,7 @@ impl<R: Read + Seek> Parser<R> {
         self.add(joined(&tree, &chunks, first_array).ok_or_else(malformed)?)
     }
 
-    fn extension(&mut self, kind: u64, depth: usize) -> Result<Tree<usize>, FormatError> {
+    fn extension(&mut self, kind: u64, depth: usize) -> Result<Tree<usize>> {
         match kind {
             1 => self.array(Role::Array),
             3 => self.array(Role::Scalar),
@@ -193,7 +189,7 @@ impl<R: Read + Seek> Parser<R> {
     }
 
     /// A shape, the name of a dtype, and the elements.
-    fn array(&mut self, role: Role) -> Result<Tree<usize>, FormatError> {
+    fn array(&mut self, role: Role) -> Result<Tree<usize>> {
         let (Token::List(3), Token::List(rank)) = (self.token()?, self.token()?) else {
             return Err(malformed());
         };
@@ -216,7 +212,7 @@ impl<R: Read + Seek> Parser<R> {
         self.add(RawArray { info: ArrayInfo { shape, dtype, role }, parts })
     }
 
-    fn add(&mut self, array: RawArray) -> Result<Tree<usize>, FormatError> {
+    fn add(&mut self, array: RawArray) -> Result<Tree<usize>> {
         let ArrayInfo { shape, dtype, role } = &array.info;
         let size = array.parts.iter().map(|part| (part.end - part.start) as usize).sum();
         limits::check_rank(shape.len())?;

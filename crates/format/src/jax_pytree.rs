@@ -9,8 +9,8 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde::Deserialize;
 
-use crate::error::{damaged, ensure};
-use crate::{Container, FormatError, Tree, Value, json, limits};
+use crate::error::{Result, damaged, ensure};
+use crate::{Container, Tree, Value, json, limits};
 
 pub const FILE: &str = "pytreedef.json";
 /// An OCDBT database, with a zarr array under each leaf's number.
@@ -22,6 +22,14 @@ const CHILDREN: usize = 1;
 const NAMES: usize = 2;
 const AUXILIARY_DATA: usize = 4;
 
+// The kinds of node.
+const LEAF: u8 = 0;
+const NONE: u8 = 1;
+const TUPLE: u8 = 2;
+const LIST: u8 = 3;
+const DICT: u8 = 4;
+const REGISTERED_CLASS: u8 = 5;
+
 #[derive(Deserialize)]
 struct Document {
     #[serde(rename = "__jax_pytreedef_repr")]
@@ -31,7 +39,7 @@ struct Document {
 }
 
 /// The tree, with each array as its leaf's number.
-pub fn decode(bytes: &[u8]) -> Result<Tree<usize>, FormatError> {
+pub fn decode(bytes: &[u8]) -> Result<Tree<usize>> {
     let Document { structure, leaves } = json::parse(bytes)?;
     let malformed = || damaged!("has a tree that is malformed");
     let buffer = STANDARD.decode(structure).map_err(|_| malformed())?;
@@ -39,7 +47,7 @@ pub fn decode(bytes: &[u8]) -> Result<Tree<usize>, FormatError> {
         Walk { buffer: &buffer, leaves: &leaves, next_leaf: 0, nodes: 0, key_bytes: 0, deepest: 0 };
     let tree = walk.follow(0).and_then(|root| walk.node(root, 0));
     Tree::check_totals(walk.nodes, walk.key_bytes)?;
-    ensure!(walk.deepest <= limits::DEPTH, "is nested more than {} deep", limits::DEPTH);
+    limits::check_depth(walk.deepest)?;
     let tree = tree.ok_or_else(malformed)?;
     ensure!(walk.next_leaf == leaves.len(), "describes more leaves than its tree has");
     Ok(tree)
@@ -68,7 +76,8 @@ impl<'a> Walk<'a> {
     /// Where a field of a table is. The inner `None` says that it has its default.
     fn field(&self, table: usize, slot: usize) -> Option<Option<usize>> {
         let back = i32::from_le_bytes(self.bytes_at(table)?) as isize;
-        let (vtable, entry) = (table.checked_add_signed(-back)?, 4 + 2 * slot);
+        let vtable = table.checked_add_signed(-back)?;
+        let entry = 4 + 2 * slot;
         let short = |at| self.bytes_at(at).map(|bytes| usize::from(u16::from_le_bytes(bytes)));
         let offset = if entry < short(vtable)? { short(vtable + entry)? } else { 0 };
         Some((offset > 0).then_some(table + offset))
@@ -77,7 +86,8 @@ impl<'a> Walk<'a> {
     /// The bytes of the vector or string to which the offset at `at` leads, and where they start.
     fn vector(&self, at: usize, item_size: usize) -> Option<(usize, &'a [u8])> {
         let header = self.follow(at)?;
-        let (start, count) = (header + 4, u32::from_le_bytes(self.bytes_at(header)?) as usize);
+        let start = header + 4;
+        let count = u32::from_le_bytes(self.bytes_at(header)?) as usize;
         Some((start, self.buffer.get(start..)?.get(..count * item_size)?))
     }
 
@@ -103,27 +113,27 @@ impl<'a> Walk<'a> {
         let children = self.offsets(table, CHILDREN)?;
         let children: Vec<_> =
             children.map(|at| self.node(self.follow(at)?, depth + 1)).collect::<Option<_>>()?;
-        let [kind] = self.field(table, KIND)?.map_or(Some([0]), |at| self.bytes_at(at))?;
+        let [kind] = self.field(table, KIND)?.map_or(Some([LEAF]), |at| self.bytes_at(at))?;
         match kind {
-            0 if children.is_empty() => {
+            LEAF if children.is_empty() => {
                 let number = self.next_leaf;
                 self.next_leaf += 1;
                 let is_array = self.leaves.get(number)?.as_ref().is_some_and(|leaf| leaf != "null");
                 Some(if is_array { Tree::Array(number) } else { Tree::Value(Value::None) })
             }
-            1 if children.is_empty() => Some(Tree::Value(Value::None)),
-            2 => {
+            NONE if children.is_empty() => Some(Tree::Value(Value::None)),
+            TUPLE => {
                 Some(Tree::Branch(Container::Tuple, (0..).map(Value::Int).zip(children).collect()))
             }
-            3 => Some(Tree::list(children)),
-            4 => {
+            LIST => Some(Tree::list(children)),
+            DICT => {
                 let names = self.offsets(table, NAMES)?.take(children.len() + 1);
                 let names = names.map(|at| String::from_utf8(self.text(at)?.into()).ok());
                 let names: Vec<_> = names.collect::<Option<_>>()?;
                 are_keys(&names, &children).then(|| dict(names, children))
             }
-            // A registered class. Named tuples and ordered dicts list their keys as JSON.
-            5 => {
+            // Named tuples and ordered dicts list their keys as JSON.
+            REGISTERED_CLASS => {
                 let data =
                     self.field(table, AUXILIARY_DATA)?.map_or(Some(&[][..]), |at| self.text(at))?;
                 Some(match json::parse::<Vec<String>>(data) {

@@ -9,23 +9,20 @@ use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 pub use typos::find_typo;
 
-use crate::error::{damaged, unsupported};
-use crate::{Container, FormatError, Tree, Value, limits, printable};
+use crate::error::{Result, damaged, unsupported};
+use crate::{Container, Tree, Value, limits, printable};
 
 /// The one key of an object that stands for a number that strict JSON cannot hold.
 const NUMBER: &str = "\0number";
 /// Python reads no longer integer, since conversion is quadratic.
 const MOST_DIGITS: usize = 4300;
 
-pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, FormatError> {
+pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     parse_up_to(bytes, limits::NODES)
 }
 
 /// A value takes two bytes in a file and about a hundred in memory, so they are counted first.
-pub(crate) fn parse_up_to<T: DeserializeOwned>(
-    bytes: &[u8],
-    most: usize,
-) -> Result<T, FormatError> {
+pub(crate) fn parse_up_to<T: DeserializeOwned>(bytes: &[u8], most: usize) -> Result<T> {
     // An editor may have saved the file again, with a byte-order mark.
     let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     if has_more_values(text, most) {
@@ -44,7 +41,8 @@ pub(crate) fn has_more_values(text: &[u8], most: usize) -> bool {
     if text.len() <= most {
         return false;
     }
-    let (mut count, mut at) = (0, 0);
+    let mut count = 0;
+    let mut at = 0;
     while at < text.len() && count <= most {
         if matches!(text[at], b',' | b'[' | b'{') {
             count += 1;
@@ -66,7 +64,9 @@ fn past_string(text: &[u8], mut at: usize) -> usize {
 /// Wraps each number that a strict parser would refuse or round in a [`NUMBER`] object.
 fn strict(text: &[u8]) -> Cow<'_, [u8]> {
     let is_word = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'-' | b'.');
-    let (mut out, mut copied, mut at) = (Vec::new(), 0, 0);
+    let mut out = Vec::new();
+    let mut copied = 0;
+    let mut at = 0;
     while at < text.len() {
         if text[at] == b'"' {
             at = past_string(text, at);
@@ -94,16 +94,16 @@ pub(crate) fn wrapped(json: &Json) -> Option<&str> {
     json.as_object().filter(|fields| fields.len() == 1)?.get(NUMBER)?.as_str()
 }
 
-/// The reverse of [`parse`]: the numbers that it had to wrap are spelt as they were.
-pub(crate) fn spell(json: &Json) -> String {
+/// The reverse of [`parse`]: the numbers that it had to wrap are written as they were.
+pub(crate) fn format(json: &Json) -> String {
     if let Some(word) = wrapped(json).filter(|word| needs_wrapping(word.as_bytes())) {
         return word.into();
     }
     match json {
-        Json::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(spell)).join(",")),
+        Json::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(format)).join(",")),
         Json::Object(fields) => {
             let field =
-                |(key, value): (&String, _)| format!("{}:{}", Json::from(&**key), spell(value));
+                |(key, value): (&String, _)| format!("{}:{}", Json::from(&**key), format(value));
             format!("{{{}}}", Vec::from_iter(fields.iter().map(field)).join(","))
         }
         plain => plain.to_string(),
@@ -111,7 +111,7 @@ pub(crate) fn spell(json: &Json) -> String {
 }
 
 /// The dicts, lists and values that Python's `json` would make of what [`parse`] returned.
-pub fn to_tree(json: &Json) -> Result<Tree<usize>, FormatError> {
+pub fn to_tree(json: &Json) -> Result<Tree<usize>> {
     if let Some(word) = wrapped(json) {
         let value = match word {
             "NaN" | "-NaN" | "Infinity" | "-Infinity" => word.parse().ok().map(Value::Float),
@@ -130,7 +130,7 @@ pub fn to_tree(json: &Json) -> Result<Tree<usize>, FormatError> {
         Json::Array(items) => Tree::list(items.iter().map(to_tree).collect::<Result<Vec<_>, _>>()?),
         Json::Object(fields) => {
             let children = fields.iter().map(|(key, child)| Ok((key.as_str(), to_tree(child)?)));
-            Tree::dict(children.collect::<Result<Vec<_>, FormatError>>()?)
+            Tree::dict(children.collect::<Result<Vec<_>>>()?)
         }
     })
 }
@@ -180,6 +180,7 @@ fn plain(value: &Value) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::FormatError;
 
     #[test]
     fn values_are_counted_and_what_is_in_strings_is_not() {

@@ -2,8 +2,7 @@
 //!
 //! `docs/format.md` states them for users.
 
-use crate::FormatError;
-use crate::error::ensure;
+use crate::error::{Result, ensure};
 
 /// Bytes in a root.
 pub const ROOT_BYTES: usize = 1 << 30;
@@ -44,7 +43,7 @@ pub const ZARR_BYTES: usize = 1 << 46;
 pub const CHUNKS: usize = 1 << 24;
 /// Chunks that one read looks for.
 pub const WANTED_CHUNKS: usize = 1 << 26;
-/// Those of them that may be missing, and so cost their checkpoint nothing.
+/// Missing chunks among those. They take no storage, so a tiny checkpoint can declare many.
 pub const MISSING_CHUNKS: usize = 1 << 21;
 
 /// Bytes in the JSON of a weight map.
@@ -62,7 +61,17 @@ pub const MAPPING_SPLITS: usize = 1 << 17;
 /// Bytes in a name that a rename has made longer.
 pub const RENAMED_BYTES: usize = 1 << 16;
 
-pub(crate) fn check_rank(rank: usize) -> Result<(), FormatError> {
+pub(crate) fn check_rank(rank: usize) -> Result<()> {
     ensure!(rank <= RANK, "has an array of more than {RANK} axes");
+    Ok(())
+}
+
+pub(crate) fn check_depth(depth: usize) -> Result<()> {
+    ensure!(depth <= DEPTH, "is nested more than {DEPTH} deep");
+    Ok(())
+}
+
+pub(crate) fn check_nodes(nodes: usize) -> Result<()> {
+    ensure!(nodes <= NODES, "has more than {NODES} nodes");
     Ok(())
 }

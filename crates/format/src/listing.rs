@@ -15,7 +15,8 @@ pub struct ListedLeaf<'a> {
 
 /// The nodes of `tree` that have no children, in order. Its arrays are positions in `arrays`.
 pub fn list_leaves<'a>(tree: &'a Tree<usize>, arrays: &'a [ArrayInfo]) -> Vec<ListedLeaf<'a>> {
-    let (mut leaves, mut containers) = (Vec::new(), Vec::new());
+    let mut leaves = Vec::new();
+    let mut containers = Vec::new();
     tree.walk(&mut |path, node| {
         containers.truncate(path.len());
         match node {
@@ -51,7 +52,7 @@ impl ListedLeaf<'_> {
         self.array?.1.as_unreadable()
     }
 
-    /// No axes for anything but an array.
+    /// The shape of an array. Any other leaf has no axes.
     pub fn shape(&self) -> &[usize] {
         match self.unreadable() {
             Some(unreadable) => &unreadable.shape,

@@ -2,8 +2,8 @@
 
 use shardkeep_array::{DType, Dims};
 
-use crate::error::{damaged, ensure, unsupported};
-use crate::{FormatError, Tree, Value, path, printable};
+use crate::error::{Result, damaged, ensure, unsupported};
+use crate::{Tree, Value, path, printable};
 
 /// The msgpack file in a checkpoint's folder.
 pub const FILE: &str = "checkpoint";
@@ -38,7 +38,7 @@ impl Spec {
     }
 
     /// Accepts the specs that T5X writes. An error's text completes a sentence about the spec.
-    pub fn decode(node: &Tree<usize>) -> Result<Self, FormatError> {
+    pub fn decode(node: &Tree<usize>) -> Result<Self> {
         let driver = text(node, "driver").unwrap_or_default();
         if driver != "zarr" {
             return Err(unsupported!("has the driver {}, and not zarr", printable(driver)));

@@ -5,8 +5,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::ensure;
-use crate::{FormatError, Value, limits, printable};
+use crate::error::{Result, damaged, ensure};
+use crate::{Value, limits, printable};
 
 /// What holds the children of a [`Tree::Branch`]. The keys of all but a dict count from 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -160,22 +160,18 @@ impl Tree<usize> {
     }
 
     /// The inverse of [`flatten`](Self::flatten).
-    pub fn unflatten(entries: Vec<Entry>) -> Result<Self, FormatError> {
-        ensure!(entries.len() <= limits::NODES, "has more than {} nodes", limits::NODES);
+    pub fn unflatten(entries: Vec<Entry>) -> Result<Self> {
+        limits::check_nodes(entries.len())?;
         let mut entries = entries.into_iter();
         let (_, tree) = Self::take(&mut entries, 0)?;
         ensure!(entries.len() == 0, "has nodes past the end of its tree");
         Ok(tree)
     }
 
-    fn take(
-        entries: &mut std::vec::IntoIter<Entry>,
-        depth: usize,
-    ) -> Result<(Value, Self), FormatError> {
-        ensure!(depth <= limits::DEPTH, "is nested more than {} deep", limits::DEPTH);
-        let Some((key, node)) = entries.next() else {
-            return Err(FormatError::Damaged("ends in the middle of its tree".into()));
-        };
+    fn take(entries: &mut std::vec::IntoIter<Entry>, depth: usize) -> Result<(Value, Self)> {
+        limits::check_depth(depth)?;
+        let (key, node) =
+            entries.next().ok_or_else(|| damaged!("ends in the middle of its tree"))?;
         let (container, count) = match node {
             Node::Array(array) => return Ok((key, Self::Array(array))),
             Node::Value(value) => return Ok((key, Self::Value(value))),
@@ -190,35 +186,38 @@ impl Tree<usize> {
     }
 
     /// Checks the limits on nodes, names and depth.
-    pub fn check_size(&self) -> Result<(), FormatError> {
-        self.measure(0, 0, &mut (0, 0))
+    pub fn check_size(&self) -> Result<()> {
+        self.measure(0, 0, &mut 0, &mut 0)
     }
 
     /// Checks the number of a tree's nodes, and the bytes in their names.
-    pub fn check_totals(nodes: usize, name_bytes: usize) -> Result<(), FormatError> {
-        ensure!(nodes <= limits::NODES, "has more than {} nodes", limits::NODES);
+    pub fn check_totals(nodes: usize, name_bytes: usize) -> Result<()> {
+        limits::check_nodes(nodes)?;
         let most = limits::NAME_BYTES;
         ensure!(name_bytes <= most, "has more than {most} bytes of names");
         Ok(())
     }
 
-    /// Adds this node, whose name takes `name` bytes, and all below it to the count and the bytes.
+    /// Adds this node, whose name takes `name` bytes, and all below it to `nodes` and `bytes`.
     fn measure(
         &self,
         depth: usize,
         name: usize,
-        sums: &mut (usize, usize),
-    ) -> Result<(), FormatError> {
-        *sums = (sums.0 + 1, sums.1 + name);
-        ensure!(depth <= limits::DEPTH, "is nested more than {} deep", limits::DEPTH);
-        Self::check_totals(sums.0, sums.1)?;
-        let mut children = self.children().iter();
-        children
-            .try_for_each(|(key, child)| child.measure(depth + 1, name + key.name_bytes(), sums))
+        nodes: &mut usize,
+        bytes: &mut usize,
+    ) -> Result<()> {
+        *nodes += 1;
+        *bytes += name;
+        limits::check_depth(depth)?;
+        Self::check_totals(*nodes, *bytes)?;
+        for (key, child) in self.children() {
+            child.measure(depth + 1, name + key.name_bytes(), nodes, bytes)?;
+        }
+        Ok(())
     }
 
     /// Checks that keys are sound and distinct, and that arrays are numbered below `arrays`.
-    pub fn validate(&self, arrays: usize) -> Result<(), FormatError> {
+    pub fn validate(&self, arrays: usize) -> Result<()> {
         self.check_size()?;
         let check_value = |value: &Value, what: &str, name: KeyPath<'_>| {
             let most = limits::KEY_DEPTH;

@@ -11,8 +11,7 @@ use shardkeep_array::DType;
 pub use sketch::Sketch;
 pub use window::{Sample, Window, WindowReader};
 
-use crate::FormatError;
-use crate::error::{damaged, ensure};
+use crate::error::{Result, damaged, ensure};
 
 /// The most that encoding adds to a tile.
 pub const OVERHEAD: usize = planes::HEADER;
@@ -60,12 +59,7 @@ pub struct Decoder(planes::Decoder);
 
 impl Decoder {
     /// Fills all of `tile` from `stored`, which is not a patch.
-    pub fn decode(
-        &mut self,
-        codec: Codec,
-        stored: &[u8],
-        tile: &mut [u8],
-    ) -> Result<(), FormatError> {
+    pub fn decode(&mut self, codec: Codec, stored: &[u8], tile: &mut [u8]) -> Result<()> {
         match codec {
             Codec::Raw => {
                 ensure!(stored.len() == tile.len(), "has the wrong length");

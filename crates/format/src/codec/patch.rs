@@ -4,8 +4,8 @@
 //! words to skip, and what to add to the next. The hash of all that comes last, so that a patch can
 //! be checked without its base.
 
-use crate::error::{damaged, ensure};
-use crate::{FormatError, Hash};
+use crate::Hash;
+use crate::error::{Result, damaged, ensure};
 
 const HASH: usize = 16;
 /// The most bytes in a variable-length integer.
@@ -31,7 +31,8 @@ pub fn encode(base: &[u8], tile: &[u8], width: usize, out: &mut [u8]) -> Option<
 }
 
 fn write_changes<const WIDTH: usize>(base: &[u8], tile: &[u8], out: &mut [u8]) -> Option<usize> {
-    let (mut length, mut next_word) = (0, 0);
+    let mut length = 0;
+    let mut next_word = 0;
     for (block, (old, new)) in base.chunks(BLOCK).zip(tile.chunks(BLOCK)).enumerate() {
         let mut changed = changed_words::<WIDTH>(old, new);
         while changed != 0 {
@@ -57,7 +58,8 @@ fn changed_words<const WIDTH: usize>(old: &[u8], new: &[u8]) -> u64 {
         let words = old.chunks_exact(WIDTH).zip(new.chunks_exact(WIDTH)).enumerate();
         return words.filter(|(_, (old, new))| old != new).map(|(i, _)| 1 << i).sum();
     };
-    let (bits, words) = (8 * WIDTH, 8 / WIDTH);
+    let bits = 8 * WIDTH;
+    let words = 8 / WIDTH;
     let lowest: u64 = (0..words).map(|i| 1 << (i * bits)).sum();
     let highest = lowest << (bits - 1);
     // Multiplying by this moves the lowest bit of word `i` to bit `i` of the highest word.
@@ -78,7 +80,7 @@ pub fn is_intact(patch: &[u8]) -> bool {
 }
 
 /// Turns `tile` from the base of `patch` into its result.
-pub fn apply(patch: &[u8], tile: &mut [u8]) -> Result<(), FormatError> {
+pub fn apply(patch: &[u8], tile: &mut [u8]) -> Result<()> {
     ensure!(is_intact(patch), "fails its checksum");
     let applied = match &patch[..patch.len() - HASH] {
         [1, changes @ ..] => add_changes::<1>(changes, tile),
@@ -153,7 +155,9 @@ mod tests {
 
     #[test]
     fn a_change_is_a_gap_and_a_signed_difference() {
-        let (base, mut tile, mut out) = ([0; 600], [0; 600], [0; 100]);
+        let base = [0; 600];
+        let mut tile = [0; 600];
+        let mut out = [0; 100];
         (tile[2], tile[404], tile[405]) = (3, 0xff, 0xff);
         let length = encode(&base, &tile, 2, &mut out).unwrap();
         assert_eq!(out[..length], sealed(&[2, 1, 6, 0xc8, 1, 1]));

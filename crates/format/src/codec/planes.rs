@@ -6,8 +6,7 @@
 use zstd_safe::{CCtx, CParameter, DCtx, ParamSwitch};
 
 use super::transpose::{merge, split};
-use crate::FormatError;
-use crate::error::ensure;
+use crate::error::{Result, ensure};
 
 const MAX_WIDTH: usize = 8;
 pub(super) const HEADER: usize = header_size(MAX_WIDTH);
@@ -85,7 +84,8 @@ fn looks_predictable(plane: &[u8]) -> bool {
     const SPOTS: usize = 32;
     const SPOT: usize = SHORTEST_CODED / 8;
     let mut seen = [0u32; 256];
-    let (mut sampled, mut equal_pairs) = (0, 0);
+    let mut sampled = 0;
+    let mut equal_pairs = 0;
     for stretch in plane.chunks_exact((plane.len() / SPOTS).max(SPOT)) {
         for &byte in &stretch[..SPOT] {
             equal_pairs += seen[usize::from(byte)];
@@ -103,7 +103,7 @@ pub(super) struct Decoder {
 }
 
 impl Decoder {
-    pub fn decode(&mut self, stored: &[u8], tile: &mut [u8]) -> Result<(), FormatError> {
+    pub fn decode(&mut self, stored: &[u8], tile: &mut [u8]) -> Result<()> {
         let width = stored.first().map_or(0, |&width| usize::from(width));
         let sound = matches!(width, 1 | 2 | 4 | 8) && tile.len().is_multiple_of(width);
         ensure!(sound && stored.len() >= header_size(width), "has a damaged header");

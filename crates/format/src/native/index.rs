@@ -10,8 +10,8 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::codec::{Codec, OVERHEAD, Sketch};
-use crate::error::ensure;
-use crate::{FormatError, Hash, limits};
+use crate::error::{Result, damaged, ensure};
+use crate::{Hash, limits};
 
 const RECORD: usize = 48;
 const PAGE_ENTRY: usize = 32;
@@ -24,7 +24,7 @@ pub struct IndexRef {
     pub size: u64,
     /// Bytes in its header.
     pub header: u64,
-    /// Of the header.
+    /// The hash of the header.
     pub hash: Hash,
     /// Bytes in the index and its packs.
     pub stored: u64,
@@ -52,9 +52,9 @@ pub struct Record {
     /// Zero bytes after the tile, which align the next write.
     pub padding: u16,
     pub codec: Codec,
-    /// Of the decoded bytes. For a patch, those are its result.
+    /// The hash of the decoded bytes. For a patch, those are its result.
     pub hash: Hash,
-    /// Of the same bytes.
+    /// The sketch of the same bytes.
     pub sketch: Sketch,
 }
 
@@ -139,7 +139,8 @@ impl Index {
     pub fn encode(packs: &[u64], records: &mut [Record]) -> (Vec<u8>, IndexRef) {
         records.sort_unstable_by_key(|record| (record.key, record.is_patch()));
         let pages = paginate(records);
-        let (mut file, mut body) = (Vec::new(), Vec::with_capacity(records.len() * RECORD));
+        let mut file = Vec::new();
+        let mut body = Vec::with_capacity(records.len() * RECORD);
         file.extend((packs.len() as u32).to_le_bytes());
         file.extend((pages.len() as u32).to_le_bytes());
         file.extend(packs.iter().flat_map(|size| size.to_le_bytes()));
@@ -158,22 +159,25 @@ impl Index {
             file.extend((page.len() as u32).to_le_bytes());
             file.extend(Hash::of(&body[start..]).0.to_le_bytes());
         }
-        let (header, hash) = (file.len() as u64, Hash::of(&file));
+        let header = file.len() as u64;
+        let hash = Hash::of(&file);
         file.append(&mut body);
         let size = file.len() as u64;
         (file, IndexRef { size, header, hash, stored: size + packs.iter().sum::<u64>() })
     }
 
-    pub fn decode(header: &[u8], expected: &IndexRef) -> Result<Self, FormatError> {
+    pub fn decode(header: &[u8], expected: &IndexRef) -> Result<Self> {
         ensure!(Hash::of(header) == expected.hash, "fails its checksum");
         let mut fields = Fields(header);
-        let (packs, pages) = (fields.u32() as usize, fields.u32() as usize);
+        let packs = fields.u32() as usize;
+        let pages = fields.u32() as usize;
         ensure!(header.len() == 8 + 8 * packs + PAGE_ENTRY * pages, "has a malformed header");
         let packs: Vec<_> = (0..packs).map(|_| fields.u64()).collect();
         ensure!(packs.iter().all(|&size| size <= limits::FILE_BYTES), "has a malformed header");
         let mut end = header.len() as u64;
         let page = |_| {
-            let ((first, _), start) = (fields.key(), end);
+            let (first, _) = fields.key();
+            let start = end;
             end = end.saturating_add(u64::from(fields.u32()) * RECORD as u64);
             Page { first, range: start..end, hash: fields.hash() }
         };
@@ -198,7 +202,7 @@ impl Index {
     }
 
     /// The records of a page, by ascending key.
-    pub fn decode_page(&self, page: usize, bytes: &[u8]) -> Result<Vec<Record>, FormatError> {
+    pub fn decode_page(&self, page: usize, bytes: &[u8]) -> Result<Vec<Record>> {
         ensure!(Hash::of(bytes) == self.pages[page].hash, "fails its checksum");
         let records = bytes.as_chunks::<RECORD>().0.iter().map(|bytes| self.record(Fields(bytes)));
         let records: Vec<_> = records.collect::<Result<_, _>>()?;
@@ -206,13 +210,14 @@ impl Index {
         Ok(records)
     }
 
-    fn record(&self, mut fields: Fields<'_>) -> Result<Record, FormatError> {
+    fn record(&self, mut fields: Fields<'_>) -> Result<Record> {
         let (key, sketch) = fields.key();
-        let (pack, offset, length) = (fields.u32(), fields.u64(), fields.u32());
+        let pack = fields.u32();
+        let offset = fields.u64();
+        let length = fields.u32();
         let padding = u16::from_le_bytes(fields.take());
-        let Some(&codec) = Codec::ALL.get(usize::from(u16::from_le_bytes(fields.take()))) else {
-            return Err(FormatError::Damaged("names an unknown codec".into()));
-        };
+        let codec = usize::from(u16::from_le_bytes(fields.take()));
+        let &codec = Codec::ALL.get(codec).ok_or_else(|| damaged!("names an unknown codec"))?;
         let end = offset.checked_add(u64::from(length) + u64::from(padding));
         let inside = end.zip(self.packs.get(pack as usize)).is_some_and(|(end, &size)| end <= size);
         ensure!(
@@ -251,9 +256,11 @@ mod tests {
         }
     }
 
-    fn pages_of(codecs: impl Iterator<Item = (u64, Codec)>) -> Result<Vec<usize>, FormatError> {
+    fn pages_of(codecs: impl Iterator<Item = (u64, Codec)>) -> Result<Vec<usize>> {
         let record = |(tile, codec)| {
-            let (key, hash, sketch) = (TileKey { array: 0, tile }, Hash(0), Sketch(0));
+            let key = TileKey { array: 0, tile };
+            let hash = Hash(0);
+            let sketch = Sketch(0);
             Record { key, pack: 0, offset: 0, length: 1, padding: 0, codec, hash, sketch }
         };
         let (file, entry) = Index::encode(&[1], &mut Vec::from_iter(codecs.map(record)));

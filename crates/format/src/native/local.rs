@@ -4,10 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::root::{checked_body, first_line, parse};
-use super::{FileName, ROOT, SaveId};
-use crate::FormatError;
-use crate::error::ensure;
+use super::{FileName, ROOT, SaveId, envelope};
+use crate::error::{Result, ensure, unsupported};
 
 /// A local step's root, from when its files are written until their copies are whole.
 pub const DRAFT: &str = "root.draft";
@@ -89,14 +87,14 @@ impl Origin {
 
 /// The record of a run. A host may come back at any time with old local steps, so only this file
 /// can say that they were another run's, or were deleted.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RunFile {
     version: u64,
     /// Random.
     pub id: u64,
     /// Where the run last began to save, which tells it from a copy. Version 1 does not say.
     pub path: Option<String>,
-    /// That folder's, on a file system. It tells a folder that was renamed from a copy.
+    /// The inode of that folder, on a file system. A rename keeps it, and a copy does not.
     pub inode: Option<u64>,
     /// Oldest first.
     #[serde(default)]
@@ -108,7 +106,8 @@ pub struct RunFile {
     pub epoch: u64,
     /// Whether some host should have a step.
     pub has_local_steps: bool,
-    /// The last that was noted, if it still counts. After a kill, hosts may have a later one.
+    /// The last local step that was noted, if it still counts. After a kill, hosts may have a
+    /// later one.
     pub newest_local_step: Option<u64>,
     /// Oldest first.
     removals: Vec<Removal>,
@@ -116,18 +115,7 @@ pub struct RunFile {
 
 impl RunFile {
     pub fn new(id: u64) -> Self {
-        Self {
-            version: RUN_FILE_VERSION,
-            id,
-            path: None,
-            inode: None,
-            origins: Vec::new(),
-            has_saved: false,
-            epoch: 0,
-            has_local_steps: false,
-            newest_local_step: None,
-            removals: Vec::new(),
-        }
+        Self { version: RUN_FILE_VERSION, id, ..Self::default() }
     }
 
     /// Gives the copy of a run its own id. It shares the local steps that the original had by then.
@@ -144,7 +132,7 @@ impl RunFile {
         self.id = id;
     }
 
-    /// Those under which hosts may hold this run's steps, starting with its own.
+    /// The ids under which hosts may hold this run's steps, starting with its own.
     pub fn ids(&self) -> Vec<u64> {
         std::iter::once(self.id).chain(self.origins.iter().map(|origin| origin.id)).collect()
     }
@@ -209,31 +197,24 @@ impl RunFile {
             let oldest = self.removals.remove(0);
             let next = &mut self.removals[0];
             next.epoch = next.epoch.max(oldest.epoch);
-            (next.first, next.last) = (next.first.min(oldest.first), next.last.max(oldest.last));
+            next.first = next.first.min(oldest.first);
+            next.last = next.last.max(oldest.last);
         }
     }
 
-    pub fn encode(&self) -> Result<Vec<u8>, FormatError> {
-        let mut body = serde_json::to_vec(self).map_err(|e| FormatError::Damaged(e.to_string()))?;
-        body.push(b'\n');
-        Ok([first_line(&body).as_bytes(), &body].concat())
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        envelope::encode(self)
     }
 
-    pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            version: u64,
-        }
-
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
         ensure!(bytes.len() <= RUN_FILE_BYTES, "is larger than {RUN_FILE_BYTES} bytes");
-        let body = checked_body(bytes)?;
-        let Versioned { version } = parse(body)?;
+        let body = envelope::body(bytes)?;
+        let version = envelope::version(body)?;
         if version > RUN_FILE_VERSION {
-            return Err(FormatError::Unsupported(format!(
-                "has a {RUN_FILE} of version {version}. Upgrade Shardkeep to open it."
-            )));
+            let advice = "Upgrade Shardkeep to open it.";
+            return Err(unsupported!("has a {RUN_FILE} of version {version}. {advice}"));
         }
-        let mut file: Self = parse(body)?;
+        let mut file: Self = envelope::parse(body)?;
         file.version = RUN_FILE_VERSION;
         file.has_saved |= file.has_local_steps;
         ensure!(file.removals.len() <= MOST_REMOVALS, "has more than {MOST_REMOVALS} removals");

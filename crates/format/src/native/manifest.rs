@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 use shardkeep_array::{DType, byte_size};
 
 use super::{Layout, StoredArray, Tiling};
-use crate::error::ensure;
-use crate::{Entry, FormatError, Role, Tree, limits};
+use crate::error::{Result, damaged, ensure};
+use crate::{Entry, Role, Tree, limits};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
@@ -28,7 +28,7 @@ impl Manifest {
     }
 
     /// Checks the limit on an array's tiles, in a manifest that is otherwise valid.
-    pub fn check_tile_counts(&self) -> Result<(), FormatError> {
+    pub fn check_tile_counts(&self) -> Result<()> {
         // Most arrays have fewer elements than the limit, and need no closer look.
         let arrays = self.arrays.iter().enumerate();
         let mut large = arrays.filter(|(_, array)| array.info.nbytes() > limits::TILES);
@@ -38,24 +38,23 @@ impl Manifest {
     }
 
     /// Checks all that the other methods rely on.
-    pub fn validate(&self, processes: usize) -> Result<(), FormatError> {
+    pub fn validate(&self, processes: usize) -> Result<()> {
         self.tree.validate(self.arrays.len())?;
         for layout in &self.layouts {
-            let (shards, holders) = (byte_size(&layout.grid, 1).unwrap_or(0), layout.holders.len());
+            let shards = byte_size(&layout.grid, 1).unwrap_or(0);
+            let holders = layout.holders.len();
             let even = shards > 0 && holders > 0 && holders.is_multiple_of(shards);
             ensure!(even, "has a layout without the same number of holders for each shard");
             let known = layout.holders.iter().all(|&holder| (holder as usize) < processes);
             ensure!(known, "has a layout that names a process past the last");
         }
         for StoredArray { info, layout, tile, writers, .. } in &self.arrays {
-            let (rank, size) = (info.shape.len(), info.dtype.size());
+            let rank = info.shape.len();
+            let size = info.dtype.size();
             limits::check_rank(rank)?;
             let layout = self.layouts.get(*layout).filter(|layout| layout.grid.len() <= rank);
-            let Some(layout) = layout else {
-                return Err(FormatError::Damaged(
-                    "has an array without a layout of its rank".into(),
-                ));
-            };
+            let layout =
+                layout.ok_or_else(|| damaged!("has an array without a layout of its rank"))?;
             let padded = byte_size(&info.shape, size).and_then(|_| {
                 byte_size(&layout.shard_shape(&info.shape), layout.holders.len().checked_mul(size)?)
             });

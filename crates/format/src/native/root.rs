@@ -1,18 +1,16 @@
-//! The root: one line with a checksum, then JSON.
+//! The root, which describes a checkpoint and commits it.
 
 use std::collections::BTreeMap;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{IndexRef, Manifest, ObjectNotes, SaveId};
-use crate::error::ensure;
-use crate::{FormatError, Hash, KeyPath, Tree, Value, json, limits, printable};
+use super::{IndexRef, Manifest, ObjectNotes, SaveId, envelope};
+use crate::error::{Result, ensure, unsupported};
+use crate::{KeyPath, Tree, Value, json, limits};
 
 /// The newest format version that this code reads, and the one that it writes.
 pub const VERSION: u64 = 2;
-const MAGIC: &str = "shardkeep ";
-const FIRST_LINE: usize = MAGIC.len() + 32 + 1;
 
 /// What the user, or a conversion, says about a checkpoint.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -47,7 +45,7 @@ pub struct NonfiniteLeaf {
 }
 
 impl NonfiniteLeaf {
-    /// Those of `tree`, in its order. `in_arrays` has the counts of its arrays, by position.
+    /// Lists such leaves of `tree`, in its order. `in_arrays` has each array's count, by position.
     pub fn list(tree: &Tree<usize>, in_arrays: &BTreeMap<usize, u64>) -> Vec<Self> {
         let mut leaves = Vec::new();
         tree.walk(&mut |path, node| {
@@ -90,7 +88,7 @@ impl Default for Notes {
 }
 
 impl Notes {
-    pub fn validate(&self) -> Result<(), FormatError> {
+    pub fn validate(&self) -> Result<()> {
         ensure!(self.metrics.values().all(Value::is_well_formed), "has a malformed metric");
         self.metadata.validate(0)
     }
@@ -132,18 +130,16 @@ impl Root {
         self.indexes.iter().flatten().fold(0, |sum, index| index.stored.saturating_add(sum))
     }
 
-    pub fn encode(&self) -> Result<Vec<u8>, FormatError> {
+    pub fn encode(&self) -> Result<Vec<u8>> {
         self.manifest.tree.check_size()?;
         self.manifest.check_tile_counts()?;
-        let mut body = serde_json::to_vec(self).map_err(|e| FormatError::Damaged(e.to_string()))?;
-        body.push(b'\n');
-        let fits = FIRST_LINE + body.len() <= limits::ROOT_BYTES;
-        ensure!(fits, "would be larger than {} bytes", limits::ROOT_BYTES);
-        check_values(&body)?;
-        Ok([first_line(&body).as_bytes(), &body].concat())
+        let bytes = envelope::encode(self)?;
+        let most = limits::ROOT_BYTES;
+        ensure!(bytes.len() <= most, "would be larger than {most} bytes");
+        check_values(&bytes).map(|()| bytes)
     }
 
-    pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
         let root: Self = decode(bytes)?;
         root.notes.validate()?;
         root.manifest.validate(root.indexes.len())?;
@@ -153,52 +149,28 @@ impl Root {
 }
 
 impl Summary {
-    pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
         let summary: Self = decode(bytes)?;
         summary.notes.validate()?;
         Ok(summary)
     }
 }
 
-fn check_values(body: &[u8]) -> Result<(), FormatError> {
+fn check_values(body: &[u8]) -> Result<()> {
     let most = limits::ROOT_VALUES;
     ensure!(!json::has_more_values(body, most), "has more than {most} values");
     Ok(())
 }
 
-pub(super) fn first_line(body: &[u8]) -> String {
-    format!("{MAGIC}{}\n", Hash::of(body))
-}
-
-/// What follows the first line, if it has the checksum that the line gives.
-pub(super) fn checked_body(bytes: &[u8]) -> Result<&[u8], FormatError> {
-    ensure!(bytes.len() > FIRST_LINE, "is truncated");
-    let (line, body) = bytes.split_at(FIRST_LINE);
-    ensure!(line == first_line(body).as_bytes(), "fails its checksum");
-    Ok(body)
-}
-
-/// The checksum comes before the version, so that a flipped bit is never taken for a newer format.
-fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, FormatError> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        version: u64,
-    }
-
-    let body = checked_body(bytes)?;
-    let Versioned { version } = parse(body)?;
+fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    let body = envelope::body(bytes)?;
+    let version = envelope::version(body)?;
     if version > VERSION {
-        return Err(FormatError::Unsupported(format!(
+        return Err(unsupported!(
             "has format version {version}, and this Shardkeep reads up to version {VERSION}. \
              Upgrade Shardkeep to open it."
-        )));
+        ));
     }
     check_values(body)?;
-    parse(body)
-}
-
-pub(super) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, FormatError> {
-    serde_json::from_slice(body).map_err(|error| {
-        FormatError::Damaged(format!("is malformed: {}", printable(&error.to_string())))
-    })
+    envelope::parse(body)
 }

@@ -5,10 +5,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::root::{checked_body, first_line, parse};
-use super::{Owner, SaveId};
-use crate::error::ensure;
-use crate::{FormatError, Value};
+use super::{Owner, SaveId, envelope};
+use crate::Value;
+use crate::error::{Result, ensure};
 
 /// Bytes in one file of added metrics.
 pub const METRICS_BYTES: usize = 1 << 20;
@@ -108,16 +107,14 @@ pub struct AddedMetrics {
 }
 
 impl AddedMetrics {
-    pub fn encode(&self) -> Result<Vec<u8>, FormatError> {
-        let mut body = serde_json::to_vec(self).map_err(|e| FormatError::Damaged(e.to_string()))?;
-        body.push(b'\n');
-        let bytes = [first_line(&body).as_bytes(), &body].concat();
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        let bytes = envelope::encode(self)?;
         Self::decode(&bytes).map(|_| bytes)
     }
 
-    pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
         ensure!(bytes.len() <= METRICS_BYTES, "is larger than {METRICS_BYTES} bytes");
-        let added: Self = parse(checked_body(bytes)?)?;
+        let added: Self = envelope::parse(envelope::body(bytes)?)?;
         ensure!(added.metrics.values().all(Value::is_well_formed), "has a malformed metric");
         Ok(added)
     }

@@ -117,9 +117,10 @@ impl<'a> Tiling<'a> {
 
     pub fn into_overlapping(self, region: &Region) -> impl Iterator<Item = Tile> {
         self.shards.overlapping(region).flat_map(move |shard| {
-            let (array, tiles) = (self.array, self.tiles_of(shard));
-            let (first, holders) =
-                (shard * self.tiles_per_shard(), &self.holders[shard * self.replicas..]);
+            let array = self.array;
+            let tiles = self.tiles_of(shard);
+            let first = shard * self.tiles_per_shard();
+            let holders = &self.holders[shard * self.replicas..];
             tiles.overlapping(region).map(move |tile| Tile {
                 number: (first + tile) as u64,
                 region: tiles.cell(tile),

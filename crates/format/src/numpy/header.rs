@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 use shardkeep_array::{DType, Dims};
 
-use crate::error::{damaged, ensure, unsupported};
+use crate::error::{Result, damaged, ensure, unsupported};
 use crate::zarr::{Encoding, Metadata, element};
 use crate::{FormatError, json, limits};
 
@@ -23,8 +23,9 @@ pub struct Header {
 }
 
 impl Header {
-    pub fn decode(mut stream: impl Read) -> Result<Self, FormatError> {
-        let (mut start, mut length) = ([0; 8], [0; 4]);
+    pub fn decode(mut stream: impl Read) -> Result<Self> {
+        let mut start = [0; 8];
+        let mut length = [0; 4];
         stream.read_exact(&mut start).map_err(truncated)?;
         ensure!(start.starts_with(MAGIC), "has other bytes where a NumPy array should start");
         let width = match start[6] {
@@ -33,7 +34,8 @@ impl Header {
             other => return Err(unsupported!("is of version {other} of NumPy's format")),
         };
         stream.read_exact(&mut length[..width]).map_err(truncated)?;
-        let (length, most) = (u32::from_le_bytes(length) as usize, limits::NUMPY_HEADER_BYTES);
+        let length = u32::from_le_bytes(length) as usize;
+        let most = limits::NUMPY_HEADER_BYTES;
         ensure!(length <= most, "has an array with a header of more than {most} bytes");
         let mut text = vec![0; length];
         stream.read_exact(&mut text).map_err(truncated)?;
@@ -43,7 +45,7 @@ impl Header {
     }
 
     /// The array as one chunk, which is stored as `encoding` says but for the order of its bytes.
-    pub fn metadata(&self, encoding: Encoding) -> Result<Metadata, FormatError> {
+    pub fn metadata(&self, encoding: Encoding) -> Result<Metadata> {
         let (dtype, big_endian) = match self.descr.as_str() {
             // NumPy has no name for bfloat16. `jax.numpy.load` takes two raw bytes for it too.
             Some("<V2" | "|V2") => (DType::BFloat16, false),
@@ -64,7 +66,8 @@ pub(super) fn truncated(_: io::Error) -> FormatError {
 
 /// Respells a literal of dicts, lists, tuples, strings, integers and truth values.
 fn as_json(literal: &str) -> String {
-    let (mut out, mut letters) = (String::new(), literal.chars());
+    let mut out = String::new();
+    let mut letters = literal.chars();
     while let Some(letter) = letters.next() {
         match letter {
             '\'' | '"' => {

@@ -10,9 +10,9 @@ use header::truncated;
 pub use header::{Header, MAGIC};
 pub use rawzip::ReaderAt;
 
-use crate::error::ensure;
+use crate::error::{Result, ensure};
 use crate::zarr::Metadata;
-use crate::{FormatError, Tree, json, limits};
+use crate::{Tree, json, limits};
 
 /// An array that is one range of a file.
 #[derive(Clone, Debug)]
@@ -23,9 +23,10 @@ pub struct EncodedArray {
 }
 
 /// Reads the header of the array that starts at `offset` in a file of `size` bytes.
-pub fn array_at(file: &dyn ReaderAt, offset: u64, size: u64) -> Result<EncodedArray, FormatError> {
+pub fn array_at(file: &dyn ReaderAt, offset: u64, size: u64) -> Result<EncodedArray> {
     let header = Header::decode(Span { file, range: offset..size })?;
-    let (start, metadata) = (offset + header.length as u64, header.metadata(Default::default())?);
+    let start = offset + header.length as u64;
+    let metadata = header.metadata(Default::default())?;
     let end = start + elements_bytes(&metadata);
     ensure!(end <= size, "is truncated to {size} of at least {end} bytes");
     Ok(EncodedArray { metadata, range: start..end })
@@ -40,17 +41,18 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    pub fn decode(file: &dyn ReaderAt, size: u64) -> Result<Self, FormatError> {
+    pub fn decode(file: &dyn ReaderAt, size: u64) -> Result<Self> {
         let longest = size.min(limits::NUMPY_HEADER_BYTES as u64);
-        let (mut start, mut line) =
-            (io::BufReader::new(Span { file, range: 0..longest }), Vec::new());
+        let mut start = io::BufReader::new(Span { file, range: 0..longest });
+        let mut line = Vec::new();
         if start.fill_buf().map_err(truncated)?.starts_with(b"{") {
             start.read_until(b'\n', &mut line).map_err(truncated)?;
             let is_whole = line.ends_with(b"\n") || longest == size;
             ensure!(is_whole, "starts with a line of more than {longest} bytes");
         }
         let metadata = (!line.is_empty()).then(|| json::to_tree(&json::parse(&line)?));
-        let (mut arrays, mut offset) = (Vec::new(), line.len() as u64);
+        let mut arrays = Vec::new();
+        let mut offset = line.len() as u64;
         while offset < size || arrays.is_empty() {
             ensure!(arrays.len() < limits::NODES, "has more than {} arrays", limits::NODES);
             let array = array_at(file, offset, size)?;

@@ -6,7 +6,7 @@ use std::io::BufReader;
 use rawzip::{CompressionMethod, ZipArchive, ZipArchiveEntryWayfinder, ZipLocator};
 
 use super::{EncodedArray, Header, ReaderAt, Span, elements_bytes, truncated};
-use crate::error::{damaged, ensure};
+use crate::error::{Result, damaged, ensure};
 use crate::zarr::{Compression, Encoding, Inflater, ZipMember};
 use crate::{ArrayInfo, FormatError, limits, printable};
 
@@ -48,7 +48,7 @@ pub struct Archive<'a> {
 }
 
 impl<'a> Archive<'a> {
-    pub fn open(file: &'a dyn ReaderAt, size: u64) -> Result<Self, FormatError> {
+    pub fn open(file: &'a dyn ReaderAt, size: u64) -> Result<Self> {
         // The record that ends an archive is followed by a comment of up to 64 KiB.
         let locator = ZipLocator::new().max_search_space(65 << 10);
         let zip = locator.locate_in_reader(file, &mut vec![0; 4096], size);
@@ -57,9 +57,12 @@ impl<'a> Archive<'a> {
         Ok(Self { zip, size })
     }
 
-    pub fn members(&self) -> Result<Vec<Member>, FormatError> {
-        let (mut buffer, mut members, mut count) = (vec![0; BUFFER_BYTES], Vec::new(), 0);
-        let (mut entries, mut name_bytes) = (self.zip.entries(&mut buffer), 0);
+    pub fn members(&self) -> Result<Vec<Member>> {
+        let mut buffer = vec![0; BUFFER_BYTES];
+        let mut members = Vec::new();
+        let mut count = 0;
+        let mut entries = self.zip.entries(&mut buffer);
+        let mut name_bytes = 0;
         while let Some(entry) = entries.next_entry().map_err(malformed)? {
             count += 1;
             let path = String::from_utf8(entry.file_path().as_bytes().into())
@@ -75,8 +78,8 @@ impl<'a> Archive<'a> {
                 _ => None,
             };
             if !entry.is_dir() {
-                let (place, crc32) = (entry.wayfinder(), entry.crc32());
-                members.push(Member { path, place, compression, crc32 });
+                let place = entry.wayfinder();
+                members.push(Member { path, place, compression, crc32: entry.crc32() });
             }
         }
         // Without zip64, the count wraps.
@@ -90,7 +93,7 @@ impl<'a> Archive<'a> {
     }
 
     /// Reads the header of a member.
-    pub fn content(&self, member: &Member) -> Result<Content, FormatError> {
+    pub fn content(&self, member: &Member) -> Result<Content> {
         let unreadable = |shape, why| Ok(Content::Unreadable(ArrayInfo::unreadable(shape, why)));
         let Some(compression) = member.compression else {
             let why = "is encrypted, or compressed with another method than deflate";
@@ -103,7 +106,8 @@ impl<'a> Archive<'a> {
         let (start, end) = entry.compressed_data_range();
         ensure!(end <= self.size, "has a member that reaches past its end");
         let span = Span { file: *self.zip.get_ref(), range: start..end };
-        let (stored, mut inflater) = (BufReader::with_capacity(1024, span), Inflater::default());
+        let stored = BufReader::with_capacity(1024, span);
+        let mut inflater = Inflater::default();
         let header = Header::decode(inflater.open(compression, stored, 0).map_err(truncated)?)?;
         let zip_member = Some(ZipMember { header_bytes: header.length, crc32: member.crc32 });
         let metadata =

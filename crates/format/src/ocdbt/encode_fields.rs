@@ -23,7 +23,7 @@ impl Body {
     }
 
     /// Strings that each start with a part of the one before. `extra` stands between their lengths
-    /// and their bytes, and no shared part passes the end of one unless both have the same.
+    /// and their bytes. Two neighbours whose `extra` differs share at most the smaller of the two.
     pub fn strings(&mut self, strings: &[&[u8]], extra: &[usize]) {
         let shared = |i: usize| {
             let Some(before) = i.checked_sub(1) else { return 0 };

@@ -9,14 +9,14 @@ use serde_json::Value as Json;
 use super::encode_fields::{Body, NewFile};
 use super::fields::{Fields, FileTable, unwrap};
 use super::{Config, MANIFEST_MAGIC, Manifest, Reference, Version, manifest};
-use crate::error::{damaged, ensure, unsupported};
-use crate::{FormatError, json};
+use crate::error::{Result, damaged, ensure, unsupported};
+use crate::json;
 
 const VERSIONS_MAGIC: u32 = 0x0cdb_1234;
 
 impl Config {
     /// From the `config` of a TensorStore spec, with TensorStore's defaults. `uuid` is random.
-    pub fn from_json(text: &str, mut uuid: [u8; 16]) -> Result<Self, FormatError> {
+    pub fn from_json(text: &str, mut uuid: [u8; 16]) -> Result<Self> {
         #[derive(Deserialize)]
         struct Given {
             uuid: Option<String>,
@@ -25,8 +25,8 @@ impl Config {
             max_decoded_node_bytes: Option<u32>,
             version_tree_arity_log2: Option<u8>,
         }
-        let (given, all): (Given, Json) =
-            (json::parse(text.as_bytes())?, json::parse(text.as_bytes())?);
+        let given: Given = json::parse(text.as_bytes())?;
+        let all: Json = json::parse(text.as_bytes())?;
         if let Some(digits) = given.uuid {
             hex::decode_to_slice(digits, &mut uuid)
                 .map_err(|_| damaged!("has a malformed uuid"))?;
@@ -43,7 +43,7 @@ impl Config {
         config.check_writable().map(|()| config)
     }
 
-    pub fn check_writable(&self) -> Result<(), FormatError> {
+    pub fn check_writable(&self) -> Result<()> {
         if self.is_numbered {
             return Err(unsupported!("has numbered manifests, which Shardkeep cannot write"));
         }
@@ -74,7 +74,7 @@ impl History {
         Self { manifest: Manifest { config, versions: Vec::new() }, branches: Vec::new() }
     }
 
-    pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
         let body = unwrap(bytes, MANIFEST_MAGIC)?;
         let mut fields = Fields::new(&body);
         let config = manifest::config(&mut fields)?;
@@ -111,7 +111,7 @@ impl History {
         now: u64,
         fetched: Vec<Vec<u8>>,
         file: &mut NewFile,
-    ) -> Result<Vec<u8>, FormatError> {
+    ) -> Result<Vec<u8>> {
         // Times must rise, whatever the clocks say.
         let after = self.manifest.versions.last().map_or(0, |v| v.commit_time.saturating_add(1));
         let generation = self.newest().checked_add(1).ok_or_else(|| damaged!("is full"))?;
@@ -134,10 +134,12 @@ impl History {
     }
 
     /// Moves the manifest's own versions into a leaf, and that into the tree.
-    fn retire(&mut self, mut fetched: Vec<Vec<u8>>, file: &mut NewFile) -> Result<(), FormatError> {
-        let (newest, versions) = (self.newest(), std::mem::take(&mut self.manifest.versions));
+    fn retire(&mut self, mut fetched: Vec<Vec<u8>>, file: &mut NewFile) -> Result<()> {
+        let newest = self.newest();
+        let versions = std::mem::take(&mut self.manifest.versions);
         let config = &self.manifest.config;
-        let (bits, roots) = (config.version_tree_arity_log2, roots(&versions));
+        let bits = config.version_tree_arity_log2;
+        let roots = roots(&versions);
         let mut body = Body(vec![bits, 0]);
         let files = body.file_table(roots.iter());
         encode_versions(&mut body, &versions, &roots, &files);
@@ -150,7 +152,8 @@ impl History {
         });
         let mut lowest_first = Vec::new();
         while let Some(child) = carried.take() {
-            let (height, mut children) = (child.height + 1, Vec::new());
+            let height = child.height + 1;
+            let mut children = Vec::new();
             let shift = u32::from(bits) * (u32::from(height) + 1);
             let span = |branch: &Branch| branch.newest.saturating_sub(1).checked_shr(shift);
             if let Some(sibling) = self.branches.pop_if(|branch| branch.height == height) {
@@ -166,15 +169,11 @@ impl History {
             let mut body = Body(vec![bits, height]);
             let files = body.file_table(children.iter().map(|child| &child.node));
             encode_branches(&mut body, &children, &files);
-            lowest_first.push(Branch {
-                height,
-                newest,
-                node: file.add(&body.wrap(VERSIONS_MAGIC, config)),
-                generations: children
-                    .iter()
-                    .fold(0, |n, child| n.saturating_add(child.generations)),
-                oldest_time: children[0].oldest_time,
-            });
+            let node = file.add(&body.wrap(VERSIONS_MAGIC, config));
+            let generations =
+                children.iter().fold(0, |n, child| child.generations.saturating_add(n));
+            let oldest_time = children[0].oldest_time;
+            lowest_first.push(Branch { height, newest, node, generations, oldest_time });
         }
         self.branches.extend(lowest_first.into_iter().rev());
         Ok(())
@@ -210,29 +209,20 @@ fn encode_branches(body: &mut Body, branches: &[Branch], files: &[u64]) {
     body.0.extend(branches.iter().flat_map(|branch| branch.oldest_time.to_le_bytes()));
 }
 
-fn decode_branches(
-    fields: &mut Fields<'_>,
-    table: &FileTable,
-    height: u8,
-) -> Result<Vec<Branch>, FormatError> {
+fn decode_branches(fields: &mut Fields<'_>, table: &FileTable, height: u8) -> Result<Vec<Branch>> {
     let count = fields.count()?;
     let columns = fields.column(5 * count)?;
     let branch = |i: usize| {
         let [newest, file, offset, length, generations] =
             std::array::from_fn(|column| columns[column * count + i]);
-        let (node, oldest_time) = (table.refer(file, offset, length)?, fields.array()?);
-        Ok(Branch {
-            height,
-            newest,
-            node,
-            generations,
-            oldest_time: u64::from_le_bytes(oldest_time),
-        })
+        let node = table.refer(file, offset, length)?;
+        let oldest_time = u64::from_le_bytes(fields.array()?);
+        Ok(Branch { height, newest, node, generations, oldest_time })
     };
     (0..count).map(branch).collect()
 }
 
-fn decode_children(bytes: &[u8], parent: &Branch) -> Result<Vec<Branch>, FormatError> {
+fn decode_children(bytes: &[u8], parent: &Branch) -> Result<Vec<Branch>> {
     let body = unwrap(bytes, VERSIONS_MAGIC)?;
     let mut fields = Fields::new(&body);
     let [_, height] = fields.array()?;

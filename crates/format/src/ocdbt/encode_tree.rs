@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use super::encode_fields::{Body, NewFile};
 use super::{Config, NODE_MAGIC, Reference, Version};
 
-/// The most that the numbers of one entry take, and those of a node itself.
+/// The most bytes that the numbers of one entry take, or the numbers of a node's header.
 const NUMBERS: usize = 48;
-/// Where the config allows more, or any size.
+/// The size of a node if the config allows a larger one, or sets no limit.
 const LARGEST_NODE: u64 = 8 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

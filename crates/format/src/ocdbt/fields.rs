@@ -5,12 +5,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Reference;
-use crate::error::{damaged, ensure, unsupported};
+use crate::error::{Result, damaged, ensure, unsupported};
 use crate::zarr::{Compression, Inflater};
-use crate::{FormatError, limits, path, printable};
+use crate::{limits, path, printable};
 
 /// The body of a manifest or a node: checked, and decompressed.
-pub(super) fn unwrap(bytes: &[u8], magic: u32) -> Result<Vec<u8>, FormatError> {
+pub(super) fn unwrap(bytes: &[u8], magic: u32) -> Result<Vec<u8>> {
     let (covered, checksum) = bytes.split_last_chunk().ok_or_else(|| damaged!("is truncated"))?;
     let mut fields = Fields::new(covered);
     ensure!(fields.array()? == magic.to_be_bytes(), "is not in the OCDBT format");
@@ -23,7 +23,8 @@ pub(super) fn unwrap(bytes: &[u8], magic: u32) -> Result<Vec<u8>, FormatError> {
         (0, 1) => Compression::Zstd { checksum: false },
         _ => return Err(unsupported!("is of a newer version of OCDBT")),
     };
-    let (mut inflater, mut body) = (Inflater::default(), Vec::new());
+    let mut inflater = Inflater::default();
+    let mut body = Vec::new();
     inflater
         .open(compression, &covered[fields.at..], 0)
         .and_then(|stream| stream.take(limits::METADATA_BYTES as u64 + 1).read_to_end(&mut body))
@@ -66,7 +67,7 @@ impl FileTable {
         self.0.iter().map(|entry| size_of_val(entry) + entry.0.len()).sum()
     }
 
-    pub fn refer(&self, file: u64, offset: u64, length: u64) -> Result<Reference, FormatError> {
+    pub fn refer(&self, file: u64, offset: u64, length: u64) -> Result<Reference> {
         let is_possible = offset.saturating_add(length) <= limits::FILE_BYTES;
         let found = self.0.get(file as usize).filter(|_| is_possible);
         let (file, base) = found.ok_or_else(|| damaged!("refers to an impossible place"))?;
@@ -84,16 +85,16 @@ impl<'a> Fields<'a> {
         Self { bytes, at: 0 }
     }
 
-    pub fn take(&mut self, count: u64) -> Result<&'a [u8], FormatError> {
+    pub fn take(&mut self, count: u64) -> Result<&'a [u8]> {
         let taken = self.bytes[self.at..].get(..count as usize);
         taken.inspect(|taken| self.at += taken.len()).ok_or_else(|| damaged!("is truncated"))
     }
 
-    pub fn array<const N: usize>(&mut self) -> Result<[u8; N], FormatError> {
+    pub fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
         self.take(N as u64).map(|bytes| std::array::from_fn(|i| bytes[i]))
     }
 
-    pub fn varint(&mut self) -> Result<u64, FormatError> {
+    pub fn varint(&mut self) -> Result<u64> {
         let mut value = 0;
         for shift in (0..64).step_by(7) {
             let [byte] = self.array()?;
@@ -109,26 +110,24 @@ impl<'a> Fields<'a> {
     }
 
     /// The number of rows of the columns that follow.
-    pub fn count(&mut self) -> Result<usize, FormatError> {
+    pub fn count(&mut self) -> Result<usize> {
         let count = self.varint()?;
         ensure!(count <= limits::NODES as u64, "has more than {} entries", limits::NODES);
         Ok(count as usize)
     }
 
-    pub fn column(&mut self, count: usize) -> Result<Vec<u64>, FormatError> {
+    pub fn column(&mut self, count: usize) -> Result<Vec<u64>> {
         (0..count).map(|_| self.varint()).collect()
     }
 
-    /// Strings that each start with a part of the one before. With `extra`, a column of numbers
-    /// stands between their lengths and their bytes.
-    pub fn strings(
-        &mut self,
-        count: usize,
-        extra: bool,
-    ) -> Result<(Strings, Vec<u64>), FormatError> {
-        let (shared, own) = (self.column(count.saturating_sub(1))?, self.column(count)?);
-        let extra = self.column(if extra { count } else { 0 })?;
-        let (mut strings, mut last) = (Strings::default(), 0..0);
+    /// Strings that each start with a part of the one before, and the `extra` numbers that stand
+    /// between their lengths and their bytes.
+    pub fn strings(&mut self, count: usize, extra: usize) -> Result<(Strings, Vec<u64>)> {
+        let shared = self.column(count.saturating_sub(1))?;
+        let own = self.column(count)?;
+        let extra = self.column(extra)?;
+        let mut strings = Strings::default();
+        let mut last = 0..0;
         for (&shared, &own) in [0].iter().chain(&shared).zip(&own) {
             ensure!(shared <= last.len() as u64, "has a malformed key");
             let start = strings.bytes.len();
@@ -143,9 +142,9 @@ impl<'a> Fields<'a> {
     }
 
     /// `inherited` comes before each path.
-    pub fn file_table(&mut self, inherited: &str) -> Result<FileTable, FormatError> {
+    pub fn file_table(&mut self, inherited: &str) -> Result<FileTable> {
         let count = self.count()?;
-        let (paths, bases) = self.strings(count, true)?;
+        let (paths, bases) = self.strings(count, count)?;
         let fits = count * inherited.len() <= limits::METADATA_BYTES;
         ensure!(fits, "has more than {} bytes of paths", limits::METADATA_BYTES);
         let file = |(i, base): (usize, u64)| {

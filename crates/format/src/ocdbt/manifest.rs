@@ -2,8 +2,7 @@
 
 use super::fields::{Fields, unwrap};
 use super::{MANIFEST_MAGIC, Reference};
-use crate::FormatError;
-use crate::error::{ensure, unsupported};
+use crate::error::{Result, ensure, unsupported};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
@@ -38,7 +37,7 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
         let body = unwrap(bytes, MANIFEST_MAGIC)?;
         let mut fields = Fields::new(&body);
         let config = config(&mut fields)?;
@@ -47,7 +46,7 @@ impl Manifest {
     }
 }
 
-pub(super) fn config(fields: &mut Fields<'_>) -> Result<Config, FormatError> {
+pub(super) fn config(fields: &mut Fields<'_>) -> Result<Config> {
     let newer = || unsupported!("is of a newer version of OCDBT");
     Ok(Config {
         uuid: fields.array()?,
@@ -66,10 +65,12 @@ pub(super) fn config(fields: &mut Fields<'_>) -> Result<Config, FormatError> {
     })
 }
 
-pub(super) fn versions(fields: &mut Fields<'_>) -> Result<Vec<Version>, FormatError> {
-    let (table, count) = (fields.file_table("")?, fields.count()?);
+pub(super) fn versions(fields: &mut Fields<'_>) -> Result<Vec<Version>> {
+    let table = fields.file_table("")?;
+    let count = fields.count()?;
     ensure!((1..=1 << 16).contains(&count), "has an impossible number of versions");
-    let (generations, heights) = (fields.column(count)?, fields.take(count as u64)?);
+    let generations = fields.column(count)?;
+    let heights = fields.take(count as u64)?;
     let columns = fields.column(6 * count)?;
     let version = |i: usize| {
         let [file, offset, length, keys, tree_bytes, indirect_value_bytes] =

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use super::fields::{Fields, Strings, unwrap};
 use super::{NODE_MAGIC, Reference};
-use crate::FormatError;
-use crate::error::ensure;
+use crate::error::{Result, ensure};
 
 /// What stands under one key of a node.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,12 +32,13 @@ pub struct Node {
 
 impl Node {
     /// Decodes the `bytes` that `place` refers to.
-    pub fn decode(bytes: &[u8], place: &Reference) -> Result<Self, FormatError> {
+    pub fn decode(bytes: &[u8], place: &Reference) -> Result<Self> {
         let body = unwrap(bytes, NODE_MAGIC)?;
         let mut fields = Fields::new(&body);
         let [height] = fields.array()?;
-        let (table, count) = (fields.file_table(&place.file[..place.base])?, fields.count()?);
-        let (keys, shared) = fields.strings(count, height > 0)?;
+        let table = fields.file_table(&place.file[..place.base])?;
+        let count = fields.count()?;
+        let (keys, shared) = fields.strings(count, if height > 0 { count } else { 0 })?;
         ensure!((1..count).all(|i| keys.get(i - 1) < keys.get(i)), "has keys out of order");
         let mut entries = Vec::with_capacity(count);
         if height > 0 {
@@ -49,7 +49,8 @@ impl Node {
                 entries.push(Entry::Child { node, shared: shared as usize });
             }
         } else {
-            let (lengths, kinds) = (fields.column(count)?, fields.column(count)?);
+            let lengths = fields.column(count)?;
+            let kinds = fields.column(count)?;
             ensure!(kinds.iter().all(|&kind| kind <= 1), "has an unknown kind of value");
             let indirect = kinds.iter().sum::<u64>() as usize;
             let mut places = fields.column(indirect)?.into_iter().zip(fields.column(indirect)?);

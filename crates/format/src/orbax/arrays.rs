@@ -7,8 +7,9 @@ use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE};
 use serde::Deserialize;
 use serde_json::Value as Json;
 
+use crate::error::Result;
 use crate::native::SavedSharding;
-use crate::{FormatError, json, limits};
+use crate::{json, limits};
 
 /// A conversion lists a holder for each shard.
 const MOST_DEVICES: usize = 1 << 20;
@@ -29,11 +30,10 @@ pub fn decode_shardings(bytes: &[u8]) -> HashMap<String, SavedSharding> {
     let entry = |(name, text): (String, String)| {
         let named: Named = json::parse(text.as_bytes()).ok()?;
         let spec: Vec<Vec<_>> = named.partition_spec.iter().map(axes).collect();
-        let (used, distinct) =
-            (spec.iter().flatten(), HashSet::<_>::from_iter(spec.iter().flatten()));
+        let distinct: HashSet<_> = spec.iter().flatten().collect();
         let is_small = named.shape.len().max(distinct.len()) <= limits::RANK
             && named.shape.iter().fold(1, |n, size| size.max(&1).saturating_mul(n)) <= MOST_DEVICES;
-        if !is_small || used.count() != distinct.len() {
+        if !is_small || spec.iter().flatten().count() != distinct.len() {
             return None;
         }
         let mesh = named.axis_names.into_iter().zip(named.shape).collect();
@@ -46,9 +46,7 @@ pub fn decode_shardings(bytes: &[u8]) -> HashMap<String, SavedSharding> {
 }
 
 /// Each leaf in a file of `array_metadatas`, and its implementation if it is a PRNG key.
-pub fn decode_key_implementations(
-    bytes: &[u8],
-) -> Result<Vec<(String, Option<String>)>, FormatError> {
+pub fn decode_key_implementations(bytes: &[u8]) -> Result<Vec<(String, Option<String>)>> {
     #[derive(Deserialize)]
     struct File {
         array_metadatas: Vec<Entry>,

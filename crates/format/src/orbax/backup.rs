@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::ensure;
+use crate::error::{Result, damaged, ensure};
 use crate::native::SaveId;
-use crate::{FormatError, json, path};
+use crate::{json, path};
 
 /// While a folder has this file, its checkpoint is the one that the file lists.
 pub const BACKUP: &str = ".shardkeep-old";
@@ -20,13 +20,13 @@ pub struct BackupIndex {
 }
 
 impl BackupIndex {
-    pub fn encode(&self) -> Result<Vec<u8>, FormatError> {
-        let bytes = serde_json::to_vec(self).map_err(|e| FormatError::Damaged(e.to_string()))?;
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        let bytes = serde_json::to_vec(self).map_err(|error| damaged!("{error}"))?;
         Self::decode(&bytes).map(|_| bytes)
     }
 
     /// It has the limits of any JSON file.
-    pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
         let index: Self = json::parse(bytes)?;
         let is_inside = index.copied.iter().chain(&index.kept).all(|name| path::is_inside(name));
         ensure!(is_inside, "names a file outside its folder");

@@ -76,7 +76,10 @@ impl Description {
             StoredLeaf::Empty(Container::Tuple) => "Tuple",
             StoredLeaf::Empty(_) => "List",
         };
-        let key = |(container, key): &(Container, String)| json!({"key": key, "key_type": if *container == Container::Dict { 2 } else { 1 }});
+        let key = |(container, key): &(Container, String)| {
+            let key_type = if *container == Container::Dict { 2 } else { 1 };
+            json!({"key": key, "key_type": key_type})
+        };
         let mut entry = json!({
             "key_metadata": Vec::from_iter(route.iter().map(key)),
             "value_metadata": {"value_type": value_type, "skip_deserialize": !is_stored},

@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 use serde_json::Value as Json;
 
 use super::STEP_METADATA;
-use crate::{FormatError, Hash, json};
+use crate::error::Result;
+use crate::{Hash, json};
 
 const WRITER: &[u8] = b"Committed by Shardkeep";
 
@@ -45,7 +46,7 @@ impl Checksums {
     }
 
     /// `None` for a marker that another program wrote.
-    pub fn decode(marker: &[u8]) -> Result<Option<Self>, FormatError> {
+    pub fn decode(marker: &[u8]) -> Result<Option<Self>> {
         let Some(list) = marker.strip_prefix(WRITER).map(<[u8]>::trim_ascii) else {
             return Ok(None);
         };

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use crate::{FormatError, KeyPath, Tree, Value, json};
+use crate::error::Result;
+use crate::{KeyPath, Tree, Value, json};
 
 /// What wrote an item.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,7 +51,7 @@ pub struct StepMetadata {
 }
 
 impl StepMetadata {
-    pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
         #[derive(Deserialize)]
         struct Fields {
             #[serde(default)]
@@ -64,7 +65,8 @@ impl StepMetadata {
         }
 
         let fields: Fields = json::parse(bytes)?;
-        let (handlers, committed) = (&fields.item_handlers, fields.commit_timestamp_nsecs);
+        let handlers = &fields.item_handlers;
+        let committed = fields.commit_timestamp_nsecs;
         let items = handlers.as_object().into_iter().flatten();
         Ok(Self {
             items: items.map(|(name, class)| (name.clone(), Handler::of(class))).collect(),
@@ -78,11 +80,11 @@ impl StepMetadata {
 }
 
 /// The leaves of a step's metrics, by name.
-pub fn metrics(bytes: &[u8]) -> Result<BTreeMap<String, Value>, FormatError> {
+pub fn metrics(bytes: &[u8]) -> Result<BTreeMap<String, Value>> {
     by_name(&json::parse(bytes)?)
 }
 
-fn by_name(nested: &Json) -> Result<BTreeMap<String, Value>, FormatError> {
+fn by_name(nested: &Json) -> Result<BTreeMap<String, Value>> {
     let mut metrics = BTreeMap::new();
     let tree = json::to_tree(nested)?;
     tree.check_size()?;

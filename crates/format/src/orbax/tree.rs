@@ -7,8 +7,8 @@ use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value as Json;
 
-use crate::error::{damaged, ensure};
-use crate::{Container, FormatError, Tree, Value, json, limits};
+use crate::error::{Result, damaged};
+use crate::{Container, Tree, Value, json, limits};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum LeafKind {
@@ -100,15 +100,12 @@ fn values_in_order<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Ent
 type TerminalNode = (Vec<Value>, Tree<usize>);
 
 impl TreeMetadata {
-    pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
         let fields: Fields = json::parse_up_to(bytes, limits::LEAF_LIST_VALUES)?;
-        let (mut leaves, mut terminals) = (Vec::new(), Vec::new());
+        let mut leaves = Vec::new();
+        let mut terminals = Vec::new();
         for Entry { key_metadata, value_metadata } in fields.tree_metadata {
-            ensure!(
-                key_metadata.len() <= limits::DEPTH,
-                "is nested more than {} deep",
-                limits::DEPTH
-            );
+            limits::check_depth(key_metadata.len())?;
             let path = key_metadata.into_iter().map(key).collect::<Result<Vec<_>, _>>()?;
             let node = node(value_metadata, |kind| {
                 leaves.push(Leaf { keys: path.iter().map(Value::to_string).collect(), kind });
@@ -118,7 +115,7 @@ impl TreeMetadata {
         }
         let mut gaps = limits::GAPS;
         Ok(Self {
-            tree: grow(terminals.iter().collect(), 0, &mut gaps)?,
+            tree: assemble(terminals.iter().collect(), 0, &mut gaps)?,
             leaves,
             use_ocdbt: fields.use_ocdbt,
             use_zarr3: fields.use_zarr3.unwrap_or(false),
@@ -128,7 +125,7 @@ impl TreeMetadata {
     }
 }
 
-fn key(Key { key, key_type }: Key) -> Result<Value, FormatError> {
+fn key(Key { key, key_type }: Key) -> Result<Value> {
     let text = if let Json::String(text) = key { text } else { key.to_string() };
     match (key_type, text.parse::<u32>()) {
         (1, Ok(index)) => Ok(Value::Int(index.into())),
@@ -154,27 +151,26 @@ fn node(content: Content, leaf: impl FnOnce(LeafKind) -> Tree<usize>) -> Tree<us
 
 /// The tree of `terminals`, which share their first `depth` keys. Places in a sequence that no
 /// terminal has are `None`, up to `gaps` in all.
-fn grow(
-    terminals: Vec<&TerminalNode>,
-    depth: usize,
-    gaps: &mut usize,
-) -> Result<Tree<usize>, FormatError> {
+fn assemble(terminals: Vec<&TerminalNode>, depth: usize, gaps: &mut usize) -> Result<Tree<usize>> {
     if let [(path, node)] = &terminals[..]
         && path.len() == depth
     {
         return Ok(node.clone());
     }
-    let (mut groups, mut positions) = (Vec::<(&Value, Vec<_>)>::new(), HashMap::new());
+    let mut groups = Vec::<(&Value, Vec<_>)>::new();
+    let mut positions = HashMap::new();
     for terminal in terminals {
         let key =
             terminal.0.get(depth).ok_or_else(|| damaged!("has two leaves with the same keys"))?;
         let position = *positions.entry(key).or_insert(groups.len());
-        groups.extend((position == groups.len()).then(|| (key, Vec::new())));
+        if position == groups.len() {
+            groups.push((key, Vec::new()));
+        }
         groups[position].1.push(terminal);
     }
     let child =
-        |(key, terminals): (&Value, _)| Ok((key.clone(), grow(terminals, depth + 1, gaps)?));
-    let children = groups.into_iter().map(child).collect::<Result<Vec<_>, FormatError>>()?;
+        |(key, terminals): (&Value, _)| Ok((key.clone(), assemble(terminals, depth + 1, gaps)?));
+    let children = groups.into_iter().map(child).collect::<Result<Vec<_>>>()?;
     let index = |key: &Value| if let Value::Int(i) = key { Some(*i as usize) } else { None };
     let indices: Option<Vec<_>> = children.iter().map(|(key, _)| index(key)).collect();
     let Some((&last, indices)) = indices.as_ref().and_then(|all| Some((all.iter().max()?, all)))

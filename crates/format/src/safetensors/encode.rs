@@ -7,15 +7,14 @@ use shardkeep_array::DType;
 
 use super::DTYPES;
 use super::header::HEADER_BYTES;
-use crate::error::ensure;
+pub use super::header::METADATA;
+use crate::error::{Result, ensure};
 use crate::json::has_more_values;
-use crate::{ArrayInfo, FormatError, limits};
+use crate::{ArrayInfo, limits};
 
 /// The file of a folder that has only one.
 pub const WHOLE: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
-/// The key of a header that names no tensor.
-pub const METADATA: &str = "__metadata__";
 
 pub fn dtype_name(dtype: DType) -> Option<&'static str> {
     DTYPES.iter().find(|known| known.1 == dtype).map(|known| known.0)
@@ -25,13 +24,15 @@ pub fn dtype_name(dtype: DType) -> Option<&'static str> {
 pub fn header<'a>(
     tensors: impl Iterator<Item = (&'a str, &'a ArrayInfo)>,
     metadata: &BTreeMap<String, String>,
-) -> Result<Vec<u8>, FormatError> {
-    let (mut entries, mut end) = (Map::new(), 0);
+) -> Result<Vec<u8>> {
+    let mut entries = Map::new();
+    let mut end = 0;
     if !metadata.is_empty() {
         entries.insert(METADATA.into(), json!(metadata));
     }
     for (name, info) in tensors {
-        let (dtype, offsets) = (dtype_name(info.dtype), [end, end + info.nbytes()]);
+        let dtype = dtype_name(info.dtype);
+        let offsets = [end, end + info.nbytes()];
         ensure!(dtype.is_some(), "cannot have the dtype {}", info.dtype);
         entries.insert(
             name.into(),

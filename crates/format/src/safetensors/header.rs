@@ -4,14 +4,16 @@ use std::ops::Range;
 
 use serde::Deserialize;
 use serde_json::{Map, Value as Json};
-use shardkeep_array::Dims;
+use shardkeep_array::{Dims, byte_size};
 
 use super::DTYPES;
-use crate::error::{damaged, ensure};
-use crate::{ArrayInfo, FormatError, RawArray, Role, Tree, Value, json, limits, path, printable};
+use crate::error::{Result, damaged, ensure};
+use crate::{ArrayInfo, RawArray, Role, Tree, Value, json, limits, path, printable};
 
 /// The format's own limit.
 pub(super) const HEADER_BYTES: u64 = 100_000_000;
+/// The key of a header that names no tensor.
+pub const METADATA: &str = "__metadata__";
 
 #[derive(Deserialize)]
 struct Tensor {
@@ -33,7 +35,7 @@ impl Header {
     }
 
     /// Where the header lies in a file of `size` bytes that has this `start`.
-    pub fn range(start: &[u8], size: u64) -> Result<Range<u64>, FormatError> {
+    pub fn range(start: &[u8], size: u64) -> Result<Range<u64>> {
         let length = start.first_chunk().ok_or_else(|| damaged!("is truncated"))?;
         let length = u64::from_le_bytes(*length);
         if length > HEADER_BYTES {
@@ -45,43 +47,47 @@ impl Header {
     }
 
     /// Decodes the header of a file of `size` bytes.
-    pub fn decode(bytes: &[u8], size: u64) -> Result<Self, FormatError> {
+    pub fn decode(bytes: &[u8], size: u64) -> Result<Self> {
         let mut fields: Map<String, Json> = json::parse(bytes)?;
-        let metadata = metadata(fields.shift_remove("__metadata__"))?;
+        let metadata = metadata(fields.shift_remove(METADATA))?;
         let start = 8 + bytes.len() as u64;
-        let tensor = |(name, fields): (String, Json)| Ok((tensor(&name, &fields, start)?, name));
-        let tensors = fields.into_iter().map(tensor).collect::<Result<Vec<_>, FormatError>>()?;
-        let mut ranges: Vec<_> = tensors.iter().flat_map(|(array, _)| &array.parts).collect();
+        let tensor = |(name, fields): (String, Json)| {
+            tensor(&name, &fields, start).map(|array| (name, array))
+        };
+        let tensors = fields.into_iter().map(tensor).collect::<Result<Vec<_>>>()?;
+        let mut ranges: Vec<_> = tensors.iter().flat_map(|(_, array)| &array.parts).collect();
         ranges.sort_unstable_by_key(|range| (range.start, range.end));
         let end =
             ranges.iter().try_fold(start, |end, next| (next.start == end).then_some(next.end));
         let end = end.ok_or_else(|| damaged!("has tensors that overlap or leave a gap"))?;
         ensure!(end <= size, "is truncated to {size} of its {end} bytes");
         ensure!(end == size, "has {size} bytes and not {end}");
-        Ok(Self { tensors: tensors.into_iter().map(|(a, name)| (name, a)).collect(), metadata })
+        Ok(Self { tensors, metadata })
     }
 }
 
-fn metadata(given: Option<Json>) -> Result<Tree<usize>, FormatError> {
+fn metadata(given: Option<Json>) -> Result<Tree<usize>> {
     given.filter(|json| !json.is_null()).map_or(Ok(Tree::dict::<Value>([])), |j| json::to_tree(&j))
 }
 
-fn tensor(name: &str, fields: &Json, start: u64) -> Result<RawArray, FormatError> {
+fn tensor(name: &str, fields: &Json, start: u64) -> Result<RawArray> {
     let malformed = || damaged!("has a malformed entry for {}", printable(name));
     let Tensor { dtype, shape, data_offsets: (from, to) } =
         Tensor::deserialize(fields).map_err(|_| malformed())?;
     limits::check_rank(shape.len())?;
-    let Some(&(_, dtype)) = DTYPES.iter().find(|known| known.0 == dtype) else {
-        let end = start.checked_add(to).filter(|_| from <= to).ok_or_else(malformed)?;
-        let reason = format!("has the dtype {}, which Shardkeep cannot read", printable(&dtype));
-        let parts = std::iter::once(start + from..end).collect();
-        return Ok(RawArray { info: ArrayInfo::unreadable(shape, reason), parts });
+    let end = start.checked_add(to).filter(|_| from <= to).ok_or_else(malformed)?;
+    let info = match DTYPES.iter().find(|known| known.0 == dtype) {
+        Some(&(_, dtype)) if byte_size(&shape, dtype.size()) == Some((to - from) as usize) => {
+            ArrayInfo { shape, dtype, role: Role::Array }
+        }
+        Some(_) => return Err(malformed()),
+        None => {
+            let reason =
+                format!("has the dtype {}, which Shardkeep cannot read", printable(&dtype));
+            ArrayInfo::unreadable(shape, reason)
+        }
     };
-    let size = shardkeep_array::byte_size(&shape, dtype.size()).map(|size| size as u64);
-    let is_sound = size.is_some() && to.checked_sub(from) == size;
-    let end = start.checked_add(to).filter(|_| is_sound).ok_or_else(malformed)?;
-    let parts = std::iter::once(start + from..end).collect();
-    Ok(RawArray { info: ArrayInfo { shape, dtype, role: Role::Array }, parts })
+    Ok(RawArray { info, parts: std::iter::once(start + from..end).collect() })
 }
 
 /// The index of a Hugging Face model in parts, such as `model.safetensors.index.json`.
@@ -99,7 +105,7 @@ impl Index {
         ending.starts_with('.') && ending.contains(".index.") && ending.ends_with(".json")
     }
 
-    /// Of how many parts a file's name says that it is one, as `model-00001-of-00004.safetensors` does.
+    /// The number of parts that a file's name gives: 4 for `model-00001-of-00004.safetensors`.
     pub fn part_count(name: &str) -> Option<u64> {
         let (before, after) = name.rsplit_once("-of-")?;
         let count = after.split(|c: char| !c.is_ascii_digit()).next()?;
@@ -107,7 +113,7 @@ impl Index {
     }
 
     /// Those of a folder's `names` that may each be a whole model, in files that end in `suffix`.
-    /// A variant's index stands for its parts, but it is no rival of a plain index.
+    /// A variant's index stands for its parts. If there is a plain index, all else is ignored.
     pub fn models<'a>(names: impl Iterator<Item = &'a str>, suffix: &str) -> Vec<&'a str> {
         let (indexes, others): (Vec<_>, Vec<_>) =
             names.partition(|name| Self::is_named(name, suffix));
@@ -123,7 +129,7 @@ impl Index {
         variants.iter().copied().chain(files).collect()
     }
 
-    pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
         #[derive(Deserialize)]
         struct Fields {
             weight_map: Map<String, Json>,

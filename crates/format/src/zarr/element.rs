@@ -3,11 +3,11 @@
 use serde_json::Value as Json;
 use shardkeep_array::{Cast, Casting, DType};
 
-use crate::error::{damaged, unsupported};
-use crate::{FormatError, json, printable};
+use crate::error::{Result, damaged, unsupported};
+use crate::{json, printable};
 
 /// A dtype, and whether it is spelt as big-endian: `<f4` as in version 2, or a name like `bfloat16`.
-pub(crate) fn dtype(spelling: &Json) -> Result<(DType, bool), FormatError> {
+pub(crate) fn dtype(spelling: &Json) -> Result<(DType, bool)> {
     let parse = |text: &str| {
         let Some(code) = text.strip_prefix(['<', '>', '|']) else {
             return Some((DType::from_name(text)?, false));
@@ -30,7 +30,7 @@ pub(crate) fn dtype(spelling: &Json) -> Result<(DType, bool), FormatError> {
 }
 
 /// The bytes of a fill value, or `None` for `null`.
-pub(super) fn fill_value(spelling: &Json, dtype: DType) -> Result<Option<Vec<u8>>, FormatError> {
+pub(super) fn fill_value(spelling: &Json, dtype: DType) -> Result<Option<Vec<u8>>> {
     let bytes = match spelling {
         Json::Null => return Ok(None),
         Json::Array(parts) => {

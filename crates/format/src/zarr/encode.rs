@@ -61,8 +61,8 @@ impl ChunkEncoder {
         shard: &Region,
         out: &mut dyn Write,
     ) -> io::Result<Vec<u8>> {
-        let (grid, array) =
-            (Grid::over(shard.clone(), &sharding.chunks), Region::whole(&elements.metadata.shape));
+        let grid = Grid::over(shard.clone(), &sharding.chunks);
+        let array = Region::whole(&elements.metadata.shape);
         let mut index = vec![[0xff; 16]; grid.count()];
         let index_size = size_of_val(&index[..]) + 4 * usize::from(sharding.index_crc32c);
         let mut offset = if sharding.index_at_start { index_size as u64 } else { 0 };
@@ -85,7 +85,8 @@ impl ChunkEncoder {
         chunk: &Region,
         out: &mut dyn Write,
     ) -> io::Result<u64> {
-        let (encoding, size) = (&elements.metadata.encoding, elements.metadata.dtype.size());
+        let encoding = &elements.metadata.encoding;
+        let size = elements.metadata.dtype.size();
         let digest = encoding.crc32c.then(|| Digest::new(CrcAlgorithm::Crc32Iscsi));
         let mut counted = CountingWriter { out, digest, length: 0 };
         let compression = match encoding.compression {
@@ -138,8 +139,10 @@ impl Slabs {
         chunk: &Region,
         out: &mut dyn Write,
     ) -> io::Result<()> {
-        let (encoding, dtype) = (&elements.metadata.encoding, elements.metadata.dtype);
-        let (order, ranges) = (&encoding.order, chunk.ranges().collect::<Vec<_>>());
+        let encoding = &elements.metadata.encoding;
+        let dtype = elements.metadata.dtype;
+        let order = &encoding.order;
+        let ranges = chunk.ranges().collect::<Vec<_>>();
         let as_stored = Region::new(order.iter().map(|&axis| ranges[axis].clone()));
         let grid = Grid::slabs(as_stored, SLAB_BYTES / dtype.size());
         for stored in (0..grid.count()).map(|number| grid.cell(number)) {

@@ -6,8 +6,8 @@ use serde_json::{Value as Json, json};
 use shardkeep_array::DType;
 
 use super::Version;
-use crate::error::damaged;
-use crate::{FormatError, json};
+use crate::error::{Result, damaged};
+use crate::json;
 
 /// The `.zarray` or `zarr.json` of a row-major array, with or without zstd.
 pub fn document(
@@ -106,7 +106,7 @@ pub struct Effort {
 
 impl Effort {
     /// What `document`, whose elements are `dtype`, asks for.
-    pub fn of(document: &[u8], dtype: DType) -> Result<Self, FormatError> {
+    pub fn of(document: &[u8], dtype: DType) -> Result<Self> {
         let document: Json = json::parse(document)?;
         let settings = compressor(&document["codecs"]).unwrap_or(&document["compressor"]);
         let level = settings["level"].as_i64().or(settings["clevel"].as_i64()).unwrap_or(1);

@@ -3,8 +3,7 @@
 use serde_json::Value as Json;
 use shardkeep_array::Dims;
 
-use crate::FormatError;
-use crate::error::unsupported;
+use crate::error::{Result, unsupported};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Compression {
@@ -21,7 +20,7 @@ pub enum Compression {
 }
 
 impl Compression {
-    pub(super) fn named(name: &str, settings: &Json) -> Result<Self, FormatError> {
+    pub(super) fn named(name: &str, settings: &Json) -> Result<Self> {
         match (name, settings["cname"].as_str()) {
             ("zstd", _) => Ok(Self::Zstd { checksum: settings["checksum"] == true }),
             ("gzip", _) => Ok(Self::Gzip),
@@ -58,7 +57,7 @@ pub struct Encoding {
 pub struct ZipMember {
     /// Decompressed bytes before the elements.
     pub header_bytes: usize,
-    /// Of all decompressed bytes.
+    /// The checksum of all decompressed bytes.
     pub crc32: u32,
 }
 

@@ -49,7 +49,8 @@ impl Inflater {
             return invalid("it holds more than its elements");
         }
         drop(stream);
-        let (mut rest, mut sum) = (stored.inner.into_inner(), [0; 4]);
+        let mut rest = stored.inner.into_inner();
+        let mut sum = [0; 4];
         rest.read_exact(&mut sum[..trailer as usize])?;
         match stored.digest {
             Some(digest) if digest.finalize() != u64::from(u32::from_le_bytes(sum)) => {
@@ -127,11 +128,8 @@ impl<R: BufRead> Zstd<'_, R> {
         let stored = self.stored.fill_buf()?;
         let Ok(length) = zstd_safe::find_frame_compressed_size(stored) else { return Ok(None) };
         let Ok(produced @ 1..) = self.context.decompress(out, &stored[..length]) else {
-            return self
-                .context
-                .reset(ResetDirective::SessionOnly)
-                .map(|_| None)
-                .map_err(zstd_error);
+            self.context.reset(ResetDirective::SessionOnly).map_err(zstd_error)?;
+            return Ok(None);
         };
         self.stored.consume(length);
         self.is_between_frames = true;
@@ -154,7 +152,9 @@ impl<R: BufRead> Read for Zstd<'_, R> {
             let (mut input, mut output) = (InBuffer::around(stored), OutBuffer::around(&mut *out));
             let left = self.context.decompress_stream(&mut output, &mut input);
             self.is_between_frames = left.map_err(zstd_error)? == 0;
-            let (consumed, produced, is_dry) = (input.pos(), output.pos(), stored.is_empty());
+            let consumed = input.pos();
+            let produced = output.pos();
+            let is_dry = stored.is_empty();
             self.stored.consume(consumed);
             if produced > 0 {
                 return Ok(produced);
@@ -172,7 +172,8 @@ fn zstd_error(code: usize) -> io::Error {
 /// Blosc has no streams: a chunk is decompressed whole.
 fn blosc(stored: impl Read, size: usize) -> io::Result<Buffer> {
     let invalid = || io::Error::new(ErrorKind::InvalidData, "not a blosc frame of its size");
-    let (mut frame, mut declared) = (Vec::new(), 0);
+    let mut frame = Vec::new();
+    let mut declared = 0;
     stored.take(i32::MAX as u64).read_to_end(&mut frame)?;
     let source = frame.as_ptr().cast();
     // SAFETY: it reads no more than the length that it is given.
@@ -198,7 +199,8 @@ mod tests {
             zstd_safe::compress(&mut frame, part, 1).map_err(zstd_error)?;
             stored.extend(frame);
         }
-        let (mut inflater, mut out) = (Inflater::default(), vec![0; 6]);
+        let mut inflater = Inflater::default();
+        let mut out = vec![0; 6];
         let mut stream = inflater.open(Compression::Zstd { checksum: false }, &stored[..], 6)?;
         out.chunks_mut(step).try_for_each(|part| stream.read_exact(part))?;
         stream.read_to_end(&mut out).map(|_| out)

@@ -3,8 +3,8 @@
 use shardkeep_array::{DType, Dims, Grid, Region, byte_size};
 
 use super::{Encoding, Sharding};
-use crate::error::{ensure, unsupported};
-use crate::{FormatError, json, limits};
+use crate::error::{Result, damaged, ensure, unsupported};
+use crate::{json, limits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Version {
@@ -39,7 +39,7 @@ pub struct Metadata {
     pub chunks: Dims,
     /// One element, little-endian. Version 2 may have none.
     pub fill_value: Option<Vec<u8>>,
-    /// Of each chunk, or of each inner chunk if there is `sharding`.
+    /// How each chunk is encoded, or each inner chunk if there is `sharding`.
     pub encoding: Encoding,
     pub sharding: Option<Sharding>,
     /// Whether the key of a chunk starts with `c`.
@@ -49,11 +49,7 @@ pub struct Metadata {
 
 impl Metadata {
     /// Describes an array of another format that is encoded as one chunk.
-    pub(crate) fn one_chunk(
-        shape: Dims,
-        dtype: DType,
-        encoding: Encoding,
-    ) -> Result<Self, FormatError> {
+    pub(crate) fn one_chunk(shape: Dims, dtype: DType, encoding: Encoding) -> Result<Self> {
         let metadata = Self {
             version: Version::V2,
             chunks: shape.iter().map(|&n| n.max(1)).collect(),
@@ -88,8 +84,9 @@ impl Metadata {
         json::parse::<Node>(bytes).is_ok_and(|node| node.node_type == "group")
     }
 
-    pub(super) fn validate(&self) -> Result<(), FormatError> {
-        let (rank, size) = (self.shape.len(), self.dtype.size());
+    pub(super) fn validate(&self) -> Result<()> {
+        let rank = self.shape.len();
+        let size = self.dtype.size();
         limits::check_rank(rank)?;
         let sound = |chunks: &[usize]| chunks.len() == rank && !chunks.contains(&0);
         ensure!(sound(&self.chunks) && sound(self.inner_chunks()), "has an impossible chunk shape");
@@ -98,9 +95,8 @@ impl Metadata {
         let padded = self.shape.iter().zip(&self.chunks);
         let padded: Option<Dims> =
             padded.map(|(&n, &chunk)| n.max(1).checked_next_multiple_of(chunk)).collect();
-        let Some(padded) = padded.filter(|padded| byte_size(padded, size).is_some()) else {
-            return Err(FormatError::Damaged("has an array of an impossible size".into()));
-        };
+        let padded = padded.filter(|padded| byte_size(padded, size).is_some());
+        let padded = padded.ok_or_else(|| damaged!("has an array of an impossible size"))?;
         if padded.iter().product::<usize>() * size > limits::ZARR_BYTES {
             return Err(unsupported!("has an array of more than {} bytes", limits::ZARR_BYTES));
         }
@@ -133,7 +129,7 @@ impl Metadata {
     }
 }
 
-pub(super) fn separator(given: Option<char>, default: char) -> Result<char, FormatError> {
+pub(super) fn separator(given: Option<char>, default: char) -> Result<char> {
     ensure!(matches!(given, None | Some('.' | '/')), "has an unknown separator of chunk keys");
     Ok(given.unwrap_or(default))
 }

@@ -21,10 +21,11 @@ pub use metadata::{Metadata, Version};
 pub use note::{has_note, with_note};
 pub use shard::Sharding;
 
-use crate::{FormatError, json};
+use crate::error::Result;
+use crate::json;
 
 impl Metadata {
-    pub fn decode(version: Version, bytes: &[u8]) -> Result<Self, FormatError> {
+    pub fn decode(version: Version, bytes: &[u8]) -> Result<Self> {
         let metadata = match version {
             Version::V2 => json::parse::<v2::ArrayDocument>(bytes)?.resolve()?,
             Version::V3 => json::parse::<v3::ArrayDocument>(bytes)?.resolve()?,

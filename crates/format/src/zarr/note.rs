@@ -6,7 +6,8 @@
 use serde_json::{Map, Value as Json, json};
 
 use super::Version;
-use crate::{FormatError, json};
+use crate::error::{Result, damaged};
+use crate::json;
 
 const OWNER: &str = "shardkeep";
 const NOTE: &str = "stores_every_chunk";
@@ -20,13 +21,13 @@ pub fn has_note(version: Version, file: &[u8]) -> bool {
 }
 
 /// `file` with the note, and with all that it held before.
-pub fn with_note(version: Version, file: &[u8]) -> Result<Vec<u8>, FormatError> {
+pub fn with_note(version: Version, file: &[u8]) -> Result<Vec<u8>> {
     let mut fields: Map<String, Json> = json::parse(file)?;
     let attributes = match version {
         Version::V2 => Some(&mut fields),
         Version::V3 => fields.entry("attributes").or_insert(json!({})).as_object_mut(),
     };
-    let malformed = || FormatError::Damaged("has attributes that are not an object".into());
+    let malformed = || damaged!("has attributes that are not an object");
     attributes.ok_or_else(malformed)?.insert(OWNER.into(), json!({NOTE: true}));
-    Ok(json::spell(&Json::Object(fields)).into_bytes())
+    Ok(json::format(&Json::Object(fields)).into_bytes())
 }

@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use shardkeep_array::Dims;
 
-use crate::FormatError;
-use crate::error::{damaged, ensure};
+use crate::error::{Result, damaged, ensure};
 
 const ENTRY: usize = 16;
 
@@ -19,18 +18,14 @@ pub struct Sharding {
 
 impl Sharding {
     /// Where the index of `count` inner chunks lies in a shard of `length` bytes.
-    pub fn index_range(&self, count: usize, length: u64) -> Result<Range<u64>, FormatError> {
+    pub fn index_range(&self, count: usize, length: u64) -> Result<Range<u64>> {
         let size = (count * ENTRY + if self.index_crc32c { 4 } else { 0 }) as u64;
         let rest = length.checked_sub(size).ok_or_else(|| damaged!("is truncated"))?;
         Ok(if self.index_at_start { 0..size } else { rest..length })
     }
 
     /// The bytes of each inner chunk that a shard of `length` bytes holds, in row-major order.
-    pub fn decode_index(
-        &self,
-        index: &[u8],
-        length: u64,
-    ) -> Result<Vec<Option<Range<u64>>>, FormatError> {
+    pub fn decode_index(&self, index: &[u8], length: u64) -> Result<Vec<Option<Range<u64>>>> {
         let (entries, checksum) = index.as_chunks::<ENTRY>();
         let sum = || crc_fast::crc32_iscsi(entries.as_flattened()).to_le_bytes();
         ensure!(

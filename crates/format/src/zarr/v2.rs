@@ -6,8 +6,7 @@ use shardkeep_array::Dims;
 
 use super::metadata::separator;
 use super::{Compression, Encoding, Metadata, Version, element};
-use crate::FormatError;
-use crate::error::{ensure, unsupported};
+use crate::error::{Result, ensure, unsupported};
 
 #[derive(Deserialize)]
 pub(super) struct ArrayDocument {
@@ -24,7 +23,7 @@ pub(super) struct ArrayDocument {
 }
 
 impl ArrayDocument {
-    pub fn resolve(self) -> Result<Metadata, FormatError> {
+    pub fn resolve(self) -> Result<Metadata> {
         ensure!(self.zarr_format == 2, "is not of zarr version 2");
         ensure!(matches!(self.order, 'C' | 'F'), "has an unknown order");
         if self.filters.is_some_and(|filters| !filters.is_empty()) {

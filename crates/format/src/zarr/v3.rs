@@ -7,7 +7,7 @@ use shardkeep_array::Dims;
 
 use super::metadata::separator;
 use super::{Compression, Encoding, Metadata, Sharding, Version, element};
-use crate::error::{damaged, ensure, unsupported};
+use crate::error::{Result, damaged, ensure, unsupported};
 use crate::{FormatError, limits, printable};
 
 #[derive(Deserialize)]
@@ -28,7 +28,7 @@ fn name(extension: &Json) -> &str {
     extension.as_str().or(extension["name"].as_str()).unwrap_or_default()
 }
 
-fn setting<T: DeserializeOwned>(extension: &Json, key: &str) -> Result<T, FormatError> {
+fn setting<T: DeserializeOwned>(extension: &Json, key: &str) -> Result<T> {
     T::deserialize(&extension["configuration"][key])
         .map_err(|_| damaged!("has a malformed {key} in {}", printable(name(extension))))
 }
@@ -38,7 +38,7 @@ fn unknown(what: &str, extension: &Json) -> FormatError {
 }
 
 impl ArrayDocument {
-    pub fn resolve(self) -> Result<Metadata, FormatError> {
+    pub fn resolve(self) -> Result<Metadata> {
         ensure!(self.zarr_format == 3, "is not of zarr version 3");
         limits::check_rank(self.shape.len())?;
         if let Some(transformer) = self.storage_transformers.first() {
@@ -75,7 +75,7 @@ impl ArrayDocument {
     }
 }
 
-fn sharding(codec: &Json) -> Result<Sharding, FormatError> {
+fn sharding(codec: &Json) -> Result<Sharding> {
     let codecs: Vec<Json> = setting(codec, "index_codecs")?;
     let index = encoding(&codecs, 0)?;
     if name(&codecs[0]) != "bytes" || index.big_endian || index.compression != Compression::None {
@@ -94,7 +94,7 @@ fn sharding(codec: &Json) -> Result<Sharding, FormatError> {
 }
 
 /// Reads transpositions, then `bytes`, then at most one compressor, then at most one checksum.
-fn encoding(mut codecs: &[Json], rank: usize) -> Result<Encoding, FormatError> {
+fn encoding(mut codecs: &[Json], rank: usize) -> Result<Encoding> {
     let mut encoding = Encoding { order: (0..rank).collect(), ..Encoding::default() };
     while let [codec, rest @ ..] = codecs
         && name(codec) == "transpose"

@@ -26,12 +26,14 @@ pub struct Sample {
 impl Sample {
     /// Only floats of two and four bytes are looked at, and complex numbers that are made of them.
     pub fn of(tile: &[u8], dtype: DType) -> Self {
-        let (width, is_float) = (dtype.component().size(), dtype.component().is_float());
+        let width = dtype.component().size();
+        let is_float = dtype.component().is_float();
         if !is_float || !matches!(width, 2 | 4) || tile.len() < FEWEST_WORDS * width {
             return Self::default();
         }
         // First how often each symbol occurs, and then how many are less than each.
-        let (mut below, mut round) = ([0u16; 257], 0);
+        let mut below = [0u16; 257];
+        let mut round = 0;
         for spot in spots(&[tile], width, SPOTS) {
             for word in spot.chunks_exact(width).take(SPOT) {
                 let symbol = (u16::from_le_bytes([word[width - 2], word[width - 1]]) >> 7) as u8;

@@ -64,7 +64,8 @@ pub(super) fn decode_groups(
     words: &mut [u8],
     decode: impl Fn(&[u8], &[u8; GROUP], &mut [u8]) -> usize,
 ) -> usize {
-    let (mut escaped, mut padded) = (0, [0; GROUP]);
+    let mut escaped = 0;
+    let mut padded = [0; GROUP];
     let groups = groups.chunks_exact(window.group_size());
     for (words, group) in words.chunks_exact_mut(window.width * GROUP).zip(groups) {
         let unused = escapes.get(escaped..).unwrap_or_default();

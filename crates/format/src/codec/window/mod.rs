@@ -24,8 +24,7 @@ pub use choice::Sample;
 pub use groups::Window;
 use groups::{GROUP, decode_groups, encode_groups};
 
-use crate::FormatError;
-use crate::error::ensure;
+use crate::error::{Result, ensure};
 
 const HEADER: usize = 3;
 
@@ -96,7 +95,7 @@ impl<'a> WindowReader<'a> {
     pub const PART_MULTIPLE: usize = 4 * GROUP;
 
     /// `size` is the length of the decoded tile.
-    pub fn new(stored: &'a [u8], size: usize) -> Result<Self, FormatError> {
+    pub fn new(stored: &'a [u8], size: usize) -> Result<Self> {
         let (&[width, bits, first], body) = stored.split_first_chunk().unwrap_or((&[0; 3], &[]));
         ensure!(matches!((width, bits), (2 | 4, 1..=7)), "has a damaged header");
         let window = Window { width: width.into(), bits: bits.into(), first };
@@ -109,7 +108,7 @@ impl<'a> WindowReader<'a> {
     }
 
     /// Fills the next part.
-    pub fn read(&mut self, part: &mut [u8]) -> Result<(), FormatError> {
+    pub fn read(&mut self, part: &mut [u8]) -> Result<()> {
         ensure!(self.try_read(part).is_some(), "is truncated");
         Ok(())
     }
@@ -117,7 +116,8 @@ impl<'a> WindowReader<'a> {
     fn try_read(&mut self, part: &mut [u8]) -> Option<()> {
         let (length, tail) = self.window.sections(part.len());
         let (words, tail) = part.split_at_mut(part.len() - tail);
-        let (window, groups) = (self.window, self.groups.split_off(..length)?);
+        let window = self.window;
+        let groups = self.groups.split_off(..length)?;
         let escaped = match self.kernel {
             Kernel::Portable => portable::decode(window, groups, self.escapes, words),
             // SAFETY: `Kernel::detect` has found the features that the function needs.
@@ -133,7 +133,7 @@ impl<'a> WindowReader<'a> {
     }
 
     /// Fails if any stored byte has not been used.
-    pub fn finish(self) -> Result<(), FormatError> {
+    pub fn finish(self) -> Result<()> {
         let is_used = self.groups.is_empty() && self.tail.is_empty() && self.escapes.is_empty();
         ensure!(is_used, "has the wrong length");
         Ok(())

@@ -11,7 +11,8 @@ pub(super) fn encode(
     encode_groups(window, words, groups, escapes, |words, group, escapes| {
         let (uncoded, planes) = group.split_at_mut(window.uncoded_size());
         let (bottoms, lows) = uncoded.split_at_mut(uncoded.len() - GROUP);
-        let (mut codes, mut escaped) = ([0; GROUP], 0);
+        let mut codes = [0; GROUP];
+        let mut escaped = 0;
         for (i, word) in words.chunks_exact(window.width).enumerate() {
             let (bottom, top) = word.split_at(window.width - 2);
             if window.width == 4 {
@@ -37,7 +38,8 @@ pub(super) fn decode(window: Window, groups: &[u8], escapes: &[u8], words: &mut 
     decode_groups(window, groups, escapes, words, |group, escapes, words| {
         let (uncoded, planes) = group.split_at(window.uncoded_size());
         let (bottoms, lows) = uncoded.split_at(uncoded.len() - GROUP);
-        let (mut codes, mut escaped) = ([0u8; GROUP], 0);
+        let mut codes = [0u8; GROUP];
+        let mut escaped = 0;
         for (bit, &plane) in planes.as_chunks().0.iter().enumerate() {
             for (i, code) in codes.iter_mut().enumerate() {
                 *code |= ((u32::from_le_bytes(plane) >> i) as u8 & 1) << bit;

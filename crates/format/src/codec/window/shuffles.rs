@@ -9,10 +9,12 @@ pub(super) static COLLECT: [[u8; 8]; 256] = tables().0;
 pub(super) static SPREAD: [[u8; 8]; 256] = tables().1;
 
 const fn tables() -> ([[u8; 8]; 256], [[u8; 8]; 256]) {
-    let (mut collect, mut spread) = ([[0x80; 8]; 256], [[0x80; 8]; 256]);
+    let mut collect = [[0x80; 8]; 256];
+    let mut spread = [[0x80; 8]; 256];
     let mut mask = 0;
     while mask < 256 {
-        let (mut place, mut marked) = (0, 0);
+        let mut place = 0;
+        let mut marked = 0;
         while place < 8 {
             if mask & (1 << place) != 0 {
                 collect[mask][marked] = place as u8;
