@@ -142,6 +142,16 @@ fn hexadecimal(decimal: &str) -> Option<String> {
     Some(format!("{:#x}", decimal.parse::<BigInt>().ok()?))
 }
 
+/// The reverse of [`hexadecimal`], with the same limit.
+fn decimal(hex: &str) -> Option<String> {
+    // A number has no more hexadecimal digits than decimal ones, so this only saves time.
+    if hex.len() > MOST_DIGITS {
+        return None;
+    }
+    let decimal = BigInt::parse_bytes(hex.replacen("0x", "", 1).as_bytes(), 16)?.to_string();
+    (decimal.trim_start_matches('-').len() <= MOST_DIGITS).then_some(decimal)
+}
+
 /// The reverse of [`to_tree`]. Fails with the keys, each after a `/`, that lead to what JSON lacks.
 pub fn encode(tree: &Tree<usize>) -> Result<String, String> {
     let Tree::Branch(container, children) = tree else {
@@ -170,9 +180,7 @@ fn plain(value: &Value) -> Option<String> {
         Value::None | Value::Bool(_) | Value::Int(_) | Value::Float(_) | Value::Str(_) => {
             Json::from(value.clone()).to_string()
         }
-        Value::BigInt(hex) => {
-            i128::from_str_radix(&hex.replacen("0x", "", 1), 16).ok()?.to_string()
-        }
+        Value::BigInt(hex) => decimal(hex)?,
         _ => return None,
     })
 }
@@ -187,6 +195,17 @@ mod tests {
         let text = br#"{"a,[{": [1, 2, "\",,,"], "b": null}"#;
         assert!(parse_up_to::<Json>(text, 5).is_ok());
         assert!(matches!(parse_up_to::<Json>(text, 4), Err(FormatError::Unsupported(_))));
+    }
+
+    #[test]
+    fn every_integer_that_is_read_can_be_written() {
+        let read = |text: &str| to_tree(&parse(text.as_bytes()).unwrap());
+        for text in ["9".repeat(40), format!("-{}", "9".repeat(MOST_DIGITS))] {
+            assert_eq!(encode(&read(&text).unwrap()), Ok(text));
+        }
+        assert!(read(&"9".repeat(MOST_DIGITS + 1)).is_err());
+        let too_long = Value::BigInt(format!("0x{}", "f".repeat(4000)));
+        assert!(encode(&Tree::Value(too_long)).is_err());
     }
 
     #[test]
