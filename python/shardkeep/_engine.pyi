@@ -182,9 +182,6 @@ def remove_orbax_step(step: str, trash: str | None, *, by_retention: bool) -> in
 def copy_folder(step: str, target: str) -> None:
     """Copies a step, in place of what is at `target`. The two share bytes where storage can."""
 
-def reclaim(path: str) -> bool:
-    """Removes the debris of dead saves. True if the folder had just a checkpoint and no marker."""
-
 def read_file(file: str) -> bytes | None:
     """A whole file, if it is there."""
 

@@ -1,15 +1,10 @@
-//! Calls on a checkpoint's folder as a whole, and on the small files in it.
+//! Reads the small files in a checkpoint's folder.
 
 use pyo3::prelude::*;
-use shardkeep::engine::{self};
+use shardkeep::engine;
 
 use crate::location::Location;
 use crate::monitor::waiting;
-
-#[pyfunction]
-pub fn reclaim(py: Python<'_>, path: Location) -> PyResult<bool> {
-    waiting(py, || engine::reclaim(&path.0.folder()?))
-}
 
 #[pyfunction]
 pub fn read_file(py: Python<'_>, file: Location) -> PyResult<Option<Vec<u8>>> {

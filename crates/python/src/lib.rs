@@ -36,7 +36,7 @@ mod _engine {
     #[pymodule_export]
     use crate::feed::Feed;
     #[pymodule_export]
-    use crate::folders::{read_file, reclaim};
+    use crate::folders::read_file;
     #[pymodule_export]
     use crate::load::{Reads, Source, check_patterns, match_globs, respell_mapping};
     #[pymodule_export]
