@@ -35,7 +35,9 @@ def join_job(rank: int, address: str) -> None:
         coordinator_bind_address=address,
         cluster_detection_method="deactivate",
     )
-    bind_collectives_to_loopback()
+    # JAX would bind its CPU collectives to the address of the host's name.
+    make = _jax.make_gloo_tcp_collectives
+    _jax.make_gloo_tcp_collectives = lambda **options: make(**options | {"hostname": "127.0.0.1"})
 
 
 def work(rank: int, address: str) -> None:
