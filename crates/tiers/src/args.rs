@@ -56,16 +56,9 @@ impl Args {
     }
 }
 
-fn parse_size(text: &str) -> Result<i64, String> {
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let unit = unit.to_ascii_lowercase();
-    let prefix = unit.strip_suffix('b').unwrap_or(&unit);
-    let (prefix, base) = prefix.strip_suffix('i').map_or((prefix, 1e3), |rest| (rest, 1024_f64));
-    let power = (0..).zip(["", "k", "m", "g", "t", "p"]).find(|(_, known)| *known == prefix);
-    match (number.trim().parse::<f64>(), power) {
-        (Ok(number), Some((power, _))) if number >= 0.0 => Ok((number * base.powi(power)) as i64),
-        _ => Err("expected a size, such as 1000000, 500GB or 2TiB".into()),
-    }
+fn parse_size(text: &str) -> Result<i64, &'static str> {
+    let bytes = parse_size::parse_size(text.trim()).ok().and_then(|bytes| bytes.try_into().ok());
+    bytes.ok_or("expected a size, such as 1000000, 500GB or 2TiB")
 }
 
 #[cfg(test)]
