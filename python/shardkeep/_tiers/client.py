@@ -25,13 +25,13 @@ class Step:
     """What the service knows of a step.
 
     Attributes:
-        execution_id: As text, even if it was given as a number.
+        execution_id: Its run, as text, even if that was given as a number.
         step: Its number.
         state: "reserved", "copying", "durable", "evicting", "evicted", "fetching", "damaged",
             "deleting" or "setting_aside".
         path: What `resolve` would answer.
         durable_path: Where it is in the durable tier, once it is there.
-        bytes: In its files, once it is finalized.
+        bytes: The size of its files, once it is finalized.
         leased: Whether a lease keeps it from being evicted.
         delete_after: It will be deleted once this step, or a later one, is durable.
         error: What is wrong with it, or holds it up.
@@ -47,7 +47,7 @@ class Step:
     leased: bool
     delete_after: int | None
     error: str | None
-    held: bool = False
+    held: bool
 
 
 class Client:
@@ -162,8 +162,10 @@ class Client:
             CorruptError: The step is damaged, so it could not be copied.
             StorageError: The time is up. The message says what holds the step up.
         """
-        name, step = execution_name(execution_id), _arguments.whole("step", step, 0)
-        began, limit = time.monotonic(), _arguments.seconds(timeout)
+        name = execution_name(execution_id)
+        step = _arguments.whole("step", step, 0)
+        limit = _arguments.seconds(timeout)
+        began = time.monotonic()
         while True:
             found = next((known for known in self.steps(name) if known.step == step), None)
             if found is None or found.state in ("deleting", "setting_aside"):
@@ -270,11 +272,11 @@ class Listing(NamedTuple):
     steps: list[Step]
     # False if the service has lost its database, and has not yet searched the durable tier.
     is_complete: bool
-    # If the run has no step, what the durable tier holds in its folder that a fresh run would not.
+    # For a run without steps, why its folder in the durable tier does not look like a new run's.
     not_fresh: str | None
     # Why the durable tier could not be searched.
     outage: str | None
-    # What may be a later step, or in a run without steps any other weights.
+    # Entries that may be a later step or, in a run without steps, any other weights.
     findings: list[dict[str, Any]]
 
 
@@ -296,7 +298,7 @@ def _steps_in(answer: Any) -> list[Step]:
 
 
 def execution_name(execution_id: int | str) -> str:
-    """An id as the service spells it."""
+    """An id as the text by which the service knows it."""
     if isinstance(execution_id, str):
         return execution_id
     if not isinstance(execution_id, bool):

@@ -18,7 +18,7 @@ from shardkeep._tiers import token as own_token
 _log = logging.getLogger("shardkeep")
 # Not the global generator, whose sequence a training script may rely on.
 _jitter = random.SystemRandom()
-_PASSING = {408, 429, 502, 503, 504}
+_TRANSIENT = {408, 429, 502, 503, 504}
 _ERRORS: dict[int, type[CheckpointError]] = {
     400: MismatchError,
     404: NotFoundError,
@@ -32,7 +32,7 @@ _GUARDED = ("delete", "add_metrics")
 
 
 class Connection:
-    """The way to one service. Each request has a socket of its own, so any thread may use it."""
+    """Calls one service. Each request has a socket of its own, so any thread may use it."""
 
     def __init__(self, url: str, *, token: str | None, timeout: float | None, retries: int) -> None:
         try:
@@ -74,11 +74,11 @@ class Connection:
                     except ValueError:
                         raise StorageError(f"{service} does not answer as Shardkeep does") from None
                 if status == 404 and attempt and name == "delete":
-                    return None  # It was the answer that was lost.
+                    return None  # An earlier attempt deleted the step, and its answer was lost.
                 if status in _ERRORS:
                     raise _ERRORS[status](_reason(content))
                 failure = f"{service} answers {status}: {_reason(content)}"
-                if status not in _PASSING:
+                if status not in _TRANSIENT:
                     break
             if attempt == _RETRIES_BEFORE_WARNING and attempt < self._retries:
                 _log.warning("Still trying, but %s", failure)
@@ -104,12 +104,13 @@ class Connection:
     def _send(
         self, name: str, body: str | None, token: own_token.OwnToken | None
     ) -> tuple[int, bytes]:
-        # Only here, to spare programs that use no tiers the time that this import takes.
+        # This import is slow, so programs that use no tiers are spared it.
         import http.client
 
         is_secure = self._url.scheme == "https"
         connect = http.client.HTTPSConnection if is_secure else http.client.HTTPConnection
-        method, target = "GET" if body is None else "POST", f"{self._url.path.rstrip('/')}/{name}"
+        method = "GET" if body is None else "POST"
+        target = f"{self._url.path.rstrip('/')}/{name}"
         timeout = None if self._timeout == math.inf else self._timeout
         deadline = time.monotonic() + self._timeout
         try:

@@ -13,7 +13,8 @@ from shardkeep._tiers.client import Client, keep_renewing
 
 def hold(client: Client, execution_id: str, step: int) -> Callable[[], None]:
     """Holds a step until the result is called. Raises `NotFoundError` if it is too late."""
-    holder, pid = _engine.new_holder(), os.getpid()
+    holder = _engine.new_holder()
+    pid = os.getpid()
 
     def ask(name: str) -> Any:
         return client._post(name, execution_id, step, holder=holder)
