@@ -166,7 +166,7 @@ impl Catalog {
         holds.any(|(_, holder, until)| *until > now() && !has_ended(holder.owner))
     }
 
-    /// Whether it has the steps that were durable before the database was made.
+    /// Whether the durable tier has been searched for steps that are older than the database.
     pub fn is_complete(&self) -> bool {
         self.is_complete
     }

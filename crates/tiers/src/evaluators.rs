@@ -11,7 +11,7 @@ use shardkeep::engine::{add_metrics, copy_added_metrics};
 use shardkeep::{Error, Result};
 
 use crate::key::Key;
-use crate::service::{Refusal, Service};
+use crate::service::{IfNew, Refusal, Service};
 use crate::step::{State, now, term};
 
 /// A hold lasts as long as a lease, but never fewer seconds than this.
@@ -40,7 +40,7 @@ impl Service {
     /// Adds metrics to the copy that readers are sent to, and to the durable one if there is one.
     pub fn add_metrics(&self, key: &Key, metrics: Metrics) -> Result<(), Refusal> {
         // The lease keeps the step where it is, and notices a fast copy that has been purged.
-        self.resolve(key, false)?;
+        self.resolve(key, IfNew::Refuse)?;
         let _turn = self.annotating.lock();
         let state = self.ledger.lock().find(key)?.state;
         let store = match state {
@@ -69,7 +69,8 @@ impl Service {
 
     /// Gives each tier's copy of a step the added metrics of the other. Call it under `annotating`.
     pub fn share_metrics(&self, key: &Key) -> Result<()> {
-        let (fast, durable) = (self.fast.step(key).folder()?, self.durable.store(key));
+        let fast = self.fast.step(key).folder()?;
+        let durable = self.durable.store(key);
         copy_added_metrics(&fast, &durable)?;
         copy_added_metrics(&durable, &fast)
     }

@@ -79,11 +79,11 @@ impl Fast {
 
     /// Whether steps have gone from here to `durable`. It outlives the database, so that an empty
     /// mount point is not then taken for a new tier.
-    pub fn has_fed(&self, durable: &Location) -> bool {
+    pub fn has_copied_to(&self, durable: &Location) -> bool {
         self.folder.has(&receipt(durable)).unwrap_or(false)
     }
 
-    pub fn note_fed(&self, durable: &Location) {
+    pub fn note_copied_to(&self, durable: &Location) {
         // A full fast tier must not hold up the copies that will empty it.
         let _ = self.folder.mark(&receipt(durable));
     }

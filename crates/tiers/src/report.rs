@@ -86,7 +86,8 @@ pub(crate) fn health(service: &Service) -> Value {
 
 /// In Prometheus's text format.
 pub(crate) fn metrics(service: &Service) -> String {
-    let (ledger, mut text) = (service.ledger.lock(), String::new());
+    let ledger = service.ledger.lock();
+    let mut text = String::new();
     let mut family = |name: &str, help: &str, samples: Vec<(String, i64)>| {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
         let name = format!("shardkeep_tiers_{name}");
@@ -95,7 +96,8 @@ pub(crate) fn metrics(service: &Service) -> String {
             let _ = writeln!(text, "{name}{labels} {value}");
         }
     };
-    let (steps, counters) = (ledger.catalog.steps(), &ledger.counters);
+    let steps = ledger.catalog.steps();
+    let counters = &ledger.counters;
     let count = |state| steps.values().filter(|step| step.state == state).count() as i64;
     let by_state = State::ALL.map(|(state, name)| (format!("{{state=\"{name}\"}}"), count(state)));
     family("steps", "Steps by state.", by_state.into());

@@ -39,7 +39,9 @@ pub(crate) async fn start(service: &Arc<Service>) -> Result<()> {
 }
 
 fn watch(service: &Service, progress: Sender<()>) {
-    let (mut progress, mut next_scan, mut complaint) = (Some(progress), Instant::now(), None);
+    let mut progress = Some(progress);
+    let mut next_scan = Instant::now();
+    let mut complaint = None;
     while !service.ledger.lock().is_stopping {
         recover_vanished(service);
         let is_up = service.reach_durable().is_ok();
@@ -66,7 +68,7 @@ fn recover_vanished(service: &Service) {
     }
 }
 
-/// The steps that have a folder in a tier, or a file that ends in `suffix`.
+/// The steps that have a folder in a tier, or an entry with a `temporary` name.
 fn keys(tier: &Folder, temporary: TemporaryName) -> Result<BTreeSet<Key>> {
     let mut keys = BTreeSet::new();
     for run in tier.names()?.into_iter().filter_map(|name| checked_id(name).ok()) {
@@ -195,6 +197,7 @@ fn adopt(service: &Service, key: &Key) -> Result<()> {
         // It was reserved meanwhile, and its client has been given a path.
         return Ok(());
     }
-    let (state, bytes) = (State::Evicted, files.bytes());
+    let state = State::Evicted;
+    let bytes = files.bytes();
     catalog.put(key, StepRecord { state, bytes, in_durable: true, ..StepRecord::default() })
 }

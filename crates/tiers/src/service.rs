@@ -37,6 +37,13 @@ pub(crate) struct FailedAction {
     pub retry_at: Instant,
 }
 
+/// What a lease does about a step that the service does not know.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum IfNew {
+    Reserve,
+    Refuse,
+}
+
 /// What the service has done since it started.
 #[derive(Default)]
 pub(crate) struct Counters {
@@ -47,7 +54,7 @@ pub(crate) struct Counters {
     pub failures: i64,
 }
 
-/// All that changes. Nothing touches the durable tier while it holds this.
+/// The service's mutable state. No thread may touch the durable tier while it holds this lock.
 pub(crate) struct Ledger {
     pub catalog: Catalog,
     /// The steps that a worker has to itself, and how to stop it.
@@ -114,19 +121,17 @@ impl Service {
             counters: Counters::default(),
             is_stopping: false,
         });
-        let &Args { capacity, lease, reservation, .. } = args;
-        let (wake, adopting, annotating, requests) = Default::default();
         Ok(Self {
             fast,
             durable,
-            capacity,
-            lease,
-            reservation,
+            capacity: args.capacity,
+            lease: args.lease,
+            reservation: args.reservation,
             ledger,
-            wake,
-            adopting,
-            annotating,
-            requests,
+            wake: Condvar::default(),
+            adopting: Mutex::default(),
+            annotating: Mutex::default(),
+            requests: Mutex::default(),
         })
     }
 
@@ -143,18 +148,19 @@ impl Service {
         place.spelling().to_string_lossy().into_owned()
     }
 
-    /// Leases the step, or with `create` reserves it if it is new.
-    pub fn resolve(&self, key: &Key, create: bool) -> Result<State, Refusal> {
-        self.lease(key, create, |_| Ok(()))
+    /// Starts a lease on the step, and returns the path to read it from or to save it to.
+    pub fn resolve(&self, key: &Key, if_new: IfNew) -> Result<String, Refusal> {
+        self.lease(key, if_new, |_| Ok(())).map(|state| self.path(key, state))
     }
 
     pub fn prefetch(&self, key: &Key) -> Result<State, Refusal> {
-        self.lease(key, false, |step| {
+        self.lease(key, IfNew::Refuse, |step| {
             if step.state == State::Reserved {
                 return Err(Refusal(StatusCode::CONFLICT, format!("step {key} is not finalized")));
             }
             if step.state.is_cold() {
-                (step.state, step.error) = (State::Fetching, None);
+                step.state = State::Fetching;
+                step.error = None;
             }
             Ok(())
         })
@@ -163,21 +169,21 @@ impl Service {
     fn lease(
         &self,
         key: &Key,
-        create: bool,
+        if_new: IfNew,
         change: impl FnOnce(&mut StepRecord) -> Result<(), Refusal>,
     ) -> Result<State, Refusal> {
         let is_there = self.fast.may_have(key);
-        let worn = self.worn(key);
+        let purged = self.fingerprint_if_purged(key);
         let mut ledger = self.ledger.lock();
         let before = ledger.catalog.get(key).map(|step| step.state);
         let mut step = match before {
-            None if create => {
+            None if if_new == IfNew::Reserve => {
                 // Room is made for it while it is written, on the guess that it is like the last.
                 let last = of_execution(ledger.catalog.steps(), &key.execution).next_back();
                 let bytes = last.map_or(0, |(_, step)| step.bytes);
                 StepRecord { bytes, is_inherited: is_there, ..StepRecord::default() }
             }
-            Some(state) if create && state.is_leaving() => {
+            Some(state) if if_new == IfNew::Reserve && state.is_leaving() => {
                 let why = format!("step {key} is still being deleted");
                 return Err(Refusal(StatusCode::SERVICE_UNAVAILABLE, why));
             }
@@ -189,10 +195,11 @@ impl Service {
                 step.state = State::Evicted;
             } else if step.state == State::Copying {
                 let why = format!("{} vanished before it was copied", self.fast.step(key));
-                (step.state, step.error) = (State::Damaged, Some(why));
+                step.state = State::Damaged;
+                step.error = Some(why);
                 step.fingerprint.clear();
             }
-        } else if step.state == State::Durable && worn.as_ref() == Some(&step.fingerprint) {
+        } else if step.state == State::Durable && purged.as_ref() == Some(&step.fingerprint) {
             step.state = State::Evicted;
         }
         change(&mut step)?;
@@ -209,15 +216,15 @@ impl Service {
 
     /// The fingerprint on record, if the fast copy of a durable step has since lost files, as it
     /// does to a purge. Only the request that starts a lease pays for the look.
-    fn worn(&self, key: &Key) -> Option<String> {
+    fn fingerprint_if_purged(&self, key: &Key) -> Option<String> {
         let step = self.ledger.lock().catalog.get(key)?;
-        let is_worn = step.state == State::Durable
+        let has_missing_files = step.state == State::Durable
             && step.leased_until <= now()
             && !self.fast.files(key).is_ok_and(|files| files.fingerprint() == step.fingerprint)
             && self.fast.ensure_complete(key).is_err_and(|error| {
                 !matches!(error, Error::Storage { .. } | Error::Unsupported(_))
             });
-        is_worn.then_some(step.fingerprint)
+        has_missing_files.then_some(step.fingerprint)
     }
 
     /// Whoever saves over an evicted step writes to the durable tier, and outdates a fetch of it.
@@ -285,10 +292,13 @@ impl Service {
             step.leased_until = 0;
         }
         ledger.catalog.mark_used(&mut step);
-        (step.state, step.finalized, step.held_until) =
-            (State::Copying, step.used, term(now(), self.lease));
-        (step.bytes, step.fingerprint) = (files.bytes(), fingerprint);
-        (step.delete_after, step.error) = (None, None);
+        step.state = State::Copying;
+        step.finalized = step.used;
+        step.held_until = term(now(), self.lease);
+        step.bytes = files.bytes();
+        step.fingerprint = fingerprint;
+        step.delete_after = None;
+        step.error = None;
         ledger.catalog.put(key, step)?;
         self.wake.notify_all();
         let others = of_execution(ledger.catalog.steps(), &key.execution);
@@ -337,7 +347,8 @@ impl Service {
     /// Fails unless the durable tier answers, and keeps the outcome for the health report.
     pub fn reach_durable(&self) -> Result<()> {
         let has_steps = self.ledger.lock().catalog.steps().values().any(|step| step.in_durable);
-        let reached = self.durable.reach(has_steps || self.fast.has_fed(&self.durable.location));
+        let reached =
+            self.durable.reach(has_steps || self.fast.has_copied_to(&self.durable.location));
         let outage = reached.as_ref().err().map(Error::to_string);
         let earlier = std::mem::replace(&mut self.ledger.lock().outage, outage.clone());
         match (earlier, outage) {

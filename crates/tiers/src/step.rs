@@ -23,7 +23,7 @@ pub(crate) enum State {
 }
 
 impl State {
-    /// With the names that the database and clients know them by.
+    /// Every state, with the name by which the database and clients know it.
     pub const ALL: [(Self, &str); 9] = [
         (Self::Reserved, "reserved"),
         (Self::Copying, "copying"),
@@ -64,15 +64,16 @@ impl State {
 pub(crate) struct StepRecord {
     pub state: State,
     pub bytes: i64,
-    /// Of its files in the fast tier, when they were last found complete. Empty if they vanished.
+    /// The fingerprint of its files in the fast tier, when they were last found complete. It is
+    /// empty if they vanished.
     pub fingerprint: String,
     /// Whether the durable tier has it, or an earlier save of it.
     pub in_durable: bool,
     /// Its folder was there before its reservation, so expiry must leave the files alone.
     pub is_inherited: bool,
-    /// When it was finalized and last used, on a clock that ticks at each use. Zero for never,
-    /// and `finalized` also for a copy that was fetched.
+    /// The value of `used` when it was finalized. Zero if it never was, or was fetched since.
     pub finalized: i64,
+    /// When it was last used, on a clock that ticks at each use. Zero if it never was.
     pub used: i64,
     /// The end of its readers' lease, or of its reservation.
     pub leased_until: i64,

@@ -103,7 +103,8 @@ impl Task<'_> {
         };
         let count = earlier.map_or(1, |failed_action| failed_action.count + 1);
         let pause = LONGEST_PAUSE.min(FIRST_PAUSE * (1 << (count - 1).min(8)));
-        let (action, retry_at) = (self.action, Instant::now() + pause);
+        let action = self.action;
+        let retry_at = Instant::now() + pause;
         ledger.counters.failures += 1;
         let line = format!("{}: {error}; will retry (attempt {count})", self.key);
         ledger
@@ -125,7 +126,7 @@ impl Task<'_> {
     }
 
     fn copy(&self) -> Result<()> {
-        let (Service { fast, durable, .. }, key) = (self.service, &self.key);
+        let Self { service: Service { fast, durable, .. }, key, .. } = self;
         self.service.reach_durable()?;
         let checked = fast
             .files(key)
@@ -137,7 +138,7 @@ impl Task<'_> {
         };
         let source = fast.step(key).folder()?;
         durable.publish(key, (&source, &files), self.step.in_durable, &self.monitor)?;
-        fast.note_fed(&durable.location);
+        fast.note_copied_to(&durable.location);
         let _turn = self.service.annotating.lock();
         self.service.share_metrics(key)?;
         let is_current = fast.files(key).is_ok_and(|now| now.fingerprint() == files.fingerprint());
@@ -146,7 +147,8 @@ impl Task<'_> {
         ledger.catalog.update(key, |step| {
             step.in_durable = true;
             if step.state == State::Copying && is_current && step.finalized == self.step.finalized {
-                (step.state, step.bytes) = (State::Durable, files.bytes());
+                step.state = State::Durable;
+                step.bytes = files.bytes();
                 step.fingerprint = files.fingerprint();
             }
         })
@@ -154,7 +156,7 @@ impl Task<'_> {
 
     /// The fast copy is damaged or gone. Readers are sent to the durable one, if that is good.
     fn give_up_copy(&self, error: Error) -> Result<()> {
-        let (Service { fast, durable, .. }, key) = (self.service, &self.key);
+        let Self { service: Service { fast, durable, .. }, key, .. } = self;
         let is_gone = !fast.may_have(key);
         let is_copied = self.step.in_durable
             || is_gone
@@ -183,7 +185,7 @@ impl Task<'_> {
 
     /// The records may be out of date: looks at both copies, and starts the eviction if it is safe.
     fn clear_for_eviction(&self) -> Result<Option<State>> {
-        let (Service { fast, durable, lease, .. }, key) = (self.service, &self.key);
+        let Self { service: Service { fast, durable, lease, .. }, key, .. } = self;
         self.service.reach_durable()?;
         let kept = Inventory::list(&durable.store(key))?;
         let files = fast.files(key).unwrap_or_default();
@@ -200,7 +202,8 @@ impl Task<'_> {
         self.advance(State::Durable, |step| {
             step.leased_until = step.leased_until.max(busy_until);
             if is_changed || is_lost {
-                (step.state, step.in_durable) = (State::Copying, !is_lost);
+                step.state = State::Copying;
+                step.in_durable = !is_lost;
             } else if step.used == self.step.used && !step.is_leased(now()) {
                 step.state = State::Evicting;
             }
@@ -208,7 +211,7 @@ impl Task<'_> {
     }
 
     fn evict(&self) -> Result<()> {
-        let (fast, key) = (&self.service.fast, &self.key);
+        let Self { service: Service { fast, .. }, key, .. } = self;
         let state = match self.step.state {
             State::Durable => self.clear_for_eviction()?,
             state => Some(state),
@@ -222,7 +225,7 @@ impl Task<'_> {
     }
 
     fn fetch(&self) -> Result<()> {
-        let (Service { fast, durable, lease, .. }, key) = (self.service, &self.key);
+        let Self { service: Service { fast, durable, lease, .. }, key, .. } = self;
         self.service.reach_durable()?;
         match fast.fetch(key, &durable.store(key), &self.monitor) {
             Ok(files) => {
@@ -230,8 +233,10 @@ impl Task<'_> {
                 self.service.share_metrics(key)?;
                 self.service.ledger.lock().counters.fetched_bytes += files.bytes();
                 self.advance(State::Fetching, |step| {
-                    (step.state, step.leased_until) = (State::Durable, term(now(), *lease));
-                    (step.bytes, step.fingerprint) = (files.bytes(), files.fingerprint());
+                    step.state = State::Durable;
+                    step.leased_until = term(now(), *lease);
+                    step.bytes = files.bytes();
+                    step.fingerprint = files.fingerprint();
                     step.finalized = 0;
                 })
             }
@@ -240,7 +245,8 @@ impl Task<'_> {
                 let why = format!("the copy in {} is damaged: {error}", durable.step(key));
                 log(format!("{key}: {why}"));
                 self.advance(State::Fetching, |step| {
-                    (step.state, step.error) = (State::Evicted, Some(why));
+                    step.state = State::Evicted;
+                    step.error = Some(why);
                 })
             }
         }
@@ -249,7 +255,7 @@ impl Task<'_> {
 
     /// A save that is still writing gets more time, and one that ended is kept.
     fn expire(&self) -> Result<()> {
-        let (service, key) = (self.service, &self.key);
+        let Self { service, key, .. } = self;
         let until = term(service.fast.last_write(key, &Inventory::default())?, service.reservation);
         if until > now() {
             return self.advance(State::Reserved, |step| step.leased_until = until).map(drop);
@@ -292,7 +298,7 @@ impl Task<'_> {
     }
 
     fn remove(&self) -> Result<()> {
-        let (Service { fast, durable, .. }, key) = (self.service, &self.key);
+        let Self { service: Service { fast, durable, .. }, key, .. } = self;
         let keeps_files = self.step.state == State::SettingAside;
         if keeps_files {
             fast.set_aside(key)?;

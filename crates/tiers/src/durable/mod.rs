@@ -66,7 +66,8 @@ impl Durable {
     ) -> Result<()> {
         let target = self.store(key);
         let transfer = Transfer { from: source, to: &target, monitor };
-        let (old, is_marked) = (Inventory::list(&target)?, self.is_marked(key)?);
+        let old = Inventory::list(&target)?;
+        let is_marked = self.is_marked(key)?;
         let is_in_the_way = old.is_committed() || !(is_marked || old.files.is_empty());
         let is_done = is_in_the_way && files.are_in(&old) && transfer.is_done(files)?;
         if is_in_the_way && !is_done {

@@ -82,7 +82,8 @@ fn crash_everywhere(old: &Contents, new: &Contents) {
             move |n, _: &Operation| if n < crash { Outcome::Succeed } else { Outcome::Fail };
         let has_ended = change(&tier(folder.path(), outcome)).is_ok();
 
-        let (healthy, left) = (tier(folder.path(), |_, _| Outcome::Succeed), read(&step));
+        let healthy = tier(folder.path(), |_, _| Outcome::Succeed);
+        let left = read(&step);
         let is_there = |all: &Contents| {
             !all.is_empty() && all.iter().all(|(name, bytes)| left.get(name) == Some(bytes))
         };
@@ -103,7 +104,8 @@ fn crash_everywhere(old: &Contents, new: &Contents) {
 
 #[test]
 fn a_crash_at_any_operation_leaves_nothing_that_passes_for_a_whole_step() {
-    let (none, zarr) = (Contents::new(), contents(&["w/.zarray", "w/0", "b/.zarray"], 1));
+    let none = Contents::new();
+    let zarr = contents(&["w/.zarray", "w/0", "b/.zarray"], 1);
     crash_everywhere(&none, &contents(&ORBAX, 1));
     crash_everywhere(&contents(&ORBAX[..3], 1), &contents(&ORBAX[..3], 2));
     crash_everywhere(&contents(&ORBAX, 1), &none);

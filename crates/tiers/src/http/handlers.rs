@@ -14,7 +14,7 @@ use tokio::time::sleep;
 
 use super::bodies::{Body, DeleteBody, HoldBody, MetricsBody, RunFilter, StepBody, bad};
 use crate::key::Key;
-use crate::service::{Refusal, Service};
+use crate::service::{IfNew, Refusal, Service};
 use crate::{report, step};
 
 /// How long a request waits for a step's files to go, before it leaves that to the background.
@@ -66,15 +66,13 @@ fn ok() -> Answer {
 pub(super) async fn resolve(State(api): State<Api>, Body(body): Body<StepBody>) -> Answer {
     let key = body.key();
     api.await_deletion(&key).await?;
-    let path =
-        api.call(move |service| Ok(service.path(&key, service.resolve(&key, true)?))).await?;
+    let path = api.call(move |service| service.resolve(&key, IfNew::Reserve)).await?;
     Ok(Json(json!({"path": path})))
 }
 
 pub(super) async fn lease(State(api): State<Api>, Body(body): Body<StepBody>) -> Answer {
     let key = body.key();
-    let path =
-        api.call(move |service| Ok(service.path(&key, service.resolve(&key, false)?))).await?;
+    let path = api.call(move |service| service.resolve(&key, IfNew::Refuse)).await?;
     Ok(Json(json!({"path": path, "seconds": api.service.lease})))
 }
 
