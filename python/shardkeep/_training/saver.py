@@ -196,8 +196,9 @@ class Saver:
             self.local.settle()
             self._ensure_not_below(step.number)
         options = self._options_for(step, stopwatch)
-        hosts = self.local.hosts
-        destination = local_save.HostsDestination(hosts, step.number, options, self.health)
+        destination = local_save.HostsDestination(
+            self.local.hosts, step.number, options, self.health.note_commit
+        )
         return self.local.queued(SaveJob(destination, snapshot), step.number)
 
     def _destination(self, step: NewStep, stopwatch: Stopwatch) -> StepDestination:

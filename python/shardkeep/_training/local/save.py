@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Callable, Collection
 
 from shardkeep import _engine
 from shardkeep._distributed.group import ProcessGroup
@@ -10,7 +11,6 @@ from shardkeep._errors import AlreadyExistsError, CorruptError, StorageError, is
 from shardkeep._records import ProcessReport, Sizes, Transaction
 from shardkeep._save import handshake
 from shardkeep._save.native import NativeDestination, Options
-from shardkeep._training.health import Health
 from shardkeep._training.local import placement
 from shardkeep._training.local.hosts import Hosts
 from shardkeep._training.local.survey import SpreadStep
@@ -39,12 +39,19 @@ class HostsDestination(NativeDestination):
     is_local = True
     name: str
 
-    def __init__(self, hosts: Hosts, step: int, options: Options, health: Health) -> None:
+    def __init__(
+        self,
+        hosts: Hosts,
+        step: int,
+        options: Options,
+        note_commit: Callable[[int, Collection[str]], None],
+    ) -> None:
         super().__init__(hosts.folder, dataclasses.replace(options, base=None, progress=False))
         self.name = f"local step {step} of {_engine.printable(hosts.directory)}"
         self._hosts = hosts
         self._step = step
-        self._health = health
+        # The primary calls this with the step and its nonfinite leaves.
+        self._note_commit = note_commit
         # The name of the new step's folder, for as long as a failure should remove it.
         self._debris: str | None = None
         self._is_publishing = False
@@ -99,7 +106,7 @@ class HostsDestination(NativeDestination):
         hosts.found = hosts.found._replace(steps=hosts.kept[::-1], strays=[])
         hosts.prune(_engine.parse_local_name(self._folder).run)
         if self.operation.is_primary:
-            self._health.note_commit(self._step, self._save.nonfinite_names())
+            self._note_commit(self._step, self._save.nonfinite_names())
 
     def abort(self) -> None:
         self._save.abort()
