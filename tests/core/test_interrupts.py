@@ -42,7 +42,7 @@ SWEEP = """
                 return print(point)
 
     FILES = ["threading.py", "concurrent/", "logging/"]
-    FILES += ["_threads", "job.py", "pending.py", "queue.py", "operation.py"]
+    FILES += ["_threads", "job.py", "driver.py", "pending.py", "queue.py", "operation.py"]
     folder = sys.argv[1]
 """
 
@@ -93,7 +93,7 @@ def test_a_forced_save_in_orbaxs_format_leaves_a_whole_checkpoint_wherever_it_is
         assert list(step["own"]) == [str(stored)]
 
     stored = 0
-    sweep(call, check, ["job.py", "pending.py", "handlers.py"])
+    sweep(call, check, ["job.py", "driver.py", "destination.py", "pending.py", "handlers.py"])
     """
     assert min(points(code, path)) > 30
 
