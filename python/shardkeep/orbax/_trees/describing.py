@@ -3,7 +3,7 @@
 import dataclasses
 
 from shardkeep import _engine
-from shardkeep._errors import CorruptError, NotFoundError, UnsupportedError
+from shardkeep._errors import CorruptError
 from shardkeep._load.describe import describe
 from shardkeep._load.stored import Node
 from shardkeep._records import UnreadableRole
@@ -22,7 +22,7 @@ from shardkeep.orbax._trees.orbax_tree import (
     STEP_FILE,
     OrbaxTree,
     TreeLocation,
-    has_tree_items,
+    if_it_opens,
     inline_value,
     stored_name,
     with_tree,
@@ -47,15 +47,8 @@ def read_step(path: PathLike) -> StepMetadata:
 
 
 def _of_other_format(path: PathLike) -> StepMetadata:
-    try:
-        found = describe(_paths.location(path))
-    except (NotFoundError, UnsupportedError):
-        return StepMetadata()
-    except CorruptError:
-        if has_tree_items(path):
-            return StepMetadata()
-        raise
-    if found.format == "orbax":
+    found = if_it_opens(path, describe)
+    if found is None or found.format == "orbax":
         return StepMetadata()
     committed = round(found.created.timestamp() * 1e6) * 1000 if found.created else None
     return StepMetadata(

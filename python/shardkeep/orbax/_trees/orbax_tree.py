@@ -147,25 +147,25 @@ def _with_tree(where: Location, use: Callable[[OrbaxTree], T], at: str | None) -
     return opening.read(where, open_tree)
 
 
-def has_tree_items(path: PathLike) -> bool:
-    """Whether a subfolder has an Orbax tree, which may be sound even if `path` does not open."""
+def if_it_opens(path: PathLike, read: Callable[[Location], T]) -> T | None:
+    """What `read` makes of a checkpoint, or None if the folder does not open as one."""
     folder = _paths.as_path(path)
-    return any((folder / name / TREE_FILE).exists() for name in _paths.subfolders(folder))
+    try:
+        return read(_paths.location(path))
+    except (NotFoundError, UnsupportedError):
+        return None
+    except CorruptError:
+        # Orbax's items may be sound even if their folder does not open as a whole.
+        if any((folder / name / TREE_FILE).exists() for name in _paths.subfolders(folder)):
+            return None
+        raise
 
 
 def top_keys(path: PathLike) -> list[str] | None:
     """The keys that stand for items in a checkpoint of another format, or else None."""
-    names = _paths.names(path) or []
-    if STEP_FILE in names:
+    if STEP_FILE in (_paths.names(path) or []):
         return None
-    try:
-        source = _engine.Source(_paths.location(path))
-    except (NotFoundError, UnsupportedError):
-        return None
-    except CorruptError:
-        if has_tree_items(path):
-            return None
-        raise
-    if source.format == "orbax":
+    source = if_it_opens(path, _engine.Source)
+    if source is None or source.format == "orbax":
         return None
     return [str(key) for key in StoredTree(source).root.children]
