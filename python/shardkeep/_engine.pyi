@@ -10,7 +10,7 @@ from shardkeep._records import (
     Casting,
     Conversion,
     Entry,
-    FolderState,
+    Finding,
     HeldStep,
     Layout,
     LocalName,
@@ -19,13 +19,11 @@ from shardkeep._records import (
     OrbaxLeaf,
     ProcessReport,
     ReadRequest,
-    Reclaimed,
+    RunEntry,
+    SideFiles,
     Sizes,
-    Standing,
-    StepEntry,
     StepFields,
     StepNotes,
-    StepState,
     StepSummary,
     StoredArray,
     Transaction,
@@ -94,33 +92,40 @@ def check_patterns(view: View) -> None:
     """Raises if a load would refuse these patterns whatever the checkpoint."""
 
 def step_name(number: int) -> str: ...
-def list_steps(run: str, ignored: set[str]) -> list[StepEntry]:
-    """The entries that are named by a number, and other libraries' steps, ascending."""
 
-def list_plain_steps(run: str, skip: set[int]) -> list[StepEntry]:
-    """The entries that are named as our steps are, ascending. Those in `skip` cost no request."""
+@final
+class Run:
+    """The folder of a run, as if the `ignored` names were not in it. Every call looks anew."""
 
-def step_above(run: str, number: int, ignored: set[str]) -> int | None:
-    """The highest step that is not damaged, if it is above `number`. It never waits long."""
+    def __new__(cls, folder: str, ignored: set[str] = ...) -> Run: ...
+    def entries(self, names: Sequence[str]) -> list[RunEntry]:
+        """For a manager that names its steps itself. Only folders can be checkpoints here."""
+    def saved_steps(self) -> dict[int, RunEntry]:
+        """The steps that were once saved whole, by Shardkeep or by another library, ascending."""
+    def plain_steps(self, skip: set[int]) -> dict[int, RunEntry]:
+        """The entries that are named as our steps are. Those in `skip` cost no request."""
+    def step_above(self, number: int) -> int | None:
+        """The highest step that is not damaged, if it is above `number`. It never waits long."""
+    def find(self, number: int) -> str:
+        """Where a step is, or would be."""
+    def other_weights(self) -> list[Finding]:
+        """For a folder without steps: the entries that hold weights, or have held a step."""
+    def later_entries(self, resumed: int | None) -> list[Finding]:
+        """The entries that are not listed, but may be or have been steps above `resumed`."""
+    def plan_rollback(self, target: int) -> list[Deletion]: ...
+    def reclaim(self, numbers: Sequence[int]) -> tuple[list[int], list[str]]:
+        """Clears steps of debris. Returns those that had just a checkpoint, and what failed."""
 
-def find_step(run: str, number: int, ignored: set[str]) -> str:
-    """Where a step is, or would be."""
+def entry_at(step: str) -> RunEntry:
+    """What is at a path, in any format and whatever its name."""
 
-def step_state(step: str) -> StepState: ...
 def summarize_steps(steps: Sequence[str]) -> list[StepSummary | None]:
     """None for a root that is gone, or cannot be decoded."""
 
-def other_weights(run: str, ignored: set[str]) -> list[tuple[str, str, bool]]:
-    """For a folder without steps: the entries that hold weights, or have held a step."""
-
-def later_entries(run: str, resumed: int | None, ignored: set[str]) -> list[tuple[str, str, bool]]:
-    """The entries that are not listed as steps, but may be or have been steps above `resumed`."""
-
-def reclaim_steps(run: str, numbers: Sequence[int]) -> Reclaimed: ...
 def is_taken(step: str) -> bool:
     """Whether a finished checkpoint of any format is there."""
 
-def read_standings(steps: Sequence[tuple[str, str]]) -> list[Standing | None]:
+def read_side_files(steps: Sequence[tuple[str, str]]) -> list[SideFiles | None]:
     """For each step and its save's id. None for one that is gone, or has damaged metrics."""
 
 def add_metrics(step: str, metrics: dict[str, Any]) -> None: ...
@@ -141,7 +146,6 @@ class Deletion:
     def nbytes(self) -> int: ...
     def run(self) -> None: ...
 
-def plan_rollback(run: str, target: int, ignored: set[str]) -> list[Deletion]: ...
 def new_holder() -> str:
     """A name for a new hold of this process."""
 
@@ -158,7 +162,6 @@ def set_aside(step: str) -> str:
 def folder_names(folder: str) -> list[str]:
     """The names of the files and folders in a folder, sorted. Empty if it does not exist."""
 
-def folder_states(run: str, names: Sequence[str]) -> list[FolderState]: ...
 def read_step_notes(steps: Sequence[str]) -> list[StepNotes]: ...
 def check_orbax_files(folder: str) -> None:
     """Raises `CorruptError` if a small file of a step or an item is not as we wrote it."""
@@ -339,7 +342,7 @@ def held_steps(
 
 @final
 class RunFile:
-    """The record of a run, in its `directory`. `ops/local/run_file.rs` describes each change."""
+    """The record of a run, in its `directory`. `run/local/run_file.rs` describes each change."""
 
     @staticmethod
     def read(run: str) -> RunFile | None: ...

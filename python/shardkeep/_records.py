@@ -282,48 +282,58 @@ class ZarrWrite(NamedTuple):
     pieces: list[ZarrPiece]
 
 
-class StepState(enum.Enum):
-    """What is under a step's name in the folder of a run."""
+class State(enum.Enum):
+    """What is under a name in the folder of a run. `formats/state.rs` describes each."""
 
-    # It has a root, which has not been read.
     COMMITTED = enum.auto()
-    # It has data but no root, and no sign of a save or a deletion under way.
     DAMAGED = enum.auto()
-    # Another library saved it, and finished.
-    FOREIGN = enum.auto()
-    # A save or a deletion of ours that has not finished.
     UNFINISHED = enum.auto()
-    # Files that are not ours, and no finished checkpoint.
+    HALF_DELETED = enum.auto()
     OTHER = enum.auto()
     EMPTY = enum.auto()
 
 
-class StepEntry(NamedTuple):
-    """An entry in the folder of a run."""
+class RunEntry(NamedTuple):
+    """One name in the folder of a run. Each manager decides which entries are its steps."""
 
-    number: int
-    state: StepState
-    # Whether it was once whole, so that its run is not a fresh one.
-    was_saved: bool
+    name: str
+    state: State
+    # As `describe` names it, or None if its files do not tell.
+    format: str | None
     is_link: bool
 
+    @property
+    def was_saved(self) -> bool:
+        """Whether it was once whole, so that its run is not a fresh one."""
+        return self.state in (State.COMMITTED, State.DAMAGED)
 
-class FolderState(enum.Enum):
-    """What an entry of a run is to Orbax's managers. `ops/steps/orbax.rs` describes each."""
+    @property
+    def is_native(self) -> bool:
+        return self.format == "shardkeep"
 
-    FINISHED = enum.auto()
-    NATIVE = enum.auto()
-    UNFINISHED = enum.auto()
-    HALF_DELETED = enum.auto()
-    NO_STEP = enum.auto()
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it is a checkpoint in another format than Shardkeep's."""
+        return self.was_saved and not self.is_native
+
+
+class Finding(NamedTuple):
+    """An entry that is no step to resume from, but may hold the run's weights."""
+
+    name: str
+    # A clause that says where it is, and what.
+    text: str
+    # Whether it has no files left.
+    is_emptied: bool = False
 
 
 class StepNotes(NamedTuple):
-    """The JSON files of an Orbax step that retention goes by, where it has them."""
+    """What a step of any format says of its save. The times are in nanoseconds from 1970."""
 
-    metadata: bytes | None
-    metrics: bytes | None
-    # Whether the file of metrics fails its checksum.
+    began: int | None
+    committed: int | None
+    # The engine gives those of an Orbax step as the bytes of their JSON file.
+    metrics: Any
     has_damaged_metrics: bool
 
 
@@ -338,21 +348,13 @@ class StepSummary(NamedTuple):
     nonfinite: list[str]
 
 
-class Standing(NamedTuple):
+class SideFiles(NamedTuple):
     """What a step's side files say."""
 
     added_metrics: dict[str, Any]
     # Changes whenever metrics are added.
     revision: str
     is_held: bool
-
-
-class Reclaimed(NamedTuple):
-    """The outcome of clearing steps of debris."""
-
-    # The steps that have just a checkpoint, and no marker.
-    clean: list[int]
-    failures: list[str]
 
 
 class LocalName(NamedTuple):

@@ -56,7 +56,7 @@ DISCARD = Seam("_save.native:FolderDestination", "abort")
 # A save in Orbax's format.
 ORBAX_PREPARE = Seam("orbax._write.destination:OrbaxDestination", "plan")
 ORBAX_WRITE = Seam("orbax._write.destination:OrbaxDestination", "write")
-ORBAX_CHECK_FINISHED = Seam("orbax._trees.restoring", "check_finished")
+ORBAX_CHECK_FINISHED = Seam("orbax._entries", "check_finished")
 
 # The save of a local step.
 LOCAL_FETCH = Seam("_training.local.save:HostsDestination", "_fetch_copies")

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde_json::json;
 use shardkeep::engine::format::native::{FileName, LocalName, ROOT};
 use shardkeep::engine::format::printable;
-use shardkeep::engine::{Cleaning, LocalStep, Location, TemporaryName, clean, clean_local_step};
+use shardkeep::engine::{Cleanup, LocalStep, Location, TemporaryName};
 use shardkeep::{Error, Result};
 
 use crate::exit::{self, Outcome};
@@ -25,14 +25,15 @@ pub struct Clean {
 impl Clean {
     pub fn run(self, session: &Session) -> Outcome {
         let top = session.locate(&self.path)?;
-        let (mut debris, mut busy, mut failure) = (Vec::new(), Vec::new(), None);
+        let mut debris = Vec::new();
+        let mut busy = Vec::new();
+        let mut failure = None;
         for folder in folders(&top)? {
             let place = folder.spelling().to_string_lossy().into_owned();
             match self.clean(&folder) {
                 Ok(found) => {
-                    debris.extend(
-                        found.debris.iter().map(|(name, size)| (format!("{place}/{name}"), *size)),
-                    );
+                    let files = found.files.into_iter();
+                    debris.extend(files.map(|(name, size)| (format!("{place}/{name}"), size)));
                     busy.extend(found.is_busy.then_some(place));
                 }
                 // One folder that cannot be cleaned must not keep the others full.
@@ -65,12 +66,18 @@ impl Clean {
         Ok(failure.unwrap_or(exit::YES))
     }
 
-    fn clean(&self, folder: &Location) -> Result<Cleaning> {
+    /// The plan for one folder. After a real run, it lists only the files that have gone.
+    fn clean(&self, folder: &Location) -> Result<Cleanup> {
         let store = folder.folder()?;
-        match folder.split().and_then(|(_, name)| LocalName::parse(&name)) {
-            Some(name) => clean_local_step(&LocalStep { name, store }, self.dry_run),
-            None => clean(&store, self.dry_run),
+        let mut plan = match folder.split().and_then(|(_, name)| LocalName::parse(&name)) {
+            Some(name) => LocalStep { name, store }.plan_cleanup()?,
+            None => Cleanup::plan(&store)?,
+        };
+        if !self.dry_run {
+            plan.run()?;
+            plan.forget_files_that_stay();
         }
+        Ok(plan)
     }
 }
 

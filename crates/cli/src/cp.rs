@@ -7,8 +7,7 @@ use serde_json::{Value as Json, json};
 use shardkeep::engine::format::native::RUN_FILE;
 use shardkeep::engine::format::printable;
 use shardkeep::engine::{
-    Copied, Copier, Entry, Location, Source, Step, list_steps, note_saved, read_run_file,
-    step_state,
+    Copied, Copier, Entry, Location, NamedFolder, Run, Source, Steps, note_saved, read_run_file,
 };
 use shardkeep::{Error, Result};
 
@@ -48,7 +47,7 @@ impl Cp {
                 )));
             }
             Opened::Checkpoint(_) => {
-                let entry = Entry::at(&target).map_err(|_| {
+                let entry = NamedFolder::at(&target).map_err(|_| {
                     Error::mismatch(format!(
                         "{target} must end in the name that the copy is to have"
                     ))
@@ -59,9 +58,9 @@ impl Cp {
                 (vec![Row { step: None, target: target.clone(), outcome: Ok(copied) }], Vec::new())
             }
             Opened::Run(_, steps) => {
-                let first = steps.len().saturating_sub(self.last.map_or(usize::MAX, usize::from));
+                let count = self.last.map_or(usize::MAX, usize::from);
                 let rows = signals::watch(session, "Copying", |monitor| {
-                    copy_run(&Copier::new(monitor), &source, &target, &steps[first..])
+                    copy_run(&Copier::new(monitor), &source, &target, &steps, count)
                 })?;
                 warn_of_local_steps(session, &source, &steps);
                 (rows, other_entries(&source)?)
@@ -97,13 +96,16 @@ impl Cp {
     }
 }
 
+/// Copies the last `count` steps.
+///
 /// The latest step goes first, so that a job on a half-made copy never resumes from an earlier one.
 /// A step that is damaged, or differs at the target, does not keep the others from being copied.
 fn copy_run(
     copier: &Copier<'_>,
     run: &Location,
     target: &Location,
-    steps: &[Step],
+    steps: &Steps,
+    count: usize,
 ) -> Result<Vec<Row>> {
     if Source::open(target).is_ok() {
         return Err(Error::already_exists(format!(
@@ -119,25 +121,26 @@ fn copy_run(
         copier.copy_plain(&from.child(RUN_METADATA.0), &to.child(RUN_METADATA.0))?;
     }
     let mut rows = Vec::new();
-    for step in steps.iter().rev() {
+    for (&number, step) in steps.iter().rev().take(count) {
         let source = run.join(&step.name);
-        let outcome = copier.copy(&source, &Entry { parent: to.clone(), name: step.name.clone() });
+        let outcome =
+            copier.copy(&source, &NamedFolder { parent: to.clone(), name: step.name.clone() });
         let outcome = match outcome {
             Err(Error::Cancelled) => return Err(Error::Cancelled),
             // Retention has deleted it since the listing, and a later step has been copied.
-            Err(_) if !rows.is_empty() && !step_state(&source)?.was_saved() => continue,
+            Err(_) if !rows.is_empty() && !Entry::at(&source)?.was_saved() => continue,
             Err(error @ Error::Storage { .. }) => return Err(error),
             outcome => outcome,
         };
-        rows.push(Row { step: Some(step.number), target: target.join(&step.name), outcome });
+        rows.push(Row { step: Some(number), target: target.join(&step.name), outcome });
     }
     rows.reverse();
     Ok(rows)
 }
 
-fn warn_of_local_steps(session: &Session, run: &Location, steps: &[Step]) {
+fn warn_of_local_steps(session: &Session, run: &Location, steps: &Steps) {
     let newest = read_run_file(run).ok().flatten().and_then(|file| file.newest_local_step);
-    if let Some(newest) = newest.filter(|&newest| steps.iter().all(|step| step.number < newest)) {
+    if let Some(newest) = newest.filter(|&newest| steps.keys().all(|&step| step < newest)) {
         session.tell(&format!(
             "warning: step {newest} of {run} is only on its hosts' local storage, and is not copied"
         ));
@@ -150,12 +153,12 @@ fn has_run_metadata(run: &Location) -> Result<bool> {
 
 /// What a run's folder holds besides its steps and its own records.
 fn other_entries(run: &Location) -> Result<Vec<String>> {
-    let steps = list_steps(run)?;
+    let steps = Run::new(run)?.saved_steps()?;
     let has_metadata = has_run_metadata(run)?;
     let mut found = run.folder()?.names()?;
     found.retain(|name| {
         let is_record = name == RUN_FILE || (has_metadata && name == RUN_METADATA.0);
-        let is_step = steps.iter().any(|step| step.name == *name && step.state.was_saved());
+        let is_step = steps.values().any(|step| step.name == *name);
         !name.is_empty() && !is_record && !is_step
     });
     Ok(found)

@@ -4,10 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde_json::{Value as Json, json};
-use shardkeep::engine::format::orbax;
-use shardkeep::engine::{
-    Location, Source, Step, StepState, TemporaryName, held_steps, list_steps, map_in_parallel,
-};
+use shardkeep::engine::{Entry, Location, Run, Source, State, held_steps, map_in_parallel};
 use shardkeep::{Error, Format, Result, Value};
 
 use crate::exit::{self, Outcome};
@@ -42,7 +39,7 @@ struct StepRow {
 impl Ls {
     pub fn run(self, session: &Session) -> Outcome {
         let run = session.locate(&self.run)?;
-        let found = list_steps(&run).or_else(|error| ensure_is_run(&run).and(Err(error)))?;
+        let found = Run::new(&run)?.steps().or_else(|error| ensure_is_run(&run).and(Err(error)))?;
         if found.is_empty() {
             let held = held_steps(&run.folder()?)?;
             if !held.is_empty() {
@@ -50,7 +47,8 @@ impl Ls {
             }
             ensure_is_run(&run)?;
         }
-        let mut steps = map_in_parallel(&found, READERS, |step| Ok(StepRow::read(&run, step)))?;
+        let read = |(number, entry): &(u64, Entry)| Ok(StepRow::read(&run, *number, entry));
+        let mut steps = map_in_parallel(&Vec::from_iter(found), READERS, read)?;
         let usage = Usage::of(&Vec::from_iter(steps.iter().map(|step| &step.files)));
         steps.iter_mut().zip(&usage.own_bytes).for_each(|(step, &own)| step.own_bytes = own);
         let json = || {
@@ -99,19 +97,9 @@ fn ensure_is_run(run: &Location) -> Result<()> {
     }
 }
 
-/// Whether a folder shows no sign of a save, by Shardkeep or by Orbax.
-fn has_only_other_files(step: &Step, location: &Location) -> bool {
-    let is_orbaxs = |name: &String| {
-        [orbax::STEP_METADATA, orbax::V1_MARKER].contains(&&**name)
-            || TemporaryName::is_unfinished(name)
-    };
-    step.state == StepState::Other
-        && !clean::list(location).unwrap_or_default().iter().any(is_orbaxs)
-}
-
 impl StepRow {
-    fn read(run: &Location, step: &Step) -> Self {
-        let (number, location) = (step.number, &run.join(&step.name));
+    fn read(run: &Location, number: u64, entry: &Entry) -> Self {
+        let location = &run.join(&entry.name);
         let files = Files::of(location);
         match Source::open(location).and_then(|source| Ok((source.metrics()?, source))) {
             Ok((metrics, source)) => Self {
@@ -128,7 +116,7 @@ impl StepRow {
             },
             Err(error) => {
                 let state = match error {
-                    Error::NotFound(_) if has_only_other_files(step, location) => "other",
+                    Error::NotFound(_) if entry.state == State::Other => "other",
                     Error::NotFound(_) => "unfinished",
                     Error::Corrupt(_) => "damaged",
                     _ => "unreadable",

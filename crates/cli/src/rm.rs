@@ -1,11 +1,10 @@
 //! `shardkeep rm`.
 
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
 use shardkeep::Result;
-use shardkeep::engine::{Deletion, disown_local_steps, plain_step_number, plan_rollback};
+use shardkeep::engine::{Deletion, Run, disown_local_steps, plain_step_number};
 
 use crate::exit::{self, Outcome};
 use crate::session::Session;
@@ -35,12 +34,11 @@ impl Rm {
         let total = deletions.iter().map(Deletion::bytes).sum();
         let json = || {
             let entry = |deletion: &Deletion| {
-                let files = deletion.files.iter().map(|(name, _)| name);
                 json!({
                     "path": deletion.location.spelling().to_string_lossy(),
-                    "is_link": deletion.is_link,
+                    "is_link": deletion.is_link(),
                     "bytes": deletion.bytes(),
-                    "files": Vec::from_iter(files),
+                    "files": Vec::from_iter(deletion.files.keys()),
                 })
             };
             let removed = Vec::from_iter(deletions.iter().map(entry));
@@ -48,7 +46,7 @@ impl Rm {
         };
         session.print(json, || {
             let row = |deletion: &Deletion| {
-                let what = match deletion.is_link {
+                let what = match deletion.is_link() {
                     true => "only the link".into(),
                     false => text::count(deletion.files.len(), "file", "files"),
                 };
@@ -83,7 +81,7 @@ impl Rm {
         for path in &self.paths {
             let location = session.locate(path)?;
             match self.after {
-                Some(step) => deletions.extend(plan_rollback(&location, step, &HashSet::new())?),
+                Some(step) => deletions.extend(Run::new(&location)?.plan_rollback(step)?),
                 None => deletions.push(Deletion::plan(&location)?),
             }
         }

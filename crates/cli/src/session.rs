@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::Value as Json;
-use shardkeep::engine::{Location, LogSink, Monitor, Source, Step, list_steps, log_to};
+use shardkeep::engine::{Location, LogSink, Monitor, Run, Source, Steps, log_to};
 use shardkeep::{Error, Result};
 
 use crate::text;
@@ -32,8 +32,8 @@ pub struct Session {
 
 pub enum Opened {
     Checkpoint(Source),
-    /// A run, and its steps in ascending order. It has at least one.
-    Run(Location, Vec<Step>),
+    /// A run, and its saved steps. It has at least one.
+    Run(Location, Steps),
 }
 
 /// Writes each event to standard error, after the seconds since this instant.
@@ -82,8 +82,7 @@ impl Session {
             Err(error @ Error::NotFound(_)) => error,
             result => return result.map(Opened::Checkpoint),
         };
-        let mut steps = list_steps(&run).unwrap_or_default();
-        steps.retain(|step| step.state.was_saved());
+        let steps = Run::new(&run)?.saved_steps().unwrap_or_default();
         if steps.is_empty() { Err(error) } else { Ok(Opened::Run(run, steps)) }
     }
 

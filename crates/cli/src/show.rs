@@ -49,7 +49,10 @@ impl Show {
     pub fn run(self, session: &Session) -> Outcome {
         let source = match session.open_or_list(&self.path)? {
             Opened::Checkpoint(source) => source,
-            Opened::Run(run, steps) => Source::open(&run.join(&steps[steps.len() - 1].name))?,
+            Opened::Run(run, steps) => {
+                let latest = steps.values().next_back().map_or("", |entry| &entry.name);
+                Source::open(&run.join(latest))?
+            }
         };
         let source = self.absent_chunks.apply(source);
         let tree = select(&source.contents().tree, self.selection.globs(), &[])?;

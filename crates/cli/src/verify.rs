@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde_json::{Value as Json, json};
 use shardkeep::engine::format::native::NonfiniteLeaf;
 use shardkeep::engine::format::{abridge, printable};
-use shardkeep::engine::{Budget, Location, Reading, Source, Step};
+use shardkeep::engine::{Budget, Location, Reading, Source, Steps};
 use shardkeep::{Error, Result};
 
 use crate::exit::{self, Outcome};
@@ -22,7 +22,7 @@ pub struct Verify {
 }
 
 /// What was found, in both forms of output.
-struct Finding {
+struct Report {
     code: u8,
     json: Json,
     lines: Vec<String>,
@@ -30,7 +30,7 @@ struct Finding {
 
 impl Verify {
     pub fn run(self, session: &Session) -> Outcome {
-        let Finding { code, json, lines } = match session.open_or_list(&self.path) {
+        let Report { code, json, lines } = match session.open_or_list(&self.path) {
             Ok(Opened::Run(run, steps)) => check_run(session, &run, &steps, &self.absent_chunks),
             Ok(Opened::Checkpoint(source)) => check(session, Ok(self.absent_chunks.apply(source)))?,
             Err(error) => check(session, Err(error))?,
@@ -40,7 +40,7 @@ impl Verify {
     }
 }
 
-fn check(session: &Session, opened: Result<Source>) -> Result<Finding> {
+fn check(session: &Session, opened: Result<Source>) -> Result<Report> {
     let budget = Budget::new(None)?;
     let checked = opened.and_then(|source| {
         session.watch("Verifying", |monitor| source.verify(&Reading::new(budget, monitor)))?;
@@ -50,7 +50,7 @@ fn check(session: &Session, opened: Result<Source>) -> Result<Finding> {
         Err(error @ Error::Corrupt(_)) => {
             let damage = exit::message(&error);
             let json = json!({"ok": false, "damage": damage});
-            return Ok(Finding { code: exit::NO, json, lines: vec![damage] });
+            return Ok(Report { code: exit::NO, json, lines: vec![damage] });
         }
         result => result?,
     };
@@ -70,7 +70,7 @@ fn check(session: &Session, opened: Result<Source>) -> Result<Finding> {
         "unchecked": unchecked,
         "nonfinite": contents.notes.nonfinite_total(),
     });
-    Ok(Finding { code: exit::YES, json, lines })
+    Ok(Report { code: exit::YES, json, lines })
 }
 
 /// NaNs and infinities are no damage: a mask may have them, and they are stored as they were given.
@@ -84,24 +84,24 @@ fn nonfinite_lines(leaves: &[NonfiniteLeaf]) -> Vec<String> {
 }
 
 /// One step that cannot be read does not keep the others from being checked.
-fn check_run(session: &Session, run: &Location, steps: &[Step], absent: &AbsentChunks) -> Finding {
+fn check_run(session: &Session, run: &Location, steps: &Steps, absent: &AbsentChunks) -> Report {
     let (mut codes, mut entries, mut lines) = (Vec::new(), Vec::new(), Vec::new());
-    for step in steps {
-        let opened = Source::open(&run.join(&step.name)).map(|source| absent.apply(source));
+    for (&number, entry) in steps {
+        let opened = Source::open(&run.join(&entry.name)).map(|source| absent.apply(source));
         let mut found = match check(session, opened) {
             Ok(found) => found,
             // Retention has deleted it since the listing.
             Err(Error::NotFound(_)) => continue,
             Err(error) => {
                 let (code, problem) = (exit::classify(&error).0, exit::message(&error));
-                Finding {
+                Report {
                     code,
                     json: json!({"ok": false, "problem": problem}),
                     lines: vec![problem],
                 }
             }
         };
-        found.json["step"] = step.number.into();
+        found.json["step"] = number.into();
         codes.push(found.code);
         entries.push(found.json);
         lines.append(&mut found.lines);
@@ -110,5 +110,5 @@ fn check_run(session: &Session, run: &Location, steps: &[Step], absent: &AbsentC
     lines.push(format!("{run}: {whole} of {} whole", text::count(codes.len(), "step", "steps")));
     // Damage has the lowest code of a failure, and matters most.
     let code = codes.into_iter().filter(|&code| code != exit::YES).min().unwrap_or(exit::YES);
-    Finding { code, json: json!({"ok": code == exit::YES, "steps": entries}), lines }
+    Report { code, json: json!({"ok": code == exit::YES, "steps": entries}), lines }
 }

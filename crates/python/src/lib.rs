@@ -15,12 +15,9 @@ mod logging;
 mod memory;
 mod monitor;
 mod orbax_save;
-mod orbax_steps;
 mod records;
+mod run;
 mod save;
-mod scratch;
-mod side_files;
-mod steps;
 mod trees;
 mod watch;
 mod zarr;
@@ -36,7 +33,9 @@ mod _engine {
     #[pymodule_export]
     use crate::feed::Feed;
     #[pymodule_export]
-    use crate::folders::read_file;
+    use crate::folders::{
+        copy_folder, delete_folder, folder_names, read_file, remove_all, total_size,
+    };
     #[pymodule_export]
     use crate::load::{Reads, Source, check_patterns, match_globs, respell_mapping};
     #[pymodule_export]
@@ -48,21 +47,12 @@ mod _engine {
     #[pymodule_export]
     use crate::orbax_save::{OrbaxSave, clean_orbax_run, put_files};
     #[pymodule_export]
-    use crate::orbax_steps::{
-        copy_folder, delete_folder, folder_names, folder_states, read_step_notes, remove_orbax_step,
+    use crate::run::{
+        Deletion, Hold, Run, add_metrics, delete_step, entry_at, is_taken, new_holder,
+        read_side_files, read_step_notes, remove_orbax_step, set_aside, step_name, summarize_steps,
     };
     #[pymodule_export]
     use crate::save::Save;
-    #[pymodule_export]
-    use crate::scratch::{remove_all, total_size};
-    #[pymodule_export]
-    use crate::side_files::{Hold, add_metrics, new_holder, read_standings};
-    #[pymodule_export]
-    use crate::steps::{
-        Deletion, delete_step, find_step, is_taken, later_entries, list_plain_steps, list_steps,
-        other_weights, plan_rollback, reclaim_steps, set_aside, step_above, step_name, step_state,
-        summarize_steps,
-    };
     #[pymodule_export]
     use crate::trees::{leaf_name, printable, value_from_json, value_to_json};
     #[pymodule_export]

@@ -14,7 +14,7 @@ use crate::errors::raise;
 use crate::location::Location;
 use crate::monitor::{Monitor, interruptible, waiting};
 use crate::records::{class, record};
-use crate::steps::from_metrics;
+use crate::run::from_metrics;
 use crate::trees::{from_arrays, from_tree};
 
 record! {

@@ -15,7 +15,7 @@ use crate::load::Source;
 use crate::location::Location;
 use crate::monitor::{Monitor, interruptible, waiting};
 use crate::records::class;
-use crate::steps::to_save_id;
+use crate::run::to_save_id;
 
 /// Hosts by their addresses. `None` is this one.
 type Hosts = Vec<Option<String>>;

@@ -15,7 +15,7 @@ use crate::local::LocalStep;
 use crate::location::Location;
 use crate::monitor::Monitor;
 use crate::records::{class, record};
-use crate::steps::to_save_id;
+use crate::run::to_save_id;
 use crate::trees::{Entry, Objects, to_role, to_tree, to_value};
 
 record! {

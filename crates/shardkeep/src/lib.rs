@@ -22,6 +22,7 @@ mod folder;
 mod formats;
 mod ops;
 mod read;
+mod run;
 mod runtime;
 mod view;
 
@@ -49,7 +50,7 @@ pub mod engine {
     pub use crate::commit::{Tombstone, Transaction, delete, read_summary, reclaim};
     pub use crate::error::{During, if_there};
     pub use crate::folder::{
-        Folder, Inventory, ReadFolder, TemporaryName, Transfer, is_commit_marker,
+        Folder, Inventory, ReadFolder, TemporaryName, Transfer, is_commit_marker, is_native_file,
     };
     pub use crate::formats::conversion::{ConvertTarget, Part, ReadAs, read_whole, scan};
     pub use crate::formats::detect::watch;
@@ -63,28 +64,27 @@ pub mod engine {
         LeafKind, OrbaxArrays, OrbaxItem, OrbaxLeaf, OrbaxSession, OrbaxTree, Placement, Replace,
         clean_orbax_run, put_files,
     };
+    pub use crate::formats::state::State;
     pub use crate::formats::watch::Watch;
     pub use crate::formats::zarr::write::{Export, ZarrArray, ZarrPiece, ZarrPlace};
-    pub use crate::ops::clean::{Cleaning, clean};
     pub use crate::ops::convert::convert_to;
     pub use crate::ops::copy::{Copied, Copier};
-    pub use crate::ops::local::{
-        HeldStep, Holders, Inspection, LocalStep, RunKey, SpreadStep, abandon_local_steps,
-        begin_epoch, clean_local_step, disown_local_steps, ensure_run_file, held_steps, is_at_home,
-        note_local_step, note_saved, read_run_file, renew_run_file, serve_local_steps, shares_of,
-    };
-    pub use crate::ops::steps::{
-        Cause, Entry, FolderState, StepNotes, copy_folder, delete_folder, delete_step_folder,
-        empty_folder, folder_states, hold_step, move_folder, read_step_notes, set_aside_in,
-    };
-    pub use crate::ops::steps::{
-        Deletion, Finding, Standing, Step, StepState, delete_any, find_step, is_taken,
-        later_entries, list_plain_steps, list_steps, list_steps_except, other_weights,
-        plain_step_number, plan_rollback, read_standings, reclaim_steps, retire_step, set_aside,
-        step_above, step_name, step_state, summarize_steps,
-    };
     pub use crate::read::{
         BufferPool, Contents, HostPiece, Lender, Reading, Source, Split, Target,
+    };
+    pub use crate::run::local::{
+        HeldStep, Holders, Inspection, LocalStep, RunKey, SpreadStep, abandon_local_steps,
+        begin_epoch, disown_local_steps, ensure_run_file, held_steps, is_at_home, note_local_step,
+        note_saved, read_run_file, renew_run_file, serve_local_steps, shares_of,
+    };
+    pub use crate::run::{
+        Cause, NamedFolder, copy_folder, delete_folder, delete_step_folder, empty_folder,
+        move_folder, set_aside, set_aside_in,
+    };
+    pub use crate::run::{
+        Cleanup, Deletion, Entry, Finding, Run, SideFiles, StepMetrics, StepNotes, Steps,
+        delete_any, hold_step, plain_step_number, read_side_files, read_step_notes, retire_step,
+        step_name, summarize_steps,
     };
     pub use crate::runtime::{Budget, Location, Monitor, StorageOptions, map_in_parallel};
     pub use crate::runtime::{LogSink, log_to};

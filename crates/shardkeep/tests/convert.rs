@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use shardkeep::engine::store::faulty::{FaultyStore, Operation, Outcome};
 use shardkeep::engine::store::{Features, LocalStore};
-use shardkeep::engine::{ConvertTarget, Folder, Location, Monitor, Source, clean, convert_to};
+use shardkeep::engine::{Cleanup, ConvertTarget, Folder, Location, Monitor, Source, convert_to};
 use shardkeep::{Array, ConvertOptions, DType, Error, Format, LoadOptions, SaveOptions, Tree};
 use tempfile::TempDir;
 
@@ -148,7 +148,7 @@ fn at_every_operation(bench: &Bench, old: Option<Kind>, kind: Kind) {
             }
 
             let_time_pass(&target);
-            clean(&local(&target), false).unwrap();
+            Cleanup::plan(&local(&target)).and_then(|plan| plan.run()).unwrap();
             assert_eq!(generation(&target, kind), found, "{case}");
             // Between two layouts there is a moment at which both are whole.
             let both = if old.is_some_and(|old| old != kind) { before + after } else { usize::MAX };
@@ -223,12 +223,14 @@ fn the_next_conversion_clears_up_after_one_that_crashed() {
         });
         bench.convert(1, Folder::new(store), kind, false).unwrap_err();
         let debris = files(&target);
-        assert!(debris.len() > 1 && clean(&local(&target), false).unwrap().is_busy);
+        let cleanup = Cleanup::plan(&local(&target)).unwrap();
+        cleanup.run().unwrap();
+        assert!(debris.len() > 1 && cleanup.is_busy);
         assert_eq!(files(&target), debris);
         let_time_pass(&target);
         bench.convert(2, local(&target), kind, false).unwrap();
         assert_eq!(generation(&target, kind), Some(2));
-        assert_eq!(clean(&local(&target), true).unwrap().debris, []);
+        assert_eq!(Cleanup::plan(&local(&target)).unwrap().files, [].into());
     }
 }
 
@@ -261,7 +263,7 @@ fn a_conversion_that_was_taken_for_dead_cannot_commit() {
     let store = faulty(&target, move |_, operation| {
         if operation.call == "finish" && operation.file.starts_with("model-00002") {
             let_time_pass(&path);
-            clean(&local(&path), false).unwrap();
+            Cleanup::plan(&local(&path)).and_then(|plan| plan.run()).unwrap();
         }
         Outcome::Succeed
     });

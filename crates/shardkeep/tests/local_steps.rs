@@ -14,7 +14,7 @@ use shardkeep::engine::store::faulty::{FaultyStore, Outcome};
 use shardkeep::engine::store::{Features, LocalStore};
 use shardkeep::engine::{
     ArraySpec, Budget, Folder, Holders, LocalStep, Monitor, Piece, Plan, ReadFolder, SaveSession,
-    SpreadStep, WriteOptions, clean_local_step, held_steps, read_whole,
+    SpreadStep, WriteOptions, held_steps, read_whole,
 };
 use shardkeep::{Compression, DType, Region, Result, Tree};
 
@@ -175,7 +175,7 @@ fn a_fault_anywhere_in_a_save_leaves_a_step_that_survives_the_loss_of_any_host()
         if new.iter().any(|held| held.has_root) {
             assert_eq!(Vec::from_iter(new.iter().map(|held| held.shares.len())), [2; HOSTS]);
         }
-        held().for_each(|held| drop(clean_local_step(&held.step, false).unwrap()));
+        held().for_each(|held| held.step.plan_cleanup().unwrap().run().unwrap());
         assert!(resumed(top, None) >= Some(if has_committed { 2 } else { 1 }));
     });
 }

@@ -6,8 +6,8 @@ use shardkeep::engine::format::Hash;
 use shardkeep::engine::format::native::{ROOT, SideFile};
 use shardkeep::engine::format::orbax::TEMPORARY;
 use shardkeep::engine::{
-    self, Budget, Folder, Inventory, Location, Monitor, Reading, Source, StepState, TemporaryName,
-    Transfer, if_there,
+    self, Budget, Entry, Folder, Inventory, Location, Monitor, Reading, Source, TemporaryName,
+    Transfer, if_there, is_native_file,
 };
 use shardkeep::{Error, Result};
 
@@ -95,12 +95,12 @@ impl Fast {
         if names.iter().all(|name| native::is_ours(name)) {
             return self.remove(key);
         }
-        if names.iter().any(|name| native::is_sign(name)) {
+        if names.iter().any(|name| is_native_file(name)) {
             return native::delete(&store);
         }
         let is_unfinished_save =
             record.finalized == 0 && !record.in_durable && !record.is_inherited;
-        if is_unfinished_save || engine::step_state(&self.step(key))? == StepState::Foreign {
+        if is_unfinished_save || Entry::at(&self.step(key))?.is_foreign() {
             return self.remove(key);
         }
         // Only users' files are left.

@@ -1,18 +1,13 @@
 //! Tells the files of a checkpoint in our own format from what users have put beside them.
 
 use shardkeep::Result;
-use shardkeep::engine::format::native::{FileName, ROOT, SideFile};
+use shardkeep::engine::format::native::SideFile;
 use shardkeep::engine::store::is_partial;
-use shardkeep::engine::{Folder, delete_any};
-
-/// Whether a name in a step's folder shows that the step is in our own format.
-pub(crate) fn is_sign(name: &str) -> bool {
-    name == ROOT || FileName::parse(name).is_some()
-}
+use shardkeep::engine::{Folder, delete_any, is_native_file};
 
 /// Whether a save of ours, or a copy of one, has made the file of this name.
 pub(crate) fn is_ours(name: &str) -> bool {
-    is_sign(name) || SideFile::parse(name).is_some() || is_partial(name)
+    is_native_file(name) || SideFile::parse(name).is_some() || is_partial(name)
 }
 
 /// Deletes a checkpoint as retention does without tiers. Other files stay, and then so does the folder.

@@ -1,14 +1,12 @@
 //! Finds the steps that the database does not know, and watches the durable tier.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use shardkeep::engine::store::Stop;
-use shardkeep::engine::{
-    During, Finding, Folder, Inventory, TemporaryName, later_entries, other_weights, step_state,
-};
+use shardkeep::engine::{During, Entry, Finding, Folder, Inventory, Run, TemporaryName};
 use shardkeep::{Error, Result};
 use tokio::sync::mpsc::{Sender, channel};
 
@@ -129,12 +127,12 @@ pub(crate) fn search_run(service: &Service, run: &str) -> ScanResult {
             .filter(|(_, step)| step.state != State::Reserved)
             .filter_map(|(key, _)| u64::try_from(key.step).ok())
             .max();
-        let folder = service.durable.location.join(run);
+        let folder = Run::new(&service.durable.location.join(run))?;
         if highest.is_some() {
-            let findings = later_entries(&folder, highest, &HashSet::new())?;
+            let findings = folder.later_entries(highest)?;
             return Ok(ScanResult { findings, ..ScanResult::default() });
         }
-        let findings = other_weights(&folder, &HashSet::new())?;
+        let findings = folder.other_weights()?;
         let not_fresh = findings.first().map(|finding| finding.text.clone());
         Ok(ScanResult { not_fresh, outage: None, findings })
     };
@@ -188,7 +186,7 @@ fn adopt(service: &Service, key: &Key) -> Result<()> {
             return durable.remove(key);
         }
         // A damaged step counts too, or its run could pass for a fresh one.
-        if !step_state(&durable.step(key))?.was_saved() {
+        if !Entry::at(&durable.step(key))?.was_saved() {
             return Ok(());
         }
     }

@@ -13,7 +13,7 @@ from shardkeep import _engine
 from shardkeep._arguments import Location
 from shardkeep._errors import CorruptError, NotFoundError, UnsupportedError, abridge
 from shardkeep._training.steps.place import Resumable, SavedStep, StepCopy
-from shardkeep._training.summaries import Reading
+from shardkeep._training.summaries import StepRecord
 
 # What is raised for a step that is gone, or that cannot be decoded.
 UNREADABLE = (CorruptError, NotFoundError, UnsupportedError)
@@ -48,7 +48,7 @@ class Divergence(NamedTuple):
 
 
 def counted_steps(
-    place: Resumable, steps: Sequence[SavedStep], readings: Sequence[Reading]
+    place: Resumable, steps: Sequence[SavedStep], readings: Sequence[StepRecord]
 ) -> list[CountedStep]:
     """Those of `steps` whose roots were read, and those that have no root of ours."""
     by_number = {reading.step.number: reading for reading in readings}

@@ -10,14 +10,14 @@ from shardkeep._training.divergence import Divergence, Judge, counted_steps
 from shardkeep._training.failures import Failures
 from shardkeep._training.policies import Policy
 from shardkeep._training.steps.place import Place, SavedStep
-from shardkeep._training.summaries import Reading, Summaries
+from shardkeep._training.summaries import StepRecord, Summaries
 
 
 class Plan(NamedTuple):
     """What one pass of retention is to do."""
 
     # In the order in which to delete them.
-    expired: list[Reading]
+    expired: list[StepRecord]
     diverged: dict[int, Divergence]
 
 
@@ -54,8 +54,8 @@ class Expiry:
         primary may have judged before a score was added, or while a step was still held.
         """
         readings = self.summaries.read(steps, side_files=True)
-        standings = [reading.standing for reading in readings if reading.standing is not None]
-        has_evaluator = any(standing.added_metrics or standing.is_held for standing in standings)
+        sides = [reading.side_files for reading in readings if reading.side_files is not None]
+        has_evaluator = any(files.added_metrics or files.is_held for files in sides)
         doomed = {reading.step.number for reading in self._plan(steps, readings, saved).expired}
         # The primary may have deleted a step since it was listed, so that it could not be judged.
         unread = {step.number for step in steps if step.root_in is not None}
@@ -63,7 +63,7 @@ class Expiry:
             doomed |= unread - {step.number for step in self._place.steps()}
         return doomed, not has_evaluator
 
-    def _plan(self, steps: Sequence[SavedStep], readable: Sequence[Reading], saved: int) -> Plan:
+    def _plan(self, steps: Sequence[SavedStep], readable: Sequence[StepRecord], saved: int) -> Plan:
         """A step that is not `readable` is neither counted nor deleted."""
         diverged = self._judge.diverged(counted_steps(self._place, steps, readable))
         readings = {reading.step.number: reading for reading in readable}
@@ -85,7 +85,7 @@ class Expiry:
         for number in unwanted:
             reading = readings[number]
             metric = self._unranked.get(reading.save_id)
-            is_held = reading.standing is not None and reading.standing.is_held
+            is_held = reading.side_files is not None and reading.side_files.is_held
             if metric is not None and metric not in reading.step.metrics:
                 self._warn_of_metric(number, metric)
             elif number in deletable and number != saved and not is_held:
@@ -104,8 +104,8 @@ class Expiry:
 
 
 def _spare_finite_steps(
-    expired: Sequence[Reading], diverged: Mapping[int, Divergence]
-) -> list[Reading]:
+    expired: Sequence[StepRecord], diverged: Mapping[int, Divergence]
+) -> list[StepRecord]:
     """The last step before a divergence stays while any step that diverged from it does.
 
     Those go first, since without it they would look like the steps of a run that has a mask.

@@ -13,7 +13,7 @@ from shardkeep._training.expiry import Expiry, Plan
 from shardkeep._training.failures import Failures
 from shardkeep._training.policies import Policy
 from shardkeep._training.steps.place import Place, SavedStep
-from shardkeep._training.summaries import Reading, Summaries
+from shardkeep._training.summaries import StepRecord, Summaries
 
 # How long another process waits for the primary to delete a step that it may have kept.
 _SECONDS_TO_DELETE = 5.0
@@ -198,12 +198,12 @@ class Retention:
                 if self._delete(reading, saved):
                     diverged.pop(reading.step.number, None)
 
-    def _delete(self, reading: Reading, successor: int) -> bool:
+    def _delete(self, reading: StepRecord, successor: int) -> bool:
         """Returns whether the step has gone."""
         assert self._expiry is not None
         step = reading.step.number
         began = time.perf_counter()
-        revision = None if reading.standing is None else reading.standing.revision
+        revision = None if reading.side_files is None else reading.side_files.revision
         with self._lock:
             if step in self._later_steps():
                 return False

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardkeep import _engine
-from shardkeep._records import Standing, StepSummary
+from shardkeep._records import SideFiles, StepSummary
 from shardkeep._training import policies
 from shardkeep._training.steps.place import SavedStep
 
 
-class Reading(NamedTuple):
+class StepRecord(NamedTuple):
     """One step, as it was when it was read."""
 
     step: policies.Step
@@ -17,7 +17,7 @@ class Reading(NamedTuple):
     # The names of the leaves in which the save counted NaNs or infinities.
     nonfinite: frozenset[str]
     # None if its side files were not looked at.
-    standing: Standing | None
+    side_files: SideFiles | None
 
 
 class Summaries:
@@ -29,7 +29,7 @@ class Summaries:
     def forget(self, step: int) -> None:
         self._roots.pop(step, None)
 
-    def read(self, steps: Sequence[SavedStep], *, side_files: bool) -> list[Reading]:
+    def read(self, steps: Sequence[SavedStep], *, side_files: bool) -> list[StepRecord]:
         """Leaves out a step that is gone, or whose root or added metrics cannot be decoded."""
         paths = {step.number: step.root_in for step in steps if step.root_in is not None}
         unread = [number for number in paths if number not in self._roots]
@@ -37,16 +37,16 @@ class Summaries:
         known = self._roots | dict(zip(unread, read, strict=True))
         self._roots = roots = {number: root for number in paths if (root := known[number])}
         if not side_files:
-            return [_reading(number, root, None) for number, root in roots.items()]
-        standings = _engine.read_standings([(paths[n], root.save_id) for n, root in roots.items()])
+            return [_record(number, root, None) for number, root in roots.items()]
+        files = _engine.read_side_files([(paths[n], root.save_id) for n, root in roots.items()])
         return [
-            _reading(number, root, standing)
-            for (number, root), standing in zip(roots.items(), standings, strict=True)
-            if standing is not None
+            _record(number, root, found)
+            for (number, root), found in zip(roots.items(), files, strict=True)
+            if found is not None
         ]
 
 
-def _reading(number: int, root: StepSummary, standing: Standing | None) -> Reading:
-    metrics = root.metrics | (standing.added_metrics if standing else {})
+def _record(number: int, root: StepSummary, side_files: SideFiles | None) -> StepRecord:
+    metrics = root.metrics | (side_files.added_metrics if side_files else {})
     step = policies.Step(number, root.created, metrics)
-    return Reading(step, root.save_id, frozenset(root.nonfinite), standing)
+    return StepRecord(step, root.save_id, frozenset(root.nonfinite), side_files)

@@ -8,7 +8,7 @@ from shardkeep._errors import releasing_on_error
 from shardkeep._load import opening
 from shardkeep._save.driver import SaveJob
 from shardkeep._save.queue import SaveQueue
-from shardkeep.orbax import _options, _paths, _registry, _saving
+from shardkeep.orbax import _entries, _options, _paths, _registry, _saving
 from shardkeep.orbax._handlers.arguments import StandardRestore, StandardSave
 from shardkeep.orbax._handlers.builtin import PyTreeCheckpointHandler, StandardCheckpointHandler
 from shardkeep.orbax._handlers.composite import (
@@ -25,7 +25,7 @@ from shardkeep.orbax._options import (
 from shardkeep.orbax._paths import PathLike
 from shardkeep.orbax._registry import Handler, Purpose
 from shardkeep.orbax._together import Restore
-from shardkeep.orbax._trees import describing, restoring
+from shardkeep.orbax._trees import describing
 from shardkeep.orbax._trees.descriptions import StepMetadata
 
 
@@ -136,7 +136,7 @@ class Checkpointer:
         return restore.run(lambda: self._restore_once(directory, args, kwargs))
 
     def _restore_once(self, directory: PathLike, args: Any, kwargs: Any) -> Any:
-        restoring.check_finished(directory)
+        _entries.check_finished(directory)
         given = _registry.make_args(self._handler, Purpose.RESTORE, *args, **kwargs)
         if isinstance(self._handler, CompositeCheckpointHandler) and not given:
             check_has_all_items(directory)

@@ -6,10 +6,10 @@
 use std::collections::HashSet;
 use std::io::ErrorKind;
 
-use shardkeep_format::native::{FileName, ROOT, SaveId, SideFile};
+use shardkeep_format::native::{FileName, ROOT, SaveId, SideFile, SideKind};
 use shardkeep_store::Stop;
 
-use super::{SaveFiles, owner, read_summary};
+use super::{SaveFiles, hold, owner, read_summary};
 use crate::folder::Folder;
 use crate::{Error, Result};
 
@@ -36,7 +36,7 @@ fn remove_where(store: &Folder, doomed: impl Fn(FileName) -> bool) -> Result<()>
 }
 
 /// Whether the root may name save `id`. One that cannot be decoded may.
-pub(crate) fn may_be_committed(store: &Folder, id: SaveId) -> Result<bool> {
+fn may_be_committed(store: &Folder, id: SaveId) -> Result<bool> {
     match store.open(ROOT) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
         Ok(root) if root.size() == 0 => return Ok(false),
@@ -74,7 +74,7 @@ pub(crate) fn discard_with_late_files(store: &Folder, id: SaveId, marker: &str) 
 }
 
 /// Whether `file` is a tombstone that must stay, because more files of its save may yet arrive.
-pub(crate) fn awaits_late_files(store: &Folder, folder: &SaveFiles, file: FileName) -> bool {
+fn awaits_late_files(store: &Folder, folder: &SaveFiles, file: FileName) -> bool {
     let name = file.to_string();
     matches!(file, FileName::Discarded { .. })
         && !folder.has_root
@@ -93,38 +93,144 @@ fn remove_data(store: &Folder, id: SaveId, marker: Option<&str>) -> Result<()> {
     Ok(())
 }
 
-/// Discards the saves that were killed or half deleted. Returns whether there were any.
-pub(crate) fn reclaim_dead(store: &Folder, folder: &SaveFiles) -> Result<bool> {
-    let is_empty = |name: &str| store.open(name).is_ok_and(|file| file.size() == 0);
-    let (mut dead, mut pending, mut any_alive) = (Vec::new(), HashSet::new(), false);
-    for &file in &folder.ours {
-        if let FileName::Pending { id, owner } = file {
-            pending.insert(id);
-            let marker = file.to_string();
-            if owner::is_dead(owner, store, &marker) {
-                dead.push((id, Some(marker)));
-            } else {
-                any_alive = true;
+/// One piece of garbage among the files of a folder's saves.
+pub(crate) enum Debris {
+    /// An empty root, which a dead save put as its claim on a file system that has no better means.
+    EmptyRoot,
+    /// A save that was killed and has left its `marker`, or whose deletion was.
+    Save { id: SaveId, marker: Option<String> },
+    /// The data of an aborted save, whose tombstone must stay because more may arrive.
+    LateFiles { id: SaveId },
+    /// What other saves have left beside the checkpoint, which is save `winner`.
+    Superseded { winner: SaveId },
+}
+
+impl Debris {
+    /// The debris of saves that were killed or half deleted, and whether any save is still running.
+    fn of_dead_saves(store: &Folder, folder: &SaveFiles) -> (Vec<Self>, bool) {
+        let is_empty = |name: &str| store.open(name).is_ok_and(|file| file.size() == 0);
+        let pending = folder.pending_saves();
+        let mut found = Vec::new();
+        let mut is_busy = false;
+        let mut may_have_claimed = false;
+        for &file in &folder.ours {
+            let name = file.to_string();
+            match file {
+                FileName::Pending { id, owner } if owner::is_dead(owner, store, &name) => {
+                    // A save fills its marker before it claims the root.
+                    may_have_claimed = may_have_claimed || !is_empty(&name);
+                    found.push(Self::Save { id, marker: Some(name) });
+                }
+                FileName::Pending { .. } => is_busy = true,
+                FileName::Discarded { id } if pending.contains(&id) => {}
+                FileName::Discarded { id } if awaits_late_files(store, folder, file) => {
+                    found.push(Self::LateFiles { id });
+                }
+                FileName::Discarded { id } => found.push(Self::Save { id, marker: None }),
+                _ => {}
+            }
+        }
+        if !is_busy && may_have_claimed && is_empty(ROOT) {
+            found.insert(0, Self::EmptyRoot);
+        }
+        (found, is_busy)
+    }
+
+    pub fn remove(&self, store: &Folder) -> Result<()> {
+        match self {
+            Self::EmptyRoot => store.remove(ROOT),
+            Self::Save { id, marker } => discard(store, *id, marker.as_deref()),
+            Self::LateFiles { id } => remove_data(store, *id, None),
+            Self::Superseded { winner } => {
+                // Until this sync a power cut could bring an older root back.
+                store.sync()?;
+                sweep(store, *winner)
             }
         }
     }
-    // An empty root beside a filled marker is a claim, on a file system that has no better means.
-    let mut markers = dead.iter().flat_map(|(_, marker)| marker);
-    if !any_alive && markers.any(|marker| !is_empty(marker)) && is_empty(ROOT) {
-        store.remove(ROOT)?;
+
+    /// Those of the folder's files that [`remove`](Self::remove) takes.
+    fn files(&self, store: &Folder, folder: &SaveFiles) -> Result<Vec<String>> {
+        let is_data = |file: FileName| file.process().is_some();
+        Ok(match *self {
+            Self::EmptyRoot => vec![ROOT.into()],
+            Self::Save { id, .. } if may_be_committed(store, id)? => {
+                folder.names(|file| file.id() == id && !is_data(file), |_| false)
+            }
+            Self::Save { id, .. } => folder.names(|file| file.id() == id, |file| file.id == id),
+            Self::LateFiles { id } => {
+                folder.names(|file| file.id() == id && is_data(file), |file| file.id == id)
+            }
+            Self::Superseded { winner } => {
+                let pending = folder.pending_saves();
+                let has_ended = |id| id != winner && !pending.contains(&id);
+                folder.names(|file| has_ended(file.id()), |file| file.id != winner)
+            }
+        })
     }
-    for &file in &folder.ours {
-        if !matches!(file, FileName::Discarded { id } if !pending.contains(&id)) {
-            continue;
-        }
-        if awaits_late_files(store, folder, file) {
-            remove_data(store, file.id(), None)?;
+}
+
+/// All the debris of a folder's saves.
+pub(crate) struct Survey {
+    /// Each with its files, in the order in which to remove them.
+    pub debris: Vec<(Debris, Vec<String>)>,
+    /// Whether a save may still commit.
+    pub is_busy: bool,
+}
+
+pub(crate) fn survey(store: &Folder, folder: &SaveFiles) -> Result<Survey> {
+    let (mut found, is_busy) = Debris::of_dead_saves(store, folder);
+    if folder.has_root
+        && let Ok(summary) = read_summary(store)
+    {
+        found.push(Debris::Superseded { winner: summary.id });
+    }
+    let mut survey = Survey { debris: Vec::new(), is_busy };
+    for debris in found {
+        // A dead save's commit may still be on its way to an object store.
+        if let Debris::Save { marker: Some(marker), .. } = &debris
+            && store.is_sealed(marker, ROOT)?
+        {
+            survey.is_busy = true;
         } else {
-            dead.push((file.id(), None));
+            let files = debris.files(store, folder)?;
+            survey.debris.push((debris, files));
         }
     }
-    dead.iter().try_for_each(|(id, marker)| discard(store, *id, marker.as_deref()))?;
-    Ok(!dead.is_empty())
+    Ok(survey)
+}
+
+/// The side files of checkpoints that are gone, and those of readers and writers that have died.
+pub(crate) fn stale_side_files(store: &Folder, folder: &SaveFiles) -> Result<Vec<String>> {
+    let mut stale = Vec::new();
+    for file in &folder.side {
+        // Data without a root may be a copy in progress, whose metrics come before its root.
+        let may_arrive = !folder.has_root
+            && folder.ours.iter().any(|other| other.id() == file.id)
+            && !folder.ours.contains(&FileName::Discarded { id: file.id });
+        if hold::is_expired(store, file)
+            || (file.kind == SideKind::Draft && owner::is_silent(store, &file.name))
+            || !(may_arrive || file.id == hold::NO_SAVE || may_be_committed(store, file.id)?)
+        {
+            stale.push(file.name.clone());
+        }
+    }
+    Ok(stale)
+}
+
+/// Discards the saves that were killed or half deleted. Returns whether there were any.
+pub(crate) fn reclaim_dead(store: &Folder, folder: &SaveFiles) -> Result<bool> {
+    let (dead, _) = Debris::of_dead_saves(store, folder);
+    dead.iter().try_for_each(|debris| debris.remove(store))?;
+    Ok(dead.iter().any(|debris| matches!(debris, Debris::Save { .. })))
+}
+
+/// Whether a save other than `id` is running, and may be about to replace the checkpoint.
+pub(crate) fn has_live_rival(store: &Folder, folder: &SaveFiles, id: Option<SaveId>) -> bool {
+    folder.ours.iter().any(|file| {
+        matches!(*file, FileName::Pending { id: other, owner }
+            if Some(other) != id && !owner::is_dead(owner, store, &file.to_string()))
+    })
 }
 
 /// After save `winner` has committed: removes the files of every other save that is not running.
@@ -138,8 +244,7 @@ pub(crate) fn sweep(store: &Folder, winner: SaveId) -> Result<()> {
     // A listing is no snapshot: it can miss a marker and show files that came after it. A second
     // listing cannot miss the marker of any save that the first one showed.
     let Some(folder) = SaveFiles::list(store)? else { return Ok(()) };
-    let markers = folder.ours.iter().filter(|file| matches!(file, FileName::Pending { .. }));
-    let pending: HashSet<_> = markers.map(|file| file.id()).collect();
+    let pending = folder.pending_saves();
     if read_summary(store)?.id != winner {
         // A later save has replaced this one, and does its own sweeping.
         return Ok(());
@@ -203,21 +308,14 @@ pub(crate) fn delete_unless(
     if is_wanted(&folder) {
         return Ok(false);
     }
-    let files = folder.ours;
-    let is_live_rival = |file: &FileName| match *file {
-        FileName::Pending { id: other, owner } if other != id => {
-            !owner::is_dead(owner, store, &file.to_string())
-        }
-        _ => false,
-    };
     // In this order, a rival that has committed since the listing is seen too.
-    if files.iter().any(is_live_rival) || read_summary(store)?.id != id {
+    if has_live_rival(store, &folder, Some(id)) || read_summary(store)?.id != id {
         return Ok(false);
     }
     // A save that has not heard of its own success would try again, once the root is gone.
     let is_own_marker =
         |file: &FileName| file.id() == id && matches!(file, FileName::Pending { .. });
-    store.remove_all(files.into_iter().filter(is_own_marker))?;
+    store.remove_all(folder.ours.into_iter().filter(is_own_marker))?;
     let tombstone = FileName::Discarded { id }.to_string();
     let is_full = match store.mark(&tombstone) {
         Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {

@@ -1,8 +1,9 @@
 //! What a folder holds: a checkpoint, an unfinished save, or something else.
 
+use std::collections::HashSet;
 use std::io::ErrorKind;
 
-use shardkeep_format::native::{FileName, ROOT, SideFile, Summary};
+use shardkeep_format::native::{FileName, ROOT, SaveId, SideFile, Summary};
 use shardkeep_format::{FormatError, limits, printable};
 
 use crate::error::{Hint, if_there};
@@ -67,6 +68,23 @@ impl SaveFiles {
 
     pub fn has_pending(&self) -> bool {
         self.ours.iter().any(|file| matches!(file, FileName::Pending { .. }))
+    }
+
+    /// The saves whose markers are here.
+    pub fn pending_saves(&self) -> HashSet<SaveId> {
+        let markers = self.ours.iter().filter(|file| matches!(file, FileName::Pending { .. }));
+        markers.map(|file| file.id()).collect()
+    }
+
+    /// The names of some of the saves' files, and of some of the side files.
+    pub fn names(
+        &self,
+        picks: impl Fn(FileName) -> bool,
+        picks_side: impl Fn(&SideFile) -> bool,
+    ) -> Vec<String> {
+        let ours = self.ours.iter().filter(|&&file| picks(file)).map(FileName::to_string);
+        let side = self.side.iter().filter(|file| picks_side(file)).map(|file| file.name.clone());
+        ours.chain(side).collect()
     }
 
     /// Why a folder without a root is no checkpoint.

@@ -1,7 +1,7 @@
 //! The files of a checkpoint, in the order that keeps a part of them from passing for the whole.
 
 use shardkeep_format::Hash;
-use shardkeep_format::native::{ROOT, SideFile, SideKind};
+use shardkeep_format::native::{FileName, ROOT, SideFile, SideKind};
 use shardkeep_format::ocdbt::MANIFEST;
 use shardkeep_format::orbax::{
     AGGREGATE, BACKUP, COMMIT_MARKER, STEP_METADATA, TOMBSTONE, TREE_METADATA,
@@ -33,6 +33,11 @@ impl ListedFile {
 
 pub fn is_commit_marker(name: &str) -> bool {
     name == ROOT || name == COMMIT_MARKER
+}
+
+/// Whether a file of this name shows that its folder is in Shardkeep's own format.
+pub fn is_native_file(name: &str) -> bool {
+    name == ROOT || FileName::parse(name).is_some()
 }
 
 /// Everything under one folder.

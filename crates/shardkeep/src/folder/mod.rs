@@ -12,7 +12,7 @@ mod transfer;
 mod walk;
 mod write;
 
-pub use inventory::{Inventory, is_commit_marker};
+pub use inventory::{Inventory, is_commit_marker, is_native_file};
 pub(crate) use new_file::NewFile;
 pub(crate) use read::unless_pointer;
 pub use read::{Listing, ReadFolder};

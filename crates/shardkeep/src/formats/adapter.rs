@@ -4,9 +4,9 @@ use shardkeep_format::Tree;
 
 use super::builder::Builder;
 use super::conversion::{Conversion, ConvertTarget};
+use super::state::State;
 use crate::Result;
-use crate::folder::Folder;
-use crate::folder::{Listing, ReadFolder};
+use crate::folder::{Folder, Listing, ReadFolder};
 use crate::read::{Format, not_written};
 
 /// A folder whose format is to be found.
@@ -32,6 +32,12 @@ pub(crate) trait Adapter: Sync {
     /// is meant, opening the folder opens that file.
     fn model_files<'a>(&self, _names: &'a Listing) -> Vec<&'a str> {
         Vec::new()
+    }
+
+    /// Whether a folder with these `names` is a finished checkpoint of this format, or a save that
+    /// has yet to end. A format without markers says nothing, and is finished if it can be opened.
+    fn state(&self, _files: &ReadFolder, _names: &Listing) -> Result<Option<State>> {
+        Ok(None)
     }
 
     fn open_folder(

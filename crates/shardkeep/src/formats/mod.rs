@@ -19,6 +19,7 @@ pub(crate) mod orbax;
 mod raw;
 mod safetensors;
 pub(crate) mod signatures;
+pub(crate) mod state;
 mod t5x;
 pub(crate) mod watch;
 pub(crate) mod zarr;

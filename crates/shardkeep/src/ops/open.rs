@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use shardkeep_format::native::{Metrics, SaveId};
 
-use super::steps::list_steps;
 use crate::commit::metrics::{list_checkpoint, read_added};
 use crate::folder::ReadFolder;
 use crate::formats::detect;
 use crate::formats::native::read::Native;
 use crate::read::{Format, Source};
+use crate::run::Run;
 use crate::runtime::Location;
 use crate::{Error, Result};
 
@@ -52,6 +52,6 @@ impl Source {
 
 /// Where the latest step is, if `run` is the folder of a training run.
 fn latest_step(run: &Location) -> Result<Option<Location>> {
-    let latest = list_steps(run)?.into_iter().rfind(|step| step.state.was_saved());
-    Ok(latest.map(|step| run.join(&step.name)))
+    let latest = Run::new(run)?.saved_steps()?.pop_last();
+    Ok(latest.map(|(_, entry)| run.join(&entry.name)))
 }

@@ -17,10 +17,10 @@ pub type StorageOptions = Vec<(String, String)>;
 
 /// An absolute path or URL, with what it takes to reach it. Making one touches no storage.
 #[derive(Clone)]
-pub struct Location(Place);
+pub struct Location(Storage);
 
 #[derive(Clone)]
-enum Place {
+enum Storage {
     Local(PathBuf),
     Remote(Address, Arc<StorageOptions>),
 }
@@ -36,7 +36,7 @@ impl Location {
         let Some(scheme) = scheme.filter(|&word| is_scheme(word) && word != "file") else {
             let path = resolve(path)?;
             ensure_is_no_url(&path)?;
-            return Ok(Self(Place::Local(path)));
+            return Ok(Self(Storage::Local(path)));
         };
         // The rest of a URL is not shown, since it may hold a password or a signature.
         let cloud = Cloud::of_scheme(scheme).ok_or_else(|| {
@@ -54,51 +54,53 @@ impl Location {
                         .with_hint(Hint::StorageOptions)
                 }
             })?;
-        Ok(Self(Place::Remote(address, Arc::new(options.clone()))))
+        Ok(Self(Storage::Remote(address, Arc::new(options.clone()))))
     }
 
     /// The path or URL, from which [`new`](Self::new) makes this location again.
     pub fn spelling(&self) -> OsString {
         match &self.0 {
-            Place::Local(path) => path.clone().into(),
-            Place::Remote(address, _) => address.to_string().into(),
+            Storage::Local(path) => path.clone().into(),
+            Storage::Remote(address, _) => address.to_string().into(),
         }
     }
 
     /// The path on this machine, unless this is in an object store.
     pub fn local(&self) -> Option<&Path> {
         match &self.0 {
-            Place::Local(path) => Some(path),
-            Place::Remote(..) => None,
+            Storage::Local(path) => Some(path),
+            Storage::Remote(..) => None,
         }
     }
 
     /// `name` is relative, and may have several parts.
     pub fn join(&self, name: &str) -> Self {
         Self(match &self.0 {
-            Place::Local(path) => Place::Local(path.join(name)),
-            Place::Remote(address, options) => Place::Remote(address.join(name), options.clone()),
+            Storage::Local(path) => Storage::Local(path.join(name)),
+            Storage::Remote(address, options) => {
+                Storage::Remote(address.join(name), options.clone())
+            }
         })
     }
 
     /// The folder that this is in, and its name there.
     pub fn split(&self) -> Option<(Self, String)> {
         match &self.0 {
-            Place::Local(path) => {
+            Storage::Local(path) => {
                 let name = path.file_name()?.to_str()?.to_owned();
-                Some((Self(Place::Local(path.parent()?.to_owned())), name))
+                Some((Self(Storage::Local(path.parent()?.to_owned())), name))
             }
-            Place::Remote(address, options) => {
+            Storage::Remote(address, options) => {
                 let (parent, name) = address.split()?;
-                Some((Self(Place::Remote(parent, options.clone())), name))
+                Some((Self(Storage::Remote(parent, options.clone())), name))
             }
         }
     }
 
     pub(crate) fn store(&self) -> Result<Arc<dyn Store>> {
         Ok(match &self.0 {
-            Place::Local(path) => Arc::new(LocalStore::new(path.clone(), Features::default())),
-            Place::Remote(address, options) => {
+            Storage::Local(path) => Arc::new(LocalStore::new(path.clone(), Features::default())),
+            Storage::Remote(address, options) => {
                 Arc::new(RemoteStore::new(address.clone(), options).map_err(|why| {
                     Error::mismatch(format!("{self}: {why}")).with_hint(Hint::StorageOptions)
                 })?)

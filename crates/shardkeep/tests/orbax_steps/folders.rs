@@ -5,8 +5,8 @@ use std::path::Path;
 
 use shardkeep::Result;
 use shardkeep::engine::{
-    Cause, Copier, Entry, Folder, FolderState, Location, Monitor, delete_step_folder, empty_folder,
-    folder_states, move_folder, set_aside_in,
+    Cause, Copier, Folder, Location, Monitor, NamedFolder, Run, State, delete_step_folder,
+    empty_folder, move_folder, set_aside_in,
 };
 
 use crate::{
@@ -15,8 +15,8 @@ use crate::{
 
 const STORAGES: [Storage; 2] = [Storage::Disk, Storage::Bucket];
 
-fn step(run: &Folder) -> Entry {
-    Entry { parent: run.clone(), name: "1".into() }
+fn step(run: &Folder) -> NamedFolder {
+    NamedFolder { parent: run.clone(), name: "1".into() }
 }
 
 fn location(path: &Path) -> Location {
@@ -25,8 +25,8 @@ fn location(path: &Path) -> Location {
 
 /// Whether Orbax's managers list the step. One that they list must load whole.
 fn is_listed(run: &Path, case: &str) -> bool {
-    let state = folder_states(&location(run), &["1".into()]).unwrap()[0];
-    let is_finished = state == FolderState::Finished;
+    let state = Run::new(&location(run)).unwrap().entries(&["1".into()]).unwrap()[0].state;
+    let is_finished = state == State::Committed;
     assert_eq!(generation(run), is_finished.then_some(1), "{state:?}, {case}");
     is_finished
 }

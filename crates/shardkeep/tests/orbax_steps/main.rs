@@ -12,7 +12,7 @@ use std::time::UNIX_EPOCH;
 
 use shardkeep::engine::store::faulty::{FaultyStore, Operation, Outcome};
 use shardkeep::engine::store::{Features, LocalStore};
-use shardkeep::engine::{Folder, Placement, clean};
+use shardkeep::engine::{Cleanup, Folder, Placement};
 use shardkeep::{Array, Error, LoadOptions, Result, Tree, Value};
 
 /// A fault, and whether it is a crash, after which every operation fails.
@@ -88,8 +88,8 @@ fn let_time_pass(run: &Path) {
 
 fn clean_up(run: &Path, storage: Storage) {
     let store = Folder::new(sound(run, storage));
-    clean(&store.child("1"), false).unwrap();
-    clean(&store, false).unwrap();
+    Cleanup::plan(&store.child("1")).and_then(|plan| plan.run()).unwrap();
+    Cleanup::plan(&store).and_then(|plan| plan.run()).unwrap();
 }
 
 /// Thousands of syncs cost nothing in memory.

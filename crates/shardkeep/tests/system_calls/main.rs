@@ -23,7 +23,7 @@ use disk::{Cuts, Disk, Image, paths};
 use scenarios::{ORBAX_SAVES, OVERWRITE, SAVE, SCENARIOS, Scenario, State, WRITERS, generation};
 use shardkeep::Error;
 use shardkeep::engine::store::{Features, LocalStore, ReadStore, Store};
-use shardkeep::engine::{Location, clean};
+use shardkeep::engine::{Cleanup, Location};
 use tempfile::TempDir;
 
 const FILE_SYSTEMS: [&[Feature]; 3] =
@@ -130,7 +130,9 @@ impl Bench {
         for folder in scenario.paths.iter().map(|path| root.join(path)).filter(|path| path.is_dir())
         {
             let store = Location::new(folder, &Vec::new()).unwrap().folder().unwrap();
-            clean(&store, false).map_err(|error| format!("cleaning: {error}"))?;
+            Cleanup::plan(&store)
+                .and_then(|plan| plan.run())
+                .map_err(|error| format!("cleaning: {error}"))?;
         }
         self.state(scenario, &[state], false).map(drop)
     }
@@ -306,7 +308,7 @@ fn a_save_in_orbaxs_format_survives_a_power_cut_or_a_failure_at_any_call() {
                 image.restore(&bench.empty_root());
                 if may_be_aside {
                     let run = Location::new(bench.root().join("run"), &Vec::new()).unwrap();
-                    clean(&run.folder().unwrap(), false).unwrap();
+                    Cleanup::plan(&run.folder().unwrap()).and_then(|plan| plan.run()).unwrap();
                 }
                 let allowed = if is_in_order { allowed } else { &[allowed, &[&[None]]].concat() };
                 let state = bench.state(scenario, allowed, false);

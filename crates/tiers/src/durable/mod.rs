@@ -9,8 +9,8 @@ use std::io;
 use shardkeep::engine::format::native::{ROOT, SideFile};
 use shardkeep::engine::store::Stop;
 use shardkeep::engine::{
-    During, Folder, Inventory, Location, Monitor, StepState, TemporaryName, Transfer, if_there,
-    read_summary, set_aside, step_state,
+    During, Entry, Folder, Inventory, Location, Monitor, TemporaryName, Transfer, if_there,
+    is_native_file, read_summary, set_aside,
 };
 use shardkeep::{Error, Result};
 
@@ -92,7 +92,7 @@ impl Durable {
             wanted.contains(name) || SideFile::parse(name).is_some_and(|file| Some(file.id) == id)
         };
         // Of a copy in another format that was cut short, any file may be left.
-        let was_cut_short = is_marked && !old.files.iter().any(|file| native::is_sign(&file.name));
+        let was_cut_short = is_marked && !old.files.iter().any(|file| is_native_file(&file.name));
         let is_stale = |name: &String| !is_wanted(name) && (was_cut_short || native::is_ours(name));
         for stale in Inventory::list(&target)?.files.iter().filter(|file| is_stale(&file.name)) {
             target.remove(&stale.name)?;
@@ -103,13 +103,13 @@ impl Durable {
     /// Removes the step, its commit marker first. Beside a step in our own format, users' files stay.
     pub fn remove(&self, key: &Key) -> Result<()> {
         let store = self.store(key);
-        if store.names()?.iter().any(|name| native::is_sign(name)) {
+        if store.names()?.iter().any(|name| is_native_file(name)) {
             // This deletion has a tombstone of its own. A mark that outlasted it would claim the
             // users' files.
             self.unmark(key)?;
             return native::delete(&store);
         }
-        if !self.is_marked(key)? && step_state(&self.step(key))? != StepState::Foreign {
+        if !self.is_marked(key)? && !Entry::at(&self.step(key))?.is_foreign() {
             return Ok(());
         }
         let files = Inventory::list(&store)?;

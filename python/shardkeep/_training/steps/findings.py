@@ -1,18 +1,10 @@
 """Judges the entries of a run's folder that are no steps to resume from, but may hold weights."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from shardkeep import _engine
 from shardkeep._errors import MismatchError, abridge
-
-
-class Finding(NamedTuple):
-    name: str
-    # A clause that says where it is, and what.
-    text: str
-    # Whether it has no files left.
-    is_emptied: bool = False
+from shardkeep._records import Finding
 
 
 def check_first_start(run: str, findings: Sequence[Finding]) -> None:

@@ -1,22 +1,17 @@
 """A run whose steps lie in one folder, on a file system or in a bucket."""
 
 import contextlib
-import logging
 import posixpath
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from shardkeep import _arguments, _engine
 from shardkeep._arguments import Location
-from shardkeep._errors import MismatchError, NotFoundError
-from shardkeep._records import StepEntry, StepState
+from shardkeep._errors import MismatchError, NotFoundError, log
+from shardkeep._records import RunEntry, State
 from shardkeep._training.steps import advice, findings, run_file
-from shardkeep._training.steps.findings import Finding
 from shardkeep._training.steps.ignored import Ignored
 from shardkeep._training.steps.place import Deletion, SavedStep, StepCopy, refuse_foreign
-
-_log = logging.getLogger("shardkeep")
-_WITHOUT_OUR_FILES = (StepState.OTHER, StepState.EMPTY)
 
 
 class FolderPlace:
@@ -46,10 +41,10 @@ class FolderPlace:
         return type(self)(_arguments.location(str(self._location), options), self._ignored)
 
     def steps(self) -> list[SavedStep]:
-        return self._saved(_engine.list_steps(self._location, self._ignored_names()))
+        return self._saved(self._run().saved_steps())
 
     def step_above(self, step: int) -> int | None:
-        return _engine.step_above(self._location, step, self._ignored_names())
+        return self._run().step_above(step)
 
     def reserve(self, step: int) -> Location:
         self._ignored.refuse_step(step)
@@ -92,22 +87,20 @@ class FolderPlace:
     def check_folder(self, step: int | None) -> list[str]:
         """As `check_resume`, but for what hosts may hold."""
         file = self._file_at_resume
-        ignored = self._ignored_names()
         if step is None and file is not None and file.has_saved:
             raise MismatchError(
                 f"{_engine.printable(self.name)} has saved steps before, but none is left to resume"
                 f" from. Put one back. {advice.to_start_over(self.name)}"
             )
+        run = self._run()
         # A file of version 1 was written before its folder was judged.
         if step is None and (file is None or file.path is None):
-            weights = _engine.other_weights(self._location, ignored)
-            findings.check_first_start(self.name, list(map(Finding._make, weights)))
-        later = list(map(Finding._make, _engine.later_entries(self._location, step, ignored)))
+            findings.check_first_start(self.name, run.other_weights())
+        later = run.later_entries(step)
         if later and step is not None:
             # Another library's steps are among them, if the resume has found those damaged.
-            tried = [saved.number for saved in self.steps() if saved.number > step]
-            names = {posixpath.basename(self._find(number)) for number in tried}
-            later = [finding for finding in later if finding.name not in names]
+            tried = {entry.name for number, entry in run.saved_steps().items() if number > step}
+            later = [finding for finding in later if finding.name not in tried]
         return findings.check_later(self.name, step, later)
 
     def note_resume(self, step: int | None) -> None:
@@ -122,22 +115,21 @@ class FolderPlace:
 
     def set_aside(self, step: int) -> str | None:
         path = self._find(step)
-        return None if _engine.step_state(path) == StepState.FOREIGN else _engine.set_aside(path)
+        return None if _engine.entry_at(path).is_foreign else _engine.set_aside(path)
 
     def tidy(self, written: Collection[int]) -> list[SavedStep]:
         self._not_ours.difference_update(written)
-        found = _engine.list_plain_steps(self._location, self._not_ours)
-        if self._ignored:
-            found = [step for step in found if str(step.number) not in self._ignored]
+        run = _engine.Run(self._location)
+        listed = run.plain_steps(self._not_ours)
+        found = {step: entry for step, entry in listed.items() if entry.name not in self._ignored}
         if not self._location.is_local:
-            states = (StepState.FOREIGN, *_WITHOUT_OUR_FILES)
-            self._not_ours.update(step.number for step in found if step.state in states)
-        ours = {s.number for s in found if s.state not in _WITHOUT_OUR_FILES and not s.is_link}
+            self._not_ours.update(step for step, entry in found.items() if not entry.is_native)
+        ours = {step for step, entry in found.items() if _may_have_debris(entry)}
         self._clean = (self._clean & ours).difference(written)
-        reclaimed = _engine.reclaim_steps(self._location, sorted(ours - self._clean))
-        self._clean.update(reclaimed.clean)
-        for failure in reclaimed.failures:
-            _log.warning("The files of an unfinished save could not be removed: %s", failure)
+        clean, failures = run.reclaim(sorted(ours - self._clean))
+        self._clean.update(clean)
+        for failure in failures:
+            log.warning("The files of an unfinished save could not be removed: %s", failure)
         return self._saved(found)
 
     def delete(
@@ -151,7 +143,7 @@ class FolderPlace:
 
     def plan_rollback(self, step: int, ignored: Collection[int]) -> Sequence[Deletion]:
         names = {posixpath.basename(self._find(number)) for number in ignored}
-        return _engine.plan_rollback(self._location, step, names | self._ignored_names())
+        return self._run(ignoring=names).plan_rollback(step)
 
     def abandon_local_steps(self, first: int) -> None:
         self.record.abandon(first)
@@ -180,21 +172,30 @@ class FolderPlace:
             raise NotFoundError(
                 f"{_engine.printable(self.name)} has no step {step} but one to ignore"
             )
-        path = _engine.find_step(self._location, step, self._ignored_names())
-        return Location(path, self._location.options)
+        return Location(self._run().find(step), self._location.options)
 
-    def _ignored_names(self) -> set[str]:
-        if not self._ignored:
-            return set()
-        return {name for name in _engine.folder_names(self._location) if name in self._ignored}
+    def _run(self, ignoring: Collection[str] = ()) -> _engine.Run:
+        """The run without these entries, and without those that the user's globs match now."""
+        names = _engine.folder_names(self._location) if self._ignored else []
+        matched = (name for name in names if name in self._ignored)
+        return _engine.Run(self._location, {*ignoring, *matched})
 
-    def _saved(self, found: list[StepEntry]) -> list[SavedStep]:
+    def _saved(self, entries: Mapping[int, RunEntry]) -> list[SavedStep]:
         return [
             SavedStep(
-                step.number,
-                root_in=self._path(step.number) if step.state == StepState.COMMITTED else None,
-                is_deletable=not step.is_link,
+                step,
+                root_in=self._path(step) if _has_root(entry) else None,
+                is_deletable=not entry.is_link,
             )
-            for step in found
-            if step.was_saved
+            for step, entry in entries.items()
+            if entry.was_saved
         ]
+
+
+def _has_root(entry: RunEntry) -> bool:
+    return entry.is_native and entry.state is State.COMMITTED
+
+
+def _may_have_debris(entry: RunEntry) -> bool:
+    """A save of ours may have died while it was replacing another library's step."""
+    return (entry.is_native or entry.is_foreign) and not entry.is_link

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Protocol, Self
 from shardkeep import _engine
 from shardkeep._arguments import Location
 from shardkeep._errors import UnsupportedError
-from shardkeep._records import StepState
 
 
 class SavedStep(NamedTuple):
@@ -154,7 +153,7 @@ class Place(Followed, Resumable, Protocol):
 
 def refuse_foreign(path: Location, what: str) -> None:
     """Raises if another library wrote the step at `path`."""
-    if _engine.step_state(path) == StepState.FOREIGN:
+    if _engine.entry_at(path).is_foreign:
         raise UnsupportedError(
             f"another library wrote {_engine.printable(path)}, so Shardkeep does not {what}"
         )

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple, Self
 from shardkeep import _arguments, _engine
 from shardkeep._arguments import Location
 from shardkeep._errors import CorruptError, MismatchError, NotFoundError, StorageError
-from shardkeep._records import StepState
+from shardkeep._records import Finding
 from shardkeep._tiers import evaluators
 from shardkeep._tiers.client import Client, Listing, Step, execution_name, search
 from shardkeep._training.steps import findings
-from shardkeep._training.steps.findings import Finding
 from shardkeep._training.steps.ignored import Ignored
 from shardkeep._training.steps.place import Deletion, SavedStep, StepCopy, refuse_foreign
 
@@ -143,7 +142,7 @@ class TieredPlace:
 
     def set_aside(self, step: int) -> str | None:
         path = self._path(step)
-        if _engine.step_state(path) == StepState.FOREIGN:
+        if _engine.entry_at(path).is_foreign:
             return None
         self._client.delete(self._id, step, keep_files=True)
         return f"{path}.damaged"
@@ -164,8 +163,8 @@ class TieredPlace:
         if current is not None and current.save_id != save_id:
             return None
         if revision is not None:
-            (standing,) = _engine.read_standings([(path, save_id)])
-            if standing is None or standing.revision != revision:
+            (side_files,) = _engine.read_side_files([(path, save_id)])
+            if side_files is None or side_files.revision != revision:
                 return None
         return found.bytes if evaluators.retire(self._client, self._id, step, successor) else None
 

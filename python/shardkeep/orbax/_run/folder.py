@@ -12,7 +12,8 @@ from typing import Any
 from shardkeep import _engine
 from shardkeep._arguments import Location
 from shardkeep._errors import CorruptError, MismatchError, log
-from shardkeep._records import FolderState
+from shardkeep._records import State
+from shardkeep.orbax import _entries
 from shardkeep.orbax._paths import Path, PathLike, as_path, location, read_json
 from shardkeep.orbax._run import listing, names
 from shardkeep.orbax._run.names import NameFormat, StandardNameFormat
@@ -72,8 +73,10 @@ class RunFolder:
         trash_in_bucket: str | None = None,
     ) -> None:
         self.name = location(directory)
-        self.directory, self.name_format = as_path(self.name), name_format
-        self._trash_folder, self._trash_in_bucket = trash_folder, trash_in_bucket
+        self.directory = as_path(self.name)
+        self.name_format = name_format
+        self._trash_folder = trash_folder
+        self._trash_in_bucket = trash_in_bucket
         self._has_swept = False
         # Steps that have expired since the last listing, but were held. Later passes try again.
         self._spared: set[int] = set()
@@ -114,7 +117,7 @@ class RunFolder:
         self.with_damaged_metrics = damaged
         return [
             CheckpointInfo(
-                step, utc(listing.commit_seconds(path, notes[step])), notes[step].metrics
+                step, utc(listing.commit_seconds(path, notes[step].committed)), notes[step].metrics
             )
             for step, path in sorted(by_step.items())
         ]
@@ -155,10 +158,11 @@ class RunFolder:
 
     def plan_sweep(self) -> list[FolderDeletion]:
         """The deletions that an earlier job was killed in. Only the first call looks for them."""
-        has_swept, self._has_swept = self._has_swept, True
-        found = {} if has_swept else listing.entries(self.name)
-        left = [name for name, state in found.items() if state == FolderState.HALF_DELETED]
-        return [FolderDeletion(self.name.child(name)) for name in left]
+        if self._has_swept:
+            return []
+        self._has_swept = True
+        left = [entry for entry in _entries.entries(self.name) if entry.state is State.HALF_DELETED]
+        return [FolderDeletion(self.name.child(entry.name)) for entry in left]
 
     def put_back_replaced(self) -> None:
         """Gives a step its name back, if a job was killed in the middle of replacing it."""
@@ -172,7 +176,8 @@ class RunFolder:
             FolderDeletion(self.name.child(name)).run()
 
     def _trash_for(self, step: int) -> Location | None:
-        name, url = self.name_format.build_name(step), urllib.parse.urlsplit(self.name)
+        name = self.name_format.build_name(step)
+        url = urllib.parse.urlsplit(self.name)
         stamp = utc(time.time()).strftime("%Y%m%d-%H%M%S-%f")
         if self._trash_in_bucket is not None:
             folder = self._trash_in_bucket.strip("/")
@@ -186,7 +191,8 @@ class RunFolder:
 
     def write_root_metadata(self, custom_metadata: Mapping[str, Any]) -> None:
         """What an earlier job has written stays."""
-        folder, file = self.name.child(METADATA_ITEM_NAME), _ROOT_METADATA_FILES[0]
+        folder = self.name.child(METADATA_ITEM_NAME)
+        file = _ROOT_METADATA_FILES[0]
         if file not in _engine.folder_names(folder):
             fields = {"internal_metadata": {}, "custom_metadata": dict(custom_metadata)}
             put_files(folder, {file: json.dumps(fields).encode()})

@@ -12,8 +12,9 @@ from shardkeep._distributed.operation import Operation
 from shardkeep._errors import CheckpointError, MismatchError, NotFoundError, log
 from shardkeep._training.follower import Follower
 from shardkeep._training.steps.place import SavedStep
+from shardkeep.orbax import _entries
 from shardkeep.orbax._paths import Path, PathLike, as_path, location
-from shardkeep.orbax._run import listing, names
+from shardkeep.orbax._run import names
 from shardkeep.orbax._run.folder import is_same
 from shardkeep.orbax._run.names import NameFormat, StandardNameFormat
 
@@ -45,7 +46,7 @@ class _Snapshots:
             self._name_format.find_step(as_path(self.name), step.number)
             raise
         # A deletion first takes the step off the list. If it is still on it, the copy is whole.
-        if listing.state_of(source) not in listing.FINISHED:
+        if not _entries.entry_at(source).was_saved:
             self._remove(source.name)
             raise NotFoundError(f"step {step.number} has been deleted")
         return lambda: self._remove(source.name)

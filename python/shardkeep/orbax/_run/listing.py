@@ -5,79 +5,39 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from shardkeep import _engine
-from shardkeep._arguments import Location
-from shardkeep._errors import CorruptError, MismatchError, NotFoundError, UnsupportedError
-from shardkeep._records import FolderState, StepNotes
+from shardkeep._errors import MismatchError
+from shardkeep._records import StepNotes
+from shardkeep.orbax._entries import entries, entry_at, is_temporary
 from shardkeep.orbax._options import check_storage
 from shardkeep.orbax._paths import Path, PathLike, as_path, location
 from shardkeep.orbax._write import TEMPORARY_SUFFIX
 
-FINISHED = (FolderState.FINISHED, FolderState.NATIVE)
-TEMPORARY = (FolderState.UNFINISHED, FolderState.HALF_DELETED)
 _STEP_NAME = re.compile(r"(?:.*_)?([0-9]+)", re.DOTALL)
 
 
-def entries(
-    directory: PathLike, is_wanted: Callable[[str], object] = bool
-) -> dict[str, FolderState]:
-    """The state of each entry of `directory` whose name `is_wanted`."""
-    run = location(directory)
-    names = [name for name in _engine.folder_names(run) if is_wanted(name)]
-    return dict(zip(names, _engine.folder_states(run, names), strict=True))
-
-
-def state_of(path: PathLike) -> FolderState:
-    parent, _, name = (where := location(path)).rstrip("/").rpartition("/")
-    return _engine.folder_states(Location(parent or "/", where.options), [name])[0]
-
-
-@dataclasses.dataclass
-class Notes:
-    """What a step says of its save. The times are in nanoseconds from 1970."""
-
-    began: int | None = None
-    committed: int | None = None
-    metrics: Any = None
-    has_damaged_metrics: bool = False
-
-
-def read_notes(paths: Sequence[PathLike]) -> list[Notes]:
+def read_notes(paths: Sequence[PathLike]) -> list[StepNotes]:
     """Reads many steps side by side, in either Orbax's format or Shardkeep's."""
-    steps = [location(path) for path in paths]
-    return list(map(_decode, steps, _engine.read_step_notes(steps)))
+    return list(map(_with_parsed_metrics, _engine.read_step_notes(list(map(location, paths)))))
 
 
-def _decode(step: Location, files: StepNotes) -> Notes:
-    notes = Notes(has_damaged_metrics=files.has_damaged_metrics)
-    if files.metadata is None and (summary := _engine.summarize_steps([step])[0]):
-        notes.committed = round(summary.created * 1e9)
-        with contextlib.suppress(CorruptError, NotFoundError, UnsupportedError):
-            notes.metrics = _engine.Source(step).metrics() or None
-    # A damaged step must not keep a manager from opening the run, and restoring another.
+def _with_parsed_metrics(notes: StepNotes) -> StepNotes:
+    if not isinstance(notes.metrics, bytes):
+        return notes
     try:
-        if files.metrics is not None and not files.has_damaged_metrics:
-            notes.metrics = json.loads(files.metrics)
+        return notes._replace(metrics=json.loads(notes.metrics))
     except (ValueError, RecursionError):
-        notes.has_damaged_metrics = True
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(fields := json.loads(files.metadata or b"null"), dict):
-            times = fields.get("init_timestamp_nsecs"), fields.get("commit_timestamp_nsecs")
-            notes.began, notes.committed = (t if _is_time(t) else None for t in times)
-    return notes
+        # A damaged step must not keep a manager from opening the run, and restoring another.
+        return notes._replace(metrics=None, has_damaged_metrics=True)
 
 
-def _is_time(value: object) -> bool:
-    return isinstance(value, int) and 0 <= value < 1 << 64
-
-
-def commit_seconds(path: PathLike, notes: Notes) -> float:
+def commit_seconds(path: PathLike, nanoseconds: int | None) -> float:
     """When a step was committed. Old versions of Orbax left only the time of its folder."""
-    if notes.committed is not None:
-        return notes.committed / 1e9
+    if nanoseconds is not None:
+        return nanoseconds / 1e9
     with contextlib.suppress(OSError):
         return os.path.getmtime(location(path))
     return 0.0
@@ -103,7 +63,7 @@ def is_path_finalized(
 ) -> bool:
     """Returns whether `path` is the folder of a finished checkpoint."""
     check_storage(temporary_path_class=temporary_path_cls)
-    return state_of(path) in FINISHED
+    return entry_at(path).was_saved
 
 
 def is_path_temporary(
@@ -111,7 +71,7 @@ def is_path_temporary(
 ) -> bool:
     """Returns whether `path` is the folder of a save, or a deletion, that has not finished."""
     check_storage(temporary_path_class=temporary_path_cls)
-    return state_of(path) in TEMPORARY and as_path(path).exists()
+    return is_temporary(entry_at(path)) and as_path(path).exists()
 
 
 def unfinished(directory: PathLike) -> list[str]:
@@ -122,10 +82,9 @@ def unfinished(directory: PathLike) -> list[str]:
     found = entries(directory, lambda name: TEMPORARY_SUFFIX in name or _STEP_NAME.fullmatch(name))
     root = location(directory)
     return [
-        name
-        for name, state in found.items()
-        if state in TEMPORARY
-        and (TEMPORARY_SUFFIX in name or not checkpoint_steps(root.child(name)))
+        entry.name
+        for entry in filter(is_temporary, found)
+        if TEMPORARY_SUFFIX in entry.name or not checkpoint_steps(root.child(entry.name))
     ]
 
 
@@ -155,8 +114,8 @@ def step_from_checkpoint_name(name: str) -> int:
 
 def checkpoint_steps_paths(checkpoint_dir: PathLike) -> list[Path]:
     """Returns the folders of the finished steps in `checkpoint_dir`, whatever their prefixes."""
-    root, found = as_path(checkpoint_dir), entries(checkpoint_dir, _STEP_NAME.fullmatch)
-    names = [name for name, state in found.items() if state in FINISHED]
+    root = as_path(checkpoint_dir)
+    names = [entry.name for entry in entries(root, _STEP_NAME.fullmatch) if entry.was_saved]
     return [root / name for name in sorted(names, key=step_from_checkpoint_name)]
 
 

@@ -16,7 +16,7 @@ from shardkeep._errors import (
 )
 from shardkeep._load import opening
 from shardkeep._save.driver import SaveJob
-from shardkeep.orbax import _options, _saving
+from shardkeep.orbax import _entries, _options, _saving
 from shardkeep.orbax._handlers.arguments import JsonSave
 from shardkeep.orbax._paths import Path, PathLike, as_path, location
 from shardkeep.orbax._registry import CheckpointHandlerRegistry
@@ -29,7 +29,6 @@ from shardkeep.orbax._run.names import StandardNameFormat
 from shardkeep.orbax._run.records import CheckpointInfo, MissingStepError
 from shardkeep.orbax._run.run import Decision, Run
 from shardkeep.orbax._together import Restore
-from shardkeep.orbax._trees import restoring
 from shardkeep.orbax._trees.descriptions import RootMetadata, StepMetadata
 from shardkeep.orbax._write import Replace
 
@@ -383,7 +382,7 @@ def _step_number(step: int | str) -> int:
 
 def _check_finished(step: int, path: Path) -> None:
     try:
-        restoring.check_finished(path)
+        _entries.check_finished(path)
     except FileNotFoundError as error:
         raise MissingStepError(f"there is no step {step}: {error}") from None
 

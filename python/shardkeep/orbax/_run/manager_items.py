@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardkeep._errors import MismatchError
-from shardkeep._records import FolderState
+from shardkeep.orbax import _entries
 from shardkeep.orbax._checkpointers import AsyncCheckpointer, Checkpointer
 from shardkeep.orbax._handlers.arguments import JsonRestore, JsonSave
 from shardkeep.orbax._handlers.builtin import JsonCheckpointHandler, PyTreeCheckpointHandler
@@ -24,7 +24,6 @@ from shardkeep.orbax._registry import (
     args_class,
     is_args,
 )
-from shardkeep.orbax._run import listing
 from shardkeep.orbax._run.manager_options import CheckpointManagerOptions
 from shardkeep.orbax._trees.descriptions import StepMetadata
 
@@ -136,7 +135,7 @@ class Items:
 
         Such a step does not say whether its keys are items, so it leaves `is_single` open.
         """
-        if listing.state_of(step) == FolderState.NATIVE:
+        if _entries.is_native_step(step):
             return not isinstance(args, Composite) if self.is_single is None else self.is_single
         # A step that has just been deleted says nothing about the others.
         if self.is_single is None and (folders := subfolders(step)):

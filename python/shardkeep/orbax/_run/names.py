@@ -10,6 +10,8 @@ from typing import Any, Protocol, TypeVar
 
 from shardkeep import _engine
 from shardkeep._errors import MismatchError
+from shardkeep._records import StepNotes
+from shardkeep.orbax import _entries
 from shardkeep.orbax._options import check_storage
 from shardkeep.orbax._paths import Path, PathLike, as_path
 from shardkeep.orbax._run import listing
@@ -26,7 +28,7 @@ class Metadata:
     path: Path
 
     @functools.cached_property
-    def _notes(self) -> listing.Notes:
+    def _notes(self) -> StepNotes:
         return listing.read_notes([self.path])[0]
 
     @property
@@ -42,7 +44,7 @@ class Metadata:
     @property
     def commit_timestamp(self) -> datetime.datetime:
         """When it was committed, or else when its folder last changed."""
-        return utc(listing.commit_seconds(self.path, self._notes))
+        return utc(listing.commit_seconds(self.path, self._notes.committed))
 
 
 class NameFormat(Protocol[T]):
@@ -72,13 +74,13 @@ class StandardNameFormat(NameFormat[Metadata]):
 
     def find_all(self, base_path: PathLike) -> Iterator[Metadata]:
         root = as_path(base_path)
-        for name, state in listing.entries(root, lambda name: self._step(name) is not None).items():
-            if state in listing.FINISHED and (step := self._step(name)) is not None:
-                yield Metadata(step, root / name)
+        for entry in _entries.entries(root, lambda name: self._step(name) is not None):
+            if entry.was_saved and (step := self._step(entry.name)) is not None:
+                yield Metadata(step, root / entry.name)
 
     def find_step(self, base_path: PathLike, step: int) -> Metadata:
         path = build_step_path(base_path, self, step)
-        if listing.state_of(path) not in listing.FINISHED:
+        if not _entries.entry_at(path).was_saved:
             raise MissingStepError(f"there is no step {step} at {_engine.printable(str(path))}")
         return Metadata(step, path)
 

@@ -7,14 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from shardkeep import _engine
-from shardkeep._errors import MismatchError, NotFoundError
+from shardkeep._errors import MismatchError
 from shardkeep._load.stored import Node
-from shardkeep._records import FolderState
-from shardkeep._save import pending
 from shardkeep._tree import pytrees, sharing
-from shardkeep.orbax import _foreign, _paths
-from shardkeep.orbax._paths import PathLike
+from shardkeep.orbax import _foreign
 from shardkeep.orbax._trees import flattening, matching, reading, transforming
 from shardkeep.orbax._trees.flattening import Keys
 from shardkeep.orbax._trees.leaf_args import (
@@ -27,30 +23,9 @@ from shardkeep.orbax._trees.leaf_args import (
 from shardkeep.orbax._trees.orbax_tree import OrbaxTree, TreeLocation, stored_name, with_tree
 from shardkeep.orbax._trees.reading import AS_SAVED
 from shardkeep.orbax._uncovered import refuse
-from shardkeep.orbax._write import TEMPORARY_SUFFIX
 
 # The leaves that `StandardCheckpointHandler` takes.
 STANDARD_TYPES = (jax.Array, np.ndarray, int, float)
-_COMMIT_FILE = "commit_success.txt"
-
-
-def check_finished(path: PathLike) -> None:
-    """Waits for this process's saves to `path`, and raises unless something whole is there."""
-    where = _paths.location(path)
-    folder = _paths.as_path(path)
-    pending.wait_for(where)
-    names = _paths.names(where)
-    if names is None and not folder.exists():
-        raise NotFoundError(f"there is no checkpoint at {_engine.printable(where)}")
-    is_unfinished = TEMPORARY_SUFFIX in folder.name
-    if not is_unfinished and names and _COMMIT_FILE not in names and folder.parent != folder:
-        (state,) = _engine.folder_states(_paths.location(folder.parent), [folder.name])
-        is_unfinished = state in (FolderState.UNFINISHED, FolderState.HALF_DELETED)
-    if is_unfinished:
-        raise MismatchError(
-            f"{_engine.printable(where)} is an incomplete checkpoint: its save or its deletion is"
-            " still running, or was killed"
-        )
 
 
 def restore_tree(

@@ -7,10 +7,10 @@ from typing import Any, NoReturn, TypeVar
 
 from shardkeep import _engine, _jax_private, _threads
 from shardkeep._errors import MismatchError, releasing_on_error
-from shardkeep._records import FolderState
 from shardkeep._save.driver import SaveJob
+from shardkeep.orbax import _entries
 from shardkeep.orbax._paths import Path, PathLike
-from shardkeep.orbax._run import decisions, listing, preservation
+from shardkeep.orbax._run import decisions, preservation
 from shardkeep.orbax._run.base_manager import BaseManager
 from shardkeep.orbax._run.decisions import SaveDecisionPolicy
 from shardkeep.orbax._run.folder import RunFolder
@@ -442,7 +442,7 @@ def _number(step: Any) -> int:
 
 def _native_tree_name(path: Path) -> str | None:
     """A step of `shardkeep.Checkpointer` is itself the tree, unless it has the key "state"."""
-    if listing.state_of(path) != FolderState.NATIVE:
+    if not _entries.is_native_step(path):
         return AUTO
     return STATE if STATE in find(path, current_context()).top_keys() else None
 

@@ -7,9 +7,9 @@ from shardkeep import _engine
 from shardkeep._errors import CheckpointError, NotFoundError, UnsupportedError
 from shardkeep._load import opening
 from shardkeep._load.stored import StoredTree
-from shardkeep.orbax import _paths
+from shardkeep.orbax import _entries, _paths
 from shardkeep.orbax._paths import Path, PathLike
-from shardkeep.orbax._trees import describing, restoring
+from shardkeep.orbax._trees import describing
 from shardkeep.orbax._trees.descriptions import StepMetadata
 from shardkeep.orbax._trees.orbax_tree import STEP_FILE, TREE_FILE
 from shardkeep.orbax.v1._context import Context
@@ -95,7 +95,7 @@ def find(where: PathLike, context: Context) -> Found:
 
 
 def _identify(path: Path) -> Found:
-    restoring.check_finished(path)
+    _entries.check_finished(path)
     inside = _paths.names(path) or []
     if STEP_FILE not in inside and TREE_FILE not in inside:
         try:

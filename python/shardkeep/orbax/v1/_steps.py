@@ -38,8 +38,7 @@ class CheckpointMetadata(_metadata.CheckpointMetadata[T], _Numbered):
     @property
     def time(self) -> datetime.datetime:
         """When it was committed."""
-        notes = listing.Notes(committed=self.commit_timestamp_nsecs)
-        return utc(listing.commit_seconds(self.path, notes))
+        return utc(listing.commit_seconds(self.path, self.commit_timestamp_nsecs))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -15,8 +15,9 @@ use shardkeep_format::orbax::{STEP_METADATA, TREE_METADATA};
 use super::adapter::{Adapter, Candidate};
 use super::builder::Builder;
 use super::conversion::{Conversion, ConvertTarget};
+use super::state::State;
 use crate::Result;
-use crate::folder::Folder;
+use crate::folder::{Folder, Listing, ReadFolder};
 use crate::read::Format;
 
 pub(super) struct Orbax;
@@ -28,6 +29,10 @@ impl Adapter for Orbax {
 
     fn metadata_files(&self) -> &'static [&'static str] {
         &[STEP_METADATA, TREE_METADATA]
+    }
+
+    fn state(&self, files: &ReadFolder, names: &Listing) -> Result<Option<State>> {
+        step::state(files, names)
     }
 
     fn open_folder(

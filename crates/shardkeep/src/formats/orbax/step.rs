@@ -11,16 +11,30 @@ use shardkeep_format::path;
 use super::committed::OldFolder;
 use crate::commit::claim::flag;
 use crate::folder::{Listing, ReadFolder, TemporaryName};
+use crate::formats::state::State;
 use crate::read::Format;
 use crate::{Error, Result};
 
 /// The part of a tree's database that its first process writes.
 const FIRST_DATABASE: &str = "ocdbt.process_0";
 
+/// `None` if a folder with these `names` shows no sign of a save in Orbax's format.
+pub(super) fn state(files: &ReadFolder, names: &Listing) -> Result<Option<State>> {
+    if names.has(orbax::COMMIT_MARKER) || is_finished(files, names)? {
+        return Ok(Some(State::Committed));
+    }
+    let has_begun =
+        is_marked(names) || names.0.iter().any(|name| TemporaryName::is_unfinished(name));
+    Ok(has_begun.then_some(State::Unfinished))
+}
+
 /// Whether Orbax saved a step here, and finished. It may have been damaged since. The caller rules
 /// out a folder with a temporary name.
 pub(crate) fn is_finished_step(store: ReadFolder) -> Result<bool> {
-    let Some(names) = store.listing("")? else { return Ok(false) };
+    store.listing("")?.map_or(Ok(false), |names| is_finished(&store, &names))
+}
+
+fn is_finished(store: &ReadFolder, names: &Listing) -> Result<bool> {
     let check = || {
         if names.has(orbax::BACKUP)
             && let Some(old) = OldFolder::of(store.clone())?
@@ -29,10 +43,10 @@ pub(crate) fn is_finished_step(store: ReadFolder) -> Result<bool> {
             return Ok(old.modified(ROOT).is_ok() || is_finished_step(old)?);
         }
         let step = store.decode(orbax::STEP_METADATA, StepMetadata::decode)?.unwrap_or_default();
-        Ok(!is_unfinished(&store, &names, &step)?
-            && (is_marked(&names)
-                || holds_tree(&store, "", &names)?
-                || holds_bare_items(&store, &names)?))
+        Ok(!is_unfinished(store, names, &step)?
+            && (is_marked(names)
+                || holds_tree(store, "", names)?
+                || holds_bare_items(store, names)?))
     };
     check().or_else(|error| if matches!(error, Error::Corrupt(_)) { Ok(true) } else { Err(error) })
 }
@@ -117,8 +131,8 @@ impl ParentInfo {
             info => info.unwrap_or_default(),
         };
         let location = parent.location();
-        info.is_unfinished |=
-            is_temporary(name) || location.rsplit('/').next().is_some_and(is_temporary);
+        info.is_unfinished |= TemporaryName::is_unfinished(name)
+            || location.rsplit('/').next().is_some_and(is_temporary);
         Ok(info)
     }
 }
@@ -171,7 +185,7 @@ pub(super) fn holds_bare_items(files: &ReadFolder, names: &Listing) -> Result<bo
         if let Some(inner) = files.listing(name)?
             && holds_tree(files, name, &inner)?
         {
-            return Ok(!inner.has(orbax::STEP_METADATA) && !is_temporary(name));
+            return Ok(!inner.has(orbax::STEP_METADATA) && !TemporaryName::is_unfinished(name));
         }
     }
     Ok(false)

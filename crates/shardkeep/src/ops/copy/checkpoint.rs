@@ -26,8 +26,8 @@ use crate::commit::metrics::copy_added_metrics;
 use crate::commit::{HEARTBEAT, owner};
 use crate::error::if_there;
 use crate::folder::{Folder, Inventory, ListedFile, TemporaryName, Transfer};
-use crate::ops::steps::{Entry, hold_step};
 use crate::read::{Format, Reading, Source};
+use crate::run::{NamedFolder, hold_step};
 use crate::runtime::{Budget, Location, Monitor, map_in_parallel};
 use crate::{Error, Result};
 
@@ -54,7 +54,7 @@ impl<'a> Copier<'a> {
     }
 
     /// Copies the checkpoint at `source`, which is a folder or a file of any format, to `target`.
-    pub fn copy(&self, source: &Location, target: &Entry) -> Result<Copied> {
+    pub fn copy(&self, source: &Location, target: &NamedFolder) -> Result<Copied> {
         // A step may be a link to another run's.
         let source = &match source.local().and_then(|path| path.canonicalize().ok()) {
             Some(path) => Location::new(path, &Vec::new())?,
@@ -80,7 +80,7 @@ impl<'a> Copier<'a> {
     }
 
     /// Returns whether the target had it already.
-    fn verify_and_copy(&self, location: &Location, target: &Entry) -> Result<bool> {
+    fn verify_and_copy(&self, location: &Location, target: &NamedFolder) -> Result<bool> {
         // The copy lacks the same chunks, so whoever loads it is still asked about them.
         let source = Source::open(location)?.filling_absent_chunks();
         let from = location.folder()?;
@@ -99,7 +99,7 @@ impl<'a> Copier<'a> {
         };
         source.verify(&Reading::new(Budget::new(None)?, self.monitor))?;
         if inside.is_empty() {
-            let file = Entry::at(location)?;
+            let file = NamedFolder::at(location)?;
             ensure_stands_alone(&file, source.contents().format)?;
             self.copy_single_file(&file, target)
         } else if inside.iter().any(|name| name == ROOT) {
@@ -109,7 +109,7 @@ impl<'a> Copier<'a> {
         }
     }
 
-    fn copy_single_file(&self, source: &Entry, target: &Entry) -> Result<bool> {
+    fn copy_single_file(&self, source: &NamedFolder, target: &NamedFolder) -> Result<bool> {
         let (from, to) = (&source.parent, &target.parent);
         if !target.store().names()?.is_empty() || to.modified(&target.name).is_ok() {
             let is_file = target.parent.open_if_there(&target.name)?.is_some();
@@ -170,7 +170,7 @@ impl<'a> Copier<'a> {
     fn copy_foreign(
         &self,
         from: &Folder,
-        target: &Entry,
+        target: &NamedFolder,
         is_unchanged: impl Fn() -> Result<()>,
     ) -> Result<bool> {
         let mut files = Inventory::list(from)?.without_holds();
@@ -288,7 +288,7 @@ fn hold(source: &Location) -> Result<Option<Hold>> {
 }
 
 /// Fails if a file opens as a checkpoint only together with others beside it.
-fn ensure_stands_alone(file: &Entry, format: Format) -> Result<()> {
+fn ensure_stands_alone(file: &NamedFolder, format: Format) -> Result<()> {
     let is_index = file.name.ends_with(".json");
     if !is_index && format != Format::T5x {
         return Ok(());

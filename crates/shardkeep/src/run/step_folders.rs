@@ -9,15 +9,15 @@
 use std::io::ErrorKind;
 
 use shardkeep_format::json;
-use shardkeep_format::native::{FileName, ROOT, SideFile};
+use shardkeep_format::native::{ROOT, SideFile};
 use shardkeep_format::orbax::{COMMIT_MARKER, STEP_METADATA, TOMBSTONE};
 
 use super::deletion::delete_any;
 use crate::commit::hold::has_live_hold;
 use crate::error::if_there;
-use crate::folder::{Folder, Inventory, Listing, TemporaryName};
+use crate::folder::{Folder, Inventory, Listing, TemporaryName, is_native_file};
 use crate::formats::orbax::ownership::users_entries;
-
+use crate::formats::state::is_half_deleted;
 use crate::runtime::Location;
 use crate::{Error, Result};
 
@@ -32,12 +32,12 @@ pub enum Cause {
 
 /// A name in a folder.
 #[derive(Clone)]
-pub struct Entry {
+pub struct NamedFolder {
     pub parent: Folder,
     pub name: String,
 }
 
-impl Entry {
+impl NamedFolder {
     pub fn at(location: &Location) -> Result<Self> {
         let Some((parent, name)) = location.split() else {
             return Err(Error::mismatch(format!("{location} is not in the folder of a run")));
@@ -58,7 +58,7 @@ impl Entry {
 /// to a step, only the link goes. A step that is not there is no error.
 ///
 /// Returns the bytes in the files, or `None` if retention must leave the step.
-pub fn delete_step_folder(step: Entry, cause: Cause) -> Result<Option<u64>> {
+pub fn delete_step_folder(step: NamedFolder, cause: Cause) -> Result<Option<u64>> {
     if TemporaryName::is_unfinished(&step.name) || step.is_link() {
         return delete_folder(step).map(Some);
     }
@@ -89,9 +89,9 @@ pub fn delete_step_folder(step: Entry, cause: Cause) -> Result<Option<u64>> {
 
 /// Deletes a folder with all that is in it, or of a link only the link. Returns the bytes in its
 /// files, or zero if links among them leave that open.
-pub fn delete_folder(folder: Entry) -> Result<u64> {
+pub fn delete_folder(folder: NamedFolder) -> Result<u64> {
     if folder.is_link() {
-        let Entry { parent, name } = &folder;
+        let NamedFolder { parent, name } = &folder;
         parent.remove(name).and_then(|()| parent.sync())?;
         return Ok(0);
     }
@@ -115,7 +115,7 @@ pub fn empty_folder(folder: &Folder) -> Result<u64> {
 }
 
 /// Moves a step, with users' files, to `target` in place of what is there. Returns whether it did.
-pub fn move_folder(step: Entry, target: Entry, cause: Cause) -> Result<bool> {
+pub fn move_folder(step: NamedFolder, target: NamedFolder, cause: Cause) -> Result<bool> {
     let store = step.store();
     let inside = store.names()?;
     if inside.is_empty() {
@@ -145,7 +145,7 @@ pub fn move_folder(step: Entry, target: Entry, cause: Cause) -> Result<bool> {
 }
 
 /// Copies a step to `target`, in place of what is there. The bytes are shared if storage can do so.
-pub fn copy_folder(step: Entry, target: Entry) -> Result<()> {
+pub fn copy_folder(step: NamedFolder, target: NamedFolder) -> Result<()> {
     delete_folder(target.clone())?;
     step.store().copy_to(&target.store())
 }
@@ -156,7 +156,7 @@ pub(crate) fn finish_deletions(folder: &Folder, dry_run: bool) -> Result<Vec<(St
     let inside = Listing(folder.names()?);
     let mut found = Vec::new();
     for name in inside.0.iter().filter(|name| TemporaryName::Deleted.strip(name).is_some()) {
-        let step = Entry { parent: folder.clone(), name: name.clone() };
+        let step = NamedFolder { parent: folder.clone(), name: name.clone() };
         let files = step.store().walk().unwrap_or_default().files.into_iter();
         found.extend(files.map(|file| (format!("{name}/{}", file.name), file.size)));
         if !dry_run {
@@ -173,11 +173,6 @@ pub(crate) fn finish_deletions(folder: &Folder, dry_run: bool) -> Result<Vec<(St
         }
     }
     Ok(found)
-}
-
-/// Whether a deletion has got so far that the step is no longer listed.
-fn is_half_deleted(inside: &Listing) -> bool {
-    inside.has(TOMBSTONE) && !inside.has(COMMIT_MARKER) && !inside.has(ROOT)
 }
 
 /// The entries of a step that its deletion removes, the tombstone aside.
@@ -228,8 +223,8 @@ fn put_tombstone(step: &Folder, doomed: &[String]) -> Result<()> {
 }
 
 /// `None` if the storage cannot rename the folder, as buckets and mounts of them cannot.
-fn delete_by_rename(folder: &Entry) -> Result<Option<u64>> {
-    let Entry { parent, name } = folder;
+fn delete_by_rename(folder: &NamedFolder) -> Result<Option<u64>> {
+    let NamedFolder { parent, name } = folder;
     if !parent.can_rename() {
         return Ok(None);
     }
@@ -238,7 +233,7 @@ fn delete_by_rename(folder: &Entry) -> Result<Option<u64>> {
     } else {
         TemporaryName::Deleted.of(name)
     };
-    let hidden = Entry { parent: parent.clone(), name: hidden };
+    let hidden = NamedFolder { parent: parent.clone(), name: hidden };
     let remove = || {
         let bytes = Inventory::list(&hidden.store()).unwrap_or_default().bytes() as u64;
         parent.remove_tree(&hidden.name).map(|()| bytes)
@@ -270,8 +265,7 @@ fn delete_in_place(step: &Folder, mut doomed: Vec<String>) -> Result<u64> {
         Err(Error::Unsupported(_)) if step.can_rename() => None,
         listed => Some(listed?),
     };
-    let is_native = |name: &str| name == ROOT || FileName::parse(name).is_some();
-    if inside.0.iter().any(|name| is_native(name)) {
+    if inside.0.iter().any(|name| is_native_file(name)) {
         delete_any(step)?;
     }
     match &inventory {

@@ -1,19 +1,8 @@
-//! Clears a run of debris, and moves steps out of the way.
+//! Moves steps out of the way.
 
-use super::names::step_name;
-use crate::commit::reclaim;
 use crate::folder::Folder;
-use crate::runtime::{Location, map_in_parallel};
+use crate::runtime::Location;
 use crate::{Error, Result};
-
-/// Removes the debris of dead saves from these steps. Says of each whether it now needs no second
-/// look. One step that fails does not hold up the others.
-pub fn reclaim_steps(run: &Location, numbers: &[u64]) -> Result<Vec<Result<bool>>> {
-    let store = run.folder()?;
-    map_in_parallel(numbers, store.threads(), |&number| {
-        Ok(reclaim(&store.child(&step_name(number))))
-    })
-}
 
 /// Moves a step to the first free name of `<step>.<why>`, `<step>.<why>1` and so on, and returns
 /// that place. A step that is not there is no error.

@@ -9,7 +9,7 @@ mod routes;
 mod run_file;
 mod step;
 
-pub use folder::{HeldStep, Inspection, RunKey, clean_local_step, held_steps, serve_local_steps};
+pub use folder::{HeldStep, Inspection, RunKey, held_steps, serve_local_steps};
 pub use routes::{Holders, SpreadStep};
 pub use run_file::{
     abandon_local_steps, begin_epoch, disown_local_steps, ensure_run_file, is_at_home,

@@ -1,6 +1,6 @@
 //! Finds what the listing of a run's steps has passed over, and a resume must not.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::io::ErrorKind;
 
 use shardkeep_format::flax::Document;
@@ -10,11 +10,12 @@ use shardkeep_format::safetensors::Header;
 use shardkeep_format::zarr::Version;
 use shardkeep_format::{Signature, orbax, path, printable};
 
-use super::listing::{StepState, classify, entries, is_in_other_format};
 use super::names::{NumberedName, plain_step_number};
+use super::{Entry, Run};
 use crate::folder::{Listing, ReadFolder, TemporaryName};
 use crate::formats::orbax::step::is_finished_step;
-use crate::runtime::{Location, map_in_parallel};
+use crate::formats::state::by_opening;
+use crate::runtime::Location;
 use crate::{Error, Result};
 
 /// How far to search each folder for files of weights: levels down, and entries of a kind.
@@ -42,59 +43,60 @@ impl Finding {
     }
 }
 
-/// For a folder without steps: the entries that hold weights, or have held a step.
-/// Fails if the folder is itself a checkpoint.
-pub fn other_weights(run: &Location, ignored: &HashSet<String>) -> Result<Vec<Finding>> {
-    let files = run.folder()?;
-    let Some(mut names) = files.listing("")? else { return Ok(Vec::new()) };
-    if let Some(sign) = sign_of_checkpoint(&files, &names)? {
-        return Err(Error::mismatch(format!(
-            "{run} is a checkpoint, and not the folder of a run: it holds {}",
-            printable(sign)
-        )));
-    }
-    names.0.retain(|name| !ignored.contains(name) && !is_disowned(name));
-    let names: Vec<_> = names.visible().collect();
-    let findings = map_in_parallel(&names, files.threads(), |name| {
-        match examine(run, &files, name) {
-            // Someone's private file is no reason to stop, unless it is named as a step is.
-            Err(Error::Storage { source, .. })
-                if source.kind() == ErrorKind::PermissionDenied
-                    && NumberedName::parse(name).is_none() =>
-            {
-                Ok(None)
-            }
-            result => result,
+impl Run {
+    /// For a folder without steps: the entries that hold weights, or have held a step.
+    /// Fails if the folder is itself a checkpoint.
+    pub fn other_weights(&self) -> Result<Vec<Finding>> {
+        let run = &self.location;
+        let files = self.store.read_only();
+        let Some(mut names) = files.listing("")? else { return Ok(Vec::new()) };
+        if let Some(sign) = sign_of_checkpoint(&files, &names)? {
+            return Err(Error::mismatch(format!(
+                "{run} is a checkpoint, and not the folder of a run: it holds {}",
+                printable(sign)
+            )));
         }
-    })?;
-    Ok(findings.into_iter().flatten().collect())
-}
+        names.0.retain(|name| !self.ignored.contains(name) && !is_disowned(name));
+        let names: Vec<_> = names.visible().collect();
+        let findings = self.for_each(&names, |name| {
+            match examine(run, &files, name) {
+                // Someone's private file is no reason to stop, unless it is named as a step is.
+                Err(Error::Storage { source, .. })
+                    if source.kind() == ErrorKind::PermissionDenied
+                        && NumberedName::parse(name).is_none() =>
+                {
+                    Ok(None)
+                }
+                result => result,
+            }
+        })?;
+        Ok(findings.into_iter().flatten().collect())
+    }
 
-/// The entries that are named as steps above `resumed` are, and that may be or have been such
-/// steps. Those of our own that the listing has are left out, damaged or not.
-pub fn later_entries(
-    run: &Location,
-    resumed: Option<u64>,
-    ignored: &HashSet<String>,
-) -> Result<Vec<Finding>> {
-    let files = run.folder()?;
-    let mut names = entries(&files, ignored)?;
-    names.retain(|name| {
-        NumberedName::parse(name).is_some_and(|n| n.has_step_prefix() && Some(n.number) > resumed)
-    });
-    names.sort();
-    let findings = map_in_parallel(&names, files.threads(), |name| {
-        let is_plain = plain_step_number(name).is_some();
-        let what = match classify(&files, name)? {
-            state if state.was_saved() && is_plain => None,
-            state if state.was_saved() => Some("is a checkpoint that is named as a later step"),
-            StepState::Unfinished => None,
-            _ if is_unread_step(run, &files, name)? => Some("may be a later step"),
-            _ => missing_step(run, name).filter(|&what| is_plain || what != EMPTIED),
-        };
-        Ok(what.map(|what| Finding::new(run, name, what)))
-    })?;
-    Ok(findings.into_iter().flatten().collect())
+    /// The entries that are named as steps above `resumed` are, and that may be or have been such
+    /// steps. Those of our own that the listing has are left out, damaged or not.
+    pub fn later_entries(&self, resumed: Option<u64>) -> Result<Vec<Finding>> {
+        let run = &self.location;
+        let files = self.store.read_only();
+        let mut names = self.names()?;
+        names.retain(|name| {
+            NumberedName::parse(name)
+                .is_some_and(|n| n.has_step_prefix() && Some(n.number) > resumed)
+        });
+        names.sort();
+        let findings = self.for_each(&names, |name| {
+            let is_plain = plain_step_number(name).is_some();
+            let what = match Entry::by_markers(&self.store, name)? {
+                entry if entry.was_saved() && is_plain => None,
+                entry if entry.was_saved() => Some("is a checkpoint that is named as a later step"),
+                entry if entry.is_native() => None,
+                _ if is_unread_step(run, &files, name)? => Some("may be a later step"),
+                _ => missing_step(run, name).filter(|&what| is_plain || what != EMPTIED),
+            };
+            Ok(what.map(|what| Finding::new(run, name, what)))
+        })?;
+        Ok(findings.into_iter().flatten().collect())
+    }
 }
 
 /// Whether an entry is a checkpoint in a format without markers. Runs export safetensors beside
@@ -104,7 +106,7 @@ fn is_unread_step(run: &Location, files: &ReadFolder, name: &str) -> Result<bool
         return Ok(format_of_weights(files, name)?.is_some_and(|format| format != SAFETENSORS));
     };
     let is_export = inside.visible().any(|file| file.ends_with(".safetensors"));
-    Ok(!is_export && plain_step_number(name).is_none() && is_in_other_format(&run.join(name))?)
+    Ok(!is_export && plain_step_number(name).is_none() && by_opening(&run.join(name))?.is_some())
 }
 
 fn is_disowned(name: &str) -> bool {
@@ -115,7 +117,8 @@ fn is_disowned(name: &str) -> bool {
 fn sign_of_checkpoint<'a>(files: &ReadFolder, names: &'a Listing) -> Result<Option<&'a str>> {
     let members =
         [ROOT, MANIFEST, orbax::STEP_METADATA, Version::V2.file(), Version::V3.file(), ".zgroup"];
-    let is_member = |name: &&String| members.contains(&&***name) || FileName::parse(name).is_some();
+    let is_member =
+        |name: &&String| members.contains(&name.as_str()) || FileName::parse(name).is_some();
     if let Some(name) = names.0.iter().find(is_member) {
         return Ok(Some(name));
     }
@@ -146,14 +149,14 @@ fn examine(run: &Location, files: &ReadFolder, name: &str) -> Result<Option<Find
         }
         _ => {}
     }
-    let is_checkpoint = match classify(files, name)? {
-        StepState::Committed | StepState::Damaged if has_digit => {
-            return found("looks like a step, but a step's name is a plain number");
-        }
-        StepState::Unfinished => return Ok(None),
-        StepState::Other | StepState::Empty => is_in_other_format(&run.join(name))?,
-        StepState::Committed | StepState::Damaged | StepState::Foreign => true,
-    };
+    let entry = Entry::by_markers(files, name)?;
+    if entry.is_native() && !entry.was_saved() {
+        return Ok(None);
+    }
+    if entry.is_native() && has_digit {
+        return found("looks like a step, but a step's name is a plain number");
+    }
+    let is_checkpoint = entry.was_saved() || by_opening(&run.join(name))?.is_some();
     match (is_checkpoint, has_digit) {
         (true, true) => found(
             "is a checkpoint, but it is not clear which step it is: steps need whole numbers and \
@@ -173,7 +176,7 @@ fn find_weights(files: &ReadFolder, entry: &str, depth: usize) -> Result<Option<
     let Some(names) = files.listing(entry)?.filter(|names| !names.0.is_empty()) else {
         return Ok(format_of_weights(files, entry)?.map(|format| (entry.into(), format)));
     };
-    if depth > 0 && classify(files, entry)?.was_saved() {
+    if depth > 0 && Entry::by_markers(files, entry)?.was_saved() {
         return Ok(Some((entry.into(), "a checkpoint".into())));
     }
     if names.has(Version::V2.file()) || names.has(Version::V3.file()) {

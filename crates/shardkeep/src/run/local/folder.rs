@@ -11,7 +11,7 @@ use crate::commit::owner;
 use crate::error::During;
 use crate::folder::{Folder, ReadFolder};
 use crate::formats::native::read::Native;
-use crate::ops::clean::Cleaning;
+use crate::run::Cleanup;
 use crate::{Error, Result};
 
 /// One save of a step, as far as the names of its files on this host tell.
@@ -104,29 +104,26 @@ impl HeldStep {
     }
 }
 
-/// Removes what a killed save, copy or removal has left of a step. A `dry_run` only lists it.
-///
-/// A step with a root stays, even beside a later one: other hosts may have lost that one.
-pub fn clean_local_step(step: &LocalStep, dry_run: bool) -> Result<Cleaning> {
-    let (store, mut files) = (&step.store, step.files()?);
-    let is_alive = |name: &String| {
-        matches!(FileName::parse(name), Some(FileName::Pending { owner, .. })
+impl LocalStep {
+    /// Plans the removal of what a killed save, copy or removal has left of this step.
+    ///
+    /// A step with a root stays, even beside a later one: other hosts may have lost that one.
+    pub fn plan_cleanup(&self) -> Result<Cleanup> {
+        let store = &self.store;
+        let mut files = self.files()?;
+        let is_alive = |name: &String| {
+            matches!(FileName::parse(name), Some(FileName::Pending { owner, .. })
             if !owner::is_dead(owner, store, name))
-    };
-    if files.iter().any(is_alive) {
-        return Ok(Cleaning { debris: Vec::new(), is_busy: true });
+        };
+        if files.iter().any(is_alive) {
+            return Ok(Cleanup::busy(&self.store));
+        }
+        if files.iter().any(|name| name == ROOT) {
+            let is_data = |name: &str| FileName::parse(name).and_then(FileName::process).is_some();
+            files.retain(|name| name != ROOT && !is_data(name));
+        }
+        Ok(Cleanup::of_files(&self.store, files))
     }
-    if files.iter().any(|name| name == ROOT) {
-        let is_data = |name: &str| FileName::parse(name).and_then(FileName::process).is_some();
-        files.retain(|name| name != ROOT && !is_data(name));
-    }
-    let size = |name: &String| store.open(name).map_or(0, |file| file.size());
-    let debris = files.iter().map(|name| (name.clone(), size(name))).collect();
-    if !dry_run {
-        store.remove_all(&files)?;
-        let _ = store.remove_empty();
-    }
-    Ok(Cleaning { debris, is_busy: false })
 }
 
 /// Lets whoever has `token` read the roots, indexes and packs of one run's local steps.

@@ -1,0 +1,150 @@
+//! Plans the removal of all that is provably garbage in a folder.
+//!
+//! Whoever writes a kind of file says when it is garbage. This only gathers their findings.
+
+use std::collections::BTreeMap;
+
+use shardkeep_store::is_partial;
+
+use super::Run;
+use super::names::step_name;
+use super::step_folders::finish_deletions;
+use crate::Result;
+use crate::commit::claim::remove_leftovers;
+use crate::commit::debris::{self, Debris};
+use crate::commit::{SaveFiles, owner};
+use crate::folder::Folder;
+use crate::formats::leftovers;
+use crate::formats::orbax::write::{
+    abandoned_files, backup_debris, clean_orbax_run, undo_replacement,
+};
+
+/// One step of a clean-up. The plan may be out of date by the time that it runs, so a step that
+/// could harm a checkpoint first proves its case again.
+enum Action {
+    /// Removes files that no one will want again.
+    RemoveFiles(Vec<String>),
+    RemoveDebris(Debris),
+    /// Removes the files of conversions that were killed.
+    RemoveLeftovers,
+    /// Puts back the checkpoint that a killed save in a bucket was replacing.
+    UndoReplacement,
+    /// Removes the folder itself, if it is empty.
+    RemoveFolder,
+    FinishDeletions,
+    /// Clears up the folders that saves in Orbax's format leave beside their checkpoints.
+    RemoveTemporaryFolders,
+}
+
+/// The plan to remove what killed saves, deletions and conversions have left in a folder.
+pub struct Cleanup {
+    /// The files that go, with their sizes.
+    pub files: BTreeMap<String, u64>,
+    /// Whether a save or a conversion may still be running here. Its files stay.
+    pub is_busy: bool,
+    store: Folder,
+    actions: Vec<Action>,
+}
+
+impl Cleanup {
+    /// It changes nothing.
+    pub fn plan(store: &Folder) -> Result<Self> {
+        let mut plan = Self::empty(store);
+        if let Some(folder) = SaveFiles::list(store)? {
+            plan.add_files_in(&folder)?;
+        }
+        plan.files.extend(finish_deletions(store, true)?);
+        plan.actions.push(Action::FinishDeletions);
+        if store.can_rename() {
+            plan.files.extend(abandoned_files(store)?);
+            plan.actions.push(Action::RemoveTemporaryFolders);
+        }
+        Ok(plan)
+    }
+
+    /// The plan to remove just these files, and then their folder if it has no others.
+    pub(super) fn of_files(store: &Folder, files: Vec<String>) -> Self {
+        let mut plan = Self::empty(store);
+        plan.add_plain(files);
+        plan.actions.push(Action::RemoveFolder);
+        plan
+    }
+
+    /// The plan for a folder in which a running save may need every file.
+    pub(super) fn busy(store: &Folder) -> Self {
+        Self { is_busy: true, ..Self::empty(store) }
+    }
+
+    fn empty(store: &Folder) -> Self {
+        Self { files: BTreeMap::new(), is_busy: false, store: store.clone(), actions: Vec::new() }
+    }
+
+    pub fn run(&self) -> Result<()> {
+        let store = &self.store;
+        for action in &self.actions {
+            match action {
+                Action::RemoveFiles(files) => store.remove_all(files)?,
+                Action::RemoveDebris(debris) => debris.remove(store)?,
+                Action::RemoveLeftovers => remove_leftovers(store.clone(), leftovers)?,
+                Action::UndoReplacement => undo_replacement(store)?,
+                Action::RemoveFolder => drop(store.remove_empty()),
+                Action::FinishDeletions => drop(finish_deletions(store, false)?),
+                Action::RemoveTemporaryFolders => drop(clean_orbax_run(store)?),
+            }
+        }
+        Ok(())
+    }
+
+    /// After a run: leaves only those in [`files`](Self::files) that are really gone.
+    pub fn forget_files_that_stay(&mut self) {
+        self.files.retain(|name, _| self.store.modified(name).is_err());
+    }
+
+    fn add_files_in(&mut self, folder: &SaveFiles) -> Result<()> {
+        let store = &self.store.clone();
+        self.add_plain(debris::stale_side_files(store, folder)?);
+        let survey = debris::survey(store, folder)?;
+        self.is_busy = survey.is_busy;
+        for (debris, files) in survey.debris {
+            self.add(Action::RemoveDebris(debris), files);
+        }
+        let all = store.names()?;
+        let converted = if self.is_busy { Vec::new() } else { leftovers(store, &all)? };
+        let backup = if self.is_busy { Vec::new() } else { backup_debris(store, &all)? };
+        let is_unfinished = !self.actions.is_empty() || !converted.is_empty();
+        let partial = all.into_iter().filter(|name| is_partial(name));
+        if converted.is_empty() {
+            self.add_plain(partial.filter(|name| owner::is_silent(store, name)).collect());
+        } else {
+            self.add(Action::RemoveLeftovers, converted.into_iter().chain(partial).collect());
+        }
+        self.add(Action::UndoReplacement, backup);
+        if is_unfinished {
+            self.actions.push(Action::RemoveFolder);
+        }
+        Ok(())
+    }
+
+    fn add_plain(&mut self, files: Vec<String>) {
+        self.add(Action::RemoveFiles(files.clone()), files);
+    }
+
+    /// Adds an action, unless it has no files to remove. A name that ends in `/` is a folder.
+    fn add(&mut self, action: Action, files: Vec<String>) {
+        if !files.is_empty() {
+            self.actions.push(action);
+        }
+        for name in files.into_iter().filter(|name| !name.ends_with('/')) {
+            let size = self.store.open(&name).map_or(0, |file| file.size());
+            self.files.insert(name, size);
+        }
+    }
+}
+
+impl Run {
+    /// Removes the debris of dead saves from these steps. Says of each whether it now needs no
+    /// second look. One step that fails does not hold up the others.
+    pub fn reclaim(&self, numbers: &[u64]) -> Result<Vec<Result<bool>>> {
+        self.for_each(numbers, |&n| Ok(debris::reclaim(&self.store.child(&step_name(n)))))
+    }
+}
