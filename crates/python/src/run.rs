@@ -262,7 +262,8 @@ fn from_entry<'py>(py: Python<'py>, entry: &Entry) -> PyResult<Object<'py>> {
         State::Other => "OTHER",
         State::Empty => "EMPTY",
     })?;
-    class(py, "Entry")?.call1((&entry.name, state, entry.format.map(Format::name), entry.is_link))
+    let format = entry.format.map(Format::name);
+    class(py, "RunEntry")?.call1((&entry.name, state, format, entry.is_link))
 }
 
 fn from_steps(py: Python<'_>, steps: Steps) -> PyResult<BTreeMap<u64, Object<'_>>> {
