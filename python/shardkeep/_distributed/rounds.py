@@ -3,6 +3,9 @@
 Nobody polls. A process writes its message, adds one to the round's count, and waits for the round's
 entry in the log: three requests. Whoever completes the count wakes the primary, which reads all
 messages with one request.
+
+Nothing can interrupt a blocking get, so a thread of its own, the listener, makes it. Setting the
+key ends that wait, which happens when the process leaves the call, and at the latest at exit.
 """
 
 import contextlib

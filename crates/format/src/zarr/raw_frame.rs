@@ -1,4 +1,7 @@
 //! A zstd frame whose blocks are not compressed (RFC 8878), and so cost no more than a copy.
+//!
+//! A chunk that is not worth compressing is stored as one. So an array's codecs can be fixed before
+//! its data is seen.
 
 use std::io::{self, Write};
 

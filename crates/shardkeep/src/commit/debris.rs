@@ -2,6 +2,11 @@
 //!
 //! A save can commit only while its marker exists. So everything here first sees the marker gone,
 //! then reads the root, and only then deletes.
+//!
+//! A first save that is aborted leaves a tombstone if a write may still land, so that late files
+//! are not taken for a damaged step. A tombstone covers only its own save's files. On a file system
+//! the last process to stop removes it, or the primary, which waits up to 5 s for the others.
+//! Otherwise it stays for an hour, or until a save commits there.
 
 use std::collections::HashSet;
 use std::io::ErrorKind;

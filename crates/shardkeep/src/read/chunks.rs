@@ -1,4 +1,6 @@
 //! Decodes a zarr chunk of any size, a slab at a time.
+//!
+//! Decoding stops after the last row that is wanted, unless a checksum follows.
 
 use std::io::{self, BufRead, Read};
 

@@ -2,6 +2,8 @@
 //!
 //! Such a weight means its elements times its scale. Cast to a wider type alone, it would pass for
 //! an ordinary weight, and be wrong by that factor.
+//!
+//! Weights and scales are paired by their stored names, so that no view can hide a scale.
 
 use std::collections::{HashMap, HashSet};
 

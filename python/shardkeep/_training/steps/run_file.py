@@ -1,4 +1,9 @@
-"""The file in a run's `directory` that says whether it has saved, and which local steps count."""
+"""The file in a run's `directory` that says whether it has saved, and which local steps count.
+
+A job that goes on from below a lost local step must keep that step from coming back, but not before
+it has a successor. So it begins a new epoch before its first save, and disowns the later steps of
+earlier epochs once that save has committed.
+"""
 
 import threading
 import time

@@ -6,6 +6,9 @@
 //!
 //! Words are coded in groups of 32, whose codes are stored as bit planes. Every group has the same
 //! size, and takes a few dozen vector instructions and no branch that depends on the data.
+//!
+//! The kernels for AVX2 and NEON are chosen at run time, and tests compare their bytes with those
+//! of the portable one. The NEON kernel has passed under QEMU, and has not run on ARM hardware.
 #![allow(unsafe_code)]
 
 #[cfg(target_arch = "x86_64")]

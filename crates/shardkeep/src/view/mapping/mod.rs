@@ -1,4 +1,9 @@
 //! Weight maps: rules that give leaves other names and shapes, and that can be read backwards.
+//!
+//! A rule's pattern spans a space of *factors*, its elementary axes. Each source and each target of
+//! the rule is a box in that space, with a grouping of the factors into axes. So a region of a
+//! target is a few boxes, each of which overlaps some sources. The loader turns those into windows
+//! on stored arrays, and still decodes each block once.
 
 mod apply;
 mod axes;

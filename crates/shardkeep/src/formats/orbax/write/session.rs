@@ -1,4 +1,8 @@
 //! The driver of a save in Orbax's format.
+//!
+//! It has the plan, the feed and the rounds of a native save. But its tiles are an array's chunks,
+//! which the zarr writer stores. The primary builds each tree's database from the reports of all
+//! processes, so there is no database for each process to merge.
 
 use std::collections::HashMap;
 use std::path::Path;
