@@ -4,6 +4,7 @@ It writes Orbax's own format, with checksums, and reads all that `shardkeep.load
 """
 
 from shardkeep.orbax import (
+    _install,
     args as args,
     checkpoint_manager as checkpoint_manager,
     checkpoint_managers as checkpoint_managers,
@@ -66,10 +67,9 @@ from shardkeep.orbax._trees.transforming import (
     apply_transformations as apply_transformations,
     merge_trees as merge_trees,
 )
-from shardkeep.orbax._uncovered import uncovered
 from shardkeep.orbax.path import step as step
 
 # The release of Orbax whose names and behaviour these follow, for programs that check it.
 __version__ = "0.12.13"
 
-__getattr__ = uncovered(__name__)
+_install.explain_uncovered_names()

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from types import ModuleType
 
-from shardkeep.orbax._uncovered import PACKAGE, not_covered
+from shardkeep.orbax._uncovered import PACKAGE, not_covered, uncovered
 
 _ORBAX = "orbax.checkpoint"
 
@@ -47,6 +47,12 @@ def alias(package: ModuleType, name: str) -> None:
     """Lets `package` and its public submodules be imported under `name`, as the same objects."""
     for module in public_modules(package):
         sys.modules[name + module.__name__.removeprefix(package.__name__)] = module
+
+
+def explain_uncovered_names() -> None:
+    """Has each public module say what to use in place of a name that it lacks."""
+    for module in public_modules(sys.modules[PACKAGE]):
+        vars(module)["__getattr__"] = uncovered(module.__name__)
 
 
 def public_modules(module: ModuleType) -> Iterator[ModuleType]:

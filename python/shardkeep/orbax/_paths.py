@@ -15,7 +15,6 @@ from typing import IO, Any, TypeAlias
 from shardkeep import _arguments, _engine
 from shardkeep._arguments import Location
 from shardkeep._errors import CorruptError, NotFoundError
-from shardkeep.orbax._write import put_files
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -93,7 +92,7 @@ class BucketPath:
         )
 
     def write_bytes(self, content: bytes) -> int:
-        put_files(self.parent.url, {self.name: content})
+        _engine.put_files(self.parent.url, [(self.name, content)])
         return len(content)
 
     def write_text(self, text: str, encoding: str | None = None) -> int:

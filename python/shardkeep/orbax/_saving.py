@@ -18,7 +18,8 @@ from shardkeep.orbax._futures import Future, run_sync
 from shardkeep.orbax._options import MultiprocessingOptions
 from shardkeep.orbax._paths import PathLike
 from shardkeep.orbax._registry import AsyncCheckpointHandler, Handler, Purpose
-from shardkeep.orbax._write import HandlerItem, Item, OrbaxDestination, OrbaxOptions
+from shardkeep.orbax._write.destination import OrbaxDestination
+from shardkeep.orbax._write.items import HandlerItem, Item, OrbaxOptions
 
 # One item that is the folder itself, or items by the names of their folders.
 Contents: TypeAlias = Item | Mapping[str, Item]

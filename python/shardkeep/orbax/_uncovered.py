@@ -76,14 +76,13 @@ def uncovered(module: str) -> Callable[[str], Any]:
 
 
 def _public_names(module: ModuleType) -> list[str]:
-    """All of its names but the private ones, `uncovered`, and the libraries that it imports."""
+    """All of its names but the private ones, and the libraries that it imports."""
 
-    def is_tool(thing: object) -> bool:
-        is_library = isinstance(thing, ModuleType) and not thing.__name__.startswith(PACKAGE)
-        return is_library or thing is uncovered
+    def is_library(thing: object) -> bool:
+        return isinstance(thing, ModuleType) and not thing.__name__.startswith(PACKAGE)
 
     return sorted(
-        name for name, thing in vars(module).items() if name[0] != "_" and not is_tool(thing)
+        name for name, thing in vars(module).items() if name[0] != "_" and not is_library(thing)
     )
 
 

@@ -18,6 +18,3 @@ from shardkeep.orbax._registry import (
     has_registered_args as has_registered_args,
     register_with_handler as register_with_handler,
 )
-from shardkeep.orbax._uncovered import uncovered
-
-__getattr__ = uncovered(__name__)

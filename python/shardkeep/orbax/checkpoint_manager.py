@@ -22,6 +22,3 @@ from shardkeep.orbax._trees.descriptions import (
     RootMetadata as RootMetadata,
     StepMetadata as StepMetadata,
 )
-from shardkeep.orbax._uncovered import uncovered
-
-__getattr__ = uncovered(__name__)

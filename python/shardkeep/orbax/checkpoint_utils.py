@@ -6,6 +6,3 @@ from shardkeep.orbax._run.following import (
     wait_for_new_checkpoint as wait_for_new_checkpoint,
 )
 from shardkeep.orbax._trees.leaf_args import construct_restore_args as construct_restore_args
-from shardkeep.orbax._uncovered import uncovered
-
-__getattr__ = uncovered(__name__)

@@ -6,6 +6,3 @@ from shardkeep.orbax._checkpointers import (
     PyTreeCheckpointer as PyTreeCheckpointer,
     StandardCheckpointer as StandardCheckpointer,
 )
-from shardkeep.orbax._uncovered import uncovered
-
-__getattr__ = uncovered(__name__)

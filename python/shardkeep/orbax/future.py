@@ -6,6 +6,3 @@ from shardkeep.orbax._futures import (
     Future as Future,
     NoopFuture as NoopFuture,
 )
-from shardkeep.orbax._uncovered import uncovered
-
-__getattr__ = uncovered(__name__)

@@ -16,6 +16,3 @@ from shardkeep.orbax._registry import (
     DefaultCheckpointHandlerRegistry as DefaultCheckpointHandlerRegistry,
     create_default_handler_registry as create_default_handler_registry,
 )
-from shardkeep.orbax._uncovered import uncovered
-
-__getattr__ = uncovered(__name__)

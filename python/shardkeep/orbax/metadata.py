@@ -14,6 +14,3 @@ from shardkeep.orbax._trees.shardings import (
     ShardingMetadata as ShardingMetadata,
     SingleDeviceShardingMetadata as SingleDeviceShardingMetadata,
 )
-from shardkeep.orbax._uncovered import uncovered
-
-__getattr__ = uncovered(__name__)

@@ -12,6 +12,3 @@ from shardkeep.orbax._multihost import (
     is_pathways_backend as is_pathways_backend,
     sync_global_processes as sync_global_processes,
 )
-from shardkeep.orbax._uncovered import uncovered
-
-__getattr__ = uncovered(__name__)

@@ -7,6 +7,3 @@ from shardkeep.orbax._options import (
     FileOptions as FileOptions,
     MultiprocessingOptions as MultiprocessingOptions,
 )
-from shardkeep.orbax._uncovered import uncovered
-
-__getattr__ = uncovered(__name__)

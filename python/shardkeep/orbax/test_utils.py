@@ -1,7 +1,6 @@
 """What tutorials take from Orbax's module of this name."""
 
 from shardkeep.orbax._paths import Path, PathLike, as_path
-from shardkeep.orbax._uncovered import uncovered
 
 __all__ = ["erase_and_create_empty"]
 
@@ -20,6 +19,3 @@ def erase_and_create_empty(directory: PathLike) -> Path:
         folder.rmtree()
     folder.mkdir()
     return folder
-
-
-__getattr__ = uncovered(__name__)

@@ -6,6 +6,3 @@ from shardkeep.orbax._trees.transforming import (
     intersect_trees as intersect_trees,
     merge_trees as merge_trees,
 )
-from shardkeep.orbax._uncovered import uncovered
-
-__getattr__ = uncovered(__name__)

@@ -7,6 +7,3 @@ from shardkeep.orbax._trees.flattening import (
     to_flat_dict as to_flat_dict,
 )
 from shardkeep.orbax._trees.leaf_args import to_shape_dtype_struct as to_shape_dtype_struct
-from shardkeep.orbax._uncovered import uncovered
-
-__getattr__ = uncovered(__name__)

@@ -20,7 +20,6 @@ from shardkeep.orbax._trees.flattening import (
     to_flat_dict as to_flat_dict,
 )
 from shardkeep.orbax._trees.leaf_args import to_shape_dtype_struct as to_shape_dtype_struct
-from shardkeep.orbax._uncovered import uncovered
 from shardkeep.orbax.path.step import (
     TMP_DIR_SUFFIX as TMP_DIR_SUFFIX,
     any_checkpoint_step as any_checkpoint_step,
@@ -45,6 +44,3 @@ def record_saved_duration(checkpoint_start_time: float) -> None:
     event = "/jax/checkpoint/write/duration_since_last_checkpoint_secs"
     jax.monitoring.record_event_duration_secs(event, checkpoint_start_time - _last_start)
     _last_start = checkpoint_start_time
-
-
-__getattr__ = uncovered(__name__)

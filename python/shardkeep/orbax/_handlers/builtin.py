@@ -32,7 +32,7 @@ from shardkeep.orbax._trees.descriptions import TreeMetadata
 from shardkeep.orbax._trees.leaf_args import SaveArgs
 from shardkeep.orbax._trees.orbax_tree import Subtree, TreeLocation
 from shardkeep.orbax._uncovered import refuse
-from shardkeep.orbax._write import FilesItem, LeafOptions, TreeItem
+from shardkeep.orbax._write.items import FilesItem, LeafOptions, TreeItem
 
 # Orbax's default for the gigabytes in flight. The engine's own is far below it.
 _AMPLE_GB = 96

@@ -27,7 +27,7 @@ from shardkeep.orbax._saving import BuiltinHandler
 from shardkeep.orbax._trees import describing, orbax_tree
 from shardkeep.orbax._trees.descriptions import StepMetadata
 from shardkeep.orbax._uncovered import refuse
-from shardkeep.orbax._write import Item
+from shardkeep.orbax._write.items import Item
 
 
 class _NoSuchItemError(KeyError, AttributeError):

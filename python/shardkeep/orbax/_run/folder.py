@@ -20,7 +20,6 @@ from shardkeep.orbax._run.names import NameFormat, StandardNameFormat
 from shardkeep.orbax._run.records import CheckpointInfo, utc
 from shardkeep.orbax._trees.descriptions import RootMetadata
 from shardkeep.orbax._uncovered import refuse
-from shardkeep.orbax._write import clean_run, put_files
 
 METADATA_ITEM_NAME = "metadata"
 # The second is the name that old versions of Orbax gave it.
@@ -138,7 +137,7 @@ class RunFolder:
         if is_new and mode is not None:
             os.makedirs(self.name, mode, exist_ok=True)
         elif is_new:
-            put_files(self.name, {})
+            _engine.put_files(self.name, [])
 
     def plan_deletion(self, step: int) -> list[FolderDeletion]:
         """Empty if the step is not there."""
@@ -167,11 +166,11 @@ class RunFolder:
     def put_back_replaced(self) -> None:
         """Gives a step its name back, if a job was killed in the middle of replacing it."""
         if self.name.is_local and any(_MOVED_ASIDE in at for at in _engine.folder_names(self.name)):
-            clean_run(self.name)
+            _engine.clean_orbax_run(self.name)
 
     def remove_unfinished(self) -> None:
         """Removes all unfinished saves, even those that another job is still writing."""
-        clean_run(self.name)
+        _engine.clean_orbax_run(self.name)
         for name in listing.unfinished(self.name):
             FolderDeletion(self.name.child(name)).run()
 
@@ -195,7 +194,7 @@ class RunFolder:
         file = _ROOT_METADATA_FILES[0]
         if file not in _engine.folder_names(folder):
             fields = {"internal_metadata": {}, "custom_metadata": dict(custom_metadata)}
-            put_files(folder, {file: json.dumps(fields).encode()})
+            _engine.put_files(folder, [(file, json.dumps(fields).encode())])
 
     def read_root_metadata(self) -> RootMetadata | None:
         for file in _ROOT_METADATA_FILES:

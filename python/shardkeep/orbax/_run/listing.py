@@ -14,8 +14,9 @@ from shardkeep._records import StepNotes
 from shardkeep.orbax._entries import entries, entry_at, is_temporary
 from shardkeep.orbax._options import check_storage
 from shardkeep.orbax._paths import Path, PathLike, as_path, location
-from shardkeep.orbax._write import TEMPORARY_SUFFIX
 
+# Orbax takes no folder for a checkpoint that has this in its name.
+TMP_DIR_SUFFIX = ".orbax-checkpoint-tmp"
 _STEP_NAME = re.compile(r"(?:.*_)?([0-9]+)", re.DOTALL)
 
 
@@ -55,7 +56,7 @@ class TemporaryPath:
 
     def get_final(self) -> Path:
         """Where it is meant to end up."""
-        return self.path.parent / self.path.name.partition(TEMPORARY_SUFFIX)[0]
+        return self.path.parent / self.path.name.partition(TMP_DIR_SUFFIX)[0]
 
 
 def is_path_finalized(
@@ -79,12 +80,12 @@ def unfinished(directory: PathLike) -> list[str]:
 
     A folder that merely has such a save in it is left out, since it may be a whole run.
     """
-    found = entries(directory, lambda name: TEMPORARY_SUFFIX in name or _STEP_NAME.fullmatch(name))
+    found = entries(directory, lambda name: TMP_DIR_SUFFIX in name or _STEP_NAME.fullmatch(name))
     root = location(directory)
     return [
         entry.name
         for entry in filter(is_temporary, found)
-        if TEMPORARY_SUFFIX in entry.name or not checkpoint_steps(root.child(entry.name))
+        if TMP_DIR_SUFFIX in entry.name or not checkpoint_steps(root.child(entry.name))
     ]
 
 
@@ -107,7 +108,7 @@ def step_from_checkpoint_name(name: str) -> int:
     Raises:
         ValueError: The name does not end in a step.
     """
-    if match := _STEP_NAME.fullmatch(name.partition(TEMPORARY_SUFFIX)[0]):
+    if match := _STEP_NAME.fullmatch(name.partition(TMP_DIR_SUFFIX)[0]):
         return int(match[1])
     raise MismatchError(f"{name!r} is not the name of a step, such as 100 or checkpoint_100")
 

@@ -30,7 +30,7 @@ from shardkeep.orbax._run.records import CheckpointInfo, MissingStepError
 from shardkeep.orbax._run.run import Decision, Run
 from shardkeep.orbax._together import Restore
 from shardkeep.orbax._trees.descriptions import RootMetadata, StepMetadata
-from shardkeep.orbax._write import Replace
+from shardkeep.orbax._write.items import Replace
 
 
 class StepAlreadyExistsError(AlreadyExistsError, ValueError):

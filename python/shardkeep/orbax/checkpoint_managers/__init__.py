@@ -21,11 +21,8 @@ from shardkeep.orbax._run.preservation import (
     PreservationPolicy as PreservationPolicy,
 )
 from shardkeep.orbax._run.records import PolicyCheckpointInfo as PolicyCheckpointInfo
-from shardkeep.orbax._uncovered import uncovered
 from shardkeep.orbax.checkpoint_managers import (
     preservation_policy as preservation_policy,
     save_decision_policy as save_decision_policy,
 )
 from shardkeep.orbax.checkpoint_managers.save_decision_policy import *  # noqa: F403
-
-__getattr__ = uncovered(__name__)

@@ -13,6 +13,3 @@ from shardkeep.orbax._run.preservation import (
     PreservationPolicy as PreservationPolicy,
     PreserveAll as PreserveAll,
 )
-from shardkeep.orbax._uncovered import uncovered
-
-__getattr__ = uncovered(__name__)

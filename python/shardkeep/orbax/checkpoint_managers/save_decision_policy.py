@@ -10,6 +10,3 @@ from shardkeep.orbax._run.decisions import (
     SaveDecisionPolicy as SaveDecisionPolicy,
     SpecificStepsPolicy as SpecificStepsPolicy,
 )
-from shardkeep.orbax._uncovered import uncovered
-
-__getattr__ = uncovered(__name__)

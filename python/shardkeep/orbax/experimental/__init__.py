@@ -2,10 +2,7 @@
 
 from shardkeep.orbax import v1
 from shardkeep.orbax._install import alias
-from shardkeep.orbax._uncovered import uncovered
 
 __all__ = ["v1"]
 
 alias(v1, f"{__name__}.v1")
-
-__getattr__ = uncovered(__name__)

@@ -1,7 +1,5 @@
 """The values of `temporary_path_class`. Every save here satisfies both, so they change nothing."""
 
-from shardkeep.orbax._uncovered import uncovered
-
 __all__ = ["AtomicRenameTemporaryPath", "CommitFileTemporaryPath"]
 
 
@@ -11,6 +9,3 @@ class AtomicRenameTemporaryPath:
 
 class CommitFileTemporaryPath:
     """Asks that a finished checkpoint have the file `commit_success.txt`, as each does."""
-
-
-__getattr__ = uncovered(__name__)

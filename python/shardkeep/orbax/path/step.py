@@ -1,7 +1,7 @@
 """The names of a run's steps, and ways to find them."""
 
-from shardkeep.orbax import _write
 from shardkeep.orbax._run.listing import (
+    TMP_DIR_SUFFIX as TMP_DIR_SUFFIX,
     all_temporary_paths as all_temporary_paths,
     any_checkpoint_step as any_checkpoint_step,
     checkpoint_steps as checkpoint_steps,
@@ -23,12 +23,7 @@ from shardkeep.orbax._run.names import (
     standard_name_format as standard_name_format,
     step_prefix_with_underscore as step_prefix_with_underscore,
 )
-from shardkeep.orbax._uncovered import uncovered
-
-TMP_DIR_SUFFIX = _write.TEMPORARY_SUFFIX
 
 # The names that these calls had before.
 is_checkpoint_finalized = is_path_finalized
 is_tmp_checkpoint = is_path_temporary
-
-__getattr__ = uncovered(__name__)

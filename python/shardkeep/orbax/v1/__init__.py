@@ -1,7 +1,6 @@
 """Orbax's v1 API: functions that save and load, with their options in a `Context`."""
 
 from shardkeep.orbax._trees.leaf_args import PLACEHOLDER as PLACEHOLDER
-from shardkeep.orbax._uncovered import uncovered
 from shardkeep.orbax.v1 import (
     arrays as arrays,
     errors as errors,
@@ -42,5 +41,3 @@ load_pytree_async = load_async
 pytree_metadata = metadata
 save_pytree = save
 save_pytree_async = save_async
-
-__getattr__ = uncovered(__name__)

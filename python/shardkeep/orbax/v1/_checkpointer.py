@@ -19,7 +19,7 @@ from shardkeep.orbax._run.preservation import PreservationPolicy
 from shardkeep.orbax._run.records import CheckpointInfo
 from shardkeep.orbax._run.run import Decision, Run, Save
 from shardkeep.orbax._uncovered import refuse
-from shardkeep.orbax._write import Replace
+from shardkeep.orbax._write.items import Replace
 from shardkeep.orbax.v1 import _loading, _metadata, _saving
 from shardkeep.orbax.v1._context import Context, current_context, job_options
 from shardkeep.orbax.v1._handlers import check_state

@@ -15,7 +15,7 @@ from shardkeep.orbax._handlers import json_items
 from shardkeep.orbax._paths import Path
 from shardkeep.orbax._trees import describing, flattening, restoring
 from shardkeep.orbax._uncovered import refuse
-from shardkeep.orbax._write import FilesItem, LeafOptions, TreeItem
+from shardkeep.orbax._write.items import FilesItem, LeafOptions, TreeItem
 from shardkeep.orbax.v1 import _leaves
 from shardkeep.orbax.v1._awaited_path import PathAwaitingCreation
 from shardkeep.orbax.v1._context import Context, current_context, job_options

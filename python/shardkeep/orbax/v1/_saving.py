@@ -12,7 +12,7 @@ from shardkeep._save.driver import SaveJob
 from shardkeep.orbax import _saving
 from shardkeep.orbax._futures import run_sync
 from shardkeep.orbax._paths import PathLike, as_path
-from shardkeep.orbax._write import HandlerItem, Item
+from shardkeep.orbax._write.items import HandlerItem, Item
 from shardkeep.orbax.v1._awaited_path import CreatedPath
 from shardkeep.orbax.v1._context import (
     active_processes,

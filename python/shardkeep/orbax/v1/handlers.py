@@ -1,6 +1,5 @@
 """Handlers of checkpointables, and their registries."""
 
-from shardkeep.orbax._uncovered import uncovered
 from shardkeep.orbax.v1._handler_registry import (
     CheckpointableHandler as CheckpointableHandler,
     CheckpointableHandlerRegistry as CheckpointableHandlerRegistry,
@@ -10,5 +9,3 @@ from shardkeep.orbax.v1._handler_registry import (
     register_handler as register_handler,
 )
 from shardkeep.orbax.v1._handlers import JsonHandler as JsonHandler, PyTreeHandler as PyTreeHandler
-
-__getattr__ = uncovered(__name__)

@@ -10,7 +10,6 @@ import jax
 from shardkeep import _jax_private
 from shardkeep.multihost import is_primary_host, process_count, process_index
 from shardkeep.orbax._multihost import BARRIER_EVENT, is_pathways_backend
-from shardkeep.orbax._uncovered import uncovered
 
 __all__ = [
     "is_pathways_backend",
@@ -57,6 +56,3 @@ async def sync_global_processes(
     )
     await asyncio.to_thread(wait)
     jax.monitoring.record_event_duration_secs(record_event_name, time.monotonic() - began)
-
-
-__getattr__ = uncovered(__name__)

@@ -1,7 +1,6 @@
 """The groups of options in a `Context`."""
 
 from shardkeep.orbax._options import AtomicityMode as AtomicityMode
-from shardkeep.orbax._uncovered import uncovered
 from shardkeep.orbax.v1._options import (
     ArrayOptions as ArrayOptions,
     AsyncOptions as AsyncOptions,
@@ -16,5 +15,3 @@ from shardkeep.orbax.v1._options import (
     PyTreeOptions as PyTreeOptions,
     SafetensorsOptions as SafetensorsOptions,
 )
-
-__getattr__ = uncovered(__name__)

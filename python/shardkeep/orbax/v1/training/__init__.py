@@ -1,6 +1,5 @@
 """v1's manager of a run's steps, and its policies."""
 
-from shardkeep.orbax._uncovered import uncovered
 from shardkeep.orbax.v1._checkpointer import Checkpointer as Checkpointer
 from shardkeep.orbax.v1._steps import (
     CheckpointMetadata as CheckpointMetadata,
@@ -11,5 +10,3 @@ from shardkeep.orbax.v1.training import (
     preservation_policies as preservation_policies,
     save_decision_policies as save_decision_policies,
 )
-
-__getattr__ = uncovered(__name__)
