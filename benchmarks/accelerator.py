@@ -40,11 +40,13 @@ def make_state(mib, place):
     """Weights in bfloat16 with two float32 moments."""
     side = 8 * jax.local_device_count()
     side *= max(1, round((mib * MIB / LAYERS / 10) ** 0.5 / side))
-    base, state = np.random.default_rng(0).standard_normal((side, side), np.float32), {}
+    base = np.random.default_rng(0).standard_normal((side, side), np.float32)
+    state = {}
     for layer in range(LAYERS):
         noise = np.roll(base, layer + 1)
         state[f"w{layer}"] = (noise * 0.02).astype(jnp.bfloat16)
-        state[f"mu{layer}"], state[f"nu{layer}"] = noise * 1e-3, noise * noise * 1e-6
+        state[f"mu{layer}"] = noise * 1e-3
+        state[f"nu{layer}"] = noise * noise * 1e-6
     return state, copied(jax.device_put(state, place))
 
 
@@ -143,7 +145,8 @@ def bare_copies(state):
     shards = [shard.data for leaf in state.values() for shard in leaf.addressable_shards]
     pinned = [shard.sharding.with_memory_kind("pinned_host") for shard in shards]
     out, copies = seconds(lambda: jax.device_put(shards, pinned, may_alias=False))
-    pageable, devices = [np.array(copy) for copy in copies], [shard.device for shard in shards]
+    pageable = [np.array(copy) for copy in copies]
+    devices = [shard.device for shard in shards]
     return out, seconds(lambda: jax.device_put(pageable, devices, may_alias=False))[0]
 
 
@@ -161,7 +164,9 @@ def training_step(side):
 
 def during_training(contender, path, state, step):
     """How many times longer a step takes during a save, or None if the save blocks throughout."""
-    state, quiet, busy = copied(state), [], []
+    state = copied(state)
+    quiet = []
+    busy = []
     for _ in range(6):
         taken, state = seconds(lambda state=state: step(state))
         quiet.append(taken)
@@ -177,7 +182,8 @@ def during_training(contender, path, state, step):
 
 
 def one_round(contender, path, state, values):
-    state, began = copied(state), time.perf_counter()
+    state = copied(state)
+    began = time.perf_counter()
     wait = contender.start_save(path, state)
     row = {"stall": time.perf_counter() - began}
     wait()
@@ -204,7 +210,8 @@ def race(folder, options):
     step = training_step(options.matrix)
     for name in options.who:
         with contextlib.suppress(Skip):
-            contender, rounds = _contenders.get(name), defaultdict(list)
+            contender = _contenders.get(name)
+            rounds = defaultdict(list)
             for _ in range(options.rounds):
                 for key, value in one_round(contender, folder / name, state, values).items():
                     rounds[key].append(value)
@@ -226,7 +233,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--who", nargs="+", default=["shardkeep", "orbax", "safetensors"])
     options = parser.parse_args()
-    device, pose = jax.local_devices()[0], os.environ.get("SHARDKEEP_POSE_AS")
+    device = jax.local_devices()[0]
+    pose = os.environ.get("SHARDKEEP_POSE_AS")
     if device.platform == "cpu" and not pose:
         sys.exit("JAX has found no accelerator. To try this on CPUs, set SHARDKEEP_POSE_AS=gpu.")
     posed = f", posing as {pose}" if device.platform == "cpu" else ""

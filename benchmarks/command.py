@@ -27,16 +27,19 @@ def main():
     parser.add_argument("--mib", type=int, default=1024, help="in all leaves together")
     parser.add_argument("--dir", help="where to write")
     arguments = parser.parse_args()
-    length, random = (arguments.mib << 18) // arguments.leaves, np.random.default_rng(0)
+    length = (arguments.mib << 18) // arguments.leaves
+    random = np.random.default_rng(0)
     tree = {f"w{i}": random.standard_normal(length, np.float32) for i in range(arguments.leaves)}
     with tempfile.TemporaryDirectory(dir=arguments.dir) as folder:
         sk.save(f"{folder}/source", tree)
         print(f"{'seconds':12}{'convert to':>12}{'show':>12}{'show --stats':>14}{'diff':>12}")
         for name in FORMATS:
-            source, target = f"{folder}/source", f"{folder}/{name}"
+            source = f"{folder}/source"
+            target = f"{folder}/{name}"
             convert = seconds("convert", source, target, "--to", name)
             show = statistics.median(seconds("show", target) for _ in range(5))
-            stats, diff = seconds("show", target, "--stats"), seconds("diff", source, target)
+            stats = seconds("show", target, "--stats")
+            diff = seconds("diff", source, target)
             print(f"{name:12}{convert:12.2f}{show:12.2f}{stats:14.2f}{diff:12.2f}")
 
 

@@ -21,7 +21,7 @@ def distributed_state() -> Any:
 
 def _leave_the_job() -> None:
     global _inherited, _has_inherited_backends
-    _has_inherited_backends = _has_backends()
+    _has_inherited_backends = has_started_backends()
     if state := distributed_state():
         _inherited = state.client
 
@@ -31,18 +31,13 @@ os.register_at_fork(after_in_child=_leave_the_job)
 
 def has_started_backends() -> bool:
     """Whether JAX has looked for its devices, which it does before it compiles anything."""
-    module = sys.modules.get("jax._src.xla_bridge")
-    return module is not None and bool(module.backends_are_initialized())
+    # `backends_are_initialized` takes a lock, which a thread of a forked child's parent may hold.
+    return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
 
 
 def has_own_backends() -> bool:
     """Whether this process, and not one that it was forked from, has started JAX's backends."""
-    return _has_backends() and not _has_inherited_backends
-
-
-def _has_backends() -> bool:
-    # It takes no lock, which a thread of a forked child's parent may have held.
-    return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
+    return has_started_backends() and not _has_inherited_backends
 
 
 def reached_preemption(step: int) -> bool:

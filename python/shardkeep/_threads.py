@@ -69,7 +69,8 @@ class Future(concurrent.futures.Future[T]):
 
     def __init__(self) -> None:
         super().__init__()
-        self._condition, self._is_inherited = _Condition(), False
+        self._condition = _Condition()
+        self._is_inherited = False
         self.set_running_or_notify_cancel()
         _futures.add(self)
 
@@ -102,7 +103,8 @@ _futures: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
 def _inherit_futures() -> None:
     """Gives each a new lock, since a thread of the parent may have held the old one."""
     for future in _futures:
-        future._condition, future._is_inherited = _Condition(), True
+        future._condition = _Condition()
+        future._is_inherited = True
 
 
 os.register_at_fork(after_in_child=_inherit_futures)
@@ -114,7 +116,8 @@ def start(work: Callable[[], object], name: str, *, daemon: bool = False) -> Non
     Raises `RuntimeError` if no thread can start, as in some versions of Python during the exit. If
     this call is interrupted, `work` may still run.
     """
-    thread, launched = threading.Thread(target=work, name=name, daemon=daemon), Event()
+    thread = threading.Thread(target=work, name=name, daemon=daemon)
+    launched = Event()
 
     def launch() -> None:
         try:

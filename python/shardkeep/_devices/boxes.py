@@ -33,7 +33,8 @@ class Box(NamedTuple):
         return math.prod(self.shape)
 
     def intersect(self, other: "Box") -> "Box":
-        start, stop = map(max, self.start, other.start), map(min, self.stop, other.stop)
+        start = map(max, self.start, other.start)
+        stop = map(min, self.stop, other.stop)
         return Box.between(list(start), list(stop))
 
     def offset_in(self, outer: "Box") -> tuple[int, ...]:

@@ -50,9 +50,8 @@ class LeafRule(ShardingRule):
         pairs, structure = jax.tree.flatten_with_path(pytree)
         names = [pytrees.leaf_name(map(pytrees.plain_key, path)) for path, _ in pairs]
         specs = [self._choose(n, leaf).spec for n, (_, leaf) in zip(names, pairs, strict=True)]
-        if unmatched := [
-            _engine.printable(n) for n, s in zip(names, specs, strict=True) if s is None
-        ]:
+        unmatched = [_engine.printable(n) for n, s in zip(names, specs, strict=True) if s is None]
+        if unmatched:
             remedy = "Add a pattern, or pass strict=False to replicate such leaves."
             raise MismatchError("\n  ".join(["no pattern matches:", *abridge(unmatched), remedy]))
         return jax.tree.unflatten(structure, specs)

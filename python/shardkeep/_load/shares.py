@@ -91,7 +91,7 @@ def _plan_rounds(parts: dict[int, Part], forms: Sequence[Form], most: int) -> Wa
         for span in part.spans:
             for slab in _slabs(span, forms[span.array].item_size, size):
                 if slab.offset + slab.nbytes > start + size:
-                    number = number + 1
+                    number += 1
                     start = slab.offset
                     if number == len(rounds):
                         rounds.append(Round({}, []))

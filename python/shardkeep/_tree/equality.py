@@ -30,8 +30,10 @@ def _same_arrays(a: Any, b: Any) -> bool:
         return _same_bytes(a, b)
     jax = sys.modules["jax"]
     if jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key):
-        a, b = jax.random.key_data(a), jax.random.key_data(b)
-    ours, theirs = _local_shards(a), _local_shards(b)
+        a = jax.random.key_data(a)
+        b = jax.random.key_data(b)
+    ours = _local_shards(a)
+    theirs = _local_shards(b)
     if ours.keys() == theirs.keys():
         return all(_same_bytes(jax.device_get(ours[i]), jax.device_get(theirs[i])) for i in ours)
     for whole, shards in ((a, theirs), (b, ours)):

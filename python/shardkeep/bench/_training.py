@@ -92,7 +92,7 @@ def background(context: Context[BackgroundOptions], metrics: Metrics) -> None:
         stall = time.perf_counter() - began
         while not (steps and saving.done()):
             state = jax.block_until_ready(_train_step(state))
-            steps = steps + 1
+            steps += 1
         taken = time.perf_counter() - began
         saving.result()
     # Steps are timed again, so that a machine whose speed drifts does not pass for a cost.

@@ -27,6 +27,7 @@ from shardkeep.orbax._registry import Handler, Purpose
 from shardkeep.orbax._together import Restore
 from shardkeep.orbax._trees import describing
 from shardkeep.orbax._trees.descriptions import StepMetadata
+from shardkeep.orbax._write.items import Replace
 
 
 class Checkpointer:
@@ -103,13 +104,11 @@ class Checkpointer:
         options = _options.storage(
             self._multiprocessing_options, self._file_options, self._async_options
         )
-        options |= {"force": force, "custom_metadata": custom_metadata}
+        options |= {"replace": Replace.if_forced(force), "custom_metadata": custom_metadata}
         with _saving.declining(options["processes"]):
             given = _registry.make_args(self._handler, Purpose.SAVE, *args, **kwargs)
-        background = self._saves_in_background
-        self._start(
-            _saving.job_for(directory, self._handler, given, background=background, **options)
-        )
+        options["background"] = self._saves_in_background
+        self._start(_saving.job_for(directory, self._handler, given, **options))
 
     def _start(self, job: SaveJob) -> None:
         job.run(background=False).result()

@@ -243,7 +243,8 @@ class PlainArgs(CheckpointArgs):
     """The arguments of a call to an `Unregistered` handler."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.args, self.kwargs = args, kwargs
+        self.args = args
+        self.kwargs = kwargs
 
 
 def with_args(handler: Handler) -> Handler:

@@ -156,7 +156,8 @@ class _Origin:
         self._spec = spec
         if isinstance(spec.origin, np.ndarray):
             self._name = "an inline array"
-            self.shape, stored = spec.origin.shape, spec.origin.dtype
+            self.shape = spec.origin.shape
+            stored = spec.origin.dtype
         elif source is None:
             document = ".zarray" if spec.version == 2 else "zarr.json"
             raise _NoArrayError(f"NOT_FOUND: no array is at {spec.origin}: it has no {document}")

@@ -193,9 +193,7 @@ class CompositeCheckpointHandler(BuiltinHandler):
                 where = _engine.printable(_paths.location(directory))
                 raise KeyError(f"{where} has no item {name!r}, only {list(places)}")
             handler = self.handler_for(name, wanted[name])
-            if isinstance(places[name], orbax_tree.Subtree) and not isinstance(
-                handler, BuiltinHandler
-            ):
+            if _lacks_folder(handler, places[name]):
                 refuse(
                     f"A {type(handler).__name__} on a checkpoint that is not in Orbax's format",
                     f"There, {name!r} has no folder. Restore it with `args.PyTreeRestore`.",
@@ -235,7 +233,7 @@ class CompositeCheckpointHandler(BuiltinHandler):
         for name, place in places.items():
             handler = known.get(name)
             handlers[name] = handlers.get(name) or (handler and _registry.typestr(handler))
-            if isinstance(place, orbax_tree.Subtree) and not isinstance(handler, BuiltinHandler):
+            if _lacks_folder(handler, place):
                 continue
             with contextlib.suppress(FileNotFoundError):
                 items[name] = _registry.call_if_defined(handler, "metadata", place)
@@ -262,6 +260,11 @@ def check_has_all_items(step: PathLike) -> None:
     """Raises if an item is missing, which a restore that names none would not notice."""
     if orbax_tree.top_keys(step) is None:
         _engine.check_orbax_items(_paths.location(step))
+
+
+def _lacks_folder(handler: Handler, place: orbax_tree.TreeLocation) -> bool:
+    """A user's handler needs a folder, and an item in another format has none."""
+    return isinstance(place, orbax_tree.Subtree) and not isinstance(handler, BuiltinHandler)
 
 
 def _places(directory: PathLike) -> dict[str, orbax_tree.TreeLocation]:

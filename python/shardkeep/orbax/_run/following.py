@@ -27,7 +27,8 @@ class _Snapshots:
     def __init__(
         self, directory: PathLike, name_format: NameFormat[Any], snapshot_dir: PathLike | None
     ) -> None:
-        self.name, self._name_format = location(directory), name_format
+        self.name = location(directory)
+        self._name_format = name_format
         self._folder = location(snapshot_dir or self.name.child(_SNAPSHOTS))
         if is_same(self._folder, self.name):
             raise MismatchError("snapshot_dir must not be the run's own folder")
@@ -69,9 +70,8 @@ class _Snapshots:
         group = ProcessGroup.of(None)
         while True:
             follower = Follower(self, self.latest, group, peer_timeout=None)
-            with contextlib.ExitStack() as stack:
-                steps: Any = follower.steps(after, math.inf if timeout is None else timeout)
-                stack.callback(steps.close)
+            steps: Any = follower.steps(after, math.inf if timeout is None else timeout)
+            with contextlib.closing(steps):
                 for step in steps:
                     after = step
                     yield step

@@ -122,12 +122,11 @@ class CheckpointManager(BaseManager):
             timeout=self._job_options["timeout"],
             deletes_in_background=options.enable_background_delete,
         )
+        stores_metadata = options.save_root_metadata and not options.read_only
         run.open(
             create=options.create,
             mode=self._job_options["mode"],
-            root_metadata=metadata
-            if options.save_root_metadata and not options.read_only
-            else None,
+            root_metadata=metadata if stores_metadata else None,
             remove_unfinished=options.cleanup_tmp_directories,
             with_metrics=not options.lightweight_initialize,
             # In Orbax these are the two options for which processes wait for each other.

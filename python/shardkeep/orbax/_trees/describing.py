@@ -58,9 +58,9 @@ def _of_other_format(path: PathLike) -> StepMetadata:
     )
 
 
-def read_tree(path: TreeLocation, at: str | None = None) -> TreeMetadata:
+def read_tree(path: TreeLocation) -> TreeMetadata:
     """Describes each leaf of a tree in any format, without reading its arrays."""
-    return with_tree(path, _describe_tree, at)
+    return with_tree(path, _describe_tree)
 
 
 def _describe_tree(stored: OrbaxTree) -> TreeMetadata:

@@ -117,9 +117,9 @@ def inline_value(leaf: Node) -> Any:
     return leaf.plain({}) if leaf.kind in pytrees.CONTAINERS else leaf.content
 
 
-def with_tree(place: TreeLocation, use: Callable[[OrbaxTree], T], at: str | None = None) -> T:
+def with_tree(place: TreeLocation, use: Callable[[OrbaxTree], T]) -> T:
     """What `use` makes of the tree at `place`, once this process's own saves to it have ended."""
-    path, at = place if isinstance(place, Subtree) else (place, at)
+    path, at = place if isinstance(place, Subtree) else (place, None)
     where = _paths.location(path)
     return opening.from_one_save(where, lambda: _with_tree(where, use, at))
 

@@ -35,7 +35,6 @@ def restore_tree(
     *,
     partial: bool = False,
     memory_limit: int | None = None,
-    at: str | None = None,
 ) -> Any:
     """`item` gives the result's containers, and `restore_args` the form of its leaves."""
 
@@ -55,7 +54,7 @@ def restore_tree(
         restored = structure.unflatten(_fill(stored, nodes, found, chosen, memory_limit))
         return sharing.like_target(stored.place, item, restored)
 
-    return with_tree(path, restore, at)
+    return with_tree(path, restore)
 
 
 def _leaf_args(given: Any) -> RestoreArgs:

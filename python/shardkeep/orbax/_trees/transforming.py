@@ -83,7 +83,8 @@ def apply_transformations(
     Raises:
         ValueError: A transform names a leaf that the old tree lacks.
     """
-    old, new = by_name(original_tree), by_name(new_tree)
+    old = by_name(original_tree)
+    new = by_name(new_tree)
     for name, (origin, rule) in origins(old, new, transformations, default_to_original).items():
         if rule.multi_value_fn is not None:
             new[name] = rule.multi_value_fn(name, original_tree)

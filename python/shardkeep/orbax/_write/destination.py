@@ -91,7 +91,7 @@ class OrbaxDestination(Destination):
 
     def begin(self) -> None:
         save = self._save
-        replace = Replace.EVERYTHING if self.options.force else self.options.replace
+        replace = self.options.replace
         overwrite = replace in (Replace.CHECKPOINT, Replace.EVERYTHING)
         handshake.begin(self.operation, save, self.location, overwrite, lambda: save.begin(replace))
         if (mode := self.options.mode) is not None and self.operation.is_primary:

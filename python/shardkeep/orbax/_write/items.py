@@ -67,14 +67,16 @@ class Replace(enum.StrEnum):
     CHECKPOINT = enum.auto()
     EVERYTHING = enum.auto()
 
+    @staticmethod
+    def if_forced(force: bool) -> "Replace":
+        """What Orbax's `force` and `overwrite` mean outside a run."""
+        return Replace.EVERYTHING if force else Replace.NOTHING
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OrbaxOptions(CommonOptions):
     """The options of a whole checkpoint."""
 
-    # As in Orbax: whether to replace all that is at the path.
-    force: bool = False
-    # What to replace without `force`.
     replace: Replace = Replace.NOTHING
     # JSON values for `_CHECKPOINT_METADATA`.
     custom_metadata: Mapping[str, Any] | None = None

@@ -84,21 +84,22 @@ class Trees:
 
     def _store(self, path: KeyPath, leaf: Any) -> tuple[NodeKind, Any]:
         if pytrees.is_jax_array(leaf):
-            array, how = leaf, self._on_devices(path, leaf)
+            how = self._on_devices(path, leaf)
         elif isinstance(leaf, np.ndarray):
-            array, how = leaf, _NUMPY
+            how = _NUMPY
         elif leaf is None or (isinstance(leaf, str) and pytrees.is_storable_key(leaf)):
             return NodeKind.VALUE, leaf
         elif isinstance(leaf, int | float | complex | np.generic):
-            array, how = np.asarray(leaf), _NUMBER
+            leaf = np.asarray(leaf)
+            how = _NUMBER
         else:
             self._refuse(path, f"Orbax's format cannot hold this {type(leaf).__name__}")
             return NodeKind.VALUE, None
         name = self._name(path)
         if self._item.leaf_options and (options := self._item.leaf_options(path)):
-            how = _with_options(how, options, name, array)
+            how = _with_options(how, options, name, leaf)
         number = len(self.leaves)
-        self._arrays[f"{name} ({number})" if name in self._arrays else name] = array
+        self._arrays[f"{name} ({number})" if name in self._arrays else name] = leaf
         self.leaves.append(how)
         return NodeKind.ARRAY, number
 

@@ -14,6 +14,7 @@ from shardkeep.orbax._errors import UnsupportedValueError
 from shardkeep.orbax._handlers import json_items
 from shardkeep.orbax._paths import Path
 from shardkeep.orbax._trees import describing, flattening, restoring
+from shardkeep.orbax._trees.orbax_tree import TreeLocation
 from shardkeep.orbax._uncovered import refuse
 from shardkeep.orbax._write.items import FilesItem, LeafOptions, TreeItem
 from shardkeep.orbax.v1 import _leaves
@@ -104,7 +105,7 @@ class PyTreeHandler:
             use_compression=saving.use_compression,
         )
 
-    def _load(self, path: Path, target: Any, at: str | None = None) -> Any:
+    def _load(self, path: TreeLocation, target: Any) -> Any:
         context = self._context
         strict = not context.array.loading.enable_padding_and_truncation
         return restoring.restore_tree(
@@ -113,11 +114,10 @@ class PyTreeHandler:
             jax.tree.map(lambda leaf: _leaves.restore_args(leaf, strict), target),
             partial=context.pytree.loading.partial_load,
             memory_limit=context.memory.read_concurrent_bytes,
-            at=at,
         )
 
-    def _describe(self, path: Path, at: str | None = None) -> Any:
-        return jax.tree.map(_leaves.describe, describing.read_tree(path, at).tree)
+    def _describe(self, path: TreeLocation) -> Any:
+        return jax.tree.map(_leaves.describe, describing.read_tree(path).tree)
 
 
 def _leaf_options(*layers: Any) -> LeafOptions:

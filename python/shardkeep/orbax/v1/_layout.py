@@ -11,7 +11,7 @@ from shardkeep.orbax import _entries, _paths
 from shardkeep.orbax._paths import Path, PathLike
 from shardkeep.orbax._trees import describing
 from shardkeep.orbax._trees.descriptions import StepMetadata
-from shardkeep.orbax._trees.orbax_tree import STEP_FILE, TREE_FILE
+from shardkeep.orbax._trees.orbax_tree import STEP_FILE, TREE_FILE, Subtree, TreeLocation
 from shardkeep.orbax.v1._context import Context
 from shardkeep.orbax.v1._options import CheckpointLayout
 
@@ -69,6 +69,10 @@ class Found:
         """In a checkpoint without Orbax's markers, these stand for the checkpointables."""
         stored = opening.read(_paths.location(self.path), StoredTree)
         return [str(key) for key in stored.root.children]
+
+    def subtree(self, key: str | None) -> TreeLocation:
+        """One of `top_keys`, or for None the whole checkpoint."""
+        return self.path if key is None else Subtree(self.path, key)
 
     def check_has_all_items(self) -> None:
         """For a caller that goes by what is there, and so would not miss what has yet to arrive."""

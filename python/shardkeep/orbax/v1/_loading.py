@@ -175,7 +175,7 @@ def _load_item(
     async def through_handler() -> Any:
         reading: Awaitable[Any]
         if found.step is None:
-            reading = later(lambda: PyTreeHandler()._load(found.path, target, at=name))
+            reading = later(lambda: PyTreeHandler()._load(found.subtree(name), target))
         else:
             registry = context.checkpointables.registry
             handler = handler_for_load(registry, name or "", target, found.saved_by(name))

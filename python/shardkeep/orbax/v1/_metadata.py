@@ -11,6 +11,7 @@ from shardkeep._load import opening
 from shardkeep._load.describe import describe
 from shardkeep.orbax._futures import run_sync
 from shardkeep.orbax._paths import Path, PathLike, location
+from shardkeep.orbax._run.records import utc
 from shardkeep.orbax._trees.describing import read_step
 from shardkeep.orbax._uncovered import refuse
 from shardkeep.orbax.v1._context import Context, context_for_load
@@ -53,9 +54,7 @@ class CheckpointMetadata(Generic[T]):
 
 
 def _as_datetime(nanoseconds: int | None) -> datetime.datetime | None:
-    if nanoseconds is None:
-        return None
-    return datetime.datetime.fromtimestamp(nanoseconds / 1e9, datetime.UTC)
+    return None if nanoseconds is None else utc(nanoseconds / 1e9)
 
 
 def metadata(path: PathLike, checkpointable_name: str | None = AUTO) -> CheckpointMetadata[Any]:
@@ -84,7 +83,7 @@ def _describe_tree(path: PathLike, checkpointable_name: str | None) -> Checkpoin
     name = found.tree_name(checkpointable_name)
     if found.names is not None and name is not None:
         return _described(found, _describe_item(found, name, context))
-    return _described(found, PyTreeHandler()._describe(found.path, at=name))
+    return _described(found, PyTreeHandler()._describe(found.subtree(name)))
 
 
 def checkpointables_metadata(path: PathLike) -> CheckpointMetadata[dict[str, Any]]:
@@ -107,7 +106,7 @@ def _describe_all(path: PathLike) -> CheckpointMetadata[dict[str, Any]]:
     found = find_named(path, context)
     found.check_has_all_items()
     if found.names is None:
-        trees = {name: PyTreeHandler()._describe(found.path, at=name) for name in found.top_keys()}
+        trees = {name: PyTreeHandler()._describe(found.subtree(name)) for name in found.top_keys()}
         return _described(found, trees)
     return _described(found, {name: _describe_item(found, name, context) for name in found.names})
 

@@ -12,7 +12,7 @@ from shardkeep._save.driver import SaveJob
 from shardkeep.orbax import _saving
 from shardkeep.orbax._futures import run_sync
 from shardkeep.orbax._paths import PathLike, as_path
-from shardkeep.orbax._write.items import HandlerItem, Item
+from shardkeep.orbax._write.items import HandlerItem, Item, Replace
 from shardkeep.orbax.v1._awaited_path import CreatedPath
 from shardkeep.orbax.v1._context import (
     active_processes,
@@ -101,7 +101,7 @@ def save_checkpointables(
         ValueError: `path` is taken, a name is reserved, or a tree cannot be stored.
         KeyError: No handler takes one of them.
     """
-    options = {"force": overwrite, "custom_metadata": custom_metadata}
+    options = {"replace": Replace.if_forced(overwrite), "custom_metadata": custom_metadata}
     job_for(path, checkpointables, **options).run(background=False).result()
 
 
@@ -118,7 +118,7 @@ def save_checkpointables_async(
     Returns:
         A response whose `result()` waits for the commit, and raises if the save failed.
     """
-    options = {"force": overwrite, "custom_metadata": custom_metadata}
+    options = {"replace": Replace.if_forced(overwrite), "custom_metadata": custom_metadata}
     saving = job_for(path, checkpointables, **options).run(background=True)
     return FutureResponse(saving, lambda report: None)
 
