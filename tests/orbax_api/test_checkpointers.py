@@ -437,3 +437,9 @@ def test_options_are_honoured(path):
 def test_options_that_are_not_honoured_are_refused(call, path):
     with pytest.raises(sk.UnsupportedError, match="not covered"):
         call(saved(ours, path, {"a": 1}))
+
+
+def test_a_checkpoint_is_restored_from_a_folder_whose_name_is_not_utf8(tmp_path):
+    ocp.PyTreeCheckpointer().save(tmp_path / "saved", {"w": np.arange(3.0)})
+    renamed = (tmp_path / "saved").rename(tmp_path / "caf\udce9")
+    assert ocp.PyTreeCheckpointer().restore(renamed)["w"].tolist() == [0, 1, 2]

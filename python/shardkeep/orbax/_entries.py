@@ -7,6 +7,7 @@ from shardkeep._arguments import Location
 from shardkeep._errors import MismatchError, NotFoundError
 from shardkeep._records import RunEntry, State
 from shardkeep._save import pending
+from shardkeep._tree import pytrees
 from shardkeep.orbax._paths import PathLike, as_path, location
 
 
@@ -39,8 +40,9 @@ def check_finished(path: PathLike) -> None:
     where = location(path)
     folder = as_path(where)
     pending.wait_for(where)
-    # The root of a bucket is no entry of any folder.
-    entry = None if folder.parent == folder else entry_at(where)
+    # No run has the root of a bucket as an entry, or a name that is not UTF-8.
+    is_entry = folder.parent != folder and pytrees.is_storable_key(folder.name)
+    entry = entry_at(where) if is_entry else None
     if entry is not None and entry.was_saved:
         return
     if not folder.exists():
