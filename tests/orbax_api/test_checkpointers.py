@@ -440,6 +440,25 @@ def test_options_that_are_not_honoured_are_refused(call, path):
 
 
 def test_a_checkpoint_is_restored_from_a_folder_whose_name_is_not_utf8(tmp_path):
-    ocp.PyTreeCheckpointer().save(tmp_path / "saved", {"w": np.arange(3.0)})
+    ours.PyTreeCheckpointer().save(tmp_path / "saved", {"w": np.arange(3.0)})
     renamed = (tmp_path / "saved").rename(tmp_path / "caf\udce9")
-    assert ocp.PyTreeCheckpointer().restore(renamed)["w"].tolist() == [0, 1, 2]
+    assert ours.PyTreeCheckpointer().restore(renamed)["w"].tolist() == [0, 1, 2]
+
+
+def nested(depth):
+    return float("nan") if depth == 0 else {"inner": nested(depth - 1)}
+
+
+@pytest.mark.parametrize("owner", ["step", "tree"])
+def test_custom_metadata_that_would_not_open_again_is_refused(tmp_path, owner):
+    def save(metadata):
+        own = {"step": None, "tree": None, owner: metadata}
+        args = ours.args.PyTreeSave({"w": 1.5}, custom_metadata=own["tree"])
+        ours.PyTreeCheckpointer().save(tmp_path / "saved", args, custom_metadata=own["step"])
+
+    for metadata in [{"paths": ["caf\udce9"]}, {"caf\udce9": 1}, nested(126)]:
+        with pytest.raises(ValueError, match=r"custom_metadata .*(Unicode|125 deep)"):
+            save(metadata)
+        assert not list(tmp_path.iterdir())
+    save(nested(125))
+    assert ours.PyTreeCheckpointer().restore(tmp_path / "saved") == {"w": 1.5}

@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import json
 import pathlib
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeAlias
@@ -138,8 +137,6 @@ def job_for(
             options.setdefault("memory_limit", handler._save_limit)
         else:
             contents = _users_item(handler, args, blocking=not background)
-        # For metadata that is not JSON, Orbax raises the error of `json` itself.
-        json.dumps(options.get("custom_metadata"))
     return job_for_items(path, contents, **options)
 
 

@@ -52,8 +52,6 @@ def _tree_item(
     if flattening.is_terminal(tree) and flattening.is_empty(tree):
         raise UnsupportedValueError("the item is empty, so there is nothing to save")
     _check_containers(tree)
-    # For metadata that is not JSON, Orbax raises the error of `json` itself.
-    json.dumps(custom_metadata)
     options = None if save_args is None else _leaf_options(tree, save_args)
     return TreeItem(tree, handler, options, compress, custom_metadata, allows_empty=True)
 

@@ -21,6 +21,7 @@ from shardkeep.orbax._write.items import (
     OrbaxOptions,
     Replace,
     TreeItem,
+    metadata_json,
 )
 from shardkeep.orbax._write.trees import Trees
 
@@ -64,7 +65,7 @@ class OrbaxDestination(Destination):
         handlers = {name: item.handler for name, item in items.items()}
         notes = StepFields(
             handlers=json.dumps(handlers if is_composite else handlers[""]),
-            metadata=json.dumps(dict(options.custom_metadata or {})),
+            metadata=metadata_json(dict(options.custom_metadata or {})),
             # As in Orbax, a step's metrics are an item of their own.
             metrics="{}",
         )

@@ -2,12 +2,17 @@
 
 import dataclasses
 import enum
+import json
 import pathlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
+from shardkeep._errors import UnsupportedError
 from shardkeep._save.destination import CommonOptions
-from shardkeep._tree.pytrees import KeyPath
+from shardkeep._tree.pytrees import KeyPath, is_storable_key
+
+# The engine reads JSON up to 127 deep. The file takes one level, and a NaN one more.
+_DEEPEST_METADATA = 125
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,3 +93,19 @@ class OrbaxOptions(CommonOptions):
     part_of_save: bool = False
     # The primary calls this once it has committed. If it raises, the save does, in all processes.
     on_commit: Callable[[], None] | None = None
+
+
+def metadata_json(custom_metadata: Any) -> str:
+    """Refuses what would keep the checkpoint from opening, although `json` can write it."""
+    # For metadata that is not JSON, Orbax raises the error of `json` itself.
+    text = json.dumps(custom_metadata)
+    level = [json.loads(text)]
+    for _ in range(_DEEPEST_METADATA + 1):
+        if not all(is_storable_key(node) for node in level if isinstance(node, str)):
+            raise UnsupportedError("custom_metadata has a string that is not valid Unicode")
+        containers = [node for node in level if isinstance(node, dict | list)]
+        if not containers:
+            return text
+        level = [key_or_item for node in containers for key_or_item in node]
+        level += [value for node in containers if isinstance(node, dict) for value in node.values()]
+    raise UnsupportedError(f"custom_metadata is nested more than {_DEEPEST_METADATA} deep")

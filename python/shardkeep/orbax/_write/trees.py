@@ -1,6 +1,5 @@
 """Takes the trees of a save apart as Orbax does, into the engine's terms."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from shardkeep._tree import dtypes, pytrees
 from shardkeep._tree.hidden_arrays import HiddenArrays
 from shardkeep._tree.pytrees import Branch, Flattened, KeyPath
 from shardkeep.orbax._write import shardings
-from shardkeep.orbax._write.items import LeafOptions, TreeItem
+from shardkeep.orbax._write.items import LeafOptions, TreeItem, metadata_json
 
 _NUMPY = OrbaxLeaf(is_jax=False, is_number=False, sharding=None)
 _NUMBER = OrbaxLeaf(is_jax=False, is_number=True, sharding=None)
@@ -50,7 +49,7 @@ class Trees:
         if kind in pytrees.CONTAINERS and content == 0 and not item.allows_empty:
             self._refuse((), "it has no keys")
         return OrbaxTree(
-            self._entries, bool(item.use_compression), json.dumps(item.custom_metadata)
+            self._entries, bool(item.use_compression), metadata_json(item.custom_metadata)
         )
 
     def contents(self) -> Contents:

@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import functools
-import json
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -157,7 +156,6 @@ def _check_custom_metadata(metadata: object) -> None:
         return
     if not isinstance(metadata, dict) or not all(isinstance(key, str) for key in metadata):
         raise ValueError("`custom_metadata` must be a dict whose keys are strings")
-    json.dumps(metadata)
 
 
 def _item(handler: Handler, value: Any) -> Item:
