@@ -72,7 +72,7 @@ def test_a_save_ends_wherever_it_is_interrupted_and_leaves_a_whole_checkpoint(pa
 
     for call in (blocking, in_the_background):
         stored = [0] * 3
-        sweep(call, check, [*FILES, "_save/api.py"])
+        sweep(call, check, [*FILES, "_save/"])
     """
     assert min(points(code, path)) > 50
 
@@ -162,13 +162,20 @@ def test_a_checkpointer_waits_for_its_save_and_raises_its_error_wherever_it_is_i
     open_run = lambda directory: sk.Checkpointer(directory, keep=sk.Last(2), every=1)
     save = lambda n: manager.maybe_save(n, n)
     wait, steps = lambda: manager.wait(), lambda: manager.steps()
-    files = ["job.py", "queue.py", "manager.py", "loop.py", "retention.py", "_threads"]
+    files = ["job.py", "queue.py", "saver.py", "failures.py", "loop.py", "retention.py", "_threads"]
     """
     assert min(points(code + MANAGER_SWEEP, path)) > 50
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("options", ["every_seconds=1e-9", "local=folder + ' host', replicas=0"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        "every_seconds=1e-9",
+        "local=folder + ' host', replicas=0",
+        "every=1, local=folder + ' host', local_every=1, replicas=0",
+    ],
+)
 def test_a_checkpointer_goes_on_saving_wherever_it_is_interrupted(path, options):
     code = f"""
     def check(n):
@@ -177,7 +184,8 @@ def test_a_checkpointer_goes_on_saving_wherever_it_is_interrupted(path, options)
         assert ckpt.load() == n
         ckpt.wait()
 
-    files = ["checkpointer.py", "loop.py", "schedule.py", "local/manager.py", "queue.py"]
+    files = ["checkpointer.py", "loop.py", "schedule.py", "saver.py", "local/steps.py"]
+    files += ["queue.py", "job.py", "driver.py", "feeds.py"]
     with sk.Checkpointer(folder, keep=sk.Last(1), {options}) as ckpt:
         sweep(lambda n: ckpt.maybe_save(2 * n, n), check, files)
     """
@@ -194,7 +202,7 @@ def test_an_orbax_manager_waits_for_its_save_and_raises_its_error_wherever_it_is
     open_run = lambda directory: ocp.CheckpointManager(directory, options=options)
     save = lambda n: manager.save(n, args=ocp.args.StandardSave([n]))
     wait, steps = lambda: manager.wait_until_finished(), lambda: manager.all_steps()
-    files = ["_save/job.py", "queue.py", "_manager.py", "run.py", "_saving.py", "_threads"]
+    files = ["_save/job.py", "queue.py", "manager.py", "run.py", "_saving.py", "_threads"]
     """
     assert min(points(code + MANAGER_SWEEP, path)) > 50
 
