@@ -1,11 +1,12 @@
 """Checks of the arguments that several public functions share."""
 
+import dataclasses
 import math
 import numbers
 import operator
 import os
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from shardkeep import _engine
 from shardkeep._errors import MismatchError
@@ -74,3 +75,14 @@ def byte_limit(value: int | None) -> int | None:
 
 def seconds(timeout: float | None) -> float:
     return math.inf if timeout is None else positive("timeout", timeout)
+
+
+@dataclasses.dataclass(frozen=True)
+class Keywords:
+    """The base of a dataclass whose fields are keywords of public functions."""
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
+        """Picks the fields out of the arguments of such a function, as `locals()` gives them."""
+        names = (field.name for field in dataclasses.fields(cls))
+        return cls(**{name: arguments[name] for name in names if name in arguments})

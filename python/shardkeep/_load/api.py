@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import time
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Self, TypeVar, Unpack, overload
+from typing import Any, Literal, NamedTuple, TypeVar, Unpack, overload
 
 from numpy.typing import DTypeLike
 
@@ -120,7 +120,7 @@ def load(
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(_arguments.Keywords):
     """The keyword arguments of `load`."""
 
     at: str | None = None
@@ -143,12 +143,6 @@ class Options:
     progress: bool = False
     # Whether training goes on from the result, which must then be the very state that was saved.
     is_resume: bool = False
-
-    @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> Self:
-        """Picks the options out of the arguments of a public function, as `locals()` gives them."""
-        names = (field.name for field in dataclasses.fields(cls))
-        return cls(**{name: arguments[name] for name in names if name in arguments})
 
     def view(self) -> View:
         return view_of(at=self.at, select=self.select, rename=self.rename, mapping=self.mapping)

@@ -63,17 +63,7 @@ def save(
         params = sk.load("run/final")["params"]
         ```
     """
-    options = Options(
-        overwrite=overwrite,
-        metadata=metadata,
-        compression=compression,
-        base=base,
-        memory_limit=memory_limit,
-        timeout=timeout,
-        processes=processes,
-        storage_options=storage_options,
-        progress=progress,
-    )
+    options = Options.among(locals())
     return SaveJob(FolderDestination(path, options), Snapshot(tree)).run(background=False).result()
 
 
@@ -128,15 +118,5 @@ def save_async(
         saving.result()
         ```
     """
-    options = Options(
-        overwrite=overwrite,
-        metadata=metadata,
-        compression=compression,
-        base=base,
-        memory_limit=memory_limit,
-        timeout=timeout,
-        processes=processes,
-        storage_options=storage_options,
-        progress=progress,
-    )
+    options = Options.among(locals())
     return SaveJob(FolderDestination(path, options), Snapshot(tree)).run(background=True)

@@ -19,7 +19,7 @@ _SECONDS_TO_LEAVE = 5.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class CommonOptions:
+class CommonOptions(_arguments.Keywords):
     """The options of a save to any destination. Those without a comment are as for `save`."""
 
     memory_limit: int | None = None

@@ -131,17 +131,7 @@ class Checkpointer:
             raise MismatchError("local_every and replicas need `local`, a folder on each host")
         if on_save is not None and not callable(on_save):
             raise MismatchError(f"on_save must be a function, not a {type(on_save).__name__}")
-        self._options = Options(
-            overwrite=overwrite,
-            metadata=metadata,
-            compression=compression,
-            base=base,
-            memory_limit=memory_limit,
-            timeout=timeout,
-            processes=processes,
-            storage_options=storage_options,
-            progress=progress,
-        ).checked()
+        self._options = Options.among(locals()).checked()
         place = _open_place(directory, tiers, storage_options, Ignored(ignore))
         run = OpenRun(place, self._options, on_save)
         local_steps = None if local is None else LocalSteps(run, local, local_every, replicas)
