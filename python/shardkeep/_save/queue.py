@@ -27,15 +27,10 @@ class SaveQueue:
         return self._save is not None
 
     def start(
-        self,
-        job: Job[Any],
-        *,
-        background: bool = True,
-        future: _threads.Future[Any] | None = None,
-        on_start: Callable[[], None] = lambda: None,
+        self, job: Job[Any], *, background: bool = True, on_start: Callable[[], None] = lambda: None
     ) -> None:
-        """Runs `job`, which `QueuedSave` describes along with `future` and `on_start`."""
-        start_together([QueuedSave(self, job, future, on_start)], background=background)
+        """Runs `job`. `QueuedSave` describes `on_start`."""
+        start_together([QueuedSave(self, job, on_start=on_start)], background=background)
 
     def holds(self, future: _threads.Future[Any]) -> bool:
         return (save := self._save) is not None and save.future is future
@@ -56,21 +51,18 @@ class SaveQueue:
 
     def settle(self) -> None:
         """Waits for the save, lets go of it, and raises its error."""
+        if (error := self.dismiss()) is not None:
+            raise error
+
+    def dismiss(self) -> BaseException | None:
+        """As `settle`, but returns the error, for an owner that reports it in another way."""
         if (save := self._save) is None:
-            return
+            return None
         error = save.future.exception()
         # Another thread may have waited too, and started the next save since.
         if self._save is save:
             self._save = None
-        if error is not None:
-            raise error
-
-    def dismiss(self) -> None:
-        """As `settle`, for an owner that reports the `outcome` in another way."""
-        if (save := self._save) is not None:
-            save.future.exception()
-            if self._save is save:
-                self._save = None
+        return error
 
     def abandon(self, cause: BaseException) -> None:
         """Stops the save, unless it is too late for that, and does not wait for it."""

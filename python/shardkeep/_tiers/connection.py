@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import math
 import os
 import random
@@ -12,10 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 from shardkeep import _arguments, _engine
-from shardkeep._errors import CheckpointError, MismatchError, NotFoundError, StorageError
+from shardkeep._errors import CheckpointError, MismatchError, NotFoundError, StorageError, log
 from shardkeep._tiers import token as own_token
 
-_log = logging.getLogger("shardkeep")
 # Not the global generator, whose sequence a training script may rely on.
 _jitter = random.SystemRandom()
 _TRANSIENT = {408, 429, 502, 503, 504}
@@ -81,7 +79,7 @@ class Connection:
                 if status not in _TRANSIENT:
                     break
             if attempt == _RETRIES_BEFORE_WARNING and attempt < self._retries:
-                _log.warning("Still trying, but %s", failure)
+                log.warning("Still trying, but %s", failure)
         raise StorageError(failure)
 
     def _ask(self, name: str, body: str | None) -> tuple[int, bytes]:

@@ -48,10 +48,10 @@ class Divergence(NamedTuple):
 
 
 def counted_steps(
-    place: Resumable, steps: Sequence[SavedStep], readings: Sequence[StepRecord]
+    place: Resumable, steps: Sequence[SavedStep], records: Sequence[StepRecord]
 ) -> list[CountedStep]:
     """Those of `steps` whose roots were read, and those that have no root of ours."""
-    by_number = {reading.step.number: reading for reading in readings}
+    by_number = {record.step.number: record for record in records}
     counted = []
     for step in steps:
         read = functools.partial(place.reading, StepCopy(step.number))

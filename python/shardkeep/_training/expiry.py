@@ -53,25 +53,25 @@ class Expiry:
         Also returns whether that is certain. In a run with an evaluator it is not, since the
         primary may have judged before a score was added, or while a step was still held.
         """
-        readings = self.summaries.read(steps, side_files=True)
-        sides = [reading.side_files for reading in readings if reading.side_files is not None]
+        records = self.summaries.read(steps, side_files=True)
+        sides = [record.side_files for record in records if record.side_files is not None]
         has_evaluator = any(files.added_metrics or files.is_held for files in sides)
-        doomed = {reading.step.number for reading in self._plan(steps, readings, saved).expired}
+        doomed = {record.step.number for record in self._plan(steps, records, saved).expired}
         # The primary may have deleted a step since it was listed, so that it could not be judged.
         unread = {step.number for step in steps if step.root_in is not None}
-        if unread := unread - {reading.step.number for reading in readings}:
+        if unread := unread - {record.step.number for record in records}:
             doomed |= unread - {step.number for step in self._place.steps()}
         return doomed, not has_evaluator
 
     def _plan(self, steps: Sequence[SavedStep], readable: Sequence[StepRecord], saved: int) -> Plan:
         """A step that is not `readable` is neither counted nor deleted."""
         diverged = self._judge.diverged(counted_steps(self._place, steps, readable))
-        readings = {reading.step.number: reading for reading in readable}
-        known = policies.mark_diverged((reading.step for reading in readable), diverged)
+        records = {record.step.number: record for record in readable}
+        known = policies.mark_diverged((record.step for record in readable), diverged)
         if self._unranked is None:
             earlier = [step for step in known if step.number not in self._own_steps]
             self._unranked = {
-                readings[number].save_id: metric
+                records[number].save_id: metric
                 for metric in policies.ranking_metrics(self._keep)
                 for number in policies.unranked(earlier, metric)
             }
@@ -83,13 +83,13 @@ class Expiry:
         deletable = {step.number for step in steps if step.is_deletable and not step.is_held}
         expired = []
         for number in unwanted:
-            reading = readings[number]
-            metric = self._unranked.get(reading.save_id)
-            is_held = reading.side_files is not None and reading.side_files.is_held
-            if metric is not None and metric not in reading.step.metrics:
+            record = records[number]
+            metric = self._unranked.get(record.save_id)
+            is_held = record.side_files is not None and record.side_files.is_held
+            if metric is not None and metric not in record.step.metrics:
                 self._warn_of_metric(number, metric)
             elif number in deletable and number != saved and not is_held:
-                expired.append(reading)
+                expired.append(record)
         return Plan(_spare_finite_steps(expired, diverged), diverged)
 
     def _warn_of_metric(self, step: int, metric: str) -> None:
@@ -110,7 +110,7 @@ def _spare_finite_steps(
 
     Those go first, since without it they would look like the steps of a run that has a mask.
     """
-    numbers = {reading.step.number for reading in expired}
+    numbers = {record.step.number for record in expired}
     spared = {cause.finite_step for step, cause in diverged.items() if step not in numbers}
-    doomed = [reading for reading in expired if reading.step.number not in spared]
-    return sorted(doomed, key=lambda reading: reading.step.number not in diverged)
+    doomed = [record for record in expired if record.step.number not in spared]
+    return sorted(doomed, key=lambda record: record.step.number not in diverged)

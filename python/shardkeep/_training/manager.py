@@ -102,9 +102,9 @@ class StepManager:
     def best_step(self, metric: str, mode: str) -> int | None:
         listed = set(self.steps())
         steps = [step for step in self._run.steps() if step.number in listed]
-        readings = Summaries().read(steps, side_files=True)
-        diverged = Judge().diverged(counted_steps(self._run.place, steps, readings))
-        known = policies.mark_diverged((reading.step for reading in readings), diverged)
+        records = Summaries().read(steps, side_files=True)
+        diverged = Judge().diverged(counted_steps(self._run.place, steps, records))
+        known = policies.mark_diverged((record.step for record in records), diverged)
         for step in steps:
             # Another library's step has no root of ours, but may have metrics.
             if step.root_in is None:

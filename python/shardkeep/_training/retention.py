@@ -190,20 +190,20 @@ class Retention:
 
     def _carry_out(self, plan: Plan, saved: int) -> None:
         diverged = dict(plan.diverged)
-        for reading in plan.expired:
+        for record in plan.expired:
             # A step that has diverged may have got a hold since it was judged, or failed to go.
-            if any(cause.finite_step == reading.step.number for cause in diverged.values()):
+            if any(cause.finite_step == record.step.number for cause in diverged.values()):
                 continue
             with _logging_failure():
-                if self._delete(reading, saved):
-                    diverged.pop(reading.step.number, None)
+                if self._delete(record, saved):
+                    diverged.pop(record.step.number, None)
 
-    def _delete(self, reading: StepRecord, successor: int) -> bool:
+    def _delete(self, record: StepRecord, successor: int) -> bool:
         """Returns whether the step has gone."""
         assert self._expiry is not None
-        step = reading.step.number
+        step = record.step.number
         began = time.perf_counter()
-        revision = None if reading.side_files is None else reading.side_files.revision
+        revision = None if record.side_files is None else record.side_files.revision
         with self._lock:
             if step in self._later_steps():
                 return False
@@ -211,7 +211,7 @@ class Retention:
         try:
             self._expiry.summaries.forget(step)
             nbytes = self._place.delete(
-                step, reading.save_id, successor=successor, revision=revision
+                step, record.save_id, successor=successor, revision=revision
             )
         finally:
             deletion.ended.set()

@@ -18,12 +18,9 @@ class AllCopies:
     def __init__(self, hosts: Hosts, place: FolderPlace, *, is_primary: bool) -> None:
         self._hosts = hosts
         self._place = place
+        self.name = place.name
         # The first listing of `directory` runs during the survey.
         self._listing = _threads.submit(place.copies, "shardkeep-list") if is_primary else None
-
-    @property
-    def name(self) -> str:
-        return self._place.name
 
     def copies(self) -> list[StepCopy]:
         listing = self._listing

@@ -18,7 +18,8 @@ class FolderPlace:
     """A `Place` with each step at `location/<step>`. The engine knows the layout."""
 
     def __init__(self, location: Location, ignored: Ignored | None = None) -> None:
-        self._location = location
+        self.location = location
+        self.name: str = location
         self._ignored = ignored or Ignored()
         self.record = run_file.RunRecord(location)
         # The run file as it was before `copies` listed the steps.
@@ -29,16 +30,8 @@ class FolderPlace:
         # for ever, and a look at each after every save would cost ever more requests.
         self._not_ours: set[int] = set()
 
-    @property
-    def name(self) -> str:
-        return self._location
-
-    @property
-    def location(self) -> Location:
-        return self._location
-
     def with_storage_options(self, options: Mapping[str, Any]) -> Self:
-        return type(self)(_arguments.location(str(self._location), options), self._ignored)
+        return type(self)(_arguments.location(str(self.location), options), self._ignored)
 
     def steps(self) -> list[SavedStep]:
         return self._saved(self._run().saved_steps())
@@ -61,7 +54,7 @@ class FolderPlace:
 
     def copies(self) -> list[StepCopy]:
         # First, so that the file cannot tell of a step that was saved after the listing.
-        self._file_at_resume = run_file.read(self._location)
+        self._file_at_resume = run_file.read(self.location)
         return [StepCopy(step.number) for step in reversed(self.steps())]
 
     def check_resume(self, step: int | None) -> list[str]:
@@ -119,10 +112,10 @@ class FolderPlace:
 
     def tidy(self, written: Collection[int]) -> list[SavedStep]:
         self._not_ours.difference_update(written)
-        run = _engine.Run(self._location)
+        run = _engine.Run(self.location)
         listed = run.plain_steps(self._not_ours)
         found = {step: entry for step, entry in listed.items() if entry.name not in self._ignored}
-        if not self._location.is_local:
+        if not self.location.is_local:
             self._not_ours.update(step for step, entry in found.items() if not entry.is_native)
         ours = {step for step, entry in found.items() if _may_have_debris(entry)}
         self._clean = (self._clean & ours).difference(written)
@@ -150,7 +143,7 @@ class FolderPlace:
 
     def disown_local_steps(self, first: int, last: int | None, *, leaves_none: bool) -> None:
         self.record.forget_file()
-        _engine.RunFile.disown(self._location, first, last, leaves_none)
+        _engine.RunFile.disown(self.location, first, last, leaves_none)
 
     def hold(self, step: SavedStep) -> Callable[[], None] | None:
         if not step.is_deletable:
@@ -164,7 +157,7 @@ class FolderPlace:
         _engine.add_metrics(path, metrics)
 
     def _path(self, step: int) -> Location:
-        return self._location.child(_engine.step_name(step))
+        return self.location.child(_engine.step_name(step))
 
     def _find(self, step: int) -> Location:
         """Another library's step may have another name than ours would."""
@@ -172,13 +165,13 @@ class FolderPlace:
             raise NotFoundError(
                 f"{_engine.printable(self.name)} has no step {step} but one to ignore"
             )
-        return Location(self._run().find(step), self._location.options)
+        return Location(self._run().find(step), self.location.options)
 
     def _run(self, ignoring: Collection[str] = ()) -> _engine.Run:
         """The run without these entries, and without those that the user's globs match now."""
-        names = _engine.folder_names(self._location) if self._ignored else []
+        names = _engine.folder_names(self.location) if self._ignored else []
         matched = (name for name in names if name in self._ignored)
-        return _engine.Run(self._location, {*ignoring, *matched})
+        return _engine.Run(self.location, {*ignoring, *matched})
 
     def _saved(self, entries: Mapping[int, RunEntry]) -> list[SavedStep]:
         return [

@@ -1,4 +1,4 @@
-"""What a step manager needs of the place where a run's steps live."""
+"""What a `Checkpointer` needs of the place where a run's steps live."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager

@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from shardkeep import _arguments, _engine
 from shardkeep._arguments import Location
-from shardkeep._errors import CorruptError, MismatchError, NotFoundError, StorageError
+from shardkeep._errors import CorruptError, MismatchError, NotFoundError, StorageError, log
 from shardkeep._records import Finding
 from shardkeep._tiers import evaluators
 from shardkeep._tiers.client import Client, Listing, Step, execution_name, search
@@ -16,7 +15,6 @@ from shardkeep._training.steps import findings
 from shardkeep._training.steps.ignored import Ignored
 from shardkeep._training.steps.place import Deletion, SavedStep, StepCopy, refuse_foreign
 
-_log = logging.getLogger("shardkeep")
 _NOT_SAVED = ("reserved", "deleting", "setting_aside")
 
 
@@ -39,15 +37,12 @@ class TieredPlace:
         self._ignored = ignored
         self._client = service if isinstance(service, Client) else Client(service)
         self._id = execution_name(execution_id)
+        self.name = f"execution {self._id}"
         self._options = options
         # Steps whose fast copy is damaged.
         self._unfit_bases: set[int] = set()
         # What else the durable tier held when `copies` listed the steps.
         self._findings: list[Finding] = []
-
-    @property
-    def name(self) -> str:
-        return f"execution {self._id}"
 
     def with_storage_options(self, options: Mapping[str, Any]) -> Self:
         other = type(self)(self._client, self._id, options, self._ignored)
@@ -111,7 +106,7 @@ class TieredPlace:
                     f"{self.name} may have steps, so it does not start from scratch:"
                     f" {listing.outage}"
                 )
-            _log.warning("Going on with the steps that are known, since %s", listing.outage)
+            log.warning("Going on with the steps that are known, since %s", listing.outage)
         if not copies and listing.not_fresh and not listing.findings:
             raise MismatchError(listing.not_fresh)
         others = (Finding(**fields) for fields in listing.findings)
@@ -141,7 +136,7 @@ class TieredPlace:
                 raise
 
     def set_aside(self, step: int) -> str | None:
-        path = self._path(step)
+        path = self._locate(self._find(step).path)
         if _engine.entry_at(path).is_foreign:
             return None
         self._client.delete(self._id, step, keep_files=True)
@@ -169,9 +164,7 @@ class TieredPlace:
         return found.bytes if evaluators.retire(self._client, self._id, step, successor) else None
 
     def plan_deletion(self, step: int) -> Deletion:
-        if (found := self._saved().get(step)) is None:
-            raise NotFoundError(f"{self.name} has no step {step}")
-        return self._plan(found)
+        return self._plan(self._find(step))
 
     def plan_rollback(self, step: int, ignored: Collection[int]) -> Sequence[Deletion]:
         # A step that the service learnt of only later would be the one that a restart resumes.
@@ -198,9 +191,7 @@ class TieredPlace:
         return evaluators.hold(self._client, self._id, step.number)
 
     def add_metrics(self, step: int, metrics: dict[str, Any]) -> None:
-        if step not in self._saved():
-            raise NotFoundError(f"{self.name} has no step {step}")
-        evaluators.add_metrics(self._client, self._id, step, metrics)
+        evaluators.add_metrics(self._client, self._id, self._find(step).step, metrics)
 
     def _plan(self, found: Step) -> Deletion:
         refuse_foreign(self._locate(found.path), "delete it")
@@ -214,11 +205,11 @@ class TieredPlace:
             raise StorageError(f"the tier service may not know all steps yet: {problems}")
         return listing
 
-    def _path(self, step: int) -> Location:
-        """Where the step is now. It may be evicted at any time."""
+    def _find(self, step: int) -> Step:
+        """The step as it is now. It may be evicted at any time."""
         if (found := self._saved().get(step)) is None:
             raise NotFoundError(f"{self.name} has no step {step}")
-        return self._locate(found.path)
+        return found
 
     def _saved(self) -> dict[int, Step]:
         found = self._client.steps(self._id)
