@@ -182,3 +182,23 @@ def test_a_program_without_tiers_imports_no_http_client(path):
         print("http.client" in sys.modules)
     """
     assert scripts.run(code, path)[0] == "False\n"
+
+
+@pytest.mark.parametrize("is_refused", [True, False])
+def test_an_earlier_error_is_still_raised_if_the_save_for_a_preemption_fails(path, is_refused):
+    def fail(write, destination):
+        raise sk.StorageError(f"cannot write step {destination.path[-1]}")
+
+    with (
+        internals.HAS_ANSWERED_SIGTERM.set(False),
+        internals.WRITE.wrap(fail),
+        sk.Checkpointer(path, every=10, handle_sigterm=False) as ckpt,
+    ):
+        ckpt.save(1, 1)
+        internals.pretend_sigterm(ckpt)
+        with pytest.raises(sk.UnsupportedError if is_refused else sk.StorageError) as raised:
+            ckpt.save(2, object() if is_refused else 2)
+        assert "step 1" not in str(raised.value)
+        with pytest.raises(sk.StorageError, match="cannot write step 1"):
+            ckpt.wait()
+        ckpt.wait()

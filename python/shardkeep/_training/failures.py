@@ -24,14 +24,14 @@ class FailureState(enum.Enum):
 class Failures:
     """The errors that the loop has yet to get. It gets each of them once.
 
-    The error of the `pending` save comes first, and then those of `on_save` and of retention
-    policies. A local step that storage has lost is only a warning, unless the job ends on it.
+    The error of the `pending` save comes first, and then those that are kept, as from `on_save` or
+    a retention policy. A local step that is lost is only a warning, unless the job ends on it.
     """
 
     def __init__(self, pending: SaveQueue) -> None:
         self._pending = pending
         # Oldest first. Any thread appends, and the loop's thread takes them out.
-        self._callback_errors = collections.deque[BaseException]()
+        self._kept_errors = collections.deque[BaseException]()
         # Errors are numbered as they are raised, since keeping one would keep its arrays alive.
         self._oldest_number = 0
         self._announced_number: int | None = None
@@ -42,7 +42,7 @@ class Failures:
         """Any thread may ask."""
         error = self._pending.failure
         if error is None:
-            error = next(iter(self._callback_errors.copy()), None)
+            error = next(iter(self._kept_errors.copy()), None)
         if error is None:
             return FailureState.NONE
         if is_absent(error):
@@ -72,12 +72,17 @@ class Failures:
         """Keeps an error for the loop, and logs it in case the program makes no further call."""
         log.error("%s failed. %s: %s", origin, type(error).__name__, error)
         error.add_note(f"{origin} raised this in the background.")
-        self._callback_errors.append(error)
+        self._kept_errors.append(error)
 
-    def raise_callback_error(self) -> None:
-        if self._callback_errors:
+    def put_back(self, error: BaseException | None) -> None:
+        """Keeps an error that a call had taken to raise, before that call failed by itself."""
+        if error is not None:
+            self._kept_errors.appendleft(error)
+
+    def raise_kept_error(self) -> None:
+        if self._kept_errors:
             self._oldest_number += 1
-            raise self._callback_errors.popleft()
+            raise self._kept_errors.popleft()
 
     def keep_lost_step(self, step: int, error: BaseException) -> None:
         """Keeps a local save's error, which fails `close` and the exit unless it is forgiven."""

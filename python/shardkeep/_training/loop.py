@@ -95,12 +95,14 @@ class Loop:
         began = time.monotonic()
         stopwatch = stall.Stopwatch()
         is_preemption = self._schedule.take(step.number)
+        earlier_error = None
         try:
             future, earlier_error = self._saver.save(step, is_urgent=is_preemption)
             self._schedule.saving = future
             if is_preemption:
                 self._answer_preemption()
         except BaseException:
+            self._run.failures.put_back(earlier_error)
             if is_preemption:
                 # The next step must answer it.
                 self._preemption.is_requested = True

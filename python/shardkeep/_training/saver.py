@@ -82,6 +82,7 @@ class Saver:
         stopwatch = Stopwatch()
         snapshot = Snapshot(step.tree)
         saves: list[QueuedSave] = []
+        earlier_error = None
         try:
             if self.local is not None and (is_urgent or self.local.needs_copy(step.number)):
                 with declining("save", self._run.group):
@@ -97,6 +98,7 @@ class Saver:
                 note_start = functools.partial(self._note_start, step.number, future)
                 start_together([*saves, QueuedSave(self._run.pending, job, future, note_start)])
         except BaseException as error:
+            self._run.failures.put_back(earlier_error)
             for save in saves:
                 save.give_up(error)
             raise
@@ -128,10 +130,10 @@ class Saver:
             run.failures.forgive_lost_step(up_to=self.current)
 
     def settle(self) -> None:
-        """As `settle_save`, and then raises the oldest error of `on_save` or a policy, once."""
+        """As `settle_save`, and then raises the oldest error that `Failures` keeps, once."""
         self.settle_save()
         if self._run.may_wait:
-            self._run.failures.raise_callback_error()
+            self._run.failures.raise_kept_error()
 
     def settle_local(self) -> None:
         if self.local is not None:
