@@ -99,6 +99,7 @@ fn remove_data(store: &Folder, id: SaveId, marker: Option<&str>) -> Result<()> {
 }
 
 /// One piece of garbage among the files of a folder's saves.
+#[derive(PartialEq)]
 pub(crate) enum Debris {
     /// An empty root, which a dead save put as its claim on a file system that has no better means.
     EmptyRoot,
@@ -203,6 +204,14 @@ pub(crate) fn survey(store: &Folder, folder: &SaveFiles) -> Result<Survey> {
         }
     }
     Ok(survey)
+}
+
+/// Removes as much of the `planned` debris as is still garbage. Since the plan was made, a save may
+/// have put a real root in place of an empty one, or a copy may have resumed with a dead one's files.
+pub(crate) fn remove_planned(store: &Folder, planned: &[Debris]) -> Result<()> {
+    let folder = SaveFiles::list(store)?.unwrap_or_default();
+    let found = survey(store, &folder)?.debris.into_iter().map(|(debris, _)| debris);
+    found.filter(|debris| planned.contains(debris)).try_for_each(|debris| debris.remove(store))
 }
 
 /// The side files of checkpoints that are gone, and those of readers and writers that have died.

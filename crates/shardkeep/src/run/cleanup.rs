@@ -8,30 +8,34 @@ use shardkeep_store::is_partial;
 
 use super::Run;
 use super::names::step_name;
-use super::step_folders::finish_deletions;
+use super::step_folders::{NamedFolder, delete_folder, finish_deletion, half_deleted_files};
 use crate::Result;
 use crate::commit::claim::remove_leftovers;
 use crate::commit::debris::{self, Debris};
 use crate::commit::{SaveFiles, owner};
-use crate::folder::Folder;
+use crate::folder::{Folder, TemporaryName};
 use crate::formats::leftovers;
 use crate::formats::orbax::write::{
     abandoned_files, backup_debris, clean_orbax_run, undo_replacement,
 };
+use crate::formats::state::is_half_deleted;
 
 /// One step of a clean-up. The plan may be out of date by the time that it runs, so a step that
 /// could harm a checkpoint first proves its case again.
 enum Action {
     /// Removes files that no one will want again.
     RemoveFiles(Vec<String>),
-    RemoveDebris(Debris),
+    RemoveDebris(Vec<Debris>),
     /// Removes the files of conversions that were killed.
     RemoveLeftovers,
     /// Puts back the checkpoint that a killed save in a bucket was replacing.
     UndoReplacement,
     /// Removes the folder itself, if it is empty.
     RemoveFolder,
-    FinishDeletions,
+    /// Removes a step in the folder that a killed deletion had given this temporary name.
+    RemoveDeletedStep(String),
+    /// Ends the killed deletion of the folder itself.
+    FinishDeletion,
     /// Clears up the folders that saves in Orbax's format leave beside their checkpoints.
     RemoveTemporaryFolders,
 }
@@ -53,8 +57,7 @@ impl Cleanup {
         if let Some(folder) = SaveFiles::list(store)? {
             plan.add_files_in(&folder)?;
         }
-        plan.files.extend(finish_deletions(store, true)?);
-        plan.actions.push(Action::FinishDeletions);
+        plan.add_killed_deletions()?;
         if store.can_rename() {
             plan.files.extend(abandoned_files(store)?);
             plan.actions.push(Action::RemoveTemporaryFolders);
@@ -84,11 +87,14 @@ impl Cleanup {
         for action in &self.actions {
             match action {
                 Action::RemoveFiles(files) => store.remove_all(files)?,
-                Action::RemoveDebris(debris) => debris.remove(store)?,
+                Action::RemoveDebris(planned) => debris::remove_planned(store, planned)?,
                 Action::RemoveLeftovers => remove_leftovers(store.clone(), leftovers)?,
                 Action::UndoReplacement => undo_replacement(store)?,
                 Action::RemoveFolder => drop(store.remove_empty()),
-                Action::FinishDeletions => drop(finish_deletions(store, false)?),
+                Action::RemoveDeletedStep(name) => {
+                    delete_folder(NamedFolder { parent: store.clone(), name: name.clone() })?;
+                }
+                Action::FinishDeletion => finish_deletion(store)?,
                 Action::RemoveTemporaryFolders => drop(clean_orbax_run(store)?),
             }
         }
@@ -105,9 +111,8 @@ impl Cleanup {
         self.add_plain(debris::stale_side_files(store, folder)?);
         let survey = debris::survey(store, folder)?;
         self.is_busy = survey.is_busy;
-        for (debris, files) in survey.debris {
-            self.add(Action::RemoveDebris(debris), files);
-        }
+        let (debris, files): (Vec<_>, Vec<_>) = survey.debris.into_iter().unzip();
+        self.add(Action::RemoveDebris(debris), files.concat());
         let all = store.names()?;
         let converted = if self.is_busy { Vec::new() } else { leftovers(store, &all)? };
         let backup = if self.is_busy { Vec::new() } else { backup_debris(store, &all)? };
@@ -122,6 +127,21 @@ impl Cleanup {
         if is_unfinished {
             self.actions.push(Action::RemoveFolder);
         }
+        Ok(())
+    }
+
+    fn add_killed_deletions(&mut self) -> Result<()> {
+        let inside = self.store.listing("")?.unwrap_or_default();
+        let mut files = Vec::new();
+        for name in inside.0.iter().filter(|name| TemporaryName::Deleted.strip(name).is_some()) {
+            files.extend(self.store.walk_only(vec![name.clone()]).unwrap_or_default().files);
+            self.actions.push(Action::RemoveDeletedStep(name.clone()));
+        }
+        if is_half_deleted(&inside) {
+            files.extend(half_deleted_files(&self.store, &inside)?);
+            self.actions.push(Action::FinishDeletion);
+        }
+        self.files.extend(files.into_iter().map(|file| (file.name, file.size)));
         Ok(())
     }
 

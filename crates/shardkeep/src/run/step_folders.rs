@@ -15,7 +15,7 @@ use shardkeep_format::orbax::{COMMIT_MARKER, STEP_METADATA, TOMBSTONE};
 use super::deletion::delete_any;
 use crate::commit::hold::has_live_hold;
 use crate::error::if_there;
-use crate::folder::{Folder, Inventory, Listing, TemporaryName, is_native_file};
+use crate::folder::{Folder, Inventory, ListedFile, Listing, TemporaryName, is_native_file};
 use crate::formats::orbax::ownership::users_entries;
 use crate::formats::state::is_half_deleted;
 use crate::runtime::Location;
@@ -150,29 +150,20 @@ pub fn copy_folder(step: NamedFolder, target: NamedFolder) -> Result<()> {
     step.store().copy_to(&target.store())
 }
 
-/// Ends the deletions that were killed in `folder`: its own, and those of the steps that it holds
-/// under a tombstone's name. Returns their files with their sizes. A `dry_run` only lists them.
-pub(crate) fn finish_deletions(folder: &Folder, dry_run: bool) -> Result<Vec<(String, u64)>> {
-    let inside = Listing(folder.names()?);
-    let mut found = Vec::new();
-    for name in inside.0.iter().filter(|name| TemporaryName::Deleted.strip(name).is_some()) {
-        let step = NamedFolder { parent: folder.clone(), name: name.clone() };
-        let files = step.store().walk().unwrap_or_default().files.into_iter();
-        found.extend(files.map(|file| (format!("{name}/{}", file.name), file.size)));
-        if !dry_run {
-            delete_folder(step)?;
-        }
-    }
+/// The files that [`finish_deletion`] removes.
+pub(super) fn half_deleted_files(step: &Folder, inside: &Listing) -> Result<Vec<ListedFile>> {
+    let mut entries = doomed_entries(step, inside)?;
+    entries.push(TOMBSTONE.to_owned());
+    Ok(step.walk_only(entries).unwrap_or_default().files)
+}
+
+/// Ends the killed deletion of a step, unless it has been saved again since.
+pub(super) fn finish_deletion(step: &Folder) -> Result<()> {
+    let inside = Listing(step.names()?);
     if is_half_deleted(&inside) {
-        let doomed = doomed_entries(folder, &inside)?;
-        let listed = doomed.iter().cloned().chain([TOMBSTONE.to_owned()]).collect();
-        let files = Inventory::list_only(folder, listed).unwrap_or_default().files;
-        found.extend(files.into_iter().map(|file| (file.name, file.size)));
-        if !dry_run {
-            delete_in_place(folder, doomed)?;
-        }
+        delete_in_place(step, doomed_entries(step, &inside)?)?;
     }
-    Ok(found)
+    Ok(())
 }
 
 /// The entries of a step that its deletion removes, the tombstone aside.
