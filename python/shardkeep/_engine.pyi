@@ -22,7 +22,6 @@ from shardkeep._records import (
     RunEntry,
     SideFiles,
     Sizes,
-    StepFields,
     StepNotes,
     StepSummary,
     StoredArray,
@@ -181,7 +180,9 @@ class Watch:
 def delete_folder(folder: str) -> int:
     """Deletes all in a step, and returns its bytes. After a kill it is whole, or not listed."""
 
-def remove_orbax_step(step: str, trash: str | None, *, by_retention: bool) -> int | None: ...
+def remove_orbax_step(step: str, trash: str | None, *, by_retention: bool) -> int | None:
+    """Deletes a step and returns its bytes, or moves it to `trash`. None if it must stay."""
+
 def copy_folder(step: str, target: str) -> None:
     """Copies a step, in place of what is at `target`. The two share bytes where storage can."""
 
@@ -420,7 +421,10 @@ class SpreadStep:
 
 @final
 class OrbaxSave:
-    """As `Save`, in Orbax's format. Unless it `commits`, it writes in another save's folder."""
+    """As `Save`, in Orbax's format. Unless it `commits`, it writes in another save's folder.
+
+    `handlers` and `metadata` are the JSON of those fields of `_CHECKPOINT_METADATA`.
+    """
 
     def __new__(
         cls,
@@ -430,7 +434,8 @@ class OrbaxSave:
         arrays: Sequence[ArraySpec],
         leaves: Sequence[OrbaxLeaf],
         layouts: Sequence[Layout],
-        notes: StepFields,
+        handlers: str,
+        metadata: str,
         commits: bool,
         process: int,
         processes: int,

@@ -169,14 +169,6 @@ class OrbaxItem(NamedTuple):
     has_handler: bool
 
 
-class StepFields(NamedTuple):
-    """What Orbax's `_CHECKPOINT_METADATA` says besides its times. Each field is JSON."""
-
-    handlers: str
-    metadata: str
-    metrics: str
-
-
 class Casting(enum.StrEnum):
     """What a change of dtype may do to a value."""
 
@@ -233,7 +225,7 @@ class Conversion(NamedTuple):
     to: str
     view: View
     dtype: str | None
-    checked: bool
+    casting: Casting
     metadata: Sequence[Entry] | None
     overwrite: bool
     compression: str
@@ -277,8 +269,8 @@ class ZarrWrite(NamedTuple):
     with_document: bool
     # Of the pieces. It is not the stored dtype where the spec asks for a cast.
     dtype: str
-    # Whether that cast may only round. The `cast` driver's may do more.
-    checked: bool
+    # What that cast may do. It only rounds, unless the spec has the `cast` driver.
+    casting: Casting
     pieces: list[ZarrPiece]
 
 

@@ -65,7 +65,8 @@ impl Convert {
             convert_to(&source, target, &options, monitor)
         })?;
         session.warn(&source);
-        let (format, stored) = (options.to.to_string(), report.stored_bytes);
+        let format = options.to.to_string();
+        let stored = report.stored_bytes;
         session.print(
             || json!({"format": format, "nbytes": report.nbytes, "stored_bytes": stored}),
             || vec![format!("Wrote {location}: {format}, {}", text::size(stored))],

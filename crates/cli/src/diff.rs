@@ -44,7 +44,8 @@ struct Pair<'a> {
 
 impl Diff {
     pub fn run(self, session: &Session) -> Outcome {
-        let (rename, mapping) = (&self.reshaping.renames(), self.reshaping.mapping()?);
+        let rename = &self.reshaping.renames();
+        let mapping = self.reshaping.mapping()?;
         let opened = [session.open(&self.a)?, session.open(&self.b)?];
         let [a, b] = self.subtrees(opened.map(|source| self.absent_chunks.apply(source)))?;
         let a =

@@ -18,7 +18,8 @@ pub struct Distance {
 
 impl Distance {
     pub fn between(decoder: &Decoder, dtypes: [DType; 2], bytes: [&[u8]; 2]) -> Self {
-        let (is_one_dtype, mut distance) = (dtypes[0] == dtypes[1], Self::default());
+        let is_one_dtype = dtypes[0] == dtypes[1];
+        let mut distance = Self::default();
         if is_one_dtype && bytes[0] == bytes[1] {
             return distance;
         }

@@ -27,7 +27,7 @@ Exit codes:
   6  what was asked for does not fit the checkpoint or the format
   7  the storage failed";
 
-fn spell(hint: Hint) -> Option<&'static str> {
+fn advice_for(hint: Hint) -> Option<&'static str> {
     Some(match hint {
         Hint::Overwrite => "Pass --overwrite to replace it.",
         Hint::SaveBeside => "Pass --overwrite to save beside them; they stay.",
@@ -45,7 +45,7 @@ fn spell(hint: Hint) -> Option<&'static str> {
 }
 
 pub fn message(error: &Error) -> String {
-    error.spelled(spell)
+    error.format_with(advice_for)
 }
 
 /// The exit code of an error, and its name in JSON.
@@ -69,7 +69,8 @@ pub fn report(error: &Error, session: &Session) -> u8 {
     {
         return CLOSED_PIPE;
     }
-    let ((code, kind), message) = (classify(error), message(error));
+    let (code, kind) = classify(error);
+    let message = message(error);
     session.tell(&message);
     let _ = session.print(|| json!({"error": {"kind": kind, "message": message}}), Vec::new);
     code

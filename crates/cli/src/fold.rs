@@ -10,7 +10,8 @@ pub fn fold(rows: Vec<Vec<String>>) -> Vec<Vec<String>> {
     if rows.len() <= MOST_UNFOLDED {
         return rows;
     }
-    let (mut groups, mut positions) = (Vec::new(), HashMap::new());
+    let mut groups = Vec::new();
+    let mut positions = HashMap::new();
     for row in &rows {
         let (texts, numbers) = split(&row[0]);
         let position = *positions.entry((texts.clone(), &row[1..])).or_insert(groups.len());
@@ -22,7 +23,7 @@ pub fn fold(rows: Vec<Vec<String>>) -> Vec<Vec<String>> {
     let merge = |(texts, cells, members): (Vec<&str>, &[String], Vec<Vec<u64>>)| {
         let mut name = texts[0].to_owned();
         for (position, text) in texts[1..].iter().enumerate() {
-            name += &spell(members.iter().map(|numbers| numbers[position]).collect());
+            name += &format_numbers(members.iter().map(|numbers| numbers[position]).collect());
             name += text;
         }
         if members.len() > 1 {
@@ -35,7 +36,10 @@ pub fn fold(rows: Vec<Vec<String>>) -> Vec<Vec<String>> {
 
 /// The numbers in a name, and the text before, between and after them.
 fn split(name: &str) -> (Vec<&str>, Vec<u64>) {
-    let (mut texts, mut numbers, mut text_start, mut start) = (Vec::new(), Vec::new(), 0, 0);
+    let mut texts = Vec::new();
+    let mut numbers = Vec::new();
+    let mut text_start = 0;
+    let mut start = 0;
     for run in name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit()) {
         let end = start + run.len();
         let digits = &name[start..end];
@@ -51,7 +55,7 @@ fn split(name: &str) -> (Vec<&str>, Vec<u64>) {
 }
 
 /// As in `7`, or `{0..3,6,7}`.
-fn spell(numbers: BTreeSet<u64>) -> String {
+fn format_numbers(numbers: BTreeSet<u64>) -> String {
     let numbers = Vec::from_iter(numbers);
     let run = |run: &[u64]| match run {
         [first, _, .., last] => format!("{first}..{last}"),

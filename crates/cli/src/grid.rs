@@ -8,8 +8,6 @@ use shardkeep::engine::format::native::SavedSharding;
 use shardkeep::engine::format::printable;
 use shardkeep::engine::{Source, Split};
 
-use crate::text;
-
 /// Columns of the terminal past which the grid goes on below.
 const WIDTH: usize = 100;
 /// Runs of process numbers that a cell lists.
@@ -30,7 +28,7 @@ impl Grid {
         (0..self.shape.len()).map(|axis| self.count(axis)).collect()
     }
 
-    /// As the saving program spelt it.
+    /// As the saving program wrote it.
     pub fn sharding(&self) -> Option<String> {
         self.split.sharding.as_ref().map(SavedSharding::to_string)
     }
@@ -94,18 +92,19 @@ impl Grid {
         );
         axes.truncate(2);
         axes.sort_unstable();
-        let (across, down) = (axes.last().copied(), (axes.len() == 2).then(|| axes[0]));
+        let across = axes.last().copied();
+        let down = (axes.len() == 2).then(|| axes[0]);
         let is_corner = |&part: &usize| axes.iter().all(|&axis| self.index(part, axis) == 0);
         let mut lines = Vec::new();
         for corner in (0..self.parts()).filter(is_corner) {
             lines.push(String::new());
             if self.shape.len() > 2 {
-                let spell = |(axis, range)| match Some(axis) {
+                let label = |(axis, range)| match Some(axis) {
                     axis if axis == down => "rows".into(),
                     axis if axis == across => "columns".into(),
                     _ => span(&range),
                 };
-                let axes: Vec<_> = self.region(corner).ranges().enumerate().map(spell).collect();
+                let axes: Vec<_> = self.region(corner).ranges().enumerate().map(label).collect();
                 lines.push(format!("[{}]", axes.join(", ")));
             }
             lines.extend(self.panel(corner, down, across));
@@ -120,7 +119,8 @@ impl Grid {
                 .collect(),
             None => vec![(String::new(), 0)],
         };
-        let (rows, columns): (Vec<_>, Vec<_>) = (labels(down), labels(across));
+        let rows: Vec<_> = labels(down);
+        let columns: Vec<_> = labels(across);
         let cells = rows
             .iter()
             .flat_map(|row| columns.iter().map(|c| self.cell(corner + row.1 + c.1).len()));
@@ -133,11 +133,7 @@ impl Grid {
                         cell: &dyn Fn(&(String, usize)) -> String| {
                 let cells: Vec<_> =
                     band.iter().map(|column| format!("{:^width$}", cell(column))).collect();
-                let line = format!(
-                    "{} {left}{}{right}",
-                    text::pad(label, margin, true),
-                    cells.join(between)
-                );
+                let line = format!("{label:>margin$} {left}{}{right}", cells.join(between));
                 line.trim_end().to_owned()
             };
             let rule = |joints| line("", joints, &|_| "─".repeat(width));

@@ -35,7 +35,8 @@ impl Reshaping {
 }
 
 fn read_mapping(path: &Path) -> Result<WeightMap> {
-    let (name, mut text) = (printable(&path.to_string_lossy()), Vec::new());
+    let name = printable(&path.to_string_lossy());
+    let mut text = Vec::new();
     File::open(path)
         .and_then(|file| file.take(limits::MAPPING_BYTES as u64 + 1).read_to_end(&mut text))
         .map_err(|error| Error::mismatch(format!("cannot read the mapping {name}: {error}")))?;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 use shardkeep::Result;
-use shardkeep::engine::{Deletion, Run, disown_local_steps, plain_step_number};
+use shardkeep::engine::{Deletion, OtherLocalSteps, Run, disown_local_steps, plain_step_number};
 
 use crate::exit::{self, Outcome};
 use crate::session::Session;
@@ -65,15 +65,15 @@ impl Rm {
     /// Hosts may hold copies of the steps that go, or later steps. No job must resume from those.
     fn disown_local_steps(&self, session: &Session, path: &Path) -> Result<()> {
         let location = session.locate(path)?;
-        let step = location.split().and_then(|(run, name)| Some((run, plain_step_number(&name)?)));
-        match (self.after, step) {
-            (Some(kept), _) => {
-                disown_local_steps(&location.folder()?, kept.saturating_add(1)..=u64::MAX, true)
-            }
-            (None, Some((run, step))) => disown_local_steps(&run.folder()?, step..=step, false),
-            (None, None) => Ok(None),
+        if let Some(kept) = self.after {
+            let later = kept.saturating_add(1)..=u64::MAX;
+            disown_local_steps(&location.folder()?, later, OtherLocalSteps::NotExpected)?;
+        } else if let Some((run, name)) = location.split()
+            && let Some(step) = plain_step_number(&name)
+        {
+            disown_local_steps(&run.folder()?, step..=step, OtherLocalSteps::Expected)?;
         }
-        .map(drop)
+        Ok(())
     }
 
     fn plan(&self, session: &Session) -> Result<Vec<Deletion>> {

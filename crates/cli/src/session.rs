@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::Value as Json;
-use shardkeep::engine::{Location, LogSink, Monitor, Run, Source, Steps, log_to};
+use shardkeep::engine::{Location, LogSink, Monitor, Run, Severity, Source, Steps, log_to};
 use shardkeep::{Error, Result};
 
 use crate::text;
@@ -40,11 +40,11 @@ pub enum Opened {
 struct Verbose(Instant);
 
 impl LogSink for Verbose {
-    fn wants(&self, _is_detail: bool) -> bool {
+    fn wants(&self, _: Severity) -> bool {
         true
     }
 
-    fn write(&self, _is_detail: bool, line: String) {
+    fn write(&self, _: Severity, line: String) {
         let _ = writeln!(io::stderr(), "shardkeep: [{:.3}] {line}", self.0.elapsed().as_secs_f64());
     }
 }
@@ -122,7 +122,8 @@ impl Session {
     ) -> T {
         let style = ProgressStyle::with_template(BAR).unwrap_or(ProgressStyle::default_bar());
         let bar = ProgressBar::new(0).with_style(style).with_message(verb);
-        let (monitor, (running, ended)) = (&Monitor::default(), mpsc::channel::<()>());
+        let monitor = &Monitor::default();
+        let (running, ended) = mpsc::channel::<()>();
         thread::scope(|scope| {
             scope.spawn(move || {
                 let mut wait = Duration::ZERO;

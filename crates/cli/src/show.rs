@@ -110,7 +110,8 @@ fn json(source: &Source, metrics: &Metrics, leaves: &[Row<'_>]) -> Json {
 
 fn lines(source: &Source, metrics: &Metrics, leaves: &[Row<'_>], all: bool) -> Vec<String> {
     let contents = source.contents();
-    let (count, size) = (text::count(leaves.len(), "leaf", "leaves"), text::size(nbytes(leaves)));
+    let count = text::count(leaves.len(), "leaf", "leaves");
+    let size = text::size(nbytes(leaves));
     let mut summary = format!("{}: {}, {count}, {size}", source.place(), contents.format);
     summary.extend(stored_bytes(source).map(|bytes| format!(" ({} stored)", text::size(bytes))));
     summary.extend(source.created().and_then(text::date).map(|date| format!(", saved {date}")));
@@ -151,7 +152,8 @@ impl Row<'_> {
         if let Some(Stats { range, nan, inf }) = self.stats {
             fields["min"] = range.map(|range| range.0.json()).into();
             fields["max"] = range.map(|range| range.1.json()).into();
-            (fields["nan"], fields["inf"]) = (nan.into(), inf.into());
+            fields["nan"] = nan.into();
+            fields["inf"] = inf.into();
         }
         fields
     }

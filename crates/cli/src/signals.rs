@@ -33,7 +33,8 @@ pub fn watch<T>(
 }
 
 fn catch_signals() -> Arc<AtomicUsize> {
-    let (caught, is_stopping) = (Arc::<AtomicUsize>::default(), Arc::<AtomicBool>::default());
+    let caught = Arc::<AtomicUsize>::default();
+    let is_stopping = Arc::<AtomicBool>::default();
     for signal in [SIGINT, SIGTERM] {
         // Without a handler the signal kills, which leaves debris but harms nothing.
         let _ = flag::register_conditional_default(signal, Arc::clone(&is_stopping))

@@ -26,9 +26,13 @@ impl Stats {
         let count = |is: fn(f64) -> bool| {
             values.chunks(components(dtype)).filter(|parts| parts.iter().any(|&x| is(x))).count()
         };
-        let (mut min, mut max, mut finite) = (f64::INFINITY, f64::NEG_INFINITY, 0);
+        let mut min = f64::INFINITY;
+        let mut max = f64::NEG_INFINITY;
+        let mut finite = 0;
         for &value in values.iter().filter(|value| value.is_finite()) {
-            (min, max, finite) = (min.min(value), max.max(value), finite + 1);
+            min = min.min(value);
+            max = max.max(value);
+            finite += 1;
         }
         let range =
             (finite > 0 && dtype.is_float()).then_some((Number::Float(min), Number::Float(max)));

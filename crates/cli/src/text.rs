@@ -31,7 +31,7 @@ pub fn float(value: f64) -> String {
     format!("{rounded:?}").to_lowercase()
 }
 
-/// Short, printable, and spelt much as Python does.
+/// Short, printable, and much as Python writes it.
 pub fn value(value: &Value) -> String {
     let text = match value {
         Value::Str(text) => format!("\"{text}\""),
@@ -67,14 +67,8 @@ pub fn unless_zero(count: Option<u64>) -> Option<String> {
 
 /// `name=value` for each of `entries`.
 pub fn assignments<'a>(entries: impl IntoIterator<Item = (&'a String, &'a Value)>) -> String {
-    let spell = |(name, entry): (&String, _)| format!("{}={}", printable(name), value(entry));
-    entries.into_iter().map(spell).collect::<Vec<_>>().join(" ")
-}
-
-/// `cell` with spaces up to `width` columns, before it if it is to stand at the `right`.
-pub fn pad(cell: &str, width: usize, right: bool) -> String {
-    let spaces = " ".repeat(width.saturating_sub(cell.width()));
-    if right { spaces + cell } else { cell.to_owned() + &spaces }
+    let format = |(name, entry): (&String, _)| format!("{}={}", printable(name), value(entry));
+    entries.into_iter().map(format).collect::<Vec<_>>().join(" ")
 }
 
 /// Rows in columns, under headings. A column whose heading starts with `>` is aligned to the right,
@@ -88,7 +82,9 @@ pub fn table(headings: &[&str], rows: &[Vec<String>]) -> Vec<String> {
         };
         let title = heading.trim_start_matches('>');
         for (line, cell) in lines.iter_mut().zip([title].into_iter().chain(cells)) {
-            *line += &(pad(cell, width.max(title.len()), title != *heading) + "  ");
+            let spaces = " ".repeat(width.max(title.len()).saturating_sub(cell.width()));
+            let padded = if heading.starts_with('>') { [&*spaces, cell] } else { [cell, &*spaces] };
+            *line += &(padded.concat() + "  ");
         }
     }
     lines.iter().map(|line| line.trim_end().to_owned()).filter(|line| !line.is_empty()).collect()

@@ -56,9 +56,11 @@ fn check(session: &Session, opened: Result<Source>) -> Result<Report> {
     };
     session.warn(&source);
     let contents = source.contents();
-    let (format, unchecked) = (contents.format.name(), &contents.unchecked);
+    let format = contents.format.name();
+    let unchecked = &contents.unchecked;
     let nbytes = contents.arrays.iter().map(|array| array.nbytes() as u64).sum();
-    let (place, size) = (source.place(), text::size(nbytes));
+    let place = source.place();
+    let size = text::size(nbytes);
     let checked = if unchecked.is_none() { ", and all checksums match" } else { "" };
     let mut lines = vec![format!("{place}: no damage found in {size}{checked}")];
     lines.extend(unchecked.iter().map(|gap| format!("Note: {gap}")));
@@ -85,7 +87,9 @@ fn nonfinite_lines(leaves: &[NonfiniteLeaf]) -> Vec<String> {
 
 /// One step that cannot be read does not keep the others from being checked.
 fn check_run(session: &Session, run: &Location, steps: &Steps, absent: &AbsentChunks) -> Report {
-    let (mut codes, mut entries, mut lines) = (Vec::new(), Vec::new(), Vec::new());
+    let mut codes = Vec::new();
+    let mut entries = Vec::new();
+    let mut lines = Vec::new();
     for (&number, entry) in steps {
         let opened = Source::open(&run.join(&entry.name)).map(|source| absent.apply(source));
         let mut found = match check(session, opened) {
@@ -93,7 +97,8 @@ fn check_run(session: &Session, run: &Location, steps: &Steps, absent: &AbsentCh
             // Retention has deleted it since the listing.
             Err(Error::NotFound(_)) => continue,
             Err(error) => {
-                let (code, problem) = (exit::classify(&error).0, exit::message(&error));
+                let code = exit::classify(&error).0;
+                let problem = exit::message(&error);
                 Report {
                     code,
                     json: json!({"ok": false, "problem": problem}),

@@ -13,10 +13,6 @@ use shardkeep::{Casting, DType, Error, Region};
 
 use crate::errors::{misuse, raise};
 
-pub fn to_dtype(name: &str) -> PyResult<DType> {
-    DType::from_name(name).ok_or_else(|| misuse("an unknown dtype"))
-}
-
 /// A dtype, which crosses the boundary as its name.
 pub struct DTypeName(pub DType);
 
@@ -24,7 +20,7 @@ impl FromPyObject<'_, '_> for DTypeName {
     type Error = PyErr;
 
     fn extract(name: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        to_dtype(name.extract()?).map(Self)
+        DType::from_name(name.extract()?).map(Self).ok_or_else(|| misuse("an unknown dtype"))
     }
 }
 
@@ -42,10 +38,6 @@ impl FromPyObject<'_, '_> for CastingName {
             _ => Err(misuse("an unknown casting")),
         }
     }
-}
-
-pub fn to_casting(checked: bool) -> Casting {
-    if checked { Casting::Checked } else { Casting::Unsafe }
 }
 
 #[pyfunction]
@@ -118,9 +110,13 @@ pub fn free_memory() -> Option<u64> {
 }
 
 #[pyfunction]
-pub fn cast(source: &[u8], from: &str, to: &str, casting: CastingName) -> PyResult<Vec<u8>> {
-    let (from, to) = (to_dtype(from)?, to_dtype(to)?);
-    let mut target = vec![0; source.len() / from.size() * to.size()];
-    let result = Cast::new(from, to, casting.0).run(source, &mut target);
+pub fn cast(
+    source: &[u8],
+    from: DTypeName,
+    to: DTypeName,
+    casting: CastingName,
+) -> PyResult<Vec<u8>> {
+    let mut target = vec![0; source.len() / from.0.size() * to.0.size()];
+    let result = Cast::new(from.0, to.0, casting.0).run(source, &mut target);
     result.map(|()| target).map_err(|lossy| raise(Error::mismatch(lossy.to_string())))
 }

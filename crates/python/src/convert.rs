@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use shardkeep::engine::{self, ConvertTarget, convert_to, format};
 use shardkeep::{Compression, ConvertOptions, Format};
 
-use crate::buffers::{DTypeName, to_casting};
+use crate::buffers::{CastingName, DTypeName};
 use crate::errors::raise;
 use crate::load::{Source, View};
 use crate::location::Location;
@@ -21,7 +21,7 @@ record! {
         to: String,
         view: View,
         dtype: Option<DTypeName>,
-        checked: bool,
+        casting: CastingName,
         metadata: Option<Vec<Entry<'py>>>,
         overwrite: bool,
         compression: String,
@@ -45,7 +45,7 @@ pub fn convert<'py>(
     options.select = given.view.select;
     options.rename = given.view.rename;
     options.dtype = given.dtype.map(|dtype| dtype.0);
-    options.casting = to_casting(given.checked);
+    options.casting = given.casting.0;
     options.metadata =
         given.metadata.as_deref().map(to_tree).transpose()?.map(|tree| tree.map(&mut |_| ()));
     options.overwrite = given.overwrite;

@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use shardkeep::{Error, Hint, Message};
 
-pub fn spell(hint: Hint) -> Option<&'static str> {
+pub fn advice_for(hint: Hint) -> Option<&'static str> {
     Some(match hint {
         Hint::Overwrite => "Pass overwrite=True to replace it.",
         Hint::SaveBeside => "Pass overwrite=True to save beside them; they stay.",
@@ -32,7 +32,7 @@ pub fn raise(error: Error) -> PyErr {
         let class = |name| py.import("shardkeep._errors")?.getattr(name);
         let Message { text, hints } = error.message();
         let plain = |name| {
-            let exception = class(name)?.call1((error.spelled(spell),))?;
+            let exception = class(name)?.call1((error.format_with(advice_for),))?;
             if !hints.is_empty() {
                 let names: Vec<_> = hints.iter().map(|hint| format!("{hint:?}")).collect();
                 exception.setattr("_text", &text)?;

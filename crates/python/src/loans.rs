@@ -56,7 +56,8 @@ impl Loans {
             Ok(capsule) => dlpack::locate(capsule, start, dtype)?,
             Err(_) => locate(array.cast()?, start, dtype)?,
         };
-        let (address, len) = (first - view.origin(), view.span());
+        let address = first - view.origin();
+        let len = view.span();
         if len == 0 {
             return Ok((view, Arc::new([])));
         }

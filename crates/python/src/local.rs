@@ -8,7 +8,7 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use shardkeep::engine::format::native::{self, LocalName};
 use shardkeep::engine::store::{self, PeerStore};
-use shardkeep::engine::{self, Inspection, ReadFolder};
+use shardkeep::engine::{self, Inspection, OtherLocalSteps, ReadFolder};
 
 use crate::errors::{misuse, raise};
 use crate::load::Source;
@@ -108,7 +108,9 @@ impl RunFile {
         leaves_none: bool,
     ) -> PyResult<()> {
         let steps = first..=last.unwrap_or(u64::MAX);
-        waiting(py, || engine::disown_local_steps(&run.0.folder()?, steps, leaves_none)).map(drop)
+        let others =
+            if leaves_none { OtherLocalSteps::NotExpected } else { OtherLocalSteps::Expected };
+        waiting(py, || engine::disown_local_steps(&run.0.folder()?, steps, others)).map(drop)
     }
 
     fn is_at_home(&self, py: Python<'_>, run: Location) -> bool {
@@ -286,10 +288,12 @@ impl LocalStep {
         durable: Location,
     ) -> PyResult<SpreadStep> {
         let mut folders = Folders::new(self);
-        let (roots, holders) = (folders.on(roots)?, folders.of_shares(shares)?);
+        let roots = folders.on(roots)?;
+        let holders = folders.of_shares(shares)?;
         waiting(py, || {
-            let (root, durable) = (self.step.root(&roots)?, durable.0.folder()?);
-            Ok(SpreadStep(engine::SpreadStep::new(place, root, holders, Some(durable.read_only()))))
+            let root = self.step.root(&roots)?;
+            let durable = durable.0.folder()?.read_only();
+            Ok(SpreadStep(engine::SpreadStep::new(place, root, holders, Some(durable))))
         })
     }
 }

@@ -9,18 +9,17 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicUsize};
 use std::{process, ptr};
 
 use pyo3::prelude::*;
-use shardkeep::engine::{LogSink, log_to};
+use shardkeep::engine::{LogSink, Severity, log_to};
 
 /// Python's levels.
 const DEBUG: u8 = 10;
 const INFO: u8 = 20;
 const WARNING: u8 = 30;
-const OFF: u8 = u8::MAX;
 /// Lines beyond this many, other than warnings, are dropped and counted.
 const MOST_QUEUED: usize = 10_000;
 
-/// The lowest level that the logger took when it was last asked.
-static THRESHOLD: AtomicU8 = AtomicU8::new(OFF);
+/// The lowest level that the logger took when it was last asked. Warnings are always queued.
+static THRESHOLD: AtomicU8 = AtomicU8::new(WARNING);
 static IS_SUBSCRIBED: AtomicBool = AtomicBool::new(false);
 /// Null, or the newest of a list of leaked boxes.
 static NEWEST: AtomicPtr<Line> = AtomicPtr::new(ptr::null_mut());
@@ -37,23 +36,23 @@ struct Line {
 
 struct Queue;
 
-fn level(is_detail: bool) -> u8 {
-    if is_detail { DEBUG } else { INFO }
+fn level(severity: Severity) -> u8 {
+    match severity {
+        Severity::Detail => DEBUG,
+        Severity::Note => INFO,
+        Severity::Warning => WARNING,
+    }
 }
 
 impl LogSink for Queue {
-    fn wants(&self, is_detail: bool) -> bool {
-        level(is_detail) >= THRESHOLD.load(Relaxed)
+    fn wants(&self, severity: Severity) -> bool {
+        level(severity) >= THRESHOLD.load(Relaxed)
     }
 
-    fn write(&self, is_detail: bool, text: String) {
-        if OFFERED.fetch_add(1, Relaxed) < MOST_QUEUED {
-            push(level(is_detail), text);
+    fn write(&self, severity: Severity, text: String) {
+        if severity == Severity::Warning || OFFERED.fetch_add(1, Relaxed) < MOST_QUEUED {
+            push(level(severity), text);
         }
-    }
-
-    fn warn(&self, text: String) {
-        push(WARNING, text);
     }
 }
 
@@ -69,7 +68,8 @@ fn push(level: u8, text: String) {
 
 /// Empties the queue, and returns this process's lines with their levels, oldest first.
 fn take_lines() -> Vec<(u8, String)> {
-    let (mut next, mut lines) = (NEWEST.swap(ptr::null_mut(), Acquire), Vec::new());
+    let mut next = NEWEST.swap(ptr::null_mut(), Acquire);
+    let mut lines = Vec::new();
     while !next.is_null() {
         // SAFETY: `push` leaked this box, and the swap gave the whole list to this thread alone.
         let line = unsafe { Box::from_raw(next) };
@@ -94,7 +94,8 @@ pub fn forward(py: Python<'_>) -> PyResult<()> {
     // `getLogger` and `isEnabledFor` take the lock of all loggers, which Ctrl-C could leave held.
     let logger = errors.getattr("log")?;
     let lowest: i64 = logger.call_method0("getEffectiveLevel")?.extract()?;
-    let threshold = [DEBUG, INFO].into_iter().find(|&level| lowest <= level.into()).unwrap_or(OFF);
+    let threshold =
+        [DEBUG, INFO].into_iter().find(|&level| lowest <= level.into()).unwrap_or(WARNING);
     THRESHOLD.store(threshold, Relaxed);
     // This thread holds the GIL, so no fork can come in between.
     if !IS_SUBSCRIBED.swap(true, Relaxed) {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use shardkeep::engine::format::orbax::encode;
+use shardkeep::engine::format::orbax::encode::StepFields;
 use shardkeep::engine::{self, Budget, LeafKind, OrbaxArrays, OrbaxSession, Placement, Replace};
 
 use crate::buffers::DTypeName;
@@ -34,7 +34,6 @@ record! {
         has_handler: bool,
     }
 }
-record! { struct StepFields { handlers: String, metadata: String, metrics: String } }
 
 impl OrbaxLeaf {
     fn into_engine(self) -> engine::OrbaxLeaf {
@@ -68,7 +67,7 @@ pub struct OrbaxSave {
 #[pymethods]
 impl OrbaxSave {
     #[new]
-    #[pyo3(signature = (path, *, items, arrays, leaves, layouts, notes, commits, process, processes, monitor))]
+    #[pyo3(signature = (path, *, items, arrays, leaves, layouts, handlers, metadata, commits, process, processes, monitor))]
     #[allow(clippy::too_many_arguments, reason = "they are keywords")]
     fn new(
         py: Python<'_>,
@@ -77,7 +76,8 @@ impl OrbaxSave {
         arrays: Vec<ArraySpec<'_>>,
         leaves: Vec<OrbaxLeaf>,
         layouts: Vec<Layout>,
-        notes: StepFields,
+        handlers: String,
+        metadata: String,
         commits: bool,
         process: u32,
         processes: u32,
@@ -94,8 +94,8 @@ impl OrbaxSave {
         let items = items.into_iter().map(OrbaxItem::into_engine).collect::<PyResult<_>>()?;
         let placement =
             if commits { Placement::of(&path.0) } else { path.0.folder().map(Placement::Within) };
-        let StepFields { handlers, metadata, metrics } = notes;
-        let notes = encode::StepFields { handlers, metadata, metrics };
+        // As in Orbax, a step's metrics are an item of their own.
+        let notes = StepFields { handlers, metadata, metrics: "{}".into() };
         let place = (path.0, placement.map_err(raise)?);
         let (session, feed) = OrbaxSession::new(place, items, arrays, notes).map_err(raise)?;
         let feed = Feed::create(py, session.plan(), dtypes, feed, monitor)?;

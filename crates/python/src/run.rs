@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsString;
 
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
 use shardkeep::Format;
@@ -13,14 +12,14 @@ use shardkeep::engine::{
     self, Cause, Entry, Finding, NamedFolder, SideFiles, State, StepMetrics, StepNotes, Steps,
 };
 
-use crate::errors::raise;
+use crate::errors::{misuse, raise};
 use crate::location::Location;
 use crate::monitor::waiting;
 use crate::records::class;
 use crate::trees::{from_value, to_value};
 
 type Object<'py> = Bound<'py, PyAny>;
-type Objects<'py> = PyResult<Vec<Object<'py>>>;
+type Records<'py> = PyResult<Vec<Object<'py>>>;
 
 #[pyclass(frozen, module = "shardkeep._engine")]
 pub struct Run {
@@ -46,7 +45,7 @@ impl Run {
         Self { location: folder.0, ignored }
     }
 
-    fn entries<'py>(&self, py: Python<'py>, names: Vec<String>) -> Objects<'py> {
+    fn entries<'py>(&self, py: Python<'py>, names: Vec<String>) -> Records<'py> {
         self.ask(py, |run| run.entries(&names))?.iter().map(|it| from_entry(py, it)).collect()
     }
 
@@ -70,11 +69,11 @@ impl Run {
         Ok(self.ask(py, |run| run.find(number))?.spelling())
     }
 
-    fn other_weights<'py>(&self, py: Python<'py>) -> Objects<'py> {
+    fn other_weights<'py>(&self, py: Python<'py>) -> Records<'py> {
         from_findings(py, self.ask(py, |run| run.other_weights())?)
     }
 
-    fn later_entries<'py>(&self, py: Python<'py>, resumed: Option<u64>) -> Objects<'py> {
+    fn later_entries<'py>(&self, py: Python<'py>, resumed: Option<u64>) -> Records<'py> {
         from_findings(py, self.ask(py, |run| run.later_entries(resumed))?)
     }
 
@@ -168,7 +167,7 @@ pub fn summarize_steps(py: Python<'_>, steps: Vec<Location>) -> PyResult<Vec<Opt
 }
 
 #[pyfunction]
-pub fn read_step_notes(py: Python<'_>, steps: Vec<Location>) -> Objects<'_> {
+pub fn read_step_notes(py: Python<'_>, steps: Vec<Location>) -> Records<'_> {
     let convert = |StepNotes { began, committed, metrics }| {
         let is_damaged = matches!(metrics, StepMetrics::Damaged);
         let metrics = match metrics {
@@ -202,8 +201,7 @@ pub fn add_metrics(
     step: Location,
     metrics: BTreeMap<String, Object<'_>>,
 ) -> PyResult<()> {
-    let values = metrics.into_iter().map(|(name, value)| Ok((name, to_value(&value)?)));
-    let metrics = values.collect::<PyResult<_>>()?;
+    let metrics = to_metrics(metrics)?;
     waiting(py, || engine::add_metrics(&step.0.folder()?, metrics))
 }
 
@@ -270,7 +268,7 @@ fn from_steps(py: Python<'_>, steps: Steps) -> PyResult<BTreeMap<u64, Object<'_>
     steps.iter().map(|(&number, entry)| Ok((number, from_entry(py, entry)?))).collect()
 }
 
-fn from_findings(py: Python<'_>, findings: Vec<Finding>) -> Objects<'_> {
+fn from_findings(py: Python<'_>, findings: Vec<Finding>) -> Records<'_> {
     let record = class(py, "Finding")?;
     findings.into_iter().map(|it| record.call1((it.name, it.text, it.is_emptied))).collect()
 }
@@ -283,6 +281,10 @@ pub fn from_metrics<'py>(py: Python<'py>, metrics: &Metrics) -> PyResult<Bound<'
     Ok(found)
 }
 
+pub fn to_metrics(metrics: BTreeMap<String, Object<'_>>) -> PyResult<Metrics> {
+    metrics.into_iter().map(|(name, value)| Ok((name, to_value(&value)?))).collect()
+}
+
 pub fn to_save_id(text: &str) -> PyResult<SaveId> {
-    SaveId::parse(text).ok_or_else(|| PyValueError::new_err("not a save's id"))
+    SaveId::parse(text).ok_or_else(|| misuse("not a save's id"))
 }

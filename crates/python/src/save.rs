@@ -15,8 +15,8 @@ use crate::local::LocalStep;
 use crate::location::Location;
 use crate::monitor::Monitor;
 use crate::records::{class, record};
-use crate::run::to_save_id;
-use crate::trees::{Entry, Objects, to_role, to_tree, to_value};
+use crate::run::{to_metrics, to_save_id};
+use crate::trees::{Entry, Objects, to_role, to_tree};
 
 record! {
     struct ArraySpec<'py> {
@@ -90,10 +90,9 @@ impl Save {
         let plan =
             Plan::new(&to_tree(&tree)?, &specs, &layouts, process, processes).map_err(raise)?;
         let store = path.0.folder().map_err(raise)?;
-        let metrics = metrics.into_iter().map(|(name, value)| Ok((name, to_value(&value)?)));
         let notes = Notes {
             metadata: to_tree(&metadata)?,
-            metrics: metrics.collect::<PyResult<_>>()?,
+            metrics: to_metrics(metrics)?,
             objects: objects.into_engine(),
             ..Notes::default()
         };

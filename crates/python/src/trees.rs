@@ -134,7 +134,7 @@ pub fn from_arrays<'py>(py: Python<'py>, arrays: &[ArrayInfo]) -> PyResult<Vec<B
             Role::Unreadable(array) => {
                 let error = if array.is_damage { "CorruptError" } else { "UnsupportedError" };
                 let error = py.import("shardkeep._errors")?.getattr(error)?;
-                let advice = crate::errors::spell(shardkeep::Hint::SelectOthers);
+                let advice = crate::errors::advice_for(shardkeep::Hint::SelectOthers);
                 class(py, "UnreadableRole")?.call1((&array.reason, error, advice))?
             }
         };

@@ -11,7 +11,7 @@ use shardkeep::engine::format::zarr::{self, Metadata, Version};
 use shardkeep::engine::store::sync::Mutex;
 use shardkeep::engine::{self, Budget, ZarrArray};
 
-use crate::buffers::{DTypeName, to_casting, to_dtype};
+use crate::buffers::{CastingName, DTypeName};
 use crate::errors::{misuse, raise};
 use crate::load::Source;
 use crate::loans::Loans;
@@ -28,7 +28,7 @@ record! {
         document: String,
         with_document: bool,
         dtype: DTypeName,
-        checked: bool,
+        casting: CastingName,
         pieces: Vec<ZarrPiece<'py>>,
     }
 }
@@ -49,10 +49,10 @@ pub fn zarr_document(
     version: u8,
     shape: Vec<usize>,
     chunks: Vec<usize>,
-    dtype: &str,
+    dtype: DTypeName,
     compressed: bool,
-) -> PyResult<String> {
-    Ok(zarr::document(to_version(version), &shape, &chunks, to_dtype(dtype)?, compressed))
+) -> String {
+    zarr::document(to_version(version), &shape, &chunks, dtype.0, compressed)
 }
 
 #[pyfunction]
@@ -61,19 +61,15 @@ pub fn parse_zarr_document<'py>(
     version: u8,
     text: &str,
 ) -> PyResult<Bound<'py, PyAny>> {
-    match Metadata::decode(to_version(version), text.as_bytes()) {
-        Ok(found) => {
-            let (shape, chunks) =
-                (PyTuple::new(py, &found.shape)?, PyTuple::new(py, &found.chunks)?);
-            class(py, "ZarrDocument")?.call1((text, shape, chunks, found.dtype.name()))
-        }
-        Err(FormatError::Damaged(why)) => {
-            Err(raise(Error::mismatch(format!("the spec's metadata {why}"))))
-        }
-        Err(FormatError::Unsupported(why)) => {
-            Err(raise(Error::unsupported(format!("the spec's metadata {why}"))))
-        }
-    }
+    let refuse = |error| match error {
+        FormatError::Damaged(why) => Error::mismatch(format!("the spec's metadata {why}")),
+        FormatError::Unsupported(why) => Error::unsupported(format!("the spec's metadata {why}")),
+    };
+    let found = Metadata::decode(to_version(version), text.as_bytes());
+    let found = found.map_err(refuse).map_err(raise)?;
+    let shape = PyTuple::new(py, &found.shape)?;
+    let chunks = PyTuple::new(py, &found.chunks)?;
+    class(py, "ZarrDocument")?.call1((text, shape, chunks, found.dtype.name()))
 }
 
 #[pyfunction]
@@ -103,9 +99,11 @@ impl Export {
     #[allow(unsafe_code)]
     fn new(writes: Vec<ZarrWrite<'_>>, monitor: &Monitor) -> PyResult<Self> {
         let loans = Loans::new();
-        let (mut arrays, mut pieces) = (Vec::new(), Vec::new());
+        let mut arrays = Vec::new();
+        let mut pieces = Vec::new();
         for write in writes {
-            let (DTypeName(dtype), (place, version)) = (write.dtype, write.place.into_engine());
+            let dtype = write.dtype.0;
+            let (place, version) = write.place.into_engine();
             for ZarrPiece { start, elements } in write.pieces {
                 // SAFETY: the pieces are views of JAX's buffers, which never change.
                 let (view, bytes) = unsafe { loans.lend(elements, &start, dtype)? };
@@ -117,11 +115,12 @@ impl Export {
                 version,
                 document: write.document,
                 dtype,
-                casting: to_casting(write.checked),
+                casting: write.casting.0,
                 with_document: write.with_document,
             });
         }
-        let (given, monitor) = (Mutex::new((arrays, pieces)), Arc::clone(&monitor.0));
+        let given = Mutex::new((arrays, pieces));
+        let monitor = Arc::clone(&monitor.0);
         Ok(Self { given, begun: OnceLock::new(), monitor, loans })
     }
 

@@ -8,6 +8,7 @@ use std::time::Instant;
 use shardkeep::engine::format::codec::Codec;
 use shardkeep::engine::format::native::{Index, Layout, Notes, ROOT, Record, Root, TileKey};
 use shardkeep::engine::format::{ArrayInfo, Hash, Role};
+use shardkeep::engine::store::IfExists;
 use shardkeep::engine::{ArraySpec, Location, Plan, ProcessReport, Transaction, assemble};
 use shardkeep::{DType, Tree};
 
@@ -120,7 +121,7 @@ fn simulate(mesh: &Mesh) -> Outcome<()> {
 
     let folder = tempfile::tempdir()?;
     let (primary, store) = (plan(0)?, Location::new(folder.path(), &Vec::new())?.folder()?);
-    let transaction = Transaction::begin(store.clone(), false)?;
+    let transaction = Transaction::begin(store.clone(), IfExists::Fail)?;
     let began = Instant::now();
     let committed = transaction.finish(|id| {
         let reports =

@@ -83,7 +83,9 @@ pub fn save(
 
 /// [`save`], to any store.
 pub fn save_to(store: Folder, tree: &Tree<Array>, options: &SaveOptions) -> Result<SaveReport> {
-    let (mut specs, mut layouts, mut pieces) = (Vec::new(), Vec::<Layout>::new(), Vec::new());
+    let mut specs = Vec::new();
+    let mut layouts = Vec::<Layout>::new();
+    let mut pieces = Vec::new();
     let numbered = tree.map(&mut |array| {
         let spec = specs.len();
         specs.push(ArraySpec { info: array.info.clone(), layout: spec, compare: false });
@@ -186,7 +188,8 @@ impl Checkpoint {
             rename: &options.rename,
             mapping: options.mapping.as_ref(),
         })?);
-        let (contents, mut wanted) = (view.0.contents(), Vec::new());
+        let contents = view.0.contents();
+        let mut wanted = Vec::new();
         let numbered = contents.tree.map(&mut |&array| {
             wanted.push((array, contents.arrays[array].region()));
             wanted.len() - 1

@@ -17,13 +17,13 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     /// There is no checkpoint at the path.
-    #[error("{}", self.spelled(Hint::neutral))]
+    #[error("{}", self.format_with(Hint::neutral))]
     NotFound(Message),
     /// The path is taken.
-    #[error("{}", self.spelled(Hint::neutral))]
+    #[error("{}", self.format_with(Hint::neutral))]
     AlreadyExists(Message),
     /// What was asked for does not fit what there is.
-    #[error("{}", self.spelled(Hint::neutral))]
+    #[error("{}", self.format_with(Hint::neutral))]
     Mismatch(Message),
     /// The storage or the operating system failed.
     #[error("{context}: {source}")]
@@ -34,10 +34,10 @@ pub enum Error {
         source: io::Error,
     },
     /// A file of the checkpoint is damaged or missing.
-    #[error("{}", self.spelled(Hint::neutral))]
+    #[error("{}", self.format_with(Hint::neutral))]
     Corrupt(Message),
     /// This version of Shardkeep cannot do it.
-    #[error("{}", self.spelled(Hint::neutral))]
+    #[error("{}", self.format_with(Hint::neutral))]
     Unsupported(Message),
     /// The operation was stopped on request.
     #[error("the operation was cancelled")]
@@ -93,6 +93,10 @@ impl Error {
         }
     }
 
+    pub(crate) fn is_storage_full(&self) -> bool {
+        matches!(self.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+    }
+
     /// The text and the hints, apart.
     pub fn message(&self) -> Message {
         match self {
@@ -108,11 +112,11 @@ impl Error {
         }
     }
 
-    /// The text, followed by each hint that `spell` has words for.
-    pub fn spelled(&self, spell: impl Fn(Hint) -> Option<&'static str>) -> String {
+    /// The text, followed by each hint that `advice_for` has words for.
+    pub fn format_with(&self, advice_for: impl Fn(Hint) -> Option<&'static str>) -> String {
         let Message { mut text, hints } = self.message();
         for hint in hints {
-            if let Some(advice) = spell(hint) {
+            if let Some(advice) = advice_for(hint) {
                 text.extend([hint.separator(), advice]);
             }
         }
@@ -191,6 +195,6 @@ mod tests {
         let error = Error::mismatch(text).with_hint(Hint::Verify).with_hint(Hint::Overwrite);
         assert_eq!(error.message().hints, [Hint::Verify, Hint::Overwrite]);
         let only_verify = |hint| (hint == Hint::Verify).then_some("Verify.");
-        assert_eq!(error.spelled(only_verify), format!("{text}\n  Verify."));
+        assert_eq!(error.format_with(only_verify), format!("{text}\n  Verify."));
     }
 }

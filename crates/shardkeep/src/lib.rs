@@ -73,20 +73,19 @@ pub mod engine {
         BufferPool, Contents, HostPiece, Lender, Reading, Source, Split, Target,
     };
     pub use crate::run::local::{
-        HeldStep, Holders, Inspection, LocalStep, RunKey, SpreadStep, abandon_local_steps,
-        begin_epoch, disown_local_steps, ensure_run_file, held_steps, is_at_home, note_local_step,
-        note_saved, read_run_file, renew_run_file, serve_local_steps, shares_of,
+        HeldStep, Holders, Inspection, LocalStep, OtherLocalSteps, RunKey, SpreadStep,
+        abandon_local_steps, begin_epoch, disown_local_steps, ensure_run_file, held_steps,
+        is_at_home, note_local_step, note_saved, read_run_file, renew_run_file, serve_local_steps,
+        shares_of,
     };
     pub use crate::run::{
-        Cause, NamedFolder, copy_folder, delete_folder, delete_step_folder, empty_folder,
-        move_folder, set_aside, set_aside_in,
+        Cause, Cleanup, Deletion, Entry, Finding, NamedFolder, Run, SideFiles, StepMetrics,
+        StepNotes, Steps, copy_folder, delete_any, delete_folder, delete_step_folder, empty_folder,
+        hold_step, move_folder, plain_step_number, read_side_files, read_step_notes, retire_step,
+        set_aside, set_aside_in, step_name, summarize_steps,
     };
-    pub use crate::run::{
-        Cleanup, Deletion, Entry, Finding, Run, SideFiles, StepMetrics, StepNotes, Steps,
-        delete_any, hold_step, plain_step_number, read_side_files, read_step_notes, retire_step,
-        step_name, summarize_steps,
+    pub use crate::runtime::{
+        Budget, Location, LogSink, Monitor, Severity, StorageOptions, log_to, map_in_parallel,
     };
-    pub use crate::runtime::{Budget, Location, Monitor, StorageOptions, map_in_parallel};
-    pub use crate::runtime::{LogSink, log_to};
     pub use crate::view::{Globs, ViewOptions, check_patterns, select};
 }

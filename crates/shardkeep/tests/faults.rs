@@ -7,7 +7,7 @@ use std::path::Path;
 use shardkeep::engine::format::Hash;
 use shardkeep::engine::format::native::{Metrics, ROOT, SaveId, VERSION};
 use shardkeep::engine::store::faulty::{FaultyStore, Operation, Outcome};
-use shardkeep::engine::store::{Features, LocalStore};
+use shardkeep::engine::store::{Features, IfExists, LocalStore};
 use shardkeep::engine::{
     Folder, Hold, Source, Tombstone, Transaction, add_metrics, delete, delete_any, read_summary,
     reclaim, retire_step, save_to,
@@ -48,8 +48,10 @@ fn generation(path: &Path) -> Option<u8> {
 
 fn options(overwrite: bool, base: Option<&Path>) -> SaveOptions {
     let mut options = SaveOptions::default();
-    (options.overwrite, options.base) = (overwrite, base.map(Path::to_owned));
-    (options.compression, options.memory_limit) = (Compression::None, Some(4 << 20));
+    options.overwrite = overwrite;
+    options.base = base.map(Path::to_owned);
+    options.compression = Compression::None;
+    options.memory_limit = Some(4 << 20);
     options
 }
 
@@ -239,7 +241,7 @@ fn a_save_that_was_taken_for_dead_cannot_commit() {
 fn a_name_claimed_by_a_save_that_died_becomes_free_again() {
     let folder = tempfile::tempdir().unwrap();
     let store = Folder::new(LocalStore::new(folder.path().to_owned(), FILE_SYSTEMS[2]));
-    let marker = folder.path().join(Transaction::begin(store, false).unwrap().marker());
+    let marker = folder.path().join(Transaction::begin(store, IfExists::Fail).unwrap().marker());
     fs::write(&marker, "the root to be").unwrap();
     fs::write(folder.path().join(ROOT), "").unwrap();
     assert_eq!(generation(folder.path()), None);

@@ -12,7 +12,7 @@ from shardkeep._errors import MismatchError
 from shardkeep._load import lending, opening
 from shardkeep._load.options import fills_absent_chunks, float_dtype, view_of
 from shardkeep._load.weight_map import WeightMap
-from shardkeep._records import Conversion
+from shardkeep._records import Casting, Conversion
 from shardkeep._save import pending
 from shardkeep._save.driver import SaveReport
 from shardkeep._tree import pytrees
@@ -97,7 +97,7 @@ def convert(
         to=_arguments.choice("to", to_format, "shardkeep", "orbax", "safetensors"),
         view=view_of(at=at, select=select, rename=rename, mapping=mapping),
         dtype=None if dtype is None else float_dtype(dtype).name,
-        checked=_arguments.choice("casting", casting, "checked", "unsafe") == "checked",
+        casting=Casting(_arguments.choice("casting", casting, "checked", "unsafe")),
         metadata=None if metadata is None else metadata_entries(metadata),
         overwrite=bool(overwrite),
         compression=_arguments.choice("compression", compression, "auto", "float", "none"),

@@ -12,7 +12,7 @@ from shardkeep._devices import downloads
 from shardkeep._devices.placement import place
 from shardkeep._distributed.group import place_in_job
 from shardkeep._errors import MismatchError, UnsupportedError
-from shardkeep._records import ZarrDocument, ZarrPiece, ZarrWrite
+from shardkeep._records import Casting, ZarrDocument, ZarrPiece, ZarrWrite
 from shardkeep._tree import dtypes, leaves
 from shardkeep.serialization import _metadata, _specs
 from shardkeep.serialization._specs import ArrayLocation, Spec
@@ -55,7 +55,7 @@ def capture(
             document=document.text,
             with_document=primary_host in (None, rank),
             dtype=dtypes.name_of(array.dtype),
-            checked=not spec.casts,
+            casting=Casting.UNSAFE if spec.casts else Casting.CHECKED,
             pieces=[],
         )
         writes.append(write)

@@ -9,7 +9,7 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use shardkeep_format::native::FileName;
-use shardkeep_store::{Stop, is_partial};
+use shardkeep_store::{IfExists, Stop, is_partial};
 
 use super::Transaction;
 use crate::folder::Folder;
@@ -28,8 +28,8 @@ pub(crate) fn flag(format: impl Display) -> String {
 pub(crate) type FindLeftovers = fn(&Folder, &[String]) -> Result<Vec<String>>;
 
 /// Removes the leftovers, unless a save or a conversion is running in the folder.
-pub(crate) fn remove_leftovers(store: Folder, leftovers: FindLeftovers) -> Result<()> {
-    match Claim::take(store, leftovers) {
+pub(crate) fn remove_leftovers(folder: Folder, leftovers: FindLeftovers) -> Result<()> {
+    match Claim::take(folder, leftovers) {
         Ok(claim) => {
             let removed = claim.remove_abandoned();
             claim.transaction.abort();
@@ -41,7 +41,7 @@ pub(crate) fn remove_leftovers(store: Folder, leftovers: FindLeftovers) -> Resul
 }
 
 pub(crate) struct Claim {
-    store: Folder,
+    folder: Folder,
     transaction: Transaction,
     leftovers: FindLeftovers,
 }
@@ -50,13 +50,13 @@ impl Claim {
     /// Runs `write` with the folder to itself, if `admit` accepts the visible names that are there.
     /// Whatever comes of it, only a committed checkpoint stays.
     pub fn run<T>(
-        store: Folder,
+        folder: Folder,
         format: impl Display,
         leftovers: FindLeftovers,
         admit: impl FnOnce(&Folder, Vec<String>) -> Result<T>,
         write: impl FnOnce(&Self, T) -> Result<u64>,
     ) -> Result<u64> {
-        let (claim, admitted) = Self::begin(store, format, leftovers, admit)?;
+        let (claim, admitted) = Self::begin(folder, format, leftovers, admit)?;
         let written = write(&claim, admitted).and_then(|bytes| claim.sync().map(|()| bytes));
         claim.end();
         written
@@ -65,16 +65,17 @@ impl Claim {
     /// The first half of [`run`](Self::run). Dropping the claim without [`end`](Self::end) is like
     /// being killed.
     pub fn begin<T>(
-        store: Folder,
+        folder: Folder,
         format: impl Display,
         leftovers: FindLeftovers,
         admit: impl FnOnce(&Folder, Vec<String>) -> Result<T>,
     ) -> Result<(Self, T)> {
-        let (claim, flag) = (Self::take(store, leftovers)?, flag(format));
+        let claim = Self::take(folder, leftovers)?;
+        let flag = flag(format);
         let admitted = claim.remove_abandoned().and_then(|()| {
-            let mut found = claim.store().names()?;
+            let mut found = claim.folder.names()?;
             found.retain(|name| !name.starts_with('.') && FileName::parse(name).is_none());
-            admit(&claim.store, found)
+            admit(&claim.folder, found)
         });
         let admitted = match admitted {
             Ok(admitted) => admitted,
@@ -83,7 +84,7 @@ impl Claim {
                 return Err(error);
             }
         };
-        match claim.store.put(&flag, &[]) {
+        match claim.folder.put(&flag, &[]) {
             Ok(()) => Ok((claim, admitted)),
             Err(error) => {
                 claim.end();
@@ -104,27 +105,27 @@ impl Claim {
         self.transaction.marker()
     }
 
-    fn take(store: Folder, leftovers: FindLeftovers) -> Result<Self> {
+    fn take(folder: Folder, leftovers: FindLeftovers) -> Result<Self> {
         for _ in 0..ATTEMPTS {
-            let transaction = Transaction::begin(store.clone(), true)?;
+            let transaction = Transaction::begin(folder.clone(), IfExists::Replace)?;
             let is_rival = |name: &String| {
                 matches!(FileName::parse(name), Some(FileName::Pending { .. }))
                     && name != transaction.marker()
             };
-            let is_contested = store.names().map(|names| names.iter().any(is_rival));
+            let is_contested = folder.names().map(|names| names.iter().any(is_rival));
             if matches!(is_contested, Ok(false)) {
-                return Ok(Self { store, transaction, leftovers });
+                return Ok(Self { folder, transaction, leftovers });
             }
             let pause = Duration::from_millis((transaction.id().0.0 % 100) as u64);
             transaction.abort();
             is_contested?;
             std::thread::sleep(pause);
         }
-        Err(Error::already_exists(format!("another save or conversion is writing to {store}")))
+        Err(Error::already_exists(format!("another save or conversion is writing to {folder}")))
     }
 
     pub fn store(&self) -> &Folder {
-        &self.store
+        &self.folder
     }
 
     /// Random digits, for names that must be new.
@@ -135,9 +136,8 @@ impl Claim {
     /// Makes the folder's entries durable. Fails if the claim has been taken for dead, since the
     /// files written under it may then be gone.
     pub fn sync(&self) -> Result<()> {
-        let (store, marker) = (self.store(), self.transaction.marker());
-        store.sync()?;
-        store.modified(marker).map(drop)
+        self.folder.sync()?;
+        self.folder.modified(self.marker()).map(drop)
     }
 
     /// Clears up after a conversion that was killed.
@@ -147,8 +147,8 @@ impl Claim {
 
     /// If there are leftovers, removes them and the files that `also` picks.
     fn remove_all(&self, also: fn(&str) -> bool) -> Result<()> {
-        let names = self.store().names()?;
-        let doomed = (self.leftovers)(&self.store, &names)?;
+        let names = self.folder.names()?;
+        let doomed = (self.leftovers)(&self.folder, &names)?;
         if doomed.is_empty() {
             return Ok(());
         }
@@ -156,8 +156,8 @@ impl Claim {
         self.sync()?;
         for name in names.iter().filter(|name| also(name)).chain(&doomed) {
             match name.strip_suffix('/') {
-                Some(folder) => drop(self.store.child(folder).remove_empty()),
-                None => self.store.remove(name)?,
+                Some(inner) => drop(self.folder.child(inner).remove_empty()),
+                None => self.folder.remove(name)?,
             }
         }
         Ok(())

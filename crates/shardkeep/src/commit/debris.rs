@@ -29,25 +29,20 @@ pub(crate) fn best_effort(cleaned: Result<()>) {
 }
 
 pub(crate) fn remove_side_files<'a>(
-    store: &Folder,
+    folder: &Folder,
     mut files: impl Iterator<Item = &'a SideFile>,
 ) -> Result<()> {
-    files.try_for_each(|file| store.remove(&file.name))
-}
-
-fn remove_where(store: &Folder, doomed: impl Fn(FileName) -> bool) -> Result<()> {
-    let files = SaveFiles::list(store)?.into_iter().flat_map(|folder| folder.ours);
-    store.remove_all(files.filter(|&file| doomed(file)))
+    files.try_for_each(|file| folder.remove(&file.name))
 }
 
 /// Whether the root may name save `id`. One that cannot be decoded may.
-fn may_be_committed(store: &Folder, id: SaveId) -> Result<bool> {
-    match store.open(ROOT) {
+fn may_be_committed(folder: &Folder, id: SaveId) -> Result<bool> {
+    match folder.open(ROOT) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
         Ok(root) if root.size() == 0 => return Ok(false),
         _ => {}
     }
-    match read_summary(store) {
+    match read_summary(folder) {
         Ok(summary) => Ok(summary.id == id),
         Err(Error::Corrupt(_) | Error::Unsupported(_)) => Ok(true),
         Err(error) => Err(error),
@@ -56,44 +51,44 @@ fn may_be_committed(store: &Folder, id: SaveId) -> Result<bool> {
 
 /// Rules out the commit of save `id`, and removes its files unless it has committed, or is past
 /// being stopped.
-pub(crate) fn discard(store: &Folder, id: SaveId, marker: Option<&str>) -> Result<()> {
+pub(crate) fn discard(folder: &Folder, id: SaveId, marker: Option<&str>) -> Result<()> {
     let tombstone = FileName::Discarded { id }.to_string();
     if marker.is_some() {
         // With this, whoever comes next can finish the job. A full disk must not stop it, though.
-        let _ = store.put(&tombstone, &[]);
+        let _ = folder.put(&tombstone, &[]);
     }
-    remove_data(store, id, marker)?;
-    store.remove(&tombstone)
+    remove_data(folder, id, marker)?;
+    folder.remove(&tombstone)
 }
 
 /// As [`discard`], for a save of which more files may yet arrive. In a folder without a root they
 /// would pass for a damaged checkpoint, so the tombstone stays to say what they are.
-pub(crate) fn discard_with_late_files(store: &Folder, id: SaveId, marker: &str) -> Result<()> {
+pub(crate) fn discard_with_late_files(folder: &Folder, id: SaveId, marker: &str) -> Result<()> {
     let tombstone = FileName::Discarded { id }.to_string();
-    let written = store.put(&tombstone, LATE_FILES);
+    let written = folder.put(&tombstone, LATE_FILES);
     // A full disk still makes the file. A bucket may not have, and then the marker must stay.
-    if store.capabilities().retries_requests {
+    if folder.capabilities().retries_requests {
         written?;
     }
-    remove_data(store, id, Some(marker))
+    remove_data(folder, id, Some(marker))
 }
 
 /// Whether `file` is a tombstone that must stay, because more files of its save may yet arrive.
-fn awaits_late_files(store: &Folder, folder: &SaveFiles, file: FileName) -> bool {
+fn awaits_late_files(folder: &Folder, listing: &SaveFiles, file: FileName) -> bool {
     let name = file.to_string();
     matches!(file, FileName::Discarded { .. })
-        && !folder.has_root
-        && store.open(&name).is_ok_and(|tombstone| tombstone.size() > 0)
-        && !owner::is_silent(store, &name)
+        && !listing.has_root
+        && folder.open(&name).is_ok_and(|tombstone| tombstone.size() > 0)
+        && !owner::is_silent(folder, &name)
 }
 
-fn remove_data(store: &Folder, id: SaveId, marker: Option<&str>) -> Result<()> {
-    let revoke = |marker| store.revoke(marker, ROOT);
-    if marker.map_or(Ok(true), revoke)? && !may_be_committed(store, id)? {
-        let folder = SaveFiles::list(store)?.unwrap_or_default();
-        remove_side_files(store, folder.side.iter().filter(|file| file.id == id))?;
+fn remove_data(folder: &Folder, id: SaveId, marker: Option<&str>) -> Result<()> {
+    let revoke = |marker| folder.revoke(marker, ROOT);
+    if marker.map_or(Ok(true), revoke)? && !may_be_committed(folder, id)? {
+        let listing = SaveFiles::of(folder)?;
+        remove_side_files(folder, listing.side.iter().filter(|file| file.id == id))?;
         let is_data = |file: &FileName| file.id() == id && file.process().is_some();
-        store.remove_all(folder.ours.into_iter().filter(is_data))?;
+        folder.remove_all(listing.ours.into_iter().filter(is_data))?;
     }
     Ok(())
 }
@@ -113,23 +108,23 @@ pub(crate) enum Debris {
 
 impl Debris {
     /// The debris of saves that were killed or half deleted, and whether any save is still running.
-    fn of_dead_saves(store: &Folder, folder: &SaveFiles) -> (Vec<Self>, bool) {
-        let is_empty = |name: &str| store.open(name).is_ok_and(|file| file.size() == 0);
-        let pending = folder.pending_saves();
+    fn of_dead_saves(folder: &Folder, listing: &SaveFiles) -> (Vec<Self>, bool) {
+        let is_empty = |name: &str| folder.open(name).is_ok_and(|file| file.size() == 0);
+        let pending = listing.pending_saves();
         let mut found = Vec::new();
         let mut is_busy = false;
         let mut may_have_claimed = false;
-        for &file in &folder.ours {
+        for &file in &listing.ours {
             let name = file.to_string();
             match file {
-                FileName::Pending { id, owner } if owner::is_dead(owner, store, &name) => {
+                FileName::Pending { id, owner } if owner::is_dead(owner, folder, &name) => {
                     // A save fills its marker before it claims the root.
                     may_have_claimed = may_have_claimed || !is_empty(&name);
                     found.push(Self::Save { id, marker: Some(name) });
                 }
                 FileName::Pending { .. } => is_busy = true,
                 FileName::Discarded { id } if pending.contains(&id) => {}
-                FileName::Discarded { id } if awaits_late_files(store, folder, file) => {
+                FileName::Discarded { id } if awaits_late_files(folder, listing, file) => {
                     found.push(Self::LateFiles { id });
                 }
                 FileName::Discarded { id } => found.push(Self::Save { id, marker: None }),
@@ -142,35 +137,35 @@ impl Debris {
         (found, is_busy)
     }
 
-    pub fn remove(&self, store: &Folder) -> Result<()> {
+    pub fn remove(&self, folder: &Folder) -> Result<()> {
         match self {
-            Self::EmptyRoot => store.remove(ROOT),
-            Self::Save { id, marker } => discard(store, *id, marker.as_deref()),
-            Self::LateFiles { id } => remove_data(store, *id, None),
+            Self::EmptyRoot => folder.remove(ROOT),
+            Self::Save { id, marker } => discard(folder, *id, marker.as_deref()),
+            Self::LateFiles { id } => remove_data(folder, *id, None),
             Self::Superseded { winner } => {
                 // Until this sync a power cut could bring an older root back.
-                store.sync()?;
-                sweep(store, *winner)
+                folder.sync()?;
+                sweep(folder, *winner)
             }
         }
     }
 
     /// Those of the folder's files that [`remove`](Self::remove) takes.
-    fn files(&self, store: &Folder, folder: &SaveFiles) -> Result<Vec<String>> {
+    fn files(&self, folder: &Folder, listing: &SaveFiles) -> Result<Vec<String>> {
         let is_data = |file: FileName| file.process().is_some();
         Ok(match *self {
             Self::EmptyRoot => vec![ROOT.into()],
-            Self::Save { id, .. } if may_be_committed(store, id)? => {
-                folder.names(|file| file.id() == id && !is_data(file), |_| false)
+            Self::Save { id, .. } if may_be_committed(folder, id)? => {
+                listing.names(|file| file.id() == id && !is_data(file), |_| false)
             }
-            Self::Save { id, .. } => folder.names(|file| file.id() == id, |file| file.id == id),
+            Self::Save { id, .. } => listing.names(|file| file.id() == id, |file| file.id == id),
             Self::LateFiles { id } => {
-                folder.names(|file| file.id() == id && is_data(file), |file| file.id == id)
+                listing.names(|file| file.id() == id && is_data(file), |file| file.id == id)
             }
             Self::Superseded { winner } => {
-                let pending = folder.pending_saves();
+                let pending = listing.pending_saves();
                 let has_ended = |id| id != winner && !pending.contains(&id);
-                folder.names(|file| has_ended(file.id()), |file| file.id != winner)
+                listing.names(|file| has_ended(file.id()), |file| file.id != winner)
             }
         })
     }
@@ -184,10 +179,10 @@ pub(crate) struct Survey {
     pub is_busy: bool,
 }
 
-pub(crate) fn survey(store: &Folder, folder: &SaveFiles) -> Result<Survey> {
-    let (mut found, is_busy) = Debris::of_dead_saves(store, folder);
-    if folder.has_root
-        && let Ok(summary) = read_summary(store)
+pub(crate) fn survey(folder: &Folder, listing: &SaveFiles) -> Result<Survey> {
+    let (mut found, is_busy) = Debris::of_dead_saves(folder, listing);
+    if listing.has_root
+        && let Ok(summary) = read_summary(folder)
     {
         found.push(Debris::Superseded { winner: summary.id });
     }
@@ -195,11 +190,11 @@ pub(crate) fn survey(store: &Folder, folder: &SaveFiles) -> Result<Survey> {
     for debris in found {
         // A dead save's commit may still be on its way to an object store.
         if let Debris::Save { marker: Some(marker), .. } = &debris
-            && store.is_sealed(marker, ROOT)?
+            && folder.is_sealed(marker, ROOT)?
         {
             survey.is_busy = true;
         } else {
-            let files = debris.files(store, folder)?;
+            let files = debris.files(folder, listing)?;
             survey.debris.push((debris, files));
         }
     }
@@ -208,23 +203,23 @@ pub(crate) fn survey(store: &Folder, folder: &SaveFiles) -> Result<Survey> {
 
 /// Removes as much of the `planned` debris as is still garbage. Since the plan was made, a save may
 /// have put a real root in place of an empty one, or a copy may have resumed with a dead one's files.
-pub(crate) fn remove_planned(store: &Folder, planned: &[Debris]) -> Result<()> {
-    let folder = SaveFiles::list(store)?.unwrap_or_default();
-    let found = survey(store, &folder)?.debris.into_iter().map(|(debris, _)| debris);
-    found.filter(|debris| planned.contains(debris)).try_for_each(|debris| debris.remove(store))
+pub(crate) fn remove_planned(folder: &Folder, planned: &[Debris]) -> Result<()> {
+    let listing = SaveFiles::of(folder)?;
+    let found = survey(folder, &listing)?.debris.into_iter().map(|(debris, _)| debris);
+    found.filter(|debris| planned.contains(debris)).try_for_each(|debris| debris.remove(folder))
 }
 
 /// The side files of checkpoints that are gone, and those of readers and writers that have died.
-pub(crate) fn stale_side_files(store: &Folder, folder: &SaveFiles) -> Result<Vec<String>> {
+pub(crate) fn stale_side_files(folder: &Folder, listing: &SaveFiles) -> Result<Vec<String>> {
     let mut stale = Vec::new();
-    for file in &folder.side {
+    for file in &listing.side {
         // Data without a root may be a copy in progress, whose metrics come before its root.
-        let may_arrive = !folder.has_root
-            && folder.ours.iter().any(|other| other.id() == file.id)
-            && !folder.ours.contains(&FileName::Discarded { id: file.id });
-        if hold::is_expired(store, file)
-            || (file.kind == SideKind::Draft && owner::is_silent(store, &file.name))
-            || !(may_arrive || file.id == hold::NO_SAVE || may_be_committed(store, file.id)?)
+        let may_arrive = !listing.has_root
+            && listing.ours.iter().any(|other| other.id() == file.id)
+            && !listing.ours.contains(&FileName::Discarded { id: file.id });
+        if hold::is_expired(folder, file)
+            || (file.kind == SideKind::Draft && owner::is_silent(folder, &file.name))
+            || !(may_arrive || file.id == hold::NO_SAVE || may_be_committed(folder, file.id)?)
         {
             stale.push(file.name.clone());
         }
@@ -233,23 +228,23 @@ pub(crate) fn stale_side_files(store: &Folder, folder: &SaveFiles) -> Result<Vec
 }
 
 /// Discards the saves that were killed or half deleted. Returns whether there were any.
-pub(crate) fn reclaim_dead(store: &Folder, folder: &SaveFiles) -> Result<bool> {
-    let (dead, _) = Debris::of_dead_saves(store, folder);
-    dead.iter().try_for_each(|debris| debris.remove(store))?;
+pub(crate) fn reclaim_dead(folder: &Folder, listing: &SaveFiles) -> Result<bool> {
+    let (dead, _) = Debris::of_dead_saves(folder, listing);
+    dead.iter().try_for_each(|debris| debris.remove(folder))?;
     Ok(dead.iter().any(|debris| matches!(debris, Debris::Save { .. })))
 }
 
 /// Whether a save other than `id` is running, and may be about to replace the checkpoint.
-pub(crate) fn has_live_rival(store: &Folder, folder: &SaveFiles, id: Option<SaveId>) -> bool {
-    folder.ours.iter().any(|file| {
+pub(crate) fn has_live_rival(folder: &Folder, listing: &SaveFiles, id: Option<SaveId>) -> bool {
+    listing.ours.iter().any(|file| {
         matches!(*file, FileName::Pending { id: other, owner }
-            if Some(other) != id && !owner::is_dead(owner, store, &file.to_string()))
+            if Some(other) != id && !owner::is_dead(owner, folder, &file.to_string()))
     })
 }
 
 /// After save `winner` has committed: removes the files of every other save that is not running.
-pub(crate) fn sweep(store: &Folder, winner: SaveId) -> Result<()> {
-    let Some(mut seen) = SaveFiles::list(store)? else { return Ok(()) };
+pub(crate) fn sweep(folder: &Folder, winner: SaveId) -> Result<()> {
+    let Some(mut seen) = SaveFiles::list(folder)? else { return Ok(()) };
     seen.ours.retain(|file| file.id() != winner);
     seen.side.retain(|file| file.id != winner);
     if seen.ours.is_empty() && seen.side.is_empty() {
@@ -257,126 +252,122 @@ pub(crate) fn sweep(store: &Folder, winner: SaveId) -> Result<()> {
     }
     // A listing is no snapshot: it can miss a marker and show files that came after it. A second
     // listing cannot miss the marker of any save that the first one showed.
-    let Some(folder) = SaveFiles::list(store)? else { return Ok(()) };
-    let pending = folder.pending_saves();
-    if read_summary(store)?.id != winner {
+    let Some(listing) = SaveFiles::list(folder)? else { return Ok(()) };
+    let pending = listing.pending_saves();
+    if read_summary(folder)?.id != winner {
         // A later save has replaced this one, and does its own sweeping.
         return Ok(());
     }
-    remove_side_files(store, seen.side.iter())?;
-    store.remove_all(seen.ours.into_iter().filter(|file| !pending.contains(&file.id())))?;
-    reclaim_dead(store, &folder).map(drop)
+    remove_side_files(folder, seen.side.iter())?;
+    folder.remove_all(seen.ours.into_iter().filter(|file| !pending.contains(&file.id())))?;
+    reclaim_dead(folder, &listing).map(drop)
 }
 
 /// Runs `write`, which is one process's part in the save whose marker is `marker`. If that fails, or
 /// the save was aborted meanwhile, removes what it wrote: the primary may have finished cleaning up.
 pub fn take_part<T>(
-    store: &Folder,
+    folder: &Folder,
     (id, marker): (SaveId, &str),
     process: u32,
     write: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    let still_pending = |share| store.modified(marker).map(|_| share);
+    let still_pending = |share| folder.modified(marker).map(|_| share);
     write().and_then(still_pending).inspect_err(|_| {
         let ours = |file: FileName| file.id() == id && file.process() == Some(process);
-        best_effort(Stop::briefly(|| remove_where(store, ours)));
+        let remove = || folder.remove_all(SaveFiles::of(folder)?.names(ours, |_| false));
+        best_effort(Stop::briefly(remove));
     })
 }
 
 /// Removes the debris of dead saves from a folder, and the folder if it held nothing else. Returns
 /// whether it had a checkpoint and no marker of any kind.
-pub fn reclaim(store: &Folder) -> Result<bool> {
-    let Some(folder) = SaveFiles::list(store)? else {
+pub fn reclaim(folder: &Folder) -> Result<bool> {
+    let Some(listing) = SaveFiles::list(folder)? else {
         // In Azure Data Lake an emptied directory has no listing, but is still in its parent's.
-        let _ = store.remove_empty();
+        let _ = folder.remove_empty();
         return Ok(false);
     };
-    if reclaim_dead(store, &folder)?
-        && let Some(file) = folder.ours.first()
+    if reclaim_dead(folder, &listing)?
+        && let Some(file) = listing.ours.first()
     {
-        remove_folder(store, file.id());
+        remove_folder(folder, file.id());
     }
-    Ok(folder.has_root && folder.ours.iter().all(|file| file.process().is_some()))
+    Ok(listing.has_root && listing.ours.iter().all(|file| file.process().is_some()))
 }
 
 /// Deletes a checkpoint, root first. Files that are not its own stay, and then so does the folder.
-pub fn delete(store: &Folder) -> Result<()> {
-    delete_save(store, read_summary(store)?.id).map(drop)
+pub fn delete(folder: &Folder) -> Result<()> {
+    delete_unless(folder, read_summary(folder)?.id, |_| false).map(drop)
 }
 
 /// As [`delete`], but only if the checkpoint is save `id`, and no running save is about to replace
 /// it. Returns whether it was deleted.
-pub(crate) fn delete_save(store: &Folder, id: SaveId) -> Result<bool> {
-    delete_unless(store, id, |_| false)
-}
-
-/// As [`delete_save`], unless the folder's files show that the checkpoint `is_wanted`. That is asked
+///
+/// The checkpoint also stays if the folder's files show that it `is_wanted`. That is asked
 /// again once the tombstone is there, so a reader that marks the folder and then sees no tombstone
 /// is safe.
 pub(crate) fn delete_unless(
-    store: &Folder,
+    folder: &Folder,
     id: SaveId,
     is_wanted: impl Fn(&SaveFiles) -> bool,
 ) -> Result<bool> {
-    let folder = SaveFiles::list(store)?.unwrap_or_default();
-    if is_wanted(&folder) {
+    let listing = SaveFiles::of(folder)?;
+    if is_wanted(&listing) {
         return Ok(false);
     }
     // In this order, a rival that has committed since the listing is seen too.
-    if has_live_rival(store, &folder, Some(id)) || read_summary(store)?.id != id {
+    if has_live_rival(folder, &listing, Some(id)) || read_summary(folder)?.id != id {
         return Ok(false);
     }
     // A save that has not heard of its own success would try again, once the root is gone.
     let is_own_marker =
         |file: &FileName| file.id() == id && matches!(file, FileName::Pending { .. });
-    store.remove_all(folder.ours.into_iter().filter(is_own_marker))?;
+    folder.remove_all(listing.ours.into_iter().filter(is_own_marker))?;
     let tombstone = FileName::Discarded { id }.to_string();
-    let is_full = match store.mark(&tombstone) {
-        Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
-            true
-        }
+    let is_full = match folder.mark(&tombstone) {
+        Err(error) if error.is_storage_full() => true,
         marked => marked.map(|()| false)?,
     };
     // No storage removes a file on a condition, so the last look comes just before.
-    if is_wanted(&SaveFiles::list(store)?.unwrap_or_default()) || read_summary(store)?.id != id {
-        return store.remove(&tombstone).map(|()| false);
+    if is_wanted(&SaveFiles::of(folder)?) || read_summary(folder)?.id != id {
+        return folder.remove(&tombstone).map(|()| false);
     }
-    store.remove(ROOT)?;
+    folder.remove(ROOT)?;
     // Deleting is how a full disk gets room again, so the tombstone may have to take the root's.
     if is_full {
-        let _ = store.put(&tombstone, &[]);
+        let _ = folder.put(&tombstone, &[]);
     }
-    store.sync()?;
-    discard(store, id, None)?;
-    remove_folder(store, id);
+    folder.sync()?;
+    discard(folder, id, None)?;
+    remove_folder(folder, id);
     Ok(true)
 }
 
 /// Deletes what is left of a checkpoint whose root is damaged or lost, so that it has no known id.
-pub(crate) fn delete_damaged(store: &Folder, folder: &SaveFiles) -> Result<()> {
+pub(crate) fn delete_damaged(folder: &Folder, listing: &SaveFiles) -> Result<()> {
     let ids =
-        folder.ours.iter().map(|file| file.id()).chain(folder.side.iter().map(|file| file.id));
+        listing.ours.iter().map(|file| file.id()).chain(listing.side.iter().map(|file| file.id));
     let ids: HashSet<_> = ids.collect();
     for &id in &ids {
         // Without it, what a kill leaves is still a damaged step, which can be deleted again.
-        let _ = store.put(&FileName::Discarded { id }.to_string(), &[]);
+        let _ = folder.put(&FileName::Discarded { id }.to_string(), &[]);
     }
-    if folder.has_root {
-        store.remove(ROOT)?;
+    if listing.has_root {
+        folder.remove(ROOT)?;
     }
-    store.sync()?;
-    ids.iter().try_for_each(|&id| discard(store, id, None))?;
-    let _ = store.remove_empty();
+    folder.sync()?;
+    ids.iter().try_for_each(|&id| discard(folder, id, None))?;
+    let _ = folder.remove_empty();
     Ok(())
 }
 
 /// Removes the folder that held save `id`, if nothing else is in it. NFS keeps a deleted file under
 /// a hidden name while it is open. Then a tombstone tells the next clean-up to try again.
-fn remove_folder(store: &Folder, id: SaveId) {
+fn remove_folder(folder: &Folder, id: SaveId) {
     let is_held = |names: Vec<String>| names.iter().all(|name| name.starts_with(".nfs"));
-    if store.remove_empty().is_err_and(|error| error.kind() == ErrorKind::DirectoryNotEmpty)
-        && store.list().is_ok_and(is_held)
+    if folder.remove_empty().is_err_and(|error| error.kind() == ErrorKind::DirectoryNotEmpty)
+        && folder.list().is_ok_and(is_held)
     {
-        let _ = store.put(&FileName::Discarded { id }.to_string(), &[]);
+        let _ = folder.put(&FileName::Discarded { id }.to_string(), &[]);
     }
 }

@@ -29,47 +29,47 @@ pub fn new_holder() -> Result<Holder> {
 }
 
 /// Whether this is the hold of a reader that has died.
-pub(crate) fn is_expired(store: &ReadFolder, file: &SideFile) -> bool {
+pub(crate) fn is_expired(folder: &ReadFolder, file: &SideFile) -> bool {
     matches!(file.kind, SideKind::Hold(holder)
-        if owner::has_ended(holder.owner) || owner::is_older_than(store, &file.name, EXPIRY))
+        if owner::has_ended(holder.owner) || owner::is_older_than(folder, &file.name, EXPIRY))
 }
 
-pub(crate) fn is_held(store: &ReadFolder, folder: &SaveFiles, id: SaveId) -> bool {
+pub(crate) fn is_held(folder: &ReadFolder, listing: &SaveFiles, id: SaveId) -> bool {
     let is_hold = |file: &&SideFile| file.id == id && matches!(file.kind, SideKind::Hold(_));
-    folder.side.iter().filter(is_hold).any(|file| !is_expired(store, file))
+    listing.side.iter().filter(is_hold).any(|file| !is_expired(folder, file))
 }
 
-/// Whether a live reader holds the step in `store`, whatever its format.
-pub(crate) fn has_live_hold(store: &ReadFolder) -> Result<bool> {
-    let folder = SaveFiles::list(store)?.unwrap_or_default();
-    Ok(folder.side.iter().any(|file| is_held(store, &folder, file.id)))
+/// Whether a live reader holds the step in `folder`, whatever its format.
+pub(crate) fn has_live_hold(folder: &ReadFolder) -> Result<bool> {
+    let listing = SaveFiles::of(folder)?;
+    Ok(listing.side.iter().any(|file| is_held(folder, &listing, file.id)))
 }
 
 /// It ends with [`release`](Self::release). One that is only dropped expires.
 pub struct Hold {
-    store: Folder,
+    folder: Folder,
     file: SideFile,
     _heartbeat: Sender<()>,
 }
 
 impl Hold {
     /// Fails with `NotFound` if the checkpoint is gone, or retention got to it first.
-    pub fn take(store: Folder) -> Result<Self> {
-        let id = read_summary(&store)?.id;
-        Self::take_while(store.clone(), id, || Ok(read_summary(&store)?.id == id))
+    pub fn take(folder: Folder) -> Result<Self> {
+        let id = read_summary(&folder)?.id;
+        Self::take_while(folder.clone(), id, || Ok(read_summary(&folder)?.id == id))
     }
 
     /// As [`take`](Self::take), for save `id` of any format. `is_there` says if it still is.
     pub(crate) fn take_while(
-        store: Folder,
+        folder: Folder,
         id: SaveId,
         is_there: impl Fn() -> Result<bool>,
     ) -> Result<Self> {
         let file = SideFile::hold(id, new_holder()?);
-        let _heartbeat = owner::heartbeat(store.clone(), file.name.clone(), HEARTBEAT)?;
+        let _heartbeat = owner::heartbeat(folder.clone(), file.name.clone(), HEARTBEAT)?;
         // A reader that may not write must find that out soon.
-        Stop::briefly(|| if_there(store.put(&file.name, &[])))?;
-        let hold = Self { store, file, _heartbeat };
+        Stop::briefly(|| if_there(folder.put(&file.name, &[])))?;
+        let hold = Self { folder, file, _heartbeat };
         match hold.confirm(is_there) {
             Ok(()) => Ok(hold),
             Err(error) => {
@@ -81,17 +81,19 @@ impl Hold {
 
     /// Waits for a deletion that has begun to see this hold and give up, or to go through.
     fn confirm(&self, is_there: impl Fn() -> Result<bool>) -> Result<()> {
-        let (store, id, began) = (&self.store, self.file.id, Instant::now());
+        let folder = &self.folder;
+        let id = self.file.id;
+        let began = Instant::now();
         loop {
-            let folder = SaveFiles::list(store)?.unwrap_or_default();
+            let listing = SaveFiles::of(folder)?;
             if !is_there()? {
                 return Err(Error::not_found("the checkpoint has been deleted or replaced"));
             }
-            let is_contested = folder.ours.contains(&FileName::Discarded { id })
-                || folder.foreign.iter().any(|name| name == TOMBSTONE);
+            let is_contested = listing.ours.contains(&FileName::Discarded { id })
+                || listing.foreign.iter().any(|name| name == TOMBSTONE);
             if !is_contested || began.elapsed() > LONGEST_DECISION {
-                let expired = folder.side.iter().filter(|file| is_expired(store, file));
-                best_effort(remove_side_files(store, expired));
+                let expired = listing.side.iter().filter(|file| is_expired(folder, file));
+                best_effort(remove_side_files(folder, expired));
                 return Ok(());
             }
             std::thread::sleep(Duration::from_millis(2) + began.elapsed() / 4);
@@ -99,12 +101,12 @@ impl Hold {
     }
 
     pub fn release(self) {
-        let store = &self.store;
+        let folder = &self.folder;
         Stop::briefly(|| {
-            best_effort(remove_side_files(store, [&self.file].into_iter()));
+            best_effort(remove_side_files(folder, [&self.file].into_iter()));
             // This file may have been all that kept a deleted step's folder.
-            if store.capabilities().has_exact_listings {
-                let _ = store.remove_empty();
+            if folder.capabilities().has_exact_listings {
+                let _ = folder.remove_empty();
             }
         });
     }

@@ -19,50 +19,50 @@ use crate::{Error, Result};
 /// The first sequence number that gets a tally.
 const FIRST_TALLY: u32 = 32;
 
-fn gone(store: &ReadFolder) -> Error {
-    Error::not_found(format!("{store} was deleted or replaced"))
+fn gone(folder: &ReadFolder) -> Error {
+    Error::not_found(format!("{folder} was deleted or replaced"))
 }
 
 /// Lists a folder that must still be a checkpoint. One that is gone must not pass for one that has
 /// no added metrics.
-pub(crate) fn list_checkpoint(store: &ReadFolder) -> Result<SaveFiles> {
-    SaveFiles::list(store)?.filter(|folder| folder.has_root).ok_or_else(|| gone(store))
+pub(crate) fn list_checkpoint(folder: &ReadFolder) -> Result<SaveFiles> {
+    SaveFiles::list(folder)?.filter(|listing| listing.has_root).ok_or_else(|| gone(folder))
 }
 
 /// The files of save `id`'s added metrics, earliest first.
-pub(crate) fn files_of(folder: &SaveFiles, id: SaveId) -> Vec<&SideFile> {
+pub(crate) fn files_of(listing: &SaveFiles, id: SaveId) -> Vec<&SideFile> {
     let mut files: Vec<_> =
-        folder.side.iter().filter(|file| file.id == id && file.sequence().is_some()).collect();
+        listing.side.iter().filter(|file| file.id == id && file.sequence().is_some()).collect();
     files.sort_by_key(|file| (file.sequence(), &file.name));
     files
 }
 
-fn read_file(store: &ReadFolder, name: &str) -> Result<Vec<u8>> {
-    let mut reader = if_there(store.open(name))?.ok_or_else(|| gone(store))?;
+fn read_file(folder: &ReadFolder, name: &str) -> Result<Vec<u8>> {
+    let mut reader = if_there(folder.open(name))?.ok_or_else(|| gone(folder))?;
     // One byte more than the limit is enough for the decoder to refuse the file.
     let size = reader.size().min(METRICS_BYTES as u64 + 1);
-    store.fetch(name, &mut *reader, 0..size)
+    folder.fetch(name, &mut *reader, 0..size)
 }
 
-/// The metrics that have been added to save `id`, by the files that `folder` lists.
-pub(crate) fn read_added(store: &ReadFolder, folder: &SaveFiles, id: SaveId) -> Result<Metrics> {
+/// The metrics that have been added to save `id`, by the files that `listing` lists.
+pub(crate) fn read_added(folder: &ReadFolder, listing: &SaveFiles, id: SaveId) -> Result<Metrics> {
     let mut metrics = Metrics::new();
-    for file in files_of(folder, id).into_iter().filter(|file| !file.is_tally()) {
-        metrics.extend(read_metrics(store, file)?);
+    for file in files_of(listing, id).into_iter().filter(|file| !file.is_tally()) {
+        metrics.extend(read_metrics(folder, file)?);
     }
     Ok(metrics)
 }
 
-fn read_metrics(store: &ReadFolder, file: &SideFile) -> Result<Metrics> {
-    let added = AddedMetrics::decode(&read_file(store, &file.name)?);
-    Ok(added.map_err(|error| Error::decoding(store, &file.name, error))?.metrics)
+fn read_metrics(folder: &ReadFolder, file: &SideFile) -> Result<Metrics> {
+    let added = AddedMetrics::decode(&read_file(folder, &file.name)?);
+    Ok(added.map_err(|error| Error::decoding(folder, &file.name, error))?.metrics)
 }
 
 /// Whether the newest of `files` already give these values.
-fn are_known(store: &ReadFolder, files: &[&SideFile], metrics: &Metrics) -> bool {
+fn are_known(folder: &ReadFolder, files: &[&SideFile], metrics: &Metrics) -> bool {
     let mut known = Metrics::new();
     for file in files.iter().rev().filter(|file| !file.is_tally()).take(FIRST_TALLY as usize) {
-        let Ok(mut older) = read_metrics(store, file) else { return false };
+        let Ok(mut older) = read_metrics(folder, file) else { return false };
         older.append(&mut known);
         known = older;
         if metrics.keys().all(|name| known.contains_key(name)) {
@@ -72,14 +72,14 @@ fn are_known(store: &ReadFolder, files: &[&SideFile], metrics: &Metrics) -> bool
     metrics.iter().all(|(name, value)| known.get(name) == Some(value))
 }
 
-fn exists(store: &ReadFolder, file: &SideFile) -> Result<bool> {
-    Ok(if_there(store.open(&file.name))?.is_some())
+fn exists(folder: &ReadFolder, file: &SideFile) -> Result<bool> {
+    Ok(if_there(folder.open(&file.name))?.is_some())
 }
 
 /// The highest sequence number, if tallies tell it faster than a listing would.
-fn last_tally(store: &ReadFolder, id: SaveId) -> Result<Option<u32>> {
-    let is_taken = |sequence| exists(store, &SideFile::tally(id, sequence));
-    if store.capabilities().has_high_latency || !is_taken(FIRST_TALLY)? {
+fn last_tally(folder: &ReadFolder, id: SaveId) -> Result<Option<u32>> {
+    let is_taken = |sequence| exists(folder, &SideFile::tally(id, sequence));
+    if folder.capabilities().has_high_latency || !is_taken(FIRST_TALLY)? {
         return Ok(None);
     }
     let mut taken = FIRST_TALLY;
@@ -99,13 +99,13 @@ fn last_tally(store: &ReadFolder, id: SaveId) -> Result<Option<u32>> {
     Ok(Some(taken))
 }
 
-fn put_tally(store: &Folder, id: SaveId, sequence: u32) -> Result<()> {
+fn put_tally(folder: &Folder, id: SaveId, sequence: u32) -> Result<()> {
     let tally = SideFile::tally(id, sequence);
     // All tallies have the same bytes, and a link costs less than a file.
-    if store.link(&tally.name, store, &SideFile::tally(id, sequence - 1).name).is_ok() {
+    if folder.link(&tally.name, folder, &SideFile::tally(id, sequence - 1).name).is_ok() {
         return Ok(());
     }
-    write_file(store, &tally, &encode(Metrics::new())?)
+    write_file(folder, &tally, &encode(Metrics::new())?)
 }
 
 fn encode(metrics: Metrics) -> Result<Vec<u8>> {
@@ -113,21 +113,21 @@ fn encode(metrics: Metrics) -> Result<Vec<u8>> {
     encoded.map_err(|why| Error::unsupported(format!("the file of metrics {why}")))
 }
 
-/// Adds metrics to the checkpoint in `store`, durably, and all or none of them. They replace earlier
+/// Adds metrics to the checkpoint in `folder`, durably, and all or none of them. They replace earlier
 /// values of the same names.
-pub fn add_metrics(store: &Folder, metrics: Metrics) -> Result<()> {
-    let id = read_summary(store)?.id;
+pub fn add_metrics(folder: &Folder, metrics: Metrics) -> Result<()> {
+    let id = read_summary(folder)?.id;
     let bytes = encode(metrics.clone())?;
     // Every process of a job may add the same values. Beside a tally their file is named by its
     // contents, so that the others can see it without a listing. It never gets the tally's name.
     let by_contents = |sequence| SideFile::metrics(id, sequence, Hash::of(&bytes).0 as u64 | 1);
-    let latest = match last_tally(store, id)? {
-        Some(latest) if !exists(store, &by_contents(latest))? => Some(latest),
+    let latest = match last_tally(folder, id)? {
+        Some(latest) if !exists(folder, &by_contents(latest))? => Some(latest),
         _ => {
-            let folder = list_checkpoint(store)?;
-            let files = files_of(&folder, id);
-            if are_known(store, &files, &metrics) {
-                return store.sync();
+            let listing = list_checkpoint(folder)?;
+            let files = files_of(&listing, id);
+            if are_known(folder, &files, &metrics) {
+                return folder.sync();
             }
             files.last().and_then(|file| file.sequence())
         }
@@ -135,18 +135,18 @@ pub fn add_metrics(store: &Folder, metrics: Metrics) -> Result<()> {
     let sequence = latest.map_or(0, |latest| latest.saturating_add(1));
     if sequence < FIRST_TALLY {
         return write_file(
-            store,
+            folder,
             &SideFile::metrics(id, sequence, owner::random()? as u64),
             &bytes,
         );
     }
-    put_tally(store, id, sequence)?;
-    write_file(store, &by_contents(sequence), &bytes)
+    put_tally(folder, id, sequence)?;
+    write_file(folder, &by_contents(sequence), &bytes)
 }
 
 /// Gives `to` the added metrics that only `from` has, if both are copies of one save.
 pub fn copy_added_metrics(from: &ReadFolder, to: &Folder) -> Result<()> {
-    let source = SaveFiles::list(from)?.unwrap_or_default();
+    let source = SaveFiles::of(from)?;
     if source.side.is_empty() {
         return Ok(());
     }
@@ -159,16 +159,16 @@ pub fn copy_added_metrics(from: &ReadFolder, to: &Folder) -> Result<()> {
     missing.try_for_each(|file| write_file(to, file, &read_file(from, &file.name)?))
 }
 
-fn write_file(store: &Folder, file: &SideFile, bytes: &[u8]) -> Result<()> {
+fn write_file(folder: &Folder, file: &SideFile, bytes: &[u8]) -> Result<()> {
     // If the name is taken, it is by these bytes.
-    let written = store.swap(&file.name, None, bytes).and_then(|_| store.sync());
-    match read_summary(store) {
+    let written = folder.swap(&file.name, None, bytes).and_then(|_| folder.sync());
+    match read_summary(folder) {
         Ok(summary) if summary.id == file.id => written,
         Ok(_) | Err(Error::NotFound(_)) => {
             // The deletion may have listed the folder before this file was there.
-            best_effort(remove_side_files(store, [file].into_iter()));
-            let _ = store.remove_empty();
-            Err(gone(store))
+            best_effort(remove_side_files(folder, [file].into_iter()));
+            let _ = folder.remove_empty();
+            Err(gone(folder))
         }
         Err(error) => Err(error),
     }

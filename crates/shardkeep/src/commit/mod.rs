@@ -35,36 +35,36 @@ pub struct Committed {
 /// One attempt to put a checkpoint in a folder. The primary process holds it, and ends it with
 /// [`finish`](Self::finish) or [`abort`](Self::abort). Dropping it is like being killed.
 pub struct Transaction {
-    store: Folder,
+    folder: Folder,
     id: SaveId,
     marker: String,
-    overwrite: bool,
+    if_exists: IfExists,
     made_folder: bool,
     _heartbeat: Sender<()>,
 }
 
 impl Transaction {
-    pub fn begin(store: Folder, overwrite: bool) -> Result<Self> {
-        Self::begin_as(store, overwrite, None)
+    pub fn begin(folder: Folder, if_exists: IfExists) -> Result<Self> {
+        Self::begin_as(folder, if_exists, None)
     }
 
     /// As [`begin`](Self::begin), with a random `id` that the caller has drawn.
-    pub fn begin_as(store: Folder, overwrite: bool, id: Option<SaveId>) -> Result<Self> {
+    pub fn begin_as(folder: Folder, if_exists: IfExists, id: Option<SaveId>) -> Result<Self> {
         let id = id.unwrap_or(SaveId(Hash(owner::random()?)));
         let marker = FileName::Pending { id, owner: owner::this_process() }.to_string();
-        if let Some(folder) = SaveFiles::list_for_writing(&store)? {
+        if let Some(listing) = SaveFiles::list_for_writing(&folder)? {
             // The room that killed saves hold may be the room that this one needs.
-            let reclaimed = debris::reclaim_dead(&store, &folder).unwrap_or(true);
-            if !overwrite {
-                let fresh = if reclaimed { SaveFiles::list(&store)? } else { Some(folder) };
-                fresh.map_or(Ok(()), |folder| folder.ensure_free(&store))?;
+            let reclaimed = debris::reclaim_dead(&folder, &listing).unwrap_or(true);
+            if if_exists == IfExists::Fail {
+                let fresh = if reclaimed { SaveFiles::list(&folder)? } else { Some(listing) };
+                fresh.map_or(Ok(()), |listing| listing.ensure_free(&folder))?;
             }
         }
-        if overwrite {
-            keep_private(&store)?;
+        if if_exists == IfExists::Replace {
+            keep_private(&folder)?;
         }
-        let _heartbeat = owner::heartbeat(store.clone(), marker.clone(), HEARTBEAT)?;
-        let mut this = Self { store, id, marker, overwrite, made_folder: false, _heartbeat };
+        let _heartbeat = owner::heartbeat(folder.clone(), marker.clone(), HEARTBEAT)?;
+        let mut this = Self { folder, id, marker, if_exists, made_folder: false, _heartbeat };
         match this.put_marker() {
             Ok(()) => Ok(this),
             Err(error) => {
@@ -74,18 +74,18 @@ impl Transaction {
         }
     }
 
-    /// Makes the commit fail if the folder has a checkpoint by then, even after a `begin` with
-    /// `overwrite`. So a save can go beside other files, and still replace nothing.
+    /// Makes the commit fail if the folder has a checkpoint by then, even after a `begin` that may
+    /// replace one. So a save can go beside other files, and still replace nothing.
     pub fn forbid_overwrite(&mut self) {
-        self.overwrite = false;
+        self.if_exists = IfExists::Fail;
     }
 
     fn put_marker(&mut self) -> Result<()> {
-        let store = &self.store;
+        let folder = &self.folder;
         let mut tries = 0;
         loop {
-            self.made_folder |= store.create()?;
-            match store.create_marker(&self.marker) {
+            self.made_folder |= folder.create()?;
+            match folder.create_marker(&self.marker) {
                 // Another process's clean-up removed the folder while it was still empty.
                 Err(error) if error.kind() == ErrorKind::NotFound && tries < 3 => tries += 1,
                 result => return result,
@@ -115,23 +115,23 @@ impl Transaction {
             return published;
         }
         // Until this sync a power cut could bring the old root back, so the old files must stay.
-        self.store.sync()?;
+        self.folder.sync()?;
         // The checkpoint is safe. What cannot be removed now goes with the next save here.
-        debris::best_effort(debris::sweep(&self.store, self.id));
+        debris::best_effort(debris::sweep(&self.folder, self.id));
         published
     }
 
     fn publish(&self, root: &Root) -> Result<u64> {
-        let store = &self.store;
+        let folder = &self.folder;
         let bytes = root.encode().map_err(|why| Error::unsupported(format!("the root {why}")))?;
-        store.sync()?;
-        match store.publish(&self.marker, ROOT, &bytes, IfExists::replace_if(self.overwrite)) {
+        folder.sync()?;
+        match folder.publish(&self.marker, ROOT, &bytes, self.if_exists) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                 // On a network file system a resent request can collide with its own success.
-                if read_summary(store).is_ok_and(|summary| summary.id == self.id) {
+                if read_summary(folder).is_ok_and(|summary| summary.id == self.id) {
                     return Ok(bytes.len() as u64);
                 }
-                Err(Error::already_exists(format!("another save committed {store} first."))
+                Err(Error::already_exists(format!("another save committed {folder} first."))
                     .with_hint(Hint::Overwrite))
             }
             result => result.map(|()| bytes.len() as u64),
@@ -141,14 +141,14 @@ impl Transaction {
     /// Removes this save's files, as far as the storage lets it.
     pub fn abort(self) {
         debris::best_effort(Stop::briefly(|| {
-            if self.store.store().has_writes_in_doubt() && self.has_no_root() {
-                debris::discard_with_late_files(&self.store, self.id, &self.marker)
+            if self.folder.store().has_writes_in_doubt() && self.has_no_root() {
+                debris::discard_with_late_files(&self.folder, self.id, &self.marker)
             } else {
-                debris::discard(&self.store, self.id, Some(&self.marker))
+                debris::discard(&self.folder, self.id, Some(&self.marker))
             }
         }));
         if self.made_folder {
-            let _ = self.store.remove_empty();
+            let _ = self.folder.remove_empty();
         }
     }
 
@@ -159,19 +159,21 @@ impl Transaction {
             self.abort();
             return None;
         }
-        let Self { store, id, marker, made_folder, .. } = self;
-        debris::best_effort(Stop::briefly(|| debris::discard_with_late_files(&store, id, &marker)));
-        Tombstone::removable(store, id).map(|tombstone| Tombstone { made_folder, ..tombstone })
+        let Self { folder, id, marker, made_folder, .. } = self;
+        debris::best_effort(Stop::briefly(|| {
+            debris::discard_with_late_files(&folder, id, &marker)
+        }));
+        Tombstone::removable(folder, id).map(|tombstone| Tombstone { made_folder, ..tombstone })
     }
 
     fn has_no_root(&self) -> bool {
-        self.store.modified(ROOT).is_err()
+        self.folder.modified(ROOT).is_err()
     }
 }
 
 /// The file that disowns whatever the processes of an aborted save still write.
 pub struct Tombstone {
-    store: Folder,
+    folder: Folder,
     id: SaveId,
     made_folder: bool,
 }
@@ -179,8 +181,8 @@ pub struct Tombstone {
 impl Tombstone {
     /// The tombstone that save `id` has if it is aborted. `None` in a bucket, where it must stay,
     /// since a request can land after the process that sent it has stopped.
-    pub fn removable(store: Folder, id: SaveId) -> Option<Self> {
-        (!store.capabilities().retries_requests).then_some(Self { store, id, made_folder: false })
+    pub fn removable(folder: Folder, id: SaveId) -> Option<Self> {
+        (!folder.capabilities().retries_requests).then_some(Self { folder, id, made_folder: false })
     }
 
     /// Once all processes have stopped: removes what they wrote, and then the tombstone.
@@ -188,28 +190,28 @@ impl Tombstone {
     /// Without a tombstone the save may have committed. This host may not see its root yet, since a
     /// mount can remember that a file was missing.
     pub fn remove(self) {
-        if self.store.modified(&FileName::Discarded { id: self.id }.to_string()).is_ok() {
-            debris::best_effort(debris::discard(&self.store, self.id, None));
+        if self.folder.modified(&FileName::Discarded { id: self.id }.to_string()).is_ok() {
+            debris::best_effort(debris::discard(&self.folder, self.id, None));
         }
         if self.made_folder {
-            let _ = self.store.remove_empty();
+            let _ = self.folder.remove_empty();
         }
     }
 }
 
 /// Makes the files of a save as private as the checkpoint that it replaces.
-pub(crate) fn keep_private(store: &Folder) -> Result<()> {
-    store.restrict_like(store, ROOT)
+pub(crate) fn keep_private(folder: &Folder) -> Result<()> {
+    folder.restrict_like(folder, ROOT)
 }
 
 /// Whether another process's `marker` is in the folder as this process sees it.
-pub fn sees_marker(store: &Folder, marker: &str) -> Result<bool> {
-    keep_private(store)?;
+pub fn sees_marker(folder: &Folder, marker: &str) -> Result<bool> {
+    keep_private(folder)?;
     // Creating the folder gets past a network file system's memory that it did not exist.
-    let made_folder = store.create()?;
-    let found = store.has(marker)?;
+    let made_folder = folder.create()?;
+    let found = folder.has(marker)?;
     if made_folder && !found {
-        let _ = store.remove_empty();
+        let _ = folder.remove_empty();
     }
     Ok(found)
 }

@@ -31,27 +31,27 @@ pub fn has_ended(owner: Owner) -> bool {
     is_local && pid.is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH))
 }
 
-pub(crate) fn is_dead(owner: Owner, store: &ReadFolder, marker: &str) -> bool {
-    has_ended(owner) || is_silent(store, marker)
+pub(crate) fn is_dead(owner: Owner, folder: &ReadFolder, marker: &str) -> bool {
+    has_ended(owner) || is_silent(folder, marker)
 }
 
 /// Whether a file has not changed for so long that nobody can be working on it.
-pub(crate) fn is_silent(store: &ReadFolder, name: &str) -> bool {
-    is_older_than(store, name, SILENCE_OF_THE_DEAD)
+pub(crate) fn is_silent(folder: &ReadFolder, name: &str) -> bool {
+    is_older_than(folder, name, SILENCE_OF_THE_DEAD)
 }
 
-pub(crate) fn is_older_than(store: &ReadFolder, name: &str, limit: Duration) -> bool {
-    let age = store.modified(name).ok().and_then(|time| time.elapsed().ok());
+pub(crate) fn is_older_than(folder: &ReadFolder, name: &str, limit: Duration) -> bool {
+    let age = folder.modified(name).ok().and_then(|time| time.elapsed().ok());
     age.is_some_and(|age| age > limit)
 }
 
 /// Touches a file now and then, to show that its owner lives, until the result is dropped.
-pub(crate) fn heartbeat(store: Folder, name: String, every: Duration) -> Result<Sender<()>> {
+pub(crate) fn heartbeat(folder: Folder, name: String, every: Duration) -> Result<Sender<()>> {
     let (beating, stopped) = crossbeam_channel::bounded(0);
     let beat = move || {
         while stopped.recv_timeout(every) == Err(RecvTimeoutError::Timeout) {
-            if let Err(error) = store.store().touch(&name) {
-                tracing::info!("cannot refresh the marker {name} in {store}: {error}");
+            if let Err(error) = folder.store().touch(&name) {
+                tracing::info!("cannot refresh the marker {name} in {folder}: {error}");
             }
         }
     };

@@ -24,38 +24,42 @@ pub(crate) struct SaveFiles {
 
 impl SaveFiles {
     /// `None` if there is no such folder.
-    pub fn list(store: &ReadFolder) -> Result<Option<Self>> {
-        let Some(names) = if_there(store.list())? else { return Ok(None) };
-        let mut folder = Self::default();
+    pub fn list(folder: &ReadFolder) -> Result<Option<Self>> {
+        let Some(names) = if_there(folder.list())? else { return Ok(None) };
+        let mut listing = Self::default();
         for name in names {
             match FileName::parse(&name) {
-                Some(file) => folder.ours.push(file),
-                None if name == ROOT => folder.has_root = true,
+                Some(file) => listing.ours.push(file),
+                None if name == ROOT => listing.has_root = true,
                 None if name.starts_with('.') => {}
                 None => match SideFile::parse(&name) {
-                    Some(file) => folder.side.push(file),
-                    None => folder.foreign.push(name),
+                    Some(file) => listing.side.push(file),
+                    None => listing.foreign.push(name),
                 },
             }
         }
+        Ok(Some(listing))
+    }
 
-        Ok(Some(folder))
+    /// As [`list`](Self::list), but a folder that is not there has no files.
+    pub fn of(folder: &ReadFolder) -> Result<Self> {
+        Ok(Self::list(folder)?.unwrap_or_default())
     }
 
     /// As [`list`](Self::list), but a file in the folder's place means that the path is taken.
-    pub fn list_for_writing(store: &ReadFolder) -> Result<Option<Self>> {
+    pub fn list_for_writing(folder: &ReadFolder) -> Result<Option<Self>> {
         let is_file =
-            || store.local_path("").is_some_and(|path| path.components().as_path().is_file());
-        Self::list(store).map_err(|error| match is_file() {
+            || folder.local_path("").is_some_and(|path| path.components().as_path().is_file());
+        Self::list(folder).map_err(|error| match is_file() {
             true => {
-                Error::already_exists(format!("{store} is a file, and a checkpoint is a folder"))
+                Error::already_exists(format!("{folder} is a file, and a checkpoint is a folder"))
             }
             false => error,
         })
     }
 
     /// Fails unless a save without `overwrite` may go here.
-    pub fn ensure_free(&self, store: &ReadFolder) -> Result<()> {
+    pub fn ensure_free(&self, folder: &ReadFolder) -> Result<()> {
         let (why, hint) = match self.foreign.first() {
             _ if self.has_root => ("is already a checkpoint".into(), Hint::Overwrite),
             Some(name) => {
@@ -63,7 +67,7 @@ impl SaveFiles {
             }
             None => return Ok(()),
         };
-        Err(Error::already_exists(format!("{store} {why}.")).with_hint(hint))
+        Err(Error::already_exists(format!("{folder} {why}.")).with_hint(hint))
     }
 
     pub fn has_pending(&self) -> bool {
@@ -113,47 +117,50 @@ impl SaveFiles {
 
 /// Reads the root and decodes it, or says what the path is instead.
 pub(crate) fn read_root<T>(
-    store: &ReadFolder,
+    folder: &ReadFolder,
     decode: fn(&[u8]) -> Result<T, FormatError>,
 ) -> Result<T> {
     for _ in 0..REREADS {
-        match read_root_once(store, decode) {
+        match read_root_once(folder, decode) {
             Err(error) if error.kind() == ErrorKind::StaleNetworkFileHandle => {}
             result => return result,
         }
     }
-    read_root_once(store, decode)
+    read_root_once(folder, decode)
 }
 
-fn read_root_once<T>(store: &ReadFolder, decode: fn(&[u8]) -> Result<T, FormatError>) -> Result<T> {
-    let place = store.to_string();
-    store.refresh();
-    let mut reader = match store.open(ROOT) {
+fn read_root_once<T>(
+    folder: &ReadFolder,
+    decode: fn(&[u8]) -> Result<T, FormatError>,
+) -> Result<T> {
+    let place = folder.to_string();
+    folder.refresh();
+    let mut reader = match folder.open(ROOT) {
         Err(error) if error.kind() == ErrorKind::NotADirectory => {
             return Err(Error::not_found(format!("{place} is not a folder, as a checkpoint is")));
         }
-        Err(error) if error.kind() == ErrorKind::NotFound => match SaveFiles::list(store)? {
+        Err(error) if error.kind() == ErrorKind::NotFound => match SaveFiles::list(folder)? {
             None => return Err(Error::not_found(format!("{place} does not exist"))),
             // A save committed between the two calls.
-            Some(folder) if folder.has_root => store.open(ROOT)?,
-            Some(folder) => return Err(folder.explain(&place)),
+            Some(listing) if listing.has_root => folder.open(ROOT)?,
+            Some(listing) => return Err(listing.explain(&place)),
         },
         result => result?,
     };
     let size = reader.size();
     if size == 0
-        && let Some(folder) = SaveFiles::list(store)?.filter(SaveFiles::has_pending)
+        && let Some(listing) = SaveFiles::list(folder)?.filter(SaveFiles::has_pending)
     {
-        return Err(folder.explain(&place));
+        return Err(listing.explain(&place));
     }
     if size > limits::ROOT_BYTES as u64 {
         let why = format!("is larger than any root, which has up to {} bytes", limits::ROOT_BYTES);
         return Err(Error::corrupt(format!("{place}: {ROOT} {why}")));
     }
-    decode(&store.fetch(ROOT, &mut *reader, 0..size)?)
-        .map_err(|error| Error::decoding(store, ROOT, error))
+    decode(&folder.fetch(ROOT, &mut *reader, 0..size)?)
+        .map_err(|error| Error::decoding(folder, ROOT, error))
 }
 
-pub fn read_summary(store: &ReadFolder) -> Result<Summary> {
-    read_root(store, Summary::decode)
+pub fn read_summary(folder: &ReadFolder) -> Result<Summary> {
+    read_root(folder, Summary::decode)
 }

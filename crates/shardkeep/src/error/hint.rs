@@ -1,4 +1,4 @@
-//! Advice that names an option or a call, which Rust, Python and the command each spell their way.
+//! Advice that names an option or a call, which Rust, Python and the command each word differently.
 
 /// What the user could do about an [`Error`](crate::Error).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

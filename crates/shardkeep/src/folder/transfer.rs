@@ -60,7 +60,8 @@ impl Transfer<'_> {
         if copy.size() != original.size() {
             return Ok(false);
         }
-        let (mut ours, mut theirs) = (Buffer::default(), Buffer::default());
+        let mut ours = Buffer::default();
+        let mut theirs = Buffer::default();
         for range in self.parts(copy.size()) {
             self.monitor.check()?;
             let found = copy.read(range.clone(), &mut ours).during("read", self.to, target)?;

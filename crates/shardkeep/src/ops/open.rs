@@ -21,7 +21,8 @@ impl Source {
             Err(error @ Error::NotFound(_)) => detect::open(location, latest_step)?.ok_or(error),
             result => result,
         }?;
-        let (format, arrays) = (source.contents().format, source.contents().arrays.len());
+        let format = source.contents().format;
+        let arrays = source.contents().arrays.len();
         tracing::debug!(place = source.place(), %format, arrays, "opened a checkpoint");
         Ok(source)
     }
@@ -35,7 +36,7 @@ impl Source {
         let Some(id) = id.filter(|_| self.store().can_list()) else { return Ok(metrics) };
         match list_checkpoint(self.store()) {
             // One may be allowed to read a checkpoint's files, but not to list them.
-            Err(Error::Storage { source, .. }) if source.kind() == ErrorKind::PermissionDenied => {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
                 tracing::info!("added metrics are left out, as {} cannot be listed", self.place());
             }
             folder => metrics.extend(read_added(self.store(), &folder?, id)?),
@@ -45,7 +46,8 @@ impl Source {
 
     /// Opens a checkpoint of our own format.
     pub fn in_store(store: ReadFolder) -> Result<Self> {
-        let (native, place) = (Native::open(store.clone())?, store.to_string());
+        let native = Native::open(store.clone())?;
+        let place = store.to_string();
         Ok(Self::new(store, place, native.contents(), Arc::new(native)))
     }
 }

@@ -46,56 +46,56 @@ pub struct Cleanup {
     pub files: BTreeMap<String, u64>,
     /// Whether a save or a conversion may still be running here. Its files stay.
     pub is_busy: bool,
-    store: Folder,
+    folder: Folder,
     actions: Vec<Action>,
 }
 
 impl Cleanup {
     /// It changes nothing.
-    pub fn plan(store: &Folder) -> Result<Self> {
-        let mut plan = Self::empty(store);
-        if let Some(folder) = SaveFiles::list(store)? {
-            plan.add_files_in(&folder)?;
+    pub fn plan(folder: &Folder) -> Result<Self> {
+        let mut plan = Self::empty(folder);
+        if let Some(listing) = SaveFiles::list(folder)? {
+            plan.add_files_in(&listing)?;
         }
         plan.add_killed_deletions()?;
-        if store.can_rename() {
-            plan.files.extend(abandoned_files(store)?);
+        if folder.can_rename() {
+            plan.files.extend(abandoned_files(folder)?);
             plan.actions.push(Action::RemoveTemporaryFolders);
         }
         Ok(plan)
     }
 
     /// The plan to remove just these files, and then their folder if it has no others.
-    pub(super) fn of_files(store: &Folder, files: Vec<String>) -> Self {
-        let mut plan = Self::empty(store);
+    pub(super) fn of_files(folder: &Folder, files: Vec<String>) -> Self {
+        let mut plan = Self::empty(folder);
         plan.add_plain(files);
         plan.actions.push(Action::RemoveFolder);
         plan
     }
 
     /// The plan for a folder in which a running save may need every file.
-    pub(super) fn busy(store: &Folder) -> Self {
-        Self { is_busy: true, ..Self::empty(store) }
+    pub(super) fn busy(folder: &Folder) -> Self {
+        Self { is_busy: true, ..Self::empty(folder) }
     }
 
-    fn empty(store: &Folder) -> Self {
-        Self { files: BTreeMap::new(), is_busy: false, store: store.clone(), actions: Vec::new() }
+    fn empty(folder: &Folder) -> Self {
+        Self { files: BTreeMap::new(), is_busy: false, folder: folder.clone(), actions: Vec::new() }
     }
 
     pub fn run(&self) -> Result<()> {
-        let store = &self.store;
+        let folder = &self.folder;
         for action in &self.actions {
             match action {
-                Action::RemoveFiles(files) => store.remove_all(files)?,
-                Action::RemoveDebris(planned) => debris::remove_planned(store, planned)?,
-                Action::RemoveLeftovers => remove_leftovers(store.clone(), leftovers)?,
-                Action::UndoReplacement => undo_replacement(store)?,
-                Action::RemoveFolder => drop(store.remove_empty()),
+                Action::RemoveFiles(files) => folder.remove_all(files)?,
+                Action::RemoveDebris(planned) => debris::remove_planned(folder, planned)?,
+                Action::RemoveLeftovers => remove_leftovers(folder.clone(), leftovers)?,
+                Action::UndoReplacement => undo_replacement(folder)?,
+                Action::RemoveFolder => drop(folder.remove_empty()),
                 Action::RemoveDeletedStep(name) => {
-                    delete_folder(NamedFolder { parent: store.clone(), name: name.clone() })?;
+                    delete_folder(NamedFolder { parent: folder.clone(), name: name.clone() })?;
                 }
-                Action::FinishDeletion => finish_deletion(store)?,
-                Action::RemoveTemporaryFolders => drop(clean_orbax_run(store)?),
+                Action::FinishDeletion => finish_deletion(folder)?,
+                Action::RemoveTemporaryFolders => drop(clean_orbax_run(folder)?),
             }
         }
         Ok(())
@@ -103,23 +103,23 @@ impl Cleanup {
 
     /// After a run: leaves only those in [`files`](Self::files) that are really gone.
     pub fn forget_files_that_stay(&mut self) {
-        self.files.retain(|name, _| self.store.modified(name).is_err());
+        self.files.retain(|name, _| self.folder.modified(name).is_err());
     }
 
-    fn add_files_in(&mut self, folder: &SaveFiles) -> Result<()> {
-        let store = &self.store.clone();
-        self.add_plain(debris::stale_side_files(store, folder)?);
-        let survey = debris::survey(store, folder)?;
+    fn add_files_in(&mut self, listing: &SaveFiles) -> Result<()> {
+        let folder = &self.folder.clone();
+        self.add_plain(debris::stale_side_files(folder, listing)?);
+        let survey = debris::survey(folder, listing)?;
         self.is_busy = survey.is_busy;
         let (debris, files): (Vec<_>, Vec<_>) = survey.debris.into_iter().unzip();
         self.add(Action::RemoveDebris(debris), files.concat());
-        let all = store.names()?;
-        let converted = if self.is_busy { Vec::new() } else { leftovers(store, &all)? };
-        let backup = if self.is_busy { Vec::new() } else { backup_debris(store, &all)? };
+        let all = folder.names()?;
+        let converted = if self.is_busy { Vec::new() } else { leftovers(folder, &all)? };
+        let backup = if self.is_busy { Vec::new() } else { backup_debris(folder, &all)? };
         let is_unfinished = !self.actions.is_empty() || !converted.is_empty();
         let partial = all.into_iter().filter(|name| is_partial(name));
         if converted.is_empty() {
-            self.add_plain(partial.filter(|name| owner::is_silent(store, name)).collect());
+            self.add_plain(partial.filter(|name| owner::is_silent(folder, name)).collect());
         } else {
             self.add(Action::RemoveLeftovers, converted.into_iter().chain(partial).collect());
         }
@@ -131,14 +131,14 @@ impl Cleanup {
     }
 
     fn add_killed_deletions(&mut self) -> Result<()> {
-        let inside = self.store.listing("")?.unwrap_or_default();
+        let inside = self.folder.listing("")?.unwrap_or_default();
         let mut files = Vec::new();
         for name in inside.0.iter().filter(|name| TemporaryName::Deleted.strip(name).is_some()) {
-            files.extend(self.store.walk_only(vec![name.clone()]).unwrap_or_default().files);
+            files.extend(self.folder.walk_only(vec![name.clone()]).unwrap_or_default().files);
             self.actions.push(Action::RemoveDeletedStep(name.clone()));
         }
         if is_half_deleted(&inside) {
-            files.extend(half_deleted_files(&self.store, &inside)?);
+            files.extend(half_deleted_files(&self.folder, &inside)?);
             self.actions.push(Action::FinishDeletion);
         }
         self.files.extend(files.into_iter().map(|file| (file.name, file.size)));
@@ -155,7 +155,7 @@ impl Cleanup {
             self.actions.push(action);
         }
         for name in files.into_iter().filter(|name| !name.ends_with('/')) {
-            let size = self.store.open(&name).map_or(0, |file| file.size());
+            let size = self.folder.open(&name).map_or(0, |file| file.size());
             self.files.insert(name, size);
         }
     }
@@ -165,6 +165,6 @@ impl Run {
     /// Removes the debris of dead saves from these steps. Says of each whether it now needs no
     /// second look. One step that fails does not hold up the others.
     pub fn reclaim(&self, numbers: &[u64]) -> Result<Vec<Result<bool>>> {
-        self.for_each(numbers, |&n| Ok(debris::reclaim(&self.store.child(&step_name(n)))))
+        self.for_each(numbers, |&n| Ok(debris::reclaim(&self.folder.child(&step_name(n)))))
     }
 }

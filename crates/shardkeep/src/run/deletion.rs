@@ -34,7 +34,7 @@ impl Deletion {
     /// Fails unless something of Shardkeep's is at `location`.
     pub fn plan(location: &Location) -> Result<Self> {
         let entry = Entry::at(location)?;
-        let store = location.folder()?;
+        let folder = location.folder()?;
         if entry.is_foreign() {
             return Err(Error::unsupported(format!(
                 "{location} was written by another library, and Shardkeep deletes only its own \
@@ -43,15 +43,15 @@ impl Deletion {
         }
         if !can_delete(&entry) {
             // Opening it says best what is there instead.
-            return Err(Source::open(location).err().unwrap_or_else(|| in_use(&store)));
+            return Err(Source::open(location).err().unwrap_or_else(|| in_use(&folder)));
         }
         let (files, target) = match location.split() {
             Some((parent, name)) if entry.is_link => {
                 (BTreeMap::new(), Target::Link { parent: parent.folder()?, name })
             }
-            _ if entry.was_saved() => (our_files(&store)?, Target::Checkpoint(store)),
+            _ if entry.was_saved() => (our_files(&folder)?, Target::Checkpoint(folder)),
             _ => {
-                let cleanup = Cleanup::plan(&store)?;
+                let cleanup = Cleanup::plan(&folder)?;
                 (cleanup.files.clone(), Target::Debris(cleanup))
             }
         };
@@ -70,7 +70,7 @@ impl Deletion {
     pub fn run(&self) -> Result<()> {
         match &self.target {
             Target::Link { parent, name } => parent.remove(name).and_then(|()| parent.sync()),
-            Target::Checkpoint(store) => delete_any(store),
+            Target::Checkpoint(folder) => delete_any(folder),
             Target::Debris(cleanup) => cleanup.run(),
         }
     }
@@ -81,23 +81,24 @@ fn can_delete(entry: &Entry) -> bool {
     entry.was_saved() || (entry.is_native() && !entry.is_link)
 }
 
-/// Deletes the checkpoint in `store` even if it is damaged, or else the debris that is there.
-pub fn delete_any(store: &Folder) -> Result<()> {
-    let folder = SaveFiles::list(store)?.unwrap_or_default();
-    if debris::reclaim_dead(store, &folder)? {
-        let _ = store.remove_empty();
+/// Deletes the checkpoint in `folder` even if it is damaged, or else the debris that is there.
+pub fn delete_any(folder: &Folder) -> Result<()> {
+    let listing = SaveFiles::of(folder)?;
+    if debris::reclaim_dead(folder, &listing)? {
+        let _ = folder.remove_empty();
     }
-    let folder = SaveFiles::list(store)?.unwrap_or_default();
-    match read_summary(store) {
+    let listing = SaveFiles::of(folder)?;
+    match read_summary(folder) {
         Ok(summary) => {
             // What replaced saves have left would pass for a damaged step once the root is gone.
-            if folder.ours.iter().any(|file| file.id() != summary.id) {
-                Debris::Superseded { winner: summary.id }.remove(store)?;
+            if listing.ours.iter().any(|file| file.id() != summary.id) {
+                Debris::Superseded { winner: summary.id }.remove(folder)?;
             }
-            debris::delete_save(store, summary.id)?.then_some(()).ok_or_else(|| in_use(store))
+            let is_deleted = debris::delete_unless(folder, summary.id, |_| false)?;
+            if is_deleted { Ok(()) } else { Err(in_use(folder)) }
         }
-        Err(Error::Corrupt(_)) if folder.has_pending() => Err(in_use(store)),
-        Err(Error::Corrupt(_)) => debris::delete_damaged(store, &folder),
+        Err(Error::Corrupt(_)) if listing.has_pending() => Err(in_use(folder)),
+        Err(Error::Corrupt(_)) => debris::delete_damaged(folder, &listing),
         Err(Error::NotFound(_)) => Ok(()),
         Err(error) => Err(error),
     }
@@ -121,22 +122,22 @@ impl Run {
     }
 }
 
-fn in_use(store: &Folder) -> Error {
-    Error::already_exists(format!("{store} is not deleted, since a save is replacing it"))
+fn in_use(folder: &Folder) -> Error {
+    Error::already_exists(format!("{folder} is not deleted, since a save is replacing it"))
 }
 
-fn our_files(store: &Folder) -> Result<BTreeMap<String, u64>> {
-    let id = match read_summary(store) {
+fn our_files(folder: &Folder) -> Result<BTreeMap<String, u64>> {
+    let id = match read_summary(folder) {
         Err(Error::Corrupt(_)) => None,
         result => Some(result?.id),
     };
-    let folder = SaveFiles::list(store)?.unwrap_or_default();
-    if debris::has_live_rival(store, &folder, id) {
-        return Err(in_use(store));
+    let listing = SaveFiles::of(folder)?;
+    if debris::has_live_rival(folder, &listing, id) {
+        return Err(in_use(folder));
     }
-    let mut names = folder.names(|_| true, |_| true);
-    names.extend(folder.has_root.then(|| ROOT.to_owned()));
-    let size = |name: &String| Ok(store.open(name).map_or(0, |file| file.size()));
-    let sizes = map_in_parallel(&names, store.threads(), size)?;
+    let mut names = listing.names(|_| true, |_| true);
+    names.extend(listing.has_root.then(|| ROOT.to_owned()));
+    let size = |name: &String| Ok(folder.open(name).map_or(0, |file| file.size()));
+    let sizes = map_in_parallel(&names, folder.threads(), size)?;
     Ok(names.into_iter().zip(sizes).collect())
 }

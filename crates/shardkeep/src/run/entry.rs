@@ -4,11 +4,11 @@ use shardkeep_format::native::ROOT;
 use shardkeep_format::orbax::TOMBSTONE;
 use shardkeep_store::Stop;
 
+use crate::Result;
 use crate::folder::{ReadFolder, TemporaryName};
 use crate::formats::state::{self, State, Verdict};
 use crate::read::Format;
 use crate::runtime::Location;
-use crate::{Error, Result};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
@@ -23,9 +23,7 @@ pub struct Entry {
 impl Entry {
     /// What is at `location`, in any format and whatever its name.
     pub fn at(location: &Location) -> Result<Self> {
-        let Some((run, name)) = location.split() else {
-            return Err(Error::mismatch(format!("{location} is not in the folder of a run")));
-        };
+        let (run, name) = location.split_step()?;
         Self::by_markers(&*run.folder()?, &name)?.or_opened(location)
     }
 
@@ -52,13 +50,13 @@ impl Entry {
         self.was_saved() && !self.is_native()
     }
 
-    /// It takes a checkpoint in a format without markers for other files, which saves requests.
+    /// Opens no data, to save requests. So a checkpoint in a format without markers is `Other`.
     pub(super) fn by_markers(run: &ReadFolder, name: &str) -> Result<Self> {
         Ok(Self::new(run, name, state::by_markers(run, name)?))
     }
 
     /// As [`by_markers`](Self::by_markers), where a folder may have one of Orbax's temporary names.
-    /// Here it is a step in Orbax's format that takes only one request.
+    /// It lists the folder first, so that a step in Orbax's format takes only one request.
     pub(super) fn by_name_and_markers(run: &ReadFolder, name: &str) -> Result<Self> {
         if name.ends_with(TOMBSTONE) {
             return Ok(Self::new(run, name, (State::HalfDeleted, None)));

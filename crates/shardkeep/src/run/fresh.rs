@@ -22,7 +22,7 @@ use crate::{Error, Result};
 const DEEPEST: usize = 3;
 const MOST_OF_A_KIND: usize = 32;
 /// In the names of steps that have been moved out of the way, or are not whole yet.
-const DISOWNED: [&str; 4] = [".damaged", ".replaced", ".shardkeep-", orbax::TEMPORARY];
+const NO_STEP_MARKS: [&str; 4] = [".damaged", ".replaced", ".shardkeep-", orbax::TEMPORARY];
 const SAFETENSORS: &str = "a safetensors file";
 const DANGLING: &str = "is a link to something that is not there";
 const EMPTIED: &str = "is named as a step is, but is empty";
@@ -48,7 +48,7 @@ impl Run {
     /// Fails if the folder is itself a checkpoint.
     pub fn other_weights(&self) -> Result<Vec<Finding>> {
         let run = &self.location;
-        let files = self.store.read_only();
+        let files = self.folder.read_only();
         let Some(mut names) = files.listing("")? else { return Ok(Vec::new()) };
         if let Some(sign) = sign_of_checkpoint(&files, &names)? {
             return Err(Error::mismatch(format!(
@@ -56,13 +56,14 @@ impl Run {
                 printable(sign)
             )));
         }
-        names.0.retain(|name| !self.ignored.contains(name) && !is_disowned(name));
+        let is_marked = |name: &str| NO_STEP_MARKS.iter().any(|mark| name.contains(mark));
+        names.0.retain(|name| !self.ignored.contains(name) && !is_marked(name));
         let names: Vec<_> = names.visible().collect();
         let findings = self.for_each(&names, |name| {
             match examine(run, &files, name) {
                 // Someone's private file is no reason to stop, unless it is named as a step is.
-                Err(Error::Storage { source, .. })
-                    if source.kind() == ErrorKind::PermissionDenied
+                Err(error)
+                    if error.kind() == ErrorKind::PermissionDenied
                         && NumberedName::parse(name).is_none() =>
                 {
                     Ok(None)
@@ -77,7 +78,7 @@ impl Run {
     /// steps. Those of our own that the listing has are left out, damaged or not.
     pub fn later_entries(&self, resumed: Option<u64>) -> Result<Vec<Finding>> {
         let run = &self.location;
-        let files = self.store.read_only();
+        let files = self.folder.read_only();
         let mut names = self.names()?;
         names.retain(|name| {
             NumberedName::parse(name)
@@ -86,12 +87,12 @@ impl Run {
         names.sort();
         let findings = self.for_each(&names, |name| {
             let is_plain = plain_step_number(name).is_some();
-            let what = match Entry::by_markers(&self.store, name)? {
+            let what = match Entry::by_markers(&self.folder, name)? {
                 entry if entry.was_saved() && is_plain => None,
                 entry if entry.was_saved() => Some("is a checkpoint that is named as a later step"),
                 entry if entry.is_native() => None,
                 _ if is_unread_step(run, &files, name)? => Some("may be a later step"),
-                _ => missing_step(run, name).filter(|&what| is_plain || what != EMPTIED),
+                _ => missing_step(&files, name).filter(|&what| is_plain || what != EMPTIED),
             };
             Ok(what.map(|what| Finding::new(run, name, what)))
         })?;
@@ -109,10 +110,6 @@ fn is_unread_step(run: &Location, files: &ReadFolder, name: &str) -> Result<bool
     Ok(!is_export && plain_step_number(name).is_none() && by_opening(&run.join(name))?.is_some())
 }
 
-fn is_disowned(name: &str) -> bool {
-    DISOWNED.iter().any(|mark| name.contains(mark))
-}
-
 /// The entry that shows the folder itself to be a checkpoint.
 fn sign_of_checkpoint<'a>(files: &ReadFolder, names: &'a Listing) -> Result<Option<&'a str>> {
     let members =
@@ -127,9 +124,9 @@ fn sign_of_checkpoint<'a>(files: &ReadFolder, names: &'a Listing) -> Result<Opti
 
 /// Why an entry that is named as a step has no files, if it has none. A bucket may go on listing
 /// the folder of a deleted step, so there this says nothing.
-fn missing_step(run: &Location, name: &str) -> Option<&'static str> {
-    let path = run.local()?.join(name);
-    let is_empty = path.read_dir().is_ok_and(|mut inside| inside.next().is_none());
+fn missing_step(files: &ReadFolder, name: &str) -> Option<&'static str> {
+    let path = files.local_path(name)?;
+    let is_empty = files.child(name).list().is_ok_and(|inside| inside.is_empty());
     match (path.is_symlink(), is_empty) {
         (true, true) => Some("is a link to an empty folder"),
         (true, false) => (!path.exists()).then_some(DANGLING),
@@ -142,7 +139,7 @@ fn examine(run: &Location, files: &ReadFolder, name: &str) -> Result<Option<Find
     let found = |what: &str| Ok(Some(Finding::new(run, name, what)));
     let has_digit = name.contains(|c: char| c.is_ascii_digit());
     // A link such as `latest` may lead to a volume that is away.
-    match missing_step(run, name) {
+    match missing_step(files, name) {
         Some(DANGLING) => return found(DANGLING),
         Some(what) if NumberedName::parse(name).is_some_and(NumberedName::has_step_prefix) => {
             return found(what);

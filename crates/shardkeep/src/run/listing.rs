@@ -20,13 +20,13 @@ pub type Steps = BTreeMap<u64, Entry>;
 /// The folder of a run, which need not exist. Every call looks at storage anew.
 pub struct Run {
     pub(super) location: Location,
-    pub(super) store: Folder,
+    pub(super) folder: Folder,
     pub(super) ignored: HashSet<String>,
 }
 
 impl Run {
     pub fn new(location: &Location) -> Result<Self> {
-        Ok(Self { location: location.clone(), store: location.folder()?, ignored: HashSet::new() })
+        Ok(Self { location: location.clone(), folder: location.folder()?, ignored: HashSet::new() })
     }
 
     /// The same run, as if the entries with these names were not there.
@@ -37,7 +37,7 @@ impl Run {
     /// The entries with these names, for a manager that names its steps itself, as Orbax's do.
     /// Only folders can be checkpoints here.
     pub fn entries(&self, names: &[String]) -> Result<Vec<Entry>> {
-        self.for_each(names, |name| match Entry::by_name_and_markers(&self.store, name)? {
+        self.for_each(names, |name| match Entry::by_name_and_markers(&self.folder, name)? {
             entry if entry.state == State::Other => entry.or_opened(&self.location.join(name)),
             entry => Ok(entry),
         })
@@ -87,7 +87,7 @@ impl Run {
     /// Where a step is, or would be.
     pub fn find(&self, number: u64) -> Result<Location> {
         let plain = step_name(number);
-        if Entry::by_markers(&self.store, &plain)?.was_saved() {
+        if Entry::by_markers(&self.folder, &plain)?.was_saved() {
             return Ok(self.location.join(&plain));
         }
         let listed = self.steps()?.remove(&number);
@@ -96,7 +96,7 @@ impl Run {
 
     /// A file in the folder's place is an error.
     pub(super) fn names(&self) -> Result<Vec<String>> {
-        let mut names = if_there(self.store.list())?.unwrap_or_default();
+        let mut names = if_there(self.folder.list())?.unwrap_or_default();
         names.retain(|name| !self.ignored.contains(name));
         Ok(names)
     }
@@ -107,7 +107,7 @@ impl Run {
         items: &[I],
         look: impl Fn(&I) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
-        map_in_parallel(items, self.store.threads(), look)
+        map_in_parallel(items, self.folder.threads(), look)
     }
 
     fn plain_among(&self, names: &[String], skip: &HashSet<u64>) -> Result<Steps> {
@@ -115,7 +115,7 @@ impl Run {
         let mut numbers: Vec<_> = numbers.filter(|number| !skip.contains(number)).collect();
         numbers.sort_unstable();
         let entries =
-            self.for_each(&numbers, |&number| Entry::by_markers(&self.store, &step_name(number)))?;
+            self.for_each(&numbers, |&number| Entry::by_markers(&self.folder, &step_name(number)))?;
         Ok(numbers.into_iter().zip(entries).collect())
     }
 
@@ -133,7 +133,7 @@ impl Run {
             .filter(|it| first.is_none_or(|first| it.number < first) && is_unexplained(it.name))
             .collect();
         let by_orbax = self.for_each(&candidates, |it| {
-            Ok(it.is_orbax_style() && is_finished_step(self.store.child(it.name).read_only())?)
+            Ok(it.is_orbax_style() && is_finished_step(self.folder.child(it.name).read_only())?)
         })?;
         let candidates: Vec<_> = candidates.into_iter().zip(by_orbax).collect();
         let orbax_prefix = candidates.iter().find(|(_, by_orbax)| *by_orbax).map(|(n, _)| n.prefix);
@@ -148,7 +148,7 @@ impl Run {
             } else {
                 None
             };
-            Ok(verdict.map(|verdict| (it, Entry::new(&self.store, it.name, verdict))))
+            Ok(verdict.map(|verdict| (it, Entry::new(&self.folder, it.name, verdict))))
         })?;
         let found: Vec<_> = found.into_iter().flatten().collect();
         let is_clear = found.first().is_some_and(|(one, _)| {

@@ -35,8 +35,8 @@ pub enum StepMetrics {
 
 impl StepNotes {
     /// A damaged step must not keep a manager from opening its run, so damage is no error.
-    fn read(store: &ReadFolder) -> Result<Self> {
-        let metadata = store.read(STEP_METADATA)?;
+    fn read(folder: &ReadFolder) -> Result<Self> {
+        let metadata = folder.read(STEP_METADATA)?;
         let fields = metadata.as_deref().and_then(|bytes| json::parse::<Json>(bytes).ok());
         let time = |field: &str| fields.as_ref()?.get(field)?.as_u64();
         let mut notes = Self {
@@ -45,17 +45,17 @@ impl StepNotes {
             metrics: StepMetrics::Absent,
         };
         if metadata.is_none()
-            && let Some(summary) = if_readable(read_summary(store))?
+            && let Some(summary) = if_readable(read_summary(folder))?
         {
             notes.committed = summary.created.checked_mul(1_000_000);
-            let added = list_checkpoint(store).and_then(|it| read_added(store, &it, summary.id));
+            let added = list_checkpoint(folder).and_then(|it| read_added(folder, &it, summary.id));
             if let Some(added) = if_readable(added)? {
                 let all = summary.notes.metrics.into_iter().chain(added);
                 notes.metrics = StepMetrics::Native(all.collect());
             }
         }
-        if let Some(bytes) = store.read(METRICS)? {
-            notes.metrics = match check_files(store, METRICS_ITEM) {
+        if let Some(bytes) = folder.read(METRICS)? {
+            notes.metrics = match check_files(folder, METRICS_ITEM) {
                 Err(Error::Corrupt(_)) => StepMetrics::Damaged,
                 checked => checked.map(|_| StepMetrics::Json(bytes))?,
             };
@@ -66,13 +66,13 @@ impl StepNotes {
 
 pub fn read_step_notes(steps: &[Location]) -> Result<Vec<StepNotes>> {
     map_in_parallel(steps, readers(steps)?, |step| {
-        let store = step.folder()?.read_only();
-        let notes = StepNotes::read(&store)?;
+        let folder = step.folder()?.read_only();
+        let notes = StepNotes::read(&folder)?;
         if notes.committed.is_some() {
             return Ok(notes);
         }
         // A save may be replacing the step.
-        OldFolder::of(store)?.map_or(Ok(notes), |old| StepNotes::read(&ReadFolder::new(old)))
+        OldFolder::of(folder)?.map_or(Ok(notes), |old| StepNotes::read(&ReadFolder::new(old)))
     })
 }
 
@@ -84,7 +84,7 @@ pub fn summarize_steps(steps: &[Location]) -> Result<Vec<Option<Summary>>> {
 /// How many of these steps, which may be in several tiers, to read side by side.
 pub(super) fn readers<'a>(steps: impl IntoIterator<Item = &'a Location>) -> Result<usize> {
     let remote = steps.into_iter().find(|step| step.local().is_none());
-    Ok(remote.map(Location::folder).transpose()?.map_or(1, |store| store.threads()))
+    Ok(remote.map(Location::folder).transpose()?.map_or(1, |folder| folder.threads()))
 }
 
 /// `None` for what is gone, or cannot be decoded.

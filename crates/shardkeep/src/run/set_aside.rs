@@ -7,9 +7,7 @@ use crate::{Error, Result};
 /// Moves a step to the first free name of `<step>.<why>`, `<step>.<why>1` and so on, and returns
 /// that place. A step that is not there is no error.
 pub fn set_aside(step: &Location, why: &str) -> Result<Location> {
-    let Some((run, name)) = step.split() else {
-        return Err(Error::mismatch(format!("{step} is not in the folder of a run")));
-    };
+    let (run, name) = step.split_step()?;
     Ok(run.join(&set_aside_in(&run.folder()?, &name, why)?))
 }
 

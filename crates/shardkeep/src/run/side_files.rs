@@ -24,17 +24,17 @@ pub struct SideFiles {
 
 impl SideFiles {
     fn read(step: &ReadFolder, id: SaveId) -> Result<Self> {
-        let folder = list_checkpoint(step)?;
+        let listing = list_checkpoint(step)?;
         Ok(Self {
-            added_metrics: read_added(step, &folder, id)?,
-            revision: revision(&folder, id),
-            is_held: is_held(step, &folder, id),
+            added_metrics: read_added(step, &listing, id)?,
+            revision: revision(&listing, id),
+            is_held: is_held(step, &listing, id),
         })
     }
 }
 
-fn revision(folder: &SaveFiles, id: SaveId) -> String {
-    let names = files_of(folder, id).into_iter().map(|file| file.name.as_bytes());
+fn revision(listing: &SaveFiles, id: SaveId) -> String {
+    let names = files_of(listing, id).into_iter().map(|file| file.name.as_bytes());
     Hash::of_parts(names).to_string()
 }
 
@@ -48,9 +48,10 @@ pub fn read_side_files(steps: &[(Location, SaveId)]) -> Result<Vec<Option<SideFi
 
 /// Deletes a step that retention has let go, and returns whether it did. The step stays if it is
 /// another save by now, if a reader holds it, or if it has gained metrics since it was judged.
-pub fn retire_step(store: &Folder, id: SaveId, judged_revision: Option<&str>) -> Result<bool> {
-    debris::delete_unless(store, id, |folder| {
-        is_held(store, folder, id) || judged_revision.is_some_and(|it| it != revision(folder, id))
+pub fn retire_step(folder: &Folder, id: SaveId, judged_revision: Option<&str>) -> Result<bool> {
+    debris::delete_unless(folder, id, |listing| {
+        is_held(folder, listing, id)
+            || judged_revision.is_some_and(|it| it != revision(listing, id))
     })
 }
 
@@ -59,19 +60,19 @@ pub fn retire_step(store: &Folder, id: SaveId, judged_revision: Option<&str>) ->
 ///
 /// Fails with `NotFound` if the step is gone, or retention got to it first.
 pub fn hold_step(step: &Location) -> Result<Option<Hold>> {
-    let store = step.folder()?;
-    let is_finished = || is_finished_step(store.read_only());
-    match Hold::take(store.clone()) {
+    let folder = step.folder()?;
+    let is_finished = || is_finished_step(folder.read_only());
+    match Hold::take(folder.clone()) {
         Err(Error::NotFound(_)) if is_finished()? => {}
         Err(Error::NotFound(_)) if state::by_opening(step)?.is_some() => return Ok(None),
         Err(Error::Corrupt(_)) => return Ok(None),
         taken => return taken.map(Some),
     }
-    let metadata = store.read(STEP_METADATA)?;
+    let metadata = folder.read(STEP_METADATA)?;
     let handler = metadata.and_then(|bytes| StepMetadata::decode(&bytes).ok()?.handler);
     // The folder is itself one item, whose reader would take the hold for a part of it.
     if handler.is_some_and(|handler| handler != Handler::Tree) {
         return Ok(None);
     }
-    Hold::take_while(store.clone(), NO_SAVE, is_finished).map(Some)
+    Hold::take_while(folder.clone(), NO_SAVE, is_finished).map(Some)
 }

@@ -39,9 +39,7 @@ pub struct NamedFolder {
 
 impl NamedFolder {
     pub fn at(location: &Location) -> Result<Self> {
-        let Some((parent, name)) = location.split() else {
-            return Err(Error::mismatch(format!("{location} is not in the folder of a run")));
-        };
+        let (parent, name) = location.split_step()?;
         Ok(Self { parent: parent.folder()?, name })
     }
 
@@ -88,12 +86,11 @@ pub fn delete_step_folder(step: NamedFolder, cause: Cause) -> Result<Option<u64>
 }
 
 /// Deletes a folder with all that is in it, or of a link only the link. Returns the bytes in its
-/// files, or zero if links among them leave that open.
+/// files, or zero if there are links among them, which cannot be counted.
 pub fn delete_folder(folder: NamedFolder) -> Result<u64> {
     if folder.is_link() {
-        let NamedFolder { parent, name } = &folder;
-        parent.remove(name).and_then(|()| parent.sync())?;
-        return Ok(0);
+        folder.parent.remove(&folder.name)?;
+        return folder.parent.sync().map(|()| 0);
     }
     delete_by_rename(&folder)?.map_or_else(|| empty_folder(&folder.store()), Ok)
 }
@@ -131,7 +128,8 @@ pub fn move_folder(step: NamedFolder, target: NamedFolder, cause: Cause) -> Resu
     if is_condemned && !condemn(&store, &inside, cause)? {
         return Ok(false);
     }
-    let (run, trash) = (&step.parent, &target.parent);
+    let run = &step.parent;
+    let trash = &target.parent;
     trash.create()?;
     if run.rename(&step.name, trash, &target.name).is_err() {
         store.copy_to(&target.store())?;
@@ -192,8 +190,7 @@ fn condemn(step: &Folder, doomed: &[String], cause: Cause) -> Result<bool> {
     }
     match put_tombstone(step, doomed) {
         // Deleting is how a full disk gets room again, and a rename needs no tombstone.
-        Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
-        }
+        Err(error) if error.is_storage_full() => {}
         result => result?,
     }
     if must_stay()? {
@@ -224,13 +221,12 @@ fn delete_by_rename(folder: &NamedFolder) -> Result<Option<u64>> {
     } else {
         TemporaryName::Deleted.of(name)
     };
-    let hidden = NamedFolder { parent: parent.clone(), name: hidden };
     let remove = || {
-        let bytes = Inventory::list(&hidden.store()).unwrap_or_default().bytes() as u64;
-        parent.remove_tree(&hidden.name).map(|()| bytes)
+        let bytes = Inventory::list(&parent.child(&hidden)).unwrap_or_default().bytes() as u64;
+        parent.remove_tree(&hidden).map(|()| bytes)
     };
     let left_before = remove()?;
-    match if_there(parent.rename(name, parent, &hidden.name)) {
+    match if_there(parent.rename(name, parent, &hidden)) {
         Ok(None) => Ok(Some(left_before)),
         Ok(Some(())) => {
             parent.sync()?;

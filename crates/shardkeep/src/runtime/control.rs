@@ -164,7 +164,8 @@ pub fn map_in_parallel<T: Sync, U: Send>(
     threads: usize,
     work: impl Fn(&T) -> Result<U> + Sync,
 ) -> Result<Vec<U>> {
-    let (next, done) = (AtomicUsize::new(0), Mutex::new(Vec::with_capacity(items.len())));
+    let next = AtomicUsize::new(0);
+    let done = Mutex::new(Vec::with_capacity(items.len()));
     ThreadGroup::new(&Monitor::default()).run(threads.min(items.len()), "sk-request", |group| {
         loop {
             let position = next.fetch_add(1, Relaxed);

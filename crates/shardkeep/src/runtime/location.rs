@@ -97,6 +97,11 @@ impl Location {
         }
     }
 
+    /// As [`split`](Self::split), for a step, which must be in a folder.
+    pub(crate) fn split_step(&self) -> Result<(Self, String)> {
+        self.split().ok_or_else(|| Error::mismatch(format!("{self} is not in the folder of a run")))
+    }
+
     pub(crate) fn store(&self) -> Result<Arc<dyn Store>> {
         Ok(match &self.0 {
             Storage::Local(path) => Arc::new(LocalStore::new(path.clone(), Features::default())),

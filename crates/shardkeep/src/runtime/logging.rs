@@ -12,18 +12,22 @@ use tracing::span::{Attributes, Id, Record};
 use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber};
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Severity {
+    Detail,
+    /// Worth noting, such as a retry.
+    Note,
+    /// The user must hear of it even without asking for events.
+    Warning,
+}
+
 /// Where events go. Its methods are called on any thread of the engine.
 pub trait LogSink: Send + Sync + 'static {
-    /// Whether an event is worth formatting. It is detail, or else worth noting, such as a retry.
-    fn wants(&self, is_detail: bool) -> bool;
+    /// Whether an event is worth formatting.
+    fn wants(&self, severity: Severity) -> bool;
 
     /// `line` is fit for a terminal.
-    fn write(&self, is_detail: bool, line: String);
-
-    /// Takes what the user must hear of even without asking for events.
-    fn warn(&self, line: String) {
-        self.write(false, line);
-    }
+    fn write(&self, severity: Severity, line: String);
 }
 
 /// Sends all later events to `sink`, unless the process already has a subscriber.
@@ -40,12 +44,12 @@ fn is_our_event(metadata: &Metadata<'_>) -> bool {
     metadata.is_event() && metadata.target().starts_with("shardkeep")
 }
 
-fn is_detail(metadata: &Metadata<'_>) -> bool {
-    *metadata.level() > Level::INFO
-}
-
-fn is_warning(metadata: &Metadata<'_>) -> bool {
-    *metadata.level() <= Level::WARN
+fn severity(metadata: &Metadata<'_>) -> Severity {
+    match *metadata.level() {
+        Level::ERROR | Level::WARN => Severity::Warning,
+        Level::INFO => Severity::Note,
+        _ => Severity::Detail,
+    }
 }
 
 impl<S: LogSink> Subscriber for Lines<S> {
@@ -54,7 +58,7 @@ impl<S: LogSink> Subscriber for Lines<S> {
     }
 
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        is_our_event(metadata) && (is_warning(metadata) || self.0.wants(is_detail(metadata)))
+        is_our_event(metadata) && self.0.wants(severity(metadata))
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {
@@ -69,12 +73,7 @@ impl<S: LogSink> Subscriber for Lines<S> {
                 name => write!(line, " {name}={value:?}"),
             };
         });
-        let line = printable(line.trim_start());
-        if is_warning(event.metadata()) {
-            self.0.warn(line);
-        } else {
-            self.0.write(is_detail(event.metadata()), line);
-        }
+        self.0.write(severity(event.metadata()), printable(line.trim_start()));
     }
 
     // No span is ever enabled.

@@ -8,4 +8,4 @@ pub(crate) mod stream;
 pub use control::{Budget, Monitor, map_in_parallel};
 pub(crate) use control::{POLL, ThreadGroup};
 pub use location::{Location, StorageOptions};
-pub use logging::{LogSink, log_to};
+pub use logging::{LogSink, Severity, log_to};

@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use shardkeep::engine::{LogSink, log_to};
+use shardkeep::engine::{LogSink, Severity, log_to};
 
 use crate::Bench;
 use crate::calls::Feature::{DirectIo, ExclusiveRename, HardLinks, Preallocation};
@@ -14,11 +14,11 @@ static LINES: Mutex<Vec<String>> = Mutex::new(Vec::new());
 struct Collector;
 
 impl LogSink for Collector {
-    fn wants(&self, _: bool) -> bool {
+    fn wants(&self, _: Severity) -> bool {
         true
     }
 
-    fn write(&self, _: bool, line: String) {
+    fn write(&self, _: Severity, line: String) {
         LINES.lock().unwrap().push(line);
     }
 }

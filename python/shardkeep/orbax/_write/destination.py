@@ -8,7 +8,7 @@ from shardkeep._arguments import Path
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import MismatchError
-from shardkeep._records import OrbaxItem, ProcessReport, Sizes, StepFields
+from shardkeep._records import OrbaxItem, ProcessReport, Sizes
 from shardkeep._save import handshake
 from shardkeep._save.destination import Destination
 from shardkeep._save.snapshot import Snapshot
@@ -63,12 +63,6 @@ class OrbaxDestination(Destination):
         if is_composite:
             planned.append(OrbaxItem("", None, list(options.files.items()), has_handler=False))
         handlers = {name: item.handler for name, item in items.items()}
-        notes = StepFields(
-            handlers=json.dumps(handlers if is_composite else handlers[""]),
-            metadata=metadata_json(dict(options.custom_metadata or {})),
-            # As in Orbax, a step's metrics are an item of their own.
-            metrics="{}",
-        )
         contents = trees.contents()
         self._save = _engine.OrbaxSave(
             self.location,
@@ -76,7 +70,8 @@ class OrbaxDestination(Destination):
             arrays=contents.specs,
             leaves=trees.leaves,
             layouts=contents.layouts,
-            notes=notes,
+            handlers=json.dumps(handlers if is_composite else handlers[""]),
+            metadata=metadata_json(dict(options.custom_metadata or {})),
             commits=not self.is_part,
             process=group.position,
             processes=group.size,

@@ -20,7 +20,6 @@ use shardkeep_format::printable;
 use shardkeep_store::{IfExists, Stop, is_partial};
 
 use super::shared::{PackKey, SharedPacks};
-
 use crate::commit::hold::Hold;
 use crate::commit::metrics::copy_added_metrics;
 use crate::commit::{HEARTBEAT, owner};
@@ -129,9 +128,8 @@ impl<'a> Copier<'a> {
         to: &Folder,
         is_unchanged: impl Fn() -> Result<()>,
     ) -> Result<bool> {
-        let files = from.clone();
-        let root = files.read(ROOT)?.ok_or_else(|| files.missing(ROOT))?;
-        let id = Summary::decode(&root).map_err(|error| files.undecodable(ROOT, error))?.id;
+        let root = from.read(ROOT)?.ok_or_else(|| from.missing(ROOT))?;
+        let id = Summary::decode(&root).map_err(|error| from.undecodable(ROOT, error))?.id;
         let mut files = Inventory::list(from)?.without_debris(from)?;
         let present = to.names()?;
         let is_own = |name: &String| {
@@ -175,7 +173,8 @@ impl<'a> Copier<'a> {
     ) -> Result<bool> {
         let mut files = Inventory::list(from)?.without_holds();
         let unfinished = TemporaryName::Copy.of(&target.name);
-        let (parent, placed) = (&target.parent, target.store());
+        let parent = &target.parent;
+        let placed = target.store();
         let present = placed.names()?;
         let is_in_place = !parent.can_rename();
         let is_resumed = is_in_place && present.iter().any(|name| name == COPYING);
@@ -214,8 +213,7 @@ impl<'a> Copier<'a> {
         keep_time(from, &to, ("", ""));
         // This removes only an empty folder.
         let _ = placed.remove_empty();
-        let name = &target.name;
-        parent.commit_folder(&unfinished, name)?;
+        parent.commit_folder(&unfinished, &target.name)?;
         parent.sync().map(|()| false)
     }
 
@@ -265,7 +263,7 @@ impl<'a> Copier<'a> {
     /// Copies one file, as private and as old as it is.
     fn send(&self, from: &Folder, to: &Folder, names: (&str, &str), size: u64) -> Result<()> {
         let (source, target) = names;
-        // A store of its own, since what is set for this file must not hold for the others.
+        // A handle of its own, since what is set for this file must not hold for the others.
         let folder = if to.local_path("").is_some() { Some(to.child("")) } else { None };
         let to = folder.as_ref().unwrap_or(to);
         to.restrict_like(from, source)?;
@@ -305,7 +303,7 @@ fn create_like(models: &[&Folder], to: &Folder) -> Result<()> {
     if to.local_path("").is_none() {
         return Ok(());
     }
-    // A store of its own, since each file is to be as private as its own original.
+    // A handle of its own, since each file is to be as private as its own original.
     let folder = to.child("");
     for &model in models {
         folder.restrict_like(model, "")?;

@@ -2,15 +2,12 @@
 //! packs go on sharing them.
 
 use std::collections::HashMap;
-use std::os::unix::fs::MetadataExt;
 
-use shardkeep_array::Buffer;
 use shardkeep_format::Hash;
 use shardkeep_format::native::FileName;
 use shardkeep_store::sync::Mutex;
 
 use crate::Result;
-use crate::error::During;
 use crate::folder::{Folder, ListedFile, Transfer};
 
 /// Bytes at each end of a pack by which it is looked up.
@@ -19,31 +16,26 @@ const SAMPLE: u64 = 64 << 10;
 /// Packs with the same key are probably one pack under two names.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum PackKey {
-    Inode {
-        device: u64,
-        inode: u64,
-    },
+    /// On a file system, the device and the inode.
+    Identity((u64, u64)),
     /// In a bucket, each step has its own copy of a shared pack.
-    Sample {
-        size: u64,
-        ends: Hash,
-    },
+    Sample { size: u64, ends: Hash },
 }
 
 impl PackKey {
     /// `None` for a file that is no pack.
-    pub fn of(store: &Folder, ListedFile { name, size, .. }: &ListedFile) -> Result<Option<Self>> {
+    pub fn of(store: &Folder, file: &ListedFile) -> Result<Option<Self>> {
+        let ListedFile { name, size, .. } = file;
         if !matches!(FileName::parse(name), Some(FileName::Pack { .. })) {
             return Ok(None);
         }
-        if let Some(path) = store.local_path(name) {
-            let found = path.metadata().during("look at", store, name)?;
-            return Ok(Some(Self::Inode { device: found.dev(), inode: found.ino() }));
+        if let Some(identity) = file.identity {
+            return Ok(Some(Self::Identity(identity)));
         }
         let mut reader = store.open(name)?;
-        let (mut scratch, mut ends) = (Buffer::default(), Vec::new());
+        let mut ends = Vec::new();
         for range in [0..SAMPLE.min(*size), size.saturating_sub(SAMPLE)..*size] {
-            ends.extend_from_slice(reader.read(range, &mut scratch).during("read", store, name)?);
+            ends.extend(store.fetch(name, &mut *reader, range)?);
         }
         Ok(Some(Self::Sample { size: *size, ends: Hash::of(&ends) }))
     }

@@ -53,19 +53,15 @@ impl RunKey {
 
 /// The steps of any run in a local folder, ascending, but for those of other accounts.
 pub fn held_steps(folder: &Folder) -> Result<Vec<HeldStep>> {
-    let is_private = |listed: &Result<HeldStep>| {
-        matches!(listed, Err(Error::Storage { source, .. })
-            if source.kind() == ErrorKind::PermissionDenied)
-    };
+    let is_private = |error: &Error| error.kind() == ErrorKind::PermissionDenied;
     let listed = local_steps(folder)?.into_iter().map(HeldStep::list);
-    listed.filter(|listed| !is_private(listed)).collect()
+    listed.filter(|listed| !listed.as_ref().is_err_and(is_private)).collect()
 }
 
 /// Ascending. What a link leads to is someone else's.
 fn local_steps(folder: &Folder) -> Result<Vec<LocalStep>> {
-    let is_link = |name: &String| folder.is_link(name);
     let mut steps: Vec<_> = (folder.names()?.iter())
-        .filter(|entry| !is_link(entry))
+        .filter(|entry| !folder.is_link(entry))
         .filter_map(|entry| Some(LocalStep::new(folder, LocalName::parse(entry)?)))
         .collect();
     steps.sort_by_key(|step| step.name.step);
@@ -86,7 +82,8 @@ impl HeldStep {
 
     /// It reads no tile, so a flipped bit in a pack is left for a load or a copy to find.
     pub fn inspect(&self) -> Result<Inspection> {
-        let (store, id) = (&self.step.store, self.step.name.id);
+        let store = &self.step.store;
+        let id = self.step.name.id;
         let native = match self.step.read_root(store, ROOT) {
             Ok((root, _)) => Native::with_root(store.read_only(), root),
             Err(Error::Corrupt(_) | Error::Storage { .. }) => return Ok(Inspection::default()),

@@ -12,7 +12,7 @@ mod step;
 pub use folder::{HeldStep, Inspection, RunKey, held_steps, serve_local_steps};
 pub use routes::{Holders, SpreadStep};
 pub use run_file::{
-    abandon_local_steps, begin_epoch, disown_local_steps, ensure_run_file, is_at_home,
-    note_local_step, note_saved, read_run_file, renew_run_file,
+    OtherLocalSteps, abandon_local_steps, begin_epoch, disown_local_steps, ensure_run_file,
+    is_at_home, note_local_step, note_saved, read_run_file, renew_run_file,
 };
 pub use step::{LocalStep, shares_of};

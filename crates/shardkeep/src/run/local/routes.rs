@@ -38,13 +38,15 @@ impl SpreadStep {
         holders: Holders,
         durable: Option<ReadFolder>,
     ) -> Arc<Self> {
-        let (opened, damaged) = Default::default();
+        let opened = Mutex::default();
+        let damaged = Mutex::default();
         Arc::new(Self { place, root, holders: Arc::new(holders), durable, opened, damaged })
     }
 
     pub fn source(self: &Arc<Self>) -> Source {
         let (store, native) = self.on_hosts(0);
-        let (contents, catalog) = (native.contents(), Arc::new(native));
+        let contents = native.contents();
+        let catalog = Arc::new(native);
         let first = StoredCopy { store: store.clone(), catalog: catalog.clone() };
         self.opened.lock().insert(0, Some(first));
         Source::new(store, self.place.clone(), contents, catalog).with_copies(self.clone())
@@ -56,7 +58,8 @@ impl SpreadStep {
     }
 
     fn on_hosts(&self, first: usize) -> (ReadFolder, Native) {
-        let (place, holders) = (self.place.clone(), Arc::clone(&self.holders));
+        let place = self.place.clone();
+        let holders = Arc::clone(&self.holders);
         let store = ReadFolder::new(Routes { place, holders, first, known: None });
         (store.clone(), Native::with_root(store, self.root.clone()))
     }

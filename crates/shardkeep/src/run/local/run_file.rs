@@ -111,13 +111,21 @@ pub fn renew_run_file(run: &Location, kept: Option<&LocalName>) -> Result<RunFil
     Ok(stored.unwrap_or(renewed))
 }
 
-/// Makes sure that no job resumes from these local steps. `leaves_none` says that the hosts may
-/// have no others, and then a damaged file is replaced. A run without the file stays so.
+/// Whether the hosts are expected to have local steps besides those that are disowned.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OtherLocalSteps {
+    Expected,
+    /// Then it is no loss if they have none, and a damaged run file can be replaced.
+    NotExpected,
+}
+
+/// Makes sure that no job resumes from these local steps. A run without the file stays so.
 pub fn disown_local_steps(
     directory: &Folder,
     steps: RangeInclusive<u64>,
-    leaves_none: bool,
+    others: OtherLocalSteps,
 ) -> Result<Option<RunFile>> {
+    let leaves_none = others == OtherLocalSteps::NotExpected;
     change(directory, |stored| {
         let mut file = match stored {
             Stored::Intact(file) => file,
@@ -202,14 +210,13 @@ fn change(
     directory: &Folder,
     edit: impl Fn(Stored) -> Result<Option<RunFile>>,
 ) -> Result<Option<RunFile>> {
-    let store = directory;
     for _ in 0..ATTEMPTS {
         let (stored, old) = Stored::read(directory)?;
         let Some(new) = edit(stored)? else { return Ok(None) };
-        let bytes = new.encode().map_err(|error| Error::decoding(store, RUN_FILE, error))?;
-        if old.as_ref() == Some(&bytes) || store.swap(RUN_FILE, old.as_deref(), &bytes)? {
-            return store.sync().map(|()| Some(new));
+        let bytes = new.encode().map_err(|error| Error::decoding(directory, RUN_FILE, error))?;
+        if old.as_ref() == Some(&bytes) || directory.swap(RUN_FILE, old.as_deref(), &bytes)? {
+            return directory.sync().map(|()| Some(new));
         }
     }
-    Err(Error::already_exists(format!("other processes keep changing {store}/{RUN_FILE}")))
+    Err(Error::already_exists(format!("other processes keep changing {directory}/{RUN_FILE}")))
 }

@@ -100,7 +100,8 @@ impl LocalStep {
         monitor: &Monitor,
     ) -> Result<()> {
         let Some(Some(entry)) = root.indexes.get(process as usize) else { return Ok(()) };
-        let (id, target) = (self.name.id, &self.store);
+        let id = self.name.id;
+        let target = &self.store;
         let name = FileName::Index { id, process }.to_string();
         let (index, (sizes, tiles)) = first_good(sources, |source| {
             let index = Arc::new(source.read_up_to(&name, entry.size)?);

@@ -5,6 +5,7 @@ use std::{panic, thread};
 
 use shardkeep_format::Tree;
 use shardkeep_format::native::{Notes, Root, SaveId};
+use shardkeep_store::IfExists;
 use shardkeep_store::sync::Mutex;
 
 use super::feed::{Intake, feed};
@@ -87,7 +88,8 @@ impl SaveSession {
     /// Puts the save's marker in the folder. An `id` must be random, as the default is.
     pub fn begin(&self, id: Option<SaveId>, existing: Existing) -> Result<TransactionName> {
         let may_hold_files = existing != Existing::Refuse;
-        let mut transaction = Transaction::begin_as(self.store.clone(), may_hold_files, id)?;
+        let if_exists = IfExists::replace_if(may_hold_files);
+        let mut transaction = Transaction::begin_as(self.store.clone(), if_exists, id)?;
         if existing == Existing::KeepOtherFiles {
             transaction.forbid_overwrite();
         }
