@@ -125,11 +125,11 @@ impl Export {
     }
 
     fn write(&self, py: Python<'_>, separately: bool) -> PyResult<Vec<u8>> {
-        let begin =
-            if separately { engine::Export::begin_separately } else { engine::Export::begin };
+        let writers =
+            if separately { engine::Writers::Separately } else { engine::Writers::Together };
         let (arrays, pieces) = std::mem::take(&mut *self.given.lock());
         self.loans.collecting(py, &self.monitor, || {
-            let export = begin(arrays, Budget::new(None)?, &self.monitor)?;
+            let export = engine::Export::begin(arrays, writers, Budget::new(None)?, &self.monitor)?;
             export.write(pieces)?;
             let share = export.finish()?;
             self.begun.get_or_init(|| export);

@@ -66,7 +66,7 @@ pub mod engine {
     };
     pub use crate::formats::state::State;
     pub use crate::formats::watch::Watch;
-    pub use crate::formats::zarr::write::{Export, ZarrArray, ZarrPiece, ZarrPlace};
+    pub use crate::formats::zarr::write::{Export, Writers, ZarrArray, ZarrPiece, ZarrPlace};
     pub use crate::ops::convert::convert_to;
     pub use crate::ops::copy::{Copied, Copier};
     pub use crate::read::{

@@ -16,10 +16,13 @@ pub(crate) struct Candidate {
     pub parent: Option<(ReadFolder, String)>,
 }
 
+/// The tree of a checkpoint, or `None` if it is not of the format that was tried.
+pub(crate) type Opened = Option<Tree<usize>>;
+
 /// One format's detection, reader and writer. A format implements the methods that apply to it.
 ///
-/// A reader adds the checkpoint's arrays to the builder and returns its tree, or `None` if what it
-/// was shown is not of its format. It reads metadata only: the loader fetches the elements.
+/// A reader adds the checkpoint's arrays to the builder and returns its tree. It reads metadata
+/// only: the loader fetches the elements.
 pub(crate) trait Adapter: Sync {
     fn format(&self) -> Format;
 
@@ -40,26 +43,17 @@ pub(crate) trait Adapter: Sync {
         Ok(None)
     }
 
-    fn open_folder(
-        &self,
-        _builder: &mut Builder,
-        _folder: &Candidate,
-    ) -> Result<Option<Tree<usize>>> {
+    fn open_folder(&self, _builder: &mut Builder, _folder: &Candidate) -> Result<Opened> {
         Ok(None)
     }
 
     /// `start` has the file's first 32 bytes, or all if there are fewer.
-    fn open_file(
-        &self,
-        _builder: &mut Builder,
-        _name: &str,
-        _start: &[u8],
-    ) -> Result<Option<Tree<usize>>> {
+    fn open_file(&self, _builder: &mut Builder, _name: &str, _start: &[u8]) -> Result<Opened> {
         Ok(None)
     }
 
     /// Does a conversion to this format, and returns the bytes in the new files.
-    fn write(&self, _job: &Conversion<'_>, _target: ConvertTarget) -> Result<u64> {
+    fn write(&self, _conversion: &Conversion<'_>, _target: ConvertTarget) -> Result<u64> {
         Err(not_written(self.format().name()))
     }
 

@@ -69,8 +69,7 @@ impl Builder {
         if self.entries <= limits::NODES {
             return Ok(());
         }
-        let place = self.files.to_string();
-        Err(Error::unsupported(format!("{place} has more than {} entries", limits::NODES)))
+        Err(Error::unsupported(format!("{} has more than {} entries", self.files, limits::NODES)))
     }
 
     pub fn add_zarr(&mut self, zarr: Zarr) -> Tree<usize> {

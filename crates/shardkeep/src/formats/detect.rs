@@ -148,9 +148,8 @@ fn model_file<'a>(files: &ReadFolder, names: &'a Listing) -> Result<Option<&'a s
         [first, ..] if is_one_of_several(first) && !first.ends_with(".json") => {
             let index = if first.ends_with(".msgpack") { flax::INDEX } else { INDEX };
             Err(Error::not_found(format!(
-                "{0} has parts of a model, but no {index} that lists them. To load one part, pass \
-                 it: {0}/{1}",
-                files.to_string(),
+                "{files} has parts of a model, but no {index} that lists them. To load one part, pass \
+                 it: {files}/{}",
                 printable(first)
             )))
         }

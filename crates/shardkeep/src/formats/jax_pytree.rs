@@ -1,11 +1,10 @@
 //! What JAX's `pytree_serialization` writes: a JSON file with the tree, and zarr arrays in OCDBT.
 
-use shardkeep_format::Tree;
 use shardkeep_format::jax_pytree::{ARRAYS, FILE, decode};
 use shardkeep_format::ocdbt::MANIFEST;
 use shardkeep_format::zarr::Version;
 
-use super::adapter::{Adapter, Candidate};
+use super::adapter::{Adapter, Candidate, Opened};
 use super::builder::{Builder, replace_arrays};
 use super::ocdbt::keys::Keys;
 use super::zarr::read::{Absent, Zarr};
@@ -23,11 +22,7 @@ impl Adapter for JaxPytree {
         &[FILE]
     }
 
-    fn open_folder(
-        &self,
-        builder: &mut Builder,
-        folder: &Candidate,
-    ) -> Result<Option<Tree<usize>>> {
+    fn open_folder(&self, builder: &mut Builder, folder: &Candidate) -> Result<Opened> {
         if !folder.names.has(FILE) {
             return Ok(None);
         }

@@ -10,7 +10,7 @@ use shardkeep_format::numpy::{MAGIC, ReaderAt, Sequence, array_at};
 use shardkeep_format::{FormatError, Signature, Tree};
 use shardkeep_store::Reader;
 
-use super::adapter::Adapter;
+use super::adapter::{Adapter, Opened};
 use super::builder::Builder;
 use crate::error::During;
 use crate::folder::ReadFolder;
@@ -29,12 +29,7 @@ impl Adapter for NumPy {
         Format::NumPy
     }
 
-    fn open_file(
-        &self,
-        builder: &mut Builder,
-        name: &str,
-        start: &[u8],
-    ) -> Result<Option<Tree<usize>>> {
+    fn open_file(&self, builder: &mut Builder, name: &str, start: &[u8]) -> Result<Opened> {
         match Signature::of(name, start) {
             Some(Signature::Npy) => {
                 builder.watch(name);
@@ -88,12 +83,7 @@ impl Adapter for Equinox {
         Format::Equinox
     }
 
-    fn open_file(
-        &self,
-        builder: &mut Builder,
-        name: &str,
-        start: &[u8],
-    ) -> Result<Option<Tree<usize>>> {
+    fn open_file(&self, builder: &mut Builder, name: &str, start: &[u8]) -> Result<Opened> {
         // `numpy.load` would give only the first of several arrays, and we drop none.
         let has_several = |file: &dyn ReaderAt, size| Ok(array_at(file, 0, size)?.range.end < size);
         let is_sequence = Signature::of(name, start) == Some(Signature::Equinox)

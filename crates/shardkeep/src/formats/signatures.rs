@@ -20,9 +20,7 @@ pub(crate) fn identify(files: &ReadFolder, name: &str) -> Result<Option<(u64, Si
     match read() {
         // Neither a Git LFS pointer nor someone's private file says what its folder is.
         Err(Error::Corrupt(_)) => Ok(None),
-        Err(Error::Storage { source, .. }) if source.kind() == ErrorKind::PermissionDenied => {
-            Ok(None)
-        }
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(None),
         result => result,
     }
 }
@@ -40,13 +38,12 @@ pub(crate) fn largest_identified<'a>(
 }
 
 pub(super) fn refusal(files: &ReadFolder, name: &str, format: Signature) -> Error {
-    let (place, name, advice) = (files.to_string(), printable(name), format.advice());
+    let name = printable(name);
     if format.is_read_alone() {
-        return Error::not_found(format!("{place}/{name} is {format}. Pass that file itself."));
+        return Error::not_found(format!("{files}/{name} is {format}. Pass that file itself."));
     }
-    Error::unsupported(format!(
-        "{place}/{name} is {format}, which Shardkeep does not read. {advice}"
-    ))
+    let why = format!("{files}/{name} is {format}, which Shardkeep does not read.");
+    Error::unsupported(format!("{why} {}", format.advice()))
 }
 
 /// The error for a file that could not be read, if that is because of its format.

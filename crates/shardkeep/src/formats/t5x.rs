@@ -4,7 +4,7 @@ use shardkeep_format::Tree;
 use shardkeep_format::orbax::{STEP_METADATA, TREE_METADATA};
 use shardkeep_format::t5x::{FILE, is_announced_by};
 
-use super::adapter::{Adapter, Candidate};
+use super::adapter::{Adapter, Candidate, Opened};
 use super::builder::Builder;
 use super::flax::read::{ORBAX_PLACEHOLDER, document, has_placeholder};
 use crate::Result;
@@ -17,11 +17,7 @@ impl Adapter for T5x {
         Format::T5x
     }
 
-    fn open_folder(
-        &self,
-        builder: &mut Builder,
-        folder: &Candidate,
-    ) -> Result<Option<Tree<usize>>> {
+    fn open_folder(&self, builder: &mut Builder, folder: &Candidate) -> Result<Opened> {
         let names = &folder.names;
         if !names.has(FILE) || names.has(TREE_METADATA) || names.has(STEP_METADATA) {
             return Ok(None);
@@ -31,12 +27,7 @@ impl Adapter for T5x {
         self.open_file(builder, FILE, &start)
     }
 
-    fn open_file(
-        &self,
-        builder: &mut Builder,
-        name: &str,
-        start: &[u8],
-    ) -> Result<Option<Tree<usize>>> {
+    fn open_file(&self, builder: &mut Builder, name: &str, start: &[u8]) -> Result<Opened> {
         if name != FILE || !is_announced_by(start) {
             return Ok(None);
         }

@@ -138,10 +138,7 @@ impl Sign {
             },
             State::Contents(hash) => match files.read(file) {
                 Ok(contents) => contents.map(|contents| Hash::of(&contents)) != Some(hash),
-                Err(Error::Storage { source, .. }) => {
-                    source.kind() == ErrorKind::StaleNetworkFileHandle
-                }
-                Err(_) => false,
+                Err(error) => error.kind() == ErrorKind::StaleNetworkFileHandle,
             },
             State::Root(id) => match read_summary(files) {
                 Ok(summary) => summary.id != id,
@@ -160,9 +157,9 @@ fn is_present(files: &ReadFolder, file: &str) -> Result<bool> {
     }
 }
 
-/// `None` for an error that the reader will meet too, if it needs that file. But a bucket that fails
-/// now may answer later, and the reader would then go unwatched.
-fn unless_outage<T>(files: &ReadFolder, result: Result<T>) -> Result<Option<T>> {
+/// Turns an error into `None`, since a reader that needs the file will meet the same error. A
+/// bucket's outage stays an error: it may end, and the reader would then go on unchecked.
+pub(super) fn unless_outage<T>(files: &ReadFolder, result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(Error::Cancelled) => Err(Error::Cancelled),
         Err(error @ Error::Storage { .. })

@@ -109,7 +109,12 @@ fn write_zarr<const G: u8, const IN_DATABASE: bool>(root: &Path, _: &Path) -> Re
             with_document: true,
         });
     }
-    let export = Export::begin(arrays, Budget::new(None)?, &Arc::default())?;
+    let export = Export::begin(
+        arrays,
+        shardkeep::engine::Writers::Together,
+        Budget::new(None)?,
+        &Arc::default(),
+    )?;
     export.write(pieces).and_then(|()| export.commit())
 }
 

@@ -27,10 +27,9 @@ impl Staged {
         let folder = &name[..name.rfind('/').map_or(0, |slash| slash + 1)];
         store.check_rename(folder)?;
         let hidden = rename::hidden_name(folder)?;
-        let replaced = if if_exists == IfExists::Replace {
-            Access::of_private(&store.path(name))?
-        } else {
-            None
+        let replaced = match if_exists {
+            IfExists::Replace => Access::of_private(&store.path(name))?,
+            IfExists::Fail => None,
         };
         let access = Access::stricter(store.access(), replaced);
         Ok(Self {

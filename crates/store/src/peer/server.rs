@@ -209,8 +209,7 @@ impl ServedFiles {
             return reply.body(Full::default()).map_err(io::Error::other);
         };
         let mut buffer = self.spare_buffers.lock().pop().unwrap_or_default();
-        let first = file.read(start..end, &mut buffer)?.as_ptr().addr() - buffer.as_ptr().addr();
-        let filled = first..first + (end - start) as usize;
+        let filled = file.fetch(start..end, &mut buffer)?;
         let body = ReplyBytes { buffer, filled, files: Arc::clone(self), _turn: turn };
         Response::builder()
             .status(StatusCode::PARTIAL_CONTENT)

@@ -29,7 +29,8 @@ pub(super) struct Failure {
 }
 
 /// The cause of an error that other `storage_options` could cure.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct NeedsOptions(pub(super) String);
 
 impl NeedsOptions {
@@ -37,14 +38,6 @@ impl NeedsOptions {
         error.get_ref().is_some_and(|cause| cause.is::<Self>())
     }
 }
-
-impl std::fmt::Display for NeedsOptions {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for NeedsOptions {}
 
 /// Codes with which a service asks for fewer requests. It has not carried out this one.
 const THROTTLING_CODES: [&str; 7] = [

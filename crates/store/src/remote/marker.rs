@@ -14,8 +14,7 @@ use super::failure::is_throttled;
 use super::object::{Object, version_of};
 use super::process::wait;
 use super::retry::Retries;
-use crate::IfExists;
-use crate::optional;
+use crate::{IfExists, Stop, optional};
 
 const REVOKED: &[u8] = b"revoked\n";
 /// Each lost swap is another process's progress, and a marker changes only a few times.
@@ -80,13 +79,8 @@ pub(super) fn is_sealed(marker: &Object, root: &Object) -> io::Result<bool> {
 
 /// Returns whether the marker's save can no longer commit.
 pub(super) fn revoke(marker: &Object, root: &Object) -> io::Result<bool> {
-    let revoked =
-        swap(
-            marker,
-            None,
-            |contents| Ok((!may_arrive(&contents, root)?).then_some(REVOKED.into())),
-        );
-    Ok(optional(revoked)?.unwrap_or(true))
+    let change = |contents| Ok((!may_arrive(&contents, root)?).then_some(REVOKED.into()));
+    Ok(optional(swap(marker, None, change))?.unwrap_or(true))
 }
 
 /// One save's attempts to put its root.
@@ -160,7 +154,7 @@ impl Commit<'_> {
     }
 
     fn unless_arrived(&self, error: io::Error) -> io::Result<()> {
-        let found = self.is_in_doubt.then(|| crate::Stop::briefly(|| look_at(self.root)));
+        let found = self.is_in_doubt.then(|| Stop::briefly(|| look_at(self.root)));
         match found {
             Some(Ok(Some((bytes, _)))) if bytes == self.bytes => Ok(()),
             _ => Err(error),

@@ -14,9 +14,8 @@ use tokio::task::JoinHandle;
 
 use super::object::Object;
 use super::process::{Process, wait};
-use crate::IfExists;
 use crate::sync::Mutex;
-use crate::{Stop, Writer, optional};
+use crate::{IfExists, Stop, Writer, optional};
 
 /// S3 and GCS take up to 10,000 parts of 5 MiB to 5 GiB, and Azure 50,000 of up to 4,000 MiB.
 pub(super) const PART: usize = 8 << 20;
@@ -61,7 +60,7 @@ pub(super) struct Upload {
     least_part: usize,
     /// One for each part that may be on its way, shared with other uploads.
     slots: Arc<Semaphore>,
-    /// Whether an object of the same name gives way.
+
     if_exists: IfExists,
     state: Mutex<State>,
 }

@@ -4,11 +4,10 @@ mod parts;
 pub(super) mod read;
 mod specs;
 
-use shardkeep_format::Tree;
 use shardkeep_format::flax::Document;
 use shardkeep_format::safetensors::Index;
 
-use super::adapter::Adapter;
+use super::adapter::{Adapter, Opened};
 use super::builder::Builder;
 use crate::folder::Listing;
 use crate::read::Format;
@@ -33,12 +32,7 @@ impl Adapter for Flax {
         Index::models(names.visible(), SUFFIX)
     }
 
-    fn open_file(
-        &self,
-        builder: &mut Builder,
-        name: &str,
-        start: &[u8],
-    ) -> Result<Option<Tree<usize>>> {
+    fn open_file(&self, builder: &mut Builder, name: &str, start: &[u8]) -> Result<Opened> {
         if Index::is_named(name, SUFFIX) {
             return parts::open_index(builder, name).map(Some);
         }

@@ -48,15 +48,15 @@ pub(crate) fn has_placeholder(tree: &Tree<usize>, prefix: &str) -> bool {
 
 /// Fails if a file that was opened alone has placeholders for some of its leaves.
 pub(crate) fn ensure_is_whole(files: &ReadFolder, file: &str, tree: &Tree<usize>) -> Result<()> {
-    let (place, file) = (files.to_string(), printable(file));
+    let file = printable(file);
     if has_placeholder(tree, ORBAX_PLACEHOLDER) {
         return Err(Error::not_found(format!(
-            "{place}/{file} is one file of an Orbax checkpoint. Pass its folder, {place}."
+            "{files}/{file} is one file of an Orbax checkpoint. Pass its folder, {files}."
         )));
     }
     if has_placeholder(tree, FLAX_PLACEHOLDER) {
         return Err(Error::unsupported(format!(
-            "{place}/{file} lacks the sharded arrays that Flax stored in the folder beside it. \
+            "{files}/{file} lacks the sharded arrays that Flax stored in the folder beside it. \
              Load that folder, which holds zarr arrays."
         )));
     }

@@ -19,21 +19,13 @@ pub(crate) struct Keys {
 }
 
 impl Keys {
-    /// Each key is a file under this folder.
-    pub fn files(store: ReadFolder) -> Self {
-        Self::under(&store, "")
-    }
-
-    /// The database in this folder, as it is now, or `None` if it has no manifest.
-    pub fn ocdbt(store: ReadFolder) -> Result<Option<Self>> {
-        Self::database_in(&store, "")
-    }
-
-    pub(crate) fn under(files: &ReadFolder, folder: &str) -> Self {
+    /// Each key is a file under `folder`.
+    pub fn under(files: &ReadFolder, folder: &str) -> Self {
         Self { files: files.clone(), folder: folder.into(), database: None }
     }
 
-    pub(crate) fn database_in(files: &ReadFolder, folder: &str) -> Result<Option<Self>> {
+    /// The database in `folder`, as it is now, or `None` if it has no manifest.
+    pub fn database_in(files: &ReadFolder, folder: &str) -> Result<Option<Self>> {
         let keys =
             |database| Self { database: Some(Arc::new(database)), ..Self::under(files, folder) };
         Ok(Database::open(files, folder)?.map(keys))
@@ -49,8 +41,8 @@ impl Keys {
 
     fn file(&self, key: &str) -> Result<String> {
         if !path::is_inside(key) {
-            let (place, key) = (self.files.to_string(), printable(key));
-            return Err(Error::corrupt(format!("{place} refers to {key}, which is outside it")));
+            let why = format!("{} refers to {}, which is outside it", self.files, printable(key));
+            return Err(Error::corrupt(why));
         }
         Ok(path::join(&self.folder, key))
     }

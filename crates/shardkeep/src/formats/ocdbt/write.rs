@@ -9,6 +9,7 @@ use shardkeep_format::ocdbt::{
     Config, Entry, History, MANIFEST, NewFile, Node, Reference, Value, Version, encode_tree,
 };
 
+use crate::commit::owner::random;
 use crate::error::During;
 use crate::folder::{Folder, ReadFolder};
 use crate::runtime::Monitor;
@@ -22,22 +23,15 @@ const MOST_ATTEMPTS: u32 = 40;
 /// The pauses stop growing once they leave room for the commits of 2^12 writers.
 const MOST_DOUBLINGS: u32 = 12;
 
-pub(crate) fn random() -> Result<[u8; 16]> {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes)
-        .map_err(|error| Error::resources(io::Error::other(error.to_string())))?;
-    Ok(bytes)
-}
-
 /// A random pause after the `lost`th lost commit, which `took` so long. Its range doubles with each
 /// loss, until the rivals have spread out enough to take turns.
 fn backoff(lost: u32, took: Duration) -> Result<Duration> {
     let longest = took.max(Duration::from_millis(1)) * (1 << lost.min(MOST_DOUBLINGS));
-    Ok(longest.mul_f64(u128::from_le_bytes(random()?) as f64 / u128::MAX as f64))
+    Ok(longest.mul_f64(random()? as f64 / u128::MAX as f64))
 }
 
 pub(crate) fn new_file_name() -> Result<String> {
-    Ok(format!("{DATA}/{:032x}", u128::from_le_bytes(random()?)))
+    Ok(format!("{DATA}/{:032x}", random()?))
 }
 
 pub(crate) struct Database {
@@ -49,12 +43,12 @@ pub(crate) struct Database {
 
 impl Database {
     /// One that does not exist is empty.
-    pub fn open(files: ReadFolder) -> Result<Self> {
+    pub fn open(files: &ReadFolder) -> Result<Self> {
         let manifest =
             files.decode(MANIFEST, |bytes| Ok((bytes.into(), History::decode(bytes)?)))?;
         let newest = manifest.as_ref().and_then(|(_, history)| history.manifest.versions.last());
         let Version { root, height, .. } = newest.cloned().unwrap_or_default();
-        let mut database = Self { files, manifest, values: BTreeMap::new() };
+        let mut database = Self { files: files.clone(), manifest, values: BTreeMap::new() };
         root.map_or(Ok(()), |root| database.collect(&root, height, &[], &mut 0)).map(|()| database)
     }
 
@@ -73,9 +67,8 @@ impl Database {
         }
         *spent += node.footprint + node.entries.len() * prefix.len();
         if *spent > limits::DATABASE_BYTES {
-            let (place, most) = (self.files.to_string(), limits::DATABASE_BYTES);
-            let why = format!("{place}: {MANIFEST} has more than {most} bytes of nodes and keys");
-            return Err(Error::unsupported(why));
+            let why = format!("has more than {} bytes of nodes and keys", limits::DATABASE_BYTES);
+            return Err(Error::unsupported(format!("{}: {MANIFEST} {why}", self.files)));
         }
         for (i, entry) in node.entries.iter().enumerate() {
             let value = match entry {
@@ -135,12 +128,12 @@ impl Database {
     ) -> Result<()> {
         for attempt in 1..=MOST_ATTEMPTS {
             let started = Instant::now();
-            let mut database = Self::open(store.read_only())?;
+            let mut database = Self::open(store)?;
             change(&mut database)?;
             if database.commit(store, config)? {
                 return Ok(());
             } else if attempt < MOST_ATTEMPTS {
-                tracing::debug!("another writer changed {} first", store.to_string());
+                tracing::debug!("another writer changed {store} first");
                 sleep(backoff(attempt, started.elapsed())?)?;
             }
         }
@@ -181,7 +174,7 @@ mod tests {
         let folder = tempfile::tempdir().map_err(Error::resources)?;
         let store = Location::new(folder.path(), &Vec::new())?.folder()?;
         let config =
-            Config::from_json("{}", random()?).map_err(|e| Error::decoding(&*store, "", e))?;
+            Config::from_json("{}", [0; 16]).map_err(|e| Error::decoding(&*store, "", e))?;
         let add = |database: &mut Database, key: &str| {
             database.values.insert(key.into(), Value::Bytes(vec![1]));
             Ok(())
@@ -198,7 +191,7 @@ mod tests {
             pauses.push(pause);
             Ok(())
         });
-        Ok((outcome, pauses, Database::open(store.read_only())?))
+        Ok((outcome, pauses, Database::open(&store)?))
     }
 
     #[test]

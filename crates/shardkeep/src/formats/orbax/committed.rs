@@ -64,11 +64,7 @@ impl OldFolder {
         let found =
             map_in_parallel(&candidates, candidates.len(), |(top, below)| {
                 match Self::of(top.folder()?.read_only()) {
-                    Err(Error::Storage { source, .. })
-                        if source.kind() == ErrorKind::PermissionDenied =>
-                    {
-                        Ok(None)
-                    }
+                    Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(None),
                     found => Ok(found?.map(|top| Self { folder: below.clone(), ..top })),
                 }
             })?;
@@ -129,11 +125,8 @@ impl ListStore for OldFolder {
     }
 
     fn modified(&self, name: &str) -> io::Result<SystemTime> {
-        self.top
-            .store()
-            .as_list_store()
-            .ok_or(ErrorKind::Unsupported)?
-            .modified(self.place_of(name)?)
+        let store = self.top.store().as_list_store().ok_or(ErrorKind::Unsupported)?;
+        store.modified(self.place_of(name)?)
     }
 }
 

@@ -9,10 +9,9 @@ mod tree;
 pub(crate) mod whole;
 pub(crate) mod write;
 
-use shardkeep_format::Tree;
 use shardkeep_format::orbax::{STEP_METADATA, TREE_METADATA};
 
-use super::adapter::{Adapter, Candidate};
+use super::adapter::{Adapter, Candidate, Opened};
 use super::builder::Builder;
 use super::conversion::{Conversion, ConvertTarget};
 use super::state::State;
@@ -35,11 +34,7 @@ impl Adapter for Orbax {
         step::state(files, names)
     }
 
-    fn open_folder(
-        &self,
-        builder: &mut Builder,
-        folder: &Candidate,
-    ) -> Result<Option<Tree<usize>>> {
+    fn open_folder(&self, builder: &mut Builder, folder: &Candidate) -> Result<Opened> {
         let parent = folder.parent.as_ref().map(|(files, name)| step::ParentInfo::of(files, name));
         read::open(builder, &folder.names, &parent.transpose()?.unwrap_or_default())
     }

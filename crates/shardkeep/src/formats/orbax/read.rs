@@ -189,9 +189,9 @@ fn unknown(
 ) -> Result<Tree<usize>> {
     let (files, mut children) = (builder.files.clone(), Vec::new());
     if depth == DEEPEST {
-        let (place, folder) = (files.to_string(), printable(folder));
+        let folder = printable(folder);
         return Err(Error::unsupported(format!(
-            "{place}: {folder} is nested too deep: an item has up to {DEEPEST} nested folders"
+            "{files}: {folder} is nested too deep: an item has up to {DEEPEST} nested folders"
         )));
     }
     if let Some(state) = grain::open(builder, folder, names, content(names))? {

@@ -1,7 +1,5 @@
 //! Tells whether a folder is a step of Orbax's, and whether its save has finished.
 
-use std::io::ErrorKind;
-
 use shardkeep_format::flax::Document;
 use shardkeep_format::native::{FileName, ROOT};
 use shardkeep_format::ocdbt::MANIFEST;
@@ -12,6 +10,7 @@ use super::committed::OldFolder;
 use crate::commit::claim::flag;
 use crate::folder::{Listing, ReadFolder, TemporaryName};
 use crate::formats::state::State;
+use crate::formats::watch::unless_outage;
 use crate::read::Format;
 use crate::{Error, Result};
 
@@ -63,7 +62,7 @@ pub(super) fn is_unfinished(
     if names.has(orbax::COMMIT_MARKER) {
         return Ok(false);
     }
-    if names.visible().any(is_temporary) {
+    if names.visible().any(TemporaryName::is_unfinished) {
         return Ok(true);
     }
     if files.is_bucket() {
@@ -92,10 +91,6 @@ fn is_being_written(files: &ReadFolder, names: &Listing) -> Result<bool> {
     Ok(false)
 }
 
-fn is_temporary(name: &str) -> bool {
-    TemporaryName::is_unfinished(name)
-}
-
 /// What a path's parent folder says about it, if that is a step and the path one of its items.
 #[derive(Default)]
 pub(super) struct ParentInfo {
@@ -107,32 +102,22 @@ impl ParentInfo {
     /// A parent that cannot be read says nothing. But an object store that fails may be hiding
     /// that the save has not finished.
     pub fn of(parent: &ReadFolder, name: &str) -> Result<Self> {
-        let is_bucket = parent.is_bucket();
         let read = || {
             let step =
                 parent.decode(orbax::STEP_METADATA, StepMetadata::decode)?.unwrap_or_default();
             // Any other folder is not listed: it may be large, or not ours to list.
-            let is_in_doubt =
-                step.is_open || (is_bucket && parent.open_if_there(orbax::V1_MARKER)?.is_some());
+            let is_in_doubt = step.is_open
+                || (parent.is_bucket() && parent.open_if_there(orbax::V1_MARKER)?.is_some());
             Ok(Self {
                 is_unfinished: is_in_doubt
                     && is_unfinished(parent, &parent.listing("")?.unwrap_or_default(), &step)?,
                 handler: step.items.get(name).copied(),
             })
         };
-        let is_outage = |error: &Error| match error {
-            Error::Storage { source, .. } => {
-                is_bucket && source.kind() != ErrorKind::PermissionDenied
-            }
-            error => matches!(error, Error::Cancelled),
-        };
-        let mut info = match read() {
-            Err(error) if is_outage(&error) => return Err(error),
-            info => info.unwrap_or_default(),
-        };
+        let mut info = unless_outage(parent, read())?.unwrap_or_default();
         let location = parent.location();
         info.is_unfinished |= TemporaryName::is_unfinished(name)
-            || location.rsplit('/').next().is_some_and(is_temporary);
+            || location.rsplit('/').next().is_some_and(TemporaryName::is_unfinished);
         Ok(info)
     }
 }

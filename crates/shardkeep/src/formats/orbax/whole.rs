@@ -30,8 +30,7 @@ pub fn check_orbax_files(folder: ReadFolder) -> Result<()> {
 }
 
 /// Fails if a step lacks some of its items, or the file that lists them.
-pub fn check_orbax_items(step: ReadFolder) -> Result<()> {
-    let files = step;
+pub fn check_orbax_items(files: ReadFolder) -> Result<()> {
     let names = files.listing("")?.unwrap_or_default();
     let writer = check_files(&files, "")?;
     let step = files.decode(STEP_METADATA, StepMetadata::decode)?.unwrap_or_default();
@@ -69,7 +68,6 @@ pub(crate) fn check_files(files: &ReadFolder, folder: &str) -> Result<Writer> {
     };
     // A damaged list must not make us read one file again and again.
     let by_name = BTreeMap::from_iter(checksums.files);
-
     map_in_parallel(&Vec::from_iter(by_name), files.threads(), check)?;
     Ok(Writer::Shardkeep)
 }
@@ -141,7 +139,8 @@ pub(super) fn refuse_bare_database(files: &ReadFolder, names: &Listing) -> Resul
             (found.config.max_inline_value_bytes, found.config.max_decoded_node_bytes)
         });
         if limits == Some(DATABASE_LIMITS) {
-            return Err(half_copied_tree(files, folder));
+            let why = "is missing from this tree of Orbax's, which may be half copied";
+            return Err(files.damaged(&path::join(folder, TREE_METADATA), why));
         }
         Ok(())
     };
@@ -158,9 +157,4 @@ pub(super) fn refuse_bare_database(files: &ReadFolder, names: &Listing) -> Resul
         check(name, &files.listing(name)?.unwrap_or_default())?;
     }
     Ok(())
-}
-
-fn half_copied_tree(files: &ReadFolder, folder: &str) -> Error {
-    let why = "is missing from this tree of Orbax's, which may be half copied";
-    files.damaged(&path::join(folder, TREE_METADATA), why)
 }

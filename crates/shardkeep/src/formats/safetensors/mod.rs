@@ -4,11 +4,10 @@ mod read;
 mod write;
 
 pub(super) use read::absent_from_part;
-use shardkeep_format::Tree;
 use shardkeep_format::safetensors::encode::{INDEX, WHOLE};
 use shardkeep_format::safetensors::{Header, Index};
 
-use super::adapter::Adapter;
+use super::adapter::{Adapter, Opened};
 use super::builder::Builder;
 use super::conversion::{Conversion, ConvertTarget};
 use crate::Result;
@@ -39,12 +38,7 @@ impl Adapter for Safetensors {
         Index::models(names.visible(), SUFFIX)
     }
 
-    fn open_file(
-        &self,
-        builder: &mut Builder,
-        name: &str,
-        start: &[u8],
-    ) -> Result<Option<Tree<usize>>> {
+    fn open_file(&self, builder: &mut Builder, name: &str, start: &[u8]) -> Result<Opened> {
         if Index::is_named(name, SUFFIX) {
             read::open_index(builder, name).map(Some)
         } else if name.ends_with(SUFFIX) || Header::is_announced_by(start) {

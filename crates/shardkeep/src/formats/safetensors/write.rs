@@ -191,7 +191,7 @@ fn admit(conversion: &Conversion<'_>, store: &Folder, names: Vec<String>) -> Res
 /// the index is malformed.
 pub(crate) fn unlisted_shards(store: &Folder, names: &[String]) -> Result<Option<Vec<String>>> {
     let file = |(_, file): (_, String)| file.trim_start_matches("./").to_owned();
-    let listed = match (store.clone()).read(INDEX)? {
+    let listed = match store.read(INDEX)? {
         None => Some(HashSet::new()),
         Some(bytes) => {
             Index::decode(&bytes).ok().map(|i| i.tensors.into_iter().map(file).collect())

@@ -7,7 +7,7 @@ use shardkeep_format::{ArrayInfo, Container, FormatError, Tree, Value, orbax, pa
 use super::STAGING;
 use super::read::Zarr;
 use crate::folder::Listing;
-use crate::formats::adapter::{Adapter, Candidate};
+use crate::formats::adapter::{Adapter, Candidate, Opened};
 use crate::formats::builder::Builder;
 use crate::formats::ocdbt::keys::Keys;
 use crate::formats::ocdbt::read::Database;
@@ -31,11 +31,7 @@ impl Adapter for Arrays {
         &[".zarray", "zarr.json"]
     }
 
-    fn open_folder(
-        &self,
-        builder: &mut Builder,
-        folder: &Candidate,
-    ) -> Result<Option<Tree<usize>>> {
+    fn open_folder(&self, builder: &mut Builder, folder: &Candidate) -> Result<Opened> {
         if let Some(keys) = Keys::database_in(&builder.files, "")?
             && let Some(database) = &keys.database
         {

@@ -23,7 +23,7 @@ use shardkeep_store::sync::Mutex;
 
 use super::ProcessReport;
 use super::base::Base;
-use super::feed::{Batch, Intake};
+use super::feed::{Batch, Intake, receive};
 use super::packs::Packs;
 use super::shared::{Shared, WriteOptions};
 use super::sizing::Sizing;
@@ -110,7 +110,7 @@ fn run(shared: Shared<'_>, batches: Receiver<Batch>) -> Result<Findings> {
             let (batches, full, wake) = (batches.clone(), full.clone(), &wake);
             let alarm = (thread < first_spare).then(|| alarm.clone());
             shared.group.spawn(scope, "sk-encode", move || {
-                if thread < first_spare || shared.receive(wake)?.is_some() {
+                if thread < first_spare || receive(&shared.group, wake)?.is_some() {
                     let found = Worker::new(shared, thread, &batches, full, alarm).run()?;
                     findings.lock().add(found);
                 }

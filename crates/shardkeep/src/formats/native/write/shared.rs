@@ -3,15 +3,16 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::folder::Folder;
-use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use crossbeam_channel::{Receiver, Sender};
 
 use super::base::Base;
 use super::encode::{Compression, WriteBuffer};
+use super::feed::receive;
 use super::packs::Packs;
 use super::plan::Plan;
 use super::sizing::Sizing;
-use crate::runtime::{Budget, Monitor, POLL, ThreadGroup};
+use crate::folder::Folder;
+use crate::runtime::{Budget, Monitor, ThreadGroup};
 use crate::{Error, Result};
 
 pub struct WriteOptions<'a> {
@@ -61,20 +62,8 @@ impl<'a> Shared<'a> {
         }
     }
 
-    /// The next item, or `None` once its senders are gone.
-    pub fn receive<T>(&self, channel: &Receiver<T>) -> Result<Option<T>> {
-        loop {
-            self.group.check()?;
-            match channel.recv_timeout(POLL) {
-                Ok(item) => return Ok(Some(item)),
-                Err(RecvTimeoutError::Disconnected) => return Ok(None),
-                Err(RecvTimeoutError::Timeout) => {}
-            }
-        }
-    }
-
     pub fn write(&self, thread: usize, queue: &Receiver<WriteBuffer>) -> Result<()> {
-        while let Some(buffer) = self.receive(queue)? {
+        while let Some(buffer) = receive(&self.group, queue)? {
             self.store_buffer(thread, buffer)?;
             self.unwritten.fetch_sub(1, Relaxed);
         }
@@ -92,7 +81,7 @@ impl<'a> Shared<'a> {
             Err(_) if self.buffers_made.fetch_add(1, Relaxed) < self.sizing.buffers => {
                 WriteBuffer::new(self.sizing.buffer_size)
             }
-            Err(_) => self.receive(&self.empty)?.ok_or(Error::Cancelled),
+            Err(_) => receive(&self.group, &self.empty)?.ok_or(Error::Cancelled),
         }
     }
 }

@@ -12,7 +12,7 @@ use shardkeep_format::native::{Record, Tile, TileKey};
 
 use super::agreement::tile_digest;
 use super::encode::{Effort, TileIdentity, WriteBuffer, compress};
-use super::feed::{Batch, HeldPiece};
+use super::feed::{Batch, HeldPiece, receive};
 use super::pace::{Handover, Pace};
 use super::patcher::Patcher;
 use super::plan::TILE_BYTES;
@@ -78,7 +78,7 @@ impl<'a> Worker<'a> {
 
     pub fn run(mut self) -> Result<Findings> {
         let mut scratch = Buffer::default();
-        while let Some(batch) = self.shared.receive(self.batches)? {
+        while let Some(batch) = receive(&self.shared.group, self.batches)? {
             let mut bytes = 0;
             for (held, tile) in batch {
                 let hash = self.take(&held, &tile, &mut scratch)?;

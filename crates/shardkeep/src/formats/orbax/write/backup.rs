@@ -75,7 +75,6 @@ pub(super) fn written_since(folder: &Folder, index: &BackupIndex) -> Result<Vec<
 /// Copies the first file of each pair to the second.
 fn copy_all(folder: &Folder, pairs: &[(String, String)]) -> Result<()> {
     let transfer = Transfer { from: folder, to: folder, monitor: &Monitor::default() };
-
     map_in_parallel(pairs, folder.threads(), |(source, target)| {
         if let Some((inner, _)) = target.rsplit_once('/') {
             folder.child(inner).create()?;

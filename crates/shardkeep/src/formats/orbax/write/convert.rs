@@ -85,7 +85,7 @@ fn new_step(target: &Location, notes: &StepFields) -> Result<Option<(Draft, Stri
     }
     let is_there = match step.local() {
         Some(path) => path.exists(),
-        None => has_files(&step.folder()?.read_only(), "")?,
+        None => has_files(&*step.folder()?, "")?,
     };
     if is_there {
         return Ok(None);
@@ -117,9 +117,8 @@ fn is_orbaxs(names: &[String]) -> bool {
 }
 
 fn admit(store: &Folder, names: Vec<String>) -> Result<Found> {
-    let place = store.to_string();
     if is_orbaxs(&names) {
-        let error = Error::already_exists(format!("{place} is already a checkpoint."));
+        let error = Error::already_exists(format!("{store} is already a checkpoint."));
         return Err(error.with_hint(Hint::Overwrite));
     }
     for name in &names {
@@ -129,7 +128,7 @@ fn admit(store: &Folder, names: Vec<String>) -> Result<Found> {
         if !is_emptied {
             let name = printable(name);
             return Err(Error::already_exists(format!(
-                "{place} is not empty: it has {name}. Choose another folder."
+                "{store} is not empty: it has {name}. Choose another folder."
             )));
         }
     }

@@ -164,7 +164,8 @@ impl Draft {
         if self.is_open {
             return self.claim.sync();
         }
-        let (folder, replaces) = (&self.folder, !self.old.is_empty());
+        let folder = &self.folder;
+        let if_exists = IfExists::replace_if(!self.old.is_empty());
         let is_in_the_way = |name: &String| {
             let is_random = is_data_file(name) || FileName::parse(name).is_some();
             !is_random || self.unpredictable.iter().any(|item| name.starts_with(item))
@@ -175,13 +176,10 @@ impl Draft {
             let kept = random.iter().chain(&self.spared).cloned().collect();
             backup::make(&self.claim, named.clone(), kept)?;
             self.claim.sync()?;
-            self.claim.store().remove(COMMIT_MARKER)?;
+            self.folder.remove(COMMIT_MARKER)?;
         }
-        folder.write(
-            STEP_METADATA,
-            &self.notes.encode(self.began, None),
-            IfExists::replace_if(replaces),
-        )?;
+        let step = self.notes.encode(self.began, None);
+        folder.write(STEP_METADATA, &step, if_exists)?;
         self.is_open = true;
         // Readers would take what is left of a checkpoint in our own format for a damaged one.
         folder.remove_all(self.old.take(ROOT))?;
@@ -228,7 +226,7 @@ impl Draft {
         stored += folder.write(STEP_METADATA, &step, IfExists::Replace)?;
         self.claim.sync()?;
         if self.has_backup {
-            self.claim.store().remove(BACKUP)?;
+            self.folder.remove(BACKUP)?;
         }
         Ok(stored)
     }
@@ -262,9 +260,8 @@ pub(super) fn now() -> u128 {
 
 fn remove_copies(claim: &Claim) -> Result<()> {
     let copies = format!("{BACKUP}-{}-", claim.id());
-    claim
-        .store()
-        .remove_all(claim.store().names()?.into_iter().filter(|it| it.starts_with(&copies)))
+    let folder = claim.store();
+    folder.remove_all(folder.names()?.into_iter().filter(|name| name.starts_with(&copies)))
 }
 
 /// A job that restarts on other hosts saves the same step again, and cannot wait an hour to learn
@@ -369,7 +366,7 @@ fn tree_files(folder: &Folder) -> Result<Vec<String>> {
             continue;
         }
         // What a link leads to is not ours.
-        if folder.local_path(name).is_none_or(|path| !path.is_symlink()) {
+        if !folder.is_link(name) {
             let inner = folder.child(name).names()?.into_iter().chain([String::new()]);
             found.extend(inner.map(|file| format!("{name}/{file}")));
         }

@@ -20,7 +20,7 @@ use super::items::{OrbaxArrays, OrbaxItem, PlannedItem, plan};
 use super::temporary::discard;
 use crate::commit::debris::best_effort;
 use crate::commit::sees_marker;
-use crate::error::if_there;
+
 use crate::folder::Folder;
 use crate::formats::native::write::agreement::check_agreement;
 use crate::formats::native::write::{Feed, Intake, Plan, feed, fit_parts_to_job};
@@ -62,7 +62,8 @@ impl OrbaxSession {
         let (items, plan) = plan(items, arrays)?;
         let plan = Arc::new(plan);
         let (feed, intake) = feed(Arc::clone(&plan));
-        let (intake, (temporary, draft, export)) = (Mutex::new(Some(intake)), Default::default());
+        let intake = Mutex::new(Some(intake));
+        let (temporary, draft, export) = Default::default();
         Ok((
             Self { location, placement, items, notes, plan, intake, temporary, draft, export },
             feed,
@@ -105,7 +106,7 @@ impl OrbaxSession {
             folder.create()?;
             if matches!(self.placement, Placement::Within(_))
                 && outline.is_some()
-                && if_there(folder.modified(TREE_METADATA))?.is_some()
+                && folder.has(TREE_METADATA)?
             {
                 return Err(Error::already_exists(format!("{folder} already holds a tree")));
             }
@@ -130,9 +131,9 @@ impl OrbaxSession {
 
     /// Writes what is fed until the feed ends, and makes it durable. Returns this process's report
     /// for the primary, and the bytes that it wrote.
-    pub fn write(&self, budget: Budget, monitor: &Arc<Monitor>) -> Result<(Vec<u8>, u64)> {
+    pub fn write(&self, mut budget: Budget, monitor: &Arc<Monitor>) -> Result<(Vec<u8>, u64)> {
         let intake = self.intake.lock().take().ok_or(Error::Cancelled)?;
-        let (mut arrays, mut folders, mut budget) = (Vec::new(), HashMap::new(), budget);
+        let (mut arrays, mut folders) = (Vec::new(), HashMap::new());
         let mut positions = vec![0; self.plan.manifest.arrays.len()];
         for PlannedItem { given, outline } in &self.items {
             let Some((tree, outline)) = given.tree.as_ref().zip(outline.as_ref()) else { continue };

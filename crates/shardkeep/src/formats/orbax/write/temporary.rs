@@ -12,7 +12,6 @@ use shardkeep_format::orbax::encode::StepFields;
 use shardkeep_format::{Hash, printable};
 
 use super::content::Replace;
-
 use crate::commit::claim::flag;
 use crate::commit::debris::best_effort;
 use crate::commit::owner;
@@ -36,7 +35,6 @@ impl Temporary {
     pub fn new(parent: Folder, target: &str, replace: Replace, notes: &StepFields) -> Result<Self> {
         // The room that killed saves hold may be the room that this one needs.
         let cleaned = clean(&parent, |name| name == target);
-
         let this = Self { parent, target: target.into(), id: new_id()?, replace };
         match this.parent.child(target).list() {
             // A checkpoint that a killed save moved aside may still have to come back.
@@ -78,9 +76,7 @@ impl Temporary {
     pub fn commit(&self) -> Result<()> {
         let (parent, name) = (&self.parent, self.name());
         let old = match parent.commit_folder(&name, &self.target) {
-            Err(error) if error.kind() != ErrorKind::AlreadyExists => {
-                return Err(error);
-            }
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
             Err(_) if self.replace == Replace::Nothing => {
                 return Err(self.taken("was committed by another save first"));
             }
@@ -116,12 +112,9 @@ impl Temporary {
     }
 
     fn taken(&self, why: &str) -> Error {
-        let folder = self.parent.to_string();
-        Error::already_exists(format!(
-            "{}/{} {why}",
-            folder.trim_end_matches('/'),
-            printable(&self.target)
-        ))
+        let parent = self.parent.to_string();
+        let parent = parent.trim_end_matches('/');
+        Error::already_exists(format!("{parent}/{} {why}", printable(&self.target)))
     }
 }
 

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crossbeam_channel::RecvTimeoutError;
 use shardkeep_array::Region;
 use shardkeep_format::Hash;
 use shardkeep_format::native::Tile;
@@ -13,9 +12,8 @@ use shardkeep_store::sync::Mutex;
 
 use super::chunks::{PendingChunk, Workload};
 use super::{Export, ZarrPiece};
-use crate::formats::native::write::Intake;
 use crate::formats::native::write::agreement::tile_digest;
-use crate::runtime::POLL;
+use crate::formats::native::write::{Intake, receive};
 use crate::{Error, Result};
 
 impl Export {
@@ -45,14 +43,7 @@ impl Export {
         let received = AtomicUsize::new(0);
         let digests = Mutex::new(BTreeMap::<usize, u128>::new());
         self.write_chunks(&workload, first.store.tuning(), |group| {
-            let batch = loop {
-                group.check()?;
-                match batches.recv_timeout(POLL) {
-                    Ok(batch) => break batch,
-                    Err(RecvTimeoutError::Disconnected) => return Ok(None),
-                    Err(RecvTimeoutError::Timeout) => {}
-                }
-            };
+            let Some(batch) = receive(group, &batches)? else { return Ok(None) };
             received.fetch_add(batch.len(), Relaxed);
             let mut elements = Vec::new();
             for (held, tile) in batch.iter().filter(|(held, _)| plan.compare[held.array]) {

@@ -1,7 +1,7 @@
 //! Writes zarr arrays, in folders or in OCDBT databases, as TensorStore reads them.
 //!
 //! ```text
-//! let mut export = Export::begin(arrays, budget, &monitor)?;
+//! let mut export = Export::begin(arrays, Writers::Together, budget, &monitor)?;
 //! export.write(pieces)?; // As often as it takes.
 //! export.commit()?;
 //! ```
@@ -28,9 +28,10 @@ use shardkeep_store::sync::Mutex;
 use self::chunks::WorkerState;
 use self::overwrite::Side;
 pub use self::place::ZarrPlace;
-use crate::folder::{Folder, ReadFolder};
+use crate::commit::owner;
+use crate::folder::Folder;
 use crate::formats::native::write::Bytes;
-use crate::formats::ocdbt::write::{Database, random};
+use crate::formats::ocdbt::write::Database;
 use crate::runtime::{Budget, Location, Monitor, map_in_parallel};
 use crate::{Error, Result};
 
@@ -60,7 +61,7 @@ pub struct ZarrPiece {
 
 /// How the processes that share the writing of an array go about it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Writers {
+pub enum Writers {
     /// Each step of the commit waits for all of them, or there is only one.
     Together,
     /// Each commits its own chunks, and knows nothing of the others.
@@ -82,12 +83,6 @@ struct KvStore {
     /// Where an array is that this write replaces, and where the new one goes.
     old_side: Option<Side>,
     new_side: Side,
-}
-
-impl KvStore {
-    fn files(&self) -> ReadFolder {
-        self.store.read_only()
-    }
 }
 
 struct PlannedArray {
@@ -133,21 +128,7 @@ pub struct Export {
 
 impl Export {
     /// Checks the arrays against what is stored, and changes nothing that can be read.
-    pub fn begin(given: Vec<ZarrArray>, budget: Budget, monitor: &Arc<Monitor>) -> Result<Self> {
-        Self::begin_as(given, Writers::Together, budget, monitor)
-    }
-
-    /// As [`begin`](Self::begin), where other processes write the other chunks and commit them by
-    /// themselves.
-    pub fn begin_separately(
-        given: Vec<ZarrArray>,
-        budget: Budget,
-        monitor: &Arc<Monitor>,
-    ) -> Result<Self> {
-        Self::begin_as(given, Writers::Separately, budget, monitor)
-    }
-
-    fn begin_as(
+    pub fn begin(
         given: Vec<ZarrArray>,
         writers: Writers,
         budget: Budget,
@@ -199,7 +180,8 @@ impl Export {
             let kvstore =
                 *numbers.entry((location.spelling(), prefix.is_some())).or_insert(kvstores.len());
             if kvstore == kvstores.len() {
-                let config = ocdbt::Config::from_json(&given.config, random()?);
+                let config =
+                    ocdbt::Config::from_json(&given.config, owner::random()?.to_le_bytes());
                 let config = prefix.as_ref().map(|_| config).transpose();
                 kvstores.push(KvStore {
                     config: config.map_err(|error| malformed("config", error))?,
@@ -265,7 +247,7 @@ impl Export {
                 document,
             })));
         }
-        let database = Database::open(kvstore.files())?;
+        let database = Database::open(&kvstore.store)?;
         let found = self.map(&kvstore.arrays, |&array| {
             let planned = &self.arrays[array];
             let document = database.get(&planned.key(planned.metadata.version.file()))?;

@@ -84,7 +84,7 @@ impl Export {
     pub(super) fn find_old_array(&self, kvstore: &KvStore) -> Result<Option<(Side, Vec<u8>)>> {
         let name = self.array_in(kvstore).metadata.version.file();
         for side in [Side::Main, Side::Staging] {
-            if let Some(document) = kvstore.files().read(&side.path(name))? {
+            if let Some(document) = kvstore.store.read(&side.path(name))? {
                 return Ok(Some((side, document)));
             }
         }
@@ -112,14 +112,14 @@ impl Export {
             // The document may be that of another process's first write, with nothing to remove.
             let Some(config) = &kvstore.config else {
                 for key in keys {
-                    if if_there(store.modified(key))?.is_some() {
+                    if store.has(key)? {
                         self.write_metadata(kvstore, Side::Main)?;
                         return store.remove_all(keys);
                     }
                 }
                 return Ok(());
             };
-            let database = Database::open(kvstore.files())?;
+            let database = Database::open(&kvstore.store)?;
             if !keys.iter().any(|key| database.has(key)) {
                 return Ok(());
             }

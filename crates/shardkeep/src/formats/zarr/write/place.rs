@@ -59,11 +59,10 @@ impl ZarrPlace {
     }
 
     fn keys(&self) -> Result<Option<Keys>> {
-        let store = self.location.folder()?;
-        if self.prefix.is_some() {
-            Keys::ocdbt(store.read_only())
-        } else {
-            Ok(Some(Keys::files(store.read_only())))
+        let folder = self.location.folder()?;
+        match self.prefix {
+            Some(_) => Keys::database_in(&folder, ""),
+            None => Ok(Some(Keys::under(&folder, ""))),
         }
     }
 }

@@ -113,16 +113,11 @@ impl Export {
 
     /// Makes the names of the files that have been written durable.
     pub(super) fn sync_folders(&self) -> Result<()> {
-        let of_kvstore = |(number, kvstore): (usize, &KvStore)| {
-            std::mem::take(&mut *kvstore.folders.lock())
-                .into_iter()
-                .map(move |folder| (number, folder))
-        };
-        let folders: Vec<_> = self.kvstores.iter().enumerate().flat_map(of_kvstore).collect();
-        self.each(&folders, |(number, folder)| {
-            let kvstore = &self.kvstores[*number];
-            kvstore.in_folder(folder, Folder::sync)
-        })
+        let mut folders = Vec::new();
+        for kvstore in &self.kvstores {
+            folders.extend(kvstore.folders.lock().drain().map(|folder| (kvstore, folder)));
+        }
+        self.each(&folders, |(kvstore, folder)| kvstore.in_folder(folder, Folder::sync))
     }
 
     /// Makes all chunks durable, and returns this process's report for [`publish`](Self::publish).
@@ -211,8 +206,8 @@ impl Export {
     ) -> Result<()> {
         Database::update(&kvstore.store, config, &self.monitor, |database| {
             if !self.may_add && database.uuid().is_some_and(|uuid| uuid != config.uuid) {
-                let place = kvstore.store.to_string();
-                return Err(Error::already_exists(format!("another save wrote to {place} first")));
+                let why = format!("another save wrote to {} first", kvstore.store);
+                return Err(Error::already_exists(why));
             }
             self.add_metadata(kvstore, database)?;
             written.iter().for_each(|written| written.add_to(database));
@@ -238,7 +233,7 @@ impl Export {
     /// The same for one side of a folder.
     pub(super) fn write_metadata(&self, kvstore: &KvStore, side: Side) -> Result<()> {
         let (array, store) = (self.array_in(kvstore), &kvstore.store);
-        let lacking = || array.lacking_files(store, |name| kvstore.files().read(&side.path(name)));
+        let lacking = || array.lacking_files(store, |name| kvstore.store.read(&side.path(name)));
         for MetadataFile { name, bytes, is_update } in lacking()? {
             let name = side.path(name);
             kvstore.make_folder_of(&name)?;
