@@ -5,6 +5,7 @@ mod chunks;
 mod composite;
 mod contents;
 mod format;
+mod load;
 mod loader;
 mod memory;
 mod patches;
@@ -17,6 +18,7 @@ mod spares;
 mod supplied;
 mod targets;
 mod tiles;
+mod verify;
 mod window;
 
 pub use catalog::Split;

@@ -1,45 +1,41 @@
-//! An open checkpoint of any format.
+//! An open checkpoint of any format, and what it knows without reading its arrays.
 
 use std::sync::Arc;
 
-use shardkeep_array::{Casting, DType, Region};
-use shardkeep_format::{ArrayInfo, Hash, Tree, abridge, printable};
+use shardkeep_array::{DType, Region};
+use shardkeep_format::{ArrayInfo, Hash, Tree};
 use shardkeep_store::sync::Mutex;
 
 use super::Format;
 use super::catalog::{Blocks, Catalog, Split};
 use super::composite::Composite;
 use super::contents::Contents;
-use super::loader::{Damage, Loader};
-use super::reading::Reading;
+use super::loader::Loader;
 use super::scales::{Scales, Taken, is_widened};
-use super::spares::{Attempt, Copies, read_from_each};
+use super::spares::Copies;
 use super::supplied::{Supplied, Supplier};
-use super::targets::{Target, Targets};
 use crate::folder::ReadFolder;
 use crate::runtime::Budget;
 use crate::{Error, Result};
 
-/// Lines of damage that one error lists.
-const MOST_LISTED: usize = 50;
-
+/// An open checkpoint. `load.rs` reads its arrays, and `verify.rs` checks them.
 #[derive(Clone)]
 pub struct Source {
-    store: ReadFolder,
-    place: String,
-    catalog: Arc<dyn Catalog>,
+    pub(super) store: ReadFolder,
+    pub(super) place: String,
+    pub(super) catalog: Arc<dyn Catalog>,
     /// What the files hold. Messages name arrays as it does.
-    stored: Arc<Contents>,
+    pub(super) stored: Arc<Contents>,
     /// What callers see, which in a view is something else.
     shown: Arc<Contents>,
     /// The arrays of `shown` that come after the stored ones.
-    composites: Arc<[Composite]>,
+    pub(super) composites: Arc<[Composite]>,
     /// Those of `stored`, once something has asked for them.
     scales: Arc<Mutex<Option<Arc<Scales>>>>,
     taken: Arc<Taken>,
     warnings: Arc<Mutex<Vec<String>>>,
     /// Set if `store` and `catalog` are only the first of several copies.
-    copies: Option<Arc<dyn Copies>>,
+    pub(super) copies: Option<Arc<dyn Copies>>,
     fills_absent_chunks: bool,
 }
 
@@ -240,106 +236,11 @@ impl Source {
         std::mem::take(&mut self.warnings.lock())
     }
 
-    /// Fills `targets`, reading each block that they need once. After an error they hold garbage.
-    pub fn read(
-        &self,
-        targets: Vec<Target<'_>>,
-        casting: Casting,
-        reading: &Reading<'_>,
-    ) -> Result<()> {
-        self.read_from(&|_| true, targets, casting, reading)
-    }
-
-    /// As [`read`](Self::read), of only the elements whose stored array is `chosen`.
-    pub(crate) fn read_from(
-        &self,
-        chosen: &dyn Fn(usize) -> bool,
-        targets: Vec<Target<'_>>,
-        casting: Casting,
-        reading: &Reading<'_>,
-    ) -> Result<()> {
-        self.check_widening(targets.iter().map(|target| (target.array, target.dtype)))?;
-        if let Some(copies) = &self.copies {
-            return self.read_from_copies(&**copies, chosen, targets, casting, reading);
-        }
-        let read = || {
-            let targets =
-                Targets::new(&self.place, &self.stored, &self.composites, targets, casting)?;
-            let mut wanted = targets.wanted();
-            wanted.retain(|&(array, _)| chosen(array));
-            let mut found = self.find(&wanted, reading.budget)?;
-            if self.has_composites() {
-                found.blocks.retain(|block| targets.need(block));
-            }
-            match found.damage.pop() {
-                Some(damage) => Err(damage),
-                None => {
-                    self.loader().run(&mut found, targets, reading)?;
-                    self.catalog.note_intact(&found);
-                    Ok(())
-                }
-            }
-        };
-        self.unless_gone(read())
-    }
-
-    fn read_from_copies(
-        &self,
-        copies: &dyn Copies,
-        chosen: &dyn Fn(usize) -> bool,
-        mut targets: Vec<Target<'_>>,
-        casting: Casting,
-        reading: &Reading<'_>,
-    ) -> Result<()> {
-        let describe = |found: &Damage| {
-            format!("{}: {} {}", self.place, self.stored.name_of(found.array), found.message)
-        };
-        read_from_each(copies, describe, |copy, is_needed| {
-            let targets = targets.iter_mut().map(Target::reborrow).collect();
-            let targets =
-                Targets::new(&self.place, &self.stored, &self.composites, targets, casting)?;
-            let mut wanted = targets.wanted();
-            wanted.retain(|&(array, _)| chosen(array));
-            let threads = reading.budget.threads + copy.store.tuning().in_flight;
-            let mut asked = copy.catalog.blocks(&wanted, threads)?;
-            asked.blocks.retain(|block| targets.need(block) && is_needed(block));
-            let survey = Some(Mutex::default());
-            let loader = Loader { store: &copy.store, survey, ..self.loader() };
-            let damage = loader.run(&mut asked, targets, reading)?;
-            Ok(Attempt { asked, damage })
-        })
-    }
-
-    /// Checks every block, and lists all that are damaged in one error.
-    pub fn verify(&self, reading: &Reading<'_>) -> Result<()> {
-        self.unless_gone(self.survey(reading))
-    }
-
-    /// Checks that every file is there at its full size, without reading the data.
-    pub fn ensure_complete(&self, reading: &Reading<'_>) -> Result<()> {
-        let mut found = self.find_all(reading.budget)?;
-        let mut ends = vec![0; found.files.len()];
-        for (file, range) in found.blocks.iter().flat_map(|block| block.extents()) {
-            ends[file] = ends[file].max(range.end);
-        }
-        // An index also lists the packs of its base that it had no use for.
-        let used = found.files.iter().zip(ends).filter(|(f, end)| *end > 0 && f.content.is_none());
-        for (file, end) in used {
-            let why = match self.store.open_exactly(&file.name, file.size)? {
-                Ok(reader) if reader.size() >= end => continue,
-                Ok(reader) => format!("is truncated to {} bytes", reader.size()),
-                Err(why) => why,
-            };
-            return Err(Error::corrupt(format!("{}: {} {why}", self.place, printable(&file.name))));
-        }
-        found.damage.pop().map_or(Ok(()), Err)
-    }
-
-    fn loader(&self) -> Loader<'_> {
+    pub(super) fn loader(&self) -> Loader<'_> {
         Loader { store: &self.store, place: &self.place, contents: &self.stored, survey: None }
     }
 
-    fn find(&self, wanted: &[(usize, &Region)], budget: Budget) -> Result<Blocks> {
+    pub(super) fn find(&self, wanted: &[(usize, &Region)], budget: Budget) -> Result<Blocks> {
         let mut found = self.catalog.blocks(wanted, self.index_threads(budget))?;
         if !self.fills_absent_chunks {
             // Any certain damage is the better error, and no option makes it load.
@@ -350,45 +251,13 @@ impl Source {
         Ok(found)
     }
 
-    fn find_all(&self, budget: Budget) -> Result<Blocks> {
-        let arrays = self.stored.arrays.iter().enumerate();
-        let checked =
-            arrays.filter(|(_, info)| info.as_unreadable().is_none_or(|why| why.is_damage));
-        let regions: Vec<_> = checked.map(|(array, info)| (array, info.region())).collect();
-        self.find(&Vec::from_iter(regions.iter().map(|(array, region)| (*array, region))), budget)
-    }
-
-    fn survey(&self, reading: &Reading<'_>) -> Result<()> {
-        let mut found = self.find_all(reading.budget)?;
-        let prefix = format!("{}: ", self.place);
-        let mut lines: Vec<_> =
-            found.damage.drain(..).map(|e| e.to_string().replacen(&prefix, "", 1)).collect();
-        lines.sort_unstable();
-        lines.dedup();
-        let loader = Loader { survey: Some(Mutex::default()), ..self.loader() };
-        let nowhere = Targets::new(&self.place, &self.stored, &[], Vec::new(), Casting::Checked)?;
-        let mut damage = loader.run(&mut found, nowhere, reading)?;
-        damage.sort_by(|a, b| (a.array, &a.message).cmp(&(b.array, &b.message)));
-        damage.dedup_by(|a, b| (a.array, &a.message) == (b.array, &b.message));
-        let count = lines.len() + damage.len();
-        if count == 0 {
-            self.catalog.note_intact(&found);
-            return Ok(());
-        }
-        let in_arrays = damage
-            .iter()
-            .map(|found| format!("{} {}", self.stored.name_of(found.array), found.message));
-        let lines = abridge(lines.into_iter().chain(in_arrays), count, MOST_LISTED);
-        Err(Error::corrupt(format!("{} is damaged:\n  {}", self.place(), lines.join("\n  "))))
-    }
-
     fn index_threads(&self, budget: Budget) -> usize {
         budget.threads + self.store.tuning().in_flight
     }
 
     /// Files that vanish because the checkpoint was deleted or replaced are no damage. And without
     /// checksums, a read that went well may have mixed the old checkpoint with the new.
-    fn unless_gone(&self, result: Result<()>) -> Result<()> {
+    pub(super) fn unless_gone(&self, result: Result<()>) -> Result<()> {
         let is_damage = |error: &Error| matches!(error, Error::Corrupt(_) | Error::Storage { .. });
         let is_doubtful = match result {
             Ok(()) => self.stored.format != Format::Shardkeep,
