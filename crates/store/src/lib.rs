@@ -25,7 +25,7 @@ pub use sequential::SequentialWriter;
 use shardkeep_array::Buffer;
 pub use stop::Stop;
 
-/// How a store likes to be driven.
+/// The sizes and the number of requests at which a store is fastest.
 #[derive(Clone, Copy, Debug)]
 pub struct Tuning {
     /// Bytes per write, where memory allows.
@@ -159,10 +159,10 @@ pub trait Store: ListStore {
     fn create(&self, name: &str, size_hint: u64) -> io::Result<Box<dyn Writer>>;
 
     /// Like [`create`](Self::create), but the file appears all at once, when it is finished, and
-    /// leaves nothing if it is dropped before. `if_exists` applies when it is finished. An object
-    /// store looks just before a large file appears,
-    /// and so does a file system with neither exclusive renames nor hard links. A file that
-    /// replaces a private one is as private.
+    /// leaves nothing if it is dropped before. A file that replaces a private one is as private.
+    ///
+    /// `if_exists` applies when the file is finished. That check is not atomic for a large file in
+    /// an object store, or on a file system with neither exclusive renames nor hard links.
     fn stage(&self, name: &str, size_hint: u64, if_exists: IfExists)
     -> io::Result<Box<dyn Writer>>;
 

@@ -107,7 +107,7 @@ impl Builder {
         self.modified = self.modified.max(self.watch.add_file(&self.files, file));
     }
 
-    /// Decodes a file that sets this checkpoint apart from others, if it is there.
+    /// Decodes a file, if it is there. Its hash goes into the checkpoint's identity.
     pub fn decode<T>(
         &mut self,
         file: &str,
@@ -243,7 +243,7 @@ pub(crate) fn replace_arrays(
     }
 }
 
-/// What `verify` cannot vouch for.
+/// Says what `verify` cannot check in these arrays.
 fn unchecked(format: Format, arrays: &[Stored]) -> Option<String> {
     let lacks_checksum = |stored: &&Stored| match &stored.elements {
         Elements::Zarr(Zarr { metadata, .. }) | Elements::Encoded(_, metadata) => {

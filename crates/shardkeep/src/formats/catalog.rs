@@ -30,9 +30,9 @@ pub(crate) enum Elements {
     Raw(Raw),
     /// One range, which is decoded as the only chunk of this array.
     Encoded(Extent, Arc<Metadata>),
-    /// The array's role says why.
+    /// Shardkeep cannot read the elements, and the array's role says why.
     Unreadable,
-    /// Why they cannot be had.
+    /// The elements are gone, and this message says why.
     Lost(String),
 }
 
@@ -51,7 +51,7 @@ pub(crate) struct Foreign {
 #[derive(Default)]
 struct Found {
     all: Blocks,
-    /// By name, and by the address of the content.
+    /// The position of each file in `all.files`, by its name and the address of its content.
     numbers: HashMap<(Arc<str>, usize), usize>,
     missing: usize,
     unclear: ChunkNames,

@@ -31,7 +31,8 @@ const ATTEMPTS: usize = 10;
 /// Finds the latest step of a training run, to suggest it in an error.
 type LatestStep = fn(&Location) -> Result<Option<Location>>;
 
-/// `None` if there is nothing to add to what the native format's reader says of the path.
+/// Opens a checkpoint of another library's format. `None` means that the caller should report the
+/// error of the native format's reader.
 ///
 /// What is replaced or deleted meanwhile may look damaged, or be a mix of two saves. So this starts
 /// again if it was.

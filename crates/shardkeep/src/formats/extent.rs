@@ -27,7 +27,7 @@ impl Extent {
     }
 }
 
-/// A block, less its array's and its file's numbers.
+/// A region of an array and its stored bytes. The catalog makes a `Block` of it.
 pub(crate) struct StoredRegion {
     pub region: Region,
     pub extent: Extent,

@@ -36,7 +36,7 @@ pub(crate) fn by_markers(parent: &ReadFolder, name: &str) -> Result<Verdict> {
     let root = format!("{name}/{ROOT}");
     match parent.open(&root) {
         Ok(root) if root.size() > 0 => return Ok((State::Committed, Some(Format::Shardkeep))),
-        // An object store has been asked for long enough.
+        // The store has retried already, so a listing would only meet the same outage.
         Err(error)
             if parent.capabilities().retries_requests && error.kind() != ErrorKind::NotFound =>
         {

@@ -21,18 +21,19 @@ use crate::{Error, Result};
 /// share one list.
 #[derive(Clone, Default)]
 pub struct Watch {
-    signs: Arc<Mutex<Vec<Sign>>>,
+    watched: Arc<Mutex<Vec<WatchedFile>>>,
 }
 
 #[derive(Clone)]
-struct Sign {
+struct WatchedFile {
     files: ReadFolder,
     file: String,
-    state: State,
+    state: Seen,
 }
 
+/// What a file was like when the watch began.
 #[derive(Clone, Copy)]
-enum State {
+enum Seen {
     Present,
     Absent,
     Modified(SystemTime),
@@ -53,11 +54,11 @@ impl Watch {
         let watch = Self::of_orbax_step(location)?;
         if unless_outage(&files, is_present(&files, ROOT))? == Some(true) {
             if let Some(summary) = unless_outage(&files, read_summary(&files))? {
-                watch.add(&files, ROOT, State::Root(summary.id));
+                watch.add(&files, ROOT, Seen::Root(summary.id));
             }
         } else if watch.identity().is_empty() {
-            watch.add(&files, ROOT, State::Absent);
-            watch.add(&files, STEP_METADATA, State::Absent);
+            watch.add(&files, ROOT, Seen::Absent);
+            watch.add(&files, STEP_METADATA, Seen::Absent);
             unless_outage(&files, open(&watch))?;
         }
         Ok(watch)
@@ -69,7 +70,7 @@ impl Watch {
         let watch = Self::default();
         let files = location.folder()?;
         if files.local_path("").is_some_and(|folder| folder.is_dir()) {
-            watch.add(&files, "", State::Present);
+            watch.add(&files, "", Seen::Present);
         }
         if !watch.add_step(&files)?
             && let Some(store) = location.split().and_then(|(parent, _)| parent.folder().ok())
@@ -84,16 +85,16 @@ impl Watch {
     /// old checkpoint for as long as that is there.
     fn add_step(&self, step: &ReadFolder) -> Result<bool> {
         if let Some(index) = unless_outage(step, step.read(BACKUP))?.flatten() {
-            self.add(step, BACKUP, State::Contents(Hash::of(&index)));
+            self.add(step, BACKUP, Seen::Contents(Hash::of(&index)));
             return Ok(true);
         }
         let Some(metadata) = unless_outage(step, step.read(STEP_METADATA))?.flatten() else {
             return Ok(false);
         };
-        self.add(step, BACKUP, State::Absent);
-        self.add(step, STEP_METADATA, State::Contents(Hash::of(&metadata)));
+        self.add(step, BACKUP, Seen::Absent);
+        self.add(step, STEP_METADATA, Seen::Contents(Hash::of(&metadata)));
         if let Some(is_marked) = unless_outage(step, is_present(step, COMMIT_MARKER))? {
-            self.add(step, COMMIT_MARKER, if is_marked { State::Present } else { State::Absent });
+            self.add(step, COMMIT_MARKER, if is_marked { Seen::Present } else { Seen::Absent });
         }
         Ok(true)
     }
@@ -101,46 +102,46 @@ impl Watch {
     /// Watches the time of a file, and returns it.
     pub(super) fn add_file(&self, files: &ReadFolder, file: &str) -> Option<SystemTime> {
         let time = files.modified(file).ok()?;
-        self.add(files, file, State::Modified(time));
+        self.add(files, file, Seen::Modified(time));
         Some(time)
     }
 
-    fn add(&self, files: &ReadFolder, file: &str, state: State) {
-        self.signs.lock().push(Sign { files: files.clone(), file: file.into(), state });
+    fn add(&self, files: &ReadFolder, file: &str, state: Seen) {
+        self.watched.lock().push(WatchedFile { files: files.clone(), file: file.into(), state });
     }
 
     /// Names the save, in the same way on every host. Empty if its format has no such name.
     pub fn identity(&self) -> String {
-        let name = |sign: &Sign| match sign.state {
-            State::Contents(hash) => Some(hash.to_string()),
-            State::Root(id) => Some(id.to_string()),
+        let name = |watched: &WatchedFile| match watched.state {
+            Seen::Contents(hash) => Some(hash.to_string()),
+            Seen::Root(id) => Some(id.to_string()),
             _ => None,
         };
-        self.signs.lock().iter().filter_map(name).collect()
+        self.watched.lock().iter().filter_map(name).collect()
     }
 
     /// A file that cannot be examined counts as unchanged.
     pub fn has_changed(&self) -> bool {
-        let signs = self.signs.lock().clone();
-        signs.iter().any(Sign::has_changed)
+        let watched = self.watched.lock().clone();
+        watched.iter().any(WatchedFile::has_changed)
     }
 }
 
-impl Sign {
+impl WatchedFile {
     fn has_changed(&self) -> bool {
         let Self { files, file, state } = self;
         match *state {
-            State::Present => matches!(is_present(files, file), Ok(false)),
-            State::Absent => matches!(is_present(files, file), Ok(true)),
-            State::Modified(time) => match files.modified(file) {
+            Seen::Present => matches!(is_present(files, file), Ok(false)),
+            Seen::Absent => matches!(is_present(files, file), Ok(true)),
+            Seen::Modified(time) => match files.modified(file) {
                 Ok(now) => now != time,
                 Err(error) => error.kind() == ErrorKind::NotFound,
             },
-            State::Contents(hash) => match files.read(file) {
+            Seen::Contents(hash) => match files.read(file) {
                 Ok(contents) => contents.map(|contents| Hash::of(&contents)) != Some(hash),
                 Err(error) => error.kind() == ErrorKind::StaleNetworkFileHandle,
             },
-            State::Root(id) => match read_summary(files) {
+            Seen::Root(id) => match read_summary(files) {
                 Ok(summary) => summary.id != id,
                 Err(error) => matches!(error, Error::NotFound(_)),
             },

@@ -1,4 +1,4 @@
-//! What every format resolves to.
+//! Blocks, the ranges of files that the loader reads, and the catalog in which a format finds them.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ pub struct Split {
 }
 
 impl Split {
-    /// Of an array that was never sharded.
+    /// The split of an array that was never sharded.
     pub(crate) fn none(info: &ArrayInfo) -> Self {
         Self { shard: info.shape.clone(), holders: Vec::new(), sharding: None }
     }
@@ -30,7 +30,7 @@ impl Split {
 /// A file with blocks in it.
 pub(crate) struct DataFile {
     pub name: String,
-    /// Where the format says.
+    /// The size that the file must have, if the format records one.
     pub size: Option<u64>,
     /// Set if the blocks are not in the file, but in these bytes that were decoded from it.
     pub content: Option<Arc<Vec<u8>>>,
@@ -79,7 +79,7 @@ pub(crate) struct Block {
     /// Zero bytes that follow.
     pub padding: u16,
     pub coding: Coding,
-    /// Of the decoded bytes, where the format has one.
+    /// The hash of the decoded bytes, where the format has one.
     pub hash: Option<Hash>,
 }
 

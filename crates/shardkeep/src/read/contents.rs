@@ -5,7 +5,7 @@ use shardkeep_format::{ArrayInfo, KeyPath, Tree, Value};
 
 use super::Format;
 
-/// What a checkpoint holds, less the elements of its arrays.
+/// The tree, the notes, and the shape and dtype of each array. It has no elements.
 pub struct Contents {
     pub format: Format,
     /// Its arrays are positions in `arrays`.
@@ -16,7 +16,7 @@ pub struct Contents {
     pub identity: String,
     /// Milliseconds from 1970 to the commit, or to the last change of a file that says no time.
     pub created: Option<u64>,
-    /// What `verify` cannot vouch for in this format, as a clause.
+    /// What `verify` cannot check in this format, as text for its report.
     pub unchecked: Option<String>,
     pub item: Option<Item>,
 }

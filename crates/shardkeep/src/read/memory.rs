@@ -50,7 +50,7 @@ impl Source {
     }
 }
 
-/// Each piece passes for a file of its elements in row-major order.
+/// Presents each piece to the loader as a file of its elements in row-major order.
 struct Memory {
     lender: Arc<dyn Lender>,
     lent: Mutex<Vec<HostPiece>>,

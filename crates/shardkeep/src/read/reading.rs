@@ -1,4 +1,4 @@
-//! What bounds and watches the reads of one operation, and the memory that they hand on.
+//! What the reads of one operation share: a budget, a monitor and a pool of buffers.
 
 use std::sync::Arc;
 

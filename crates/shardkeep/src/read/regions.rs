@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use shardkeep_array::Region;
 
-/// So many items are quicker to look through than to index.
+/// Up to this many items are quicker to look through than to index.
 const FEW: usize = 16;
 
 /// An item of a [`RegionIndex`].

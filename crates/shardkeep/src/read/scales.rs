@@ -50,7 +50,7 @@ const MARKS: [&str; 3] = ["scale", "absmax", "SCB"];
 /// A leaf that a quantised weight must be multiplied with.
 #[derive(Clone)]
 pub(super) struct Scale {
-    /// Fit for a message.
+    /// The leaf's name, escaped for a message.
     pub name: String,
     leaf: ScaleLeaf,
 }
@@ -61,7 +61,7 @@ enum ScaleLeaf {
     Number(f64),
 }
 
-/// The leaves that a caller has asked for one by one, and so has in hand to apply as scales.
+/// The leaves that a caller has asked for by name, and so can apply as scales.
 #[derive(Default)]
 pub(super) struct Taken {
     pub arrays: HashSet<usize>,

@@ -30,7 +30,7 @@ pub struct Source {
     shown: Arc<Contents>,
     /// The arrays of `shown` that come after the stored ones.
     pub(super) composites: Arc<[Composite]>,
-    /// Those of `stored`, once something has asked for them.
+    /// The scales of the quantised weights in `stored`. They are found on first use.
     scales: Arc<Mutex<Option<Arc<Scales>>>>,
     taken: Arc<Taken>,
     warnings: Arc<Mutex<Vec<String>>>,
@@ -113,9 +113,9 @@ impl Source {
         self.catalog.has_fixed_blocks()
     }
 
-    /// A key that sorts together the composites that are made of the same stored arrays, so that a
-    /// reader needs those for one stretch only. Stored arrays come first, and keep their order.
-    pub(crate) fn turn(&self, array: usize) -> usize {
+    /// A sort key for reading many arrays. Composites that share stored arrays become neighbours,
+    /// so that those can be released early. Stored arrays come first, and keep their order.
+    pub(crate) fn read_order(&self, array: usize) -> usize {
         if self.composite(array).is_some() { array } else { 0 }
     }
 
@@ -141,8 +141,8 @@ impl Source {
         self.origins(array).any(|stored| scales.is_scale(stored))
     }
 
-    /// The same, for a caller who has asked for each of these arrays and numbers. It may widen the
-    /// weights whose scales are among them.
+    /// The same checkpoint, for a caller who loads each of these arrays and numbers. A quantised
+    /// weight whose scale is among them may then be cast to a wider dtype.
     pub fn taking(&self, arrays: &[usize], numbers: &[f64]) -> Self {
         let taken = Taken {
             arrays: arrays.iter().flat_map(|&array| self.origins(array)).collect(),
@@ -187,7 +187,8 @@ impl Source {
         self.place.clone()
     }
 
-    /// For a caller that is about to plan by the sizes of these arrays, which are only a file's word.
+    /// Checks that the files are large enough for the sizes that these arrays claim. Call it before
+    /// allocating or planning by those sizes.
     pub(crate) fn ensure_plausible(&self, arrays: &[usize]) -> Result<()> {
         let mut stored: Vec<_> = arrays.iter().flat_map(|&array| self.origins(array)).collect();
         stored.sort_unstable();
@@ -231,7 +232,7 @@ impl Source {
         found.damage.pop().map_or_else(|| Ok(hashes.collect()), Err)
     }
 
-    /// What the reads so far had to guess, which their caller should pass on.
+    /// Warnings about what the reads so far had to guess. The caller shows them to the user.
     pub fn take_warnings(&self) -> Vec<String> {
         std::mem::take(&mut self.warnings.lock())
     }

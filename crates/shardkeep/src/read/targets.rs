@@ -73,7 +73,7 @@ pub(super) struct BlockOutput<'t> {
     targets: &'t Targets<'t>,
 }
 
-/// A block's memory in the one target that wants it, and all of it, as it is stored.
+/// The memory for a block, if just one target wants it, whole and in its stored dtype.
 pub(super) struct InPlace<'o> {
     region: &'o Region,
     memory: &'o OutputArray<'o>,
@@ -145,7 +145,8 @@ impl<'a> Targets<'a> {
         of_array.flatten().chain(windows.map(|(w, _)| (w.input.array, &w.bounds))).collect()
     }
 
-    /// Whether a block that has some of what is [`wanted`](Self::wanted) is not just in a gap.
+    /// Whether any target needs the block. One that overlaps a [`wanted`](Self::wanted) region may
+    /// still lie in a gap of its window.
     pub fn need(&self, block: &Block) -> bool {
         self.by_array.contains_key(&block.array)
             || self.windows_of(block).any(|(w, _)| w.parts_within(&block.region).next().is_some())

@@ -20,7 +20,7 @@ pub(super) enum Elements<'a> {
 /// One window on its way into the memory of a composite.
 pub(super) struct Paste<'a> {
     pub window: &'a Window<'a>,
-    /// The composite's.
+    /// How the composite's axes are made of factors.
     pub folding: &'a Folding,
     pub memory: &'a OutputArray<'a>,
     pub from: DType,

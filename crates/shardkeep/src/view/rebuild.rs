@@ -1,4 +1,5 @@
-//! Takes a tree apart into its ends, and builds another from ends with new keys.
+//! Takes a tree apart into its ends, which are the nodes without children, and builds another
+//! from ends with new keys.
 
 use std::collections::HashMap;
 

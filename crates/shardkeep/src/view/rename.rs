@@ -24,7 +24,7 @@ pub(super) fn compile_rename(pattern: &str, template: &str) -> Result<Regex> {
     Ok(regex)
 }
 
-/// Patterns and replacements are spelt as for Python's `re.sub`.
+/// Patterns and replacements are written as for Python's `re.sub`.
 pub(super) fn rename(tree: &Tree<usize>, renames: &[(String, String)]) -> Result<Tree<usize>> {
     let mut found = Vec::new();
     ends(tree, &mut Vec::new(), &mut found);

@@ -54,7 +54,7 @@ pub(super) fn pick(tree: &Tree<usize>, globs: &[String]) -> Result<Picked> {
     Ok(Picked { tree, used })
 }
 
-/// Any number of globs, of which each name meets only a few.
+/// Compiled globs. Each name is tried against only the few that could match it.
 pub struct Globs<'a> {
     texts: &'a [String],
     patterns: Vec<Regex>,

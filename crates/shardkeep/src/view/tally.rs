@@ -1,4 +1,4 @@
-//! Holds the names that a view makes up to the limits of a tree, before that tree takes any memory.
+//! Checks the names that a view makes against the limits of a tree, before that tree is built.
 
 use std::collections::HashSet;
 

@@ -38,7 +38,7 @@ const LARGEST_HEAD: usize = 8 << 10;
 /// A connection is closed if it takes longer to send a request, or to begin the next one.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 /// A connection on which no request begins for this long is closed, even in the middle of a reply.
-/// Otherwise a host that has frozen would keep its turns for ever.
+/// Otherwise a frozen host would count against [`MOST_REPLIES`] for ever.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(40);
 
 type Reply = Response<Full<Bytes>>;
@@ -143,7 +143,7 @@ fn refusal(status: StatusCode) -> Reply {
     reply
 }
 
-/// Whether an `Authorization` header gives `token`. Its time says nothing of how much was right.
+/// Whether an `Authorization` header gives `token`. The comparison takes constant time.
 pub fn is_bearer(header: &str, token: &str) -> bool {
     let (scheme, given) = header.split_once(' ').unwrap_or_default();
     scheme.eq_ignore_ascii_case("bearer") && given.as_bytes().ct_eq(token.as_bytes()).into()

@@ -45,13 +45,13 @@ macro_rules! objects {
 
 objects!(AmazonS3, GoogleCloudStorage, MicrosoftAzure);
 
-/// The way to a bucket in one region.
+/// A client for a bucket in one region.
 pub(super) struct Connection {
     objects: Box<dyn Objects>,
     pub blob_deleter: Option<BlobDeleter>,
     /// Whether it leads to a region that S3 named.
     is_redirected: bool,
-    /// The last that was used, by which a renewal is noticed.
+    /// The credential that was used last. A different one means that it has been renewed.
     credential: Mutex<Option<Credential>>,
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use object_store::Error;
 use object_store::client::HttpErrorKind;
 
+use self::Effect::{InDoubt, NoEffect};
 use super::address::Cloud;
 use super::settings::Settings;
 use super::transport::Exchange;
@@ -21,11 +22,18 @@ pub(super) enum Class {
     Transient,
 }
 
+/// What a failed request has done on the server.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Effect {
+    NoEffect,
+    /// It may have been carried out, or may be yet.
+    InDoubt,
+}
+
 pub(super) struct Failure {
     pub error: io::Error,
     pub class: Class,
-    /// Whether the request may have taken effect, or may yet.
-    pub is_in_doubt: bool,
+    pub effect: Effect,
 }
 
 /// The cause of an error that other `storage_options` could cure.
@@ -79,59 +87,64 @@ impl Failure {
         kind: ErrorKind,
         message: impl Into<Box<dyn std::error::Error + Send + Sync>>,
         class: Class,
-        is_in_doubt: bool,
+        effect: Effect,
     ) -> Self {
-        Self { error: io::Error::new(kind, message), class, is_in_doubt }
+        Self { error: io::Error::new(kind, message), class, effect }
     }
 
     pub fn stalled(exchange: &Exchange, waited: Duration) -> Self {
         let message = format!("{} stalled for {:.1} s", exchange.server, waited.as_secs_f64());
-        Self::new(ErrorKind::TimedOut, message, Class::Transient, true)
+        Self::new(ErrorKind::TimedOut, message, Class::Transient, InDoubt)
     }
 
     pub fn of_request(settings: &Settings, error: &Error, exchange: &Exchange) -> Self {
         use Class::{Permanent, Transient, Unclear, Unreachable};
         let server = &exchange.server;
-        let (kind, message, class, is_in_doubt) = match (&exchange.broken, exchange.status) {
+        let (kind, message, class, effect) = match (&exchange.broken, exchange.status) {
             (Some((HttpErrorKind::Connect, cause)), _) => {
-                (ErrorKind::Other, format!("cannot reach {server}: {cause}"), Unreachable, false)
+                (ErrorKind::Other, format!("cannot reach {server}: {cause}"), Unreachable, NoEffect)
             }
             (Some((_, cause)), _) => {
                 let message = format!("the connection to {server} broke: {cause}");
-                (ErrorKind::Other, message, Transient, true)
+                (ErrorKind::Other, message, Transient, InDoubt)
             }
             (None, Some(status @ 300..)) => return Self::of_refusal(settings, status, exchange),
             (None, Some(_)) if exchange.is_directory => {
-                (ErrorKind::NotFound, "it is a directory".into(), Permanent, false)
+                (ErrorKind::NotFound, "it is a directory".into(), Permanent, NoEffect)
             }
             // A copy, a completion or a batch can fail in the body of a success.
             (None, Some(_)) => {
                 let code = exchange.code();
                 if code == "AccessDenied" || code.starts_with("Authorization") {
-                    (ErrorKind::PermissionDenied, "access is denied".into(), Permanent, false)
+                    (ErrorKind::PermissionDenied, "access is denied".into(), Permanent, NoEffect)
                 } else if !code.is_empty() {
                     let class = if is_transient(exchange) { Transient } else { Unclear };
-                    (ErrorKind::Other, format!("{server} failed midway with {code}"), class, true)
+                    (
+                        ErrorKind::Other,
+                        format!("{server} failed midway with {code}"),
+                        class,
+                        InDoubt,
+                    )
                 } else if matches!(error, Error::InvalidPath { .. }) {
                     let message = "a name there has `//`, `..` or control characters".into();
-                    (ErrorKind::InvalidData, message, Permanent, false)
+                    (ErrorKind::InvalidData, message, Permanent, NoEffect)
                 } else {
                     let message = format!("{server} gave a reply that is not an object store's");
-                    (ErrorKind::InvalidData, message, Unclear, true)
+                    (ErrorKind::InvalidData, message, Unclear, InDoubt)
                 }
             }
             (None, None) => {
-                (ErrorKind::Other, settings.redact(&error.to_string()), Permanent, false)
+                (ErrorKind::Other, settings.redact(&error.to_string()), Permanent, NoEffect)
             }
         };
-        Self::new(kind, message, class, is_in_doubt)
+        Self::new(kind, message, class, effect)
     }
 
     fn of_refusal(settings: &Settings, status: u16, exchange: &Exchange) -> Self {
         let (code, answer, bucket) = (exchange.code(), exchange.answer(), &settings.bucket);
         if is_transient(exchange) {
-            let is_in_doubt = status >= 500 && !is_throttled(exchange);
-            return Self::new(ErrorKind::Other, answer, Class::Transient, is_in_doubt);
+            let effect = if status >= 500 && !is_throttled(exchange) { InDoubt } else { NoEffect };
+            return Self::new(ErrorKind::Other, answer, Class::Transient, effect);
         }
         let (kind, cause) = match (status, code) {
             (_, "NoSuchBucket" | "ContainerNotFound") => {
@@ -143,7 +156,12 @@ impl Failure {
                     "the region is wrong: the bucket {bucket} is in {region}. Set that as region \
                      in storage_options ({answer})"
                 );
-                return Self::new(ErrorKind::Other, NeedsOptions(message), Class::Permanent, false);
+                return Self::new(
+                    ErrorKind::Other,
+                    NeedsOptions(message),
+                    Class::Permanent,
+                    NoEffect,
+                );
             }
             (_, "RequestTimeTooSkewed") => (ErrorKind::Other, "this host's clock is wrong".into()),
             (401 | 403, _) | (_, "ExpiredToken" | "InvalidToken" | "InvalidSecurity") => {
@@ -163,7 +181,7 @@ impl Failure {
             ),
             _ => (ErrorKind::Other, "the request was refused".into()),
         };
-        Self::new(kind, format!("{cause} ({answer})"), Class::Permanent, false)
+        Self::new(kind, format!("{cause} ({answer})"), Class::Permanent, NoEffect)
     }
 
     pub fn of_login(settings: &Settings, error: &Error, exchange: &Exchange) -> Self {
@@ -172,7 +190,7 @@ impl Failure {
             (Some(_), _) => (format!("cannot reach {server}"), Class::Unreachable),
             (None, Some(_)) if is_transient(exchange) => {
                 let message = format!("cannot log in: {}", exchange.answer());
-                return Self::new(ErrorKind::PermissionDenied, message, Class::Transient, false);
+                return Self::new(ErrorKind::PermissionDenied, message, Class::Transient, NoEffect);
             }
             // STS also says this when it could not fetch the identity provider's keys in time.
             (None, Some(_)) if exchange.code() == "InvalidIdentityToken" => {
@@ -192,7 +210,7 @@ impl Failure {
         };
         let cause = settings.redact(&cause);
         let message = format!("found no credentials ({cause}). {advice}, or pass storage_options");
-        Self::new(ErrorKind::PermissionDenied, NeedsOptions(message), class, false)
+        Self::new(ErrorKind::PermissionDenied, NeedsOptions(message), class, NoEffect)
     }
 }
 

@@ -80,7 +80,7 @@ impl Object {
         let put = wait(retries.until_done(|objects| async move {
             objects.put_opts(&self.path, bytes.clone().into(), mode.clone().into()).await
         }));
-        // An empty object is a marker, which says for itself what it is.
+        // An empty object is a marker, and one that arrives late spoils no checkpoint.
         if !bytes.is_empty() && !matches!(mode, PutMode::Update(_)) {
             self.bucket.note_write(&retries);
         }

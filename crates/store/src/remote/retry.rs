@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use tracing::{debug, info};
 
 use super::client::Connection;
-use super::failure::{Class, Failure, NeedsOptions, is_throttled, is_wrong_region};
+use super::failure::{Class, Effect, Failure, NeedsOptions, is_throttled, is_wrong_region};
 use super::process::Process;
 use super::settings::Settings;
 use super::throttle::{Outcome, backoff};
@@ -18,9 +18,9 @@ use crate::Stop;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-/// For a server that has never answered, for a reply that makes no sense, and for clean-up.
+/// The timeout for a server that has never answered, for an unexpected reply, and for clean-up.
 const SHORT_TIMEOUT: Duration = Duration::from_secs(5);
-/// For clean-up on a server where clean-up has just failed.
+/// The timeout for clean-up on a server where clean-up has just failed.
 const LAST_TIMEOUT: Duration = Duration::from_secs(1);
 /// A throttled request gets at least this many tries within its timeout.
 const FEWEST_TRIES: u32 = 8;
@@ -160,7 +160,7 @@ impl Retries<'_> {
                 failure
             }
         };
-        self.is_in_doubt |= failure.is_in_doubt;
+        self.is_in_doubt |= failure.effect == Effect::InDoubt;
         if let Some(region) = self.last.region.as_ref().filter(|_| is_wrong_region(&self.last))
             && client.redirect(region, &connection, settings)?
         {

@@ -11,7 +11,7 @@ use crate::sync::Mutex;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
-/// So many successes allow one more request in flight.
+/// This many successes allow one more request in flight.
 const SUCCESSES_PER_SLOT: usize = 4;
 /// After this long with no refusal, the limit is lifted.
 const MEMORY: Duration = Duration::from_secs(30);

@@ -30,7 +30,7 @@ const PIECE: usize = 1 << 20;
 const TOLERATED: usize = 4 << 20;
 /// About what it takes to keep track of a piece.
 const BYTES_PER_PIECE: usize = 256;
-/// So many pieces are allowed under any memory limit.
+/// This many pieces are allowed under any memory limit.
 const FEW_PIECES: usize = 1 << 16;
 
 /// How one stored array is spilled.

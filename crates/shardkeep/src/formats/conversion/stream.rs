@@ -196,7 +196,7 @@ pub fn scan<const N: usize>(
             .ensure_plausible(&Vec::from_iter(wanted.iter().map(|part| part.arrays[side].array)))?;
     }
     for same_arrays in wanted.chunk_by(|a, b| a.arrays == b.arrays) {
-        // The source with the larger blocks has more to lose from a cut through them.
+        // A block that is cut is decoded twice, so follow the source with the larger blocks.
         let edges = sources.iter().zip(same_arrays[0].arrays).map(|(s, read)| s.edges(read.array));
         let edges = edges.min_by_key(|edges| edges.iter().map(Vec::len).product::<usize>());
         let edges = edges.unwrap_or_default();
@@ -205,7 +205,7 @@ pub fn scan<const N: usize>(
             parts.extend(regions.into_iter().map(|region| Part { region, ..*part }));
         }
     }
-    parts.sort_by_key(|part| sources[0].turn(part.arrays[0].array));
+    parts.sort_by_key(|part| sources[0].read_order(part.arrays[0].array));
     Stream { sources, casting: Casting::Checked, memory, monitor, scratch: None }.run(
         &parts,
         |batch| {

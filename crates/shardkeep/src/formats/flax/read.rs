@@ -25,7 +25,7 @@ pub(crate) fn document(builder: &mut Builder, file: &str) -> Result<Tree<usize>>
     let (files, mut scratch) = (&builder.files, Buffer::default());
     let mut reader = files.open_needed(file)?;
     let start = files.start(file, &mut *reader)?;
-    // As much as costs no more than the request itself.
+    // Reading up to `read_gap` bytes ahead costs less than another request.
     let (size, window) = (reader.size(), (files.tuning().read_gap as usize).max(16 << 10));
     let mut stream = Stream::new(&mut *reader, &mut scratch, 0..size, window);
     let decoded = Document::decode(&mut stream, size);

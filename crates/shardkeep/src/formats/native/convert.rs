@@ -29,7 +29,7 @@ pub(crate) fn write(conversion: &Conversion<'_>, store: Folder) -> Result<u64> {
     let plan = Plan::new(&all_shared(numbered.clone()), &specs, &layouts, 0, 1)?;
     let parts_of = |(spec, &array)| conversion.parts(spec, array, Some(&plan.edges(spec)));
     let mut parts: Vec<_> = arrays.iter().enumerate().flat_map(parts_of).collect();
-    parts.sort_by_key(|part| conversion.source.turn(part.arrays[0].array));
+    parts.sort_by_key(|part| conversion.source.read_order(part.arrays[0].array));
     let (mut session, feed) = SaveSession::new(store, plan, conversion.notes.clone());
     session.store_as(&numbered);
     let writing = WriteOptions {
@@ -44,12 +44,13 @@ pub(crate) fn write(conversion: &Conversion<'_>, store: Folder) -> Result<u64> {
     Ok(committed.stored_bytes)
 }
 
-/// The source's shards and sharding, so that equal data has equal tiles, and `show` still tells.
+/// Keeps the source's shards and sharding, so that equal data has equal tiles, and `show` can print
+/// how the array was sharded.
 fn layout(conversion: &Conversion<'_>, array: usize) -> Layout {
     let (shape, split) =
         (&conversion.source.contents().arrays[array].shape, conversion.source.layout(array));
     let mut grid = Dims::new();
-    // Without either, the parts are chunks that may be tiny.
+    // A source that records no sharding gives its chunks as shards, and those may be tiny.
     if split.sharding.is_some() || !split.holders.is_empty() {
         grid.extend(
             shape.iter().zip(split.shard).map(|(n, shard)| n.div_ceil(shard.max(1)).max(1)),

@@ -42,7 +42,7 @@ pub(super) struct Seen {
     pub round: u64,
     /// The rank all of whose tiles this process has written, or checked in their turn.
     pub known_rank: Option<u32>,
-    /// The number of the first pack that sits out the next save, with all after it.
+    /// The next save checks no pack from this number on, since those were just written.
     pub first_new_pack: Option<u32>,
     /// The tiles that loads have found intact.
     pub read: HashSet<TilePosition>,

@@ -239,7 +239,8 @@ impl Native {
 impl Catalog for Native {
     fn blocks(&self, wanted: &[(usize, &Region)], threads: usize) -> Result<Blocks> {
         let (manifest, found) = (&self.root.manifest, Mutex::new(Blocks::default()));
-        // By record, the array that it serves. Were it to serve several, indexes would bound nothing.
+        // The array that uses each record. If several could share one, a small index could make a
+        // load of any size.
         let (mut users, mut misused) = (HashMap::with_capacity(wanted.len()), None);
         let mut tiles = wanted.iter().flat_map(|&(array, region)| {
             manifest.tiling(array).into_overlapping(region).map(move |tile| (array, tile))

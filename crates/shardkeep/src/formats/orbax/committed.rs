@@ -34,7 +34,7 @@ pub(crate) struct OldFolder {
     /// The folder that has the backup.
     top: ReadFolder,
     /// Where each old file is now. Both are paths from `top`.
-    places: Arc<BTreeMap<String, String>>,
+    paths: Arc<BTreeMap<String, String>>,
     save: SaveId,
     /// This folder's path from `top`.
     folder: String,
@@ -47,14 +47,14 @@ impl OldFolder {
         let copies = index.copied.iter().enumerate();
         let copies = copies.map(|(position, name)| (name.clone(), index.copy_name(position)));
         let kept = index.kept.iter().map(|name| (name.clone(), name.clone()));
-        let places = Arc::new(copies.chain(kept).collect());
-        Ok(Some(Self { top, places, save: index.id, folder: String::new() }))
+        let paths = Arc::new(copies.chain(kept).collect());
+        Ok(Some(Self { top, paths, save: index.id, folder: String::new() }))
     }
 
     /// `None` unless `location` is a checkpoint that has a backup, or in a bucket, a folder in one.
     fn at(location: &Location) -> Result<Option<Self>> {
         let mut candidates = vec![(location.clone(), String::new())];
-        // On a file system, the folders above may be other accounts', who must not get a say.
+        // On a file system the folders above may belong to other accounts, so they are not trusted.
         while let Some((inner, below)) = candidates.last().filter(|_| location.local().is_none())
             && let Some((outer, name)) = inner.split()
         {
@@ -77,9 +77,9 @@ impl OldFolder {
         (!self.folder.is_empty()).then(|| Self { folder, ..self.clone() })
     }
 
-    fn place_of(&self, name: &str) -> io::Result<&str> {
-        let place = self.places.get(&path::join(&self.folder, name));
-        place.map(String::as_str).ok_or(ErrorKind::NotFound.into())
+    fn path_of(&self, name: &str) -> io::Result<&str> {
+        let found = self.paths.get(&path::join(&self.folder, name));
+        found.map(String::as_str).ok_or(ErrorKind::NotFound.into())
     }
 }
 
@@ -108,14 +108,14 @@ impl ReadStore for OldFolder {
     }
 
     fn open(&self, name: &str) -> io::Result<Box<dyn Reader>> {
-        self.top.store().open(self.place_of(name)?)
+        self.top.store().open(self.path_of(name)?)
     }
 }
 
 impl ListStore for OldFolder {
     fn list(&self) -> io::Result<Vec<String>> {
         let prefix = if self.folder.is_empty() { String::new() } else { self.folder.clone() + "/" };
-        let inside = self.places.range(prefix.clone()..);
+        let inside = self.paths.range(prefix.clone()..);
         let inside = inside.map_while(|(name, _)| name.strip_prefix(&prefix));
         let names: BTreeSet<_> = inside.filter_map(|name| name.split('/').next()).collect();
         if names.is_empty() {
@@ -126,7 +126,7 @@ impl ListStore for OldFolder {
 
     fn modified(&self, name: &str) -> io::Result<SystemTime> {
         let store = self.top.store().as_list_store().ok_or(ErrorKind::Unsupported)?;
-        store.modified(self.place_of(name)?)
+        store.modified(self.path_of(name)?)
     }
 }
 

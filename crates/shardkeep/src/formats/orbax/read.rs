@@ -42,7 +42,7 @@ pub(super) fn open(
         None | Some(Handler::Other) if is_tree => Some(Handler::Tree),
         handler => handler,
     };
-    let handler = handler.or(json_file(&files, "", names, false)?.map(|_| Handler::Json));
+    let handler = handler.or(has_json_file(&files, "", names)?.then_some(Handler::Json));
     let tree = match handler.filter(|_| step.items.is_empty()) {
         Some(handler) => item(builder, "", names, handler, 0)?,
         None => items(builder, names, &step, writer)?,
@@ -81,7 +81,7 @@ fn items(
             Some(Handler::Internal) => continue,
             None | Some(Handler::Other) if is_tree => Handler::Tree,
             Some(handler) => handler,
-            None if json_file(&files, name, &inner, false)?.is_some() => Handler::Json,
+            None if has_json_file(&files, name, &inner)? => Handler::Json,
             None if inner.has(orbax::COMMIT_MARKER) && step.items.is_empty() => Handler::Other,
             None if grain::is_item(content(&inner)) => Handler::Other,
             None => continue,
@@ -111,7 +111,7 @@ fn item(
 ) -> Result<Tree<usize>> {
     match handler {
         Handler::Json => {
-            let file = json_file(&builder.files, folder, names, true)?;
+            let file = json_file(&builder.files, folder, names)?;
             let file = file.unwrap_or_else(|| path::join(folder, JSON_FILES[0]));
             let tree = builder.decode(&file, |bytes| json::to_tree(&json::parse(bytes)?))?;
             tree.ok_or_else(|| builder.files.missing(&file))
@@ -140,15 +140,15 @@ fn content(names: &Listing) -> impl Iterator<Item = &str> {
     names.visible().filter(|name| ![orbax::STEP_METADATA, orbax::COMMIT_MARKER].contains(name))
 }
 
-/// The file of a JSON item. One that is `known` to be such an item may call its file anything.
-fn json_file(
-    files: &ReadFolder,
-    folder: &str,
-    names: &Listing,
-    known: bool,
-) -> Result<Option<String>> {
+/// Whether a folder has a file with one of the usual names of a JSON item's.
+fn has_json_file(files: &ReadFolder, folder: &str, names: &Listing) -> Result<bool> {
+    Ok(JSON_FILES.iter().any(|name| names.has(name)) && json_file(files, folder, names)?.is_some())
+}
+
+/// The file of an item that is known to be JSON. If there is only one, it may have any name.
+fn json_file(files: &ReadFolder, folder: &str, names: &Listing) -> Result<Option<String>> {
     let usual = JSON_FILES.into_iter().find(|name| names.has(name));
-    let mut others = content(names).filter(|name| known && !name.starts_with("README"));
+    let mut others = content(names).filter(|name| !name.starts_with("README"));
     let Some(file) = usual.or(others.next().filter(|_| others.next().is_none())) else {
         return Ok(None);
     };
@@ -207,9 +207,9 @@ fn unknown(
                 .add_raw(&path.into(), RawArray { info, parts: std::iter::once(0..size).collect() })
         } else {
             let inner = files.listing(&path)?.ok_or_else(|| files.missing(&path))?;
-            let handler = match json_file(&files, &path, &inner, false)? {
+            let handler = match has_json_file(&files, &path, &inner)? {
                 _ if holds_tree(&files, &path, &inner)? => Handler::Tree,
-                Some(_) if content(&inner).count() == 1 => Handler::Json,
+                true if content(&inner).count() == 1 => Handler::Json,
                 _ => Handler::Other,
             };
             item(builder, &path, &inner, handler, depth + 1)?

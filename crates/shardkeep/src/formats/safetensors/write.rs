@@ -24,7 +24,7 @@ struct Tensor {
     elements: Elements,
 }
 
-/// One file to be.
+/// One file to write.
 struct Shard {
     header: Vec<u8>,
     tensors: Vec<Tensor>,
@@ -97,7 +97,7 @@ fn tensors(conversion: &Conversion<'_>, refusals: &mut Refusals) -> Vec<Tensor> 
         true
     });
     tensors.sort_by_key(|tensor| match tensor.elements {
-        Elements::Stored(array) => conversion.source.turn(array),
+        Elements::Stored(array) => conversion.source.read_order(array),
         Elements::Given(_) => 0,
     });
     tensors

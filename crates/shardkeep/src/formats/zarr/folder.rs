@@ -18,7 +18,7 @@ use crate::{Error, Result};
 const VERSIONS: [Version; 2] = [Version::V3, Version::V2];
 const DEEPEST: usize = 32;
 /// Entries to look at before concluding that a folder has nothing to do with zarr.
-const PATIENCE: usize = 200;
+const MOST_SEARCHED: usize = 200;
 
 pub(crate) struct Arrays;
 
@@ -95,8 +95,9 @@ fn open_database(builder: &mut Builder, keys: &Keys, database: &Database) -> Res
 /// `None` if there are no arrays, or if there are checkpoints of another kind.
 fn open(builder: &mut Builder, names: &Listing) -> Result<Option<Tree<usize>>> {
     let keys = Keys::under(&builder.files, "");
-    let mut search = Search { builder, keys, patience: PATIENCE, is_off: false, orphan: None };
-    let tree = search.folder("", names, 0)?.filter(|_| !search.is_off);
+    let mut search =
+        Search { builder, keys, entries_left: MOST_SEARCHED, has_given_up: false, orphan: None };
+    let tree = search.folder("", names, 0)?.filter(|_| !search.has_given_up);
     match search.orphan.filter(|folder| folder.is_empty() || tree.is_some()) {
         Some(folder) => {
             let why = "is missing, and so is zarr.json, though chunks are there";
@@ -109,8 +110,8 @@ fn open(builder: &mut Builder, names: &Listing) -> Result<Option<Tree<usize>>> {
 struct Search<'a> {
     builder: &'a mut Builder,
     keys: Keys,
-    patience: usize,
-    is_off: bool,
+    entries_left: usize,
+    has_given_up: bool,
     /// A folder of chunks without metadata.
     orphan: Option<String>,
 }
@@ -135,12 +136,12 @@ impl Search<'_> {
             }
         }
         let others = [ROOT, orbax::STEP_METADATA, orbax::TREE_METADATA];
-        self.is_off |= depth > 0 && others.iter().any(|name| names.has(name));
+        self.has_given_up |= depth > 0 && others.iter().any(|name| names.has(name));
         let mut children = Vec::new();
         for name in names.visible() {
-            self.patience = self.patience.saturating_sub(1);
-            self.is_off |= self.patience == 0 && self.builder.arrays.is_empty();
-            if self.is_off {
+            self.entries_left = self.entries_left.saturating_sub(1);
+            self.has_given_up |= self.entries_left == 0 && self.builder.arrays.is_empty();
+            if self.has_given_up {
                 break;
             }
             if depth == DEEPEST {

@@ -53,7 +53,7 @@ impl Zarr {
             Err(_) if Metadata::is_group(&bytes) => return Ok(None),
             result => result.map_err(|error| keys.files.undecodable(&keys.name(&key), error))?,
         };
-        // Without a fill value there is nothing that a writer could have left a chunk out for.
+        // A writer leaves out only chunks of the fill value, so without one it stores them all.
         let is_dense = metadata.fill_value.is_none()
             || match version {
                 Version::V3 => has_note(version, &bytes),

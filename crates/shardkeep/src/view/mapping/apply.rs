@@ -19,7 +19,7 @@ use crate::view::shortlist::Shortlist;
 use crate::view::tally::Tally;
 use crate::{Error, Result};
 
-/// Once rules have taken each other's leaves so often, the search for more problems ends.
+/// The search for more problems ends once leaves have matched a second rule this many times.
 const MOST_RETAKEN: usize = 1 << 16;
 
 /// A node of the old tree that has no children.
@@ -55,7 +55,7 @@ impl Fitted<'_> {
         let counts = self.space.as_ref().map_or(Dims::new(), |(space, _)| space.targets.counts());
         indices(counts).flat_map(move |numbers| {
             templates.iter().enumerate().map(move |(part, template)| {
-                (spell(template, &self.carried, words, &numbers), part, numbers.clone())
+                (format_name(template, &self.carried, words, &numbers), part, numbers.clone())
             })
         })
     }
@@ -118,7 +118,7 @@ pub(in crate::view) fn apply(
     let mut fitted = Vec::new();
     for (rule, uses) in mapping.rules.iter().zip(uses) {
         if uses.all.is_empty() {
-            planner.problems.add(Problem::UnusedRule, rule.spelt.to_string());
+            planner.problems.add(Problem::UnusedRule, rule.written.to_string());
         }
         let uses = uses.all.into_iter();
         fitted.extend(uses.filter_map(|(carried, members)| planner.fit(rule, carried, members)));
@@ -131,7 +131,7 @@ pub(in crate::view) fn apply(
     }
     for one in &fitted {
         if planner.make(one).is_none() {
-            let line = format!("the rule {} does not use each element once", one.rule.spelt);
+            let line = format!("the rule {} does not use each element once", one.rule.written);
             planner.problems.add(Problem::Misfit, line);
         }
     }
@@ -165,7 +165,7 @@ fn undecided(rule: &Rule, leaf: &Leaf<'_>) -> Error {
     Error::mismatch(format!(
         "the rule {} repeats placeholders, and could split {} among them in more than {} ways. \
          Put text in the place of some.",
-        rule.spelt,
+        rule.written,
         printable(&leaf.name),
         limits::MAPPING_SPLITS
     ))
@@ -246,7 +246,7 @@ impl<'a> Planner<'a> {
             let missing = indices(counts.into())
                 .filter(|numbers| !all.contains_key(&(part, numbers.clone())));
             for numbers in missing.take(MOST_LISTED + 1) {
-                let name = spell(template, carried, &rule.sources.numbers, &numbers);
+                let name = format_name(template, carried, &rule.sources.numbers, &numbers);
                 self.problems.add(Problem::Gap, printable(&name));
             }
         }
@@ -354,7 +354,7 @@ impl<'a> Planner<'a> {
             Some(leaf) => format!("the kept {}", printable(&leaf.name)),
             None => {
                 let (name, _, rule) = &self.made[i - kept.len()];
-                format!("{} of the rule {}", printable(name), rule.spelt)
+                format!("{} of the rule {}", printable(name), rule.written)
             }
         };
         // Leaves go in first, so that a `None` or an empty container gives way to them.
@@ -403,7 +403,7 @@ fn indices(shape: Dims) -> impl Iterator<Item = Dims> {
     })
 }
 
-fn spell(
+fn format_name(
     template: &Template,
     carried: &Bindings<'_>,
     words: &[String],
@@ -412,7 +412,7 @@ fn spell(
     let digits: Vec<_> = numbers.iter().map(usize::to_string).collect();
     let mut bindings = carried.clone();
     bindings.extend(words.iter().zip(&digits).map(|(word, text)| (word.as_str(), text.as_str())));
-    template.spell(&bindings)
+    template.format(&bindings)
 }
 
 fn describe(leaf: &Leaf<'_>, info: &ArrayInfo) -> String {

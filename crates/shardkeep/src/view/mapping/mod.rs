@@ -75,7 +75,7 @@ impl WeightMap {
 
     /// The mapping as JSON, with one rule on each line.
     pub fn to_json(&self) -> String {
-        let line = |rule: &Rule| format!("\n    {}", serde_json::json!(rule.spelt));
+        let line = |rule: &Rule| format!("\n    {}", serde_json::json!(rule.written));
         let rules = self.rules.iter().map(line).collect::<Vec<_>>().join(",");
         let rest = serde_json::json!(self.rest);
         format!("{{\n  \"rules\": [{rules}\n  ],\n  \"rest\": {rest}\n}}\n")

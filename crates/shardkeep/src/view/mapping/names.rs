@@ -1,4 +1,4 @@
-//! Leaf names with `{placeholders}`: matching a name, and spelling one.
+//! Leaf names with `{placeholders}`: matching a name, and formatting one.
 
 use std::collections::BTreeSet;
 
@@ -76,7 +76,7 @@ impl Template {
         texts.collect()
     }
 
-    pub fn spell(&self, bindings: &Bindings<'_>) -> String {
+    pub fn format(&self, bindings: &Bindings<'_>) -> String {
         let texts = self.0.iter().map(|piece| match piece {
             Piece::Text(text) => text.as_str(),
             Piece::Placeholder(word) => bindings[word.as_str()],

@@ -73,7 +73,7 @@ impl Problems {
     }
 }
 
-/// Puts off the lines that differ from earlier ones only in their numbers, as a model's layers do.
+/// Moves to the end the lines that repeat earlier ones but for their numbers, as layers' names do.
 fn varied_first(lines: Vec<String>) -> Vec<String> {
     let mut seen = HashMap::<String, usize>::new();
     let with_turn = |line: String| {

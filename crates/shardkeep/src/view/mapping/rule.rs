@@ -1,4 +1,4 @@
-//! One rule of a weight map: as it is written, and as it is understood.
+//! One rule of a weight map: as it is written, and compiled.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -89,10 +89,10 @@ pub(super) struct End {
     pub numbers: Vec<String>,
 }
 
-/// A rule that makes sense.
+/// A rule that has been parsed and checked.
 #[derive(Clone, Debug)]
 pub(super) struct Rule {
-    pub spelt: MapRule,
+    pub written: MapRule,
     pub sources: End,
     pub targets: End,
     /// `None` if the rule only renames.
@@ -101,41 +101,42 @@ pub(super) struct Rule {
 }
 
 impl Rule {
-    pub fn new(spelt: MapRule) -> Result<Self> {
-        Self::understand(&spelt)
-            .map_err(|why| Error::mismatch(format!("the rule {spelt} {}.", printable(&why))))
+    pub fn new(written: MapRule) -> Result<Self> {
+        Self::compile(&written)
+            .map_err(|why| Error::mismatch(format!("the rule {written} {}.", printable(&why))))
     }
 
     pub fn inverse(&self) -> Result<Self> {
-        let mut inverse = self.spelt.clone();
+        let mut inverse = self.written.clone();
         std::mem::swap(&mut inverse.source, &mut inverse.target);
-        if let Some((left, right)) = self.spelt.axes.as_ref().and_then(|axes| axes.split_once("->"))
+        if let Some((left, right)) =
+            self.written.axes.as_ref().and_then(|axes| axes.split_once("->"))
         {
             inverse.axes = Some(format!("{} -> {}", right.trim(), left.trim()));
         }
-        inverse.scale = self.spelt.scale.map(f64::recip);
+        inverse.scale = self.written.scale.map(f64::recip);
         // Multiplying as the elements will be makes `offset` itself come back as exactly zero.
-        inverse.offset = self.spelt.offset.map(|offset| -offset * inverse.scale.unwrap_or(1.0));
-        Self::understand(&inverse).map_err(|why| {
-            let (rule, why) = (&self.spelt, printable(&why));
+        inverse.offset = self.written.offset.map(|offset| -offset * inverse.scale.unwrap_or(1.0));
+        Self::compile(&inverse).map_err(|why| {
+            let (rule, why) = (&self.written, printable(&why));
             Error::mismatch(format!("the rule {rule} has no inverse: read backwards, it {why}."))
         })
     }
 
     /// The error completes a sentence about the rule.
-    fn understand(spelt: &MapRule) -> Result<Self, String> {
-        let (sources, targets) = (templates(&spelt.source)?, templates(&spelt.target)?);
+    fn compile(written: &MapRule) -> Result<Self, String> {
+        let (sources, targets) = (templates(&written.source)?, templates(&written.target)?);
         let only_in = |ours: &[Template], theirs: &[Template]| -> Vec<String> {
             let (ours, theirs) = (ours[0].placeholders(), theirs[0].placeholders());
             ours.into_iter().filter(|word| !theirs.contains(word)).map(Into::into).collect()
         };
         let (stacked, unstacked) = (only_in(&sources, &targets), only_in(&targets, &sources));
-        if [spelt.scale, spelt.offset].into_iter().flatten().any(|number| !number.is_finite()) {
+        if [written.scale, written.offset].into_iter().flatten().any(|number| !number.is_finite()) {
             return Err("has a scale or an offset that is not finite".into());
         }
-        let scaling = Scaling::new(spelt.scale.unwrap_or(1.0), spelt.offset.unwrap_or(0.0));
+        let scaling = Scaling::new(written.scale.unwrap_or(1.0), written.offset.unwrap_or(0.0));
         let numbers = [&stacked[..], &unstacked].concat();
-        let pattern = match &spelt.axes {
+        let pattern = match &written.axes {
             Some(axes) => Some(Pattern::parse(axes)?),
             None if !stacked.is_empty() && !unstacked.is_empty() => {
                 return Err("both stacks and unstacks, so it needs axes".into());
@@ -148,7 +149,7 @@ impl Rule {
         if let Some(word) = numbers.iter().find(|word| !known.contains(word.as_str())) {
             return Err(format!("has {{{word}}} in only one name, so {word} must be in its axes"));
         }
-        for (axis, &length) in spelt.sizes.iter().flatten() {
+        for (axis, &length) in written.sizes.iter().flatten() {
             if !known.contains(axis.as_str()) {
                 return Err(format!("has a size for {axis}, which is not in its axes"));
             } else if length == 0 {
@@ -156,15 +157,15 @@ impl Rule {
             }
         }
         known.retain(|axis| !numbers.iter().any(|word| word == axis));
-        check_join(spelt, &known)?;
+        check_join(written, &known)?;
         let sources = End { templates: sources, numbers: stacked };
         let targets = End { templates: targets, numbers: unstacked };
-        Ok(Self { spelt: spelt.clone(), sources, targets, pattern, scaling })
+        Ok(Self { written: written.clone(), sources, targets, pattern, scaling })
     }
 
     /// The name of one of its sources, fit for a message.
     pub fn source_name(&self, part: usize) -> String {
-        printable(&self.spelt.source.all()[part])
+        printable(&self.written.source.all()[part])
     }
 }
 
@@ -182,23 +183,24 @@ fn templates(names: &Names) -> Result<Vec<Template>, String> {
 }
 
 /// `axes` are those of the pattern that no placeholder counts through.
-fn check_join(spelt: &MapRule, axes: &BTreeSet<&str>) -> Result<(), String> {
-    let lengths = [&spelt.source, &spelt.target].map(|names| names.all().len());
+fn check_join(written: &MapRule, axes: &BTreeSet<&str>) -> Result<(), String> {
+    let lengths = [&written.source, &written.target].map(|names| names.all().len());
     let longest = lengths[0].max(lengths[1]);
-    match &spelt.join {
+    match &written.join {
         None if longest > 1 => return Err("has a list of names, so it needs axes and join".into()),
-        None if spelt.parts.is_some() => return Err("has parts, so it needs join".into()),
+        None if written.parts.is_some() => return Err("has parts, so it needs join".into()),
         Some(join) if !axes.contains(join.as_str()) => {
             return Err(format!("joins along {join}, which is not an axis of its leaves"));
         }
         _ => {}
     }
-    let Some(parts) = &spelt.parts else { return Ok(()) };
+    let Some(parts) = &written.parts else { return Ok(()) };
     if let Some(names) = lengths.iter().find(|&&n| n != parts.len() && (n > 1 || n == longest)) {
         return Err(format!("has {} parts for a list of {names}", parts.len()));
     }
     let total = parts.iter().try_fold(0usize, |sum, &part| sum.checked_add(part));
-    let size = spelt.sizes.as_ref().zip(spelt.join.as_ref()).and_then(|(all, join)| all.get(join));
+    let size =
+        written.sizes.as_ref().zip(written.join.as_ref()).and_then(|(all, join)| all.get(join));
     match total.filter(|_| !parts.contains(&0)) {
         None => Err("has a part that is empty or too long".into()),
         Some(total) if size.is_some_and(|&size| size != total) => {

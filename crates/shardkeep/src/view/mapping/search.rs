@@ -1,4 +1,4 @@
-//! Searches for the texts of a template's placeholders that spell a name.
+//! Searches for the texts of a template's placeholders that give a name.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -32,7 +32,7 @@ struct Rest {
 }
 
 /// All that decides whether a [`Rest`] matches: its bounds, and the texts that it must repeat.
-type State<'a> = ([usize; 4], Vec<&'a str>);
+type Subproblem<'a> = ([usize; 4], Vec<&'a str>);
 
 pub(super) struct Search<'a, 'n> {
     pieces: &'a [Piece],
@@ -40,7 +40,7 @@ pub(super) struct Search<'a, 'n> {
     numbers: &'n [String],
     bindings: Bindings<'a>,
     /// Without repeated placeholders, there is at most one for each piece and byte.
-    tried: BTreeSet<State<'a>>,
+    tried: BTreeSet<Subproblem<'a>>,
     /// How many of those had a text to repeat.
     tried_with_repeats: usize,
 }

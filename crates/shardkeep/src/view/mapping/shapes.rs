@@ -12,12 +12,12 @@ use super::rule::{End, Rule};
 
 /// The factors of a rule's pattern, in the order of its left side, with their lengths.
 pub(super) struct Space {
-    pub sources: Places,
-    pub targets: Places,
+    pub sources: LeafPositions,
+    pub targets: LeafPositions,
 }
 
 /// Where the leaves of one end of a rule lie.
-pub(super) struct Places {
+pub(super) struct LeafPositions {
     whole: Region,
     axes: Arc<[Dims]>,
     /// The factor that each of the end's numbers counts through.
@@ -26,13 +26,13 @@ pub(super) struct Places {
     joined: Option<(usize, Vec<Range<usize>>)>,
 }
 
-impl Places {
+impl LeafPositions {
     /// How many leaves lie along each of the end's numbers.
     pub fn counts(&self) -> Dims {
         self.numbered.iter().map(|&factor| self.whole.shape()[factor]).collect()
     }
 
-    /// Of the leaf that has these numbers in the `part`th name of the list.
+    /// The folding of the leaf that has these numbers in the `part`th name of the list.
     pub fn folding(&self, part: usize, numbers: &[usize]) -> Option<Folding> {
         let mut factors = self.whole.clone();
         if let Some((factor, ranges)) = &self.joined {
@@ -66,8 +66,8 @@ impl Space {
         }
         let whole = Region::whole(&lengths);
         Ok(Self {
-            sources: solver.places(&rule.sources, &solver.pattern.left, &whole)?,
-            targets: solver.places(&rule.targets, &solver.pattern.right, &whole)?,
+            sources: solver.leaf_positions(&rule.sources, &solver.pattern.left, &whole)?,
+            targets: solver.leaf_positions(&rule.targets, &solver.pattern.right, &whole)?,
         })
     }
 }
@@ -88,20 +88,20 @@ impl<'a> Solver<'a> {
         Self { rule, factors: axes::factors(&pattern.left).map(Into::into).collect(), pattern }
     }
 
-    /// Of a factor that the rule's own checks have found in its pattern.
+    /// The position of a factor. The rule's own checks have made sure that the pattern has it.
     fn position(&self, factor: &str) -> usize {
         self.factors.iter().position(|other| other == factor).unwrap_or_default()
     }
 
     fn size_of(&self, factor: &str) -> Option<usize> {
-        self.rule.spelt.sizes.as_ref()?.get(factor).copied()
+        self.rule.written.sizes.as_ref()?.get(factor).copied()
     }
 
     /// The lengths of the factors once the list of sources is joined, but not yet stacked.
     fn whole(&self, shapes: &[&[usize]]) -> Result<Dims, String> {
-        let spelt = &self.rule.spelt;
-        let Some(join) = &spelt.join else { return self.of_leaf(shapes[0], None) };
-        let total = spelt.parts.as_ref().map(|parts| parts.iter().sum()).or(self.size_of(join));
+        let written = &self.rule.written;
+        let Some(join) = &written.join else { return self.of_leaf(shapes[0], None) };
+        let total = written.parts.as_ref().map(|parts| parts.iter().sum()).or(self.size_of(join));
         let ranges = total.map(|total| self.ranges(shapes.len(), total)).transpose()?;
         let mut each = Vec::new();
         for (part, shape) in shapes.iter().enumerate() {
@@ -116,7 +116,7 @@ impl<'a> Solver<'a> {
             }
         }
         // The inverse has only the rule to go by, and would cut equal parts.
-        if spelt.parts.is_none() && parts.iter().any(|&part| part != parts[0]) {
+        if written.parts.is_none() && parts.iter().any(|&part| part != parts[0]) {
             return Err(format!("they differ in {join}, so the rule needs parts={parts:?}"));
         }
         whole[joined] = parts.into_iter().fold(0, usize::saturating_add);
@@ -128,7 +128,7 @@ impl<'a> Solver<'a> {
         let numbers = &self.rule.sources.numbers;
         let given = |factor: &String| match factor {
             _ if numbers.contains(factor) => Some(1),
-            _ if self.rule.spelt.join.as_ref() == Some(factor) => joined,
+            _ if self.rule.written.join.as_ref() == Some(factor) => joined,
             _ => self.size_of(factor),
         };
         let groups: Vec<_> = self.pattern.left.iter().filter(|g| g.is_in_leaf(numbers)).collect();
@@ -158,11 +158,11 @@ impl<'a> Solver<'a> {
 
     /// Where each of `count` names lies along `join`.
     fn ranges(&self, count: usize, total: usize) -> Result<Vec<Range<usize>>, String> {
-        let lengths = match &self.rule.spelt.parts {
+        let lengths = match &self.rule.written.parts {
             Some(parts) if count > 1 => parts.clone(),
             _ if total.is_multiple_of(count) => vec![total / count; count],
             _ => {
-                let join = self.rule.spelt.join.as_deref().unwrap_or_default();
+                let join = self.rule.written.join.as_deref().unwrap_or_default();
                 return Err(format!(
                     "{join} has the length {total}, which does not divide into {count} parts"
                 ));
@@ -172,7 +172,12 @@ impl<'a> Solver<'a> {
         Ok(lengths.into_iter().scan(0, next).collect())
     }
 
-    fn places(&self, end: &End, side: &[Group], whole: &Region) -> Result<Places, String> {
+    fn leaf_positions(
+        &self,
+        end: &End,
+        side: &[Group],
+        whole: &Region,
+    ) -> Result<LeafPositions, String> {
         let positions = |factors: &[String]| factors.iter().map(|f| self.position(f)).collect();
         let groups = side.iter().filter(|group| group.is_in_leaf(&end.numbers));
         let axes: Arc<[Dims]> = groups.map(|group| positions(&group.factors)).collect();
@@ -180,10 +185,10 @@ impl<'a> Solver<'a> {
             return Err(format!("the result would have more than {} axes", limits::RANK));
         }
         let mut joined = None;
-        if let Some(factor) = self.rule.spelt.join.as_ref().map(|join| self.position(join)) {
+        if let Some(factor) = self.rule.written.join.as_ref().map(|join| self.position(join)) {
             joined = Some((factor, self.ranges(end.templates.len(), whole.shape()[factor])?));
         }
         let numbered = end.numbers.iter().map(|word| self.position(word)).collect();
-        Ok(Places { whole: whole.clone(), axes, numbered, joined })
+        Ok(LeafPositions { whole: whole.clone(), axes, numbered, joined })
     }
 }

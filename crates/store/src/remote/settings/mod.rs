@@ -13,7 +13,7 @@ use super::credentials;
 
 /// Names and values, as the user passed them or as the environment has them.
 pub type Pairs = [(String, String)];
-/// By `object_store`'s own name for each.
+/// Options, by the names that `object_store` gives them.
 type Values = BTreeMap<String, String>;
 
 /// It is not `Debug`, since it holds credentials.
@@ -34,7 +34,7 @@ pub(super) struct Settings {
 
 /// What differs between clouds.
 struct CloudRules {
-    /// Of the cloud's variables, and of the options that are meant for it alone.
+    /// The prefix of the cloud's variables, and of the options that are meant for it alone.
     prefix: &'static str,
     /// The one name of an option that has several, in lower case.
     canonical: fn(&str) -> Option<String>,

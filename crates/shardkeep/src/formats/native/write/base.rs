@@ -79,10 +79,11 @@ impl Base {
         }
         let key = native.key();
         let seen = history::with_seen(&key, |seen| seen.clone());
-        // A patch takes a request of its own, and the gap that a read would bridge is what one costs.
+        // A patch needs a request of its own, which costs as much as reading `read_gap` bytes.
         let smallest = SMALLEST_PATCHED.max(packs.store.tuning().read_gap as usize / 16);
         let predecessors = Predecessors::new(plan, &native.root.manifest, &stored, smallest);
-        // Of equal tiles the first always serves, or each save could pick one that is not yet due.
+        // Always share the first of several equal tiles. Otherwise each save could pick one that is
+        // not yet due for its check.
         stored.sort_unstable_by_key(|tile| (tile.record.is_patch(), position(tile)));
         let is_bucket = packs.store.is_bucket();
         let mut tiles = HashMap::new();

@@ -39,9 +39,9 @@ pub(super) struct Packs<'a> {
     id: SaveId,
     process: u32,
     lanes: Vec<Mutex<Lane>>,
-    /// For what will not live as long as the new tiles beside it would, or will live longer: patches,
-    /// and then the tiles that are moved out of a base's packs. A later save can keep a pack only if
-    /// most of it is live.
+    /// Takes patches, and then the tiles that are moved out of a base's packs. They stay in use for
+    /// a shorter or a longer time than new tiles do, and a later save can keep a pack only if most
+    /// of it is in use.
     side_lane: Mutex<Lane>,
     expected_per_lane: u64,
     count: AtomicU32,

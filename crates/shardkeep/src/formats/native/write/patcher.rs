@@ -21,11 +21,11 @@ use super::packs::Packs;
 use crate::formats::native::read::StoredTile;
 use crate::{Error, Result};
 
-/// A patch may have at most one part in so many of the stored bytes of its base.
+/// A patch may take at most `1 / LARGEST_PATCH` of the stored bytes of its base.
 const LARGEST_PATCH: usize = 3;
-/// A pack's tiles get no more patches once those that they have reach one part in so many of them.
+/// A pack's tiles get no more patches once their patches exceed `1 / MOST_PATCHED` of their bytes.
 /// They are then all written again in one save, and no pack is left half dead.
-const WORN_PATCHES: u64 = 5;
+const MOST_PATCHED: u64 = 5;
 /// An array is taken for dense once this many more of its patches have failed than succeeded.
 const MOST_FAILURES: i32 = 2;
 /// Even then, one tile in so many is tried.
@@ -34,7 +34,7 @@ const RETRY_EVERY: u64 = 8;
 /// What the base has in the place of one tile of this save.
 #[derive(Clone, Copy)]
 pub(super) struct Predecessor {
-    /// Of its elements, with its patch applied.
+    /// The sketch of its elements, with its patch applied.
     pub sketch: Sketch,
     /// The hash of the whole tile, unless that should get no more patches.
     pub whole: Option<Hash>,
@@ -61,10 +61,10 @@ impl Predecessors {
             return Self::default();
         }
         // For each pack, the bytes of its tiles that have patches, and of those patches.
-        let mut wear = HashMap::<u32, (u64, u64)>::new();
+        let mut patched_bytes = HashMap::<u32, (u64, u64)>::new();
         for records in &tiles {
             if let [whole, patch] = records {
-                let (tiles, patches) = wear.entry(whole.record.pack).or_default();
+                let (tiles, patches) = patched_bytes.entry(whole.record.pack).or_default();
                 *tiles += u64::from(whole.record.length);
                 *patches += u64::from(patch.record.length);
             }
@@ -76,11 +76,11 @@ impl Predecessors {
         let tiles = tiles.into_iter().filter_map(|records| {
             let (whole, latest) = (records.first()?, records.last()?);
             let key = TileKey { array: *positions.get(&whole.array)?, ..whole.record.key };
-            let is_worn = latest.record.is_patch()
-                && wear
+            let needs_rewrite = latest.record.is_patch()
+                && patched_bytes
                     .get(&whole.record.pack)
-                    .is_some_and(|(all, part)| part * WORN_PATCHES > *all);
-            let whole = (!is_worn).then_some(whole.record.hash);
+                    .is_some_and(|(all, part)| part * MOST_PATCHED > *all);
+            let whole = (!needs_rewrite).then_some(whole.record.hash);
             Some((key, Predecessor { sketch: latest.record.sketch, whole }))
         });
         let failures = plan.manifest.arrays.iter().map(|_| AtomicI32::new(0)).collect();

@@ -21,7 +21,7 @@ pub struct ProcessReport {
     index: Option<IndexRef>,
     /// Bytes that the process wrote.
     pub written: u64,
-    /// Of the arrays that must be equal on all processes, in the plan's order.
+    /// The digests of the arrays that must be equal on all processes, in the plan's order.
     digests: Vec<Hash>,
     /// A list of what it has under each `PerProcess` node, in the order of their key paths.
     private: Manifest,

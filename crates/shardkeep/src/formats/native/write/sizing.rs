@@ -24,7 +24,7 @@ pub(super) struct Sizing {
     pub writers: usize,
     /// The most packs that may be open at once, beside the side lane's.
     pub lanes: usize,
-    /// On their way to an object store.
+    /// The most parts that may be on their way to an object store at once.
     pub parts: usize,
     pub buffers: usize,
     pub buffer_size: usize,

@@ -55,7 +55,7 @@ pub(super) struct Worker<'a> {
     thread: usize,
     batches: &'a Receiver<Batch>,
     full: Sender<WriteBuffer>,
-    /// Wakes a spare worker. Those have none, so that they end when all others have.
+    /// Wakes a spare worker. Spare workers have no sender, so their wait ends when the others do.
     alarm: Option<Sender<()>>,
     buffer: Option<WriteBuffer>,
     encoder: Encoder,

@@ -7,7 +7,8 @@ use crate::formats::native::write::{SHORTEST_ROW, TILE_BYTES};
 /// The primary gathers the place of every chunk, so chunks grow to keep their number near this.
 const MOST_CHUNKS: u64 = 1 << 17;
 const LARGEST: usize = 64 << 20;
-/// A length without small factors is left whole, if a cut would leave so much less than is allowed.
+/// An axis is left whole if a cut would make chunks this many times smaller than their limit.
+/// That happens to a length without small factors.
 const MOST_UNDERSHOOT: usize = 64;
 
 /// How large a chunk may be.

@@ -184,7 +184,7 @@ fn write_arrays(
             }
         }
     }
-    parts.sort_by_key(|part| conversion.source.turn(part.arrays[0].array));
+    parts.sort_by_key(|part| conversion.source.read_order(part.arrays[0].array));
     conversion.stream(&parts, |batch| {
         let pieces = batch.into_iter().map(|(part, [bytes])| ZarrPiece {
             array: part.leaf,

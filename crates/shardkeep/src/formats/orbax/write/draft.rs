@@ -158,8 +158,8 @@ impl Draft {
         self.unpredictable.push(if item.is_empty() { String::new() } else { format!("{item}/") });
     }
 
-    /// Makes way for files with fixed names. Data files need no such way, so in a bucket an old
-    /// checkpoint stays as it is while they are written, and needs its backup only from here on.
+    /// Marks the folder as unfinished, and moves old files with fixed names out of the way. Data
+    /// files have random names, so they can be written before this, beside an intact old checkpoint.
     pub fn open(&mut self) -> Result<()> {
         if self.is_open {
             return self.claim.sync();

@@ -20,7 +20,7 @@ pub enum LeafKind {
     #[default]
     NumPy,
     Number,
-    /// A `jax.Array`, with its sharding as the file `_sharding` spells it.
+    /// A `jax.Array`, with its sharding as it is written in the file `_sharding`.
     Jax(Option<String>),
 }
 
@@ -36,7 +36,7 @@ pub struct OrbaxLeaf {
     pub first_axes: Vec<usize>,
 }
 
-/// The arrays of all trees in a save, as one process of some has them.
+/// The arrays of all trees in a save, as one process sees them.
 pub struct OrbaxArrays {
     pub specs: Vec<ArraySpec>,
     /// One for each spec.

@@ -33,7 +33,7 @@ pub(super) struct Temporary {
 impl Temporary {
     /// Chooses the name, and creates nothing.
     pub fn new(parent: Folder, target: &str, replace: Replace, notes: &StepFields) -> Result<Self> {
-        // The room that killed saves hold may be the room that this one needs.
+        // This save may need the disk space that killed saves still hold.
         let cleaned = clean(&parent, |name| name == target);
         let this = Self { parent, target: target.into(), id: new_id()?, replace };
         match this.parent.child(target).list() {

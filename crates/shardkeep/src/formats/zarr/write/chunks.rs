@@ -46,9 +46,9 @@ pub(super) struct Workload {
 #[derive(Default)]
 pub(super) struct WorkerState {
     encoder: ChunkEncoder,
-    /// Unless the data file has it.
+    /// The write buffer, while no open data file is using it.
     buffer: Option<Buffer>,
-    /// With the number of its kvstore.
+    /// The open data file, with the number of its kvstore.
     data_file: Option<(usize, Spool)>,
 }
 

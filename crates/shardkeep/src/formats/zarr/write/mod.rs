@@ -74,11 +74,11 @@ struct KvStore {
     /// Set for a database.
     config: Option<ocdbt::Config>,
     arrays: Vec<usize>,
-    /// Of a folder, itself as "" and those within it, where they have been written to.
+    /// The folders that have been written to and need a sync. The kvstore's own is "".
     folders: Mutex<HashSet<String>>,
-    /// Of a database, the data files and the values in them.
+    /// For a database: the data files and the values in them.
     written: Mutex<publish::Written>,
-    /// Of a folder, the keys of the chunks that this process has written.
+    /// For a folder: the keys of the chunks that this process has written.
     chunks: Mutex<Vec<String>>,
     /// Where an array is that this write replaces, and where the new one goes.
     old_side: Option<Side>,
@@ -122,7 +122,7 @@ pub struct Export {
     /// Unset if the databases must be new.
     may_add: bool,
     writers: Writers,
-    /// Those that no thread is using.
+    /// The workers that no thread is using.
     idle_workers: Mutex<Vec<WorkerState>>,
 }
 
