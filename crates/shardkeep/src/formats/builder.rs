@@ -137,7 +137,8 @@ impl Builder {
         let tree = self.with_numbers(&place, tree)?;
         // Arrays are numbered in the order of the tree, and those that are not in it are dropped.
         let mut all: Vec<_> = self.arrays.into_iter().map(Some).collect();
-        let (mut arrays, mut positions) = (Vec::<Stored>::new(), vec![0; all.len()]);
+        let mut arrays = Vec::<Stored>::new();
+        let mut positions = vec![0; all.len()];
         let tree = tree.map(&mut |&array| {
             if let Some(stored) = all[array].take() {
                 positions[array] = arrays.len();

@@ -83,7 +83,8 @@ impl ChunkNames {
 
 impl Found {
     fn add(&mut self, array: usize, StoredRegion { region, extent, coding }: StoredRegion) {
-        let (length, Extent { file, range, content }) = (extent.length(), extent);
+        let length = extent.length();
+        let Extent { file, range, content } = extent;
         let address = content.as_ref().map_or(0, |bytes| Arc::as_ptr(bytes).addr());
         let file = *self.numbers.entry((file, address)).or_insert_with_key(|(name, _)| {
             self.all.files.push(DataFile { name: name.to_string(), size: None, content });
@@ -199,7 +200,8 @@ impl Catalog for Foreign {
         }
         let chunks = || {
             by_array.iter().flat_map(|(&array, regions)| {
-                let (grid, mut seen) = (self.grid(array), HashSet::new());
+                let grid = self.grid(array);
+                let mut seen = HashSet::new();
                 let numbers = regions.iter().flat_map(move |region| grid.overlapping(region));
                 let distinct =
                     numbers.filter(move |&number| regions.len() == 1 || seen.insert(number));
@@ -215,7 +217,8 @@ impl Catalog for Foreign {
             indexes = ShardIndexes::fetch(&self.files, places, threads)?;
         }
         let work = Mutex::new(chunks());
-        let (found, next) = (Mutex::new(Found::default()), || work.lock().next());
+        let found = Mutex::new(Found::default());
+        let next = || work.lock().next();
         ThreadGroup::new(&Monitor::default()).run(threads.min(count), "sk-index", |group| {
             let mut regions = Vec::new();
             while let Some((array, chunk)) = next() {
@@ -284,7 +287,9 @@ impl Catalog for Foreign {
     }
 
     fn stored_bytes(&self, threads: usize) -> Result<u64> {
-        let (mut databases, mut bytes, mut others) = (HashSet::new(), 0u64, Vec::new());
+        let mut databases = HashSet::new();
+        let mut bytes = 0u64;
+        let mut others = Vec::new();
         for (array, Stored { info, elements, .. }) in self.arrays.iter().enumerate() {
             match elements {
                 Elements::Zarr(Zarr { keys, .. }) => match &keys.database {

@@ -61,7 +61,8 @@ fn members(builder: &mut Builder, name: &str) -> Result<Vec<Member>> {
 }
 
 fn open_archive(builder: &mut Builder, name: &str, members: &[Member]) -> Result<Tree<usize>> {
-    let (files, groups) = (&builder.files, Vec::from_iter(members.chunks(MEMBERS_AT_A_TIME)));
+    let files = &builder.files;
+    let groups = Vec::from_iter(members.chunks(MEMBERS_AT_A_TIME));
     let contents = builder.in_parallel(&groups, |group| {
         parse(files, name, |file, size| {
             let archive = Archive::open(file, size)?;

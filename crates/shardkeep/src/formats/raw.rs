@@ -20,9 +20,11 @@ pub(crate) struct Raw {
 
 impl Raw {
     pub fn regions(&self, info: &ArrayInfo, wanted: &[&Region], out: &mut Vec<StoredRegion>) {
-        let (size, mut first) = (info.dtype.size(), 0);
+        let size = info.dtype.size();
+        let mut first = 0;
         for part in &self.parts {
-            let (end, mut offset) = (first + (part.end - part.start) as usize / size, part.start);
+            let end = first + (part.end - part.start) as usize / size;
+            let mut offset = part.start;
             for region in Region::covering(&info.shape, first..end) {
                 let range = offset..offset + (region.len() * size) as u64;
                 offset = range.end;

@@ -48,8 +48,8 @@ impl ChunkRead<'_, '_> {
     /// How many of its first slabs are needed, if no target wants the rest. A chunk is read to its
     /// end all the same if a checksum is there, or if it is only being verified.
     fn needed_slabs(&self) -> Option<usize> {
-        let (region, Metadata { dtype, encoding, .. }) =
-            (&self.output.block().region, self.metadata);
+        let region = &self.output.block().region;
+        let Metadata { dtype, encoding, .. } = self.metadata;
         if region.len() * dtype.size() <= SLAB || encoding.is_checked() {
             return None;
         }
@@ -85,8 +85,10 @@ impl Unpacker {
         mut chunk: ChunkRead<'_, '_>,
         mut stored: impl BufRead,
     ) -> Result<io::Result<()>> {
-        let (block, metadata) = (chunk.output.block(), chunk.metadata);
-        let (size, mut failure) = (block.region.len() * metadata.dtype.size(), None);
+        let block = chunk.output.block();
+        let metadata = chunk.metadata;
+        let size = block.region.len() * metadata.dtype.size();
+        let mut failure = None;
         let mut needed = chunk.needed_slabs();
         if needed.is_some() {
             match stored.fill_buf() {
@@ -157,10 +159,12 @@ impl Slabs {
 
 /// How a slab, whose axes are in their stored order, lies in the array.
 fn view(slab: &Region, Metadata { dtype, encoding, .. }: &Metadata) -> View {
-    let (mut ranges, mut strides) = (vec![0..0; slab.shape().len()], Dims::from(slab.shape()));
+    let mut ranges = vec![0..0; slab.shape().len()];
+    let mut strides = Dims::from(slab.shape());
     let mut stride = dtype.size();
     for (&axis, range) in encoding.order.iter().zip(slab.ranges()).rev() {
-        (strides[axis], stride) = (stride, stride * range.len());
+        strides[axis] = stride;
+        stride = stride * range.len();
         ranges[axis] = range;
     }
     let strides: Vec<_> = strides.iter().map(|&stride| stride as isize).collect();

@@ -149,7 +149,8 @@ impl<'a> Loader<'a> {
         read_size: usize,
         group: &ThreadGroup<'_>,
     ) -> Result<()> {
-        let (file, size) = (open.file, open.reader.size());
+        let file = open.file;
+        let size = open.reader.size();
         let there = read.blocks.iter().take_while(|block| block.range().end <= size).count();
         let lost = &read.blocks[there..];
         if !lost.is_empty() {

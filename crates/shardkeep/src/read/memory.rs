@@ -59,9 +59,11 @@ struct Memory {
 impl Supplier for Memory {
     fn blocks(&self, wanted: &[(usize, &Region)]) -> Result<Vec<SuppliedBlock>> {
         self.lent.lock().clear();
-        let (pieces, mut blocks) = (self.lender.lend(&without_overlaps(wanted))?, Vec::new());
+        let pieces = self.lender.lend(&without_overlaps(wanted))?;
+        let mut blocks = Vec::new();
         for (file, HostPiece { array, view, .. }) in pieces.iter().enumerate() {
-            let (item_size, mut offset) = (view.dtype().size(), 0);
+            let item_size = view.dtype().size();
+            let mut offset = 0;
             let slabs = Grid::slabs(view.region().clone(), SLAB / item_size);
             for region in (0..slabs.count()).map(|number| slabs.cell(number)) {
                 let length = (region.len() * item_size) as u64;
@@ -80,7 +82,8 @@ impl Supplier for Memory {
 
 /// Where an array's regions overlap, the least region that has them all takes their place.
 fn without_overlaps(wanted: &[(usize, &Region)]) -> Vec<(usize, Region)> {
-    let (mut by_array, mut seen) = (BTreeMap::<_, Vec<_>>::new(), HashSet::new());
+    let mut by_array = BTreeMap::<_, Vec<_>>::new();
+    let mut seen = HashSet::new();
     for &(array, region) in wanted.iter().filter(|pair| !pair.1.is_empty() && seen.insert(**pair)) {
         by_array.entry(array).or_default().push(region);
     }
@@ -101,9 +104,11 @@ impl Reader for HostPiece {
     }
 
     fn fetch(&mut self, range: Range<u64>, scratch: &mut Buffer) -> io::Result<Range<usize>> {
-        let (whole, item_size) = (self.view.region(), self.view.dtype().size());
+        let whole = self.view.region();
+        let item_size = self.view.dtype().size();
         let elements = range.start as usize / item_size..range.end as usize / item_size;
-        let (out, mut filled) = (scratch.reserve(elements.len() * item_size)?, 0);
+        let out = scratch.reserve(elements.len() * item_size)?;
+        let mut filled = 0;
         for part in Region::covering(whole.shape(), elements) {
             let ranges = part.ranges().zip(whole.start());
             let part = Region::new(ranges.map(|(range, at)| at + range.start..at + range.end));

@@ -34,7 +34,8 @@ impl<'a> PatchReader<'a> {
     /// The checked bytes of `patch`, or else what is wrong with its block. The patches of the `later`
     /// blocks come along if they are near.
     pub fn read(&mut self, patch: &Patch, later: &[Block]) -> Result<Result<&[u8], String>> {
-        let (file, range) = (&self.files[patch.file], patch.range());
+        let file = &self.files[patch.file];
+        let range = patch.range();
         let reader = match self.open.take().filter(|(open, _)| *open == patch.file) {
             Some((_, reader)) => reader,
             None => {

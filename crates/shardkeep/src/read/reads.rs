@@ -15,9 +15,11 @@ pub(super) struct Read<'a> {
 /// gaps of up to `max_gap`. Blocks that share their bytes share a read, as long as it is not too
 /// much to decode.
 pub(super) fn plan_reads(blocks: &[Block], max_size: u64, max_gap: u64) -> Vec<Read<'_>> {
-    let (mut reads, mut rest) = (Vec::new(), blocks);
+    let mut reads = Vec::new();
+    let mut rest = blocks;
     while let Some(first) = rest.first() {
-        let (mut range, mut elements) = (first.range(), 0u64);
+        let mut range = first.range();
+        let mut elements = 0u64;
         let joins = |block: &&Block| {
             let Range { start, end } = block.range();
             let near = block.file == first.file && start <= range.end + max_gap;

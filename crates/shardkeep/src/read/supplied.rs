@@ -40,13 +40,15 @@ pub(super) struct Supplied {
 
 impl Catalog for Supplied {
     fn blocks(&self, wanted: &[(usize, &Region)], _threads: usize) -> Result<Blocks> {
-        let (mut found, mut last) = (Blocks::default(), None);
+        let mut found = Blocks::default();
+        let mut last = None;
         for SuppliedBlock { array, region, file, offset, hash } in self.supplier.blocks(wanted)? {
             if last.replace(file) != Some(file) {
                 found.files.push(DataFile { name: file.to_string(), size: None, content: None });
             }
             let length = (region.len() * self.contents.arrays[array].dtype.size()) as u64;
-            let (file, coding) = (found.files.len() - 1, Coding::Tile(Codec::Raw));
+            let file = found.files.len() - 1;
+            let coding = Coding::Tile(Codec::Raw);
             found.blocks.push(Block {
                 array,
                 region,

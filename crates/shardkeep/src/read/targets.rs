@@ -169,7 +169,8 @@ impl<'a> Targets<'a> {
         }
         for (array, mut regions) in regions {
             if !Region::are_apart(&mut regions) {
-                let (place, name) = (self.place, self.contents.name_of(array));
+                let place = self.place;
+                let name = self.contents.name_of(array);
                 return Err(Error::corrupt(format!("{place}: stored parts of {name} overlap")));
             }
         }
@@ -214,7 +215,8 @@ impl<'t> BlockOutput<'t> {
 
     /// Where the block can be read or decoded to without a copy, if anywhere.
     pub fn in_place(&mut self) -> Option<InPlace<'_>> {
-        let (region, info) = (&self.block.region, &self.targets.contents.arrays[self.block.array]);
+        let region = &self.block.region;
+        let info = &self.targets.contents.arrays[self.block.array];
         let mut wanting = self.outputs(region);
         let (Some(Output { memory, dtype }), None) = (wanting.next(), wanting.next()) else {
             return None;
@@ -230,8 +232,10 @@ impl<'t> BlockOutput<'t> {
     /// `elements` are those of `part` of the block.
     pub fn write(&mut self, part: &Region, elements: &[u8]) -> Result<()> {
         let Some(bounds) = self.bounds() else { return Ok(()) };
-        let (targets, array) = (self.targets, self.block.array);
-        let (from, mut result) = (targets.contents.arrays[array].dtype, Ok(()));
+        let targets = self.targets;
+        let array = self.block.array;
+        let from = targets.contents.arrays[array].dtype;
+        let mut result = Ok(());
         for Output { memory, dtype: to } in self.outputs(part) {
             let cast = if from == *to { None } else { targets.casts.get(&(from, *to, None)) };
             let write = |at: usize, run: &mut [u8]| {
@@ -258,7 +262,8 @@ impl<'t> BlockOutput<'t> {
 
     /// Gives composites what they want of `bounds`, which lie in the block.
     fn paste(&mut self, elements: Elements<'_>, bounds: &Region) -> Result<()> {
-        let (targets, array) = (self.targets, self.block.array);
+        let targets = self.targets;
+        let array = self.block.array;
         let from = targets.contents.arrays[array].dtype;
         for (window, position) in targets.windows_of(self.block) {
             let (composite, Output { memory, dtype: to }) = &targets.composites[*position];
@@ -274,7 +279,8 @@ impl<'t> BlockOutput<'t> {
     /// Gives the whole block the value of one element.
     pub fn fill(&mut self, element: &[u8]) -> Result<()> {
         let Some(bounds) = self.bounds() else { return Ok(()) };
-        let (targets, array) = (self.targets, self.block.array);
+        let targets = self.targets;
+        let array = self.block.array;
         for Output { memory, dtype: to } in self.outputs(&bounds) {
             let mut value = element.to_vec();
             if let Some(cast) =
@@ -314,7 +320,9 @@ mod tests {
     /// Writes ones over the whole of an array of four bytes, through the first of these blocks.
     fn write_all(ranges: [std::ops::Range<usize>; 2]) -> Result<[u8; 4]> {
         let info = ArrayInfo { shape: [4][..].into(), dtype: DType::UInt8, role: Role::Array };
-        let (region, dtype, mut bytes) = (info.region(), info.dtype, [0; 4]);
+        let region = info.region();
+        let dtype = info.dtype;
+        let mut bytes = [0; 4];
         let contents = Contents::bare(Tree::Array(0), vec![info]);
         let target = Target { array: 0, region: region.clone(), dtype, bytes: &mut bytes };
         let mut targets = Targets::new("here", &contents, &[], vec![target], Casting::Checked)?;

@@ -31,7 +31,8 @@ impl TileDecoder {
         tile: &FetchedTile<'_>,
         output: &mut BlockOutput<'_>,
     ) -> Result<bool> {
-        let (block, &FetchedTile { codec, bytes, patch, size }) = (output.block(), tile);
+        let block = output.block();
+        let &FetchedTile { codec, bytes, patch, size } = tile;
         let (stored, padding) = bytes.split_at(block.length as usize);
         if padding.iter().any(|&byte| byte != 0) {
             return Ok(false);
@@ -69,7 +70,8 @@ impl TileDecoder {
 /// Decodes straight into a target, and hashes each part while it is in the nearest cache.
 fn decode_in_place(stored: &[u8], size: usize, runs: Vec<&mut [u8]>) -> Result<Hash, FormatError> {
     const PART: usize = 16 << 10;
-    let (mut reader, mut failure) = (WindowReader::new(stored, size)?, None);
+    let mut reader = WindowReader::new(stored, size)?;
+    let mut failure = None;
     let parts = runs.into_iter().flat_map(|run| run.chunks_mut(PART)).map_while(|part| {
         failure = reader.read(part).err();
         failure.is_none().then_some(&*part)

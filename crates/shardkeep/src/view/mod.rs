@@ -34,11 +34,13 @@ impl Source {
     /// other source is.
     pub fn view(&self, options: ViewOptions<'_>) -> Result<Self> {
         let contents = self.contents();
-        let (mut notes, mut item) = (contents.notes.clone(), contents.item.clone());
+        let mut notes = contents.notes.clone();
+        let mut item = contents.item.clone();
         let part = match options.at.map(|at| at.trim_end_matches('/')).filter(|at| !at.is_empty()) {
             None => None,
             Some(at) => {
-                (notes.item, item) = (None, None);
+                notes.item = None;
+                item = None;
                 notes.objects = notes.objects.within(at);
                 let found = subtree::subtree(&contents.tree, at)
                     .or_else(|| subtree::subtree(&contents.other_tree()?, at));
@@ -56,7 +58,8 @@ impl Source {
             return Err(Error::unsupported("a mapping cannot apply to the result of another"));
         }
         let (tree, added) = mapping::apply(mapping, self, &tree)?;
-        (notes.by_name, notes.item) = (true, None);
+        notes.by_name = true;
+        notes.item = None;
         Ok(self.showing(Contents { notes, item: None, ..contents.with_tree(tree) }, added))
     }
 

@@ -47,7 +47,8 @@ pub(super) fn rename(tree: &Tree<usize>, renames: &[(String, String)]) -> Result
         Error::mismatch(format!("rename puts both {a} and {b} at {name}"))
     };
     // Leaves go in first, so that a `None` or an empty container gives way to them.
-    let (mut draft, mut owners) = (PartialTree::default(), HashMap::new());
+    let mut draft = PartialTree::default();
+    let mut owners = HashMap::new();
     let (leaves, others): (Vec<_>, Vec<_>) = (0..found.len()).partition(|&i| found[i].1.is_leaf());
     for i in leaves.into_iter().chain(others) {
         let (steps, node) = &found[i];

@@ -18,7 +18,8 @@ pub(super) fn invalid(pattern: &str, error: impl std::fmt::Display) -> Error {
 }
 
 pub(super) fn unmatched(option: &str, pattern: &str, tree: &Tree<usize>) -> Error {
-    let (mut names, mut hint) = (Vec::new(), String::new());
+    let mut names = Vec::new();
+    let mut hint = String::new();
     tree.walk(&mut |path, node| {
         if node.is_leaf() && names.len() < 4 {
             names.push(KeyPath(path).to_string());
@@ -134,7 +135,8 @@ fn prune<'a>(
     let (Tree::Branch(container, _), [_, ..]) = (tree, tree.children()) else {
         return keep(&KeyPath(path).name()).then(|| tree.clone());
     };
-    let (mut children, mut any) = (Vec::new(), false);
+    let mut children = Vec::new();
+    let mut any = false;
     for (key, child) in tree.children() {
         path.push(key);
         let kept = prune(child, path, keep);

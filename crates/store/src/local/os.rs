@@ -142,7 +142,8 @@ mod linux {
         pub fn is_cached(&self, range: &Range<u64>) -> bool {
             let page = rustix::param::page_size();
             let offset = range.start.midpoint(range.end) as usize / page * page;
-            let (address, mut resident) = (self.0.as_mut_ptr().wrapping_add(offset), 0u8);
+            let address = self.0.as_mut_ptr().wrapping_add(offset);
+            let mut resident = 0u8;
             // SAFETY: `mincore` reads no memory, and writes one byte for the one page asked about.
             let failed = unsafe { libc::mincore(address.cast(), 1, &raw mut resident) } != 0;
             failed || resident & 1 == 1

@@ -57,7 +57,9 @@ impl Writer for Staged {
             let file = path.metadata()?;
             io::Result::Ok((file.ino(), file.len(), file.modified()?))
         };
-        let (from, to, ours) = (&self.hidden, &self.target, identity(&self.hidden)?);
+        let from = &self.hidden;
+        let to = &self.target;
+        let ours = identity(&self.hidden)?;
         let renamed = if self.if_exists == IfExists::Replace {
             fs::rename(from, to)
         } else {

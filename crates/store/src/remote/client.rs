@@ -152,7 +152,8 @@ fn build(settings: &Settings, region: Option<&str>, authorities: &[u8]) -> Resul
             builder
         }};
     }
-    let (bucket, mut blob_deleter) = (&settings.bucket, None);
+    let bucket = &settings.bucket;
+    let mut blob_deleter = None;
     let objects: Box<dyn Objects> = match settings.cloud {
         Cloud::S3 => {
             let mut builder = configured!(AmazonS3Builder::new()).with_bucket_name(bucket);

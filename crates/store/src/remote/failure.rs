@@ -141,7 +141,9 @@ impl Failure {
     }
 
     fn of_refusal(settings: &Settings, status: u16, exchange: &Exchange) -> Self {
-        let (code, answer, bucket) = (exchange.code(), exchange.answer(), &settings.bucket);
+        let code = exchange.code();
+        let answer = exchange.answer();
+        let bucket = &settings.bucket;
         if is_transient(exchange) {
             let effect = if status >= 500 && !is_throttled(exchange) { InDoubt } else { NoEffect };
             return Self::new(ErrorKind::Other, answer, Class::Transient, effect);

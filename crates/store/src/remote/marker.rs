@@ -125,7 +125,8 @@ impl Commit<'_> {
             };
             if current != expected {
                 // The condition of every PUT so far is false for good.
-                (self.is_in_doubt, retries.is_in_doubt) = (false, false);
+                self.is_in_doubt = false;
+                retries.is_in_doubt = false;
                 if self.if_exists == IfExists::Fail {
                     return Err(ErrorKind::AlreadyExists.into());
                 }
@@ -142,7 +143,9 @@ impl Commit<'_> {
     /// allowance every time.
     fn put_root(&self, retries: &mut Retries<'_>, mode: &PutMode) -> io::Result<Option<PutResult>> {
         for _ in 0..MOST_THROTTLED_PUTS {
-            let (path, payload, mode) = (&self.root.path, self.bytes.clone().into(), mode.clone());
+            let path = &self.root.path;
+            let payload = self.bytes.clone().into();
+            let mode = mode.clone();
             let put =
                 retries.attempt(|o| async move { o.put_opts(path, payload, mode.into()).await });
             let put = wait(put)?;

@@ -141,7 +141,9 @@ impl ListStore for RemoteStore {
     fn list(&self) -> io::Result<Vec<String>> {
         let key = &self.address.key;
         let prefix = (!key.is_empty()).then(|| format!("{key}/"));
-        let (prefix, mut names, mut exists) = (prefix.as_deref(), BTreeSet::new(), key.is_empty());
+        let prefix = prefix.as_deref();
+        let mut names = BTreeSet::new();
+        let mut exists = key.is_empty();
         let mut options =
             PaginatedListOptions { delimiter: Some("/".into()), ..Default::default() };
         let mut tokens = BTreeSet::new();
@@ -214,7 +216,8 @@ impl Store for RemoteStore {
         size_hint: u64,
         if_exists: IfExists,
     ) -> io::Result<Box<dyn Writer>> {
-        let (slots, part) = (Arc::clone(&self.slots.lock()), self.part_size.load(Relaxed));
+        let slots = Arc::clone(&self.slots.lock());
+        let part = self.part_size.load(Relaxed);
         Ok(Box::new(Upload::new(self.object(name)?, size_hint, part, slots, if_exists)))
     }
 

@@ -38,7 +38,9 @@ impl Object {
     /// with success and not make it, so only an object of the right size counts.
     pub(super) fn copy_from(&self, source: &Self) -> io::Result<()> {
         let size = source.head()?.size;
-        let (from, to, mut retries) = (&source.path, &self.path, self.bucket.retries());
+        let from = &source.path;
+        let to = &self.path;
+        let mut retries = self.bucket.retries();
         let copied = wait(async {
             loop {
                 retries

@@ -80,7 +80,8 @@ pub(crate) fn wait<T, E: From<io::Error>>(
     let runtime = Process::current().runtime()?;
     let _context = runtime.enter();
     let waker = Waker::from(Arc::new(Unpark(thread::current())));
-    let (mut work, mut stopped) = (pin!(tokio::task::unconstrained(work)), None);
+    let mut work = pin!(tokio::task::unconstrained(work));
+    let mut stopped = None;
     loop {
         if let Poll::Ready(result) = work.as_mut().poll(&mut Context::from_waker(&waker)) {
             return result;

@@ -44,12 +44,14 @@ impl RemoteReader {
     }
 
     async fn download(&self, start: u64, out: &mut [u8]) -> io::Result<()> {
-        let (mut retries, mut filled) = (self.object.bucket.retries(), 0);
+        let mut retries = self.object.bucket.retries();
+        let mut filled = 0;
         let replaced = || {
             io::Error::new(ErrorKind::StaleNetworkFileHandle, "it was replaced while it was read")
         };
         while filled < out.len() {
-            let (before, range) = (filled, start + filled as u64..start + out.len() as u64);
+            let before = filled;
+            let range = start + filled as u64..start + out.len() as u64;
             let (room, count) = (&mut *out, &mut filled);
             let attempt = retries.attempt(|objects| async move {
                 let found = objects.get_opts(&self.object.path, ranged(range)).await?;

@@ -120,7 +120,8 @@ impl Retries<'_> {
         // Clean-up has only a few seconds, and cannot wait its turn.
         let slot = if self.is_brief { None } else { Some(client.throttle.admit().await) };
         Stop::check()?;
-        let (connection, mut has_logged_in) = (client.connection(), false);
+        let connection = client.connection();
+        let mut has_logged_in = false;
         let work = async {
             if !settings.is_anonymous() {
                 connection.log_in(settings).await?;
@@ -203,11 +204,13 @@ impl Retries<'_> {
 
     /// Starts the clock again, after an attempt that got some way.
     pub fn note_progress(&mut self) {
-        (self.began, self.failures) = (Instant::now(), 0);
+        self.began = Instant::now();
+        self.failures = 0;
     }
 
     async fn pause_within(&mut self, timeout: Duration, error: io::Error) -> io::Result<()> {
-        let (spent, number) = (self.began.elapsed(), self.failures + 1);
+        let spent = self.began.elapsed();
+        let number = self.failures + 1;
         let settings = &self.bucket.settings;
         if spent >= timeout {
             self.bucket.seems_down.fetch_or(self.is_brief, Relaxed);

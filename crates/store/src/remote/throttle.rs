@@ -62,7 +62,8 @@ impl Throttle {
         let _first_in_line = self.queue.lock().await;
         loop {
             let (resume_at, now) = {
-                let (mut state, now) = (self.state.lock(), Instant::now());
+                let mut state = self.state.lock();
+                let now = Instant::now();
                 state.limit.take_if(|limit| now > limit.resume_at + MEMORY);
                 match state.limit {
                     Some(limit) if now < limit.resume_at || state.in_flight >= limit.slots => {
@@ -160,7 +161,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_refusal_pauses_every_request() {
-        let (throttle, began) = (Throttle::default(), Instant::now());
+        let throttle = Throttle::default();
+        let began = Instant::now();
         throttle.admit().await.report(Outcome::Throttled(Duration::MAX));
         throttle.admit().await;
         assert!(began.elapsed() >= FIRST_PAUSE / 2);

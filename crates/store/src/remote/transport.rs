@@ -53,7 +53,8 @@ impl Exchange {
 
     /// The reply, for a message.
     pub fn answer(&self) -> String {
-        let (server, status) = (&self.server, self.status.unwrap_or_default());
+        let server = &self.server;
+        let status = self.status.unwrap_or_default();
         format!("{server} answered {status} {}", self.code()).trim_end().to_owned()
     }
 }

@@ -82,7 +82,8 @@ impl Upload {
     }
 
     fn start_part(&self, state: &mut State) -> io::Result<()> {
-        let (object, number) = (self.object.clone(), state.parts_started);
+        let object = self.object.clone();
+        let number = state.parts_started;
         if number == MOST_PARTS {
             return Err(ErrorKind::FileTooLarge.into());
         }
@@ -91,7 +92,8 @@ impl Upload {
             Some(id) => id.clone(),
             None => wait(object.bucket.request(|o| async move { o.create_multipart(path).await }))?,
         };
-        (state.id, state.parts_started) = (Some(id.clone()), number + 1);
+        state.id = Some(id.clone());
+        state.parts_started = number + 1;
         let slot =
             wait(async { self.slots.clone().acquire_owned().await.map_err(io::Error::other) })?;
         Self::join_parts(state, |task| task.0.is_finished())?;
@@ -145,15 +147,17 @@ impl Upload {
             self.start_part(state)?;
         }
         Self::join_parts(state, |_| true)?;
-        let (mut parts, id) =
-            (std::mem::take(&mut state.uploaded), &state.id.clone().unwrap_or_default());
+        let mut parts = std::mem::take(&mut state.uploaded);
+        let id = &state.id.clone().unwrap_or_default();
         parts.sort_unstable_by_key(|(number, _)| *number);
         let parts: Vec<_> = parts.into_iter().map(|(_, part)| part).collect();
         // Completing takes no condition.
         if self.if_exists == IfExists::Fail && optional(self.object.head())?.is_some() {
             return Err(ErrorKind::AlreadyExists.into());
         }
-        let (mut retries, path, parts) = (self.object.bucket.retries(), &self.object.path, &parts);
+        let mut retries = self.object.bucket.retries();
+        let path = &self.object.path;
+        let parts = &parts;
         let completed = wait(retries.until_done(|objects| async move {
             objects.complete_multipart(path, id, parts.clone()).await
         }));
@@ -202,7 +206,9 @@ impl Drop for Upload {
     fn drop(&mut self) {
         let State { id: Some(id), tasks, .. } = self.state.get_mut() else { return };
         tasks.clear();
-        let (bucket, path, id) = (Arc::clone(&self.object.bucket), &self.object.path, &*id);
+        let bucket = Arc::clone(&self.object.bucket);
+        let path = &self.object.path;
+        let id = &*id;
         let _ = Stop::briefly(|| {
             wait(bucket.request(|objects| async move { objects.abort_multipart(path, id).await }))
         });

@@ -50,7 +50,8 @@ pub(super) fn in_boxes(
 /// Cuts along one axis into parts of up to `size` elements, or else as little over as `edges` allow.
 fn split(region: &Region, axis: usize, edges: Option<&[usize]>, size: usize) -> Vec<Region> {
     let (mut start, length) = (region.start()[axis], region.shape()[axis]);
-    let (end, step) = (start + length, (size / (region.len() / length)).clamp(1, length));
+    let end = start + length;
+    let step = (size / (region.len() / length)).clamp(1, length);
     let mut parts = Vec::new();
     while start < end {
         let stop = match edges {
@@ -85,39 +86,41 @@ mod tests {
     }
 
     proptest! {
-        #[test]
-        fn parts_cover_the_array_once_and_fit(
-            axes in prop::collection::vec((0..9usize, 1..9usize, 1..4usize), 0..4),
-            usual in 1..60usize,
-            spare in 0..60usize,
-        ) {
-            let shape: Vec<_> = axes.iter().map(|axis| axis.0).collect();
-            let (whole, sizes) = (Region::whole(&shape), Sizes { usual, most: usual + spare });
-            let source = every(axes.iter().map(|axis| (axis.0, axis.1)));
-            let allowed = every(axes.iter().map(|axis| (axis.0, axis.2)));
-            let covered = |parts: &[Region]| -> Vec<_> {
-                parts.iter().flat_map(|part| positions(part, &shape)).collect()
-            };
+            #[test]
+            fn parts_cover_the_array_once_and_fit(
+                axes in prop::collection::vec((0..9usize, 1..9usize, 1..4usize), 0..4),
+                usual in 1..60usize,
+                spare in 0..60usize,
+            ) {
+                let shape: Vec<_> = axes.iter().map(|axis| axis.0).collect();
+    let whole = Region::whole(&shape);
+    let sizes = Sizes { usual, most: usual + spare };
+                let source = every(axes.iter().map(|axis| (axis.0, axis.1)));
+                let allowed = every(axes.iter().map(|axis| (axis.0, axis.2)));
+                let covered = |parts: &[Region]| -> Vec<_> {
+                    parts.iter().flat_map(|part| positions(part, &shape)).collect()
+                };
 
-            let parts = in_order(&whole, &source, sizes);
-            prop_assert_eq!(covered(&parts), Vec::from_iter(0..whole.len()));
-            prop_assert!(parts.iter().all(|part| part.len() <= sizes.most));
+                let parts = in_order(&whole, &source, sizes);
+                prop_assert_eq!(covered(&parts), Vec::from_iter(0..whole.len()));
+                prop_assert!(parts.iter().all(|part| part.len() <= sizes.most));
 
-            let parts = in_boxes(&whole, &source, Some(&allowed), sizes);
-            let mut found = covered(&parts);
-            found.sort_unstable();
-            prop_assert_eq!(found, Vec::from_iter(0..whole.len()));
-            let unit: usize = axes.iter().map(|axis| axis.2).product();
-            for part in parts {
-                prop_assert!(part.len() <= sizes.most.max(unit));
-                prop_assert!(part.start().iter().zip(&allowed).all(|(at, all)| all.contains(at)));
+                let parts = in_boxes(&whole, &source, Some(&allowed), sizes);
+                let mut found = covered(&parts);
+                found.sort_unstable();
+                prop_assert_eq!(found, Vec::from_iter(0..whole.len()));
+                let unit: usize = axes.iter().map(|axis| axis.2).product();
+                for part in parts {
+                    prop_assert!(part.len() <= sizes.most.max(unit));
+                    prop_assert!(part.start().iter().zip(&allowed).all(|(at, all)| all.contains(at)));
+                }
             }
         }
-    }
 
     #[test]
     fn a_block_that_fits_is_not_cut() {
-        let (source, sizes) = ([vec![0], vec![0, 4]], Sizes { usual: 8, most: 40 });
+        let source = [vec![0], vec![0, 4]];
+        let sizes = Sizes { usual: 8, most: 40 };
         let parts = in_boxes(&Region::whole(&[10, 8]), &source, None, sizes);
         assert_eq!(parts, [Region::new([0..10, 0..4]), Region::new([0..10, 4..8])]);
     }

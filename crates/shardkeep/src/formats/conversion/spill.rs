@@ -119,8 +119,10 @@ impl<'a> Spill<'a> {
         buffer: &mut Buffer,
         reading: &Reading<'_>,
     ) -> Result<Vec<SuppliedBlock>> {
-        let (array, dtype) = (plan.array, self.source.contents().arrays[plan.array].dtype);
-        let (mut blocks, mut piece) = (Vec::new(), vec![0; PIECE]);
+        let array = plan.array;
+        let dtype = self.source.contents().arrays[plan.array].dtype;
+        let mut blocks = Vec::new();
+        let mut piece = vec![0; PIECE];
         for region in &plan.boxes {
             let size = region.len() * dtype.size();
             if buffer.len() < size {
@@ -137,7 +139,8 @@ impl<'a> Spill<'a> {
                     let piece = &mut piece[..region.len() * dtype.size()];
                     view.gather(buffer, &region, piece);
                     (&*file.file).write_all(piece).map_err(cannot_spill)?;
-                    let (offset, hash) = (file.size, Some(Hash::of(piece)));
+                    let offset = file.size;
+                    let hash = Some(Hash::of(piece));
                     blocks.push(SuppliedBlock { array, region, file: array, offset, hash });
                     file.size += piece.len() as u64;
                 }
@@ -164,10 +167,12 @@ fn plan(
     if first == last {
         return None;
     }
-    let (info, edges) = (&source.contents().arrays[array], source.edges(array));
+    let info = &source.contents().arrays[array];
+    let edges = source.edges(array);
     let counts: Vec<_> = edges.iter().map(Vec::len).collect();
     let numbers = Grid::over(Region::whole(&counts), &vec![1; counts.len()]);
-    let (mut last_reader, mut repeats) = (HashMap::new(), 0usize);
+    let mut last_reader = HashMap::new();
+    let mut repeats = 0usize;
     for (batch, region) in needs {
         let touched = region.ranges().zip(&edges).map(|(range, edges)| {
             let before = |index| edges.partition_point(|&edge| edge < index);
@@ -247,7 +252,8 @@ struct Copies(Mutex<HashMap<usize, (SpillFile, Vec<SuppliedBlock>)>>);
 
 impl Supplier for Copies {
     fn blocks(&self, wanted: &[(usize, &Region)]) -> Result<Vec<SuppliedBlock>> {
-        let (copies, mut by_array) = (self.0.lock(), BTreeMap::<_, Vec<_>>::new());
+        let copies = self.0.lock();
+        let mut by_array = BTreeMap::<_, Vec<_>>::new();
         wanted.iter().for_each(|&(array, region)| by_array.entry(array).or_default().push(region));
         let mut found = Vec::new();
         for (array, regions) in by_array {

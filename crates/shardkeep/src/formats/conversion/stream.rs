@@ -106,7 +106,8 @@ impl<const N: usize> Stream<'_, N> {
     }
 
     fn batches<'p>(&self, parts: &'p [Part<N>]) -> impl Iterator<Item = &'p [Part<N>]> {
-        let (usual, mut rest) = (self.memory.sizes(1).usual, parts);
+        let usual = self.memory.sizes(1).usual;
+        let mut rest = parts;
         std::iter::from_fn(move || {
             let mut bytes = 0;
             let fitting = rest.iter().take_while(|part| {
@@ -128,7 +129,8 @@ impl<const N: usize> Stream<'_, N> {
             parts.iter().map(|part| (part, std::array::from_fn(|_| Buffer::default()))).collect();
         for (side, source) in spills.iter().enumerate() {
             let targets = batch.iter_mut().map(|(part, buffers)| {
-                let (ReadAs { array, dtype }, bytes) = (part.arrays[side], &mut buffers[side]);
+                let ReadAs { array, dtype } = part.arrays[side];
+                let bytes = &mut buffers[side];
                 *bytes =
                     arena.allocate(part.region.len() * dtype.size()).map_err(Error::resources)?;
                 Ok(Target { array, region: part.region.clone(), dtype, bytes })
@@ -147,7 +149,8 @@ impl Conversion<'_> {
         array: usize,
         allowed: Option<&cut::Edges>,
     ) -> impl Iterator<Item = Part<1>> + use<> {
-        let (info, edges) = (self.info(array), self.source.edges(array));
+        let info = self.info(array);
+        let edges = self.source.edges(array);
         let sizes = self.memory.sizes(info.dtype.size());
         let regions = match allowed {
             None => cut::in_order(&info.region(), &edges, sizes),
@@ -164,7 +167,8 @@ impl Conversion<'_> {
         consume: impl FnMut(Batch<'_, 1>) -> Result<()>,
     ) -> Result<()> {
         let Self { source, memory, monitor, .. } = *self;
-        let (casting, scratch) = (self.options.casting, self.scratch.as_deref());
+        let casting = self.options.casting;
+        let scratch = self.scratch.as_deref();
         Stream { sources: [source], casting, memory, monitor, scratch }.run(parts, consume)
     }
 }
@@ -190,7 +194,8 @@ pub fn scan<const N: usize>(
     monitor: &Monitor,
     visit: impl Fn(usize, [&[u8]; N]) + Sync,
 ) -> Result<()> {
-    let (memory, mut parts) = (MemorySplit::new(memory_limit)?, Vec::new());
+    let memory = MemorySplit::new(memory_limit)?;
+    let mut parts = Vec::new();
     for (side, source) in sources.iter().enumerate() {
         source
             .ensure_plausible(&Vec::from_iter(wanted.iter().map(|part| part.arrays[side].array)))?;
@@ -213,7 +218,8 @@ pub fn scan<const N: usize>(
             let runs = batch
                 .iter()
                 .flat_map(|item @ (part, _)| starts(part).map(move |start| (item, start)));
-            let (runs, next) = (runs.collect::<Vec<_>>(), AtomicUsize::new(0));
+            let runs = runs.collect::<Vec<_>>();
+            let next = AtomicUsize::new(0);
             let threads = memory.quarter.threads.min(memory.quarter.memory / RUN_SCRATCH);
             ThreadGroup::new(monitor).run(threads.min(runs.len()), "sk-scan", |group| {
                 while let Some(&((part, buffers), start)) = runs.get(next.fetch_add(1, Relaxed)) {

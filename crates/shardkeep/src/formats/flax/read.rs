@@ -22,11 +22,13 @@ const FLAX_PLACEHOLDER: &str = "//GDAPlaceholder:";
 /// The file's tree, in which each TensorStore spec has given way to the array that it describes.
 pub(crate) fn document(builder: &mut Builder, file: &str) -> Result<Tree<usize>> {
     builder.watch(file);
-    let (files, mut scratch) = (&builder.files, Buffer::default());
+    let files = &builder.files;
+    let mut scratch = Buffer::default();
     let mut reader = files.open_needed(file)?;
     let start = files.start(file, &mut *reader)?;
     // Reading up to `read_gap` bytes ahead costs less than another request.
-    let (size, window) = (reader.size(), (files.tuning().read_gap as usize).max(16 << 10));
+    let size = reader.size();
+    let window = (files.tuning().read_gap as usize).max(16 << 10);
     let mut stream = Stream::new(&mut *reader, &mut scratch, 0..size, window);
     let decoded = Document::decode(&mut stream, size);
     stream.finish().during("read", files, file)?;

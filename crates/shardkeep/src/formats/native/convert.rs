@@ -14,7 +14,9 @@ use crate::runtime::{Monitor, POLL};
 use crate::{Error, Result};
 
 pub(crate) fn write(conversion: &Conversion<'_>, store: Folder) -> Result<u64> {
-    let (mut specs, mut layouts, mut arrays) = (Vec::new(), Vec::new(), Vec::new());
+    let mut specs = Vec::new();
+    let mut layouts = Vec::new();
+    let mut arrays = Vec::new();
     let numbered = conversion.tree.map(&mut |&array| {
         specs.push(ArraySpec {
             info: conversion.info(array),
@@ -47,8 +49,8 @@ pub(crate) fn write(conversion: &Conversion<'_>, store: Folder) -> Result<u64> {
 /// Keeps the source's shards and sharding, so that equal data has equal tiles, and `show` can print
 /// how the array was sharded.
 fn layout(conversion: &Conversion<'_>, array: usize) -> Layout {
-    let (shape, split) =
-        (&conversion.source.contents().arrays[array].shape, conversion.source.layout(array));
+    let shape = &conversion.source.contents().arrays[array].shape;
+    let split = conversion.source.layout(array);
     let mut grid = Dims::new();
     // A source that records no sharding gives its chunks as shards, and those may be tiny.
     if split.sharding.is_some() || !split.holders.is_empty() {

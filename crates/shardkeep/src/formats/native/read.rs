@@ -100,9 +100,11 @@ impl Native {
         cache: &'a mut Option<OpenIndex>,
         choose: impl FnOnce(&Index) -> Vec<usize>,
     ) -> Result<&'a OpenIndex> {
-        let (store, name) = (&self.store, self.index_name(process));
+        let store = &self.store;
+        let name = self.index_name(process);
         let damaged = |error| Error::decoding(store, &name, error);
-        let (mut reader, mut scratch) = (None, Buffer::default());
+        let mut reader = None;
+        let mut scratch = Buffer::default();
         let mut read = |range| -> Result<Vec<u8>> {
             let reader = match &mut reader {
                 Some(reader) => reader,
@@ -238,10 +240,12 @@ impl Native {
 
 impl Catalog for Native {
     fn blocks(&self, wanted: &[(usize, &Region)], threads: usize) -> Result<Blocks> {
-        let (manifest, found) = (&self.root.manifest, Mutex::new(Blocks::default()));
+        let manifest = &self.root.manifest;
+        let found = Mutex::new(Blocks::default());
         // The array that uses each record. If several could share one, a small index could make a
         // load of any size.
-        let (mut users, mut misused) = (HashMap::with_capacity(wanted.len()), None);
+        let mut users = HashMap::with_capacity(wanted.len());
+        let mut misused = None;
         let mut tiles = wanted.iter().flat_map(|&(array, region)| {
             manifest.tiling(array).into_overlapping(region).map(move |tile| (array, tile))
         });

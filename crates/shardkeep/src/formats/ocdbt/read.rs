@@ -90,7 +90,8 @@ impl Database {
         if let Some(loaded) = &*slot {
             return Ok(Arc::clone(loaded));
         }
-        let (files, Extent { file, range, .. }) = (&self.files, self.extent(place));
+        let files = &self.files;
+        let Extent { file, range, .. } = self.extent(place);
         let bytes = files.read_range(&file, &mut *files.open_needed(&file)?, range)?;
         let node = Node::decode(&bytes, place).map_err(|error| files.undecodable(&file, error))?;
         self.charge(spent, bytes.len().max(node.footprint))?;
@@ -113,7 +114,8 @@ impl Database {
             match &at.node.entries[entry] {
                 Entry::Child { node, shared } => {
                     let Some(rest) = key.strip_prefix(&found[..*shared]) else { break };
-                    (key, at) = (rest, self.child(&at, entry, node)?);
+                    key = rest;
+                    at = self.child(&at, entry, node)?;
                 }
                 _ if found != key => break,
                 Entry::Indirect(place) => return Ok(Some(self.extent(place))),
@@ -131,7 +133,8 @@ impl Database {
 
     /// Visits every key, ascending.
     pub fn walk(&self, visit: &mut impl FnMut(&[u8])) -> Result<()> {
-        let (mut nodes, spent) = (limits::NODES, AtomicUsize::new(0));
+        let mut nodes = limits::NODES;
+        let spent = AtomicUsize::new(0);
         self.root()?.map_or(Ok(()), |root| self.walk_from(&root, &[], &mut nodes, &spent, visit))
     }
 

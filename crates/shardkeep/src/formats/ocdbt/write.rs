@@ -179,7 +179,8 @@ mod tests {
             database.values.insert(key.into(), Value::Bytes(vec![1]));
             Ok(())
         };
-        let (mut rivals, mut pauses) = (0..losses, Vec::new());
+        let mut rivals = 0..losses;
+        let mut pauses = Vec::new();
         let change = |database: &mut Database| {
             if let Some(rival) = rivals.next() {
                 let key = rival.to_string();

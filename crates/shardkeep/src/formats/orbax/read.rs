@@ -68,10 +68,12 @@ fn items(
     writer: Writer,
 ) -> Result<Tree<usize>> {
     let files = builder.files.clone();
-    let (mut children, mut trees) = (Vec::new(), Vec::new());
+    let mut children = Vec::new();
+    let mut trees = Vec::new();
     for (name, inner) in item_folders(&files, names, step, writer)? {
         check_marked_files(&files, name, &inner)?;
-        let (is_tree, listed) = (holds_tree(&files, name, &inner)?, step.items.get(name).copied());
+        let is_tree = holds_tree(&files, name, &inner)?;
+        let listed = step.items.get(name).copied();
         if name == "metrics" && inner.has("metrics") && !is_tree {
             builder.notes.metrics =
                 files.decode(orbax::METRICS, orbax::metrics)?.unwrap_or_default();
@@ -187,7 +189,8 @@ fn unknown(
     names: &Listing,
     depth: usize,
 ) -> Result<Tree<usize>> {
-    let (files, mut children) = (builder.files.clone(), Vec::new());
+    let files = builder.files.clone();
+    let mut children = Vec::new();
     if depth == DEEPEST {
         let folder = printable(folder);
         return Err(Error::unsupported(format!(

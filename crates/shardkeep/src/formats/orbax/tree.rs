@@ -141,7 +141,8 @@ impl Opener<'_> {
         if leaves.is_empty() {
             return Ok(Vec::new());
         }
-        let (keys, files) = (self.keys(described.use_ocdbt)?, self.builder.files.clone());
+        let keys = self.keys(described.use_ocdbt)?;
+        let files = self.builder.files.clone();
         let version = if described.use_zarr3 { Version::V3 } else { Version::V2 };
         let zarrs = self.builder.in_parallel(leaves, |leaf| {
             let name = leaf.name();
@@ -159,7 +160,8 @@ impl Opener<'_> {
         let mut uses = HashMap::<_, usize>::new();
         zarrs.iter().for_each(|zarr| *uses.entry(zarr.prefix.clone()).or_default() += 1);
         let add = |(leaf, mut zarr): (&&Leaf, Zarr)| {
-            let (mut info, sharding) = (zarr.info(), shardings.remove(&zarr.prefix));
+            let mut info = zarr.info();
+            let sharding = shardings.remove(&zarr.prefix);
             if let Some(name) = implementations.remove(&zarr.prefix) {
                 info.role = Role::PrngKey(name);
             }
@@ -183,7 +185,8 @@ impl Opener<'_> {
         let could_be =
             |z: &&Zarr| z.metadata.dtype == DType::UInt32 && !z.metadata.shape.is_empty();
         let mut open: HashSet<_> = zarrs.iter().filter(could_be).map(|z| &z.prefix).collect();
-        let (files, folder) = (&self.builder.files, self.file(orbax::ARRAY_METADATA));
+        let files = &self.builder.files;
+        let folder = self.file(orbax::ARRAY_METADATA);
         let mut found = HashMap::new();
         let names =
             if open.is_empty() { None } else { files.listing(&folder)? }.unwrap_or_default();

@@ -15,7 +15,8 @@ use crate::formats::signatures;
 
 fn header(files: &ReadFolder, file: &str) -> Result<Header> {
     let mut reader = files.open_needed(file)?;
-    let (size, start) = (reader.size(), files.start(file, &mut *reader)?);
+    let size = reader.size();
+    let start = files.start(file, &mut *reader)?;
     let damaged = |error| {
         signatures::refuse(files, file, &start).unwrap_or_else(|| files.undecodable(file, error))
     };
@@ -25,7 +26,8 @@ fn header(files: &ReadFolder, file: &str) -> Result<Header> {
 
 pub(crate) fn open(builder: &mut Builder, file: &str) -> Result<Tree<usize>> {
     builder.watch(file);
-    let (Header { tensors, metadata }, file) = (header(&builder.files, file)?, Arc::from(file));
+    let Header { tensors, metadata } = header(&builder.files, file)?;
+    let file = Arc::from(file);
     builder.notes.metadata = metadata;
     let tensors = tensors.into_iter();
     Ok(Tree::dict(
@@ -40,7 +42,8 @@ pub(crate) fn open_index(builder: &mut Builder, name: &str) -> Result<Tree<usize
     let shards = BTreeSet::from_iter(index.tensors.iter().map(|(_, file)| file.as_str()));
     let shards = Vec::from_iter(shards);
     // An index can name one file in many ways.
-    let (files, tensors) = (&builder.files, AtomicUsize::new(0));
+    let files = &builder.files;
+    let tensors = AtomicUsize::new(0);
     let headers = builder.in_parallel(&shards, |file| {
         let mut header = header(files, file)?;
         if tensors.fetch_add(header.tensors.len(), Relaxed) > limits::NODES {
@@ -94,7 +97,8 @@ fn only_copy(builder: &mut Builder, index: &str, copies: Vec<(Arc<str>, RawArray
         Ok([(file, array)]) => builder.add_raw(&file, array),
         Err(copies) => {
             let files = abridge(copies.iter().map(|(file, _)| printable(file)), copies.len(), 3);
-            let (files, index) = (files.join(" and "), printable(index));
+            let files = files.join(" and ");
+            let index = printable(index);
             builder.add_unreadable(ArrayInfo::lost(format!(
                 "is in {files}, and {index} does not say which of them counts"
             )))

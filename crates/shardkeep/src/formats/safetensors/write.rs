@@ -38,8 +38,8 @@ impl Shard {
 
 pub(crate) fn write(conversion: &Conversion<'_>, target: ConvertTarget) -> Result<u64> {
     let mut refusals = Refusals::default();
-    let (tensors, metadata) =
-        (tensors(conversion, &mut refusals), metadata(conversion, &mut refusals));
+    let tensors = tensors(conversion, &mut refusals);
+    let metadata = metadata(conversion, &mut refusals);
     refusals.check(Format::Safetensors)?;
     let default = if target.file.is_some() { u64::MAX } else { DEFAULT_SHARD_SIZE };
     let shards = shards(tensors, &metadata, conversion.options.max_shard_size.unwrap_or(default))?;
@@ -73,9 +73,11 @@ pub(crate) fn write(conversion: &Conversion<'_>, target: ConvertTarget) -> Resul
 }
 
 fn tensors(conversion: &Conversion<'_>, refusals: &mut Refusals) -> Vec<Tensor> {
-    let (mut tensors, mut names) = (Vec::new(), HashSet::new());
+    let mut tensors = Vec::new();
+    let mut names = HashSet::new();
     conversion.tree.walk(&mut |path, node| {
-        let (path, mut refuse) = (KeyPath(path), |path, what: &str| refusals.leaf(path, what));
+        let mut refuse = |path, what: &str| refusals.leaf(path, what);
+        let path = KeyPath(path);
         if !node.is_leaf() {
             return true;
         }
@@ -143,7 +145,9 @@ fn shards(
     metadata: &BTreeMap<String, String>,
     size: u64,
 ) -> Result<Vec<Shard>> {
-    let (mut groups, mut group, mut used) = (Vec::new(), Vec::new(), 0u64);
+    let mut groups = Vec::new();
+    let mut group = Vec::new();
+    let mut used = 0u64;
     for tensor in tensors {
         let nbytes = tensor.info.nbytes() as u64;
         if used > 0 && used.saturating_add(nbytes) > size {
@@ -207,7 +211,8 @@ fn write_folder(
     shards: &[Shard],
     taken: &[String],
 ) -> Result<u64> {
-    let (store, replace) = (claim.store(), conversion.options.overwrite);
+    let store = claim.store();
+    let replace = conversion.options.overwrite;
     let is_model =
         |name: &&String| [WHOLE, INDEX].contains(&name.as_str()) || encode::is_shard_name(name);
     for name in taken.iter().filter(is_model) {
@@ -252,7 +257,8 @@ fn write_files(
     shards: &[Shard],
     names: &[String],
 ) -> Result<u64> {
-    let (mut segments, mut parts) = (Vec::new(), Vec::new());
+    let mut segments = Vec::new();
+    let mut parts = Vec::new();
     for (shard, name) in shards.iter().zip(names) {
         segments.extend([Segment::Open(shard, name), Segment::Write(&shard.header)]);
         for tensor in &shard.tensors {
@@ -265,7 +271,9 @@ fn write_files(
             }
         }
     }
-    let (mut segments, mut file, mut written) = (segments.into_iter(), None::<NewFile<'_>>, 0);
+    let mut segments = segments.into_iter();
+    let mut file = None::<NewFile<'_>>;
+    let mut written = 0;
     // Takes the segments up to the next copy, and makes that of `copied`.
     let mut proceed = |copied: &[u8]| {
         for segment in segments.by_ref() {

@@ -145,7 +145,8 @@ impl Search<'_> {
                 break;
             }
             if depth == DEEPEST {
-                let (place, folder) = (self.builder.files.to_string(), printable(folder));
+                let place = self.builder.files.to_string();
+                let folder = printable(folder);
                 return Err(Error::unsupported(format!(
                     "{place}: {folder} is nested too deep: arrays may lie in up to {DEEPEST} nested folders"
                 )));

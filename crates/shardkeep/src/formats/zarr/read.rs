@@ -69,7 +69,8 @@ impl Zarr {
         let element = metadata.fill_value.clone().unwrap_or_else(|| vec![0; size]);
         let fill =
             Extent { file: key.into(), range: 0..size as u64, content: Some(element.into()) };
-        let (keys, prefix) = (keys.clone(), prefix.into());
+        let keys = keys.clone();
+        let prefix = prefix.into();
         Ok(Some(Self { keys, prefix, metadata: Arc::new(metadata), absent, fill }))
     }
 
@@ -111,7 +112,8 @@ impl Zarr {
         let Some(sharding) = &self.metadata.sharding else {
             return self.add(chunk, &key, extent, wanted, out).map(|()| None);
         };
-        let (inner, length) = (Grid::over(chunk, &sharding.chunks), extent.length());
+        let inner = Grid::over(chunk, &sharding.chunks);
+        let length = extent.length();
         let damaged = |error: shardkeep_format::FormatError| self.damaged(&key, &extent, error);
         let range = sharding.index_range(inner.count(), length).map_err(damaged)?;
         let place = extent.part(range);
@@ -144,7 +146,8 @@ impl Zarr {
             });
             return Ok(());
         }
-        let (item_size, found) = (self.metadata.dtype.size(), extent.length());
+        let item_size = self.metadata.dtype.size();
+        let found = extent.length();
         let size = (region.len() * item_size) as u64;
         if found != size {
             return Err(self.damaged(
@@ -166,7 +169,8 @@ impl Zarr {
     }
 
     fn damaged(&self, key: &str, extent: &Extent, why: impl ToString) -> crate::Error {
-        let (files, why) = (&self.keys.files, why.to_string());
+        let files = &self.keys.files;
+        let why = why.to_string();
         match (&self.keys.database, files.open_if_there(&extent.file)) {
             (None, Ok(Some(mut file))) => {
                 files.damaged(&extent.file, &unless_pointer(&mut *file, why))

@@ -29,7 +29,8 @@ impl ShardIndexes {
         places: impl Iterator<Item = Result<Option<Extent>>>,
         threads: usize,
     ) -> Result<Self> {
-        let (mut wanted, mut held) = (Vec::new(), 0u64);
+        let mut wanted = Vec::new();
+        let mut held = 0u64;
         for place in places {
             let Some(Some(place)) = unless_damaged(place)? else { continue };
             held = held.saturating_add(place.length());
@@ -40,7 +41,8 @@ impl ShardIndexes {
             wanted.extend(content.is_none().then_some(FileRange { file, range }));
         }
         wanted.sort_unstable_by(|a, b| (&a.file, a.range.start).cmp(&(&b.file, b.range.start)));
-        let (mut groups, mut rest) = (Vec::new(), &wanted[..]);
+        let mut groups = Vec::new();
+        let mut rest = &wanted[..];
         while let [FileRange { file, range: first }, others @ ..] = rest {
             let near = others
                 .iter()
@@ -50,7 +52,8 @@ impl ShardIndexes {
             rest = later;
         }
         let found = map_in_parallel(&groups, threads, |group| {
-            let (file, start) = (&group[0].file, group[0].range.start);
+            let file = &group[0].file;
+            let start = group[0].range.start;
             let end = group.iter().fold(start, |end, place| end.max(place.range.end));
             let read = || files.read_range(file, &mut *files.open_needed(file)?, start..end);
             let Some(bytes) = unless_damaged(read())? else { return Ok(Vec::new()) };

@@ -359,7 +359,8 @@ impl<'a> Planner<'a> {
         };
         // Leaves go in first, so that a `None` or an empty container gives way to them.
         let (leaves, others): (Vec<_>, Vec<_>) = (0..all.len()).partition(|&i| all[i].1.is_leaf());
-        let (mut draft, mut owners) = (PartialTree::default(), HashMap::new());
+        let mut draft = PartialTree::default();
+        let mut owners = HashMap::new();
         for i in leaves {
             let steps = &all[i].0;
             if steps.len() > limits::DEPTH {

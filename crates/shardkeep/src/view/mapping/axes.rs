@@ -80,7 +80,9 @@ pub(super) fn factors(side: &Side) -> impl Iterator<Item = &str> {
 }
 
 fn parse_side(text: &str) -> Result<Side, String> {
-    let (mut side, mut open, mut seen) = (Side::new(), None::<Group>, BTreeSet::new());
+    let mut side = Side::new();
+    let mut open = None::<Group>;
+    let mut seen = BTreeSet::new();
     let spaced = text.replace('(', " ( ").replace(')', " ) ");
     for word in spaced.split_whitespace() {
         match (word, &mut open) {

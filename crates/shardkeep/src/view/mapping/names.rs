@@ -20,7 +20,9 @@ impl Template {
         if name.len() > limits::MAPPING_NAME_BYTES {
             return Err(format!("has a name of more than {} bytes", limits::MAPPING_NAME_BYTES));
         }
-        let (mut pieces, mut text, mut rest) = (Vec::new(), String::new(), name);
+        let mut pieces = Vec::new();
+        let mut text = String::new();
+        let mut rest = name;
         while let Some(at) = rest.find(['{', '}']) {
             let (brace, after) = (&rest[at..=at], &rest[at + 1..]);
             text.push_str(&rest[..at]);

@@ -118,7 +118,8 @@ impl Rule {
         // Multiplying as the elements will be makes `offset` itself come back as exactly zero.
         inverse.offset = self.written.offset.map(|offset| -offset * inverse.scale.unwrap_or(1.0));
         Self::compile(&inverse).map_err(|why| {
-            let (rule, why) = (&self.written, printable(&why));
+            let rule = &self.written;
+            let why = printable(&why);
             Error::mismatch(format!("the rule {rule} has no inverse: read backwards, it {why}."))
         })
     }

@@ -189,10 +189,13 @@ fn read_profile(name: &str, environment: &Pairs) -> Option<Section> {
 
 /// An entry that is indented under `s3 =` gets a name such as `s3.endpoint_url`.
 fn section(text: &str, title: &str) -> Option<Section> {
-    let (mut found, mut is_inside, mut group) = (None::<Section>, false, None);
+    let mut found = None::<Section>;
+    let mut is_inside = false;
+    let mut group = None;
     for line in text.lines().filter(|line| !line.trim_start().starts_with(['#', ';'])) {
         if let Some((heading, _)) = line.trim().strip_prefix('[').and_then(|l| l.split_once(']')) {
-            (is_inside, group) = (heading.split_whitespace().eq(title.split_whitespace()), None);
+            is_inside = heading.split_whitespace().eq(title.split_whitespace());
+            group = None;
             if is_inside {
                 found.get_or_insert_default();
             }

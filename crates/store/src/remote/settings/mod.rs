@@ -130,7 +130,8 @@ impl Settings {
                 name.starts_with(other.prefix) && (other.canonical)(name).is_some()
             }) => {}
             None => {
-                let (name, scheme) = (name.escape_debug(), self.cloud.scheme());
+                let name = name.escape_debug();
+                let scheme = self.cloud.scheme();
                 return Err(format!(
                     "storage_options has \"{name}\", which {scheme}:// does not take"
                 ));

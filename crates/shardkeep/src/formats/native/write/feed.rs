@@ -109,7 +109,8 @@ pub(crate) fn receive<T>(group: &ThreadGroup<'_>, channel: &Receiver<T>) -> Resu
 impl Feed {
     /// Queues the tiles of `pieces` without waiting. Returns whether the save is still running.
     pub fn push(&self, pieces: impl IntoIterator<Item = Piece>) -> Result<bool> {
-        let (mut batch, mut batch_bytes) = (Batch::new(), 0);
+        let mut batch = Batch::new();
+        let mut batch_bytes = 0;
         for piece in pieces {
             let (array, tiles) = self.tiles(&piece)?;
             let item_size = piece.view.dtype().size();
@@ -130,7 +131,8 @@ impl Feed {
     }
 
     fn tiles(&self, piece: &Piece) -> Result<(usize, Vec<Tile>)> {
-        let (view, region) = (&piece.view, piece.view.region());
+        let view = &piece.view;
+        let region = piece.view.region();
         let array = self.plan.position(piece.spec).filter(|&array| {
             let info = &self.plan.manifest.arrays[array].info;
             let has_bytes = view.span() <= (*piece.bytes).as_ref().len();

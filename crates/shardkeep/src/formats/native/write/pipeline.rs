@@ -107,7 +107,9 @@ fn run(shared: Shared<'_>, batches: Receiver<Batch>) -> Result<Findings> {
             shared.group.spawn(scope, "sk-write", move || shared.write(thread, &queue));
         }
         for thread in 0..shared.sizing.workers {
-            let (batches, full, wake) = (batches.clone(), full.clone(), &wake);
+            let batches = batches.clone();
+            let full = full.clone();
+            let wake = &wake;
             let alarm = (thread < first_spare).then(|| alarm.clone());
             shared.group.spawn(scope, "sk-encode", move || {
                 if thread < first_spare || receive(&shared.group, wake)?.is_some() {

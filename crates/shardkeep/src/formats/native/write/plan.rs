@@ -75,7 +75,8 @@ impl Plan {
         order.extend(arrays_of(private));
 
         let mut table = LayoutTable::default();
-        let (mut known, mut positions) = (vec![None; layouts.len()], vec![0; specs.len()]);
+        let mut known = vec![None; layouts.len()];
+        let mut positions = vec![0; specs.len()];
         let mut arrays = Vec::with_capacity(order.len());
         for (position, &number) in order.iter().enumerate() {
             let ArraySpec { info, layout, .. } = &specs[number];
@@ -248,7 +249,8 @@ fn spread_replicas(manifest: &mut Manifest, shared: usize, processes: u32) {
     let mut starts = vec![0; totals.len()];
     for position in 0..shared {
         let array = &manifest.arrays[position];
-        let (layout, bytes) = (array.layout, shard_bytes(manifest, array));
+        let layout = array.layout;
+        let bytes = shard_bytes(manifest, array);
         let shards_each = (manifest.layouts[layout].holders.len() / processes as usize).max(1);
         let bytes_each = totals[layout] * shards_each as u128;
         let useful = (bytes_each / BYTES_PER_WRITER).max(few_writers);

@@ -39,8 +39,8 @@ impl Sizing {
             return Self::with_scratch(budget, tuning, bytes, SCRATCH);
         }
         // The pack of patches holds a part too.
-        let (memory, threads) =
-            (budget.memory - tuning.part_size, budget.threads + tuning.in_flight);
+        let memory = budget.memory - tuning.part_size;
+        let threads = budget.threads + tuning.in_flight;
         let shared = Budget { memory, threads, ..budget };
         let sizing = Self::with_scratch(shared, tuning, bytes, SCRATCH + PATCH_SCRATCH);
         let spare_workers = sizing.workers.saturating_sub(budget.threads);

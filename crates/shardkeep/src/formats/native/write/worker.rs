@@ -102,10 +102,13 @@ impl<'a> Worker<'a> {
     /// meanwhile is stored with checksums that fit it.
     fn take(&mut self, held: &HeldPiece, tile: &Tile, scratch: &mut Buffer) -> Result<Hash> {
         let Shared { plan, options, base, .. } = self.shared;
-        let (view, source) = (&held.piece.view, (*held.piece.bytes).as_ref());
-        let (dtype, size) = (view.dtype(), tile.region.len() * view.dtype().size());
+        let view = &held.piece.view;
+        let source = (*held.piece.bytes).as_ref();
+        let dtype = view.dtype();
+        let size = tile.region.len() * view.dtype().size();
         let key = TileKey { array: held.array as u32, tile: tile.number };
-        let (is_own, effort) = (tile.writer == plan.process, self.pace.effort(options.compression));
+        let is_own = tile.writer == plan.process;
+        let effort = self.pace.effort(options.compression);
 
         // A tile that will not be written needs no copy, so look first where that is likely.
         if (!is_own || base.is_some())

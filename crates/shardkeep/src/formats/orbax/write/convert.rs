@@ -168,7 +168,8 @@ fn write_arrays(
     let arrays = outline.zarr_arrays(location, conversion.options.compression != Compression::None);
     let open = |_: &_| Ok(folder.clone());
     let export = Export::begin_in(arrays, open, conversion.memory.quarter, &Arc::default())?;
-    let (mut parts, mut numbers) = (Vec::new(), Vec::new());
+    let mut parts = Vec::new();
+    let mut numbers = Vec::new();
     for (array, (_, OutputArray { info, chunks, source, .. })) in outline.arrays.iter().enumerate()
     {
         match source {

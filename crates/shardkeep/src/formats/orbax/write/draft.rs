@@ -355,7 +355,8 @@ pub(crate) fn uncommitted(folder: &Folder, present: &[String]) -> Result<Vec<Str
 
 /// The same for a conversion on a file system, where the folder is one tree.
 fn tree_files(folder: &Folder) -> Result<Vec<String>> {
-    let (present, mut found) = (folder.names()?, Vec::new());
+    let present = folder.names()?;
+    let mut found = Vec::new();
     let all = [TREE_METADATA, ARRAY_METADATA, SHARDINGS, STRINGS, MANIFEST, DATA, STEP_METADATA];
     // A local store writes the manifest under such a name first.
     let lock = format!("{MANIFEST}.__lock");

@@ -80,7 +80,8 @@ pub(super) fn plan(items: Vec<OrbaxItem>, arrays: OrbaxArrays) -> Result<(Vec<Pl
         Some(&spec) => Ok(arrays.content(spec, usual)),
         None => Ok(Content::Refused(leaves::kind(leaf).into())),
     };
-    let (mut refusals, mut planned) = (Refusals::default(), Vec::new());
+    let mut refusals = Refusals::default();
+    let mut planned = Vec::new();
     for given in items {
         given.check_names()?;
         let outline =
@@ -90,7 +91,8 @@ pub(super) fn plan(items: Vec<OrbaxItem>, arrays: OrbaxArrays) -> Result<(Vec<Pl
     refusals.without_hints().check(Format::Orbax)?;
     // The processes may have their items in any order.
     planned.sort_by(|a, b| a.given.name.cmp(&b.given.name));
-    let (mut named, mut chunks) = (Vec::new(), vec![Dims::default(); arrays.specs.len()]);
+    let mut named = Vec::new();
+    let mut chunks = vec![Dims::default(); arrays.specs.len()];
     for PlannedItem { given, outline } in &planned {
         for (name, array) in outline.iter().flat_map(|outline| &outline.arrays) {
             named.push((path::join(&given.name, name), Tree::Array(array.source)));
@@ -98,7 +100,8 @@ pub(super) fn plan(items: Vec<OrbaxItem>, arrays: OrbaxArrays) -> Result<(Vec<Pl
         }
     }
     let tree = Tree::dict(named.iter().map(|(name, leaf)| (name.as_str(), leaf.clone())));
-    let (OrbaxArrays { specs, layouts, .. }, place) = (&arrays, (arrays.process, arrays.processes));
+    let OrbaxArrays { specs, layouts, .. } = &arrays;
+    let place = (arrays.process, arrays.processes);
     let plan = Plan::with_tiles(&tree, specs, layouts, place, |spec, _| chunks[spec].clone())?;
     Ok((planned, plan))
 }
@@ -155,9 +158,10 @@ fn add_values(name: &str, tree: &Tree<usize>, values: &mut Vec<(String, String)>
 
 impl OrbaxArrays {
     fn content(&self, spec: usize, usual_bytes: usize) -> Content<usize> {
-        let (ArraySpec { info, layout, .. }, leaf) = (&self.specs[spec], &self.leaves[spec]);
-        let (dtype, shard) =
-            (leaf.dtype.unwrap_or(info.dtype), self.layouts[*layout].shard_shape(&info.shape));
+        let ArraySpec { info, layout, .. } = &self.specs[spec];
+        let leaf = &self.leaves[spec];
+        let dtype = leaf.dtype.unwrap_or(info.dtype);
+        let shard = self.layouts[*layout].shard_shape(&info.shape);
         let limit = ChunkLimit {
             bytes: usual_bytes,
             strict_bytes: leaf.chunk_bytes,
@@ -177,7 +181,8 @@ impl OrbaxArrays {
                 },
             },
         };
-        let (given_dtype, info) = (info.dtype, ArrayInfo { dtype, ..info.clone() });
+        let given_dtype = info.dtype;
+        let info = ArrayInfo { dtype, ..info.clone() };
         Content::Array(OutputArray { info, given_dtype, chunks, source: spec }, stored)
     }
 }

@@ -100,7 +100,8 @@ impl OrbaxSession {
         let draft = Draft::begin(&self.placement, self.notes.clone(), replace)?;
         let temporary = draft.as_ref().and_then(Draft::temporary_name).unwrap_or_default();
         let marker = draft.as_ref().map(|draft| draft.marker().to_owned()).unwrap_or_default();
-        (*self.temporary.lock(), *self.draft.lock()) = (temporary.clone(), draft);
+        *self.temporary.lock() = temporary.clone();
+        *self.draft.lock() = draft;
         for PlannedItem { given, outline } in &self.items {
             let folder = self.folder(&given.name);
             folder.create()?;
@@ -133,7 +134,8 @@ impl OrbaxSession {
     /// for the primary, and the bytes that it wrote.
     pub fn write(&self, mut budget: Budget, monitor: &Arc<Monitor>) -> Result<(Vec<u8>, u64)> {
         let intake = self.intake.lock().take().ok_or(Error::Cancelled)?;
-        let (mut arrays, mut folders) = (Vec::new(), HashMap::new());
+        let mut arrays = Vec::new();
+        let mut folders = HashMap::new();
         let mut positions = vec![0; self.plan.manifest.arrays.len()];
         for PlannedItem { given, outline } in &self.items {
             let Some((tree, outline)) = given.tree.as_ref().zip(outline.as_ref()) else { continue };
@@ -220,7 +222,8 @@ impl OrbaxSession {
 
     /// After a failure: lets go of all pieces.
     pub fn stop(&self) {
-        let (intake, export) = (self.intake.lock().take(), self.export.lock().take());
+        let intake = self.intake.lock().take();
+        let export = self.export.lock().take();
         drop((intake, export));
     }
 
@@ -228,7 +231,8 @@ impl OrbaxSession {
     /// last process to stop, whose writes may have made the temporary folder anew.
     pub fn abort(&self) {
         self.stop();
-        let (draft, temporary) = (self.draft.lock().take(), self.temporary.lock().clone());
+        let draft = self.draft.lock().take();
+        let temporary = self.temporary.lock().clone();
         match (draft, &self.placement) {
             (Some(draft), _) => draft.abort(),
             (None, Placement::Beside(parent, _)) => best_effort(discard(parent, &temporary)),

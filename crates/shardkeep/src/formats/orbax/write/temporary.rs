@@ -57,7 +57,8 @@ impl Temporary {
 
     /// Creates the folder. If what it replaces is private, so is the folder, from the start.
     pub fn create(&self) -> Result<()> {
-        let (folder, old) = (self.folder(), self.parent.child(&self.target));
+        let folder = self.folder();
+        let old = self.parent.child(&self.target);
         for name in ["", STEP_METADATA, ROOT] {
             folder.restrict_like(&old, name)?;
         }
@@ -74,7 +75,8 @@ impl Temporary {
 
     /// Gives the folder its name, durably, and then removes what it replaces.
     pub fn commit(&self) -> Result<()> {
-        let (parent, name) = (&self.parent, self.name());
+        let parent = &self.parent;
+        let name = self.name();
         let old = match parent.commit_folder(&name, &self.target) {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
             Err(_) if self.replace == Replace::Nothing => {
@@ -92,7 +94,9 @@ impl Temporary {
 
     /// Returns the name that the old checkpoint has afterwards.
     fn swap_in(&self) -> Result<String> {
-        let (parent, name, target) = (&self.parent, self.name(), &self.target);
+        let parent = &self.parent;
+        let name = self.name();
+        let target = &self.target;
         self.replace.check(&parent.child(target))?;
         match parent.exchange(&name, target) {
             Err(error) if error.kind() == ErrorKind::Unsupported => {}

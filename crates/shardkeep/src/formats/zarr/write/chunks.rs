@@ -70,7 +70,8 @@ impl Export {
         }
         let mut workload = Workload { chunks: chunks.len(), ..Workload::default() };
         for chunk in &chunks {
-            let (array, size) = (&self.arrays[chunk.array], self.size(chunk));
+            let array = &self.arrays[chunk.array];
+            let size = self.size(chunk);
             match self.kvstores[array.kvstore].config {
                 Some(_) => workload.database_bytes += size,
                 None => workload.files += 1,
@@ -130,7 +131,8 @@ impl Export {
     fn chunks(&self, pieces: Vec<ZarrPiece>) -> Result<Vec<PendingChunk>> {
         let mut chunks = BTreeMap::new();
         for piece in pieces.into_iter().map(Arc::new) {
-            let (view, region) = (&piece.view, piece.view.region());
+            let view = &piece.view;
+            let region = piece.view.region();
             let array = self.arrays.get(piece.array).filter(|array| {
                 let has_bytes = view.span() <= (*piece.bytes).as_ref().len();
                 has_bytes
@@ -151,7 +153,8 @@ impl Export {
             }
         }
         for chunk in chunks.values() {
-            let (array, region) = (&self.arrays[chunk.array], &chunk.region);
+            let array = &self.arrays[chunk.array];
+            let region = &chunk.region;
             let within = |other: &Region| region.intersect(other).map_or(0, |part| part.len());
             let given: usize = chunk.pieces.iter().map(|piece| within(piece.view.region())).sum();
             if given != within(&Region::whole(&array.metadata.shape)) {
@@ -172,8 +175,8 @@ impl Export {
     ) -> Result<()> {
         let array = &self.arrays[chunk.array];
         let PlannedArray { kvstore: number, metadata, effort, cast, .. } = array;
-        let (kvstore, key) =
-            (&self.kvstores[*number], array.key(&metadata.chunk_key(chunk.region.start())));
+        let kvstore = &self.kvstores[*number];
+        let key = array.key(&metadata.chunk_key(chunk.region.start()));
         if worker
             .data_file
             .as_ref()
@@ -202,10 +205,8 @@ impl Export {
         };
         let pieces: Vec<_> =
             chunk.pieces.iter().map(|piece| (&piece.view, (*piece.bytes).as_ref())).collect();
-        let (elements, offset) = (
-            Elements { metadata, effort, pieces: &pieces, cast: cast.as_deref() },
-            spool.position(),
-        );
+        let elements = Elements { metadata, effort, pieces: &pieces, cast: cast.as_deref() };
+        let offset = spool.position();
         let encode = |out: &mut dyn Write| worker.encoder.encode(elements, &chunk.region, out);
         spool::append(&mut spool, context.cores, context.group, encode)
             .map_err(|error| explain(error, array))?;

@@ -55,7 +55,8 @@ impl Export {
             }
             let own = batch.into_iter().filter(|(_, tile)| tile.writer == plan.process);
             let chunks = own.map(|(held, tile)| {
-                let (array, view) = (by_position[held.array], held.piece.view.clone());
+                let array = by_position[held.array];
+                let view = held.piece.view.clone();
                 let piece = Arc::new(ZarrPiece { array, view, bytes: held });
                 PendingChunk { array, region: self.chunk_of(array, &tile), pieces: vec![piece] }
             });

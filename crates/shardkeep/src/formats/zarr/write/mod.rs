@@ -164,11 +164,14 @@ impl Export {
         budget: Budget,
         monitor: &Arc<Monitor>,
     ) -> Result<Self> {
-        let (mut arrays, mut kvstores) = (Vec::new(), Vec::<KvStore>::new());
-        let (mut numbers, mut casts, mut taken) = (HashMap::new(), HashMap::new(), HashSet::new());
+        let mut arrays = Vec::new();
+        let mut kvstores = Vec::<KvStore>::new();
+        let mut numbers = HashMap::new();
+        let mut casts = HashMap::new();
+        let mut taken = HashSet::new();
         for given in given {
-            let (ZarrPlace { location, prefix }, document) =
-                (&given.place, given.document.as_bytes());
+            let ZarrPlace { location, prefix } = &given.place;
+            let document = given.document.as_bytes();
             let malformed = |what: &str, error| match error {
                 FormatError::Damaged(why) => {
                     Error::mismatch(format!("the {what} for {location} {why}"))

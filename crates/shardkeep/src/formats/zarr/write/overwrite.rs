@@ -154,7 +154,8 @@ impl Export {
     pub(super) fn switch_back(&self) {
         let replaced = self.kvstores_where(|kvstore| kvstore.outdated_side().is_some());
         let restore = |kvstore: &KvStore| {
-            let (array, store) = (self.array_in(kvstore), &kvstore.store);
+            let array = self.array_in(kvstore);
+            let store = &kvstore.store;
             let side = kvstore.old_side.unwrap_or_default();
             let name = side.path(array.metadata.version.file());
             store.write(&name, &array.document, IfExists::Replace)?;
@@ -197,7 +198,8 @@ impl Export {
     }
 
     fn remove_staging(&self, kvstore: &KvStore) -> Result<()> {
-        let (array, store) = (self.array_in(kvstore), &kvstore.store);
+        let array = self.array_in(kvstore);
+        let store = &kvstore.store;
         kvstore.withdraw(array, Side::Staging)?;
         if store.can_rename() {
             return store.remove_tree(STAGING);

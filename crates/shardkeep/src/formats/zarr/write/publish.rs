@@ -232,7 +232,8 @@ impl Export {
 
     /// The same for one side of a folder.
     pub(super) fn write_metadata(&self, kvstore: &KvStore, side: Side) -> Result<()> {
-        let (array, store) = (self.array_in(kvstore), &kvstore.store);
+        let array = self.array_in(kvstore);
+        let store = &kvstore.store;
         let lacking = || array.lacking_files(store, |name| kvstore.store.read(&side.path(name)));
         for MetadataFile { name, bytes, is_update } in lacking()? {
             let name = side.path(name);
