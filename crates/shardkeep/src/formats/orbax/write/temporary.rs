@@ -27,6 +27,8 @@ pub(super) struct Temporary {
     /// The name that it will get.
     target: String,
     id: SaveId,
+    /// Found once: a later look can fail to identify the host, and would give another name.
+    owner: Owner,
     replace: Replace,
 }
 
@@ -35,7 +37,8 @@ impl Temporary {
     pub fn new(parent: Folder, target: &str, replace: Replace, notes: &StepFields) -> Result<Self> {
         // This save may need the disk space that killed saves still hold.
         let cleaned = clean(&parent, |name| name == target);
-        let this = Self { parent, target: target.into(), id: new_id()?, replace };
+        let owner = owner::this_process();
+        let this = Self { parent, target: target.into(), id: new_id()?, owner, replace };
         match this.parent.child(target).list() {
             // A checkpoint that a killed save moved aside may still have to come back.
             Err(error) if error.kind() == ErrorKind::NotFound => match cleaned {
@@ -66,7 +69,7 @@ impl Temporary {
     }
 
     pub fn name(&self) -> String {
-        TemporaryName::Draft(self.id, owner::this_process()).of(&self.target)
+        TemporaryName::Draft(self.id, self.owner).of(&self.target)
     }
 
     pub fn folder(&self) -> Folder {
@@ -102,7 +105,7 @@ impl Temporary {
             Err(error) if error.kind() == ErrorKind::Unsupported => {}
             exchanged => return exchanged.map(|()| name),
         }
-        let aside = TemporaryName::Replaced(self.id, owner::this_process()).of(target);
+        let aside = TemporaryName::Replaced(self.id, self.owner).of(target);
         let moved = parent.rename(target, parent, &aside);
         let moved = moved.and_then(|()| parent.commit_folder(&name, target));
         if moved.is_err() {
