@@ -38,12 +38,8 @@ pub(crate) struct Builder {
 }
 
 impl Builder {
-    pub fn new(files: &ReadFolder) -> Self {
-        Self::with_watch(files, &Watch::default())
-    }
-
     /// A builder that adds the files that it reads to `watch`.
-    pub fn with_watch(files: &ReadFolder, watch: &Watch) -> Self {
+    pub fn new(files: &ReadFolder, watch: &Watch) -> Self {
         Self {
             files: files.clone(),
             arrays: Vec::new(),

@@ -124,7 +124,7 @@ fn open_folder(files: &ReadFolder, folder: &Candidate, watch: &Watch) -> Result<
         return open_file(files, file, files.to_string(), watch);
     }
     for adapter in ADAPTERS {
-        let mut builder = Builder::with_watch(files, watch);
+        let mut builder = Builder::new(files, watch);
         if let Some(tree) = adapter.open_folder(&mut builder, folder)? {
             debug!(place = files.to_string(), format = %adapter.format(), "recognised a folder");
             return builder.finish(adapter.format(), files.to_string(), tree).map(Some);
@@ -185,7 +185,7 @@ fn open_file(
         return Err(Error::not_found(format!("{place} {why}")));
     }
     for adapter in ADAPTERS {
-        let mut builder = Builder::with_watch(files, watch);
+        let mut builder = Builder::new(files, watch);
         if let Some(tree) = adapter.open_file(&mut builder, name, &start)? {
             debug!(place, format = %adapter.format(), "recognised a file");
             return builder.finish(adapter.format(), place, tree).map(Some);

@@ -164,7 +164,7 @@ fn view(slab: &Region, Metadata { dtype, encoding, .. }: &Metadata) -> View {
     let mut stride = dtype.size();
     for (&axis, range) in encoding.order.iter().zip(slab.ranges()).rev() {
         strides[axis] = stride;
-        stride = stride * range.len();
+        stride *= range.len();
         ranges[axis] = range;
     }
     let strides: Vec<_> = strides.iter().map(|&stride| stride as isize).collect();

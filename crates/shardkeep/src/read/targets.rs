@@ -169,9 +169,11 @@ impl<'a> Targets<'a> {
         }
         for (array, mut regions) in regions {
             if !Region::are_apart(&mut regions) {
-                let place = self.place;
                 let name = self.contents.name_of(array);
-                return Err(Error::corrupt(format!("{place}: stored parts of {name} overlap")));
+                return Err(Error::corrupt(format!(
+                    "{}: stored parts of {name} overlap",
+                    self.place
+                )));
             }
         }
         let targets = &*self;

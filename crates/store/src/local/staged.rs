@@ -57,9 +57,8 @@ impl Writer for Staged {
             let file = path.metadata()?;
             io::Result::Ok((file.ino(), file.len(), file.modified()?))
         };
-        let from = &self.hidden;
-        let to = &self.target;
-        let ours = identity(&self.hidden)?;
+        let Self { hidden: from, target: to, .. } = self;
+        let ours = identity(from)?;
         let renamed = if self.if_exists == IfExists::Replace {
             fs::rename(from, to)
         } else {

@@ -62,8 +62,7 @@ async fn delete_blob(bucket: &Bucket, path: &Path) -> io::Result<()> {
 /// An Azure account with a hierarchical namespace has real directories, which outlive their files.
 /// This removes one if it is empty, and leaves a blob of that name alone.
 pub(super) fn delete_directory(directory: &Object) -> io::Result<()> {
-    let bucket = &*directory.bucket;
-    let path = &directory.path;
+    let Object { bucket, path } = directory;
     let mut retries = bucket.retries();
     let found = wait(directory.head_within(&mut retries));
     if retries.last.is_directory {

@@ -206,8 +206,7 @@ impl Drop for Upload {
     fn drop(&mut self) {
         let State { id: Some(id), tasks, .. } = self.state.get_mut() else { return };
         tasks.clear();
-        let bucket = Arc::clone(&self.object.bucket);
-        let path = &self.object.path;
+        let Object { bucket, path } = &self.object;
         let id = &*id;
         let _ = Stop::briefly(|| {
             wait(bucket.request(|objects| async move { objects.abort_multipart(path, id).await }))

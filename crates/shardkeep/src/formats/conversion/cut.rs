@@ -86,36 +86,36 @@ mod tests {
     }
 
     proptest! {
-            #[test]
-            fn parts_cover_the_array_once_and_fit(
-                axes in prop::collection::vec((0..9usize, 1..9usize, 1..4usize), 0..4),
-                usual in 1..60usize,
-                spare in 0..60usize,
-            ) {
-                let shape: Vec<_> = axes.iter().map(|axis| axis.0).collect();
-    let whole = Region::whole(&shape);
-    let sizes = Sizes { usual, most: usual + spare };
-                let source = every(axes.iter().map(|axis| (axis.0, axis.1)));
-                let allowed = every(axes.iter().map(|axis| (axis.0, axis.2)));
-                let covered = |parts: &[Region]| -> Vec<_> {
-                    parts.iter().flat_map(|part| positions(part, &shape)).collect()
-                };
+        #[test]
+        fn parts_cover_the_array_once_and_fit(
+            axes in prop::collection::vec((0..9usize, 1..9usize, 1..4usize), 0..4),
+            usual in 1..60usize,
+            spare in 0..60usize,
+        ) {
+            let shape: Vec<_> = axes.iter().map(|axis| axis.0).collect();
+            let whole = Region::whole(&shape);
+            let sizes = Sizes { usual, most: usual + spare };
+            let source = every(axes.iter().map(|axis| (axis.0, axis.1)));
+            let allowed = every(axes.iter().map(|axis| (axis.0, axis.2)));
+            let covered = |parts: &[Region]| -> Vec<_> {
+                parts.iter().flat_map(|part| positions(part, &shape)).collect()
+            };
 
-                let parts = in_order(&whole, &source, sizes);
-                prop_assert_eq!(covered(&parts), Vec::from_iter(0..whole.len()));
-                prop_assert!(parts.iter().all(|part| part.len() <= sizes.most));
+            let parts = in_order(&whole, &source, sizes);
+            prop_assert_eq!(covered(&parts), Vec::from_iter(0..whole.len()));
+            prop_assert!(parts.iter().all(|part| part.len() <= sizes.most));
 
-                let parts = in_boxes(&whole, &source, Some(&allowed), sizes);
-                let mut found = covered(&parts);
-                found.sort_unstable();
-                prop_assert_eq!(found, Vec::from_iter(0..whole.len()));
-                let unit: usize = axes.iter().map(|axis| axis.2).product();
-                for part in parts {
-                    prop_assert!(part.len() <= sizes.most.max(unit));
-                    prop_assert!(part.start().iter().zip(&allowed).all(|(at, all)| all.contains(at)));
-                }
+            let parts = in_boxes(&whole, &source, Some(&allowed), sizes);
+            let mut found = covered(&parts);
+            found.sort_unstable();
+            prop_assert_eq!(found, Vec::from_iter(0..whole.len()));
+            let unit: usize = axes.iter().map(|axis| axis.2).product();
+            for part in parts {
+                prop_assert!(part.len() <= sizes.most.max(unit));
+                prop_assert!(part.start().iter().zip(&allowed).all(|(at, all)| all.contains(at)));
             }
         }
+    }
 
     #[test]
     fn a_block_that_fits_is_not_cut() {

@@ -10,10 +10,10 @@ use shardkeep_format::orbax::{
 use shardkeep_format::{Hash, path, printable};
 
 use super::step::holds_tree;
+use crate::Result;
 use crate::folder::{Listing, ReadFolder};
 use crate::formats::ocdbt::write::DATA;
 use crate::runtime::map_in_parallel;
-use crate::{Error, Result};
 
 /// What v0's manager calls a step's item if there is no other.
 const ONLY_ITEM: &str = "default";

@@ -12,6 +12,7 @@ use crate::formats::builder::Builder;
 use crate::formats::ocdbt::keys::Keys;
 use crate::formats::ocdbt::read::Database;
 use crate::formats::signatures;
+use crate::formats::watch::Watch;
 use crate::read::{Format, Source};
 use crate::{Error, Result};
 
@@ -175,7 +176,7 @@ impl Search<'_> {
 /// Opens the one zarr array under `prefix`.
 pub(crate) fn open_array(keys: &Keys, prefix: &str, version: Version) -> Result<Source> {
     let place = path::join(&keys.files.to_string(), &printable(prefix));
-    let mut builder = Builder::new(&keys.files);
+    let mut builder = Builder::new(&keys.files, &Watch::default());
     let is_folder = keys.database.is_none();
     let staged = is_folder.then(|| path::join(prefix, STAGING));
     for prefix in [prefix.to_owned()].into_iter().chain(staged) {

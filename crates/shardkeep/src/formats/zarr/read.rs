@@ -150,11 +150,8 @@ impl Zarr {
         let found = extent.length();
         let size = (region.len() * item_size) as u64;
         if found != size {
-            return Err(self.damaged(
-                key,
-                &extent,
-                format_args!("has {found} bytes and not {size}"),
-            ));
+            let why = format!("has {found} bytes and not {size}");
+            return Err(self.damaged(key, &extent, why));
         }
         raw::cut(&region, item_size, &extent, wanted, out);
         Ok(())

@@ -102,6 +102,7 @@ fn run(shared: Shared<'_>, batches: Receiver<Batch>) -> Result<Findings> {
     thread::scope(|scope| {
         let shared = &shared;
         let findings = &findings;
+        let wake = &wake;
         for thread in 0..shared.sizing.writers {
             let queue = queue.clone();
             shared.group.spawn(scope, "sk-write", move || shared.write(thread, &queue));
@@ -109,7 +110,7 @@ fn run(shared: Shared<'_>, batches: Receiver<Batch>) -> Result<Findings> {
         for thread in 0..shared.sizing.workers {
             let batches = batches.clone();
             let full = full.clone();
-            let wake = &wake;
+
             let alarm = (thread < first_spare).then(|| alarm.clone());
             shared.group.spawn(scope, "sk-encode", move || {
                 if thread < first_spare || receive(&shared.group, wake)?.is_some() {

@@ -105,7 +105,7 @@ impl<'a> Worker<'a> {
         let view = &held.piece.view;
         let source = (*held.piece.bytes).as_ref();
         let dtype = view.dtype();
-        let size = tile.region.len() * view.dtype().size();
+        let size = tile.region.len() * dtype.size();
         let key = TileKey { array: held.array as u32, tile: tile.number };
         let is_own = tile.writer == plan.process;
         let effort = self.pace.effort(options.compression);

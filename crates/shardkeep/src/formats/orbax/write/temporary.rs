@@ -97,9 +97,8 @@ impl Temporary {
 
     /// Returns the name that the old checkpoint has afterwards.
     fn swap_in(&self) -> Result<String> {
-        let parent = &self.parent;
+        let Self { parent, target, .. } = self;
         let name = self.name();
-        let target = &self.target;
         self.replace.check(&parent.child(target))?;
         match parent.exchange(&name, target) {
             Err(error) if error.kind() == ErrorKind::Unsupported => {}
