@@ -275,7 +275,7 @@ class ZarrWrite(NamedTuple):
 
 
 class State(enum.Enum):
-    """What is under a name in the folder of a run. `formats/state.rs` describes each."""
+    """What is under a name in the folder of a run. `formats/verdict.rs` describes each."""
 
     COMMITTED = enum.auto()
     DAMAGED = enum.auto()

@@ -44,10 +44,11 @@ pub mod engine {
     pub use {shardkeep_array as array, shardkeep_format as format, shardkeep_store as store};
 
     pub use crate::api::{open_in, save_to};
+    pub use crate::commit::delete::{delete, delete_any};
     pub use crate::commit::hold::{Hold, new_holder};
     pub use crate::commit::metrics::{add_metrics, copy_added_metrics};
     pub use crate::commit::owner::has_ended;
-    pub use crate::commit::{Tombstone, Transaction, delete, read_summary, reclaim};
+    pub use crate::commit::{Tombstone, Transaction, read_summary, reclaim};
     pub use crate::error::{During, if_there};
     pub use crate::folder::{
         Folder, Inventory, ReadFolder, TemporaryName, Transfer, is_commit_marker, is_native_file,
@@ -64,7 +65,7 @@ pub mod engine {
         LeafKind, OrbaxArrays, OrbaxItem, OrbaxLeaf, OrbaxSession, OrbaxTree, Placement, Replace,
         clean_orbax_run, put_files,
     };
-    pub use crate::formats::state::State;
+    pub use crate::formats::verdict::State;
     pub use crate::formats::watch::Watch;
     pub use crate::formats::zarr::write::{Export, Writers, ZarrArray, ZarrPiece, ZarrPlace};
     pub use crate::ops::convert::convert_to;
@@ -80,9 +81,9 @@ pub mod engine {
     };
     pub use crate::run::{
         Cause, Cleanup, Deletion, Entry, Finding, NamedFolder, Run, SideFiles, StepMetrics,
-        StepNotes, Steps, copy_folder, delete_any, delete_folder, delete_step_folder, empty_folder,
-        hold_step, move_folder, plain_step_number, read_side_files, read_step_notes, retire_step,
-        set_aside, set_aside_in, step_name, summarize_steps,
+        StepNotes, Steps, copy_folder, delete_folder, delete_step_folder, empty_folder, hold_step,
+        move_folder, plain_step_number, read_side_files, read_step_notes, retire_step, set_aside,
+        set_aside_in, step_name, summarize_steps,
     };
     pub use crate::runtime::{
         Budget, Location, LogSink, Monitor, Severity, StorageOptions, log_to, map_in_parallel,

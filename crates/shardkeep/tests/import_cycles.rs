@@ -10,10 +10,9 @@ use std::path::Path;
 
 /// Imports that close a cycle and are allowed for now: a module, and the folder that it may use.
 /// Most are of a `mod.rs` that both calls the files in its folder and defines what they share.
-const EXEMPT: [(&str, &str); 7] = [
+const EXEMPT: [(&str, &str); 6] = [
     ("shardkeep::formats", "shardkeep::formats"),
     ("shardkeep::formats::zarr::write", "shardkeep::formats::zarr::write"),
-    ("shardkeep::ops::clean", "shardkeep::ops::steps"),
     ("shardkeep::view", "shardkeep::view"),
     ("store::local", "store::local"),
     ("store::remote", "store::remote"),

@@ -8,13 +8,12 @@
 //! the last process to stop removes it, or the primary, which waits up to 5 s for the others.
 //! Otherwise it stays for an hour, or until a save commits there.
 
-use std::collections::HashSet;
 use std::io::ErrorKind;
 
-use shardkeep_format::native::{FileName, ROOT, SaveId, SideFile, SideKind};
+use shardkeep_format::native::{FileName, ROOT, SaveId, SideFile};
 use shardkeep_store::Stop;
 
-use super::{SaveFiles, hold, owner, read_summary};
+use super::{SaveFiles, owner, read_summary};
 use crate::folder::Folder;
 use crate::{Error, Result};
 
@@ -36,7 +35,7 @@ pub(crate) fn remove_side_files<'a>(
 }
 
 /// Whether the root may name save `id`. One that cannot be decoded may.
-fn may_be_committed(folder: &Folder, id: SaveId) -> Result<bool> {
+pub(crate) fn may_be_committed(folder: &Folder, id: SaveId) -> Result<bool> {
     match folder.open(ROOT) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
         Ok(root) if root.size() == 0 => return Ok(false),
@@ -209,24 +208,6 @@ pub(crate) fn remove_planned(folder: &Folder, planned: &[Debris]) -> Result<()> 
     found.filter(|debris| planned.contains(debris)).try_for_each(|debris| debris.remove(folder))
 }
 
-/// The side files of checkpoints that are gone, and those of readers and writers that have died.
-pub(crate) fn stale_side_files(folder: &Folder, listing: &SaveFiles) -> Result<Vec<String>> {
-    let mut stale = Vec::new();
-    for file in &listing.side {
-        // Data without a root may be a copy in progress, whose metrics come before its root.
-        let may_arrive = !listing.has_root
-            && listing.ours.iter().any(|other| other.id() == file.id)
-            && !listing.ours.contains(&FileName::Discarded { id: file.id });
-        if hold::is_expired(folder, file)
-            || (file.kind == SideKind::Draft && owner::is_silent(folder, &file.name))
-            || !(may_arrive || file.id == hold::NO_SAVE || may_be_committed(folder, file.id)?)
-        {
-            stale.push(file.name.clone());
-        }
-    }
-    Ok(stale)
-}
-
 /// Discards the saves that were killed or half deleted. Returns whether there were any.
 pub(crate) fn reclaim_dead(folder: &Folder, listing: &SaveFiles) -> Result<bool> {
     let (dead, _) = Debris::of_dead_saves(folder, listing);
@@ -295,75 +276,9 @@ pub fn reclaim(folder: &Folder) -> Result<bool> {
     Ok(listing.has_root && listing.ours.iter().all(|file| file.process().is_some()))
 }
 
-/// Deletes a checkpoint, root first. Files that are not its own stay, and then so does the folder.
-pub fn delete(folder: &Folder) -> Result<()> {
-    delete_unless(folder, read_summary(folder)?.id, |_| false).map(drop)
-}
-
-/// As [`delete`], but only if the checkpoint is save `id`, and no running save is about to replace
-/// it. Returns whether it was deleted.
-///
-/// The checkpoint also stays if the folder's files show that it `is_wanted`. That is asked
-/// again once the tombstone is there, so a reader that marks the folder and then sees no tombstone
-/// is safe.
-pub(crate) fn delete_unless(
-    folder: &Folder,
-    id: SaveId,
-    is_wanted: impl Fn(&SaveFiles) -> bool,
-) -> Result<bool> {
-    let listing = SaveFiles::of(folder)?;
-    if is_wanted(&listing) {
-        return Ok(false);
-    }
-    // In this order, a rival that has committed since the listing is seen too.
-    if has_live_rival(folder, &listing, Some(id)) || read_summary(folder)?.id != id {
-        return Ok(false);
-    }
-    // A save that has not heard of its own success would try again, once the root is gone.
-    let is_own_marker =
-        |file: &FileName| file.id() == id && matches!(file, FileName::Pending { .. });
-    folder.remove_all(listing.ours.into_iter().filter(is_own_marker))?;
-    let tombstone = FileName::Discarded { id }.to_string();
-    let is_full = match folder.mark(&tombstone) {
-        Err(error) if error.is_storage_full() => true,
-        marked => marked.map(|()| false)?,
-    };
-    // No storage removes a file on a condition, so the last look comes just before.
-    if is_wanted(&SaveFiles::of(folder)?) || read_summary(folder)?.id != id {
-        return folder.remove(&tombstone).map(|()| false);
-    }
-    folder.remove(ROOT)?;
-    // Deleting is how a full disk gets room again, so the tombstone may have to take the root's.
-    if is_full {
-        let _ = folder.put(&tombstone, &[]);
-    }
-    folder.sync()?;
-    discard(folder, id, None)?;
-    remove_folder(folder, id);
-    Ok(true)
-}
-
-/// Deletes what is left of a checkpoint whose root is damaged or lost, so that it has no known id.
-pub(crate) fn delete_damaged(folder: &Folder, listing: &SaveFiles) -> Result<()> {
-    let ids =
-        listing.ours.iter().map(|file| file.id()).chain(listing.side.iter().map(|file| file.id));
-    let ids: HashSet<_> = ids.collect();
-    for &id in &ids {
-        // Without it, what a kill leaves is still a damaged step, which can be deleted again.
-        let _ = folder.put(&FileName::Discarded { id }.to_string(), &[]);
-    }
-    if listing.has_root {
-        folder.remove(ROOT)?;
-    }
-    folder.sync()?;
-    ids.iter().try_for_each(|&id| discard(folder, id, None))?;
-    let _ = folder.remove_empty();
-    Ok(())
-}
-
 /// Removes the folder that held save `id`, if nothing else is in it. NFS keeps a deleted file under
 /// a hidden name while it is open. Then a tombstone tells the next clean-up to try again.
-fn remove_folder(folder: &Folder, id: SaveId) {
+pub(super) fn remove_folder(folder: &Folder, id: SaveId) {
     let is_held = |names: Vec<String>| names.iter().all(|name| name.starts_with(".nfs"));
     if folder.remove_empty().is_err_and(|error| error.kind() == ErrorKind::DirectoryNotEmpty)
         && folder.list().is_ok_and(is_held)

@@ -2,6 +2,7 @@
 
 pub(crate) mod claim;
 pub(crate) mod debris;
+pub(crate) mod delete;
 pub(crate) mod hold;
 pub(crate) mod metrics;
 pub(crate) mod owner;
@@ -11,7 +12,7 @@ use std::io::ErrorKind;
 use std::time::Duration;
 
 use crossbeam_channel::Sender;
-pub use debris::{delete, reclaim, take_part};
+pub use debris::{reclaim, take_part};
 pub use save_files::read_summary;
 pub(crate) use save_files::{SaveFiles, read_root};
 use shardkeep_format::Hash;

@@ -4,7 +4,7 @@ use shardkeep_format::Tree;
 
 use super::builder::Builder;
 use super::conversion::{Conversion, ConvertTarget};
-use super::state::State;
+use super::verdict::State;
 use crate::Result;
 use crate::folder::{Folder, Listing, ReadFolder};
 use crate::read::{Format, not_written};

@@ -21,6 +21,7 @@ mod safetensors;
 pub(crate) mod signatures;
 pub(crate) mod state;
 mod t5x;
+pub(crate) mod verdict;
 pub(crate) mod watch;
 pub(crate) mod zarr;
 

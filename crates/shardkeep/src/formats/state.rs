@@ -5,31 +5,13 @@ use std::io::ErrorKind;
 use shardkeep_format::native::ROOT;
 use shardkeep_format::orbax::{COMMIT_MARKER, TOMBSTONE};
 
+use super::verdict::{State, Verdict};
 use super::{ADAPTERS, detect};
 use crate::commit::read_summary;
 use crate::folder::{Listing, ReadFolder, is_native_file};
 use crate::read::Format;
 use crate::runtime::Location;
 use crate::{Error, Result};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
-    /// Its save has finished. Its files have not been read, so they may have been damaged since.
-    Committed,
-    /// It has our data but no root, and no sign of a save or a deletion under way.
-    Damaged,
-    /// A save that is running or was killed, or a deletion by `Checkpointer` that was.
-    Unfinished,
-    /// A deletion of a whole folder, as Orbax's managers make, that is running or was killed.
-    HalfDeleted,
-    /// A folder with no sign of a checkpoint.
-    Other,
-    /// There are no files under its name. It may be a file itself.
-    Empty,
-}
-
-/// A state, and the format whose files show it.
-pub(crate) type Verdict = (State, Option<Format>);
 
 /// Judges the folder `name` by the files that mark a save. A step of ours takes one request.
 pub(crate) fn by_markers(parent: &ReadFolder, name: &str) -> Result<Verdict> {

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 
+use shardkeep_format::native::{FileName, SideKind};
 use shardkeep_store::is_partial;
 
 use super::Run;
@@ -12,7 +13,7 @@ use super::step_folders::{NamedFolder, delete_folder, finish_deletion, half_dele
 use crate::Result;
 use crate::commit::claim::remove_leftovers;
 use crate::commit::debris::{self, Debris};
-use crate::commit::{SaveFiles, owner};
+use crate::commit::{SaveFiles, hold, owner};
 use crate::folder::{Folder, TemporaryName};
 use crate::formats::leftovers;
 use crate::formats::orbax::write::{
@@ -108,7 +109,7 @@ impl Cleanup {
 
     fn add_files_in(&mut self, listing: &SaveFiles) -> Result<()> {
         let folder = &self.folder.clone();
-        self.add_plain(debris::stale_side_files(folder, listing)?);
+        self.add_plain(stale_side_files(folder, listing)?);
         let survey = debris::survey(folder, listing)?;
         self.is_busy = survey.is_busy;
         let (debris, files): (Vec<_>, Vec<_>) = survey.debris.into_iter().unzip();
@@ -159,6 +160,26 @@ impl Cleanup {
             self.files.insert(name, size);
         }
     }
+}
+
+/// The side files of checkpoints that are gone, and those of readers and writers that have died.
+fn stale_side_files(folder: &Folder, listing: &SaveFiles) -> Result<Vec<String>> {
+    let mut stale = Vec::new();
+    for file in &listing.side {
+        // Data without a root may be a copy in progress, whose metrics come before its root.
+        let may_arrive = !listing.has_root
+            && listing.ours.iter().any(|other| other.id() == file.id)
+            && !listing.ours.contains(&FileName::Discarded { id: file.id });
+        if hold::is_expired(folder, file)
+            || (file.kind == SideKind::Draft && owner::is_silent(folder, &file.name))
+            || !(may_arrive
+                || file.id == hold::NO_SAVE
+                || debris::may_be_committed(folder, file.id)?)
+        {
+            stale.push(file.name.clone());
+        }
+    }
+    Ok(stale)
 }
 
 impl Run {

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use shardkeep_format::native::ROOT;
 
 use super::{Cleanup, Entry, Run};
-use crate::commit::debris::{self, Debris};
-use crate::commit::{SaveFiles, read_summary};
+use crate::commit::delete::{delete_any, in_use};
+use crate::commit::{SaveFiles, debris, read_summary};
 use crate::folder::Folder;
 use crate::read::Source;
 use crate::runtime::{Location, map_in_parallel};
@@ -81,29 +81,6 @@ fn can_delete(entry: &Entry) -> bool {
     entry.was_saved() || (entry.is_native() && !entry.is_link)
 }
 
-/// Deletes the checkpoint in `folder` even if it is damaged, or else the debris that is there.
-pub fn delete_any(folder: &Folder) -> Result<()> {
-    let listing = SaveFiles::of(folder)?;
-    if debris::reclaim_dead(folder, &listing)? {
-        let _ = folder.remove_empty();
-    }
-    let listing = SaveFiles::of(folder)?;
-    match read_summary(folder) {
-        Ok(summary) => {
-            // What replaced saves have left would pass for a damaged step once the root is gone.
-            if listing.ours.iter().any(|file| file.id() != summary.id) {
-                Debris::Superseded { winner: summary.id }.remove(folder)?;
-            }
-            let is_deleted = debris::delete_unless(folder, summary.id, |_| false)?;
-            if is_deleted { Ok(()) } else { Err(in_use(folder)) }
-        }
-        Err(Error::Corrupt(_)) if listing.has_pending() => Err(in_use(folder)),
-        Err(Error::Corrupt(_)) => debris::delete_damaged(folder, &listing),
-        Err(Error::NotFound(_)) => Ok(()),
-        Err(error) => Err(error),
-    }
-}
-
 impl Run {
     /// Plans the deletion of every step above `target`.
     ///
@@ -120,10 +97,6 @@ impl Run {
         let later = steps.iter().filter(|&(&number, entry)| number > target && can_delete(entry));
         later.map(|(_, entry)| Deletion::plan(&run.join(&entry.name))).collect()
     }
-}
-
-fn in_use(folder: &Folder) -> Error {
-    Error::already_exists(format!("{folder} is not deleted, since a save is replacing it"))
 }
 
 fn our_files(folder: &Folder) -> Result<BTreeMap<String, u64>> {

@@ -6,7 +6,8 @@ use shardkeep_store::Stop;
 
 use crate::Result;
 use crate::folder::{ReadFolder, TemporaryName};
-use crate::formats::state::{self, State, Verdict};
+use crate::formats::state;
+use crate::formats::verdict::{State, Verdict};
 use crate::read::Format;
 use crate::runtime::Location;
 

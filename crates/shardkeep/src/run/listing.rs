@@ -10,7 +10,8 @@ use crate::Result;
 use crate::error::if_there;
 use crate::folder::Folder;
 use crate::formats::orbax::step::is_finished_step;
-use crate::formats::state::{self, State};
+use crate::formats::state;
+use crate::formats::verdict::State;
 use crate::read::Format;
 use crate::runtime::{Location, map_in_parallel};
 

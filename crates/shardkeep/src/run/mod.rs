@@ -17,7 +17,7 @@ mod side_files;
 mod step_folders;
 
 pub use cleanup::Cleanup;
-pub use deletion::{Deletion, delete_any};
+pub use deletion::Deletion;
 pub use entry::Entry;
 pub use fresh::Finding;
 pub use listing::{Run, Steps};

@@ -5,9 +5,10 @@ use shardkeep_format::native::{Metrics, SaveId};
 use shardkeep_format::orbax::{Handler, STEP_METADATA, StepMetadata};
 
 use super::notes::{if_readable, readers};
+use crate::commit::SaveFiles;
+use crate::commit::delete::delete_unless;
 use crate::commit::hold::{Hold, NO_SAVE, is_held};
 use crate::commit::metrics::{files_of, list_checkpoint, read_added};
-use crate::commit::{SaveFiles, debris};
 use crate::folder::{Folder, ReadFolder};
 use crate::formats::orbax::step::is_finished_step;
 use crate::formats::state;
@@ -49,7 +50,7 @@ pub fn read_side_files(steps: &[(Location, SaveId)]) -> Result<Vec<Option<SideFi
 /// Deletes a step that retention has let go, and returns whether it did. The step stays if it is
 /// another save by now, if a reader holds it, or if it has gained metrics since it was judged.
 pub fn retire_step(folder: &Folder, id: SaveId, judged_revision: Option<&str>) -> Result<bool> {
-    debris::delete_unless(folder, id, |listing| {
+    delete_unless(folder, id, |listing| {
         is_held(folder, listing, id)
             || judged_revision.is_some_and(|it| it != revision(listing, id))
     })

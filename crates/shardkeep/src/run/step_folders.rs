@@ -12,7 +12,7 @@ use shardkeep_format::json;
 use shardkeep_format::native::{ROOT, SideFile};
 use shardkeep_format::orbax::{COMMIT_MARKER, STEP_METADATA, TOMBSTONE};
 
-use super::deletion::delete_any;
+use crate::commit::delete::delete_any;
 use crate::commit::hold::has_live_hold;
 use crate::error::if_there;
 use crate::folder::{Folder, Inventory, ListedFile, Listing, TemporaryName, is_native_file};

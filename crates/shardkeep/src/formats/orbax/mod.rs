@@ -14,7 +14,7 @@ use shardkeep_format::orbax::{STEP_METADATA, TREE_METADATA};
 use super::adapter::{Adapter, Candidate, Opened};
 use super::builder::Builder;
 use super::conversion::{Conversion, ConvertTarget};
-use super::state::State;
+use super::verdict::State;
 use crate::Result;
 use crate::folder::{Folder, Listing, ReadFolder};
 use crate::read::Format;

@@ -9,7 +9,7 @@ use shardkeep_format::path;
 use super::committed::OldFolder;
 use crate::commit::claim::flag;
 use crate::folder::{Listing, ReadFolder, TemporaryName};
-use crate::formats::state::State;
+use crate::formats::verdict::State;
 use crate::formats::watch::unless_outage;
 use crate::read::Format;
 use crate::{Error, Result};
