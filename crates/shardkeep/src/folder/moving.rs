@@ -3,10 +3,13 @@
 
 use std::io::ErrorKind;
 
+use shardkeep_format::orbax::TOMBSTONE;
+
 use super::walk::Node;
-use super::{Folder, Inventory, ListedFile, Transfer};
-use crate::Result;
+use super::{Folder, Inventory, ListedFile, Transfer, is_native_file};
+use crate::error::if_there;
 use crate::runtime::Monitor;
+use crate::{Error, Result};
 
 impl Folder {
     /// Copies all but readers' holds. Where the storage can, the copies share their originals' bytes.
@@ -26,6 +29,18 @@ impl Folder {
         match rename_in_parts(self, name, self, new_name) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             renamed => renamed.and_then(|()| self.sync()),
+        }
+    }
+
+    /// Records which entries of a step are about to be removed, so that a clean-up can finish that.
+    pub(crate) fn put_tombstone(&self, doomed: &[String]) -> Result<()> {
+        let bytes = serde_json::to_vec(doomed).map_err(|error| Error::resources(error.into()))?;
+        match self.put(TOMBSTONE, &bytes) {
+            // It is that of a deletion that was killed while the step was whole.
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                self.remove(TOMBSTONE).and_then(|()| self.put(TOMBSTONE, &bytes))
+            }
+            put => put,
         }
     }
 }
@@ -54,10 +69,18 @@ fn rename_in_parts(from: &Folder, name: &str, to: &Folder, new_name: &str) -> Re
 /// Moves a folder within an object store, which cannot rename. The server copies every file before
 /// any is removed.
 fn relocate(from: &Folder, to: &Folder) -> Result<()> {
-    let inventory = Inventory::list(from)?;
+    let mut inventory = Inventory::list(from)?;
     let copy = |file: &ListedFile| to.link(&file.name, from, &file.name);
     inventory.write_in_order(to, to.tuning().in_flight, copy)?;
-    inventory.remove(from)?;
+    // What is left of a step in another format could pass for a whole one. Ours looks damaged.
+    let is_native = inventory.files.iter().any(|file| is_native_file(&file.name));
+    if !is_native && !inventory.files.is_empty() && !inventory.has(TOMBSTONE) {
+        from.put_tombstone(&from.names()?)?;
+    }
+    inventory.files.retain(|file| file.name != TOMBSTONE);
+    inventory.remove_contents(from)?;
+    from.remove(TOMBSTONE)?;
+    if_there(from.remove_empty())?;
     // A server with real folders would go on listing them, so that the path would look taken.
     let depth = |name: &String| name.matches('/').count();
     for level in inventory.folders.chunk_by(|a, b| depth(a) == depth(b)).rev() {

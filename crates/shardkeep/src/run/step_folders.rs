@@ -6,8 +6,6 @@
 //! as the tombstone's does. Otherwise the files go one by one, from the one that commits the step to
 //! the tombstone.
 
-use std::io::ErrorKind;
-
 use shardkeep_format::json;
 use shardkeep_format::native::{ROOT, SideFile};
 use shardkeep_format::orbax::{COMMIT_MARKER, STEP_METADATA, TOMBSTONE};
@@ -188,7 +186,7 @@ fn condemn(step: &Folder, doomed: &[String], cause: Cause) -> Result<bool> {
     if must_stay()? {
         return Ok(false);
     }
-    match put_tombstone(step, doomed) {
+    match step.put_tombstone(doomed) {
         // Deleting is how a full disk gets room again, and a rename needs no tombstone.
         Err(error) if error.is_storage_full() => {}
         result => result?,
@@ -197,17 +195,6 @@ fn condemn(step: &Folder, doomed: &[String], cause: Cause) -> Result<bool> {
         return step.remove(TOMBSTONE).map(|()| false);
     }
     Ok(true)
-}
-
-fn put_tombstone(step: &Folder, doomed: &[String]) -> Result<()> {
-    let bytes = serde_json::to_vec(doomed).map_err(|error| Error::resources(error.into()))?;
-    match step.put(TOMBSTONE, &bytes) {
-        // It is that of a deletion that was killed while the step was whole.
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-            step.remove(TOMBSTONE).and_then(|()| step.put(TOMBSTONE, &bytes))
-        }
-        put => put,
-    }
 }
 
 /// `None` if the storage cannot rename the folder, as buckets and mounts of them cannot.
@@ -244,7 +231,7 @@ fn delete_in_place(step: &Folder, mut doomed: Vec<String>) -> Result<u64> {
     }
     doomed.retain(|name| name != TOMBSTONE);
     if !inside.has(TOMBSTONE) {
-        put_tombstone(step, &doomed)?;
+        step.put_tombstone(&doomed)?;
     }
     step.sync()?;
     let inventory = match Inventory::list_only(step, doomed.clone()) {
