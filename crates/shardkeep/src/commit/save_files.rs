@@ -3,10 +3,11 @@
 use std::collections::HashSet;
 use std::io::ErrorKind;
 
+use shardkeep_array::Buffer;
 use shardkeep_format::native::{FileName, ROOT, SaveId, SideFile, Summary};
 use shardkeep_format::{FormatError, limits, printable};
 
-use crate::error::{Hint, if_there};
+use crate::error::{During, Hint, if_there};
 use crate::folder::ReadFolder;
 use crate::{Error, Result};
 
@@ -157,8 +158,10 @@ fn read_root_once<T>(
         let why = format!("is larger than any root, which has up to {} bytes", limits::ROOT_BYTES);
         return Err(Error::corrupt(format!("{place}: {ROOT} {why}")));
     }
-    decode(&folder.fetch(ROOT, &mut *reader, 0..size)?)
-        .map_err(|error| Error::decoding(folder, ROOT, error))
+    // A root may be large, so it is decoded where it was read, and not copied.
+    let mut scratch = Buffer::default();
+    let bytes = reader.read(0..size, &mut scratch).during("read", folder, ROOT)?;
+    decode(bytes).map_err(|error| Error::decoding(folder, ROOT, error))
 }
 
 pub fn read_summary(folder: &ReadFolder) -> Result<Summary> {
