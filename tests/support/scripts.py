@@ -12,7 +12,12 @@ from tests.support.paths import ROOT
 
 # The tests, the benchmark that uses this module if one does, and the wheel under test.
 _SEARCH_PATH = os.pathsep.join(filter(None, [str(ROOT), sys.path[0], os.environ.get("PYTHONPATH")]))
-ENVIRONMENT = os.environ | {"PYTHONPATH": _SEARCH_PATH, "PYTHONUNBUFFERED": "1"}
+ENVIRONMENT = os.environ | {
+    "PYTHONPATH": _SEARCH_PATH,
+    "PYTHONUNBUFFERED": "1",
+    # Under a test's limit on file sizes, Python would cache bytecode that is cut short.
+    "PYTHONDONTWRITEBYTECODE": "1",
+}
 PRELUDE = "import os, signal, sys, time\nimport numpy as np\nimport shardkeep as sk\n"
 
 
