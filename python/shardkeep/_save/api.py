@@ -63,7 +63,18 @@ def save(
         params = sk.load("run/final")["params"]
         ```
     """
-    options = Options.among(locals())
+    # Not `Options.among(locals())`: after an error, that dict would keep the tree alive.
+    options = Options(
+        overwrite=overwrite,
+        metadata=metadata,
+        compression=compression,
+        base=base,
+        memory_limit=memory_limit,
+        timeout=timeout,
+        processes=processes,
+        storage_options=storage_options,
+        progress=progress,
+    )
     return SaveJob(FolderDestination(path, options), Snapshot(tree)).run(background=False).result()
 
 
@@ -118,5 +129,15 @@ def save_async(
         saving.result()
         ```
     """
-    options = Options.among(locals())
+    options = Options(
+        overwrite=overwrite,
+        metadata=metadata,
+        compression=compression,
+        base=base,
+        memory_limit=memory_limit,
+        timeout=timeout,
+        processes=processes,
+        storage_options=storage_options,
+        progress=progress,
+    )
     return SaveJob(FolderDestination(path, options), Snapshot(tree)).run(background=True)
