@@ -223,7 +223,7 @@ def _load_copy(
         # The processes that have found the step must not wait for this one in the load.
         with declining("load", group):
             path = stack.enter_context(reading)
-        return load_api.run(path, like, options, collective=True)
+        return load_api.run(path, like, options, collective=group.size > 1)
 
 
 def _set_aside(place: Resumable, step: int) -> _Fate:
