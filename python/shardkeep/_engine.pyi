@@ -42,6 +42,16 @@ def allocate(sizes: Sequence[int]) -> list[NDArray[np.uint8]]:
 def free_memory() -> int | None:
     """The bytes that the machine or the container has left. None if the system does not say."""
 
+def allotment() -> tuple[list[int], list[tuple[int, int]]]:
+    """The cores that this process may run on, and the control groups that limit it."""
+
+def set_neighbours(others: Sequence[tuple[list[int], list[tuple[int, int]]]]) -> None:
+    """Takes the allotments of the job's other processes on this host."""
+
+def share_of_cores() -> int: ...
+def share_of_memory() -> int | None:
+    """As `free_memory`, divided among the neighbours that draw on it."""
+
 def cast(source: bytes, source_dtype: str, target_dtype: str, casting: Casting, /) -> bytes: ...
 def dtype_names() -> list[tuple[str, bool]]:
     """Each dtype, and whether it is a real floating-point type."""

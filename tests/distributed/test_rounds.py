@@ -53,7 +53,12 @@ def count_requests(size):
     for call in calls:
         call.leave()
     assert open_calls(store) == []
-    counts = [sum("heartbeats" not in key for _, key in client.log) for client in clients]
+    # Once in a job, a process lists itself under its host, and reads that list.
+    assert [sum("/hosts/" in key for _, key in client.log) for client in clients[:2]] == [2, 2]
+    counts = [
+        sum("heartbeats" not in key and "/hosts/" not in key for _, key in client.log)
+        for client in clients
+    ]
     return counts[0], counts[1], sum(counts)
 
 

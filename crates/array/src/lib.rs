@@ -5,6 +5,7 @@ compile_error!("Shardkeep needs a 64-bit, little-endian target");
 
 mod capacity;
 mod cast;
+mod control_groups;
 mod dtype;
 mod folding;
 mod grid;
@@ -13,6 +14,7 @@ mod minifloat;
 mod nonfinite;
 mod output;
 mod region;
+mod sharing;
 mod strided;
 mod transpose;
 
@@ -25,4 +27,5 @@ pub use memory::{Arena, Buffer, PAGE};
 pub use nonfinite::{COUNTED_BLOCK, count_nonfinite};
 pub use output::OutputArray;
 pub use region::{Dims, Region, byte_size};
+pub use sharing::{Allotment, GroupId, share_of_cores, share_of_memory};
 pub use strided::View;

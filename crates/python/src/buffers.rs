@@ -105,11 +105,6 @@ pub fn allocate(py: Python<'_>, sizes: Vec<usize>) -> PyResult<Vec<Bound<'_, PyA
 }
 
 #[pyfunction]
-pub fn free_memory() -> Option<u64> {
-    shardkeep::engine::array::free_memory()
-}
-
-#[pyfunction]
 pub fn cast(
     source: &[u8],
     from: DTypeName,

@@ -7,6 +7,7 @@ mod errors;
 mod exit_status;
 mod feed;
 mod folders;
+mod host;
 mod load;
 mod loans;
 mod local;
@@ -25,7 +26,7 @@ mod zarr;
 #[pyo3::pymodule]
 mod _engine {
     #[pymodule_export]
-    use crate::buffers::{allocate, cast, dtype_names, free_memory};
+    use crate::buffers::{allocate, cast, dtype_names};
     #[pymodule_export]
     use crate::convert::{ListedLeaf, command, convert, find_finite, implied_format, list_leaves};
     #[pymodule_export]
@@ -36,6 +37,8 @@ mod _engine {
     use crate::folders::{
         copy_folder, delete_folder, folder_names, read_file, remove_all, total_size,
     };
+    #[pymodule_export]
+    use crate::host::{allotment, free_memory, set_neighbours, share_of_cores, share_of_memory};
     #[pymodule_export]
     use crate::load::{Reads, Source, check_patterns, match_globs, respell_mapping};
     #[pymodule_export]

@@ -19,6 +19,7 @@ from shardkeep import _jax_private
 from shardkeep._distributed import notices, strays
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.kv_store import Coordinator, Mailbox
+from shardkeep._distributed.neighbours import Neighbours
 from shardkeep._distributed.notices import Notice
 from shardkeep._distributed.pings import Responder
 from shardkeep._distributed.signature import Signature, short_hash
@@ -196,6 +197,7 @@ class Member:
         self.records = Mailbox(coordinator, "shardkeep-records")
         self.pings = self.records.child("liveness")
         self.responder = Responder(coordinator, self.pings, rank)
+        self.neighbours = Neighbours(self.records.child("hosts"), rank)
         self._series: dict[tuple[str, ProcessGroup], Series] = {}
         # By a series' key: no call that this process makes from now on has this number, or less.
         self.settled: dict[str, int] = {}

@@ -140,12 +140,19 @@ class Operation:
         self.check()
         if self._call is None:
             return rule([message])
+        verdict = self._exchange(self._call, message, rule)
+        self._call.series.member.neighbours.count(self.group)
+        return verdict
+
+    def _exchange(
+        self, call: calls.Call, message: bytes, rule: Callable[[list[bytes]], bytes]
+    ) -> bytes:
         round = self.round
         rounds = self._joined_rounds()
         self.check()
         if rounds is None:
             raise CancelledError
-        report = self._call.report() if round == 1 else b""
+        report = call.report() if round == 1 else b""
         try:
             self.waiting_since = time.monotonic()
             rounds.send(round, message, report)
@@ -320,6 +327,7 @@ class Operation:
         is_listening = False
         try:
             self._rounds = rounds = Rounds(call.join(), self.group, self._note_failure)
+            call.series.member.neighbours.announce()
             self._joined.set()
             if not self.ended.is_set:
                 rounds.start()

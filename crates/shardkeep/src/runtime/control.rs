@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use shardkeep_store::sync::Mutex;
 use shardkeep_store::{Stop, Tuning};
 
+use super::host;
 use crate::{Error, Result};
 
 /// How often a waiting thread looks whether it should stop.
@@ -26,7 +27,8 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// All cores, or as many as `SHARDKEEP_THREADS` says; and by default enough memory for them.
+    /// This process's share of the cores, or as many as `SHARDKEEP_THREADS` says; and by default
+    /// enough memory for them.
     pub fn new(memory_limit: Option<usize>) -> Result<Self> {
         let threads = match std::env::var("SHARDKEEP_THREADS") {
             Ok(text) => text.trim().parse().ok().filter(|&n| n > 0).ok_or_else(|| {
@@ -34,9 +36,9 @@ impl Budget {
                     "SHARDKEEP_THREADS must be a positive number, not {text:?}"
                 ))
             })?,
-            Err(_) => thread::available_parallelism().map_or(1, usize::from),
+            Err(_) => host::cores(),
         };
-        let memory = memory_limit.unwrap_or((threads.clamp(16, 64) * 8) << 20);
+        let memory = memory_limit.unwrap_or_else(|| default_memory(threads, host::free_memory));
         Ok(Self { memory, threads, is_limited: memory_limit.is_some() })
     }
 
@@ -45,6 +47,17 @@ impl Budget {
         let wanted = if self.is_limited { 0 } else { 2 * tuning.in_flight * tuning.part_size };
         Self { memory: self.memory.max(wanted), ..self }
     }
+}
+
+/// Enough for each thread to have buffers of full size, as far as a quarter of the `free` memory goes.
+pub(crate) fn default_memory(threads: usize, free: impl FnOnce() -> Option<u64>) -> usize {
+    const PER_THREAD: usize = 8 << 20;
+    const LEAST: usize = 128 << 20;
+    let wanted = threads.saturating_mul(PER_THREAD);
+    if wanted <= LEAST {
+        return LEAST;
+    }
+    free().map_or(wanted, |free| (free as usize / 4).clamp(LEAST, wanted))
 }
 
 /// Shared between an operation and whoever watches it.

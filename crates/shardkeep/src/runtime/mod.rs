@@ -1,6 +1,7 @@
 //! What every operation stands on: threads, memory budgets and locations.
 
 mod control;
+pub mod host;
 mod location;
 mod logging;
 pub(crate) mod stream;
