@@ -1,15 +1,21 @@
 """Every use of a private JAX name. Each is looked up when needed, so that `import` cannot break."""
 
+import contextlib
 import functools
-import importlib
 import os
 import sys
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 # In a forked child: its parent's connection to the coordinator, which is not its own to use.
 _inherited: Any = None
 # In a forked child: whether JAX's devices, and the job that they belong to, are its parent's.
 _has_inherited_backends = False
+
+
+def _extension() -> Any:
+    """jaxlib's compiled module, which has had two names. JAX must have been imported."""
+    return sys.modules.get("jaxlib._jax") or sys.modules["jaxlib.xla_extension"]
 
 
 def distributed_state() -> Any:
@@ -86,7 +92,7 @@ def dlpack_capsules(shards: list[Any]) -> list[Any] | None:
     `np.asarray` takes a little longer, and six times as long for a dtype such as bfloat16.
     """
     try:
-        capsules = list(map(sys.modules["jaxlib._jax"].buffer_to_dlpack_managed_tensor, shards))
+        capsules = list(map(_extension().buffer_to_dlpack_managed_tensor, shards))
     except (AttributeError, KeyError, TypeError, RuntimeError):
         return None
     # DLPack's versioned capsules have another name and another layout.
@@ -123,14 +129,75 @@ def concrete_mesh() -> Any:
     from jax._src.mesh import get_concrete_mesh
 
     mesh = get_concrete_mesh()
-    return None if mesh.empty else mesh
+    return None if mesh is None or mesh.empty else mesh
+
+
+@contextlib.contextmanager
+def _set_in_thread(name: str, value: Any) -> Iterator[None]:
+    setting = getattr(sys.modules["jax._src.config"], name)
+    before = setting.swap_local(value)
+    try:
+        yield
+    finally:
+        setting.set_local(before)
+
+
+@contextlib.contextmanager
+def set_mesh(mesh: Any) -> Iterator[None]:
+    """For a JAX with no public way: sets this thread's mesh, which may be None."""
+    from jax._src.mesh import empty_abstract_mesh
+
+    abstract = empty_abstract_mesh if mesh is None else mesh.abstract_mesh
+    with (
+        _set_in_thread("abstract_mesh_context_manager", abstract),
+        _set_in_thread("device_context", mesh),
+    ):
+        yield
+
+
+class _KeyedMetadata(dict[str, Any]):
+    """The metadata that JAX attaches to operations, with a key that only comparisons see.
+
+    It stands for JAX's `XlaMetadata`, and for the dict in that, which a nested context copies.
+    """
+
+    def __init__(self, metadata: dict[str, Any], key: Hashable) -> None:
+        super().__init__(metadata)
+        self._key = key
+
+    @property
+    def val(self) -> "_KeyedMetadata":
+        return self
+
+    def copy(self) -> "_KeyedMetadata":
+        return _KeyedMetadata(self, self._key)
+
+    def __eq__(self, other: object) -> bool:
+        is_same_key = isinstance(other, _KeyedMetadata) and self._key == other._key
+        return is_same_key and super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(self._key)
+
+
+def key_caches_on(key: Hashable) -> contextlib.AbstractContextManager[None]:
+    """For a JAX with no public way: a context in which `key` is part of the keys of its caches.
+
+    Those keys include the metadata for operations. The compiled programs stay as they are.
+    """
+    name = "xla_metadata_context_manager"
+    current = getattr(sys.modules["jax._src.config"], name).value
+    return _set_in_thread(name, _KeyedMetadata({} if current is None else current.val, key))
 
 
 def bind_collectives_to_loopback() -> None:
     """Starts the backends. JAX would bind CPU collectives to the address of the host's name."""
     from jax._src import xla_bridge
 
-    jaxlib: Any = importlib.import_module("jaxlib._jax")
+    jaxlib = _extension()
     make = jaxlib.make_gloo_tcp_collectives
     jaxlib.make_gloo_tcp_collectives = lambda **options: make(**options | {"hostname": "127.0.0.1"})
     xla_bridge.backends()

@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.layout import Format, Layout
 
 import shardkeep as sk
 from shardkeep import _engine, _jax_private
 from shardkeep._load import stream
 from shardkeep._load.reader import Reader
+from tests.support import releases
 from tests.support.accelerators import compilations, device_bytes, posing, simulated
 from tests.support.oracle import abstract, assert_bits, flip, largest_pack, noise, sharded
+from tests.support.releases import Format, Layout
 
 MIB = 1 << 20
 VALUES = {
@@ -114,14 +115,14 @@ def test_each_device_lays_out_its_own_shard(path, limit):
     with simulated() as link:
         got = sk.load(path, sharding=Format(layout, sharded(["x"], (4,))), memory_limit=limit)
     assert link.events.count("lay out") == 4
-    assert got.format.layout.major_to_minor == (1, 0)
+    assert releases.major_to_minor(got) == (1, 0)
     assert_bits(got, value)
 
 
 def test_pieces_are_cut_and_pasted_under_a_current_mesh(path):
     value, rows = noise((2048, 1024), jnp.bfloat16), sharded(["x"], (2,))
     array = jax.device_put(value, rows)
-    with simulated() as link, jax.set_mesh(sharded().mesh):
+    with simulated() as link, releases.set_mesh(sharded().mesh):
         sk.save(path, array, memory_limit=4 * MIB)
         got = sk.load(path, array, memory_limit=MIB)
     assert {"cut", "paste"} < set(link.events)
@@ -172,7 +173,11 @@ def test_the_public_ways_serve_a_jax_that_lacks_the_private_ones(path, platform,
     shuffled = np.array(jax.devices())[[3, 1, 4, 0, 5, 2, 7, 6]]
     mesh = jax.sharding.Mesh(shuffled.reshape(2, 4), ("x", "y"))
     value = noise((64, 256), jnp.bfloat16)
-    specs = [jax.P("y", "x"), jax.P(None, "y"), jax.P()]
+    specs = [
+        jax.sharding.PartitionSpec("y", "x"),
+        jax.sharding.PartitionSpec(None, "y"),
+        jax.sharding.PartitionSpec(),
+    ]
     tree = [jax.device_put(value, jax.NamedSharding(mesh, spec)) for spec in specs]
     assert len(_jax_private.dlpack_capsules(_jax_private.fresh_shards(tree[0]))) == 8
     one = sharded(shape=(1,))

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.slow
 SHAPE = (8, 37)
 SHARDING = sharded(["x"])
 MESH = SHARDING.mesh
-RULE = TreePathShardingRule((".*", jax.P("x")))
+RULE = TreePathShardingRule((".*", jax.sharding.PartitionSpec("x")))
 
 
 def array():
@@ -189,7 +189,9 @@ CALLS = {
     "save and load": lambda path: sk.load(saved(path), state()),
     "save_async": lambda path: sk.save_async(path, state()).result(),
     "load to NumPy": lambda path: sk.load(saved(path)),
-    "load by a spec": lambda path: sk.load(saved(path), sharding=jax.P("x"), mesh=MESH),
+    "load by a spec": lambda path: sk.load(
+        saved(path), sharding=jax.sharding.PartitionSpec("x"), mesh=MESH
+    ),
     "load by a rule": lambda path: sk.load(saved(path), sharding=RULE, mesh=MESH),
     "load like, by a rule": lambda path: sk.load(saved(path), state(), sharding=RULE, mesh=MESH),
     "load by a mapping": lambda path: sk.load(saved(path), mapping=MAPPING, progress=True),

@@ -20,6 +20,7 @@ from flax.training.train_state import TrainState
 import shardkeep as sk
 import shardkeep.orbax as ocp
 from shardkeep.orbax import v1
+from tests.support import releases
 from tests.support.oracle import assert_bits, sharded
 
 
@@ -120,7 +121,12 @@ def test_code_passes_also_once_it_has_run(path):
         functools.partial(jax.nn.gelu, approximate=False),
         lambda x: x + TABLE,
         jax.jit(lambda x: x + TABLE, out_shardings=rows),
-        jax.shard_map(jnp.sin, mesh=rows.mesh, in_specs=jax.P("x"), out_specs=jax.P("x")),
+        releases.shard_map(
+            jnp.sin,
+            mesh=rows.mesh,
+            in_specs=jax.sharding.PartitionSpec("x"),
+            out_specs=jax.sharding.PartitionSpec("x"),
+        ),
         eqx.filter_jit(jnp.cos),
         Model(log=logging.getLogger("model"), scale=np.float32(2), sharding=rows),
     ]

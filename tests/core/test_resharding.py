@@ -2,11 +2,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.layout import Format, Layout
-from jax.sharding import AxisType, make_single_device_sharding
+from jax.sharding import AxisType
 
 import shardkeep as sk
+from tests.support import releases
 from tests.support.oracle import DTYPES, abstract, assert_bits, noise, sharded, size_of, weights
+from tests.support.releases import Format, Layout
 
 pytestmark = pytest.mark.posed
 
@@ -35,7 +36,9 @@ def random_sharding(rng, shape):
     kind = (AxisType.Auto, AxisType.Explicit)[rng.integers(2)]
     devices = rng.permutation(jax.devices())[: np.prod(mesh)].reshape(mesh)
     mesh = jax.sharding.Mesh(devices, tuple("xyz"[: len(mesh)]), axis_types=(kind,) * len(mesh))
-    return jax.NamedSharding(mesh, jax.P(*(tuple(names) or None for names in spec)))
+    return jax.NamedSharding(
+        mesh, jax.sharding.PartitionSpec(*(tuple(names) or None for names in spec))
+    )
 
 
 def put(value, sharding):
@@ -51,7 +54,7 @@ def test_any_shape_dtype_and_sharding_loads_onto_any_other(path, seed):
     shapes.append([(1_500_000,), (1032, 1203), (24, 250, 264), (3, 600_008)][seed % 4])
     dtypes = [JAX_DTYPES[i] for i in rng.integers(len(JAX_DTYPES), size=len(shapes))]
     values = [noise(shape, dtype, seed) for shape, dtype in zip(shapes, dtypes, strict=True)]
-    with jax.enable_x64():
+    with releases.enable_x64():
         tree = [put(value, random_sharding(rng, value.shape)) for value in values]
         sk.save(path, tree, compression=("auto", "float", "none")[seed % 3])
         like = [abstract(value, random_sharding(rng, value.shape)) for value in values]
@@ -76,7 +79,7 @@ def test_small_shards_are_cut_from_one_read_along_any_axes(path, shape):
 @pytest.mark.parametrize("compression", ["none", "float"])
 def test_every_dtype_keeps_its_bits(path, compression):
     values = {dtype.name: noise((64, 80), dtype) for dtype in DTYPES}
-    with jax.enable_x64():
+    with releases.enable_x64():
         on_devices = {dtype.name: put(values[dtype.name], sharded(["x"])) for dtype in JAX_DTYPES}
         sk.save(path, [values, on_devices], compression=compression)
         for part in sk.load(path, [values, on_devices]):
@@ -113,9 +116,9 @@ def test_layouts_are_read_and_given(path):
     assert_bits(sk.load(path), value)
     for like in (array, abstract(value, column_major)):
         got = sk.load(path, like)
-        assert got.format.layout.major_to_minor == (1, 0)
+        assert releases.major_to_minor(got) == (1, 0)
         assert_bits(got, value)
-    assert sk.load(path, abstract(value, sharding)).format.layout.major_to_minor == (0, 1)
+    assert releases.major_to_minor(sk.load(path, abstract(value, sharding))) == (0, 1)
 
 
 def test_a_change_of_layout_keeps_the_payloads_of_nans(path):
@@ -136,10 +139,14 @@ def test_memory_kinds_are_read_and_given(path, kind):
 
 def test_an_abstract_state_from_an_explicit_mesh_loads_on_that_mesh(path):
     mesh = jax.make_mesh((4, 2), ("x", "y"), axis_types=(AxisType.Explicit,) * 2)
-    with jax.set_mesh(mesh):
+    with releases.set_mesh(mesh):
 
         def init():
-            return jnp.ones((8, 4), out_sharding=jax.P("x", "y")), jax.random.key(3), jnp.array(2.0)
+            return (
+                jnp.ones((8, 4), out_sharding=jax.sharding.PartitionSpec("x", "y")),
+                jax.random.key(3),
+                jnp.array(2.0),
+            )
 
         state = init()
         sk.save(path, state)
@@ -150,7 +157,7 @@ def test_an_abstract_state_from_an_explicit_mesh_loads_on_that_mesh(path):
 
 def test_an_uncommitted_array_stays_free_to_join_any_mesh(path):
     state = {"count": jnp.int32(2), "w": jax.device_put(np.ones(8, np.float32), sharded(["x"]))}
-    pinned = jax.device_put(1, make_single_device_sharding(jax.devices()[5]))
+    pinned = jax.device_put(1, releases.on_one_device(jax.devices()[5]))
     sk.save(path, [state, pinned])
     got, got_pinned = sk.load(path, [state, pinned])
     assert not got["count"].committed
@@ -162,7 +169,10 @@ def test_sharding_applies_to_all_arrays_and_replicates_scalars(path):
     tree = {"w": weights((16, 4)), "step": np.array(3, np.int32), "name": "x" * 5000}
     sk.save(path, tree)
     target = sharded(["x"])
-    for options in ({"sharding": target}, {"sharding": jax.P("x"), "mesh": target.mesh}):
+    for options in (
+        {"sharding": target},
+        {"sharding": jax.sharding.PartitionSpec("x"), "mesh": target.mesh},
+    ):
         got = sk.load(path, **options)
         assert (got["w"].sharding, got["step"].sharding) == (target, sharded())
         assert got["name"] == tree["name"]
@@ -174,7 +184,7 @@ def test_sharding_applies_to_all_arrays_and_replicates_scalars(path):
     with pytest.raises(sk.MismatchError, match="the spec has more entries"):
         sk.load(path, sharding=sharded([None, None, "x"]))
     with pytest.raises(sk.MismatchError, match="pass a `mesh`"):
-        sk.load(path, sharding=jax.P("x"))
+        sk.load(path, sharding=jax.sharding.PartitionSpec("x"))
 
 
 def test_replicas_that_share_a_host_buffer_survive_donation(path):

@@ -17,6 +17,7 @@ from flax.training.train_state import TrainState
 
 import shardkeep as sk
 import shardkeep.orbax as ocp
+from tests.support import releases
 from tests.support.oracle import assert_bits, assert_same, noise
 
 pytestmark = pytest.mark.posed
@@ -84,7 +85,7 @@ def test_arrays_in_any_memory_order_keep_their_values(path):
 def test_weak_types_survive(path):
     tree = {"weak": jnp.asarray(1.5), "strong": jnp.float32(1.5), "wide": jnp.full(3, 2)}
     sk.save(path, tree)
-    device = jax.sharding.make_single_device_sharding(jax.devices()[0])
+    device = releases.on_one_device(jax.devices()[0])
     for got in (sk.load(path, tree), sk.load(path, sharding=device)):
         assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, tree)
         assert (got["weak"] * jnp.ones(1, jnp.bfloat16)).dtype == jnp.bfloat16

@@ -133,7 +133,10 @@ def test_each_process_gets_its_own_value_back(job, path):
 def test_an_array_on_some_of_the_processes_is_saved_and_loaded(job, path):
     def round_trip(rank, path):
         mesh = jax.sharding.Mesh(np.array(jax.devices()[2:6]), ("x",))
-        value, sharding = VALUES["columns"], jax.NamedSharding(mesh, jax.P("x"))
+        value, sharding = (
+            VALUES["columns"],
+            jax.NamedSharding(mesh, jax.sharding.PartitionSpec("x")),
+        )
         array = jax.make_array_from_callback(value.shape, sharding, value.__getitem__, value.dtype)
         sk.save(path, array)
         assert_bits(sk.load(path, array), value)

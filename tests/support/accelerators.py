@@ -15,7 +15,7 @@ import pytest
 
 from shardkeep._devices import placement, platforms, transfer
 from shardkeep._load import api as load_api
-from tests.support import internals
+from tests.support import internals, releases
 
 
 def exhausted(what):
@@ -218,7 +218,7 @@ def compilations():
     try:
         yield seen
     finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+        releases.unregister_duration_listener(listen)
 
 
 def guard_transfers():

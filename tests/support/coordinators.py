@@ -57,9 +57,10 @@ class Watched:
         self._client, self._rule, self.log = client, rule, []
 
     def __getattr__(self, method):
+        send = getattr(self._client, method)
+
         def request(key, *arguments, **options):
             self.log.append((method, key))
-            send = getattr(self._client, method)
             return self._rule(method, key, lambda: send(key, *arguments, **options))
 
         return request

@@ -81,7 +81,7 @@ def spread(value, spec=(), shape=(-1,), processes=None):
 
     devices = [d for d in jax.devices() if processes is None or d.process_index in processes]
     mesh = jax.sharding.Mesh(np.array(devices).reshape(shape), tuple("xy"[: len(shape)]))
-    sharding = jax.NamedSharding(mesh, jax.P(*spec))
+    sharding = jax.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec))
     return jax.make_array_from_callback(value.shape, sharding, lambda index: value[index])
 
 

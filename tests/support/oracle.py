@@ -51,7 +51,8 @@ def sharded(spec=(), shape=(8,), names=("x", "y", "z"), **options):
 
     devices = np.array(jax.devices()[: math.prod(shape)]).reshape(shape)
     return jax.NamedSharding(
-        jax.sharding.Mesh(devices, names[: len(shape)], **options), jax.P(*spec)
+        jax.sharding.Mesh(devices, names[: len(shape)], **options),
+        jax.sharding.PartitionSpec(*spec),
     )
 
 

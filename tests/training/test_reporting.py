@@ -7,6 +7,7 @@ import jax
 import pytest
 
 import shardkeep as sk
+from tests.support import releases
 from tests.support.runs import state
 
 
@@ -70,7 +71,7 @@ def test_each_save_restore_and_deletion_logs_a_line_and_records_its_durations(wh
             ckpt.restore_or(state(0))
             ckpt.delete(2)
     finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+        releases.unregister_duration_listener(listen)
     line = r"(\w+) .*: ([\d.]+) \w+ in [\d.]+ s, at [\d.]+ \w+/s, with a stall of [\d.]+ s\."
     verbs, sizes = zip(
         *(re.fullmatch(line, text).groups() for text in caplog.messages), strict=True

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardkeep import _jax_versions
 from shardkeep._devices import transfer
 from shardkeep._devices.boxes import Box
 from shardkeep._devices.placement import Placement, place
@@ -23,7 +24,9 @@ class Replicas:
         import jax
 
         self._mesh = jax.sharding.Mesh(np.array(placement.devices), ("shard", "replica"))
-        self._apart = jax.NamedSharding(self._mesh, jax.P(("shard", "replica")))
+        self._apart = jax.NamedSharding(
+            self._mesh, jax.sharding.PartitionSpec(("shard", "replica"))
+        )
 
     def stage(self, parts: dict[Any, NDArray[Any] | None], size: int, dtype: dtypes.DType) -> Any:
         """Does all of a `gather` that needs no other process. None stands for `size` zeros."""
@@ -63,11 +66,9 @@ def _gatherer(mesh: Any) -> Any:
     def gather(part: Any) -> Any:
         return jax.lax.all_gather(part, "replica", tiled=True)
 
-    apart = jax.P(("shard", "replica"))
-    rows = jax.P("shard")
-    return jax.jit(
-        jax.shard_map(gather, mesh=mesh, in_specs=apart, out_specs=rows, check_vma=False)
-    )
+    apart = jax.sharding.PartitionSpec(("shard", "replica"))
+    rows = jax.sharding.PartitionSpec("shard")
+    return jax.jit(_jax_versions.unchecked_shard_map(gather, mesh, apart, rows))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -84,7 +85,7 @@ def _paster(mesh: Any, whole: tuple[int, ...], shape: tuple[int, ...]) -> Any:
             target = jax.numpy.zeros(whole, piece.dtype)
         return jax.lax.dynamic_update_slice(target, piece, list(start[1:]))
 
-    blocks = jax.P("shard") if whole else jax.P()
-    arguments = (blocks, jax.P("shard"), jax.P())
-    on_each = jax.shard_map(paste, mesh=mesh, in_specs=arguments, out_specs=blocks, check_vma=False)
+    blocks = jax.sharding.PartitionSpec("shard") if whole else jax.sharding.PartitionSpec()
+    arguments = (blocks, jax.sharding.PartitionSpec("shard"), jax.sharding.PartitionSpec())
+    on_each = _jax_versions.unchecked_shard_map(paste, mesh, arguments, blocks)
     return jax.jit(on_each, donate_argnums=0)

@@ -1,7 +1,7 @@
 """What a `PartitionSpec` does to an array, worked out with no devices."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 
@@ -24,6 +24,14 @@ def nbytes(shape: tuple[int, ...], dtype: Any, cuts: tuple[int, ...] = ()) -> in
     parts = cuts or [1] * len(shape)
     elements = math.prod(-(-n // k) for n, k in zip(shape, parts, strict=True))
     return int(elements * dtype.itemsize)
+
+
+def with_spec(sharding: Any, entries: Iterable[Any]) -> Any:
+    """A `NamedSharding` like `sharding`, whose spec has these entries."""
+    import jax
+
+    spec = jax.sharding.PartitionSpec(*entries)
+    return jax.NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
 
 
 def format_spec(spec: Any) -> str:

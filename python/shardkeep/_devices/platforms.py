@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+from shardkeep import _jax_versions
 from shardkeep._errors import MismatchError, warn
 
 
@@ -30,7 +31,7 @@ def is_host(device: Any) -> bool:
 
 def is_in_host_memory(sharding: Any) -> bool:
     """Whether arrays with this sharding are offloaded from their devices."""
-    return getattr(sharding, "memory_kind", None) in ("pinned_host", "unpinned_host")
+    return _jax_versions.memory_kind(sharding) in ("pinned_host", "unpinned_host")
 
 
 def warn_if_remote(devices: Iterable[Any]) -> None:

@@ -5,7 +5,6 @@ Callers use `transfer.link`, inside `explicit()`. Tests replace it with a simula
 
 import contextlib
 import functools
-import importlib
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkeep import _jax_private
+from shardkeep import _jax_private, _jax_versions
 from shardkeep._devices.placement import Placement
 from shardkeep._tree import dtypes
 
@@ -21,10 +20,7 @@ from shardkeep._tree import dtypes
 Shard = Any
 
 
-@functools.cache
-def _jax() -> Any:
-    """Programs that have only NumPy arrays never import JAX."""
-    return importlib.import_module("jax")
+_jax = _jax_versions.supported_jax
 
 
 def explicit() -> contextlib.AbstractContextManager[None]:
@@ -35,7 +31,7 @@ def explicit() -> contextlib.AbstractContextManager[None]:
 
 def _apart_from_mesh(program: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """Runs a program on the devices of its arguments, whatever mesh the user has set."""
-    with _jax().set_mesh(None):
+    with _jax_versions.set_mesh(None):
         return program(*arguments, **options)
 
 
@@ -125,8 +121,7 @@ class Link:
 
     def lay_out(self, shard: Shard, layout: Any) -> Shard:
         """`shard`, which is donated, in another layout."""
-        formats = importlib.import_module("jax.experimental.layout")
-        wanted = formats.Format(layout, shard.sharding)
+        wanted = _jax_versions.make_format(layout, shard.sharding)
         return _apart_from_mesh(_jax().device_put, shard, wanted, donate=True)
 
     def compile(self, program: Any, *arguments: Any) -> None:
@@ -167,7 +162,7 @@ def on_one_device(sharding: Any, device: Any) -> Any:
 
 @functools.cache
 def _single_device_sharding(device: Any, memory_kind: str | None) -> Any:
-    return _jax().sharding.make_single_device_sharding(device, memory_kind=memory_kind)
+    return _jax_versions.single_device_sharding(device, memory_kind)
 
 
 @functools.cache

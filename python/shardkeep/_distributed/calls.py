@@ -144,7 +144,7 @@ class Series:
                     self._recorded = max(self._recorded, number)
                     self._record.write("latest", b"%d" % self._recorded)
             # If this counted twice, the folder could go while a process still needs it.
-            if mailbox.count("left", retry=False) == self.group.size:
+            if mailbox.count("left", self.group, retry=False) == self.group.size:
                 mailbox.remove()
 
     def _pass_over_others(self, call: Call) -> None:
@@ -179,7 +179,7 @@ class Series:
             entries = (Notice.decode(value) for key, value in keys.items() if key[:4] == "log/")
             has_failed = any(notice and notice.is_failure for notice in entries)
             # In a call that ended well, the predecessor may be among those that have left.
-            if has_failed or "left" not in keys:
+            if has_failed or not any(key.startswith("left") for key in keys):
                 notice = Notice(f"process {rank} died, and has restarted", rank, has_restarted=True)
                 notices.announce(self.mailbox(number), notice)
                 self.leave(number)

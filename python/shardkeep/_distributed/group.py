@@ -2,10 +2,9 @@
 
 import bisect
 import dataclasses
-import sys
 from collections.abc import Iterable, Sequence
 
-from shardkeep import _arguments, _jax_private
+from shardkeep import _arguments, _jax_private, _jax_versions
 from shardkeep._errors import MismatchError
 
 _MOST_NAMED = 8
@@ -18,7 +17,7 @@ def place_in_job() -> tuple[int, int]:
     is_in_job = _jax_private.has_own_backends() if state is None else state.num_processes > 1
     if not is_in_job:
         return 0, 1
-    jax = sys.modules["jax"]
+    jax = _jax_versions.supported_jax()
     return jax.process_index(), jax.process_count()
 
 

@@ -1,4 +1,4 @@
-"""A folder of keys in the key-value store of JAX's coordinator. Each method is one request."""
+"""A folder of keys in the key-value store of JAX's coordinator. Most methods are one request."""
 
 import dataclasses
 import random
@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from shardkeep import _jax_versions
+from shardkeep._distributed.group import ProcessGroup
 from shardkeep._errors import absent
 
 T = TypeVar("T")
@@ -117,10 +119,31 @@ class Mailbox:
         found = self._request(lambda: self._client.key_value_dir_get_bytes(self._key("")))
         return {key.removeprefix(self._key("")): value for key, value in found or ()}
 
-    def count(self, key: str, *, retry: bool) -> int:
-        """Adds one to a number, and returns the sum. With `retry` it may add more than one."""
+    def count(self, key: str, group: ProcessGroup, *, retry: bool) -> int:
+        """Counts this process of `group`, and returns how many are known to have been counted.
+
+        The last gets the group's size, which `key` then holds. With `retry` a process may count
+        more than once.
+        """
+        if not _jax_versions.has_counters(self._client):
+            return self._count_in_pairs(key, group)
         send = self._client.key_value_increment
         return int(self._request(lambda: send(self._key(key), 1), retry=retry) or 0)
+
+    def _count_in_pairs(self, key: str, group: ProcessGroup) -> int:
+        """Counts on a coordinator that has no counters, in about three requests for each process.
+
+        Processes meet in pairs, as in a tournament, at a key that both claim. The later one goes on
+        to the next level for the two of them. So exactly one gets to the top, and that is the last.
+        """
+        for level in range((group.size - 1).bit_length()):
+            seat = group.position >> level
+            has_partner = (seat ^ 1) << level < group.size
+            mark = b"%d" % seat
+            if has_partner and self.claim(f"{key}/{level}/{seat // 2}", mark) == mark:
+                return 1
+        self.write(key, b"%d" % group.size)
+        return group.size
 
     def remove(self) -> None:
         """Deletes the folder."""

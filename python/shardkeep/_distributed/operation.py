@@ -236,7 +236,7 @@ class Operation:
         if not self._stopped and (rounds := self._joined_rounds()):
             self._stopped = 1
             with contextlib.suppress(PeerError):
-                self._stopped = rounds.mailbox.count("stopped", retry=False)
+                self._stopped = rounds.mailbox.count("stopped", self.group, retry=False)
         return self._stopped
 
     def wait_until_alone(self, timeout: float) -> bool:

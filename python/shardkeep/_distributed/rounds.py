@@ -75,7 +75,7 @@ class Rounds:
             key = f"from/{round}/{self._group.rank}"
             room = _LARGEST_REPLY // self._group.size
             self.mailbox.write(key, self._split(key, message, min(room, _PART)))
-        if self.mailbox.count(f"sent/{round}", retry=True) >= self._group.size:
+        if self.mailbox.count(f"sent/{round}", self._group, retry=True) >= self._group.size:
             self.mailbox.write(primary_key(round), _ALL_SENT)
 
     def gather(self, round: int) -> list[bytes]:

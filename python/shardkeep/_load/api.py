@@ -112,7 +112,7 @@ def load(
     Example:
         ```python
         like = jax.eval_shape(make_state)
-        state = sk.load("run/final", like, sharding=jax.P("data"), mesh=mesh)
+        state = sk.load("run/final", like, sharding=jax.sharding.PartitionSpec("data"), mesh=mesh)
         params = sk.load("run/final", at="params", dtype=jnp.bfloat16)
         ```
     """

@@ -41,7 +41,9 @@ def read_and_broadcast(reader: Reader, wanted: Sequence[Wanted], operation: Oper
 
     members = set(operation.ranks)
     devices = [device for device in jax.devices() if device.process_index in members]
-    everywhere = jax.NamedSharding(jax.sharding.Mesh(devices, ("all",)), jax.P())
+    everywhere = jax.NamedSharding(
+        jax.sharding.Mesh(devices, ("all",)), jax.sharding.PartitionSpec()
+    )
     groups: dict[tuple[Placement, str | None], list[Wanted]] = {}
     alone = []
     # Sorted: the order of a dict may differ between processes, and that of collectives must not.

@@ -61,7 +61,9 @@ def is_rule(node: Any) -> bool:
     """Whether `node` says how to shard a whole subtree. None replicates it."""
     import jax
 
-    return isinstance(node, ShardingRule | jax.P | jax.sharding.Sharding | None)
+    return isinstance(
+        node, ShardingRule | jax.sharding.PartitionSpec | jax.sharding.Sharding | None
+    )
 
 
 class Assignment(NamedTuple):
@@ -90,7 +92,7 @@ def assign(rules: Any, tree: Any, path: KeyPath = ()) -> Iterator[Assignment]:
     elif is_rule(rules) or (given := pytrees.open_node(rules)) is None:
         if not is_rule(getattr(rules, "sharding", rules)):
             raise MismatchError(f"sharding must be {_KINDS}, not {rules!r}")
-        choice = Choice(jax.P() if rules is None else rules, "given")
+        choice = Choice(jax.sharding.PartitionSpec() if rules is None else rules, "given")
         yield from (Assignment(path + below, leaf, choice, rules) for below, leaf in _arrays(tree))
     elif (branch := _open(tree)) is not None:
         by_key = dict(zip(given.keys, given.children, strict=True))

@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
-from shardkeep import _jax_private
+from shardkeep import _jax_private, _jax_versions
+from shardkeep._devices import partition_specs
 from shardkeep._errors import MismatchError
 from shardkeep._load.rules import assign
 from shardkeep._tree import dtypes, pytrees
@@ -21,7 +22,7 @@ class ArrayFormat(NamedTuple):
     def for_rank(self, rank: int) -> "ArrayFormat":
         """Scalars, which no spec can cut, are replicated."""
         if rank == 0 and getattr(self.sharding, "spec", None):
-            return ArrayFormat(self.sharding.update(spec=()))
+            return ArrayFormat(partition_specs.with_spec(self.sharding, ()))
         return self
 
 
@@ -56,30 +57,30 @@ def chosen(argument: Any, mesh: Any, tree: Callable[[], Any]) -> Chooser:
 
 
 def _is_one_sharding(argument: Any) -> bool:
-    import jax
-
-    return isinstance(getattr(argument, "sharding", argument), jax.P | jax.sharding.Sharding)
+    jax = _jax_versions.supported_jax()
+    return isinstance(
+        getattr(argument, "sharding", argument), jax.sharding.PartitionSpec | jax.sharding.Sharding
+    )
 
 
 def given(argument: Any, mesh: Any) -> ArrayFormat:
     sharding = _with_devices(getattr(argument, "sharding", argument), mesh)
-    return ArrayFormat(sharding, getattr(argument, "layout", None))
+    return ArrayFormat(sharding, _jax_versions.layout_in(argument))
 
 
 def like(leaf: Any, mesh: Any) -> ArrayFormat:
-    import jax
-
+    jax = _jax_versions.supported_jax()
     sharding = getattr(leaf, "sharding", None)
     if sharding is None:
         # As JAX does with a new array: replicated on the current mesh, if there is one.
         has_mesh = _current(mesh) is not None
-        return ArrayFormat(_with_devices(jax.P(), mesh) if has_mesh else None)
+        return ArrayFormat(_with_devices(jax.sharding.PartitionSpec(), mesh) if has_mesh else None)
     is_concrete = pytrees.is_jax_array(leaf)
     if is_concrete and not leaf.committed and sharding.num_devices == 1:
         return ArrayFormat()
     layout = None
     if dtypes.is_storable(leaf.dtype) and not (is_concrete and leaf.is_deleted()):
-        layout = getattr(getattr(leaf, "format", None), "layout", None)
+        layout = _jax_versions.layout_of(leaf)
     is_definite = hasattr(layout, "major_to_minor")
     return ArrayFormat(_with_devices(sharding, mesh), layout if is_definite else None)
 
@@ -91,13 +92,15 @@ def chosen_spans_processes(argument: Any, mesh: Any) -> bool:
     import jax
 
     parts = jax.tree.leaves(argument, is_leaf=lambda part: part is None)
-    return any(spans_processes(p if _is_one_sharding(p) else jax.P(), mesh) for p in parts)
+    return any(
+        spans_processes(p if _is_one_sharding(p) else jax.sharding.PartitionSpec(), mesh)
+        for p in parts
+    )
 
 
 def spans_processes(holder: Any, mesh: Any) -> bool:
     """Whether a leaf of `like`, a sharding or a spec puts an array in several processes."""
-    import jax
-
+    jax = _jax_versions.supported_jax()
     sharding = getattr(holder, "sharding", holder)
     if _lacks_devices(sharding):
         return bool(getattr(_current(mesh), "is_multi_process", False))
@@ -116,7 +119,7 @@ def _lacks_devices(sharding: Any) -> bool:
     import jax
 
     is_abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
-    return is_abstract or isinstance(sharding, jax.P)
+    return is_abstract or isinstance(sharding, jax.sharding.PartitionSpec)
 
 
 def _with_devices(sharding: Any, mesh: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkeep import _engine, _jax_private
+from shardkeep import _engine, _jax_private, _jax_versions
 from shardkeep._devices import platforms, transfer
 from shardkeep._devices.boxes import Box
 from shardkeep._devices.placement import Placement, place
@@ -120,7 +120,7 @@ class Wanted:
             return
         numbered = dict(zip(self.boxes, buffers, strict=True))
         array = link.put_array(numbered, self.shape, self.dtype, self.sharding, placement)
-        if self.layout is None or not placement.local or array.format.layout == self.layout:
+        if not placement.local or self._has_layout(array):
             self._finish(array)
             return
         shards = map(self.laid_out, link.shards(array, placement))
@@ -129,8 +129,10 @@ class Wanted:
 
     def laid_out(self, shard: transfer.Shard) -> transfer.Shard:
         """Each device changes the layout of its own shard, so no other process has to take part."""
-        is_right = self.layout is None or shard.format.layout == self.layout
-        return shard if is_right else transfer.link.lay_out(shard, self.layout)
+        return shard if self._has_layout(shard) else transfer.link.lay_out(shard, self.layout)
+
+    def _has_layout(self, array: Any) -> bool:
+        return self.layout is None or _jax_versions.layout_of(array) == self.layout
 
     def join(self) -> None:
         """Makes the result from `shards`, which are all there and laid out."""

@@ -23,7 +23,7 @@ def name_of(dtype: DType) -> str:
 
 @functools.cache
 def from_name(name: str) -> DType:
-    if not hasattr(np, name):
+    if name not in np.sctypeDict:
         # Importing it teaches NumPy its names. It can take a second, so it waits until here.
         importlib.import_module("ml_dtypes")
     try:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkeep import _jax_private
+from shardkeep import _jax_private, _jax_versions
 from shardkeep._errors import CorruptError, UnsupportedError
 from shardkeep._records import Entry, KeyRole, NodeKind, Role
 from shardkeep._tree import dtypes, named, pytrees, stateful
@@ -67,7 +67,7 @@ def from_data(data: NDArray[Any], role: Role | KeyRole) -> Any:
 
 
 def _jax_data(array: Any) -> tuple[Any, Role | KeyRole]:
-    jax = sys.modules["jax"]
+    jax = _jax_versions.supported_jax()
     if isinstance(array, jax.core.Tracer):
         raise Refusal("it is a tracer: save outside jit")
     if array.is_deleted():

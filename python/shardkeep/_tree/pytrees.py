@@ -145,7 +145,7 @@ def _open_copyable(
 def is_registered(node: object) -> bool:
     """Whether JAX knows how to take `node` apart."""
     jax = sys.modules.get("jax")
-    return jax is not None and bool(jax.tree_util.is_tree_node(type(node)))
+    return jax is not None and not jax.tree_util.all_leaves([node])
 
 
 def is_ordinary(node: object) -> bool:

@@ -20,8 +20,10 @@ from shardkeep.bench import _fields
 Axes: TypeAlias = list[str | list[str] | None]
 
 
-def partition_spec(axes: Axes) -> jax.P:
-    return jax.P(*(tuple(axis) if isinstance(axis, list) else axis for axis in axes))
+def partition_spec(axes: Axes) -> jax.sharding.PartitionSpec:
+    return jax.sharding.PartitionSpec(
+        *(tuple(axis) if isinstance(axis, list) else axis for axis in axes)
+    )
 
 
 @dataclasses.dataclass(frozen=True)

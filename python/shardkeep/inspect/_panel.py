@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Iterator, Sized
 from typing import Any
 
+from shardkeep import _jax_versions
 from shardkeep._devices import partition_specs
 from shardkeep._display import tables
 from shardkeep._display.tables import text
@@ -113,8 +114,8 @@ def _of_sharding(shape: tuple[int, ...], sharding: Any, spread: _spread.Spread) 
         if (device := next(iter(sharding.device_set))) != jax.local_devices()[0]:
             yield text(f"device: {device}", "dim")
         yield text("not sharded", "red")
-    if sharding.memory_kind not in (None, "device"):
-        yield text(f"memory_kind: {sharding.memory_kind}")
+    if (memory_kind := _jax_versions.memory_kind(sharding)) not in (None, "device"):
+        yield text(f"memory_kind: {memory_kind}")
     first = f"{spread.platform} {spread.ids[0][0]}"
     for axis, (length, parts) in enumerate(zip(shape, spread.cuts, strict=True)):
         if parts > 1:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from shardkeep import _jax_versions
 from shardkeep._devices import partition_specs
 from shardkeep._devices.placement import place
 from shardkeep._display import tables
@@ -51,8 +52,7 @@ def shorten(ids: Collection[int]) -> str:
 @functools.lru_cache(maxsize=256)
 def spread(sharding: Any, rank: int) -> Spread:
     """How `sharding` spreads any array of this rank, even one that the compiler has to pad."""
-    import jax
-
+    jax = _jax_versions.supported_jax()
     if isinstance(mesh := getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         cuts = partition_specs.cuts(sharding.spec, mesh.shape, rank)
         axes = partition_specs.axes(sharding.spec)
@@ -105,7 +105,7 @@ def known_sharding(array: Any) -> Any:
         return sharding if hasattr(sharding, "device_set") else None
     # The type of an array says nothing about the axes that are left to the compiler.
     is_type = type(array).__name__ == "ShapedArray"
-    return None if mesh.empty or (is_type and not mesh.explicit_axes) else sharding
+    return None if mesh.empty or (is_type and not _axes_of_type(mesh, "Explicit")) else sharding
 
 
 def manual_axes(array: Any) -> tuple[Any, ...]:
@@ -114,7 +114,12 @@ def manual_axes(array: Any) -> tuple[Any, ...]:
         return ()
     import jax
 
-    return tuple(jax.sharding.get_abstract_mesh().manual_axes)
+    return _axes_of_type(jax.sharding.get_abstract_mesh(), "Manual")
+
+
+def _axes_of_type(mesh: Any, name: str) -> tuple[Any, ...]:
+    pairs = zip(mesh.axis_names, mesh.axis_types, strict=True)
+    return tuple(axis for axis, kind in pairs if kind.name == name)
 
 
 def when_known(array: Any, report: Callable[[tuple[int, ...], Any], None]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from shardkeep import _engine
 from shardkeep._devices import partition_specs
+from shardkeep._devices.platforms import is_in_host_memory
 from shardkeep._display import tables
 from shardkeep._display.tables import size
 from shardkeep._tree import pytrees
@@ -130,7 +131,7 @@ def tree_info(tree: Any, *, show: bool = True) -> TreeInfo:
         else:
             where = _where(sharding, spread)
             each = partition_specs.nbytes(shape, leaf.dtype, spread.cuts)
-            if "host" in (sharding.memory_kind or ""):
+            if is_in_host_memory(sharding):
                 where += f" in {sharding.memory_kind}"
                 if spread.platform != "device":
                     on_host = each * len(sharding.addressable_devices)

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 import jax
 
-from shardkeep import _jax_private, _threads
+from shardkeep import _jax_private, _jax_versions, _threads
 
 T = TypeVar("T")
 
@@ -67,10 +67,10 @@ def submit_as_caller(work: Callable[[], T], name: str) -> _threads.Future[T]:
     """Runs `work` in a new thread, with this one's v1 `Context`, JAX mesh and width of dtypes."""
     variables = contextvars.copy_context()
     mesh = _jax_private.concrete_mesh()
-    is_x64 = jax.enable_x64.value
+    is_x64 = jax.config.values["jax_enable_x64"]
 
     def run() -> T:
-        with jax.set_mesh(mesh), jax.enable_x64(is_x64):
+        with _jax_versions.set_mesh(mesh), _jax_versions.enable_x64(is_x64):
             return variables.run(work)
 
     return _threads.submit(run, name)

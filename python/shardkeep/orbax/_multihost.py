@@ -83,5 +83,7 @@ def fully_replicated_host_local_array_to_global_array(arr: jax.Array) -> jax.Arr
         copies = [copy.reshape(arr.shape[1:]) for copy in copies]
     shape = copies[0].shape
     mesh = jax.sharding.Mesh(jax.devices(), "x")
-    sharding = jax.NamedSharding(mesh, jax.P(None) if shape else jax.P())
+    sharding = jax.NamedSharding(
+        mesh, jax.sharding.PartitionSpec(None) if shape else jax.sharding.PartitionSpec()
+    )
     return jax.make_array_from_single_device_arrays(shape, sharding, copies)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from shardkeep import _engine
-from shardkeep._devices import downloads
+from shardkeep._devices import downloads, partition_specs
 from shardkeep._devices.placement import place
 from shardkeep._distributed.group import place_in_job
 from shardkeep._errors import MismatchError, UnsupportedError
@@ -135,7 +135,7 @@ def _with_whole_chunks(
     # Any cut left inside a chunk could come to lie between processes once there are more replicas.
     kept = [None if axis in inside else names for axis, names in enumerate(array.sharding.spec)]
     meet()
-    return jax.jit(_unchanged, out_shardings=array.sharding.update(spec=jax.P(*kept)))(array)
+    return jax.jit(_unchanged, out_shardings=partition_specs.with_spec(array.sharding, kept))(array)
 
 
 def _unchanged(array: Any) -> Any:

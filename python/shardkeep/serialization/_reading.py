@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from shardkeep import _arguments, _engine, _threads
+from shardkeep import _arguments, _engine, _jax_versions, _threads
 from shardkeep._devices.boxes import Box
 from shardkeep._errors import CorruptError, MismatchError, NotFoundError
 from shardkeep._load.reader import Reader
@@ -132,7 +132,7 @@ async def async_deserialize(
 
     def read() -> None:
         # The caller may have enabled 64-bit dtypes for its own thread alone.
-        with jax.enable_x64(wanted.dtype.itemsize > 4):
+        with _jax_versions.enable_x64(wanted.dtype.itemsize > 4):
             Reader(origins, _engine_limit(allowed), monitor).read([wanted])
 
     if byte_limiter is not None:
@@ -183,10 +183,9 @@ class _Origin:
     def want(self, number: int, target: Any, shape: Sequence[int] | None, dtype: Any) -> Wanted:
         if isinstance(target, jax.ShapeDtypeStruct):
             dtype = target.dtype if dtype is None else dtype
-            target = target.format
-        # A `Format`, or what older releases called a `Layout`.
+            target = _jax_versions.format_of(target)
         sharding = getattr(target, "sharding", target)
-        layout = getattr(target, "layout", None) or getattr(target, "device_local_layout", None)
+        layout = _jax_versions.layout_in(target)
         if not isinstance(sharding, jax.sharding.Sharding):
             raise TypeError(f"{self._name} needs a concrete Sharding, not {target!r}")
         shape = self.shape if shape is None else tuple(map(operator.index, shape))

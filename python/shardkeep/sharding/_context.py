@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from shardkeep import _jax_private
+from shardkeep import _jax_private, _jax_versions
 from shardkeep._load.rules import ShardingRule, is_rule
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def _cache_key() -> Any:
     Without it, a jitted layer that was traced in one context would keep that context's shardings
     in every other. Making it changes every key, so that what is compiled so far compiles again.
     """
-    return jax.make_user_context(None)
+    return _jax_versions.make_cache_key()
 
 
 # Making the setting is free while nothing is compiled. Otherwise the first context makes it.

@@ -182,13 +182,13 @@ def _plan(assignment: Assignment, sizes: dict[str, int], large: int) -> LeafPlan
     path, leaf, (spec, reason, _), _ = assignment
     shape = tuple(leaf.shape)
     nbytes = partition_specs.nbytes(shape, leaf.dtype)
-    if not isinstance(spec, jax.P | None):
+    if not isinstance(spec, jax.sharding.PartitionSpec | None):
         sharding = getattr(spec, "sharding", spec)
         if not isinstance(sharding, jax.NamedSharding):
             raise MismatchError(f"{pytrees.name(path)} is given {spec!r}, which has no spec")
         spec = sharding.spec
     if spec is not None and not shape:
-        spec = jax.P()
+        spec = jax.sharding.PartitionSpec()
     cuts: tuple[int, ...] = ()
     if not (problems := _misfits(spec, sizes, shape)):
         cuts = partition_specs.cuts(spec, sizes, len(shape))

@@ -17,7 +17,7 @@ def is_terminal(node: Any) -> bool:
     """Whether `node` has no children: it is a leaf, None or an empty container."""
     if type(node) in (dict, list, tuple):
         return not node
-    if not isinstance(node, tuple) and not tree_util.is_tree_node(type(node)):
+    if not isinstance(node, tuple) and not pytrees.is_registered(node):
         return True
     return not _children(node)
 

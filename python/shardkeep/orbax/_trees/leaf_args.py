@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from shardkeep import _jax_versions
 from shardkeep._errors import MismatchError
 from shardkeep.orbax._trees import descriptions
 from shardkeep.orbax._trees.descriptions import (
@@ -90,8 +91,8 @@ def is_key(dtype: Any) -> bool:
 
 def sharding_of(leaf: Any, with_layout: bool = False) -> Any:
     """A leaf's sharding, if it has one, or its `Format` if that has a layout that is wanted."""
-    if with_layout and getattr(getattr(leaf, "format", None), "layout", None) is not None:
-        return leaf.format
+    if with_layout and _jax_versions.layout_of(leaf) is not None:
+        return _jax_versions.format_of(leaf)
     return getattr(leaf, "sharding", None)
 
 

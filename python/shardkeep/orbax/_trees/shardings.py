@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkeep import _engine
+from shardkeep import _engine, _jax_versions
 from shardkeep._errors import CorruptError, MismatchError
 from shardkeep.orbax import _paths
 
@@ -60,7 +60,7 @@ class NamedShardingMetadata(ShardingMetadata):
             )
         devices = np.array([present[number] for number in ids]).reshape(self.shape)
         mesh = jax.sharding.Mesh(devices, tuple(self.axis_names), axis_types=self.axis_types)
-        return jax.NamedSharding(mesh, jax.P(*self.partition_spec))
+        return jax.NamedSharding(mesh, jax.sharding.PartitionSpec(*self.partition_spec))
 
 
 @dataclasses.dataclass
@@ -72,7 +72,7 @@ class SingleDeviceShardingMetadata(ShardingMetadata):
     def to_jax_sharding(self) -> jax.sharding.Sharding:
         for device in jax.local_devices():
             if _device_name(str(device)) == _device_name(self.device_str):
-                sharding: jax.sharding.Sharding = jax.sharding.make_single_device_sharding(device)
+                sharding: jax.sharding.Sharding = _jax_versions.single_device_sharding(device)
                 return sharding
         raise MismatchError(
             f"the array was saved on {_engine.printable(self.device_str)}, which this process does"

@@ -109,8 +109,8 @@ def restore_args(leaf: Any, strict: bool) -> RestoreArgs:
 
 def concrete_sharding(leaf: Any) -> Any:
     """A leaf's sharding. One on an abstract mesh moves to the mesh of `jax.set_mesh`."""
-    sharding = getattr(leaf, "sharding", None)
+    sharding: Any = getattr(leaf, "sharding", None)
     is_abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
     if is_abstract and (mesh := _jax_private.concrete_mesh()) is not None:
-        return sharding.update(mesh=mesh)  # type: ignore[union-attr]
+        return jax.NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
     return sharding

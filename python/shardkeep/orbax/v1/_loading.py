@@ -196,7 +196,9 @@ def _load_tensors(found: Found, target: Any, context: Context) -> Any:
         for name, leaf in target.items():
             if hasattr(leaf, "shape") and name not in stored:
                 raise KeyError(f"{found.path} has no tensor {name!r}")
-    replicated = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "replica"), jax.P())
+    replicated = jax.NamedSharding(
+        jax.sharding.Mesh(jax.devices(), "replica"), jax.sharding.PartitionSpec()
+    )
 
     def on_devices(leaf: Any) -> jax.ShapeDtypeStruct:
         sharding = _leaves.concrete_sharding(leaf) or replicated
