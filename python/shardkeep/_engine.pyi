@@ -61,7 +61,7 @@ def value_to_json(value: Any) -> str:
     """A key or a plain leaf, or a tuple of them, with its exact type and bits."""
 
 def value_from_json(json: bytes) -> Any: ...
-def command(words: Sequence[str]) -> int:
+def command(words: Sequence[str], startup_folder: str | None = None) -> int:
     """Runs the `shardkeep` command, and returns its exit code."""
 
 def convert(

@@ -27,7 +27,7 @@ MODULES += [one.__name__.removeprefix("shardkeep") for one in public_modules(sha
 RESULTS = {"Description", "LeafInfo", "SaveReport", "Context", "Metrics", "LeafView", "TreeInfo"}
 RESULTS |= {"Explanation", "LeafPlan", "SJITCompiledFunction", "Step"}
 COMMANDS = {
-    "shardkeep": ["ls", "show", "verify", "diff", "convert", "rm", "clean", "serve"],
+    "shardkeep": ["ls", "show", "verify", "diff", "convert", "cp", "rm", "clean", "run", "serve"],
     "shardkeep.bench": ["", "show", "image", "launch"],
 }
 

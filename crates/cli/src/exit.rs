@@ -13,6 +13,9 @@ pub type Outcome = Result<u8, Error>;
 pub const YES: u8 = 0;
 pub const NO: u8 = 1;
 pub const USAGE: u8 = 2;
+/// What a shell reports for a program that cannot be started, and for one that is not found.
+pub const CANNOT_START: u8 = 126;
+pub const NO_PROGRAM: u8 = 127;
 /// What a shell reports for a process that SIGPIPE ended.
 const CLOSED_PIPE: u8 = 141;
 

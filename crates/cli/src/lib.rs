@@ -13,6 +13,7 @@ mod ls;
 mod numbers;
 mod options;
 mod rm;
+mod run;
 mod session;
 mod show;
 mod signals;
@@ -22,6 +23,7 @@ mod usage;
 mod verify;
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 
@@ -57,12 +59,14 @@ enum Command {
     Rm(rm::Rm),
     /// Remove what killed saves, deletions and conversions left
     Clean(clean::Clean),
+    /// Run an unedited program, and its child processes, with Shardkeep's engine under Orbax
+    Run(run::Run),
     /// Run the service that copies checkpoints from a fast tier to a durable one
     Serve(shardkeep_tiers::Args),
 }
 
 impl Command {
-    fn run(self, session: &Session) -> Outcome {
+    fn run(self, session: &Session, startup_folder: Option<PathBuf>) -> Outcome {
         match self {
             Self::Ls(command) => command.run(session),
             Self::Show(command) => command.run(session),
@@ -72,6 +76,7 @@ impl Command {
             Self::Cp(command) => command.run(session),
             Self::Rm(command) => command.run(session),
             Self::Clean(command) => command.run(session),
+            Self::Run(command) => command.run(session, startup_folder),
             Self::Serve(args) => {
                 shardkeep_tiers::run(args, &session.storage_options()?).map(|()| exit::YES)
             }
@@ -80,12 +85,15 @@ impl Command {
 }
 
 /// Runs the command with the words that follow its name, and returns its exit code. It is meant to
-/// be all that a process does: it may take over signals.
-pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
+/// be all that a process does: it may take over signals, or put another program in its place.
+///
+/// `startup_folder` is where the Python package has the `sitecustomize.py` of `shardkeep run`.
+pub fn run(words: impl IntoIterator<Item = OsString>, startup_folder: Option<PathBuf>) -> u8 {
     match Arguments::try_parse_from(["shardkeep".into()].into_iter().chain(words)) {
         Ok(Arguments { command, session }) => {
             session.start_logging();
-            command.run(&session).unwrap_or_else(|error| exit::report(&error, &session))
+            let outcome = command.run(&session, startup_folder);
+            outcome.unwrap_or_else(|error| exit::report(&error, &session))
         }
         Err(error) => {
             let _ = error.print();

@@ -58,6 +58,18 @@ impl Session {
         }
     }
 
+    pub fn is_verbose(&self) -> bool {
+        self.verbose
+    }
+
+    /// An option that was given, and that means something only to a command that opens checkpoints.
+    pub fn option_for_checkpoints(&self) -> Option<&'static str> {
+        if self.json {
+            return Some("--json");
+        }
+        (!self.storage_options.is_empty()).then_some("--storage-option")
+    }
+
     pub fn storage_options(&self) -> Result<Vec<(String, String)>> {
         // The option may be a secret, so the error does not repeat it.
         let split = |option: &String| match option.split_once('=') {

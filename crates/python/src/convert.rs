@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use shardkeep::engine::{self, ConvertTarget, convert_to, format};
@@ -110,6 +111,7 @@ pub fn find_finite(
 }
 
 #[pyfunction]
-pub fn command(py: Python<'_>, words: Vec<OsString>) -> u8 {
-    py.detach(|| shardkeep_cli::run(words))
+#[pyo3(signature = (words, startup_folder=None))]
+pub fn command(py: Python<'_>, words: Vec<OsString>, startup_folder: Option<PathBuf>) -> u8 {
+    py.detach(|| shardkeep_cli::run(words, startup_folder))
 }
