@@ -339,6 +339,12 @@ fn jax_pytree(bytes: &[u8]) -> Option<()> {
 fn lenient_json(bytes: &[u8]) -> Option<()> {
     json::find_typo(bytes);
     let lenient = json::parse::<serde_json::Value>(bytes);
+    let spelt_out = json::spell_out_surrogates(bytes);
+    let data = json::Data::decode(bytes);
+    if lenient.is_ok() {
+        assert_eq!(spelt_out, bytes);
+        assert!(data.iter().all(|data| data.others.is_empty()));
+    }
     let has_long_number = bytes.windows(19).any(|run| run.iter().all(u8::is_ascii_digit));
     if let (Ok(strict), false) =
         (serde_json::from_slice::<serde_json::Value>(bytes), has_long_number)

@@ -1,5 +1,6 @@
 //! JSON as Python writes it: with NaN and long integers.
 
+mod surrogates;
 mod typos;
 
 use std::borrow::Cow;
@@ -7,6 +8,7 @@ use std::borrow::Cow;
 use num_bigint::BigInt;
 use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
+pub use surrogates::{Data, NotUnicode, spell_out_surrogates};
 pub use typos::find_typo;
 
 use crate::error::{Result, damaged, unsupported};

@@ -64,7 +64,7 @@ impl StepMetadata {
             custom_metadata: Option<Json>,
         }
 
-        let fields: Fields = json::parse(bytes)?;
+        let fields: Fields = json::parse(&json::spell_out_surrogates(bytes))?;
         let handlers = &fields.item_handlers;
         let committed = fields.commit_timestamp_nsecs;
         let items = handlers.as_object().into_iter().flatten();
@@ -81,7 +81,7 @@ impl StepMetadata {
 
 /// The leaves of a step's metrics, by name.
 pub fn metrics(bytes: &[u8]) -> Result<BTreeMap<String, Value>> {
-    by_name(&json::parse(bytes)?)
+    by_name(&json::parse(&json::spell_out_surrogates(bytes))?)
 }
 
 fn by_name(nested: &Json) -> Result<BTreeMap<String, Value>> {

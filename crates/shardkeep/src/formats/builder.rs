@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use shardkeep_array::{Casting, DType};
+use shardkeep_format::json::{self, NotUnicode};
 use shardkeep_format::native::Notes;
 use shardkeep_format::numpy::EncodedArray;
 use shardkeep_format::zarr::Compression;
@@ -90,6 +91,30 @@ impl Builder {
         let extent = Extent { file: Arc::clone(file), range, content: None };
         let elements = Elements::Encoded(extent, Arc::new(metadata));
         self.add(Stored { info, elements, sharding: None })
+    }
+
+    /// The tree of a user's JSON in `file`. What is not Unicode is in it as arrays.
+    pub fn add_json(&mut self, file: &str, data: json::Data) -> Tree<usize> {
+        let file = Arc::<str>::from(file);
+        let first = self.arrays.len();
+        for other in data.others {
+            match other {
+                NotUnicode::Text(bytes) => self.add_text(&file, bytes),
+                NotUnicode::Object => {
+                    let reason = "has a key that is not Unicode".into();
+                    self.add_unreadable(ArrayInfo::unreadable(Default::default(), reason))
+                }
+            };
+        }
+        data.tree.map(&mut |position| first + position)
+    }
+
+    fn add_text(&mut self, file: &Arc<str>, bytes: Vec<u8>) -> Tree<usize> {
+        let shape = std::iter::once(bytes.len()).collect();
+        let info = ArrayInfo { shape, dtype: DType::UInt8, role: Role::Text };
+        let range = 0..bytes.len() as u64;
+        let extent = Extent { file: Arc::clone(file), range, content: Some(Arc::new(bytes)) };
+        self.add(Stored { info, elements: Elements::Text(extent), sharding: None })
     }
 
     /// Lists an array that cannot be read, so that it does not keep the others from loading.
@@ -247,7 +272,7 @@ fn unchecked(format: Format, arrays: &[Stored]) -> Option<String> {
             !metadata.encoding.is_checked()
         }
         Elements::Raw(_) | Elements::Lost(_) => true,
-        Elements::Unreadable => false,
+        Elements::Text(_) | Elements::Unreadable => false,
     };
     let (all, count) = (arrays.len(), arrays.iter().filter(lacks_checksum).count());
     let which =

@@ -30,6 +30,8 @@ pub(crate) enum Elements {
     Raw(Raw),
     /// One range, which is decoded as the only chunk of this array.
     Encoded(Extent, Arc<Metadata>),
+    /// The bytes of a string that was parsed from a file, and which no plain value can hold.
+    Text(Extent),
     /// Shardkeep cannot read the elements, and the array's role says why.
     Unreadable,
     /// The elements are gone, and this message says why.
@@ -156,6 +158,9 @@ impl Foreign {
                 return zarr.regions(zarr.metadata.grid().cell(chunk), wanted, indexes, out);
             }
             Elements::Raw(raw) => raw.regions(&self.arrays[array].info, wanted, out),
+            Elements::Text(extent) => {
+                raw::cut(&self.arrays[array].info.region(), 1, extent, wanted, out);
+            }
             Elements::Encoded(extent, metadata) => out.push(StoredRegion {
                 region: self.arrays[array].info.region(),
                 extent: extent.clone(),

@@ -37,7 +37,8 @@ impl StepNotes {
     /// A damaged step must not keep a manager from opening its run, so damage is no error.
     fn read(folder: &ReadFolder) -> Result<Self> {
         let metadata = folder.read(STEP_METADATA)?;
-        let fields = metadata.as_deref().and_then(|bytes| json::parse::<Json>(bytes).ok());
+        let text = metadata.as_deref().map(json::spell_out_surrogates);
+        let fields = text.and_then(|text| json::parse::<Json>(&text).ok());
         let time = |field: &str| fields.as_ref()?.get(field)?.as_u64();
         let mut notes = Self {
             began: time("init_timestamp_nsecs"),

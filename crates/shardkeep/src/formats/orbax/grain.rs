@@ -30,7 +30,11 @@ pub(super) fn open<'a>(
     let mut states = Vec::new();
     for ((rank, name), state) in (0..).zip(&own_files).zip(found) {
         builder.count_entry()?;
-        let state = state.unwrap_or_else(|| lost(builder, &path::join(folder, name)));
+        let file = path::join(folder, name);
+        let state = match state {
+            Some(data) => builder.add_json(&file, data),
+            None => lost(builder, &file),
+        };
         states.push((Value::Int(rank), state));
     }
     Ok(Some(match count {
@@ -60,12 +64,16 @@ fn process_count(name: &str) -> Option<usize> {
 }
 
 /// A dataset's iterator takes the parsed JSON, and a `DataLoader`'s takes its bytes.
-fn state(bytes: &[u8]) -> Result<Tree<usize>, FormatError> {
-    let parsed = json::to_tree(&json::parse(bytes)?)?;
+fn state(bytes: &[u8]) -> Result<json::Data, FormatError> {
+    let parsed = json::Data::decode(bytes)?;
     let is_of_loader = ["last_seen_indices", "sampler", "data_source"]
         .iter()
-        .all(|key| parsed.get(*key).is_some());
-    Ok(if is_of_loader { Tree::Value(Value::Bytes(bytes.into())) } else { parsed })
+        .all(|key| parsed.tree.get(*key).is_some());
+    if is_of_loader {
+        let tree = Tree::Value(Value::Bytes(bytes.into()));
+        return Ok(json::Data { tree, others: Vec::new() });
+    }
+    Ok(parsed)
 }
 
 /// A leaf that fails whoever reads it, so that the step's other items can still be selected.

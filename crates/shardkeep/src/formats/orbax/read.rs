@@ -115,8 +115,9 @@ fn item(
         Handler::Json => {
             let file = json_file(&builder.files, folder, names)?;
             let file = file.unwrap_or_else(|| path::join(folder, JSON_FILES[0]));
-            let tree = builder.decode(&file, |bytes| json::to_tree(&json::parse(bytes)?))?;
-            tree.ok_or_else(|| builder.files.missing(&file))
+            let data = builder.decode(&file, json::Data::decode)?;
+            let data = data.ok_or_else(|| builder.files.missing(&file))?;
+            Ok(builder.add_json(&file, data))
         }
         Handler::Tree | Handler::Array => {
             let (tree, metadata) = tree::open(builder, folder, names)?;

@@ -24,8 +24,7 @@ pub(crate) fn open(
 ) -> Result<(Tree<usize>, Option<Tree<usize>>)> {
     let mut item = Opener { builder, folder, names, strings: HashMap::new() };
     if names.has(orbax::STRINGS) {
-        let strings = item.builder.files.decode(&item.file(orbax::STRINGS), json::parse)?;
-        item.strings = strings.unwrap_or_default();
+        item.strings = item.read_strings()?;
     }
     let file = item.file(orbax::TREE_METADATA);
     match item.builder.decode(&file, TreeMetadata::decode)? {
@@ -44,12 +43,28 @@ struct Opener<'a> {
     builder: &'a mut Builder,
     folder: &'a str,
     names: &'a Listing,
-    strings: HashMap<String, String>,
+    strings: HashMap<String, Tree<usize>>,
 }
 
 impl Opener<'_> {
     fn file(&self, name: &str) -> String {
         path::join(self.folder, name)
+    }
+
+    fn read_strings(&mut self) -> Result<HashMap<String, Tree<usize>>> {
+        let file = self.file(orbax::STRINGS);
+        let Some(data) = self.builder.files.decode(&file, json::Data::decode)? else {
+            return Ok(HashMap::new());
+        };
+        let string = |(name, leaf)| match (name, &leaf) {
+            (Value::Str(name), Tree::Value(Value::Str(_)) | Tree::Array(_)) => Some((name, leaf)),
+            _ => None,
+        };
+        let strings = match self.builder.add_json(&file, data) {
+            Tree::Branch(_, children) => children.into_iter().map(string).collect(),
+            _ => None,
+        };
+        strings.ok_or_else(|| self.builder.files.damaged(&file, "is not an object of strings"))
     }
 
     fn aggregate(&mut self) -> Result<Tree<usize>> {
@@ -94,7 +109,7 @@ impl Opener<'_> {
     }
 
     fn text(&self, name: &str) -> Option<Tree<usize>> {
-        self.strings.get(name).map(|text| Tree::Value(text.as_str().into()))
+        self.strings.get(name).cloned()
     }
 
     fn collision(&self, name: &str) -> String {
