@@ -116,10 +116,12 @@ class Play:
         self.layout["use_zarr3"] = rng.random() < 0.3
 
     def checkpointer(self, ocp):
+        # Ours refuses to write Orbax's other layouts.
+        layout = (
+            self.layout if ocp is orbax else {"use_compression": self.layout["use_compression"]}
+        )
         handlers = {
-            name: getattr(ocp, f"{kind}CheckpointHandler")(
-                **self.layout if kind == "PyTree" else {}
-            )
+            name: getattr(ocp, f"{kind}CheckpointHandler")(**layout if kind == "PyTree" else {})
             for name, kind in self.kinds.items()
         }
         handler = handlers.get(None) or ocp.CompositeCheckpointHandler(

@@ -159,13 +159,14 @@ def test_metadata_as_openpi_and_penzai_read_it(path):
     )
     want = {"params": {"w": jax.device_put(weights((8, 4), np.float16), sharded())}}
     assert_same(checkpointer.restore(path, ours.args.PyTreeRestore(item, args)), want)
-    mapped = jax.tree.map(lambda _: args["params"]["w"], found)
+    mapped = jax.tree.map(lambda _: args["params"]["w"], found.item_metadata)
     assert_same(checkpointer.restore(path, restore_args=mapped), want)
     assert list(found) == list(found.keys()) == ["params"] and found.get("other") is None
     assert ours.metadata.RootMetadata(custom_metadata={"version": 2})["version"] == 2
-    constructed = ours.checkpoint_utils.construct_restore_args(found.item_metadata)
-    got = checkpointer.restore(path, restore_args=constructed)
-    assert_same(got, {"params": state()["params"]})
+    for described in (found, found.item_metadata):
+        constructed = ours.checkpoint_utils.construct_restore_args(described)
+        got = checkpointer.restore(path, restore_args=constructed)
+        assert_same(got, {"params": state()["params"]})
 
 
 def test_without_a_target_arrays_go_where_they_were(ocp, path):
@@ -428,6 +429,9 @@ def test_options_are_honoured(path):
             pytree_metadata_options=types.SimpleNamespace(support_rich_types=True)
         ),
         lambda path: ours.PyTreeCheckpointer(primary_host=1).save(path, state(), force=True),
+        lambda path: ours.PyTreeCheckpointer().save(
+            path, ours.args.PyTreeSave(state(), ocdbt_target_data_file_size=1024), force=True
+        ),
         lambda path: ours.PyTreeCheckpointer().restore(path, legacy_transform_fn=print),
         lambda path: ours.PyTreeCheckpointer().restore(
             path, {"a": 0}, {"a": ours.RestoreArgs()}, {"a": ours.Transform(multi_value_fn=print)}
@@ -437,6 +441,23 @@ def test_options_are_honoured(path):
 def test_options_that_are_not_honoured_are_refused(call, path):
     with pytest.raises(sk.UnsupportedError, match="not covered"):
         call(saved(ours, path, {"a": 1}))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda ocp: ocp.PyTreeCheckpointer(use_ocdbt=False),
+        lambda ocp: ocp.PyTreeCheckpointer(use_zarr3=False),
+        lambda ocp: ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True)),
+        lambda ocp: ocp.Checkpointer(ocp.StandardCheckpointHandler(use_ocdbt=False)),
+    ],
+)
+def test_another_layout_is_restored_but_not_saved(make, path):
+    with pytest.raises(sk.UnsupportedError, match=r"use_(ocdbt|zarr3)=False"):
+        make(ours).save(path, state())
+    assert not list(path.parent.iterdir())
+    make(orbax).save(path, state())
+    assert_same(make(ours).restore(path), make(orbax).restore(path))
 
 
 def test_a_checkpoint_is_restored_from_a_folder_whose_name_is_not_utf8(tmp_path):

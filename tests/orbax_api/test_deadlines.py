@@ -9,10 +9,14 @@ import shardkeep.orbax as ours
 pytestmark = pytest.mark.slow
 
 
-def test_a_save_does_not_wait_for_ever_for_a_handlers_future(path):
+@pytest.mark.parametrize("stage", ["future", "finalize"])
+def test_a_save_does_not_wait_for_ever_for_a_handler(path, stage):
     class Stuck(ours.AsyncCheckpointHandler):
         async def async_save(self, directory, args):
-            return [never]
+            return [never if stage == "future" else ours.future.NoopFuture()]
+
+        def finalize(self, directory):
+            never.result()
 
         def save(self, directory, args): ...
 

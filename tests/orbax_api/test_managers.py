@@ -302,6 +302,14 @@ def test_an_evaluator_keeps_a_copy_of_a_step_that_is_deleted(path):
         assert step == -1
 
 
+def test_an_iterator_ends_when_timeout_fn_agrees_twice_in_a_row(ocp, path):
+    path.mkdir()
+    answers = iter([False, True, False, False, True, True, "never asked for"])
+    options = {"timeout": 0, "seconds_to_sleep": 0, "timeout_fn": lambda: next(answers)}
+    assert not list(ocp.checkpoint_utils.checkpoints_iterator(path, **options))
+    assert list(answers) == ["never asked for"]
+
+
 def test_a_step_may_be_given_as_text(ocp, path):
     with manager(path, ocp) as run:
         save(run, 5, ocp)

@@ -54,6 +54,8 @@ IN_USE = """
 HANDLERS_CALLS = ("Handler.save", "Handler.async_save", "Handler.restore")
 # Only Orbax's own code passes these arguments, or makes instances of these classes.
 INTERNAL = ("save(save_context)", "StorageMetadata(zarr_metadata)", "TemporaryPath(")
+# Orbax's default is zarr 2, which is refused. Ours is None, to tell it from a program's own False.
+ON_PURPOSE = ("(use_zarr3) defaults to None",)
 
 
 def spelt_out(names):
@@ -170,7 +172,7 @@ def test_every_name_has_orbaxs_signature_and_defaults():
         if (id(ours), id(theirs)) not in seen:
             seen.add((id(ours), id(theirs)))
             found += differences(name, ours, theirs)
-    found = [line for line in found if not any(part in line for part in INTERNAL)]
+    found = [line for line in found if not any(part in line for part in INTERNAL + ON_PURPOSE)]
     assert not found, "\n".join(found)
 
 

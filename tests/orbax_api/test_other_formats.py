@@ -25,7 +25,8 @@ def test_other_formats_restore_as_orbaxs_does(tmp_path, name):
         checkpointer.restore(path, {"scale": 0}, partial_restore=True), {"scale": np.ones(2)}
     )
     assert_same(jax.tree.leaves(checkpointer.restore(path)), [weights((8, 4)), np.ones(2)])
-    assert [leaf.shape for leaf in jax.tree.leaves(checkpointer.metadata(path))] == [(8, 4), (2,)]
+    described = checkpointer.metadata(path).item_metadata
+    assert [leaf.shape for leaf in jax.tree.leaves(described)] == [(8, 4), (2,)]
     with pytest.raises(ValueError, match="layers"):
         checkpointer.restore(path, {"scale": 0})
 

@@ -83,6 +83,19 @@ def test_classes_serve_as_targets_as_in_orbax(path):
     trees.assert_same(load(v1), load(real))
 
 
+@pytest.mark.parametrize("api", [v1, real])
+def test_load_and_broadcast_needs_a_target_with_shardings(path, api):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()).reshape(2, 4), ("replica", "model"))
+    sharding = jax.NamedSharding(mesh, jax.sharding.PartitionSpec("model"))
+    tree = {"w": jax.device_put(np.arange(8, dtype=np.float32), sharding)}
+    api.save(path, tree)
+    with context_with("array.loading.use_load_and_broadcast", True, api):
+        assert api.load(path, tree)["w"].tolist() == list(range(8))
+        for target in (None, {"w": jax.ShapeDtypeStruct((8,), np.float32)}):
+            with pytest.raises(ValueError, match="sharding"):
+                api.load(path, target)
+
+
 def test_a_misspelt_option_is_an_error():
     with pytest.raises(AttributeError, match="partial_load"):
         v1.Context().pytree.loading.partial_restore = True
@@ -94,6 +107,10 @@ def test_a_misspelt_option_is_an_error():
         ("checkpoint_layout", "safetensors"),
         ("pytree.saving.pytree_metadata_options.support_rich_types", True),
         ("array.saving.enable_write_sharding_file", False),
+        ("array.saving.use_ocdbt", False),
+        ("array.saving.use_zarr3", False),
+        ("array.saving.ocdbt_target_data_file_size", 1 << 20),
+        ("array.saving.enable_replica_parallel_separate_folder", True),
         ("array.saving.array_metadata_store", object()),
         ("memory.regulator_options", object()),
         ("memory.serialization_status_callback", object()),

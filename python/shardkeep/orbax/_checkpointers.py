@@ -266,10 +266,12 @@ class PyTreeCheckpointer(Checkpointer):
         self,
         primary_host: int | None = 0,
         use_ocdbt: bool = True,
-        use_zarr3: bool = False,
+        use_zarr3: bool | None = None,
         use_compression: bool = True,
     ) -> None:
-        handler = PyTreeCheckpointHandler(use_compression=use_compression)
+        handler = PyTreeCheckpointHandler(
+            use_ocdbt=use_ocdbt, use_zarr3=use_zarr3, use_compression=use_compression
+        )
         super().__init__(handler, multiprocessing_options=MultiprocessingOptions(primary_host))
 
 

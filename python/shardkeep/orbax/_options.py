@@ -15,7 +15,7 @@ class AsyncOptions:
 
     Attributes:
         timeout_secs: How long to wait for another process that makes no progress, and for the
-            futures of your own handlers.
+            futures and the `finalize` of your own asynchronous handlers.
         barrier_sync_fn: Never called, since processes meet through JAX's coordinator.
         post_finalization_callback: The primary process calls this after each commit.
         create_directories_asynchronously: Has no effect on what is saved.
@@ -98,6 +98,20 @@ def check_storage(
         refuse("A `temporary_path_class` of your own", "Leave it out: every save is atomic.")
     if checkpoint_metadata_store is not None:
         refuse("`checkpoint_metadata_store`", "Leave it out: each save writes its own metadata.")
+
+
+def check_layout(
+    *, use_ocdbt: bool = True, use_zarr3: bool | None = None, data_file_size: int | None = None
+) -> None:
+    """Refuses to save where the program has asked for other files than the engine writes."""
+    advice = "Leave it out, or use Orbax itself, under `shardkeep run`."
+    if not use_ocdbt:
+        refuse("A save with `use_ocdbt=False`", f"Arrays always go into OCDBT. {advice}")
+    if use_zarr3 is not None and not use_zarr3:
+        refuse("A save with `use_zarr3=False`", f"Arrays are always zarr 3. {advice}")
+    # To Orbax, 0 means that there is no limit.
+    if data_file_size:
+        refuse("`ocdbt_target_data_file_size`", "The engine sizes its own files. Leave it out.")
 
 
 def storage(

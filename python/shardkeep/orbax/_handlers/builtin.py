@@ -24,7 +24,7 @@ from shardkeep.orbax._handlers.arguments import (
     StandardRestore,
     StandardSave,
 )
-from shardkeep.orbax._options import MultiprocessingOptions
+from shardkeep.orbax._options import MultiprocessingOptions, check_layout
 from shardkeep.orbax._registry import Purpose, register_with_handler
 from shardkeep.orbax._saving import BuiltinHandler
 from shardkeep.orbax._trees import describing, flattening, orbax_tree, restoring
@@ -88,14 +88,15 @@ def _check_plain_metadata(options: Any) -> None:
 class PyTreeCheckpointHandler(BuiltinHandler):
     """Saves and restores a tree of arrays, numbers and strings.
 
-    Arrays always go into zarr 3 in OCDBT, with checksums. Orbax restores the same values from that
-    as from any of its layouts, so `use_ocdbt` and `use_zarr3` have no effect. Nor do the options
-    that only tune Orbax's transfers.
+    Arrays always go into zarr 3 in OCDBT, with checksums, and a restore reads any of Orbax's
+    layouts. The options that only tune Orbax's transfers have no effect.
 
     Args:
         aggregate_filename: Is refused, unless it is the default.
         restore_concurrent_gb: Bounds the working memory of a restore.
         save_device_host_concurrent_gb: Bounds the working memory of a save.
+        use_ocdbt: If False, a save is refused.
+        use_zarr3: If False, a save is refused. Orbax's default is False, and here it is zarr 3.
         use_compression: If False, arrays are stored raw.
         multiprocessing_options: The processes that call `save` directly, if any do.
         type_handler_registry: Is refused, as is `handler_impl`.
@@ -114,7 +115,7 @@ class PyTreeCheckpointHandler(BuiltinHandler):
         save_device_host_concurrent_gb: int | str | None = None,
         memory_limit_options: Any = None,
         use_ocdbt: bool = True,
-        use_zarr3: bool = False,
+        use_zarr3: bool | None = None,
         use_compression: bool = True,
         multiprocessing_options: MultiprocessingOptions | None = None,
         type_handler_registry: Any = None,
@@ -136,10 +137,17 @@ class PyTreeCheckpointHandler(BuiltinHandler):
             )
         self._save_limit = _limit(save_device_host_concurrent_gb)
         self._restore_limit = _limit(restore_concurrent_gb)
+        self._use_ocdbt = use_ocdbt
+        self._use_zarr3 = use_zarr3
         self._use_compression = use_compression
         self._multiprocessing_options = multiprocessing_options
 
     def _contents(self, args: PyTreeSave) -> TreeItem:
+        check_layout(
+            use_ocdbt=self._use_ocdbt,
+            use_zarr3=self._use_zarr3,
+            data_file_size=args.ocdbt_target_data_file_size,
+        )
         return _tree_item(
             args.item,
             args.save_args,
@@ -194,9 +202,11 @@ class StandardCheckpointHandler(BuiltinHandler):
     ) -> None:
         _check_plain_metadata(pytree_metadata_options)
         self._restore_limit = _limit(restore_concurrent_gb)
+        self._use_ocdbt = use_ocdbt
         self._multiprocessing_options = multiprocessing_options
 
     def _contents(self, args: StandardSave) -> TreeItem:
+        check_layout(use_ocdbt=self._use_ocdbt)
         if isinstance(args.item, jax.Array | numbers.Number):
             raise UnsupportedValueError("StandardSave takes a tree: for one array, use ArraySave")
         tree = _standard_tree(args.item)

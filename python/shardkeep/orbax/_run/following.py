@@ -63,20 +63,30 @@ class _Snapshots:
         except CheckpointError as error:
             log.warning("A snapshot could not be removed: %s", error)
 
-    def steps(
-        self, after: int, timeout: float | None, timeout_fn: Callable[[], bool] | None
+    @contextlib.contextmanager
+    def next_step(
+        self,
+        after: int,
+        timeout: float | None,
+        timeout_fn: Callable[[], bool] | None,
+        pause: float,
     ) -> Iterator[int]:
-        """Each is the latest step at its time, and has a copy until the next is asked for."""
+        """Gives the latest step, with a copy, once it is above `after`, or else -1.
+
+        Once `timeout` has run out, `timeout_fn` is asked after each `pause` whether to give up.
+        """
         group = ProcessGroup.of(None)
+        wait = math.inf if timeout is None else timeout
         while True:
-            follower = Follower(self, self.latest, group, peer_timeout=None)
-            steps: Any = follower.steps(after, math.inf if timeout is None else timeout)
+            steps: Any = Follower(self, self.latest, group, peer_timeout=None).steps(after, wait)
             with contextlib.closing(steps):
-                for step in steps:
-                    after = step
+                if (step := next(steps, None)) is not None:
                     yield step
+                    return
             if timeout_fn is None or _primary_says(group, timeout_fn):
-                return
+                break
+            wait = pause
+        yield -1
 
 
 def _primary_says(group: ProcessGroup, question: Callable[[], bool]) -> bool:
@@ -117,9 +127,8 @@ def wait_for_new_checkpoint(
     """
     name_format = step_name_format or StandardNameFormat(step_prefix, step_format_fixed_length)
     snapshots = _Snapshots(checkpoint_dir, name_format, snapshot_dir)
-    steps: Any = snapshots.steps((until_step or 0) - 1, timeout, timeout_fn)
-    with contextlib.closing(steps):
-        yield next(steps, -1)
+    with snapshots.next_step((until_step or 0) - 1, timeout, timeout_fn, seconds_to_sleep) as step:
+        yield step
 
 
 def checkpoints_iterator(
@@ -143,10 +152,11 @@ def checkpoints_iterator(
     Args:
         checkpoint_dir: The run's folder, which need not exist yet.
         min_interval_secs: The least time from one step to the next.
-        seconds_to_sleep: Changes no result. The pause between looks grows from 0.05 to 5 seconds.
+        seconds_to_sleep: The pause between calls of `timeout_fn`. That between looks at the run
+            grows from 0.05 to 5 seconds.
         timeout: How long to wait for each step, or None for ever.
-        timeout_fn: Asked whenever the time has run out, in the primary process. The wait goes on
-            unless it returns True.
+        timeout_fn: Asked again and again once the time has run out, in the primary process. As in
+            Orbax, the iterator ends when it has returned True twice in a row.
         step_prefix: As in `standard_name_format`.
         step_format_fixed_length: As in `standard_name_format`.
         step_name_format: Takes the place of those two.
@@ -167,11 +177,16 @@ def checkpoints_iterator(
     """
     name_format = step_name_format or StandardNameFormat(step_prefix, step_format_fixed_length)
     snapshots = _Snapshots(checkpoint_dir, name_format, snapshot_dir)
-    if ProcessGroup.of(None).is_primary:
+    group = ProcessGroup.of(None)
+    if group.is_primary:
         snapshots.remove_leftovers()
-    steps: Any = snapshots.steps(-1, timeout, timeout_fn)
-    with contextlib.closing(steps):
-        for step in steps:
-            began = time.monotonic()
-            yield step
-            time.sleep(max(0, began + min_interval_secs - time.monotonic()))
+    after = -1
+    while True:
+        with snapshots.next_step(after, timeout, timeout_fn, seconds_to_sleep) as step:
+            if step >= 0:
+                after = step
+                began = time.monotonic()
+                yield step
+                time.sleep(max(0, began + min_interval_secs - time.monotonic()))
+            elif timeout_fn is None or _primary_says(group, timeout_fn):
+                return

@@ -73,7 +73,7 @@ class CheckpointManagerOptions:
             is under way.
         enable_per_process_directory_creation: Needs `primary_host=None`, and so a single process.
         lightweight_initialize: Whether the steps that exist at the start count as having no
-            metrics, until `reload`.
+            metrics, until `reload`. They keep their times, by which a policy may spare them.
 
     Raises:
         ValueError: An option is out of range, or two contradict each other.

@@ -1,6 +1,7 @@
 """Reads the descriptions of trees and of whole checkpoints."""
 
 import dataclasses
+from typing import Any
 
 from shardkeep import _engine
 from shardkeep._errors import CorruptError
@@ -12,6 +13,7 @@ from shardkeep.orbax import _paths
 from shardkeep.orbax._paths import PathLike
 from shardkeep.orbax._trees.descriptions import (
     ArrayMetadata,
+    SaveStepStatistics,
     ScalarMetadata,
     StepMetadata,
     StorageMetadata,
@@ -43,7 +45,16 @@ def read_step(path: PathLike) -> StepMetadata:
     step.custom_metadata = (step.custom_metadata or {}) | {
         k: v for k, v in fields.items() if k not in known
     }
+    step.performance_metrics = _statistics(fields.get("performance_metrics"))
     return step
+
+
+def _statistics(stored: object) -> SaveStepStatistics:
+    """As in Orbax, only the floats count."""
+    names = {field.name for field in dataclasses.fields(SaveStepStatistics)}
+    pairs = stored.items() if isinstance(stored, dict) else ()
+    times: dict[str, Any] = {k: v for k, v in pairs if k in names and isinstance(v, float)}
+    return SaveStepStatistics(**times)
 
 
 def _of_other_format(path: PathLike) -> StepMetadata:

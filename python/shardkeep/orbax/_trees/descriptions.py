@@ -40,6 +40,13 @@ class ArrayMetadata(Metadata):
     dtype: Any
     storage: StorageMetadata | None = None
 
+    @classmethod
+    def from_shape_dtype_struct(
+        cls, s: jax.ShapeDtypeStruct, name: str | None = None, directory: Path | None = None
+    ) -> Self:
+        """Describes the array that `s` stands for."""
+        return cls(name or "", directory, s.shape, s.sharding, s.dtype)
+
 
 @dataclasses.dataclass
 class ScalarMetadata(ArrayMetadata):
@@ -126,10 +133,30 @@ class TreeMetadata(_Indexable):
         return cls(tree=structure.unflatten(children), custom_metadata=custom, use_zarr3=use_zarr3)
 
 
-@tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass
+class SaveStepStatistics:
+    """The times that Orbax may note about a save. Shardkeep's saves note none."""
+
+    step: int | None = None
+    event_type: str | None = "save"
+    directory: str | None = None
+    reached_preemption: bool | None = False
+    preemption_received_at: float | None = None
+    synchronous: bool | None = False
+    wait_for_prev_start_time: float | None = None
+    wait_for_prev_duration_secs: float | None = None
+    time_between_consecutive_saves_sec: float | None = None
+    checkpointer_blocking_start_time: float | None = None
+    checkpointer_blocking_duration_secs: float | None = None
+    get_old_steps_start_time: float | None = None
+    get_old_steps_duration_secs: float | None = None
+    checkpoint_manager_blocking_start_time: float | None = None
+    checkpoint_manager_blocking_duration_secs: float | None = None
+
+
 @dataclasses.dataclass
 class StepMetadata(_Indexable):
-    """Describes a checkpoint. It can be indexed and mapped over as if it were `item_metadata`.
+    """Describes a checkpoint. It can be indexed as if it were `item_metadata`, but is no pytree.
 
     Attributes:
         item_handlers: The type string of its handler, or of each item's.
@@ -144,22 +171,13 @@ class StepMetadata(_Indexable):
     item_handlers: Any = None
     item_metadata: Any = None
     metrics: Any = dataclasses.field(default_factory=dict)
-    performance_metrics: Any = dataclasses.field(default_factory=dict)
+    performance_metrics: SaveStepStatistics = dataclasses.field(default_factory=SaveStepStatistics)
     init_timestamp_nsecs: int | None = None
     commit_timestamp_nsecs: int | None = None
     custom_metadata: Any = dataclasses.field(default_factory=dict)
 
     def _container(self) -> Any:
         return {} if self.item_metadata is None else self.item_metadata
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
-        children, structure = _top_level(self.item_metadata)
-        return children, (structure, dataclasses.replace(self, item_metadata=None))
-
-    @classmethod
-    def tree_unflatten(cls, rest: Any, children: Any) -> Any:
-        structure, step = rest
-        return dataclasses.replace(step, item_metadata=jax.tree.unflatten(structure, children))
 
 
 @dataclasses.dataclass

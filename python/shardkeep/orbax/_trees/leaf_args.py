@@ -146,11 +146,13 @@ def construct_restore_args(
     Raises:
         ValueError: A leaf is of another type, or `sharding_tree` has another form.
     """
+    if isinstance(target, StepMetadata):
+        target = target.item_metadata
     structure: Any
     leaves, structure = jax.tree.flatten(target)
     if sharding_tree is None:
         shardings = [sharding_of(_without_keys(leaf), support_layout) for leaf in leaves]
-    elif isinstance(target, TreeMetadata | StepMetadata):
+    elif isinstance(target, TreeMetadata):
         inner: Any = jax.tree.structure(descriptions.bare(target))
         shardings = inner.flatten_up_to(descriptions.bare(sharding_tree))
     else:

@@ -5,7 +5,8 @@ import base64
 import dataclasses
 import functools
 import json
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -18,8 +19,67 @@ from shardkeep.orbax import _paths
 _ADVICE = "Restore with a target, or with restore arguments, that give each array a sharding."
 
 
+@dataclasses.dataclass
+class DeviceMetadata:
+    """One device of a saved mesh."""
+
+    id: int
+
+
+@dataclasses.dataclass
+class DeviceMetadataMesh:
+    """The devices of a saved mesh, as nested lists of `DeviceMetadata`."""
+
+    mesh: Sequence[Any]
+
+    @classmethod
+    def from_jax_mesh(cls, mesh: jax.sharding.Mesh) -> Self:
+        """Describes the devices of `mesh`."""
+        return cls(jax.tree.map(lambda device: DeviceMetadata(device.id), mesh.devices.tolist()))
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        """The reverse of `dataclasses.asdict`."""
+
+        def parse(level: Any) -> Any:
+            if isinstance(level, list):
+                return [parse(part) for part in level]
+            return DeviceMetadata(int(level["id"]))
+
+        return cls(parse(data["mesh"]))
+
+    def to_jax_device_mesh(self) -> Any:
+        """This job's devices, in the same lists. Raises `ValueError` if it lacks one."""
+        present = {device.id: device for device in jax.devices()}
+        saved = jax.tree.leaves(self.mesh)
+        if not all(device.id in present for device in saved):
+            raise _other_devices(len(saved))
+        return jax.tree.map(lambda device: present[device.id], self.mesh)
+
+
+def _other_devices(count: int) -> MismatchError:
+    return MismatchError(
+        f"the array was saved on a mesh of {count} devices, and this job's"
+        f" {jax.device_count()} do not include them. {_ADVICE}"
+    )
+
+
 class ShardingMetadata(abc.ABC):
     """How an array was sharded when it was saved."""
+
+    @classmethod
+    @abc.abstractmethod
+    def from_jax_sharding(cls, jax_sharding: Any) -> Self:
+        """Describes a sharding of this class's kind."""
+
+    @classmethod
+    @abc.abstractmethod
+    def from_deserialized_dict(cls, deserialized_dict: dict[str, Any]) -> Self:
+        """Takes the parsed JSON of `to_serialized_string`."""
+
+    @abc.abstractmethod
+    def to_serialized_string(self) -> str:
+        """The JSON that the file `_sharding` has for it."""
 
     @abc.abstractmethod
     def to_jax_sharding(self) -> jax.sharding.Sharding:
@@ -35,14 +95,14 @@ class NamedShardingMetadata(ShardingMetadata):
         axis_names: Their names.
         partition_spec: The entries of the `PartitionSpec`.
         axis_types: Each axis's type, if it was noted.
-        device_mesh: The devices' ids as nested lists, if they were noted.
+        device_mesh: The devices, if they were noted.
     """
 
     shape: NDArray[Any]
     axis_names: list[str]
     partition_spec: tuple[Any, ...]
     axis_types: tuple[Any, ...] | None = None
-    device_mesh: list[Any] | None = None
+    device_mesh: DeviceMetadataMesh | None = None
 
     def __eq__(self, other: object) -> bool:
         def fields(sharding: "NamedShardingMetadata") -> dict[str, Any]:
@@ -50,24 +110,74 @@ class NamedShardingMetadata(ShardingMetadata):
 
         return isinstance(other, NamedShardingMetadata) and fields(self) == fields(other)
 
+    @classmethod
+    def from_jax_sharding(cls, jax_sharding: Any) -> Self:
+        mesh = jax_sharding.mesh
+        return cls(
+            shape=np.array(list(mesh.shape.values()), int),
+            axis_names=list(mesh.axis_names),
+            partition_spec=tuple(jax_sharding.spec),
+            axis_types=tuple(mesh.axis_types),
+            device_mesh=DeviceMetadataMesh.from_jax_mesh(mesh),
+        )
+
+    @classmethod
+    def from_deserialized_dict(cls, deserialized_dict: dict[str, Any]) -> Self:
+        fields = deserialized_dict
+        _require(fields, "shape", "axis_names", "partition_spec")
+        types = {str(kind): kind for kind in jax.sharding.AxisType}
+        devices = fields.get("device_mesh")
+        return cls(
+            shape=np.array(fields["shape"], int),
+            axis_names=list(fields["axis_names"]),
+            partition_spec=tuple(fields["partition_spec"]),
+            axis_types=tuple(types[name] for name in fields.get("axis_types") or ()) or None,
+            device_mesh=DeviceMetadataMesh.from_dict(devices) if devices else None,
+        )
+
+    def to_serialized_string(self) -> str:
+        fields = {
+            "sharding_type": "NamedSharding",
+            "shape": self.shape.tolist(),
+            "axis_names": self.axis_names,
+            "axis_types": self.axis_types and [f"AxisType.{kind.name}" for kind in self.axis_types],
+            "partition_spec": self.partition_spec,
+            "device_mesh": self.device_mesh and dataclasses.asdict(self.device_mesh),
+        }
+        return json.dumps({name: value for name, value in fields.items() if value is not None})
+
     def to_jax_sharding(self) -> jax.NamedSharding:
-        present = {device.id: device for device in jax.devices()}
-        ids = list(present) if self.device_mesh is None else np.ravel(self.device_mesh).tolist()
-        if len(ids) != np.prod(self.shape) or not present.keys() >= set(ids):
-            raise MismatchError(
-                f"the array was saved on a mesh of {np.prod(self.shape)} devices, and this job's"
-                f" {len(present)} do not include them. {_ADVICE}"
-            )
-        devices = np.array([present[number] for number in ids]).reshape(self.shape)
+        found = self.device_mesh.to_jax_device_mesh() if self.device_mesh else jax.devices()
+        if np.size(found) != np.prod(self.shape):
+            raise _other_devices(int(np.prod(self.shape)))
+        devices = np.array(found).reshape(self.shape)
         mesh = jax.sharding.Mesh(devices, tuple(self.axis_names), axis_types=self.axis_types)
         return jax.NamedSharding(mesh, jax.sharding.PartitionSpec(*self.partition_spec))
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class SingleDeviceShardingMetadata(ShardingMetadata):
     """A `SingleDeviceSharding`, on the device that prints as `device_str`."""
 
     device_str: str
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, SingleDeviceShardingMetadata):
+            return False
+        return _device_name(self.device_str) == _device_name(other.device_str)
+
+    @classmethod
+    def from_jax_sharding(cls, jax_sharding: Any) -> Self:
+        (device,) = jax_sharding.device_set
+        return cls(str(device))
+
+    @classmethod
+    def from_deserialized_dict(cls, deserialized_dict: dict[str, Any]) -> Self:
+        _require(deserialized_dict, "device_str")
+        return cls(str(deserialized_dict["device_str"]))
+
+    def to_serialized_string(self) -> str:
+        return json.dumps({"sharding_type": "SingleDeviceSharding", "device_str": self.device_str})
 
     def to_jax_sharding(self) -> jax.sharding.Sharding:
         for device in jax.local_devices():
@@ -78,6 +188,25 @@ class SingleDeviceShardingMetadata(ShardingMetadata):
             f"the array was saved on {_engine.printable(self.device_str)}, which this process does"
             f" not have. {_ADVICE}"
         )
+
+
+# By the name of JAX's class, which the file has too. JAX is retiring one of these names, and older
+# versions have no other test for that class.
+_CLASSES: dict[str, type[ShardingMetadata]] = {
+    "NamedSharding": NamedShardingMetadata,
+    "SingleDeviceSharding": SingleDeviceShardingMetadata,
+}
+
+
+def from_jax_sharding(sharding: Any) -> ShardingMetadata | None:
+    """None for a kind of sharding that the file cannot hold."""
+    kind = _CLASSES.get(type(sharding).__name__)
+    return kind.from_jax_sharding(sharding) if kind else None
+
+
+def _require(fields: dict[str, Any], *names: str) -> None:
+    if absent := [name for name in names if fields.get(name) is None]:
+        raise MismatchError(f"the description of a sharding lacks {', '.join(absent)}")
 
 
 def _device_name(text: str) -> str:
@@ -118,26 +247,10 @@ class SavedShardings:
     def _parse(self, text: str) -> ShardingMetadata | None:
         try:
             fields = json.loads(text)
-            if fields["sharding_type"] == "SingleDeviceSharding":
-                return SingleDeviceShardingMetadata(str(fields["device_str"]))
-            return _named(fields) if fields["sharding_type"] == "NamedSharding" else None
+            kind = _CLASSES.get(fields["sharding_type"])
+            return kind.from_deserialized_dict(fields) if kind else None
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise self._damaged() from None
 
     def _damaged(self) -> CorruptError:
         return CorruptError(f"{_engine.printable(str(self._file))} is damaged. {_ADVICE}")
-
-
-def _named(fields: dict[str, Any]) -> NamedShardingMetadata:
-    def ids(level: Any) -> Any:
-        return [ids(part) for part in level] if isinstance(level, list) else int(level["id"])
-
-    types = {str(kind): kind for kind in jax.sharding.AxisType}
-    devices = fields.get("device_mesh")
-    return NamedShardingMetadata(
-        shape=np.array(fields["shape"], int),
-        axis_names=list(fields["axis_names"]),
-        partition_spec=tuple(fields["partition_spec"]),
-        axis_types=tuple(types[name] for name in fields.get("axis_types") or ()) or None,
-        device_mesh=ids(devices["mesh"]) if devices else None,
-    )

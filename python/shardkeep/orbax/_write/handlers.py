@@ -1,9 +1,10 @@
 """Runs users' handlers, which write files of their own in their items' folders."""
 
+import functools
 import pathlib
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from shardkeep import _engine, _threads
 from shardkeep._distributed.group import ProcessGroup
@@ -39,6 +40,8 @@ class Handlers:
         self._folders: dict[str, pathlib.Path] = {}
         self._staged: list[str] = []
         self._waits: list[Callable[[], object]] = []
+        # As in Orbax, blocking handlers have no time limit.
+        self._is_asynchronous = False
 
     @property
     def need_upload(self) -> bool:
@@ -60,22 +63,30 @@ class Handlers:
         """Waits for what `start` left running, until the save fails or times out."""
         waits, self._waits = self._waits, []
         if waits:
-            done = _threads.submit(
-                lambda: [wait() for wait in waits], "shardkeep-item", daemon=True
-            )
-            timeout = self._operation.timeout
-            if not self._operation.wait_for(done, timeout):
-                raise TimeoutError(
-                    f"the handlers of the items {list(self._items)} have not finished in"
-                    f" {timeout:g} s. If they are only slow, raise `timeout_secs`."
-                )
-            done.result()
+            self._is_asynchronous = True
+            self._run_with_timeout(waits)
 
     def finalize(self) -> None:
         """Finalizes each item. The primary calls this once all processes have waited."""
-        for name, item in self._items.items():
-            if item.finalize is not None:
-                item.finalize(self._folders[name])
+        calls = [
+            functools.partial(item.finalize, self._folders[name])
+            for name, item in self._items.items()
+            if item.finalize is not None
+        ]
+        if not self._is_asynchronous:
+            for call in calls:
+                call()
+        elif calls:
+            self._run_with_timeout(calls)
+
+    def _run_with_timeout(self, calls: Sequence[Callable[[], object]]) -> None:
+        done = _threads.submit(lambda: [call() for call in calls], "shardkeep-item", daemon=True)
+        if not self._operation.wait_for(done, self._operation.timeout):
+            raise TimeoutError(
+                f"the handlers of the items {list(self._items)} have not finished in"
+                f" {self._operation.timeout:g} s. If they are only slow, raise `timeout_secs`."
+            )
+        done.result()
 
     def upload(self) -> int:
         """Copies the local folders to the bucket, and returns the number of bytes."""

@@ -7,13 +7,16 @@ from typing import Any, TypeVar
 
 import jax
 
+from shardkeep._errors import MismatchError
 from shardkeep._tree import pytrees
 from shardkeep.multihost import is_primary_host
 from shardkeep.orbax import _saving
 from shardkeep.orbax._errors import UnsupportedValueError
 from shardkeep.orbax._handlers import json_items
+from shardkeep.orbax._options import check_layout
 from shardkeep.orbax._paths import Path
 from shardkeep.orbax._trees import describing, flattening, restoring
+from shardkeep.orbax._trees.leaf_args import ArrayRestoreArgs
 from shardkeep.orbax._trees.orbax_tree import TreeLocation
 from shardkeep.orbax._uncovered import refuse
 from shardkeep.orbax._write.items import FilesItem, LeafOptions, TreeItem
@@ -90,6 +93,13 @@ class PyTreeHandler:
     def _item(self, tree: Any) -> TreeItem:
         check_state(tree)
         saving = self._context.array.saving
+        check_layout(
+            use_ocdbt=saving.use_ocdbt,
+            use_zarr3=saving.use_zarr3,
+            data_file_size=saving.ocdbt_target_data_file_size,
+        )
+        if saving.enable_replica_parallel_separate_folder:
+            refuse("`enable_replica_parallel_separate_folder`", "A tree has one database.")
         shared = saving.storage_options
         chosen = {}
         if saving.scoped_storage_options_creator is not None:
@@ -107,6 +117,10 @@ class PyTreeHandler:
 
     def _load(self, path: TreeLocation, target: Any) -> Any:
         context = self._context
+        if context.array.loading.use_load_and_broadcast and self._lacks_shardings(path, target):
+            raise MismatchError(
+                "`use_load_and_broadcast` needs a target that gives each jax.Array a sharding"
+            )
         strict = not context.array.loading.enable_padding_and_truncation
         return restoring.restore_tree(
             path,
@@ -115,6 +129,14 @@ class PyTreeHandler:
             partial=context.pytree.loading.partial_load,
             memory_limit=context.memory.read_concurrent_bytes,
         )
+
+    def _lacks_shardings(self, path: TreeLocation, target: Any) -> bool:
+        """Whether some array would go to the devices that it was saved on."""
+        if target is None:
+            stored = jax.tree.leaves(self._describe(path))
+            return any(isinstance(leaf, _leaves.ArrayMetadata) for leaf in stored)
+        asked = (_leaves.restore_args(leaf, strict=True) for leaf in jax.tree.leaves(target))
+        return any(isinstance(args, ArrayRestoreArgs) and args.sharding is None for args in asked)
 
     def _describe(self, path: TreeLocation) -> Any:
         return jax.tree.map(_leaves.describe, describing.read_tree(path).tree)
