@@ -10,7 +10,7 @@ from jax._src import monitoring
 Format = getattr(layouts, "Format", None) or layouts.Layout
 Layout = getattr(layouts, "DeviceLocalLayout", None) or layouts.Layout
 set_mesh = getattr(jax, "set_mesh", None) or jax.sharding.use_mesh
-enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
+enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
 on_one_device = (
     getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
 )
