@@ -21,8 +21,8 @@ PIP := python -m pip install --quiet --disable-pip-version-check --no-compile
 PYTEST := pytest --quiet --numprocesses 3 --dist loadfile --no-loadscope-reorder
 CARGO_TEST := cargo test --locked --quiet --workspace --exclude shardkeep-python
 
-.PHONY: bench build check conformance demo dist docs format lint smollm test test-arm test-models \
-  test-newest test-posed wheel
+.PHONY: bench build check conformance demo dist docs format lint smollm test test-arm \
+  test-frameworks test-models test-newest test-posed wheel
 
 # Builds the engine, optimised, and installs the package into $(VENV) in place.
 build: $(VENV)/.installed
@@ -72,6 +72,11 @@ test-posed: wheel
 test-newest: wheel $(VENV)-newest/.installed
 	PYTHONPATH=$(SITE) $(VENV)-newest/bin/$(PYTEST) -m "not engine"
 
+# MaxText and Tunix under `shardkeep run`. Only they run in that environment, and pytest does not.
+test-frameworks: export FRAMEWORKS_PYTHON := $(VIRTUAL_ENV)-frameworks/bin/python
+test-frameworks: wheel $(VENV)-frameworks/.installed
+	PYTHONPATH=$(SITE) $(BIN)/$(PYTEST) -rs tests/frameworks/check_*.py
+
 # Needs Rust's standard library for $(ARM), and Debian's gcc-aarch64-linux-gnu and qemu-user.
 test-arm: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER := aarch64-linux-gnu-gcc
 test-arm: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER := qemu-aarch64 -L /usr/aarch64-linux-gnu
@@ -99,6 +104,11 @@ $(VENV)-newest/.installed: requirements-dev.txt Makefile
 	sed -E 's/^(jax|jaxlib)==.*/\1==$(NEWEST_JAX)/; s/^flax==.*/flax==$(NEWEST_FLAX)/' \
 	  requirements-dev.txt > $(VENV)-newest/pins.txt
 	$(VENV)-newest/bin/$(PIP) --requirement $(VENV)-newest/pins.txt
+	touch $@
+
+$(VENV)-frameworks/.installed: requirements-frameworks.txt
+	$(NEWEST_PYTHON) -m venv --clear $(VENV)-frameworks
+	$(VENV)-frameworks/bin/$(PIP) --no-deps --requirement $<
 	touch $@
 
 lint: $(VENV)/.installed
