@@ -106,6 +106,9 @@ def put_shards(
 
     It is the last step of `jax.make_array_from_callback`, without the checks of each shard.
     """
+    if not devices:
+        # Older releases allow an array with no local shard only on request, and check that later.
+        return None
     try:
         put = sys.modules["jax._src.lib"].xla_client.batched_device_put
         return put(_abstract_value(shape, dtype, sharding), sharding, buffers, devices, True)

@@ -42,7 +42,7 @@ def like():
         "two shards": sharded(["x"], (2, 4)),
         "eight shards": sharded([None, "x"]),
         "long row": None,
-        "packed": sharded(["x"]).with_memory_kind("pinned_host"),
+        "packed": releases.offloaded(sharded(["x"])),
     }
     return {k: abstract(v, targets.get(k, sharded())) for k, v in VALUES.items()}
 
@@ -179,13 +179,16 @@ def test_the_public_ways_serve_a_jax_that_lacks_the_private_ones(path, platform,
         jax.sharding.PartitionSpec(),
     ]
     tree = [jax.device_put(value, jax.NamedSharding(mesh, spec)) for spec in specs]
-    assert len(_jax_private.dlpack_capsules(_jax_private.fresh_shards(tree[0]))) == 8
+    shards = _jax_private.fresh_shards(tree[0])
+    if jax.__version_info__ < (0, 10, 2) and shards is None:
+        shards = [shard.data for shard in tree[0].addressable_shards]
+    assert len(_jax_private.dlpack_capsules(shards)) == 8
     one = sharded(shape=(1,))
     assert _jax_private.put_shards([value], jax.devices()[:1], value.shape, value.dtype, one).size
     for has_private_ways in (True, False):
         if not has_private_ways:
-            monkeypatch.delattr(type(tree[0]), "_rewrap_with_aval_and_sharding")
-            monkeypatch.delattr("jaxlib._jax.buffer_to_dlpack_managed_tensor")
+            monkeypatch.delattr(type(tree[0]), "_rewrap_with_aval_and_sharding", raising=False)
+            monkeypatch.delattr(_jax_private._extension(), "buffer_to_dlpack_managed_tensor")
             monkeypatch.setattr(_jax_private, "_abstract_value", lambda: None)
         with posing(platform):
             sk.save(path, tree, overwrite=True)

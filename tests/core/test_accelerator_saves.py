@@ -13,7 +13,7 @@ import shardkeep as sk
 from shardkeep import _engine
 from shardkeep._devices import host_memory, platforms
 from shardkeep._save import handshake, parts, staging
-from tests.support import scripts
+from tests.support import releases, scripts
 from tests.support.accelerators import compilations, simulated
 from tests.support.oracle import assert_bits, noise, sharded
 
@@ -102,6 +102,7 @@ def test_cuts_take_little_device_memory_or_none_if_there_is_none(tmp_path, monke
 @pytest.mark.parametrize("options", [{}, {"pinned_cap": 0}])
 @pytest.mark.parametrize("spec", [["x"], []])
 def test_offloaded_state_can_be_donated_during_the_save(path, storage, platform, options, spec):
+    releases.need_pinned_memory()
     values = {"moment": VALUES["eight shards"], "count": noise((8,), np.int32)}
     tree = jax.device_put(values, sharded(spec).with_memory_kind("pinned_host"))
     with simulated(platform, **options) as link:
@@ -113,6 +114,7 @@ def test_offloaded_state_can_be_donated_during_the_save(path, storage, platform,
 
 
 def test_the_simulator_refuses_to_donate_a_buffer_that_is_lent():
+    releases.need_pinned_memory()
     array = jax.device_put(noise((8,)), sharded(shape=(1,)).with_memory_kind("pinned_host"))
     with simulated() as link:
         view = link.elements(array)

@@ -130,6 +130,7 @@ def test_a_change_of_layout_keeps_the_payloads_of_nans(path):
 
 @pytest.mark.parametrize("kind", ["pinned_host", "device"])
 def test_memory_kinds_are_read_and_given(path, kind):
+    releases.need_pinned_memory()
     value = weights((64, 48))
     sk.save(path, jax.device_put(value, sharded(["x"]).with_memory_kind("pinned_host")))
     got = sk.load(path, abstract(value, sharded([None, "x"]).with_memory_kind(kind)))
@@ -142,11 +143,8 @@ def test_an_abstract_state_from_an_explicit_mesh_loads_on_that_mesh(path):
     with releases.set_mesh(mesh):
 
         def init():
-            return (
-                jnp.ones((8, 4), out_sharding=jax.sharding.PartitionSpec("x", "y")),
-                jax.random.key(3),
-                jnp.array(2.0),
-            )
+            w = releases.reshard(jnp.ones((8, 4)), jax.sharding.PartitionSpec("x", "y"))
+            return w, jax.random.key(3), jnp.array(2.0)
 
         state = init()
         sk.save(path, state)

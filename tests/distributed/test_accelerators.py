@@ -12,6 +12,7 @@ import shardkeep as sk
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._load import shares
 from shardkeep._save.contents import Contents
+from tests.support import releases
 from tests.support.accelerators import device_bytes, simulated
 from tests.support.jobs import spread
 from tests.support.oracle import abstract, assert_bits, flip, noise
@@ -73,7 +74,7 @@ def test_a_broadcast_of_a_large_chunk_takes_several_rounds_and_every_kind_of_lea
         chunk = np.arange(3 * 700 * 1000, dtype=np.int32).reshape(3, -1)
         like = {name: spread(value, ["y"], (-1, 2)) for name, value in kinds().items()}
         like["offloaded"] = abstract(
-            like["offloaded"], like["offloaded"].sharding.with_memory_kind("pinned_host")
+            like["offloaded"], releases.offloaded(like["offloaded"].sharding)
         )
         with simulated() as link:
             got = sk.load(path, {"chunk": spread(chunk)}, broadcast=True, memory_limit=8 * MIB)

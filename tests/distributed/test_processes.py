@@ -9,6 +9,7 @@ import pytest
 
 import shardkeep as sk
 from shardkeep import _engine
+from tests.support import releases
 from tests.support.accelerators import posing
 from tests.support.jobs import Job, coordinator_keys, spread
 from tests.support.oracle import assert_bits, assert_same, flip, noise, scatter
@@ -133,13 +134,14 @@ def test_each_process_gets_its_own_value_back(job, path):
 def test_an_array_on_some_of_the_processes_is_saved_and_loaded(job, path):
     def round_trip(rank, path):
         mesh = jax.sharding.Mesh(np.array(jax.devices()[2:6]), ("x",))
-        value, sharding = (
-            VALUES["columns"],
-            jax.NamedSharding(mesh, jax.sharding.PartitionSpec("x")),
-        )
-        array = jax.make_array_from_callback(value.shape, sharding, value.__getitem__, value.dtype)
-        sk.save(path, array)
-        assert_bits(sk.load(path, array), value)
+        sharding = jax.NamedSharding(mesh, jax.sharding.PartitionSpec("x"))
+        value = VALUES["columns"]
+        with releases.arrays_without_local_shards():
+            array = jax.make_array_from_callback(
+                value.shape, sharding, value.__getitem__, value.dtype
+            )
+            sk.save(path, array)
+            assert_bits(sk.load(path, array), value)
 
     job.run(round_trip, path)
     assert_bits(sk.load(path), VALUES["columns"])

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 import pytest
 
+from shardkeep import _jax_private
 from shardkeep._devices import placement, platforms, transfer
 from shardkeep._load import api as load_api
 from tests.support import internals, releases
@@ -27,7 +28,7 @@ def buffers_of(array):
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
         array = jax.random.key_data(array)
     # Through a new array, or JAX would keep the objects that are made here.
-    shards = array._rewrap_with_aval_and_sharding(array.aval, array.sharding)._arrays
+    shards = _jax_private.fresh_shards(array) or array._arrays
     return [(shard.device, shard.unsafe_buffer_pointer(), shard.nbytes) for shard in shards]
 
 
@@ -189,11 +190,17 @@ def posing(platform, link=None):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(platforms, "POSE", platform)
         patch.setattr(transfer, "link", link or transfer.Link())
+        if not releases.has_pinned_memory():
+            patch.setattr(transfer.Link, "copy_to_pinned", _plain_copies)
         _forget_placements()
         try:
             yield transfer.link
         finally:
             _forget_placements()
+
+
+def _plain_copies(link, shards):
+    return [jax.device_put(shard, shard.sharding, may_alias=False) for shard in shards]
 
 
 def simulated(platform="gpu", **rules):

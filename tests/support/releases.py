@@ -1,11 +1,12 @@
 """What tests need of JAX, under one name for all its supported releases, and what some lack."""
 
+import contextlib
 import importlib
 
 import jax
 import jax.experimental.layout as layouts
 import pytest
-from jax._src import monitoring
+from jax._src import config, monitoring
 
 Format = getattr(layouts, "Format", None) or layouts.Layout
 Layout = getattr(layouts, "DeviceLocalLayout", None) or layouts.Layout
@@ -18,6 +19,10 @@ shard_map = (
     getattr(jax, "shard_map", None)
     or importlib.import_module("jax.experimental.shard_map").shard_map
 )
+reshard = (
+    getattr(jax.sharding, "reshard", None)
+    or importlib.import_module("jax.experimental.shard").reshard
+)
 unregister_duration_listener = (
     getattr(jax.monitoring, "unregister_event_duration_listener", None)
     or monitoring._unregister_event_duration_listener_by_callback
@@ -29,8 +34,24 @@ def major_to_minor(array):
     return (getattr(found, "device_local_layout", None) or found.layout).major_to_minor
 
 
+def arrays_without_local_shards():
+    """A context that allows them, which older releases do only on request."""
+    allow = getattr(config, "enable_empty_arrays", None)
+    return contextlib.nullcontext() if allow is None else allow(True)
+
+
 def has_pinned_memory():
     return "pinned_host" in [memory.kind for memory in jax.devices()[0].addressable_memories()]
+
+
+def offloaded(sharding):
+    """`sharding` in host memory. In older releases, a CPU device has no other kind."""
+    return sharding.with_memory_kind("pinned_host") if has_pinned_memory() else sharding
+
+
+def need_recoverability():
+    if "jax_enable_recoverability" not in jax.config.values:
+        pytest.skip("this JAX has no jax_enable_recoverability")
 
 
 def need_pinned_memory():
