@@ -4,6 +4,8 @@ VENV ?= .venv
 NEWEST_PYTHON ?= python3.12
 NEWEST_JAX := 0.12.1
 NEWEST_FLAX := 0.12.12
+# Python 3.11 or 3.12, for which the oldest NumPy has wheels.
+OLDEST_PYTHON ?= $(NEWEST_PYTHON)
 # The Cargo profile that the Python tests run on. `dev` builds in half the time, and checks overflows.
 PROFILE ?= dev
 ARM := aarch64-unknown-linux-gnu
@@ -22,7 +24,7 @@ PYTEST := pytest --quiet --numprocesses 3 --dist loadfile --no-loadscope-reorder
 CARGO_TEST := cargo test --locked --quiet --workspace --exclude shardkeep-python
 
 .PHONY: bench build check conformance demo dist docs format lint smollm test test-arm \
-  test-frameworks test-models test-newest test-posed wheel
+  test-frameworks test-models test-newest test-oldest test-posed wheel
 
 # Builds the engine, optimised, and installs the package into $(VENV) in place.
 build: $(VENV)/.installed
@@ -77,6 +79,11 @@ test-frameworks: export FRAMEWORKS_PYTHON := $(VIRTUAL_ENV)-frameworks/bin/pytho
 test-frameworks: wheel $(VENV)-frameworks/.installed
 	PYTHONPATH=$(SITE) $(BIN)/$(PYTEST) -rs tests/frameworks/check_*.py
 
+# The core, training and multi-process tests, on the oldest JAX and NumPy that the package allows.
+test-oldest: wheel $(VENV)-oldest/.installed
+	PYTHONPATH=$(SITE) $(VENV)-oldest/bin/$(PYTEST) -m "not engine and not bucket" \
+	  tests/core tests/training tests/distributed
+
 # Needs Rust's standard library for $(ARM), and Debian's gcc-aarch64-linux-gnu and qemu-user.
 test-arm: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER := aarch64-linux-gnu-gcc
 test-arm: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER := qemu-aarch64 -L /usr/aarch64-linux-gnu
@@ -109,6 +116,11 @@ $(VENV)-newest/.installed: requirements-dev.txt Makefile
 $(VENV)-frameworks/.installed: requirements-frameworks.txt
 	$(NEWEST_PYTHON) -m venv --clear $(VENV)-frameworks
 	$(VENV)-frameworks/bin/$(PIP) --no-deps --requirement $<
+	touch $@
+
+$(VENV)-oldest/.installed: requirements-oldest.txt
+	$(OLDEST_PYTHON) -m venv $(VENV)-oldest
+	$(VENV)-oldest/bin/$(PIP) --requirement $<
 	touch $@
 
 lint: $(VENV)/.installed

@@ -87,6 +87,7 @@ nav:
       - docs/accelerators.md
       - docs/object-stores.md
       - docs/format.md
+      - docs/versions.md
       - docs/performance.md
       - CHANGELOG.md
   - API:

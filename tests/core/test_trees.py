@@ -53,7 +53,7 @@ def assert_same_pytree(got, want):
         {},
         None,
         7,
-        np.ones((1,) * 40),
+        np.ones((1,) * min(40, getattr(np, "MAXDIMS", 40))),  # NumPy 1 allows only 32 axes.
     ],
     ids=range(10),
 )

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 import shardkeep as sk
-from tests.support import scripts
+from tests.support import releases, scripts
 
 pytestmark = pytest.mark.processes
 
@@ -19,14 +19,17 @@ JOIN = """
     from tests.support import internals
 
     address, rank, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
-    jax.config.update("jax_enable_recoverability", "recoverable" in sys.argv)
+    options = {}
+    if "recoverable" in sys.argv:
+        jax.config.update("jax_enable_recoverability", True)
+        options["heartbeat_timeout_seconds"] = 4
     jax.distributed.initialize(
         address,
         2,
         rank,
         coordinator_bind_address=address,
         cluster_detection_method="deactivate",
-        heartbeat_timeout_seconds=4 if "recoverable" in sys.argv else 100,
+        **options,
     )
     bind_collectives_to_loopback()
 """
@@ -41,6 +44,8 @@ def start(path):
     with contextlib.ExitStack() as stack:
 
         def start(code, rank, *more, **options):
+            if "recoverable" in more:
+                releases.need_recoverability()
             # Standard error is inherited, so pytest captures it.
             process = scripts.start(JOIN + code, address, rank, path, *more, stderr=None, **options)
             stack.enter_context(process)

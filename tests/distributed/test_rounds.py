@@ -3,6 +3,7 @@
 import concurrent.futures
 import itertools
 import math
+import re
 import time
 
 import numpy as np
@@ -134,7 +135,7 @@ def test_an_idle_loop_sends_no_requests_and_a_resume_takes_three_rounds(job, pat
             assert log == []
             got, _ = ckpt.restore_or({"w": spread(0 * VALUE)})
             assert_bits(got["w"], VALUE)
-            return sum("/sent/" in key for _, key in log)
+            return len({match[0] for _, key in log if (match := re.match(r".*/sent/\d+", key))})
 
     assert job.run(work, path) == [3] * 4
 

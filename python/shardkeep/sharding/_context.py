@@ -24,6 +24,7 @@ def _cache_key() -> Any:
     return _jax_versions.make_cache_key()
 
 
+_jax_versions.supported_jax()
 # Making the setting is free while nothing is compiled. Otherwise the first context makes it.
 if not _jax_private.has_started_backends():
     _cache_key()
