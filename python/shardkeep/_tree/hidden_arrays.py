@@ -49,7 +49,9 @@ class HiddenArrays:
 
     @functools.cached_property
     def _leaves(self) -> set[int]:
-        return {id(node) for _, node in self._tree.nodes if pytrees.is_array(node)}
+        # A callable that passes for the array in it, as older Flax's variables do, is not stored.
+        nodes = (node for _, node in self._tree.nodes)
+        return {id(node) for node in nodes if pytrees.is_array(node) and not callable(node)}
 
     def are_in(self, owner: Any) -> bool:
         return any(True for _ in self._arrays(owner, self._leaves))
