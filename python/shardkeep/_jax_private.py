@@ -172,6 +172,10 @@ class _KeyedMetadata(dict[str, Any]):
     def val(self) -> "_KeyedMetadata":
         return self
 
+    def __bool__(self) -> bool:
+        """JAX fails on metadata that is neither None nor true."""
+        return True
+
     def copy(self) -> "_KeyedMetadata":
         return _KeyedMetadata(self, self._key)
 
@@ -189,7 +193,7 @@ class _KeyedMetadata(dict[str, Any]):
 def key_caches_on(key: Hashable) -> contextlib.AbstractContextManager[None]:
     """For a JAX with no public way: a context in which `key` is part of the keys of its caches.
 
-    Those keys include the metadata for operations. The compiled programs stay as they are.
+    Those keys include the metadata for operations. The key itself reaches no compiled program.
     """
     name = "xla_metadata_context_manager"
     current = getattr(sys.modules["jax._src.config"], name).value

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import shardkeep as sk
+from tests.support import releases
 from tests.support.oracle import DTYPES, assert_bits, noise, weights, width
 
 pytestmark = pytest.mark.posed
@@ -79,8 +80,8 @@ def test_unsafe_casts_agree_with_numpy_and_ml_dtypes(path, source):
         (np.float32(0.5), np.bool_),
         (np.float16(465), ml_dtypes.float8_e4m3fn),
         (np.float32("inf"), ml_dtypes.float8_e4m3fn),
-        (np.float32(7), ml_dtypes.float4_e2m1fn),
-        (np.float32("nan"), ml_dtypes.float4_e2m1fn),
+        (np.float32(7), "float4_e2m1fn"),
+        (np.float32("nan"), "float4_e2m1fn"),
         (np.int32(-1), np.uint32),
         (np.int8(8), ml_dtypes.int4),
         (np.int32(70_000), np.float16),
@@ -92,6 +93,9 @@ def test_unsafe_casts_agree_with_numpy_and_ml_dtypes(path, source):
     ids=str,
 )
 def test_a_checked_cast_refuses_to_lose_a_value(path, value, target):
+    if isinstance(target, str):
+        releases.need_dtypes(target)
+        target = np.dtype(target)
     values = np.zeros(1000, value.dtype)
     values[777] = value
     sk.save(path, {"w": values})

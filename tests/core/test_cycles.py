@@ -75,7 +75,7 @@ class Loader:
 
 
 def objects():
-    tied = nnx.Param(array())
+    tied = nnx.Param(array()) if hasattr(nnx, "Pytree") else {"value": array()}
     return {"a": tied, "b": tied, "data": sk.PerProcess(Loader())}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import shardkeep as sk
-from tests.support import golden, scripts
+from tests.support import golden, releases, scripts
 from tests.support.oracle import abstract, assert_same, flip, noise, scatter, sharded, weights
 from tests.support.paths import DATA
 from tests.support.spec_reader import PATCH, codecs_of, read_by_the_spec, stored_records
@@ -102,6 +102,7 @@ def test_sparse_weights_move_away_from_dense_moments_only_once(tmp_path):
 
 
 def test_a_checkpoint_of_version_1_is_patched_and_its_run_goes_on(tmp_path):
+    releases.need_dtypes(*golden.DTYPE_NAMES.split())
     run = shutil.copytree(DATA / "golden" / "v1", tmp_path / "run")
     tree = golden.plain()
     tree["long"][0] = "x" + tree["long"][0][1:]

@@ -146,6 +146,8 @@ def test_an_abstract_state_from_an_explicit_mesh_loads_on_that_mesh(path):
             w = releases.reshard(jnp.ones((8, 4)), jax.sharding.PartitionSpec("x", "y"))
             return w, jax.random.key(3), jnp.array(2.0)
 
+        if jax.__version_info__ < (0, 10, 2) and jax.eval_shape(init)[0].sharding is None:
+            pytest.skip("this JAX's eval_shape gives no shardings")
         state = init()
         sk.save(path, state)
         got = sk.load(path, jax.eval_shape(init))

@@ -13,6 +13,7 @@ from flax import nnx
 import shardkeep as sk
 import shardkeep.orbax as ocp
 from shardkeep.orbax import v1
+from tests.support import releases
 from tests.support.oracle import assert_bits
 
 
@@ -55,6 +56,8 @@ def is_tied(model):
 
 @pytest.mark.parametrize("abstract", [nnx.eval_shape, jax.eval_shape, lambda make: make()])
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(tmp_path, abstract):
+    releases.need_nnx_pytrees()
+
     def train(folder, steps):
         with sk.Checkpointer(tmp_path / folder, every=2) as ckpt:
             state, last = ckpt.restore_or(abstract(make_state), init=make_state)
@@ -72,6 +75,7 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(tmp_path, abstract):
 
 
 def test_a_tied_module_and_its_state_load_into_each_other(tmp_path):
+    releases.need_nnx_pytrees()
     model = Model()
     model.embed.kernel[...] += 1
     sk.save(tmp_path / "module", model)
@@ -88,6 +92,7 @@ def test_a_tied_module_and_its_state_load_into_each_other(tmp_path):
 
 
 def test_a_load_unties_what_like_has_apart(path):
+    releases.need_nnx_pytrees()
     sk.save(path, Model())
     model = sk.load(path, nnx.eval_shape(lambda: Model(tied=False)))
     assert model.head.kernel is not model.embed.kernel
@@ -95,6 +100,7 @@ def test_a_load_unties_what_like_has_apart(path):
 
 
 def test_stored_copies_that_differ_are_refused(path):
+    releases.need_nnx_pytrees()
     sk.save(path, Model(tied=False))
     with pytest.raises(sk.MismatchError, match="embed/kernel/value and head/kernel/value"):
         sk.load(path, nnx.eval_shape(Model))
@@ -114,6 +120,8 @@ def test_a_dict_or_an_array_that_like_uses_twice_is_one_only_if_it_was_saved_as_
 
 
 def test_a_tied_leaf_is_resized_under_any_of_its_names(path, caplog):
+    releases.need_nnx_pytrees()
+
     def tied(rows):
         table = nnx.Param(jnp.ones((rows, 2)))
         return {"embed": table, "head": table}
@@ -136,6 +144,8 @@ RESTORES = {
 
 @pytest.mark.parametrize("restore", RESTORES)
 def test_orbax_keeps_the_objects_of_a_target_one(tmp_path, restore):
+    releases.need_nnx_pytrees()
+
     def pair(first, second=None):
         embed = nnx.Param(jnp.full(2, first))
         return {"embed": embed, "head": embed if second is None else nnx.Param(jnp.full(2, second))}

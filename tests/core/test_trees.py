@@ -150,11 +150,11 @@ def test_a_linen_train_state_resumes_into_a_fresh_or_an_abstract_one(path):
 class Net(nnx.Module):
     def __init__(self, seed):
         rngs = nnx.Rngs(seed)
-        self.layers = nnx.List([nnx.Linear(3, 3, rngs=rngs) for _ in range(2)])
+        self.layers = getattr(nnx, "List", list)([nnx.Linear(3, 3, rngs=rngs) for _ in range(2)])
         self.norm, self.dropout = nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
 
 
-def test_nnx_state_and_modules_resume(path):
+def test_nnx_state_resumes(path):
     def make(seed):
         model = Net(seed)
         return model, nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)
@@ -163,7 +163,11 @@ def test_nnx_state_and_modules_resume(path):
     sk.save(path, state)
     assert_same_pytree(sk.load(path, nnx.state(nnx.eval_shape(lambda: make(2)))), state)
     assert list(sk.load(path)[0]["layers"]) == [0, 1]
-    sk.save(path, Net(1), overwrite=True)
+
+
+def test_nnx_modules_resume(path):
+    releases.need_nnx_pytrees()
+    sk.save(path, Net(1))
     assert_same_pytree(nnx.state(sk.load(path, Net(2))), nnx.state(Net(1)))
 
 
@@ -188,12 +192,25 @@ def test_tied_equinox_weights_and_wrapped_functions_come_from_like(path):
     assert_bits(sk.load(path, make(5))[0]()[1].weight, make(1)[0]()[0].weight)
 
 
-class Opaque(nnx.Module, pytree=False):
+class Opaque(nnx.Module, **{"pytree": False} if hasattr(nnx, "Pytree") else {}):
     def __init__(self):
         self.layer = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
 
     def __call__(self, x):
         return self.layer(x)
+
+
+class Proxy:
+    """Passes for the array in it, and is callable, as a variable of Flax 0.10 is."""
+
+    def __init__(self):
+        self.value = jnp.ones(2)
+
+    def __getattr__(self, name):
+        return getattr(self.value, name)
+
+    def __call__(self):
+        return self.value
 
 
 def deleted():
@@ -216,6 +233,7 @@ def deleted():
         lambda: {frozenset(): 1},
         lambda: functools.partial(jnp.dot, jnp.ones(2)),
         Opaque,
+        Proxy,
         deleted,
     ],
 )

@@ -200,7 +200,7 @@ def posing(platform, link=None):
 
 
 def _plain_copies(link, shards):
-    return [jax.device_put(shard, shard.sharding, may_alias=False) for shard in shards]
+    return [jax.device_put(np.array(shard), shard.sharding) for shard in shards]
 
 
 def simulated(platform="gpu", **rules):

@@ -5,6 +5,7 @@ import importlib
 
 import jax
 import jax.experimental.layout as layouts
+import numpy as np
 import pytest
 from jax._src import config, monitoring
 
@@ -52,6 +53,18 @@ def offloaded(sharding):
 def need_recoverability():
     if "jax_enable_recoverability" not in jax.config.values:
         pytest.skip("this JAX has no jax_enable_recoverability")
+
+
+def need_nnx_pytrees():
+    from flax import nnx
+
+    if jax.tree_util.all_leaves([nnx.Linear(1, 1, rngs=nnx.Rngs(0))]):
+        pytest.skip("this Flax's modules and variables are not pytrees")
+
+
+def need_dtypes(*names):
+    if lacking := [name for name in names if name not in np.sctypeDict]:
+        pytest.skip(f"this ml_dtypes has no {lacking[0]}")
 
 
 def need_pinned_memory():

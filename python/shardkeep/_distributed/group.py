@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import sys
 from collections.abc import Iterable, Sequence
 
 from shardkeep import _arguments, _jax_private, _jax_versions
@@ -17,7 +18,7 @@ def place_in_job() -> tuple[int, int]:
     is_in_job = _jax_private.has_own_backends() if state is None else state.num_processes > 1
     if not is_in_job:
         return 0, 1
-    jax = _jax_versions.supported_jax()
+    jax = sys.modules["jax"] if state is None else _jax_versions.supported_jax()
     return jax.process_index(), jax.process_count()
 
 
