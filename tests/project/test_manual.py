@@ -107,6 +107,12 @@ def test_a_page_that_is_wrong_fails(tmp_path, text, complaint):
         pages.run(*pages.programs(tmp_path / "page.md"))
 
 
+def test_no_program_asks_make_mesh_for_all_of_a_jobs_devices():
+    """It refuses devices of several slices, and to JAX each GPU host is a slice."""
+    for file in [*PAGES, *ROOT.glob("examples/*.py")]:
+        assert not re.search(r"make_mesh\(.*device_count", (ROOT / file).read_text()), file
+
+
 def test_links_in_the_manual_lead_somewhere():
     for page in (ROOT / name for name in PAGES):
         for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
