@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import urllib.request
 
 import numpy as np
 import orbax.checkpoint as real
@@ -10,7 +11,7 @@ import pytest
 import shardkeep as sk
 import shardkeep.orbax as ocp
 from tests.project.test_command import ask, run
-from tests.support import proxy, runs
+from tests.support import buckets, proxy, runs
 from tests.support.oracle import assert_same, flip, largest_pack, noise
 
 FROZEN = noise((100_000,))
@@ -70,6 +71,28 @@ def test_a_run_comes_back_from_a_bucket_as_small_as_it_was(source, path, s3):
     assert_same(s3.load("run/2"), state(2))
     run("cp", s3 / "run", path, *reach(s3))
     assert_same_run(path, source)
+
+
+def test_a_copy_from_a_bucket_lists_only_folders_even_one_with_a_files_name():
+    with buckets.gcs_server() as endpoint, proxy.Proxy(endpoint) as counter:
+        gcs = buckets.gcs_prefix(endpoint)
+        gcs.save("a", state(1))
+        extra = ["notes", "notes/inner", "logs/1", "logs/2"]
+        for name in extra:
+            ask_mock(gcs, "PUT", f"a/{name}", name.encode())
+        run("cp", gcs / "a", gcs / "b", *reach(gcs.behind(counter)))
+        assert [ask_mock(gcs, "GET", f"b/{name}").decode() for name in extra] == extra
+    listed = {request.query.get("prefix", "") for request in counter.log}
+    source = f"{gcs.key}/a/"
+    inside = {prefix.removeprefix(source) for prefix in listed if prefix.startswith(source)}
+    assert inside == {"", "notes/", "logs/"}
+
+
+def ask_mock(gcs, method, name, body=None):
+    url = f"{gcs.endpoint}/{buckets.BUCKET}/{gcs.key}/{name}"
+    headers = {"authorization": f"Bearer {buckets.SECRET}"}
+    with urllib.request.urlopen(urllib.request.Request(url, body, headers, method=method)) as reply:
+        return reply.read()
 
 
 def test_a_second_copy_sends_only_what_is_new(source, path):

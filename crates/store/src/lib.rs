@@ -111,10 +111,29 @@ pub trait ReadStore: Send + Sync {
     }
 }
 
+/// A name in a folder.
+pub struct Entry {
+    pub name: String,
+    /// `None` if the listing does not say.
+    pub kind: Option<EntryKind>,
+}
+
+/// What a name stands for. In a bucket, that can be both a file and a folder.
+#[derive(Clone, Copy, Default)]
+pub struct EntryKind {
+    pub file_size: Option<u64>,
+    pub is_folder: bool,
+}
+
 /// A folder that can say what it holds.
 pub trait ListStore: ReadStore {
     /// The names of the files and folders in the folder, in any order.
     fn list(&self) -> io::Result<Vec<String>>;
+
+    /// The same names, with what the listing says of each at no further cost.
+    fn entries(&self) -> io::Result<Vec<Entry>> {
+        Ok(self.list()?.into_iter().map(|name| Entry { name, kind: None }).collect())
+    }
 
     fn modified(&self, name: &str) -> io::Result<SystemTime>;
 }

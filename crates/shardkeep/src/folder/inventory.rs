@@ -58,13 +58,16 @@ impl Inventory {
                 Err(Error::unsupported(format!("{folder} is a file, and a step is a folder")))
             }
             Node::Other => Err(not_plain(folder)),
-            Node::FolderOrNothing => Self::list_only(folder, folder.names()?),
+            Node::FolderOrNothing => Self::of(folder, folder.walk()?),
         }
     }
 
     /// These entries of the folder, and all that is under them.
     pub(crate) fn list_only(folder: &ReadFolder, entries: Vec<String>) -> Result<Self> {
-        let Walk { mut files, folders, others } = folder.walk_only(entries)?;
+        Self::of(folder, folder.walk_only(entries)?)
+    }
+
+    fn of(folder: &ReadFolder, Walk { mut files, folders, others }: Walk) -> Result<Self> {
         if let Some(name) = others.first() {
             return Err(not_plain(&folder.child(name)));
         }

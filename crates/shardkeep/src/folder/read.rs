@@ -9,7 +9,7 @@ use std::time::SystemTime;
 
 use shardkeep_array::Buffer;
 use shardkeep_format::{FormatError, limits, printable};
-use shardkeep_store::{Capabilities, ListStore, ReadStore, Reader, Tuning};
+use shardkeep_store::{Capabilities, Entry, ListStore, ReadStore, Reader, Tuning};
 
 use crate::error::{During, if_there};
 use crate::{Error, Result};
@@ -115,6 +115,14 @@ impl ReadFolder {
     /// As [`list`](Self::list), but a folder that is not there has no names.
     pub fn names(&self) -> Result<Vec<String>> {
         Ok(self.listing("")?.unwrap_or_default().0)
+    }
+
+    /// As [`names`](Self::names), with what the listing says of each.
+    pub(super) fn entries(&self) -> Result<Vec<Entry>> {
+        let entries = self.lister().and_then(ListStore::entries).during("list", self, "");
+        let mut entries = unless_absent(entries)?.unwrap_or_default();
+        entries.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        Ok(entries)
     }
 
     /// The names in the folder `inner`, or in this one for an empty name. `None` if there is no

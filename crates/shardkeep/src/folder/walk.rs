@@ -1,10 +1,12 @@
 //! Finds all that is under a folder.
 
+use std::collections::HashMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::time::UNIX_EPOCH;
 
 use shardkeep_format::path;
+use shardkeep_store::Entry;
 
 use super::ReadFolder;
 use crate::Result;
@@ -41,26 +43,34 @@ pub(super) enum Node {
 impl ReadFolder {
     /// Everything under this folder. One that is not there holds nothing.
     pub fn walk(&self) -> Result<Walk> {
-        self.walk_only(self.names()?)
+        self.walk_from(self.entries()?)
     }
 
     /// These entries of the folder, and all that is under them.
-    pub fn walk_only(&self, entries: Vec<String>) -> Result<Walk> {
-        let look = |name: &String| {
-            let node = self.describe(name)?;
-            // In a bucket, one name can be both a file and a folder.
-            let may_be_folder = matches!(node, Node::FolderOrNothing) || self.is_bucket();
-            let inside = if may_be_folder { self.child(name).names()? } else { Vec::new() };
-            Ok((node, inside))
-        };
+    pub fn walk_only(&self, names: Vec<String>) -> Result<Walk> {
+        // In a bucket, one listing of this folder saves two requests for each name.
+        let listed = if self.is_bucket() && names.len() > 1 { self.entries()? } else { Vec::new() };
+        let kinds: HashMap<_, _> =
+            listed.into_iter().map(|entry| (entry.name, entry.kind)).collect();
+        let entry = |name| Entry { kind: kinds.get(&name).copied().flatten(), name };
+        self.walk_from(names.into_iter().map(entry).collect())
+    }
+
+    fn walk_from(&self, entries: Vec<Entry>) -> Result<Walk> {
         let mut found = Walk::default();
         let mut level = entries;
         while !level.is_empty() {
             // Consoles mark a folder with an object of its own name.
-            level.retain(|name| !name.is_empty() && !name.ends_with('/'));
-            let seen = map_in_parallel(&level, self.threads(), look)?;
-            for (name, (node, inside)) in std::mem::take(&mut level).into_iter().zip(seen) {
-                level.extend(inside.iter().map(|inner| path::join(&name, inner)));
+            level.retain(|Entry { name, .. }| !name.is_empty() && !name.ends_with('/'));
+            let seen = map_in_parallel(&level, self.threads(), |entry| self.look_at(entry))?;
+            for (Entry { name, .. }, (node, inside)) in
+                std::mem::take(&mut level).into_iter().zip(seen)
+            {
+                let below = |inner: &Entry| Entry {
+                    name: path::join(&name, &inner.name),
+                    kind: inner.kind,
+                };
+                level.extend(inside.iter().map(below));
                 if matches!(node, Node::FolderOrNothing) || !inside.is_empty() {
                     found.folders.push(name.clone());
                 }
@@ -72,6 +82,22 @@ impl ReadFolder {
             }
         }
         Ok(found)
+    }
+
+    /// What an entry is, and what is directly in it. This asks only what its listing has not said.
+    fn look_at(&self, Entry { name, kind }: &Entry) -> Result<(Node, Vec<Entry>)> {
+        let file =
+            |size| Node::File(ListedFile { name: name.clone(), size, modified: 0, identity: None });
+        let (node, may_be_folder) = match kind {
+            Some(kind) => (kind.file_size.map_or(Node::FolderOrNothing, file), kind.is_folder),
+            None => {
+                let node = self.describe(name)?;
+                // In a bucket, one name can be both a file and a folder.
+                let may_be_folder = matches!(node, Node::FolderOrNothing) || self.is_bucket();
+                (node, may_be_folder)
+            }
+        };
+        Ok((node, if may_be_folder { self.child(name).entries()? } else { Vec::new() }))
     }
 
     /// An empty name stands for the folder itself.

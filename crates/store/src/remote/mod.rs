@@ -18,7 +18,7 @@ mod throttle;
 mod transport;
 mod upload;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -42,7 +42,8 @@ use upload::Upload;
 
 use crate::sync::Mutex;
 use crate::{
-    Capabilities, IfExists, ListStore, ReadStore, Reader, Stop, Store, Tuning, Writer, optional,
+    Capabilities, Entry, EntryKind, IfExists, ListStore, ReadStore, Reader, Stop, Store, Tuning,
+    Writer, optional,
 };
 
 const IN_FLIGHT: usize = 32;
@@ -139,10 +140,14 @@ impl ReadStore for RemoteStore {
 
 impl ListStore for RemoteStore {
     fn list(&self) -> io::Result<Vec<String>> {
+        Ok(self.entries()?.into_iter().map(|entry| entry.name).collect())
+    }
+
+    fn entries(&self) -> io::Result<Vec<Entry>> {
         let key = &self.address.key;
         let prefix = (!key.is_empty()).then(|| format!("{key}/"));
         let prefix = prefix.as_deref();
-        let mut names = BTreeSet::new();
+        let mut kinds = BTreeMap::<String, EntryKind>::new();
         let mut exists = key.is_empty();
         let mut options =
             PaginatedListOptions { delimiter: Some("/".into()), ..Default::default() };
@@ -152,17 +157,21 @@ impl ListStore for RemoteStore {
             let page = wait(self.bucket.request(|objects| async move {
                 objects.list_paginated(prefix, asked.clone()).await
             }))?;
-            let files = page.result.objects.iter().map(|meta| &meta.location);
-            for path in files.chain(&page.result.common_prefixes) {
+            let files = page.result.objects.iter().map(|meta| (&meta.location, Some(meta.size)));
+            let folders = page.result.common_prefixes.iter().map(|path| (path, None));
+            for (path, size) in files.chain(folders) {
                 exists = true;
                 // Consoles mark a folder with an object of its own name.
-                names.extend(path.as_ref().strip_prefix(prefix.unwrap_or("")).map(str::to_owned));
+                let Some(name) = path.as_ref().strip_prefix(prefix.unwrap_or("")) else { continue };
+                let kind = kinds.entry(name.to_owned()).or_default();
+                kind.file_size = kind.file_size.or(size);
+                kind.is_folder |= size.is_none();
             }
             options.page_token = page.page_token.filter(|token| !token.is_empty());
             let Some(token) = &options.page_token else {
-                return exists
-                    .then(|| names.into_iter().collect())
-                    .ok_or(ErrorKind::NotFound.into());
+                let entries =
+                    kinds.into_iter().map(|(name, kind)| Entry { name, kind: Some(kind) });
+                return exists.then(|| entries.collect()).ok_or(ErrorKind::NotFound.into());
             };
             if !tokens.insert(token.clone()) {
                 return Err(io::Error::other(
