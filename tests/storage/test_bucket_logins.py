@@ -1,6 +1,7 @@
 """Credentials that a service hands out and that expire, against mocks of those services."""
 
 import base64
+import dataclasses
 import json
 import ssl
 import sys
@@ -270,6 +271,123 @@ def test_a_program_gives_the_identity_only_if_that_is_allowed(
     monkeypatch.setenv("GOOGLE_EXTERNAL_ACCOUNT_ALLOW_EXECUTABLES", "1")
     sk.save(gcs.url, 1, storage_options=gcs.options)
     assert [form(request)["subject_token"] for request in service.log] == ["//pools/mine"]
+
+
+@pytest.fixture
+def program(credentials, tmp_path, monkeypatch):
+    """Writes credentials that run a shell script, whose cache is the file `cache`."""
+    monkeypatch.setenv("GOOGLE_EXTERNAL_ACCOUNT_ALLOW_EXECUTABLES", "1")
+    executable = {"command": f"sh '{tmp_path}/login.sh'", "output_file": str(tmp_path / "cache")}
+
+    def write(script, **more):
+        (tmp_path / "login.sh").write_text(script)
+        credentials(credential_source={"executable": executable}, **more)
+
+    return write
+
+
+def identity(token, **more):
+    """What a program prints, or leaves in its cache."""
+    kind = "urn:ietf:params:oauth:token-type:jwt"
+    return json.dumps({"version": 1, "success": True, "token_type": kind, "id_token": token} | more)
+
+
+@pytest.mark.parametrize(
+    ("cached", "taken"),
+    [
+        (identity("cached", expiration_time=2**33), "cached"),
+        (identity("cached", expiration_time=1), "printed"),
+        (identity("cached", expiration_time=2**33, success=False), "printed"),
+        (identity("cached"), "printed"),
+        ("{", "printed"),
+    ],
+)
+def test_a_programs_cache_serves_while_it_is_valid(gcs, service, program, tmp_path, cached, taken):
+    (tmp_path / "cache").write_text(cached)
+    program(f"echo '{identity('printed')}'")
+    sk.save(gcs.url, 1, storage_options=gcs.options)
+    assert [form(request)["subject_token"] for request in service.log] == [taken]
+
+
+def test_a_program_is_told_whom_to_impersonate_and_may_answer_in_its_cache(gcs, service, program):
+    answer = identity("'$GOOGLE_EXTERNAL_ACCOUNT_IMPERSONATED_EMAIL'")
+    program(
+        f"echo '{answer}' > \"$GOOGLE_EXTERNAL_ACCOUNT_OUTPUT_FILE\"",
+        service_account_impersonation_url=f"{service.endpoint}/v1/me@a.test:generateAccessToken",
+    )
+    reply = {"access_token": "federated", "accessToken": "granted", "expireTime": FAR}
+    service.respond = lambda _: as_json(reply)
+    sk.save(gcs.url, 1, storage_options=gcs.options)
+    assert form(service.log[0])["subject_token"] == "me@a.test"
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"), [({"expiration_time": 1}, "expired"), ({"version": 2}, "version")]
+)
+def test_a_programs_unusable_token_is_not_sent(gcs, service, program, fields, message):
+    program(f"echo '{identity('hunter2', **fields)}'")
+    with pytest.raises(sk.StorageError, match=message):
+        sk.save(gcs.url, 1, storage_options=gcs.options)
+    assert not service.log
+
+
+@pytest.mark.parametrize("found", ["federated", "service account", "nothing"])
+def test_gclouds_folder_can_be_moved(gcs, service, credentials, tmp_path, monkeypatch, found):
+    """The credentials in the home folder are another identity's, and must never be used."""
+    name = "application_default_credentials.json"
+    home, moved = tmp_path / ".config/gcloud", tmp_path / "moved"
+    for folder in (home, moved):
+        folder.mkdir(parents=True)
+    credentials(token_url=f"{service.endpoint}/home")
+    (tmp_path / "credentials.json").rename(home / name)
+    if found == "federated":
+        credentials()
+        (tmp_path / "credentials.json").rename(moved / name)
+    elif found == "service account":
+        key = trustme.CA(key_type=trustme.KeyType.RSA).private_key_pem.bytes().decode()
+        account = {"private_key": key, "private_key_id": "1", "client_email": "a@b.test"}
+        (moved / name).write_text(json.dumps(account | {"type": "service_account"}))
+        # It signs its own token.
+        gcs.rule = lambda proxy, request: proxy.forward(
+            dataclasses.replace(
+                request, headers=request.headers | {"authorization": f"Bearer {SECRET}"}
+            )
+        )
+    monkeypatch.delenv("GOOGLE_APPLICATION_CREDENTIALS")
+    monkeypatch.setenv("CLOUDSDK_CONFIG", str(moved))
+    monkeypatch.setenv("GCE_METADATA_HOST", service.endpoint.removeprefix("http://"))
+    sk.save(gcs.url, 1, storage_options=gcs.options)
+    asked = [(request.path, request.headers.get("metadata-flavor")) for request in service.log]
+    if found == "federated":
+        assert asked == [("/token", None)]
+    elif found == "nothing":
+        assert asked == [("/computeMetadata/v1/instance/service-accounts/default/token", "Google")]
+    else:
+        claims = gcs.log[0].headers["authorization"].split(".")[1]
+        assert b"a@b.test" in base64.urlsafe_b64decode(f"{claims}==")
+
+
+@pytest.mark.parametrize("source", ["HTTP_PROXY", "all_proxy", "proxy_url"])
+def test_requests_for_loopback_never_go_to_a_proxy(gcs, service, credentials, monkeypatch, source):
+    credentials()
+    for name in ("no_proxy", "NO_PROXY", "http_proxy", "HTTP_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    with Service() as proxy:
+        proxy.respond = lambda _: refusal(403, "SeenByTheProxy")
+        options = dict(gcs.options)
+        if source == "proxy_url":
+            options[source] = proxy.endpoint
+        else:
+            monkeypatch.setenv(source, proxy.endpoint)
+        sk.save(gcs.url, 1, storage_options=options)
+    assert (len(service.log), proxy.log) == (1, [])
+
+
+def test_other_requests_still_go_to_the_proxy(service):
+    service.respond = lambda _: refusal(403, "SeenByTheProxy")
+    options = {"endpoint": "http://bucket.invalid", "token": SECRET, "proxy_url": service.endpoint}
+    with pytest.raises(sk.StorageError, match="SeenByTheProxy"):
+        sk.load("gs://bucket/a", storage_options=options)
 
 
 @pytest.mark.parametrize(

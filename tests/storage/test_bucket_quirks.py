@@ -174,3 +174,14 @@ def test_a_listing_that_repeats_a_page_ends_with_an_error(s3):
         ckpt = sk.Checkpointer(s3 / "run", storage_options=s3.behind(proxy).options)
         with pytest.raises(sk.StorageError, match="repeats a page"):
             ckpt.steps()
+
+
+def test_a_zonal_bucket_is_named_as_the_cause():
+    message = "<Message>This bucket requires appendable objects.</Message>"
+    with buckets.gcs_server() as endpoint, faults.Proxy(endpoint) as proxy:
+        proxy.rule = when(
+            lambda request: request.method in ("PUT", "POST"),
+            lambda *_: refusal(400, "InvalidArgument", message),
+        )
+        with pytest.raises(sk.StorageError, match=r"is zonal .* Use a regional bucket"):
+            buckets.gcs_prefix(endpoint).behind(proxy).save("a", SMALL)

@@ -138,7 +138,7 @@ def keep_off_the_clouds():
     reserved.bind(("127.0.0.1", 0))
     nowhere = f"http://127.0.0.1:{reserved.getsockname()[1]}"
     for name in list(os.environ):
-        if name.startswith(("AWS_", "GOOGLE_", "AZURE_")):
+        if name.startswith(("AWS_", "GOOGLE_", "CLOUDSDK_", "AZURE_")):
             del os.environ[name]
     os.environ.update(
         AWS_ENDPOINT_URL=nowhere,

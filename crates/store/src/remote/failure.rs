@@ -165,6 +165,13 @@ impl Failure {
                     NoEffect,
                 );
             }
+            (400, _) if exchange.is_zonal => {
+                let cause = format!(
+                    "the bucket {bucket} is zonal (a Rapid Bucket), and takes only appendable \
+                     objects, which Shardkeep does not write. Use a regional bucket"
+                );
+                (ErrorKind::Other, cause)
+            }
             (_, "RequestTimeTooSkewed") => (ErrorKind::Other, "this host's clock is wrong".into()),
             (401 | 403, _) | (_, "ExpiredToken" | "InvalidToken" | "InvalidSecurity") => {
                 (ErrorKind::PermissionDenied, "the credentials were refused".into())

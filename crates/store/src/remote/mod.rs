@@ -11,6 +11,7 @@ pub mod fuzzing;
 mod marker;
 mod object;
 pub(crate) mod process;
+mod proxies;
 mod reader;
 mod retry;
 mod settings;

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use http_body_util::BodyExt;
 use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse,
-    HttpResponseBody, HttpService, ReqwestConnector,
+    HttpResponseBody, HttpService,
 };
 use object_store::{ClientOptions, PutPayload};
 use serde_json::Value;
@@ -22,6 +22,8 @@ use crate::sync::Mutex;
 
 /// An upload shows progress each time that this much has gone to the socket.
 const PIECE: usize = 256 << 10;
+/// Google has no code for these, so they are known by their messages.
+const ZONAL_REFUSALS: [&str; 3] = ["requires appendable objects", "Zonal bucket", "Zonal object"];
 
 tokio::task_local! {
     static WATCHDOG: Arc<Watchdog>;
@@ -42,6 +44,8 @@ pub(super) struct Exchange {
     pub copy_status: Option<String>,
     /// Whether Azure says that the name is a directory's.
     pub is_directory: bool,
+    /// Whether Google says that its zonal buckets do not take such a request.
+    pub is_zonal: bool,
     pub broken: Option<(HttpErrorKind, String)>,
 }
 
@@ -116,7 +120,7 @@ pub(super) struct Connector;
 
 impl HttpConnector for Connector {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
-        Ok(HttpClient::new(Watched(ReqwestConnector::default().connect(options)?)))
+        Ok(HttpClient::new(Watched(super::proxies::client(options)?)))
     }
 }
 
@@ -191,6 +195,7 @@ impl HttpService for Watched {
         let mut exchange = watchdog.exchange.lock();
         exchange.code = exchange.code.take().or_else(|| error_code(&text));
         exchange.region = exchange.region.take().or_else(|| elements(&text, "<Region>").next());
+        exchange.is_zonal = ZONAL_REFUSALS.iter().any(|words| text.contains(words));
         if is_copy && head.status.is_success() && text.contains("<Error") {
             // The library would take it for a success, unless it has one of two codes.
             head.status = http::StatusCode::INTERNAL_SERVER_ERROR;

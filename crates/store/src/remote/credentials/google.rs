@@ -1,4 +1,4 @@
-//! Google's access tokens from a file, or from federated or impersonated credentials.
+//! Google's access tokens from a file, from federated or impersonated credentials, or for the machine.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -12,8 +12,8 @@ use serde_json::{Value, json};
 use url::{Url, form_urlencoded};
 
 use super::{
-    Fetched, Lease, Source, google_on_aws, header_safe, is_private, json, read_file, run, send,
-    timestamp,
+    Fetched, Lease, Source, google_on_aws, google_program, header_safe, is_private, json,
+    read_file, send, timestamp,
 };
 use crate::remote::transport::Connector;
 
@@ -45,6 +45,9 @@ pub(in crate::remote) enum Login {
     TokenFile(String),
     /// A credentials file of one of the [`TYPES`], and those of the [`VARIABLES`] that are set.
     Document { document: Value, variables: Variables },
+    /// The metadata server, by its name and by its address. The library asks it only if there are
+    /// no credentials in the home folder, even if gcloud's folder is another.
+    Machine { name: String, address: String },
 }
 
 pub(in crate::remote) struct Provider {
@@ -76,6 +79,10 @@ impl Source for Provider {
                     None => Ok(token),
                 }
             }
+            Login::Machine { name, address } => match self.machine_token(name).await {
+                Err(_) => self.machine_token(address).await,
+                token => token,
+            },
         }
     }
 }
@@ -139,7 +146,7 @@ impl Provider {
                     "the credentials run a program, which needs {ALLOW_EXECUTABLES}=1"
                 ));
             }
-            return Self::executable_token(document, executable).await;
+            return google_program::subject_token(document, executable).await;
         } else if let Some(path) = source["file"].as_str() {
             read_file(path).map_err(|error| format!("the identity token's file: {error}"))?
         } else {
@@ -159,21 +166,6 @@ impl Provider {
         if token.is_empty() { Err("the identity token is empty".into()) } else { Ok(token) }
     }
 
-    async fn executable_token(document: &Value, executable: &Value) -> Fetched<String> {
-        let mut environment = vec![
-            ("GOOGLE_EXTERNAL_ACCOUNT_AUDIENCE", text(document, "audience")?),
-            ("GOOGLE_EXTERNAL_ACCOUNT_TOKEN_TYPE", text(document, "subject_token_type")?),
-            ("GOOGLE_EXTERNAL_ACCOUNT_INTERACTIVE", "0"),
-        ];
-        let output_file = executable["output_file"].as_str();
-        environment.extend(output_file.map(|path| ("GOOGLE_EXTERNAL_ACCOUNT_OUTPUT_FILE", path)));
-        let command = shlex::split(text(executable, "command")?).unwrap_or_default();
-        let output = json(&run(&command, &environment).await?);
-        let token = output["id_token"].as_str().or(output["saml_response"].as_str());
-        let token = token.filter(|_| output["success"] == true);
-        Ok(token.ok_or("the credentials' program printed no token")?.to_owned())
-    }
-
     /// An OAuth request for a token, in the name of the client that `document` has, if any.
     async fn request_token(
         &self,
@@ -188,9 +180,14 @@ impl Provider {
             request = request.header("authorization", format!("Basic {encoded}"));
         }
         let body = form_urlencoded::Serializer::new(String::new()).extend_pairs(form).finish();
-        let reply = json(&send(&self.http, request, body).await?);
-        let seconds = reply["expires_in"].as_u64().unwrap_or(USUAL_SECONDS).min(MOST_SECONDS);
-        lease(&reply["access_token"], Some(SystemTime::now() + Duration::from_secs(seconds)))
+        oauth_token(&send(&self.http, request, body).await?)
+    }
+
+    async fn machine_token(&self, server: &str) -> Fetched<Token> {
+        let url =
+            format!("http://{server}/computeMetadata/v1/instance/service-accounts/default/token");
+        let request = Request::get(url).header("metadata-flavor", "Google");
+        oauth_token(&send(&self.http, request, String::new()).await?)
     }
 
     async fn impersonate(&self, url: &str, source: &Token, delegates: &Value) -> Fetched<Token> {
@@ -210,6 +207,12 @@ fn post(url: &str, content_type: &str) -> Fetched<Builder> {
     Ok(Request::post(url).header("content-type", content_type))
 }
 
+fn oauth_token(reply: &[u8]) -> Fetched<Token> {
+    let reply = json(reply);
+    let seconds = reply["expires_in"].as_u64().unwrap_or(USUAL_SECONDS).min(MOST_SECONDS);
+    lease(&reply["access_token"], Some(SystemTime::now() + Duration::from_secs(seconds)))
+}
+
 fn lease(token: &Value, expiry: Option<SystemTime>) -> Fetched<Token> {
     match token.as_str().and_then(header_safe).zip(expiry) {
         Some((bearer, expiry)) => Ok(Lease::until(GcpCredential { bearer }, Some(expiry))),
@@ -217,6 +220,6 @@ fn lease(token: &Value, expiry: Option<SystemTime>) -> Fetched<Token> {
     }
 }
 
-fn text<'a>(document: &'a Value, field: &str) -> Fetched<&'a str> {
+pub(super) fn text<'a>(document: &'a Value, field: &str) -> Fetched<&'a str> {
     document[field].as_str().ok_or_else(|| format!("the credentials file lacks {field}"))
 }

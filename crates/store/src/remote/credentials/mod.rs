@@ -3,6 +3,7 @@
 pub(super) mod aws;
 pub(super) mod google;
 mod google_on_aws;
+mod google_program;
 
 use std::process::{Command, Stdio};
 use std::sync::Arc;
@@ -113,7 +114,8 @@ pub(super) fn read_file(path: &str) -> std::io::Result<String> {
     if text.len() > MOST_BYTES { Err(std::io::ErrorKind::FileTooLarge.into()) } else { Ok(text) }
 }
 
-/// Whether a secret that is sent to `url` stays off the network, or is encrypted on it.
+/// Whether a secret that is sent to `url` stays off the network, or is encrypted on it. Requests
+/// for loopback never go to a proxy.
 pub(super) fn is_private(url: &Url) -> bool {
     url.scheme() == "https"
         || match url.host() {
