@@ -7,40 +7,18 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Empty};
 use hyper::body::Incoming;
-use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
 use shardkeep_array::Buffer;
 
-use super::LARGEST_RANGE;
+use super::{LARGEST_RANGE, connections};
 use crate::remote::process::wait;
-use crate::sync::ProcessLocal;
 use crate::{Capabilities, ReadStore, Reader, Stop, Tuning};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
-/// A server has few connections, which idle ones must not use up.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The pauses between the attempts at one request.
 const PAUSES: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(200)];
-
-static CONNECTIONS: ProcessLocal<Connections> = ProcessLocal::new();
-
-struct Connections(Client<HttpConnector, Empty<Bytes>>);
-
-impl Default for Connections {
-    fn default() -> Self {
-        let mut connector = HttpConnector::new();
-        connector.set_nodelay(true);
-        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
-        let mut client = Client::builder(TokioExecutor::new());
-        Self(client.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT).build(connector))
-    }
-}
 
 struct Host {
     address: SocketAddr,
@@ -67,7 +45,7 @@ impl PeerStore {
         Self { host: Arc::clone(&self.host), path: format!("{}/{name}", self.path) }
     }
 
-    /// Repeats `attempt` for as long as the connection is at fault, and a few times at most.
+    /// Repeats `attempt` for as long as the connection is at fault or cannot be opened, and a few times at most.
     fn retrying<T>(&self, mut attempt: impl AsyncFnMut() -> io::Result<T>) -> io::Result<T> {
         let mut pauses = PAUSES.into_iter();
         loop {
@@ -83,6 +61,12 @@ impl PeerStore {
                     Some(pause) => Stop::check().map(|()| std::thread::sleep(pause))?,
                     None => drop(self.host.outage.set(error.to_string())),
                 },
+                // This says nothing of the host, so later requests still go there.
+                Err(error) if is_out_of_descriptors(&error) => {
+                    connections::close_idle();
+                    let Some(pause) = pauses.next() else { return Err(error) };
+                    Stop::check().map(|()| std::thread::sleep(pause))?;
+                }
                 outcome => return outcome,
             }
         }
@@ -100,7 +84,8 @@ impl PeerStore {
             None => request.method(Method::HEAD),
         };
         let request = request.body(Empty::new()).map_err(io::Error::other)?;
-        let reply = CONNECTIONS.get().0.request(request).await.map_err(|error| broken(&error))?;
+        let client = connections::client_for(self.host.address);
+        let reply = client.request(request).await.map_err(|error| broken(&error))?;
         match reply.status() {
             StatusCode::OK | StatusCode::PARTIAL_CONTENT => Ok(reply),
             StatusCode::NOT_FOUND => Err(ErrorKind::NotFound.into()),
@@ -122,7 +107,17 @@ impl PeerStore {
 
 fn broken(error: &(dyn Error + 'static)) -> io::Error {
     let cause = std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error);
-    io::Error::new(ErrorKind::HostUnreachable, format!("the host does not answer: {cause}"))
+    let shortage = cause.downcast_ref::<io::Error>().filter(|cause| is_out_of_descriptors(cause));
+    match shortage.and_then(io::Error::raw_os_error) {
+        Some(code) => io::Error::from_raw_os_error(code),
+        None => {
+            io::Error::new(ErrorKind::HostUnreachable, format!("the host does not answer: {cause}"))
+        }
+    }
+}
+
+fn is_out_of_descriptors(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }
 
 impl ReadStore for PeerStore {

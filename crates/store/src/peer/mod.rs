@@ -5,6 +5,7 @@
 //! nothing of proxies or redirects, so a request can go only to the address that it names.
 
 mod client;
+mod connections;
 mod server;
 
 pub use client::PeerStore;
