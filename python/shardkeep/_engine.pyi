@@ -390,12 +390,15 @@ class RunFile:
     def is_originals_later_step(self, name: str) -> bool: ...
     def name_for(self, step: int, directory: int, save_id: str) -> str: ...
 
+def interface_addresses() -> list[tuple[str, int, str]]:
+    """The addresses of the interfaces that are up, each after its interface's name and index."""
+
 @final
 class PeerServer:
-    """Serves one run's local steps on a free port of `ip`, until it is dropped."""
+    """Serves one run's local steps on `address`, until it is dropped. Port 0 is any free one."""
 
     def __new__(
-        cls, folder: str, directory: int, runs: list[int], ip: str, token: str
+        cls, folder: str, directory: int, runs: list[int], address: str, token: str
     ) -> PeerServer: ...
     @property
     def address(self) -> str: ...

@@ -17,7 +17,7 @@ import pytest
 
 import shardkeep as sk
 from shardkeep._distributed.operation import Operation
-from shardkeep._training.local import roster
+from shardkeep._training.local import network, roster
 from tests.local_steps.runs import assert_state, expected, state_at, train, trained
 from tests.support import internals
 from tests.support.jobs import coordinator_keys, spread
@@ -231,6 +231,21 @@ def test_processes_that_share_a_folder_count_as_one_host(job, run):
 def test_copies_go_to_another_slice(job, run):
     def save(rank, run):
         with mock.patch.object(roster, "_own_slice", lambda: rank // 2), run.open(rank) as ckpt:
+            ckpt.maybe_save(2, state_at(2, rank))
+
+    job.run(save, run)
+    run.wipe(0, 1)
+    assert trained(job, run) == (2, [2], [])
+
+
+def test_containers_with_folders_of_their_own_survive_the_loss_of_their_machine(job, run):
+    def save(rank, run):
+        with (
+            mock.patch.object(roster, "host_id", lambda: str(rank // 2)),
+            # Real machines could not meet on loopback.
+            mock.patch.object(network, "check_reachable"),
+            run.open(rank) as ckpt,
+        ):
             ckpt.maybe_save(2, state_at(2, rank))
 
     job.run(save, run)

@@ -25,7 +25,7 @@ def folder(tmp_path):
 
 
 def serve(folder, ip="127.0.0.1", token=TOKEN):
-    return _engine.PeerServer(str(folder), DIRECTORY, [1], ip, token)
+    return _engine.PeerServer(str(folder), DIRECTORY, [1], f"{ip}:0", token)
 
 
 def ask(address, path=PACK, method="GET", span="bytes=10-19", token=f"Bearer {TOKEN}", **more):
@@ -99,7 +99,7 @@ def test_it_stores_nothing_and_bounds_a_requests_head(folder):
 
 
 def test_it_needs_one_address_and_a_token(folder):
-    for options in ({"ip": "0.0.0.0"}, {"ip": "::"}, {"token": ""}):
+    for options in ({"ip": "0.0.0.0"}, {"ip": "[::]"}, {"token": ""}):
         with pytest.raises(sk.StorageError, match="needs one address and a token"):
             serve(folder, **options)
 

@@ -11,6 +11,8 @@ import subprocess
 import sys
 import traceback
 import types
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from _pytest.assertion import rewrite
@@ -22,8 +24,17 @@ from tests.support.scripts import ENVIRONMENT
 PYTEST_NAMES = {"@pytest_ar": rewrite, "@py_builtins": builtins}
 
 
+class Launch(NamedTuple):
+    """How one process starts. Only a process in a network namespace of its own leaves loopback."""
+
+    # The words before its command.
+    prefix: Sequence[str] = ()
+    coordinator: str = "127.0.0.1"
+    bind: str = "127.0.0.1"
+
+
 class Job:
-    def __init__(self, processes, devices=2):
+    def __init__(self, processes, devices=2, launches=None):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
@@ -32,12 +43,13 @@ class Job:
             "XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}",
         }
         self.processes, self._pipes = [], []
-        for rank in range(processes):
+        for rank, launch in enumerate(launches or [Launch()] * processes):
             ours, theirs = multiprocessing.Pipe()
-            arguments = map(str, [port, processes, rank, theirs.fileno()])
+            addresses = [f"{launch.coordinator}:{port}", f"{launch.bind}:{port}"]
+            arguments = map(str, [*addresses, processes, rank, theirs.fileno()])
             self.processes.append(
                 subprocess.Popen(
-                    [sys.executable, "-m", __name__, *arguments],
+                    [*launch.prefix, sys.executable, "-m", __name__, *arguments],
                     env=environment,
                     pass_fds=[theirs.fileno()],
                 )
@@ -105,15 +117,14 @@ def portable(error):
         return stand_in
 
 
-def serve(port, processes, rank, descriptor):
+def serve(address, bind_address, processes, rank, descriptor):
     import jax
 
-    address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
         address,
         processes,
         rank,
-        coordinator_bind_address=address,
+        coordinator_bind_address=bind_address,
         cluster_detection_method="deactivate",
     )
     bind_collectives_to_loopback()
@@ -136,4 +147,4 @@ def serve(port, processes, rank, descriptor):
 
 
 if __name__ == "__main__":
-    serve(*map(int, sys.argv[1:]))
+    serve(*sys.argv[1:3], *map(int, sys.argv[3:]))

@@ -42,7 +42,10 @@ mod _engine {
     #[pymodule_export]
     use crate::load::{Reads, Source, check_patterns, match_globs, respell_mapping};
     #[pymodule_export]
-    use crate::local::{LocalStep, PeerServer, RunFile, SpreadStep, held_steps, parse_local_name};
+    use crate::local::{
+        LocalStep, PeerServer, RunFile, SpreadStep, held_steps, interface_addresses,
+        parse_local_name,
+    };
     #[pymodule_export]
     use crate::location::resolve;
     #[pymodule_export]

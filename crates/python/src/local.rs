@@ -165,6 +165,20 @@ impl RunFile {
     }
 }
 
+/// Each address of this host's network interfaces, with the name and the index of its interface.
+#[pyfunction]
+pub fn interface_addresses() -> PyResult<Vec<(String, u32, String)>> {
+    let describe = |found: if_addrs::Interface| {
+        let address = found.ip().to_string();
+        (found.name, found.index.unwrap_or_default(), address)
+    };
+    Ok(if_addrs::get_if_addrs()?
+        .into_iter()
+        .filter(if_addrs::Interface::is_oper_up)
+        .map(describe)
+        .collect())
+}
+
 #[pyclass(frozen, module = "shardkeep._engine")]
 pub struct PeerServer(store::PeerServer);
 
@@ -175,13 +189,14 @@ impl PeerServer {
         folder: Location,
         directory: u64,
         runs: Vec<u64>,
-        ip: &str,
+        address: &str,
         token: &str,
     ) -> PyResult<Self> {
-        let ip = ip.parse().map_err(|_| misuse("not an IP address"))?;
+        let address = address.parse().map_err(|_| misuse("not an IP address and a port"))?;
         let run = engine::RunKey { directory, ids: runs };
-        let serve =
-            |folder: engine::Folder| engine::serve_local_steps(folder.read_only(), run, ip, token);
+        let serve = |folder: engine::Folder| {
+            engine::serve_local_steps(folder.read_only(), run, address, token)
+        };
         folder.0.folder().and_then(serve).map(Self).map_err(raise)
     }
 

@@ -2,11 +2,10 @@
 
 use std::convert::Infallible;
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::ops::Range;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -21,6 +20,7 @@ use subtle::ConstantTimeEq;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::Instant;
 
 use super::LARGEST_RANGE;
 use crate::remote::process::Process;
@@ -52,14 +52,15 @@ pub struct PeerServer {
 }
 
 impl PeerServer {
-    /// Listens on a free port of `ip`. Of the files in `store`, it serves those whose paths `allows`.
+    /// Listens on `address`, where port 0 stands for any free one. Of the files in `store`, it serves
+    /// those whose paths `allows`.
     pub fn start(
-        ip: IpAddr,
+        address: SocketAddr,
         token: &str,
         store: Arc<dyn ReadStore>,
         allows: impl Fn(&str) -> bool + Send + Sync + 'static,
     ) -> io::Result<Self> {
-        if ip.is_unspecified() || token.is_empty() {
+        if address.ip().is_unspecified() || token.is_empty() {
             return Err(io::Error::new(
                 ErrorKind::InvalidInput,
                 "it needs one address and a token",
@@ -67,8 +68,10 @@ impl PeerServer {
         }
         let runtime = Process::current().runtime()?;
         let _context = runtime.enter();
-        let socket = if ip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.bind(SocketAddr::new(ip, 0))?;
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        // The connections of a server that has just ended would block its port for a minute.
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
         let listener = socket.listen(BACKLOG)?;
         let address = listener.local_addr()?;
         let files = Arc::new(ServedFiles {
@@ -106,7 +109,9 @@ async fn accept(listener: TcpListener, files: Arc<ServedFiles>) {
             connections.join_next().await;
         }
         match listener.accept().await {
-            Ok((stream, _)) => drop(connections.spawn(converse(stream, Arc::clone(&files)))),
+            Ok((stream, _)) => {
+                connections.spawn(converse(stream, Arc::clone(&files), REPLY_TIMEOUT));
+            }
             Err(error) => {
                 tracing::info!("a connection from another host could not be accepted: {error}");
                 tokio::time::sleep(Duration::from_millis(100)).await;
@@ -115,19 +120,21 @@ async fn accept(listener: TcpListener, files: Arc<ServedFiles>) {
     }
 }
 
-async fn converse(stream: TcpStream, files: Arc<ServedFiles>) {
+async fn converse(stream: TcpStream, files: Arc<ServedFiles>, timeout: Duration) {
     let _ = stream.set_nodelay(true);
-    let has_asked = AtomicBool::new(false);
+    let deadline = Mutex::new(Instant::now() + timeout);
     let service = service_fn(|request| {
-        has_asked.store(true, Relaxed);
+        *deadline.lock() = Instant::now() + timeout;
         let files = Arc::clone(&files);
         async move { Ok::<_, Infallible>(files.answer(request).await.unwrap_or_else(refusal)) }
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(LARGEST_HEAD);
     let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service));
-    while tokio::time::timeout(REPLY_TIMEOUT, &mut connection).await.is_err() {
-        if !has_asked.swap(false, Relaxed) {
+    loop {
+        let until = *deadline.lock();
+        let has_ended = tokio::time::timeout_at(until, &mut connection).await.is_ok();
+        if has_ended || *deadline.lock() == until {
             return;
         }
     }
@@ -249,5 +256,49 @@ impl Drop for ReplyBytes {
         if spare.len() < MOST_SPARE_BUFFERS {
             spare.push(std::mem::take(&mut self.buffer));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+
+    use super::*;
+    use crate::{Features, LocalStore};
+
+    #[test]
+    fn a_reader_that_freezes_in_a_reply_loses_its_turn() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("pack"), vec![7; LARGEST_RANGE as usize]).unwrap();
+        let turns = Arc::new(Semaphore::new(1));
+        let files = Arc::new(ServedFiles {
+            store: Arc::new(LocalStore::new(folder.path().into(), Features::default())),
+            allows: Box::new(|_| true),
+            token: "token".into(),
+            turns: Arc::clone(&turns),
+            spare_buffers: Mutex::default(),
+        });
+        let mut reader = Process::current().runtime().unwrap().block_on(async {
+            let socket = TcpSocket::new_v4().unwrap();
+            // Otherwise the kernel might take the whole reply.
+            socket.set_send_buffer_size(4096).unwrap();
+            socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+            let listener = socket.listen(1).unwrap();
+            let mut reader = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+            let range = format!("range: bytes=0-{}", LARGEST_RANGE - 1);
+            let request =
+                format!("GET /pack HTTP/1.1\r\nauthorization: Bearer token\r\n{range}\r\n\r\n");
+            reader.write_all(request.as_bytes()).unwrap();
+            let (stream, _) = listener.accept().await.unwrap();
+            let serve_and_free = async {
+                converse(stream, files, Duration::from_millis(500)).await;
+                turns.acquire().await
+            };
+            drop(tokio::time::timeout(Duration::from_secs(60), serve_and_free).await.unwrap());
+            reader
+        });
+        let mut reply = Vec::new();
+        reader.read_to_end(&mut reply).unwrap();
+        assert!(reply.len() < LARGEST_RANGE as usize);
     }
 }

@@ -1,6 +1,7 @@
 """What a process knows of the local folders of all hosts, and how it finds out."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -20,7 +21,7 @@ from shardkeep._errors import (
 )
 from shardkeep._records import HeldStep
 from shardkeep._training.divergence import UNREADABLE, CountedStep, Judge
-from shardkeep._training.local import roster
+from shardkeep._training.local import network, roster
 from shardkeep._training.local.roster import Roster
 from shardkeep._training.local.survey import SpreadStep, Survey
 from shardkeep._training.steps import run_file
@@ -34,6 +35,8 @@ class Hosts:
     """The local steps of one run. One thread at a time changes this, in all processes alike."""
 
     def __init__(self, folder: Location, place: FolderPlace, replicas: int) -> None:
+        # A mistake in these shows now, and not at the first save.
+        network.settings()
         self.folder = folder
         self.directory = place.location
         self.replicas = replicas
@@ -92,7 +95,9 @@ class Hosts:
             return found, self.record.abandoned_from
 
         runs = [] if run is None else run.ids
-        self._roster = roster.join(operation, self.folder, self.directory, self.replicas, runs)
+        self._roster = roster.join(
+            operation, self.folder, self.directory, self.replicas, runs, self._stop_server
+        )
         own = self._inspect() if self.roster.is_leader else ([], "")
         self.found, abandoned_from = operation.gather("survey", own, combine)
         self.go_on_below(abandoned_from)
@@ -222,6 +227,10 @@ class Hosts:
                 count,
                 count - 1,
             )
+
+    def _stop_server(self) -> None:
+        if self._roster is not None:
+            self._roster = dataclasses.replace(self._roster, server=None)
 
     def _kept_names(self) -> list[str]:
         if self.is_known:

@@ -64,6 +64,6 @@ class RepairJob(Job[None]):
         """Each share to copy, with the host that is to fetch it."""
         hosts = self._hosts
         damaged = {copy for report in reports for copy in report}
-        added = placement.replacements(step.holders, hosts.roster.slices, hosts.replicas)
+        added = placement.replacements(step.holders, hosts.roster.sites, hosts.replicas)
         missing = {(share, host) for share, new in added.items() for host in new}
         return sorted(damaged | missing)

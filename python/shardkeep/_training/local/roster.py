@@ -4,19 +4,20 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import ipaddress
 import os
 import secrets
-import socket
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from shardkeep import _engine, _jax_private
+from shardkeep import _engine
 from shardkeep._arguments import Location
 from shardkeep._distributed.compare import first_differing
+from shardkeep._distributed.neighbours import host_id
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import MismatchError, StorageError
+from shardkeep._errors import MismatchError
+from shardkeep._training.local import network
+from shardkeep._training.local.placement import Site
 
 
 class Host(NamedTuple):
@@ -26,7 +27,7 @@ class Host(NamedTuple):
     positions: list[int]
     # Of their servers, in the same order.
     addresses: list[str]
-    slice: int
+    site: Site
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,8 +51,8 @@ class Roster:
         return self.position == self.hosts[self.host].positions[0]
 
     @property
-    def slices(self) -> list[int]:
-        return [host.slice for host in self.hosts]
+    def sites(self) -> list[Site]:
+        return [host.site for host in self.hosts]
 
     def address(self, host: int) -> str | None:
         """Where to ask a host for files. None stands for this one."""
@@ -60,10 +61,10 @@ class Roster:
 
     def nearest_first(self, hosts: Iterable[int]) -> list[int]:
         """This host if it is among them, then those of its slice. Readers spread over equals."""
-        own_slice = self.hosts[self.host].slice
+        own_slice = self.hosts[self.host].site.slice
 
         def distance(host: int) -> tuple[bool, int]:
-            return self.hosts[host].slice != own_slice, (host - self.host) % len(self.hosts)
+            return self.hosts[host].site.slice != own_slice, (host - self.host) % len(self.hosts)
 
         return sorted(hosts, key=distance)
 
@@ -77,7 +78,7 @@ class _Member(NamedTuple):
     probe: str
     probes_seen: list[str]
     address: str
-    slice: int
+    site: Site
 
 
 def directory_hash(directory: str) -> int:
@@ -86,16 +87,24 @@ def directory_hash(directory: str) -> int:
 
 
 def join(
-    operation: Operation, folder: Location, directory: Location, replicas: int, runs: list[int]
+    operation: Operation,
+    folder: Location,
+    directory: Location,
+    replicas: int,
+    runs: list[int],
+    stop_old_server: Callable[[], None],
 ) -> Roster:
     """Makes the roster, in two rounds. Only the primary's `runs` count.
 
     Neither a host's name nor a path says whether two containers have the same folder. So each
     process puts an empty file into its own, and looks for those of the others.
+
+    `stop_old_server` frees an earlier roster's port. It is called once all processes have come,
+    and so have ended their reads.
     """
     position = operation.group.position
     if operation.group.size == 1:
-        return Roster([Host([0], [""], 0)], position, 0, runs, "", None)
+        return Roster([Host([0], [""], Site(0, ""))], position, 0, runs, "", None)
     key = directory_hash(directory)
     prefix = f".{key:016x}-probe-"
     probe = prefix + secrets.token_hex(8)
@@ -106,77 +115,57 @@ def join(
         os.close(os.open(os.path.join(folder, probe), os.O_CREAT | os.O_EXCL | os.O_WRONLY))
     try:
         settings = f"directory={_engine.printable(directory)!r} and replicas={replicas}"
+        interfaces, ports = network.settings()
+        ip = network.own_ip(interfaces)
         welcome = functools.partial(_welcome, runs)
-        token, runs = operation.gather("join", settings, welcome)
+        token, runs, landmark = operation.gather("join", (settings, ip), welcome)
         with contextlib.suppress(OSError):
             seen = [name for name in os.listdir(folder) if name.startswith(prefix)]
-        server = _engine.PeerServer(folder, key, runs, _own_address(), token)
-        member = _Member(probe, seen, server.address, _own_slice())
+        if not interfaces:
+            ip = network.towards_others(ip, landmark)
+        stop_old_server()
+        serve = functools.partial(_engine.PeerServer, folder, key, runs, token=token)
+        server = network.listen(serve, ip, ports)
+        member = _Member(probe, seen, server.address, Site(_own_slice(), host_id()))
         hosts = operation.gather("join", member, _sort_into_hosts)
     except BaseException:
         _remove(folder, [probe])
         raise
     # This also removes the probes that a killed job has left.
     _remove(folder, seen)
+    for host in hosts:
+        host.addresses[:] = [network.as_seen_from(ip, address) for address in host.addresses]
     own = next(number for number, host in enumerate(hosts) if position in host.positions)
     return Roster(hosts, position, own, runs, token, server)
 
 
-def _welcome(runs: list[int], settings: list[str]) -> tuple[str, list[int]]:
-    """Gives all processes a new token, and the run's ids."""
+def _welcome(
+    runs: list[int], greetings: list[tuple[str, str]]
+) -> tuple[str, list[int], str | None]:
+    """Gives all processes a new token, the run's ids, and an address that is not loopback."""
+    settings = [settings for settings, _ in greetings]
     if (other := first_differing(settings)) is not None:
         raise MismatchError(
             f"processes passed different settings: one has {settings[0]}, and another"
             f" {settings[other]}"
         )
-    return secrets.token_hex(32), runs
+    return secrets.token_hex(32), runs, network.landmark(ip for _, ip in greetings)
 
 
 def _sort_into_hosts(members: list[_Member]) -> list[Host]:
-    _check_reachable([member.address for member in members])
+    machines = [member.site.machine for member in members]
+    network.check_reachable([member.address for member in members], machines)
     positions = {member.probe: position for position, member in enumerate(members)}
     hosts: list[Host] = []
     host_of: list[Host] = []
     for position, member in enumerate(members):
         first = min([position, *(positions.get(probe, position) for probe in member.probes_seen)])
         if first == position:
-            hosts.append(Host([], [], member.slice))
+            hosts.append(Host([], [], member.site))
         host_of.append(hosts[-1] if first == position else host_of[first])
         host_of[position].positions.append(position)
         host_of[position].addresses.append(member.address)
     return hosts
-
-
-def _check_reachable(addresses: list[str]) -> None:
-    """To a process on another machine, a loopback address would mean that machine itself."""
-    by_kind = {ipaddress.ip_address(_split(a)[0]).is_loopback: a for a in addresses}
-    if len(by_kind) > 1:
-        raise MismatchError(
-            f"one process reaches JAX's coordinator from {_split(by_kind[True])[0]}, where the"
-            f" process at {_split(by_kind[False])[0]} cannot fetch its local steps. Give"
-            " jax.distributed.initialize a coordinator_address that is not loopback on any host."
-        )
-
-
-def _own_address() -> str:
-    """The IP address from which this process reaches the coordinator. No packet is sent."""
-    coordinator = _jax_private.distributed_state().coordinator_address
-    name, port = _split(coordinator)
-    try:
-        routes = socket.getaddrinfo(name, port, type=socket.SOCK_DGRAM)
-    except OSError as error:
-        raise StorageError(f"cannot look up JAX's coordinator {coordinator}: {error}") from None
-    for family, kind, protocol, _, address in routes:
-        with contextlib.suppress(OSError), socket.socket(family, kind, protocol) as route:
-            route.connect(address)
-            return str(route.getsockname()[0])
-    raise StorageError(f"this host has no route to JAX's coordinator {coordinator}")
-
-
-def _split(address: str) -> tuple[str, str]:
-    """The host and the port of `host:1`, `[::1]:1` or gRPC's `dns:///host:1`."""
-    host, _, port = address.rpartition("/")[2].rpartition(":")
-    return host.strip("[]"), port
 
 
 def _own_slice() -> int:

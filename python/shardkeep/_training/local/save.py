@@ -137,7 +137,7 @@ class HostsDestination(NativeDestination):
     def _placed(self, name: str, shares: list[int]) -> SpreadStep:
         """The step as it will be. The first holder of each share is the host that wrote it."""
         roster = self._hosts.roster
-        targets = placement.copy_targets(roster.slices, self._hosts.replicas)
+        targets = placement.copy_targets(roster.sites, self._hosts.replicas)
         writers = {p: number for number, host in enumerate(roster.hosts) for p in host.positions}
         holders = {share: [writers[share], *targets[writers[share]]] for share in shares}
         return SpreadStep(name, list(range(len(roster.hosts))), holders)

@@ -1,7 +1,7 @@
 //! A host's local folder: what it holds, what is debris in it, and what other hosts may read.
 
 use std::io::ErrorKind;
-use std::net::IpAddr;
+use std::net::SocketAddr;
 
 use shardkeep_format::native::{FileName, LocalName, ROOT, Root};
 use shardkeep_store::PeerServer;
@@ -127,9 +127,10 @@ impl LocalStep {
 pub fn serve_local_steps(
     folder: ReadFolder,
     run: RunKey,
-    ip: IpAddr,
+    address: SocketAddr,
     token: &str,
 ) -> Result<PeerServer> {
     let allows = move |path: &str| LocalName::of_file(path).is_some_and(|name| run.matches(&name));
-    PeerServer::start(ip, token, folder.store().clone(), allows).during_at("listen on", ip)
+    PeerServer::start(address, token, folder.store().clone(), allows)
+        .during_at("listen on", address)
 }
