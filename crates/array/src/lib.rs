@@ -23,7 +23,7 @@ pub use cast::{Cast, Casting, LossyCast, Scaling};
 pub use dtype::DType;
 pub use folding::Folding;
 pub use grid::Grid;
-pub use memory::{Arena, Buffer, PAGE};
+pub use memory::{Arena, Buffer, PAGE, prefetch};
 pub use nonfinite::{COUNTED_BLOCK, count_nonfinite};
 pub use output::OutputArray;
 pub use region::{Dims, Region, byte_size};

@@ -23,7 +23,7 @@ pub mod zarr;
 
 pub use array::{ArrayInfo, RawArray, Role, Unreadable};
 pub use error::{FormatError, abridge};
-pub use hash::Hash;
+pub use hash::{Hash, Hasher};
 pub use listing::{ListedLeaf, list_leaves};
 pub use signature::Signature;
 pub use tree::{Container, Entry, KeyPath, Node, Tree};

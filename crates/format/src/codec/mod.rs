@@ -1,5 +1,6 @@
 //! How the bytes of one tile are stored.
 
+mod one_pass;
 pub mod patch;
 mod planes;
 mod sampling;
@@ -7,6 +8,7 @@ mod sketch;
 mod transpose;
 mod window;
 
+pub use one_pass::{EncodedTile, encode_in_one_pass};
 use shardkeep_array::DType;
 pub use sketch::Sketch;
 pub use window::{Sample, Window, WindowReader};

@@ -210,6 +210,11 @@ impl<'t> BlockOutput<'t> {
             || self.targets.windows_of(self.block).any(|(window, _)| window.bounds.overlaps(region))
     }
 
+    /// Whether a composite wants some of the block. It may transpose, and then needs many rows at once.
+    pub fn feeds_composites(&self) -> bool {
+        self.targets.windows_of(self.block).next().is_some()
+    }
+
     /// The block's elements, less those past the array's end.
     fn bounds(&self) -> Option<Region> {
         self.block.region.intersect(&self.targets.contents.arrays[self.block.array].region())
@@ -223,7 +228,7 @@ impl<'t> BlockOutput<'t> {
         let (Some(Output { memory, dtype }), None) = (wanting.next(), wanting.next()) else {
             return None;
         };
-        if self.targets.windows_of(self.block).next().is_some() {
+        if self.feeds_composites() {
             return None;
         }
         let fits = memory.region().contains(region) && info.region().contains(region);

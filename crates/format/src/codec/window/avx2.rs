@@ -2,28 +2,12 @@
 
 use std::arch::x86_64::*;
 
+use super::groups::with_constants;
 use super::shuffles::{COLLECT, SPREAD};
 use super::{GROUP, Window, decode_groups, encode_groups};
 
 /// Swaps the middle quarters of a register. Packing and unpacking work within its halves.
 const MIDDLE: i32 = 0b11_01_10_00;
-
-/// Runs `$body` with the width and the bits of `$window` as constants, in the usual cases. Its inner
-/// loops and bounds checks then disappear.
-macro_rules! with_constants {
-    ($window:ident, $body:expr) => {
-        with_constants!($window, $body, [(2, 3), (2, 4), (2, 6), (4, 3), (4, 4)])
-    };
-    ($window:ident, $body:expr, [$(($width:literal, $bits:literal)),*]) => {
-        match ($window.width, $window.bits) {
-            $(($width, $bits) => {
-                let $window = Window { width: $width, bits: $bits, ..$window };
-                $body
-            })*
-            _ => $body,
-        }
-    };
-}
 
 #[target_feature(enable = "avx2,popcnt")]
 pub(super) fn encode(
@@ -165,14 +149,14 @@ unsafe fn decode_group(
 /// The `index`th 32 bytes.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn load(bytes: &[u8], index: usize) -> __m256i {
+pub(super) fn load(bytes: &[u8], index: usize) -> __m256i {
     // SAFETY: the pointer is to 32 bytes, and needs no alignment.
     unsafe { _mm256_loadu_si256(bytes.as_chunks::<32>().0[index].as_ptr().cast()) }
 }
 
 #[inline]
 #[target_feature(enable = "avx2")]
-fn store(bytes: &mut [u8], index: usize, value: __m256i) {
+pub(super) fn store(bytes: &mut [u8], index: usize, value: __m256i) {
     // SAFETY: as in `load`.
     unsafe { _mm256_storeu_si256(bytes.as_chunks_mut::<32>().0[index].as_mut_ptr().cast(), value) }
 }

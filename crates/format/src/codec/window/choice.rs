@@ -26,15 +26,21 @@ pub struct Sample {
 impl Sample {
     /// Only floats of two and four bytes are looked at, and complex numbers that are made of them.
     pub fn of(tile: &[u8], dtype: DType) -> Self {
+        Self::of_parts(&[tile], dtype)
+    }
+
+    /// The same for a tile in `parts`, which have one length.
+    pub fn of_parts(parts: &[&[u8]], dtype: DType) -> Self {
+        let size: usize = parts.iter().map(|part| part.len()).sum();
         let width = dtype.component().size();
         let is_float = dtype.component().is_float();
-        if !is_float || !matches!(width, 2 | 4) || tile.len() < FEWEST_WORDS * width {
+        if !is_float || !matches!(width, 2 | 4) || size < FEWEST_WORDS * width {
             return Self::default();
         }
         // First how often each symbol occurs, and then how many are less than each.
         let mut below = [0u16; 257];
         let mut round = 0;
-        for spot in spots(&[tile], width, SPOTS) {
+        for spot in spots(parts, width, SPOTS) {
             for word in spot.chunks_exact(width).take(SPOT) {
                 let symbol = (u16::from_le_bytes([word[width - 2], word[width - 1]]) >> 7) as u8;
                 below[usize::from(symbol) + 1] += 1;

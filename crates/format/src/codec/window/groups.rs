@@ -35,6 +35,26 @@ impl Window {
     }
 }
 
+/// Runs `$body` with the width and the bits of `$window` as constants, in the usual cases. Its inner
+/// loops and bounds checks then disappear.
+#[cfg(target_arch = "x86_64")]
+macro_rules! with_constants {
+    ($window:ident, $body:expr) => {
+        with_constants!($window, $body, [(2, 3), (2, 4), (2, 6), (4, 3), (4, 4)])
+    };
+    ($window:ident, $body:expr, [$(($width:literal, $bits:literal)),*]) => {
+        match ($window.width, $window.bits) {
+            $(($width, $bits) => {
+                let $window = Window { width: $width, bits: $bits, ..$window };
+                $body
+            })*
+            _ => $body,
+        }
+    };
+}
+#[cfg(target_arch = "x86_64")]
+pub(super) use with_constants;
+
 /// The loop that all kernels share. `encode` takes the words of a group, fills the group, puts its
 /// escapes at the start of the array, and returns their number. Returns the number of all escapes,
 /// or `None` if there may be no room for them.
@@ -65,14 +85,18 @@ pub(super) fn decode_groups(
     decode: impl Fn(&[u8], &[u8; GROUP], &mut [u8]) -> usize,
 ) -> usize {
     let mut escaped = 0;
-    let mut padded = [0; GROUP];
+    // The last escapes are followed by zeros here, so that a group can always look at a full array.
+    let last = escapes.len().saturating_sub(GROUP);
+    let mut padded = [0; 2 * GROUP];
+    padded[..escapes.len() - last].copy_from_slice(&escapes[last..]);
     let groups = groups.chunks_exact(window.group_size());
     for (words, group) in words.chunks_exact_mut(window.width * GROUP).zip(groups) {
-        let unused = escapes.get(escaped..).unwrap_or_default();
-        let next = unused.first_chunk().unwrap_or_else(|| {
-            padded[..unused.len()].copy_from_slice(unused);
-            &padded
-        });
+        let unused = if escaped < last {
+            &escapes[escaped..]
+        } else {
+            &padded[(escaped - last).min(GROUP)..]
+        };
+        let next = unused.first_chunk().unwrap_or(&[0; GROUP]);
         escaped += decode(group, next, words);
     }
     escaped

@@ -4,6 +4,8 @@ use shardkeep_array::DType;
 
 use super::*;
 
+const PARTS: [usize; 3] = [WindowReader::PART_MULTIPLE, 640, usize::MAX];
+
 /// Words whose symbols lie in a window, but for about one in `escape_every`.
 fn tile(window: Window, words: usize, escape_every: u64) -> Vec<u8> {
     let mut state = 0x2545_f491_4f6c_dd1d_u64;
@@ -21,9 +23,11 @@ fn tile(window: Window, words: usize, escape_every: u64) -> Vec<u8> {
     (0..words).flat_map(word).collect()
 }
 
-fn encode(kernel: Kernel, window: Window, tile: &[u8]) -> Option<Vec<u8>> {
+fn encode(kernel: Kernel, window: Window, tile: &[u8], part: usize) -> Option<Vec<u8>> {
     let mut stored = vec![0xaa; tile.len()];
-    let length = window.encode_with(kernel, tile, &mut stored)?;
+    let mut writer = WindowWriter { kernel, ..WindowWriter::new(window, tile.len(), &mut stored)? };
+    tile.chunks(part).try_for_each(|part| writer.write(part))?;
+    let length = writer.finish()?;
     Some(stored[..length].to_vec())
 }
 
@@ -43,13 +47,21 @@ fn all_kernels_give_the_same_bytes_and_read_them_back() {
         {
             let window = Window { width, bits, first };
             let tile = tile(window, words, escape_every);
-            let expected = encode(Kernel::Portable, window, &tile);
-            assert_eq!(encode(Kernel::detect(), window, &tile), expected, "{window:?}");
+            let expected = encode(Kernel::Portable, window, &tile, usize::MAX);
+            for kernel in Kernel::supported() {
+                for part in PARTS {
+                    assert_eq!(
+                        encode(kernel, window, &tile, part),
+                        expected,
+                        "{kernel:?} {window:?}"
+                    );
+                }
+            }
             let Some(stored) = expected else { continue };
             assert!(stored.len() < tile.len());
             shortened += 1;
-            for kernel in [Kernel::Portable, Kernel::detect()] {
-                for part in [WindowReader::PART_MULTIPLE, 640, usize::MAX] {
+            for kernel in Kernel::supported() {
+                for part in PARTS {
                     assert_eq!(decode(kernel, &stored, tile.len(), part).as_ref(), Some(&tile));
                 }
             }
@@ -63,8 +75,8 @@ fn no_flipped_bit_and_no_other_length_decodes_to_the_tile() {
     for width in [2, 4] {
         let window = Window { width, bits: 3, first: 118 };
         let tile = tile(window, 170, 20);
-        let stored = encode(Kernel::Portable, window, &tile).unwrap();
-        for kernel in [Kernel::Portable, Kernel::detect()] {
+        let stored = encode(Kernel::Portable, window, &tile, usize::MAX).unwrap();
+        for kernel in Kernel::supported() {
             let decode = |stored: &[u8]| decode(kernel, stored, tile.len(), usize::MAX);
             for bit in 0..8 * stored.len() {
                 let mut damaged = stored.clone();

@@ -2,7 +2,7 @@
 
 use shardkeep_array::{Buffer, DType, PAGE};
 use shardkeep_format::Hash;
-use shardkeep_format::codec::{Codec, Encoder, OVERHEAD, Sample, Sketch};
+use shardkeep_format::codec::{Codec, Encoder, OVERHEAD, Sample, Sketch, encode_in_one_pass};
 use shardkeep_format::native::{Record, TileKey};
 
 use super::plan::TILE_BYTES;
@@ -34,11 +34,14 @@ pub(super) struct TileIdentity {
 
 impl TileIdentity {
     pub fn of(key: TileKey, tile: &[u8], dtype: DType) -> Self {
-        let sketch = match tile.len() {
-            ..SMALLEST_PATCHED => Sketch::default(),
-            _ => Sketch::of(&[tile], dtype.component().size()),
-        };
-        Self { key, hash: Hash::of(tile), sketch }
+        Self { key, hash: Hash::of(tile), sketch: sketch(&[tile], tile.len(), dtype) }
+    }
+}
+
+fn sketch(parts: &[&[u8]], size: usize, dtype: DType) -> Sketch {
+    match size {
+        ..SMALLEST_PATCHED => Sketch::default(),
+        _ => Sketch::of(parts, dtype.component().size()),
     }
 }
 
@@ -107,6 +110,28 @@ impl WriteBuffer {
         identity.hash
     }
 
+    /// Encodes the tile that lies in `slices` straight from there, if the window codec is the one for
+    /// it. Returns its hash, and how many of its elements are NaN or infinite.
+    pub fn accept_in_one_pass(
+        &mut self,
+        key: TileKey,
+        slices: &[&[u8]],
+        dtype: DType,
+        effort: Effort,
+    ) -> Option<(Hash, u64)> {
+        if is_repeated(slices, dtype) {
+            return None;
+        }
+        let sample = Sample::of_parts(slices, dtype);
+        let window = sample.window.filter(|_| !wants_planes(sample, effort))?;
+        let size = slices.iter().map(|slice| slice.len()).sum();
+        let encoded = encode_in_one_pass(slices, dtype, window, self.vacancy(size))?;
+        let identity =
+            TileIdentity { key, hash: encoded.hash, sketch: sketch(slices, size, dtype) };
+        self.accept(identity, Codec::Window, encoded.length);
+        Some((encoded.hash, encoded.nonfinite))
+    }
+
     /// The bytes to write, padded to `alignment`. The buffer's room is free again afterwards.
     pub fn seal(&mut self, alignment: usize) -> &[u8] {
         let used = std::mem::take(&mut self.used);
@@ -129,22 +154,33 @@ pub(super) fn compress(
 ) -> (Codec, usize) {
     let element = if effort > Effort::None { Encoder::repeated(tile, dtype) } else { None };
     if element.is_none() && effort >= Effort::Fast {
-        let Sample { window, has_round_numbers } = Sample::of(tile, dtype);
-        let wants_planes = match effort {
-            Effort::Full => true,
-            Effort::Selective => window.is_none() || has_round_numbers,
-            _ => false,
-        };
-        if wants_planes && let Some(length) = encoder.planes(tile, dtype, out) {
+        let sample = Sample::of(tile, dtype);
+        if wants_planes(sample, effort)
+            && let Some(length) = encoder.planes(tile, dtype, out)
+        {
             return (Codec::Planes, length);
         }
-        if let Some(length) = window.and_then(|window| window.encode(tile, out)) {
+        if let Some(length) = sample.window.and_then(|window| window.encode(tile, out)) {
             return (Codec::Window, length);
         }
     }
     let (codec, bytes) = element.map_or((Codec::Raw, tile), |element| (Codec::Repeat, element));
     out[..bytes.len()].copy_from_slice(bytes);
     (codec, bytes.len())
+}
+
+fn wants_planes(sample: Sample, effort: Effort) -> bool {
+    match effort {
+        Effort::Full => true,
+        Effort::Selective => sample.window.is_none() || sample.has_round_numbers,
+        _ => false,
+    }
+}
+
+/// Whether all elements in `slices`, each of which has several, are the same.
+fn is_repeated(slices: &[&[u8]], dtype: DType) -> bool {
+    let first = slices.first().and_then(|slice| slice.get(..dtype.size()));
+    slices.iter().all(|slice| Encoder::repeated(slice, dtype) == first)
 }
 
 /// How hard to try on one tile.

@@ -6,9 +6,9 @@ use std::time::Instant;
 
 use crossbeam_channel::{Receiver, Sender};
 use shardkeep_array::{Buffer, COUNTED_BLOCK, DType, count_nonfinite};
-use shardkeep_format::Hash;
 use shardkeep_format::codec::{Encoder, Sketch};
 use shardkeep_format::native::{Record, Tile, TileKey};
+use shardkeep_format::{Hash, Hasher};
 
 use super::agreement::tile_digest;
 use super::encode::{Effort, TileIdentity, WriteBuffer, compress};
@@ -132,6 +132,18 @@ impl<'a> Worker<'a> {
             self.findings.add_nonfinite(held.array, nonfinite);
             return Ok(buffer.accept_in_place(key, size, dtype, effort));
         }
+        if is_own
+            && base.is_none()
+            && let Some(slices) = view.slices(source, &tile.region)
+        {
+            let buffer = self.room(size)?;
+            let accepted =
+                self.buffer.insert(buffer).accept_in_one_pass(key, &slices, dtype, effort);
+            if let Some((hash, nonfinite)) = accepted {
+                self.findings.add_nonfinite(held.array, nonfinite);
+                return Ok(hash);
+            }
+        }
         let copy = &mut scratch.reserve(TILE_BYTES).map_err(Error::resources)?[..size];
         let nonfinite = view.gather_and_count(source, &tile.region, copy);
         if is_own {
@@ -218,7 +230,10 @@ impl<'a> Worker<'a> {
 /// The hash of a tile that lies in `slices`, and how many of its elements are NaN or infinite.
 fn hash_and_count(slices: &[&[u8]], dtype: DType) -> (Hash, u64) {
     let mut count = 0;
-    let blocks = slices.iter().flat_map(|slice| slice.chunks(COUNTED_BLOCK));
-    let hash = Hash::of_parts(blocks.inspect(|block| count += count_nonfinite(dtype, block)));
-    (hash, count)
+    let mut hasher = Hasher::new(slices.iter().map(|slice| slice.len()).sum());
+    for block in slices.iter().flat_map(|slice| slice.chunks(COUNTED_BLOCK)) {
+        count += count_nonfinite(dtype, block);
+        hasher.write(block);
+    }
+    (hasher.finish(), count)
 }
