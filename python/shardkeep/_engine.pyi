@@ -210,6 +210,16 @@ class Monitor:
     def progress(self) -> tuple[int, int]:
         """Bytes done, and bytes known to need doing."""
     def cancel(self) -> None: ...
+    def send_to_background(self) -> None:
+        """From now on a save runs at a low priority, except during an `Urgency`."""
+    def should_yield(self) -> bool: ...
+
+@final
+class Urgency:
+    """No save yields from its creation until its `with` block ends, or else until it is freed."""
+
+    def __enter__(self) -> None: ...
+    def __exit__(self, *_exception: object) -> None: ...
 
 @final
 class Reads:

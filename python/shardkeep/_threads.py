@@ -5,6 +5,9 @@ that happens inside a `threading.Condition`, its lock can stay held, and the nex
 it waits for ever. `threading.Event`, `Thread.start`, futures and executors all contain one. So code
 that may run in the main thread uses this module in their place, and takes plain locks only in a
 `with` statement, which no signal can split.
+
+Saves in the background yield to the program's threads. They stop yielding while one of those waits
+for anything here, and once the interpreter has begun to exit.
 """
 
 import _thread
@@ -17,10 +20,18 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from shardkeep import _unseen
+from shardkeep import _engine, _unseen
 from shardkeep._errors import MismatchError
 
 T = TypeVar("T")
+
+# `is_ours` is set in the threads that `start` makes.
+_this_thread = threading.local()
+_lasting_urgencies: list[_engine.Urgency] = []
+
+# `atexit` hooks run too late: only after the interpreter has waited for the saves' threads.
+with contextlib.suppress(RuntimeError):
+    threading._register_atexit(lambda: _lasting_urgencies.append(_engine.Urgency()))  # type: ignore[attr-defined]
 
 
 class Event:
@@ -38,8 +49,10 @@ class Event:
         """Returns whether the flag is set."""
         if self.is_set:
             return True
+        is_urgent = timeout != 0 and not hasattr(_this_thread, "is_ours")
         try:
-            self._wakeups.get(timeout=None if timeout is None else max(0, timeout))
+            with _engine.Urgency() if is_urgent else contextlib.nullcontext():
+                self._wakeups.get(timeout=None if timeout is None else max(0, timeout))
         except queue.Empty:
             pass
         finally:
@@ -62,6 +75,22 @@ class _Condition(_thread.RLock):  # type: ignore[misc]
         """`Future` has already done its waiting, without the lock."""
 
 
+class _Waiters(list[Any]):
+    """Where `concurrent.futures.wait` and `as_completed` note that they wait for a future."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._urgencies: list[_engine.Urgency] = []
+
+    def append(self, waiter: Any) -> None:
+        self._urgencies.append(_engine.Urgency())
+        super().append(waiter)
+
+    def remove(self, waiter: Any) -> None:
+        super().remove(waiter)
+        self._urgencies.pop()
+
+
 class Future(concurrent.futures.Future[T]):
     """Work that cannot be called off. A forked child that waits for it gets an error."""
 
@@ -70,6 +99,7 @@ class Future(concurrent.futures.Future[T]):
     def __init__(self) -> None:
         super().__init__()
         self._condition = _Condition()
+        self._waiters = _Waiters()
         self._is_inherited = False
         self.set_running_or_notify_cancel()
         _futures.add(self)
@@ -116,7 +146,12 @@ def start(work: Callable[[], object], name: str, *, daemon: bool = False) -> Non
     Raises `RuntimeError` if no thread can start, as in some versions of Python during the exit. If
     this call is interrupted, `work` may still run.
     """
-    thread = threading.Thread(target=work, name=name, daemon=daemon)
+
+    def run() -> None:
+        _this_thread.is_ours = True
+        work()
+
+    thread = threading.Thread(target=run, name=name, daemon=daemon)
     launched = Event()
 
     def launch() -> None:

@@ -49,7 +49,7 @@ mod _engine {
     #[pymodule_export]
     use crate::location::resolve;
     #[pymodule_export]
-    use crate::monitor::Monitor;
+    use crate::monitor::{Monitor, Urgency};
     #[pymodule_export]
     use crate::orbax_save::{OrbaxSave, clean_orbax_run, put_files};
     #[pymodule_export]

@@ -5,6 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 use shardkeep::engine;
 use shardkeep::engine::store::sync::Mutex;
 
@@ -30,6 +31,33 @@ impl Monitor {
 
     fn cancel(&self) {
         self.0.cancel();
+    }
+
+    fn send_to_background(&self) {
+        self.0.send_to_background();
+    }
+
+    fn should_yield(&self) -> bool {
+        self.0.should_yield()
+    }
+}
+
+/// It lasts until its `with` block ends, or else until it is freed.
+#[pyclass(frozen, module = "shardkeep._engine")]
+pub struct Urgency(Mutex<Option<engine::Urgency>>);
+
+#[pymethods]
+impl Urgency {
+    #[new]
+    fn new() -> Self {
+        Self(Mutex::new(Some(engine::Urgency::begin())))
+    }
+
+    fn __enter__(&self) {}
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
+        self.0.lock().take();
     }
 }
 

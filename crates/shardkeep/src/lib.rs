@@ -86,7 +86,8 @@ pub mod engine {
         set_aside_in, step_name, summarize_steps,
     };
     pub use crate::runtime::{
-        Budget, Location, LogSink, Monitor, Severity, StorageOptions, host, log_to, map_in_parallel,
+        Budget, Location, LogSink, Monitor, Severity, StorageOptions, Urgency, host, log_to,
+        map_in_parallel,
     };
     pub use crate::view::{Globs, ViewOptions, check_patterns, select};
 }

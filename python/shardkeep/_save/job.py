@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
-from shardkeep import _threads, _unseen
+from shardkeep import _engine, _threads, _unseen
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import log
 
@@ -70,7 +70,11 @@ class Job(abc.ABC, Generic[T]):
 
         The jobs `beside` it take each step with it. An error in this thread aborts them all.
         """
-        jobs = [self, *beside]
+        # The caller may have to wait for memory that an earlier save holds.
+        with _engine.Urgency():
+            return self._run_with([self, *beside], background=background)
+
+    def _run_with(self, jobs: "list[Job[Any]]", *, background: bool) -> _threads.Future[T]:
         try:
             for job in jobs:
                 job.prepare()
@@ -79,8 +83,7 @@ class Job(abc.ABC, Generic[T]):
             for job in jobs:
                 job.feed(background=background, is_working=is_working)
             for job in jobs:
-                job.is_unattended = background
-                job.fed.set()
+                job._note_fed(background=background)
             for job, has_thread in zip(jobs, have_threads, strict=True):
                 if not has_thread:
                     job._finish()
@@ -97,9 +100,14 @@ class Job(abc.ABC, Generic[T]):
 
     def run_here(self, *, background: bool) -> None:
         """Does the `work` of a job that already has its arrays, in this thread."""
+        self._note_fed(background=background)
+        self._finish()
+
+    def _note_fed(self, *, background: bool) -> None:
+        if background:
+            self.operation.monitor.send_to_background()
         self.is_unattended = background
         self.fed.set()
-        self._finish()
 
     def abort(self, error: BaseException) -> None:
         """Fails the job, unless it is too late for that, and returns once it has ended."""

@@ -5,7 +5,7 @@ import enum
 import math
 import time
 
-from shardkeep import _jax_private
+from shardkeep import _engine, _jax_private
 from shardkeep._distributed import calls
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.signature import short_hash
@@ -42,6 +42,8 @@ class Preemption:
         # Whether a request to stop is waiting for the schedule to pick its step. One may come in
         # any state, and the signal handler sets this without a lock.
         self.is_requested = False
+        # From a signal to its save, no save yields to training. Time is short.
+        self._urgency: _engine.Urgency | None = None
         self._has_loop = False
         # After JAX's notice, either JAX picks the step, or the primary's watch calls for a vote.
         self._can_jax_pick = True
@@ -71,6 +73,7 @@ class Preemption:
 
     def note_saved(self) -> None:
         """After the step for a preemption has been committed. JAX may now hear of the signal."""
+        self._urgency = None
         if self._state is _State.TRAINING:
             self._state = _State.SAVED
         if self._notice_watch is not None:
@@ -100,9 +103,11 @@ class Preemption:
 
     def stop_listening(self) -> None:
         sigterm.ignore(self._on_signal)
+        self._urgency = None
 
     def _on_signal(self) -> sigterm.Answer:
         self.is_requested = True
+        self._urgency = _engine.Urgency()
         if self._state in (_State.SAVED, _State.IGNORED):
             return sigterm.Answer.NOTHING
         # No loop may ever come to save, while other code is waiting for JAX's notice.

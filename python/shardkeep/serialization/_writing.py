@@ -28,7 +28,8 @@ class Commit(_threads.Future[None]):
     """A write that cannot be called off. Like TensorStore's futures, it can be awaited."""
 
     def __await__(self) -> Generator[Any, None, None]:
-        return asyncio.wrap_future(self).__await__()
+        with _engine.Urgency():
+            yield from asyncio.wrap_future(self).__await__()
 
 
 class WriteJob(Job[None]):
@@ -160,6 +161,7 @@ def _write_together(jobs: list[WriteJob]) -> None:
     if len(jobs) > 1:
         merged = WriteJob(None)
         merged.writes = [write for job in jobs for write in job.writes]
+        merged.operation.monitor.send_to_background()
         merged.run_here(background=False)
         if merged.future.error() is None:
             while jobs:

@@ -11,6 +11,7 @@ use shardkeep_store::sync::Mutex;
 use shardkeep_store::{Stop, Tuning};
 
 use super::host;
+use super::priority::{self, Urgency};
 use crate::{Error, Result};
 
 /// How often a waiting thread looks whether it should stop.
@@ -66,6 +67,7 @@ pub struct Monitor {
     done: AtomicU64,
     total: AtomicU64,
     cancelled: Arc<AtomicBool>,
+    is_background: AtomicBool,
 }
 
 impl Monitor {
@@ -77,6 +79,16 @@ impl Monitor {
     /// Makes the operation end soon with [`Error::Cancelled`].
     pub fn cancel(&self) {
         self.cancelled.store(true, Relaxed);
+    }
+
+    /// Says that the caller has gone back to its own work, to which the operation should give way.
+    pub fn send_to_background(&self) {
+        self.is_background.store(true, Relaxed);
+    }
+
+    /// Whether the operation is in the background, and there is no [`Urgency`].
+    pub fn should_yield(&self) -> bool {
+        self.is_background.load(Relaxed) && !Urgency::exists()
     }
 
     /// Runs `work` so that cancelling also ends its waits for an object store.
@@ -125,6 +137,11 @@ impl<'a> ThreadGroup<'a> {
     /// Fails if the work should stop.
     pub fn check(&self) -> Result<()> {
         if self.failed.load(Relaxed) { Err(Error::Cancelled) } else { self.monitor.check() }
+    }
+
+    /// Calls `step` until it returns false, at the priority that the operation has at each call.
+    pub fn repeat(&self, step: impl FnMut() -> Result<bool> + Send) -> Result<()> {
+        priority::repeat(|| self.monitor.should_yield(), step)
     }
 
     /// Keeps the first error, and tells the other threads to stop.

@@ -70,15 +70,20 @@ fn or_plain_fsync(file: &File, synced: io::Result<()>) -> io::Result<()> {
 
 #[cfg(target_os = "linux")]
 mod linux {
+    use std::collections::HashMap;
     use std::ffi::CString;
     use std::fs::File;
     use std::io::{self, IoSliceMut};
     use std::ops::Range;
     use std::os::unix::ffi::OsStrExt;
+    use std::os::unix::fs::MetadataExt;
     use std::path::Path;
+    use std::sync::{Arc, Weak};
 
     use memmap2::{MmapOptions, MmapRaw};
     use rustix::fs::{self, CWD, FallocateFlags, OFlags, RenameFlags};
+
+    use crate::sync::{Mutex, ProcessLocal};
 
     pub fn file_system_type(path: &Path) -> Option<u32> {
         let path = CString::new(path.as_os_str().as_bytes()).ok()?;
@@ -131,11 +136,28 @@ mod linux {
     }
 
     /// Tells which parts of a file are in the page cache, without bringing any there.
-    pub struct CacheProbe(MmapRaw);
+    pub struct CacheProbe(Arc<MmapRaw>);
+
+    /// A file's device, inode and size.
+    type FileId = (u64, u64, u64);
+
+    /// Readers of one file share its mapping. Making or removing one takes a lock of the whole
+    /// process, and with many cores nearly every read opens its file anew.
+    static MAPPINGS: ProcessLocal<Mutex<HashMap<FileId, Weak<MmapRaw>>>> = ProcessLocal::new();
 
     impl CacheProbe {
         pub fn new(file: &File) -> Option<Self> {
-            MmapOptions::new().map_raw_read_only(file).ok().map(Self)
+            let metadata = file.metadata().ok()?;
+            let id = (metadata.dev(), metadata.ino(), metadata.len());
+            let mappings = MAPPINGS.get();
+            if let Some(mapping) = mappings.lock().get(&id).and_then(Weak::upgrade) {
+                return Some(Self(mapping));
+            }
+            let mapping = Arc::new(MmapOptions::new().map_raw_read_only(file).ok()?);
+            let mut mappings = mappings.lock();
+            mappings.retain(|_, mapping| mapping.strong_count() > 0);
+            mappings.insert(id, Arc::downgrade(&mapping));
+            Some(Self(mapping))
         }
 
         /// Judges by the page in the middle of `range`.

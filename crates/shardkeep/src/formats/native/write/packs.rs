@@ -16,8 +16,6 @@ use crate::runtime::map_in_parallel;
 
 /// A lane starts a new pack once this much has gone to its last.
 const PACK_BYTES: u64 = 1 << 30;
-/// Smaller saves use fewer lanes, and so make fewer files.
-const BYTES_PER_LANE: u64 = 128 << 20;
 
 struct Pack {
     number: u32,
@@ -56,15 +54,14 @@ pub(super) struct Packed {
 }
 
 impl<'a> Packs<'a> {
-    pub fn new(store: &'a Folder, id: SaveId, process: u32, expected: u64, writers: usize) -> Self {
-        let lanes = expected.div_ceil(BYTES_PER_LANE).clamp(1, writers as u64);
+    pub fn new(store: &'a Folder, id: SaveId, process: u32, expected: u64, lanes: usize) -> Self {
         Self {
             store,
             id,
             process,
             lanes: (0..lanes).map(|_| Mutex::default()).collect(),
             side_lane: Mutex::default(),
-            expected_per_lane: expected.div_ceil(lanes),
+            expected_per_lane: expected.div_ceil(lanes as u64),
             count: AtomicU32::new(0),
             finished: Mutex::default(),
         }

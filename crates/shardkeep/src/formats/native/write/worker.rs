@@ -78,22 +78,28 @@ impl<'a> Worker<'a> {
 
     pub fn run(mut self) -> Result<Findings> {
         let mut scratch = Buffer::default();
-        while let Some(batch) = receive(&self.shared.group, self.batches)? {
-            let mut bytes = 0;
-            for (held, tile) in batch {
-                let hash = self.take(&held, &tile, &mut scratch)?;
-                self.findings.tiles += 1;
-                if self.shared.plan.compare[held.array] {
-                    *self.findings.digests.entry(held.array).or_default() ^=
-                        tile_digest(&tile, hash);
-                }
-                bytes += (tile.region.len() * held.piece.view.dtype().size()) as u64;
-            }
-            self.shared.options.monitor.advance(bytes);
-        }
+        let group = &self.shared.group;
+        group.repeat(|| match receive(group, self.batches)? {
+            Some(batch) => self.take_batch(batch, &mut scratch).map(|()| true),
+            None => Ok(false),
+        })?;
         self.flush()?;
         self.patcher.flush(self.shared.packs)?;
         Ok(self.findings)
+    }
+
+    fn take_batch(&mut self, batch: Batch, scratch: &mut Buffer) -> Result<()> {
+        let mut bytes = 0;
+        for (held, tile) in batch {
+            let hash = self.take(&held, &tile, scratch)?;
+            self.findings.tiles += 1;
+            if self.shared.plan.compare[held.array] {
+                *self.findings.digests.entry(held.array).or_default() ^= tile_digest(&tile, hash);
+            }
+            bytes += (tile.region.len() * held.piece.view.dtype().size()) as u64;
+        }
+        self.shared.options.monitor.advance(bytes);
+        Ok(())
     }
 
     /// Deals with one tile, and returns its hash.
@@ -218,9 +224,11 @@ impl<'a> Worker<'a> {
             return self.shared.store_buffer(self.thread, buffer);
         }
         let is_idle = self.shared.unwritten.fetch_add(1, Relaxed) == 0;
+        // Workers that yield keep the storage waiting on purpose. That is no reason to write more.
+        let is_yielding = self.shared.options.monitor.should_yield();
         self.pace.note_handover(&Handover {
             is_queued: !self.full.is_empty(),
-            is_starved: is_idle && !self.batches.is_empty(),
+            is_starved: is_idle && !is_yielding && !self.batches.is_empty(),
             bytes: buffer.records.iter().map(|record| u64::from(record.length)).sum(),
         });
         self.full.send(buffer).map_err(|_| Error::Cancelled)

@@ -106,13 +106,16 @@ impl Export {
             let data_file_size = ((database_bytes / threads) as u64).min(LARGEST_DATA_FILE);
             let context = WriteContext { cores, group, buffer_size, data_file_size };
             let mut worker = self.idle_workers.lock().pop().unwrap_or_default();
-            while let Some(batch) = next(group)? {
-                for chunk in batch {
-                    group.check()?;
-                    self.write_chunk(&chunk, &mut worker, &context)?;
-                    self.monitor.advance(self.size(&chunk) as u64);
-                }
-            }
+            let mut batch = Vec::new().into_iter();
+            group.repeat(|| {
+                let Some(chunk) = batch.next() else {
+                    return Ok(next(group)?.map(|chunks| batch = chunks.into_iter()).is_some());
+                };
+                group.check()?;
+                self.write_chunk(&chunk, &mut worker, &context)?;
+                self.monitor.advance(self.size(&chunk) as u64);
+                Ok(true)
+            })?;
             self.idle_workers.lock().push(worker);
             Ok(())
         })
