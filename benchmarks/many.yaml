@@ -8,6 +8,6 @@ checkpoint:
 benchmarks:
   - benchmark: save_load
     options:
-      contender: [shardkeep, shardkeep-as-orbax, orbax, orbax-raw, safetensors]
+      contender: [shardkeep, shardkeep-as-orbax, shardkeep-under-orbax, orbax, orbax-raw, safetensors, safetensors-pread]
       cold: false
       cross_load: true

@@ -4,5 +4,5 @@ processes: 4
 benchmarks:
   - benchmark: save_load
     options:
-      contender: [shardkeep, shardkeep-as-orbax, orbax-raw]
+      contender: [shardkeep, shardkeep-as-orbax, shardkeep-under-orbax, orbax-raw]
       warm: false

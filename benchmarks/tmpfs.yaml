@@ -4,6 +4,6 @@ folder: /dev/shm
 benchmarks:
   - benchmark: save_load
     options:
-      contender: [shardkeep, shardkeep-as-orbax, orbax-raw, safetensors]
+      contender: [shardkeep, shardkeep-as-orbax, shardkeep-under-orbax, orbax-raw, safetensors, safetensors-pread, copy]
       cold: false
       reshard: false

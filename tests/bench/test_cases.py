@@ -43,7 +43,10 @@ def put(value, *spec):
     return jax.device_put(value, jax.NamedSharding(MESH, jax.P(*spec)))
 
 
-@pytest.mark.parametrize("contender", _contenders.Name.__args__)
+# The one that is left out would change Orbax for every later test.
+@pytest.mark.parametrize(
+    "contender", [name for name in _contenders.Name.__args__ if name != "shardkeep-under-orbax"]
+)
 def test_every_contender_saves_and_loads_and_shardkeep_reads_its_files(tmp_path, contender):
     outcome = run(tmp_path, "save_load", contender=contender, cross_load=True)
     expected = {"save", "stall", "save CPU", "size"} | LOADS
@@ -71,8 +74,23 @@ def test_the_storage_limit_moves_as_many_bytes_as_the_tree_has(tmp_path):
     assert size <= figures["cold load"]["read"].median < size * 1.1
 
 
+def test_a_bare_copy_moves_as_many_bytes_as_the_tree_has(tmp_path):
+    size = 40 << 20
+    checkpoint = {"spec": {"w": {"shape": [size // 4], "values": "zeros"}}}
+    outcome = run(tmp_path, "save_load", checkpoint, contender="copy")
+    assert outcome.figures.keys() == {"save", "warm load", "reshard", "size"}
+    assert size <= outcome.headline("size").median < size * 1.001
+    assert size <= outcome.figures["save"]["written"].median < size * 1.1
+
+
+def test_orbax_is_not_measured_once_our_engine_is_under_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(_contenders._OrbaxOnOurEngine, "is_installed", True)
+    outcome = run(tmp_path, "save_load", contender="orbax")
+    assert outcome.status == "skipped" and "isolate: true" in outcome.reason
+
+
 def test_a_contender_that_is_not_installed_is_skipped(tmp_path, monkeypatch):
-    _contenders.get.cache_clear()
+    _contenders._make.cache_clear()
     monkeypatch.setitem(sys.modules, "safetensors", None)
     outcome = run(tmp_path, "save_load", contender="safetensors")
     assert (outcome.status, outcome.reason) == ("skipped", "safetensors is not installed")

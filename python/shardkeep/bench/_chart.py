@@ -102,7 +102,7 @@ def _panel(svg: Element, name: str, bars: list[_Bar], left: float, top: float) -
 
 def _colour(case: Outcome) -> str:
     contender = str(case.options.get("contender", "shardkeep"))
-    if contender == "storage":
+    if contender in ("storage", "copy"):
         return _LIMIT
     return _OURS if contender.startswith("shardkeep") else _OTHERS
 

@@ -20,11 +20,13 @@ Name: TypeAlias = Literal[
     "shardkeep-none",
     "shardkeep-float",
     "shardkeep-as-orbax",
+    "shardkeep-under-orbax",
     "shardkeep-serialization",
     "orbax",
     "orbax-raw",
     "jax",
     "safetensors",
+    "safetensors-pread",
 ]
 Wait: TypeAlias = Callable[[], object]
 
@@ -42,8 +44,14 @@ class Contender(abc.ABC):
         return sk.load(path, like)
 
 
-@functools.cache
 def get(name: Name) -> Contender:
+    if name in ("orbax", "orbax-raw") and _OrbaxOnOurEngine.is_installed:
+        raise Skip("shardkeep-under-orbax has changed Orbax in this process. Set isolate: true.")
+    return _make(name)
+
+
+@functools.cache
+def _make(name: Name) -> Contender:
     match name:
         case "shardkeep":
             return _Shardkeep("auto")
@@ -53,6 +61,8 @@ def get(name: Name) -> Contender:
             return _Shardkeep("float")
         case "shardkeep-as-orbax":
             return _Orbax(_import("shardkeep.orbax"))
+        case "shardkeep-under-orbax":
+            return _OrbaxOnOurEngine()
         case "shardkeep-serialization":
             return _Serializer(_import("shardkeep.serialization"))
         case "orbax":
@@ -63,6 +73,8 @@ def get(name: Name) -> Contender:
             return _Serializer(_import("jax.experimental.array_serialization.serialization"))
         case "safetensors":
             return _Safetensors()
+        case "safetensors-pread":
+            return _Safetensors(backend="pread")
 
 
 def _import(module: str) -> Any:
@@ -96,6 +108,19 @@ class _Orbax(Contender):
 
     def load(self, path: Folder, like: Any) -> Any:
         return self._checkpointer.restore(str(path), like)
+
+
+class _OrbaxOnOurEngine(_Orbax):
+    """The real Orbax after `install`, which lasts for as long as the process."""
+
+    is_installed = False
+
+    def __init__(self) -> None:
+        module = _import("orbax.checkpoint")
+        _OrbaxOnOurEngine.is_installed = True
+        # Without `strict`, a save that was left to Orbax's own code would count as ours.
+        _import("shardkeep.orbax").install(strict=True)
+        super().__init__(module)
 
 
 class _UncompressedOrbax(_Orbax):
@@ -137,8 +162,8 @@ class _Serializer(Contender):
 class _Safetensors(Contender):
     """Gathers the arrays on the host, and blocks until it has written them to one file."""
 
-    def __init__(self) -> None:
-        self._open = _import("safetensors").safe_open
+    def __init__(self, **options: str) -> None:
+        self._open = functools.partial(_import("safetensors").safe_open, **options)
         self._save = _import("safetensors.numpy").save_file
 
     def start_save(self, path: Folder, tree: Any) -> Wait:

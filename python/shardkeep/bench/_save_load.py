@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from shardkeep import multihost
 from shardkeep._errors import MismatchError
-from shardkeep.bench import _checkpoint, _contenders, _fields, _folder, _storage_limit
+from shardkeep.bench import _bare_copy, _checkpoint, _contenders, _fields, _folder, _storage_limit
 from shardkeep.bench._checkpoint import Axes
 from shardkeep.bench._definition import Context, Options, benchmark
 from shardkeep.bench._metrics import Metrics
@@ -19,7 +19,7 @@ from shardkeep.sharding import MeshConfig, create_mesh
 
 @dataclasses.dataclass(frozen=True)
 class SaveLoadOptions(Options):
-    contender: Literal[_contenders.Name, "storage"] = "shardkeep"
+    contender: Literal[_contenders.Name, "storage", "copy"] = "shardkeep"
     cold: bool = True
     warm: bool = True
     reshard: bool = True
@@ -32,6 +32,12 @@ def save_load(context: Context[SaveLoadOptions], metrics: Metrics) -> None:
     path = context.path / "checkpoint"
     if options.contender == "storage":
         _storage_limit.measure(context.path, _checkpoint.nbytes(context.pytree), metrics)
+        return
+    if options.contender == "copy":
+        # A copy has no layout, so a reshard has the same limit as any warm load.
+        figures = ["warm load", "reshard"] if options.reshard else ["warm load"]
+        nbytes = _checkpoint.nbytes(context.pytree)
+        _bare_copy.measure(context.path, nbytes, figures if options.warm else [], metrics)
         return
     trial = Trial(options.contender, context.pytree, metrics)
     trial.save("save", path, itemise=True)
