@@ -1,6 +1,7 @@
 import importlib
 import os
 import signal
+import threading
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=8")
@@ -40,6 +41,18 @@ def pytest_collection_modifyitems(items):
 def path(tmp_path):
     """Where no checkpoint is yet."""
     return tmp_path / "ckpt"
+
+
+@pytest.fixture
+def storage(monkeypatch):
+    """Saves write nothing until this event is set."""
+    from shardkeep._save import handshake
+
+    is_open = threading.Event()
+    begin = handshake.begin
+    monkeypatch.setattr(handshake, "begin", lambda *a: (is_open.wait(60), begin(*a))[1])
+    yield is_open
+    is_open.set()
 
 
 @pytest.fixture(scope="module")

@@ -39,6 +39,9 @@ VERSION: str
 def allocate(sizes: Sequence[int]) -> list[NDArray[np.uint8]]:
     """Zeroed buffers that JAX can adopt without a copy."""
 
+def duplicate(arrays: Sequence[NDArray[np.uint8]]) -> list[NDArray[np.uint8]]:
+    """Copies contiguous bytes to new buffers, on all cores. Nothing may write to them meanwhile."""
+
 def free_memory() -> int | None:
     """The bytes that the machine or the container has left. None if the system does not say."""
 

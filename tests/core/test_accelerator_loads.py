@@ -10,6 +10,7 @@ import pytest
 
 import shardkeep as sk
 from shardkeep import _engine, _jax_private
+from shardkeep._devices import pools
 from shardkeep._load import stream
 from shardkeep._load.reader import Reader
 from tests.support import releases
@@ -77,6 +78,69 @@ def test_larger_shards_are_built_on_their_own_devices_within_one_window(saved):
     for device, nbytes in (device_bytes() - before).items():
         assert link.peak[device] <= nbytes + 2.5 * MIB
     assert_loaded(got)
+
+
+@pytest.mark.parametrize(
+    "rows", [64, 768, 2048], ids=["small", "above a piece", "above the window"]
+)
+def test_a_replicated_load_stages_only_a_window_in_pinned_memory(path, monkeypatch, rows):
+    monkeypatch.setattr(pools, "_LARGEST_POOL", 16 * MIB)
+    values = [noise((rows, 768), seed=seed) for seed in range(2048 // rows)]
+    sk.save(path, values)
+    with simulated() as link:
+        got = sk.load(path, sharding=sharded())
+    assert 0 < link.staging.size <= 16 * MIB < link.to_device.total() / 2
+    for array, value in zip(got, values, strict=True):
+        assert_bits(array, value)
+
+
+@pytest.fixture
+def allocated(monkeypatch):
+    """The size of each buffer that the engine makes. Loads have a window of 4 MiB."""
+    sizes = []
+    allocate = _engine.allocate
+    monkeypatch.setattr(_engine, "allocate", lambda asked: sizes.extend(asked) or allocate(asked))
+    monkeypatch.setattr(stream, "_LARGEST_WINDOW", 4 * MIB)
+    return sizes
+
+
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
+@pytest.mark.parametrize("spec", [["x"], []])
+def test_waves_use_the_same_host_memory_again(path, allocated, platform, spec):
+    values = [noise((64 * (1 + seed % 4), 1024), seed=seed) for seed in range(24)]
+    values.append(noise((4096, 512)) if spec else noise((256, 512)))
+    sk.save(path, values)
+    with simulated(platform):
+        got = sk.load(path, sharding=sharded(spec))
+    assert sum(allocated) <= 8 * MIB < sum(value.nbytes for value in values) / 1.9
+    for array, value in zip(got, values, strict=True):
+        assert_bits(array, value)
+
+
+@pytest.mark.parametrize("case", ["adopted by the CPU", "offloaded", "padded"])
+def test_buffers_that_become_results_or_must_be_zeros_are_new(path, allocated, case):
+    values = [noise((256, 1024), seed=seed) for seed in range(16)]
+    sk.save(path, values)
+    wanted = list(values)
+    like = [abstract(value, sharded(["x"])) for value in values]
+    if case == "offloaded":
+        like[::2] = [abstract(values[0], sharded(["x"]).with_memory_kind("pinned_host"))] * 8
+    if case == "padded":
+        sk.save(path, [*values[:-1], values[-1][:100, :1000]], overwrite=True)
+        wanted[-1] = np.pad(values[-1][:100, :1000], [(0, 156), (0, 24)])
+    with posing("gpu") if case == "adopted by the CPU" else simulated():
+        got = sk.load(path, like, resize=True)
+    for array, value in zip(got, wanted, strict=True):
+        assert_bits(array, value)
+
+
+def test_the_simulator_notices_a_buffer_that_is_changed_during_its_transfer():
+    buffer = np.zeros(8, np.int32)
+    with simulated() as link:
+        shards = link.put([buffer], jax.devices()[:1])
+        buffer[0] = 1
+        with pytest.raises(AssertionError, match="during its transfer"):
+            link.wait(shards)
 
 
 def test_shards_that_share_stored_tiles_are_read_together(saved, monkeypatch):

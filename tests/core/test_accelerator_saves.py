@@ -1,7 +1,5 @@
 """Saves from devices with memory of their own, on a simulated accelerator."""
 
-import threading
-import types
 import warnings
 
 import jax
@@ -11,8 +9,8 @@ import pytest
 
 import shardkeep as sk
 from shardkeep import _engine
-from shardkeep._devices import host_memory, platforms
-from shardkeep._save import handshake, parts, staging
+from shardkeep._devices import downloads, host_memory, platforms, pools
+from shardkeep._save import parts
 from tests.support import releases, scripts
 from tests.support.accelerators import compilations, simulated
 from tests.support.oracle import assert_bits, noise, sharded
@@ -39,15 +37,6 @@ def on_devices():
 def assert_saved(path, values=VALUES):
     for name, got in sk.load(path).items():
         assert_bits(got, values[name])
-
-
-@pytest.fixture
-def storage(monkeypatch):
-    """Saves write nothing until this event is set."""
-    is_open, begin = threading.Event(), handshake.begin
-    monkeypatch.setattr(handshake, "begin", lambda *a: (is_open.wait(60), begin(*a))[1])
-    yield is_open
-    is_open.set()
 
 
 @both_platforms
@@ -84,32 +73,37 @@ def test_replicated_data_leaves_through_all_devices(path, names):
     assert_saved(path, values)
 
 
-def test_cuts_take_little_device_memory_or_none_if_there_is_none(tmp_path, monkeypatch):
+@both_platforms
+@pytest.mark.parametrize("fails_late", [False, True])
+def test_cuts_take_little_device_memory_or_none_if_there_is_none(
+    tmp_path, monkeypatch, platform, fails_late
+):
     monkeypatch.setattr(parts, "LARGEST_CUT", MIB)
-    monkeypatch.setattr("shardkeep._save.snapshot.LARGEST_CUT", MIB)
+    monkeypatch.setattr(downloads, "LARGEST_CUT", MIB)
     values = {"w": noise((4096, 1024))}
     tree = jax.device_put(values, sharded(shape=(2,)))
     for cap, most in ((None, 3 * MIB), (0, 0)):
-        with simulated(device_cap=cap) as link:
+        with simulated(platform, device_cap=cap, fails_late=fails_late) as link:
             sk.save_async(tmp_path / str(cap), tree).result()
-        # A cut that is refused leaves no peak.
-        assert "cut" in link.events
+            assert not pools.refused
+        # A cut that is refused leaves no peak, and its device is not asked for another.
+        assert link.events.count("cut") == (16 if cap is None else 2)
         assert max(link.peak.values(), default=0) <= most
         assert_saved(tmp_path / str(cap), values)
 
 
 @both_platforms
-@pytest.mark.parametrize("options", [{}, {"pinned_cap": 0}])
 @pytest.mark.parametrize("spec", [["x"], []])
-def test_offloaded_state_can_be_donated_during_the_save(path, storage, platform, options, spec):
+def test_offloaded_state_can_be_donated_during_the_save(path, storage, platform, spec):
     releases.need_pinned_memory()
     values = {"moment": VALUES["eight shards"], "count": noise((8,), np.int32)}
     tree = jax.device_put(values, sharded(spec).with_memory_kind("pinned_host"))
-    with simulated(platform, **options) as link:
+    with simulated(platform) as link:
         pending = sk.save_async(path, tree)
         link.donate(tree)
         storage.set()
         pending.result()
+    assert link.pool_bytes == 0
     assert_saved(path, values)
 
 
@@ -124,23 +118,13 @@ def test_the_simulator_refuses_to_donate_a_buffer_that_is_lent():
         link.donate(array)
 
 
-@pytest.mark.parametrize("fails_late", [False, True])
-def test_a_save_goes_on_in_pageable_memory_when_pinned_memory_runs_out(path, caplog, fails_late):
-    tree = on_devices()
-    with simulated(pinned_cap=10 * MIB, fails_late=fails_late) as link:
-        sk.save_async(path, tree).result()
-    assert 7 * MIB < link.highest["pinned"] <= 10 * MIB
-    assert link.to_host.total() == NBYTES
-    assert caplog.text.count("pageable") == 1
-    assert_saved(path)
-
-
 @pytest.mark.parametrize("save", [sk.save, lambda *a, **k: sk.save_async(*a, **k).result()])
-def test_copies_stay_within_half_of_the_memory_limit(path, save):
+@both_platforms
+def test_copies_and_pools_stay_within_half_of_the_memory_limit(path, save, platform):
     tree = jax.device_put(VALUES, sharded(shape=(1,)))
-    with simulated() as link:
+    with simulated(platform) as link:
         save(path, tree, memory_limit=16 * MIB)
-    assert 4 * MIB < link.highest["copies"] <= 8 * MIB
+    assert 4 * MIB < link.highest["copies"] + link.pool_bytes <= 8 * MIB
     assert_saved(path)
 
 
@@ -161,7 +145,7 @@ def test_overlapping_saves_share_the_free_memory_and_say_once_that_they_wait(
         said.append(str(message))
         storage.set()
 
-    with simulated() as link, warnings.catch_warnings():
+    with simulated("tpu") as link, warnings.catch_warnings():
         warnings.simplefilter("always")
         warnings.showwarning = hear
         monkeypatch.setattr(host_memory, "free_bytes", lambda: 2 * NBYTES - link.levels["copies"])
@@ -173,18 +157,6 @@ def test_overlapping_saves_share_the_free_memory_and_say_once_that_they_wait(
     assert "too little free memory" in said[0]
     assert NBYTES < link.highest["copies"] <= 1.5 * NBYTES
     assert_saved(tmp_path / "a"), assert_saved(tmp_path / "b")
-
-
-def test_the_pinned_pool_that_a_gpu_keeps_counts_as_free_in_the_next_save(tmp_path, monkeypatch):
-    tree = on_devices()
-    monkeypatch.setattr(staging, "_pinned_pool", 0)
-    monkeypatch.setattr(staging, "platforms", types.SimpleNamespace(POSE=None))
-    with simulated() as link, warnings.catch_warnings():
-        warnings.simplefilter("error")
-        monkeypatch.setattr(host_memory, "free_bytes", lambda: 2 * NBYTES - link.highest["pinned"])
-        for name in "ab":
-            sk.save_async(tmp_path / name, tree).result()
-    assert link.events.count("pin") == 2
 
 
 def test_a_save_with_no_free_memory_goes_a_piece_at_a_time(path, monkeypatch):
@@ -211,7 +183,7 @@ def test_device_copies_start_before_numpy_arrays_are_written(path, monkeypatch):
             _engine.Feed, "wait_below", lambda *a: (link.events.append("wait"), wait(*a))[1]
         )
         sk.save_async(path, tree, memory_limit=4 * MIB).result()
-    assert link.events[:2] == ["pin", "wait"]
+    assert link.events[:9] == ["page"] * 8 + ["wait"]
 
 
 def test_devices_that_only_look_local_are_named_before_anything_is_copied(path, monkeypatch):

@@ -1,6 +1,7 @@
 """Jobs whose devices have memory of their own, on a simulated accelerator."""
 
 import gc
+import types
 import warnings
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import shardkeep as sk
+from shardkeep._devices import collectives, transfer
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._load import shares
 from shardkeep._save.contents import Contents
@@ -56,10 +58,10 @@ def test_a_broadcast_crosses_the_link_once_and_stays_on_the_devices(job, path):
         assert not link.to_host
         return link.to_device.total(), link.events.count("gather"), max(link.peak.values())
 
-    for limit, collectives in ((None, 1), (16 * MIB, 4)):
+    for limit, count in ((None, 1), (16 * MIB, 4)):
         sent, gathers, peaks = zip(*job.run(load, path, limit), strict=True)
         assert 32 * MIB <= sum(sent) <= 1.1 * 32 * MIB
-        assert set(gathers) == {collectives}
+        assert set(gathers) == {count}
     # Beside the state, one wave of half the limit, and one leaf whose dtype is being changed.
     assert max(peaks) <= (32 + 8 + 8) * MIB
 
@@ -108,6 +110,82 @@ def test_the_plan_of_a_broadcast_moves_each_element_once(replicas):
             assert span.offset % plan.round_bytes + span.nbytes <= plan.round_bytes
             counts[span.array][tuple(map(slice, span.box.start, span.box.stop))] += 1
     assert all((count == 1).all() for count in counts)
+
+
+@pytest.mark.parametrize("wave", [64 * MIB, 512 * MIB])
+@pytest.mark.parametrize(("mib", "most"), [(64, 256), (10 << 10, 21 << 10)])
+def test_what_a_device_gathers_does_not_grow_with_thousands_of_replicas(wave, mib, most):
+    replicas = collectives.row_length(4096)
+    form = shares.Form((mib, MIB), 1, [range(mib), [0]])
+    plans = shares.plan_waves([form], replicas, wave)
+    gathered = [replicas * plan.round_bytes for plan in plans for _ in plan.rounds]
+    assert max(gathered) <= 768 * MIB
+    assert sum(gathered) <= most * MIB
+
+
+def test_many_replicas_gather_in_groups(job, path):
+    values = {"rows": noise((2048, 1024)), "scalar": noise(()), "packed": noise((6, 5), jnp.int4)}
+    sk.save(path, values)
+
+    def load(rank, path, values):
+        like = {name: spread(value) for name, value in values.items()}
+        like["rows"] = spread(values["rows"], ["y"], (-1, 2))
+        with simulated() as link, pytest.MonkeyPatch.context() as patch:
+            patch.setattr(collectives, "_LONGEST_ROW", 3)
+            got = sk.load(path, like, broadcast=True)
+        for name, value in values.items():
+            assert_bits(got[name], value)
+        return link.to_device.total()
+
+    # The four holders of each half make two rows.
+    assert 16 * MIB <= sum(job.run(load, path, values)) <= 17 * MIB
+
+
+def test_a_broadcast_keeps_the_bits_that_a_sum_would_change(job, path):
+    odd = np.array([0x8000_0000, 1, 0x7FA0_0001, 0x8000_0001] * 4, np.uint32)
+    values = {"real": odd.view(np.float32), "complex": odd.view(np.complex64)}
+    sk.save(path, values)
+
+    def load(rank, path, values):
+        like = {name: spread(value) for name, value in values.items()}
+        with simulated("tpu"):
+            got = sk.load(path, like, broadcast=True)
+        for name, value in values.items():
+            assert_bits(got[name], value)
+
+    job.run(load, path, values)
+
+
+def test_a_device_with_no_room_for_the_result_keeps_all_out_of_the_collective(job, path):
+    def load(rank, path):
+        value = noise((2048, 1024))
+        like = abstract(value, spread(value).sharding)
+        gc.collect()
+        # Its part has 1 MiB, and the result 8 MiB.
+        with (
+            simulated(device_cap=4 * MIB if rank == 1 else None) as link,
+            pytest.raises(jax.errors.JaxRuntimeError if rank == 1 else sk.PeerError),
+        ):
+            sk.load(path, like, broadcast=True)
+        assert "gather" not in link.events
+
+    sk.save(path, noise((2048, 1024)))
+    job.run(load, path)
+
+
+def test_a_collective_that_never_ends_is_an_error_after_the_timeout(job, path):
+    def load(rank, path):
+        never_ready = types.SimpleNamespace(is_ready=lambda: False)
+        like = spread(noise((8, 8)))
+        # The first load compiles, so that no process is late for the second.
+        sk.load(path, like, broadcast=True)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(transfer.link, "run", lambda *_: never_ready)
+            with pytest.raises(sk.PeerError, match="has not ended after 3 s"):
+                sk.load(path, like, broadcast=True, timeout=3)
+
+    sk.save(path, noise((8, 8)))
+    job.run(load, path)
 
 
 def test_after_a_damaged_step_no_process_holds_two_states(job, tmp_path):

@@ -5,10 +5,12 @@ use std::slice;
 
 use numpy::ndarray::ArrayView1;
 use numpy::npyffi::NPY_ARRAY_WRITEABLE;
-use numpy::{PyArray1, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use numpy::{PyArray1, PyArrayDescrMethods, PyArrayMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use shardkeep::engine::array::{Arena, Buffer, Cast, ensure_capacity};
+use shardkeep::engine::store::sync::Mutex;
+use shardkeep::engine::{Budget, map_in_parallel};
 use shardkeep::{Casting, DType, Error, Region};
 
 use crate::errors::{misuse, raise};
@@ -92,16 +94,45 @@ fn into_array(py: Python<'_>, buffer: Buffer) -> PyResult<Bound<'_, PyArray1<u8>
     })
 }
 
-#[pyfunction]
-pub fn allocate(py: Python<'_>, sizes: Vec<usize>) -> PyResult<Vec<Bound<'_, PyArray1<u8>>>> {
+fn new_buffers(sizes: &[usize]) -> PyResult<Vec<Buffer>> {
     let total = sizes.iter().fold(0, |sum, &size| size.saturating_add(sum));
     ensure_capacity(total).map_err(|error| PyMemoryError::new_err(error.to_string()))?;
     let mut arena = Arena::new(total);
     let out_of_memory = |size| PyMemoryError::new_err(format!("cannot allocate {size} bytes"));
-    sizes
-        .iter()
-        .map(|&size| into_array(py, arena.allocate(size).map_err(|_| out_of_memory(size))?))
-        .collect()
+    sizes.iter().map(|&size| arena.allocate(size).map_err(|_| out_of_memory(size))).collect()
+}
+
+#[pyfunction]
+pub fn allocate(py: Python<'_>, sizes: Vec<usize>) -> PyResult<Vec<Bound<'_, PyArray1<u8>>>> {
+    new_buffers(&sizes)?.into_iter().map(|buffer| into_array(py, buffer)).collect()
+}
+
+#[pyfunction]
+pub fn duplicate<'py>(
+    py: Python<'py>,
+    arrays: Vec<Bound<'py, PyArray1<u8>>>,
+) -> PyResult<Vec<Bound<'py, PyArray1<u8>>>> {
+    // SAFETY: `arrays` keeps them alive, and the package passes only JAX's buffers, which never change.
+    let sources = arrays.iter().map(|array| unsafe { array.as_slice() });
+    let sources = sources.collect::<Result<Vec<_>, _>>().map_err(|_| misuse("a strided array"))?;
+    let mut copies = new_buffers(&Vec::from_iter(sources.iter().map(|source| source.len())))?;
+    py.detach(|| copy_on_all_cores(&sources, &mut copies)).map_err(raise)?;
+    copies.into_iter().map(|buffer| into_array(py, buffer)).collect()
+}
+
+fn copy_on_all_cores(sources: &[&[u8]], targets: &mut [Buffer]) -> shardkeep::Result<()> {
+    /// A huge page, so that two threads seldom fault on the same one.
+    const STRETCH: usize = 2 << 20;
+    let stretches = (sources.iter().zip(targets))
+        .flat_map(|(source, target)| source.chunks(STRETCH).zip(target.chunks_mut(STRETCH)))
+        .map(|(source, target)| (source, Mutex::new(target)));
+    let total: usize = sources.iter().map(|source| source.len()).sum();
+    let threads = Budget::new(None)?.threads.min(total.div_ceil(STRETCH));
+    map_in_parallel(&Vec::from_iter(stretches), threads, |(source, target)| {
+        target.lock().copy_from_slice(source);
+        Ok(())
+    })?;
+    Ok(())
 }
 
 #[pyfunction]

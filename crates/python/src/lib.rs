@@ -26,7 +26,7 @@ mod zarr;
 #[pyo3::pymodule]
 mod _engine {
     #[pymodule_export]
-    use crate::buffers::{allocate, cast, dtype_names};
+    use crate::buffers::{allocate, cast, dtype_names, duplicate};
     #[pymodule_export]
     use crate::convert::{ListedLeaf, command, convert, find_finite, implied_format, list_leaves};
     #[pymodule_export]

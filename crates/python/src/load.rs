@@ -174,7 +174,7 @@ impl Source {
             .map(|casting| (casting, Vec::new()));
         for ReadRequest { array, start, dtype, memory, casting } in &requests {
             let dtype = dtype.0;
-            // SAFETY: the package passes distinct parts of fresh arrays that no user has seen yet.
+            // SAFETY: the package passes distinct parts of its own arrays, which nothing else uses.
             let bytes = unsafe { borrow_mut(memory)? };
             let region = region_of(memory, start, dtype)?;
             if let Some((_, targets)) = groups.iter_mut().find(|group| group.0 == casting.0) {

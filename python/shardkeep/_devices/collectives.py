@@ -7,37 +7,57 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkeep import _jax_versions
-from shardkeep._devices import transfer
+from shardkeep._devices import transfer, uploads
 from shardkeep._devices.boxes import Box
 from shardkeep._devices.placement import Placement, place
 from shardkeep._tree import dtypes
 
+# Every device of a row sends the same number of bytes, and at least a stored tile. With thousands,
+# each would gather gigabytes of zeros, at offsets beyond 32 bits.
+_LONGEST_ROW = 256
+
+
+def row_length(holders: int) -> int:
+    """How many of a shard's holders gather together. It divides their number."""
+    return max(length for length in range(1, _LONGEST_ROW + 1) if holders % length == 0)
+
 
 class Replicas:
-    """The devices of a placement, with a row for each shard and a column for each replica.
+    """The devices of a placement, in rows that hold the same shard, with a column for each replica.
 
-    Its arrays hold a block for each row, laid end to end along their first axis. Every process
-    that has one of the devices must make the same calls in the same order.
+    A shard with very many holders has several rows, each of which reads all of it. The arrays
+    hold a block for each row, laid end to end along their first axis. Every process that has one
+    of the devices must make the same calls in the same order.
     """
 
     def __init__(self, placement: Placement) -> None:
         import jax
 
-        self._mesh = jax.sharding.Mesh(np.array(placement.devices), ("shard", "replica"))
+        # The devices in a row.
+        self.count = row_length(len(placement.devices[0]))
+        rows = np.array(placement.devices).reshape(-1, self.count)
+        self._mesh = jax.sharding.Mesh(rows, ("shard", "replica"))
         self._apart = jax.NamedSharding(
             self._mesh, jax.sharding.PartitionSpec(("shard", "replica"))
         )
 
-    def stage(self, parts: dict[Any, NDArray[Any] | None], size: int, dtype: dtypes.DType) -> Any:
+    def stage(
+        self,
+        parts: dict[Any, NDArray[Any] | None],
+        size: int,
+        dtype: dtypes.DType,
+        staging: int | None,
+    ) -> Any:
         """Does all of a `gather` that needs no other process. None stands for `size` zeros."""
         link = transfer.link
         given = {device: part for device, part in parts.items() if part is not None}
-        shards = link.put(list(given.values()), list(given))
+        shards = uploads.put(list(given.values()), list(given), staging)
         shards += [link.zeros((size,), dtype, device) for device in parts if device not in given]
         apart = link.join(shards, (self._mesh.size * size,), dtype, self._apart)
         link.compile(_gatherer(self._mesh), apart)
-        # A device may report only now that it had no memory.
-        link.wait([apart])
+        # A device may report only now that it had no memory. The zeros are as large as the result,
+        # so they show that there is room for it while the others can still be told.
+        link.wait([apart, *(link.zeros((self.count * size,), dtype, device) for device in parts)])
         return apart
 
     def gather(self, staged: Any) -> Any:

@@ -3,10 +3,12 @@
 Callers use `transfer.link`, inside `explicit()`. Tests replace it with a simulated accelerator.
 """
 
+import collections
 import contextlib
 import functools
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,6 +48,31 @@ _LONGEST_PAUSE = 0.01
 class Link:
     """What XLA can do for a checkpoint. Only `elements`, `views` and `wait` block."""
 
+    def has_pools(self, device: Any) -> bool:
+        """Whether XLA keeps pinned memory for the device. It does not for one that only poses."""
+        return bool(device.platform == "gpu")
+
+    def adopts_buffers(self, device: Any) -> bool:
+        """Whether an array on the device may go on using the buffer that it was made from."""
+        return bool(device.platform == "cpu")
+
+    def pinned_bytes(self) -> Mapping[Any, int]:
+        """By device, the bytes of the program's arrays in pinned memory."""
+        found: collections.Counter[Any] = collections.Counter()
+        for array in self._live_arrays():
+            sharding = array.sharding
+            if sharding.memory_kind == "pinned_host":
+                nbytes = math.prod(sharding.shard_shape(array.shape)) * array.dtype.itemsize
+                found.update(dict.fromkeys(sharding.addressable_devices, nbytes))
+        return found
+
+    def _live_arrays(self) -> Sequence[Any]:
+        return list(_jax().live_arrays())
+
+    def memory_stats(self, device: Any) -> Mapping[str, int]:
+        """The counters of the device's allocator. Some allocators have none."""
+        return device.memory_stats() or {}
+
     def shards(self, array: Any, placement: Placement) -> list[Shard]:
         """The array's buffers, in the order of `placement.local`.
 
@@ -61,8 +88,13 @@ class Link:
         """A copy of a region on the same device, in the carrier of its dtype."""
         return _apart_from_mesh(_cutter(), shard, start, shape)
 
+    def clone(self, shards: Sequence[Shard]) -> list[Shard]:
+        """Starts a copy of each shard on its own device. Nothing is compiled."""
+        places = [shard.sharding for shard in shards]
+        return list(_jax().device_put(list(shards), places, may_alias=False))
+
     def copy_to_pinned(self, shards: Sequence[Shard]) -> list[Shard]:
-        """Starts copies to pinned host memory, even of shards that are there already."""
+        """Starts copies to pinned host memory."""
         pinned = [_single_device_sharding(shard.device, "pinned_host") for shard in shards]
         return list(_jax().device_put(list(shards), pinned, may_alias=False))
 
@@ -71,7 +103,7 @@ class Link:
         shard.copy_to_host_async()
 
     def elements(self, shard: Shard) -> NDArray[Any]:
-        """On a CPU, and in a GPU's host memory, this is a view of the shard's own buffer."""
+        """On a CPU, and in an accelerator's host memory, this may be a view of the buffer."""
         return np.asarray(shard)
 
     def views(self, shards: list[Shard], dtype: dtypes.DType) -> Sequence[object]:

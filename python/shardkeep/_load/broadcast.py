@@ -8,6 +8,7 @@ import abc
 import collections
 import functools
 import hashlib
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,10 +22,10 @@ from shardkeep._devices.collectives import Replicas
 from shardkeep._devices.placement import Placement, place
 from shardkeep._distributed import compare
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import MismatchError
+from shardkeep._errors import MismatchError, PeerError
 from shardkeep._load.reader import Reader
 from shardkeep._load.shares import Form, Span, WavePlan, plan_waves
-from shardkeep._load.stream import Budget, Wave
+from shardkeep._load.stream import Allocate, Budget, Wave
 from shardkeep._load.wanted import Buffers, Wanted
 from shardkeep._load.waves import allocate_shards
 from shardkeep._records import ReadRequest
@@ -64,17 +65,24 @@ def read_and_broadcast(reader: Reader, wanted: Sequence[Wanted], operation: Oper
     reader.read(alone)
     # Waves must be the same everywhere, so they are sized for the process with the most devices.
     most_devices = max(collections.Counter(d.process_index for d in devices).values())
+    budget = Budget.of(
+        reader.limit, {device for placement, _ in groups for device in placement.local}
+    )
     waves: list[Wave] = []
     for (placement, carrier), arrays in groups.items():
         if not placement.local:
             # This process has no shard of them, and only takes part in the barriers.
             reader.read(arrays)
-        group = (_OnHost if carrier is None else _OnDevices)(placement, arrays)
+        group = (
+            _OnHost(placement, arrays)
+            if carrier is None
+            else _OnDevices(placement, arrays, carrier)
+        )
         forms = [Form(_shard_shape(w), w.dtype.itemsize, reader.edges(w)) for w in arrays]
-        size = max(1 << 10, group.wave_bytes(reader.limit, most_devices))
-        plans = plan_waves(forms, len(placement.devices[0]), size)
-        waves += [_SharedWave(group, plan, operation) for plan in plans]
-    reader.stream(waves, Budget.of(reader.limit))
+        size = group.wave_bytes(reader.limit, most_devices)
+        plans = plan_waves(forms, group.replicas.count, size)
+        waves += [_SharedWave(group, plan, operation, budget) for plan in plans]
+    reader.stream(waves, budget)
 
 
 def _same_request(ranks: Sequence[int], claims: list[bytes]) -> None:
@@ -88,12 +96,10 @@ def _same_request(ranks: Sequence[int], claims: list[bytes]) -> None:
 
 def _carrier_on_devices(array: Wanted) -> str | None:
     """The dtype in which the devices build the result, or None if the host does."""
-    if array.placement is None or array.is_offloaded:
+    if array.placement is None or array.placement.on_host or array.is_offloaded:
         return None
-    carrier = dtypes.carrier(array.dtype)
-    # Devices pack elements of less than a byte, which collectives cannot be trusted to move.
-    is_plain = issubclass(carrier.type, np.number | np.bool_)
-    return carrier.name if is_plain and not array.placement.on_host else None
+    carrier = dtypes.as_integers(array.dtype)
+    return None if carrier is None else carrier.name
 
 
 def _shard_shape(array: Wanted) -> tuple[int, ...]:
@@ -111,9 +117,9 @@ class _Group(abc.ABC):
         self.arrays = arrays
         self.replicas = Replicas(placement)
         self._lacking = [array.shard_bytes for array in arrays]
-        # Each local device's number among the holders of its shard.
+        # Each local device's number in its row.
         self.replica_numbers = {
-            device: placement.devices[shard].index(device)
+            device: placement.devices[shard].index(device) % self.replicas.count
             for device, shard in placement.local.items()
         }
 
@@ -130,15 +136,15 @@ class _Group(abc.ABC):
 
 
 class _OnDevices(_Group):
-    def __init__(self, placement: Placement, arrays: list[Wanted]) -> None:
+    def __init__(self, placement: Placement, arrays: list[Wanted], carrier: str) -> None:
         super().__init__(placement, arrays)
-        self.dtype = dtypes.carrier(arrays[0].dtype)
+        self.dtype = np.dtype(carrier)
 
     def wave_bytes(self, limit: int | None, most_devices: int) -> int:
         if limit is None:
             return _DEVICE_WAVE
         # The host holds only its own devices' parts of a wave.
-        on_host = limit // 4 * len(self.placement.devices[0]) // most_devices
+        on_host = limit // 4 * self.replicas.count // most_devices
         return min(_DEVICE_WAVE, limit // 2, on_host)
 
     def unpack(self, gathered: Any, spans: list[Span]) -> None:
@@ -171,7 +177,7 @@ class _OnHost(_Group):
         for span in spans:
             array = self.arrays[span.array]
             if span.array not in self._buffers:
-                (self._buffers[span.array],) = allocate_shards([array])
+                (self._buffers[span.array],) = allocate_shards([array], _engine.allocate)
             for number, buffer in zip(array.boxes, self._buffers[span.array], strict=True):
                 index: Any = (*span.box.slices_in(Box.whole(buffer.shape)), ...)
                 buffer[index] = np.ndarray(span.box.shape, array.dtype, rows[number], span.offset)
@@ -184,7 +190,8 @@ class _OnHost(_Group):
 class _SharedWave(Wave):
     """Each local device's part of a wave, and the collectives that follow once all are read."""
 
-    def __init__(self, group: _Group, plan: WavePlan, operation: Operation) -> None:
+    def __init__(self, group: _Group, plan: WavePlan, operation: Operation, budget: Budget) -> None:
+        self._staging = budget.staging
         self._group = group
         self._plan = plan
         self._operation = operation
@@ -196,12 +203,13 @@ class _SharedWave(Wave):
             if replica in starts
         }
         self.nbytes = sum(self._sizes.values())
+        self.needs_new_memory = any(array.is_resized for array in group.arrays)
         self._buffers: dict[Any, NDArray[Any]] = {}
 
-    def begin(self) -> list[ReadRequest]:
+    def begin(self, allocate: Allocate) -> list[ReadRequest]:
         group = self._group
         requests = []
-        memory = _engine.allocate(list(self._sizes.values()))
+        memory = allocate(list(self._sizes.values()))
         self._buffers = dict(zip(self._sizes, memory, strict=True))
         for device, buffer in self._buffers.items():
             for span in self._plan.parts[group.replica_numbers[device]].spans:
@@ -228,8 +236,16 @@ class _SharedWave(Wave):
         # A process that has failed by now would leave the others hanging in the collective.
         operation.barrier("broadcast")
         gathered = self._group.replicas.gather(staged)
-        transfer.poll_until_ready([gathered], lambda: operation.failure is None)
+        deadline = time.monotonic() + operation.timeout
+        has_ended = transfer.poll_until_ready(
+            [gathered], lambda: operation.failure is None and time.monotonic() < deadline
+        )
         operation.check()
+        if not has_ended:
+            raise PeerError(
+                f"a collective of this load has not ended after {operation.timeout:g} s, although"
+                " all processes began it. Check the network between the devices."
+            )
         return gathered
 
     def _stage(self, buffers: dict[Any, NDArray[Any]], starts: Mapping[int, int]) -> Any:
@@ -239,4 +255,4 @@ class _SharedWave(Wave):
         for device, buffer in buffers.items():
             if (start := starts.get(group.replica_numbers[device])) is not None:
                 parts[device] = buffer[start : start + size].view(group.dtype)
-        return group.replicas.stage(parts, size // group.dtype.itemsize, group.dtype)
+        return group.replicas.stage(parts, size // group.dtype.itemsize, group.dtype, self._staging)

@@ -63,10 +63,11 @@ class _Lender:
                     pieces.append(_piece(array.number, transfer.link.elements(shard), held, wanted))
                 else:
                     nbytes = wanted.size * shard.dtype.itemsize
-                    download = Download(shard, device, held, wanted, nbytes, is_offloaded)
-                    downloads.append((array.number, download))
-        self._downloader.start([download for _, download in downloads])
-        landed = (Piece(n, d.wanted.start, self._downloader.land(d)) for n, d in downloads)
+                    downloads.append(
+                        Download(shard, device, held, wanted, nbytes, is_offloaded, array.number)
+                    )
+        copies = zip(downloads, self._downloader.fetch(downloads), strict=True)
+        landed = (Piece(download.array, download.wanted.start, copy) for download, copy in copies)
         return [*pieces, *landed]
 
 

@@ -34,6 +34,8 @@ class Reader:
         self._source = source
         self._reads = _engine.Reads(monitor)
         self.limit = limit
+        # Whether XLA's staging pool takes half of the engine's part of the limit.
+        self._shares_with_pool = False
 
     def read(self, wanted: Sequence[Wanted]) -> None:
         """Sets the result of each."""
@@ -44,18 +46,20 @@ class Reader:
         # The buffers of these arrays become the results, so they count against no limit.
         on_host = WholeArrays(direct, nbytes=0)
         if staged:
-            placements = {array.placement for array in staged if array.placement}
-            platforms.warn_if_remote(d for placement in placements for d in placement.local)
-            budget = Budget.of(self.limit)
+            one_of_each = {array.placement: array for array in staged}.values()
+            devices = {device for array in one_of_each for device in array.devices}
+            platforms.warn_if_remote(devices)
+            budget = Budget.of(self.limit, devices)
             first = [on_host] if direct else []
             self.stream([*first, *self._waves(staged, budget)], budget)
             return
-        self._read(on_host.begin(), 0)
+        self._read(on_host.begin(_engine.allocate), 0)
         needs_jax = any(array.on_host is None for array in direct)
         with transfer.explicit() if needs_jax else contextlib.nullcontext():
             on_host.send()
 
     def stream(self, waves: Iterable[Wave], budget: Budget) -> None:
+        self._shares_with_pool = budget.staging is not None
         with transfer.explicit():
             stream.run(waves, budget, self._read, self._reads.cancel)
 
@@ -65,22 +69,29 @@ class Reader:
     def _read(self, requests: Sequence[ReadRequest], wave_bytes: int) -> None:
         # The engine has half of the limit, or what is left beside a wave that needs more.
         limit = self.limit and max(1, self.limit - max(self.limit // 2, wave_bytes))
+        if limit and self._shares_with_pool:
+            limit = max(1, limit // 2)
         self._source.read(requests, limit, self._reads)
 
     def _waves(self, arrays: list[Wanted], budget: Budget) -> Iterator[Wave]:
         small: list[Wanted] = []
         filled = 0
+        staged = 0
         most = budget.wave_bytes
+        most_staged = budget.staging or 0
         for array in arrays:
             nbytes = array.nbytes
-            if nbytes > most and isinstance(array.origin, int):
+            weight = array.staged_bytes(budget.staging)
+            if (nbytes > most or weight > most_staged) and isinstance(array.origin, int):
                 yield from waves_of(array, self.edges(array), budget)
                 continue
-            if small and filled + nbytes > most:
-                yield WholeArrays(small, filled)
+            if small and (filled + nbytes > most or staged + weight > most_staged):
+                yield WholeArrays(small, filled, staged)
                 small = []
                 filled = 0
+                staged = 0
             small.append(array)
             filled += nbytes
+            staged += weight
         if small:
-            yield WholeArrays(small, filled)
+            yield WholeArrays(small, filled, staged)

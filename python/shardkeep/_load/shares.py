@@ -13,8 +13,8 @@ from shardkeep._devices.boxes import Box, windows
 
 # Windows are much finer than a replica's part of a wave, so that the parts come out even.
 _WINDOWS_IN_A_PART = 16
-# A replica may send this much at a time however many there are, so that a stored tile fits.
-_SMALLEST_ROUND = 2 << 20
+# The largest tile of Shardkeep's format. Parts differ by up to one.
+_TILE = 1 << 20
 
 
 class Form(NamedTuple):
@@ -65,9 +65,13 @@ class WavePlan(NamedTuple):
 
 
 def plan_waves(forms: Sequence[Form], replicas: int, wave_bytes: int) -> list[WavePlan]:
-    """Lays one shard of each array end to end, and gives each replica equal stretches of that."""
+    """Lays one shard of each array end to end, and gives each replica equal stretches of that.
+
+    A wave has at least a tile for each replica, since one that has nothing sends as many zeros.
+    """
+    stretch = max(_TILE, -(-wave_bytes // replicas))
     total = sum(math.prod(form.shard) * form.item_size for form in forms)
-    count = -(-total // wave_bytes) * replicas
+    count = -(-total // (stretch * replicas)) * replicas
     window_bytes = total // count // _WINDOWS_IN_A_PART
     done = 0
     waves: dict[int, dict[int, Part]] = {}
@@ -77,7 +81,7 @@ def plan_waves(forms: Sequence[Form], replicas: int, wave_bytes: int) -> list[Wa
             wave, replica = divmod((done + nbytes // 2) * count // total, replicas)
             waves.setdefault(wave, {}).setdefault(replica, Part()).add(array, box, item_size)
             done += nbytes
-    most = max(_SMALLEST_ROUND, wave_bytes // replicas * 9 // 8)
+    most = stretch + max(_TILE, stretch // 8)
     return [_plan_rounds(parts, forms, most) for parts in waves.values()]
 
 

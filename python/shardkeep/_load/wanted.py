@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkeep import _engine, _jax_private, _jax_versions
-from shardkeep._devices import platforms, transfer
+from shardkeep._devices import platforms, transfer, uploads
 from shardkeep._devices.boxes import Box
 from shardkeep._devices.placement import Placement, place
 from shardkeep._errors import MismatchError
@@ -46,6 +46,7 @@ class Wanted:
         self.shape = node.shape if shape is None else shape
         self.dtype = node.dtype if dtype is None else dtype
         self.casting = casting
+        self.is_resized = self.shape != node.shape
         # The stored array's number, or the elements themselves where the root holds them.
         self.origin: int | NDArray[Any] = (
             node.content if node.is_array else _cast(node.content, self.dtype, casting)
@@ -93,11 +94,25 @@ class Wanted:
         """Whether host memory is only a stop on the way to an accelerator."""
         if self.placement is not None:
             return not self.placement.on_host
-        if self.on_host is not None:
-            return False
+        return self.on_host is None and not platforms.is_host(self.devices[0])
+
+    @property
+    def devices(self) -> list[Any]:
+        """Those of this process's devices that get a part of a JAX array."""
         import jax
 
-        return not platforms.is_host(jax.local_devices()[0])
+        return list(self.placement.local) if self.placement else jax.local_devices()[:1]
+
+    @property
+    def needs_new_memory(self) -> bool:
+        """A read leaves padding as it finds it, and a result in host memory may keep its buffer."""
+        return self.is_resized or self.is_offloaded
+
+    def staged_bytes(self, window: int | None) -> int:
+        """What the copies to all of its devices take of the staging `window`."""
+        if self.is_offloaded:
+            return 0
+        return len(self.local_shards) * uploads.staged_bytes(self.shard_bytes, window)
 
     @property
     def is_offloaded(self) -> bool:

@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkeep import _engine
-from shardkeep._devices import transfer
+from shardkeep._devices import transfer, uploads
 from shardkeep._devices.boxes import Box, windows
-from shardkeep._load.stream import Budget, Wave
+from shardkeep._load.stream import Allocate, Budget, Wave
 from shardkeep._load.wanted import Buffers, Wanted
 from shardkeep._records import ReadRequest
 from shardkeep._tree import dtypes
@@ -29,13 +28,15 @@ Edges = Sequence[Sequence[int]]
 
 
 class WholeArrays(Wave):
-    def __init__(self, arrays: list[Wanted], nbytes: int) -> None:
+    def __init__(self, arrays: list[Wanted], nbytes: int, staged_bytes: int = 0) -> None:
         self._arrays = arrays
         self.nbytes = nbytes
+        self.staged_bytes = staged_bytes
+        self.needs_new_memory = not nbytes or any(array.needs_new_memory for array in arrays)
         self._buffers: list[Buffers] = []
 
-    def begin(self) -> list[ReadRequest]:
-        self._buffers = allocate_shards(self._arrays)
+    def begin(self, allocate: Allocate) -> list[ReadRequest]:
+        self._buffers = allocate_shards(self._arrays, allocate)
         requests = []
         for array, buffers in zip(self._arrays, self._buffers, strict=True):
             if not isinstance(array.origin, int):
@@ -63,17 +64,24 @@ class WholeArrays(Wave):
 class _Regions(Wave):
     """A region of each of some shards of one array, by shard number."""
 
-    def __init__(self, array: Wanted, boxes: dict[int, Box]) -> None:
+    def __init__(self, array: Wanted, boxes: dict[int, Box], budget: Budget) -> None:
         self._array = array
         self._boxes = boxes
         self.nbytes = sum(box.size for box in boxes.values()) * array.dtype.itemsize
+        self.needs_new_memory = array.needs_new_memory
+        self._staging = None if array.is_offloaded else budget.staging
+        self.staged_bytes = sum(
+            uploads.staged_bytes(boxes[number].size * array.dtype.itemsize, self._staging)
+            for number in array.local_shards.values()
+            if number in boxes
+        )
         self._buffers: dict[int, NDArray[Any]] = {}
         # Whether the array is whole after this wave.
         self.is_last = False
 
-    def begin(self) -> list[ReadRequest]:
+    def begin(self, allocate: Allocate) -> list[ReadRequest]:
         dtype = self._array.dtype
-        memory = _engine.allocate([box.size * dtype.itemsize for box in self._boxes.values()])
+        memory = allocate([box.size * dtype.itemsize for box in self._boxes.values()])
         for (number, box), raw in zip(self._boxes.items(), memory, strict=True):
             self._buffers[number] = np.ndarray(box.shape, dtype, raw)
         return [self._array.request(box.start, self._buffers[n]) for n, box in self._boxes.items()]
@@ -83,9 +91,10 @@ class _Regions(Wave):
         array = self._array
         buffers, self._buffers = self._buffers, {}
         numbers = {device: n for device, n in array.local_shards.items() if n in buffers}
-        pieces = transfer.link.put(
+        pieces = uploads.put(
             [buffers[number].view(dtype) for number in numbers.values()],
             [device and transfer.on_one_device(array.sharding, device) for device in numbers],
+            self._staging,
         )
         return dict(zip(numbers, pieces, strict=True))
 
@@ -132,9 +141,10 @@ def waves_of(array: Wanted, edges: Edges, budget: Budget) -> list[Wave]:
         for window in windows(Box.around(list(array.boxes.values())), edges, size):
             cuts = {number: box.intersect(window) for number, box in array.boxes.items()}
             if boxes := {number: box for number, box in cuts.items() if box.size}:
-                waves.append(_Window(array, boxes))
+                waves.append(_Window(array, boxes, budget))
     else:
-        waves = [_WholeShards(array, boxes) for boxes in _runs_of_shards(array, edges, budget)]
+        runs = _runs_of_shards(array, edges, budget)
+        waves = [_WholeShards(array, boxes, budget) for boxes in runs]
     waves[-1].is_last = True
     return list(waves)
 
@@ -185,8 +195,8 @@ def _tiled_form(shape: tuple[int, ...], grid: tuple[int, ...]) -> tuple[list[int
     return split, [*range(0, len(split), 2), *range(1, len(split), 2)]
 
 
-def allocate_shards(arrays: Sequence[Wanted]) -> list[Buffers]:
-    """For each array, a zeroed buffer for each of its boxes."""
+def allocate_shards(arrays: Sequence[Wanted], allocate: Allocate) -> list[Buffers]:
+    """For each array, a buffer for each of its boxes."""
     sizes: list[int] = []
     counts = []
     for array in arrays:
@@ -195,7 +205,7 @@ def allocate_shards(arrays: Sequence[Wanted]) -> list[Buffers]:
         is_shared = shards > 1 and size < _SMALL_SHARD and size % _ALIGNMENT == 0
         counts.append(1 if is_shared else shards)
         sizes += [shards * size] if is_shared else [size] * shards
-    memory = iter(_engine.allocate(sizes))
+    memory = iter(allocate(sizes))
     buffers = list[Buffers]()
     for array, count in zip(arrays, counts, strict=True):
         boxes = list(array.boxes.values())

@@ -87,6 +87,7 @@ def save_async(
     metadata: Mapping[Any, Any] | None = None,
     compression: Literal["auto", "float", "none"] = "auto",
     base: Path | None = None,
+    snapshot: Literal["host", "device"] = "host",
     memory_limit: int | None = None,
     timeout: float | None = 600,
     processes: Collection[int] | None = None,
@@ -107,6 +108,8 @@ def save_async(
         compression: "auto" compresses only where that makes the save faster, "float" compresses as
             much as it can, and "none" stores raw bytes. All are lossless.
         base: An earlier checkpoint whose unchanged data is shared, not written again.
+        snapshot: Where the arrays of accelerators are copied before this returns. With "device",
+            those that fit stay on their devices, and go to the host in the background.
         memory_limit: Bytes of working memory beyond the arrays themselves. If copies of the arrays
             need more, this call waits until enough of them are written.
         timeout: Seconds to wait for another process that makes no progress.
@@ -134,6 +137,7 @@ def save_async(
         metadata=metadata,
         compression=compression,
         base=base,
+        snapshot=snapshot,
         memory_limit=memory_limit,
         timeout=timeout,
         processes=processes,

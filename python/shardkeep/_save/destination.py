@@ -27,11 +27,14 @@ class CommonOptions(_arguments.Keywords):
     processes: Collection[int] | None = None
     storage_options: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
     progress: bool = False
+    # As for `save_async`.
+    snapshot: str = "host"
     # Seconds for which the caller was held up before this save could begin.
     waited: float = 0.0
 
     def checked(self) -> Self:
         _arguments.seconds(self.timeout)
+        _arguments.choice("snapshot", self.snapshot, "host", "device")
         limit = _arguments.byte_limit(self.memory_limit)
         processes = checked_ranks(self.processes)
         return dataclasses.replace(self, memory_limit=limit, processes=processes)

@@ -11,7 +11,8 @@ from shardkeep._distributed.group import ProcessGroup
 from shardkeep._save import pending, stall
 from shardkeep._save.destination import Destination
 from shardkeep._save.job import Job
-from shardkeep._save.snapshot import UNLIMITED, Snapshot
+from shardkeep._save.snapshot import Snapshot
+from shardkeep._save.staging import UNLIMITED
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +88,7 @@ class SaveJob(Job[SaveReport]):
         destination.options = options.checked()
         destination.plan(self._snapshot)
         self._is_planned = True
+        self._snapshot.on_failure(self.operation.fail)
         self._earlier = pending.saves_to(*destination.folders_needed())
         for folder in destination.folders_written():
             pending.register(folder, self.future, self.fed)
@@ -96,8 +98,11 @@ class SaveJob(Job[SaveReport]):
 
     def feed(self, *, background: bool, is_working: bool) -> None:
         # With no thread to write them, waiting for copies to be written would never end.
-        staging = self._destination.options.half_limit if is_working else UNLIMITED
-        self._snapshot.take(staging=staging, background=background and is_working)
+        options = self._destination.options
+        staging = options.half_limit if is_working else UNLIMITED
+        background = background and is_working
+        on_device = background and options.snapshot == "device"
+        self._snapshot.take(staging=staging, background=background, on_device=on_device)
         self._destination.after_snapshot()
         self._snapshot_seconds = self._stopwatch.stall()
 

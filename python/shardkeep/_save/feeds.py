@@ -1,8 +1,9 @@
 """Hands each piece of a snapshot to all the saves that it is for."""
 
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
 
-from shardkeep import _engine
+from shardkeep import _engine, _threads
 
 
 class Feeds:
@@ -10,6 +11,10 @@ class Feeds:
 
     def __init__(self) -> None:
         self.saves: list[_engine.Feed] = []
+        # Pushes the pieces that the caller need not wait for, if there are any.
+        self.rest: Callable[[], None] | None = None
+        # Each fails one of the saves, if `rest` raises.
+        self.on_failure: list[Callable[[BaseException], None]] = []
 
     @property
     def plan(self) -> _engine.Feed:
@@ -30,5 +35,23 @@ class Feeds:
         return max(save.held_bytes() for save in self.saves)
 
     def end(self) -> None:
-        for save in self.saves:
-            save.end()
+        """Says that all pieces have come, once another thread has pushed the `rest`."""
+        if self.rest is None:
+            for save in self.saves:
+                save.end()
+        elif not _threads.try_start(self._push_rest, "shardkeep-copy"):
+            self._push_rest()
+
+    def _push_rest(self) -> None:
+        rest = self.rest
+        self.rest = None
+        assert rest is not None
+        try:
+            rest()
+        except BaseException as error:
+            # The error can live long, and must not keep memory on the devices.
+            traceback.clear_frames(error.__traceback__)
+            for fail in self.on_failure:
+                fail(error)
+        else:
+            self.end()

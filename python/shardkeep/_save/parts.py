@@ -2,18 +2,16 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from shardkeep import _engine
 from shardkeep._devices import platforms, transfer
 from shardkeep._devices.boxes import Box, windows
-from shardkeep._devices.downloads import Download
+from shardkeep._devices.downloads import LARGEST_CUT, Download
 from shardkeep._save.contents import DeviceArray
 
-# A cut is a region that is sliced out of a shard on its device. It takes device memory until it
-# has reached the host, so none is larger than this.
-LARGEST_CUT = 128 << 20
 # A cut needs a compilation, which is not worth it to save or to balance a tenth of the bytes.
 _TOLERANCE = 1.1
 
@@ -35,16 +33,16 @@ class _Part:
 
 def plan_downloads(
     save: _engine.Feed, arrays: list[DeviceArray], largest: int
-) -> collections.deque[tuple[int, Download]]:
-    """Each copy with its array's number, in the tree's order. Few exceed `largest` bytes."""
+) -> collections.deque[Download]:
+    """The copies, in the tree's order. Few exceed `largest` bytes."""
     needed = [part for array in arrays for part in _needed_parts(save, array)]
     devices = {device for placement in {a.placement for a in arrays} for device in placement.local}
     fair_share = sum(part.nbytes for part in needed) // max(1, len(devices))
     parts = [piece for part in needed for piece in _divide(save, part, largest, fair_share)]
     _deal(parts)
-    downloads: collections.deque[tuple[int, Download]] = collections.deque()
+    downloads: collections.deque[Download] = collections.deque()
     array = None
-    for part in parts:
+    for part in _taking_turns(parts):
         if part.array is not array:
             array = part.array
             shards = transfer.link.shards(array.array, array.placement)
@@ -52,8 +50,9 @@ def plan_downloads(
             is_offloaded = platforms.is_in_host_memory(array.array.sharding)
         source = by_device[part.device]
         held = array.boxes[part.shard]
-        download = Download(source, part.device, held, part.box, part.nbytes, is_offloaded)
-        downloads.append((array.number, download))
+        downloads.append(
+            Download(source, part.device, held, part.box, part.nbytes, is_offloaded, array.number)
+        )
     return downloads
 
 
@@ -92,3 +91,13 @@ def _deal(parts: list[_Part]) -> None:
     for part in sorted(parts, key=lambda part: (len(part.holders), -part.nbytes)):
         part.device = min(part.holders, key=loads.__getitem__)
         loads[part.device] += part.nbytes
+
+
+def _taking_turns(parts: list[_Part]) -> Iterator[_Part]:
+    """Within each array the devices take turns, or else one would copy while the others wait."""
+    for _, group in itertools.groupby(parts, lambda part: part.array.number):
+        by_device: dict[Any, list[_Part]] = {}
+        for part in group:
+            by_device.setdefault(part.device, []).append(part)
+        for turn in itertools.zip_longest(*by_device.values()):
+            yield from filter(None, turn)

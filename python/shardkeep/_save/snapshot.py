@@ -1,29 +1,22 @@
 """Hands a tree's elements to a running save, in a form that the caller can no longer change."""
 
-import collections
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
 from shardkeep import _engine
-from shardkeep._devices import host_memory, platforms, transfer
-from shardkeep._devices.downloads import Download, Downloader
+from shardkeep._devices import host_memory, transfer
 from shardkeep._records import Piece
 from shardkeep._save import stall
 from shardkeep._save.contents import Contents, DeviceArray
+from shardkeep._save.device_copies import DeviceCopies
 from shardkeep._save.feeds import Feeds
-from shardkeep._save.parts import LARGEST_CUT, plan_downloads
-from shardkeep._save.staging import Staging
+from shardkeep._save.staging import DEFAULT_LIMIT, UNLIMITED
 
-# The `staging` of a save that has no thread, and so writes nothing until it has been fed.
-UNLIMITED = 1 << 60
-# Without a `memory_limit`: for copies of NumPy arrays, and the least that a blocking save stages.
-_DEFAULT_STAGING = 128 << 20
-# Pieces go to the engine in lists of about this many bytes, or this many pieces. With longer
-# lists, the objects of small shards would live long enough to wake the garbage collector.
-_PUSH_BYTES = 1 << 20
+# Views go to the engine in lists of about this many. With longer lists, the objects of small shards
+# would live long enough to wake the garbage collector.
 _PUSH_COUNT = 128
 
 
@@ -47,12 +40,16 @@ class Snapshot:
         self.contents = contents
         self._feeds.saves.append(save)
 
-    def take(self, *, staging: int | None, background: bool) -> None:
+    def on_failure(self, fail: Callable[[BaseException], None]) -> None:
+        """Has `fail` called if the snapshot fails after `take` has returned."""
+        self._feeds.on_failure.append(fail)
+
+    def take(self, *, staging: int | None, background: bool, on_device: bool) -> None:
         """Feeds all the saves, as `feed` describes. Calling it again does nothing."""
         contents = self.contents
         self.release()
         if contents is not None:
-            feed(self._feeds, contents, staging=staging, background=background)
+            feed(self._feeds, contents, staging=staging, background=background, on_device=on_device)
             self._feeds.end()
 
     def release(self) -> None:
@@ -61,11 +58,15 @@ class Snapshot:
         self.contents = None
 
 
-def feed(save: Feeds, contents: Contents, *, staging: int | None, background: bool) -> None:
+def feed(
+    save: Feeds, contents: Contents, *, staging: int | None, background: bool, on_device: bool
+) -> None:
     """Returns once the save has, or is done with, all that it needs of `contents`.
 
     Copies take at most `staging` bytes. For a `background` save without that limit, accelerators'
     arrays are copied as far as the host has memory: the caller wants to avoid waiting for storage.
+    With `on_device` they are copied on their devices as far as those have memory, and the save gets
+    these copies later.
     """
     to_copy, to_lend = _divide_numpy(contents.host_arrays, staging, background)
     if not contents.device_arrays:
@@ -75,22 +76,29 @@ def feed(save: Feeds, contents: Contents, *, staging: int | None, background: bo
     if limit is not None and limit != UNLIMITED:
         limit -= sum(array.nbytes for _, array in to_copy)
     remote = [array for array in contents.device_arrays if not array.placement.on_host]
+    on_host = [array for array in contents.device_arrays if array.placement.on_host]
     with transfer.explicit():
-        if remote:
-            copies = _DeviceCopies(save, remote, limit, background)
-            try:
+        if not remote:
+            _feed_numpy(save, to_copy, to_lend, background)
+            _feed_views(save, on_host)
+            return
+        copies = DeviceCopies(save, remote, limit, background)
+        try:
+            if not on_device:
                 # They travel while the NumPy arrays are dealt with.
                 copies.start_more()
-                _feed_numpy(save, to_copy, to_lend, background)
-                if _wait_until_computed(save, remote):
-                    copies.finish()
-            finally:
-                copies.close()
-        else:
             _feed_numpy(save, to_copy, to_lend, background)
-        on_host = [array for array in contents.device_arrays if array.placement.on_host]
-        if _wait_until_computed(save, on_host):
-            _feed_views(save, on_host)
+            if not _wait_until_computed(save, remote):
+                return
+            if on_device:
+                copies.clone()
+            if copies.finish():
+                _feed_views(save, on_host)
+                if copies.has_clones:
+                    save.rest = copies.finish_cloned
+        finally:
+            if save.rest is None:
+                copies.close()
 
 
 def _wait_until_computed(save: Feeds, arrays: list[DeviceArray]) -> bool:
@@ -109,7 +117,7 @@ def _divide_numpy(
     """The arrays to copy, and those to lend. If the caller waits for the save, all are lent."""
     if not (background and arrays):
         return [], arrays
-    room = min(_DEFAULT_STAGING, host_memory.free_bytes() // 4) if staging is None else staging
+    room = min(DEFAULT_LIMIT, host_memory.free_bytes() // 4) if staging is None else staging
     to_copy: _HostArrays = []
     to_lend: _HostArrays = []
     for number, array in sorted(arrays, key=lambda pair: pair[1].nbytes):
@@ -127,6 +135,8 @@ def _feed_numpy(save: Feeds, to_copy: _HostArrays, to_lend: _HostArrays, backgro
 
 def _feed_views(save: Feeds, arrays: list[DeviceArray]) -> None:
     """A view of a CPU buffer is a snapshot: JAX neither changes nor frees a buffer that has one."""
+    if not _wait_until_computed(save, arrays):
+        return
     link = transfer.link
     # Plain tuples take a fifth of the time of `Piece`s.
     pieces: list[tuple[int, Sequence[int], object]] = []
@@ -144,93 +154,3 @@ def _feed_views(save: Feeds, arrays: list[DeviceArray]) -> None:
                 return
             pieces.clear()
     save.push(pieces, charged=False)
-
-
-class _DeviceCopies:
-    """Takes the arrays of accelerators to a save, with as many copies under way as fit."""
-
-    def __init__(
-        self, save: Feeds, arrays: list[DeviceArray], limit: int | None, background: bool
-    ) -> None:
-        platforms.warn_if_remote(d for p in {a.placement for a in arrays} for d in p.local)
-        self._save = save
-        self._downloader = Downloader()
-        self._staging = Staging(save, warns=background)
-        largest = self._staging.largest_piece
-        # Under a limit, one piece travels while another is written.
-        self._waiting = plan_downloads(
-            save.plan, arrays, largest if limit is None else min(largest, limit // 2)
-        )
-        if limit is None and not background:
-            sizes = (download.nbytes for _, download in self._waiting)
-            limit = max(_DEFAULT_STAGING, 3 * max(sizes, default=0))
-        self._limit = limit
-        self._started: collections.deque[tuple[int, Download]] = collections.deque()
-        self._travelling = 0
-        # By device, the bytes of the cuts that have not landed.
-        self._cut_bytes: collections.Counter[Any] = collections.Counter()
-        self._cuts: set[Download] = set()
-
-    def start_more(self) -> None:
-        """Starts, in one batch, as many of the next copies as fit."""
-        batch = []
-        room = self._room() if self._waiting else 0
-        while self._waiting and (download := self._waiting[0][1]).nbytes <= room:
-            if download.needs_cut:
-                if self._cut_bytes[download.device] > LARGEST_CUT:
-                    break
-                self._cut_bytes[download.device] += download.nbytes
-                self._cuts.add(download)
-            room -= download.nbytes
-            self._travelling += download.nbytes
-            self._started.append(self._waiting.popleft())
-            batch.append(download)
-        self._staging.note(self._travelling)
-        self._downloader.start(batch)
-        pinned = sum(download.nbytes for download in batch if download.pinned is not None)
-        self._staging.note(self._travelling, pinned=pinned)
-
-    def finish(self) -> None:
-        """Returns once every copy has landed, or the save has failed."""
-        while self._started or self._waiting:
-            if not self._started:
-                self._staging.wait(self._waiting[0][1].nbytes)
-            if not self._land_until(self._travelling // 2 if self._waiting else 0):
-                return
-            self.start_more()
-
-    def close(self) -> None:
-        """Lets go of the device's buffers, even if a traceback keeps this object alive."""
-        self._waiting.clear()
-        self._started.clear()
-        self._cuts.clear()
-        self._staging.note(0)
-
-    def _room(self) -> int:
-        if self._limit == UNLIMITED:
-            return UNLIMITED
-        size = self._waiting[0][1].nbytes
-        room = self._staging.room(self._travelling, size)
-        if self._limit is None:
-            return room
-        taken = self._travelling + self._save.held_bytes()
-        return min(room, self._limit - taken if taken else max(self._limit, size))
-
-    def _land_until(self, travelling: int) -> bool:
-        """Pushes copies as they land, and returns whether the save is still running."""
-        pieces = []
-        nbytes = 0
-        while self._travelling > travelling:
-            number, download = self._started.popleft()
-            pieces.append(Piece(number, download.wanted.start, self._downloader.land(download)))
-            nbytes += download.nbytes
-            self._travelling -= download.nbytes
-            if download in self._cuts:
-                self._cuts.remove(download)
-                self._cut_bytes[download.device] -= download.nbytes
-            if nbytes >= _PUSH_BYTES or len(pieces) >= _PUSH_COUNT:
-                if not self._save.push(pieces, charged=True):
-                    return False
-                pieces = []
-                nbytes = 0
-        return self._save.push(pieces, charged=True)

@@ -77,6 +77,8 @@ class Checkpointer:
         metadata: Plain values to save with each step that is given none of its own.
         compression: "auto" compresses as far as saves time, and "float" as far as it can.
         base: An earlier checkpoint whose unchanged data the steps share.
+        snapshot: With "device", a save copies what fits on the accelerators, and not to the host,
+            before it returns.
         memory_limit: Bytes of working memory beyond the arrays themselves, for saves and loads.
         timeout: Seconds to wait for another process that makes no progress.
         processes: The indices of the processes that share this run. By default, all.
@@ -119,6 +121,7 @@ class Checkpointer:
         metadata: Mapping[Any, Any] | None = None,
         compression: Literal["auto", "float", "none"] = "auto",
         base: Path | None = None,
+        snapshot: Literal["host", "device"] = "host",
         memory_limit: int | None = None,
         timeout: float | None = 600,
         processes: Collection[int] | None = None,

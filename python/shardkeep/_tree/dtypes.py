@@ -53,3 +53,14 @@ def carrier(dtype: DType) -> DType:
     """
     is_narrow = name_of(dtype).startswith(("float8", "float16", "bfloat16"))
     return np.dtype(f"uint{8 * dtype.itemsize}") if is_narrow else dtype
+
+
+def as_integers(dtype: DType) -> DType | None:
+    """The dtype in which collectives move `dtype` unchanged, or None if there is none.
+
+    A compiler may turn a gather into a sum, which changes negative zeros and denormals. Devices
+    pack elements of less than a byte, and have no integers as wide as every complex number.
+    """
+    if not fills_bytes(dtype) or dtype.kind == "c":
+        return None
+    return np.dtype(f"uint{8 * dtype.itemsize}") if is_float(dtype) else dtype

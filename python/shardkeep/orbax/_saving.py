@@ -34,6 +34,8 @@ class BuiltinHandler(AsyncCheckpointHandler):
     _multiprocessing_options: MultiprocessingOptions | None = None
     # Bytes of arrays that a save may hold on the host.
     _save_limit: int | None = None
+    # As for `sk.save_async`.
+    _snapshot = "host"
 
     @abc.abstractmethod
     def _contents(self, args: Any) -> Contents:
@@ -84,7 +86,9 @@ class BuiltinHandler(AsyncCheckpointHandler):
         processes = _options.processes(self._multiprocessing_options)
         futures: list[Future] = []
         for place, item in places:
-            job = job_for_items(place, item, processes=processes, part_of_save=True)
+            job = job_for_items(
+                place, item, processes=processes, part_of_save=True, snapshot=self._snapshot
+            )
             futures.append(job.run(background=background))
             if not background:
                 job.future.result()
@@ -135,6 +139,7 @@ def job_for(
         if _is_plain(handler):
             contents = handler._contents(args)
             options.setdefault("memory_limit", handler._save_limit)
+            options.setdefault("snapshot", handler._snapshot)
         else:
             contents = _users_item(handler, args, blocking=not background)
     return job_for_items(path, contents, **options)

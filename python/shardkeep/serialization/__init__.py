@@ -124,5 +124,5 @@ async def transfer_shard_to_host(shard: Any) -> NDArray[Any]:
     Returns:
         Its elements. On the CPU they are not copied.
     """
-    (elements,) = downloads.to_host([shard.data])
+    (elements,) = downloads.to_host([shard.data], pins=False)
     return elements

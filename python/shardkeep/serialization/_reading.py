@@ -205,7 +205,7 @@ class _Origin:
             raise MismatchError(f"the sharding does not fit {self._name}: {error}") from None
 
     def fill(self, requests: list[ReadRequest], limit: int | None, reads: _engine.Reads) -> None:
-        """Each request's memory is zeroed, and stays so where the array does not reach."""
+        """Each request's memory stays as it is where the array does not reach."""
         try:
             self._fill(requests, limit, reads)
         except MismatchError as error:

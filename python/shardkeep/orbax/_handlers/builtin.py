@@ -89,7 +89,7 @@ class PyTreeCheckpointHandler(BuiltinHandler):
     """Saves and restores a tree of arrays, numbers and strings.
 
     Arrays always go into zarr 3 in OCDBT, with checksums, and a restore reads any of Orbax's
-    layouts. The options that only tune Orbax's transfers have no effect.
+    layouts. The other options that only tune Orbax's transfers have no effect.
 
     Args:
         aggregate_filename: Is refused, unless it is the default.
@@ -101,6 +101,7 @@ class PyTreeCheckpointHandler(BuiltinHandler):
         multiprocessing_options: The processes that call `save` directly, if any do.
         type_handler_registry: Is refused, as is `handler_impl`.
         pytree_metadata_options: Is refused if it asks for rich types.
+        copy_device_arrays_for_async_transfer: As `snapshot="device"` for `sk.save_async`.
     """
 
     _orbax_module = "pytree_checkpoint_handler"
@@ -135,6 +136,7 @@ class PyTreeCheckpointHandler(BuiltinHandler):
             save_device_host_concurrent_gb = getattr(
                 memory_limit_options, "max_transfer_concurrent_gb", None
             )
+        self._snapshot = "device" if copy_device_arrays_for_async_transfer else "host"
         self._save_limit = _limit(save_device_host_concurrent_gb)
         self._restore_limit = _limit(restore_concurrent_gb)
         self._use_ocdbt = use_ocdbt

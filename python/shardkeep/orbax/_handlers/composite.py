@@ -162,14 +162,17 @@ class CompositeCheckpointHandler(BuiltinHandler):
         if not isinstance(args, Composite) or not args:
             raise MismatchError("a save of named items needs a Composite with at least one")
         items = {}
-        limits = []
+        builtin = []
         for name in sorted(args):
             handler = self.handler_for(name, args[name])
             if args[name] is None:
                 raise MismatchError(f"the item {name!r} needs CheckpointArgs to be saved")
             items[name] = _saving.item_of(handler, args[name])
-            limits.append(handler._save_limit if isinstance(handler, BuiltinHandler) else None)
-        self._save_limit = min(filter(None, limits), default=None)
+            if isinstance(handler, BuiltinHandler):
+                builtin.append(handler)
+        self._save_limit = min(filter(None, (each._save_limit for each in builtin)), default=None)
+        # The items share one snapshot.
+        self._snapshot = "device" if any(each._snapshot == "device" for each in builtin) else "host"
         return items
 
     def restore(self, directory: PathLike, args: Composite | None = None) -> Composite:

@@ -152,4 +152,7 @@ def job_options(context: Context) -> dict[str, Any]:
     """The options of the save job that `context` stands for."""
     shared = storage(context.multiprocessing.v0(), context.file.v0(), context.asynchronous.v0())
     limits = [context.memory.write_concurrent_bytes, context.memory.transfer_concurrent_bytes]
-    return shared | {"memory_limit": min(filter(None, limits), default=None)}
+    return shared | {
+        "memory_limit": min(filter(None, limits), default=None),
+        "snapshot": "device" if context.memory.copy_device_arrays_for_async_transfer else "host",
+    }

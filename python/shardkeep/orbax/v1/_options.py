@@ -195,7 +195,7 @@ class DeletionOptions(Group):
 
 @dataclass(kw_only=True)
 class MemoryOptions(Group):
-    """Limits in bytes on the working memory of saves and loads."""
+    """Limits in bytes on the working memory of saves and loads, and where a save copies first."""
 
     write_concurrent_bytes: int | None = None
     read_concurrent_bytes: int | None = None
