@@ -51,21 +51,22 @@ class Plain:
 
 
 class Shardkeep:
-    def __init__(self, compression):
+    def __init__(self, compression, connections=None):
         self._compression = compression
+        self._options = {"max_connections": connections} if connections else None
 
     def save(self, path, array):
-        sk.save(path, array, compression=self._compression)
+        sk.save(path, array, compression=self._compression, storage_options=self._options)
 
     def load(self, path, like):
-        return sk.load(path)
+        return sk.load(path, storage_options=self._options)
 
 
 class OntoDevices(Shardkeep):
     def load(self, path, like):
         sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
         like = jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
-        return sk.load(path, like).block_until_ready()
+        return sk.load(path, like, storage_options=self._options).block_until_ready()
 
 
 class TensorStore:
@@ -102,9 +103,11 @@ CONTENDERS = {
     "shardkeep, uncompressed": Shardkeep("none"),
     "shardkeep, uncompressed, onto devices": OntoDevices("none"),
     "shardkeep": Shardkeep("auto"),
-    # Its default, and then as many as Shardkeep's loads open on two cores.
+    # TensorStore's default, and then one for each of its chunks.
     "tensorstore, 32 connections": TensorStore(32),
-    "tensorstore, 66 connections": TensorStore(66),
+    "shardkeep, uncompressed, 32 connections": Shardkeep("none", 32),
+    "tensorstore, 64 connections": TensorStore(64),
+    "shardkeep, uncompressed, 64 connections": Shardkeep("none", 64),
 }
 
 

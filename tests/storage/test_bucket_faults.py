@@ -46,7 +46,7 @@ def is_part(request):
 
 
 def is_pack_read(request):
-    return request.path.endswith(".pack") and not request.headers["range"].startswith("bytes=0-")
+    return request.method == "GET" and request.path.endswith(".pack")
 
 
 def first_of_each(rule):

@@ -196,6 +196,7 @@ def test_an_endpoint_that_refuses_connections_is_named():
         ("s3://bucket/a", {"profile": "absent"}, 'profile "absent" does not exist'),
         ("s3://bucket/a", {"unsigned_payload": "hunter2"}, "unusable"),
         ("s3://bucket/a", {"retry_timeout": -1}, "must be seconds"),
+        ("s3://bucket/a", {"max_connections": 0}, "must be a positive integer"),
         ("gs://bucket/a", {"service_account_key": '"hunter2"'}, "unusable"),
         ("gs://bucket/a", {"service_account": '{"private_key": "hunter2"}'}, "unusable"),
         ("az://bucket/a", {"account_key": "hunter2!"}, "unusable"),

@@ -76,17 +76,17 @@ class GcsMock(Server):
                 return Reply(204)
             return self._get(found, request.headers.get("range"))
 
-    def _store(self, key, data):
+    def store(self, key, data):
         self.objects[key] = _Object(bytes(data), next(self._generations), _etag(data), time.time())
         return self.objects[key].headers
 
     def _put(self, key, request):
         if "x-goog-copy-source" not in request.headers:
-            return Reply(headers=self._store(key, request.body))
+            return Reply(headers=self.store(key, request.body))
         source = self.objects.get(unquote(request.headers["x-goog-copy-source"]).partition("/")[2])
         if source is None:
             return refusal(404, "NoSuchKey")
-        return _xml("CopyObjectResult", f"<ETag>{self._store(key, source.data)['etag']}</ETag>")
+        return _xml("CopyObjectResult", f"<ETag>{self.store(key, source.data)['etag']}</ETag>")
 
     def _get(self, found, span):
         if span is None:
@@ -121,7 +121,7 @@ class GcsMock(Server):
         if any(len(piece) < _SMALLEST_PART for piece in pieces[:-1]):
             return refusal(400, "EntityTooSmall")
         del self.uploads[upload]
-        etag = self._store(key, b"".join(pieces))["etag"]
+        etag = self.store(key, b"".join(pieces))["etag"]
         return _xml("CompleteMultipartUploadResult", f"<ETag>{etag}</ETag>")
 
     def _list(self, query):

@@ -9,6 +9,7 @@ import ssl
 import struct
 import threading
 import time
+from collections.abc import Callable
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 _PIECE = 256 << 10
@@ -41,6 +42,8 @@ class Reply:
     headers: dict = dataclasses.field(default_factory=dict)
     # "cut" or "stall": what happens halfway through the body.
     mishap: str | None = None
+    # Cuts the body into what is sent at a time, in place of the server's rate.
+    pieces: Callable | None = None
 
 
 def refusal(status, code, detail="", **headers):
@@ -52,7 +55,7 @@ def refusal(status, code, detail="", **headers):
 class Server(http.server.ThreadingHTTPServer):
     """Subclasses define `answer`, which returns a `Reply`, or None to reset the connection."""
 
-    request_queue_size = 256
+    request_queue_size = 1024
     # Bytes a second, for each connection.
     rate = None
 
@@ -117,7 +120,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
-            for piece in self._paced(reply.body[: len(reply.body) // 2 if reply.mishap else None]):
+            body = reply.body[: len(reply.body) // 2 if reply.mishap else None]
+            for piece in (reply.pieces or self._paced)(body):
                 self.wfile.write(piece)
         if reply.mishap == "stall":
             self.server.closing.wait()

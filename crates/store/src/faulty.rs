@@ -187,8 +187,8 @@ impl Store for FaultyStore {
         self.injector.run("sync_folder", "", || self.inner.sync_folder())
     }
 
-    fn set_parts_in_flight(&self, count: usize) {
-        self.inner.set_parts_in_flight(count);
+    fn set_upload_memory(&self, memory: &crate::UploadMemory) {
+        self.inner.set_upload_memory(memory);
     }
 
     fn set_part_size(&self, size: usize) {

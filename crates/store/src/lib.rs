@@ -20,7 +20,10 @@ pub use local::{Features, LocalStore, is_partial};
 pub use peer::{PeerServer, PeerStore};
 #[cfg(feature = "fuzzing")]
 pub use remote::fuzzing;
-pub use remote::{Address, AddressError, Cloud, NeedsOptions, Object, RemoteStore};
+pub use remote::{
+    Address, AddressError, Cloud, Download, NeedsOptions, Object, ObjectVersion, RemoteStore, Sink,
+    UploadMemory,
+};
 pub use sequential::SequentialWriter;
 use shardkeep_array::Buffer;
 pub use stop::Stop;
@@ -34,7 +37,8 @@ pub struct Tuning {
     pub read_size: usize,
     /// Unwanted bytes that cost less to read than another request does.
     pub read_gap: u64,
-    /// Requests that keep the storage busy. Zero for memory, where a request is CPU work.
+    /// Requests that keep the storage busy. Zero for memory, where a request is CPU work. An object
+    /// store finds out by itself how many parts and downloads do that.
     pub in_flight: usize,
     /// Bytes that an object store holds for each file that is being written, and for each request
     /// that is on its way.
@@ -160,9 +164,9 @@ pub trait Store: ListStore {
     /// Makes the appearance and removal of files so far durable.
     fn sync_folder(&self) -> io::Result<()>;
 
-    /// Lets the files that are created from now on have `count` parts on their way, together. Only
+    /// Lets the files that are created from now on share `memory` for the parts on their way. Only
     /// a store with a [`Tuning::part_size`] sends parts.
-    fn set_parts_in_flight(&self, _count: usize) {}
+    fn set_upload_memory(&self, _memory: &UploadMemory) {}
 
     /// Raises [`Tuning::part_size`] for the files that are created from now on, if there is one.
     fn set_part_size(&self, _size: usize) {}
@@ -283,6 +287,17 @@ pub trait Writer: Send + Sync {
 
     /// Adds `bytes`, which start on a page, and returns their offset in the file.
     fn append(&self, bytes: &[u8]) -> io::Result<u64>;
+
+    /// Does the work of [`finish`](Self::finish) in the background, if the storage can. That must
+    /// still be called, with the same `size`, and gives the outcome.
+    fn start_finishing(&self, _size: u64) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Whether that work is still under way.
+    fn is_finishing(&self) -> bool {
+        false
+    }
 
     /// Cuts the file to `size`, makes its contents durable, and closes it.
     fn finish(&self, size: u64) -> io::Result<()>;

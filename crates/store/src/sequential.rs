@@ -61,15 +61,23 @@ impl<S: Deref<Target: Store>> SequentialWriter<S> {
 
     /// Makes the file appear. Its contents are then durable, but not yet its name. Gives the buffer
     /// back, for the next file.
-    pub fn finish(mut self) -> io::Result<Buffer> {
+    pub fn finish(self) -> io::Result<Buffer> {
         let size = self.position;
-        self.size_hint = size;
-        self.drain()?.finish(size)?;
-        Ok(self.buffer)
+        let (file, buffer) = self.into_file()?;
+        file.finish(size).map(|()| buffer)
+    }
+
+    /// Writes the last bytes, and returns the buffer and the file. That has yet to be finished, with
+    /// the [`position`](Self::position) as its size.
+    pub fn into_file(mut self) -> io::Result<(Box<dyn Writer>, Buffer)> {
+        self.size_hint = self.position;
+        self.drain()?;
+        let file = self.file.ok_or_else(|| io::Error::other("it was never created"))?;
+        Ok((file, self.buffer))
     }
 
     /// Pads the buffer and appends it. So only the last piece of a file may be less than a buffer.
-    fn drain(&mut self) -> io::Result<&dyn Writer> {
+    fn drain(&mut self) -> io::Result<()> {
         let file = match &mut self.file {
             Some(file) => file,
             slot => slot.insert(self.store.stage(&self.name, self.size_hint, self.if_exists)?),
@@ -80,7 +88,7 @@ impl<S: Deref<Target: Store>> SequentialWriter<S> {
             file.append(&self.buffer[..padded])?;
         }
         self.filled = 0;
-        Ok(&**file)
+        Ok(())
     }
 }
 

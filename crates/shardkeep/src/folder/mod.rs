@@ -14,7 +14,7 @@ mod write;
 
 pub use inventory::{Inventory, is_commit_marker, is_native_file};
 pub(crate) use new_file::NewFile;
-pub(crate) use read::unless_pointer;
+pub(crate) use read::{LONGEST_POINTER, unless_pointer};
 pub use read::{Listing, ReadFolder};
 pub use temporary::TemporaryName;
 pub use transfer::Transfer;

@@ -16,6 +16,7 @@ use crate::{Error, Result};
 
 /// What is wrong with a file that [`is_pointer`].
 const POINTER: &str = "is a Git LFS pointer, and not the data: run `git lfs pull`";
+pub(crate) const LONGEST_POINTER: u64 = 1024;
 
 /// A folder that can be read. It need not exist, and a file's name may lead into folders.
 #[derive(Clone)]
@@ -271,7 +272,7 @@ fn is_pointer(start: &[u8]) -> bool {
 /// `why` a file is of no use, unless the true reason is that it is a pointer.
 pub(crate) fn unless_pointer(reader: &mut dyn Reader, why: String) -> String {
     let size = reader.size();
-    let is_pointer =
-        size < 1024 && reader.read(0..size, &mut Buffer::default()).is_ok_and(is_pointer);
+    let is_pointer = size < LONGEST_POINTER
+        && reader.read(0..size, &mut Buffer::default()).is_ok_and(is_pointer);
     if is_pointer { POINTER.into() } else { why }
 }

@@ -72,6 +72,10 @@ impl ChunkRead<'_, '_> {
         (needed < slabs.count() && self.output.is_wanted(region)).then_some(needed)
     }
 
+    pub fn is_needed_whole(&self) -> bool {
+        self.needed_slabs().is_none()
+    }
+
     /// How much to fetch at a time, so that little is read past the last slab that is needed.
     pub fn fetch_size(&self, most: usize) -> usize {
         self.needed_slabs().map_or(most, |count| (count.div_ceil(8) * SLAB).min(most))

@@ -5,6 +5,8 @@
 //! takes the outputs of its blocks, so no lock guards the targets. The first error stops all
 //! threads, unless this is a survey, which collects the damage and goes on.
 //!
+//! From an object store the bytes come by [`Downloads`] instead, and the threads only decode them.
+//!
 //! Runs that share a buffer pool also share one limit on their threads. Those of a later run start as
 //! those of an earlier one end, so the storage sees a single continuous read.
 
@@ -18,21 +20,22 @@ use shardkeep_store::Reader;
 use shardkeep_store::sync::Mutex;
 
 use super::catalog::{Block, Blocks, Coding, DataFile};
-use super::chunks::ChunkRead;
+use super::chunks::{ChunkRead, Unpacker};
 use super::contents::Contents;
+use super::downloads::{Downloads, request_size};
 use super::patches::PatchReader;
 use super::reading::{ReadBuffers, Reading};
 use super::reads::{Read, plan_reads};
 use super::targets::{BlockOutput, Targets};
 use super::tiles::{FetchedTile, TileDecoder};
 use crate::error::{During, Hint};
-use crate::folder::{ReadFolder, unless_pointer};
+use crate::folder::{LONGEST_POINTER, ReadFolder, unless_pointer};
 use crate::runtime::ThreadGroup;
 use crate::runtime::stream::{InMemory, Stream};
 use crate::{Error, Result};
 
 /// A thread's decoded tile and the codec's planes, or its window on a zstd stream.
-const SCRATCH: usize = 2 << 20;
+pub(super) const SCRATCH: usize = 2 << 20;
 const SMALLEST_READ: usize = 1 << 20;
 /// A smaller block is cheaper to read with its neighbours and copy.
 const SMALLEST_IN_PLACE: u64 = 128 << 10;
@@ -54,8 +57,26 @@ pub(super) struct Loader<'a> {
     pub survey: Option<Mutex<Vec<Damage>>>,
 }
 
+/// Blocks of one file, and their outputs.
+pub(super) struct Assignment<'w, 't> {
+    pub read: Read<'w>,
+    pub outputs: &'w mut [BlockOutput<'t>],
+}
+
+impl<'w, 't> Assignment<'w, 't> {
+    /// `outputs` are those of the blocks of all `reads`, in order.
+    pub fn divide(
+        reads: Vec<Read<'w>>,
+        mut outputs: &'w mut [BlockOutput<'t>],
+    ) -> impl Iterator<Item = Self> {
+        reads.into_iter().map_while(move |read| {
+            Some(Self { outputs: outputs.split_off_mut(..read.blocks.len())?, read })
+        })
+    }
+}
+
 /// The file that a thread is at.
-struct OpenFile<'a> {
+pub(super) struct OpenFile<'a> {
     file: &'a DataFile,
     reader: Box<dyn Reader>,
     patches: PatchReader<'a>,
@@ -73,61 +94,82 @@ impl<'a> Loader<'a> {
         let most = (budget.memory / (SCRATCH + SMALLEST_READ.max(tuning.part_size / 2))).max(1);
         // Each thread also decodes, so it takes twice as many to keep the requests in flight.
         let threads = (budget.threads + 2 * tuning.in_flight).min(most);
-        let read_size = (budget.memory / threads)
+        let mut read_size = (budget.memory / threads)
             .saturating_sub(SCRATCH)
             .clamp(SMALLEST_READ, tuning.read_size);
+        let is_bucket = tuning.part_size > 0;
+        if is_bucket {
+            let stored = found.blocks.iter().map(|block| block.length).fold(0, u64::saturating_add);
+            read_size = read_size.min(request_size(stored, budget.memory));
+        }
         reading.monitor.expect(self.decoded_sizes(&found.blocks));
         found.blocks.sort_unstable_by_key(|block| (block.file, block.offset));
         let reads = plan_reads(&found.blocks, read_size as u64, tuning.read_gap);
         let mut outputs = targets.divide(&found.blocks)?;
-        let mut untaken = &mut outputs[..];
-        let queue = Mutex::new(
-            reads
-                .iter()
-                .map_while(|read| Some((read, untaken.split_off_mut(..read.blocks.len())?)))
-                .peekable(),
-        );
-        let work = |group: &ThreadGroup<'_>, buffers: &mut ReadBuffers| {
+        let mut work: Vec<_> = Assignment::divide(reads, &mut outputs).collect();
+        let files = &found.files[..];
+        let group = ThreadGroup::new(reading.monitor);
+        if is_bucket {
+            let downloads = Downloads { loader: &self, files, read_size, reading };
+            let suited = work.extract_if(.., |one| downloads.suits(one, &group)).collect();
+            downloads.run(suited, budget.memory, &group);
+        }
+        if !work.is_empty() {
+            self.read_on_threads(work, files, (threads, read_size), reading, &group);
+        }
+        group.finish()?;
+        Ok(self.survey.map(Mutex::into_inner).unwrap_or_default())
+    }
+
+    /// Failures go to `group`.
+    fn read_on_threads(
+        &self,
+        work: Vec<Assignment<'_, '_>>,
+        files: &[DataFile],
+        (threads, read_size): (usize, usize),
+        reading: &Reading<'_>,
+        group: &ThreadGroup<'_>,
+    ) {
+        let count = work.len();
+        let queue = Mutex::new(work.into_iter().peekable());
+        let work = |buffers: &mut ReadBuffers| {
             let mut open = None::<OpenFile<'_>>;
-            for (read, outputs) in std::iter::from_fn(|| queue.lock().next()) {
+            for Assignment { read, outputs } in std::iter::from_fn(|| queue.lock().next()) {
                 group.check()?;
-                let file = &found.files[read.file];
+                let file = &files[read.file];
                 if open.as_ref().is_none_or(|open| !std::ptr::eq(open.file, file)) {
-                    open = self.open(&found.files, read, read_size)?;
+                    open = self.open(files, &read, read_size)?;
                 }
                 if let Some(open) = &mut open {
-                    self.read(read, outputs, open, buffers, read_size, group)?;
+                    self.read(&read, outputs, open, buffers, read_size, group)?;
                 }
                 reading.monitor.advance(self.decoded_sizes(read.blocks));
             }
             Ok(())
         };
-        let group = ThreadGroup::new(reading.monitor);
         std::thread::scope(|scope| {
-            let (group, work) = (&group, &work);
-            let leases = reading.leases(threads).take(threads.min(reads.len()));
+            let work = &work;
+            let leases = reading.leases(threads).take(threads.min(count));
             for mut lease in leases.take_while(|_| queue.lock().peek().is_some()) {
-                group.spawn(scope, "sk-read", move || work(group, lease.buffers()));
+                group.spawn(scope, "sk-read", move || work(lease.buffers()));
             }
         });
-        group.finish()?;
-        Ok(self.survey.map(Mutex::into_inner).unwrap_or_default())
     }
 
     fn decoded_size(&self, block: &Block) -> usize {
         block.region.len() * self.contents.arrays[block.array].dtype.size()
     }
 
-    fn decoded_sizes(&self, blocks: &[Block]) -> u64 {
+    pub fn decoded_sizes(&self, blocks: &[Block]) -> u64 {
         blocks.iter().fold(0, |sum, block| sum.saturating_add(self.decoded_size(block) as u64))
     }
 
-    fn open(
-        &self,
-        files: &'a [DataFile],
+    pub fn open<'f>(
+        &'f self,
+        files: &'f [DataFile],
         read: &Read<'_>,
         read_size: usize,
-    ) -> Result<Option<OpenFile<'a>>> {
+    ) -> Result<Option<OpenFile<'f>>> {
         let file = &files[read.file];
         let reader: Box<dyn Reader> = match &file.content {
             Some(bytes) => Box::new(InMemory(Arc::clone(bytes))),
@@ -140,7 +182,7 @@ impl<'a> Loader<'a> {
         Ok(Some(OpenFile { file, reader, patches }))
     }
 
-    fn read(
+    pub fn read(
         &self,
         read: &Read<'_>,
         outputs: &mut [BlockOutput<'_>],
@@ -172,7 +214,23 @@ impl<'a> Loader<'a> {
             .reader
             .read(start..end, &mut buffers.fetched)
             .during("read", self.store, &file.name)?;
-        for (at, output) in outputs[first..there].iter_mut().enumerate() {
+        let source = (file, &mut open.patches);
+        let decoders = (&mut buffers.tiles, &mut buffers.unpacker);
+        self.decode_all(blocks, &mut outputs[first..there], fetched, source, decoders, group)
+    }
+
+    /// Decodes `blocks` from the bytes of `file` that start with the first of them.
+    pub fn decode_all(
+        &self,
+        blocks: &[Block],
+        outputs: &mut [BlockOutput<'_>],
+        fetched: &[u8],
+        (file, patches): (&DataFile, &mut PatchReader<'_>),
+        (tiles, unpacker): (&mut TileDecoder, &mut Unpacker),
+        group: &ThreadGroup<'_>,
+    ) -> Result<()> {
+        let start = blocks[0].offset;
+        for (at, output) in outputs.iter_mut().enumerate() {
             let block = output.block();
             let range = block.range();
             let bytes = &fetched[(range.start - start) as usize..(range.end - start) as usize];
@@ -181,11 +239,11 @@ impl<'a> Loader<'a> {
                 Coding::Fill => output.fill(stored)?,
                 Coding::Chunk(metadata) => {
                     let chunk = ChunkRead { metadata, output, group };
-                    let decoded = buffers.unpacker.unpack(chunk, stored)?;
-                    decoded.or_else(|error| self.undecodable(block, open, &error))?;
+                    let decoded = unpacker.unpack(chunk, stored)?;
+                    decoded.or_else(|error| self.undecodable(block, file, &error))?;
                 }
                 &Coding::Tile(codec) | &Coding::Patched(codec, _) => {
-                    self.decode((codec, bytes), output, &blocks[at..], open, &mut buffers.tiles)?;
+                    self.decode((codec, bytes), output, &blocks[at..], (file, patches), tiles)?;
                 }
             }
         }
@@ -198,20 +256,16 @@ impl<'a> Loader<'a> {
         (codec, bytes): (Codec, &[u8]),
         output: &mut BlockOutput<'_>,
         later: &[Block],
-        open: &mut OpenFile<'_>,
+        (file, patches): (&DataFile, &mut PatchReader<'_>),
         decoder: &mut TileDecoder,
     ) -> Result<()> {
         let block = output.block();
-        let patch = block.patch().map(|patch| open.patches.read(patch, later)).transpose()?;
+        let patch = block.patch().map(|patch| patches.read(patch, later)).transpose()?;
         let tile = match patch.transpose() {
             Ok(patch) => FetchedTile { codec, bytes, patch, size: self.decoded_size(block) },
             Err(damage) => return self.damaged(block, damage),
         };
-        if decoder.deliver(&tile, output)? {
-            Ok(())
-        } else {
-            self.failed_checksum(block, open.file)
-        }
+        if decoder.deliver(&tile, output)? { Ok(()) } else { self.failed_checksum(block, file) }
     }
 
     /// Reads and decodes one large tile, if a request costs no more than a copy. Without its
@@ -236,7 +290,8 @@ impl<'a> Loader<'a> {
         if !is_read.during("read", self.store, &open.file.name)? {
             return Ok(false);
         }
-        self.decode((codec, &scratch[..length]), output, later, open, &mut buffers.tiles)
+        let source = (open.file, &mut open.patches);
+        self.decode((codec, &scratch[..length]), output, later, source, &mut buffers.tiles)
             .map(|()| true)
     }
 
@@ -283,22 +338,26 @@ impl<'a> Loader<'a> {
             Stream::new(&mut *open.reader, &mut buffers.fetched, block.range(), read_size);
         let decoded = buffers.unpacker.unpack(chunk, &mut stored)?;
         stored.finish().during("read", self.store, &open.file.name)?;
-        decoded.or_else(|error| self.undecodable(block, open, &error)).map(|()| true)
+        decoded.or_else(|error| self.undecodable(block, open.file, &error)).map(|()| true)
     }
 
-    fn unreadable(&self, blocks: &[Block], file: &DataFile, why: &str) -> Result<()> {
+    pub fn unreadable(&self, blocks: &[Block], file: &DataFile, why: &str) -> Result<()> {
         let message = format!("cannot be read: {} {why}", printable(&file.name));
         blocks.iter().try_for_each(|block| self.damaged(block, message.clone()))
     }
 
-    fn undecodable(&self, block: &Block, open: &mut OpenFile<'_>, error: &io::Error) -> Result<()> {
-        let why = match error.kind() {
+    pub fn undecodable(&self, block: &Block, file: &DataFile, error: &io::Error) -> Result<()> {
+        let mut why = match error.kind() {
             ErrorKind::OutOfMemory => return Err(Error::resources(error.kind().into())),
             ErrorKind::UnexpectedEof => format!("has a truncated chunk for {}", block.region),
             _ => format!("has a damaged chunk for {}: {error}", block.region),
         };
-        let why = unless_pointer(&mut *open.reader, why);
-        self.unreadable(std::slice::from_ref(block), open.file, &why)
+        if block.range().end < LONGEST_POINTER
+            && let Ok(mut reader) = self.store.open(&file.name)
+        {
+            why = unless_pointer(&mut *reader, why);
+        }
+        self.unreadable(std::slice::from_ref(block), file, &why)
     }
 
     fn failed_checksum(&self, block: &Block, file: &DataFile) -> Result<()> {

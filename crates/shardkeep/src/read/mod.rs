@@ -1,9 +1,11 @@
 //! Loading: a format's catalog turns wanted regions into blocks, and one loader reads them all.
 
+mod arrivals;
 mod catalog;
 mod chunks;
 mod composite;
 mod contents;
+mod downloads;
 mod format;
 mod load;
 mod loader;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use shardkeep_array::Buffer;
 use shardkeep_store::sync::{Condvar, Mutex};
 
+use super::arrivals::PieceMemory;
 use super::chunks::Unpacker;
 use super::tiles::TileDecoder;
 use crate::runtime::{Budget, Monitor, POLL};
@@ -28,6 +29,13 @@ struct Pool {
     turn: Mutex<()>,
     stock: Mutex<Stock>,
     returned: Condvar,
+    pieces: Arc<PieceMemory>,
+}
+
+impl BufferPool {
+    pub(super) fn pieces(&self) -> &Arc<PieceMemory> {
+        &self.0.pieces
+    }
 }
 
 #[derive(Default)]

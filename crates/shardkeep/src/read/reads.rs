@@ -11,6 +11,13 @@ pub(super) struct Read<'a> {
     pub blocks: &'a [Block],
 }
 
+impl Read<'_> {
+    pub fn range(&self) -> Range<u64> {
+        let start = self.blocks.first().map_or(0, |block| block.offset);
+        start..self.blocks.iter().map(|block| block.range().end).max().unwrap_or(start)
+    }
+}
+
 /// Merges neighbours among `blocks`, which are sorted by position, up to `max_size` bytes, across
 /// gaps of up to `max_gap`. Blocks that share their bytes share a read, as long as it is not too
 /// much to decode.
@@ -59,8 +66,7 @@ mod tests {
         let places = [(0, 0, 10), (0, 12, 8), (0, 30, 60), (0, 90, 60), (1, 0, 500), (1, 0, 500)];
         let blocks = places.map(block);
         let reads = plan_reads(&blocks, 100, 2);
-        let range = |r: &Read<'_>| r.blocks[0].offset..r.blocks[r.blocks.len() - 1].range().end;
-        let found: Vec<_> = reads.iter().map(|r| (r.file, range(r), r.blocks.len())).collect();
+        let found: Vec<_> = reads.iter().map(|r| (r.file, r.range(), r.blocks.len())).collect();
         assert_eq!(found, [(0, 0..20, 2), (0, 30..90, 1), (0, 90..150, 1), (1, 0..500, 2)]);
     }
 }

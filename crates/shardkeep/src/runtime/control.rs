@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
 
+use crossbeam_channel::{Receiver, RecvTimeoutError};
 use shardkeep_store::sync::Mutex;
 use shardkeep_store::{Stop, Tuning};
 
@@ -45,9 +46,19 @@ impl Budget {
 
     /// Unless it is limited, with the memory for the many large requests that an object store needs.
     pub(crate) fn suited_to(self, tuning: Tuning) -> Self {
-        let wanted = if self.is_limited { 0 } else { 2 * tuning.in_flight * tuning.part_size };
-        Self { memory: self.memory.max(wanted), ..self }
+        if self.is_limited || tuning.part_size == 0 {
+            return self;
+        }
+        Self { memory: self.memory.max(bucket_memory(host::free_memory())), ..self }
     }
+}
+
+/// An eighth of the `free` memory, since a snapshot may need most of it, or a quarter if there is
+/// little. Requests take it only as their number grows.
+fn bucket_memory(free: Option<u64>) -> usize {
+    const USUAL: u64 = 512 << 20;
+    const MOST: u64 = 6 << 30;
+    free.map_or(USUAL, |free| (free / 8).clamp(USUAL, MOST).min(free / 4)) as usize
 }
 
 /// Enough for each thread to have buffers of full size, as far as a quarter of the `free` memory goes.
@@ -168,6 +179,11 @@ impl<'a> ThreadGroup<'a> {
         self.report(spawned.map(drop).map_err(Error::resources));
     }
 
+    /// Runs `work` on this thread, as one of the group.
+    pub fn run_here(&self, work: impl FnOnce() -> Result<()>) {
+        self.report(self.stop.applied(work));
+    }
+
     /// Runs `work` on `count` threads, this one included, and waits for them.
     pub fn run(
         self,
@@ -177,13 +193,25 @@ impl<'a> ThreadGroup<'a> {
     ) -> Result<()> {
         thread::scope(|scope| {
             (1..count).for_each(|_| self.spawn(scope, name, || work(&self)));
-            self.report(self.stop.applied(|| work(&self)));
+            self.run_here(|| work(&self));
         });
         self.finish()
     }
 
     pub fn finish(self) -> Result<()> {
         self.error.into_inner().map_or(Ok(()), Err)
+    }
+}
+
+/// The next item, or `None` once its senders are gone. The wait ends if `group` fails.
+pub(crate) fn receive<T>(group: &ThreadGroup<'_>, channel: &Receiver<T>) -> Result<Option<T>> {
+    loop {
+        group.check()?;
+        match channel.recv_timeout(POLL) {
+            Ok(item) => return Ok(Some(item)),
+            Err(RecvTimeoutError::Disconnected) => return Ok(None),
+            Err(RecvTimeoutError::Timeout) => {}
+        }
     }
 }
 

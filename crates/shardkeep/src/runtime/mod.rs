@@ -10,7 +10,7 @@ pub(crate) mod stream;
 #[cfg(test)]
 pub(crate) use control::default_memory;
 pub use control::{Budget, Monitor, map_in_parallel};
-pub(crate) use control::{POLL, ThreadGroup};
+pub(crate) use control::{POLL, ThreadGroup, receive};
 pub use location::{Location, StorageOptions};
 pub use logging::{LogSink, Severity, log_to};
 pub use priority::Urgency;

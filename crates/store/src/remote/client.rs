@@ -13,15 +13,27 @@ use object_store::gcp::{GoogleCloudStorage, GoogleCloudStorageBuilder};
 use object_store::list::PaginatedListStore;
 use object_store::multipart::MultipartStore;
 use object_store::{Certificate, ClientOptions, ObjectStore, Result, RetryConfig};
+use rustix::process::{Resource, getrlimit};
 use tracing::{debug, info};
 
 use super::address::Cloud;
 use super::blob_deleter::BlobDeleter;
 use super::credentials::{Cached, aws, google};
 use super::settings::Settings;
+use super::stragglers::Stragglers;
 use super::throttle::Throttle;
 use super::transport::{Connector, lazy_client};
+use super::window::Window;
 use crate::sync::Mutex;
+
+/// The windows start at these sizes. A slow link must carry that many uploads without a stall.
+const FIRST_UPLOADS: usize = 32;
+const FIRST_DOWNLOADS: usize = 64;
+/// Bytes a second. An upload shows its progress in large steps, so at half this rate it would be
+/// close to looking stalled.
+const LEAST_UPLOAD_RATE: f64 = 32e3;
+/// So many requests may be in flight even if few more files may be open.
+const FEWEST_CONNECTIONS: usize = 4;
 
 type Credential = Arc<dyn Any + Send + Sync>;
 
@@ -80,12 +92,38 @@ pub(super) struct Client {
     connection: Mutex<Arc<Connection>>,
     pub has_answered: AtomicBool,
     pub throttle: Throttle,
+    pub uploads: Direction,
+    pub downloads: Direction,
+}
+
+/// The large transfers to a service, or those from it.
+pub(super) struct Direction {
+    pub window: Arc<Window>,
+    pub stragglers: Stragglers,
+}
+
+/// Half of the files that the process may still open. The program needs the others.
+fn spare_descriptors() -> usize {
+    let limit = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
+    let open = std::fs::read_dir("/dev/fd").map_or(0, Iterator::count);
+    limit.saturating_sub(open) / 2
 }
 
 impl Client {
     pub fn new(settings: &Settings) -> io::Result<Self> {
         let connection = Mutex::new(connect(settings, None)?);
-        Ok(Self { connection, has_answered: AtomicBool::new(false), throttle: Throttle::default() })
+        let most = spare_descriptors().max(FEWEST_CONNECTIONS).min(settings.max_connections);
+        let direction = |first, least_rate| Direction {
+            window: Window::new(first, most, least_rate),
+            stragglers: Stragglers::default(),
+        };
+        Ok(Self {
+            connection,
+            has_answered: AtomicBool::new(false),
+            throttle: Throttle::new(most),
+            uploads: direction(FIRST_UPLOADS, LEAST_UPLOAD_RATE),
+            downloads: direction(FIRST_DOWNLOADS, 0.0),
+        })
     }
 
     pub fn connection(&self) -> Arc<Connection> {

@@ -5,19 +5,23 @@ mod blob_deleter;
 mod client;
 mod credentials;
 mod delete;
+mod download;
 mod failure;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod marker;
 mod object;
+mod parts;
 pub(crate) mod process;
 mod proxies;
 mod reader;
 mod retry;
 mod settings;
+mod stragglers;
 mod throttle;
 mod transport;
 mod upload;
+mod window;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::{self, ErrorKind};
@@ -28,17 +32,18 @@ use std::time::SystemTime;
 
 pub use address::{Address, AddressError, Cloud};
 use bytes::Bytes;
+pub use download::{Download, ObjectVersion, Sink};
 pub use failure::NeedsOptions;
 use marker::Commit;
 pub use object::Object;
 use object_store::list::PaginatedListOptions;
 use object_store::path::Path;
 use object_store::{GetOptions, PutMode, UpdateVersion};
+pub use parts::UploadMemory;
 use process::wait;
 use reader::RemoteReader;
 use retry::Bucket;
 use settings::{Pairs, Settings};
-use tokio::sync::Semaphore;
 use upload::Upload;
 
 use crate::sync::Mutex;
@@ -48,12 +53,12 @@ use crate::{
 };
 
 const IN_FLIGHT: usize = 32;
-const DEFAULT_PARTS_IN_FLIGHT: usize = 8;
+const DEFAULT_UPLOAD_MEMORY: usize = 8 * upload::PART;
 
 pub struct RemoteStore {
     address: Address,
     bucket: Arc<Bucket>,
-    slots: Mutex<Arc<Semaphore>>,
+    upload_memory: Mutex<UploadMemory>,
     part_size: AtomicUsize,
     /// By name, the files that [`ReadStore::open_immutable`] has been asked for.
     opened: Mutex<HashMap<String, Arc<Mutex<Option<RemoteReader>>>>>,
@@ -72,9 +77,16 @@ impl RemoteStore {
     }
 
     fn in_bucket(address: Address, bucket: Arc<Bucket>) -> Self {
-        let slots = Mutex::new(Arc::new(Semaphore::new(DEFAULT_PARTS_IN_FLIGHT)));
+        let upload_memory = Mutex::new(UploadMemory::new(DEFAULT_UPLOAD_MEMORY));
         let part_size = AtomicUsize::new(upload::PART);
-        Self { address, bucket, slots, part_size, opened: Mutex::default(), made: Mutex::default() }
+        Self {
+            address,
+            bucket,
+            upload_memory,
+            part_size,
+            opened: Mutex::default(),
+            made: Mutex::default(),
+        }
     }
 
     fn object(&self, name: &str) -> io::Result<Object> {
@@ -208,8 +220,8 @@ impl Store for RemoteStore {
         Ok(())
     }
 
-    fn set_parts_in_flight(&self, count: usize) {
-        *self.slots.lock() = Arc::new(Semaphore::new(count.max(1)));
+    fn set_upload_memory(&self, memory: &UploadMemory) {
+        *self.upload_memory.lock() = memory.clone();
     }
 
     fn set_part_size(&self, size: usize) {
@@ -226,9 +238,9 @@ impl Store for RemoteStore {
         size_hint: u64,
         if_exists: IfExists,
     ) -> io::Result<Box<dyn Writer>> {
-        let slots = Arc::clone(&self.slots.lock());
+        let memory = self.upload_memory.lock().clone();
         let part = self.part_size.load(Relaxed);
-        Ok(Box::new(Upload::new(self.object(name)?, size_hint, part, slots, if_exists)))
+        Ok(Box::new(Upload::new(self.object(name)?, size_hint, part, memory, if_exists)))
     }
 
     fn put(&self, name: &str, bytes: &[u8]) -> io::Result<()> {

@@ -11,7 +11,7 @@ use super::process::wait;
 use super::retry::{Bucket, Retries};
 use crate::optional;
 
-/// An object in a bucket. Outside this crate it serves only as the source of a copy.
+/// An object in a bucket. Outside this crate it serves only as the source of a copy or a download.
 #[derive(Clone)]
 pub struct Object {
     pub(super) bucket: Arc<Bucket>,
@@ -40,8 +40,8 @@ impl Object {
         let size = source.head()?.size;
         let from = &source.path;
         let to = &self.path;
-        let mut retries = self.bucket.retries();
-        let copied = wait(async {
+        let mut retries = self.bucket.retries_of_write();
+        wait(async {
             loop {
                 retries
                     .until_done(|o| async move { o.copy_opts(from, to, CopyOptions::new()).await })
@@ -53,7 +53,7 @@ impl Object {
                     looks.pause(io::Error::other("the copy has not ended")).await?;
                     found = optional(self.head_within(&mut looks).await)?;
                 }
-                if let Some(status) = looks.last.copy_status.filter(|status| status != "success") {
+                if let Some(status) = looks.last.copy_status.take_if(|status| status != "success") {
                     return Err(io::Error::other(format!("the copy is {status}")));
                 }
                 if found.is_some_and(|copy| copy.size == size) {
@@ -62,33 +62,42 @@ impl Object {
                 let missing = io::Error::other("the server reported a copy that it did not make");
                 retries.pause_briefly(missing).await?;
             }
-        });
-        self.bucket.note_write(&retries);
-        copied
+        })
     }
 
     pub(super) fn get(&self, options: &GetOptions) -> io::Result<(Bytes, ObjectMeta)> {
-        wait(self.bucket.request(|objects| async move {
+        wait(self.fetch(options))
+    }
+
+    async fn fetch(&self, options: &GetOptions) -> io::Result<(Bytes, ObjectMeta)> {
+        let fetched = self.bucket.request(|objects| async move {
             let found = objects.get_opts(&self.path, options.clone()).await?;
             let meta = found.meta.clone();
             Ok((found.bytes().await?, meta))
-        }))
+        });
+        fetched.await
     }
 
     /// Fails with `AlreadyExists` if the condition in `mode` does not hold. An attempt whose reply
     /// was lost does not count against that.
     pub(super) fn put(&self, bytes: &Bytes, mode: &PutMode) -> io::Result<UpdateVersion> {
-        let mut retries = self.bucket.retries();
-        let put = wait(retries.until_done(|objects| async move {
-            objects.put_opts(&self.path, bytes.clone().into(), mode.clone().into()).await
-        }));
+        wait(self.send(bytes, mode))
+    }
+
+    /// [`put`](Self::put), as a future.
+    pub(super) async fn send(&self, bytes: &Bytes, mode: &PutMode) -> io::Result<UpdateVersion> {
         // An empty object is a marker, and one that arrives late spoils no checkpoint.
-        if !bytes.is_empty() && !matches!(mode, PutMode::Update(_)) {
-            self.bucket.note_write(&retries);
-        }
-        match put {
+        let mut retries = if bytes.is_empty() || matches!(mode, PutMode::Update(_)) {
+            self.bucket.retries()
+        } else {
+            self.bucket.retries_of_write()
+        };
+        let put = retries.until_done(|objects| async move {
+            objects.put_opts(&self.path, bytes.clone().into(), mode.clone().into()).await
+        });
+        match put.await {
             Err(error) if error.kind() == ErrorKind::AlreadyExists && retries.is_in_doubt => {
-                let found = optional(self.get(&GetOptions::default()))?;
+                let found = optional(self.fetch(&GetOptions::default()).await)?;
                 let ours = found.filter(|(found, _)| found == bytes);
                 ours.map(|(_, meta)| version_of(meta)).ok_or(error)
             }

@@ -2,13 +2,14 @@
 //! child starts its own.
 
 use std::io;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Poll, Wake, Waker, ready};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use tokio::runtime::{Builder, Handle, Runtime};
+use tokio::task::JoinHandle;
 
 use super::client::Client;
 use super::settings::Settings;
@@ -18,7 +19,7 @@ use crate::sync::{Mutex, ProcessLocal};
 /// How often a waiting thread looks whether it should stop.
 const POLL: Duration = Duration::from_millis(25);
 /// A request that is told to stop gets this long to end by itself, so that its outcome is known.
-const GRACE: Duration = Duration::from_secs(1);
+pub(super) const GRACE: Duration = Duration::from_secs(1);
 const MOST_CLIENTS: usize = 16;
 const MOST_THREADS: usize = 32;
 
@@ -47,6 +48,14 @@ impl Process {
         Ok(slot.insert(builder.build()?).handle().clone())
     }
 
+    /// Runs `work` on the network's threads.
+    pub(super) fn spawn<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = io::Result<T>> + Send + 'static,
+    ) -> io::Result<Task<T>> {
+        Ok(Task(Some(self.runtime()?.spawn(work))))
+    }
+
     /// Calls with equal settings share connections and tokens.
     pub(super) fn client(&self, settings: &Arc<Settings>) -> io::Result<Arc<Client>> {
         let mut clients = self.clients.lock();
@@ -60,6 +69,43 @@ impl Process {
         }
         clients.push((Arc::clone(settings), Arc::clone(&client)));
         Ok(client)
+    }
+}
+
+/// Requests in the background, and a future of their outcome. Dropping this gives them up.
+pub(super) struct Task<T>(Option<JoinHandle<io::Result<T>>>);
+
+impl<T> Task<T> {
+    pub fn has_ended(&self) -> bool {
+        self.0.as_ref().is_none_or(JoinHandle::is_finished)
+    }
+
+    /// Gives the task up unless it ends by `deadline`, and waits until it is gone.
+    pub async fn stop_at(mut self, deadline: Instant) -> io::Result<T> {
+        if let Ok(outcome) = tokio::time::timeout_at(deadline.into(), &mut self).await {
+            return outcome;
+        }
+        self.0.iter().for_each(JoinHandle::abort);
+        self.await
+    }
+}
+
+impl<T> Future for Task<T> {
+    type Output = io::Result<T>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let Some(handle) = &mut self.0 else {
+            return Poll::Ready(Err(io::Error::other("its request has ended already")));
+        };
+        let outcome = ready!(Pin::new(handle).poll(context));
+        self.0 = None;
+        Poll::Ready(outcome.map_err(io::Error::other)?)
+    }
+}
+
+impl<T> Drop for Task<T> {
+    fn drop(&mut self) {
+        self.0.iter().for_each(JoinHandle::abort);
     }
 }
 

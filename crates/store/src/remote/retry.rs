@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use tracing::{debug, info};
 
-use super::client::Connection;
+use super::client::{Client, Connection};
 use super::failure::{Class, Effect, Failure, NeedsOptions, is_throttled, is_wrong_region};
 use super::process::Process;
 use super::settings::Settings;
@@ -55,6 +55,7 @@ impl Bucket {
             timeout: retry_timeout.min(most),
             stall_timeout: stall_timeout.min(most),
             is_brief,
+            creates_object: false,
             began: Instant::now(),
             failures: 0,
             is_in_doubt: false,
@@ -62,9 +63,15 @@ impl Bucket {
         }
     }
 
-    /// After the attempts to create an object: remembers if one of them may still land.
-    pub fn note_write(&self, retries: &Retries<'_>) {
-        self.has_writes_in_doubt.fetch_or(retries.is_in_doubt, Relaxed);
+    /// For a request that creates an object. The bucket remembers if an attempt may still land.
+    pub fn retries_of_write(&self) -> Retries<'_> {
+        let mut retries = self.retries();
+        retries.creates_object = true;
+        retries
+    }
+
+    pub fn client(&self) -> io::Result<Arc<Client>> {
+        Process::current().client(&self.settings)
     }
 
     pub fn has_writes_in_doubt(&self) -> bool {
@@ -87,11 +94,18 @@ pub(super) struct Retries<'a> {
     /// How long an attempt may go without moving a byte.
     stall_timeout: Duration,
     is_brief: bool,
+    creates_object: bool,
     began: Instant,
     failures: u32,
     /// Whether an attempt that did not succeed may have taken effect, or may yet.
     pub is_in_doubt: bool,
     pub last: Exchange,
+}
+
+impl Drop for Retries<'_> {
+    fn drop(&mut self) {
+        self.bucket.has_writes_in_doubt.fetch_or(self.creates_object && self.is_in_doubt, Relaxed);
+    }
 }
 
 impl Retries<'_> {
@@ -116,7 +130,7 @@ impl Retries<'_> {
     {
         Stop::check()?;
         let settings = &self.bucket.settings;
-        let client = Process::current().client(settings)?;
+        let client = self.bucket.client()?;
         // Clean-up has only a few seconds, and cannot wait its turn.
         let slot = if self.is_brief { None } else { Some(client.throttle.admit().await) };
         Stop::check()?;
@@ -131,7 +145,7 @@ impl Retries<'_> {
         };
         // Should this future be dropped midway, the doubt remains.
         let was_in_doubt = std::mem::replace(&mut self.is_in_doubt, true);
-        let (outcome, exchange) = Watchdog::run(work, self.stall_timeout).await;
+        let (outcome, exchange) = Watchdog::run(work, self.stall_timeout, &client).await;
         self.is_in_doubt = was_in_doubt;
         self.last = exchange;
         if has_logged_in && self.last.status.is_some() {
@@ -146,6 +160,10 @@ impl Retries<'_> {
             }
         }
         let has_stalled = outcome.is_none();
+        if has_stalled || is_throttled(&self.last) {
+            client.uploads.window.shrink();
+            client.downloads.window.shrink();
+        }
         let failure = match outcome {
             Some(Ok(value)) => {
                 self.bucket.seems_down.store(false, Relaxed);

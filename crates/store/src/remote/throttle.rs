@@ -24,8 +24,9 @@ pub(super) enum Outcome {
     Throttled(Duration),
 }
 
-#[derive(Default)]
 pub(super) struct Throttle {
+    /// The limit on requests in flight while the service does not throttle.
+    most: usize,
     state: Mutex<State>,
     /// Requests queue here, so that they start in order and none starves.
     queue: tokio::sync::Mutex<()>,
@@ -57,6 +58,11 @@ pub(super) struct Slot<'a> {
 }
 
 impl Throttle {
+    pub fn new(most: usize) -> Self {
+        let (state, queue, has_room) = Default::default();
+        Self { most, state, queue, has_room }
+    }
+
     /// Waits until one more request may start.
     pub async fn admit(&self) -> Slot<'_> {
         let _first_in_line = self.queue.lock().await;
@@ -69,6 +75,7 @@ impl Throttle {
                     Some(limit) if now < limit.resume_at || state.in_flight >= limit.slots => {
                         (limit.resume_at, now)
                     }
+                    _ if state.in_flight >= self.most => (now, now),
                     _ => {
                         state.in_flight += 1;
                         return Slot { throttle: self, cuts_before: state.cuts };
@@ -81,6 +88,14 @@ impl Throttle {
                 self.has_room.notified().await;
             }
         }
+    }
+
+    /// Whether requests are slow because they wait here, so that more of them would not help.
+    pub fn is_holding_back(&self) -> bool {
+        let state = self.state.lock();
+        let now = Instant::now();
+        let holds = |limit: Limit| now < limit.resume_at || state.in_flight >= limit.slots;
+        state.in_flight >= self.most || state.limit.is_some_and(holds)
     }
 
     /// When the service last carried out a request of this process.
@@ -148,7 +163,7 @@ mod tests {
 
     #[tokio::test]
     async fn requests_that_are_refused_together_halve_the_limit_once_and_successes_restore_it() {
-        let throttle = Throttle::default();
+        let throttle = Throttle::new(512);
         let mut limits = Vec::new();
         for outcome in [[NO_PAUSE; 8], [Outcome::Served; 8], [Outcome::Served; 8]].concat() {
             let slots = fill(&throttle);
@@ -160,8 +175,17 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn no_more_requests_start_than_there_may_be_connections() {
+        let throttle = Throttle::new(5);
+        let mut slots = fill(&throttle);
+        assert!(slots.len() == 5 && throttle.is_holding_back());
+        slots.pop();
+        assert!(!throttle.is_holding_back());
+    }
+
+    #[tokio::test]
     async fn a_refusal_pauses_every_request() {
-        let throttle = Throttle::default();
+        let throttle = Throttle::new(512);
         let began = Instant::now();
         throttle.admit().await.report(Outcome::Throttled(Duration::MAX));
         throttle.admit().await;

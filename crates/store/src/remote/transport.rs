@@ -18,6 +18,8 @@ use object_store::{ClientOptions, PutPayload};
 use serde_json::Value;
 use tokio::sync::OnceCell;
 
+use super::client::Client;
+use super::window::Window;
 use crate::sync::Mutex;
 
 /// An upload shows progress each time that this much has gone to the socket.
@@ -64,17 +66,27 @@ impl Exchange {
 }
 
 /// Cuts off an attempt in which no byte moves, and keeps its [`Exchange`].
-#[derive(Debug)]
 pub(super) struct Watchdog {
+    /// These are told of the bytes that move.
+    uploads: Arc<Window>,
+    downloads: Arc<Window>,
     moved: Mutex<Instant>,
     exchange: Mutex<Exchange>,
 }
 
 impl Watchdog {
     /// The outcome of `work`, unless no byte moved for `timeout`.
-    pub async fn run<T>(work: impl Future<Output = T>, timeout: Duration) -> (Option<T>, Exchange) {
-        let watchdog =
-            Arc::new(Self { moved: Mutex::new(Instant::now()), exchange: Mutex::default() });
+    pub async fn run<T>(
+        work: impl Future<Output = T>,
+        timeout: Duration,
+        client: &Client,
+    ) -> (Option<T>, Exchange) {
+        let watchdog = Arc::new(Self {
+            uploads: Arc::clone(&client.uploads.window),
+            downloads: Arc::clone(&client.downloads.window),
+            moved: Mutex::new(Instant::now()),
+            exchange: Mutex::default(),
+        });
         let mut work = Box::pin(WATCHDOG.scope(Arc::clone(&watchdog), work));
         let outcome = loop {
             let left = timeout.saturating_sub(watchdog.moved.lock().elapsed());
@@ -112,6 +124,7 @@ impl AsRef<[u8]> for TrackedBytes {
 impl Drop for TrackedBytes {
     fn drop(&mut self) {
         self.1.note_progress();
+        self.1.uploads.note_moved(self.0.len());
     }
 }
 
@@ -155,7 +168,9 @@ impl HttpService for Watched {
         let authority = request.uri().authority().map_or("", |authority| authority.as_str());
         let server = authority.rsplit('@').next().unwrap_or_default().to_owned();
         *watchdog.exchange.lock() = Exchange { server, ..Exchange::default() };
-        if request.body().content_length() > PIECE && request.body().as_bytes().is_none() {
+        let length = request.body().content_length();
+        let is_tracked = length > PIECE && request.body().as_bytes().is_none();
+        if is_tracked {
             let mut pieces = Vec::new();
             while let Some(frame) = request.body_mut().frame().await {
                 let data = frame?.into_data().unwrap_or_default();
@@ -169,6 +184,9 @@ impl HttpService for Watched {
         let may_fail_late = is_copy || request.method() == http::Method::POST;
         let response = self.0.execute(request).await.map_err(|error| watchdog.note_break(error))?;
         watchdog.note_progress();
+        if !is_tracked {
+            watchdog.uploads.note_moved(length);
+        }
         let (mut head, body) = response.into_parts();
         let header = |name: &str| word(head.headers.get(name)?.to_str().ok()?);
         {
@@ -184,6 +202,7 @@ impl HttpService for Watched {
         let (on_frame, on_error) = (Arc::clone(&watchdog), Arc::clone(&watchdog));
         let body = body.map_frame(move |frame| {
             on_frame.note_progress();
+            on_frame.downloads.note_moved(frame.data_ref().map_or(0, Bytes::len));
             frame
         });
         let body = HttpResponseBody::new(body.map_err(move |error| on_error.note_break(error)));

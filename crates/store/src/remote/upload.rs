@@ -1,43 +1,46 @@
 //! Streams a large object up in parts of one size. One that fits a part takes a single request.
 
 use std::io::{self, ErrorKind};
-use std::sync::Arc;
+use std::pin::Pin;
 
 use bytes::Bytes;
 use futures_util::TryStreamExt;
+use futures_util::future::try_join_all;
 use futures_util::stream::FuturesUnordered;
-use object_store::multipart::PartId;
 use object_store::{MultipartId, PutMode};
 use shardkeep_array::Buffer;
-use tokio::sync::Semaphore;
-use tokio::task::JoinHandle;
 
 use super::object::Object;
-use super::process::{Process, wait};
+use super::parts::{SentPart, UploadMemory};
+use super::process::{Process, Task, wait};
+use super::stragglers::MOST_TWINS;
 use crate::sync::Mutex;
 use crate::{IfExists, Stop, Writer, optional};
 
 /// S3 and GCS take up to 10,000 parts of 5 MiB to 5 GiB, and Azure 50,000 of up to 4,000 MiB.
 pub(super) const PART: usize = 8 << 20;
+const SMALLEST_PART: u64 = 5 << 20;
 const LARGEST_PART: u64 = 4000 << 20;
 const MOST_PARTS: usize = 10_000;
 /// An object as large as its hint takes at most this many parts. Any after those grow.
 const PLANNED_PARTS: usize = 5000;
+/// An object that would have fewer parts gets smaller ones, which spread over more connections.
+const ENOUGH_PARTS: u64 = 64;
 
-fn part_size(least: usize, size_hint: u64, number: usize) -> usize {
-    let planned = size_hint.div_ceil(PLANNED_PARTS as u64).max(least as u64).min(LARGEST_PART);
+/// A `usual` size above [`PART`] is meant to spare requests, so those parts never shrink.
+fn part_size(usual: usize, size_hint: u64, number: usize) -> usize {
+    let least = if usual == PART && size_hint > PART as u64 {
+        (size_hint / ENOUGH_PARTS).clamp(SMALLEST_PART, PART as u64)
+    } else {
+        usual as u64
+    };
+    let planned = size_hint.div_ceil(PLANNED_PARTS as u64).max(least).min(LARGEST_PART);
     let doublings = number.saturating_sub(PLANNED_PARTS) / 400;
     (planned << doublings).min(LARGEST_PART) as usize
 }
 
-/// The request for one part. Dropping this gives it up.
-struct PartTask(JoinHandle<io::Result<(usize, PartId)>>);
-
-impl Drop for PartTask {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
-}
+/// The requests that make an object appear.
+type Ending = Pin<Box<dyn Future<Output = io::Result<()>> + Send>>;
 
 #[derive(Default)]
 struct State {
@@ -47,8 +50,10 @@ struct State {
     filled: usize,
     size: u64,
     parts_started: usize,
-    tasks: Vec<PartTask>,
-    uploaded: Vec<(usize, PartId)>,
+    sending: Vec<Task<SentPart>>,
+    sent: Vec<SentPart>,
+    /// Set while the upload finishes in the background.
+    ending: Option<Task<()>>,
     /// Once a part is lost, nothing may be finished.
     has_failed: bool,
 }
@@ -56,11 +61,8 @@ struct State {
 pub(super) struct Upload {
     object: Object,
     size_hint: u64,
-    /// Parts are larger than this only if the object would otherwise have too many.
-    least_part: usize,
-    /// One for each part that may be on its way, shared with other uploads.
-    slots: Arc<Semaphore>,
-
+    usual_part: usize,
+    memory: UploadMemory,
     if_exists: IfExists,
     state: Mutex<State>,
 }
@@ -69,11 +71,11 @@ impl Upload {
     pub fn new(
         object: Object,
         size_hint: u64,
-        least_part: usize,
-        slots: Arc<Semaphore>,
+        usual_part: usize,
+        memory: UploadMemory,
         if_exists: IfExists,
     ) -> Self {
-        Self { object, size_hint, least_part, slots, if_exists, state: Mutex::default() }
+        Self { object, size_hint, usual_part, memory, if_exists, state: Mutex::default() }
     }
 
     fn take_filled(state: &mut State) -> Bytes {
@@ -94,28 +96,11 @@ impl Upload {
         };
         state.id = Some(id.clone());
         state.parts_started = number + 1;
-        let slot =
-            wait(async { self.slots.clone().acquire_owned().await.map_err(io::Error::other) })?;
-        Self::join_parts(state, |task| task.0.is_finished())?;
-        let bytes = Self::take_filled(state);
-        let send = async move {
-            let _slot = slot;
-            let (path, id, bytes) = (&object.path, &id, &bytes);
-            let part = object.bucket.request(|objects| async move {
-                objects.put_part(path, id, number, bytes.clone().into()).await
-            });
-            Ok((number, part.await?))
-        };
-        state.tasks.push(PartTask(Process::current().runtime()?.spawn(send)));
-        Ok(())
-    }
-
-    /// Waits for the chosen parts to be uploaded.
-    fn join_parts(state: &mut State, chosen: impl Fn(&PartTask) -> bool) -> io::Result<()> {
-        let tasks = state.tasks.extract_if(.., |task| chosen(task));
-        let join = async |mut task: PartTask| (&mut task.0).await.map_err(io::Error::other)?;
-        let joined: FuturesUnordered<_> = tasks.map(join).collect();
-        state.uploaded.append(&mut wait(joined.try_collect())?);
+        let admission = wait(self.memory.admit(&object, state.filled, state.filling.len()))?;
+        let ended = state.sending.extract_if(.., |task| task.has_ended()).collect();
+        state.sent.append(&mut wait(join_parts(ended))?);
+        let send = SentPart::send(object, id, number, Self::take_filled(state), admission);
+        state.sending.push(Process::current().spawn(send)?);
         Ok(())
     }
 
@@ -130,7 +115,7 @@ impl Upload {
                 self.start_part(state)?;
             }
             if state.filled == 0 {
-                let size = part_size(self.least_part, self.size_hint, state.parts_started);
+                let size = part_size(self.usual_part, self.size_hint, state.parts_started);
                 state.filling = Buffer::paged(size)?;
             }
             let (now, later) = bytes.split_at(bytes.len().min(state.filling.len() - state.filled));
@@ -142,35 +127,70 @@ impl Upload {
         Ok(offset)
     }
 
-    fn complete(&self, state: &mut State, size: u64) -> io::Result<()> {
+    /// Cuts the object to `size`, sends its last part, and returns what is left to do.
+    fn seal(&self, state: &mut State, size: u64) -> io::Result<Ending> {
+        let excess = state.size.checked_sub(size).filter(|&excess| excess <= state.filled as u64);
+        // Whatever comes of this call, there is no second one.
+        let has_failed = std::mem::replace(&mut state.has_failed, true);
+        let Some(excess) = excess.filter(|_| !has_failed) else {
+            return Err(io::Error::other("it was not written as a whole"));
+        };
+        state.filled -= excess as usize;
+        let object = self.object.clone();
+        let if_exists = self.if_exists;
+        if state.parts_started == 0 {
+            let bytes = Self::take_filled(state);
+            let mode =
+                if if_exists == IfExists::Replace { PutMode::Overwrite } else { PutMode::Create };
+            return Ok(Box::pin(async move { object.send(&bytes, &mode).await.map(drop) }));
+        }
         if state.filled > 0 {
             self.start_part(state)?;
         }
-        Self::join_parts(state, |_| true)?;
-        let mut parts = std::mem::take(&mut state.uploaded);
-        let id = &state.id.clone().unwrap_or_default();
-        parts.sort_unstable_by_key(|(number, _)| *number);
-        let parts: Vec<_> = parts.into_iter().map(|(_, part)| part).collect();
+        let id = state.id.clone().unwrap_or_default();
+        let sending = std::mem::take(&mut state.sending);
+        let mut parts = std::mem::take(&mut state.sent);
+        Ok(Box::pin(async move {
+            parts.append(&mut join_parts(sending).await?);
+            parts.sort_unstable_by_key(|part| part.number);
+            complete(&object, &id, parts, size, if_exists).await
+        }))
+    }
+}
+
+async fn join_parts(tasks: Vec<Task<SentPart>>) -> io::Result<Vec<SentPart>> {
+    tasks.into_iter().collect::<FuturesUnordered<_>>().try_collect().await
+}
+
+async fn complete(
+    object: &Object,
+    id: &MultipartId,
+    mut parts: Vec<SentPart>,
+    size: u64,
+    if_exists: IfExists,
+) -> io::Result<()> {
+    let find = async || optional(object.head_within(&mut object.bucket.retries()).await);
+    // Each late copy of a part can spoil one completion.
+    let mut late_copies = MOST_TWINS * parts.iter().filter(|part| part.is_kept()).count();
+    loop {
         // Completing takes no condition.
-        if self.if_exists == IfExists::Fail && optional(self.object.head())?.is_some() {
+        if if_exists == IfExists::Fail && find().await?.is_some() {
             return Err(ErrorKind::AlreadyExists.into());
         }
-        let mut retries = self.object.bucket.retries();
-        let path = &self.object.path;
-        let parts = &parts;
-        let completed = wait(retries.until_done(|objects| async move {
-            objects.complete_multipart(path, id, parts.clone()).await
-        }));
-        self.object.bucket.note_write(&retries);
-        match completed {
+        let ids: &Vec<_> = &parts.iter().map(|part| part.id.clone()).collect();
+        let mut retries = object.bucket.retries_of_write();
+        let completed = retries.until_done(|objects| async move {
+            objects.complete_multipart(&object.path, id, ids.clone()).await
+        });
+        match completed.await {
             // The upload is gone because an attempt whose reply was lost has completed it.
             Err(error) if error.kind() == ErrorKind::NotFound && retries.is_in_doubt => {
-                optional(self.object.head())?.filter(|meta| meta.size == size).ok_or(error)?;
+                return find().await?.filter(|meta| meta.size == size).map(drop).ok_or(error);
             }
-            result => drop(result?),
+            Err(_) if retries.last.code() == "InvalidPart" && late_copies > 0 => late_copies -= 1,
+            result => return result.map(drop),
         }
-        state.id = None;
-        Ok(())
+        try_join_all(parts.iter_mut().map(|part| part.send_again(object, id))).await?;
     }
 }
 
@@ -184,30 +204,48 @@ impl Writer for Upload {
         self.buffer(&mut state, bytes).inspect_err(|_| state.has_failed = true)
     }
 
+    fn start_finishing(&self, size: u64) -> io::Result<()> {
+        let state = &mut *self.state.lock();
+        let is_whole = state.parts_started == 0;
+        let admit = || wait(self.memory.admit(&self.object, state.filled, state.filling.len()));
+        let admission = is_whole.then(admit).transpose()?;
+        let ending = self.seal(state, size)?;
+        state.ending = Some(Process::current().spawn(async move {
+            let _admission = admission;
+            ending.await
+        })?);
+        Ok(())
+    }
+
+    fn is_finishing(&self) -> bool {
+        self.state.lock().ending.as_ref().is_some_and(|task| !task.has_ended())
+    }
+
     fn finish(&self, size: u64) -> io::Result<()> {
         let state = &mut *self.state.lock();
-        let excess = state.size.checked_sub(size).filter(|&excess| excess <= state.filled as u64);
-        // Whatever comes of this call, there is no second one.
-        let has_failed = std::mem::replace(&mut state.has_failed, true);
-        let Some(excess) = excess.filter(|_| !has_failed) else {
-            return Err(io::Error::other("it was not written as a whole"));
-        };
-        state.filled -= excess as usize;
-        if state.parts_started > 0 {
-            return self.complete(state, size);
+        match &mut state.ending {
+            Some(task) => wait(task)?,
+            None => wait(self.seal(state, size)?)?,
         }
-        let mode =
-            if self.if_exists == IfExists::Replace { PutMode::Overwrite } else { PutMode::Create };
-        self.object.put(&Self::take_filled(state), &mode).map(drop)
+        state.ending = None;
+        state.id = None;
+        Ok(())
     }
 }
 
 impl Drop for Upload {
     fn drop(&mut self) {
-        let State { id: Some(id), tasks, .. } = self.state.get_mut() else { return };
-        tasks.clear();
+        let State { id, sending, ending, .. } = self.state.get_mut();
+        sending.clear();
+        if let Some(task) = ending.take() {
+            // Only once the task is gone does the bucket know whether a write is in doubt.
+            let stopped = Stop::briefly(|| wait(task.stop_at(self.memory.end_of_grace())));
+            if stopped.is_ok() {
+                return;
+            }
+        }
+        let Some(id) = &*id else { return };
         let Object { bucket, path } = &self.object;
-        let id = &*id;
         let _ = Stop::briefly(|| {
             wait(bucket.request(|objects| async move { objects.abort_multipart(path, id).await }))
         });
@@ -225,5 +263,12 @@ mod tests {
             assert!(sizes.iter().all(|size| (5 << 20..=4000 << 20).contains(size)));
             assert!(sizes.iter().sum::<u64>() >= 5 << 40, "{hint}");
         }
+    }
+
+    #[test]
+    fn a_small_object_has_small_parts_unless_it_fits_one_or_the_job_is_large() {
+        let sizes = |usual| [8, 9, 384, 1024].map(|mib| part_size(usual, mib << 20, 0) >> 20);
+        assert_eq!(sizes(PART), [8, 5, 6, 8]);
+        assert_eq!(sizes(2 * PART), [16; 4]);
     }
 }

@@ -6,7 +6,7 @@ use shardkeep_format::native::ROOT;
 use shardkeep_format::safetensors::Index;
 use shardkeep_format::safetensors::encode::{self, INDEX, WHOLE};
 use shardkeep_format::{ArrayInfo, Container, KeyPath, Role, Tree, Value, orbax, printable};
-use shardkeep_store::IfExists;
+use shardkeep_store::{IfExists, UploadMemory};
 
 use crate::commit::claim::Claim;
 use crate::error::Hint;
@@ -271,6 +271,9 @@ fn write_files(
             }
         }
     }
+    // The file's own buffer, and the part that it fills, take the other half.
+    let uploads = conversion.memory.quarter.suited_to(store.tuning()).memory / 2;
+    store.store().set_upload_memory(&UploadMemory::new(uploads));
     let mut segments = segments.into_iter();
     let mut file = None::<NewFile<'_>>;
     let mut written = 0;

@@ -30,6 +30,7 @@ pub(super) struct Settings {
     pub ca_bundle: Option<PathBuf>,
     pub retry_timeout: Duration,
     pub stall_timeout: Duration,
+    pub max_connections: usize,
 }
 
 /// What differs between clouds.
@@ -87,6 +88,7 @@ impl Settings {
             ca_bundle: None,
             retry_timeout: Duration::from_secs(120),
             stall_timeout: Duration::from_secs(20),
+            max_connections: 512,
         };
         for (name, value) in options {
             this.take_option(rules, &name.to_ascii_lowercase(), value.trim())?;
@@ -113,6 +115,11 @@ impl Settings {
         let name = match name {
             "retry_timeout" => return seconds(name, value).map(|time| self.retry_timeout = time),
             "stall_timeout" => return seconds(name, value).map(|time| self.stall_timeout = time),
+            "max_connections" => {
+                let count = value.parse().ok().filter(|&count| count > 0);
+                self.max_connections = count.ok_or("max_connections must be a positive integer")?;
+                return Ok(());
+            }
             "ca_bundle" => {
                 self.ca_bundle = Some(value.into());
                 return Ok(());

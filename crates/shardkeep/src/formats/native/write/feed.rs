@@ -3,13 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use crossbeam_channel::{Receiver, Sender};
 use shardkeep_array::View;
 use shardkeep_format::native::Tile;
 use shardkeep_store::sync::{Condvar, Mutex};
 
 use super::Plan;
-use crate::runtime::{POLL, ThreadGroup};
 use crate::{Error, Result};
 
 /// Tiles go to the workers in batches of about this many bytes.
@@ -92,18 +91,6 @@ pub fn feed(plan: Arc<Plan>) -> (Feed, Intake) {
     let (sender, receiver) = crossbeam_channel::unbounded();
     let feed = Feed { plan: Arc::clone(&plan), batches: sender, held_bytes: Arc::default() };
     (feed, Intake { plan, batches: receiver })
-}
-
-/// The next item, or `None` once its senders are gone. The wait ends if `group` fails.
-pub(crate) fn receive<T>(group: &ThreadGroup<'_>, channel: &Receiver<T>) -> Result<Option<T>> {
-    loop {
-        group.check()?;
-        match channel.recv_timeout(POLL) {
-            Ok(item) => return Ok(Some(item)),
-            Err(RecvTimeoutError::Disconnected) => return Ok(None),
-            Err(RecvTimeoutError::Timeout) => {}
-        }
-    }
 }
 
 impl Feed {

@@ -19,17 +19,19 @@ use std::thread;
 use crossbeam_channel::Receiver;
 use shardkeep_format::Hash;
 use shardkeep_format::native::{FileName, Index, Record, SaveId};
+use shardkeep_store::UploadMemory;
 use shardkeep_store::sync::Mutex;
 
 use super::ProcessReport;
 use super::base::Base;
-use super::feed::{Batch, Intake, receive};
+use super::feed::{Batch, Intake};
 use super::packs::Packs;
 use super::shared::{Shared, WriteOptions};
 use super::sizing::Sizing;
 use super::worker::{Findings, Worker};
 use crate::folder::Folder;
 use crate::formats::native::history::{self, CheckpointKey, Seen};
+use crate::runtime::receive;
 use crate::{Error, Result};
 
 /// Writes the tiles that arrive at `intake`, and their index. All is durable on return, but for the
@@ -44,7 +46,7 @@ pub fn write_tiles(
     let (tiles, bytes) = plan.workload();
     options.monitor.expect(bytes);
     let sizing = Sizing::new(options.budget, store.tuning(), bytes, options.base.is_some());
-    store.store().set_parts_in_flight(sizing.parts);
+    store.store().set_upload_memory(&UploadMemory::new(sizing.parts * store.tuning().part_size));
     let packs = Packs::new(store, id, plan.process, bytes, sizing.lanes);
     let link = |base: Folder| Base::link(base.read_only(), &packs, &plan, &sizing);
     let mut base = match options.base.clone().map(link) {

@@ -7,12 +7,11 @@ use crossbeam_channel::{Receiver, Sender};
 
 use super::base::Base;
 use super::encode::{Compression, WriteBuffer};
-use super::feed::receive;
 use super::packs::Packs;
 use super::plan::Plan;
 use super::sizing::Sizing;
 use crate::folder::Folder;
-use crate::runtime::{Budget, Monitor, ThreadGroup};
+use crate::runtime::{Budget, Monitor, ThreadGroup, receive};
 use crate::{Error, Result};
 
 pub struct WriteOptions<'a> {

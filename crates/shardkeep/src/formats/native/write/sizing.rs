@@ -14,6 +14,8 @@ const PATCH_SCRATCH: usize = 3 * TILE_BYTES;
 const LEAST_FOR_PATCHES: usize = 8 << 20;
 /// Each open pack in an object store holds a part, so few are open.
 const PARTS_PER_LANE: usize = 8;
+/// A lane only copies into its part, so it keeps up with several threads that encode.
+const THREADS_PER_LANE: usize = 8;
 
 /// More writes at once gain nothing on a file system: these already keep 128 MiB in flight.
 const MOST_WRITERS: usize = 32;
@@ -65,8 +67,9 @@ impl Sizing {
         // Up to two thirds of the memory go to the parts that an object store holds. One is spare, for
         // the end of a pack.
         let held = (budget.memory / 3 * 2 / tuning.part_size).max(3) - 1;
-        let parts = (held - held.div_ceil(PARTS_PER_LANE + 1)).min(tuning.in_flight);
-        let lanes = parts.div_ceil(PARTS_PER_LANE);
+        let most_lanes = (budget.threads / THREADS_PER_LANE).clamp(4, 16);
+        let lanes = held.div_ceil(PARTS_PER_LANE + 1).min(most_lanes);
+        let parts = held - lanes;
         let memory = budget.memory.saturating_sub((parts + lanes) * tuning.part_size);
         // Writers only copy into parts. A lane's second one goes on while the first finishes a pack.
         let tuning = Tuning { in_flight: 2 * lanes, ..tuning };
@@ -168,6 +171,7 @@ mod tests {
             }
         }
         assert_eq!(sizing(512 << 20, 100, disk, false).workers, 100);
-        assert_eq!(sizing(512 << 20, 16, bucket, false).parts, 32);
+        let roomy = sizing(6 << 30, 16, bucket, false);
+        assert_eq!((roomy.parts, roomy.lanes, roomy.writers), (507, 4, 8));
     }
 }

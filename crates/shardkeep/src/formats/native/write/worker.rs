@@ -12,11 +12,12 @@ use shardkeep_format::{Hash, Hasher};
 
 use super::agreement::tile_digest;
 use super::encode::{Effort, TileIdentity, WriteBuffer, compress};
-use super::feed::{Batch, HeldPiece, receive};
+use super::feed::{Batch, HeldPiece};
 use super::pace::{Handover, Pace};
 use super::patcher::Patcher;
 use super::plan::TILE_BYTES;
 use super::shared::Shared;
+use crate::runtime::receive;
 use crate::{Error, Result};
 
 /// What workers found, apart from the tiles and patches that they wrote.

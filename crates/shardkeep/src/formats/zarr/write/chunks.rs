@@ -7,9 +7,9 @@ use std::sync::Arc;
 use shardkeep_array::{Buffer, LossyCast, PAGE, Region};
 use shardkeep_format::zarr::{ChunkEncoder, Elements};
 use shardkeep_store::sync::Mutex;
-use shardkeep_store::{IfExists, Tuning};
+use shardkeep_store::{IfExists, Tuning, UploadMemory};
 
-use super::spool::{self, Cores, Spool};
+use super::spool::{self, Cores, Finishing, Spool};
 use super::{Export, KvStore, PlannedArray, Writers, ZarrPiece};
 use crate::folder::Folder;
 use crate::formats::ocdbt::write::new_file_name;
@@ -18,8 +18,8 @@ use crate::{Error, Result};
 
 /// A thread's slabs, and its compressor.
 const SCRATCH: usize = 4 << 20;
-/// What an object store holds of one large file.
-const UPLOADING_PARTS: usize = 6;
+/// An object store sends files in the background, so threads wait for it only to start an upload.
+const WAITING_FOR_BUCKET: usize = 8;
 /// A database gets another data file for about this many bytes, while there are threads for more.
 const BYTES_PER_DATA_FILE: usize = 16 << 20;
 const LARGEST_DATA_FILE: u64 = 2 << 30;
@@ -50,6 +50,7 @@ pub(super) struct WorkerState {
     buffer: Option<Buffer>,
     /// The open data file, with the number of its kvstore.
     data_file: Option<(usize, Spool)>,
+    finishing: Finishing,
 }
 
 /// What the threads of one call share.
@@ -93,12 +94,20 @@ impl Export {
         next: impl Fn(&ThreadGroup<'_>) -> Result<Option<Vec<PendingChunk>>> + Sync,
     ) -> Result<()> {
         let &Workload { chunks, files, database_bytes, largest, total } = workload;
-        let memory = self.budget.suited_to(tuning).memory;
-        let uploading = (UPLOADING_PARTS * tuning.part_size).min(largest.max(database_bytes));
+        let mut memory = self.budget.suited_to(tuning).memory;
+        let mut waiting = 3 * tuning.in_flight;
+        if tuning.part_size > 0 {
+            // Two thirds are for the parts on their way.
+            let uploads = self.upload_memory.get_or_init(|| UploadMemory::new(memory / 3 * 2));
+            self.kvstores.iter().for_each(|one| one.store.store().set_upload_memory(uploads));
+            memory /= 3;
+            waiting = WAITING_FOR_BUCKET;
+        }
+        let filling = tuning.part_size.min(largest.max(database_bytes));
         let buffer_size = tuning.write_size.min(memory / 2).max(1).next_multiple_of(PAGE);
-        let threads = (self.budget.threads + 3 * tuning.in_flight)
+        let threads = (self.budget.threads + waiting)
             .min(files + database_bytes.div_ceil(BYTES_PER_DATA_FILE))
-            .min(memory / (SCRATCH + buffer_size + uploading))
+            .min(memory / (SCRATCH + buffer_size + filling))
             .clamp(1, chunks.max(1));
         self.monitor.expect(total);
         let cores = &Cores::new(self.budget.threads);
@@ -116,6 +125,7 @@ impl Export {
                 self.monitor.advance(self.size(&chunk) as u64);
                 Ok(true)
             })?;
+            worker.finishing.wait()?;
             self.idle_workers.lock().push(worker);
             Ok(())
         })
@@ -124,7 +134,11 @@ impl Export {
     /// Ends the data files that are still open.
     pub(super) fn close_data_files(&self) -> Result<()> {
         let idle_workers: Vec<_> = self.idle_workers.lock().drain(..).map(Mutex::new).collect();
-        self.each(&idle_workers, |worker| self.close_data_file(&mut worker.lock()))
+        self.each(&idle_workers, |worker| {
+            let worker = &mut *worker.lock();
+            self.close_data_file(worker)?;
+            worker.finishing.wait()
+        })
     }
 
     fn size(&self, chunk: &PendingChunk) -> usize {
@@ -218,14 +232,14 @@ impl Export {
             worker.data_file = Some((*number, spool));
         } else {
             kvstore.chunks.lock().push(key);
-            worker.buffer = Some(spool::finish(spool)?);
+            worker.buffer = Some(worker.finishing.add(spool)?);
         }
         Ok(())
     }
 
     fn close_data_file(&self, worker: &mut WorkerState) -> Result<()> {
         if let Some((_, spool)) = worker.data_file.take() {
-            worker.buffer = Some(spool::finish(spool)?);
+            worker.buffer = Some(worker.finishing.add(spool)?);
         }
         Ok(())
     }

@@ -12,8 +12,9 @@ use shardkeep_store::sync::Mutex;
 
 use super::chunks::{PendingChunk, Workload};
 use super::{Export, ZarrPiece};
+use crate::formats::native::write::Intake;
 use crate::formats::native::write::agreement::tile_digest;
-use crate::formats::native::write::{Intake, receive};
+use crate::runtime::receive;
 use crate::{Error, Result};
 
 impl Export {

@@ -18,11 +18,12 @@ mod publish;
 mod spool;
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use shardkeep_array::{Cast, Casting, DType, View};
 use shardkeep_format::zarr::{Effort, Metadata, Version};
 use shardkeep_format::{FormatError, ocdbt, printable};
+use shardkeep_store::UploadMemory;
 use shardkeep_store::sync::Mutex;
 
 use self::chunks::WorkerState;
@@ -124,6 +125,8 @@ pub struct Export {
     writers: Writers,
     /// The workers that no thread is using.
     idle_workers: Mutex<Vec<WorkerState>>,
+    /// Shared by all kvstores, if they are in buckets.
+    upload_memory: OnceLock<UploadMemory>,
 }
 
 impl Export {
@@ -223,6 +226,7 @@ impl Export {
             may_add: false,
             writers: Writers::Together,
             idle_workers: Mutex::default(),
+            upload_memory: OnceLock::new(),
         })
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use shardkeep_array::Buffer;
 use shardkeep_store::sync::{Condvar, Mutex};
-use shardkeep_store::{SequentialWriter, Store};
+use shardkeep_store::{SequentialWriter, Store, Writer};
 
 use crate::Result;
 use crate::error::During;
@@ -52,11 +52,40 @@ pub(super) fn append(
     encode(&mut Sink { spool, core: Some(cores.take()), cores, group })
 }
 
-/// Makes the file durable, but not yet its name. Gives the buffer back.
-pub(super) fn finish(spool: Spool) -> Result<Buffer> {
-    let location = spool.store().location();
-    let name = spool.name().to_owned();
-    spool.finish().during("write", location, &name)
+/// The files of one thread that an object store is finishing in the background.
+#[derive(Default)]
+pub(super) struct Finishing(Vec<WrittenFile>);
+
+struct WrittenFile {
+    file: Box<dyn Writer>,
+    size: u64,
+    location: String,
+    name: String,
+}
+
+impl Finishing {
+    /// Starts to make a file durable, but not yet its name. Gives the buffer back.
+    pub fn add(&mut self, spool: Spool) -> Result<Buffer> {
+        let location = spool.store().location();
+        let name = spool.name().to_owned();
+        let size = spool.position();
+        let (file, buffer) = spool.into_file().during("write", &location, &name)?;
+        file.start_finishing(size).during("write", &location, &name)?;
+        self.0.push(WrittenFile { file, size, location, name });
+        let mut ended = self.0.extract_if(.., |written| !written.file.is_finishing());
+        ended.try_for_each(WrittenFile::finish).map(|()| buffer)
+    }
+
+    /// Waits until all files are durable.
+    pub fn wait(&mut self) -> Result<()> {
+        self.0.drain(..).try_for_each(WrittenFile::finish)
+    }
+}
+
+impl WrittenFile {
+    fn finish(self) -> Result<()> {
+        self.file.finish(self.size).during("write", &self.location, &self.name)
+    }
 }
 
 struct Sink<'a> {
