@@ -486,6 +486,20 @@ class OrbaxSave:
     def abort(self) -> None:
         """Then, on the primary and in the last process to stop: removes what was written."""
 
+def sync_tree(folder: str) -> None:
+    """Makes all under a folder durable, whoever wrote it."""
+
+def seal_orbax_step(step: str) -> None:
+    """Gives a step that Orbax has committed the checksums of its small files, and syncs it."""
+
+def adopt_orbax_step(
+    staged: str, target: str, *, by_rename: bool, overwrite: bool, fields: Sequence[str]
+) -> None:
+    """Seals a step that Orbax has finished beside `target`, and commits it there.
+
+    `fields` are the JSON of its handlers, its custom metadata and its metrics.
+    """
+
 def clean_orbax_run(run: str) -> list[str]:
     """Clears up after dead saves in Orbax's format into `run`, and returns what they had left."""
 

@@ -155,7 +155,11 @@ class OrbaxTree(NamedTuple):
     """A pytree in such a save. Its arrays are positions in the specs of the whole save."""
 
     entries: Sequence[Entry]
+    is_zarr3: bool
     compressed: bool
+    # A data file ends once it has this many bytes, if not before.
+    file_bytes: int | None
+    has_array_metadata: bool
     # The user's own, as JSON.
     metadata: str
 

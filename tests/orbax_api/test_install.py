@@ -1,5 +1,8 @@
 """`install()` changes what `import` does, so each of these runs in a process of its own."""
 
+import subprocess
+import sys
+
 import pytest
 
 from tests.support import scripts
@@ -11,6 +14,16 @@ WITHOUT_ORBAX = """
 class Absent:
     def find_spec(self, name, path=None, target=None):
         if name.partition(".")[0] in ("orbax", "tensorstore"):
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+sys.meta_path.insert(0, Absent())
+"""
+
+# This leaves TensorStore, and the namespace package `orbax`.
+HIDING_ORBAX = """
+class Absent:
+    def find_spec(self, name, path=None, target=None):
+        if name == "orbax.checkpoint":
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
 sys.meta_path.insert(0, Absent())
@@ -70,28 +83,63 @@ def test_every_form_of_import_works_without_orbax(tmp_path):
     scripts.run(WITHOUT_ORBAX + EVERY_FORM, cwd=tmp_path)
 
 
-def test_every_form_works_beside_orbax_and_other_orbax_packages_still_import(tmp_path):
+def test_other_orbax_packages_still_import(tmp_path):
     (tmp_path / "orbax/export").mkdir(parents=True)
     (tmp_path / "orbax/export/__init__.py").write_text("from orbax import checkpoint")
-    nothing_is_patched = """
-import importlib.util
-import jax
+    sibling = "import orbax.export\nassert orbax.export.checkpoint is ours"
+    scripts.run(HIDING_ORBAX + EVERY_FORM + sibling, cwd=tmp_path)
 
+
+LAZY = """
+import os, sys, logging
 finders = list(sys.meta_path)
 import shardkeep.orbax
-assert sys.meta_path == finders and not [name for name in sys.modules if name.startswith("orbax")]
+assert sys.meta_path == finders
+shardkeep.orbax.install(strict=True)
+assert not {"jax", "jaxlib", "numpy", "orbax", "tensorstore"} & sys.modules.keys()
 
-# Making the module stands for importing it, which takes seconds.
-real = importlib.util.module_from_spec(importlib.util.find_spec("orbax.checkpoint"))
-assert "shardkeep" not in real.__file__.rpartition("site-packages")[2]
-sys.modules["orbax.checkpoint"] = real
-try:
-    shardkeep.orbax.install()
-except RuntimeError as error:
-    assert "imported already" in str(error)
-else:
-    raise AssertionError("it was installed over Orbax")
-assert sys.meta_path == finders and sys.modules.pop("orbax.checkpoint") is real
+os.environ["JAX_ENABLE_X64"] = "1"
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+
+assert ocp is not shardkeep.orbax and ocp.type_handlers.ArrayHandler
+logging.getLogger("shardkeep").addHandler(logging.StreamHandler(sys.stdout))
+logging.getLogger("shardkeep").setLevel(logging.INFO)
+tree, path = {"w": jnp.array([0.1])}, os.path.abspath("ckpt")
+ocp.PyTreeCheckpointer().save(path, tree)
+restored = ocp.StandardCheckpointer().restore(path, tree)["w"]
+assert restored.dtype == "float64" and restored.tolist() == [0.1]
 """
-    sibling = "import orbax.export\nassert orbax.export.checkpoint is ours"
-    scripts.run(nothing_is_patched + EVERY_FORM + sibling, cwd=tmp_path)
+
+
+def test_it_imports_nothing_heavy_so_x64_can_be_set_afterwards(tmp_path):
+    # The usual prelude of scripts imports NumPy.
+    command = [sys.executable, "-c", LAZY]
+    done = subprocess.run(
+        command, cwd=tmp_path, env=scripts.ENVIRONMENT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert [line.split()[0] for line in done.stdout.splitlines()] == ["Saved", "Restored"]
+
+
+MISFIT = """
+import pytest, shardkeep.orbax
+import orbax.checkpoint as ocp
+
+save, version = ocp.Checkpointer.save, ocp.__version__
+ocp.__version__ = "0.11.12"
+with pytest.warns(RuntimeWarning, match="do not fit Orbax 0.11.12: the oldest .* is 0.11.13"):
+    shardkeep.orbax.install()
+
+ocp.__version__ = version
+ocp.type_handlers.NumpyHandler.deserialize = lambda self, requests: None
+with pytest.warns(RuntimeWarning, match="NumpyHandler.deserialize has other parameters"):
+    shardkeep.orbax.install()
+with pytest.raises(sk.UnsupportedError, match="do not fit"):
+    shardkeep.orbax.install(strict=True)
+assert ocp.Checkpointer.save is save
+"""
+
+
+def test_an_orbax_that_the_hooks_do_not_fit_is_left_alone():
+    scripts.run(MISFIT)

@@ -1,4 +1,4 @@
-"""Libraries that import Orbax themselves run unchanged after `install()`, each in a new process.
+"""Where Orbax is absent, libraries that import it run after `install()`, each in a new process.
 
 Real Orbax then reads what they wrote, in this one.
 """
@@ -9,7 +9,7 @@ import numpy as np
 import orbax.checkpoint as real
 import pytest
 
-from tests.orbax_api.test_install import WITHOUT_ORBAX
+from tests.orbax_api.test_install import HIDING_ORBAX, WITHOUT_ORBAX
 from tests.support import scripts
 
 pytestmark = pytest.mark.processes
@@ -157,7 +157,7 @@ assert len(spread.weights[0].value.devices()) == 8
 
 
 def test_flax(tmp_path):
-    scripts.run(INSTALL + FLAX, cwd=tmp_path)
+    scripts.run(HIDING_ORBAX + INSTALL + FLAX, cwd=tmp_path)
     restored = real.PyTreeCheckpointer().restore(tmp_path / "run/checkpoint_3")
     np.testing.assert_array_equal(restored["params"]["kernel"], np.full((8, 2), 4))
 

@@ -13,7 +13,7 @@ import pytest
 
 import shardkeep as sk
 import shardkeep.orbax as ocp
-from shardkeep.orbax._install import public_modules
+from shardkeep.orbax._aliases import public_modules
 
 # What Brax, Penzai, Mava, Stoix, Flax, Gemma, openpi, Grain, Keras, Tunix and Kauldron use.
 IN_USE = """

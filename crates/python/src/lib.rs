@@ -51,7 +51,9 @@ mod _engine {
     #[pymodule_export]
     use crate::monitor::{Monitor, Urgency};
     #[pymodule_export]
-    use crate::orbax_save::{OrbaxSave, clean_orbax_run, put_files};
+    use crate::orbax_save::{
+        OrbaxSave, adopt_orbax_step, clean_orbax_run, put_files, seal_orbax_step, sync_tree,
+    };
     #[pymodule_export]
     use crate::run::{
         Deletion, Hold, Run, add_metrics, delete_step, entry_at, is_taken, new_holder,

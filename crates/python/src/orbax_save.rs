@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use shardkeep::engine::format::orbax::encode::StepFields;
+use shardkeep::engine::format::zarr::Version;
 use shardkeep::engine::{self, Budget, LeafKind, OrbaxArrays, OrbaxSession, Placement, Replace};
 
 use crate::buffers::DTypeName;
@@ -25,7 +26,16 @@ record! {
         first_axes: Vec<usize>,
     }
 }
-record! { struct OrbaxTree<'py> { entries: Vec<Entry<'py>>, compressed: bool, metadata: String } }
+record! {
+    struct OrbaxTree<'py> {
+        entries: Vec<Entry<'py>>,
+        is_zarr3: bool,
+        compressed: bool,
+        file_bytes: Option<u64>,
+        has_array_metadata: bool,
+        metadata: String,
+    }
+}
 record! {
     struct OrbaxItem<'py> {
         name: String,
@@ -47,12 +57,26 @@ impl OrbaxLeaf {
     }
 }
 
+impl OrbaxTree<'_> {
+    fn into_engine(self) -> PyResult<engine::OrbaxTree> {
+        let Self { entries, is_zarr3, compressed, file_bytes, has_array_metadata, metadata } = self;
+        let tree = to_tree(&entries)?;
+        let version = if is_zarr3 { Version::V3 } else { Version::V2 };
+        Ok(engine::OrbaxTree {
+            tree,
+            version,
+            compressed,
+            file_bytes,
+            has_array_metadata,
+            metadata,
+        })
+    }
+}
+
 impl OrbaxItem<'_> {
     fn into_engine(self) -> PyResult<engine::OrbaxItem> {
         let Self { name, tree, files, has_handler } = self;
-        let tree = tree.map(|OrbaxTree { entries, compressed, metadata }| {
-            to_tree(&entries).map(|tree| engine::OrbaxTree { tree, compressed, metadata })
-        });
+        let tree = tree.map(OrbaxTree::into_engine);
         Ok(engine::OrbaxItem { name, tree: tree.transpose()?, files, has_handler })
     }
 }
@@ -162,6 +186,38 @@ impl OrbaxSave {
     fn abort(&self, py: Python<'_>) {
         py.detach(|| self.session.abort());
     }
+}
+
+#[pyfunction]
+pub fn sync_tree(py: Python<'_>, folder: Location) -> PyResult<()> {
+    waiting(py, || folder.0.folder()?.sync_tree())
+}
+
+#[pyfunction]
+pub fn seal_orbax_step(py: Python<'_>, step: Location) -> PyResult<()> {
+    waiting(py, || engine::seal_orbax_step(&step.0.folder()?))
+}
+
+#[pyfunction]
+#[pyo3(signature = (staged, target, *, by_rename, overwrite, fields))]
+pub fn adopt_orbax_step(
+    py: Python<'_>,
+    staged: Location,
+    target: Location,
+    by_rename: bool,
+    overwrite: bool,
+    fields: [String; 3],
+) -> PyResult<()> {
+    let [handlers, metadata, metrics] = fields;
+    let notes = StepFields { handlers, metadata, metrics };
+    let replace = if overwrite { Replace::Everything } else { Replace::Nothing };
+    waiting(py, || {
+        let placement = match by_rename {
+            true => Placement::of(&target.0)?,
+            false => Placement::InPlace(target.0.folder()?),
+        };
+        engine::adopt_orbax_step(&staged.0, &placement, notes, replace)
+    })
 }
 
 #[pyfunction]

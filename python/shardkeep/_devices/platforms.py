@@ -34,9 +34,13 @@ def is_in_host_memory(sharding: Any) -> bool:
     return _jax_versions.memory_kind(sharding) in ("pinned_host", "unpinned_host")
 
 
+def are_remote(devices: Iterable[Any]) -> bool:
+    """Whether JAX calls some of them local although they are on other hosts."""
+    return any(map(_is_remote, {device.client for device in devices}))
+
+
 def warn_if_remote(devices: Iterable[Any]) -> None:
-    """Warns of devices that JAX calls local although they are on other hosts."""
-    if any(map(_is_remote, {device.client for device in devices})):
+    if are_remote(devices):
         warn(
             "these devices look local but are on other hosts, as under Pathways. Every byte of"
             " their arrays will pass through this one host's network link and memory. For a large"

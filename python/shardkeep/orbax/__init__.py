@@ -1,75 +1,35 @@
-"""Orbax's API on Shardkeep's engine: `import shardkeep.orbax as ocp`.
+"""Orbax on Shardkeep's engine: `install()` under the real one, or `import shardkeep.orbax as ocp`.
 
-It writes Orbax's own format, with checksums, and reads all that `shardkeep.load` reads.
+Both write Orbax's own format, with checksums. This module reads all that `shardkeep.load` does.
 """
 
-from shardkeep.orbax import (
-    _install,
-    args as args,
-    checkpoint_manager as checkpoint_manager,
-    checkpoint_managers as checkpoint_managers,
-    checkpoint_utils as checkpoint_utils,
-    checkpointers as checkpointers,
-    experimental as experimental,
-    future as future,
-    handlers as handlers,
-    metadata as metadata,
-    multihost as multihost,
-    options as options,
-    path as path,
-    pathways as pathways,
-    test_utils as test_utils,
-    transform_utils as transform_utils,
-    tree as tree,
-    utils as utils,
-    v1 as v1,
-)
-from shardkeep.orbax._checkpointers import (
-    AsyncCheckpointer as AsyncCheckpointer,
-    Checkpointer as Checkpointer,
-    PyTreeCheckpointer as PyTreeCheckpointer,
-    StandardCheckpointer as StandardCheckpointer,
-)
-from shardkeep.orbax._futures import Future as Future
-from shardkeep.orbax._handlers.builtin import (
-    ArrayCheckpointHandler as ArrayCheckpointHandler,
-    JsonCheckpointHandler as JsonCheckpointHandler,
-    PyTreeCheckpointHandler as PyTreeCheckpointHandler,
-    StandardCheckpointHandler as StandardCheckpointHandler,
-)
-from shardkeep.orbax._handlers.composite import (
-    CompositeCheckpointHandler as CompositeCheckpointHandler,
-    CompositeOptions as CompositeOptions,
-)
-from shardkeep.orbax._install import install as install
-from shardkeep.orbax._options import AsyncOptions as AsyncOptions
-from shardkeep.orbax._registry import (
-    AsyncCheckpointHandler as AsyncCheckpointHandler,
-    CheckpointHandler as CheckpointHandler,
-    CheckpointHandlerRegistry as CheckpointHandlerRegistry,
-    DefaultCheckpointHandlerRegistry as DefaultCheckpointHandlerRegistry,
-)
-from shardkeep.orbax._run.manager import (
-    AbstractCheckpointManager as AbstractCheckpointManager,
-    CheckpointManager as CheckpointManager,
-)
-from shardkeep.orbax._run.manager_options import (
-    CheckpointManagerOptions as CheckpointManagerOptions,
-)
-from shardkeep.orbax._trees.leaf_args import (
-    PLACEHOLDER as PLACEHOLDER,
-    ArrayRestoreArgs as ArrayRestoreArgs,
-    RestoreArgs as RestoreArgs,
-    SaveArgs as SaveArgs,
-)
-from shardkeep.orbax._trees.transforming import (
-    Transform as Transform,
-    apply_transformations as apply_transformations,
-    merge_trees as merge_trees,
-)
-from shardkeep.orbax.path import step as step
+import importlib as _importlib
+import sys as _sys
+import typing as _typing
 
-# The release of Orbax whose names and behaviour these follow, for programs that check it.
+from shardkeep.orbax._install import install as install
+
+# The release of Orbax whose names and behaviour this module follows, for programs that check it.
 __version__ = "0.12.13"
 
-_install.explain_uncovered_names()
+
+def _import_on_first_use(name: str) -> _typing.Any:
+    """The package's `__getattr__`, until `_public` has been imported and has replaced it."""
+    if name == "__all__" or not name.startswith("_"):
+        _importlib.import_module(f"{__name__}._public")
+    if globals()["__getattr__"] is _import_on_first_use:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_sys.modules[__name__], name)
+
+
+def __dir__() -> list[str]:
+    _importlib.import_module(f"{__name__}._public")
+    return sorted(globals())
+
+
+# JAX reads its environment variables when it is imported, and a script may set them after it has
+# called `install()`. So nothing here imports JAX before the program asks for one of Orbax's names.
+if _typing.TYPE_CHECKING:
+    from shardkeep.orbax._public import *  # noqa: F403
+else:
+    __getattr__ = _import_on_first_use

@@ -1,80 +1,101 @@
-"""Makes `import orbax.checkpoint` give this package."""
+"""`install()`, which waits for the import of `orbax.checkpoint`, and imports nothing heavy."""
 
+import contextlib
 import importlib
-import importlib.machinery
-import importlib.util
-import pkgutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
 from types import ModuleType
-
-from shardkeep.orbax._uncovered import PACKAGE, not_covered, uncovered
+from typing import Any
 
 _ORBAX = "orbax.checkpoint"
+_PACKAGE = "shardkeep.orbax"
 
 
-def install() -> None:
-    """Makes every import of `orbax.checkpoint` in this process give `shardkeep.orbax`.
+def install(strict: bool = False) -> None:
+    """Has Shardkeep's engine write and read the arrays of the installed Orbax, in this process.
 
-    Call it before importing a library that uses Orbax, which then runs unchanged. Orbax need not
-    be installed, and other `orbax.*` packages still import. A second call does nothing.
+    Orbax's managers, options and handlers stay real. Call it before or after Orbax is imported: it
+    imports neither Orbax nor JAX. If Orbax is not installed, every import of `orbax.checkpoint`
+    gives `shardkeep.orbax`. A later call can turn `strict` on, and does nothing else.
 
-    Raises:
-        RuntimeError: Orbax has been imported already, so some code may hold its classes.
+    Args:
+        strict: Raise `UnsupportedError` wherever the engine would leave a save, a restore or a
+            whole release of Orbax to Orbax's own code. By default, the reason is logged once.
 
     Example:
         >>> import shardkeep.orbax
         >>> shardkeep.orbax.install()
         >>> import orbax.checkpoint as ocp
-        >>> ocp is shardkeep.orbax
-        True
     """
-    package = sys.modules[PACKAGE]
-    if sys.modules.get(_ORBAX) is package:
-        return
-    if sys.modules.get(_ORBAX) is not None:
-        raise RuntimeError(
-            f"{_ORBAX} has been imported already. Call {PACKAGE}.install() at the start of the "
-            "program, before importing Orbax or a library that uses it, such as Flax or Grain."
-        )
-    alias(package, _ORBAX)
-    alias(package.v1, f"{_ORBAX}.experimental.v1")
-    vars(_namespace())["checkpoint"] = package
-    sys.meta_path.insert(0, _UncoveredModules())
+    _finder.is_strict |= strict
+    imported = sys.modules.get(_ORBAX)
+    if imported is not None and imported.__name__ == _ORBAX:
+        _go_under()
+    elif _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
 
 
-def alias(package: ModuleType, name: str) -> None:
-    """Lets `package` and its public submodules be imported under `name`, as the same objects."""
-    for module in public_modules(package):
-        sys.modules[name + module.__name__.removeprefix(package.__name__)] = module
+def _go_under() -> None:
+    importlib.import_module(f"{_PACKAGE}._under.hooks").attach(strict=_finder.is_strict)
 
 
-def explain_uncovered_names() -> None:
-    """Has each public module say what to use in place of a name that it lacks."""
-    for module in public_modules(sys.modules[PACKAGE]):
-        vars(module)["__getattr__"] = uncovered(module.__name__)
+class _Finder:
+    """Sees the import of Orbax, and is the loader of what stands in for one that is absent."""
+
+    is_strict = False
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name.startswith(f"{_ORBAX}.") and sys.modules.get(_ORBAX) is sys.modules[_PACKAGE]:
+            # The modules that are covered have aliases, so Python asks only for the others.
+            uncovered = importlib.import_module(f"{_PACKAGE}._uncovered")
+            message = uncovered.not_covered(name.removeprefix(f"{_ORBAX}."))
+            raise ModuleNotFoundError(message, name=name)
+        if name not in ("orbax", _ORBAX):
+            return None
+        spec = self._find_installed(name, path, target)
+        # An uninstalled Orbax can leave an empty folder behind, which has no origin.
+        if spec is None or (name == _ORBAX and spec.origin is None):
+            loader: Any = self
+            return ModuleSpec(name, loader, is_package=True)
+        if name == _ORBAX:
+            spec.loader = _HookingLoader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+    def _find_installed(self, name: str, *where: Any) -> ModuleSpec | None:
+        with contextlib.suppress(ModuleNotFoundError):
+            for finder in sys.meta_path:
+                if finder is not self and (spec := finder.find_spec(name, *where)):
+                    return spec
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Python's usual module will do."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        """Leaves `orbax` empty, and puts our package in the place of `orbax.checkpoint`."""
+        if module.__name__ == _ORBAX:
+            package = sys.modules[_PACKAGE]
+            v1 = package.v1
+            alias = importlib.import_module(f"{_PACKAGE}._aliases").alias
+            alias(package, _ORBAX)
+            alias(v1, f"{_ORBAX}.experimental.v1")
 
 
-def public_modules(module: ModuleType) -> Iterator[ModuleType]:
-    yield module
-    for found in pkgutil.iter_modules(vars(module).get("__path__", [])):
-        if not found.name.startswith("_"):
-            yield from public_modules(importlib.import_module(f"{module.__name__}.{found.name}"))
+class _HookingLoader:
+    """Orbax's own loader, which is followed by the hooks."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+        _go_under()
 
 
-def _namespace() -> ModuleType:
-    """The package `orbax`, which other distributions share, or an empty one if there is none."""
-    try:
-        return importlib.import_module("orbax")
-    except ModuleNotFoundError:
-        spec = importlib.machinery.ModuleSpec("orbax", None, is_package=True)
-        sys.modules["orbax"] = importlib.util.module_from_spec(spec)
-        return sys.modules["orbax"]
-
-
-class _UncoveredModules:
-    """Python asks this finder only for modules that have no alias, which are not covered."""
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name.startswith(f"{_ORBAX}."):
-            raise ModuleNotFoundError(not_covered(name.removeprefix(f"{_ORBAX}.")), name=name)
+_finder = _Finder()

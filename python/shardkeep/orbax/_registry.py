@@ -146,8 +146,8 @@ def _adopt(cls: type) -> None:
 def _check_is_args(cls: type) -> None:
     if _foreign.is_orbaxs(cls):
         raise TypeError(
-            f"{cls.__name__} is Orbax's own class. Use that of shardkeep.orbax.args, or call"
-            " shardkeep.orbax.install() at the start of the program."
+            f"{cls.__name__} is Orbax's own class. Use that of shardkeep.orbax.args, or use"
+            " Orbax's own checkpointers after shardkeep.orbax.install()."
         )
     if not issubclass(cls, CheckpointArgs) and not _foreign.is_like(cls, CheckpointArgs):
         raise TypeError(f"{cls.__name__} is no subclass of CheckpointArgs")

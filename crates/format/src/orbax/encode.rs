@@ -6,6 +6,7 @@ use serde_json::{Map, Value as Json, json};
 
 use super::{ARRAY_METADATA, SHARDINGS, STRINGS};
 use crate::Container;
+use crate::zarr::Version;
 
 /// The class that reads a tree.
 pub const TREE_HANDLER: &str =
@@ -90,11 +91,25 @@ impl Description {
         self.leaves.insert(python_tuple(route), entry);
     }
 
+    /// Leaves out what Orbax notes only if it has a store of array metadata.
+    pub fn omit_array_metadata(&mut self) {
+        self.arrays.clear();
+        for leaf in self.leaves.values_mut() {
+            if let Json::Object(fields) = &mut leaf["value_metadata"] {
+                fields.remove("write_shape");
+            }
+        }
+    }
+
     /// The contents of `_METADATA`. The user's `metadata` is JSON.
-    pub fn tree(&self, metadata: &str) -> Vec<u8> {
+    pub fn tree(&self, version: Version, metadata: &str) -> Vec<u8> {
+        let layout = match version {
+            Version::V2 => r#""use_zarr3": false, "zstd_checksums": true"#,
+            Version::V3 => r#""use_zarr3": true"#,
+        };
         let leaves = serde_json::to_string(&self.leaves).unwrap_or_default();
         format!(
-            "{{\"tree_metadata\": {leaves}, \"use_ocdbt\": true, \"use_zarr3\": true, \
+            "{{\"tree_metadata\": {leaves}, \"use_ocdbt\": true, {layout}, \
              \"store_array_data_equal_to_fill_value\": true, \"custom_metadata\": {metadata}}}"
         )
         .into_bytes()

@@ -45,6 +45,8 @@ pub struct TreeMetadata {
     pub use_zarr3: bool,
     /// Whether chunks that hold only the fill value were written like any other.
     pub stores_every_chunk: bool,
+    /// Whether zstd's frames have checksums, which zarr 2 cannot say. Only we write this field.
+    pub has_zstd_checksums: bool,
     pub metadata: Option<Tree<usize>>,
 }
 
@@ -55,6 +57,7 @@ struct Fields {
     use_ocdbt: Option<bool>,
     use_zarr3: Option<bool>,
     store_array_data_equal_to_fill_value: Option<bool>,
+    zstd_checksums: Option<bool>,
     custom_metadata: Option<Json>,
 }
 
@@ -120,6 +123,7 @@ impl TreeMetadata {
             use_ocdbt: fields.use_ocdbt,
             use_zarr3: fields.use_zarr3.unwrap_or(false),
             stores_every_chunk: fields.store_array_data_equal_to_fill_value.unwrap_or(false),
+            has_zstd_checksums: fields.zstd_checksums.unwrap_or(false),
             metadata: fields.custom_metadata.as_ref().map(json::to_tree).transpose()?,
         })
     }

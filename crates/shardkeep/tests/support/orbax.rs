@@ -6,6 +6,7 @@ use std::sync::Arc;
 use shardkeep::engine::array::View;
 use shardkeep::engine::format::native::Layout;
 use shardkeep::engine::format::orbax::encode::StepFields;
+use shardkeep::engine::format::zarr::Version;
 use shardkeep::engine::format::{ArrayInfo, Role};
 use shardkeep::engine::{
     ArraySpec, Budget, Location, OrbaxArrays, OrbaxItem, OrbaxLeaf, OrbaxSession, OrbaxTree, Piece,
@@ -28,7 +29,14 @@ pub fn save(placement: Placement, arrays: &[(&str, Vec<u8>)], force: bool) -> Re
         processes: 1,
     };
     let tree = Tree::dict(arrays.iter().enumerate().map(|(i, (name, _))| (*name, Tree::Array(i))));
-    let tree = Some(OrbaxTree { tree, compressed: true, metadata: "null".into() });
+    let tree = Some(OrbaxTree {
+        tree,
+        version: Version::V3,
+        compressed: true,
+        file_bytes: None,
+        has_array_metadata: true,
+        metadata: "null".into(),
+    });
     let items = vec![
         OrbaxItem { name: "state".into(), tree, ..OrbaxItem::default() },
         OrbaxItem { name: "own".into(), has_handler: true, ..OrbaxItem::default() },

@@ -2,7 +2,6 @@
 
 import json
 import numbers
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +10,6 @@ import numpy as np
 from shardkeep._errors import MismatchError
 from shardkeep._tree import pytrees
 from shardkeep._tree.hidden_arrays import HiddenArrays
-from shardkeep.orbax import _foreign
 from shardkeep.orbax._errors import UnsupportedValueError
 from shardkeep.orbax._handlers import json_items
 from shardkeep.orbax._handlers.arguments import (
@@ -29,10 +27,10 @@ from shardkeep.orbax._registry import Purpose, register_with_handler
 from shardkeep.orbax._saving import BuiltinHandler
 from shardkeep.orbax._trees import describing, flattening, orbax_tree, restoring
 from shardkeep.orbax._trees.descriptions import TreeMetadata
-from shardkeep.orbax._trees.leaf_args import SaveArgs
 from shardkeep.orbax._trees.orbax_tree import Subtree, TreeLocation
 from shardkeep.orbax._uncovered import refuse
-from shardkeep.orbax._write.items import FilesItem, LeafOptions, TreeItem
+from shardkeep.orbax._write.items import FilesItem, TreeItem
+from shardkeep.orbax._write.trees import leaf_options
 
 # Orbax's default for the gigabytes in flight. The engine's own is far below it.
 _AMPLE_GB = 96
@@ -52,7 +50,7 @@ def _tree_item(
     if flattening.is_terminal(tree) and flattening.is_empty(tree):
         raise UnsupportedValueError("the item is empty, so there is nothing to save")
     _check_containers(tree)
-    options = None if save_args is None else _leaf_options(tree, save_args)
+    options = None if save_args is None else leaf_options(tree, save_args)
     return TreeItem(tree, handler, options, compress, custom_metadata, allows_empty=True)
 
 
@@ -66,18 +64,6 @@ def _check_containers(tree: Any) -> None:
                 f"{pytrees.name(keys)} is a {type(leaf).__name__}, which is not registered as a"
                 " pytree. Register it with jax.tree_util, or use `sk.save`."
             )
-
-
-def _leaf_options(tree: Any, save_args: Any) -> Callable[[Any], LeafOptions | None]:
-    paths, _, structure = flattening.flatten(tree)
-    options = {
-        flattening.as_text(path): LeafOptions(
-            args.dtype, args.chunk_byte_size, tuple(args.shard_axes)
-        )
-        for path, given in zip(paths, structure.flatten_up_to(save_args), strict=True)
-        if isinstance(args := _foreign.converted(given, SaveArgs), SaveArgs)
-    }
-    return lambda path: options.get(flattening.as_text(path))
 
 
 def _check_plain_metadata(options: Any) -> None:

@@ -34,13 +34,25 @@ _CAST_ADVICE = (
 def read(
     stored: OrbaxTree, requests: Iterable[tuple[Node, RestoreArgs]], memory_limit: int | None
 ) -> list[Any]:
-    """The value for each request. All are checked before any array is read."""
+    """The value for each request, as one restore that is logged."""
     began = time.perf_counter()
+    values, nbytes = read_part(stored, requests, memory_limit)
+    seconds = time.perf_counter() - began
+    activity.record("restore", stored.place, nbytes, seconds=seconds, stall=seconds)
+    return values
+
+
+def read_part(
+    stored: OrbaxTree, requests: Iterable[tuple[Node, RestoreArgs]], memory_limit: int | None
+) -> tuple[list[Any], int]:
+    """The value for each request, and the bytes read. All are checked before any array is read."""
     planned = []
     for leaf, args in requests:
         try:
             planned.append(_plan(stored, leaf, args))
         except MismatchError as error:
+            if str(error).startswith(stored.place):
+                raise
             cause = with_advice(error, _CAST_HINTS, _CAST_ADVICE)
             raise MismatchError(f"{stored.place}: {pytrees.name(leaf.path)}: {cause}") from None
     wanted = [plan for plan in planned if type(plan) is Wanted]
@@ -50,10 +62,7 @@ def read(
             Reader(source, memory_limit, _engine.Monitor()).read(wanted)
         except MismatchError as error:
             raise with_advice(error, _CAST_HINTS, _CAST_ADVICE) from None
-    seconds = time.perf_counter() - began
-    nbytes = sum(array.nbytes for array in wanted)
-    activity.record("restore", stored.place, nbytes, seconds=seconds, stall=seconds)
-    return list(map(result_of, planned))
+    return list(map(result_of, planned)), sum(array.nbytes for array in wanted)
 
 
 def _plan(stored: OrbaxTree, leaf: Node, args: RestoreArgs) -> Any:

@@ -98,7 +98,7 @@ class OrbaxDestination(Destination):
         self._handlers.start()
 
     def write(self) -> ProcessReport:
-        message, written = self._save.write(self.options.half_limit)
+        message, written = self._save.write(self.options.buffer_limit or self.options.half_limit)
         self.fed.wait()
         self.operation.check()
         self._handlers.wait()

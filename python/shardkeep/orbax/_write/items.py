@@ -36,6 +36,12 @@ class TreeItem:
     custom_metadata: Any = None
     # Whether to write a tree without keys, and not to refuse it.
     allows_empty: bool = False
+    # Zarr 2 has checksums only with compression.
+    use_zarr3: bool = True
+    # The size at which a data file ends. No chunk is larger.
+    data_file_size: int | None = None
+    # Whether to note the shards' shapes, and which arrays are PRNG keys.
+    has_array_metadata: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +97,8 @@ class OrbaxOptions(CommonOptions):
     mode: int | None = None
     # Whether to write one item in place, with no commit, because another save will commit it.
     part_of_save: bool = False
+    # A bound on the engine's buffers, in place of half of `memory_limit`.
+    buffer_limit: int | None = None
     # The primary calls this once it has committed. If it raises, the save does, in all processes.
     on_commit: Callable[[], None] | None = None
 

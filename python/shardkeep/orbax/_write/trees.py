@@ -1,6 +1,6 @@
 """Takes the trees of a save apart as Orbax does, into the engine's terms."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,9 @@ from shardkeep._save.contents import Contents
 from shardkeep._tree import dtypes, pytrees
 from shardkeep._tree.hidden_arrays import HiddenArrays
 from shardkeep._tree.pytrees import Branch, Flattened, KeyPath
+from shardkeep.orbax import _foreign
+from shardkeep.orbax._trees import flattening
+from shardkeep.orbax._trees.leaf_args import SaveArgs
 from shardkeep.orbax._write import shardings
 from shardkeep.orbax._write.items import LeafOptions, TreeItem, metadata_json
 
@@ -49,7 +52,12 @@ class Trees:
         if kind in pytrees.CONTAINERS and content == 0 and not item.allows_empty:
             self._refuse((), "it has no keys")
         return OrbaxTree(
-            self._entries, bool(item.use_compression), metadata_json(item.custom_metadata)
+            self._entries,
+            is_zarr3=item.use_zarr3,
+            compressed=bool(item.use_compression),
+            file_bytes=item.data_file_size,
+            has_array_metadata=item.has_array_metadata,
+            metadata=metadata_json(item.custom_metadata),
         )
 
     def contents(self) -> Contents:
@@ -97,6 +105,8 @@ class Trees:
         name = self._name(path)
         if self._item.leaf_options and (options := self._item.leaf_options(path)):
             how = _with_options(how, options, name, leaf)
+        if most := self._item.data_file_size:
+            how = how._replace(chunk_bytes=min(most, how.chunk_bytes or most))
         number = len(self.leaves)
         self._arrays[f"{name} ({number})" if name in self._arrays else name] = leaf
         self.leaves.append(how)
@@ -115,6 +125,19 @@ class Trees:
 
     def _refuse(self, path: KeyPath, why: str) -> None:
         self._refused.append(f"{_engine.printable(self._name(path))}: {why}")
+
+
+def leaf_options(tree: Any, save_args: Any) -> Callable[[Any], LeafOptions | None]:
+    """What a tree of `SaveArgs`, ours or Orbax's, says of the leaf at each path."""
+    paths, _, structure = flattening.flatten(tree)
+    options = {
+        flattening.as_text(path): LeafOptions(
+            args.dtype, args.chunk_byte_size, tuple(args.shard_axes)
+        )
+        for path, given in zip(paths, structure.flatten_up_to(save_args), strict=True)
+        if isinstance(args := _foreign.converted(given, SaveArgs), SaveArgs)
+    }
+    return lambda path: options.get(flattening.as_text(path))
 
 
 def _is_sequence(branch: Branch) -> bool:

@@ -1,11 +1,12 @@
 //! Opens one pytree that Orbax saved.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use shardkeep_array::DType;
 use shardkeep_format::ocdbt::MANIFEST;
 use shardkeep_format::orbax::{self, Leaf, LeafKind, TreeMetadata};
-use shardkeep_format::zarr::Version;
+use shardkeep_format::zarr::{Compression, Version};
 use shardkeep_format::{Role, Tree, Value, json, path, printable};
 
 use crate::folder::Listing;
@@ -135,6 +136,7 @@ impl Opener<'_> {
             use_ocdbt: None,
             use_zarr3: false,
             stores_every_chunk: false,
+            has_zstd_checksums: false,
             metadata: None,
         };
         for ((_, place), leaf) in places.into_iter().zip(self.leaves(&described)?) {
@@ -182,6 +184,12 @@ impl Opener<'_> {
             }
             if described.stores_every_chunk {
                 zarr.absent = Absent::Lost;
+            }
+            if described.has_zstd_checksums
+                && let Compression::Zstd { checksum } =
+                    &mut Arc::make_mut(&mut zarr.metadata).encoding.compression
+            {
+                *checksum = true;
             }
             if leaf.kind == LeafKind::Scalar {
                 self.builder.numbers.push(self.builder.arrays.len());

@@ -27,7 +27,7 @@ pub(super) fn make(claim: &Claim, copied: Vec<String>, kept: Vec<String>) -> Res
     let index = BackupIndex { id, copied, kept };
     let bytes = index.encode().map_err(|error| Error::decoding(folder, BACKUP, error))?;
     let pairs = index.copied.iter().enumerate().map(|(n, name)| (name.clone(), index.copy_name(n)));
-    copy_all(folder, &pairs.collect::<Vec<_>>())?;
+    copy_all(folder, folder, &pairs.collect::<Vec<_>>())?;
     claim.sync()?;
     folder.write(BACKUP, &bytes, IfExists::Fail).map(drop)
 }
@@ -51,9 +51,9 @@ pub(super) fn put_back(folder: &Folder, check: impl Fn() -> Result<()>) -> Resul
         let pairs = pairs.map(|(position, name)| (index.copy_name(position), name.clone()));
         let (last, first): (Vec<_>, Vec<_>) =
             pairs.partition(|(_, name)| name == COMMIT_MARKER || name == ROOT);
-        copy_all(folder, &first)?;
+        copy_all(folder, folder, &first)?;
         check()?;
-        copy_all(folder, &last)?;
+        copy_all(folder, folder, &last)?;
     }
     check()?;
     folder.remove(BACKUP)?;
@@ -72,9 +72,9 @@ pub(super) fn written_since(folder: &Folder, index: &BackupIndex) -> Result<Vec<
     Ok(content_of(folder)?.into_iter().map(|(name, _)| name).filter(is_written).collect())
 }
 
-/// Copies the first file of each pair to the second.
-fn copy_all(folder: &Folder, pairs: &[(String, String)]) -> Result<()> {
-    let transfer = Transfer { from: folder, to: folder, monitor: &Monitor::default() };
+/// Copies the first file of each pair, which is in `from`, to the second, in `folder`.
+pub(super) fn copy_all(from: &Folder, folder: &Folder, pairs: &[(String, String)]) -> Result<()> {
+    let transfer = Transfer { from, to: folder, monitor: &Monitor::default() };
     map_in_parallel(pairs, folder.threads(), |(source, target)| {
         if let Some((inner, _)) = target.rsplit_once('/') {
             folder.child(inner).create()?;

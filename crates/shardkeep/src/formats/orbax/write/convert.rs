@@ -5,6 +5,7 @@ use std::sync::Arc;
 use shardkeep_array::View;
 use shardkeep_format::orbax::encode::{EVERYWHERE, StepFields, StoredLeaf, TREE_HANDLER};
 use shardkeep_format::orbax::{BACKUP, COMMIT_MARKER, Checksums, STEP_METADATA, TREE_METADATA};
+use shardkeep_format::zarr::Version;
 use shardkeep_format::{KeyPath, Role, Tree, printable};
 
 use super::content::Replace;
@@ -46,7 +47,7 @@ pub(crate) fn convert(conversion: &Conversion<'_>, target: ConvertTarget) -> Res
         let export = write_arrays(conversion, &outline, &target.location, folder)?;
         draft.open()?;
         export.commit()?;
-        outline.write_description(folder, "null")
+        outline.write_description(folder, Version::V3, "null")
     };
     let written = match item {
         Some(item) => write_item(&top.child(&item), &notes, write).map(|()| Checksums::default()),
@@ -165,7 +166,11 @@ fn write_arrays(
     location: &Location,
     folder: &Folder,
 ) -> Result<Export> {
-    let arrays = outline.zarr_arrays(location, conversion.options.compression != Compression::None);
+    let arrays = outline.zarr_arrays(
+        location,
+        Version::V3,
+        conversion.options.compression != Compression::None,
+    );
     let open = |_: &_| Ok(folder.clone());
     let export = Export::begin_in(arrays, open, conversion.memory.quarter, &Arc::default())?;
     let mut parts = Vec::new();

@@ -4,6 +4,7 @@ use shardkeep_array::{DType, Dims};
 use shardkeep_format::native::Layout;
 use shardkeep_format::orbax::encode::StoredLeaf;
 use shardkeep_format::orbax::{COMMIT_MARKER, METRICS, STEP_METADATA};
+use shardkeep_format::zarr::Version;
 use shardkeep_format::{ArrayInfo, Hash, KeyPath, Role, Tree, json, path, printable};
 
 use super::chunks::{ChunkLimit, chunk_shape, usual_bytes};
@@ -50,7 +51,12 @@ pub struct OrbaxArrays {
 pub struct OrbaxTree {
     /// Its arrays are positions in the specs.
     pub tree: Tree<usize>,
+    pub version: Version,
     pub compressed: bool,
+    /// A data file ends once it has this many bytes, if not before.
+    pub file_bytes: Option<u64>,
+    /// Whether to note the shards' shapes, and which arrays are PRNG keys.
+    pub has_array_metadata: bool,
     /// The user's own, as JSON.
     pub metadata: String,
 }
@@ -86,7 +92,13 @@ pub(super) fn plan(items: Vec<OrbaxItem>, arrays: OrbaxArrays) -> Result<(Vec<Pl
         given.check_names()?;
         let outline =
             given.tree.as_ref().map(|tree| Outline::of(&tree.tree, &mut refusals, &content));
-        planned.push(PlannedItem { outline: outline.transpose()?, given });
+        let mut outline = outline.transpose()?;
+        if let (Some(outline), Some(tree)) = (&mut outline, &given.tree)
+            && !tree.has_array_metadata
+        {
+            outline.description.omit_array_metadata();
+        }
+        planned.push(PlannedItem { outline, given });
     }
     refusals.without_hints().check(Format::Orbax)?;
     // The processes may have their items in any order.

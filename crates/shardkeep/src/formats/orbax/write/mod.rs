@@ -2,8 +2,10 @@
 //!
 //! A checkpoint is a folder of items, or is itself one item. [`outline`] says what a tree's files
 //! are, [`trees`] writes them, and a [`draft`] commits the folder. [`session`] takes those steps
-//! for a save from any number of processes, and [`mod@convert`] for a conversion.
+//! for a save from any number of processes, and [`mod@convert`] for a conversion. [`adopt`] commits a
+//! folder that Orbax itself has written.
 
+mod adopt;
 mod backup;
 mod chunks;
 mod content;
@@ -16,6 +18,7 @@ mod session;
 mod temporary;
 mod trees;
 
+pub use adopt::{adopt_orbax_step, seal_orbax_step};
 pub use content::Replace;
 pub(super) use convert::convert;
 pub use draft::Placement;

@@ -148,11 +148,15 @@ impl OrbaxSession {
             };
             let folder = self.folder(&given.name);
             budget = fit_parts_to_job(&folder, budget, self.plan.processes);
-            arrays.extend(outline.zarr_arrays(&location, tree.compressed));
+            arrays.extend(outline.zarr_arrays(&location, tree.version, tree.compressed));
             folders.insert(location.spelling(), folder);
         }
         let open = |location: &Location| Ok(folders[&location.spelling()].clone());
         let mut export = Export::begin_in(arrays, open, budget, monitor)?;
+        let trees = self.items.iter().filter_map(|item| item.given.tree.as_ref());
+        if let Some(bytes) = trees.filter_map(|tree| tree.file_bytes).min() {
+            export.limit_data_files(bytes);
+        }
         // A disk takes weights faster than the cores can shrink them by a tenth. A network may not.
         if !self.folder("").capabilities().has_high_latency {
             export.favour_speed();
@@ -211,7 +215,7 @@ impl OrbaxSession {
             checksums = hash_small_files(&folder)?;
         }
         if let Some((tree, outline)) = given.tree.as_ref().zip(outline.as_ref()) {
-            checksums = outline.write_description(&folder, &tree.metadata)?;
+            checksums = outline.write_description(&folder, tree.version, &tree.metadata)?;
         }
         put_files(&folder, &given.files)?;
         for (name, contents) in &given.files {

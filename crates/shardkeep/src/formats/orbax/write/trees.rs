@@ -14,7 +14,12 @@ use crate::runtime::Location;
 
 impl<S> Outline<S> {
     /// The tree's arrays, in a database at `location`.
-    pub fn zarr_arrays(&self, location: &Location, compressed: bool) -> Vec<ZarrArray> {
+    pub fn zarr_arrays(
+        &self,
+        location: &Location,
+        version: Version,
+        compressed: bool,
+    ) -> Vec<ZarrArray> {
         let (inline, node) = DATABASE_LIMITS;
         let config =
             format!(r#"{{"max_inline_value_bytes": {inline}, "max_decoded_node_bytes": {node}}}"#);
@@ -22,11 +27,16 @@ impl<S> Outline<S> {
             let OutputArray { info, chunks, given_dtype, .. } = array;
             // A tree that is only a leaf gives it no name.
             let prefix = if name.is_empty() { String::new() } else { format!("{name}/") };
+            let document = match version {
+                // It has no codec for checksums, so only zstd's frames have them.
+                Version::V2 => zarr::document(version, &info.shape, chunks, info.dtype, compressed),
+                Version::V3 => zarr::checked_document(&info.shape, chunks, info.dtype, compressed),
+            };
             ZarrArray {
                 place: ZarrPlace { location: location.clone(), prefix: Some(prefix) },
                 config: config.clone(),
-                version: Version::V3,
-                document: zarr::checked_document(&info.shape, chunks, info.dtype, compressed),
+                version,
+                document,
                 dtype: *given_dtype,
                 casting: Casting::Unsafe,
                 with_document: true,
@@ -39,7 +49,12 @@ impl<S> Outline<S> {
     /// after all that it names. The user's `metadata` is JSON.
     ///
     /// Returns the hashes of the files.
-    pub fn write_description(&self, folder: &Folder, metadata: &str) -> Result<Checksums> {
+    pub fn write_description(
+        &self,
+        folder: &Folder,
+        version: Version,
+        metadata: &str,
+    ) -> Result<Checksums> {
         let mut checksums = Checksums::default();
         for (name, contents) in self.description.side_files() {
             // No value depends on the shardings, and Orbax's users edit them for other devices.
@@ -52,7 +67,7 @@ impl<S> Outline<S> {
             }
         }
         folder.sync()?;
-        let tree = self.description.tree(metadata);
+        let tree = self.description.tree(version, metadata);
         checksums.add(TREE_METADATA, &tree);
         put_file(folder, TREE_METADATA, &tree).map(|()| checksums)
     }

@@ -22,7 +22,7 @@ const SCRATCH: usize = 4 << 20;
 const WAITING_FOR_BUCKET: usize = 8;
 /// A database gets another data file for about this many bytes, while there are threads for more.
 const BYTES_PER_DATA_FILE: usize = 16 << 20;
-const LARGEST_DATA_FILE: u64 = 2 << 30;
+pub(super) const LARGEST_DATA_FILE: u64 = 2 << 30;
 
 pub(super) struct PendingChunk {
     pub array: usize,
@@ -112,7 +112,7 @@ impl Export {
         self.monitor.expect(total);
         let cores = &Cores::new(self.budget.threads);
         ThreadGroup::new(&self.monitor).run(threads, "sk-export", |group| {
-            let data_file_size = ((database_bytes / threads) as u64).min(LARGEST_DATA_FILE);
+            let data_file_size = ((database_bytes / threads) as u64).min(self.largest_data_file);
             let context = WriteContext { cores, group, buffer_size, data_file_size };
             let mut worker = self.idle_workers.lock().pop().unwrap_or_default();
             let mut batch = Vec::new().into_iter();
@@ -194,11 +194,9 @@ impl Export {
         let PlannedArray { kvstore: number, metadata, effort, cast, .. } = array;
         let kvstore = &self.kvstores[*number];
         let key = array.key(&metadata.chunk_key(chunk.region.start()));
-        if worker
-            .data_file
-            .as_ref()
-            .is_some_and(|(open, spool)| open != number || spool.position() >= LARGEST_DATA_FILE)
-        {
+        if worker.data_file.as_ref().is_some_and(|(open, spool)| {
+            open != number || spool.position() >= self.largest_data_file
+        }) {
             self.close_data_file(worker)?;
         }
         let mut spool = match worker.data_file.take() {

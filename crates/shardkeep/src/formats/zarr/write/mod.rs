@@ -26,7 +26,7 @@ use shardkeep_format::{FormatError, ocdbt, printable};
 use shardkeep_store::UploadMemory;
 use shardkeep_store::sync::Mutex;
 
-use self::chunks::WorkerState;
+use self::chunks::{LARGEST_DATA_FILE, WorkerState};
 use self::overwrite::Side;
 pub use self::place::ZarrPlace;
 use crate::commit::owner;
@@ -123,6 +123,8 @@ pub struct Export {
     /// Unset if the databases must be new.
     may_add: bool,
     writers: Writers,
+    /// A database's data file ends once it has this many bytes.
+    largest_data_file: u64,
     /// The workers that no thread is using.
     idle_workers: Mutex<Vec<WorkerState>>,
     /// Shared by all kvstores, if they are in buckets.
@@ -225,6 +227,7 @@ impl Export {
             monitor,
             may_add: false,
             writers: Writers::Together,
+            largest_data_file: LARGEST_DATA_FILE,
             idle_workers: Mutex::default(),
             upload_memory: OnceLock::new(),
         })
@@ -233,6 +236,11 @@ impl Export {
     /// From now on, zstd compresses only the chunks that it should shrink a lot.
     pub(crate) fn favour_speed(&mut self) {
         self.arrays.iter_mut().for_each(|array| array.effort.favours_speed = true);
+    }
+
+    /// From now on, a data file ends once it has this many bytes, if not before.
+    pub(crate) fn limit_data_files(&mut self, bytes: u64) {
+        self.largest_data_file = self.largest_data_file.min(bytes);
     }
 
     pub fn metadata(&self, array: usize) -> &Metadata {

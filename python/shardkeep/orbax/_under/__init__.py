@@ -1,0 +1,1 @@
+"""The engine under the real Orbax, which `install()` puts there."""
