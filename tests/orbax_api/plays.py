@@ -116,10 +116,11 @@ class Play:
         self.layout["use_zarr3"] = rng.random() < 0.3
 
     def checkpointer(self, ocp):
-        # Ours refuses to write Orbax's other layouts.
-        layout = (
-            self.layout if ocp is orbax else {"use_compression": self.layout["use_compression"]}
-        )
+        layout = self.layout
+        if ocp is not orbax:
+            # Ours writes only OCDBT, and zarr 2 only with compression.
+            is_raw = not layout["use_compression"]
+            layout = layout | {"use_ocdbt": True, "use_zarr3": layout["use_zarr3"] or is_raw}
         handlers = {
             name: getattr(ocp, f"{kind}CheckpointHandler")(**layout if kind == "PyTree" else {})
             for name, kind in self.kinds.items()

@@ -16,6 +16,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as orbax
 import pytest
+import tensorstore
 from flax import nnx
 from flax.training import orbax_utils
 from flax.training.train_state import TrainState
@@ -429,9 +430,6 @@ def test_options_are_honoured(path):
             pytree_metadata_options=types.SimpleNamespace(support_rich_types=True)
         ),
         lambda path: ours.PyTreeCheckpointer(primary_host=1).save(path, state(), force=True),
-        lambda path: ours.PyTreeCheckpointer().save(
-            path, ours.args.PyTreeSave(state(), ocdbt_target_data_file_size=1024), force=True
-        ),
         lambda path: ours.PyTreeCheckpointer().restore(path, legacy_transform_fn=print),
         lambda path: ours.PyTreeCheckpointer().restore(
             path, {"a": 0}, {"a": ours.RestoreArgs()}, {"a": ours.Transform(multi_value_fn=print)}
@@ -447,7 +445,7 @@ def test_options_that_are_not_honoured_are_refused(call, path):
     "make",
     [
         lambda ocp: ocp.PyTreeCheckpointer(use_ocdbt=False),
-        lambda ocp: ocp.PyTreeCheckpointer(use_zarr3=False),
+        lambda ocp: ocp.PyTreeCheckpointer(use_zarr3=False, use_compression=False),
         lambda ocp: ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True)),
         lambda ocp: ocp.Checkpointer(ocp.StandardCheckpointHandler(use_ocdbt=False)),
     ],
@@ -458,6 +456,17 @@ def test_another_layout_is_restored_but_not_saved(make, path):
     assert not list(path.parent.iterdir())
     make(orbax).save(path, state())
     assert_same(make(ours).restore(path), make(orbax).restore(path))
+
+
+def test_zarr_2_and_small_data_files_are_written_on_request(path):
+    tree = {"w": np.random.default_rng(0).standard_normal((64, 64))}
+    saving = ours.args.PyTreeSave(tree, ocdbt_target_data_file_size=4096)
+    ours.PyTreeCheckpointer(use_zarr3=False).save(path, saving)
+    store = {"driver": "ocdbt", "base": f"file://{path}", "path": "w"}
+    array = tensorstore.open({"driver": "zarr", "kvstore": store}).result()
+    np.testing.assert_array_equal(array.read().result(), tree["w"])
+    assert max(file.stat().st_size for file in path.glob("d/*")) < 2 * 4096 + 100
+    assert_same(orbax.PyTreeCheckpointer().restore(path), tree)
 
 
 def test_a_checkpoint_is_restored_from_a_folder_whose_name_is_not_utf8(tmp_path):

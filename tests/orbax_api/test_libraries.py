@@ -1,4 +1,4 @@
-"""Where Orbax is absent, libraries that import it run after `install()`, each in a new process.
+"""Libraries that import Orbax run after `install()`, with or without it, each in a new process.
 
 Real Orbax then reads what they wrote, in this one.
 """
@@ -156,21 +156,24 @@ assert len(spread.weights[0].value.devices()) == 8
 """
 
 
-def test_flax(tmp_path):
-    scripts.run(HIDING_ORBAX + INSTALL + FLAX, cwd=tmp_path)
+@pytest.mark.parametrize("orbax", ["", HIDING_ORBAX], ids=["under Orbax", "without it"])
+def test_flax(tmp_path, orbax):
+    scripts.run(orbax + INSTALL + FLAX, cwd=tmp_path)
     restored = real.PyTreeCheckpointer().restore(tmp_path / "run/checkpoint_3")
     np.testing.assert_array_equal(restored["params"]["kernel"], np.full((8, 2), 4))
 
 
-def test_grain_without_orbax_or_tensorstore(tmp_path):
-    scripts.run(WITHOUT_ORBAX + INSTALL + GRAIN, cwd=tmp_path)
+@pytest.mark.parametrize("orbax", ["", WITHOUT_ORBAX], ids=["under Orbax", "without it"])
+def test_grain(tmp_path, orbax):
+    scripts.run(orbax + INSTALL + GRAIN, cwd=tmp_path)
     state = json.loads((tmp_path / "batches/1/data/process_0-of-1.json").read_text())
     assert state["next_index"] == 1
     assert real.v1.load_checkpointables(tmp_path / "batches_v1", {"step": 0}) == {"step": 1}
 
 
-def test_keras_without_orbax_or_tensorstore(tmp_path):
-    scripts.run(WITHOUT_ORBAX + INSTALL + KERAS, cwd=tmp_path)
+@pytest.mark.parametrize("orbax", ["", WITHOUT_ORBAX], ids=["under Orbax", "without it"])
+def test_keras(tmp_path, orbax):
+    scripts.run(orbax + INSTALL + KERAS, cwd=tmp_path)
     with real.v1.training.Checkpointer(tmp_path / "run") as checkpointer:
         loaded = checkpointer.load_checkpointables()
     [layers] = loaded["pytree"]["trainable_variables"].values()

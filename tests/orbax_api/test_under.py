@@ -5,6 +5,7 @@ which is the oracle.
 """
 
 import contextlib
+import inspect
 import io
 import json
 import logging
@@ -318,6 +319,28 @@ def test_orbaxs_memory_limits_bound_the_engine(one, path):
         assert reader.call_args.args[1] == 4_000_000
 
     one.run(play, path)
+
+
+@pytest.mark.skipif(
+    "copy_device_arrays_for_async_transfer"
+    not in inspect.signature(ocp.PyTreeCheckpointHandler).parameters,
+    reason="this Orbax lacks the option",
+)
+def test_orbaxs_option_takes_the_snapshot_on_the_devices(one, path):
+    def play(rank, path):
+        from tests.support.accelerators import simulated
+
+        handler = ocp.PyTreeCheckpointHandler(copy_device_arrays_for_async_transfer=True)
+        checkpointer = ocp.AsyncCheckpointer(handler)
+        tree = state()
+        with simulated() as link, logging_that("Saved"):
+            checkpointer.save(path, tree)
+            link.donate(tree["w"])
+            checkpointer.close()
+        assert "clone" in link.events
+
+    one.run(play, path)
+    assert_is_state(by_plain_orbax(path))
 
 
 class Doubling(ocp.type_handlers.NumpyHandler):

@@ -108,8 +108,6 @@ def test_a_misspelt_option_is_an_error():
         ("pytree.saving.pytree_metadata_options.support_rich_types", True),
         ("array.saving.enable_write_sharding_file", False),
         ("array.saving.use_ocdbt", False),
-        ("array.saving.use_zarr3", False),
-        ("array.saving.ocdbt_target_data_file_size", 1 << 20),
         ("array.saving.enable_replica_parallel_separate_folder", True),
         ("array.saving.array_metadata_store", object()),
         ("memory.regulator_options", object()),

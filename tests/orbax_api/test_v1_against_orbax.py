@@ -55,8 +55,8 @@ def saving_context(rng):
             if getattr(leaf, "dtype", None) == "float32" and len(jax.tree_util.keystr(path)) % 2:
                 return v1.options.ArrayOptions.Saving.StorageOptions(dtype="float16")
 
-        # Ours refuses to write Orbax's other layouts.
-        if option.endswith(("use_zarr3", "use_ocdbt")) and v1.__name__.startswith("shardkeep"):
+        # Ours writes only OCDBT.
+        if option.endswith("use_ocdbt") and v1.__name__.startswith("shardkeep"):
             return v1.Context()
         return context_with(option, halve if value is None else value, v1)
 

@@ -100,18 +100,14 @@ def check_storage(
         refuse("`checkpoint_metadata_store`", "Leave it out: each save writes its own metadata.")
 
 
-def check_layout(
-    *, use_ocdbt: bool = True, use_zarr3: bool | None = None, data_file_size: int | None = None
-) -> None:
+def check_layout(*, use_ocdbt: bool, use_zarr3: bool = True, use_compression: bool = True) -> None:
     """Refuses to save where the program has asked for other files than the engine writes."""
     advice = "Leave it out, or use Orbax itself, under `shardkeep run`."
     if not use_ocdbt:
         refuse("A save with `use_ocdbt=False`", f"Arrays always go into OCDBT. {advice}")
-    if use_zarr3 is not None and not use_zarr3:
-        refuse("A save with `use_zarr3=False`", f"Arrays are always zarr 3. {advice}")
-    # To Orbax, 0 means that there is no limit.
-    if data_file_size:
-        refuse("`ocdbt_target_data_file_size`", "The engine sizes its own files. Leave it out.")
+    if not use_zarr3 and not use_compression:
+        why = "Without compression, zarr 2 has no place for checksums."
+        refuse("A save with `use_zarr3=False`", f"{why} {advice}")
 
 
 def storage(

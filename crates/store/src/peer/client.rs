@@ -45,7 +45,8 @@ impl PeerStore {
         Self { host: Arc::clone(&self.host), path: format!("{}/{name}", self.path) }
     }
 
-    /// Repeats `attempt` for as long as the connection is at fault or cannot be opened, and a few times at most.
+    /// Repeats `attempt` for as long as the connection is at fault or cannot be opened, and a few
+    /// times at most.
     fn retrying<T>(&self, mut attempt: impl AsyncFnMut() -> io::Result<T>) -> io::Result<T> {
         let mut pauses = PAUSES.into_iter();
         loop {

@@ -21,7 +21,7 @@ class PyTreeSave(CheckpointArgs):
     Attributes:
         item: The tree.
         save_args: A tree of the same form, with a `SaveArgs` for each leaf.
-        ocdbt_target_data_file_size: Is refused, since the engine sizes its own files.
+        ocdbt_target_data_file_size: The size at which a data file ends. No chunk is larger.
         custom_metadata: JSON to keep with the tree.
     """
 

@@ -44,14 +44,12 @@ def _limit(gigabytes: float | str | None) -> int | None:
     return max(1, round(gigabytes * 1e9))
 
 
-def _tree_item(
-    tree: Any, save_args: Any, handler: str, *, custom_metadata: Any = None, compress: bool = True
-) -> TreeItem:
+def _tree_item(tree: Any, save_args: Any, handler: str, **fields: Any) -> TreeItem:
     if flattening.is_terminal(tree) and flattening.is_empty(tree):
         raise UnsupportedValueError("the item is empty, so there is nothing to save")
     _check_containers(tree)
     options = None if save_args is None else leaf_options(tree, save_args)
-    return TreeItem(tree, handler, options, compress, custom_metadata, allows_empty=True)
+    return TreeItem(tree, handler, options, allows_empty=True, **fields)
 
 
 def _check_containers(tree: Any) -> None:
@@ -74,15 +72,15 @@ def _check_plain_metadata(options: Any) -> None:
 class PyTreeCheckpointHandler(BuiltinHandler):
     """Saves and restores a tree of arrays, numbers and strings.
 
-    Arrays always go into zarr 3 in OCDBT, with checksums, and a restore reads any of Orbax's
-    layouts. The other options that only tune Orbax's transfers have no effect.
+    Arrays always go into OCDBT, with checksums, and a restore reads any of Orbax's layouts.
+    The options that only tune Orbax's transfers have no effect.
 
     Args:
         aggregate_filename: Is refused, unless it is the default.
         restore_concurrent_gb: Bounds the working memory of a restore.
         save_device_host_concurrent_gb: Bounds the working memory of a save.
         use_ocdbt: If False, a save is refused.
-        use_zarr3: If False, a save is refused. Orbax's default is False, and here it is zarr 3.
+        use_zarr3: If False, arrays are zarr 2, which needs compression. The default is zarr 3.
         use_compression: If False, arrays are stored raw.
         multiprocessing_options: The processes that call `save` directly, if any do.
         type_handler_registry: Is refused, as is `handler_impl`.
@@ -126,22 +124,24 @@ class PyTreeCheckpointHandler(BuiltinHandler):
         self._save_limit = _limit(save_device_host_concurrent_gb)
         self._restore_limit = _limit(restore_concurrent_gb)
         self._use_ocdbt = use_ocdbt
-        self._use_zarr3 = use_zarr3
-        self._use_compression = use_compression
+        self._use_zarr3 = use_zarr3 is None or bool(use_zarr3)
+        self._use_compression = use_compression is not False
         self._multiprocessing_options = multiprocessing_options
 
     def _contents(self, args: PyTreeSave) -> TreeItem:
         check_layout(
             use_ocdbt=self._use_ocdbt,
             use_zarr3=self._use_zarr3,
-            data_file_size=args.ocdbt_target_data_file_size,
+            use_compression=self._use_compression,
         )
         return _tree_item(
             args.item,
             args.save_args,
             self.typestr(),
             custom_metadata=args.custom_metadata,
-            compress=self._use_compression is not False,
+            use_compression=self._use_compression,
+            use_zarr3=self._use_zarr3,
+            data_file_size=args.ocdbt_target_data_file_size or None,
         )
 
     def restore(self, directory: TreeLocation, *args: Any, **kwargs: Any) -> Any:

@@ -272,7 +272,8 @@ _HONOURED = {
     "BasePyTreeCheckpointHandler": """
         save_concurrent_bytes restore_concurrent_bytes save_device_host_concurrent_bytes
         memory_limit_options use_zarr3 use_compression compression_spec multiprocessing_options
-        type_handler_registry enable_post_merge_validation enable_pinned_host_transfer""",
+        type_handler_registry enable_post_merge_validation enable_pinned_host_transfer
+        copy_device_arrays_for_async_transfer""",
     "BasePyTreeSaveArgs": """
         item save_args custom_metadata ocdbt_target_data_file_size enable_pinned_host_transfer""",
     "ArrayHandler": """
@@ -391,6 +392,7 @@ class TreeOptions(NamedTuple):
     use_zarr3: bool
     use_compression: bool
     has_array_metadata: bool
+    snapshot: str
     write_limit: int | None
     transfer_limit: int | None
 
@@ -405,6 +407,7 @@ def tree_options(tree_handler: Any) -> TreeOptions:
         bool(fields["_use_zarr3"]),
         not is_raw and fields.get("_use_compression") is not False,
         fields["_array_metadata_store"] is not None,
+        "device" if fields.get("_copy_device_arrays_for_async_transfer") else "host",
         _limit(fields["_save_concurrent_bytes"]),
         _limit(transfer_limit),
     )

@@ -75,6 +75,7 @@ def start(handler: Any, directory: Any, args: Any) -> "_Write | None":
         part_of_save=True,
         processes=call.active_processes,
         timeout=calls.TIMEOUT,
+        snapshot=options.snapshot,
         # Copies of arrays get half of it.
         memory_limit=options.transfer_limit and 2 * options.transfer_limit,
         buffer_limit=options.write_limit,

@@ -96,7 +96,7 @@ class PyTreeHandler:
         check_layout(
             use_ocdbt=saving.use_ocdbt,
             use_zarr3=saving.use_zarr3,
-            data_file_size=saving.ocdbt_target_data_file_size,
+            use_compression=saving.use_compression,
         )
         if saving.enable_replica_parallel_separate_folder:
             refuse("`enable_replica_parallel_separate_folder`", "A tree has one database.")
@@ -113,6 +113,8 @@ class PyTreeHandler:
             self._TYPESTR,
             leaf_options=None if is_plain else lambda path: chosen.get(path, default),
             use_compression=saving.use_compression,
+            use_zarr3=saving.use_zarr3,
+            data_file_size=saving.ocdbt_target_data_file_size or None,
         )
 
     def _load(self, path: TreeLocation, target: Any) -> Any:
