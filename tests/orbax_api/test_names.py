@@ -54,7 +54,7 @@ IN_USE = """
 HANDLERS_CALLS = ("Handler.save", "Handler.async_save", "Handler.restore")
 # Only Orbax's own code passes these arguments, or makes instances of these classes.
 INTERNAL = ("save(save_context)", "StorageMetadata(zarr_metadata)", "TemporaryPath(")
-# Orbax's default is zarr 2, which is refused. Ours is None, to tell it from a program's own False.
+# Orbax's default is zarr 2, which has checksums only with compression. Ours is zarr 3.
 ON_PURPOSE = ("(use_zarr3) defaults to None",)
 
 

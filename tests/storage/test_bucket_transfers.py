@@ -11,11 +11,13 @@ import threading
 import time
 import uuid
 
+import jax
 import numpy as np
 import pytest
 
 import shardkeep as sk
 import shardkeep.orbax as ocp
+from shardkeep import serialization
 from tests.support import buckets, gcs_mock, proxy as faults, scripts
 from tests.support.oracle import assert_bits
 from tests.support.proxy import when
@@ -165,6 +167,8 @@ def test_downloads_grow_to_256_on_a_few_threads(mock, gcs, proxy, monkeypatch):
 def test_uploads_grow_past_their_first_32_on_a_few_threads(gcs, proxy, monkeypatch, layout):
     monkeypatch.setenv("SHARDKEEP_THREADS", "2")
     folder = patient(gcs, proxy)
+    for name, value in folder.env.items():
+        monkeypatch.setenv(name, value)
     if layout == "files":
         tree = dict(zip(map(str, range(40)), np.split(values(50), 40), strict=True))
     else:
@@ -172,16 +176,15 @@ def test_uploads_grow_past_their_first_32_on_a_few_threads(gcs, proxy, monkeypat
     proxy.rule = Crowd(lambda request: len(request.body) > MIB, 34)
     if layout == "shardkeep":
         folder.save("a", tree, compression="none")
+    elif layout == "ocdbt":
+        ocp.PyTreeCheckpointer().save(folder / "a", tree)
     else:
-        for name, value in folder.env.items():
-            monkeypatch.setenv(name, value)
-        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=layout == "ocdbt")
-        ocp.Checkpointer(handler).save(folder / "a", tree)
+        specs = [serialization.get_tensorstore_spec(folder / f"a/{name}") for name in tree]
+        serialization.run_serialization(jax.device_put(list(tree.values())), specs)
     assert proxy.rule.has_gathered.is_set()
     assert proxy.rule.threads <= 24
-    loaded = gcs.load("a")
     for name, array in tree.items():
-        assert_bits(loaded[name], array)
+        assert_bits(gcs.load(f"a/{name}") if layout == "files" else gcs.load("a")[name], array)
 
 
 def test_transfers_stay_within_the_memory_limit_and_max_connections(gcs, proxy):

@@ -158,7 +158,7 @@ def _batches(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _read(convert: Any, infos: Any, args: Any) -> list[Any] | None:
     reader = _reader.get()
-    return reader and reader.read(infos, args, convert)
+    return None if reader is None else reader.read(infos, args, convert)
 
 
 async def _read_jax(original: Any, self: Any, infos: Any, args: Any = None) -> Any:

@@ -316,8 +316,8 @@ def _stock_name(thing: object) -> str | None:
 
 
 @functools.cache
-def _defaults(cls: type) -> dict[str, Any]:
-    parameters = inspect.signature(cls.__init__).parameters.values()  # type: ignore[misc]
+def _defaults(constructor: Callable[..., None]) -> dict[str, Any]:
+    parameters = inspect.signature(constructor).parameters.values()
     return {p.name: p.default for p in parameters if p.default is not p.empty}
 
 
@@ -327,7 +327,7 @@ def _unhonoured(thing: Any, besides: Iterable[str] = ()) -> str | None:
         return f"it uses a {type(thing).__name__}"
     honoured = {*_HONOURED[name].split(), *besides}
     prefix = "" if dataclasses.is_dataclass(thing) else "_"
-    for option, default in _defaults(type(thing)).items():
+    for option, default in _defaults(type(thing).__init__).items():
         value = getattr(thing, prefix + option, default)
         if option in honoured or value in (default, _FILLED_IN.get(option, default)):
             continue
