@@ -64,7 +64,8 @@ def make_state(mib, place):
 
 def copied(tree):
     """New buffers, for which JAX has no cached host value."""
-    return jax.block_until_ready(jax.device_put(tree, may_alias=False))
+    places = jax.tree.map(lambda array: array.sharding, tree)
+    return jax.block_until_ready(jax.device_put(tree, places, may_alias=False))
 
 
 def abstract(tree, place):

@@ -133,7 +133,9 @@ MANAGER_SWEEP = """
             if thread.name == "shardkeep":
                 was_done = all(job.future.done() for job in jobs)
                 seen = len(jobs)
-                thread.join()
+                # A thread whose start was interrupted is listed before it can be joined.
+                while thread in threading.enumerate():
+                    time.sleep(0.001)
                 assert was_done and seen == len(jobs), n
         wait()
         errors = [job.future.error() for job in jobs]

@@ -70,7 +70,8 @@ checkpoints.save_checkpoint(f"{run}_bare", np.arange(3), 1, orbax_checkpointer=b
 same(checkpoints.restore_checkpoint(f"{run}_bare", None, orbax_checkpointer=bare), np.arange(3))
 
 tree = {"state": state_of(5), "config": {"sizes": [2, 3]}}
-manager = ocp.CheckpointManager("managed", ocp.PyTreeCheckpointer(), ocp.CheckpointManagerOptions())
+options = ocp.CheckpointManagerOptions()
+manager = ocp.CheckpointManager(f"{run}_managed", ocp.PyTreeCheckpointer(), options)
 manager.save(0, tree, save_kwargs={"save_args": orbax_utils.save_args_from_target(tree)})
 target = {"state": state_of(0), "config": {"sizes": [0, 0]}}
 restore_args = orbax_utils.restore_args_from_target(target)
@@ -87,12 +88,14 @@ def plain(state):
 
 state = nnx.state(Model(1))
 checkpointer = ocp.StandardCheckpointer()
-checkpointer.save(ocp.test_utils.erase_and_create_empty("nnx") / "state", state)
-same(plain(checkpointer.restore("nnx/state", nnx.state(Model(2)))), plain(state))
-pure = nnx.restore_int_paths(checkpointer.restore("nnx/state"))
+folder = ocp.test_utils.erase_and_create_empty(f"{run}_nnx")
+checkpointer.save(folder / "state", state)
+checkpointer.wait_until_finished()
+same(plain(checkpointer.restore(folder / "state", nnx.state(Model(2)))), plain(state))
+pure = nnx.restore_int_paths(checkpointer.restore(folder / "state"))
 same(pure["layers"][0]["kernel"]["value"], state["layers"][0]["kernel"][...])
-ocp.v1.save("nnx/v1", state)
-same(plain(ocp.v1.load("nnx/v1", nnx.state(nnx.eval_shape(lambda: Model(2))))), plain(state))
+ocp.v1.save(folder / "v1", state)
+same(plain(ocp.v1.load(folder / "v1", nnx.state(nnx.eval_shape(lambda: Model(2))))), plain(state))
 """
 
 GRAIN = """

@@ -20,6 +20,7 @@ import orbax.checkpoint as ocp
 import pytest
 import tensorstore
 from etils import epath
+from orbax.checkpoint._src.metadata.pytree_metadata_options import PyTreeMetadataOptions
 from orbax.checkpoint.experimental import v1
 
 import shardkeep as sk
@@ -196,6 +197,17 @@ def test_the_layout_is_the_one_asked_for_and_a_flipped_bit_is_refused(one, path,
         by_plain_orbax(path)
 
 
+def test_a_lost_chunk_is_an_error_in_a_restore_with_transforms_too(one, path):
+    def play(rank, path):
+        args = {"w": ocp.RestoreArgs()}
+        ocp.PyTreeCheckpointer().restore(path, {"w": 0}, restore_args=args, transforms={})
+
+    ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)).save(path, {"w": VALUES})
+    (path / "w/0.0").unlink()
+    [error] = one.attempt(play, path)
+    assert isinstance(error, sk.CorruptError) and "w/0.0" in str(error)
+
+
 def test_a_changed_json_item_is_refused_and_the_other_items_still_restore(one, path):
     def play(rank, path):
         checkpointer = ocp.Checkpointer(ocp.CompositeCheckpointHandler())
@@ -239,12 +251,22 @@ class FailingHandler(ocp.PyTreeCheckpointHandler):
         self.fail_at("commit")
 
 
+@ocp.args.register_with_handler(FailingHandler, for_save=True)
+class FailingSave(ocp.args.PyTreeSave):
+    pass
+
+
+@ocp.args.register_with_handler(FailingHandler, for_restore=True)
+class FailingRestore(ocp.args.PyTreeRestore):
+    pass
+
+
 @pytest.mark.parametrize("kind", ["Checkpointer", "AsyncCheckpointer"])
 @pytest.mark.parametrize(("point", "culprit"), [("start", 1), ("background", 1), ("commit", 0)])
 def test_a_failed_overwrite_reaches_all_and_keeps_the_old_one(two, path, kind, point, culprit):
     def save(rank, path, kind, point, culprit, scale):
         checkpointer = getattr(ocp, kind)(FailingHandler(point, culprit))
-        checkpointer.save(path, args=ocp.args.PyTreeSave(state(scale)), force=True)
+        checkpointer.save(path, args=FailingSave(state(scale)), force=True)
         checkpointer.close()
 
     two.run(save, path, kind, None, None, 1)
@@ -356,8 +378,8 @@ def handler_with(kind, type_handler):
 DECLINED = {
     "a Doubling handles": lambda: handler_with(np.ndarray, Doubling()),
     "use_ocdbt=False": lambda: ocp.PyTreeCheckpointHandler(use_ocdbt=False),
-    "metadata_key='other'": lambda: handler_with(
-        np.ndarray, ocp.type_handlers.NumpyHandler(metadata_key="other")
+    "pytree_metadata_options": lambda: ocp.PyTreeCheckpointHandler(
+        pytree_metadata_options=PyTreeMetadataOptions(support_rich_types=True)
     ),
 }
 
@@ -428,13 +450,11 @@ def test_a_bucket_is_written_overwritten_safely_and_read(two, s3, tmp_path):
             # TensorStore has not been told of the test's server, so it must not be reached.
             unittest.mock.patch.multiple(tensorstore, open=None, KvStore=None),
         ):
-            args = ocp.args.PyTreeSave(state(scale))
+            args = FailingSave(state(scale))
             checkpointer.save(url, args=args, force=True, custom_metadata={"scale": scale})
             checkpointer.wait_until_finished()
             args = ocp.checkpoint_utils.construct_restore_args(state())
-            assert_is_state(
-                checkpointer.restore(url, args=ocp.args.PyTreeRestore(state(), args)), scale
-            )
+            assert_is_state(checkpointer.restore(url, args=FailingRestore(state(), args)), scale)
 
     two.run(play, s3 / "ckpt", s3.env, None, 1)
     errors = two.attempt(play, s3 / "ckpt", s3.env, "commit", 2)

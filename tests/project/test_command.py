@@ -141,6 +141,7 @@ def test_show_lists_each_leaf(path):
         "shape": [16, 8],
         "nbytes": 256,
         "grid": [4, 2],
+        "nonfinite": 0,
     }
     assert leaves["step"] == {"dtype": "int", "shape": [], "nbytes": 0, "value": 3}
     assert (leaves["key"]["prng"], leaves["note"]["dtype"]) == ("threefry2x32", "str")

@@ -28,6 +28,7 @@ REFERENCE = {
     "docs/object-stores.md",
     "docs/performance.md",
     "docs/usage.md",
+    "docs/versions.md",
 }
 # Its program is a suite of benchmarks, which tests/bench/test_runs.py runs.
 TESTED_ELSEWHERE = {"docs/benchmarking.md"}

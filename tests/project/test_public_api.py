@@ -14,7 +14,7 @@ import sys
 import pytest
 
 import shardkeep.orbax
-from shardkeep.orbax._install import public_modules
+from shardkeep.orbax._aliases import public_modules
 from tests.support.paths import DATA
 
 pytestmark = pytest.mark.processes

@@ -298,7 +298,7 @@ def test_retention_still_runs_when_the_program_ends_during_a_save(s3, monkeypatc
         s3.save(f"run/{step}", step)
     monkeypatch.setattr(scripts, "ENVIRONMENT", scripts.ENVIRONMENT | s3.env)
     scripts.run("sk.Checkpointer(sys.argv[1], keep=sk.Last(1)).save(3, 3)", s3 / "run")
-    assert s3.names("run") == ["3/root.shardkeep"]
+    assert s3.names("run") == ["3/root.shardkeep", "run.shardkeep"]
 
 
 @pytest.mark.processes

@@ -65,7 +65,8 @@ def is_pack_read(request):
 
 
 def is_chunk(request):
-    return re.search(r"/\d+\.0$", request.path) is not None
+    """A download of a chunk, and not the request for its first bytes that finds its size."""
+    return re.search(r"/\d+\.0$", request.path) and span(request) != range(64 << 10)
 
 
 def span(request):
@@ -282,7 +283,7 @@ def test_a_slow_read_gets_a_twin_for_the_bytes_that_it_lacks(gcs, proxy):
     assert_bits(folder.load("a"), array)
     slow = span(proxy.rule.hits[0])
     *firsts, twin = (span(request) for request in proxy.log if is_pack_read(request))
-    assert len(firsts) == 9
+    assert sum(map(len, firsts)) == array.nbytes
     assert twin == slow[len(slow) // 2 :]
 
 
@@ -293,9 +294,15 @@ def test_few_of_many_slow_reads_get_a_twin(mock, gcs, proxy):
 
     array = values(0.25)
     put_zarr(mock, gcs, array, rows=1)
-    proxy.rule = when(lambda request: re.search(r"/[2-6]\d\.0$", request.path), slow)
+    proxy.rule = when(lambda it: is_chunk(it) and re.search(r"/[2-6]\d\.0$", it.path), slow)
     assert_bits(patient(gcs, proxy).load("a"), array)
-    assert sum(map(is_chunk, proxy.log)) <= 64 + 1 + 64 // 16
+    assert len(list(filter(is_chunk, proxy.log))) <= 64 + 1 + 64 // 16
+
+
+def deliver(proxy, request):
+    """A server that refuses a request may hang up before it has the whole body."""
+    with contextlib.suppress(ConnectionError):
+        proxy.forward(request)
 
 
 @pytest.mark.parametrize("cloud", ["s3", "gcs", "azure"])
@@ -308,11 +315,11 @@ def test_a_part_that_lost_to_its_twin_neither_changes_nor_revives_its_object(req
         slow.save("run/1", array, compression="none")
         assert [part.body for part in proxy.log if is_part(part)] == [5 * MIB] * 10
         (late,) = proxy.rule.hits
-        proxy.forward(late)
+        deliver(proxy, late)
         assert_bits(folder.load("run/1"), array)
         with sk.Checkpointer(folder / "run", storage_options=folder.options) as ckpt:
             ckpt.delete(1)
-        proxy.forward(late)
+        deliver(proxy, late)
     for name in ("run/1", "run/1/" + late.path.rpartition("/")[2]):
         with pytest.raises(sk.NotFoundError):
             folder.load(name)

@@ -155,7 +155,8 @@ def test_saves_and_deletions_leave_only_the_files_in_use(s3):
             ckpt.save(step, noise((10,), seed=step))
     s3.save("run/4", noise((10,)), overwrite=True)
     names = [re.sub("[0-9a-f]{32}", "", name) for name in s3.names("run")]
-    assert names == ["1/notes.txt", "4/-p0-0.pack", "4/-p0.index", "4/root.shardkeep"]
+    step = ["4/-p0-0.pack", "4/-p0.index", "4/root.shardkeep"]
+    assert names == ["1/notes.txt", *step, "run.shardkeep"]
 
 
 def test_a_damaged_step_is_set_aside(s3, tmp_path):
@@ -273,7 +274,7 @@ def test_many_processes_save_and_load(s3):
 
     with Job(2, devices=1) as job:
         assert job.run(work, s3.url, s3.options) == [2, 2]
-    assert [name[:2] for name in s3.names()] == ["2/"] * 5
+    assert [name.split("/")[0] for name in s3.names()] == ["2"] * 5 + ["run.shardkeep"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -53,7 +53,7 @@ def test_folders_that_stay_in_listings_cost_no_requests_for_ever(s3, proxy):
         # A step that is saved there again is not forgotten.
         for step in (0, 7):
             ckpt.save(step, step)
-    assert s3.names("run") == ["7/root.shardkeep"]
+    assert s3.names("run") == ["7/root.shardkeep", "run.shardkeep"]
 
 
 @pytest.mark.parametrize("suffix", [".pack", ".index"])

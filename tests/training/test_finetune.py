@@ -84,8 +84,8 @@ def test_a_killed_run_sees_the_same_batches_and_ends_with_the_same_bits(tmp_path
     assert len(seen) < 120 + 4 * 21, "it started again from scratch"
     assert_same(sk.load(killed / "120"), sk.load(calm / "120"))
 
-    # Without scores only the last two stay. With them, so do the best.
-    assert sk.Checkpointer(calm).steps() == [110, 120]
+    # Without scores all steps stay. With them, the last two and the best do.
+    assert sk.Checkpointer(calm).steps() == list(range(10, 121, 10))
     ckpt = sk.Checkpointer(killed)
     best = ckpt.metrics(ckpt.best_step("val_loss"))["val_loss"]
     assert best <= min(score for score in scores.values() if score is not None)

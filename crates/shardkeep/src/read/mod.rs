@@ -15,6 +15,7 @@ mod reading;
 mod reads;
 mod regions;
 mod scales;
+mod schedule;
 mod source;
 mod spares;
 mod supplied;

@@ -9,6 +9,7 @@ use super::loader::Loader;
 use super::reading::Reading;
 use super::source::Source;
 use super::targets::Targets;
+use crate::error::Hint;
 use crate::runtime::Budget;
 use crate::{Error, Result};
 
@@ -52,8 +53,9 @@ impl Source {
     fn survey(&self, reading: &Reading<'_>) -> Result<()> {
         let mut found = self.find_all(reading.budget)?;
         let prefix = format!("{}: ", self.place);
+        let messages: Vec<_> = found.damage.drain(..).map(|error| error.message()).collect();
         let mut lines: Vec<_> =
-            found.damage.drain(..).map(|e| e.to_string().replacen(&prefix, "", 1)).collect();
+            messages.iter().map(|message| message.text.replacen(&prefix, "", 1)).collect();
         lines.sort_unstable();
         lines.dedup();
         let loader = Loader { survey: Some(Mutex::default()), ..self.loader() };
@@ -70,6 +72,10 @@ impl Source {
             .iter()
             .map(|found| format!("{} {}", self.stored.name_of(found.array), found.message));
         let lines = abridge(lines.into_iter().chain(in_arrays), count, MOST_LISTED);
-        Err(Error::corrupt(format!("{} is damaged:\n  {}", self.place(), lines.join("\n  "))))
+        let error =
+            Error::corrupt(format!("{} is damaged:\n  {}", self.place(), lines.join("\n  ")));
+        let hint = Hint::FillAbsentChunks;
+        let may_fill = messages.iter().any(|message| message.hints.contains(&hint));
+        Err(if may_fill { error.with_hint(hint) } else { error })
     }
 }

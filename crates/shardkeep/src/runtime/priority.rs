@@ -84,8 +84,8 @@ fn lower_this_thread() {
     }
 }
 
-#[cfg(test)]
 #[cfg(target_os = "linux")]
+#[cfg(test)]
 mod tests {
     use super::*;
     use crate::Error;

@@ -145,7 +145,13 @@ impl Retries<'_> {
         };
         // Should this future be dropped midway, the doubt remains.
         let was_in_doubt = std::mem::replace(&mut self.is_in_doubt, true);
-        let (outcome, exchange) = Watchdog::run(work, self.stall_timeout, &client).await;
+        let (outcome, exchange) = Watchdog::run(
+            work,
+            self.stall_timeout,
+            &client.uploads.window,
+            &client.downloads.window,
+        )
+        .await;
         self.is_in_doubt = was_in_doubt;
         self.last = exchange;
         if has_logged_in && self.last.status.is_some() {

@@ -18,7 +18,6 @@ use object_store::{ClientOptions, PutPayload};
 use serde_json::Value;
 use tokio::sync::OnceCell;
 
-use super::client::Client;
 use super::window::Window;
 use crate::sync::Mutex;
 
@@ -79,11 +78,12 @@ impl Watchdog {
     pub async fn run<T>(
         work: impl Future<Output = T>,
         timeout: Duration,
-        client: &Client,
+        uploads: &Arc<Window>,
+        downloads: &Arc<Window>,
     ) -> (Option<T>, Exchange) {
         let watchdog = Arc::new(Self {
-            uploads: Arc::clone(&client.uploads.window),
-            downloads: Arc::clone(&client.downloads.window),
+            uploads: Arc::clone(uploads),
+            downloads: Arc::clone(downloads),
             moved: Mutex::new(Instant::now()),
             exchange: Mutex::default(),
         });

@@ -16,7 +16,7 @@ use crate::sync::Mutex;
 
 /// The length of one measurement. A new connection needs some of it to get going.
 const INTERVAL: Duration = Duration::from_millis(400);
-/// A larger window must raise the throughput by this factor.
+/// A window of twice the size must raise the throughput by this factor.
 const LEAST_GAIN: f64 = 1.25;
 /// The most intervals between two trials.
 const LONGEST_REST: u32 = 64;
@@ -164,6 +164,11 @@ impl Search {
         self.unbeaten = None;
     }
 
+    /// The factor by which growing from `size` must pay. The last step may be less than a doubling.
+    fn least_gain(&self, size: usize) -> f64 {
+        1.0 + (LEAST_GAIN - 1.0) * (self.size - size) as f64 / size as f64
+    }
+
     /// Ends an interval.
     fn advance(&mut self, throughput: f64, in_flight: usize, may_grow: bool) {
         // The transfers of a failed trial run on. If the throughput changes meanwhile, the trial was
@@ -184,7 +189,9 @@ impl Search {
                 Phase::Trying { size, throughput }
             }
             Phase::Resting(_) | Phase::Measuring => Phase::Measuring,
-            Phase::Trying { throughput: before, .. } if throughput > before * LEAST_GAIN => {
+            Phase::Trying { size, throughput: before }
+                if throughput > before * self.least_gain(size) =>
+            {
                 self.rest = 1;
                 Phase::Measuring
             }

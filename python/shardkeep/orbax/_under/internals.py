@@ -380,6 +380,10 @@ def count_arrays(batches: Iterable[Any]) -> int:
     return sum(len(b.infos) for b in batches if _stock_name(_v0_handler(b.handler)) in readers)
 
 
+def is_of_v1(batches: Iterable[Any]) -> bool:
+    return any(_v0_handler(batch.handler) is not batch.handler for batch in batches)
+
+
 def restores_keys(array_handler: Any) -> bool:
     """Without a store of array metadata, Orbax gives the data of PRNG keys, and not the keys."""
     return array_handler._array_metadata_store is not None

@@ -21,12 +21,13 @@ from shardkeep.orbax._under.internals import CallOptions
 class TreeReader:
     """Orbax asks for a tree's leaves in batches, one for each type. They share the open tree."""
 
-    def __init__(self, stored: OrbaxTree, count: int, began: float) -> None:
+    def __init__(self, stored: OrbaxTree, batches: Sequence[Any], began: float) -> None:
         self._stored = stored
         self._leaves: dict[str, Node] = {
             orbax_tree.stored_name(leaf): leaf for leaf in stored.leaves.values() if leaf.has_data
         }
-        self._unread = count
+        self._is_of_v1 = internals.is_of_v1(batches)
+        self._unread = internals.count_arrays(batches)
         self._nbytes = 0
         self._began = began
 
@@ -35,7 +36,7 @@ class TreeReader:
         """None if Orbax is to read the tree."""
         began = time.perf_counter()
         reason = internals.obstacle_to_restore(batches)
-        if not reason and not (count := internals.count_arrays(batches)):
+        if not reason and not internals.count_arrays(batches):
             return None
         folder = batches[0].infos[0].parent_dir
         if not reason and platforms.are_remote(jax.devices()):
@@ -43,7 +44,7 @@ class TreeReader:
         reason = reason or calls.obstacle(folder, CallOptions(None, {jax.process_index()}))
         try:
             if not reason:
-                return orbax_tree.with_tree(folder, lambda tree: TreeReader(tree, count, began))
+                return orbax_tree.with_tree(folder, lambda tree: TreeReader(tree, batches, began))
         except (NotFoundError, UnsupportedError) as error:
             reason = str(error).rstrip(".")
         except CorruptError as error:
@@ -81,7 +82,8 @@ class TreeReader:
     def _obstacle(self, infos: Sequence[Any]) -> str | None:
         if not all(info.name in self._leaves for info in infos):
             return "it asks for arrays that the tree's metadata does not list"
-        may_lack_chunks = not infos[0].raise_array_data_missing_error
+        # Only in v1 is that the program's wish. v0 sets it for every restore with transforms.
+        may_lack_chunks = self._is_of_v1 and not infos[0].raise_array_data_missing_error
         if may_lack_chunks and self._stored.document.get("store_array_data_equal_to_fill_value"):
             return "it has raise_array_data_missing_error=False"
         return None

@@ -13,7 +13,7 @@ use url::{Url, form_urlencoded};
 
 use super::{
     Fetched, Lease, Source, google_on_aws, google_program, header_safe, is_private, json,
-    read_file, send, timestamp,
+    read_file, send, text, timestamp,
 };
 use crate::remote::transport::Connector;
 
@@ -218,8 +218,4 @@ fn lease(token: &Value, expiry: Option<SystemTime>) -> Fetched<Token> {
         Some((bearer, expiry)) => Ok(Lease::until(GcpCredential { bearer }, Some(expiry))),
         None => Err("the token service gave no token".into()),
     }
-}
-
-pub(super) fn text<'a>(document: &'a Value, field: &str) -> Fetched<&'a str> {
-    document[field].as_str().ok_or_else(|| format!("the credentials file lacks {field}"))
 }

@@ -4,8 +4,7 @@ use std::time::UNIX_EPOCH;
 
 use serde_json::Value;
 
-use super::google::text;
-use super::{Fetched, json, read_file, run};
+use super::{Fetched, json, read_file, run, text};
 
 const SAML: &str = "urn:ietf:params:oauth:token-type:saml2";
 /// The version of the program's output that this reads.

@@ -155,3 +155,7 @@ async fn send(http: &HttpClient, request: Builder, body: String) -> Fetched<Byte
 fn json(bytes: &[u8]) -> Value {
     serde_json::from_slice(bytes).unwrap_or_default()
 }
+
+fn text<'a>(document: &'a Value, field: &str) -> Fetched<&'a str> {
+    document[field].as_str().ok_or_else(|| format!("the credentials file lacks {field}"))
+}
