@@ -39,7 +39,7 @@ def test_the_accelerator_benchmark_runs_on_two_hosts(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    job = f"--distributed --coordinator 127.0.0.1:{port} --processes 2 --mib 8 --dir {tmp_path}"
+    job = f"--distributed --coordinator 127.0.0.1:{port} --processes 2 --mib 32 --dir {tmp_path}"
     processes = [start(f"{job} --process-id {rank}") for rank in range(2)]
     try:
         outputs = [process.communicate(timeout=300)[0] for process in processes]

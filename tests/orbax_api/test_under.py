@@ -20,6 +20,7 @@ import orbax.checkpoint as ocp
 import pytest
 import tensorstore
 from etils import epath
+from orbax.checkpoint._src.futures.future import CommitFuture
 from orbax.checkpoint._src.metadata.pytree_metadata_options import PyTreeMetadataOptions
 from orbax.checkpoint.experimental import v1
 
@@ -244,7 +245,7 @@ class FailingHandler(ocp.PyTreeCheckpointHandler):
             self.fail_at("background")
 
         self.fail_at("start")
-        return [*await super().async_save(*args, **kwargs), ocp.future.CommitFuture(fail())]
+        return [*await super().async_save(*args, **kwargs), CommitFuture(fail())]
 
     def finalize(self, directory):
         super().finalize(directory)

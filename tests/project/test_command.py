@@ -143,7 +143,7 @@ def test_show_lists_each_leaf(path):
         "grid": [4, 2],
         "nonfinite": 0,
     }
-    assert leaves["step"] == {"dtype": "int", "shape": [], "nbytes": 0, "value": 3}
+    assert leaves["step"] == {"dtype": "int", "shape": [], "nbytes": 0, "value": 3, "nonfinite": 0}
     assert (leaves["key"]["prng"], leaves["note"]["dtype"]) == ("threefry2x32", "str")
     lines = rows(run("show", path, "--select", "params/*", "--select", "step"))
     assert lines[-2:] == [f"params/0 bfloat16[16, 8] 256 B {sharding}", "step int 3"]
