@@ -124,6 +124,7 @@ def test_buffers_that_become_results_or_must_be_zeros_are_new(path, allocated, c
     wanted = list(values)
     like = [abstract(value, sharded(["x"])) for value in values]
     if case == "offloaded":
+        releases.need_pinned_memory()
         like[::2] = [abstract(values[0], sharded(["x"]).with_memory_kind("pinned_host"))] * 8
     if case == "padded":
         sk.save(path, [*values[:-1], values[-1][:100, :1000]], overwrite=True)

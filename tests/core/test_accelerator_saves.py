@@ -78,6 +78,8 @@ def test_replicated_data_leaves_through_all_devices(path, names):
 def test_cuts_take_little_device_memory_or_none_if_there_is_none(
     tmp_path, monkeypatch, platform, fails_late
 ):
+    if platform == "gpu":
+        releases.need_pinned_memory()
     monkeypatch.setattr(parts, "LARGEST_CUT", MIB)
     monkeypatch.setattr(downloads, "LARGEST_CUT", MIB)
     values = {"w": noise((4096, 1024))}

@@ -43,6 +43,9 @@ def is_defined(values, target):
     return (whole >= limits.min) & (whole < limits.max + 1)
 
 
+@pytest.mark.skipif(
+    ml_dtypes.__version__.startswith("0.4."), reason="it wraps floats that no integer holds"
+)
 @pytest.mark.parametrize("source", DTYPES, ids=str)
 def test_unsafe_casts_agree_with_numpy_and_ml_dtypes(path, source):
     values = inputs(source)

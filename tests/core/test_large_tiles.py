@@ -11,7 +11,7 @@ from tests.support.oracle import assert_bits, weights
 
 def by_columns(value, dtype):
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("x",))
-    spec = jax.P(*[None] * (value.ndim - 1), "x")
+    spec = jax.sharding.PartitionSpec(*[None] * (value.ndim - 1), "x")
     return jax.ShapeDtypeStruct(value.shape, dtype, sharding=jax.NamedSharding(mesh, spec))
 
 

@@ -77,7 +77,7 @@ class Program:
 
     def engine_did(self, verb, folder):
         """Whether the engine has logged `verb` for `folder`, or for one inside it."""
-        places = (f"{folder}/", f"{folder}.")
+        places = (f"{folder}/", f"{folder}:")
         lines = [line for line in self.engine_log() if verb in line.lower()]
         return any(place in line for place in places for line in lines)
 

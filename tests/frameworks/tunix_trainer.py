@@ -50,7 +50,8 @@ def main(run, last_step, losses_file):
         ),
     )
     losses = Losses()
-    with jax.sharding.Mesh(np.array(jax.devices()), ("fsdp",)):
+    with jax.sharding.Mesh(np.array(jax.devices()), ("fsdp",)) as mesh:
+        nnx.update(model, jax.device_put(nnx.state(model), jax.NamedSharding(mesh, jax.P())))
         trainer = PeftTrainer(model, optax.adam(1e-2), config)
         trainer.with_loss_fn(lambda model, x, y: ((model(x) - y) ** 2).mean())
         trainer.with_gen_model_input_fn(lambda batch: batch)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import shardkeep as sk
+from tests.support import golden, releases
 from tests.support.paths import DATA
 
 MASK = np.triu(np.full((4, 4), -np.inf, np.float32), 1)
@@ -135,6 +136,7 @@ def test_a_step_of_another_library_is_read_to_tell_a_mask_from_a_divergence(path
 
 
 def test_a_step_from_before_saves_counted_is_kept_as_the_finite_one(path, caplog):
+    releases.need_dtypes(*golden.DTYPE_NAMES.split())
     shutil.copytree(DATA / "golden" / "v2" / "0", path / "0")
     leaves = sk.describe(path / "0").leaves
     assert {leaf.nonfinite for leaf in leaves} == {None}

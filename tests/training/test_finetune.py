@@ -39,6 +39,7 @@ FORKER = """
 
 
 def test_a_killed_run_sees_the_same_batches_and_ends_with_the_same_bits(tmp_path):
+    pytest.importorskip("grain")
     calm, killed, rng = tmp_path / "calm", tmp_path / "killed", np.random.default_rng(0)
     environment = {"XLA_FLAGS": "", "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
     environment |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}

@@ -81,6 +81,9 @@ class Link:
         if (shards := _jax_private.fresh_shards(array)) is not None:
             return shards
         alias = _jax().make_array_from_single_device_arrays
+        if array.sharding.num_devices == 1 and placement.local:
+            # Its only shard would refer back to it, and keep it until the garbage is collected.
+            return [alias(array.shape, array.sharding, [array])]
         found = {shard.device: shard.data for shard in array.addressable_shards}
         return [alias(s.shape, s.sharding, [s]) for s in map(found.__getitem__, placement.local)]
 
