@@ -79,10 +79,11 @@ test-frameworks: export FRAMEWORKS_PYTHON := $(VIRTUAL_ENV)-frameworks/bin/pytho
 test-frameworks: wheel $(VENV)-frameworks/.installed
 	PYTHONPATH=$(SITE) $(BIN)/$(PYTEST) -rs tests/frameworks/check_*.py
 
-# The core, training and multi-process tests, on the oldest JAX and NumPy that the package allows.
+# The core, training and multi-process tests, and those of `install()`, on the oldest JAX, NumPy and
+# Orbax that the package allows.
 test-oldest: wheel $(VENV)-oldest/.installed
 	PYTHONPATH=$(SITE) $(VENV)-oldest/bin/$(PYTEST) -m "not engine and not bucket" \
-	  tests/core tests/training tests/distributed
+	  tests/core tests/training tests/distributed tests/orbax_api/test_under.py
 
 # Needs Rust's standard library for $(ARM), and Debian's gcc-aarch64-linux-gnu and qemu-user.
 test-arm: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER := aarch64-linux-gnu-gcc

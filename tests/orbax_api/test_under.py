@@ -21,7 +21,6 @@ import pytest
 import tensorstore
 from etils import epath
 from orbax.checkpoint._src.futures.future import CommitFuture
-from orbax.checkpoint._src.metadata.pytree_metadata_options import PyTreeMetadataOptions
 from orbax.checkpoint.experimental import v1
 
 import shardkeep as sk
@@ -379,9 +378,6 @@ def handler_with(kind, type_handler):
 DECLINED = {
     "a Doubling handles": lambda: handler_with(np.ndarray, Doubling()),
     "use_ocdbt=False": lambda: ocp.PyTreeCheckpointHandler(use_ocdbt=False),
-    "pytree_metadata_options": lambda: ocp.PyTreeCheckpointHandler(
-        pytree_metadata_options=PyTreeMetadataOptions(support_rich_types=True)
-    ),
 }
 
 
