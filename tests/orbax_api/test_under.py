@@ -188,6 +188,9 @@ def test_the_layout_is_the_one_asked_for_and_a_flipped_bit_is_refused(one, path,
     np.testing.assert_array_equal(array.read().result(), VALUES)
     assert max(file.stat().st_size for file in path.glob("d/*")) < 2 * 2048 + 100
 
+    # On a local disk, random floats are only framed.
+    assert any(VALUES[0, :4].tobytes() in file.read_bytes() for file in path.glob("d/*"))
+
     flip_a_bit(path)
     [error] = one.attempt(
         lambda rank, path: ocp.StandardCheckpointer().restore(path, state()), path

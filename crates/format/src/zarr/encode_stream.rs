@@ -40,7 +40,7 @@ impl Deflater {
                 };
                 self.frame.resize(CCtx::out_size(), 0);
                 let unstarted = Some((effort.level, checksum, size));
-                let may_be_raw = effort.favours_speed && !checksum;
+                let may_be_raw = effort.favours_speed;
                 let frame = &mut self.frame;
                 let mut stream = Zstd { context, frame, out, unstarted, may_be_raw, raw: None };
                 fill(&mut stream)?;
@@ -111,8 +111,8 @@ impl Zstd<'_> {
     fn pump(&mut self, bytes: &[u8], directive: ZSTD_EndDirective) -> io::Result<()> {
         let failure = |code| io::Error::other(zstd_safe::get_error_name(code));
         match self.unstarted.take() {
-            Some((_, _, size)) if self.may_be_raw && size > 0 && !mostly_repeats(bytes) => {
-                self.raw = Some(RawFrame::begin(size, self.out)?);
+            Some((_, checksum, size)) if self.may_be_raw && size > 0 && !mostly_repeats(bytes) => {
+                self.raw = Some(RawFrame::begin(size, checksum, self.out)?);
             }
             Some(settings) => self.start(settings, bytes).map_err(failure)?,
             None => {}

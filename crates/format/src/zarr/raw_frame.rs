@@ -3,11 +3,16 @@
 //! A chunk that is not worth compressing is stored as one. So an array's codecs can be fixed before
 //! its data is seen.
 
+use std::hash::Hasher;
 use std::io::{self, Write};
 
+use twox_hash::XxHash64;
+
 const MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
-/// A size of eight bytes follows the window, and there is no checksum.
+/// A size of eight bytes follows the window.
 const DESCRIPTOR: u8 = 0xc0;
+/// With this bit in the descriptor, the low half of the contents' XXH64 ends the frame.
+const HAS_CHECKSUM: u8 = 0x04;
 /// A window of one block.
 const WINDOW: u8 = 7 << 3;
 const BLOCK: usize = 128 << 10;
@@ -29,13 +34,15 @@ pub(super) fn mostly_repeats(bytes: &[u8]) -> bool {
 /// A frame that has begun.
 pub(super) struct RawFrame {
     left: usize,
+    checksum: Option<XxHash64>,
 }
 
 impl RawFrame {
     /// The frame takes exactly `size` bytes, which is not zero.
-    pub fn begin(size: usize, out: &mut dyn Write) -> io::Result<Self> {
-        out.write_all(&[&MAGIC[..], &[DESCRIPTOR, WINDOW], &(size as u64).to_le_bytes()].concat())?;
-        Ok(Self { left: size })
+    pub fn begin(size: usize, has_checksum: bool, out: &mut dyn Write) -> io::Result<Self> {
+        let descriptor = if has_checksum { DESCRIPTOR | HAS_CHECKSUM } else { DESCRIPTOR };
+        out.write_all(&[&MAGIC[..], &[descriptor, WINDOW], &(size as u64).to_le_bytes()].concat())?;
+        Ok(Self { left: size, checksum: has_checksum.then(XxHash64::default) })
     }
 
     pub fn write(&mut self, bytes: &[u8], out: &mut dyn Write) -> io::Result<()> {
@@ -44,6 +51,12 @@ impl RawFrame {
             let header = (block.len() as u32) << 3 | u32::from(self.left == 0);
             out.write_all(&header.to_le_bytes()[..3])?;
             out.write_all(block)?;
+            if let Some(checksum) = &mut self.checksum {
+                checksum.write(block);
+                if self.left == 0 {
+                    out.write_all(&checksum.finish().to_le_bytes()[..4])?;
+                }
+            }
         }
         Ok(())
     }

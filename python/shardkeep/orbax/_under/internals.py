@@ -64,11 +64,12 @@ _TARGETS = {
             f"{_V1}.saving.execution:save_checkpointables_impl",
             f"{_V1}.saving.saving:_save_checkpointables_impl",
         ],
-        "path * overwrite",
+        "* overwrite",
     ),
     "v1_background": (
         [
             f"{_V1}.saving.execution:_SaveResponse._finalize_save",
+            f"{_V1}.saving.execution:SaveResponse._finalize_save",
             f"{_V1}.saving.saving_utils:SaveResponse._finalize_save",
             f"{_V1}.saving.saving:_SaveResponse._finalize_save",
         ],
@@ -291,6 +292,7 @@ _HONOURED = {
     "Serializer": "",
     "Validator": "",
     "DefaultSerializationStatusCallback": "",
+    "NoopSerializationStatusCallback": "",
 }
 _ONLY_FOR_SAVES = (
     "enable_write_sharding_file",
