@@ -184,8 +184,8 @@ def _v1_save(original: Any, path: Any, *args: Any, overwrite: bool, **kwargs: An
 
 
 async def _v1_background(original: Any, self: Any) -> Any:
-    save = _save.get()
-    with save.finishing() if save else contextlib.nullcontext():
+    save = _save.get() or calls.save_into(internals.saved_path(self))
+    with _setting(_save, save), save.finishing() if save else contextlib.nullcontext():
         return await original(self)
 
 

@@ -259,6 +259,12 @@ def keeping_step(checkpointer: Any, step: int, on_delete: Callable[[], None]) ->
         yield
 
 
+def saved_path(response: Any) -> Any:
+    """Where a save of v1's goes, in 0.11.15, whose thread does not inherit the caller's context."""
+    temporary = getattr(response, "_tmp_directory", None)
+    return "" if temporary is None else temporary.get_final()
+
+
 def names_to_load(load_fn: Any) -> list[str]:
     """The items that a load of v1's asks for. Empty if it takes all that there are."""
     keywords = getattr(load_fn, "keywords", {})
