@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import gc
 import re
 import shutil
 import tempfile
@@ -169,8 +170,11 @@ def job(context: bench.Context[JobOptions], metrics: bench.Metrics) -> None:
     def seconds(count: int) -> float:
         with tempfile.TemporaryDirectory(dir=context.path) as folder:
             call = prepare(Path(folder, "job"), count)
+            # Python's full collections cost a fixed share of a long job, and nothing in a short one.
+            gc.disable()
             began = time.process_time()
             call()
+            gc.enable()
             return time.process_time() - began
 
     small, large = (min(seconds(count) for _ in range(3)) for count in (tenth, 10 * tenth))

@@ -18,8 +18,10 @@ import pytest
 import shardkeep as sk
 import shardkeep.orbax as ocp
 from shardkeep import serialization
+from shardkeep._load import stream
 from tests.support import buckets, gcs_mock, proxy as faults, scripts
-from tests.support.oracle import assert_bits
+from tests.support.accelerators import simulated
+from tests.support.oracle import assert_bits, sharded
 from tests.support.proxy import when
 
 pytestmark = [pytest.mark.bucket, pytest.mark.engine]
@@ -162,6 +164,19 @@ def test_downloads_grow_to_256_on_a_few_threads(mock, gcs, proxy, monkeypatch):
     assert_bits(patient(gcs, proxy).load("a"), array)
     assert proxy.rule.has_gathered.is_set()
     assert proxy.rule.threads <= 8
+
+
+def test_the_waves_of_a_load_to_devices_download_side_by_side(gcs, proxy, monkeypatch):
+    monkeypatch.setenv("SHARDKEEP_THREADS", "2")
+    monkeypatch.setattr(stream, "_WAVE_BYTES", MIB // 4)
+    arrays = np.split(values(6), 24)
+    gcs.save("a", arrays, compression="none")
+    proxy.rule = Crowd(is_pack_read, 16)
+    with simulated():
+        loaded = patient(gcs, proxy).load("a", sharding=sharded(shape=(1,)))
+    assert proxy.rule.has_gathered.is_set()
+    for got, array in zip(loaded, arrays, strict=True):
+        assert_bits(got, array)
 
 
 @pytest.mark.parametrize("layout", ["shardkeep", "ocdbt", "files"])

@@ -22,6 +22,8 @@ pub(super) const PIECE: usize = 1 << 20;
 /// The memory for the pieces of all downloads of an operation.
 #[derive(Default)]
 pub(super) struct PieceMemory {
+    /// Held by a run until all of its memory is reserved.
+    pub turn: Mutex<()>,
     state: Mutex<MemoryState>,
     released: Condvar,
 }

@@ -5,7 +5,8 @@
 //! chunk is one job, whose ranges download side by side while a worker decodes them in order.
 //!
 //! Memory is reserved in that same order. So only the last chunk to start can keep a worker waiting
-//! for memory, and any other worker frees it.
+//! for memory, and any other worker frees it. Runs that share a pool, as the waves of a load to
+//! devices do, reserve their memory in the order in which they get their workers.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -108,13 +109,17 @@ impl Downloads<'_, '_> {
         dispatcher.memory.keep_idle(workers);
         std::thread::scope(|scope| {
             let (jobs, ready) = (&jobs, &ready);
-            // This keeps other runs from reserving memory until all of ours is reserved.
-            let mut leases = self.reading.leases(2 * workers);
-            for mut lease in leases.by_ref().take(workers.min(blocks)) {
-                group.spawn(scope, "sk-read", move || {
-                    self.work(jobs, ready, lease.buffers(), group)
-                });
-            }
+            let _turn = self.reading.pool.pieces().turn.lock();
+            let leases = self.reading.leases(2 * workers).take(workers.min(blocks));
+            // The downloads do not wait for the workers, which earlier runs may still have.
+            group.spawn(scope, "sk-read", move || {
+                for mut lease in leases {
+                    group.spawn(scope, "sk-read", move || {
+                        self.work(jobs, ready, lease.buffers(), group)
+                    });
+                }
+                Ok(())
+            });
             group.run_here(|| work.into_iter().try_for_each(|one| dispatcher.start(one)));
             dispatcher.queue = None;
         });

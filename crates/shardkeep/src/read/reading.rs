@@ -1,5 +1,6 @@
 //! What the reads of one operation share: a budget, a monitor and a pool of buffers.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use shardkeep_array::Buffer;
@@ -25,10 +26,8 @@ pub struct BufferPool(Arc<Pool>);
 
 #[derive(Default)]
 struct Pool {
-    /// Held by the read that is starting its threads, so that reads finish one after another.
-    turn: Mutex<()>,
     stock: Mutex<Stock>,
-    returned: Condvar,
+    changed: Condvar,
     pieces: Arc<PieceMemory>,
 }
 
@@ -42,6 +41,8 @@ impl BufferPool {
 struct Stock {
     idle: Vec<ReadBuffers>,
     leased: usize,
+    /// The reads that are still starting threads, in the order in which they came.
+    line: VecDeque<u64>,
 }
 
 /// One thread's buffers, which go back to the pool when this is dropped.
@@ -64,7 +65,7 @@ impl Drop for Lease<'_> {
         let mut stock = pool.stock.lock();
         stock.idle.extend(kept);
         stock.leased -= 1;
-        pool.returned.notify_one();
+        pool.changed.notify_all();
     }
 }
 
@@ -79,20 +80,42 @@ impl<'a> Reading<'a> {
         Self { budget, monitor, pool: BufferPool::default() }
     }
 
-    /// Yields a lease whenever the pool has fewer than `most` out. Other reads get none until the
-    /// iterator is dropped. A cancellation ends the waits too, since it ends the leases' threads.
-    pub(super) fn leases(&self, most: usize) -> impl Iterator<Item = Lease<'_>> {
-        let pool = &*self.pool.0;
-        let turn = pool.turn.lock();
-        std::iter::repeat_with(move || {
-            let _held = &turn;
-            let mut stock = pool.stock.lock();
-            while stock.leased >= most {
-                stock = pool.returned.wait_for(stock, POLL);
-            }
-            stock.leased += 1;
-            Lease { buffers: stock.idle.pop().unwrap_or_default(), reading: self }
-        })
+    /// Joins the line of reads that want leases, of which the pool may have `most` out.
+    pub(super) fn leases(&self, most: usize) -> Leases<'_> {
+        let mut stock = self.pool.0.stock.lock();
+        let place = stock.line.back().map_or(0, |last| last + 1);
+        stock.line.push_back(place);
+        Leases { reading: self, most, place }
+    }
+}
+
+/// Yields a lease whenever one is free. Later reads get none until this is dropped, so reads finish
+/// one after another. A cancellation ends the waits too, since it ends the leases' threads.
+pub(super) struct Leases<'a> {
+    reading: &'a Reading<'a>,
+    most: usize,
+    place: u64,
+}
+
+impl<'a> Iterator for Leases<'a> {
+    type Item = Lease<'a>;
+
+    fn next(&mut self) -> Option<Lease<'a>> {
+        let pool = &*self.reading.pool.0;
+        let mut stock = pool.stock.lock();
+        while stock.line.front() != Some(&self.place) || stock.leased >= self.most {
+            stock = pool.changed.wait_for(stock, POLL);
+        }
+        stock.leased += 1;
+        Some(Lease { buffers: stock.idle.pop().unwrap_or_default(), reading: self.reading })
+    }
+}
+
+impl Drop for Leases<'_> {
+    fn drop(&mut self) {
+        let pool = &*self.reading.pool.0;
+        pool.stock.lock().line.retain(|&place| place != self.place);
+        pool.changed.notify_all();
     }
 }
 
