@@ -152,7 +152,7 @@ bench: build
 	  $(BIN)/python benchmarks/slow_bucket.py benchmarks/$$suite.yaml || exit; \
 	done
 	SHARDKEEP_POSE_AS=gpu $(BIN)/python -m shardkeep.bench benchmarks/posed.yaml
-	SHARDKEEP_POSE_AS=gpu $(BIN)/python benchmarks/slow_bucket.py benchmarks/object_store.yaml --only "onto devices"
+	SHARDKEEP_POSE_AS=gpu $(BIN)/python benchmarks/slow_bucket.py benchmarks/object_store.yaml --only "onto devices" --only plain
 	for script in failures rounds bucket_requests tier_clients command; do \
 	  $(BIN)/python benchmarks/$$script.py || exit; \
 	done

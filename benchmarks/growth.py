@@ -2,7 +2,6 @@
 
 import dataclasses
 import gc
-import gc
 import re
 import shutil
 import tempfile
@@ -170,7 +169,7 @@ def job(context: bench.Context[JobOptions], metrics: bench.Metrics) -> None:
     def seconds(count: int) -> float:
         with tempfile.TemporaryDirectory(dir=context.path) as folder:
             call = prepare(Path(folder, "job"), count)
-            # Python's full collections cost a fixed share of a long job, and nothing in a short one.
+            # Python's full collections take a share of a long job, and none of a short one.
             gc.disable()
             began = time.process_time()
             call()
