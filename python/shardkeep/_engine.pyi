@@ -489,6 +489,12 @@ class OrbaxSave:
 def sync_tree(folder: str) -> None:
     """Makes all under a folder durable, whoever wrote it."""
 
+def staged_orbax_name(name: str) -> str:
+    """Where this process has Orbax finish the checkpoint `name`, before it is committed."""
+
+def clear_staged_orbax_steps(target: str) -> None:
+    """Removes what processes that have died had staged for `target`."""
+
 def seal_orbax_step(step: str) -> None:
     """Gives a step that Orbax has committed the checksums of its small files, and syncs it."""
 

@@ -10,6 +10,7 @@ import io
 import json
 import logging
 import os
+import time
 import unittest.mock
 import warnings
 
@@ -28,6 +29,7 @@ import shardkeep.orbax
 from shardkeep import _engine
 from shardkeep.orbax import _paths
 from shardkeep.orbax._under import declining
+from tests.support import scripts
 from tests.support.jobs import Job, coordinator_keys, spread
 
 pytestmark = pytest.mark.processes
@@ -291,6 +293,14 @@ def test_a_failed_overwrite_of_a_step_keeps_it_in_v1(one, path):
         with pytest.raises(ValueError, match=r"would both call a\.b"):
             save(0, {"a.b": 1, "a": {"b": 2}}, **OVERWRITE | {"force": True})
         assert_is_state(V1_LOAD(path / "0", state(0)), 1)
+        assert [found.step for found in checkpointer.checkpoints] == [0]
+
+        with (
+            unittest.mock.patch.object(_engine, "adopt_orbax_step", side_effect=OSError("full")),
+            pytest.raises(OSError, match="full"),
+        ):
+            save(0, state(3), **OVERWRITE | {"force": True})
+        assert [found.step for found in checkpointer.checkpoints] == [0]
 
         checkpointer = v1.training.Checkpointer(path)
         save = getattr(checkpointer, "save", None) or checkpointer.save_pytree
@@ -299,6 +309,43 @@ def test_a_failed_overwrite_of_a_step_keeps_it_in_v1(one, path):
         assert_is_state(V1_LOAD(path / "0", state(0)), 2)
 
     one.run(play, path)
+
+
+@pytest.mark.parametrize("then", ["restore", "overwrite"])
+def test_a_restore_and_another_overwrite_wait_for_an_overwrite(one, path, then):
+    def play(rank, path, then):
+        def commit_late(*args, **kwargs):
+            time.sleep(0.5)
+            adopt(*args, **kwargs)
+
+        adopt = _engine.adopt_orbax_step
+        ocp.PyTreeCheckpointer().save(path, state(1))
+        first = ocp.StandardCheckpointer()
+        with unittest.mock.patch.object(_engine, "adopt_orbax_step", commit_late):
+            first.save(path, state(2), force=True)
+            if then == "overwrite":
+                ocp.PyTreeCheckpointer().save(path, state(3), force=True)
+            found = ocp.StandardCheckpointer().restore(path, state())
+            first.close()
+        assert_is_state(found, 2 if then == "restore" else 3)
+
+    one.run(play, path, then)
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_an_overwrite_removes_what_a_dead_process_staged_and_spares_a_live_ones(one, path):
+    def overwrite(rank, path):
+        ocp.PyTreeCheckpointer().save(path, state(), force=True)
+
+    name = "from shardkeep import _engine; print(_engine.staged_orbax_name('ckpt'))"
+    dead = scripts.run(name)[0].strip()
+    live = _engine.staged_orbax_name("ckpt")
+    one.run(overwrite, path)
+    for staged in (dead, f"{dead}.orbax-checkpoint-tmp-7", f"{live}.orbax-checkpoint-tmp"):
+        path.with_name(staged).mkdir()
+        (path.with_name(staged) / "_CHECKPOINT_METADATA").write_text("{}")
+    one.run(overwrite, path)
+    assert sorted(os.listdir(path.parent)) == ["ckpt", f"{live}.orbax-checkpoint-tmp"]
 
 
 def test_a_restore_that_fails_in_one_process_fails_in_all(two, path):

@@ -194,6 +194,16 @@ pub fn sync_tree(py: Python<'_>, folder: Location) -> PyResult<()> {
 }
 
 #[pyfunction]
+pub fn staged_orbax_name(name: &str) -> String {
+    engine::staged_orbax_name(name)
+}
+
+#[pyfunction]
+pub fn clear_staged_orbax_steps(py: Python<'_>, target: Location) -> PyResult<()> {
+    waiting(py, || engine::clear_staged_orbax_steps(&target.0))
+}
+
+#[pyfunction]
 pub fn seal_orbax_step(py: Python<'_>, step: Location) -> PyResult<()> {
     waiting(py, || engine::seal_orbax_step(&step.0.folder()?))
 }

@@ -5,13 +5,15 @@ barrier, and which the process that fails leaves with its error.
 """
 
 import contextlib
+import functools
 import json
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from shardkeep import _engine, _jax_private
+from shardkeep import _engine, _jax_private, _threads
 from shardkeep._display import activity
 from shardkeep._distributed import calls
 from shardkeep._distributed.group import ProcessGroup, place_in_job
@@ -61,6 +63,15 @@ def save_into(folder: Any) -> "Save | None":
     return None
 
 
+def _wait_for_saves(*paths: Any) -> None:
+    """Waits for this process's saves to any of `paths`."""
+    for save in _under_way.copy():
+        is_wanted = os.path.normpath(save.target) in map(os.path.normpath, paths)
+        # A handler or a callback of the save itself would wait for ever.
+        if is_wanted and not save.runs_here and not save.ended.wait(TIMEOUT):
+            raise TimeoutError(f"the save to {save.target} has not ended after {TIMEOUT} s")
+
+
 class Save:
     """One save, from the program's call to the commit.
 
@@ -70,8 +81,12 @@ class Save:
     def __init__(self, path: Any, options: CallOptions) -> None:
         self._began = time.perf_counter()
         self._stall: float | None = None
-        self._target = path
+        self.target = path
         self._options = options
+        # The threads that are doing its work.
+        self._workers: list[int] = []
+        self.ended = _threads.Event()
+        self.has_failed = False
         # Where Orbax is told to save.
         self.written = path
         # The bytes of each tree that the engine has written.
@@ -90,16 +105,27 @@ class Save:
         elif not self._commits:
             declining.decline("commit", "it has a temporary_path_class of its own")
 
-        def replaces() -> bool:
-            return overwrite and self._commits and _engine.is_taken(_paths.location(self._target))
-
-        if self.operation.from_primary("begin", replaces):
-            self.written = self._staged
+        if overwrite:
+            _wait_for_saves(self.target)
+        name = self.operation.from_primary("begin", self._stage if overwrite else lambda: None)
+        if name is not None:
+            self.written = self.target.parent / name
         _under_way.append(self)
 
-    @property
+    def _stage(self) -> str | None:
+        """On the primary: the name to write under, if there is a checkpoint to replace."""
+        if not (self._commits and _engine.is_taken(target := _paths.location(self.target))):
+            return None
+        _engine.clear_staged_orbax_steps(target)
+        return str(self._staged.name)
+
+    @functools.cached_property
     def _staged(self) -> Any:
-        return self._target.parent / f"{self._target.name}{_TEMPORARY}-staged"
+        return self.target.parent / _engine.staged_orbax_name(self.target.name)
+
+    @property
+    def runs_here(self) -> bool:
+        return threading.get_ident() in self._workers
 
     @contextlib.contextmanager
     def blocking(self) -> Iterator[None]:
@@ -116,13 +142,14 @@ class Save:
         self._end()
         if self.trees:
             seconds = time.perf_counter() - self._began
-            place = _engine.printable(os.fspath(self._target))
+            place = _engine.printable(os.fspath(self.target))
             stall = self._stall or seconds
             activity.record("save", place, sum(self.trees), seconds=seconds, stall=stall)
 
     @contextlib.contextmanager
     def _ending_on_failure(self) -> Iterator[None]:
         """A process that has failed itself raises its own error, which programs catch by type."""
+        self._workers.append(threading.get_ident())
         try:
             yield
         except BaseException as error:
@@ -130,11 +157,17 @@ class Save:
             if isinstance(error, CancelledError) and (first := self.operation.failure):
                 raise first from None
             raise
+        finally:
+            self._workers.remove(threading.get_ident())
 
     def _end(self, error: BaseException | None = None) -> None:
         with contextlib.suppress(ValueError):
             _under_way.remove(self)
-        self.operation.leave(error)
+        self.has_failed |= error is not None
+        try:
+            self.operation.leave(error)
+        finally:
+            self.ended.set()
 
     def takes_part_in(self, processes: Any) -> bool:
         """Whether a barrier among `processes` is one of this save's."""
@@ -159,9 +192,9 @@ class Save:
         if not self._commits or temporary_path.get_final() != self.written:
             yield
             return
-        target = _paths.location(self._target)
+        target = _paths.location(self.target)
         by_rename = target.is_local and internals.commits_by_rename(temporary_path)
-        replaces = self.written is not self._target
+        replaces = self.written is not self.target
         if by_rename:
             # Orbax renames its folder unsynced, so that rename must not be the commit.
             if self._staged.exists():
@@ -172,7 +205,7 @@ class Save:
         try:
             yield
         finally:
-            internals.set_final_path(temporary_path, self._target)
+            internals.set_final_path(temporary_path, self.target)
         if by_rename or replaces:
             self._adopt(by_rename=by_rename, overwrite=replaces)
         else:
@@ -184,7 +217,7 @@ class Save:
         fields = [step.get("item_handlers"), step.get("custom_metadata"), step.get("metrics") or {}]
         _engine.adopt_orbax_step(
             staged,
-            _paths.location(self._target),
+            _paths.location(self.target),
             by_rename=by_rename,
             overwrite=overwrite,
             fields=list(map(json.dumps, fields)),
@@ -198,6 +231,8 @@ class Save:
 
 def restore(path: Any, options: CallOptions, items: Sequence[str], read: Callable[[], T]) -> T:
     """What `read` gives, from one save, once the small files of `items`, or of all, are checked."""
+    # While a checkpoint is being replaced, the old one is still there. `path` may be its item.
+    _wait_for_saves(path, os.path.dirname(os.path.normpath(path)))
     if obstacle(path, options):
         return read()
 

@@ -17,8 +17,8 @@ from shardkeep.orbax._under.reading import TreeReader
 _save = contextvars.ContextVar[Save | None]("save", default=None)
 # What reads the tree that this task is restoring.
 _reader = contextvars.ContextVar[TreeReader | None]("reader", default=None)
-# Has an entry once v1's `training.Checkpointer` has asked to delete the step that it is saving.
-_spared = contextvars.ContextVar[list[bool] | None]("spared", default=None)
+# The step that v1's `training.Checkpointer` is saving, and may be replacing.
+_step = contextvars.ContextVar[internals.KeptStep | None]("step", default=None)
 _is_attached = False
 
 
@@ -85,11 +85,14 @@ def _blocking_save(
 def _async_save(
     original: Any, self: Any, directory: Any, *args: Any, force: bool = False, **kwargs: Any
 ) -> Any:
-    force = force or bool(_spared.get())
+    step = _step.get()
+    force = force or bool(step and step.is_spared)
     if force or calls.save_into(directory):
         # What this save finds there may be the previous one's.
         self.wait_until_finished()
     with _saving(directory, internals.checkpointer_options(self), force) as save:
+        if step is not None:
+            step.has_failed = lambda: save.has_failed
         return original(self, save.written, *args, force=force, **kwargs)
 
 
@@ -204,9 +207,8 @@ async def _v1_write_tree(
 
 
 def _v1_save_step(original: Any, self: Any, step: int, *args: Any, **kwargs: Any) -> Any:
-    spared = list[bool]()
-    keeping = internals.keeping_step(self, step, lambda: spared.append(True))
-    with _setting(_spared, spared), keeping:
+    kept = internals.KeptStep(self, step)
+    with _setting(_step, kept), kept.saving():
         return original(self, step, *args, **kwargs)
 
 

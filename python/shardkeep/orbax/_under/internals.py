@@ -239,24 +239,63 @@ def set_final_path(temporary_path: Any, path: Any) -> None:
     temporary_path._final_path = path
 
 
-@contextlib.contextmanager
-def keeping_step(checkpointer: Any, step: int, on_delete: Callable[[], None]) -> Iterator[None]:
-    """v1's `training.Checkpointer` deletes a step to overwrite it. Here it only forgets it."""
-    manager = checkpointer._manager
+class KeptStep:
+    """v1's `training.Checkpointer` deletes a step to overwrite it. Here it only forgets it.
 
-    def delete(original: Any, number: int, **options: Any) -> Any:
-        if number != step:
+    If the save fails, the step is listed again.
+    """
+
+    def __init__(self, checkpointer: Any, step: int) -> None:
+        self._checkpointer = checkpointer
+        self._manager = checkpointer._manager
+        self._step = step
+        self._forgotten: list[Any] = []
+        self.is_spared = False
+        self.has_failed: Callable[[], bool] = lambda: False
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for owner in (self._checkpointer, self._manager):
+                if hasattr(owner, "delete") and "delete" not in vars(owner):
+                    owner.delete = functools.partial(self._delete, owner.delete)
+                    undo.callback(delattr, owner, "delete")
+            try:
+                yield
+            except BaseException:
+                self._put_back()
+                raise
+        if self.is_spared:
+            self._watch_next_wait()
+
+    def _delete(self, original: Any, number: int, **options: Any) -> Any:
+        if number != self._step:
             return original(number, **options)
-        manager.wait_until_finished()
-        manager._checkpoints.delete_if(lambda info: info.step == step)
-        return on_delete()
+        self._manager.wait_until_finished()
+        self._forgotten += [info for info in self._manager._checkpoints if info.step == number]
+        self.is_spared = True
+        return self._manager._checkpoints.delete_if(lambda info: info.step == number)
 
-    with contextlib.ExitStack() as undo:
-        for owner in (checkpointer, manager):
-            if hasattr(owner, "delete") and "delete" not in vars(owner):
-                owner.delete = functools.partial(delete, owner.delete)
-                undo.callback(delattr, owner, "delete")
-        yield
+    def _watch_next_wait(self) -> None:
+        """That is where the manager forgets a step whose save has failed in the background."""
+        name = "_wait_until_finished_impl"
+        name = name if hasattr(self._manager, name) else "wait_until_finished"
+        original = getattr(self._manager, name)
+
+        def wait(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return original(*args, **kwargs)
+            finally:
+                vars(self._manager).pop(name, None)
+                if self.has_failed():
+                    self._put_back()
+
+        setattr(self._manager, name, wait)
+
+    def _put_back(self) -> None:
+        listed = self._manager._checkpoints
+        if self._forgotten and all(info.step != self._step for info in listed):
+            listed.set(sorted([*listed, *self._forgotten], key=lambda info: info.step))
 
 
 def saved_path(response: Any) -> Any:

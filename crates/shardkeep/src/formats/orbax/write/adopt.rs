@@ -3,9 +3,12 @@
 //! Orbax syncs nothing, and deletes a checkpoint before it writes the one that replaces it. So it is
 //! made to finish its folder beside the real place, and a [`Temporary`] or a [`Draft`] does the rest.
 
+use shardkeep_format::Hash;
+use shardkeep_format::native::{Owner, SaveId};
 use shardkeep_format::orbax::encode::StepFields;
 use shardkeep_format::orbax::{
-    ARRAY_METADATA, COMMIT_MARKER, Checksums, STEP_METADATA, STRINGS, StepMetadata, TREE_METADATA,
+    ARRAY_METADATA, COMMIT_MARKER, Checksums, STEP_METADATA, STRINGS, StepMetadata, TEMPORARY,
+    TREE_METADATA,
 };
 
 use super::backup;
@@ -13,9 +16,42 @@ use super::content::{Replace, content_of, is_data_file};
 use super::draft::{Draft, Placement};
 use super::files::{check_name, hash_small_files, put_file};
 use super::temporary::Temporary;
-use crate::folder::Folder;
+use crate::commit::debris::best_effort;
+use crate::commit::owner;
+use crate::folder::{Folder, TemporaryName};
 use crate::runtime::{Location, Monitor};
 use crate::{Error, Result};
+
+/// Tells a staged step from the drafts of our own saves, whose ids are random.
+const STAGED: SaveId = SaveId(Hash(0));
+
+/// Where Orbax is to finish the checkpoint `name`. Another job that saves there gets another name.
+pub fn staged_orbax_name(name: &str) -> String {
+    TemporaryName::Draft(STAGED, owner::this_process()).of(name)
+}
+
+/// Removes what processes that have died had staged for `target`.
+pub fn clear_staged_orbax_steps(target: &Location) -> Result<()> {
+    let Some((parent, name)) = target.split() else { return Ok(()) };
+    let parent = parent.folder()?;
+    for entry in parent.names()? {
+        let is_silent = || owner::is_silent(&parent.child(&entry), STEP_METADATA);
+        if stager(&entry, &name).is_some_and(|owner| owner::has_ended(owner) || is_silent()) {
+            best_effort(parent.remove_tree(&entry));
+        }
+    }
+    Ok(())
+}
+
+/// The process that staged `entry` for the checkpoint `name`, if one did.
+fn stager(entry: &str, name: &str) -> Option<Owner> {
+    let owner_of = |staged: &str| match TemporaryName::parse(staged)? {
+        (target, TemporaryName::Draft(id, owner)) if (target, id) == (name, STAGED) => Some(owner),
+        _ => None,
+    };
+    // While Orbax writes, the name has Orbax's own ending too.
+    owner_of(entry).or_else(|| owner_of(entry.rsplit_once(TEMPORARY)?.0))
+}
 
 /// Lists the hashes of a step's small files in its markers, and makes all of it durable.
 pub fn seal_orbax_step(step: &Folder) -> Result<()> {
