@@ -490,10 +490,10 @@ def sync_tree(folder: str) -> None:
     """Makes all under a folder durable, whoever wrote it."""
 
 def staged_orbax_name(name: str) -> str:
-    """Where this process has Orbax finish the checkpoint `name`, before it is committed."""
+    """A new name under which Orbax can finish the checkpoint `name`, before it is committed."""
 
-def clear_staged_orbax_steps(target: str) -> None:
-    """Removes what processes that have died had staged for `target`."""
+def abandoned_orbax_steps(target: str, failed: list[str]) -> list[str]:
+    """The folders beside `target` that were staged under a `failed` name, or by a dead process."""
 
 def seal_orbax_step(step: str) -> None:
     """Gives a step that Orbax has committed the checksums of its small files, and syncs it."""

@@ -10,6 +10,7 @@ import io
 import json
 import logging
 import os
+import threading
 import time
 import unittest.mock
 import warnings
@@ -307,6 +308,34 @@ def test_a_failed_overwrite_of_a_step_keeps_it_in_v1(one, path):
         save(0, state(2), **OVERWRITE | {"force": True})
         assert [found.step for found in checkpointer.checkpoints] == [0]
         assert_is_state(V1_LOAD(path / "0", state(0)), 2)
+
+    one.run(play, path)
+
+
+@pytest.mark.skipif(not hasattr(v1.training.Checkpointer, "cancel"), reason="an older Orbax")
+def test_a_cancelled_overwrite_of_a_step_keeps_it_in_v1(one, path):
+    def play(rank, path):
+        def fail_late(*args, **kwargs):
+            cancelled.wait(60)
+            raise OSError("cancelled")
+
+        def cancel(self):
+            cancelled.set()
+            cancel_in_orbax(self)
+
+        cancelled = threading.Event()
+        cancel_in_orbax = ocp.checkpoint_manager._FinalizeThread.cancel
+        checkpointer = v1.training.Checkpointer(path)
+        checkpointer.save(0, state(1))
+        with (
+            unittest.mock.patch.object(_engine, "adopt_orbax_step", fail_late),
+            unittest.mock.patch.object(ocp.checkpoint_manager._FinalizeThread, "cancel", cancel),
+        ):
+            checkpointer.save_async(0, state(2), overwrite=True, force=True)
+            checkpointer.cancel()
+        assert cancelled.is_set()
+        assert [found.step for found in checkpointer.checkpoints] == [0]
+        assert_is_state(V1_LOAD(path / "0", state(0)), 1)
 
     one.run(play, path)
 

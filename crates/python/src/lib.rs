@@ -52,7 +52,7 @@ mod _engine {
     use crate::monitor::{Monitor, Urgency};
     #[pymodule_export]
     use crate::orbax_save::{
-        OrbaxSave, adopt_orbax_step, clean_orbax_run, clear_staged_orbax_steps, put_files,
+        OrbaxSave, abandoned_orbax_steps, adopt_orbax_step, clean_orbax_run, put_files,
         seal_orbax_step, staged_orbax_name, sync_tree,
     };
     #[pymodule_export]

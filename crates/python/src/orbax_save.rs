@@ -194,13 +194,17 @@ pub fn sync_tree(py: Python<'_>, folder: Location) -> PyResult<()> {
 }
 
 #[pyfunction]
-pub fn staged_orbax_name(name: &str) -> String {
-    engine::staged_orbax_name(name)
+pub fn staged_orbax_name(py: Python<'_>, name: &str) -> PyResult<String> {
+    waiting(py, || engine::staged_orbax_name(name))
 }
 
 #[pyfunction]
-pub fn clear_staged_orbax_steps(py: Python<'_>, target: Location) -> PyResult<()> {
-    waiting(py, || engine::clear_staged_orbax_steps(&target.0))
+pub fn abandoned_orbax_steps(
+    py: Python<'_>,
+    target: Location,
+    failed: Vec<String>,
+) -> PyResult<Vec<String>> {
+    waiting(py, || engine::abandoned_orbax_steps(&target.0, &failed))
 }
 
 #[pyfunction]

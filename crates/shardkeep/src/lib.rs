@@ -63,7 +63,7 @@ pub mod engine {
     pub use crate::formats::orbax::whole::{check_orbax_files, check_orbax_items};
     pub use crate::formats::orbax::write::{
         LeafKind, OrbaxArrays, OrbaxItem, OrbaxLeaf, OrbaxSession, OrbaxTree, Placement, Replace,
-        adopt_orbax_step, clean_orbax_run, clear_staged_orbax_steps, put_files, seal_orbax_step,
+        abandoned_orbax_steps, adopt_orbax_step, clean_orbax_run, put_files, seal_orbax_step,
         staged_orbax_name,
     };
     pub use crate::formats::verdict::State;

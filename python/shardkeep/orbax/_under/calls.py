@@ -33,6 +33,8 @@ _TEMPORARY = ".orbax-checkpoint-tmp"
 
 _under_way: list["Save"] = []
 os.register_at_fork(after_in_child=_under_way.clear)
+# The names under which this process has staged saves that then failed.
+_failed: list[str] = []
 
 
 def obstacle(path: Any, options: CallOptions) -> str | None:
@@ -66,10 +68,17 @@ def save_into(folder: Any) -> "Save | None":
 def _wait_for_saves(*paths: Any) -> None:
     """Waits for this process's saves to any of `paths`."""
     for save in _under_way.copy():
-        is_wanted = os.path.normpath(save.target) in map(os.path.normpath, paths)
+        is_wanted = os.path.realpath(save.target) in map(os.path.realpath, paths)
         # A handler or a callback of the save itself would wait for ever.
         if is_wanted and not save.runs_here and not save.ended.wait(TIMEOUT):
             raise TimeoutError(f"the save to {save.target} has not ended after {TIMEOUT} s")
+
+
+def _delete_staged(folder: Any) -> None:
+    try:
+        _engine.delete_folder(_paths.location(folder))
+    except CheckpointError as error:
+        log.warning("A staged copy of a checkpoint could not be removed: %s", error)
 
 
 class Save:
@@ -116,7 +125,8 @@ class Save:
         """On the primary: the name to write under, if there is a checkpoint to replace."""
         if not (self._commits and _engine.is_taken(target := _paths.location(self.target))):
             return None
-        _engine.clear_staged_orbax_steps(target)
+        for name in _engine.abandoned_orbax_steps(target, _failed.copy()):
+            _delete_staged(self.target.parent / name)
         return str(self._staged.name)
 
     @functools.cached_property
@@ -163,7 +173,10 @@ class Save:
     def _end(self, error: BaseException | None = None) -> None:
         with contextlib.suppress(ValueError):
             _under_way.remove(self)
-        self.has_failed |= error is not None
+        if error is not None:
+            self.has_failed = True
+            if "_staged" in vars(self):
+                _failed.append(self._staged.name)
         try:
             self.operation.leave(error)
         finally:
@@ -197,8 +210,6 @@ class Save:
         replaces = self.written is not self.target
         if by_rename:
             # Orbax renames its folder unsynced, so that rename must not be the commit.
-            if self._staged.exists():
-                self._staged.rmtree()
             internals.set_final_path(temporary_path, self._staged)
         else:
             _engine.sync_tree(_paths.location(temporary_path.get()))
@@ -212,21 +223,17 @@ class Save:
             _engine.seal_orbax_step(target)
 
     def _adopt(self, *, by_rename: bool, overwrite: bool) -> None:
-        staged = _paths.location(self._staged)
         step = _paths.read_json(self._staged / STEP_FILE) or {}
         fields = [step.get("item_handlers"), step.get("custom_metadata"), step.get("metrics") or {}]
         _engine.adopt_orbax_step(
-            staged,
+            _paths.location(self._staged),
             _paths.location(self.target),
             by_rename=by_rename,
             overwrite=overwrite,
             fields=list(map(json.dumps, fields)),
         )
         if not by_rename:
-            try:
-                _engine.delete_folder(staged)
-            except CheckpointError as error:
-                log.warning("The save has committed, but its staged copy remains: %s", error)
+            _delete_staged(self._staged)
 
 
 def restore(path: Any, options: CallOptions, items: Sequence[str], read: Callable[[], T]) -> T:

@@ -92,7 +92,7 @@ def _async_save(
         self.wait_until_finished()
     with _saving(directory, internals.checkpointer_options(self), force) as save:
         if step is not None:
-            step.has_failed = lambda: save.has_failed
+            step.watch(lambda: save.has_failed)
         return original(self, save.written, *args, force=force, **kwargs)
 
 

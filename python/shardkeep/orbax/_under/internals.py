@@ -242,7 +242,7 @@ def set_final_path(temporary_path: Any, path: Any) -> None:
 class KeptStep:
     """v1's `training.Checkpointer` deletes a step to overwrite it. Here it only forgets it.
 
-    If the save fails, the step is listed again.
+    If the save fails or is cancelled, the step stays, and is listed again.
     """
 
     def __init__(self, checkpointer: Any, step: int) -> None:
@@ -251,46 +251,63 @@ class KeptStep:
         self._step = step
         self._forgotten: list[Any] = []
         self.is_spared = False
-        self.has_failed: Callable[[], bool] = lambda: False
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
-        with contextlib.ExitStack() as undo:
-            for owner in (self._checkpointer, self._manager):
-                if hasattr(owner, "delete") and "delete" not in vars(owner):
-                    owner.delete = functools.partial(self._delete, owner.delete)
-                    undo.callback(delattr, owner, "delete")
+        with self._sparing(self._forget, self._checkpointer, self._manager):
             try:
                 yield
             except BaseException:
                 self._put_back()
                 raise
-        if self.is_spared:
-            self._watch_next_wait()
 
-    def _delete(self, original: Any, number: int, **options: Any) -> Any:
-        if number != self._step:
-            return original(number, **options)
+    def watch(self, has_failed: Callable[[], bool]) -> None:
+        """Guards the step from the start of its save until the manager's next save."""
+        manager = self._manager
+        wait = "_wait_until_finished_impl"
+        wait = wait if hasattr(manager, wait) else "wait_until_finished"
+        hooks = {wait: functools.partial(self._wait, has_failed), "cancel": self._cancel}
+        for name, hook in hooks.items():
+            vars(manager).pop(name, None)
+            if self.is_spared and hasattr(manager, name):
+                setattr(manager, name, functools.partial(hook, getattr(manager, name)))
+
+    @contextlib.contextmanager
+    def _sparing(self, instead: Callable[[], None], *owners: Any) -> Iterator[None]:
+        """Has `delete` of each owner call `instead` for this step."""
+
+        def delete(original: Any, number: int, **options: Any) -> Any:
+            return instead() if number == self._step else original(number, **options)
+
+        with contextlib.ExitStack() as undo:
+            for owner in owners:
+                if hasattr(owner, "delete") and "delete" not in vars(owner):
+                    owner.delete = functools.partial(delete, owner.delete)
+                    undo.callback(delattr, owner, "delete")
+            yield
+
+    def _forget(self) -> None:
         self._manager.wait_until_finished()
-        self._forgotten += [info for info in self._manager._checkpoints if info.step == number]
+        self._forgotten += [info for info in self._manager._checkpoints if info.step == self._step]
         self.is_spared = True
-        return self._manager._checkpoints.delete_if(lambda info: info.step == number)
+        self._manager._checkpoints.delete_if(lambda info: info.step == self._step)
 
-    def _watch_next_wait(self) -> None:
-        """That is where the manager forgets a step whose save has failed in the background."""
-        name = "_wait_until_finished_impl"
-        name = name if hasattr(self._manager, name) else "wait_until_finished"
-        original = getattr(self._manager, name)
+    def _wait(self, has_failed: Callable[[], bool], original: Any, *args: Any, **named: Any) -> Any:
+        """The manager forgets a step when a wait raises the failure of its save."""
+        try:
+            return original(*args, **named)
+        except BaseException:
+            if has_failed():
+                self._put_back()
+            raise
 
-        def wait(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return original(*args, **kwargs)
-            finally:
-                vars(self._manager).pop(name, None)
-                if self.has_failed():
-                    self._put_back()
-
-        setattr(self._manager, name, wait)
+    def _cancel(self, original: Any) -> None:
+        """The manager deletes the step whose save it has cancelled, and forgets it."""
+        spared = list[bool]()
+        with self._sparing(lambda: spared.append(True), self._manager._checkpoint_deleter):
+            original()
+        if spared:
+            self._put_back()
 
     def _put_back(self) -> None:
         listed = self._manager._checkpoints

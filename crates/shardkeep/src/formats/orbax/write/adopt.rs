@@ -16,41 +16,53 @@ use super::content::{Replace, content_of, is_data_file};
 use super::draft::{Draft, Placement};
 use super::files::{check_name, hash_small_files, put_file};
 use super::temporary::Temporary;
-use crate::commit::debris::best_effort;
 use crate::commit::owner;
 use crate::folder::{Folder, TemporaryName};
 use crate::runtime::{Location, Monitor};
 use crate::{Error, Result};
 
-/// Tells a staged step from the drafts of our own saves, whose ids are random.
-const STAGED: SaveId = SaveId(Hash(0));
+/// A staged step has an id of at most this. The drafts of our own saves have ids of 128 random bits.
+const LAST_STAGED_ID: u128 = u64::MAX as u128;
 
-/// Where Orbax is to finish the checkpoint `name`. Another job that saves there gets another name.
-pub fn staged_orbax_name(name: &str) -> String {
-    TemporaryName::Draft(STAGED, owner::this_process()).of(name)
+/// Where Orbax is to finish the checkpoint `name`. No two saves get the same name.
+pub fn staged_orbax_name(name: &str) -> Result<String> {
+    let id = SaveId(Hash(owner::random()? & LAST_STAGED_ID));
+    Ok(TemporaryName::Draft(id, owner::this_process()).of(name))
 }
 
-/// Removes what processes that have died had staged for `target`.
-pub fn clear_staged_orbax_steps(target: &Location) -> Result<()> {
-    let Some((parent, name)) = target.split() else { return Ok(()) };
+/// The folders beside `target` that were staged for it under a `failed` name, or by a dead process.
+pub fn abandoned_orbax_steps(target: &Location, failed: &[String]) -> Result<Vec<String>> {
+    let Some((parent, name)) = target.split() else { return Ok(Vec::new()) };
     let parent = parent.folder()?;
-    for entry in parent.names()? {
-        let is_silent = || owner::is_silent(&parent.child(&entry), STEP_METADATA);
-        if stager(&entry, &name).is_some_and(|owner| owner::has_ended(owner) || is_silent()) {
-            best_effort(parent.remove_tree(&entry));
-        }
-    }
-    Ok(())
+    let is_abandoned = |entry: &String| {
+        staging_of(entry, &name).is_some_and(|(staged, owner)| {
+            let has_failed = failed.iter().any(|name| name == staged);
+            has_failed || owner::has_ended(owner) || is_silent(&parent, entry)
+        })
+    };
+    Ok(parent.names()?.into_iter().filter(is_abandoned).collect())
 }
 
-/// The process that staged `entry` for the checkpoint `name`, if one did.
-fn stager(entry: &str, name: &str) -> Option<Owner> {
-    let owner_of = |staged: &str| match TemporaryName::parse(staged)? {
-        (target, TemporaryName::Draft(id, owner)) if (target, id) == (name, STAGED) => Some(owner),
+/// The staged name that `entry` begins with and its process, if it was staged for `name`.
+fn staging_of<'a>(entry: &'a str, name: &str) -> Option<(&'a str, Owner)> {
+    let parse = |staged: &'a str| match TemporaryName::parse(staged)? {
+        (target, TemporaryName::Draft(SaveId(Hash(id)), owner)) if target == name => {
+            (id <= LAST_STAGED_ID).then_some((staged, owner))
+        }
         _ => None,
     };
     // While Orbax writes, the name has Orbax's own ending too.
-    owner_of(entry).or_else(|| owner_of(entry.rsplit_once(TEMPORARY)?.0))
+    parse(entry).or_else(|| parse(entry.rsplit_once(TEMPORARY)?.0))
+}
+
+/// Whether nothing in the folder `entry` has changed for so long that nobody is working on it.
+fn is_silent(parent: &Folder, entry: &str) -> bool {
+    let folder = parent.child(entry);
+    match folder.walk() {
+        Ok(found) if found.files.is_empty() => owner::is_silent(parent, entry),
+        Ok(found) => found.files.iter().all(|file| owner::is_silent(&folder, &file.name)),
+        Err(_) => false,
+    }
 }
 
 /// Lists the hashes of a step's small files in its markers, and makes all of it durable.

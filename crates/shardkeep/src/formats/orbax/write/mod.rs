@@ -18,7 +18,7 @@ mod session;
 mod temporary;
 mod trees;
 
-pub use adopt::{adopt_orbax_step, clear_staged_orbax_steps, seal_orbax_step, staged_orbax_name};
+pub use adopt::{abandoned_orbax_steps, adopt_orbax_step, seal_orbax_step, staged_orbax_name};
 pub use content::Replace;
 pub(super) use convert::convert;
 pub use draft::Placement;
