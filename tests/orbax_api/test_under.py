@@ -313,28 +313,56 @@ def test_a_failed_overwrite_of_a_step_keeps_it_in_v1(one, path):
 
 
 @pytest.mark.skipif(not hasattr(v1.training.Checkpointer, "cancel"), reason="an older Orbax")
-def test_a_cancelled_overwrite_of_a_step_keeps_it_in_v1(one, path):
-    def play(rank, path):
-        def fail_late(*args, **kwargs):
+@pytest.mark.parametrize("commits", [False, True])
+def test_a_cancelled_overwrite_of_a_step_keeps_one_of_the_two_in_v1(one, path, commits):
+    def play(rank, path, commits):
+        def adopt_late(*args, **kwargs):
+            committing.set()
             cancelled.wait(60)
-            raise OSError("cancelled")
+            if not commits:
+                raise OSError("full")
+            adopt(*args, **kwargs)
 
         def cancel(self):
             cancelled.set()
             cancel_in_orbax(self)
 
+        committing = threading.Event()
         cancelled = threading.Event()
+        adopt = _engine.adopt_orbax_step
         cancel_in_orbax = ocp.checkpoint_manager._FinalizeThread.cancel
+        checkpointer = v1.training.Checkpointer(path)
+        checkpointer.save(0, state(1), metrics={"scale": 1})
+        with (
+            unittest.mock.patch.object(_engine, "adopt_orbax_step", adopt_late),
+            unittest.mock.patch.object(ocp.checkpoint_manager._FinalizeThread, "cancel", cancel),
+        ):
+            checkpointer.save_async(0, state(2), metrics={"scale": 2}, overwrite=True, force=True)
+            assert committing.wait(60)
+            checkpointer.cancel()
+        assert cancelled.is_set()
+        scale = 2 if commits else 1
+        assert [found.metrics for found in checkpointer.checkpoints] == [{"scale": scale}]
+        assert_is_state(V1_LOAD(path / "0", state(0)), scale)
+
+    one.run(play, path, commits)
+
+
+@pytest.mark.skipif(not hasattr(v1.training.Checkpointer, "cancel"), reason="an older Orbax")
+def test_a_cancel_after_two_failed_saves_keeps_the_step_in_v1(one, path):
+    def play(rank, path):
         checkpointer = v1.training.Checkpointer(path)
         checkpointer.save(0, state(1))
         with (
-            unittest.mock.patch.object(_engine, "adopt_orbax_step", fail_late),
-            unittest.mock.patch.object(ocp.checkpoint_manager._FinalizeThread, "cancel", cancel),
+            unittest.mock.patch.object(_engine, "adopt_orbax_step", side_effect=OSError("full")),
+            pytest.raises(OSError, match="full"),
         ):
-            checkpointer.save_async(0, state(2), overwrite=True, force=True)
-            checkpointer.cancel()
-        assert cancelled.is_set()
-        assert [found.step for found in checkpointer.checkpoints] == [0]
+            checkpointer.save(0, state(2), overwrite=True, force=True)
+        with contextlib.suppress(OSError):
+            checkpointer.wait()
+        with pytest.raises(ValueError, match=r"would both call a\.b"):
+            checkpointer.save_async(1, {"a.b": 1, "a": {"b": 2}})
+        checkpointer.cancel()
         assert_is_state(V1_LOAD(path / "0", state(0)), 1)
 
     one.run(play, path)

@@ -218,7 +218,11 @@ class Save:
         finally:
             internals.set_final_path(temporary_path, self.target)
         if by_rename or replaces:
-            self._adopt(by_rename=by_rename, overwrite=replaces)
+            try:
+                self._adopt(by_rename=by_rename, overwrite=replaces)
+            finally:
+                # A commit that copies leaves it behind, and so does one that fails.
+                _delete_staged(self._staged)
         else:
             _engine.seal_orbax_step(target)
 
@@ -232,8 +236,6 @@ class Save:
             overwrite=overwrite,
             fields=list(map(json.dumps, fields)),
         )
-        if not by_rename:
-            _delete_staged(self._staged)
 
 
 def restore(path: Any, options: CallOptions, items: Sequence[str], read: Callable[[], T]) -> T:

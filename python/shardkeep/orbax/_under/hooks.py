@@ -91,9 +91,11 @@ def _async_save(
         # What this save finds there may be the previous one's.
         self.wait_until_finished()
     with _saving(directory, internals.checkpointer_options(self), force) as save:
-        if step is not None:
-            step.watch(lambda: save.has_failed)
-        return original(self, save.written, *args, force=force, **kwargs)
+        result = original(self, save.written, *args, force=force, **kwargs)
+    if step is not None:
+        # Only now, since the manager can cancel its previous save until another is under way.
+        step.watch(lambda: save.has_failed)
+    return result
 
 
 def _background(original: Any, directory: Any, *args: Any, sync_fn: Any, **kwargs: Any) -> Any:

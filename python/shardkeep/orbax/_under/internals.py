@@ -262,11 +262,14 @@ class KeptStep:
                 raise
 
     def watch(self, has_failed: Callable[[], bool]) -> None:
-        """Guards the step from the start of its save until the manager's next save."""
+        """Guards the step from when its save is under way until the manager's next save."""
         manager = self._manager
         wait = "_wait_until_finished_impl"
         wait = wait if hasattr(manager, wait) else "wait_until_finished"
-        hooks = {wait: functools.partial(self._wait, has_failed), "cancel": self._cancel}
+        hooks: dict[str, Callable[..., Any]] = {
+            wait: functools.partial(self._wait, has_failed),
+            "cancel": self._cancel,
+        }
         for name, hook in hooks.items():
             vars(manager).pop(name, None)
             if self.is_spared and hasattr(manager, name):
@@ -307,7 +310,8 @@ class KeptStep:
         with self._sparing(lambda: spared.append(True), self._manager._checkpoint_deleter):
             original()
         if spared:
-            self._put_back()
+            # The commit may have gone through, so only the storage knows which save the step is.
+            self._manager.reload()
 
     def _put_back(self) -> None:
         listed = self._manager._checkpoints
