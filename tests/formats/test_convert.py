@@ -144,17 +144,16 @@ def test_arrays_larger_than_the_limit_are_cut_and_joined_again(path, out, to):
 def test_memory_stays_within_the_limit(path, out):
     sk.save(path, {"w": np.broadcast_to(noise((4096,)), (12_000, 4096))}, compression="none")
     measure = """
-        def peak():
-            return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) << 10
+        from tests.support.scripts import growth
 
-        convert, before = sk.convert, peak()
+        convert = sk.convert
+        options = {"memory_limit": 48 << 20, "compression": "none"}
         for to in sys.argv[3:]:
-            target = f"{sys.argv[2]}/{to}"
-            convert(sys.argv[1], target, to=to, memory_limit=48 << 20, compression="none")
-        print(peak() - before)
+            print(growth(lambda: convert(sys.argv[1], f"{sys.argv[2]}/{to}", to=to, **options)))
     """
-    # The libraries' own pages count too.
-    assert int(scripts.run(measure, path, out, *TARGETS)[0]) < (48 + 12) << 20
+    peaks = [int(line) for line in scripts.run(measure, path, out, *TARGETS)[0].split()]
+    assert len(peaks) == len(TARGETS)
+    assert max(peaks) < 48
 
 
 def test_safetensors_gets_every_dtype_that_it_has_and_names_the_others(path, tmp_path):

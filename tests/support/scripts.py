@@ -52,12 +52,17 @@ def clean(path, env=()):
 
 
 def growth(action):
-    """In a script on Linux: MiB by which resident memory peaks above its start during `action`."""
+    """In a script on Linux: MiB by which resident memory peaks above its start during `action`.
+
+    Libraries' code is left out. How much of it a page fault maps depends on the page cache.
+    """
 
     def mib(field):
         return int(re.search(field + r":\s+(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
 
     gc.collect()  # JAX may still hold a NumPy array that it has copied.
     Path("/proc/self/clear_refs").write_text("5")
-    before, _result = mib("VmRSS"), action()
-    return mib("VmHWM") - before
+    before = mib("VmRSS")
+    code_before = mib("RssFile")
+    _result = action()
+    return mib("VmHWM") - before - max(0, mib("RssFile") - code_before)
