@@ -4,6 +4,7 @@ VENV ?= .venv
 NEWEST_PYTHON ?= python3.12
 NEWEST_JAX := 0.12.1
 NEWEST_FLAX := 0.12.12
+TORCH := 2.14.1
 # Python 3.11 or 3.12, for which the oldest NumPy has wheels.
 OLDEST_PYTHON ?= $(NEWEST_PYTHON)
 # The Cargo profile that the Python tests run on. `dev` builds in half the time, and checks overflows.
@@ -24,7 +25,7 @@ PYTEST := pytest --quiet --numprocesses 3 --dist loadfile --no-loadscope-reorder
 CARGO_TEST := cargo test --locked --quiet --workspace --exclude shardkeep-python
 
 .PHONY: bench build check conformance demo dist docs format lint smollm test test-arm \
-  test-frameworks test-models test-newest test-oldest test-posed wheel
+  test-frameworks test-models test-newest test-oldest test-posed test-torch wheel
 
 # Builds the engine, optimised, and installs the package into $(VENV) in place.
 build: $(VENV)/.installed
@@ -79,6 +80,11 @@ test-frameworks: export FRAMEWORKS_PYTHON := $(VIRTUAL_ENV)-frameworks/bin/pytho
 test-frameworks: wheel $(VENV)-frameworks/.installed
 	PYTHONPATH=$(SITE) $(BIN)/$(PYTEST) -rs tests/frameworks/check_*.py
 
+# PyTorch, transformers and peft as oracles. Only they run in that environment, and pytest does not.
+test-torch: export TORCH_PYTHON := $(VIRTUAL_ENV)-torch/bin/python
+test-torch: wheel $(VENV)-torch/.installed
+	PYTHONPATH=$(SITE) $(BIN)/$(PYTEST) -rs tests/pytorch/check_*.py
+
 # The core, training and multi-process tests, and those of `install()`, on the oldest JAX, NumPy and
 # Orbax that the package allows.
 test-oldest: wheel $(VENV)-oldest/.installed
@@ -117,6 +123,13 @@ $(VENV)-newest/.installed: requirements-dev.txt Makefile
 $(VENV)-frameworks/.installed: requirements-frameworks.txt
 	$(NEWEST_PYTHON) -m venv --clear $(VENV)-frameworks
 	$(VENV)-frameworks/bin/$(PIP) --no-deps --requirement $<
+	touch $@
+
+# From conda-forge, since the build that pip finds brings gigabytes of CUDA.
+$(VENV)-torch/.installed: requirements-torch.txt
+	micromamba create --quiet --yes --prefix $(VIRTUAL_ENV)-torch --channel conda-forge \
+	  python=3.13 pip pytorch-cpu=$(TORCH)
+	$(VENV)-torch/bin/$(PIP) --requirement $<
 	touch $@
 
 $(VENV)-oldest/.installed: requirements-oldest.txt
