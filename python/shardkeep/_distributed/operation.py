@@ -64,6 +64,8 @@ class Operation:
         self.phase = "start"
         # The engine's work for this operation. A failure cancels it, and its progress is reported.
         self.monitor = monitor or _engine.Monitor()
+        # Bytes that have arrived from the Hub. They count as progress too.
+        self.downloaded = 0
         # The first thing that went wrong, in this process or in another.
         self.failure: BaseException | None = None
         self.round = 0
@@ -203,7 +205,7 @@ class Operation:
     def progress(self) -> int:
         """The bytes that the engine has dealt with, for this operation and those within it."""
         done, _ = self.monitor.progress()
-        return done + sum(operation.progress() for operation in self._inner)
+        return done + self.downloaded + sum(operation.progress() for operation in self._inner)
 
     def check(self) -> None:
         """Raises if this or another process has failed."""
