@@ -67,9 +67,12 @@ nav:
       - docs/resharding.md
       - docs/hugging-face.md
       - docs/evaluators.md
+      - docs/divergence.md
       - docs/multihost.md
       - docs/local-steps.md
+      - docs/clusters.md
       - docs/buckets.md
+      - docs/moving.md
       - docs/orbax.md
       - docs/errors.md
   - Tools:
