@@ -73,6 +73,12 @@ def convert(
 def implied_format(target: str) -> str:
     """The format to convert to if the user names none."""
 
+def model_files(names: Sequence[str]) -> list[str] | None:
+    """Those of a folder's names that may each be a model. None if the folder is one checkpoint."""
+
+def is_companion(name: str) -> bool:
+    """Whether a file of this name is part of a model's config or tokenizer."""
+
 class ListedLeaf:
     name: str
     shape: list[int]

@@ -223,6 +223,15 @@ class TreeInMemory(NamedTuple):
     lend: Callable[[Sequence[tuple[int, Sequence[int], Sequence[int]]]], Sequence[Piece]]
 
 
+class ModelFiles(NamedTuple):
+    """Where the files come from that `convert` writes beside a model's or an adapter's weights."""
+
+    template: str | None = None
+    storage_options: Sequence[tuple[str, str]] = ()
+    # A JSON object.
+    peft: str | None = None
+
+
 class Conversion(NamedTuple):
     """The options of `convert`, each already checked."""
 
@@ -235,6 +244,7 @@ class Conversion(NamedTuple):
     compression: str
     max_shard_size: int | None
     memory_limit: int | None
+    model: ModelFiles = ModelFiles()
 
 
 class ZarrPlace(NamedTuple):

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::json;
 use shardkeep::engine::format::json::{parse, to_tree};
-use shardkeep::engine::{ConvertTarget, convert_to};
+use shardkeep::engine::{ConvertTarget, During, convert_to};
 use shardkeep::{Casting, Compression, Container, ConvertOptions, DType, Format, Tree};
 
 use crate::exit::{self, Outcome};
+use crate::hub::{self, Need};
 use crate::options::{self, AbsentChunks, Memory, Reshaping, Selection};
 use crate::session::Session;
 use crate::{signals, text};
@@ -19,11 +20,17 @@ pub struct Convert {
     source: PathBuf,
     /// A folder, or a file whose name ends in .safetensors
     target: PathBuf,
-    /// The format to write [default: shardkeep, or safetensors for a name that ends so]
+    /// The format to write [default: shardkeep, or what the target, --template or --peft implies]
     #[arg(long, value_name = "FORMAT")]
     #[arg(value_parser = PossibleValuesParser::new(Format::WRITTEN.map(Format::name))
         .try_map(|name| name.parse::<Format>()))]
     to: Option<Format>,
+    /// A Hugging Face model whose config, tokenizer, names, shapes and dtypes the result gets
+    #[arg(long, value_name = "MODEL")]
+    template: Option<PathBuf>,
+    /// Fields of a LoRA adapter's config, such as {"lora_alpha": 16}
+    #[arg(long, value_name = "JSON")]
+    peft: Option<String>,
     /// Take the subtree of this name for the whole checkpoint
     #[arg(long, value_name = "NAME")]
     at: Option<String>,
@@ -57,9 +64,18 @@ pub struct Convert {
 
 impl Convert {
     pub fn run(self, session: &Session) -> Outcome {
-        let options = self.options()?;
-        let source = self.absent_chunks.apply(session.open(&self.source)?);
+        let mut options = self.options()?;
+        options.storage_options = session.storage_options()?;
         let location = session.locate(&self.target)?;
+        // It must last as long as the conversion.
+        let scratch;
+        if let Some(template) = self.template.as_ref().filter(|path| hub::url(path).is_some()) {
+            scratch = tempfile::tempdir().during_at("create", "a temporary folder")?;
+            if let Some(fetched) = session.fetch(template, Need::Template(scratch.path()))? {
+                options.template = Some(fetched.path);
+            }
+        }
+        let source = self.absent_chunks.apply(session.open(&self.source)?);
         let target = ConvertTarget::new(&location, options.to)?;
         let report = signals::watch(session, "Converting", |monitor| {
             convert_to(&source, target, &options, monitor)
@@ -76,7 +92,14 @@ impl Convert {
 
     fn options(&self) -> shardkeep::Result<ConvertOptions> {
         let mut options = ConvertOptions::default();
-        options.to = self.to.unwrap_or(Format::implied_by(&self.target.to_string_lossy()));
+        options.to = match self.to {
+            Some(format) => format,
+            None if self.peft.is_some() => Format::Peft,
+            None if self.template.is_some() => Format::Safetensors,
+            None => Format::implied_by(&self.target.to_string_lossy()),
+        };
+        options.template = self.template.clone();
+        options.peft = self.peft.clone();
         options.at = self.at.clone();
         options.select = self.selection.globs().map(<[_]>::to_vec);
         options.rename = self.reshaping.renames();

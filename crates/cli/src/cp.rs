@@ -12,6 +12,7 @@ use shardkeep::engine::{
 use shardkeep::{Error, Result};
 
 use crate::exit::{self, Outcome};
+use crate::hub::Need;
 use crate::session::{Opened, Session};
 use crate::{signals, text};
 
@@ -38,9 +39,11 @@ struct Row {
 
 impl Cp {
     pub fn run(self, session: &Session) -> Outcome {
-        let source = session.locate(&self.source)?;
         let target = session.locate(&self.target)?;
-        let (rows, left_out) = match session.open_or_list(&self.source)? {
+        let fetched = session.fetch(&self.source, Need::Model)?;
+        let path = fetched.as_ref().map_or(&self.source, |fetched| &fetched.path);
+        let source = session.locate(path)?;
+        let (rows, left_out) = match session.open_or_list(path)? {
             Opened::Checkpoint(_) if self.last.is_some() => {
                 return Err(Error::mismatch(format!(
                     "{source} is one checkpoint, and --last applies only to a run"
@@ -53,7 +56,11 @@ impl Cp {
                     ))
                 })?;
                 let copied = signals::watch(session, "Copying", |monitor| {
-                    Copier::new(monitor).copy(&source, &entry)
+                    let copier = match &fetched {
+                        Some(fetched) => Copier::of_files(monitor, &fetched.files),
+                        None => Copier::new(monitor),
+                    };
+                    copier.copy(&source, &entry)
                 })?;
                 (vec![Row { step: None, target: target.clone(), outcome: Ok(copied) }], Vec::new())
             }

@@ -8,6 +8,7 @@ mod distance;
 mod exit;
 mod fold;
 mod grid;
+mod hub;
 mod local;
 mod ls;
 mod numbers;
@@ -28,6 +29,7 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 
 use crate::exit::Outcome;
+pub use crate::hub::{Fetch, Fetched, Need};
 use crate::session::Session;
 
 /// Looks at, checks, compares and converts checkpoints: Shardkeep's, Orbax's, zarr arrays,
@@ -88,9 +90,15 @@ impl Command {
 /// be all that a process does: it may take over signals, or put another program in its place.
 ///
 /// `startup_folder` is where the Python package has the `sitecustomize.py` of `shardkeep run`.
-pub fn run(words: impl IntoIterator<Item = OsString>, startup_folder: Option<PathBuf>) -> u8 {
+/// That package also has the `fetch` for `hf://` names.
+pub fn run(
+    words: impl IntoIterator<Item = OsString>,
+    startup_folder: Option<PathBuf>,
+    fetch: Option<Fetch>,
+) -> u8 {
     match Arguments::try_parse_from(["shardkeep".into()].into_iter().chain(words)) {
-        Ok(Arguments { command, session }) => {
+        Ok(Arguments { command, mut session }) => {
+            session.fetch = fetch;
             session.start_logging();
             let outcome = command.run(&session, startup_folder);
             outcome.unwrap_or_else(|error| exit::report(&error, &session))

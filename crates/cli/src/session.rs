@@ -11,6 +11,7 @@ use serde_json::Value as Json;
 use shardkeep::engine::{Location, LogSink, Monitor, Run, Severity, Source, Steps, log_to};
 use shardkeep::{Error, Result};
 
+use crate::hub::{self, Fetch, Fetched, Need};
 use crate::text;
 
 const REDRAW: Duration = Duration::from_millis(100);
@@ -28,6 +29,8 @@ pub struct Session {
     /// Log what the engine does, such as retries, to standard error
     #[arg(long, short, global = true)]
     verbose: bool,
+    #[arg(skip)]
+    pub fetch: Option<Fetch>,
 }
 
 pub enum Opened {
@@ -83,13 +86,23 @@ impl Session {
         Location::new(path, &self.storage_options()?)
     }
 
+    /// Fetches from the Hub, if `path` names a model there.
+    pub fn fetch(&self, path: &Path, need: Need<'_>) -> Result<Option<Fetched>> {
+        hub::url(path).zip(self.fetch).map(|(url, fetch)| fetch(url, need)).transpose()
+    }
+
+    /// As [`locate`](Self::locate), for a checkpoint that is only read.
+    fn locate_source(&self, path: &Path) -> Result<Location> {
+        self.locate(self.fetch(path, Need::Weights)?.as_ref().map_or(path, |found| &found.path))
+    }
+
     pub fn open(&self, path: &Path) -> Result<Source> {
-        Source::open(&self.locate(path)?)
+        Source::open(&self.locate_source(path)?)
     }
 
     /// Opens a checkpoint, or else lists the steps of the run that is at `path`.
     pub fn open_or_list(&self, path: &Path) -> Result<Opened> {
-        let run = self.locate(path)?;
+        let run = self.locate_source(path)?;
         let error = match Source::open(&run) {
             Err(error @ Error::NotFound(_)) => error,
             result => return result.map(Opened::Checkpoint),

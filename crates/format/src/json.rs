@@ -112,6 +112,12 @@ pub(crate) fn format(json: &Json) -> String {
     }
 }
 
+/// The contents of a file for people to read. One with a wrapped number stays on one line.
+pub fn format_indented(json: &Json) -> String {
+    let exact = format(json);
+    if exact == *json.to_string() { format!("{json:#}\n") } else { exact + "\n" }
+}
+
 /// The dicts, lists and values that Python's `json` would make of what [`parse`] returned.
 pub fn to_tree(json: &Json) -> Result<Tree<usize>> {
     if let Some(word) = wrapped(json) {

@@ -18,6 +18,14 @@ use crate::records::{class, record};
 use crate::trees::{Entry, to_tree};
 
 record! {
+    struct ModelFiles {
+        template: Option<PathBuf>,
+        storage_options: Vec<(String, String)>,
+        peft: Option<String>,
+    }
+}
+
+record! {
     struct Conversion<'py> {
         to: String,
         view: View,
@@ -28,6 +36,7 @@ record! {
         compression: String,
         max_shard_size: Option<u64>,
         memory_limit: Option<usize>,
+        model: ModelFiles,
     }
 }
 
@@ -53,6 +62,9 @@ pub fn convert<'py>(
     options.compression = Compression::from_name(&given.compression);
     options.max_shard_size = given.max_shard_size;
     options.memory_limit = given.memory_limit;
+    options.template = given.model.template;
+    options.storage_options = given.model.storage_options;
+    options.peft = given.model.peft;
     let run = |source: &engine::Source| {
         interruptible(py, &monitor.0, || {
             convert_to(source, ConvertTarget::new(&target.0, options.to)?, &options, &monitor.0)
@@ -113,5 +125,5 @@ pub fn find_finite(
 #[pyfunction]
 #[pyo3(signature = (words, startup_folder=None))]
 pub fn command(py: Python<'_>, words: Vec<OsString>, startup_folder: Option<PathBuf>) -> u8 {
-    py.detach(|| shardkeep_cli::run(words, startup_folder))
+    py.detach(|| shardkeep_cli::run(words, startup_folder, Some(crate::hub::fetch)))
 }

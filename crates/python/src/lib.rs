@@ -8,6 +8,7 @@ mod exit_status;
 mod feed;
 mod folders;
 mod host;
+mod hub;
 mod load;
 mod loans;
 mod local;
@@ -39,6 +40,8 @@ mod _engine {
     };
     #[pymodule_export]
     use crate::host::{allotment, free_memory, set_neighbours, share_of_cores, share_of_memory};
+    #[pymodule_export]
+    use crate::hub::{is_companion, model_files};
     #[pymodule_export]
     use crate::load::{Reads, Source, check_patterns, match_globs, respell_mapping};
     #[pymodule_export]

@@ -54,7 +54,8 @@ pub mod engine {
         Folder, Inventory, ReadFolder, TemporaryName, Transfer, is_commit_marker, is_native_file,
     };
     pub use crate::formats::conversion::{ConvertTarget, Part, ReadAs, read_whole, scan};
-    pub use crate::formats::detect::watch;
+    pub use crate::formats::detect::{model_files_among, watch};
+    pub use crate::formats::hugging_face::is_companion;
     pub use crate::formats::native::write::{
         ArraySpec, Bytes, Existing, Feed, HeldBytes, Piece, Plan, ProcessReport, SaveSession,
         TransactionName, WriteOptions, assemble,

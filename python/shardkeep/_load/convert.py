@@ -1,18 +1,21 @@
 """`convert`: from any format that can be read to one that can be written."""
 
+import contextlib
+import json
 import os
+import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, Literal, cast
 
 from shardkeep import _arguments, _engine
 from shardkeep._arguments import Path
 from shardkeep._display import progress_bar
 from shardkeep._errors import MismatchError
-from shardkeep._load import lending, opening
+from shardkeep._load import hub, lending, opening
 from shardkeep._load.options import fills_absent_chunks, float_dtype, view_of
 from shardkeep._load.weight_map import WeightMap
-from shardkeep._records import Casting, Conversion
+from shardkeep._records import Casting, Conversion, ModelFiles
 from shardkeep._save import pending
 from shardkeep._save.driver import SaveReport
 from shardkeep._tree import pytrees
@@ -23,7 +26,9 @@ def convert(
     source: object,
     target: Path,
     *,
-    to: Literal["shardkeep", "orbax", "safetensors"] | None = None,
+    to: Literal["shardkeep", "orbax", "safetensors", "peft"] | None = None,
+    template: Path | None = None,
+    peft: Mapping[str, Any] | None = None,
     at: str | None = None,
     select: str | Sequence[str] | None = None,
     rename: Mapping[str, str] | None = None,
@@ -48,8 +53,13 @@ def convert(
         source: A checkpoint of any format that `load` reads, or a tree that `save` would take and
             that this process holds whole. Its arrays must not change until the call returns.
         target: A folder. For safetensors, a name that ends in `.safetensors` is a single file.
-        to: The format to write. By default it is safetensors if `target` ends in `.safetensors`,
-            and otherwise Shardkeep's own.
+        to: The format to write. By default it is "peft" with `peft`, safetensors with a `template`
+            or if `target` ends in `.safetensors`, and otherwise Shardkeep's own.
+        template: A Hugging Face model, as a folder or an `hf://` name. Its config and tokenizer are
+            written too. The tensors must have its names and shapes, and get its dtypes unless
+            `dtype` is passed.
+        peft: Fields of a LoRA adapter's config, which must include `lora_alpha`. The rank and the
+            modules come from the tensors, named `<module>.lora_A.weight` and `lora_B.weight`.
         at: The name of a subtree, such as "model/params", that stands for the whole checkpoint
             in all that follows.
         select: Globs on leaf names, in which `*` crosses `/`.
@@ -76,7 +86,7 @@ def convert(
         UnsupportedError: The source is of a format that Shardkeep does not read, or has leaves or
             metadata that the new format cannot hold.
         MismatchError: An option is invalid, `select` matches nothing, the source does not fit
-            `mapping`, or a cast would lose a value.
+            `mapping` or `template`, or a cast would lose a value.
         CorruptError: The source is damaged.
         StorageError: The storage failed at either end.
 
@@ -92,9 +102,9 @@ def convert(
     if max_shard_size is not None:
         _arguments.positive("max_shard_size", max_shard_size)
     destination = _arguments.location(target, storage_options)
-    to_format = _engine.implied_format(destination) if to is None else to
+    to_format = _implied_format(destination, template, peft) if to is None else to
     options = Conversion(
-        to=_arguments.choice("to", to_format, "shardkeep", "orbax", "safetensors"),
+        to=_arguments.choice("to", to_format, "shardkeep", "orbax", "safetensors", "peft"),
         view=view_of(at=at, select=select, rename=rename, mapping=mapping),
         dtype=None if dtype is None else float_dtype(dtype).name,
         casting=Casting(_arguments.choice("casting", casting, "checked", "unsafe")),
@@ -112,10 +122,14 @@ def convert(
         )
     fills = fills_absent_chunks(absent_chunks)
     pending.wait_for(destination)
-    with progress_bar.show(progress, "Converting", monitor):
+    with (
+        _model_files(template, peft, storage_options) as model,
+        progress_bar.show(progress, "Converting", monitor),
+    ):
+        options = options._replace(model=model)
         if _is_path(source):
             sizes = opening.read(
-                _arguments.location(cast(Path, source), storage_options),
+                hub.locate(cast(Path, source), storage_options),
                 lambda opened: _engine.convert(opened, destination, options, monitor),
                 fill_absent_chunks=fills,
             )
@@ -123,6 +137,38 @@ def convert(
             sizes = _engine.convert(lending.in_memory(source), destination, options, monitor)
     seconds = {"total": time.perf_counter() - began}
     return SaveReport(sizes.nbytes, sizes.stored_bytes, sizes.stored_bytes, seconds)
+
+
+def _implied_format(target: str, template: object, peft: object) -> str:
+    if peft is not None:
+        return "peft"
+    return _engine.implied_format(target) if template is None else "safetensors"
+
+
+@contextlib.contextmanager
+def _model_files(
+    template: Path | None, peft: object, storage_options: Mapping[str, Any] | None
+) -> Iterator[ModelFiles]:
+    fields = None if peft is None else _as_json(peft)
+    if template is None:
+        yield ModelFiles(peft=fields)
+        return
+    if not _is_path(template):
+        raise MismatchError(f"template must be a model's folder or hf:// name, not {template!r}")
+    with tempfile.TemporaryDirectory() as scratch:
+        location = hub.locate_template(template, storage_options, scratch)
+        yield ModelFiles(location, location.options, fields)
+
+
+def _as_json(peft: object) -> str:
+    def plain(value: Any) -> Any:
+        # PEFT's own configs hold sets, and a program's may hold NumPy's numbers.
+        return sorted(value) if isinstance(value, Set) else value.item()
+
+    if isinstance(peft, Mapping):
+        with contextlib.suppress(AttributeError, TypeError, ValueError):
+            return json.dumps(dict(peft), default=plain, allow_nan=False)
+    raise MismatchError(f"peft must be a dict of values that JSON can hold, not {peft!r}")
 
 
 def _is_path(source: object) -> bool:

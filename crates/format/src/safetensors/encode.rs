@@ -15,6 +15,8 @@ use crate::{ArrayInfo, limits};
 /// The file of a folder that has only one.
 pub const WHOLE: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
+/// The file of an adapter, which PEFT never splits.
+pub const ADAPTER: &str = "adapter_model.safetensors";
 
 pub fn dtype_name(dtype: DType) -> Option<&'static str> {
     DTYPES.iter().find(|known| known.1 == dtype).map(|known| known.0)

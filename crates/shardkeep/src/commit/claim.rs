@@ -11,7 +11,7 @@ use std::time::Duration;
 use shardkeep_format::native::FileName;
 use shardkeep_store::{IfExists, Stop, is_partial};
 
-use super::Transaction;
+use super::{Transaction, file_set};
 use crate::folder::Folder;
 use crate::{Error, Result};
 
@@ -145,9 +145,15 @@ impl Claim {
         self.remove_all(is_partial)
     }
 
-    /// If there are leftovers, removes them and the files that `also` picks.
+    /// Installs what has been committed. If there are leftovers, removes them and the files that
+    /// `also` picks.
     fn remove_all(&self, also: fn(&str) -> bool) -> Result<()> {
-        let names = self.folder.names()?;
+        let mut names = self.folder.names()?;
+        if file_set::is_committed(&names) {
+            self.sync()?;
+            file_set::install(&self.folder)?;
+            names = self.folder.names()?;
+        }
         let doomed = (self.leftovers)(&self.folder, &names)?;
         if doomed.is_empty() {
             return Ok(());

@@ -3,6 +3,7 @@
 pub(crate) mod claim;
 pub(crate) mod debris;
 pub(crate) mod delete;
+pub(crate) mod file_set;
 pub(crate) mod hold;
 pub(crate) mod metrics;
 pub(crate) mod owner;

@@ -139,6 +139,15 @@ fn model_files(names: &Listing) -> Vec<&str> {
     by_format.find(|files| !files.is_empty()).unwrap_or_default()
 }
 
+/// As [`model_files`], for a folder that is yet to be fetched. `None` if it is a checkpoint as a whole.
+pub fn model_files_among(mut names: Vec<String>) -> Option<Vec<String>> {
+    if names.iter().any(|name| is_metadata(name) || [ROOT, MANIFEST].contains(&name.as_str())) {
+        return None;
+    }
+    names.sort_unstable();
+    Some(model_files(&Listing(names)).into_iter().map(String::from).collect())
+}
+
 /// The file that stands for a folder such as Hugging Face's, if there is no doubt which.
 fn model_file<'a>(files: &ReadFolder, names: &'a Listing) -> Result<Option<&'a str>> {
     if names.0.iter().any(|name| is_metadata(name)) {

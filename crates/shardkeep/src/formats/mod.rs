@@ -11,6 +11,7 @@ pub(crate) mod conversion;
 pub(crate) mod detect;
 mod extent;
 mod flax;
+pub(crate) mod hugging_face;
 mod jax_pytree;
 pub(crate) mod native;
 mod numpy;

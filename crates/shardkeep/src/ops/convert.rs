@@ -1,5 +1,6 @@
 //! Converting: a checkpoint of any format streams through bounded memory into another.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use shardkeep_format::native::Notes;
@@ -7,6 +8,8 @@ use shardkeep_format::{Tree, Value};
 use tracing::debug;
 
 use crate::formats::conversion::{Conversion, ConvertOptions, ConvertTarget, MemorySplit};
+use crate::formats::hugging_face::peft;
+use crate::formats::hugging_face::template::Template;
 use crate::formats::{ADAPTERS, leftovers, native};
 use crate::read::{Format, Item, Source};
 use crate::runtime::{Location, Monitor};
@@ -38,6 +41,10 @@ pub fn convert_to(
     if options.max_shard_size.is_some() && options.to != Format::Safetensors {
         return Err(Error::mismatch("a shard size applies only to safetensors"));
     }
+    if options.peft.is_some() && options.to != Format::Peft {
+        return Err(Error::mismatch("the fields of an adapter's config apply only to peft"));
+    }
+    let template = open_template(options, &target)?;
     let source = if options.fill_absent_chunks { &source.filling_absent_chunks() } else { source };
     let source = &source.view(ViewOptions {
         at: options.at.as_deref(),
@@ -68,8 +75,23 @@ pub fn convert_to(
     source.ensure_plausible(&arrays)?;
     let memory = MemorySplit::new(options.memory_limit)?;
     let scratch = target.folder.local_path("");
-    let conversion =
-        Conversion { source, tree, notes, options, memory, monitor, scratch, leftovers };
+    let mut conversion = Conversion {
+        source,
+        tree,
+        notes,
+        options,
+        memory,
+        monitor,
+        scratch,
+        leftovers,
+        dtypes: HashMap::new(),
+        companions: Vec::new(),
+    };
+    if let Some(template) = template {
+        template.apply(&mut conversion)?;
+    } else if options.to == Format::Peft {
+        peft::apply(options.peft.as_deref(), &mut conversion)?;
+    }
     source.check_widening(arrays.iter().map(|&array| (array, conversion.info(array).dtype)))?;
     debug!(
         source = source.place(),
@@ -78,7 +100,8 @@ pub fn convert_to(
         arrays = arrays.len(),
         "converting"
     );
-    let adapter = ADAPTERS.iter().find(|adapter| adapter.format() == options.to);
+    let format = if options.to == Format::Peft { Format::Safetensors } else { options.to };
+    let adapter = ADAPTERS.iter().find(|adapter| adapter.format() == format);
     let stored_bytes = monitor.watching(|| match adapter {
         Some(adapter) => adapter.write(&conversion, target),
         None => native::convert::write(&conversion, target.folder),
@@ -87,6 +110,14 @@ pub fn convert_to(
     let mut nbytes = 0;
     conversion.tree.map(&mut |&array| nbytes += conversion.info(array).nbytes() as u64);
     Ok(SaveReport { nbytes, stored_bytes, written_bytes: stored_bytes })
+}
+
+fn open_template(options: &ConvertOptions, target: &ConvertTarget) -> Result<Option<Template>> {
+    let Some(path) = &options.template else { return Ok(None) };
+    if options.to != Format::Safetensors || target.file.is_some() {
+        return Err(Error::mismatch("a template applies only to a folder of safetensors"));
+    }
+    Template::new(Source::open(&Location::new(path, &options.storage_options)?)?).map(Some)
 }
 
 /// Removes the `format` entry by which transformers rearranges another framework's tensors. It is

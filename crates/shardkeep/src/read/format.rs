@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use crate::{Error, Result};
 
-/// A format of checkpoints. All are read, and [`convert`](crate::convert) writes the first three.
+/// A format of checkpoints. All are read, and [`convert`](crate::convert) writes the first four.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Format {
@@ -17,6 +17,8 @@ pub enum Format {
     /// Written as one file if the target ends in `.safetensors`, and otherwise as a Hugging Face
     /// folder.
     Safetensors,
+    /// A LoRA adapter as PEFT saves it. It is read as safetensors.
+    Peft,
     /// Zarr arrays, in files or in OCDBT.
     Zarr,
     /// One of Flax's msgpack files, or several with an index.
@@ -33,7 +35,7 @@ pub enum Format {
 
 impl Format {
     /// Those that [`convert`](crate::convert) writes.
-    pub const WRITTEN: [Self; 3] = [Self::Shardkeep, Self::Orbax, Self::Safetensors];
+    pub const WRITTEN: [Self; 4] = [Self::Shardkeep, Self::Orbax, Self::Safetensors, Self::Peft];
 
     /// What the command and the Python package call it.
     pub fn name(self) -> &'static str {
@@ -41,6 +43,7 @@ impl Format {
             Self::Shardkeep => "shardkeep",
             Self::Orbax => "orbax",
             Self::Safetensors => "safetensors",
+            Self::Peft => "peft",
             Self::Zarr => "zarr",
             Self::Flax => "flax",
             Self::T5x => "t5x",
@@ -75,5 +78,5 @@ impl FromStr for Format {
 }
 
 pub(crate) fn not_written(name: &str) -> Error {
-    Error::mismatch(format!("convert writes shardkeep, orbax or safetensors, not {name:?}"))
+    Error::mismatch(format!("convert writes shardkeep, orbax, safetensors or peft, not {name:?}"))
 }

@@ -38,6 +38,13 @@ impl Location {
             ensure_is_no_url(&path)?;
             return Ok(Self(Storage::Local(path)));
         };
+        if scheme == "hf" {
+            return Err(Error::unsupported(
+                "hf:// names a model on the Hub, and cannot be a target or a run. Only Shardkeep's \
+                 Python package and its command read it. To publish a model, write it to a folder \
+                 and upload that.",
+            ));
+        }
         // The rest of a URL is not shown, since it may hold a password or a signature.
         let cloud = Cloud::of_scheme(scheme).ok_or_else(|| {
             Error::unsupported(format!(

@@ -6,6 +6,7 @@ mod memory;
 mod spill;
 pub(crate) mod stream;
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 
 pub(crate) use memory::MemorySplit;
@@ -50,6 +51,11 @@ pub struct ConvertOptions {
     pub compression: Compression,
     /// Bytes of tensors in each file of a safetensors folder: 5 GB by default.
     pub max_shard_size: Option<u64>,
+    /// A Hugging Face model whose config and tokenizer go beside the tensors. These must have its
+    /// names and shapes, and get its dtypes unless `dtype` is set.
+    pub template: Option<PathBuf>,
+    /// For [`Format::Peft`], fields of the adapter's config as a JSON object. It needs `lora_alpha`.
+    pub peft: Option<String>,
     /// Bytes of working memory, the arrays in transit included.
     pub memory_limit: Option<usize>,
     /// For object stores: their endpoint, credentials and so on, by name.
@@ -75,6 +81,12 @@ impl ConvertTarget {
     }
 }
 
+/// A small file that describes a model's weights, and is committed with them.
+pub(crate) struct Companion {
+    pub name: String,
+    pub bytes: Vec<u8>,
+}
+
 /// One conversion. Each format's `write` does it, and returns the bytes in the new files.
 pub(crate) struct Conversion<'a> {
     pub source: &'a Source,
@@ -88,15 +100,18 @@ pub(crate) struct Conversion<'a> {
     pub scratch: Option<PathBuf>,
     /// For a writer that claims its folder: an earlier conversion may have been to any format.
     pub leftovers: FindLeftovers,
+    /// The arrays whose dtypes a template has set.
+    pub dtypes: HashMap<usize, DType>,
+    pub companions: Vec<Companion>,
 }
 
 impl Conversion<'_> {
     /// An array of the source, as it is to be written.
     pub fn info(&self, array: usize) -> ArrayInfo {
         let mut info = self.source.contents().arrays[array].clone();
-        if let Some(dtype) =
-            self.options.dtype.filter(|&d| info.dtype.is_float() && d != info.dtype)
-        {
+        let asked = self.options.dtype.filter(|_| info.dtype.is_float());
+        let dtype = self.dtypes.get(&array).copied().or(asked);
+        if let Some(dtype) = dtype.filter(|&dtype| dtype != info.dtype) {
             info.dtype = dtype;
             if info.role == Role::Weak {
                 info.role = Role::Array;

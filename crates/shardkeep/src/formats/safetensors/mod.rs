@@ -1,5 +1,6 @@
 //! safetensors files, and Hugging Face's folders of them.
 
+mod companions;
 mod read;
 mod write;
 
@@ -11,6 +12,7 @@ use super::adapter::{Adapter, Opened};
 use super::builder::Builder;
 use super::conversion::{Conversion, ConvertTarget};
 use crate::Result;
+use crate::commit::file_set;
 use crate::folder::{Folder, Listing};
 use crate::read::Format;
 
@@ -53,6 +55,10 @@ impl Adapter for Safetensors {
     }
 
     fn leftovers(&self, store: &Folder, names: &[String]) -> Result<Vec<String>> {
-        Ok(write::unlisted_shards(store, names)?.unwrap_or_default())
+        if file_set::is_committed(names) {
+            return Ok(Vec::new());
+        }
+        let staged = names.iter().filter(|name| file_set::final_name(name).is_some()).cloned();
+        Ok(staged.chain(write::unlisted_shards(store, names)?.unwrap_or_default()).collect())
     }
 }

@@ -4,15 +4,16 @@ use std::collections::{BTreeMap, HashSet};
 
 use shardkeep_format::native::ROOT;
 use shardkeep_format::safetensors::Index;
-use shardkeep_format::safetensors::encode::{self, INDEX, WHOLE};
+use shardkeep_format::safetensors::encode::{self, ADAPTER, INDEX, WHOLE};
 use shardkeep_format::{ArrayInfo, Container, KeyPath, Role, Tree, Value, orbax, printable};
 use shardkeep_store::{IfExists, UploadMemory};
 
+use super::companions::{self, exists};
 use crate::commit::claim::Claim;
-use crate::error::Hint;
+use crate::commit::file_set;
 use crate::folder::{Folder, NewFile};
 use crate::formats::conversion::leaves::{self, Elements, Refusals};
-use crate::formats::conversion::{Conversion, ConvertTarget};
+use crate::formats::conversion::{Companion, Conversion, ConvertTarget};
 use crate::read::Format;
 use crate::{Error, Result};
 
@@ -41,16 +42,22 @@ pub(crate) fn write(conversion: &Conversion<'_>, target: ConvertTarget) -> Resul
     let tensors = tensors(conversion, &mut refusals);
     let metadata = metadata(conversion, &mut refusals);
     refusals.check(Format::Safetensors)?;
-    let default = if target.file.is_some() { u64::MAX } else { DEFAULT_SHARD_SIZE };
+    let is_one_file = target.file.is_some() || conversion.options.to == Format::Peft;
+    let default = if is_one_file { u64::MAX } else { DEFAULT_SHARD_SIZE };
     let shards = shards(tensors, &metadata, conversion.options.max_shard_size.unwrap_or(default))?;
     let Some(name) = &target.file else {
-        let admit = |store: &_, names| admit(conversion, store, names);
+        let admit = |store: &_, names: Vec<_>| {
+            admit(conversion, store, &names)?;
+            Ok((companions::to_write(conversion, store, &names)?, names))
+        };
         return Claim::run(
             target.folder,
             Format::Safetensors,
             conversion.leftovers,
             admit,
-            |claim, taken| write_folder(conversion, claim, &shards, &taken),
+            |claim, (companions, taken)| {
+                write_folder(conversion, claim, &shards, &companions, &taken)
+            },
         );
     };
     if shards.len() > 1 {
@@ -168,12 +175,8 @@ fn shards(
     groups.into_iter().chain([group]).map(shard).collect()
 }
 
-fn exists(store: &Folder, name: &str) -> Error {
-    Error::already_exists(format!("{store}/{} exists.", printable(name))).with_hint(Hint::Overwrite)
-}
-
 /// A model's configuration and tokenizer may be in the folder, but nothing that hides the tensors.
-fn admit(conversion: &Conversion<'_>, store: &Folder, names: Vec<String>) -> Result<Vec<String>> {
+fn admit(conversion: &Conversion<'_>, store: &Folder, names: &[String]) -> Result<()> {
     const ADVICE: &str =
         "Choose another folder, or move that file away: it may be of another model.";
     let find = |wanted: &[&str]| names.iter().find(|name| wanted.contains(&name.as_str()));
@@ -181,11 +184,17 @@ fn admit(conversion: &Conversion<'_>, store: &Folder, names: Vec<String>) -> Res
     if find(&[ROOT, orbax::TREE_METADATA, orbax::STEP_METADATA]).is_some() {
         return refuse("is a checkpoint of another format. Choose another folder.");
     }
-    if let Some(name) = find(&[INDEX, WHOLE]).filter(|_| !conversion.options.overwrite) {
+    let is_adapter = conversion.options.to == Format::Peft;
+    let model = find(&[INDEX, WHOLE]);
+    if is_adapter && model.is_some() {
+        return refuse("has a whole model, which would hide the adapter. Choose another folder.");
+    }
+    let old = if is_adapter { find(&[ADAPTER]) } else { model };
+    if let Some(name) = old.filter(|_| !conversion.options.overwrite) {
         return Err(exists(store, name));
     }
-    match unlisted_shards(store, &names)?.as_deref() {
-        Some([]) => Ok(names),
+    match unlisted_shards(store, names)?.as_deref() {
+        Some([]) => Ok(()),
         Some([name, ..]) => refuse(&format!("has {name}, which no index lists. {ADVICE}")),
         None => refuse(&format!("has a {INDEX} that cannot be read. {ADVICE}")),
     }
@@ -209,17 +218,29 @@ fn write_folder(
     conversion: &Conversion<'_>,
     claim: &Claim,
     shards: &[Shard],
+    companions: &[&Companion],
     taken: &[String],
 ) -> Result<u64> {
     let store = claim.store();
     let replace = conversion.options.overwrite;
-    let is_model =
-        |name: &&String| [WHOLE, INDEX].contains(&name.as_str()) || encode::is_shard_name(name);
+    let whole = if conversion.options.to == Format::Peft { ADAPTER } else { WHOLE };
+    let is_model = |name: &&String| {
+        [whole, INDEX].contains(&name.as_str())
+            || encode::is_shard_name(name)
+            || companions.iter().any(|file| file.name == **name)
+    };
     for name in taken.iter().filter(is_model) {
         store.restrict_like(store, name)?;
     }
+    // Weights that come alone commit themselves.
+    let is_set = !companions.is_empty();
+    let first_name = |name: &str| if is_set { file_set::staged(name) } else { name.to_owned() };
+    let mut beside = 0;
+    for file in companions {
+        beside += store.write(&first_name(&file.name), &file.bytes, IfExists::Fail)?;
+    }
     let (written, outdated) = if shards.len() == 1 {
-        (write_files(conversion, store, shards, &[WHOLE.into()])?, INDEX)
+        (write_files(conversion, store, shards, &[first_name(whole)])?, INDEX)
     } else {
         let named =
             |suffix| (0..shards.len()).map(move |i| encode::shard_name(i, shards.len(), suffix));
@@ -233,14 +254,21 @@ fn write_folder(
         });
         let index = encode::index(weight_map, shards.iter().map(Shard::nbytes).sum());
         claim.sync()?;
-        (written + store.write(INDEX, &index, IfExists::replace_if(replace))?, WHOLE)
+        (written + store.write(&first_name(INDEX), &index, IfExists::replace_if(replace))?, WHOLE)
     };
-    // Readers prefer the whole file, so shards that replace it are committed by its removal.
-    if taken.iter().any(|name| name == outdated) {
+    if is_set {
+        claim.sync()?;
+        // A program that takes no claim may have written here meanwhile.
+        if !replace && store.has(whole)? {
+            return Err(exists(store, whole));
+        }
+        file_set::commit(store)?;
+    } else if taken.iter().any(|name| name == outdated) {
+        // Readers prefer the whole file, so shards that replace it are committed by its removal.
         claim.sync()?;
         store.remove(outdated)?;
     }
-    Ok(written)
+    Ok(written + beside)
 }
 
 /// Bytes that go into the files, in order.

@@ -45,17 +45,45 @@ pub struct Copier<'a> {
     packs: SharedPacks,
     /// For the current checkpoint.
     written: AtomicU64,
+    only: Option<&'a [String]>,
 }
 
 impl<'a> Copier<'a> {
     pub fn new(monitor: &'a Monitor) -> Self {
-        Self { monitor, packs: SharedPacks::default(), written: AtomicU64::new(0) }
+        Self { monitor, packs: SharedPacks::default(), written: AtomicU64::new(0), only: None }
+    }
+
+    /// Copies only these files of a folder, through any links, as the Hub's cache has them.
+    pub fn of_files(monitor: &'a Monitor, files: &'a [String]) -> Self {
+        Self { only: Some(files), ..Self::new(monitor) }
+    }
+
+    fn list(&self, folder: &Folder) -> Result<Inventory> {
+        let Some(names) = self.only else { return Inventory::list(folder) };
+        let mut inventory = Inventory::default();
+        for name in names {
+            let size = folder.open(name)?.size();
+            inventory.files.push(ListedFile {
+                name: name.clone(),
+                size,
+                modified: 0,
+                identity: None,
+            });
+            inventory
+                .folders
+                .extend(name.match_indices('/').map(|(end, _)| name[..end].to_owned()));
+        }
+        inventory.files.sort_by_key(ListedFile::rank);
+        inventory.folders.sort();
+        inventory.folders.dedup();
+        Ok(inventory)
     }
 
     /// Copies the checkpoint at `source`, which is a folder or a file of any format, to `target`.
     pub fn copy(&self, source: &Location, target: &NamedFolder) -> Result<Copied> {
         // A step may be a link to another run's.
-        let source = &match source.local().and_then(|path| path.canonicalize().ok()) {
+        let path = source.local().filter(|_| self.only.is_none());
+        let source = &match path.and_then(|path| path.canonicalize().ok()) {
             Some(path) => Location::new(path, &Vec::new())?,
             None => source.clone(),
         };
@@ -130,7 +158,7 @@ impl<'a> Copier<'a> {
     ) -> Result<bool> {
         let root = from.read(ROOT)?.ok_or_else(|| from.missing(ROOT))?;
         let id = Summary::decode(&root).map_err(|error| from.undecodable(ROOT, error))?.id;
-        let mut files = Inventory::list(from)?.without_debris(from)?;
+        let mut files = self.list(from)?.without_debris(from)?;
         let present = to.names()?;
         let is_own = |name: &String| {
             let of_save = FileName::parse(name).map(FileName::id);
@@ -154,8 +182,8 @@ impl<'a> Copier<'a> {
         let is_metrics = |name: &String| {
             SideFile::parse(name).is_some_and(|it| it.id == id && it.sequence().is_some())
         };
-        let metrics =
-            Inventory::list_only(from, from.names()?.into_iter().filter(is_metrics).collect())?;
+        let mut metrics = self.list(from)?;
+        metrics.files.retain(|file| is_metrics(&file.name));
         self.write(from, to, &files, &missing)?;
         self.write(from, to, &metrics, &self.missing(from, to, &metrics)?)?;
         is_unchanged()?;
@@ -171,7 +199,7 @@ impl<'a> Copier<'a> {
         target: &NamedFolder,
         is_unchanged: impl Fn() -> Result<()>,
     ) -> Result<bool> {
-        let mut files = Inventory::list(from)?.without_holds();
+        let mut files = self.list(from)?.without_holds();
         let unfinished = TemporaryName::Copy.of(&target.name);
         let parent = &target.parent;
         let placed = target.store();

@@ -1,0 +1,154 @@
+//! Makes a conversion write a LoRA adapter as PEFT does, with a config that fits its tensors.
+
+use std::collections::BTreeMap;
+
+use fancy_regex::Regex;
+use serde_json::{Map, Value as Json, json};
+use shardkeep_format::{json, printable};
+
+use super::{ADAPTER_CONFIG, check, flat_tree, tensors};
+use crate::formats::conversion::{Companion, Conversion};
+use crate::{Error, Result};
+
+const PREFIX: &str = "base_model.model.";
+/// How the names of a module's two matrices end.
+const MATRICES: [[&str; 2]; 2] =
+    [[".lora_A.weight", ".lora_B.weight"], [".lora_embedding_A", ".lora_embedding_B"]];
+/// The flags that give each module one more tensor, and how its name ends.
+const EXTRAS: [(&str, &str); 2] =
+    [("use_dora", ".lora_magnitude_vector"), ("lora_bias", ".lora_B.bias")];
+
+type Fields = Map<String, Json>;
+
+/// `fields` is a JSON object with the part of the config that the tensors do not show.
+pub(crate) fn apply(fields: Option<&str>, conversion: &mut Conversion<'_>) -> Result<()> {
+    let mut config = given_config(fields.unwrap_or("{}"))?;
+    let (mut ours, mut problems) = tensors(&conversion.tree);
+    let mut pairs = BTreeMap::<String, [Option<&[usize]>; 2]>::new();
+    for tensor in &mut ours {
+        let name = tensor.name.strip_prefix(PREFIX).unwrap_or(&tensor.name);
+        if name.contains('/') {
+            problems
+                .push(format!("{}: PyTorch's names have dots, and no slashes", printable(name)));
+        } else if let Some((module, side)) = matrix_of(name) {
+            let shape = &conversion.source.contents().arrays[tensor.array].shape;
+            pairs.entry(module.into()).or_default()[side] = Some(shape);
+        } else if !is_announced(name, &config) {
+            problems.push(format!(
+                "{}: is no <module>.lora_A.weight or lora_B.weight, and not in modules_to_save",
+                printable(name)
+            ));
+        }
+        tensor.name = format!("{PREFIX}{name}");
+    }
+    let mut ranks = BTreeMap::new();
+    for (module, pair) in &pairs {
+        match rank_of(*pair).and_then(|rank| ensure_targeted(module, &config).map(|()| rank)) {
+            Ok(rank) => drop(ranks.insert(module.as_str(), rank)),
+            Err(why) => problems.push(format!("{}: {why}", printable(module))),
+        }
+    }
+    check("the tensors are no LoRA adapter as PEFT stores it", problems)?;
+    set_ranks(&mut config, &ranks)?;
+    if given(&config, "target_modules").is_none() {
+        config.insert("target_modules".into(), ranks.keys().copied().collect());
+    }
+    let bytes = json::format_indented(&config.into()).into_bytes();
+    conversion.tree = flat_tree(&ours);
+    conversion.companions = vec![Companion { name: ADAPTER_CONFIG.into(), bytes }];
+    Ok(())
+}
+
+fn given_config(text: &str) -> Result<Fields> {
+    let mut config: Fields = json::parse(text.as_bytes())
+        .map_err(|why| Error::mismatch(format!("peft must be a JSON object, and {why}")))?;
+    if !given(&config, "lora_alpha").is_some_and(Json::is_number) {
+        return Err(Error::mismatch(
+            "peft must have the number lora_alpha, as in {\"lora_alpha\": 16}. PEFT multiplies a \
+             module's update by lora_alpha over its rank, and the tensors do not show that factor.",
+        ));
+    }
+    if *config.entry("peft_type").or_insert(json!("LORA")) != "LORA" {
+        return Err(Error::unsupported("only adapters whose peft_type is LORA are written"));
+    }
+    config.entry("inference_mode").or_insert(json!(true));
+    Ok(config)
+}
+
+fn given<'a>(config: &'a Fields, key: &str) -> Option<&'a Json> {
+    config.get(key).filter(|value| !value.is_null())
+}
+
+fn strings(list: Option<&Json>) -> impl Iterator<Item = &str> {
+    list.and_then(Json::as_array).into_iter().flatten().filter_map(Json::as_str)
+}
+
+/// The module that a matrix is of, and 0 for its A or 1 for its B.
+fn matrix_of(name: &str) -> Option<(&str, usize)> {
+    let mut ends = MATRICES.iter().flat_map(|pair| pair.iter().enumerate());
+    ends.find_map(|(side, end)| Some((name.strip_suffix(end)?, side)))
+}
+
+/// Whether this config makes PEFT load a tensor that is none of the matrices.
+fn is_announced(name: &str, config: &Fields) -> bool {
+    if let Some((flag, _)) = EXTRAS.iter().find(|(_, end)| name.ends_with(end)) {
+        return config.get(*flag) == Some(&Json::Bool(true));
+    }
+    let dotted = format!(".{name}");
+    let saves_biases = given(config, "bias").is_some_and(|bias| bias != "none");
+    strings(config.get("modules_to_save")).any(|module| dotted.contains(&format!(".{module}.")))
+        || name.contains(".base_layer.")
+        || (saves_biases && name.ends_with(".bias"))
+}
+
+fn rank_of(pair: [Option<&[usize]>; 2]) -> Result<usize, String> {
+    let [Some(a), Some(b)] = pair else {
+        return Err(format!("has no lora_{}", if pair[0].is_none() { "A" } else { "B" }));
+    };
+    match (a, b) {
+        // The two of a square weight also agree if both are transposed, but in too high a rank.
+        (&[rank, inputs, ..], &[outputs, other, ref kernel @ ..])
+            if rank == other
+                && (1..=inputs.max(outputs)).contains(&rank)
+                && a.len() == b.len()
+                && kernel.iter().all(|&length| length == 1) =>
+        {
+            Ok(rank)
+        }
+        _ => Err(format!("lora_A is {a:?} and lora_B {b:?}, and not [rank, in] and [out, rank]")),
+    }
+}
+
+/// PEFT would pass over the tensors of a module that `target_modules` leaves out.
+fn ensure_targeted(module: &str, config: &Fields) -> Result<(), String> {
+    let is_targeted = match given(config, "target_modules") {
+        None => true,
+        Some(Json::String(pattern)) if pattern == "all-linear" => true,
+        Some(Json::String(pattern)) => Regex::new(&format!("^(?:{pattern})$"))
+            .is_ok_and(|pattern| pattern.is_match(module).unwrap_or(false)),
+        list => strings(list).any(|end| format!(".{module}").ends_with(&format!(".{end}"))),
+    };
+    if is_targeted { Ok(()) } else { Err("is not in target_modules".into()) }
+}
+
+/// Sets `r` to the commonest rank unless it is given, and lists the others in `rank_pattern`.
+fn set_ranks(config: &mut Fields, ranks: &BTreeMap<&str, usize>) -> Result<()> {
+    let mut counts = BTreeMap::<usize, usize>::new();
+    ranks.values().for_each(|&rank| *counts.entry(rank).or_default() += 1);
+    let Some((&commonest, _)) = counts.iter().max_by_key(|&(_, count)| count) else {
+        return Err(Error::mismatch("no tensor is named <module>.lora_A.weight"));
+    };
+    let usual = match given(config, "r") {
+        None => commonest,
+        Some(r) => counts.keys().copied().find(|&rank| *r == rank).ok_or_else(|| {
+            Error::mismatch(format!("peft has r = {r}, and the tensors' rank is {commonest}"))
+        })?,
+    };
+    // The keys are regular expressions, which without the `^` may match the end of another name.
+    let pattern = |module: &str| format!("^{}", fancy_regex::escape(module));
+    let others = ranks.iter().filter(|&(_, &rank)| rank != usual);
+    let others: Fields = others.map(|(module, &rank)| (pattern(module), rank.into())).collect();
+    config.insert("r".into(), usual.into());
+    config.insert("rank_pattern".into(), others.into());
+    Ok(())
+}
