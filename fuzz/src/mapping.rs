@@ -7,10 +7,13 @@ use shardkeep::engine::format::{ArrayInfo, Role};
 use shardkeep::engine::{HostPiece, Lender, Source, ViewOptions, read_whole};
 use shardkeep::{DType, Region, Result, Tree, WeightMap};
 
-pub const SEEDS: [&str; 3] = [
+pub const SEEDS: [&str; 6] = [
     r#"{"rules": [{"source": "h.{l}.q", "target": "q/k", "axes": "l (h t r) e -> l e h (r t)", "sizes": {"h": 3, "t": 2}, "scale": 2, "offset": -1}], "rest": "keep"}"#,
     r#"{"rules": [{"source": ["h.{l}.q", "h.{l}.k"], "target": "{l}/{i}", "axes": "(i f) ... -> i ... 1 f", "sizes": {"i": 2}, "join": "f", "parts": [6, 2]}]}"#,
     r#"{"rules": [{"source": "{a}.q", "target": ["{a}/x", "{a}/y"], "axes": "f e -> e f", "join": "f"}], "rest": "drop"}"#,
+    r#"{"rules": [{"source": "h.{l}.k", "target": "k", "axes": "l h e -> l e (h r)", "sizes": {"r": 3}, "start": {"l": 1}}, {"source": "h.0.q", "target": "tied", "copy": true}, {"source": "b/value", "target": "b", "optional": true}], "rest": "keep"}"#,
+    r#"{"rules": [{"source": "h.{l}.q", "target": "q", "axes": "l (h r) e -> h e", "sizes": {"l": 2, "r": 3}}, {"source": "h.1.k", "target": "h.0.k", "copy": "undo"}], "rest": "keep"}"#,
+    r#"{"rules": [{"source": "h.0.k", "target": "{n}/k", "axes": "f e -> n e f", "sizes": {"n": 2}, "start": {"n": 7}}], "rest": "drop"}"#,
 ];
 const LEAVES: [(&str, [usize; 2]); 4] =
     [("h.0.q", [12, 5]), ("h.1.q", [12, 5]), ("h.0.k", [4, 5]), ("h.1.k", [4, 5])];
@@ -46,6 +49,8 @@ pub fn run(bytes: &[u8]) -> Option<()> {
     let view = source.view(ViewOptions { mapping: Some(&mapping), ..Default::default() }).ok()?;
     let mut arrays = Vec::new();
     view.contents().tree.map(&mut |&array| arrays.push(array));
+    // A repeat can make an array of any size.
+    arrays.retain(|&array| view.contents().arrays[array].nbytes() <= 1 << 20);
     for array in arrays.into_iter().take(8) {
         assert_eq!(view.edges(array).len(), view.contents().arrays[array].shape.len());
         // Only a scale can overflow. Every element must have been written, and all alike.

@@ -30,6 +30,16 @@ impl Folding {
         uses.iter().zip(factors.shape()).all(is_sound).then_some(Self { factors, axes })
     }
 
+    /// An array that is the same at every index of the factors that are in none of its `axes`. It
+    /// can only be read from, since several boxes of factors have the same elements.
+    pub fn repeating(factors: Region, axes: Arc<[Dims]>) -> Option<Self> {
+        let is_used = |factor| axes.iter().any(|axis| axis.contains(&factor));
+        let thin = |(factor, range)| if is_used(factor) { range } else { 0..1 };
+        let once = Region::new(factors.ranges().enumerate().map(thin));
+        byte_size(factors.shape(), 1)?;
+        Some(Self { factors, ..Self::new(once, axes)? })
+    }
+
     /// The box that the array covers.
     pub fn factors(&self) -> &Region {
         &self.factors

@@ -26,11 +26,18 @@ class MapRule:
         source: A whole leaf name, or a list of names whose leaves are concatenated along `join`.
         target: A name, in which `/` nests, or a list of names that are split along `join`.
         axes: A pattern of `einops.rearrange`. Without it the axes stay, behind any stacked ones.
+            An axis that is only on the right repeats. Of one that is only on the left, the first
+            index is kept, and the others must equal it. Both need their lengths in `sizes`.
         sizes: The lengths of axes that cannot be inferred, in either direction.
         join: The axis along which a list is concatenated or split.
         parts: The length along `join` of each item of the list, if they are not equal.
         scale: The result is `x * scale + offset`, computed in float64 and rounded once.
         offset: See `scale`.
+        start: The first number of a placeholder that stacks or unstacks. The rule then takes no
+            lower numbers, and no more than `sizes` says.
+        optional: The rule may match nothing.
+        copy: Another rule, or `rest="keep"`, takes the source too. The inverse has "undo": its
+            target must equal the leaf of that name, and only one of them is kept.
 
     Raises:
         MismatchError: The rule makes no sense, whatever the checkpoint.
@@ -52,17 +59,23 @@ class MapRule:
     parts: Sequence[int] | None = None
     scale: float | None = None
     offset: float | None = None
+    start: Mapping[str, int] | None = dataclasses.field(default=None, hash=False)
+    optional: bool = False
+    copy: bool | Literal["undo"] = False
 
     def __post_init__(self) -> None:
         checked = {
             "source": _names("source", self.source),
             "target": _names("target", self.target),
             "axes": _text("axes", self.axes),
-            "sizes": _sizes(self.sizes),
+            "sizes": _by_axis("sizes", self.sizes, "lengths", least=1),
             "join": _text("join", self.join),
             "parts": _parts(self.parts),
             "scale": _number("scale", self.scale),
             "offset": _number("offset", self.offset),
+            "start": _by_axis("start", self.start, "first numbers", least=0),
+            "optional": _flag("optional", self.optional),
+            "copy": _flag("copy", self.copy, "undo"),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -75,7 +88,8 @@ class MapRule:
         return f"MapRule({', '.join([*positional, *keywords])})"
 
     def _given(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if value is not None}
+        fields = vars(self).items()
+        return {key: value for key, value in fields if value is not None and value is not False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +97,8 @@ class WeightMap:
     """Rules that rename, stack, split, transpose and scale leaves as they are read.
 
     Pass it as `mapping=` to `load`, `open` or `convert`. Each leaf may be taken by one rule only,
-    and each rule must take a leaf. All of that is checked from shapes before any array is read.
+    besides those that `copy` it, and each rule that is not `optional` must take a leaf. All of
+    that is checked from shapes before any array is read.
 
     Args:
         rules: The `MapRule`s, in any order.
@@ -118,7 +133,8 @@ class WeightMap:
     def inverse(self) -> "WeightMap":
         """The mapping that reads every rule backwards, and has the same `rest`.
 
-        It gives back the same bits, except where `scale` or `offset` has rounded.
+        It gives back the same bits, except where `scale` or `offset` has rounded. Of a copy or a
+        repeat it keeps one, and a read raises `MismatchError` if they differ.
 
         Raises:
             MismatchError: A rule cannot be undone, such as one whose scale is 0.
@@ -177,12 +193,18 @@ def _text(name: str, value: object) -> str | None:
     return value
 
 
-def _sizes(sizes: object) -> dict[str, int] | None:
-    if sizes is None:
+def _flag(name: str, value: object, *words: str) -> bool | str:
+    if isinstance(value, bool) or (isinstance(value, str) and value in words):
+        return value
+    raise MismatchError(f"{name} must be True or False, not {value!r}")
+
+
+def _by_axis(name: str, value: object, meaning: str, *, least: int) -> dict[str, int] | None:
+    if value is None:
         return None
-    if not (isinstance(sizes, Mapping) and all(isinstance(axis, str) for axis in sizes)):
-        raise MismatchError(f"sizes must map the names of axes to their lengths, not {sizes!r}")
-    return {axis: _arguments.whole(f"sizes[{axis!r}]", n, 1) for axis, n in sizes.items()}
+    if not (isinstance(value, Mapping) and all(isinstance(axis, str) for axis in value)):
+        raise MismatchError(f"{name} must map the names of axes to their {meaning}, not {value!r}")
+    return {axis: _arguments.whole(f"{name}[{axis!r}]", n, least) for axis, n in value.items()}
 
 
 def _parts(parts: object) -> tuple[int, ...] | None:

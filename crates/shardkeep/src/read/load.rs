@@ -14,14 +14,16 @@ impl Source {
     /// Fills `targets`, reading each block that they need once. After an error they hold garbage.
     pub fn read(
         &self,
-        targets: Vec<Target<'_>>,
+        mut targets: Vec<Target<'_>>,
         casting: Casting,
         reading: &Reading<'_>,
     ) -> Result<()> {
-        self.read_from(&|_| true, targets, casting, reading)
+        let borrowed = targets.iter_mut().map(Target::reborrow).collect();
+        self.read_from(&|_| true, borrowed, casting, reading)?;
+        self.check_twins(&targets, casting, reading)
     }
 
-    /// As [`read`](Self::read), of only the elements whose stored array is `chosen`.
+    /// As [`read`](Self::read), of only the elements whose stored array is `chosen`. It checks no twins.
     pub(crate) fn read_from(
         &self,
         chosen: &dyn Fn(usize) -> bool,

@@ -21,6 +21,7 @@ mod spares;
 mod supplied;
 mod targets;
 mod tiles;
+mod twins;
 mod verify;
 mod window;
 
@@ -36,3 +37,4 @@ pub use source::Source;
 pub(crate) use spares::{Copies, StoredCopy};
 pub(crate) use supplied::{SuppliedBlock, Supplier};
 pub use targets::Target;
+pub(crate) use twins::{Twin, Twins};

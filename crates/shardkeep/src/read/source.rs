@@ -14,6 +14,7 @@ use super::loader::Loader;
 use super::scales::{Scales, Taken, is_widened};
 use super::spares::Copies;
 use super::supplied::{Supplied, Supplier};
+use super::twins::Twins;
 use crate::folder::ReadFolder;
 use crate::runtime::Budget;
 use crate::{Error, Result};
@@ -30,6 +31,8 @@ pub struct Source {
     shown: Arc<Contents>,
     /// The arrays of `shown` that come after the stored ones.
     pub(super) composites: Arc<[Composite]>,
+    /// What must equal arrays of `shown`.
+    pub(super) twins: Arc<Twins>,
     /// The scales of the quantised weights in `stored`. They are found on first use.
     scales: Arc<Mutex<Option<Arc<Scales>>>>,
     taken: Arc<Taken>,
@@ -55,6 +58,7 @@ impl Source {
             stored,
             shown,
             composites: [].into(),
+            twins: Arc::default(),
             scales: Arc::default(),
             taken: Arc::default(),
             warnings: Arc::default(),
@@ -98,6 +102,10 @@ impl Source {
         shown.arrays.extend(infos);
         let composites = self.composites.iter().cloned().chain(added).collect();
         Self { shown: Arc::new(shown), composites, ..self.clone() }
+    }
+
+    pub(crate) fn with_twins(self, twins: Twins) -> Self {
+        Self { twins: Arc::new(twins), ..self }
     }
 
     /// `None` for an array that is stored as it is.

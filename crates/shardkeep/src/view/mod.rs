@@ -57,10 +57,11 @@ impl Source {
         if self.has_composites() {
             return Err(Error::unsupported("a mapping cannot apply to the result of another"));
         }
-        let (tree, added) = mapping::apply(mapping, self, &tree)?;
+        let (tree, added, twins) = mapping::apply(mapping, self, &tree)?;
         notes.by_name = true;
         notes.item = None;
-        Ok(self.showing(Contents { notes, item: None, ..contents.with_tree(tree) }, added))
+        let shown = Contents { notes, item: None, ..contents.with_tree(tree) };
+        Ok(self.showing(shown, added).with_twins(twins))
     }
 
     /// For each of `globs`, whether it matches a leaf.

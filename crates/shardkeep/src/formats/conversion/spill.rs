@@ -109,7 +109,9 @@ impl<'a> Spill<'a> {
             let targets = targets.iter_mut().map(Target::reborrow).collect();
             copy.read_from(&|array| spilled.contains(&array), targets, casting, reading)?;
         }
-        self.source.read_from(&|array| !spilled.contains(&array), targets, casting, reading)
+        let borrowed = targets.iter_mut().map(Target::reborrow).collect();
+        self.source.read_from(&|array| !spilled.contains(&array), borrowed, casting, reading)?;
+        self.source.check_twins(&targets, casting, reading)
     }
 
     fn copy(

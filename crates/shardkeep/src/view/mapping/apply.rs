@@ -2,18 +2,19 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use shardkeep_array::{DType, Dims};
+use shardkeep_array::{DType, Dims, Folding};
 use shardkeep_format::{ArrayInfo, Container, Role, Tree, limits, printable};
 
 use super::axes::Pattern;
+use super::boxes::{self, BOX};
 use super::names::Template;
 use super::problems::{MOST_LISTED, Problem, Problems};
-use super::rule::{End, Rule};
+use super::rule::{Copying, Rule};
 use super::search::Bindings;
 use super::search::TooManySplits;
 use super::shapes::Space;
 use super::{Rest, WeightMap};
-use crate::read::{Composite, Input, Source};
+use crate::read::{Composite, Input, Source, Twin, Twins};
 use crate::view::rebuild::{PartialTree, PathKey, ends, name_of};
 use crate::view::shortlist::Shortlist;
 use crate::view::tally::Tally;
@@ -26,6 +27,8 @@ const MOST_RETAKEN: usize = 1 << 16;
 struct Leaf<'a> {
     steps: Vec<PathKey>,
     name: String,
+    /// The name with `/value` after it.
+    boxed: String,
     node: &'a Tree<usize>,
 }
 
@@ -51,12 +54,11 @@ struct Fitted<'a> {
 impl Fitted<'_> {
     /// The name of each target, its place in the rule's list, and its numbers.
     fn targets(&self) -> impl Iterator<Item = (String, usize, Dims)> {
-        let End { templates, numbers: words } = &self.rule.targets;
+        let end = &self.rule.targets;
         let counts = self.space.as_ref().map_or(Dims::new(), |(space, _)| space.targets.counts());
         indices(counts).flat_map(move |numbers| {
-            templates.iter().enumerate().map(move |(part, template)| {
-                (format_name(template, &self.carried, words, &numbers), part, numbers.clone())
-            })
+            let parts = 0..end.templates.len();
+            parts.map(move |part| (end.name(part, &self.carried, &numbers), part, numbers.clone()))
         })
     }
 }
@@ -66,6 +68,7 @@ struct Planner<'a> {
     /// The new leaves, each with its name and its rule.
     made: Vec<(String, Tree<usize>, &'a Rule)>,
     composites: Vec<(ArrayInfo, Composite)>,
+    twins: Twins,
     /// Pairs of a source and a target so far.
     pairs: usize,
     /// How often a rule has taken a leaf that another had taken.
@@ -73,8 +76,8 @@ struct Planner<'a> {
     problems: Problems,
 }
 
-/// The new tree, and the arrays that it needs, whose numbers follow those of the old ones.
-type Mapped = (Tree<usize>, Vec<(ArrayInfo, Composite)>);
+/// The new tree, the arrays that it needs, whose numbers follow those of the old ones, and twins.
+type Mapped = (Tree<usize>, Vec<(ArrayInfo, Composite)>, Twins);
 
 /// Applies `mapping` to `tree`, whose arrays are those of `source`.
 pub(in crate::view) fn apply(
@@ -85,14 +88,18 @@ pub(in crate::view) fn apply(
     let place = &source.place();
     let mut found = Vec::new();
     ends(tree, &mut Vec::new(), &mut found);
-    let leaves: Vec<_> = found
-        .into_iter()
-        .map(|(steps, node)| Leaf { name: name_of(&steps), steps, node })
-        .collect();
+    let leaf = |(steps, node): (Vec<_>, _)| {
+        let name = name_of(&steps);
+        Leaf { boxed: format!("{name}{BOX}"), name, steps, node }
+    };
+    let leaves: Vec<_> = found.into_iter().map(leaf).collect();
+    let names = leaves.iter().filter(|leaf| leaf.node.is_leaf()).map(|leaf| leaf.name.as_str());
+    let unboxed = boxes::unboxed(&names.collect::<Vec<_>>());
     let mut planner = Planner {
         arrays: &source.contents().arrays,
         made: Vec::new(),
         composites: Vec::new(),
+        twins: Twins::new(),
         pairs: 0,
         retaken: 0,
         problems: Problems::default(),
@@ -101,10 +108,13 @@ pub(in crate::view) fn apply(
     let mut uses: Vec<_> = mapping.rules.iter().map(|_| Uses::default()).collect();
     let mut kept = Vec::new();
     for leaf in &leaves {
-        let is_taken = leaf.node.is_leaf() && planner.offer(leaf, &sources, &mut uses)?;
+        let variable = unboxed.get(leaf.name.as_str()).copied();
+        let takers = planner.offer(leaf, variable, &sources, &mut uses)?;
         match mapping.rest {
-            Rest::Keep if !is_taken => kept.push(leaf),
-            Rest::Error if !is_taken && leaf.node.is_leaf() => {
+            Rest::Keep if takers.iter().all(|rule| rule.written.copy == Copying::Yes) => {
+                kept.push(leaf);
+            }
+            Rest::Error if takers.is_empty() && leaf.node.is_leaf() => {
                 let is_scale = leaf.node.as_array().is_some_and(|&array| source.is_scale(array));
                 let problem = if is_scale { Problem::UntakenScale } else { Problem::Untaken };
                 planner.problems.add(problem, printable(&leaf.name));
@@ -116,8 +126,12 @@ pub(in crate::view) fn apply(
         }
     }
     let mut fitted = Vec::new();
+    // Optional rules must not make an empty tree out of the wrong checkpoint.
+    let drops_all = mapping.rest == Rest::Drop && uses.iter().all(|uses| uses.all.is_empty());
     for (rule, uses) in mapping.rules.iter().zip(uses) {
-        if uses.all.is_empty() {
+        if drops_all && rule.written.optional {
+            planner.problems.add(Problem::NothingLeft, rule.written.to_string());
+        } else if uses.all.is_empty() && !rule.written.optional {
             planner.problems.add(Problem::UnusedRule, rule.written.to_string());
         }
         let uses = uses.all.into_iter();
@@ -135,10 +149,11 @@ pub(in crate::view) fn apply(
             planner.problems.add(Problem::Misfit, line);
         }
     }
+    planner.undo_copies(&kept, &unboxed);
     let tree = planner.tree(&kept);
     planner.problems.check(place)?;
     tree.check_size().map_err(too_large)?;
-    Ok((tree, planner.composites))
+    Ok((tree, planner.composites, planner.twins))
 }
 
 /// The source names of all rules.
@@ -172,28 +187,59 @@ fn undecided(rule: &Rule, leaf: &Leaf<'_>) -> Error {
 }
 
 impl<'a> Planner<'a> {
-    /// Adds `leaf` to the uses of the rules that take it, and says whether any does.
+    /// Adds `leaf` to the uses of the rules that take it, and returns those. If none takes it by its
+    /// own name, it goes by that of its `variable`, or else by the name that it would have in one.
     fn offer(
         &mut self,
         leaf: &'a Leaf<'a>,
+        variable: Option<&'a str>,
         sources: &Sources<'a>,
         uses: &mut [Uses<'a>],
-    ) -> Result<bool> {
+    ) -> Result<Vec<&'a Rule>> {
+        if !leaf.node.is_leaf() {
+            return Ok(Vec::new());
+        }
+        let mut takers = self.offer_as(leaf, &leaf.name, sources, uses)?;
+        if takers.is_empty() {
+            takers = self.offer_as(leaf, variable.unwrap_or(&leaf.boxed), sources, uses)?;
+        }
+        let exclusive = takers.iter().filter(|rule| rule.written.copy != Copying::Yes);
+        let exclusive: Vec<_> = exclusive.map(|rule| &rule.written).collect();
+        if exclusive.len() > 1 {
+            self.retaken += exclusive.len() - 1;
+            let rules: Vec<_> = exclusive.iter().map(ToString::to_string).collect();
+            let line = format!("{}: {}", printable(&leaf.name), rules.join(" and "));
+            self.problems.add(Problem::TakenTwice, line);
+        }
+        self.pairs += takers.len() - exclusive.len();
+        if self.pairs > limits::NODES {
+            return Err(Error::mismatch(too_many_pairs()));
+        }
+        Ok(takers)
+    }
+
+    fn offer_as(
+        &mut self,
+        leaf: &'a Leaf<'a>,
+        name: &'a str,
+        sources: &Sources<'a>,
+        uses: &mut [Uses<'a>],
+    ) -> Result<Vec<&'a Rule>> {
         let mut takers = Vec::new();
-        for candidate in sources.shortlist.candidates(&leaf.name) {
+        for candidate in sources.shortlist.candidates(name) {
             let (number, part) = sources.places[candidate];
             let rule = &sources.rules[number];
             let uses = &mut uses[number];
-            let found = rule.sources.templates[part].matches(&leaf.name, &rule.sources.numbers);
+            // No placeholder may match a `value` that the leaf does not have.
+            if name == leaf.boxed && !rule.source_name(part).ends_with(BOX) {
+                continue;
+            }
+            let found = rule.sources.templates[part].matches(name, &rule.sources.numbers);
             let Some(mut carried) = found.map_err(|TooManySplits| undecided(rule, leaf))? else {
                 continue;
             };
-            takers.push(rule.source_name(part));
-            // A number that is too large to hold leaves gaps below it like any other.
-            let number = |word: &String| {
-                carried.remove(word.as_str()).and_then(|n| n.parse().ok()).unwrap_or(usize::MAX)
-            };
-            let numbers = rule.sources.numbers.iter().map(number).collect();
+            let Some(numbers) = rule.sources.take_indices(&mut carried) else { continue };
+            takers.push(rule);
             let position = *uses.positions.entry(carried).or_insert_with_key(|carried| {
                 uses.all.push((carried.clone(), Members::new()));
                 uses.all.len() - 1
@@ -203,12 +249,7 @@ impl<'a> Planner<'a> {
                 self.problems.add(Problem::Misfit, printable(&line));
             }
         }
-        if takers.len() > 1 {
-            self.retaken += takers.len() - 1;
-            let line = format!("{}: {}", printable(&leaf.name), takers.join(" and "));
-            self.problems.add(Problem::TakenTwice, line);
-        }
-        Ok(!takers.is_empty())
+        Ok(takers)
     }
 
     /// `None` if the leaves do not fit the rule, which is noted among the problems.
@@ -242,11 +283,11 @@ impl<'a> Planner<'a> {
         all: &Members<'_>,
         counts: &[usize],
     ) {
-        for (part, template) in rule.sources.templates.iter().enumerate() {
+        for part in 0..rule.sources.templates.len() {
             let missing = indices(counts.into())
                 .filter(|numbers| !all.contains_key(&(part, numbers.clone())));
             for numbers in missing.take(MOST_LISTED + 1) {
-                let name = format_name(template, carried, &rule.sources.numbers, &numbers);
+                let name = rule.sources.name(part, carried, &numbers);
                 self.problems.add(Problem::Gap, printable(&name));
             }
         }
@@ -279,8 +320,7 @@ impl<'a> Planner<'a> {
         let targets = rule.targets.templates.len().saturating_mul(unstacked.iter().product());
         self.pairs = self.pairs.saturating_add(targets.saturating_mul(members.len()));
         if self.pairs > limits::NODES {
-            let most = limits::NODES;
-            return Err(misfit(format!("the mapping pairs sources and targets over {most} times")));
+            return Err(misfit(too_many_pairs()));
         }
         Ok(Some((space, examples[0].1.dtype)))
     }
@@ -289,23 +329,101 @@ impl<'a> Planner<'a> {
     fn make(&mut self, fitted: &Fitted<'a>) -> Option<()> {
         let Fitted { rule, members, .. } = fitted;
         let Some((space, dtype)) = &fitted.space else {
-            let renamed = fitted.targets().zip(members.values());
-            self.made.extend(renamed.map(|((name, ..), leaf)| (name, leaf.node.clone(), *rule)));
+            for ((name, ..), leaf) in fitted.targets().zip(members.values()) {
+                let node = match (leaf.node, rule.written.copy) {
+                    (&Tree::Array(array), Copying::Yes) => Tree::Array(self.copy_of(array)?),
+                    (node, _) => node.clone(),
+                };
+                self.made.push((name, node, rule));
+            }
             return Some(());
         };
         let input = |((part, numbers), leaf): (&(usize, Dims), &&Leaf<'_>)| {
-            let folding = space.sources.folding(*part, numbers)?;
+            let folding = space.sources.input(*part, numbers)?;
             Some(Input { array: *leaf.node.as_array()?, folding })
         };
         let inputs: Vec<_> = members.iter().map(input).collect::<Option<_>>()?;
-        for (name, part, numbers) in fitted.targets() {
-            let folding = space.targets.folding(part, &numbers)?;
+        let compose = |planner: &mut Self, folding: Folding| {
             let info = ArrayInfo { shape: folding.shape(), dtype: *dtype, role: Role::Array };
-            let composite = Composite::new(folding, &inputs, rule.scaling)?;
-            self.made.push((name, Tree::Array(self.arrays.len() + self.composites.len()), rule));
-            self.composites.push((info, composite));
+            Some(planner.add(info, Composite::new(folding, &inputs, rule.scaling)?))
+        };
+        for (name, part, numbers) in fitted.targets() {
+            let array = compose(self, space.targets.output(part, &numbers)?)?;
+            if space.targets.has_repeats() {
+                let repeats = compose(self, space.targets.repeats(part, &numbers)?)?;
+                let complaint = format!(
+                    "the rule {} keeps one of several repeats for {}, and they differ.",
+                    rule.written,
+                    printable(&name)
+                );
+                self.twins.entry(array).or_default().push(Twin { array: repeats, complaint });
+            }
+            self.made.push((name, Tree::Array(array), rule));
         }
         Some(())
+    }
+
+    /// Returns the new array's number.
+    fn add(&mut self, info: ArrayInfo, composite: Composite) -> usize {
+        self.composites.push((info, composite));
+        self.arrays.len() + self.composites.len() - 1
+    }
+
+    /// Another array with the same elements, since a tree has each array once.
+    fn copy_of(&mut self, array: usize) -> Option<usize> {
+        let info = self.arrays[array].clone();
+        let axes = (0..info.shape.len()).map(|axis| Dims::from_elem(axis, 1));
+        let folding = Folding::new(info.region(), axes.collect())?;
+        let input = Input { array, folding: folding.clone() };
+        Some(self.add(info, Composite::new(folding, &[input], None)?))
+    }
+
+    /// Takes out the targets of rules that undo a copy, wherever another leaf has their name. Their
+    /// arrays become its twins.
+    fn undo_copies(&mut self, kept: &[&Leaf<'_>], unboxed: &HashMap<&str, &str>) {
+        let all = std::mem::take(&mut self.made).into_iter();
+        let (copies, made): (Vec<_>, _) =
+            all.partition(|(_, _, rule)| rule.written.copy == Copying::Undo);
+        self.made = made;
+        if copies.is_empty() {
+            return;
+        }
+        let mut originals = HashMap::new();
+        for Leaf { name, node, .. } in kept.iter().filter(|leaf| leaf.node.is_leaf()) {
+            let names = unboxed.get(name.as_str()).copied().into_iter().chain([name.as_str()]);
+            originals.extend(names.map(|name| (name.to_owned(), (*node).clone())));
+        }
+        originals.extend(self.made.iter().map(|(name, node, _)| (name.clone(), node.clone())));
+        for (name, copy, rule) in copies {
+            let Some(original) = originals.get(&name) else {
+                originals.insert(name.clone(), copy.clone());
+                self.made.push((name, copy, rule));
+                continue;
+            };
+            let complaint = format!(
+                "the rule {} undoes a copy of {}, and the two differ.",
+                rule.written,
+                printable(&name)
+            );
+            match (original, &copy) {
+                (&Tree::Array(original), &Tree::Array(array))
+                    if self.are_alike(original, array) =>
+                {
+                    self.twins.entry(original).or_default().push(Twin { array, complaint });
+                }
+                _ if *original == copy => {}
+                _ => self.problems.add(Problem::Misfit, complaint),
+            }
+        }
+    }
+
+    /// Whether two arrays, old or new, can have the same values.
+    fn are_alike(&self, first: usize, second: usize) -> bool {
+        let [first, second] = [first, second].map(|array| {
+            self.arrays.get(array).unwrap_or_else(|| &self.composites[array - self.arrays.len()].0)
+        });
+        let are_floats = first.dtype.is_float() && second.dtype.is_float();
+        first.shape == second.shape && (first.dtype == second.dtype || are_floats)
     }
 
     /// A leaf for each name of the source that has any, once all are found to be alike.
@@ -404,16 +522,8 @@ fn indices(shape: Dims) -> impl Iterator<Item = Dims> {
     })
 }
 
-fn format_name(
-    template: &Template,
-    carried: &Bindings<'_>,
-    words: &[String],
-    numbers: &[usize],
-) -> String {
-    let digits: Vec<_> = numbers.iter().map(usize::to_string).collect();
-    let mut bindings = carried.clone();
-    bindings.extend(words.iter().zip(&digits).map(|(word, text)| (word.as_str(), text.as_str())));
-    template.format(&bindings)
+fn too_many_pairs() -> String {
+    format!("the mapping pairs sources and targets over {} times", limits::NODES)
 }
 
 fn describe(leaf: &Leaf<'_>, info: &ArrayInfo) -> String {

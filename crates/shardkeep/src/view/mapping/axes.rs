@@ -31,14 +31,16 @@ impl Pattern {
             return Err(format!("has axes {text:?} without \"->\""));
         };
         let (left, right) = (parse_side(left)?, parse_side(right)?);
-        let [ours, theirs] = [&left, &right].map(|side| factors(side).collect::<BTreeSet<_>>());
-        if let Some(factor) = ours.symmetric_difference(&theirs).next() {
-            return Err(format!("has the axis {factor} on only one side of \"->\""));
-        }
         if left.iter().any(|group| group.has_parentheses && group.has(ELLIPSIS)) {
             return Err("has ... in parentheses on the left, where its length is unknown".into());
         }
         Ok(Self { left, right })
+    }
+
+    /// The factors that only one side has, along which elements repeat.
+    pub fn one_sided(&self) -> Vec<&str> {
+        let [left, right] = [&self.left, &self.right].map(|side| factors(side).collect());
+        BTreeSet::symmetric_difference(&left, &right).copied().collect()
     }
 
     /// The same with `count` factors in place of the ellipsis.

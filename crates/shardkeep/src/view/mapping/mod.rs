@@ -4,9 +4,13 @@
 //! the rule is a box in that space, with a grouping of the factors into axes. So a region of a
 //! target is a few boxes, each of which overlaps some sources. The loader turns those into windows
 //! on stored arrays, and still decodes each block once.
+//!
+//! A factor that only the targets have repeats each element. Of one that only the sources have, a
+//! target takes the first index, and the whole becomes its *twin*, which each read compares with it.
 
 mod apply;
 mod axes;
+mod boxes;
 mod names;
 mod problems;
 mod rule;

@@ -17,6 +17,7 @@ pub(super) enum Problem {
     UntakenScale,
     TakenTwice,
     UnusedRule,
+    NothingLeft,
     Gap,
     Misfit,
     Clash,
@@ -29,8 +30,11 @@ impl Problem {
             Self::UntakenScale => {
                 "No rule takes these scales, without which their quantised weights are wrong:"
             }
-            Self::TakenTwice => "Several rules take these leaves:",
-            Self::UnusedRule => "These rules match no leaf:",
+            Self::TakenTwice => {
+                "Several rules take these leaves. Narrow their names, or set copy in all but one:"
+            }
+            Self::UnusedRule => "These rules match no leaf, and are not optional:",
+            Self::NothingLeft => "Every leaf would be dropped, since no rule matches any:",
             Self::Gap => "These leaves are missing from a stack or a list:",
             Self::Misfit => "These leaves do not fit their rules:",
             Self::Clash => "These names cannot be given:",

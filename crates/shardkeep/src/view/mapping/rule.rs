@@ -2,13 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Deserializer, Serialize};
-use shardkeep_array::Scaling;
+use shardkeep_array::{Dims, Scaling};
 use shardkeep_format::{limits, printable};
 
 use super::axes::{self, ELLIPSIS, Pattern};
 use super::names::Template;
+use super::search::Bindings;
 use crate::{Error, Result};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -45,6 +47,50 @@ pub(super) struct MapRule {
     scale: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     offset: Option<f64>,
+    #[serde(default, deserialize_with = "sizes", skip_serializing_if = "Option::is_none")]
+    start: Option<BTreeMap<String, usize>>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub optional: bool,
+    #[serde(default, skip_serializing_if = "Copying::is_no")]
+    pub copy: Copying,
+}
+
+/// What a rule shares with another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "serde_json::Value", into = "serde_json::Value")]
+pub(super) enum Copying {
+    #[default]
+    No,
+    /// Its sources, which it leaves for another rule or for `rest`.
+    Yes,
+    /// Its targets, which must equal the leaves of their names, and are then left out.
+    Undo,
+}
+
+impl Copying {
+    fn is_no(&self) -> bool {
+        *self == Self::No
+    }
+}
+
+impl TryFrom<serde_json::Value> for Copying {
+    type Error = String;
+
+    fn try_from(json: serde_json::Value) -> Result<Self, String> {
+        let mut all = [Self::No, Self::Yes, Self::Undo].into_iter();
+        all.find(|&copying| serde_json::Value::from(copying) == json)
+            .ok_or_else(|| format!("copy must be true, false or \"undo\", not {json}"))
+    }
+}
+
+impl From<Copying> for serde_json::Value {
+    fn from(copying: Copying) -> Self {
+        match copying {
+            Copying::No => false.into(),
+            Copying::Yes => true.into(),
+            Copying::Undo => "undo".into(),
+        }
+    }
 }
 
 /// A length, which a program that divided to get it may have written as `64.0`.
@@ -87,6 +133,41 @@ pub(super) struct End {
     pub templates: Vec<Template>,
     /// The placeholders that only this end has. Each is an axis, along which its leaves lie.
     pub numbers: Vec<String>,
+    /// The values that each of `numbers` may have in a name. The first is index 0 of its axis.
+    pub ranges: Vec<RangeInclusive<usize>>,
+}
+
+impl End {
+    fn new(templates: Vec<Template>, numbers: Vec<String>, written: &MapRule) -> Self {
+        let range = |word: &String| {
+            let given = |all: &Option<BTreeMap<String, usize>>| all.as_ref()?.get(word).copied();
+            match (given(&written.start), given(&written.sizes)) {
+                (Some(first), Some(count)) => first..=first.saturating_add(count - 1),
+                (first, _) => first.unwrap_or(0)..=usize::MAX,
+            }
+        };
+        Self { templates, ranges: numbers.iter().map(range).collect(), numbers }
+    }
+
+    /// Takes the numbers out of what a name has matched, as indices. `None` if one is out of range.
+    pub fn take_indices(&self, matched: &mut Bindings<'_>) -> Option<Dims> {
+        let index = |(word, range): (&String, &RangeInclusive<usize>)| {
+            // A number that is too large to hold leaves gaps below it like any other.
+            let number = matched.remove(word.as_str())?.parse().unwrap_or(usize::MAX);
+            range.contains(&number).then(|| number - range.start())
+        };
+        self.numbers.iter().zip(&self.ranges).map(index).collect()
+    }
+
+    /// The `part`th name of the list, for the leaf at these indices.
+    pub fn name(&self, part: usize, carried: &Bindings<'_>, indices: &[usize]) -> String {
+        let numbers =
+            self.ranges.iter().zip(indices).map(|(all, &i)| all.start().saturating_add(i));
+        let digits: Vec<_> = numbers.map(|number| number.to_string()).collect();
+        let mut bindings = carried.clone();
+        bindings.extend(self.numbers.iter().zip(&digits).map(|(word, text)| (&**word, &**text)));
+        self.templates[part].format(&bindings)
+    }
 }
 
 /// A rule that has been parsed and checked.
@@ -114,6 +195,11 @@ impl Rule {
         {
             inverse.axes = Some(format!("{} -> {}", right.trim(), left.trim()));
         }
+        inverse.copy = match self.written.copy {
+            Copying::No => Copying::No,
+            Copying::Yes => Copying::Undo,
+            Copying::Undo => Copying::Yes,
+        };
         inverse.scale = self.written.scale.map(f64::recip);
         // Multiplying as the elements will be makes `offset` itself come back as exactly zero.
         inverse.offset = self.written.offset.map(|offset| -offset * inverse.scale.unwrap_or(1.0));
@@ -145,10 +231,15 @@ impl Rule {
             None if numbers.is_empty() && scaling.is_none() => None,
             None => Some(Pattern::parse(&format!("{0} ... -> {0} ...", numbers.join(" ")))?),
         };
-        let mut known: BTreeSet<_> = pattern.iter().flat_map(|p| axes::factors(&p.left)).collect();
+        let mut known = BTreeSet::new();
+        if let Some(pattern) = &pattern {
+            check_sides(written, pattern, &stacked, &unstacked)?;
+            known.extend(axes::factors(&pattern.left).chain(axes::factors(&pattern.right)));
+        }
         known.remove(ELLIPSIS);
-        if let Some(word) = numbers.iter().find(|word| !known.contains(word.as_str())) {
-            return Err(format!("has {{{word}}} in only one name, so {word} must be in its axes"));
+        let mut started = written.start.iter().flat_map(BTreeMap::keys);
+        if let Some(word) = started.find(|word| !numbers.contains(word)) {
+            return Err(format!("has a start for {word}, which neither stacks nor unstacks"));
         }
         for (axis, &length) in written.sizes.iter().flatten() {
             if !known.contains(axis.as_str()) {
@@ -159,15 +250,42 @@ impl Rule {
         }
         known.retain(|axis| !numbers.iter().any(|word| word == axis));
         check_join(written, &known)?;
-        let sources = End { templates: sources, numbers: stacked };
-        let targets = End { templates: targets, numbers: unstacked };
+        let sources = End::new(sources, stacked, written);
+        let targets = End::new(targets, unstacked, written);
         Ok(Self { written: written.clone(), sources, targets, pattern, scaling })
     }
 
-    /// The name of one of its sources, fit for a message.
-    pub fn source_name(&self, part: usize) -> String {
-        printable(&self.written.source.all()[part])
+    /// One of its sources, as it is written.
+    pub fn source_name(&self, part: usize) -> &str {
+        &self.written.source.all()[part]
     }
+}
+
+fn check_sides(
+    written: &MapRule,
+    pattern: &Pattern,
+    stacked: &[String],
+    unstacked: &[String],
+) -> Result<(), String> {
+    for (words, side, name) in
+        [(stacked, &pattern.left, "left"), (unstacked, &pattern.right, "right")]
+    {
+        if let Some(word) = words.iter().find(|word| !side.iter().any(|group| group.has(word))) {
+            return Err(format!(
+                "has {{{word}}} in only one name, so {word} must be in its axes, on the {name}"
+            ));
+        }
+    }
+    for axis in pattern.one_sided() {
+        let fault = format!("has the axis {axis} on only one side of \"->\"");
+        if axis == ELLIPSIS || written.join.as_deref() == Some(axis) {
+            return Err(fault);
+        }
+        if !written.sizes.as_ref().is_some_and(|sizes| sizes.contains_key(axis)) {
+            return Err(format!("{fault}. To repeat along it, give its length in sizes"));
+        }
+    }
+    Ok(())
 }
 
 fn templates(names: &Names) -> Result<Vec<Template>, String> {

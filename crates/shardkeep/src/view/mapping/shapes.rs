@@ -1,6 +1,7 @@
 //! Works out, from the shapes of a rule's sources, where its sources and its targets lie among the
 //! factors of its pattern. Errors here complete a sentence about the sources.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use shardkeep_format::limits;
 use super::axes::{self, ELLIPSIS, Group, Pattern};
 use super::rule::{End, Rule};
 
-/// The factors of a rule's pattern, in the order of its left side, with their lengths.
+/// The factors of a rule's pattern, in the order in which they first appear, with their lengths.
 pub(super) struct Space {
     pub sources: LeafPositions,
     pub targets: LeafPositions,
@@ -24,6 +25,8 @@ pub(super) struct LeafPositions {
     numbered: Vec<usize>,
     /// The factor along which a list is joined, and the range of each name.
     joined: Option<(usize, Vec<Range<usize>>)>,
+    /// The factors that only the other end has.
+    absent: Dims,
 }
 
 impl LeafPositions {
@@ -32,8 +35,30 @@ impl LeafPositions {
         self.numbered.iter().map(|&factor| self.whole.shape()[factor]).collect()
     }
 
-    /// The folding of the leaf that has these numbers in the `part`th name of the list.
-    pub fn folding(&self, part: usize, numbers: &[usize]) -> Option<Folding> {
+    /// The folding of a source, which repeats along the absent factors.
+    pub fn input(&self, part: usize, numbers: &[usize]) -> Option<Folding> {
+        Folding::repeating(self.factors(part, numbers), Arc::clone(&self.axes))
+    }
+
+    /// The folding of a target, which has the first index of each absent factor.
+    pub fn output(&self, part: usize, numbers: &[usize]) -> Option<Folding> {
+        let first = |factors: Region, &factor: &usize| factors.with_range(factor, 0..1);
+        let factors = self.absent.iter().fold(self.factors(part, numbers), first);
+        Folding::new(factors, Arc::clone(&self.axes))
+    }
+
+    pub fn has_repeats(&self) -> bool {
+        !self.absent.is_empty()
+    }
+
+    /// A target for every index of the absent factors, stacked on a first axis.
+    pub fn repeats(&self, part: usize, numbers: &[usize]) -> Option<Folding> {
+        let axes = std::iter::once(&self.absent).chain(self.axes.iter()).cloned();
+        Folding::new(self.factors(part, numbers), axes.collect())
+    }
+
+    /// The box of the leaf that has these numbers in the `part`th name of the list.
+    fn factors(&self, part: usize, numbers: &[usize]) -> Region {
         let mut factors = self.whole.clone();
         if let Some((factor, ranges)) = &self.joined {
             factors = factors.with_range(*factor, ranges[part].clone());
@@ -41,7 +66,7 @@ impl LeafPositions {
         for (&factor, &number) in self.numbered.iter().zip(numbers) {
             factors = factors.with_range(factor, number..number + 1);
         }
-        Folding::new(factors, Arc::clone(&self.axes))
+        factors
     }
 }
 
@@ -85,7 +110,10 @@ impl<'a> Solver<'a> {
             |group: &&Group| group.is_in_leaf(&rule.sources.numbers) && !group.has(ELLIPSIS);
         let named = pattern.left.iter().filter(is_named).count();
         let pattern = pattern.expanded(rank.saturating_sub(named));
-        Self { rule, factors: axes::factors(&pattern.left).map(Into::into).collect(), pattern }
+        let mut seen = BTreeSet::new();
+        let all = axes::factors(&pattern.left).chain(axes::factors(&pattern.right));
+        let factors = all.filter(|factor| seen.insert(*factor)).map(Into::into).collect();
+        Self { rule, pattern, factors }
     }
 
     /// The position of a factor. The rule's own checks have made sure that the pattern has it.
@@ -189,6 +217,9 @@ impl<'a> Solver<'a> {
             joined = Some((factor, self.ranges(end.templates.len(), whole.shape()[factor])?));
         }
         let numbered = end.numbers.iter().map(|word| self.position(word)).collect();
-        Ok(LeafPositions { whole: whole.clone(), axes, numbered, joined })
+        let is_absent =
+            |&factor: &usize| !side.iter().any(|group| group.has(&self.factors[factor]));
+        let absent = (0..self.factors.len()).filter(is_absent).collect();
+        Ok(LeafPositions { whole: whole.clone(), axes, numbered, joined, absent })
     }
 }
