@@ -77,6 +77,16 @@ def s3(s3_endpoint):
 
 
 @pytest.fixture
+def hub(monkeypatch, tmp_path_factory):
+    """An empty Hugging Face Hub on loopback, which this process and its children then use."""
+    from tests.support import hub_mock
+
+    with hub_mock.Hub() as server:
+        hub_mock.direct(monkeypatch, server.endpoint, tmp_path_factory.mktemp("hub"))
+        yield server
+
+
+@pytest.fixture
 def service(tmp_path):
     """The tier service, not yet started."""
     from tests.support.tier_service import Service
