@@ -68,6 +68,17 @@ def unchecked_shard_map(function: Any, mesh: Any, in_specs: Any, out_specs: Any)
     return experimental.shard_map(function, check_rep=False, **options)
 
 
+def sharded_like(tracer: Any, other: Any) -> Any:
+    """`tracer`, cut as `other` is along the explicit axes of this thread's mesh, if it has any."""
+    module = supported_jax().sharding
+    if module.AxisType.Explicit not in module.get_abstract_mesh().axis_types:
+        return tracer
+    home = (
+        module if hasattr(module, "reshard") else importlib.import_module("jax.experimental.shard")
+    )
+    return home.reshard(tracer, other.aval.sharding.spec)
+
+
 def single_device_sharding(device: Any, memory_kind: str | None = None) -> Any:
     module = supported_jax().sharding
     make = getattr(module, "make_single_device_sharding", None) or module.SingleDeviceSharding

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar, Unpack, overload
 
 from numpy.typing import DTypeLike
@@ -26,6 +26,7 @@ from shardkeep._load.resizing import Resize
 from shardkeep._load.stored import StoredTree
 from shardkeep._load.target_sharding import chosen_spans_processes, spans_processes
 from shardkeep._load.wanted import released_on_failure, result_of
+from shardkeep._load.warm_start import WarmStart, refuse_tracing
 from shardkeep._load.weight_map import WeightMap
 from shardkeep._records import Casting, NodeKind, View
 from shardkeep._tree import child_names
@@ -52,6 +53,7 @@ def load(
     missing: Literal["error", "keep"] = "error",
     extra: Literal["error", "ignore"] = "error",
     resize: bool | str | Sequence[str] = False,
+    init: Callable[[], Any] | None = None,
     casting: Literal["checked", "unsafe"] = "checked",
     absent_chunks: Literal["error", "fill"] = "error",
     broadcast: bool = False,
@@ -81,11 +83,14 @@ def load(
         sharding: For all arrays: a `Sharding`, a `PartitionSpec`, a rule from
             `shardkeep.sharding`, or a tree with one of those for each part.
         mesh: The mesh for specs and rules, or for shardings in `like` whose mesh is abstract.
-        missing: "keep" takes leaves that are not stored from `like`, where they must be real. It is
-            still an error if no stored array matches one in `like`.
+        missing: "keep" takes leaves that are not stored from `init`, or else from `like`, where
+            they must be real. It is still an error if no stored array matches one in `like`.
         extra: "ignore" skips stored leaves that `like` lacks.
         resize: True pads arrays with zeros, or crops them, to the shapes in `like`. A glob or a
             list of globs does so only for the leaves that it names, and may do both to one leaf.
+        init: Makes a tree of the form of `like`, which gives the missing leaves, and the padding
+            in place of zeros. It is traced, and only those are computed, on their shardings. One
+            that cannot be traced is called. It is not used if the checkpoint lacks nothing.
         casting: "checked" only lets a cast round floats. "unsafe" does as NumPy does.
         absent_chunks: "fill" reads the chunks that a checkpoint in JAX's pytree format lacks as
             zeros. JAX leaves out such chunks, but so does a save that was killed.
@@ -133,6 +138,7 @@ class Options(_arguments.Keywords):
     missing: str = "error"
     extra: str = "error"
     resize: bool | str | Sequence[str] = False
+    init: Callable[[], Any] | None = None
     casting: str = "checked"
     absent_chunks: str = "error"
     broadcast: bool = False
@@ -151,6 +157,8 @@ class Options(_arguments.Keywords):
         dtype = None if self.dtype is None else float_dtype(self.dtype)
         casting = Casting(_arguments.choice("casting", self.casting, "checked", "unsafe"))
         is_exact = self.is_resume and casting is Casting.CHECKED
+        if self.init is not None and not callable(self.init):
+            raise MismatchError(f"init must be a function, not a {type(self.init).__name__}")
         return Rules(
             dtype=dtype,
             sharding=self.sharding,
@@ -161,6 +169,7 @@ class Options(_arguments.Keywords):
             casting=casting,
             implied_casting=Casting.EXACT if is_exact else casting,
             by_name=bool(self.rename),
+            has_init=self.init is not None,
         )
 
 
@@ -171,6 +180,9 @@ def run(
     group = ProcessGroup.of(options.processes)
     if options.mesh is not None and options.sharding is None and like is None:
         raise MismatchError("`mesh` alone shards nothing: pass `sharding` or `like` with it")
+    if options.init is not None and like is None and not options.is_resume:
+        raise MismatchError("`init` needs `like`, such as jax.eval_shape(init)")
+    refuse_tracing()
     began = time.perf_counter()
     target = None if like is None else Like(like)
     together = group.size > 1 and (collective or _is_collective(target, options))
@@ -238,13 +250,23 @@ def _load(
         objects = source.objects()
         child_names.check(source.place, like, objects.child_names)
         ties = target.ties(like, objects.shared, is_resume=options.is_resume)
-        leaves = matcher.match(like, ties)
-    wanted = matcher.wanted
-    source = scales.checked(source, wanted, asked=[] if like is None else leaves)
+        leaves = matcher.match(like, ties, target.object_paths)
 
     claim = (source.identity, source.place)
     operation.gather("begin", claim, functools.partial(_same_checkpoint, group))
     operation.phase = "read"
+    warm_start = None
+    # Only now that all processes are known to be here, since `init` may wait for them.
+    if matcher.fresh and options.init is not None and target is not None and like is not None:
+        warm_start = WarmStart(options.init, matcher.fresh)
+        if warm_start.ties:
+            # `jax.eval_shape` makes two objects out of one, and `init` shows which.
+            also = warm_start.ties
+            ties = target.ties(like, objects.shared, is_resume=options.is_resume, also=also)
+            matcher = Matcher(stored, rules, group)
+            leaves = matcher.match(like, ties, target.object_paths)
+    wanted = matcher.wanted
+    source = scales.checked(source, wanted, asked=[] if like is None else leaves)
     reader = Reader(source, limit, operation.monitor)
     nbytes = sum(array.nbytes for array in wanted)
     with released_on_failure(wanted):
@@ -255,6 +277,10 @@ def _load(
                 reader.read(wanted)
         matcher.check_copies()
         operation.barrier("end")
+        if warm_start is not None and like is not None:
+            paths = (path for path, _ in like.leaves())
+            values = dict(zip(paths, map(result_of, leaves), strict=True))
+            leaves = list(warm_start.fill(values, matcher.fresh).values())
     if target is None or like is None:
         tree = stored.build(lambda node: arrays[node].result if node.is_array else node.content)
     else:

@@ -114,7 +114,9 @@ class Differences:
             advice.append(f"Pass {' and '.join(arguments)} if that is intended.")
         would_keep = allowing.get(Kind.MISSING) in arguments
         if self._has(Kind.ABSTRACT) or (would_keep and leftovers.has_abstract):
-            advice.append('missing="keep" takes the leaf from `like`, so put a real array there.')
+            advice.append(
+                'missing="keep" takes the leaf from `like`, so put a real array there, or pass init=.'
+            )
         return self.error("does not fit `like`", advice)
 
     def _has(self, *kinds: Kind) -> bool:

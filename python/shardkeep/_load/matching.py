@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardkeep import _engine, _jax_private
+from shardkeep._devices.placement import Placement
 from shardkeep._distributed.group import ProcessGroup, name_processes
 from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._load import plain_values, resizing, target_sharding
@@ -19,7 +20,8 @@ from shardkeep._load.renames import Leftovers
 from shardkeep._load.resizing import Resize, Shape
 from shardkeep._load.stored import Node, StoredTree, loaded_dtype
 from shardkeep._load.target_sharding import ArrayFormat
-from shardkeep._load.wanted import UnshardableError, Wanted, result_of
+from shardkeep._load.wanted import UnshardableError, Wanted, placed, result_of
+from shardkeep._load.warm_start import Fresh
 from shardkeep._records import Casting, KeyRole, NodeKind, Role
 from shardkeep._tree import dtypes, pytrees, sharing
 from shardkeep._tree.hidden_arrays import HiddenArrays
@@ -46,6 +48,8 @@ class Rules:
     implied_casting: Casting
     # Whether a leaf that has no match by its keys may match by its name, as renamed leaves must.
     by_name: bool
+    # Whether `init` makes the missing leaves and the padding.
+    has_init: bool
 
 
 class Matcher:
@@ -64,6 +68,9 @@ class Matcher:
         # The leaves that a glob of `resize` names, and a line for each leaf that is resized.
         self._resizable: set[KeyPath] = set()
         self.resized: dict[KeyPath, str] = {}
+        # What `init` must make, and the stateful objects, which it has no part in.
+        self.fresh: dict[KeyPath, Fresh] = {}
+        self._objects: Set[KeyPath] = frozenset()
         # Leaves that are one in the result and two in the checkpoint: both paths, and both values.
         self._copies: list[tuple[KeyPath, KeyPath, Any, Any]] = []
         self._outsiders = functools.cache(lambda placement: group.outsiders(placement.holders))
@@ -89,8 +96,9 @@ class Matcher:
             raise self._differences.error("cannot be loaded that way", [])
         return leaves
 
-    def match(self, like: Flattened, ties: Ties) -> list[Any]:
+    def match(self, like: Flattened, ties: Ties, objects: Set[KeyPath]) -> list[Any]:
         """For each leaf of `like`, its value or the `Wanted` that will have it."""
+        self._objects = objects
         private = per_process_paths(like)
         stored = self._stored_leaves(private)
         asked = dict(like.leaves())
@@ -119,10 +127,10 @@ class Matcher:
                 elif leaf is None or path in ties.leaves:
                     pass
                 elif is_under(path, self._unusable):
-                    self._check_kept(leaf)
+                    self._keep(path, leaf)
                 elif not is_placeholder(leaf) or hidden.are_in(leaf):
                     missing[path] = leaf
-                    self._check_kept(leaf)
+                    self._keep(path, leaf)
             except Difference as difference:
                 self._differences.add(path, difference)
         self._check_fit(asked, pairs, missing, self._extra(stored, pairs.values()))
@@ -168,7 +176,8 @@ class Matcher:
             missing={name(path): _shape(leaf) for path, leaf in missing.items()},
             extra={name(path): node.shape for path, node in extra.items()},
             pairs={name(other): name(path) for path, other in pairs.items()},
-            has_abstract=any(map(pytrees.is_abstract, missing.values())),
+            has_abstract=not self._rules.has_init
+            and any(map(pytrees.is_abstract, missing.values())),
         )
         raise self._differences.misfit(leftovers, loads_no_array=loads_no_array)
 
@@ -177,9 +186,42 @@ class Matcher:
         copies = ((first, path, result_of(a), result_of(b)) for first, path, a, b in self._copies)
         sharing.check_copies(self._place, copies)
 
-    def _check_kept(self, leaf: Any) -> None:
-        if self._rules.keep_missing and pytrees.is_abstract(leaf):
+    def _keep(self, path: KeyPath, leaf: Any) -> None:
+        """Notes a leaf that is not stored."""
+        if not self._rules.keep_missing:
+            return
+        if self._has_init(path) and not is_placeholder(leaf):
+            self.fresh[path] = self._as_fresh(path, leaf)
+        elif pytrees.is_abstract(leaf):
             raise Difference(Kind.ABSTRACT)
+
+    def _has_init(self, path: KeyPath) -> bool:
+        return self._rules.has_init and not is_under(path, self._objects)
+
+    def _as_fresh(self, path: KeyPath, leaf: Any, stored_shape: Shape | None = None) -> Fresh:
+        if not pytrees.is_array(leaf):
+            return Fresh(leaf)
+        dtype = self._dtype_for(leaf) if dtypes.is_storable(leaf.dtype) else leaf.dtype
+        if isinstance(leaf, np.ndarray | np.generic):
+            return Fresh(leaf, dtype, None, stored_shape)
+        shape = tuple(leaf.shape)
+        array_format = self._format_for(path, leaf).for_rank(len(shape))
+        if (sharding := array_format.sharding) is not None:
+            try:
+                self._check_holders(placed(sharding, shape)[0])
+            except UnshardableError as error:
+                raise Difference.of_sharding(shape, sharding) from error
+        return Fresh(leaf, dtype, array_format, stored_shape)
+
+    def _dtype_for(self, leaf: Any) -> dtypes.DType:
+        return loaded_dtype(dtypes.from_name(dtypes.name_of(leaf.dtype)), self._rules.dtype)
+
+    def _format_for(self, path: KeyPath, leaf: Any) -> ArrayFormat:
+        return self._chosen(path) or target_sharding.like(leaf, self._rules.mesh)
+
+    def _check_holders(self, placement: Placement | None) -> None:
+        if placement and (outsiders := self._outsiders(placement)):
+            raise Difference(Kind.OUTSIDE, f"it has shards in {name_processes(outsiders)}")
 
     def _stored_leaves(self, private: Set[KeyPath]) -> dict[KeyPath, Node]:
         """The leaves that are data. Under each `private` path, this process's stand at index 0."""
@@ -199,9 +241,10 @@ class Matcher:
         if kind is not NodeKind.PER_PROCESS:
             self._differences.add(path, Difference(Kind.PER_PROCESS, "not saved as PerProcess"))
         elif self._rules.keep_missing:
+            origin = "the result of `init`" if self._rules.has_init else "`like`"
             self.warnings.append(
                 f"{self._place}: the PerProcess at {pytrees.name(path)} was {why}, so it keeps the"
-                " value that it has in `like`."
+                f" value that it has in {origin}."
             )
         else:
             advice = 'With missing="keep" it keeps the value that it has in `like`.'
@@ -250,20 +293,22 @@ class Matcher:
         shape = tuple(leaf.shape)
         implementation = None
         if dtypes.is_storable(leaf.dtype):
-            dtype = loaded_dtype(dtypes.from_name(dtypes.name_of(leaf.dtype)), self._rules.dtype)
+            dtype = self._dtype_for(leaf)
         else:
             implementation, data_shape = _key_data(leaf.dtype, node)
             shape += data_shape
             dtype = node.dtype
         if shape != node.shape:
             self._resize(path, node.shape, shape, is_key=implementation is not None)
+            if self._has_init(path) and resizing.pads(node.shape, shape):
+                self.fresh[path] = self._as_fresh(path, leaf, node.shape)
         is_asked = self._rules.dtype is not None and dtypes.is_float(dtype)
         casting = self._rules.casting if is_asked else self._rules.implied_casting
         if isinstance(leaf, np.ndarray | np.generic):
             role = Role.SCALAR if isinstance(leaf, np.generic) else Role.ARRAY
             finish = functools.partial(from_data, role=role)
             return _want(node, shape, dtype, casting, on_host=finish)
-        array_format = self._chosen(path) or target_sharding.like(leaf, self._rules.mesh)
+        array_format = self._format_for(path, leaf)
         wanted = self._on_devices(node, shape, dtype, casting, array_format, len(leaf.shape))
         wanted.key_implementation = implementation
         # Being weak changes how a value computes, so the stored flag counts unless there is a cast.
@@ -293,8 +338,7 @@ class Matcher:
                 f"JAX would narrow {dtype} to {narrow}. Set jax_enable_x64, or ask for {narrow} or"
                 " for NumPy in `like`.",
             )
-        if wanted.placement and (outsiders := self._outsiders(wanted.placement)):
-            raise Difference(Kind.OUTSIDE, f"it has shards in {name_processes(outsiders)}")
+        self._check_holders(wanted.placement)
         return wanted
 
     def _resize(self, path: KeyPath, stored: Shape, wanted: Shape, *, is_key: bool) -> None:
@@ -302,12 +346,13 @@ class Matcher:
         if len(stored) != len(wanted):
             raise Difference.of_shapes(stored, wanted)
         if path not in self._resizable:
-            if is_key and resizing.pads(stored, wanted):
+            if is_key and resizing.pads(stored, wanted) and not self._has_init(path):
                 detail = "the new keys would all be equal. Load the stored ones, and split them."
                 raise Difference(Kind.MORE_KEYS, detail)
             if resizing.pads_and_crops(stored, wanted) or not self._rules.resize.every_leaf:
                 raise Difference.of_shapes(stored, wanted)
-        self.resized[path] = f"{pytrees.name(path)} was {resizing.describe(stored, wanted)}"
+        done = resizing.describe(stored, wanted, has_init=self._has_init(path))
+        self.resized[path] = f"{pytrees.name(path)} was {done}"
 
 
 def _want(node: Node, shape: Shape, dtype: dtypes.DType, casting: Casting, **place: Any) -> Wanted:

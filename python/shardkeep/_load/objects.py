@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 from shardkeep._distributed.group import ProcessGroup
@@ -79,10 +79,23 @@ class Like:
 
         return Flattened(self._tree, fit)
 
-    def ties(self, fitted: Flattened, shared: list[list[str]], *, is_resume: bool) -> Ties:
+    @property
+    def object_paths(self) -> Set[KeyPath]:
+        return self._found.keys() | self._left.keys()
+
+    def ties(
+        self,
+        fitted: Flattened,
+        shared: list[list[str]],
+        *,
+        is_resume: bool,
+        also: Mapping[KeyPath, KeyPath] | None = None,
+    ) -> Ties:
         """What is one object in the result. `shared` names what was one in the saved tree."""
         objects = {path: found.itself for path, found in self._found.items()}
-        return ties_of(fitted, saved=shared, stateful=objects, abstract_as_saved=is_resume)
+        return ties_of(
+            fitted, saved=shared, stateful=objects, abstract_as_saved=is_resume, also=also
+        )
 
     def rebuild(self, fitted: Flattened, leaves: Iterator[Any], ties: Ties) -> Any:
         """The result of the load. Its objects are `like`'s own, and are not set yet."""

@@ -1,7 +1,7 @@
 """The types of `load`'s keywords, and checks of those that it shares with `convert`."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 import numpy as np
@@ -27,6 +27,7 @@ class TreeOptions(TypedDict, total=False):
     missing: Literal["error", "keep"]
     extra: Literal["error", "ignore"]
     resize: bool | str | Sequence[str]
+    init: Callable[[], Any] | None
     casting: Literal["checked", "unsafe"]
     absent_chunks: Literal["error", "fill"]
     broadcast: bool

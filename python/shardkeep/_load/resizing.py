@@ -66,8 +66,9 @@ def pads_and_crops(stored: Shape, wanted: Shape) -> bool:
     return pads(stored, wanted) and pads(wanted, stored)
 
 
-def describe(stored: Shape, wanted: Shape) -> str:
-    done = ["padded with zeros"] if pads(stored, wanted) else []
+def describe(stored: Shape, wanted: Shape, *, has_init: bool) -> str:
+    padding = "values of `init`" if has_init else "zeros"
+    done = [f"padded with {padding}"] if pads(stored, wanted) else []
     if pads(wanted, stored):
         done.append("cropped")
     return f"{' and '.join(done)} from {stored} to {wanted}"

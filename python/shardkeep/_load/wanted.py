@@ -25,6 +25,14 @@ class UnshardableError(Exception):
     """The sharding does not fit the shape. Each API says so in its own words."""
 
 
+def placed(sharding: Any, shape: tuple[int, ...]) -> tuple[Placement, dict[int, Box]]:
+    """Where an array's shards lie, and this process's boxes. It may raise `UnshardableError`."""
+    try:
+        return place(sharding, shape)
+    except (ValueError, IndexError, AssertionError) as error:
+        raise UnshardableError(str(error)) from error
+
+
 class Wanted:
     """A stored leaf that is to be read. It is as it was saved in all that the arguments leave open.
 
@@ -69,10 +77,7 @@ class Wanted:
         # What this process needs, by shard number.
         self.boxes = {0: Box.whole(self.shape)}
         if sharding is not None:
-            try:
-                self.placement, self.boxes = place(sharding, self.shape)
-            except (ValueError, IndexError, AssertionError) as error:
-                raise UnshardableError(str(error)) from error
+            self.placement, self.boxes = placed(sharding, self.shape)
 
     def request(self, start: Sequence[int], memory: NDArray[Any]) -> ReadRequest:
         """Asks for the stored elements from `start` on, as many as fill `memory`."""

@@ -261,8 +261,9 @@ class Checkpointer:
 
         Args:
             like: Arrays or `jax.ShapeDtypeStruct`s, which give the result's form, as in `load`.
-            init: Makes the state of a fresh run, and is not called otherwise. With it `like` can be
-                abstract, so that a resume never holds two states in memory.
+            init: Makes the state of a fresh run. With it `like` can be abstract, so that a resume
+                never holds two states in memory. A resume uses it only for what the step lacks,
+                with `missing="keep"` or `resize`, as `load` does.
 
         Returns:
             The step's tree and its number, or on a fresh run `(init(), None)`. Without `init`, a
@@ -281,8 +282,6 @@ class Checkpointer:
             first_step = 0 if last is None else last + 1
             ```
         """
-        if init is not None and not callable(init):
-            raise MismatchError(f"init must be a function, not a {type(init).__name__}")
         options = self._load_options(locals() | {"is_resume": True})
         if (restored := self._manager.restore(like, options)) is not None:
             return restored.tree, restored.copy.number
@@ -325,6 +324,7 @@ class Checkpointer:
         missing: Literal["error", "keep"] = "error",
         extra: Literal["error", "ignore"] = "error",
         resize: bool | str | Sequence[str] = False,
+        init: Callable[[], Any] | None = None,
         casting: Literal["checked", "unsafe"] = "checked",
         absent_chunks: Literal["error", "fill"] = "error",
         broadcast: bool = False,

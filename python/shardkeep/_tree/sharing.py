@@ -63,6 +63,7 @@ def ties_of(
     saved: Sequence[Sequence[str]] = (),
     stateful: Mapping[KeyPath, Any] | None = None,
     abstract_as_saved: bool = False,
+    also: Mapping[KeyPath, KeyPath] | None = None,
 ) -> Ties:
     """What is one object in the result of a load.
 
@@ -75,10 +76,16 @@ def ties_of(
         stateful: The objects that nodes of `like` stand for, by path.
         abstract_as_saved: Abstract objects that were saved as one are one, even if `like` has two.
             `jax.eval_shape` makes two of an object that it returns twice.
+        also: The `Ties.nodes` of another tree of the same form, which hold here too.
     """
     groups = _group_numbers(saved)
+    firsts = {**{first: first for first in also.values()}, **also} if also else {}
 
     def identities(path: KeyPath, node: Any) -> Sequence[Hashable]:
+        own = own_identities(path, node)
+        return [*own, ("also", firsts[path])] if firsts and path in firsts else own
+
+    def own_identities(path: KeyPath, node: Any) -> Sequence[Hashable]:
         if stateful and path in stateful:
             return [id(stateful[path])]
         if (shareable := _shareable(node)) is None:
