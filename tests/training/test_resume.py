@@ -12,6 +12,7 @@ import safetensors.numpy
 import tensorstore as ts
 
 import shardkeep as sk
+from shardkeep._training.steps import run_file
 from tests.support import old_orbax
 from tests.support.oracle import assert_same, flip, largest_pack
 from tests.support.runs import run, state
@@ -259,6 +260,24 @@ def test_a_run_without_a_file_is_known_to_have_saved_though_its_next_save_fails(
         ckpt.restore_or(state(0))
         ckpt.save(2, state(2))
     shutil.rmtree(path / "1")
+    with pytest.raises(sk.MismatchError, match="none is left"):
+        sk.Checkpointer(path).restore_or(0)
+
+
+def test_a_run_whose_files_appear_when_its_folder_is_made_does_not_start_over(path, monkeypatch):
+    """So it is on gcsfuse without --implicit-dirs, which shows no folder that it has not made."""
+    run(path, [1])
+    hidden = path.rename(path.with_name("hidden"))
+    ensure = run_file.ensure
+
+    def reveal_and_ensure(directory):
+        path.mkdir(exist_ok=True)
+        shutil.copy(hidden / "run.shardkeep", path)
+        return ensure(directory)
+
+    monkeypatch.setattr(run_file, "ensure", reveal_and_ensure)
+    with pytest.raises(sk.MismatchError, match="looked empty, but its run has saved steps"):
+        sk.Checkpointer(path).restore_or(0)
     with pytest.raises(sk.MismatchError, match="none is left"):
         sk.Checkpointer(path).restore_or(0)
 

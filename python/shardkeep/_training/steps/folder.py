@@ -94,7 +94,20 @@ class FolderPlace:
             # Another library's steps are among them, if the resume has found those damaged.
             tried = {entry.name for number, entry in run.saved_steps().items() if number > step}
             later = [finding for finding in later if finding.name not in tried]
-        return findings.check_later(self.name, step, later)
+        warnings = findings.check_later(self.name, step, later)
+        if step is None:
+            self._start_from_scratch()
+        return warnings
+
+    def _start_from_scratch(self) -> None:
+        # On a mount of a bucket, a folder's files may appear only once the folder has been made.
+        file = run_file.ensure(self.location)
+        if file is not None and file.has_saved:
+            raise MismatchError(
+                f"{_engine.printable(self.name)} looked empty, but its run has saved steps. Another"
+                " job may be saving there. If it is a mount of a bucket, use the bucket's URL, or"
+                " give gcsfuse --implicit-dirs."
+            )
 
     def note_resume(self, step: int | None) -> None:
         self.record.forget_resume()

@@ -25,6 +25,16 @@ def read(directory: Location) -> _engine.RunFile | None:
         raise CorruptError(f"{error}\n  {advice.for_unknown_local_steps(directory)}") from None
 
 
+def ensure(directory: Location) -> _engine.RunFile | None:
+    """Makes the run's folder and its file, unless they exist. None if that fails."""
+    try:
+        return _engine.RunFile.ensure(directory)
+    except StorageError as error:
+        # The first save will say so, and an evaluator need not be able to write.
+        log.info("The run file could not be created: %s", error)
+        return None
+
+
 class RunRecord:
     """The run file as the primary process keeps it up to date while it saves.
 
@@ -84,15 +94,9 @@ class RunRecord:
         self._has_resumed = False
 
     def note_resume(self, step: int | None) -> None:
-        """After a resume, which has judged the local steps. A start from scratch makes the file."""
+        """After a resume, which has judged the local steps."""
         self._has_checked = True
         self._has_resumed = step is not None
-        if step is None:
-            try:
-                self._file = _engine.RunFile.ensure(self._directory)
-            except StorageError as error:
-                # The first save will say so, and an evaluator need not be able to write.
-                log.info("The run file could not be created: %s", error)
 
     def abandon(self, first: int) -> None:
         """Has the next commit take the place of the local steps from `first` up."""
