@@ -1,5 +1,5 @@
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, final
 
 import numpy as np
@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from shardkeep._records import (
     ArraySpec,
+    Arrived,
     Casting,
     Conversion,
     Entry,
@@ -360,6 +361,59 @@ class Save:
 
     def nonfinite_names(self) -> list[str]:
         """On the primary, once it has made the root: the leaves with NaNs or infinities."""
+
+@final
+class Publisher:
+    def __new__(cls, path: str, full_every: int | None) -> Publisher: ...
+    def sweep(self) -> None:
+        """Removes what no subscriber can need, as far as the storage lets it."""
+
+@final
+class Publication:
+    """One process's part in publishing one version. `live/publication.rs` has the order of calls."""
+
+    def __new__(
+        cls,
+        publisher: Publisher,
+        number: int,
+        *,
+        tree: Sequence[Entry],
+        arrays: Sequence[ArraySpec],
+        layouts: Sequence[Layout],
+        objects: Objects,
+        dtype: str | None,
+        process: int,
+        processes: int,
+        monitor: Monitor,
+    ) -> Publication: ...
+    @property
+    def feed(self) -> Feed: ...
+    @property
+    def nbytes(self) -> int: ...
+    def outline(self) -> list[tuple[str, str]]: ...
+    def fingerprint(self) -> str: ...
+    def begin(self, id: str) -> str:
+        """On the primary: the version's position and id, as the name of its full checkpoint."""
+    def scan(self, name: str, memory_limit: int | None) -> tuple[str | None, int]:
+        """Returns the id of the version with which it compared, and the bytes that changed."""
+    def written(self) -> int: ...
+    def finish_patch(self) -> bytes: ...
+    def full(self, monitor: Monitor) -> Save:
+        """A save of the version, whose feed has had all tiles."""
+    def commit(self, reports: Sequence[bytes] | None) -> Sizes: ...
+    def tidy(self) -> bool:
+        """On the primary: sweeps, and says whether a full version is due."""
+    def keep(self) -> None: ...
+    def abort(self) -> None: ...
+
+@final
+class Subscription:
+    def __new__(cls, path: str, memory_limit: int | None) -> Subscription: ...
+    def advance(self, rehearse: Callable[[Source], None], monitor: Monitor) -> bool:
+        """Goes on to a newer version if there is one. Of a full one, it takes what `rehearse` reads."""
+    def arrived(self) -> Arrived | None: ...
+    def pin(self) -> tuple[Arrived, Source] | None: ...
+    def fetched_bytes(self) -> int: ...
 
 def parse_local_name(name: str) -> LocalName: ...
 def held_steps(

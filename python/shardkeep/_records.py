@@ -137,6 +137,14 @@ class Sizes(NamedTuple):
     root_bytes: int = 0
 
 
+class Arrived(NamedTuple):
+    """A version of live weights. Later ones have higher positions, whatever their numbers."""
+
+    position: int
+    id: str
+    number: int
+
+
 class OrbaxLeaf(NamedTuple):
     """How a save in Orbax's format stores one array."""
 

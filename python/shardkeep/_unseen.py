@@ -42,6 +42,12 @@ def note_seen(error: BaseException | None) -> None:
     _update(getattr(error, _ATTRIBUTE, None), 1)
 
 
+def was_seen(error: BaseException | None) -> bool:
+    """Whether `error` is that of a background save, and has gone to the program."""
+    failure = getattr(error, _ATTRIBUTE, None)
+    return failure is not None and failure.times_seen > 0
+
+
 def note_swallowed(error: BaseException) -> None:
     """Undoes one `note_seen`, for an error that was caught before it reached the program."""
     _update(getattr(error, _ATTRIBUTE, None), -1)

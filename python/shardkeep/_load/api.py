@@ -25,7 +25,7 @@ from shardkeep._load.reader import Reader
 from shardkeep._load.resizing import Resize
 from shardkeep._load.stored import StoredTree
 from shardkeep._load.target_sharding import chosen_spans_processes, spans_processes
-from shardkeep._load.wanted import released_on_failure, result_of
+from shardkeep._load.wanted import Wanted, released_on_failure, result_of
 from shardkeep._load.warm_start import WarmStart, refuse_tracing
 from shardkeep._load.weight_map import WeightMap
 from shardkeep._records import Casting, NodeKind, View
@@ -149,6 +149,8 @@ class Options(_arguments.Keywords):
     progress: bool = False
     # Whether training goes on from the result, which must then be the very state that was saved.
     is_resume: bool = False
+    # Sets the results of the wanted arrays, unless they are broadcast.
+    read: Callable[[Reader, Sequence[Wanted]], None] = Reader.read
 
     def view(self) -> View:
         return view_of(at=self.at, select=self.select, rename=self.rename, mapping=self.mapping)
@@ -208,6 +210,20 @@ def run(
         target.set_objects()
     seconds = time.perf_counter() - began
     activity.record("restore", place, loaded.nbytes, seconds=seconds, stall=seconds)
+    return loaded.tree
+
+
+def load_within(
+    operation: Operation,
+    group: ProcessGroup,
+    source: _engine.Source,
+    target: Like | None,
+    options: Options,
+) -> Any:
+    """A load as a part of the caller's operation. The caller then sets the objects of `target`."""
+    loaded = _load(target, options, group, operation, source)
+    for message in loaded.warnings:
+        warn(message)
     return loaded.tree
 
 
@@ -274,7 +290,7 @@ def _load(
             if options.broadcast and len(operation.ranks) > 1:
                 read_and_broadcast(reader, wanted, operation)
             else:
-                reader.read(wanted)
+                options.read(reader, wanted)
         matcher.check_copies()
         operation.barrier("end")
         if warm_start is not None and like is not None:

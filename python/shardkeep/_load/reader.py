@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
+import numpy as np
+
 from shardkeep import _engine
 from shardkeep._devices import platforms, transfer
 from shardkeep._load import stream
@@ -57,6 +59,15 @@ class Reader:
         needs_jax = any(array.on_host is None for array in direct)
         with transfer.explicit() if needs_jax else contextlib.nullcontext():
             on_host.send()
+
+    def rehearse(self, wanted: Sequence[Wanted]) -> None:
+        """Asks for all that `read` would, from a source that leaves the memory untouched."""
+        for array in wanted:
+            if isinstance(array.origin, int):
+                boxes = array.boxes.values()
+                self._read(
+                    [array.request(b.start, np.zeros(b.shape, array.dtype)) for b in boxes], 0
+                )
 
     def stream(self, waves: Iterable[Wave], budget: Budget) -> None:
         self._shares_with_pool = budget.staging is not None

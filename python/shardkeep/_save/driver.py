@@ -123,15 +123,21 @@ class SaveJob(Job[SaveReport]):
         self.fed.wait()
         destination.after_commit()
 
-        if self.is_save:
-            blocked = self._snapshot_seconds if self.is_unattended else self._stopwatch.stall()
-            blocked += destination.options.waited
-            place = _engine.printable(destination.location)
-            activity.record("save", place, sizes.nbytes, seconds=total, stall=blocked)
         if operation.is_primary:
             written += sizes.root_bytes
         seconds = {"snapshot": self._snapshot_seconds, **destination.phases.seconds, "total": total}
-        return SaveReport(sizes.nbytes, sizes.stored_bytes, written, seconds, destination.is_local)
+        report = SaveReport(
+            sizes.nbytes, sizes.stored_bytes, written, seconds, destination.is_local
+        )
+        if self.is_save:
+            blocked = self._snapshot_seconds if self.is_unattended else self._stopwatch.stall()
+            self.announce(report, stall=blocked + destination.options.waited)
+        return report
+
+    def announce(self, report: SaveReport, stall: float) -> None:
+        """Logs a save that has committed."""
+        place = _engine.printable(self._destination.location)
+        activity.record("save", place, report.nbytes, seconds=report.seconds["total"], stall=stall)
 
     def abort(self, error: BaseException) -> None:
         super().abort(error)
