@@ -62,7 +62,7 @@ pub fn run(input: &[u8]) -> bool {
         let path = folder.join(name);
         let _ = fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, bytes));
     }
-    // NumPy's and Equinox's files do not stand for their folder.
+    // NumPy's, Equinox's and PyTorch's files do not stand for their folder.
     let result = read(&if let [(name, _)] = &files[..]
         && is_inside(name)
     {

@@ -10,7 +10,7 @@ use shardkeep::engine::format::native::{
 use shardkeep::engine::format::ocdbt::{self, History, Manifest, Node, Reference};
 use shardkeep::engine::format::zarr::{Inflater, Metadata, Version, has_note, with_note};
 use shardkeep::engine::format::{
-    RawArray, Signature, flax, jax_pytree, json, numpy, orbax, path, safetensors, t5x,
+    RawArray, Signature, flax, jax_pytree, json, numpy, orbax, path, pytorch, safetensors, t5x, zip,
 };
 use shardkeep::engine::store::peer::{LARGEST_RANGE, requested_range};
 
@@ -18,7 +18,7 @@ use super::{clouds, seal};
 
 type Parser = fn(&[u8]) -> Option<()>;
 
-pub const PARSERS: [(&str, Parser); 31] = [
+pub const PARSERS: [(&str, Parser); 32] = [
     ("root", root),
     ("index", index),
     ("tile", tile),
@@ -39,6 +39,7 @@ pub const PARSERS: [(&str, Parser); 31] = [
     ("added metrics", added_metrics),
     ("npy", npy),
     ("npz", npz),
+    ("pytorch", pytorch),
     ("jax pytree", jax_pytree),
     ("aws profile", clouds::aws_profile),
     ("aws keys", shardkeep::engine::store::fuzzing::aws_keys),
@@ -323,11 +324,38 @@ fn npy(file: &[u8]) -> Option<()> {
 }
 
 fn npz(file: &[u8]) -> Option<()> {
-    let archive = numpy::npz::Archive::open(&file, file.len() as u64).ok()?;
-    archive.members().ok()?.iter().try_for_each(|member| match archive.content(member).ok()? {
-        numpy::npz::Content::Array(array) => decode_elements(&array, file),
-        numpy::npz::Content::Unreadable(_) => Some(()),
+    let archive = zip::Archive::open(&file, file.len() as u64).ok()?;
+    archive.members(zip::Member::name).ok()?.iter().try_for_each(|member| {
+        match archive.content(member).ok()? {
+            numpy::npz::Content::Array(array) => decode_elements(&array, file),
+            numpy::npz::Content::Unreadable(_) => Some(()),
+        }
     })
+}
+
+/// Every slab of a tensor must lie within its storage, and that within the file.
+fn pytorch(file: &[u8]) -> Option<()> {
+    let size = file.len() as u64;
+    let document = pytorch::Document::decode(&file, size).ok()??;
+    let starts = pytorch::locate(&document.storages, &file, size).ok()?;
+    for leaf in &document.leaves {
+        let pytorch::Leaf::Array { layout, place, .. } = leaf else { continue };
+        let bytes = match *place {
+            pytorch::Place::Pickle(ref bytes) => &bytes[..],
+            pytorch::Place::Storage { storage, offset } => {
+                let length = document.storages[storage].length as usize;
+                &file[starts[storage] as usize..][..length][offset as usize..]
+            }
+        };
+        let slabs = layout.slabs();
+        if let Some(slab) = &slabs.count().checked_sub(1).map(|last| slabs.cell(last)) {
+            let range = layout.range(slab);
+            assert_eq!(range.end, layout.span());
+            let stored = &bytes[range.start as usize..range.end as usize];
+            layout.decode(slab, stored, &mut vec![0; slab.len() * layout.dtype.size()]);
+        }
+    }
+    Some(())
 }
 
 fn jax_pytree(bytes: &[u8]) -> Option<()> {

@@ -33,6 +33,12 @@ pub fn folders(golden: &Path) -> Vec<Vec<u8>> {
         ["npz", "equinox", "jax", "flax"]
             .map(|name| files_in(&golden.join("samples").join(name), "")),
     );
+    // The older layout has no checksums, so mutations reach its pickle.
+    let pytorch = golden.join("../pytorch");
+    folders.push(files_in(&pytorch.join("parts"), ""));
+    for name in ["views.pt", "views.old.pt", "training.old.pt", "training.5.pt"] {
+        folders.push(vec![(name.into(), fs::read(pytorch.join(name)).unwrap())]);
+    }
     let index = json!({"weight_map": {"a": "1.safetensors", "b": "1.safetensors"}}).to_string();
     folders.push(vec![
         ("model.safetensors.index.json".into(), index.into()),

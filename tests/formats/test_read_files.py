@@ -170,7 +170,7 @@ def test_a_file_that_is_replaced_during_a_load_is_read_again(tmp_path):
             sk.CorruptError,
             "git lfs pull",
         ),
-        ({"m.bin": pickle.dumps({})}, "m.bin", sk.UnsupportedError, "never unpickles"),
+        ({"m.bin": pickle.dumps({})}, "m.bin", sk.UnsupportedError, "is a pickle"),
         ({"notes.txt": b"hello"}, "notes.txt", sk.NotFoundError, "not a checkpoint"),
         ({"notes.txt": b"hello"}, "", sk.NotFoundError, "not a checkpoint"),
         (

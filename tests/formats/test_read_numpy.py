@@ -93,7 +93,7 @@ def test_objects_are_refused_and_never_unpickled(tmp_path):
     np.save(tmp_path / "o.npy", objects)
     np.savez(tmp_path / "o.npz", config=objects, w=np.ones(2))
     for name in ("o.npy", "o.npz"):
-        with pytest.raises(sk.UnsupportedError, match="never unpickles"):
+        with pytest.raises(sk.UnsupportedError, match="holds Python objects"):
             sk.load(tmp_path / name)
     assert_same(sk.load(tmp_path / "o.npz", select="w"), {"w": np.ones(2)})
 

@@ -32,7 +32,6 @@ def zipped(file):
 HDF5 = b"\x89HDF\r\n\x1a\n" + bytes(100)
 FILES = {
     "model.weights.h5": (HDF5, "HDF5"),
-    "pytorch_model.bin": (written(zipped), "PyTorch"),
     "model.keras": (written(zipped), "Keras"),
     "state": (pickle.dumps(W), "pickle"),
     "text.pkl": (pickle.dumps(W, protocol=0), "pickle"),

@@ -29,3 +29,4 @@ pub use output::OutputArray;
 pub use region::{Dims, Region, byte_size};
 pub use sharing::{Allotment, GroupId, share_of_cores, share_of_memory};
 pub use strided::View;
+pub use transpose::copy_to_row_major;

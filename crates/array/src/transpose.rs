@@ -11,8 +11,8 @@ use std::ptr;
 
 use smallvec::SmallVec;
 
-use crate::Dims;
-use crate::strided::{Runs, Strides};
+use crate::strided::{Runs, Strides, row_major};
+use crate::{Dims, byte_size};
 
 /// Bytes in a vector register.
 const VECTOR: usize = 16;
@@ -32,6 +32,21 @@ struct Axis {
 }
 
 type Axes = SmallVec<[Axis; 6]>;
+
+/// Fills `target` with a box that is not empty, and whose `strides` in `source` count bytes.
+pub fn copy_to_row_major(
+    source: &[u8],
+    shape: &[usize],
+    strides: &[usize],
+    item_size: usize,
+    target: &mut [u8],
+) {
+    assert_eq!(byte_size(shape, item_size), Some(target.len()));
+    let from: Strides = strides.iter().map(|&stride| stride as isize).collect();
+    let to = row_major(shape, item_size);
+    // SAFETY: `target` is a row-major array of this shape, and is borrowed exclusively.
+    unsafe { copy_box(source, target.as_mut_ptr(), shape, [&from, &to], item_size) }
+}
 
 /// Copies a box that is not empty. `strides` are those of the source and of the target.
 ///
@@ -230,7 +245,6 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::strided::row_major;
     use crate::{DType, Region, View};
 
     #[test]

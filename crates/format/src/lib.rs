@@ -14,12 +14,15 @@ pub mod numpy;
 pub mod ocdbt;
 pub mod orbax;
 pub mod path;
+pub mod pytorch;
 pub mod safetensors;
 mod signature;
+pub mod strided;
 pub mod t5x;
 mod tree;
 mod value;
 pub mod zarr;
+pub mod zip;
 
 pub use array::{ArrayInfo, RawArray, Role, Unreadable};
 pub use error::{FormatError, abridge};

@@ -31,6 +31,12 @@ pub const METADATA_BYTES: usize = 256 << 20;
 pub const JSON_DEPTH: usize = 127;
 /// Bytes in the header of a `.npy` file, and in the line of JSON that may start an Equinox file.
 pub const NUMPY_HEADER_BYTES: usize = 1 << 20;
+/// Opcodes in a pickle. A tensor takes about 30.
+pub const PICKLE_OPCODES: usize = 1 << 24;
+/// Bytes in the keys, values and shapes of a pickle's tree, counted at each place that has them.
+pub const PICKLED_TREE_BYTES: usize = 512 << 20;
+/// Slabs of up to 1 MiB in the tensors of a PyTorch file, whose strides can repeat a few bytes.
+pub const SLABS: usize = 1 << 22;
 /// Values in a JSON file of Orbax's that spends dozens on each leaf.
 pub const LEAF_LIST_VALUES: usize = 1 << 24;
 /// Places in the sequences of an Orbax tree that its metadata leaves out.

@@ -4,8 +4,8 @@ use crate::flax::Document;
 use crate::numpy::MAGIC;
 use crate::safetensors::Header;
 
-/// The kind of file that a file's start announces. Shardkeep reads NumPy's and Equinox's, each as a
-/// file alone. It only names the others.
+/// The kind of file that a file's start announces. Shardkeep reads NumPy's, Equinox's and
+/// PyTorch's, each as a file alone. It only names the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Signature {
     Hdf5,
@@ -13,7 +13,11 @@ pub enum Signature {
     /// `.npy` files back to back.
     Equinox,
     Npz,
+    /// What `torch.save` writes.
     PyTorch,
+    /// The same, up to PyTorch 0.1.
+    PyTorchTar,
+    PyTorchDistributed,
     Keras,
     Pickle,
     Gguf,
@@ -31,8 +35,8 @@ impl Signature {
     /// decide. The name tells formats apart that start alike, or that have no signature.
     pub fn of(name: &str, start: &[u8]) -> Option<Self> {
         let ends_in = |suffixes: &[&str]| suffixes.iter().any(|suffix| name.ends_with(suffix));
-        let is_torchs = ends_in(&[".pt", ".pth", ".bin", ".ckpt", ".distcp"])
-            || start.windows(4).any(|word| word == b"\x8a\x0a\x6c\xfc");
+        let has_torchs_name = ends_in(&[".pt", ".pth", ".bin", ".ckpt"]);
+        let has_torchs_magic = start.windows(4).any(|word| word == b"\x8a\x0a\x6c\xfc");
         Some(match start {
             // Its first bytes are a length, which can spell any short signature.
             _ if Header::is_announced_by(start) => return None,
@@ -44,15 +48,19 @@ impl Signature {
             [_, _, _, _, b'T', b'F', b'L', b'3', ..] => Self::TfLite,
             [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] if ends_in(&[".npz"]) => Self::Npz,
             [b'P', b'K', 3, 4, ..] if ends_in(&[".keras"]) => Self::Keras,
-            [b'P', b'K', 3, 4, ..] if is_torchs => Self::PyTorch,
+            [b'P', b'K', 3, 4, ..] if ends_in(&[".distcp"]) => Self::PyTorchDistributed,
+            [b'P', b'K', 3, 4, ..] if has_torchs_name => Self::PyTorch,
+            // PyTorch's zip writer gives its members no version and no time.
+            [b'P', b'K', 3, 4, 0, 0, 8, 8, 0, 0, 0, 0, 0, 0, ..] => Self::PyTorch,
             [b'P', b'K', 3, 4, ..] => Self::Zip,
             // A protocol, and then an opcode, of which none is below `(`.
-            [0x80, 2..=5, b'('..=0xff, ..] if is_torchs => Self::PyTorch,
+            [0x80, 2..=5, b'('..=0xff, ..] if has_torchs_magic => Self::PyTorch,
             [0x80, 2..=5, b'('..=0xff, ..] => Self::Pickle,
             [0x1f, 0x8b, 8, ..] => Self::Compressed("gzip"),
             [0x28, 0xb5, 0x2f, 0xfd, ..] => Self::Compressed("zstd"),
             [0xfd, b'7', b'z', b'X', b'Z', ..] => Self::Compressed("xz"),
             [b'B', b'Z', b'h', b'1'..=b'9', ..] => Self::Compressed("bzip2"),
+            _ if has_torchs_name && start.starts_with(b"././@PaxHeader") => Self::PyTorchTar,
             // A copy that was cut short within its signature.
             _ if ends_in(&[".npy"]) && MAGIC.starts_with(start) => Self::Npy,
             _ if ends_in(&[".npz"]) && b"PK\x03\x04".starts_with(start) => Self::Npz,
@@ -75,13 +83,13 @@ impl Signature {
 
     /// Whether such a file is read if it is passed itself.
     pub fn is_read_alone(self) -> bool {
-        matches!(self, Self::Npy | Self::Npz | Self::Equinox)
+        matches!(self, Self::Npy | Self::Npz | Self::Equinox | Self::PyTorch)
     }
 
     /// What to do with such a file, as a sentence.
     pub fn advice(self) -> &'static str {
         match self {
-            Self::Pickle | Self::PyTorch => "Shardkeep never unpickles: export it as safetensors.",
+            Self::Pickle => "It reads only the pickles of torch.save: export this as safetensors.",
             _ if self.is_archive() => "Unpack it first.",
             _ => "Load it with the library that wrote it, and save or export it from there.",
         }
@@ -96,7 +104,9 @@ impl std::fmt::Display for Signature {
             Self::Npy => "a NumPy .npy file",
             Self::Equinox => "an Equinox file of NumPy arrays",
             Self::Npz => "a NumPy .npz file (a zip archive)",
-            Self::PyTorch => "a PyTorch file (a pickle, alone or in a zip archive)",
+            Self::PyTorch => "a PyTorch file",
+            Self::PyTorchTar => "a PyTorch file in the tar layout of its first releases",
+            Self::PyTorchDistributed => "a part of a distributed checkpoint of PyTorch",
             Self::Keras => "a Keras file (a zip archive)",
             Self::Pickle => "a pickle",
             Self::Gguf => "a GGUF file",

@@ -50,7 +50,7 @@ impl Header {
             // NumPy has no name for bfloat16. `jax.numpy.load` takes two raw bytes for it too.
             Some("<V2" | "|V2") => (DType::BFloat16, false),
             Some("|O" | "|O8") => {
-                return Err(unsupported!("holds Python objects, and Shardkeep never unpickles"));
+                return Err(unsupported!("holds Python objects, which Shardkeep cannot read"));
             }
             _ => element::dtype(&self.descr)?,
         };

@@ -68,9 +68,9 @@ fn elements_bytes(metadata: &Metadata) -> u64 {
 }
 
 /// A range of a file as a stream.
-struct Span<'a> {
-    file: &'a dyn ReaderAt,
-    range: Range<u64>,
+pub(crate) struct Span<'a> {
+    pub file: &'a dyn ReaderAt,
+    pub range: Range<u64>,
 }
 
 impl Read for Span<'_> {

@@ -271,6 +271,10 @@ fn unchecked(format: Format, arrays: &[Stored]) -> Option<String> {
         Elements::Zarr(Zarr { metadata, .. }) | Elements::Encoded(_, metadata) => {
             !metadata.encoding.is_checked()
         }
+        // What is in memory came with the metadata.
+        Elements::Strided(extent, array) => {
+            !array.has_checksum() && extent.content.is_none() && extent.length() > 0
+        }
         Elements::Raw(_) | Elements::Lost(_) => true,
         Elements::Text(_) | Elements::Unreadable => false,
     };

@@ -16,7 +16,7 @@ use super::zarr::read::{Missing, Zarr};
 use super::zarr::shard_indexes::ShardIndexes;
 use crate::error::Hint;
 use crate::folder::ReadFolder;
-use crate::read::{Block, Blocks, Catalog, Coding, DataFile, Split};
+use crate::read::{Block, Blocks, Catalog, Coding, DataFile, Split, Strided};
 use crate::runtime::{Monitor, ThreadGroup};
 use crate::{Error, Result};
 
@@ -30,6 +30,8 @@ pub(crate) enum Elements {
     Raw(Raw),
     /// One range, which is decoded as the only chunk of this array.
     Encoded(Extent, Arc<Metadata>),
+    /// One range, in which they lie with any strides.
+    Strided(Extent, Arc<Strided>),
     /// The bytes of a string that was parsed from a file, and which no plain value can hold.
     Text(Extent),
     /// Shardkeep cannot read the elements, and the array's role says why.
@@ -130,6 +132,7 @@ impl Foreign {
         let Stored { info, elements, .. } = &self.arrays[array];
         match elements {
             Elements::Zarr(zarr) => zarr.metadata.grid(),
+            Elements::Strided(_, strided) => strided.layout.slabs(),
             _ => Grid::over(info.region(), &info.shape),
         }
     }
@@ -166,6 +169,15 @@ impl Foreign {
                 extent: extent.clone(),
                 coding: Coding::Chunk(Arc::clone(metadata)),
             }),
+            Elements::Strided(extent, strided) => {
+                let region = strided.layout.slabs().cell(chunk);
+                let extent = extent.part(strided.layout.range(&region));
+                out.push(StoredRegion {
+                    region,
+                    extent,
+                    coding: Coding::Strided(Arc::clone(strided)),
+                });
+            }
             Elements::Unreadable => match self.arrays[array].info.as_unreadable() {
                 // `verify` lists this among other damage, where advice on loading has no place.
                 Some(lost) if lost.is_damage => return Err(self.cannot_read(lost)),
@@ -258,11 +270,13 @@ impl Catalog for Foreign {
         if info.nbytes() == 0 {
             return vec![Vec::new(); info.shape.len()];
         }
+        let grid = self.grid(array);
         let (chunks, is_plain) = match elements {
             Elements::Zarr(Zarr { metadata, .. }) => {
                 (metadata.inner_chunks(), metadata.encoding.is_plain())
             }
             Elements::Encoded(..) => (&info.shape[..], false),
+            Elements::Strided(..) => (grid.step(), false),
             _ => (&info.shape[..], true),
         };
         let slabs = raw::slabs(&Region::whole(chunks), info.dtype.size());
@@ -293,6 +307,7 @@ impl Catalog for Foreign {
 
     fn stored_bytes(&self, threads: usize) -> Result<u64> {
         let mut databases = HashSet::new();
+        let mut ranges = HashSet::new();
         let mut bytes = 0u64;
         let mut others = Vec::new();
         for (array, Stored { info, elements, .. }) in self.arrays.iter().enumerate() {
@@ -307,6 +322,12 @@ impl Catalog for Foreign {
                     None => others.push((array, info.region())),
                 },
                 Elements::Encoded(extent, _) => bytes = bytes.saturating_add(extent.length()),
+                // Tied weights are stored once.
+                Elements::Strided(extent, _) => {
+                    if extent.content.is_some() || ranges.insert((&extent.file, &extent.range)) {
+                        bytes = bytes.saturating_add(extent.length());
+                    }
+                }
                 Elements::Unreadable => {}
                 _ => bytes = bytes.saturating_add(info.nbytes() as u64),
             }

@@ -17,13 +17,14 @@ use super::native::read::Native;
 use super::orbax::committed::read_or_old;
 use super::orbax::step::step_number;
 use super::watch::Watch;
-use super::{flax, signatures};
+use super::{flax, pytorch, signatures};
 use crate::folder::{Listing, ReadFolder, TemporaryName};
 use crate::read::Source;
 use crate::runtime::Location;
 use crate::{Error, Result};
 
-const FORMATS: &str = "Shardkeep, Orbax, zarr, safetensors, Flax, T5X, JAX, NumPy or Equinox";
+const FORMATS: &str =
+    "Shardkeep, Orbax, zarr, safetensors, PyTorch, Flax, T5X, JAX, NumPy or Equinox";
 
 /// How often a checkpoint is opened that keeps being replaced meanwhile.
 const ATTEMPTS: usize = 10;
@@ -156,7 +157,11 @@ fn model_file<'a>(files: &ReadFolder, names: &'a Listing) -> Result<Option<&'a s
     let is_one_of_several = |name: &str| Index::part_count(name).is_some_and(|count| count > 1);
     match model_files(names)[..] {
         [first, ..] if is_one_of_several(first) && !first.ends_with(".json") => {
-            let index = if first.ends_with(".msgpack") { flax::INDEX } else { INDEX };
+            let index = match first.rsplit_once('.') {
+                Some((_, "msgpack")) => flax::INDEX,
+                Some((_, "bin")) => pytorch::INDEX,
+                _ => INDEX,
+            };
             Err(Error::not_found(format!(
                 "{files} has parts of a model, but no {index} that lists them. To load one part, pass \
                  it: {files}/{}",

@@ -17,6 +17,9 @@ pub(crate) mod native;
 mod numpy;
 pub(crate) mod ocdbt;
 pub(crate) mod orbax;
+mod parts;
+mod pytorch;
+mod random_access;
 mod raw;
 mod safetensors;
 pub(crate) mod signatures;
@@ -33,13 +36,16 @@ use crate::commit::claim::flag;
 use crate::folder::Folder;
 
 /// In the order in which they are tried. T5X's folders look like early Orbax's, those and JAX's
-/// hold zarr arrays, and NumPy's files start as msgpack may.
-pub(crate) static ADAPTERS: [&dyn Adapter; 8] = [
+/// hold zarr arrays, and NumPy's files start as msgpack may. A Hugging Face folder may have one
+/// model in several formats, of which the first here is read.
+pub(crate) static ADAPTERS: [&dyn Adapter; 10] = [
     &numpy::Equinox,
     &numpy::NumPy,
+    &pytorch::File,
     &safetensors::Safetensors,
     &t5x::T5x,
     &flax::Flax,
+    &pytorch::HuggingFace,
     &orbax::Orbax,
     &jax_pytree::JaxPytree,
     &zarr::folder::Arrays,

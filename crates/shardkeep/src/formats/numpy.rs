@@ -1,26 +1,20 @@
 //! NumPy's `.npy` and `.npz` files, and Equinox's, which are `.npy` files back to back.
 
-use std::cell::RefCell;
-use std::io;
 use std::sync::Arc;
 
-use shardkeep_array::Buffer;
-use shardkeep_format::numpy::npz::{Archive, Content, Member};
+use shardkeep_format::numpy::npz::Content;
 use shardkeep_format::numpy::{MAGIC, ReaderAt, Sequence, array_at};
-use shardkeep_format::{FormatError, Signature, Tree};
-use shardkeep_store::Reader;
+use shardkeep_format::zip::{Archive, Member};
+use shardkeep_format::{Signature, Tree};
 
 use super::adapter::{Adapter, Opened};
 use super::builder::Builder;
-use crate::error::During;
-use crate::folder::ReadFolder;
+use super::random_access::parse;
 use crate::read::Format;
 use crate::{Error, Result};
 
 /// Members of an archive whose headers one thread reads in turn.
 const MEMBERS_AT_A_TIME: usize = 32;
-/// Bytes that a read fetches at least. They hold the headers of a member, or of several small arrays.
-const READ_AHEAD: u64 = 8 << 10;
 
 pub(super) struct NumPy;
 
@@ -57,7 +51,7 @@ impl Adapter for NumPy {
 
 fn members(builder: &mut Builder, name: &str) -> Result<Vec<Member>> {
     builder.watch(name);
-    parse(&builder.files, name, |file, size| Archive::open(file, size)?.members())
+    parse(&builder.files, name, |file, size| Archive::open(file, size)?.members(Member::name))
 }
 
 fn open_archive(builder: &mut Builder, name: &str, members: &[Member]) -> Result<Tree<usize>> {
@@ -99,50 +93,5 @@ impl Adapter for Equinox {
         }
         let file: Arc<str> = name.into();
         Ok(Some(Tree::list(arrays.into_iter().map(|array| builder.add_encoded(&file, array)))))
-    }
-}
-
-/// What a parser makes of a file and its size. A failure of the storage is not taken for damage.
-fn parse<T>(
-    files: &ReadFolder,
-    name: &str,
-    parser: impl FnOnce(&dyn ReaderAt, u64) -> Result<T, FormatError>,
-) -> Result<T> {
-    let reader = files.open_needed(name)?;
-    let size = reader.size();
-    let window =
-        Window { reader, scratch: Buffer::default(), start: 0, bytes: Vec::new(), failure: None };
-    let file = RandomAccess(RefCell::new(window));
-    let parsed = parser(&file, size);
-    file.0.into_inner().failure.map_or(Ok(()), Err).during("read", files, name)?;
-    parsed.map_err(|error| files.undecodable(name, error))
-}
-
-/// A file for parsers that make many small reads.
-struct RandomAccess(RefCell<Window>);
-
-/// The bytes that were last fetched of a file.
-struct Window {
-    reader: Box<dyn Reader>,
-    scratch: Buffer,
-    start: u64,
-    bytes: Vec<u8>,
-    failure: Option<io::Error>,
-}
-
-impl ReaderAt for RandomAccess {
-    fn read_at(&self, out: &mut [u8], offset: u64) -> io::Result<usize> {
-        let Window { reader, scratch, start, bytes, failure } = &mut *self.0.borrow_mut();
-        if offset >= reader.size() || out.is_empty() {
-            return Ok(0);
-        }
-        if !(*start..*start + bytes.len() as u64).contains(&offset) {
-            let end = reader.size().min(offset + READ_AHEAD.max(out.len() as u64));
-            match reader.read(offset..end, scratch) {
-                Ok(fetched) => (*start, *bytes) = (offset, fetched.into()),
-                Err(error) => return Err(failure.insert(error).kind().into()),
-            }
-        }
-        io::Read::read(&mut &bytes[(offset - *start) as usize..], out)
     }
 }

@@ -8,6 +8,7 @@ use shardkeep_format::codec::Codec;
 use shardkeep_format::native::SavedSharding;
 use shardkeep_format::{ArrayInfo, Hash, zarr};
 
+use super::strided::Strided;
 use crate::{Error, Result};
 
 /// How an array was split when it was saved.
@@ -45,6 +46,8 @@ pub(crate) enum Coding {
     Patched(Codec, Box<Patch>),
     /// It is a chunk of this array, of any size.
     Chunk(Arc<zarr::Metadata>),
+    /// It is a slab of this array.
+    Strided(Arc<Strided>),
     /// It is one element, which fills a region of any size.
     Fill,
 }

@@ -31,6 +31,8 @@ pub enum Format {
     Equinox,
     /// What JAX's `pytree_serialization` writes.
     Jax,
+    /// A file of `torch.save`, or several with an index.
+    PyTorch,
 }
 
 impl Format {
@@ -50,6 +52,7 @@ impl Format {
             Self::NumPy => "numpy",
             Self::Equinox => "equinox",
             Self::Jax => "jax",
+            Self::PyTorch => "pytorch",
         }
     }
 

@@ -159,30 +159,39 @@ impl Loader<'_> {
                     let decoded = unpacker.unpack(chunk, stored)?;
                     decoded.or_else(|error| self.undecodable(block, file, &error))?;
                 }
-                &Coding::Tile(codec) | &Coding::Patched(codec, _) => {
-                    self.decode((codec, bytes), output, &blocks[at..], (file, patches), tiles)?;
+                Coding::Tile(_) | Coding::Patched(..) | Coding::Strided(_) => {
+                    self.decode(bytes, output, &blocks[at..], (file, patches), tiles)?;
                 }
             }
         }
         Ok(())
     }
 
-    /// Decodes a fetched tile, with its patch. `later` are the blocks of the read from this one on.
+    /// Decodes a fetched slab, or a tile with its patch. `later` are the blocks of the read from this one on.
     fn decode(
         &self,
-        (codec, bytes): (Codec, &[u8]),
+        bytes: &[u8],
         output: &mut BlockOutput<'_>,
         later: &[Block],
         (file, patches): (&DataFile, &mut PatchReader<'_>),
         decoder: &mut TileDecoder,
     ) -> Result<()> {
         let block = output.block();
-        let patch = block.patch().map(|patch| patches.read(patch, later)).transpose()?;
-        let tile = match patch.transpose() {
-            Ok(patch) => FetchedTile { codec, bytes, patch, size: self.decoded_size(block) },
-            Err(damage) => return self.damaged(block, damage),
+        let is_intact = match block.coding {
+            Coding::Strided(ref array) => decoder.deliver_slab(array, bytes, output)?,
+            Coding::Tile(codec) | Coding::Patched(codec, _) => {
+                let patch = block.patch().map(|patch| patches.read(patch, later)).transpose()?;
+                let tile = match patch.transpose() {
+                    Ok(patch) => {
+                        FetchedTile { codec, bytes, patch, size: self.decoded_size(block) }
+                    }
+                    Err(damage) => return self.damaged(block, damage),
+                };
+                decoder.deliver(&tile, output)?
+            }
+            Coding::Chunk(_) | Coding::Fill => unreachable!("neither is a tile or a slab"),
         };
-        if decoder.deliver(&tile, output)? { Ok(()) } else { self.failed_checksum(block, file) }
+        if is_intact { Ok(()) } else { self.failed_checksum(block, file) }
     }
 
     /// Reads and decodes one large tile, if a request costs no more than a copy. Without its
@@ -195,7 +204,7 @@ impl Loader<'_> {
         buffers: &mut ReadBuffers,
     ) -> Result<bool> {
         let block = output.block();
-        let (&Coding::Tile(codec) | &Coding::Patched(codec, _), SMALLEST_IN_PLACE..) =
+        let (Coding::Tile(_) | Coding::Patched(..) | Coding::Strided(_), SMALLEST_IN_PLACE..) =
             (&block.coding, block.length)
         else {
             return Ok(false);
@@ -208,14 +217,17 @@ impl Loader<'_> {
             return Ok(false);
         }
         let source = (open.file, &mut open.patches);
-        self.decode((codec, &scratch[..length]), output, later, source, &mut buffers.tiles)
-            .map(|()| true)
+        self.decode(&scratch[..length], output, later, source, &mut buffers.tiles).map(|()| true)
     }
 
     /// Reads a raw block straight into the one target that wants all of it, if that is the faster way.
     fn read_in_place(&self, output: &mut BlockOutput<'_>, open: &mut OpenFile<'_>) -> Result<bool> {
         let block = output.block();
-        let is_plain = matches!(block.coding, Coding::Tile(Codec::Raw))
+        let is_raw = match &block.coding {
+            Coding::Strided(array) => array.layout.is_plain(),
+            coding => matches!(coding, Coding::Tile(Codec::Raw)),
+        };
+        let is_plain = is_raw
             && block.padding == 0
             && block.length >= SMALLEST_IN_PLACE
             && block.length == self.decoded_size(block) as u64;
@@ -228,7 +240,12 @@ impl Loader<'_> {
         if !is_read.during("read", self.store, &open.file.name)? {
             return Ok(false);
         }
-        if block.hash.is_some_and(|hash| hash != Hash::of_parts(runs.iter().map(|run| &**run))) {
+        let stored = runs.iter().map(|run| &**run);
+        let is_intact = match &block.coding {
+            Coding::Strided(array) => array.check(&block.region, stored),
+            _ => block.hash.is_none_or(|hash| hash == Hash::of_parts(stored)),
+        };
+        if !is_intact {
             self.failed_checksum(block, open.file)?;
         }
         Ok(true)
@@ -278,6 +295,10 @@ impl Loader<'_> {
     }
 
     fn failed_checksum(&self, block: &Block, file: &DataFile) -> Result<()> {
+        if let Coding::Strided(_) = block.coding {
+            // The checksum covers the whole array, so the damage may be in any of its blocks.
+            return self.damaged(block, format!("fails its checksum in {}", printable(&file.name)));
+        }
         let Block { region, offset, .. } = block;
         self.damaged(
             block,

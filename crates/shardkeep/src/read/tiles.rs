@@ -4,6 +4,7 @@ use shardkeep_array::{Buffer, Grid, Region};
 use shardkeep_format::codec::{Codec, Decoder, WindowReader, patch};
 use shardkeep_format::{FormatError, Hash, Hasher};
 
+use super::strided::Strided;
 use super::targets::BlockOutput;
 use crate::{Error, Result};
 
@@ -73,6 +74,28 @@ impl TileDecoder {
             return Ok(false);
         }
         output.write(&block.region, elements).map(|()| true)
+    }
+
+    /// As [`deliver`](Self::deliver), for a slab of a strided array.
+    pub fn deliver_slab(
+        &mut self,
+        array: &Strided,
+        stored: &[u8],
+        output: &mut BlockOutput<'_>,
+    ) -> Result<bool> {
+        let slab = &output.block().region;
+        if !array.check(slab, std::iter::once(stored)) {
+            return Ok(false);
+        }
+        if array.layout.is_plain() {
+            output.write(slab, stored)?;
+        } else if output.is_wanted(slab) {
+            let size = slab.len() * array.layout.dtype.size();
+            let elements = self.decoded.reserve(size).map_err(Error::resources)?;
+            array.layout.decode(slab, stored, elements);
+            output.write(slab, elements)?;
+        }
+        Ok(true)
     }
 
     /// Decodes, hashes and hands over one strip after another, so that each stays in a near cache.

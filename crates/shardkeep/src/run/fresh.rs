@@ -15,6 +15,7 @@ use super::{Entry, Run};
 use crate::folder::{Listing, ReadFolder, TemporaryName};
 use crate::formats::orbax::step::is_finished_step;
 use crate::formats::state::by_opening;
+use crate::read::Format;
 use crate::runtime::Location;
 use crate::{Error, Result};
 
@@ -100,14 +101,17 @@ impl Run {
     }
 }
 
-/// Whether an entry is a checkpoint in a format without markers. Runs export safetensors beside
-/// their steps, and may put files of their own in a step's folder, so neither counts.
+/// Whether an entry is a checkpoint in a format without markers. Runs export Hugging Face's
+/// folders beside their steps, and may put files of their own in a step's folder, so neither counts.
 fn is_unread_step(run: &Location, files: &ReadFolder, name: &str) -> Result<bool> {
     let Some(inside) = files.listing(name)?.filter(|inside| !inside.0.is_empty()) else {
         return Ok(format_of_weights(files, name)?.is_some_and(|format| format != SAFETENSORS));
     };
     let is_export = inside.visible().any(|file| file.ends_with(".safetensors"));
-    Ok(!is_export && plain_step_number(name).is_none() && by_opening(&run.join(name))?.is_some())
+    if is_export || plain_step_number(name).is_some() {
+        return Ok(false);
+    }
+    Ok(by_opening(&run.join(name))?.is_some_and(|(_, format)| format != Some(Format::PyTorch)))
 }
 
 /// The entry that shows the folder itself to be a checkpoint.

@@ -8,7 +8,7 @@ use shardkeep_format::{Container, KeyPath, Tree, limits, printable};
 use super::read;
 use crate::Result;
 use crate::formats::builder::Builder;
-use crate::formats::safetensors::absent_from_part;
+use crate::formats::parts::absent_from_part;
 
 /// An index that lists more leaves than this in vain is not that of these parts.
 const MOST_ABSENT: usize = 1000;

@@ -4,7 +4,6 @@ mod companions;
 mod read;
 mod write;
 
-pub(super) use read::absent_from_part;
 use shardkeep_format::safetensors::encode::{INDEX, WHOLE};
 use shardkeep_format::safetensors::{Header, Index};
 
