@@ -1,4 +1,4 @@
-"""`examples/finetune.py`, killed at random while its evaluator follows it."""
+"""`examples/evaluator.py`, killed at random while its evaluator follows it."""
 
 import os
 import signal
@@ -17,7 +17,7 @@ from tests.support.paths import ROOT
 pytestmark = [pytest.mark.longest, pytest.mark.processes]
 
 
-EXAMPLE = ROOT / "examples/finetune.py"
+EXAMPLE = ROOT / "examples/evaluator.py"
 # Each trainer is a fork of this process, which spares it the imports. JAX has not started yet.
 FORKER = """
     import runpy
