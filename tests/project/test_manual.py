@@ -10,7 +10,7 @@ import jax
 import pytest
 
 import shardkeep as sk
-from tests.support import buckets, pages, scripts
+from tests.support import buckets, pages, scripts, tiny_llama
 from tests.support.jobs import Job
 from tests.support.paths import ROOT
 
@@ -76,6 +76,8 @@ def test_a_pages_programs_run_and_print_what_it_shows(page, tmp_path, monkeypatc
     for program in pages.programs(page):
         if program.mentions("gs://my-bucket"):
             program = program.replacing("gs://my-bucket", request.getfixturevalue("gcs_bucket"))
+        if program.mentions("hf://"):
+            tiny_llama.publish(request.getfixturevalue("hub"))
         if program.mentions("http://127.0.0.1:8750"):
             service = request.getfixturevalue("service")
             service.start()
