@@ -4,10 +4,13 @@ use std::io::Cursor;
 
 use shardkeep::engine::array::{DType, byte_size};
 use shardkeep::engine::format::codec::{Codec, Decoder, Encoder, OVERHEAD, Sample, patch};
+use shardkeep::engine::format::lora_config::LoraConfig;
+use shardkeep::engine::format::model_config::ModelConfig;
 use shardkeep::engine::format::native::{
     AddedMetrics, FileName, Index, LocalName, Root, RunFile, SideFile, Summary,
 };
 use shardkeep::engine::format::ocdbt::{self, History, Manifest, Node, Reference};
+use shardkeep::engine::format::recipe::Recipe;
 use shardkeep::engine::format::zarr::{Inflater, Metadata, Version, has_note, with_note};
 use shardkeep::engine::format::{
     RawArray, Signature, flax, jax_pytree, json, numpy, orbax, path, pytorch, safetensors, t5x, zip,
@@ -18,7 +21,7 @@ use super::{clouds, seal};
 
 type Parser = fn(&[u8]) -> Option<()>;
 
-pub const PARSERS: [(&str, Parser); 32] = [
+pub const PARSERS: [(&str, Parser); 35] = [
     ("root", root),
     ("index", index),
     ("tile", tile),
@@ -51,6 +54,9 @@ pub const PARSERS: [(&str, Parser); 32] = [
     ("local path", local_path),
     ("run file", run_file),
     ("range", range),
+    ("adapter config", |bytes| LoraConfig::decode(bytes).ok().map(drop)),
+    ("model config", model_config),
+    ("recipe", recipe),
 ];
 
 pub fn run(input: &[u8]) -> bool {
@@ -108,6 +114,30 @@ fn run_file(body: &[u8]) -> Option<()> {
 fn range(bytes: &[u8]) -> Option<()> {
     let range = requested_range(str::from_utf8(bytes).ok()?)?;
     assert!((1..=LARGEST_RANGE).contains(&(range.end - range.start)));
+    Some(())
+}
+
+fn model_config(bytes: &[u8]) -> Option<()> {
+    let config = ModelConfig::decode(bytes).ok()?;
+    assert!(config.blocks.as_flattened().iter().all(|&length| length > 0));
+    config.quant_method.map(drop)
+}
+
+/// A recipe must mean the same once it is spelt out in full.
+fn recipe(bytes: &[u8]) -> Option<()> {
+    fn spell(recipe: &Recipe) -> String {
+        match recipe {
+            Recipe::Path(path) if path.contains('"') => path.clone(),
+            Recipe::Path(path) => format!("\"{path}\""),
+            Recipe::Merged(parts) => format!("merged({},{})", spell(&parts[0]), spell(&parts[1])),
+            Recipe::Average(parts) => {
+                let parts = parts.iter().map(|(weight, part)| format!("{weight}*{}", spell(part)));
+                format!("average({})", Vec::from_iter(parts).join(","))
+            }
+        }
+    }
+    let text = spell(&Recipe::parse(str::from_utf8(bytes).ok()?).ok()??);
+    assert_eq!(spell(&Recipe::parse(&text).unwrap().unwrap()), text);
     Some(())
 }
 

@@ -50,6 +50,14 @@ pub fn folders(golden: &Path) -> Vec<Vec<u8>> {
 const RUN_FILE: &[u8] = br#"{"version": 1, "id": 7, "epoch": 2, "has_local_steps": true,
     "removals": [{"epoch": 1, "first": 4, "last": 4}, {"epoch": 2, "first": 9, "last": 900}]}"#;
 
+const ADAPTER_CONFIG: &[u8] =
+    br#"{"peft_type": "LORA", "r": 4, "lora_alpha": 8.5, "use_dora": false,
+    "use_rslora": true, "rank_pattern": {"^h.0.(q|v)": 2}, "init_lora_weights": "gaussian"}"#;
+const MODEL_CONFIG: &[u8] = br#"{"architectures": ["LlamaForCausalLM"], "quantization_config": {
+    "quant_method": "fp8", "weight_block_size": [2, 128],
+    "config_groups": {"0": {"weights": {"group_size": 32}}}}}"#;
+const RECIPE: &[u8] = br#"average(run/1, 0.5 * merged(hf://a/b, "lora (2)"), 3*average(c))"#;
+
 /// Inputs of the target `parsers`: the parts of `folders`, each for the parsers that accept it.
 pub fn parsers(folders: &[Vec<u8>]) -> Vec<Vec<u8>> {
     let lenient_json = br#"[NaN, -Infinity, 1180591620717411303425, {"\"": 1e3}]"#;
@@ -64,6 +72,7 @@ pub fn parsers(folders: &[Vec<u8>]) -> Vec<Vec<u8>> {
     parts
         .push(br#"{"attributes": {"shardkeep": {"stores_every_chunk": true}, "low": NaN}}"#.into());
     parts.push(b"m.safetensors.index.fp16.json\nm.fp16-1-of-2.safetensors".into());
+    parts.extend([ADAPTER_CONFIG, MODEL_CONFIG, RECIPE].map(Vec::from));
     parts.extend(super::mapping::SEEDS.map(Vec::from));
     parts.extend(super::clouds::SEEDS.map(Vec::from));
     for files in folders.iter().map(|folder| unpack(folder)) {

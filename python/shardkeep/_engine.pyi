@@ -266,8 +266,16 @@ class Source:
     def objects(self) -> Objects: ...
     def arrays(self) -> list[StoredArray]: ...
     def tree(self) -> list[Entry]: ...
-    def view(self, view: View) -> Source:
-        """The checkpoint as `view` makes it look. No array is read."""
+    def view(self, view: View, widens: bool = False) -> Source:
+        """The checkpoint as `view` makes it look, dequantised if the caller `widens` floats."""
+    def merged(self, adapter: Source) -> Source: ...
+    @staticmethod
+    def average(sources: Sequence[Source], weights: Sequence[float]) -> Source: ...
+    def dequantised(self) -> Source:
+        """The same, with each weight dequantised unless `taking` has named it or its scale."""
+    def origins(self, array: int) -> list[int]:
+        """The stored arrays whose elements are in an array of this view."""
+    def is_computed(self, array: int) -> bool: ...
     def filling_absent_chunks(self) -> Source:
         """The same, where the chunks that JAX's pytree format lacks read as the fill value."""
     @property
@@ -278,6 +286,8 @@ class Source:
         """The same, for a caller who loads these. It may widen the weights that they scale."""
     def check_widening(self, wanted: Sequence[tuple[int, str]]) -> None:
         """Raises if one of these arrays would need its scale to have that dtype."""
+    def check_narrowing(self, wanted: Sequence[tuple[int, str]], casting: Casting) -> None:
+        """Raises if `casting` does not let one of these arrays be rounded to so narrow a dtype."""
     def other_view(self) -> Source | None:
         """An Orbax step's only tree, or the step around such a tree."""
     def edges(self, array: int) -> list[list[int]]:

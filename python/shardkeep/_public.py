@@ -14,6 +14,7 @@ from shardkeep._load.api import load
 from shardkeep._load.convert import convert
 from shardkeep._load.describe import Description, LeafInfo, describe, verify
 from shardkeep._load.lazy import open as open
+from shardkeep._load.sources import Average, Merged
 from shardkeep._load.weight_map import MapRule, WeightMap
 from shardkeep._save.api import save, save_async
 from shardkeep._save.driver import SaveReport
@@ -24,6 +25,7 @@ from shardkeep._tree.pytrees import PerProcess
 # `open` is left out, since `from shardkeep import *` would hide Python's own.
 __all__ = [
     "AlreadyExistsError",
+    "Average",
     "Best",
     "CheckpointError",
     "Checkpointer",
@@ -33,6 +35,7 @@ __all__ = [
     "Last",
     "LeafInfo",
     "MapRule",
+    "Merged",
     "MismatchError",
     "NotFoundError",
     "PeerError",

@@ -1,4 +1,4 @@
-"""A quantised weight is never widened without the scale that is stored beside it."""
+"""A quantised weight that cannot be dequantised is never widened without its scale."""
 
 import subprocess
 import sys
@@ -19,6 +19,7 @@ W = np.arange(-16, 16, dtype=np.float32).reshape(8, 4)
 FP8, INT8 = W.astype(ml_dtypes.float8_e4m3fn), W.astype(np.int8)
 SCALE = np.full((1, 1), 1 / 1024, np.float32)
 WIDE = np.zeros_like(W)
+UNKNOWN_SCHEME = '{"quantization_config": {"quant_method": "unknown"}}'
 REFUSAL = r"up\.weight is a quantised float8_e4m3fn weight.*up\.weight_scale_inv"
 
 
@@ -26,6 +27,7 @@ REFUSAL = r"up\.weight is a quantised float8_e4m3fn weight.*up\.weight_scale_inv
 def model(tmp_path):
     file = tmp_path / "model.safetensors"
     save_file({"up.weight": FP8, "up.weight_scale_inv": SCALE, "norm.scale": W[0]}, file)
+    (tmp_path / "config.json").write_text(UNKNOWN_SCHEME)
     return file
 
 
@@ -144,6 +146,7 @@ def test_the_drop_in_does_not_widen_it_in_a_partial_restore(path):
 )
 def test_each_librarys_name_for_a_scale_is_known(path, tree, weight):
     sk.save(path, tree)
+    (path / "config.json").write_text(UNKNOWN_SCHEME)
     with pytest.raises(sk.MismatchError, match=f"{weight} is a quantised"):
         sk.load(path, WIDE, at=weight)
 

@@ -106,6 +106,11 @@ impl DType {
         matches!(self.class(), Class::Mini(_) | Class::Single | Class::Double)
     }
 
+    /// Whether this is a real floating-point type of at least 16 bits, which needs no scale.
+    pub const fn is_wide_float(self) -> bool {
+        self.is_float() && self.size() > 1
+    }
+
     /// The type of each half of a complex number. Any other type is its own component.
     pub const fn component(self) -> Self {
         match self.class() {

@@ -16,7 +16,7 @@ use crate::{signals, text};
 
 #[derive(clap::Args)]
 pub struct Convert {
-    /// A checkpoint of any format
+    /// A checkpoint of any format, merged(BASE, ADAPTER), or average(A, B, ...) with weights as in 3*B
     source: PathBuf,
     /// A folder, or a file whose name ends in .safetensors
     target: PathBuf,
@@ -38,10 +38,10 @@ pub struct Convert {
     selection: Selection,
     #[command(flatten)]
     reshaping: Reshaping,
-    /// Cast floating-point arrays, such as to bfloat16
+    /// Cast floating-point arrays, such as to bfloat16, and dequantise weights that have scales
     #[arg(long, value_parser = float_dtype)]
     dtype: Option<DType>,
-    /// Whether a cast that overflows is an error
+    /// Whether a cast that overflows, or narrows to 8 bits or fewer, is an error
     #[arg(long, default_value = "checked", value_parser = ["checked", "unsafe"])]
     casting: String,
     /// A JSON object that takes the place of the source's metadata and metrics

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use serde_json::{Value as Json, json};
 use shardkeep::engine::format::native::RUN_FILE;
 use shardkeep::engine::format::printable;
+use shardkeep::engine::format::recipe::Recipe;
 use shardkeep::engine::{
     Copied, Copier, Entry, Location, NamedFolder, Run, Source, Steps, note_saved, read_run_file,
 };
@@ -40,6 +41,9 @@ struct Row {
 impl Cp {
     pub fn run(self, session: &Session) -> Outcome {
         let target = session.locate(&self.target)?;
+        if self.source.to_str().is_some_and(|text| !matches!(Recipe::parse(text), Ok(None))) {
+            return Err(Error::mismatch("a mean or a merge has no files to copy. Use `convert`."));
+        }
         let fetched = session.fetch(&self.source, Need::Model)?;
         let path = fetched.as_ref().map_or(&self.source, |fetched| &fetched.path);
         let source = session.locate(path)?;

@@ -19,7 +19,7 @@ use crate::text;
 pub struct Diff {
     /// A checkpoint of any format, which --rename and --mapping apply to
     a: PathBuf,
-    /// Another, of any format
+    /// Another. Either may be merged(BASE, ADAPTER) or average(A, B, ...)
     b: PathBuf,
     /// Take the subtree of this name, on each side that has one
     #[arg(long, value_name = "NAME")]
@@ -46,7 +46,11 @@ impl Diff {
     pub fn run(self, session: &Session) -> Outcome {
         let rename = &self.reshaping.renames();
         let mapping = self.reshaping.mapping()?;
-        let opened = [session.open(&self.a)?, session.open(&self.b)?];
+        let mut opened = [session.open(&self.a)?, session.open(&self.b)?];
+        // Two quantised checkpoints are compared as they are stored.
+        if !opened.iter().all(Source::has_scales) {
+            opened = [opened[0].dequantised()?, opened[1].dequantised()?];
+        }
         let [a, b] = self.subtrees(opened.map(|source| self.absent_chunks.apply(source)))?;
         let a =
             a.view(ViewOptions { rename, mapping: mapping.as_ref(), ..ViewOptions::default() })?;

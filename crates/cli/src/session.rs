@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::Value as Json;
+use shardkeep::engine::format::printable;
+use shardkeep::engine::format::recipe::Recipe;
 use shardkeep::engine::{Location, LogSink, Monitor, Run, Severity, Source, Steps, log_to};
 use shardkeep::{Error, Result};
 
@@ -50,6 +52,11 @@ impl LogSink for Verbose {
     fn write(&self, _: Severity, line: String) {
         let _ = writeln!(io::stderr(), "shardkeep: [{:.3}] {line}", self.0.elapsed().as_secs_f64());
     }
+}
+
+fn recipe(path: &Path) -> Result<Option<Recipe>> {
+    let Some(text) = path.to_str() else { return Ok(None) };
+    Recipe::parse(text).map_err(|why| Error::mismatch(format!("{} {why}", printable(text))))
 }
 
 impl Session {
@@ -96,12 +103,31 @@ impl Session {
         self.locate(self.fetch(path, Need::Weights)?.as_ref().map_or(path, |found| &found.path))
     }
 
+    /// Opens a checkpoint, or the mean or the merge that `path` spells.
     pub fn open(&self, path: &Path) -> Result<Source> {
-        Source::open(&self.locate_source(path)?)
+        match recipe(path)? {
+            Some(recipe) => self.compute(&recipe),
+            None => Source::open(&self.locate_source(path)?),
+        }
+    }
+
+    fn compute(&self, recipe: &Recipe) -> Result<Source> {
+        match recipe {
+            Recipe::Path(path) => Source::open(&self.locate_source(path.as_ref())?),
+            Recipe::Merged(parts) => self.compute(&parts[0])?.merged(&self.compute(&parts[1])?),
+            Recipe::Average(parts) => {
+                let weights: Vec<_> = parts.iter().map(|(weight, _)| *weight).collect();
+                let sources = parts.iter().map(|(_, part)| self.compute(part));
+                Source::average(&sources.collect::<Result<Vec<_>>>()?, &weights)
+            }
+        }
     }
 
     /// Opens a checkpoint, or else lists the steps of the run that is at `path`.
     pub fn open_or_list(&self, path: &Path) -> Result<Opened> {
+        if let Some(recipe) = recipe(path)? {
+            return self.compute(&recipe).map(Opened::Checkpoint);
+        }
         let run = self.locate_source(path)?;
         let error = match Source::open(&run) {
             Err(error @ Error::NotFound(_)) => error,

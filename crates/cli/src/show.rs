@@ -18,7 +18,7 @@ use crate::text;
 
 #[derive(clap::Args)]
 pub struct Show {
-    /// A checkpoint of any format, or a run for its latest step
+    /// A checkpoint of any format, merged(BASE, ADAPTER), average(A, B, ...), or a run for its latest step
     path: PathBuf,
     #[command(flatten)]
     selection: Selection,
@@ -91,7 +91,8 @@ fn nbytes(leaves: &[Row<'_>]) -> u64 {
 
 /// Only our own root says so. Of other formats it would take a look at every chunk.
 fn stored_bytes(source: &Source) -> Option<u64> {
-    (source.contents().format == Format::Shardkeep).then(|| source.stored_bytes().ok())?
+    (source.contents().format == Format::Shardkeep && !source.has_formulas())
+        .then(|| source.stored_bytes().ok())?
 }
 
 fn json(source: &Source, metrics: &Metrics, leaves: &[Row<'_>]) -> Json {

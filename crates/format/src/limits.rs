@@ -67,6 +67,13 @@ pub const MAPPING_SPLITS: usize = 1 << 17;
 /// Bytes in a name that a rename has made longer.
 pub const RENAMED_BYTES: usize = 1 << 16;
 
+/// Bytes in a `config.json` or an `adapter_config.json` that merging or dequantising reads.
+pub const CONFIG_BYTES: usize = 16 << 20;
+/// Entries in an adapter's `rank_pattern` or `alpha_pattern`.
+pub const LORA_PATTERNS: usize = 1 << 12;
+/// Means and merges around a path on the command line.
+pub const RECIPE_DEPTH: usize = 16;
+
 pub(crate) fn check_rank(rank: usize) -> Result<()> {
     ensure!(rank <= RANK, "has an array of more than {RANK} axes");
     Ok(())

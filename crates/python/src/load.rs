@@ -121,7 +121,8 @@ impl Source {
         from_tree(py, &self.0.contents().tree)
     }
 
-    fn view(&self, py: Python<'_>, view: View) -> PyResult<Self> {
+    #[pyo3(signature = (view, widens=false))]
+    fn view(&self, py: Python<'_>, view: View, widens: bool) -> PyResult<Self> {
         let mapping = view.mapping()?;
         let options = engine::ViewOptions {
             at: view.at.as_deref(),
@@ -129,7 +130,29 @@ impl Source {
             rename: &view.rename,
             mapping: mapping.as_ref(),
         };
-        py.detach(|| self.0.view(options)).map(Self).map_err(raise)
+        py.detach(|| self.0.view_as(options, widens)).map(Self).map_err(raise)
+    }
+
+    fn merged(&self, py: Python<'_>, adapter: &Self) -> PyResult<Self> {
+        waiting(py, || self.0.merged(&adapter.0)).map(Self)
+    }
+
+    #[staticmethod]
+    fn average(py: Python<'_>, sources: Vec<PyRef<'_, Self>>, weights: Vec<f64>) -> PyResult<Self> {
+        let sources: Vec<_> = sources.iter().map(|source| source.0.clone()).collect();
+        waiting(py, || engine::Source::average(&sources, &weights)).map(Self)
+    }
+
+    fn dequantised(&self, py: Python<'_>) -> PyResult<Self> {
+        waiting(py, || self.0.dequantised()).map(Self)
+    }
+
+    fn origins(&self, array: usize) -> Vec<usize> {
+        self.0.origins(array).collect()
+    }
+
+    fn is_computed(&self, array: usize) -> bool {
+        self.0.is_computed(array)
     }
 
     fn filling_absent_chunks(&self) -> Self {
@@ -153,9 +176,18 @@ impl Source {
         Self(self.0.taking(&arrays, &numbers))
     }
 
-    fn check_widening(&self, wanted: Vec<(usize, DTypeName)>) -> PyResult<()> {
+    fn check_widening(&self, py: Python<'_>, wanted: Vec<(usize, DTypeName)>) -> PyResult<()> {
         let wanted = wanted.into_iter().map(|(array, dtype)| (array, dtype.0));
-        self.0.check_widening(wanted).map_err(raise)
+        py.detach(|| self.0.check_widening(wanted)).map_err(raise)
+    }
+
+    fn check_narrowing(
+        &self,
+        wanted: Vec<(usize, DTypeName)>,
+        casting: CastingName,
+    ) -> PyResult<()> {
+        let wanted = wanted.into_iter().map(|(array, dtype)| (array, dtype.0));
+        self.0.check_narrowing(wanted, casting.0).map_err(raise)
     }
 
     fn edges(&self, array: usize) -> Vec<Vec<usize>> {

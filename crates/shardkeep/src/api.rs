@@ -182,12 +182,13 @@ impl Checkpoint {
 
     /// Loads the tree, or the part of it that `options` selects.
     pub fn load(&self, options: &LoadOptions) -> Result<Tree<Array>> {
-        let view = Self(self.0.view(ViewOptions {
+        let view = ViewOptions {
             at: options.at.as_deref(),
             select: options.select.as_deref(),
             rename: &options.rename,
             mapping: options.mapping.as_ref(),
-        })?);
+        };
+        let view = Self(self.0.view_as(view, options.dtype.is_some_and(DType::is_wide_float))?);
         let contents = view.0.contents();
         let mut wanted = Vec::new();
         let numbered = contents.tree.map(&mut |&array| {
@@ -227,6 +228,8 @@ impl Checkpoint {
             let stored = self.0.contents().arrays[array].dtype;
             options.dtype.filter(|_| stored.is_float()).unwrap_or(stored)
         };
+        let casts = wanted.iter().map(|(array, _)| (*array, dtype_of(*array)));
+        self.0.check_narrowing(casts, options.casting)?;
         let sizes = wanted
             .iter()
             .map(|(array, region)| region.len().saturating_mul(dtype_of(*array).size()));

@@ -1,5 +1,6 @@
 """`load`: from the arguments to the arrays that are wanted, and from those to the tree."""
 
+import contextlib
 import dataclasses
 import functools
 import time
@@ -9,13 +10,12 @@ from typing import Any, Literal, NamedTuple, TypeVar, Unpack, overload
 from numpy.typing import DTypeLike
 
 from shardkeep import _arguments, _engine
-from shardkeep._arguments import Path
 from shardkeep._display import activity, progress_bar
 from shardkeep._distributed import compare
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import MismatchError, abridge, log, warn
-from shardkeep._load import opening, scales
+from shardkeep._load import opening, scales, sources
 from shardkeep._load.broadcast import read_and_broadcast
 from shardkeep._load.matching import Matcher, Rules
 from shardkeep._load.objects import Like
@@ -23,24 +23,25 @@ from shardkeep._load.options import LoadOptions, fills_absent_chunks, float_dtyp
 from shardkeep._load.positions import by_position
 from shardkeep._load.reader import Reader
 from shardkeep._load.resizing import Resize
+from shardkeep._load.sources import Source
 from shardkeep._load.stored import StoredTree
 from shardkeep._load.target_sharding import chosen_spans_processes, spans_processes
 from shardkeep._load.wanted import Wanted, released_on_failure, result_of
 from shardkeep._load.warm_start import WarmStart, refuse_tracing
 from shardkeep._load.weight_map import WeightMap
 from shardkeep._records import Casting, NodeKind, View
-from shardkeep._tree import child_names
+from shardkeep._tree import child_names, dtypes
 from shardkeep._tree.pytrees import Branch, Flattened
 
 T = TypeVar("T")
 
 
 @overload
-def load(path: Path, like: None = ..., **options: Unpack[LoadOptions]) -> Any: ...
+def load(path: Source, like: None = ..., **options: Unpack[LoadOptions]) -> Any: ...
 @overload
-def load(path: Path, like: T, **options: Unpack[LoadOptions]) -> T: ...
+def load(path: Source, like: T, **options: Unpack[LoadOptions]) -> T: ...
 def load(
-    path: Path,
+    path: Source,
     like: Any = None,
     *,
     at: str | None = None,
@@ -69,7 +70,8 @@ def load(
     `like` has a `PerProcess`, or with `broadcast`. Any other load involves only its caller.
 
     Args:
-        path: A checkpoint of Shardkeep, Orbax, zarr, safetensors, Flax, T5X, NumPy or Equinox.
+        path: A checkpoint of Shardkeep, Orbax, zarr, safetensors, Flax, T5X, NumPy, Equinox or
+            PyTorch, an `hf://` name, a `Merged` or an `Average`.
         like: Arrays or `jax.ShapeDtypeStruct`s, which give the result's containers, dtypes,
             shardings, layouts and memory kinds. Without it the containers are dicts, lists and
             tuples. An object with `set_state` or `load_state_dict` is set in place, once the whole
@@ -79,7 +81,8 @@ def load(
         select: Globs on leaf names, in which `*` crosses `/`.
         rename: `{regex: replacement}`, applied in turn to the selected names.
         mapping: A `WeightMap`, which then stacks, splits, transposes and renames leaves.
-        dtype: The dtype for all floating-point arrays.
+        dtype: The dtype for all floating-point arrays. A quantised weight that this or `like`
+            widens is dequantised, unless `like` has its scale too.
         sharding: For all arrays: a `Sharding`, a `PartitionSpec`, a rule from
             `shardkeep.sharding`, or a tree with one of those for each part.
         mesh: The mesh for specs and rules, or for shardings in `like` whose mesh is abstract.
@@ -91,7 +94,8 @@ def load(
         init: Makes a tree of the form of `like`, which gives the missing leaves, and the padding
             in place of zeros. It is traced, and only those are computed, on their shardings. One
             that cannot be traced is called. It is not used if the checkpoint lacks nothing.
-        casting: "checked" only lets a cast round floats. "unsafe" does as NumPy does.
+        casting: "checked" only lets a cast round floats, and refuses a `dtype` of 8 bits or fewer.
+            "unsafe" does as NumPy does.
         absent_chunks: "fill" reads the chunks that a checkpoint in JAX's pytree format lacks as
             zeros. JAX leaves out such chunks, but so does a save that was killed.
         broadcast: Read replicated data once for the whole job, and spread it between devices.
@@ -176,7 +180,7 @@ class Options(_arguments.Keywords):
 
 
 def run(
-    path: Path | _engine.Source, like: Any, options: Options, *, collective: bool = False
+    path: Source | _engine.Source, like: Any, options: Options, *, collective: bool = False
 ) -> Any:
     """Does the work of `load`. If `collective`, all `processes` take part whatever they ask for."""
     group = ProcessGroup.of(options.processes)
@@ -192,13 +196,13 @@ def run(
     name = path.place if isinstance(path, _engine.Source) else path
     with Operation("load", members, subject=f"{name} {options.timeout}") as operation:
         operation.timeout = _arguments.seconds(options.timeout)
-        checkpoint: str | _engine.Source
+        checkpoint: Source | _engine.Source
         if isinstance(path, _engine.Source):
             checkpoint = path
             place = _engine.printable(path.place)
         else:
-            checkpoint = _arguments.location(path, options.storage_options)
-            place = _engine.printable(checkpoint)
+            checkpoint = sources.locate(path, options.storage_options, operation)
+            place = _engine.printable(str(checkpoint))
         reader = functools.partial(_load, target, options, group, operation)
         fills = fills_absent_chunks(options.absent_chunks)
         loaded = opening.read(checkpoint, reader, retry=not together, fill_absent_chunks=fills)
@@ -251,7 +255,7 @@ def _load(
     like = None if target is None else target.flat
     rules = options.rules()
     limit = _arguments.byte_limit(options.memory_limit)
-    stored = _view(source, like, options.view())
+    stored = _stored_tree(source, target, options, rules.dtype)
     source = stored.source
     if source.matches_by_name:
         rules = dataclasses.replace(rules, by_name=True)
@@ -283,6 +287,8 @@ def _load(
             leaves = matcher.match(like, ties, target.object_paths)
     wanted = matcher.wanted
     source = scales.checked(source, wanted, asked=[] if like is None else leaves)
+    if rules.dtype is not None and not scales.is_wide(rules.dtype):
+        _check_narrowing(source, wanted, rules)
     reader = Reader(source, limit, operation.monitor)
     nbytes = sum(array.nbytes for array in wanted)
     with released_on_failure(wanted):
@@ -304,9 +310,49 @@ def _load(
     return _Loaded(tree, nbytes, matcher.warnings, list(matcher.resized.values()))
 
 
-def _view(source: _engine.Source, like: Flattened | None, view: View) -> StoredTree:
+def _stored_tree(
+    source: _engine.Source, target: Like | None, options: Options, floats: dtypes.DType | None
+) -> StoredTree:
+    """The view to load, in which quantised weights that are wanted wider are dequantised."""
+    view = options.view()
+    if target is None:
+        return StoredTree(source.view(view, scales.is_wide(floats)))
+    if not source.has_scales or (options.is_resume and floats is None):
+        return _view(source, target.flat, view)
+    dequantising = source
+    # A view that names weights as they are once dequantised has no stored form.
+    with contextlib.suppress(MismatchError):
+        as_stored = _view(source, target.flat, view._replace(mapping=_lenient(options.mapping)))
+        dequantising = source.taking(*scales.named_by(target, as_stored, floats))
+    try:
+        return _view(dequantising.dequantised(), target.flat, view)
+    except MismatchError:
+        # A selection or a rule may name a scale.
+        with contextlib.suppress(MismatchError):
+            return _view(source, target.flat, view)
+        raise
+
+
+def _lenient(mapping: WeightMap | None) -> str | None:
+    """The mapping's JSON, such that it fits whether or not its rules take the scales."""
+    if mapping is None:
+        return None
+    rules = [dataclasses.replace(rule, optional=True) for rule in mapping.rules]
+    return WeightMap(rules, "keep" if mapping.rest == "keep" else "drop").to_json()
+
+
+def _check_narrowing(source: _engine.Source, wanted: Sequence[Wanted], rules: Rules) -> None:
+    casts = [
+        (array.origin, dtypes.name_of(array.dtype))
+        for array in wanted
+        if isinstance(array.origin, int) and array.dtype == rules.dtype
+    ]
+    source.check_narrowing(casts, rules.casting)
+
+
+def _view(source: _engine.Source, like: Flattened, view: View) -> StoredTree:
     """The view of an Orbax step or of its only tree item, whichever is more like `like`."""
-    if like is None or (other := source.other_view()) is None:
+    if (other := source.other_view()) is None:
         return StoredTree(source.view(view))
     try:
         second = StoredTree(other.view(view))

@@ -12,7 +12,7 @@ from shardkeep import _arguments, _engine
 from shardkeep._arguments import Path
 from shardkeep._display import progress_bar
 from shardkeep._errors import MismatchError
-from shardkeep._load import hub, lending, opening
+from shardkeep._load import hub, lending, opening, sources
 from shardkeep._load.options import fills_absent_chunks, float_dtype, view_of
 from shardkeep._load.weight_map import WeightMap
 from shardkeep._records import Casting, Conversion, ModelFiles
@@ -50,8 +50,8 @@ def convert(
     written. It needs no JAX, and in a `jax.distributed` job only one process should call it.
 
     Args:
-        source: A checkpoint of any format that `load` reads, or a tree that `save` would take and
-            that this process holds whole. Its arrays must not change until the call returns.
+        source: Whatever `load` reads, or a tree that `save` would take and that this process holds
+            whole. Its arrays must not change until the call returns.
         target: A folder. For safetensors, a name that ends in `.safetensors` is a single file.
         to: The format to write. By default it is "peft" with `peft`, safetensors with a `template`
             or if `target` ends in `.safetensors`, and otherwise Shardkeep's own.
@@ -65,8 +65,9 @@ def convert(
         select: Globs on leaf names, in which `*` crosses `/`.
         rename: `{regex: replacement}`, applied in turn to the selected names.
         mapping: A `WeightMap`, which then stacks, splits, transposes and renames leaves.
-        dtype: The dtype for all floating-point arrays.
-        casting: "checked" only lets a cast round floats. "unsafe" does as NumPy does.
+        dtype: The dtype for all floating-point arrays. Weights that have scales are dequantised.
+        casting: "checked" only lets a cast round floats, and not to 8 bits or fewer. "unsafe" does
+            as NumPy does.
         absent_chunks: As for `load`.
         metadata: Plain values that take the place of the source's metadata and metrics.
         overwrite: Replace a checkpoint that is there. It stays whole until the new one is.
@@ -116,9 +117,10 @@ def convert(
     )
     if not isinstance(source, Mapping | Sequence) and pytrees.is_storable_key(source):
         raise MismatchError(f"source must be a path or a tree of arrays, not {source!r}")
-    if isinstance(source, list | tuple) and source and all(map(_is_path, source)):
+    if isinstance(source, list | tuple) and source and all(map(sources.is_source, source)):
         raise MismatchError(
-            "source is a list of paths, and convert reads one checkpoint. Convert each by itself."
+            "source is a list of paths, and convert reads one checkpoint. Convert each by itself,"
+            " or pass an Average of them."
         )
     fills = fills_absent_chunks(absent_chunks)
     pending.wait_for(destination)
@@ -127,9 +129,9 @@ def convert(
         progress_bar.show(progress, "Converting", monitor),
     ):
         options = options._replace(model=model)
-        if _is_path(source):
+        if sources.is_source(source):
             sizes = opening.read(
-                hub.locate(cast(Path, source), storage_options),
+                sources.locate(cast(sources.Source, source), storage_options),
                 lambda opened: _engine.convert(opened, destination, options, monitor),
                 fill_absent_chunks=fills,
             )
@@ -153,7 +155,7 @@ def _model_files(
     if template is None:
         yield ModelFiles(peft=fields)
         return
-    if not _is_path(template):
+    if not isinstance(template, str | bytes | os.PathLike):
         raise MismatchError(f"template must be a model's folder or hf:// name, not {template!r}")
     with tempfile.TemporaryDirectory() as scratch:
         location = hub.locate_template(template, storage_options, scratch)
@@ -169,7 +171,3 @@ def _as_json(peft: object) -> str:
         with contextlib.suppress(AttributeError, TypeError, ValueError):
             return json.dumps(dict(peft), default=plain, allow_nan=False)
     raise MismatchError(f"peft must be a dict of values that JSON can hold, not {peft!r}")
-
-
-def _is_path(source: object) -> bool:
-    return isinstance(source, str | bytes | os.PathLike)

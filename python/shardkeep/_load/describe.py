@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from shardkeep import _arguments, _engine
-from shardkeep._arguments import Path
+from shardkeep import _engine
 from shardkeep._display import progress_bar, tables
 from shardkeep._errors import warn
-from shardkeep._load import opening
+from shardkeep._load import opening, sources
 from shardkeep._load.options import fills_absent_chunks
+from shardkeep._load.sources import Source
 from shardkeep._tree import dtypes, pytrees
 
 
@@ -105,7 +105,7 @@ def _kind(dtype: np.dtype[Any] | None) -> str:
     return "unreadable" if dtype.type is np.void else dtype.name
 
 
-def describe(path: Path, *, storage_options: Mapping[str, Any] | None = None) -> Description:
+def describe(path: Source, *, storage_options: Mapping[str, Any] | None = None) -> Description:
     """Says what the checkpoint at `path` holds, without reading its arrays.
 
     Args:
@@ -130,7 +130,7 @@ def describe(path: Path, *, storage_options: Mapping[str, Any] | None = None) ->
             print(leaf.name, leaf.shape, leaf.dtype)
         ```
     """
-    return opening.read(_arguments.location(path, storage_options), _describe)
+    return opening.read(sources.locate(path, storage_options), _describe)
 
 
 def _describe(source: _engine.Source) -> Description:
@@ -162,7 +162,7 @@ def _dtype(leaf: _engine.ListedLeaf) -> np.dtype[Any] | None:
 
 
 def verify(
-    path: Path,
+    path: Source,
     *,
     absent_chunks: Literal["error", "fill"] = "error",
     storage_options: Mapping[str, Any] | None = None,
@@ -193,7 +193,7 @@ def verify(
         shutil.rmtree("run/9000")
         ```
     """
-    location = _arguments.location(path, storage_options)
+    location = sources.locate(path, storage_options)
     monitor = _engine.Monitor()
     fills = fills_absent_chunks(absent_chunks)
     with progress_bar.show(progress, "Verifying", monitor):

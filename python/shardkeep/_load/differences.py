@@ -99,7 +99,8 @@ class Differences:
         if self._has(Kind.SCALE):
             allowing.pop(Kind.EXTRA, None)
             advice.append(
-                "A quantised weight is wrong without its scale. Ask for both, and apply the scale."
+                "A quantised weight is wrong without its scale. Ask for both, or to dequantise the"
+                " weight, ask for it in a wider float."
             )
         if self._has(Kind.TRANSPOSED):
             advice.append("Ask for a transposed array in its stored shape, and then transpose it.")
@@ -115,7 +116,8 @@ class Differences:
         would_keep = allowing.get(Kind.MISSING) in arguments
         if self._has(Kind.ABSTRACT) or (would_keep and leftovers.has_abstract):
             advice.append(
-                'missing="keep" takes the leaf from `like`, so put a real array there, or pass init=.'
+                'missing="keep" takes the leaf from `like`, so put a real array there, or pass'
+                " init=."
             )
         return self.error("does not fit `like`", advice)
 

@@ -1,22 +1,23 @@
 """`open`: a checkpoint as a read-only mapping, whose arrays are read as they are indexed."""
 
+import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from shardkeep import _arguments, _engine
-from shardkeep._arguments import Path
+from shardkeep import _engine
 from shardkeep._errors import MismatchError, warn
-from shardkeep._load import opening
-from shardkeep._load.options import fills_absent_chunks, view_of
-from shardkeep._load.stored import Node, StoredTree
+from shardkeep._load import opening, scales, sources
+from shardkeep._load.options import fills_absent_chunks, float_dtype, view_of
+from shardkeep._load.sources import Source
+from shardkeep._load.stored import Node, StoredTree, loaded_dtype
 from shardkeep._load.weight_map import WeightMap
-from shardkeep._records import ReadRequest, UnreadableRole
+from shardkeep._records import Casting, ReadRequest, UnreadableRole, View
 from shardkeep._tree import dtypes
 
 # A stepped slice is read whole if it spans less than this, or else one index at a time.
@@ -26,17 +27,21 @@ _REQUESTS = 1024
 
 
 def open(
-    path: Path,
+    path: Source,
     *,
+    at: str | None = None,
     mapping: WeightMap | None = None,
+    dtype: DTypeLike | None = None,
     absent_chunks: Literal["error", "fill"] = "error",
     storage_options: Mapping[str, Any] | None = None,
 ) -> Mapping[str, Any]:
     """Opens the checkpoint at `path` without reading its arrays. It needs no JAX, and no closing.
 
     Args:
-        path: A checkpoint of any format that `load` reads.
+        path: Whatever `load` reads.
+        at: The name of a subtree, such as "model/params", that stands for the whole checkpoint.
         mapping: Rules that give the leaves other names and shapes.
+        dtype: The dtype for all floating-point arrays. Weights that have scales are dequantised.
         absent_chunks: As for `load`.
         storage_options: The endpoint, credentials and the like for `s3://`, `gs://` or `az://`.
 
@@ -48,7 +53,7 @@ def open(
     Raises:
         NotFoundError: There is no checkpoint at `path`. Indexing raises it too, if the checkpoint
             has since been deleted or replaced.
-        MismatchError: The checkpoint does not fit `mapping`.
+        MismatchError: The checkpoint has no `at`, or does not fit `mapping`.
         CorruptError: A file is damaged or missing.
         UnsupportedError: The checkpoint is of a format that this version cannot read.
         StorageError: The storage failed.
@@ -59,11 +64,11 @@ def open(
         print(kernel.shape, kernel[7, :, :2])
         ```
     """
-    view = view_of(mapping=mapping)
-    location = _arguments.location(path, storage_options)
+    view = view_of(at=at, mapping=mapping)
+    floats = None if dtype is None else float_dtype(dtype)
     return opening.read(
-        location,
-        lambda source: OpenCheckpoint(source.view(view)),
+        sources.locate(path, storage_options),
+        lambda source: OpenCheckpoint(source, view, floats),
         fill_absent_chunks=fills_absent_chunks(absent_chunks),
     )
 
@@ -71,10 +76,12 @@ def open(
 class OpenCheckpoint(Mapping[str, Any]):
     """The leaves of a checkpoint by name."""
 
-    def __init__(self, source: _engine.Source) -> None:
-        self._source = source
+    def __init__(self, source: _engine.Source, view: View, floats: dtypes.DType | None) -> None:
+        self._source = source.view(view, scales.is_wide(floats))
+        self._floats = floats
+        self._as_dtype = functools.cache(functools.partial(OpenCheckpoint, source, view))
         self._leaves: dict[str, list[Node]] = {}
-        for node in StoredTree(source).with_data():
+        for node in StoredTree(self._source).with_data():
             self._leaves.setdefault(_engine.leaf_name(node.path), []).append(node)
 
     def __getitem__(self, name: str) -> Any:
@@ -85,7 +92,8 @@ class OpenCheckpoint(Mapping[str, Any]):
             return node.content
         if isinstance(node.role, UnreadableRole):
             raise node.role.error(f"{self._source.place}: {node.role.reason}")
-        array = LazyArray(self._source, node)
+        dtype = loaded_dtype(node.dtype, self._floats)
+        array = LazyArray(self._source, node, dtype, lambda wide: self._as_dtype(wide).get(name))
         return node.as_saved(np.asarray(array)) if node.is_text else array
 
     def __contains__(self, name: object) -> bool:
@@ -104,11 +112,21 @@ class OpenCheckpoint(Mapping[str, Any]):
 class LazyArray:
     """A stored array. Each use reads it anew, so keep the result if it is needed twice."""
 
-    def __init__(self, source: _engine.Source, node: Node) -> None:
+    def __init__(
+        self,
+        source: _engine.Source,
+        node: Node,
+        dtype: dtypes.DType,
+        widened: "Callable[[dtypes.DType], LazyArray | None]",
+    ) -> None:
+        """`widened` gives the array of the same name in the checkpoint opened with a `dtype`."""
+        if dtype != node.dtype:
+            source.check_narrowing([(node.content, dtypes.name_of(dtype))], Casting.CHECKED)
         self._source = source
+        self._widened = widened
         self._number = node.content
         self.shape = node.shape
-        self.dtype = node.dtype
+        self.dtype = dtype
         self.ndim = len(self.shape)
         self.size = math.prod(self.shape)
         self.nbytes = self.size * self.dtype.itemsize
@@ -124,9 +142,20 @@ class LazyArray:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("a stored array cannot be had without a copy")
-        if dtype is not None and dtypes.is_storable(np.dtype(dtype)):
-            self._source.check_widening([(self._number, dtypes.name_of(np.dtype(dtype)))])
+        if dtype is None or not dtypes.is_storable(np.dtype(dtype)):
+            return np.asarray(self[...], dtype)
+        wanted = dtypes.from_name(dtypes.name_of(np.dtype(dtype)))
+        if scales.is_wide(wanted) and (self._source.has_scales or self._is_computed):
+            # The engine dequantises it, and rounds what it computes only once.
+            wide = self._widened(wanted)
+            if wide is not None and wide.shape == self.shape and wide._is_computed:
+                return np.asarray(wide[...], dtype)
+        self._source.check_widening([(self._number, dtypes.name_of(wanted))])
         return np.asarray(self[...], dtype)
+
+    @property
+    def _is_computed(self) -> bool:
+        return self._source.is_computed(self._number)
 
     def __getitem__(self, index: Any) -> Any:
         ranges, rest = _parse_index(index, self.shape)

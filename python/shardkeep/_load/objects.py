@@ -80,6 +80,11 @@ class Like:
         return Flattened(self._tree, fit)
 
     @property
+    def shaped_by_checkpoint(self) -> Set[KeyPath]:
+        """The paths below which `flat` need not have the stored leaves under their own keys."""
+        return self._objects.keys() | pytrees.per_process_paths(self.flat)
+
+    @property
     def object_paths(self) -> Set[KeyPath]:
         return self._found.keys() | self._left.keys()
 

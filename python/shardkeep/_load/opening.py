@@ -9,6 +9,7 @@ from typing import TypeVar
 from shardkeep import _engine
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import MismatchError, NotFoundError, warn
+from shardkeep._load import sources
 from shardkeep._save import pending
 
 T = TypeVar("T")
@@ -18,7 +19,7 @@ _watched = contextvars.ContextVar[str | None]("watched", default=None)
 
 
 def read(
-    location: str | _engine.Source,
+    location: sources.Source | _engine.Source,
     reader: Callable[[_engine.Source], T],
     *,
     retry: bool = True,
@@ -33,10 +34,11 @@ def read(
         return _with_warnings(location, reader)
 
     def open_source() -> _engine.Source:
-        source = _engine.Source(location)
+        source = sources.open_located(location)
         return source.filling_absent_chunks() if fill_absent_chunks else source
 
-    pending.wait_for(location)
+    for path in sources.locations(location):
+        pending.wait_for(path)
     for _ in range(_ATTEMPTS - 1 if retry else 0):
         source = open_source()
         with contextlib.suppress(NotFoundError):

@@ -1,4 +1,7 @@
-"""Tells the engine which scales a caller loads. It widens a quantised weight only with those."""
+"""Quantised weights in a load: which are dequantised, and which scales the caller takes.
+
+The engine widens such a weight only by dequantising it, or for a caller who takes its scale too.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -6,8 +9,42 @@ from typing import Any
 import numpy as np
 
 from shardkeep import _engine
+from shardkeep._load.objects import Like
+from shardkeep._load.pairing import pair
+from shardkeep._load.stored import StoredTree, loaded_dtype
 from shardkeep._load.wanted import Wanted
-from shardkeep._tree import dtypes
+from shardkeep._tree import dtypes, pytrees
+
+
+def is_wide(dtype: dtypes.DType | None) -> bool:
+    """Whether it is a float of 16 bits or more, in which a weight is dequantised."""
+    return dtype is not None and dtypes.is_float(dtype) and dtype.itemsize > 1
+
+
+def named_by(
+    like: Like, stored: StoredTree, floats: dtypes.DType | None
+) -> tuple[list[int], list[float]]:
+    """The arrays and numbers that `like` asks for, besides the quantised weights that it widens."""
+    leaves = {path: leaf for path, leaf in like.flat.leaves() if leaf is not None}
+    nodes = {node.path: node for node in stored.with_data()}
+    whole = like.shaped_by_checkpoint
+    named = [node for path, node in nodes.items() if pytrees.is_under(path, whole)]
+    for path, other in pair(list(leaves), nodes, by_name=stored.source.matches_by_name).items():
+        node = nodes[other]
+        is_narrow = node.is_numeric_array and node.dtype.itemsize == 1
+        is_weight = is_narrow and not stored.source.is_scale(node.content)
+        if not (is_weight and _asks_for_wide(leaves[path], floats)):
+            named.append(node)
+    arrays = [
+        array for node in named if node.is_array for array in stored.source.origins(node.content)
+    ]
+    return arrays, [node.content for node in named if isinstance(node.content, float)]
+
+
+def _asks_for_wide(leaf: Any, floats: dtypes.DType | None) -> bool:
+    if not (pytrees.is_array(leaf) and dtypes.is_storable(leaf.dtype)):
+        return False
+    return is_wide(loaded_dtype(dtypes.from_name(dtypes.name_of(leaf.dtype)), floats))
 
 
 def checked(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,9 +12,10 @@ from shardkeep import _arguments, _engine
 from shardkeep._devices import partition_specs
 from shardkeep._display import tables
 from shardkeep._errors import MismatchError, abridge
-from shardkeep._load import opening
+from shardkeep._load import opening, sources
 from shardkeep._load.options import float_dtype, view_of
 from shardkeep._load.rules import Assignment, LeafRule, assign
+from shardkeep._load.scales import is_wide
 from shardkeep._load.stored import StoredTree
 from shardkeep._load.weight_map import WeightMap
 from shardkeep._tree import pytrees
@@ -156,9 +156,11 @@ def explain(
     large = _arguments.whole("large", large, 0)
     view = view_of(at=at, select=select, rename=rename, mapping=mapping)
     floats = None if dtype is None else float_dtype(dtype)
-    if isinstance(tree, str | os.PathLike):
-        location = _arguments.location(tree, storage_options)
-        tree = opening.read(location, lambda source: StoredTree(source.view(view)).abstract(floats))
+    if sources.is_source(tree):
+        tree = opening.read(
+            sources.locate(tree, storage_options),
+            lambda source: StoredTree(source.view(view, is_wide(floats))).abstract(floats),
+        )
     elif view != view_of() or floats is not None:
         raise MismatchError("at, select, rename, mapping and dtype need the path of a checkpoint")
     assignments = list(assign(rule, tree))

@@ -46,12 +46,17 @@ pub fn convert_to(
     }
     let template = open_template(options, &target)?;
     let source = if options.fill_absent_chunks { &source.filling_absent_chunks() } else { source };
-    let source = &source.view(ViewOptions {
+    let widens = match options.dtype {
+        Some(dtype) => dtype.is_wide_float(),
+        None => template.as_ref().is_some_and(|template| !template.is_quantised()),
+    };
+    let view = ViewOptions {
         at: options.at.as_deref(),
         select: options.select.as_deref(),
         rename: &options.rename,
         mapping: options.mapping.as_ref(),
-    })?;
+    };
+    let source = &source.view_as(view, widens)?;
     let contents = source.contents();
     let mut notes = match &options.metadata {
         Some(metadata) => Notes {
@@ -92,7 +97,9 @@ pub fn convert_to(
     } else if options.to == Format::Peft {
         peft::apply(options.peft.as_deref(), &mut conversion)?;
     }
-    source.check_widening(arrays.iter().map(|&array| (array, conversion.info(array).dtype)))?;
+    let casts = arrays.iter().map(|&array| (array, conversion.info(array).dtype));
+    source.check_widening(casts.clone())?;
+    source.check_narrowing(casts, options.casting)?;
     debug!(
         source = source.place(),
         target = %target.location,

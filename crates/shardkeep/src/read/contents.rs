@@ -1,5 +1,8 @@
 //! What a checkpoint of any format holds.
 
+use std::collections::HashMap;
+
+use shardkeep_array::DType;
 use shardkeep_format::native::Notes;
 use shardkeep_format::{ArrayInfo, KeyPath, Tree, Value};
 
@@ -48,6 +51,13 @@ impl Contents {
             unchecked: self.unchecked.clone(),
             item: self.item.clone(),
         }
+    }
+
+    /// The same, with other dtypes for some arrays.
+    pub(crate) fn with_dtypes(&self, dtypes: &HashMap<usize, DType>) -> Self {
+        let mut changed = self.with_tree(self.tree.clone());
+        dtypes.iter().for_each(|(&array, &dtype)| changed.arrays[array].dtype = dtype);
+        changed
     }
 
     /// Whether a caller's leaf may match a stored one by its name alone. Other formats turn the keys

@@ -27,31 +27,42 @@ impl Source {
     pub(crate) fn read_from(
         &self,
         chosen: &dyn Fn(usize) -> bool,
-        targets: Vec<Target<'_>>,
+        mut targets: Vec<Target<'_>>,
         casting: Casting,
         reading: &Reading<'_>,
     ) -> Result<()> {
         self.check_widening(targets.iter().map(|target| (target.array, target.dtype)))?;
+        let is_stored = |array| chosen(array) && !self.is_computed(array);
+        let borrowed = targets.iter_mut().map(Target::reborrow).collect();
+        let result = self.read_stored(&is_stored, borrowed, casting, reading);
+        if self.copies.is_some() { result } else { self.unless_gone(result) }?;
+        self.compute(chosen, targets, casting, reading)
+    }
+
+    /// Reads the `chosen` arrays from the files. The caller checks that those are not gone.
+    pub(super) fn read_stored(
+        &self,
+        chosen: &dyn Fn(usize) -> bool,
+        targets: Vec<Target<'_>>,
+        casting: Casting,
+        reading: &Reading<'_>,
+    ) -> Result<()> {
         if let Some(copies) = &self.copies {
             return self.read_from_copies(&**copies, chosen, targets, casting, reading);
         }
-        let read = || {
-            let targets =
-                Targets::new(&self.place, &self.stored, &self.composites, targets, casting)?;
-            let mut wanted = targets.wanted();
-            wanted.retain(|&(array, _)| chosen(array));
-            let mut found = self.find(&wanted, reading.budget)?;
-            if self.has_composites() {
-                found.blocks.retain(|block| targets.need(block));
-            }
-            if let Some(damage) = found.damage.pop() {
-                return Err(damage);
-            }
-            self.loader().run(&mut found, targets, reading)?;
-            self.catalog.note_intact(&found);
-            Ok(())
-        };
-        self.unless_gone(read())
+        let targets = Targets::new(&self.place, &self.stored, &self.composites, targets, casting)?;
+        let mut wanted = targets.wanted();
+        wanted.retain(|&(array, _)| chosen(array));
+        let mut found = self.find(&wanted, reading.budget)?;
+        if self.has_composites() {
+            found.blocks.retain(|block| targets.need(block));
+        }
+        if let Some(damage) = found.damage.pop() {
+            return Err(damage);
+        }
+        self.loader().run(&mut found, targets, reading)?;
+        self.catalog.note_intact(&found);
+        Ok(())
     }
 
     fn read_from_copies(

@@ -46,17 +46,32 @@ const SIBLINGS: [&str; 7] =
     ["scale", "scales", "scale_inv", "_scale", "weight_scale", "scale_weight", "SCB"];
 /// Each of the names above contains one of these.
 const MARKS: [&str; 3] = ["scale", "absmax", "SCB"];
+/// A key with one of these in it is of something else that the weights beside it depend on.
+const CORRECTIONS: [&str; 7] =
+    ["zero", "_zp", "offset", "shift", "g_idx", "pre_quant_scale", "biases"];
+/// How the names of weights end that have several numbers in each 32-bit integer.
+const PACKED_IN_WORDS: [&str; 2] = ["weight", "_packed"];
 
 /// A leaf that a quantised weight must be multiplied with.
 #[derive(Clone)]
-pub(super) struct Scale {
+pub(crate) struct Scale {
     /// The leaf's name, escaped for a message.
     pub name: String,
-    leaf: ScaleLeaf,
+    pub dotted: String,
+    pub(super) leaf: ScaleLeaf,
+}
+
+/// A weight that has at least one scale.
+pub(super) struct Quantised {
+    /// With dots between its keys.
+    pub name: String,
+    pub scales: Vec<Scale>,
+    /// The escaped name of a leaf beside it that is also needed, such as a zero point.
+    pub correction: Option<String>,
 }
 
 #[derive(Clone, Copy)]
-enum ScaleLeaf {
+pub(super) enum ScaleLeaf {
     Array(usize),
     Number(f64),
 }
@@ -82,7 +97,7 @@ impl Taken {
 /// The scales of a checkpoint's quantised weights.
 #[derive(Default)]
 pub(super) struct Scales {
-    by_weight: HashMap<usize, Vec<Scale>>,
+    by_weight: HashMap<usize, Quantised>,
     arrays: HashSet<usize>,
 }
 
@@ -94,32 +109,48 @@ impl Scales {
         }
         let mut weights = Vec::new();
         let mut candidates = HashMap::new();
+        // By the name of their parent.
+        let mut corrections = HashMap::new();
         contents.tree.walk(&mut |path, node| {
+            if !node.is_leaf() {
+                return true;
+            }
+            let name = KeyPath(path).name();
+            let dotted = dotted(&name);
+            // AQT keeps a tensor's scale in a list.
+            let unlisted = dotted.strip_suffix(".0").unwrap_or(&dotted);
+            let (parent, key) = split_key(unlisted);
+            if CORRECTIONS.iter().any(|mark| key.contains(mark)) {
+                corrections.insert(parent.to_owned(), printable(&name));
+            }
             let leaf = match *node {
                 Tree::Array(array) => ScaleLeaf::Array(array),
                 Tree::Value(Value::Float(number)) => ScaleLeaf::Number(number),
                 _ => return true,
             };
-            let name = KeyPath(path).name();
-            let dotted = dotted(&name);
             if MARKS.iter().any(|mark| dotted.contains(mark)) {
-                // AQT keeps a tensor's scale in a list.
-                let key = dotted.strip_suffix(".0").unwrap_or(&dotted);
-                candidates.insert(key.to_owned(), Scale { name: printable(&name), leaf });
+                let scale = Scale { name: printable(&name), dotted: dotted.clone(), leaf };
+                candidates.insert(unlisted.to_owned(), scale);
             }
-            if let Some(&array) =
-                node.as_array().filter(|&&n| may_be_quantised(&contents.arrays[n]))
-            {
-                weights.push((array, dotted));
+            if let ScaleLeaf::Array(array) = leaf {
+                let info = &contents.arrays[array];
+                let has_name = !is_word(info) || PACKED_IN_WORDS.iter().any(|e| key.ends_with(e));
+                weights.extend((may_be_quantised(info) && has_name).then_some((array, dotted)));
             }
             true
         });
         for (array, name) in weights.into_iter().filter(|_| !candidates.is_empty()) {
-            for scale in scale_names(&name).iter().filter_map(|name| candidates.get(name)) {
-                found.by_weight.entry(array).or_default().push(scale.clone());
+            let names = scale_names(&name);
+            let scales: Vec<_> = names.iter().filter_map(|n| candidates.get(n).cloned()).collect();
+            for scale in &scales {
                 if let ScaleLeaf::Array(scale) = scale.leaf {
                     found.arrays.insert(scale);
                 }
+            }
+            let beside = corrections.get(split_key(&name).0);
+            let correction = beside.or(corrections.get(&format!("{name}."))).cloned();
+            if !scales.is_empty() {
+                found.by_weight.insert(array, Quantised { name, scales, correction });
             }
         }
         found
@@ -130,7 +161,11 @@ impl Scales {
     }
 
     pub fn of(&self, weight: usize) -> &[Scale] {
-        self.by_weight.get(&weight).map_or(&[], Vec::as_slice)
+        self.by_weight.get(&weight).map_or(&[], |found| &found.scales)
+    }
+
+    pub fn weights(&self) -> impl Iterator<Item = (usize, &Quantised)> {
+        self.by_weight.iter().map(|(&array, found)| (array, found))
     }
 
     pub fn is_scale(&self, array: usize) -> bool {
@@ -140,17 +175,21 @@ impl Scales {
 
 /// Whether a cast of this array to `dtype` needs the scale, if it has one.
 pub(super) fn is_widened(info: &ArrayInfo, dtype: DType) -> bool {
-    info.dtype.size() == 1 && dtype.size() > 1
+    (info.dtype.size() == 1 && dtype.size() > 1) || (is_word(info) && dtype.is_float())
 }
 
-/// Every quantised dtype takes one byte in memory.
+fn is_word(info: &ArrayInfo) -> bool {
+    matches!(info.dtype, DType::Int32 | DType::UInt32) && info.shape.len() > 1
+}
+
+/// Every quantised dtype takes one byte in memory, unless it is packed into words.
 fn may_be_quantised(info: &ArrayInfo) -> bool {
     let is_narrow = info.dtype.size() == 1 && info.dtype != DType::Bool;
-    is_narrow && info.role == Role::Array && !info.shape.is_empty()
+    (is_narrow || is_word(info)) && info.role == Role::Array && !info.shape.is_empty()
 }
 
 /// A name with dots between its keys, as flat files have it, and without NNX's last key.
-fn dotted(name: &str) -> String {
+pub(crate) fn dotted(name: &str) -> String {
     name.strip_suffix("/value").unwrap_or(name).replace('/', ".")
 }
 
@@ -161,9 +200,16 @@ fn scale_names(weight: &str) -> Vec<String> {
     for stem in unpacked.chain([weight]) {
         names.extend(SUFFIXES.map(|suffix| format!("{stem}{suffix}")));
     }
-    let (parent, key) = weight.split_at(weight.rfind('.').map_or(0, |dot| dot + 1));
+    let (parent, key) = split_key(weight);
     if WEIGHTS.contains(&key) {
         names.extend(SIBLINGS.map(|sibling| format!("{parent}{sibling}")));
     }
+    names.sort_unstable();
+    names.dedup();
     names
+}
+
+/// All up to the last dot, and the rest.
+fn split_key(name: &str) -> (&str, &str) {
+    name.split_at(name.rfind('.').map_or(0, |dot| dot + 1))
 }

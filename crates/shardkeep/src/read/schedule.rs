@@ -90,7 +90,11 @@ impl<'a> Loader<'a> {
             let work = &work;
             let leases = reading.leases(threads).take(threads.min(count));
             for mut lease in leases.take_while(|_| queue.lock().peek().is_some()) {
-                group.spawn(scope, "sk-read", move || work(lease.buffers()));
+                match threads {
+                    // What the caller has read itself is in its core's cache.
+                    1 => group.run_here(|| work(lease.buffers())),
+                    _ => group.spawn(scope, "sk-read", move || work(lease.buffers())),
+                }
             }
         });
     }

@@ -1,8 +1,10 @@
 //! An open checkpoint of any format, and what it knows without reading its arrays.
 
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
-use shardkeep_array::{DType, Region};
+use shardkeep_array::{Casting, DType, Region};
+use shardkeep_format::model_config::ModelConfig;
 use shardkeep_format::{ArrayInfo, Hash, Tree};
 use shardkeep_store::sync::Mutex;
 
@@ -10,11 +12,14 @@ use super::Format;
 use super::catalog::{Blocks, Catalog, Split};
 use super::composite::Composite;
 use super::contents::Contents;
+use super::formula::Formula;
 use super::loader::Loader;
-use super::scales::{Scales, Taken, is_widened};
+use super::scales::{Scale, Scales, Taken, is_widened};
+use super::schemes::{Scheme, recognise};
 use super::spares::Copies;
 use super::supplied::{Supplied, Supplier};
 use super::twins::Twins;
+use crate::error::Hint;
 use crate::folder::ReadFolder;
 use crate::runtime::Budget;
 use crate::{Error, Result};
@@ -31,6 +36,10 @@ pub struct Source {
     shown: Arc<Contents>,
     /// The arrays of `shown` that come after the stored ones.
     pub(super) composites: Arc<[Composite]>,
+    /// The arrays of `stored` that are computed, and not read as they are.
+    pub(super) formulas: Arc<HashMap<usize, Formula>>,
+    /// The checkpoints that have their operands. The first has `store` and `catalog`.
+    pub(super) inputs: Arc<[Source]>,
     /// What must equal arrays of `shown`.
     pub(super) twins: Arc<Twins>,
     /// The scales of the quantised weights in `stored`. They are found on first use.
@@ -58,6 +67,8 @@ impl Source {
             stored,
             shown,
             composites: [].into(),
+            formulas: Arc::default(),
+            inputs: [].into(),
             twins: Arc::default(),
             scales: Arc::default(),
             taken: Arc::default(),
@@ -70,7 +81,8 @@ impl Source {
     /// The same checkpoint, whose save the caller knows to have finished. In JAX's pytree format,
     /// which cannot show that, an absent chunk then reads as the fill value.
     pub fn filling_absent_chunks(&self) -> Self {
-        Self { fills_absent_chunks: true, ..self.clone() }
+        let inputs = self.inputs.iter().map(Self::filling_absent_chunks).collect();
+        Self { fills_absent_chunks: true, inputs, ..self.clone() }
     }
 
     pub(crate) fn with_copies(self, copies: Arc<dyn Copies>) -> Self {
@@ -83,13 +95,22 @@ impl Source {
         Self::new(ReadFolder::shared(supplied.clone()), place, contents, supplied)
     }
 
-    /// The same view, of stored arrays that `supplier` has a copy of in `place`.
-    pub(crate) fn supplied_by(&self, place: &str, supplier: Arc<dyn Supplier>) -> Self {
-        let contents = Arc::clone(&self.stored);
+    /// The same view, of stored arrays that `supplier` has a copy of in `place`. It has those that
+    /// are computed here in `dtypes`.
+    pub(crate) fn supplied_by(
+        &self,
+        place: &str,
+        supplier: Arc<dyn Supplier>,
+        dtypes: &HashMap<usize, DType>,
+    ) -> Self {
+        let stored = Arc::new(self.stored.with_dtypes(dtypes));
+        let contents = Arc::clone(&stored);
         let supplied = Arc::new(Supplied { supplier, contents, place: place.into() });
         Self {
             store: ReadFolder::shared(supplied.clone()),
             catalog: supplied,
+            stored,
+            formulas: Arc::default(),
             copies: None,
             ..self.clone()
         }
@@ -102,6 +123,45 @@ impl Source {
         shown.arrays.extend(infos);
         let composites = self.composites.iter().cloned().chain(added).collect();
         Self { shown: Arc::new(shown), composites, ..self.clone() }
+    }
+
+    /// The same files as the first of `inputs`, under other contents that have `formulas`.
+    pub(super) fn with_formulas(
+        &self,
+        place: String,
+        contents: Contents,
+        inputs: Vec<Self>,
+        formulas: HashMap<usize, Formula>,
+    ) -> Self {
+        let stored = Arc::new(contents);
+        Self {
+            place,
+            shown: Arc::clone(&stored),
+            stored,
+            formulas: Arc::new(formulas),
+            inputs: inputs.into(),
+            scales: Arc::default(),
+            ..self.clone()
+        }
+    }
+
+    /// The checkpoints that this is computed from, or else itself alone.
+    pub(crate) fn inputs(&self) -> &[Self] {
+        if self.inputs.is_empty() { std::slice::from_ref(self) } else { &self.inputs }
+    }
+
+    /// Whether some of the arrays are computed.
+    pub fn has_formulas(&self) -> bool {
+        !self.formulas.is_empty()
+    }
+
+    pub(crate) fn is_view(&self) -> bool {
+        !Arc::ptr_eq(&self.stored, &self.shown)
+    }
+
+    /// Whether an array is, or is made of, one that is computed.
+    pub fn is_computed(&self, array: usize) -> bool {
+        self.has_formulas() && self.origins(array).any(|n| self.formulas.contains_key(&n))
     }
 
     pub(crate) fn with_twins(self, twins: Twins) -> Self {
@@ -128,7 +188,7 @@ impl Source {
     }
 
     /// The stored arrays whose elements are in `array`.
-    fn origins(&self, array: usize) -> impl Iterator<Item = usize> {
+    pub fn origins(&self, array: usize) -> impl Iterator<Item = usize> {
         let composite = self.composite(array);
         let inputs = composite.into_iter().flat_map(Composite::inputs).map(|input| input.array);
         inputs.chain(composite.is_none().then_some(array))
@@ -147,6 +207,41 @@ impl Source {
     pub fn is_scale(&self, array: usize) -> bool {
         let scales = self.scales();
         self.origins(array).any(|stored| scales.is_scale(stored))
+    }
+
+    /// The names of the scales that only `chosen` weights have, with dots between their keys.
+    pub(crate) fn scales_of_only(&self, chosen: impl Fn(usize) -> bool) -> HashSet<String> {
+        let scales = self.scales();
+        let names = |is_chosen: bool| -> HashSet<_> {
+            let weights = scales.weights().filter(|&(array, _)| chosen(array) == is_chosen);
+            weights.flat_map(|(_, found)| &found.scales).map(|scale| scale.dotted.clone()).collect()
+        };
+        &names(true) - &names(false)
+    }
+
+    /// The `config.json` beside the weights. Without one, nothing is known.
+    pub(crate) fn model_config(&self) -> Result<ModelConfig> {
+        Ok(self.store.decode(ModelConfig::FILE, ModelConfig::decode)?.unwrap_or_default())
+    }
+
+    /// How each quantised weight is dequantised, or why it cannot be.
+    pub(crate) fn schemes(&self) -> Result<BTreeMap<usize, Result<Scheme, String>>> {
+        let config = match self.model_config() {
+            Err(error @ (Error::Corrupt(_) | Error::Unsupported(_))) => Err(error.to_string()),
+            result => Ok(result?),
+        };
+        let scheme = |array, found| {
+            let scheme = recognise(&self.stored.arrays, array, found, config.as_ref()?)?;
+            // Where merging has replaced a weight or a scale, the two no longer belong together.
+            let is_replaced = scheme.formula.operands().any(|one| self.is_computed(one.array));
+            if is_replaced { Err("it or its scale is from an adapter".into()) } else { Ok(scheme) }
+        };
+        Ok(self.scales().weights().map(|(array, found)| (array, scheme(array, found))).collect())
+    }
+
+    /// Whether [`taking`](Self::taking) has named this weight or its scale.
+    pub(crate) fn is_taken(&self, weight: usize, scale: &Scale) -> bool {
+        self.taken.arrays.contains(&weight) || self.taken.has(scale)
     }
 
     /// The same checkpoint, for a caller who loads each of these arrays and numbers. A quantised
@@ -168,10 +263,19 @@ impl Source {
             let scales = self.scales();
             for weight in self.origins(array) {
                 if let Some(scale) = scales.of(weight).iter().find(|scale| !self.taken.has(scale)) {
+                    let advice = match self.schemes()?.remove(&weight) {
+                        Some(Err(why)) => format!(
+                            "Shardkeep cannot dequantise it: {}. Keep the weight as {stored} with \
+                             its scale, and apply the scale yourself.",
+                            why.trim_end_matches('.')
+                        ),
+                        _ => "To dequantise it, give `load`, `open` or `convert` a wider dtype, \
+                              and leave the scale out of any selection or rule."
+                            .into(),
+                    };
                     return Err(Error::mismatch(format!(
                         "{}: {} is a quantised {stored} weight, and as {dtype} it would be wrong \
-                         without its scale, {}.\n  Shardkeep does not dequantise. Keep the weight \
-                         as {stored} with its scale, and apply the scale yourself.",
+                         without its scale, {}.\n  {advice}",
                         self.place,
                         self.stored.name_of(weight),
                         scale.name,
@@ -180,6 +284,26 @@ impl Source {
             }
         }
         Ok(())
+    }
+
+    /// Refuses to round floats to 8 bits or fewer. That takes a scale, which no cast makes.
+    pub fn check_narrowing(
+        &self,
+        wanted: impl IntoIterator<Item = (usize, DType)>,
+        casting: Casting,
+    ) -> Result<()> {
+        let is_narrowed = |&(array, to): &(usize, DType)| {
+            let from = self.shown.arrays[array].dtype;
+            casting != Casting::Unsafe && from.is_float() && from != to && to.size() == 1
+        };
+        let Some((array, to)) = wanted.into_iter().find(is_narrowed) else { return Ok(()) };
+        let why = format!(
+            "{}: {} is {}, and a cast to {to} without a scale would lose most of its precision.",
+            self.place,
+            self.shown.name_of(array),
+            self.shown.arrays[array].dtype,
+        );
+        Err(Error::mismatch(why).with_hint(Hint::UnsafeCast))
     }
 
     pub fn contents(&self) -> &Contents {
@@ -198,24 +322,35 @@ impl Source {
     /// Checks that the files are large enough for the sizes that these arrays claim. Call it before
     /// allocating or planning by those sizes.
     pub(crate) fn ensure_plausible(&self, arrays: &[usize]) -> Result<()> {
-        let mut stored: Vec<_> = arrays.iter().flat_map(|&array| self.origins(array)).collect();
-        stored.sort_unstable();
-        stored.dedup();
-        self.catalog.ensure_plausible(&stored)
+        let mut by_input = vec![BTreeSet::new(); self.inputs().len()];
+        for array in arrays.iter().flat_map(|&array| self.origins(array)) {
+            match self.formulas.get(&array) {
+                Some(formula) => {
+                    formula.operands().for_each(|one| _ = by_input[one.input].insert(one.array));
+                }
+                None => _ = by_input[0].insert(array),
+            }
+        }
+        let mut inputs = self.inputs().iter().zip(by_input);
+        inputs
+            .try_for_each(|(input, arrays)| input.catalog.ensure_plausible(&Vec::from_iter(arrays)))
     }
 
     /// For each axis of an array, the indices at which a read can be cut without reading a block twice.
     pub fn edges(&self, array: usize) -> Vec<Vec<usize>> {
         match self.composite(array) {
-            Some(composite) => composite.edges(|input| self.catalog.edges(input)),
-            None => self.catalog.edges(array),
+            Some(composite) => composite.edges(|input| self.edges(input)),
+            None => match self.formulas.get(&array) {
+                Some(formula) => formula.edges(|one| self.inputs[one.input].edges(one.array)),
+                None => self.catalog.edges(array),
+            },
         }
     }
 
     pub fn layout(&self, array: usize) -> Split {
         match self.composite(array) {
-            Some(_) => Split::none(&self.shown.arrays[array]),
-            None => self.catalog.split(array),
+            None if !self.is_computed(array) => self.catalog.split(array),
+            _ => Split::none(&self.shown.arrays[array]),
         }
     }
 
@@ -231,7 +366,10 @@ impl Source {
 
     /// The regions of an array for whose elements the format has a hash.
     pub fn hashes(&self, array: usize) -> Result<Vec<(Region, Hash)>> {
-        if self.stored.format != Format::Shardkeep || self.composite(array).is_some() {
+        if self.stored.format != Format::Shardkeep
+            || self.composite(array).is_some()
+            || self.is_computed(array)
+        {
             return Ok(Vec::new());
         }
         let mut found =
@@ -242,7 +380,7 @@ impl Source {
 
     /// Warnings about what the reads so far had to guess. The caller shows them to the user.
     pub fn take_warnings(&self) -> Vec<String> {
-        std::mem::take(&mut self.warnings.lock())
+        self.inputs().iter().flat_map(|input| std::mem::take(&mut *input.warnings.lock())).collect()
     }
 
     pub(super) fn loader(&self) -> Loader<'_> {

@@ -195,6 +195,10 @@ impl<'t> BlockOutput<'t> {
         self.block
     }
 
+    pub fn cannot_cast(&self, lossy: &LossyCast) -> Error {
+        self.targets.cannot_cast(self.block.array, lossy)
+    }
+
     /// The targets that want some of `region`.
     fn outputs(&self, region: &Region) -> impl Iterator<Item = &'t Output<'t>> {
         let outputs = self.targets.by_array.get(&self.block.array);

@@ -19,7 +19,7 @@ const MOST_LISTED: usize = 50;
 impl Source {
     /// Checks every block, and lists all that are damaged in one error.
     pub fn verify(&self, reading: &Reading<'_>) -> Result<()> {
-        self.unless_gone(self.survey(reading))
+        self.inputs().iter().try_for_each(|input| input.unless_gone(input.survey(reading)))
     }
 
     /// Checks that every file is there at its full size, without reading the data.

@@ -1,5 +1,6 @@
 //! Views of a checkpoint: which leaves are taken, under which names, and in which shapes.
 
+mod computed;
 mod mapping;
 mod rebuild;
 mod rename;
@@ -62,6 +63,15 @@ impl Source {
         notes.item = None;
         let shown = Contents { notes, item: None, ..contents.with_tree(tree) };
         Ok(self.showing(shown, added).with_twins(twins))
+    }
+
+    /// As [`view`](Self::view), of the [`dequantised`](Self::dequantised) checkpoint if the caller
+    /// `widens` its floats. A view that fits only with the scales in it gets them.
+    pub fn view_as(&self, options: ViewOptions<'_>, widens: bool) -> Result<Self> {
+        if !widens || !self.has_scales() {
+            return self.view(options);
+        }
+        self.dequantised()?.view(options).or_else(|error| self.view(options).or(Err(error)))
     }
 
     /// For each of `globs`, whether it matches a leaf.

@@ -1,7 +1,7 @@
 //! How a conversion divides its memory limit.
 
-use super::cut::Sizes;
 use crate::Result;
+use crate::read::cut::Sizes;
 use crate::runtime::Budget;
 
 const DEFAULT_LIMIT: usize = 1 << 30;

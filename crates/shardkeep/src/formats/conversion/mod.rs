@@ -1,6 +1,5 @@
 //! What the writers of a conversion share: its options, and the stream of the source's arrays.
 
-mod cut;
 pub(crate) mod leaves;
 mod memory;
 mod spill;

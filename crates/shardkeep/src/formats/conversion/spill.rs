@@ -13,15 +13,14 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use shardkeep_array::{Buffer, Casting, Grid, Region, View};
+use shardkeep_array::{Buffer, Casting, DType, Grid, Region, View};
 use shardkeep_format::Hash;
 use shardkeep_store::Reader;
 use shardkeep_store::sync::Mutex;
 use tracing::debug;
 
-use super::cut;
 use super::memory::MemorySplit;
-use crate::read::{Reading, Source, SuppliedBlock, Supplier, Target};
+use crate::read::{Reading, Source, SuppliedBlock, Supplier, Target, cut};
 use crate::{Error, Result};
 
 /// Bytes in a piece, at most.
@@ -36,6 +35,7 @@ const FEW_PIECES: usize = 1 << 16;
 /// How one stored array is spilled.
 struct Plan {
     array: usize,
+    dtype: DType,
     /// The first and the last batch that need it.
     first: usize,
     last: usize,
@@ -51,6 +51,8 @@ pub(super) struct Spill<'a> {
     /// Where to spill, if not in the system's temporary folder.
     folder: Option<&'a Path>,
     plans: Vec<Plan>,
+    /// Computed arrays are spilled in these dtypes, so that they are rounded only once.
+    dtypes: HashMap<usize, DType>,
     copies: Arc<Copies>,
 }
 
@@ -58,24 +60,30 @@ impl<'a> Spill<'a> {
     /// `batches` has the regions of arrays that each batch will read.
     pub fn new(
         source: &'a Source,
-        batches: impl Iterator<Item = Vec<(usize, Region)>>,
+        batches: impl Iterator<Item = Vec<(usize, DType, Region)>>,
         memory: MemorySplit,
         folder: Option<&'a Path>,
     ) -> Self {
         let mut needs = BTreeMap::<_, Vec<_>>::new();
+        let mut wanted = HashSet::new();
         for (batch, parts) in batches.enumerate().filter(|_| source.has_fixed_blocks()) {
-            for (array, region) in parts {
+            for (array, dtype, region) in parts {
+                wanted.insert((array, dtype));
                 for window in source.composite(array).iter().flat_map(|c| c.windows(&region)) {
                     needs.entry(window.input.array).or_default().push((batch, window.bounds));
                 }
             }
         }
-        let plans = needs.iter().filter_map(|(&array, needs)| plan(source, array, needs, memory));
-        Self { source, folder, plans: plans.collect(), copies: Arc::default() }
+        let dtypes = source.computed_dtypes(wanted);
+        let plans = needs.iter().filter_map(|(&array, needs)| {
+            let dtype = *dtypes.get(&array).unwrap_or(&source.contents().arrays[array].dtype);
+            plan(source, (array, dtype), needs, memory)
+        });
+        Self { source, folder, plans: plans.collect(), dtypes, copies: Arc::default() }
     }
 
     /// Spills what `batch` is the first to need, and lets go of what none will need again.
-    pub fn prepare(&self, batch: usize, reading: &Reading<'_>) -> Result<()> {
+    pub fn prepare(&self, batch: usize, casting: Casting, reading: &Reading<'_>) -> Result<()> {
         for plan in self.plans.iter().filter(|plan| plan.last + 1 == batch) {
             self.copies.0.lock().remove(&plan.array);
         }
@@ -90,7 +98,7 @@ impl<'a> Spill<'a> {
         let mut file = SpillFile { file: Arc::new(file), size: 0 };
         let mut buffer = Buffer::default();
         for plan in due {
-            let blocks = self.copy(plan, &mut file, &mut buffer, reading)?;
+            let blocks = self.copy(plan, &mut file, &mut buffer, casting, reading)?;
             self.copies.0.lock().insert(plan.array, (file.clone(), blocks));
         }
         Ok(())
@@ -105,7 +113,8 @@ impl<'a> Spill<'a> {
     ) -> Result<()> {
         let spilled: HashSet<_> = self.copies.0.lock().keys().copied().collect();
         if !spilled.is_empty() {
-            let copy = self.source.supplied_by("a temporary file", self.copies.clone());
+            let copy =
+                self.source.supplied_by("a temporary file", self.copies.clone(), &self.dtypes);
             let targets = targets.iter_mut().map(Target::reborrow).collect();
             copy.read_from(&|array| spilled.contains(&array), targets, casting, reading)?;
         }
@@ -119,10 +128,10 @@ impl<'a> Spill<'a> {
         plan: &Plan,
         file: &mut SpillFile,
         buffer: &mut Buffer,
+        casting: Casting,
         reading: &Reading<'_>,
     ) -> Result<Vec<SuppliedBlock>> {
-        let array = plan.array;
-        let dtype = self.source.contents().arrays[plan.array].dtype;
+        let Plan { array, dtype, .. } = *plan;
         let mut blocks = Vec::new();
         let mut piece = vec![0; PIECE];
         for region in &plan.boxes {
@@ -132,7 +141,7 @@ impl<'a> Spill<'a> {
             }
             let target =
                 Target { array, region: region.clone(), dtype, bytes: &mut buffer[..size] };
-            self.source.read(vec![target], Casting::Checked, reading)?;
+            self.source.read(vec![target], casting, reading)?;
             let view = View::contiguous(region.clone(), dtype);
             for cell in cells(region, &plan.cuts) {
                 let slabs = Grid::slabs(cell, PIECE / dtype.size());
@@ -161,7 +170,7 @@ fn cannot_spill(source: io::Error) -> Error {
 /// `None` unless spilling pays. `needs` are the regions that batches need, by ascending batch.
 fn plan(
     source: &Source,
-    array: usize,
+    (array, dtype): (usize, DType),
     needs: &[(usize, Region)],
     memory: MemorySplit,
 ) -> Option<Plan> {
@@ -191,7 +200,7 @@ fn plan(
         return None;
     }
     let whole = Region::around(needs.iter().map(|(_, region)| region))?;
-    let boxes = cut::in_boxes(&whole, &edges, None, memory.sizes(info.dtype.size()));
+    let boxes = cut::in_boxes(&whole, &edges, None, memory.sizes(dtype.size()));
     let mut cuts = vec![BTreeSet::new(); counts.len()];
     for (_, region) in needs {
         cuts.iter_mut().zip(region.ranges()).for_each(|(cuts, r)| cuts.extend([r.start, r.end]));
@@ -203,6 +212,7 @@ fn plan(
     let pieces = boxes.iter().map(count).fold(0, usize::saturating_add);
     (pieces <= FEW_PIECES.max(memory.quarter.memory / BYTES_PER_PIECE)).then_some(Plan {
         array,
+        dtype,
         first,
         last,
         boxes,

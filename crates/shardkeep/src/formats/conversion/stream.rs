@@ -9,10 +9,9 @@ use crossbeam_channel::RecvTimeoutError;
 use shardkeep_array::{Arena, Buffer, Casting, DType, Region, ensure_capacity};
 
 use super::Conversion;
-use super::cut;
 use super::memory::MemorySplit;
 use super::spill::Spill;
-use crate::read::{Reading, Source, Target};
+use crate::read::{Reading, Source, Target, cut};
 use crate::runtime::{Budget, Monitor, POLL, ThreadGroup};
 use crate::{Error, Result};
 
@@ -70,7 +69,10 @@ impl<const N: usize> Stream<'_, N> {
         let unwatched = Monitor::default();
         let reading = &Reading::new(self.memory.quarter, &unwatched);
         let spills = &std::array::from_fn(|side| {
-            let wanted = |part: &Part<N>| (part.arrays[side].array, part.region.clone());
+            let wanted = |part: &Part<N>| {
+                let ReadAs { array, dtype } = part.arrays[side];
+                (array, dtype, part.region.clone())
+            };
             let batches = self.batches(parts).map(|batch| batch.iter().map(wanted).collect());
             Spill::new(self.sources[side], batches, self.memory, self.scratch)
         });
@@ -80,7 +82,9 @@ impl<const N: usize> Stream<'_, N> {
                 let _ = self.batches(parts).enumerate().try_for_each(|(number, parts)| {
                     reading.monitor.check().ok()?;
                     let batch = reading.monitor.watching(|| {
-                        spills.iter().try_for_each(|spill| spill.prepare(number, reading))?;
+                        spills
+                            .iter()
+                            .try_for_each(|spill| spill.prepare(number, self.casting, reading))?;
                         self.read(parts, spills, reading)
                     });
                     let is_whole = batch.is_ok();

@@ -18,6 +18,9 @@ const HEAD: &str = "lm_head.weight";
 const EMBEDDINGS: [&str; 4] =
     ["embed_tokens.weight", "wte.weight", "shared.weight", "word_embeddings.weight"];
 
+/// How the names of the scales for activations end. A dequantised model has no use for them.
+const INPUT_SCALE: &str = ".input_scale";
+
 /// The tensors that a model's files must have.
 type Expected = BTreeMap<String, ArrayInfo>;
 
@@ -46,6 +49,10 @@ impl Template {
         Ok(Self { source, config, companions })
     }
 
+    pub fn is_quantised(&self) -> bool {
+        self.source.has_scales()
+    }
+
     /// Checks the conversion's tensors against the model's, and sets what it is to write.
     pub fn apply(mut self, conversion: &mut Conversion<'_>) -> Result<()> {
         let (mut ours, mut problems) = tensors(&conversion.tree);
@@ -54,6 +61,8 @@ impl Template {
         adopt_prefixes(&mut ours, &expected);
         if self.is_dequantised_in(&ours) {
             expected = self.dequantised()?;
+            expected.retain(|name, _| !name.ends_with(INPUT_SCALE));
+            ours.retain(|tensor| !tensor.name.ends_with(INPUT_SCALE));
             config.remove("quantization_config");
         }
         let arrays = &conversion.source.contents().arrays;
@@ -122,8 +131,14 @@ impl Template {
     /// The model's tensors as they were before it was quantised.
     fn dequantised(&self) -> Result<Expected> {
         let dtype = self.config.dtype().filter(|dtype| dtype.size() > 1).unwrap_or(DType::BFloat16);
-        let _ = dtype;
-        Ok(expected_in(&self.source))
+        let source = self.source.dequantised()?;
+        let mut expected = expected_in(&source);
+        for Tensor { name, array } in tensors(&source.contents().tree).0 {
+            if source.is_computed(array) {
+                expected.entry(name).and_modify(|info| info.dtype = dtype);
+            }
+        }
+        Ok(expected)
     }
 }
 

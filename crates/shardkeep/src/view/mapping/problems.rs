@@ -28,7 +28,8 @@ impl Problem {
         match self {
             Self::Untaken => "No rule takes these leaves. Add rules, or set rest to keep or drop:",
             Self::UntakenScale => {
-                "No rule takes these scales, without which their quantised weights are wrong:"
+                "No rule takes these scales, without which their quantised weights are wrong. To \
+                 dequantise those, ask for a wider float:"
             }
             Self::TakenTwice => {
                 "Several rules take these leaves. Narrow their names, or set copy in all but one:"

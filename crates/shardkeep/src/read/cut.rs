@@ -3,7 +3,7 @@
 use shardkeep_array::Region;
 
 /// For each axis, ascending indices.
-pub(super) type Edges = [Vec<usize>];
+pub(crate) type Edges = [Vec<usize>];
 
 /// Elements in a part.
 #[derive(Clone, Copy, Debug)]
@@ -14,7 +14,7 @@ pub(crate) struct Sizes {
 }
 
 /// Parts that follow one another in row-major order.
-pub(super) fn in_order(whole: &Region, source: &Edges, sizes: Sizes) -> Vec<Region> {
+pub(crate) fn in_order(whole: &Region, source: &Edges, sizes: Sizes) -> Vec<Region> {
     let mut parts = Vec::from_iter(Some(whole.clone()).filter(|whole| !whole.is_empty()));
     for (axis, edges) in source.iter().enumerate() {
         // Only a part that is one index thick so far stays contiguous when it is cut.
@@ -27,7 +27,7 @@ pub(super) fn in_order(whole: &Region, source: &Edges, sizes: Sizes) -> Vec<Regi
 }
 
 /// Boxes in any order, cut only at the `allowed` edges if there are such.
-pub(super) fn in_boxes(
+pub(crate) fn in_boxes(
     whole: &Region,
     source: &Edges,
     allowed: Option<&Edges>,

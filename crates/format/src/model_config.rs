@@ -1,0 +1,80 @@
+//! A Hugging Face model's `config.json`, as far as merging and dequantising depend on it.
+
+use serde_json::Value as Json;
+
+use crate::error::{Result, damaged, ensure};
+use crate::{json, limits};
+
+#[derive(Debug, Default)]
+pub struct ModelConfig {
+    pub model_type: String,
+    /// As in transformers, this is true unless the file says otherwise.
+    pub ties_embeddings: bool,
+    /// Whether the model ends in a head over its vocabulary.
+    pub has_lm_head: bool,
+    pub quant_method: Option<String>,
+    /// Whether the weights were rotated before they were quantised.
+    pub has_transforms: bool,
+    /// The rows and columns that share a scale, for each group of layers that has blocks.
+    pub blocks: Vec<[usize; 2]>,
+}
+
+impl ModelConfig {
+    pub const FILE: &str = "config.json";
+
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        let model = parse_config(bytes)?;
+        let places = [
+            &model["quantization_config"],
+            &model["text_config"]["quantization_config"],
+            &model["compression_config"],
+        ];
+        let quantisation = places.into_iter().find(|place| is_set(place)).unwrap_or(&Json::Null);
+        let mut blocks = Vec::from_iter(block(&quantisation["weight_block_size"]));
+        for (_, group) in quantisation["config_groups"].as_object().into_iter().flatten() {
+            blocks.extend(block(&group["weights"]["block_structure"]));
+            blocks.extend(length(&group["weights"]["group_size"]).map(|columns| [1, columns]));
+        }
+        blocks.sort_unstable();
+        blocks.dedup();
+        let class = model["architectures"][0].as_str().unwrap_or_default();
+        Ok(Self {
+            has_lm_head: class.ends_with("ForCausalLM") || class.ends_with("LMHeadModel"),
+            model_type: model["model_type"].as_str().unwrap_or_default().into(),
+            ties_embeddings: model["tie_word_embeddings"] != false,
+            quant_method: quantisation["quant_method"].as_str().map(Into::into),
+            has_transforms: is_set(&quantisation["transform_config"]),
+            blocks,
+        })
+    }
+}
+
+fn block(value: &Json) -> Option<[usize; 2]> {
+    let [rows, columns] = &value.as_array()?[..] else { return None };
+    Some([length(rows)?, length(columns)?])
+}
+
+fn length(value: &Json) -> Option<usize> {
+    value.as_f64().filter(|&n| n >= 1.0 && n.fract() == 0.0).map(|n| n as usize)
+}
+
+/// Parses a file that people edit by hand.
+pub(crate) fn parse_config(bytes: &[u8]) -> Result<Json> {
+    ensure!(bytes.len() <= limits::CONFIG_BYTES, "has more than {} bytes", limits::CONFIG_BYTES);
+    // A byte-order mark selects UTF-16.
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    json::parse(text.as_bytes()).map_err(|error| match json::find_typo(text.as_bytes()) {
+        Some(typo) => damaged!("is malformed: it {typo}."),
+        None => error,
+    })
+}
+
+/// Whether a field is other than null, false or empty.
+pub(crate) fn is_set(value: &Json) -> bool {
+    match value {
+        Json::Null | Json::Bool(false) => false,
+        Json::Array(items) => !items.is_empty(),
+        Json::Object(fields) => !fields.is_empty(),
+        _ => true,
+    }
+}
