@@ -4,6 +4,7 @@
 
 mod clouds;
 pub mod folder;
+mod live;
 mod mapping;
 pub mod parsers;
 mod seal;

@@ -21,7 +21,7 @@ use super::{clouds, seal};
 
 type Parser = fn(&[u8]) -> Option<()>;
 
-pub const PARSERS: [(&str, Parser); 35] = [
+pub const PARSERS: [(&str, Parser); 38] = [
     ("root", root),
     ("index", index),
     ("tile", tile),
@@ -54,6 +54,9 @@ pub const PARSERS: [(&str, Parser); 35] = [
     ("local path", local_path),
     ("run file", run_file),
     ("range", range),
+    ("live record", super::live::record),
+    ("live part", super::live::part),
+    ("live name", super::live::name),
     ("adapter config", |bytes| LoraConfig::decode(bytes).ok().map(drop)),
     ("model config", model_config),
     ("recipe", recipe),

@@ -73,6 +73,7 @@ pub fn parsers(folders: &[Vec<u8>]) -> Vec<Vec<u8>> {
         .push(br#"{"attributes": {"shardkeep": {"stores_every_chunk": true}, "low": NaN}}"#.into());
     parts.push(b"m.safetensors.index.fp16.json\nm.fp16-1-of-2.safetensors".into());
     parts.extend([ADAPTER_CONFIG, MODEL_CONFIG, RECIPE].map(Vec::from));
+    parts.extend(super::live::seeds());
     parts.extend(super::mapping::SEEDS.map(Vec::from));
     parts.extend(super::clouds::SEEDS.map(Vec::from));
     for files in folders.iter().map(|folder| unpack(folder)) {

@@ -10,6 +10,8 @@ from shardkeep._errors import (
     StorageError,
     UnsupportedError,
 )
+from shardkeep._live.publisher import Publisher
+from shardkeep._live.subscriber import Subscriber
 from shardkeep._load.api import load
 from shardkeep._load.convert import convert
 from shardkeep._load.describe import Description, LeafInfo, describe, verify
@@ -41,8 +43,10 @@ __all__ = [
     "PeerError",
     "PerProcess",
     "Policy",
+    "Publisher",
     "SaveReport",
     "StorageError",
+    "Subscriber",
     "UnsupportedError",
     "WeightMap",
     "Within",

@@ -22,6 +22,7 @@ mod stats;
 mod text;
 mod usage;
 mod verify;
+mod versions;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -33,7 +34,7 @@ pub use crate::hub::{Fetch, Fetched, Need};
 use crate::session::Session;
 
 /// Looks at, checks, compares and converts checkpoints: Shardkeep's, Orbax's, zarr arrays,
-/// safetensors, Flax's msgpack files and T5X's.
+/// safetensors, PyTorch's files, Flax's msgpack files and T5X's.
 #[derive(Parser)]
 #[command(name = "shardkeep", version, after_help = exit::CODES)]
 struct Arguments {

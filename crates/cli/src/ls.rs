@@ -4,20 +4,20 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde_json::{Value as Json, json};
-use shardkeep::engine::{Entry, Location, Run, Source, State, held_steps, map_in_parallel};
+use shardkeep::engine::{Entry, Location, Log, Run, Source, State, held_steps, map_in_parallel};
 use shardkeep::{Error, Format, Result, Value};
 
 use crate::exit::{self, Outcome};
 use crate::session::Session;
 use crate::usage::{Files, Usage};
-use crate::{clean, local, text};
+use crate::{clean, local, text, versions};
 
 /// Steps that are opened at once, which hides the latency of an object store.
 const READERS: usize = 8;
 
 #[derive(clap::Args)]
 pub struct Ls {
-    /// The folder of a run, by Shardkeep or by Orbax, or a host's folder of local steps
+    /// The folder of a run, by Shardkeep or by Orbax, of a host's local steps, or of live weights
     run: PathBuf,
 }
 
@@ -44,6 +44,11 @@ impl Ls {
             let held = held_steps(&run.folder()?)?;
             if !held.is_empty() {
                 return local::list(session, &run, &held);
+            }
+            let log = Log::new(run.folder()?);
+            let listing = log.list()?;
+            if !listing.positions.is_empty() {
+                return versions::list(session, &log, &listing);
             }
             ensure_is_run(&run)?;
         }

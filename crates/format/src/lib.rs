@@ -9,6 +9,7 @@ pub mod jax_pytree;
 pub mod json;
 pub mod limits;
 mod listing;
+pub mod live;
 pub mod lora_config;
 pub mod model_config;
 pub mod native;

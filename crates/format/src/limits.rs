@@ -25,6 +25,11 @@ pub const TILES: usize = 1 << 26;
 /// Bytes in any file, as in POSIX. Sums of a few offsets then cannot overflow.
 pub const FILE_BYTES: u64 = i64::MAX as u64;
 
+/// Bytes in a part of a patch of live weights, and in each of its streams once decoded.
+pub const PART_BYTES: usize = 64 << 20;
+/// Positions in the log of live weights, whose names have twelve digits.
+pub const POSITION: u64 = 999_999_999_999;
+
 /// Decoded bytes in one file or node of another format's metadata.
 pub const METADATA_BYTES: usize = 256 << 20;
 /// Lists and objects around a value in JSON, which is what `serde_json` reads.

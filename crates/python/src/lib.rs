@@ -9,6 +9,7 @@ mod feed;
 mod folders;
 mod host;
 mod hub;
+mod live;
 mod load;
 mod loans;
 mod local;
@@ -42,6 +43,8 @@ mod _engine {
     use crate::host::{allotment, free_memory, set_neighbours, share_of_cores, share_of_memory};
     #[pymodule_export]
     use crate::hub::{is_companion, model_files};
+    #[pymodule_export]
+    use crate::live::{Publication, Publisher, Subscription};
     #[pymodule_export]
     use crate::load::{Reads, Source, check_patterns, match_globs, respell_mapping};
     #[pymodule_export]

@@ -62,9 +62,9 @@ enum Share<'py> {
 
 #[pyclass(frozen, module = "shardkeep._engine")]
 pub struct Save {
-    session: SaveSession,
+    pub session: SaveSession,
     #[pyo3(get)]
-    feed: SharedFeed,
+    pub feed: SharedFeed,
 }
 
 #[pymethods]

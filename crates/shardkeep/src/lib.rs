@@ -20,6 +20,7 @@ mod commit;
 mod error;
 mod folder;
 mod formats;
+mod live;
 mod ops;
 mod read;
 mod run;
@@ -70,6 +71,9 @@ pub mod engine {
     pub use crate::formats::verdict::State;
     pub use crate::formats::watch::Watch;
     pub use crate::formats::zarr::write::{Export, Writers, ZarrArray, ZarrPiece, ZarrPlace};
+    pub use crate::live::{
+        Arrived, Draft, Log, LogListing, PatchReport, Publication, Publisher, Subscription,
+    };
     pub use crate::ops::convert::convert_to;
     pub use crate::ops::copy::{Copied, Copier};
     pub use crate::read::{

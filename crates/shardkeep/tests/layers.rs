@@ -5,7 +5,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each may use those before it.
-const LAYERS: [&str; 8] = ["runtime", "folder", "read", "view", "commit", "formats", "run", "ops"];
+const LAYERS: [&str; 9] =
+    ["runtime", "folder", "read", "view", "commit", "formats", "run", "ops", "live"];
 /// Every layer may use these. Other names at the crate's root would hide which layer they are from.
 const SHARED: [&str; 4] = ["error", "Error", "Result", "SaveReport"];
 

@@ -113,6 +113,12 @@ pub trait ReadStore: Send + Sync {
     fn open_immutable(&self, name: &str) -> io::Result<Box<dyn Reader>> {
         self.open(name)
     }
+
+    /// Like [`open`](Self::open), for a caller who will read the first `length` bytes at once. An
+    /// object store fetches them with the same request.
+    fn open_for_start(&self, name: &str, _length: u64) -> io::Result<Box<dyn Reader>> {
+        self.open(name)
+    }
 }
 
 /// A name in a folder.

@@ -40,7 +40,7 @@ def begin(
 
 def agree(
     operation: Operation,
-    save: _engine.Save | _engine.OrbaxSave,
+    save: _engine.Save | _engine.OrbaxSave | _engine.Publication,
     location: str,
     overwrite: bool,
     start: Callable[[], Transaction],

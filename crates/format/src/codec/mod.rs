@@ -9,6 +9,7 @@ mod transpose;
 mod window;
 
 pub use one_pass::{EncodedTile, encode_in_one_pass};
+pub(crate) use planes::huffman_only;
 use shardkeep_array::DType;
 pub use sketch::Sketch;
 pub use window::{Sample, Window, WindowReader};

@@ -9,7 +9,7 @@ use crate::error::{Result, damaged, ensure};
 
 const HASH: usize = 16;
 /// The most bytes in a variable-length integer.
-const LONGEST_NUMBER: usize = 10;
+pub(crate) const LONGEST_NUMBER: usize = 10;
 /// Bytes that are compared at once. Their words' bits fit one mask.
 const BLOCK: usize = 64;
 
@@ -33,6 +33,24 @@ pub fn encode(base: &[u8], tile: &[u8], width: usize, out: &mut [u8]) -> Option<
 fn write_changes<const WIDTH: usize>(base: &[u8], tile: &[u8], out: &mut [u8]) -> Option<usize> {
     let mut length = 0;
     let mut next_word = 0;
+    find_changes::<WIDTH>(base, tile, |word, difference| {
+        let room = out.get_mut(length..length + 2 * LONGEST_NUMBER)?;
+        let gap = put_number(room, (word - next_word) as u64);
+        length += gap + put_number(&mut room[gap..], difference);
+        next_word = word + 1;
+        Some(())
+    })?;
+    Some(length)
+}
+
+/// Visits each word in which `tile` differs from `base`, with its position and what
+/// [`add_difference`] must add to it. It stops once `visit` returns `None`.
+#[inline(always)]
+pub(crate) fn find_changes<const WIDTH: usize>(
+    base: &[u8],
+    tile: &[u8],
+    mut visit: impl FnMut(usize, u64) -> Option<()>,
+) -> Option<()> {
     for (block, (old, new)) in base.chunks(BLOCK).zip(tile.chunks(BLOCK)).enumerate() {
         let mut changed = changed_words::<WIDTH>(old, new);
         while changed != 0 {
@@ -41,14 +59,10 @@ fn write_changes<const WIDTH: usize>(base: &[u8], tile: &[u8], out: &mut [u8]) -
             let [old, new] = [old, new].map(|words| widen(words.as_chunks::<WIDTH>().0[i]));
             let unused_bits = 64 - 8 * WIDTH;
             let difference = (new.wrapping_sub(old) << unused_bits) as i64 >> unused_bits;
-            let word = block * BLOCK / WIDTH + i;
-            let room = out.get_mut(length..length + 2 * LONGEST_NUMBER)?;
-            let gap = put_number(room, (word - next_word) as u64);
-            length += gap + put_number(&mut room[gap..], zigzag(difference));
-            next_word = word + 1;
+            visit(block * BLOCK / WIDTH + i, zigzag(difference))?;
         }
     }
-    Some(length)
+    Some(())
 }
 
 /// Bit `i` is set if word `i` differs. Eight bytes at a time are reduced without a branch.
@@ -98,10 +112,14 @@ fn add_changes<const WIDTH: usize>(mut changes: &[u8], tile: &mut [u8]) -> Optio
         let gap = usize::try_from(take_number(&mut changes)?).ok()?;
         let word;
         (word, words) = words.get_mut(gap..)?.split_first_mut()?;
-        let sum = widen(*word).wrapping_add_signed(unzigzag(take_number(&mut changes)?));
-        word.copy_from_slice(&sum.to_le_bytes()[..WIDTH]);
+        add_difference(word, take_number(&mut changes)?);
     }
     Some(())
+}
+
+pub(crate) fn add_difference<const WIDTH: usize>(word: &mut [u8; WIDTH], difference: u64) {
+    let sum = widen(*word).wrapping_add_signed(unzigzag(difference));
+    word.copy_from_slice(&sum.to_le_bytes()[..WIDTH]);
 }
 
 fn widen<const WIDTH: usize>(word: [u8; WIDTH]) -> u64 {
@@ -120,7 +138,7 @@ fn unzigzag(number: u64) -> i64 {
 }
 
 /// Writes `number` as LEB128, and returns its length.
-fn put_number(out: &mut [u8], mut number: u64) -> usize {
+pub(crate) fn put_number(out: &mut [u8], mut number: u64) -> usize {
     let mut last = 0;
     while number >= 0x80 {
         out[last] = number as u8 | 0x80;
@@ -131,7 +149,7 @@ fn put_number(out: &mut [u8], mut number: u64) -> usize {
     last + 1
 }
 
-fn take_number(bytes: &mut &[u8]) -> Option<u64> {
+pub(crate) fn take_number(bytes: &mut &[u8]) -> Option<u64> {
     let mut number = 0;
     for place in 0..LONGEST_NUMBER {
         let &byte = bytes.split_off_first()?;

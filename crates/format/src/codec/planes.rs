@@ -70,7 +70,7 @@ impl Encoder {
 }
 
 /// zstd with its match search all but off: weights have no repeats, and searching triples the time.
-fn huffman_only() -> Option<CCtx<'static>> {
+pub(crate) fn huffman_only() -> Option<CCtx<'static>> {
     let mut zstd = CCtx::try_create()?;
     zstd.set_parameter(CParameter::CompressionLevel(1)).ok()?;
     zstd.set_parameter(CParameter::TargetLength(zstd_safe::BLOCKSIZE_MAX)).ok()?;

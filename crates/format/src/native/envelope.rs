@@ -1,4 +1,4 @@
-//! The form of roots, run files and added metrics: one line with a checksum, then JSON.
+//! The form of roots, run files, records and added metrics: one line with a checksum, then JSON.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -13,14 +13,14 @@ fn first_line(body: &[u8]) -> String {
     format!("{MAGIC}{}\n", Hash::of(body))
 }
 
-pub(super) fn encode(content: &impl Serialize) -> Result<Vec<u8>> {
+pub(crate) fn encode(content: &impl Serialize) -> Result<Vec<u8>> {
     let mut body = serde_json::to_vec(content).map_err(|error| damaged!("{error}"))?;
     body.push(b'\n');
     Ok([first_line(&body).as_bytes(), &body].concat())
 }
 
 /// What follows the first line, if it has the checksum that the line gives.
-pub(super) fn body(bytes: &[u8]) -> Result<&[u8]> {
+pub(crate) fn body(bytes: &[u8]) -> Result<&[u8]> {
     ensure!(bytes.len() > FIRST_LINE, "is truncated");
     let (line, body) = bytes.split_at(FIRST_LINE);
     ensure!(line == first_line(body).as_bytes(), "fails its checksum");
@@ -28,7 +28,7 @@ pub(super) fn body(bytes: &[u8]) -> Result<&[u8]> {
 }
 
 /// It takes a checked [`body`], so that a flipped bit is never taken for a newer format.
-pub(super) fn version(body: &[u8]) -> Result<u64> {
+pub(crate) fn version(body: &[u8]) -> Result<u64> {
     #[derive(Deserialize)]
     struct Versioned {
         version: u64,
@@ -37,7 +37,7 @@ pub(super) fn version(body: &[u8]) -> Result<u64> {
     parse(body).map(|Versioned { version }| version)
 }
 
-pub(super) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+pub(crate) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     serde_json::from_slice(body)
         .map_err(|error| damaged!("is malformed: {}", printable(&error.to_string())))
 }

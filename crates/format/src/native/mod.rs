@@ -1,7 +1,7 @@
 //! Shardkeep's own format, as `docs/format.md` specifies it.
 
 mod array;
-mod envelope;
+pub(crate) mod envelope;
 mod files;
 mod index;
 mod local;

@@ -227,6 +227,13 @@ impl ReadFolder {
         self.fetch(name, &mut *reader, 0..size)
     }
 
+    /// The first `length` bytes of a file, or all of a shorter one. It takes a bucket one request.
+    pub fn read_start(&self, name: &str, length: u64) -> Result<Vec<u8>> {
+        let mut reader = self.0.open_for_start(name, length).during("open", self, name)?;
+        let size = reader.size();
+        self.fetch(name, &mut *reader, 0..size.min(length))
+    }
+
     /// What `decode` makes of a whole file of metadata, if it is there.
     pub fn decode<T>(
         &self,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use shardkeep_format::live::RecordName;
 use shardkeep_format::native::{FileName, ROOT};
 use shardkeep_format::ocdbt::MANIFEST;
 use shardkeep_format::orbax::{COMMIT_MARKER, COPYING, TOMBSTONE};
@@ -221,6 +222,11 @@ fn near_miss(
     let has_steps = |step| not(format!(", but has numbered steps. Pass one, such as {step}."));
     if let Some(latest) = latest_step {
         return has_steps(latest);
+    }
+    if names.visible().any(|name| RecordName::parse(name).is_some()) {
+        let advice =
+            "Follow them with a Subscriber, or pass a checkpoint that `shardkeep ls` lists.";
+        return not(format!(", but holds live weights. {advice}"));
     }
     if let Some(name) = names.visible().find(|name| TemporaryName::is_unfinished(name)) {
         return not(format!(": its {} is an Orbax save that has not finished", printable(name)));

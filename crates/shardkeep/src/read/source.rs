@@ -89,7 +89,7 @@ impl Source {
         Self { copies: Some(copies), ..self }
     }
 
-    pub(super) fn supplied(place: String, contents: Contents, supplier: Arc<dyn Supplier>) -> Self {
+    pub(crate) fn supplied(place: String, contents: Contents, supplier: Arc<dyn Supplier>) -> Self {
         let copy = Arc::new(contents.with_tree(Tree::Placeholder));
         let supplied = Arc::new(Supplied { supplier, contents: copy, place: place.clone() });
         Self::new(ReadFolder::shared(supplied.clone()), place, contents, supplied)
@@ -317,6 +317,11 @@ impl Source {
     /// Where the checkpoint is, fit for a message.
     pub fn place(&self) -> String {
         self.place.clone()
+    }
+
+    /// The same checkpoint, which messages call `place`.
+    pub fn with_place(self, place: String) -> Self {
+        Self { place, ..self }
     }
 
     /// Checks that the files are large enough for the sizes that these arrays claim. Call it before

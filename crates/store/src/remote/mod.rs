@@ -139,6 +139,10 @@ impl ReadStore for RemoteStore {
         Ok(Box::new(RemoteReader::open(self.object(name)?)?))
     }
 
+    fn open_for_start(&self, name: &str, length: u64) -> io::Result<Box<dyn Reader>> {
+        Ok(Box::new(RemoteReader::open_for_start(self.object(name)?, length)?))
+    }
+
     fn open_immutable(&self, name: &str) -> io::Result<Box<dyn Reader>> {
         let slot = Arc::clone(self.opened.lock().entry(name.to_owned()).or_default());
         let mut known = slot.lock();

@@ -23,7 +23,11 @@ pub(super) struct RemoteReader {
 
 impl RemoteReader {
     pub fn open(object: Object) -> io::Result<Self> {
-        let (first, meta) = match object.get(&ranged(0..FIRST_BYTES)) {
+        Self::open_for_start(object, FIRST_BYTES)
+    }
+
+    pub fn open_for_start(object: Object, length: u64) -> io::Result<Self> {
+        let (first, meta) = match object.get(&ranged(0..length.max(FIRST_BYTES))) {
             // An empty object has no range.
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
                 (Bytes::new(), object.head()?)

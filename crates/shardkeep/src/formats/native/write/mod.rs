@@ -21,7 +21,7 @@ mod worker;
 
 pub use encode::Compression;
 pub use feed::{Bytes, Feed, HeldBytes, Piece};
-pub(crate) use feed::{Intake, feed};
+pub(crate) use feed::{HeldPiece, Intake, feed};
 pub(crate) use part_size::fit_parts_to_job;
 pub use plan::{ArraySpec, Plan};
 pub(crate) use plan::{SHORTEST_ROW, TILE_BYTES, tile_shape};

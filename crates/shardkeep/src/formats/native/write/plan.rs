@@ -31,6 +31,7 @@ pub struct ArraySpec {
 }
 
 /// One process's view of a save.
+#[derive(Clone)]
 pub struct Plan {
     /// Has this process's child alone under each `PerProcess` node.
     pub(crate) manifest: Manifest,

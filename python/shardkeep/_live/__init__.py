@@ -1,0 +1,1 @@
+"""Live weights: `Publisher` and `Subscriber`."""
