@@ -9,9 +9,11 @@ use shardkeep::Result;
 pub enum Need<'a> {
     /// The weights, and the configs that say how to read them.
     Weights,
+    /// As `Weights`, without their elements. The result may lie in this temporary folder.
+    Headers(&'a Path),
     /// The weights, the config and the tokenizer.
     Model,
-    /// As `Model`, without the weights' elements. The result may lie in this temporary folder.
+    /// As `Headers`, with the tokenizer.
     Template(&'a Path),
 }
 

@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use serde_json::{Value as Json, json};
 use shardkeep::engine::format::native::Metrics;
 use shardkeep::engine::format::{ListedLeaf, list_leaves, printable};
-use shardkeep::engine::{Source, select};
+use shardkeep::engine::{During, Source, select};
 use shardkeep::{Error, Format, Result, Tree};
 
 use crate::exit::{self, Outcome};
 use crate::fold::fold;
 use crate::grid::Grid;
+use crate::hub::{self, Need};
 use crate::options::{AbsentChunks, Memory, Selection};
 use crate::session::{Opened, Session};
 use crate::stats::{self, Stats};
@@ -47,8 +48,19 @@ struct Row<'a> {
 
 impl Show {
     pub fn run(self, session: &Session) -> Outcome {
-        let source = match session.open_or_list(&self.path)? {
-            Opened::Checkpoint(source) => source,
+        // It must last as long as the source.
+        let scratch;
+        let mut headers = None;
+        if hub::url(&self.path).is_some() && !self.stats {
+            scratch = tempfile::tempdir().during_at("create", "a temporary folder")?;
+            headers = session.fetch(&self.path, Need::Headers(scratch.path()))?;
+        }
+        let path = headers.as_ref().map_or(&self.path, |fetched| &fetched.path);
+        let source = match session.open_or_list(path)? {
+            Opened::Checkpoint(source) => match hub::url(&self.path) {
+                Some(url) => source.with_place(printable(url)),
+                None => source,
+            },
             Opened::Run(run, steps) => {
                 let latest = steps.values().next_back().map_or("", |entry| &entry.name);
                 Source::open(&run.join(latest))?

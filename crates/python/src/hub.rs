@@ -23,6 +23,7 @@ pub fn fetch(url: &str, need: Need<'_>) -> Result<Fetched> {
             let hub = py.import("shardkeep._load.hub")?;
             let fetched = match need {
                 Need::Weights => hub.call_method1("fetch_weights", (url,)),
+                Need::Headers(scratch) => hub.call_method1("fetch_headers", (url, scratch)),
                 Need::Model => hub.call_method1("fetch_model", (url,)),
                 Need::Template(scratch) => hub.call_method1("fetch_template", (url, scratch)),
             };

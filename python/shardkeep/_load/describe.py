@@ -11,7 +11,7 @@ import numpy as np
 from shardkeep import _engine
 from shardkeep._display import progress_bar, tables
 from shardkeep._errors import warn
-from shardkeep._load import opening, sources
+from shardkeep._load import hub, opening, sources
 from shardkeep._load.options import fills_absent_chunks
 from shardkeep._load.sources import Source
 from shardkeep._tree import dtypes, pytrees
@@ -130,7 +130,10 @@ def describe(path: Source, *, storage_options: Mapping[str, Any] | None = None) 
             print(leaf.name, leaf.shape, leaf.dtype)
         ```
     """
-    return opening.read(sources.locate(path, storage_options), _describe)
+    if isinstance(path, sources.Merged | sources.Average):
+        return opening.read(sources.locate(path, storage_options), _describe)
+    with hub.locate_headers(path, storage_options) as location:
+        return opening.read(location, _describe)
 
 
 def _describe(source: _engine.Source) -> Description:

@@ -9,8 +9,9 @@ import json
 import os
 import posixpath
 import re
+import tempfile
 import urllib.parse
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardkeep import _arguments, _engine
@@ -30,8 +31,11 @@ if TYPE_CHECKING:
 # `pathlib` leaves one slash of the two.
 _SCHEME = "hf:/"
 _URL = re.compile(
-    r"hf://?(?P<name>[\w.-]+(/[\w.-]+)?)(@(?P<revision>refs/pr/\d+|[^/]+))?(/(?P<path>.*))?"
+    r"hf://?(models/)?(?P<name>[\w.-]+(/[\w.-]+)?)"
+    r"(@(?P<revision>refs/pr/\d+|[^/]+))?(/(?P<path>.*))?"
 )
+# The Hub's own URLs start so for what is not a model.
+_OTHER_KINDS = re.compile(r"hf://?(datasets|spaces|kernels|buckets)/")
 # Merging and dequantising read these.
 _CONFIGS = ("config.json", "adapter_config.json")
 # The format allows no longer header.
@@ -40,10 +44,10 @@ _USUAL_HEADER_BYTES = 1 << 16
 
 
 class Fetched(NamedTuple):
-    """A local file or folder, and the files that were fetched, by their paths in that folder."""
+    """A local file or folder, and the files to copy, by their paths in that folder."""
 
     path: str
-    files: list[str]
+    files: Sequence[str] = ()
 
 
 def locate(
@@ -56,7 +60,8 @@ def locate(
         return _arguments.location(path, storage_options)
     with _explained(url):
         model = _Model(url, operation)
-        return Location(model.fetch(model.weights() + model.beside(_CONFIGS)).path)
+        model.fetch(model.weights() + model.beside(_CONFIGS))
+        return Location(model.cached(model.entry))
 
 
 def locate_template(
@@ -68,8 +73,18 @@ def locate_template(
     return Location(fetch_template(url, scratch).path)
 
 
+@contextlib.contextmanager
+def locate_headers(path: Path, storage_options: Mapping[str, Any] | None) -> Iterator[Location]:
+    """As `locate`, for a checkpoint that is only described."""
+    if (url := _url(path)) is None:
+        yield _arguments.location(path, storage_options)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Location(fetch_headers(url, scratch).path)
+
+
 def fetch_weights(url: str) -> Fetched:
-    return Fetched(locate(url), [])
+    return Fetched(locate(url))
 
 
 def fetch_model(url: str) -> Fetched:
@@ -79,23 +94,18 @@ def fetch_model(url: str) -> Fetched:
         return model.fetch(model.weights() + model.companions())
 
 
-def fetch_template(url: str, scratch: str) -> Fetched:
-    """As `fetch_model`, but a safetensors file that is not cached is only a header in `scratch`."""
+def fetch_headers(url: str, scratch: str) -> Fetched:
+    """As `fetch_weights`, for a caller that reads no elements. It may use the folder `scratch`."""
     with _explained(url):
         model = _Model(url)
-        files = model.weights() + model.companions()
-        hollow = [file for file in files if file.endswith(".safetensors") and model.lacks(file)]
-        fetched = model.fetch([file for file in files if file not in hollow])
-        if not hollow:
-            return fetched
-        for file in files:
-            copy = os.path.join(scratch, file)
-            os.makedirs(os.path.dirname(copy), exist_ok=True)
-            if file in hollow:
-                model.write_header(file, copy)
-            else:
-                os.symlink(model.cached(file), copy)
-        return Fetched(os.path.join(scratch, model.path), fetched.files)
+        return model.fetch_hollow(model.weights() + model.beside(_CONFIGS), scratch)
+
+
+def fetch_template(url: str, scratch: str) -> Fetched:
+    """As `fetch_headers`, with the tokenizer."""
+    with _explained(url):
+        model = _Model(url)
+        return model.fetch_hollow(model.weights() + model.companions(), scratch)
 
 
 def _url(path: Path) -> str | None:
@@ -112,11 +122,18 @@ class _Model:
         parts = _URL.fullmatch(url)
         if parts is None:
             raise MismatchError("a model on the Hub is named hf://OWNER/NAME[@REVISION][/PATH]")
+        if other := _OTHER_KINDS.match(url):
+            raise UnsupportedError(
+                f"hf:// reads only the Hub's models, and not its {other[1]}. Download the files, and"
+                " pass their path."
+            )
         self._hub = huggingface_hub
         self._url = _engine.printable(url)
         self._name = parts["name"]
         self._operation = operation
-        self.path = (parts["path"] or "").strip("/")
+        self._path = (parts["path"] or "").strip("/")
+        # What to open, once the weights are fetched.
+        self.entry = self._path
 
         def resolve(urls: list[str]) -> str:
             if any(other != url for other in urls):
@@ -135,7 +152,7 @@ class _Model:
         # Why only the cached files are known, if that is so.
         self._outage: Exception | None = None
         self._sizes = self._list()
-        self._folder = posixpath.dirname(self.path) if self.path in self._sizes else self.path
+        self._folder = posixpath.dirname(self._path) if self._path in self._sizes else self._path
 
     def _list(self) -> dict[str, int]:
         """The size of each file of the commit."""
@@ -158,7 +175,7 @@ class _Model:
         return {name: 0 for name in names if not self.lacks(name)}
 
     def cached(self, file: str) -> str:
-        return os.path.join(self._snapshot, file)
+        return os.path.normpath(os.path.join(self._snapshot, file))
 
     def lacks(self, file: str) -> bool:
         return not os.path.isfile(self.cached(file))
@@ -180,12 +197,17 @@ class _Model:
 
     def weights(self) -> list[str]:
         """The files of the one checkpoint that opening the path would find."""
-        if self.path in self._sizes:
-            return self._with_shards(self.path)
+        if self._path in self._sizes:
+            return self._with_shards(self._path)
         names = sorted({name.split("/")[0] for name in self._inside()})
         models = _engine.model_files(names)
         if models is None:
             return self.beside(self._inside())
+        # Flax's copy has other names than the model that transformers loads.
+        others = _engine.model_files([name for name in names if ".msgpack" not in name])
+        if others and others != models:
+            models = others
+            self.entry = posixpath.join(self._folder, models[0])
         if len(models) == 1:
             return self._with_shards(*self.beside(models))
         if self._outage is not None:
@@ -222,7 +244,22 @@ class _Model:
             )
             self._is_listing_cached = True
         names = {posixpath.relpath(file, self._folder or ".") for file in files}
-        return Fetched(self.cached(self.path).rstrip("/"), sorted(names))
+        return Fetched(self.cached(self._path), sorted(names))
+
+    def fetch_hollow(self, files: list[str], scratch: str) -> Fetched:
+        """As `fetch`, but a safetensors file that is not cached is only a header in `scratch`."""
+        hollow = {file for file in files if file.endswith(".safetensors") and self.lacks(file)}
+        self.fetch([file for file in files if file not in hollow])
+        if not hollow:
+            return Fetched(self.cached(self.entry))
+        for file in set(files):
+            copy = os.path.join(scratch, file)
+            os.makedirs(os.path.dirname(copy), exist_ok=True)
+            if file in hollow:
+                self._write_header(file, copy)
+            else:
+                os.symlink(self.cached(file), copy)
+        return Fetched(os.path.join(scratch, self.entry))
 
     def _bar_class(self) -> Any:
         """The library's progress bar, which also keeps other processes from giving up on this."""
@@ -236,7 +273,7 @@ class _Model:
 
         return Bar
 
-    def write_header(self, file: str, copy: str) -> None:
+    def _write_header(self, file: str, copy: str) -> None:
         """Makes `copy` a sparse file with the size and the header of a safetensors file."""
         start = self._start_of(file, _USUAL_HEADER_BYTES)
         length = 8 + int.from_bytes(start[:8], "little")
@@ -287,8 +324,8 @@ def _explained(url: str) -> Iterator[None]:
     except Exception as error:
         if is_offline_mode():
             raise StorageError(
-                f"{shown} is not all in the cache, and HF_HUB_OFFLINE is set. Make this call once"
-                " without it."
+                f"{shown} is not all in the cache, and HF_HUB_OFFLINE is set. Unset that, or"
+                " first fetch the model with `hf download`."
             ) from error
         # The query of a download's URL is its signature.
         cause = re.sub(r"\?\S+", "", " ".join(str(error).split()))
