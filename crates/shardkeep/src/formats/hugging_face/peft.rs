@@ -19,27 +19,26 @@ const EXTRAS: [(&str, &str); 2] =
     [("use_dora", ".lora_magnitude_vector"), ("lora_bias", ".lora_B.bias")];
 
 type Fields = Map<String, Json>;
+/// The shapes of each adapted module's A and B.
+type Pairs<'a> = BTreeMap<String, [Option<&'a [usize]>; 2]>;
 
 /// `fields` is a JSON object with the part of the config that the tensors do not show.
 pub(crate) fn apply(fields: Option<&str>, conversion: &mut Conversion<'_>) -> Result<()> {
     let mut config = given_config(fields.unwrap_or("{}"))?;
     let (mut ours, mut problems) = tensors(&conversion.tree);
-    let mut pairs = BTreeMap::<String, [Option<&[usize]>; 2]>::new();
-    for tensor in &mut ours {
-        let name = tensor.name.strip_prefix(PREFIX).unwrap_or(&tensor.name);
-        if name.contains('/') {
-            problems
-                .push(format!("{}: PyTorch's names have dots, and no slashes", printable(name)));
-        } else if let Some((module, side)) = matrix_of(name) {
+    let mut pairs = Pairs::new();
+    for tensor in &ours {
+        if let Some((module, side)) = matrix_of(without_prefix(&tensor.name)) {
             let shape = &conversion.source.contents().arrays[tensor.array].shape;
             pairs.entry(module.into()).or_default()[side] = Some(shape);
-        } else if !is_announced(name, &config) {
-            problems.push(format!(
-                "{}: is no <module>.lora_A.weight or lora_B.weight, and not in modules_to_save",
-                printable(name)
-            ));
         }
-        tensor.name = format!("{PREFIX}{name}");
+    }
+    for tensor in &mut ours {
+        let name = without_prefix(&tensor.name);
+        match loaded_name(name, &pairs, &config) {
+            Ok(name) => tensor.name = format!("{PREFIX}{name}"),
+            Err(why) => problems.push(format!("{}: {why}", printable(name))),
+        }
     }
     let mut ranks = BTreeMap::new();
     for (module, pair) in &pairs {
@@ -89,16 +88,43 @@ fn matrix_of(name: &str) -> Option<(&str, usize)> {
     ends.find_map(|(side, end)| Some((name.strip_suffix(end)?, side)))
 }
 
-/// Whether this config makes PEFT load a tensor that is none of the matrices.
-fn is_announced(name: &str, config: &Fields) -> bool {
-    if let Some((flag, _)) = EXTRAS.iter().find(|(_, end)| name.ends_with(end)) {
-        return config.get(*flag) == Some(&Json::Bool(true));
+fn without_prefix(name: &str) -> &str {
+    name.strip_prefix(PREFIX).unwrap_or(name)
+}
+
+/// The name under which PEFT loads a tensor. It passes over any other without a word.
+fn loaded_name(name: &str, pairs: &Pairs<'_>, config: &Fields) -> Result<String, &'static str> {
+    if name.contains('/') {
+        return Err("PyTorch's names have dots, and no slashes");
     }
-    let dotted = format!(".{name}");
+    let is_of_adapted = |end| name.strip_suffix(end).is_some_and(|it| pairs.contains_key(it));
     let saves_biases = given(config, "bias").is_some_and(|bias| bias != "none");
+    // PEFT wraps an adapted module, whose own tensors are then one level down.
+    if let Some(module) = name.strip_suffix(".bias")
+        && saves_biases
+        && pairs.contains_key(module)
+    {
+        return Ok(format!("{module}.base_layer.bias"));
+    }
+    let is_loaded = if matrix_of(name).is_some() {
+        true
+    } else if let Some(&(flag, end)) = EXTRAS.iter().find(|(_, end)| name.ends_with(end)) {
+        is_of_adapted(end) && config.get(flag) == Some(&Json::Bool(true))
+    } else if name.contains(".base_layer.") {
+        is_of_adapted(".base_layer.weight") || is_of_adapted(".base_layer.bias")
+    } else {
+        is_saved_whole(name, config) || (saves_biases && name.ends_with(".bias"))
+    };
+    match is_loaded {
+        true => Ok(name.into()),
+        false => Err("is no <module>.lora_A.weight or lora_B.weight, and not in modules_to_save"),
+    }
+}
+
+/// Whether this module or tensor is, or is within, one of `modules_to_save`.
+fn is_saved_whole(name: &str, config: &Fields) -> bool {
+    let dotted = format!(".{name}.");
     strings(config.get("modules_to_save")).any(|module| dotted.contains(&format!(".{module}.")))
-        || name.contains(".base_layer.")
-        || (saves_biases && name.ends_with(".bias"))
 }
 
 fn rank_of(pair: [Option<&[usize]>; 2]) -> Result<usize, String> {
@@ -119,16 +145,23 @@ fn rank_of(pair: [Option<&[usize]>; 2]) -> Result<usize, String> {
     }
 }
 
-/// PEFT would pass over the tensors of a module that `target_modules` leaves out.
+/// PEFT would pass over the matrices of a module that the config leaves out.
 fn ensure_targeted(module: &str, config: &Fields) -> Result<(), String> {
-    let is_targeted = match given(config, "target_modules") {
-        None => true,
-        Some(Json::String(pattern)) if pattern == "all-linear" => true,
-        Some(Json::String(pattern)) => Regex::new(&format!("^(?:{pattern})$"))
+    let is_among = |modules: &Json| match modules {
+        Json::String(pattern) => Regex::new(&format!("^(?:{pattern})$"))
             .is_ok_and(|pattern| pattern.is_match(module).unwrap_or(false)),
-        list => strings(list).any(|end| format!(".{module}").ends_with(&format!(".{end}"))),
+        list => strings(Some(list)).any(|end| format!(".{module}").ends_with(&format!(".{end}"))),
     };
-    if is_targeted { Ok(()) } else { Err("is not in target_modules".into()) }
+    let targets = given(config, "target_modules").filter(|targets| *targets != "all-linear");
+    if !targets.is_none_or(is_among) {
+        Err("is not in target_modules".into())
+    } else if given(config, "exclude_modules").is_some_and(is_among) {
+        Err("is in exclude_modules".into())
+    } else if is_saved_whole(module, config) {
+        Err("is in modules_to_save, so PEFT would ignore its lora_A and lora_B".into())
+    } else {
+        Ok(())
+    }
 }
 
 /// Sets `r` to the commonest rank unless it is given, and lists the others in `rank_pattern`.

@@ -179,11 +179,15 @@ fn settle_head(
     config: &mut Config,
 ) -> Result<()> {
     let stored = expected.keys().find(|name| name.ends_with(HEAD)).cloned();
-    if !config.is_tied().unwrap_or(stored.is_none()) {
+    // PyTorch's files hold a tied head too, so with a silent config only the model's class knows.
+    let is_in_doubt = config.is_tied().is_none() && stored.is_some();
+    if config.is_tied() == Some(false) {
         return Ok(());
     }
     let Some(position) = ours.iter().position(|tensor| tensor.name.ends_with(HEAD)) else {
-        expected.retain(|name, _| Some(name) != stored.as_ref());
+        if !is_in_doubt {
+            expected.retain(|name, _| Some(name) != stored.as_ref());
+        }
         return Ok(());
     };
     let head = &ours[position];
