@@ -16,7 +16,7 @@ import xxhash
 import zstandard
 
 import shardkeep as sk
-from tests.support import scripts
+from tests.support import scripts, torch_files
 
 pytestmark = [
     pytest.mark.engine,
@@ -260,6 +260,38 @@ FILES = {
 def test_another_format_past_a_limit_is_refused(caged, path, case):
     files, why = FILES[case]
     assert_refused(caged(VERIFY, write(path, files())), why)
+
+
+def doubled(opcodes, times):
+    """A pickle of pairs of pairs, whose two items are one object."""
+    return opcodes + b"2\x86" * times
+
+
+PICKLES = {
+    "depth": (lambda: b"N" + b"\x85" * 10**5, "nested more than 200"),
+    "opcodes": (lambda: b"(" * 2**24, "16777216 opcodes"),
+    "nodes": (lambda: doubled(b"N", 60), "4194304 nodes"),
+    "strings": (lambda: doubled(torch_files.value("x" * 2**20), 20), "536870912 bytes"),
+    "key nodes": (lambda: b"}N" + b"22\x87" * 15 + b"Ns", "nodes"),
+    "key depth": (lambda: b"}N" + b"\x85" * 10**5 + b"Ns", "16 nested tuples"),
+    "axes": (lambda: torch_files.tensor((1,) * 65, (1,) * 65), "64 axes"),
+    "expanded": (lambda: torch_files.tensor((2**60,), (0,)), "4194304 slabs"),
+}
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("case", PICKLES)
+def test_a_pickle_past_a_limit_is_refused(caged, tmp_path, case):
+    opcodes, why = PICKLES[case]
+    file = torch_files.write(tmp_path / "w.pt", opcodes(), [bytes(4)])
+    assert_refused(caged(VERIFY, file, mib=768), why)
+
+
+@pytest.mark.processes
+def test_a_pickle_is_not_read_past_the_limit(caged, tmp_path):
+    file = torch_files.write_old(tmp_path / "w.pt", b"B" + struct.pack("<I", 2**30), [])
+    os.truncate(file, 2**31)
+    assert_refused(caged(DESCRIBE, file), "268435456 bytes")
 
 
 @pytest.mark.processes

@@ -1,4 +1,4 @@
-"""Writes PyTorch's files without PyTorch: large ones, and those that `torch.save` would never write.
+"""Writes PyTorch's files without PyTorch: large ones, and those that it would never write.
 
 A pickle is put together from the opcodes of its parts. `tests/pytorch/check_reading.py` checks that
 `torch.load` reads what `save` writes.
