@@ -122,6 +122,38 @@ def test_a_mapping_applies_to_the_mean_in_every_call(tmp_path):
         assert_bits(sk.load(tmp_path / to)["k"], rounded(exact, np.float32))
 
 
+@pytest.mark.posed
+def test_a_mean_is_padded_and_broadcast_like_any_array(tmp_path):
+    arrays = [weights((300, 1000), seed=seed) for seed in range(2)]
+    source = sk.Average(save_steps(tmp_path, arrays))
+    padded = np.pad(rounded(mean(arrays), np.float32), [(0, 20), (0, 0)])
+    like = abstract(padded, sharded(("x",), (4, 2)))
+    options = {"resize": True, "broadcast": True, "memory_limit": 1 << 20}
+    assert_bits(sk.load(source, like, at="params/w", **options), padded)
+
+
+def test_compressed_chunks_are_transposed_in_little_memory(tmp_path):
+    arrays = [weights((1200, 1500), BF16, seed) for seed in range(2)]
+    for step, array in enumerate(arrays):
+        sk.convert({"w": array}, tmp_path / str(step), to="orbax")
+    source = sk.Average([tmp_path / "0", tmp_path / "1"])
+    mapping = WeightMap([MapRule("w", "k", "o i -> i o")])
+    out = tmp_path / "out.safetensors"
+    sk.convert(source, out, mapping=mapping, dtype=np.float32, memory_limit=8 << 20)
+    assert_bits(sk.load(out)["k"], rounded(mean(arrays).T, np.float32))
+
+
+def test_a_mean_has_no_steps_metrics_and_may_replace_its_source(tmp_path):
+    with sk.Checkpointer(tmp_path) as checkpointer:
+        for step in (1, 2):
+            checkpointer.save(step, np.float32([step]), metrics={"loss": step})
+        checkpointer.add_metrics(2, {"score": 1})
+    source = sk.Average([tmp_path / "1", tmp_path / "2"])
+    assert sk.describe(source).metrics == {}
+    sk.convert(source, tmp_path / "2", overwrite=True)
+    assert_bits(sk.load(tmp_path / "2"), np.float32([1.5]))
+
+
 @pytest.fixture
 def nested(tmp_path):
     """A quantised base, an adapter and a plain model, and the mean of their merge and the last."""

@@ -138,6 +138,8 @@ def test_a_quantised_base_is_dequantised_and_so_is_its_template(merged, tmp_path
     assert sorted(loaded) == ["model.0.q.weight", "model.norm.weight"]
     assert_within_ulp(loaded["model.0.q.weight"], exact + 1.5 * UPDATE, BF16)
     assert "quantization_config" not in (tmp_path / "out/config.json").read_text()
+    with pytest.raises(sk.MismatchError, match="without a scale"):
+        sk.load(source, base, missing="keep")
 
 
 def test_both_may_be_on_the_hub(merged, hub):

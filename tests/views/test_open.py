@@ -17,6 +17,15 @@ def opened(path):
     return sk.open(path)
 
 
+def test_at_and_dtype_are_as_in_load(opened, path):
+    assert list(sk.open(path, at="p")) == ["0/x"]
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(sk.open(path, at="p/0", dtype="float64")["x"][2], X[2])
+    assert [sk.open(path, dtype="float64")[name].dtype for name in ("p/0/x", "s")] == ["f8", "i1"]
+    with pytest.raises(sk.MismatchError, match="typo"):
+        sk.open(path, at="typo")
+
+
 def test_it_is_a_read_only_mapping_of_leaves(opened):
     assert list(opened) == ["p/0/x", "step", "note", "s"]
     assert (opened["step"], opened["note"], opened["s"][()]) == (3, "n" * 5000, 2)

@@ -287,8 +287,7 @@ def _load(
             leaves = matcher.match(like, ties, target.object_paths)
     wanted = matcher.wanted
     source = scales.checked(source, wanted, asked=[] if like is None else leaves)
-    if rules.dtype is not None and not scales.is_wide(rules.dtype):
-        _check_narrowing(source, wanted, rules)
+    scales.check_narrowing(source, wanted, rules.dtype, rules.casting)
     reader = Reader(source, limit, operation.monitor)
     nbytes = sum(array.nbytes for array in wanted)
     with released_on_failure(wanted):
@@ -322,7 +321,8 @@ def _stored_tree(
     dequantising = source
     # A view that names weights as they are once dequantised has no stored form.
     with contextlib.suppress(MismatchError):
-        as_stored = _view(source, target.flat, view._replace(mapping=_lenient(options.mapping)))
+        lenient = view._replace(mapping=scales.lenient(options.mapping))
+        as_stored = _view(source, target.flat, lenient)
         dequantising = source.taking(*scales.named_by(target, as_stored, floats))
     try:
         return _view(dequantising.dequantised(), target.flat, view)
@@ -331,23 +331,6 @@ def _stored_tree(
         with contextlib.suppress(MismatchError):
             return _view(source, target.flat, view)
         raise
-
-
-def _lenient(mapping: WeightMap | None) -> str | None:
-    """The mapping's JSON, such that it fits whether or not its rules take the scales."""
-    if mapping is None:
-        return None
-    rules = [dataclasses.replace(rule, optional=True) for rule in mapping.rules]
-    return WeightMap(rules, "keep" if mapping.rest == "keep" else "drop").to_json()
-
-
-def _check_narrowing(source: _engine.Source, wanted: Sequence[Wanted], rules: Rules) -> None:
-    casts = [
-        (array.origin, dtypes.name_of(array.dtype))
-        for array in wanted
-        if isinstance(array.origin, int) and array.dtype == rules.dtype
-    ]
-    source.check_narrowing(casts, rules.casting)
 
 
 def _view(source: _engine.Source, like: Flattened, view: View) -> StoredTree:

@@ -3,6 +3,7 @@
 The engine widens such a weight only by dequantising it, or for a caller who takes its scale too.
 """
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,12 +14,22 @@ from shardkeep._load.objects import Like
 from shardkeep._load.pairing import pair
 from shardkeep._load.stored import StoredTree, loaded_dtype
 from shardkeep._load.wanted import Wanted
+from shardkeep._load.weight_map import WeightMap
+from shardkeep._records import Casting
 from shardkeep._tree import dtypes, pytrees
 
 
 def is_wide(dtype: dtypes.DType | None) -> bool:
     """Whether it is a float of 16 bits or more, in which a weight is dequantised."""
     return dtype is not None and dtypes.is_float(dtype) and dtype.itemsize > 1
+
+
+def lenient(mapping: WeightMap | None) -> str | None:
+    """The mapping's JSON, such that it fits whether or not its rules take the scales."""
+    if mapping is None:
+        return None
+    rules = [dataclasses.replace(rule, optional=True) for rule in mapping.rules]
+    return WeightMap(rules, "keep" if mapping.rest == "keep" else "drop").to_json()
 
 
 def named_by(
@@ -45,6 +56,24 @@ def _asks_for_wide(leaf: Any, floats: dtypes.DType | None) -> bool:
     if not (pytrees.is_array(leaf) and dtypes.is_storable(leaf.dtype)):
         return False
     return is_wide(loaded_dtype(dtypes.from_name(dtypes.name_of(leaf.dtype)), floats))
+
+
+def check_narrowing(
+    source: _engine.Source, wanted: Iterable[Wanted], floats: dtypes.DType | None, casting: Casting
+) -> None:
+    """Refuses to round to 8 bits or fewer what `dtype=floats` casts, and what is computed.
+
+    A computed weight may have been dequantised, and then the scale in `like` is no longer its own.
+    """
+    casts = [
+        (one.origin, dtypes.name_of(one.dtype))
+        for one in wanted
+        if one.dtype.itemsize == 1
+        and isinstance(one.origin, int)
+        and (one.dtype == floats or source.is_computed(one.origin))
+    ]
+    if casts:
+        source.check_narrowing(casts, casting)
 
 
 def checked(

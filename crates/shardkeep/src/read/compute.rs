@@ -136,6 +136,8 @@ impl Source {
         let count = (budget.memory / (operands + ONE_READER + SCRATCH)).clamp(1, wished);
         let has_one_thread = count >= budget.threads && !is_bucket && !is_serial;
         let left = (budget.memory / count).saturating_sub(operands + SCRATCH).max(1);
+        // Where large parts leave room for few lanes, the threads of each share a large batch.
+        let batch_bytes = if has_one_thread { batch_bytes } else { operands };
         let budget = match has_one_thread {
             // Its share never changes, so it may keep its buffers between reads.
             true => Budget { memory: left.min(ONE_READER), threads: 1, is_limited: false },

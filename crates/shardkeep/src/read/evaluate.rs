@@ -12,6 +12,8 @@ use crate::Result;
 
 /// Elements that are summed at a time.
 const STRIP: usize = 2 << 10;
+/// Sums in a cache line. Vectors that straddle two lines are slow.
+const LINE: usize = 8;
 /// Elements that are handed to the targets at a time. One that transposes needs many rows.
 const SLAB: usize = 128 << 10;
 /// The float8_e4m3fn that equals each magnitude of MXFP4: 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
@@ -60,14 +62,15 @@ impl Evaluator {
         let width = part.shape().last().copied().unwrap_or(1);
         let has_product = summands.iter().any(|summand| matches!(summand, Summand::Product(..)));
         let unit = if has_product { LowRank::ROW_MULTIPLE * width } else { 1 };
-        let strip = STRIP.next_multiple_of(unit);
+        let strip = STRIP.next_multiple_of(unit).min(part.len());
         let slabs = Grid::slabs(part.clone(), SLAB.next_multiple_of(unit));
-        self.sums.resize(strip, 0.0);
+        self.sums.resize(strip + LINE, 0.0);
+        let aligned = self.sums.as_ptr().align_offset(LINE * size_of::<f64>()).min(LINE);
         let mut first = 0;
         for slab in (0..slabs.count()).map(|number| slabs.cell(number)) {
             self.rounded.resize(slab.len() * dtype.size(), 0);
             for out in self.rounded.chunks_mut(strip * dtype.size()) {
-                let sums = &mut self.sums[..out.len() / dtype.size()];
+                let sums = &mut self.sums[aligned..][..out.len() / dtype.size()];
                 // Only a negative zero can be added to any number without effect.
                 sums.fill(-0.0);
                 summands.iter_mut().for_each(|summand| summand.add(part, first, sums));
