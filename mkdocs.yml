@@ -66,6 +66,7 @@ nav:
       - docs/libraries.md
       - docs/resharding.md
       - docs/hugging-face.md
+      - docs/averaging.md
       - docs/evaluators.md
       - docs/divergence.md
       - docs/multihost.md
@@ -87,6 +88,7 @@ nav:
       - docs/usage.md
       - docs/checkpointer.md
       - docs/mappings.md
+      - docs/computed.md
       - docs/accelerators.md
       - docs/object-stores.md
       - docs/format.md

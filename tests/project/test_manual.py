@@ -23,6 +23,7 @@ REFERENCE = {
     "CONTRIBUTING.md",
     "docs/architecture.md",
     "docs/checkpointer.md",
+    "docs/computed.md",
     "docs/format.md",
     "docs/mappings.md",
     "docs/object-stores.md",
