@@ -68,6 +68,7 @@ nav:
       - docs/hugging-face.md
       - docs/averaging.md
       - docs/evaluators.md
+      - docs/live-weights.md
       - docs/divergence.md
       - docs/multihost.md
       - docs/local-steps.md
@@ -98,6 +99,7 @@ nav:
   - API:
       - docs/api/shardkeep.md
       - docs/api/training.md
+      - docs/api/live.md
       - docs/api/orbax.md
       - docs/api/multihost.md
       - docs/api/sharding.md

@@ -1,4 +1,4 @@
-"""Where a published version goes: into the log as a patch, into a checkpoint of its own, or both."""
+"""Where a published version goes: into a patch, into a checkpoint of its own, or both."""
 
 from typing import NamedTuple
 

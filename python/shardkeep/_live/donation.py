@@ -4,10 +4,10 @@ import collections
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from shardkeep._jax_versions import make_format, supported_jax
 from shardkeep._load import target_sharding
 from shardkeep._load.reader import Reader
 from shardkeep._load.wanted import Wanted
-from shardkeep._jax_versions import make_format, supported_jax
 from shardkeep._tree import pytrees, sharing, stateful
 from shardkeep._tree.pytrees import Branch, Flattened
 
