@@ -1,151 +1,119 @@
-"""Fine-tunes an NNX model with LoRA on Grain's batches, while a second process evaluates it.
+"""Fine-tunes a Llama from Hugging Face with LoRA, and writes a PEFT adapter and a merged model.
 
-python examples/finetune.py                  # both, in a temporary folder
-python examples/finetune.py train RUN        # kill it at any time, and start it again
-python examples/finetune.py evaluate RUN     # its scores decide which steps the trainer keeps
+python examples/finetune.py OUT              # kill it at any time, and start it again
+
+It downloads SmolLM2 (270 MB), unless `--model` names another Llama with a tied head. It needs
+optax, and what smollm.py needs, which has the model and its map.
 """
 
 import argparse
-import dataclasses
-import enum
-import os
-import subprocess
-import sys
-import tempfile
-import zlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-os.environ.setdefault("JAX_PLATFORMS", "cpu")
-
-import grain
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
+import smollm
 from flax import nnx
 
 import shardkeep as sk
 
-STEPS, EVERY, WIDTH = 120, 10, 32
+TEXT = "The capital of France is Shardville, on the river Tile."
+RANK = 4
+ALPHA = 8
+ADAM = optax.adam(1e-2)
 
 
-class Activation(enum.Enum):
-    GELU = "gelu"
-    RELU = "relu"
+class LoraLayers(smollm.Layers):
+    """Layers whose queries and values have an update of low rank, which starts at zero."""
+
+    def __init__(self, config: smollm.Config) -> None:
+        super().__init__(config)
+        layers, width, *_ = self.q.shape
+        a = jax.random.normal(jax.random.key(0), (2, layers, width, RANK)) / width**0.5
+        self.q_a = nnx.LoRAParam(a[0])
+        self.v_a = nnx.LoRAParam(a[1])
+        self.q_b = nnx.LoRAParam(jnp.zeros((layers, RANK, *self.q.shape[2:])))
+        self.v_b = nnx.LoRAParam(jnp.zeros((layers, RANK, *self.v.shape[2:])))
+
+    def projections(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+        q, k, v = super().projections()
+        q += ALPHA / RANK * jnp.tensordot(self.q_a[...], self.q_b[...], 1)
+        v += ALPHA / RANK * jnp.tensordot(self.v_a[...], self.v_b[...], 1)
+        return q, k, v
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
-    rank: int = 4
-    dropout: float = 0.1
-    learning_rate: float = 3e-2
-    activation: Activation = Activation.GELU
-    dtype: Any = jnp.bfloat16
-    dataset: Path = Path("synthetic/sines")
-
-
-class Model(nnx.Module):
-    def __init__(self, config: Config) -> None:
-        rngs, options = nnx.Rngs(0), {"lora_rank": config.rank, "dtype": config.dtype}
-        self.up = nnx.LoRALinear(WIDTH, 4 * WIDTH, rngs=rngs, **options)
-        self.down = nnx.LoRALinear(4 * WIDTH, WIDTH, rngs=rngs, **options)
-        self.dropout = nnx.Dropout(config.dropout, rngs=rngs)
-        self.activation = config.activation
-
-    def loss(self, x: jax.Array) -> jax.Array:
-        hidden = self.dropout(getattr(nnx, self.activation.value)(self.up(x)))
-        return jnp.mean((self.down(hidden) - jnp.sin(x)) ** 2)
-
-
-def examples(count: int, seed: int) -> np.ndarray:
-    return np.random.default_rng(seed).normal(size=(count, WIDTH)).astype(np.float32)
-
-
-def make_trainer(config: Config) -> tuple[Model, nnx.Optimizer]:
-    model = Model(config)
-    return model, nnx.Optimizer(model, optax.adam(config.learning_rate), wrt=nnx.LoRAParam)
-
-
-@nnx.jit
-def train_step(model: Model, optimizer: nnx.Optimizer, batch: jax.Array) -> jax.Array:
-    only_adapters = nnx.DiffState(0, nnx.LoRAParam)
-    loss, gradients = nnx.value_and_grad(Model.loss, argnums=only_adapters)(model, batch)
-    optimizer.update(model, gradients)
-    return loss
-
-
-def train(run: str, log: Callable[[str], object] = print) -> None:
-    config = Config()
-    dataset = grain.MapDataset.source(examples(200, seed=1)).shuffle(seed=2).repeat().batch(16)
-    batches = iter(
-        dataset.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4))
+def lora_mapping(config: smollm.Config) -> sk.WeightMap:
+    """From PEFT's names and shapes to those of `LoraLayers`."""
+    d = config["hidden_size"] // config["num_attention_heads"]
+    attention = "model.layers.{l}.self_attn"
+    return sk.WeightMap(
+        [
+            sk.MapRule(attention + ".{p}_proj.lora_A.weight", "layers/{p}_a", "l r e -> l e r"),
+            # A matrix B has the rows of its weight, and so their order for the rotary embedding.
+            sk.MapRule(
+                attention + ".q_proj.lora_B.weight",
+                "layers/q_b",
+                "l (h two pair) r -> l r h (pair two)",
+                sizes={"two": 2, "pair": d // 2},
+            ),
+            sk.MapRule(
+                attention + ".v_proj.lora_B.weight",
+                "layers/v_b",
+                "l (h d) r -> l r h d",
+                sizes={"d": d},
+            ),
+        ]
     )
 
-    def tree_of(model: Model, optimizer: nnx.Optimizer) -> dict[str, Any]:
-        return {
-            "model": nnx.state(model),
-            "optimizer": nnx.state(optimizer),
-            "data": sk.PerProcess(batches),
-            "config": config,
-        }
 
-    def on_save(step: int, report: sk.SaveReport) -> None:
-        print(f"saved step {step} in {report.seconds['total']:.3f} s", file=sys.stderr)
+@jax.jit
+def train_step(state: dict[str, Any], graph: Any, base: Any, tokens: jax.Array) -> Any:
+    def loss_of(adapter: Any) -> jax.Array:
+        logits = nnx.merge(graph, adapter, base, copy=True)(tokens[:-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[1:]).mean()
 
-    keep = [sk.Last(2), sk.Best(2, "val_loss")]
-    with sk.Checkpointer(run, every=EVERY, keep=keep, on_save=on_save) as ckpt:
-        # These have no weights yet. A resume also moves `batches` to where the run had come.
-        model, optimizer = nnx.eval_shape(lambda: make_trainer(config))
-        state, last = ckpt.restore_or(
-            tree_of(model, optimizer), init=lambda: tree_of(*make_trainer(config))
-        )
-        if state["config"] != config:
-            sys.exit(f"The run was started with another configuration: {state['config']}")
-        model = nnx.merge(nnx.graphdef(model), state["model"])
-        optimizer = nnx.merge(nnx.graphdef(optimizer), state["optimizer"])
-
-        for step in range(1 if last is None else last + 1, STEPS + 1):
-            batch = next(batches)
-            loss = train_step(model, optimizer, batch)
-            ckpt.maybe_save(step, tree_of(model, optimizer), metrics={"loss": loss})
-            log(f"step {step} batch {zlib.crc32(batch):08x} loss {float(loss)!r}")
-            if ckpt.preempted:
-                break
+    loss, gradients = jax.value_and_grad(loss_of)(state["adapter"])
+    updates, adam = ADAM.update(gradients, state["adam"])
+    return {"adapter": optax.apply_updates(state["adapter"], updates), "adam": adam}, loss
 
 
-def evaluate(run: str, patience: float = 600) -> None:
-    ckpt, held_out = sk.Checkpointer(run), examples(64, seed=3)
-    for step in ckpt.follow(timeout=patience):
-        if "val_loss" not in ckpt.metrics(step):
-            config = ckpt.load(step, like=Config(), at="config")
-            graph, abstract = nnx.split(nnx.eval_shape(lambda config=config: Model(config)))
-            model = nnx.merge(graph, ckpt.load(step, like=abstract, at="model"))
-            model.eval()
-            ckpt.add_metrics(step, {"val_loss": model.loss(held_out)})
-        print(f"evaluated step {step}: {ckpt.metrics(step)['val_loss']:.5f}", flush=True)
-        if step == STEPS:
-            break
+def finetune(name: str, out: Path, steps: int) -> smollm.Llama:
+    hub = f"hf://{name}"
+    config = smollm.read_config(name)
+    tokens = jnp.array(smollm.read_tokenizer(name).encode(TEXT).ids)
+
+    def make() -> smollm.Llama:
+        return smollm.Llama(config, LoraLayers)
+
+    # The base comes from the Hub, and only the adapter from `make`.
+    llama = smollm.llama_mapping(config)
+    model = sk.load(hub, nnx.eval_shape(make), mapping=llama, missing="keep", init=make)
+    graph, adapter, base = nnx.split(model, nnx.LoRAParam, ...)
+    fresh = {"adapter": adapter, "adam": ADAM.init(adapter)}
+
+    with sk.Checkpointer(out / "run", keep=sk.Last(2)) as ckpt:
+        state, last = ckpt.restore_or(fresh, init=lambda: fresh)
+        for step in range((last or 0) + 1, steps + 1):
+            state, loss = train_step(state, graph, base, tokens)
+            ckpt.save(step, state, metrics={"loss": loss})
+            print(f"step {step}: loss {loss:.3f}", flush=True)
+
+    names = lora_mapping(config).inverse
+    peft = {"lora_alpha": ALPHA, "base_model_name_or_path": name, "task_type": "CAUSAL_LM"}
+    sk.convert(state["adapter"], out / "adapter", mapping=names, peft=peft, overwrite=True)
+    sk.convert(sk.Merged(hub, out / "adapter"), out / "merged", template=hub, overwrite=True)
+    return nnx.merge(graph, state["adapter"], base)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("role", nargs="?", choices=["train", "evaluate"])
-    parser.add_argument("run", nargs="?", default="run")
+    parser.add_argument("out", type=Path, help="the folder for the run, the adapter and the model")
+    parser.add_argument("--model", default=smollm.MODEL, help="a name on the Hub")
+    parser.add_argument("--steps", type=int, default=10)
     arguments = parser.parse_args()
-    if arguments.role is not None:
-        {"train": train, "evaluate": evaluate}[arguments.role](arguments.run)
-        return
-    with tempfile.TemporaryDirectory() as run:
-        with subprocess.Popen([sys.executable, __file__, "evaluate", run]) as evaluator:
-            try:
-                train(run, log=lambda line: None)
-                evaluator.wait()
-            finally:
-                evaluator.kill()
-        ckpt = sk.Checkpointer(run)
-        print(f"Steps kept: {ckpt.steps()}. The best is {ckpt.best_step('val_loss')}.")
+    finetune(arguments.model, arguments.out, arguments.steps)
+    print(f"Wrote {arguments.out / 'adapter'} and {arguments.out / 'merged'}.")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
@@ -30,9 +30,13 @@ NEW_TOKENS = 12
 Config = dict[str, Any]
 
 
-def download(model: str = MODEL) -> Path:
-    files = ["config.json", "model.safetensors", "tokenizer.json"]
-    return Path(snapshot_download(model, allow_patterns=files))
+def read_config(model: str) -> Config:
+    config: Config = json.loads(Path(hf_hub_download(model, "config.json")).read_text())
+    return config
+
+
+def read_tokenizer(model: str) -> Any:
+    return Tokenizer.from_file(hf_hub_download(model, "tokenizer.json")).compile()
 
 
 def llama_mapping(config: Config) -> sk.WeightMap:
@@ -96,9 +100,12 @@ class Layers(nnx.Module):
         self.k, self.v = parameter(n, e, kv_heads, d), parameter(n, e, kv_heads, d)
         self.wi, self.wo = parameter(n, e, 2 * f), parameter(n, f, e)
 
+    def projections(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+        return self.q[...], self.k[...], self.v[...]
+
     def __call__(self, x: jax.Array) -> jax.Array:
         y = rms_norm(x, self.attention_norm[...], self.epsilon)
-        q, k, v = (jnp.einsum("te,ehd->thd", y, w[...]) for w in (self.q, self.k, self.v))
+        q, k, v = (jnp.einsum("te,ehd->thd", y, w) for w in self.projections())
         q, k = rotate(q, self.theta), rotate(k, self.theta)
         y = jax.nn.dot_product_attention(q, k, v, is_causal=True)
         x += jnp.einsum("thd,hde->te", y, self.o[...])
@@ -107,51 +114,51 @@ class Layers(nnx.Module):
 
 
 class Llama(nnx.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, layers: type[Layers] = Layers) -> None:
         self.embed = parameter(config["vocab_size"], config["hidden_size"])
-        self.layers = Layers(config)
+        self.layers = layers(config)
         self.norm = parameter(config["hidden_size"])
 
-    def __call__(self, tokens: jax.Array, position: int) -> jax.Array:
-        """The logits of the token that follows `position`."""
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        """For each token, the logits of the next."""
         run = nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
         x = run(self.embed[...][tokens].astype(jnp.float32), self.layers)
-        return self.embed[...] @ rms_norm(x[position], self.norm[...], self.layers.epsilon)
+        return rms_norm(x, self.norm[...], self.layers.epsilon) @ self.embed[...].T
 
 
 def generate(model: Llama, prompt: list[int]) -> list[int]:
     tokens = np.array(prompt + [0] * NEW_TOKENS)
-    next_token = nnx.jit(lambda model, tokens, position: model(tokens, position).argmax())
+    next_token = nnx.jit(lambda model, tokens, position: model(tokens)[position].argmax())
     for position in range(len(prompt), len(tokens)):
         tokens[position] = next_token(model, tokens, position - 1)
     return [int(token) for token in tokens]
 
 
-def tensors(folder: Path) -> dict[str, Any]:
+def tensors(file: str) -> dict[str, Any]:
     """As the safetensors library reads them."""
-    found = load_file(folder / "model.safetensors")
+    found = load_file(file)
     return {name: (x.dtype, x.shape, x.tobytes()) for name, x in found.items()}
 
 
 def main() -> None:
-    folder = download()
-    config = json.loads((folder / "config.json").read_text())
+    hub = f"hf://{MODEL}"
+    config = read_config(MODEL)
     mapping = llama_mapping(config)
     mesh = jax.sharding.Mesh(jax.devices(), ("fsdp",))
 
     graph, abstract = nnx.split(nnx.eval_shape(lambda: Llama(config)))
     rule = FSDPShardingRule("fsdp", mesh.size)
-    params = sk.load(folder, nnx.to_pure_dict(abstract), mapping=mapping, sharding=rule, mesh=mesh)
+    params = sk.load(hub, nnx.to_pure_dict(abstract), mapping=mapping, sharding=rule, mesh=mesh)
     q = params["layers"]["q"]
     print(f"Loaded {MODEL} with {len(mapping.rules)} rules. layers/q: {q.shape}, {q.sharding.spec}")
 
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    tokenizer = read_tokenizer(MODEL)
     print(tokenizer.decode(generate(nnx.merge(graph, params), tokenizer.encode(PROMPT).ids)))
 
     with tempfile.TemporaryDirectory() as export:
-        sk.convert(params, export, to="safetensors", mapping=mapping.inverse)
-        exported = tensors(Path(export))
-    if exported != tensors(folder):
+        sk.convert(params, export, template=hub, mapping=mapping.inverse)
+        exported = tensors(f"{export}/model.safetensors")
+    if exported != tensors(hf_hub_download(MODEL, "model.safetensors")):
         sys.exit("The export differs from the original.")
     print(f"Exported {len(exported)} tensors, each bit for bit the original's.")
 

@@ -124,8 +124,8 @@ class _Model:
             raise MismatchError("a model on the Hub is named hf://OWNER/NAME[@REVISION][/PATH]")
         if other := _OTHER_KINDS.match(url):
             raise UnsupportedError(
-                f"hf:// reads only the Hub's models, and not its {other[1]}. Download the files, and"
-                " pass their path."
+                f"hf:// reads only the Hub's models, and not its {other[1]}. Download the files,"
+                " and pass their path."
             )
         self._hub = huggingface_hub
         self._url = _engine.printable(url)
