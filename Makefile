@@ -75,9 +75,11 @@ test-posed: wheel
 test-newest: wheel $(VENV)-newest/.installed
 	PYTHONPATH=$(SITE) $(VENV)-newest/bin/$(PYTEST) -m "not engine"
 
-# MaxText and Tunix under `shardkeep run`. Only they run in that environment, and pytest does not.
+# MaxText and Tunix under `shardkeep run`, and the maps into MaxText's layout, for which transformers
+# is the oracle. Only they run in those environments, and pytest does not.
 test-frameworks: export FRAMEWORKS_PYTHON := $(VIRTUAL_ENV)-frameworks/bin/python
-test-frameworks: wheel $(VENV)-frameworks/.installed
+test-frameworks: export TORCH_PYTHON := $(VIRTUAL_ENV)-torch/bin/python
+test-frameworks: wheel $(VENV)-frameworks/.installed $(VENV)-torch/.installed
 	PYTHONPATH=$(SITE) $(BIN)/$(PYTEST) -rs tests/frameworks/check_*.py
 
 # PyTorch, transformers and peft as oracles. Only they run in that environment, and pytest does not.
