@@ -157,13 +157,13 @@ format: $(VENV)/.installed
 bench: export PYTHONPATH := .
 bench: build
 	$(BIN)/python -m shardkeep.bench benchmarks/train.yaml --chart docs/benchmark.svg
-	for suite in many tmpfs processes serializer loop sparse tiers real_weights; do \
+	for suite in many tmpfs processes serializer loop sparse live tiers real_weights; do \
 	  $(BIN)/python -m shardkeep.bench benchmarks/$$suite.yaml || exit; \
 	done
 	for suite in training idle growth mappings; do \
 	  $(BIN)/python -m shardkeep.bench benchmarks/$$suite.yaml --details || exit; \
 	done
-	for suite in object_store local_steps local_steps_large; do \
+	for suite in object_store live local_steps local_steps_large; do \
 	  $(BIN)/python benchmarks/slow_bucket.py benchmarks/$$suite.yaml || exit; \
 	done
 	SHARDKEEP_POSE_AS=gpu $(BIN)/python -m shardkeep.bench benchmarks/posed.yaml
@@ -171,4 +171,5 @@ bench: build
 	for script in failures rounds bucket_requests tier_clients command; do \
 	  $(BIN)/python benchmarks/$$script.py || exit; \
 	done
+	PYTHONPATH=examples $(BIN)/python benchmarks/live_training.py
 	cargo bench --quiet --bench scale --bench codec

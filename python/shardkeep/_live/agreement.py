@@ -49,7 +49,7 @@ def agree(
             raise failure.error.with_traceback(None)
         offered = arrived if arrived is not None and arrived.number >= at_least else None
         aim = operation.gather("begin", _Offer(offered, can_keep, has_news), _choose_aim)
-        if aim is Outcome.KEEP:
+        if isinstance(aim, Outcome):
             return aim
         request = Request(functools.partial(_is_far_enough, aim, at_least), began)
         pinned = follower.wait(request, min(deadline, time.monotonic() + patience), operation.check)

@@ -1,5 +1,6 @@
 """Where a published version goes: into a patch, into a checkpoint of its own, or both."""
 
+import dataclasses
 from typing import NamedTuple
 
 from shardkeep import _engine
@@ -103,7 +104,7 @@ class VersionDestination(Destination):
         return len(bases) == 1 and None not in bases and 2 * changed <= self.publication.nbytes
 
     def _full_job(self) -> SaveJob:
-        options = Options(**vars(self.options) | {"processes": self.operation.ranks})
+        options = dataclasses.replace(Options(**vars(self.options)), processes=self.operation.ranks)
         destination = _FullDestination(self, self.location.child(self._full_name), options)
         return SaveJob(destination, Snapshot(None, self._id))
 
