@@ -7,13 +7,22 @@ import weakref
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import pytest
 
 import shardkeep as sk
 from tests.support import releases
 from tests.support.jobs import spread
-from tests.support.oracle import abstract, assert_bits, assert_same, flip, largest_pack, sharded
+from tests.support.oracle import (
+    abstract,
+    assert_bits,
+    assert_same,
+    flip,
+    largest_pack,
+    noise,
+    sharded,
+)
 
 pytestmark = pytest.mark.posed
 
@@ -83,6 +92,25 @@ def test_init_is_only_traced_on_any_kind_of_mesh(saved, axis_type, is_set):
         got = sk.load(saved, like, init=init, **GROW)
     assert_values(got, grown())
     assert all(array.sharding == rows for array in got.values())
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e5m2, ml_dtypes.int4])
+def test_padding_changes_no_stored_bit(path, dtype):
+    """XLA widens narrow floats even to select them, which changes NaNs."""
+    stored = noise((4096,), dtype)
+    sk.save(path, stored)
+
+    def init():
+        return jnp.asarray(np.ones(4104, dtype)).copy()
+
+    got = sk.load(path, jax.eval_shape(init), init=init, resize=True, sharding=sharded(["x"]))
+    assert_bits(got, np.concatenate([stored, np.ones(8, dtype)]))
+
+
+def test_an_integer_from_init_is_not_narrowed(saved):
+    like = STORED | {"count": jax.ShapeDtypeStruct((2,), np.int8)}
+    with pytest.raises(sk.MismatchError, match=r"count: it gives int32\[2\], and not int8\[2\]"):
+        sk.load(saved, like, init=lambda: {"count": jnp.full(2, 300)}, missing="keep")
 
 
 def test_what_is_stored_is_not_computed(saved):
@@ -180,10 +208,11 @@ def test_init_allows_nothing_by_itself(saved):
         sk.load(saved, like, init=make, missing="keep", sharding=sharded(["x"]))
 
 
-def test_a_dropped_result_is_freed_at_once(saved):
+@pytest.mark.parametrize("init", [make, untraceable])
+def test_a_dropped_result_is_freed_at_once(saved, init):
     gc.disable()
     try:
-        got = sk.load(saved, jax.eval_shape(make), init=untraceable, **GROW)
+        got = sk.load(saved, jax.eval_shape(make), init=init, **GROW)
         arrays = list(map(weakref.ref, got.values()))
         del got
         assert [array() for array in arrays] == [None] * 3

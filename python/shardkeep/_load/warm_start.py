@@ -3,7 +3,7 @@
 import collections
 import contextvars
 import functools
-import traceback
+import gc
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -142,8 +142,10 @@ class WarmStart:
         known = [_placed(self._known.get(path), leaf) for path, leaf in group.items()]
         loaded = [values[path] if _pads_on_devices(leaf) else None for path, leaf in group.items()]
         formats = list(map(_jax_format, group.values()))
-        lowered = jax.jit(make, out_shardings=formats, donate_argnums=1).lower(known, loaded)
-        return lambda: dict(zip(group, lowered.compile()(known, loaded), strict=True))
+        jitted = jax.jit(make, out_shardings=formats, donate_argnums=1)
+        # Only to raise now. Its compiled form would refuse the layouts of 4-bit arrays.
+        jitted.lower(known, loaded)
+        return lambda: dict(zip(group, jitted(known, loaded), strict=True))
 
 
 def _try_tracing(trace: Callable[[], T]) -> T | None:
@@ -152,9 +154,9 @@ def _try_tracing(trace: Callable[[], T]) -> T | None:
         return trace()
     except Exception as error:
         log.info("`init` cannot be traced, so all of its result is computed: %s", str(error))
-        # They may refer to the error in turn, and would keep this load's arrays alive.
-        traceback.clear_frames(error.__traceback__)
-        return None
+    # In older JAX the error is part of a cycle, whose frames would keep this load's arrays alive.
+    gc.collect()
+    return None
 
 
 def _misfit(like: Any, made: Any) -> str | None:
@@ -172,10 +174,12 @@ def _misfit(like: Any, made: Any) -> str | None:
 
 
 def _kind(dtype: Any) -> Hashable:
-    """Dtypes of one kind differ only in their width, which `jax.eval_shape` may have changed."""
+    """Floats may be rounded. Other dtypes differ at most as `jax.eval_shape` narrows them."""
+    import jax
+
     if not dtypes.is_storable(dtype):
         return str(dtype)
-    return "f" if dtypes.is_float(dtype) else str(dtype.kind)
+    return "float" if dtypes.is_float(dtype) else str(jax.dtypes.canonicalize_dtype(dtype))
 
 
 def _by_devices(fresh: Mapping[KeyPath, Fresh]) -> list[dict[KeyPath, Fresh]]:
@@ -217,9 +221,18 @@ def _combine(leaf: Fresh, new: Any, loaded: Any) -> Any:
         new = new.astype(leaf.dtype)
     if leaf.stored_shape is None:
         return new
+    if not dtypes.is_storable(leaf.dtype):
+        return _around(new, loaded, leaf.stored_shape)
+    carrier = dtypes.carrier(leaf.dtype)
+    return _around(new.view(carrier), loaded.view(carrier), leaf.stored_shape).view(leaf.dtype)
+
+
+def _around(new: Any, loaded: Any, stored_shape: tuple[int, ...]) -> Any:
+    import jax
+
     # A mask needs no data from other shards, as a slice would.
     indices = jax.numpy.indices(new.shape, sparse=True)
-    inside = (index < length for index, length in zip(indices, leaf.stored_shape, strict=False))
+    inside = (index < length for index, length in zip(indices, stored_shape, strict=False))
     is_stored = _jax_versions.sharded_like(functools.reduce(jax.numpy.logical_and, inside), loaded)
     return jax.numpy.where(is_stored, loaded, _jax_versions.sharded_like(new, loaded))
 
