@@ -233,6 +233,9 @@ impl Catalog for Foreign {
             });
             indexes = ShardIndexes::fetch(&self.files, places, threads)?;
         }
+        // Only zarr's chunks take requests to find.
+        let is_zarr = |&array: &usize| matches!(self.arrays[array].elements, Elements::Zarr(_));
+        let threads = if by_array.keys().any(is_zarr) { threads } else { 1 };
         let work = Mutex::new(chunks());
         let found = Mutex::new(Found::default());
         let next = || work.lock().next();
