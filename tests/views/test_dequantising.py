@@ -209,8 +209,8 @@ def test_a_narrowing_without_scales_takes_an_unsafe_cast(path, tmp_path):
     tree = {"w": NORM, "q": WEIGHT, "i": np.arange(3)}
     sk.save(path, tree)
     for call in [
-        lambda: sk.load(path, dtype=FP8),
-        lambda: sk.open(path, dtype=FP8)["w"],
+        lambda: sk.load(sk.Average([path, path]), dtype=FP8),
+        lambda: sk.open(sk.Average([path, path]), dtype=FP8)["w"],
         lambda: sk.convert(path, tmp_path / "out", dtype=FP8),
         lambda: sk.convert(tree, tmp_path / "out", dtype="float8_e4m3fn"),
     ]:
@@ -220,6 +220,6 @@ def test_a_narrowing_without_scales_takes_an_unsafe_cast(path, tmp_path):
         sk.load(path, np.zeros(40, np.int8), at="w")
     assert_bits(sk.load(path, at="q", dtype=FP8), WEIGHT)
     narrowed = tree | {"w": NORM.astype(FP8)}
-    assert_same(sk.load(path, dtype=FP8, casting="unsafe"), narrowed)
+    assert_same(sk.load(sk.Average([path, path]), dtype=FP8, casting="unsafe"), narrowed)
     sk.convert(path, tmp_path / "out", dtype=FP8, casting="unsafe")
     assert_same(sk.load(tmp_path / "out"), narrowed)

@@ -55,9 +55,11 @@ impl LowRank {
 
 #[multiversion(targets("x86_64+avx512f+fma", "x86_64+avx2+fma"))]
 fn add_rows(product: &LowRank, first: usize, factor: f64, sums: &mut [f64]) {
-    if target_cfg_f!(target_feature = "avx512f") {
+    let has_wide_registers = target_cfg_f!(target_feature = "avx512f");
+    let can_fuse = target_cfg_f!(any(target_feature = "fma", target_arch = "aarch64"));
+    if has_wide_registers {
         add_tiles::<COLUMNS, true>(product, first, factor, sums);
-    } else if target_cfg_f!(any(target_feature = "fma", target_arch = "aarch64")) {
+    } else if can_fuse {
         add_tiles::<{ COLUMNS / 2 }, true>(product, first, factor, sums);
     } else {
         add_tiles::<{ COLUMNS / 4 }, false>(product, first, factor, sums);

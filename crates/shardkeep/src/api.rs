@@ -228,8 +228,6 @@ impl Checkpoint {
             let stored = self.0.contents().arrays[array].dtype;
             options.dtype.filter(|_| stored.is_float()).unwrap_or(stored)
         };
-        let casts = wanted.iter().map(|(array, _)| (*array, dtype_of(*array)));
-        self.0.check_narrowing(casts, options.casting)?;
         let sizes = wanted
             .iter()
             .map(|(array, region)| region.len().saturating_mul(dtype_of(*array).size()));

@@ -94,8 +94,7 @@ def load(
         init: Makes a tree of the form of `like`, which gives the missing leaves, and the padding
             in place of zeros. It is traced, and only those are computed, on their shardings. One
             that cannot be traced is called. It is not used if the checkpoint lacks nothing.
-        casting: "checked" only lets a cast round floats, and refuses a `dtype` of 8 bits or fewer.
-            "unsafe" does as NumPy does.
+        casting: "checked" only lets a cast round floats. "unsafe" does as NumPy does.
         absent_chunks: "fill" reads the chunks that a checkpoint in JAX's pytree format lacks as
             zeros. JAX leaves out such chunks, but so does a save that was killed.
         broadcast: Read replicated data once for the whole job, and spread it between devices.
@@ -287,7 +286,7 @@ def _load(
             leaves = matcher.match(like, ties, target.object_paths)
     wanted = matcher.wanted
     source = scales.checked(source, wanted, asked=[] if like is None else leaves)
-    scales.check_narrowing(source, wanted, rules.dtype, rules.casting)
+    scales.check_narrowing(source, wanted, rules.casting)
     reader = Reader(source, limit, operation.monitor)
     nbytes = sum(array.nbytes for array in wanted)
     with released_on_failure(wanted):

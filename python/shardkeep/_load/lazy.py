@@ -120,7 +120,7 @@ class LazyArray:
         widened: "Callable[[dtypes.DType], LazyArray | None]",
     ) -> None:
         """`widened` gives the array of the same name in the checkpoint opened with a `dtype`."""
-        if dtype != node.dtype:
+        if source.is_computed(node.content):
             source.check_narrowing([(node.content, dtypes.name_of(dtype))], Casting.CHECKED)
         self._source = source
         self._widened = widened

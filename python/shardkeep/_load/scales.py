@@ -58,22 +58,19 @@ def _asks_for_wide(leaf: Any, floats: dtypes.DType | None) -> bool:
     return is_wide(loaded_dtype(dtypes.from_name(dtypes.name_of(leaf.dtype)), floats))
 
 
-def check_narrowing(
-    source: _engine.Source, wanted: Iterable[Wanted], floats: dtypes.DType | None, casting: Casting
-) -> None:
-    """Refuses to round to 8 bits or fewer what `dtype=floats` casts, and what is computed.
+def check_narrowing(source: _engine.Source, wanted: Iterable[Wanted], casting: Casting) -> None:
+    """Refuses to round what is computed to 8 bits or fewer.
 
-    A computed weight may have been dequantised, and then the scale in `like` is no longer its own.
+    It may have been dequantised, and then a scale in `like` is no longer its own.
     """
     casts = [
         (one.origin, dtypes.name_of(one.dtype))
         for one in wanted
         if one.dtype.itemsize == 1
         and isinstance(one.origin, int)
-        and (one.dtype == floats or source.is_computed(one.origin))
+        and source.is_computed(one.origin)
     ]
-    if casts:
-        source.check_narrowing(casts, casting)
+    source.check_narrowing(casts, casting)
 
 
 def checked(

@@ -3,6 +3,7 @@
 //! Since PyTorch 1.6 they are the members `data.pkl` and `data/KEY` of a zip archive. The older
 //! layout is five pickles, and then each storage after the count of its elements.
 
+mod leaf;
 mod numpy;
 mod objects;
 mod pickle;
@@ -12,18 +13,17 @@ mod tree;
 
 use std::collections::HashMap;
 use std::io::BufReader;
-use std::sync::Arc;
 
+pub use leaf::{Leaf, Place};
 use objects::Pickle;
 pub use storage::Storage;
 use storage::{ByteOrder, Header, Reference, Storages};
 
 use crate::error::{Result, damaged, ensure, unsupported};
 use crate::numpy::{ReaderAt, Span};
-use crate::strided::Layout;
 use crate::zarr::Compression;
 use crate::zip::{Archive, Member};
-use crate::{ArrayInfo, FormatError, Role, Tree, Value, limits, printable};
+use crate::{FormatError, Tree, Value, limits, printable};
 
 /// The first two pickles of the older layout.
 const MAGIC: &str = "0x1950a86a20f9469cfc6c";
@@ -38,31 +38,6 @@ pub struct Document {
     pub tree: Tree<usize>,
     pub leaves: Vec<Leaf>,
     pub storages: Vec<Storage>,
-}
-
-#[derive(Debug)]
-pub enum Leaf {
-    Array { layout: Layout, role: Role, place: Place },
-    Unreadable(ArrayInfo),
-}
-
-/// Where the bytes of a [`Layout`] are.
-#[derive(Debug)]
-pub enum Place {
-    /// `storage` is a position in [`Document::storages`], which has room for them from `offset` on.
-    Storage {
-        storage: usize,
-        offset: u64,
-    },
-    Pickle(Arc<Vec<u8>>),
-}
-
-impl Leaf {
-    /// `what` completes "It is ...".
-    fn unreadable(what: &str) -> Self {
-        let why = format!("is {what}, which Shardkeep cannot read");
-        Self::Unreadable(ArrayInfo::unreadable(Default::default(), why))
-    }
 }
 
 impl Document {
@@ -206,9 +181,4 @@ fn read(archive: &Archive<'_>, member: &Member) -> Result<Vec<u8>> {
 
 fn unreadable(error: std::io::Error) -> FormatError {
     damaged!("cannot be read: {error}")
-}
-
-/// A name from the pickle, fit for a message.
-fn shortened(name: &str) -> String {
-    printable(&name.chars().take(100).collect::<String>())
 }

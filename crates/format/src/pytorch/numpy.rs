@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use shardkeep_array::{DType, Dims, byte_size};
 
+use super::leaf::{Leaf, Place};
 use super::objects::{Id, Pickle};
-use super::{Leaf, Place};
 use crate::error::{Result, damaged};
 use crate::strided::Layout;
 use crate::zarr::element;

@@ -2,9 +2,9 @@
 
 use shardkeep_array::DType;
 
+use super::leaf::{Leaf, Place, shortened};
 use super::objects::{Id, Name, Pickle};
 use super::storage::{ByteOrder, Reference, Storages};
-use super::{Leaf, Place, shortened};
 use crate::error::{Result, damaged, ensure};
 use crate::strided::Layout;
 use crate::{ArrayInfo, Role, Value};

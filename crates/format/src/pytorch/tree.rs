@@ -3,9 +3,10 @@
 //! An object appears in the tree as often as it is referred to, so a small pickle can describe a
 //! vast tree. All that is built here counts against a limit.
 
+use super::leaf::{Leaf, Place, shortened};
 use super::objects::{Id, Object, Pickle};
 use super::storage::Storages;
-use super::{Leaf, Place, numpy, shortened, tensor};
+use super::{numpy, tensor};
 use crate::error::{Result, ensure};
 use crate::{Container, Tree, Value, limits};
 

@@ -1,6 +1,6 @@
 //! Arrays that are not stored as such, but are made of the elements of stored ones.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use shardkeep_array::{Folding, Region, Scaling};
 
@@ -26,6 +26,17 @@ pub(crate) struct Window<'a> {
     /// The least region of the stored array that has it all.
     pub bounds: Region,
 }
+
+/// An array that a view leaves out because it should equal another. It has that one's shape, or is
+/// a stack of such on a first axis.
+pub(crate) struct Twin {
+    pub array: usize,
+    /// A printable sentence for when they differ.
+    pub complaint: String,
+}
+
+/// By the array that they must equal.
+pub(crate) type Twins = HashMap<usize, Vec<Twin>>;
 
 impl Window<'_> {
     /// The boxes of its factors that lie in `region` of the stored array.

@@ -34,7 +34,7 @@ mod window;
 
 pub use catalog::Split;
 pub(crate) use catalog::{Block, Blocks, Catalog, Coding, DataFile, Patch};
-pub(crate) use composite::{Composite, Input};
+pub(crate) use composite::{Composite, Input, Twin, Twins};
 pub(crate) use computation::{Computation, Joined};
 pub use contents::{Contents, Item};
 pub use format::Format;
@@ -48,4 +48,3 @@ pub(crate) use spares::{Copies, StoredCopy};
 pub(crate) use strided::Strided;
 pub(crate) use supplied::{SuppliedBlock, Supplier};
 pub use targets::Target;
-pub(crate) use twins::{Twin, Twins};

@@ -10,7 +10,7 @@ use shardkeep_store::sync::Mutex;
 
 use super::Format;
 use super::catalog::{Blocks, Catalog, Split};
-use super::composite::Composite;
+use super::composite::{Composite, Twins};
 use super::contents::Contents;
 use super::formula::Formula;
 use super::loader::Loader;
@@ -18,7 +18,6 @@ use super::scales::{Scale, Scales, Taken, is_widened};
 use super::schemes::{Scheme, recognise};
 use super::spares::Copies;
 use super::supplied::{Supplied, Supplier};
-use super::twins::Twins;
 use crate::error::Hint;
 use crate::folder::ReadFolder;
 use crate::runtime::Budget;

@@ -1,7 +1,6 @@
 //! Arrays that a view leaves out because they should equal one that it shows, and the check that
 //! they do. Each read checks just the regions that it has read.
 
-use std::collections::HashMap;
 use std::ops::Range;
 
 use shardkeep_array::{Casting, Region, View};
@@ -14,16 +13,6 @@ use crate::{Error, Result};
 
 /// Bytes of a twin that are compared at a time, at most.
 const LARGEST_PART: usize = 32 << 20;
-
-/// An array of the same shape as the one that it must equal, or a stack of such on a first axis.
-pub(crate) struct Twin {
-    pub array: usize,
-    /// A printable sentence for when they differ.
-    pub complaint: String,
-}
-
-/// By the array that they must equal.
-pub(crate) type Twins = HashMap<usize, Vec<Twin>>;
 
 impl Source {
     /// Fails unless the twins of `targets`, which have been filled, would give the same bits.
