@@ -9,7 +9,7 @@ _PYTHON = os.environ.get("TORCH_PYTHON", str(ROOT / ".venv-torch/bin/python"))
 
 
 def run(program, *arguments):
-    """Runs a file of `programs/`, which can import neither Shardkeep nor JAX. Returns its output."""
+    """Runs a file of `programs/`, which has neither Shardkeep nor JAX. Returns its output."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     command = [_PYTHON, ROOT / "tests/pytorch/programs" / program, *map(str, arguments)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
