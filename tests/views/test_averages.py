@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import shardkeep as sk
+import shardkeep.orbax as ocp
 from shardkeep import MapRule, WeightMap
 from tests.support import scripts
 from tests.support.computed import (
@@ -84,6 +85,18 @@ def test_leaves_that_are_no_floats_come_from_the_last_source(tmp_path):
     means = {"w": np.float32([1.5]), "lr": 0.375, "empty": np.ones((0, 2)), "x": np.float32(1.5)}
     assert_same(sk.load(source), state(2) | means)
     assert sk.describe(source).leaves == sk.describe(tmp_path / "2").leaves
+
+
+def test_float16_and_bfloat16_have_their_mean_in_float32(tmp_path):
+    arrays = [np.array([1e6, 1], BF16), np.float16([1, 1.001])]
+    loaded = sk.load(sk.Average(save_steps(tmp_path, arrays)), at="params/w")
+    assert_bits(loaded, rounded(mean(arrays), np.float32))
+
+
+def test_progress_counts_the_mean_and_not_its_sources(tmp_path, capsys):
+    paths = save_steps(tmp_path, [np.ones(1 << 18, np.float32)] * 3)
+    sk.load(sk.Average(paths), progress=True)
+    assert "1.0/1.0 MiB" in capsys.readouterr().err
 
 
 def test_a_source_without_weight_adds_not_even_a_nan(tmp_path):
@@ -196,6 +209,53 @@ def test_every_difference_between_the_sources_is_named(tmp_path):
         sk.load(sk.Average([tmp_path / "a", tmp_path / "b"]))
     named = [line.split()[0] for line in str(caught.value).splitlines()[1:]]
     assert sorted(named) == ["first", "kind", "last", "shape"]
+
+
+@pytest.fixture
+def retuned(tmp_path):
+    """Two steps whose optimisers differ, and the mean of their parameters."""
+    arrays = [weights((4, 2), seed=seed) for seed in range(2)]
+    moments = {"mu": np.ones((4, 2), np.uint8), "mu_absmax": np.ones(4), "nu": np.ones(4)}
+    sk.save(tmp_path / "a", {"params": {"w": arrays[0]}, "params_ema": arrays[0], "opt": moments})
+    sk.save(tmp_path / "b", {"params": {"w": arrays[1]}, "opt": {"params": arrays[1], "nu": 0.0}})
+    return sk.Average([tmp_path / "a", tmp_path / "b"]), rounded(mean(arrays), np.float32)
+
+
+def test_sources_need_agree_only_within_at(tmp_path, retuned):
+    source, exact = retuned
+    for one in source, sk.Average([source, source]):
+        assert_bits(sk.load(one, {"w": exact * 0}, at="params")["w"], exact)
+        assert_bits(sk.open(one, at="params/")["w"][...], exact)
+        sk.convert(one, tmp_path / "out", at="params", overwrite=True)
+        assert_bits(sk.load(tmp_path / "out")["w"], exact)
+        for call in sk.load, sk.open, sk.describe:
+            with pytest.raises(sk.MismatchError, match="params_ema is not among"):
+                call(one)
+        for name in "opt/mu", "opt/nu", "opt/params":
+            for at in "opt", name:
+                with pytest.raises(sk.MismatchError, match=f"{name.replace('/', '.')} is "):
+                    sk.load(one, at=at)
+
+
+@pytest.mark.processes
+def test_the_command_passes_over_no_leaf_that_lacks_a_mean(tmp_path, retuned):
+    recipe = retuned[0]
+    assert "params_ema" in command("show", recipe, code=6)
+    assert "params_ema" in command("diff", tmp_path / "b", recipe, code=6)
+    assert "values" in command("diff", tmp_path / "b", recipe, "--at", "params", code=1)
+
+
+def test_a_difference_within_the_item_of_an_orbax_step_is_found(tmp_path):
+    w = weights((4, 2))
+    with ocp.CheckpointManager(tmp_path) as manager:
+        for step, params in enumerate([{"w": w, "first": w}, {"w": w}]):
+            manager.save(step, args=ocp.args.StandardSave({"params": params, "same": w}))
+    source = sk.Average([tmp_path / "0", tmp_path / "1"])
+    for item in "", "default/":
+        assert_bits(sk.load(source, w * 0, at=f"{item}same"), w)
+        for like in None, {"w": w}:
+            with pytest.raises(sk.MismatchError, match="first is not among"):
+                sk.load(source, like, at=f"{item}params")
 
 
 @pytest.mark.parametrize(

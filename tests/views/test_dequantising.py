@@ -70,6 +70,9 @@ def test_without_a_config_the_shapes_give_the_block(path, name, shape, block):
         ({"q.weight": WEIGHT, "q.weight_scale": SCALE[:, 0]}, "q.weight", EXACT),
         ({"kernel": WEIGHT.T, "kernel_scale": SCALE[:, 0]}, "kernel", EXACT.T),
         ({"k": {"qvalue": WEIGHT, "scale": [SCALE]}}, "k/qvalue", EXACT),
+        ({"q.weight": WEIGHT, "q.scale": SCALE, "q.bias": SCALE}, "q.weight", EXACT),
+        ({"q.weight": WEIGHT, "q.qscale_weight": SCALE}, "q.weight", EXACT),
+        ({"w": WEIGHT.T[None], "w_scale": SCALE.T}, "w", EXACT.T[None]),
         ({"k": {"value": WEIGHT}, "k_scale": {"value": SCALE}}, "k/value", EXACT),
         ({"w": WEIGHT, "w_scale": 0.1}, "w", wide(WEIGHT) * 0.1),
         ({"w": WEIGHT, "w_scale": np.float32(3)}, "w", wide(WEIGHT) * 3),
@@ -79,6 +82,44 @@ def test_without_a_config_the_shapes_give_the_block(path, name, shape, block):
 def test_each_layout_of_a_scale(path, tree, name, exact):
     sk.save(path, tree)
     assert_bits(sk.load(path, np.zeros_like(exact), at=name), exact)
+
+
+def test_the_scales_of_stacked_layers_follow_the_only_axes_that_fit(path):
+    weight, scale, exact = quantised((3, 8, 5), (1, 8, 1))
+    sk.save(path, {"w": weight, "w_scale": scale[:, 0]})
+    assert_bits(sk.load(path, dtype=np.float64)["w"], exact)
+
+
+@pytest.mark.parametrize("shape", [(8, 8), (3, 8, 8)])
+def test_a_square_weight_has_a_scale_for_each_row_only_in_a_model_of_pytorch(tmp_path, shape):
+    weight, scale, exact = quantised(shape, (*[1] * (len(shape) - 1), 8))
+
+    def load(name, **config):
+        folder = tmp_path / str(len(list(tmp_path.iterdir())))
+        write_model(folder, {name: weight, f"{name}_scale": scale[..., 0]}, **config)
+        return sk.load(folder, dtype=np.float64)[name]
+
+    assert_bits(load("q.weight", model_type="llama"), exact)
+    for name, config in ("q.weight", {}), ("q.weight", {"model_type": "gpt2"}), ("kernel", {}):
+        with pytest.raises(sk.MismatchError, match="which axes"):
+            load(name, **config)
+
+
+@pytest.mark.parametrize(
+    ("layer", "words"),
+    [
+        ({"kernel": WEIGHT.view(np.int8), "kernel_scale": SCALE}, "Keras divides"),
+        ({"embeddings": WEIGHT.view(np.int8), "embeddings_scale": SCALE}, "Keras divides"),
+        ({"qvalue": WEIGHT, "scale": [SCALE, SCALE]}, "several scales"),
+        ({"qvalue": WEIGHT, "scale": [SCALE], "bias": [SCALE]}, "depends on k/bias/0"),
+        ({"qvalue": WEIGHT, "scale": [SCALE], "sparsity_mask": WIDE > 0}, "sparsity_mask"),
+    ],
+)
+def test_what_only_looks_like_a_product_is_refused(path, layer, words):
+    sk.save(path, {"k": layer})
+    name = next(iter(layer))
+    with pytest.raises(sk.MismatchError, match=words):
+        sk.load(path, ZEROS, at=f"k/{name}")
 
 
 @pytest.mark.parametrize("model_type", ["gpt_oss", "other"])

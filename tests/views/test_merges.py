@@ -116,6 +116,14 @@ def test_an_update_of_a_tied_head_unties_it(merged, tmp_path):
     assert json.loads((tmp_path / "out/config.json").read_text())["tie_word_embeddings"] is False
 
 
+def test_a_head_under_a_prefix_gets_no_second_one(merged):
+    tensors, update = lora("lm_head", 24, 40)
+    base = {"text.model.embed_tokens.weight": W, "text.lm_head.weight": W}
+    loaded = sk.load(merged(tensors, base, {"model_type": "other"}))
+    assert loaded.keys() == base.keys()
+    assert_within_ulp(loaded["text.lm_head.weight"], wide(W) + 1.5 * update, BF16)
+
+
 def test_adapters_stack_and_may_be_means(merged):
     first = merged()
     tensors, update = lora("model.0.q", 24, 40, seed=1)

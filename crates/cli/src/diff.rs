@@ -52,6 +52,7 @@ impl Diff {
             opened = [opened[0].dequantised()?, opened[1].dequantised()?];
         }
         let [a, b] = self.subtrees(opened.map(|source| self.absent_chunks.apply(source)))?;
+        b.check_agreement(None)?;
         let a =
             a.view(ViewOptions { rename, mapping: mapping.as_ref(), ..ViewOptions::default() })?;
         let sources = [&a, &b];

@@ -66,6 +66,7 @@ impl Show {
                 Source::open(&run.join(latest))?
             }
         };
+        source.check_agreement(None)?;
         let source = self.absent_chunks.apply(source);
         let tree = select(&source.contents().tree, self.selection.globs(), &[])?;
         let mut listed = list_leaves(&tree, &source.contents().arrays);

@@ -5,6 +5,14 @@ use serde_json::Value as Json;
 use crate::error::{Result, damaged, ensure};
 use crate::{json, limits};
 
+/// How the name of a model's head over its vocabulary ends.
+pub const HEAD: &str = "lm_head.weight";
+/// How the names end of the embeddings that a head may be tied to.
+pub const EMBEDDINGS: [&str; 4] =
+    ["embed_tokens.weight", "wte.weight", "word_embeddings.weight", "shared.weight"];
+const CONV1D_MODELS: [&str; 4] = ["gpt2", "openai-gpt", "imagegpt", "decision_transformer"];
+const TIED: &str = "tie_word_embeddings";
+
 #[derive(Debug, Default)]
 pub struct ModelConfig {
     pub model_type: String,
@@ -38,14 +46,20 @@ impl ModelConfig {
         blocks.sort_unstable();
         blocks.dedup();
         let class = model["architectures"][0].as_str().unwrap_or_default();
+        let is_tied = model[TIED].as_bool().or(model["text_config"][TIED].as_bool());
         Ok(Self {
             has_lm_head: class.ends_with("ForCausalLM") || class.ends_with("LMHeadModel"),
             model_type: model["model_type"].as_str().unwrap_or_default().into(),
-            ties_embeddings: model["tie_word_embeddings"] != false,
+            ties_embeddings: is_tied.unwrap_or(true),
             quant_method: quantisation["quant_method"].as_str().map(Into::into),
             has_transforms: is_set(&quantisation["transform_config"]),
             blocks,
         })
+    }
+
+    /// Whether some of the model's layers keep their weights as (in, out).
+    pub fn has_conv1d_layers(&self) -> bool {
+        CONV1D_MODELS.contains(&self.model_type.as_str())
     }
 }
 

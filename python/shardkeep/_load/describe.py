@@ -12,7 +12,7 @@ from shardkeep import _engine
 from shardkeep._display import progress_bar, tables
 from shardkeep._errors import warn
 from shardkeep._load import hub, opening, sources
-from shardkeep._load.options import fills_absent_chunks
+from shardkeep._load.options import fills_absent_chunks, view_of
 from shardkeep._load.sources import Source
 from shardkeep._tree import dtypes, pytrees
 
@@ -131,7 +131,9 @@ def describe(path: Source, *, storage_options: Mapping[str, Any] | None = None) 
         ```
     """
     if isinstance(path, sources.Merged | sources.Average):
-        return opening.read(sources.locate(path, storage_options), _describe)
+        # A view refuses a mean whose sources differ.
+        located = sources.locate(path, storage_options)
+        return opening.read(located, lambda source: _describe(source.view(view_of())))
     with hub.locate_headers(path, storage_options) as location:
         return opening.read(location, _describe)
 

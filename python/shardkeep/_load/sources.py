@@ -45,8 +45,8 @@ class Merged:
 class Average:
     """The mean of checkpoints. It goes wherever a path is read.
 
-    All must have the same floating-point leaves. The other leaves come from the last. Nothing is
-    opened until it is read.
+    All must have the same floating-point leaves, within the `at` of the call that reads it. The
+    other leaves come from the last. Nothing is opened until it is read.
 
     Attributes:
         sources: Checkpoints of any format, each of which may be a `Merged` or an `Average`.

@@ -159,6 +159,12 @@ impl Source {
         let bytes =
             |output: &BlockOutput<'_>| self.formula(output).bytes_for(&output.block().region);
         let lanes = self.lanes(outputs.iter().map(bytes).max().unwrap_or(0), budget);
+        // Progress counts the results, and not the many more bytes that may go into them.
+        let result_bytes = |output: &BlockOutput<'_>| {
+            let Block { array, region, .. } = output.block();
+            (region.len() * self.stored.arrays[*array].dtype.size()) as u64
+        };
+        reading.monitor.expect(outputs.iter().map(result_bytes).sum());
         let mut rest = &mut outputs[..];
         let batches = Vec::from_iter(std::iter::from_fn(|| {
             let mut total = 0;
@@ -171,8 +177,9 @@ impl Source {
         let count = lanes.count.min(batches.len());
         let queue = Mutex::new(batches.into_iter());
         let group = ThreadGroup::new(reading.monitor);
+        let uncounted = reading.monitor.uncounted();
         let lane = || {
-            let own = Reading::new(lanes.budget, reading.monitor);
+            let own = Reading::new(lanes.budget, &uncounted);
             let mut memory = Buffer::default();
             let idle = Mutex::new(Vec::<Evaluator>::new());
             for batch in std::iter::from_fn(|| queue.lock().next()) {
@@ -186,6 +193,7 @@ impl Source {
                         group.check()?;
                         let dtype = contents.arrays[output.block().array].dtype;
                         evaluator.run(self.formula(output), &operands, (dtype, casting), output)?;
+                        reading.monitor.advance(result_bytes(output));
                     }
                     idle.lock().push(evaluator);
                     Ok(())

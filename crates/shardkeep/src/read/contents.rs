@@ -33,6 +33,15 @@ pub enum Item {
     Opened(Value),
 }
 
+/// A leaf that has no mean, and is therefore not in the tree.
+#[derive(Clone)]
+pub(crate) struct Disagreement {
+    /// With dots between its keys.
+    pub name: String,
+    /// A sentence about it, fit for a message.
+    pub line: String,
+}
+
 impl Contents {
     pub(crate) fn bare(tree: Tree<usize>, arrays: Vec<ArrayInfo>) -> Self {
         let (notes, identity, created, unchecked, item) = Default::default();

@@ -42,13 +42,23 @@ const WEIGHTS: [&str; 11] = [
     "blocks",
     "_data",
 ];
-const SIBLINGS: [&str; 7] =
-    ["scale", "scales", "scale_inv", "_scale", "weight_scale", "scale_weight", "SCB"];
+const SIBLINGS: [&str; 8] = [
+    "scale",
+    "scales",
+    "scale_inv",
+    "_scale",
+    "weight_scale",
+    "scale_weight",
+    "qscale_weight",
+    "SCB",
+];
 /// Each of the names above contains one of these.
 const MARKS: [&str; 3] = ["scale", "absmax", "SCB"];
 /// A key with one of these in it is of something else that the weights beside it depend on.
 const CORRECTIONS: [&str; 7] =
     ["zero", "_zp", "offset", "shift", "g_idx", "pre_quant_scale", "biases"];
+/// The same for AQT's `qvalue`. Beside any other weight, a bias is the layer's.
+const QVALUE_CORRECTIONS: [&str; 2] = ["bias", "sparsity_mask"];
 /// How the names of weights end that have several numbers in each 32-bit integer.
 const PACKED_IN_WORDS: [&str; 2] = ["weight", "_packed"];
 
@@ -111,6 +121,8 @@ impl Scales {
         let mut candidates = HashMap::new();
         // By the name of their parent.
         let mut corrections = HashMap::new();
+        // By the name of the weight.
+        let mut own_corrections = HashMap::new();
         contents.tree.walk(&mut |path, node| {
             if !node.is_leaf() {
                 return true;
@@ -122,6 +134,9 @@ impl Scales {
             let (parent, key) = split_key(unlisted);
             if CORRECTIONS.iter().any(|mark| key.contains(mark)) {
                 corrections.insert(parent.to_owned(), printable(&name));
+            }
+            if QVALUE_CORRECTIONS.contains(&key) {
+                own_corrections.insert(format!("{parent}qvalue"), printable(&name));
             }
             let leaf = match *node {
                 Tree::Array(array) => ScaleLeaf::Array(array),
@@ -140,15 +155,19 @@ impl Scales {
             true
         });
         for (array, name) in weights.into_iter().filter(|_| !candidates.is_empty()) {
-            let names = scale_names(&name);
-            let scales: Vec<_> = names.iter().filter_map(|n| candidates.get(n).cloned()).collect();
+            let mut scales = Vec::new();
+            for first in scale_names(&name).iter().filter(|&name| candidates.contains_key(name)) {
+                let rest_of_list = (1..).map_while(|n| candidates.get(&format!("{first}.{n}")));
+                scales.extend(candidates.get(first).into_iter().chain(rest_of_list).cloned());
+            }
             for scale in &scales {
                 if let ScaleLeaf::Array(scale) = scale.leaf {
                     found.arrays.insert(scale);
                 }
             }
             let beside = corrections.get(split_key(&name).0);
-            let correction = beside.or(corrections.get(&format!("{name}."))).cloned();
+            let below = corrections.get(&format!("{name}."));
+            let correction = beside.or(below).or(own_corrections.get(&name)).cloned();
             if !scales.is_empty() {
                 found.by_weight.insert(array, Quantised { name, scales, correction });
             }

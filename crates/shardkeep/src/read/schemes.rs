@@ -5,8 +5,10 @@
 
 use shardkeep_array::{DType, Dims};
 use shardkeep_format::model_config::ModelConfig;
-use shardkeep_format::{ArrayInfo, printable};
+use shardkeep_format::printable;
 
+use super::Format;
+use super::contents::Contents;
 use super::formula::{Formula, Operand, PACKED_GROUP, Packing, Scaled, Term};
 use super::scales::{Quantised, Scale, ScaleLeaf};
 
@@ -14,7 +16,7 @@ use super::scales::{Quantised, Scale, ScaleLeaf};
 const METHODS: [&str; 7] =
     ["fp8", "mxfp8", "mxfp4", "fbgemm_fp8", "compressed-tensors", "modelopt", "quanto"];
 /// The ends of the names of a weight and of the scale that it is multiplied with.
-const PRODUCTS: [(&str, &str); 11] = [
+const PRODUCTS: [(&str, &str); 12] = [
     ("", "_scale"),
     ("", "_scale_inv"),
     ("", "_scales"),
@@ -23,11 +25,14 @@ const PRODUCTS: [(&str, &str); 11] = [
     ("weight", "scales"),
     ("weight", "scale_inv"),
     ("weight", "scale_weight"),
+    ("weight", "qscale_weight"),
     ("qweight", "weight_scale"),
     ("qvalue", "scale"),
     ("_data", "_scale"),
 ];
-/// The same for MXFP4. The result's name lacks the first.
+/// How the names of Keras's int8 weights end. It divides them by `NAME_scale`, where others multiply.
+const KERAS_WEIGHTS: [&str; 2] = ["kernel", "embeddings"];
+/// As [`PRODUCTS`], for MXFP4. The result's name lacks the first.
 const PACKED: [(&str, &str); 2] = [("_blocks", "_scales"), ("_packed", "_scale")];
 /// The block of the scheme whose scales are called `scale_inv`, unless a config has another.
 const DEEPSEEK_BLOCK: [usize; 2] = [128, 128];
@@ -51,11 +56,12 @@ pub(crate) struct Scheme {
 
 /// The error says why the weight cannot be dequantised.
 pub(super) fn recognise(
-    arrays: &[ArrayInfo],
+    contents: &Contents,
     array: usize,
     found: &Quantised,
     config: &ModelConfig,
 ) -> Result<Scheme, String> {
+    let arrays = &contents.arrays;
     let scale = only_scale(found, config)?;
     let weight = Operand::new(0, array, &arrays[array]);
     let scale_name = scale.dotted.strip_suffix(".0").unwrap_or(&scale.dotted);
@@ -81,6 +87,10 @@ pub(super) fn recognise(
     if !ELEMENTS.contains(&weight.dtype) {
         return Err("it is not in fp8, int8 or MXFP4".into());
     }
+    let is_of_keras = KERAS_WEIGHTS.iter().any(|end| found.name.ends_with(end));
+    if weight.dtype == DType::Int8 && is_of_keras && has_names(&("", "_scale")) {
+        return Err("Keras divides by a scale of that name, and others multiply".into());
+    }
     let shape = weight.shape.clone();
     let scales = match scales {
         Ok(scales) => scales,
@@ -93,7 +103,12 @@ pub(super) fn recognise(
     if !scales.dtype.is_float() && !is_exponent(scales.dtype) {
         return Err(format!("its scale is {}", scales.dtype));
     }
-    let has_rows_first = found.name.ends_with("weight");
+    // Only PyTorch's linear layers are known to keep a `weight` as (out, in).
+    let is_of_pytorch = contents.format == Format::PyTorch
+        || !config.model_type.is_empty()
+        || config.quant_method.is_some();
+    let has_rows_first =
+        is_of_pytorch && !config.has_conv1d_layers() && found.name.ends_with("weight");
     let implied = scale_name.ends_with("scale_inv").then_some(&DEEPSEEK_BLOCK);
     let blocks = blocks(&shape, &scales.shape, has_rows_first, implied, config)?;
     let term = Scaled { weight, packing: None, scale: scales, blocks };
@@ -158,12 +173,12 @@ fn blocks(
     };
     let mut readings = Vec::new();
     if spare > 0 {
-        // Such a scale has an index for each of the first axes, or for each of the last.
-        for first in [0, spare] {
-            let fits = counts.iter().zip(&shape[first..]).all(|(&m, &n)| m == 1 || m == n);
-            let is_ruled_out = has_rows_first && !readings.is_empty();
-            let axes = counts.iter().enumerate().map(|(i, &m)| (m != 1).then_some((first + i, 1)));
-            readings.extend((fits && !is_ruled_out).then(|| axes.collect()));
+        // Such a scale follows some of the weight's axes, in order. There is one way to choose them
+        // if the earliest that fit are also the latest.
+        readings.extend(follow(shape.iter().enumerate(), counts.iter()));
+        if !has_rows_first || counts.contains(&1) {
+            let latest = follow(shape.iter().enumerate().rev(), counts.iter().rev());
+            readings.extend(latest.map(|axes| axes.into_iter().rev().collect()));
         }
     } else {
         let infer = if config.blocks.is_empty() { usual_length } else { only_length };
@@ -172,8 +187,8 @@ fn blocks(
         if readings.is_empty() {
             readings.extend(tile(shape, counts, None, infer));
         }
-        readings.dedup();
     }
+    readings.dedup();
     match (readings.pop(), readings.is_empty()) {
         (Some(only), true) => Ok(only),
         _ if spare > 0 => Err(format!("{shapes} do not say which axes the scale follows")),
@@ -182,6 +197,18 @@ fn blocks(
              quantization_config of a config.json beside it"
         )),
     }
+}
+
+/// Gives each of `counts` the next of the weight's `axes` that it fits, with blocks of one element.
+fn follow<'a>(
+    mut axes: impl Iterator<Item = (usize, &'a usize)>,
+    counts: impl Iterator<Item = &'a usize>,
+) -> Option<Vec<Option<(usize, usize)>>> {
+    let block = |&count: &usize| {
+        let (axis, _) = axes.find(|&(_, &length)| count == 1 || count == length)?;
+        Some((count != 1).then_some((axis, 1)))
+    };
+    counts.map(block).collect()
 }
 
 /// Blocks of the `stated` size on the last two axes, and of the size that `infer` finds on the

@@ -11,7 +11,7 @@ use shardkeep_store::sync::Mutex;
 use super::Format;
 use super::catalog::{Blocks, Catalog, Split};
 use super::composite::{Composite, Twins};
-use super::contents::Contents;
+use super::contents::{Contents, Disagreement};
 use super::formula::Formula;
 use super::loader::Loader;
 use super::scales::{Scale, Scales, Taken, is_widened};
@@ -39,6 +39,7 @@ pub struct Source {
     pub(super) formulas: Arc<HashMap<usize, Formula>>,
     /// The checkpoints that have their operands. The first has `store` and `catalog`.
     pub(super) inputs: Arc<[Source]>,
+    pub(super) disagreements: Arc<[Disagreement]>,
     /// What must equal arrays of `shown`.
     pub(super) twins: Arc<Twins>,
     /// The scales of the quantised weights in `stored`. They are found on first use.
@@ -68,6 +69,7 @@ impl Source {
             composites: [].into(),
             formulas: Arc::default(),
             inputs: [].into(),
+            disagreements: [].into(),
             twins: Arc::default(),
             scales: Arc::default(),
             taken: Arc::default(),
@@ -230,7 +232,7 @@ impl Source {
             result => Ok(result?),
         };
         let scheme = |array, found| {
-            let scheme = recognise(&self.stored.arrays, array, found, config.as_ref()?)?;
+            let scheme = recognise(&self.stored, array, found, config.as_ref()?)?;
             // Where merging has replaced a weight or a scale, the two no longer belong together.
             let is_replaced = scheme.formula.operands().any(|one| self.is_computed(one.array));
             if is_replaced { Err("it or its scale is from an adapter".into()) } else { Ok(scheme) }

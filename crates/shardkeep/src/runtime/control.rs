@@ -121,6 +121,13 @@ impl Monitor {
         Ok(())
     }
 
+    /// A monitor that is cancelled with this one, for work whose bytes do not count as progress.
+    pub(crate) fn uncounted(&self) -> Self {
+        let cancelled = Arc::clone(&self.cancelled);
+        let is_background = self.is_background.load(Relaxed).into();
+        Self { cancelled, is_background, ..Self::default() }
+    }
+
     pub(crate) fn expect(&self, bytes: u64) {
         self.total.fetch_add(bytes, Relaxed);
     }

@@ -37,7 +37,9 @@ impl Source {
         let contents = self.contents();
         let mut notes = contents.notes.clone();
         let mut item = contents.item.clone();
-        let part = match options.at.map(|at| at.trim_end_matches('/')).filter(|at| !at.is_empty()) {
+        let at = options.at.map(|at| at.trim_end_matches('/')).filter(|at| !at.is_empty());
+        self.check_agreement(at)?;
+        let part = match at {
             None => None,
             Some(at) => {
                 notes.item = None;
@@ -51,9 +53,8 @@ impl Source {
         let tree = select(part.as_ref().unwrap_or(&contents.tree), options.select, options.rename)?;
         notes.by_name |= !options.rename.is_empty();
         let Some(mapping) = options.mapping else {
-            return Ok(
-                self.showing(Contents { notes, item, ..contents.with_tree(tree) }, Vec::new())
-            );
+            let shown = Contents { notes, item, ..contents.with_tree(tree) };
+            return Ok(self.showing(shown, Vec::new()).with_disagreements(Vec::new()));
         };
         if self.has_composites() {
             return Err(Error::unsupported("a mapping cannot apply to the result of another"));
@@ -62,7 +63,7 @@ impl Source {
         notes.by_name = true;
         notes.item = None;
         let shown = Contents { notes, item: None, ..contents.with_tree(tree) };
-        Ok(self.showing(shown, added).with_twins(twins))
+        Ok(self.showing(shown, added).with_twins(twins).with_disagreements(Vec::new()))
     }
 
     /// As [`view`](Self::view), of the [`dequantised`](Self::dequantised) checkpoint if the caller

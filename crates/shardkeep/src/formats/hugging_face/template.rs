@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use shardkeep_array::DType;
+use shardkeep_format::model_config::{EMBEDDINGS, HEAD};
 use shardkeep_format::{ArrayInfo, json, printable};
 
 use super::config::Config;
@@ -12,11 +13,6 @@ use super::{ADAPTER_CONFIG, CONFIG, Tensor, check, flat_tree, is_companion, tens
 use crate::formats::conversion::{Companion, Conversion, Part, ReadAs, scan};
 use crate::read::Source;
 use crate::{Error, Result};
-
-const HEAD: &str = "lm_head.weight";
-/// How the names of token embeddings end.
-const EMBEDDINGS: [&str; 4] =
-    ["embed_tokens.weight", "wte.weight", "shared.weight", "word_embeddings.weight"];
 
 /// How the names of the scales for activations end. A dequantised model has no use for them.
 const INPUT_SCALE: &str = ".input_scale";

@@ -1,15 +1,13 @@
 //! The weighted mean of checkpoints, leaf by leaf.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 
 use shardkeep_array::DType;
 use shardkeep_format::{ArrayInfo, Tree, Value, abridge, printable};
 
 use super::edit::{edit, identity, named_leaves};
-use crate::read::{Computation, Formula, Joined, Source};
+use crate::read::{Computation, Disagreement, Formula, Joined, Source};
 use crate::{Error, Result};
-
-const MOST_LISTED: usize = 10;
 
 /// One source, with the leaves that have not been paired yet.
 struct Member<'a> {
@@ -20,10 +18,17 @@ struct Member<'a> {
 }
 
 impl Source {
-    /// The mean of the floating-point leaves of `sources`, and the other leaves of the last.
+    /// The mean of the floating-point leaves of `sources`, and the other leaves of the last. A leaf
+    /// that has no mean is left out, and [`check_agreement`](Self::check_agreement) reports it.
     pub fn average(sources: &[Self], weights: &[f64]) -> Result<Self> {
         let weights = scaled_weights(weights, sources.len())?;
-        let sources = sources.iter().map(Self::wholly_dequantised).collect::<Result<Vec<_>>>()?;
+        let sources = sources.iter().map(Self::dequantised).collect::<Result<Vec<_>>>()?;
+        let mut disagreements = Vec::new();
+        for source in &sources {
+            disagreements.extend_from_slice(source.disagreements());
+            disagreements.extend(source.quantised_weights()?);
+        }
+        let excluded: HashSet<_> = disagreements.iter().map(|leaf| leaf.name.clone()).collect();
         let (last, others) = sources.split_last().ok_or_else(no_sources)?;
         let mut computation = Computation::on(last);
         let mut joined: Vec<_> = others.iter().map(|source| computation.join(source)).collect();
@@ -32,53 +37,73 @@ impl Source {
         for ((source, joined), &weight) in sources.iter().zip(joined).zip(&weights) {
             let mut leaves = BTreeMap::<_, VecDeque<_>>::new();
             for (name, leaf) in named_leaves(&source.contents().tree) {
-                if is_averaged(leaf, joined) {
+                if is_averaged(leaf, joined) && !excluded.contains(&name) {
                     leaves.entry(name).or_default().push_back(leaf);
                 }
             }
             members.push(Member { place: source.place(), weight, joined, leaves });
         }
-        let mut problems = Vec::new();
         let tree = edit(&last.contents().tree, |name, leaf| {
+            if excluded.contains(name) {
+                return None;
+            }
             if !is_averaged(leaf, computation.base()) {
                 return Some(leaf.clone());
             }
             let mean = mean(name, leaf, &mut members, &mut computation);
-            mean.map_err(|why| problems.push(format!("{} {why}", printable(name)))).ok()
+            mean.map_err(|why| disagreements.push(disagreement(name, &why))).ok()
         });
         for member in &members {
             let unpaired = member.leaves.iter().filter(|(_, left)| !left.is_empty());
-            problems.extend(unpaired.map(|(name, _)| lacks(&printable(name), &last.place())));
+            let why = absent_from(&last.place());
+            disagreements.extend(unpaired.map(|(name, _)| disagreement(name, &why)));
         }
         let places = abridge(sources.iter().map(Self::place), sources.len(), 3);
         let place = format!("average({})", places.join(", "));
-        if !problems.is_empty() {
-            let count = problems.len();
-            let lines = abridge(problems, count, MOST_LISTED).join("\n  ");
-            return Err(Error::mismatch(format!("{place} has sources that differ:\n  {lines}")));
-        }
+        let mut lines = HashSet::new();
+        disagreements.retain(|leaf| lines.insert(leaf.line.clone()));
         let identities = Vec::from_iter(sources.iter().map(|source| &source.contents().identity));
         computation.contents.identity = identity(&format!("{identities:?} {weights:?}"));
         computation.contents.notes.metrics.clear();
         computation.contents.tree = tree;
-        Ok(computation.finish(place))
+        Ok(computation.finish(place).with_disagreements(disagreements))
     }
 
-    /// A mean of scales beside the last source's integers would be wrong, so none may be left.
-    fn wholly_dequantised(&self) -> Result<Self> {
-        let source = self.dequantised()?;
-        let arrays = 0..source.contents().arrays.len();
-        source.check_widening(arrays.map(|array| (array, DType::Float64)))?;
-        Ok(source)
+    /// The weights that still have scales. A mean of those beside the last source's integers would
+    /// be wrong.
+    fn quantised_weights(&self) -> Result<Vec<Disagreement>> {
+        if !self.has_scales() {
+            return Ok(Vec::new());
+        }
+        let schemes = self.schemes()?;
+        let place = self.place();
+        let refused = |(name, leaf): (String, &Tree<usize>)| {
+            let scheme = schemes.get(leaf.as_array()?)?;
+            let why = scheme.as_ref().err().map_or("its scale is taken", String::as_str);
+            let why = format!("is a quantised weight in {place} that cannot be dequantised: {why}");
+            Some(disagreement(&name, &why))
+        };
+        Ok(named_leaves(&self.contents().tree).into_iter().filter_map(refused).collect())
     }
+}
+
+fn disagreement(name: &str, why: &str) -> Disagreement {
+    let line = format!("{} {why}", printable(name)).trim_start().into();
+    Disagreement { name: name.into(), line }
 }
 
 fn no_sources() -> Error {
     Error::mismatch("an average needs at least one source")
 }
 
-fn lacks(name: &str, place: &str) -> String {
-    format!("{name} is not among the floating-point leaves of {place}").trim_start().into()
+fn absent_from(place: &str) -> String {
+    format!("is not among the floating-point leaves of {place}")
+}
+
+/// A dtype that holds every number of both. Neither of float16 and bfloat16 does so for the other.
+fn common_float(a: DType, b: DType) -> DType {
+    let wider = std::cmp::max_by_key(a, b, |dtype| dtype.size());
+    if a != b && a.size() == b.size() { DType::Float32 } else { wider }
 }
 
 /// The weights times the power of two that brings their sum to at most 1. That is exact, and keeps
@@ -119,7 +144,7 @@ fn mean(
     let mut formula = Formula { terms: Vec::new(), divisor };
     let mut sum = -0.0;
     for (Member { place, weight, joined, .. }, leaf) in members.iter().zip(&leaves) {
-        match (leaf.ok_or_else(|| lacks("", place))?, &mut info) {
+        match (leaf.ok_or_else(|| absent_from(place))?, &mut info) {
             (&Tree::Array(array), Some(info)) => {
                 let ArrayInfo { shape, dtype, .. } = joined.info(array);
                 if *shape != info.shape {
@@ -132,9 +157,7 @@ fn mean(
                 if !dtype.is_float() {
                     return Err(format!("is {dtype}, which Shardkeep does not average"));
                 }
-                if dtype.size() > info.dtype.size() {
-                    info.dtype = *dtype;
-                }
+                info.dtype = common_float(info.dtype, *dtype);
                 if *weight > 0.0 {
                     formula.add(*weight, joined.formula(array));
                 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use shardkeep_array::DType;
-use shardkeep_format::model_config::ModelConfig;
+use shardkeep_format::model_config::{EMBEDDINGS, HEAD, ModelConfig};
 use shardkeep_format::{ArrayInfo, Container, Tree, abridge, printable};
 
 use super::adapter::{Adapter, Update};
@@ -12,12 +12,7 @@ use crate::read::{Computation, Factor, Formula, Joined, Source, Term, dotted};
 use crate::{Error, Result};
 
 const MOST_LISTED: usize = 10;
-const HEAD: &str = "lm_head.weight";
-/// The ends of the names of the embeddings that a head may be tied to.
-const EMBEDDINGS: [&str; 4] =
-    ["embed_tokens.weight", "wte.weight", "word_embeddings.weight", "shared.weight"];
-/// The models of transformers whose layers keep their weights as (in, out), and those layers.
-const CONV1D_MODELS: [&str; 4] = ["gpt2", "openai-gpt", "imagegpt", "decision_transformer"];
+/// The layers of GPT-2's family that keep their weights as (in, out).
 const CONV1D_LAYERS: [&str; 4] = [".c_attn", ".q_attn", ".c_proj", ".c_fc"];
 
 /// How the names of the adapter's model differ from those in the base's files.
@@ -45,6 +40,8 @@ impl Source {
     /// This model with the updates of a PEFT LoRA adapter added to its weights. Tensors that the
     /// adapter holds whole replace or join its own.
     pub fn merged(&self, adapter: &Self) -> Result<Self> {
+        self.check_agreement(None)?;
+        adapter.check_agreement(None)?;
         let place = format!("merged({}, {})", self.place(), adapter.place());
         let (base, tensors) = (self.dequantised()?, adapter.dequantised()?);
         let adapter = Adapter::of(&tensors)?;
@@ -169,7 +166,8 @@ impl Merger<'_> {
         let is_embedding = |(name, _): &(&String, _)| EMBEDDINGS.iter().any(|e| name.ends_with(e));
         let mut embeddings = self.arrays.iter().filter(is_embedding);
         let (Some((name, &array)), None) = (embeddings.next(), embeddings.next()) else { return };
-        if !self.model.ties_embeddings || self.current(HEAD).is_some() {
+        let has_head = self.arrays.keys().chain(self.made.keys()).any(|name| name.ends_with(HEAD));
+        if !self.model.ties_embeddings || has_head {
             return;
         }
         let Adapter { updates, config, .. } = self.adapter;
@@ -246,7 +244,7 @@ impl Merger<'_> {
     /// Whether the square weight of `module` is (in, out). PEFT goes by the class of the layer and
     /// not by `fan_in_fan_out`, so a saved adapter may have a wrong one.
     fn has_transposed_squares(&self, module: &str) -> Result<bool, String> {
-        if CONV1D_MODELS.contains(&self.model.model_type.as_str()) {
+        if self.model.has_conv1d_layers() {
             return Ok(CONV1D_LAYERS.iter().any(|layer| module.ends_with(layer)));
         }
         let stated = self.adapter.config.fan_in_fan_out;
