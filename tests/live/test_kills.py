@@ -13,23 +13,25 @@ from tests.support.oracle import flip
 
 pytestmark = [pytest.mark.processes, pytest.mark.engine]
 
-SHAPES = {"embed": (256, 512), "norm": (96,)}
+# The scripts use only NumPy's own dtypes, and so start several times as fast.
+WEIGHTS = """
+    def weights(branch, step):
+        embed = np.random.default_rng(0).integers(0, 1 << 12, (256, 512), np.uint16)
+        rng = np.random.default_rng([branch, step])
+        embed.flat[rng.integers(0, embed.size, 700)] += 1
+        return {"embed": embed, "norm": rng.random(96), "branch": branch}
+"""
 # Each restart goes back a little, and on with other values.
-TRAINER = f"""
-    from tests.live.histories import History
+TRAINER = f"""{WEIGHTS}
     branch, step = map(int, sys.argv[2:])
-    history = History(branch, shapes={SHAPES})
     with sk.Publisher(sys.argv[1], full_every=3) as out:
         while True:
-            out.publish(step, history[step] | {{"branch": branch}}).result()
+            out.publish(step, weights(branch, step)).result()
             print(step)
             step += 1
             time.sleep(0.01)
 """
-SAMPLER = f"""
-    import functools
-    from tests.live.histories import History, assert_weights
-    history = functools.cache(lambda branch: History(branch, shapes={SHAPES}))
+SAMPLER = f"""{WEIGHTS}
     params = None
     with sk.Subscriber(sys.argv[1]) as feed:
         while True:
@@ -39,8 +41,8 @@ SAMPLER = f"""
             except sk.CorruptError:
                 pass
             if params is not old:
-                weights = dict(params)
-                assert_weights(weights, history(weights.pop("branch"))[version])
+                for name, values in weights(params["branch"], version).items():
+                    assert np.array_equal(params[name], values), name
                 print(params["branch"], version)
             time.sleep(0.01)
 """
@@ -104,7 +106,7 @@ def test_every_version_that_a_sampler_gets_is_exact(path, tmp_path):
         for process in (trainer, *samplers):
             process.kill()
 
-    history = History(branch + 1, shapes=SHAPES)
+    history = History(shapes={"w": (64, 64)})
     for step in range(2):
         with sk.Publisher(path) as out:
             out.publish(step, history[step])

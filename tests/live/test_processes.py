@@ -1,13 +1,17 @@
 """A trainer and a sampler of several processes each, as groups of one job, and through a bucket."""
 
+import contextlib
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import shardkeep as sk
 from shardkeep._live.follower import Follower
-from tests.live.histories import History, assert_weights, kinds, parts, publish
+from shardkeep._load.matching import Matcher
+from shardkeep._load.objects import Like
+from tests.live.histories import History, assert_weights, eventually, kinds, parts, publish
 from tests.support import proxy
 from tests.support.jobs import spread
 from tests.support.oracle import assert_bits
@@ -74,6 +78,55 @@ def test_a_process_fetches_only_the_parts_of_its_own_shards(job, path):
         own = [file for file in parts(path, 1) if f"-p{rank}-" in file.name]
         assert first == 1024 * 512 * 2 // 4
         assert both - first == sum(file.stat().st_size for file in own)
+
+
+def test_processes_agree_again_after_an_update_that_failed_in_only_one(job, path):
+    def play(rank, path):
+        history = History(shapes={"w": (64, 64)})
+        with sk.Publisher(path) as out, sk.Subscriber(path, history[0]) as feed:
+            out.publish(0, history[0])
+            params, _ = feed.update()
+            out.publish(1, history[1])
+            if rank == 1:
+                # This comes after the last exchange of the update.
+                failing = mock.patch.object(Like, "rebuild", side_effect=KeyboardInterrupt)
+                with failing, pytest.raises(KeyboardInterrupt):
+                    feed.update(params, at_least=1)
+            else:
+                with contextlib.suppress(sk.PeerError):
+                    params, _ = feed.update(params, at_least=1)
+            params, version = feed.update(params)
+            assert_weights(params, history[1])
+        return version
+
+    assert job.run(play, path) == [1] * 4
+
+
+def test_every_process_hears_of_its_donation_when_another_fails(job, path):
+    def play(rank, path):
+        history = History(shapes={"w": (64, 64)})
+        params = spread(history[5]["w"], ["x"])
+        deleted = path.with_name("deleted")
+        deleted.mkdir(exist_ok=True)
+
+        def fail_in_one(_):
+            (deleted / str(rank)).touch()
+            if rank == 1:
+                eventually(lambda: len(list(deleted.iterdir())) == 4)
+                raise MemoryError
+
+        with sk.Publisher(path) as out, sk.Subscriber(path, params) as feed:
+            out.publish(0, history[0]["w"])
+            with (
+                mock.patch.object(Matcher, "check_copies", fail_in_one),
+                pytest.raises(MemoryError if rank == 1 else sk.PeerError) as raised,
+            ):
+                feed.update(params)
+            assert_bits(feed.update(params)[0], history[0]["w"])
+        assert params.is_deleted()
+        return getattr(raised.value, "__notes__", [])
+
+    assert all("has been donated" in "".join(notes) for notes in job.run(play, path))
 
 
 def test_processes_that_disagree_publish_nothing_and_can_go_on(job, path):

@@ -12,7 +12,7 @@ import pytest
 import shardkeep as sk
 from shardkeep import _engine
 from shardkeep._live.follower import Follower
-from shardkeep._live.subscriber import _rehearse
+from shardkeep._live.rehearsal import Rehearsal
 from tests.live.histories import (
     History,
     assert_weights,
@@ -241,6 +241,47 @@ def test_a_patch_that_is_intact_but_gives_other_values_is_noticed(path, followin
         assert_weights(params, histories[path][1])
 
 
+def test_a_record_whose_name_is_only_claimed_is_no_damage(path, following):
+    """Without an exclusive rename or hard links, an empty file comes before each record."""
+    history = History()
+    with sk.Publisher(path) as out:
+        publish(out, history, range(3))
+    last = records(path)[2][0]
+    contents = last.read_bytes()
+    last.write_bytes(b"")
+    with sk.Subscriber(path) as feed:
+        params, version = feed.update()
+        assert version == 1
+        last.with_name("staged").write_bytes(contents)
+        last.with_name("staged").replace(last)
+        assert_weights(feed.update(params, at_least=2)[0], history[2])
+
+    # One publisher was killed there, and the next has claimed the folder but has no version yet.
+    last.write_bytes(b"")
+    with sk.Publisher(path, dtype=np.float16) as out, pytest.raises(sk.MismatchError):
+        out.publish(2, {"w": np.full(2, 1e6)}).result()
+    assert max(path.glob("*.record")) > last
+    with sk.Subscriber(path) as feed:
+        assert_weights(feed.update()[0], history[1])
+
+
+def test_a_subscriber_whose_thread_has_died_does_not_pass_for_up_to_date(path, monkeypatch):
+    class Panic(BaseException):
+        pass
+
+    def panic(*_):
+        raise Panic
+
+    with sk.Publisher(path) as out, sk.Subscriber(path) as feed:
+        out.publish(0, {"w": 1})
+        params, _ = feed.update()
+        monkeypatch.setattr(Follower, "_attempt", panic)
+        assert feed._follower._ended.wait(60)
+        for at_least in (0, 1):
+            with pytest.raises(Panic):
+                feed.update(params, at_least=at_least, timeout=5)
+
+
 def test_a_late_sampler_gets_around_a_damaged_full_version(path, caplog):
     history = History()
     with sk.Publisher(path, full_every=2) as out:
@@ -252,17 +293,17 @@ def test_a_late_sampler_gets_around_a_damaged_full_version(path, caplog):
 
 
 def test_a_sampler_whose_full_version_is_removed_under_it_takes_the_next(path, monkeypatch):
-    history, calls = History(), []
+    history, calls, rehearse = History(), [], Rehearsal.run
     with sk.Publisher(path, full_every=1) as out:
 
         def rehearse_slowly(*arguments):
             calls.append(arguments)
             if len(calls) == 1:
                 publish_with_fulls(out, history, range(1, 4))
-            _rehearse(*arguments)
+            rehearse(*arguments)
 
         publish(out, history, [0])
-        monkeypatch.setattr(sk._live.subscriber, "_rehearse", rehearse_slowly)
+        monkeypatch.setattr(Rehearsal, "run", rehearse_slowly)
         with sk.Subscriber(path) as feed:
             assert_weights(feed.update()[0], history[3])
     assert len(calls) == 2

@@ -1,7 +1,9 @@
 """What a sampler gets, and at what cost."""
 
 import collections
+import gc
 import logging
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -137,6 +139,37 @@ def test_update_waits_only_when_asked_to(path):
         assert_weights(others, history[5])
     with pytest.raises(sk.MismatchError, match="closed"):
         feed.update(params)
+
+
+def test_an_earlier_result_without_arrays_is_not_taken_for_the_last(path):
+    with sk.Publisher(path) as out, sk.Subscriber(path) as feed:
+        out.publish(0, {"rate": 0.5})
+        first, _ = feed.update()
+        out.publish(1, {"rate": 0.25})
+        second, _ = feed.update(first, at_least=1)
+        assert feed.update(second)[0] is second
+        assert feed.update(first) == ({"rate": 0.25}, 1)
+
+
+def test_a_stateful_object_is_set_in_place_and_its_old_arrays_are_freed(path):
+    class Model:
+        def state_dict(self):
+            return self.state
+
+        def load_state_dict(self, state):
+            self.state = state
+
+    history = History(shapes={"w": (64, 64)})
+    model = Model()
+    model.state = {"w": jnp.zeros((64, 64), BF16)}
+    with sk.Publisher(path) as out, sk.Subscriber(path, model) as feed:
+        for step in range(2):
+            old = weakref.ref(model.state["w"])
+            out.publish(step, history[step])
+            assert feed.update(model, at_least=step) == (model, step)
+            assert_weights(model.state, history[step])
+            gc.collect()
+            assert old() is None
 
 
 @pytest.mark.parametrize("on_devices", [False, True])

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 from shardkeep._jax_versions import make_format, supported_jax
 from shardkeep._load import target_sharding
@@ -19,11 +19,18 @@ class Donation:
     """The arrays that a load may delete: each once another of its form has been read."""
 
     def __init__(self, arrays: Sequence[Any]) -> None:
-        self.has_begun = False
+        self._has_begun = False
         self._by_shape = collections.defaultdict[Any, list[Any]](list)
         for array in arrays:
             if pytrees.is_jax_array(array) and not array.is_deleted():
                 self._by_shape[array.shape].append(array)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and self._has_begun:
+            error.add_note("Some of `params` has been donated. The next update loads it anew.")
 
     def read(self, reader: Reader, wanted: Sequence[Wanted]) -> None:
         for group in _groups(wanted) if self._by_shape else [wanted]:
@@ -36,7 +43,7 @@ class Donation:
         candidates = self._by_shape[new.shape]
         for position, old in enumerate(candidates):
             if old.sharding.is_equivalent_to(new.sharding, new.ndim):
-                self.has_begun = True
+                self._has_begun = True
                 candidates.pop(position).delete()
                 return
 

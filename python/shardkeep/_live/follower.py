@@ -2,6 +2,7 @@
 
 import atexit
 import dataclasses
+import math
 import os
 import time
 from collections.abc import Callable
@@ -29,7 +30,7 @@ class Pinned(NamedTuple):
 
 
 class Failure(NamedTuple):
-    error: Exception
+    error: BaseException
     # When the attempt began.
     began: float
 
@@ -118,6 +119,9 @@ class Follower:
                     return
                 pause = self._attempt(pause)
                 self._poked.wait(pause)
+        except BaseException as error:
+            # Such as a panic in the engine. No attempt follows, so every later wait hears of it.
+            self.failure = Failure(error, math.inf)
         finally:
             atexit.unregister(self.stop)
             self._ended.set()

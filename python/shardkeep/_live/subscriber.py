@@ -1,13 +1,11 @@
 """`Subscriber`: a sampler's side of live weights."""
 
-import contextlib
 import dataclasses
-import functools
 import os
 import time
 import weakref
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NoReturn, Self
+from collections.abc import Collection, Mapping
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,10 +18,9 @@ from shardkeep._errors import MismatchError, log
 from shardkeep._live.agreement import Outcome, agree
 from shardkeep._live.donation import Donation, without_device_arrays
 from shardkeep._live.follower import Follower, Pinned
+from shardkeep._live.rehearsal import Rehearsal
 from shardkeep._load import api as load
 from shardkeep._load.objects import Like
-from shardkeep._load.reader import Reader
-from shardkeep._load.wanted import Wanted
 from shardkeep._load.weight_map import WeightMap
 from shardkeep._records import Arrived
 from shardkeep._tree import pytrees
@@ -73,12 +70,10 @@ class Subscriber:
         self._like = without_device_arrays(like)
         self._options = load.Options(mapping=mapping, memory_limit=limit)
         self._options.view()
-        # The version that `update` last returned, and the arrays in which it did.
-        self._version: Arrived | None = None
-        self._arrays: list[weakref.ref[Any]] = []
+        self._returned: _Returned | None = None
         self._fetched_bytes = 0
-        rehearse = functools.partial(_rehearse, self._target(), self._options, self._group)
-        self._follower: Follower | None = Follower(location, limit, rehearse)
+        self._rehearsal = Rehearsal(self._target(), self._options, self._group)
+        self._follower: Follower | None = Follower(location, limit, self._rehearsal.run)
         self._finalizer = weakref.finalize(self, self._follower.cancel)
 
     def update(
@@ -112,22 +107,24 @@ class Subscriber:
             raise MismatchError("a forked process cannot use its parent's Subscriber")
         lowest = 0 if at_least is None else _arguments.whole("at_least", at_least, 0)
         seconds = 0 if timeout == 0 else _arguments.seconds(timeout)
-        arrays = _arrays_in(params)
-        held = self._version if params is not None and self._are_returned(arrays) else None
+        leaves = _leaves_of(params)
+        held = None if params is None else self._version_of(leaves)
         patience = max(seconds, _SECONDS_FOR_PEERS)
-        with Operation("update", self._group, subject=self._place, timeout=patience) as operation:
+        with (
+            # It comes first, since an operation that ends may raise another process's error.
+            Donation(_arrays_among(leaves)) as donation,
+            Operation("update", self._group, subject=self._place, timeout=patience) as operation,
+        ):
             chosen = agree(operation, follower, held, lowest, seconds)
             waited = time.perf_counter() - began
             if isinstance(chosen, Pinned):
-                params = self._load(chosen, Donation(arrays), operation)
+                params = self._load(chosen, donation, operation)
         if chosen is Outcome.KEEP and held is not None:
             return params, held.number
         if not isinstance(chosen, Pinned):
             wanted = "version" if at_least is None else f"version from {lowest} up"
             raise TimeoutError(f"no {wanted} has arrived from {self._place} in {seconds:g} s")
-        self._version = None
-        self._arrays = list(map(weakref.ref, _arrays_in(params)))
-        self._version = chosen.version
+        self._returned = _Returned(chosen.version, params)
         fetched = follower.subscription.fetched_bytes() - self._fetched_bytes
         self._fetched_bytes += fetched
         log.info(
@@ -156,45 +153,44 @@ class Subscriber:
     def _target(self) -> Like | None:
         return None if self._like is None else Like(self._like)
 
-    def _are_returned(self, arrays: list[Any]) -> bool:
-        """Other arrays may have any values, and are never taken for the last version."""
-        usable = {id(a) for a in arrays if not (pytrees.is_jax_array(a) and a.is_deleted())}
-        return all(id(returned()) in usable for returned in self._arrays)
+    def _version_of(self, leaves: list[Any]) -> Arrived | None:
+        """Other leaves than the last result's may have any values."""
+        last = self._returned
+        return last.version if last is not None and last.has(leaves) else None
 
     def _load(self, pinned: Pinned, donation: Donation, operation: Operation) -> Any:
         target = self._target()
         options = dataclasses.replace(self._options, read=donation.read)
-        try:
-            tree = load.load_within(operation, self._group, pinned.source, target, options)
-        except BaseException as error:
-            if donation.has_begun:
-                error.add_note("Some of `params` has been donated. The next update loads it anew.")
-            raise
-        if target is not None:
+        tree = load.load_within(operation, self._group, pinned.source, target, options)
+        if target is not None and target.object_paths:
             target.set_objects()
+            # A target holds the states that its objects had when it was made.
+            self._rehearsal.target = self._target()
         return tree
 
 
-def _arrays_in(tree: Any) -> list[Any]:
+def _leaves_of(tree: Any) -> list[Any]:
+    return [leaf for _, leaf in pytrees.Flattened(tree, any_keys=True).leaves()]
+
+
+def _arrays_among(leaves: list[Any]) -> list[Any]:
     """Each array once."""
-    leaves = (leaf for _, leaf in pytrees.Flattened(tree, any_keys=True).leaves())
     arrays = (a for a in leaves if isinstance(a, np.ndarray) or pytrees.is_jax_array(a))
     return list({id(array): array for array in arrays}.values())
 
 
-class _Rehearsed(Exception):
-    """Ends a load that has made its reads."""
+class _Returned:
+    """A result of `update`, which it can tell from any other tree without keeping its arrays."""
 
+    def __init__(self, version: Arrived, tree: Any) -> None:
+        self.version = version
+        leaves = _leaves_of(tree)
+        self._arrays = list(map(weakref.ref, _arrays_among(leaves)))
+        self._plain_leaves = [] if self._arrays else leaves
 
-def _rehearse(
-    target: Like | None, options: load.Options, group: ProcessGroup, source: _engine.Source
-) -> None:
-    """Shows `source` what a load would read of it. No device or other process takes part."""
-
-    def read(reader: Reader, wanted: Sequence[Wanted]) -> NoReturn:
-        reader.rehearse(wanted)
-        raise _Rehearsed
-
-    operation = Operation("update", ProcessGroup.alone())
-    with contextlib.suppress(_Rehearsed):
-        load.load_within(operation, group, source, target, dataclasses.replace(options, read=read))
+    def has(self, leaves: list[Any]) -> bool:
+        if not self._arrays:
+            return list(map(id, leaves)) == list(map(id, self._plain_leaves))
+        arrays = _arrays_among(leaves)
+        usable = {id(a) for a in arrays if not (pytrees.is_jax_array(a) and a.is_deleted())}
+        return all(id(returned()) in usable for returned in self._arrays)

@@ -64,6 +64,16 @@ impl Log {
         }
     }
 
+    /// Whether an empty file only claims the record's name, as on a file system that has no
+    /// exclusive rename. Its writer is about to replace it, or has been killed.
+    pub(super) fn is_reserved(&self, position: u64) -> Result<bool> {
+        if self.folder.is_bucket() {
+            return Ok(false);
+        }
+        let record = self.folder.open_if_there(&RecordName(position).to_string())?;
+        Ok(record.is_some_and(|record| record.size() == 0))
+    }
+
     pub fn full(&self, name: FullName) -> Folder {
         self.folder.child(&name.to_string())
     }

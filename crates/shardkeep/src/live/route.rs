@@ -109,6 +109,9 @@ fn versions_backwards(
     let read = move |&position: &u64| {
         let missing = || log.folder.missing(&RecordName(position).to_string());
         let record = log.record(position).and_then(|record| record.ok_or_else(missing));
+        if matches!(record, Err(Error::Corrupt(_))) && log.is_reserved(position)? {
+            return Ok(None);
+        }
         Ok(record.map(|record| Some(Entry { position, version: record.weights? })).transpose())
     };
     batches.into_iter().flat_map(move |batch| {

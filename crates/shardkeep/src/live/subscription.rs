@@ -151,7 +151,11 @@ impl Subscription {
         }
         let mut listings = 0;
         loop {
-            let listing = self.log.list()?;
+            let mut listing = self.log.list()?;
+            // The cursor must not pass a record that is yet to come.
+            if self.log.is_reserved(listing.end())? {
+                listing.positions.pop_last();
+            }
             listings += 1;
             // Ids are random, so a folder that has started anew has none of the earlier ones.
             let is_unchanged = cursor.was_newest.is_some()
