@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -11,7 +12,9 @@ pytestmark = pytest.mark.processes
 
 def test_both_samplers_of_the_example_compute_the_trainers_losses():
     command = [sys.executable, ROOT / "examples/live_weights.py"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    # OpenBLAS's idle threads spin, which would take a third of the time.
+    env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
     def losses(role):
