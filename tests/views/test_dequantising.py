@@ -39,6 +39,29 @@ def test_a_scale_for_the_tensor_each_row_or_each_block(path, stored, block):
     assert_bits(sk.open(path, dtype=BF16)["q.weight"][part], rounded(exact, BF16)[part])
 
 
+@pytest.mark.parametrize("stored", [FP8, ml_dtypes.float8_e5m2, np.int8])
+@pytest.mark.parametrize("block", [(400, 700), (100, 300), (400, 50)])
+def test_large_blocks_whose_products_are_looked_up(path, stored, block):
+    weight, scale, exact = quantised((400, 700), block, stored)
+    groups = {"0": {"weights": {"block_structure": block}}}
+    scheme = {"quant_method": "compressed-tensors", "config_groups": groups}
+    write_model(path, {"w": weight, "w_scale": scale}, quantization_config=scheme)
+    part = np.s_[33:390, 77:655]
+    for dtype in BF16, np.float16, np.float32:
+        assert_bits(sk.load(path, dtype=dtype)["w"], rounded(exact, dtype))
+        assert_bits(sk.open(path, dtype=dtype)["w"][part], rounded(exact, dtype)[part])
+
+
+def test_only_a_product_that_occurs_can_overflow(path):
+    weight = np.ones((100, 100), np.int8)
+    sk.save(path, {"w": weight, "w_scale": np.float32([1000])})
+    assert_bits(sk.load(path, dtype=np.float16)["w"], np.full(weight.shape, 1000, np.float16))
+    weight[-1, -1] = 100
+    sk.save(path, {"w": weight, "w_scale": np.float32([1000])}, overwrite=True)
+    with pytest.raises(sk.MismatchError, match="float16"):
+        sk.load(path, dtype=np.float16)
+
+
 @pytest.mark.parametrize("limit", [None, 4 << 20])
 def test_shards_may_cut_the_ragged_blocks_of_experts(path, limit):
     weight, scale, exact = quantised((2, 600, 1000), (1, 128, 128))

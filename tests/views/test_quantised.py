@@ -157,6 +157,15 @@ def test_a_scale_that_is_a_python_number_counts_when_it_is_loaded(path, scale):
     assert_same(sk.load(path, {"w": WIDE, "w_scale": scale})["w"], W)
 
 
+def test_a_number_that_equals_a_scale_does_not_stand_for_it(path):
+    sk.save(path, {"w": INT8, "w_scale": 0.5, "lr": 0.5})
+    for number in "lr", "w_scale":
+        with pytest.raises(sk.MismatchError, match="Another stored number equals that scale"):
+            sk.load(path, {"w": WIDE, number: 0.0}, extra="ignore")
+    assert_same(sk.load(path, {"w": WIDE, "w_scale": 0.0, "lr": 0.0})["w"], W)
+    assert_same(sk.load(path, {"w": WIDE}, extra="ignore")["w"], W * 0.5)
+
+
 @pytest.mark.parametrize(
     ("tree", "name"),
     [

@@ -32,5 +32,5 @@ pub use output::OutputArray;
 pub use region::{Dims, Region, byte_size};
 pub use sharing::{Allotment, GroupId, share_of_cores, share_of_memory};
 pub use strided::View;
-pub use sums::{Factors, add_elements, round_sums, widen};
+pub use sums::{Factors, Products, add_elements, round_sums, widen};
 pub use transpose::copy_to_row_major;

@@ -52,6 +52,45 @@ pub fn round_sums(
     Cast::new(DType::Float64, dtype, casting).run(&quotients, out)
 }
 
+/// What each of the 256 elements of a dtype of one byte comes to under each of some factors.
+pub struct Products {
+    size: usize,
+    rounded: Vec<u8>,
+}
+
+impl Products {
+    pub const PER_FACTOR: usize = 256;
+
+    /// As [`round_sums`] of one term. None if a product is refused, or `to` has a rare size.
+    pub fn new(from: DType, factors: &[f64], divisor: f64, to: (DType, Casting)) -> Option<Self> {
+        let size = Some(to.0.size()).filter(|size| matches!(size, 2 | 4))?;
+        let elements = Vec::from_iter(0..=u8::MAX);
+        let mut rounded = vec![0; factors.len() * Self::PER_FACTOR * size];
+        for (&factor, out) in factors.iter().zip(rounded.chunks_mut(Self::PER_FACTOR * size)) {
+            round_sums(&widen(from, &elements, factor), divisor, to, out).ok()?;
+        }
+        Some(Self { size, rounded })
+    }
+
+    /// Writes the products of `elements` with the factor at that position, and gives the rest of `out`.
+    pub fn write<'o>(&self, factor: usize, elements: &[u8], out: &'o mut [u8]) -> &'o mut [u8] {
+        let table = &self.rounded[factor * Self::PER_FACTOR * self.size..];
+        let (out, rest) = out.split_at_mut(elements.len() * self.size);
+        match self.size {
+            2 => look_up::<2>(table, elements, out),
+            _ => look_up::<4>(table, elements, out),
+        }
+        rest
+    }
+}
+
+fn look_up<const N: usize>(table: &[u8], elements: &[u8], out: &mut [u8]) {
+    let table = &table.as_chunks::<N>().0[..Products::PER_FACTOR];
+    for (&element, to) in elements.iter().zip(out.as_chunks_mut().0) {
+        *to = table[usize::from(element)];
+    }
+}
+
 /// False if the dtype is a rare one, or a result is not finite. `out` may then hold garbage.
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 fn round_finite(sums: &[f64], divisor: f64, dtype: DType, out: &mut [u8]) -> bool {

@@ -2,8 +2,11 @@
 //!
 //! The terms are summed in float64, in strips that stay in a near cache, and each sum is rounded once.
 
+use std::ops::Range;
+
 use shardkeep_array::{
-    Casting, DType, Factors, Grid, Lines, LowRank, Region, View, add_elements, round_sums, widen,
+    Casting, DType, Factors, Grid, Lines, LowRank, Products, Region, View, add_elements,
+    round_sums, widen,
 };
 
 use super::formula::{Factor, Formula, Packing, Scaled, Term};
@@ -16,6 +19,8 @@ const STRIP: usize = 2 << 10;
 const LINE: usize = 8;
 /// Elements that are handed to the targets at a time. One that transposes needs many rows.
 const SLAB: usize = 128 << 10;
+/// With this many elements for each scale, it pays to compute each possible product only once.
+const TABULATED: usize = 16 * Products::PER_FACTOR;
 /// The float8_e4m3fn that equals each magnitude of MXFP4: 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
 const MAGNITUDES: [u8; 8] = [0x00, 0x30, 0x38, 0x3c, 0x40, 0x44, 0x48, 0x4c];
 
@@ -59,6 +64,21 @@ impl Evaluator {
             return output.write(part, operands[0]);
         }
         let mut summands = summands(formula, operands, part);
+        if let [Summand::Scaled(only)] = &summands[..]
+            && only.scales.len() * TABULATED <= part.len()
+            && let Some(products) =
+                Products::new(only.dtype, &only.scales, formula.divisor, (dtype, casting))
+        {
+            let slabs = Grid::slabs(part.clone(), SLAB);
+            let mut first = 0;
+            for slab in (0..slabs.count()).map(|number| slabs.cell(number)) {
+                self.rounded.resize(slab.len() * dtype.size(), 0);
+                only.look_up(part, first..first + slab.len(), &products, &mut self.rounded);
+                output.write(&slab, &self.rounded)?;
+                first += slab.len();
+            }
+            return Ok(());
+        }
         let width = part.shape().last().copied().unwrap_or(1);
         let has_product = summands.iter().any(|summand| matches!(summand, Summand::Product(..)));
         let unit = if has_product { LowRank::ROW_MULTIPLE * width } else { 1 };
@@ -160,6 +180,27 @@ impl<'a> Blockwise<'a> {
             add_elements(self.dtype, &self.elements[first..][..run.len()], factors, run);
             first += run.len();
             sums = rest;
+        }
+    }
+
+    /// Fills `out` with the elements of `part` at these row-major positions.
+    fn look_up(&self, part: &Region, at: Range<usize>, products: &Products, mut out: &mut [u8]) {
+        let last = self.axes.len() - 1;
+        let (length, stride) = self.axes[last];
+        let start = part.start()[last];
+        let width = part.shape()[last];
+        let Range { start: mut first, end } = at;
+        while first < end {
+            let column = start + first % width;
+            let end_of_row = end.min(first + start + width - column);
+            let origin = self.origin_of_row(part, first / width);
+            let row = &self.elements[first..end_of_row];
+            let (head, rest) = row.split_at(row.len().min(length - column % length));
+            let runs = std::iter::once(head).chain(rest.chunks(length));
+            for (block, run) in (column / length - start / length..).zip(runs) {
+                out = products.write(origin + block * stride, run, out);
+            }
+            first = end_of_row;
         }
     }
 

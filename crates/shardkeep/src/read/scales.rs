@@ -90,16 +90,36 @@ pub(super) enum ScaleLeaf {
 #[derive(Default)]
 pub(super) struct Taken {
     pub arrays: HashSet<usize>,
-    /// A Python number has no identity but its value, which a load may round. These are the bits of
-    /// each as an `f32`.
-    pub numbers: HashSet<u32>,
+    pub numbers: Numbers,
+}
+
+/// How often each Python float occurs. One has no identity but its value, which a load may round.
+#[derive(Default)]
+pub(super) struct Numbers(HashMap<u32, usize>);
+
+impl Numbers {
+    pub fn add(&mut self, number: f64) {
+        *self.0.entry((number as f32).to_bits()).or_default() += 1;
+    }
+
+    fn count(&self, number: f64) -> usize {
+        self.0.get(&(number as f32).to_bits()).copied().unwrap_or(0)
+    }
 }
 
 impl Taken {
-    pub fn has(&self, scale: &Scale) -> bool {
+    pub fn may_have(&self, scale: &Scale) -> bool {
         match scale.leaf {
             ScaleLeaf::Array(array) => self.arrays.contains(&array),
-            ScaleLeaf::Number(number) => self.numbers.contains(&(number as f32).to_bits()),
+            ScaleLeaf::Number(number) => self.numbers.count(number) > 0,
+        }
+    }
+
+    /// A number is surely taken only if all that equal it are.
+    pub fn has(&self, scale: &Scale, stored: &Scales) -> bool {
+        match scale.leaf {
+            ScaleLeaf::Array(_) => self.may_have(scale),
+            ScaleLeaf::Number(number) => self.numbers.count(number) >= stored.numbers.count(number),
         }
     }
 }
@@ -109,6 +129,8 @@ impl Taken {
 pub(super) struct Scales {
     by_weight: HashMap<usize, Quantised>,
     arrays: HashSet<usize>,
+    /// All of the checkpoint's, be they scales or not.
+    numbers: Numbers,
 }
 
 impl Scales {
@@ -140,7 +162,10 @@ impl Scales {
             }
             let leaf = match *node {
                 Tree::Array(array) => ScaleLeaf::Array(array),
-                Tree::Value(Value::Float(number)) => ScaleLeaf::Number(number),
+                Tree::Value(Value::Float(number)) => {
+                    found.numbers.add(number);
+                    ScaleLeaf::Number(number)
+                }
                 _ => return true,
             };
             if MARKS.iter().any(|mark| dotted.contains(mark)) {

@@ -242,16 +242,15 @@ impl Source {
 
     /// Whether [`taking`](Self::taking) has named this weight or its scale.
     pub(crate) fn is_taken(&self, weight: usize, scale: &Scale) -> bool {
-        self.taken.arrays.contains(&weight) || self.taken.has(scale)
+        self.taken.arrays.contains(&weight) || self.taken.may_have(scale)
     }
 
     /// The same checkpoint, for a caller who loads each of these arrays and numbers. A quantised
     /// weight whose scale is among them may then be cast to a wider dtype.
     pub fn taking(&self, arrays: &[usize], numbers: &[f64]) -> Self {
-        let taken = Taken {
-            arrays: arrays.iter().flat_map(|&array| self.origins(array)).collect(),
-            numbers: numbers.iter().map(|&number| (number as f32).to_bits()).collect(),
-        };
+        let mut taken = Taken::default();
+        taken.arrays.extend(arrays.iter().flat_map(|&array| self.origins(array)));
+        numbers.iter().for_each(|&number| taken.numbers.add(number));
         Self { taken: Arc::new(taken), ..self.clone() }
     }
 
@@ -263,8 +262,13 @@ impl Source {
             let Some(ArrayInfo { dtype: stored, .. }) = info else { continue };
             let scales = self.scales();
             for weight in self.origins(array) {
-                if let Some(scale) = scales.of(weight).iter().find(|scale| !self.taken.has(scale)) {
+                let is_left = |scale: &&Scale| !self.taken.has(scale, &scales);
+                if let Some(scale) = scales.of(weight).iter().find(is_left) {
                     let advice = match self.schemes()?.remove(&weight) {
+                        _ if self.taken.may_have(scale) => format!(
+                            "Another stored number equals that scale, and it is unclear which is \
+                             wanted. Ask for both, or keep the weight as {stored}."
+                        ),
                         Some(Err(why)) => format!(
                             "Shardkeep cannot dequantise it: {}. Keep the weight as {stored} with \
                              its scale, and apply the scale yourself.",
