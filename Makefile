@@ -157,7 +157,7 @@ format: $(VENV)/.installed
 bench: export PYTHONPATH := .
 bench: build
 	$(BIN)/python -m shardkeep.bench benchmarks/train.yaml --chart docs/benchmark.svg
-	for suite in many tmpfs processes serializer loop sparse live tiers real_weights; do \
+	for suite in many tmpfs processes serializer loop sparse live tiers real_weights computed pytorch; do \
 	  $(BIN)/python -m shardkeep.bench benchmarks/$$suite.yaml || exit; \
 	done
 	for suite in training idle growth mappings; do \
