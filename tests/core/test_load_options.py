@@ -104,7 +104,15 @@ def test_one_error_lists_every_difference(saved):
         "not in `like` params/layers/1/b",
         "not in `like` opt/0/count",
         'Pass resize=True and missing="keep" and extra="ignore" if that is intended.',
+        "resize= pads with the values of init=, and without that with zeros.",
     ]
+
+
+def test_the_error_for_a_transposed_array_names_weight_maps(saved):
+    like = {"embed": np.zeros((2, 3), int)}
+    with pytest.raises(sk.MismatchError, match="pass a WeightMap as mapping=") as caught:
+        sk.load(saved, like, at="params", select="embed")
+    assert "resize" not in str(caught.value).replace(str(saved), "")
 
 
 def test_missing_and_extra_leaves_are_allowed_on_request(saved):

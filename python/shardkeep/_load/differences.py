@@ -103,7 +103,7 @@ class Differences:
                 " weight, ask for it in a wider float."
             )
         if self._has(Kind.TRANSPOSED):
-            advice.append("Ask for a transposed array in its stored shape, and then transpose it.")
+            advice.append("To transpose an array as it loads, pass a WeightMap as mapping=.")
         if self._has(Kind.RESHAPED):
             advice.append(
                 "An array that is longer on one axis and shorter on another may need a transpose or"
@@ -113,6 +113,8 @@ class Differences:
             del allowing[Kind.SHAPE]
         if arguments := [allowing[kind] for kind in self._lines if kind in allowing]:
             advice.append(f"Pass {' and '.join(arguments)} if that is intended.")
+        if allowing.get(Kind.SHAPE) in arguments:
+            advice.append("resize= pads with the values of init=, and without that with zeros.")
         would_keep = allowing.get(Kind.MISSING) in arguments
         if self._has(Kind.ABSTRACT) or (would_keep and leftovers.has_abstract):
             advice.append(
