@@ -380,7 +380,7 @@ class Publisher:
 
 @final
 class Publication:
-    """One process's part in publishing one version. `live/publication.rs` has the order of calls."""
+    """One process's part in publishing a version. `live/publication.rs` has the order of calls."""
 
     def __new__(
         cls,
@@ -420,7 +420,7 @@ class Publication:
 class Subscription:
     def __new__(cls, path: str, memory_limit: int | None) -> Subscription: ...
     def advance(self, rehearse: Callable[[Source], None], monitor: Monitor) -> bool:
-        """Goes on to a newer version if there is one. Of a full one, it takes what `rehearse` reads."""
+        """Goes on to any newer version. Of a full one, it takes what `rehearse` reads."""
     def arrived(self) -> Arrived | None: ...
     def pin(self) -> tuple[Arrived, Source] | None: ...
     def fetched_bytes(self) -> int: ...

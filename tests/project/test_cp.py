@@ -105,6 +105,14 @@ def test_a_second_copy_sends_only_what_is_new(source, path):
     assert_same_run(path, source)
 
 
+def test_leaving_out_the_last_finite_step_gives_a_warning(tmp_path):
+    for step, value in enumerate([1, 2, np.nan, np.nan, np.nan]):
+        sk.save(tmp_path / f"run/{step}", {"mask": np.float32([-np.inf]), "w": np.float32([value])})
+    for last in 1, 3, 4:
+        printed = run("cp", tmp_path / "run", tmp_path / f"last{last}", "--last", last)
+        assert ("diverged after step 1, which is not copied" in printed) == (last < 4)
+
+
 def test_a_copy_that_failed_is_no_fresh_run_and_resumes(source, s3):
     with proxy.Proxy(s3.endpoint) as between:
         between.rule = proxy.when(

@@ -157,6 +157,17 @@ def test_a_scale_that_is_a_python_number_counts_when_it_is_loaded(path, scale):
     assert_same(sk.load(path, {"w": WIDE, "w_scale": scale})["w"], W)
 
 
+def test_a_weight_is_not_written_without_its_scale(model, tmp_path):
+    only_weight = WeightMap([MapRule("up.weight", "kernel", "o i -> i o")], rest="drop")
+    for options in {"select": "*.weight"}, {"mapping": only_weight}:
+        with pytest.raises(sk.MismatchError, match=r"without its scale, up\.weight_scale_inv"):
+            sk.convert(model, tmp_path / "out", **options)
+    sk.convert(model, tmp_path / "both", select="up.*")
+    sk.convert(model, tmp_path / "neither", select="norm.*")
+    sk.convert(model, tmp_path / "out", select="*.weight", casting="unsafe")
+    assert_same(sk.load(tmp_path / "out"), {"up.weight": FP8})
+
+
 def test_a_number_that_equals_a_scale_does_not_stand_for_it(path):
     sk.save(path, {"w": INT8, "w_scale": 0.5, "lr": 0.5})
     for number in "lr", "w_scale":

@@ -74,6 +74,7 @@ impl Cp {
                     copy_run(&Copier::new(monitor), &source, &target, &steps, count)
                 })?;
                 warn_of_local_steps(session, &source, &steps);
+                warn_of_divergence(session, &source, &steps, count);
                 (rows, other_entries(&source)?)
             }
         };
@@ -154,6 +155,21 @@ fn warn_of_local_steps(session: &Session, run: &Location, steps: &Steps) {
     if let Some(newest) = newest.filter(|&newest| steps.keys().all(|&step| step < newest)) {
         session.tell(&format!(
             "warning: step {newest} of {run} is only on its hosts' local storage, and is not copied"
+        ));
+    }
+}
+
+/// In a copy without the last finite step, the steps after it would pass for finite.
+fn warn_of_divergence(session: &Session, run: &Location, steps: &Steps, count: usize) {
+    let nonfinite =
+        |step: &Entry| Source::open(&run.join(&step.name)).ok()?.contents().notes.nonfinite_names();
+    let mut earlier = steps.iter().rev().skip(count - 1);
+    let oldest = earlier.next().and_then(|(_, step)| nonfinite(step));
+    let Some(names) = oldest.filter(|names| !names.is_empty()) else { return };
+    let has_fewer = |step| nonfinite(step).is_some_and(|others| others.len() < names.len());
+    if let Some((finite, _)) = earlier.find(|(_, step)| has_fewer(step)) {
+        session.tell(&format!(
+            "warning: {run} diverged after step {finite}, which is not copied. Raise --last."
         ));
     }
 }

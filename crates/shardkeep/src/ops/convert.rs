@@ -100,6 +100,7 @@ pub fn convert_to(
     let casts = arrays.iter().map(|&array| (array, conversion.info(array).dtype));
     source.check_widening(casts.clone())?;
     source.check_narrowing(casts, options.casting)?;
+    source.check_scales_kept(&conversion.tree, options.casting)?;
     debug!(
         source = source.place(),
         target = %target.location,

@@ -17,6 +17,7 @@ mod load;
 mod loader;
 mod memory;
 mod patches;
+mod quantised;
 mod reading;
 mod reads;
 mod regions;

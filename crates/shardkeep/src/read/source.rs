@@ -1,10 +1,9 @@
 //! An open checkpoint of any format, and what it knows without reading its arrays.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use shardkeep_array::{Casting, DType, Region};
-use shardkeep_format::model_config::ModelConfig;
+use shardkeep_array::{DType, Region};
 use shardkeep_format::{ArrayInfo, Hash, Tree};
 use shardkeep_store::sync::Mutex;
 
@@ -14,11 +13,9 @@ use super::composite::{Composite, Twins};
 use super::contents::{Contents, Disagreement};
 use super::formula::Formula;
 use super::loader::Loader;
-use super::scales::{Scale, Scales, Taken, is_widened};
-use super::schemes::{Scheme, recognise};
+use super::scales::{Scales, Taken};
 use super::spares::Copies;
 use super::supplied::{Supplied, Supplier};
-use crate::error::Hint;
 use crate::folder::ReadFolder;
 use crate::runtime::Budget;
 use crate::{Error, Result};
@@ -32,7 +29,7 @@ pub struct Source {
     /// What the files hold. Messages name arrays as it does.
     pub(super) stored: Arc<Contents>,
     /// What callers see, which in a view is something else.
-    shown: Arc<Contents>,
+    pub(super) shown: Arc<Contents>,
     /// The arrays of `shown` that come after the stored ones.
     pub(super) composites: Arc<[Composite]>,
     /// The arrays of `stored` that are computed, and not read as they are.
@@ -43,8 +40,8 @@ pub struct Source {
     /// What must equal arrays of `shown`.
     pub(super) twins: Arc<Twins>,
     /// The scales of the quantised weights in `stored`. They are found on first use.
-    scales: Arc<Mutex<Option<Arc<Scales>>>>,
-    taken: Arc<Taken>,
+    pub(super) scales: Arc<Mutex<Option<Arc<Scales>>>>,
+    pub(super) taken: Arc<Taken>,
     warnings: Arc<Mutex<Vec<String>>>,
     /// Set if `store` and `catalog` are only the first of several copies.
     pub(super) copies: Option<Arc<dyn Copies>>,
@@ -193,122 +190,6 @@ impl Source {
         let composite = self.composite(array);
         let inputs = composite.into_iter().flat_map(Composite::inputs).map(|input| input.array);
         inputs.chain(composite.is_none().then_some(array))
-    }
-
-    fn scales(&self) -> Arc<Scales> {
-        Arc::clone(self.scales.lock().get_or_insert_with(|| Arc::new(Scales::find(&self.stored))))
-    }
-
-    /// Whether the checkpoint has a quantised weight with a scale beside it, in this view or not.
-    pub fn has_scales(&self) -> bool {
-        !self.scales().is_empty()
-    }
-
-    /// Whether an array is, or is made of, the scale of a quantised weight.
-    pub fn is_scale(&self, array: usize) -> bool {
-        let scales = self.scales();
-        self.origins(array).any(|stored| scales.is_scale(stored))
-    }
-
-    /// The names of the scales that only `chosen` weights have, with dots between their keys.
-    pub(crate) fn scales_of_only(&self, chosen: impl Fn(usize) -> bool) -> HashSet<String> {
-        let scales = self.scales();
-        let names = |is_chosen: bool| -> HashSet<_> {
-            let weights = scales.weights().filter(|&(array, _)| chosen(array) == is_chosen);
-            weights.flat_map(|(_, found)| &found.scales).map(|scale| scale.dotted.clone()).collect()
-        };
-        &names(true) - &names(false)
-    }
-
-    /// The `config.json` beside the weights. Without one, nothing is known.
-    pub(crate) fn model_config(&self) -> Result<ModelConfig> {
-        Ok(self.store.decode(ModelConfig::FILE, ModelConfig::decode)?.unwrap_or_default())
-    }
-
-    /// How each quantised weight is dequantised, or why it cannot be.
-    pub(crate) fn schemes(&self) -> Result<BTreeMap<usize, Result<Scheme, String>>> {
-        let config = match self.model_config() {
-            Err(error @ (Error::Corrupt(_) | Error::Unsupported(_))) => Err(error.to_string()),
-            result => Ok(result?),
-        };
-        let scheme = |array, found| {
-            let scheme = recognise(&self.stored, array, found, config.as_ref()?)?;
-            // Where merging has replaced a weight or a scale, the two no longer belong together.
-            let is_replaced = scheme.formula.operands().any(|one| self.is_computed(one.array));
-            if is_replaced { Err("it or its scale is from an adapter".into()) } else { Ok(scheme) }
-        };
-        Ok(self.scales().weights().map(|(array, found)| (array, scheme(array, found))).collect())
-    }
-
-    /// Whether [`taking`](Self::taking) has named this weight or its scale.
-    pub(crate) fn is_taken(&self, weight: usize, scale: &Scale) -> bool {
-        self.taken.arrays.contains(&weight) || self.taken.may_have(scale)
-    }
-
-    /// The same checkpoint, for a caller who loads each of these arrays and numbers. A quantised
-    /// weight whose scale is among them may then be cast to a wider dtype.
-    pub fn taking(&self, arrays: &[usize], numbers: &[f64]) -> Self {
-        let mut taken = Taken::default();
-        taken.arrays.extend(arrays.iter().flat_map(|&array| self.origins(array)));
-        numbers.iter().for_each(|&number| taken.numbers.add(number));
-        Self { taken: Arc::new(taken), ..self.clone() }
-    }
-
-    /// Refuses to read a quantised weight as a wider dtype without its scale. Every read checks this,
-    /// and a caller with many reads ahead can check it first.
-    pub fn check_widening(&self, wanted: impl IntoIterator<Item = (usize, DType)>) -> Result<()> {
-        for (array, dtype) in wanted {
-            let info = self.shown.arrays.get(array).filter(|info| is_widened(info, dtype));
-            let Some(ArrayInfo { dtype: stored, .. }) = info else { continue };
-            let scales = self.scales();
-            for weight in self.origins(array) {
-                let is_left = |scale: &&Scale| !self.taken.has(scale, &scales);
-                if let Some(scale) = scales.of(weight).iter().find(is_left) {
-                    let advice = match self.schemes()?.remove(&weight) {
-                        _ if self.taken.may_have(scale) => format!(
-                            "Another stored number equals that scale, and it is unclear which is \
-                             wanted. Ask for both, or keep the weight as {stored}."
-                        ),
-                        Some(Err(why)) => format!(
-                            "Shardkeep cannot dequantise it: {}. Keep the weight as {stored} with \
-                             its scale, and apply the scale yourself.",
-                            why.trim_end_matches('.')
-                        ),
-                        _ => "To dequantise it, give `load`, `open` or `convert` a wider dtype, \
-                              and leave the scale out of any selection or rule."
-                            .into(),
-                    };
-                    return Err(Error::mismatch(format!(
-                        "{}: {} is a quantised {stored} weight, and as {dtype} it would be wrong \
-                         without its scale, {}.\n  {advice}",
-                        self.place,
-                        self.stored.name_of(weight),
-                        scale.name,
-                    )));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Refuses to round floats to 8 bits or fewer. That takes a scale, which no cast makes.
-    pub fn check_narrowing(
-        &self,
-        wanted: impl IntoIterator<Item = (usize, DType)>,
-        casting: Casting,
-    ) -> Result<()> {
-        let is_narrowed = |&(array, to): &(usize, DType)| {
-            let from = self.shown.arrays[array].dtype;
-            casting != Casting::Unsafe && from.is_float() && from != to && to.size() == 1
-        };
-        let Some((array, to)) = wanted.into_iter().find(is_narrowed) else { return Ok(()) };
-        let why = format!(
-            "{}: {} is {}, and a cast to {to} without a scale would lose most of its precision.",
-            self.place,
-            self.shown.name_of(array),
-            self.shown.arrays[array].dtype,
-        );
-        Err(Error::mismatch(why).with_hint(Hint::UnsafeCast))
     }
 
     pub fn contents(&self) -> &Contents {
