@@ -3,15 +3,17 @@
 import dataclasses
 import functools
 import json
+from pathlib import Path
 from typing import Literal
 
 import jax
 import ml_dtypes
 import numpy as np
+from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file
 
 import shardkeep as sk
-from examples.smollm import download, llama_mapping
+from examples.smollm import MODEL, llama_mapping
 from shardkeep import bench
 from shardkeep.sharding import FSDPShardingRule
 
@@ -54,7 +56,7 @@ def by_hand(folder, config, shardings):
 @functools.cache
 def checked_loads(mesh):
     """The ways to load the model, once the mapping has given the same bits as the usual code."""
-    folder = download()
+    folder = Path(snapshot_download(MODEL, allow_patterns=["config.json", "model.safetensors"]))
     config = json.loads((folder / "config.json").read_text())
     mapping = llama_mapping(config)
     onto = {"sharding": FSDPShardingRule("devices", mesh.size), "mesh": mesh}

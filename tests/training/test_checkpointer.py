@@ -146,7 +146,8 @@ def test_the_keywords_are_those_of_save_and_load():
     inherited = dict.fromkeys(["memory_limit", "timeout", "progress"], of_load["timeout"])
     # The processes are those of the run.
     assert of_load | {"processes": None} == keywords(sk.load) | inherited
-    assert keywords(sk.Checkpointer.restore_or) == of_load
+    # There `init` may also be passed by its position.
+    assert keywords(sk.Checkpointer.restore_or) | {"init": None} == of_load
 
 
 @pytest.mark.parametrize(
@@ -155,7 +156,7 @@ def test_the_keywords_are_those_of_save_and_load():
 def test_every_keyword_reaches_the_load(path, method, seam):
     seen = []
     call = getattr(sk.Checkpointer(path, memory_limit=1000, timeout=5, progress=True), method)
-    given = {name: object() for name in keywords(sk.Checkpointer.load)}
+    given = {name: object() for name in keywords(sk.Checkpointer.load)} | {"init": lambda: 0}
     with seam.set(lambda *arguments: seen.append(vars(arguments[-1]))):
         call(0, **given)
         call(0, timeout=None)

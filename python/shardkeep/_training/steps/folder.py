@@ -101,7 +101,7 @@ class FolderPlace:
 
     def _start_from_scratch(self) -> None:
         # On a mount of a bucket, a folder's files may appear only once the folder has been made.
-        file = run_file.ensure(self.location)
+        file = self.record.create()
         if file is not None and file.has_saved:
             raise MismatchError(
                 f"{_engine.printable(self.name)} looked empty, but its run has saved steps. Another"

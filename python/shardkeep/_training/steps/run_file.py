@@ -76,6 +76,11 @@ class RunRecord:
             self._file = read(self._directory)
             return self._file
 
+    def create(self) -> _engine.RunFile | None:
+        """For a start from scratch. The first local save then needs nothing of `directory`."""
+        self._file = ensure(self._directory)
+        return self._file
+
     def forget_file(self) -> None:
         """Drops the cached file before a deletion, which changes it."""
         self.flush()
