@@ -56,8 +56,9 @@ class WarmStart:
         self.ties: dict[KeyPath, KeyPath] = {}
         self._misfits: list[str] = []
         self._compute = _jax_versions.supported_jax().jit(self._trace)
-        if _try_tracing(self._compute.eval_shape) is None:
-            self._call()
+        with transfer.explicit():
+            if _try_tracing(self._compute.eval_shape) is None:
+                self._call()
         if self._misfits:
             raise MismatchError(
                 "\n  ".join(["`init` does not fit `like`:", *abridge(self._misfits)])
