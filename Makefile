@@ -71,9 +71,9 @@ conformance:
 test-posed: wheel
 	SHARDKEEP_POSE_AS=gpu PYTHONPATH=$(SITE) $(BIN)/$(PYTEST) -m posed
 
-# To save time, leaves out the tests that mainly test the engine's storage and formats.
+# To save time, leaves out the tests that need a bucket, or mainly test storage and formats.
 test-newest: wheel $(VENV)-newest/.installed
-	PYTHONPATH=$(SITE) $(VENV)-newest/bin/$(PYTEST) -m "not engine"
+	PYTHONPATH=$(SITE) $(VENV)-newest/bin/$(PYTEST) -m "not engine and not bucket"
 
 # MaxText and Tunix under `shardkeep run`, and the maps into MaxText's layout, for which transformers
 # is the oracle. Only they run in those environments, and pytest does not.
