@@ -111,6 +111,8 @@ def test_leaving_out_the_last_finite_step_gives_a_warning(tmp_path):
     for last in 1, 3, 4:
         printed = run("cp", tmp_path / "run", tmp_path / f"last{last}", "--last", last)
         assert ("diverged after step 1, which is not copied" in printed) == (last < 4)
+    sk.save(tmp_path / "run/5", {"mask": np.float32([-np.inf]), "w": np.float32([3])})
+    assert "after step" not in run("cp", tmp_path / "run", tmp_path / "recovered", "--last", 2)
 
 
 def test_a_copy_that_failed_is_no_fresh_run_and_resumes(source, s3):

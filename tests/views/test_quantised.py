@@ -173,6 +173,8 @@ def test_a_number_that_equals_a_scale_does_not_stand_for_it(path):
     for number in "lr", "w_scale":
         with pytest.raises(sk.MismatchError, match="Another stored number equals that scale"):
             sk.load(path, {"w": WIDE, number: 0.0}, extra="ignore")
+    with pytest.raises(sk.MismatchError, match="written without its scale"):
+        sk.convert(path, path.with_name("out"), select=["w", "lr"])
     assert_same(sk.load(path, {"w": WIDE, "w_scale": 0.0, "lr": 0.0})["w"], W)
     assert_same(sk.load(path, {"w": WIDE}, extra="ignore")["w"], W * 0.5)
 

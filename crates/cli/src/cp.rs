@@ -19,6 +19,8 @@ use crate::{signals, text};
 
 /// The folder in which Orbax's managers describe a run, and the file that shows it to be that.
 const RUN_METADATA: (&str, &str) = ("metadata", "_ROOT_METADATA");
+/// How many steps to open in search of a finite one. A run with a mask of infinities has none.
+const MOST_SEARCHED: usize = 100;
 
 #[derive(clap::Args)]
 pub struct Cp {
@@ -161,13 +163,18 @@ fn warn_of_local_steps(session: &Session, run: &Location, steps: &Steps) {
 
 /// In a copy without the last finite step, the steps after it would pass for finite.
 fn warn_of_divergence(session: &Session, run: &Location, steps: &Steps, count: usize) {
-    let nonfinite =
-        |step: &Entry| Source::open(&run.join(&step.name)).ok()?.contents().notes.nonfinite_names();
-    let mut earlier = steps.iter().rev().skip(count - 1);
-    let oldest = earlier.next().and_then(|(_, step)| nonfinite(step));
-    let Some(names) = oldest.filter(|names| !names.is_empty()) else { return };
-    let has_fewer = |step| nonfinite(step).is_some_and(|others| others.len() < names.len());
-    if let Some((finite, _)) = earlier.find(|(_, step)| has_fewer(step)) {
+    if count >= steps.len() {
+        return;
+    }
+    let nonfinite_leaves = |step: &Entry| {
+        let source = Source::open(&run.join(&step.name)).ok()?;
+        Some(source.contents().notes.nonfinite.as_ref()?.len())
+    };
+    let mut earlier = steps.iter().rev();
+    let copied = earlier.by_ref().take(count).map(|(_, step)| nonfinite_leaves(step));
+    let Some(fewest @ 1..) = copied.min().flatten() else { return };
+    let has_fewer = |step| nonfinite_leaves(step).is_some_and(|leaves| leaves < fewest);
+    if let Some((finite, _)) = earlier.take(MOST_SEARCHED).find(|(_, step)| has_fewer(step)) {
         session.tell(&format!(
             "warning: {run} diverged after step {finite}, which is not copied. Raise --last."
         ));

@@ -130,11 +130,11 @@ impl Source {
         let scales = self.scales();
         let weights = kept.arrays.iter().filter(|&&array| !self.is_computed(array));
         let lost = weights.filter_map(|&weight| {
-            Some((weight, scales.of(weight).iter().find(|scale| !kept.may_have(scale))?))
+            Some((weight, scales.of(weight).iter().find(|scale| !kept.has(scale, &scales))?))
         });
         let Some((weight, scale)) = lost.min_by_key(|&(weight, _)| weight) else { return Ok(()) };
         Err(Error::mismatch(format!(
-            "{}: {} is a quantised weight, and would be written without its scale, {}.\n  \
+            "{}: {} is a quantised weight, and might be written without its scale, {}.\n  \
              Keep the scale too, dequantise with a wider dtype, or ask for an unsafe cast.",
             self.place,
             self.stored.name_of(weight),
