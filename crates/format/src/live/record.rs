@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Result, damaged, ensure, unsupported};
+use crate::error::{Result, damaged, ensure};
 use crate::native::{SaveId, envelope};
 use crate::{Hash, Node, Tree, Value, json, limits};
 
@@ -67,13 +67,7 @@ impl Record {
     pub fn decode(bytes: &[u8]) -> Result<Self> {
         check_size(bytes)?;
         let body = envelope::body(bytes)?;
-        let version = envelope::version(body)?;
-        if version > FORMAT {
-            return Err(unsupported!(
-                "has format version {version}, and this Shardkeep reads up to version {FORMAT}. \
-                 Upgrade Shardkeep to open it."
-            ));
-        }
+        envelope::check_version(body, FORMAT)?;
         let record: Self = envelope::parse(body)?;
         let patch = record.weights.as_ref().and_then(|version| version.patch.as_ref());
         let most = limits::PART_BYTES as u64;

@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Result, damaged, ensure};
+use crate::error::{Result, damaged, ensure, unsupported};
 use crate::{Hash, printable};
 
 const MAGIC: &str = "shardkeep ";
@@ -28,13 +28,24 @@ pub(crate) fn body(bytes: &[u8]) -> Result<&[u8]> {
 }
 
 /// It takes a checked [`body`], so that a flipped bit is never taken for a newer format.
-pub(crate) fn version(body: &[u8]) -> Result<u64> {
+pub(super) fn version(body: &[u8]) -> Result<u64> {
     #[derive(Deserialize)]
     struct Versioned {
         version: u64,
     }
 
     parse(body).map(|Versioned { version }| version)
+}
+
+pub(crate) fn check_version(body: &[u8], newest: u64) -> Result<()> {
+    let version = version(body)?;
+    if version > newest {
+        return Err(unsupported!(
+            "has format version {version}, and this Shardkeep reads up to version {newest}. \
+             Upgrade Shardkeep to open it."
+        ));
+    }
+    Ok(())
 }
 
 pub(crate) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {

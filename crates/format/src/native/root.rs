@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{IndexRef, Manifest, ObjectNotes, SaveId, envelope};
-use crate::error::{Result, ensure, unsupported};
+use crate::error::{Result, ensure};
 use crate::{KeyPath, Tree, Value, json, limits};
 
 /// The newest format version that this code reads, and the one that it writes.
@@ -164,13 +164,7 @@ fn check_values(body: &[u8]) -> Result<()> {
 
 fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let body = envelope::body(bytes)?;
-    let version = envelope::version(body)?;
-    if version > VERSION {
-        return Err(unsupported!(
-            "has format version {version}, and this Shardkeep reads up to version {VERSION}. \
-             Upgrade Shardkeep to open it."
-        ));
-    }
+    envelope::check_version(body, VERSION)?;
     check_values(body)?;
     envelope::parse(body)
 }

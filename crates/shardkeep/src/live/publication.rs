@@ -89,7 +89,7 @@ impl Publication {
         }
         let fed_dtypes = Vec::from_iter(specs.iter().map(|spec| spec.info.dtype));
         for ArraySpec { info, .. } in &mut specs {
-            let is_cast = info.dtype.is_float() && info.dtype.size() > 1;
+            let is_cast = info.dtype.is_wide_float();
             info.dtype = dtype.filter(|_| is_cast).unwrap_or(info.dtype);
         }
         let plan = Arc::new(Plan::new(&tree, &specs, &layouts, process, processes)?);

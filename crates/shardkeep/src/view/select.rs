@@ -47,11 +47,13 @@ pub(super) struct Picked {
 pub(super) fn pick(tree: &Tree<usize>, globs: &[String]) -> Result<Picked> {
     let compiled = Globs::new(globs)?;
     let mut used = vec![false; globs.len()];
-    let tree = prune(tree, &mut Vec::new(), &mut |name| {
+    let mut is_selected = |name: &str| {
         let matching = compiled.matching(name);
         matching.iter().for_each(|&glob| used[glob] = true);
         !matching.is_empty()
-    });
+    };
+    let tree =
+        prune(tree, &mut Vec::new(), &mut |name, end| is_selected(name).then(|| end.clone()));
     Ok(Picked { tree, used })
 }
 
@@ -127,19 +129,20 @@ fn translate(glob: &str) -> Translation {
     Translation { regex: regex + "$", literals }
 }
 
-fn prune<'a>(
+/// The tree with what `change` makes of each leaf, `None` and empty container, given its name.
+pub(super) fn prune<'a>(
     tree: &'a Tree<usize>,
     path: &mut Vec<&'a Value>,
-    keep: &mut impl FnMut(&str) -> bool,
+    change: &mut impl FnMut(&str, &Tree<usize>) -> Option<Tree<usize>>,
 ) -> Option<Tree<usize>> {
     let (Tree::Branch(container, _), [_, ..]) = (tree, tree.children()) else {
-        return keep(&KeyPath(path).name()).then(|| tree.clone());
+        return change(&KeyPath(path).name(), tree);
     };
     let mut children = Vec::new();
     let mut any = false;
     for (key, child) in tree.children() {
         path.push(key);
-        let kept = prune(child, path, keep);
+        let kept = prune(child, path, change);
         path.pop();
         any |= kept.is_some();
         if kept.is_some() || *container != Container::Dict {

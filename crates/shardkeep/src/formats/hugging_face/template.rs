@@ -232,7 +232,7 @@ fn are_equal(conversion: &Conversion<'_>, arrays: [usize; 2]) -> Result<bool> {
 /// computes in the dtype of its embedding, which outweighs its scales.
 fn main_dtype(infos: impl Iterator<Item = ArrayInfo>) -> Option<DType> {
     let mut counts = HashMap::<_, usize>::new();
-    for info in infos.filter(|info| info.dtype.is_float() && info.dtype.size() > 1) {
+    for info in infos.filter(|info| info.dtype.is_wide_float()) {
         *counts.entry(info.dtype).or_default() += info.region().len();
     }
     counts.into_iter().max_by_key(|&(dtype, count)| (count, dtype.name())).map(|(dtype, _)| dtype)

@@ -1,8 +1,9 @@
 //! Lists and changes the leaves of a tree by their names, with dots between the keys.
 
-use shardkeep_format::{Container, Hash, KeyPath, Tree, Value};
+use shardkeep_format::{Hash, KeyPath, Tree, Value};
 
 use crate::read::dotted;
+use crate::view::select::prune;
 
 /// The leaves in order, with their names.
 pub(super) fn named_leaves(tree: &Tree<usize>) -> Vec<(String, &Tree<usize>)> {
@@ -22,32 +23,10 @@ pub(super) fn edit(
     tree: &Tree<usize>,
     mut change: impl FnMut(&str, &Tree<usize>) -> Option<Tree<usize>>,
 ) -> Tree<usize> {
-    edit_below(tree, &mut Vec::new(), &mut change).unwrap_or(Tree::Value(Value::None))
-}
-
-fn edit_below<'a>(
-    tree: &'a Tree<usize>,
-    path: &mut Vec<&'a Value>,
-    change: &mut impl FnMut(&str, &Tree<usize>) -> Option<Tree<usize>>,
-) -> Option<Tree<usize>> {
-    if tree.is_leaf() {
-        return change(&dotted(&KeyPath(path).name()), tree);
-    }
-    let (Tree::Branch(container, _), [_, ..]) = (tree, tree.children()) else {
-        return Some(tree.clone());
+    let mut change_end = |name: &str, end: &Tree<usize>| {
+        if end.is_leaf() { change(&dotted(name), end) } else { Some(end.clone()) }
     };
-    let mut children = Vec::new();
-    let mut is_left = false;
-    for (key, child) in tree.children() {
-        path.push(key);
-        let changed = edit_below(child, path, change);
-        path.pop();
-        is_left |= changed.is_some();
-        if changed.is_some() || *container != Container::Dict {
-            children.push((key.clone(), changed.unwrap_or(Tree::Value(Value::None))));
-        }
-    }
-    is_left.then_some(Tree::Branch(*container, children))
+    prune(tree, &mut Vec::new(), &mut change_end).unwrap_or(Tree::Value(Value::None))
 }
 
 /// An identity for what is computed as `recipe` says. It is no save's id.
