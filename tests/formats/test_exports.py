@@ -118,6 +118,15 @@ def test_a_head_is_tied_only_if_it_is_the_embedding(
     assert config.get("tie_word_embeddings") is says_tied
 
 
+def test_a_head_that_only_rounds_to_the_embedding_is_not_tied(tmp_path, path):
+    head = np.full((10, 4), 1 + 2**-10, np.float16)
+    ours = OURS | {EMBED: head.astype(BF16), HEAD: head}
+    sk.convert(ours, path, template=make_model(tmp_path / "model", OURS))
+    tensors, config = written(path)
+    assert_bits(tensors[HEAD], head.astype(np.float32))
+    assert config["tie_word_embeddings"] is False
+
+
 def test_a_head_that_the_model_needs_or_cannot_have_is_an_error(tmp_path, path):
     untied = make_model(tmp_path / "untied", MIXED | {HEAD: MIXED[EMBED]})
     with pytest.raises(sk.MismatchError, match=f"{HEAD}: is missing"):

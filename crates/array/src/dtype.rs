@@ -111,6 +111,12 @@ impl DType {
         self.is_float() && self.size() > 1
     }
 
+    /// A float that holds every number of two. Neither float16 nor bfloat16 does so for the other.
+    pub fn common_float(self, other: Self) -> Self {
+        let wider = std::cmp::max_by_key(self, other, |dtype| dtype.size());
+        if self != other && self.size() == other.size() { Self::Float32 } else { wider }
+    }
+
     /// The type of each half of a complex number. Any other type is its own component.
     pub const fn component(self) -> Self {
         match self.class() {

@@ -214,11 +214,11 @@ fn settle_head(
     Ok(())
 }
 
-/// Compares two arrays of one shape, in the wider of their dtypes.
+/// Compares two arrays of one shape, in a dtype that holds both.
 fn are_equal(conversion: &Conversion<'_>, arrays: [usize; 2]) -> Result<bool> {
     let Conversion { source, options, monitor, .. } = *conversion;
     let [first, second] = arrays.map(|array| &source.contents().arrays[array]);
-    let dtype = std::cmp::max_by_key(first.dtype, second.dtype, |dtype| dtype.size());
+    let dtype = first.dtype.common_float(second.dtype);
     let arrays = arrays.map(|array| ReadAs { array, dtype });
     let part = Part { leaf: 0, region: first.region(), arrays };
     let differ = AtomicBool::new(false);

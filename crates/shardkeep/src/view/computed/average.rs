@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 
-use shardkeep_array::DType;
 use shardkeep_format::{ArrayInfo, Tree, Value, abridge, printable};
 
 use super::edit::{edit, identity, named_leaves};
@@ -100,12 +99,6 @@ fn absent_from(place: &str) -> String {
     format!("is not among the floating-point leaves of {place}")
 }
 
-/// A dtype that holds every number of both. Neither of float16 and bfloat16 does so for the other.
-fn common_float(a: DType, b: DType) -> DType {
-    let wider = std::cmp::max_by_key(a, b, |dtype| dtype.size());
-    if a != b && a.size() == b.size() { DType::Float32 } else { wider }
-}
-
 /// The weights times the power of two that brings their sum to at most 1. That is exact, and keeps
 /// a sum of terms from overflowing.
 fn scaled_weights(weights: &[f64], count: usize) -> Result<Vec<f64>> {
@@ -157,7 +150,7 @@ fn mean(
                 if !dtype.is_float() {
                     return Err(format!("is {dtype}, which Shardkeep does not average"));
                 }
-                info.dtype = common_float(info.dtype, *dtype);
+                info.dtype = info.dtype.common_float(*dtype);
                 if *weight > 0.0 {
                     formula.add(*weight, joined.formula(array));
                 }
