@@ -286,6 +286,65 @@ def test_a_failed_overwrite_reaches_all_and_keeps_the_old_one(two, path, kind, p
     assert_is_state(by_plain_orbax(path), 3)
 
 
+@pytest.mark.parametrize("write_fails", [False, True])
+def test_a_failed_save_ends_only_after_orbaxs_write_of_its_metadata(one, path, write_fails):
+    def play(rank, path, write_fails):
+        def update_late(*args, **kwargs):
+            # The test ends this wait at once if the save does not wait too.
+            has_raised.wait(0.5)
+            order.append("update")
+            if write_fails:
+                raise OSError("the metadata is lost")
+
+        order = []
+        has_raised = threading.Event()
+        handler = FailingHandler("commit", 0)
+        checkpointer = ocp.AsyncCheckpointer(handler)
+        store = checkpointer._metadata_store._store_impl
+        with unittest.mock.patch.object(store, "update", update_late):
+            checkpointer.save(path, args=FailingSave(state(1)))
+            with pytest.raises(OSError, match="the disk is full"):
+                checkpointer.wait_until_finished()
+            order.append("error")
+            has_raised.set()
+
+        handler.point = None
+        checkpointer.save(path, args=FailingSave(state(2)))
+        checkpointer.close()
+        return order
+
+    assert one.run(play, path, write_fails) == [["update", "error"]]
+    assert_is_state(by_plain_orbax(path), 2)
+
+
+def test_an_overwrite_removes_what_a_failed_one_wrote_after_it_had_begun(one, path):
+    def play(rank, path):
+        def fail(directory):
+            failed_in.append(directory)
+            raise OSError("the disk is full")
+
+        def write_late(directory):
+            assert not failed_in[0].exists()
+            failed_in[0].mkdir()
+            (failed_in[0] / "late").write_text("from a handler that was still running")
+            finalize(directory)
+
+        failed_in = []
+        handler = FailingHandler(None, 0)
+        finalize = handler.finalize
+        checkpointer = ocp.Checkpointer(handler)
+        checkpointer.save(path, args=FailingSave(state(1)))
+        handler.finalize = fail
+        with pytest.raises(OSError, match="the disk is full"):
+            checkpointer.save(path, args=FailingSave(state(2)), force=True)
+        handler.finalize = write_late
+        checkpointer.save(path, args=FailingSave(state(3)), force=True)
+
+    one.run(play, path)
+    assert os.listdir(path.parent) == [path.name]
+    assert_is_state(by_plain_orbax(path), 3)
+
+
 def test_a_failed_overwrite_of_a_step_keeps_it_in_v1(one, path):
     def play(rank, path):
         checkpointer = v1.training.Checkpointer(path)

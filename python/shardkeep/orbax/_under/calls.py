@@ -123,11 +123,14 @@ class Save:
 
     def _stage(self) -> str | None:
         """On the primary: the name to write under, if there is a checkpoint to replace."""
-        if not (self._commits and _engine.is_taken(target := _paths.location(self.target))):
+        if not (self._commits and _engine.is_taken(_paths.location(self.target))):
             return None
-        for name in _engine.abandoned_orbax_steps(target, _failed.copy()):
-            _delete_staged(self.target.parent / name)
+        self._delete_abandoned()
         return str(self._staged.name)
+
+    def _delete_abandoned(self) -> None:
+        for name in _engine.abandoned_orbax_steps(_paths.location(self.target), _failed.copy()):
+            _delete_staged(self.target.parent / name)
 
     @functools.cached_property
     def _staged(self) -> Any:
@@ -179,6 +182,8 @@ class Save:
                 _failed.append(self._staged.name)
         try:
             self.operation.leave(error)
+            if isinstance(error, Exception):
+                internals.drain(self._options.metadata_store)
         finally:
             self.ended.set()
 
@@ -223,6 +228,10 @@ class Save:
             finally:
                 # A commit that copies leaves it behind, and so does one that fails.
                 _delete_staged(self._staged)
+            if replaces and _failed:
+                # The handlers of a failed save may have gone on writing after this one began.
+                with contextlib.suppress(CheckpointError):
+                    self._delete_abandoned()
         else:
             _engine.seal_orbax_step(target)
 

@@ -204,6 +204,7 @@ class CallOptions(NamedTuple):
     active_processes: set[int] | None
     barrier_prefix: str | None = None
     temporary_path_class: type | None = None
+    metadata_store: Any = None
 
     @property
     def has_own_commit(self) -> bool:
@@ -216,7 +217,19 @@ def checkpointer_options(checkpointer: Any) -> CallOptions:
         checkpointer._active_processes,
         checkpointer._barrier_sync_key_prefix,
         checkpointer._temporary_path_class,
+        checkpointer._metadata_store,
     )
+
+
+def drain(metadata_store: Any) -> None:
+    """Waits for the thread that writes a step's metadata, and drops its errors.
+
+    After a failure Orbax does not wait, so that thread would write later, or fail the next save.
+    """
+    # Each wait stops at the first error.
+    for _ in range(len(getattr(metadata_store, "_write_futures", ()))):
+        with contextlib.suppress(Exception):
+            metadata_store.wait_until_finished()
 
 
 def context_options() -> CallOptions:
