@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import shardkeep as sk
-from shardkeep import MapRule, WeightMap
+from shardkeep import LeafInfo, MapRule, WeightMap
 from tests.support.computed import BF16, FP8, quantised, rounded, wide, write_model
 from tests.support.oracle import abstract, assert_bits, assert_same, sharded, weights
 
@@ -162,6 +162,7 @@ def test_mxfp4(path, model_type):
         assert_bits(sk.load(path, {"up": abstract(exact, sharded(spec))})["up"], exact)
     assert_bits(sk.open(path, dtype=BF16)["up"][1, 3:7, 5:8], exact[1, 3:7, 5:8])
     assert_same(sk.load(path, stored), stored)
+    assert sk.describe(path, dtype=BF16).leaves == [LeafInfo("up", exact.shape, BF16, exact.nbytes)]
 
 
 @pytest.mark.parametrize(
@@ -184,6 +185,17 @@ def test_dtype_dequantises_in_every_view(model, tmp_path, options, expected):
     for to in "shardkeep", "orbax", "safetensors":
         sk.convert(model, tmp_path / to, to=to, dtype=np.float32, **options)
         assert_same(by_name(sk.load(tmp_path / to)), expected)
+
+
+@pytest.mark.parametrize("dtype", [None, BF16, np.float32])
+def test_describe_lists_what_a_load_gives(model, tmp_path, dtype):
+    sk.save(tmp_path / "plain", {"w": WIDE, "count": np.arange(3)})
+    for source in model, sk.Average([model, model]), tmp_path / "plain":
+        loaded = sk.load(source, dtype=dtype)
+        described = sk.describe(source, dtype=dtype)
+        expected = {LeafInfo(name, x.shape, x.dtype, x.nbytes) for name, x in loaded.items()}
+        assert set(described.leaves) == expected
+        assert described.nbytes == sum(x.nbytes for x in loaded.values())
 
 
 def test_the_scale_counts_as_used(model):
@@ -261,6 +273,7 @@ def test_a_scheme_that_is_not_known_stays_refused(path, tmp_path, tensors, confi
         lambda: sk.load(path, dtype=BF16),
         lambda: sk.load(path, {"q.weight": ZEROS}, extra="ignore"),
         lambda: sk.load(sk.Average([path, path])),
+        lambda: sk.describe(path, dtype=BF16),
         lambda: sk.open(path, dtype=BF16)["q.weight"][0],
         lambda: np.asarray(sk.open(path)["q.weight"], np.float32),
         lambda: sk.convert(path, tmp_path / "out", dtype=BF16),

@@ -11,9 +11,10 @@ import numpy as np
 from shardkeep import _engine
 from shardkeep._display import progress_bar, tables
 from shardkeep._errors import warn
-from shardkeep._load import hub, opening, sources
-from shardkeep._load.options import fills_absent_chunks, view_of
+from shardkeep._load import hub, opening, scales, sources
+from shardkeep._load.options import fills_absent_chunks, float_dtype, view_of
 from shardkeep._load.sources import Source
+from shardkeep._load.stored import StoredTree, loaded_dtype
 from shardkeep._tree import dtypes, pytrees
 
 
@@ -28,7 +29,7 @@ class LeafInfo:
     Attributes:
         name: The leaf's keys, joined by `/`.
         shape: The shape of the whole array.
-        dtype: The dtype in which it is stored.
+        dtype: The dtype in which it is stored, or which `describe` was given.
         nbytes: Its size in memory. This is 0 for an array that cannot be read, and for numbers and
             short strings, which are stored with the tree's structure.
         sharding: How the saving program had the array split, as in `P('data', None) on data=8`.
@@ -105,11 +106,15 @@ def _kind(dtype: np.dtype[Any] | None) -> str:
     return "unreadable" if dtype.type is np.void else dtype.name
 
 
-def describe(path: Source, *, storage_options: Mapping[str, Any] | None = None) -> Description:
+def describe(
+    path: Source, *, dtype: Any = None, storage_options: Mapping[str, Any] | None = None
+) -> Description:
     """Says what the checkpoint at `path` holds, without reading its arrays.
 
     Args:
         path: A checkpoint of any format that `load` reads.
+        dtype: Describe the leaves as `load` gives them with this `dtype`. Quantised weights are
+            then dequantised, and their scales are not listed.
         storage_options: The endpoint, credentials and the like for `s3://`, `gs://` or `az://`.
 
     Returns:
@@ -119,6 +124,7 @@ def describe(path: Source, *, storage_options: Mapping[str, Any] | None = None) 
     Raises:
         NotFoundError: There is no checkpoint at `path`.
         UnsupportedError: It is of a format that Shardkeep does not read.
+        MismatchError: `dtype` would widen a weight whose scheme Shardkeep does not know.
         CorruptError: Its metadata is damaged. Damage to its arrays takes `verify` to find.
         StorageError: The storage failed.
 
@@ -130,24 +136,42 @@ def describe(path: Source, *, storage_options: Mapping[str, Any] | None = None) 
             print(leaf.name, leaf.shape, leaf.dtype)
         ```
     """
+    floats = None if dtype is None else float_dtype(dtype)
     if isinstance(path, sources.Merged | sources.Average):
         # A view refuses a mean whose sources differ.
         located = sources.locate(path, storage_options)
-        return opening.read(located, lambda source: _describe(source.view(view_of())))
+        return opening.read(located, lambda source: _describe(source.view(view_of()), floats))
     with hub.locate_headers(path, storage_options) as location:
-        return opening.read(location, _describe)
+        return opening.read(location, lambda source: _describe(source, floats))
 
 
-def _describe(source: _engine.Source) -> Description:
-    leaves = [
-        LeafInfo(
-            leaf.name, tuple(leaf.shape), _dtype(leaf), leaf.nbytes, leaf.sharding, leaf.nonfinite
-        )
-        for leaf in _engine.list_leaves(source)
-    ]
+def _describe(source: _engine.Source, floats: dtypes.DType | None) -> Description:
+    if floats is not None and source.has_scales:
+        source = _as_loaded(source, floats)
+    leaves = [_leaf_info(leaf, floats) for leaf in _engine.list_leaves(source)]
     metadata = pytrees.build_plain(source.metadata(), lambda _: None)
     nbytes = sum(leaf.nbytes for leaf in leaves)
     return Description(source.format, metadata, nbytes, leaves, source.metrics(), _created(source))
+
+
+def _as_loaded(source: _engine.Source, floats: dtypes.DType) -> _engine.Source:
+    """The view that a load with `dtype=floats` reads. It raises where that load would."""
+    source = source.view(view_of(), scales.is_wide(floats))
+    arrays = [node for node in StoredTree(source).with_data() if node.is_numeric_array]
+    source.check_widening(
+        [(node.content, dtypes.name_of(loaded_dtype(node.dtype, floats))) for node in arrays]
+    )
+    return source
+
+
+def _leaf_info(leaf: _engine.ListedLeaf, floats: dtypes.DType | None) -> LeafInfo:
+    dtype = _dtype(leaf)
+    nbytes = leaf.nbytes
+    if leaf.is_numeric_array and dtype is not None:
+        count = nbytes // dtype.itemsize
+        dtype = loaded_dtype(dtype, floats)
+        nbytes = count * dtype.itemsize
+    return LeafInfo(leaf.name, tuple(leaf.shape), dtype, nbytes, leaf.sharding, leaf.nonfinite)
 
 
 def _created(source: _engine.Source) -> datetime.datetime | None:
