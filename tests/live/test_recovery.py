@@ -115,6 +115,21 @@ def test_a_new_publisher_stops_the_old_one(path, is_claim_swept):
         assert_weights(feed.update()[0], new_history[last + 1])
 
 
+def test_a_new_publisher_in_an_emptied_folder_stops_the_old_one(path):
+    old_history = History()
+    new_history = History(branch=1)
+    with sk.Publisher(path) as old, sk.Publisher(path) as new:
+        publish(old, old_history, range(5))
+        shutil.rmtree(path)
+        publish(new, new_history, range(2))
+        for number in (5, 6):
+            with pytest.raises(sk.AlreadyExistsError, match="another publisher has taken over"):
+                old.publish(number, old_history[number]).result()
+        publish(new, new_history, [2])
+    with sk.Subscriber(path) as feed:
+        assert_weights(feed.update()[0], new_history[2])
+
+
 def test_an_error_that_nobody_has_read_is_raised_by_the_next_call(path):
     path.write_text("a file")
     with pytest.raises(sk.StorageError), sk.Publisher(path) as out:

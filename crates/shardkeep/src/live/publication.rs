@@ -12,11 +12,11 @@ use shardkeep_store::sync::Mutex;
 use super::host_copy::HostCopy;
 use super::publisher::{Previous, Publisher};
 use super::scan::{Findings, Scan, Scratch};
-use super::uploads::Uploads;
+use super::uploads::{PartWriter, Uploads};
 use crate::commit::Committed;
 use crate::formats::native::write::agreement::check_agreement;
 use crate::formats::native::write::{ArraySpec, Feed, Intake, Piece, Plan, SaveSession, feed};
-use crate::runtime::{Budget, Monitor, receive};
+use crate::runtime::{Budget, Monitor, ThreadGroup, receive};
 use crate::{Error, Result};
 
 /// The tree of a version, as [`Plan::new`] takes it.
@@ -129,7 +129,7 @@ impl Publication {
         let share = self.nbytes() as usize / plan.processes as usize;
         let uploads = Uploads::new(patches, name, plan.process, share, budget);
         let scan = Scan::new(plan, &fed, &copy, patch.is_some());
-        uploads.run(monitor, |group, parts| {
+        let compare = |group: &ThreadGroup<'_>, parts: &mut PartWriter<'_>| {
             let mut scratch = Scratch::default();
             while let Some(batch) = receive(group, &batches)? {
                 for (held, tile) in batch {
@@ -138,7 +138,17 @@ impl Publication {
                 }
             }
             Ok(())
-        })?;
+        };
+        let group = ThreadGroup::new(monitor);
+        std::thread::scope(|scope| {
+            // Beside the scan, this request adds nothing to the time of a publication.
+            if plan.process == 0 {
+                group
+                    .spawn(scope, "sk-request", || self.publisher.ensure_unrivalled(name.position));
+            }
+            group.run_here(|| uploads.run(monitor, compare));
+        });
+        group.finish()?;
         monitor.check()?;
         let findings = scan.findings.into_inner();
         if findings.tiles != copy.tiles.len() {

@@ -69,11 +69,7 @@ impl Publisher {
         self.log.patches.create()?;
         let mut end = self.log.list()?.end();
         loop {
-            let last = match self.log.record(end) {
-                Err(Error::Corrupt(_)) => None,
-                result => result?,
-            };
-            if writing.has_claimed && last.is_some_and(|record| record.publisher != self.id) {
+            if writing.has_claimed && self.author(end)?.is_some_and(|author| author != self.id) {
                 return Err(self.replaced());
             }
             end += 1;
@@ -86,6 +82,24 @@ impl Publisher {
         // The room that a killed publisher holds may be the room that this one needs.
         self.sweep();
         Ok(end + 1)
+    }
+
+    /// On the primary: fails if the folder has been emptied, and another publisher has begun in it.
+    /// That one's positions are below `position`, so a commit would not meet them.
+    pub(super) fn ensure_unrivalled(&self, position: u64) -> Result<()> {
+        let author = match self.author(position - 1)? {
+            None => self.author(self.log.list()?.end())?,
+            found => found,
+        };
+        if author.is_some_and(|author| author != self.id) { Err(self.replaced()) } else { Ok(()) }
+    }
+
+    /// Who wrote the record at `position`, if there is an intact one.
+    fn author(&self, position: u64) -> Result<Option<SaveId>> {
+        match self.log.record(position) {
+            Err(Error::Corrupt(_)) => Ok(None),
+            found => Ok(found?.map(|record| record.publisher)),
+        }
     }
 
     /// On the primary: makes `version` the newest, and returns the size of its record.
