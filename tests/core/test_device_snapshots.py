@@ -140,13 +140,16 @@ def test_a_clone_that_fails_goes_to_the_host_before_the_call_returns(path, trans
 
 @pytest.mark.parametrize("cause", ["transfer", "storage"])
 def test_a_failure_in_the_background_fails_the_save_and_frees_the_devices(
-    path, transfers, monkeypatch, cause
+    path, transfers, storage, monkeypatch, cause
 ):
     def lose(shard):
         raise RuntimeError("the link is down")
 
     if cause == "storage":
+        storage.set()
         sk.save(path, 1)
+        # A save that failed before its arrays were cloned would need no thread for them.
+        storage.clear()
     tree = on_devices()
     before = device_bytes()
     with simulated() as link:
@@ -154,6 +157,7 @@ def test_a_failure_in_the_background_fails_the_save_and_frees_the_devices(
         if cause == "transfer":
             monkeypatch.setattr(link, "elements", lose)
         (thread,) = [each for each in threading.enumerate() if each.name == "shardkeep-copy"]
+        storage.set()
         transfers.set()
         error = pending.exception()
         thread.join()
