@@ -158,7 +158,13 @@ impl<'a> Copier<'a> {
     ) -> Result<bool> {
         let root = from.read(ROOT)?.ok_or_else(|| from.missing(ROOT))?;
         let id = Summary::decode(&root).map_err(|error| from.undecodable(ROOT, error))?.id;
-        let mut files = self.list(from)?.without_debris(from)?;
+        let listed = self.list(from)?;
+        let is_metrics = |file: &&ListedFile| {
+            SideFile::parse(&file.name).is_some_and(|it| it.id == id && it.sequence().is_some())
+        };
+        let mut metrics = Inventory::default();
+        metrics.files.extend(listed.files.iter().filter(is_metrics).cloned());
+        let mut files = listed.without_debris(from)?;
         let present = to.names()?;
         let is_own = |name: &String| {
             let of_save = FileName::parse(name).map(FileName::id);
@@ -179,11 +185,6 @@ impl<'a> Copier<'a> {
         let _heartbeat = owner::heartbeat(to.clone(), marker.clone(), HEARTBEAT)?;
         // Added metrics come before the root, or retention could judge the step without them.
         files.files.retain(|file| file.name != ROOT);
-        let is_metrics = |name: &String| {
-            SideFile::parse(name).is_some_and(|it| it.id == id && it.sequence().is_some())
-        };
-        let mut metrics = self.list(from)?;
-        metrics.files.retain(|file| is_metrics(&file.name));
         self.write(from, to, &files, &missing)?;
         self.write(from, to, &metrics, &self.missing(from, to, &metrics)?)?;
         is_unchanged()?;
