@@ -71,7 +71,7 @@ def command(words: Sequence[str], startup_folder: str | None = None) -> int:
 def convert(
     source: Source | TreeInMemory, target: str, given: Conversion, monitor: Monitor
 ) -> Sizes: ...
-def implied_format(target: str) -> str:
+def implied_format(target: str, has_template: bool, has_peft: bool) -> str:
     """The format to convert to if the user names none."""
 
 def model_files(names: Sequence[str]) -> list[str] | None:

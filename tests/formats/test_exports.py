@@ -57,6 +57,14 @@ def test_a_template_gives_its_dtypes_its_config_and_its_tokenizer(tmp_path, path
     assert files == TOKENIZER | {"config.json": (model / "config.json").read_bytes()}
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_templates_config_may_have_a_byte_order_mark(tmp_path, path, encoding):
+    model = make_model(tmp_path / "model")
+    (model / "config.json").write_text('{"dtype": "bfloat16",\r\n"name": "é"}', encoding)
+    sk.convert(OURS, path, template=model)
+    assert written(path)[1] == {"dtype": "bfloat16", "name": "é"}
+
+
 @pytest.mark.parametrize(
     ("config", "dtype", "expected"),
     [
@@ -261,6 +269,7 @@ def test_two_spellings_of_one_tensor_are_refused(tmp_path, path):
         (lora("a.vq", 2), {"target_modules": ["q"]}, "a.vq: is not in target_modules"),
         (lora("a.q", 2), {"target_modules": "q"}, "a.q: is not in target_modules"),
         (lora("a.q", 2), {"exclude_modules": ["q"]}, "a.q: is in exclude_modules"),
+        (lora("a.q", 2), {"exclude_modules": "*q"}, "exclude_modules is no regular expression"),
         (lora("a.q", 2), {"modules_to_save": ["a"]}, "a.q: is in modules_to_save"),
         (lora("q", 2) | {"k.base_layer.weight": OURS[UP]}, {}, "k.base_layer.weight: is no"),
         (lora("q", 2) | {"k.lora_B.bias": OURS[NORM]}, {"lora_bias": True}, "k.lora_B.bias: is no"),

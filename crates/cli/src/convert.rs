@@ -92,12 +92,9 @@ impl Convert {
 
     fn options(&self) -> shardkeep::Result<ConvertOptions> {
         let mut options = ConvertOptions::default();
-        options.to = match self.to {
-            Some(format) => format,
-            None if self.peft.is_some() => Format::Peft,
-            None if self.template.is_some() => Format::Safetensors,
-            None => Format::implied_by(&self.target.to_string_lossy()),
-        };
+        let target = self.target.to_string_lossy();
+        let implied = Format::implied_with(&target, self.template.is_some(), self.peft.is_some());
+        options.to = self.to.unwrap_or(implied);
         options.template = self.template.clone();
         options.peft = self.peft.clone();
         options.at = self.at.clone();

@@ -6,6 +6,8 @@ use crate::error::{Result, damaged, ensure, unsupported};
 use crate::model_config::{is_set, parse_config};
 use crate::{limits, printable};
 
+/// PEFT puts this before the name of each of the model's modules.
+pub const PREFIX: &str = "base_model.model.";
 /// Fields that are read below, or whose whole effect shows in the adapter's tensors. Any other
 /// field that is set may change what the tensors mean.
 const UNDERSTOOD: [&str; 28] = [
@@ -65,9 +67,7 @@ impl LoraConfig {
     pub const FILE: &str = "adapter_config.json";
 
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        let Json::Object(fields) = parse_config(bytes)? else {
-            return Err(damaged!("is not a JSON object"));
-        };
+        let fields = parse_config(bytes)?;
         let refuse = |name: &str, value: &Json, why: &str| {
             let field = printable(&format!("{name} = {:.80}", value.to_string()));
             Err(unsupported!("has {field}, {why}"))

@@ -1,6 +1,6 @@
 //! A Hugging Face model's `config.json`, as far as merging and dequantising depend on it.
 
-use serde_json::Value as Json;
+use serde_json::{Map, Value as Json};
 
 use crate::error::{Result, damaged, ensure};
 use crate::{json, limits};
@@ -11,7 +11,8 @@ pub const HEAD: &str = "lm_head.weight";
 pub const EMBEDDINGS: [&str; 4] =
     ["embed_tokens.weight", "wte.weight", "word_embeddings.weight", "shared.weight"];
 const CONV1D_MODELS: [&str; 4] = ["gpt2", "openai-gpt", "imagegpt", "decision_transformer"];
-const TIED: &str = "tie_word_embeddings";
+/// The field that says whether the head is the embedding.
+pub const TIED: &str = "tie_word_embeddings";
 
 #[derive(Debug, Default)]
 pub struct ModelConfig {
@@ -31,7 +32,7 @@ impl ModelConfig {
     pub const FILE: &str = "config.json";
 
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        let model = parse_config(bytes)?;
+        let model = Json::Object(parse_config(bytes)?);
         let places = [
             &model["quantization_config"],
             &model["text_config"]["quantization_config"],
@@ -73,14 +74,18 @@ fn length(value: &Json) -> Option<usize> {
 }
 
 /// Parses a file that people edit by hand.
-pub(crate) fn parse_config(bytes: &[u8]) -> Result<Json> {
+pub fn parse_config(bytes: &[u8]) -> Result<Map<String, Json>> {
     ensure!(bytes.len() <= limits::CONFIG_BYTES, "has more than {} bytes", limits::CONFIG_BYTES);
     // A byte-order mark selects UTF-16.
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
-    json::parse(text.as_bytes()).map_err(|error| match json::find_typo(text.as_bytes()) {
-        Some(typo) => damaged!("is malformed: it {typo}."),
-        None => error,
-    })
+    match json::parse(text.as_bytes()) {
+        Ok(Json::Object(fields)) => Ok(fields),
+        Ok(_) => Err(damaged!("is not a JSON object")),
+        Err(error) => match json::find_typo(text.as_bytes()) {
+            Some(typo) => Err(damaged!("is malformed: it {typo}.")),
+            None => Err(error),
+        },
+    }
 }
 
 /// Whether a field is other than null, false or empty.

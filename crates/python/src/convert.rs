@@ -78,8 +78,8 @@ pub fn convert<'py>(
 }
 
 #[pyfunction]
-pub fn implied_format(target: Location) -> &'static str {
-    Format::implied_by(&target.0.to_string()).name()
+pub fn implied_format(target: Location, has_template: bool, has_peft: bool) -> &'static str {
+    Format::implied_with(&target.0.to_string(), has_template, has_peft).name()
 }
 
 #[pyclass(frozen, get_all, module = "shardkeep._engine")]

@@ -149,6 +149,17 @@ impl Error {
     }
 }
 
+/// One mismatch that lists all `problems` under `heading`, if there are any.
+pub(crate) fn ensure_no_problems(heading: impl Display, problems: Vec<String>) -> Result<()> {
+    const MOST_LISTED: usize = 20;
+    let count = problems.len();
+    if count == 0 {
+        return Ok(());
+    }
+    let lines = shardkeep_format::abridge(problems, count, MOST_LISTED).join("\n  ");
+    Err(Error::mismatch(format!("{heading}:\n  {lines}")))
+}
+
 /// `None` in place of the storage's error that something is not there.
 pub fn if_there<T>(result: Result<T>) -> Result<Option<T>> {
     match result {

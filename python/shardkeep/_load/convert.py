@@ -103,7 +103,8 @@ def convert(
     if max_shard_size is not None:
         _arguments.positive("max_shard_size", max_shard_size)
     destination = _arguments.location(target, storage_options)
-    to_format = _implied_format(destination, template, peft) if to is None else to
+    implied = _engine.implied_format(destination, template is not None, peft is not None)
+    to_format = implied if to is None else to
     options = Conversion(
         to=_arguments.choice("to", to_format, "shardkeep", "orbax", "safetensors", "peft"),
         view=view_of(at=at, select=select, rename=rename, mapping=mapping),
@@ -139,12 +140,6 @@ def convert(
             sizes = _engine.convert(lending.in_memory(source), destination, options, monitor)
     seconds = {"total": time.perf_counter() - began}
     return SaveReport(sizes.nbytes, sizes.stored_bytes, sizes.stored_bytes, seconds)
-
-
-def _implied_format(target: str, template: object, peft: object) -> str:
-    if peft is not None:
-        return "peft"
-    return _engine.implied_format(target) if template is None else "safetensors"
 
 
 @contextlib.contextmanager

@@ -1,13 +1,10 @@
 //! The leaves in which the sources of a mean differ. They fail only a caller who asks for them.
 
-use shardkeep_format::abridge;
-
 use super::contents::{Disagreement, Item};
 use super::scales::dotted;
 use super::source::Source;
-use crate::{Error, Result};
-
-const MOST_LISTED: usize = 10;
+use crate::Result;
+use crate::error::ensure_no_problems;
 
 impl Source {
     pub(crate) fn disagreements(&self) -> &[Disagreement] {
@@ -27,14 +24,8 @@ impl Source {
             let name = format!("{}.", leaf.name);
             prefixes.iter().any(|prefix| name.starts_with(prefix))
         };
-        let lines: Vec<_> =
-            self.disagreements.iter().filter(is_wanted).map(|leaf| leaf.line.clone()).collect();
-        if lines.is_empty() {
-            return Ok(());
-        }
-        let count = lines.len();
-        let lines = abridge(lines, count, MOST_LISTED).join("\n  ");
-        Err(Error::mismatch(format!("{} has leaves without a mean:\n  {lines}", self.place)))
+        let lines = self.disagreements.iter().filter(is_wanted).map(|leaf| leaf.line.clone());
+        ensure_no_problems(format!("{} has leaves without a mean", self.place), lines.collect())
     }
 
     /// How the names under `at` may begin. It may be a name in an Orbax step, or in its only item.

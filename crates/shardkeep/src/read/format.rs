@@ -60,6 +60,15 @@ impl Format {
     pub fn implied_by(target: &str) -> Self {
         if target.ends_with(".safetensors") { Self::Safetensors } else { Self::Shardkeep }
     }
+
+    /// As [`implied_by`](Self::implied_by), unless an adapter's fields or a template imply one.
+    pub fn implied_with(target: &str, has_template: bool, has_peft: bool) -> Self {
+        match (has_peft, has_template) {
+            (true, _) => Self::Peft,
+            (false, true) => Self::Safetensors,
+            (false, false) => Self::implied_by(target),
+        }
+    }
 }
 
 impl fmt::Display for Format {

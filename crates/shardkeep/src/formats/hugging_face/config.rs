@@ -3,10 +3,10 @@
 use serde_json::{Map, Value as Json};
 use shardkeep_array::DType;
 use shardkeep_format::json;
+use shardkeep_format::model_config::TIED;
 
 /// transformers 5 writes the first, and earlier releases the second.
 const DTYPE_KEYS: [&str; 2] = ["dtype", "torch_dtype"];
-const TIED: &str = "tie_word_embeddings";
 
 type Fields = Map<String, Json>;
 

@@ -4,13 +4,12 @@ mod config;
 pub(crate) mod peft;
 pub(crate) mod template;
 
-use shardkeep_format::{KeyPath, Tree, abridge};
+use shardkeep_format::lora_config::LoraConfig;
+use shardkeep_format::model_config::ModelConfig;
+use shardkeep_format::{KeyPath, Tree};
 
-use crate::{Error, Result};
-
-const CONFIG: &str = "config.json";
-pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
-const MOST_NAMED: usize = 20;
+const CONFIG: &str = ModelConfig::FILE;
+pub(crate) const ADAPTER_CONFIG: &str = LoraConfig::FILE;
 
 /// Whether a file of this name in a model's folder is part of its config or its tokenizer.
 pub fn is_companion(name: &str) -> bool {
@@ -61,14 +60,4 @@ fn tensors(tree: &Tree<usize>) -> (Vec<Tensor>, Vec<String>) {
 
 fn flat_tree(tensors: &[Tensor]) -> Tree<usize> {
     Tree::dict(tensors.iter().map(|tensor| (tensor.name.as_str(), Tree::Array(tensor.array))))
-}
-
-/// One error for all `problems`, if there are any.
-fn check(heading: &str, problems: Vec<String>) -> Result<()> {
-    let count = problems.len();
-    if count == 0 {
-        return Ok(());
-    }
-    let lines = abridge(problems, count, MOST_NAMED).join("\n  ");
-    Err(Error::mismatch(format!("{heading}:\n  {lines}")))
 }

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use fancy_regex::Regex;
 use serde_json::{Map, Value as Json, json};
+use shardkeep_format::lora_config::PREFIX;
 use shardkeep_format::{json, printable};
 
-use super::{ADAPTER_CONFIG, check, flat_tree, tensors};
+use super::{ADAPTER_CONFIG, flat_tree, tensors};
+use crate::error::ensure_no_problems;
 use crate::formats::conversion::{Companion, Conversion};
 use crate::{Error, Result};
 
-const PREFIX: &str = "base_model.model.";
 /// How the names of a module's two matrices end.
 const MATRICES: [[&str; 2]; 2] =
     [[".lora_A.weight", ".lora_B.weight"], [".lora_embedding_A", ".lora_embedding_B"]];
@@ -21,6 +22,20 @@ const EXTRAS: [(&str, &str); 2] =
 type Fields = Map<String, Json>;
 /// The shapes of each adapted module's A and B.
 type Pairs<'a> = BTreeMap<String, [Option<&'a [usize]>; 2]>;
+
+/// Which modules a config adapts.
+struct Targeting<'a> {
+    config: &'a Fields,
+    targets: Option<Modules<'a>>,
+    excluded: Option<Modules<'a>>,
+}
+
+enum Modules<'a> {
+    /// It matches a whole name.
+    Pattern(Regex),
+    /// A list of the last keys of names.
+    Ends(&'a Json),
+}
 
 /// `fields` is a JSON object with the part of the config that the tensors do not show.
 pub(crate) fn apply(fields: Option<&str>, conversion: &mut Conversion<'_>) -> Result<()> {
@@ -40,14 +55,15 @@ pub(crate) fn apply(fields: Option<&str>, conversion: &mut Conversion<'_>) -> Re
             Err(why) => problems.push(format!("{}: {why}", printable(name))),
         }
     }
+    let targeting = Targeting::of(&config)?;
     let mut ranks = BTreeMap::new();
     for (module, pair) in &pairs {
-        match rank_of(*pair).and_then(|rank| ensure_targeted(module, &config).map(|()| rank)) {
+        match rank_of(*pair).and_then(|rank| targeting.ensure_has(module).map(|()| rank)) {
             Ok(rank) => drop(ranks.insert(module.as_str(), rank)),
             Err(why) => problems.push(format!("{}: {why}", printable(module))),
         }
     }
-    check("the tensors are no LoRA adapter as PEFT stores it", problems)?;
+    ensure_no_problems("the tensors are no LoRA adapter as PEFT stores it", problems)?;
     set_ranks(&mut config, &ranks)?;
     if given(&config, "target_modules").is_none() {
         config.insert("target_modules".into(), ranks.keys().copied().collect());
@@ -145,22 +161,52 @@ fn rank_of(pair: [Option<&[usize]>; 2]) -> Result<usize, String> {
     }
 }
 
-/// PEFT would pass over the matrices of a module that the config leaves out.
-fn ensure_targeted(module: &str, config: &Fields) -> Result<(), String> {
-    let is_among = |modules: &Json| match modules {
-        Json::String(pattern) => Regex::new(&format!("^(?:{pattern})$"))
-            .is_ok_and(|pattern| pattern.is_match(module).unwrap_or(false)),
-        list => strings(Some(list)).any(|end| format!(".{module}").ends_with(&format!(".{end}"))),
-    };
-    let targets = given(config, "target_modules").filter(|targets| *targets != "all-linear");
-    if !targets.is_none_or(is_among) {
-        Err("is not in target_modules".into())
-    } else if given(config, "exclude_modules").is_some_and(is_among) {
-        Err("is in exclude_modules".into())
-    } else if is_saved_whole(module, config) {
-        Err("is in modules_to_save, so PEFT would ignore its lora_A and lora_B".into())
-    } else {
-        Ok(())
+impl<'a> Targeting<'a> {
+    fn of(config: &'a Fields) -> Result<Self> {
+        let modules = |field: &str| {
+            let value = given(config, field).filter(|value| *value != "all-linear");
+            value.map(|value| Modules::new(field, value)).transpose()
+        };
+        let targets = modules("target_modules")?;
+        let excluded = modules("exclude_modules")?;
+        Ok(Self { config, targets, excluded })
+    }
+
+    /// PEFT would pass over the matrices of a module that the config leaves out.
+    fn ensure_has(&self, module: &str) -> Result<(), String> {
+        let is_among = |modules: &Option<Modules<'_>>| {
+            modules.as_ref().map(|modules| modules.contain(module)).transpose()
+        };
+        if is_among(&self.targets)? == Some(false) {
+            Err("is not in target_modules".into())
+        } else if is_among(&self.excluded)? == Some(true) {
+            Err("is in exclude_modules".into())
+        } else if is_saved_whole(module, self.config) {
+            Err("is in modules_to_save, so PEFT would ignore its lora_A and lora_B".into())
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl<'a> Modules<'a> {
+    fn new(field: &str, value: &'a Json) -> Result<Self> {
+        let Json::String(pattern) = value else { return Ok(Self::Ends(value)) };
+        Regex::new(&format!("^(?:{pattern})$")).map(Self::Pattern).map_err(|error| {
+            Error::mismatch(printable(&format!("peft's {field} is no regular expression: {error}")))
+        })
+    }
+
+    fn contain(&self, module: &str) -> Result<bool, String> {
+        match self {
+            Self::Pattern(pattern) => {
+                pattern.is_match(module).map_err(|_| "takes too long to match".into())
+            }
+            Self::Ends(list) => {
+                let dotted = format!(".{module}");
+                Ok(strings(Some(list)).any(|end| dotted.ends_with(&format!(".{end}"))))
+            }
+        }
     }
 }
 

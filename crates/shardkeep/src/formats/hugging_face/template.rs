@@ -5,11 +5,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use shardkeep_array::DType;
-use shardkeep_format::model_config::{EMBEDDINGS, HEAD};
-use shardkeep_format::{ArrayInfo, json, printable};
+use shardkeep_format::model_config::{EMBEDDINGS, HEAD, parse_config};
+use shardkeep_format::{ArrayInfo, printable};
 
 use super::config::Config;
-use super::{ADAPTER_CONFIG, CONFIG, Tensor, check, flat_tree, is_companion, tensors};
+use super::{ADAPTER_CONFIG, CONFIG, Tensor, flat_tree, is_companion, tensors};
+use crate::error::ensure_no_problems;
 use crate::formats::conversion::{Companion, Conversion, Part, ReadAs, scan};
 use crate::read::Source;
 use crate::{Error, Result};
@@ -30,7 +31,7 @@ pub(crate) struct Template {
 impl Template {
     pub fn new(source: Source) -> Result<Self> {
         let folder = source.store();
-        let config = folder.decode(CONFIG, json::parse)?.map(Config).ok_or_else(|| {
+        let config = folder.decode(CONFIG, parse_config)?.map(Config).ok_or_else(|| {
             Error::mismatch(format!(
                 "the template must be a model with a {CONFIG}, and {folder} has none"
             ))
@@ -98,7 +99,7 @@ impl Template {
                 problems.push(format!("{}: is missing", printable(name)));
             }
         }
-        check("the tensors do not fit the template", problems)?;
+        ensure_no_problems("the tensors do not fit the template", problems)?;
 
         match main_dtype(ours.iter().map(|tensor| conversion.info(tensor.array))) {
             Some(dtype) if conversion.options.dtype.is_some() => config.set_dtype(dtype),
@@ -107,7 +108,9 @@ impl Template {
         }
         // It names the template's file of weights.
         config.remove("transformers_weights");
-        if config != self.config {
+        // transformers reads no file that has a byte-order mark.
+        let is_plain = |file: &Companion| file.name == CONFIG && file.bytes.starts_with(b"{");
+        if config != self.config || !self.companions.iter().any(is_plain) {
             self.companions.retain(|file| file.name != CONFIG);
             self.companions.push(Companion { name: CONFIG.into(), bytes: config.encode() });
         }

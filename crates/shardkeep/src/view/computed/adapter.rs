@@ -3,15 +3,13 @@
 use std::collections::BTreeMap;
 
 use fancy_regex::Regex;
-use shardkeep_format::lora_config::{ByModule, LoraConfig};
+use shardkeep_format::lora_config::{ByModule, LoraConfig, PREFIX};
 use shardkeep_format::printable;
 
 use super::edit::named_leaves;
 use crate::read::Source;
 use crate::{Error, Result};
 
-/// PEFT puts this before the name of each of the model's modules.
-const PREFIX: &str = "base_model.model.";
 /// A name with one of these is of a part of an adapter, and never of a tensor of the model.
 const ADAPTER_MARKS: [&str; 4] =
     ["lora_", "trainable_tokens", "modules_to_save.", "original_module."];

@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use shardkeep_array::DType;
 use shardkeep_format::model_config::{EMBEDDINGS, HEAD, ModelConfig};
-use shardkeep_format::{ArrayInfo, Container, Tree, abridge, printable};
+use shardkeep_format::{ArrayInfo, Container, Tree, printable};
 
 use super::adapter::{Adapter, Update};
 use super::edit::{edit, identity, named_leaves};
+use crate::error::ensure_no_problems;
 use crate::read::{Computation, Factor, Formula, Joined, Source, Term, dotted};
 use crate::{Error, Result};
 
-const MOST_LISTED: usize = 10;
 /// The layers of GPT-2's family that keep their weights as (in, out).
 const CONV1D_LAYERS: [&str; 4] = [".c_attn", ".q_attn", ".c_proj", ".c_fc"];
 
@@ -61,12 +61,7 @@ impl Source {
         let targets =
             adapter.updates.keys().filter_map(|module| arrays.get(&merger.weight(module)));
         base.check_widening(targets.map(|&array| (array, DType::Float64)))?;
-        let problems = merger.merge();
-        if !problems.is_empty() {
-            let count = problems.len();
-            let lines = abridge(problems, count, MOST_LISTED).join("\n  ");
-            return Err(Error::mismatch(format!("{place} cannot be merged:\n  {lines}")));
-        }
+        ensure_no_problems(format!("{place} cannot be merged"), merger.merge())?;
         let mut made = merger.made;
         let shared = &mut computation.contents.notes.objects.shared;
         shared.retain(|names| !names.iter().any(|name| made.contains_key(&dotted(name))));
