@@ -4,6 +4,7 @@ VENV ?= .venv
 NEWEST_PYTHON ?= python3.12
 NEWEST_JAX := 0.12.1
 NEWEST_FLAX := 0.12.12
+NEWEST_ML_DTYPES := 0.7.0
 TORCH := 2.14.1
 # Python 3.11 or 3.12, for which the oldest NumPy has wheels.
 OLDEST_PYTHON ?= $(NEWEST_PYTHON)
@@ -117,7 +118,8 @@ wheel: $(VENV)/.installed
 
 $(VENV)-newest/.installed: requirements-dev.txt Makefile
 	$(NEWEST_PYTHON) -m venv $(VENV)-newest
-	sed -E 's/^(jax|jaxlib)==.*/\1==$(NEWEST_JAX)/; s/^flax==.*/flax==$(NEWEST_FLAX)/' \
+	sed -E -e 's/^(jax|jaxlib)==.*/\1==$(NEWEST_JAX)/' -e 's/^flax==.*/flax==$(NEWEST_FLAX)/' \
+	  -e 's/^ml-dtypes==.*/ml-dtypes==$(NEWEST_ML_DTYPES)/' \
 	  requirements-dev.txt > $(VENV)-newest/pins.txt
 	$(VENV)-newest/bin/$(PIP) --requirement $(VENV)-newest/pins.txt
 	touch $@
