@@ -4,7 +4,6 @@ VENV ?= .venv
 NEWEST_PYTHON ?= python3.12
 NEWEST_JAX := 0.12.1
 NEWEST_FLAX := 0.12.12
-NEWEST_ML_DTYPES := 0.7.0
 TORCH := 2.14.1
 # Python 3.11 or 3.12, for which the oldest NumPy has wheels.
 OLDEST_PYTHON ?= $(NEWEST_PYTHON)
@@ -23,7 +22,8 @@ PIP := python -m pip install --quiet --disable-pip-version-check --no-compile
 # Three workers fill two cores, since tests wait for servers and timeouts. Sorted by their number of
 # tests, the slowest files would come last.
 PYTEST := pytest --quiet --numprocesses 3 --dist loadfile --no-loadscope-reorder
-CARGO_TEST := cargo test --locked --quiet --workspace --exclude shardkeep-python
+# The bindings have no Rust tests. They are selected so that all dependencies are those of the wheel.
+CARGO_TEST := cargo test --locked --quiet --workspace
 
 .PHONY: bench build check conformance demo dist docs format lint smollm test test-arm \
   test-frameworks test-models test-newest test-oldest test-posed test-torch wheel
@@ -54,8 +54,9 @@ test-models: build
 	$(BIN)/pytest --quiet tests/views/real_weights.py
 
 # The quick loop: the linters, Rust's unit tests, and the Python tests that are not marked slow.
+# `--lib` would build a test program even for the bindings.
 check: lint wheel
-	$(CARGO_TEST) --lib
+	$(CARGO_TEST) --exclude shardkeep-python --lib
 	PYTHONPATH=$(SITE) $(BIN)/$(PYTEST) -m "not slow"
 
 test: lint wheel conformance
@@ -113,13 +114,12 @@ docs: $(VENV)/.docs-installed
 # Tests run on an installed wheel. It is apart from `make build`'s, and serves every Python.
 wheel: $(VENV)/.installed
 	rm -rf target/wheel $(SITE)
-	$(BIN)/maturin build --quiet --locked --profile $(PROFILE) --out target/wheel
+	$(BIN)/maturin build --quiet --locked --profile $(PROFILE) --features shared-build --out target/wheel
 	$(BIN)/$(PIP) --no-deps --target $(SITE) target/wheel/*.whl
 
 $(VENV)-newest/.installed: requirements-dev.txt Makefile
 	$(NEWEST_PYTHON) -m venv $(VENV)-newest
-	sed -E -e 's/^(jax|jaxlib)==.*/\1==$(NEWEST_JAX)/' -e 's/^flax==.*/flax==$(NEWEST_FLAX)/' \
-	  -e 's/^ml-dtypes==.*/ml-dtypes==$(NEWEST_ML_DTYPES)/' \
+	sed -E 's/^(jax|jaxlib)==.*/\1==$(NEWEST_JAX)/; s/^flax==.*/flax==$(NEWEST_FLAX)/' \
 	  requirements-dev.txt > $(VENV)-newest/pins.txt
 	$(VENV)-newest/bin/$(PIP) --requirement $(VENV)-newest/pins.txt
 	touch $@
