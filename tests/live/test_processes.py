@@ -1,6 +1,7 @@
 """A trainer and a sampler of several processes each, as groups of one job, and through a bucket."""
 
 import contextlib
+import shutil
 import time
 from unittest import mock
 
@@ -36,6 +37,8 @@ def test_all_of_a_samplers_processes_get_one_version(job, path):
             with sk.Publisher(path, full_every=4, processes=TRAINER) as out:
                 for step in range(12):
                     out.publish(step, spread_for(TRAINER, history[step], ["x"]))
+                    # A sampler that still read the first full version would keep it from the sweeps.
+                    eventually(path.with_name("has a version").exists)
                     time.sleep(0.03)
             return None
         attempt = Follower._attempt
@@ -47,6 +50,7 @@ def test_all_of_a_samplers_processes_get_one_version(job, path):
         with sk.Subscriber(path, like, processes=SAMPLER) as feed:
             while seen[-1] < 11:
                 params, version = feed.update(params)
+                path.with_name("has a version").touch()
                 assert_weights(params, history[version])
                 seen.append(version)
             with pytest.raises(TimeoutError):
@@ -145,6 +149,23 @@ def test_processes_that_disagree_publish_nothing_and_can_go_on(job, path):
     assert kinds(path) == {0: "full", 10: "full", 11: "patch"}
     with sk.Subscriber(path) as feed:
         assert_bits(feed.update()[0]["x"], np.full(4, 11.0))
+
+
+def test_every_process_hears_that_another_publisher_has_taken_an_emptied_folder(job, path):
+    def play(rank, path):
+        tree = {"w": np.zeros(1000)}
+        with sk.Publisher(path) as out:
+            for step in range(4):
+                out.publish(step, tree).result()
+            if rank == 0:
+                shutil.rmtree(path)
+                with sk.Publisher(path, processes=[0]) as rival:
+                    rival.publish(0, tree)
+            with pytest.raises(sk.AlreadyExistsError, match="another publisher has taken over"):
+                out.publish(4, tree).result()
+
+    job.run(play, path)
+    assert kinds(path) == {0: "full"}
 
 
 @pytest.mark.engine

@@ -324,6 +324,27 @@ def test_a_sampler_whose_full_version_is_removed_under_it_takes_the_next(path, m
     assert len(calls) == 2
 
 
+def test_a_sampler_returns_to_a_full_version_that_it_found_unfinished(path, monkeypatch):
+    history = History()
+    with sk.Publisher(path, full_every=1) as out:
+        publish_with_fulls(out, history, range(2))
+    older = full(path, 0)
+    root = full(path, 1) / "root.shardkeep"
+    unfinished = root.rename(path.with_name("root"))
+    rehearse = Rehearsal.run
+
+    def rehearse_slowly(*arguments):
+        if unfinished.exists():
+            unfinished.rename(root)
+            shutil.rmtree(older)
+        rehearse(*arguments)
+
+    monkeypatch.setattr(Rehearsal, "run", rehearse_slowly)
+    with sk.Subscriber(path) as feed:
+        assert_weights(feed.update()[0], history[1])
+    assert not older.exists()
+
+
 def test_a_full_version_stays_while_a_reader_holds_it(path):
     history = History(shapes={"w": (64, 64)})
     with sk.Publisher(path, full_every=1) as out:

@@ -8,6 +8,7 @@ from shardkeep._arguments import Location
 from shardkeep._distributed import calls
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
+from shardkeep._errors import AlreadyExistsError
 from shardkeep._records import ProcessReport, Sizes, Transaction
 from shardkeep._save import handshake
 from shardkeep._save.contents import Contents
@@ -72,7 +73,11 @@ class VersionDestination(Destination):
 
     def write(self) -> ProcessReport:
         publication = self.publication
-        found = publication.scan(self._full_name, self.options.half_limit)
+        try:
+            found = publication.scan(self._full_name, self.options.half_limit)
+        except AlreadyExistsError as error:
+            # Only the primary sees that another publisher has taken over.
+            raise self.operation.shared(error) from None
         self.is_patch = self.operation.gather("write", found, self._is_patch_worthwhile)
         if self.is_patch:
             return ProcessReport(publication.finish_patch(), publication.written())

@@ -77,7 +77,13 @@ impl Subscription {
     /// no way to the newest.
     pub fn advance(&self, rehearse: Rehearse<'_>, reading: &Reading<'_>) -> Result<bool> {
         let cursor = &mut *self.cursor.lock();
-        let advanced = self.try_routes(cursor, rehearse, reading);
+        let mut advanced = self.try_routes(cursor, rehearse, reading);
+        if matches!(advanced, Err(Error::Corrupt(_))) && cursor.damage.is_none() {
+            // A full version that was still being written when it was tried may be whole by now.
+            cursor.unreadable = Unreadable::default();
+            cursor.forget_route();
+            advanced = self.try_routes(cursor, rehearse, reading);
+        }
         if !matches!(advanced, Ok(true)) {
             cursor.unreadable = Unreadable::default();
         }
