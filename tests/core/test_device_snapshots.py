@@ -152,11 +152,13 @@ def test_a_failure_in_the_background_fails_the_save_and_frees_the_devices(
         storage.clear()
     tree = on_devices()
     before = device_bytes()
+    earlier = set(threading.enumerate())
     with simulated() as link:
         pending = sk.save_async(path, tree, snapshot="device")
         if cause == "transfer":
             monkeypatch.setattr(link, "elements", lose)
-        (thread,) = [each for each in threading.enumerate() if each.name == "shardkeep-copy"]
+        started = set(threading.enumerate()) - earlier
+        (thread,) = [each for each in started if each.name == "shardkeep-copy"]
         storage.set()
         transfers.set()
         error = pending.exception()

@@ -65,6 +65,14 @@ def test_a_templates_config_may_have_a_byte_order_mark(tmp_path, path, encoding)
     assert written(path)[1] == {"dtype": "bfloat16", "name": "é"}
 
 
+def test_a_templates_config_in_a_code_page_is_refused(tmp_path, path):
+    model = make_model(tmp_path / "model")
+    (model / "config.json").write_text('{"name": "é"}', "cp1252")
+    with pytest.raises(sk.CorruptError, match=r"config\.json is not valid UTF-8"):
+        sk.convert(OURS, path, template=model)
+    assert not path.exists()
+
+
 @pytest.mark.parametrize(
     ("config", "dtype", "expected"),
     [

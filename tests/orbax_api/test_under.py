@@ -317,6 +317,24 @@ def test_a_failed_save_ends_only_after_orbaxs_write_of_its_metadata(one, path, w
     assert_is_state(by_plain_orbax(path), 2)
 
 
+def test_a_failed_save_ends_even_if_the_write_of_its_metadata_hangs(one, path):
+    def play(rank, path):
+        has_raised = threading.Event()
+        checkpointer = ocp.AsyncCheckpointer(FailingHandler("commit", 0))
+        store = checkpointer._metadata_store._store_impl
+        with (
+            unittest.mock.patch.object(store, "update", lambda *_, **__: has_raised.wait()),
+            unittest.mock.patch("shardkeep.orbax._under.internals._LONGEST_DRAIN", 0.1),
+        ):
+            checkpointer.save(path, args=FailingSave(state(1)))
+            with pytest.raises(OSError, match="the disk is full"):
+                checkpointer.wait_until_finished()
+            has_raised.set()
+            checkpointer.close()
+
+    one.run(play, path)
+
+
 def test_an_overwrite_removes_what_a_failed_one_wrote_after_it_had_begun(one, path):
     def play(rank, path):
         def fail(directory):
@@ -383,18 +401,19 @@ def test_a_cancelled_overwrite_of_a_step_keeps_one_of_the_two_in_v1(one, path, c
             adopt(*args, **kwargs)
 
         def cancel(self):
-            cancelled.set()
+            # From here on, Orbax drops the save's error.
             cancel_in_orbax(self)
+            cancelled.set()
 
         committing = threading.Event()
         cancelled = threading.Event()
         adopt = _engine.adopt_orbax_step
-        cancel_in_orbax = ocp.checkpoint_manager._FinalizeThread.cancel
+        cancel_in_orbax = ocp.AsyncCheckpointer.cancel
         checkpointer = v1.training.Checkpointer(path)
         checkpointer.save(0, state(1), metrics={"scale": 1})
         with (
             unittest.mock.patch.object(_engine, "adopt_orbax_step", adopt_late),
-            unittest.mock.patch.object(ocp.checkpoint_manager._FinalizeThread, "cancel", cancel),
+            unittest.mock.patch.object(ocp.AsyncCheckpointer, "cancel", cancel),
         ):
             checkpointer.save_async(0, state(2), metrics={"scale": 2}, overwrite=True, force=True)
             assert committing.wait(60)

@@ -171,8 +171,8 @@ fn warn_of_divergence(session: &Session, run: &Location, steps: &Steps, count: u
         Some(source.contents().notes.nonfinite.as_ref()?.len())
     };
     let mut earlier = steps.iter().rev();
-    let copied = earlier.by_ref().take(count).map(|(_, step)| nonfinite_leaves(step));
-    let Some(fewest @ 1..) = copied.min().flatten() else { return };
+    let copied = earlier.by_ref().take(count).filter_map(|(_, step)| nonfinite_leaves(step));
+    let Some(fewest @ 1..) = copied.min() else { return };
     let has_fewer = |step| nonfinite_leaves(step).is_some_and(|leaves| leaves < fewest);
     if let Some((finite, _)) = earlier.take(MOST_SEARCHED).find(|(_, step)| has_fewer(step)) {
         session.tell(&format!(

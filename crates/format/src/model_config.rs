@@ -77,7 +77,8 @@ fn length(value: &Json) -> Option<usize> {
 pub fn parse_config(bytes: &[u8]) -> Result<Map<String, Json>> {
     ensure!(bytes.len() <= limits::CONFIG_BYTES, "has more than {} bytes", limits::CONFIG_BYTES);
     // A byte-order mark selects UTF-16.
-    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    let (text, encoding, has_errors) = encoding_rs::UTF_8.decode(bytes);
+    ensure!(!has_errors, "is not valid {}", encoding.name());
     match json::parse(text.as_bytes()) {
         Ok(Json::Object(fields)) => Ok(fields),
         Ok(_) => Err(damaged!("is not a JSON object")),

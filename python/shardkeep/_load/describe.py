@@ -33,7 +33,8 @@ class LeafInfo:
         nbytes: Its size in memory. This is 0 for an array that cannot be read, and for numbers and
             short strings, which are stored with the tree's structure.
         sharding: How the saving program had the array split, as in `P('data', None) on data=8`.
-        nonfinite: How many NaNs and infinities the save counted in it, or None if it did not count.
+        nonfinite: How many NaNs and infinities the save counted in it. None if it did not count,
+            or if the checkpoint is averaged, merged or dequantised.
     """
 
     name: str

@@ -4,6 +4,7 @@ Importing this module imports nothing of Orbax's. `find_targets` checks that the
 """
 
 import asyncio
+import concurrent.futures
 import contextlib
 import contextvars
 import dataclasses
@@ -84,6 +85,8 @@ _RENAMED = "_src.path.atomicity:AtomicRenameTemporaryPath"
 _MARKED = "_src.path.atomicity:CommitFileTemporaryPath"
 _CONTEXT = f"{_V1}.context.context:get_context"
 _RUN_SYNC = "_src.asyncio_utils:run_sync"
+# Seconds. The save may have failed because its storage hangs.
+_LONGEST_DRAIN = 10
 
 
 class MisfitError(Exception):
@@ -226,8 +229,11 @@ def drain(metadata_store: Any) -> None:
 
     After a failure Orbax does not wait, so that thread would write later, or fail the next save.
     """
-    # Each wait stops at the first error.
-    for _ in range(len(getattr(metadata_store, "_write_futures", ()))):
+    writes = list(getattr(metadata_store, "_write_futures", ()))
+    if concurrent.futures.wait(writes, _LONGEST_DRAIN).not_done:
+        return
+    # Each call takes the writes off the list up to the first that failed.
+    for _ in writes:
         with contextlib.suppress(Exception):
             metadata_store.wait_until_finished()
 
