@@ -26,7 +26,7 @@ PYTEST := pytest --quiet --numprocesses 3 --dist loadfile --no-loadscope-reorder
 CARGO_TEST := cargo test --locked --quiet --workspace
 
 .PHONY: bench build check conformance demo dist docs format lint smollm test test-arm \
-  test-frameworks test-models test-newest test-oldest test-posed test-torch wheel
+  test-frameworks test-models test-newest test-oldest test-posed test-stress test-torch wheel
 
 # Builds the engine, optimised, and installs the package into $(VENV) in place.
 build: $(VENV)/.installed
@@ -61,7 +61,11 @@ check: lint wheel
 
 test: lint wheel conformance
 	$(CARGO_TEST)
-	PYTHONPATH=$(SITE) $(BIN)/$(PYTEST)
+	PYTHONPATH=$(SITE) $(BIN)/$(PYTEST) -m "not stress"
+
+# The rest of the Python tests: kills, interrupts, bad networks, and limits on memory and requests.
+test-stress: wheel
+	PYTHONPATH=$(SITE) $(BIN)/$(PYTEST) -m stress
 
 # The stores' conformance suite as a program, which the Python tests run against their buckets.
 conformance:

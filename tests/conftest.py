@@ -32,7 +32,7 @@ MARKERS_OF_FIXTURES = {
 def pytest_itemcollected(item):
     for fixture in MARKERS_OF_FIXTURES.keys() & item.fixturenames:
         item.add_marker(MARKERS_OF_FIXTURES[fixture])
-    if any(map(item.get_closest_marker, ["processes", "bucket", "longest"])):
+    if any(map(item.get_closest_marker, ["processes", "bucket", "longest", "stress"])):
         item.add_marker("slow")
 
 

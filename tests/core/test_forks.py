@@ -11,7 +11,7 @@ from tests.support import scripts
 from tests.support.jobs import Job, coordinator_keys, spread
 from tests.support.oracle import assert_bits
 
-pytestmark = pytest.mark.processes
+pytestmark = [pytest.mark.processes, pytest.mark.stress]
 
 
 # Each save is held between writing its data and committing, until all children have ended.

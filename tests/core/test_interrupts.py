@@ -9,6 +9,8 @@ import shardkeep as sk
 from shardkeep import _threads
 from tests.support import scripts
 
+pytestmark = pytest.mark.stress
+
 # A signal handler runs when a Python function starts or a built-in one returns. A profiler sees
 # both, and what it raises comes out at the same place. The sweep ends by itself once `call` has
 # fewer points than the one that is due. The exit of the process shows that no thread is stuck.

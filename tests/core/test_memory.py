@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import scripts
 
-pytestmark = pytest.mark.processes
+pytestmark = [pytest.mark.processes, pytest.mark.stress]
 
 
 MEASURE = """

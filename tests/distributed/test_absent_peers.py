@@ -12,7 +12,7 @@ from shardkeep._devices import transfer
 from tests.support.jobs import Job, spread
 from tests.support.oracle import noise
 
-pytestmark = pytest.mark.processes
+pytestmark = [pytest.mark.processes, pytest.mark.stress]
 
 
 @pytest.mark.parametrize("end", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "freezes"])

@@ -10,7 +10,7 @@ import pytest
 import shardkeep as sk
 from tests.support import releases, scripts
 
-pytestmark = pytest.mark.processes
+pytestmark = [pytest.mark.processes, pytest.mark.stress]
 
 
 JOIN = """

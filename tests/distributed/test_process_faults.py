@@ -17,7 +17,7 @@ from tests.support import internals, scripts
 from tests.support.jobs import Job, coordinator_keys, spread
 from tests.support.oracle import assert_bits, flip, noise
 
-pytestmark = pytest.mark.processes
+pytestmark = [pytest.mark.processes, pytest.mark.stress]
 
 
 VALUE = noise((2048, 1024))

@@ -18,7 +18,7 @@ from tests.support.coordinators import MemoryClient, SimulatedProcess, Watched, 
 from tests.support.jobs import coordinator_keys, spread
 from tests.support.oracle import assert_bits, noise
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.stress]
 
 
 VALUE = noise((64, 1024))

@@ -10,6 +10,8 @@ import shardkeep.orbax as ocp
 from shardkeep import multihost, serialization
 from tests.support.jobs import coordinator_keys, spread
 
+pytestmark = pytest.mark.stress
+
 TIMEOUT = 3
 
 

@@ -21,6 +21,7 @@ from tests.support import scripts, torch_files
 pytestmark = [
     pytest.mark.engine,
     pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits"),
+    pytest.mark.stress,
 ]
 
 # Makes each call that it is sent in a child of its own, which the kernel ends if it takes too much.

@@ -11,7 +11,7 @@ from tests.live.histories import History, assert_weights, eventually
 from tests.support import scripts
 from tests.support.oracle import flip
 
-pytestmark = [pytest.mark.processes, pytest.mark.engine]
+pytestmark = [pytest.mark.processes, pytest.mark.engine, pytest.mark.stress]
 
 # The scripts use only NumPy's own dtypes, and so start several times as fast.
 WEIGHTS = """

@@ -14,7 +14,7 @@ from tests.local_steps.runs import train, trained
 from tests.support.jobs import Job
 from tests.support.oracle import flip
 
-pytestmark = pytest.mark.processes
+pytestmark = [pytest.mark.processes, pytest.mark.stress]
 
 
 MESHES = [(("x",), (-1,)), ((None, "x"), (-1,)), (("y", "x"), (2, 2))]

@@ -15,7 +15,7 @@ from tests.support import proxy
 from tests.support.jobs import Job, coordinator_keys, spread
 from tests.support.oracle import abstract
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.stress]
 
 
 TREES = ("a", "z")

@@ -18,7 +18,7 @@ from tests.support import old_orbax, proxy as faults, scripts
 from tests.support.oracle import assert_bits, noise
 from tests.support.proxy import when
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.stress]
 
 
 SMALL, OLD = noise((200, 200)), noise((100,), seed=1)

@@ -12,7 +12,7 @@ from tests.support.jobs import Job
 from tests.support.large_job import save_replicated
 from tests.support.oracle import assert_bits, noise
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.stress]
 
 
 @pytest.fixture

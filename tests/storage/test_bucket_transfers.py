@@ -24,7 +24,7 @@ from tests.support.accelerators import simulated
 from tests.support.oracle import assert_bits, sharded
 from tests.support.proxy import when
 
-pytestmark = [pytest.mark.bucket, pytest.mark.engine]
+pytestmark = [pytest.mark.bucket, pytest.mark.engine, pytest.mark.stress]
 
 MIB = 1 << 20
 # Only a test that has failed waits this long.

@@ -17,7 +17,7 @@ from tests.support.oracle import assert_same, flip, largest_pack, noise
 from tests.support.paths import DATA
 from tests.support.tier_service import out_of_reach, tree, until
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.stress]
 
 
 def test_kill_9_at_many_moments_loses_nothing(service):

@@ -14,7 +14,7 @@ from tests.support import scripts
 from tests.support.oracle import assert_same
 from tests.support.paths import ROOT
 
-pytestmark = [pytest.mark.longest, pytest.mark.processes]
+pytestmark = [pytest.mark.longest, pytest.mark.processes, pytest.mark.stress]
 
 
 EXAMPLE = ROOT / "examples/evaluator.py"

@@ -9,7 +9,7 @@ import shardkeep as sk
 from tests.support import scripts
 from tests.support.oracle import assert_same
 
-pytestmark = [pytest.mark.engine, pytest.mark.longest, pytest.mark.slow]
+pytestmark = [pytest.mark.engine, pytest.mark.longest, pytest.mark.slow, pytest.mark.stress]
 
 
 TRAINER = """

@@ -28,7 +28,7 @@ from tests.support import scripts
 from tests.support.oracle import assert_same
 from tests.training.model_job import open_run, tree
 
-pytestmark = [pytest.mark.engine, pytest.mark.longest, pytest.mark.processes]
+pytestmark = [pytest.mark.engine, pytest.mark.longest, pytest.mark.processes, pytest.mark.stress]
 
 
 # How often each method of `World` is the next event.
