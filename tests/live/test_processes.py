@@ -37,7 +37,7 @@ def test_all_of_a_samplers_processes_get_one_version(job, path):
             with sk.Publisher(path, full_every=4, processes=TRAINER) as out:
                 for step in range(12):
                     out.publish(step, spread_for(TRAINER, history[step], ["x"]))
-                    # A sampler that still read the first full version would keep it from the sweeps.
+                    # The sweeps would spare the first full version while a sampler reads it.
                     eventually(path.with_name("has a version").exists)
                     time.sleep(0.03)
             return None

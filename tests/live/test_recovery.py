@@ -324,13 +324,15 @@ def test_a_sampler_whose_full_version_is_removed_under_it_takes_the_next(path, m
     assert len(calls) == 2
 
 
-def test_a_sampler_returns_to_a_full_version_that_it_found_unfinished(path, monkeypatch):
+def test_a_sampler_returns_to_a_full_version_that_it_found_unfinished(path, monkeypatch, caplog):
     history = History()
     with sk.Publisher(path, full_every=1) as out:
         publish_with_fulls(out, history, range(2))
     older = full(path, 0)
     root = full(path, 1) / "root.shardkeep"
-    unfinished = root.rename(path.with_name("root"))
+    # Until a save commits, its root has the name of a marker.
+    save_id = records(path)[1][1]["id"]
+    unfinished = root.rename(root.with_name(f"{save_id}-{0:016x}-1.pending"))
     rehearse = Rehearsal.run
 
     def rehearse_slowly(*arguments):
@@ -343,6 +345,7 @@ def test_a_sampler_returns_to_a_full_version_that_it_found_unfinished(path, monk
     with sk.Subscriber(path) as feed:
         assert_weights(feed.update()[0], history[1])
     assert not older.exists()
+    assert "cannot get the newest version" not in caplog.text
 
 
 def test_a_full_version_stays_while_a_reader_holds_it(path):
