@@ -115,6 +115,19 @@ def test_leaving_out_the_last_finite_step_gives_a_warning(tmp_path):
     assert "after step" not in run("cp", tmp_path / "run", tmp_path / "recovered", "--last", 2)
 
 
+def test_a_copied_step_without_counts_may_be_finite_and_a_damaged_one_is_not(tmp_path):
+    folder = tmp_path / "run"
+    sk.save(folder / "1", {"w": np.float32([1])})
+    sk.convert(folder / "1", folder / "2", to="orbax")
+    for step in "34":
+        sk.save(folder / step, {"w": np.float32([np.nan])})
+    assert "diverged" not in run("cp", folder, tmp_path / "uncounted", "--last", 3)
+    shutil.rmtree(folder / "2")
+    flip(folder / "3/root.shardkeep", 40)
+    printed = run("cp", folder, tmp_path / "damaged", "--last", 2, code=5)
+    assert "diverged after step 1" in printed
+
+
 def test_a_copy_that_failed_is_no_fresh_run_and_resumes(source, s3):
     with proxy.Proxy(s3.endpoint) as between:
         between.rule = proxy.when(

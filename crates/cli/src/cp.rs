@@ -166,14 +166,14 @@ fn warn_of_divergence(session: &Session, run: &Location, steps: &Steps, count: u
     if count >= steps.len() {
         return;
     }
-    let nonfinite_leaves = |step: &Entry| {
-        let source = Source::open(&run.join(&step.name)).ok()?;
-        Some(source.contents().notes.nonfinite.as_ref()?.len())
-    };
+    let open = |step: &Entry| Source::open(&run.join(&step.name)).ok();
+    let nonfinite_leaves = |step: Source| Some(step.contents().notes.nonfinite.as_ref()?.len());
     let mut earlier = steps.iter().rev();
-    let copied = earlier.by_ref().take(count).filter_map(|(_, step)| nonfinite_leaves(step));
-    let Some(fewest @ 1..) = copied.min() else { return };
-    let has_fewer = |step| nonfinite_leaves(step).is_some_and(|leaves| leaves < fewest);
+    let copied = earlier.by_ref().take(count).filter_map(|(_, step)| open(step));
+    // A copied step whose save did not count may be the last finite one.
+    let counts = copied.map(|step| nonfinite_leaves(step).unwrap_or(0));
+    let Some(fewest @ 1..) = counts.min() else { return };
+    let has_fewer = |step| open(step).and_then(nonfinite_leaves).is_some_and(|n| n < fewest);
     if let Some((finite, _)) = earlier.take(MOST_SEARCHED).find(|(_, step)| has_fewer(step)) {
         session.tell(&format!(
             "warning: {run} diverged after step {finite}, which is not copied. Raise --last."

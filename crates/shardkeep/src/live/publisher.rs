@@ -86,7 +86,7 @@ impl Publisher {
 
     /// On the primary: fails if the folder has been emptied, and another publisher has begun in it.
     /// That one's positions are below `position`, so a commit would not meet them. This misses a
-    /// rival only if the folder is emptied and claimed between this call and that commit.
+    /// rival that claims an emptied folder between this call and that commit.
     pub(super) fn ensure_unrivalled(&self, position: u64) -> Result<()> {
         let author = match self.author(position - 1)? {
             None => self.author(self.log.list()?.end())?,

@@ -228,6 +228,7 @@ def drain(metadata_store: Any) -> None:
     """Waits for the thread that writes a step's metadata, and drops its errors.
 
     After a failure Orbax does not wait, so that thread would write later, or fail the next save.
+    If the writes take longer than `_LONGEST_DRAIN`, they and their errors are left to Orbax.
     """
     writes = list(getattr(metadata_store, "_write_futures", ()))
     if concurrent.futures.wait(writes, _LONGEST_DRAIN).not_done:
