@@ -97,7 +97,7 @@ test-torch: wheel $(VENV)-torch/.installed
 # Orbax that the package allows.
 test-oldest: wheel $(VENV)-oldest/.installed
 	PYTHONPATH=$(SITE) $(VENV)-oldest/bin/$(PYTEST) -m "not engine and not bucket" \
-	  tests/core tests/training tests/distributed tests/orbax_api/test_under.py
+	  tests/core tests/training tests/distributed tests/orbax_api/under
 
 # Needs Rust's standard library for $(ARM), and Debian's gcc-aarch64-linux-gnu and qemu-user.
 test-arm: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER := aarch64-linux-gnu-gcc

@@ -14,7 +14,7 @@ import pytest
 
 from tests.support import buckets
 
-pytest.register_assert_rewrite("tests.support.oracle")
+pytest.register_assert_rewrite("tests.support.oracle", "tests.orbax_api.under.common")
 _nowhere = buckets.keep_off_the_clouds()
 # A shell's background jobs ignore SIGINT, and so would the processes that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
