@@ -11,12 +11,9 @@ from typing import NamedTuple
 
 from shardkeep import _engine
 from shardkeep._arguments import Location
-from shardkeep._errors import CorruptError, NotFoundError, UnsupportedError, abridge
+from shardkeep._errors import abridge
 from shardkeep._training.steps.place import Resumable, SavedStep, StepCopy
-from shardkeep._training.summaries import StepRecord
-
-# What is raised for a step that is gone, or that cannot be decoded.
-UNREADABLE = (CorruptError, NotFoundError, UnsupportedError)
+from shardkeep._training.steps.summaries import UNREADABLE, StepRecord
 
 
 class CountedStep(NamedTuple):

@@ -10,7 +10,7 @@ from shardkeep._training.divergence import Divergence, Judge, counted_steps
 from shardkeep._training.failures import Failures
 from shardkeep._training.policies import Policy
 from shardkeep._training.steps.place import Place, SavedStep
-from shardkeep._training.summaries import StepRecord, Summaries
+from shardkeep._training.steps.summaries import StepRecord, Summaries
 
 
 class Plan(NamedTuple):
@@ -28,7 +28,8 @@ class Expiry:
         self._place = place
         self._keep = keep
         self._failures = failures
-        self.summaries = Summaries()
+        # During an outage, the steps that can be reached must still make room for new ones.
+        self.summaries = Summaries(place, skips_unreachable=True)
         self._judge = Judge()
         # The steps that this job has saved, until the earlier ones have been told from them.
         self._own_steps: set[int] = set()

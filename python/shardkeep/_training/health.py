@@ -10,7 +10,7 @@ from shardkeep._errors import CheckpointError, log
 from shardkeep._training.divergence import CountedStep, Divergence, Judge, counted_steps
 from shardkeep._training.local.hosts import Hosts
 from shardkeep._training.steps.place import Place, StepCopy
-from shardkeep._training.summaries import Summaries
+from shardkeep._training.steps.summaries import Summaries
 
 
 class Health:
@@ -112,8 +112,8 @@ class Health:
         """Where the hosts and `place` both have a step, a resume takes the latter's."""
         local = self._local_steps()
         listed = [step for step in place.steps() if step.number not in self._ignored]
-        durable = counted_steps(place, listed, Summaries().read(listed, side_files=False))
-        return _merge(local, durable)
+        records = Summaries(place).read(listed, side_files=False)
+        return _merge(local, counted_steps(place, listed, records))
 
     def _steps_at_hand(self) -> list[CountedStep]:
         """The steps known without a listing. A local save must not wait for `place`."""

@@ -8,7 +8,6 @@ from typing import Any
 
 from shardkeep import _engine
 from shardkeep._distributed.operation import Operation
-from shardkeep._errors import CorruptError, NotFoundError, UnsupportedError
 from shardkeep._load import api as load_api
 from shardkeep._training import policies, removal, resume
 from shardkeep._training.divergence import Judge, counted_steps
@@ -17,7 +16,7 @@ from shardkeep._training.latest import load_latest
 from shardkeep._training.open_run import OpenRun
 from shardkeep._training.saver import Saver
 from shardkeep._training.steps.place import Deletion, Place, Resumable, StepCopy
-from shardkeep._training.summaries import Summaries
+from shardkeep._training.steps.summaries import UNREADABLE, Summaries
 from shardkeep._tree.leaves import metric_values
 
 
@@ -102,13 +101,13 @@ class StepManager:
     def best_step(self, metric: str, mode: str) -> int | None:
         listed = set(self.steps())
         steps = [step for step in self._run.steps() if step.number in listed]
-        records = Summaries().read(steps, side_files=True)
+        records = Summaries(self._run.place).read(steps, side_files=True)
         diverged = Judge().diverged(counted_steps(self._run.place, steps, records))
         known = policies.mark_diverged((record.step for record in records), diverged)
         for step in steps:
             # Another library's step has no root of ours, but may have metrics.
             if step.root_in is None:
-                with contextlib.suppress(CorruptError, NotFoundError, UnsupportedError):
+                with contextlib.suppress(*UNREADABLE):
                     known.append(policies.Step(step.number, 0.0, self.metrics(step.number)))
         return next((step.number for step in policies.rank(known, metric, mode)), None)
 

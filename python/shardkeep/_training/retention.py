@@ -13,7 +13,7 @@ from shardkeep._training.expiry import Expiry, Plan
 from shardkeep._training.failures import Failures
 from shardkeep._training.policies import Policy
 from shardkeep._training.steps.place import Place, SavedStep
-from shardkeep._training.summaries import StepRecord, Summaries
+from shardkeep._training.steps.summaries import StepRecord
 
 # How long another process waits for the primary to delete a step that it may have kept.
 _SECONDS_TO_DELETE = 5.0
@@ -112,7 +112,7 @@ class Retention:
         # The primary has made its last pass by the end of that round, so nothing is predicted.
         self._last_saved = None
         if self._expiry is not None:
-            self._expiry.summaries = Summaries()
+            self._expiry.summaries.forget_all()
 
     def steps_left(self, list_steps: Callable[[], Sequence[SavedStep]]) -> set[int]:
         """After `wait`: the run's steps, without those that the primary may still be deleting."""

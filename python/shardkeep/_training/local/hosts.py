@@ -20,12 +20,13 @@ from shardkeep._errors import (
     log,
 )
 from shardkeep._records import HeldStep
-from shardkeep._training.divergence import UNREADABLE, CountedStep, Judge
+from shardkeep._training.divergence import CountedStep, Judge
 from shardkeep._training.local import network, roster
 from shardkeep._training.local.roster import Roster
 from shardkeep._training.local.survey import SpreadStep, Survey
 from shardkeep._training.steps import run_file
 from shardkeep._training.steps.folder import FolderPlace
+from shardkeep._training.steps.summaries import UNREADABLE
 
 # How often a survey looks at a folder again, because another job has replaced a step in it.
 _MOST_LOOKS = 20

@@ -18,6 +18,8 @@ class SavedStep(NamedTuple):
     is_deletable: bool
     # Whether the place itself knows of a follower's hold. Other holds are files in the step.
     is_held: bool = False
+    # Whether it may leave `root_in` and still be there. Then only `reading` is sure to find it.
+    may_move: bool = False
 
 
 class StepCopy(NamedTuple):

@@ -1,7 +1,6 @@
 """A run whose steps are in the care of the tier service."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -14,6 +13,7 @@ from shardkeep._tiers.client import Client, Listing, Step, execution_name, searc
 from shardkeep._training.steps import findings
 from shardkeep._training.steps.ignored import Ignored
 from shardkeep._training.steps.place import Deletion, SavedStep, StepCopy, refuse_foreign
+from shardkeep._training.steps.summaries import Summaries
 
 _NOT_SAVED = ("reserved", "deleting", "setting_aside")
 
@@ -50,13 +50,8 @@ class TieredPlace:
         return other
 
     def steps(self) -> list[SavedStep]:
-        return [
-            SavedStep(
-                step, root_in=self._locate(found.path), is_deletable=True, is_held=bool(found.held)
-            )
-            for step, found in self._saved().items()
-            if found.delete_after is None
-        ]
+        saved = self._saved().values()
+        return [self._saved_step(found) for found in saved if found.delete_after is None]
 
     def step_above(self, step: int) -> int | None:
         return max((saved.number for saved in self.steps() if saved.number > step), default=None)
@@ -136,9 +131,10 @@ class TieredPlace:
                 raise
 
     def set_aside(self, step: int) -> str | None:
-        path = self._locate(self._find(step).path)
-        if _engine.entry_at(path).is_foreign:
-            return None
+        with self._client.lease(self._id, self._find(step).step) as leased:
+            path = self._locate(leased)
+            if _engine.entry_at(path).is_foreign:
+                return None
         self._client.delete(self._id, step, keep_files=True)
         return f"{path}.damaged"
 
@@ -153,14 +149,13 @@ class TieredPlace:
         if (found := self._saved().get(step)) is None or found.held:
             return None
         # If the step is saved anew after this look, finalizing it calls the deletion off.
-        path = self._locate(found.path)
-        (current,) = _engine.summarize_steps([path])
-        if current is not None and current.save_id != save_id:
+        summaries = Summaries(self, skips_unreachable=True)
+        records = summaries.read([self._saved_step(found)], side_files=revision is not None)
+        if any(record.save_id != save_id for record in records):
             return None
-        if revision is not None:
-            (side_files,) = _engine.read_side_files([(path, save_id)])
-            if side_files is None or side_files.revision != revision:
-                return None
+        revisions = [record.side_files.revision for record in records if record.side_files]
+        if revision is not None and revision not in revisions:
+            return None
         return found.bytes if evaluators.retire(self._client, self._id, step, successor) else None
 
     def plan_deletion(self, step: int) -> Deletion:
@@ -175,11 +170,8 @@ class TieredPlace:
         # The later steps may be the only good ones, so this one must at least open.
         with self.reading(StepCopy(step)) as path:
             _engine.Source(path)
-        return [
-            self._plan(found)
-            for found in known
-            if found.step > step and str(found.step) not in self._ignored
-        ]
+        later = [found for found in known if found.step > step]
+        return [self._plan(found) for found in later if str(found.step) not in self._ignored]
 
     def abandon_local_steps(self, first: int) -> None:
         """An execution has none."""
@@ -194,9 +186,20 @@ class TieredPlace:
         evaluators.add_metrics(self._client, self._id, self._find(step).step, metrics)
 
     def _plan(self, found: Step) -> Deletion:
-        refuse_foreign(self._locate(found.path), "delete it")
-        run = functools.partial(self._client.delete, self._id, found.step)
+        """The service may get there first, if retention has let the step go or its save died."""
+
+        def run() -> None:
+            with contextlib.suppress(NotFoundError):
+                self._client.delete(self._id, found.step)
+
+        # Without a lease, a step that is being evicted would look like an empty folder.
+        with contextlib.suppress(NotFoundError), self._client.lease(self._id, found.step) as path:
+            refuse_foreign(self._locate(path), "delete it")
         return _Deletion(f"step {found.step} of {self.name}", found.bytes, run)
+
+    def _saved_step(self, found: Step) -> SavedStep:
+        path = self._locate(found.path)
+        return SavedStep(found.step, path, is_deletable=True, is_held=found.held, may_move=True)
 
     def _search(self) -> Listing:
         listing = search(self._client, self._id)
