@@ -106,11 +106,43 @@ def test_retention_goes_on_while_evicted_steps_are_out_of_reach(service):
             assert ckpt.steps() == [1, 3, 4]
 
 
-def test_another_librarys_step_is_not_deleted_if_it_is_evicted_after_the_listing(service):
+def test_best_spares_a_step_without_its_metric_that_was_out_of_reach_at_the_restart(service):
+    with sk.Checkpointer("run", tiers=LateClient(service)) as ckpt:
+        ckpt.save(1, tree(1), {"old": 1})
+    evict_all(service, [1])
+    with sk.Checkpointer("run", tiers=service.client, keep=sk.Best(1, "new")) as ckpt:
+        with out_of_reach(service.durable):
+            ckpt.save(2, tree(2), {"new": 1})
+            assert ckpt.steps() == [1, 2]
+        ckpt.save(3, tree(3), {"new": 0})
+        assert ckpt.steps() == [1, 3]
+
+
+def test_a_step_that_retention_has_let_go_takes_no_metrics_while_it_waits(service):
+    client = service.start()
+    service.save(1)
+    client.delete("run", 1, after=2)
+    with pytest.raises(sk.NotFoundError, match="retention has let step run/1 go"):
+        sk.Checkpointer("run", tiers=client).add_metrics(1, {"loss": 1})
+
+
+def add_step_of_orbax(service):
+    shutil.copytree(old_orbax.GOLDEN / "0.11.5/run/7", service.fast / "run/7")
+    service.client.finalize("run", 7)
+
+
+def test_retention_does_not_keep_another_librarys_step_from_being_evicted(service):
+    client = service.start()
+    add_step_of_orbax(service)
+    with sk.Checkpointer("run", tiers=client, keep=sk.Last(1)) as ckpt:
+        ckpt.save(8, tree(8))
+    assert [step.step for step in client.steps("run") if step.leased] == [8]
+
+
+def test_another_librarys_step_is_not_deleted_if_it_has_moved_or_is_out_of_reach(service):
     client = LateClient(service)
     service.save(1)
-    shutil.copytree(old_orbax.GOLDEN / "0.11.5/run/7", service.fast / "run/7")
-    client.finalize("run", 7)
+    add_step_of_orbax(service)
     service.settles({1: "durable", 7: "durable"})
     client.freeze()
     evict_all(service, [1, 7])
@@ -119,4 +151,6 @@ def test_another_librarys_step_is_not_deleted_if_it_is_evicted_after_the_listing
             ckpt.delete(7)
         with pytest.raises(sk.UnsupportedError, match="another library wrote"):
             ckpt.rollback(1)
+    with out_of_reach(service.durable), pytest.raises(sk.StorageError, match="out of reach"):
+        sk.Checkpointer("run", tiers=client).delete(7)
     assert service.states() == {1: "evicted", 7: "evicted"}

@@ -12,7 +12,7 @@ use shardkeep::{Error, Result};
 
 use crate::key::Key;
 use crate::service::{IfNew, Refusal, Service};
-use crate::step::{State, now, term};
+use crate::step::{State, StepRecord, now, term};
 
 /// A hold lasts as long as a lease, but never fewer seconds than this.
 const SHORTEST_HOLD: u32 = 5;
@@ -42,7 +42,11 @@ impl Service {
         // The lease keeps the step where it is, and notices a fast copy that has been purged.
         self.resolve(key, IfNew::Refuse)?;
         let _turn = self.annotating.lock();
-        let state = self.ledger.lock().find(key)?.state;
+        let StepRecord { state, delete_after, .. } = self.ledger.lock().find(key)?;
+        if delete_after.is_some() {
+            let why = format!("retention has let step {key} go, so its metrics would be lost");
+            return Err(Refusal(StatusCode::NOT_FOUND, why));
+        }
         let store = match state {
             State::Reserved => {
                 return Err(Refusal(StatusCode::NOT_FOUND, format!("step {key} is not finalized")));

@@ -163,6 +163,7 @@ fn look_at(service: &Service, key: &Key) -> Result<()> {
     };
     let adopted = if is_known { recognize(service, key) } else { adopt(service, key) };
     service.ledger.lock().busy.remove(key);
+    service.wake.notify_all();
     match adopted {
         Err(why @ Error::Unsupported(_)) => log(format!("left as it is: {why}")),
         result => result?,

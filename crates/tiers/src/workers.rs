@@ -137,7 +137,9 @@ impl Task<'_> {
             Ok(files) => files,
         };
         let source = fast.step(key).folder()?;
-        durable.publish(key, (&source, &files), self.step.in_durable, &self.monitor)?;
+        let record =
+            || self.service.ledger.lock().catalog.update(key, |step| step.in_durable = true);
+        durable.publish(key, (&source, &files), self.step.in_durable, &self.monitor, record)?;
         fast.note_copied_to(&durable.location);
         let _turn = self.service.annotating.lock();
         self.service.share_metrics(key)?;

@@ -69,13 +69,15 @@ class Expiry:
         diverged = self._judge.diverged(counted_steps(self._place, steps, readable))
         records = {record.step.number: record for record in readable}
         known = policies.mark_diverged((record.step for record in readable), diverged)
-        if self._unranked is None:
+        if (unranked := self._unranked) is None:
             earlier = [step for step in known if step.number not in self._own_steps]
-            self._unranked = {
+            unranked = {
                 records[number].save_id: metric
                 for metric in policies.ranking_metrics(self._keep)
                 for number in policies.unranked(earlier, metric)
             }
+            # An earlier step that is out of reach now must be spared too, once it is back.
+            self._unranked = None if self.summaries.has_skipped else unranked
         try:
             unwanted = policies.expired(self._keep, known, time.time())
         except Exception as error:
@@ -85,7 +87,7 @@ class Expiry:
         expired = []
         for number in unwanted:
             record = records[number]
-            metric = self._unranked.get(record.save_id)
+            metric = unranked.get(record.save_id)
             is_held = record.side_files is not None and record.side_files.is_held
             if metric is not None and metric not in record.step.metrics:
                 self._warn_of_metric(number, metric)

@@ -63,6 +63,7 @@ impl Durable {
         (source, files): (&Folder, &Inventory),
         is_ours: bool,
         monitor: &Monitor,
+        record_as_ours: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let target = self.store(key);
         let transfer = Transfer { from: source, to: &target, monitor };
@@ -97,6 +98,8 @@ impl Durable {
         for stale in Inventory::list(&target)?.files.iter().filter(|file| is_stale(&file.name)) {
             target.remove(&stale.name)?;
         }
+        // A deletion spares a copy that neither a mark nor a record claims.
+        record_as_ours()?;
         self.unmark(key)
     }
 

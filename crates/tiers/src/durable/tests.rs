@@ -63,7 +63,7 @@ fn key() -> Key {
 fn publish(durable: &Durable, source: &Path, is_ours: bool) -> Result<()> {
     let source = Folder::new(local(source));
     let monitor = Monitor::default();
-    durable.publish(&key(), (&source, &Inventory::list(&source)?), is_ours, &monitor)
+    durable.publish(&key(), (&source, &Inventory::list(&source)?), is_ours, &monitor, || Ok(()))
 }
 
 /// Takes the step from `old` to `new`, with a crash at each operation in turn, and then again.
@@ -140,4 +140,17 @@ fn a_file_that_reads_back_wrong_stops_the_copy() {
     let error = publish(&tier(folder.path(), rot), source.path(), false).unwrap_err();
     assert!(error.to_string().contains("reads back with other bytes"), "{error}");
     assert!(read(&folder.path().join("run/1")).is_empty());
+}
+
+#[test]
+fn a_copy_keeps_its_mark_until_it_is_on_record() {
+    let (source, folder) = (scratch(), scratch());
+    write(source.path(), &contents(&ORBAX, 1));
+    let source = Folder::new(local(source.path()));
+    let files = Inventory::list(&source).unwrap();
+    let durable = tier(folder.path(), |_, _| Outcome::Succeed);
+    let killed = || Err(shardkeep::Error::Cancelled);
+    durable.publish(&key(), (&source, &files), false, &Monitor::default(), killed).unwrap_err();
+    assert!(durable.holds(&key(), &files).unwrap());
+    assert!(durable.is_marked(&key()).unwrap());
 }

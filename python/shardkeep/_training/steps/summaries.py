@@ -34,7 +34,9 @@ class Summaries:
 
     def __init__(self, place: Place, *, skips_unreachable: bool = False) -> None:
         self._place = place
-        self._skipped = (*UNREADABLE, StorageError) if skips_unreachable else UNREADABLE
+        self._skips_unreachable = skips_unreachable
+        # Whether the last read may have left out a step that is whole, but out of reach.
+        self.has_skipped = False
         self._roots: dict[int, StepSummary] = {}
 
     def forget(self, step: int) -> None:
@@ -48,10 +50,18 @@ class Summaries:
         paths = {step.number: step.root_in for step in steps if step.root_in is not None}
         self._roots = {number: root for number in paths if (root := self._roots.get(number))}
         records = self._read_at(paths, side_files=side_files)
-        for step in steps:
-            if step.may_move and step.number not in records:
-                with contextlib.suppress(*self._skipped):
-                    records[step.number] = self._read_moved(step.number, side_files=side_files)
+        missed = [step.number for step in steps if step.may_move and step.number not in records]
+        self.has_skipped = False
+        try:
+            for number in missed:
+                with contextlib.suppress(*UNREADABLE):
+                    # A step that is damaged, or another library's, must not be kept from moving.
+                    if not _engine.entry_at(paths[number]).was_saved:
+                        records[number] = self._read_moved(number, side_files=side_files)
+        except StorageError:
+            if not self._skips_unreachable:
+                raise
+            self.has_skipped = True
         return [records[number] for number in paths if number in records]
 
     def _read_moved(self, step: int, *, side_files: bool) -> StepRecord:

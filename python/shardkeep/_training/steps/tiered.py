@@ -192,10 +192,16 @@ class TieredPlace:
             with contextlib.suppress(NotFoundError):
                 self._client.delete(self._id, found.step)
 
-        # Without a lease, a step that is being evicted would look like an empty folder.
-        with contextlib.suppress(NotFoundError), self._client.lease(self._id, found.step) as path:
-            refuse_foreign(self._locate(path), "delete it")
-        return _Deletion(f"step {found.step} of {self.name}", found.bytes, run)
+        name = f"step {found.step} of {self.name}"
+        # A step that has moved, or whose tier is not mounted, must not pass for an empty folder.
+        with (
+            contextlib.suppress(CorruptError, NotFoundError),
+            self.reading(StepCopy(found.step)) as path,
+        ):
+            if not _engine.entry_at(path).was_saved:
+                raise NotFoundError(f"{name} has no checkpoint")
+            refuse_foreign(path, "delete it")
+        return _Deletion(name, found.bytes, run)
 
     def _saved_step(self, found: Step) -> SavedStep:
         path = self._locate(found.path)
