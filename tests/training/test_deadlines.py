@@ -18,6 +18,6 @@ def test_a_load_gives_up_if_every_step_goes_before_it_is_read(path, call):
     sk.save(path / "1", 0)
     with (
         internals.OPEN.wrap(overtaken),
-        pytest.raises(sk.NotFoundError, match="faster than they can be loaded"),
+        pytest.raises(sk.NotFoundError, match="faster than they can be read"),
     ):
         getattr(sk.Checkpointer(path), call)(like=0)

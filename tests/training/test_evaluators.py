@@ -36,6 +36,24 @@ def test_an_evaluators_scores_drive_best_and_its_step_is_spared_meanwhile(where)
         evaluator.add_metrics(5, {"val": 0})
 
 
+@pytest.mark.parametrize(
+    "ask", [lambda run: run.best_step("loss"), lambda run: run.latest_step(finite=True)]
+)
+def test_an_evaluator_finds_the_successor_of_a_step_that_goes_after_its_listing(path, ask):
+    with sk.Checkpointer(path, keep=sk.Last(1)) as trainer:
+        due = [1]
+
+        def save_what_is_due():
+            if due:
+                trainer.save(due.pop(), 0, metrics={"loss": 1})
+                trainer.wait()
+
+        save_what_is_due()
+        due.append(2)
+        with internals.READ_SUMMARIES.before(save_what_is_due):
+            assert ask(sk.Checkpointer(path)) == 2
+
+
 def test_metrics_from_many_writers_are_all_kept_and_the_later_value_counts(where):
     with where.open() as ckpt:
         ckpt.save(1, 1, metrics={"loss": 1, "kept": True})

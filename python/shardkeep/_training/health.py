@@ -9,7 +9,7 @@ from shardkeep import _engine
 from shardkeep._errors import CheckpointError, log
 from shardkeep._training.divergence import CountedStep, Divergence, Judge, counted_steps
 from shardkeep._training.local.hosts import Hosts
-from shardkeep._training.steps.place import Place, StepCopy
+from shardkeep._training.steps.place import Place, SavedStep, StepCopy
 from shardkeep._training.steps.summaries import Summaries
 
 
@@ -110,9 +110,12 @@ class Health:
 
     def _steps(self, place: Place) -> list[CountedStep]:
         """Where the hosts and `place` both have a step, a resume takes the latter's."""
+
+        def list_steps() -> list[SavedStep]:
+            return [step for step in place.steps() if step.number not in self._ignored]
+
         local = self._local_steps()
-        listed = [step for step in place.steps() if step.number not in self._ignored]
-        records = Summaries(place).read(listed, side_files=False)
+        listed, records = Summaries(place).list_and_read(list_steps, side_files=False)
         return _merge(local, counted_steps(place, listed, records))
 
     def _steps_at_hand(self) -> list[CountedStep]:

@@ -15,7 +15,7 @@ from shardkeep._training.follower import Follower
 from shardkeep._training.latest import load_latest
 from shardkeep._training.open_run import OpenRun
 from shardkeep._training.saver import Saver
-from shardkeep._training.steps.place import Deletion, Place, Resumable, StepCopy
+from shardkeep._training.steps.place import Deletion, Place, Resumable, SavedStep, StepCopy
 from shardkeep._training.steps.summaries import UNREADABLE, Summaries
 from shardkeep._tree.leaves import metric_values
 
@@ -99,9 +99,13 @@ class StepManager:
             return _engine.Source(path).metrics()
 
     def best_step(self, metric: str, mode: str) -> int | None:
-        listed = set(self.steps())
-        steps = [step for step in self._run.steps() if step.number in listed]
-        records = Summaries(self._run.place).read(steps, side_files=True)
+        def list_steps() -> list[SavedStep]:
+            left = set(self.steps())
+            # Another job may have saved later ones since, and deleted those that were left.
+            highest = max(left, default=-1)
+            return [s for s in self._run.steps() if s.number in left or s.number > highest]
+
+        steps, records = Summaries(self._run.place).list_and_read(list_steps, side_files=True)
         diverged = Judge().diverged(counted_steps(self._run.place, steps, records))
         known = policies.mark_diverged((record.step for record in records), diverged)
         for step in steps:

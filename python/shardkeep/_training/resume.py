@@ -20,13 +20,7 @@ from shardkeep._errors import (
 from shardkeep._load import api as load_api
 from shardkeep._load.options import fills_absent_chunks
 from shardkeep._training.steps.place import Resumable, StepCopy
-
-# How often a load starts again because another job has deleted its step.
-_MOST_ATTEMPTS = 100
-_OUTPACED = (
-    "another job deletes this run's steps faster than they can be loaded. Have it keep more, or"
-    " save less often."
-)
+from shardkeep._training.steps.summaries import MOST_ATTEMPTS, OUTPACED
 
 Copy = TypeVar("Copy")
 
@@ -147,7 +141,7 @@ def _load_newest(
         return copies, check(copies[0] if copies else None)
 
     lost: StepCopy | None = None
-    for _ in range(_MOST_ATTEMPTS):
+    for _ in range(MOST_ATTEMPTS):
         search = _Search(*operation.from_primary("list", list_copies))
         for copy in search.copies:
             operation.phase = f"load step {copy.number}"
@@ -171,7 +165,7 @@ def _load_newest(
             return search
         if look_again is not None:
             look_again(operation)
-    raise NotFoundError(_OUTPACED)
+    raise NotFoundError(OUTPACED)
 
 
 def load_chosen(
@@ -186,7 +180,7 @@ def load_chosen(
     If another job deletes that copy meanwhile, all processes call `choose` again with the lost one.
     """
     lost = None
-    for _ in range(_MOST_ATTEMPTS):
+    for _ in range(MOST_ATTEMPTS):
         if (copy := choose(lost)) is None:
             return None
         try:
@@ -195,7 +189,7 @@ def load_chosen(
             if not _agree_on_cause(operation, error).is_gone or copy == lost:
                 raise
             lost = copy
-    raise NotFoundError(_OUTPACED)
+    raise NotFoundError(OUTPACED)
 
 
 def _agree_on_cause(operation: Operation, error: Exception) -> _Cause:

@@ -1,7 +1,7 @@
 """Reads what policies go by: each step's time, metrics and nonfinite leaves."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from shardkeep import _engine
@@ -13,6 +13,12 @@ from shardkeep._training.steps.place import Place, SavedStep, StepCopy
 
 # What is raised for a step that is gone, or that cannot be decoded.
 UNREADABLE = (CorruptError, NotFoundError, UnsupportedError)
+# How often a read starts again because another job has deleted its step.
+MOST_ATTEMPTS = 100
+OUTPACED = (
+    "another job deletes this run's steps faster than they can be read. Have it keep more, or"
+    " save less often."
+)
 
 
 class StepRecord(NamedTuple):
@@ -44,6 +50,23 @@ class Summaries:
 
     def forget_all(self) -> None:
         self._roots = {}
+
+    def list_and_read(
+        self, list_steps: Callable[[], Sequence[SavedStep]], *, side_files: bool
+    ) -> tuple[Sequence[SavedStep], list[StepRecord]]:
+        """Lists again if a step has gone, since another job has then saved one in its place."""
+        steps = list_steps()
+        for _ in range(MOST_ATTEMPTS):
+            records = self.read(steps, side_files=side_files)
+            unread = {step.number for step in steps if step.root_in is not None}
+            unread.difference_update(record.step.number for record in records)
+            if not unread:
+                return steps, records
+            again = list_steps()
+            if unread <= {step.number for step in again}:
+                return steps, records
+            steps = again
+        raise NotFoundError(OUTPACED)
 
     def read(self, steps: Sequence[SavedStep], *, side_files: bool) -> list[StepRecord]:
         """Leaves out a step that is gone, or whose root or added metrics cannot be decoded."""
