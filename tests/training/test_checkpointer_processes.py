@@ -12,6 +12,7 @@ from shardkeep._distributed import heartbeat
 from tests.support import internals
 from tests.support.jobs import Job, coordinator_keys, spread
 from tests.support.oracle import assert_bits, flip, noise
+from tests.support.tier_service import until
 
 pytestmark = [pytest.mark.longest, pytest.mark.posed, pytest.mark.processes]
 
@@ -75,6 +76,19 @@ def test_sigterm_to_one_process_makes_all_save_one_step_and_reaches_jax_too(path
     with Job(3) as job:
         (step,) = set(job.run(train, path))
     assert sk.load(path / str(step)) == {"step": step}
+
+
+def test_a_request_to_stop_after_the_last_step_counts_even_once_it_is_voted_on(job, path):
+    def train(rank, path):
+        with sk.Checkpointer(path, every=100) as ckpt:
+            ckpt.maybe_save(1, {"step": 1})
+            if rank == 1:
+                internals.pretend_sigterm(ckpt)
+            until(lambda: internals.has_voted(ckpt))
+            sk.multihost.sync_global_processes("voted")
+        return ckpt.preempted
+
+    assert job.run(train, path) == [True] * 4
 
 
 def test_jaxs_preemption_notice_makes_all_save_one_step(path):

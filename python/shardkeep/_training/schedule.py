@@ -155,6 +155,9 @@ class Schedule:
         self._preemption.stop_listening()
         if self._voter is not None and os.getpid() == self._pid:
             self._voter.close()
+        # The processes may have agreed on a step that the loop never reached.
+        if any(reason & _PREEMPTION for _, reason in self._due):
+            self._preemption.is_requested = True
 
     @property
     def _minutes(self) -> Minutes | None:
