@@ -72,7 +72,8 @@ def flip_a_bit(path, rng):
     try:
         file = rng.choice([f for f in sorted(path.rglob("*")) if f.is_file() and f.stat().st_size])
         flip(file, rng.randrange(file.stat().st_size), rng.randrange(8))
-    except FileNotFoundError:
+    except (FileNotFoundError, IndexError):
+        # The trainer has removed the file, or cut it to its final size.
         flip_a_bit(path, rng)
 
 

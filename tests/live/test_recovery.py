@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -322,6 +323,22 @@ def test_a_sampler_whose_full_version_is_removed_under_it_takes_the_next(path, m
         with sk.Subscriber(path) as feed:
             assert_weights(feed.update()[0], history[3])
     assert len(calls) == 2
+
+
+def test_a_patch_that_is_swept_from_under_a_slow_sampler_is_no_damage(path, following, caplog):
+    history = History()
+    with sk.Publisher(path, full_every=4) as out, sk.Subscriber(path) as feed:
+        publish(out, history, [0])
+        params, _ = feed.update()
+        following.pause()
+        publish_with_fulls(out, history, range(1, 4))
+        # After a second without a look, it plans its way through all three patches.
+        time.sleep(1.1)
+        assert feed._follower.subscription.advance(None, _engine.Monitor())
+        publish_with_fulls(out, history, range(4, 9))
+        following.set()
+        assert_weights(feed.update(params, at_least=8)[0], history[8])
+    assert "found a way around" not in caplog.text
 
 
 def test_a_sampler_returns_to_a_full_version_that_it_found_unfinished(path, monkeypatch, caplog):

@@ -13,6 +13,7 @@ use shardkeep_store::sync::Mutex;
 use super::host_copy::{HostCopy, Tiles, has_any_of};
 use super::log::Log;
 use super::route::Entry;
+use super::sweep::may_be_swept;
 use crate::commit::hold::Hold;
 use crate::error::if_there;
 use crate::formats::native::read::Native;
@@ -146,6 +147,9 @@ impl<'a> Fetched<'a> {
             match if_there(log.patches.read_start(&name, part.size))? {
                 Some(bytes) if Hash::of(&bytes) == part.hash => Ok((name, bytes)),
                 Some(_) => Err(log.patches.damaged(&name, "fails its checksum")),
+                None if may_be_swept(log, position)? => {
+                    Err(Error::not_found(format!("{name} has been swept from {}", log.patches)))
+                }
                 None => Err(log.patches.missing(&name)),
             }
         })?;

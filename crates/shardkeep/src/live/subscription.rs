@@ -238,7 +238,7 @@ impl Cursor {
         avoid: impl FnOnce(&mut Unreadable) -> bool,
     ) -> Result<Option<T>> {
         match result {
-            // A full version that is still being written, or has just been removed, is no damage.
+            // A full version that is still being written is no damage, nor is what a sweep removed.
             Err(Error::NotFound(_)) => {}
             Err(error @ Error::Corrupt(_)) => self.damage = self.damage.take().or(Some(error)),
             result => return result.map(Some),

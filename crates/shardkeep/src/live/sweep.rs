@@ -51,6 +51,11 @@ impl Sweeper {
     }
 }
 
+/// Whether two full versions follow `position`, so that a file of it that has gone is no damage.
+pub(super) fn may_be_swept(log: &Log, position: u64) -> Result<bool> {
+    Ok(log.list()?.fulls.iter().filter(|name| name.position > position).count() >= 2)
+}
+
 /// Whether the record at its position names this version. `None` if there is no intact record.
 fn is_committed(log: &Log, name: FullName) -> Result<Option<bool>> {
     match log.record(name.position) {
