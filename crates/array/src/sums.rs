@@ -9,6 +9,8 @@ use crate::{Cast, Casting, DType, LossyCast};
 pub enum Factors<'a> {
     Same(f64),
     Each(&'a [f64]),
+    /// As `Same`, for the first term. It replaces what the sums hold.
+    First(f64),
 }
 
 /// Adds each of `elements`, times its factor, to its sum.
@@ -33,8 +35,8 @@ pub fn add_elements(dtype: DType, elements: &[u8], factors: Factors<'_>, sums: &
 
 /// Each of `elements` as a float64, times `factor`.
 pub fn widen(dtype: DType, elements: &[u8], factor: f64) -> Vec<f64> {
-    let mut wide = vec![-0.0; elements.len() / dtype.size()];
-    add_elements(dtype, elements, Factors::Same(factor), &mut wide);
+    let mut wide = vec![0.0; elements.len() / dtype.size()];
+    add_elements(dtype, elements, Factors::First(factor), &mut wide);
     wide
 }
 
@@ -122,6 +124,11 @@ fn add<const N: usize>(
         Factors::Same(factor) => {
             for (sum, element) in pairs {
                 *sum += factor * decode(*element);
+            }
+        }
+        Factors::First(factor) => {
+            for (sum, element) in pairs {
+                *sum = factor * decode(*element);
             }
         }
         Factors::Each(factors) => {

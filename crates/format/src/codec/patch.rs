@@ -10,7 +10,7 @@ use crate::error::{Result, damaged, ensure};
 const HASH: usize = 16;
 /// The most bytes in a variable-length integer.
 pub(crate) const LONGEST_NUMBER: usize = 10;
-/// Bytes that are compared at once. Their words' bits fit one mask.
+/// Words that are compared at once. Their bits fill one mask.
 const BLOCK: usize = 64;
 
 /// Writes the patch that turns `base` into `tile`, which are as long and have words of `width`
@@ -51,38 +51,33 @@ pub(crate) fn find_changes<const WIDTH: usize>(
     tile: &[u8],
     mut visit: impl FnMut(usize, u64) -> Option<()>,
 ) -> Option<()> {
+    let [base, tile] = [base, tile].map(|bytes| bytes.as_chunks::<WIDTH>().0);
     for (block, (old, new)) in base.chunks(BLOCK).zip(tile.chunks(BLOCK)).enumerate() {
-        let mut changed = changed_words::<WIDTH>(old, new);
+        let mut changed = changed_words(old, new);
         while changed != 0 {
             let i = changed.trailing_zeros() as usize;
             changed &= changed - 1;
-            let [old, new] = [old, new].map(|words| widen(words.as_chunks::<WIDTH>().0[i]));
+            let difference = widen(new[i]).wrapping_sub(widen(old[i]));
             let unused_bits = 64 - 8 * WIDTH;
-            let difference = (new.wrapping_sub(old) << unused_bits) as i64 >> unused_bits;
-            visit(block * BLOCK / WIDTH + i, zigzag(difference))?;
+            visit(block * BLOCK + i, zigzag((difference << unused_bits) as i64 >> unused_bits))?;
         }
     }
     Some(())
 }
 
-/// Bit `i` is set if word `i` differs. Eight bytes at a time are reduced without a branch.
+/// Bit `i` is set if word `i` differs. A whole block is compared in vectors, without a branch.
 #[inline(always)]
-fn changed_words<const WIDTH: usize>(old: &[u8], new: &[u8]) -> u64 {
-    let (Ok(old), Ok(new)) = (<&[u8; BLOCK]>::try_from(old), <&[u8; BLOCK]>::try_from(new)) else {
-        let words = old.chunks_exact(WIDTH).zip(new.chunks_exact(WIDTH)).enumerate();
+fn changed_words<const WIDTH: usize>(old: &[[u8; WIDTH]], new: &[[u8; WIDTH]]) -> u64 {
+    // Multiplying by this moves the lowest bit of byte `i` to bit `i` of the highest byte.
+    const GATHER: u64 = 0x0102_0408_1020_4080;
+    let (Some(old), Some(new)) = (old.first_chunk::<BLOCK>(), new.first_chunk::<BLOCK>()) else {
+        let words = old.iter().zip(new).enumerate();
         return words.filter(|(_, (old, new))| old != new).map(|(i, _)| 1 << i).sum();
     };
-    let bits = 8 * WIDTH;
-    let words = 8 / WIDTH;
-    let lowest: u64 = (0..words).map(|i| 1 << (i * bits)).sum();
-    let highest = lowest << (bits - 1);
-    // Multiplying by this moves the lowest bit of word `i` to bit `i` of the highest word.
-    let gather: u64 = (0..words).map(|i| 1 << ((words - 1 - i) * bits + i)).sum();
+    let differs: [u8; BLOCK] = std::array::from_fn(|i| u8::from(widen(old[i]) != widen(new[i])));
     let mut mask = 0;
-    for (i, (&old, &new)) in old.as_chunks().0.iter().zip(new.as_chunks().0).enumerate() {
-        let flipped = u64::from_le_bytes(old) ^ u64::from_le_bytes(new);
-        let nonzero = (((flipped & !highest) + !highest) | flipped) & highest;
-        mask |= ((nonzero >> (bits - 1)).wrapping_mul(gather) >> (64 - bits)) << (i * words);
+    for (i, &flags) in differs.as_chunks().0.iter().enumerate() {
+        mask |= (u64::from_le_bytes(flags).wrapping_mul(GATHER) >> 56) << (8 * i);
     }
     mask
 }

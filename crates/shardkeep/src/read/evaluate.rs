@@ -91,9 +91,7 @@ impl Evaluator {
             self.rounded.resize(slab.len() * dtype.size(), 0);
             for out in self.rounded.chunks_mut(strip * dtype.size()) {
                 let sums = &mut self.sums[aligned..][..out.len() / dtype.size()];
-                // Only a negative zero can be added to any number without effect.
-                sums.fill(-0.0);
-                summands.iter_mut().for_each(|summand| summand.add(part, first, sums));
+                sum(&mut summands, part, first, sums);
                 round_sums(sums, formula.divisor, (dtype, casting), out)
                     .map_err(|lossy| output.cannot_cast(&lossy))?;
                 first += sums.len();
@@ -122,8 +120,21 @@ fn summands<'a>(formula: &Formula, operands: &[&'a [u8]], part: &Region) -> Vec<
     formula.terms.iter().map(summand).collect()
 }
 
+/// Sets `sums` to the elements of `part` from the row-major position `first` on.
+fn sum(summands: &mut [Summand<'_>], part: &Region, first: usize, sums: &mut [f64]) {
+    let rest = if let [Summand::Stored(coefficient, dtype, elements), rest @ ..] = summands {
+        let elements = &elements[first * dtype.size()..][..sums.len() * dtype.size()];
+        add_elements(*dtype, elements, Factors::First(*coefficient), sums);
+        rest
+    } else {
+        // Only a negative zero can be added to any number without effect.
+        sums.fill(-0.0);
+        summands
+    };
+    rest.iter_mut().for_each(|summand| summand.add(part, first, sums));
+}
+
 impl Summand<'_> {
-    /// Adds the elements of `part` from the row-major position `first` on.
     fn add(&mut self, part: &Region, first: usize, sums: &mut [f64]) {
         match self {
             Self::Stored(coefficient, dtype, elements) => {
