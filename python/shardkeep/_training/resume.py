@@ -187,6 +187,8 @@ def load_chosen(
             return Loaded(_load_copy(operation.group, reading(copy), like, options))
         except (CorruptError, NotFoundError, PeerError) as error:
             if not _agree_on_cause(operation, error).is_gone or copy == lost:
+                # All processes raise now, and news of another's error would replace this one's.
+                operation.leave()
                 raise
             lost = copy
     raise NotFoundError(OUTPACED)
