@@ -4,11 +4,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use shardkeep::engine::array::View;
-use shardkeep::engine::format::native::{Layout, LocalName, Notes, SaveId};
+use shardkeep::engine::format::native::{DRAFT, Layout, LocalName, Notes, ROOT, SaveId};
 use shardkeep::engine::format::{ArrayInfo, Hash, Role};
 use shardkeep::engine::store::faulty::{FaultyStore, Outcome};
 use shardkeep::engine::store::{Features, LocalStore};
@@ -195,4 +195,50 @@ fn a_fault_anywhere_in_a_repair_harms_nothing_and_the_next_repair_ends_it() {
             assert!((0..HOSTS).all(|lost| resumed(top, Some(lost)) == Some(1)));
         });
     }
+}
+
+/// Another job that finds the root on the other hosts takes host 0's draft for a lost root.
+#[test]
+fn another_job_may_publish_a_step_at_any_moment_of_a_commit_or_a_repair() {
+    let commit = |folders: &Folders| on_each(folders, 1)[0].publish();
+    for attempt in [&commit as &dyn Fn(&Folders) -> Result<()>, &repair] {
+        for at in 0.. {
+            let top = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+            let other_job = sound(top.path());
+            save(&other_job, 1, &mut false).unwrap();
+            let folder = host_path(top.path(), 0).join(name(1).to_string());
+            fs::rename(folder.join(ROOT), folder.join(DRAFT)).unwrap();
+
+            let has_met = Arc::new(AtomicBool::new(false));
+            let met = Arc::clone(&has_met);
+            let folders = faulty(top.path(), move |number| {
+                if number == at {
+                    let steps = on_each(&other_job, 1);
+                    steps[0].copy_root(&[source(&steps[1])]).unwrap();
+                    steps[0].publish().unwrap();
+                    met.store(true, Relaxed);
+                }
+                Outcome::Succeed
+            });
+            attempt(&folders).unwrap();
+            assert!(folder.join(ROOT).exists());
+            assert_eq!(resumed(top.path(), Some(1)), Some(1));
+            if !has_met.load(Relaxed) {
+                assert!(at > 3, "only {at} operations");
+                break;
+            }
+        }
+    }
+}
+
+#[test]
+fn a_step_that_has_lost_its_draft_and_has_no_intact_root_is_not_published() {
+    let top = tempfile::tempdir().unwrap();
+    let folders = sound(top.path());
+    save(&folders, 1, &mut false).unwrap();
+    let root = host_path(top.path(), 0).join(name(1).to_string()).join(ROOT);
+    fs::write(&root, b"damaged").unwrap();
+    assert!(on_each(&folders, 1)[0].publish().is_err());
+    fs::remove_file(root).unwrap();
+    assert!(on_each(&folders, 1)[0].publish().is_err());
 }

@@ -88,7 +88,8 @@ impl LocalStep {
     }
 
     pub fn draft(&self) -> Result<Root> {
-        Ok(self.read_root(&self.store, DRAFT)?.0)
+        let draft = self.read_root(&self.store, DRAFT).map(|(root, _)| root);
+        draft.or_else(|error| self.published_instead(error))
     }
 
     /// Copies a share from its holders. The index comes last, so it stands for the whole share.
@@ -121,13 +122,22 @@ impl LocalStep {
     /// Turns the draft into the root, and removes the markers.
     pub fn publish(&self) -> Result<()> {
         let store = &self.store;
-        let (_, bytes) = self.read_root(store, DRAFT)?;
         store.sync()?;
-        store.publish(DRAFT, ROOT, &bytes, IfExists::Replace)?;
+        self.read_root(store, DRAFT)
+            .and_then(|(_, bytes)| store.publish(DRAFT, ROOT, &bytes, IfExists::Replace))
+            .or_else(|error| self.published_instead(error).map(drop))?;
         store.sync()?;
         let mut markers = store.names()?;
         markers.retain(|name| matches!(FileName::parse(name), Some(FileName::Pending { .. })));
         store.remove_all(&markers)
+    }
+
+    /// The root, if the draft is gone because another job's save or repair has published it.
+    fn published_instead(&self, error: Error) -> Result<Root> {
+        if error.kind() != ErrorKind::NotFound {
+            return Err(error);
+        }
+        self.read_root(&self.store, ROOT).map(|(root, _)| root).map_err(|_| error)
     }
 
     /// Our files, in the order in which to remove them: whatever stands for others comes first.
