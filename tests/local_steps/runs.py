@@ -43,6 +43,11 @@ class Run:
         for host in hosts:
             shutil.rmtree(self.folder(host), ignore_errors=True)
 
+    def take_from_directory(self, step):
+        """Deletes a step all at once, unless that has been done."""
+        if (folder := self.directory / str(step)).exists():
+            folder.rename(self.top / "taken")
+
     def held(self, host):
         """The numbers of the steps that have a folder on a host."""
         return sorted(int(entry.name.split("-")[0]) for entry in self.folder(host).glob("[0-9]*"))

@@ -17,7 +17,9 @@ import pytest
 
 import shardkeep as sk
 from shardkeep._distributed.operation import Operation
+from shardkeep._training import resume as resuming
 from shardkeep._training.local import network, roster
+from shardkeep._training.open_run import OpenRun
 from tests.local_steps.runs import assert_state, expected, state_at, train, trained
 from tests.support import internals
 from tests.support.jobs import coordinator_keys, spread
@@ -296,6 +298,74 @@ def test_a_local_step_loads_in_all_processes_or_in_one(job, run):
 
     trained(job, run, 14)
     job.run(load, run)
+
+
+def test_all_processes_turn_to_the_hosts_if_one_finds_the_step_deleted(job, run):
+    def load(rank, run):
+        def delete():
+            if rank == 1:
+                run.take_from_directory(10)
+
+        with run.open(rank) as ckpt, internals.OPEN.before(delete):
+            assert_state(ckpt.load(10, like=state_at(0, rank)), 10, rank)
+
+    trained(job, run, 10)
+    job.run(load, run)
+    assert (run.top / "taken").exists()
+
+
+def test_processes_load_one_copy_though_their_listings_would_differ(job, run):
+    def load(rank, run):
+        with (
+            mock.patch.object(OpenRun, "numbers", return_value=[10] if rank % 2 else []),
+            run.using(timeout=30).open(rank) as ckpt,
+        ):
+            for step in (None, 10):
+                assert_state(ckpt.load(step, like=state_at(0, rank)), 10, rank)
+
+    trained(job, run, 10)
+    job.run(load, run)
+
+
+def test_a_process_that_finds_damage_raises_that_though_the_others_fail_first(job, run):
+    def load(rank, run):
+        agree = resuming._agree_on_cause
+
+        def agree_and_wait(operation, error):
+            cause = agree(operation, error)
+            if rank == 2:
+                sk.multihost.sync_global_processes("failed")
+                operation.look_for_failure()
+            return cause
+
+        with mock.patch.object(resuming, "_agree_on_cause", agree_and_wait), run.open(rank) as ckpt:
+            with pytest.raises(sk.CorruptError if rank == 2 else sk.PeerError):
+                ckpt.load(like={"own": state_at(0, rank)["own"]}, extra="ignore")
+            if rank != 2:
+                sk.multihost.sync_global_processes("failed")
+
+    def save(rank, run):
+        with run.open(rank) as ckpt:
+            ckpt.maybe_save(2, {"own": state_at(2, rank)["own"]})
+
+    job.run(save, run)
+    for pack in run.packs(2).values():
+        flip(pack, 0)
+    job.run(load, run)
+
+
+def test_a_job_removes_its_own_probes_and_old_ones_but_not_those_of_a_job_that_is_starting(
+    job, run
+):
+    run.folder(0).mkdir()
+    prefix = f".{roster.directory_hash(str(run.directory)):016x}-probe-"
+    live = run.folder(0) / f"{prefix}{'1' * 16}"
+    old = run.folder(0) / f"{prefix}{'2' * 16}"
+    live.touch()
+    old.touch()
+    os.utime(old, (0, 0))
+    trained(job, run.on(0, 0, 1, 1))
+    assert list(run.top.glob("host*/*")) == [live]
 
 
 def test_a_step_that_is_due_for_both_has_one_snapshot_and_waits_for_no_directory(job, run):

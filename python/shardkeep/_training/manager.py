@@ -8,6 +8,7 @@ from typing import Any
 
 from shardkeep import _engine
 from shardkeep._distributed.operation import Operation
+from shardkeep._errors import NotFoundError
 from shardkeep._load import api as load_api
 from shardkeep._training import policies, removal, resume
 from shardkeep._training.divergence import Judge, counted_steps
@@ -93,10 +94,17 @@ class StepManager:
 
     def metrics(self, step: int) -> dict[str, Any]:
         self._settle_both()
-        if self._local is not None and self._local.has_only_copy(step):
-            return self._local.hosts.metrics(step)
-        with self._run.place.reading(StepCopy(step)) as path:
-            return _engine.Source(path).metrics()
+        local = self._local
+        if local is not None and local.has_only_copy(step):
+            return local.hosts.metrics(step)
+        try:
+            with self._run.place.reading(StepCopy(step)) as path:
+                return _engine.Source(path).metrics()
+        except NotFoundError:
+            # Retention may have deleted it from `directory` just now.
+            if local is None or not local.has_only_copy(step):
+                raise
+            return local.hosts.metrics(step)
 
     def best_step(self, metric: str, mode: str) -> int | None:
         def list_steps() -> list[SavedStep]:

@@ -136,7 +136,11 @@ class Hosts:
 
         This asks no other process. Before a survey, it goes by this host's folder.
         """
-        return [_engine.parse_local_name(name).step for name in self._kept_names()]
+        return list(self.names())
+
+    def names(self) -> dict[int, str]:
+        """The folder's name for each step that `numbers` lists."""
+        return {_engine.parse_local_name(name).step: name for name in self._kept_names()}
 
     def counted_steps(self) -> list[CountedStep]:
         """The steps that are kept, with their nonfinite leaves."""
@@ -148,7 +152,7 @@ class Hosts:
 
     def metrics(self, number: int) -> dict[str, Any]:
         """The metrics of a step that `numbers` lists."""
-        names = {_engine.parse_local_name(name).step: name for name in self._kept_names()}
+        names = self.names()
         if number not in names:
             raise NotFoundError(f"local step {number} has just been replaced")
         return self._source(names[number], self.kept if self.is_known else ()).metrics()

@@ -7,6 +7,7 @@ import hashlib
 import os
 import secrets
 import sys
+import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -18,6 +19,9 @@ from shardkeep._distributed.operation import Operation
 from shardkeep._errors import MismatchError
 from shardkeep._training.local import network
 from shardkeep._training.local.placement import Site
+
+# Far longer than a process waits for the others to join.
+_SECONDS_TO_KEEP_PROBES = 24 * 3600
 
 
 class Host(NamedTuple):
@@ -128,11 +132,10 @@ def join(
         server = network.listen(serve, ip, ports)
         member = _Member(probe, seen, server.address, Site(_own_slice(), host_id()))
         hosts = operation.gather("join", member, _sort_into_hosts)
-    except BaseException:
-        _remove(folder, [probe])
-        raise
-    # This also removes the probes that a killed job has left.
-    _remove(folder, seen)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(os.path.join(folder, probe))
+    _remove_old_probes(folder, seen)
     for host in hosts:
         host.addresses[:] = [network.as_seen_from(ip, address) for address in host.addresses]
     own = next(number for number, host in enumerate(hosts) if position in host.positions)
@@ -172,7 +175,10 @@ def _own_slice() -> int:
     return int(getattr(sys.modules["jax"].local_devices()[0], "slice_index", None) or 0)
 
 
-def _remove(folder: Location, names: list[str]) -> None:
+def _remove_old_probes(folder: Location, names: list[str]) -> None:
+    """Removes those that killed jobs have left. A newer one may be of a job that is starting."""
     for name in names:
+        path = os.path.join(folder, name)
         with contextlib.suppress(OSError):
-            os.unlink(os.path.join(folder, name))
+            if time.time() - os.lstat(path).st_mtime > _SECONDS_TO_KEEP_PROBES:
+                os.unlink(path)

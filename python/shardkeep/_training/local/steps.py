@@ -1,11 +1,13 @@
 """The hosts' part in each call of a `Checkpointer` that has `local`."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardkeep import _arguments, _engine
-from shardkeep._arguments import Path
+from shardkeep._arguments import Location, Path
+from shardkeep._distributed.operation import Operation
 from shardkeep._errors import (
     AlreadyExistsError,
     CorruptError,
@@ -21,7 +23,6 @@ from shardkeep._save.queue import QueuedSave, SaveQueue, start_together
 from shardkeep._training.local.hosts import Hosts
 from shardkeep._training.local.repair import RepairJob
 from shardkeep._training.local.resume import AllCopies
-from shardkeep._training.local.survey import SpreadStep
 from shardkeep._training.open_run import OpenRun
 from shardkeep._training.resume import Loaded, load_chosen
 from shardkeep._training.steps.folder import FolderPlace
@@ -146,45 +147,59 @@ class LocalSteps:
     def load(
         self, step: int | None, place: Place, like: Any, options: load_api.Options
     ) -> Loaded | None:
-        """Loads a step, or for None the latest, if the hosts have it and `place` does not."""
-        run = self._run
+        """Loads a step, or for None the latest. Returns None if the hosts have no part in that."""
         hosts = self.hosts
+        callers = load_api.callers(like, options)
+        may_survey = self._run.may_wait and callers.size == self._run.group.size
 
-        def choose(lost: SpreadStep | None) -> SpreadStep | None:
-            # A job that only reads does not hear of another job's saves.
-            if lost or hosts.newest is None or not hosts.is_serving or hosts.is_gone(hosts.newest):
-                hosts.is_known = False
-            hosts.catch_up(operation)
-            return self._only_on_hosts(step, place)
+        def choose(lost: StepCopy | None) -> StepCopy | None:
+            if may_survey:
+                newest = hosts.newest
+                # A job that only reads does not hear of another job's saves.
+                if lost or newest is None or not hosts.is_serving or hosts.is_gone(newest):
+                    hosts.is_known = False
+                hosts.catch_up(operation)
+            return operation.from_primary("choose", lambda: self._copy_to_load(step, place))
 
-        with self._serving():
-            if run.may_wait and load_api.callers(like, options).size == run.group.size:
-                with run.operation(_SURVEY, options.timeout) as operation:
-                    return load_chosen(operation, choose, hosts.reading, like, options)
-            if (local := self._only_on_hosts(step, place)) is None:
-                return None
-            with hosts.reading(local) as path:
-                return Loaded(load_api.run(path, like, options))
-
-    def _only_on_hosts(self, step: int | None, place: Place) -> SpreadStep | None:
-        """The local step that is `step`, or for None the latest, if `place` lacks it."""
-        hosts = self.hosts
+        # Another thread's load must not take the turn of one of the loop's surveys.
+        kind = _SURVEY if may_survey else "load of a local step"
+        timeout = _arguments.seconds(options.timeout)
+        with (
+            self._serving(),
+            Operation(kind, callers, subject=self._place.name, timeout=timeout) as operation,
+        ):
+            reading = functools.partial(self._reading, place)
+            loaded = load_chosen(operation, choose, reading, like, options)
+        # After the operation, in which all but the first process to raise would get a `PeerError`.
         if step is None and hosts.is_known and hosts.found.damage and hosts.found.strays:
             raise CorruptError(hosts.found.damage)
-        numbers = hosts.numbers()
-        number = max(numbers, default=None) if step is None else step
-        if number is None or number not in numbers:
+        return loaded
+
+    def _copy_to_load(self, step: int | None, place: Place) -> StepCopy | None:
+        """Where to read a step that the hosts keep, or for None the latest. `place` comes first."""
+        names = self.hosts.names()
+        number = max(names, default=None) if step is None else step
+        if number is None or number not in names:
             return None
         durable = self._run.numbers(place)
-        if number in durable or (step is None and number < max(durable, default=-1)):
+        if step is None and number <= max(durable, default=-1):
             return None
-        local = next((kept for kept in hosts.kept if kept.number == number), None)
-        if local is None or not hosts.is_known or not hosts.is_serving:
+        if number in durable:
+            # If retention deletes it during the load, the next choice is the hosts' copy.
+            return StepCopy(number)
+        return StepCopy(number, local_name=names[number], is_in_directory=False)
+
+    @contextlib.contextmanager
+    def _reading(self, place: Place, copy: StepCopy) -> Iterator[Location | _engine.Source]:
+        hosts = self.hosts
+        local = next((kept for kept in hosts.kept if kept.name == copy.local_name), None)
+        if copy.local_name is not None and not (local and hosts.is_known and hosts.is_serving):
             raise NotFoundError(
-                f"step {number} is only on the hosts, which this load cannot reach. Make it between"
-                " `restore_or` and `close`, or load a step that `directory` has."
+                f"step {copy.number} is only on the hosts, which this load cannot reach. Make it"
+                " between `restore_or` and `close`, or load a step that `directory` has."
             )
-        return local
+        with place.reading(copy) if local is None else hosts.reading(local) as path:
+            yield path
 
     @contextlib.contextmanager
     def removing(self) -> Iterator[None]:

@@ -61,6 +61,9 @@ class RunRecord:
         self._file: _engine.RunFile | None = None
         self._is_ready = False
         self._update: _threads.Future[None] | None = None
+        # Held while an update starts or decides to end. It is reentrant because an update for which
+        # no thread can start runs in the caller's.
+        self._update_lock = threading.RLock()
         # This job's last commits, and the local one that it has last noted.
         self._durable_step = -1
         self._local_name: str | None = None
@@ -164,8 +167,8 @@ class RunRecord:
 
     def flush(self) -> None:
         """Notes the last local step now. No local save may be under way."""
-        if self._update is not None:
-            self._update.wait()
+        if (update := self._update) is not None:
+            update.wait()
         if self._local_name != self._noted_name:
             self._note()
 
@@ -203,12 +206,21 @@ class RunRecord:
         return _step_of(noted) <= self._durable_step < _step_of(newest)
 
     def _update_if_due(self) -> None:
+        def is_still_due() -> bool:
+            with self._update_lock:
+                if self._is_due():
+                    return True
+                # A commit from now on must start an update, though this thread has yet to end.
+                self._update = None
+                return False
+
         def update() -> None:
-            while self._is_due() and self._note():
+            while is_still_due() and self._note():
                 pass
 
-        if (self._update is None or self._update.done()) and self._is_due():
-            self._update = _threads.submit(update, "shardkeep-run-file")
+        with self._update_lock:
+            if (self._update is None or self._update.done()) and self._is_due():
+                self._update = _threads.submit(update, "shardkeep-run-file")
 
     def _note(self) -> bool:
         """Returns whether the file could be written."""
