@@ -559,7 +559,7 @@ class OrbaxSave:
 def sync_tree(folder: str) -> None:
     """Makes all under a folder durable, whoever wrote it."""
 
-def staged_orbax_name(name: str) -> str:
+def staged_orbax_name(name: str, *, replaces: bool = False) -> str:
     """A new name under which Orbax can finish the checkpoint `name`, before it is committed."""
 
 def abandoned_orbax_steps(target: str, failed: list[str]) -> list[str]:

@@ -98,6 +98,38 @@ ocp.v1.save(folder / "v1", state)
 same(plain(ocp.v1.load(folder / "v1", nnx.state(nnx.eval_shape(lambda: Model(2))))), plain(state))
 """
 
+# Flax prunes the run as soon as `save` returns. Here the save has begun by then, and goes on after.
+FLAX_OVERWRITE = """
+import threading
+from flax.training import checkpoints
+from shardkeep.orbax._write.destination import OrbaxDestination
+
+def write_late(self):
+    begun.set()
+    assert pruned.wait(100)
+    return write(self)
+
+def prune_once_begun(*args):
+    assert begun.wait(100)
+    before = sorted(os.listdir(run))
+    try:
+        prune(*args)
+        assert len(before) == 2 and sorted(os.listdir(run)) == before
+    finally:
+        pruned.set()
+
+run = os.path.abspath("run")
+checkpoints.save_checkpoint(run, {"w": jnp.full(2, 1)}, 3)
+begun, pruned = threading.Event(), threading.Event()
+write, OrbaxDestination.write = OrbaxDestination.write, write_late
+prune, checkpoints._remove_invalid_ckpts = checkpoints._remove_invalid_ckpts, prune_once_begun
+background = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
+new = {"w": jnp.full(2, 2)}
+checkpoints.save_checkpoint(run, new, 3, overwrite=True, orbax_checkpointer=background)
+background.wait_until_finished()
+assert os.listdir(run) == ["checkpoint_3"]
+"""
+
 GRAIN = """
 import grain
 from grain.checkpoint import CheckpointRestore, CheckpointSave
@@ -164,6 +196,12 @@ def test_flax(tmp_path, orbax):
     scripts.run(orbax + INSTALL + FLAX, cwd=tmp_path)
     restored = real.PyTreeCheckpointer().restore(tmp_path / "run/checkpoint_3")
     np.testing.assert_array_equal(restored["params"]["kernel"], np.full((8, 2), 4))
+
+
+@pytest.mark.parametrize("orbax", ["", HIDING_ORBAX], ids=["under Orbax", "without it"])
+def test_flax_does_not_prune_an_overwrite_that_is_under_way(tmp_path, orbax):
+    scripts.run(orbax + INSTALL + FLAX_OVERWRITE, cwd=tmp_path)
+    assert real.PyTreeCheckpointer().restore(tmp_path / "run/checkpoint_3")["w"].tolist() == [2, 2]
 
 
 @pytest.mark.parametrize("orbax", ["", WITHOUT_ORBAX], ids=["under Orbax", "without it"])

@@ -10,6 +10,7 @@ import pytest
 
 import shardkeep as sk
 import shardkeep.orbax as ocp
+from shardkeep import _engine
 from shardkeep.orbax import v1
 from tests.support import proxy
 from tests.support.jobs import Job, coordinator_keys, spread
@@ -139,6 +140,20 @@ def test_a_restore_gives_up_on_a_checkpoint_that_never_stands_still(step):
     deeds = [lambda: save(step, 2)] * 100
     with pytest.raises(sk.NotFoundError, match="replaced while it was being read"):
         ocp.Checkpointer(composite(*deeds)).restore(step)
+
+
+def test_an_evaluators_snapshot_holds_one_save(step, monkeypatch):
+    def copy_across_a_save(source, target):
+        """Leaves what a copy would, had the step been replaced before it came to the last item."""
+        monkeypatch.undo()
+        _engine.copy_folder(source, target)
+        save(step, 2)
+        _engine.copy_folder(source.child("z"), target.child("z"))
+
+    monkeypatch.setattr(_engine, "copy_folder", copy_across_a_save)
+    with ocp.checkpoint_utils.wait_for_new_checkpoint(step.parent, timeout=0) as number:
+        got = ocp.Checkpointer(composite()).restore(step.parent / f"_SNAPSHOTS/{number}")
+    assert (got["a"]["n"], got["z"]["n"]) == (2, 2)
 
 
 def test_keys_of_our_own_format_that_stand_for_items_come_from_one_save(path):

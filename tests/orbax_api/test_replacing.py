@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import threading
 
 import jax.numpy as jnp
@@ -24,6 +25,13 @@ def bucket(s3, monkeypatch):
         for name, value in s3.behind(between).env.items():
             monkeypatch.setenv(name, value)
         yield s3, between
+
+
+@pytest.fixture(scope="module")
+def dead_save():
+    """How the name of a draft ends, for a save whose process is gone."""
+    name = scripts.run("from shardkeep import _engine; print(_engine.staged_orbax_name('1'))")[0]
+    return name.strip().partition(ocp.utils.TMP_DIR_SUFFIX)[2]
 
 
 def save_items(path, number):
@@ -158,6 +166,27 @@ def test_clean_finishes_a_deletion_that_was_killed(path):
     assert planned["bytes"] > 0 and len(os.listdir(path)) == 2
     assert ask("clean", path)["debris"] == planned["debris"]
     assert os.listdir(path) == ["2"]
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("prefix", ["", ".shardkeep_"])
+@pytest.mark.parametrize("remedy", ["clean", "save", "our manager", "Orbax's manager"])
+def test_the_draft_of_a_killed_overwrite_is_no_step_and_is_removed(path, dead_save, prefix, remedy):
+    save_items(path / "1", 1)
+    draft = shutil.copytree(path / "1", path / f"{prefix}1{ocp.utils.TMP_DIR_SUFFIX}{dead_save}")
+    assert manager(path).all_steps() == manager(path, real).all_steps() == [1]
+    assert sk.Checkpointer(path).steps() == [1]
+    [found] = ocp.step.all_temporary_paths(path)
+    assert found.get_final().name == "1" and ocp.step.step_from_checkpoint_name(draft.name) == 1
+    if remedy == "clean":
+        run("clean", path)
+    elif remedy == "save":
+        save_items(path / "1", 1)
+    else:
+        library = ocp if remedy == "our manager" else real
+        with manager(path, library, cleanup_tmp_directories=True) as steps:
+            save(steps, 2, library)
+    assert set(os.listdir(path)) - {"2"} == {"1"}
 
 
 def test_numbered_folders_and_files_of_the_users_are_no_steps_and_stay(path):

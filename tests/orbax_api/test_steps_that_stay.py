@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 import shardkeep.orbax as ocp
+from shardkeep import _engine
 from tests.orbax_api.test_managers import LOSS, Gate, always, manager, save, tree
 
 LatestN = ocp.checkpoint_managers.LatestN
@@ -93,7 +94,8 @@ def test_a_step_that_a_killed_overwrite_had_moved_aside_comes_back(path):
         shutil.copytree(path / "1", path.parent / "old")
         gate.opened.set()
     shutil.rmtree(path / "1")
-    (path.parent / "old").rename(path / temporary.replace(ocp.utils.TMP_DIR_SUFFIX, ".replaced"))
+    _, _, save_name = temporary.partition(ocp.utils.TMP_DIR_SUFFIX)
+    (path.parent / "old").rename(path / f"1.replaced{save_name}")
     assert latest_only(path).load()["w"].tolist() == [1, 1]
 
 
@@ -196,6 +198,33 @@ def test_deleting_a_link_to_a_step_leaves_the_step(tmp_path):
         save(run, 2)
     assert on_disk(tmp_path / "second") == ["2"]
     assert manager(tmp_path / "first").restore(1) == {"step": 1}
+
+
+@pytest.mark.parametrize("moment", ["before its notes are read", "while they are"])
+@pytest.mark.parametrize("api", ["v0", "v1"])
+def test_a_step_that_is_deleted_during_a_listing_gives_way_to_its_successor(
+    path, monkeypatch, caplog, api, moment
+):
+    def read_during_retention(steps):
+        monkeypatch.undo()
+        if moment == "while they are":
+            # The marker is read before the deletion, and the file that it lists after it.
+            (path / "1/metrics/metrics").write_text("null")
+            notes = _engine.read_step_notes(steps)
+        save(writer, 2, metrics={"loss": 2})
+        return notes if moment == "while they are" else _engine.read_step_notes(steps)
+
+    writer = manager(path, max_to_keep=1, best_fn=LOSS, enable_async_checkpointing=False)
+    save(writer, 1, metrics={"loss": 1})
+    reader = manager(path, best_fn=LOSS)
+    monkeypatch.setattr(_engine, "read_step_notes", read_during_retention)
+    if api == "v0":
+        reader.reload()
+        assert reader.all_steps() == [2] and reader.best_step() == 2
+    else:
+        listed = ocp.v1.path.step.standard_name_format().find_all(path)
+        assert [found.step for found in listed] == [2]
+    assert "damaged" not in caplog.text
 
 
 def test_the_trash_keeps_two_steps_of_one_number(path):

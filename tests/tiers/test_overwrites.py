@@ -44,12 +44,13 @@ def test_a_prefetched_copy_never_replaces_a_later_save(service, finalizes):
     assert_same(sk.load(client.resolve("run", 0)), tree(1))
 
 
-def test_a_step_is_not_evicted_while_it_is_saved_anew(service):
+@pytest.mark.parametrize("prefix", ["", ".shardkeep_"])
+def test_a_step_is_not_evicted_while_it_is_saved_anew(service, prefix):
     service.start("--lease", "0")
     for step in range(2):
         service.save(step)
     service.settles({0: "durable", 1: "durable"})
-    (draft := service.fast / "run/0.orbax-checkpoint-tmp/d").mkdir(parents=True)
+    (draft := service.fast / f"run/{prefix}0.orbax-checkpoint-tmp/d").mkdir(parents=True)
     (draft / "0").touch()
     os.utime(draft / "0", (time.time() + 1,) * 2)
     client = service.start("--capacity", "0")

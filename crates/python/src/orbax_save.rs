@@ -194,8 +194,9 @@ pub fn sync_tree(py: Python<'_>, folder: Location) -> PyResult<()> {
 }
 
 #[pyfunction]
-pub fn staged_orbax_name(py: Python<'_>, name: &str) -> PyResult<String> {
-    waiting(py, || engine::staged_orbax_name(name))
+#[pyo3(signature = (name, *, replaces = false))]
+pub fn staged_orbax_name(py: Python<'_>, name: &str, replaces: bool) -> PyResult<String> {
+    waiting(py, || engine::staged_orbax_name(name, replaces))
 }
 
 #[pyfunction]

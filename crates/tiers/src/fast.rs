@@ -57,7 +57,7 @@ impl Fast {
     fn drafts(&self, key: &Key) -> Result<Vec<String>> {
         let prefix = format!("{}{TEMPORARY}", key.step);
         let names = self.folder.child(&key.execution).names()?;
-        let others = names.iter().filter(|name| name.starts_with(&prefix));
+        let others = names.iter().filter(|name| TemporaryName::unhidden(name).starts_with(&prefix));
         Ok(others
             .map(|name| format!("{}/{name}", key.execution))
             .chain([key.to_string()])

@@ -23,6 +23,7 @@ from shardkeep.orbax import _paths
 from tests.orbax_api.under.common import (
     OVERWRITE,
     V1_LOAD,
+    V1_SAVE,
     assert_is_state,
     by_plain_orbax,
     state,
@@ -118,6 +119,42 @@ def test_a_failed_save_ends_only_after_orbaxs_write_of_its_metadata(one, path, w
 
     assert one.run(play, path, write_fails) == [["update", "error"]]
     assert_is_state(by_plain_orbax(path), 2)
+
+
+@pytest.mark.parametrize("api", ["v0", "v1"])
+def test_a_save_that_fails_in_the_caller_ends_only_after_its_folder_is_made(one, path, api):
+    def play(rank, path, api):
+        async def create_late(self, *args, **kwargs):
+            # The test ends this wait at once if the save does not wait too.
+            if threading.current_thread() is not caller:
+                has_raised.wait(0.5)
+            created = await create(self, *args, **kwargs)
+            order.append("folder")
+            return created
+
+        order = []
+        caller = threading.current_thread()
+        has_raised = threading.Event()
+        create = ocp.path.atomicity.AtomicRenameTemporaryPath.create
+        checkpointer = ocp.StandardCheckpointer()
+        save = checkpointer.save if api == "v0" else V1_SAVE
+        overwrite = {"force": True} if api == "v0" else OVERWRITE
+        ocp.PyTreeCheckpointer().save(path, state(1))
+        with unittest.mock.patch.object(
+            ocp.path.atomicity.AtomicRenameTemporaryPath, "create", create_late
+        ):
+            with pytest.raises(ValueError, match=r"would both call a\.b"):
+                save(path, {"a.b": 1, "a": {"b": 2}}, **overwrite)
+            order.append("error")
+            has_raised.set()
+
+        save(path, state(2), **overwrite)
+        checkpointer.close()
+        return order
+
+    [order] = one.run(play, path, api)
+    assert (order[0], order[-1]) == ("folder", "error")
+    assert os.listdir(path.parent) == [path.name]
 
 
 def test_a_failed_save_ends_even_if_the_write_of_its_metadata_hangs(one, path):
@@ -271,19 +308,20 @@ def test_a_restore_and_another_overwrite_wait_for_an_overwrite(one, path, then):
     assert os.listdir(path.parent) == [path.name]
 
 
-def test_an_overwrite_removes_what_a_dead_process_staged_and_spares_a_live_ones(one, path):
+@pytest.mark.parametrize("hidden", [False, True])
+def test_an_overwrite_removes_what_a_dead_process_staged_and_spares_a_live_ones(one, path, hidden):
     def overwrite(rank, path):
         ocp.PyTreeCheckpointer().save(path, state(), force=True)
 
-    name = "from shardkeep import _engine; print(_engine.staged_orbax_name('ckpt'))"
-    dead = scripts.run(name)[0].strip()
-    live = _engine.staged_orbax_name("ckpt")
+    name = f"_engine.staged_orbax_name('ckpt', replaces={hidden})"
+    dead = scripts.run(f"from shardkeep import _engine; print({name})")[0].strip()
+    live = _engine.staged_orbax_name("ckpt", replaces=hidden)
     one.run(overwrite, path)
     for staged in (dead, f"{dead}.orbax-checkpoint-tmp-7", f"{live}.orbax-checkpoint-tmp"):
         path.with_name(staged).mkdir()
         (path.with_name(staged) / "_CHECKPOINT_METADATA").write_text("{}")
     one.run(overwrite, path)
-    assert sorted(os.listdir(path.parent)) == ["ckpt", f"{live}.orbax-checkpoint-tmp"]
+    assert set(os.listdir(path.parent)) == {"ckpt", f"{live}.orbax-checkpoint-tmp"}
 
 
 class BucketBackend:

@@ -2,6 +2,10 @@
 //!
 //! Each is the checkpoint's own name and an ending. Other versions of Shardkeep, and Orbax, go by
 //! these spellings, so they never change.
+//!
+//! A folder that lies beside a checkpoint of its own name is [hidden](TemporaryName::hidden) too.
+//! Programs that prune a run themselves, as Flax does, take all that has the prefix of its steps for
+//! steps, and would delete one of the two.
 
 use std::fmt;
 
@@ -9,6 +13,8 @@ use shardkeep_format::native::{FileName, Owner, SaveId};
 use shardkeep_format::orbax::{TEMPORARY, TOMBSTONE};
 
 const REPLACED: &str = ".replaced";
+/// After the underscore, Orbax still finds the number of a step.
+const HIDDEN: &str = ".shardkeep_";
 
 /// What an entry with a temporary name is. `<save>` is spelt as a save's marker is, and so names
 /// the process.
@@ -49,6 +55,16 @@ impl TemporaryName {
         }
     }
 
+    /// As [`of`](Self::of), for a `Draft` or a `Discarded` that must not begin as its checkpoint does.
+    pub fn hidden(self, name: &str) -> String {
+        self.of(format!("{HIDDEN}{name}"))
+    }
+
+    /// What `entry` would be called if it were not hidden.
+    pub fn unhidden(entry: &str) -> &str {
+        entry.strip_prefix(HIDDEN).unwrap_or(entry)
+    }
+
     /// The checkpoint's own name and what `entry` is to it, if we have made that name.
     pub fn parse(entry: &str) -> Option<(&str, Self)> {
         for kind in [Self::Deleted, Self::Copy, Self::Scrap, Self::Incomplete] {
@@ -62,9 +78,11 @@ impl TemporaryName {
         };
         match (split(TEMPORARY), split(REPLACED)) {
             (Some((name, FileName::Pending { id, owner })), _) => {
-                Some((name, Self::Draft(id, owner)))
+                Some((Self::unhidden(name), Self::Draft(id, owner)))
             }
-            (Some((name, FileName::Discarded { id })), _) => Some((name, Self::Discarded(id))),
+            (Some((name, FileName::Discarded { id })), _) => {
+                Some((Self::unhidden(name), Self::Discarded(id)))
+            }
             (_, Some((name, FileName::Pending { id, owner }))) => {
                 Some((name, Self::Replaced(id, owner)))
             }
@@ -106,6 +124,12 @@ mod tests {
         for kind in kinds {
             for name in ["100", "100.replaced", "100.orbax-checkpoint-tmp-5", &Deleted.of(100)] {
                 assert_eq!(TemporaryName::parse(&kind.of(name)), Some((name, kind)));
+            }
+        }
+        for kind in [Draft(id, owner), Discarded(id)] {
+            for name in ["100", ".100"] {
+                assert_eq!(TemporaryName::parse(&kind.of(name)), Some((name, kind)));
+                assert_eq!(TemporaryName::parse(&kind.hidden(name)), Some((name, kind)));
             }
         }
         for other in

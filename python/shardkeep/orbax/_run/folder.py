@@ -12,7 +12,7 @@ from typing import Any
 from shardkeep import _engine
 from shardkeep._arguments import Location
 from shardkeep._errors import CorruptError, MismatchError, log
-from shardkeep._records import State
+from shardkeep._records import State, StepNotes
 from shardkeep.orbax import _entries
 from shardkeep.orbax._paths import Path, PathLike, as_path, location, read_json
 from shardkeep.orbax._run import listing, names
@@ -106,19 +106,16 @@ class RunFolder:
     def steps(self) -> list[CheckpointInfo]:
         """The finished steps, ascending."""
         self._spared.clear()
-        by_step: dict[int, Any] = {}
-        for found in self.name_format.find_all(self.directory):
-            by_step.setdefault(found.step, found.path)
-        notes = dict(zip(by_step, listing.read_notes(list(by_step.values())), strict=True))
-        damaged = {step for step in notes if notes[step].has_damaged_metrics}
+        by_step: dict[int, tuple[Any, StepNotes]] = {}
+        for found, notes in listing.with_notes(lambda: self.name_format.find_all(self.directory)):
+            by_step.setdefault(found.step, (found.path, notes))
+        damaged = {step for step, (_, notes) in by_step.items() if notes.has_damaged_metrics}
         for step in sorted(damaged - self.with_damaged_metrics):
             log.warning("The metrics of step %d are damaged, so no policy will delete it.", step)
         self.with_damaged_metrics = damaged
         return [
-            CheckpointInfo(
-                step, utc(listing.commit_seconds(path, notes[step].committed)), notes[step].metrics
-            )
-            for step, path in sorted(by_step.items())
+            CheckpointInfo(step, utc(listing.commit_seconds(path, notes.committed)), notes.metrics)
+            for step, (path, notes) in sorted(by_step.items())
         ]
 
     def has(self, step: int) -> bool:

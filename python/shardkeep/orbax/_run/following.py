@@ -10,6 +10,7 @@ from shardkeep import _engine
 from shardkeep._distributed.group import ProcessGroup
 from shardkeep._distributed.operation import Operation
 from shardkeep._errors import CheckpointError, MismatchError, NotFoundError, log
+from shardkeep._load import opening
 from shardkeep._training.follower import Follower
 from shardkeep._training.steps.place import SavedStep
 from shardkeep.orbax import _entries
@@ -40,14 +41,19 @@ class _Snapshots:
     def hold(self, step: SavedStep) -> Callable[[], None]:
         source = names.find_step_path(self.name, self._name_format, step=step.number)
         copy = self._folder.child(source.name)
-        try:
+
+        def copy_whole() -> bool:
             _engine.copy_folder(location(source), copy)
+            # A deletion first takes the step off the list. If it is still on it, the copy is whole.
+            return _entries.entry_at(source).was_saved
+
+        try:
+            is_whole = opening.from_one_save(location(source), copy_whole)
         except CheckpointError:
             self._remove(source.name)
             self._name_format.find_step(as_path(self.name), step.number)
             raise
-        # A deletion first takes the step off the list. If it is still on it, the copy is whole.
-        if not _entries.entry_at(source).was_saved:
+        if not is_whole:
             self._remove(source.name)
             raise NotFoundError(f"step {step.number} has been deleted")
         return lambda: self._remove(source.name)

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from shardkeep import _engine
@@ -17,12 +17,36 @@ from shardkeep.orbax._paths import Path, PathLike, as_path, location
 
 # Orbax takes no folder for a checkpoint that has this in its name.
 TMP_DIR_SUFFIX = ".orbax-checkpoint-tmp"
+# The folder of a save that replaces a checkpoint has this before its name.
+_HIDDEN_PREFIX = ".shardkeep_"
+_MOST_LISTINGS = 10
 _STEP_NAME = re.compile(r"(?:.*_)?([0-9]+)", re.DOTALL)
 
 
 def read_notes(paths: Sequence[PathLike]) -> list[StepNotes]:
     """Reads many steps side by side, in either Orbax's format or Shardkeep's."""
     return list(map(_with_parsed_metrics, _engine.read_step_notes(list(map(location, paths)))))
+
+
+def with_notes(find_steps: Callable[[], Iterable[Any]]) -> list[tuple[Any, StepNotes]]:
+    """The steps that `find_steps` gives, each with the notes at its `path`.
+
+    A step that is deleted or replaced meanwhile looks damaged, or has no time. So the steps are
+    found again, until all that look so have done so before.
+    """
+    doubted: set[str] = set()
+    for _ in range(_MOST_LISTINGS):
+        steps = list(find_steps())
+        described = list(zip(steps, read_notes([found.path for found in steps]), strict=True))
+        doubtful = {
+            str(found.path)
+            for found, notes in described
+            if notes.has_damaged_metrics or notes.committed is None
+        }
+        if doubtful <= doubted:
+            break
+        doubted |= doubtful
+    return described
 
 
 def _with_parsed_metrics(notes: StepNotes) -> StepNotes:
@@ -56,7 +80,10 @@ class TemporaryPath:
 
     def get_final(self) -> Path:
         """Where it is meant to end up."""
-        return self.path.parent / self.path.name.partition(TMP_DIR_SUFFIX)[0]
+        return (
+            self.path.parent
+            / self.path.name.removeprefix(_HIDDEN_PREFIX).partition(TMP_DIR_SUFFIX)[0]
+        )
 
 
 def is_path_finalized(

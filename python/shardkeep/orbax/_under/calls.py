@@ -5,7 +5,6 @@ barrier, and which the process that fails leaves with its error.
 """
 
 import contextlib
-import functools
 import json
 import os
 import threading
@@ -98,6 +97,10 @@ class Save:
         self.has_failed = False
         # Where Orbax is told to save.
         self.written = path
+        # On the primary: where Orbax finishes the folder that we then commit.
+        self._staged: Any = None
+        # The futures of the threads that are making its folders.
+        self.creations: list[Any] = []
         # The bytes of each tree that the engine has written.
         self.trees: list[int] = []
         self.obstacle = obstacle(path, options)
@@ -126,15 +129,13 @@ class Save:
         if not (self._commits and _engine.is_taken(_paths.location(self.target))):
             return None
         self._delete_abandoned()
-        return str(self._staged.name)
+        name = _engine.staged_orbax_name(self.target.name, replaces=True)
+        self._staged = self.target.parent / name
+        return name
 
     def _delete_abandoned(self) -> None:
         for name in _engine.abandoned_orbax_steps(_paths.location(self.target), _failed.copy()):
             _delete_staged(self.target.parent / name)
-
-    @functools.cached_property
-    def _staged(self) -> Any:
-        return self.target.parent / _engine.staged_orbax_name(self.target.name)
 
     @property
     def runs_here(self) -> bool:
@@ -178,10 +179,15 @@ class Save:
             _under_way.remove(self)
         if error is not None:
             self.has_failed = True
-            if "_staged" in vars(self):
+            if self._staged is not None:
                 _failed.append(self._staged.name)
         try:
-            self.operation.leave(error)
+            try:
+                # Before leaving, since v1's thread ends with a barrier of this save.
+                if isinstance(error, Exception) and self.operation.is_primary:
+                    internals.await_creations(self.creations)
+            finally:
+                self.operation.leave(error)
             if isinstance(error, Exception):
                 internals.drain(self._options.metadata_store)
         finally:
@@ -214,6 +220,8 @@ class Save:
         by_rename = target.is_local and internals.commits_by_rename(temporary_path)
         replaces = self.written is not self.target
         if by_rename:
+            if not replaces:
+                self._staged = self.target.parent / _engine.staged_orbax_name(self.target.name)
             # Orbax renames its folder unsynced, so that rename must not be the commit.
             internals.set_final_path(temporary_path, self._staged)
         else:

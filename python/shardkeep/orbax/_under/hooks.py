@@ -116,6 +116,17 @@ def _barrier(original: Any, name: str, **kwargs: Any) -> Any:
     return original(name, **kwargs)
 
 
+def _create(original: Any, *args: Any, **kwargs: Any) -> Any:
+    creation = original(*args, **kwargs)
+    _note_creation(creation)
+    return creation
+
+
+def _note_creation(creation: Any) -> None:
+    if creation is not None and (save := _save.get()):
+        save.creations.append(creation)
+
+
 def _committing(temporary_path: Any) -> contextlib.AbstractContextManager[None]:
     save = calls.save_into(temporary_path.get_final())
     return save.committing(temporary_path) if save else contextlib.nullcontext()
@@ -204,7 +215,7 @@ async def _v1_write_tree(
     original: Any, self: Any, directory: Any, *args: Any, **kwargs: Any
 ) -> Any:
     # A snapshot may wait for the writes, which need the folder.
-    await internals.start_creation(directory)
+    _note_creation(await internals.start_creation(directory))
     return await original(self, directory, *args, **kwargs)
 
 
@@ -235,6 +246,7 @@ _HOOKS: dict[str, Callable[..., Any]] = {
     "async_save": _async_save,
     "background": _background,
     "barrier": _barrier,
+    "create": _create,
     "commit": _commit,
     "new_tree_handler": _new_tree_handler,
     "write_tree": _write_tree,

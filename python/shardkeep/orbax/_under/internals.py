@@ -13,6 +13,7 @@ import importlib
 import inspect
 import os
 import pathlib
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -36,6 +37,7 @@ _TARGETS = {
         "directory * sync_fn",
     ),
     "barrier": (["_src.multihost.multihost:sync_global_processes"], "name * timeout processes"),
+    "create": (["_src.path.atomicity:create_all_async"], "*"),
     "commit": (["_src.path.atomicity:on_commit_callback"], "tmp_dir *"),
     "new_tree_handler": ([f"{_TREE_HANDLER}.__init__"], "self * multiprocessing_options"),
     "write_tree": ([f"{_TREE_HANDLER}.async_save"], "self directory args *"),
@@ -170,8 +172,11 @@ def folder_creation() -> Callable[[], object]:
     return wait
 
 
-async def start_creation(directory: Any) -> None:
-    """Has v1 begin to make the folder of a save. By itself, it would do so after the snapshot."""
+async def start_creation(directory: Any) -> _threads.Future[Any] | None:
+    """Has v1 begin to make the folder of a save. By itself, it would do so after the snapshot.
+
+    Returns the work of the thread that this has started, if any.
+    """
     base = getattr(directory, "_base_path", directory)
     if getattr(base, "_creation_completed", True):
         # Another task or thread has begun it, and the snapshot must not hold that up.
@@ -180,6 +185,19 @@ async def start_creation(directory: Any) -> None:
         context = contextvars.copy_context()
         done = _threads.submit(lambda: context.run(run_sync, creation), "shardkeep-folder")
         base._awaitable = _Awaited(done)
+        return done
+    return None
+
+
+def await_creations(creations: Iterable[Any]) -> None:
+    """Waits up to `_LONGEST_DRAIN` for the threads that make a save's folders, and drops errors.
+
+    They outlive a save that fails in its caller, and would get in the way of the next one.
+    """
+    deadline = time.monotonic() + _LONGEST_DRAIN
+    for creation in creations:
+        with contextlib.suppress(Exception):
+            creation.result(max(0, deadline - time.monotonic()))
 
 
 class _Awaited(NamedTuple):

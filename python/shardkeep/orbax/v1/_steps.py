@@ -2,7 +2,7 @@
 
 import dataclasses
 import datetime
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from shardkeep._errors import AlreadyExistsError, NotFoundError
@@ -59,13 +59,13 @@ class DescribingNameFormat(NameFormat[CheckpointMetadata[None]]):
         return self.plain.build_name(step)
 
     def find_all(self, base_path: PathLike) -> Iterator[CheckpointMetadata[None]]:
-        return iter(_described(list(self.plain.find_all(base_path))))
+        return iter(_described(lambda: self.plain.find_all(base_path)))
 
     def find_step(self, base_path: PathLike, step: int) -> CheckpointMetadata[None]:
-        return _described([self.plain.find_step(base_path, step)])[0]
+        return _described(lambda: [self.plain.find_step(base_path, step)])[0]
 
 
-def _described(steps: Sequence[names.Metadata]) -> list[CheckpointMetadata[None]]:
+def _described(find: Callable[[], Iterable[names.Metadata]]) -> list[CheckpointMetadata[None]]:
     return [
         CheckpointMetadata(
             found.step,
@@ -74,7 +74,7 @@ def _described(steps: Sequence[names.Metadata]) -> list[CheckpointMetadata[None]
             init_timestamp_nsecs=notes.began,
             commit_timestamp_nsecs=notes.committed,
         )
-        for found, notes in zip(steps, listing.read_notes([at.path for at in steps]), strict=True)
+        for found, notes in listing.with_notes(find)
     ]
 
 

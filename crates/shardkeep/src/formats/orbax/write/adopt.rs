@@ -25,9 +25,10 @@ use crate::{Error, Result};
 const LAST_STAGED_ID: u128 = u64::MAX as u128;
 
 /// Where Orbax is to finish the checkpoint `name`. No two saves get the same name.
-pub fn staged_orbax_name(name: &str) -> Result<String> {
+pub fn staged_orbax_name(name: &str, replaces: bool) -> Result<String> {
     let id = SaveId(Hash(owner::random()? & LAST_STAGED_ID));
-    Ok(TemporaryName::Draft(id, owner::this_process()).of(name))
+    let draft = TemporaryName::Draft(id, owner::this_process());
+    Ok(if replaces { draft.hidden(name) } else { draft.of(name) })
 }
 
 /// The folders beside `target` that were staged for it under a `failed` name, or by a dead process.

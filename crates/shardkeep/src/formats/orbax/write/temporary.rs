@@ -30,6 +30,8 @@ pub(super) struct Temporary {
     /// Found once: a later look can fail to identify the host, and would give another name.
     owner: Owner,
     replace: Replace,
+    /// Whether another folder had its place when it began.
+    is_hidden: bool,
 }
 
 impl Temporary {
@@ -38,7 +40,8 @@ impl Temporary {
         // This save may need the disk space that killed saves still hold.
         let cleaned = clean(&parent, |name| name == target);
         let owner = owner::this_process();
-        let this = Self { parent, target: target.into(), id: new_id()?, owner, replace };
+        let is_hidden = exists(&parent, target);
+        let this = Self { parent, target: target.into(), id: new_id()?, owner, replace, is_hidden };
         match this.parent.child(target).list() {
             // A checkpoint that a killed save moved aside may still have to come back.
             Err(error) if error.kind() == ErrorKind::NotFound => match cleaned {
@@ -69,7 +72,8 @@ impl Temporary {
     }
 
     pub fn name(&self) -> String {
-        TemporaryName::Draft(self.id, self.owner).of(&self.target)
+        let draft = TemporaryName::Draft(self.id, self.owner);
+        if self.is_hidden { draft.hidden(&self.target) } else { draft.of(&self.target) }
     }
 
     pub fn folder(&self) -> Folder {
@@ -234,7 +238,7 @@ fn discard_replaced(parent: &Folder, name: &str) -> Result<()> {
 /// Removes a folder that is named as this module's are, if it is there.
 pub(super) fn discard(parent: &Folder, name: &str) -> Result<()> {
     let Some((target, _)) = TemporaryName::parse(name) else { return Ok(()) };
-    let doomed = TemporaryName::Discarded(new_id()?).of(target);
+    let doomed = TemporaryName::Discarded(new_id()?).hidden(target);
     match if_there(parent.rename(name, parent, &doomed))? {
         Some(()) => remove(parent, &doomed),
         None => Ok(()),
