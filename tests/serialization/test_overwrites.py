@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import shutil
+import threading
 
 import jax
 import numpy as np
@@ -111,10 +112,14 @@ def test_a_bucket_that_stops_taking_writes_at_any_request(s3, monkeypatch, count
 
     def allowing(writes):
         made = itertools.count()
+        lock = threading.Lock()
 
         def rule(gate, request):
-            is_allowed = request.method in ("GET", "HEAD") or next(made) < writes
-            return (proxy.forward if is_allowed else proxy.deny)(gate, request)
+            if request.method in ("GET", "HEAD"):
+                return proxy.forward(gate, request)
+            # The allowed writes land before one is denied, since a failed save waits only briefly.
+            with lock:
+                return (proxy.forward if next(made) < writes else proxy.deny)(gate, request)
 
         return rule
 
