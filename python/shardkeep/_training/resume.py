@@ -156,6 +156,8 @@ def _load_newest(
                     lost = copy
                     break
                 if not damage:
+                    # All processes raise now, and news of another's error would replace this one's.
+                    operation.leave()
                     raise
                 if copy.local_name is None:
                     search.damaged[copy.number] = damage
