@@ -17,7 +17,6 @@ import pytest
 
 import shardkeep as sk
 from shardkeep._distributed.operation import Operation
-from shardkeep._training import resume as resuming
 from shardkeep._training.local import network, roster
 from shardkeep._training.open_run import OpenRun
 from tests.local_steps.runs import assert_state, expected, state_at, train, trained
@@ -329,16 +328,14 @@ def test_processes_load_one_copy_though_their_listings_would_differ(job, run):
 
 def test_a_process_that_finds_damage_raises_that_though_the_others_fail_first(job, run):
     def load(rank, run):
-        agree = resuming._agree_on_cause
-
-        def agree_and_wait(operation, error):
+        def agree_and_wait(agree, operation, error):
             cause = agree(operation, error)
             if rank == 2:
                 sk.multihost.sync_global_processes("failed")
                 operation.look_for_failure()
             return cause
 
-        with mock.patch.object(resuming, "_agree_on_cause", agree_and_wait), run.open(rank) as ckpt:
+        with internals.AGREE_ON_CAUSE.wrap(agree_and_wait), run.open(rank) as ckpt:
             with pytest.raises(sk.CorruptError if rank == 2 else sk.PeerError):
                 ckpt.load(like={"own": state_at(0, rank)["own"]}, extra="ignore")
             if rank != 2:

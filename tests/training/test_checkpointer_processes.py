@@ -9,6 +9,7 @@ import pytest
 
 import shardkeep as sk
 from shardkeep._distributed import heartbeat
+from shardkeep._errors import AbsentChunksError
 from tests.support import internals
 from tests.support.jobs import Job, coordinator_keys, spread
 from tests.support.oracle import assert_bits, flip, noise
@@ -95,6 +96,33 @@ def test_jaxs_preemption_notice_makes_all_save_one_step(path):
     with Job(2) as job:
         (step,) = set(job.run(train_until_preempted, path))
     assert sorted(os.listdir(path)) == [str(step), "run.shardkeep"]
+
+
+def test_a_process_that_cannot_resume_raises_its_own_error_though_others_fail_first(job, path):
+    def resume(rank, path):
+        def find_chunks_absent():
+            if rank == 2:
+                raise AbsentChunksError("chunks are absent")
+
+        def agree_and_wait(agree, operation, error):
+            cause = agree(operation, error)
+            if rank == 2:
+                sk.multihost.sync_global_processes("failed")
+                operation.look_for_failure()
+            return cause
+
+        with sk.Checkpointer(path) as ckpt:
+            ckpt.save(1, state(1)).result()
+            with (
+                internals.LOAD.before(find_chunks_absent),
+                internals.AGREE_ON_CAUSE.wrap(agree_and_wait),
+                pytest.raises(AbsentChunksError if rank == 2 else sk.PeerError),
+            ):
+                ckpt.restore_or(state(0))
+            if rank != 2:
+                sk.multihost.sync_global_processes("failed")
+
+    job.run(resume, path)
 
 
 def test_damage_that_one_process_sees_makes_all_fall_back(job, path):

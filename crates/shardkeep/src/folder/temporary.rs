@@ -3,9 +3,8 @@
 //! Each is the checkpoint's own name and an ending. Other versions of Shardkeep, and Orbax, go by
 //! these spellings, so they never change.
 //!
-//! A folder that lies beside a checkpoint of its own name is [hidden](TemporaryName::hidden) too.
-//! Programs that prune a run themselves, as Flax does, take all that has the prefix of its steps for
-//! steps, and would delete one of the two.
+//! A draft that replaces a checkpoint, and a discarded folder, are [hidden](TemporaryName::hidden) by
+//! a prefix. Flax prunes a run itself, and takes every name that begins like a step's for a step.
 
 use std::fmt;
 
@@ -15,6 +14,8 @@ use shardkeep_format::orbax::{TEMPORARY, TOMBSTONE};
 const REPLACED: &str = ".replaced";
 /// After the underscore, Orbax still finds the number of a step.
 const HIDDEN: &str = ".shardkeep_";
+/// With the prefix and all endings, a longer name could exceed a file system's 255 bytes.
+const LONGEST_HIDDEN: usize = 128;
 
 /// What an entry with a temporary name is. `<save>` is spelt as a save's marker is, and so names
 /// the process.
@@ -57,7 +58,8 @@ impl TemporaryName {
 
     /// As [`of`](Self::of), for a `Draft` or a `Discarded` that must not begin as its checkpoint does.
     pub fn hidden(self, name: &str) -> String {
-        self.of(format!("{HIDDEN}{name}"))
+        let prefix = if name.len() <= LONGEST_HIDDEN { HIDDEN } else { "" };
+        self.of(format!("{prefix}{name}"))
     }
 
     /// What `entry` would be called if it were not hidden.
@@ -131,6 +133,8 @@ mod tests {
                 assert_eq!(TemporaryName::parse(&kind.of(name)), Some((name, kind)));
                 assert_eq!(TemporaryName::parse(&kind.hidden(name)), Some((name, kind)));
             }
+            let long = "x".repeat(160);
+            assert_eq!(kind.hidden(&long), kind.of(&long));
         }
         for other in
             ["100", "100.replaced", "100.replaced-1", "100.orbax-checkpoint-tmp-5", TOMBSTONE]

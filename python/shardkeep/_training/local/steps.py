@@ -170,7 +170,7 @@ class LocalSteps:
         ):
             reading = functools.partial(self._reading, place)
             loaded = load_chosen(operation, choose, reading, like, options)
-        # After the operation, in which all but the first process to raise would get a `PeerError`.
+        # This is raised outside the operation, so that no process gets a `PeerError` in its place.
         if step is None and hosts.is_known and hosts.found.damage and hosts.found.strays:
             raise CorruptError(hosts.found.damage)
         return loaded

@@ -31,8 +31,8 @@ def read_notes(paths: Sequence[PathLike]) -> list[StepNotes]:
 def with_notes(find_steps: Callable[[], Iterable[Any]]) -> list[tuple[Any, StepNotes]]:
     """The steps that `find_steps` gives, each with the notes at its `path`.
 
-    A step that is deleted or replaced meanwhile looks damaged, or has no time. So the steps are
-    found again, until all that look so have done so before.
+    A step that is deleted or replaced meanwhile looks damaged, or has no time. So this lists
+    again until no new step looks that way.
     """
     doubted: set[str] = set()
     for _ in range(_MOST_LISTINGS):
@@ -80,10 +80,8 @@ class TemporaryPath:
 
     def get_final(self) -> Path:
         """Where it is meant to end up."""
-        return (
-            self.path.parent
-            / self.path.name.removeprefix(_HIDDEN_PREFIX).partition(TMP_DIR_SUFFIX)[0]
-        )
+        name = self.path.name.removeprefix(_HIDDEN_PREFIX)
+        return self.path.parent / name.partition(TMP_DIR_SUFFIX)[0]
 
 
 def is_path_finalized(

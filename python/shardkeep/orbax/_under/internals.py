@@ -195,8 +195,9 @@ def await_creations(creations: Iterable[Any]) -> None:
     They outlive a save that fails in its caller, and would get in the way of the next one.
     """
     deadline = time.monotonic() + _LONGEST_DRAIN
-    for creation in creations:
-        with contextlib.suppress(Exception):
+    # After one has failed, those that follow would wait for it in vain.
+    with contextlib.suppress(Exception):
+        for creation in creations:
             creation.result(max(0, deadline - time.monotonic()))
 
 
