@@ -11,7 +11,7 @@ import shardkeep as sk
 from shardkeep import _engine
 from shardkeep._devices import downloads, host_memory, platforms, pools
 from shardkeep._save import parts
-from tests.support import releases, scripts
+from tests.support import internals, releases, scripts
 from tests.support.accelerators import compilations, simulated
 from tests.support.oracle import assert_bits, noise, sharded
 
@@ -122,9 +122,10 @@ def test_the_simulator_refuses_to_donate_a_buffer_that_is_lent():
 
 @pytest.mark.parametrize("save", [sk.save, lambda *a, **k: sk.save_async(*a, **k).result()])
 @both_platforms
-def test_copies_and_pools_stay_within_half_of_the_memory_limit(path, save, platform):
+def test_copies_and_pools_stay_within_half_of_the_memory_limit(path, storage, save, platform):
     tree = jax.device_put(VALUES, sharded(shape=(1,)))
-    with simulated(platform) as link:
+    # Nothing is written until the copies have piled up to their limit.
+    with simulated(platform) as link, internals.WAIT_FOR_ROOM.before(storage.set):
         save(path, tree, memory_limit=16 * MIB)
     assert 4 * MIB < link.highest["copies"] + link.pool_bytes <= 8 * MIB
     assert_saved(path)

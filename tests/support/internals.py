@@ -46,6 +46,7 @@ JOB_RUN = Seam("_save.job:Job", "run")
 JOB_WORK = Seam("_save.job:Job", "_work_and_leave")
 SECONDS_TO_LEAVE = Seam("_save.destination", "_SECONDS_TO_LEAVE")
 FEED = Seam("_save.snapshot", "feed")
+WAIT_FOR_ROOM = Seam("_save.feeds:Feeds", "wait_below")
 
 # A save in Shardkeep's format. None of these applies to a local step.
 BEGIN = Seam("_save.handshake", "begin")
