@@ -328,18 +328,12 @@ def test_processes_load_one_copy_though_their_listings_would_differ(job, run):
 
 def test_a_process_that_finds_damage_raises_that_though_the_others_fail_first(job, run):
     def load(rank, run):
-        def agree_and_wait(agree, operation, error):
-            cause = agree(operation, error)
-            if rank == 2:
-                sk.multihost.sync_global_processes("failed")
-                operation.look_for_failure()
-            return cause
-
-        with internals.AGREE_ON_CAUSE.wrap(agree_and_wait), run.open(rank) as ckpt:
-            with pytest.raises(sk.CorruptError if rank == 2 else sk.PeerError):
-                ckpt.load(like={"own": state_at(0, rank)["own"]}, extra="ignore")
-            if rank != 2:
-                sk.multihost.sync_global_processes("failed")
+        with (
+            run.open(rank) as ckpt,
+            internals.failing_in_turn(is_last=rank == 2),
+            pytest.raises(sk.CorruptError if rank == 2 else sk.PeerError),
+        ):
+            ckpt.load(like={"own": state_at(0, rank)["own"]}, extra="ignore")
 
     def save(rank, run):
         with run.open(rank) as ckpt:

@@ -117,6 +117,24 @@ def training_clock(monotonic):
         yield
 
 
+@contextlib.contextmanager
+def failing_in_turn(*, is_last):
+    """Around a step's load that fails: the last process raises only once the others have."""
+    from shardkeep.multihost import sync_global_processes
+
+    def agree_and_wait(agree, operation, error):
+        cause = agree(operation, error)
+        if is_last:
+            sync_global_processes("failed")
+            operation.look_for_failure()
+        return cause
+
+    with AGREE_ON_CAUSE.wrap(agree_and_wait):
+        yield
+    if not is_last:
+        sync_global_processes("failed")
+
+
 def leave_local_files():
     """A patch under which a failed local save removes nothing, as if its process were killed."""
     return LOCAL_DISCARD.set(lambda destination: destination._save.abort())

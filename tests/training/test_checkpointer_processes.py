@@ -104,23 +104,14 @@ def test_a_process_that_cannot_resume_raises_its_own_error_though_others_fail_fi
             if rank == 2:
                 raise AbsentChunksError("chunks are absent")
 
-        def agree_and_wait(agree, operation, error):
-            cause = agree(operation, error)
-            if rank == 2:
-                sk.multihost.sync_global_processes("failed")
-                operation.look_for_failure()
-            return cause
-
         with sk.Checkpointer(path) as ckpt:
             ckpt.save(1, state(1)).result()
             with (
                 internals.LOAD.before(find_chunks_absent),
-                internals.AGREE_ON_CAUSE.wrap(agree_and_wait),
+                internals.failing_in_turn(is_last=rank == 2),
                 pytest.raises(AbsentChunksError if rank == 2 else sk.PeerError),
             ):
                 ckpt.restore_or(state(0))
-            if rank != 2:
-                sk.multihost.sync_global_processes("failed")
 
     job.run(resume, path)
 

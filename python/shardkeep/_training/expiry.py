@@ -10,7 +10,7 @@ from shardkeep._training.divergence import Divergence, Judge, counted_steps
 from shardkeep._training.failures import Failures
 from shardkeep._training.policies import Policy
 from shardkeep._training.steps.place import Place, SavedStep
-from shardkeep._training.steps.summaries import StepRecord, Summaries
+from shardkeep._training.steps.summaries import StepRecord, Summaries, unread_steps
 
 
 class Plan(NamedTuple):
@@ -59,8 +59,7 @@ class Expiry:
         has_evaluator = any(files.added_metrics or files.is_held for files in sides)
         doomed = {record.step.number for record in self._plan(steps, records, saved).expired}
         # The primary may have deleted a step since it was listed, so that it could not be judged.
-        unread = {step.number for step in steps if step.root_in is not None}
-        if unread := unread - {record.step.number for record in records}:
+        if unread := unread_steps(steps, records):
             doomed |= unread - {step.number for step in self._place.steps()}
         return doomed, not has_evaluator
 

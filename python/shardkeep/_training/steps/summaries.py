@@ -58,9 +58,7 @@ class Summaries:
         steps = list_steps()
         for _ in range(MOST_ATTEMPTS):
             records = self.read(steps, side_files=side_files)
-            unread = {step.number for step in steps if step.root_in is not None}
-            unread.difference_update(record.step.number for record in records)
-            if not unread:
+            if not (unread := unread_steps(steps, records)):
                 return steps, records
             again = list_steps()
             if unread <= {step.number for step in again}:
@@ -109,6 +107,12 @@ class Summaries:
             for (number, root), found in zip(roots.items(), files, strict=True)
             if found is not None
         }
+
+
+def unread_steps(steps: Sequence[SavedStep], records: Sequence[StepRecord]) -> set[int]:
+    """Those of `steps` that were listed with a root, and have no record."""
+    listed = {step.number for step in steps if step.root_in is not None}
+    return listed - {record.step.number for record in records}
 
 
 def _record(number: int, root: StepSummary, side_files: SideFiles | None) -> StepRecord:
